@@ -1,0 +1,1 @@
+"""TakeBridge's names, as thin wrappers around runwright."""

@@ -1,0 +1,1 @@
+"""runwright: the workbench that an AI agent plugs into."""

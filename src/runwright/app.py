@@ -1,0 +1,112 @@
+"""Builds the services from settings. Every door goes through one `App`.
+
+A service is imported and built on first use, so that a command pays only for what it needs.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from runwright.sandbox.broker import Broker, JsonObject
+from runwright.settings import Settings
+
+if TYPE_CHECKING:
+    from runwright.evals.service import Evals
+    from runwright.models.service import Models
+    from runwright.notebooks.service import Notebooks
+    from runwright.planner.service import Planner
+    from runwright.runs.service import Runs
+    from runwright.sandbox.service import Sandbox
+    from runwright.store.database import Database
+    from runwright.store.presence import Presence
+    from runwright.tools.service import Tools
+
+CLOSING_ORDER = ("runs", "notebooks", "sandbox", "tools", "models", "presence")
+
+
+class App:
+    """The services of one process. Use it from one event loop."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @cached_property
+    def db(self) -> Database:
+        from runwright.store.database import Database
+
+        return Database(self.settings)
+
+    @cached_property
+    def presence(self) -> Presence:
+        from runwright.store.presence import Presence
+
+        return Presence(self.settings, self.db)
+
+    @cached_property
+    def sandbox(self) -> Sandbox:
+        from runwright.sandbox.service import Sandbox
+
+        return Sandbox(self.settings)
+
+    @cached_property
+    def tools(self) -> Tools:
+        from runwright.tools.service import Tools
+
+        return Tools(self.settings, self.db)
+
+    @cached_property
+    def models(self) -> Models:
+        from runwright.models.service import Models
+
+        return Models(self.settings, self.db)
+
+    @cached_property
+    def notebooks(self) -> Notebooks:
+        from runwright.notebooks.service import Notebooks
+
+        return Notebooks(self.settings, self.db, self.presence, self.sandbox, self.broker)
+
+    @cached_property
+    def runs(self) -> Runs:
+        from runwright.runs.service import Runs
+
+        kinds = {"agent": lambda: self.planner, "eval": lambda: self.evals}
+        return Runs(
+            self.settings, self.db, self.presence, self.models, self.sandbox, self.broker, kinds
+        )
+
+    @cached_property
+    def planner(self) -> Planner:
+        from runwright.planner.service import Planner
+
+        return Planner(
+            self.settings, self.db, self.models, self.tools, self.sandbox, self.notebooks, self.runs
+        )
+
+    @cached_property
+    def evals(self) -> Evals:
+        from runwright.evals.service import Evals
+
+        return Evals(self.settings, self.db, self.sandbox, self.runs)
+
+    def broker(self, user: str) -> Broker:
+        """What a user's guest code may ask for."""
+
+        async def spawn(task: str, options: JsonObject) -> str:
+            return await self.runs.spawn(user, task, options)
+
+        return Broker(user, tools=self.tools.for_user(user), spawn=spawn)
+
+    async def aclose(self) -> None:
+        for name in CLOSING_ORDER:
+            if service := vars(self).get(name):
+                await service.aclose()
+        if "db" in vars(self):
+            self.db.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_exception: object) -> None:
+        await self.aclose()

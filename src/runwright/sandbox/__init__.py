@@ -1,0 +1,1 @@
+"""Where all guest code runs: cells, plans and checks."""

@@ -1,0 +1,37 @@
+"""What guest code may ask of the host. The caller of the sandbox supplies the answers."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+JsonObject = dict[str, Any]
+
+
+class ToolAccess(Protocol):
+    """One user's tools, with policy applied. A `RunwrightError` is raised again in the guest."""
+
+    async def module_names(self) -> list[str]:
+        """The modules under `sandbox_py.servers`."""
+
+    async def module_source(self, module: str) -> str:
+        """Python source for one of them. It may use `from sandbox_py import call_tool`."""
+
+    async def call(self, server: str, tool: str, arguments: JsonObject) -> Mapping[str, Any]:
+        """Call a tool by its exact names. The result is JSON: `successful`, `data`, `error`..."""
+
+
+@dataclass(frozen=True)
+class Broker:
+    """Fixed on the host for one execution, so nothing that the guest says changes the user.
+
+    To add a budget or a journal, wrap a member and use `dataclasses.replace`.
+    """
+
+    user: str
+    tools: ToolAccess | None = None
+    spawn: Callable[[str, JsonObject], Awaitable[str]] | None = None
+    """Runs a task, with `run_create`'s other arguments, and gives the merged text."""
+    outputs: Mapping[str, Any] = field(default_factory=dict)
+    """What the guest reads, one key at a time, as `sandbox_py.outputs`."""
+    install: Callable[[list[str]], Awaitable[str]] | None = None
+    """Serves `%pip install`, and gives the text to print."""

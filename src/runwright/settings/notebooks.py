@@ -1,0 +1,7 @@
+"""Limits of notebooks."""
+
+from runwright.settings.group import SettingsGroup
+
+
+class NotebookSettings(SettingsGroup):
+    pass

@@ -1,0 +1,7 @@
+"""The planner."""
+
+from runwright.settings.group import SettingsGroup
+
+
+class PlannerSettings(SettingsGroup):
+    pass

@@ -1,0 +1,53 @@
+"""The jail, its limits, and the operator's ways to widen it."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, ByteSize, Field
+
+from runwright.settings.group import GIB, MIB, CommaList, SettingsGroup, UserPath
+
+JailName = Literal["auto", "bubblewrap", "landlock", "seatbelt", "none"]
+
+
+class SandboxSettings(SettingsGroup):
+    sandbox: Annotated[JailName, BeforeValidator(lambda name: str(name).strip().lower())] = Field(
+        "auto", description="The jail. auto takes the first that passes its self-test."
+    )
+    allow_network: bool = Field(False, description="Let guest code use the network.")
+    mount: CommaList = Field([], description="Folders that guest code may read, as DIR[:rw].")
+    workdir: UserPath | None = Field(
+        None, description="A folder that guest code starts in, and may write."
+    )
+    pass_env: CommaList = Field([], description="Variables that guest code may see.")
+    allow_build_scripts: bool = Field(
+        False, description="Let installs build source packages and run npm scripts, unjailed."
+    )
+    plan_packages: CommaList = Field([], description="PyPI packages that plans can import.")
+    node: UserPath | None = Field(
+        None, description="The Node program. Unset: found on PATH or in the usual places."
+    )
+
+    cell_timeout: float = Field(30, gt=0, description="Seconds for a cell or plan.")
+    max_cell_timeout: float = Field(3600, gt=0, description="Most seconds a call may ask for.")
+    memory_limit: ByteSize = Field(
+        ByteSize(2 * GIB), ge=128 * MIB, description="Memory for a kernel, a JS cell or a plan."
+    )
+    process_limit: int = Field(256, ge=8, description="Processes for a kernel, JS cell or plan.")
+    file_size_limit: ByteSize = Field(
+        ByteSize(GIB), gt=0, description="Size of one file that guest code writes."
+    )
+    result_output_limit: int = Field(
+        20_000, ge=200, description="Characters of each output stream in one result."
+    )
+    kept_output_limit: ByteSize = Field(
+        ByteSize(16 * MIB), ge=1024, description="Output kept of each stream of a cell."
+    )
+    source_limit: ByteSize = Field(ByteSize(MIB), gt=0, description="A cell's or plan's source.")
+    message_limit: ByteSize = Field(
+        ByteSize(32 * MIB), ge=MIB, description="One message from guest code, such as a result."
+    )
+    max_kernels: int = Field(32, ge=1, description="Notebooks that are live at once.")
+    max_kernels_per_user: int = Field(32, ge=1, description="The same, for one user.")
+    max_parallel_code: int = Field(
+        16, ge=1, description="JS cells of one notebook, or plans of one user, running at once."
+    )

@@ -1,0 +1,1 @@
+"""The database: SQLite in the home, or Postgres."""

@@ -1,0 +1,156 @@
+"""Connections and transactions, for SQLite and Postgres alike."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, OperationalError
+
+from runwright.errors import InvalidInput, Unavailable
+from runwright.settings import Settings
+from runwright.store.home import create_home
+from runwright.store.upgrade import upgrade_schema
+
+if TYPE_CHECKING:
+    from sqlalchemy.dialects import postgresql, sqlite
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+BUSY_TIMEOUT_SECONDS = 60
+THREADS = 8
+
+
+class Database:
+    """Opens the database and brings its schema up to date.
+
+    Async code passes a function of a connection to `read` or `write`, which run it off the event
+    loop. On SQLite a write holds the one write lock from its start. On Postgres it is READ
+    COMMITTED, so lock the rows that you read in order to change them (`with_for_update`).
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.url = _database_url(settings, create_home(settings))
+        self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        self.engine = _sqlite_engine(self.url) if self.is_sqlite else _postgres_engine(self.url)
+        self._readers = ThreadPoolExecutor(THREADS, "db")
+        # Writers that queue here are woken at once; SQLite's own busy handler sleeps and polls.
+        self._writers = ThreadPoolExecutor(1, "db-write") if self.is_sqlite else self._readers
+        with self._explained():
+            upgrade_schema(self.engine, settings.home)
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        with self._explained(), self.engine.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        with self._explained(), self.engine.begin() as connection:
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    async def read(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        def run() -> T:
+            with self.reading() as connection:
+                return query(connection, *args, **kwargs)
+
+        return await asyncio.get_running_loop().run_in_executor(self._readers, run)
+
+    async def write(
+        self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Run `change` in one transaction. It goes ahead even if the caller is cancelled."""
+
+        def run() -> T:
+            with self.writing() as connection:
+                return change(connection, *args, **kwargs)
+
+        return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._writers, run))
+
+    def close(self) -> None:
+        self._writers.shutdown()
+        self._readers.shutdown()
+        self.engine.dispose()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except DBAPIError as error:
+            # The other subclasses, such as IntegrityError, are for the caller to handle.
+            if type(error) not in (OperationalError, DatabaseError):
+                raise
+            cause = str(error.orig).partition("\n")[0]
+            raise Unavailable(
+                f"The database at {self.url.set(query={})} failed: {cause}. Check that it is "
+                "reachable and writable and that its disk has room, then try again."
+            ) from error
+
+
+def upsert(connection: Connection, table: Table) -> "sqlite.Insert | postgresql.Insert":
+    """An INSERT that has `on_conflict_do_update` and `on_conflict_do_nothing`."""
+    if connection.dialect.name == "sqlite":
+        from sqlalchemy.dialects import sqlite
+
+        return sqlite.insert(table)
+    from sqlalchemy.dialects import postgresql
+
+    return postgresql.insert(table)
+
+
+def _database_url(settings: Settings, home: Path) -> URL:
+    if settings.database_url is None:
+        return URL.create("sqlite", database=str(home / "runwright.db"))
+    refusal = InvalidInput(
+        "RUNWRIGHT_DATABASE_URL must look like postgresql://USER:PASSWORD@HOST/NAME or "
+        "sqlite:///FILE. Unset it to use SQLite in the home."
+    )
+    try:
+        url = make_url(settings.database_url.get_secret_value())
+    except (ArgumentError, ValueError):
+        raise refusal from None
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.drivername == "sqlite" and url.database and url.database != ":memory:":
+        return url
+    raise refusal
+
+
+def _sqlite_engine(url: URL) -> Engine:
+    engine = create_engine(
+        url,
+        connect_args={"timeout": BUSY_TIMEOUT_SECONDS, "isolation_level": None},
+        pool_size=THREADS + 1,
+        max_overflow=-1,
+        hide_parameters=True,
+    )
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _record: object) -> None:
+        connection.execute("PRAGMA foreign_keys = ON")
+        # In WAL mode a commit then outlives the process, with no fsync on each one.
+        connection.execute("PRAGMA synchronous = NORMAL")
+
+    return engine
+
+
+def _postgres_engine(url: URL) -> Engine:
+    try:
+        return create_engine(
+            url,
+            connect_args={"connect_timeout": 10},
+            pool_size=THREADS,
+            pool_pre_ping=True,
+            hide_parameters=True,
+        )
+    except ImportError:
+        raise Unavailable("Postgres needs psycopg. Install runwright's extra `postgres`.") from None

@@ -1,0 +1,6 @@
+"""Alembic's entry point. `store.upgrade` hands it a connection that is already locked."""
+
+from alembic import context
+
+context.configure(connection=context.config.attributes["connection"], render_as_batch=True)
+context.run_migrations()

@@ -1,0 +1,8 @@
+"""Tables of tools."""
+
+revision = "0002"
+down_revision = "0001"
+
+
+def upgrade() -> None:
+    pass

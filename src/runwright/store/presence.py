@@ -1,0 +1,116 @@
+"""Which processes are alive, so that a live one can take over the work of a dead one."""
+
+import asyncio
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from sqlalchemy import Connection, Row, delete, select
+
+from runwright.errors import Unavailable
+from runwright.settings import Settings
+from runwright.store.database import Database, upsert
+from runwright.store.tables.processes import processes
+
+BEATS_PER_TIMEOUT = 5
+
+
+class Presence:
+    """This process's entry, and its view of the others.
+
+    A process with the same home on the same machine is dead exactly when its file lock is free:
+    that is known at once, and a paused process is not mistaken for a dead one. Any other is dead
+    once its beat count has stood still for `process_timeout`, so clocks need not agree.
+    """
+
+    def __init__(self, settings: Settings, db: Database) -> None:
+        self.id = uuid.uuid4().hex
+        self._settings = settings
+        self._db = db
+        self._machine = f"{socket.gethostname()}:{settings.home}"
+        self._own_lock = FileLock(self._lock_file(self.id), thread_local=False)
+        self._last_change: dict[str, tuple[int, float]] = {}
+        self._closed = threading.Event()
+        self._heart: threading.Thread | None = None
+
+    async def announce(self) -> str:
+        """Call this before writing the process's id on any work. Gives that id."""
+        if self._heart is None:
+            if not self._own_lock.is_locked:
+                self._own_lock.acquire()
+            await self._db.write(self._beat)
+        if self._heart is None:
+            # A thread, so that a busy event loop doesn't make this process look dead.
+            self._heart = threading.Thread(target=self._keep_beating, name="heart", daemon=True)
+            self._heart.start()
+        return self.id
+
+    async def dead_among(self, ids: Collection[str]) -> set[str]:
+        """Those of `ids` that have ended. For a process elsewhere, keep asking."""
+        others = set(ids) - {self.id}
+        if not others:
+            return set()
+        query = select(processes).where(processes.c.id.in_(others))
+        try:
+            rows = await self._db.read(lambda connection: connection.execute(query).all())
+            ended = {row.id for row in rows if not self._is_alive(row)}
+            if ended:
+                await self._db.write(self._forget, ended)
+        except Unavailable:
+            self._last_change.clear()  # Nobody can beat while the database is down.
+            raise
+        return ended | (others - {row.id for row in rows})
+
+    async def aclose(self) -> None:
+        self._closed.set()
+        if self._heart is not None:
+            await asyncio.to_thread(self._heart.join)
+            try:
+                await self._db.write(self._forget, {self.id})
+            except Unavailable:
+                return  # The others will find the entry stale.
+            finally:
+                self._own_lock.release()
+
+    def _is_alive(self, process: Row[Any]) -> bool:
+        if process.machine == self._machine:
+            try:
+                with FileLock(self._lock_file(process.id), timeout=0):
+                    return False
+            except Timeout:
+                return True
+        beats, since = self._last_change.get(process.id, (None, 0.0))
+        if beats != process.beats:
+            self._last_change[process.id] = (process.beats, time.monotonic())
+            return True
+        return time.monotonic() - since < self._settings.process_timeout
+
+    def _keep_beating(self) -> None:
+        while not self._closed.wait(self._settings.process_timeout / BEATS_PER_TIMEOUT):
+            try:
+                with self._db.writing() as connection:
+                    self._beat(connection)
+            except Unavailable:
+                self._last_change.clear()
+
+    def _beat(self, connection: Connection) -> None:
+        entry = upsert(connection, processes).values(
+            id=self.id, owner=self._settings.user, machine=self._machine, pid=os.getpid(), beats=0
+        )
+        next_beat = {"beats": processes.c.beats + 1}
+        connection.execute(entry.on_conflict_do_update(index_elements=["id"], set_=next_beat))
+
+    def _forget(self, connection: Connection, ids: set[str]) -> None:
+        connection.execute(delete(processes).where(processes.c.id.in_(ids)))
+        for process_id in ids:
+            self._last_change.pop(process_id, None)
+            self._lock_file(process_id).unlink(missing_ok=True)
+
+    def _lock_file(self, process_id: str) -> Path:
+        return self._settings.home / "processes" / f"{process_id}.lock"

@@ -1,0 +1,1 @@
+"""The tables, one module an area. Every row has an owner."""

@@ -1,0 +1,44 @@
+"""Brings a database to this release's schema, once, however many processes start together."""
+
+from pathlib import Path
+
+from sqlalchemy import Connection, Engine, inspect, text
+
+from runwright.errors import Unavailable
+
+MIGRATIONS = Path(__file__).parent / "migrations"
+POSTGRES_LOCK_ID = 0x72756E77
+
+
+def upgrade_schema(engine: Engine, home: Path) -> None:
+    with engine.connect() as connection:
+        if _is_current(connection):
+            return
+    # Only a database that needs Alembic pays for importing it.
+    from alembic import command
+    from alembic.config import Config
+    from filelock import FileLock
+
+    with FileLock(home / "upgrade.lock"), engine.begin() as connection:
+        if engine.dialect.name == "sqlite":
+            connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        else:
+            connection.execute(text("SELECT pg_advisory_xact_lock(:id)"), {"id": POSTGRES_LOCK_ID})
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+        command.upgrade(config, "head")
+
+
+def _is_current(connection: Connection) -> bool:
+    if not inspect(connection).has_table("alembic_version"):
+        return False
+    revision = connection.scalar(text("SELECT version_num FROM alembic_version"))
+    # A migration's file name starts with its revision, and revisions count up.
+    known = sorted(file.name.partition("_")[0] for file in MIGRATIONS.glob("versions/[0-9]*.py"))
+    if revision is not None and revision not in known:
+        raise Unavailable(
+            f"This database was written by a newer runwright (schema {revision}; this release "
+            f"knows up to {known[-1]}). Upgrade runwright, or set RUNWRIGHT_HOME to another folder."
+        )
+    return bool(revision == known[-1])

@@ -1,0 +1,100 @@
+import contextlib
+import ctypes
+import os
+import sys
+import uuid
+
+import psutil
+import pytest
+from hypothesis import settings as hypothesis_settings
+from sqlalchemy import create_engine, make_url, text
+
+from runwright.app import App
+from runwright.settings import Settings, load_settings, variable_names
+
+PR_SET_CHILD_SUBREAPER = 36
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+
+def pytest_configure():
+    for field in Settings.model_fields:
+        for name in variable_names(field):
+            os.environ.pop(name, None)
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
+    if sys.platform == "linux":
+        # Orphans then become our children, where the leak check sees them.
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def pytest_collection_modifyitems(config, items):
+    unwanted = set() if "slow" in config.option.markexpr else {"slow"}
+    if sys.platform != "darwin":
+        unwanted.add("macos")
+    dropped = [item for item in items if unwanted & {mark.name for mark in item.iter_markers()}]
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if item not in dropped]
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("TEST_NO_SKIPS") and reporter and reporter.stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_process_left_behind():
+    yield
+    _, alive = psutil.wait_procs(psutil.Process().children(recursive=True), timeout=10)
+    left = []
+    for process in alive:
+        with contextlib.suppress(psutil.Error):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                left.append(process.cmdline())
+                process.kill()
+    assert not left
+
+
+@pytest.fixture
+def home(tmp_path):
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def postgres_url():
+    """A new, empty database on the server that TEST_POSTGRES_URL names."""
+    if not os.environ.get("TEST_POSTGRES_URL"):
+        pytest.skip("set TEST_POSTGRES_URL to test on Postgres")
+    server = make_url(os.environ["TEST_POSTGRES_URL"])
+    admin = create_engine(server.set(drivername="postgresql+psycopg"), isolation_level="AUTOCOMMIT")
+    name = f"test_{uuid.uuid4().hex}"
+    with admin.connect() as connection:
+        connection.execute(text(f"CREATE DATABASE {name}"))
+        yield server.set(database=name).render_as_string(hide_password=False)
+        connection.execute(text(f"DROP DATABASE {name} WITH (FORCE)"))
+    admin.dispose()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request):
+    """Runs a test on both databases. None stands for SQLite in the home."""
+    return request.getfixturevalue("postgres_url") if request.param == "postgres" else None
+
+
+@pytest.fixture
+async def make_app(home):
+    """Builds apps on one home, from settings by field name, and closes them afterwards."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        def make(**overrides):
+            app = App(load_settings(**{"home": home, **overrides}))
+            stack.push_async_callback(app.aclose)
+            return app
+
+        yield make
