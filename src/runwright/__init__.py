@@ -1,1 +1,40 @@
-"""runwright: the workbench that an AI agent plugs into."""
+"""runwright: the workbench that an AI agent plugs into.
+
+The Python API is imported on first use, so that the command line starts quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from runwright.errors import (
+    Conflict,
+    InvalidInput,
+    LimitExceeded,
+    NotFound,
+    RunwrightError,
+    Unavailable,
+)
+
+if TYPE_CHECKING:
+    from runwright.api.blocking import Runwright
+    from runwright.api.client import AsyncRunwright
+
+__version__ = "0.1.0"
+__all__ = [
+    "AsyncRunwright",
+    "Conflict",
+    "InvalidInput",
+    "LimitExceeded",
+    "NotFound",
+    "Runwright",
+    "RunwrightError",
+    "Unavailable",
+]
+
+_MODULES = {"Runwright": "runwright.api.blocking", "AsyncRunwright": "runwright.api.client"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)

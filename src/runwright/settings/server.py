@@ -1,7 +1,45 @@
 """The MCP server and the web page."""
 
-from runwright.settings.group import SettingsGroup
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, ByteSize, Field
+
+from runwright.settings.group import MIB, CommaList, SettingsGroup
+
+_lower_case = BeforeValidator(lambda name: str(name).strip().lower())
 
 
 class ServerSettings(SettingsGroup):
-    pass
+    toolsets: CommaList = Field(
+        [], description="Toolsets to serve: notebooks, code, runs, agent. Unset: all."
+    )
+    progress_interval: float = Field(
+        2, gt=0, description="Most seconds between progress notifications of a long call."
+    )
+    task_ttl: float = Field(
+        86_400, gt=0, description="Seconds that an MCP task is kept once it has ended."
+    )
+    max_tasks_per_user: int = Field(
+        100, ge=1, description="One user's MCP tasks that are working at once."
+    )
+
+    host: str = Field("127.0.0.1", description="The address that HTTP is served on.")
+    port: int = Field(2150, ge=0, le=65535, description="Its port. 0 takes a free one.")
+    allowed_hosts: CommaList = Field(
+        [], description="Names by which clients reach the server, besides loopback and --host."
+    )
+    allowed_origins: CommaList = Field(
+        [], description="Origins of other sites that may send requests, as https://HOST[:PORT]."
+    )
+    body_limit: ByteSize = Field(ByteSize(16 * MIB), ge=1024, description="One HTTP request.")
+    rate_limit: int = Field(1200, ge=1, description="HTTP requests a minute, for each user.")
+    drain_timeout: float = Field(
+        30, ge=0, description="Seconds that calls and tasks get to finish after SIGTERM."
+    )
+
+    log_format: Annotated[Literal["auto", "text", "json"], _lower_case] = Field(
+        "auto", description="Of logs, on stderr. auto is json for `serve --http` and `worker`."
+    )
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _lower_case] | None = Field(
+        None, description="Unset: info for `serve --http` and `worker`, else warning."
+    )

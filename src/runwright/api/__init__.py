@@ -1,0 +1,1 @@
+"""The Python API. `runwright` exports its two clients."""

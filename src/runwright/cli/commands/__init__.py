@@ -1,0 +1,1 @@
+"""One module a command, named after it. Each has a `command`, which is a `typer.Typer`."""

@@ -1,0 +1,49 @@
+"""`runwright settings`."""
+
+import typer
+from pydantic import BaseModel, ByteSize
+
+from runwright.app import App
+from runwright.cli.flags import flag_name
+from runwright.cli.output import JsonFlag, print_json, print_table
+from runwright.cli.running import with_app
+from runwright.settings import Settings, variable_names
+
+command = typer.Typer(add_completion=False)
+
+
+class Setting(BaseModel):
+    flag: str
+    variables: list[str]
+    value: object
+    description: str | None
+
+
+@command.command()
+@with_app
+async def settings(app: App, as_json: JsonFlag = False) -> None:
+    """List every setting, with its flag, variable and present value. Secrets are hidden."""
+    values = app.settings.model_dump(mode="json")
+    found = {
+        name: Setting(
+            flag=flag_name(name),
+            variables=variable_names(name),
+            value=values.get(name),
+            description=field.description,
+        )
+        for name, field in Settings.model_fields.items()
+    }
+    if as_json:
+        print_json(list(found.values()))
+        return
+    rows = [
+        (each.flag, each.variables[0], _readable(getattr(app.settings, name)), each.description)
+        for name, each in found.items()
+    ]
+    print_table(["flag", "variable", "value", "meaning"], rows)
+
+
+def _readable(value: object) -> object:
+    if isinstance(value, ByteSize):
+        return value.human_readable()
+    return ",".join(map(str, value)) if isinstance(value, list) else value

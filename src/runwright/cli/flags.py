@@ -1,0 +1,30 @@
+"""Every setting as a flag, anywhere on the command line."""
+
+import argparse
+from typing import Any, get_origin
+
+from runwright.errors import InvalidInput
+from runwright.settings import Settings
+
+
+def flag_name(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
+
+
+def split_settings(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """Take out the settings, by field name. What is left is for the command."""
+    parser = argparse.ArgumentParser(
+        add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=argparse.SUPPRESS
+    )
+    for name, field in Settings.model_fields.items():
+        if field.annotation is bool:
+            parser.add_argument(flag_name(name), action=argparse.BooleanOptionalAction)
+        else:
+            repeats = get_origin(field.annotation) is list
+            parser.add_argument(flag_name(name), action="append" if repeats else "store")
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    try:
+        overrides, rest = parser.parse_known_args(arguments[:end])
+    except argparse.ArgumentError as error:
+        raise InvalidInput(f"Bad flag {error.argument_name}: {error.message}.") from None
+    return vars(overrides), rest + arguments[end:]

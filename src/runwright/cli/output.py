@@ -1,0 +1,45 @@
+"""Prints data: as a table for a person, or as JSON for a program."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import typer
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+UNLIMITED_WIDTH = 100_000
+
+
+def print_json(data: object) -> None:
+    """Takes models, dataclasses, and lists and dicts of them."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, BaseModel):
+            return value.model_dump(by_alias=True)
+        return to_jsonable_python(value)
+
+    print(json.dumps(data, indent=2, default=plain))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A cell is never read as markup or terminal codes. In a pipe, each row is one line."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(*(Column(name, overflow="fold") for name in columns), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(_printable(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else UNLIMITED_WIDTH)
+    with console.capture() as captured:
+        console.print(table)
+    for line in captured.get().splitlines():
+        print(line.rstrip())
+
+
+def _printable(cell: object) -> str:
+    text = "" if cell is None else str(cell)
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -1,0 +1,63 @@
+"""Reads a call's arguments as clients really send them."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails, from_json
+
+from runwright.errors import InvalidInput
+
+MAX_PROBLEMS_SHOWN = 5
+MAX_NAME_SHOWN = 80
+
+
+def parse_arguments(model: type[BaseModel], sent: Mapping[str, Any] | None) -> BaseModel:
+    """Null stands for a missing argument.
+
+    Some clients send numbers, lists and objects as JSON in a string. A string is decoded only
+    where the model refused it for being one, so text that looks like JSON stays text.
+    """
+    values = dict(sent or {})
+    while True:
+        values = {name: value for name, value in values.items() if value is not None}
+        try:
+            return model.model_validate(values)
+        except ValidationError as error:
+            problems = error.errors(include_url=False)
+        values = copy.deepcopy(values)
+        if not sum(_decode_in_place(values, problem) for problem in problems):
+            raise InvalidInput(_explain(model, problems))
+
+
+def _decode_in_place(values: dict[str, Any], problem: ErrorDetails) -> bool:
+    if not (isinstance(problem["input"], str) and problem["type"].endswith(("_type", "_parsing"))):
+        return False
+    holder: Any = None
+    key: int | str = ""
+    value: Any = values
+    try:
+        for step in problem["loc"]:
+            if isinstance(value, dict | list):  # Further steps name the members of a union.
+                holder, key, value = value, step, value[step]  # type: ignore[index]
+        decoded = from_json(value, allow_inf_nan=False)
+    except (LookupError, TypeError, ValueError):
+        return False
+    holder[key] = decoded
+    return True
+
+
+def _explain(model: type[BaseModel], problems: list[ErrorDetails]) -> str:
+    lines = []
+    for problem in problems[:MAX_PROBLEMS_SHOWN]:
+        place = ".".join(map(str, problem["loc"]))[:MAX_NAME_SHOWN]
+        message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        if problem["type"] == "extra_forbidden":
+            message = "Unknown argument"
+        lines.append(f"{place}: {message}" if place else message)
+    names = [
+        (field.alias or name) + ("" if field.is_required() else "?")
+        for name, field in model.model_fields.items()
+    ]
+    return f"Bad arguments. {'; '.join(lines)}. It takes: {', '.join(names) or 'none'}."

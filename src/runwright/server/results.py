@@ -1,0 +1,60 @@
+"""The one shape of a tool's result, and of its refusal."""
+
+import errno
+import json
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import PydanticSerializationError, from_json, to_jsonable_python
+
+from runwright.errors import LimitExceeded, RunwrightError
+from runwright.server.toolset import Image
+
+WireResult = dict[str, Any]
+
+logger = logging.getLogger(__name__)
+
+
+def tool_result(result: BaseModel, images: Sequence[Image] = ()) -> WireResult:
+    try:
+        text = json_text(result)
+        structured = from_json(text)
+    except (ValueError, RecursionError):
+        raise LimitExceeded("The result is nested too deeply to send. Flatten it.") from None
+    blocks = [{"type": "image", "data": each.data, "mimeType": each.mime_type} for each in images]
+    return {
+        "content": [{"type": "text", "text": text}, *blocks],
+        "structuredContent": structured,
+        "isError": False,
+    }
+
+
+def refusal(message: str) -> WireResult:
+    """It has no structured content, which clients would check against the output schema."""
+    text = sendable(json.dumps({"error": message}, ensure_ascii=False))
+    return {"content": [{"type": "text", "text": text}], "isError": True}
+
+
+def explain(error: Exception) -> str:
+    """What a client may be told about an error. The log gets the rest."""
+    if isinstance(error, RunwrightError):
+        return sendable(str(error))
+    logger.error("A call failed", exc_info=error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "The server's disk is full. Free some space, then try again."
+    return f"Internal error ({type(error).__name__}). The server's log has the details."
+
+
+def json_text(model: BaseModel) -> str:
+    try:
+        return model.model_dump_json(by_alias=True)
+    except PydanticSerializationError:
+        data = model.model_dump(by_alias=True)
+        return sendable(json.dumps(data, ensure_ascii=False, default=to_jsonable_python))
+
+
+def sendable(text: str) -> str:
+    """Guest code can make lone surrogates, and one of those would break the connection."""
+    return text.encode(errors="replace").decode()

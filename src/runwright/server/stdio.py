@@ -1,0 +1,84 @@
+"""The server on standard input and output, for one user."""
+
+import asyncio
+import contextlib
+import os
+import queue
+import sys
+import threading
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, cast
+
+from mcp.server.stdio import stdio_server
+
+from runwright.app import App
+from runwright.server.protocol import Protocol
+from runwright.server.toolset import Call, Toolset
+
+LAST_WRITE_SECONDS = 2
+
+
+async def serve_stdio(app: App, toolsets: Sequence[Toolset]) -> None:
+    """Serve until the input ends or this task is cancelled."""
+    server = Protocol(toolsets, lambda _context: Call(app, app.settings.user)).server
+    with contextlib.closing(Wire()) as wire:
+        async with stdio_server(cast(Any, wire), cast(Any, wire)) as (incoming, outgoing):
+            await server.run(incoming, outgoing, server.create_initialization_options())
+
+
+class Wire:
+    """Takes over standard input and output, so that no stray print or child can touch them.
+
+    The SDK's own reader can't be cancelled while it waits for a line, so a signal would not end
+    the server; and its writer costs two round trips to a thread for each message.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._incoming: asyncio.Queue[str] = asyncio.Queue()
+        self._outgoing: queue.SimpleQueue[str] = queue.SimpleQueue()
+        source, sink = os.dup(0), os.dup(1)
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+        sys.stdout = sys.stderr
+        threading.Thread(target=self._read, args=[source], name="stdin", daemon=True).start()
+        self._writer = threading.Thread(target=self._write, args=[sink], name="stdout", daemon=True)
+        self._writer.start()
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        while line := await self._incoming.get():
+            if not line.isspace():
+                yield line
+
+    async def write(self, line: str) -> None:
+        self._outgoing.put(line)
+
+    async def flush(self) -> None:
+        """The writing thread flushes each line."""
+
+    def close(self) -> None:
+        self._outgoing.put("")
+        self._writer.join(LAST_WRITE_SECONDS)
+
+    def _read(self, descriptor: int) -> None:
+        with (
+            contextlib.suppress(OSError),
+            open(descriptor, encoding="utf-8-sig", errors="replace") as lines,
+        ):
+            for line in lines:
+                self._deliver(line)
+        self._deliver("")
+
+    def _write(self, descriptor: int) -> None:
+        try:
+            with open(descriptor, "w", encoding="utf-8") as sink:
+                while line := self._outgoing.get():
+                    sink.write(line)
+                    sink.flush()
+        except OSError:
+            self._deliver("")  # The client has gone.
+
+    def _deliver(self, line: str) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._incoming.put_nowait, line)

@@ -1,0 +1,19 @@
+"""What the server offers. Each module here is one toolset, and has a `toolset`."""
+
+import importlib
+import pkgutil
+from collections.abc import Sequence
+
+from runwright.errors import InvalidInput
+from runwright.server.toolset import Toolset
+
+
+def load_toolsets(wanted: Sequence[str]) -> list[Toolset]:
+    """The toolsets with these names, or all if none is named. Only they are imported."""
+    known = [module.name for module in pkgutil.iter_modules(__path__) if module.name[0] != "_"]
+    names = dict.fromkeys(name.lower() for name in wanted or known)
+    if unknown := [name for name in names if name not in known]:
+        raise InvalidInput(
+            f"Unknown toolset {', '.join(unknown)}. --toolsets takes: {', '.join(known)}."
+        )
+    return [importlib.import_module(f"{__name__}.{name}").toolset for name in names]
