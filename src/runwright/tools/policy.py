@@ -1,0 +1,34 @@
+"""Which of a source's tools a user is offered."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from runwright.tools.python.names import python_name
+from runwright.tools.source import Tool
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Globs that fit `TOOL` or `SERVER.TOOL`, in either spelling and any letter case."""
+
+    allow: Sequence[str] | None = None
+    deny: Sequence[str] = ()
+    read_only: bool = False
+
+    def permits(self, server: str, tool: Tool) -> bool:
+        if self.read_only and not tool.read_only:
+            return False
+        if self.allow is not None and not _matches(self.allow, server, tool.name):
+            return False
+        return not (self.deny and _matches(self.deny, server, tool.name))
+
+
+def _matches(globs: Sequence[str], server: str, tool: str) -> bool:
+    function = python_name(tool)
+    spellings = (tool, function, f"{server}.{tool}", f"{python_name(server)}.{function}")
+    return any(
+        name.lower() == glob.lower() or fnmatchcase(name.lower(), glob.lower())
+        for glob in globs
+        for name in spellings
+    )

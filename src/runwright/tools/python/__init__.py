@@ -1,0 +1,1 @@
+"""Tools as Python code: names, signatures and the modules under `sandbox_py.servers`."""

@@ -1,0 +1,120 @@
+"""A JSON Schema as a Python signature. Whatever the schema holds, it enters only through `repr`."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from runwright.tools.python.names import python_names
+from runwright.tools.source import JsonObject, Tool
+
+SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
+MAX_DEPTH = 6
+MAX_CHOICES = 24
+MAX_PARTS = 120
+"""References can make a small schema stand for a huge type, so the rest becomes `Any`."""
+OPEN_KEYWORDS = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    identifier: str
+    declaration: str
+    description: str
+
+
+def parameters(tool: Tool) -> list[Parameter]:
+    """The tool's parameters: those that it requires, then the others."""
+    schema = tool.input_schema
+    properties, required = _fields(schema)
+    identifiers = python_names(properties)
+    found = []
+    for name in sorted(properties, key=lambda name: name not in required):
+        field = _object(properties[name])
+        declaration = f"{identifiers[name]}: {_Types(schema).of(field)}"
+        if name not in required:
+            default = field.get("default")
+            declaration += f" = {default if _is_literal(default) else None!r}"
+        found.append(
+            Parameter(name, identifiers[name], declaration, str(field.get("description") or ""))
+        )
+    return found
+
+
+def signature(function: str, tool: Tool) -> str:
+    listed = parameters(tool)
+    declarations = [parameter.declaration for parameter in listed]
+    schema = tool.input_schema
+    if any(schema.get(keyword, False) is not False for keyword in OPEN_KEYWORDS) or not (
+        "properties" in schema or "additionalProperties" in schema
+    ):
+        taken = [parameter.identifier for parameter in listed]
+        declarations.append(f"**{python_names(['more'], taken)['more']}")
+    text = f"{function}({', '.join(declarations)})"
+    if tool.output_schema:
+        text += f" -> {{'data': {_Types(tool.output_schema).of(tool.output_schema)}}}"
+    return text
+
+
+class _Types:
+    """Writes the types in one schema. An object reads `{'name': str, 'optional?': int}`."""
+
+    def __init__(self, root: JsonObject) -> None:
+        self._root = root
+        self._parts = 0
+
+    def of(self, schema: Any, depth: int = 0) -> str:
+        self._parts += 1
+        if not isinstance(schema, dict) or depth > MAX_DEPTH or self._parts > MAX_PARTS:
+            return "Any"
+        if isinstance(reference := schema.get("$ref"), str):
+            return self.of(self._resolve(reference), depth + 1)
+        choices = [schema["const"]] if "const" in schema else _list(schema.get("enum"))
+        if 0 < len(choices) <= MAX_CHOICES and all(map(_is_literal, choices)):
+            return f"Literal[{', '.join(map(repr, choices))}]"
+        if options := _list(schema.get("anyOf") or schema.get("oneOf")):
+            types = [self.of(option, depth + 1) for option in options]
+        else:
+            names = _list(schema.get("type")) or [schema.get("type")]
+            types = [self._named(str(name), schema, depth + 1) for name in names]
+        return "Any" if "Any" in types else " | ".join(dict.fromkeys(types))
+
+    def _named(self, name: str, schema: JsonObject, depth: int) -> str:
+        if name == "array":
+            return f"list[{self.of(schema.get('items'), depth)}]"
+        if name != "object":
+            return SCALARS.get(name, "Any")
+        properties, required = _fields(schema)
+        if not 0 < len(properties) <= MAX_CHOICES:
+            return "dict"
+        fields = (
+            f"{key if key in required else f'{key}?'!r}: {self.of(field, depth)}"
+            for key, field in properties.items()
+        )
+        return f"{{{', '.join(fields)}}}"
+
+    def _resolve(self, reference: str) -> Any:
+        target: Any = self._root
+        for step in reference.split("/")[1:]:
+            target = _object(target).get(step)
+        return target if reference.startswith("#") else None
+
+
+def _fields(schema: JsonObject) -> tuple[JsonObject, set[str]]:
+    required = [name for name in _list(schema.get("required")) if isinstance(name, str)]
+    properties = _object(schema.get("properties"))
+    return properties | {name: {} for name in required if name not in properties}, set(required)
+
+
+def _is_literal(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return value is None or isinstance(value, str | int)
+
+
+def _object(value: Any) -> JsonObject:
+    return value if isinstance(value, dict) else {}
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []

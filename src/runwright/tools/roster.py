@@ -1,0 +1,83 @@
+"""The servers that one user may use. It follows edits to the config file."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from runwright.errors import NotFound, Unavailable
+from runwright.settings import Settings
+from runwright.tools.policy import Policy
+from runwright.tools.python.names import python_names
+from runwright.tools.server import Server, suggestion
+
+if TYPE_CHECKING:
+    from runwright.tools.service import Tools
+    from runwright.tools.upstream.entry import Entry
+
+
+class Roster:
+    def __init__(self, user: str, settings: Settings, service: Tools) -> None:
+        self._user = user
+        self._settings = settings
+        self._service = service
+        self._entries: dict[str, Entry] | None = None
+        self._servers: dict[str, Server] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+        self._closed = False
+
+    def servers(self) -> list[Server]:
+        return list(self._current().values())
+
+    def server(self, name: str, *, as_module: bool = False) -> Server:
+        """By its own name or its module's."""
+        servers = self._current()
+        if not as_module and name in servers:
+            return servers[name]
+        for server in servers.values():
+            if server.module == name:
+                return server
+        self._service.providers.explain_absence(name)
+        known = [server.module if as_module else server.name for server in servers.values()]
+        choice = suggestion(name, known) or (f" There are: {', '.join(known)}." if known else "")
+        raise NotFound(
+            f"There is no server {name[:100]!r}.{choice} "
+            "To add one, list it in the home's mcp.json, or name a file with --mcp-config."
+        )
+
+    async def aclose(self) -> None:
+        self._closed = True
+        await asyncio.gather(*self._closing, *(each.aclose() for each in self._servers.values()))
+
+    def _current(self) -> dict[str, Server]:
+        if self._closed:
+            raise Unavailable("runwright is shutting down.")
+        if (entries := self._service.config.entries()) is not self._entries:
+            self._update(entries)
+        return self._servers
+
+    def _update(self, entries: dict[str, Entry]) -> None:
+        earlier, self._entries = self._entries or {}, entries
+        mine = {name: entry for name, entry in entries.items() if entry.admits(self._user)}
+        names = [*mine, *(name for name in self._service.providers.names() if name not in mine)]
+        retired, self._servers = self._servers, {}
+        for name, module in python_names(names).items():
+            unchanged = name in retired and retired[name].module == module
+            if unchanged and earlier.get(name) == entries.get(name):
+                self._servers[name] = retired.pop(name)
+            else:
+                self._servers[name] = self._build(name, module, mine.get(name))
+        for server in retired.values():
+            task = asyncio.create_task(server.aclose())
+            self._closing.add(task)
+            task.add_done_callback(self._closing.discard)
+
+    def _build(self, name: str, module: str, entry: Entry | None) -> Server:
+        settings = self._settings
+        policy = Policy(settings.allow_tools or None, settings.deny_tools, settings.read_only)
+        if entry is None:
+            return Server(name, module, self._service.providers.source(self._user, name), [policy])
+        from runwright.tools.upstream.source import McpSource
+
+        source = McpSource(entry, self._user, settings)
+        return Server(name, module, source, [policy, Policy(entry.allow_tools, entry.deny_tools)])

@@ -1,0 +1,162 @@
+"""One source as one user sees it: with policy applied, and Python names given."""
+
+from __future__ import annotations
+
+import asyncio
+import difflib
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from textwrap import shorten
+from typing import TYPE_CHECKING
+
+from runwright.errors import InvalidInput, NotFound, RunwrightError
+from runwright.tools.policy import Policy
+from runwright.tools.python.modules import RESERVED_NAMES, docstring, module_source
+from runwright.tools.python.names import python_names
+from runwright.tools.python.signatures import signature
+from runwright.tools.results import Detail, ServerStatus, ToolInfo
+from runwright.tools.source import JsonObject, Reply, SignInRequired, Tool, ToolSource
+
+if TYPE_CHECKING:
+    from runwright.tools.arguments import ArgumentCheck
+
+SUMMARY_WIDTH = 240
+RETRY_WAIT_SECONDS = 1
+"""How long others wait for a server that failed the last time."""
+
+
+class Offer:
+    """The tools that a server offers at one time."""
+
+    def __init__(self, server: str, module: str, tools: Sequence[Tool]) -> None:
+        self.server = server
+        self.module = module
+        self._by_name = {tool.name: tool for tool in tools}
+        self.tools = list(self._by_name.values())
+        self._functions = python_names(self._by_name, RESERVED_NAMES)
+        self._by_function = {self._functions[tool.name]: tool for tool in self.tools}
+        self._checks: dict[Tool, ArgumentCheck] = {}
+
+    @cached_property
+    def module_source(self) -> str:
+        return module_source(self.server, self._by_function)
+
+    def find(self, name: str) -> Tool | None:
+        return self._by_name.get(name) or self._by_function.get(name)
+
+    def describe(self, tool: Tool, detail: Detail) -> ToolInfo:
+        full = detail == "full"
+        function = f"{self.module}.{self._functions[tool.name]}"
+        return ToolInfo(
+            server=self.server,
+            name=tool.name,
+            signature=function if detail == "names" else signature(function, tool),
+            description="" if detail == "names" else docstring(tool) if full else _summary(tool),
+            read_only=tool.read_only,
+            input_schema=tool.input_schema if full else None,
+            output_schema=tool.output_schema if full else None,
+        )
+
+    def checked(self, tool: Tool, arguments: JsonObject) -> JsonObject:
+        if tool not in self._checks:
+            from runwright.tools.arguments import ArgumentCheck
+
+            self._checks[tool] = ArgumentCheck(tool.input_schema)
+        try:
+            return self._checks[tool](arguments)
+        except InvalidInput as error:
+            shown = self.describe(tool, "summary").signature
+            raise InvalidInput(f"Bad arguments: {error}. Signature: {shown}") from None
+
+
+class Server:
+    def __init__(self, name: str, module: str, source: ToolSource, policies: list[Policy]) -> None:
+        self.name = name
+        self.module = module
+        self.source = source
+        self._policies = policies
+        self._listed: tuple[Tool, ...] | None = None
+        self._offer = Offer(name, module, ())
+        self._listing: asyncio.Task[Offer | RunwrightError] | None = None
+        self._failure: RunwrightError | None = None
+        self._listing_since = 0.0
+
+    async def offer(self, *, fresh: bool = False) -> Offer:
+        return self._permitted(await self.source.tools(fresh=fresh))
+
+    async def call(self, name: str, arguments: JsonObject) -> Reply:
+        offer = self._permitted(await self.source.prepare())
+        if offer.find(name) is None:
+            # Not every server announces a new tool.
+            offer = await self.offer(fresh=True)
+        if (tool := offer.find(name)) is None:
+            raise NotFound(
+                f"{self.name!r} offers no tool {name[:100]!r}: it doesn't exist, or policy denies "
+                f"it.{suggestion(name, [tool.name for tool in offer.tools])}"
+            )
+        return await self.source.call(tool, offer.checked(tool, arguments))
+
+    def listing(self, *, fresh: bool) -> asyncio.Task[Offer | RunwrightError]:
+        """Lists in the background, so that a slow server goes on starting when nobody waits."""
+        if self._listing is None or self._listing.done():
+            self._listing_since = time.monotonic()
+            self._listing = asyncio.create_task(self._list(fresh))
+        return self._listing
+
+    def patience_left(self, patience: float) -> float:
+        allowed = min(patience, RETRY_WAIT_SECONDS) if self._failure else patience
+        return max(0, self._listing_since + allowed - time.monotonic())
+
+    def status(self, listed: Offer | RunwrightError | None) -> ServerStatus:
+        """`listed` is None while the listing is under way."""
+        name, kind = self.name, self.source.kind
+        if isinstance(listed, Offer):
+            return ServerStatus(name=name, kind=kind, state="ready", tools=len(listed.tools))
+        if (failure := listed or self._failure) is None:
+            problem = f"{name!r} is still starting. Try again, or ask for this server alone."
+            return ServerStatus(name=name, kind=kind, state="starting", tools=0, problem=problem)
+        return ServerStatus(
+            name=name,
+            kind=kind,
+            state="signed_out" if isinstance(failure, SignInRequired) else "failed",
+            tools=0,
+            problem=str(failure),
+        )
+
+    async def aclose(self) -> None:
+        if self._listing:
+            self._listing.cancel()
+            await asyncio.wait([self._listing])
+        await self.source.aclose()
+
+    async def _list(self, fresh: bool) -> Offer | RunwrightError:
+        try:
+            offer = await self.offer(fresh=fresh)
+        except RunwrightError as error:
+            self._failure = error
+            return error
+        self._failure = None
+        return offer
+
+    def _permitted(self, listed: tuple[Tool, ...]) -> Offer:
+        if listed is not self._listed:
+            permitted = [
+                tool
+                for tool in listed
+                if all(policy.permits(self.name, tool) for policy in self._policies)
+            ]
+            self._listed, self._offer = listed, Offer(self.name, self.module, permitted)
+        return self._offer
+
+
+def suggestion(name: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(name[:100], known, n=3)
+    return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def _summary(tool: Tool) -> str:
+    start = tool.description[: 2 * SUMMARY_WIDTH]
+    summary = shorten(start, SUMMARY_WIDTH, placeholder="…")
+    # Some scripts have no spaces to cut at.
+    return summary if summary != "…" else f"{start[:SUMMARY_WIDTH]}…"

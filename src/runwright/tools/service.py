@@ -1,0 +1,72 @@
+"""The tools service. Every cell asks it for a toolbox, so all else is imported on first use."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from runwright.settings import Settings
+from runwright.store.database import Database
+from runwright.tools.record import CallLog
+from runwright.tools.toolbox import Toolbox
+
+if TYPE_CHECKING:
+    from runwright.tools.providers.accounts import Providers
+    from runwright.tools.search.embedder import Embedder
+    from runwright.tools.upstream.config import ConfigFile
+
+
+class Tools:
+    def __init__(self, settings: Settings, db: Database) -> None:
+        self._settings = settings
+        self._db = db
+        self._log = CallLog(db, timedelta(days=settings.tool_record_days))
+        self._toolboxes: dict[str, Toolbox] = {}
+
+    def for_user(self, user: str) -> Toolbox:
+        """Each user has connections of their own, made on first use."""
+        if user not in self._toolboxes:
+            self._toolboxes[user] = Toolbox(user, self._settings, self, self._log)
+        return self._toolboxes[user]
+
+    async def login(
+        self, user: str, server: str, open_url: Callable[[str], Awaitable[object]] | None = None
+    ) -> int:
+        """Sign in to an MCP server in the browser. Gives the number of tools that it lists."""
+        from runwright.tools.upstream.login import login
+
+        return await login(self.config.entry(user, server), user, self._settings, open_url)
+
+    async def logout(self, user: str, server: str) -> None:
+        """Delete the user's tokens for an MCP server, and revoke them if it can."""
+        from runwright.tools.upstream.login import logout
+
+        await logout(self.config.entry(user, server), user, self._settings)
+
+    @cached_property
+    def config(self) -> ConfigFile:
+        from runwright.tools.upstream.config import ConfigFile
+
+        return ConfigFile(self._settings)
+
+    @cached_property
+    def providers(self) -> Providers:
+        """Slack, Gmail and other Composio toolkits, and signing in to them."""
+        from runwright.tools.providers.accounts import Providers
+
+        return Providers(self._settings, self._db)
+
+    @cached_property
+    def embedder(self) -> Embedder | None:
+        from runwright.tools.search.embedder import choose_embedder
+
+        return choose_embedder(self._settings)
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(toolbox.aclose() for toolbox in self._toolboxes.values()))
+        if "providers" in vars(self):
+            self.providers.close()
+        await self._log.aclose()

@@ -1,0 +1,58 @@
+"""What a source of tools is: one MCP server, or one Composio provider, for one user."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from runwright.errors import RunwrightError, Unavailable
+
+JsonObject = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Tool:
+    """A tool as its source describes it. All of that is untrusted text."""
+
+    name: str
+    description: str
+    input_schema: JsonObject
+    output_schema: JsonObject | None = None
+    read_only: bool = False
+    needs_task: bool = False
+    """It answers only with a task, whose result is fetched later."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A tool's answer. It failed if there is an `error`."""
+
+    data: Any = None
+    error: str | None = None
+    content: list[JsonObject] = field(default_factory=list)
+    """Images, audio and resources, as MCP content blocks."""
+
+
+class OutcomeUnknown(RunwrightError):
+    """A call went out, and no answer came."""
+
+
+class SignInRequired(Unavailable):
+    """The message names the command that signs the user in."""
+
+
+class ToolSource(Protocol):
+    """Raises a `RunwrightError` if it can't answer. Unless that is `OutcomeUnknown`, no tool ran."""
+
+    @property
+    def kind(self) -> str:
+        """How it is reached, such as `stdio`."""
+
+    async def tools(self, *, fresh: bool = False) -> tuple[Tool, ...]:
+        """Its tools: the same object until they change. Only a `fresh` list is never a stored one."""
+
+    async def prepare(self) -> tuple[Tool, ...]:
+        """Get ready for a call, and give the tools that can be called now."""
+
+    async def call(self, tool: Tool, arguments: JsonObject) -> Reply:
+        """Run the tool, at most once."""
+
+    async def aclose(self) -> None: ...
