@@ -1,0 +1,132 @@
+"""What guest code prints and shows, kept in bounded memory."""
+
+import asyncio
+import fcntl
+import os
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from runwright.sandbox.results import Display
+
+PIPE_BYTES = 1 << 18
+DISPLAY_OVERHEAD_BYTES = 1024
+
+
+def clip(text: str, limit: int, hint: str = "") -> str:
+    """At most `limit` characters: the head, a line on what is missing, and the tail."""
+    if len(text) <= limit:
+        return text
+
+    def gap(missing: int) -> str:
+        return f"\n[... {missing:,} characters left out{'; ' if hint else ''}{hint} ...]\n"
+
+    half = max(0, limit - len(gap(len(text)))) // 2
+    return text[:half] + gap(len(text) - 2 * half) + text[len(text) - half :]
+
+
+class Stream:
+    """The head and the tail of a stream of any length."""
+
+    def __init__(self, limit: int) -> None:
+        self.size = 0
+        """Bytes written so far, kept or not."""
+        self._half = limit // 2
+        self._head = bytearray()
+        self._tail: deque[bytes] = deque()
+        self._tail_size = 0
+        self._counted = (0, 0)
+
+    @property
+    def truncated(self) -> bool:
+        return self.size > 2 * self._half
+
+    def write(self, data: bytes) -> None:
+        self.size += len(data)
+        room = self._half - len(self._head)
+        self._head += data[:room]
+        if rest := data[room:]:
+            self._tail_size += len(rest)
+            if self._tail and len(self._tail[-1]) < 4096:
+                rest = self._tail.pop() + rest
+            self._tail.append(rest)
+            while self._tail_size - len(self._tail[0]) >= self._half:
+                self._tail_size -= len(self._tail.popleft())
+
+    def write_line(self, line: str) -> None:
+        """Add a message of ours, on a line of its own."""
+        last = (self._tail[-1] if self._tail else self._head)[-1:]
+        self.write((line if last in (b"", b"\n") else f"\n{line}").encode() + b"\n")
+
+    def text(self) -> str:
+        tail = b"".join(self._tail)[-self._half :]
+        missing = self.size - len(self._head) - len(tail)
+        gap = f"\n[... {missing:,} bytes were not kept ...]\n".encode() if missing else b""
+        return b"".join((self._head, gap, tail)).decode(errors="replace")
+
+    def position(self) -> int:
+        """Characters so far, as far as the head reaches."""
+        byte_count, characters = self._counted
+        characters += len(self._head[byte_count:].decode(errors="replace"))
+        self._counted = (len(self._head), characters)
+        return characters
+
+
+class Output:
+    """One execution's output. It can be read while the code still runs."""
+
+    def __init__(self, limit: int) -> None:
+        self.stdout = Stream(limit)
+        self.stderr = Stream(limit)
+        self.displays: list[Display] = []
+        self._display_room = limit
+
+    @property
+    def truncated(self) -> bool:
+        return self.stdout.truncated or self.stderr.truncated or self._display_room < 0
+
+    def show(self, display: Display, size: int) -> None:
+        self._display_room -= size + DISPLAY_OVERHEAD_BYTES
+        if self._display_room >= 0 or not self.displays:
+            self.displays.append(display)
+
+
+class Pipe:
+    """One of a guest's standard streams. While nobody listens, what it writes waits in the pipe."""
+
+    def __init__(self) -> None:
+        self._fd, self.guest_end = os.pipe()
+        os.set_blocking(self._fd, False)
+        if sys.platform == "linux":
+            with suppress(OSError):  # The user's allowance of pipe memory may be used up.
+                fcntl.fcntl(self._fd, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+        self._loop = asyncio.get_running_loop()
+        self._sink: Callable[[bytes], None] | None = None
+
+    def listen(self, sink: Callable[[bytes], None]) -> None:
+        self._sink = sink
+        self._loop.add_reader(self._fd, self.drain)
+
+    def drain(self) -> None:
+        """Pass on all that was written so far: one read takes a full pipe."""
+        if self._sink is None:
+            return
+        try:
+            data = os.read(self._fd, PIPE_BYTES)
+        except BlockingIOError:
+            return
+        if data:
+            self._sink(data)
+        else:
+            self._loop.remove_reader(self._fd)
+
+    def pause(self) -> None:
+        if self._sink is not None:
+            self.drain()
+            self._sink = None
+            self._loop.remove_reader(self._fd)
+
+    def close(self) -> None:
+        self.pause()
+        os.close(self._fd)

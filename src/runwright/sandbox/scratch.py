@@ -1,0 +1,53 @@
+"""Folders that last as long as one jail, and the removal of folders that a guest has written."""
+
+import fcntl
+import os
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+SETTLING_SECONDS = 60
+
+
+def remove_trees(*paths: Path) -> None:
+    """Unlike `shutil.rmtree`, this copes with any depth and mode. It follows no symlink."""
+    environment = {"PATH": os.pathsep.join([os.defpath, *os.get_exec_path()])}
+    if folders := [path for path in paths if path.is_dir() and not path.is_symlink()]:
+        subprocess.run(["chmod", "-R", "u+rwx", *folders], env=environment, capture_output=True)
+    subprocess.run(["rm", "-rf", *paths], env=environment, capture_output=True)
+
+
+class Scratch:
+    """Its lock tells other processes that it is in use, and ends with this process."""
+
+    def __init__(self, parent: Path) -> None:
+        parent.mkdir(exist_ok=True)
+        self.root = Path(tempfile.mkdtemp(dir=parent))
+        self._lock = os.open(self.root, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self.temp = self.root / "tmp"
+        self.work = self.root / "work"
+        self.programs = self.root / "bin"
+        self.log = self.root / "log"
+        for folder in (self.temp, self.work, self.programs):
+            folder.mkdir()
+
+    def remove(self) -> None:
+        remove_trees(self.root)
+        os.close(self._lock)
+
+
+def sweep_abandoned(parent: Path) -> None:
+    """Remove what killed processes left. A new folder may not have its lock yet, so it stays."""
+    for folder in parent.glob("*"):
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime < SETTLING_SECONDS:
+                continue
+            lock = os.open(folder, os.O_RDONLY)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                remove_trees(folder)
+            finally:
+                os.close(lock)
