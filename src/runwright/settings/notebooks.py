@@ -1,7 +1,17 @@
 """Limits of notebooks."""
 
-from runwright.settings.group import SettingsGroup
+from pydantic import ByteSize, Field
+
+from runwright.settings.group import MIB, SettingsGroup
 
 
 class NotebookSettings(SettingsGroup):
-    pass
+    notebook_size_limit: ByteSize = Field(
+        ByteSize(100 * MIB), gt=0, description="A notebook file that is opened."
+    )
+    max_cells: int = Field(5000, ge=1, description="Cells in one notebook.")
+    max_result_images: int = Field(8, ge=0, description="Images in one result of an MCP tool.")
+    result_image_limit: ByteSize = Field(
+        ByteSize(MIB), gt=0, description="One such image. A larger one is only stored."
+    )
+    install_timeout: float = Field(600, gt=0, description="Seconds for one install of packages.")

@@ -1,0 +1,119 @@
+"""Notebooks in the Python API."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from runwright.api.area import Area
+from runwright.app import App
+from runwright.notebooks.model import Cell, CellOutput, Format, Language, NewCell, NotebookPage
+
+
+class NotebookHandle(Area):
+    """One stored notebook. `id` is the `sessionId` of the MCP tools."""
+
+    def __init__(self, app: App, user: str, notebook_id: str) -> None:
+        super().__init__(app, user)
+        self.id = notebook_id
+        self._notebooks = app.notebooks
+        self._ids = (user, notebook_id)
+
+    async def cells(self) -> list[Cell]:
+        """The cells in order, each with its latest `output`, clipped."""
+        return (await self._notebooks.changes(*self._ids)).cells
+
+    async def add_code(
+        self, content: str, filename: str | None = None, index: int | None = None
+    ) -> Cell:
+        """Add a code cell. The filename's extension sets its language."""
+        cell = NewCell(type="code", content=content, filename=filename)
+        return await self._notebooks.add_cell(*self._ids, cell, index)
+
+    async def add_markdown(self, content: str, index: int | None = None) -> Cell:
+        """Add a Markdown cell."""
+        cell = NewCell(type="markdown", content=content)
+        return await self._notebooks.add_cell(*self._ids, cell, index)
+
+    async def update_cell(self, cell_id: str, content: str, version: int | None = None) -> Cell:
+        """Replace a cell's content. Raises `Conflict` if it has changed since `version`."""
+        return await self._notebooks.update_cell(*self._ids, cell_id, content, version)
+
+    async def move_cell(self, cell_id: str, index: int) -> None:
+        """Move a cell to `index`, counted from 0."""
+        await self._notebooks.move_cell(*self._ids, cell_id, index)
+
+    async def delete_cell(self, cell_id: str) -> None:
+        """Delete a cell."""
+        await self._notebooks.delete_cell(*self._ids, cell_id)
+
+    async def run(
+        self, code: str, filename: str | None = None, timeout: float | None = None
+    ) -> CellOutput:
+        """Add a code cell and run it."""
+        return await self.execute((await self.add_code(code, filename)).id, timeout)
+
+    async def execute(self, cell_id: str, timeout: float | None = None) -> CellOutput:
+        """Run a cell. Code that fails is a result whose `success` is false, not an exception."""
+        return await self._notebooks.execute(*self._ids, cell_id, timeout)
+
+    async def execute_all(
+        self, restart: bool = False, allow_errors: bool = False, timeout: float | None = None
+    ) -> list[Cell]:
+        """Run the code cells in order. Gives those that ran, each with its whole `output`."""
+        running = self._notebooks.execute_all(
+            *self._ids, restart=restart, allow_errors=allow_errors, timeout=timeout
+        )
+        return [cell.model_copy(update={"output": output}) async for cell, output in running]
+
+    async def output(self, cell_id: str) -> CellOutput | None:
+        """All that is kept of a cell's latest run."""
+        return await self._notebooks.output(*self._ids, cell_id)
+
+    async def stop(self, cell_id: str) -> None:
+        """Stop a running cell."""
+        await self._notebooks.stop(*self._ids, cell_id)
+
+    async def restart(self) -> None:
+        """Drop the variables. Files and packages stay."""
+        await self._notebooks.restart(*self._ids)
+
+    async def install(self, packages: Sequence[str], language: Language | None = None) -> list[str]:
+        """Install from PyPI or npm, for this notebook alone. Gives the installed versions."""
+        return await self._notebooks.install(*self._ids, packages, language)
+
+    async def export(self, format: Format = "srcmd") -> str:
+        """The text of a `.src.md` or `.ipynb` file."""
+        return await self._notebooks.export(*self._ids, format)
+
+    async def save(self, path: str | Path) -> None:
+        """Write a file in the format that its name says. Only a notebook is ever replaced."""
+        await self._notebooks.export_path(*self._ids, path)
+
+    async def delete(self) -> None:
+        """Delete the notebook, with its outputs, files and packages."""
+        await self._notebooks.delete(*self._ids)
+
+
+class NotebooksApi(Area):
+    """Notebooks whose cells run in the sandbox."""
+
+    async def create(self, title: str, language: Language = "python") -> NotebookHandle:
+        """Create an empty notebook."""
+        notebook = await self._app.notebooks.create(self._user, title, language)
+        return NotebookHandle(self._app, self._user, notebook.id)
+
+    async def open(
+        self, path: str | Path, parameters: Mapping[str, Any] | None = None
+    ) -> NotebookHandle:
+        """Store a copy of a `.src.md`, an `.ipynb` or a Srcbook's folder, with inputs set."""
+        notebook = await self._app.notebooks.open_path(self._user, path, parameters=parameters)
+        return NotebookHandle(self._app, self._user, notebook.id)
+
+    async def get(self, notebook_id: str) -> NotebookHandle:
+        """A stored notebook, by its id."""
+        notebook = await self._app.notebooks.get(self._user, notebook_id)
+        return NotebookHandle(self._app, self._user, notebook.id)
+
+    async def search(self, query: str = "", limit: int = 50, offset: int = 0) -> NotebookPage:
+        """The notebooks whose title has every word of `query`, last changed first."""
+        return await self._app.notebooks.search(self._user, query, limit, offset)

@@ -1,0 +1,105 @@
+"""`runwright run`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from runwright.app import App
+from runwright.cli.output import JsonFlag, print_json
+from runwright.cli.running import with_app
+from runwright.notebooks.model import Cell, CellOutput
+from runwright.notebooks.parameters import parse_parameter
+
+command = typer.Typer(add_completion=False)
+
+
+class Progress:
+    """A bar on a terminal. Elsewhere, a line for each cell."""
+
+    def __init__(self) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        self._is_terminal = sys.stderr.isatty()
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("")
+
+    def show(self, cell: Cell, done: int, total: int) -> None:
+        if self._is_terminal:
+            self._bar.update(self._task, description=cell.filename, completed=done, total=total)
+            self._bar.start()
+        else:
+            print(f"[{done + 1}/{total}] {cell.filename}", file=sys.stderr, flush=True)
+
+    def hide(self) -> None:
+        self._bar.live.stop()
+
+
+@command.command()
+@with_app
+async def run(
+    app: App,
+    file: Annotated[Path, typer.Argument(help="A .src.md, an .ipynb or a Srcbook's folder.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save it here. An .ipynb keeps outputs.")
+    ] = None,
+    allow_errors: Annotated[
+        bool, typer.Option("--allow-errors", help="Go on after a cell fails, and exit with 0.")
+    ] = False,
+    param: Annotated[
+        list[str] | None,
+        typer.Option("--param", "-p", metavar="NAME=VALUE", help="Set an input. Repeatable."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> int:
+    """Run a notebook from top to bottom. Cells' stdout goes to stdout, all else to stderr."""
+    from runwright.notebooks.formats import files
+    from runwright.server.toolsets.notebooks.shapes import NotebookExecution
+
+    parameters = dict(map(parse_parameter, param or []))
+    if output:
+        files.check_target(app.settings, files.full_path(output))
+    notebooks, user = app.notebooks, app.settings.user
+    progress = Progress()
+    ran: list[tuple[Cell, CellOutput]] = []
+    failed = []
+    notebook = await notebooks.open_path(user, file, parameters=parameters, keep_outputs=False)
+    try:
+        async for cell, result in notebooks.execute_all(
+            user, notebook.id, allow_errors=allow_errors, on_start=progress.show
+        ):
+            progress.hide()
+            if as_json:
+                ran.append((cell, result))
+            else:
+                _print(result)
+            if not result.success:
+                failed.append(cell.filename)
+                print(f"{cell.filename} failed with exit code {result.exit_code}.", file=sys.stderr)
+    finally:
+        progress.hide()
+        try:
+            if output:
+                await notebooks.export_path(user, notebook.id, output)
+        finally:
+            await notebooks.delete(user, notebook.id)
+    if as_json:
+        print_json(NotebookExecution.of(ran, None))
+    return 1 if failed and not allow_errors else 0
+
+
+def _print(result: CellOutput) -> None:
+    print(result.stdout, end="", flush=True)
+    for text in (*(shown.text for shown in result.displays), result.stderr, result.notice):
+        if text:
+            print(text.removesuffix("\n"), file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""Notebooks: their formats, storage, editing and execution."""

@@ -1,0 +1,71 @@
+"""What every notebook and cell must meet before it is stored."""
+
+import re
+from collections import Counter
+
+from runwright.errors import InvalidInput, LimitExceeded
+from runwright.notebooks.filenames import check_filename, free_filename
+from runwright.notebooks.model import Document, NewCell
+from runwright.settings import Settings
+
+MAX_TITLE_LENGTH = 500
+ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+def checked_document(settings: Settings, document: Document) -> Document:
+    """The document with a one-line title, and a filename for each code cell."""
+    title = " ".join(document.title.split())
+    if not 0 < len(title) <= MAX_TITLE_LENGTH:
+        raise InvalidInput(f"Give the notebook a title of 1 to {MAX_TITLE_LENGTH} characters.")
+    check_cell_count(settings, len(document.cells))
+    for cell in document.cells:
+        check_cell(settings, cell)
+    filenames = Counter(cell.filename for cell in document.cells if cell.filename)
+    ids = Counter(cell.id for cell in document.cells if cell.id)
+    for name, count in [*filenames.most_common(1), *ids.most_common(1)]:
+        if count > 1:
+            raise InvalidInput(f"{count} cells are named {name}. Give each a name of its own.")
+    named, number = [], 0
+    for cell in document.cells:
+        if cell.type == "code" and not cell.filename:
+            filename, number = free_filename(document.language, number, filenames.__contains__)
+            cell = cell.model_copy(update={"filename": filename})
+        named.append(cell)
+    return document.model_copy(update={"title": title, "cells": named})
+
+
+def check_cell_count(settings: Settings, count: int) -> None:
+    if count > settings.max_cells:
+        raise LimitExceeded(
+            f"A notebook holds at most {settings.max_cells:,} cells. Split it in two, "
+            "or raise RUNWRIGHT_MAX_CELLS."
+        )
+
+
+def check_cell(settings: Settings, cell: NewCell) -> None:
+    check_content(settings, cell.content)
+    if cell.id is not None:
+        check_id(cell.id)
+    if cell.filename:
+        if cell.type != "code":
+            raise InvalidInput("Only a code cell has a filename. Leave it out, or make this code.")
+        check_filename(cell.filename)
+
+
+def check_content(settings: Settings, content: str) -> None:
+    try:
+        size = len(content.encode())
+    except UnicodeEncodeError as error:
+        raise InvalidInput(
+            f"Character {error.start} of the cell is half of a surrogate pair. Remove it."
+        ) from None
+    if size > settings.source_limit:
+        raise LimitExceeded(
+            f"A cell holds at most {settings.source_limit:,} bytes, and this one has {size:,}. "
+            "Split it, or raise RUNWRIGHT_SOURCE_LIMIT."
+        )
+
+
+def check_id(text: str) -> None:
+    if not ID.fullmatch(text):
+        raise InvalidInput(f"{text[:80]!r} is no id. Use 1 to 64 letters, digits, _ and -.")

@@ -1,0 +1,87 @@
+"""Reads and extends the cells that list dependencies: `requirements.txt` and `package.json`."""
+
+import json
+import re
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from runwright.errors import InvalidInput
+from runwright.notebooks.filenames import PACKAGE_JSON, REQUIREMENTS
+from runwright.notebooks.formats.loose_json import read_object
+from runwright.sandbox.package_names import node_package, python_requirement
+
+COMMENT = re.compile(r"(^|\s)#.*")
+SECTIONS = ("devDependencies", "dependencies")
+
+
+def listed(filename: str, content: str) -> list[str]:
+    """The packages in a dependency cell, as its installer takes them."""
+    if filename == REQUIREMENTS:
+        return [text for _, text in _requirements(_lines(content))]
+    manifest = _manifest(content)
+    ranges = {name: text for key in SECTIONS for name, text in manifest.get(key, {}).items()}
+    try:
+        return [str(node_package(f"{name}@{text}")) for name, text in ranges.items()]
+    except InvalidInput as error:
+        raise InvalidInput(f"In {PACKAGE_JSON}: {error}") from None
+
+
+def extended(filename: str, content: str, packages: list[str]) -> str:
+    """The cell with these packages too. A bare name leaves a listed version as it is."""
+    if filename == REQUIREMENTS:
+        return _with_requirements(content, packages)
+    manifest = _manifest(content)
+    for package in map(node_package, packages):
+        holders = (key for key in reversed(SECTIONS) if package.name in manifest.get(key, {}))
+        section = manifest.setdefault(next(holders, "dependencies"), {})
+        section[package.name] = package.range or section.get(package.name, "")
+    return json.dumps(manifest, indent=2, ensure_ascii=False)
+
+
+def pinned(content: str, versions: list[str]) -> str:
+    """A `package.json` in which each open version is the installed one's range, as npm writes."""
+    open_names = {text for text in listed(PACKAGE_JSON, content) if not node_package(text).range}
+    found = (version.rpartition("@") for version in versions)
+    ranges = [f"{name}@^{number}" for name, _, number in found if name in open_names]
+    return extended(PACKAGE_JSON, content, ranges)
+
+
+def _lines(content: str) -> list[str]:
+    return content.removeprefix("\ufeff").splitlines()
+
+
+def _requirements(lines: list[str]) -> list[tuple[int, str]]:
+    found = []
+    for index, line in enumerate(lines):
+        if text := COMMENT.sub("", line).strip():
+            try:
+                found.append((index, str(python_requirement(text))))
+            except InvalidInput as error:
+                raise InvalidInput(f"In {REQUIREMENTS}, line {index + 1}: {error}") from None
+    return found
+
+
+def _with_requirements(content: str, packages: list[str]) -> str:
+    lines = _lines(content)
+    places = {
+        canonicalize_name(python_requirement(text).name): index
+        for index, text in _requirements(lines)
+    }
+    for requirement in map(python_requirement, packages):
+        index = places.setdefault(canonicalize_name(requirement.name), len(lines))
+        if index == len(lines):
+            lines.append(str(requirement))
+        elif str(requirement) != requirement.name:
+            comment = COMMENT.search(lines[index])
+            lines[index] = f"{requirement}{comment[0] if comment else ''}"
+    return "\n".join(lines)
+
+
+def _manifest(content: str) -> dict[str, Any]:
+    manifest = read_object(content, PACKAGE_JSON) if content.strip() else {"type": "module"}
+    for key in SECTIONS:
+        section = manifest.get(key, {})
+        if not isinstance(section, dict) or not all(isinstance(v, str) for v in section.values()):
+            raise InvalidInput(f'In {PACKAGE_JSON}, write "{key}" like {{"zod": "^4"}}.')
+    return manifest

@@ -1,0 +1,1 @@
+"""Runs cells and installs, in whichever process holds the notebook."""

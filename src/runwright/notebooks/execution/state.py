@@ -1,0 +1,134 @@
+"""Who holds a notebook, and its cells' outputs, in the database.
+
+A warm cell costs one statement before it runs and one transaction after. Their statements are
+built once, since building one takes longer than running it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, ScalarSelect, bindparam, func, select, update
+
+from runwright.notebooks import storage
+from runwright.notebooks.execution.jobs import Job
+from runwright.notebooks.filenames import PACKAGE_JSON, REQUIREMENTS
+from runwright.notebooks.model import CellOutput, Language
+from runwright.notebooks.outputs import interrupted, output_columns
+from runwright.settings import Settings
+from runwright.store.schema import now
+from runwright.store.tables.notebooks import cells, notebooks, outputs
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a job needs to know of its notebook, and of its cell if it has one."""
+
+    holder: str | None
+    variables_in: str | None
+    language: Language
+    filename: str | None
+    content: str
+    version: int
+    requirements_revision: int | None
+    package_json_revision: int | None
+
+
+def _revision_of(filename: str) -> ScalarSelect[Any]:
+    listed = cells.alias()
+    wanted = (listed.c.notebook_id == notebooks.c.id) & (listed.c.filename == filename)
+    return select(listed.c.revision).where(wanted).scalar_subquery()
+
+
+_READ_TARGET = (
+    select(notebooks.c.holder, notebooks.c.variables_in, notebooks.c.language)
+    .add_columns(cells.c.filename, cells.c.content, cells.c.version)
+    .add_columns(_revision_of(REQUIREMENTS), _revision_of(PACKAGE_JSON))
+    .outerjoin(cells, (cells.c.notebook_id == notebooks.c.id) & (cells.c.id == bindparam("cell")))
+    .where(notebooks.c.id == bindparam("notebook"), notebooks.c.owner == bindparam("user"))
+)
+_COUNT_CHANGE = (
+    update(notebooks)
+    .where(notebooks.c.id == bindparam("notebook"))
+    .values(
+        revision=notebooks.c.revision + 1,
+        execution_count=notebooks.c.execution_count + bindparam("runs"),
+        variables_in=func.coalesce(bindparam("kernel_in"), notebooks.c.variables_in),
+    )
+    .returning(notebooks.c.revision, notebooks.c.execution_count)
+)
+_SET_OUTPUT = update(outputs).where(
+    outputs.c.notebook_id == bindparam("notebook"), outputs.c.cell_id == bindparam("cell")
+)
+
+
+def read_target(connection: Connection, user: str, job: Job) -> Target:
+    names = {"user": user, "notebook": job.notebook_id, "cell": job.cell_id}
+    row = connection.execute(_READ_TARGET, names).first()
+    if row is None:
+        raise storage.no_notebook(job.notebook_id)
+    if job.kind in ("execute", "stop") and row.version is None:
+        raise storage.no_cell(job.cell_id)
+    return Target(*row)
+
+
+def claim(connection: Connection, notebook_id: str, seen: str | None, process: str) -> bool:
+    """Become the holder, unless another process was quicker."""
+    unchanged = (notebooks.c.id == notebook_id) & notebooks.c.holder.is_not_distinct_from(seen)
+    return bool(
+        connection.execute(update(notebooks).where(unchanged).values(holder=process)).rowcount
+    )
+
+
+def release(connection: Connection, notebook_id: str) -> None:
+    fresh = {"holder": None, "variables_in": None, "execution_count": 0}
+    connection.execute(update(notebooks).where(notebooks.c.id == notebook_id).values(fresh))
+
+
+def store_output(
+    connection: Connection,
+    settings: Settings,
+    notebook_id: str,
+    cell_id: str,
+    output: CellOutput | None,
+    *,
+    running_in: str | None = None,
+    kernel_in: str | None = None,
+    is_new_run: bool = False,
+) -> None:
+    """Does nothing if the cell was deleted meanwhile."""
+    change = {"runs": int(is_new_run), "kernel_in": kernel_in, "updated_at": now()}
+    counts = connection.execute(_COUNT_CHANGE, change | {"notebook": notebook_id}).first()
+    if counts is None:
+        return
+    if output and is_new_run:
+        output = output.model_copy(update={"execution_count": counts.execution_count})
+    row = {"notebook": notebook_id, "cell": cell_id, "revision": counts.revision}
+    connection.execute(
+        _SET_OUTPUT, row | {"running_in": running_in} | output_columns(settings, output)
+    )
+
+
+def read_output(connection: Connection, notebook_id: str, cell_id: str) -> CellOutput | None:
+    whole = select(func.coalesce(outputs.c.whole, outputs.c.brief))
+    text = connection.scalar(
+        whole.where(outputs.c.notebook_id == notebook_id, outputs.c.cell_id == cell_id)
+    )
+    return CellOutput.model_validate_json(text) if text else None
+
+
+def running_cells(connection: Connection, user: str, notebook_id: str) -> dict[str, str]:
+    """The process of each cell that is stored as running, by the cell's id."""
+    running = select(outputs.c.cell_id, outputs.c.running_in).where(
+        outputs.c.notebook_id == notebook_id, outputs.c.running_in > "", outputs.c.owner == user
+    )
+    return {row.cell_id: row.running_in for row in connection.execute(running)}
+
+
+def interrupt(
+    connection: Connection, settings: Settings, user: str, notebook_id: str, dead: set[str]
+) -> None:
+    """Close the outputs that dead processes left running."""
+    storage.touch(connection, user, notebook_id)
+    for cell_id, process in running_cells(connection, user, notebook_id).items():
+        if process in dead and (output := read_output(connection, notebook_id, cell_id)):
+            store_output(connection, settings, notebook_id, cell_id, interrupted(output))

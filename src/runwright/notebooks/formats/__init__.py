@@ -1,0 +1,1 @@
+"""Notebook files: `.src.md` and `.ipynb`."""

@@ -1,0 +1,189 @@
+"""Reads and writes notebooks of either format, as text or on disk. These functions block."""
+
+import json
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+from runwright.errors import InvalidInput, LimitExceeded
+from runwright.notebooks.formats import srcmd
+from runwright.notebooks.formats.loose_json import read_object
+from runwright.notebooks.model import Document, Format
+from runwright.settings import Settings
+
+README = "README.md"
+TSCONFIG = "tsconfig.json"
+FORMATS_BY_SUFFIX: dict[str, Format] = {".ipynb": "ipynb", ".md": "srcmd"}
+
+
+def parse(
+    settings: Settings,
+    content: str | bytes,
+    name: str | None = None,
+    read_file: srcmd.FileReader | None = None,
+) -> Document:
+    """The content decides the format. `name` is the title of an `.ipynb` that has none."""
+    data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
+    _check_size(settings, len(data))
+    text = _decode(data, "The notebook")
+    if not text.lstrip().startswith("{"):
+        return srcmd.read(text, read_file)
+    from runwright.notebooks.formats import ipynb
+
+    return ipynb.read(text, Path(name or "").stem.strip() or "Untitled")
+
+
+def render(document: Document, format: Format) -> str:
+    if format == "srcmd":
+        return srcmd.write(document)
+    from runwright.notebooks.formats import ipynb
+
+    return ipynb.write(document)
+
+
+def full_path(path: str | Path) -> Path:
+    try:
+        if b"\0" not in os.fsencode(path):
+            return Path(os.path.abspath(os.path.expanduser(path)))
+    except UnicodeError:
+        pass
+    raise InvalidInput(f"{str(path)[:200]!a} can't be a path on this system. Check it.")
+
+
+def load(settings: Settings, path: Path) -> Document:
+    """Read a notebook file, or a Srcbook's folder."""
+    file = path / README if os.path.isdir(path) else path
+    folder = _Folder(settings, file.parent)
+    name = os.fsencode(file.name).decode(errors="replace")
+    document = parse(settings, folder.read_bytes(file), name, folder.read_cell)
+    if folder.has_cells and (file.parent / TSCONFIG).is_file():
+        tsconfig = read_object(folder.read_text(TSCONFIG), TSCONFIG)
+        metadata = document.extras["srcbook"] | {TSCONFIG: tsconfig}
+        return document.model_copy(update={"extras": {"srcbook": metadata}})
+    return document
+
+
+def check_target(settings: Settings, path: Path, format: Format | None = None) -> Format:
+    """The format to write at `path`, if no file other than a notebook would be replaced."""
+    named = "srcmd" if os.path.isdir(path) else FORMATS_BY_SUFFIX.get(path.suffix.lower())
+    if named is None or format not in (None, named):
+        endings = {"srcmd": ".src.md", "ipynb": ".ipynb", None: ".src.md or .ipynb"}[format]
+        raise InvalidInput(f"Can't export to {path}: end the name in {endings}.")
+    if not os.path.isdir(path.parent):
+        raise InvalidInput(f"Can't export to {path}: there is no such folder. Create it first.")
+    _replaceable(settings, path)
+    return named
+
+
+def save(settings: Settings, document: Document, path: Path, format: Format) -> str:
+    """Write a file, or the folder form if `path` is a folder. Gives the notebook as one text."""
+    text = render(document, format)
+    files = _folder_files(document, path) if path.is_dir() else {path: text}
+    replaceable = _replaceable(settings, path)
+    if (path / "src").is_symlink():
+        raise _not_a_notebook(path / "src")
+    for file in files:
+        if os.path.lexists(file) and file not in replaceable:
+            raise _not_a_notebook(file)
+    try:
+        for file, content in files.items():
+            _replace(file, content)
+    except OSError as error:
+        raise InvalidInput(f"Can't write {path}: {error.strerror}. Give another path.") from None
+    return text
+
+
+class _Folder:
+    """Reads the files of one notebook, which share one size limit."""
+
+    def __init__(self, settings: Settings, path: Path) -> None:
+        self.has_cells = False
+        self._settings = settings
+        self._path = path
+        self._size = 0
+
+    def read_bytes(self, file: Path) -> bytes:
+        try:
+            _check_size(self._settings, self._size + file.stat().st_size)
+            # A pipe or a device may never end, and the server's own input is one.
+            if not file.is_file():
+                raise InvalidInput(f"{file} is not an ordinary file. Give a notebook's path.")
+            data = file.read_bytes()
+        except OSError as error:
+            raise InvalidInput(f"Can't read {file}: {error.strerror}. Check the path.") from None
+        self._size += len(data)
+        return data
+
+    def read_text(self, relative: str) -> str:
+        file = self._path / relative
+        if not Path(os.path.realpath(file)).is_relative_to(os.path.realpath(self._path)):
+            raise InvalidInput(f"{file} is a link out of the notebook's folder. Put a copy there.")
+        return _decode(self.read_bytes(file), str(file))
+
+    def read_cell(self, filename: str) -> str:
+        self.has_cells = True
+        return self.read_text(srcmd.path_in_folder(filename))
+
+
+def _check_size(settings: Settings, size: int) -> None:
+    if size > settings.notebook_size_limit:
+        raise LimitExceeded(
+            f"A notebook may have at most {settings.notebook_size_limit:,} bytes. Clear its "
+            "outputs, split it, or raise RUNWRIGHT_NOTEBOOK_SIZE_LIMIT."
+        )
+
+
+def _decode(data: bytes, what: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidInput(f"{what} is not UTF-8 text (line {line}). Save it as UTF-8.") from None
+
+
+def _folder_files(document: Document, folder: Path) -> dict[Path, str]:
+    files = {
+        folder / srcmd.path_in_folder(cell.filename): cell.content
+        for cell in document.cells
+        if cell.filename
+    }
+    if tsconfig := document.extras.get("srcbook", {}).get(TSCONFIG):
+        files[folder / TSCONFIG] = json.dumps(tsconfig, indent=2) + "\n"
+    return files | {folder / README: srcmd.write(document, links=True)}
+
+
+def _replaceable(settings: Settings, path: Path) -> set[Path]:
+    """The files of the notebook that is at `path` now."""
+    file = path / README if path.is_dir() else path
+    if not os.path.lexists(file):
+        return set()
+    if not file.is_file():
+        raise _not_a_notebook(file)
+    if file.stat().st_size == 0:
+        return {file}
+    try:
+        present = load(settings, path)
+    except InvalidInput:
+        raise _not_a_notebook(file) from None
+    return set(_folder_files(present, path)) if path.is_dir() else {path}
+
+
+def _not_a_notebook(file: Path) -> InvalidInput:
+    return InvalidInput(f"{file} is no notebook, so it won't be replaced. Give another path.")
+
+
+def _replace(file: Path, content: str) -> None:
+    """A reader, or a crash, finds the old file or the new one. A link is replaced, not followed."""
+    file.parent.mkdir(exist_ok=True)
+    draft = file.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as stream:
+            stream.write(content.encode())
+            stream.flush()
+            os.fsync(stream.fileno())
+        if file.exists():
+            shutil.copymode(file, draft)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,155 @@
+"""Jupyter's `.ipynb`. What it has no field for goes under the metadata key `runwright`."""
+
+import re
+import secrets
+from typing import Any
+
+import nbformat
+from nbformat.validator import iter_validate
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from runwright.errors import InvalidInput
+from runwright.notebooks.checks import ID, MAX_TITLE_LENGTH
+from runwright.notebooks.filenames import DEPENDENCY_FILES, LANGUAGES, numbered_filename
+from runwright.notebooks.formats.jupyter_outputs import from_jupyter, to_jupyter
+from runwright.notebooks.model import Document, Language, NewCell, Record
+
+Json = dict[str, Any]
+
+FIRST_MINOR_WITH_IDS = 5
+HEADING = re.compile(r"^# +(\S.*)", re.MULTILINE)
+PYTHON_KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
+MODELLED_KEYS = ("cell_type", "source", "id", "outputs", "execution_count")
+
+
+class OwnMetadata(Record):
+    """Ours, on a notebook or a cell."""
+
+    filename: str | None = None
+    srcbook: Json | None = None
+
+
+def read(text: str, default_title: str) -> Document:
+    notebook = _parse(text)
+    metadata = notebook["metadata"]
+    cells = [_read_cell(cell) for cell in notebook["cells"]]
+    extras = {
+        "srcbook": _take_own(metadata).srcbook or {},
+        "jupyter": {"metadata": metadata, "nbformat_minor": notebook["nbformat_minor"]},
+    }
+    headings = (HEADING.search(cell.content) for cell in cells if cell.type == "markdown")
+    heading = next((found[1] for found in headings if found), "")
+    title = metadata.get("title", "").strip() or heading or default_title
+    return Document(
+        title=title[:MAX_TITLE_LENGTH], language=_language(metadata), cells=cells, extras=extras
+    )
+
+
+def write(document: Document) -> str:
+    notebook = document.extras.get("jupyter") or _new_notebook(document)
+    metadata = dict(notebook["metadata"])
+    if srcbook := document.extras.get("srcbook"):
+        metadata["runwright"] = {"srcbook": srcbook}
+    cells, unnamed = [], 0
+    for cell in document.cells:
+        # The names that opening would give again are left out.
+        is_implied = cell.filename == numbered_filename(document.language, unnamed + 1)
+        unnamed += is_implied
+        written = _write_cell(cell, None if is_implied else cell.filename)
+        if notebook["nbformat_minor"] >= FIRST_MINOR_WITH_IDS:
+            written["id"] = cell.id or secrets.token_hex(6)
+        cells.append(written)
+    whole = notebook | {"nbformat": 4, "metadata": metadata, "cells": cells}
+    return str(nbformat.v4.writes(nbformat.from_dict(whole))) + "\n"
+
+
+def _parse(text: str) -> Json:
+    """A valid notebook of format 4, with its texts joined and an id for each cell."""
+    try:
+        raw = from_json(text)
+    except ValueError as error:
+        raise _broken(f"it is not valid JSON ({error})") from None
+    major = raw.get("nbformat")
+    if major not in (3, 4):
+        raise _broken('its "nbformat" is not 3 or 4')
+    try:
+        notebook = nbformat.versions[major].to_notebook_json(raw)
+        notebook = nbformat.convert(notebook, 4)
+        _give_ids(notebook["cells"])
+        minor = max(notebook["nbformat_minor"], FIRST_MINOR_WITH_IDS)
+        # Editors add keys of their own, which Jupyter puts up with too.
+        checked = notebook | {"nbformat_minor": minor}
+        problem = next(iter_validate(checked, relax_add_props=True), None)
+    except (AttributeError, LookupError, TypeError, ValueError, nbformat.ValidationError) as error:
+        raise _broken(f"a part is missing or of the wrong type ({str(error)[:100]})") from None
+    if problem:
+        place = "/".join(map(str, problem.absolute_path))
+        raise _broken(f"at /{place}, {problem.message[:200]}")
+    return dict(notebook)
+
+
+def _give_ids(cells: list[Json]) -> None:
+    seen = set()
+    for cell in cells:
+        given = cell.get("id")
+        if not isinstance(given, str) or not ID.fullmatch(given) or given in seen:
+            cell["id"] = secrets.token_hex(6)
+        seen.add(cell["id"])
+
+
+def _broken(cause: str) -> InvalidInput:
+    return InvalidInput(f"This is no valid .ipynb: {cause}. Mend it, or save it again in Jupyter.")
+
+
+def _take_own(metadata: Json) -> OwnMetadata:
+    try:
+        return OwnMetadata.model_validate(metadata.pop("runwright", {}))
+    except ValidationError:
+        raise _broken('the metadata under "runwright" is not as it was exported') from None
+
+
+def _language(metadata: Json) -> Language:
+    kernel, info = metadata.get("kernelspec", {}), metadata.get("language_info", {})
+    named = str(kernel.get("language") or info.get("name") or "python").lower()
+    for language in LANGUAGES.values():
+        if language in named:
+            return language
+    raise InvalidInput(
+        f"This notebook is in {named[:40]!r}. runwright runs Python, TypeScript and JavaScript."
+    )
+
+
+def _read_cell(cell: Json) -> NewCell:
+    kind = cell["cell_type"]
+    if kind not in ("code", "markdown", "raw"):
+        raise _broken(f"a cell has the unknown type {str(kind)[:40]!r}")
+    filename = _take_own(cell["metadata"]).filename
+    return NewCell(
+        id=cell["id"],
+        type="code" if filename else kind,
+        content=cell["source"],
+        filename=filename,
+        output=from_jupyter(cell["outputs"], cell["execution_count"]) if kind == "code" else None,
+        extras={key: value for key, value in cell.items() if key not in MODELLED_KEYS},
+    )
+
+
+def _write_cell(cell: NewCell, filename: str | None) -> Json:
+    # Jupyter would run a list of dependencies as code.
+    kind = "raw" if cell.filename in DEPENDENCY_FILES else cell.type
+    metadata = cell.extras.get("metadata", {})
+    if filename:
+        metadata = metadata | {"runwright": {"filename": filename}}
+    written = cell.extras | {"cell_type": kind, "source": cell.content, "metadata": metadata}
+    if kind == "code":
+        written["outputs"] = to_jupyter(cell.output) if cell.output else []
+        written["execution_count"] = cell.output and cell.output.execution_count
+    return written
+
+
+def _new_notebook(document: Document) -> Json:
+    metadata = {"title": document.title, "language_info": {"name": document.language}}
+    if document.language == "python":
+        metadata["kernelspec"] = PYTHON_KERNEL
+    return {"metadata": metadata, "nbformat_minor": FIRST_MINOR_WITH_IDS}

@@ -1,0 +1,125 @@
+"""Notebooks, cells and outputs, as the service takes and gives them."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Language = Literal["typescript", "javascript", "python"]
+CellType = Literal["code", "markdown", "raw"]
+Format = Literal["srcmd", "ipynb"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Display(Record):
+    """A rich output. Guest code or a file made it, so it is untrusted."""
+
+    data: dict[str, Any]
+    """A Jupyter MIME bundle. Every value but a JSON type's is text; images are in base64."""
+    is_value: bool = False
+    stdout_offset: int = 0
+    """How many characters of the whole stdout came before it."""
+
+    @property
+    def text(self) -> str:
+        return str(self.data.get("text/plain", ""))
+
+
+class RaisedError(Record):
+    name: str
+    message: str
+
+
+class CellOutput(Record):
+    """What a cell's latest run gave, or has given so far."""
+
+    state: Literal["running", "finished", "interrupted"] = "finished"
+    stdout: str = ""
+    stderr: str = ""
+    exit_code: int | None = 0
+    """None while it runs."""
+    duration_ms: float = 0
+    timed_out: bool = False
+    stopped: bool = False
+    truncated: bool = False
+    displays: list[Display] = Field(default_factory=list)
+    error: RaisedError | None = None
+    restored: bool = False
+    """The kernel died, and its standby took over with the variables from before the cell."""
+    notice: str | None = None
+    """Says that earlier variables are gone."""
+    cell_version: int = 1
+    """The version of the cell that ran."""
+    execution_count: int | None = None
+    jupyter: list[dict[str, Any]] | None = None
+    """The outputs exactly as an opened `.ipynb` had them."""
+
+    @property
+    def success(self) -> bool:
+        return self.exit_code == 0
+
+    @property
+    def value(self) -> str | None:
+        """A Python cell's last expression, as text."""
+        return next((shown.text for shown in self.displays if shown.is_value), None)
+
+
+class NewCell(Record):
+    """A cell that is yet to be stored. Code without a filename gets one."""
+
+    type: CellType
+    content: str
+    filename: str | None = None
+    id: str | None = None
+    output: CellOutput | None = None
+    extras: dict[str, Any] = Field(default_factory=dict)
+    """What a file held for this cell that runwright only carries."""
+
+
+class Cell(Record):
+    id: str
+    type: CellType
+    content: str
+    filename: str | None
+    version: int
+    """Goes up with each change of `content`."""
+    output: CellOutput | None = None
+    """Clipped to `result_output_limit`. Filled only where outputs were asked for."""
+
+
+class Notebook(Record):
+    id: str
+    title: str
+    language: Language
+    cell_count: int
+    revision: int
+    """Goes up with every change, outputs included."""
+    updated_at: datetime
+
+
+class NotebookPage(Record):
+    notebooks: list[Notebook]
+    total: int
+
+
+class Changes(Record):
+    """What is new since a revision. Ask again with `notebook.revision`."""
+
+    notebook: Notebook
+    order: list[str] | None
+    """All cell ids in order, if a cell was added, moved or deleted."""
+    cells: list[Cell]
+    """The cells whose content or output changed."""
+
+
+class Document(Record):
+    """A whole notebook, on its way from or to a file."""
+
+    title: str
+    language: Language
+    cells: list[NewCell]
+    extras: dict[str, Any] = Field(default_factory=dict)
+    """The file's own metadata, under `srcbook` or `jupyter`."""

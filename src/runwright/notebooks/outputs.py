@@ -1,0 +1,118 @@
+"""Turns what the sandbox gives into a `CellOutput`, and clips one for a reader."""
+
+import re
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from runwright.notebooks.model import CellOutput, Display, RaisedError
+from runwright.sandbox import results
+from runwright.sandbox.output import Output, clip
+from runwright.settings import Settings
+
+JSON_TYPE = re.compile(r"application/(.*\+)?json")
+HOW_TO_GET_THE_REST = "cell_output has the rest"
+INTERRUPTED = "The cell was interrupted: the runwright process that ran it has ended."
+
+
+def finished_output(result: results.CellResult, cell_version: int) -> CellOutput:
+    error = result.error and RaisedError(
+        name=_storable(result.error.name), message=_storable(result.error.message)
+    )
+    return CellOutput(
+        stdout=_storable(result.stdout),
+        stderr=_storable(result.stderr),
+        exit_code=result.exit_code,
+        duration_ms=result.duration_ms,
+        timed_out=result.timed_out,
+        stopped=result.stopped,
+        truncated=result.truncated,
+        displays=[_display(shown) for shown in result.displays],
+        error=error,
+        restored=result.restored,
+        notice=result.notice,
+        cell_version=cell_version,
+    )
+
+
+def output_so_far(live: Output, cell_version: int, duration_ms: float) -> CellOutput:
+    return CellOutput(
+        state="running",
+        stdout=_storable(live.stdout.text()),
+        stderr=_storable(live.stderr.text()),
+        exit_code=None,
+        duration_ms=duration_ms,
+        displays=[_display(shown) for shown in live.displays],
+        cell_version=cell_version,
+    )
+
+
+def interrupted(output: CellOutput) -> CellOutput:
+    stderr = f"{output.stderr.rstrip()}\n{INTERRUPTED}\n".lstrip()
+    ending = {"state": "interrupted", "exit_code": results.STOPPED_EXIT_CODE, "stderr": stderr}
+    return output.model_copy(update=ending)
+
+
+def clipped(output: CellOutput, limit: int) -> CellOutput:
+    """The output with the middle of each text cut out where it is longer than `limit`."""
+    texts = [output.stdout, output.stderr, *(shown.text for shown in output.displays)]
+    if all(len(text) <= limit for text in texts):
+        return output
+    displays = [
+        shown.model_copy(update={"data": shown.data | {"text/plain": shorten(shown.text, limit)}})
+        for shown in output.displays
+    ]
+    error = output.error and RaisedError(
+        name=output.error.name, message=shorten(output.error.message, limit)
+    )
+    return output.model_copy(
+        update={
+            "stdout": shorten(output.stdout, limit),
+            "stderr": shorten(output.stderr, limit),
+            "displays": displays,
+            "error": error,
+            "truncated": True,
+        }
+    )
+
+
+def shorten(text: str, limit: int) -> str:
+    return clip(text, limit, HOW_TO_GET_THE_REST)
+
+
+def output_columns(settings: Settings, output: CellOutput | None) -> dict[str, Any]:
+    """An output as it is stored: pages read the brief form, so a huge one doesn't slow them."""
+    if output is None:
+        return {"brief": None, "whole": None}
+    brief = clipped(output, settings.result_output_limit)
+    # A running cell is stored again and again, so only its end is kept whole.
+    keep_whole = output.state != "running" and (brief is not output or output.jupyter)
+    return {
+        "brief": brief.model_dump_json(exclude_defaults=True, exclude={"jupyter"}),
+        "whole": output.model_dump_json(exclude_defaults=True) if keep_whole else None,
+    }
+
+
+def _display(shown: results.Display) -> Display:
+    data: dict[str, Any] = {}
+    for mime_type, value in shown.data.items():
+        if JSON_TYPE.fullmatch(mime_type):
+            if _reads_back(value):
+                data[_storable(mime_type)] = value
+        elif isinstance(value, str):
+            data[_storable(mime_type)] = _storable(value)
+    return Display(data=data, is_value=shown.is_value, stdout_offset=shown.stdout_offset)
+
+
+def _reads_back(value: object) -> bool:
+    """Whether a guest's JSON is within the parser's depth, with room for what is put around it."""
+    try:
+        from_json(b"[" * 10 + to_json(value) + b"]" * 10)
+    except ValueError:
+        return False
+    return True
+
+
+def _storable(text: str) -> str:
+    """Without lone surrogates, which JSON in UTF-8 can't hold."""
+    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -1,0 +1,85 @@
+"""Sets a notebook's inputs before it runs, as papermill does."""
+
+import json
+import keyword
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic_core import from_json
+
+from runwright.errors import InvalidInput
+from runwright.notebooks.filenames import DEPENDENCY_FILES, EXTENSIONS, language_of
+from runwright.notebooks.model import Document, NewCell
+
+NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+INJECTED = "injected-parameters"
+SCRIPT_PARAMETERS = re.compile(r"parameters\.m?[jt]s")
+PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
+
+
+def parse_parameter(text: str) -> tuple[str, Any]:
+    """`NAME=VALUE`. The value is JSON, `True`, `False` or `None`, or else text."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InvalidInput(f"{text[:80]!r} has no value. Write it as NAME=VALUE.")
+    try:
+        return name.strip(), from_json(value, allow_inf_nan=False)
+    except (ValueError, TypeError):
+        return name.strip(), PYTHON_CONSTANTS.get(value, value)
+
+
+def with_parameters(document: Document, parameters: Mapping[str, Any]) -> Document:
+    for name in parameters:
+        if not NAME.fullmatch(name) or keyword.iskeyword(name):
+            raise InvalidInput(f"{name[:80]!r} can't name a parameter. Use a variable's name.")
+    try:
+        values = json.loads(json.dumps(dict(parameters), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"A parameter must be JSON data: {error}.") from None
+    if not values:
+        return document
+    cells = document.cells
+    languages = {
+        language_of(cell.filename) if cell.filename else document.language
+        for cell in cells
+        if cell.type == "code" and cell.filename not in DEPENDENCY_FILES
+    }
+    if languages - {"python"}:
+        cells = _for_scripts(cells, values, EXTENSIONS[max(languages - {"python"})])
+    if "python" in languages:
+        cells = _for_python(cells, values)
+    return document.model_copy(update={"cells": cells})
+
+
+def _for_python(cells: list[NewCell], values: dict[str, Any]) -> list[NewCell]:
+    """A new cell sets the variables, after the cell that has their defaults or else first."""
+    injected = NewCell(
+        type="code",
+        filename=f"{INJECTED}.py",
+        content="\n".join(f"{name} = {value!r}" for name, value in values.items()),
+        extras={"metadata": {"tags": [INJECTED]}},
+    )
+    kept = [cell for cell in cells if not _is_marked(cell, INJECTED)]
+    place = next((at + 1 for at, cell in enumerate(kept) if _is_marked(cell, "parameters")), 0)
+    return [*kept[:place], injected, *kept[place:]]
+
+
+def _is_marked(cell: NewCell, mark: str) -> bool:
+    return cell.filename == f"{mark}.py" or mark in cell.extras.get("metadata", {}).get("tags", [])
+
+
+def _for_scripts(cells: list[NewCell], values: dict[str, Any], extension: str) -> list[NewCell]:
+    """Scripts share no variables, so the cell that they import their inputs from is replaced."""
+    lines = [f"export const {name} = {json.dumps(value)};" for name, value in values.items()]
+    cells = list(cells)
+    for place, cell in enumerate(cells):
+        if SCRIPT_PARAMETERS.fullmatch(cell.filename or ""):
+            defaults = f"default-{cell.filename}"
+            content = "\n".join([f'export * from "./{defaults}";', *lines])
+            cells[place] = NewCell(type="code", filename=cell.filename, content=content)
+            if all(other.filename != defaults for other in cells):
+                cells.insert(place, cell.model_copy(update={"filename": defaults}))
+            return cells
+    module = NewCell(type="code", filename=f"parameters.{extension}", content="\n".join(lines))
+    return [module, *cells]

@@ -1,0 +1,260 @@
+"""Notebooks, for every door."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from runwright.errors import InvalidInput
+from runwright.notebooks import storage
+from runwright.notebooks.checks import check_cell, check_content, check_id, checked_document
+from runwright.notebooks.execution import state
+from runwright.notebooks.execution.dispatch import Dispatcher
+from runwright.notebooks.execution.jobs import Job
+from runwright.notebooks.filenames import DEPENDENCY_FILES
+from runwright.notebooks.model import (
+    Cell,
+    CellOutput,
+    Changes,
+    Document,
+    Format,
+    Language,
+    NewCell,
+    Notebook,
+    NotebookPage,
+)
+from runwright.notebooks.parameters import with_parameters
+from runwright.sandbox.broker import Broker
+from runwright.sandbox.service import Sandbox
+from runwright.settings import Settings
+from runwright.store.database import Database
+from runwright.store.presence import Presence
+
+MAX_PAGE = 1000
+MAX_SEARCH_LENGTH = 500
+MAX_INTEGER = 2**31 - 1
+MOST_KERNELS_FOR_WARMING = 4
+
+
+class Notebooks:
+    """Another user's notebook looks like one that doesn't exist."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        db: Database,
+        presence: Presence,
+        sandbox: Sandbox,
+        broker_for: Callable[[str], Broker],
+    ) -> None:
+        self._settings = settings
+        self._db = db
+        self._sandbox = sandbox
+        self._dispatcher = Dispatcher(settings, db, presence, sandbox, broker_for)
+
+    async def create(
+        self,
+        user: str,
+        title: str,
+        language: Language = "typescript",
+        *,
+        cells: Sequence[NewCell] = (),
+        notebook_id: str | None = None,
+    ) -> Notebook:
+        """If there is a notebook with `notebook_id` already, this gives it unchanged."""
+        document = Document(title=title, language=language, cells=list(cells))
+        return await self._store(user, document, notebook_id)
+
+    async def open_content(
+        self, user: str, content: str | bytes, name: str | None = None
+    ) -> Notebook:
+        """Store a notebook from the text of a `.src.md` or `.ipynb` file."""
+        from runwright.notebooks.formats import files
+
+        return await self._store(
+            user, await asyncio.to_thread(files.parse, self._settings, content, name)
+        )
+
+    async def open_path(
+        self,
+        user: str,
+        path: str | Path,
+        *,
+        parameters: Mapping[str, Any] | None = None,
+        keep_outputs: bool = True,
+    ) -> Notebook:
+        """Store a copy of a file or a Srcbook's folder. Not for remote users."""
+        from runwright.notebooks.formats import files
+
+        document = await asyncio.to_thread(files.load, self._settings, files.full_path(path))
+        if not keep_outputs:
+            cells = [cell.model_copy(update={"output": None}) for cell in document.cells]
+            document = document.model_copy(update={"cells": cells})
+        return await self._store(user, with_parameters(document, parameters or {}))
+
+    async def export(self, user: str, notebook_id: str, format: Format = "srcmd") -> str:
+        from runwright.notebooks.formats import files
+
+        await self._dispatcher.settle(user, notebook_id)
+        document = await self._db.read(storage.read_document, user, notebook_id)
+        return await asyncio.to_thread(files.render, document, format)
+
+    async def export_path(
+        self, user: str, notebook_id: str, path: str | Path, format: Format | None = None
+    ) -> tuple[Format, str]:
+        """Write a file, or the folder form into a folder. Not for remote users.
+
+        Gives the format, which follows the name unless it is given, and the text.
+        """
+        from runwright.notebooks.formats import files
+
+        target = files.full_path(path)
+        await self._dispatcher.settle(user, notebook_id)
+        document = await self._db.read(storage.read_document, user, notebook_id)
+        format = await asyncio.to_thread(files.check_target, self._settings, target, format)
+        return format, await asyncio.to_thread(files.save, self._settings, document, target, format)
+
+    async def search(
+        self, user: str, query: str = "", limit: int = 50, offset: int = 0
+    ) -> NotebookPage:
+        """The notebooks whose title has every word of `query`, last changed first."""
+        if not 1 <= limit <= MAX_PAGE or not 0 <= offset <= MAX_INTEGER:
+            raise InvalidInput(f"Give a limit from 1 to {MAX_PAGE}, and an offset of 0 or more.")
+        if len(query) > MAX_SEARCH_LENGTH:
+            raise InvalidInput(f"Search with at most {MAX_SEARCH_LENGTH} characters.")
+        return await self._db.read(storage.search, user, query, limit, offset)
+
+    async def get(self, user: str, notebook_id: str) -> Notebook:
+        return storage.as_notebook(await self._db.read(storage.notebook_row, user, notebook_id))
+
+    async def changes(self, user: str, notebook_id: str, since: int = 0) -> Changes:
+        """What any process changed after revision `since`. With 0, the whole notebook."""
+        await self._dispatcher.settle(user, notebook_id)
+        return await self._db.read(storage.read_changes, user, notebook_id, since)
+
+    async def delete(self, user: str, notebook_id: str) -> None:
+        holder = await self._db.write(storage.remove, user, notebook_id)
+        await self._dispatcher.discard(user, notebook_id, holder)
+
+    async def cells(self, user: str, notebook_id: str) -> list[Cell]:
+        """In order, without outputs."""
+        return await self._db.read(storage.read_cells, user, notebook_id)
+
+    async def cell(self, user: str, notebook_id: str, cell_id: str) -> Cell:
+        return await self._db.read(storage.read_cell, user, notebook_id, cell_id)
+
+    async def file(self, user: str, notebook_id: str, filename: str) -> Cell | None:
+        await self.get(user, notebook_id)
+        return await self._db.read(storage.find_file, notebook_id, filename)
+
+    async def add_cell(
+        self, user: str, notebook_id: str, cell: NewCell, index: int | None = None
+    ) -> Cell:
+        """At the end, unless `index` is given. If `cell.id` is there already, gives that cell."""
+        check_cell(self._settings, cell)
+        return await self._db.write(
+            storage.add_cell, self._settings, user, notebook_id, cell, index
+        )
+
+    async def update_cell(
+        self, user: str, notebook_id: str, cell_id: str, content: str, version: int | None = None
+    ) -> Cell:
+        """Raises `Conflict` if `version` is given and the cell has changed since."""
+        check_content(self._settings, content)
+        return await self._db.write(
+            storage.update_cell, user, notebook_id, cell_id, content, version
+        )
+
+    async def move_cell(self, user: str, notebook_id: str, cell_id: str, index: int) -> None:
+        """Afterwards the cell is at `index`."""
+        await self._db.write(storage.move_cell, user, notebook_id, cell_id, index)
+
+    async def delete_cell(self, user: str, notebook_id: str, cell_id: str) -> None:
+        if await self._dispatcher.is_running(user, notebook_id, cell_id):
+            await self.stop(user, notebook_id, cell_id)
+        await self._db.write(storage.delete_cell, user, notebook_id, cell_id)
+
+    def warm(self, user: str, notebook: Notebook) -> None:
+        """Start what a new notebook's first cell will need, unless many kernels are live."""
+        if self._sandbox.live_kernels < MOST_KERNELS_FOR_WARMING:
+            is_python = notebook.language == "python"
+            self._sandbox.warm(notebook.id, user, "python" if is_python else "node")
+
+    async def execute(
+        self, user: str, notebook_id: str, cell_id: str, timeout: float | None = None
+    ) -> CellOutput:
+        """Run a cell and store its output. Cancelling this stops the cell."""
+        self._check_timeout(timeout)
+        job = Job(kind="execute", notebook_id=notebook_id, cell_id=cell_id, timeout=timeout)
+        output = (await self._dispatcher.submit(user, job)).output
+        assert output is not None
+        return output
+
+    async def execute_all(
+        self,
+        user: str,
+        notebook_id: str,
+        *,
+        restart: bool = False,
+        allow_errors: bool = False,
+        timeout: float | None = None,
+        on_start: Callable[[Cell, int, int], object] | None = None,
+    ) -> AsyncIterator[tuple[Cell, CellOutput]]:
+        """Run the code cells in order, up to the first that fails unless `allow_errors`.
+
+        `on_start` gets each cell, how many have run before it, and how many there are.
+        """
+        self._check_timeout(timeout)
+        every = await self.cells(user, notebook_id)
+        code = [cell for cell in every if cell.filename and cell.filename not in DEPENDENCY_FILES]
+        if restart:
+            await self.restart(user, notebook_id)
+        for done, cell in enumerate(code):
+            if on_start:
+                on_start(cell, done, len(code))
+            output = await self.execute(user, notebook_id, cell.id, timeout)
+            yield cell, output
+            if not output.success and not allow_errors:
+                return
+
+    async def output(self, user: str, notebook_id: str, cell_id: str) -> CellOutput | None:
+        """All that is kept of the cell's latest run, or None if it has not run."""
+        await self.cell(user, notebook_id, cell_id)
+        await self._dispatcher.settle(user, notebook_id)
+        return await self._db.read(state.read_output, notebook_id, cell_id)
+
+    async def stop(self, user: str, notebook_id: str, cell_id: str) -> None:
+        """Stop a cell, if it is running or waiting to."""
+        job = Job(kind="stop", notebook_id=notebook_id, cell_id=cell_id)
+        await self._dispatcher.submit(user, job)
+
+    async def restart(self, user: str, notebook_id: str) -> None:
+        """Stop all cells and drop the variables. Files and packages stay."""
+        await self._dispatcher.submit(user, Job(kind="restart", notebook_id=notebook_id))
+
+    async def install(
+        self, user: str, notebook_id: str, packages: Sequence[str], language: Language | None = None
+    ) -> list[str]:
+        """Install packages and add them to the dependency cell. Gives the versions of its list."""
+        job = Job(
+            kind="install", notebook_id=notebook_id, packages=list(packages), language=language
+        )
+        return (await self._dispatcher.submit(user, job)).versions
+
+    async def aclose(self) -> None:
+        await self._dispatcher.aclose()
+
+    async def _store(
+        self, user: str, document: Document, notebook_id: str | None = None
+    ) -> Notebook:
+        notebook_id = notebook_id or secrets.token_hex(8)
+        check_id(notebook_id)
+        document = checked_document(self._settings, document)
+        return await self._db.write(storage.create, self._settings, user, notebook_id, document)
+
+    def _check_timeout(self, timeout: float | None) -> None:
+        """Before a restart or an install, so that a refused call changes nothing."""
+        most = self._settings.max_cell_timeout
+        if timeout is not None and not 0 < timeout <= most:
+            raise InvalidInput(f"Give a timeout in seconds, above 0 and at most {most:g}.")

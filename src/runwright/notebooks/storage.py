@@ -1,0 +1,316 @@
+"""Notebooks and cells in the database. Each function is one read or one transaction.
+
+Work on one cell reads and writes a fixed number of rows, however long the notebook is.
+"""
+
+import json
+import secrets
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, delete, func, insert, select, update
+
+from runwright.errors import Conflict, InvalidInput, NotFound
+from runwright.notebooks.checks import check_cell_count
+from runwright.notebooks.filenames import free_filename
+from runwright.notebooks.model import (
+    Cell,
+    CellOutput,
+    Changes,
+    Document,
+    NewCell,
+    Notebook,
+    NotebookPage,
+)
+from runwright.notebooks.outputs import output_columns
+from runwright.settings import Settings
+from runwright.store.database import upsert
+from runwright.store.schema import now
+from runwright.store.tables.notebooks import cells, notebooks, outputs
+
+GAP = 2**32
+CELL_COLUMNS = (cells.c.id, cells.c.type, cells.c.content, cells.c.filename, cells.c.version)
+
+
+def no_notebook(notebook_id: str) -> NotFound:
+    return NotFound(f"There is no notebook {notebook_id[:80]!r}. notebook_list shows the ids.")
+
+
+def no_cell(cell_id: str) -> NotFound:
+    return NotFound(f"The notebook has no cell {cell_id[:80]!r}. notebook_open shows the ids.")
+
+
+def notebook_row(connection: Connection, user: str, notebook_id: str) -> Row[Any]:
+    row = connection.execute(select(notebooks).where(_owned(user, notebook_id))).first()
+    if row is None:
+        raise no_notebook(notebook_id)
+    return row
+
+
+def touch(connection: Connection, user: str, notebook_id: str) -> Row[Any]:
+    """Start a change: this checks the owner, locks the notebook and counts its revision up."""
+    change = update(notebooks).where(_owned(user, notebook_id)).returning(notebooks)
+    change = change.values(revision=notebooks.c.revision + 1, updated_at=now())
+    row = connection.execute(change).first()
+    if row is None:
+        raise no_notebook(notebook_id)
+    return row
+
+
+def as_notebook(row: Row[Any]) -> Notebook:
+    return Notebook.model_validate(row, from_attributes=True)
+
+
+def create(
+    connection: Connection, settings: Settings, user: str, notebook_id: str, document: Document
+) -> Notebook:
+    """Store a document whose code cells have filenames, unless the id is there already."""
+    entry = upsert(connection, notebooks).values(
+        id=notebook_id,
+        owner=user,
+        title=document.title,
+        folded_title=document.title.casefold(),
+        language=document.language,
+        extras=json.dumps(document.extras),
+        cell_count=len(document.cells),
+        last_file_number=0,
+        revision=1,
+        order_revision=1,
+        execution_count=0,
+        updated_at=now(),
+    )
+    if connection.scalar(entry.on_conflict_do_nothing().returning(notebooks.c.id)):
+        placed = {index * GAP: cell for index, cell in enumerate(document.cells)}
+        _insert_cells(connection, settings, user, notebook_id, 1, placed)
+    return as_notebook(notebook_row(connection, user, notebook_id))
+
+
+def remove(connection: Connection, user: str, notebook_id: str) -> str | None:
+    """Delete a notebook. Gives the process that held it."""
+    holder: str | None = touch(connection, user, notebook_id).holder
+    connection.execute(delete(notebooks).where(notebooks.c.id == notebook_id))
+    return holder
+
+
+def search(connection: Connection, user: str, query: str, limit: int, offset: int) -> NotebookPage:
+    words = query.casefold().split()
+    wanted = [notebooks.c.folded_title.contains(word, autoescape=True) for word in words]
+    found = select(notebooks).where(notebooks.c.owner == user, *wanted)
+    page = found.order_by(notebooks.c.updated_at.desc()).limit(limit).offset(offset)
+    return NotebookPage(
+        notebooks=[as_notebook(row) for row in connection.execute(page)],
+        total=connection.execute(found.with_only_columns(func.count())).scalar_one(),
+    )
+
+
+def read_cell(connection: Connection, user: str, notebook_id: str, cell_id: str) -> Cell:
+    wanted = select(*CELL_COLUMNS).where(_cell(notebook_id, cell_id), cells.c.owner == user)
+    row = connection.execute(wanted).first()
+    if row is None:
+        notebook_row(connection, user, notebook_id)
+        raise no_cell(cell_id)
+    return _as_cell(row)
+
+
+def find_file(connection: Connection, notebook_id: str, filename: str) -> Cell | None:
+    wanted = (cells.c.notebook_id == notebook_id) & (cells.c.filename == filename)
+    row = connection.execute(select(*CELL_COLUMNS).where(wanted)).first()
+    return None if row is None else _as_cell(row)
+
+
+def read_cells(connection: Connection, user: str, notebook_id: str) -> list[Cell]:
+    notebook_row(connection, user, notebook_id)
+    wanted = select(*CELL_COLUMNS).where(cells.c.notebook_id == notebook_id)
+    return [_as_cell(row) for row in connection.execute(wanted.order_by(cells.c.position))]
+
+
+def read_changes(connection: Connection, user: str, notebook_id: str, since: int) -> Changes:
+    # In this order, a change made between the reads is given again next time, never missed.
+    notebook = notebook_row(connection, user, notebook_id)
+    order, changed = None, []
+    if notebook.order_revision > since:
+        order = _ids_in_order(connection, notebook_id)
+    if notebook.revision > since:
+        edited = select(cells.c.id).where(
+            cells.c.notebook_id == notebook_id, cells.c.revision > since
+        )
+        ran = select(outputs.c.cell_id).where(
+            outputs.c.notebook_id == notebook_id, outputs.c.revision > since
+        )
+        wanted = select(*CELL_COLUMNS, cells.c.position, outputs.c.brief).outerjoin(outputs)
+        wanted = wanted.where(cells.c.notebook_id == notebook_id, cells.c.id.in_(edited.union(ran)))
+        rows = sorted(connection.execute(wanted), key=lambda row: row.position)
+        changed = [_as_cell(row, row.brief) for row in rows]
+    return Changes(notebook=as_notebook(notebook), order=order, cells=changed)
+
+
+def read_document(connection: Connection, user: str, notebook_id: str) -> Document:
+    notebook = notebook_row(connection, user, notebook_id)
+    output = func.coalesce(outputs.c.whole, outputs.c.brief).label("output")
+    wanted = select(*CELL_COLUMNS, cells.c.extras, output).outerjoin(outputs)
+    wanted = wanted.where(cells.c.notebook_id == notebook_id).order_by(cells.c.position)
+    return Document(
+        title=notebook.title,
+        language=notebook.language,
+        extras=json.loads(notebook.extras),
+        cells=[
+            NewCell(
+                id=row.id,
+                type=row.type,
+                content=row.content,
+                filename=row.filename,
+                extras=json.loads(row.extras),
+                output=CellOutput.model_validate_json(row.output) if row.output else None,
+            )
+            for row in connection.execute(wanted)
+        ],
+    )
+
+
+def add_cell(
+    connection: Connection,
+    settings: Settings,
+    user: str,
+    notebook_id: str,
+    cell: NewCell,
+    index: int | None,
+) -> Cell:
+    notebook = touch(connection, user, notebook_id)
+    if cell.id and connection.scalar(select(cells.c.id).where(_cell(notebook_id, cell.id))):
+        return read_cell(connection, user, notebook_id, cell.id)
+    check_cell_count(settings, notebook.cell_count + 1)
+    filename, number = cell.filename, notebook.last_file_number
+    if filename and find_file(connection, notebook_id, filename):
+        raise InvalidInput(
+            f"The notebook already has {filename}. Update that cell, or rename this."
+        )
+    if cell.type == "code" and not filename:
+        filename, number = free_filename(
+            notebook.language, number, lambda name: bool(find_file(connection, notebook_id, name))
+        )
+    cell_id = cell.id or secrets.token_hex(6)
+    place = notebook.cell_count if index is None else index
+    _check_index(place, notebook.cell_count)
+    position = _free_position(connection, notebook, place)
+    placed = {position: cell.model_copy(update={"id": cell_id, "filename": filename})}
+    _insert_cells(connection, settings, user, notebook_id, notebook.revision, placed)
+    _reordered(connection, notebook, cell_count=notebook.cell_count + 1, last_file_number=number)
+    return Cell(id=cell_id, type=cell.type, content=cell.content, filename=filename, version=1)
+
+
+def update_cell(
+    connection: Connection,
+    user: str,
+    notebook_id: str,
+    cell_id: str,
+    content: str,
+    version: int | None,
+) -> Cell:
+    notebook = touch(connection, user, notebook_id)
+    cell = read_cell(connection, user, notebook_id, cell_id)
+    if content == cell.content:
+        return cell
+    if version is not None and version != cell.version:
+        raise Conflict(
+            f"The cell was changed after version {version}, and is now at {cell.version}. "
+            "Read it again, and make the edit on top of that."
+        )
+    edit = {"content": content, "version": cell.version + 1}
+    change = update(cells).where(_cell(notebook_id, cell_id))
+    connection.execute(change.values(revision=notebook.revision, **edit))
+    return cell.model_copy(update=edit)
+
+
+def move_cell(
+    connection: Connection, user: str, notebook_id: str, cell_id: str, index: int
+) -> None:
+    notebook = touch(connection, user, notebook_id)
+    read_cell(connection, user, notebook_id, cell_id)
+    _check_index(index, notebook.cell_count - 1)
+    change = update(cells).where(_cell(notebook_id, cell_id))
+    # With the cell put first for a moment, the others' indexes are known without counting.
+    connection.execute(change.values(position=_free_position(connection, notebook, 0)))
+    connection.execute(change.values(position=_free_position(connection, notebook, index + 1)))
+    _reordered(connection, notebook)
+
+
+def delete_cell(connection: Connection, user: str, notebook_id: str, cell_id: str) -> None:
+    notebook = touch(connection, user, notebook_id)
+    if not connection.execute(delete(cells).where(_cell(notebook_id, cell_id))).rowcount:
+        raise no_cell(cell_id)
+    _reordered(connection, notebook, cell_count=notebook.cell_count - 1)
+
+
+def _owned(user: str, notebook_id: str) -> ColumnElement[bool]:
+    return (notebooks.c.id == notebook_id) & (notebooks.c.owner == user)
+
+
+def _cell(notebook_id: str, cell_id: str) -> ColumnElement[bool]:
+    return (cells.c.notebook_id == notebook_id) & (cells.c.id == cell_id)
+
+
+def _as_cell(row: Row[Any], output: str | None = None) -> Cell:
+    return Cell(
+        id=row.id,
+        type=row.type,
+        content=row.content,
+        filename=row.filename,
+        version=row.version,
+        output=CellOutput.model_validate_json(output) if output else None,
+    )
+
+
+def _insert_cells(
+    connection: Connection,
+    settings: Settings,
+    user: str,
+    notebook_id: str,
+    revision: int,
+    by_position: dict[int, NewCell],
+) -> None:
+    shared = {"notebook_id": notebook_id, "owner": user, "revision": revision}
+    cell_rows, output_rows = [], []
+    for position, cell in by_position.items():
+        cell_id = cell.id or secrets.token_hex(6)
+        own = {"id": cell_id, "position": position, "version": 1, "extras": json.dumps(cell.extras)}
+        cell_rows.append(shared | own | cell.model_dump(include={"type", "filename", "content"}))
+        if cell.type == "code":
+            output_rows.append(
+                shared | {"cell_id": cell_id} | output_columns(settings, cell.output)
+            )
+    for table, rows in ((cells, cell_rows), (outputs, output_rows)):
+        if rows:
+            connection.execute(insert(table), rows)
+
+
+def _reordered(connection: Connection, notebook: Row[Any], **values: int) -> None:
+    change = update(notebooks).where(notebooks.c.id == notebook.id)
+    connection.execute(change.values(order_revision=notebook.revision, **values))
+
+
+def _check_index(index: int, last: int) -> None:
+    if not 0 <= index <= last:
+        raise InvalidInput(f"Index {index} is outside the notebook. Give one from 0 to {last}.")
+
+
+def _ids_in_order(connection: Connection, notebook_id: str) -> list[str]:
+    ids = select(cells.c.id).where(cells.c.notebook_id == notebook_id)
+    return list(connection.scalars(ids.order_by(cells.c.position)))
+
+
+def _free_position(connection: Connection, notebook: Row[Any], index: int) -> int:
+    """A position just before the cell that is at `index` now."""
+    in_notebook = cells.c.notebook_id == notebook.id
+    positions = select(cells.c.position).where(in_notebook)
+    if index == notebook.cell_count:
+        last = connection.scalar(positions.order_by(cells.c.position.desc()).limit(1))
+        return int(last or 0) + GAP
+    pair = positions.order_by(cells.c.position).offset(max(index - 1, 0)).limit(2)
+    found: list[int] = list(connection.scalars(pair))
+    if index == 0:
+        return found[0] - GAP
+    before, after = found
+    if after - before < 2:
+        later = update(cells).where(in_notebook, cells.c.position >= after)
+        connection.execute(later.values(position=cells.c.position + GAP))
+        after += GAP
+    return (before + after) // 2

@@ -1,0 +1,44 @@
+"""Sends a cell's plots as image blocks."""
+
+import binascii
+
+from runwright.notebooks.model import CellOutput, Display
+from runwright.server.toolset import Call, Image
+
+# A model's API refuses the whole conversation over one block that is not what it says.
+SIGNATURES = {
+    "image/png": b"\x89PNG\r\n\x1a\n",
+    "image/jpeg": b"\xff\xd8\xff",
+    "image/gif": b"GIF8",
+    "image/webp": b"RIFF",
+}
+
+
+def attach_images(call: Call, output: CellOutput) -> CellOutput:
+    """Gives the output, with a notice if some images were too large or too many to send."""
+    settings = call.app.settings
+    left_out = 0
+    for image in filter(None, map(_image, output.displays)):
+        is_modest = len(image.data) * 3 // 4 <= settings.result_image_limit
+        if is_modest and len(call.images) < settings.max_result_images:
+            call.images.append(image)
+        else:
+            left_out += 1
+    if not left_out:
+        return output
+    notice = (
+        f"{left_out} image(s) are stored but not sent: a result holds {settings.max_result_images} "
+        f"of up to {settings.result_image_limit.human_readable()} each. Draw fewer or smaller ones."
+    )
+    return output.model_copy(update={"notice": f"{output.notice or ''} {notice}".strip()})
+
+
+def _image(shown: Display) -> Image | None:
+    for mime_type, signature in SIGNATURES.items():
+        data = "".join(shown.data.get(mime_type, "").split())
+        try:
+            if binascii.a2b_base64(data, strict_mode=True).startswith(signature):
+                return Image(data, mime_type)
+        except ValueError:
+            continue
+    return None

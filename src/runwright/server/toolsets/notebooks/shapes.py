@@ -1,0 +1,189 @@
+"""The toolset, and what its tools, resources and prompts take and give."""
+
+from datetime import datetime
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from runwright.notebooks import model
+from runwright.notebooks.outputs import clipped, shorten
+from runwright.server.toolset import Arguments, Toolset
+
+toolset = Toolset(
+    instructions="Notebooks run real Python, TypeScript and JavaScript in a sandbox. Make one with "
+    "notebook_create, then use cell_create with run=true. Python variables last between cells; "
+    "TS and JS cells start fresh and import one another by filename. Add packages with "
+    "deps_install."
+)
+
+ANY_CASE = BeforeValidator(lambda text: text.strip().lower() if isinstance(text, str) else text)
+Language = Annotated[model.Language, ANY_CASE]
+
+
+def _is_absent(value: object) -> bool:
+    return value is None or value == []
+
+
+class CamelArguments(Arguments):
+    model_config = ConfigDict(alias_generator=to_camel)
+
+
+class NotebookRef(CamelArguments):
+    session_id: str
+
+
+class CellRef(NotebookRef):
+    cell_id: str
+
+
+class Shape(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, defer_build=True)
+
+
+class Done(Shape):
+    success: bool
+
+
+class Session(Shape):
+    session_id: str
+    title: str
+    language: model.Language
+    cell_count: int
+    updated_at: datetime
+
+    @classmethod
+    def of(cls, notebook: model.Notebook) -> Self:
+        return cls(session_id=notebook.id, **notebook.model_dump(exclude={"id", "revision"}))
+
+
+class Cell(Shape):
+    id: str
+    type: model.CellType
+    content: str
+    filename: str | None
+
+    @classmethod
+    def of(cls, cell: model.Cell) -> Self:
+        return cls(id=cell.id, type=cell.type, content=cell.content, filename=cell.filename)
+
+
+class Created(Done):
+    session: Session
+
+
+class Opened(Created):
+    cells: list[Cell]
+
+
+class Listing(Done):
+    notebooks: list[Session]
+    total: int
+    limit: int
+    offset: int
+
+
+class Exported(Done):
+    markdown: str | None = Field(None, exclude_if=_is_absent)
+    ipynb: str | None = Field(None, exclude_if=_is_absent)
+    path: str | None = Field(None, exclude_if=_is_absent)
+
+
+class Edited(Done):
+    cell: Cell
+
+
+class Installed(Done):
+    installed: list[str]
+    versions: list[str]
+
+
+class Execution(Done):
+    stdout: str
+    stderr: str
+    exit_code: int | None
+    execution_time: float
+    timed_out: bool
+    truncated: bool
+    value: str | None
+    restored: bool
+    displays: list[str] = Field([], exclude_if=_is_absent)
+    notice: str | None = Field(None, exclude_if=_is_absent)
+
+    @classmethod
+    def of(cls, output: model.CellOutput, limit: int | None, **more: object) -> Self:
+        """With each text cut to `limit` characters, and the displays together too."""
+        if limit is not None:
+            output = clipped(output, limit)
+        displays = [shown.text for shown in output.displays if not shown.is_value]
+        too_many = limit is not None and sum(len(text) + 1 for text in displays) > limit + 1
+        if limit is not None and too_many:
+            displays = [shorten("\n".join(displays), limit)]
+        fields = {
+            "success": output.success,
+            "stdout": output.stdout,
+            "stderr": output.stderr,
+            "exit_code": output.exit_code,
+            "execution_time": round(output.duration_ms, 3),
+            "timed_out": output.timed_out,
+            "truncated": output.truncated or too_many,
+            "value": output.value,
+            "restored": output.restored,
+            "displays": displays,
+            "notice": output.notice,
+        }
+        return cls.model_validate(fields | more)
+
+
+class EditedAndRun(Execution):
+    cell: Cell
+
+
+class CellExecution(Execution):
+    cell_id: str
+    filename: str
+
+
+class NotebookExecution(Done):
+    cells: list[CellExecution]
+    failed_cell_id: str | None
+
+    @classmethod
+    def of(cls, ran: list[tuple[model.Cell, model.CellOutput]], limit: int | None) -> Self:
+        """`limit` is for the cells that succeeded: a traceback is what the reader needs."""
+        failed = next((cell.id for cell, output in ran if not output.success), None)
+        cells = [
+            CellExecution.of(
+                output, limit if output.success else None, cell_id=cell.id, filename=cell.filename
+            )
+            for cell, output in ran
+        ]
+        return cls(success=failed is None, cells=cells, failed_cell_id=failed)
+
+
+class OutputPage(Execution):
+    state: Literal["not_run", "running", "finished", "interrupted"]
+    offset: int
+    next_offset: int | None
+
+    @classmethod
+    def at(cls, offset: int, output: model.CellOutput | None, limit: int) -> Self:
+        """The same stretch of each text. Here `success` is about the call, not the cell."""
+        state = output.state if output else "not_run"
+        output = output or model.CellOutput(exit_code=None)
+        displays = "\n".join(shown.text for shown in output.displays if not shown.is_value)
+        texts = (output.stdout, output.stderr, output.value or "", displays)
+        stdout, stderr, value, displays = (text[offset : offset + limit] for text in texts)
+        has_more = any(len(text) > offset + limit for text in texts)
+        return cls.of(
+            output,
+            None,
+            success=True,
+            state=state,
+            offset=offset,
+            next_offset=offset + limit if has_more else None,
+            stdout=stdout,
+            stderr=stderr,
+            value=None if output.value is None else value,
+            displays=[displays] if displays else [],
+        )

@@ -1,0 +1,263 @@
+"""The fourteen tools."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from runwright.errors import InvalidInput, RunwrightError
+from runwright.notebooks import model
+from runwright.notebooks.outputs import clipped
+from runwright.server.toolset import Call
+from runwright.server.toolsets.notebooks import shapes
+from runwright.server.toolsets.notebooks.images import attach_images
+from runwright.server.toolsets.notebooks.shapes import (
+    ANY_CASE,
+    CamelArguments,
+    CellRef,
+    Done,
+    Language,
+    NotebookRef,
+    toolset,
+)
+
+LEAST_SHARE_OF_OUTPUT = 200
+Timeout = Annotated[float | None, Field(description="Seconds")]
+
+
+class Create(CamelArguments):
+    title: str
+    language: Language = "typescript"
+
+
+class List(CamelArguments):
+    limit: int = 50
+    offset: int = 0
+    query: str = Field("", description="Words of the title")
+
+
+class Open(CamelArguments):
+    path: str | None = Field(None, description=".src.md, .ipynb or a Srcbook folder")
+    session_id: str | None = None
+    content: str | None = Field(None, description="Text of a .src.md or .ipynb")
+
+
+class Export(NotebookRef):
+    format: Annotated[model.Format, ANY_CASE] | None = None
+    path: str | None = None
+
+
+class ExecuteAll(NotebookRef):
+    restart: bool = Field(False, description="Drop the variables first")
+    timeout: float | None = Field(None, description="Seconds for each cell")
+
+
+class NewCell(NotebookRef):
+    type: Annotated[Literal["code", "markdown"], ANY_CASE]
+    content: str
+    index: int | None = Field(None, description="From 0; default: the end")
+    filename: str | None = None
+    run: bool = False
+    timeout: Timeout = None
+
+
+class Update(CellRef):
+    content: str
+    run: bool = False
+    timeout: Timeout = None
+
+
+class Move(CellRef):
+    new_index: int
+
+
+class Execute(CellRef):
+    timeout: Timeout = None
+
+
+class Page(CellRef):
+    offset: int = Field(0, ge=0)
+
+
+class Install(NotebookRef):
+    packages: list[str]
+    language: Language | None = Field(None, description="Default: the notebook's")
+
+
+@toolset.tool()
+async def notebook_create(call: Call, arguments: Create) -> shapes.Created:
+    """Create an empty notebook. Its language is the default for its cells."""
+    notebook = await call.app.notebooks.create(call.user, arguments.title, arguments.language)
+    call.app.notebooks.warm(call.user, notebook)
+    return shapes.Created(success=True, session=shapes.Session.of(notebook))
+
+
+@toolset.tool(read_only=True)
+async def notebook_list(call: Call, arguments: List) -> shapes.Listing:
+    """List notebooks, last changed first."""
+    limit, offset = arguments.limit, arguments.offset
+    page = await call.app.notebooks.search(call.user, arguments.query, limit, offset)
+    found = [shapes.Session.of(notebook) for notebook in page.notebooks]
+    return shapes.Listing(
+        success=True, notebooks=found, total=page.total, limit=limit, offset=offset
+    )
+
+
+@toolset.tool()
+async def notebook_open(call: Call, arguments: Open) -> shapes.Opened:
+    """Get a notebook and its cells by one of sessionId, path or content. The last two store a
+    copy; the file is never changed."""
+    notebooks = call.app.notebooks
+    match arguments.session_id, arguments.path, arguments.content:
+        case str(session_id), None, None:
+            notebook = await notebooks.get(call.user, session_id)
+        case None, str(path), None:
+            _refuse_remote_path(call, "Send the file's text as content.")
+            notebook = await notebooks.open_path(call.user, path)
+        case None, None, str(content):
+            notebook = await notebooks.open_content(call.user, content)
+        case _:
+            raise InvalidInput("Give exactly one of path, sessionId and content.")
+    cells = [shapes.Cell.of(cell) for cell in await notebooks.cells(call.user, notebook.id)]
+    return shapes.Opened(success=True, session=shapes.Session.of(notebook), cells=cells)
+
+
+@toolset.tool(destructive=True, idempotent=True)
+async def notebook_delete(call: Call, arguments: NotebookRef) -> Done:
+    """Delete a notebook, with its outputs, files and packages."""
+    await call.app.notebooks.delete(call.user, arguments.session_id)
+    return Done(success=True)
+
+
+@toolset.tool(destructive=True, idempotent=True)
+async def notebook_export(call: Call, arguments: Export) -> shapes.Exported:
+    """Export as .src.md (default) or .ipynb, which keeps outputs. With path, write that file; only
+    a notebook is ever replaced."""
+    notebooks, format, path = call.app.notebooks, arguments.format, arguments.path
+    if path is None:
+        format = format or "srcmd"
+        text = await notebooks.export(call.user, arguments.session_id, format)
+    else:
+        _refuse_remote_path(call, "Leave it out to get the text.")
+        format, text = await notebooks.export_path(call.user, arguments.session_id, path, format)
+    is_worth_sending = path is None or len(text) <= call.app.settings.result_output_limit
+    return shapes.Exported(
+        success=True,
+        markdown=text if format == "srcmd" and is_worth_sending else None,
+        ipynb=text if format == "ipynb" and is_worth_sending else None,
+        path=path,
+    )
+
+
+@toolset.tool(open_world=True, task=True)
+async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.NotebookExecution:
+    """Run all code cells in order, up to the first that fails."""
+    running = call.app.notebooks.execute_all(
+        call.user,
+        arguments.session_id,
+        restart=arguments.restart,
+        timeout=arguments.timeout,
+        on_start=lambda cell, done, total: call.progress(f"{cell.filename} ({done + 1}/{total})"),
+    )
+    limit = call.app.settings.result_output_limit
+    ran = [(cell, clipped(attach_images(call, output), limit)) async for cell, output in running]
+    printing = sum(1 for _, output in ran if output.stdout or output.stderr or output.displays)
+    return shapes.NotebookExecution.of(ran, max(limit // (printing or 1), LEAST_SHARE_OF_OUTPUT))
+
+
+@toolset.tool(open_world=True)
+async def cell_create(call: Call, arguments: NewCell) -> shapes.EditedAndRun | shapes.Edited:
+    """Add a cell, and with run=true execute it. A code cell's filename sets its language (.py .ts
+    .js); package.json or requirements.txt lists dependencies."""
+    notebooks, session_id = call.app.notebooks, arguments.session_id
+    new = model.NewCell(
+        type=arguments.type, content=arguments.content, filename=arguments.filename or None
+    )
+    cell = await notebooks.add_cell(call.user, session_id, new, arguments.index)
+    try:
+        return await _edited(call, arguments, cell)
+    except RunwrightError:
+        await notebooks.delete_cell(call.user, session_id, cell.id)
+        raise
+
+
+@toolset.tool(destructive=True, open_world=True)
+async def cell_update(call: Call, arguments: Update) -> shapes.EditedAndRun | shapes.Edited:
+    """Replace a cell's content, and with run=true execute it."""
+    notebooks, ids = call.app.notebooks, (call.user, arguments.session_id, arguments.cell_id)
+    before = await notebooks.cell(*ids) if arguments.run else None
+    cell = await notebooks.update_cell(*ids, arguments.content)
+    try:
+        return await _edited(call, arguments, cell)
+    except RunwrightError:
+        if before:
+            await notebooks.update_cell(*ids, before.content, cell.version)
+        raise
+
+
+@toolset.tool(destructive=True, idempotent=True)
+async def cell_delete(call: Call, arguments: CellRef) -> Done:
+    """Delete a cell."""
+    await call.app.notebooks.delete_cell(call.user, arguments.session_id, arguments.cell_id)
+    return Done(success=True)
+
+
+@toolset.tool(idempotent=True)
+async def cell_move(call: Call, arguments: Move) -> Done:
+    """Move a cell to newIndex, counted from 0."""
+    await call.app.notebooks.move_cell(
+        call.user, arguments.session_id, arguments.cell_id, arguments.new_index
+    )
+    return Done(success=True)
+
+
+@toolset.tool(open_world=True, task=True)
+async def cell_execute(call: Call, arguments: Execute) -> shapes.Execution:
+    """Run a code cell in the sandbox, for 30 s unless timeout says otherwise. Python is IPython:
+    variables last, value is the last expression, plots come as images. Top-level await works."""
+    output = await call.app.notebooks.execute(
+        call.user, arguments.session_id, arguments.cell_id, arguments.timeout
+    )
+    return shapes.Execution.of(attach_images(call, output), call.app.settings.result_output_limit)
+
+
+@toolset.tool(idempotent=True)
+async def cell_stop(call: Call, arguments: CellRef) -> Done:
+    """Stop a running cell. Variables from before it are kept."""
+    await call.app.notebooks.stop(call.user, arguments.session_id, arguments.cell_id)
+    return Done(success=True)
+
+
+@toolset.tool(read_only=True)
+async def cell_output(call: Call, arguments: Page) -> shapes.OutputPage:
+    """Read a cell's stored output from a character offset, also while it runs. Go on with
+    nextOffset until it is null."""
+    output = await call.app.notebooks.output(call.user, arguments.session_id, arguments.cell_id)
+    if output and arguments.offset == 0:
+        output = attach_images(call, output)
+    return shapes.OutputPage.at(arguments.offset, output, call.app.settings.result_output_limit)
+
+
+@toolset.tool(idempotent=True, open_world=True, task=True)
+async def deps_install(call: Call, arguments: Install) -> shapes.Installed:
+    """Install PyPI or npm packages for this notebook alone, such as "pandas>=2" or "zod@4", and
+    list them in its requirements.txt or package.json cell."""
+    versions = await call.app.notebooks.install(
+        call.user, arguments.session_id, arguments.packages, arguments.language
+    )
+    return shapes.Installed(success=True, installed=arguments.packages, versions=versions)
+
+
+async def _edited(
+    call: Call, arguments: NewCell | Update, cell: model.Cell
+) -> shapes.EditedAndRun | shapes.Edited:
+    """If the run is refused, the caller undoes its edit: a refused call changes nothing."""
+    if not arguments.run or cell.type != "code":
+        return shapes.Edited(success=True, cell=shapes.Cell.of(cell))
+    notebooks, limit = call.app.notebooks, call.app.settings.result_output_limit
+    output = await notebooks.execute(call.user, arguments.session_id, cell.id, arguments.timeout)
+    return shapes.EditedAndRun.of(attach_images(call, output), limit, cell=shapes.Cell.of(cell))
+
+
+def _refuse_remote_path(call: Call, fix: str) -> None:
+    if call.remote:
+        raise InvalidInput(f"path is refused over HTTP, where the files are the server's. {fix}")

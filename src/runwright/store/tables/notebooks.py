@@ -1,0 +1,92 @@
+"""Notebooks, their cells and outputs, and what processes ask of the one that holds a kernel."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    ForeignKey,
+    ForeignKeyConstraint,
+    Index,
+    Integer,
+    Table,
+    UniqueConstraint,
+)
+
+from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
+
+notebooks = Table(
+    "notebooks",
+    metadata,
+    Column("id", Label(), primary_key=True),
+    owner_column(),
+    Column("title", Label(), nullable=False),
+    # SQLite folds the case of ASCII letters only.
+    Column("folded_title", Label(), nullable=False),
+    Column("language", Label(), nullable=False),
+    # JSON: what a file held that we only carry, by format.
+    Column("extras", Verbatim(), nullable=False),
+    Column("cell_count", Integer, nullable=False),
+    Column("last_file_number", Integer, nullable=False),
+    # Counts every change. Each changed row is stamped with it, so readers can ask what is new.
+    Column("revision", BigInteger, nullable=False),
+    Column("order_revision", BigInteger, nullable=False),
+    # The process that runs its code, and the one whose kernel last had its variables.
+    Column("holder", Label()),
+    Column("variables_in", Label()),
+    Column("execution_count", Integer, nullable=False),
+    Column("updated_at", Timestamp(), nullable=False),
+    Index(None, "owner", "updated_at"),
+)
+
+cells = Table(
+    "notebook_cells",
+    metadata,
+    Column("notebook_id", ForeignKey(notebooks.c.id, ondelete="CASCADE"), primary_key=True),
+    Column("id", Label(), primary_key=True),
+    owner_column(),
+    # Far apart, so that a new or moved cell fits between two others without touching them.
+    Column("position", BigInteger, nullable=False),
+    Column("type", Label(), nullable=False),
+    Column("filename", Label()),
+    Column("version", Integer, nullable=False),
+    Column("revision", BigInteger, nullable=False),
+    Column("content", Verbatim(), nullable=False),
+    Column("extras", Verbatim(), nullable=False),
+    UniqueConstraint("notebook_id", "filename"),
+    Index(None, "notebook_id", "position"),
+    Index(None, "notebook_id", "revision"),
+)
+
+# One row for each code cell, from its creation on.
+outputs = Table(
+    "notebook_outputs",
+    metadata,
+    Column("notebook_id", Label(), primary_key=True),
+    Column("cell_id", Label(), primary_key=True),
+    owner_column(),
+    Column("revision", BigInteger, nullable=False),
+    # The process in which the cell is running now.
+    Column("running_in", Label()),
+    # JSON: the output with long texts clipped, and all of it where that differs.
+    Column("brief", Verbatim()),
+    Column("whole", Verbatim()),
+    ForeignKeyConstraint(
+        ["notebook_id", "cell_id"], [cells.c.notebook_id, cells.c.id], ondelete="CASCADE"
+    ),
+    Index(None, "notebook_id", "revision"),
+    Index(None, "notebook_id", "running_in"),
+)
+
+requests = Table(
+    "notebook_requests",
+    metadata,
+    Column("id", Label(), primary_key=True),
+    owner_column(),
+    Column("holder", Label(), nullable=False),
+    Column("taken", Boolean, nullable=False),
+    Column("stopped", Boolean, nullable=False),
+    Column("created_at", Timestamp(), nullable=False),
+    Column("job", Verbatim(), nullable=False),
+    Column("answer", Verbatim()),
+    Index(None, "holder"),
+)
