@@ -4,14 +4,28 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+import tempfile
+import time
+from contextlib import asynccontextmanager, closing, contextmanager
+from pathlib import Path
+from typing import Any
 
+import anyio
+import httpx2
 from mcp import Client, StdioServerParameters
+from mcp.client import advertise
+from mcp.client.streamable_http import streamable_http_client
+from mcp_types import Request
+from pydantic import RootModel
 
-from runwright.settings import variable_names
+from runwright.settings import load_settings, variable_names
+from runwright.store.database import Database
+from runwright.store.tokens import Tokens
 
 RUNWRIGHT = [sys.executable, "-m", "runwright"]
 GENERATIONS = ["legacy", "2026-07-28"]
+TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
+PATIENCE_SECONDS = 90
 
 
 def environment(home, env=None, **settings):
@@ -58,15 +72,116 @@ class Session:
     async def read(self, uri):
         return (await self.client.read_resource(uri)).contents[0].text
 
+    async def request(self, method, /, **params):
+        """Any request's result, as JSON. The client has no methods of its own for tasks."""
+        named = NamedRequest if "taskId" in params else Request[dict[str, Any], str]
+        request = named(method=method, params=params)
+        return (await self.client.session.send_request(request, Json)).root
+
+
+class NamedRequest(Request[dict[str, Any], str]):
+    name_param = "taskId"
+
+
+Json = RootModel[dict[str, Any]]
+
+
+async def _let_legacy_tasks_through(message, call_next):
+    """The client holds every answer to a legacy tool call to the shape of a tool's result."""
+    result = await call_next(message)
+    return {**result, "content": []} if "task" in message.params else result
+
 
 @asynccontextmanager
-async def serve(home, *flags, generation="legacy", cwd=None, env=None, **settings):
-    """A `Session` with a new `runwright serve` on stdio."""
+async def _session(server, generation, tasks):
+    extensions = [advertise(TASKS_EXTENSION)] if tasks else None
+    middleware = [_let_legacy_tasks_through] if tasks else None
+    async with Client(
+        server, mode=generation, extensions=extensions, middleware=middleware
+    ) as client:
+        yield Session(client)
+
+
+def serve(
+    home,
+    *flags,
+    generation="legacy",
+    tasks=False,
+    cwd=None,
+    env=None,
+    program=RUNWRIGHT,
+    **settings,
+):
+    """`async with` gives a `Session` with a new `runwright serve` on stdio."""
     parameters = StdioServerParameters(
-        command=RUNWRIGHT[0],
-        args=[*RUNWRIGHT[1:], "serve", *map(str, flags)],
+        command=program[0],
+        args=[*program[1:], "serve", *map(str, flags)],
         env=environment(home, env, **settings),
         cwd=cwd,
     )
-    async with Client(parameters, mode=generation) as client:
-        yield Session(client)
+    return _session(parameters, generation, tasks)
+
+
+class HttpServer:
+    def __init__(self, process, log, settings):
+        self.process = process
+        self._log = log
+        self._settings = settings
+        self.url = self.wait_for_log("Serving MCP")["url"]
+
+    def logs(self):
+        """Its lines of JSON so far. Anything else on stderr fails the test."""
+        text = self._log.read_text()
+        assert all(line.startswith("{") for line in text.splitlines()), text
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def wait_for_log(self, text):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            is_running = self.process.poll() is None
+            if found := [line for line in self.logs() if text in line["message"]]:
+                return found[0]
+            assert is_running and time.monotonic() < deadline, self.logs()
+            time.sleep(0.05)
+
+    async def token(self, user):
+        with closing(Database(self._settings)) as db:
+            return (await Tokens(db).create(user)).token
+
+    @asynccontextmanager
+    async def connect(self, user="ada", generation="legacy", tasks=False):
+        """A `Session` for a user, with a new token."""
+        headers = {"Authorization": f"Bearer {await self.token(user)}"}
+        async with httpx2.AsyncClient(headers=headers, timeout=PATIENCE_SECONDS) as http:
+            transport = streamable_http_client(f"{self.url}/mcp", http_client=http)
+            async with _session(transport, generation, tasks) as session:
+                yield session
+
+
+@contextmanager
+def serve_http(home, *flags, env=None, program=RUNWRIGHT, **settings):
+    """An `HttpServer`: a new `runwright serve --http` on a free port."""
+    with tempfile.NamedTemporaryFile("a") as log:
+        process = subprocess.Popen(
+            [*program, "serve", "--http", *map(str, flags)],
+            env=environment(home, env, **{"port": 0, "drain_timeout": 1, **settings}),
+            stdin=subprocess.DEVNULL,
+            stderr=log,
+        )
+        try:
+            store = load_settings(home=home, database_url=settings.get("database_url"))
+            yield HttpServer(process, Path(log.name), store)
+        finally:
+            process.terminate()
+            try:
+                process.wait(PATIENCE_SECONDS)
+            finally:
+                process.kill()
+
+
+async def eventually(probe):
+    """The first truthy result of an async function."""
+    with anyio.fail_after(PATIENCE_SECONDS):
+        while not (result := await probe()):
+            await anyio.sleep(0.05)
+    return result

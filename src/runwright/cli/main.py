@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 import sys
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
@@ -60,15 +60,13 @@ def runwright(
 
 
 def main() -> None:
+    """Typer exits by itself, unless the command raises."""
     try:
         overrides, arguments = split_settings(sys.argv[1:])
         root(arguments, prog_name="runwright", obj=overrides)
-    except RunwrightError as error:
-        _fail(error, BAD_INPUT if isinstance(error, InvalidInput) else WORK_FAILED)
-    except OSError as error:
-        _fail(error, WORK_FAILED)
-
-
-def _fail(error: Exception, exit_code: int) -> NoReturn:
-    print(f"runwright: {error}", file=sys.stderr)
-    sys.exit(exit_code)
+    except* (RunwrightError, OSError) as group:
+        failure: Exception = group
+    while isinstance(failure, ExceptionGroup):  # Task groups wrap what is raised inside them.
+        failure = failure.exceptions[0]
+    print(f"runwright: {failure}", file=sys.stderr)
+    sys.exit(BAD_INPUT if isinstance(failure, InvalidInput) else WORK_FAILED)

@@ -2,25 +2,50 @@
 
 import asyncio
 import contextlib
+import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 import anyio
-from pydantic import BaseModel
 
+from runwright.errors import InvalidInput
+from runwright.server.arguments import parse_arguments
 from runwright.server.results import WireResult, explain, refusal, sendable, tool_result
 from runwright.server.toolset import Call, Tool
 
 T = TypeVar("T")
 SendProgress = Callable[[float, str], Awaitable[None]]
+Observer = Callable[[str, str, float], None]
+"""Is told each call's tool, outcome and seconds."""
+
+IDS = {"run_id": "run_id", "sessionId": "notebook_id"}
+MAX_ID_LOGGED = 64
+
+logger = logging.getLogger(__name__)
 
 
-async def run_tool(tool: Tool, call: Call, arguments: BaseModel) -> WireResult:
+async def run_tool(
+    tool: Tool, call: Call, sent: Mapping[str, Any] | None, observe: Observer | None
+) -> WireResult:
+    started = time.perf_counter()
+    outcome, known = "cancelled", dict(sent or {})
     try:
-        return tool_result(await tool.run(call, arguments), call.images)
+        arguments = parse_arguments(tool.arguments_type, sent)
+        result = tool_result(await tool.run(call, arguments), call.images)
+        known |= result["structuredContent"]
+        outcome = "ok"
+        return result
     except Exception as error:
+        outcome = "refused" if isinstance(error, InvalidInput) else "error"
         return refusal(explain(error))
+    finally:
+        seconds = time.perf_counter() - started
+        ids = {name: str(known[key])[:MAX_ID_LOGGED] for key, name in IDS.items() if key in known}
+        facts = {"user": call.user, "tool": tool.name, "outcome": outcome, **ids}
+        logger.info("%s: %s", tool.name, outcome, extra=facts | {"ms": round(seconds * 1000, 1)})
+        if observe:
+            observe(tool.name, outcome, seconds)
 
 
 async def attend(work: Coroutine[Any, Any, T], call: Call, send: SendProgress | None) -> T:
@@ -35,9 +60,16 @@ async def attend(work: Coroutine[Any, Any, T], call: Call, send: SendProgress | 
             await _report_until_done(task, call, send)
         return await asyncio.shield(task)
     finally:
-        if task.cancel():
-            with anyio.CancelScope(shield=True):
-                await asyncio.wait([task])
+        await cancel_and_wait(task)
+
+
+async def cancel_and_wait(task: asyncio.Task[Any]) -> None:
+    """Lets the task clean up, also when the caller is being cancelled itself."""
+    if not task.done():
+        if not task.cancelling():
+            task.cancel()
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait([task])
 
 
 async def _report_until_done(task: asyncio.Task[Any], call: Call, send: SendProgress) -> None:

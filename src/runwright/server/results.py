@@ -37,6 +37,10 @@ def refusal(message: str) -> WireResult:
     return {"content": [{"type": "text", "text": text}], "isError": True}
 
 
+def refusal_message(result: WireResult) -> str | None:
+    return json.loads(result["content"][0]["text"])["error"] if result["isError"] else None
+
+
 def explain(error: Exception) -> str:
     """What a client may be told about an error. The log gets the rest."""
     if isinstance(error, RunwrightError):

@@ -12,7 +12,7 @@ from typing import Any, cast
 from mcp.server.stdio import stdio_server
 
 from runwright.app import App
-from runwright.server.protocol import Protocol
+from runwright.server.protocol import background_work, build_server
 from runwright.server.toolset import Call, Toolset
 
 LAST_WRITE_SECONDS = 2
@@ -20,9 +20,12 @@ LAST_WRITE_SECONDS = 2
 
 async def serve_stdio(app: App, toolsets: Sequence[Toolset]) -> None:
     """Serve until the input ends or this task is cancelled."""
-    server = Protocol(toolsets, lambda _context: Call(app, app.settings.user)).server
     with contextlib.closing(Wire()) as wire:
-        async with stdio_server(cast(Any, wire), cast(Any, wire)) as (incoming, outgoing):
+        async with (
+            background_work(app) as tasks,
+            stdio_server(cast(Any, wire), cast(Any, wire)) as (incoming, outgoing),
+        ):
+            server = build_server(toolsets, lambda _context: Call(app, app.settings.user), tasks)
             await server.run(incoming, outgoing, server.create_initialization_options())
 
 

@@ -61,7 +61,7 @@ class Declared:
     def arguments_type(self) -> type[BaseModel]:
         """The type of the parameter after the call, which a function may leave out."""
         names = list(inspect.signature(self.function).parameters)
-        return get_type_hints(self.function)[names[1]] if names[1:] else Arguments  # type: ignore[no-any-return]
+        return get_type_hints(self.function)[names[1]] if names[1:] else Arguments
 
     async def run(self, call: Call, arguments: BaseModel) -> Any:
         if self.arguments_type is Arguments:

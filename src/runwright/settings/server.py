@@ -19,6 +19,9 @@ class ServerSettings(SettingsGroup):
     task_ttl: float = Field(
         86_400, gt=0, description="Seconds that an MCP task is kept once it has ended."
     )
+    task_after: float = Field(
+        0.25, ge=0, description="Seconds until a call becomes a task, under the tasks extension."
+    )
     max_tasks_per_user: int = Field(
         100, ge=1, description="One user's MCP tasks that are working at once."
     )
@@ -32,7 +35,7 @@ class ServerSettings(SettingsGroup):
         [], description="Origins of other sites that may send requests, as https://HOST[:PORT]."
     )
     body_limit: ByteSize = Field(ByteSize(16 * MIB), ge=1024, description="One HTTP request.")
-    rate_limit: int = Field(1200, ge=1, description="HTTP requests a minute, for each user.")
+    rate_limit: int = Field(6000, ge=1, description="HTTP requests a minute, for each user.")
     drain_timeout: float = Field(
         30, ge=0, description="Seconds that calls and tasks get to finish after SIGTERM."
     )

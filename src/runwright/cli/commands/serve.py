@@ -2,10 +2,14 @@
 
 import asyncio
 import contextlib
+import gc
+from collections.abc import Iterator
+from typing import Annotated
 
 import typer
 
 from runwright.app import App
+from runwright.cli.logs import configure_logs
 from runwright.cli.running import with_app
 
 command = typer.Typer(add_completion=False)
@@ -13,10 +17,40 @@ command = typer.Typer(add_completion=False)
 
 @command.command()
 @with_app
-async def serve(app: App) -> None:
-    """Run the MCP server, on standard input and output."""
-    from runwright.server.stdio import serve_stdio
-    from runwright.server.toolsets import load_toolsets
+async def serve(
+    app: App,
+    http: Annotated[
+        bool, typer.Option("--http", help="Serve many users over HTTP, each with a token.")
+    ] = False,
+) -> None:
+    """Run the MCP server, on standard input and output unless --http is given.
 
-    with contextlib.suppress(asyncio.CancelledError):
-        await serve_stdio(app, load_toolsets(app.settings.toolsets))
+    --toolsets a,b serves only some of notebooks, code, runs and agent.
+
+    --host and --port say where HTTP is served: /mcp, the web page at /, /healthz and /metrics.
+    """
+    with _loading():
+        from runwright.server.stdio import serve_stdio
+        from runwright.server.toolsets import load_toolsets
+
+        toolsets = load_toolsets(app.settings.toolsets)
+    with contextlib.suppress(asyncio.CancelledError):  # A signal is the normal way to stop.
+        if http:
+            from runwright.server.http.serving import for_many_users, serve_http
+
+            app.settings = for_many_users(app.settings)
+            configure_logs(app.settings, service=True)
+            await serve_http(app, toolsets)
+        else:
+            await serve_stdio(app, toolsets)
+
+
+@contextlib.contextmanager
+def _loading() -> Iterator[None]:
+    """Imports make no garbage, so looking for it in them, now or later, only costs time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

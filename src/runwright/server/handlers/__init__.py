@@ -1,0 +1,1 @@
+"""The protocol's methods, in both generations: one module for each family."""

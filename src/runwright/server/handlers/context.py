@@ -1,0 +1,32 @@
+"""What all handlers need to know about a request."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mcp import MCPError
+from mcp.server import ServerRequestContext
+from mcp_types import INTERNAL_ERROR, INVALID_PARAMS
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+
+from runwright.errors import InvalidInput, NotFound
+from runwright.server.results import explain
+from runwright.server.toolset import Call
+
+Context = ServerRequestContext[Any, Any]
+Identify = Callable[[Context], Call]
+"""The transport's answer to who sent a request."""
+
+
+def is_modern(context: Context) -> bool:
+    return context.protocol_version in MODERN_PROTOCOL_VERSIONS
+
+
+@contextmanager
+def protocol_errors(not_found: int = INVALID_PARAMS) -> Iterator[None]:
+    """Outside tool calls, an error is a JSON-RPC error."""
+    try:
+        yield
+    except Exception as error:
+        code = INVALID_PARAMS if isinstance(error, InvalidInput) else INTERNAL_ERROR
+        raise MCPError(not_found if isinstance(error, NotFound) else code, explain(error)) from None

@@ -1,0 +1,120 @@
+"""`tools/*`. A call is answered directly, or with a task if the client can take one."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import mcp_types as types
+from mcp import MCPError
+from mcp.server import CallNext, HandlerResult, Server
+
+from runwright.errors import RunwrightError
+from runwright.server.calls import Observer, attend, run_tool
+from runwright.server.handlers.context import Context, Identify, is_modern, protocol_errors
+from runwright.server.handlers.tasks import legacy_task, modern_task, takes_tasks
+from runwright.server.results import WireResult, explain, refusal
+from runwright.server.schemas import input_schema, output_schema
+from runwright.server.tasks.records import Task
+from runwright.server.tasks.service import Tasks
+from runwright.server.toolset import Tool, Toolset
+
+
+class ToolHandlers:
+    def __init__(
+        self,
+        toolsets: Sequence[Toolset],
+        identify: Identify,
+        tasks: Tasks,
+        observe: Observer | None,
+    ) -> None:
+        self._tools = {tool.name: tool for toolset in toolsets for tool in toolset.tools}
+        self._identify = identify
+        self._tasks = tasks
+        self._observe = observe
+
+    def serve(self, server: Server[Any]) -> None:
+        server.add_request_handler("tools/list", types.PaginatedRequestParams, self._list)
+        server.add_request_handler("tools/call", types.CallToolRequestParams, self._call)
+        server.middleware.append(self._catch_legacy_task)
+
+    @cached_property
+    def _described(self) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[_describe(tool) for tool in self._tools.values()])
+
+    async def _list(self, *_request: object) -> types.ListToolsResult:
+        return self._described
+
+    async def _call(self, context: Context, params: types.CallToolRequestParams) -> WireResult:
+        tool = self._tools.get(params.name)
+        answer: Task | WireResult
+        if tool is None:
+            answer = refusal(f"Unknown tool. This server has: {', '.join(self._tools)}.")
+        elif tool.task and takes_tasks(context):
+            try:
+                answer = await self._start_task(context, tool, params)
+            except RunwrightError as error:
+                answer = refusal(explain(error))
+        else:
+            answer = await self._run(context, tool, params)
+        if isinstance(answer, Task):
+            return {**modern_task(answer), "resultType": "task"}
+        return {**answer, "resultType": "complete"}
+
+    async def _catch_legacy_task(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        """As middleware, since the SDK holds a handler's answer to the shape of a tool result."""
+        if ctx.method != "tools/call" or is_modern(ctx) or (ctx.params or {}).get("task") is None:
+            return await call_next(ctx)
+        params = types.CallToolRequestParams.model_validate(ctx.params)
+        tool = self._tools.get(params.name)
+        if tool is None or not tool.task:
+            able = ", ".join(name for name, each in self._tools.items() if each.task) or "none"
+            raise MCPError(types.METHOD_NOT_FOUND, f"The tools that run as a task are: {able}.")
+        with protocol_errors():
+            task = await self._start_task(ctx, tool, params)
+        assert isinstance(task, Task)
+        return {"task": legacy_task(task)}
+
+    async def _run(
+        self, context: Context, tool: Tool, params: types.CallToolRequestParams
+    ) -> WireResult:
+        async def send(seconds: float, message: str) -> None:
+            await context.session.report_progress(seconds, message=message)
+
+        call = self._identify(context)
+        wants_progress = (context.meta or {}).get("progress_token") is not None
+        work = run_tool(tool, call, params.arguments, self._observe)
+        return await attend(work, call, send if wants_progress else None)
+
+    async def _start_task(
+        self, context: Context, tool: Tool, params: types.CallToolRequestParams
+    ) -> Task | WireResult:
+        """A legacy client asked for a task, and must get one. With a modern one we may choose."""
+        call = self._identify(context)
+        settings = call.app.settings
+        keep = settings.task_ttl
+        if params.task and params.task.ttl is not None:
+            keep = max(0, min(params.task.ttl, keep * 1000)) / 1000
+        if tool.starts_run:
+            started = await self._run(context, tool, params)
+            if started["isError"] and is_modern(context):
+                return started
+            return await self._tasks.follow(call.user, started, keep)
+        work = partial(run_tool, tool, call, params.arguments, self._observe)
+        patience = settings.task_after if is_modern(context) else 0
+        return await self._tasks.start(call, work, keep, answer_within=patience)
+
+
+def _describe(tool: Tool) -> types.Tool:
+    return types.Tool(
+        name=tool.name,
+        description=tool.description,
+        input_schema=input_schema(tool.arguments_type),
+        output_schema=output_schema(tool.result_type),
+        annotations=types.ToolAnnotations(
+            read_only_hint=tool.read_only,
+            destructive_hint=tool.destructive,
+            idempotent_hint=tool.idempotent,
+            open_world_hint=tool.open_world,
+        ),
+        execution=types.ToolExecution(task_support="optional") if tool.task else None,
+    )

@@ -1,0 +1,1 @@
+"""The shared server: Streamable HTTP for many users."""

@@ -1,0 +1,127 @@
+"""`/mcp`: a bearer token decides the user, and no state is kept between requests.
+
+So any server behind a load balancer can answer, and a restart breaks no client's session.
+"""
+
+import logging
+import math
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import anyio
+import mcp_types as types
+from limits import RateLimitItemPerMinute
+from limits.aio.storage import MemoryStorage
+from limits.aio.strategies import FixedWindowRateLimiter
+from mcp import MCPError
+from mcp.server import CallNext, HandlerResult
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from runwright.app import App
+from runwright.errors import Unavailable
+from runwright.server.handlers.context import Context, is_modern
+from runwright.server.http.guard import http_refusal
+from runwright.server.http.metrics import Metrics
+from runwright.server.protocol import build_server
+from runwright.server.tasks.service import Tasks
+from runwright.server.toolset import Call, Toolset
+from runwright.store.tokens import HOW_TO_CREATE, Tokens
+
+USER = "runwright.user"
+SESSION_HEADER = "mcp-session-id"
+REQUEST_CANCELLED = -32800
+
+logger = logging.getLogger(__name__)
+
+
+class Endpoint:
+    def __init__(
+        self, app: App, toolsets: Sequence[Toolset], tasks: Tasks, metrics: Metrics
+    ) -> None:
+        self._tokens = Tokens(app.db)
+        self._metrics = metrics
+        self._rate = RateLimitItemPerMinute(app.settings.rate_limit)
+        self._limiter = FixedWindowRateLimiter(MemoryStorage())
+        self._in_flight: dict[tuple[str, str, Any], anyio.CancelScope] = {}
+
+        def identify(context: Context) -> Call:
+            return Call(app, _scope(context)[USER], remote=True)
+
+        server = build_server(toolsets, identify, tasks, metrics.count_call)
+        server.middleware.append(self._heed_legacy_cancellation)
+        self._transport = StreamableHTTPSessionManager(
+            server, stateless=True, max_request_body_size=app.settings.body_limit
+        )
+
+    def running(self) -> AbstractAsyncContextManager[None]:
+        return self._transport.run()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        is_legacy = headers.get("mcp-protocol-version") not in MODERN_PROTOCOL_VERSIONS
+
+        async def watched(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._metrics.count_request(message["status"])
+                if is_legacy and message["status"] == 200 and SESSION_HEADER not in headers:
+                    MutableHeaders(scope=message)[SESSION_HEADER] = secrets.token_hex(16)
+            await send(message)
+
+        refused = await self._admit(scope, headers)
+        await (refused or self._transport.handle_request)(scope, receive, watched)
+
+    async def _admit(self, scope: Scope, headers: Headers) -> Response | None:
+        scheme, _, secret = headers.get("authorization", "").partition(" ")
+        try:
+            token = await self._tokens.verify(secret) if scheme.lower() == "bearer" else None
+        except Unavailable as error:
+            logger.warning("%s", error)
+            return http_refusal(
+                503, "The server's database is down. Try again.", {"Retry-After": "1"}
+            )
+        if token is None:
+            cause = "This token is unknown or revoked." if secret else "This server needs a token."
+            message = f"{cause} Send `Authorization: Bearer TOKEN`. {HOW_TO_CREATE}"
+            return http_refusal(401, message, {"WWW-Authenticate": 'Bearer realm="runwright"'})
+        if not await self._limiter.hit(self._rate, token.user):
+            window = await self._limiter.get_window_stats(self._rate, token.user)
+            wait = max(1, math.ceil(window.reset_time - time.time()))
+            message = f"More than {self._rate.amount} requests a minute. Try again in {wait} s."
+            return http_refusal(429, message, {"Retry-After": str(wait)})
+        scope[USER] = token.user
+        return None
+
+    async def _heed_legacy_cancellation(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        """A legacy client cancels in a second request, which the SDK can't relate to the first.
+
+        The session id that we hand out serves only to tell one user's clients apart here.
+        """
+        if is_modern(ctx):
+            return await call_next(ctx)
+        scope = _scope(ctx)
+        client = (scope[USER], Headers(scope=scope).get(SESSION_HEADER, ""))
+        if ctx.method == "notifications/cancelled":
+            cancelled = types.CancelledNotificationParams.model_validate(ctx.params or {})
+            if waiting := self._in_flight.get((*client, cancelled.request_id)):
+                waiting.cancel()
+        if ctx.request_id is None:
+            return await call_next(ctx)
+        key = (*client, ctx.request_id)
+        try:
+            with anyio.CancelScope() as self._in_flight[key]:
+                return await call_next(ctx)
+        finally:
+            self._in_flight.pop(key, None)
+        raise MCPError(REQUEST_CANCELLED, "The request was cancelled.")
+
+
+def _scope(context: Context) -> Scope:
+    assert context.request is not None
+    return context.request.scope  # type: ignore[no-any-return]

@@ -1,0 +1,64 @@
+"""Serves an ASGI application on the configured address, and lets requests finish at the end."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Iterator
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from runwright.errors import Unavailable
+from runwright.server.http.guard import guarded
+from runwright.settings import Settings
+
+BACKLOG = 2048
+# Longer than proxies keep an idle connection, or they would send on one that we are closing.
+KEEP_ALIVE_SECONDS = 130
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The command handles signals. Uvicorn's handlers would cut off every event stream."""
+        yield
+
+
+@contextlib.asynccontextmanager
+async def listening(application: ASGIApp, settings: Settings) -> AsyncIterator[str]:
+    """Gives the base URL. Every request passes the checks of `guarded` first."""
+    config = uvicorn.Config(
+        guarded(application, settings),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=settings.drain_timeout,  # type: ignore[arg-type]
+    )
+    server = _Server(config)
+    with _bind(settings.host, settings.port) as listener:
+        host = f"[{settings.host}]" if listener.family == socket.AF_INET6 else settings.host
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            yield f"http://{host}:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            await serving
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except (OSError, TypeError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+        raise Unavailable(
+            f"Can't listen on {host}, port {port}: {cause.partition(' (')[0]}. "
+            "Choose another --host or --port."
+        ) from None
+    # Connections inherit this. Without it, each reply's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

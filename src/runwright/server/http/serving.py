@@ -1,0 +1,75 @@
+"""Puts the shared server together, runs it, and drains it."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Sequence
+from functools import partial
+
+from sqlalchemy import select
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import BaseRoute, Route
+
+from runwright.app import App
+from runwright.errors import InvalidInput, Unavailable
+from runwright.server.http.endpoint import Endpoint
+from runwright.server.http.listener import listening
+from runwright.server.http.metrics import Metrics
+from runwright.server.protocol import background_work
+from runwright.server.toolset import Toolset
+from runwright.settings import Settings
+from runwright.store.tokens import HOW_TO_CREATE, Tokens
+
+KERNELS_PER_USER = 8
+
+logger = logging.getLogger(__name__)
+
+
+def for_many_users(settings: Settings) -> Settings:
+    if settings.sandbox == "none":
+        raise InvalidInput(
+            "`serve --http` runs other people's code, so it refuses RUNWRIGHT_SANDBOX=none. "
+            "Unset that; `runwright doctor` shows which jails work here."
+        )
+    if "max_kernels_per_user" in settings.model_fields_set:
+        return settings
+    return settings.model_copy(update={"max_kernels_per_user": KERNELS_PER_USER})
+
+
+async def serve_http(app: App, toolsets: Sequence[Toolset]) -> None:
+    """Serve until this task is cancelled, then drain. A second cancellation cuts that short."""
+    loop = asyncio.get_running_loop()
+    has_tokens = bool(await Tokens(app.db).all())
+    async with background_work(app) as tasks:
+        metrics = Metrics(app, tasks)
+        endpoint = Endpoint(app, toolsets, tasks, metrics)
+        routes: list[BaseRoute] = [
+            Route("/mcp", endpoint),
+            Route("/mcp/", endpoint),
+            Route("/healthz", partial(_health, app)),
+            Route("/metrics", metrics.scrape),
+        ]
+        async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(endpoint.running())
+            url = await stack.enter_async_context(listening(Starlette(routes=routes), app.settings))
+            logger.info("Serving MCP at %s/mcp", url, extra={"url": url})
+            if not has_tokens:
+                logger.warning("There is no token yet, so no client can connect. %s", HOW_TO_CREATE)
+            with contextlib.suppress(asyncio.CancelledError):
+                await loop.create_future()
+            logger.info("Draining, for at most %g s", app.settings.drain_timeout)
+            deadline = loop.time() + app.settings.drain_timeout
+        draining = asyncio.create_task(tasks.drain())
+        await asyncio.wait([draining], timeout=max(0, deadline - loop.time()))
+        draining.cancel()
+
+
+async def _health(app: App, _request: Request) -> Response:
+    try:
+        await app.db.read(lambda connection: connection.scalar(select(1)))
+    except Unavailable as error:
+        logger.warning("%s", error)
+        return JSONResponse({"status": "database unavailable"}, 503)
+    return JSONResponse({"status": "ok"})

@@ -1,0 +1,1 @@
+"""MCP tasks: tool calls whose results are fetched later, from any server."""

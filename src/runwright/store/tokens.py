@@ -1,0 +1,75 @@
+"""Bearer tokens. Only their hashes are stored, and nothing about them is cached."""
+
+import hashlib
+import secrets
+from datetime import datetime
+
+from pydantic import BaseModel
+from sqlalchemy import ColumnElement, bindparam, delete, insert, select
+
+from runwright.errors import NotFound
+from runwright.settings.core import normalize_user
+from runwright.store.database import Database
+from runwright.store.schema import now
+from runwright.store.tables.server import tokens
+
+PREFIX = "rw_"
+HOW_TO_CREATE = "Make one on the server with `runwright token create USER`."
+
+_PUBLIC = (tokens.c.id, tokens.c.owner.label("user"), tokens.c.created_at)
+_BY_HASH = select(*_PUBLIC).where(tokens.c.sha256 == bindparam("sha256"))
+
+
+class Token(BaseModel):
+    """What is known about a token. The id is no secret."""
+
+    id: str
+    user: str
+    created_at: datetime
+
+
+class NewToken(Token):
+    token: str
+
+
+class Tokens:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    async def create(self, user: str) -> NewToken:
+        token_id = secrets.token_hex(6)
+        secret = f"{PREFIX}{token_id}_{secrets.token_hex(24)}"
+        new = NewToken(id=token_id, user=normalize_user(user), created_at=now(), token=secret)
+        entry = insert(tokens).values(
+            id=new.id, owner=new.user, sha256=_hash(secret), created_at=new.created_at
+        )
+        await self._db.write(lambda connection: connection.execute(entry))
+        return new
+
+    async def verify(self, secret: str) -> Token | None:
+        wanted = {"sha256": _hash(secret)}
+        row = await self._db.read(lambda connection: connection.execute(_BY_HASH, wanted).first())
+        return None if row is None else Token(**row._asdict())
+
+    async def all(self) -> list[Token]:
+        query = select(*_PUBLIC).order_by(tokens.c.owner, tokens.c.created_at)
+        rows = await self._db.read(lambda connection: connection.execute(query).all())
+        return [Token(**row._asdict()) for row in rows]
+
+    async def revoke(self, which: str) -> list[Token]:
+        """`which` is a token, or its id, or else a user, who loses all of theirs."""
+        name = which.strip().lower()
+        one = (tokens.c.id == name) | (tokens.c.sha256 == _hash(which))
+        if revoked := await self._delete(one) or await self._delete(tokens.c.owner == name):
+            return revoked
+        raise NotFound("That is no token, token id or user with one. See `runwright token list`.")
+
+    async def _delete(self, condition: ColumnElement[bool]) -> list[Token]:
+        change = delete(tokens).where(condition).returning(*_PUBLIC)
+        rows = await self._db.write(lambda connection: connection.execute(change).all())
+        return [Token(**row._asdict()) for row in rows]
+
+
+def _hash(secret: str) -> str:
+    # A token has 192 random bits, so a slow or salted hash would add nothing.
+    return hashlib.sha256(secret.strip().encode(errors="replace")).hexdigest()

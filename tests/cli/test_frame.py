@@ -1,0 +1,77 @@
+"""What every command has in common."""
+
+import json
+
+import pytest
+import typer
+
+from runwright.cli.flags import flag_name, split_settings
+from runwright.cli.main import root
+from runwright.cli.output import print_table
+from runwright.settings import Settings
+from tests.support.server import run_cli
+
+
+def test_settings_are_flags_before_and_after_the_command(home):
+    before = ["--user", "Ada", "--mount", "a", "--allow-network"]
+    after = ["--mount=b,c", "--json", "--database-url", "postgresql://u:hunter2@db/x"]
+    shown = run_cli(home, *before, "settings", *after, user="bob", cell_timeout=7)
+    values = {each["flag"]: each["value"] for each in json.loads(shown.stdout)}
+    assert values["--user"] == "ada"
+    assert values["--mount"] == ["a", "b", "c"]
+    assert (values["--allow-network"], values["--cell-timeout"]) == (True, 7)
+    assert "hunter2" not in shown.stdout
+
+
+def test_what_is_not_a_setting_reaches_the_command_in_order():
+    words = ["ask", "--mode", "x", "--no-allow-network", "-5", "--use", "--", "--user", "text"]
+    assert split_settings(words) == (
+        {"allow_network": False},
+        ["ask", "--mode", "x", "-5", "--use", "--", "--user", "text"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [
+        (["srve"], "serve"),
+        (["settings", "--cell-timeout", "soon"], "RUNWRIGHT_CELL_TIMEOUT"),
+        (["settings", "--home"], "--home"),
+        (["settings", "--nope"], "--nope"),
+        (["token", "create", " "], "user id"),
+        (["token", "revoke", "nobody"], "token list"),
+    ],
+)
+def test_bad_usage_exits_with_2_and_a_message(home, arguments, hint):
+    refused = run_cli(home, *arguments)
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert hint in refused.stderr and "Traceback" not in refused.stderr
+
+
+def test_work_that_cannot_be_done_exits_with_1(home):
+    home.write_text("a file")
+    failed = run_cli(home, "token", "list")
+    assert failed.returncode == 1
+    assert "RUNWRIGHT_HOME" in failed.stderr and "Traceback" not in failed.stderr
+
+
+def test_every_command_has_help_and_no_option_that_a_setting_would_take():
+    taken = {flag_name(name) for name in Settings.model_fields}
+
+    def walk(command):
+        yield command
+        for name in command.list_commands(None) if hasattr(command, "commands") else []:
+            yield from walk(command.get_command(None, name))
+
+    commands = list(walk(typer.main.get_command(root)))
+    assert {"serve", "token", "revoke"} <= {command.name for command in commands}
+    for command in commands:
+        assert command.help, command.name
+        assert not taken & {flag for each in command.params for flag in each.opts}, command.name
+
+
+def test_a_table_shows_text_as_text(capsys):
+    print_table(["name", "note"], [("[bold]a[/]", "x\n\x1b[2J" + "y" * 300), (None, 1)])
+    _, first, second = capsys.readouterr().out.splitlines()
+    assert first.split() == ["[bold]a[/]", "x", "[2J" + "y" * 300]
+    assert second.split() == ["1"]

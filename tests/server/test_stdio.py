@@ -1,0 +1,60 @@
+"""`serve` as a child process: a clean wire, and a clean end."""
+
+import json
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from benchmarks.harness.stdio import RawClient
+from tests.server.sample import SAMPLE
+from tests.support.server import RUNWRIGHT, environment, run_cli
+
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+
+
+def send(server, **message):
+    server.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+    server.stdin.flush()
+
+
+def test_stray_output_and_stray_input_leave_the_wire_clean(home):
+    with subprocess.Popen([*SAMPLE, "serve"], env=environment(home), **PIPES) as server:
+        client = RawClient(server)  # It fails on any line that is not JSON.
+        server.stdin.write(b"\r\nnot json\n\xff\xfe\n")
+        assert client.call("trouble", kind="noise") == {"value": None}
+        output, errors = server.communicate(timeout=60)
+    assert (server.returncode, output, errors.count(b"noise")) == (0, b"", 3)
+
+
+@pytest.mark.parametrize("ending", ["end of input", signal.SIGTERM, signal.SIGINT])
+def test_it_ends_with_its_kernels_while_a_cell_runs(home, ending):
+    with subprocess.Popen([*RUNWRIGHT, "serve"], env=environment(home), **PIPES) as server:
+        client = RawClient(server)
+        notebook = client.call("notebook_create", title="T", language="python")["session"]
+        cell = {"sessionId": notebook["sessionId"], "type": "code", "run": True}
+        client.call("cell_create", **cell, content="import time")
+        endless = {"name": "cell_create", "arguments": {**cell, "content": "time.sleep(600)"}}
+        send(
+            server,
+            id="endless",
+            method="tools/call",
+            params=endless | {"_meta": {"progressToken": 1}},
+        )
+        assert json.loads(server.stdout.readline())["method"] == "notifications/progress"
+        children = psutil.Process(server.pid).children(recursive=True)
+        assert children
+        if ending == "end of input":
+            server.stdin.close()
+        else:
+            server.send_signal(ending)
+        assert server.wait(20) == 0
+        assert psutil.wait_procs(children, timeout=20)[1] == []
+        assert server.stderr.read() == b""
+
+
+def test_an_unknown_toolset_is_bad_input(home):
+    refused = run_cli(home, "serve", "--toolsets", "notebooks,cod")
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "cod." in refused.stderr and "code, notebooks" in refused.stderr
