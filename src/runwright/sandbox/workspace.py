@@ -28,7 +28,3 @@ class Workspace:
     @property
     def guest_home(self) -> Path:
         return self.root / "home"
-
-    def create(self) -> None:
-        for folder in (self.sources, self.site_packages, self.work, self.guest_home):
-            folder.mkdir(parents=True, exist_ok=True)

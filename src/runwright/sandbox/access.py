@@ -1,0 +1,96 @@
+"""What a guest may touch: the one description that every jail enforces."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from runwright.errors import InvalidInput
+from runwright.settings import Settings
+
+GUEST_CODE = Path(__file__).resolve().parent / "guest"
+PYTHON = Path(sys.executable).resolve()
+
+_PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "share", "include")
+_HARMLESS_CONFIG = (
+    *("alternatives", "ld.so.cache", "localtime", "fonts", "mime.types", "os-release"),
+    *("hosts", "nsswitch.conf", "resolv.conf", "gai.conf", "services", "protocols"),
+    *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates", "crypto-policies"),
+    *("pki/tls/certs", "pki/tls/openssl.cnf", "pki/ca-trust"),
+)
+# Not all of /usr and /etc: /usr/src/app and /etc/shadow hold secrets.
+SYSTEM_PATHS = (
+    *(Path(base, name) for base in ("/", "/usr", "/usr/local") for name in _PROGRAM_FOLDERS[:6]),
+    *(Path(base, name) for base in ("/usr", "/usr/local") for name in _PROGRAM_FOLDERS[6:]),
+    *(Path("/etc", name) for name in _HARMLESS_CONFIG),
+    Path("/nix/store"),
+    Path("/sys/devices/system/cpu"),
+)
+
+
+@dataclass(frozen=True)
+class Access:
+    readable: Sequence[Path]
+    writable: Sequence[Path]
+    hidden: Path
+    """runwright's home. It stays closed inside a wider grant, but for grants within it."""
+    temp: Path
+    network: bool
+
+
+def grant(
+    settings: Settings, *, readable: Sequence[Path], writable: Sequence[Path], temp: Path
+) -> Access:
+    """The system's libraries, the given paths, and what the operator added."""
+    shared = operator_folders(settings)
+    read = (*SYSTEM_PATHS, *_interpreter_paths(), GUEST_CODE, *readable)
+    return Access(
+        readable=[
+            *dict.fromkeys(path for path in read if os.path.exists(path)),
+            *(path for path, may_write in shared.items() if not may_write),
+        ],
+        writable=[temp, *writable, *(path for path, may_write in shared.items() if may_write)],
+        hidden=settings.home,
+        temp=temp,
+        network=settings.allow_network,
+    )
+
+
+def operator_folders(settings: Settings) -> dict[Path, bool]:
+    """`--mount` and `--workdir`, each with whether the guest may write there."""
+    folders = {}
+    for mount in settings.mount:
+        name, _, mode = mount.rpartition(":")
+        name = name if mode.lower() in ("ro", "rw") else mount
+        folders[Path(name).expanduser().resolve()] = mount.lower().endswith(":rw")
+    if settings.workdir:
+        folders[settings.workdir] = True
+    for folder in folders:
+        if not folder.exists():
+            raise InvalidInput(
+                f"{folder} doesn't exist. Give --mount (as DIR or DIR:rw) and --workdir a folder."
+            )
+        if folder.is_relative_to(settings.home):
+            raise InvalidInput(
+                f"{folder} is in runwright's home, which guest code must not see. "
+                "Give --mount and --workdir another folder."
+            )
+    return folders
+
+
+def library_folders() -> list[Path]:
+    """Where runwright's own dependencies are. The guest needs IPython and psutil from there."""
+    names = ("site-packages", "dist-packages")
+    return [Path(entry).resolve() for entry in sys.path if Path(entry).name in names]
+
+
+def program_paths(executable: Path) -> list[Path]:
+    """A program, and the shared libraries that were installed with it."""
+    return [executable, executable.parent.parent / "lib", executable.parent.parent / "lib64"]
+
+
+def _interpreter_paths() -> list[Path]:
+    standard_library = Path(sysconfig.get_path("stdlib")).resolve()
+    return [*program_paths(PYTHON), standard_library, *library_folders()]

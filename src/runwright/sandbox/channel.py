@@ -1,0 +1,94 @@
+"""The host's end of the one pipe to a guest process."""
+
+import asyncio
+import json
+import socket
+from contextlib import suppress
+
+from runwright.sandbox.broker import JsonObject
+from runwright.sandbox.messages import Call, Message, parse_message
+from runwright.sandbox.requests import Requests
+
+CALLS_IN_FLIGHT = 64
+READ_BYTES = 1 << 16
+
+
+class BrokenProtocol(Exception):
+    """The guest sent something that is no message."""
+
+
+class Channel:
+    def __init__(self, message_limit: int) -> None:
+        self._socket, guest_end = socket.socketpair()
+        self._socket.setblocking(False)
+        self.guest_end = guest_end.detach()
+        self._limit = message_limit
+        self._unread = bytearray()
+        self._sending = asyncio.Lock()
+        self._calls: set[asyncio.Task[None]] = set()
+        self._room = asyncio.Semaphore(CALLS_IN_FLIGHT)
+
+    async def send(self, message: JsonObject) -> None:
+        line = json.dumps(message).encode() + b"\n"
+        async with self._sending:
+            with suppress(OSError):  # A guest that has died shows in `receive`.
+                await asyncio.get_running_loop().sock_sendall(self._socket, line)
+
+    async def receive(self) -> tuple[Message, int] | None:
+        """The next message and its size, or None when the guest has gone."""
+        searched = 0
+        while (end := self._unread.find(b"\n", searched)) < 0 and len(self._unread) <= self._limit:
+            searched = len(self._unread)
+            try:
+                data = await asyncio.get_running_loop().sock_recv(self._socket, READ_BYTES)
+            except OSError:
+                return None
+            if not data:
+                return None
+            self._unread += data
+            if len(data) == READ_BYTES:
+                await asyncio.sleep(0)  # A flood must not starve the event loop.
+        if not 0 <= end <= self._limit:
+            raise BrokenProtocol(f"a message of more than {self._limit:,} bytes")
+        line = bytes(self._unread[:end])
+        del self._unread[: end + 1]
+        try:
+            return parse_message(line), end
+        except ValueError:
+            raise BrokenProtocol("a malformed or too deeply nested message") from None
+
+    async def serve(self, call: Call, requests: Requests) -> None:
+        """Answer in the background. With too many in flight this waits, and so does the guest."""
+        await self._room.acquire()
+        task = asyncio.create_task(self._reply(call, requests))
+        self._calls.add(task)
+        task.add_done_callback(self._finished)
+
+    def cancel_calls(self) -> None:
+        for task in self._calls:
+            task.cancel()
+
+    def hang_up(self) -> None:
+        """Ends `receive` once it has read what was sent, even if a fork holds the other end."""
+        self.cancel_calls()
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
+        if self._calls:  # They may still have the socket registered with the loop.
+            closing = asyncio.gather(*self._calls, return_exceptions=True)
+            closing.add_done_callback(lambda _: self._socket.close())
+        else:
+            self._socket.close()
+
+    async def _reply(self, call: Call, requests: Requests) -> None:
+        try:
+            answer = await requests.answer(call.request)
+        except asyncio.CancelledError:
+            answer = {"error": "The call was cancelled, and its outcome is unknown."}
+        await self.send({"type": "reply", "id": call.id, **answer})
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._calls.discard(task)
+        self._room.release()

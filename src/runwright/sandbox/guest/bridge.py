@@ -1,0 +1,97 @@
+"""Connects `sandbox_py` to the host, and loads `sandbox_py.servers.*` from it on first use."""
+
+import importlib
+import importlib.machinery
+import linecache
+import sys
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from . import sandbox_py
+from .link import Link
+
+SERVERS = "sandbox_py.servers"
+
+
+class Bridge:
+    """A standby that takes over replaces `link`, and everything here follows."""
+
+    def __init__(self, link: Link, *, with_tool_caller: bool = True) -> None:
+        self.link = link
+        servers = _Servers(self)
+        vars(sandbox_py).update(servers=servers, outputs=_Outputs(self), _spawner=self._spawn)
+        if with_tool_caller:
+            sandbox_py.register_tool_caller(self._call_tool)
+        sys.modules.update({"sandbox_py": sandbox_py, SERVERS: servers})
+        sys.meta_path.insert(0, self)
+
+    def forget_servers(self) -> None:
+        """Tool lists change, so the next import asks again."""
+        for name in [name for name in vars(sys.modules[SERVERS]) if not name.startswith("__")]:
+            if sys.modules.pop(f"{SERVERS}.{name}", None):
+                delattr(sys.modules[SERVERS], name)
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
+        if name.rpartition(".")[0] != SERVERS:
+            return None
+        return importlib.machinery.ModuleSpec(name, self)  # type: ignore[arg-type]
+
+    def create_module(self, _spec: importlib.machinery.ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        try:
+            source = self.link.ask("module_source", module=module.__name__.rpartition(".")[2])
+        except RuntimeError as refusal:
+            raise ImportError(str(refusal)) from None
+        filename = module.__name__.replace(".", "/") + ".py"
+        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+        exec(compile(source, filename, "exec"), vars(module))
+
+    async def _call_tool(self, server: str, tool: str, arguments: dict[str, Any]) -> Any:
+        return await self.link.ask_async("call_tool", server=server, tool=tool, arguments=arguments)
+
+    async def _spawn(self, task: str, options: dict[str, Any]) -> str:
+        return str(await self.link.ask_async("spawn", task=task, options=options))
+
+
+class _Servers(ModuleType):
+    def __init__(self, bridge: Bridge) -> None:
+        super().__init__(SERVERS, "One module a server, one function a tool.")
+        self.__path__: list[str] = []
+        self.__bridge__ = bridge
+
+    def __dir__(self) -> list[str]:
+        return list(self.__bridge__.link.ask("module_names"))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__all__":
+            return dir(self)
+        if name.startswith("__") or name not in dir(self):
+            raise AttributeError(f"No server is called {name}. See dir({SERVERS}).")
+        return importlib.import_module(f"{SERVERS}.{name}")
+
+
+class _Outputs(Mapping[str, Any]):
+    """Fetches one value at a time, since they can be large."""
+
+    def __init__(self, bridge: Bridge) -> None:
+        self._bridge = bridge
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self:
+            raise KeyError(f"{key!r} is not among the outputs {list(self)}")
+        return self._bridge.link.ask("output", key=key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in list(self)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._bridge.link.ask("output_keys")))
+
+    def __len__(self) -> int:
+        return len(self._bridge.link.ask("output_keys"))
+
+    def __repr__(self) -> str:
+        return f"<outputs {list(self)}>"

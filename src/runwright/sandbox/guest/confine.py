@@ -1,0 +1,114 @@
+"""The steps by which a process gives up its rights. The host's jail names them."""
+
+import ctypes
+import os
+import stat
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+PR_SET_DUMPABLE = 4
+PR_SET_SECCOMP = 22
+PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NO_NEW_PRIVS = 38
+SECCOMP_MODE_FILTER = 2
+CAPABILITY_VERSION_3 = 0x20080522
+REMOUNT_READ_ONLY = 0x1 | 0x2 | 0x20 | 0x1000  # MS_RDONLY, MS_NOSUID, MS_REMOUNT, MS_BIND
+
+LANDLOCK_CREATE_RULESET, LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF = 444, 445, 446
+RULE_PATH_BENEATH = 1
+EXECUTE, WRITE_FILE, READ_FILE, READ_DIR = 1, 2, 4, 8
+MAKE_DEVICES = 1 << 6 | 1 << 11
+TRUNCATE = 1 << 14
+TRUNCATE_ABI, SCOPES_ABI = 3, 6
+SCOPE_SOCKETS_AND_SIGNALS = 3
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def apply(steps: Iterable[Sequence[Any]]) -> None:
+    for name, argument in steps:
+        STEPS[name](argument)
+
+
+def prctl(option: int, value: int, pointer: object = None) -> None:
+    _checked("prctl", _libc.prctl(option, ctypes.c_ulong(value), pointer, None, None))
+
+
+def drop_privileges(_: None) -> None:
+    prctl(PR_SET_NO_NEW_PRIVS, 1)
+    header = ctypes.create_string_buffer(struct.pack("Ii", CAPABILITY_VERSION_3, 0))
+    _checked("capset", _libc.capset(header, bytes(24)))
+
+
+def freeze_devices(_: None) -> None:
+    """A device on a read-only mount still takes writes, but its mode can't change."""
+    for entry in os.scandir(b"/dev"):
+        if stat.S_ISCHR(entry.stat(follow_symlinks=False).st_mode):
+            flags = ctypes.c_ulong(REMOUNT_READ_ONLY)
+            _checked("mount", _libc.mount(None, entry.path, None, flags, None))
+
+
+def seccomp(program_hex: str) -> None:
+    program = ctypes.create_string_buffer(bytes.fromhex(program_hex))
+    instructions = len(program) // 8
+    description = struct.pack("HP", instructions, ctypes.addressof(program))
+    prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, description)
+
+
+def landlock(rules: dict[str, Any]) -> None:
+    abi = rules["abi"]
+    handled = (1 << (12 + min(abi, TRUNCATE_ABI))) - 1  # ABI 1 has 13 rights; 2 and 3 add one each.
+    scopes = SCOPE_SOCKETS_AND_SIGNALS if abi >= SCOPES_ABI else 0
+    attributes = struct.pack("QQQ", handled, 0, scopes)
+    size = ctypes.c_size_t(len(attributes))
+    ruleset = _checked("landlock", _libc.syscall(LANDLOCK_CREATE_RULESET, attributes, size, 0))
+    rights_of = {
+        "list": READ_DIR,
+        "read": EXECUTE | READ_FILE | READ_DIR,
+        "write": handled & ~MAKE_DEVICES,
+    }
+    for kind, rights in rights_of.items():
+        for path in rules[kind]:
+            _allow(ruleset, path, rights)
+    _checked("landlock", _libc.syscall(LANDLOCK_RESTRICT_SELF, ruleset, 0))
+    os.close(ruleset)
+
+
+def _allow(ruleset: int, path: str, rights: int) -> None:
+    try:
+        target = os.open(path, os.O_PATH)
+    except OSError:
+        return  # What can't be opened stays closed.
+    if not stat.S_ISDIR(os.fstat(target).st_mode):
+        rights &= EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE
+    rule = struct.pack("=Qi", rights, target)
+    _checked(path, _libc.syscall(LANDLOCK_ADD_RULE, ruleset, RULE_PATH_BENEATH, rule, 0))
+    os.close(target)
+
+
+def copy_without_modes(_: None) -> None:
+    """No gain in safety: where chmod is refused, this keeps `shutil.copy` and its kin working."""
+    import shutil
+
+    vars(shutil).update(copymode=lambda *_, **__: None, copystat=lambda *_, **__: None)
+
+
+def seatbelt(profile: str) -> None:
+    problem = ctypes.c_char_p()
+    library = ctypes.CDLL("/usr/lib/libSystem.dylib")
+    if library.sandbox_init(profile.encode(), ctypes.c_uint64(0), ctypes.byref(problem)):
+        raise OSError(f"sandbox_init: {problem.value!r}")
+
+
+def _checked(what: str, result: int) -> int:
+    if result < 0:
+        error = ctypes.get_errno()
+        raise OSError(error, f"{what}: {os.strerror(error)}")
+    return result
+
+
+STEPS: dict[str, Callable[[Any], None]] = {
+    step.__name__: step
+    for step in (drop_privileges, freeze_devices, seccomp, landlock, copy_without_modes, seatbelt)
+}

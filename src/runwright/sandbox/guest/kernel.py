@@ -1,0 +1,128 @@
+"""A notebook's Python kernel: runs cells in turn, and keeps a standby of itself between them."""
+
+import asyncio
+import gc
+import mmap
+import os
+import random
+import signal
+import socket
+import sys
+import time
+import warnings
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from .bridge import Bridge
+from .link import CHANNEL, Link
+from .shell import CellShell, create_shell
+
+CONTROL = 4
+
+
+class Kernel:
+    def __init__(self, setup: dict[str, Any], standby_slot: mmap.mmap) -> None:
+        self._message_limit = setup["message_limit"]
+        self._slot = standby_slot
+        self._control = socket.socket(fileno=CONTROL)
+        self._bridge = Bridge(Link(self._message_limit))
+        self._shell: CellShell = create_shell(self._bridge, setup["display_limit"])
+        self._standby = 0
+        self._dying: list[int] = []
+        self._in_cell = False
+        signal.signal(signal.SIGINT, self._interrupt)
+        sys.path.insert(0, "")
+        gc.freeze()
+
+    def serve(self) -> None:
+        order = self._report("ready")
+        while True:
+            # The reply has gone, so the caller doesn't wait for the fork.
+            if self._fork_standby():
+                order = self._report("ready")
+                continue
+            order = self._run(self._wait_for(order))
+
+    def _report(self, kind: str, **fields: Any) -> Future[dict[str, Any]]:
+        order = self._bridge.link.expect_order()
+        self._bridge.link.send(kind, **fields)
+        return order
+
+    def _wait_for(self, order: Future[dict[str, Any]]) -> dict[str, Any]:
+        # Tasks and servers that a cell started go on between cells.
+        while (loop := self._shell.event_loop) and not order.done():
+            with suppress(RuntimeError, SystemExit, KeyboardInterrupt):
+                loop.run_until_complete(asyncio.wrap_future(order, loop=loop))
+        return order.result()
+
+    def _run(self, order: dict[str, Any]) -> Future[dict[str, Any]]:
+        link, started = self._bridge.link, time.monotonic()
+        self._bridge.forget_servers()
+        try:
+            self._in_cell = True
+            error = self._shell.execute(order["source"], order["name"])
+            self._in_cell = False
+        except KeyboardInterrupt as interrupt:
+            self._in_cell, error = False, interrupt
+        if os.getpid() != link.pid:  # The cell forked, and this is the copy.
+            os._exit(1 if error else 0)
+        link.await_verdict(started)
+        return self._report("done", token=order["token"], **_outcome(error))
+
+    def _interrupt(self, *_: object) -> None:
+        if self._in_cell:
+            raise KeyboardInterrupt
+
+    def _fork_standby(self) -> bool:
+        """Returns False at once. In the standby it returns True, when that is told to take over."""
+        generator_state = random.getstate()
+        try:
+            with warnings.catch_warnings(action="ignore"):  # It lacks our threads, as documented.
+                pid = os.fork()
+        except OSError:
+            pid = -1  # Better no standby than one that silently lacks the last cell.
+        if pid == 0:
+            random.setstate(generator_state)
+            self._sleep_until_needed()
+            return True
+        self._slot[:4] = max(pid, 0).to_bytes(4)
+        if self._standby > 0:
+            with suppress(OSError):
+                os.kill(self._standby, signal.SIGKILL)
+            self._dying.append(self._standby)
+        self._standby = pid
+        self._dying = [pid for pid in self._dying if not _reaped(pid)]
+        return False
+
+    def _sleep_until_needed(self) -> None:
+        _, channels, _, _ = socket.recv_fds(self._control, 1, 1)
+        if not channels:
+            os._exit(0)
+        self._bridge.link.abandon()
+        os.dup2(channels[0], CHANNEL, inheritable=False)
+        os.close(channels[0])
+        self._bridge.link = Link(self._message_limit)
+        self._standby, self._dying = 0, []
+
+
+def _reaped(pid: int) -> bool:
+    try:
+        return os.waitpid(pid, os.WNOHANG)[0] != 0
+    except ChildProcessError:
+        return True
+
+
+def _outcome(error: BaseException | None) -> dict[str, Any]:
+    if isinstance(error, SystemExit) and isinstance(error.code or 0, int):
+        return {"exit_code": int(error.code or 0) % 256}
+    if error is None:
+        return {"exit_code": 0}
+    message = ""
+    with suppress(Exception):
+        message = str(error)[:2000]
+    return {"exit_code": 1, "error": {"name": type(error).__name__, "message": message}}
+
+
+def main(setup: dict[str, Any], standby_slot: mmap.mmap) -> None:
+    Kernel(setup, standby_slot).serve()

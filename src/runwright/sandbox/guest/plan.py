@@ -1,0 +1,92 @@
+"""Runs one plan or program, in a process that is then thrown away."""
+
+import ast
+import asyncio
+import inspect
+import json
+import linecache
+import os
+import signal
+import sys
+import textwrap
+import time
+from types import ModuleType
+from typing import Any
+
+from . import tracebacks
+from .bridge import Bridge
+from .link import Link
+
+FILENAME = "plan.py"
+
+
+def main(setup: dict[str, Any]) -> None:
+    link = Link(setup["message_limit"])
+    Bridge(link, with_tool_caller=os.environ.get("TB_DISABLE_SANDBOX_CALLER") != "1")
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    vars(module).update(asyncio=asyncio, json=json)
+    if "numpy.random" in sys.modules:  # Every fork inherits the same state.
+        sys.modules["numpy.random"].seed()
+    link.send("ready")
+
+    order = link.read_order()
+    started = time.monotonic()
+    vars(module).update(order["variables"])
+    try:
+        result = _run(order["source"], vars(module), as_function=order["as_function"])
+        _finish(link, started, token=order["token"], exit_code=0, result=result)
+    except BaseException as error:
+        _finish(link, started, token=order["token"], exit_code=1, report=tracebacks.describe(error))
+    while True:
+        signal.pause()
+
+
+def _finish(link: Link, started: float, **outcome: Any) -> None:
+    if os.getpid() != link.pid:
+        os._exit(outcome["exit_code"])
+    link.await_verdict(started)
+    link.send("done", **outcome)
+
+
+def _run(source: str, namespace: dict[str, Any], *, as_function: bool) -> Any:
+    if source.lstrip("\r\n")[:1] in (" ", "\t"):
+        source = textwrap.dedent(source.replace("\r\n", "\n"))
+    linecache.cache[FILENAME] = (len(source), None, source.splitlines(True), FILENAME)
+    if as_function:
+        outcome = _define_function(source, namespace)()
+    else:
+        outcome = eval(compile(source, FILENAME, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), namespace)
+    if inspect.isgenerator(outcome) or inspect.isasyncgen(outcome):
+        raise TypeError("A plan gives its result with return, not with yield.")
+    if inspect.iscoroutine(outcome):
+        return asyncio.new_event_loop().run_until_complete(outcome)
+    return outcome
+
+
+def _define_function(source: str, namespace: dict[str, Any]) -> Any:
+    """Wraps the syntax tree, not the text, so lines and strings stay as they were written."""
+    statements = ast.parse(source, FILENAME).body
+    # A function may not hold these, though people write them.
+    hoisted = [statement for statement in statements if _needs_module_level(statement)]
+    body = [statement for statement in statements if statement not in hoisted]
+    # A plan that starts its own event loop must not find ours running.
+    starts_loop = "asyncio.run(" in source or "run_until_complete(" in source
+    for header in ["def"] * starts_loop + ["async def"]:
+        tree: Any = ast.parse(f"{header} plan(): pass")
+        tree.body[0].body = body or tree.body[0].body
+        tree.body[:0] = hoisted
+        try:
+            code = compile(tree, FILENAME, "exec")
+        except SyntaxError:
+            if header == "async def":
+                raise
+        else:
+            break
+    exec(code, namespace)
+    return namespace.pop("plan")
+
+
+def _needs_module_level(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.ImportFrom) and (
+        statement.module == "__future__" or statement.names[0].name == "*"
+    )

@@ -1,0 +1,59 @@
+"""Landlock for files and signals, seccomp for the rest. It needs no install and no privilege."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from runwright.errors import Unavailable
+from runwright.sandbox.access import Access
+from runwright.sandbox.guest.confine import LANDLOCK_CREATE_RULESET, SCOPES_ABI, TRUNCATE_ABI
+from runwright.sandbox.jails import Confinement, Step, seccomp
+
+ASK_FOR_VERSION = 1
+DEVICES = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"]
+MACHINE_FACTS = ["/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/uptime", "/proc/loadavg"]
+
+
+def kernel_abi() -> int:
+    return int(ctypes.CDLL(None).syscall(LANDLOCK_CREATE_RULESET, None, 0, ASK_FOR_VERSION))
+
+
+class Landlock:
+    name = "landlock"
+    fix = "It needs Linux 5.13 or newer with Landlock switched on, and libseccomp."
+
+    def confine(self, access: Access) -> Confinement:
+        abi = kernel_abi()
+        if abi < 1:
+            raise Unavailable("this kernel has no Landlock")
+        readable = list(_around(access.hidden, access.readable))
+        writable = [*_around(access.hidden, access.writable), *DEVICES]
+        listable = [str(path) for path in (*access.readable, *access.writable)]
+        listable = [path for path in listable if access.hidden.is_relative_to(path)]
+
+        def rules(*from_proc: str) -> Step:
+            paths = {"read": [*readable, *from_proc], "write": writable, "list": listable}
+            return ("landlock", {"abi": abi, **paths})
+
+        # The supervisor watches its children through /proc. They get a narrower domain each.
+        child_steps = [rules("/proc/self", *MACHINE_FACTS)]
+        if abi < SCOPES_ABI:
+            child_steps.append(("seccomp", seccomp.signal_filter()))
+        syscalls = seccomp.shared_host_filter(access.network, guard_truncate=abi < TRUNCATE_ABI)
+        supervisor_steps = [
+            ("drop_privileges", None),
+            rules("/proc"),
+            ("seccomp", syscalls),
+            ("copy_without_modes", None),
+        ]
+        return Confinement([], supervisor_steps, child_steps)
+
+
+def _around(hidden: Path, paths: Sequence[Path]) -> Iterator[str]:
+    """Landlock has no exceptions, so a folder that holds `hidden` is granted entry by entry."""
+    for path in paths:
+        if not hidden.is_relative_to(path):
+            yield str(path)
+        elif path != hidden:
+            entries = [entry for entry in path.iterdir() if not entry.is_symlink()]
+            yield from _around(hidden, entries)

@@ -1,0 +1,12 @@
+"""No jail: guest code can do all that the user can. Only the limits still hold."""
+
+from runwright.sandbox.access import Access
+from runwright.sandbox.jails import Confinement
+
+
+class NoJail:
+    name = "none"
+    fix = ""
+
+    def confine(self, access: Access) -> Confinement:
+        return Confinement()

@@ -1,0 +1,51 @@
+"""All that a guest may say. Anything else ends it."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic_core import from_json
+
+from runwright.sandbox.results import RaisedError
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Ready(_Model):
+    type: Literal["ready"]
+
+
+class Shown(_Model):
+    type: Literal["display"]
+    data: dict[str, Any]
+    is_value: bool
+
+
+class Call(_Model):
+    """A request to the broker. A bad one is the user's mistake, and gets an error as its reply."""
+
+    type: Literal["call"]
+    id: int = Field(ge=0, lt=2**53)
+    request: dict[str, Any]
+
+
+class Done(_Model):
+    type: Literal["done"]
+    token: str
+    """Repeats the order's, so that a line written blindly to the pipe ends nothing well."""
+    exit_code: int = Field(ge=0, le=255)
+    result: Any = None
+    report: str | None = None
+    error: RaisedError | None = None
+
+
+Message = Ready | Shown | Call | Done
+_MESSAGE = TypeAdapter[Message](
+    Annotated[Message, Field(discriminator="type")], config=ConfigDict(defer_build=True)
+)
+
+
+def parse_message(line: bytes) -> Message:
+    """Raises `ValueError` for anything else, also for JSON nested more than 200 deep."""
+    return _MESSAGE.validate_python(from_json(line, allow_inf_nan=False))

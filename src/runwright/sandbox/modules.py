@@ -1,0 +1,103 @@
+"""Lays out a cell, and the cells that it imports, as files that Node can load.
+
+`a.ts` is compiled to `a.ts.mjs`. Each name by which it is imported (`a.ts`, `a.js`, `a`) is a
+symlink to that, so Node's own resolution does the rest and loads it once.
+"""
+
+import os
+import re
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from runwright.errors import InvalidInput, Unavailable
+from runwright.sandbox.access import GUEST_CODE
+from runwright.sandbox.broker import JsonObject
+
+Sources = Callable[[str], Awaitable[str | None]]
+"""The source of the cell with this filename, if there is one."""
+Compile = Callable[[str, str, JsonObject | None], Awaitable[str]]
+
+CELL_NAME = r"[\w-]{1,200}(?:\.[cm]?[jt]s)?"
+SIBLING_IMPORT = re.compile(
+    rf"""\b(?:from|import|require)[\s(]{{0,40}}["'`]\./({CELL_NAME})["'`]"""
+)
+STANDS_FOR = {".js": [".js", ".ts"], ".mjs": [".mjs", ".mts"], ".cjs": [".cjs", ".cts"]}
+COMPILED_SUFFIX = {".ts": ".mjs", ".mts": ".mjs", ".cts": ".cjs"}
+
+
+class Modules:
+    def __init__(self, folder: Path, compile_cell: Compile) -> None:
+        self._folder = folder
+        self._compile = compile_cell
+        self._written: dict[str, tuple[str, JsonObject | None, list[str]]] = {}
+        self._links: dict[str, str] = {}
+
+    async def lay_out(self, filename: str, sources: Sources, tsconfig: JsonObject | None) -> Path:
+        """Writes only what changed, and looks only at cells that are reached. Gives the entry."""
+        if not re.fullmatch(CELL_NAME, filename):
+            raise InvalidInput(f"{filename!r} is not the name of a TypeScript or JavaScript cell.")
+        try:
+            if not self._written:
+                self._prepare()
+            wanted = [filename]
+            seen = {filename}
+            for name in wanted:
+                imports = set(await self._provide(name, sources, tsconfig)) - seen
+                wanted += imports
+                seen |= imports
+        except OSError as error:
+            raise Unavailable(
+                f"The cell can't be written to disk: {error.strerror}. Free some room in the home."
+            ) from None
+        return self._folder / _file_of(filename)
+
+    async def _provide(self, name: str, sources: Sources, tsconfig: JsonObject | None) -> list[str]:
+        stem, suffix = os.path.splitext(name)
+        for candidate in STANDS_FOR.get(suffix, [suffix] if suffix else [".ts", ".js"]):
+            filename = stem + candidate
+            if (source := await sources(filename)) is not None:
+                imports = await self._write(filename, source, tsconfig)
+                if name != filename:
+                    self._written.pop(name, None)
+                if name != _file_of(filename):
+                    self._link(name, _file_of(filename))
+                return imports
+        # A deleted cell must not live on as a file.
+        self._written.pop(name, None)
+        self._links.pop(name, None)
+        (self._folder / name).unlink(missing_ok=True)
+        return []
+
+    async def _write(self, filename: str, source: str, tsconfig: JsonObject | None) -> list[str]:
+        known = self._written.get(filename)
+        if known and known[:2] == (source, tsconfig):
+            return known[2]
+        file = _file_of(filename)
+        code = source if file == filename else await self._compile(filename, source, tsconfig)
+        # A cell that is starting right now reads the old file or the new one, never half of one.
+        draft = self._folder / ".draft"
+        draft.unlink(missing_ok=True)
+        draft.write_bytes(code.encode(errors="replace"))
+        draft.replace(self._folder / file)
+        self._links.pop(file, None)
+        imports = SIBLING_IMPORT.findall(code)
+        self._written[filename] = (source, tsconfig, imports)
+        return imports
+
+    def _link(self, name: str, target: str) -> None:
+        if self._links.get(name) != target:
+            draft = self._folder / ".draft"
+            draft.unlink(missing_ok=True)
+            draft.symlink_to(target)
+            draft.replace(self._folder / name)
+            self._links[name] = target
+
+    def _prepare(self) -> None:
+        (self._folder / "node_modules").mkdir(parents=True, exist_ok=True)
+        if not (manifest := self._folder / "package.json").exists() or not manifest.stat().st_size:
+            manifest.write_text('{"type": "module"}')
+        self._link("node_modules/runwright", str(GUEST_CODE / "node" / "client"))
+
+
+def _file_of(filename: str) -> str:
+    return filename + COMPILED_SUFFIX.get(os.path.splitext(filename)[1], "")

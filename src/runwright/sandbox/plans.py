@@ -1,0 +1,147 @@
+"""Warm jails for plans. Each runs one plan at a time, and is emptied before the next."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from runwright.errors import Unavailable
+from runwright.sandbox.box import Box
+from runwright.sandbox.broker import JsonObject
+from runwright.sandbox.process import GuestProcess, Job, Outcome
+from runwright.sandbox.results import PlanResult
+from runwright.sandbox.scratch import remove_trees
+
+IDLE_SECONDS = 600
+# While one jail is being emptied, the other takes the next plan.
+FEWEST_JAILS = 2
+
+
+class PlanJail:
+    def __init__(self, box: Box) -> None:
+        self.box = box
+        self._mount_points: list[Path] | None = None
+        self._process: GuestProcess | None = None
+
+    async def renew(self) -> None:
+        """End every process of the last plan, remove its files, and fork the next."""
+        if self._process:
+            self._process.close(kill=False)
+        self._process = GuestProcess(self.box, {"entry": "plan", "alone": True}, merged=True)
+        await self._process.ready()
+        scratch = self.box.scratch
+        if self._mount_points is None:
+            self._mount_points = list(scratch.temp.iterdir())
+        if self._leftovers():
+            await asyncio.to_thread(remove_trees, *self._leftovers())
+            if self._leftovers():
+                raise Unavailable("The files of the last plan could not be removed.")
+
+    @property
+    def usable(self) -> bool:
+        return self._process is not None and not self._process.ended
+
+    async def run(self, order: JsonObject, job: Job) -> Outcome:
+        assert self._process is not None
+        return await self._process.run(order, job)
+
+    async def aclose(self) -> None:
+        if self._process:
+            self._process.close(kill=False)
+        await self.box.aclose()
+
+    def _leftovers(self) -> list[Path]:
+        kept = self._mount_points or []
+        found = []
+        for folder in (self.box.scratch.work, self.box.scratch.temp, *kept):
+            if os.path.isdir(folder):
+                if os.stat(folder).st_mode & 0o700 != 0o700:
+                    os.chmod(folder, 0o755)
+                found += [folder / name for name in os.listdir(folder)]
+        return [path for path in found if path not in kept]
+
+
+class PlanPool:
+    """One user's jails."""
+
+    def __init__(self, open_box: Callable[[], Box], most_at_once: int) -> None:
+        self._open_box = open_box
+        self._supply: list[asyncio.Task[PlanJail]] = []
+        # Checks have slots of their own, since a plan may be waiting for one.
+        self._slots = {kind: asyncio.Semaphore(most_at_once) for kind in (True, False)}
+        self._expiry: asyncio.TimerHandle | None = None
+        self._jails = 0
+        self._closing: set[asyncio.Task[None]] = set()
+
+    async def run(
+        self, source: str, variables: JsonObject, job: Job, *, as_function: bool
+    ) -> PlanResult:
+        order = {"source": source, "variables": variables, "as_function": as_function}
+        async with self._slots[as_function]:
+            jail = await self._take()
+            try:
+                return _result(await jail.run(order, job), job)
+            finally:
+                self._stock(jail)
+
+    async def aclose(self) -> None:
+        self._expire()
+        await asyncio.gather(*self._closing)
+
+    async def _take(self) -> PlanJail:
+        while True:
+            had_to_wait = not any(task.done() for task in self._supply)
+            if not self._supply or (had_to_wait and self._jails < FEWEST_JAILS):
+                self._stock(None)
+            task = next((task for task in self._supply if task.done()), self._supply[0])
+            self._supply.remove(task)
+            if (jail := await task).usable:
+                return jail
+            await jail.aclose()
+
+    def _stock(self, jail: PlanJail | None) -> None:
+        self._jails += jail is None
+        self._supply.append(asyncio.create_task(self._prepared(jail)))
+        if self._expiry:
+            self._expiry.cancel()
+        self._expiry = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._expire)
+
+    async def _prepared(self, used: PlanJail | None) -> PlanJail:
+        jail = used or PlanJail(self._open_box())
+        try:
+            await jail.renew()
+        except (Unavailable, OSError):
+            await jail.aclose()
+            if used is None:
+                raise
+            return await self._prepared(None)
+        return jail
+
+    def _expire(self) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+        self._jails = 0
+        while self._supply:
+            self._closing.add(task := asyncio.create_task(_close(self._supply.pop())))
+            task.add_done_callback(self._closing.discard)
+
+
+async def _close(prepared: asyncio.Task[PlanJail]) -> None:
+    (jail,) = await asyncio.gather(prepared, return_exceptions=True)
+    if isinstance(jail, PlanJail):
+        await jail.aclose()
+
+
+def _result(outcome: Outcome, job: Job) -> PlanResult:
+    done = outcome.done
+    success = done is not None and outcome.exit_code == 0
+    early = f"It exited with code {outcome.exit_code} before its end."
+    return PlanResult(
+        success=success,
+        result=done.result if done and success else None,
+        logs=job.output.stdout.text(),
+        error=None if success else outcome.reason or (done and done.report) or early,
+        timed_out=outcome.timed_out,
+        tool_calls=outcome.tool_calls,
+        duration_ms=outcome.duration_ms,
+    )

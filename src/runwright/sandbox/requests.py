@@ -1,0 +1,91 @@
+"""Answers a guest's requests from its broker."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from runwright.errors import InvalidInput, NotFound, RunwrightError, Unavailable
+from runwright.sandbox.broker import Broker, JsonObject
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+_TEXT = TypeAdapter(str)
+_OBJECT = TypeAdapter(JsonObject)
+_NAMES = TypeAdapter(list[str])
+
+
+class Requests:
+    """Each `_on_` method is one thing that a guest can ask for."""
+
+    def __init__(self, broker: Broker, check_limits: Callable[[], Awaitable[None]]) -> None:
+        self.tool_calls = 0
+        self.installing = False
+        self._broker = broker
+        self._check_limits = check_limits
+
+    async def answer(self, request: JsonObject) -> JsonObject:
+        try:
+            handler = getattr(self, f"_on_{_field(request, 'method', _TEXT)}", None)
+            if handler is None:
+                raise InvalidInput("The host has no such method.")
+            return {"result": await handler(request)}
+        except RunwrightError as error:
+            return {"error": str(error)}
+        except Exception:
+            logger.exception("A guest's request failed")
+            return {"error": "runwright failed to serve this call. Its log has the cause."}
+
+    async def _on_call_tool(self, request: JsonObject) -> Any:
+        tools = _offered(self._broker.tools, "Tools")
+        server, tool = _field(request, "server", _TEXT), _field(request, "tool", _TEXT)
+        arguments = _field(request, "arguments", _OBJECT)
+        self.tool_calls += 1
+        return dict(await tools.call(server, tool, arguments))
+
+    async def _on_module_names(self, request: JsonObject) -> list[str]:
+        return await self._broker.tools.module_names() if self._broker.tools else []
+
+    async def _on_module_source(self, request: JsonObject) -> str:
+        tools = _offered(self._broker.tools, "Tools")
+        return await tools.module_source(_field(request, "module", _TEXT))
+
+    async def _on_spawn(self, request: JsonObject) -> str:
+        spawn = _offered(self._broker.spawn, "Runs")
+        return await spawn(_field(request, "task", _TEXT), _field(request, "options", _OBJECT))
+
+    async def _on_output_keys(self, request: JsonObject) -> list[str]:
+        return list(self._broker.outputs)
+
+    async def _on_output(self, request: JsonObject) -> Any:
+        key = _field(request, "key", _TEXT)
+        if key not in self._broker.outputs:
+            raise NotFound("There is no such output. See list(outputs).")
+        return self._broker.outputs[key]
+
+    async def _on_install(self, request: JsonObject) -> str:
+        install = _offered(self._broker.install, "Installs")
+        self.installing = True
+        try:
+            return await install(_field(request, "packages", _NAMES))
+        finally:
+            self.installing = False
+
+    async def _on_check_limits(self, request: JsonObject) -> None:
+        await self._check_limits()
+
+
+def _field(request: JsonObject, name: str, shape: TypeAdapter[T]) -> T:
+    try:
+        return shape.validate_python(request.get(name))
+    except ValidationError as error:
+        raise InvalidInput(f"Bad `{name}`: {error.errors()[0]['msg']}.") from None
+
+
+def _offered(member: T | None, what: str) -> T:
+    if member is None:
+        raise Unavailable(f"{what} are not offered to this code.")
+    return member

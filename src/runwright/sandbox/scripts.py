@@ -1,0 +1,91 @@
+"""Runs a notebook's TypeScript and JavaScript cells, each on a Node that was started ahead."""
+
+import asyncio
+import dataclasses
+import re
+from collections import deque
+from functools import partial
+
+from runwright.errors import LimitExceeded
+from runwright.sandbox.access import GUEST_CODE
+from runwright.sandbox.box import Box
+from runwright.sandbox.broker import JsonObject
+from runwright.sandbox.compiler import CompileError, Compiler
+from runwright.sandbox.modules import Modules, Sources
+from runwright.sandbox.node import Node
+from runwright.sandbox.process import GuestProcess, Job, Outcome
+from runwright.sandbox.results import CellResult
+from runwright.sandbox.workspace import Workspace
+from runwright.settings.group import MIB
+
+SPARES = 2
+# Starting Node takes a core, so it waits until the reply to the last cell has gone.
+REFILL_DELAY_SECONDS = 0.01
+OWN_FRAMES = re.compile(
+    rf"^ +at .*(node:internal/|{re.escape(GUEST_CODE.as_uri())}).*?( {{)?\n", re.MULTILINE
+)
+
+
+class Scripts:
+    def __init__(self, box: Box, node: Node, workspace: Workspace, compiler: Compiler) -> None:
+        self._box = box
+        self._node = node
+        self._folder = workspace.sources
+        self._modules = Modules(self._folder, partial(compiler.compile, node))
+        self._spares: deque[GuestProcess] = deque()
+        self._running = 0
+        self._refill()
+
+    async def run(
+        self, filename: str, sources: Sources, tsconfig: JsonObject | None, job: Job
+    ) -> CellResult:
+        if self._running >= (most := self._box.settings.max_parallel_code):
+            raise LimitExceeded(
+                f"{most} cells of this notebook are running, which is the limit "
+                "(RUNWRIGHT_MAX_PARALLEL_CODE). Stop one, or wait for it."
+            )
+        self._running += 1
+        try:
+            entry = await self._modules.lay_out(filename, sources, tsconfig)
+            outcome = await self._run_file(str(entry), job)
+        except CompileError as error:
+            outcome = Outcome(exit_code=1, reason=str(error).rstrip())
+        finally:
+            self._running -= 1
+        result = outcome.as_cell(job.output)
+        if result.exit_code == 0:
+            return result
+        return dataclasses.replace(result, stderr=self._tidied(result.stderr))
+
+    def close(self) -> None:
+        while self._spares:
+            self._spares.pop().close()
+
+    async def _run_file(self, path: str, job: Job) -> Outcome:
+        while self._spares and self._spares[0].ended:
+            self._spares.popleft().close()
+        process = self._spares.popleft() if self._spares else self._start()
+        # A long cell has its successor started while it runs.
+        asyncio.get_running_loop().call_later(5 * REFILL_DELAY_SECONDS, self._refill)
+        try:
+            return await process.run({"path": path}, job)
+        finally:
+            process.close()
+            asyncio.get_running_loop().call_later(REFILL_DELAY_SECONDS, self._refill)
+
+    def _refill(self) -> None:
+        while self._box.alive and len(self._spares) < SPARES:
+            self._spares.append(self._start())
+
+    def _start(self) -> GuestProcess:
+        heap = f"--max-old-space-size={self._box.settings.memory_limit // MIB}"
+        runner = GUEST_CODE / "node" / "runner.mjs"
+        command = [str(self._node.executable), "--enable-source-maps", heap, str(runner)]
+        return GuestProcess(self._box, {"command": command})
+
+    def _tidied(self, report: str) -> str:
+        """Cells by their own names, and without Node's inner frames."""
+        report = OWN_FRAMES.sub(lambda frame: "{\n" if frame[2] else "", report)
+        for folder in (self._folder.as_uri(), str(self._folder)):
+            report = report.replace(f"{folder}/", "")
+        return re.sub(r"(\.[cm]?ts)\.[cm]js\b", r"\1", report)

@@ -1,0 +1,67 @@
+"""Chooses the jail: the first that passes the self-test on this machine."""
+
+import asyncio
+import socket
+import sys
+
+from runwright.errors import Unavailable
+from runwright.sandbox.box import Contents, open_box
+from runwright.sandbox.broker import Broker
+from runwright.sandbox.jails import Jail
+from runwright.sandbox.jails.bubblewrap import Bubblewrap
+from runwright.sandbox.jails.landlock import Landlock
+from runwright.sandbox.jails.none import NoJail
+from runwright.sandbox.jails.seatbelt import Seatbelt
+from runwright.sandbox.output import Output
+from runwright.sandbox.process import GuestProcess, Job
+from runwright.settings import Settings
+
+PATIENCE_SECONDS = 30
+
+
+def platform_jails() -> list[Jail]:
+    jails: dict[str, list[Jail]] = {"linux": [Bubblewrap(), Landlock()], "darwin": [Seatbelt()]}
+    return jails.get(sys.platform, [])
+
+
+async def choose_jail(settings: Settings) -> Jail:
+    if settings.sandbox == "none":
+        return NoJail()
+    problems = []
+    for jail in platform_jails():
+        if settings.sandbox in ("auto", jail.name):
+            if (problem := await self_test(settings, jail)) is None:
+                return jail
+            problems.append(f"{jail.name}: {problem}")
+    causes = " ".join(problems) or f"There is no {settings.sandbox} jail on {sys.platform}."
+    raise Unavailable(
+        f"No sandbox works here, so no code is run. {causes} RUNWRIGHT_SANDBOX=auto tries each "
+        "jail; RUNWRIGHT_SANDBOX=none runs code with no protection at all."
+    )
+
+
+async def self_test(settings: Settings, jail: Jail) -> str | None:
+    """What is wrong and how to fix it, or None if a canary file and connection were refused."""
+    try:
+        escapes = await _try_to_escape(settings.model_copy(update={"allow_network": False}), jail)
+    except Unavailable as problem:
+        return f"{str(problem).rstrip('.')}. {jail.fix}"
+    return f"it let guest code {' and '.join(escapes)} outside. {jail.fix}" if escapes else None
+
+
+async def _try_to_escape(settings: Settings, jail: Jail) -> list[str]:
+    box = open_box(settings, jail, Contents(""))
+    process = GuestProcess(box, {"entry": "self_test"})
+    try:
+        canary = box.scratch.root / "canary"
+        canary.touch()
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            order = {"canary": str(canary), "port": listener.getsockname()[1]}
+            job = Job(Broker(""), PATIENCE_SECONDS, Output(4096), asyncio.Event())
+            outcome = await process.run(order, job)
+    finally:
+        process.close()
+        await box.aclose()
+    if outcome.done is None:
+        raise Unavailable(f"the self-test did not finish. {outcome.reason or ''}")
+    return list(outcome.done.result)
