@@ -81,7 +81,7 @@ def _with_requirements(content: str, packages: list[str]) -> str:
 def _manifest(content: str) -> dict[str, Any]:
     manifest = read_object(content, PACKAGE_JSON) if content.strip() else {"type": "module"}
     for key in SECTIONS:
-        section = manifest.get(key, {})
+        section: object = manifest.get(key, {})
         if not isinstance(section, dict) or not all(isinstance(v, str) for v in section.values()):
             raise InvalidInput(f'In {PACKAGE_JSON}, write "{key}" like {{"zod": "^4"}}.')
     return manifest

@@ -27,7 +27,7 @@ def finished_output(result: results.CellResult, cell_version: int) -> CellOutput
         timed_out=result.timed_out,
         stopped=result.stopped,
         truncated=result.truncated,
-        displays=[_display(shown) for shown in result.displays],
+        displays=[checked_display(shown) for shown in result.displays],
         error=error,
         restored=result.restored,
         notice=result.notice,
@@ -42,7 +42,7 @@ def output_so_far(live: Output, cell_version: int, duration_ms: float) -> CellOu
         stderr=_storable(live.stderr.text()),
         exit_code=None,
         duration_ms=duration_ms,
-        displays=[_display(shown) for shown in live.displays],
+        displays=[checked_display(shown) for shown in live.displays],
         cell_version=cell_version,
     )
 
@@ -93,7 +93,8 @@ def output_columns(settings: Settings, output: CellOutput | None) -> dict[str, A
     }
 
 
-def _display(shown: results.Display) -> Display:
+def checked_display(shown: results.Display) -> Display:
+    """Without the parts that aren't what their MIME type promises."""
     data: dict[str, Any] = {}
     for mime_type, value in shown.data.items():
         if JSON_TYPE.fullmatch(mime_type):

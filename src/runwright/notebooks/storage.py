@@ -27,7 +27,10 @@ from runwright.store.database import upsert
 from runwright.store.schema import now
 from runwright.store.tables.notebooks import cells, notebooks, outputs
 
+AnyRow = Row[*tuple[Any, ...]]
+
 GAP = 2**32
+NOTEBOOK_COLUMNS = [column for column in notebooks.c if column.name != "extras"]
 CELL_COLUMNS = (cells.c.id, cells.c.type, cells.c.content, cells.c.filename, cells.c.version)
 
 
@@ -39,16 +42,16 @@ def no_cell(cell_id: str) -> NotFound:
     return NotFound(f"The notebook has no cell {cell_id[:80]!r}. notebook_open shows the ids.")
 
 
-def notebook_row(connection: Connection, user: str, notebook_id: str) -> Row[Any]:
-    row = connection.execute(select(notebooks).where(_owned(user, notebook_id))).first()
+def notebook_row(connection: Connection, user: str, notebook_id: str) -> AnyRow:
+    row = connection.execute(select(*NOTEBOOK_COLUMNS).where(_owned(user, notebook_id))).first()
     if row is None:
         raise no_notebook(notebook_id)
     return row
 
 
-def touch(connection: Connection, user: str, notebook_id: str) -> Row[Any]:
+def touch(connection: Connection, user: str, notebook_id: str) -> AnyRow:
     """Start a change: this checks the owner, locks the notebook and counts its revision up."""
-    change = update(notebooks).where(_owned(user, notebook_id)).returning(notebooks)
+    change = update(notebooks).where(_owned(user, notebook_id)).returning(*NOTEBOOK_COLUMNS)
     change = change.values(revision=notebooks.c.revision + 1, updated_at=now())
     row = connection.execute(change).first()
     if row is None:
@@ -56,7 +59,7 @@ def touch(connection: Connection, user: str, notebook_id: str) -> Row[Any]:
     return row
 
 
-def as_notebook(row: Row[Any]) -> Notebook:
+def as_notebook(row: AnyRow) -> Notebook:
     return Notebook.model_validate(row, from_attributes=True)
 
 
@@ -72,7 +75,7 @@ def create(
         language=document.language,
         extras=json.dumps(document.extras),
         cell_count=len(document.cells),
-        last_file_number=0,
+        last_file_number=sum(cell.type == "code" for cell in document.cells),
         revision=1,
         order_revision=1,
         execution_count=0,
@@ -94,12 +97,17 @@ def remove(connection: Connection, user: str, notebook_id: str) -> str | None:
 def search(connection: Connection, user: str, query: str, limit: int, offset: int) -> NotebookPage:
     words = query.casefold().split()
     wanted = [notebooks.c.folded_title.contains(word, autoescape=True) for word in words]
-    found = select(notebooks).where(notebooks.c.owner == user, *wanted)
+    found = select(*NOTEBOOK_COLUMNS).where(notebooks.c.owner == user, *wanted)
     page = found.order_by(notebooks.c.updated_at.desc()).limit(limit).offset(offset)
     return NotebookPage(
         notebooks=[as_notebook(row) for row in connection.execute(page)],
         total=connection.execute(found.with_only_columns(func.count())).scalar_one(),
     )
+
+
+def read_extras(connection: Connection, notebook_id: str) -> dict[str, Any]:
+    text = connection.scalar(select(notebooks.c.extras).where(notebooks.c.id == notebook_id))
+    return dict(json.loads(text or "{}"))
 
 
 def read_cell(connection: Connection, user: str, notebook_id: str, cell_id: str) -> Cell:
@@ -151,7 +159,7 @@ def read_document(connection: Connection, user: str, notebook_id: str) -> Docume
     return Document(
         title=notebook.title,
         language=notebook.language,
-        extras=json.loads(notebook.extras),
+        extras=read_extras(connection, notebook_id),
         cells=[
             NewCell(
                 id=row.id,
@@ -248,7 +256,7 @@ def _cell(notebook_id: str, cell_id: str) -> ColumnElement[bool]:
     return (cells.c.notebook_id == notebook_id) & (cells.c.id == cell_id)
 
 
-def _as_cell(row: Row[Any], output: str | None = None) -> Cell:
+def _as_cell(row: AnyRow, output: str | None = None) -> Cell:
     return Cell(
         id=row.id,
         type=row.type,
@@ -282,7 +290,7 @@ def _insert_cells(
             connection.execute(insert(table), rows)
 
 
-def _reordered(connection: Connection, notebook: Row[Any], **values: int) -> None:
+def _reordered(connection: Connection, notebook: AnyRow, **values: int) -> None:
     change = update(notebooks).where(notebooks.c.id == notebook.id)
     connection.execute(change.values(order_revision=notebook.revision, **values))
 
@@ -297,7 +305,7 @@ def _ids_in_order(connection: Connection, notebook_id: str) -> list[str]:
     return list(connection.scalars(ids.order_by(cells.c.position)))
 
 
-def _free_position(connection: Connection, notebook: Row[Any], index: int) -> int:
+def _free_position(connection: Connection, notebook: AnyRow, index: int) -> int:
     """A position just before the cell that is at `index` now."""
     in_notebook = cells.c.notebook_id == notebook.id
     positions = select(cells.c.position).where(in_notebook)

@@ -50,7 +50,7 @@ async def install_python(settings: Settings, requirements: list[str], target: Pa
     }
     # uv looks for a project's configuration from its working folder upwards.
     await _run(settings, [*command, "--", *map(str, wanted)], Path("/"), defaults | os.environ)
-    names = {canonicalize_name(requirement.name) for requirement in wanted}
+    names: set[str] = {canonicalize_name(requirement.name) for requirement in wanted}
     return await asyncio.to_thread(_python_versions, target, names)
 
 

@@ -128,10 +128,10 @@ class Relay:
                     last_job = time.monotonic()
                     await self._act_on(request)
 
-    def _to_act_on(self, connection: Connection) -> Sequence[Row[Any]]:
+    def _to_act_on(self, connection: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
         return connection.execute(_TO_ACT_ON, {"holder": self._presence.id}).all()
 
-    async def _act_on(self, request: Row[Any]) -> None:
+    async def _act_on(self, request: Row[*tuple[Any, ...]]) -> None:
         this = requests.c.id == request.id
         if request.stopped:
             if task := self._serving.get(request.id):
@@ -142,7 +142,7 @@ class Relay:
             task = self._serving[request.id] = asyncio.create_task(self._serve(request))
             task.add_done_callback(lambda _: self._serving.pop(request.id))
 
-    async def _serve(self, request: Row[Any]) -> None:
+    async def _serve(self, request: Row[*tuple[Any, ...]]) -> None:
         try:
             answer = await self._perform(request.owner, Job.model_validate_json(request.job))
         except errors.RunwrightError as error:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -176,13 +175,14 @@ class Runner:
             cell = await self._db.read(storage.find_file, notebook_id, filename)
             return cell.content if cell else None
 
-        notebook = await self._db.read(storage.notebook_row, run.user, notebook_id)
+        extras = await self._db.read(storage.read_extras, notebook_id)
+        tsconfig = extras.get("srcbook", {}).get("tsconfig.json")
         return await self._sandbox.run_script(
             notebook_id,
             run.filename,
             sources,
             broker=broker,
-            tsconfig=json.loads(notebook.extras).get("srcbook", {}).get("tsconfig.json"),
+            tsconfig=tsconfig if isinstance(tsconfig, dict) else None,
             timeout=run.job.timeout,
             output=run.live,
             stop=run.stop,

@@ -1,5 +1,8 @@
 """Jupyter's `.ipynb`. What it has no field for goes under the metadata key `runwright`."""
 
+# nbformat has no type annotations.
+# mypy: allow-untyped-calls
+
 import re
 import secrets
 from typing import Any
@@ -71,8 +74,8 @@ def _parse(text: str) -> Json:
     except ValueError as error:
         raise _broken(f"it is not valid JSON ({error})") from None
     major = raw.get("nbformat")
-    if major not in (3, 4):
-        raise _broken('its "nbformat" is not 3 or 4')
+    if major not in (3, 4) or {type(major), type(raw.get("nbformat_minor"))} != {int}:
+        raise _broken('it needs an "nbformat" of 3 or 4, and an "nbformat_minor"')
     try:
         notebook = nbformat.versions[major].to_notebook_json(raw)
         notebook = nbformat.convert(notebook, 4)

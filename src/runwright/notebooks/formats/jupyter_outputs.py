@@ -3,7 +3,9 @@
 import re
 from typing import Any
 
-from runwright.notebooks.model import CellOutput, Display, RaisedError
+from runwright.notebooks.model import CellOutput, RaisedError
+from runwright.notebooks.outputs import checked_display
+from runwright.sandbox.results import Display
 
 Json = dict[str, Any]
 
@@ -28,7 +30,7 @@ def from_jupyter(outputs: list[Json], execution_count: int | None) -> CellOutput
             stderr += [COLOUR_CODE.sub("", line) + "\n" for line in output["traceback"]]
         elif kind in ("execute_result", "display_data"):
             is_value = kind == "execute_result"
-            displays.append(Display(data=output["data"], is_value=is_value, stdout_offset=printed))
+            displays.append(checked_display(Display(output["data"], is_value, printed)))
     return CellOutput(
         stdout="".join(stdout),
         stderr="".join(stderr),

@@ -2,25 +2,27 @@
 
 from pydantic import Field
 
+from runwright.errors import InvalidInput
 from runwright.notebooks.outputs import shorten
-from runwright.server.toolset import Call
-from runwright.server.toolsets.notebooks.shapes import (
-    CamelArguments,
-    CellRef,
-    Language,
-    NotebookRef,
-    toolset,
-)
+from runwright.server.toolset import Arguments, Call
+from runwright.server.toolsets.notebooks.shapes import Language, toolset
 
 
-class Analysis(CamelArguments):
+class Analysis(Arguments):
     dataset_description: str = Field(description="What the data is, and where")
     analysis_goals: str = Field("", description="What you want to find out")
     language: Language = Field("python", description="python, typescript or javascript")
 
 
-class Debugging(CellRef):
+class Debugging(Arguments):
+    cell_content: str = Field("", description="The code, unless a stored cell is named")
     error_message: str = Field("", description="What went wrong. Default: the cell's stored stderr")
+    session_id: str = Field("", description="The notebook of a stored cell")
+    cell_id: str = Field("", description="The stored cell")
+
+
+class Optimizing(Arguments):
+    session_id: str = Field(description="The notebook")
 
 
 @toolset.prompt
@@ -40,19 +42,24 @@ async def create_analysis_notebook(call: Call, arguments: Analysis) -> str:
 @toolset.prompt
 async def debug_code_cell(call: Call, arguments: Debugging) -> str:
     """Find and fix what is wrong with a cell."""
-    ids = (call.user, arguments.session_id, arguments.cell_id)
-    cell, output = await call.app.notebooks.cell(*ids), await call.app.notebooks.output(*ids)
-    stderr = shorten(output.stderr, call.app.settings.result_output_limit) if output else ""
-    error = arguments.error_message or stderr or "None is stored. Run it with cell_execute."
+    code, error = arguments.cell_content, arguments.error_message
+    how = "try a fix in a notebook with cell_create and run=true"
+    if arguments.cell_id:
+        ids = (call.user, arguments.session_id, arguments.cell_id)
+        cell, output = await call.app.notebooks.cell(*ids), await call.app.notebooks.output(*ids)
+        stderr = shorten(output.stderr, call.app.settings.result_output_limit) if output else ""
+        code, error = cell.content, error or stderr
+        how = f"fix cell {cell.id} of notebook {arguments.session_id} with cell_update and run=true"
+    elif not code:
+        raise InvalidInput("Give cell_content, or else session_id and cell_id.")
     return (
-        f"Cell {cell.id} ({cell.filename or cell.type}) of notebook {arguments.session_id} doesn't "
-        "do what it should. Find the cause, fix it with cell_update and run=true, and check the "
-        f"new output.\n\nIts code:\n{cell.content}\n\nIts error:\n{error}"
+        f"This cell doesn't do what it should. Find the cause, {how}, and check the new output."
+        f"\n\nIts code:\n{code}\n\nIts error:\n{error or 'Not known yet. Run it to see.'}"
     )
 
 
 @toolset.prompt
-async def optimize_notebook(call: Call, arguments: NotebookRef) -> str:
+async def optimize_notebook(call: Call, arguments: Optimizing) -> str:
     """Make a notebook faster and easier to read, with the same results."""
     whole = await call.app.notebooks.changes(call.user, arguments.session_id)
     timings = [

@@ -1,0 +1,121 @@
+"""`runwright doctor`."""
+
+import asyncio
+import os
+import sys
+from collections.abc import AsyncIterator
+from importlib import metadata
+from typing import Literal
+
+import typer
+from pydantic import BaseModel
+
+from runwright.app import App
+from runwright.cli.output import JsonFlag, print_json, print_table
+from runwright.cli.running import with_app
+from runwright.errors import RunwrightError, Unavailable
+from runwright.sandbox.node import find_node
+from runwright.store.home import create_home
+
+command = typer.Typer(add_completion=False)
+
+Status = Literal["ok", "warning", "failed"]
+
+
+class Check(BaseModel):
+    name: str
+    status: Status
+    """A warning is about a part that one can do without."""
+    detail: str
+
+
+@command.command()
+@with_app
+async def doctor(app: App, as_json: JsonFlag = False) -> int:
+    """Say which jail is in use, what is missing, and how to fix it."""
+    examinations: dict[str, tuple[AsyncIterator[Check], Status]] = {
+        "home": (_home(app), "failed"),
+        "database": (_database(app), "failed"),
+        "sandbox": (_sandbox(app), "failed"),
+        "node": (_node(app), "warning"),
+        "model provider": (_provider(app), "warning"),
+        "mcp servers": (_servers(app), "failed"),
+        "mcp_agent": (_import_name(), "warning"),
+    }
+    checks: list[Check] = []
+    for name, (examination, status) in examinations.items():
+        try:
+            async for check in examination:
+                checks.append(check)
+        except RunwrightError as error:
+            checks.append(Check(name=name, status=status, detail=str(error)))
+    healthy = all(check.status != "failed" for check in checks)
+    if as_json:
+        print_json({"ok": healthy, "checks": checks})
+    else:
+        print_table(["check", "status", "detail"], [(c.name, c.status, c.detail) for c in checks])
+    return 0 if healthy else 1
+
+
+async def _home(app: App) -> AsyncIterator[Check]:
+    home = create_home(app.settings)
+    if not os.access(home, os.W_OK):
+        raise Unavailable(f"{home} is read-only. Set RUNWRIGHT_HOME to a folder of your own.")
+    yield Check(name="home", status="ok", detail=str(home))
+
+
+async def _database(app: App) -> AsyncIterator[Check]:
+    page = await app.notebooks.search(app.settings.user, limit=1)
+    where = app.db.url.set(query={})
+    yield Check(name="database", status="ok", detail=f"{where}, with {page.total} notebook(s)")
+
+
+async def _sandbox(app: App) -> AsyncIterator[Check]:
+    jail = await app.sandbox.jail()
+    if jail.name == "none":
+        detail = "none: code runs with no protection. Unset RUNWRIGHT_SANDBOX."
+        yield Check(name="sandbox", status="warning", detail=detail)
+    else:
+        yield Check(name="sandbox", status="ok", detail=f"{jail.name} is in use")
+    for name, problem in (await app.sandbox.check_jails()).items():
+        if name != jail.name:
+            status: Status = "warning" if problem else "ok"
+            yield Check(name=f"jail {name}", status=status, detail=problem or "works, not in use")
+
+
+async def _node(app: App) -> AsyncIterator[Check]:
+    node = await asyncio.to_thread(find_node, app.settings)
+    yield Check(name="node", status="ok", detail=f"{node.version} at {node.executable}")
+    try:
+        yield Check(name="npm", status="ok", detail=str(node.npm))
+    except Unavailable as error:
+        yield Check(name="npm", status="warning", detail=str(error))
+
+
+async def _provider(app: App) -> AsyncIterator[Check]:
+    models = await app.models.catalogue.all()
+    key = "a key is set" if app.settings.openrouter_api_key else "no key is set"
+    yield Check(name="model provider", status="ok", detail=f"{len(models)} model(s); {key}")
+
+
+async def _servers(app: App) -> AsyncIterator[Check]:
+    servers = await app.tools.for_user(app.settings.user).servers(fresh=True)
+    statuses: dict[str, Status] = {"ready": "ok", "failed": "failed"}
+    for server in servers:
+        yield Check(
+            name=f"server {server.name}",
+            status=statuses.get(server.state, "warning"),
+            detail=server.problem or f"{server.tools} tool(s)",
+        )
+    if not servers:
+        detail = "none are configured. List them in the home's mcp.json, or use --mcp-config."
+        yield Check(name="mcp servers", status="ok", detail=detail)
+
+
+async def _import_name() -> AsyncIterator[Check]:
+    if next(iter(metadata.distributions(name="mcp-agent")), None):
+        raise Unavailable(
+            "The unrelated package mcp-agent is installed, and has the same import name as "
+            f"runwright's mcp_agent. Give each an environment of its own, not {sys.prefix}."
+        )
+    yield Check(name="mcp_agent", status="ok", detail="no other package has this import name")

@@ -1,0 +1,100 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_notebook, new_output
+
+from tests.support.server import RUNWRIGHT, environment, run_cli
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def failing(tmp_path):
+    stale = new_output("stream", text="stale")
+    cells = [
+        new_code_cell("size, name = 1, 'a'", metadata={"tags": ["parameters"]}),
+        new_code_cell("print(size + 1, name)"),
+        new_code_cell("1 / 0"),
+        new_code_cell("print('señal')", outputs=[stale]),
+    ]
+    path = tmp_path / "mi cuaderno é.IPYNB"
+    nbformat.write(new_notebook(cells=cells), path)
+    return path
+
+
+def test_it_stops_at_a_failure_and_saves_what_ran(home, failing, tmp_path):
+    before, saved = failing.read_bytes(), tmp_path / "out.ipynb"
+    ran = run_cli(home, "run", failing, "--output", saved)
+    assert (ran.returncode, ran.stdout) == (1, "2 a\n")
+    assert "[3/4] cell3.py" in ran.stderr
+    assert "ZeroDivisionError" in ran.stderr
+    assert [len(cell.outputs) for cell in nbformat.read(saved, 4).cells] == [0, 1, 1, 0]
+    assert failing.read_bytes() == before
+    assert list((home / "notebooks").iterdir()) == []
+
+
+def test_json_parameters_and_allowed_errors(home, failing):
+    flags = ["--json", "--allow-errors", "--param", "size=41", "-p", "name='); x=\"é"]
+    ran = run_cli(home, "run", failing, *flags, env={"LANG": "C"})
+    report = json.loads(ran.stdout)
+    assert (ran.returncode, report["success"]) == (0, False)
+    assert [(cell["stdout"], cell["exitCode"]) for cell in report["cells"][2:]] == [
+        ("42 '); x=\"é\n", 0),
+        ("", 1),
+        ("señal\n", 0),
+    ]
+    assert all(cell["executionTime"] > 0 for cell in report["cells"])
+
+
+def test_parameters_of_scripts_and_the_bar_on_a_terminal(home, tmp_path):
+    notebook = tmp_path / "a.src.md"
+    notebook.write_text(
+        '<!-- srcbook:{"language":"typescript"} -->\n# A\n'
+        "###### parameters.ts\n```\nexport const size = 1, name = 'a'\n```\n"
+        "###### use.ts\n```\nimport { size, name } from './parameters.ts'\n"
+        "console.log(size, name)\n```\n"
+    )
+    screen, terminal = pty.openpty()
+    with subprocess.Popen(
+        [*RUNWRIGHT, "run", notebook, "--param", "size=[2]"],
+        stdout=subprocess.PIPE,
+        stderr=terminal,
+        env=environment(home, {"TERM": "xterm"}),
+    ) as process:
+        os.close(terminal)
+        shown = b""
+        try:
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+        except OSError:  # Linux's way to say that the other side has closed.
+            pass
+        os.close(screen)
+        assert process.stdout.read() == b"[ 2 ] a\n"
+    assert b"use.ts" in shown
+    assert b"2/3" in shown
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--param", "a b=1"], "can't name a parameter"), (["--output", "a.txt"], "end the name")],
+)
+def test_bad_input_is_refused_before_anything_runs(home, failing, flags, cause):
+    ran = run_cli(home, "run", failing, *flags)
+    assert (ran.returncode, ran.stdout) == (2, "")
+    assert cause in ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("node", "expected"), [(None, "coffee sells best"), ("/no/node", "Install Node")]
+)
+def test_the_demo(home, node, expected):
+    demo = [sys.executable, EXAMPLES / "demo.py"]
+    shown = subprocess.check_output(demo, env=environment(home, node=node), text=True)
+    assert expected in shown
+    assert "Writing outside was refused" in shown
