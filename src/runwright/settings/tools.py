@@ -40,6 +40,9 @@ class ToolSettings(SettingsGroup):
         "Xenova/all-MiniLM-L6-v2",
         description="The ONNX model for hybrid search: a Hugging Face name, or a folder.",
     )
+    embedding_wait: float = Field(
+        30, ge=0, description="Seconds until auto searches by keyword while tools are embedded."
+    )
     oauth_client_metadata_url: str | None = Field(
         None,
         pattern=r"^https://[^/]+/.+",

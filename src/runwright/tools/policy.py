@@ -19,9 +19,10 @@ class Policy:
     def permits(self, server: str, tool: Tool) -> bool:
         if self.read_only and not tool.read_only:
             return False
-        if self.allow is not None and not _matches(self.allow, server, tool.name):
+        name = tool.alias_of or tool.name
+        if self.allow is not None and not _matches(self.allow, server, name):
             return False
-        return not (self.deny and _matches(self.deny, server, tool.name))
+        return not (self.deny and _matches(self.deny, server, name))
 
 
 def _matches(globs: Sequence[str], server: str, tool: str) -> bool:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
 
 from runwright.tools.source import JsonObject
@@ -11,6 +11,9 @@ from runwright.tools.source import JsonObject
 Outcome = Literal["ok", "failed", "refused", "unknown"]
 """`refused`: it never went out. `unknown`: it went out, no answer came, and it may have run."""
 
+ErrorCode = Literal[
+    "not_found", "invalid_input", "sign_in_required", "unavailable", "tool_error", "no_answer"
+]
 Detail = Literal["names", "summary", "full"]
 
 
@@ -20,6 +23,7 @@ class ToolResult(TypedDict):
     successful: bool
     data: Any
     error: str | None
+    error_code: ErrorCode | None
     outcome: Outcome
     content: list[JsonObject]
     """Images, audio and resources, as MCP content blocks."""
@@ -28,6 +32,11 @@ class ToolResult(TypedDict):
     tool: str
     payload_keys: list[str]
     logs: list[str]
+
+
+def _unless_none() -> Any:
+    """An agent pays for each character that it reads."""
+    return Field(None, exclude_if=lambda value: value is None)
 
 
 class _Model(BaseModel):
@@ -40,9 +49,9 @@ class ToolInfo(_Model):
     signature: str
     """How code calls it, after `from sandbox_py.servers import MODULE`."""
     description: str
-    read_only: bool
-    input_schema: JsonObject | None = None
-    output_schema: JsonObject | None = None
+    read_only: bool = Field(False, exclude_if=lambda value: not value)
+    input_schema: JsonObject | None = _unless_none()
+    output_schema: JsonObject | None = _unless_none()
 
 
 class ServerStatus(_Model):
@@ -50,7 +59,7 @@ class ServerStatus(_Model):
     kind: str
     state: Literal["ready", "starting", "signed_out", "failed"]
     tools: int
-    problem: str | None = None
+    problem: str | None = _unless_none()
     """Cause and fix, unless it is ready."""
 
 

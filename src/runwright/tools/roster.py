@@ -57,9 +57,10 @@ class Roster:
         return self._servers
 
     def _update(self, entries: dict[str, Entry]) -> None:
+        providers = self._service.providers.names(self._user)
         earlier, self._entries = self._entries or {}, entries
         mine = {name: entry for name, entry in entries.items() if entry.admits(self._user)}
-        names = [*mine, *(name for name in self._service.providers.names() if name not in mine)]
+        names = [*mine, *(name for name in providers if name not in mine)]
         retired, self._servers = self._servers, {}
         for name, module in python_names(names).items():
             unchanged = name in retired and retired[name].module == module
@@ -79,5 +80,6 @@ class Roster:
             return Server(name, module, self._service.providers.source(self._user, name), [policy])
         from runwright.tools.upstream.source import McpSource
 
+        own = Policy(entry.access.allow_tools, entry.access.deny_tools)
         source = McpSource(entry, self._user, settings)
-        return Server(name, module, source, [policy, Policy(entry.allow_tools, entry.deny_tools)])
+        return Server(name, module, source, [policy, own])

@@ -33,7 +33,7 @@ class Offer:
         self.server = server
         self.module = module
         self._by_name = {tool.name: tool for tool in tools}
-        self.tools = list(self._by_name.values())
+        self.tools = [tool for tool in self._by_name.values() if not tool.alias_of]
         self._functions = python_names(self._by_name, RESERVED_NAMES)
         self._by_function = {self._functions[tool.name]: tool for tool in self.tools}
         self._checks: dict[Tool, ArgumentCheck] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ from runwright.tools.record import CallLog
 from runwright.tools.toolbox import Toolbox
 
 if TYPE_CHECKING:
-    from runwright.tools.providers.accounts import Providers
+    from runwright.tools.composio.providers import Providers
     from runwright.tools.search.embedder import Embedder
     from runwright.tools.upstream.config import ConfigFile
 
@@ -33,12 +33,17 @@ class Tools:
         return self._toolboxes[user]
 
     async def login(
-        self, user: str, server: str, open_url: Callable[[str], Awaitable[object]] | None = None
+        self,
+        user: str,
+        server: str,
+        *,
+        scopes: Sequence[str] = (),
+        open_url: Callable[[str], Awaitable[object]] | None = None,
     ) -> int:
         """Sign in to an MCP server in the browser. Gives the number of tools that it lists."""
         from runwright.tools.upstream.login import login
 
-        return await login(self.config.entry(user, server), user, self._settings, open_url)
+        return await login(self.config.entry(user, server), user, self._settings, scopes, open_url)
 
     async def logout(self, user: str, server: str) -> None:
         """Delete the user's tokens for an MCP server, and revoke them if it can."""
@@ -55,7 +60,7 @@ class Tools:
     @cached_property
     def providers(self) -> Providers:
         """Slack, Gmail and other Composio toolkits, and signing in to them."""
-        from runwright.tools.providers.accounts import Providers
+        from runwright.tools.composio.providers import Providers
 
         return Providers(self._settings, self._db)
 

@@ -19,6 +19,8 @@ class Tool:
     read_only: bool = False
     needs_task: bool = False
     """It answers only with a task, whose result is fetched later."""
+    alias_of: str | None = None
+    """It is another name for that tool: callable under the same policy, but not listed."""
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,14 @@ class SignInRequired(Unavailable):
 
 
 class ToolSource(Protocol):
-    """Raises a `RunwrightError` if it can't answer. Unless that is `OutcomeUnknown`, no tool ran."""
+    """Raises a `RunwrightError` if it can't answer. Unless it is `OutcomeUnknown`, none ran."""
 
     @property
     def kind(self) -> str:
         """How it is reached, such as `stdio`."""
 
     async def tools(self, *, fresh: bool = False) -> tuple[Tool, ...]:
-        """Its tools: the same object until they change. Only a `fresh` list is never a stored one."""
+        """Its tools: the same object until they change. Unless `fresh`, a stored list will do."""
 
     async def prepare(self) -> tuple[Tool, ...]:
         """Get ready for a call, and give the tools that can be called now."""

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, get_args
 
 import pydantic_core
 
-from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
+from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
 from runwright.settings import Settings
 from runwright.tools.record import CallLog
 from runwright.tools.results import (
     CallRecord,
     Detail,
+    ErrorCode,
     Outcome,
     SearchResult,
     ServerStatus,
@@ -22,13 +23,19 @@ from runwright.tools.results import (
 )
 from runwright.tools.roster import Roster
 from runwright.tools.server import Offer, Server
-from runwright.tools.source import JsonObject, OutcomeUnknown, Reply
+from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, SignInRequired
 
 if TYPE_CHECKING:
     from runwright.tools.search.index import ToolSearch
     from runwright.tools.service import Tools
 
 MAX_QUERY_LENGTH = 10_000
+REFUSALS: dict[type[RunwrightError], ErrorCode] = {
+    NotFound: "not_found",
+    InvalidInput: "invalid_input",
+    SignInRequired: "sign_in_required",
+    RunwrightError: "unavailable",
+}
 
 
 class Toolbox:
@@ -53,7 +60,7 @@ class Toolbox:
         limit: int = 10,
         detail: Detail = "summary",
     ) -> SearchResult:
-        """The tools that fit best. With no query: the servers, and the tools of one that is named."""
+        """The tools that fit best. With no query: the servers, and a named one's tools."""
         query = (query or "").strip()
         _check_search(query, limit, detail)
         offers, statuses = await self._survey(server)
@@ -106,19 +113,23 @@ class Toolbox:
 
     async def _call(self, server: str, tool: str, arguments: JsonObject) -> ToolResult:
         outcome: Outcome
+        code: ErrorCode | None
         try:
             _check_json(arguments)
             reply = self._limited(await self._roster.server(server).call(tool, arguments))
-            outcome = "ok" if reply.error is None else "failed"
+            outcome, code = ("ok", None) if reply.error is None else ("failed", "tool_error")
         except OutcomeUnknown as error:
             advice = "The call may have taken effect, so it was not sent again."
-            reply, outcome = Reply(error=f"Outcome unknown: {error} {advice}"), "unknown"
+            reply = Reply(error=f"Outcome unknown: {error} {advice}")
+            outcome, code = "unknown", "no_answer"
         except RunwrightError as error:
             reply, outcome = Reply(error=str(error)), "refused"
+            code = next(code for kind, code in REFUSALS.items() if isinstance(error, kind))
         return ToolResult(
             successful=outcome == "ok",
             data=reply.data,
             error=reply.error,
+            error_code=code,
             outcome=outcome,
             content=reply.content,
             provider=server,

@@ -1,0 +1,61 @@
+"""The user's other MCP servers, Slack and Gmail, and code that calls them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from runwright.api.area import Area
+
+if TYPE_CHECKING:
+    from datetime import datetime
+
+    from runwright.sandbox.results import PlanResult
+    from runwright.tools.composio.accounts import SignIn
+    from runwright.tools.results import CallRecord, Detail, ServerStatus, ToolInfo, ToolResult
+
+
+class ToolsApi(Area):
+    async def servers(self, *, fresh: bool = False) -> list[ServerStatus]:
+        """Each server's state and number of tools. `fresh` starts each one to find out."""
+        return await self._app.tools.for_user(self._user).servers(fresh=fresh)
+
+    async def search(
+        self,
+        query: str | None = None,
+        *,
+        server: str | None = None,
+        limit: int = 10,
+        detail: Detail = "summary",
+    ) -> list[ToolInfo]:
+        """The tools that fit best. With no query: the first of all those on offer."""
+        toolbox = self._app.tools.for_user(self._user)
+        if not query or not query.strip():
+            return (await toolbox.list_tools(server, detail=detail)).tools[:limit]
+        return (await toolbox.search(query, server=server, limit=limit, detail=detail)).tools
+
+    async def call(
+        self, server: str, tool: str, arguments: dict[str, Any] | None = None
+    ) -> ToolResult:
+        """Call one tool. A failure is a result too: see its `successful`, `error` and `outcome`."""
+        return await self._app.tools.for_user(self._user).call(server, tool, arguments or {})
+
+    async def run(self, code: str, *, timeout: float | None = None) -> PlanResult:
+        """Run the body of an async function in a fresh sandbox, as `code_run` does."""
+        broker = self._app.broker(self._user)
+        return await self._app.sandbox.run_plan(code, broker=broker, timeout=timeout)
+
+    async def calls(self, limit: int = 100, before: datetime | None = None) -> list[CallRecord]:
+        """The record of calls, newest first."""
+        return await self._app.tools.for_user(self._user).calls(limit, before)
+
+    async def start_connecting(self, provider: str, redirect_uri: str | None = None) -> SignIn:
+        """Begin a sign-in to Slack, Gmail or another provider. Send the user to its `url`."""
+        return await self._app.tools.providers.start(self._user, provider, redirect_uri)
+
+    async def finish_connecting(self, provider: str, account_id: str) -> None:
+        """Wait for that sign-in, and use its account from now on."""
+        await self._app.tools.providers.finish(self._user, provider, account_id)
+
+    async def disconnect(self, provider: str) -> bool:
+        """Delete the user's accounts with a provider. False if there were none."""
+        return await self._app.tools.providers.disconnect(self._user, provider)

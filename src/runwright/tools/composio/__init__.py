@@ -1,0 +1,1 @@
+"""Composio as a source of tools. The wrappers themselves are in `tools/providers`."""

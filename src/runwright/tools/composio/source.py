@@ -1,0 +1,110 @@
+"""One provider as a source of tools for one user."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from runwright.errors import RunwrightError
+from runwright.tools.composio.accounts import Accounts
+from runwright.tools.composio.fakes import call_fake
+from runwright.tools.composio.wrapper import wrappers_of
+from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, SignInRequired, Tool
+
+KIND = "composio"
+ToPayload = Callable[[JsonObject], JsonObject]
+
+
+class ProviderTools:
+    """A provider's wrappers, and Composio's own tools under their slugs in lower case."""
+
+    def __init__(self, provider: str, toolkit: list[Tool]) -> None:
+        self._calls: dict[str, tuple[str, ToPayload]] = {}
+        tools = []
+        for wrapper in wrappers_of(provider):
+            tools += self._named(wrapper.tool(), wrapper.slug, {}, wrapper.payload)
+        for tool in toolkit:
+            if tool.name not in self._calls and tool.name.lower() not in self._calls:
+                lowered = replace(tool, name=tool.name.lower())
+                tools += self._named(lowered, tool.name, tool.input_schema, dict)
+        self.tools = tuple(tools)
+
+    def request(self, tool: Tool, arguments: JsonObject) -> tuple[str, JsonObject]:
+        """Composio's slug and payload."""
+        slug, payload = self._calls[tool.name]
+        return slug, payload(arguments)
+
+    def _named(self, tool: Tool, slug: str, schema: JsonObject, payload: ToPayload) -> list[Tool]:
+        """A program may also call by the slug, with Composio's payload."""
+        self._calls[slug] = (slug, dict)
+        self._calls[tool.name] = (slug, payload)
+        return [replace(tool, name=slug, input_schema=schema, alias_of=tool.name), tool]
+
+
+class ComposioSource:
+    kind = KIND
+
+    def __init__(self, accounts: Accounts, user: str, provider: str, *, whole: bool) -> None:
+        self._accounts = accounts
+        self._user = user
+        self._provider = provider
+        self._whole = whole
+        self._offered: ProviderTools | None = None
+
+    async def tools(self, *, fresh: bool = False) -> tuple[Tool, ...]:
+        await self._account(fresh=fresh)
+        return (await self._listed()).tools
+
+    async def prepare(self) -> tuple[Tool, ...]:
+        try:
+            return await self.tools()
+        except SignInRequired:
+            # The user may have connected a moment ago, in another process.
+            return await self.tools(fresh=True)
+
+    async def call(self, tool: Tool, arguments: JsonObject) -> Reply:
+        slug, payload = (await self._listed()).request(tool, arguments)
+        account_id = await self._account(fresh=False)
+        try:
+            return await self._accounts.gateway.execute(self._user, account_id, slug, payload)
+        except OutcomeUnknown:
+            raise
+        except RunwrightError:
+            await self._account(fresh=True)  # If the account is gone, that says what to do.
+            raise
+
+    async def aclose(self) -> None:
+        pass
+
+    async def _account(self, *, fresh: bool) -> str:
+        if account_id := await self._accounts.active(self._user, self._provider, fresh=fresh):
+            return account_id
+        raise SignInRequired(
+            f"{self._provider} is not connected. Run `runwright connect {self._provider}` "
+            f"as the user {self._user}."
+        )
+
+    async def _listed(self) -> ProviderTools:
+        if self._offered is None:
+            toolkit = await self._accounts.gateway.tools(self._provider) if self._whole else []
+            self._offered = ProviderTools(self._provider, toolkit)
+        return self._offered
+
+
+class FakeSource:
+    kind = KIND
+
+    def __init__(self, client: Any, provider: str) -> None:
+        self._client = client
+        self._offered = ProviderTools(provider, [])
+
+    async def tools(self, *, fresh: bool = False) -> tuple[Tool, ...]:
+        return self._offered.tools
+
+    async def prepare(self) -> tuple[Tool, ...]:
+        return self._offered.tools
+
+    async def call(self, tool: Tool, arguments: JsonObject) -> Reply:
+        return await call_fake(self._client, *self._offered.request(tool, arguments))
+
+    async def aclose(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""One file a provider, named as Composio's toolkit is. Each is found by being here."""

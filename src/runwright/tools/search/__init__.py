@@ -1,0 +1,1 @@
+"""Finds tools: by keyword, and by meaning if the extra `semantic` is installed."""

@@ -1,0 +1,119 @@
+"""Ranks one user's tools for a query."""
+
+import asyncio
+import time
+from collections import defaultdict
+
+import numpy as np
+
+from runwright.errors import Unavailable
+from runwright.tools.search.embedder import Embedder, Vectors
+from runwright.tools.search.keywords import KeywordIndex, Scores, spaced
+from runwright.tools.server import Offer
+from runwright.tools.source import Tool
+
+KEYWORD_WEIGHT = 0.25
+"""Against 1 for meaning, both as z-scores."""
+UNRELATED_COSINE = 0.2
+"""If no word is shared and no tool is nearer than this, nothing is found."""
+INDEXED_CHARACTERS = 2000
+KEPT_INDEXES = 4
+
+
+class ToolSearch:
+    """Keeps an index for each set of servers that was searched of late."""
+
+    def __init__(self, embedder: Embedder | None) -> None:
+        self._embedder = embedder
+        self._indexes: dict[tuple[Offer, ...], _Index] = {}
+
+    async def best(self, offers: list[Offer], query: str, limit: int) -> list[tuple[Offer, Tool]]:
+        if not (key := tuple(offer for offer in offers if offer.tools)):
+            return []
+        index = self._indexes[key] = self._indexes.pop(key, None) or _Index(key, self._embedder)
+        if len(self._indexes) > KEPT_INDEXES:
+            self._indexes.pop(next(iter(self._indexes))).stop_embedding()
+        return await index.best(query, limit)
+
+    async def aclose(self) -> None:
+        stopped = [index.stop_embedding() for index in self._indexes.values()]
+        await asyncio.gather(*filter(None, stopped), return_exceptions=True)
+
+
+class _Index:
+    def __init__(self, offers: tuple[Offer, ...], embedder: Embedder | None) -> None:
+        self._tools = [(offer, tool) for offer in offers for tool in offer.tools]
+        self._named: dict[str, list[int]] = defaultdict(list)
+        for position, (offer, tool) in enumerate(self._tools):
+            for name in (tool.name, f"{offer.server}.{tool.name}"):
+                self._named[_plain(name)].append(position)
+        documents = [_for_keywords(offer.server, tool) for offer, tool in self._tools]
+        self._keywords = asyncio.get_running_loop().run_in_executor(None, KeywordIndex, documents)
+        self._embedder = embedder
+        self._vectors = embedder and asyncio.create_task(_embed(offers, embedder))
+        self._since = time.monotonic()
+
+    async def best(self, query: str, limit: int) -> list[tuple[Offer, Tool]]:
+        scores = (await asyncio.shield(self._keywords)).scores(query)
+        found = scores > 0
+        cosines = await self._cosines(query)
+        if cosines is not None and (found.any() or cosines.max() >= UNRELATED_COSINE):
+            scores = _standardized(cosines) + KEYWORD_WEIGHT * _standardized(scores)
+            found |= cosines > 0
+        named = self._named.get(_plain(query), [])
+        scores[named], found[named] = np.inf, True
+        positions = np.flatnonzero(found)
+        ranked = positions[np.argsort(-scores[positions], kind="stable")[:limit]]
+        return [self._tools[position] for position in ranked]
+
+    def stop_embedding(self) -> asyncio.Task[Vectors | Unavailable] | None:
+        if self._vectors:
+            self._vectors.cancel()
+        return self._vectors
+
+    async def _cosines(self, query: str) -> Scores | None:
+        if not (self._embedder and self._vectors):
+            return None
+        required = self._embedder.required
+        if not self._vectors.done():
+            patience = max(0, self._since + self._embedder.wait - time.monotonic())
+            await asyncio.wait([self._vectors], timeout=None if required else patience)
+        if not self._vectors.done() or self._vectors.cancelled():
+            return None
+        if isinstance(vectors := self._vectors.result(), Unavailable):
+            if required:
+                raise Unavailable(*vectors.args)
+            return None
+        # Unlike `@`, this wakes no BLAS threads, which would then spin on the other cores.
+        return np.vecdot(vectors, await self._embedder.query(spaced(query)))  # type: ignore[no-any-return]
+
+
+async def _embed(offers: tuple[Offer, ...], embedder: Embedder) -> Vectors | Unavailable:
+    try:
+        parts = [
+            await embedder.documents([_for_meaning(tool) for tool in offer.tools])
+            for offer in offers
+        ]
+    except Unavailable as error:
+        return error
+    return np.concatenate(parts)
+
+
+def _for_keywords(server: str, tool: Tool) -> str:
+    """A word counts twice in the name."""
+    properties = tool.input_schema.get("properties")
+    parameters = " ".join(properties) if isinstance(properties, dict) else ""
+    texts = (server, tool.name, tool.name, tool.description, parameters)
+    return " ".join(text[:INDEXED_CHARACTERS] for text in texts)
+
+
+def _for_meaning(tool: Tool) -> str:
+    return f"{spaced(tool.name)}: {tool.description}"[:INDEXED_CHARACTERS]
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("-", "_")
+
+
+def _standardized(scores: Scores) -> Scores:
+    return np.asarray((scores - scores.mean()) / (scores.std() or 1), np.float32)

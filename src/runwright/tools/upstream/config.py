@@ -1,0 +1,173 @@
+"""Reads the config file, in the forms that Claude, Cursor and VS Code write."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from runwright.errors import InvalidInput, NotFound
+from runwright.settings import Settings
+from runwright.tools.upstream.entry import Access, Address, Entry, plain_key
+from runwright.tools.upstream.keeper import started_by_runwright
+
+VARIABLE = re.compile(r"\$\{(?:(env|input):)?([\w.-]+)(?::-([^{}]*))?\}")
+RUNWRIGHT = re.compile(r"(.*/)?runwright(\[.*\])?([@=].*)?")
+EDITOR_FOLDERS = (".vscode", ".cursor")
+
+
+class ConfigFile:
+    def __init__(self, settings: Settings) -> None:
+        self._is_named = settings.mcp_config is not None
+        self._path = settings.mcp_config or settings.home / "mcp.json"
+        self._version: tuple[int, int, int] | None = None
+        self._entries: dict[str, Entry] = {}
+
+    def entries(self) -> dict[str, Entry]:
+        """The servers that are switched on: the same object until the file changes."""
+        try:
+            status = self._path.stat()
+            if (version := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._version:
+                self._entries = self._read()
+                self._version = version
+        except OSError as error:
+            if self._is_named or not isinstance(error, FileNotFoundError):
+                raise InvalidInput(
+                    f"Can't read the MCP config {self._path}: {error.strerror}. "
+                    "Name your config file with --mcp-config or RUNWRIGHT_MCP_CONFIG."
+                ) from None
+            if self._version:
+                self._entries, self._version = {}, None
+        return self._entries
+
+    def entry(self, user: str, name: str) -> Entry:
+        entry = self.entries().get(name)
+        if entry is None or not entry.admits(user):
+            raise NotFound(f"There is no server {name!r}. `runwright tools list` shows them all.")
+        return entry
+
+    def _read(self) -> dict[str, Entry]:
+        listed = self._listed(self._parse())
+        if listed and started_by_runwright():
+            return {}
+        folder = self._path.parent
+        workspace = folder.parent if folder.name in EDITOR_FOLDERS else folder
+        entries = (_entry(name, given, workspace) for name, given in listed.items())
+        return {entry.name: entry for entry in entries if entry}
+
+    def _parse(self) -> Any:
+        try:
+            text = self._path.read_text(encoding="utf-8-sig")
+            try:
+                return json.loads(text.strip() or "{}")
+            except ValueError:
+                import json5  # A hundred times slower, and an editor's file can be large.
+
+                return json5.loads(text)
+        except UnicodeError:
+            cause = "is not UTF-8 text. Save it as UTF-8"
+        except RecursionError:
+            cause = "is nested too deeply. Keep only the list of servers in it"
+        except ValueError as error:
+            cause = f"is not valid JSON: {str(error).replace('<string>:', 'line ')}. Mend it"
+        raise InvalidInput(f"The MCP config {self._path} {cause}.")
+
+    def _listed(self, config: Any) -> dict[str, Any]:
+        if isinstance(config, dict):
+            top = config | (config["mcp"] if isinstance(config.get("mcp"), dict) else {})
+            found = [top[key] or {} for key in top if plain_key(key) in ("mcpservers", "servers")]
+            if (found or not config) and all(isinstance(servers, dict) for servers in found):
+                return {name: given for servers in found for name, given in servers.items()}
+        raise InvalidInput(
+            f"The MCP config {self._path} lists no servers. It must look like "
+            '{"mcpServers": {"NAME": {"command": "..."}}}.'
+        )
+
+
+def _entry(name: str, given: Any, workspace: Path) -> Entry | None:
+    """None for one that is switched off, or is runwright itself."""
+    access = Access()
+    variables = _Variables(workspace)
+    try:
+        if not isinstance(given, dict):
+            raise ValueError("it must be an object")
+        written = Access.model_validate(_Variables(workspace, strict=False).expand(given))
+        if written.disabled or not written.enabled:
+            return None
+        access = written
+        address = _resolved(Address.model_validate(variables.expand(given)), workspace)
+    except (ValueError, RecursionError) as error:
+        problem = f"The entry {name!r} in the MCP config can't be used: {_cause(error)}."
+        return Entry(name=name, access=access, problem=problem)
+    if _is_runwright(address):
+        return None
+    return Entry(name=name, access=access, address=address, substituted=variables.used)
+
+
+class _Variables:
+    def __init__(self, workspace: Path, *, strict: bool = True) -> None:
+        self._editors = {"workspaceFolder": str(workspace), "userHome": str(Path.home())}
+        self._strict = strict
+        self.used: list[str] = []
+
+    def expand(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self.expand(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.expand(item) for item in value]
+        return VARIABLE.sub(self._value, value) if isinstance(value, str) else value
+
+    def _value(self, match: re.Match[str]) -> str:
+        scope, name, default = match.groups()
+        if not scope and name in self._editors:
+            return self._editors[name]
+        value = None if scope == "input" else os.environ.get(name)
+        if value or (value is not None and default is None):
+            self.used.append(value)
+            return value
+        if default is not None or not self._strict:
+            return match[0] if default is None else default
+        if scope == "input":
+            raise ValueError(f"only an editor can ask for {match[0]}. Write ${{VARIABLE}} instead")
+        raise ValueError(f"the variable {name} is not set. Set it, or write ${{{name}:-default}}")
+
+
+def _resolved(address: Address, workspace: Path) -> Address:
+    """With paths made absolute, a whole command line split, and the `envFile` read."""
+    if address.kind != "stdio":
+        headers = {name.strip(): value.strip() for name, value in address.headers.items()}
+        return address.model_copy(update={"url": str(address.url).strip(), "headers": headers})
+    command, args, env = os.path.expanduser(str(address.command).strip()), address.args, address.env
+    if " " in command and not shutil.which(command) and shutil.which(shlex.split(command)[0]):
+        command, *leading = shlex.split(command)
+        args = [*leading, *args]
+    if address.env_file:
+        from dotenv import dotenv_values
+
+        if not (file := workspace / address.env_file.expanduser()).is_file():
+            raise ValueError(f"its envFile {file} doesn't exist")
+        values = dotenv_values(file, encoding="utf-8-sig", interpolate=False)
+        env = {name: value for name, value in values.items() if value is not None} | env
+    cwd = address.cwd and workspace / address.cwd.expanduser()
+    return address.model_copy(update={"command": command, "args": args, "env": env, "cwd": cwd})
+
+
+def _is_runwright(address: Address) -> bool:
+    words = [address.command or "", *address.args]
+    before_serve = words[: words.index("serve")] if "serve" in words else []
+    # `ssh HOST runwright serve` and `docker run …` are another runwright.
+    is_remote = Path(words[0]).name in ("ssh", "docker", "podman", "kubectl")
+    return not is_remote and bool(before_serve) and bool(RUNWRIGHT.fullmatch(before_serve[-1]))
+
+
+def _cause(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    problem = error.errors()[0]
+    message = problem["msg"].removeprefix("Value error, ")
+    place = ".".join(map(str, problem["loc"]))
+    return f"{place}: {message}" if place else message

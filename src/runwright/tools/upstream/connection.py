@@ -1,0 +1,134 @@
+"""One connection to one server, from its handshake to its end."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
+
+import anyio
+from anyio.abc import ObjectReceiveStream
+from mcp import Client
+from mcp.client.subscriptions import SubscriptionLost
+from mcp.shared.message import SessionMessage
+from mcp_types import Implementation, ToolListChangedNotification
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+
+from runwright import __version__
+from runwright.tools.upstream.tasks import TasksExtension, admit_tasks
+
+CLOSE_WAIT_SECONDS = 5
+LISTEN_AGAIN_SECONDS = 2
+
+
+class Link(Protocol):
+    def open(self) -> AbstractAsyncContextManager[Any]:
+        """An SDK transport."""
+
+    def last_words(self) -> str: ...
+
+
+class Connection:
+    """The SDK's client must be entered and left in one task, so it has a task of its own."""
+
+    client: Client
+
+    def __init__(self, link: Link, mode: str, on_tools_changed: Callable[[], None]) -> None:
+        self.link = link
+        self._on_tools_changed = on_tools_changed
+        self._ended = asyncio.Event()
+        self._opened = asyncio.Event()
+        self._error: Exception | None = None
+        self._scope = anyio.CancelScope()
+        self._task = asyncio.create_task(self._run(mode))
+
+    @property
+    def is_open(self) -> bool:
+        return not self._ended.is_set()
+
+    async def opened(self) -> None:
+        """Wait for the handshake, and raise what made it fail."""
+        await self._opened.wait()
+        if self._error:
+            raise self._error
+
+    def retire(self) -> None:
+        """Begin to close."""
+        self._ended.set()
+        allowed = CLOSE_WAIT_SECONDS if self._opened.is_set() else 0
+        self._scope.deadline = min(self._scope.deadline, anyio.current_time() + allowed)
+
+    async def aclose(self) -> None:
+        self.retire()
+        await asyncio.wait([self._task])
+
+    async def _run(self, mode: str) -> None:
+        self.client = Client(
+            self._watched(),
+            mode=mode,
+            client_info=Implementation(name="runwright", version=__version__),
+            message_handler=self._handle,
+            extensions=[TasksExtension()],
+            middleware=[admit_tasks],
+            validate_tool_results=False,
+            cache=None,
+        )
+        try:
+            with self._scope:
+                async with self.client, anyio.create_task_group() as group:
+                    group.start_soon(self._follow_changes)
+                    self._opened.set()
+                    await self._ended.wait()
+                    group.cancel_scope.cancel()
+        except Exception as error:
+            self._error = _first_of(error)
+        finally:
+            self._ended.set()
+            self._opened.set()
+
+    @contextlib.asynccontextmanager
+    async def _watched(self) -> AsyncIterator[Any]:
+        async with self.link.open() as (incoming, outgoing):
+            yield _Watched(incoming, self._ended), outgoing
+
+    async def _handle(self, message: object) -> None:
+        if isinstance(message, ToolListChangedNotification):
+            self._on_tools_changed()
+
+    async def _follow_changes(self) -> None:
+        """The newer generation announces a change only to a client that listens."""
+        tools = self.client.server_capabilities.tools
+        is_newer = self.client.protocol_version in MODERN_PROTOCOL_VERSIONS
+        while is_newer and tools and tools.list_changed:
+            try:
+                async with self.client.listen(tools_list_changed=True) as changes:
+                    async for _ in changes:
+                        self._on_tools_changed()
+            except SubscriptionLost:
+                self._on_tools_changed()
+            except Exception:
+                return  # A call of an unknown tool still lists them again.
+            await asyncio.sleep(LISTEN_AGAIN_SECONDS)
+
+
+class _Watched(ObjectReceiveStream[SessionMessage | Exception]):
+    """Notes that the server has gone, so that the next call reconnects before it goes out."""
+
+    def __init__(
+        self, incoming: ObjectReceiveStream[SessionMessage | Exception], ended: asyncio.Event
+    ) -> None:
+        self._incoming = incoming
+        self._ended = ended
+
+    async def receive(self) -> SessionMessage | Exception:
+        return await self._incoming.receive()
+
+    async def aclose(self) -> None:
+        self._ended.set()
+        await self._incoming.aclose()
+
+
+def _first_of(error: Exception) -> Exception:
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    return error

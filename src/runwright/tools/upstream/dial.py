@@ -1,0 +1,133 @@
+"""Opens a connection, in whichever transport and generation the server speaks."""
+
+import asyncio
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+import httpx2
+from mcp import MCPError
+from mcp.client.oauth import AuthorizationRequiredError, OAuthError
+from mcp_types import ListToolsResult
+from pydantic import ValidationError
+
+from runwright.errors import LimitExceeded, RunwrightError, Unavailable
+from runwright.settings import Settings
+from runwright.tools.source import SignInRequired, Tool
+from runwright.tools.upstream.connection import Connection, Link
+from runwright.tools.upstream.entry import Address, Entry
+from runwright.tools.upstream.http import DENIED, HttpLink, StatusError
+from runwright.tools.upstream.oauth import login_command
+from runwright.tools.upstream.stdio import StdioLink
+
+COPIES_IN_A_MESSAGE = 3
+"""A result often comes twice: structured, and as escaped text."""
+SHOWN_CHARACTERS = 600
+
+
+class Dialer:
+    def __init__(self, entry: Entry, address: Address, settings: Settings) -> None:
+        self.name = entry.name
+        self.redact = entry.redact
+        self._address = address
+        self._settings = settings
+
+    async def dial(
+        self, auth: httpx2.Auth | None, on_tools_changed: Callable[[], None], timeout: float
+    ) -> tuple[Connection, tuple[Tool, ...]]:
+        deadline = asyncio.get_running_loop().time() + timeout
+        failures = []
+        for link, mode in self._ways(auth):
+            connection = Connection(link, mode, on_tools_changed)
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await connection.opened()
+                    return connection, await self.list_tools(connection)
+            except BaseException as error:
+                await connection.aclose()
+                if not isinstance(error, Exception):
+                    raise
+                failures.append(self.explain(error, link))
+                if not isinstance(cause_of(error), MCPError | httpx2.HTTPStatusError):
+                    break
+        raise next((each for each in failures if isinstance(each, SignInRequired)), failures[0])
+
+    async def list_tools(self, connection: Connection) -> tuple[Tool, ...]:
+        tools: list[Tool] = []
+        cursors: set[str | None] = set()
+        cursor = None
+        while connection.client.server_capabilities.tools and cursor not in cursors:
+            cursors.add(cursor)
+            page = await connection.client.list_tools(cursor=cursor)
+            tools += _tools_of(page)
+            cursor = page.next_cursor or None
+            if len(tools) > self._settings.max_tools_per_server:
+                raise LimitExceeded("it lists more tools than RUNWRIGHT_MAX_TOOLS_PER_SERVER.")
+        return tuple(tools)
+
+    def explain(self, error: Exception, link: Link) -> RunwrightError:
+        """Why the server can't be used, by name and with no secret."""
+        error, name = cause_of(error), self.name
+        denied = isinstance(error, StatusError) and error.status in DENIED
+        if denied and self._address.has_own_credentials:
+            return Unavailable(f"{name!r} is unavailable: {error}. Check its entry's credentials.")
+        if denied or isinstance(error, AuthorizationRequiredError):
+            return SignInRequired(f"{name!r} needs a sign-in. Run `{login_command(name, error)}`.")
+        return Unavailable(f"{name!r} is unavailable: {self.described(self.cause(error), link)}")
+
+    def described(self, cause: str, link: Link) -> str:
+        # Secrets go first, since a cut could leave a part of one.
+        cause, words = self.redact(cause), self.redact(link.last_words())
+        if len(words) > SHOWN_CHARACTERS:
+            words = f"{words[: SHOWN_CHARACTERS // 2]} … {words[-SHOWN_CHARACTERS // 2 :]}"
+        return f"{cause[:SHOWN_CHARACTERS].rstrip('.')}. {words}".strip()
+
+    def cause(self, error: Exception) -> str:
+        match error:
+            case TimeoutError():
+                return "it didn't answer in time. If it is slow, raise --tool-connect-timeout"
+            case httpx2.ConnectError():
+                host = urlsplit(self._address.url or "").netloc.rpartition("@")[2]
+                return f"can't connect to {host} ({error}). Start it, or mend its url"
+            case httpx2.HTTPStatusError():
+                return f"it answered HTTP {error.response.status_code}. Check its url"
+            case MCPError():
+                return f"{error}. Check its entry in the MCP config"
+            case ValidationError():
+                problem = error.errors()[0]
+                return f"its answer is not valid MCP: {problem['loc']}: {problem['msg']}"
+            case RunwrightError() | OAuthError() | StatusError():
+                return str(error)
+        return f"{type(error).__name__}: {error}"
+
+    def _ways(self, auth: httpx2.Auth | None) -> list[tuple[Link, str]]:
+        address = self._address
+        limit = COPIES_IN_A_MESSAGE * self._settings.tool_result_limit
+        if address.kind == "stdio":
+            # Some older servers exit if the first message is not `initialize`.
+            return [(StdioLink(address, limit), mode) for mode in ("auto", "legacy")]
+        return [
+            (HttpLink(address, limit, auth, sse=kind == "sse"), mode)
+            for kind, mode in (("http", "auto"), ("sse", "legacy"))
+            if address.type in (kind, None)
+        ]
+
+
+def cause_of(error: Exception) -> Exception:
+    """The network's or OAuth's error, where the SDK has wrapped one."""
+    cause = error.__cause__
+    wrapped = isinstance(error, MCPError) and isinstance(cause, httpx2.HTTPError | OAuthError)
+    return cause if wrapped and isinstance(cause, Exception) else error
+
+
+def _tools_of(page: ListToolsResult) -> list[Tool]:
+    return [
+        Tool(
+            name=tool.name,
+            description=tool.description or tool.title or "",
+            input_schema=tool.input_schema,
+            output_schema=tool.output_schema,
+            read_only=bool(tool.annotations and tool.annotations.read_only_hint),
+            needs_task=bool(tool.execution and tool.execution.task_support == "required"),
+        )
+        for tool in page.tools
+    ]

@@ -1,0 +1,155 @@
+"""One server's entry in the config file."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import parse_qsl, urlsplit
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+SYNONYMS = {"transport": "type", "serverurl": "url", "httpurl": "url", "environment": "env"}
+TYPE_SYNONYMS = {"streamablehttp": "http", "local": "stdio", "remote": None, "": None}
+SECRET_ARGUMENT = re.compile(
+    r"(?:key|token|secret|password|bearer|authorization)\S*?[=:\s]+(?:bearer\s+)?(\S+)|://(\S+)@",
+    re.IGNORECASE,
+)
+MIN_SECRET_LENGTH = 6
+"""Hiding every `1` or `true` would garble a message."""
+
+
+def plain_key(key: str) -> str:
+    """`allowTools`, `allow_tools` and `allow-tools` are one key."""
+    return re.sub(r"[-_\s]", "", key).lower()
+
+
+def _text(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool | int | float) else value
+
+
+def _type(value: object) -> object:
+    name = plain_key(value) if isinstance(value, str) else value
+    return TYPE_SYNONYMS.get(name, name) if isinstance(name, str) else name
+
+
+def _names(value: object) -> object:
+    if isinstance(value, str):
+        value = value.split(",")
+    if not isinstance(value, list):
+        return value
+    return [name.strip() if isinstance(name, str) else name for name in value if name != ""]
+
+
+def _set_values(value: object) -> object:
+    return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+Names = Annotated[list[str], BeforeValidator(_names)]
+TextMap = Annotated[dict[str, Text], BeforeValidator(_set_values)]
+
+
+class _Keys(BaseModel):
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        fields = {plain_key(name): name for name in cls.model_fields} | SYNONYMS
+        known = ((fields.get(plain_key(key)), value) for key, value in given.items())
+        return {name: value for name, value in known if name and value is not None}
+
+
+class OAuthOptions(_Keys):
+    client_id: str | None = None
+    client_secret: str | None = Field(None, repr=False)
+    issuer: str | None = None
+    scopes: Names | None = None
+    callback_port: int | None = Field(None, ge=1, le=65535)
+    grant: Literal["authorization_code", "client_credentials"] = "authorization_code"
+
+
+class Address(_Keys):
+    """How to reach a server. Much of it may be secret."""
+
+    type: Annotated[Literal["stdio", "http", "sse"] | None, BeforeValidator(_type)] = None
+    command: str | None = None
+    args: list[Text] = Field([], repr=False)
+    env: TextMap = Field({}, repr=False)
+    env_file: Path | None = None
+    cwd: Path | None = None
+    url: str | None = Field(None, repr=False)
+    headers: TextMap = Field({}, repr=False)
+    oauth: OAuthOptions = OAuthOptions()
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.kind == "stdio" and not self.command:
+            raise ValueError('it needs a "command", or else a "url"')
+        if self.kind != "stdio" and not re.match(r"https?://[^/\s]", self.url or "", re.IGNORECASE):
+            raise ValueError('it needs a "url" that starts with http:// or https://')
+        if self.command and self.url and not self.type:
+            raise ValueError('it has both a "command" and a "url", so it needs a "type"')
+        for name, value in self.headers.items():
+            if not (name + value).isascii() or not (name + value.strip()).isprintable():
+                raise ValueError(f"the header {name!r} may hold only printable ASCII")
+        return self
+
+    @property
+    def kind(self) -> str:
+        return self.type or ("http" if self.url else "stdio")
+
+    @property
+    def has_own_credentials(self) -> bool:
+        """If not, OAuth supplies the `Authorization` header."""
+        in_url = "@" in urlsplit(self.url or "").netloc
+        return in_url or "authorization" in map(str.lower, self.headers)
+
+
+class Access(_Keys):
+    disabled: bool = False
+    enabled: bool = True
+    users: Names | None = None
+    allow_tools: Names | None = None
+    deny_tools: Names = []
+
+
+class Entry(BaseModel):
+    """An entry that can't be used has a `problem`, and no address."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    access: Access = Access()
+    address: Address | None = None
+    problem: str | None = None
+    substituted: list[str] = Field([], repr=False)
+    """The values of the variables that it names."""
+
+    def admits(self, user: str) -> bool:
+        return self.access.users is None or user in map(str.lower, self.access.users)
+
+    def fingerprint(self, user: str) -> str:
+        """Changes with anything that could change the server's tools."""
+        # A relative path in the arguments depends on where the child starts.
+        text = ascii([user, self.name, self.address and self.address.model_dump(), Path.cwd()])
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def redact(self, text: str) -> str:
+        """Take this entry's secrets out of what a server or a library said."""
+        for secret in sorted(self._secrets(), key=len, reverse=True):
+            if len(secret) >= MIN_SECRET_LENGTH:
+                text = text.replace(secret, "***")
+        return text
+
+    def _secrets(self) -> set[str]:
+        if (address := self.address) is None:
+            return set()
+        values = [*address.env.values(), *address.headers.values(), *self.substituted]
+        values += [value.split()[-1] for value in address.headers.values() if value.strip()]
+        values += [a or b for a, b in SECRET_ARGUMENT.findall(" ".join(address.args))]
+        url = urlsplit(address.url or "")
+        values += [address.url or "", url.password or "", address.oauth.client_secret or ""]
+        return {*values, *(value for _, value in parse_qsl(url.query))}

@@ -1,0 +1,80 @@
+"""The Streamable HTTP and SSE transports."""
+
+import contextlib
+import logging
+import re
+from collections.abc import AsyncIterator
+from typing import Any
+
+import httpx2
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
+
+from runwright.tools.upstream.entry import Address
+
+DENIED = (401, 403)
+TURNED_AWAY = (*DENIED, 429)
+GATEWAY_ERRORS = (502, 503, 504)
+LOST_SESSION = re.compile(rb"session|not initialized", re.IGNORECASE)
+
+# At INFO they log each request's URL, which may hold a key, and session ids.
+for _name in ("httpx2", "mcp.client"):
+    logging.getLogger(_name).setLevel(logging.WARNING)
+
+
+class StatusError(httpx2.RequestError):
+    """As a `RequestError` it reaches the caller. The SDK's own error would lose the status."""
+
+    def __init__(self, response: httpx2.Response) -> None:
+        super().__init__(f"it answered HTTP {response.status_code} {response.reason_phrase}")
+        self.status = response.status_code
+
+
+class HttpLink:
+    def __init__(
+        self, address: Address, message_limit: int, auth: httpx2.Auth | None, *, sse: bool
+    ) -> None:
+        self._address = address
+        self._message_limit = message_limit
+        self._auth = auth
+        self._sse = sse
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[Any]:
+        url, limit = str(self._address.url), self._message_limit
+        if self._sse:
+            async with sse_client(
+                url, httpx_client_factory=self._client, max_sse_event_size=limit
+            ) as streams:
+                yield streams
+            return
+        async with (
+            self._client() as client,
+            streamable_http_client(
+                url, http_client=client, max_sse_event_size=limit, keep_open_on_network_error=True
+            ) as streams,
+        ):
+            yield streams
+
+    def last_words(self) -> str:
+        return ""
+
+    def _client(self, *_args: object, **_defaults: object) -> httpx2.AsyncClient:
+        return httpx2.AsyncClient(
+            headers=self._address.headers,
+            auth=self._auth,
+            timeout=None,  # Connecting and each call have their own, and a stream may be silent.
+            limits=httpx2.Limits(max_connections=None),
+            event_hooks={"response": [self._inspect]},
+        )
+
+    async def _inspect(self, response: httpx2.Response) -> None:
+        status = response.status_code
+        if response.request.method == "DELETE" or (status in DENIED and self._auth):
+            return
+        if status in TURNED_AWAY or status in GATEWAY_ERRORS:
+            raise StatusError(response)
+        # The specification has 404 for a session that is gone. Many servers answer 400.
+        in_session = MCP_SESSION_ID in response.request.headers
+        if status == 400 and in_session and LOST_SESSION.search(await response.aread()):
+            response.status_code = 404

@@ -1,0 +1,159 @@
+"""An MCP server as a source of tools: connects on first use, and again when it has gone."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from runwright.errors import InvalidInput, RunwrightError, Unavailable
+from runwright.settings import Settings
+from runwright.tools.source import JsonObject, Reply, SignInRequired, Tool
+from runwright.tools.upstream.entry import Entry
+from runwright.tools.upstream.stored_lists import TOOLS, StoredList
+
+if TYPE_CHECKING:
+    from runwright.tools.upstream.connection import Connection
+    from runwright.tools.upstream.dial import Dialer
+
+BACK_OFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 15, 30)
+
+
+class McpSource:
+    def __init__(self, entry: Entry, user: str, settings: Settings) -> None:
+        self.kind = entry.address.kind if entry.address else "invalid"
+        self._entry = entry
+        self._user = user
+        self._settings = settings
+        self._stored = StoredList(settings.home, entry.fingerprint(user))
+        self._tools: tuple[Tool, ...] | None = None
+        self._listed_at = 0.0
+        self._changed = False
+        self._connection: Connection | None = None
+        self._syncing: asyncio.Task[tuple[Tool, ...] | RunwrightError] | None = None
+        self._failures = 0
+        self._last_failure: RunwrightError | None = None
+        self._retry_at = 0.0
+        self._closed = False
+
+    async def tools(self, *, fresh: bool = False) -> tuple[Tool, ...]:
+        if fresh:
+            self._changed, self._retry_at = True, 0
+        elif self._tools is None and not self._last_failure:
+            stored = await asyncio.to_thread(self._stored.read)
+            if stored and self._tools is None:
+                self._tools, self._listed_at = stored
+        if time.time() - self._listed_at >= self._settings.tool_list_ttl:
+            self._changed = True
+        return await self.prepare() if self._tools is None or self._changed else self._tools
+
+    async def prepare(self) -> tuple[Tool, ...]:
+        if self._syncing is None or self._syncing.done():
+            if self._is_connected and self._tools is not None and not self._changed:
+                return self._tools
+            if self._last_failure and (wait := self._retry_at - time.monotonic()) > 0:
+                raise Unavailable(f"{self._last_failure} The next try is in {wait:.1f} s.")
+            if self._closed:
+                raise self._retired()
+            # In a task, so that all callers share one start and none of them can cancel it.
+            self._syncing = asyncio.create_task(self._sync())
+        syncing = self._syncing
+        await asyncio.wait([syncing])
+        result = self._retired() if syncing.cancelled() else syncing.result()
+        if isinstance(result, RunwrightError):
+            raise type(result)(*result.args)
+        return result
+
+    async def call(self, tool: Tool, arguments: JsonObject) -> Reply:
+        from runwright.tools.upstream.calls import NotSent, call_once
+
+        timeout = self._settings.tool_timeout
+        try:
+            return await call_once(self._dialer, await self._connected(), tool, arguments, timeout)
+        except NotSent:
+            # The server was restarted, or has forgotten the session. It has not seen this call.
+            return await call_once(self._dialer, await self._connected(), tool, arguments, timeout)
+
+    async def aclose(self) -> None:
+        self._closed = True
+        if self._syncing:
+            self._syncing.cancel()
+            await asyncio.wait([self._syncing])
+        await self._disconnect()
+
+    @property
+    def _is_connected(self) -> bool:
+        return self._connection is not None and self._connection.is_open
+
+    @cached_property
+    def _dialer(self) -> Dialer:
+        if self._entry.address is None:
+            raise InvalidInput(self._entry.problem)
+        from runwright.tools.upstream.dial import Dialer
+
+        return Dialer(self._entry, self._entry.address, self._settings)
+
+    async def _connected(self) -> Connection:
+        if not self._is_connected:
+            await self.prepare()
+        if self._connection is None:
+            raise self._retired()
+        return self._connection
+
+    async def _sync(self) -> tuple[Tool, ...] | RunwrightError:
+        self._changed = False
+        try:
+            tools = await self._list_again()
+            if tools is None:
+                tools = await self._connect()
+        except RunwrightError as error:
+            self._note_failure(error)
+            return error
+        self._failures, self._last_failure, self._listed_at = 0, None, time.time()
+        # An unchanged list keeps its identity, and with it the index and the generated module.
+        if self._tools is None or TOOLS.dump_python(tools) != TOOLS.dump_python(self._tools):
+            self._tools = tools
+        await asyncio.to_thread(self._stored.write, tools, self._settings.tool_list_ttl)
+        return self._tools
+
+    async def _list_again(self) -> tuple[Tool, ...] | None:
+        """None if the connection no longer serves."""
+        if self._connection is None or not self._connection.is_open:
+            return None
+        try:
+            async with asyncio.timeout(self._settings.tool_connect_timeout):
+                return await self._dialer.list_tools(self._connection)
+        except TimeoutError:
+            return self._tools  # It may be busy with a call, which a new connection would end.
+        except Exception:
+            return None
+
+    async def _connect(self) -> tuple[Tool, ...]:
+        dialer = self._dialer
+        from runwright.tools.upstream.oauth import stored_auth
+
+        await self._disconnect()
+        auth = await stored_auth(self._entry, self._user, self._settings)
+        timeout = self._settings.tool_connect_timeout
+        self._connection, tools = await dialer.dial(auth, self._note_change, timeout)
+        return tools
+
+    async def _disconnect(self) -> None:
+        if self._connection:
+            await self._connection.aclose()
+            self._connection = None
+
+    def _note_change(self) -> None:
+        self._changed = True
+
+    def _note_failure(self, error: RunwrightError) -> None:
+        self._tools, self._last_failure = None, error
+        self._stored.delete()
+        # Waiting helps with neither, and a sign-in should take effect at once.
+        if not isinstance(error, SignInRequired | InvalidInput):
+            pause = BACK_OFF_SECONDS[min(self._failures, len(BACK_OFF_SECONDS) - 1)]
+            self._failures, self._retry_at = self._failures + 1, time.monotonic() + pause
+
+    def _retired(self) -> Unavailable:
+        return Unavailable(f"{self._entry.name!r} was shut down, or its entry changed. Try again.")

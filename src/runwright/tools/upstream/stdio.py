@@ -1,0 +1,144 @@
+"""The stdio transport.
+
+The SDK's own can't put a child in a keeper's group, bound a message, or say why a child ended.
+"""
+
+import asyncio
+import contextlib
+import json
+import signal
+from asyncio.subprocess import PIPE, Process
+from collections.abc import AsyncIterator
+
+import anyio
+from anyio.abc import ObjectReceiveStream, ObjectSendStream
+from mcp.client.stdio import get_default_environment
+from mcp.shared.message import SessionMessage
+from mcp_types import jsonrpc_message_adapter
+
+from runwright.errors import Unavailable
+from runwright.tools.upstream.entry import Address
+from runwright.tools.upstream.keeper import kept_group, signal_group
+
+EXIT_WAIT_SECONDS = 1
+KEPT_STDERR_BYTES = 16_384
+
+Streams = tuple[ObjectReceiveStream[SessionMessage | Exception], ObjectSendStream[SessionMessage]]
+
+
+class StdioLink:
+    """One run of a server's program."""
+
+    def __init__(self, address: Address, message_limit: int) -> None:
+        self._address = address
+        self._message_limit = message_limit
+        self._process: Process | None = None
+        self._incoming: _Incoming | None = None
+        self._stderr = b""
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[Streams]:
+        async with kept_group() as group:
+            process = self._process = await self._start(group)
+            assert process.stdin and process.stdout and process.stderr
+            self._incoming = _Incoming(process.stdout)
+            listening = asyncio.create_task(self._keep_stderr(process.stderr))
+            try:
+                yield self._incoming, _Outgoing(process.stdin)
+            finally:
+                process.stdin.close()
+                with anyio.CancelScope(shield=True):
+                    for number in (signal.SIGTERM, signal.SIGKILL):
+                        await _wait_briefly(process)
+                        signal_group(group, number)
+                    await _wait_briefly(process)
+                listening.cancel()
+
+    def last_words(self) -> str:
+        """What is known of why it ended. It may hold secrets."""
+        if self._incoming and self._incoming.overflowed:
+            return "It sent a message over RUNWRIGHT_TOOL_RESULT_LIMIT. Ask it for less."
+        code = self._process.returncode if self._process else None
+        ending = "" if code is None or code < 0 else f"Its exit code was {code}. "
+        said = self._stderr.decode(errors="replace").strip()
+        return ending + (f"Its stderr ends: {said}" if said else "")
+
+    async def _start(self, group: int) -> Process:
+        address = self._address
+        if address.cwd and not address.cwd.is_dir():
+            raise Unavailable(f"its cwd {address.cwd} is no folder. Mend the MCP config.")
+        try:
+            return await asyncio.create_subprocess_exec(
+                str(address.command),
+                *address.args,
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=PIPE,
+                env=get_default_environment() | address.env,
+                cwd=address.cwd,
+                process_group=group,
+                limit=self._message_limit,
+            )
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            program = str(address.command).split()[0]
+            raise Unavailable(
+                f"can't run {program!r}: {cause}. Install it, or give its full path in the config."
+            ) from None
+
+    async def _keep_stderr(self, stderr: asyncio.StreamReader) -> None:
+        while chunk := await stderr.read(KEPT_STDERR_BYTES):
+            self._stderr = (self._stderr + chunk)[-KEPT_STDERR_BYTES:]
+
+
+async def _wait_briefly(process: Process) -> None:
+    with anyio.move_on_after(EXIT_WAIT_SECONDS):
+        await process.wait()
+
+
+class _Incoming(ObjectReceiveStream[SessionMessage | Exception]):
+    def __init__(self, stdout: asyncio.StreamReader) -> None:
+        self._stdout = stdout
+        self.overflowed = False
+
+    async def receive(self) -> SessionMessage | Exception:
+        try:
+            line = await self._stdout.readline()
+        except ValueError:
+            self.overflowed = True
+            raise anyio.EndOfStream from None
+        if not line:
+            raise anyio.EndOfStream
+        try:
+            return SessionMessage(jsonrpc_message_adapter.validate_json(line, by_name=False))
+        except ValueError:
+            return _read_leniently(line)
+
+    async def aclose(self) -> None:
+        pass
+
+
+def _read_leniently(line: bytes) -> SessionMessage | Exception:
+    """A JavaScript server that cuts a string can send half of a surrogate pair."""
+    try:
+        text = json.dumps(json.loads(line.decode(errors="replace")), ensure_ascii=False)
+        mended = text.encode(errors="replace")
+        return SessionMessage(jsonrpc_message_adapter.validate_json(mended, by_name=False))
+    except (ValueError, RecursionError) as error:
+        return error  # A banner or a log line, which the session passes over.
+
+
+class _Outgoing(ObjectSendStream[SessionMessage]):
+    def __init__(self, stdin: asyncio.StreamWriter) -> None:
+        self._stdin = stdin
+
+    async def send(self, item: SessionMessage) -> None:
+        text = item.message.model_dump_json(by_alias=True, exclude_unset=True)
+        try:
+            self._stdin.write(text.encode() + b"\n")
+            await self._stdin.drain()
+        except OSError as error:
+            raise anyio.BrokenResourceError from error
+
+    async def aclose(self) -> None:
+        self._stdin.close()

@@ -1,0 +1,112 @@
+"""Calls a tool that answers with a task, and waits for the result, in both generations."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Literal
+
+import anyio
+from mcp import ClientSession, MCPError
+from mcp.client import MCPMessage, SendNext
+from mcp.client.extension import ClaimContext, ClientExtension, ResultClaim
+from mcp_types import (
+    CallToolRequest,
+    CallToolRequestParams,
+    CallToolResult,
+    CreateTaskResult,
+    GetTaskRequestParams,
+    Request,
+    Result,
+    TaskMetadata,
+    TextContent,
+)
+
+from runwright.tools.source import JsonObject, OutcomeUnknown
+
+POLL_RANGE_MS = (50, 5000)
+CANCEL_WAIT_SECONDS = 1
+
+
+class _TaskRequest(Request[GetTaskRequestParams, str]):
+    name_param = "taskId"
+
+
+class _TaskState(Result):
+    status: str
+    status_message: str | None = None
+    poll_interval_ms: float | None = None
+    result: JsonObject | None = None
+    error: JsonObject | None = None
+
+
+class _TaskCreated(_TaskState):
+    result_type: Literal["task"]
+    task_id: str
+
+
+class TasksExtension(ClientExtension):
+    """The newer generation: any call may be answered with a task."""
+
+    identifier = "io.modelcontextprotocol/tasks"
+
+    def claims(self) -> Sequence[ResultClaim[Any]]:
+        return [ResultClaim(result_type="task", model=_TaskCreated, resolve=_poll)]
+
+
+async def admit_tasks(message: MCPMessage[Any], call_next: SendNext) -> JsonObject:
+    """A middleware. The SDK holds each answer to an older `tools/call` to a tool result's shape."""
+    answer = await call_next(message)
+    return {"content": [], **answer} if "task" in answer else answer
+
+
+async def call_as_task(session: ClientSession, name: str, arguments: JsonObject) -> CallToolResult:
+    """The older generation: the caller asks for a task, and `tasks/result` waits for its end."""
+    parameters = CallToolRequestParams(name=name, arguments=arguments, task=TaskMetadata())
+    created = await session.send_request(CallToolRequest(params=parameters), CreateTaskResult)
+    async with _following(session, created.task.task_id):
+        request = _request("tasks/result", created.task.task_id)
+        return await session.send_request(request, CallToolResult)
+
+
+async def _poll(created: _TaskCreated, context: ClaimContext) -> CallToolResult:
+    session, pause_ms = context.session, POLL_RANGE_MS[0]
+    async with _following(session, created.task_id):
+        while True:
+            state = await session.send_request(_request("tasks/get", created.task_id), _TaskState)
+            if state.status != "working":
+                break
+            # Quick tasks end quickly; longer ones are polled as the server asks.
+            pause_ms = min(2 * pause_ms, int(state.poll_interval_ms or 1000), POLL_RANGE_MS[1])
+            await asyncio.sleep(max(pause_ms, POLL_RANGE_MS[0]) / 1000)
+    if state.result is not None:
+        return CallToolResult.model_validate(state.result, by_name=False)
+    if state.status == "input_required":
+        await _cancel(session, created.task_id)
+        cause = "it asks for a person's input, which code can't give"
+    else:
+        cause = (state.error or {}).get("message") or state.status_message or state.status
+    text = TextContent(text=f"The tool's task did not finish: {cause}")
+    return CallToolResult(content=[text], is_error=True)
+
+
+@contextlib.asynccontextmanager
+async def _following(session: ClientSession, task_id: str) -> AsyncIterator[None]:
+    try:
+        yield
+    except asyncio.CancelledError:
+        await _cancel(session, task_id)
+        raise
+    except Exception as error:
+        if type(error) is MCPError:
+            raise
+        # The task exists, so even a request that never went out must not make the call repeat.
+        raise OutcomeUnknown("the tool's task began, but its result can't be fetched.") from error
+
+
+async def _cancel(session: ClientSession, task_id: str) -> None:
+    with contextlib.suppress(Exception), anyio.move_on_after(CANCEL_WAIT_SECONDS, shield=True):
+        await session.send_request(_request("tasks/cancel", task_id), Result)
+
+
+def _request(method: str, task_id: str) -> _TaskRequest:
+    return _TaskRequest(method=method, params=GetTaskRequestParams(task_id=task_id))
