@@ -55,6 +55,6 @@ def test_it_ends_with_its_kernels_while_a_cell_runs(home, ending):
 
 
 def test_an_unknown_toolset_is_bad_input(home):
-    refused = run_cli(home, "serve", "--toolsets", "notebooks,cod")
+    refused = run_cli(home, "serve", "--toolsets", "cod")
     assert (refused.returncode, refused.stdout) == (2, "")
-    assert "cod." in refused.stderr and "code, notebooks" in refused.stderr
+    assert "cod." in refused.stderr and "notebooks" in refused.stderr

@@ -1,10 +1,10 @@
 """The blocking client: the async one, on an event loop in a thread of its own."""
 
 import asyncio
-import atexit
 import functools
 import inspect
 import threading
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any, Self
@@ -31,7 +31,7 @@ class _Portal:
         )
         self._thread.start()
         self._loop = started.result()
-        atexit.register(self.close)
+        _close_at_exit(weakref.WeakMethod(self.close))
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if threading.current_thread() is self._thread:
@@ -63,7 +63,6 @@ class _Portal:
                 self._closed = True
                 self._loop.call_soon_threadsafe(self._stop.set)
         self._thread.join()
-        atexit.unregister(self.close)
 
     def _iterate(self, items: AsyncIterator[Any]) -> Iterator[Any]:
         end = object()
@@ -84,6 +83,16 @@ class _Portal:
             for call in self._calls:
                 call.cancel()
             await asyncio.gather(*self._calls, return_exceptions=True)
+
+
+def _close_at_exit(close: "weakref.WeakMethod[Callable[[], None]]") -> None:
+    """Closing needs thread pools, which refuse work by the time that `atexit` runs.
+
+    They stop in a hook of this same kind, and the hook that was added last runs first.
+    """
+    import concurrent.futures.thread  # noqa: F401
+
+    threading._register_atexit(lambda: (alive := close()) and alive())  # type: ignore[attr-defined]
 
 
 class Blocking:

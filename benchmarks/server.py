@@ -1,0 +1,116 @@
+"""The shared server: a warm cell over HTTP, and many users at once."""
+
+import asyncio
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import psutil
+
+from benchmarks.harness.rows import Row, at_most, within
+from benchmarks.harness.stdio import BARE_SERVER, RUNWRIGHT
+from benchmarks.harness.streamable import LEGACY, MODERN, HttpClient, http_server
+from benchmarks.harness.timing import medians, milliseconds_since
+from runwright.settings import load_settings
+from runwright.settings.group import MIB
+from runwright.store.database import Database
+from runwright.store.tokens import Tokens
+
+USERS = 30
+SECONDS = 60
+
+
+def rows() -> Iterator[Row]:
+    yield from warm_cell()
+    yield from many_users(USERS, SECONDS)
+
+
+def warm_cell() -> Iterator[Row]:
+    with _shared_server(1) as (port, _, tokens), http_server(BARE_SERVER) as (bare_port, _):
+        for version in (LEGACY, MODERN):
+            client, floor = HttpClient(port, version, tokens[0]), HttpClient(bare_port, version)
+            execute = partial(client.call, "cell_execute", **_cell(client, "print(1 + 1)"))
+            assert execute()["stdout"] == "2\n"
+            ours, peer = medians(execute, partial(floor.call, "empty"), rounds=300)
+            name = f"a warm cell over HTTP, {version}"
+            yield Row(name, ours, "ms", peer, "empty call, bare mcp", must=within(3))
+
+
+@dataclass
+class _Tally:
+    times: list[float] = field(default_factory=list)
+    errors: int = 0
+    wrong: int = 0
+
+
+def many_users(users: int, seconds: float) -> Iterator[Row]:
+    """Each runs cells back to back. The source is the same for all, and the variables differ."""
+    ready = threading.Barrier(users, timeout=300)
+
+    def work(number: int, token: str) -> _Tally:
+        client = HttpClient(port, (LEGACY, MODERN)[number % 2], token)
+        cell = _cell(client, "count += 1; print(name, count)", f"name, count = 'user-{number}', 0")
+        tally = _Tally()
+        ready.wait()
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            started = time.perf_counter()
+            try:
+                result = client.call("cell_execute", **cell)
+            except AssertionError:
+                tally.errors += 1
+                continue
+            tally.times.append(milliseconds_since(started))
+            tally.errors += not result["success"]
+            tally.wrong += result["stdout"] != f"user-{number} {len(tally.times)}\n"
+        return tally
+
+    with _shared_server(users) as (port, pid, tokens), ThreadPoolExecutor(users) as threads:
+        tallies = list(threads.map(work, range(users), tokens))
+        server = psutil.Process(pid)
+        own_memory = server.memory_info().rss / MIB
+        kernel_memory = sum(map(_share_of_memory, server.children(recursive=True))) / users / MIB
+
+    times = [each for tally in tallies for each in tally.times]
+    percentiles = statistics.quantiles(times, n=100)
+    name = f"{users} users for {seconds:g} s"
+    yield Row(f"{name}: errors", sum(each.errors for each in tallies), "", must=at_most(0))
+    yield Row(f"{name}: wrong outputs", sum(each.wrong for each in tallies), "", must=at_most(0))
+    yield Row(f"{name}: cells", len(times) / seconds, "/s")
+    yield Row(f"{name}: p50", percentiles[49])
+    yield Row(f"{name}: p99", percentiles[98])
+    yield Row(f"{name}: memory for each kernel and its standby", kernel_memory, "MiB")
+    yield Row(f"{name}: the server's memory", own_memory, "MiB")
+
+
+@contextmanager
+def _shared_server(users: int) -> Iterator[tuple[int, int, list[str]]]:
+    """Its port, its process id, and a token for each user."""
+    with tempfile.TemporaryDirectory() as home:
+        with closing(Database(load_settings(home=home))) as db:
+            tokens = [asyncio.run(Tokens(db).create(f"user-{n}")).token for n in range(users)]
+        flags = ["--home", home, "--rate-limit", "1000000", "--port"]
+        with http_server([*RUNWRIGHT, "serve", "--http", *flags]) as (port, pid):
+            yield port, pid, tokens
+
+
+def _cell(client: HttpClient, source: str, set_up: str = "pass") -> dict[str, str]:
+    """The ids of a cell in a new notebook whose kernel is live."""
+    notebook = client.call("notebook_create", title="Benchmark", language="python")["session"]
+    add = partial(client.call, "cell_create", sessionId=notebook["sessionId"], type="code")
+    assert add(content=set_up, run=True, timeout=300)["success"]
+    return {"sessionId": notebook["sessionId"], "cellId": add(content=source)["cell"]["id"]}
+
+
+def _share_of_memory(process: psutil.Process) -> int:
+    """Pages that processes share are split among them, where the system can tell."""
+    with suppress(psutil.Error):
+        memory = process.memory_full_info()
+        return getattr(memory, "pss", memory.uss)
+    return 0
