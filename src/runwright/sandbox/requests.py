@@ -74,6 +74,9 @@ class Requests:
         finally:
             self.installing = False
 
+    async def _on_catch_up(self, request: JsonObject) -> None:
+        """The reply itself tells the guest that its earlier messages were read."""
+
     async def _on_check_limits(self, request: JsonObject) -> None:
         await self._check_limits()
 

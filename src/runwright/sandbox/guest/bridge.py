@@ -68,9 +68,12 @@ class _Servers(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name == "__all__":
             return dir(self)
-        if name.startswith("__") or name not in dir(self):
-            raise AttributeError(f"No server is called {name}. See dir({SERVERS}).")
-        return importlib.import_module(f"{SERVERS}.{name}")
+        if name.startswith("__"):
+            raise AttributeError(name)
+        try:
+            return importlib.import_module(f"{SERVERS}.{name}")
+        except ImportError as refusal:
+            raise AttributeError(str(refusal)) from None
 
 
 class _Outputs(Mapping[str, Any]):

@@ -19,6 +19,7 @@ from .link import CHANNEL, Link
 from .shell import CellShell, create_shell
 
 CONTROL = 4
+WORKING_ROOM_BYTES = 64 << 20
 
 
 class Kernel:
@@ -65,8 +66,9 @@ class Kernel:
             self._in_cell = False
         except KeyboardInterrupt as interrupt:
             self._in_cell, error = False, interrupt
-        if os.getpid() != link.pid:  # The cell forked, and this is the copy.
-            os._exit(1 if error else 0)
+        link.exit_if_forked(1 if error else 0)
+        if isinstance(error, MemoryError) and _memory_is_full():
+            os._exit(1)  # The standby is free of whatever filled it.
         link.await_verdict(started)
         return self._report("done", token=order["token"], **_outcome(error))
 
@@ -104,6 +106,14 @@ class Kernel:
         os.close(channels[0])
         self._bridge.link = Link(self._message_limit)
         self._standby, self._dying = 0, []
+
+
+def _memory_is_full() -> bool:
+    try:
+        mmap.mmap(-1, WORKING_ROOM_BYTES, mmap.MAP_PRIVATE).close()
+    except (OSError, MemoryError):
+        return True
+    return False
 
 
 def _reaped(pid: int) -> bool:

@@ -19,7 +19,7 @@ CHECK_AFTER_SECONDS = 0.005
 
 class Link:
     def __init__(self, message_limit: int) -> None:
-        self.pid = os.getpid()
+        self._pid = os.getpid()
         self._limit = message_limit
         self._socket = socket.socket(fileno=os.dup(CHANNEL))
         self._lines = self._socket.makefile("rb")
@@ -41,7 +41,7 @@ class Link:
         return order
 
     def send(self, kind: str, **fields: Any) -> None:
-        if os.getpid() != self.pid:
+        if os.getpid() != self._pid:
             raise RuntimeError("A forked process can't reach the host. Call from its parent.")
         data = _encode({"type": kind, **fields})
         if len(data) > self._limit:
@@ -62,6 +62,11 @@ class Link:
         """Lets the supervisor blame this code, not the next, for a limit that it just broke."""
         if time.monotonic() - started > CHECK_AFTER_SECONDS:
             self.ask("check_limits")
+
+    def exit_if_forked(self, code: int) -> None:
+        """When guest code forks, the copy also comes to its end, and must not report."""
+        if os.getpid() != self._pid:
+            os._exit(code)
 
     def abandon(self) -> None:
         """In a fork: let go of the parent's connection. Its locks may be held, so no closing."""

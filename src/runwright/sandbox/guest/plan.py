@@ -10,6 +10,7 @@ import signal
 import sys
 import textwrap
 import time
+import traceback
 from types import ModuleType
 from typing import Any
 
@@ -34,18 +35,17 @@ def main(setup: dict[str, Any]) -> None:
     vars(module).update(order["variables"])
     try:
         result = _run(order["source"], vars(module), as_function=order["as_function"])
-        _finish(link, started, token=order["token"], exit_code=0, result=result)
+        link.exit_if_forked(0)
+        link.await_verdict(started)
+        link.send("done", token=order["token"], exit_code=0, result=result)
     except BaseException as error:
-        _finish(link, started, token=order["token"], exit_code=1, report=tracebacks.describe(error))
+        link.exit_if_forked(1)
+        if isinstance(error, MemoryError):  # The report needs some.
+            traceback.clear_frames(error.__traceback__)
+            vars(module).clear()
+        link.send("done", token=order["token"], exit_code=1, report=tracebacks.describe(error))
     while True:
         signal.pause()
-
-
-def _finish(link: Link, started: float, **outcome: Any) -> None:
-    if os.getpid() != link.pid:
-        os._exit(outcome["exit_code"])
-    link.await_verdict(started)
-    link.send("done", **outcome)
 
 
 def _run(source: str, namespace: dict[str, Any], *, as_function: bool) -> Any:

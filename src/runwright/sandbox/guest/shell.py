@@ -74,6 +74,8 @@ class CellShell(InteractiveShell):
     def show(self, bundle: dict[str, Any], *, is_value: bool) -> None:
         data = displays.fit(bundle, self.display_limit)
         self.bridge.link.send("display", data=data, is_value=is_value)
+        if not is_value:  # What is printed next must not overtake it.
+            self.bridge.link.ask("catch_up")
 
     def run_on_loop(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         if self.event_loop is None or self.event_loop.is_closed():

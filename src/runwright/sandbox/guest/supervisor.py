@@ -141,11 +141,10 @@ class Supervisor:
     def _on_interrupt(self, order: dict[str, Any]) -> None:
         """Ctrl-C for a kernel, and an end to the processes that its current cell started."""
         if unit := self._units.get(order["unit"]):
-            processes.send(unit.leader, signal.SIGSTOP)  # Or it would fork its next standby now.
+            # It forks no new standby meanwhile, since it first waits for our check of limits.
             processes.send(unit.leader, signal.SIGINT)
             if standby := unit.standby(self._members(unit.session)):
                 self._kill_younger(unit, standby)
-            processes.send(unit.leader, signal.SIGCONT)
 
     def _on_check(self, order: dict[str, Any]) -> None:
         self._enforce_limits()

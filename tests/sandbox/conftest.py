@@ -1,0 +1,40 @@
+import contextlib
+import shutil
+import sys
+
+import pytest
+
+from runwright.sandbox.service import Sandbox
+from runwright.settings import load_settings
+
+LINUX_JAILS = [
+    pytest.param(
+        "bubblewrap", marks=pytest.mark.skipif(not shutil.which("bwrap"), reason="no bubblewrap")
+    ),
+    "landlock",
+]
+JAILS = LINUX_JAILS if sys.platform == "linux" else []
+
+
+@pytest.fixture(scope="module", params=[*JAILS, pytest.param("seatbelt", marks=pytest.mark.macos)])
+def jail(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+async def sandbox(jail, tmp_path_factory):
+    shared = Sandbox(load_settings(home=tmp_path_factory.mktemp("home") / "a café", sandbox=jail))
+    yield shared
+    await shared.aclose()
+
+
+@pytest.fixture
+async def make_sandbox(home):
+    async with contextlib.AsyncExitStack() as stack:
+
+        def make(**overrides):
+            made = Sandbox(load_settings(**{"home": home, **overrides}))
+            stack.push_async_callback(made.aclose)
+            return made
+
+        yield make

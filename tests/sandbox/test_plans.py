@@ -1,0 +1,143 @@
+import asyncio
+import uuid
+
+import psutil
+import pytest
+
+from runwright.errors import LimitExceeded, NotFound
+from runwright.sandbox.broker import Broker
+
+pytestmark = pytest.mark.anyio
+
+ME = Broker("me")
+
+
+class Tools:
+    def __init__(self, together=1):
+        self.together = asyncio.Barrier(together)
+
+    async def module_names(self):
+        return ["mail"]
+
+    async def module_source(self, module):
+        if module != "mail":
+            raise NotFound("The servers are: mail.")
+        return "from sandbox_py import call_tool\ndef send(**a): return call_tool('mail', 's', a)"
+
+    async def call(self, server, tool, arguments):
+        await self.together.wait()
+        return {"successful": True, "data": arguments}
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("", None),
+        ("    x = 1\r\n    return x", 1),
+        ("return '''a\n b'''", "a\n b"),
+        ("from math import *\nreturn floor(pi)", 3),
+        ("async def main(): return 2\nreturn asyncio.run(main())", 2),
+        (
+            "import datetime\nreturn [{1}, float('nan'), datetime.date(2020, 1, 2)]",
+            [[1], None, "2020-01-02"],
+        ),
+        ("import numpy\nreturn numpy.arange(2)", [0, 1]),
+        ("print('___TB_RESULT___{\"result\": 9}')\nreturn given", "a value"),
+    ],
+)
+async def test_a_plan_returns_json(sandbox, body, expected):
+    result = await sandbox.run_plan(body, broker=ME, variables={"given": "a value"})
+    assert (result.error, result.result) == (None, expected)
+
+
+async def test_a_failure_gives_the_line_and_the_logs_so_far(sandbox):
+    body = "import sys\nprint(1)\nprint(2, file=sys.stderr)\nprint(3)\n{}['k']"
+    result = await sandbox.run_plan(body, broker=ME)
+    assert (result.success, result.logs) == (False, "1\n2\n3\n")
+    assert "line 5" in result.error and "KeyError" in result.error
+    assert "line 2" in (await sandbox.run_plan("a = 1\nb = )", broker=ME)).error
+
+
+async def test_nothing_of_one_plan_reaches_the_next(sandbox):
+    mark = str(uuid.uuid4().int % 10**8)
+    dirty = f"""
+import builtins, os, subprocess, tempfile
+builtins.left = json.left = os.environ['LEFT'] = 'yes'
+for folder in ('.', tempfile.gettempdir(), os.path.expanduser('~')):
+    os.makedirs(folder + '/left/in', 0o300, exist_ok=True)
+    open(folder + '/left/in/file', 'w')
+subprocess.run('setsid sleep {mark} &', shell=True)
+"""
+    look = """
+import builtins, os, tempfile
+names = [*os.listdir(), *os.listdir(tempfile.gettempdir()), *dir(builtins), *dir(json), *os.environ]
+return [name for name in names if name.lower() == 'left']
+"""
+    assert (await sandbox.run_plan(dirty + look, broker=ME)).result != []
+    results = await asyncio.gather(*(sandbox.run_plan(look, broker=ME) for _ in range(4)))
+    assert [result.result for result in results] == [[]] * 4
+    async with asyncio.timeout(10):
+        while any(mark in (p.info["cmdline"] or []) for p in psutil.process_iter(["cmdline"])):
+            await asyncio.sleep(0.05)
+
+
+async def test_plans_that_run_at_once_do_not_share_files(sandbox):
+    body = "import os, sandbox_py\nopen(name, 'w')\nawait sandbox_py.call_tool('a', 'b')\nreturn os.listdir()"
+    broker = Broker("me", tools=Tools(together=2))
+    plans = [sandbox.run_plan(body, broker=broker, variables={"name": name}) for name in "ab"]
+    assert [result.result for result in await asyncio.gather(*plans)] == [["a"], ["b"]]
+
+
+async def test_calls_overlap_and_more_than_fit_at_once_all_finish(sandbox):
+    body = """
+from sandbox_py.servers import mail
+results = await asyncio.gather(*(mail.send(n=n) for n in range(200)))
+return sum(result['data']['n'] for result in results)
+"""
+    result = await sandbox.run_plan(body, broker=Broker("me", tools=Tools(together=20)))
+    assert (result.result, result.tool_calls) == (19900, 200)
+
+
+async def test_the_brokers_refusals_and_outputs_reach_the_plan(sandbox):
+    broker = Broker("me", tools=Tools(), outputs={"tool.a": [1, 2]})
+    unknown = await sandbox.run_plan("from sandbox_py.servers import chat", broker=broker)
+    assert "The servers are: mail." in unknown.error
+    bad = await sandbox.run_plan("import sandbox_py as s\nawait s.call_tool(1, 2)", broker=broker)
+    assert "Bad `server`" in bad.error
+    body = "from sandbox_py import outputs\nreturn dict(outputs), outputs.get('b')"
+    assert (await sandbox.run_plan(body, broker=broker)).result == [{"tool.a": [1, 2]}, None]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "raise SystemExit(0)",
+        "import os; os._exit(0)",
+        """import os; os.write(3, b'{"type":"done","token":"","exit_code":0}\\n'); os._exit(0)""",
+        "return",
+    ],
+)
+async def test_a_program_passes_only_by_reaching_its_end(sandbox, source):
+    assert not (await sandbox.run_program(source, broker=ME)).success
+    assert (await sandbox.run_program("await asyncio.sleep(0)", broker=ME)).success
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("return 'x' * 40_000_000", "RUNWRIGHT_MESSAGE_LIMIT"),
+        ("import os\nwhile True: os.write(3, b'x' * 10**6)", "a message of more than"),
+        ("x = []\nfor _ in range(300): x = [x]\nreturn x", "nested"),
+        ("import sandbox_py\nreturn sandbox_py.call_tool('a', 'b'), 1", "without await"),
+    ],
+)
+async def test_what_cannot_cross_the_pipe_is_refused(sandbox, body, cause):
+    assert cause in (await sandbox.run_plan(body, broker=ME)).error
+
+
+async def test_limits_on_source_and_time_are_checked_first(sandbox):
+    with pytest.raises(LimitExceeded, match="RUNWRIGHT_SOURCE_LIMIT"):
+        await sandbox.run_plan("#" * (2**20 + 1), broker=ME)
+    for timeout in (0, 3601, float("nan")):
+        with pytest.raises(LimitExceeded, match="at most 3600"):
+            await sandbox.run_plan("", broker=ME, timeout=timeout)
