@@ -82,7 +82,8 @@ return [name for name in names if name.lower() == 'left']
 
 
 async def test_plans_that_run_at_once_do_not_share_files(sandbox):
-    body = "import os, sandbox_py\nopen(name, 'w')\nawait sandbox_py.call_tool('a', 'b')\nreturn os.listdir()"
+    body = "import os, sandbox_py\nopen(name, 'w')\nawait sandbox_py.call_tool('a', 'b')\n"
+    body += "return os.listdir()"
     broker = Broker("me", tools=Tools(together=2))
     plans = [sandbox.run_plan(body, broker=broker, variables={"name": name}) for name in "ab"]
     assert [result.result for result in await asyncio.gather(*plans)] == [["a"], ["b"]]
@@ -141,3 +142,18 @@ async def test_limits_on_source_and_time_are_checked_first(sandbox):
     for timeout in (0, 3601, float("nan")):
         with pytest.raises(LimitExceeded, match="at most 3600"):
             await sandbox.run_plan("", broker=ME, timeout=timeout)
+
+
+async def test_calls_that_were_waiting_at_the_timeout_never_go_out(sandbox):
+    class Slow(Tools):
+        started = 0
+
+        async def call(self, server, tool, arguments):
+            self.started += 1
+            await asyncio.sleep(99)
+
+    tools = Slow()
+    body = "from sandbox_py import call_tool\n"
+    body += "await asyncio.gather(*(call_tool('a', 'b') for _ in range(99)))"
+    result = await sandbox.run_plan(body, broker=Broker("me", tools=tools), timeout=1)
+    assert result.timed_out and tools.started <= 64

@@ -120,6 +120,7 @@ class GuestProcess:
         if not await self._in_time(talk, requests, job):
             outcome.stopped = job.stop.is_set()
             outcome.timed_out = not outcome.stopped
+            requests.revoke()
             await self._end(talk, interruptible)
         await talk
         for pipe in self._pipes:

@@ -27,6 +27,10 @@ class Requests:
         self._broker = broker
         self._check_limits = check_limits
 
+    def revoke(self) -> None:
+        """Code that is being ended gets no more tools, runs or installs."""
+        self._broker = Broker(self._broker.user)
+
     async def answer(self, request: JsonObject) -> JsonObject:
         try:
             handler = getattr(self, f"_on_{_field(request, 'method', _TEXT)}", None)

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
 from runwright.sandbox.box import Box, Contents, open_box
 from runwright.sandbox.broker import Broker, JsonObject
+from runwright.sandbox.bytecode import compile_guest_imports
 from runwright.sandbox.compiler import Compiler
 from runwright.sandbox.jails import Jail
 from runwright.sandbox.live import LiveNotebooks
@@ -44,6 +45,7 @@ class Sandbox:
         self._compiler: Compiler | None = None
         self._pools: dict[str, PlanPool] = {}
         self._tasks: dict[asyncio.Task[Any], asyncio.Event] = {}
+        self._warming: dict[str, asyncio.Task[None]] = {}
         self._closed = False
 
     async def jail(self) -> Jail:
@@ -53,6 +55,7 @@ class Sandbox:
                     home = create_home(self._settings)
                     self._jail = await choose_jail(self._settings)
                     self._start(asyncio.to_thread(sweep_abandoned, home / "scratch"))
+                    self._start(asyncio.to_thread(compile_guest_imports))
         return self._jail
 
     async def check_jails(self) -> dict[str, str | None]:
@@ -143,7 +146,9 @@ class Sandbox:
                     else:
                         live.scripts(compiler)
 
-        self._start(start())
+        if notebook_id not in self._warming:
+            self._warming[notebook_id] = task = self._start(start())
+            task.add_done_callback(lambda _: self._warming.pop(notebook_id))
 
     def is_live(self, notebook_id: str) -> bool:
         return notebook_id in self._notebooks
@@ -154,6 +159,8 @@ class Sandbox:
 
     async def shut_down(self, notebook_id: str) -> None:
         """Ends the notebook's kernel and running cells. Its files stay."""
+        if warming := self._warming.get(notebook_id):
+            await asyncio.wait([warming])
         await self._notebooks.shut_down(notebook_id)
 
     async def delete(self, notebook_id: str) -> None:

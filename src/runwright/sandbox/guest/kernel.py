@@ -1,6 +1,5 @@
 """A notebook's Python kernel: runs cells in turn, and keeps a standby of itself between them."""
 
-import asyncio
 import gc
 import mmap
 import os
@@ -10,7 +9,6 @@ import socket
 import sys
 import time
 import warnings
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -37,27 +35,16 @@ class Kernel:
         gc.freeze()
 
     def serve(self) -> None:
-        order = self._report("ready")
+        self._bridge.link.send("ready")
         while True:
             # The reply has gone, so the caller doesn't wait for the fork.
-            if self._fork_standby():
-                order = self._report("ready")
-                continue
-            order = self._run(self._wait_for(order))
+            while self._fork_standby():
+                self._bridge.link.send("ready")
+            self._shell.rehearse()
+            self._bridge.link.rehearse()
+            self._run(self._bridge.link.next_order(self._shell.event_loop))
 
-    def _report(self, kind: str, **fields: Any) -> Future[dict[str, Any]]:
-        order = self._bridge.link.expect_order()
-        self._bridge.link.send(kind, **fields)
-        return order
-
-    def _wait_for(self, order: Future[dict[str, Any]]) -> dict[str, Any]:
-        # Tasks and servers that a cell started go on between cells.
-        while (loop := self._shell.event_loop) and not order.done():
-            with suppress(RuntimeError, SystemExit, KeyboardInterrupt):
-                loop.run_until_complete(asyncio.wrap_future(order, loop=loop))
-        return order.result()
-
-    def _run(self, order: dict[str, Any]) -> Future[dict[str, Any]]:
+    def _run(self, order: dict[str, Any]) -> None:
         link, started = self._bridge.link, time.monotonic()
         self._bridge.forget_servers()
         try:
@@ -70,7 +57,7 @@ class Kernel:
         if isinstance(error, MemoryError) and _memory_is_full():
             os._exit(1)  # The standby is free of whatever filled it.
         link.await_verdict(started)
-        return self._report("done", token=order["token"], **_outcome(error))
+        link.send("done", token=order["token"], **_outcome(error))
 
     def _interrupt(self, *_: object) -> None:
         if self._in_cell:
@@ -78,7 +65,7 @@ class Kernel:
 
     def _fork_standby(self) -> bool:
         """Returns False at once. In the standby it returns True, when that is told to take over."""
-        generator_state = random.getstate()
+        generator_state = random.getstate()  # A fork is seeded anew.
         try:
             with warnings.catch_warnings(action="ignore"):  # It lacks our threads, as documented.
                 pid = os.fork()

@@ -11,6 +11,7 @@ import socket
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 CHANNEL = 3
@@ -18,26 +19,31 @@ CHECK_AFTER_SECONDS = 0.005
 
 
 class Link:
+    """The main thread reads for itself until some call can't block. From then on a thread reads.
+
+    Most code never needs that thread, and after each fork a second thread makes page faults dear.
+    """
+
     def __init__(self, message_limit: int) -> None:
         self._pid = os.getpid()
         self._limit = message_limit
-        self._socket = socket.socket(fileno=os.dup(CHANNEL))
-        self._lines = self._socket.makefile("rb")
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, os.dup(CHANNEL))
+        self._lines = open(self._socket.fileno(), "rb", closefd=False)  # noqa: SIM115
         self._sending = threading.Lock()
+        self._reading = threading.Lock()
+        self._has_listener = False
         self._numbers = itertools.count(1)
         self._waiting: dict[int, Future[Any]] = {}
-        self._listener: threading.Thread | None = None
-        self._next_order: Future[dict[str, Any]] = Future()
+        self._order: Future[dict[str, Any]] = Future()
 
-    def expect_order(self) -> Future[dict[str, Any]]:
-        """Call this before telling the host that we are ready or done."""
-        self._next_order = Future()
-        self._listen_in_background()
-        return self._next_order
-
-    def read_order(self) -> dict[str, Any]:
-        """For a process that gets one order only, and may never need the listening thread."""
-        order: dict[str, Any] = json.loads(self._lines.readline())
+    def next_order(self, loop: asyncio.AbstractEventLoop | None = None) -> dict[str, Any]:
+        """Waits for the host, and meanwhile runs `loop`, so that its tasks and servers go on."""
+        while loop and not loop.is_closed() and not self._order.done():
+            self._listen_in_background()
+            with suppress(RuntimeError, SystemExit, KeyboardInterrupt):
+                loop.run_until_complete(asyncio.wrap_future(self._order, loop=loop))
+        order: dict[str, Any] = self._wait(self._order)
+        self._order = Future()
         return order
 
     def send(self, kind: str, **fields: Any) -> None:
@@ -53,15 +59,23 @@ class Link:
             self._socket.sendall(data + b"\n")
 
     def ask(self, method: str, **params: Any) -> Any:
-        return self._request(method, params).result()
+        return self._wait(self._request(method, params))
 
     async def ask_async(self, method: str, **params: Any) -> Any:
-        return await asyncio.wrap_future(self._request(method, params))
+        answer = self._request(method, params)
+        self._listen_in_background()
+        return await asyncio.wrap_future(answer)
 
     def await_verdict(self, started: float) -> None:
         """Lets the supervisor blame this code, not the next, for a limit that it just broke."""
         if time.monotonic() - started > CHECK_AFTER_SECONDS:
             self.ask("check_limits")
+
+    def rehearse(self) -> None:
+        """Go through the motions of a message. See `CellShell.rehearse`."""
+        order: Future[Any] = Future()
+        order.set_result(json.loads(_encode({"type": "run", "source": "", "exit_code": 0})))
+        self._wait(order)
 
     def exit_if_forked(self, code: int) -> None:
         """When guest code forks, the copy also comes to its end, and must not report."""
@@ -76,7 +90,6 @@ class Link:
         number = next(self._numbers)
         answer = self._waiting[number] = Future()
         answer.set_running_or_notify_cancel()
-        self._listen_in_background()
         try:
             self.send("call", id=number, request={"method": method, **params})
         except Exception:
@@ -84,26 +97,39 @@ class Link:
             raise
         return answer
 
+    def _wait(self, answer: Future[Any]) -> Any:
+        if threading.current_thread() is not threading.main_thread():
+            self._listen_in_background()
+        elif self._reading.acquire(blocking=False):
+            try:
+                while not answer.done():
+                    self._read_one()
+            finally:
+                self._reading.release()
+        return answer.result()
+
     def _listen_in_background(self) -> None:
-        if self._listener is None:
-            with self._sending:
-                if self._listener is None:
-                    self._listener = threading.Thread(target=self._listen, daemon=True)
-                    self._listener.start()
+        if not self._has_listener:
+            threading.Thread(target=self._listen, daemon=True).start()
+            self._has_listener = True
 
     def _listen(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        with self._reading:
+            while True:
+                self._read_one()
+
+    def _read_one(self) -> None:
         try:
-            for line in self._lines:
-                message = json.loads(line)
-                if message["type"] == "run":
-                    self._next_order.set_result(message)
-                elif "error" in message:
-                    self._waiting.pop(message["id"]).set_exception(RuntimeError(message["error"]))
-                else:
-                    self._waiting.pop(message["id"]).set_result(message["result"])
-        finally:
+            message = json.loads(self._lines.readline())
+        except Exception:  # The host has hung up, or there is no memory for what it sent.
             os._exit(1)
+        if message["type"] == "run":
+            self._order.set_result(message)
+        elif "error" in message:
+            self._waiting.pop(message["id"]).set_exception(RuntimeError(message["error"]))
+        else:
+            self._waiting.pop(message["id"]).set_result(message["result"])
 
 
 def _encode(message: dict[str, Any]) -> bytes:

@@ -28,9 +28,12 @@ def main(setup: dict[str, Any]) -> None:
     vars(module).update(asyncio=asyncio, json=json)
     if "numpy.random" in sys.modules:  # Every fork inherits the same state.
         sys.modules["numpy.random"].seed()
+    # After a fork, the first write to each page copies it. Pay for that while nobody waits.
+    _run("return 0", {}, as_function=True)
+    link.rehearse()
     link.send("ready")
 
-    order = link.read_order()
+    order = link.next_order()
     started = time.monotonic()
     vars(module).update(order["variables"])
     try:
@@ -69,9 +72,10 @@ def _define_function(source: str, namespace: dict[str, Any]) -> Any:
     # A function may not hold these, though people write them.
     hoisted = [statement for statement in statements if _needs_module_level(statement)]
     body = [statement for statement in statements if statement not in hoisted]
-    # A plan that starts its own event loop must not find ours running.
+    # A plan that starts its own event loop must not find ours running, and many need none.
     starts_loop = "asyncio.run(" in source or "run_until_complete(" in source
-    for header in ["def"] * starts_loop + ["async def"]:
+    needs_loop = "await" in source or "async" in source
+    for header in ["def", "async def"] if starts_loop or not needs_loop else ["async def"]:
         tree: Any = ast.parse(f"{header} plan(): pass")
         tree.body[0].body = body or tree.body[0].body
         tree.body[:0] = hoisted

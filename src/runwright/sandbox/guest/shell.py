@@ -2,6 +2,7 @@
 
 # mypy: disallow-untyped-calls=False
 
+import ast
 import asyncio
 import importlib
 import re
@@ -10,6 +11,7 @@ import shlex
 import subprocess
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Coroutine
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -57,19 +59,54 @@ class Publisher(DisplayPublisher):
 
 
 class CellShell(InteractiveShell):
+    compile: CellCompiler
     bridge: Bridge
     display_limit: int
     event_loop: asyncio.AbstractEventLoop | None = None
 
     def execute(self, source: str, name: str) -> BaseException | None:
-        compiler: Any = self.compile
-        compiler.cell_name = name
+        self.compile.cell_name = name
         result = self.run_cell(source, store_history=True)
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
         error: BaseException | None = result.error_before_exec or result.error_in_exec
         return error
+
+    def rehearse(self) -> None:
+        """After a fork, the first write to each page copies it. Pay for that before the next cell."""
+        hooks, self.events.callbacks = self.events.callbacks, defaultdict(list)
+        self.compile.cell_name = "<rehearsal>"
+        with suppress(Exception):
+            self.run_cell("(lambda: 0)()", silent=True)
+        self.events.callbacks = hooks
+
+    def transform_cell(self, raw_cell: str) -> str:
+        if self._is_plain_python(raw_cell):
+            return raw_cell
+        cell: str = super().transform_cell(raw_cell)
+        # IPython drops leading blank lines, which would shift the lines that errors name.
+        return "\n" * raw_cell[: len(raw_cell) - len(raw_cell.lstrip())].count("\n") + cell
+
+    def should_run_async(self, raw_cell: str, **options: Any) -> bool:
+        may_await = "await" in raw_cell or "async" in raw_cell
+        return may_await and bool(super().should_run_async(raw_cell, **options))
+
+    def _is_plain_python(self, source: str) -> bool:
+        """Such a cell needs none of IPython's rewriting, which takes longer than most cells."""
+        first_word = re.match(r"\s*(\w*)", source)
+        name = first_word[1] if first_word else ""
+        if self.input_transformers_post or name in ("exit", "quit") or self._is_magic(name):
+            return False
+        try:
+            ast.parse(source)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return False
+        return True
+
+    def _is_magic(self, name: str) -> bool:
+        magics = self.magics_manager
+        return name in magics.magics["line"] or name in magics.lazy_magics
 
     def show(self, bundle: dict[str, Any], *, is_value: bool) -> None:
         data = displays.fit(bundle, self.display_limit)
@@ -117,7 +154,7 @@ class CellShell(InteractiveShell):
     def showsyntaxerror(self, *_: Any, **__: Any) -> None:
         error = sys.exc_info()[1]
         if isinstance(error, SyntaxError) and error.filename in (None, "<tokenize>", "<string>"):
-            error.filename = getattr(self.compile, "cell_name", None)
+            error.filename = self.compile.cell_name
         self.showtraceback()
 
     def ask_exit(self) -> None:

@@ -1,0 +1,18 @@
+"""Compiles what guests import. They can't write bytecode, and uv installs none."""
+
+import os
+import subprocess
+import sys
+from importlib.util import cache_from_source
+
+from runwright.sandbox.access import GUEST_CODE
+
+ENTRY_MODULES = ("supervisor", "self_test", "plan", "kernel")
+
+
+def compile_guest_imports() -> None:
+    compiled = os.path.exists(cache_from_source(str(GUEST_CODE / "kernel.py")))
+    if not compiled and os.access(GUEST_CODE, os.W_OK):
+        imports = f"from runwright.sandbox.guest import {', '.join(ENTRY_MODULES)}"
+        command = [sys.executable, "-I", "-c", imports]
+        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
