@@ -74,7 +74,7 @@ class CellShell(InteractiveShell):
         return error
 
     def rehearse(self) -> None:
-        """After a fork, the first write to each page copies it. Pay for that before the next cell."""
+        """After a fork, the first write to each page copies it. Pay for that while idle."""
         hooks, self.events.callbacks = self.events.callbacks, defaultdict(list)
         self.compile.cell_name = "<rehearsal>"
         with suppress(Exception):
