@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import tempfile
@@ -11,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.harness.peers import python_peer
-from benchmarks.harness.stdio import stdio
+from benchmarks.harness.stdio import RawClient, stdio
 
 PINS = (
     "ipykernel==7.4.0",
@@ -77,18 +78,24 @@ def jupyter_mcp_server(code: str, expected: str) -> Iterator[Callable[[], None]]
             try:
                 with stdio([*server, str(folder / "server.log")], env) as client:
                     _wait_for(port, process)
-                    client.call("use_notebook", notebook_name="b", notebook_path="bench.ipynb")
-                    client.call("insert_cell", cell_index=0, cell_type="code", cell_source=code)
-
-                    def run() -> None:
-                        result = client.request(
-                            "tools/call", name="execute_cell", arguments={"cell_index": 0}
-                        )
-                        assert result["content"][0]["text"].strip() == expected, result
-
-                    yield run
+                    try:
+                        yield _stored_cell(client, code, expected)
+                    finally:
+                        # Once it has a kernel, it doesn't end when its input does.
+                        os.kill(client.pid, signal.SIGKILL)
             finally:
                 process.terminate()
+
+
+def _stored_cell(client: RawClient, code: str, expected: str) -> Callable[[], None]:
+    client.call("use_notebook", notebook_name="bench", notebook_path="bench.ipynb")
+    client.call("insert_cell", cell_index=0, cell_type="code", cell_source=code)
+
+    def run() -> None:
+        result = client.request("tools/call", name="execute_cell", arguments={"cell_index": 0})
+        assert result["content"][0]["text"].strip() == expected, result
+
+    return run
 
 
 @contextmanager

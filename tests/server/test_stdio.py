@@ -54,6 +54,23 @@ def test_it_ends_with_its_kernels_while_a_cell_runs(home, ending):
         assert server.stderr.read() == b""
 
 
+def test_requests_that_are_piped_in_get_their_answers(home, gate):
+    gate.open()
+    client = {"name": "pipe", "version": "1"}
+    opening = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client}
+    calls = [("initialize", opening), ("tools/call", {"name": "gate", "arguments": gate.arguments})]
+    lines = [
+        json.dumps({"jsonrpc": "2.0", "id": number, "method": method, "params": params})
+        for number, (method, params) in enumerate(calls)
+    ]
+    piped = "\ufeff" + "\r\n".join(lines)
+    output = subprocess.check_output(
+        [*SAMPLE, "serve"], input=piped.encode(), env=environment(home)
+    )
+    _, answer = map(json.loads, output.splitlines())
+    assert answer["result"]["structuredContent"] == {"value": "through"}
+
+
 def test_an_unknown_toolset_is_bad_input(home):
     refused = run_cli(home, "serve", "--toolsets", "cod")
     assert (refused.returncode, refused.stdout) == (2, "")

@@ -9,12 +9,16 @@ import threading
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, cast
 
+from mcp.server import CallNext, HandlerResult
 from mcp.server.stdio import stdio_server
 
 from runwright.app import App
+from runwright.server.handlers.context import Context
 from runwright.server.protocol import background_work, build_server
 from runwright.server.toolset import Call, Toolset
 
+# Clients send SIGTERM two seconds after they have closed our input.
+LAST_ANSWERS_SECONDS = 1.5
 LAST_WRITE_SECONDS = 2
 
 
@@ -26,6 +30,7 @@ async def serve_stdio(app: App, toolsets: Sequence[Toolset]) -> None:
             stdio_server(cast(Any, wire), cast(Any, wire)) as (incoming, outgoing),
         ):
             server = build_server(toolsets, lambda _context: Call(app, app.settings.user), tasks)
+            server.middleware.insert(0, wire.count_open_requests)
             await server.run(incoming, outgoing, server.create_initialization_options())
 
 
@@ -40,6 +45,7 @@ class Wire:
         self._loop = asyncio.get_running_loop()
         self._incoming: asyncio.Queue[str] = asyncio.Queue()
         self._outgoing: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._open_requests = 0
         source, sink = os.dup(0), os.dup(1)
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), 0)
@@ -53,6 +59,18 @@ class Wire:
         while line := await self._incoming.get():
             if not line.isspace():
                 yield line
+        # Requests that were piped in are still owed their answers, and some may be on their way.
+        deadline, quiet_looks = self._loop.time() + LAST_ANSWERS_SECONDS, 0
+        while quiet_looks < 3 and self._loop.time() < deadline:
+            await asyncio.sleep(0.005)
+            quiet_looks = 0 if self._open_requests else quiet_looks + 1
+
+    async def count_open_requests(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        self._open_requests += 1
+        try:
+            return await call_next(ctx)
+        finally:
+            self._open_requests -= 1
 
     async def write(self, line: str) -> None:
         self._outgoing.put(line)

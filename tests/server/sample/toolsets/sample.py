@@ -84,6 +84,7 @@ async def gate(call: Call, arguments: Gate) -> Value:
     call.progress("At the gate")
     (arguments.folder / "started").touch()
     try:
+        await asyncio.sleep(0.05)
         while not (arguments.folder / "open").exists():
             await asyncio.sleep(0.02)
     except asyncio.CancelledError:
