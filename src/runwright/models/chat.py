@@ -1,0 +1,88 @@
+"""What goes to a model and what comes back."""
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from runwright.errors import RunwrightError
+
+Message = dict[str, Any]
+"""A chat message in OpenAI's format."""
+
+Notify = Callable[[str, str], Awaitable[None]]
+"""Takes the type and the message of an event, such as a retry."""
+
+BYTES_PER_TOKEN = 3  # Prose has about four; code and other scripts have fewer.
+TEMPLATE_TOKENS_PER_MESSAGE = 16
+TEMPLATE_TOKENS = 64
+TOOL_TEMPLATE_TOKENS = 768  # Providers add instructions of their own when tools are offered.
+
+
+class BudgetExceeded(RunwrightError):
+    """A call was not sent, since its worst case would pass a ceiling."""
+
+
+class ModelFailed(RunwrightError):
+    """No model gave an answer."""
+
+
+async def ignore_event(_type: str, _message: str) -> None:
+    pass
+
+
+def utf8_size(text: str) -> int:
+    return len(text.encode(errors="surrogatepass"))
+
+
+@dataclass(frozen=True)
+class Prompt:
+    messages: Sequence[Message]
+    tools: Sequence[dict[str, Any]] = ()
+    """In OpenAI's format: `{"type": "function", "function": {...}}`."""
+    tool_choice: str | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+
+    @property
+    def size(self) -> int:
+        return utf8_size(json.dumps([self.messages, self.tools], ensure_ascii=False))
+
+    @property
+    def most_tokens(self) -> int:
+        """An upper bound for any tokenizer: a token is at least one byte."""
+        template = TEMPLATE_TOKENS + TEMPLATE_TOKENS_PER_MESSAGE * len(self.messages)
+        return self.size + template + (TOOL_TEMPLATE_TOKENS if self.tools else 0)
+
+
+class ToolCall(BaseModel):
+    id: str
+    name: str
+    arguments: str
+    """As the model wrote them: it may not be JSON."""
+
+
+class Reply(BaseModel):
+    """An answer. It has text, tool calls or both."""
+
+    model: str
+    text: str
+    tool_calls: list[ToolCall] = []
+    cut_off: bool = False
+    """The model was stopped before it had finished."""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cost_usd: float = 0
+
+    @property
+    def message(self) -> Message:
+        """The reply as the next message of the conversation."""
+        message: Message = {"role": "assistant", "content": self.text or None}
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": call.model_dump(exclude={"id"})}
+                for call in self.tool_calls
+            ]
+        return message

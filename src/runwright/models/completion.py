@@ -1,0 +1,98 @@
+"""Writes a chat completion request, and reads the reply."""
+
+import json
+import uuid
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from runwright.models.catalogue import ModelInfo
+from runwright.models.chat import Prompt, Reply, ToolCall
+from runwright.models.provider import Fault, fault_from, well_formed
+from runwright.settings.models import MAX_USD
+
+MAX_TOKEN_COUNT = 10**9
+
+
+class Usage(BaseModel):
+    prompt_tokens: int = Field(ge=0, le=MAX_TOKEN_COUNT)
+    completion_tokens: int = Field(ge=0, le=MAX_TOKEN_COUNT)
+    cost: float | None = Field(None, ge=0, le=MAX_USD)
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Call(BaseModel):
+    id: str | None = None
+    function: _Function
+
+
+class _Part(BaseModel):
+    text: str = ""
+
+
+class _Message(BaseModel):
+    content: str | list[_Part] | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class _Choice(BaseModel):
+    message: _Message = _Message()
+    finish_reason: str | None = None
+    error: Any = None
+
+
+def request_body(model: ModelInfo, prompt: Prompt, max_tokens: int) -> bytes:
+    body: dict[str, Any] = {
+        "model": model.id,
+        "messages": prompt.messages,
+        "max_tokens": max_tokens,
+        "tools": prompt.tools or None,
+        "tool_choice": prompt.tool_choice,
+        "temperature": prompt.temperature,
+    }
+    if model.price_is_listed and model.highest_price:
+        # Only OpenRouter lists prices, and other servers refuse these members.
+        body["max_completion_tokens"] = max_tokens
+        body["provider"] = {"max_price": model.highest_price.model_dump()}
+    sent = {name: value for name, value in body.items() if value is not None}
+    return json.dumps(sent, ensure_ascii=False).encode(errors="replace")
+
+
+def read_usage(body: dict[str, Any]) -> Usage | None:
+    try:
+        return Usage.model_validate(body.get("usage"))
+    except ValidationError:
+        return None
+
+
+def read_reply(model: str, body: dict[str, Any]) -> Reply:
+    """The answer in a reply with HTTP 200, or a `Fault` if it holds none."""
+    if body.get("error"):
+        raise fault_from(body["error"])
+    try:
+        choice = _Choice.model_validate(body["choices"][0])
+    except (LookupError, TypeError, ValidationError):
+        raise Fault("the reply had no usable choices", transient=True) from None
+    if choice.error or choice.finish_reason == "error":
+        raise fault_from(choice.error)
+    content = choice.message.content or ""
+    text = content if isinstance(content, str) else "".join(part.text for part in content)
+    calls = [_tool_call(call) for call in choice.message.tool_calls or []]
+    cut_off = choice.finish_reason in ("length", "content_filter")
+    if not text.strip() and not calls:
+        reason = f" (finish reason: {choice.finish_reason})" if cut_off else ""
+        raise Fault(f"the reply was empty{reason}", transient=not cut_off)
+    return Reply(model=model, text=well_formed(text), tool_calls=calls, cut_off=cut_off)
+
+
+def _tool_call(call: _Call) -> ToolCall:
+    arguments = call.function.arguments or "{}"
+    return ToolCall(
+        id=well_formed(call.id or f"call_{uuid.uuid4().hex[:12]}"),
+        name=well_formed(call.function.name),
+        arguments=well_formed(arguments) if isinstance(arguments, str) else json.dumps(arguments),
+    )

@@ -1,0 +1,208 @@
+"""Money is reserved before it is spent.
+
+A call's worst case is charged to its account, to every account above it and to its user's day, in
+one transaction, and is corrected once the cost is known. So a crash can only overcount.
+"""
+
+import asyncio
+import bisect
+import contextlib
+import functools
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import Connection, Row, bindparam, insert, select, update
+
+from runwright.models.chat import BudgetExceeded
+from runwright.models.prices import Price, format_usd, to_nanos, to_usd
+from runwright.settings import Settings
+from runwright.settings.models import MIN_OUTPUT_TOKENS
+from runwright.store.database import Database, upsert
+from runwright.store.patience import write_patiently
+from runwright.store.schema import now
+from runwright.store.tables.ledger import accounts, charges
+
+_AMONG = accounts.c.id.in_(bindparam("ids", expanding=True))
+# Always in one order, so that two transactions can't wait for each other.
+_LOCK = select(accounts).where(_AMONG).order_by(accounts.c.id).with_for_update()
+_TOTALS = ("charged", "reserved", "prompt_tokens", "completion_tokens")
+_ADD = (
+    update(accounts)
+    .where(_AMONG)
+    .values({name: accounts.c[name] + bindparam(f"more_{name}") for name in _TOTALS})
+)
+_FIND_CHARGE = select(charges.c.id).where(charges.c.id == bindparam("charge"))
+_CLOSE_CHARGE = update(charges).where(
+    charges.c.id == bindparam("charge"), charges.c.state == "open"
+)
+
+
+@dataclass(frozen=True)
+class Account:
+    id: str
+    user: str
+    ancestors: tuple[str, ...] = ()
+    """The accounts that also pay, outermost first."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """A call that is about to be made."""
+
+    account: Account
+    label: str | None
+    model: str
+    price: Price
+    prompt_tokens: int
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Cost:
+    nanos: int
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+@dataclass
+class Hold:
+    """A reservation. The call must ask for no more than `max_tokens`."""
+
+    accounts: list[str]
+    day: str
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    nanos: int = 0
+    max_tokens: int = 0
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+def open_account(
+    connection: Connection, account: Account, max_usd: float, label: str | None = None
+) -> None:
+    """`label` is what the parent's statement shows this account under."""
+    parent = account.ancestors[-1] if account.ancestors else None
+    row = {"id": account.id, "owner": account.user, "parent_id": parent, "label": label}
+    connection.execute(insert(accounts), row | {"ceiling": to_nanos(max_usd)})
+
+
+class Ledger:
+    def __init__(self, settings: Settings, db: Database) -> None:
+        self._daily_ceiling = to_nanos(settings.max_usd_per_day)
+        self._db = db
+        self._open: dict[str, Hold] = {}
+
+    async def reserve(self, order: Order) -> Hold:
+        """Holds the worst case, with a lower output limit if only that fits.
+
+        Calls in flight mostly give back the larger part of their holds. So while this process has
+        any on an account that is short, it waits for them instead of lowering or refusing.
+        """
+        account, day = order.account, now().date().isoformat()
+        hold = Hold([*account.ancestors, account.id, f"{day}:{account.user}"], day)
+        try:
+            while ahead := await self._try_to_hold(order, hold):
+                await ahead.closed.wait()
+        except BudgetExceeded:
+            raise
+        except BaseException:
+            await self.settle(hold, Cost(0))
+            raise
+        return hold
+
+    async def settle(self, hold: Hold, cost: Cost | None) -> None:
+        """With no cost the outcome is unknown, and the whole hold stays charged."""
+        try:
+            await write_patiently(self._db, _settle, hold, cost)
+        finally:
+            self._open.pop(hold.id, None)
+            hold.closed.set()
+
+    async def _try_to_hold(self, order: Order, hold: Hold) -> Hold | None:
+        writing = asyncio.ensure_future(write_patiently(self._db, self._hold, order, hold))
+        try:
+            return await asyncio.shield(writing)
+        except asyncio.CancelledError:
+            # Let the transaction end first, or it could land after the caller has undone it.
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(writing, timeout=5)
+            raise
+
+    def _hold(self, connection: Connection, order: Order, hold: Hold) -> Hold | None:
+        """Fills in `hold`, or gives another to wait for."""
+        rows = self._lock(connection, order, hold)
+        if hold.max_tokens and connection.scalar(_FIND_CHARGE, {"charge": hold.id}):
+            return None  # An earlier try was committed just as the connection broke.
+        tightest = min(rows, key=self._room)
+        room = max(0, self._room(tightest))
+        max_tokens = _affordable_tokens(order, room)
+        if max_tokens < order.max_tokens:
+            for other in list(self._open.values()):
+                if other is not hold and other.nanos and tightest.id in other.accounts:
+                    return other
+            if max_tokens < MIN_OUTPUT_TOKENS:
+                raise self._refusal(order, tightest, room)
+        hold.max_tokens = max_tokens
+        hold.nanos = order.price.nanos(order.prompt_tokens, max_tokens)
+        charge = {
+            "id": hold.id,
+            "owner": order.account.user,
+            "account_id": order.account.id,
+            "label": order.label,
+            "model": order.model,
+            "day": hold.day,
+            "state": "open",
+            "amount": hold.nanos,
+            "created_at": now(),
+        }
+        connection.execute(insert(charges), charge)
+        _add(connection, hold, charged=hold.nanos, reserved=hold.nanos)
+        self._open[hold.id] = hold
+        return None
+
+    def _lock(self, connection: Connection, order: Order, hold: Hold) -> list[Row[Any]]:
+        rows = list(connection.execute(_LOCK, {"ids": hold.accounts}))
+        if len(rows) < len(hold.accounts):
+            day = upsert(connection, accounts).on_conflict_do_nothing()
+            connection.execute(day, {"id": hold.accounts[-1], "owner": order.account.user})
+            rows = list(connection.execute(_LOCK, {"ids": hold.accounts}))
+        if len(rows) < len(hold.accounts):
+            raise BudgetExceeded("This run's account is closed, so it can spend nothing more.")
+        return rows
+
+    def _room(self, account: Row[Any]) -> int:
+        ceiling = self._daily_ceiling if account.ceiling is None else account.ceiling
+        return int(ceiling - account.charged)
+
+    def _refusal(self, order: Order, account: Row[Any], room: int) -> BudgetExceeded:
+        if account.ceiling is None:
+            name, ceiling = "daily budget", self._daily_ceiling
+            fix = "Wait for the next UTC day, or raise RUNWRIGHT_MAX_USD_PER_DAY"
+        else:
+            name = "budget" if account.id == order.account.id else "parent run's budget"
+            ceiling, fix = account.ceiling, "Raise max_usd, or use a cheaper model"
+        needed = order.price.nanos(order.prompt_tokens, MIN_OUTPUT_TOKENS)
+        return BudgetExceeded(
+            f"The {name} of {format_usd(to_usd(ceiling))} has {format_usd(to_usd(room))} left, and "
+            f"the shortest reply from {order.model} may cost {format_usd(to_usd(needed))}. {fix}."
+        )
+
+
+def _affordable_tokens(order: Order, room: int) -> int:
+    cost = functools.partial(order.price.nanos, order.prompt_tokens)
+    return bisect.bisect_right(range(1, order.max_tokens + 1), room, key=cost)
+
+
+def _settle(connection: Connection, hold: Hold, cost: Cost | None) -> None:
+    final = cost or Cost(hold.nanos)
+    tokens = {"prompt_tokens": final.prompt_tokens, "completion_tokens": final.completion_tokens}
+    change = {"charge": hold.id, "state": "settled" if cost else "unknown", "amount": final.nanos}
+    if connection.execute(_CLOSE_CHARGE, change | tokens).rowcount:
+        if connection.dialect.name != "sqlite":
+            connection.execute(_LOCK, {"ids": hold.accounts})
+        _add(connection, hold, charged=final.nanos - hold.nanos, reserved=-hold.nanos, **tokens)
+
+
+def _add(connection: Connection, hold: Hold, **amounts: int) -> None:
+    more = {f"more_{name}": amounts.get(name, 0) for name in _TOTALS}
+    connection.execute(_ADD, {"ids": hold.accounts, **more})

@@ -1,0 +1,1 @@
+"""Runs: everything long has a status, nodes, events, artifacts and a cost."""

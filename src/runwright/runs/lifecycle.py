@@ -1,0 +1,161 @@
+"""The transactions that move a run from queued to finished.
+
+A run is held by one process at a time. Each claim counts `attempt` up, and every later write names
+that number, so a process that was taken for dead can change nothing.
+"""
+
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, bindparam, case, delete, insert, select, update
+
+from runwright.errors import RunwrightError
+from runwright.models.ledger import open_account
+from runwright.runs.records import ANSWER, UNFINISHED, Outcome, Run
+from runwright.store.artifacts import put_artifact
+from runwright.store.schema import now
+from runwright.store.tables.runs import events, nodes, runs
+
+TITLE_LENGTH = 300
+MAX_MESSAGE_LENGTH = 2000
+
+_BY_ID = runs.c.id == bindparam("run")
+_EXISTS = select(runs.c.id).where(_BY_ID)
+_AT_ATTEMPT = update(runs).where(
+    _BY_ID, runs.c.attempt == bindparam("at"), runs.c.status == bindparam("was")
+)
+_CLOSE_NODES = (
+    update(nodes)
+    .where(nodes.c.run_id == bindparam("run"), nodes.c.status.in_(UNFINISHED))
+    .values(status=case((nodes.c.status == "running", "canceled"), else_="skipped"))
+)
+_CHILDREN = select(runs.c.id).where(
+    runs.c.status.in_(UNFINISHED),
+    runs.c.owner == bindparam("user"),
+    runs.c.parent_id == bindparam("run"),
+)
+
+
+class Superseded(RunwrightError):
+    """The run was cancelled, or another process has taken it over."""
+
+
+def insert_run(connection: Connection, run: Run, label: str | None) -> bool:
+    """False if it was there already."""
+    if connection.scalar(_EXISTS, {"run": run.id}):
+        return False
+    row = run.model_dump(exclude={"user"}) | {
+        "owner": run.user,
+        "title": run.task[:TITLE_LENGTH],
+        "parent_id": run.ancestors[-1] if run.ancestors else None,
+        "updated_at": run.created_at,
+        "claimed_at": run.created_at if run.executor else None,
+    }
+    connection.execute(insert(runs), row)
+    open_account(connection, run.account, run.max_usd, label)
+    add_event(connection, run.id, run.user, "created", f"Run created ({run.mode})")
+    return True
+
+
+def claim(connection: Connection, run: Run, executor: str) -> Run | None:
+    """Takes a queued run, unless another process was quicker."""
+    taken = {"status": "running", "executor": executor, "attempt": run.attempt + 1}
+    if not _change(connection, run, **taken, claimed_at=now()):
+        return None
+    if run.attempt:
+        add_event(connection, run.id, run.user, "resumed", "Resumed; finished steps are kept")
+    return run.model_copy(update=taken)
+
+
+def touch(connection: Connection, run: Run, **values: Any) -> None:
+    """The first statement of any write by the run's holder."""
+    if not _change(connection, run, **values):
+        raise Superseded("This run was cancelled, or another process has taken it over.")
+
+
+def release(connection: Connection, run: Run) -> None:
+    """Gives up a run whose process is ending or dead. Only the time that it worked counts."""
+    if not run.resumable:
+        error = "The process that ran this ended before it was done. Start it again."
+        finish(connection, run, Outcome("failed", error=error, error_code="interrupted"))
+        return
+    times = connection.execute(
+        select(runs.c.claimed_at, runs.c.updated_at).where(_BY_ID), {"run": run.id}
+    ).first()
+    if times is None:
+        return
+    left = run.seconds_left - (times.updated_at - times.claimed_at).total_seconds()
+    if _change(connection, run, status="queued", executor=None, seconds_left=left):
+        in_flight = (nodes.c.run_id == run.id, nodes.c.status == "running")
+        connection.execute(update(nodes).where(*in_flight).values(status="queued"))
+        add_event(connection, run.id, run.user, "interrupted", "Its process ended; queued again")
+
+
+def finish(connection: Connection, run: Run, outcome: Outcome) -> None:
+    if _change(connection, run, **_final_values(outcome)):
+        if outcome.output is not None:
+            put_artifact(connection, run.user, run.id, ANSWER, "merged", outcome.output)
+        _close(connection, run.id, run.user, outcome)
+
+
+def cancel(connection: Connection, user: str, run_id: str, reason: str) -> None:
+    outcome = Outcome("canceled", error=reason, error_code="canceled")
+    unfinished = (runs.c.id == run_id, runs.c.owner == user, runs.c.status.in_(UNFINISHED))
+    change = update(runs).where(*unfinished).values(**_final_values(outcome), updated_at=now())
+    if connection.execute(change).rowcount:
+        _close(connection, run_id, user, outcome)
+
+
+def delete_finished(
+    connection: Connection, user: str, before: datetime, limit: int
+) -> dict[str, int]:
+    """Deletes runs with the runs that they started, and gives each one's count of attempts."""
+    old = select(runs.c.id).where(
+        runs.c.owner == user, runs.c.parent_id.is_(None), runs.c.finished_at < before
+    )
+    deleted: dict[str, int] = {}
+    which: ColumnElement[bool] = runs.c.id.in_(connection.scalars(old.limit(limit)).all())
+    while True:
+        change = delete(runs).where(runs.c.owner == user, which)
+        rows = connection.execute(change.returning(runs.c.id, runs.c.attempt)).all()
+        if not rows:
+            return deleted
+        deleted |= {row.id: row.attempt for row in rows}
+        which = runs.c.parent_id.in_([row.id for row in rows])
+
+
+def add_event(
+    connection: Connection,
+    run_id: str,
+    user: str,
+    type: str,
+    message: str,
+    node_id: str | None = None,
+) -> None:
+    row = {"run_id": run_id, "owner": user, "type": type, "node_id": node_id, "created_at": now()}
+    connection.execute(insert(events), row | {"message": message[:MAX_MESSAGE_LENGTH]})
+
+
+def _change(connection: Connection, run: Run, **values: Any) -> bool:
+    """Updates the run, if it is still as `run` has it."""
+    seen = {"run": run.id, "at": run.attempt, "was": run.status}
+    return bool(connection.execute(_AT_ATTEMPT, seen | values | {"updated_at": now()}).rowcount)
+
+
+def _final_values(outcome: Outcome) -> dict[str, Any]:
+    return {
+        "status": outcome.status,
+        "summary": outcome.summary,
+        "error": outcome.error,
+        "error_code": outcome.error_code,
+        "finished_at": now(),
+        **({} if outcome.data is None else {"data": outcome.data}),
+    }
+
+
+def _close(connection: Connection, run_id: str, user: str, outcome: Outcome) -> None:
+    connection.execute(_CLOSE_NODES, {"run": run_id, "finished_at": now()})
+    message = f"Run {outcome.status}" + (f": {outcome.error}" if outcome.error else "")
+    add_event(connection, run_id, user, outcome.status, message)
+    for child in connection.scalars(_CHILDREN, {"user": user, "run": run_id}).all():
+        cancel(connection, user, child, "The run that started this one has ended.")

@@ -1,0 +1,188 @@
+"""Reads runs for their owner. Another user's run looks like one that doesn't exist."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Connection, Row, Select, bindparam, func, select
+
+from runwright.errors import NotFound
+from runwright.models.spending import Spend, balances, spend_by_label
+from runwright.runs.records import (
+    ANSWER,
+    UNFINISHED,
+    Event,
+    ListedArtifact,
+    ListedRun,
+    Node,
+    Progress,
+    RawOutput,
+    RunDetail,
+    RunProgress,
+    RunResult,
+    RunStatus,
+)
+from runwright.store.artifacts import Artifact, local_copy, read_artifact, read_content
+from runwright.store.tables.runs import artifacts, events, nodes, runs
+
+_RUN = bindparam("run", type_=runs.c.id.type)
+_OWN = (runs.c.id == _RUN, runs.c.owner == bindparam("user"))
+_STATE = select(*runs.c["status", "updated_at", "error"]).where(*_OWN)
+_ENDING = select(*runs.c["status", "summary", "error", "error_code", "data"]).where(*_OWN)
+_WHOLE = select(*(column for column in runs.c if column.name != "spec")).where(*_OWN)
+_NODE_COUNTS = (
+    select(nodes.c.status, func.count()).where(nodes.c.run_id == _RUN).group_by(nodes.c.status)
+)
+_NODES = select(nodes).where(nodes.c.run_id == _RUN).order_by(nodes.c.position)
+_LAST_EVENT = (
+    select(events.c.message).where(events.c.run_id == _RUN).order_by(events.c.id.desc()).limit(1)
+)
+_ARTIFACTS = (
+    select(*artifacts.c["run_id", "node_id", "type", "sha256"], nodes.c.model, nodes.c.status)
+    .outerjoin(nodes, (nodes.c.run_id == artifacts.c.run_id) & (nodes.c.id == artifacts.c.node_id))
+    .where(artifacts.c.run_id == _RUN)
+    .order_by(artifacts.c.created_at)
+)
+
+
+def status_of(connection: Connection, user: str, run_id: str) -> RunStatus:
+    status: RunStatus = _own(connection, _STATE, user, run_id).status
+    return status
+
+
+def progress_of(connection: Connection, user: str, run_id: str) -> RunProgress:
+    run = _own(connection, _STATE, user, run_id)
+    counts = {row[0]: row[1] for row in connection.execute(_NODE_COUNTS, {"run": run_id})}
+    return RunProgress(
+        run_id=run_id,
+        progress=_progress(run.status, counts),
+        last_event=connection.scalar(_LAST_EVENT, {"run": run_id}),
+        **run._mapping,
+    )
+
+
+def result_of(
+    connection: Connection, home: Path, user: str, run_id: str, include_raw: bool
+) -> RunResult:
+    run = _own(connection, _ENDING, user, run_id)
+    stored = connection.execute(_ARTIFACTS, {"run": run_id}).all()
+    raw = [_raw_output(connection, row) for row in stored if include_raw and row.type == "raw"]
+    return RunResult(
+        run_id=run_id,
+        status=run.status,
+        merged_output=read_content(connection, run_id, ANSWER),
+        summary=run.summary or run.error or f"The run is {run.status}.",
+        artifacts=[
+            ListedArtifact(
+                node_id=row.node_id,
+                path=str(local_copy(connection, home, row)),
+                model=row.model,
+                status=row.status or "completed",
+                type=row.type,
+            )
+            for row in stored
+        ],
+        cost=balances(connection, [run_id])[run_id],
+        data=run.data,
+        error=run.error,
+        error_code=run.error_code,
+        raw_outputs=raw if include_raw else None,
+    )
+
+
+def detail_of(connection: Connection, user: str, run_id: str) -> RunDetail:
+    run = _own(connection, _WHOLE, user, run_id)
+    costs = spend_by_label(connection, run_id)
+    found = [
+        Node(**row._mapping, cost=costs.get(row.id, Spend()))
+        for row in connection.execute(_NODES, {"run": run_id})
+    ]
+    return RunDetail(
+        run_id=run_id,
+        cost=balances(connection, [run_id])[run_id],
+        progress=_progress(run.status, Counter(node.status for node in found)),
+        nodes=found,
+        merged_output=read_content(connection, run_id, ANSWER),
+        **run._mapping,
+    )
+
+
+def events_of(connection: Connection, user: str, run_id: str, after: int) -> list[Event]:
+    status_of(connection, user, run_id)
+    query = select(events).where(events.c.run_id == run_id, events.c.id > after)
+    return [Event(**row._mapping) for row in connection.execute(query.order_by(events.c.id))]
+
+
+def artifact_of(
+    connection: Connection, home: Path, user: str, run_id: str, node_id: str
+) -> Artifact:
+    status = status_of(connection, user, run_id)
+    if artifact := read_artifact(connection, home, run_id, node_id):
+        return artifact
+    known = [row.node_id for row in connection.execute(_ARTIFACTS.limit(20), {"run": run_id})]
+    raise NotFound(
+        f"This run is {status} and has no artifact {node_id[:100]!r}. "
+        f"It has: {', '.join(known) or 'none'}."
+    )
+
+
+def list_runs(
+    connection: Connection,
+    user: str,
+    *,
+    status: RunStatus | None,
+    limit: int,
+    search: str | None,
+    before: datetime | None,
+    parent_id: str | None,
+) -> list[ListedRun]:
+    query = select(
+        runs.c.id.label("run_id"),
+        runs.c.title.label("task"),
+        *runs.c["status", "kind", "mode", "created_at", "updated_at"],
+    ).where(runs.c.owner == user, runs.c.parent_id == parent_id)
+    if status:
+        query = query.where(runs.c.status == status)
+    if search:
+        query = query.where(runs.c.title.icontains(search, autoescape=True))
+    if before:
+        query = query.where(runs.c.created_at < before)
+    rows = connection.execute(query.order_by(runs.c.created_at.desc()).limit(limit)).all()
+    costs = balances(connection, [row.run_id for row in rows])
+    return [
+        ListedRun(**row._mapping, usd_estimate=costs.get(row.run_id, Spend()).usd_estimate)
+        for row in rows
+    ]
+
+
+def _own(connection: Connection, query: Select[Any], user: str, run_id: str) -> Row[Any]:
+    row = connection.execute(query, {"run": run_id, "user": user}).first()
+    if row is None:
+        raise NotFound(
+            f"No run has the id {run_id[:100]!r}. smartspawn_run_list and `runwright runs list` "
+            "show yours."
+        )
+    return row
+
+
+def _progress(status: RunStatus, counts: Mapping[Any, int]) -> Progress:
+    total = sum(counts.values())
+    done, failed = counts.get("completed", 0) + counts.get("skipped", 0), counts.get("failed", 0)
+    percent = 100 * (done + failed) // total if total else 0
+    return Progress(
+        total_nodes=total,
+        done_nodes=done,
+        running_nodes=counts.get("running", 0),
+        failed_nodes=failed,
+        percent=100 if status == "completed" else min(percent, 99 if status in UNFINISHED else 100),
+    )
+
+
+def _raw_output(connection: Connection, artifact: Row[Any]) -> RawOutput:
+    content = read_content(connection, artifact.run_id, artifact.node_id) or "{}"
+    output = json.loads(content).get("output", "")
+    text = output if isinstance(output, str) else json.dumps(output)
+    return RawOutput(node_id=artifact.node_id, output=text)

@@ -1,0 +1,95 @@
+"""What a user asks for in a multi-model run."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from runwright.errors import InvalidInput
+from runwright.settings.group import CommaList
+from runwright.settings.models import MIN_OUTPUT_TOKENS
+
+KIND = "ask"
+MAX_MEMBERS = 5
+MAX_HINT_LENGTH = 10_000
+
+_AnyCase = BeforeValidator(lambda name: name.strip().lower() if isinstance(name, str) else name)
+Hint = Annotated[str, Field(max_length=MAX_HINT_LENGTH)]
+Mode = Annotated[Literal["single", "collective", "cascade", "plan", "swarm"], _AnyCase]
+MergeStyle = Annotated[Literal["concise", "detailed", "decision"], _AnyCase]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, validate_by_name=True, defer_build=True
+    )
+
+
+class Role(_Strict):
+    persona: Hint | None = None
+    stack: list[Hint] = Field([], max_length=50)
+    domain: Hint | None = None
+    format: Hint | None = None
+    guardrails: list[Hint] = Field([], max_length=50)
+
+
+class Merge(_Strict):
+    style: MergeStyle = "detailed"
+    model: str | None = None
+
+
+class RunRequest(_Strict):
+    task: str
+    mode: Mode = Field(
+        "single",
+        description="single: one model. collective: several, merged. cascade: cheap, then strong "
+        "if needed. plan: steps in sequence. swarm: a graph of subtasks.",
+    )
+    budget: Annotated[Literal["low", "medium", "high", "any"], _AnyCase] = Field(
+        "medium", description="Price band, USD per million prompt tokens: 0-1, 0-5, 2-20, any."
+    )
+    context: Hint | None = Field(None, description="Hints for picking, as in typescript,nextjs.")
+    collective_count: int | None = Field(
+        None, ge=2, le=MAX_MEMBERS, alias="collectiveCount", description="Default 3."
+    )
+    role: Role | None = None
+    merge: Merge = Field(default_factory=Merge)
+    models: CommaList = Field(
+        [], max_length=MAX_MEMBERS, description="Model ids to use, in order; cheap first."
+    )
+    max_usd: float | None = Field(None, ge=0, description="The most that the run may cost.")
+    max_tokens: int | None = Field(
+        None, ge=MIN_OUTPUT_TOKENS, le=10**7, description="Limit for each reply."
+    )
+    check: str | None = Field(
+        None,
+        description="Python, run in the sandbox with the candidate in `answer`. It passes unless "
+        "it raises.",
+    )
+
+    @model_validator(mode="after")
+    def _members_agree(self) -> Self:
+        if self.mode == "collective" and len(self.models) > (self.collective_count or MAX_MEMBERS):
+            raise ValueError("models names more models than collectiveCount")
+        return self
+
+    @property
+    def members(self) -> int:
+        return self.collective_count or (len(self.models) if len(self.models) > 1 else 3)
+
+    @property
+    def named_models(self) -> list[str]:
+        return [*self.models, *filter(None, [self.merge.model])]
+
+
+def parse_request(task: object, options: Mapping[str, Any]) -> RunRequest:
+    """For options that no door has checked yet. An option that is None counts as unset."""
+    given = {name: value for name, value in options.items() if value is not None}
+    try:
+        return RunRequest.model_validate({**given, "task": task})
+    except ValidationError as error:
+        problems = [
+            f"{'.'.join(map(str, problem['loc']))[:80] or 'options'}: {problem['msg']}"
+            for problem in error.errors()[:5]
+        ]
+        raise InvalidInput(f"Bad run options. {'; '.join(problems)}.") from None

@@ -1,0 +1,111 @@
+"""Artifacts of runs.
+
+They live in the database, so they are written atomically and every machine can read them. The
+file that `path` names is a copy in this machine's home, made when the artifact is first asked for.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from sqlalchemy import Connection, Row, bindparam, delete, insert, select
+
+from runwright.store.schema import now
+from runwright.store.tables.runs import artifacts
+
+SUFFIXES = {"raw": ".json", "plan": ".json", "merged": ".md"}
+
+_THE_ONE = (artifacts.c.run_id == bindparam("run"), artifacts.c.node_id == bindparam("node"))
+_READ = select(artifacts).where(*_THE_ONE)
+_DELETE = delete(artifacts).where(*_THE_ONE)
+
+
+class ArtifactMetadata(BaseModel):
+    bytes: int
+    sha256: str
+    created_at: datetime
+    path: str
+
+
+class Artifact(BaseModel):
+    artifact_type: str
+    content: str
+    metadata: ArtifactMetadata
+
+
+def put_artifact(
+    connection: Connection, owner: str, run_id: str, node_id: str, type: str, content: str
+) -> None:
+    """Stores an artifact in place of any that the node had."""
+    data = content.encode(errors="replace")
+    connection.execute(_DELETE, {"run": run_id, "node": node_id})
+    row = {
+        "run_id": run_id,
+        "node_id": node_id,
+        "owner": owner,
+        "type": type,
+        "bytes": len(data),
+        "sha256": hashlib.sha256(data).hexdigest(),
+        "created_at": now(),
+        "content": data.decode(),
+    }
+    connection.execute(insert(artifacts), row)
+
+
+def read_artifact(connection: Connection, home: Path, run_id: str, node_id: str) -> Artifact | None:
+    row = connection.execute(_READ, {"run": run_id, "node": node_id}).first()
+    if row is None:
+        return None
+    path = local_copy(connection, home, row)
+    metadata = ArtifactMetadata(
+        bytes=row.bytes, sha256=row.sha256, created_at=row.created_at, path=str(path)
+    )
+    return Artifact(artifact_type=row.type, content=row.content, metadata=metadata)
+
+
+def read_content(connection: Connection, run_id: str, node_id: str) -> str | None:
+    row = connection.execute(_READ, {"run": run_id, "node": node_id}).first()
+    return row.content if row else None
+
+
+def local_copy(connection: Connection, home: Path, artifact: Row[Any]) -> Path:
+    """The artifact as a file. On a full disk there is none, and `content` still serves."""
+    name = re.sub(r"[^\w-]", "_", artifact.node_id, flags=re.ASCII)[:80]
+    suffix = SUFFIXES.get(artifact.type, ".txt")
+    path: Path = home / "artifacts" / artifact.run_id / f"{name}.{artifact.sha256[:8]}{suffix}"
+    if not path.exists():
+        content = read_content(connection, artifact.run_id, artifact.node_id) or ""
+        with contextlib.suppress(OSError):
+            write_atomically(path, content.encode())
+    return path
+
+
+def delete_local_copies(home: Path, run_id: str) -> None:
+    shutil.rmtree(home / "artifacts" / run_id, ignore_errors=True)
+
+
+def can_write_copies(home: Path) -> bool:
+    try:
+        write_atomically(home / "artifacts" / ".probe", b"probe")
+    except OSError:
+        return False
+    return True
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+        os.replace(draft, path)
+    except OSError:
+        os.unlink(draft)
+        raise

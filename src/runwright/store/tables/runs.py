@@ -1,0 +1,96 @@
+"""Runs of every kind, with their nodes, events and artifacts."""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Float,
+    ForeignKey,
+    Index,
+    Integer,
+    Table,
+)
+
+from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
+
+
+def _run_id(*, primary_key: bool) -> Column[str]:
+    run = ForeignKey("runs.id", ondelete="CASCADE")
+    return Column("run_id", Label(), run, nullable=False, primary_key=primary_key)
+
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("id", Label(), primary_key=True),
+    owner_column(),
+    Column("kind", Label(), nullable=False),
+    Column("mode", Label(), nullable=False),
+    Column("status", Label(), nullable=False),
+    Column("title", Label(), nullable=False),
+    Column("parent_id", Label()),
+    Column("depth", Integer, nullable=False),
+    Column("resumable", Boolean, nullable=False),
+    Column("executor", Label()),
+    Column("attempt", Integer, nullable=False),
+    Column("seconds_left", Float, nullable=False),
+    Column("max_usd", Float, nullable=False),
+    Column("created_at", Timestamp(), nullable=False),
+    Column("updated_at", Timestamp(), nullable=False),
+    Column("claimed_at", Timestamp()),
+    Column("finished_at", Timestamp()),
+    Column("summary", Label()),
+    Column("error", Label()),
+    Column("error_code", Label()),
+    Column("ancestors", JSON, nullable=False),
+    Column("data", JSON, nullable=False),
+    Column("spec", JSON, nullable=False),
+    Column("task", Verbatim(), nullable=False),
+    Index(None, "owner", "parent_id", "created_at"),
+    Index(None, "status", "owner", "parent_id", "created_at"),
+)
+
+nodes = Table(
+    "nodes",
+    metadata,
+    _run_id(primary_key=True),
+    Column("id", Label(), primary_key=True),
+    owner_column(),
+    Column("position", BigInteger, nullable=False),
+    Column("kind", Label(), nullable=False),
+    Column("title", Label(), nullable=False),
+    Column("depends_on", JSON, nullable=False),
+    Column("model", Label()),
+    Column("status", Label(), nullable=False),
+    Column("started_at", Timestamp()),
+    Column("finished_at", Timestamp()),
+    Column("error", Label()),
+    Column("detail", JSON, nullable=False),
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    _run_id(primary_key=False),
+    owner_column(),
+    Column("type", Label(), nullable=False),
+    Column("node_id", Label()),
+    Column("message", Label(), nullable=False),
+    Column("created_at", Timestamp(), nullable=False),
+    Index(None, "run_id", "id"),
+)
+
+artifacts = Table(
+    "artifacts",
+    metadata,
+    _run_id(primary_key=True),
+    Column("node_id", Label(), primary_key=True),
+    owner_column(),
+    Column("type", Label(), nullable=False),
+    Column("bytes", BigInteger, nullable=False),
+    Column("sha256", Label(), nullable=False),
+    Column("created_at", Timestamp(), nullable=False),
+    Column("content", Verbatim(), nullable=False),
+)

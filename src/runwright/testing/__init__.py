@@ -1,0 +1,6 @@
+"""Stand-ins for paid services, for runwright's tests and for yours."""
+
+from runwright.testing.answers import Answer, ChatRequest, listed_model
+from runwright.testing.model_server import ModelServer
+
+__all__ = ["Answer", "ChatRequest", "ModelServer", "listed_model"]

@@ -1,0 +1,133 @@
+"""What the scripted model server is asked, and what it can be told to answer."""
+
+import json
+import threading
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, Self
+
+
+@dataclass
+class ChatRequest:
+    body: dict[str, Any]
+    headers: dict[str, str]
+    """By lower-case name."""
+    size: int
+    """Of the body, in bytes."""
+    received_at: float
+    """By `time.monotonic`."""
+    cost_usd: float = 0
+    aborted: bool = False
+    """The client hung up before the answer."""
+
+    @property
+    def model(self) -> str:
+        return str(self.body.get("model"))
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return list(self.body.get("messages", []))
+
+    @property
+    def text(self) -> str:
+        """The content of all messages."""
+        return "\n".join(str(message.get("content") or "") for message in self.messages)
+
+    @property
+    def max_tokens(self) -> int | None:
+        limit = self.body.get("max_completion_tokens") or self.body.get("max_tokens")
+        return int(limit) if limit else None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One reply. It is billed as the request arrives, whether or not the client waits for it."""
+
+    text: str | None = None
+    tool_calls: list[tuple[str, dict[str, Any] | str]] = field(default_factory=list)
+    """Names and arguments. Arguments given as a string are sent as they are."""
+    delay: float = 0
+    gate: threading.Event | None = None
+    """The reply is held back until this is set."""
+    completion_tokens: int | None = None
+    """Unset: a token for four characters. Past the request's limit, the reply is cut off."""
+    report_cost: bool = True
+    status: int = 200
+    headers: dict[str, str] = field(default_factory=dict)
+    body: dict[str, Any] | str | None = None
+    """Sent in place of a completion."""
+    drop: bool = False
+    """The connection is closed with no reply."""
+
+    @classmethod
+    def call(cls, name: str, /, **arguments: Any) -> Self:
+        """A native tool call."""
+        return cls(tool_calls=[(name, arguments)])
+
+    @classmethod
+    def error(
+        cls, status: int, message: str = "scripted", retry_after: float | None = None
+    ) -> Self:
+        """An HTTP error. It isn't billed."""
+        headers = {} if retry_after is None else {"Retry-After": f"{retry_after:g}"}
+        return cls(status=status, headers=headers, body=_error(status, message))
+
+    @classmethod
+    def error_in_200(cls, code: int = 502, message: str = "scripted") -> Self:
+        """An error after generation began."""
+        return cls(body=_error(code, message))
+
+    @classmethod
+    def no_choices(cls) -> Self:
+        return cls(body={"choices": []})
+
+    @classmethod
+    def hang(cls) -> Self:
+        """No reply until the client gives up."""
+        return cls("too late", gate=threading.Event())
+
+    def message(self, number: int) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": f"call_{number}_{index}",
+                    "type": "function",
+                    "function": {
+                        "name": name,
+                        "arguments": given if isinstance(given, str) else json.dumps(given),
+                    },
+                }
+                for index, (name, given) in enumerate(self.tool_calls)
+            ]
+        return message
+
+
+def listed_model(
+    id: str,
+    prompt: float = 1,
+    completion: float = 3,
+    *,
+    rating: float | None = None,
+    context: int | None = 200_000,
+    tools: bool = True,
+) -> dict[str, Any]:
+    """An entry for the catalogue, in OpenRouter's format. Prices are USD per million tokens."""
+    prices = {"prompt": prompt, "completion": completion}
+    entry = {
+        "id": id,
+        "context_length": context,
+        "pricing": {name: f"{Decimal(str(usd)).scaleb(-6):f}" for name, usd in prices.items()},
+        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "supported_parameters": ["max_tokens", "temperature", *(["tools"] if tools else [])],
+        "top_provider": {"max_completion_tokens": None},
+        "expiration_date": None,
+    }
+    if rating is not None:
+        indices = {f"{name}_index": rating for name in ("intelligence", "coding", "agentic")}
+        entry["benchmarks"] = {"artificial_analysis": indices}
+    return entry
+
+
+def _error(code: int, message: str) -> dict[str, Any]:
+    return {"error": {"code": code, "message": message}}

@@ -1,0 +1,160 @@
+"""The contract between the engine and a kind of run, on both databases."""
+
+import asyncio
+import threading
+
+import pytest
+
+from runwright.app import App
+from runwright.errors import NotFound
+from runwright.models.chat import Prompt, Reply
+from runwright.runs.nodes import NodeEnd
+from runwright.runs.records import NewRun, NodeSpec, Outcome
+from runwright.settings import load_settings
+from runwright.testing import Answer, ModelServer
+from tests.support.server import eventually
+
+pytestmark = pytest.mark.anyio
+
+
+class TwoQuestions:
+    """Stands where the planner does."""
+
+    able = True
+
+    async def can_serve(self, run):
+        return self.able
+
+    async def execute(self, context):
+        texts = []
+        for name in ("first", "second"):
+            prompt = Prompt([{"role": "user", "content": f"{context.run.task} {name}"}])
+            await context.start_node(NodeSpec(id=name))
+            reply = await context.step(
+                name, lambda n=name, p=prompt: context.complete(n, ["acme/small"], p), Reply
+            )
+            await context.finish_node(name, NodeEnd(model=reply.model))
+            texts.append(reply.text)
+            await context.save({"texts": texts})
+        return Outcome(output=" ".join(texts))
+
+    async def aclose(self):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ModelServer() as server:
+        yield server
+
+
+@pytest.fixture
+def agent_app(make_app, server):
+    def make(**settings):
+        app = make_app(**server.settings, **settings)
+        app.planner = TwoQuestions()
+        return app
+
+    return make
+
+
+async def asked(server, count):
+    async def probe():
+        return len(server.requests) >= count
+
+    await eventually(probe)
+
+
+async def test_a_resumed_run_repeats_no_finished_step(agent_app, server, database_url):
+    server.queue("one", Answer.hang(), "two")
+    first = agent_app(database_url=database_url)
+    run_id = (await first.runs.submit("ada", NewRun("agent", "ask"))).run_id
+    await asked(server, 2)
+    await first.runs.aclose()
+
+    second = agent_app(database_url=database_url)
+    assert (await second.runs.status("ada", run_id)).status == "queued"
+    result = await second.runs.see_through("ada", run_id)
+
+    assert (result.status, result.merged_output) == ("completed", "one two")
+    assert [request.text for request in server.requests] == [
+        "ask first",
+        "ask second",
+        "ask second",
+    ]
+    detail = await second.runs.detail("ada", run_id)
+    assert [node.status for node in detail.nodes] == ["completed", "completed"]
+    assert detail.nodes[0].cost.usd_estimate == pytest.approx(server.requests[0].cost_usd)
+    assert detail.cost.usd_estimate > server.bill
+    with pytest.raises(NotFound):
+        await second.runs.detail("bob", run_id)
+
+
+async def test_a_run_tied_to_its_caller_is_not_resumed(agent_app, server):
+    server.queue("one", Answer.hang())
+    first = agent_app()
+    new = NewRun("agent", "ask", resumable=False)
+    run_id = (await first.runs.submit("ada", new, here=True)).run_id
+    await asked(server, 2)
+    await first.runs.aclose()
+    result = await agent_app().runs.see_through("ada", run_id)
+    assert (result.status, result.error_code) == ("failed", "interrupted")
+    assert result.data == {"texts": ["one"]}
+
+
+async def test_a_process_takes_only_what_it_can_serve(agent_app):
+    unable = agent_app()
+    unable.planner.able = False
+    await unable.runs.start()
+    run_id = (await unable.runs.submit("ada", NewRun("agent", "ask"))).run_id
+    assert await unable.runs.wait("ada", run_id, timeout=0.6) == "queued"
+    await agent_app().runs.start()
+    assert await unable.runs.wait("ada", run_id) == "completed"
+
+
+async def test_any_process_cancels_a_call_in_flight(agent_app, server, database_url):
+    server.queue(Answer.hang())
+    holder = agent_app(database_url=database_url)
+    run_id = (await holder.runs.submit("ada", NewRun("agent", "ask"))).run_id
+    await asked(server, 1)
+    other = agent_app(database_url=database_url)
+    with pytest.raises(NotFound):
+        await other.runs.cancel("bob", run_id)
+    assert (await other.runs.cancel("ada", run_id)).status == "canceled"
+
+    async def aborted():
+        return server.requests[0].aborted
+
+    await eventually(aborted)
+    assert [node.status for node in (await other.runs.detail("ada", run_id)).nodes] == ["canceled"]
+    assert len(server.requests) == 1
+
+
+async def test_a_backlog_does_not_starve_another_user(agent_app, server, database_url):
+    front = agent_app(database_url=database_url, serve_runs=False)
+    ids = [(await front.runs.submit("ada", NewRun("agent", "ada"))).run_id for _ in range(4)]
+    await front.runs.submit("bob", NewRun("agent", "bob"))
+    await agent_app(database_url=database_url, max_parallel_runs=1).runs.start()
+    await front.runs.wait("ada", ids[-1])
+    order = [request.text.split()[0] for request in server.requests[::2]]
+    assert order == ["ada", "bob", "ada", "ada", "ada"]
+
+
+def test_apps_of_several_homes_and_threads_share_one_process(tmp_path, server):
+    results = []
+
+    async def work(home):
+        async with App(load_settings(home=tmp_path / home, **server.settings)) as app:
+            app.planner = TwoQuestions()
+            for _ in range(2):
+                created = await app.runs.submit("ada", NewRun("agent", "ask"))
+                results.append((await app.runs.see_through("ada", created.run_id)).status)
+                await asyncio.to_thread(int)
+
+    threads = [threading.Thread(target=asyncio.run, args=[work(home)]) for home in "aabb"]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == ["completed"] * 8
+    assert len(server.requests) == 16
