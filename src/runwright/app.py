@@ -88,7 +88,7 @@ class App:
     def evals(self) -> Evals:
         from runwright.evals.service import Evals
 
-        return Evals(self.settings, self.db, self.sandbox, self.runs)
+        return Evals(self.settings, self.db, self.presence, self.sandbox, self.runs)
 
     def broker(self, user: str) -> Broker:
         """What a user's guest code may ask for."""

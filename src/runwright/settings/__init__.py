@@ -11,6 +11,7 @@ from pydantic_settings import SettingsError
 
 from runwright.errors import InvalidInput
 from runwright.settings.core import CoreSettings
+from runwright.settings.evals import EvalSettings
 from runwright.settings.models import ModelSettings
 from runwright.settings.notebooks import NotebookSettings
 from runwright.settings.planner import PlannerSettings
@@ -22,6 +23,7 @@ from runwright.settings.tools import ToolSettings
 
 class Settings(
     ServerSettings,
+    EvalSettings,
     PlannerSettings,
     RunSettings,
     ModelSettings,

@@ -1,0 +1,78 @@
+"""Compares an eval with an earlier one, case by case."""
+
+from collections.abc import Collection, Sequence
+from statistics import fmean
+
+from pydantic import BaseModel, ValidationError
+
+from runwright.errors import InvalidInput
+from runwright.evals.files import FilePath, read_text
+from runwright.evals.report import CaseResult, Comparison, Report, verdicts
+from runwright.evals.statistics import sign_test
+from runwright.settings import Settings
+
+
+class Baseline(BaseModel):
+    cases: list[CaseResult]
+
+    def partners(self, variants: Sequence[str], ids: Collection[str]) -> dict[str, str]:
+        """Each variant's counterpart here: the one with its name, or else the only one."""
+        earlier = list(dict.fromkeys(result.variant for result in self.cases))
+        if len(earlier) == 1:
+            partners = dict.fromkeys(variants, earlier[0])
+        else:
+            partners = {name: name for name in variants if name in earlier}
+        if earlier and not partners:
+            raise InvalidInput(
+                f"The baseline has none of these variants, only: {'; '.join(earlier)}. Give the "
+                "same --mode and --model, or a baseline with one variant."
+            )
+        if not any(verdicts(self.cases, name).keys() & ids for name in partners.values()):
+            raise InvalidInput(
+                "The baseline has no checked answer to any of these cases. Give an earlier "
+                "result of the same suite."
+            )
+        return partners
+
+    def compare(self, report: Report, significance: float) -> list[Comparison]:
+        names = [variant.name for variant in report.variants]
+        partners = self.partners(names, {result.id for result in report.cases})
+        # Bonferroni's correction: more variants must not mean more false alarms.
+        level = significance / len(partners)
+        return [self._compare(report, name, partner, level) for name, partner in partners.items()]
+
+    def _compare(self, report: Report, name: str, partner: str, level: float) -> Comparison:
+        earlier = verdicts(self.cases, partner)
+        pairs = {
+            case: (fmean(earlier[case]), fmean(answers))
+            for case, answers in verdicts(report.cases, name).items()
+            if case in earlier
+        }
+        worse = [case for case, (before, after) in pairs.items() if after < before]
+        better = [case for case, (before, after) in pairs.items() if after > before]
+        p_value = sign_test(len(worse), len(better))
+        return Comparison(
+            variant=name,
+            baseline_variant=partner,
+            cases=len(pairs),
+            pass_rate=fmean(after for _, after in pairs.values()) if pairs else None,
+            baseline_pass_rate=fmean(before for before, _ in pairs.values()) if pairs else None,
+            worse=worse,
+            better=better,
+            p_value=p_value,
+            fell=p_value < level,
+        )
+
+
+def read_baseline(settings: Settings, source: FilePath | Report) -> Baseline:
+    if isinstance(source, Report):
+        return Baseline(cases=source.cases)
+    try:
+        return Baseline.model_validate_json(read_text(settings, source))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
+        raise InvalidInput(
+            f"{source} is not an eval's result ({cause}). Make one with "
+            "`runwright eval SUITE --json > FILE`."
+        ) from None

@@ -1,0 +1,132 @@
+"""Works through a job. Each answer is a run of its own, which is found again after a crash."""
+
+import asyncio
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from runwright.errors import RunwrightError
+from runwright.evals.job import Attempt, Job
+from runwright.evals.report import CaseResult, Outcome, Variant
+from runwright.evals.scoring import cascade_check, score
+from runwright.evals.suite import Case
+from runwright.runs.context import RunContext
+from runwright.runs.lifecycle import Superseded
+from runwright.runs.nodes import NodeEnd
+from runwright.runs.records import NodeStatus, RunDetail
+from runwright.runs.request import RunRequest, parse_request
+from runwright.runs.service import Runs
+from runwright.sandbox.output import clip
+from runwright.sandbox.service import Sandbox
+from runwright.settings import Settings
+from runwright.store.patience import DatabaseDown
+
+DETAIL_CHARACTERS = 1000
+NODE_STATUSES: dict[Outcome, NodeStatus] = {
+    "passed": "completed",
+    "failed": "failed",
+    "error": "failed",
+    "skipped": "skipped",
+}
+
+
+def request_for(job: Job, case: Case, variant: Variant) -> RunRequest:
+    """All that the run which makes an answer is told. The scoring check is not in it."""
+    options = {
+        "mode": variant.mode,
+        "models": variant.models,
+        "max_tokens": job.options.max_tokens,
+        "check": cascade_check(case) if variant.mode == "cascade" else None,
+    }
+    return parse_request(case.task, options)
+
+
+@dataclasses.dataclass
+class Runner:
+    settings: Settings
+    sandbox: Sandbox
+    runs: Runs
+    context: RunContext
+    job: Job
+    _out_of_money: str | None = None
+
+    def __post_init__(self) -> None:
+        self._workers = self.settings.eval_workers or _cores()
+        self._check_slots = asyncio.Semaphore(self._workers)
+
+    async def work_through(self, attempts: Sequence[Attempt]) -> None:
+        # While one sample's result is being stored, another takes its slot.
+        for_samples, for_models = 2 * self._workers, self.settings.max_parallel_nodes_per_run
+        waiting = iter(attempts)
+        async with asyncio.TaskGroup() as group:
+            for _ in range(for_models if self.job.samples is None else for_samples):
+                group.create_task(self._work(waiting))
+
+    async def _work(self, waiting: Iterator[Attempt]) -> None:
+        for attempt in waiting:
+            if self.job.samples is None:
+                result = await self._make_and_check(attempt)
+            elif samples := self.job.samples[attempt.case.id]:
+                result = await self._check(attempt, samples[attempt.number - 1])
+            else:
+                result = _result(attempt, "failed", "There is no sample for this case.")
+            end = NodeEnd(
+                NODE_STATUSES[result.outcome],
+                error=result.detail and result.detail.rpartition("\n")[2],
+                detail=result.model_dump(),
+            )
+            await self.context.finish_node(attempt.node_id, end)
+
+    async def _make_and_check(self, attempt: Attempt) -> CaseResult:
+        if self._out_of_money:
+            return _result(attempt, "skipped", self._out_of_money)
+        await self.context.start_node(attempt.node_id)
+        request = request_for(self.job, attempt.case, attempt.variant)
+        try:
+            child = await self.context.child(attempt.node_id, request, attempt.node_id)
+        except (Superseded, DatabaseDown):
+            raise
+        except RunwrightError as refusal:
+            return _result(attempt, "error", str(refusal))
+        made = await self.runs.detail(self.context.run.user, child.run_id)
+        if made.status == "completed" and made.merged_output is not None:
+            result = await self._check(attempt, made.merged_output)
+        elif made.error_code == "budget_exceeded":
+            self._out_of_money = made.error
+            result = _result(attempt, "skipped", made.error)
+        else:
+            result = _result(attempt, "error", made.error)
+        spent = {"cost_usd": made.cost.usd_estimate, "seconds": _seconds(made)}
+        return result.model_copy(update={"run_id": made.run_id, **spent})
+
+    async def _check(self, attempt: Attempt, answer: str) -> CaseResult:
+        async with self._check_slots:
+            checked = await score(
+                self.sandbox, self.context.run.user, attempt.case, answer, self.job.options.timeout
+            )
+        outcome: Outcome = "passed" if checked.success else "failed"
+        return _result(attempt, outcome, checked.error, seconds=checked.duration_ms / 1000)
+
+
+def _result(attempt: Attempt, outcome: Outcome, detail: str | None, **more: Any) -> CaseResult:
+    return CaseResult(
+        id=attempt.case.id,
+        variant=attempt.variant.name,
+        attempt=attempt.number,
+        outcome=outcome,
+        detail=detail and clip(detail.strip(), DETAIL_CHARACTERS),
+        **more,
+    )
+
+
+def _seconds(run: RunDetail) -> float:
+    """From its first node on, which leaves out what a process loads for its first run."""
+    started = min((node.started_at for node in run.nodes if node.started_at), default=None)
+    return (run.finished_at - started).total_seconds() if started and run.finished_at else 0
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,54 @@
+"""Judges one answer, in a fresh sandbox. It passes only if the check runs to its end."""
+
+import re
+import textwrap
+
+from runwright.evals.suite import Case, CheckedCase, FunctionCase
+from runwright.runs.fenced import code_blocks, take_code
+from runwright.sandbox.broker import Broker, JsonObject
+from runwright.sandbox.results import PlanResult
+from runwright.sandbox.service import Sandbox
+
+# The answer gets a module of its own, so that its `if __name__ == "__main__":` block doesn't run.
+FUNCTION_TEST = """\
+import linecache, sys
+scope = vars(sys.modules.setdefault("answer", type(sys)("answer")))
+for name, source in sources.items():
+    linecache.cache[name] = (len(source), None, source.splitlines(True), name)
+    exec(compile(source, name, "exec"), scope)
+scope["check"](scope[entry_point])
+"""
+
+
+async def score(
+    sandbox: Sandbox, user: str, case: Case, answer: str, timeout: float | None
+) -> PlanResult:
+    variables: JsonObject
+    if isinstance(case, CheckedCase):
+        program, code = case.check, take_code(answer)
+        variables = {"answer": code, "code": code, "full_answer": answer}
+    else:
+        program, sources = FUNCTION_TEST, _solution(case, answer) | {"test.py": case.test}
+        variables = {"sources": sources, "entry_point": case.entry_point}
+    broker = Broker(user)  # Code that is being measured gets no tools and no models.
+    return await sandbox.run_program(program, broker=broker, variables=variables, timeout=timeout)
+
+
+def cascade_check(case: Case) -> str | None:
+    """The public check, with the variables that the scoring check has."""
+    if not case.public_check or not case.public_check.strip():
+        return None
+    return f"full_answer, answer = answer, code\n{textwrap.dedent(case.public_check)}"
+
+
+def _solution(case: FunctionCase, answer: str) -> dict[str, str]:
+    """An answer is the whole function, or goes on where the prompt stops."""
+    definition = re.compile(rf"^(def {case.entry_point}\b|{case.entry_point} *=)", re.MULTILINE)
+    blocks = code_blocks(answer)
+    last = next((n for n, block in enumerate(blocks) if definition.search(block)), None)
+    code = blocks[0] if last is None else "\n".join(blocks[: last + 1])
+    if last is None or code.lstrip("\r\n").startswith((" ", "\t")):
+        return {"answer.py": case.prompt + code}
+    # The prompt still runs: it may hold imports, and helpers that the test needs.
+    body = "\n    pass" if case.prompt.rstrip().endswith(":") else ""
+    return {"prompt.py": case.prompt + body, "answer.py": code}

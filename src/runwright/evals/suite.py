@@ -1,0 +1,168 @@
+"""Cases and ready answers, checked before anything is spent. These functions block."""
+
+import ast
+import os
+import textwrap
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+)
+
+from runwright.errors import InvalidInput, LimitExceeded
+from runwright.evals.files import FilePath, Record, read_lines
+from runwright.settings import Settings
+
+Source = FilePath | Iterable[Mapping[str, Any]]
+"""A file, or what its lines would hold."""
+
+SHAPES = {
+    "case": "A case is {id, task, check}, or HumanEval's {task_id, prompt, test, entry_point}.",
+    "sample": "A sample is {id, answer}, or HumanEval's {task_id, completion}.",
+}
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("is empty")
+    return text
+
+
+Text = Annotated[str, AfterValidator(_not_blank)]
+Id = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+
+
+class _Line(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True, frozen=True)
+
+    id: Id = Field(validation_alias=AliasChoices("id", "task_id"))
+
+
+class CheckedCase(_Line):
+    task: Text
+    check: Text
+    public_check: str | None = None
+
+
+class FunctionCase(_Line):
+    """HumanEval's form: `prompt` starts a function, and `test` defines `check(function)`."""
+
+    prompt: Text
+    test: Text
+    entry_point: Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[^\W\d]\w*$")]
+    public_check: str | None = None
+
+    @property
+    def task(self) -> str:
+        return (
+            "Complete this Python function. Reply with the whole function in one fenced code "
+            f"block.\n\n```python\n{self.prompt.strip()}\n```"
+        )
+
+
+class Sample(_Line):
+    answer: str = Field(validation_alias=AliasChoices("answer", "completion", "canonical_solution"))
+
+
+Case = CheckedCase | FunctionCase
+L = TypeVar("L", bound=_Line)
+
+
+def read_suite(settings: Settings, source: Source) -> list[Case]:
+    cases: list[Case] = []
+    positions: dict[str, str] = {}
+    for record in _records(settings, source, "case"):
+        fields = _fields(record, "case")
+        case: Case
+        if "check" not in fields and fields.keys() & {"entry_point", "test"}:
+            case = _validated(FunctionCase, record, fields, "case")
+            _check_code(settings, record, "test", case.test)
+        else:
+            case = _validated(CheckedCase, record, fields, "case")
+            _check_code(settings, record, "check", case.check)
+        if case.public_check:
+            _check_code(settings, record, "public_check", case.public_check)
+        if len(case.task.encode(errors="replace")) > settings.task_limit:
+            size = settings.task_limit.human_readable()
+            raise record.refusal(f"the task is larger than {size} (RUNWRIGHT_TASK_LIMIT).")
+        if earlier := positions.get(case.id):
+            raise record.refusal(f"duplicate id {case.id!r}, also on {earlier}. Rename one.")
+        positions[case.id] = record.position
+        cases.append(case)
+    return cases
+
+
+def read_samples(settings: Settings, source: Source, cases: list[Case]) -> dict[str, list[str]]:
+    """Each case's answers, in order."""
+    answers: dict[str, list[str]] = {case.id: [] for case in cases}
+    for record in _records(settings, source, "sample"):
+        sample = _validated(Sample, record, _fields(record, "sample"), "sample")
+        if sample.id not in answers:
+            raise record.refusal(
+                f"the suite has no case {sample.id!r}. Its ids look like {cases[0].id!r}."
+            )
+        answers[sample.id].append(sample.answer)
+    return answers
+
+
+def _records(settings: Settings, source: Source, noun: str) -> Iterator[Record]:
+    if isinstance(source, str | os.PathLike):
+        name, records = str(source), read_lines(settings, source)
+    else:
+        name = f"The list of {noun}s"
+        records = (Record(name, f"item {n}", item) for n, item in enumerate(source, start=1))
+    count = 0
+    for count, record in enumerate(records, start=1):
+        if count > settings.max_eval_attempts:
+            raise LimitExceeded(
+                f"{name} has more than {settings.max_eval_attempts:,} {noun}s. Split it, or raise "
+                "RUNWRIGHT_MAX_EVAL_ATTEMPTS."
+            )
+        yield record
+    if not count:
+        raise InvalidInput(f"{name} has no {noun}s. {SHAPES[noun]}")
+
+
+def _fields(record: Record, noun: str) -> dict[str, Any]:
+    if not isinstance(record.value, Mapping):
+        raise record.refusal(f"not a JSON object. Write one on each line. {SHAPES[noun]}")
+    fields = {str(name).strip().lower(): value for name, value in record.value.items()}
+    # Other members are the user's own, so a near miss of the optional one would go unnoticed.
+    for name in fields.keys() & {"publiccheck", "public-check", "public check", "public_checks"}:
+        fields.setdefault("public_check", fields[name])
+    return fields
+
+
+def _validated(shape: type[L], record: Record, fields: dict[str, Any], noun: str) -> L:
+    try:
+        return shape.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = {
+            "missing": "is missing",
+            "value_error": "is empty",
+            "string_too_short": "is empty",
+            "string_type": "must be text",
+            "string_pattern_mismatch": "must be the name of a function",
+        }.get(problem["type"], f"is wrong: {problem['msg']}")
+        raise record.refusal(f"`{problem['loc'][0]}` {cause}. {SHAPES[noun]}") from None
+
+
+def _check_code(settings: Settings, record: Record, field: str, code: str) -> None:
+    if len(code.encode(errors="replace")) > settings.source_limit:
+        size = settings.source_limit.human_readable()
+        raise record.refusal(f"`{field}` is larger than {size} (RUNWRIGHT_SOURCE_LIMIT).")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compile(textwrap.dedent(code), field, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        cause = str(error) or "it is nested too deeply"
+        raise record.refusal(f"`{field}` is not valid Python: {cause}. Mend it.") from None
