@@ -226,6 +226,25 @@ def test_limits(tmp_path):
         parse(most + "one more")
 
 
+def test_a_long_srcmd_is_read_in_stretches_with_the_same_result():
+    contents = ["x = 1\n\n# not a title\n" * size for size in (1, 1600, 200, 1)]
+    kinds = ("code", "markdown", "raw")
+    cells = [NewCell(type=kind, content=text + "x") for text in contents for kind in kinds]
+    cells.append(NewCell(type="markdown", content="A somewhat longer paragraph.\n\n" * 1500 + "End"))
+    document = Document(title="Long", language="python", cells=cells, extras={"srcbook": {}})
+    document = checked_document(SETTINGS, document)
+    text = files.render(document, "srcmd")
+    assert essence(parse(text)) == essence(document)
+    with pytest.raises(InvalidInput, match=f"Line {len(text.splitlines()) + 1}:"):
+        parse(text + "# Second title")
+
+
+@pytest.mark.parametrize("filling", ["a", "a\n", "a\n\n", "- a\n"])
+def test_a_huge_cell_is_refused_before_the_rest_is_parsed(filling):
+    with pytest.raises(LimitExceeded, match=r"Line [45]: this cell is too long"):
+        files.parse(load_settings(source_limit=1000), HEAD + filling * 2_000_000)
+
+
 def test_the_folder_form_goes_out_and_in(tmp_path):
     document = parse(SRCMD + "\n###### package.json\n\n```json\n{}\n```\n")
     document.extras["srcbook"]["tsconfig.json"] = {"compilerOptions": {}}

@@ -12,7 +12,7 @@ from runwright.settings import Settings
 
 JSON_TYPE = re.compile(r"application/(.*\+)?json")
 HOW_TO_GET_THE_REST = "cell_output has the rest"
-INTERRUPTED = "The cell was interrupted: the runwright process that ran it has ended."
+INTERRUPTED = "The cell was interrupted: the process that ran it ended, or lost the database."
 
 
 def finished_output(result: results.CellResult, cell_version: int) -> CellOutput:

@@ -237,9 +237,8 @@ class Notebooks:
         self, user: str, notebook_id: str, packages: Sequence[str], language: Language | None = None
     ) -> list[str]:
         """Install packages and add them to the dependency cell. Gives the versions of its list."""
-        job = Job(
-            kind="install", notebook_id=notebook_id, packages=list(packages), language=language
-        )
+        names = [packages] if isinstance(packages, str) else list(packages)
+        job = Job(kind="install", notebook_id=notebook_id, packages=names, language=language)
         return (await self._dispatcher.submit(user, job)).versions
 
     async def aclose(self) -> None:

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from weakref import WeakValueDictionary
 
 from runwright.errors import Unavailable
 from runwright.notebooks.execution import state
 from runwright.notebooks.execution.installer import Installer
 from runwright.notebooks.execution.jobs import Answer, Job
+from runwright.notebooks.execution.quick import QuickDatabase
 from runwright.notebooks.execution.relay import HolderEnded, Relay
 from runwright.notebooks.execution.runner import Runner
 from runwright.notebooks.model import CellOutput
@@ -36,7 +38,10 @@ class Dispatcher:
         self._presence = presence
         self._sandbox = sandbox
         self._installer = Installer(settings, db, sandbox)
-        self._runner = Runner(settings, db, presence.id, sandbox, self._installer, broker_for)
+        self._quick = QuickDatabase(db)
+        self._runner = Runner(
+            settings, db, self._quick, presence.id, sandbox, self._installer, broker_for
+        )
         self._relay = Relay(settings, db, presence, self.submit)
         self._held: set[str] = set()
         self._arrivals: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -48,7 +53,7 @@ class Dispatcher:
         while True:
             # Reads finish in any order; with the lock, jobs start in the order they came.
             async with self._arrivals.setdefault(job.notebook_id, asyncio.Lock()):
-                target = await self._db.read(state.read_target, user, job)
+                target = await self._quick.read(partial(state.read_target, user=user, job=job))
                 holder = await self._live_holder(user, job, target.holder)
             if holder == self._presence.id:
                 return await self._perform_here(user, job, target)
@@ -74,15 +79,23 @@ class Dispatcher:
         return here or cell_id in await self._db.read(state.running_cells, user, notebook_id)
 
     async def settle(self, user: str, notebook_id: str) -> None:
-        """Mark as interrupted the cells whose process has died."""
+        """Mark as interrupted the cells whose process died, or failed to store their end."""
         running = await self._db.read(state.running_cells, user, notebook_id)
-        if dead := await self._presence.dead_among(running.values()):
-            await self._db.write(state.interrupt, self._settings, user, notebook_id, dead)
+        dead = await self._presence.dead_among(running.values())
+        ended = {
+            cell_id: process
+            for cell_id, process in running.items()
+            if process in dead
+            or (process == self._presence.id and not self._runner.is_running(notebook_id, cell_id))
+        }
+        if ended:
+            await self._db.write(state.interrupt, self._settings, user, notebook_id, ended)
 
     async def aclose(self) -> None:
         await self._relay.stop_listening()
         await self._runner.aclose()
         await self._relay.drain(DRAIN_SECONDS)
+        self._quick.close()
 
     async def _live_holder(self, user: str, job: Job, holder: str | None) -> str | None:
         """Where the job is to be done, or None if the holder has just changed."""
@@ -113,7 +126,7 @@ class Dispatcher:
         else:
             async with self._arrivals.setdefault(job.notebook_id, asyncio.Lock()):
                 await self._shut_down(job.notebook_id)
-                await self._db.write(state.release, job.notebook_id)
+                await self._db.write(state.release, job.notebook_id, target.holder)
         return Answer()
 
     async def _shut_down(self, notebook_id: str) -> None:
@@ -124,6 +137,7 @@ class Dispatcher:
 
     async def _discard_here(self, notebook_id: str) -> None:
         await self._shut_down(notebook_id)
+        await self._installer.wait(notebook_id)
         await self._sandbox.delete(notebook_id)
 
     async def _interrupted_output(self, user: str, job: Job) -> CellOutput:

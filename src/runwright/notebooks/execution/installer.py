@@ -69,6 +69,11 @@ class Installer:
         for filename in (PACKAGE_JSON, REQUIREMENTS):
             self._revisions.pop((notebook_id, filename), None)
 
+    async def wait(self, notebook_id: str) -> None:
+        """Until no install writes to the notebook's folder."""
+        async with self._lock(notebook_id, PACKAGE_JSON), self._lock(notebook_id, REQUIREMENTS):
+            pass
+
     def _lock(self, notebook_id: str, filename: str) -> asyncio.Lock:
         return self._locks.setdefault((notebook_id, filename), asyncio.Lock())
 

@@ -12,6 +12,7 @@ from runwright.notebooks import storage
 from runwright.notebooks.execution import state
 from runwright.notebooks.execution.installer import Installer
 from runwright.notebooks.execution.jobs import Job
+from runwright.notebooks.execution.quick import QuickDatabase
 from runwright.notebooks.filenames import DEPENDENCY_FILES, language_of
 from runwright.notebooks.model import CellOutput, Language
 from runwright.notebooks.outputs import finished_output, interrupted, output_so_far
@@ -24,6 +25,7 @@ from runwright.store.database import Database
 
 # A cell that ends sooner than this is stored once, when it has ended.
 PUBLISH_SECONDS = 0.2
+SMALL_CHARACTERS = 20_000
 TAKEN_OVER = (
     "The process that held this notebook's kernel has ended, so its variables are gone. "
     "Run the earlier cells again, or use notebook_execute."
@@ -45,6 +47,7 @@ class Runner:
         self,
         settings: Settings,
         db: Database,
+        quick: QuickDatabase,
         process_id: str,
         sandbox: Sandbox,
         installer: Installer,
@@ -52,6 +55,7 @@ class Runner:
     ) -> None:
         self._settings = settings
         self._db = db
+        self._quick = quick
         self._process_id = process_id
         self._sandbox = sandbox
         self._installer = installer
@@ -142,16 +146,17 @@ class Runner:
         kernel_in: str | None = None,
         is_new_run: bool = False,
     ) -> None:
-        await self._db.write(
+        store = partial(
             state.store_output,
-            self._settings,
-            run.job.notebook_id,
-            run.job.cell_id,
-            output,
+            settings=self._settings,
+            notebook_id=run.job.notebook_id,
+            cell_id=run.job.cell_id,
+            output=output,
             running_in=running_in,
             kernel_in=kernel_in,
             is_new_run=is_new_run,
         )
+        await (self._quick if output and _is_small(output) else self._db).write(store)
 
     async def _run(self, run: Run) -> CellResult:
         notebook_id, language = run.job.notebook_id, language_of(run.filename)
@@ -175,7 +180,7 @@ class Runner:
             cell = await self._db.read(storage.find_file, notebook_id, filename)
             return cell.content if cell else None
 
-        extras = await self._db.read(storage.read_extras, notebook_id)
+        extras = await self._quick.read(partial(storage.read_extras, notebook_id=notebook_id))
         tsconfig = extras.get("srcbook", {}).get("tsconfig.json")
         return await self._sandbox.run_script(
             notebook_id,
@@ -208,3 +213,9 @@ class Runner:
             return CellResult("", why, STOPPED_EXIT_CODE, took, stopped=True)
         listing = "".join(f"{version}\n" for version in installing.result())
         return CellResult(listing, "", 0, took) if is_list else None
+
+
+def _is_small(output: CellOutput) -> bool:
+    parts = [output.stdout, output.stderr]
+    parts += (part for shown in output.displays for part in shown.data.values())
+    return all(isinstance(part, str) for part in parts) and sum(map(len, parts)) < SMALL_CHARACTERS

@@ -7,7 +7,7 @@ built once, since building one takes longer than running it.
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, ScalarSelect, bindparam, func, select, update
+from sqlalchemy import ColumnElement, Connection, ScalarSelect, bindparam, func, select, update
 
 from runwright.notebooks import storage
 from runwright.notebooks.execution.jobs import Job
@@ -73,15 +73,20 @@ def read_target(connection: Connection, user: str, job: Job) -> Target:
 
 def claim(connection: Connection, notebook_id: str, seen: str | None, process: str) -> bool:
     """Become the holder, unless another process was quicker."""
-    unchanged = (notebooks.c.id == notebook_id) & notebooks.c.holder.is_not_distinct_from(seen)
     return bool(
-        connection.execute(update(notebooks).where(unchanged).values(holder=process)).rowcount
+        connection.execute(
+            update(notebooks).where(_held_by(notebook_id, seen)).values(holder=process)
+        ).rowcount
     )
 
 
-def release(connection: Connection, notebook_id: str) -> None:
+def release(connection: Connection, notebook_id: str, seen: str | None) -> None:
     fresh = {"holder": None, "variables_in": None, "execution_count": 0}
-    connection.execute(update(notebooks).where(notebooks.c.id == notebook_id).values(fresh))
+    connection.execute(update(notebooks).where(_held_by(notebook_id, seen)).values(fresh))
+
+
+def _held_by(notebook_id: str, holder: str | None) -> ColumnElement[bool]:
+    return (notebooks.c.id == notebook_id) & notebooks.c.holder.is_not_distinct_from(holder)
 
 
 def store_output(
@@ -125,10 +130,12 @@ def running_cells(connection: Connection, user: str, notebook_id: str) -> dict[s
 
 
 def interrupt(
-    connection: Connection, settings: Settings, user: str, notebook_id: str, dead: set[str]
+    connection: Connection, settings: Settings, user: str, notebook_id: str, ended: dict[str, str]
 ) -> None:
-    """Close the outputs that dead processes left running."""
+    """Close the outputs of those `running_cells` whose end will never be stored."""
     storage.touch(connection, user, notebook_id)
     for cell_id, process in running_cells(connection, user, notebook_id).items():
-        if process in dead and (output := read_output(connection, notebook_id, cell_id)):
+        if ended.get(cell_id) == process and (
+            output := read_output(connection, notebook_id, cell_id)
+        ):
             store_output(connection, settings, notebook_id, cell_id, interrupted(output))

@@ -28,15 +28,17 @@ def parse(
     _check_size(settings, len(data))
     text = _decode(data, "The notebook")
     if not text.lstrip().startswith("{"):
-        return srcmd.read(text, read_file)
+        return srcmd.read(settings, text, read_file)
     from runwright.notebooks.formats import ipynb
 
-    return ipynb.read(text, Path(name or "").stem.strip() or "Untitled")
+    return ipynb.read(settings, text, Path(name or "").stem.strip() or "Untitled")
 
 
 def render(document: Document, format: Format) -> str:
     if format == "srcmd":
         return srcmd.write(document)
+    if format != "ipynb":
+        raise InvalidInput(f"There is no format {format!r}. Give srcmd or ipynb.")
     from runwright.notebooks.formats import ipynb
 
     return ipynb.write(document)

@@ -13,10 +13,11 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from runwright.errors import InvalidInput
-from runwright.notebooks.checks import ID, MAX_TITLE_LENGTH
+from runwright.notebooks.checks import ID, MAX_TITLE_LENGTH, check_cell_count
 from runwright.notebooks.filenames import DEPENDENCY_FILES, LANGUAGES, numbered_filename
 from runwright.notebooks.formats.jupyter_outputs import from_jupyter, to_jupyter
 from runwright.notebooks.model import Document, Language, NewCell, Record
+from runwright.settings import Settings
 
 Json = dict[str, Any]
 
@@ -33,8 +34,8 @@ class OwnMetadata(Record):
     srcbook: Json | None = None
 
 
-def read(text: str, default_title: str) -> Document:
-    notebook = _parse(text)
+def read(settings: Settings, text: str, default_title: str) -> Document:
+    notebook = _parse(settings, text)
     metadata = notebook["metadata"]
     cells = [_read_cell(cell) for cell in notebook["cells"]]
     extras = {
@@ -67,7 +68,7 @@ def write(document: Document) -> str:
     return str(nbformat.v4.writes(nbformat.from_dict(whole))) + "\n"
 
 
-def _parse(text: str) -> Json:
+def _parse(settings: Settings, text: str) -> Json:
     """A valid notebook of format 4, with its texts joined and an id for each cell."""
     try:
         raw = from_json(text)
@@ -76,6 +77,8 @@ def _parse(text: str) -> Json:
     major = raw.get("nbformat")
     if major not in (3, 4) or {type(major), type(raw.get("nbformat_minor"))} != {int}:
         raise _broken('it needs an "nbformat" of 3 or 4, and an "nbformat_minor"')
+    if isinstance(raw.get("cells"), list):
+        check_cell_count(settings, len(raw["cells"]))
     try:
         notebook = nbformat.versions[major].to_notebook_json(raw)
         notebook = nbformat.convert(notebook, 4)
