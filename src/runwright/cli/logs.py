@@ -36,3 +36,4 @@ def configure_logs(settings: Settings, *, service: bool = False) -> None:
         handlers=[handler], level="ERROR" if level == "ERROR" else "WARNING", force=True
     )
     logging.getLogger("runwright").setLevel(level)
+    logging.captureWarnings(True)

@@ -56,7 +56,7 @@ class TaskHandlers:
             if is_modern(context):
                 return {}
             if not ended_now:
-                raise InvalidInput(f"The task can't be cancelled: it is already {task.state}.")
+                raise InvalidInput("The task can't be cancelled: it has already ended.")
             return legacy_task(task)
 
     async def _result(self, context: Context, params: TaskParams) -> WireResult:

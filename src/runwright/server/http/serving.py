@@ -59,11 +59,12 @@ async def serve_http(app: App, toolsets: Sequence[Toolset]) -> None:
                 logger.warning("There is no token yet, so no client can connect. %s", HOW_TO_CREATE)
             with contextlib.suppress(asyncio.CancelledError):
                 await loop.create_future()
-            logger.info("Draining, for at most %g s", app.settings.drain_timeout)
-            deadline = loop.time() + app.settings.drain_timeout
-        draining = asyncio.create_task(tasks.drain())
-        await asyncio.wait([draining], timeout=max(0, deadline - loop.time()))
-        draining.cancel()
+            timeout = app.settings.drain_timeout
+            logger.info("Draining, for at most %g s", timeout)
+            runs_drained = asyncio.create_task(app.runs.drain(timeout))
+            deadline = loop.time() + timeout
+        # The last requests have ended by now, so no further task can start.
+        await asyncio.gather(tasks.drain(max(0, deadline - loop.time())), runs_drained)
 
 
 async def _health(app: App, _request: Request) -> Response:

@@ -119,19 +119,19 @@ class Tasks:
     async def cancel(self, user: str, task_id: str) -> tuple[Task, bool]:
         """Also tells whether this is what ended it."""
         task = await self.get(user, task_id)
-        if task.state != "working":
-            return task, False
-        if task.run_id:
-            await self._app.runs.cancel(user, task.run_id)
+        # The task ends first, or a reader could take its canceled run for its result.
         ended_now = await self._app.db.write(records.end, task, "cancelled", CANCELLED)
         if (local := self._local.get(task_id)) and not local.work.cancelling():
             local.work.cancel()
-        return await self.get(user, task_id), ended_now
+        if task.run_id:
+            with contextlib.suppress(NotFound):  # It was pruned.
+                await self._app.runs.cancel(user, task.run_id)
+        return (await self._reread(task, "cancelled", CANCELLED) if ended_now else task), ended_now
 
-    async def drain(self) -> None:
-        """Wait until no task is working in this process."""
-        while keepers := self._keepers():
-            await asyncio.wait(keepers)
+    async def drain(self, timeout: float) -> None:
+        """Wait for the tasks that are working in this process."""
+        if keepers := self._keepers():
+            await asyncio.wait(keepers, timeout=timeout)
 
     async def aclose(self) -> None:
         await asyncio.gather(*map(cancel_and_wait, self._keepers()))
@@ -204,6 +204,9 @@ class Tasks:
         self, task: Task, state: State, message: str | None, result: WireResult | None = None
     ) -> Task:
         await self._app.db.write(records.end, task, state, message, result)
+        return await self._reread(task, state, message)
+
+    async def _reread(self, task: Task, state: State, message: str | None) -> Task:
         try:
             return await self._app.db.read(records.find, task.owner, task.id)
         except NotFound:  # It was to be kept for no time at all.
