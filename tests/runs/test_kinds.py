@@ -11,7 +11,7 @@ from runwright.models.chat import Prompt, Reply
 from runwright.runs.nodes import NodeEnd
 from runwright.runs.records import NewRun, NodeSpec, Outcome
 from runwright.settings import load_settings
-from runwright.testing import Answer, ModelServer
+from runwright.testing import Answer
 from tests.support.server import eventually
 
 pytestmark = pytest.mark.anyio
@@ -40,12 +40,6 @@ class TwoQuestions:
 
     async def aclose(self):
         pass
-
-
-@pytest.fixture
-def server():
-    with ModelServer() as server:
-        yield server
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, insert, select, update
 
+from runwright.models.accounts import Account
 from runwright.models.chat import BudgetExceeded
 from runwright.models.prices import Price, format_usd, to_nanos, to_usd
 from runwright.settings import Settings
@@ -36,14 +37,6 @@ _FIND_CHARGE = select(charges.c.id).where(charges.c.id == bindparam("charge"))
 _CLOSE_CHARGE = update(charges).where(
     charges.c.id == bindparam("charge"), charges.c.state == "open"
 )
-
-
-@dataclass(frozen=True)
-class Account:
-    id: str
-    user: str
-    ancestors: tuple[str, ...] = ()
-    """The accounts that also pay, outermost first."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from tenacity import (
 )
 
 from runwright.errors import InvalidInput, Unavailable
+from runwright.models.accounts import Account, DailySpend
 from runwright.models.catalogue import Catalogue, ModelInfo
 from runwright.models.chat import (
     BYTES_PER_TOKEN,
@@ -24,12 +25,12 @@ from runwright.models.chat import (
     ignore_event,
 )
 from runwright.models.completion import Usage, read_reply, read_usage, request_body
-from runwright.models.ledger import Account, Cost, Ledger, Order
+from runwright.models.ledger import Cost, Ledger, Order
 from runwright.models.picker import Needs, Pick, pick_locally
 from runwright.models.prices import Price, to_nanos, to_usd
 from runwright.models.provider import Fault, Provider
 from runwright.models.smart_spawn import SmartSpawn
-from runwright.models.spending import DailySpend, spend_by_day
+from runwright.models.spending import spend_by_day
 from runwright.settings import Settings
 from runwright.settings.models import MIN_OUTPUT_TOKENS
 from runwright.store.database import Database

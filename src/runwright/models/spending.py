@@ -2,34 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from datetime import date, timedelta
+from datetime import timedelta
 
-from pydantic import BaseModel
 from sqlalchemy import Connection, bindparam, case, func, select
 
+from runwright.models.accounts import DailySpend, Spend
 from runwright.models.prices import to_usd
 from runwright.store.schema import now
 from runwright.store.tables.ledger import accounts, charges
 
 _BALANCES = select(accounts).where(accounts.c.id.in_(bindparam("ids", expanding=True)))
-
-
-class Spend(BaseModel):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    usd_estimate: float = 0
-    """Never less than the bill: a call whose cost isn't known counts at its worst case."""
-    usd_reserved: float = 0
-    """The part of the estimate that is held for calls in flight, or lost in a crash."""
-
-
-class DailySpend(BaseModel):
-    day: date
-    model: str
-    calls: int
-    prompt_tokens: int
-    completion_tokens: int
-    usd: float
 
 
 def balances(connection: Connection, ids: Collection[str]) -> dict[str, Spend]:

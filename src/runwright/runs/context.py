@@ -110,9 +110,9 @@ class RunContext:
         """The user's broker, with this run's `spawn`."""
         return dataclasses.replace(self._broker_for(self.run.user), spawn=self.spawn)
 
-    async def add_nodes(self, specs: Sequence[NodeSpec]) -> None:
-        """Shows nodes as queued. Those that the run already has stay as they are."""
-        await self._write(nodes.add_nodes, specs)
+    async def add_nodes(self, specs: Sequence[NodeSpec], plan: str | None = None) -> None:
+        """Shows new nodes as queued. `plan` becomes the artifact of that name."""
+        await self._write(nodes.add_nodes, specs, plan)
 
     async def start_node(self, node: NodeSpec | str) -> None:
         """Takes a new node, or the id of one that was added. A finished one stays finished."""

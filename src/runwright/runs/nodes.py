@@ -33,8 +33,12 @@ class NodeEnd:
     """A `raw` artifact is a JSON object, with the node's text in `output`."""
 
 
-def add_nodes(connection: Connection, run: Run, specs: Sequence[NodeSpec]) -> None:
+def add_nodes(
+    connection: Connection, run: Run, specs: Sequence[NodeSpec], plan: str | None = None
+) -> None:
     touch(connection, run)
+    if plan is not None:
+        put_artifact(connection, run.user, run.id, "plan", "plan", plan)
     first = time.time_ns()
     shared = {"run_id": run.id, "owner": run.user, "status": "queued", "detail": {}}
     rows = [spec.model_dump() | shared | {"position": first + at} for at, spec in enumerate(specs)]

@@ -10,10 +10,13 @@ from typing import Any
 from sqlalchemy import Connection, Row, Select, bindparam, func, select
 
 from runwright.errors import NotFound
-from runwright.models.spending import Spend, balances, spend_by_label
+from runwright.models.accounts import Spend
+from runwright.models.spending import balances, spend_by_label
 from runwright.runs.records import (
     ANSWER,
     UNFINISHED,
+    Artifact,
+    ArtifactMetadata,
     Event,
     ListedArtifact,
     ListedRun,
@@ -25,7 +28,7 @@ from runwright.runs.records import (
     RunResult,
     RunStatus,
 )
-from runwright.store.artifacts import Artifact, local_copy, read_artifact, read_content
+from runwright.store.artifacts import local_copy, read_artifact, read_content
 from runwright.store.tables.runs import artifacts, events, nodes, runs
 
 _RUN = bindparam("run", type_=runs.c.id.type)
@@ -120,8 +123,9 @@ def artifact_of(
     connection: Connection, home: Path, user: str, run_id: str, node_id: str
 ) -> Artifact:
     status = status_of(connection, user, run_id)
-    if artifact := read_artifact(connection, home, run_id, node_id):
-        return artifact
+    if row := read_artifact(connection, run_id, node_id):
+        metadata = ArtifactMetadata(**row._mapping, path=str(local_copy(connection, home, row)))
+        return Artifact(artifact_type=row.type, content=row.content, metadata=metadata)
     known = [row.node_id for row in connection.execute(_ARTIFACTS.limit(20), {"run": run_id})]
     raise NotFound(
         f"This run is {status} and has no artifact {node_id[:100]!r}. "

@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from runwright.models.ledger import Account
-from runwright.models.spending import Spend
+from runwright.models.accounts import Account, Spend
 
 RunStatus = Literal["queued", "running", "completed", "failed", "canceled"]
 NodeStatus = Literal["queued", "running", "completed", "failed", "canceled", "skipped"]
@@ -136,6 +135,19 @@ class ListedRun(RunState):
     usd_estimate: float
     created_at: datetime
     updated_at: datetime
+
+
+class ArtifactMetadata(BaseModel):
+    bytes: int
+    sha256: str
+    created_at: datetime
+    path: str
+
+
+class Artifact(BaseModel):
+    artifact_type: str
+    content: str
+    metadata: ArtifactMetadata
 
 
 class ListedArtifact(BaseModel):

@@ -20,6 +20,7 @@ from runwright.runs.executor import Executor
 from runwright.runs.health import check_health
 from runwright.runs.records import (
     UNFINISHED,
+    Artifact,
     CreatedRun,
     Event,
     Health,
@@ -36,7 +37,7 @@ from runwright.runs.records import (
 from runwright.runs.request import KIND, RunRequest, parse_request
 from runwright.sandbox.broker import Broker, JsonObject
 from runwright.settings import Settings
-from runwright.store.artifacts import Artifact, delete_local_copies
+from runwright.store.artifacts import delete_local_copies
 from runwright.store.database import Database
 from runwright.store.presence import Presence
 from runwright.store.schema import now

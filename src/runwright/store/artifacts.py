@@ -10,11 +10,9 @@ import os
 import re
 import shutil
 import tempfile
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
 from sqlalchemy import Connection, Row, bindparam, delete, insert, select
 
 from runwright.store.schema import now
@@ -25,19 +23,6 @@ SUFFIXES = {"raw": ".json", "plan": ".json", "merged": ".md"}
 _THE_ONE = (artifacts.c.run_id == bindparam("run"), artifacts.c.node_id == bindparam("node"))
 _READ = select(artifacts).where(*_THE_ONE)
 _DELETE = delete(artifacts).where(*_THE_ONE)
-
-
-class ArtifactMetadata(BaseModel):
-    bytes: int
-    sha256: str
-    created_at: datetime
-    path: str
-
-
-class Artifact(BaseModel):
-    artifact_type: str
-    content: str
-    metadata: ArtifactMetadata
 
 
 def put_artifact(
@@ -59,19 +44,12 @@ def put_artifact(
     connection.execute(insert(artifacts), row)
 
 
-def read_artifact(connection: Connection, home: Path, run_id: str, node_id: str) -> Artifact | None:
-    row = connection.execute(_READ, {"run": run_id, "node": node_id}).first()
-    if row is None:
-        return None
-    path = local_copy(connection, home, row)
-    metadata = ArtifactMetadata(
-        bytes=row.bytes, sha256=row.sha256, created_at=row.created_at, path=str(path)
-    )
-    return Artifact(artifact_type=row.type, content=row.content, metadata=metadata)
+def read_artifact(connection: Connection, run_id: str, node_id: str) -> Row[Any] | None:
+    return connection.execute(_READ, {"run": run_id, "node": node_id}).first()
 
 
 def read_content(connection: Connection, run_id: str, node_id: str) -> str | None:
-    row = connection.execute(_READ, {"run": run_id, "node": node_id}).first()
+    row = read_artifact(connection, run_id, node_id)
     return row.content if row else None
 
 

@@ -1,0 +1,85 @@
+"""Multi-model runs in the Python API."""
+
+from typing import Any
+
+from runwright.api.area import Area
+from runwright.models.accounts import DailySpend
+from runwright.models.catalogue import ModelInfo
+from runwright.models.picker import rank
+from runwright.runs.records import (
+    Artifact,
+    CreatedRun,
+    Event,
+    Health,
+    ListedRun,
+    RunDetail,
+    RunProgress,
+    RunResult,
+    RunState,
+    RunStatus,
+)
+from runwright.runs.request import parse_request
+
+
+class RunsApi(Area):
+    """Runs of every kind. `options` are those of `smartspawn_run_create`."""
+
+    async def ask(self, task: str, mode: str = "single", **options: Any) -> RunResult:
+        """Run a task in this process, to its end. Being interrupted cancels the run."""
+        request = parse_request(task, {"mode": mode, **options})
+        created = await self._app.runs.create(self._user, request, here=True)
+        return await self._app.runs.see_through(self._user, created.run_id)
+
+    async def create(self, task: str, mode: str = "single", **options: Any) -> CreatedRun:
+        """Queue a run and return at once. If this process ends first, another finishes it."""
+        request = parse_request(task, {"mode": mode, **options})
+        return await self._app.runs.create(self._user, request)
+
+    async def wait(self, run_id: str, timeout: float | None = None) -> RunResult:
+        """The result once the run has ended, or as it stands after `timeout` seconds."""
+        await self._app.runs.wait(self._user, run_id, timeout)
+        return await self.result(run_id)
+
+    async def result(self, run_id: str, include_raw: bool = False) -> RunResult:
+        """The answer, summary, artifacts and cost so far."""
+        return await self._app.runs.result(self._user, run_id, include_raw=include_raw)
+
+    async def status(self, run_id: str) -> RunProgress:
+        """Status, progress and the last event."""
+        return await self._app.runs.status(self._user, run_id)
+
+    async def show(self, run_id: str) -> RunDetail:
+        """The whole graph, with each node's state, model, times and cost."""
+        return await self._app.runs.detail(self._user, run_id)
+
+    async def events(self, run_id: str, after: int = 0) -> list[Event]:
+        """Events whose id is above `after`, oldest first."""
+        return await self._app.runs.events(self._user, run_id, after)
+
+    async def artifact(self, run_id: str, node_id: str = "merged") -> Artifact:
+        """A node's artifact. `merged` is the answer and `plan` the graph."""
+        return await self._app.runs.artifact(self._user, run_id, node_id)
+
+    async def cancel(self, run_id: str) -> RunState:
+        """Stop a run. A finished one stays as it is."""
+        return await self._app.runs.cancel(self._user, run_id)
+
+    async def prune(self, older_than_days: float = 30) -> int:
+        """Delete finished runs, and give their number."""
+        return await self._app.runs.prune(self._user, older_than_days)
+
+    async def models(self, refresh: bool = False) -> list[ModelInfo]:
+        """The provider's models, the best rated first."""
+        return rank(await self._app.models.catalogue.all(refresh=refresh))
+
+    async def spending(self, days: int | None = 30) -> list[DailySpend]:
+        """What was spent, by UTC day and model."""
+        return await self._app.models.spending(self._user, days)
+
+    async def health(self) -> Health:
+        """Whether runs can work here, and what is missing."""
+        return await self._app.runs.health()
+
+    async def list(self, status: RunStatus | None = None, limit: int = 20) -> list[ListedRun]:
+        """Runs, newest first."""
+        return await self._app.runs.recent(self._user, status=status, limit=limit)

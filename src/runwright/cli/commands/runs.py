@@ -1,0 +1,114 @@
+"""`runwright runs`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from runwright.app import App
+from runwright.cli.output import JsonFlag, print_json, print_table
+from runwright.cli.running import with_app
+from runwright.models.prices import format_usd
+from runwright.runs.records import RunStatus
+
+command = typer.Typer(
+    add_completion=False, no_args_is_help=True, help="List, show, cancel and prune runs."
+)
+
+RunId = Annotated[str, typer.Argument(help="From `runwright runs list`.")]
+
+
+@command.command("list")
+@with_app
+async def list_runs(
+    app: App,
+    status: Annotated[
+        RunStatus | None, typer.Option(case_sensitive=False, help="Only these.")
+    ] = None,
+    search: Annotated[str | None, typer.Option(help="Text at the start of the task.")] = None,
+    limit: int = 20,
+    as_json: JsonFlag = False,
+) -> None:
+    """List runs, newest first."""
+    runs = await app.runs.recent(app.settings.user, status=status, limit=limit, search=search)
+    if as_json:
+        print_json({"runs": runs})
+        return
+    rows = [
+        (
+            run.run_id,
+            run.status,
+            run.mode,
+            format_usd(run.usd_estimate),
+            f"{run.created_at.astimezone():%Y-%m-%d %H:%M}",
+            run.task[:60],
+        )
+        for run in runs
+    ]
+    print_table(["id", "status", "mode", "cost", "created", "task"], rows)
+
+
+@command.command()
+@with_app
+async def show(
+    app: App,
+    run_id: RunId,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Follow it to its end; resume it if it has no process.")
+    ] = False,
+    events: Annotated[bool, typer.Option("--events", help="List its events instead.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show a run: its graph, cost and answer."""
+    from rich.console import Console
+
+    from runwright.cli.run_view import follow, print_answer, printable, render
+
+    if wait:
+        await follow(app, run_id)
+    if events:
+        found = await app.runs.events(app.settings.user, run_id)
+        if as_json:
+            print_json({"events": found})
+        else:
+            rows = [(f"{e.created_at.astimezone():%H:%M:%S}", e.type, e.message) for e in found]
+            print_table(["time", "type", "message"], rows)
+        return
+    run = await app.runs.detail(app.settings.user, run_id)
+    if as_json:
+        print_json(run)
+        return
+    print(printable(run.task[:500]), end="\n\n")
+    Console(width=None if sys.stdout.isatty() else 160).print(render(run))
+    for text in filter(None, [run.error, run.summary]):
+        print(printable(text))
+    if run.merged_output is not None:
+        print_answer(f"\n{run.merged_output}")
+
+
+@command.command()
+@with_app
+async def cancel(app: App, run_id: RunId, as_json: JsonFlag = False) -> None:
+    """Stop a run, in whichever process it is. A finished one stays as it is."""
+    state = await app.runs.cancel(app.settings.user, run_id)
+    if as_json:
+        print_json(state)
+    else:
+        print(state.status)
+
+
+@command.command()
+@with_app
+async def prune(
+    app: App,
+    older_than: Annotated[
+        float, typer.Option(metavar="DAYS", help="0 deletes all that have ended.")
+    ] = 30,
+    as_json: JsonFlag = False,
+) -> None:
+    """Delete finished runs and their artifacts. What they cost stays in the ledger."""
+    deleted = await app.runs.prune(app.settings.user, older_than)
+    if as_json:
+        print_json({"deleted": deleted})
+    else:
+        print(f"Deleted {deleted} run{'' if deleted == 1 else 's'}.")

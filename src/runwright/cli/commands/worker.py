@@ -1,0 +1,35 @@
+"""`runwright worker`."""
+
+import asyncio
+import logging
+
+import typer
+
+from runwright.app import App
+from runwright.cli.logs import configure_logs
+from runwright.cli.running import with_app
+from runwright.errors import InvalidInput
+
+command = typer.Typer(add_completion=False)
+
+logger = logging.getLogger(__name__)
+
+
+@command.command()
+@with_app
+async def worker(app: App) -> None:
+    """Serve queued runs, and those of dead processes, until stopped.
+
+    SIGTERM lets the runs in hand go on for --drain-timeout, then hands them back to the queue.
+    """
+    if not app.settings.serve_runs:
+        raise InvalidInput("A worker only serves runs. Unset RUNWRIGHT_SERVE_RUNS for it.")
+    app.models.provider.require()
+    configure_logs(app.settings, service=True)
+    await app.runs.start()
+    logger.info("Serving runs", extra={"slots": app.settings.max_parallel_runs})
+    try:
+        await asyncio.Event().wait()
+    except asyncio.CancelledError:
+        logger.info("Draining")
+        await app.runs.drain(app.settings.drain_timeout)

@@ -1,0 +1,220 @@
+"""What every mode works with: picking models, and asking them as nodes of the run."""
+
+import asyncio
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel
+
+from runwright.errors import Unavailable
+from runwright.models.chat import (
+    BYTES_PER_TOKEN,
+    BudgetExceeded,
+    Message,
+    ModelFailed,
+    Prompt,
+    Reply,
+    utf8_size,
+)
+from runwright.models.picker import Needs, Pick
+from runwright.models.service import Models
+from runwright.runs import prompts
+from runwright.runs.context import RunContext
+from runwright.runs.nodes import NodeEnd
+from runwright.runs.records import NodeSpec
+from runwright.runs.request import RunRequest
+from runwright.sandbox.broker import Broker
+from runwright.sandbox.output import clip
+from runwright.sandbox.service import Sandbox
+from runwright.settings import Settings
+from runwright.store.schema import now
+
+SPARES = 2
+MAX_CHECK_ERROR_LENGTH = 2000
+
+
+class Verdict(BaseModel):
+    passed: bool
+    error: str | None = None
+
+
+class Answer(BaseModel):
+    """How a node ended: with a reply or with an error."""
+
+    node_id: str
+    reply: Reply | None = None
+    error: str | None = None
+    over_budget: bool = False
+    check: Verdict | None = None
+
+    @property
+    def text(self) -> str:
+        return self.reply.text if self.reply else ""
+
+    def or_raise(self) -> "Answer":
+        if self.over_budget:
+            raise BudgetExceeded(self.error)
+        if self.reply is None:
+            raise ModelFailed(f"{self.node_id} failed. {self.error}")
+        return self
+
+
+@dataclass(frozen=True)
+class Question:
+    node_id: str
+    picks: Sequence[Pick]
+    """The model to ask, then those to fall back on."""
+    instruction: str
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    """Other nodes' texts. They are cut if the model's context is too small."""
+    checked: bool = False
+    in_role: bool = True
+
+
+class Crew:
+    def __init__(
+        self,
+        context: RunContext,
+        request: RunRequest,
+        settings: Settings,
+        models: Models,
+        sandbox: Sandbox,
+    ) -> None:
+        self.context = context
+        self.request = request
+        self.settings = settings
+        self.models = models
+        self.needs = Needs(request.task, request.budget, request.context)
+        self.task = request.task
+        self.notes: list[str] = []
+        self._role = prompts.role_instructions(request.role) if request.role else ""
+        self._sandbox = sandbox
+        self._slots = asyncio.Semaphore(settings.max_parallel_nodes_per_run)
+        self._plan: list[NodeSpec] = []
+
+    async def take_role(self) -> None:
+        """Smart Spawn's wording of the role replaces ours, if it is set up and answers."""
+        if self.models.smart_spawn and self.request.role:
+            role = self.request.role.model_dump(exclude_defaults=True)
+            try:
+                self.task = await self.models.smart_spawn.compose_role(self.task, role)
+                self._role = ""
+            except Unavailable as error:
+                await self.context.event(
+                    "smart_spawn_fallback", f"Using our own role text. {error}"
+                )
+
+    async def pick(
+        self, count: int = 1, spares: int = SPARES, needs: Needs | None = None
+    ) -> list[Pick]:
+        """The models that the request names, and no others; else picked ones."""
+        if self.request.models:
+            return [await self.named(model) for model in self.request.models]
+        notify = self.context.notifier()
+        return await self.models.pick(needs or self.needs, count, spares=spares, notify=notify)
+
+    async def named(self, model: str, reason: str = "named in the request") -> Pick:
+        return Pick(model=(await self.models.catalogue.get(model)).id, reason=reason)
+
+    async def plan(self, specs: Sequence[NodeSpec]) -> None:
+        self._plan += specs
+        graph = {"mode": self.request.mode, "nodes": [spec.model_dump() for spec in self._plan]}
+        await self.context.add_nodes(specs, plan=json.dumps(graph, indent=2))
+
+    async def note(self, message: str, node_id: str | None = None) -> None:
+        """Something that the reader of the answer should know."""
+        self.notes.append(message)
+        await self.context.event("note", message, node_id)
+
+    async def skip(self, node_id: str, reason: str) -> None:
+        await self.context.finish_node(node_id, NodeEnd("skipped", detail={"reason": reason}))
+
+    async def ask(self, question: Question) -> Answer:
+        node_id = question.node_id
+        prompt = await self._prompt(question)
+        async with self._slots:
+            await self.context.start_node(node_id)
+            answer = await self.context.step(node_id, lambda: self._call(question, prompt), Answer)
+            if answer.reply and question.checked:
+                answer.check = await self.check(answer)
+            await self.context.finish_node(node_id, self._ending(question, answer))
+        if (reply := answer.reply) and reply.model != (first := question.picks[0].model):
+            await self.note(f"{node_id}: {reply.model} answered in place of {first}.", node_id)
+        if reply and reply.cut_off:
+            await self.note(f"{node_id}: the answer was cut off at its token limit.", node_id)
+        return answer
+
+    async def check(self, answer: Answer) -> Verdict | None:
+        """None if the request has no check. It gets no tools, since it may run the answer."""
+        if (source := self.request.check) is None:
+            return None
+
+        async def run() -> Verdict:
+            spawn = functools.partial(self.context.spawn, node_id=answer.node_id)
+            broker = Broker(self.context.run.user, spawn=spawn)
+            result = await self._sandbox.run_program(
+                source, broker=broker, variables={"answer": answer.text}
+            )
+            error = result.error and clip(result.error, MAX_CHECK_ERROR_LENGTH)
+            return Verdict(passed=result.success, error=error)
+
+        return await self.context.step(f"check {answer.node_id}", run, Verdict)
+
+    async def _prompt(self, question: Question) -> Prompt:
+        role = self._role if question.in_role else ""
+        text = question.instruction
+        if question.inputs:
+            model = await self.models.catalogue.get(question.picks[0].model)
+            tokens = model.context_tokens or self.settings.default_context_tokens
+            for_reply = min(self.request.max_tokens or self.settings.max_output_tokens, tokens // 3)
+            room = (tokens - for_reply) * BYTES_PER_TOKEN - utf8_size(role)
+            text, cut = prompts.with_inputs(text, question.inputs, room)
+            if cut:
+                await self.note(
+                    f"{question.node_id}: {', '.join(cut)} had to be cut to fit the context "
+                    f"of {model.id}.",
+                    question.node_id,
+                )
+        messages: list[Message] = [{"role": "system", "content": role}] if role else []
+        messages.append({"role": "user", "content": text})
+        return Prompt(messages, max_tokens=self.request.max_tokens)
+
+    async def _call(self, question: Question, prompt: Prompt) -> Answer:
+        """A failure is a result too, so that a resumed run doesn't pay to see it again."""
+        node_id, models = question.node_id, [pick.model for pick in question.picks]
+        try:
+            return Answer(
+                node_id=node_id, reply=await self.context.complete(node_id, models, prompt)
+            )
+        except (BudgetExceeded, ModelFailed) as error:
+            over_budget = isinstance(error, BudgetExceeded)
+            return Answer(node_id=node_id, error=str(error), over_budget=over_budget)
+
+    def _ending(self, question: Question, answer: Answer) -> NodeEnd:
+        reply = answer.reply
+        if reply is None:
+            return NodeEnd(
+                "failed", error=answer.error, detail={"reason": question.picks[0].reason}
+            )
+        detail = {
+            "reason": next((p.reason for p in question.picks if p.model == reply.model), None),
+            "cut_off": reply.cut_off,
+            **({"check": answer.check.model_dump()} if answer.check else {}),
+        }
+        tokens = {"prompt": reply.prompt_tokens, "completion": reply.completion_tokens}
+        raw = {
+            "runId": self.context.run.id,
+            "nodeId": answer.node_id,
+            "model": reply.model,
+            "task": question.instruction,
+            "output": reply.text,
+            "tokens": tokens | {"total": sum(tokens.values())},
+            "costUsd": reply.cost_usd,
+            "finishedAt": now().isoformat(),
+            "cutOff": reply.cut_off,
+        }
+        return NodeEnd(
+            model=reply.model, detail=detail, artifact=json.dumps(raw, ensure_ascii=False)
+        )

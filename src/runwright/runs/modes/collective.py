@@ -1,0 +1,61 @@
+"""The same task on models of different makers, then a merge."""
+
+import asyncio
+
+from runwright.errors import RunwrightError
+from runwright.models.chat import ModelFailed
+from runwright.runs.crew import Answer, Crew, Question
+from runwright.runs.merge import merge, merge_node, merge_picks
+from runwright.runs.records import NodeSpec
+
+
+class NonePassed(RunwrightError):
+    """Every answer failed the check."""
+
+
+async def collective(crew: Crew) -> Answer:
+    count = crew.request.members
+    picks = await crew.pick(count, spares=count)
+    if len(picks) < count:
+        await crew.note(
+            f"There were {len(picks)} models for {count} members, so some answer twice."
+        )
+    # Each member has a spare of its own, so that two never fall back on the same model.
+    members = {f"member-{at + 1}": picks[at % len(picks) :: count] for at in range(count)}
+    mergers = await merge_picks(crew, picks[:count])
+    specs = [NodeSpec(id=id, title="Answer", model=own[0].model) for id, own in members.items()]
+    await crew.plan([*specs, merge_node(list(members), mergers)])
+
+    async with asyncio.TaskGroup() as group:
+        asked = [
+            group.create_task(crew.ask(Question(id, own, crew.task, checked=True)))
+            for id, own in members.items()
+        ]
+    answers = [task.result() for task in asked]
+
+    if usable := await _usable(crew, answers):
+        # A model that has just failed is the last to be asked for the merge.
+        answered = {answer.reply.model for answer in answers if answer.reply}
+        mergers = sorted(mergers, key=lambda pick: pick.model not in answered)
+        return await merge(crew, usable, mergers, parts=False)
+    for answer in answers:
+        if answer.over_budget:
+            answer.or_raise()
+    if any(answer.reply for answer in answers):
+        raise NonePassed("No member's answer passed the check. They are kept as artifacts.")
+    raise ModelFailed(
+        " ".join(["Every member failed.", *(str(answer.error) for answer in answers)])
+    )
+
+
+async def _usable(crew: Crew, answers: list[Answer]) -> list[Answer]:
+    usable = []
+    for answer in answers:
+        id = answer.node_id
+        if answer.reply is None:
+            await crew.note(f"{id} failed and is left out. {answer.error}", id)
+        elif answer.check and not answer.check.passed:
+            await crew.note(f"{id} ({answer.reply.model}) failed the check and is left out.", id)
+        else:
+            usable.append(answer)
+    return usable

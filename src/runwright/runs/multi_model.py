@@ -1,0 +1,71 @@
+"""The kind of run that asks models in one of the five modes."""
+
+import ast
+
+from runwright.errors import InvalidInput, LimitExceeded
+from runwright.models.chat import utf8_size
+from runwright.models.service import Models
+from runwright.runs.context import RunContext
+from runwright.runs.crew import Crew
+from runwright.runs.modes import MODES
+from runwright.runs.modes.collective import NonePassed
+from runwright.runs.records import Outcome, Run
+from runwright.runs.request import RunRequest
+from runwright.sandbox.service import Sandbox
+from runwright.settings import Settings
+
+
+class MultiModel:
+    def __init__(self, settings: Settings, models: Models, sandbox: Sandbox) -> None:
+        self._settings = settings
+        self._models = models
+        self._sandbox = sandbox
+
+    async def validate(self, request: RunRequest) -> None:
+        if request.check is not None:
+            self._validate_check(request.check)
+        await self._require_means(request)
+
+    async def can_serve(self, run: Run) -> bool:
+        await self._require_means(_request_of(run))
+        return True
+
+    async def execute(self, context: RunContext) -> Outcome:
+        request = _request_of(context.run)
+        crew = Crew(context, request, self._settings, self._models, self._sandbox)
+        await crew.take_role()
+        try:
+            answer = await MODES[request.mode](crew)
+        except NonePassed as error:
+            data: dict[str, object] = {"notes": crew.notes, "check_passed": False}
+            return Outcome("failed", error=str(error), error_code="check_failed", data=data)
+        assert answer.reply is not None
+        data = {"notes": crew.notes, "model": answer.reply.model, "cut_off": answer.reply.cut_off}
+        summary = [f"{request.mode.capitalize()} run, answered by {answer.reply.model}."]
+        if verdict := answer.check or await crew.check(answer):
+            data["check_passed"] = verdict.passed
+            summary.append(f"The answer {'passed' if verdict.passed else 'failed'} the check.")
+        return Outcome(output=answer.text, summary=" ".join([*summary, *crew.notes]), data=data)
+
+    async def _require_means(self, request: RunRequest) -> None:
+        self._models.provider.require()
+        for model in request.named_models:
+            await self._models.catalogue.get(model)
+        if request.check is not None:
+            await self._sandbox.jail()
+
+    def _validate_check(self, check: str) -> None:
+        if not check.strip():
+            raise InvalidInput("The check is empty. Write Python that raises on a bad `answer`.")
+        if utf8_size(check) > (limit := self._settings.source_limit):
+            raise LimitExceeded(
+                f"The check is larger than {limit.human_readable()} (RUNWRIGHT_SOURCE_LIMIT)."
+            )
+        try:
+            ast.parse(check.removeprefix("\ufeff"), "check")
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            raise InvalidInput(f"The check is not valid Python: {error}.") from None
+
+
+def _request_of(run: Run) -> RunRequest:
+    return RunRequest.model_validate({**run.spec, "task": run.task})

@@ -1,0 +1,96 @@
+"""Smart Spawn's seven tools."""
+
+from pydantic import BaseModel, Field
+
+from runwright.runs.records import (
+    Artifact,
+    CreatedRun,
+    Health,
+    ListedRun,
+    RunProgress,
+    RunResult,
+    RunState,
+    RunStatus,
+)
+from runwright.runs.request import RunRequest
+from runwright.server.toolset import Arguments, Call, Toolset
+
+MAX_WAIT_SECONDS = 3600
+
+toolset = Toolset(
+    instructions="smartspawn_run_create hands a task to other models, within a budget. Get the "
+    "answer with smartspawn_run_result and wait_seconds; there is no need to poll."
+)
+
+
+class RunRef(Arguments):
+    run_id: str
+
+
+class ResultArguments(RunRef):
+    include_raw: bool = Field(False, description="Add each node's own output.")
+    wait_seconds: float = Field(
+        0, ge=0, le=MAX_WAIT_SECONDS, description="Wait this long for the run to end."
+    )
+
+
+class ListArguments(Arguments):
+    status: RunStatus | None = None
+    limit: int = 20
+
+
+class ArtifactRef(RunRef):
+    node_id: str = Field(
+        description="A node's id, `merged` for the answer or `plan` for the graph."
+    )
+
+
+class RunList(BaseModel):
+    runs: list[ListedRun]
+
+
+@toolset.tool(open_world=True, starts_run=True)
+async def smartspawn_run_create(call: Call, arguments: RunRequest) -> CreatedRun:
+    """Start a run that has one or several models do a task. It returns at once, costs money, and
+    goes on after a restart."""
+    return await call.app.runs.create(call.user, arguments)
+
+
+@toolset.tool(read_only=True)
+async def smartspawn_run_status(call: Call, arguments: RunRef) -> RunProgress:
+    """A run's status, progress and last event."""
+    return await call.app.runs.status(call.user, arguments.run_id)
+
+
+@toolset.tool(read_only=True)
+async def smartspawn_run_result(call: Call, arguments: ResultArguments) -> RunResult:
+    """A run's answer (null until there is one), summary, artifacts and cost."""
+    runs = call.app.runs
+    if arguments.wait_seconds:
+        await runs.wait(call.user, arguments.run_id, arguments.wait_seconds)
+    return await runs.result(call.user, arguments.run_id, include_raw=arguments.include_raw)
+
+
+@toolset.tool(destructive=True, idempotent=True)
+async def smartspawn_run_cancel(call: Call, arguments: RunRef) -> RunState:
+    """Stop a run and its calls in flight. A finished run stays as it is."""
+    return await call.app.runs.cancel(call.user, arguments.run_id)
+
+
+@toolset.tool(read_only=True)
+async def smartspawn_run_list(call: Call, arguments: ListArguments) -> RunList:
+    """Your runs, newest first."""
+    found = await call.app.runs.recent(call.user, status=arguments.status, limit=arguments.limit)
+    return RunList(runs=found)
+
+
+@toolset.tool(read_only=True)
+async def smartspawn_artifact_get(call: Call, arguments: ArtifactRef) -> Artifact:
+    """One artifact of a run, with its size and SHA-256 sum."""
+    return await call.app.runs.artifact(call.user, arguments.run_id, arguments.node_id)
+
+
+@toolset.tool(read_only=True, open_world=True)
+async def smartspawn_health(call: Call) -> Health:
+    """Whether runs can work here, and what is missing."""
+    return await call.app.runs.health()

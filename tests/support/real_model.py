@@ -1,0 +1,97 @@
+"""A small real model on loopback: SmolLM2-135M-Instruct at 8 bits, served by llama.cpp.
+
+`llama-server` is taken from PATH, or else installed from conda-forge with micromamba. It and the
+weights are kept in the user's cache. `python -m tests.support.real_model` serves until Ctrl-C.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx2
+import platformdirs
+from filelock import FileLock
+from uv import find_uv_bin
+
+REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "smollm2-135m"
+CACHE = platformdirs.user_cache_path("runwright-tests") / "real-model"
+CONVERTER_NEEDS = ("gguf", "huggingface-hub", "ml-dtypes", "safetensors")
+START_SECONDS = 120
+
+
+@contextlib.contextmanager
+def real_model():
+    """Gives settings, by field name, that point runwright at the model."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(CACHE / "lock"):
+        program, weights = _llama_server(), _weights()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = f"--host 127.0.0.1 --port {port} --alias {MODEL} --ctx-size 8192 --seed 1 --jinja"
+    log = CACHE / "server.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [program, "--model", weights, *options.split()], stdout=output, stderr=output
+        )
+    try:
+        deadline = time.monotonic() + START_SECONDS
+        while not _is_ready(port):
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.2)
+        yield {"openrouter_base_url": f"http://127.0.0.1:{port}/v1"}
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _is_ready(port):
+    with contextlib.suppress(httpx2.HTTPError):
+        return httpx2.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
+    return False
+
+
+def _llama_server():
+    program = Path(shutil.which("llama-server") or CACHE / "llama.cpp" / "bin" / "llama-server")
+    if not program.exists():
+        assert shutil.which("micromamba"), "Put llama-server or micromamba on PATH."
+        install = ["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+        subprocess.run(
+            ["micromamba", *install, "--prefix", program.parents[1], "llama.cpp=*=cpu*"], check=True
+        )
+    return program
+
+
+def _weights():
+    file = CACHE / f"{MODEL}.gguf"
+    if not file.exists():
+        draft = file.with_suffix(".part")
+        run = [
+            find_uv_bin(),
+            "run",
+            "--quiet",
+            "--no-project",
+            "--isolated",
+            "--python",
+            sys.executable,
+        ]
+        needs = [f"--with={name}" for name in CONVERTER_NEEDS]
+        subprocess.run(
+            [*run, *needs, "python", "-P", Path(__file__).with_name("to_gguf.py"), REPO, draft],
+            env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"},
+            check=True,
+        )
+        draft.rename(file)
+    return file
+
+
+if __name__ == "__main__":
+    with real_model() as settings, contextlib.suppress(KeyboardInterrupt):
+        print(f"export OPENROUTER_BASE_URL={settings['openrouter_base_url']}", flush=True)
+        signal.pause()
