@@ -48,6 +48,14 @@ class ToolsApi(Area):
         """The record of calls, newest first."""
         return await self._app.tools.for_user(self._user).calls(limit, before)
 
+    async def modules(self) -> dict[str, str]:
+        """The source of each module under `sandbox_py.servers`, but for servers that are down."""
+        return await self._app.tools.for_user(self._user).modules()
+
+    async def is_connected(self, provider: str) -> bool:
+        """Whether the user has an active account with Slack, Gmail or another provider."""
+        return await self._app.tools.providers.is_connected(self._user, provider)
+
     async def start_connecting(self, provider: str, redirect_uri: str | None = None) -> SignIn:
         """Begin a sign-in to Slack, Gmail or another provider. Send the user to its `url`."""
         return await self._app.tools.providers.start(self._user, provider, redirect_uri)

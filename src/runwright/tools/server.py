@@ -77,7 +77,7 @@ class Server:
         self.source = source
         self._policies = policies
         self._listed: tuple[Tool, ...] | None = None
-        self._offer = Offer(name, module, ())
+        self.last_offer = Offer(name, module, ())
         self._listing: asyncio.Task[Offer | RunwrightError] | None = None
         self._failure: RunwrightError | None = None
         self._listing_since = 0.0
@@ -146,8 +146,8 @@ class Server:
                 for tool in listed
                 if all(policy.permits(self.name, tool) for policy in self._policies)
             ]
-            self._listed, self._offer = listed, Offer(self.name, self.module, permitted)
-        return self._offer
+            self._listed, self.last_offer = listed, Offer(self.name, self.module, permitted)
+        return self.last_offer
 
 
 def suggestion(name: str, known: list[str]) -> str:

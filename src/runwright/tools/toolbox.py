@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, get_args
@@ -100,6 +101,19 @@ class Toolbox:
     async def module_source(self, module: str) -> str:
         return (await self._roster.server(module, as_module=True).offer()).module_source
 
+    async def modules(self) -> dict[str, str]:
+        """The source of each, by name, for the servers that can be reached."""
+        offers, _ = await self._survey(None)
+        return {offer.module: offer.module_source for offer in offers}
+
+    def is_read_only(self, server: str, tool: str) -> bool:
+        """As the server last listed it; False if it hasn't. This starts nothing."""
+        try:
+            found = self._roster.server(server).last_offer.find(tool)
+        except RunwrightError:
+            return False
+        return found is not None and found.read_only
+
     async def aclose(self) -> None:
         if "_search" in vars(self):
             await self._search.aclose()
@@ -179,8 +193,8 @@ def _check_json(arguments: JsonObject) -> None:
     if not isinstance(arguments, dict) or not all(isinstance(name, str) for name in arguments):
         raise InvalidInput('A tool\'s arguments must be an object, such as {"path": "a.txt"}.')
     try:
-        pydantic_core.to_json(arguments)
-    except ValueError as error:
+        json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, TypeError, RecursionError) as error:
         raise InvalidInput(f"A tool's arguments must be JSON: {error}.") from None
 
 

@@ -88,7 +88,8 @@ class Accounts:
 
 def _bound_account(connection: Connection, user: str, provider: str) -> str | None:
     query = select(provider_accounts.c.account_id).filter_by(owner=user, provider=provider)
-    return connection.scalar(query)
+    account_id: str | None = connection.scalar(query)
+    return account_id
 
 
 def _bind(connection: Connection, user: str, provider: str, account_id: str | None) -> None:

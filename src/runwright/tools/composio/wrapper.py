@@ -5,6 +5,7 @@ import inspect
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, cast
 
 from pydantic import TypeAdapter
 
@@ -21,7 +22,7 @@ class Wrapper:
     read_only: bool
 
     def tool(self) -> Tool:
-        schema = TypeAdapter(self.build).json_schema()
+        schema = TypeAdapter[object](cast(Any, self.build)).json_schema()
         description = inspect.getdoc(self.build) or ""
         return Tool(self.build.__name__, description, schema, read_only=self.read_only)
 

@@ -30,7 +30,8 @@ class ToolSearch:
     async def best(self, offers: list[Offer], query: str, limit: int) -> list[tuple[Offer, Tool]]:
         if not (key := tuple(offer for offer in offers if offer.tools)):
             return []
-        index = self._indexes[key] = self._indexes.pop(key, None) or _Index(key, self._embedder)
+        index = self._indexes.pop(key) if key in self._indexes else _Index(key, self._embedder)
+        self._indexes[key] = index
         if len(self._indexes) > KEPT_INDEXES:
             self._indexes.pop(next(iter(self._indexes))).stop_embedding()
         return await index.best(query, limit)
@@ -50,7 +51,7 @@ class _Index:
         documents = [_for_keywords(offer.server, tool) for offer, tool in self._tools]
         self._keywords = asyncio.get_running_loop().run_in_executor(None, KeywordIndex, documents)
         self._embedder = embedder
-        self._vectors = embedder and asyncio.create_task(_embed(offers, embedder))
+        self._vectors = asyncio.create_task(_embed(offers, embedder)) if embedder else None
         self._since = time.monotonic()
 
     async def best(self, query: str, limit: int) -> list[tuple[Offer, Tool]]:

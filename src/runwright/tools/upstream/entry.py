@@ -68,6 +68,7 @@ class OAuthOptions(_Keys):
     issuer: str | None = None
     scopes: Names | None = None
     callback_port: int | None = Field(None, ge=1, le=65535)
+    skip_issuer_check: bool = False
     grant: Literal["authorization_code", "client_credentials"] = "authorization_code"
 
 

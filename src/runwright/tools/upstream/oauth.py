@@ -79,4 +79,5 @@ def _server_settings(address: Address) -> ServerSettings:
         scopes=options.scopes or ([] if unattended else None),
         redirect_uri=f"http://localhost:{port}/callback" if port else None,
         allow_fixed_redirect_uri=bool(port),
+        skip_issuer_metadata_validation=options.skip_issuer_check,
     )

@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import json
 import signal
-from asyncio.subprocess import PIPE, Process
+from asyncio.subprocess import Process, SubprocessStreamProtocol
 from collections.abc import AsyncIterator
 
 import anyio
@@ -39,7 +39,8 @@ class StdioLink:
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[Streams]:
         async with kept_group() as group:
-            process = self._process = await self._start(group)
+            transport, process = await self._start(group)
+            self._process = process
             assert process.stdin and process.stdout and process.stderr
             self._incoming = _Incoming(process.stdout)
             listening = asyncio.create_task(self._keep_stderr(process.stderr))
@@ -53,6 +54,7 @@ class StdioLink:
                         signal_group(group, number)
                     await _wait_briefly(process)
                 listening.cancel()
+                transport.close()
 
     def last_words(self) -> str:
         """What is known of why it ended. It may hold secrets."""
@@ -63,21 +65,18 @@ class StdioLink:
         said = self._stderr.decode(errors="replace").strip()
         return ending + (f"Its stderr ends: {said}" if said else "")
 
-    async def _start(self, group: int) -> Process:
-        address = self._address
+    async def _start(self, group: int) -> tuple[asyncio.SubprocessTransport, Process]:
+        address, loop = self._address, asyncio.get_running_loop()
         if address.cwd and not address.cwd.is_dir():
             raise Unavailable(f"its cwd {address.cwd} is no folder. Mend the MCP config.")
         try:
-            return await asyncio.create_subprocess_exec(
+            transport, protocol = await loop.subprocess_exec(
+                lambda: _Pipes(group, self._message_limit),
                 str(address.command),
                 *address.args,
-                stdin=PIPE,
-                stdout=PIPE,
-                stderr=PIPE,
                 env=get_default_environment() | address.env,
                 cwd=address.cwd,
                 process_group=group,
-                limit=self._message_limit,
             )
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
@@ -85,10 +84,23 @@ class StdioLink:
             raise Unavailable(
                 f"can't run {program!r}: {cause}. Install it, or give its full path in the config."
             ) from None
+        return transport, Process(transport, protocol, loop)
 
     async def _keep_stderr(self, stderr: asyncio.StreamReader) -> None:
         while chunk := await stderr.read(KEPT_STDERR_BYTES):
             self._stderr = (self._stderr + chunk)[-KEPT_STDERR_BYTES:]
+
+
+class _Pipes(SubprocessStreamProtocol):
+    """Ends what a server leaves behind, which would hold its pipes open and so hide its death."""
+
+    def __init__(self, group: int, limit: int) -> None:
+        super().__init__(limit, asyncio.get_running_loop())
+        self._group = group
+
+    def process_exited(self) -> None:
+        super().process_exited()
+        signal_group(self._group, signal.SIGKILL)
 
 
 async def _wait_briefly(process: Process) -> None:

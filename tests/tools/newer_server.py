@@ -1,0 +1,31 @@
+"""A server of the newer generation, on stdio or, given a port, on HTTP."""
+
+import os
+import sys
+
+from mcp.server.mcpserver import Context, MCPServer
+
+server = MCPServer("newer", log_level="ERROR")
+
+
+@server.tool()
+def version(context: Context) -> str:
+    return context.request_context.protocol_version
+
+
+@server.tool()
+async def learn(name: str, context: Context) -> str:
+    server.add_tool(lambda: "learnt", name=name)
+    await context.notify_tools_changed()
+    return name
+
+
+@server.tool()
+def die() -> None:
+    os._exit(3)
+
+
+if sys.argv[1:]:
+    server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+else:
+    server.run()

@@ -1,0 +1,77 @@
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.support.npm import program
+
+HERE = Path(__file__).parent
+NEWER_SERVER = [sys.executable, str(HERE / "newer_server.py")]
+BROWSER = f"{sys.executable} -c 'import sys, urllib.request as r; r.urlopen(sys.argv[1])' %s"
+"""For the variable BROWSER: it follows redirects, as a user who agrees to everything would."""
+
+
+def write_config(home, /, **servers):
+    """Writes the home's mcp.json."""
+    home.mkdir(parents=True, exist_ok=True)
+    (home / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
+
+
+def entry(command, **keys):
+    return {"command": command[0], "args": [str(word) for word in command[1:]], **keys}
+
+
+def puppet(**options):
+    """An entry for puppet.py."""
+    return entry([sys.executable, "-IS", HERE / "puppet.py", json.dumps(options, default=str)])
+
+
+def real(name, *arguments, **keys):
+    """An entry for server-everything, server-filesystem or server-memory."""
+    return entry([*program(f"@modelcontextprotocol/server-{name}"), *arguments], **keys)
+
+
+def journaled(journal, method):
+    lines = journal.read_text().splitlines() if journal.exists() else []
+    return [event for event in map(json.loads, lines) if event["method"] == method]
+
+
+async def eventually(condition, seconds=30):
+    async with asyncio.timeout(seconds):
+        while not (await met if asyncio.iscoroutine(met := condition()) else met):
+            await asyncio.sleep(0.05)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def listening(command, port):
+    """Runs an HTTP server, which is told its port in PORT."""
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env={**os.environ, "PORT": str(port)}, **quiet) as process:
+        try:
+            while not any(
+                each.laddr.port == port for each in psutil.Process(process.pid).net_connections()
+            ):
+                assert process.poll() is None
+                time.sleep(0.05)
+            yield process
+        finally:
+            process.kill()
