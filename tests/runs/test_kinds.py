@@ -20,6 +20,7 @@ pytestmark = pytest.mark.anyio
 class TwoQuestions:
     """Stands where the planner does."""
 
+    uses_steps = True
     able = True
 
     async def can_serve(self, run):

@@ -37,6 +37,9 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 class RunKind(Protocol):
+    uses_steps: bool
+    """False if its nodes are all that it needs to resume. DBOS is then not loaded for it."""
+
     async def can_serve(self, run: Run) -> bool:
         """Whether this process has what the run needs. If not, it stays queued for another."""
 

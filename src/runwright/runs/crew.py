@@ -22,6 +22,7 @@ from runwright.models.picker import Needs, Pick
 from runwright.models.service import Models
 from runwright.runs import prompts
 from runwright.runs.context import RunContext
+from runwright.runs.fenced import take_code
 from runwright.runs.nodes import NodeEnd
 from runwright.runs.records import NodeSpec
 from runwright.runs.request import RunRequest
@@ -153,10 +154,9 @@ class Crew:
 
         async def run() -> Verdict:
             spawn = functools.partial(self.context.spawn, node_id=answer.node_id)
+            variables = {"answer": answer.text, "code": take_code(answer.text)}
             broker = Broker(self.context.run.user, spawn=spawn)
-            result = await self._sandbox.run_program(
-                source, broker=broker, variables={"answer": answer.text}
-            )
+            result = await self._sandbox.run_program(source, broker=broker, variables=variables)
             error = result.error and clip(result.error, MAX_CHECK_ERROR_LENGTH)
             return Verdict(passed=result.success, error=error)
 

@@ -39,13 +39,16 @@ class Held:
 
 
 class Executor:
-    def __init__(self, settings: Settings, db: Database, work: Work) -> None:
+    def __init__(
+        self, settings: Settings, db: Database, work: Work, uses_steps: Callable[[Run], bool]
+    ) -> None:
         self.held: dict[str, Held] = {}
         self.changed = asyncio.Event()
         """Set when a run ends here."""
         self._settings = settings
         self._db = db
         self._work = work
+        self._uses_steps = uses_steps
         self._uses_dbos = False
         self._endings: weakref.WeakValueDictionary[str, asyncio.Event] = (
             weakref.WeakValueDictionary()
@@ -109,7 +112,7 @@ class Executor:
     async def _carry_out(self, run: Run) -> None:
         logger.info("run started", extra={**run.log_fields, "attempt": run.attempt})
         try:
-            if run.resumable:
+            if run.resumable and self._uses_steps(run):
                 await self._load_dbos()
                 from runwright.runs.durable import run_durably
 

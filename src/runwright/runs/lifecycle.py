@@ -67,7 +67,7 @@ def claim(connection: Connection, run: Run, executor: str) -> Run | None:
     return run.model_copy(update=taken)
 
 
-def touch(connection: Connection, run: Run, **values: Any) -> None:
+def touch(connection: Connection, run: Run, /, **values: Any) -> None:
     """The first statement of any write by the run's holder."""
     if not _change(connection, run, **values):
         raise Superseded("This run was cancelled, or another process has taken it over.")

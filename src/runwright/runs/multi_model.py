@@ -16,6 +16,8 @@ from runwright.settings import Settings
 
 
 class MultiModel:
+    uses_steps = True
+
     def __init__(self, settings: Settings, models: Models, sandbox: Sandbox) -> None:
         self._settings = settings
         self._models = models

@@ -43,7 +43,7 @@ _NODES = select(nodes).where(nodes.c.run_id == _RUN).order_by(nodes.c.position)
 _LAST_EVENT = (
     select(events.c.message).where(events.c.run_id == _RUN).order_by(events.c.id.desc()).limit(1)
 )
-_ARTIFACTS = (
+_ARTIFACTS: Select[Any] = (
     select(*artifacts.c["run_id", "node_id", "type", "sha256"], nodes.c.model, nodes.c.status)
     .outerjoin(nodes, (nodes.c.run_id == artifacts.c.run_id) & (nodes.c.id == artifacts.c.node_id))
     .where(artifacts.c.run_id == _RUN)

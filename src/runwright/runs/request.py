@@ -63,8 +63,8 @@ class RunRequest(_Strict):
     )
     check: str | None = Field(
         None,
-        description="Python, run in the sandbox with the candidate in `answer`. It passes unless "
-        "it raises.",
+        description="Python, run in the sandbox with the candidate in `answer`, and its fenced "
+        "code in `code`. It passes unless it raises.",
     )
 
     @model_validator(mode="after")

@@ -70,7 +70,9 @@ class Runs:
         self._sandbox = sandbox
         self._broker_for = broker_for
         self._kinds: dict[str, Callable[[], RunKind]] = {KIND: lambda: self._multi_model, **kinds}
-        self._executor = Executor(settings, db, self._execute)
+        self._executor = Executor(
+            settings, db, self._execute, lambda run: self._kinds[run.kind]().uses_steps
+        )
         self._dispatcher = Dispatcher(settings, db, presence, self._executor, self._can_serve)
 
     async def start(self) -> None:

@@ -114,7 +114,7 @@ def listed_model(
 ) -> dict[str, Any]:
     """An entry for the catalogue, in OpenRouter's format. Prices are USD per million tokens."""
     prices = {"prompt": prompt, "completion": completion}
-    entry = {
+    entry: dict[str, Any] = {
         "id": id,
         "context_length": context,
         "pricing": {name: f"{Decimal(str(usd)).scaleb(-6):f}" for name, usd in prices.items()},

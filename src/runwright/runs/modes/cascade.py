@@ -10,6 +10,8 @@ from runwright.runs import prompts
 from runwright.runs.crew import Answer, Crew, Question
 from runwright.runs.records import NodeSpec
 
+MAX_REASON_LENGTH = 300
+
 
 async def cascade(crew: Crew) -> Answer:
     tiers = await _tiers(crew)
@@ -22,7 +24,7 @@ async def cascade(crew: Crew) -> Answer:
             return answer
         await crew.note(
             f"{answer.node_id} was not accepted, so {stronger[0].model} was asked: "
-            + objection.strip().splitlines()[-1]
+            + objection.strip().splitlines()[-1][:MAX_REASON_LENGTH]
         )
         question = Question(f"tier-{number}", stronger, crew.task, checked=True)
         if answer.reply:

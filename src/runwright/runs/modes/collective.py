@@ -17,9 +17,7 @@ async def collective(crew: Crew) -> Answer:
     count = crew.request.members
     picks = await crew.pick(count, spares=count)
     if len(picks) < count:
-        await crew.note(
-            f"There were {len(picks)} models for {count} members, so some answer twice."
-        )
+        await crew.note(f"Its {count} members share models, since there were only {len(picks)}.")
     # Each member has a spare of its own, so that two never fall back on the same model.
     members = {f"member-{at + 1}": picks[at % len(picks) :: count] for at in range(count)}
     mergers = await merge_picks(crew, picks[:count])

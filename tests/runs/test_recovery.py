@@ -1,0 +1,207 @@
+"""Real processes are killed at seeded random points while they serve runs."""
+
+import asyncio
+import contextlib
+import json
+import os
+import random
+import re
+import signal
+import subprocess
+import time
+from collections import defaultdict
+
+import pytest
+
+from benchmarks.harness.stdio import runwright
+from runwright.runs.records import UNFINISHED
+from runwright.runs.request import RunRequest
+from runwright.testing import Answer
+from tests.support.postgres import own_postgres, postgres_programs
+from tests.support.server import RUNWRIGHT, environment, eventually, serve_http
+
+pytestmark = pytest.mark.anyio
+
+MODES = ["single", "collective", "cascade", "plan", "swarm"]
+# A call's worst case is about $0.003, so this leaves room for some lost calls and not for many.
+TIGHT_USD, AMPLE_USD = 0.006, 1
+GRAPH = [
+    {"id": id, "task": f"do {id}", "depends_on": on}
+    for id, on in [("a", []), ("b", []), ("c", ["a"])]
+]
+
+
+def slow_and_dear(request):
+    """Uses every token that it may, so that the bill is as high as it can be."""
+    delay = random.Random(request.text).uniform(0.02, 0.3)
+    if "Split this task" in request.text:
+        return Answer(json.dumps({"subtasks": GRAPH}), delay=delay)
+    return Answer("FAIL", delay=delay, completion_tokens=request.max_tokens)
+
+
+def order(number):
+    return {
+        "task": f"Task #{number}#",
+        "mode": MODES[number % len(MODES)],
+        "max_tokens": 150,
+        "max_usd": TIGHT_USD if number % 3 == 2 else AMPLE_USD,
+    }
+
+
+async def audit(app, server, accepted):
+    """Every run has ended within its ceiling, and no node was asked again once it was finished."""
+    requests = defaultdict(list)
+    for request in server.requests:
+        requests[int(re.search(r"#(\d+)#", request.text)[1])].append(request)
+    to_wall_clock = time.time() - time.monotonic()
+    resumed = 0
+    for number, (user, run_id) in accepted.items():
+        run = await app.runs.detail(user, run_id)
+        out_of_money = run.max_usd == TIGHT_USD and run.error_code == "budget_exceeded"
+        assert run.status == "completed" or out_of_money, (run.status, run.error)
+        bill = sum(request.cost_usd for request in requests[number])
+        assert bill <= run.cost.usd_estimate + 1e-9 <= run.max_usd + 1e-9
+        for node in run.nodes:
+            if node.status == "completed":
+                raw = json.loads((await app.runs.artifact(user, run_id, node.id)).content)
+                asked_at = [
+                    request.received_at + to_wall_clock
+                    for request in requests[number]
+                    if request.model == node.model and request.text.endswith(raw["task"])
+                ]
+                assert max(asked_at) <= node.finished_at.timestamp(), (run_id, node.id)
+        resumed += any(event.type == "resumed" for event in await app.runs.events(user, run_id))
+    print(
+        f"{len(accepted)} runs, {resumed} resumed, {len(server.requests)} calls, ${server.bill:.2f}"
+    )
+    assert resumed
+
+
+async def unfinished(app, accepted):
+    users = {user for user, _ in accepted.values()}
+    return sum(
+        [len(await app.runs.recent(u, status=s, limit=1000)) for u in users for s in UNFINISHED]
+    )
+
+
+async def called(server, count):
+    async def probe():
+        return len(server.requests) >= count
+
+    await eventually(probe)
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("runs", [10, pytest.param(50, marks=pytest.mark.slow)])
+async def test_every_run_finishes_though_its_server_is_killed(make_app, home, server, runs):
+    server.script, dice, accepted = slow_and_dear, random.Random(runs), {}
+    at_once = 4 if runs <= 10 else 2
+    while len(accepted) < runs:
+        with runwright(home=home, env=server.env) as client:
+            calls = len(server.requests)
+            for number in range(len(accepted), min(runs, len(accepted) + at_once)):
+                created = client.call("smartspawn_run_create", **order(number))
+                accepted[number] = ("dev-local", created["run_id"])
+            await called(server, calls + dice.randint(0, at_once))
+            await asyncio.sleep(dice.uniform(0, 0.4))
+            os.kill(client.pid, signal.SIGKILL)
+    app = make_app(serve_runs=False)
+
+    async def all_ended():
+        return not await unfinished(app, accepted)
+
+    with runwright(home=home, env=server.env):
+        await eventually(all_ended)
+    await audit(app, server, accepted)
+
+
+@contextlib.contextmanager
+def worker(home, **settings):
+    process = subprocess.Popen(
+        [*RUNWRIGHT, "worker"], env=environment(home, log_level="error", **settings)
+    )
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+class Fleet:
+    """Servers and workers on one database. Each has its own home, as on its own machine."""
+
+    def __init__(self, folder, servers, workers, settings):
+        self._folder, self._settings = folder, settings
+        self._server_count = servers
+        self.members = [None] * (servers + workers)
+        self._stacks = [contextlib.ExitStack() for _ in self.members]
+
+    def replace(self, index):
+        """Kills a member, and starts another in its place."""
+        if old := self.members[index]:
+            getattr(old, "process", old).kill()
+        self._stacks[index].close()
+        start = serve_http if index < self._server_count else worker
+        self.members[index] = self._stacks[index].enter_context(
+            start(self._folder / f"machine-{index}", **self._settings)
+        )
+
+    def close(self):
+        for stack in self._stacks:
+            stack.close()
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.skipif(not postgres_programs(), reason="needs Postgres's own programs")
+@pytest.mark.parametrize(
+    ("servers", "workers", "rounds", "runs_a_round"),
+    [(1, 1, 3, 5), pytest.param(2, 3, 25, 20, marks=pytest.mark.slow)],
+)
+async def test_a_fleet_outlasts_kills_and_a_restart_of_postgres(
+    make_app, tmp_path, server, servers, workers, rounds, runs_a_round
+):
+    server.script, dice, accepted = slow_and_dear, random.Random(rounds), {}
+    with own_postgres() as postgres, contextlib.ExitStack() as stack:
+        settings = {**server.settings, "database_url": postgres.url, "process_timeout": 5}
+        fleet = Fleet(tmp_path, servers, workers, settings)
+        stack.callback(fleet.close)
+        for index in reversed(range(servers + workers)):
+            fleet.replace(index)
+        for round in range(rounds):
+            user, calls = f"user-{round % 3}", len(server.requests)
+            async with fleet.members[round % servers].connect(user) as session:
+                for number in range(len(accepted), len(accepted) + runs_a_round):
+                    created = await session.call("smartspawn_run_create", **order(number))
+                    accepted[number] = (user, created["run_id"])
+            await called(server, calls + runs_a_round)
+            await asyncio.sleep(dice.uniform(0, 0.3))
+            if round == rounds // 2:
+                postgres.crash()
+                await asyncio.sleep(1)
+                postgres.start()
+            else:
+                fleet.replace(dice.randrange(servers + workers))
+
+        app = make_app(database_url=postgres.url, serve_runs=False)
+        for user, run_id in accepted.values():
+            assert await app.runs.wait(user, run_id, timeout=200) not in UNFINISHED
+        await audit(app, server, accepted)
+        await app.aclose()
+
+
+async def test_a_worker_finishes_its_runs_on_sigterm_and_logs_their_ids(make_app, home, server):
+    server.queue(Answer("late", delay=1))
+    app = make_app(**server.settings, serve_runs=False)
+    run_id = (await app.runs.create("ada", RunRequest(task="t"))).run_id
+    with subprocess.Popen(
+        [*RUNWRIGHT, "worker"], env=environment(home, server.env), stderr=subprocess.PIPE
+    ) as process:
+        try:
+            await called(server, 1)
+        finally:
+            process.terminate()
+        logs = [json.loads(line) for line in process.stderr]
+    assert process.returncode == 0
+    assert (await app.runs.result("ada", run_id)).merged_output == "late"
+    ending = next(line for line in logs if line["message"] == "run finished")
+    assert (ending["run_id"], ending["user"], ending["status"]) == (run_id, "ada", "completed")
