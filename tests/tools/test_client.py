@@ -2,9 +2,11 @@
 
 import asyncio
 import base64
+from unittest.mock import Mock
 
 import pytest
 
+from runwright.tools.upstream import tasks
 from tests.support.npm import program
 from tests.support.server import RUNWRIGHT, serve_http
 from tests.tools.support import (
@@ -66,7 +68,8 @@ async def test_streamable_http_goes_on_after_the_server_restarts(toolbox):
     with listening(everything("streamableHttp"), port):
         assert (await echo())["data"] == "Echo: hi"
     with listening(everything("streamableHttp"), port):
-        assert (await echo())["data"] == "Echo: hi"
+        results = await asyncio.gather(echo(), echo(), echo())
+        assert [result["data"] for result in results] == ["Echo: hi"] * 3
     down = await echo()
     assert down["outcome"] == "refused"
     assert f"'thoughtbox' is unavailable: can't connect to localhost:{port}" in down["error"]
@@ -97,7 +100,8 @@ async def test_the_newer_generation_on_stdio_and_http(toolbox):
             assert (await box.call(server, "die", {}))["outcome"] == "unknown"
 
 
-async def test_a_task_of_the_newer_generation_is_followed(toolbox, tmp_path):
+async def test_a_task_of_the_newer_generation_is_followed(toolbox, tmp_path, monkeypatch):
+    monkeypatch.setattr(tasks, "_request", requests := Mock(wraps=tasks._request))
     with serve_http(tmp_path / "team") as team:
         headers = {"Authorization": f"Bearer {await team.token('bo')}"}
         box = toolbox(
@@ -111,6 +115,16 @@ async def test_a_task_of_the_newer_generation_is_followed(toolbox, tmp_path):
         )
         code = "import time; time.sleep(2.5); return 42"
         assert (await box.call("team", "code_run", {"code": code}))["data"]["result"] == 42
+        assert requests.call_args.args[0] == "tasks/get"
+
+        requests.reset_mock()
+        endless = {"code": "import time; time.sleep(600)", "timeout": 600}
+        call = asyncio.create_task(box.call("team", "code_run", endless))
+        await eventually(lambda: requests.called)
+        call.cancel()
+        await asyncio.wait([call])
+        assert requests.call_args.args[0] == "tasks/cancel"
+
         denied = (await box.call("stranger", "code_run", {"code": code}))["error"]
         assert "HTTP 401" in denied and "credentials" in denied
 

@@ -38,9 +38,13 @@ async def call_once(
 
 
 async def _send(connection: Connection, tool: Tool, arguments: JsonObject) -> CallToolResult:
-    if tool.needs_task:
-        return await call_as_task(connection.client.session, tool.name, arguments)
-    return await connection.client.call_tool(tool.name, arguments)
+    connection.calls_under_way += 1
+    try:
+        if tool.needs_task:
+            return await call_as_task(connection.client.session, tool.name, arguments)
+        return await connection.client.call_tool(tool.name, arguments)
+    finally:
+        connection.calls_under_way -= 1
 
 
 async def _judge(dialer: Dialer, connection: Connection, error: Exception) -> Reply:
@@ -55,7 +59,7 @@ async def _judge(dialer: Dialer, connection: Connection, error: Exception) -> Re
         raise NotSent(*dialer.explain(error, connection.link).args) from None
     if isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError):
         return Reply(error=dialer.redact(str(error)) or "The server refused the call.")
-    if not connection.is_open:
+    if isinstance(error, ConnectionClosedError):
         await connection.aclose()  # Its exit code and last words are then known.
     broke = isinstance(error, ConnectionClosedError | httpx2.TransportError)
     cause = "the connection ended before it answered" if broke else dialer.cause(error)

@@ -15,9 +15,10 @@ from mcp_types import Implementation, ToolListChangedNotification
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from runwright import __version__
-from runwright.tools.upstream.tasks import TasksExtension, admit_tasks
+from runwright.tools.upstream.tasks import TasksExtension, admit_task
 
-CLOSE_WAIT_SECONDS = 5
+DRAIN_SECONDS = 2
+CLOSE_WAIT_SECONDS = 6
 LISTEN_AGAIN_SECONDS = 2
 
 
@@ -35,6 +36,7 @@ class Connection:
 
     def __init__(self, link: Link, mode: str, on_tools_changed: Callable[[], None]) -> None:
         self.link = link
+        self.calls_under_way = 0
         self._on_tools_changed = on_tools_changed
         self._ended = asyncio.Event()
         self._opened = asyncio.Event()
@@ -69,7 +71,6 @@ class Connection:
             client_info=Implementation(name="runwright", version=__version__),
             message_handler=self._handle,
             extensions=[TasksExtension()],
-            middleware=[admit_tasks],
             validate_tool_results=False,
             cache=None,
         )
@@ -79,6 +80,10 @@ class Connection:
                     group.start_soon(self._follow_changes)
                     self._opened.set()
                     await self._ended.wait()
+                    # Calls that the server is about to turn away then know that they never ran.
+                    with anyio.move_on_after(DRAIN_SECONDS):
+                        while self.calls_under_way:
+                            await asyncio.sleep(0.01)
                     group.cancel_scope.cancel()
         except Exception as error:
             self._error = _first_of(error)
@@ -121,7 +126,9 @@ class _Watched(ObjectReceiveStream[SessionMessage | Exception]):
         self._ended = ended
 
     async def receive(self) -> SessionMessage | Exception:
-        return await self._incoming.receive()
+        received = await self._incoming.receive()
+        admit_task(received)
+        return received
 
     async def aclose(self) -> None:
         self._ended.set()

@@ -1,6 +1,7 @@
 """One server's entry in the config file."""
 
 import hashlib
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -134,8 +135,11 @@ class Entry(BaseModel):
 
     def fingerprint(self, user: str) -> str:
         """Changes with anything that could change the server's tools."""
-        # A relative path in the arguments depends on where the child starts.
-        text = ascii([user, self.name, self.address and self.address.model_dump(), Path.cwd()])
+        address = self.address
+        words = [address.command or "", *address.args] if address else []
+        # What a relative path names depends on where this process runs.
+        paths = [os.path.abspath(word) for word in words if os.path.exists(word)]
+        text = ascii([user, self.name, address and address.model_dump(), paths])
         return hashlib.sha256(text.encode()).hexdigest()
 
     def redact(self, text: str) -> str:

@@ -17,9 +17,9 @@ TURNED_AWAY = (*DENIED, 429)
 GATEWAY_ERRORS = (502, 503, 504)
 LOST_SESSION = re.compile(rb"session|not initialized", re.IGNORECASE)
 
-# At INFO they log each request's URL, which may hold a key, and session ids.
-for _name in ("httpx2", "mcp.client"):
-    logging.getLogger(_name).setLevel(logging.WARNING)
+# They log URLs, which may hold a key. Their failures reach the caller by other ways.
+for _name in ("httpx2", "mcp.client.sse", "mcp.client.streamable_http"):
+    logging.getLogger(_name).setLevel(logging.CRITICAL)
 
 
 class StatusError(httpx2.RequestError):

@@ -7,14 +7,15 @@ from typing import Any, Literal
 
 import anyio
 from mcp import ClientSession, MCPError
-from mcp.client import MCPMessage, SendNext
 from mcp.client.extension import ClaimContext, ClientExtension, ResultClaim
+from mcp.shared.message import SessionMessage
 from mcp_types import (
     CallToolRequest,
     CallToolRequestParams,
     CallToolResult,
     CreateTaskResult,
     GetTaskRequestParams,
+    JSONRPCResponse,
     Request,
     Result,
     TaskMetadata,
@@ -53,10 +54,14 @@ class TasksExtension(ClientExtension):
         return [ResultClaim(result_type="task", model=_TaskCreated, resolve=_poll)]
 
 
-async def admit_tasks(message: MCPMessage[Any], call_next: SendNext) -> JsonObject:
-    """A middleware. The SDK holds each answer to an older `tools/call` to a tool result's shape."""
-    answer = await call_next(message)
-    return {"content": [], **answer} if "task" in answer else answer
+def admit_task(received: SessionMessage | Exception) -> None:
+    """The SDK holds each answer to an older `tools/call` to the shape of a tool's result.
+
+    A client middleware could do this too, but would add a fifth to the cost of every call.
+    """
+    message = received.message if isinstance(received, SessionMessage) else None
+    if isinstance(message, JSONRPCResponse) and "task" in message.result:
+        message.result.setdefault("content", [])
 
 
 async def call_as_task(session: ClientSession, name: str, arguments: JsonObject) -> CallToolResult:
