@@ -52,6 +52,11 @@ def test_json_parameters_and_allowed_errors(home, failing):
     assert all(cell["executionTime"] > 0 for cell in report["cells"])
 
 
+def test_output_is_utf8_in_any_locale(home, failing):
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert run_cli(home, "run", failing, "--allow-errors", env=ascii_only).stdout == "2 a\nseñal\n"
+
+
 def test_parameters_of_scripts_and_the_bar_on_a_terminal(home, tmp_path):
     notebook = tmp_path / "a.src.md"
     notebook.write_text(

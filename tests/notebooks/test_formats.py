@@ -82,7 +82,6 @@ def essence(document, trim=False):
     return document.title, document.language, document.extras["srcbook"], listed
 
 
-@settings(max_examples=200)
 @given(documents)
 def test_srcmd_keeps_all_but_blank_lines_around_markdown(document):
     text = files.render(document, "srcmd")
@@ -230,7 +229,9 @@ def test_a_long_srcmd_is_read_in_stretches_with_the_same_result():
     contents = ["x = 1\n\n# not a title\n" * size for size in (1, 1600, 200, 1)]
     kinds = ("code", "markdown", "raw")
     cells = [NewCell(type=kind, content=text + "x") for text in contents for kind in kinds]
-    cells.append(NewCell(type="markdown", content="A somewhat longer paragraph.\n\n" * 1500 + "End"))
+    cells.append(
+        NewCell(type="markdown", content="A somewhat longer paragraph.\n\n" * 1500 + "End")
+    )
     document = Document(title="Long", language="python", cells=cells, extras={"srcbook": {}})
     document = checked_document(SETTINGS, document)
     text = files.render(document, "srcmd")

@@ -10,7 +10,7 @@ import nbformat
 import pytest
 
 from tests.support import npm
-from tests.support.server import GENERATIONS, RUNWRIGHT, environment, serve
+from tests.support.server import GENERATIONS, RUNWRIGHT, environment, serve, serve_http
 
 pytestmark = pytest.mark.anyio
 
@@ -253,6 +253,17 @@ async def test_notebook_execute_stops_at_a_failure_and_exports_its_outputs(serve
     assert [cell.execution_count for cell in notebook.cells] == [1, 2, None]
     opened = await server.call("notebook_open", path=exported["path"])
     assert opened["session"]["title"] == "Test"
+
+
+async def test_paths_are_refused_over_http(home, tmp_path):
+    file = tmp_path / "a.src.md"
+    file.write_text('<!-- srcbook:{"language":"python"} -->\n# Private')
+    with serve_http(home) as http:
+        async with http.connect("ada", "legacy") as server:
+            assert "over HTTP" in await server.refused("notebook_open", path=str(file))
+            opened = await server.call("notebook_open", content=file.read_text())
+            book = Book(server, opened["session"]["sessionId"])
+            assert "over HTTP" in await book.refused("notebook_export", path=str(file))
 
 
 async def test_a_refused_call_changes_nothing(home):

@@ -1,17 +1,22 @@
 """The installers' rules, against a registry on loopback that the operator's settings name."""
 
+import asyncio
 import io
 import json
+import subprocess
 import tarfile
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import pytest
 
 from runwright.errors import InvalidInput
-from runwright.sandbox.packages import install_node, install_python
+from runwright.sandbox.node import Node
+from runwright.sandbox.packages import install_node, install_python, strict_npm
 from runwright.settings import load_settings
+from tests.support import npm
 
 pytestmark = pytest.mark.anyio
 
@@ -41,6 +46,18 @@ class Registry:
         versions = {"1.0.0": manifest | {"dist": {"tarball": f"{self.url}/{name}.tgz"}}}
         listing = {"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": versions}
         self._pages[f"/{name}"] = json.dumps(listing).encode()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def npm_from_the_real_registry():
+    asyncio.run(strict_npm(load_settings()))
+
+
+async def test_an_npm_that_cannot_keep_to_the_registry_is_not_used(tmp_path):
+    old = npm.install("npm", "10.9.2") / "node_modules/.bin/npm"
+    with mock.patch.object(Node, "npm", old):
+        assert await strict_npm(load_settings()) != old
+        assert await install_node(load_settings(), ["is-number@7"], tmp_path) == ["is-number@7.0.0"]
 
 
 @pytest.fixture
@@ -113,6 +130,23 @@ async def test_npm_scripts_run_only_if_the_operator_allows(registry, tmp_path, a
     settings = load_settings(allow_build_scripts=allowed)
     assert await install_node(settings, ["work"], root) == ["work@1.0.0"]
     assert (tmp_path / "built").exists() == allowed
+
+
+@pytest.mark.parametrize("source", ["git+file://{folder}", "file:{folder}", "{url}/other.tgz"])
+async def test_a_dependency_from_outside_the_registry_is_refused(registry, tmp_path, source):
+    folder = tmp_path / "other"
+    folder.mkdir()
+    scripts = {"prepare": f"touch '{tmp_path}/built'"}
+    manifest = {"name": "other", "version": "1.0.0", "scripts": scripts}
+    (folder / "package.json").write_text(json.dumps(manifest))
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for step in (["init"], ["add", "."], ["commit", "--message=test"]):
+        subprocess.run([*git, *step], check=True, capture_output=True)
+    registry.add_npm("other")
+    registry.add_npm("a", dependencies={"other": source.format(folder=folder, url=registry.url)})
+    with pytest.raises(InvalidInput, match="EALLOW"):
+        await install_node(load_settings(), ["a"], tmp_path / "root")
+    assert not (tmp_path / "built").exists()
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,14 @@ UV_NAMES_OF_PIP_VARIABLES = {
     "PIP_EXTRA_INDEX_URL": "UV_EXTRA_INDEX_URL",
     "PIP_CERT": "SSL_CERT_FILE",
 }
+REGISTRY_ONLY = [
+    "--ignore-scripts",
+    "--no-bin-links",
+    *(f"--allow-{source}=none" for source in ("git", "remote", "file", "directory")),
+]
+STRICT_NPM = "npm@11.19.1"
+# The installers look for a project's settings from their working folder upwards.
+ROOT = Path("/")
 SHOWN_ERROR_CHARACTERS = 2000
 URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]+@")
 
@@ -48,8 +56,7 @@ async def install_python(settings: Settings, requirements: list[str], target: Pa
         for pips, ours in UV_NAMES_OF_PIP_VARIABLES.items()
         if os.environ.get(pips)
     }
-    # uv looks for a project's configuration from its working folder upwards.
-    await _run(settings, [*command, "--", *map(str, wanted)], Path("/"), defaults | os.environ)
+    await _run(settings, [*command, "--", *map(str, wanted)], ROOT, defaults | os.environ)
     names: set[str] = {canonicalize_name(requirement.name) for requirement in wanted}
     return await asyncio.to_thread(_python_versions, target, names)
 
@@ -62,23 +69,48 @@ async def install_node(settings: Settings, packages: list[str], root: Path) -> l
     wanted = [node_package(text) for text in packages]
     if not wanted:
         return []
-    node = find_node(settings)
-    command = [str(node.npm), "install", "--prefix", str(root), "--loglevel=error", "--no-color"]
-    command += ["--no-audit", "--no-fund", "--no-update-notifier", "--no-bin-links"]
-    if settings.allow_build_scripts:
-        command.remove("--no-bin-links")
-    else:
-        # A dependency from git is built even with --ignore-scripts. Older npm has no allow-git.
-        command += ["--ignore-scripts", "--git=false"]
-        command += [f"--allow-{source}=none" for source in ("git", "remote", "file", "directory")]
-    search_path = [str(Path(node.executable).parent), os.environ.get("PATH", os.defpath)]
-    system_certificates = ssl.get_default_verify_paths().cafile or ""
-    environment = {"NODE_EXTRA_CA_CERTS": system_certificates, **os.environ}
-    environment["PATH"] = os.pathsep.join(search_path)
+    flags = [] if settings.allow_build_scripts else REGISTRY_ONLY
+    npm = await strict_npm(settings)
     root.mkdir(parents=True, exist_ok=True)
     async with AsyncFileLock(root / ".npm.lock"):
-        await _run(settings, [*command, "--", *map(str, wanted)], root, environment)
+        await _npm_install(settings, npm, root, [*flags, "--", *map(str, wanted)])
     return [f"{package.name}@{_node_version(root, package.name)}" for package in wanted]
+
+
+async def strict_npm(settings: Settings) -> Path:
+    """The user's npm, or a newer one if that can't keep to the registry.
+
+    An older npm lets a registry's package name a URL or a file of this machine as a dependency.
+    """
+    npm = (await asyncio.to_thread(find_node, settings)).npm
+    known = await _run(
+        settings, [str(npm), "config", "get", "allow-file"], ROOT, _npm_env(settings)
+    )
+    if known.split()[-1:] in (["all"], ["root"], ["none"]):
+        return npm
+    folder = settings.cache_dir / STRICT_NPM
+    folder.mkdir(parents=True, exist_ok=True)
+    async with AsyncFileLock(folder / ".npm.lock"):
+        if not (folder / "installed").exists():
+            await _npm_install(settings, npm, folder, ["--ignore-scripts", STRICT_NPM])
+            (folder / "installed").touch()
+    return folder / "node_modules" / ".bin" / "npm"
+
+
+async def _npm_install(settings: Settings, npm: Path, root: Path, arguments: list[str]) -> None:
+    command = [str(npm), "install", "--prefix", str(root), "--loglevel=error", "--no-color"]
+    command += ["--no-audit", "--no-fund", *arguments]
+    await _run(settings, command, root, _npm_env(settings))
+
+
+def _npm_env(settings: Settings) -> dict[str, str]:
+    search_path = [str(find_node(settings).executable.parent), os.environ.get("PATH", os.defpath)]
+    return {
+        "NODE_EXTRA_CA_CERTS": ssl.get_default_verify_paths().cafile or "",
+        **os.environ,
+        "PATH": os.pathsep.join(search_path),
+        "npm_config_update_notifier": "false",
+    }
 
 
 def _python_versions(target: Path, names: set[str]) -> list[str]:
@@ -95,7 +127,7 @@ def _node_version(root: Path, name: str) -> str:
     return str(json.loads(manifest.read_bytes()).get("version"))
 
 
-async def _run(settings: Settings, command: list[str], cwd: Path, env: dict[str, str]) -> None:
+async def _run(settings: Settings, command: list[str], cwd: Path, env: dict[str, str]) -> str:
     installer = Path(command[0]).name
     try:
         process = await asyncio.create_subprocess_exec(
@@ -135,3 +167,4 @@ async def _run(settings: Settings, command: list[str], cwd: Path, env: dict[str,
             "The install failed. Check the names and versions, and that the registry is "
             f"reachable.{builds} {installer} said:\n{said[-SHOWN_ERROR_CHARACTERS:]}"
         )
+    return output.decode(errors="replace")

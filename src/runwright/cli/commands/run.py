@@ -99,7 +99,9 @@ async def run(
 
 
 def _print(result: CellOutput) -> None:
-    print(result.stdout, end="", flush=True)
+    # As the cell wrote it, whatever the locale.
+    sys.stdout.buffer.write(result.stdout.encode())
+    sys.stdout.buffer.flush()
     for text in (*(shown.text for shown in result.displays), result.stderr, result.notice):
         if text:
             print(text.removesuffix("\n"), file=sys.stderr, flush=True)
