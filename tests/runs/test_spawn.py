@@ -31,7 +31,8 @@ async def test_spawn_gives_the_merged_text_and_checks_its_options(app, server):
 async def test_a_child_spends_from_its_parents_budget(ask, make_app, server):
     app = make_app(**server.settings, max_parallel_runs=1)
     server.script = lambda request: Answer("x", completion_tokens=request.max_tokens)
-    check = "from sandbox_py import spawn\nwhile True: await spawn('more', max_tokens=100, models=['acme/large'])"
+    again = "await spawn('more', max_tokens=100, models=['acme/large'])"
+    check = f"from sandbox_py import spawn\nwhile True: {again}"
     run = await ask(on=app, check=check, max_usd=0.01, max_tokens=100)
     assert "parent run's budget" in run.nodes[0].detail["check"]["error"]
     assert 0.008 < server.bill <= 0.01
