@@ -30,6 +30,8 @@ class CaseResult(BaseModel):
     outcome: Outcome
     detail: str | None = None
     """Why it didn't pass."""
+    cut_off: bool = False
+    """The answer reached its token limit."""
     cost_usd: float = 0
     seconds: float = 0
     """To make the answer, or for a sample to check it."""

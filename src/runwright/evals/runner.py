@@ -8,27 +8,22 @@ from typing import Any
 
 from runwright.errors import RunwrightError
 from runwright.evals.job import Attempt, Job
+from runwright.evals.recorder import Recorder
 from runwright.evals.report import CaseResult, Outcome, Variant
 from runwright.evals.scoring import cascade_check, score
 from runwright.evals.suite import Case
 from runwright.runs.context import RunContext
 from runwright.runs.lifecycle import Superseded
-from runwright.runs.nodes import NodeEnd
-from runwright.runs.records import NodeStatus, RunDetail
+from runwright.runs.records import RunDetail
 from runwright.runs.request import RunRequest, parse_request
 from runwright.runs.service import Runs
+from runwright.sandbox.broker import Broker, JsonObject
 from runwright.sandbox.output import clip
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 from runwright.store.patience import DatabaseDown
 
 DETAIL_CHARACTERS = 1000
-NODE_STATUSES: dict[Outcome, NodeStatus] = {
-    "passed": "completed",
-    "failed": "failed",
-    "error": "failed",
-    "skipped": "skipped",
-}
 
 
 def request_for(job: Job, case: Case, variant: Variant) -> RunRequest:
@@ -48,6 +43,7 @@ class Runner:
     sandbox: Sandbox
     runs: Runs
     context: RunContext
+    recorder: Recorder
     job: Job
     _out_of_money: str | None = None
 
@@ -62,6 +58,7 @@ class Runner:
         async with asyncio.TaskGroup() as group:
             for _ in range(for_models if self.job.samples is None else for_samples):
                 group.create_task(self._work(waiting))
+        await self.recorder.flush()
 
     async def _work(self, waiting: Iterator[Attempt]) -> None:
         for attempt in waiting:
@@ -71,12 +68,7 @@ class Runner:
                 result = await self._check(attempt, samples[attempt.number - 1])
             else:
                 result = _result(attempt, "failed", "There is no sample for this case.")
-            end = NodeEnd(
-                NODE_STATUSES[result.outcome],
-                error=result.detail and result.detail.rpartition("\n")[2],
-                detail=result.model_dump(),
-            )
-            await self.context.finish_node(attempt.node_id, end)
+            await self.recorder.add(attempt.node_id, result)
 
     async def _make_and_check(self, attempt: Attempt) -> CaseResult:
         if self._out_of_money:
@@ -97,15 +89,28 @@ class Runner:
             result = _result(attempt, "skipped", made.error)
         else:
             result = _result(attempt, "error", made.error)
-        spent = {"cost_usd": made.cost.usd_estimate, "seconds": _seconds(made)}
-        return result.model_copy(update={"run_id": made.run_id, **spent})
+        result.run_id, result.cut_off = made.run_id, made.data.get("cut_off", False)
+        result.cost_usd, result.seconds = made.cost.usd_estimate, _seconds(made)
+        return result
 
     async def _check(self, attempt: Attempt, answer: str) -> CaseResult:
+        judge_failed = False
+
+        async def spawn(task: str, options: JsonObject) -> str:
+            nonlocal judge_failed
+            try:
+                return await self.context.spawn(task, options, attempt.node_id)
+            except RunwrightError:
+                judge_failed = True
+                raise
+
+        # As in a cascade, a check may ask a model. It gets no tools, since it may run the answer.
+        broker = Broker(self.context.run.user, spawn=spawn)
         async with self._check_slots:
             checked = await score(
-                self.sandbox, self.context.run.user, attempt.case, answer, self.job.options.timeout
+                self.sandbox, broker, attempt.case, answer, self.job.options.timeout
             )
-        outcome: Outcome = "passed" if checked.success else "failed"
+        outcome: Outcome = "passed" if checked.success else "error" if judge_failed else "failed"
         return _result(attempt, outcome, checked.error, seconds=checked.duration_ms / 1000)
 
 

@@ -21,7 +21,7 @@ scope["check"](scope[entry_point])
 
 
 async def score(
-    sandbox: Sandbox, user: str, case: Case, answer: str, timeout: float | None
+    sandbox: Sandbox, broker: Broker, case: Case, answer: str, timeout: float | None
 ) -> PlanResult:
     variables: JsonObject
     if isinstance(case, CheckedCase):
@@ -30,7 +30,6 @@ async def score(
     else:
         program, sources = FUNCTION_TEST, _solution(case, answer) | {"test.py": case.test}
         variables = {"sources": sources, "entry_point": case.entry_point}
-    broker = Broker(user)  # Code that is being measured gets no tools and no models.
     return await sandbox.run_program(program, broker=broker, variables=variables, timeout=timeout)
 
 

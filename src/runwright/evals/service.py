@@ -10,7 +10,8 @@ from runwright.errors import NotFound
 from runwright.evals.baseline import read_baseline
 from runwright.evals.files import FilePath
 from runwright.evals.job import Job, Options, make_job
-from runwright.evals.report import CaseResult, Report, Variant, count, summarize
+from runwright.evals.recorder import Recorder, recorded
+from runwright.evals.report import Report, Variant, count, summarize
 from runwright.evals.runner import Runner, request_for
 from runwright.evals.suite import Source
 from runwright.evals.table import markdown
@@ -104,8 +105,7 @@ class Evals:
             notes=job.notes(),
         )
         await context.save(outline.model_dump(mode="json"))
-        nodes = (await self._runs.detail(user, run_id)).nodes
-        done = {node.id for node in nodes if node.status not in UNFINISHED}
+        done = recorded(await self._runs.detail(user, run_id))
         attempts = [attempt for attempt in job.attempts() if attempt.node_id not in done]
         await context.add_nodes(
             [
@@ -113,7 +113,9 @@ class Evals:
                 for each in attempts
             ]
         )
-        await Runner(self._settings, self._sandbox, self._runs, context, job).work_through(attempts)
+        recorder = Recorder(self._db, context.run)
+        runner = Runner(self._settings, self._sandbox, self._runs, context, recorder, job)
+        await runner.work_through(attempts)
         report = await self.report(user, run_id)
         return Outcome(output=markdown(report), summary=f"{report.passed} of {report.total} passed")
 
@@ -139,7 +141,7 @@ class Evals:
 
 def _report(run: RunDetail) -> Report:
     outline = _Outline.model_validate(run.data)
-    results = [CaseResult.model_validate(node.detail) for node in run.nodes if node.detail]
+    results = list(recorded(run).values())
     counts = count(results, outline.answers_per_variant * len(outline.variants))
     counts.cost_usd = run.cost.usd_estimate  # With that of unfinished attempts.
     return Report(

@@ -28,6 +28,11 @@ def remarks(report: Report) -> list[str]:
                 f"{number} of {report.total} attempts {words}, and count in no rate. "
                 f"The first, at {first.id}: {first.detail}"
             )
+    if cut := sum(result.cut_off and result.outcome == "failed" for result in report.cases):
+        lines.append(
+            f"{cut} of the {report.failed} wrong answers were cut off at their token limit. "
+            "That limit also shrinks as the money runs out."
+        )
     lines += map(_verdict, report.comparisons)
     # Ids and providers' messages are untrusted, and may be shown on a terminal.
     return ["".join(each if each.isprintable() else " " for each in line) for line in lines]
