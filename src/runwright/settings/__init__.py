@@ -19,9 +19,11 @@ from runwright.settings.runs import RunSettings
 from runwright.settings.sandbox import SandboxSettings
 from runwright.settings.server import ServerSettings
 from runwright.settings.tools import ToolSettings
+from runwright.settings.web import WebSettings
 
 
 class Settings(
+    WebSettings,
     ServerSettings,
     EvalSettings,
     PlannerSettings,

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.machinery
+import json
 import linecache
 import sys
 from collections.abc import Iterator, Mapping
@@ -9,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from . import sandbox_py
-from .link import Link
+from .link import Link, encode
 
 SERVERS = "sandbox_py.servers"
 
@@ -77,24 +78,36 @@ class _Servers(ModuleType):
 
 
 class _Outputs(Mapping[str, Any]):
-    """Fetches one value at a time, since they can be large."""
+    """Fetches one value at a time, since they can be large.
+
+    A planner task's notebook assigns to it, and reads back the JSON that the plans were given.
+    """
 
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
+        self._assigned: dict[str, bytes] = {}
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._assigned[key] = encode({"value": value})
 
     def __getitem__(self, key: str) -> Any:
+        if key in self._assigned:
+            return json.loads(self._assigned[key])["value"]
         if key not in self:
-            raise KeyError(f"{key!r} is not among the outputs {list(self)}")
+            raise KeyError(f"{key!r} is not among the outputs {self._keys()}")
         return self._bridge.link.ask("output", key=key)
 
     def __contains__(self, key: object) -> bool:
-        return key in list(self)
+        return key in self._keys()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._bridge.link.ask("output_keys")))
+        return iter(self._keys())
 
     def __len__(self) -> int:
-        return len(self._bridge.link.ask("output_keys"))
+        return len(self._keys())
 
     def __repr__(self) -> str:
-        return f"<outputs {list(self)}>"
+        return f"<outputs {self._keys()}>"
+
+    def _keys(self) -> list[str]:
+        return list(dict.fromkeys([*self._bridge.link.ask("output_keys"), *self._assigned]))

@@ -49,7 +49,7 @@ class Link:
     def send(self, kind: str, **fields: Any) -> None:
         if os.getpid() != self._pid:
             raise RuntimeError("A forked process can't reach the host. Call from its parent.")
-        data = _encode({"type": kind, **fields})
+        data = encode({"type": kind, **fields})
         if len(data) > self._limit:
             raise ValueError(
                 f"{len(data):,} bytes are more than the {self._limit:,} that can leave the "
@@ -74,7 +74,7 @@ class Link:
     def rehearse(self) -> None:
         """Go through the motions of a message. See `CellShell.rehearse`."""
         order: Future[Any] = Future()
-        order.set_result(json.loads(_encode({"type": "run", "source": "", "exit_code": 0})))
+        order.set_result(json.loads(encode({"type": "run", "source": "", "exit_code": 0})))
         self._wait(order)
 
     def exit_if_forked(self, code: int) -> None:
@@ -132,7 +132,7 @@ class Link:
             self._waiting.pop(message["id"]).set_result(message["result"])
 
 
-def _encode(message: dict[str, Any]) -> bytes:
+def encode(message: dict[str, Any]) -> bytes:
     try:
         text = json.dumps(message, ensure_ascii=False, allow_nan=False, default=_plain)
     except ValueError:  # JSON has no NaN or infinity: they become null.
