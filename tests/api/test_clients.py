@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -74,3 +75,12 @@ print(runwright.Runwright(home={str(home)!r}).notebooks.create("Left").run("1 + 
 """
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (finished.returncode, finished.stdout, finished.stderr) == (0, "2\n", "")
+
+
+def test_the_page_names_every_method(client):
+    page = (Path(__file__).parents[2] / "docs" / "python-api.md").read_text()
+    areas = [getattr(client, name) for name in ("notebooks", "tools", "runs", "planner", "evals")]
+    for area in [*areas, client.notebooks.create("Listed")]:
+        methods = [name for name in dir(area) if callable(getattr(area, name))]
+        assert methods
+        assert [name for name in methods if f"`{name}(" not in page] == []
