@@ -7,9 +7,10 @@ import json
 import secrets
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
 from runwright.errors import Conflict, InvalidInput, NotFound
+from runwright.notebooks import ordering
 from runwright.notebooks.checks import check_cell_count
 from runwright.notebooks.filenames import free_filename
 from runwright.notebooks.model import (
@@ -21,15 +22,13 @@ from runwright.notebooks.model import (
     Notebook,
     NotebookPage,
 )
+from runwright.notebooks.ordering import AnyRow
 from runwright.notebooks.outputs import output_columns
 from runwright.settings import Settings
 from runwright.store.database import upsert
 from runwright.store.schema import now
 from runwright.store.tables.notebooks import cells, notebooks, outputs
 
-AnyRow = Row[*tuple[Any, ...]]
-
-GAP = 2**32
 NOTEBOOK_COLUMNS = [column for column in notebooks.c if column.name != "extras"]
 CELL_COLUMNS = (cells.c.id, cells.c.type, cells.c.content, cells.c.filename, cells.c.version)
 
@@ -82,7 +81,7 @@ def create(
         updated_at=now(),
     )
     if connection.scalar(entry.on_conflict_do_nothing().returning(notebooks.c.id)):
-        placed = {index * GAP: cell for index, cell in enumerate(document.cells)}
+        placed = {index * ordering.GAP: cell for index, cell in enumerate(document.cells)}
         _insert_cells(connection, settings, user, notebook_id, 1, placed)
     return as_notebook(notebook_row(connection, user, notebook_id))
 
@@ -136,7 +135,7 @@ def read_changes(connection: Connection, user: str, notebook_id: str, since: int
     notebook = notebook_row(connection, user, notebook_id)
     order, changed = None, []
     if notebook.order_revision > since:
-        order = _ids_in_order(connection, notebook_id)
+        order = ordering.ids_in_order(connection, notebook_id)
     if notebook.revision > since:
         edited = select(cells.c.id).where(
             cells.c.notebook_id == notebook_id, cells.c.revision > since
@@ -197,11 +196,13 @@ def add_cell(
         )
     cell_id = cell.id or secrets.token_hex(6)
     place = notebook.cell_count if index is None else index
-    _check_index(place, notebook.cell_count)
-    position = _free_position(connection, notebook, place)
+    ordering.check_index(place, notebook.cell_count)
+    position = ordering.free_position(connection, notebook, place)
     placed = {position: cell.model_copy(update={"id": cell_id, "filename": filename})}
     _insert_cells(connection, settings, user, notebook_id, notebook.revision, placed)
-    _reordered(connection, notebook, cell_count=notebook.cell_count + 1, last_file_number=number)
+    ordering.reordered(
+        connection, notebook, cell_count=notebook.cell_count + 1, last_file_number=number
+    )
     return Cell(id=cell_id, type=cell.type, content=cell.content, filename=filename, version=1)
 
 
@@ -233,19 +234,21 @@ def move_cell(
 ) -> None:
     notebook = touch(connection, user, notebook_id)
     read_cell(connection, user, notebook_id, cell_id)
-    _check_index(index, notebook.cell_count - 1)
+    ordering.check_index(index, notebook.cell_count - 1)
     change = update(cells).where(_cell(notebook_id, cell_id))
     # With the cell put first for a moment, the others' indexes are known without counting.
-    connection.execute(change.values(position=_free_position(connection, notebook, 0)))
-    connection.execute(change.values(position=_free_position(connection, notebook, index + 1)))
-    _reordered(connection, notebook)
+    connection.execute(change.values(position=ordering.free_position(connection, notebook, 0)))
+    connection.execute(
+        change.values(position=ordering.free_position(connection, notebook, index + 1))
+    )
+    ordering.reordered(connection, notebook)
 
 
 def delete_cell(connection: Connection, user: str, notebook_id: str, cell_id: str) -> None:
     notebook = touch(connection, user, notebook_id)
     if not connection.execute(delete(cells).where(_cell(notebook_id, cell_id))).rowcount:
         raise no_cell(cell_id)
-    _reordered(connection, notebook, cell_count=notebook.cell_count - 1)
+    ordering.reordered(connection, notebook, cell_count=notebook.cell_count - 1)
 
 
 def _owned(user: str, notebook_id: str) -> ColumnElement[bool]:
@@ -288,37 +291,3 @@ def _insert_cells(
     for table, rows in ((cells, cell_rows), (outputs, output_rows)):
         if rows:
             connection.execute(insert(table), rows)
-
-
-def _reordered(connection: Connection, notebook: AnyRow, **values: int) -> None:
-    change = update(notebooks).where(notebooks.c.id == notebook.id)
-    connection.execute(change.values(order_revision=notebook.revision, **values))
-
-
-def _check_index(index: int, last: int) -> None:
-    if not 0 <= index <= last:
-        raise InvalidInput(f"Index {index} is outside the notebook. Give one from 0 to {last}.")
-
-
-def _ids_in_order(connection: Connection, notebook_id: str) -> list[str]:
-    ids = select(cells.c.id).where(cells.c.notebook_id == notebook_id)
-    return list(connection.scalars(ids.order_by(cells.c.position)))
-
-
-def _free_position(connection: Connection, notebook: AnyRow, index: int) -> int:
-    """A position just before the cell that is at `index` now."""
-    in_notebook = cells.c.notebook_id == notebook.id
-    positions = select(cells.c.position).where(in_notebook)
-    if index == notebook.cell_count:
-        last = connection.scalar(positions.order_by(cells.c.position.desc()).limit(1))
-        return int(last or 0) + GAP
-    pair = positions.order_by(cells.c.position).offset(max(index - 1, 0)).limit(2)
-    found: list[int] = list(connection.scalars(pair))
-    if index == 0:
-        return found[0] - GAP
-    before, after = found
-    if after - before < 2:
-        later = update(cells).where(in_notebook, cells.c.position >= after)
-        connection.execute(later.values(position=cells.c.position + GAP))
-        after += GAP
-    return (before + after) // 2

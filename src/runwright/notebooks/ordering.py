@@ -1,0 +1,46 @@
+"""The order of a notebook's cells: positions far apart, so that one fits between two others."""
+
+from typing import Any
+
+from sqlalchemy import Connection, Row, select, update
+
+from runwright.errors import InvalidInput
+from runwright.store.tables.notebooks import cells, notebooks
+
+AnyRow = Row[*tuple[Any, ...]]
+
+GAP = 2**32
+
+
+def reordered(connection: Connection, notebook: AnyRow, **values: int) -> None:
+    change = update(notebooks).where(notebooks.c.id == notebook.id)
+    connection.execute(change.values(order_revision=notebook.revision, **values))
+
+
+def check_index(index: int, last: int) -> None:
+    if not 0 <= index <= last:
+        raise InvalidInput(f"Index {index} is outside the notebook. Give one from 0 to {last}.")
+
+
+def ids_in_order(connection: Connection, notebook_id: str) -> list[str]:
+    ids = select(cells.c.id).where(cells.c.notebook_id == notebook_id)
+    return list(connection.scalars(ids.order_by(cells.c.position)))
+
+
+def free_position(connection: Connection, notebook: AnyRow, index: int) -> int:
+    """A position just before the cell that is at `index` now."""
+    in_notebook = cells.c.notebook_id == notebook.id
+    positions = select(cells.c.position).where(in_notebook)
+    if index == notebook.cell_count:
+        last = connection.scalar(positions.order_by(cells.c.position.desc()).limit(1))
+        return int(last or 0) + GAP
+    pair = positions.order_by(cells.c.position).offset(max(index - 1, 0)).limit(2)
+    found: list[int] = list(connection.scalars(pair))
+    if index == 0:
+        return found[0] - GAP
+    before, after = found
+    if after - before < 2:
+        later = update(cells).where(in_notebook, cells.c.position >= after)
+        connection.execute(later.values(position=cells.c.position + GAP))
+        after += GAP
+    return (before + after) // 2
