@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: setup demo test lint bench constraints
+.PHONY: setup demo test lint bench soak real-model reference surface constraints
 
 setup: $(INSTALLED)
 
@@ -28,6 +28,18 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: setup
+	$(BIN)/pytest -m slow -k 'not real_model' $(ARGS)
+
+real-model: setup
+	$(BIN)/pytest -m slow -k real_model $(ARGS)
+
+reference: setup
+	$(BIN)/python -m tests.release.reference
+
+surface: setup
+	$(BIN)/python -m tests.release.surface
 
 constraints:
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --universal \
