@@ -63,9 +63,10 @@ async def test_the_catalogue_is_cached_on_disk(make_app):
         server.models.append(listed_model("new/best", rating=99))
         assert await picked(make_app(**server.settings)) == ["acme/large"]
         assert await picked(make_app(**server.settings, catalogue_max_age=0)) == ["new/best"]
-    assert await picked(make_app(**server.settings, catalogue_max_age=0)) == ["new/best"]
+    offline = make_app(**server.settings, catalogue_max_age=0, retry_delay=0)
+    assert await picked(offline) == ["new/best"]
     with pytest.raises(Unavailable, match="OPENROUTER_BASE_URL"):
-        await picked(make_app(openrouter_base_url=f"{server.url}/uncached"))
+        await picked(make_app(openrouter_base_url=f"{server.url}/uncached", retry_delay=0))
 
 
 def test_the_official_client_understands_the_scripted_server():

@@ -34,7 +34,7 @@ def real_model():
         program, weights = _llama_server(), _weights()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = f"--host 127.0.0.1 --port {port} --alias {MODEL} --ctx-size 8192 --seed 1 --jinja"
+    options = f"--host 127.0.0.1 --port {port} --alias {MODEL} --ctx-size 8192 --jinja"
     options += " --threads 1"  # Its threads spin, so more of them crawl on a busy machine.
     log = CACHE / "server.log"
     with log.open("w") as output:

@@ -13,6 +13,7 @@ from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 from runwright.errors import InvalidInput, Unavailable
 from runwright.models.prices import Price, listed_prices
 from runwright.models.provider import Fault, Provider, is_loopback
+from runwright.models.retries import retrying
 from runwright.settings import Settings
 from runwright.store.artifacts import write_atomically
 from runwright.store.schema import now
@@ -123,7 +124,9 @@ class Catalogue:
                 return
             try:
                 async with asyncio.timeout(FETCH_SECONDS):
-                    listing = await self._fetch()
+                    listing: _Listing = await retrying(self._settings, "the list of models")(
+                        self._fetch
+                    )
             except (Fault, TimeoutError) as fault:
                 cause = str(fault) or "no answer in time"
                 if not self._models:

@@ -57,7 +57,7 @@ def request_body(model: ModelInfo, prompt: Prompt, max_tokens: int) -> bytes:
     if model.price_is_listed and model.highest_price:
         # Only OpenRouter lists prices, and other servers refuse these members.
         body["max_completion_tokens"] = max_tokens
-        body["provider"] = {"max_price": model.highest_price.model_dump()}
+        body["provider"] = {"max_price": model.highest_price.model_dump(exclude={"request"})}
     sent = {name: value for name, value in body.items() if value is not None}
     return json.dumps(sent, ensure_ascii=False).encode(errors="replace")
 

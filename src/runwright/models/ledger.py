@@ -12,7 +12,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, insert, select, update
+from sqlalchemy import Connection, Row, Select, Update, bindparam, insert, or_, select, update
 
 from runwright.models.accounts import Account
 from runwright.models.chat import BudgetExceeded
@@ -24,15 +24,8 @@ from runwright.store.patience import write_patiently
 from runwright.store.schema import now
 from runwright.store.tables.ledger import accounts, charges
 
-_AMONG = accounts.c.id.in_(bindparam("ids", expanding=True))
-# Always in one order, so that two transactions can't wait for each other.
-_LOCK = select(accounts).where(_AMONG).order_by(accounts.c.id).with_for_update()
 _TOTALS = ("charged", "reserved", "prompt_tokens", "completion_tokens")
-_ADD = (
-    update(accounts)
-    .where(_AMONG)
-    .values({name: accounts.c[name] + bindparam(f"more_{name}") for name in _TOTALS})
-)
+_NEW_CHARGE = insert(charges)
 _FIND_CHARGE = select(charges.c.id).where(charges.c.id == bindparam("charge"))
 _CLOSE_CHARGE = update(charges).where(
     charges.c.id == bindparam("charge"), charges.c.state == "open"
@@ -123,7 +116,7 @@ class Ledger:
 
     def _hold(self, connection: Connection, order: Order, hold: Hold) -> Hold | None:
         """Fills in `hold`, or gives another to wait for."""
-        rows = self._lock(connection, order, hold)
+        rows = self._lock_or_open(connection, order, hold)
         if hold.max_tokens and connection.scalar(_FIND_CHARGE, {"charge": hold.id}):
             return None  # An earlier try was committed just as the connection broke.
         tightest = min(rows, key=self._room)
@@ -148,17 +141,17 @@ class Ledger:
             "amount": hold.nanos,
             "created_at": now(),
         }
-        connection.execute(insert(charges), charge)
+        connection.execute(_NEW_CHARGE, charge)
         _add(connection, hold, charged=hold.nanos, reserved=hold.nanos)
         self._open[hold.id] = hold
         return None
 
-    def _lock(self, connection: Connection, order: Order, hold: Hold) -> list[Row[Any]]:
-        rows = list(connection.execute(_LOCK, {"ids": hold.accounts}))
+    def _lock_or_open(self, connection: Connection, order: Order, hold: Hold) -> list[Row[Any]]:
+        rows = _lock(connection, hold)
         if len(rows) < len(hold.accounts):
             day = upsert(connection, accounts).on_conflict_do_nothing()
             connection.execute(day, {"id": hold.accounts[-1], "owner": order.account.user})
-            rows = list(connection.execute(_LOCK, {"ids": hold.accounts}))
+            rows = _lock(connection, hold)
         if len(rows) < len(hold.accounts):
             raise BudgetExceeded("This run's account is closed, so it can spend nothing more.")
         return rows
@@ -192,10 +185,28 @@ def _settle(connection: Connection, hold: Hold, cost: Cost | None) -> None:
     change = {"charge": hold.id, "state": "settled" if cost else "unknown", "amount": final.nanos}
     if connection.execute(_CLOSE_CHARGE, change | tokens).rowcount:
         if connection.dialect.name != "sqlite":
-            connection.execute(_LOCK, {"ids": hold.accounts})
+            _lock(connection, hold)
         _add(connection, hold, charged=final.nanos - hold.nanos, reserved=-hold.nanos, **tokens)
 
 
 def _add(connection: Connection, hold: Hold, **amounts: int) -> None:
     more = {f"more_{name}": amounts.get(name, 0) for name in _TOTALS}
-    connection.execute(_ADD, {"ids": hold.accounts, **more})
+    connection.execute(_statements(len(hold.accounts))[1], _ids(hold) | more)
+
+
+def _lock(connection: Connection, hold: Hold) -> list[Row[Any]]:
+    return list(connection.execute(_statements(len(hold.accounts))[0], _ids(hold)))
+
+
+def _ids(hold: Hold) -> dict[str, Any]:
+    return {f"id_{at}": id for at, id in enumerate(hold.accounts)}
+
+
+@functools.cache
+def _statements(count: int) -> tuple[Select[Any], Update]:
+    """Lock and add, for that many accounts. An IN list would be compiled again on every call."""
+    among = or_(*(accounts.c.id == bindparam(f"id_{at}") for at in range(count)))
+    sums = {name: accounts.c[name] + bindparam(f"more_{name}") for name in _TOTALS}
+    # Rows are locked in one order, so that two transactions can't wait for each other.
+    lock = select(accounts).where(among).order_by(accounts.c.id).with_for_update()
+    return lock, update(accounts).where(among).values(sums)

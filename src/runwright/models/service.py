@@ -4,14 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 
-from tenacity import (
-    AsyncRetrying,
-    RetryCallState,
-    retry_if_exception,
-    stop_after_attempt,
-    wait_exponential_jitter,
-)
-
 from runwright.errors import InvalidInput, Unavailable
 from runwright.models.accounts import Account, DailySpend
 from runwright.models.catalogue import Catalogue, ModelInfo
@@ -29,6 +21,7 @@ from runwright.models.ledger import Cost, Ledger, Order
 from runwright.models.picker import Needs, Pick, pick_locally
 from runwright.models.prices import Price, to_nanos, to_usd
 from runwright.models.provider import Fault, Provider
+from runwright.models.retries import retrying
 from runwright.models.smart_spawn import SmartSpawn
 from runwright.models.spending import spend_by_day
 from runwright.settings import Settings
@@ -86,8 +79,8 @@ class Models:
                         await notify("fallback", f"Trying {model} instead")
                     try:
                         info = await self.catalogue.get(model)
-                        retrying = self._retrying(model, notify)
-                        return await retrying(self._attempt, account, info, prompt, label)
+                        with_retries = retrying(self._settings, model, notify)
+                        return await with_retries(self._attempt, account, info, prompt, label)
                     except BudgetExceeded as refusal:
                         over_budget = refusal
                     except (Fault, InvalidInput) as fault:
@@ -118,33 +111,6 @@ class Models:
             await notify("smart_spawn_fallback", f"Picking locally. {error}")
             return []
         return list(picks.values())[:count]
-
-    def _retrying(self, model: str, notify: Notify) -> AsyncRetrying:
-        delay, longest = self._settings.retry_delay, self._settings.max_retry_delay
-        back_off = wait_exponential_jitter(multiplier=delay, max=longest, jitter=delay)
-
-        def is_worth_retrying(error: BaseException) -> bool:
-            return (
-                isinstance(error, Fault) and error.transient and (error.retry_after or 0) <= longest
-            )
-
-        def fault_of(state: RetryCallState) -> Fault:
-            fault = state.outcome.exception() if state.outcome else None
-            assert isinstance(fault, Fault)
-            return fault
-
-        async def announce(state: RetryCallState) -> None:
-            await notify(
-                "retry", f"{model}: {fault_of(state)}. Again in {state.upcoming_sleep:.1f} s"
-            )
-
-        return AsyncRetrying(
-            retry=retry_if_exception(is_worth_retrying),
-            stop=stop_after_attempt(self._settings.model_attempts),
-            wait=lambda state: max(back_off(state), fault_of(state).retry_after or 0),
-            before_sleep=announce,
-            reraise=True,
-        )
 
     async def _attempt(
         self, account: Account, model: ModelInfo, prompt: Prompt, label: str | None

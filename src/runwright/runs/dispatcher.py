@@ -14,7 +14,7 @@ from sqlalchemy import Connection, Row, bindparam, func, select
 from runwright.errors import Unavailable
 from runwright.runs import lifecycle
 from runwright.runs.executor import Executor
-from runwright.runs.records import Outcome, Run
+from runwright.runs.records import UNFINISHED, Outcome, Run
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.patience import write_patiently
@@ -28,13 +28,13 @@ logger = logging.getLogger(__name__)
 
 _LOAD = select(runs).where(runs.c.id == bindparam("run"))
 _RUNNING = select(*runs.c["id", "executor", "attempt"]).where(runs.c.status == "running")
-_QUEUED = select(*runs.c["id", "owner", "parent_id", "created_at"]).where(runs.c.status == "queued")
-_WANTED = _QUEUED.where(runs.c.id.in_(bindparam("ids", expanding=True)))
+_ENTRIES = select(*runs.c["id", "owner", "parent_id", "status", "created_at"])
+_WANTED = _ENTRIES.where(runs.c.id.in_(bindparam("ids", expanding=True)))
 _LINES = (
-    _QUEUED.add_columns(
+    _ENTRIES.add_columns(
         func.row_number().over(partition_by=runs.c.owner, order_by=runs.c.created_at).label("place")
     )
-    .where(runs.c.parent_id.is_(None))
+    .where(runs.c.status == "queued", runs.c.parent_id.is_(None))
     .subquery()
 )
 _HEADS_OF_LINES = select(_LINES).where(_LINES.c.place <= bindparam("count"))
@@ -92,9 +92,6 @@ class Dispatcher:
             self._wanted[run_id] = None
             self.wake()
 
-    def unwant(self, run_id: str) -> None:
-        self._wanted.pop(run_id, None)
-
     def watch(self) -> None:
         if self._watcher is None:
             self._watcher = asyncio.create_task(self._watch(), context=contextvars.Context())
@@ -135,7 +132,7 @@ class Dispatcher:
         rows = await self._db.read(lambda connection: connection.execute(_RUNNING).all())
         attempts = {row.id: row.attempt for row in rows}
         for run_id, each in held.items():
-            if attempts.get(run_id) != each.run.attempt:
+            if attempts.get(run_id) != each.run.attempt and run_id not in self._executor.finishing:
                 self._executor.abort(run_id)
         dead = await self._presence.dead_among({row.executor for row in rows})
         busy = {*held, *starting, *self._executor.held, *self._starting}
@@ -148,11 +145,17 @@ class Dispatcher:
         self._refused_until = {
             run: until for run, until in self._refused_until.items() if until > now
         }
-        if not (self._wanted or (self._serves_queue and self._executor.free_slots > 0)):
+        takes_any = self.serves_all and self._settings.serve_runs and self._executor.free_slots > 0
+        if not (self._wanted or takes_any):
             return
         wanted = list(self._wanted)[:WANTED_AT_ONCE]
-        found = await self._db.read(self._queued, wanted)
-        found = [row for row in found if row.id not in self._refused_until]
+        heads = self._settings.max_parallel_runs + len(self._refused_until) if takes_any else 0
+        found = await self._db.read(_candidates, wanted, heads)
+        for ended in set(wanted) - {row.id for row in found if row.status in UNFINISHED}:
+            del self._wanted[ended]
+        found = [
+            row for row in found if row.status == "queued" and row.id not in self._refused_until
+        ]
         for row in found:
             if row.parent_id:  # Its parent holds a slot, and is waiting.
                 await self._take(row)
@@ -160,17 +163,6 @@ class Dispatcher:
         while waiting and self._executor.free_slots > 0:
             waiting.remove(row := self._next_in_turn(waiting))
             await self._take(row)
-
-    @property
-    def _serves_queue(self) -> bool:
-        return self.serves_all and self._settings.serve_runs
-
-    def _queued(self, connection: Connection, wanted: list[str]) -> list[Row[Any]]:
-        rows = list(connection.execute(_WANTED, {"ids": wanted})) if wanted else []
-        if self._serves_queue:
-            count = self._settings.max_parallel_runs + len(self._refused_until)
-            rows += connection.execute(_HEADS_OF_LINES, {"count": count})
-        return list({row.id: row for row in rows}.values())
 
     def _next_in_turn(self, waiting: list[Row[Any]]) -> Row[Any]:
         """Users take turns, so that one's backlog doesn't starve another's runs."""
@@ -197,8 +189,16 @@ class Dispatcher:
             self._executor.changed.set()  # There may be others behind it.
         elif claimed := await self._db.write(lifecycle.claim, run, await self._presence.announce()):
             self._last_served[run.user] = time.monotonic()
-            self.unwant(run.id)
+            self._wanted.pop(run.id, None)
             self._executor.begin(claimed, from_queue=not run.ancestors)
+
+
+def _candidates(connection: Connection, wanted: list[str], heads: int) -> list[Row[Any]]:
+    """The wanted runs, and the `heads` oldest queued ones of each user."""
+    rows = list(connection.execute(_WANTED, {"ids": wanted})) if wanted else []
+    if heads:
+        rows += connection.execute(_HEADS_OF_LINES, {"count": heads})
+    return list({row.id: row for row in rows}.values())
 
 
 def _load(connection: Connection, run_id: str) -> Run | None:

@@ -43,6 +43,8 @@ class Executor:
         self, settings: Settings, db: Database, work: Work, uses_steps: Callable[[Run], bool]
     ) -> None:
         self.held: dict[str, Held] = {}
+        self.finishing: set[str] = set()
+        """Held runs whose work is done. They are ending by themselves."""
         self.changed = asyncio.Event()
         """Set when a run ends here."""
         self._settings = settings
@@ -65,6 +67,7 @@ class Executor:
 
         def ended(_task: object) -> None:
             del self.held[run.id]
+            self.finishing.discard(run.id)
             self.changed.set()
             if ending := self._endings.pop(run.id, None):
                 ending.set()
@@ -130,6 +133,7 @@ class Executor:
 
     async def _attempt(self, run: Run, checkpoints: Checkpoints | None) -> None:
         outcome = await self._outcome(run, checkpoints)
+        self.finishing.add(run.id)
         await write_patiently(self._db, lifecycle.finish, run, outcome)
         for held in list(self.held.values()):
             if run.id in held.run.ancestors:

@@ -20,13 +20,14 @@ TITLE_LENGTH = 300
 MAX_MESSAGE_LENGTH = 2000
 
 _BY_ID = runs.c.id == bindparam("run")
+_NEW_EVENT = insert(events)
 _EXISTS = select(runs.c.id).where(_BY_ID)
 _AT_ATTEMPT = update(runs).where(
     _BY_ID, runs.c.attempt == bindparam("at"), runs.c.status == bindparam("was")
 )
 _CLOSE_NODES = (
     update(nodes)
-    .where(nodes.c.run_id == bindparam("run"), nodes.c.status.in_(UNFINISHED))
+    .where(nodes.c.run_id == bindparam("run"), nodes.c.finished_at.is_(None))
     .values(status=case((nodes.c.status == "running", "canceled"), else_="skipped"))
 )
 _CHILDREN = select(runs.c.id).where(
@@ -133,7 +134,7 @@ def add_event(
     node_id: str | None = None,
 ) -> None:
     row = {"run_id": run_id, "owner": user, "type": type, "node_id": node_id, "created_at": now()}
-    connection.execute(insert(events), row | {"message": message[:MAX_MESSAGE_LENGTH]})
+    connection.execute(_NEW_EVENT, row | {"message": message[:MAX_MESSAGE_LENGTH]})
 
 
 def _change(connection: Connection, run: Run, **values: Any) -> bool:

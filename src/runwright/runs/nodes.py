@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, update
 
 from runwright.runs.lifecycle import add_event, touch
-from runwright.runs.records import UNFINISHED, NodeSpec, NodeStatus, Run
+from runwright.runs.records import NodeSpec, NodeStatus, Run
 from runwright.store.artifacts import put_artifact
 from runwright.store.database import upsert
 from runwright.store.schema import now
@@ -17,7 +17,7 @@ from runwright.store.tables.runs import nodes
 _UNLESS_FINISHED = update(nodes).where(
     nodes.c.run_id == bindparam("run"),
     nodes.c.id == bindparam("node"),
-    nodes.c.status.in_(UNFINISHED),
+    nodes.c.finished_at.is_(None),
 )
 
 

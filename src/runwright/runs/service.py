@@ -39,6 +39,7 @@ from runwright.sandbox.broker import Broker, JsonObject
 from runwright.settings import Settings
 from runwright.store.artifacts import delete_local_copies
 from runwright.store.database import Database
+from runwright.store.patience import DatabaseDown
 from runwright.store.presence import Presence
 from runwright.store.schema import now
 
@@ -103,8 +104,6 @@ class Runs:
                     await self._next_change(run_id)
                     with contextlib.suppress(Unavailable):  # The run outlasts an outage.
                         status = await self._db.read(queries.status_of, user, run_id)
-        if status not in UNFINISHED:
-            self._dispatcher.unwant(run_id)
         return status
 
     async def see_through(self, user: str, run_id: str) -> RunResult:
@@ -147,8 +146,11 @@ class Runs:
         run = self._record(parent.user, await self.prepare(request), parent)
         run.id = uuid.uuid5(uuid.UUID(parent.id), key).hex
         await self._store(run, here=True, label=node_id)
-        await self.wait(run.user, run.id)
-        return await self.result(run.user, run.id)
+        try:
+            await self.wait(run.user, run.id)
+            return await self.result(run.user, run.id)
+        except Unavailable as error:
+            raise DatabaseDown(str(error)) from error
 
     async def status(self, user: str, run_id: str) -> RunProgress:
         return await self._db.read(queries.progress_of, user, run_id)

@@ -13,8 +13,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, insert, select
+from sqlalchemy import Connection, Row, bindparam, select, update
 
+from runwright.store.database import upsert
 from runwright.store.schema import now
 from runwright.store.tables.runs import artifacts
 
@@ -22,7 +23,6 @@ SUFFIXES = {"raw": ".json", "plan": ".json", "merged": ".md"}
 
 _THE_ONE = (artifacts.c.run_id == bindparam("run"), artifacts.c.node_id == bindparam("node"))
 _READ = select(artifacts).where(*_THE_ONE)
-_DELETE = delete(artifacts).where(*_THE_ONE)
 
 
 def put_artifact(
@@ -30,7 +30,6 @@ def put_artifact(
 ) -> None:
     """Stores an artifact in place of any that the node had."""
     data = content.encode(errors="replace")
-    connection.execute(_DELETE, {"run": run_id, "node": node_id})
     row = {
         "run_id": run_id,
         "node_id": node_id,
@@ -41,7 +40,11 @@ def put_artifact(
         "created_at": now(),
         "content": data.decode(),
     }
-    connection.execute(insert(artifacts), row)
+    entry = upsert(connection, artifacts).on_conflict_do_nothing().returning(artifacts.c.bytes)
+    if connection.execute(entry, row).first() is None:
+        connection.execute(
+            update(artifacts).where(*_THE_ONE), row | {"run": run_id, "node": node_id}
+        )
 
 
 def read_artifact(connection: Connection, run_id: str, node_id: str) -> Row[Any] | None:
