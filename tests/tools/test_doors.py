@@ -120,6 +120,9 @@ def test_the_command_line(home):
     assert [tool["name"] for tool in json.loads(found.stdout)["tools"]] == ["echo"]
     echoed = run_cli(home, "tools", "call", "p", "echo", "-", input='\ufeff{"a": "é"}')
     assert json.loads(echoed.stdout)["arguments"] == {"a": "é"}
+    ascii_only = {"PYTHONIOENCODING": "ascii"}
+    text = run_cli(home, "tools", "call", "p", "text", r'{"json": "\"é\""}', env=ascii_only)
+    assert text.stdout == "\\xe9\n"
     for arguments, exit_code, cause in [
         (["fail"], 1, "no such order"),
         (["eho"], 2, "Did you mean"),
@@ -128,4 +131,4 @@ def test_the_command_line(home):
         ended = run_cli(home, "tools", "call", "p", *arguments)
         assert (ended.returncode, ended.stdout) == (exit_code, "") and cause in ended.stderr
     history = json.loads(run_cli(home, "tools", "history", "--json").stdout)
-    assert [call["outcome"] for call in history] == ["refused", "failed", "ok"]
+    assert [call["outcome"] for call in history] == ["refused", "failed", "ok", "ok"]

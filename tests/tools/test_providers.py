@@ -136,6 +136,14 @@ async def test_only_connected_providers_are_offered(composio, toolbox):
     assert "runwright connect slack" in (await box.call(*POST))["error"]
 
 
+async def test_an_answer_of_another_shape_is_explained(composio, connected, monkeypatch):
+    box = connected()
+    assert (await box.call(*POST))["successful"]
+    monkeypatch.setattr(composio, "_answer", lambda *_request: {"welcome": "to some other API"})
+    assert (await box.call(*POST))["outcome"] == "unknown"
+    assert "Check COMPOSIO_BASE_URL" in (await connected().call(*POST))["error"]
+
+
 async def test_setup_mistakes_name_their_fix(connected, toolbox):
     assert "Set COMPOSIO_API_KEY" in (await toolbox().call(*POST))["error"]
     error = (await connected(composio_api_key="hunter2").call(*POST))["error"]

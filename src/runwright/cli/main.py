@@ -1,6 +1,7 @@
 """The `runwright` command. It imports only the command that was asked for."""
 
 import importlib
+import io
 import pkgutil
 import sys
 from typing import Annotated, Any
@@ -61,6 +62,8 @@ def runwright(
 
 def main() -> None:
     """Typer exits by itself, unless the command raises."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a character.
     try:
         overrides, arguments = split_settings(sys.argv[1:])
         root(arguments, prog_name="runwright", obj=overrides)

@@ -22,6 +22,7 @@ T = TypeVar("T")
 THREADS = 32
 PAGE_SIZE = 500
 SHOWN_CHARACTERS = 500
+UNREADABLE = "Composio's answer can't be read."
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,10 @@ class Gateway:
                 if _may_have_run(error):
                     raise OutcomeUnknown(self._described(error)) from None
                 raise
+            except ValueError:
+                raise OutcomeUnknown(UNREADABLE) from None
             if not isinstance(getattr(response, "successful", None), bool):
-                raise OutcomeUnknown("Composio's answer can't be read.")
+                raise OutcomeUnknown(UNREADABLE)
             return reply_of(response.model_dump())
 
         return await self._run(send)
@@ -129,6 +132,12 @@ class Gateway:
                 return ask(sdk)
             except APIError as error:
                 raise self._refusal(error) from None
+            except (
+                AttributeError,
+                TypeError,
+                ValueError,
+            ):  # The SDK doesn't check an answer's shape.
+                raise Unavailable(f"{UNREADABLE} Check COMPOSIO_BASE_URL.") from None
 
         return await asyncio.get_running_loop().run_in_executor(self._threads, run)
 

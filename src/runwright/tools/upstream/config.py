@@ -140,8 +140,8 @@ def _resolved(address: Address, workspace: Path) -> Address:
     """With paths made absolute, a whole command line split, and the `envFile` read."""
     if address.kind != "stdio":
         headers = {name.strip(): value.strip() for name, value in address.headers.items()}
-        return address.model_copy(update={"url": str(address.url).strip(), "headers": headers})
-    command, args, env = os.path.expanduser(str(address.command).strip()), address.args, address.env
+        return address.model_copy(update={"headers": headers})
+    command, args, env = os.path.expanduser(str(address.command)), address.args, address.env
     if " " in command and not shutil.which(command) and shutil.which(shlex.split(command)[0]):
         command, *leading = shlex.split(command)
         args = [*leading, *args]

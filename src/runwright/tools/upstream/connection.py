@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
+from importlib.metadata import version
 from typing import Any, Protocol
 
 import anyio
@@ -14,7 +15,6 @@ from mcp.shared.message import SessionMessage
 from mcp_types import Implementation, ToolListChangedNotification
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from runwright import __version__
 from runwright.tools.upstream.tasks import TasksExtension, admit_task
 
 DRAIN_SECONDS = 2
@@ -68,7 +68,7 @@ class Connection:
         self.client = Client(
             self._watched(),
             mode=mode,
-            client_info=Implementation(name="runwright", version=__version__),
+            client_info=Implementation(name="runwright", version=version("runwright")),
             message_handler=self._handle,
             extensions=[TasksExtension()],
             validate_tool_results=False,

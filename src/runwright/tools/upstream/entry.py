@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import parse_qsl, urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    model_validator,
+)
 
 SYNONYMS = {"transport": "type", "serverurl": "url", "httpurl": "url", "environment": "env"}
 TYPE_SYNONYMS = {"streamablehttp": "http", "local": "stdio", "remote": None, "": None}
@@ -45,6 +52,15 @@ def _set_values(value: object) -> object:
     return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
 
 
+def _is_web_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+Trimmed = Annotated[str, StringConstraints(strip_whitespace=True)]
 Text = Annotated[str, BeforeValidator(_text)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 TextMap = Annotated[dict[str, Text], BeforeValidator(_set_values)]
@@ -77,12 +93,12 @@ class Address(_Keys):
     """How to reach a server. Much of it may be secret."""
 
     type: Annotated[Literal["stdio", "http", "sse"] | None, BeforeValidator(_type)] = None
-    command: str | None = None
+    command: Trimmed | None = None
     args: list[Text] = Field([], repr=False)
     env: TextMap = Field({}, repr=False)
     env_file: Path | None = None
     cwd: Path | None = None
-    url: str | None = Field(None, repr=False)
+    url: Trimmed | None = Field(None, repr=False)
     headers: TextMap = Field({}, repr=False)
     oauth: OAuthOptions = OAuthOptions()
 
@@ -90,8 +106,8 @@ class Address(_Keys):
     def _complete(self) -> Self:
         if self.kind == "stdio" and not self.command:
             raise ValueError('it needs a "command", or else a "url"')
-        if self.kind != "stdio" and not re.match(r"https?://[^/\s]", self.url or "", re.IGNORECASE):
-            raise ValueError('it needs a "url" that starts with http:// or https://')
+        if self.kind != "stdio" and not _is_web_address(self.url or ""):
+            raise ValueError('it needs a valid "url" that starts with http:// or https://')
         if self.command and self.url and not self.type:
             raise ValueError('it has both a "command" and a "url", so it needs a "type"')
         for name, value in self.headers.items():
@@ -155,6 +171,6 @@ class Entry(BaseModel):
         values = [*address.env.values(), *address.headers.values(), *self.substituted]
         values += [value.split()[-1] for value in address.headers.values() if value.strip()]
         values += [a or b for a, b in SECRET_ARGUMENT.findall(" ".join(address.args))]
-        url = urlsplit(address.url or "")
+        url = urlsplit(str(address.url) if address.kind != "stdio" else "")
         values += [address.url or "", url.password or "", address.oauth.client_secret or ""]
         return {*values, *(value for _, value in parse_qsl(url.query))}
