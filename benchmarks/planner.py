@@ -1,0 +1,90 @@
+"""The planner's own time for a step, beside smolagents' CodeAgent on the same script.
+
+Both run in a process of their own, and ask the same model server, which answers at once. A task is
+timed whole, so ours includes storing the run and writing its notebook.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.harness.peers import python_peer
+from benchmarks.harness.rows import Row, within
+from benchmarks.harness.timing import medians
+from runwright.testing import Answer, ChatRequest, ModelServer
+
+MODEL = "acme/small"
+STEPS = 10
+CODE = "total = sum(n * n for n in range(100))\nprint(total)"
+PRINTED = "328350"
+
+# Each defines `solve`, which gives the answer and the number of steps.
+OURS = f"""
+from mcp_agent.agent import Budget, execute_mcp_task
+def solve():
+    result = execute_mcp_task("Add up", user_id="ada", budget=Budget(max_code_runs={STEPS}))
+    return result["final_summary"], result["budget_usage"]["steps_taken"]
+"""
+PEER = f"""
+import os
+from smolagents import CodeAgent, LogLevel, OpenAIModel
+url, key = os.environ["OPENROUTER_BASE_URL"], os.environ["OPENROUTER_API_KEY"]
+model = OpenAIModel("{MODEL}", api_base=url, api_key=key)
+agent = CodeAgent(tools=[], model=model, max_steps={STEPS}, verbosity_level=LogLevel.OFF)
+def solve():
+    return agent.run("Add up"), len(agent.memory.steps) - 1
+"""
+TIMER = """
+import json, sys, time
+for _ in sys.stdin:
+    started = time.perf_counter()
+    outcome = solve()
+    print(json.dumps([*outcome, (time.perf_counter() - started) * 1000]), flush=True)
+"""
+
+
+def script(request: ChatRequest) -> Answer:
+    """The same code until its output has come back nine times, and then the answer."""
+    is_last = sum(PRINTED in str(each["content"]) for each in request.messages) == STEPS - 1
+    if request.body.get("tools"):
+        return (
+            Answer.call("finish", summary="ok") if is_last else Answer.call("run_code", code=CODE)
+        )
+    return Answer(f"<code>\n{'final_answer(' + repr('ok') + ')' if is_last else CODE}\n</code>")
+
+
+@contextmanager
+def agent(python: str | Path, source: str, env: dict[str, str]) -> Iterator[Callable[[], float]]:
+    command, pipe = [python, "-c", source + TIMER], subprocess.PIPE
+    with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as process:
+
+        def time_a_step() -> float:
+            assert process.stdin and process.stdout
+            print(file=process.stdin, flush=True)
+            answer, steps, milliseconds = json.loads(process.stdout.readline())
+            assert (answer, steps) == ("ok", STEPS)
+            return float(milliseconds / STEPS)
+
+        yield time_a_step
+
+
+def rows() -> Iterator[Row]:
+    peer_python = python_peer("smolagents", "smolagents[openai]==1.26.0")
+    with tempfile.TemporaryDirectory() as home, ModelServer(script) as server:
+        quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
+        ours = {"RUNWRIGHT_HOME": home, "RUNWRIGHT_PLANNER_MODEL": MODEL}
+        env = {"PATH": os.environ["PATH"], "HOME": home} | quiet | ours | server.env
+        with agent(sys.executable, OURS, env) as planner, agent(peer_python, PEER, env) as peer:
+            step, peer_step = medians(planner, peer, rounds=30, warmup=2, pause=0.05)
+    yield Row(
+        "a planner step that runs code",
+        step,
+        peer=peer_step,
+        peer_name="smolagents CodeAgent",
+        must=within(1),
+    )

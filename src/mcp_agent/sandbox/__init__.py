@@ -1,0 +1,1 @@
+"""For a runner of your own."""

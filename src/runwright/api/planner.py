@@ -1,0 +1,41 @@
+"""Tasks that a model carries out with the user's tools."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from runwright.api.area import Area
+
+if TYPE_CHECKING:
+    from collections.abc import AsyncIterator
+
+    from runwright.models.accounts import Spend
+    from runwright.planner.budget import Budget
+    from runwright.planner.records import Step, TaskResult
+    from runwright.runs.records import CreatedRun
+
+
+class PlannerApi(Area):
+    async def do(
+        self, task: str, *, budget: Budget | None = None, extra_context: Any = None
+    ) -> TaskResult:
+        """Carry out a task in this process. A failure is a result, with `error_code`."""
+        return await self._app.planner.solve(self._user, task, budget, extra_context)
+
+    async def submit(
+        self, task: str, *, budget: Budget | None = None, extra_context: Any = None
+    ) -> CreatedRun:
+        """Queue a task, as `agent_run` does. It is resumed if its process dies."""
+        return await self._app.planner.submit(self._user, task, budget, extra_context)
+
+    def follow(self, run_id: str) -> AsyncIterator[Step]:
+        """Each step as it finishes, until the task ends."""
+        return self._app.planner.follow(self._user, run_id)
+
+    async def result(self, run_id: str) -> TaskResult:
+        """What a task has done so far."""
+        return await self._app.planner.result(self._user, run_id)
+
+    async def spent(self, *, all_users: bool = False) -> Spend:
+        """Tokens and dollars of the stored tasks, from the ledger."""
+        return await self._app.planner.spent(None if all_users else self._user)

@@ -1,0 +1,159 @@
+"""A task as notebook cells, which do the same again with no model.
+
+Text from the user, the model or a tool only ever stands in a code fence or a Python literal.
+"""
+
+import ast
+import pprint
+import re
+import textwrap
+from typing import Any
+
+from runwright.notebooks.filenames import REQUIREMENTS
+from runwright.notebooks.model import CellOutput, Display, NewCell
+from runwright.planner.records import Step
+from runwright.planner.samples import fitted, to_json
+from runwright.runs.records import Run
+
+QUOTED_BYTES = 20_000
+INTRODUCTION = """\
+Run this notebook to do the task's steps again, with no model and no budget. **Its tool calls are \
+real: a step that sent or changed something will do so again**, and says so above its cell. Values \
+that the model wrote into a step stay as they are until you edit them. Steps that failed are kept \
+as text, and don't run."""
+SETUP = "import asyncio\nimport json\n\nfrom sandbox_py import call_tool, outputs, spawn"
+
+
+def opening_cells(run: Run, packages: list[str]) -> list[NewCell]:
+    context = [_quoted(to_json(run.spec["context"]))] if run.spec["context"] else []
+    needed = NewCell(id="packages", type="code", filename=REQUIREMENTS, content="\n".join(packages))
+    return [
+        _text("task", "## Task", _quoted(run.task), *context, INTRODUCTION),
+        *([needed] if packages else []),
+        NewCell(id="setup", type="code", filename="setup.py", content=SETUP),
+    ]
+
+
+def closing_cell(text: str, *, success: bool) -> NewCell:
+    return _text("result", "## Result" if success else "## The task failed", _quoted(text))
+
+
+def step_cells(step: Step, size_limit: int) -> list[NewCell]:
+    if step.type == "fail" or (step.type == "finish" and step.success):
+        return []  # The closing cell has their text.
+    about = [f"## Step {step.number}", _quoted(f"{step.title}\n\n{step.reasoning}".strip())]
+    source = _source(step)
+    if source and len(source.encode()) <= size_limit:
+        code = NewCell(
+            id=step.id, type="code", filename=f"{step.id}.py", content=source, output=_output(step)
+        )
+        return [_text(f"{step.id}-note", *about, *_warnings(step)), code]
+    if step.type == "search" and step.success:
+        found = "\n".join(tool["signature"] for tool in step.output["tools"])
+        return [_text(step.id, *about, _quoted(found or "No tools were found."))]
+    tried = step.command.get("code") or to_json(step.command)
+    why = ["It failed:", _quoted(step.error)] if step.error else ["It is too large for a cell."]
+    return [_text(step.id, *about, *([_quoted(tried)] if step.command else []), *why)]
+
+
+def _source(step: Step) -> str | None:
+    name, key = step.id.replace("-", "_"), step.output_key
+    if step.type == "sandbox" and key:
+        definition, call = _as_function(name, step.command["code"])
+        return f"{definition}\n\n\noutputs[{key!r}] = {call}\noutputs[{key!r}]"
+    # The model meant to make a call whose outcome is unknown, but only once.
+    is_meant = any(call.outcome == "unknown" and not call.repeats for call in step.tool_calls)
+    if step.type == "tool" and (key or (is_meant and step.tool_calls[-1].may_have_acted)):
+        provider, tool, arguments = (step.command[key] for key in ("provider", "tool", "arguments"))
+        lines = [
+            f"arguments = {pprint.pformat(arguments, width=88, sort_dicts=False)}",
+            f"result = await call_tool({provider!r}, {tool!r}, arguments)",
+            "assert result['successful'], result['error']",
+            *([f"outputs[{key!r}] = result"] if key else []),
+            "result['data']",
+        ]
+        return "\n".join(lines)
+    return None
+
+
+def _as_function(name: str, code: str) -> tuple[str, str]:
+    """A definition that acts as the plan did, and the expression that runs it."""
+    statements = ast.parse(code).body
+    outside = [each for each in statements if _is_barred_from_functions(each)]
+    inside = [each for each in statements if each not in outside] or [ast.Pass()]
+    starts_loop = "asyncio.run(" in code or "run_until_complete(" in code
+    is_async = not starts_loop or not _compiles(f"def {name}():", inside)
+    header = f"{'async ' if is_async else ''}def {name}():"
+    definition = f"{header}\n{textwrap.indent(code.strip(chr(10)), '    ')}"
+    tree = _function(header, inside)
+    # Indenting keeps the comments, but it changes a string of several lines.
+    if not _reads_as(definition, tree):
+        tree.body[:0] = outside
+        definition = ast.unparse(tree)
+    return definition, f"{'await ' if is_async else ''}{name}()"
+
+
+def _is_barred_from_functions(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.ImportFrom(module="__future__") | ast.ImportFrom(names=[ast.alias(name="*")]):
+            return True
+    return False
+
+
+def _function(header: str, body: list[ast.stmt]) -> ast.Module:
+    tree: Any = ast.parse(f"{header} pass")
+    tree.body[0].body = body
+    return ast.fix_missing_locations(ast.Module(tree.body, []))
+
+
+def _compiles(header: str, body: list[ast.stmt]) -> bool:
+    try:
+        compile(_function(header, body), "step", "exec")
+    except SyntaxError:
+        return False
+    return True
+
+
+def _reads_as(source: str, tree: ast.Module) -> bool:
+    try:
+        return ast.dump(ast.parse(source)) == ast.dump(tree)
+    except SyntaxError:
+        return False
+
+
+def _warnings(step: Step) -> list[str]:
+    acting = [call for call in step.tool_calls if call.may_have_acted]
+    if not acting:
+        return []
+    names = "\n".join(dict.fromkeys(call.name for call in acting))
+    warnings = [
+        "**Running this calls these again. They may send or change things:**",
+        _quoted(names),
+    ]
+    if doubtful := [call for call in acting if call.outcome == "unknown"]:
+        warnings.append("In the task, a call here got no answer. It may have taken effect.")
+    if any(call.repeats for call in doubtful):
+        warnings.append("**An earlier step makes the same call.** The task held this one back.")
+    return warnings
+
+
+def _output(step: Step) -> CellOutput:
+    told = step.output
+    value = told["sample"] if "sample" in told else told.get("data")
+    text = pprint.pformat(value, width=88, sort_dicts=False)
+    return CellOutput(
+        stdout=told.get("printed", ""),
+        stderr=step.error or "",
+        exit_code=0 if step.success else 1,
+        displays=[] if value is None else [Display(data={"text/plain": text}, is_value=True)],
+    )
+
+
+def _text(cell_id: str, *paragraphs: str) -> NewCell:
+    return NewCell(id=cell_id, type="markdown", content="\n\n".join(paragraphs))
+
+
+def _quoted(text: str) -> str:
+    text = fitted(text.encode(errors="replace").decode(), QUOTED_BYTES)
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}text\n{text}\n{fence}"

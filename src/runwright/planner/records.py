@@ -1,0 +1,129 @@
+"""What a task did, as it is stored and as users see it."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from runwright.planner.budget import Budget, BudgetUsage, Limit
+from runwright.runs.records import NodeStatus, RunStatus
+from runwright.tools.results import Outcome
+
+KIND = "agent"
+
+StepType = Literal["search", "tool", "sandbox", "finish", "fail", "invalid"]
+
+
+class Call(BaseModel):
+    """An entry in the journal."""
+
+    number: int
+    step: str
+    provider: str
+    tool: str
+    arguments: Any
+    """A sample of them, if they are large."""
+    fingerprint: str
+    read_only: bool
+    outcome: Outcome = "unknown"
+    error: str | None = None
+    repeats: int | None = None
+    """The number of the earlier call that answered this one. Nothing was sent."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.provider}.{self.tool}"
+
+    @property
+    def may_have_acted(self) -> bool:
+        return not self.read_only and self.outcome in ("ok", "unknown")
+
+
+class Step(BaseModel):
+    """One function call of the model's. The calls of one reply share a `number`."""
+
+    id: str
+    """Also the id of its node and its artifact in the run."""
+    number: int
+    type: StepType
+    title: str
+    model: str
+    reasoning: str = ""
+    """What the model wrote beside the call."""
+    function: str | None = None
+    command: dict[str, Any] = {}
+    """The function's arguments."""
+    status: NodeStatus = "queued"
+    success: bool = False
+    output: dict[str, Any] = {}
+    """What the model was told."""
+    output_key: str | None = None
+    """Where `raw_outputs` has the whole result."""
+    error: str | None = None
+    limit: Limit | None = None
+    """The limit that this step ran into."""
+    tool_calls: list[Call] = []
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status not in ("queued", "running")
+
+
+class LogEntry(BaseModel):
+    event: str
+    message: str
+    step: str | None
+    time: str
+    """In ISO 8601."""
+
+
+class TaskResult(BaseModel):
+    """All that a task has done so far."""
+
+    success: bool
+    status: RunStatus
+    final_summary: str
+    raw_outputs: dict[str, Any]
+    budget_usage: BudgetUsage
+    logs: list[LogEntry]
+    steps: list[Step]
+    user_id: str
+    run_id: str
+    notebook_id: str | None
+    """None until the task has started."""
+    error: str | None = Field(None, exclude_if=lambda error: error is None)
+    error_code: str | None = Field(None, exclude_if=lambda code: code is None)
+
+
+def steps_taken(steps: Sequence[Step]) -> int:
+    return steps[-1].number if steps else 0
+
+
+def tool_calls(steps: Sequence[Step]) -> int:
+    return sum(len(step.tool_calls) for step in steps)
+
+
+def code_runs(steps: Sequence[Step]) -> int:
+    return sum(
+        step.type == "sandbox"
+        and step.status not in ("queued", "skipped")
+        and step.limit != "max_code_runs"
+        for step in steps
+    )
+
+
+def usage_of(budget: Budget, steps: Sequence[Step], usd: float, hit: Limit | None) -> BudgetUsage:
+    used: dict[Limit, float] = {
+        "max_steps": steps_taken(steps),
+        "max_tool_calls": tool_calls(steps),
+        "max_code_runs": code_runs(steps),
+        "max_llm_cost_usd": usd,
+    }
+    return BudgetUsage(
+        steps_taken=used["max_steps"],
+        tool_calls=used["max_tool_calls"],
+        code_runs=used["max_code_runs"],
+        estimated_llm_cost_usd=usd,
+        exhausted={name: name == hit or used[name] >= getattr(budget, name) for name in used},
+        **vars(budget),
+    )

@@ -1,0 +1,27 @@
+"""The planner: hand over a whole task."""
+
+from typing import Any
+
+from runwright.planner.budget import Budget
+from runwright.runs.records import CreatedRun
+from runwright.server.toolset import Arguments, Call, Toolset
+
+toolset = Toolset(
+    instructions="agent_run hands a whole task to a planner model that uses the user's tools."
+)
+
+
+class Task(Arguments):
+    task: str
+    budget: Budget | None = None
+    extra_context: dict[str, Any] | None = None
+
+
+@toolset.tool(starts_run=True, destructive=True, open_world=True)
+async def agent_run(call: Call, arguments: Task) -> CreatedRun:
+    """Have a planner model carry out a task with the user's Slack, Gmail and MCP servers. Returns
+    at once: follow it with smartspawn_run_status and smartspawn_run_result, whose data.notebook_id
+    is a notebook of its steps."""
+    return await call.app.planner.submit(
+        call.user, arguments.task, arguments.budget, arguments.extra_context
+    )

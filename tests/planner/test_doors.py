@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from runwright import Runwright
+from runwright.planner.budget import Budget
+from tests.planner.support import FACTORY, finish, invoice_script
+from tests.support.server import run_cli, serve
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def do(home, model):
+    settings = {"fake_client_factory": FACTORY, "tool_search": "keyword", **model.settings}
+    return lambda *words, **more: run_cli(home, "do", *words, cwd=ROOT, **settings, **more)
+
+
+def test_do_shows_steps_on_stderr_and_the_summary_on_stdout(do, model):
+    model.script = invoice_script
+    done = do("Post the total")
+    assert (done.returncode, done.stdout) == (0, "The total is 420 EUR. The post is ok.\n")
+    for line in ("[2] Run code: total", "gmail.gmail_search: ok", "-> 420", "Steps 4/10"):
+        assert line in done.stderr
+
+
+def test_do_takes_a_task_from_stdin_and_keeps_terminal_codes_out(do, model):
+    model.queue(finish("Red\x1b[31m\nline"))
+    assert do("-", input="\ufeffSay red\r\n").stdout == "Red[31m\nline\n"
+    assert model.requests[0].messages[1]["content"].startswith("Say red")
+
+
+def test_do_exits_with_1_for_a_failed_task_and_2_for_bad_input(do, model):
+    model.script = invoice_script
+    stopped = do("Post the total", "--max-steps", "1", "--json")
+    assert (stopped.returncode, json.loads(stopped.stdout)["error_code"]) == (1, "budget_exceeded")
+    refused = do("Post the total", "--max-steps", "-1")
+    assert refused.returncode == 2 and "max_steps must be" in refused.stderr
+
+
+@pytest.mark.anyio
+async def test_agent_run_refuses_what_could_not_start(home):
+    async with serve(home) as session:
+        assert "OPENROUTER_API_KEY" in await session.refused("agent_run", task="Go")
+        assert "empty" in await session.refused("agent_run", task=" ")
+        for budget in ({"max_steps": -1}, {"steps": 1}):
+            assert "steps" in await session.refused("agent_run", task="Go", budget=budget)
+
+
+def test_the_python_api_queues_and_follows_a_task(home, model):
+    with Runwright(home=home, **model.settings) as client:
+        run_id = client.planner.submit("Go", budget=Budget(max_steps=1)).run_id
+        assert [step.type for step in client.planner.follow(run_id)] == ["finish"]
+        assert client.planner.result(run_id).success
+        assert client.planner.spent().usd_estimate == pytest.approx(model.bill, abs=1e-8)
+
+
+def test_the_demo_runs_offline():
+    demo = [sys.executable, ROOT / "examples" / "planner_demo.py"]
+    done = subprocess.run(demo, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert (
+        "model is scripted" in done.stdout and "#finance: Unread invoices: 420 EUR" in done.stdout
+    )
