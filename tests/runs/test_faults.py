@@ -55,6 +55,8 @@ async def test_retry_after_is_honoured_and_then_another_model_tried(ask, app, se
     assert "bolt/large answered in place of acme/large" in run.summary
     types = [event.type for event in await app.runs.events("ada", run.run_id)]
     assert (types.count("retry"), types.count("fallback")) == (2, 1)
+    newest = await app.runs.events("ada", run.run_id, last=2)
+    assert [event.type for event in newest] == types[-2:]
 
 
 async def test_a_cut_off_answer_is_marked(ask, server):

@@ -135,6 +135,15 @@ async def test_a_backlog_does_not_starve_another_user(agent_app, server, databas
     assert order == ["ada", "bob", "ada", "ada", "ada"]
 
 
+async def test_two_live_processes_never_both_run_a_node(agent_app, server, database_url):
+    front = agent_app(database_url=database_url, serve_runs=False)
+    ids = [(await front.runs.submit("ada", NewRun("agent", str(n)))).run_id for n in range(12)]
+    for _ in range(2):
+        await agent_app(database_url=database_url, max_parallel_runs=3).runs.start()
+    assert {await front.runs.wait("ada", run_id) for run_id in ids} == {"completed"}
+    assert len({request.text for request in server.requests}) == len(server.requests) == 24
+
+
 def test_apps_of_several_homes_and_threads_share_one_process(tmp_path, server):
     results = []
 

@@ -8,6 +8,7 @@ import random
 import re
 import signal
 import subprocess
+import threading
 import time
 from collections import defaultdict
 
@@ -187,6 +188,33 @@ async def test_a_fleet_outlasts_kills_and_a_restart_of_postgres(
             assert await app.runs.wait(user, run_id, timeout=200) not in UNFINISHED
         await audit(app, server, accepted)
         await app.aclose()
+
+
+async def test_a_worker_that_was_taken_for_dead_changes_nothing(
+    make_app, tmp_path, server, postgres_url
+):
+    woken = threading.Event()
+    server.queue(Answer("stale", gate=woken), "fresh")
+    settings = {**server.settings, "database_url": postgres_url, "process_timeout": 2}
+    front = make_app(**settings, serve_runs=False)
+    run_id = (await front.runs.create("ada", RunRequest(task="t", mode="cascade"))).run_id
+    with worker(tmp_path / "elsewhere", **settings) as sleeper:
+        await called(server, 1)
+        sleeper.send_signal(signal.SIGSTOP)
+        server.queue("PASS")
+        assert await make_app(**settings).runs.wait("ada", run_id) == "completed"
+        woken.set()
+        sleeper.send_signal(signal.SIGCONT)
+
+        async def has_settled():
+            return not (await front.runs.result("ada", run_id)).cost.usd_reserved
+
+        await eventually(has_settled)
+        sleeper.terminate()
+        sleeper.wait()
+    assert (await front.runs.result("ada", run_id)).merged_output == "fresh"
+    assert "stale" not in (await front.runs.artifact("ada", run_id, "tier-1")).content
+    assert len(server.requests) == 3
 
 
 async def test_a_worker_finishes_its_runs_on_sigterm_and_logs_their_ids(make_app, home, server):

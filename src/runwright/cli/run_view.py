@@ -13,6 +13,7 @@ from runwright.runs.records import UNFINISHED, Node, RunDetail
 from runwright.store.schema import now
 
 REFRESH_SECONDS = 0.2
+IN_THE_SUMMARY = ("note", "completed", "failed", "canceled")
 STYLES = {"completed": "green", "running": "cyan", "failed": "red", "canceled": "yellow"}
 
 
@@ -65,7 +66,7 @@ async def follow(app: App, run_id: str) -> None:
         status = await runs.wait(user, run_id, REFRESH_SECONDS)
         for event in await runs.events(user, run_id, seen):
             seen = event.id
-            if event.type not in ("note", status):  # The summary has those.
+            if event.type not in IN_THE_SUMMARY:
                 print(printable(event.message), file=sys.stderr)
     print(footer(await runs.detail(user, run_id)), file=sys.stderr)
 

@@ -113,10 +113,13 @@ def detail_of(connection: Connection, user: str, run_id: str) -> RunDetail:
     )
 
 
-def events_of(connection: Connection, user: str, run_id: str, after: int) -> list[Event]:
+def events_of(
+    connection: Connection, user: str, run_id: str, after: int, last: int | None
+) -> list[Event]:
     status_of(connection, user, run_id)
     query = select(events).where(events.c.run_id == run_id, events.c.id > after)
-    return [Event(**row._mapping) for row in connection.execute(query.order_by(events.c.id))]
+    newest_first = connection.execute(query.order_by(events.c.id.desc()).limit(last)).all()
+    return [Event(**row._mapping) for row in reversed(newest_first)]
 
 
 def artifact_of(

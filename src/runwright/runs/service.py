@@ -162,8 +162,11 @@ class Runs:
     async def detail(self, user: str, run_id: str) -> RunDetail:
         return await self._db.read(queries.detail_of, user, run_id)
 
-    async def events(self, user: str, run_id: str, after: int = 0) -> list[Event]:
-        return await self._db.read(queries.events_of, user, run_id, after)
+    async def events(
+        self, user: str, run_id: str, after: int = 0, last: int | None = None
+    ) -> list[Event]:
+        """Oldest first. With `last`, only that many of the newest."""
+        return await self._db.read(queries.events_of, user, run_id, after, last)
 
     async def artifact(self, user: str, run_id: str, node_id: str) -> Artifact:
         return await self._db.read(queries.artifact_of, self._settings.home, user, run_id, node_id)
