@@ -118,7 +118,7 @@ def read_result(connection: Connection, user: str, run_id: str, with_outputs: bo
                 step=each.node_id,
                 time=each.created_at.isoformat(),
             )
-            for each in queries.events_of(connection, user, run_id, 0)
+            for each in queries.events_of(connection, user, run_id, 0, None)
         ],
         steps=steps,
         user_id=user,
