@@ -4,18 +4,13 @@ So any server behind a load balancer can answer, and a restart breaks no client'
 """
 
 import logging
-import math
 import secrets
-import time
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import anyio
 import mcp_types as types
-from limits import RateLimitItemPerMinute
-from limits.aio.storage import MemoryStorage
-from limits.aio.strategies import FixedWindowRateLimiter
 from mcp import MCPError
 from mcp.server import CallNext, HandlerResult
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
@@ -33,6 +28,7 @@ from runwright.server.protocol import build_server
 from runwright.server.tasks.service import Tasks
 from runwright.server.toolset import Call, Toolset
 from runwright.store.tokens import HOW_TO_CREATE, Tokens
+from runwright.web.rate import RateLimit
 
 USER = "runwright.user"
 SESSION_HEADER = "mcp-session-id"
@@ -43,12 +39,11 @@ logger = logging.getLogger(__name__)
 
 class Endpoint:
     def __init__(
-        self, app: App, toolsets: Sequence[Toolset], tasks: Tasks, metrics: Metrics
+        self, app: App, toolsets: Sequence[Toolset], tasks: Tasks, metrics: Metrics, rate: RateLimit
     ) -> None:
         self._tokens = Tokens(app.db)
         self._metrics = metrics
-        self._rate = RateLimitItemPerMinute(app.settings.rate_limit)
-        self._limiter = FixedWindowRateLimiter(MemoryStorage())
+        self._rate = rate
         self._in_flight: dict[tuple[str, str, Any], anyio.CancelScope] = {}
 
         def identify(context: Context) -> Call:
@@ -90,11 +85,8 @@ class Endpoint:
             cause = "This token is unknown or revoked." if secret else "This server needs a token."
             message = f"{cause} Send `Authorization: Bearer TOKEN`. {HOW_TO_CREATE}"
             return http_refusal(401, message, {"WWW-Authenticate": 'Bearer realm="runwright"'})
-        if not await self._limiter.hit(self._rate, token.user):
-            window = await self._limiter.get_window_stats(self._rate, token.user)
-            wait = max(1, math.ceil(window.reset_time - time.time()))
-            message = f"More than {self._rate.amount} requests a minute. Try again in {wait} s."
-            return http_refusal(429, message, {"Retry-After": str(wait)})
+        if too_fast := await self._rate.count(token.user):
+            return http_refusal(429, *too_fast)
         scope[USER] = token.user
         return None
 

@@ -10,7 +10,7 @@ from sqlalchemy import select
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import BaseRoute, Mount, Route
 
 from runwright.app import App
 from runwright.errors import InvalidInput, Unavailable
@@ -21,6 +21,8 @@ from runwright.server.protocol import background_work
 from runwright.server.toolset import Toolset
 from runwright.settings import Settings
 from runwright.store.tokens import HOW_TO_CREATE, Tokens
+from runwright.web.application import web_page
+from runwright.web.site import Site
 
 KERNELS_PER_USER = 8
 
@@ -44,14 +46,17 @@ async def serve_http(app: App, toolsets: Sequence[Toolset]) -> None:
     has_tokens = bool(await Tokens(app.db).all())
     async with background_work(app) as tasks:
         metrics = Metrics(app, tasks)
-        endpoint = Endpoint(app, toolsets, tasks, metrics)
+        site = Site(app, is_local=False)
+        endpoint = Endpoint(app, toolsets, tasks, metrics, site.access.rate)
         routes: list[BaseRoute] = [
             Route("/mcp", endpoint),
             Route("/mcp/", endpoint),
             Route("/healthz", partial(_health, app)),
             Route("/metrics", metrics.scrape),
+            Mount("/", web_page(site)),
         ]
         async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(site.background.aclose)
             await stack.enter_async_context(endpoint.running())
             url = await stack.enter_async_context(listening(Starlette(routes=routes), app.settings))
             logger.info("Serving MCP at %s/mcp", url, extra={"url": url})

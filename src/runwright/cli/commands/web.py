@@ -1,0 +1,50 @@
+"""`runwright web`."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import threading
+import webbrowser
+from typing import Annotated
+
+import typer
+
+from runwright.app import App
+from runwright.cli.running import with_app
+
+command = typer.Typer(add_completion=False)
+
+
+@command.command()
+@with_app
+async def web(
+    app: App,
+    browser: Annotated[bool, typer.Option(help="Open the link in your browser.")] = True,
+) -> None:
+    """Open the web page for this home: notebooks, runs, spending and tools.
+
+    It prints a link that signs you in, once. --host and --port say where the page is served.
+    """
+    from runwright.server.http.listener import listening
+    from runwright.web.application import web_page
+    from runwright.web.site import Site
+
+    site = Site(app, is_local=True)
+    with contextlib.suppress(asyncio.CancelledError):  # A signal is the normal way to stop.
+        async with (
+            contextlib.aclosing(site.background),
+            listening(web_page(site), app.settings) as url,
+        ):
+            link = url + await site.access.new_link()
+            print("This link signs you in, once. Ctrl-C stops the page.", file=sys.stderr)
+            print(link, flush=True)
+            if browser and _has_screen():
+                threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
+            await app.runs.start()
+            await asyncio.get_running_loop().create_future()
+
+
+def _has_screen() -> bool:
+    """Without one, Python would start a text browser, and that would use the link up."""
+    return sys.platform != "linux" or any(map(os.getenv, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))

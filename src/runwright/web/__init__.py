@@ -1,0 +1,1 @@
+"""The web page: a door to the same services, for people."""

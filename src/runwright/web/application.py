@@ -1,0 +1,113 @@
+"""Puts the page together: who may pass, what each answer carries, and what an error looks like."""
+
+import logging
+from http import HTTPStatus
+from pathlib import Path
+
+from starlette.applications import Starlette
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import BaseRoute, Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from runwright.errors import Conflict, InvalidInput, NotFound, RunwrightError, Unavailable
+from runwright.web.pages import cells, home, notebooks, runs, signin, tools
+from runwright.web.site import Handler, Site, Visit
+
+POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+HEADERS = {
+    "Content-Security-Policy": POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+}
+STATUSES = {NotFound: 404, Conflict: 409, InvalidInput: 400, Unavailable: 503, RunwrightError: 400}
+PRIVATE_ROUTES = {
+    address: handler
+    for page in (home, notebooks, cells, runs, tools, signin)
+    for address, handler in page.routes.items()
+}
+
+logger = logging.getLogger(__name__)
+
+
+def web_page(site: Site) -> ASGIApp:
+    routes: list[BaseRoute] = [
+        *(_route(site, *entry, is_public=True) for entry in signin.public_routes.items()),
+        *(_route(site, *entry) for entry in PRIVATE_ROUTES.items()),
+        Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
+    ]
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        return await _refusal(Visit(site, request), error)
+
+    application = Starlette(
+        routes=routes,
+        middleware=[Middleware(GZipMiddleware, compresslevel=1)],
+        exception_handlers={HTTPException: refuse},
+        max_body_size=site.app.settings.body_limit,
+    )
+
+    async def with_headers(scope: Scope, receive: Receive, send: Send) -> None:
+        caching = "no-cache" if scope["path"].startswith("/static/") else "no-store"
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                for name, value in (*HEADERS.items(), ("Cache-Control", caching)):
+                    headers.setdefault(name, value)
+            await send(message)
+
+        await application(scope, receive, send_with_headers)
+
+    return with_headers
+
+
+def _route(site: Site, address: str, handler: Handler, *, is_public: bool = False) -> Route:
+    async def endpoint(request: Request) -> Response:
+        visit = Visit(site, request)
+        try:
+            if not is_public:
+                visit = Visit(site, request, await site.access.admit(request))
+            return await handler(visit)
+        except ClientDisconnect:
+            return Response(status_code=400)
+        except Exception as error:
+            return await _refusal(visit, error)
+
+    method, path = address.split()
+    return Route(path, endpoint, methods=[method])
+
+
+async def _refusal(visit: Visit, error: Exception) -> Response:
+    """A page for a browser's own request, and JSON for any other."""
+    status, message, headers = 500, "Something went wrong. The server's log has more.", None
+    if isinstance(error, HTTPException):
+        status, message, headers = error.status_code, error.detail, error.headers
+    elif isinstance(error, RunwrightError):
+        status = next(code for kind, code in STATUSES.items() if isinstance(error, kind))
+        message = str(error)
+        if not visit.user:  # It can name the database, which is no stranger's business.
+            logger.warning("%s", error)
+            message = message if status == 400 else "The server's database is down. Try again."
+    else:
+        logger.error("The web page failed", exc_info=error, extra={"user": visit.user})
+    response: Response
+    if "application/json" in visit.request.headers.get("accept", ""):
+        response = JSONResponse({"error": message}, status)
+    elif status == 401:
+        response = await signin.form(visit, 401)
+    else:
+        title = HTTPStatus(status).phrase.capitalize()
+        response = await visit.page("error.html", status, code=status, title=title, message=message)
+    response.headers.update(headers or {})
+    return response

@@ -1,0 +1,29 @@
+"""Recent notebooks and runs, search, and spending."""
+
+import asyncio
+
+from pydantic import BaseModel
+from starlette.responses import Response
+
+from runwright.web.site import Routes, Visit
+from runwright.web.views.chart import DAYS, spending_chart
+
+RECENT = 8
+
+
+class Search(BaseModel):
+    q: str = ""
+
+
+async def show(visit: Visit) -> Response:
+    app, user, words = visit.app, visit.user, visit.query(Search).q.strip()
+    found, runs, spending = await asyncio.gather(
+        app.notebooks.search(user, words, RECENT),
+        app.runs.recent(user, limit=RECENT, search=words),
+        app.models.spending(user, DAYS),
+    )
+    chart = spending_chart(spending)
+    return await visit.page("home.html", q=words, notebooks=found.notebooks, runs=runs, chart=chart)
+
+
+routes: Routes = {"GET /": show}

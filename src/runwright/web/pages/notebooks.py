@@ -1,0 +1,122 @@
+"""Notebooks: the list, one notebook and its changes, and its files."""
+
+import re
+from typing import Literal
+from urllib.parse import quote
+
+from pydantic import BaseModel, Field
+from starlette.datastructures import UploadFile
+from starlette.responses import Response
+
+from runwright.errors import InvalidInput
+from runwright.notebooks.model import Format, Language
+from runwright.web.site import Routes, Visit, see_other
+
+PAGE_SIZE = 50
+FILE_TYPES = {"srcmd": ("src.md", "text/markdown"), "ipynb": ("ipynb", "application/x-ipynb+json")}
+
+
+class Listing(BaseModel):
+    q: str = ""
+    page: int = Field(1, ge=1, le=10**6)
+
+
+class NewNotebook(BaseModel):
+    title: str = "Untitled"
+    language: Language = "python"
+
+
+class Since(BaseModel):
+    since: int = Field(0, ge=0, lt=2**31)
+
+
+class Download(BaseModel):
+    format: Format = "srcmd"
+
+
+class Update(BaseModel):
+    revision: int
+    order: list[str] | None
+    html: str
+    """The cells that changed."""
+    problem: str | None
+    """Why a cell that the page started could not be run."""
+
+
+async def show_list(visit: Visit, status: Literal[200, 400] = 200, problem: str = "") -> Response:
+    wanted = visit.query(Listing)
+    offset = (wanted.page - 1) * PAGE_SIZE
+    found = await visit.app.notebooks.search(visit.user, wanted.q, PAGE_SIZE, offset)
+    has_more = offset + PAGE_SIZE < found.total
+    return await visit.page(
+        "notebooks.html", status, found=found, has_more=has_more, problem=problem, **dict(wanted)
+    )
+
+
+async def create(visit: Visit) -> Response:
+    new = await visit.form(NewNotebook)
+    notebook = await visit.app.notebooks.create(visit.user, new.title, new.language)
+    visit.app.notebooks.warm(visit.user, notebook)
+    return see_other(f"/notebooks/{notebook.id}")
+
+
+async def import_file(visit: Visit) -> Response:
+    async with visit.request.form(max_files=1) as form:
+        file = form.get("file")
+        if not isinstance(file, UploadFile) or not file.filename:
+            return await show_list(visit, 400, "Choose a .src.md or .ipynb file to import.")
+        content = await file.read()
+    try:
+        notebook = await visit.app.notebooks.open_content(visit.user, content, file.filename)
+    except InvalidInput as error:
+        return await show_list(visit, 400, f"{file.filename[:200]} was not imported. {error}")
+    return see_other(f"/notebooks/{notebook.id}")
+
+
+async def show(visit: Visit) -> Response:
+    whole = await visit.app.notebooks.changes(visit.user, visit["id"])
+    return await visit.page("notebook.html", notebook=whole.notebook, cells=whole.cells)
+
+
+async def changes(visit: Visit) -> Response:
+    new = await visit.app.notebooks.changes(visit.user, visit["id"], visit.query(Since).since)
+    html = new.cells and await visit.render("cells.html", notebook=new.notebook, cells=new.cells)
+    update = Update(
+        revision=new.notebook.revision,
+        order=new.order,
+        html=html or "",
+        problem=visit.site.background.take_problem(visit.user, visit["id"]),
+    )
+    return Response(update.model_dump_json(), media_type="application/json")
+
+
+async def download(visit: Visit) -> Response:
+    format = visit.query(Download).format
+    notebook = await visit.app.notebooks.get(visit.user, visit["id"])
+    text = await visit.app.notebooks.export(visit.user, notebook.id, format)
+    suffix, media_type = FILE_TYPES[format]
+    stem = "-".join(re.findall(r"\w+", notebook.title))[:60] or "notebook"
+    disposition = f"attachment; filename*=UTF-8''{quote(stem)}.{suffix}"
+    return Response(text, headers={"Content-Disposition": disposition}, media_type=media_type)
+
+
+async def restart(visit: Visit) -> Response:
+    await visit.app.notebooks.restart(visit.user, visit["id"])
+    return Response(status_code=204)
+
+
+async def delete(visit: Visit) -> Response:
+    await visit.app.notebooks.delete(visit.user, visit["id"])
+    return see_other("/notebooks")
+
+
+routes: Routes = {
+    "GET /notebooks": show_list,
+    "POST /notebooks": create,
+    "POST /notebooks/import": import_file,
+    "GET /notebooks/{id}": show,
+    "GET /notebooks/{id}/changes": changes,
+    "GET /notebooks/{id}/download": download,
+    "POST /notebooks/{id}/restart": restart,
+    "POST /notebooks/{id}/delete": delete,
+}

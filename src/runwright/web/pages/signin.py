@@ -1,0 +1,62 @@
+"""Signing in, with a one-time link or a token, and out."""
+
+import re
+
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from runwright.web.access import CHALLENGE, CROSS_SITE, is_from_page
+from runwright.web.site import Routes, Visit, see_other
+
+OWN_PAGE = re.compile(r"/(notebooks|runs|tools)(/[\w-]+)?", re.ASCII)
+
+
+class Credentials(BaseModel):
+    token: str = ""
+    next: str = "/"
+
+
+async def form(visit: Visit, status: int, problem: str = "", target: str = "") -> Response:
+    target = _own_page(target or visit.request.scope["path"])
+    response = await visit.page("signin.html", status, problem=problem, target=target)
+    if status == 401:
+        response.headers.update(CHALLENGE)
+    return response
+
+
+async def with_link(visit: Visit) -> Response:
+    access, link = visit.site.access, visit.request.query_params.get("link")
+    response = see_other("/")
+    if link and (session := await access.by_link(link)):
+        await access.sign_in(visit.request, response, session)
+    elif await access.by_cookie(visit.request) is None:
+        problem = "This link has been used, or is too old." if link else ""
+        return await form(visit, 401 if link else 200, problem)
+    return response
+
+
+async def with_token(visit: Visit) -> Response:
+    if is_from_page(visit.request) is False:
+        raise HTTPException(403, CROSS_SITE)
+    given = await visit.form(Credentials)
+    session = await visit.site.access.by_token(given.token)
+    if session is None:
+        return await form(visit, 401, "This token is unknown or revoked.", given.next)
+    response = see_other(_own_page(given.next))
+    await visit.site.access.sign_in(visit.request, response, session)
+    return response
+
+
+async def sign_out(visit: Visit) -> Response:
+    response = see_other("/signin")
+    await visit.site.access.sign_out(visit.request, response)
+    return response
+
+
+def _own_page(path: str) -> str:
+    return path if OWN_PAGE.fullmatch(path) else "/"
+
+
+public_routes: Routes = {"GET /signin": with_link, "POST /signin": with_token}
+routes: Routes = {"POST /signout": sign_out}

@@ -1,0 +1,99 @@
+"""What all requests share, and what a route is given."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from runwright.app import App
+from runwright.errors import InvalidInput
+from runwright.web.access import Access
+from runwright.web.background import Background
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Site:
+    def __init__(self, app: App, *, is_local: bool) -> None:
+        self.app = app
+        self.access = Access(app, is_local=is_local)
+        self.background = Background()
+
+    @cached_property
+    def templates(self) -> Environment:
+        """Loaded on first use, since most servers are only ever asked by agents."""
+        from runwright.web.views.environment import build_environment
+
+        return build_environment(self.app.settings, is_local=self.access.is_local)
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One request. `user` is empty only while signing in."""
+
+    site: Site
+    request: Request
+    user: str = ""
+
+    @property
+    def app(self) -> App:
+        return self.site.app
+
+    def __getitem__(self, name: str) -> str:
+        """A part of the path."""
+        return str(self.request.path_params[name])
+
+    def query(self, model: type[Model]) -> Model:
+        given = {name: value for name, value in self.request.query_params.items() if value}
+        return _parsed(model.model_validate, given)
+
+    async def form(self, model: type[Model]) -> Model:
+        """A field that was left empty counts as unset."""
+        async with self.request.form(
+            max_files=0, max_part_size=self.app.settings.body_limit
+        ) as form:
+            # A browser sends each line break as CRLF.
+            given = {name: str(text).replace("\r\n", "\n") for name, text in form.items() if text}
+        return _parsed(model.model_validate, given)
+
+    async def json(self, model: type[Model]) -> Model:
+        return _parsed(model.model_validate_json, await self.request.body() or b"{}")
+
+    async def render(self, template: str, /, **values: object) -> str:
+        """In a thread: formatting a long notebook must not hold up agents' calls."""
+        values |= {"user": self.user, "request": self.request}
+        return await asyncio.to_thread(
+            lambda: self.site.templates.get_template(template).render(values)
+        )
+
+    async def page(self, template: str, status: int = 200, /, **values: object) -> Response:
+        html = await self.render(template, **values)
+        return HTMLResponse(html.encode(errors="replace"), status)
+
+
+Handler = Callable[[Visit], Awaitable[Response]]
+Routes = dict[str, Handler]
+"""By method and path, as in `GET /runs/{id}`."""
+
+
+def see_other(path: str) -> Response:
+    return RedirectResponse(path, 303)
+
+
+def _parsed(validate: Callable[..., Model], given: object) -> Model:
+    try:
+        return validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))[:80] or "The request"
+        raise InvalidInput(f"{field}: {problem['msg']}.") from None

@@ -1,0 +1,99 @@
+// Asking the server again and again, and patching the page with what it says.
+
+const connection = document.getElementById("connection");
+const problem = document.getElementById("problem");
+const PATIENCE_MS = 30_000;
+const RETRY_MS = 1500;
+const UNREACHABLE = "The server can't be reached.";
+const FINAL = { 401: "You are signed out. Reload the page to sign in.", 404: "This has been deleted." };
+
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** A GET, or with a body a POST. Anything but success throws a Refusal. */
+export async function ask(path, body) {
+  const headers = { Accept: "application/json", "Content-Type": "application/json" };
+  const options = body ? { method: "POST", body: JSON.stringify(body) } : { signal: AbortSignal.timeout(PATIENCE_MS) };
+  const response = await fetch(path, { headers, ...options }).catch(() => {
+    throw new Refusal(0, UNREACHABLE);
+  });
+  if (response.ok) return response;
+  const { error } = await response.json().catch(() => ({}));
+  throw new Refusal(response.status, error?.message ?? error ?? UNREACHABLE);
+}
+
+export function report(message) {
+  problem.firstElementChild.textContent = message;
+  problem.hidden = !message;
+}
+problem.querySelector("button").addEventListener("click", () => report(""));
+
+/**
+ * Calls `refresh` while the tab is in view, for as long as it gives the milliseconds until the next
+ * call. Gives a function that calls it at once. Calls never overlap, so answers come in order.
+ */
+export function keepFresh(refresh, firstPause) {
+  let timer = setTimeout(now, firstPause);
+  let latest = Promise.resolve();
+
+  async function once() {
+    clearTimeout(timer);
+    const started = performance.now();
+    let pause = RETRY_MS;
+    try {
+      pause = await refresh();
+      connection.hidden = true;
+    } catch (error) {
+      const cause = error.status ? error.message : UNREACHABLE;
+      connection.textContent = FINAL[error.status] ?? `Connection lost. ${cause} Trying again…`;
+      connection.hidden = false;
+      if (error.status === 404) pause = 0;
+    }
+    // A page that is slow to make is asked for less often.
+    const rest = Math.min(3 * (performance.now() - started), PATIENCE_MS / 3);
+    if (pause && !document.hidden) timer = setTimeout(now, Math.max(pause, rest));
+  }
+
+  function now() {
+    return (latest = latest.then(once));
+  }
+
+  document.addEventListener("visibilitychange", () => document.hidden || now());
+  return now;
+}
+
+export function parse(html) {
+  const template = document.createElement("template");
+  template.innerHTML = html;
+  return template.content;
+}
+
+/** Makes `old` like `fresh` in place, so that focus, scrolling and what is unfolded all stay. */
+export function morph(old, fresh) {
+  if (old.isEqualNode(fresh)) return;
+  if (old.nodeName !== fresh.nodeName || old.nodeType !== Node.ELEMENT_NODE) return old.replaceWith(fresh);
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  const ids = new Set([...fresh.children].map((child) => child.id));
+  for (const child of [...old.children]) if (child.id && !ids.has(child.id)) child.remove();
+  let place = old.firstChild;
+  for (const child of [...fresh.childNodes]) {
+    if (!place || (place.id || "") !== (child.id || "")) {
+      old.insertBefore(child, place);
+    } else {
+      const next = place.nextSibling;
+      morph(place, child);
+      place = next;
+    }
+  }
+  while (place?.nextSibling) place.nextSibling.remove();
+  place?.remove();
+}

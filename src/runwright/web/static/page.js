@@ -1,0 +1,40 @@
+// What every page does.
+
+import { ask, keepFresh, morph, parse } from "./live.js";
+
+const live = document.getElementById("live");
+if (live?.dataset.every) {
+  keepFresh(async () => {
+    const response = await ask(location.pathname + location.search);
+    morph(live, parse(await response.text()).getElementById("live"));
+    return Number(live.dataset.every);
+  }, Number(live.dataset.every));
+}
+
+function confirmFirst(event) {
+  const question = event.target.closest("[data-confirm]")?.dataset.confirm;
+  if (question && !confirm(question)) {
+    event.preventDefault();
+    event.stopPropagation();
+  }
+}
+document.addEventListener("click", confirmFirst, { capture: true });
+
+document.addEventListener("click", ({ target }) => {
+  const menu = document.querySelector(".menu[open]");
+  if (menu && !menu.contains(target)) menu.open = false;
+  const node = target.closest("a.node");
+  if (node) document.getElementById(node.hash.slice(1)).open = true;
+});
+
+document.addEventListener("keydown", ({ key, target }) => {
+  if (key === "Escape") target.closest(".menu[open]")?.querySelector("summary").click();
+});
+
+// The server would cut such an upload off, and the browser would show no reason.
+document.querySelector("[data-limit]")?.addEventListener("change", ({ target }) => {
+  const limit = Number(target.dataset.limit);
+  const message = `This file is larger than ${(limit / 2 ** 20).toFixed(1)} MiB. Start the server with a higher --body-limit.`;
+  target.setCustomValidity(target.files[0]?.size > limit ? message : "");
+  target.reportValidity();
+});

@@ -1,0 +1,78 @@
+"""The templates, and the filters that they use."""
+
+import json
+from datetime import datetime
+from functools import partial
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from runwright.models.prices import format_usd
+from runwright.settings import Settings
+from runwright.store.schema import now
+from runwright.web.views.markup import Formatter
+from runwright.web.views.outputs import blocks, verdict
+
+MINUTE, HOUR, DAY = 60, 3600, 86_400
+LANGUAGE_NAMES = {"python": "Python", "typescript": "TypeScript", "javascript": "JavaScript"}
+
+
+def build_environment(settings: Settings, *, is_local: bool) -> Environment:
+    environment = Environment(
+        loader=PackageLoader("runwright.web"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    formatter = Formatter(settings.web_format_limit)
+    environment.filters.update(
+        code=formatter.code,
+        markdown=formatter.markdown,
+        blocks=partial(blocks, formatter),
+        verdict=verdict,
+        usd=usd,
+        ago=ago,
+        duration=duration,
+        until=until,
+        counted=counted,
+        pretty_json=partial(json.dumps, indent=2, ensure_ascii=False),
+    )
+    environment.globals.update(settings=settings, is_local=is_local, languages=LANGUAGE_NAMES)
+    return environment
+
+
+def usd(amount: float) -> str:
+    """To three digits that count, and always to the cent."""
+    return format_usd(round(amount, 2) if amount >= 1 else float(f"{amount:.3g}"))
+
+
+def ago(moment: datetime) -> str:
+    """Relative, since the server doesn't know the reader's time zone."""
+    seconds = until(moment, None)
+    if seconds >= 14 * DAY:
+        return f"{moment.day} {moment:%b %Y}"
+    for unit, name in ((DAY, "d"), (HOUR, "h"), (MINUTE, "min")):
+        if seconds >= unit:
+            return f"{seconds // unit:.0f} {name} ago"
+    return "just now"
+
+
+def until(start: datetime, end: datetime | None) -> float:
+    """Seconds. With no end, up to now."""
+    return max(0, ((end or now()) - start).total_seconds())
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < MINUTE:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), MINUTE)
+    return (
+        f"{minutes} min {rest} s" if minutes < MINUTE else f"{minutes // 60} h {minutes % 60} min"
+    )
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

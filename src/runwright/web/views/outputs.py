@@ -1,0 +1,87 @@
+"""A cell's output as a list of blocks, in the order in which they were made."""
+
+import base64
+import json
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from runwright.notebooks.model import CellOutput, Display
+
+if TYPE_CHECKING:
+    from runwright.web.views.markup import Formatter
+
+SVG = "image/svg+xml"
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", SVG)
+TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+VISIBLE = re.compile(r"<img [^<>]*src=|(^|>)\s*[^<\s]")
+
+
+@dataclass(frozen=True)
+class Block:
+    kind: Literal["text", "stderr", "html", "image"]
+    content: str
+    """For an image, its description."""
+    address: str = ""
+    size: tuple[int, int] | None = None
+
+
+def image_type(shown: Display) -> str | None:
+    return next((kind for kind in IMAGE_TYPES if kind in shown.data), None)
+
+
+def blocks(formatter: "Formatter", output: CellOutput) -> Iterator[Block]:
+    printed = 0
+    for number, shown in enumerate(output.displays):
+        if text := output.stdout[printed : shown.stdout_offset]:
+            yield Block("text", _as_a_terminal_shows(text))
+        printed = max(printed, shown.stdout_offset)
+        yield _rich(formatter, shown, number)
+    if text := output.stdout[printed:]:
+        yield Block("text", _as_a_terminal_shows(text))
+    if output.stderr:
+        yield Block("stderr", _as_a_terminal_shows(output.stderr))
+
+
+def verdict(output: CellOutput) -> str:
+    if output.state != "finished":
+        return output.state
+    if output.timed_out or output.stopped:
+        return "timed out" if output.timed_out else "stopped"
+    return "ok" if output.success else "failed"
+
+
+def _rich(formatter: "Formatter", shown: Display, number: int) -> Block:
+    data = shown.data
+    if kind := image_type(shown):
+        # The checksum makes a browser load the image again when a new run has changed it.
+        address = f"images/{number}?v={zlib.crc32(data[kind].encode()):x}"
+        return Block("image", shown.text[:200] or "An image", address, _png_size(data[kind]))
+    html = formatter.html(data["text/html"]) if "text/html" in data else None
+    if html and VISIBLE.search(html):
+        return Block("html", html)
+    if "text/markdown" in data:
+        return Block("html", formatter.markdown(data["text/markdown"], with_html=True))
+    if "application/json" in data:
+        text = json.dumps(data["application/json"], indent=2, ensure_ascii=False)
+        return Block("text", formatter.code(text, "json"))
+    text = shown.text or f"An output that the page can't show: {', '.join(data)[:200]}"
+    return Block("text", _as_a_terminal_shows(text))
+
+
+def _png_size(encoded: str) -> tuple[int, int] | None:
+    """Known ahead, it keeps the page from jumping as plots load."""
+    try:
+        signature, width, height = struct.unpack(">4s12xII", base64.b64decode(encoded[:32]))
+    except (ValueError, struct.error):
+        return None
+    return (width, height) if signature == b"\x89PNG" else None
+
+
+def _as_a_terminal_shows(text: str) -> str:
+    """Without colour codes, and of a progress bar only its last state."""
+    lines = TERMINAL_CODE.sub("", text).split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
