@@ -39,8 +39,7 @@ class Sandbox:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._jail: Jail | None = None
-        self._choosing = asyncio.Lock()
+        self._choosing: asyncio.Future[Jail] | None = None
         self._notebooks = LiveNotebooks(settings)
         self._compiler: Compiler | None = None
         self._pools: dict[str, PlanPool] = {}
@@ -48,15 +47,15 @@ class Sandbox:
         self._warming: dict[str, asyncio.Task[None]] = {}
         self._closed = False
 
+    def prepare(self) -> asyncio.Future[Jail]:
+        """Begin the self-test. It has a thread, so it goes on while the caller imports."""
+        if self._choosing is None:
+            self._choosing = asyncio.get_running_loop().run_in_executor(None, self._choose)
+            self._choosing.add_done_callback(self._chosen)
+        return self._choosing
+
     async def jail(self) -> Jail:
-        if self._jail is None:
-            async with self._choosing:
-                if self._jail is None:
-                    home = create_home(self._settings)
-                    self._jail = await choose_jail(self._settings)
-                    self._start(asyncio.to_thread(sweep_abandoned, home / "scratch"))
-                    self._start(asyncio.to_thread(compile_guest_imports))
-        return self._jail
+        return await asyncio.shield(self.prepare())
 
     async def check_jails(self) -> dict[str, str | None]:
         """Each jail of this platform, with what is wrong with it."""
@@ -172,10 +171,26 @@ class Sandbox:
         for stop in self._tasks.values():
             stop.set()
         await self._notebooks.aclose()
+        if self._choosing:
+            await asyncio.wait([self._choosing])
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(pool.aclose() for pool in self._pools.values()))
         if self._compiler:
             await self._compiler.aclose()
+
+    def _choose(self) -> Jail:
+        create_home(self._settings)
+        jail = asyncio.run(choose_jail(self._settings))
+        with suppress(Unavailable):
+            find_node(self._settings)  # Its answer is remembered.
+        return jail
+
+    def _chosen(self, choosing: asyncio.Future[Jail]) -> None:
+        if choosing.exception():
+            self._choosing = None  # The user may install what was missing.
+        elif not self._closed:
+            self._start(asyncio.to_thread(sweep_abandoned, self._settings.home / "scratch"))
+            self._start(asyncio.to_thread(compile_guest_imports))
 
     def _job(
         self,

@@ -30,15 +30,17 @@ async def serve(
     --host and --port say where HTTP is served: /mcp, the web page at /, /healthz and /metrics.
     """
     with _loading():
+        if http:
+            from runwright.server.http.serving import for_many_users, serve_http
+
+            app.settings = for_many_users(app.settings)
+        app.sandbox.prepare()
         from runwright.server.stdio import serve_stdio
         from runwright.server.toolsets import load_toolsets
 
         toolsets = load_toolsets(app.settings.toolsets)
     with contextlib.suppress(asyncio.CancelledError):  # A signal is the normal way to stop.
         if http:
-            from runwright.server.http.serving import for_many_users, serve_http
-
-            app.settings = for_many_users(app.settings)
             configure_logs(app.settings, service=True)
             await serve_http(app, toolsets)
         else:
