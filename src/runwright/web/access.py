@@ -44,7 +44,7 @@ class Access:
 
     async def by_token(self, secret: str) -> Session | None:
         token = await self._tokens.verify(secret)
-        return self._if_welcome(token and Session(token.user, token.id))
+        return self._if_welcome(Session(token.user, token.id)) if token else None
 
     async def by_cookie(self, request: Request) -> Session | None:
         secret = request.cookies.get(_cookie_name(request))

@@ -52,7 +52,8 @@ async def show_list(visit: Visit) -> Response:
 async def show_form(visit: Visit) -> Response:
     problem = None
     try:
-        visit.app.models.provider.require()
+        if visit.app.settings.serve_runs:  # Otherwise only the workers need a key.
+            visit.app.models.provider.require()
     except RunwrightError as error:
         problem = str(error)
     return await visit.page("new_run.html", order=Order(), problem=problem)
@@ -69,7 +70,7 @@ async def create(visit: Visit) -> Response:
 
 async def show(visit: Visit) -> Response:
     run = await visit.app.runs.detail(visit.user, visit["id"])
-    events = await visit.app.runs.events(visit.user, run.run_id)
+    events = await visit.app.runs.events(visit.user, run.run_id, last=MOST_ROWS + 1)
     template, particulars = {
         PLANNER: ("run_planner.html", _of_planner),
         "eval": ("run_eval.html", _of_eval),
@@ -79,7 +80,7 @@ async def show(visit: Visit) -> Response:
         run=run,
         is_live=run.status in UNFINISHED,
         events=events[-MOST_ROWS:],
-        event_count=len(events),
+        has_earlier_events=len(events) > MOST_ROWS,
         **await particulars(visit, run),
     )
 

@@ -3,6 +3,8 @@
 import { ask } from "./live.js";
 
 const template = document.getElementById("editor");
+// After one of these, the edit is saved again as soon as the server answers.
+const PASSING_TROUBLE = [0, 401, 429, 502, 504];
 const INDENT = "    ";
 
 export const editors = new Map();
@@ -61,7 +63,8 @@ export class Editor {
     } catch (error) {
       // The next update brings the newer version, or the news that the cell is gone.
       if (error.status === 409 || error.status === 404) return false;
-      this.wasCutOff = error.status === 0;
+      this.wasCutOff = PASSING_TROUBLE.includes(error.status);
+      if (this.wasCutOff) return false;
       throw error;
     } finally {
       this.sending = undefined;

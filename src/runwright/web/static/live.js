@@ -5,7 +5,10 @@ const problem = document.getElementById("problem");
 const PATIENCE_MS = 30_000;
 const RETRY_MS = 1500;
 const UNREACHABLE = "The server can't be reached.";
-const FINAL = { 401: "You are signed out. Reload the page to sign in.", 404: "This has been deleted." };
+const MEANINGS = {
+  401: "You are signed out. Sign in again in another tab, and this one goes on.",
+  404: "This has been deleted.",
+};
 
 export class Refusal extends Error {
   constructor(status, message) {
@@ -49,7 +52,7 @@ export function keepFresh(refresh, firstPause) {
       connection.hidden = true;
     } catch (error) {
       const cause = error.status ? error.message : UNREACHABLE;
-      connection.textContent = FINAL[error.status] ?? `Connection lost. ${cause} Trying again…`;
+      connection.textContent = MEANINGS[error.status] ?? `Connection lost. ${cause} Trying again…`;
       connection.hidden = false;
       if (error.status === 404) pause = 0;
     }

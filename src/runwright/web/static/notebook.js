@@ -150,8 +150,8 @@ let queue = Promise.resolve();
 function act(name, cell, button) {
   queue = queue.then(async () => {
     try {
+      if (name !== "settle") report("");
       await actions[name](cell, button);
-      report("");
     } catch (error) {
       report(error.message);
     }

@@ -1,4 +1,4 @@
-"""The only place where untrusted text becomes HTML. All else is escaped by the templates."""
+"""The only way in which untrusted text becomes HTML. All else is escaped by the templates."""
 
 import re
 from collections.abc import Sequence
@@ -9,48 +9,39 @@ import nh3
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from markupsafe import Markup, escape
-from pygments import highlight
-from pygments.formatters import HtmlFormatter
-from pygments.lexer import Lexer
-from pygments.lexers import get_lexer_by_name
-from pygments.token import STANDARD_TYPES
+
+from runwright.web.views.highlighting import LEXERS, TOKEN_CLASSES, highlighted
 
 CACHED_TEXTS = 512
-# An HTML parser's time grows with the square of the nesting, which the count of tags bounds.
-MAX_TAGS = 10_000
-# Some of Pygments's 600 lexers can be made to hang, so a text may choose only among these.
-LEXERS = {
-    **dict.fromkeys(("py", "python", "python3"), "python"),
-    **dict.fromkeys(("ts", "cts", "mts", "tsx", "typescript"), "typescript"),
-    **dict.fromkeys(("js", "cjs", "mjs", "jsx", "javascript"), "javascript"),
-    **dict.fromkeys(("sh", "bash", "shell"), "bash"),
-    **{name: name for name in ("json", "sql", "yaml", "toml", "diff", "go", "rust")},
-}
-TOKEN_PREFIX = "t-"
+CHARACTERS_PER_TAG = 10
+"""A text may have one tag, or one cell of a table, for this many characters of the limit."""
+MAX_GROWTH = 20
+MAX_ADDRESS_LENGTH, MAX_ATTRIBUTE_LENGTH = 2000, 200
 EMBEDDED_IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp|svg\+xml)[;,]", re.IGNORECASE)
 LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
+# Left open, each of these is copied into every later paragraph.
+CARRIED_TAG = re.compile(r"<(b|big|code|em|font|i|s|small|strike|strong|tt|u)[\s/]", re.IGNORECASE)
 
 
 class Formatter:
-    """Text past `limit` characters is shown as it is."""
+    """Text past `limit` characters is shown as it is, and so is a short one that would swell."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._spans = HtmlFormatter(nowrap=True, classprefix=TOKEN_PREFIX)
         self._parsers = {with_html: self._parser(with_html) for with_html in (True, False)}
         self._cleaner = nh3.Cleaner(
             tags=nh3.ALLOWED_TAGS - {"area", "map", "nav", "header", "footer"} | {"tfoot"},
-            attribute_filter=_safe_address,
+            attribute_filter=_safe_attribute,
             url_schemes={"http", "https", "mailto", "data"},
-            allowed_classes={"span": {TOKEN_PREFIX + name for name in STANDARD_TYPES.values()}},
+            allowed_classes={"span": TOKEN_CLASSES},
         )
         # A live page is rendered again and again with the same texts.
         cached = lru_cache(CACHED_TEXTS)
-        self._highlighted, self._rendered = cached(self._highlight), cached(self._render)
+        self._highlighted, self._rendered = cached(highlighted), cached(self._render)
 
-    def code(self, text: str, language: str | None) -> Markup:
+    def code(self, text: str, language: str) -> Markup:
         """`language` is a name or a file's extension."""
-        name = LEXERS.get((language or "").lower())
+        name = LEXERS.get(language.lower())
         return self._highlighted(text, name) if name and len(text) <= self._limit else escape(text)
 
     def markdown(self, text: str, with_html: bool = False) -> Markup:
@@ -60,21 +51,27 @@ class Formatter:
 
     def html(self, text: str) -> Markup | None:
         """None if it is too large."""
-        return self._clean(text) if len(text) <= self._limit else None
-
-    def _highlight(self, text: str, lexer: str) -> Markup:
-        html = highlight(text, _lexer(lexer), self._spans)
-        # An edit starts from the text that is shown, so no line break may be added.
-        return Markup(html if text.endswith(("\n", "\r")) else html.removesuffix("\n"))
+        return self._clean(text, written=text) if len(text) <= self._limit else None
 
     def _render(self, text: str, with_html: bool) -> Markup | None:
-        return self._clean(self._parsers[with_html].render(text), written=text if with_html else "")
-
-    def _clean(self, html: str, written: str | None = None) -> Markup | None:
-        """`written` is the part whose tags the author chose, if not all of it."""
-        if (html if written is None else written).count("<") > MAX_TAGS:
+        if _most_table_cells(text) * CHARACTERS_PER_TAG > self._limit:
             return None
-        return Markup(self._cleaner.clean(html))
+        parser = self._parsers[with_html]
+        tokens = parser.parse(text)
+        # One long reference can be used many times.
+        inline = (child for token in tokens for child in token.children or ())
+        if sum(len(str(value)) for each in inline for value in each.attrs.values()) > self._limit:
+            return None
+        html = parser.renderer.render(tokens, parser.options, {})
+        return self._clean(html, written=text if with_html else "")
+
+    def _clean(self, html: str, written: str) -> Markup | None:
+        """`written` is the part whose tags the author chose. Parsing is quadratic in those."""
+        copies = len(CARRIED_TAG.findall(written)) * html.count("<")
+        if max(written.count("<") * CHARACTERS_PER_TAG, copies) > self._limit:
+            return None
+        clean = self._cleaner.clean(html)
+        return Markup(clean) if len(clean) <= MAX_GROWTH * self._limit else None
 
     def _parser(self, with_html: bool) -> MarkdownIt:
         options = {"html": with_html, "highlight": lambda code, name, _: str(self.code(code, name))}
@@ -85,15 +82,23 @@ class Formatter:
         return parser
 
 
-@lru_cache
-def _lexer(name: str) -> Lexer:
-    return get_lexer_by_name(name, stripnl=False)
+def _most_table_cells(text: str) -> int:
+    """The parser fills each short row of a table up to the width of its head."""
+    total = width = 0
+    for line in re.split(r"\r\n?|\n", text):
+        is_rule = "-" in line and not line.strip("|-:> \t")
+        width = max(width, line.count("|") if is_rule else 0) if line.strip(" \t") else 0
+        total += width
+    return total
 
 
-def _safe_address(_tag: str, attribute: str, value: str) -> str | None:
+def _safe_attribute(_tag: str, name: str, value: str) -> str | None:
     """An image may fetch nothing, not even from this server."""
-    allowed = {"src": EMBEDDED_IMAGE, "href": LINK}.get(attribute)
-    return value if allowed is None or allowed.match(value) else None
+    if name == "src":
+        return value if EMBEDDED_IMAGE.match(value) else None
+    if name == "href":
+        return value if LINK.match(value) and len(value) <= MAX_ADDRESS_LENGTH else None
+    return value[:MAX_ATTRIBUTE_LENGTH]
 
 
 def _image(renderer: Any, tokens: Sequence[Token], index: int, *rest: Any) -> str:
@@ -101,9 +106,8 @@ def _image(renderer: Any, tokens: Sequence[Token], index: int, *rest: Any) -> st
     address = str(tokens[index].attrGet("src"))
     if EMBEDDED_IMAGE.match(address):
         return str(renderer.image(tokens, index, *rest))
-    return str(
-        Markup('<a href="{}">Image: {}</a>').format(address, tokens[index].content or address)
-    )
+    link = Markup('<a href="{}">Image: {}</a>')
+    return str(link.format(address, tokens[index].content or address))
 
 
 def _table_cell(_renderer: Any, tokens: Sequence[Token], index: int, *_rest: Any) -> str:
