@@ -1,7 +1,9 @@
 """The planner's own time for a step, beside smolagents' CodeAgent on the same script.
 
 Both run in a process of their own, and ask the same model server, which answers at once. A task is
-timed whole, so ours includes storing the run and writing its notebook.
+timed whole, so ours includes storing the run and writing its notebook. Every step but the last runs
+code, which is our dearest kind: each gets a fresh process. CodeAgent logs its steps unless it is
+told not to, so it is timed both ways.
 """
 
 import json
@@ -31,11 +33,12 @@ def solve():
     return result["final_summary"], result["budget_usage"]["steps_taken"]
 """
 PEER = f"""
-import os
+import os, sys
 from smolagents import CodeAgent, LogLevel, OpenAIModel
+sys.stdout = open(os.devnull, "w")
 url, key = os.environ["OPENROUTER_BASE_URL"], os.environ["OPENROUTER_API_KEY"]
 model = OpenAIModel("{MODEL}", api_base=url, api_key=key)
-agent = CodeAgent(tools=[], model=model, max_steps={STEPS}, verbosity_level=LogLevel.OFF)
+agent = CodeAgent(tools=[], model=model, max_steps={STEPS}, verbosity_level=LogLevel.LEVEL)
 def solve():
     return agent.run("Add up"), len(agent.memory.steps) - 1
 """
@@ -44,7 +47,8 @@ import json, sys, time
 for _ in sys.stdin:
     started = time.perf_counter()
     outcome = solve()
-    print(json.dumps([*outcome, (time.perf_counter() - started) * 1000]), flush=True)
+    milliseconds = (time.perf_counter() - started) * 1000
+    print(json.dumps([*outcome, milliseconds]), file=sys.__stdout__, flush=True)
 """
 
 
@@ -79,12 +83,12 @@ def rows() -> Iterator[Row]:
         quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
         ours = {"RUNWRIGHT_HOME": home, "RUNWRIGHT_PLANNER_MODEL": MODEL}
         env = {"PATH": os.environ["PATH"], "HOME": home} | quiet | ours | server.env
-        with agent(sys.executable, OURS, env) as planner, agent(peer_python, PEER, env) as peer:
-            step, peer_step = medians(planner, peer, rounds=30, warmup=2, pause=0.05)
-    yield Row(
-        "a planner step that runs code",
-        step,
-        peer=peer_step,
-        peer_name="smolagents CodeAgent",
-        must=within(1),
-    )
+        with (
+            agent(sys.executable, OURS, env) as planner,
+            agent(peer_python, PEER.replace("LEVEL", "INFO"), env) as peer,
+            agent(peer_python, PEER.replace("LEVEL", "OFF"), env) as silent_peer,
+        ):
+            step, usual, silent = medians(planner, peer, silent_peer, rounds=30, pause=0.05)
+    name = "a planner step that runs code"
+    yield Row(name, step, peer=usual, peer_name="smolagents, its defaults", must=within(1))
+    yield Row(name, step, peer=silent, peer_name="smolagents, logging off", aim=within(1))

@@ -7,7 +7,8 @@ import pytest
 
 from runwright import Runwright
 from runwright.planner.budget import Budget
-from tests.planner.support import FACTORY, finish, invoice_script
+from runwright.testing import Answer
+from tests.planner.support import FACTORY, code, invoice_script
 from tests.support.server import run_cli, serve
 
 ROOT = Path(__file__).parents[2]
@@ -28,8 +29,9 @@ def test_do_shows_steps_on_stderr_and_the_summary_on_stdout(do, model):
 
 
 def test_do_takes_a_task_from_stdin_and_keeps_terminal_codes_out(do, model):
-    model.queue(finish("Red\x1b[31m\nline"))
-    assert do("-", input="\ufeffSay red\r\n").stdout == "Red[31m\nline\n"
+    model.queue(code("return '\x1b[31m'", "\x1b[31m"), Answer.call("fail", reason="No \x1b[31mred"))
+    shown = do("-", input="\ufeffSay red\r\n").stderr
+    assert "[31mred" in shown and "\x1b" not in shown
     assert model.requests[0].messages[1]["content"].startswith("Say red")
 
 

@@ -6,7 +6,6 @@ Text from the user, the model or a tool only ever stands in a code fence or a Py
 import ast
 import pprint
 import re
-import textwrap
 from typing import Any
 
 from runwright.notebooks.filenames import REQUIREMENTS
@@ -16,6 +15,11 @@ from runwright.planner.samples import fitted, to_json
 from runwright.runs.records import Run
 
 QUOTED_BYTES = 20_000
+STARTS_LOOP = re.compile(r"asyncio\.run\(|run_until_complete\(")
+STATEMENT = re.compile(r"^[^#\s]", re.MULTILINE)
+# Indenting keeps the comments, but it changes strings of several lines, and a function can't hold
+# every import. Such code is written anew from its syntax tree.
+NEEDS_CARE = re.compile(rf"""\"{{3}}|'{{3}}|\\\n|import\s*\*|__future__|\f|{STARTS_LOOP.pattern}""")
 INTRODUCTION = """\
 Run this notebook to do the task's steps again, with no model and no budget. **Its tool calls are \
 real: a step that sent or changed something will do so again**, and says so above its cell. Values \
@@ -78,19 +82,18 @@ def _source(step: Step) -> str | None:
 
 def _as_function(name: str, code: str) -> tuple[str, str]:
     """A definition that acts as the plan did, and the expression that runs it."""
+    header, call = f"async def {name}():", f"await {name}()"
+    if not NEEDS_CARE.search(code) and STATEMENT.search(code):
+        lines = (f"    {line}" if line else "" for line in code.strip().split("\n"))
+        return "\n".join([header, *lines]), call
     statements = ast.parse(code).body
     outside = [each for each in statements if _is_barred_from_functions(each)]
     inside = [each for each in statements if each not in outside] or [ast.Pass()]
-    starts_loop = "asyncio.run(" in code or "run_until_complete(" in code
-    is_async = not starts_loop or not _compiles(f"def {name}():", inside)
-    header = f"{'async ' if is_async else ''}def {name}():"
-    definition = f"{header}\n{textwrap.indent(code.strip(chr(10)), '    ')}"
+    if STARTS_LOOP.search(code) and _compiles(f"def {name}():", inside):
+        header, call = f"def {name}():", f"{name}()"
     tree = _function(header, inside)
-    # Indenting keeps the comments, but it changes a string of several lines.
-    if not _reads_as(definition, tree):
-        tree.body[:0] = outside
-        definition = ast.unparse(tree)
-    return definition, f"{'await ' if is_async else ''}{name}()"
+    tree.body[:0] = outside
+    return ast.unparse(tree), call
 
 
 def _is_barred_from_functions(statement: ast.stmt) -> bool:
@@ -112,13 +115,6 @@ def _compiles(header: str, body: list[ast.stmt]) -> bool:
     except SyntaxError:
         return False
     return True
-
-
-def _reads_as(source: str, tree: ast.Module) -> bool:
-    try:
-        return ast.dump(ast.parse(source)) == ast.dump(tree)
-    except SyntaxError:
-        return False
 
 
 def _warnings(step: Step) -> list[str]:

@@ -5,6 +5,7 @@ is unknown, it is held back for the rest of the task. If it succeeded in code th
 next one gets that result, so the model can mend the code and run it again.
 """
 
+import asyncio
 import hashlib
 import json
 from collections import defaultdict, deque
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 
 from runwright.planner import storage
 from runwright.planner.budget import Budget
+from runwright.planner.recorder import Recorder
 from runwright.planner.records import Call, Step, tool_calls
 from runwright.planner.samples import fitted, sample
 from runwright.runs.records import Run
@@ -33,12 +35,19 @@ INTERRUPTED = (
 
 class Journal:
     def __init__(
-        self, db: Database, run: Run, toolbox: Toolbox, budget: Budget, steps: Sequence[Step]
+        self,
+        db: Database,
+        run: Run,
+        toolbox: Toolbox,
+        recorder: Recorder,
+        budget: Budget,
+        steps: Sequence[Step],
     ) -> None:
         """`steps` are those of earlier attempts at the run."""
         self.toolbox = toolbox
         self._db = db
         self._run = run
+        self._recorder = recorder
         self._budget = budget
         self._count = tool_calls(steps)
         self._unknown: dict[str, int] = {}
@@ -56,6 +65,7 @@ class Journal:
             step.limit = "max_tool_calls"
             return _unsent(server, tool, "refused", self._budget.exceeded(step.limit))
         call = self._enter(step, server, tool, arguments)
+        await asyncio.shield(self._recorder.store_start())
         await write_patiently(self._db, storage.open_call, self._run, call)
         if call.repeats is None:
             result = await self.toolbox.call(server, tool, arguments)

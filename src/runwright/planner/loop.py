@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runwright.models.chat import BudgetExceeded, ModelFailed
-from runwright.planner import storage
 from runwright.planner.actions import Actions
 from runwright.planner.budget import Budget, Limit
 from runwright.planner.functions import steps_of
 from runwright.planner.prompt import Conversation
+from runwright.planner.recorder import Recorder
 from runwright.planner.records import Step, steps_taken
 from runwright.runs.context import RunContext
-from runwright.store.database import Database
-from runwright.store.patience import write_patiently
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Ending:
 @dataclass
 class Loop:
     context: RunContext
-    db: Database
+    recorder: Recorder
     models: Sequence[str]
     conversation: Conversation
     actions: Actions
@@ -40,7 +38,7 @@ class Loop:
         while not (ending := self._ending_after(position)):
             if position == len(self.steps) and (ending := await self._ask()):
                 break
-            await self._take(position)
+            await self.recorder.record(position, self.actions.take)
             position += 1
         return ending
 
@@ -52,18 +50,12 @@ class Loop:
         try:
             reply = await self.context.complete(f"step-{number}", self.models, prompt)
         except BudgetExceeded as refusal:
-            return self._over("max_llm_cost_usd", f" {refusal}")
+            limit: Limit = "max_llm_cost_usd"
+            return Ending(f"Budget exceeded: {limit}. {refusal}", "budget_exceeded", limit)
         except ModelFailed as failure:
             return Ending(str(failure), "model_failed")
         self.steps += steps_of(reply, number, self.calls_per_reply)
         return None
-
-    async def _take(self, position: int) -> None:
-        step, run = self.steps[position], self.context.run
-        step.status = "running"
-        await write_patiently(self.db, storage.start_step, run, self.steps, position)
-        whole = await self.actions.take(step)
-        await write_patiently(self.db, storage.finish_step, run, step, position, whole)
 
     def _ending_after(self, count: int) -> Ending | None:
         match self.steps[count - 1] if count else None:
@@ -75,5 +67,5 @@ class Loop:
                 return Ending(command["reason"], "planner_fail_action")
         return None
 
-    def _over(self, limit: Limit, details: str = "") -> Ending:
-        return Ending(self.budget.exceeded(limit) + details, "budget_exceeded", limit)
+    def _over(self, limit: Limit) -> Ending:
+        return Ending(self.budget.exceeded(limit), "budget_exceeded", limit)

@@ -15,8 +15,7 @@ KEY_LENGTH = 60
 TYPE_NAMES = {type(None): "null"}
 
 
-def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def size_of(value: Any) -> int:

@@ -22,6 +22,7 @@ from runwright.planner.journal import Journal
 from runwright.planner.loop import Ending, Loop
 from runwright.planner.notebook import TaskNotebook
 from runwright.planner.prompt import Conversation, opening
+from runwright.planner.recorder import Recorder
 from runwright.planner.records import KIND, Step, TaskResult, usage_of
 from runwright.planner.samples import one_line, size_of
 from runwright.runs.context import RunContext
@@ -151,13 +152,14 @@ class Planner:
         history_limit = settings.planner_history_limit
         history_limit = min(history_limit, room * BYTES_PER_TOKEN // 2) if room else history_limit
         outputs = await self._db.read(storage.read_outputs, run.id, steps) if steps else {}
-        journal = Journal(self._db, run, toolbox, budget, steps)
+        recorder = Recorder(self._db, run, steps)
+        journal = Journal(self._db, run, toolbox, recorder, budget, steps)
         result_limit = min(settings.planner_result_limit, history_limit // 3)
         actions = Actions(context, self._sandbox, journal, budget, steps, outputs, result_limit)
         conversation = Conversation(first, history_limit)
         most_calls = settings.planner_calls_per_reply
         return await Loop(
-            context, self._db, models, conversation, actions, budget, most_calls, steps
+            context, recorder, models, conversation, actions, budget, most_calls, steps
         ).run()
 
     async def _choose_models(self, task: str) -> list[str]:
@@ -169,7 +171,8 @@ class Planner:
     def _new_run(self, task: str, budget: Budget | None, context: Any) -> NewRun:
         if not isinstance(task, str) or not task.strip():
             raise InvalidInput("The task is empty, or is not text. Say what you want done.")
-        budget = budget or Budget()
+        if not isinstance(budget := budget or Budget(), Budget):
+            raise InvalidInput("The budget must be a Budget, as in Budget(max_steps=5).")
         usd = min(budget.max_llm_cost_usd, self._settings.max_usd_per_run)
         try:
             context = to_jsonable_python(context, fallback=str, inf_nan_mode="null")

@@ -4,11 +4,15 @@ Every write is safe to repeat. A step is also a node of the run, and its whole r
 artifact, so the tools and commands for runs show them.
 """
 
+import functools
+import importlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Connection, Table, bindparam, func, select, update
+from sqlalchemy import Connection, Insert, Table, bindparam, func, select
 
 from runwright.errors import NotFound
 from runwright.models.accounts import Spend
@@ -17,13 +21,13 @@ from runwright.models.spending import balances
 from runwright.planner.budget import Budget
 from runwright.planner.records import KIND, Call, LogEntry, Step, TaskResult, usage_of
 from runwright.planner.samples import to_json
-from runwright.runs import lifecycle, nodes, queries
-from runwright.runs.records import ANSWER, UNFINISHED, NodeSpec, Run
-from runwright.store.artifacts import read_content
-from runwright.store.database import upsert
+from runwright.runs import lifecycle, queries
+from runwright.runs.records import ANSWER, UNFINISHED, Run
+from runwright.store.artifacts import put_artifact, read_content
+from runwright.store.schema import now
 from runwright.store.tables.ledger import accounts
 from runwright.store.tables.planner import planner_calls, planner_steps
-from runwright.store.tables.runs import runs
+from runwright.store.tables.runs import nodes, runs
 
 _RUN = bindparam("run", type_=runs.c.id.type)
 _TASK = select(*runs.c["status", "spec", "data", "error", "error_code"]).where(
@@ -33,46 +37,62 @@ _STEPS, _CALLS = (
     select(table.c.record).where(table.c.run_id == _RUN).order_by(table.c.position)
     for table in (planner_steps, planner_calls)
 )
-_THE_STEP, _THE_CALL = (
-    (table.c.run_id == _RUN, table.c.position == bindparam("at"))
-    for table in (planner_steps, planner_calls)
+_RESULT = select(planner_calls.c.result).where(
+    planner_calls.c.run_id == _RUN, planner_calls.c.position == bindparam("at")
 )
-_UPDATE_STEP = update(planner_steps).where(*_THE_STEP)
-_UPDATE_CALL = update(planner_calls).where(*_THE_CALL)
-_RESULT = select(planner_calls.c.result).where(*_THE_CALL)
 
 
-def start_step(connection: Connection, run: Run, steps: Sequence[Step], position: int) -> None:
-    """Stores the rest of the step's reply with it, so that the model is never asked twice."""
-    step, before = steps[position], steps[max(0, position - 1) : position]
-    after = [each.id for each in before]
-    node = NodeSpec(
-        id=step.id, kind=step.type, title=step.title, depends_on=after, model=step.model
-    )
-    nodes.start_node(connection, run, node)
-    if before and before[0].number == step.number:
-        connection.execute(_UPDATE_STEP, {"run": run.id, "at": position, "record": _record(step)})
-    else:
-        records = {at: _record(each) for at, each in enumerate(steps[position:], position)}
-        _insert(connection, planner_steps, run, records)
+@dataclass(frozen=True)
+class Place:
+    """Where a step stands in its task."""
+
+    position: int
+    after: str | None
+    started_at: datetime
 
 
-def finish_step(connection: Connection, run: Run, step: Step, position: int, whole: Any) -> None:
-    artifact = to_json({"output": whole}) if step.output_key else None
-    end = nodes.NodeEnd(step.status, error=step.error, artifact=artifact)
-    nodes.finish_node(connection, run, step.id, end)
-    connection.execute(_UPDATE_STEP, {"run": run.id, "at": position, "record": _record(step)})
+def put_step(
+    connection: Connection, run: Run, steps: Sequence[Step], place: Place, whole: Any
+) -> None:
+    """Stores the first of `steps`, running or finished, and those queued behind it."""
+    lifecycle.touch(connection, run)
+    records = ({name: value for name, value in each if name != "tool_calls"} for each in steps)
+    rows = [_row(run, at, record) for at, record in enumerate(records, place.position)]
+    connection.execute(_put(connection.dialect.name, planner_steps), rows)
+    step = steps[0]
+    node = {
+        "run_id": run.id,
+        "id": step.id,
+        "owner": run.user,
+        "position": place.position,
+        "kind": step.type,
+        "title": step.title,
+        "depends_on": [place.after] if place.after else [],
+        "model": step.model,
+        "status": step.status,
+        "started_at": place.started_at,
+        "finished_at": now() if step.is_finished else None,
+        "error": step.error,
+        "detail": {},
+    }
+    connection.execute(_put(connection.dialect.name, nodes), node)
+    if step.output_key:
+        put_artifact(connection, run.user, run.id, step.id, "raw", to_json({"output": whole}))
+    event = step.status if step.is_finished else "started"
+    message = f"{step.id} {event}: {step.title}"
+    lifecycle.add_event(connection, run.id, run.user, f"node_{event}", message, step.id)
 
 
 def open_call(connection: Connection, run: Run, call: Call) -> None:
     """Fails if the run is cancelled or another process has it, and so the call never goes out."""
     lifecycle.touch(connection, run)
-    _insert(connection, planner_calls, run, {call.number: to_json(call.model_dump())})
+    row = _row(run, call.number, vars(call)) | {"result": None}
+    connection.execute(_put(connection.dialect.name, planner_calls), row)
 
 
 def close_call(connection: Connection, run: Run, call: Call, result: Mapping[str, Any]) -> None:
-    values = {"record": to_json(call.model_dump()), "result": to_json(result)}
-    connection.execute(_UPDATE_CALL, {"run": run.id, "at": call.number, **values})
+    row = _row(run, call.number, vars(call)) | {"result": to_json(result)}
+    connection.execute(_put(connection.dialect.name, planner_calls), row)
 
 
 def read_call_result(connection: Connection, run_id: str, number: int) -> Any:
@@ -150,13 +170,14 @@ def read_spend(connection: Connection, user: str | None) -> Spend:
     )
 
 
-def _record(step: Step) -> str:
-    return to_json({name: value for name, value in step if name != "tool_calls"})
+def _row(run: Run, position: int, record: Mapping[str, Any]) -> dict[str, Any]:
+    return {"run_id": run.id, "position": position, "owner": run.user, "record": to_json(record)}
 
 
-def _insert(connection: Connection, table: Table, run: Run, records: Mapping[int, str]) -> None:
-    rows = [
-        {"run_id": run.id, "position": position, "owner": run.user, "record": record}
-        for position, record in records.items()
-    ]
-    connection.execute(upsert(connection, table).on_conflict_do_nothing(), rows)
+@functools.cache
+def _put(dialect: str, table: Table) -> Insert:
+    """Inserts a row or replaces it. Building the statement costs more than running it."""
+    insert = importlib.import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
+    others = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
+    put: Insert = insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
+    return put

@@ -1,6 +1,5 @@
 """`runwright do`."""
 
-import re
 import sys
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import typer
 
 from runwright.app import App
 from runwright.cli.output import JsonFlag, print_json
+from runwright.cli.run_view import print_answer, printable
 from runwright.cli.running import with_app
 from runwright.models.prices import format_usd
 from runwright.planner.budget import Budget
@@ -16,7 +16,6 @@ from runwright.planner.samples import one_line, to_json
 
 LINE_WIDTH = 160
 CALLS_SHOWN = 5
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 command = typer.Typer(add_completion=False)
 
@@ -73,9 +72,10 @@ def _lines(step: Step) -> list[str]:
 
 def _conclude(result: TaskResult) -> None:
     used = result.budget_usage
-    # The model wrote it, perhaps after a stranger's mail: it must not steer the terminal.
-    text = CONTROL_CHARACTERS.sub("", result.final_summary)
-    print(text, file=sys.stdout if result.success else sys.stderr, flush=True)
+    if result.success:
+        print_answer(result.final_summary)
+    else:
+        print(printable(result.final_summary), file=sys.stderr)
     print(
         f"Steps {used.steps_taken}/{used.max_steps}, "
         f"tool calls {used.tool_calls}/{used.max_tool_calls}, "
