@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 
 .PHONY: setup demo test lint bench soak real-model reference surface constraints
 
@@ -10,8 +11,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("runwright needs Python 3.11 or newer: try make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet --constraint constraints.txt uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
-		--constraint constraints.txt --group dev --editable '.[plot,postgres,semantic]'
+	$(INSTALL) --group dev --editable '.[plot,postgres]'
+	@$(INSTALL) --editable '.[semantic]' 2>/dev/null \
+		|| echo "The extra 'semantic' can't be installed for this Python, so tools are searched by keyword."
 	touch $@
 
 demo: setup
