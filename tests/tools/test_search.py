@@ -67,6 +67,7 @@ async def test_bad_searches_are_refused(toolbox):
 
 
 async def test_hybrid_finds_by_meaning_and_keeps_its_vectors(toolbox, home):
+    pytest.importorskip("onnxruntime")
     box = toolbox(SERVERS, tool_search="hybrid")
     assert (await found(box, "will I need an umbrella? weather"))[0] == "get_forecast"
     assert (await found(box, "report a bug \ud800"))[0] in ("createIssue", "list_issues")
@@ -78,6 +79,7 @@ async def test_hybrid_finds_by_meaning_and_keeps_its_vectors(toolbox, home):
 
 
 async def test_without_its_model_auto_uses_keywords_and_hybrid_says_why(toolbox, tmp_path, caplog):
+    pytest.importorskip("onnxruntime")
     auto = toolbox(SERVERS, tool_search="auto", embedding_model=str(tmp_path))
     assert await found(auto, "rain") == ["get_forecast"]
     assert "keyword alone" in caplog.text

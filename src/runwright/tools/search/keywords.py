@@ -5,7 +5,7 @@ import re
 
 import bm25s
 import numpy as np
-import Stemmer
+import snowballstemmer
 from bm25s.stopwords import STOPWORDS_EN_PLUS
 from numpy.typing import NDArray
 
@@ -24,7 +24,7 @@ logging.getLogger("bm25s").setLevel(logging.WARNING)  # It sets DEBUG for itself
 class KeywordIndex:
     def __init__(self, documents: list[str]) -> None:
         self._size = len(documents)
-        self._stemmer = Stemmer.Stemmer("english")
+        self._stemmer = snowballstemmer.stemmer("english")
         self._bm25 = bm25s.BM25()
         # BM25 can't index a document with no words.
         self._bm25.index([self._terms(text) or ["_"] for text in documents], show_progress=False)
