@@ -163,6 +163,8 @@ class Dispatcher:
         while waiting and self._executor.free_slots > 0:
             waiting.remove(row := self._next_in_turn(waiting))
             await self._take(row)
+            if row.id not in self._executor.held:
+                self._executor.changed.set()  # It was refused or lost; there may be more behind it.
 
     def _next_in_turn(self, waiting: list[Row[Any]]) -> Row[Any]:
         """Users take turns, so that one's backlog doesn't starve another's runs."""
@@ -186,7 +188,6 @@ class Dispatcher:
             await self._db.write(lifecycle.finish, run, outcome)
         elif not await self._can_serve(run):
             self._refused_until[run.id] = time.monotonic() + SECONDS_BEFORE_ASKING_AGAIN
-            self._executor.changed.set()  # There may be others behind it.
         elif claimed := await self._db.write(lifecycle.claim, run, await self._presence.announce()):
             self._last_served[run.user] = time.monotonic()
             self._wanted.pop(run.id, None)
