@@ -40,7 +40,9 @@ async def test_provider_errors_are_not_wrong_answers(client, server):
     report = await client.evals.run(numbered_cases(4), models=MODELS[:1], repeat=2)
     assert (report.total, report.passed, report.failed, report.errors) == (8, 4, 2, 2)
     assert report.variants[0].pass_at_k == pytest.approx({1: 2 / 3, 2: 2 / 3})
-    assert "503" in report.cases[-1].detail
+    assert "503" in report.cases[-1].detail and report.is_complete
+    report = await client.evals.run(numbered_cases(4)[3:], models=MODELS[:1])
+    assert (report.status, report.errors, report.variants[0].pass_rate) == ("failed", 1, None)
 
 
 async def test_one_budget_holds_for_the_whole(client, server):

@@ -117,7 +117,10 @@ class Evals:
         runner = Runner(self._settings, self._sandbox, self._runs, context, recorder, job)
         await runner.work_through(attempts)
         report = await self.report(user, run_id)
-        return Outcome(output=markdown(report), summary=f"{report.passed} of {report.total} passed")
+        if not (checked := report.passed + report.failed):
+            error = "No answer could be checked."
+            return Outcome("failed", markdown(report), error=error, error_code="no_answers")
+        return Outcome(output=markdown(report), summary=f"{report.passed} of {checked} passed.")
 
     async def _check_means(self, job: Job) -> None:
         """Raises what would otherwise go wrong in every attempt: no key, no model, no jail."""
