@@ -184,6 +184,19 @@ async def test_cancelling_stops_the_task_and_leaves_its_notebook(app, model):
     assert "step-1" in [cell.id for cell in await app.notebooks.cells("ada", result.notebook_id)]
 
 
+async def test_a_slow_step_shows_as_running_and_a_cancel_ends_it(app, model):
+    model.queue(together(code("await asyncio.sleep(25)"), post("never")))
+
+    async def statuses():
+        return [step.status for step in (await app.planner.result("ada", run_id)).steps]
+
+    async with app.planner.running("ada", "Wait") as run_id:
+        await eventually(statuses)
+        assert await statuses() == ["running", "queued"]
+        await app.runs.cancel("ada", run_id)
+    assert await statuses() == ["canceled", "skipped"] and not posted()
+
+
 async def test_a_timeout_is_a_result(planner_app, model):
     model.script = lambda _request: Answer.hang()
     result = await planner_app(run_timeout_seconds=0.3).planner.solve("ada", "Wait")

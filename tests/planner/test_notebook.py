@@ -73,6 +73,13 @@ async def test_cells_give_what_the_plans_gave(app, model):
         assert (ran[step.id].value or "None") == repr(result.raw_outputs[step.output_key])
 
 
+async def test_code_too_deep_to_rewrite_stays_as_text(app, model):
+    model.queue(code(f"'''Adds.'''\nreturn {'+'.join('1' * 700)}"))
+    result = await app.planner.solve("ada", "Add")
+    assert result.success and result.raw_outputs == {"sandbox.result": 700}
+    assert (await app.notebooks.cell("ada", result.notebook_id, "step-1")).type == "markdown"
+
+
 async def test_text_from_the_task_and_the_model_stays_text(app, model):
     text = "```\n# Heading ![a](b) <b>\n````\n###### x.py\n'''\"\"\""
     model.queue(Answer(text, code("return 1", text).tool_calls), finish(text))

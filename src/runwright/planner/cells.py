@@ -56,14 +56,21 @@ def step_cells(step: Step, size_limit: int) -> list[NewCell]:
         found = "\n".join(tool["signature"] for tool in step.output["tools"])
         return [_text(step.id, *about, _quoted(found or "No tools were found."))]
     tried = step.command.get("code") or to_json(step.command)
-    why = ["It failed:", _quoted(step.error)] if step.error else ["It is too large for a cell."]
+    why = (
+        ["It failed:", _quoted(step.error)]
+        if step.error
+        else ["It is too large or too deeply nested for a cell."]
+    )
     return [_text(step.id, *about, *([_quoted(tried)] if step.command else []), *why)]
 
 
 def _source(step: Step) -> str | None:
     name, key = step.id.replace("-", "_"), step.output_key
     if step.type == "sandbox" and key:
-        definition, call = _as_function(name, step.command["code"])
+        try:
+            definition, call = _as_function(name, step.command["code"])
+        except RecursionError:
+            return None
         return f"{definition}\n\n\noutputs[{key!r}] = {call}\noutputs[{key!r}]"
     # The model meant to make a call whose outcome is unknown, but only once.
     is_meant = any(call.outcome == "unknown" and not call.repeats for call in step.tool_calls)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from runwright.planner import storage
 from runwright.planner.budget import Budget
 from runwright.planner.recorder import Recorder
-from runwright.planner.records import Call, Step, tool_calls
+from runwright.planner.records import Call, Step
 from runwright.planner.samples import fitted, sample
 from runwright.runs.records import Run
 from runwright.sandbox.broker import JsonObject
@@ -49,7 +49,7 @@ class Journal:
         self._run = run
         self._recorder = recorder
         self._budget = budget
-        self._count = tool_calls(steps)
+        self._count = max((call.number for step in steps for call in step.tool_calls), default=0)
         self._unknown: dict[str, int] = {}
         self._unused: defaultdict[str, deque[int]] = defaultdict(deque)
         for step in steps:
