@@ -8,6 +8,7 @@ import anyio
 import httpx2
 import pytest
 
+from runwright.errors import Unavailable
 from runwright.notebooks.model import CellOutput, Display, NewCell
 from runwright.runs.records import NewRun
 from runwright.server.http.listener import listening
@@ -153,6 +154,7 @@ async def test_bad_requests_are_told_why(start):
     for status, cause, method, path, options in [
         (400, "page", "GET", "/notebooks?page=-1", {}),
         (400, "before", "GET", "/runs?before=yesterday", {}),
+        (400, "before", "GET", "/tools?before=0001-01-01T00:00:00%2B05:00", {}),
         (400, "format", "GET", f"/notebooks/{book.id}/download?format=pdf", {}),
         (400, "language", "POST", "/notebooks", {"data": {"language": "cobol"}}),
         (400, "JSON", "POST", cells, {"content": "{"}),
@@ -166,6 +168,21 @@ async def test_bad_requests_are_told_why(start):
     ]:
         response = await web.client.request(method, path, **options)
         assert response.status_code == status and cause in response.json()["error"], path
+
+
+async def test_a_late_failure_of_a_cell_reaches_its_page_once(start):
+    web = await start()
+    await web.sign_in("ada")
+    book, go = await web.site.app.notebooks.create("ada", "a", "python"), anyio.Event()
+
+    async def fail_later():
+        await go.wait()
+        raise Unavailable("No jail.")
+
+    assert not await web.site.background.start("ada", book.id, fail_later())
+    go.set()
+    polls = [await web.client.get(f"/notebooks/{book.id}/changes") for _ in range(2)]
+    assert [poll.json()["problem"] for poll in polls] == ["No jail.", None]
 
 
 async def test_too_many_requests_are_refused(start):

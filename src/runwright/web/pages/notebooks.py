@@ -1,7 +1,6 @@
 """Notebooks: the list, one notebook and its changes, and its files."""
 
 import re
-from typing import Literal
 from urllib.parse import quote
 
 from pydantic import BaseModel, Field
@@ -43,10 +42,11 @@ class Update(BaseModel):
     """Why a cell that the page started could not be run."""
 
 
-async def show_list(visit: Visit, status: Literal[200, 400] = 200, problem: str = "") -> Response:
+async def show_list(visit: Visit, problem: str = "") -> Response:
     wanted = visit.query(Listing)
     offset = (wanted.page - 1) * PAGE_SIZE
     found = await visit.app.notebooks.search(visit.user, wanted.q, PAGE_SIZE, offset)
+    status = 400 if problem else 200
     has_more = offset + PAGE_SIZE < found.total
     return await visit.page(
         "notebooks.html", status, found=found, has_more=has_more, problem=problem, **dict(wanted)
@@ -64,12 +64,12 @@ async def import_file(visit: Visit) -> Response:
     async with visit.request.form(max_files=1) as form:
         file = form.get("file")
         if not isinstance(file, UploadFile) or not file.filename:
-            return await show_list(visit, 400, "Choose a .src.md or .ipynb file to import.")
+            return await show_list(visit, "Choose a .src.md or .ipynb file to import.")
         content = await file.read()
     try:
         notebook = await visit.app.notebooks.open_content(visit.user, content, file.filename)
     except InvalidInput as error:
-        return await show_list(visit, 400, f"{file.filename[:200]} was not imported. {error}")
+        return await show_list(visit, f"{file.filename[:200]} was not imported. {error}")
     return see_other(f"/notebooks/{notebook.id}")
 
 

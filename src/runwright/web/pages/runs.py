@@ -3,14 +3,14 @@
 from itertools import islice
 from typing import Any
 
-from pydantic import AwareDatetime, BaseModel
+from pydantic import BaseModel
 from starlette.responses import PlainTextResponse, Response
 
 from runwright.errors import InvalidInput, RunwrightError
 from runwright.planner.budget import Budget
 from runwright.runs.records import UNFINISHED, CreatedRun, RunDetail, RunStatus
 from runwright.runs.request import parse_request
-from runwright.web.site import Routes, Visit, see_other
+from runwright.web.site import Moment, Routes, Visit, see_other
 from runwright.web.views.graph import draw
 
 PAGE_SIZE = 50
@@ -22,7 +22,7 @@ PLANNER = "agent"
 class Listing(BaseModel):
     q: str = ""
     status: RunStatus | None = None
-    before: AwareDatetime | None = None
+    before: Moment | None = None
 
 
 class Order(BaseModel):

@@ -1,10 +1,10 @@
 """The user's other servers, a search of their tools, and the record of calls."""
 
-from pydantic import AwareDatetime, BaseModel
+from pydantic import BaseModel
 from starlette.responses import Response
 
 from runwright.errors import InvalidInput
-from runwright.web.site import Routes, Visit, see_other
+from runwright.web.site import Moment, Routes, Visit, see_other
 
 CALLS = 50
 MATCHES = 10
@@ -13,7 +13,7 @@ MATCHES = 10
 class Listing(BaseModel):
     q: str = ""
     server: str | None = None
-    before: AwareDatetime | None = None
+    before: Moment | None = None
 
 
 async def show(visit: Visit) -> Response:

@@ -102,6 +102,8 @@ export class Editor {
   }
 }
 
+addEventListener("resize", () => editors.forEach((editor) => editor.fit()));
+
 addEventListener("beforeunload", (event) => {
   if ([...editors.values()].some((editor) => editor.isChanged)) event.preventDefault();
 });

@@ -1,6 +1,7 @@
 """The templates, and the filters that they use."""
 
 import json
+import sys
 from datetime import datetime
 from functools import partial
 
@@ -38,7 +39,9 @@ def build_environment(settings: Settings, *, is_local: bool) -> Environment:
         counted=counted,
         pretty_json=partial(json.dumps, indent=2, ensure_ascii=False),
     )
-    environment.globals.update(settings=settings, is_local=is_local, languages=LANGUAGE_NAMES)
+    environment.globals.update(
+        settings=settings, is_local=is_local, languages=LANGUAGE_NAMES, python=sys.executable
+    )
     return environment
 
 

@@ -12,7 +12,7 @@ from markupsafe import Markup, escape
 
 from runwright.web.views.highlighting import LEXERS, TOKEN_CLASSES, highlighted
 
-CACHED_TEXTS = 512
+CACHED_TEXTS = 256
 CHARACTERS_PER_TAG = 10
 """A text may have one tag, or one cell of a table, for this many characters of the limit."""
 MAX_GROWTH = 20
@@ -70,7 +70,7 @@ class Formatter:
         copies = len(CARRIED_TAG.findall(written)) * html.count("<")
         if max(written.count("<") * CHARACTERS_PER_TAG, copies) > self._limit:
             return None
-        clean = self._cleaner.clean(html)
+        clean = self._cleaner.clean(html.encode(errors="replace").decode())
         return Markup(clean) if len(clean) <= MAX_GROWTH * self._limit else None
 
     def _parser(self, with_html: bool) -> MarkdownIt:
