@@ -75,3 +75,22 @@ def test_an_unknown_toolset_is_bad_input(home):
     refused = run_cli(home, "serve", "--toolsets", "cod")
     assert (refused.returncode, refused.stdout) == (2, "")
     assert "cod." in refused.stderr and "notebooks" in refused.stderr
+
+
+def test_a_line_over_the_limit_is_refused_at_once_and_not_kept(home):
+    env = environment(home, notebook_size_limit=100_000, body_limit=1024)
+    with subprocess.Popen([*SAMPLE, "serve"], env=env, **PIPES) as server:
+        client = RawClient(server)
+        memory = psutil.Process(server.pid).memory_info
+        before = memory().rss
+        server.stdin.write(b'{"id": 7, "params": {"id": 8, "text": "' + b"x" * 300_000)
+        server.stdin.flush()
+        refusal = json.loads(server.stdout.readline())
+        assert refusal["id"] == 7 and "101,024 bytes" in refusal["error"]["message"]
+        for _ in range(200):
+            server.stdin.write(b"x" * 2**20)
+        assert memory().rss < before + 100 * 2**20
+        server.stdin.write(b"\n")
+        send(server, method="ping", params={"id": 8, "text": "x" * 300_000}, id="last")
+        assert json.loads(server.stdout.readline())["id"] == "last"
+        assert client.request("tools/list")["tools"]

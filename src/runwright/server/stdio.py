@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import queue
 import sys
@@ -11,9 +12,11 @@ from typing import Any, cast
 
 from mcp.server import CallNext, HandlerResult
 from mcp.server.stdio import stdio_server
+from mcp_types import INVALID_REQUEST
 
 from runwright.app import App
 from runwright.server.handlers.context import Context
+from runwright.server.lines import RequestId, bounded_lines
 from runwright.server.protocol import background_work, build_server
 from runwright.server.toolset import Call, Toolset
 
@@ -24,7 +27,9 @@ LAST_WRITE_SECONDS = 2
 
 async def serve_stdio(app: App, toolsets: Sequence[Toolset]) -> None:
     """Serve until the input ends or this task is cancelled."""
-    with contextlib.closing(Wire()) as wire:
+    # A request may carry a whole notebook.
+    limit = app.settings.notebook_size_limit + app.settings.body_limit
+    with contextlib.closing(Wire(limit)) as wire:
         async with (
             background_work(app) as tasks,
             stdio_server(cast(Any, wire), cast(Any, wire)) as (incoming, outgoing),
@@ -41,7 +46,8 @@ class Wire:
     the server; and its writer costs two round trips to a thread for each message.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, message_limit: int) -> None:
+        self._message_limit = message_limit
         self._loop = asyncio.get_running_loop()
         self._incoming: asyncio.Queue[str] = asyncio.Queue()
         self._outgoing: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -83,13 +89,18 @@ class Wire:
         self._writer.join(LAST_WRITE_SECONDS)
 
     def _read(self, descriptor: int) -> None:
-        with (
-            contextlib.suppress(OSError),
-            open(descriptor, encoding="utf-8-sig", errors="replace") as lines,
-        ):
-            for line in lines:
+        with contextlib.suppress(OSError), open(descriptor, "rb") as source:
+            for line in bounded_lines(source, self._message_limit, self._refuse):
                 self._deliver(line)
         self._deliver("")
+
+    def _refuse(self, request_id: RequestId) -> None:
+        message = (
+            f"The request is larger than {self._message_limit:,} bytes. Send less, open a "
+            "notebook by its path, or raise RUNWRIGHT_BODY_LIMIT."
+        )
+        error = {"code": INVALID_REQUEST, "message": message}
+        self._outgoing.put(json.dumps({"jsonrpc": "2.0", "id": request_id, "error": error}) + "\n")
 
     def _write(self, descriptor: int) -> None:
         try:

@@ -12,9 +12,19 @@ from runwright.errors import Unavailable
 from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, SignInRequired, Tool
 from runwright.tools.upstream.connection import Connection
 from runwright.tools.upstream.dial import Dialer, cause_of
-from runwright.tools.upstream.http import TURNED_AWAY, StatusError
-from runwright.tools.upstream.replies import reply_of
+from runwright.tools.upstream.http import StatusError
+from runwright.tools.upstream.replies import TOO_LARGE, reply_of
 from runwright.tools.upstream.tasks import call_as_task
+
+NOT_MCP = "its answer is not valid MCP"
+# The SDK makes these errors up, in the shape of the server's own. Only their words tell them apart.
+LOST_ANSWERS = {
+    "SSE stream failed: Server-sent event exceeded": TOO_LARGE,
+    "SSE stream failed": NOT_MCP,
+    "Failed to parse JSON response": NOT_MCP,
+    "Unexpected content type": NOT_MCP,
+    "server answered a request with 202": NOT_MCP,
+}
 
 
 class NotSent(Unavailable):
@@ -48,7 +58,7 @@ async def _send(connection: Connection, tool: Tool, arguments: JsonObject) -> Ca
 
 
 async def _judge(dialer: Dialer, connection: Connection, error: Exception) -> Reply:
-    turned_away = isinstance(error, StatusError) and error.status in TURNED_AWAY
+    turned_away = isinstance(error, StatusError) and error.status < 500
     if turned_away or isinstance(error, OAuthError):
         refusal = dialer.explain(error, connection.link)
         if isinstance(refusal, SignInRequired):
@@ -58,6 +68,9 @@ async def _judge(dialer: Dialer, connection: Connection, error: Exception) -> Re
         connection.retire()
         raise NotSent(*dialer.explain(error, connection.link).args) from None
     if isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError):
+        for words, cause in LOST_ANSWERS.items():
+            if str(error).startswith(words):
+                raise OutcomeUnknown(f"{dialer.name!r}: {cause}.") from None
         return Reply(error=dialer.redact(str(error)) or "The server refused the call.")
     if isinstance(error, ConnectionClosedError):
         await connection.aclose()  # Its exit code and last words are then known.

@@ -15,7 +15,7 @@ from runwright.settings import Settings
 from runwright.tools.source import SignInRequired, Tool
 from runwright.tools.upstream.connection import Connection, Link
 from runwright.tools.upstream.entry import Address, Entry
-from runwright.tools.upstream.http import DENIED, HttpLink, StatusError
+from runwright.tools.upstream.http import DENIED, HttpLink, StatusError, TooLargeError
 from runwright.tools.upstream.oauth import login_command
 from runwright.tools.upstream.stdio import StdioLink
 
@@ -95,7 +95,7 @@ class Dialer:
             case ValidationError():
                 problem = error.errors()[0]
                 return f"its answer is not valid MCP: {problem['loc']}: {problem['msg']}"
-            case RunwrightError() | OAuthError() | StatusError():
+            case RunwrightError() | OAuthError() | StatusError() | TooLargeError():
                 return str(error)
         return f"{type(error).__name__}: {error}"
 

@@ -11,10 +11,12 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
 from runwright.tools.upstream.entry import Address
+from runwright.tools.upstream.replies import TOO_LARGE
 
 DENIED = (401, 403)
 TURNED_AWAY = (*DENIED, 429)
 GATEWAY_ERRORS = (502, 503, 504)
+TOOL_CALL = b'"method":"tools/call"'
 LOST_SESSION = re.compile(rb"session|not initialized", re.IGNORECASE)
 
 # They log URLs, which may hold a key. Their failures reach the caller by other ways.
@@ -28,6 +30,28 @@ class StatusError(httpx2.RequestError):
     def __init__(self, response: httpx2.Response) -> None:
         super().__init__(f"it answered HTTP {response.status_code} {response.reason_phrase}")
         self.status = response.status_code
+
+
+class TooLargeError(httpx2.RequestError):
+    pass
+
+
+class _BoundedBody(httpx2.AsyncByteStream):
+    """The SDK bounds each event of a stream, but reads any other body whole."""
+
+    def __init__(self, body: httpx2.AsyncByteStream, limit: int) -> None:
+        self._body = body
+        self._room = limit
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for piece in self._body:
+            self._room -= len(piece)
+            if self._room < 0:
+                raise TooLargeError(TOO_LARGE)
+            yield piece
+
+    async def aclose(self) -> None:
+        await self._body.aclose()
 
 
 class HttpLink:
@@ -60,8 +84,10 @@ class HttpLink:
         return ""
 
     def _client(self, *_args: object, **_defaults: object) -> httpx2.AsyncClient:
+        headers = httpx2.Headers(self._address.headers)
+        headers.setdefault("Accept-Encoding", "identity")  # The limit counts bytes as they arrive.
         return httpx2.AsyncClient(
-            headers=self._address.headers,
+            headers=headers,
             auth=self._auth,
             timeout=None,  # Connecting and each call have their own, and a stream may be silent.
             limits=httpx2.Limits(max_connections=None),
@@ -69,10 +95,17 @@ class HttpLink:
         )
 
     async def _inspect(self, response: httpx2.Response) -> None:
-        status = response.status_code
+        status, kind = response.status_code, response.headers.get("content-type", "").lower()
+        is_stream = response.is_success and kind.startswith("text/event-stream")
+        if not is_stream and isinstance(response.stream, httpx2.AsyncByteStream):
+            response.stream = _BoundedBody(response.stream, self._message_limit)
         if response.request.method == "DELETE" or (status in DENIED and self._auth):
             return
         if status in TURNED_AWAY or status in GATEWAY_ERRORS:
+            raise StatusError(response)
+        # The SDK would pass a crash or a proxy's error page off as the tool's own answer.
+        is_failed_call = status > 404 and TOOL_CALL in response.request.content
+        if is_failed_call and b'"jsonrpc"' not in await response.aread():
             raise StatusError(response)
         # The specification has 404 for a session that is gone. Many servers answer 400.
         in_session = MCP_SESSION_ID in response.request.headers

@@ -7,6 +7,8 @@ from mcp_types import CallToolResult, TextContent
 
 from runwright.tools.source import Reply
 
+TOO_LARGE = "it sent a message over RUNWRIGHT_TOOL_RESULT_LIMIT. Ask it for less"
+
 
 def reply_of(result: CallToolResult) -> Reply:
     texts = [block.text for block in result.content if isinstance(block, TextContent)]

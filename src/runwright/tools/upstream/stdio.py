@@ -19,6 +19,7 @@ from mcp_types import jsonrpc_message_adapter
 from runwright.errors import Unavailable
 from runwright.tools.upstream.entry import Address
 from runwright.tools.upstream.keeper import kept_group, signal_group
+from runwright.tools.upstream.replies import TOO_LARGE
 
 EXIT_WAIT_SECONDS = 1
 KEPT_STDERR_BYTES = 16_384
@@ -59,7 +60,7 @@ class StdioLink:
     def last_words(self) -> str:
         """What is known of why it ended. It may hold secrets."""
         if self._incoming and self._incoming.overflowed:
-            return "It sent a message over RUNWRIGHT_TOOL_RESULT_LIMIT. Ask it for less."
+            return f"That is because {TOO_LARGE}."
         code = self._process.returncode if self._process else None
         ending = "" if code is None or code < 0 else f"Its exit code was {code}. "
         said = self._stderr.decode(errors="replace").strip()
