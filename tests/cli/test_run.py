@@ -85,9 +85,27 @@ def test_parameters_of_scripts_and_the_bar_on_a_terminal(home, tmp_path):
     assert b"2/3" in shown
 
 
+def test_a_background_cell_serves_the_cells_after_it(home, tmp_path):
+    notebook = tmp_path / "a.src.md"
+    notebook.write_text(
+        '<!-- srcbook:{"language":"javascript"} -->\n# A\n'
+        "###### server.js\n```\nimport fs from 'fs'\nconsole.log('serving')\n"
+        "setInterval(() => fs.writeFileSync('up', ''), 10)\n```\n"
+        "###### client.js\n```\nimport fs from 'fs'\n"
+        "while (!fs.existsSync('up')) await new Promise((wake) => setTimeout(wake, 10))\n"
+        "console.log('served')\n```\n"
+    )
+    ran = run_cli(home, "run", notebook, "--background", "server.js", background_wait=0.1)
+    assert (ran.returncode, ran.stdout) == (0, "served\nserving\n")
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [(["--param", "a b=1"], "can't name a parameter"), (["--output", "a.txt"], "end the name")],
+    [
+        (["--param", "a b=1"], "can't name a parameter"),
+        (["--output", "a.txt"], "end the name"),
+        (["--background", "cell2.py"], "can't run in the background"),
+    ],
 )
 def test_bad_input_is_refused_before_anything_runs(home, failing, flags, cause):
     ran = run_cli(home, "run", failing, *flags)

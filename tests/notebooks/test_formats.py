@@ -147,6 +147,26 @@ def test_srcmd_as_people_save_it(variant):
     assert essence(parse(variant.encode())) == essence(parse(SRCMD))
 
 
+def test_an_ipynb_written_by_hand_is_filled_in():
+    cells = [{"cell_type": "code", "source": "1"}, {"cell_type": "markdown", "source": "a"}]
+    bare = {"nbformat": 4, "nbformat_minor": 5, "cells": cells}
+    for notebook in (bare, bare | {"metadata": {"kernelspec": {"name": "python3"}}}):
+        document = checked_document(SETTINGS, files.parse(SETTINGS, json.dumps(notebook)))
+        assert [cell.content for cell in document.cells] == ["1", "a"]
+        nbformat.validate(json.loads(files.render(document, "ipynb")))
+
+
+@pytest.mark.parametrize("content", ["", "[]", "<html>"])
+def test_a_file_named_ipynb_is_judged_as_one(content):
+    with pytest.raises(InvalidInput, match=r"no valid \.ipynb"):
+        files.parse(SETTINGS, content, "a.IPYNB")
+
+
+def test_an_empty_path_is_not_the_current_folder():
+    with pytest.raises(InvalidInput, match="can't be a path"):
+        files.full_path("")
+
+
 def test_ipynb_as_editors_save_it():
     crlf = "\ufeff\r\n" + json.dumps(JUPYTER, indent=1).replace("\n", "\r\n")
     assert essence(parse(crlf.encode())) == essence(parse(json.dumps(JUPYTER)))

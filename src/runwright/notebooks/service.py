@@ -2,12 +2,13 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from runwright.errors import InvalidInput
 from runwright.notebooks import storage
+from runwright.notebooks.background import Background, check_background
 from runwright.notebooks.checks import check_cell, check_content, check_id, checked_document
 from runwright.notebooks.execution import state
 from runwright.notebooks.execution.dispatch import Dispatcher
@@ -97,7 +98,7 @@ class Notebooks:
         from runwright.notebooks.formats import files
 
         await self._dispatcher.settle(user, notebook_id)
-        document = await self._db.read(storage.read_document, user, notebook_id)
+        document = await self._db.read(storage.read_document, user, notebook_id, format)
         return await asyncio.to_thread(files.render, document, format)
 
     async def export_path(
@@ -111,8 +112,8 @@ class Notebooks:
 
         target = files.full_path(path)
         await self._dispatcher.settle(user, notebook_id)
-        document = await self._db.read(storage.read_document, user, notebook_id)
         format = await asyncio.to_thread(files.check_target, self._settings, target, format)
+        document = await self._db.read(storage.read_document, user, notebook_id, format)
         return format, await asyncio.to_thread(files.save, self._settings, document, target, format)
 
     async def search(
@@ -199,24 +200,37 @@ class Notebooks:
         restart: bool = False,
         allow_errors: bool = False,
         timeout: float | None = None,
+        background: Collection[str] = (),
         on_start: Callable[[Cell, int, int], object] | None = None,
     ) -> AsyncIterator[tuple[Cell, CellOutput]]:
         """Run the code cells in order, up to the first that fails unless `allow_errors`.
 
+        Cells named in `background` go on until the others have run, and are given last.
         `on_start` gets each cell, how many have run before it, and how many there are.
         """
         self._check_timeout(timeout)
         every = await self.cells(user, notebook_id)
         code = [cell for cell in every if cell.filename and cell.filename not in DEPENDENCY_FILES]
+        check_background(background, code)
         if restart:
             await self.restart(user, notebook_id)
-        for done, cell in enumerate(code):
-            if on_start:
-                on_start(cell, done, len(code))
-            output = await self.execute(user, notebook_id, cell.id, timeout)
+        ongoing = Background(self._settings, self, user, notebook_id)
+        try:
+            for done, cell in enumerate(code):
+                if on_start:
+                    on_start(cell, done, len(code))
+                if cell.filename in background:
+                    output = await ongoing.start(cell)
+                else:
+                    output = await self.execute(user, notebook_id, cell.id, timeout)
+                if output:
+                    yield cell, output
+                    if not output.success and not allow_errors:
+                        break
+        finally:
+            stopped = await ongoing.stop()
+        for cell, output in stopped:
             yield cell, output
-            if not output.success and not allow_errors:
-                return
 
     async def output(self, user: str, notebook_id: str, cell_id: str) -> CellOutput | None:
         """All that is kept of the cell's latest run, or None if it has not run."""

@@ -5,9 +5,10 @@ Work on one cell reads and writes a fixed number of rows, however long the noteb
 
 import json
 import secrets
+from itertools import islice
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, null, select, update
 
 from runwright.errors import Conflict, InvalidInput, NotFound
 from runwright.notebooks import ordering
@@ -18,6 +19,7 @@ from runwright.notebooks.model import (
     CellOutput,
     Changes,
     Document,
+    Format,
     NewCell,
     Notebook,
     NotebookPage,
@@ -31,6 +33,8 @@ from runwright.store.tables.notebooks import cells, notebooks, outputs
 
 NOTEBOOK_COLUMNS = [column for column in notebooks.c if column.name != "extras"]
 CELL_COLUMNS = (cells.c.id, cells.c.type, cells.c.content, cells.c.filename, cells.c.version)
+OUTPUTS_AT_ONCE = 20
+"""As JSON, all the outputs of a large file would take several times its size."""
 
 
 def no_notebook(notebook_id: str) -> NotFound:
@@ -150,10 +154,11 @@ def read_changes(connection: Connection, user: str, notebook_id: str, since: int
     return Changes(notebook=as_notebook(notebook), order=order, cells=changed)
 
 
-def read_document(connection: Connection, user: str, notebook_id: str) -> Document:
+def read_document(connection: Connection, user: str, notebook_id: str, format: Format) -> Document:
+    """With outputs only if the format keeps them."""
     notebook = notebook_row(connection, user, notebook_id)
-    output = func.coalesce(outputs.c.whole, outputs.c.brief).label("output")
-    wanted = select(*CELL_COLUMNS, cells.c.extras, output).outerjoin(outputs)
+    output = func.coalesce(outputs.c.whole, outputs.c.brief) if format == "ipynb" else null()
+    wanted = select(*CELL_COLUMNS, cells.c.extras, output.label("output")).outerjoin(outputs)
     wanted = wanted.where(cells.c.notebook_id == notebook_id).order_by(cells.c.position)
     return Document(
         title=notebook.title,
@@ -279,15 +284,18 @@ def _insert_cells(
     by_position: dict[int, NewCell],
 ) -> None:
     shared = {"notebook_id": notebook_id, "owner": user, "revision": revision}
-    cell_rows, output_rows = [], []
+    cell_rows, code = [], {}
     for position, cell in by_position.items():
         cell_id = cell.id or secrets.token_hex(6)
         own = {"id": cell_id, "position": position, "version": 1, "extras": json.dumps(cell.extras)}
         cell_rows.append(shared | own | cell.model_dump(include={"type", "filename", "content"}))
         if cell.type == "code":
-            output_rows.append(
-                shared | {"cell_id": cell_id} | output_columns(settings, cell.output)
-            )
-    for table, rows in ((cells, cell_rows), (outputs, output_rows)):
-        if rows:
-            connection.execute(insert(table), rows)
+            code[cell_id] = cell.output
+    if cell_rows:
+        connection.execute(insert(cells), cell_rows)
+    output_rows = (
+        shared | {"cell_id": cell_id} | output_columns(settings, output)
+        for cell_id, output in code.items()
+    )
+    while batch := list(islice(output_rows, OUTPUTS_AT_ONCE)):
+        connection.execute(insert(outputs), batch)

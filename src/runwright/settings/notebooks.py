@@ -14,4 +14,7 @@ class NotebookSettings(SettingsGroup):
     result_image_limit: ByteSize = Field(
         ByteSize(MIB), gt=0, description="One such image. A larger one is only stored."
     )
+    background_wait: float = Field(
+        2, ge=0, description="Seconds that `run --background` gives a cell before the next starts."
+    )
     install_timeout: float = Field(600, gt=0, description="Seconds for one install of packages.")

@@ -60,6 +60,10 @@ async def run(
         list[str] | None,
         typer.Option("--param", "-p", metavar="NAME=VALUE", help="Set an input. Repeatable."),
     ] = None,
+    background: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILENAME", help="Leave this server cell running. Repeatable."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> int:
     """Run a notebook from top to bottom. Cells' stdout goes to stdout, all else to stderr."""
@@ -76,7 +80,11 @@ async def run(
     notebook = await notebooks.open_path(user, file, parameters=parameters, keep_outputs=False)
     try:
         async for cell, result in notebooks.execute_all(
-            user, notebook.id, allow_errors=allow_errors, on_start=progress.show
+            user,
+            notebook.id,
+            allow_errors=allow_errors,
+            background=background or (),
+            on_start=progress.show,
         ):
             progress.hide()
             if as_json:
@@ -85,7 +93,7 @@ async def run(
                 _print(result)
             if not result.success:
                 failed.append(cell.filename)
-                print(f"{cell.filename} failed with exit code {result.exit_code}.", file=sys.stderr)
+                print(_failure(str(cell.filename), result), file=sys.stderr)
     finally:
         progress.hide()
         try:
@@ -96,6 +104,15 @@ async def run(
     if as_json:
         print_json(NotebookExecution.of(ran, None))
     return 1 if failed and not allow_errors else 0
+
+
+def _failure(filename: str, result: CellOutput) -> str:
+    failure = f"{filename} failed with exit code {result.exit_code}."
+    if result.timed_out:
+        failure += " For more time, use --cell-timeout SECONDS."
+        if not filename.endswith(".py"):
+            failure += f" If it is a server, use --background {filename}."
+    return failure
 
 
 def _print(result: CellOutput) -> None:

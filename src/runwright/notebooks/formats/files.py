@@ -23,11 +23,12 @@ def parse(
     name: str | None = None,
     read_file: srcmd.FileReader | None = None,
 ) -> Document:
-    """The content decides the format. `name` is the title of an `.ipynb` that has none."""
+    """`name` is the title of an `.ipynb` that has none."""
     data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
     _check_size(settings, len(data))
     text = _decode(data, "The notebook")
-    if not text.lstrip().startswith("{"):
+    is_named_ipynb = (name or "").lower().endswith(".ipynb")
+    if not is_named_ipynb and not text.lstrip().startswith("{"):
         return srcmd.read(settings, text, read_file)
     from runwright.notebooks.formats import ipynb
 
@@ -46,7 +47,7 @@ def render(document: Document, format: Format) -> str:
 
 def full_path(path: str | Path) -> Path:
     try:
-        if b"\0" not in os.fsencode(path):
+        if path and b"\0" not in os.fsencode(path):
             return Path(os.path.abspath(os.path.expanduser(path)))
     except UnicodeError:
         pass

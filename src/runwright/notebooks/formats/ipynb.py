@@ -5,7 +5,7 @@
 
 import re
 import secrets
-from typing import Any
+from typing import Any, get_args
 
 import nbformat
 from nbformat.validator import iter_validate
@@ -16,7 +16,7 @@ from runwright.errors import InvalidInput
 from runwright.notebooks.checks import ID, MAX_TITLE_LENGTH, check_cell_count
 from runwright.notebooks.filenames import DEPENDENCY_FILES, LANGUAGES, numbered_filename
 from runwright.notebooks.formats.jupyter_outputs import from_jupyter, to_jupyter
-from runwright.notebooks.model import Document, Language, NewCell, Record
+from runwright.notebooks.model import CellType, Document, Language, NewCell, Record
 from runwright.settings import Settings
 
 Json = dict[str, Any]
@@ -74,12 +74,14 @@ def _parse(settings: Settings, text: str) -> Json:
         raw = from_json(text)
     except ValueError as error:
         raise _broken(f"it is not valid JSON ({error})") from None
-    major = raw.get("nbformat")
+    major = raw.get("nbformat") if isinstance(raw, dict) else None
     if major not in (3, 4) or {type(major), type(raw.get("nbformat_minor"))} != {int}:
         raise _broken('it needs an "nbformat" of 3 or 4, and an "nbformat_minor"')
     if isinstance(raw.get("cells"), list):
         check_cell_count(settings, len(raw["cells"]))
     try:
+        if major == 4:
+            _fill_in(raw)
         notebook = nbformat.versions[major].to_notebook_json(raw)
         notebook = nbformat.convert(notebook, 4)
         _give_ids(notebook["cells"])
@@ -93,6 +95,20 @@ def _parse(settings: Settings, text: str) -> Json:
         place = "/".join(map(str, problem.absolute_path))
         raise _broken(f"at /{place}, {problem.message[:200]}")
     return dict(notebook)
+
+
+def _fill_in(notebook: Json) -> None:
+    """What people and programs leave out when they write a notebook themselves."""
+    if kernel := notebook.setdefault("metadata", {}).get("kernelspec"):
+        kernel.setdefault("name", "python3")
+        kernel.setdefault("display_name", kernel["name"])
+    for number, cell in enumerate(notebook["cells"], 1):
+        if (kind := cell["cell_type"]) not in get_args(CellType):
+            raise _broken(f"cell {number} has the unknown type {str(kind)[:40]!r}")
+        cell.setdefault("metadata", {})
+        if kind == "code":
+            cell.setdefault("outputs", [])
+            cell.setdefault("execution_count", None)
 
 
 def _give_ids(cells: list[Json]) -> None:
@@ -128,8 +144,6 @@ def _language(metadata: Json) -> Language:
 
 def _read_cell(cell: Json) -> NewCell:
     kind = cell["cell_type"]
-    if kind not in ("code", "markdown", "raw"):
-        raise _broken(f"a cell has the unknown type {str(kind)[:40]!r}")
     filename = _take_own(cell["metadata"]).filename
     return NewCell(
         id=cell["id"],

@@ -107,7 +107,8 @@ async def notebook_open(call: Call, arguments: Open) -> shapes.Opened:
     """Get a notebook and its cells by one of sessionId, path or content. The last two store a
     copy; the file is never changed."""
     notebooks = call.app.notebooks
-    match arguments.session_id, arguments.path, arguments.content:
+    # Models often fill the arguments that they don't need with empty text.
+    match arguments.session_id or None, arguments.path or None, arguments.content or None:
         case str(session_id), None, None:
             notebook = await notebooks.get(call.user, session_id)
         case None, str(path), None:
@@ -132,7 +133,7 @@ async def notebook_delete(call: Call, arguments: NotebookRef) -> Done:
 async def notebook_export(call: Call, arguments: Export) -> shapes.Exported:
     """Export as .src.md (default) or .ipynb, which keeps outputs. With path, write that file; only
     a notebook is ever replaced."""
-    notebooks, format, path = call.app.notebooks, arguments.format, arguments.path
+    notebooks, format, path = call.app.notebooks, arguments.format, arguments.path or None
     if path is None:
         format = format or "srcmd"
         text = await notebooks.export(call.user, arguments.session_id, format)
