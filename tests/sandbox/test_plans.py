@@ -55,7 +55,22 @@ async def test_a_failure_gives_the_line_and_the_logs_so_far(sandbox):
     result = await sandbox.run_plan(body, broker=ME)
     assert (result.success, result.logs) == (False, "1\n2\n3\n")
     assert "line 5" in result.error and "KeyError" in result.error
-    assert "line 2" in (await sandbox.run_plan("a = 1\nb = )", broker=ME)).error
+    broken = await sandbox.run_plan("a = 1\nb = )", broker=ME)
+    assert broken.error.startswith('  File "plan.py", line 2')
+
+
+async def test_calls_work_in_turn_from_threads_and_after_one_was_given_up(sandbox):
+    body = """
+from sandbox_py import call_tool, outputs
+async def echo(n): return (await call_tool('a', 'b', {'n': n}))['data']['n']
+got = [await echo(1), await echo(2)]
+given_up = asyncio.ensure_future(echo(0))
+await asyncio.sleep(0)
+given_up.cancel()
+return [*got, len(outputs), await echo(3), await asyncio.to_thread(asyncio.run, echo(4))]
+"""
+    result = await sandbox.run_plan(body, broker=Broker("me", tools=Tools()))
+    assert result.result == [1, 2, 0, 3, 4]
 
 
 async def test_nothing_of_one_plan_reaches_the_next(sandbox):

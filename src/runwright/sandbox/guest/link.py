@@ -19,7 +19,7 @@ CHECK_AFTER_SECONDS = 0.005
 
 
 class Link:
-    """The main thread reads for itself until some call can't block. From then on a thread reads.
+    """The main thread reads for itself until calls overlap. From then on a thread reads.
 
     Most code never needs that thread, and after each fork a second thread makes page faults dear.
     """
@@ -42,7 +42,7 @@ class Link:
             self._listen_in_background()
             with suppress(RuntimeError, SystemExit, KeyboardInterrupt):
                 loop.run_until_complete(asyncio.wrap_future(self._order, loop=loop))
-        order: dict[str, Any] = self._wait(self._order)
+        order: dict[str, Any] = self._read_until(self._order).result()
         self._order = Future()
         return order
 
@@ -59,12 +59,25 @@ class Link:
             self._socket.sendall(data + b"\n")
 
     def ask(self, method: str, **params: Any) -> Any:
-        return self._wait(self._request(method, params))
+        return self._read_until(self._request(method, params)).result()
 
     async def ask_async(self, method: str, **params: Any) -> Any:
         answer = self._request(method, params)
-        self._listen_in_background()
-        return await asyncio.wrap_future(answer)
+        if self._has_listener:
+            return await asyncio.wrap_future(answer)
+        loop = asyncio.get_running_loop()
+
+        def read_reply() -> None:
+            loop.remove_reader(self._socket)
+            if not self._has_listener:
+                self._read_until(answer)
+
+        loop.add_reader(self._socket, read_reply)
+        try:
+            return await asyncio.wrap_future(answer)
+        except asyncio.CancelledError:
+            self._listen_in_background()
+            raise
 
     def await_verdict(self, started: float) -> None:
         """Lets the supervisor blame this code, not the next, for a limit that it just broke."""
@@ -75,7 +88,7 @@ class Link:
         """Go through the motions of a message. See `CellShell.rehearse`."""
         order: Future[Any] = Future()
         order.set_result(json.loads(encode({"type": "run", "source": "", "exit_code": 0})))
-        self._wait(order)
+        self._read_until(order)
 
     def exit_if_forked(self, code: int) -> None:
         """When guest code forks, the copy also comes to its end, and must not report."""
@@ -90,6 +103,8 @@ class Link:
         number = next(self._numbers)
         answer = self._waiting[number] = Future()
         answer.set_running_or_notify_cancel()
+        if len(self._waiting) > 1 or threading.current_thread() is not threading.main_thread():
+            self._listen_in_background()
         try:
             self.send("call", id=number, request={"method": method, **params})
         except Exception:
@@ -97,16 +112,14 @@ class Link:
             raise
         return answer
 
-    def _wait(self, answer: Future[Any]) -> Any:
-        if threading.current_thread() is not threading.main_thread():
-            self._listen_in_background()
-        elif self._reading.acquire(blocking=False):
+    def _read_until(self, answer: Future[Any]) -> Future[Any]:
+        if self._reading.acquire(blocking=False):
             try:
                 while not answer.done():
                     self._read_one()
             finally:
                 self._reading.release()
-        return answer.result()
+        return answer
 
     def _listen_in_background(self) -> None:
         if not self._has_listener:

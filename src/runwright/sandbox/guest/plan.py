@@ -68,7 +68,10 @@ def _run(source: str, namespace: dict[str, Any], *, as_function: bool) -> Any:
 
 def _define_function(source: str, namespace: dict[str, Any]) -> Any:
     """Wraps the syntax tree, not the text, so lines and strings stay as they were written."""
-    statements = ast.parse(source, FILENAME).body
+    try:
+        statements = ast.parse(source, FILENAME).body
+    except SyntaxError as error:
+        raise error.with_traceback(None) from None
     # A function may not hold these, though people write them.
     hoisted = [statement for statement in statements if _needs_module_level(statement)]
     body = [statement for statement in statements if statement not in hoisted]
