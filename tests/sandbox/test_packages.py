@@ -3,7 +3,9 @@
 import asyncio
 import io
 import json
+import socket
 import subprocess
+import sys
 import tarfile
 import threading
 import zipfile
@@ -17,6 +19,7 @@ from runwright.sandbox.node import Node
 from runwright.sandbox.packages import install_node, install_python, strict_npm
 from runwright.settings import load_settings
 from tests.support import npm
+from tests.support.server import environment
 
 pytestmark = pytest.mark.anyio
 
@@ -164,3 +167,25 @@ async def test_only_names_and_versions_are_taken(registry, tmp_path, install, te
         await install(load_settings(), [text], tmp_path / "target")
     assert "hunter2" not in str(refusal.value)
     assert not (tmp_path / "target").exists()
+
+
+def test_an_installer_does_not_outlive_sigkill(home):
+    install = (
+        "from runwright import Runwright\n"
+        "with Runwright() as client: client.notebooks.create('T').install(['six'])"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        mute.settimeout(60)
+        index = f"http://127.0.0.1:{mute.getsockname()[1]}"
+        env = environment(
+            home, {"UV_DEFAULT_INDEX": index, "UV_NO_CONFIG": "1", "UV_NO_CACHE": "1"}
+        )
+        with subprocess.Popen([sys.executable, "-c", install], env=env) as host:
+            try:
+                waiting, _ = mute.accept()
+            finally:
+                host.kill()
+        with waiting:
+            waiting.settimeout(20)
+            while waiting.recv(4096):  # Until the installer's end closes it.
+                pass

@@ -80,6 +80,8 @@ async def test_legacy_rules(connect):
     assert [task["taskId"] for task in listed] == [pictured, refused]
     older = (await tasks.session.request("tasks/list", cursor=pictured))["tasks"]
     assert [task["taskId"] for task in older] == [refused]
+    with pytest.raises(MCPError, match="no cursor"):
+        await tasks.session.request("tasks/list", cursor="junk")
 
 
 async def test_modern_rules(server, connect, gate):

@@ -112,9 +112,8 @@ async def test_a_child_gets_its_own_variables_and_not_ours(toolbox, home, monkey
     env = {"A": "${GIVEN}", "B": "<${env:GIVEN}>", "C": "${EMPTY:-c}", "D": 8080, "E": True}
     (home / "work").mkdir(parents=True)
     (home / ".env").write_text("\ufeffF='from a file'\r\nA=loses\r\n")
-    box = toolbox(
-        {"p": puppet() | {"env": env, "envFile": ".env", "cwd": "${workspaceFolder}/work"}}
-    )
+    keys = {"env": env, "envFile": ".env", "cwd": "${workspaceFolder}/work", "note": "${NOT_SET}"}
+    box = toolbox({"p": puppet() | keys})
 
     seen = (await box.call("p", "environment", {}))["data"]
     expected = ["a ${GIVEN} b", "<a ${GIVEN} b>", "c", "8080", "true", "from a file"]

@@ -200,6 +200,21 @@ async def test_another_toolkit_by_a_setting_reads_no_local_file(composio, toolbo
     assert composio.executed[0].arguments == {"file": str(secret)}
 
 
+async def test_accounts_that_are_listed_without_their_user(composio, connected, monkeypatch):
+    composio.connect("bob", "slack")
+    answer = composio._answer
+
+    def without_users(*request):
+        page = answer(*request)
+        items = [
+            {k: v for k, v in item.items() if k != "user_id"} for item in page.get("items", [])
+        ]
+        return page | {"items": items}
+
+    monkeypatch.setattr(composio, "_answer", without_users)
+    assert (await connected().call(*POST))["successful"]
+
+
 class FakeSlack:
     def __init__(self, user):
         self.user = user

@@ -57,11 +57,22 @@ class NotebookHandle(Area):
         return await self._notebooks.execute(*self._ids, cell_id, timeout)
 
     async def execute_all(
-        self, restart: bool = False, allow_errors: bool = False, timeout: float | None = None
+        self,
+        restart: bool = False,
+        allow_errors: bool = False,
+        timeout: float | None = None,
+        background: Sequence[str] = (),
     ) -> list[Cell]:
-        """Run the code cells in order. Gives those that ran, each with its whole `output`."""
+        """Run the code cells in order. Gives those that ran, each with its whole `output`.
+
+        Script cells whose filenames are in `background` go on until the others have run.
+        """
         running = self._notebooks.execute_all(
-            *self._ids, restart=restart, allow_errors=allow_errors, timeout=timeout
+            *self._ids,
+            restart=restart,
+            allow_errors=allow_errors,
+            timeout=timeout,
+            background=background,
         )
         return [cell.model_copy(update={"output": output}) async for cell, output in running]
 

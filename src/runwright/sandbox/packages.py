@@ -5,7 +5,6 @@ and versions are taken, and no code of a package runs unless the operator allows
 """
 
 import asyncio
-import contextlib
 import json
 import os
 import re
@@ -20,6 +19,7 @@ from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from runwright.errors import InvalidInput, Unavailable
+from runwright.keeper import kept_group, signal_group
 from runwright.sandbox.node import find_node
 from runwright.sandbox.package_names import node_package, python_requirement
 from runwright.settings import Settings
@@ -129,33 +129,33 @@ def _node_version(root: Path, name: str) -> str:
 
 async def _run(settings: Settings, command: list[str], cwd: Path, env: dict[str, str]) -> str:
     installer = Path(command[0]).name
-    try:
-        process = await asyncio.create_subprocess_exec(
-            *command,
-            cwd=cwd,
-            env=env,
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise Unavailable(
-            f"Can't start {installer}: {error.strerror}. Run `runwright doctor` for the fix."
-        ) from None
-    try:
-        async with asyncio.timeout(settings.install_timeout):
-            output, _ = await process.communicate()
-    except TimeoutError:
-        raise Unavailable(
-            f"{installer} took more than {settings.install_timeout:g} s. Check that the registry "
-            "is reachable, or raise RUNWRIGHT_INSTALL_TIMEOUT."
-        ) from None
-    finally:
-        if process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
+    async with kept_group() as group:
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *command,
+                cwd=cwd,
+                env=env,
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.STDOUT,
+                process_group=group,
+            )
+        except OSError as error:
+            raise Unavailable(
+                f"Can't start {installer}: {error.strerror}. Run `runwright doctor` for the fix."
+            ) from None
+        try:
+            async with asyncio.timeout(settings.install_timeout):
+                output, _ = await process.communicate()
+        except TimeoutError:
+            raise Unavailable(
+                f"{installer} took more than {settings.install_timeout:g} s. Check that the "
+                "registry is reachable, or raise RUNWRIGHT_INSTALL_TIMEOUT."
+            ) from None
+        finally:
+            if process.returncode is None:
+                signal_group(group, signal.SIGKILL)
+                await process.wait()
     if process.returncode:
         said = URL_CREDENTIALS.sub("***@", output.decode(errors="replace")).strip()
         builds = (

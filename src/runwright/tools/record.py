@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import Connection, delete, select
 
-from runwright.errors import Unavailable
+from runwright.errors import InvalidInput, Unavailable
 from runwright.store.database import Database, upsert
 from runwright.store.schema import now
 from runwright.store.tables.tools import tool_calls
@@ -20,6 +20,7 @@ from runwright.tools.source import JsonObject
 WRITE_DELAY_SECONDS = 0.1
 """A transaction costs more than a quick call, so the calls of this long share one."""
 MAX_NAME_LENGTH = 200
+MAX_PAGE = 100_000
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,8 @@ class CallLog:
             self._note(row | {"duration_ms": round((time.perf_counter() - started) * 1000, 3)})
 
     async def latest(self, user: str, limit: int, before: datetime | None) -> list[CallRecord]:
+        if not 1 <= limit <= MAX_PAGE:
+            raise InvalidInput(f"Give a limit from 1 to {MAX_PAGE:,}.")
         await self._write()
         query = (
             select(*(tool_calls.c[name] for name in CallRecord.model_fields))

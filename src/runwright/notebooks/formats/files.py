@@ -75,6 +75,8 @@ def check_target(settings: Settings, path: Path, format: Format | None = None) -
         raise InvalidInput(f"Can't export to {path}: end the name in {endings}.")
     if not os.path.isdir(path.parent):
         raise InvalidInput(f"Can't export to {path}: there is no such folder. Create it first.")
+    if not os.access(path if os.path.isdir(path) else path.parent, os.W_OK):
+        raise InvalidInput(f"Can't export to {path}: the folder is read-only. Give another path.")
     _replaceable(settings, path)
     return named
 

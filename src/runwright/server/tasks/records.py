@@ -1,6 +1,7 @@
 """Tasks in the database. One that has ended never changes again, and in time expires."""
 
 import json
+import re
 import secrets
 import time
 from dataclasses import asdict, dataclass, field, fields
@@ -9,12 +10,13 @@ from typing import Any, Literal
 
 from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
-from runwright.errors import NotFound
+from runwright.errors import InvalidInput, NotFound
 from runwright.server.results import WireResult
 from runwright.store.schema import now
 from runwright.store.tables.server import tasks
 
 State = Literal["working", "completed", "cancelled", "interrupted"]
+ID = re.compile(r"[0-9a-f]{38}")
 
 
 def _new_id() -> str:
@@ -60,6 +62,8 @@ def find(connection: Connection, owner: str, task_id: str) -> Task:
 
 
 def newest(connection: Connection, owner: str, before: str | None, limit: int) -> list[Task]:
+    if before and not ID.fullmatch(before):
+        raise InvalidInput("That is no cursor. Give a page's nextCursor, or none.")
     query = _ALL.where(_visible_to(owner)).order_by(tasks.c.id.desc()).limit(limit)
     rows = connection.execute(query.where(tasks.c.id < before) if before else query)
     return [Task(**row._asdict()) for row in rows]

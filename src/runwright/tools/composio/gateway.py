@@ -45,7 +45,12 @@ class Gateway:
 
         def ask(sdk: Composio[Any, Any]) -> list[Account]:
             listed = _pages(sdk.connected_accounts.list, user_ids=[user], toolkit_slugs=[toolkit])
-            own = [item for item in listed if (item.user_id, item.toolkit.slug) == (user, toolkit)]
+            # Composio filters too, and has announced that it will stop sending `user_id` back.
+            own = [
+                item
+                for item in listed
+                if item.toolkit.slug == toolkit and getattr(item, "user_id", None) in (user, None)
+            ]
             return [
                 Account(
                     item.id, "INACTIVE" if item.is_disabled else item.status, item.status_reason
@@ -132,11 +137,8 @@ class Gateway:
                 return ask(sdk)
             except APIError as error:
                 raise self._refusal(error) from None
-            except (
-                AttributeError,
-                TypeError,
-                ValueError,
-            ):  # The SDK doesn't check an answer's shape.
+            except (AttributeError, TypeError, ValueError):
+                # The SDK doesn't check an answer's shape.
                 raise Unavailable(f"{UNREADABLE} Check COMPOSIO_BASE_URL.") from None
 
         return await asyncio.get_running_loop().run_in_executor(self._threads, run)

@@ -11,9 +11,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from runwright.errors import InvalidInput, NotFound
+from runwright.keeper import started_by_runwright
 from runwright.settings import Settings
 from runwright.tools.upstream.entry import Access, Address, Entry, plain_key
-from runwright.tools.upstream.keeper import started_by_runwright
 
 VARIABLE = re.compile(r"\$\{(?:(env|input):)?([\w.-]+)(?::-([^{}]*))?\}")
 RUNWRIGHT = re.compile(r"(.*/)?runwright(\[.*\])?([@=].*)?")
@@ -99,7 +99,8 @@ def _entry(name: str, given: Any, workspace: Path) -> Entry | None:
         if written.disabled or not written.enabled:
             return None
         access = written
-        address = _resolved(Address.model_validate(variables.expand(given)), workspace)
+        expanded = variables.expand(Address.own_keys(given))
+        address = _resolved(Address.model_validate(expanded), workspace)
     except (ValueError, RecursionError) as error:
         problem = f"The entry {name!r} in the MCP config can't be used: {_cause(error)}."
         return Entry(name=name, access=access, problem=problem)

@@ -72,8 +72,11 @@ class _Keys(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
+        return cls.own_keys(given) if isinstance(given, dict) else given
+
+    @classmethod
+    def own_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """The keys that this model reads, under its fields' names."""
         fields = {plain_key(name): name for name in cls.model_fields} | SYNONYMS
         known = ((fields.get(plain_key(key)), value) for key, value in given.items())
         return {name: value for name, value in known if name and value is not None}

@@ -17,8 +17,8 @@ from mcp.shared.message import SessionMessage
 from mcp_types import jsonrpc_message_adapter
 
 from runwright.errors import Unavailable
+from runwright.keeper import kept_group, signal_group
 from runwright.tools.upstream.entry import Address
-from runwright.tools.upstream.keeper import kept_group, signal_group
 from runwright.tools.upstream.replies import TOO_LARGE
 
 EXIT_WAIT_SECONDS = 1

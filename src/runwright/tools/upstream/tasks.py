@@ -68,7 +68,8 @@ async def call_as_task(session: ClientSession, name: str, arguments: JsonObject)
     """The older generation: the caller asks for a task, and `tasks/result` waits for its end."""
     parameters = CallToolRequestParams(name=name, arguments=arguments, task=TaskMetadata())
     created = await session.send_request(CallToolRequest(params=parameters), CreateTaskResult)
-    async with _following(session, created.task.task_id):
+    # The error of `tasks/result` is the tool's own.
+    async with _following(session, created.task.task_id, tools_own=MCPError):
         request = _request("tasks/result", created.task.task_id)
         return await session.send_request(request, CallToolResult)
 
@@ -95,14 +96,16 @@ async def _poll(created: _TaskCreated, context: ClaimContext) -> CallToolResult:
 
 
 @contextlib.asynccontextmanager
-async def _following(session: ClientSession, task_id: str) -> AsyncIterator[None]:
+async def _following(
+    session: ClientSession, task_id: str, tools_own: type[Exception] | None = None
+) -> AsyncIterator[None]:
     try:
         yield
     except asyncio.CancelledError:
         await _cancel(session, task_id)
         raise
     except Exception as error:
-        if type(error) is MCPError:
+        if type(error) is tools_own:
             raise
         # The task exists, so even a request that never went out must not make the call repeat.
         raise OutcomeUnknown("the tool's task began, but its result can't be fetched.") from error

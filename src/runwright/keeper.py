@@ -1,6 +1,6 @@
-"""Sees to it that no server outlives this process, however this process ends.
+"""Sees to it that no MCP server or installer outlives this process, however this process ends.
 
-A server and its descendants run in a process group that a keeper leads: a shell that waits on a
+A program and its descendants run in a process group that a keeper leads: a shell that waits on a
 pipe from this process. When the pipe closes, as it does even after SIGKILL, it ends the group.
 """
 
