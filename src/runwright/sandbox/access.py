@@ -13,7 +13,9 @@ from runwright.settings import Settings
 GUEST_CODE = Path(__file__).resolve().parent / "guest"
 PYTHON = Path(sys.executable).resolve()
 
-_PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "share", "include")
+_PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec")
+_DATA_FOLDERS = ("share", "include")
+_INSTALLED_ALONGSIDE = ("lib", "lib64", "ssl/openssl.cnf", "ssl/cert.pem", "share/zoneinfo")
 _HARMLESS_CONFIG = (
     *("alternatives", "ld.so.cache", "localtime", "fonts", "mime.types", "os-release"),
     *("hosts", "nsswitch.conf", "resolv.conf", "gai.conf", "services", "protocols"),
@@ -22,8 +24,8 @@ _HARMLESS_CONFIG = (
 )
 # Not all of /usr and /etc: /usr/src/app and /etc/shadow hold secrets.
 SYSTEM_PATHS = (
-    *(Path(base, name) for base in ("/", "/usr", "/usr/local") for name in _PROGRAM_FOLDERS[:6]),
-    *(Path(base, name) for base in ("/usr", "/usr/local") for name in _PROGRAM_FOLDERS[6:]),
+    *(Path(base, name) for base in ("/", "/usr", "/usr/local") for name in _PROGRAM_FOLDERS),
+    *(Path(base, name) for base in ("/usr", "/usr/local") for name in _DATA_FOLDERS),
     *(Path("/etc", name) for name in _HARMLESS_CONFIG),
     Path("/nix/store"),
     Path("/sys/devices/system/cpu"),
@@ -87,8 +89,8 @@ def library_folders() -> list[Path]:
 
 
 def program_paths(executable: Path) -> list[Path]:
-    """A program, and the shared libraries that were installed with it."""
-    return [executable, executable.parent.parent / "lib", executable.parent.parent / "lib64"]
+    """A program, and what conda and the like install with it."""
+    return [executable, *(executable.parent.parent / name for name in _INSTALLED_ALONGSIDE)]
 
 
 def _interpreter_paths() -> list[Path]:

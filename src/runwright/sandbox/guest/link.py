@@ -76,6 +76,7 @@ class Link:
         try:
             return await asyncio.wrap_future(answer)
         except asyncio.CancelledError:
+            loop.remove_reader(self._socket)
             self._listen_in_background()
             raise
 
