@@ -1,0 +1,134 @@
+"""Writes the reference pages from the code: `make reference`."""
+
+import asyncio
+import json
+from pathlib import Path
+
+from pydantic import ByteSize
+
+from runwright.cli.flags import flag_name
+from runwright.settings import Settings, variable_names
+from tests.release.surface import commands, mcp_lists
+
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+NOTE = "<!-- Written from the code by `make reference`. -->\n"
+SETTINGS_INTRODUCTION = """\
+Each setting is a variable, a flag of every command, and a keyword of the [Python API](python-api.md). A flag wins over a variable, and a bad value is an error. Lists are comma-separated. Sizes take units, as in `512MiB`. Give keys as variables, since other users of a machine can see a command line.
+
+`runwright settings` shows the present values.
+"""  # noqa: E501
+
+
+def table(header, rows):
+    def line(cells):
+        return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |\n"
+
+    return line(header) + line(["---"] * len(header)) + "".join(map(line, rows))
+
+
+def default_of(field):
+    if field.default_factory:
+        return "the platform's"
+    value = field.default
+    if isinstance(value, ByteSize):
+        return value.human_readable().replace(".0", "")
+    if isinstance(value, list):
+        return ",".join(value)
+    return "" if value in (None, {}) else f"`{value}`" if isinstance(value, str) else f"{value}"
+
+
+def settings_page():
+    page = f"# Settings and limits\n\n{NOTE}\n{SETTINGS_INTRODUCTION}"
+    for group in reversed(Settings.__bases__):
+        rows = [
+            (
+                f"`{flag_name(name)}`",
+                ", ".join(f"`{variable}`" for variable in variable_names(name)),
+                default_of(field),
+                field.description,
+            )
+            for name, field in group.model_fields.items()
+        ]
+        page += f"\n## {group.__name__.removesuffix('Settings')}\n\n"
+        page += table(("flag", "variable", "default", "meaning"), rows)
+    return page
+
+
+def type_of(schema):
+    if "enum" in schema:
+        return ", ".join(f"`{value}`" for value in schema["enum"])
+    if "anyOf" in schema:
+        return " or ".join(map(type_of, schema["anyOf"]))
+    if "properties" in schema:
+        return "{" + ", ".join(f"`{name}`" for name in schema["properties"]) + "}"
+    if "items" in schema:
+        return f"list of {type_of(schema['items'])}"
+    return str(schema.get("type", "any"))
+
+
+def result_fields(schema, whole):
+    if "$ref" in schema:
+        schema = whole["$defs"][schema["$ref"].rpartition("/")[2]]
+    nested = [name for option in schema.get("anyOf", []) for name in result_fields(option, whole)]
+    return list(dict.fromkeys([*schema.get("properties", {}), *nested]))
+
+
+def tool_section(tool):
+    schema = tool.input_schema
+    rows = [
+        (
+            f"`{name}`",
+            type_of(argument),
+            "required"
+            if name in schema.get("required", [])
+            else json.dumps(argument["default"])
+            if "default" in argument
+            else "",
+            argument.get("description", ""),
+        )
+        for name, argument in schema.get("properties", {}).items()
+    ]
+    arguments = table(("argument", "type", "default", "meaning"), rows) + "\n" if rows else ""
+    fields = ", ".join(f"`{name}`" for name in result_fields(*[tool.output_schema] * 2))
+    return f"\n### `{tool.name}`\n\n{tool.description}\n\n{arguments}Gives {fields}.\n"
+
+
+def reference_page():
+    tools, resources, templates, prompts = asyncio.run(mcp_lists())
+    page = f"# Commands and MCP tools\n\n{NOTE}\n## Commands\n\n"
+    page += "Exit codes: 0 for success, 1 when the work failed, 2 for bad usage or input. "
+    page += "Every [setting](settings.md) is a flag too.\n\n"
+    rows = [
+        (
+            f"`{name}`",
+            " ".join(
+                f"`{each.opts[0] if each.opts[0].startswith('-') else each.opts[0].upper()}`"
+                for each in command.params
+            ),
+            " ".join(command.help.partition("\n\n")[0].split()),
+        )
+        for name, command in commands()
+        if not hasattr(command, "list_commands")
+    ]
+    page += table(("command", "takes", "does"), rows)
+    page += (
+        "\n## Tools\n\nA result is a JSON object, in `structuredContent` and as the first text "
+        'block. A refused call has `isError` and `{"error": "cause and fix"}`. Code that ran and '
+        "failed is a normal result with `success: false`.\n"
+    )
+    page += "".join(map(tool_section, tools))
+    uris = [(f"`{each.uri}`", each.description) for each in resources]
+    uris += [(f"`{each.uri_template}`", each.description) for each in templates]
+    page += "\n## Resources\n\n" + table(("URI", "holds"), uris)
+    rows = [
+        (f"`{each.name}`", ", ".join(f"`{one.name}`" for one in each.arguments), each.description)
+        for each in prompts
+    ]
+    return page + "\n## Prompts\n\n" + table(("prompt", "arguments", "does"), rows)
+
+
+PAGES = {DOCS / "settings.md": settings_page, DOCS / "reference.md": reference_page}
+
+if __name__ == "__main__":
+    for path, write in PAGES.items():
+        path.write_text(write())
