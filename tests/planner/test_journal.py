@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from runwright.testing.composio import ComposioStandIn
-from tests.planner.support import INVOICES, code, invoice_script, post, posted, told, tool
+from tests.planner.support import INVOICES, code, invoice_script, post, posted, received, told, tool
 from tests.support.server import eventually as eventually_given
 from tests.support.server import serve
 from tests.tools.support import eventually, journaled, puppet, write_config
@@ -93,6 +93,21 @@ async def test_mended_code_does_not_send_again_what_its_failed_run_sent(app, mod
     assert posted() == ["hi"] and result.raw_outputs["sandbox.result"]["successful"]
     first, _, last = (each["calls"][0] for each in told(model.requests[-1]))
     assert first["outcome"] == "ok" and "Not sent again" in last["note"]
+
+
+async def test_another_spelling_of_a_mail_is_the_same_mail(app, model):
+    def send(name, **arguments):
+        arguments |= {"subject": "Hi", "body": "Text"}
+        return code(f"await call_tool('gmail', {name!r}, {arguments})\n1 / 0")
+
+    model.queue(
+        send("gmail_send_email", to="a@x.test"),
+        send("gmail_send_email", to=["a@x.test"], cc="", is_html=False),
+        send("GMAIL_SEND_EMAIL", recipient_email="a@x.test"),
+        send("gmail_send_email", to="b@x.test"),
+    )
+    await app.planner.solve("ada", "Write")
+    assert [mail["recipient_email"] for _, _, mail in received] == ["a@x.test", "b@x.test"]
 
 
 async def test_a_call_that_is_meant_twice_is_sent_twice(app, model):

@@ -7,6 +7,7 @@ import multiprocessing
 import subprocess
 import sys
 import threading
+import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -149,8 +150,36 @@ print('___TB_RESULT___"forged"'){WHOSE_MAIL}"""
     logs = ["ada", '___TB_RESULT___"forged"']
     assert run_python_plan(plan, user_id="ada") == SandboxResult(True, "ada", logs, None, False)
     assert run_python_plan("while True: pass", user_id="ada", timeout_sec=0.2).timed_out
-    with pytest.warns(match="python_executable"):
-        run_python_plan("return 1", user_id="ada", python_executable="python2")
+
+
+def test_a_plan_imports_from_toolbox_root_but_cannot_read_it(tmp_path):
+    def run(plan):
+        ran = run_python_plan(plan, user_id="mail-only", toolbox_root=root)
+        return ran.result if ran.success else ran.error
+
+    builder = ToolboxBuilder(user_id="ada", base_dir=tmp_path / "box")
+    root = builder.persist(builder.build())
+    (root / "sums").mkdir()
+    (root / "sums" / "tax.py").write_text("from rates import VAT")
+    (root / "rates.py").write_text("VAT = 19", encoding="utf-8-sig")
+    (root / "sandbox_py" / "servers" / "crm.py").write_text("NAME = 'own'")
+
+    own = "  from sums import tax\n  from sandbox_py.servers import crm\n  return tax.VAT, crm.NAME"
+    assert run(own) == [19, "own"]
+    assert run(WHOSE_MAIL) == "mail-only"
+    assert "not connected" in run("import sandbox_py.servers.slack")
+    assert isinstance(run(f"return [open({str(root / 'rates.py')!r}).read()]"), str)
+    (root / "sandbox_py" / "__init__.py").write_text("WHOSE = 'mine'")
+    assert run("import sandbox_py\nreturn sandbox_py.WHOSE") == "mine"
+
+
+def test_a_plan_imports_the_packages_of_python_executable(tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "theirs.py").write_text("X = 7")
+    python, plan = tmp_path / "env" / "bin" / "python", "import theirs\nreturn theirs.X"
+    assert run_python_plan(plan, user_id="ada", python_executable=python).result == 7
+    with pytest.raises(ValueError, match="python_executable"):
+        run_python_plan(plan, user_id="ada", python_executable=tmp_path / "missing")
 
 
 def test_a_plan_has_only_its_users_tools_and_leaves_nothing_behind():

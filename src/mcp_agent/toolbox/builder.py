@@ -16,6 +16,14 @@ from runwright.store.home import create_home
 from runwright.tools.python.modules import PRELUDE
 from runwright.tools.results import ToolInfo
 
+PACKAGE = resources.files("runwright.sandbox") / "guest" / "sandbox_py" / "__init__.py"
+
+
+def is_generated(source: str) -> bool:
+    """Whether this is a module that `persist` wrote, and none of the user's own."""
+    originals = (PRELUDE, PACKAGE.read_text(encoding="utf-8"))
+    return source.startswith(tuple(text.partition("\n")[0] for text in originals))
+
 
 def describe(tool: ToolInfo) -> dict[str, Any]:
     names = {"provider": tool.server, "tool": tool.name, "tool_id": f"{tool.server}.{tool.name}"}
@@ -51,13 +59,12 @@ class ToolboxBuilder:
         servers = self.base_dir / "sandbox_py" / "servers"
         servers.mkdir(parents=True, exist_ok=True)
         for earlier in servers.glob("*.py"):
-            if earlier.read_bytes().startswith(PRELUDE.partition("\n")[0].encode()):
+            if is_generated(earlier.read_text(encoding="utf-8", errors="replace")):
                 earlier.unlink()
-        package = resources.files("runwright.sandbox") / "guest" / "sandbox_py" / "__init__.py"
         listed = {name: value for name, value in asdict(manifest).items() if name != "modules"}
         files = {
             self.base_dir / "manifest.json": json.dumps(listed, indent=2),
-            servers.parent / "__init__.py": package.read_text(encoding="utf-8"),
+            servers.parent / "__init__.py": PACKAGE.read_text(encoding="utf-8"),
             servers / "__init__.py": f"__all__ = {list(manifest.modules)!r}\n",
             **{servers / f"{name}.py": source for name, source in manifest.modules.items()},
         }

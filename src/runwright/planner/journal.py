@@ -6,6 +6,7 @@ next one gets that result, so the model can mend the code and run it again.
 """
 
 import asyncio
+import contextlib
 import hashlib
 import json
 from collections import defaultdict, deque
@@ -21,6 +22,7 @@ from runwright.runs.records import Run
 from runwright.sandbox.broker import JsonObject
 from runwright.store.database import Database
 from runwright.store.patience import write_patiently
+from runwright.tools.composio.wrapper import wrappers_of
 from runwright.tools.python.names import python_name
 from runwright.tools.results import Outcome, ToolResult
 from runwright.tools.toolbox import Toolbox
@@ -136,8 +138,20 @@ class JournaledTools:
 
 def _fingerprint(server: str, tool: str, arguments: JsonObject) -> str:
     given = {name: value for name, value in arguments.items() if value is not None}
+    tool, given = _as_sent(server, tool, given)
     text = json.dumps([python_name(server), python_name(tool), given], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _as_sent(server: str, tool: str, arguments: JsonObject) -> tuple[str, JsonObject]:
+    """One mail has many spellings: by wrapper or slug, with defaults written out or left out."""
+    for wrapper in wrappers_of(server):
+        # Arguments that the wrapper can't take are refused later, or are for an MCP server.
+        with contextlib.suppress(TypeError, AttributeError, ValueError):
+            if tool in (wrapper.slug, wrapper.build.__name__):
+                payload = arguments if tool == wrapper.slug else wrapper.payload(arguments)
+                return wrapper.slug, {name: value for name, value in payload.items() if value}
+    return tool, arguments
 
 
 def _unsent(server: str, tool: str, outcome: Outcome, error: str) -> ToolResult:
