@@ -9,7 +9,7 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
-from tests.support.server import RUNWRIGHT, environment, run_cli
+from tests.support.server import RUNWRIGHT, environment, run_cli, run_cli_here
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -108,7 +108,7 @@ def test_a_background_cell_serves_the_cells_after_it(home, tmp_path):
     ],
 )
 def test_bad_input_is_refused_before_anything_runs(home, failing, flags, cause):
-    ran = run_cli(home, "run", failing, *flags)
+    ran = run_cli_here(home, "run", failing, *flags)
     assert (ran.returncode, ran.stdout) == (2, "")
     assert cause in ran.stderr
 

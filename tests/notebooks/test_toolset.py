@@ -149,6 +149,16 @@ async def test_an_exception_is_a_result_with_a_plain_traceback(book):
     assert "\x1b" not in failed["stderr"]
 
 
+async def test_displayed_markup_comes_as_its_source(book):
+    shown = await book.run(
+        "\ufefffrom IPython.display import HTML, Markdown\n"
+        "display(HTML('<b>hi</b>'), HTML('<img src=data:image/png;base64,aGk=>'))\n"
+        "Markdown('**x**')"
+    )
+    assert shown["displays"] == ["<b>hi</b>", "<IPython.core.display.HTML object>"]
+    assert shown["value"] == "**x**"
+
+
 async def test_a_timeout_gives_the_output_so_far_and_keeps_the_variables(book):
     await book.run("kept = 1")
     ended = await book.run(FOREVER, timeout=1)

@@ -1,23 +1,33 @@
 """Real `runwright` processes for tests. Keywords are settings, by field name."""
 
+import io
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import (
+    asynccontextmanager,
+    closing,
+    contextmanager,
+    redirect_stderr,
+    redirect_stdout,
+)
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import anyio
 import httpx2
+import pytest
 from mcp import Client, StdioServerParameters
 from mcp.client import advertise
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types import Request
 from pydantic import RootModel
 
+from runwright.cli.main import main
 from runwright.settings import load_settings, variable_names
 from runwright.store.database import Database
 from runwright.store.tokens import Tokens
@@ -48,6 +58,21 @@ def run_cli(home, *arguments, input="", cwd=None, env=None, timeout=120, **setti
         text=True,
         timeout=timeout,
     )
+
+
+def run_cli_here(home, *arguments, **settings):
+    """Like `run_cli` without the cost of a start, for tests that aren't async."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.dict(os.environ, environment(home, **settings)),
+        mock.patch.object(sys, "argv", ["runwright", *map(str, arguments)]),
+        mock.patch("runwright.cli.running.configure_logs"),
+        redirect_stdout(out),
+        redirect_stderr(err),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    return subprocess.CompletedProcess(arguments, ended.value.code, out.getvalue(), err.getvalue())
 
 
 class Session:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.npm import program
-from tests.support.server import environment, run_cli, serve
+from tests.support.server import environment, run_cli, run_cli_here, serve
 from tests.tools.support import entry, puppet, real, write_config
 
 pytestmark = pytest.mark.anyio
@@ -114,9 +114,9 @@ async def test_large_output_is_clipped(session):
 def test_the_command_line(home):
     write_config(home, p=puppet(), gone={"command": "no-such-program"})
 
-    listed = run_cli(home, "tools", "list")
+    listed = run_cli_here(home, "tools", "list")
     assert listed.returncode == 0 and "echo" in listed.stdout and "'gone'" in listed.stderr
-    found = run_cli(home, "tools", "search", "the", "echo", "--json", tool_search="keyword")
+    found = run_cli_here(home, "tools", "search", "the", "echo", "--json", tool_search="keyword")
     assert [tool["name"] for tool in json.loads(found.stdout)["tools"]] == ["echo"]
     echoed = run_cli(home, "tools", "call", "p", "echo", "-", input='\ufeff{"a": "é"}')
     assert json.loads(echoed.stdout)["arguments"] == {"a": "é"}
@@ -128,7 +128,7 @@ def test_the_command_line(home):
         (["eho"], 2, "Did you mean"),
         (["echo", "{a: 1}"], 2, "not JSON"),
     ]:
-        ended = run_cli(home, "tools", "call", "p", *arguments)
+        ended = run_cli_here(home, "tools", "call", "p", *arguments)
         assert (ended.returncode, ended.stdout) == (exit_code, "") and cause in ended.stderr
-    history = json.loads(run_cli(home, "tools", "history", "--json").stdout)
+    history = json.loads(run_cli_here(home, "tools", "history", "--json").stdout)
     assert [call["outcome"] for call in history] == ["refused", "failed", "ok", "ok"]

@@ -8,7 +8,7 @@ import pytest
 
 from runwright.errors import InvalidInput, NotFound, Unavailable
 from runwright.testing.composio import ApiError, ComposioStandIn
-from tests.support.server import run_cli
+from tests.support.server import run_cli, run_cli_here
 from tests.tools.support import BROWSER, free_port
 
 pytestmark = pytest.mark.anyio
@@ -245,5 +245,5 @@ def test_the_commands(composio, home):
     connect = run_cli(home, "connect", "gmail", env=browser, **composio.settings)
     assert "Connected gmail for dev-local" in connect.stdout, connect.stderr
     assert [account["status"] for account in composio.accounts.values()] == ["ACTIVE"]
-    assert "Disconnected" in run_cli(home, "disconnect", "gmail", **composio.settings).stdout
+    assert "Disconnected" in run_cli_here(home, "disconnect", "gmail", **composio.settings).stdout
     assert not composio.accounts

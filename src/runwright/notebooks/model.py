@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 Language = Literal["typescript", "javascript", "python"]
 CellType = Literal["code", "markdown", "raw"]
 Format = Literal["srcmd", "ipynb"]
+MARKUP = ("markdown", "latex", "html")
 
 
 class Record(BaseModel):
@@ -25,7 +26,12 @@ class Display(Record):
 
     @property
     def text(self) -> str:
-        return str(self.data.get("text/plain", ""))
+        """Where the plain text only names the object, its markup. Never an encoded image."""
+        plain = str(self.data.get("text/plain", ""))
+        if plain.startswith("<IPython.core.display."):
+            markup = (str(self.data.get(f"text/{kind}", "")) for kind in MARKUP)
+            return next((text for text in markup if text and ";base64," not in text), plain)
+        return plain
 
 
 class RaisedError(Record):

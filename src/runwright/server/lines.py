@@ -23,7 +23,9 @@ def bounded_lines(
                 break
             line += piece
         if len(line) <= limit:
-            yield line.decode("utf-8-sig", errors="replace")
+            text = line.decode("utf-8-sig", errors="replace")
+            line.clear()
+            yield text
             continue
         head, tail = bytes(line[:PIECE_BYTES]), bytes(line[-PIECE_BYTES:])
         line.clear()

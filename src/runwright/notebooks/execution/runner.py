@@ -166,7 +166,7 @@ class Runner:
         if language == "python":
             return await self._sandbox.run_python(
                 notebook_id,
-                run.target.content,
+                run.target.content.removeprefix("\ufeff"),
                 broker=replace(broker, install=partial(self._installer.pip, run.user, notebook_id)),
                 name=run.filename,
                 timeout=run.job.timeout,

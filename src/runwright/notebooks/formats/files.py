@@ -24,6 +24,7 @@ def parse(
     read_file: srcmd.FileReader | None = None,
 ) -> Document:
     """`name` is the title of an `.ipynb` that has none."""
+    _check_size(settings, len(content))
     data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
     _check_size(settings, len(data))
     text = _decode(data, "The notebook")
