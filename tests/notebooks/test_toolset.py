@@ -159,6 +159,15 @@ async def test_displayed_markup_comes_as_its_source(book):
     assert shown["value"] == "**x**"
 
 
+async def test_a_cell_that_cannot_start_hides_no_earlier_result(book):
+    await book.run("print('first')")
+    await book.call("cell_create", type="code", content="{", filename="package.json")
+    last = await book.call("cell_create", type="code", content="1", filename="last.js")
+    ran = await book.call("notebook_execute")
+    assert (ran["cells"][0]["stdout"], ran["failedCellId"]) == ("first\n", last["cell"]["id"])
+    assert "package.json is not valid JSON" in ran["cells"][1]["stderr"]
+
+
 async def test_a_timeout_gives_the_output_so_far_and_keeps_the_variables(book):
     await book.run("kept = 1")
     ended = await book.run(FOREVER, timeout=1)

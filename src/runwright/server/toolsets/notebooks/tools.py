@@ -152,15 +152,29 @@ async def notebook_export(call: Call, arguments: Export) -> shapes.Exported:
 @toolset.tool(open_world=True, task=True)
 async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.NotebookExecution:
     """Run all code cells in order, up to the first that fails."""
+    started: list[model.Cell] = []
+
+    def on_start(cell: model.Cell, done: int, total: int) -> None:
+        started.append(cell)
+        call.progress(f"{cell.filename} ({done + 1}/{total})")
+
     running = call.app.notebooks.execute_all(
         call.user,
         arguments.session_id,
         restart=arguments.restart,
         timeout=arguments.timeout,
-        on_start=lambda cell, done, total: call.progress(f"{cell.filename} ({done + 1}/{total})"),
+        on_start=on_start,
     )
     limit = call.app.settings.result_output_limit
-    ran = [(cell, clipped(attach_images(call, output), limit)) async for cell, output in running]
+    ran = []
+    try:
+        async for cell, output in running:
+            ran.append((cell, clipped(attach_images(call, output), limit)))
+    except RunwrightError as error:
+        if not ran:
+            raise
+        # A refusal would say that nothing has run, and hide what has.
+        ran.append((started[-1], model.CellOutput(stderr=f"{error}\n", exit_code=1)))
     printing = sum(1 for _, output in ran if output.stdout or output.stderr or output.displays)
     return shapes.NotebookExecution.of(ran, max(limit // (printing or 1), LEAST_SHARE_OF_OUTPUT))
 
