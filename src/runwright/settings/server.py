@@ -34,7 +34,9 @@ class ServerSettings(SettingsGroup):
     allowed_origins: CommaList = Field(
         [], description="Origins of other sites that may send requests, as https://HOST[:PORT]."
     )
-    body_limit: ByteSize = Field(ByteSize(16 * MIB), ge=1024, description="One HTTP request.")
+    body_limit: ByteSize = Field(
+        ByteSize(16 * MIB), ge=1024, description="One HTTP request. On stdio, a notebook file more."
+    )
     rate_limit: int = Field(6000, ge=1, description="HTTP requests a minute, for each user.")
     drain_timeout: float = Field(
         30, ge=0, description="Seconds that calls and tasks get to finish after SIGTERM."
