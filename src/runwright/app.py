@@ -12,10 +12,13 @@ from runwright.sandbox.broker import Broker, JsonObject
 from runwright.settings import Settings
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from runwright.evals.service import Evals
     from runwright.models.service import Models
     from runwright.notebooks.service import Notebooks
     from runwright.planner.service import Planner
+    from runwright.runs.context import RunKind
     from runwright.runs.service import Runs
     from runwright.sandbox.service import Sandbox
     from runwright.store.database import Database
@@ -71,7 +74,10 @@ class App:
     def runs(self) -> Runs:
         from runwright.runs.service import Runs
 
-        kinds = {"agent": lambda: self.planner, "eval": lambda: self.evals}
+        kinds: dict[str, Callable[[], RunKind]] = {
+            "agent": lambda: self.planner,
+            "eval": lambda: self.evals,
+        }
         return Runs(
             self.settings, self.db, self.presence, self.models, self.sandbox, self.broker, kinds
         )

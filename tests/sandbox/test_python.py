@@ -55,7 +55,9 @@ async def test_an_exception_gives_a_plain_traceback_of_the_cell(run):
         "KeyError: 'k'",
     ]
     assert (result.exit_code, result.error.name) == (1, "KeyError")
-    assert 'File "b.py", line 2' in (await run("a = 1\nx = )", name="b.py")).stderr
+    for broken in ("if 1:\n  a = 1\nx = )", "if 1:\n  a = 1\n b = 2", "a = 1\nb = 2\nreturn 3"):
+        assert (await run(broken, name="b.py")).stderr.startswith('  File "b.py", line 3')
+    assert 'File "c.py", line 1' in (await run("eval(')')", name="c.py")).stderr
 
 
 @pytest.mark.parametrize(("source", "code"), [("sys.exit(3)", 3), ("sys.exit()", 0), ("exit()", 0)])

@@ -123,6 +123,7 @@ class Box:
         writable = [*contents.writable, work]
         for folder in (*writable, *filter(None, [contents.packages])):
             folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(0o755)  # An earlier guest may have locked itself out.
         access = grant(settings, readable=readable, writable=writable, temp=scratch.temp)
         confinement = jail.confine(access)
 

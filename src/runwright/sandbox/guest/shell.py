@@ -10,6 +10,7 @@ import selectors
 import shlex
 import subprocess
 import sys
+import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Coroutine
@@ -149,13 +150,18 @@ class CellShell(InteractiveShell):
         if error is None or (isinstance(error, SystemExit) and not error.code):
             return
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
-        print(tracebacks.describe(error), end="", file=sys.stderr)
+        if isinstance(error, SyntaxError) and not self._has_run(error):
+            error.filename, error.__traceback__ = self.compile.cell_name, None
+        usage = isinstance(error, UsageError)
+        sys.stderr.write(f"UsageError: {error}\n" if usage else tracebacks.describe(error))
 
     def showsyntaxerror(self, *_: Any, **__: Any) -> None:
-        error = sys.exc_info()[1]
-        if isinstance(error, SyntaxError) and error.filename in (None, "<tokenize>", "<string>"):
-            error.filename = self.compile.cell_name
         self.showtraceback()
+
+    def _has_run(self, error: BaseException) -> bool:
+        """False if it was raised while the cell was still being read."""
+        frames = traceback.walk_tb(error.__traceback__)
+        return any(frame.f_globals is self.user_global_ns for frame, _ in frames)
 
     def ask_exit(self) -> None:
         raise SystemExit

@@ -61,7 +61,7 @@ def _profile(access: Access) -> str:
             "allow file-read* file-map-executable file-write*", chosen(access.writable)
         )
 
-    # The last rule that matches wins.
+    # The last rule that matches wins, but one that names an operation beats a wildcard.
     return "".join(
         [
             BASE,
