@@ -229,13 +229,16 @@ class FakeGmail:
 
 
 def fake_clients(user):
-    return {"slack": FakeSlack(user), "gmail": FakeGmail()}
+    return {"slack": FakeSlack(user), "gmail": FakeGmail(), "notion": FakeSlack("\ud83d")}
 
 
 async def test_fake_clients_count_as_connected(toolbox):
     box = toolbox(fake_client_factory=f"{__name__}:fake_clients")
     assert (await box.call(*POST))["data"] == ["ada", "SLACK_SEND_MESSAGE", POST[2]]
     assert "mailbox full" in (await box.call("gmail", "gmail_search", {"query": ""}))["error"]
+    assert (await box.call("notion", "NOTION_FIND", {}))["data"] == ["?", "NOTION_FIND", {}]
+    denying = toolbox(fake_client_factory=f"{__name__}:fake_clients", deny_tools=["*FIND"])
+    assert (await denying.call("notion", "NOTION_FIND", {}))["outcome"] == "refused"
     with pytest.raises(InvalidInput, match="MCP_FAKE_CLIENT_FACTORY"):
         await toolbox(fake_client_factory="no_such_module:make").servers()
 

@@ -87,6 +87,8 @@ class Server:
 
     async def call(self, name: str, arguments: JsonObject) -> Reply:
         offer = self._permitted(await self.source.prepare())
+        if offer.find(name) is None and self.source.takes_any_slug and self._is_new_slug(name):
+            return await self.source.call(Tool(name, "", {}), arguments)
         if offer.find(name) is None:
             # Not every server announces a new tool.
             offer = await self.offer(fresh=True)
@@ -138,6 +140,11 @@ class Server:
             return error
         self._failure = None
         return offer
+
+    def _is_new_slug(self, name: str) -> bool:
+        listed = any(tool.name == name for tool in self._listed or ())
+        allowed = all(policy.permits(self.name, Tool(name, "", {})) for policy in self._policies)
+        return name.isupper() and allowed and not listed
 
     def _permitted(self, listed: tuple[Tool, ...]) -> Offer:
         if listed is not self._listed:

@@ -48,6 +48,9 @@ class ToolSource(Protocol):
     def kind(self) -> str:
         """How it is reached, such as `stdio`."""
 
+    takes_any_slug: bool
+    """It has no full list, so a name such as `GMAIL_LIST_LABELS` goes out unchecked."""
+
     async def tools(self, *, fresh: bool = False) -> tuple[Tool, ...]:
         """Its tools: the same object until they change. Unless `fresh`, a stored list will do."""
 

@@ -153,7 +153,13 @@ class Toolbox:
         )
 
     def _limited(self, reply: Reply) -> Reply:
-        size = len(pydantic_core.to_json([reply.data, reply.error, reply.content]))
+        parts = [reply.data, reply.error, reply.content]
+        try:
+            size = len(pydantic_core.to_json(parts))
+        except pydantic_core.PydanticSerializationError:
+            # JSON can carry half a surrogate pair, as in a cut-off emoji. UTF-8 can't.
+            data = json.dumps(parts, ensure_ascii=False).encode(errors="replace")
+            reply, size = Reply(*json.loads(data)), len(data)
         if size <= self._settings.tool_result_limit:
             return reply
         return Reply(

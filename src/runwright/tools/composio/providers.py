@@ -52,8 +52,8 @@ class Providers:
 
     def names(self, user: str) -> list[str]:
         """Those that this user could be connected to."""
-        fakes = self._fake_clients(user)
-        return [name for name in self._known if name in fakes or self._settings.composio_api_key]
+        real = self._known if self._settings.composio_api_key else []
+        return list(dict.fromkeys([*real, *self._fake_clients(user)]))
 
     def source(self, user: str, provider: str) -> ToolSource:
         from runwright.tools.composio.source import ComposioSource, FakeSource

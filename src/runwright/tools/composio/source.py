@@ -30,7 +30,7 @@ class ProviderTools:
 
     def request(self, tool: Tool, arguments: JsonObject) -> tuple[str, JsonObject]:
         """Composio's slug and payload."""
-        slug, payload = self._calls[tool.name]
+        slug, payload = self._calls.get(tool.name, (tool.name, dict))
         return slug, payload(arguments)
 
     def _named(self, tool: Tool, slug: str, schema: JsonObject, payload: ToPayload) -> list[Tool]:
@@ -42,6 +42,7 @@ class ProviderTools:
 
 class ComposioSource:
     kind = KIND
+    takes_any_slug = False
 
     def __init__(self, accounts: Accounts, user: str, provider: str, *, whole: bool) -> None:
         self._accounts = accounts
@@ -92,6 +93,7 @@ class ComposioSource:
 
 class FakeSource:
     kind = KIND
+    takes_any_slug = True
 
     def __init__(self, client: Any, provider: str) -> None:
         self._client = client

@@ -21,6 +21,8 @@ BACK_OFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 15, 30)
 
 
 class McpSource:
+    takes_any_slug = False
+
     def __init__(self, entry: Entry, user: str, settings: Settings) -> None:
         self.kind = entry.address.kind if entry.address else "invalid"
         self._entry = entry
