@@ -40,6 +40,7 @@ async def test_magics_work(run):
     assert "Wall time" in (await run("%time sum(range(9))")).stdout
     assert (await run("%%bash\necho $((6*7))")).stdout == "42\n"
     assert (await run("!python -c 'print(6*7)'")).stdout == "42\n"
+    assert "print" in (await run("get_ipython().complete('prin')")).value
     assert (await run("pwd")).value.endswith("work'")
     assert "line 4" in (await run("\n\n!true\n1 / 0")).stderr
     assert (await run("\n%%bash\necho 1")).stdout == "1\n"

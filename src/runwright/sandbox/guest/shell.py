@@ -15,6 +15,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Coroutine
 from contextlib import nullcontext, suppress
+from functools import cached_property
 from typing import Any
 
 from IPython.core.compilerop import CachingCompiler
@@ -168,6 +169,14 @@ class CellShell(InteractiveShell):
 
     def enable_gui(self, gui: str | None = None) -> None:
         pass
+
+    def init_completer(self) -> None:
+        """It is a quarter of the start-up, and only some extensions ask for it."""
+
+    @cached_property
+    def Completer(self) -> Any:  # type: ignore[override]
+        super().init_completer()
+        return vars(self)["Completer"]
 
     def init_virtualenv(self) -> None:
         pass
