@@ -40,7 +40,7 @@ async def test_magics_work(run):
     assert "Wall time" in (await run("%time sum(range(9))")).stdout
     assert (await run("%%bash\necho $((6*7))")).stdout == "42\n"
     assert (await run("!python -c 'print(6*7)'")).stdout == "42\n"
-    assert "print" in (await run("get_ipython().complete('prin')")).value
+    assert "print" in (await run("get_ipython().Completer.global_matches('prin')")).value
     assert (await run("pwd")).value.endswith("work'")
     assert "line 4" in (await run("\n\n!true\n1 / 0")).stderr
     assert (await run("\n%%bash\necho 1")).stdout == "1\n"
@@ -85,6 +85,11 @@ async def test_variables_outlive_a_cell_that_ends_badly(run, ending, code, resto
     result = await run(f"print('so far')\n{ending}", timeout=0.7 if code == 124 else 30)
     assert (result.exit_code, result.restored, result.stdout) == (code, restored, "so far\n")
     assert (await run("await asyncio.sleep(0, mark)")).value == str(mark)
+
+
+async def test_waiting_for_any_child_gives_the_cells_own(run):
+    await run("import os")
+    assert (await run("(os.fork() or os._exit(0)) == os.wait()[0]")).value == "True"
 
 
 async def test_a_crash_spares_what_earlier_cells_started(run):

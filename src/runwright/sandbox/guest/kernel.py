@@ -28,7 +28,7 @@ class Kernel:
         self._bridge = Bridge(Link(self._message_limit))
         self._shell: CellShell = create_shell(self._bridge, setup["display_limit"])
         self._standby = 0
-        self._dying: list[int] = []
+        self._dying = 0
         self._in_cell = False
         signal.signal(signal.SIGINT, self._interrupt)
         sys.path.insert(0, "")
@@ -45,6 +45,9 @@ class Kernel:
             self._run(self._bridge.link.next_order(self._shell.event_loop))
 
     def _run(self, order: dict[str, Any]) -> None:
+        if self._dying > 0:  # Or the cell's own os.wait() would find it.
+            with suppress(ChildProcessError):
+                os.waitpid(self._dying, 0)
         link, started = self._bridge.link, time.monotonic()
         self._bridge.forget_servers()
         try:
@@ -79,9 +82,7 @@ class Kernel:
         if self._standby > 0:
             with suppress(OSError):
                 os.kill(self._standby, signal.SIGKILL)
-            self._dying.append(self._standby)
-        self._standby = pid
-        self._dying = [pid for pid in self._dying if not _reaped(pid)]
+        self._dying, self._standby = self._standby, pid
         return False
 
     def _sleep_until_needed(self) -> None:
@@ -92,7 +93,7 @@ class Kernel:
         os.dup2(channels[0], CHANNEL, inheritable=False)
         os.close(channels[0])
         self._bridge.link = Link(self._message_limit)
-        self._standby, self._dying = 0, []
+        self._standby, self._dying = 0, 0
 
 
 def _memory_is_full() -> bool:
@@ -101,13 +102,6 @@ def _memory_is_full() -> bool:
     except (OSError, MemoryError):
         return True
     return False
-
-
-def _reaped(pid: int) -> bool:
-    try:
-        return os.waitpid(pid, os.WNOHANG)[0] != 0
-    except ChildProcessError:
-        return True
 
 
 def _outcome(error: BaseException | None) -> dict[str, Any]:
