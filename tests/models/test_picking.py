@@ -3,7 +3,9 @@ import pytest
 
 from runwright.errors import InvalidInput, Unavailable
 from runwright.models.picker import Needs
+from runwright.runs.request import RunRequest
 from runwright.testing import Answer, ModelServer, listed_model
+from runwright.testing.model_server import _Handler
 
 pytestmark = pytest.mark.anyio
 
@@ -67,6 +69,25 @@ async def test_the_catalogue_is_cached_on_disk(make_app):
     assert await picked(offline) == ["new/best"]
     with pytest.raises(Unavailable, match="OPENROUTER_BASE_URL"):
         await picked(make_app(openrouter_base_url=f"{server.url}/uncached", retry_delay=0))
+
+
+async def test_a_server_with_no_list_serves_the_models_that_are_named(make_app, monkeypatch):
+    monkeypatch.setattr(_Handler, "do_GET", lambda self: self._send(Answer(status=404), ""))
+    with ModelServer() as server:
+        app = make_app(**server.settings)
+        created = await app.runs.create("ada", RunRequest(task="t", models=["acme/small"]))
+        assert (await app.runs.see_through("ada", created.run_id)).status == "completed"
+        with pytest.raises(Unavailable, match="name the models"):
+            await picked(app)
+        prices = {"mine": {"prompt": 1, "completion": 2}}
+        assert await picked(make_app(**server.settings, model_prices=prices)) == ["mine"]
+
+
+async def test_paging_ends_when_a_server_repeats_itself(make_app):
+    with ModelServer(page_size=2) as server:
+        first = server._page(0)
+        server._page = lambda offset: first
+        assert len(await make_app(**server.settings).models.catalogue.all()) == 2
 
 
 def test_the_official_client_understands_the_scripted_server():

@@ -133,6 +133,32 @@ async def test_a_missing_cost_is_worked_out_from_tokens(ask, server):
     assert (await ask()).cost.usd_estimate == pytest.approx(server.bill)
 
 
+async def test_usage_of_zeros_is_no_proof_that_a_call_was_free(ask, server):
+    usage = {"prompt_tokens": 0, "completion_tokens": 0}
+    server.queue(Answer(body={"choices": [{"message": {"content": "fine"}}], "usage": usage}))
+    assert (await ask()).cost.usd_estimate > server.bill > 0
+
+
+async def test_a_model_that_bills_with_no_listed_price_is_stopped_at_the_ceiling(ask, server):
+    server.models.append({"id": "proxy"})
+    server.queue(Answer(body={"choices": [], "usage": {"cost": 0.02}}))
+    run = await ask(models=["proxy"], max_usd=0.01)
+    assert (run.error_code, len(server.requests)) == ("budget_exceeded", 1)
+
+
+async def test_a_key_that_comes_back_escaped_is_blanked_too(ask, server):
+    key = server.api_key.replace("-", "\\u002d")
+    server.queue(Answer(body='{"choices": [{"message": {"content": "KEY"}}]}'.replace("KEY", key)))
+    assert (await ask()).merged_output == "[key]"
+
+
+async def test_first_calls_of_a_day_wait_for_no_lock(ask, make_app, server, postgres_url, caplog):
+    app = make_app(**server.settings, database_url=postgres_url)
+    options = {"on": app, "mode": "collective", "collectiveCount": 5}
+    runs = await asyncio.gather(*(ask(user=f"user{n}", **options) for n in range(3)))
+    assert {run.status for run in runs} == {"completed"} and "deadlock" not in caplog.text
+
+
 async def test_each_user_has_a_daily_ceiling_across_processes(ask, make_app, server, database_url):
     settings = {**server.settings, "database_url": database_url, "max_usd_per_day": 0.01}
     apps = [make_app(**settings), make_app(**settings)]

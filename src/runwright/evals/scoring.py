@@ -4,7 +4,8 @@ import re
 import textwrap
 
 from runwright.evals.suite import Case, CheckedCase, FunctionCase
-from runwright.runs.fenced import code_blocks, take_code
+from runwright.runs.checks import check_variables
+from runwright.runs.fenced import code_blocks
 from runwright.sandbox.broker import Broker, JsonObject
 from runwright.sandbox.results import PlanResult
 from runwright.sandbox.service import Sandbox
@@ -25,8 +26,7 @@ async def score(
 ) -> PlanResult:
     variables: JsonObject
     if isinstance(case, CheckedCase):
-        program, code = case.check, take_code(answer)
-        variables = {"answer": code, "code": code, "full_answer": answer}
+        program, variables = case.check, check_variables(answer, as_code=True)
     else:
         program, sources = FUNCTION_TEST, _solution(case, answer) | {"test.py": case.test}
         variables = {"sources": sources, "entry_point": case.entry_point}
@@ -37,7 +37,7 @@ def cascade_check(case: Case) -> str | None:
     """The public check, with the variables that the scoring check has."""
     if not case.public_check or not case.public_check.strip():
         return None
-    return f"full_answer, answer = answer, code\n{textwrap.dedent(case.public_check)}"
+    return f"answer = code\n{textwrap.dedent(case.public_check)}"
 
 
 def _solution(case: FunctionCase, answer: str) -> dict[str, str]:

@@ -1,9 +1,6 @@
 """Cases and ready answers, checked before anything is spent. These functions block."""
 
-import ast
 import os
-import textwrap
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -19,6 +16,7 @@ from pydantic import (
 
 from runwright.errors import InvalidInput, LimitExceeded
 from runwright.evals.files import FilePath, Record, read_lines
+from runwright.runs.checks import syntax_problem
 from runwright.settings import Settings
 
 Source = FilePath | Iterable[Mapping[str, Any]]
@@ -160,9 +158,5 @@ def _check_code(settings: Settings, record: Record, field: str, code: str) -> No
     if len(code.encode(errors="replace")) > settings.source_limit:
         size = settings.source_limit.human_readable()
         raise record.refusal(f"`{field}` is larger than {size} (RUNWRIGHT_SOURCE_LIMIT).")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            compile(textwrap.dedent(code), field, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        cause = str(error) or "it is nested too deeply"
-        raise record.refusal(f"`{field}` is not valid Python: {cause}. Mend it.") from None
+    if problem := syntax_problem(code):
+        raise record.refusal(f"`{field}` is not valid Python: {problem}. Mend it.")

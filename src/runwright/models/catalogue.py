@@ -7,6 +7,7 @@ import hashlib
 import logging
 import time
 from typing import Any
+from urllib.parse import parse_qsl
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 FETCH_SECONDS = 30
 MIN_SECONDS_BETWEEN_FETCHES = 5
+NO_SUCH_ROUTE = (404, 405, 501)
 
 
 class ModelInfo(BaseModel):
@@ -84,10 +86,18 @@ class Catalogue:
         self._file = settings.home / "catalogue" / f"{name}.json"
         self._models: dict[str, ModelInfo] = {}
         self._checked_at = 0.0
+        self._has_no_list = False
         self._loading = asyncio.Lock()
 
     async def all(self, *, refresh: bool = False) -> list[ModelInfo]:
         await self._load(0 if refresh else self._settings.catalogue_max_age)
+        if self._has_no_list:
+            if not self._settings.model_prices:
+                raise Unavailable(
+                    f"{self._provider.url} has no list of models. Check OPENROUTER_BASE_URL; if it "
+                    "is right, name the models, or list them in RUNWRIGHT_MODEL_PRICES."
+                )
+            return [self._describe(_Entry(id=model)) for model in self._settings.model_prices]
         return list(self._models.values())
 
     async def get(self, model: str) -> ModelInfo:
@@ -111,6 +121,8 @@ class Catalogue:
         return info
 
     def _find(self, model: str) -> ModelInfo | None:
+        if self._has_no_list:
+            return self._describe(_Entry(id=model))
         # Smart Spawn puts a prefix on ids that OpenRouter itself doesn't take.
         return self._models.get(model) or self._models.get(model.removeprefix("openrouter/"))
 
@@ -120,7 +132,8 @@ class Catalogue:
             if not self._models:
                 with contextlib.suppress(OSError, ValidationError):
                     self._use(_Listing.model_validate_json(self._file.read_bytes()))
-            if self._models and 0 <= time.time() - self._checked_at < max_age:
+            known = self._models or self._has_no_list
+            if known and 0 <= time.time() - self._checked_at < max_age:
                 return
             try:
                 async with asyncio.timeout(FETCH_SECONDS):
@@ -129,11 +142,14 @@ class Catalogue:
                     )
             except (Fault, TimeoutError) as fault:
                 cause = str(fault) or "no answer in time"
-                if not self._models:
+                if self._models:
+                    logger.warning("Keeping the earlier list of models: %s", cause)
+                elif isinstance(fault, Fault) and fault.status in NO_SUCH_ROUTE:
+                    self._has_no_list = True
+                else:
                     raise Unavailable(
                         f"Can't list the provider's models: {cause}. Check OPENROUTER_BASE_URL."
                     ) from None
-                logger.warning("Keeping the earlier list of models: %s", cause)
                 self._checked_at = time.time()
                 return
             self._use(listing)
@@ -142,20 +158,24 @@ class Catalogue:
 
     async def _fetch(self) -> _Listing:
         entries: list[Any] = []
+        query, previous = None, None
         while True:
-            paging = {"offset": len(entries)} if entries else None
-            page = await self._provider.request("GET", "/models", params=paging)
+            page = await self._provider.request("GET", "/models", params=query)
             data, links = page.get("data"), page.get("links")
             if not isinstance(data, list):
                 raise Fault("the reply had no list of models", transient=False)
             entries += data
-            # The link itself isn't followed: the key goes to one address only.
-            if not (data and isinstance(links, dict) and links.get("next")):
+            link = isinstance(links, dict) and links.get("next")
+            if not (link and data) or data == previous:
                 return _Listing(fetched_at=time.time(), entries=entries)
+            # Only the link's query is taken: the key goes to one address only.
+            query = dict(parse_qsl(str(link).partition("?")[2])) or {"offset": str(len(entries))}
+            previous = data
 
     def _use(self, listing: _Listing) -> None:
         self._models = {}
         self._checked_at = listing.fetched_at
+        self._has_no_list = False
         for item in listing.entries:
             with contextlib.suppress(ValidationError):
                 if (entry := _Entry.model_validate(item)).usable:

@@ -15,8 +15,8 @@ MAX_TOKEN_COUNT = 10**9
 
 
 class Usage(BaseModel):
-    prompt_tokens: int = Field(ge=0, le=MAX_TOKEN_COUNT)
-    completion_tokens: int = Field(ge=0, le=MAX_TOKEN_COUNT)
+    prompt_tokens: int = Field(0, ge=0, le=MAX_TOKEN_COUNT)
+    completion_tokens: int = Field(0, ge=0, le=MAX_TOKEN_COUNT)
     cost: float | None = Field(None, ge=0, le=MAX_USD)
 
 
@@ -63,10 +63,13 @@ def request_body(model: ModelInfo, prompt: Prompt, max_tokens: int) -> bytes:
 
 
 def read_usage(body: dict[str, Any]) -> Usage | None:
+    """None unless it tells the cost. Servers that don't count tokens send zeros."""
     try:
-        return Usage.model_validate(body.get("usage"))
+        usage = Usage.model_validate(body.get("usage"))
     except ValidationError:
         return None
+    counted = usage.prompt_tokens and "completion_tokens" in usage.model_fields_set
+    return usage if counted or usage.cost is not None else None
 
 
 def read_reply(model: str, body: dict[str, Any]) -> Reply:

@@ -19,12 +19,19 @@ from runwright.models.chat import BudgetExceeded
 from runwright.models.prices import Price, format_usd, to_nanos, to_usd
 from runwright.settings import Settings
 from runwright.settings.models import MIN_OUTPUT_TOKENS
-from runwright.store.database import Database, upsert
+from runwright.store.database import upsert
 from runwright.store.patience import write_patiently
+from runwright.store.quick import QuickDatabase
 from runwright.store.schema import now
 from runwright.store.tables.ledger import accounts, charges
 
+OVERDRAWN = (
+    "The provider billed more than its prices allow, and the budget is spent. If it lists no "
+    "prices, state them in RUNWRIGHT_MODEL_PRICES."
+)
+
 _TOTALS = ("charged", "reserved", "prompt_tokens", "completion_tokens")
+_NEW_ACCOUNT = insert(accounts)
 _NEW_CHARGE = insert(charges)
 _FIND_CHARGE = select(charges.c.id).where(charges.c.id == bindparam("charge"))
 _CLOSE_CHARGE = update(charges).where(
@@ -69,14 +76,15 @@ def open_account(
     """`label` is what the parent's statement shows this account under."""
     parent = account.ancestors[-1] if account.ancestors else None
     row = {"id": account.id, "owner": account.user, "parent_id": parent, "label": label}
-    connection.execute(insert(accounts), row | {"ceiling": to_nanos(max_usd)})
+    connection.execute(_NEW_ACCOUNT, row | {"ceiling": to_nanos(max_usd)})
 
 
 class Ledger:
-    def __init__(self, settings: Settings, db: Database) -> None:
+    def __init__(self, settings: Settings, db: QuickDatabase) -> None:
         self._daily_ceiling = to_nanos(settings.max_usd_per_day)
         self._db = db
         self._open: dict[str, Hold] = {}
+        self._opened_day: dict[str, str] = {}
 
     async def reserve(self, order: Order) -> Hold:
         """Holds the worst case, with a lower output limit if only that fits.
@@ -86,10 +94,15 @@ class Ledger:
         """
         account, day = order.account, now().date().isoformat()
         hold = Hold([*account.ancestors, account.id, f"{day}:{account.user}"], day)
+        if self._opened_day.get(account.user) != day:
+            # A transaction of its own: among the locks of a hold, it would break their order.
+            await write_patiently(self._db, _open_day, hold.accounts[-1], account.user)
+            self._opened_day[account.user] = day
         try:
             while ahead := await self._try_to_hold(order, hold):
                 await ahead.closed.wait()
         except BudgetExceeded:
+            self._forget(hold)  # A try whose commit failed may have left it open.
             raise
         except BaseException:
             await self.settle(hold, Cost(0))
@@ -101,8 +114,11 @@ class Ledger:
         try:
             await write_patiently(self._db, _settle, hold, cost)
         finally:
-            self._open.pop(hold.id, None)
-            hold.closed.set()
+            self._forget(hold)
+
+    def _forget(self, hold: Hold) -> None:
+        self._open.pop(hold.id, None)
+        hold.closed.set()
 
     async def _try_to_hold(self, order: Order, hold: Hold) -> Hold | None:
         writing = asyncio.ensure_future(write_patiently(self._db, self._hold, order, hold))
@@ -116,9 +132,14 @@ class Ledger:
 
     def _hold(self, connection: Connection, order: Order, hold: Hold) -> Hold | None:
         """Fills in `hold`, or gives another to wait for."""
-        rows = self._lock_or_open(connection, order, hold)
+        rows = _lock(connection, hold)
+        if len(rows) < len(hold.accounts):
+            raise BudgetExceeded("This run's account is closed, so it can spend nothing more.")
         if hold.max_tokens and connection.scalar(_FIND_CHARGE, {"charge": hold.id}):
             return None  # An earlier try was committed just as the connection broke.
+        hold.nanos = 0  # If an earlier try was undone, no other call should wait for it.
+        if any(row.ceiling is not None and self._room(row) < 0 for row in rows):
+            raise BudgetExceeded(OVERDRAWN)
         tightest = min(rows, key=self._room)
         room = max(0, self._room(tightest))
         max_tokens = _affordable_tokens(order, room)
@@ -146,16 +167,6 @@ class Ledger:
         self._open[hold.id] = hold
         return None
 
-    def _lock_or_open(self, connection: Connection, order: Order, hold: Hold) -> list[Row[Any]]:
-        rows = _lock(connection, hold)
-        if len(rows) < len(hold.accounts):
-            day = upsert(connection, accounts).on_conflict_do_nothing()
-            connection.execute(day, {"id": hold.accounts[-1], "owner": order.account.user})
-            rows = _lock(connection, hold)
-        if len(rows) < len(hold.accounts):
-            raise BudgetExceeded("This run's account is closed, so it can spend nothing more.")
-        return rows
-
     def _room(self, account: Row[Any]) -> int:
         ceiling = self._daily_ceiling if account.ceiling is None else account.ceiling
         return int(ceiling - account.charged)
@@ -172,6 +183,11 @@ class Ledger:
             f"The {name} of {format_usd(to_usd(ceiling))} has {format_usd(to_usd(room))} left, and "
             f"the shortest reply from {order.model} may cost {format_usd(to_usd(needed))}. {fix}."
         )
+
+
+def _open_day(connection: Connection, id: str, user: str) -> None:
+    day = upsert(connection, accounts).on_conflict_do_nothing()
+    connection.execute(day, {"id": id, "owner": user})
 
 
 def _affordable_tokens(order: Order, room: int) -> int:

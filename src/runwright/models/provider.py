@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import json
+import re
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import cached_property
@@ -36,6 +37,7 @@ class Fault(Exception):
     transient: bool
     maybe_billed: bool = True
     retry_after: float | None = None
+    status: int | None = None
 
     def __str__(self) -> str:
         return self.message
@@ -93,6 +95,8 @@ class Provider:
         body = None
         with contextlib.suppress(ValueError, RecursionError):
             body = json.loads(text)
+            if self._key and ("\\/" in text or "\\u" in text):  # Escapes can hide the key.
+                body = json.loads(self._without_key(json.dumps(body)))
         if not response.is_success:
             error_body = body.get("error", text) if isinstance(body, dict) else text
             retry_after = _seconds_until(response.headers.get("retry-after"))
@@ -126,12 +130,12 @@ class Provider:
 def fault_from(error: object, status: int | None = None, retry_after: float | None = None) -> Fault:
     """Reads an `error` member. Inside an HTTP 200 there is no `status`, and its code decides."""
     details = error if isinstance(error, dict) else {"message": error}
-    code = details.get("code")
-    status = status or (code if isinstance(code, int) else 502)
+    code = str(details.get("code"))
+    status = status or (int(code) if re.fullmatch("[0-9]{3}", code) else 502)
     message = " ".join(str(details.get("message") or "no reason given").split())
     transient = status in TRANSIENT or (status == 402 and retry_after is not None)
     text = f"error {status}: {message[:MAX_ERROR_LENGTH].rstrip('.')}.{HINTS.get(status, '')}"
-    return Fault(well_formed(text.rstrip(".")), transient, retry_after=retry_after)
+    return Fault(well_formed(text.rstrip(".")), transient, retry_after=retry_after, status=status)
 
 
 def well_formed(text: str) -> str:

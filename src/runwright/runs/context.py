@@ -20,8 +20,8 @@ from runwright.runs.records import NodeSpec, Outcome, Run, RunResult
 from runwright.runs.request import RunRequest
 from runwright.sandbox.broker import Broker, JsonObject
 from runwright.store.artifacts import put_artifact
-from runwright.store.database import Database
 from runwright.store.patience import write_patiently
+from runwright.store.quick import QuickDatabase
 
 if TYPE_CHECKING:
     from runwright.models.service import Models
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+NODES_AT_ONCE = 200
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ class RunContext:
         run: Run,
         checkpoints: Checkpoints | None,
         *,
-        db: Database,
+        db: QuickDatabase,
         models: Models,
         runs: Runs,
         broker_for: Callable[[str], Broker],
@@ -115,7 +117,10 @@ class RunContext:
 
     async def add_nodes(self, specs: Sequence[NodeSpec], plan: str | None = None) -> None:
         """Shows new nodes as queued. `plan` becomes the artifact of that name."""
-        await self._write(nodes.add_nodes, specs, plan)
+        for at in range(0, len(specs) or 1, NODES_AT_ONCE):
+            if at:
+                await asyncio.sleep(0)  # The write may be on the loop, and an eval has thousands.
+            await self._write(nodes.add_nodes, specs[at : at + NODES_AT_ONCE], plan)
 
     async def start_node(self, node: NodeSpec | str) -> None:
         """Takes a new node, or the id of one that was added. A finished one stays finished."""

@@ -21,8 +21,8 @@ from runwright.models.chat import (
 from runwright.models.picker import Needs, Pick
 from runwright.models.service import Models
 from runwright.runs import prompts
+from runwright.runs.checks import check_variables, wants_code
 from runwright.runs.context import RunContext
-from runwright.runs.fenced import take_code
 from runwright.runs.nodes import NodeEnd
 from runwright.runs.records import NodeSpec
 from runwright.runs.request import RunRequest
@@ -154,7 +154,7 @@ class Crew:
 
         async def run() -> Verdict:
             spawn = functools.partial(self.context.spawn, node_id=answer.node_id)
-            variables = {"answer": answer.text, "code": take_code(answer.text)}
+            variables = check_variables(answer.text, as_code=wants_code(source))
             broker = Broker(self.context.run.user, spawn=spawn)
             result = await self._sandbox.run_program(source, broker=broker, variables=variables)
             error = result.error and clip(result.error, MAX_CHECK_ERROR_LENGTH)

@@ -20,6 +20,7 @@ TITLE_LENGTH = 300
 MAX_MESSAGE_LENGTH = 2000
 
 _BY_ID = runs.c.id == bindparam("run")
+_NEW_RUN = insert(runs)
 _NEW_EVENT = insert(events)
 _EXISTS = select(runs.c.id).where(_BY_ID)
 _AT_ATTEMPT = update(runs).where(
@@ -52,7 +53,7 @@ def insert_run(connection: Connection, run: Run, label: str | None) -> bool:
         "updated_at": run.created_at,
         "claimed_at": run.created_at if run.executor else None,
     }
-    connection.execute(insert(runs), row)
+    connection.execute(_NEW_RUN, row)
     open_account(connection, run.account, run.max_usd, label)
     add_event(connection, run.id, run.user, "created", f"Run created ({run.mode})")
     return True

@@ -1,10 +1,9 @@
 """The kind of run that asks models in one of the five modes."""
 
-import ast
-
 from runwright.errors import InvalidInput, LimitExceeded
 from runwright.models.chat import utf8_size
 from runwright.models.service import Models
+from runwright.runs.checks import syntax_problem
 from runwright.runs.context import RunContext
 from runwright.runs.crew import Crew
 from runwright.runs.modes import MODES
@@ -63,10 +62,8 @@ class MultiModel:
             raise LimitExceeded(
                 f"The check is larger than {limit.human_readable()} (RUNWRIGHT_SOURCE_LIMIT)."
             )
-        try:
-            ast.parse(check.removeprefix("\ufeff"), "check")
-        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            raise InvalidInput(f"The check is not valid Python: {error}.") from None
+        if problem := syntax_problem(check):
+            raise InvalidInput(f"The check is not valid Python: {problem}.")
 
 
 def _request_of(run: Run) -> RunRequest:

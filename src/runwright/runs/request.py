@@ -3,7 +3,15 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from runwright.errors import InvalidInput
 from runwright.settings.group import CommaList
@@ -14,6 +22,7 @@ MAX_MEMBERS = 5
 MAX_HINT_LENGTH = 10_000
 
 _AnyCase = BeforeValidator(lambda name: name.strip().lower() if isinstance(name, str) else name)
+Check = Annotated[str, AfterValidator(lambda source: source.removeprefix("\ufeff"))]
 Hint = Annotated[str, Field(max_length=MAX_HINT_LENGTH)]
 Mode = Annotated[Literal["single", "collective", "cascade", "plan", "swarm"], _AnyCase]
 MergeStyle = Annotated[Literal["concise", "detailed", "decision"], _AnyCase]
@@ -61,7 +70,7 @@ class RunRequest(_Strict):
     max_tokens: int | None = Field(
         None, ge=MIN_OUTPUT_TOKENS, le=10**7, description="Limit for each reply."
     )
-    check: str | None = Field(
+    check: Check | None = Field(
         None,
         description="Python, run in the sandbox with the candidate in `answer`, and its fenced "
         "code in `code`. It passes unless it raises.",

@@ -13,9 +13,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, insert, select
 
-from runwright.store.database import upsert
 from runwright.store.schema import now
 from runwright.store.tables.runs import artifacts
 
@@ -23,6 +22,8 @@ SUFFIXES = {"raw": ".json", "plan": ".json", "merged": ".md"}
 
 _THE_ONE = (artifacts.c.run_id == bindparam("run"), artifacts.c.node_id == bindparam("node"))
 _READ = select(artifacts).where(*_THE_ONE)
+_DELETE = delete(artifacts).where(*_THE_ONE)
+_INSERT = insert(artifacts)
 
 
 def put_artifact(
@@ -40,11 +41,9 @@ def put_artifact(
         "created_at": now(),
         "content": data.decode(),
     }
-    entry = upsert(connection, artifacts).on_conflict_do_nothing().returning(artifacts.c.bytes)
-    if connection.execute(entry, row).first() is None:
-        connection.execute(
-            update(artifacts).where(*_THE_ONE), row | {"run": run_id, "node": node_id}
-        )
+    # The caller has locked the run's row, so no other writer comes between these two.
+    connection.execute(_DELETE, {"run": run_id, "node": node_id})
+    connection.execute(_INSERT, row)
 
 
 def read_artifact(connection: Connection, run_id: str, node_id: str) -> Row[Any] | None:
@@ -81,7 +80,8 @@ def can_write_copies(home: Path) -> bool:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
     try:
         with open(descriptor, "wb") as file:

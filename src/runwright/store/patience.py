@@ -10,6 +10,7 @@ from sqlalchemy import Connection
 
 from runwright.errors import Unavailable
 from runwright.store.database import Database
+from runwright.store.quick import QuickDatabase
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,7 +26,10 @@ class DatabaseDown(Unavailable):
 
 
 async def write_patiently(
-    db: Database, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    db: Database | QuickDatabase,
+    change: Callable[Concatenate[Connection, P], T],
+    *args: P.args,
+    **kwargs: P.kwargs,
 ) -> T:
     """`change` must be safe to repeat: a commit can succeed while its answer is lost."""
     deadline = time.monotonic() + PATIENCE_SECONDS

@@ -49,6 +49,7 @@ async def evaluate(
     as_json: JsonFlag = False,
 ) -> int:
     """Score modes, models or ready answers on a suite of cases."""
+    app.sandbox.prepare()  # Its self-test goes on during the imports.
     from runwright.evals.job import parse_options
     from runwright.evals.plot import check_target, draw
     from runwright.evals.table import remarks, table
