@@ -70,6 +70,7 @@ class Provider:
         key = settings.openrouter_api_key
         self._key = key.get_secret_value() if key else ""
         self._reply_limit = settings.model_reply_limit
+        self._addresses: dict[str, httpx2.URL] = {}
 
     @property
     def configured(self) -> bool:
@@ -85,7 +86,7 @@ class Provider:
 
         self.require()
         try:
-            async with self._http.stream(method, path, **options) as response:
+            async with self._http.stream(method, self._address(path), **options) as response:
                 text = await self._read(response)
         except httpx2.HTTPError as error:
             sent = not isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
@@ -114,6 +115,14 @@ class Provider:
     @cached_property
     def _http(self) -> "httpx2.AsyncClient":
         return http_client(self.url, {"Authorization": f"Bearer {self._key}"} if self._key else {})
+
+    def _address(self, path: str) -> "httpx2.URL":
+        """Parsed once, not on each call."""
+        import httpx2
+
+        if path not in self._addresses:
+            self._addresses[path] = httpx2.URL(self.url + path)
+        return self._addresses[path]
 
     async def _read(self, response: "httpx2.Response") -> str:
         content = bytearray()
