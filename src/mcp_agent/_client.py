@@ -27,38 +27,59 @@ class _Shared:
         os.register_at_fork(after_in_child=self._start)
 
     def _start(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
+        self._callers: Counter[threading.Thread] = Counter()
         self._environment: list[str | None] = []
         self._current: Runwright | None = None
         self._holders: Counter[Runwright] = Counter()
 
-    def acquire(self) -> Runwright:
-        environment, retired = [os.environ.get(name) for name in VARIABLES], None
+    @contextmanager
+    def in_use(self) -> Iterator[Runwright]:
+        client, caller = self._acquire(), Counter([threading.current_thread()])
         with self._lock:
-            if self._current is None or environment != self._environment:
-                # Every call names its user, so a bad TB_USER_ID is no obstacle here.
-                retired, self._current = self._current, Runwright(user="dev-local")
-                self._environment = environment
-                self._holders[self._current] += 1
-            client = self._current
-            self._holders[client] += 1
-        if retired:
-            self.release(retired)
-        return client
-
-    def release(self, client: Runwright) -> None:
-        with self._lock:
-            self._holders -= Counter([client])
-            is_unused = client not in self._holders
-        if is_unused:
-            client.close()
+            self._callers += caller
+        try:
+            yield client
+        finally:
+            with self._lock:
+                self._callers -= caller
+                self._lock.notify_all()
+            self._release(client)
 
     def close(self) -> None:
         """Stop the sandboxes and servers now. The next call starts them again."""
         with self._lock:
             retired, self._current = self._current, None
         if retired:
-            self.release(retired)
+            self._release(retired)
+
+    def _await_callers(self) -> None:
+        """When the main thread ends, Python waits for the others, so their calls must go on."""
+        with self._lock:
+            self._lock.wait_for(lambda: all(thread.daemon for thread in self._callers))
+
+    def _acquire(self) -> Runwright:
+        environment, retired = [os.environ.get(name) for name in VARIABLES], None
+        with self._lock:
+            if self._current is None or environment != self._environment:
+                # Every call names its user, so a bad TB_USER_ID is no obstacle here.
+                retired, self._current = self._current, Runwright(user="dev-local")
+                # Added after the client's own hook, which closes it, this one runs first.
+                threading._register_atexit(self._await_callers)  # type: ignore[attr-defined]
+                self._environment = environment
+                self._holders[self._current] += 1
+            client = self._current
+            self._holders[client] += 1
+        if retired:
+            self._release(retired)
+        return client
+
+    def _release(self, client: Runwright) -> None:
+        with self._lock:
+            self._holders -= Counter([client])
+            is_unused = client not in self._holders
+        if is_unused:
+            client.close()
 
 
 _shared = _Shared()
@@ -68,8 +89,5 @@ close = _shared.close
 @contextmanager
 def client_for(user_id: str) -> Iterator[Any]:
     user = normalize_user(user_id)
-    client = _shared.acquire()
-    try:
+    with _shared.in_use() as client:
         yield client.as_user(user)
-    finally:
-        _shared.release(client)

@@ -230,6 +230,26 @@ print(asyncio.run(gmail.gmail_search("x"))["data"]["account"])
     assert (done.stdout, done.stderr) == ("mail-only\n", "")
 
 
+def test_a_call_under_way_outlasts_the_main_thread():
+    program = """
+import os, threading, time
+from mcp_agent import MCPAgent
+called = threading.Event()
+class Client:
+    def call(self, *_):
+        called.set()
+        time.sleep(0.3)
+        return {"successful": True, "data": {}}
+clients = lambda user: {"gmail": Client()}
+os.environ["MCP_FAKE_CLIENT_FACTORY"] = "__main__:clients"
+search = lambda: MCPAgent("ada").call_tool("gmail", "gmail_search", {"query": "x"})
+threading.Thread(target=lambda: print(search()["successful"])).start()
+called.wait(60)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("True\n", "")
+
+
 def test_a_forked_worker_gets_a_client_of_its_own():
     def work():
         sys.exit(not execute_mcp_task("Go", user_id="bob")["success"])

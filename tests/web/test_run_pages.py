@@ -68,6 +68,14 @@ def evaluate(home, models, user, case):
     return json.loads(done.stdout)["run_id"]
 
 
+async def admit(tab, server, user):
+    """Signs in without loading a page."""
+    form = {"token": await server.token(user)}
+    assert (
+        await tab.request.post(f"{server.url}/signin", form=form, max_redirects=0)
+    ).status == 303
+
+
 async def start_run(tab, server, task, mode):
     await tab.goto(f"{server.url}/runs/new")
     await tab.get_by_role("textbox", name="Task").fill(task)
@@ -76,7 +84,7 @@ async def start_run(tab, server, task, mode):
 
 
 async def test_a_swarm_is_watched_to_its_end(tab, server, models):
-    await sign_in(tab, server, "ada")
+    await admit(tab, server, "ada")
     gate = threading.Event()
     models.queue(graph_of(("a", "North", []), ("b", "South", []), ("c", "Compare", ["a", "b"])))
     models.queue(*[Answer("A part", gate=gate)] * 3, "The **merged** answer")
@@ -121,7 +129,7 @@ async def test_a_refused_form_keeps_its_text_and_a_run_can_be_cancelled(tab, ser
 
 
 async def test_a_planner_run_shows_its_steps_calls_and_notebook(tab, server, models):
-    await sign_in(tab, server, "cy")
+    await admit(tab, server, "cy")
     code = "from sandbox_py.servers import shop\nreturn await shop.echo(word='plums')"
     models.queue(Answer.call("run_code", code=code, label="Ask the shop"))
     models.queue(Answer.call("finish", summary="They have plums."))
@@ -191,7 +199,7 @@ async def test_untrusted_text_never_runs_even_without_the_policy(browser, server
     tab = await browser.new_page(bypass_csp=True)
     asked = []
     tab.on("request", lambda request: asked.append(request.url.partition("?")[0]))
-    await sign_in(tab, server, "eve")
+    await admit(tab, server, "eve")
     for path in hostile:
         assert (await tab.goto(server.url + path)).ok
         assert "<script>" in await tab.locator("main").text_content(), path
@@ -203,7 +211,8 @@ async def test_untrusted_text_never_runs_even_without_the_policy(browser, server
 
 
 async def test_a_drawing_runs_no_script_in_a_tab_of_its_own(tab, server, hostile):
-    await sign_in(tab, server, "eve", hostile[0])
+    await admit(tab, server, "eve")
+    await tab.goto(server.url + hostile[0])
     await expect(tab.get_by_text("kept", exact=True)).to_have_count(3)
     address = await tab.locator(".output > img").get_attribute("src")
     alone = await tab.context.new_page()
@@ -213,7 +222,8 @@ async def test_a_drawing_runs_no_script_in_a_tab_of_its_own(tab, server, hostile
 
 
 async def test_an_eval_shows_its_table_and_leads_to_the_wrong_answer(tab, server, hostile):
-    await sign_in(tab, server, "eve", hostile[4])
+    await admit(tab, server, "eve")
+    await tab.goto(server.url + hostile[4])
     await expect(tab.locator("#scores tbody tr")).to_contain_text("1/2")
     await tab.locator("#misses a").click()
     await expect(tab.locator("#answer")).to_contain_text("Answer from acme/small")
@@ -222,7 +232,7 @@ async def test_an_eval_shows_its_table_and_leads_to_the_wrong_answer(tab, server
 
 async def test_every_page_fits_a_phone(tab, server, hostile):
     await tab.set_viewport_size({"width": 360, "height": 700})
-    await sign_in(tab, server, "eve")
+    await admit(tab, server, "eve")
     for path in [*hostile, "/runs/new", "/nowhere"]:
         await tab.goto(server.url + path)
         assert await tab.evaluate("document.documentElement.scrollWidth") <= 360, path

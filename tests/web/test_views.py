@@ -91,3 +91,11 @@ def test_outputs_keep_their_order_and_fall_back_to_text():
         displays=[Display(data=script_only, stdout_offset=16)],
     )
     assert [block.content for block in blocks(formatter, output)] == ["99%\n", "Figure", "after"]
+
+
+def test_only_printed_columns_are_kept_from_wrapping():
+    def has_columns(text):
+        return next(blocks(formatter, CellOutput(stdout=text))).has_columns
+
+    assert has_columns("   month  sales\n0      1     45\n")
+    assert not has_columns("A long answer.  It has  gaps.\n  And a second line.\n")

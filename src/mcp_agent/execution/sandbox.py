@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mcp_agent._client import client_for
-from mcp_agent.execution.modules import loader_for
+from mcp_agent._modules import loader_for
 from runwright import InvalidInput, Runwright
 from runwright.sandbox.access import library_folders
 from runwright.settings import load_settings

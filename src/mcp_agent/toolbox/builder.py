@@ -5,24 +5,15 @@ import json
 import os
 import sys
 from dataclasses import asdict, dataclass
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from mcp_agent._client import client_for
+from mcp_agent._modules import PACKAGE, is_generated
 from mcp_agent.dev import resolve_dev_user
 from runwright.settings import load_settings
 from runwright.store.home import create_home
-from runwright.tools.python.modules import PRELUDE
 from runwright.tools.results import ToolInfo
-
-PACKAGE = resources.files("runwright.sandbox") / "guest" / "sandbox_py" / "__init__.py"
-
-
-def is_generated(source: str) -> bool:
-    """Whether this is a module that `persist` wrote, and none of the user's own."""
-    originals = (PRELUDE, PACKAGE.read_text(encoding="utf-8"))
-    return source.startswith(tuple(text.partition("\n")[0] for text in originals))
 
 
 def describe(tool: ToolInfo) -> dict[str, Any]:

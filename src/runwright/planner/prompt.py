@@ -1,7 +1,7 @@
 """What the model reads: the task, and as much of the steps so far as fits."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -61,11 +61,12 @@ def opening(task: str, context: Any, budget: Budget, providers: Sequence[str]) -
 class _Part:
     """A text of a step, in a brief form until it is given room for the whole."""
 
-    def __init__(self, whole: str, brief: str) -> None:
+    def __init__(self, whole: str, shorten: Callable[[], str]) -> None:
+        size = size_of(whole)
         self._whole = whole
-        self._brief = min(whole, brief, key=size_of)
-        self.brief_size = size_of(self._brief)
-        self._extra_size = size_of(whole) - self.brief_size
+        self._brief = whole if size <= BRIEF_BYTES else min(whole, shorten(), key=size_of)
+        self.brief_size = size if self._brief is whole else size_of(self._brief)
+        self._extra_size = size - self.brief_size
         self.text = self._brief
 
     def fit(self, room: int) -> int:
@@ -80,14 +81,20 @@ class _Entry:
         self.step = step
         # Providers differ in the ids that they make, and all take nine letters and digits.
         self.call_id = hashlib.sha256(step.id.encode()).hexdigest()[:9]
-        output = step.output
-        kept = {name: sample(output[name], BRIEF_BYTES) for name in BRIEF_FIELDS if name in output}
-        self.result = _Part(to_json(output), to_json(kept | {"left_out": "the rest, for room"}))
-        command = {name: sample(value, BRIEF_BYTES) for name, value in step.command.items()}
-        self.arguments = _Part(to_json(step.command), to_json(command))
-        self.reasoning = _Part(step.reasoning, fitted(step.reasoning, BRIEF_BYTES))
+        self.result = _Part(to_json(step.output), self._brief_result)
+        self.arguments = _Part(to_json(step.command), self._brief_arguments)
+        self.reasoning = _Part(step.reasoning, lambda: fitted(step.reasoning, BRIEF_BYTES))
         self.parts = (self.result, self.arguments, self.reasoning)
         self.least_size = FRAME_BYTES + sum(part.brief_size for part in self.parts)
+
+    def _brief_result(self) -> str:
+        output = self.step.output
+        kept = {name: sample(output[name], BRIEF_BYTES) for name in BRIEF_FIELDS if name in output}
+        return to_json(kept | {"left_out": "the rest, for room"})
+
+    def _brief_arguments(self) -> str:
+        command = self.step.command
+        return to_json({name: sample(value, BRIEF_BYTES) for name, value in command.items()})
 
 
 class Conversation:

@@ -27,7 +27,7 @@ from runwright.store.artifacts import put_artifact, read_content
 from runwright.store.schema import now
 from runwright.store.tables.ledger import accounts
 from runwright.store.tables.planner import planner_calls, planner_steps
-from runwright.store.tables.runs import nodes, runs
+from runwright.store.tables.runs import artifacts, nodes, runs
 
 _RUN = bindparam("run", type_=runs.c.id.type)
 _TASK = select(*runs.c["status", "spec", "data", "error", "error_code"]).where(
@@ -37,6 +37,7 @@ _STEPS, _CALLS = (
     select(table.c.record).where(table.c.run_id == _RUN).order_by(table.c.position)
     for table in (planner_steps, planner_calls)
 )
+_OUTPUTS = select(*artifacts.c["node_id", "content"]).where(artifacts.c.run_id == _RUN)
 _RESULT = select(planner_calls.c.result).where(
     planner_calls.c.run_id == _RUN, planner_calls.c.position == bindparam("at")
 )
@@ -109,8 +110,9 @@ def read_steps(connection: Connection, run_id: str) -> list[Step]:
 
 
 def read_outputs(connection: Connection, run_id: str, steps: Sequence[Step]) -> dict[str, Any]:
+    stored = {row.node_id: row.content for row in connection.execute(_OUTPUTS, {"run": run_id})}
     return {
-        step.output_key: json.loads(read_content(connection, run_id, step.id) or "{}").get("output")
+        step.output_key: json.loads(stored.get(step.id, "{}")).get("output")
         for step in steps
         if step.output_key
     }

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 SVG = "image/svg+xml"
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", SVG)
 TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+COLUMN_GAP = re.compile(r"\S(?:  |\t| [|│] ).*\n?")
 VISIBLE = re.compile(r"<img [^<>]*src=|(^|>)\s*[^<\s]")
 
 
@@ -27,6 +28,10 @@ class Block:
     """For an image, its description."""
     address: str = ""
     size: tuple[int, int] | None = None
+
+    @property
+    def has_columns(self) -> bool:
+        return self.kind == "text" and len(COLUMN_GAP.findall(self.content)) > 1
 
 
 def image_type(shown: Display) -> str | None:

@@ -5,9 +5,10 @@ Their text goes with the plan, so the folder itself stays closed to the sandbox.
 
 import re
 import tokenize
+from importlib import resources
 from pathlib import Path
 
-from mcp_agent.toolbox.builder import is_generated
+from runwright.tools.python.modules import PRELUDE
 
 IMPORT_LINE = re.compile(r"^.*\bimport.*", re.MULTILINE)
 LOADER = """
@@ -31,6 +32,13 @@ sys.meta_path.insert(0, Loader())
 for name in sources:
     sys.modules.pop(name, None)
 """
+PACKAGE = resources.files("runwright.sandbox") / "guest" / "sandbox_py" / "__init__.py"
+
+
+def is_generated(source: str) -> bool:
+    """Whether this is a module that `ToolboxBuilder` wrote, and none of the user's own."""
+    originals = (PRELUDE, PACKAGE.read_text(encoding="utf-8"))
+    return source.startswith(tuple(text.partition("\n")[0] for text in originals))
 
 
 def loader_for(root: Path, code: str) -> str:
