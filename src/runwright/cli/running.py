@@ -1,10 +1,12 @@
 """Turns an async function of an `App` into a command."""
 
 import asyncio
+import contextlib
 import functools
+import gc
 import inspect
 import signal
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Concatenate
 
 import typer
@@ -47,3 +49,14 @@ def with_app(
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Imports make no garbage, so looking for it in them, now or later, only costs time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -2,15 +2,13 @@
 
 import asyncio
 import contextlib
-import gc
-from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
 from runwright.app import App
 from runwright.cli.logs import configure_logs
-from runwright.cli.running import with_app
+from runwright.cli.running import loading, with_app
 
 command = typer.Typer(add_completion=False)
 
@@ -29,7 +27,7 @@ async def serve(
 
     --host and --port say where HTTP is served: /mcp, the web page at /, /healthz and /metrics.
     """
-    with _loading():
+    with loading():
         if http:
             from runwright.server.http.serving import for_many_users, serve_http
 
@@ -45,14 +43,3 @@ async def serve(
             await serve_http(app, toolsets)
         else:
             await serve_stdio(app, toolsets)
-
-
-@contextlib.contextmanager
-def _loading() -> Iterator[None]:
-    """Imports make no garbage, so looking for it in them, now or later, only costs time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()

@@ -10,7 +10,6 @@ from runwright.errors import Unavailable
 from runwright.notebooks.execution import state
 from runwright.notebooks.execution.installer import Installer
 from runwright.notebooks.execution.jobs import Answer, Job
-from runwright.notebooks.execution.quick import QuickDatabase
 from runwright.notebooks.execution.relay import HolderEnded, Relay
 from runwright.notebooks.execution.runner import Runner
 from runwright.notebooks.model import CellOutput
@@ -20,6 +19,7 @@ from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
+from runwright.store.quick import QuickDatabase
 
 DRAIN_SECONDS = 1
 

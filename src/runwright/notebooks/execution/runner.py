@@ -12,7 +12,6 @@ from runwright.notebooks import storage
 from runwright.notebooks.execution import state
 from runwright.notebooks.execution.installer import Installer
 from runwright.notebooks.execution.jobs import Job
-from runwright.notebooks.execution.quick import QuickDatabase
 from runwright.notebooks.filenames import DEPENDENCY_FILES, language_of
 from runwright.notebooks.model import CellOutput, Language
 from runwright.notebooks.outputs import finished_output, interrupted, output_so_far
@@ -22,6 +21,7 @@ from runwright.sandbox.results import STOPPED_EXIT_CODE, CellResult
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 from runwright.store.database import Database
+from runwright.store.quick import QuickDatabase
 
 # A cell that ends sooner than this is stored once, when it has ended.
 PUBLISH_SECONDS = 0.2
