@@ -58,6 +58,7 @@ async def test_an_exception_gives_a_plain_traceback_of_the_cell(run):
     assert (result.exit_code, result.error.name) == (1, "KeyError")
     for broken in ("if 1:\n  a = 1\nx = )", "if 1:\n  a = 1\n b = 2", "a = 1\nb = 2\nreturn 3"):
         assert (await run(broken, name="b.py")).stderr.startswith('  File "b.py", line 3')
+    assert "%pip install" in (await run("import no_such_package")).stderr
     assert 'File "c.py", line 1' in (await run("eval(')')", name="c.py")).stderr
 
 

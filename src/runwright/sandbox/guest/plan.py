@@ -43,6 +43,8 @@ def main(setup: dict[str, Any]) -> None:
         link.send("done", token=order["token"], exit_code=0, result=result)
     except BaseException as error:
         link.exit_if_forked(1)
+        if isinstance(error, ModuleNotFoundError):
+            error.add_note("Plans have the packages that the operator names in --plan-packages.")
         if isinstance(error, MemoryError):  # The report needs some.
             traceback.clear_frames(error.__traceback__)
             vars(module).clear()

@@ -153,6 +153,8 @@ class CellShell(InteractiveShell):
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
         if isinstance(error, SyntaxError) and not self._has_run(error):
             error.filename, error.__traceback__ = self.compile.cell_name, None
+        if isinstance(error, ModuleNotFoundError) and not hasattr(error, "__notes__"):
+            error.add_note("Install its package with deps_install, or with `%pip install NAME`.")
         usage = isinstance(error, UsageError)
         sys.stderr.write(f"UsageError: {error}\n" if usage else tracebacks.describe(error))
 
