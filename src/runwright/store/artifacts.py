@@ -80,9 +80,11 @@ def can_write_copies(home: Path) -> bool:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    if not path.parent.is_dir():
+    try:
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
+    except FileNotFoundError:
         path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
     try:
         with open(descriptor, "wb") as file:
             file.write(data)

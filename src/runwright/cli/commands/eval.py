@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import importlib
 import sys
 from collections.abc import AsyncIterator
@@ -13,7 +12,7 @@ import typer
 
 from runwright.app import App
 from runwright.cli.output import JsonFlag, print_json, print_table
-from runwright.cli.running import with_app
+from runwright.cli.running import loading, with_app
 from runwright.errors import Unavailable
 from runwright.sandbox.broker import Broker
 
@@ -52,7 +51,8 @@ async def evaluate(
     as_json: JsonFlag = False,
 ) -> int:
     """Score modes, models or ready answers on a suite of cases."""
-    await _load(app)
+    with loading():
+        await _load(app)
     from runwright.evals.job import parse_options
     from runwright.evals.plot import check_target, draw
     from runwright.evals.table import remarks, table
@@ -93,14 +93,11 @@ async def evaluate(
 
 async def _load(app: App) -> None:
     """Imports the services while the first jails start."""
-    gc.disable()  # Imports make no garbage.
     app.sandbox.prepare()
     warming = app.sandbox.run_program("", broker=Broker(app.settings.user))
     importing = asyncio.to_thread(importlib.import_module, "runwright.evals.service")
     # What goes wrong here does so again, after the suite's own faults have been reported.
     await asyncio.gather(warming, importing, return_exceptions=True)
-    gc.freeze()
-    gc.enable()
 
 
 async def _show_progress(app: App, run_id: str) -> None:
