@@ -159,7 +159,8 @@ async def test_displayed_markup_comes_as_its_source(book):
     assert shown["value"] == "**x**"
 
 
-async def test_a_cell_that_cannot_start_hides_no_earlier_result(book):
+async def test_a_cell_that_cannot_start_hides_no_earlier_result(server):
+    book = await Book.create(server)
     await book.run("print('first')")
     await book.call("cell_create", type="code", content="{", filename="package.json")
     last = await book.call("cell_create", type="code", content="1", filename="last.js")

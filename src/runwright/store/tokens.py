@@ -41,13 +41,13 @@ class Tokens:
         secret = f"{PREFIX}{token_id}_{secrets.token_hex(24)}"
         new = NewToken(id=token_id, user=normalize_user(user), created_at=now(), token=secret)
         entry = insert(tokens).values(
-            id=new.id, owner=new.user, sha256=_hash(secret), created_at=new.created_at
+            id=new.id, owner=new.user, sha256=hash_secret(secret), created_at=new.created_at
         )
         await self._db.write(lambda connection: connection.execute(entry))
         return new
 
     async def verify(self, secret: str) -> Token | None:
-        wanted = {"sha256": _hash(secret)}
+        wanted = {"sha256": hash_secret(secret)}
         if self._db.is_sqlite:
             # Every request pays for this. A reader never waits, so a thread would only add time.
             with self._db.reading() as connection:
@@ -64,7 +64,7 @@ class Tokens:
     async def revoke(self, which: str) -> list[Token]:
         """`which` is a token, or its id, or else a user, who loses all of theirs."""
         name = which.strip().lower()
-        one = (tokens.c.id == name) | (tokens.c.sha256 == _hash(which))
+        one = (tokens.c.id == name) | (tokens.c.sha256 == hash_secret(which))
         if revoked := await self._delete(one) or await self._delete(tokens.c.owner == name):
             return revoked
         raise NotFound("That is no token, token id or user with one. See `runwright token list`.")
@@ -75,6 +75,6 @@ class Tokens:
         return [Token(**row._asdict()) for row in rows]
 
 
-def _hash(secret: str) -> str:
+def hash_secret(secret: str) -> str:
     # A token has 192 random bits, so a slow or salted hash would add nothing.
     return hashlib.sha256(secret.strip().encode(errors="replace")).hexdigest()

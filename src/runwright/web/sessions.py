@@ -1,6 +1,5 @@
 """Browser sessions and one-time sign-in links. Only the hashes of their secrets are stored."""
 
-import hashlib
 import secrets
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,6 +9,7 @@ from sqlalchemy import ColumnElement, Connection, delete, insert, select
 from runwright.store.database import Database
 from runwright.store.schema import now
 from runwright.store.tables.web import web_sessions
+from runwright.store.tokens import hash_secret
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Sessions:
         """Gives the secret."""
         secret = secrets.token_urlsafe(32)
         entry = insert(web_sessions).values(
-            sha256=_hash(secret),
+            sha256=hash_secret(secret),
             owner=session.user,
             token_id=session.token_id,
             is_link=is_link,
@@ -57,8 +57,4 @@ class Sessions:
 def _valid(secret: str, *, is_link: bool) -> ColumnElement[bool]:
     columns = web_sessions.c
     is_current = (columns.is_link == is_link) & (columns.expires_at > now())
-    return (columns.sha256 == _hash(secret)) & is_current
-
-
-def _hash(secret: str) -> str:
-    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+    return (columns.sha256 == hash_secret(secret)) & is_current

@@ -4,13 +4,14 @@ import gc
 import mmap
 import os
 import random
+import select
 import signal
 import socket
 import sys
 import time
 import warnings
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from .bridge import Bridge
 from .link import CHANNEL, Link
@@ -20,6 +21,33 @@ CONTROL = 4
 WORKING_ROOM_BYTES = 64 << 20
 
 
+class Standby(NamedTuple):
+    """It is dismissed through a pipe, since older Landlock lets a guest send no signals."""
+
+    pid: int
+    read_end: int
+    write_end: int
+
+    def sleep_until_needed(self) -> None:
+        waiting = select.poll()
+        for descriptor in (CONTROL, self.read_end):
+            waiting.register(descriptor, select.POLLIN)
+        if self.read_end in dict(waiting.poll()):
+            os._exit(0)
+
+    def dismiss(self) -> int | None:
+        """Gives the pid to wait for."""
+        with suppress(OSError):
+            os.write(self.write_end, b"!")
+            self.close()
+            return self.pid
+        return None
+
+    def close(self) -> None:
+        os.close(self.read_end)
+        os.close(self.write_end)
+
+
 class Kernel:
     def __init__(self, setup: dict[str, Any], standby_slot: mmap.mmap) -> None:
         self._message_limit = setup["message_limit"]
@@ -27,8 +55,8 @@ class Kernel:
         self._control = socket.socket(fileno=CONTROL)
         self._bridge = Bridge(Link(self._message_limit))
         self._shell: CellShell = create_shell(self._bridge, setup["display_limit"])
-        self._standby = 0
-        self._dying = 0
+        self._standby: Standby | None = None
+        self._dying: int | None = None
         self._in_cell = False
         signal.signal(signal.SIGINT, self._interrupt)
         sys.path.insert(0, "")
@@ -45,7 +73,7 @@ class Kernel:
             self._run(self._bridge.link.next_order(self._shell.event_loop))
 
     def _run(self, order: dict[str, Any]) -> None:
-        if self._dying > 0:  # Or the cell's own os.wait() would find it.
+        if self._dying:  # Or the cell's own os.wait() would find it.
             with suppress(ChildProcessError):
                 os.waitpid(self._dying, 0)
         link, started = self._bridge.link, time.monotonic()
@@ -69,23 +97,24 @@ class Kernel:
     def _fork_standby(self) -> bool:
         """Returns False at once. In the standby it returns True, when that is told to take over."""
         generator_state = random.getstate()  # A fork is seeded anew.
-        try:
-            with warnings.catch_warnings(action="ignore"):  # It lacks our threads, as documented.
-                pid = os.fork()
-        except OSError:
-            pid = -1  # Better no standby than one that silently lacks the last cell.
-        if pid == 0:
+        previous, self._standby = self._standby, None
+        # If this fails: better no standby than one that silently lacks the last cell.
+        with suppress(OSError), warnings.catch_warnings(action="ignore"):  # It lacks our threads.
+            dismissal = os.pipe()
+            self._standby = Standby(os.fork(), *dismissal)
+        if self._standby and self._standby.pid == 0:
+            self._standby.sleep_until_needed()
+            for standby in filter(None, (previous, self._standby)):
+                standby.close()
+            self._standby, self._dying = None, None
             random.setstate(generator_state)
-            self._sleep_until_needed()
+            self._take_over()
             return True
-        self._slot[:4] = max(pid, 0).to_bytes(4)
-        if self._standby > 0:
-            with suppress(OSError):
-                os.kill(self._standby, signal.SIGKILL)
-        self._dying, self._standby = self._standby, pid
+        self._slot[:4] = (self._standby.pid if self._standby else 0).to_bytes(4)
+        self._dying = previous.dismiss() if previous else None
         return False
 
-    def _sleep_until_needed(self) -> None:
+    def _take_over(self) -> None:
         _, channels, _, _ = socket.recv_fds(self._control, 1, 1)
         if not channels:
             os._exit(0)
@@ -93,7 +122,6 @@ class Kernel:
         os.dup2(channels[0], CHANNEL, inheritable=False)
         os.close(channels[0])
         self._bridge.link = Link(self._message_limit)
-        self._standby, self._dying = 0, 0
 
 
 def _memory_is_full() -> bool:

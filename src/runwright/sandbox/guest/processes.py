@@ -76,12 +76,15 @@ def kill_all(find: Callable[[], list[int]]) -> bool:
     deadline = time.monotonic() + KILL_PATIENCE_SECONDS
     while (victims := list(filter(is_running, find()))) and time.monotonic() < deadline:
         # Stopping a whole group is atomic, so that nothing forks faster than we kill.
+        known = len(paused)
         for pid in victims:
             with suppress(OSError):
                 group = os.getpgid(pid)
                 if group not in paused and group != os.getpgrp():
                     paused.add(group)
                     os.killpg(group, signal.SIGSTOP)
+        if len(paused) > known:
+            continue  # Look again first: a newborn whose parent is killed would become a stray.
         for pid in victims:
             send(pid, signal.SIGKILL)
         time.sleep(0.001)
