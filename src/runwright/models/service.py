@@ -27,7 +27,6 @@ from runwright.models.spending import spend_by_day
 from runwright.settings import Settings
 from runwright.settings.models import MIN_OUTPUT_TOKENS
 from runwright.store.database import Database
-from runwright.store.quick import QuickDatabase
 
 JSON_HEADERS = {"Content-Type": "application/json"}
 
@@ -36,7 +35,7 @@ class Models:
     def __init__(self, settings: Settings, db: Database) -> None:
         self._settings = settings
         self._db = db
-        self._quick = QuickDatabase(db)
+        self._quick = db.quick
         self._ledger = Ledger(settings, self._quick)
         self.provider = Provider(settings)
         self.catalogue = Catalogue(settings, self.provider)
@@ -96,7 +95,6 @@ class Models:
         return await self._db.read(spend_by_day, user, days)
 
     async def aclose(self) -> None:
-        self._quick.close()
         await self.provider.aclose()
         if self.smart_spawn:
             await self.smart_spawn.aclose()

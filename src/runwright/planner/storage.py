@@ -4,15 +4,13 @@ Every write is safe to repeat. A step is also a node of the run, and its whole r
 artifact, so the tools and commands for runs show them.
 """
 
-import functools
-import importlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Connection, Insert, Table, bindparam, func, select
+from sqlalchemy import Connection, bindparam, func, select
 
 from runwright.errors import NotFound
 from runwright.models.accounts import Spend
@@ -24,6 +22,7 @@ from runwright.planner.samples import to_json
 from runwright.runs import lifecycle, queries
 from runwright.runs.records import ANSWER, UNFINISHED, Run
 from runwright.store.artifacts import put_artifact, read_content
+from runwright.store.database import replacing_insert
 from runwright.store.schema import now
 from runwright.store.tables.ledger import accounts
 from runwright.store.tables.planner import planner_calls, planner_steps
@@ -59,7 +58,7 @@ def put_step(
     lifecycle.touch(connection, run)
     records = ({name: value for name, value in each if name != "tool_calls"} for each in steps)
     rows = [_row(run, at, record) for at, record in enumerate(records, place.position)]
-    connection.execute(_put(connection.dialect.name, planner_steps), rows)
+    connection.execute(replacing_insert(connection.dialect.name, planner_steps), rows)
     step = steps[0]
     node = {
         "run_id": run.id,
@@ -76,7 +75,7 @@ def put_step(
         "error": step.error,
         "detail": {},
     }
-    connection.execute(_put(connection.dialect.name, nodes), node)
+    connection.execute(replacing_insert(connection.dialect.name, nodes), node)
     if step.output_key:
         put_artifact(connection, run.user, run.id, step.id, "raw", to_json({"output": whole}))
     event = step.status if step.is_finished else "started"
@@ -88,12 +87,12 @@ def open_call(connection: Connection, run: Run, call: Call) -> None:
     """Fails if the run is cancelled or another process has it, and so the call never goes out."""
     lifecycle.touch(connection, run)
     row = _row(run, call.number, vars(call)) | {"result": None}
-    connection.execute(_put(connection.dialect.name, planner_calls), row)
+    connection.execute(replacing_insert(connection.dialect.name, planner_calls), row)
 
 
 def close_call(connection: Connection, run: Run, call: Call, result: Mapping[str, Any]) -> None:
     row = _row(run, call.number, vars(call)) | {"result": to_json(result)}
-    connection.execute(_put(connection.dialect.name, planner_calls), row)
+    connection.execute(replacing_insert(connection.dialect.name, planner_calls), row)
 
 
 def read_call_result(connection: Connection, run_id: str, number: int) -> Any:
@@ -174,12 +173,3 @@ def read_spend(connection: Connection, user: str | None) -> Spend:
 
 def _row(run: Run, position: int, record: Mapping[str, Any]) -> dict[str, Any]:
     return {"run_id": run.id, "position": position, "owner": run.user, "record": to_json(record)}
-
-
-@functools.cache
-def _put(dialect: str, table: Table) -> Insert:
-    """Inserts a row or replaces it. Building the statement costs more than running it."""
-    insert = importlib.import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
-    others = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
-    put: Insert = insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
-    return put

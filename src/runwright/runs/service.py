@@ -41,7 +41,6 @@ from runwright.store.artifacts import delete_local_copies
 from runwright.store.database import Database
 from runwright.store.patience import DatabaseDown
 from runwright.store.presence import Presence
-from runwright.store.quick import QuickDatabase
 from runwright.store.schema import now
 
 if TYPE_CHECKING:
@@ -67,7 +66,7 @@ class Runs:
     ) -> None:
         self._settings = settings
         self._db = db
-        self._quick = QuickDatabase(db)
+        self._quick = db.quick
         self._presence = presence
         self._models = models
         self._sandbox = sandbox
@@ -232,7 +231,6 @@ class Runs:
     async def aclose(self) -> None:
         await self._dispatcher.aclose()
         await self._executor.aclose()
-        self._quick.close()
 
     @functools.cached_property
     def _multi_model(self) -> MultiModel:

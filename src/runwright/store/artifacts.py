@@ -13,8 +13,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, insert, select
+from sqlalchemy import Connection, Row, bindparam, select
 
+from runwright.store.database import replacing_insert
 from runwright.store.schema import now
 from runwright.store.tables.runs import artifacts
 
@@ -22,8 +23,7 @@ SUFFIXES = {"raw": ".json", "plan": ".json", "merged": ".md"}
 
 _THE_ONE = (artifacts.c.run_id == bindparam("run"), artifacts.c.node_id == bindparam("node"))
 _READ = select(artifacts).where(*_THE_ONE)
-_DELETE = delete(artifacts).where(*_THE_ONE)
-_INSERT = insert(artifacts)
+_CONTENT = select(artifacts.c.content).where(*_THE_ONE)
 
 
 def put_artifact(
@@ -41,9 +41,7 @@ def put_artifact(
         "created_at": now(),
         "content": data.decode(),
     }
-    # The caller has locked the run's row, so no other writer comes between these two.
-    connection.execute(_DELETE, {"run": run_id, "node": node_id})
-    connection.execute(_INSERT, row)
+    connection.execute(replacing_insert(connection.dialect.name, artifacts), row)
 
 
 def read_artifact(connection: Connection, run_id: str, node_id: str) -> Row[Any] | None:
@@ -51,8 +49,8 @@ def read_artifact(connection: Connection, run_id: str, node_id: str) -> Row[Any]
 
 
 def read_content(connection: Connection, run_id: str, node_id: str) -> str | None:
-    row = read_artifact(connection, run_id, node_id)
-    return row.content if row else None
+    content: str | None = connection.scalar(_CONTENT, {"run": run_id, "node": node_id})
+    return content
 
 
 def local_copy(connection: Connection, home: Path, artifact: Row[Any]) -> Path:

@@ -1,6 +1,8 @@
 """Connections and transactions, for SQLite and Postgres alike."""
 
 import asyncio
+import functools
+import importlib
 import sqlite3
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, Insert, Table, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, OperationalError
 
 from runwright.errors import InvalidInput, Unavailable
 from runwright.settings import Settings
 from runwright.store.home import create_home
+from runwright.store.quick import QuickDatabase
 from runwright.store.upgrade import upgrade_schema
 
 if TYPE_CHECKING:
@@ -41,6 +44,7 @@ class Database:
         self._readers = ThreadPoolExecutor(THREADS, "db")
         # Writers that queue here are woken at once; SQLite's own busy handler sleeps and polls.
         self._writers = ThreadPoolExecutor(1, "db-write") if self.is_sqlite else self._readers
+        self.quick = QuickDatabase(self)
         with self._explained():
             upgrade_schema(self.engine, settings.home)
 
@@ -77,6 +81,7 @@ class Database:
         return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._writers, run))
 
     def close(self) -> None:
+        self.quick.close()
         self._writers.shutdown()
         self._readers.shutdown()
         self.engine.dispose()
@@ -105,6 +110,15 @@ def upsert(connection: Connection, table: Table) -> "sqlite.Insert | postgresql.
     from sqlalchemy.dialects import postgresql
 
     return postgresql.insert(table)
+
+
+@functools.cache
+def replacing_insert(dialect: str, table: Table) -> Insert:
+    """Inserts a row or replaces it. Building the statement costs more than running it."""
+    insert = importlib.import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
+    others = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
+    put: Insert = insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
+    return put
 
 
 def _database_url(settings: Settings, home: Path) -> URL:

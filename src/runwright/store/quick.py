@@ -2,17 +2,20 @@
 
 Handing them to a thread and back takes longer than doing them. Here they run on the event loop,
 on a connection that never waits: if the database is busy or failing, they go the usual way.
+Everyone shares that connection, since another's write would empty its page cache.
 """
 
+import sqlite3
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
-from runwright.store.database import Database
+if TYPE_CHECKING:
+    from runwright.store.database import Database
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,7 +26,7 @@ MOST_LOG_PAGES = 10_000
 
 
 class QuickDatabase:
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: "Database") -> None:
         self.is_sqlite = db.is_sqlite
         self._db = db
 
@@ -39,10 +42,13 @@ class QuickDatabase:
         self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         if self.is_sqlite:
-            with suppress(DBAPIError):
+            with suppress(DBAPIError, sqlite3.Error):
                 connection = self._connection
+                driver: Any = connection.connection.dbapi_connection
                 try:
-                    connection.exec_driver_sql("BEGIN IMMEDIATE")
+                    if not connection.in_transaction():  # A read leaves SQLAlchemy's open.
+                        connection.begin()
+                    driver.execute("BEGIN IMMEDIATE")
                     result = change(connection, *args, **kwargs)
                     connection.commit()
                 finally:

@@ -48,12 +48,9 @@ class Tokens:
 
     async def verify(self, secret: str) -> Token | None:
         wanted = {"sha256": hash_secret(secret)}
-        if self._db.is_sqlite:
-            # Every request pays for this. A reader never waits, so a thread would only add time.
-            with self._db.reading() as connection:
-                row = connection.execute(_BY_HASH, wanted).first()
-        else:
-            row = await self._db.read(lambda remote: remote.execute(_BY_HASH, wanted).first())
+        row = await self._db.quick.read(
+            lambda connection: connection.execute(_BY_HASH, wanted).first()
+        )
         return None if row is None else Token(**row._asdict())
 
     async def all(self) -> list[Token]:

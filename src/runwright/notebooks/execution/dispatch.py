@@ -19,7 +19,6 @@ from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
-from runwright.store.quick import QuickDatabase
 
 DRAIN_SECONDS = 1
 
@@ -38,7 +37,7 @@ class Dispatcher:
         self._presence = presence
         self._sandbox = sandbox
         self._installer = Installer(settings, db, sandbox)
-        self._quick = QuickDatabase(db)
+        self._quick = db.quick
         self._runner = Runner(
             settings, db, self._quick, presence.id, sandbox, self._installer, broker_for
         )
@@ -95,7 +94,6 @@ class Dispatcher:
         await self._relay.stop_listening()
         await self._runner.aclose()
         await self._relay.drain(DRAIN_SECONDS)
-        self._quick.close()
 
     async def _live_holder(self, user: str, job: Job, holder: str | None) -> str | None:
         """Where the job is to be done, or None if the holder has just changed."""
