@@ -72,7 +72,7 @@ def send(pid: int, number: int) -> None:
 
 def kill_all(find: Callable[[], list[int]]) -> bool:
     """Kill what `find` gives until none of it runs. False if some process would not end."""
-    paused = set()
+    paused: set[int] = set()
     deadline = time.monotonic() + KILL_PATIENCE_SECONDS
     while (victims := list(filter(is_running, find()))) and time.monotonic() < deadline:
         # Stopping a whole group is atomic, so that nothing forks faster than we kill.
