@@ -35,8 +35,7 @@ class Models:
     def __init__(self, settings: Settings, db: Database) -> None:
         self._settings = settings
         self._db = db
-        self._quick = db.quick
-        self._ledger = Ledger(settings, self._quick)
+        self._ledger = Ledger(settings, db.quick)
         self.provider = Provider(settings)
         self.catalogue = Catalogue(settings, self.provider)
         url = settings.smart_spawn_api_url

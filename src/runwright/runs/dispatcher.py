@@ -19,7 +19,6 @@ from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.patience import write_patiently
 from runwright.store.presence import Presence
-from runwright.store.quick import QuickDatabase
 from runwright.store.tables.runs import runs
 
 SECONDS_BEFORE_ASKING_AGAIN = 10
@@ -46,7 +45,6 @@ class Dispatcher:
         self,
         settings: Settings,
         db: Database,
-        quick: QuickDatabase,
         presence: Presence,
         executor: Executor,
         can_serve: Callable[[Run], Awaitable[bool]],
@@ -57,7 +55,6 @@ class Dispatcher:
         self._starting: set[str] = set()  # Being stored as ours, and with no task yet.
         self._settings = settings
         self._db = db
-        self._quick = quick
         self._presence = presence
         self._executor = executor
         self._can_serve = can_serve
@@ -153,7 +150,7 @@ class Dispatcher:
             return
         wanted = list(self._wanted)[:WANTED_AT_ONCE]
         heads = self._settings.max_parallel_runs + len(self._refused_until) if takes_any else 0
-        found = await self._quick.read(_candidates, wanted, heads)
+        found = await self._db.quick.read(_candidates, wanted, heads)
         for ended in set(wanted) - {row.id for row in found if row.status in UNFINISHED}:
             del self._wanted[ended]
         found = [
@@ -182,7 +179,7 @@ class Dispatcher:
         )
 
     async def _take(self, row: Row[Any]) -> None:
-        run = await self._quick.read(_load, row.id)
+        run = await self._db.quick.read(_load, row.id)
         if run is None or run.status != "queued" or run.id in self._executor.held:
             return
         if run.attempt >= self._settings.max_run_attempts:
@@ -195,7 +192,7 @@ class Dispatcher:
             await self._claim(run)
 
     async def _claim(self, run: Run) -> None:
-        if claimed := await self._quick.write(
+        if claimed := await self._db.quick.write(
             lifecycle.claim, run, await self._presence.announce()
         ):
             self._last_served[run.user] = time.monotonic()

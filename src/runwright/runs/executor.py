@@ -19,7 +19,6 @@ from runwright.runs.records import Outcome, Run
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.patience import DatabaseDown, write_patiently
-from runwright.store.quick import QuickDatabase
 
 if TYPE_CHECKING:
     from runwright.runs.durable import Checkpoints
@@ -44,7 +43,6 @@ class Executor:
         self,
         settings: Settings,
         db: Database,
-        quick: QuickDatabase,
         work: Work,
         uses_steps: Callable[[Run], bool],
     ) -> None:
@@ -55,7 +53,6 @@ class Executor:
         """Set when a run ends here."""
         self._settings = settings
         self._db = db
-        self._quick = quick
         self._work = work
         self._uses_steps = uses_steps
         self._uses_dbos = False
@@ -141,7 +138,7 @@ class Executor:
     async def _attempt(self, run: Run, checkpoints: Checkpoints | None) -> None:
         outcome = await self._outcome(run, checkpoints)
         self.finishing.add(run.id)
-        await write_patiently(self._quick, lifecycle.finish, run, outcome)
+        await write_patiently(self._db.quick, lifecycle.finish, run, outcome)
         for held in list(self.held.values()):
             if run.id in held.run.ancestors:
                 self.abort(held.run.id)

@@ -66,18 +66,15 @@ class Runs:
     ) -> None:
         self._settings = settings
         self._db = db
-        self._quick = db.quick
         self._presence = presence
         self._models = models
         self._sandbox = sandbox
         self._broker_for = broker_for
         self._kinds: dict[str, Callable[[], RunKind]] = {KIND: lambda: self._multi_model, **kinds}
         self._executor = Executor(
-            settings, db, self._quick, self._execute, lambda run: self._kinds[run.kind]().uses_steps
+            settings, db, self._execute, lambda run: self._kinds[run.kind]().uses_steps
         )
-        self._dispatcher = Dispatcher(
-            settings, db, self._quick, presence, self._executor, self._can_serve
-        )
+        self._dispatcher = Dispatcher(settings, db, presence, self._executor, self._can_serve)
 
     async def start(self) -> None:
         """From now on, take any queued or abandoned run that this process can serve."""
@@ -100,13 +97,13 @@ class Runs:
 
     async def wait(self, user: str, run_id: str, timeout: float | None = None) -> RunStatus:
         """Waits for the run to end, or for `timeout`. If no process has it, this one takes it."""
-        status = await self._quick.read(queries.status_of, user, run_id)
+        status = await self._db.quick.read(queries.status_of, user, run_id)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while status in UNFINISHED:
                     await self._next_change(run_id)
                     with contextlib.suppress(Unavailable):  # The run outlasts an outage.
-                        status = await self._quick.read(queries.status_of, user, run_id)
+                        status = await self._db.quick.read(queries.status_of, user, run_id)
         return status
 
     async def see_through(self, user: str, run_id: str) -> RunResult:
@@ -159,7 +156,7 @@ class Runs:
         return await self._db.read(queries.progress_of, user, run_id)
 
     async def result(self, user: str, run_id: str, *, include_raw: bool = False) -> RunResult:
-        db = self._db if include_raw else self._quick
+        db = self._db if include_raw else self._db.quick
         return await db.read(queries.result_of, self._settings.home, user, run_id, include_raw)
 
     async def detail(self, user: str, run_id: str) -> RunDetail:
@@ -279,7 +276,7 @@ class Runs:
         if here:
             await self._dispatcher.start_here(run, label)
         else:
-            await self._quick.write(lifecycle.insert_run, run, label)
+            await self._db.quick.write(lifecycle.insert_run, run, label)
             self._dispatcher.offer(run.id)
         status: RunStatus = "running" if here else "queued"
         return CreatedRun(run_id=run.id, status=status, created_at=run.created_at)
@@ -299,7 +296,7 @@ class Runs:
         context = RunContext(
             run,
             checkpoints,
-            db=self._quick,
+            db=self._db.quick,
             models=self._models,
             runs=self,
             broker_for=self._broker_for,

@@ -37,10 +37,7 @@ class Dispatcher:
         self._presence = presence
         self._sandbox = sandbox
         self._installer = Installer(settings, db, sandbox)
-        self._quick = db.quick
-        self._runner = Runner(
-            settings, db, self._quick, presence.id, sandbox, self._installer, broker_for
-        )
+        self._runner = Runner(settings, db, presence.id, sandbox, self._installer, broker_for)
         self._relay = Relay(settings, db, presence, self.submit)
         self._held: set[str] = set()
         self._arrivals: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -52,7 +49,7 @@ class Dispatcher:
         while True:
             # Reads finish in any order; with the lock, jobs start in the order they came.
             async with self._arrivals.setdefault(job.notebook_id, asyncio.Lock()):
-                target = await self._quick.read(partial(state.read_target, user=user, job=job))
+                target = await self._db.quick.read(partial(state.read_target, user=user, job=job))
                 holder = await self._live_holder(user, job, target.holder)
             if holder == self._presence.id:
                 return await self._perform_here(user, job, target)

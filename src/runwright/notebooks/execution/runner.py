@@ -21,7 +21,6 @@ from runwright.sandbox.results import STOPPED_EXIT_CODE, CellResult
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 from runwright.store.database import Database
-from runwright.store.quick import QuickDatabase
 
 # A cell that ends sooner than this is stored once, when it has ended.
 PUBLISH_SECONDS = 0.2
@@ -47,7 +46,6 @@ class Runner:
         self,
         settings: Settings,
         db: Database,
-        quick: QuickDatabase,
         process_id: str,
         sandbox: Sandbox,
         installer: Installer,
@@ -55,7 +53,6 @@ class Runner:
     ) -> None:
         self._settings = settings
         self._db = db
-        self._quick = quick
         self._process_id = process_id
         self._sandbox = sandbox
         self._installer = installer
@@ -156,7 +153,7 @@ class Runner:
             kernel_in=kernel_in,
             is_new_run=is_new_run,
         )
-        await (self._quick if output and _is_small(output) else self._db).write(store)
+        await (self._db.quick if output and _is_small(output) else self._db).write(store)
 
     async def _run(self, run: Run) -> CellResult:
         notebook_id, language = run.job.notebook_id, language_of(run.filename)
@@ -180,7 +177,7 @@ class Runner:
             cell = await self._db.read(storage.find_file, notebook_id, filename)
             return cell.content if cell else None
 
-        extras = await self._quick.read(partial(storage.read_extras, notebook_id=notebook_id))
+        extras = await self._db.quick.read(partial(storage.read_extras, notebook_id=notebook_id))
         tsconfig = extras.get("srcbook", {}).get("tsconfig.json")
         return await self._sandbox.run_script(
             notebook_id,
