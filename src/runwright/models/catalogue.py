@@ -16,7 +16,7 @@ from runwright.models.prices import Price, listed_prices
 from runwright.models.provider import Fault, Provider, is_loopback
 from runwright.models.retries import retrying
 from runwright.settings import Settings
-from runwright.store.artifacts import write_atomically
+from runwright.store.files import write_atomically
 from runwright.store.schema import now
 
 logger = logging.getLogger(__name__)

@@ -6,16 +6,15 @@ file that `path` names is a copy in this machine's home, made when the artifact 
 
 import contextlib
 import hashlib
-import os
 import re
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, select
 
 from runwright.store.database import replacing_insert
+from runwright.store.files import write_atomically
 from runwright.store.schema import now
 from runwright.store.tables.runs import artifacts
 
@@ -75,18 +74,3 @@ def can_write_copies(home: Path) -> bool:
     except OSError:
         return False
     return True
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    try:
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
-    except FileNotFoundError:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-        os.replace(draft, path)
-    except OSError:
-        os.unlink(draft)
-        raise

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import hashlib
 import importlib.util
+import io
 import logging
 import os
-import tempfile
 import threading
 import time
 from concurrent.futures import Future
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from runwright.errors import Unavailable
 from runwright.settings import Settings
+from runwright.store.files import write_atomically
 from runwright.tools.search.model import EmbeddingModel
 
 Vectors = NDArray[np.float32]
@@ -82,10 +83,8 @@ class Embedder:
 
 def _store(path: Path, vectors: Vectors) -> None:
     with contextlib.suppress(OSError):
-        path.parent.mkdir(exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            np.save(file, vectors)
-        os.replace(file.name, path)
+        np.save(file := io.BytesIO(), vectors)
+        write_atomically(path, file.getvalue())
         for other in path.parent.iterdir():
             if other.stat().st_mtime < time.time() - UNUSED_SECONDS:
                 other.unlink()

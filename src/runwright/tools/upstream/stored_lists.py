@@ -1,13 +1,12 @@
 """Lists of tools on disk, so that a search needn't start every server."""
 
 import contextlib
-import os
-import tempfile
 import time
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from runwright.store.files import write_atomically
 from runwright.tools.source import Tool
 
 TOOLS = TypeAdapter(tuple[Tool, ...])
@@ -34,9 +33,7 @@ class StoredList:
             for other in folder.iterdir():
                 if other.stat().st_mtime < time.time() - keep_seconds:
                     other.unlink(missing_ok=True)
-            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-                file.write(TOOLS.dump_json(tools))
-            os.replace(file.name, self._path)
+            write_atomically(self._path, TOOLS.dump_json(tools))
 
     def delete(self) -> None:
         with contextlib.suppress(OSError):
