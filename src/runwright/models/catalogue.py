@@ -36,6 +36,8 @@ class ModelInfo(BaseModel):
     context_tokens: int | None = None
     max_output_tokens: int | None = None
     supports_tools: bool = True
+    parameters: list[str] | None = None
+    """The members of a request that it takes. None if the list doesn't say."""
     ratings: dict[str, float] = {}
     """Benchmark indices: `intelligence`, `coding` and `agentic`, where the model has them."""
 
@@ -193,6 +195,7 @@ class Catalogue:
             context_tokens=entry.context or None,
             max_output_tokens=entry.max_output or None,
             supports_tools=parameters is None or "tools" in parameters,
+            parameters=parameters,
             ratings={
                 name.removesuffix("_index"): value
                 for name, value in (entry.indices or {}).items()

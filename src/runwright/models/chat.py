@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from runwright.errors import RunwrightError
+from runwright.settings.models import Effort
 
 Message = dict[str, Any]
 """A chat message in OpenAI's format."""
@@ -29,6 +30,14 @@ class ModelFailed(RunwrightError):
     """No model gave an answer."""
 
 
+class ToolsRefused(ModelFailed):
+    """The server doesn't let this model call tools. It may still answer a prompt without them."""
+
+
+class ContextExceeded(ModelFailed):
+    """The prompt is too long for the model."""
+
+
 async def ignore_event(_type: str, _message: str) -> None:
     pass
 
@@ -45,6 +54,11 @@ class Prompt:
     tool_choice: str | None = None
     max_tokens: int | None = None
     temperature: float | None = None
+    stop: Sequence[str] = ()
+    """Like `temperature`, it is left out for a model that doesn't take it."""
+    reasoning_effort: Effort | None = None
+    cache: bool = False
+    """The next prompt will start with this one, so it is worth caching."""
 
     @property
     def size(self) -> int:
@@ -62,6 +76,8 @@ class ToolCall(BaseModel):
     name: str
     arguments: str
     """As the model wrote them: it may not be JSON."""
+    opaque: dict[str, Any] = {}
+    """Members that must go back with the call, such as Gemini's signature."""
 
 
 class Reply(BaseModel):
@@ -75,14 +91,23 @@ class Reply(BaseModel):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cost_usd: float = 0
+    opaque: dict[str, Any] = {}
+    """The model's reasoning, in the members that it came in and must go back in."""
 
     @property
     def message(self) -> Message:
-        """The reply as the next message of the conversation."""
-        message: Message = {"role": "assistant", "content": self.text or None}
-        if self.tool_calls:
-            message["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": call.model_dump(exclude={"id"})}
-                for call in self.tool_calls
-            ]
-        return message
+        """The reply as the next message of the conversation. It can be stored as JSON.
+
+        `model` names its author: no other model is sent the opaque members.
+        """
+        message = {"role": "assistant", "content": self.text or None, "model": self.model}
+        calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+                **call.opaque,
+            }
+            for call in self.tool_calls
+        ]
+        return message | self.opaque | ({"tool_calls": calls} if calls else {})

@@ -1,4 +1,4 @@
-"""Writes a chat completion request, and reads the reply."""
+"""Reads a chat completion."""
 
 import json
 import uuid
@@ -6,8 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from runwright.models.catalogue import ModelInfo
-from runwright.models.chat import Prompt, Reply, ToolCall
+from runwright.models.chat import Reply, ToolCall
 from runwright.models.provider import Fault, fault_from, well_formed
 from runwright.settings.models import MAX_USD
 
@@ -28,6 +27,7 @@ class _Function(BaseModel):
 class _Call(BaseModel):
     id: str | None = None
     function: _Function
+    extra_content: Any = None
 
 
 class _Part(BaseModel):
@@ -37,29 +37,15 @@ class _Part(BaseModel):
 class _Message(BaseModel):
     content: str | list[_Part] | None = None
     tool_calls: list[_Call] | None = None
+    reasoning_details: Any = None
+    reasoning_content: Any = None
+    thinking_blocks: Any = None
 
 
 class _Choice(BaseModel):
     message: _Message = _Message()
     finish_reason: str | None = None
     error: Any = None
-
-
-def request_body(model: ModelInfo, prompt: Prompt, max_tokens: int) -> bytes:
-    body: dict[str, Any] = {
-        "model": model.id,
-        "messages": prompt.messages,
-        "max_tokens": max_tokens,
-        "tools": prompt.tools or None,
-        "tool_choice": prompt.tool_choice,
-        "temperature": prompt.temperature,
-    }
-    if model.price_is_listed and model.highest_price:
-        # Only OpenRouter lists prices, and other servers refuse these members.
-        body["max_completion_tokens"] = max_tokens
-        body["provider"] = {"max_price": model.highest_price.model_dump(exclude={"request"})}
-    sent = {name: value for name, value in body.items() if value is not None}
-    return json.dumps(sent, ensure_ascii=False).encode(errors="replace")
 
 
 def read_usage(body: dict[str, Any]) -> Usage | None:
@@ -89,7 +75,10 @@ def read_reply(model: str, body: dict[str, Any]) -> Reply:
     if not text.strip() and not calls:
         reason = f" (finish reason: {choice.finish_reason})" if cut_off else ""
         raise Fault(f"the reply was empty{reason}", transient=not cut_off)
-    return Reply(model=model, text=well_formed(text), tool_calls=calls, cut_off=cut_off)
+    opaque = choice.message.model_dump(exclude={"content", "tool_calls"}, exclude_none=True)
+    return Reply(
+        model=model, text=well_formed(text), tool_calls=calls, cut_off=cut_off, opaque=opaque
+    )
 
 
 def _tool_call(call: _Call) -> ToolCall:
@@ -98,4 +87,5 @@ def _tool_call(call: _Call) -> ToolCall:
         id=well_formed(call.id or f"call_{uuid.uuid4().hex[:12]}"),
         name=well_formed(call.function.name),
         arguments=well_formed(arguments) if isinstance(arguments, str) else json.dumps(arguments),
+        opaque=call.model_dump(include={"extra_content"}, exclude_none=True),
     )

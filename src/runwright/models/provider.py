@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from runwright.errors import Unavailable
+from runwright.models.chat import ContextExceeded, ModelFailed, ToolsRefused
 from runwright.settings import Settings
 from runwright.settings.models import OPENROUTER_URL
 from runwright.store.schema import now
@@ -23,6 +24,10 @@ TRANSIENT = {408, 429, 500, 502, 503, 504, 524, 529}
 # A gateway gave up waiting, so the model may well have gone on, and been paid.
 GATEWAY_TIMEOUTS = {408, 504, 524}
 HINTS = {401: " Check OPENROUTER_API_KEY.", 402: " Add credit at the provider."}
+WORDINGS = {
+    ToolsRefused: "(?i)support tool|tools param requires|tool choice requires",
+    ContextExceeded: "(?i)context (length|size|window)|prompt is too long",
+}
 CONNECT_SECONDS = 10
 MAX_ERROR_LENGTH = 500
 # A shorter key is a placeholder for a local server, and may well be an ordinary word.
@@ -38,6 +43,7 @@ class Fault(Exception):
     maybe_billed: bool = True
     retry_after: float | None = None
     status: int | None = None
+    kind: type[ModelFailed] = ModelFailed
 
     def __str__(self) -> str:
         return self.message
@@ -144,7 +150,14 @@ def fault_from(error: object, status: int | None = None, retry_after: float | No
     message = " ".join(str(details.get("message") or "no reason given").split())
     transient = status in TRANSIENT or (status == 402 and retry_after is not None)
     text = f"error {status}: {message[:MAX_ERROR_LENGTH].rstrip('.')}.{HINTS.get(status, '')}"
-    return Fault(well_formed(text.rstrip(".")), transient, retry_after=retry_after, status=status)
+    kind = next((kind for kind, words in WORDINGS.items() if re.search(words, message)), None)
+    return Fault(
+        well_formed(text.rstrip(".")),
+        transient and not kind,
+        retry_after=retry_after,
+        status=status,
+        kind=kind or ModelFailed,
+    )
 
 
 def well_formed(text: str) -> str:

@@ -16,11 +16,12 @@ from runwright.models.chat import (
     Reply,
     ignore_event,
 )
-from runwright.models.completion import Usage, read_reply, read_usage, request_body
+from runwright.models.completion import Usage, read_reply, read_usage
 from runwright.models.ledger import Cost, Ledger, Order
 from runwright.models.picker import Needs, Pick, pick_locally
 from runwright.models.prices import Price, to_nanos, to_usd
 from runwright.models.provider import Fault, Provider
+from runwright.models.request import request_body
 from runwright.models.retries import retrying
 from runwright.models.smart_spawn import SmartSpawn
 from runwright.models.spending import spend_by_day
@@ -71,6 +72,7 @@ class Models:
         """
         problems: list[str] = []
         over_budget = None
+        failure = ModelFailed
         seconds = self._settings.node_timeout_seconds
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -85,7 +87,9 @@ class Models:
                         over_budget = refusal
                     except (Fault, InvalidInput) as fault:
                         problems.append(f"{model}: {str(fault).rstrip('.')}.")
-                raise over_budget or ModelFailed(" ".join(problems))
+                        if isinstance(fault, Fault) and failure is ModelFailed:
+                            failure = fault.kind
+                raise over_budget or failure(" ".join(problems))
         problems.append(f"Timed out: no answer in {seconds:g} s (NODE_TIMEOUT_SECONDS).")
         raise ModelFailed(" ".join(problems))
 

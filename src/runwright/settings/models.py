@@ -1,6 +1,6 @@
 """The model provider, picking and spending."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr
@@ -10,6 +10,8 @@ from runwright.settings.group import MIB, SettingsGroup
 OPENROUTER_URL = "https://openrouter.ai/api/v1"
 MAX_USD = 1_000_000
 MIN_OUTPUT_TOKENS = 16  # Some providers refuse less.
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def _base_url(url: str) -> str:
