@@ -156,6 +156,25 @@ def test_an_ipynb_written_by_hand_is_filled_in():
         nbformat.validate(json.loads(files.render(document, "ipynb")))
 
 
+def test_cells_and_outputs_of_a_later_jupyter_are_kept():
+    later = [
+        {"cell_type": "sql", "id": "a", "metadata": {}, "source": ["select 1"], "outputs": [7]},
+        {"cell_type": "form", "id": "b", "metadata": {"x": 1}, "fields": {"year": 2026}},
+        JUPYTER["cells"][2] | {"outputs": [{"output_type": "hologram", "depth": 3}]},
+    ]
+    notebook = JUPYTER | {"nbformat_minor": 99, "cells": later}
+    document = parse(json.dumps(notebook))
+    assert [(cell.type, cell.content) for cell in document.cells[:2]] == [
+        ("raw", "select 1"),
+        ("raw", ""),
+    ]
+    assert json.loads(files.render(document, "ipynb")) == notebook
+
+    with pytest.raises(InvalidInput, match="cell 1 has the unknown type 'sql'") as refusal:
+        parse(json.dumps(notebook | {"nbformat_minor": 5}))
+    assert str(refusal.value).count("no valid .ipynb") == 1
+
+
 @pytest.mark.parametrize("content", ["", "[]", "<html>"])
 def test_a_file_named_ipynb_is_judged_as_one(content):
     with pytest.raises(InvalidInput, match=r"no valid \.ipynb"):

@@ -22,6 +22,7 @@ from runwright.settings import Settings
 Json = dict[str, Any]
 
 FIRST_MINOR_WITH_IDS = 5
+LATEST_KNOWN_MINOR = 5
 HEADING = re.compile(r"^# +(\S.*)", re.MULTILINE)
 PYTHON_KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 MODELLED_KEYS = ("cell_type", "source", "id", "outputs", "execution_count")
@@ -89,6 +90,8 @@ def _parse(settings: Settings, text: str) -> Json:
         # Editors add keys of their own, which Jupyter puts up with too.
         checked = notebook | {"nbformat_minor": minor}
         problem = next(iter_validate(checked, relax_add_props=True), None)
+    except InvalidInput:
+        raise
     except (AttributeError, LookupError, TypeError, ValueError, nbformat.ValidationError) as error:
         raise _broken(f"a part is missing or of the wrong type ({str(error)[:100]})") from None
     if problem:
@@ -103,7 +106,8 @@ def _fill_in(notebook: Json) -> None:
         kernel.setdefault("name", "python3")
         kernel.setdefault("display_name", kernel["name"])
     for number, cell in enumerate(notebook["cells"], 1):
-        if (kind := cell["cell_type"]) not in get_args(CellType):
+        kind = cell["cell_type"]
+        if kind not in get_args(CellType) and notebook["nbformat_minor"] <= LATEST_KNOWN_MINOR:
             raise _broken(f"cell {number} has the unknown type {str(kind)[:40]!r}")
         cell.setdefault("metadata", {})
         if kind == "code":
@@ -144,6 +148,14 @@ def _language(metadata: Json) -> Language:
 
 def _read_cell(cell: Json) -> NewCell:
     kind = cell["cell_type"]
+    if kind not in get_args(CellType):
+        # From a later Jupyter. It is shown as a raw cell, and saved as it came.
+        extras = {key: value for key, value in cell.items() if key != "id"}
+        text = extras.get("source")
+        if isinstance(text, str):
+            extras["source"] = ""
+        content = text if isinstance(text, str) else ""
+        return NewCell(id=cell["id"], type="raw", content=content, extras=extras)
     filename = _take_own(cell["metadata"]).filename
     return NewCell(
         id=cell["id"],
@@ -156,6 +168,8 @@ def _read_cell(cell: Json) -> NewCell:
 
 
 def _write_cell(cell: NewCell, filename: str | None) -> Json:
+    if "cell_type" in cell.extras:
+        return cell.extras | ({"source": cell.content} if cell.content else {})
     # Jupyter would run a list of dependencies as code.
     kind = "raw" if cell.filename in DEPENDENCY_FILES else cell.type
     metadata = cell.extras.get("metadata", {})
