@@ -39,6 +39,41 @@ def test_it_stops_at_a_failure_and_saves_what_ran(home, failing, tmp_path):
     assert list((home / "notebooks").iterdir()) == []
 
 
+def run_cells(home, tmp_path, cells, *flags, **settings):
+    """Runs sources or cells as an .ipynb. Gives the finished process, and the saved cells."""
+    path, saved = tmp_path / "in.ipynb", tmp_path / "out.ipynb"
+    cells = [new_code_cell(cell) if isinstance(cell, str) else cell for cell in cells]
+    nbformat.write(new_notebook(cells=cells), path)
+    ran = run_cli(home, "run", path, "--output", saved, *flags, **settings)
+    return ran, nbformat.read(saved, 4).cells
+
+
+def tagged(tag, source, **fields):
+    return new_code_cell(source, metadata={"tags": [tag]}, **fields)
+
+
+def test_tags_skip_a_cell_or_expect_its_exception(home, tmp_path):
+    kept = new_output("stream", text="from an earlier day")
+    cells = [
+        tagged("skip-execution", "print('RAN')", outputs=[kept]),
+        tagged("raises-exception", "1 / 0"),
+        " ",
+        tagged("raises-exception", "print('fine')"),
+    ]
+    ran, saved = run_cells(home, tmp_path, cells, "--json")
+    report = json.loads(ran.stdout)
+    assert (ran.returncode, report["success"], report["failedCellId"]) == (0, True, None)
+    assert [cell["exitCode"] for cell in report["cells"]] == [1, 0, 0]
+    assert [cell.execution_count for cell in saved] == [None, 1, None, 2]
+    assert (saved[0].outputs, saved[1].outputs[0].ename) == ([kept], "ZeroDivisionError")
+
+
+def test_a_timeout_is_not_an_expected_exception(home, tmp_path):
+    cells = [tagged("raises-exception", "import time; time.sleep(600)"), "print('RAN')"]
+    ran, _ = run_cells(home, tmp_path, cells, cell_timeout=1)
+    assert (ran.returncode, ran.stdout) == (1, "")
+
+
 def test_json_parameters_and_allowed_errors(home, failing):
     flags = ["--json", "--allow-errors", "--param", "size=41", "-p", "name='); x=\"é"]
     ran = run_cli(home, "run", failing, *flags, env={"LANG": "C"})

@@ -9,6 +9,12 @@ Language = Literal["typescript", "javascript", "python"]
 CellType = Literal["code", "markdown", "raw"]
 Format = Literal["srcmd", "ipynb"]
 MARKUP = ("markdown", "latex", "html")
+SKIP_TAG = "skip-execution"
+RAISES_TAG = "raises-exception"
+
+
+def tags_in(extras: dict[str, Any]) -> list[str]:
+    return list(extras.get("metadata", {}).get("tags", []))
 
 
 class Record(BaseModel):
@@ -84,6 +90,10 @@ class NewCell(Record):
     extras: dict[str, Any] = Field(default_factory=dict)
     """What a file held for this cell that runwright only carries."""
 
+    @property
+    def tags(self) -> list[str]:
+        return tags_in(self.extras)
+
 
 class Cell(Record):
     id: str
@@ -94,6 +104,15 @@ class Cell(Record):
     """Goes up with each change of `content`."""
     output: CellOutput | None = None
     """Clipped to `result_output_limit`. Filled only where outputs were asked for."""
+    tags: list[str] = Field(default_factory=list)
+    """A code cell's tags, from an `.ipynb`."""
+
+    def failed(self, output: CellOutput) -> bool:
+        """Whether that output fails a run of all cells."""
+        is_expected = RAISES_TAG in self.tags and output.error is not None
+        return not output.success and not (
+            is_expected and not output.timed_out and not output.stopped
+        )
 
 
 class Notebook(Record):

@@ -66,7 +66,7 @@ def _for_python(cells: list[NewCell], values: dict[str, Any]) -> list[NewCell]:
 
 
 def _is_marked(cell: NewCell, mark: str) -> bool:
-    return cell.filename == f"{mark}.py" or mark in cell.extras.get("metadata", {}).get("tags", [])
+    return cell.filename == f"{mark}.py" or mark in cell.tags
 
 
 def _for_scripts(cells: list[NewCell], values: dict[str, Any], extension: str) -> list[NewCell]:

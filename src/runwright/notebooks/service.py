@@ -15,6 +15,7 @@ from runwright.notebooks.execution.dispatch import Dispatcher
 from runwright.notebooks.execution.jobs import Job
 from runwright.notebooks.filenames import DEPENDENCY_FILES
 from runwright.notebooks.model import (
+    SKIP_TAG,
     Cell,
     CellOutput,
     Changes,
@@ -90,7 +91,10 @@ class Notebooks:
 
         document = await asyncio.to_thread(files.load, self._settings, files.full_path(path))
         if not keep_outputs:
-            cells = [cell.model_copy(update={"output": None}) for cell in document.cells]
+            cells = [
+                cell if SKIP_TAG in cell.tags else cell.model_copy(update={"output": None})
+                for cell in document.cells
+            ]
             document = document.model_copy(update={"cells": cells})
         return await self._store(user, with_parameters(document, parameters or {}))
 
@@ -211,6 +215,7 @@ class Notebooks:
         self._check_timeout(timeout)
         every = await self.cells(user, notebook_id)
         code = [cell for cell in every if cell.filename and cell.filename not in DEPENDENCY_FILES]
+        code = [cell for cell in code if SKIP_TAG not in cell.tags]
         check_background(background, code)
         if restart:
             await self.restart(user, notebook_id)
@@ -225,7 +230,7 @@ class Notebooks:
                     output = await self.execute(user, notebook_id, cell.id, timeout)
                 if output:
                     yield cell, output
-                    if not output.success and not allow_errors:
+                    if cell.failed(output) and not allow_errors:
                         break
         finally:
             stopped = await ongoing.stop()

@@ -8,7 +8,7 @@ import secrets
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, delete, func, insert, null, select, update
+from sqlalchemy import ColumnElement, Connection, case, delete, func, insert, null, select, update
 
 from runwright.errors import Conflict, InvalidInput, NotFound
 from runwright.notebooks import ordering
@@ -23,6 +23,7 @@ from runwright.notebooks.model import (
     NewCell,
     Notebook,
     NotebookPage,
+    tags_in,
 )
 from runwright.notebooks.ordering import AnyRow
 from runwright.notebooks.outputs import output_columns
@@ -32,7 +33,11 @@ from runwright.store.schema import now
 from runwright.store.tables.notebooks import cells, notebooks, outputs
 
 NOTEBOOK_COLUMNS = [column for column in notebooks.c if column.name != "extras"]
-CELL_COLUMNS = (cells.c.id, cells.c.type, cells.c.content, cells.c.filename, cells.c.version)
+CELL_COLUMNS = (
+    *cells.c["id", "type", "content", "filename", "version"],
+    # Those of a Markdown cell can be large attachments.
+    case((cells.c.type == "code", cells.c.extras)).label("code_extras"),
+)
 OUTPUTS_AT_ONCE = 20
 """As JSON, all the outputs of a large file would take several times its size."""
 
@@ -272,6 +277,7 @@ def _as_cell(row: AnyRow, output: str | None = None) -> Cell:
         filename=row.filename,
         version=row.version,
         output=CellOutput.model_validate_json(output) if output else None,
+        tags=tags_in(json.loads(row.code_extras or "{}")),
     )
 
 

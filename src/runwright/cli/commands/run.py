@@ -91,7 +91,7 @@ async def run(
                 ran.append((cell, result))
             else:
                 _print(result)
-            if not result.success:
+            if cell.failed(result):
                 failed.append(cell.filename)
                 print(_failure(str(cell.filename), result), file=sys.stderr)
     finally:

@@ -111,7 +111,8 @@ class Runner:
         if self._closing and result.stopped:
             output = interrupted(output)
         kernel_in = self._process_id if in_kernel else None
-        await self._store(run, output, kernel_in=kernel_in, is_new_run=True)
+        is_blank = not run.target.content.strip()  # Jupyter doesn't count those.
+        await self._store(run, output, kernel_in=kernel_in, is_new_run=not is_blank)
         return output
 
     async def _publish_until_done(self, run: Run, running: asyncio.Task[CellResult]) -> None:

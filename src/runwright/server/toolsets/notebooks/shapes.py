@@ -151,7 +151,7 @@ class NotebookExecution(Done):
     @classmethod
     def of(cls, ran: list[tuple[model.Cell, model.CellOutput]], limit: int | None) -> Self:
         """`limit` is for the cells that succeeded: a traceback is what the reader needs."""
-        failed = next((cell.id for cell, output in ran if not output.success), None)
+        failed = next((cell.id for cell, output in ran if cell.failed(output)), None)
         cells = [
             CellExecution.of(
                 output, limit if output.success else None, cell_id=cell.id, filename=cell.filename
