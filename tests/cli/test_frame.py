@@ -5,10 +5,10 @@ import json
 import pytest
 import typer
 
-from runwright.cli.flags import flag_name, split_settings
+from runwright.cli.flags import split_settings
 from runwright.cli.main import root
 from runwright.cli.output import print_table
-from runwright.settings import Settings
+from runwright.settings import Settings, flag_name
 from tests.support.server import run_cli
 
 

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from pydantic import ByteSize
 
-from runwright.cli.flags import flag_name
-from runwright.settings import Settings, variable_names
+from runwright.settings import Settings, flag_name, variable_names
 from tests.release.surface import commands, mcp_lists
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"

@@ -4,11 +4,7 @@ import argparse
 from typing import Any, get_origin
 
 from runwright.errors import InvalidInput
-from runwright.settings import Settings
-
-
-def flag_name(field: str) -> str:
-    return f"--{field.replace('_', '-')}"
+from runwright.settings import Settings, flag_name
 
 
 def split_settings(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:

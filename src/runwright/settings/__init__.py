@@ -37,6 +37,10 @@ class Settings(
     """All groups together."""
 
 
+def flag_name(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
+
+
 def variable_names(field: str) -> list[str]:
     """The variables that set a field, the preferred one first."""
     alias = Settings.model_fields[field].validation_alias

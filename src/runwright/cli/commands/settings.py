@@ -4,10 +4,9 @@ import typer
 from pydantic import BaseModel, ByteSize
 
 from runwright.app import App
-from runwright.cli.flags import flag_name
 from runwright.cli.output import JsonFlag, print_json, print_table
 from runwright.cli.running import with_app
-from runwright.settings import Settings, variable_names
+from runwright.settings import Settings, flag_name, variable_names
 
 command = typer.Typer(add_completion=False)
 
