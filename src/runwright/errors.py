@@ -3,6 +3,16 @@
 A message names the cause and the fix, and never holds a secret.
 """
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+MAX_PROBLEMS_SHOWN = 5
+MAX_PLACE_SHOWN = 80
+MAX_MESSAGE_SHOWN = 300
+
 
 class RunwrightError(Exception):
     """Work that could not be done, for a reason that the user can act on."""
@@ -26,3 +36,22 @@ class LimitExceeded(InvalidInput):
 
 class Unavailable(RunwrightError):
     """Something that runwright needs is missing or down: a key, Node, a jail, the database."""
+
+
+class DatabaseDown(Unavailable):
+    """The database can't be reached or written. Work in progress can be resumed later."""
+
+
+def describe_problems(error: "ValidationError", label: Callable[[str], str] = str) -> str:
+    """The first few, as `place: what is wrong; ...`, with no full stop and none of the input.
+
+    `label` turns a place such as `options.max_usd` into the name that the user knows.
+    """
+    lines = []
+    for problem in error.errors(include_url=False, include_input=False)[:MAX_PROBLEMS_SHOWN]:
+        place = label(".".join(map(str, problem["loc"]))[:MAX_PLACE_SHOWN])
+        message = problem["msg"].removeprefix("Value error, ").rstrip(".")[:MAX_MESSAGE_SHOWN]
+        if problem["type"] == "extra_forbidden":
+            message = "Unknown argument"
+        lines.append(f"{place}: {message}" if place else message)
+    return "; ".join(lines)

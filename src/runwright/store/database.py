@@ -3,8 +3,9 @@
 import asyncio
 import functools
 import importlib
+import logging
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +13,12 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import URL, Connection, Engine, Insert, Table, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, OperationalError
+from tenacity import RetryCallState, retry, stop_after_delay, wait_exponential
 
-from runwright.errors import InvalidInput, Unavailable
+from runwright.errors import DatabaseDown, InvalidInput, Unavailable
 from runwright.settings import Settings
 from runwright.store.home import create_home
-from runwright.store.quick import QuickDatabase
+from runwright.store.notifications import Notifications
 from runwright.store.upgrade import upgrade_schema
 
 if TYPE_CHECKING:
@@ -27,6 +29,9 @@ T = TypeVar("T")
 
 BUSY_TIMEOUT_SECONDS = 60
 THREADS = 8
+OUTAGE_SECONDS = 60
+
+logger = logging.getLogger(__name__)
 
 
 class Database:
@@ -44,9 +49,10 @@ class Database:
         self._readers = ThreadPoolExecutor(THREADS, "db")
         # Writers that queue here are woken at once; SQLite's own busy handler sleeps and polls.
         self._writers = ThreadPoolExecutor(1, "db-write") if self.is_sqlite else self._readers
-        self.quick = QuickDatabase(self)
+        self.quick = self  # Until its callers have moved.
         with self._explained():
             upgrade_schema(self.engine, settings.home)
+        self._notifications = Notifications(self.url)
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
@@ -55,10 +61,15 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
+        """The transaction of `write`, for code that already has a thread of its own."""
+        notified: set[int] = set()
         with self._explained(), self.engine.begin() as connection:
             if self.is_sqlite:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
+            connection.info["notified"] = notified
             yield connection
+        if notified:
+            self._notifications.committed(notified)
 
     async def read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
@@ -80,10 +91,30 @@ class Database:
 
         return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._writers, run))
 
+    def retrying(self, operation: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
+        """Makes work in progress outlast a restart of Postgres: `db.retrying(db.write)(change)`.
+
+        The operation must be safe to repeat, since a commit can succeed while its answer is lost.
+        """
+        if self.is_sqlite:  # There is no server that could come back.
+            return operation
+        pause = wait_exponential(0.1, max=1)
+        policy = retry(
+            retry=_is_outage, wait=pause, stop=stop_after_delay(OUTAGE_SECONDS), reraise=True
+        )
+        return policy(operation)
+
+    def changes(self, topic: str, *, every: float = 5) -> AsyncIterator[None]:
+        """Yields at once, then after each `notify(connection, topic)`, or else `every` seconds.
+
+        Read what you wait for in the loop's body. No change after that read is missed.
+        """
+        return self._notifications.changes(topic, every)
+
     def close(self) -> None:
-        self.quick.close()
         self._writers.shutdown()
         self._readers.shutdown()
+        self._notifications.close()
         self.engine.dispose()
 
     @contextmanager
@@ -95,10 +126,20 @@ class Database:
             if type(error) not in (OperationalError, DatabaseError):
                 raise
             cause = str(error.orig).partition("\n")[0]
-            raise Unavailable(
+            raise DatabaseDown(
                 f"The database at {self.url.set(query={})} failed: {cause}. Check that it is "
                 "reachable and writable and that its disk has room, then try again."
             ) from error
+
+
+def _is_outage(attempt: RetryCallState) -> bool:
+    error = attempt.outcome.exception() if attempt.outcome else None
+    task = asyncio.current_task()
+    # A task that is cleaning up after its cancellation must not linger.
+    if not isinstance(error, DatabaseDown) or (task and task.cancelling()):
+        return False
+    logger.warning("Waiting for the database: %s", error)
+    return True
 
 
 def upsert(connection: Connection, table: Table) -> "sqlite.Insert | postgresql.Insert":

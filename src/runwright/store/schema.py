@@ -4,6 +4,8 @@ from datetime import UTC, datetime
 
 from sqlalchemy import Column, DateTime, Dialect, LargeBinary, MetaData, Text, TypeDecorator
 
+from runwright.unicode import without_surrogates
+
 metadata = MetaData(
     naming_convention={
         "ix": "ix_%(table_name)s_%(column_0_N_name)s",
@@ -44,7 +46,7 @@ class Label(TypeDecorator[str]):
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
         if value is None:
             return None
-        return value.encode(errors="replace").decode().replace("\0", "\ufffd")
+        return without_surrogates(value).replace("\0", "\ufffd")
 
 
 class Timestamp(TypeDecorator[datetime]):

@@ -12,6 +12,7 @@ from runwright.settings.core import normalize_user
 from runwright.store.database import Database
 from runwright.store.schema import now
 from runwright.store.tables.server import tokens
+from runwright.unicode import to_utf8
 
 PREFIX = "rw_"
 HOW_TO_CREATE = "Make one on the server with `runwright token create USER`."
@@ -48,9 +49,7 @@ class Tokens:
 
     async def verify(self, secret: str) -> Token | None:
         wanted = {"sha256": hash_secret(secret)}
-        row = await self._db.quick.read(
-            lambda connection: connection.execute(_BY_HASH, wanted).first()
-        )
+        row = await self._db.read(lambda connection: connection.execute(_BY_HASH, wanted).first())
         return None if row is None else Token(**row._asdict())
 
     async def all(self) -> list[Token]:
@@ -74,4 +73,4 @@ class Tokens:
 
 def hash_secret(secret: str) -> str:
     # A token has 192 random bits, so a slow or salted hash would add nothing.
-    return hashlib.sha256(secret.strip().encode(errors="replace")).hexdigest()
+    return hashlib.sha256(to_utf8(secret.strip())).hexdigest()
