@@ -7,6 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from runwright.sandbox.results import Display
 
@@ -29,9 +30,10 @@ def clip(text: str, limit: int, hint: str = "") -> str:
 class Stream:
     """The head and the tail of a stream of any length."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, listener: Callable[[bytes], None] | None = None) -> None:
         self.size = 0
         """Bytes written so far, kept or not."""
+        self._listener = listener
         self._half = limit // 2
         self._head = bytearray()
         self._tail: deque[bytes] = deque()
@@ -43,6 +45,8 @@ class Stream:
         return self.size > 2 * self._half
 
     def write(self, data: bytes) -> None:
+        if self._listener:
+            self._listener(data)
         self.size += len(data)
         room = self._half - len(self._head)
         self._head += data[:room]
@@ -76,9 +80,13 @@ class Stream:
 class Output:
     """One execution's output. It can be read while the code still runs."""
 
-    def __init__(self, limit: int) -> None:
-        self.stdout = Stream(limit)
-        self.stderr = Stream(limit)
+    def __init__(self, limit: int, listener: Callable[[str, bytes], None] | None = None) -> None:
+        """`listener` is given each piece of "stdout" and "stderr" as it arrives."""
+        self.revision = 0
+        """Goes up with every change."""
+        self._listener = listener
+        self.stdout = Stream(limit, partial(self._on_write, "stdout"))
+        self.stderr = Stream(limit, partial(self._on_write, "stderr"))
         self.displays: list[Display] = []
         self._display_room = limit
 
@@ -86,7 +94,13 @@ class Output:
     def truncated(self) -> bool:
         return self.stdout.truncated or self.stderr.truncated or self._display_room < 0
 
+    def _on_write(self, stream: str, data: bytes) -> None:
+        self.revision += 1
+        if self._listener:
+            self._listener(stream, data)
+
     def show(self, display: Display, size: int) -> None:
+        self.revision += 1
         self._display_room -= size + DISPLAY_OVERHEAD_BYTES
         if self._display_room >= 0 or not self.displays:
             self.displays.append(display)

@@ -16,12 +16,20 @@ class Display:
     """It is the cell's last expression."""
     stdout_offset: int = 0
     """How many characters of stdout came before it."""
+    stderr_offset: int = 0
+    metadata: dict[str, Any] = field(default_factory=dict)
+    display_id: str | None = None
+    """A later display with this id replaces `data` and `metadata`, also from another cell."""
 
 
 @dataclass(frozen=True)
 class RaisedError:
     name: str
     message: str
+    missing_module: str | None = None
+    """The module that an import didn't find."""
+    missing_file: str | None = None
+    """The path that couldn't be opened, as the code gave it."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +47,17 @@ class CellResult:
     error: RaisedError | None = None
     """The exception that ended a Python cell."""
     restored: bool = False
-    """The kernel died, and its standby took over with the variables from before the cell."""
+    """The kernel died, and a fresh one has the variables from before the cell."""
+    lost: list[str] = field(default_factory=list)
+    """The variables that didn't come back, after a crash, an eviction or the server's restart."""
     notice: str | None = None
-    """Set once when earlier variables are gone, for instance after an eviction."""
+    """Set on the first cell of a kernel that took over an earlier one's variables."""
+    exited: bool = False
+    """The cell ended with `sys.exit` or `exit`."""
+    updates: list[Display] = field(default_factory=list)
+    """The last content for each display id that the cell used. Earlier cells' displays follow."""
+    widgets: dict[str, Any] = field(default_factory=dict)
+    """The widget models that the cell made or changed, by id, as an `.ipynb` stores them."""
 
     @property
     def value(self) -> str | None:

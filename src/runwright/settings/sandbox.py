@@ -1,12 +1,19 @@
 """The jail, its limits, and the operator's ways to widen it."""
 
+import os
+from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, ByteSize, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
 from runwright.settings.group import GIB, MIB, CommaList, SettingsGroup, UserPath
 
 JailName = Literal["auto", "bubblewrap", "landlock", "seatbelt", "none"]
+
+
+def _absolute(path: Path) -> Path:
+    """Not resolved: a venv's interpreter is a link to one that knows nothing of the venv."""
+    return Path(os.path.abspath(path.expanduser()))
 
 
 class SandboxSettings(SettingsGroup):
@@ -22,6 +29,10 @@ class SandboxSettings(SettingsGroup):
     allow_build_scripts: bool = Field(
         False, description="Let installs build source packages and run npm scripts, unjailed."
     )
+    python: Annotated[Path, AfterValidator(_absolute)] | None = Field(
+        None, description="A venv, conda environment or interpreter for kernels and plans."
+    )
+    packages: CommaList = Field([], description="PyPI packages that every notebook has.")
     plan_packages: CommaList = Field([], description="PyPI packages that plans can import.")
     node: UserPath | None = Field(
         None, description="The Node program. Unset: found on PATH or in the usual places."
