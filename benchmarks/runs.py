@@ -123,7 +123,7 @@ def _ours(pipe: Connection, home: Path, settings: dict[str, Any]) -> None:
 
 async def _run(app: App, request: RunRequest) -> None:
     created = await app.runs.create(USER, request)
-    result = await app.runs.see_through(USER, created.run_id)
+    result = await app.runs.wait_or_cancel(USER, created.run_id)
     assert result.status == "completed", result
 
 

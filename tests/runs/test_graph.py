@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runwright.errors import InvalidInput
-from runwright.runs.graph import parse_graph
+from runwright.runs.modes.graph import parse_graph
 
 LIMIT = 6
 CLEAN = json.dumps(

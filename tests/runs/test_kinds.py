@@ -8,8 +8,7 @@ import pytest
 from runwright.app import App
 from runwright.errors import NotFound
 from runwright.models.chat import Prompt, Reply
-from runwright.runs.nodes import NodeEnd
-from runwright.runs.records import NewRun, NodeSpec, Outcome
+from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome
 from runwright.settings import load_settings
 from runwright.testing import Answer
 from tests.support.server import eventually
@@ -20,7 +19,6 @@ pytestmark = pytest.mark.anyio
 class TwoQuestions:
     """Stands where the planner does."""
 
-    uses_steps = True
     able = True
 
     async def can_serve(self, run):
@@ -30,11 +28,12 @@ class TwoQuestions:
         texts = []
         for name in ("first", "second"):
             prompt = Prompt([{"role": "user", "content": f"{context.run.task} {name}"}])
-            await context.start_node(NodeSpec(id=name))
-            reply = await context.step(
-                name, lambda n=name, p=prompt: context.complete(n, ["acme/small"], p), Reply
-            )
-            await context.finish_node(name, NodeEnd(model=reply.model))
+
+            async def work(name=name, prompt=prompt):
+                reply = await context.complete(name, ["acme/small"], prompt)
+                return NodeEnd(reply, model=reply.model)
+
+            reply = await context.node(NodeSpec(id=name), work, Reply)
             texts.append(reply.text)
             await context.save({"texts": texts})
         return Outcome(output=" ".join(texts))
@@ -69,7 +68,7 @@ async def test_a_resumed_run_repeats_no_finished_step(agent_app, server, databas
 
     second = agent_app(database_url=database_url)
     assert (await second.runs.status("ada", run_id)).status == "queued"
-    result = await second.runs.see_through("ada", run_id)
+    result = await second.runs.wait_or_cancel("ada", run_id)
 
     assert (result.status, result.merged_output) == ("completed", "one two")
     assert [request.text for request in server.requests] == [
@@ -92,7 +91,7 @@ async def test_a_run_tied_to_its_caller_is_not_resumed(agent_app, server):
     run_id = (await first.runs.submit("ada", new, here=True)).run_id
     await asked(server, 2)
     await first.runs.aclose()
-    result = await agent_app().runs.see_through("ada", run_id)
+    result = await agent_app().runs.wait_or_cancel("ada", run_id)
     assert (result.status, result.error_code) == ("failed", "interrupted")
     assert result.data == {"texts": ["one"]}
 
@@ -152,7 +151,7 @@ def test_apps_of_several_homes_and_threads_share_one_process(tmp_path, server):
             app.planner = TwoQuestions()
             for _ in range(2):
                 created = await app.runs.submit("ada", NewRun("agent", "ask"))
-                results.append((await app.runs.see_through("ada", created.run_id)).status)
+                results.append((await app.runs.wait_or_cancel("ada", created.run_id)).status)
                 await asyncio.to_thread(int)
 
     threads = [threading.Thread(target=asyncio.run, args=[work(home)]) for home in "aabb"]

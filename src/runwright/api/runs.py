@@ -28,7 +28,7 @@ class RunsApi(Area):
         """Run a task in this process, to its end. Being interrupted cancels the run."""
         request = parse_request(task, {"mode": mode, **options})
         created = await self._app.runs.create(self._user, request, here=True)
-        return await self._app.runs.see_through(self._user, created.run_id)
+        return await self._app.runs.wait_or_cancel(self._user, created.run_id)
 
     async def create(self, task: str, mode: str = "single", **options: Any) -> CreatedRun:
         """Queue a run and return at once. If this process ends first, another finishes it."""

@@ -2,19 +2,19 @@
 
 import asyncio
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from runwright.errors import RunwrightError
 from runwright.evals.job import Attempt, Job
-from runwright.evals.recorder import Recorder
 from runwright.evals.report import CaseResult, Outcome, Variant
 from runwright.evals.scoring import cascade_check, score
 from runwright.evals.suite import Case
 from runwright.runs.context import RunContext
 from runwright.runs.lifecycle import Superseded
-from runwright.runs.records import RunDetail
+from runwright.runs.records import NodeEnd, NodeStatus, RunDetail
 from runwright.runs.request import RunRequest, parse_request
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker, JsonObject
@@ -24,6 +24,12 @@ from runwright.settings import Settings
 from runwright.store.patience import DatabaseDown
 
 DETAIL_CHARACTERS = 1000
+STATUSES: dict[Outcome, NodeStatus] = {
+    "passed": "completed",
+    "failed": "failed",
+    "error": "failed",
+    "skipped": "skipped",
+}
 
 
 def request_for(job: Job, case: Case, variant: Variant) -> RunRequest:
@@ -43,7 +49,6 @@ class Runner:
     sandbox: Sandbox
     runs: Runs
     context: RunContext
-    recorder: Recorder
     job: Job
     _out_of_money: str | None = None
 
@@ -58,22 +63,28 @@ class Runner:
         async with asyncio.TaskGroup() as group:
             for _ in range(for_models if self.job.samples is None else for_samples):
                 group.create_task(self._work(waiting))
-        await self.recorder.flush()
 
     async def _work(self, waiting: Iterator[Attempt]) -> None:
+        asks_models = self.job.samples is None
         for attempt in waiting:
-            if self.job.samples is None:
-                result = await self._make_and_check(attempt)
-            elif samples := self.job.samples[attempt.case.id]:
-                result = await self._check(attempt, samples[attempt.number - 1])
-            else:
-                result = _result(attempt, "failed", "There is no sample for this case.")
-            await self.recorder.add(attempt.node_id, result)
+            work = functools.partial(self._attempt, attempt)
+            slow = asks_models and not self._out_of_money
+            await self.context.node(attempt.node_id, work, None, show_start=slow)
+
+    async def _attempt(self, attempt: Attempt) -> NodeEnd[None]:
+        """The result goes into the node's `detail`, where reports read it."""
+        if self.job.samples is None:
+            result = await self._make_and_check(attempt)
+        elif samples := self.job.samples[attempt.case.id]:
+            result = await self._check(attempt, samples[attempt.number - 1])
+        else:
+            result = _result(attempt, "failed", "There is no sample for this case.")
+        error = result.detail and result.detail.rpartition("\n")[2]
+        return NodeEnd(None, STATUSES[result.outcome], error=error, detail=result.model_dump())
 
     async def _make_and_check(self, attempt: Attempt) -> CaseResult:
         if self._out_of_money:
             return _result(attempt, "skipped", self._out_of_money)
-        await self.context.start_node(attempt.node_id)
         request = request_for(self.job, attempt.case, attempt.variant)
         try:
             child = await self.context.child(attempt.node_id, request, attempt.node_id)

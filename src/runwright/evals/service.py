@@ -10,8 +10,7 @@ from runwright.errors import NotFound
 from runwright.evals.baseline import read_baseline
 from runwright.evals.files import FilePath
 from runwright.evals.job import Job, Options, make_job
-from runwright.evals.recorder import Recorder, recorded
-from runwright.evals.report import Report, Variant, count, summarize
+from runwright.evals.report import CaseResult, Report, Variant, count, summarize
 from runwright.evals.runner import Runner, request_for
 from runwright.evals.suite import Source
 from runwright.evals.table import markdown
@@ -37,8 +36,6 @@ class _Outline(BaseModel):
 
 
 class Evals:
-    uses_steps = False
-
     def __init__(
         self, settings: Settings, db: Database, presence: Presence, sandbox: Sandbox, runs: Runs
     ) -> None:
@@ -79,7 +76,7 @@ class Evals:
         run_id = abandoned or (await self._runs.submit(user, new, here=True)).run_id
         if on_start:
             on_start(run_id, abandoned is not None)
-        await self._runs.see_through(user, run_id)
+        await self._runs.wait_or_cancel(user, run_id)
         report = await self.report(user, run_id)
         if earlier and report.status == "completed":
             report.comparisons = earlier.compare(report, settings.eval_significance)
@@ -105,16 +102,14 @@ class Evals:
             notes=job.notes(),
         )
         await context.save(outline.model_dump(mode="json"))
-        done = recorded(await self._runs.detail(user, run_id))
-        attempts = [attempt for attempt in job.attempts() if attempt.node_id not in done]
+        attempts = list(job.attempts())
         await context.add_nodes(
             [
                 NodeSpec(id=each.node_id, kind="case", title=f"{each.case.id}: {each.variant.name}")
                 for each in attempts
             ]
         )
-        recorder = Recorder(self._db, context.run)
-        runner = Runner(self._settings, self._sandbox, self._runs, context, recorder, job)
+        runner = Runner(self._settings, self._sandbox, self._runs, context, job)
         await runner.work_through(attempts)
         report = await self.report(user, run_id)
         if not (checked := report.passed + report.failed):
@@ -144,7 +139,7 @@ class Evals:
 
 def _report(run: RunDetail) -> Report:
     outline = _Outline.model_validate(run.data)
-    results = list(recorded(run).values())
+    results = [CaseResult.model_validate(node.detail) for node in run.nodes if node.detail]
     counts = count(results, outline.answers_per_variant * len(outline.variants))
     counts.cost_usd = run.cost.usd_estimate  # With that of unfinished attempts.
     return Report(

@@ -1,6 +1,4 @@
-"""What a kind of run works with."""
-
-from __future__ import annotations
+"""What a kind of run works with: checkpoints, model calls, events and child runs."""
 
 import asyncio
 import dataclasses
@@ -8,25 +6,19 @@ import functools
 import json
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from pydantic import TypeAdapter
 from sqlalchemy import Connection
 
 from runwright.models.chat import Notify, Prompt, Reply
+from runwright.models.service import Models
 from runwright.runs import lifecycle, nodes
-from runwright.runs.nodes import NodeEnd
-from runwright.runs.records import NodeSpec, Outcome, Run, RunResult
+from runwright.runs.records import NodeEnd, NodeSpec, Outcome, Run, RunResult
 from runwright.runs.request import RunRequest
 from runwright.sandbox.broker import Broker, JsonObject
-from runwright.store.artifacts import put_artifact
 from runwright.store.patience import write_patiently
 from runwright.store.quick import QuickDatabase
-
-if TYPE_CHECKING:
-    from runwright.models.service import Models
-    from runwright.runs.durable import Checkpoints
-    from runwright.runs.service import Runs
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,81 +31,106 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 class RunKind(Protocol):
-    uses_steps: bool
-    """False if its nodes are all that it needs to resume. DBOS is then not loaded for it."""
-
     async def can_serve(self, run: Run) -> bool:
-        """Whether this process has what the run needs. If not, it stays queued for another."""
+        """Whether this process, which has the run's profile, also has the rest that it needs.
 
-    async def execute(self, context: RunContext) -> Outcome:
-        """Does the work. After a crash it is called again, from the top, in another process.
+        If not, the run stays queued. Raise a `RunwrightError` to have its status say why.
+        """
+
+    async def execute(self, context: "RunContext") -> Outcome:
+        """Does the work. After a crash or a wait it is called again, from the top, in any process.
 
         Cancellation and the run's timeout arrive as `CancelledError`. `BudgetExceeded` ends the
         run as canceled, and any other `RunwrightError` as failed.
         """
 
 
+class ChildRuns(Protocol):
+    async def run_child(
+        self, parent: Run, key: str, request: RunRequest, node_id: str | None
+    ) -> RunResult: ...
+
+    async def spawn(
+        self, user: str, task: str, options: JsonObject, parent: Run, node_id: str | None
+    ) -> str: ...
+
+
+class NeedsAnswer(Exception):
+    """Ends an attempt, and leaves the run `waiting`. A kind must let it pass."""
+
+    def __init__(self, name: str, question: str) -> None:
+        self.name = name
+        self.question = question
+
+
 class RunContext:
-    """One attempt at a run. Any task on the app's loop may use it."""
+    """One attempt at a run. Any task on the app's loop may use it.
+
+    A checkpoint's `result_type` is any type that pydantic can write as JSON. Work that raises, or
+    that a crash interrupts, stores nothing and is done again.
+    """
 
     def __init__(
         self,
         run: Run,
-        checkpoints: Checkpoints | None,
+        results: dict[str, str],
         *,
         db: QuickDatabase,
         models: Models,
-        runs: Runs,
+        children: ChildRuns,
         broker_for: Callable[[str], Broker],
         parallel_spawns: int,
     ) -> None:
+        """`results` are the checkpoints of earlier attempts."""
         self.run = run
-        self._checkpoints = checkpoints
+        self._results = results
         self._db = db
         self._models = models
-        self._runs = runs
+        self._children = children
         self._broker_for = broker_for
         self._spawn_slots = asyncio.Semaphore(parallel_spawns)
 
-    async def step(self, name: str, work: Callable[[], Awaitable[T]], result_type: Any) -> T:
-        """Does `work` once in the run's life; a resumed run gets the stored result.
+    async def node(
+        self,
+        node: NodeSpec | str,
+        work: Callable[[], Awaitable[NodeEnd[T]]],
+        result_type: Any,
+        *,
+        show_start: bool = True,
+    ) -> T:
+        """The node's stored result, or else does `work` and stores its ending in one transaction.
 
-        `name` is unique within the run, and `result_type` is any type that pydantic can write as
-        JSON. Work that raises, or that a crash interrupts, has not finished and is done again.
+        Takes a new node, or the id of one that was added. Without `show_start`, quick work saves
+        the transaction that shows it as running.
         """
-        if self._checkpoints is None:
-            return await work()
-        adapter = _adapter(result_type)
-
-        async def as_json() -> str:
-            return json.dumps(adapter.dump_python(await work(), mode="json", by_alias=True))
-
-        stored = await self._checkpoints.step(name, as_json)
-        result: T = adapter.validate_python(json.loads(stored))
+        node_id = node if isinstance(node, str) else node.id
+        if node_id not in self._results:
+            if show_start:
+                await self._write(nodes.start_node, node)
+            end = await work()
+            stored = _to_json(end.result, result_type)
+            await self._write(nodes.finish_node, node, end, stored)
+            self._results[node_id] = stored
+        result: T = _from_json(self._results[node_id], result_type)
         return result
 
-    async def complete(self, node_id: str, models: Sequence[str], prompt: Prompt) -> Reply:
-        """A model call on the run's budget, shown as the node's cost. Make it within a step."""
-        return await self._models.complete(
-            self.run.account, models, prompt, label=node_id, notify=self.notifier(node_id)
-        )
+    async def step(self, name: str, work: Callable[[], Awaitable[T]], result_type: Any) -> T:
+        """The same for work that views don't show, such as picking models."""
+        if not self.has_step(name):
+            stored = _to_json(await work(), result_type)
+            await self._write(nodes.finish_step, name, stored)
+            self._results[nodes.step_id(name)] = stored
+        result: T = _from_json(self._results[nodes.step_id(name)], result_type)
+        return result
 
-    async def child(self, key: str, request: RunRequest, node_id: str | None = None) -> RunResult:
-        """A multi-model run on this one's budget. After a crash, `key` finds the same run again.
+    def has_step(self, name: str) -> bool:
+        return nodes.step_id(name) in self._results
 
-        It starts at once, so the caller limits how many run together.
-        """
-        return await self._runs.run_child(self.run, key, request, node_id)
-
-    async def spawn(self, task: str, options: JsonObject, node_id: str | None = None) -> str:
-        """Serves guest code's `spawn`, on this run's budget and under the depth limit."""
-        async with self._spawn_slots:
-            return await self._runs.spawn(self.run.user, task, options, self.run, node_id)
-
-    @functools.cached_property
-    def broker(self) -> Broker:
-        """The user's broker, with this run's `spawn`."""
-        return dataclasses.replace(self._broker_for(self.run.user), spawn=self.spawn)
+    async def wait_for(self, name: str, question: str, result_type: Any) -> Any:
+        """What `Runs.answer` stored as the step `name`. Until it has, the run is `waiting`."""
+        if not self.has_step(name):
+            raise NeedsAnswer(name, question)
+        return _from_json(self._results[nodes.step_id(name)], result_type)
 
     async def add_nodes(self, specs: Sequence[NodeSpec], plan: str | None = None) -> None:
         """Shows new nodes as queued. `plan` becomes the artifact of that name."""
@@ -122,13 +139,39 @@ class RunContext:
                 await asyncio.sleep(0)  # The write may be on the loop, and an eval has thousands.
             await self._write(nodes.add_nodes, specs[at : at + NODES_AT_ONCE], plan)
 
-    async def start_node(self, node: NodeSpec | str) -> None:
-        """Takes a new node, or the id of one that was added. A finished one stays finished."""
-        await self._write(nodes.start_node, node)
+    async def skip(self, node_id: str, reason: str) -> None:
+        end = NodeEnd(None, "skipped", detail={"reason": reason})
+        await self._write(nodes.finish_node, node_id, end, None)
 
-    async def finish_node(self, node_id: str, end: NodeEnd) -> None:
-        """Only a node's first ending counts."""
-        await self._write(nodes.finish_node, node_id, end)
+    async def show_partial(self, node_id: str, text: str) -> None:
+        """Shows what a running node has written so far."""
+        await self._write(nodes.show_partial, node_id, text)
+
+    async def complete(
+        self, node_id: str, models: Sequence[str], prompt: Prompt, **options: Any
+    ) -> Reply:
+        """A model call on the run's budget, shown as the node's cost. Make it in a checkpoint."""
+        notify = self.notifier(node_id)
+        return await self._models.complete(
+            self.run.account, models, prompt, label=node_id, notify=notify, **options
+        )
+
+    async def child(self, key: str, request: RunRequest, node_id: str | None = None) -> RunResult:
+        """A multi-model run on this one's budget. After a crash, `key` finds the same run again.
+
+        It starts at once, so the caller limits how many run together.
+        """
+        return await self._children.run_child(self.run, key, request, node_id)
+
+    async def spawn(self, task: str, options: JsonObject, node_id: str | None = None) -> str:
+        """Serves guest code's `spawn`, on this run's budget and under the depth limit."""
+        async with self._spawn_slots:
+            return await self._children.spawn(self.run.user, task, options, self.run, node_id)
+
+    @functools.cached_property
+    def broker(self) -> Broker:
+        """The user's broker, with this run's `spawn`."""
+        return dataclasses.replace(self._broker_for(self.run.user), spawn=self.spawn)
 
     async def event(self, type: str, message: str, node_id: str | None = None) -> None:
         def add(connection: Connection, run: Run) -> None:
@@ -141,16 +184,13 @@ class RunContext:
     def notifier(self, node_id: str | None = None) -> Notify:
         return functools.partial(self.event, node_id=node_id)
 
-    async def put_artifact(self, node_id: str, type: str, content: str) -> None:
-        def put(connection: Connection, run: Run) -> None:
-            lifecycle.touch(connection, run)
-            put_artifact(connection, run.user, run.id, node_id, type, content)
-
-        await self._write(put)
-
     async def save(self, data: dict[str, Any]) -> None:
         """Replaces the run's `data` now, so that a cancelled or timed-out run keeps it."""
         await self._write(lifecycle.touch, data=data)
+
+    def fence(self, connection: Connection) -> None:
+        """For a kind's own transactions: raises `Superseded` unless this attempt holds the run."""
+        lifecycle.touch(connection, self.run)
 
     async def _write(
         self,
@@ -159,3 +199,12 @@ class RunContext:
         **kwargs: P.kwargs,
     ) -> None:
         await write_patiently(self._db, change, self.run, *args, **kwargs)
+
+
+def _to_json(result: object, result_type: Any) -> str:
+    # Through `json`, which unlike pydantic's own writer keeps lone surrogates.
+    return json.dumps(_adapter(result_type).dump_python(result, mode="json", by_alias=True))
+
+
+def _from_json(stored: str, result_type: Any) -> Any:
+    return _adapter(result_type).validate_python(json.loads(stored))

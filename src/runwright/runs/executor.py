@@ -5,25 +5,19 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-import importlib
 import logging
 import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from runwright.errors import RunwrightError, Unavailable
 from runwright.models.chat import BudgetExceeded
-from runwright.runs import lifecycle
+from runwright.runs import lifecycle, nodes
+from runwright.runs.context import NeedsAnswer
 from runwright.runs.records import Outcome, Run
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.patience import DatabaseDown, write_patiently
-
-if TYPE_CHECKING:
-    from runwright.runs.durable import Checkpoints
-
-Work = Callable[[Run, "Checkpoints | None"], Awaitable[Outcome]]
 
 PAUSE_AFTER_FAULT_SECONDS = 1
 
@@ -43,8 +37,7 @@ class Executor:
         self,
         settings: Settings,
         db: Database,
-        work: Work,
-        uses_steps: Callable[[Run], bool],
+        work: Callable[[Run], Awaitable[Outcome]],
     ) -> None:
         self.held: dict[str, Held] = {}
         self.finishing: set[str] = set()
@@ -54,8 +47,6 @@ class Executor:
         self._settings = settings
         self._db = db
         self._work = work
-        self._uses_steps = uses_steps
-        self._uses_dbos = False
         self._endings: weakref.WeakValueDictionary[str, asyncio.Event] = (
             weakref.WeakValueDictionary()
         )
@@ -91,12 +82,6 @@ class Executor:
             if run_id in (held.run.id, *held.run.ancestors) and not held.task.cancelling():
                 held.task.cancel()
 
-    async def forget(self, attempts: dict[str, int]) -> None:
-        await self._load_dbos()
-        from runwright.runs.durable import forget
-
-        await forget(self._db, self._settings.home, attempts)
-
     async def aclose(self) -> None:
         """Hands unfinished runs back to the queue."""
         unfinished = list(self.held.values())
@@ -106,27 +91,13 @@ class Executor:
         with contextlib.suppress(Unavailable):  # Then the others release them, seeing us gone.
             for held in unfinished:
                 await self._db.write(lifecycle.release, held.run)
-        if self._uses_dbos:
-            from runwright.runs.durable import leave
-
-            await leave(self._db)
-
-    async def _load_dbos(self) -> None:
-        if not self._uses_dbos:  # The import takes a second, which other callers mustn't wait.
-            await asyncio.to_thread(importlib.import_module, "runwright.runs.durable")
-            self._uses_dbos = True
 
     async def _carry_out(self, run: Run) -> None:
         logger.info("run started", extra={**run.log_fields, "attempt": run.attempt})
         try:
-            if run.resumable and self._uses_steps(run):
-                await self._load_dbos()
-                from runwright.runs.durable import run_durably
-
-                home = self._settings.home
-                await run_durably(self._db, home, run, lambda steps: self._attempt(run, steps))
-            else:
-                await self._attempt(run, None)
+            await self._attempt(run)
+        except NeedsAnswer as need:
+            await write_patiently(self._db, nodes.await_answer, run, need.name, need.question)
         except lifecycle.Superseded:
             logger.info("run taken away", extra=run.log_fields)
         except Exception as error:
@@ -135,8 +106,8 @@ class Executor:
             logger.warning("run interrupted: %s", error, extra=run.log_fields, exc_info=unexpected)
             await asyncio.sleep(PAUSE_AFTER_FAULT_SECONDS)
 
-    async def _attempt(self, run: Run, checkpoints: Checkpoints | None) -> None:
-        outcome = await self._outcome(run, checkpoints)
+    async def _attempt(self, run: Run) -> None:
+        outcome = await self._outcome(run)
         self.finishing.add(run.id)
         await write_patiently(self._db.quick, lifecycle.finish, run, outcome)
         for held in list(self.held.values()):
@@ -144,14 +115,14 @@ class Executor:
                 self.abort(held.run.id)
         logger.info("run finished", extra={**run.log_fields, "status": outcome.status})
 
-    async def _outcome(self, run: Run, checkpoints: Checkpoints | None) -> Outcome:
+    async def _outcome(self, run: Run) -> Outcome:
         timeout = asyncio.timeout(run.seconds_left)
         try:
             async with timeout:
-                return await self._work(run, checkpoints)
+                return await self._work(run)
         except Exception as raised:
             error = _first_cause(raised)
-        if isinstance(error, lifecycle.Superseded | DatabaseDown):
+        if isinstance(error, lifecycle.Superseded | DatabaseDown | NeedsAnswer):
             raise error
         if timeout.expired():
             message = "The run timed out. Give it less to do, or raise RUN_TIMEOUT_SECONDS."

@@ -20,6 +20,7 @@ TITLE_LENGTH = 300
 MAX_MESSAGE_LENGTH = 2000
 
 _BY_ID = runs.c.id == bindparam("run")
+_LOAD = select(runs).where(_BY_ID)
 _NEW_RUN = insert(runs)
 _NEW_EVENT = insert(events)
 _EXISTS = select(runs.c.id).where(_BY_ID)
@@ -29,7 +30,7 @@ _AT_ATTEMPT = update(runs).where(
 _CLOSE_NODES = (
     update(nodes)
     .where(nodes.c.run_id == bindparam("run"), nodes.c.finished_at.is_(None))
-    .values(status=case((nodes.c.status == "running", "canceled"), else_="skipped"))
+    .values(status=case((nodes.c.status == "running", "canceled"), else_="skipped"), partial=None)
 )
 _CHILDREN = select(runs.c.id).where(
     runs.c.status.in_(UNFINISHED),
@@ -62,7 +63,7 @@ def insert_run(connection: Connection, run: Run, label: str | None) -> bool:
 def claim(connection: Connection, run: Run, executor: str) -> Run | None:
     """Takes a queued run, unless another process was quicker."""
     taken = {"status": "running", "executor": executor, "attempt": run.attempt + 1}
-    if not _change(connection, run, **taken, claimed_at=now()):
+    if not _change(connection, run, **taken, claimed_at=now(), waiting_for=None):
         return None
     if run.attempt:
         add_event(connection, run.id, run.user, "resumed", "Resumed; finished steps are kept")
@@ -76,21 +77,29 @@ def touch(connection: Connection, run: Run, /, **values: Any) -> None:
 
 
 def release(connection: Connection, run: Run) -> None:
-    """Gives up a run whose process is ending or dead. Only the time that it worked counts."""
+    """Gives up a run whose process is ending or dead."""
     if not run.resumable:
         error = "The process that ran this ended before it was done. Start it again."
         finish(connection, run, Outcome("failed", error=error, error_code="interrupted"))
         return
-    times = connection.execute(
-        select(runs.c.claimed_at, runs.c.updated_at).where(_BY_ID), {"run": run.id}
-    ).first()
-    if times is None:
-        return
-    left = run.seconds_left - (times.updated_at - times.claimed_at).total_seconds()
-    if _change(connection, run, status="queued", executor=None, seconds_left=left):
-        in_flight = (nodes.c.run_id == run.id, nodes.c.status == "running")
-        connection.execute(update(nodes).where(*in_flight).values(status="queued"))
+    if _stop_clock(connection, run, status="queued"):
         add_event(connection, run.id, run.user, "interrupted", "Its process ended; queued again")
+
+
+def suspend(connection: Connection, run: Run, question: str) -> None:
+    if _stop_clock(connection, run, status="waiting", waiting_for=question):
+        add_event(connection, run.id, run.user, "waiting", f"Waiting: {question}")
+
+
+def requeue(connection: Connection, run: Run) -> None:
+    """Ends the wait of a run that has its answer."""
+    if _change(connection, run, status="queued", waiting_for=None):
+        add_event(connection, run.id, run.user, "answered", "Answered; queued again")
+
+
+def load(connection: Connection, run_id: str, *, lock: bool = False) -> Run | None:
+    row = connection.execute(_LOAD.with_for_update() if lock else _LOAD, {"run": run_id}).first()
+    return Run.model_validate(row._mapping) if row else None
 
 
 def finish(connection: Connection, run: Run, outcome: Outcome) -> None:
@@ -144,6 +153,21 @@ def _change(connection: Connection, run: Run, **values: Any) -> bool:
     return bool(connection.execute(_AT_ATTEMPT, seen | values | {"updated_at": now()}).rowcount)
 
 
+def _stop_clock(connection: Connection, run: Run, **values: Any) -> bool:
+    """Takes the run from its process. It has used the time from its claim to its last write."""
+    times = connection.execute(
+        select(runs.c.claimed_at, runs.c.updated_at).where(_BY_ID), {"run": run.id}
+    ).first()
+    if times is None:
+        return False
+    left = run.seconds_left - (times.updated_at - times.claimed_at).total_seconds()
+    if not _change(connection, run, **values, executor=None, seconds_left=left):
+        return False
+    in_flight = (nodes.c.run_id == run.id, nodes.c.status == "running")
+    connection.execute(update(nodes).where(*in_flight).values(status="queued", partial=None))
+    return True
+
+
 def _final_values(outcome: Outcome) -> dict[str, Any]:
     return {
         "status": outcome.status,
@@ -151,6 +175,7 @@ def _final_values(outcome: Outcome) -> dict[str, Any]:
         "error": outcome.error,
         "error_code": outcome.error_code,
         "finished_at": now(),
+        "waiting_for": None,
         **({} if outcome.data is None else {"data": outcome.data}),
     }
 

@@ -1,36 +1,39 @@
-"""The transactions that record a run's nodes. Each is safe to repeat, as a resumed run does."""
+"""A run's nodes, which are also its checkpoints. Each write is safe to repeat."""
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, update
+from sqlalchemy import Connection, bindparam, select, update
 
+from runwright.runs import lifecycle
 from runwright.runs.lifecycle import add_event, touch
-from runwright.runs.records import NodeSpec, NodeStatus, Run
+from runwright.runs.records import HIDDEN, UNFINISHED, NodeEnd, NodeSpec, Run
 from runwright.store.artifacts import put_artifact
 from runwright.store.database import upsert
 from runwright.store.schema import now
 from runwright.store.tables.runs import nodes
 
-_UNLESS_FINISHED = update(nodes).where(
-    nodes.c.run_id == bindparam("run"),
-    nodes.c.id == bindparam("node"),
-    nodes.c.finished_at.is_(None),
+_OF_RUN = nodes.c.run_id == bindparam("run")
+_UNLESS_FINISHED = (
+    update(nodes)
+    .where(_OF_RUN, nodes.c.id == bindparam("node"), nodes.c.finished_at.is_(None))
+    .returning(nodes.c.title)
+)
+_RESULTS = (
+    select(nodes.c.id, nodes.c.result)
+    .where(_OF_RUN, nodes.c.result.is_not(None))
+    .order_by(nodes.c.position)
 )
 
 
-@dataclass(frozen=True)
-class NodeEnd:
-    status: NodeStatus = "completed"
-    model: str | None = None
-    error: str | None = None
-    detail: dict[str, Any] = field(default_factory=dict)
-    """Small JSON that views show beside the node."""
-    artifact: str | None = None
-    artifact_type: str = "raw"
-    """A `raw` artifact is a JSON object, with the node's text in `output`."""
+def step_id(name: str) -> str:
+    return f"{HIDDEN}:{name}"
+
+
+def stored_results(connection: Connection, run_id: str) -> dict[str, str]:
+    """The JSON result of each finished node and step, by id, in the order they were added."""
+    return {row.id: row.result for row in connection.execute(_RESULTS, {"run": run_id})}
 
 
 def add_nodes(
@@ -39,33 +42,84 @@ def add_nodes(
     touch(connection, run)
     if plan is not None:
         put_artifact(connection, run.user, run.id, "plan", "plan", plan)
+    _insert(connection, run, specs, status="queued")
+
+
+def start_node(connection: Connection, run: Run, node: NodeSpec | str) -> None:
+    node_id = _ensure(connection, run, node)
+    title = _change(connection, run, node_id, status="running", started_at=now(), partial=None)
+    if title is not None:
+        _add_event(connection, run, node_id, "started", title)
+
+
+def show_partial(connection: Connection, run: Run, node_id: str, text: str) -> None:
+    touch(connection, run)
+    _change(connection, run, node_id, partial=text)
+
+
+def finish_node(
+    connection: Connection, run: Run, node: NodeSpec | str, end: NodeEnd[Any], result: str | None
+) -> None:
+    """Only a node's first ending counts. `result` is `end.result` as JSON."""
+    node_id = _ensure(connection, run, node)
+    values = {"status": end.status, "error": end.error, "detail": end.detail, "result": result}
+    values |= {"model": end.model} if end.model else {}
+    title = _change(connection, run, node_id, **values, finished_at=now(), partial=None)
+    if title is not None:
+        if end.artifact is not None:
+            put_artifact(connection, run.user, run.id, node_id, end.artifact_type, end.artifact)
+        _add_event(connection, run, node_id, end.status, end.error or title)
+
+
+def finish_step(connection: Connection, run: Run, name: str, result: str) -> None:
+    touch(connection, run)
+    _insert_step(connection, run, name, result)
+
+
+def await_answer(connection: Connection, run: Run, name: str, question: str) -> None:
+    """Leaves the run waiting, unless the answer came while this attempt was under way."""
+    touch(connection, run)
+    lifecycle.suspend(connection, run, question)
+    if step_id(name) in stored_results(connection, run.id):
+        lifecycle.requeue(connection, run.model_copy(update={"status": "waiting"}))
+
+
+def store_answer(connection: Connection, run_id: str, name: str, answer: str) -> None:
+    """The first answer counts. The lock orders this with `await_answer`."""
+    run = lifecycle.load(connection, run_id, lock=True)
+    if run and run.status in UNFINISHED:
+        _insert_step(connection, run, name, answer)
+        if run.status == "waiting":
+            lifecycle.requeue(connection, run)
+
+
+def _insert_step(connection: Connection, run: Run, name: str, result: str) -> None:
+    spec = NodeSpec(id=step_id(name), kind=HIDDEN)
+    _insert(connection, run, [spec], status="completed", finished_at=now(), result=result)
+
+
+def _ensure(connection: Connection, run: Run, node: NodeSpec | str) -> str:
+    specs = [node] if isinstance(node, NodeSpec) else []
+    add_nodes(connection, run, specs)
+    return node.id if isinstance(node, NodeSpec) else node
+
+
+def _insert(connection: Connection, run: Run, specs: Sequence[NodeSpec], **values: Any) -> None:
     first = time.time_ns()
-    shared = {"run_id": run.id, "owner": run.user, "status": "queued", "detail": {}}
+    shared = {"run_id": run.id, "owner": run.user, "detail": {}, **values}
     rows = [spec.model_dump() | shared | {"position": first + at} for at, spec in enumerate(specs)]
     if rows:
         connection.execute(upsert(connection, nodes).on_conflict_do_nothing(), rows)
 
 
-def start_node(connection: Connection, run: Run, node: NodeSpec | str) -> None:
-    if isinstance(node, NodeSpec):
-        add_nodes(connection, run, [node])
-        node = node.id
-    else:
-        touch(connection, run)
-    if _change(connection, run, node, status="running", started_at=now()):
-        add_event(connection, run.id, run.user, "node_started", f"{node} started", node)
+def _change(connection: Connection, run: Run, node_id: str, **values: Any) -> str | None:
+    """Gives the node's title, or None if it was finished already."""
+    title: str | None = connection.scalar(
+        _UNLESS_FINISHED, {"run": run.id, "node": node_id} | values
+    )
+    return title
 
 
-def finish_node(connection: Connection, run: Run, node_id: str, end: NodeEnd) -> None:
-    touch(connection, run)
-    values = {"status": end.status, "error": end.error, "detail": end.detail, "finished_at": now()}
-    if _change(connection, run, node_id, **values, **({"model": end.model} if end.model else {})):
-        if end.artifact is not None:
-            put_artifact(connection, run.user, run.id, node_id, end.artifact_type, end.artifact)
-        message = f"{node_id} {end.status}" + (f": {end.error}" if end.error else "")
-        add_event(connection, run.id, run.user, f"node_{end.status}", message, node_id)
-
-
-def _change(connection: Connection, run: Run, node_id: str, **values: Any) -> bool:
-    which = {"run": run.id, "node": node_id}
-    return bool(connection.execute(_UNLESS_FINISHED, which | values).rowcount)
+def _add_event(connection: Connection, run: Run, node_id: str, what: str, about: str) -> None:
+    message = f"{node_id} {what}" + (f": {about}" if about else "")
+    add_event(connection, run.id, run.user, f"node_{what}", message, node_id)

@@ -14,6 +14,7 @@ from runwright.models.accounts import Spend
 from runwright.models.spending import balances, spend_by_label
 from runwright.runs.records import (
     ANSWER,
+    HIDDEN,
     UNFINISHED,
     Artifact,
     ArtifactMetadata,
@@ -33,13 +34,18 @@ from runwright.store.tables.runs import artifacts, events, nodes, runs
 
 _RUN = bindparam("run", type_=runs.c.id.type)
 _OWN = (runs.c.id == _RUN, runs.c.owner == bindparam("user"))
-_STATE = select(*runs.c["status", "updated_at", "error"]).where(*_OWN)
-_ENDING = select(*runs.c["status", "summary", "error", "error_code", "data"]).where(*_OWN)
-_WHOLE = select(*(column for column in runs.c if column.name != "spec")).where(*_OWN)
-_NODE_COUNTS = (
-    select(nodes.c.status, func.count()).where(nodes.c.run_id == _RUN).group_by(nodes.c.status)
+_STATE = select(*runs.c["status", "updated_at", "error", "waiting_for"]).where(*_OWN)
+_ENDING = select(*runs.c["status", "summary", "error", "error_code", "data", "waiting_for"]).where(
+    *_OWN
 )
-_NODES = select(nodes).where(nodes.c.run_id == _RUN).order_by(nodes.c.position)
+_WHOLE = select(*(column for column in runs.c if column.name != "spec")).where(*_OWN)
+_SHOWN = (nodes.c.run_id == _RUN, nodes.c.kind != HIDDEN)
+_NODE_COUNTS = select(nodes.c.status, func.count()).where(*_SHOWN).group_by(nodes.c.status)
+_NODES = (
+    select(*(column for column in nodes.c if column.name != "result"))
+    .where(*_SHOWN)
+    .order_by(nodes.c.position)
+)
 _LAST_EVENT = (
     select(events.c.message).where(events.c.run_id == _RUN).order_by(events.c.id.desc()).limit(1)
 )
@@ -90,6 +96,7 @@ def result_of(
         ],
         cost=balances(connection, [run_id])[run_id],
         data=run.data,
+        waiting_for=run.waiting_for,
         error=run.error,
         error_code=run.error_code,
         raw_outputs=raw if include_raw else None,

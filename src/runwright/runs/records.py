@@ -2,16 +2,21 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
 from runwright.models.accounts import Account, Spend
 
-RunStatus = Literal["queued", "running", "completed", "failed", "canceled"]
+T = TypeVar("T")
+
+RunStatus = Literal["queued", "running", "waiting", "completed", "failed", "canceled"]
 NodeStatus = Literal["queued", "running", "completed", "failed", "canceled", "skipped"]
 
-UNFINISHED: tuple[RunStatus, ...] = ("queued", "running")
+ACTIVE: tuple[RunStatus, ...] = ("queued", "running")
+UNFINISHED: tuple[RunStatus, ...] = (*ACTIVE, "waiting")
+HIDDEN = "step"
+"""The kind of a node that is only a checkpoint. No view shows or counts it."""
 ANSWER = "merged"
 """The id of the artifact that holds a run's answer."""
 
@@ -47,6 +52,20 @@ class Outcome:
     """JSON, particular to the kind. None keeps what was saved along the way."""
 
 
+@dataclass(frozen=True)
+class NodeEnd(Generic[T]):
+    result: T
+    """What a resumed run gets back, whatever the status."""
+    status: NodeStatus = "completed"
+    model: str | None = None
+    error: str | None = None
+    detail: dict[str, Any] = field(default_factory=dict)
+    """Small JSON that views show beside the node."""
+    artifact: str | None = None
+    artifact_type: str = "raw"
+    """A `raw` artifact is a JSON object, with the node's text in `output`."""
+
+
 class Run(BaseModel):
     """A run as its kind sees it."""
 
@@ -66,6 +85,8 @@ class Run(BaseModel):
     attempt: int
     """1 at first, and one more each time that the run is resumed."""
     seconds_left: float
+    profile: str | None = None
+    """The digest of the profile that may serve it. None for a run that 0.1.0 left."""
     created_at: datetime
 
     @property
@@ -91,6 +112,8 @@ class Node(NodeSpec):
     finished_at: datetime | None
     error: str | None
     detail: dict[str, Any]
+    partial: str | None = Field(None, exclude_if=_is_none)
+    """What it has written so far, while it runs."""
     cost: Spend = Spend()
 
 
@@ -107,6 +130,11 @@ class RunState(BaseModel):
     status: RunStatus
 
 
+class ExplainedState(RunState):
+    waiting_for: str | None = Field(None, exclude_if=_is_none)
+    """The question of a waiting run, or why no process takes a queued one."""
+
+
 class CreatedRun(RunState):
     created_at: datetime
 
@@ -120,7 +148,7 @@ class Progress(BaseModel):
     percent: int
 
 
-class RunProgress(RunState):
+class RunProgress(ExplainedState):
     progress: Progress
     last_event: str | None
     updated_at: datetime
@@ -163,7 +191,7 @@ class RawOutput(BaseModel, validate_by_name=True):
     output: str
 
 
-class RunResult(RunState):
+class RunResult(ExplainedState):
     merged_output: str | None
     summary: str
     artifacts: list[ListedArtifact]
@@ -174,7 +202,7 @@ class RunResult(RunState):
     raw_outputs: list[RawOutput] | None = Field(None, exclude_if=_is_none)
 
 
-class RunDetail(RunState):
+class RunDetail(ExplainedState):
     """All that a view of one run shows."""
 
     kind: str

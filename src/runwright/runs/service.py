@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import json
 import uuid
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, get_args
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
 from runwright.models.chat import utf8_size
 from runwright.models.prices import format_usd
-from runwright.runs import lifecycle, queries
+from runwright.runs import lifecycle, nodes, queries
 from runwright.runs.context import RunContext, RunKind
 from runwright.runs.dispatcher import Dispatcher
 from runwright.runs.executor import Executor
@@ -45,8 +46,7 @@ from runwright.store.schema import now
 
 if TYPE_CHECKING:
     from runwright.models.service import Models
-    from runwright.runs.durable import Checkpoints
-    from runwright.runs.multi_model import MultiModel
+    from runwright.runs.modes.multi_model import MultiModel
     from runwright.sandbox.service import Sandbox
 
 MAX_LISTED = 1000
@@ -71,9 +71,7 @@ class Runs:
         self._sandbox = sandbox
         self._broker_for = broker_for
         self._kinds: dict[str, Callable[[], RunKind]] = {KIND: lambda: self._multi_model, **kinds}
-        self._executor = Executor(
-            settings, db, self._execute, lambda run: self._kinds[run.kind]().uses_steps
-        )
+        self._executor = Executor(settings, db, self._execute)
         self._dispatcher = Dispatcher(settings, db, presence, self._executor, self._can_serve)
 
     async def start(self) -> None:
@@ -106,7 +104,7 @@ class Runs:
                         status = await self._db.quick.read(queries.status_of, user, run_id)
         return status
 
-    async def see_through(self, user: str, run_id: str) -> RunResult:
+    async def wait_or_cancel(self, user: str, run_id: str) -> RunResult:
         """The result, for a caller that owns the run: cancelling this cancels the run."""
         try:
             await self.wait(user, run_id)
@@ -115,6 +113,8 @@ class Runs:
                 await self.cancel(user, run_id)
             raise
         return await self.result(user, run_id)
+
+    see_through = wait_or_cancel
 
     async def spawn(
         self,
@@ -135,7 +135,7 @@ class Runs:
         # A resumed parent runs its code again, so nobody would be waiting for this child.
         run = run.model_copy(update={"depth": depth, "resumable": parent is None})
         await self._store(run, here=parent is not None, label=node_id)
-        result = await self.see_through(user, run.id)
+        result = await self.wait_or_cancel(user, run.id)
         if result.status != "completed" or result.merged_output is None:
             raise RunwrightError(f"Run {run.id} ended as {result.status}. {result.error}")
         return result.merged_output
@@ -204,6 +204,12 @@ class Runs:
             self._executor.abort(run_id)
         return RunState(run_id=run_id, status=status)
 
+    async def answer(self, user: str, run_id: str, name: str, value: object) -> None:
+        """Gives JSON data to the run's `wait_for` of that name, and queues it if it is waiting."""
+        await self._db.read(queries.status_of, user, run_id)
+        await self._db.write(nodes.store_answer, run_id, name, json.dumps(value))
+        self._dispatcher.offer(run_id)
+
     async def prune(self, user: str, older_than_days: float) -> int:
         """Deletes finished runs, and gives their number. What they spent stays in the ledger."""
         if not 0 <= older_than_days <= 36_500:
@@ -211,7 +217,6 @@ class Runs:
         before, count = now() - timedelta(older_than_days), 0
         while gone := await self._db.write(lifecycle.delete_finished, user, before, PRUNED_AT_ONCE):
             count += len(gone)
-            await self._executor.forget(gone)
             for run_id in gone:
                 await asyncio.to_thread(delete_local_copies, self._settings.home, run_id)
         return count
@@ -231,7 +236,7 @@ class Runs:
 
     @functools.cached_property
     def _multi_model(self) -> MultiModel:
-        from runwright.runs.multi_model import MultiModel
+        from runwright.runs.modes.multi_model import MultiModel
 
         return MultiModel(self._settings, self._models, self._sandbox)
 
@@ -292,13 +297,13 @@ class Runs:
         except RunwrightError:
             return False
 
-    async def _execute(self, run: Run, checkpoints: Checkpoints | None) -> Outcome:
+    async def _execute(self, run: Run) -> Outcome:
         context = RunContext(
             run,
-            checkpoints,
+            await self._db.read(nodes.stored_results, run.id) if run.attempt > 1 else {},
             db=self._db.quick,
             models=self._models,
-            runs=self,
+            children=self,
             broker_for=self._broker_for,
             parallel_spawns=self._settings.max_parallel_nodes_per_run,
         )

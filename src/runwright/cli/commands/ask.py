@@ -73,7 +73,7 @@ async def ask(
     user = app.settings.user
     run_id = (await app.runs.create(user, parse_request(task, options), here=True)).run_id
     progress = asyncio.sleep(0) if quiet else follow(app, run_id)
-    ending = asyncio.create_task(app.runs.see_through(user, run_id))
+    ending = asyncio.create_task(app.runs.wait_or_cancel(user, run_id))
     try:
         await progress
         result = await ending

@@ -6,51 +6,51 @@ from collections.abc import Sequence
 
 from runwright.errors import Unavailable
 from runwright.models.picker import Pick
-from runwright.runs import prompts
-from runwright.runs.crew import Answer, Crew, Question
+from runwright.runs.modes import prompts
+from runwright.runs.modes.mode_context import ModeContext, NodeAnswer, Question
 from runwright.runs.records import NodeSpec
 
 MAX_REASON_LENGTH = 300
 
 
-async def cascade(crew: Crew) -> Answer:
-    tiers = await _tiers(crew)
-    await crew.plan(_nodes(crew, tiers))
-    question = Question("tier-1", tiers[0], crew.task, checked=True)
+async def cascade(mode: ModeContext) -> NodeAnswer:
+    tiers = await _tiers(mode)
+    await mode.plan(_nodes(mode, tiers))
+    question = Question("tier-1", tiers[0], mode.task, checked=True)
     for number, stronger in enumerate(tiers[1:], start=2):
-        answer = await crew.ask(question)
-        objection = await _objection(crew, answer, tiers[0])
+        answer = await mode.ask(question)
+        objection = await _objection(mode, answer, tiers[0])
         if objection is None:
             return answer
-        await crew.note(
+        await mode.note(
             f"{answer.node_id} was not accepted, so {stronger[0].model} was asked: "
             + objection.strip().splitlines()[-1][:MAX_REASON_LENGTH]
         )
-        question = Question(f"tier-{number}", stronger, crew.task, checked=True)
+        question = Question(f"tier-{number}", stronger, mode.task, checked=True)
         if answer.reply:
             inputs = {"earlier answer": answer.text, "why it was rejected": objection}
             question = dataclasses.replace(
-                question, instruction=prompts.escalate(crew.task), inputs=inputs
+                question, instruction=prompts.escalate(mode.task), inputs=inputs
             )
-    return (await crew.ask(question)).or_raise()
+    return (await mode.ask(question)).or_raise()
 
 
-async def _tiers(crew: Crew) -> list[Sequence[Pick]]:
+async def _tiers(mode: ModeContext) -> list[Sequence[Pick]]:
     """With only one model to be had, it gets a second try."""
-    strong = await crew.pick()
-    if crew.request.models:
+    strong = await mode.pick()
+    if mode.request.models:
         return [[pick] for pick in strong] if len(strong) > 1 else [strong, strong]
-    best = await crew.models.catalogue.get(strong[0].model)
+    best = await mode.models.catalogue.get(strong[0].model)
     try:
-        cheap = await crew.pick(
-            spares=1, needs=dataclasses.replace(crew.needs, cheaper_than=best, exclude=[best.id])
+        cheap = await mode.pick(
+            spares=1, needs=dataclasses.replace(mode.needs, cheaper_than=best, exclude=[best.id])
         )
     except Unavailable:
         return [strong, strong]
     return [cheap, [pick for pick in strong if pick.model != cheap[0].model] or strong]
 
 
-def _nodes(crew: Crew, tiers: Sequence[Sequence[Pick]]) -> list[NodeSpec]:
+def _nodes(mode: ModeContext, tiers: Sequence[Sequence[Pick]]) -> list[NodeSpec]:
     specs: list[NodeSpec] = []
 
     def add(id: str, kind: str, title: str, picks: Sequence[Pick]) -> None:
@@ -61,22 +61,22 @@ def _nodes(crew: Crew, tiers: Sequence[Sequence[Pick]]) -> list[NodeSpec]:
 
     for number, picks in enumerate(tiers, start=1):
         add(f"tier-{number}", "task", "Answer" if number == 1 else "Answer again", picks)
-        if crew.request.check is None and number < len(tiers):
+        if mode.request.check is None and number < len(tiers):
             add(f"judge-{number}", "judge", "Judge the answer", tiers[0])
     return specs
 
 
-async def _objection(crew: Crew, answer: Answer, judges: Sequence[Pick]) -> str | None:
+async def _objection(mode: ModeContext, answer: NodeAnswer, judges: Sequence[Pick]) -> str | None:
     """Why the answer won't do, or None if it will."""
     if answer.check:
         return None if answer.check.passed else answer.check.error or "It failed the check."
     judge_id = answer.node_id.replace("tier", "judge")
     if answer.reply is None or answer.reply.cut_off:
-        await crew.skip(judge_id, "there was no whole answer to judge")
+        await mode.context.skip(judge_id, "there was no whole answer to judge")
         return answer.error or "It was cut off."
     inputs = {"answer": answer.text}
-    verdict = await crew.ask(
-        Question(judge_id, judges, prompts.judge(crew.request.task), inputs, in_role=False)
+    verdict = await mode.ask(
+        Question(judge_id, judges, prompts.judge(mode.request.task), inputs, in_role=False)
     )
     # In doubt, the stronger model is asked.
     passed = re.match(r"\W*(?:verdict\W*)?pass", verdict.text, re.IGNORECASE)

@@ -4,8 +4,8 @@ import asyncio
 
 from runwright.errors import RunwrightError
 from runwright.models.chat import ModelFailed
-from runwright.runs.crew import Answer, Crew, Question
-from runwright.runs.merge import merge, merge_node, merge_picks
+from runwright.runs.modes.merge import merge, merge_node, merge_picks
+from runwright.runs.modes.mode_context import ModeContext, NodeAnswer, Question
 from runwright.runs.records import NodeSpec
 
 
@@ -13,29 +13,29 @@ class NonePassed(RunwrightError):
     """Every answer failed the check."""
 
 
-async def collective(crew: Crew) -> Answer:
-    count = crew.request.members
-    picks = await crew.pick(count, spares=count)
+async def collective(mode: ModeContext) -> NodeAnswer:
+    count = mode.request.members
+    picks = await mode.pick(count, spares=count)
     if len(picks) < count:
-        await crew.note(f"Its {count} members share models, since there were only {len(picks)}.")
+        await mode.note(f"Its {count} members share models, since there were only {len(picks)}.")
     # Each member has a spare of its own, so that two never fall back on the same model.
     members = {f"member-{at + 1}": picks[at % len(picks) :: count] for at in range(count)}
-    mergers = await merge_picks(crew, picks[:count])
+    mergers = await merge_picks(mode, picks[:count])
     specs = [NodeSpec(id=id, title="Answer", model=own[0].model) for id, own in members.items()]
-    await crew.plan([*specs, merge_node(list(members), mergers)])
+    await mode.plan([*specs, merge_node(list(members), mergers)])
 
     async with asyncio.TaskGroup() as group:
         asked = [
-            group.create_task(crew.ask(Question(id, own, crew.task, checked=True)))
+            group.create_task(mode.ask(Question(id, own, mode.task, checked=True)))
             for id, own in members.items()
         ]
     answers = [task.result() for task in asked]
 
-    if usable := await _usable(crew, answers):
+    if usable := await _usable(mode, answers):
         # A model that has just failed is the last to be asked for the merge.
         answered = {answer.reply.model for answer in answers if answer.reply}
         mergers = sorted(mergers, key=lambda pick: pick.model not in answered)
-        return await merge(crew, usable, mergers, parts=False)
+        return await merge(mode, usable, mergers, parts=False)
     for answer in answers:
         if answer.over_budget:
             answer.or_raise()
@@ -46,14 +46,14 @@ async def collective(crew: Crew) -> Answer:
     )
 
 
-async def _usable(crew: Crew, answers: list[Answer]) -> list[Answer]:
+async def _usable(mode: ModeContext, answers: list[NodeAnswer]) -> list[NodeAnswer]:
     usable = []
     for answer in answers:
         id = answer.node_id
         if answer.reply is None:
-            await crew.note(f"{id} failed and is left out. {answer.error}", id)
+            await mode.note(f"{id} failed and is left out. {answer.error}", id)
         elif answer.check and not answer.check.passed:
-            await crew.note(f"{id} ({answer.reply.model}) failed the check and is left out.", id)
+            await mode.note(f"{id} ({answer.reply.model}) failed the check and is left out.", id)
         else:
             usable.append(answer)
     return usable

@@ -47,6 +47,10 @@ runs = Table(
     Column("data", JSON, nullable=False),
     Column("spec", JSON, nullable=False),
     Column("task", Verbatim(), nullable=False),
+    # Null in a run of 0.1.0, until a process takes it.
+    Column("profile", Label()),
+    Column("profile_command", Label()),
+    Column("waiting_for", Label()),
     Index(None, "owner", "parent_id", "created_at"),
     Index(None, "status", "owner", "parent_id", "created_at"),
 )
@@ -67,6 +71,18 @@ nodes = Table(
     Column("finished_at", Timestamp()),
     Column("error", Label()),
     Column("detail", JSON, nullable=False),
+    Column("partial", Verbatim()),
+    # The checkpoint, as JSON. Null until the node's work has finished.
+    Column("result", Verbatim()),
+)
+
+# The processes that serve a profile's queue. `processes` says which of them are alive.
+workers = Table(
+    "workers",
+    metadata,
+    Column("id", Label(), primary_key=True),
+    owner_column(),
+    Column("profile", Label(), nullable=False),
 )
 
 events = Table(

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,11 +21,10 @@ from runwright.models.chat import (
 )
 from runwright.models.picker import Needs, Pick
 from runwright.models.service import Models
-from runwright.runs import prompts
 from runwright.runs.checks import check_variables, wants_code
 from runwright.runs.context import RunContext
-from runwright.runs.nodes import NodeEnd
-from runwright.runs.records import NodeSpec
+from runwright.runs.modes import prompts
+from runwright.runs.records import NodeEnd, NodeSpec
 from runwright.runs.request import RunRequest
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import clip
@@ -41,7 +41,7 @@ class Verdict(BaseModel):
     error: str | None = None
 
 
-class Answer(BaseModel):
+class NodeAnswer(BaseModel):
     """How a node ended: with a reply or with an error."""
 
     node_id: str
@@ -54,7 +54,7 @@ class Answer(BaseModel):
     def text(self) -> str:
         return self.reply.text if self.reply else ""
 
-    def or_raise(self) -> "Answer":
+    def or_raise(self) -> "NodeAnswer":
         if self.over_budget:
             raise BudgetExceeded(self.error)
         if self.reply is None:
@@ -74,7 +74,7 @@ class Question:
     in_role: bool = True
 
 
-class Crew:
+class ModeContext:
     def __init__(
         self,
         context: RunContext,
@@ -94,13 +94,15 @@ class Crew:
         self._sandbox = sandbox
         self._slots = asyncio.Semaphore(settings.max_parallel_nodes_per_run)
         self._plan: list[NodeSpec] = []
+        self._pick_numbers = itertools.count(1)
 
     async def take_role(self) -> None:
         """Smart Spawn's wording of the role replaces ours, if it is set up and answers."""
         if self.models.smart_spawn and self.request.role:
             role = self.request.role.model_dump(exclude_defaults=True)
             try:
-                self.task = await self.models.smart_spawn.compose_role(self.task, role)
+                compose = functools.partial(self.models.smart_spawn.compose_role, self.task, role)
+                self.task = await self.context.step("role", compose, str)
                 self._role = ""
             except Unavailable as error:
                 await self.context.event(
@@ -110,11 +112,20 @@ class Crew:
     async def pick(
         self, count: int = 1, spares: int = SPARES, needs: Needs | None = None
     ) -> list[Pick]:
-        """The models that the request names, and no others; else picked ones."""
+        """The models that the request names, and no others; else picked ones.
+
+        Picks are stored, so that a resumed run keeps its models though the catalogue has changed.
+        """
         if self.request.models:
             return [await self.named(model) for model in self.request.models]
-        notify = self.context.notifier()
-        return await self.models.pick(needs or self.needs, count, spares=spares, notify=notify)
+        pick = functools.partial(
+            self.models.pick,
+            needs or self.needs,
+            count,
+            spares=spares,
+            notify=self.context.notifier(),
+        )
+        return await self.context.step(f"pick {next(self._pick_numbers)}", pick, list[Pick])
 
     async def named(self, model: str, reason: str = "named in the request") -> Pick:
         return Pick(model=(await self.models.catalogue.get(model)).id, reason=reason)
@@ -129,25 +140,19 @@ class Crew:
         self.notes.append(message)
         await self.context.event("note", message, node_id)
 
-    async def skip(self, node_id: str, reason: str) -> None:
-        await self.context.finish_node(node_id, NodeEnd("skipped", detail={"reason": reason}))
-
-    async def ask(self, question: Question) -> Answer:
+    async def ask(self, question: Question) -> NodeAnswer:
         node_id = question.node_id
         prompt = await self._prompt(question)
         async with self._slots:
-            await self.context.start_node(node_id)
-            answer = await self.context.step(node_id, lambda: self._call(question, prompt), Answer)
-            if answer.reply and question.checked:
-                answer.check = await self.check(answer)
-            await self.context.finish_node(node_id, self._ending(question, answer))
+            work = functools.partial(self._answer, question, prompt)
+            answer = await self.context.node(node_id, work, NodeAnswer)
         if (reply := answer.reply) and reply.model != (first := question.picks[0].model):
             await self.note(f"{node_id}: {reply.model} answered in place of {first}.", node_id)
         if reply and reply.cut_off:
             await self.note(f"{node_id}: the answer was cut off at its token limit.", node_id)
         return answer
 
-    async def check(self, answer: Answer) -> Verdict | None:
+    async def check(self, answer: NodeAnswer) -> Verdict | None:
         """None if the request has no check. It gets no tools, since it may run the answer."""
         if (source := self.request.check) is None:
             return None
@@ -181,22 +186,34 @@ class Crew:
         messages.append({"role": "user", "content": text})
         return Prompt(messages, max_tokens=self.request.max_tokens)
 
-    async def _call(self, question: Question, prompt: Prompt) -> Answer:
+    async def _answer(self, question: Question, prompt: Prompt) -> NodeEnd[NodeAnswer]:
+        call = functools.partial(self._call, question, prompt)
+        checked = question.checked and self.request.check is not None
+        # A reply is stored ahead of its node if a check comes between. 0.1.0 stored every one so.
+        if checked or self.context.has_step(question.node_id):
+            answer = await self.context.step(question.node_id, call, NodeAnswer)
+        else:
+            answer = await call()
+        if answer.reply and checked:
+            answer.check = await self.check(answer)
+        return self._ending(question, answer)
+
+    async def _call(self, question: Question, prompt: Prompt) -> NodeAnswer:
         """A failure is a result too, so that a resumed run doesn't pay to see it again."""
         node_id, models = question.node_id, [pick.model for pick in question.picks]
         try:
-            return Answer(
+            return NodeAnswer(
                 node_id=node_id, reply=await self.context.complete(node_id, models, prompt)
             )
         except (BudgetExceeded, ModelFailed) as error:
             over_budget = isinstance(error, BudgetExceeded)
-            return Answer(node_id=node_id, error=str(error), over_budget=over_budget)
+            return NodeAnswer(node_id=node_id, error=str(error), over_budget=over_budget)
 
-    def _ending(self, question: Question, answer: Answer) -> NodeEnd:
+    def _ending(self, question: Question, answer: NodeAnswer) -> NodeEnd[NodeAnswer]:
         reply = answer.reply
         if reply is None:
             return NodeEnd(
-                "failed", error=answer.error, detail={"reason": question.picks[0].reason}
+                answer, "failed", error=answer.error, detail={"reason": question.picks[0].reason}
             )
         detail = {
             "reason": next((p.reason for p in question.picks if p.model == reply.model), None),
@@ -216,5 +233,5 @@ class Crew:
             "cutOff": reply.cut_off,
         }
         return NodeEnd(
-            model=reply.model, detail=detail, artifact=json.dumps(raw, ensure_ascii=False)
+            answer, model=reply.model, detail=detail, artifact=json.dumps(raw, ensure_ascii=False)
         )

@@ -5,18 +5,20 @@ from runwright.models.chat import utf8_size
 from runwright.models.service import Models
 from runwright.runs.checks import syntax_problem
 from runwright.runs.context import RunContext
-from runwright.runs.crew import Crew
-from runwright.runs.modes import MODES
-from runwright.runs.modes.collective import NonePassed
+from runwright.runs.modes.cascade import cascade
+from runwright.runs.modes.collective import NonePassed, collective
+from runwright.runs.modes.mode_context import ModeContext
+from runwright.runs.modes.single import single
+from runwright.runs.modes.split import plan, swarm
 from runwright.runs.records import Outcome, Run
 from runwright.runs.request import RunRequest
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 
+MODES = {mode.__name__: mode for mode in (single, collective, cascade, plan, swarm)}
+
 
 class MultiModel:
-    uses_steps = True
-
     def __init__(self, settings: Settings, models: Models, sandbox: Sandbox) -> None:
         self._settings = settings
         self._models = models
@@ -33,20 +35,20 @@ class MultiModel:
 
     async def execute(self, context: RunContext) -> Outcome:
         request = _request_of(context.run)
-        crew = Crew(context, request, self._settings, self._models, self._sandbox)
-        await crew.take_role()
+        mode = ModeContext(context, request, self._settings, self._models, self._sandbox)
+        await mode.take_role()
         try:
-            answer = await MODES[request.mode](crew)
+            answer = await MODES[request.mode](mode)
         except NonePassed as error:
-            data: dict[str, object] = {"notes": crew.notes, "check_passed": False}
+            data: dict[str, object] = {"notes": mode.notes, "check_passed": False}
             return Outcome("failed", error=str(error), error_code="check_failed", data=data)
         assert answer.reply is not None
-        data = {"notes": crew.notes, "model": answer.reply.model, "cut_off": answer.reply.cut_off}
+        data = {"notes": mode.notes, "model": answer.reply.model, "cut_off": answer.reply.cut_off}
         summary = [f"{request.mode.capitalize()} run, answered by {answer.reply.model}."]
-        if verdict := answer.check or await crew.check(answer):
+        if verdict := answer.check or await mode.check(answer):
             data["check_passed"] = verdict.passed
             summary.append(f"The answer {'passed' if verdict.passed else 'failed'} the check.")
-        return Outcome(output=answer.text, summary=" ".join([*summary, *crew.notes]), data=data)
+        return Outcome(output=answer.text, summary=" ".join([*summary, *mode.notes]), data=data)
 
     async def _require_means(self, request: RunRequest) -> None:
         self._models.provider.require()
