@@ -8,6 +8,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
+from runwright.background import Background
 from runwright.sandbox.broker import Broker, JsonObject
 from runwright.settings import Settings
 
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from runwright.store.presence import Presence
     from runwright.tools.service import Tools
 
-CLOSING_ORDER = ("runs", "notebooks", "sandbox", "tools", "models", "presence")
+CLOSING_ORDER = ("background", "runs", "notebooks", "sandbox", "tools", "models", "presence")
 
 
 class App:
@@ -33,6 +34,7 @@ class App:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.background = Background(settings.max_tasks_per_user)
 
     @cached_property
     def db(self) -> Database:

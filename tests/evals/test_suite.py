@@ -35,6 +35,7 @@ def settings(home):
         gzip.compress(CLEAN.encode("utf-8-sig")),
         gzip.compress(f"{FIRST}\n".encode()) + gzip.compress(SECOND.encode()),
     ],
+    ids=["bom", "crlf", "cr", "no-newline", "comments", "commas", "case", "extra", "gzip", "gzips"],
 )
 def test_a_suite_reads_the_same_however_it_was_saved(settings, tmp_path, content):
     (path := tmp_path / "Suite é.JSONL").write_bytes(content)
@@ -76,6 +77,7 @@ def test_a_bad_line_is_named(settings, tmp_path, line, cause):
         (gzip.compress(CLEAN.encode())[:-20], "damaged"),
         (None, "Can't read"),
     ],
+    ids=["empty", "damaged", "missing"],
 )
 def test_a_file_without_cases_is_refused(settings, tmp_path, content, cause):
     if content:

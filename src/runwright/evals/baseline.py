@@ -5,7 +5,7 @@ from statistics import fmean
 
 from pydantic import BaseModel, ValidationError
 
-from runwright.errors import InvalidInput
+from runwright.errors import InvalidInput, describe_problems
 from runwright.evals.files import FilePath, read_text
 from runwright.evals.report import CaseResult, Comparison, Report, verdicts
 from runwright.evals.statistics import sign_test
@@ -70,8 +70,7 @@ def read_baseline(settings: Settings, source: FilePath | Report) -> Baseline:
     try:
         return Baseline.model_validate_json(read_text(settings, source))
     except ValidationError as error:
-        problem = error.errors()[0]
-        cause = ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
+        cause = describe_problems(error)
         raise InvalidInput(
             f"{source} is not an eval's result ({cause}). Make one with "
             "`runwright eval SUITE --json > FILE`."

@@ -8,12 +8,13 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from runwright.errors import InvalidInput, LimitExceeded
+from runwright.errors import InvalidInput, LimitExceeded, describe_problems
 from runwright.evals.report import Variant
 from runwright.evals.suite import Case, Source, read_samples, read_suite
 from runwright.runs.request import parse_request
 from runwright.settings import Settings
 from runwright.settings.group import CommaList
+from runwright.unicode import without_surrogates
 
 SAMPLES = Variant(name="samples")
 
@@ -73,8 +74,7 @@ def parse_options(**given: Any) -> Options:
     try:
         return Options(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
-        problems = [f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors()]
-        raise InvalidInput(f"Bad eval options. {'; '.join(problems)}.") from None
+        raise InvalidInput(f"Bad eval options. {describe_problems(error)}.") from None
 
 
 def make_job(settings: Settings, suite: Source, samples: Source | None, options: Options) -> Job:
@@ -94,7 +94,7 @@ def make_job(settings: Settings, suite: Source, samples: Source | None, options:
     cases = cases[: options.limit]
     name = Path(suite).name if isinstance(suite, str | os.PathLike) else "a list of cases"
     job = Job(
-        suite=name.encode(errors="replace").decode(),
+        suite=without_surrogates(name),
         cases=cases,
         samples=answers and {case.id: answers[case.id] for case in cases},
         variants=_variants(options.modes, options.models) if samples is None else [SAMPLES],

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from runwright.errors import RunwrightError
+from runwright.errors import DatabaseDown, RunwrightError
 from runwright.evals.job import Attempt, Job
 from runwright.evals.report import CaseResult, Outcome, Variant
 from runwright.evals.scoring import cascade_check, score
@@ -21,7 +21,6 @@ from runwright.sandbox.broker import Broker, JsonObject
 from runwright.sandbox.output import clip
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
-from runwright.store.patience import DatabaseDown
 
 DETAIL_CHARACTERS = 1000
 STATUSES: dict[Outcome, NodeStatus] = {

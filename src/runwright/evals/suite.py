@@ -18,6 +18,7 @@ from runwright.errors import InvalidInput, LimitExceeded
 from runwright.evals.files import FilePath, Record, read_lines
 from runwright.runs.checks import syntax_problem
 from runwright.settings import Settings
+from runwright.unicode import to_utf8
 
 Source = FilePath | Iterable[Mapping[str, Any]]
 """A file, or what its lines would hold."""
@@ -88,7 +89,7 @@ def read_suite(settings: Settings, source: Source) -> list[Case]:
             _check_code(settings, record, "check", case.check)
         if case.public_check:
             _check_code(settings, record, "public_check", case.public_check)
-        if len(case.task.encode(errors="replace")) > settings.task_limit:
+        if len(to_utf8(case.task)) > settings.task_limit:
             size = settings.task_limit.human_readable()
             raise record.refusal(f"the task is larger than {size} (RUNWRIGHT_TASK_LIMIT).")
         if earlier := positions.get(case.id):
@@ -155,7 +156,7 @@ def _validated(shape: type[L], record: Record, fields: dict[str, Any], noun: str
 
 
 def _check_code(settings: Settings, record: Record, field: str, code: str) -> None:
-    if len(code.encode(errors="replace")) > settings.source_limit:
+    if len(to_utf8(code)) > settings.source_limit:
         size = settings.source_limit.human_readable()
         raise record.refusal(f"`{field}` is larger than {size} (RUNWRIGHT_SOURCE_LIMIT).")
     if problem := syntax_problem(code):

@@ -17,13 +17,10 @@ from runwright.runs import lifecycle, nodes
 from runwright.runs.records import NodeEnd, NodeSpec, Outcome, Run, RunResult
 from runwright.runs.request import RunRequest
 from runwright.sandbox.broker import Broker, JsonObject
-from runwright.store.patience import write_patiently
-from runwright.store.quick import QuickDatabase
+from runwright.store.database import Database
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-NODES_AT_ONCE = 200
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +72,7 @@ class RunContext:
         run: Run,
         results: dict[str, str],
         *,
-        db: QuickDatabase,
+        db: Database,
         models: Models,
         children: ChildRuns,
         broker_for: Callable[[str], Broker],
@@ -134,10 +131,7 @@ class RunContext:
 
     async def add_nodes(self, specs: Sequence[NodeSpec], plan: str | None = None) -> None:
         """Shows new nodes as queued. `plan` becomes the artifact of that name."""
-        for at in range(0, len(specs) or 1, NODES_AT_ONCE):
-            if at:
-                await asyncio.sleep(0)  # The write may be on the loop, and an eval has thousands.
-            await self._write(nodes.add_nodes, specs[at : at + NODES_AT_ONCE], plan)
+        await self._write(nodes.add_nodes, specs, plan)
 
     async def skip(self, node_id: str, reason: str) -> None:
         end = NodeEnd(None, "skipped", detail={"reason": reason})
@@ -198,7 +192,7 @@ class RunContext:
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> None:
-        await write_patiently(self._db, change, self.run, *args, **kwargs)
+        await self._db.retrying(self._db.write)(change, self.run, *args, **kwargs)
 
 
 def _to_json(result: object, result_type: Any) -> str:

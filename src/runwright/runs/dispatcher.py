@@ -17,7 +17,6 @@ from runwright.runs.executor import Executor
 from runwright.runs.records import UNFINISHED, Outcome, Run
 from runwright.settings import Settings
 from runwright.store.database import Database
-from runwright.store.patience import write_patiently
 from runwright.store.presence import Presence
 from runwright.store.tables.runs import runs
 
@@ -74,7 +73,7 @@ class Dispatcher:
         self.watch()
         self._starting.add(run.id)
         try:
-            if await write_patiently(self._db, lifecycle.insert_run, run, label):
+            if await self._db.retrying(self._db.write)(lifecycle.insert_run, run, label):
                 self._executor.begin(run, from_queue=False)
         finally:
             self._starting.discard(run.id)
@@ -150,7 +149,7 @@ class Dispatcher:
             return
         wanted = list(self._wanted)[:WANTED_AT_ONCE]
         heads = self._settings.max_parallel_runs + len(self._refused_until) if takes_any else 0
-        found = await self._db.quick.read(_candidates, wanted, heads)
+        found = await self._db.read(_candidates, wanted, heads)
         for ended in set(wanted) - {row.id for row in found if row.status in UNFINISHED}:
             del self._wanted[ended]
         found = [
@@ -179,7 +178,7 @@ class Dispatcher:
         )
 
     async def _take(self, row: Row[Any]) -> None:
-        run = await self._db.quick.read(_load, row.id)
+        run = await self._db.read(_load, row.id)
         if run is None or run.status != "queued" or run.id in self._executor.held:
             return
         if run.attempt >= self._settings.max_run_attempts:
@@ -192,9 +191,7 @@ class Dispatcher:
             await self._claim(run)
 
     async def _claim(self, run: Run) -> None:
-        if claimed := await self._db.quick.write(
-            lifecycle.claim, run, await self._presence.announce()
-        ):
+        if claimed := await self._db.write(lifecycle.claim, run, await self._presence.announce()):
             self._last_served[run.user] = time.monotonic()
             self._wanted.pop(run.id, None)
             self._executor.begin(claimed, from_queue=not run.ancestors)

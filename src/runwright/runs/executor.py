@@ -10,14 +10,13 @@ import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from runwright.errors import RunwrightError, Unavailable
+from runwright.errors import DatabaseDown, RunwrightError, Unavailable
 from runwright.models.chat import BudgetExceeded
 from runwright.runs import lifecycle, nodes
 from runwright.runs.context import NeedsAnswer
 from runwright.runs.records import Outcome, Run
 from runwright.settings import Settings
 from runwright.store.database import Database
-from runwright.store.patience import DatabaseDown, write_patiently
 
 PAUSE_AFTER_FAULT_SECONDS = 1
 
@@ -97,7 +96,9 @@ class Executor:
         try:
             await self._attempt(run)
         except NeedsAnswer as need:
-            await write_patiently(self._db, nodes.await_answer, run, need.name, need.question)
+            await self._db.retrying(self._db.write)(
+                nodes.await_answer, run, need.name, need.question
+            )
         except lifecycle.Superseded:
             logger.info("run taken away", extra=run.log_fields)
         except Exception as error:
@@ -109,7 +110,7 @@ class Executor:
     async def _attempt(self, run: Run) -> None:
         outcome = await self._outcome(run)
         self.finishing.add(run.id)
-        await write_patiently(self._db.quick, lifecycle.finish, run, outcome)
+        await self._db.retrying(self._db.write)(lifecycle.finish, run, outcome)
         for held in list(self.held.values()):
             if run.id in held.run.ancestors:
                 self.abort(held.run.id)

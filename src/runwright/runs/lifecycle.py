@@ -13,6 +13,7 @@ from runwright.errors import RunwrightError
 from runwright.models.ledger import open_account
 from runwright.runs.records import ANSWER, UNFINISHED, Outcome, Run
 from runwright.store.artifacts import put_artifact
+from runwright.store.notifications import notify
 from runwright.store.schema import now
 from runwright.store.tables.runs import events, nodes, runs
 
@@ -41,6 +42,10 @@ _CHILDREN = select(runs.c.id).where(
 
 class Superseded(RunwrightError):
     """The run was cancelled, or another process has taken it over."""
+
+
+def progress_topic(run_id: str) -> str:
+    return f"run:{run_id}"
 
 
 def insert_run(connection: Connection, run: Run, label: str | None) -> bool:
@@ -145,6 +150,7 @@ def add_event(
 ) -> None:
     row = {"run_id": run_id, "owner": user, "type": type, "node_id": node_id, "created_at": now()}
     connection.execute(_NEW_EVENT, row | {"message": message[:MAX_MESSAGE_LENGTH]})
+    notify(connection, progress_topic(run_id))
 
 
 def _change(connection: Connection, run: Run, **values: Any) -> bool:

@@ -11,6 +11,7 @@ from runwright.runs.lifecycle import add_event, touch
 from runwright.runs.records import HIDDEN, UNFINISHED, NodeEnd, NodeSpec, Run
 from runwright.store.artifacts import put_artifact
 from runwright.store.database import upsert
+from runwright.store.notifications import notify
 from runwright.store.schema import now
 from runwright.store.tables.runs import nodes
 
@@ -55,6 +56,7 @@ def start_node(connection: Connection, run: Run, node: NodeSpec | str) -> None:
 def show_partial(connection: Connection, run: Run, node_id: str, text: str) -> None:
     touch(connection, run)
     _change(connection, run, node_id, partial=text)
+    notify(connection, lifecycle.progress_topic(run.id))
 
 
 def finish_node(

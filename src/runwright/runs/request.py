@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from runwright.errors import InvalidInput
+from runwright.errors import InvalidInput, describe_problems
 from runwright.settings.group import CommaList
 from runwright.settings.models import MIN_OUTPUT_TOKENS
 
@@ -97,8 +97,4 @@ def parse_request(task: object, options: Mapping[str, Any]) -> RunRequest:
     try:
         return RunRequest.model_validate({**given, "task": task})
     except ValidationError as error:
-        problems = [
-            f"{'.'.join(map(str, problem['loc']))[:80] or 'options'}: {problem['msg']}"
-            for problem in error.errors()[:5]
-        ]
-        raise InvalidInput(f"Bad run options. {'; '.join(problems)}.") from None
+        raise InvalidInput(f"Bad run options. {describe_problems(error)}.") from None

@@ -7,11 +7,11 @@ import contextlib
 import functools
 import json
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, get_args
 
-from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
+from runwright.errors import DatabaseDown, InvalidInput, LimitExceeded, RunwrightError, Unavailable
 from runwright.models.chat import utf8_size
 from runwright.models.prices import format_usd
 from runwright.runs import lifecycle, nodes, queries
@@ -40,9 +40,9 @@ from runwright.sandbox.broker import Broker, JsonObject
 from runwright.settings import Settings
 from runwright.store.artifacts import delete_local_copies
 from runwright.store.database import Database
-from runwright.store.patience import DatabaseDown
 from runwright.store.presence import Presence
 from runwright.store.schema import now
+from runwright.unicode import without_surrogates
 
 if TYPE_CHECKING:
     from runwright.models.service import Models
@@ -95,13 +95,13 @@ class Runs:
 
     async def wait(self, user: str, run_id: str, timeout: float | None = None) -> RunStatus:
         """Waits for the run to end, or for `timeout`. If no process has it, this one takes it."""
-        status = await self._db.quick.read(queries.status_of, user, run_id)
+        status = await self._db.read(queries.status_of, user, run_id)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while status in UNFINISHED:
                     await self._next_change(run_id)
                     with contextlib.suppress(Unavailable):  # The run outlasts an outage.
-                        status = await self._db.quick.read(queries.status_of, user, run_id)
+                        status = await self._db.read(queries.status_of, user, run_id)
         return status
 
     async def wait_or_cancel(self, user: str, run_id: str) -> RunResult:
@@ -152,12 +152,17 @@ class Runs:
         except Unavailable as error:
             raise DatabaseDown(str(error)) from error
 
+    def changes(self, run_id: str, every: float = 5) -> AsyncIterator[None]:
+        """Yields at once, then after each event or partial text, or else `every` seconds."""
+        return self._db.changes(lifecycle.progress_topic(run_id), every=every)
+
     async def status(self, user: str, run_id: str) -> RunProgress:
         return await self._db.read(queries.progress_of, user, run_id)
 
     async def result(self, user: str, run_id: str, *, include_raw: bool = False) -> RunResult:
-        db = self._db if include_raw else self._db.quick
-        return await db.read(queries.result_of, self._settings.home, user, run_id, include_raw)
+        return await self._db.read(
+            queries.result_of, self._settings.home, user, run_id, include_raw
+        )
 
     async def detail(self, user: str, run_id: str) -> RunDetail:
         return await self._db.read(queries.detail_of, user, run_id)
@@ -264,7 +269,7 @@ class Runs:
             kind=new.kind,
             mode=new.mode or new.kind,
             status="queued",
-            task=new.task.encode(errors="replace").decode(),
+            task=without_surrogates(new.task),
             spec=new.spec,
             data={},
             max_usd=max_usd,
@@ -281,7 +286,7 @@ class Runs:
         if here:
             await self._dispatcher.start_here(run, label)
         else:
-            await self._db.quick.write(lifecycle.insert_run, run, label)
+            await self._db.write(lifecycle.insert_run, run, label)
             self._dispatcher.offer(run.id)
         status: RunStatus = "running" if here else "queued"
         return CreatedRun(run_id=run.id, status=status, created_at=run.created_at)
@@ -301,7 +306,7 @@ class Runs:
         context = RunContext(
             run,
             await self._db.read(nodes.stored_results, run.id) if run.attempt > 1 else {},
-            db=self._db.quick,
+            db=self._db,
             models=self._models,
             children=self,
             broker_for=self._broker_for,

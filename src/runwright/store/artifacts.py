@@ -17,6 +17,7 @@ from runwright.store.database import replacing_insert
 from runwright.store.files import write_atomically
 from runwright.store.schema import now
 from runwright.store.tables.runs import artifacts
+from runwright.unicode import to_utf8
 
 SUFFIXES = {"raw": ".json", "plan": ".json", "merged": ".md"}
 
@@ -29,7 +30,7 @@ def put_artifact(
     connection: Connection, owner: str, run_id: str, node_id: str, type: str, content: str
 ) -> None:
     """Stores an artifact in place of any that the node had."""
-    data = content.encode(errors="replace")
+    data = to_utf8(content)
     row = {
         "run_id": run_id,
         "node_id": node_id,

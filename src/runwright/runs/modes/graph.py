@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
-from runwright.errors import InvalidInput
+from runwright.errors import InvalidInput, describe_problems
 
 MAX_GRAPH_LENGTH = 1_000_000
 MAX_STARTS_TRIED = 20
@@ -35,11 +35,8 @@ def parse_graph(text: str, limit: int, *, in_sequence: bool) -> list[Subtask]:
         try:
             subtasks.append(Subtask.model_validate(given))
         except ValidationError as error:
-            problem = error.errors()[0]
-            where = ".".join(map(str, problem["loc"]))
-            raise InvalidInput(
-                f"subtask {number} is malformed ({where}: {problem['msg']})"
-            ) from None
+            problems = describe_problems(error)
+            raise InvalidInput(f"subtask {number} is malformed ({problems})") from None
     return validate_graph(subtasks, limit, in_sequence=in_sequence)
 
 
@@ -47,10 +44,11 @@ def validate_graph(subtasks: Sequence[Subtask], limit: int, *, in_sequence: bool
     """The subtasks with each after its inputs, under ids of our own."""
     _check_size(len(subtasks), limit)
     if in_sequence:
-        return [
-            each.model_copy(update={"id": f"step-{at + 1}", "depends_on": [f"step-{at}"][:at]})
-            for at, each in enumerate(subtasks)
-        ]
+        steps: list[Subtask] = []
+        for number, each in enumerate(subtasks, start=1):
+            previous = [steps[-1].id] if steps else []
+            steps.append(each.model_copy(update={"id": f"step-{number}", "depends_on": previous}))
+        return steps
     by_id = {each.id or str(number): each for number, each in enumerate(subtasks, start=1)}
     if len(by_id) < len(subtasks):
         raise InvalidInput("two subtasks have the same id")

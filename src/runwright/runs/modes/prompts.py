@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from runwright.models.chat import utf8_size
 from runwright.runs.request import Role
+from runwright.unicode import to_utf8
 
 CUT_MARK = "\n[... cut to fit ...]\n"
 
@@ -88,7 +89,7 @@ def _input(name: str, text: str) -> str:
 
 
 def _shorten(text: str, size: int) -> str:
-    data = text.encode(errors="replace")
+    data = to_utf8(text)
     if len(data) <= size:
         return text
     half = max(0, size - len(CUT_MARK)) // 2

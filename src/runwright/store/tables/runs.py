@@ -49,7 +49,7 @@ runs = Table(
     Column("task", Verbatim(), nullable=False),
     # Null in a run of 0.1.0, until a process takes it.
     Column("profile", Label()),
-    Column("profile_command", Label()),
+    Column("profile_parts", JSON(none_as_null=True)),
     Column("waiting_for", Label()),
     Index(None, "owner", "parent_id", "created_at"),
     Index(None, "status", "owner", "parent_id", "created_at"),

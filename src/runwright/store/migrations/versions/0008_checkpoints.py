@@ -29,8 +29,9 @@ MARK_EVAL_CASES = sa.text(
 def upgrade() -> None:
     op.add_column("nodes", sa.Column("partial", sa.LargeBinary))
     op.add_column("nodes", sa.Column("result", sa.LargeBinary))
-    for name in ("profile", "profile_command", "waiting_for"):
-        op.add_column("runs", sa.Column(name, sa.Text))
+    op.add_column("runs", sa.Column("profile", sa.Text))
+    op.add_column("runs", sa.Column("profile_parts", sa.JSON))
+    op.add_column("runs", sa.Column("waiting_for", sa.Text))
     op.create_table(
         "workers",
         sa.Column("id", sa.Text, nullable=False),
