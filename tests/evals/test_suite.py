@@ -35,7 +35,19 @@ def settings(home):
         gzip.compress(CLEAN.encode("utf-8-sig")),
         gzip.compress(f"{FIRST}\n".encode()) + gzip.compress(SECOND.encode()),
     ],
-    ids=["bom", "crlf", "cr", "no-newline", "comments", "commas", "case", "extra", "gzip", "gzips"],
+    ids=[
+        "clean",
+        "bom",
+        "crlf",
+        "cr",
+        "no-newline",
+        "comments",
+        "commas",
+        "case",
+        "extra",
+        "gzip",
+        "gzips",
+    ],
 )
 def test_a_suite_reads_the_same_however_it_was_saved(settings, tmp_path, content):
     (path := tmp_path / "Suite é.JSONL").write_bytes(content)
