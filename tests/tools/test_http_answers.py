@@ -18,6 +18,7 @@ RESULTS = {
     "tools/list": {"tools": [{"name": "answer", "inputSchema": {"type": "object"}}]},
     "tools/call": {"content": [{"type": "text", "text": "fine"}]},
 }
+RESUMABLE = {"kind": "text/event-stream", "body": "id: 1\nretry: 10\ndata: \n\n"}
 
 
 class Odd(BaseHTTPRequestHandler):
@@ -25,7 +26,14 @@ class Odd(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if self.path.endswith("/old"):
+            self.send_response(307)
+            self.send_header("location", "/mcp")
+            return self.end_headers()
         wanted = request.get("params", {}).get("arguments") or {}
+        if wanted.get("stop"):
+            self.server.shutdown()
+            self.server.socket.close()
         result = RESULTS.get(request["method"])
         self.send_response(wanted.get("status", 200) if result else 400 if "id" in request else 202)
         self.send_header("content-type", wanted.get("kind", "application/json"))
@@ -35,6 +43,9 @@ class Odd(BaseHTTPRequestHandler):
             self.wfile.write(wanted.get("body", answer).encode())
             while wanted.get("endless"):
                 self.wfile.write(b"x" * 10_000)
+
+    def do_GET(self):
+        self.send_error(429)
 
     def log_message(self, *_):
         pass
@@ -61,6 +72,9 @@ async def test_an_answer_that_is_no_result_leaves_the_outcome_unknown(toolbox, u
         ({"body": '{"jsonrpc": "2.0", "res'}, "not valid MCP"),
         ({"kind": "text/html"}, "not valid MCP"),
         ({"kind": "text/event-stream", "body": ""}, "ended before"),
+        ({"kind": "text/event-stream", "body": "data: {no\n\n"}, "not valid MCP"),
+        ({"status": 500, "body": '{"jsonrpc": "2.0", "err'}, "HTTP 500"),
+        (RESUMABLE, "HTTP 429"),
     ]:
         result = await box.call("odd", "answer", answer)
         assert result["outcome"] == "unknown" and cause in result["error"], (answer, result)
@@ -71,3 +85,10 @@ async def test_an_answer_that_is_no_result_leaves_the_outcome_unknown(toolbox, u
     error = {"jsonrpc": "2.0", "id": None, "error": {"code": -32603, "message": "no such order"}}
     result = await box.call("odd", "answer", {"status": 500, "body": json.dumps(error)})
     assert (result["outcome"], result["error"]) == ("failed", "no such order")
+
+
+async def test_a_server_that_ends_during_its_answer_may_have_acted(toolbox, url):
+    box = toolbox({"odd": {"type": "http", "url": f"{url}/old"}})
+    assert (await box.call("odd", "answer", {}))["data"] == "fine"
+    result = await box.call("odd", "answer", RESUMABLE | {"stop": True})
+    assert result["outcome"] == "unknown", result

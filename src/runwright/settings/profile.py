@@ -85,7 +85,7 @@ class Profile(BaseModel):
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        values = {name: _normalized(settings, name) for name in PARTS if hasattr(settings, name)}
+        values = {name: _normalized(settings, name) for name in PARTS}
         return cls(parts={name: value for name, value in values.items() if value})
 
     @property

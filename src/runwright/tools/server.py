@@ -16,7 +16,7 @@ from runwright.tools.python.modules import RESERVED_NAMES, docstring, module_sou
 from runwright.tools.python.names import python_names
 from runwright.tools.python.signatures import signature
 from runwright.tools.results import Detail, ServerStatus, ToolInfo
-from runwright.tools.source import JsonObject, Reply, SignInRequired, Tool, ToolSource
+from runwright.tools.source import JsonObject, SignInRequired, Tool, ToolSource
 
 if TYPE_CHECKING:
     from runwright.tools.arguments import ArgumentCheck
@@ -85,10 +85,11 @@ class Server:
     async def offer(self, *, fresh: bool = False) -> Offer:
         return self._permitted(await self.source.tools(fresh=fresh))
 
-    async def call(self, name: str, arguments: JsonObject) -> Reply:
+    async def permit(self, name: str, arguments: JsonObject) -> tuple[Tool, JsonObject]:
+        """The tool and the arguments to send. Raises unless policy and its schema allow them."""
         offer = self._permitted(await self.source.prepare())
         if offer.find(name) is None and self.source.takes_any_slug and self._is_new_slug(name):
-            return await self.source.call(Tool(name, "", {}), arguments)
+            return Tool(name, "", {}), arguments
         if offer.find(name) is None:
             # Not every server announces a new tool.
             offer = await self.offer(fresh=True)
@@ -97,7 +98,7 @@ class Server:
                 f"{self.name!r} offers no tool {name[:100]!r}: it doesn't exist, or policy denies "
                 f"it.{suggestion(name, [tool.name for tool in offer.tools])}"
             )
-        return await self.source.call(tool, offer.checked(tool, arguments))
+        return tool, offer.checked(tool, arguments)
 
     def listing(self, *, fresh: bool) -> asyncio.Task[Offer | RunwrightError]:
         """Lists in the background, so that a slow server goes on starting when nobody waits."""

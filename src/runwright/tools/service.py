@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 
 from runwright.settings import Settings
 from runwright.store.database import Database
-from runwright.tools.record import CallLog
+from runwright.tools.journal import Journal
 from runwright.tools.toolbox import Toolbox
+from runwright.tools.user_servers import UserServers
 
 if TYPE_CHECKING:
     from runwright.tools.composio.providers import Providers
@@ -23,13 +24,15 @@ class Tools:
     def __init__(self, settings: Settings, db: Database) -> None:
         self._settings = settings
         self._db = db
-        self._log = CallLog(db, timedelta(days=settings.tool_record_days))
         self._toolboxes: dict[str, Toolbox] = {}
 
     def for_user(self, user: str) -> Toolbox:
         """Each user has connections of their own, made on first use."""
         if user not in self._toolboxes:
-            self._toolboxes[user] = Toolbox(user, self._settings, self, self._log)
+            settings = self._settings
+            servers = UserServers(user, settings, lambda: self.config, lambda: self.providers)
+            journal = Journal(self._db, user, timedelta(days=settings.tool_record_days))
+            self._toolboxes[user] = Toolbox(settings, servers, journal, lambda: self.embedder)
         return self._toolboxes[user]
 
     async def login(
@@ -74,4 +77,3 @@ class Tools:
         await asyncio.gather(*(toolbox.aclose() for toolbox in self._toolboxes.values()))
         if "providers" in vars(self):
             self.providers.close()
-        await self._log.aclose()

@@ -3,55 +3,73 @@
 from __future__ import annotations
 
 import asyncio
-import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
-from typing import TYPE_CHECKING, get_args
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, get_args
 
-import pydantic_core
-
-from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
+from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
 from runwright.settings import Settings
-from runwright.tools.record import CallLog
-from runwright.tools.results import (
-    CallRecord,
-    Detail,
-    ErrorCode,
-    Outcome,
-    SearchResult,
-    ServerStatus,
-    ToolResult,
-)
-from runwright.tools.roster import Roster
+from runwright.tools.calls import ToolCall, check_json, send
+from runwright.tools.journal import Fence, Journal, Recorder, RunJournal, read_entries
+from runwright.tools.results import CallRecord, Detail, SearchResult, ServerStatus, ToolResult
 from runwright.tools.server import Offer, Server
-from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, SignInRequired
+from runwright.tools.source import JsonObject
+from runwright.tools.user_servers import UserServers
 
 if TYPE_CHECKING:
+    from runwright.tools.search.embedder import Embedder
     from runwright.tools.search.index import ToolSearch
-    from runwright.tools.service import Tools
 
 MAX_QUERY_LENGTH = 10_000
-REFUSALS: dict[type[RunwrightError], ErrorCode] = {
-    NotFound: "not_found",
-    InvalidInput: "invalid_input",
-    SignInRequired: "sign_in_required",
-    RunwrightError: "unavailable",
-}
 
 
 class Toolbox:
-    def __init__(self, user: str, settings: Settings, service: Tools, log: CallLog) -> None:
-        self.user = user
+    def __init__(
+        self,
+        settings: Settings,
+        servers: UserServers,
+        journal: Journal,
+        embedder: Callable[[], Embedder | None],
+    ) -> None:
         self._settings = settings
-        self._service = service
-        self._log = log
-        self._roster = Roster(user, settings, service)
+        self._servers = servers
+        self._journal = journal
+        self._embedder = embedder
 
-    async def call(self, server: str, tool: str, arguments: JsonObject) -> ToolResult:
+    async def call(
+        self, server: str, tool: str, arguments: JsonObject, journal: Recorder | None = None
+    ) -> ToolResult:
         """Call a tool, at most once. Every failure is a result, whose `outcome` says which kind."""
-        return await self._log.recorded(
-            self.user, server, tool, self._call(server, tool, arguments)
+        journal = journal or self._journal
+        call = ToolCall(server, tool, arguments)
+        try:
+            check_json(arguments)
+            target = self._servers.server(server)
+            found, checked = await target.permit(tool, arguments)
+        except RunwrightError as error:
+            return await journal.record_refusal(call, call.refused(error))
+        call = replace(call, read_only=found.read_only)
+        deliver = partial(target.source.call, found, checked)
+        return await journal.record(
+            call, partial(send, call, deliver, self._settings.tool_result_limit)
         )
+
+    async def open_journal(
+        self, run_ids: Sequence[str], *, shorten: Callable[[Any], Any], fence: Fence | None = None
+    ) -> RunJournal:
+        """The journal of the last of `run_ids`, which continues the others.
+
+        `shorten` makes arguments and errors small enough to keep. `fence` runs in the transaction
+        of each entry, and raises to keep the call from going out.
+        """
+        db = self._journal.db
+        entries = await db.retrying(db.read)(read_entries, self._journal.user, run_ids)
+        return RunJournal(self._journal, run_ids[-1], entries, fence, shorten)
+
+    def for_step(self, journal: RunJournal, step: str) -> StepTools:
+        return StepTools(self, journal.for_step(step))
 
     async def search(
         self,
@@ -88,18 +106,18 @@ class Toolbox:
 
     async def calls(self, limit: int = 100, before: datetime | None = None) -> list[CallRecord]:
         """The record of calls, newest first."""
-        return await self._log.latest(self.user, limit, before)
+        return await self._journal.latest(limit, before)
 
     async def module_names(self) -> list[str]:
         """The modules under `sandbox_py.servers`. No MCP server is started for this."""
-        servers = self._roster.servers()
+        servers = self._servers.servers()
         providers = [server for server in servers if server.source.kind == "composio"]
         listed = await asyncio.gather(*(asyncio.shield(p.listing(fresh=False)) for p in providers))
         connected = {offer.server for offer in listed if isinstance(offer, Offer)}
         return [each.module for each in servers if each not in providers or each.name in connected]
 
     async def module_source(self, module: str) -> str:
-        return (await self._roster.server(module, as_module=True).offer()).module_source
+        return (await self._servers.server(module, as_module=True).offer()).module_source
 
     async def modules(self) -> dict[str, str]:
         """The source of each, by name, for the servers that can be reached."""
@@ -109,7 +127,7 @@ class Toolbox:
     def is_read_only(self, server: str, tool: str) -> bool:
         """As the server last listed it; False if it hasn't. This starts nothing."""
         try:
-            found = self._roster.server(server).last_offer.find(tool)
+            found = self._servers.server(server).last_offer.find(tool)
         except RunwrightError:
             return False
         return found is not None and found.read_only
@@ -117,62 +135,20 @@ class Toolbox:
     async def aclose(self) -> None:
         if "_search" in vars(self):
             await self._search.aclose()
-        await self._roster.aclose()
+        await self._servers.aclose()
+        await self._journal.aclose()
 
     @cached_property
     def _search(self) -> ToolSearch:
         from runwright.tools.search.index import ToolSearch
 
-        return ToolSearch(self._service.embedder)
-
-    async def _call(self, server: str, tool: str, arguments: JsonObject) -> ToolResult:
-        outcome: Outcome
-        code: ErrorCode | None
-        try:
-            _check_json(arguments)
-            reply = self._limited(await self._roster.server(server).call(tool, arguments))
-            outcome, code = ("ok", None) if reply.error is None else ("failed", "tool_error")
-        except OutcomeUnknown as error:
-            advice = "The call may have taken effect, so it was not sent again."
-            reply = Reply(error=f"Outcome unknown: {error} {advice}")
-            outcome, code = "unknown", "no_answer"
-        except RunwrightError as error:
-            reply, outcome = Reply(error=str(error)), "refused"
-            code = next(code for kind, code in REFUSALS.items() if isinstance(error, kind))
-        return ToolResult(
-            successful=outcome == "ok",
-            data=reply.data,
-            error=reply.error,
-            error_code=code,
-            outcome=outcome,
-            content=reply.content,
-            provider=server,
-            tool=tool,
-            payload_keys=sorted(map(str, arguments)) if isinstance(arguments, dict) else [],
-            logs=[],
-        )
-
-    def _limited(self, reply: Reply) -> Reply:
-        parts = [reply.data, reply.error, reply.content]
-        try:
-            size = len(pydantic_core.to_json(parts))
-        except pydantic_core.PydanticSerializationError:
-            # JSON can carry half a surrogate pair, as in a cut-off emoji. UTF-8 can't.
-            data = json.dumps(parts, ensure_ascii=False).encode(errors="replace")
-            reply, size = Reply(*json.loads(data)), len(data)
-        if size <= self._settings.tool_result_limit:
-            return reply
-        return Reply(
-            error=f"The tool ran, but its result of {size:,} bytes is over the limit of "
-            f"{self._settings.tool_result_limit:,}. Ask it for less, or raise "
-            "RUNWRIGHT_TOOL_RESULT_LIMIT."
-        )
+        return ToolSearch(self._embedder())
 
     async def _survey(
         self, name: str | None, *, fresh: bool = False
     ) -> tuple[list[Offer], list[ServerStatus]]:
         """List the tools of one server or of all, without letting a slow one hold up the rest."""
-        servers = [self._roster.server(name)] if name else self._roster.servers()
+        servers = [self._servers.server(name)] if name else self._servers.servers()
         listings = {server: server.listing(fresh=fresh) for server in servers}
         while waiting := [server for server, task in listings.items() if not task.done()]:
             patience = None
@@ -191,17 +167,25 @@ class Toolbox:
         return offers, [server.status(result) for server, result in listed.items()]
 
 
+@dataclass(frozen=True)
+class StepTools:
+    """The tools that the code of a run's step gets."""
+
+    toolbox: Toolbox
+    journal: Recorder
+
+    async def call(self, server: str, tool: str, arguments: JsonObject) -> ToolResult:
+        return await self.toolbox.call(server, tool, arguments, self.journal)
+
+    async def module_names(self) -> list[str]:
+        return await self.toolbox.module_names()
+
+    async def module_source(self, module: str) -> str:
+        return await self.toolbox.module_source(module)
+
+
 def _listed(task: asyncio.Task[Offer | RunwrightError]) -> Offer | RunwrightError | None:
     return task.result() if task.done() and not task.cancelled() else None
-
-
-def _check_json(arguments: JsonObject) -> None:
-    if not isinstance(arguments, dict) or not all(isinstance(name, str) for name in arguments):
-        raise InvalidInput('A tool\'s arguments must be an object, such as {"path": "a.txt"}.')
-    try:
-        json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InvalidInput(f"A tool's arguments must be JSON: {error}.") from None
 
 
 def _check_search(query: str, limit: int, detail: str) -> None:

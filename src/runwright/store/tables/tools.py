@@ -1,8 +1,8 @@
-"""The record of tool calls, and which Composio account a user chose."""
+"""The journal of tool calls, and which Composio account a user chose."""
 
-from sqlalchemy import Column, Float, Index, Table
+from sqlalchemy import Boolean, Column, Float, ForeignKey, Index, Integer, Table
 
-from runwright.store.schema import Label, Timestamp, metadata, owner_column
+from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
 
 tool_calls = Table(
     "tool_calls",
@@ -14,7 +14,15 @@ tool_calls = Table(
     Column("started_at", Timestamp(), nullable=False),
     Column("duration_ms", Float),
     Column("outcome", Label(), nullable=False),
+    Column("read_only", Boolean),
+    # The rest is only for a run's calls. `detail` and `result` are JSON.
+    Column("run_id", Label(), ForeignKey("runs.id", ondelete="CASCADE")),
+    Column("number", Integer),
+    Column("repeats", Integer),
+    Column("detail", Verbatim()),
+    Column("result", Verbatim()),
     Index(None, "owner", "started_at"),
+    Index(None, "run_id", "number"),
 )
 
 provider_accounts = Table(

@@ -6,25 +6,19 @@ import httpx2
 from mcp import MCPError
 from mcp.client.oauth import OAuthError
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
-from mcp_types import CallToolResult
+from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult
 
 from runwright.errors import Unavailable
 from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, SignInRequired, Tool
 from runwright.tools.upstream.connection import Connection
 from runwright.tools.upstream.dial import Dialer, cause_of
-from runwright.tools.upstream.http import StatusError
-from runwright.tools.upstream.replies import TOO_LARGE, reply_of
+from runwright.tools.upstream.http import Delivery, StatusError, current_delivery
+from runwright.tools.upstream.replies import reply_of
 from runwright.tools.upstream.tasks import call_as_task
 
-NOT_MCP = "its answer is not valid MCP"
-# The SDK makes these errors up, in the shape of the server's own. Only their words tell them apart.
-LOST_ANSWERS = {
-    "SSE stream failed: Server-sent event exceeded": TOO_LARGE,
-    "SSE stream failed": NOT_MCP,
-    "Failed to parse JSON response": NOT_MCP,
-    "Unexpected content type": NOT_MCP,
-    "server answered a request with 202": NOT_MCP,
-}
+# Over HTTP the SDK makes up errors of its own, in the range of codes that JSON-RPC reserves.
+RESERVED_CODES = range(-32768, -31999)
+SERVERS_OWN_CODES = (INVALID_PARAMS, METHOD_NOT_FOUND, INTERNAL_ERROR)
 
 
 class NotSent(Unavailable):
@@ -34,6 +28,8 @@ class NotSent(Unavailable):
 async def call_once(
     dialer: Dialer, connection: Connection, tool: Tool, arguments: JsonObject, timeout: float
 ) -> Reply:
+    delivery = Delivery()
+    token = current_delivery.set(delivery)
     try:
         async with asyncio.timeout(timeout):
             return reply_of(await _send(connection, tool, arguments))
@@ -44,7 +40,11 @@ async def call_once(
     except OutcomeUnknown:
         raise
     except Exception as error:
-        return await _judge(dialer, connection, cause_of(error))
+        if not delivery.accepted:
+            _raise_if_not_run(dialer, connection, cause_of(error))
+        return await _judge(dialer, connection, cause_of(error), delivery)
+    finally:
+        current_delivery.reset(token)
 
 
 async def _send(connection: Connection, tool: Tool, arguments: JsonObject) -> CallToolResult:
@@ -57,7 +57,7 @@ async def _send(connection: Connection, tool: Tool, arguments: JsonObject) -> Ca
         connection.calls_under_way -= 1
 
 
-async def _judge(dialer: Dialer, connection: Connection, error: Exception) -> Reply:
+def _raise_if_not_run(dialer: Dialer, connection: Connection, error: Exception) -> None:
     turned_away = isinstance(error, StatusError) and error.status < 500
     if turned_away or isinstance(error, OAuthError):
         refusal = dialer.explain(error, connection.link)
@@ -67,11 +67,24 @@ async def _judge(dialer: Dialer, connection: Connection, error: Exception) -> Re
     if isinstance(error, httpx2.ConnectError | SessionNotFoundError):
         connection.retire()
         raise NotSent(*dialer.explain(error, connection.link).args) from None
-    if isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError):
-        for words, cause in LOST_ANSWERS.items():
-            if str(error).startswith(words):
-                raise OutcomeUnknown(f"{dialer.name!r}: {cause}.") from None
-        return Reply(error=dialer.redact(str(error)) or "The server refused the call.")
+
+
+async def _judge(
+    dialer: Dialer, connection: Connection, error: Exception, delivery: Delivery
+) -> Reply:
+    """The server's own error is an answer. After anything else, the outcome is unknown."""
+    if type(error) is MCPError:
+        said = dialer.redact(str(error))
+        if (
+            delivery.accepted
+            and error.code in RESERVED_CODES
+            and error.code not in SERVERS_OWN_CODES
+        ):
+            raise OutcomeUnknown(
+                f"{dialer.name!r}: its answer is an error of the connection, not valid MCP, "
+                f"or over RUNWRIGHT_TOOL_RESULT_LIMIT ({said[:300]})."
+            ) from None
+        return Reply(error=said or "The server refused the call.")
     if isinstance(error, ConnectionClosedError):
         await connection.aclose()  # Its exit code and last words are then known.
     broke = isinstance(error, ConnectionClosedError | httpx2.TransportError)

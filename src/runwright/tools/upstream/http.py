@@ -4,11 +4,15 @@ import contextlib
 import logging
 import re
 from collections.abc import AsyncIterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import httpx2
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
+from mcp_types import JSONRPCError
+from pydantic import ValidationError
 
 from runwright.tools.upstream.entry import Address
 from runwright.tools.upstream.replies import TOO_LARGE
@@ -22,6 +26,17 @@ LOST_SESSION = re.compile(rb"session|not initialized", re.IGNORECASE)
 # They log URLs, which may hold a key. Their failures reach the caller by other ways.
 for _name in ("httpx2", "mcp.client.sse", "mcp.client.streamable_http"):
     logging.getLogger(_name).setLevel(logging.CRITICAL)
+
+
+@dataclass
+class Delivery:
+    """Once a server has accepted a call, no later failure shows that the tool didn't run: not
+    even a refused connection, which may be an attempt to resume the answer's stream."""
+
+    accepted: bool = False
+
+
+current_delivery = ContextVar[Delivery | None]("current_delivery", default=None)
 
 
 class StatusError(httpx2.RequestError):
@@ -99,15 +114,25 @@ class HttpLink:
         is_stream = response.is_success and kind.startswith("text/event-stream")
         if not is_stream and isinstance(response.stream, httpx2.AsyncByteStream):
             response.stream = _BoundedBody(response.stream, self._message_limit)
+        is_call = TOOL_CALL in await response.request.aread()
+        if is_call and response.is_success and (delivery := current_delivery.get()):
+            delivery.accepted = True
         if response.request.method == "DELETE" or (status in DENIED and self._auth):
             return
         if status in TURNED_AWAY or status in GATEWAY_ERRORS:
             raise StatusError(response)
         # The SDK would pass a crash or a proxy's error page off as the tool's own answer.
-        is_failed_call = status > 404 and TOOL_CALL in response.request.content
-        if is_failed_call and b'"jsonrpc"' not in await response.aread():
+        if is_call and status > 404 and not await _holds_rpc_error(response):
             raise StatusError(response)
         # The specification has 404 for a session that is gone. Many servers answer 400.
         in_session = MCP_SESSION_ID in response.request.headers
         if status == 400 and in_session and LOST_SESSION.search(await response.aread()):
             response.status_code = 404
+
+
+async def _holds_rpc_error(response: httpx2.Response) -> bool:
+    try:
+        JSONRPCError.model_validate_json(await response.aread())
+    except ValidationError:
+        return False
+    return response.headers.get("content-type", "").lower().startswith("application/json")

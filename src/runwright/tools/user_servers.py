@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from runwright.errors import NotFound, Unavailable
@@ -12,15 +13,23 @@ from runwright.tools.python.names import python_names
 from runwright.tools.server import Server, suggestion
 
 if TYPE_CHECKING:
-    from runwright.tools.service import Tools
+    from runwright.tools.composio.providers import Providers
+    from runwright.tools.upstream.config import ConfigFile
     from runwright.tools.upstream.entry import Entry
 
 
-class Roster:
-    def __init__(self, user: str, settings: Settings, service: Tools) -> None:
+class UserServers:
+    def __init__(
+        self,
+        user: str,
+        settings: Settings,
+        config: Callable[[], ConfigFile],
+        providers: Callable[[], Providers],
+    ) -> None:
         self._user = user
         self._settings = settings
-        self._service = service
+        self._config = config
+        self._providers = providers
         self._entries: dict[str, Entry] | None = None
         self._servers: dict[str, Server] = {}
         self._closing: set[asyncio.Task[None]] = set()
@@ -37,7 +46,7 @@ class Roster:
         for server in servers.values():
             if server.module == name:
                 return server
-        self._service.providers.explain_absence(name)
+        self._providers().explain_absence(name)
         known = [server.module if as_module else server.name for server in servers.values()]
         choice = suggestion(name, known) or (f" There are: {', '.join(known)}." if known else "")
         raise NotFound(
@@ -52,12 +61,12 @@ class Roster:
     def _current(self) -> dict[str, Server]:
         if self._closed:
             raise Unavailable("runwright is shutting down.")
-        if (entries := self._service.config.entries()) is not self._entries:
+        if (entries := self._config().entries()) is not self._entries:
             self._update(entries)
         return self._servers
 
     def _update(self, entries: dict[str, Entry]) -> None:
-        providers = self._service.providers.names(self._user)
+        providers = self._providers().names(self._user)
         earlier, self._entries = self._entries or {}, entries
         mine = {name: entry for name, entry in entries.items() if entry.admits(self._user)}
         names = [*mine, *(name for name in providers if name not in mine)]
@@ -77,7 +86,7 @@ class Roster:
         settings = self._settings
         policy = Policy(settings.allow_tools or None, settings.deny_tools, settings.read_only)
         if entry is None:
-            return Server(name, module, self._service.providers.source(self._user, name), [policy])
+            return Server(name, module, self._providers().source(self._user, name), [policy])
         from runwright.tools.upstream.source import McpSource
 
         own = Policy(entry.access.allow_tools, entry.access.deny_tools)

@@ -1,0 +1,102 @@
+"""One tool call, and its last stage: the send.
+
+A call passes policy (`Server.permit`), then the journal (`Journal.record`), then `send`.
+"""
+
+import json
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import pydantic_core
+
+from runwright.errors import InvalidInput, NotFound, RunwrightError
+from runwright.tools.results import ErrorCode, Outcome, ToolResult
+from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, SignInRequired
+from runwright.unicode import to_utf8
+
+REFUSALS: dict[type[RunwrightError], ErrorCode] = {
+    NotFound: "not_found",
+    InvalidInput: "invalid_input",
+    SignInRequired: "sign_in_required",
+    RunwrightError: "unavailable",
+}
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """As its caller wrote it."""
+
+    server: str
+    tool: str
+    arguments: JsonObject
+    read_only: bool = False
+    """Known once policy has found the tool."""
+
+    def refused(self, error: RunwrightError) -> ToolResult:
+        code = next(code for kind, code in REFUSALS.items() if isinstance(error, kind))
+        return self._result(Reply(error=str(error)), "refused", code)
+
+    def unanswered(self, cause: str) -> ToolResult:
+        advice = "The call may have taken effect, so it was not sent again."
+        error = f"Outcome unknown: {cause} {advice}"
+        return self._result(Reply(error=error), "unknown", "no_answer")
+
+    def answered(self, reply: Reply) -> ToolResult:
+        if reply.error is None:
+            return self._result(reply, "ok", None)
+        return self._result(reply, "failed", "tool_error")
+
+    def _result(self, reply: Reply, outcome: Outcome, code: ErrorCode | None) -> ToolResult:
+        names = self.arguments if isinstance(self.arguments, dict) else ()
+        return ToolResult(
+            successful=outcome == "ok",
+            data=reply.data,
+            error=reply.error,
+            error_code=code,
+            outcome=outcome,
+            content=reply.content,
+            provider=self.server,
+            tool=self.tool,
+            payload_keys=sorted(map(str, names)),
+            logs=[],
+        )
+
+
+async def send(call: ToolCall, deliver: Callable[[], Awaitable[Reply]], limit: int) -> ToolResult:
+    """Only a source that knows that the tool didn't run can make this a refusal."""
+    try:
+        return call.answered(_within(limit, await deliver()))
+    except OutcomeUnknown as error:
+        return call.unanswered(str(error))
+    except RunwrightError as error:
+        return call.refused(error)
+    except Exception as error:
+        logger.exception("A tool call failed")
+        return call.unanswered(f"runwright failed with {type(error).__name__}. See its log.")
+
+
+def check_json(arguments: JsonObject) -> None:
+    if not isinstance(arguments, dict) or not all(isinstance(name, str) for name in arguments):
+        raise InvalidInput('A tool\'s arguments must be an object, such as {"path": "a.txt"}.')
+    try:
+        json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InvalidInput(f"A tool's arguments must be JSON: {error}.") from None
+
+
+def _within(limit: int, reply: Reply) -> Reply:
+    parts = [reply.data, reply.error, reply.content]
+    try:
+        size = len(pydantic_core.to_json(parts))
+    except pydantic_core.PydanticSerializationError:
+        data = to_utf8(json.dumps(parts, ensure_ascii=False))
+        reply, size = Reply(*json.loads(data)), len(data)
+    if size <= limit:
+        return reply
+    return Reply(
+        error=f"The tool ran, but its result of {size:,} bytes is over the limit of {limit:,}. "
+        "Ask it for less, or raise RUNWRIGHT_TOOL_RESULT_LIMIT."
+    )

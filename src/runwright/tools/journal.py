@@ -1,0 +1,365 @@
+"""The journal of tool calls. A write is entered before it goes out, and so counts as `unknown`
+after a crash.
+
+Every call gets an entry: who called what, when, and how it went. A run's entries also hold what
+is needed to answer a call again without sending it.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import itertools
+import json
+import logging
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, Protocol
+
+from pydantic import BaseModel, ConfigDict, Field
+from sqlalchemy import Connection, bindparam, delete, select
+
+from runwright.errors import DatabaseDown, InvalidInput
+from runwright.store.database import Database, replacing_insert
+from runwright.store.schema import now
+from runwright.store.tables.tools import tool_calls
+from runwright.tools.calls import ToolCall
+from runwright.tools.composio.wrapper import wrappers_of
+from runwright.tools.python.names import python_name
+from runwright.tools.results import CallRecord, Outcome, ToolResult
+from runwright.tools.source import JsonObject
+
+MAX_NAME_LENGTH = 200
+MAX_PAGE = 100_000
+PRUNE_SECONDS = 3600
+
+Send = Callable[[], Awaitable[ToolResult]]
+Fence = Callable[[Connection], object]
+
+logger = logging.getLogger(__name__)
+
+
+class Recorder(Protocol):
+    """The journal's stage of a call."""
+
+    async def record(self, call: ToolCall, send: Send) -> ToolResult: ...
+
+    async def record_refusal(self, call: ToolCall, result: ToolResult) -> ToolResult: ...
+
+
+class Journal:
+    """One user's. The calls of cells, plans and commands are each meant anew, so all are sent."""
+
+    def __init__(self, db: Database, user: str, keep: timedelta) -> None:
+        self.db = db
+        self.user = user
+        self._keep = keep
+        self._prune_at = 0.0
+        self._writes: set[asyncio.Task[None]] = set()
+
+    async def record(self, call: ToolCall, send: Send) -> ToolResult:
+        row = self.new_row(call)
+        if call.read_only:  # A read can do no harm, so it doesn't wait for the database.
+            entering = self.store_later(row)
+        else:
+            try:
+                await self.enter(row)
+            except DatabaseDown as error:
+                return call.refused(DatabaseDown(f"The call can't be recorded. {error}"))
+            entering = None
+        outcome, started = "unknown", time.perf_counter()
+        try:
+            result = await send()
+            outcome = result["outcome"]
+            return result
+        finally:
+            self.store_later(row | _ending(outcome, started), after=entering)
+
+    async def record_refusal(self, call: ToolCall, result: ToolResult) -> ToolResult:
+        self.store_later(self.new_row(call) | _ending("refused", time.perf_counter()))
+        return result
+
+    async def latest(self, limit: int, before: datetime | None) -> list[CallRecord]:
+        if not 1 <= limit <= MAX_PAGE:
+            raise InvalidInput(f"Give a limit from 1 to {MAX_PAGE:,}.")
+        await self.flush()
+        query = (
+            select(*(tool_calls.c[name] for name in CallRecord.model_fields))
+            .where(tool_calls.c.owner == self.user, tool_calls.c.repeats.is_(None))
+            .where(tool_calls.c.started_at >= now() - self._keep)
+            .order_by(tool_calls.c.started_at.desc())
+            .limit(limit)
+        )
+        if before:
+            query = query.where(tool_calls.c.started_at < before)
+        rows = await self.db.read(lambda connection: connection.execute(query).all())
+        return [CallRecord(**row._asdict()) for row in rows]
+
+    async def flush(self) -> None:
+        if self._writes:
+            await asyncio.wait(self._writes)
+
+    async def aclose(self) -> None:
+        """Gives up the writes that are waiting for a database that is down."""
+        if self._writes:
+            await asyncio.wait(self._writes, timeout=5)
+        for write in self._writes:
+            write.cancel()
+        await self.flush()
+
+    def new_row(self, call: ToolCall) -> JsonObject:
+        return dict.fromkeys(tool_calls.c.keys()) | {
+            "id": uuid.uuid4().hex,
+            "owner": self.user,
+            "server": call.server[:MAX_NAME_LENGTH],
+            "tool": call.tool[:MAX_NAME_LENGTH],
+            "read_only": call.read_only,
+            "started_at": now(),
+            "outcome": "unknown",
+        }
+
+    async def enter(self, row: JsonObject, fence: Fence | None = None) -> None:
+        await self.db.retrying(self.db.write)(self._put, row, fence)
+
+    def store_later(
+        self, row: JsonObject, after: asyncio.Task[None] | None = None
+    ) -> asyncio.Task[None]:
+        """A call that has run keeps its result, even if the journal can't be told."""
+
+        async def store() -> None:
+            if after:
+                await after
+            try:
+                await self.enter(row)
+            except DatabaseDown as error:
+                logger.warning("The outcome of a call of %s wasn't stored. %s", row["tool"], error)
+
+        write = asyncio.create_task(store())
+        self._writes.add(write)
+        write.add_done_callback(self._writes.discard)
+        return write
+
+    def _put(self, connection: Connection, row: JsonObject, fence: Fence | None) -> None:
+        if fence:
+            fence(connection)
+        encoded = {name: json.dumps(row[name]) for name in ("detail", "result") if row[name]}
+        connection.execute(replacing_insert(connection.dialect.name, tool_calls), row | encoded)
+        if time.monotonic() > self._prune_at:
+            self._prune_at = time.monotonic() + PRUNE_SECONDS
+            old = tool_calls.c.started_at < now() - self._keep
+            mine = tool_calls.c.owner == self.user
+            connection.execute(delete(tool_calls).where(mine, old, tool_calls.c.run_id.is_(None)))
+
+
+class JournalEntry(BaseModel):
+    """A call that a run made."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    number: int
+    step: str
+    provider: str
+    tool: str
+    arguments: Any
+    """A sample of them, if they are large."""
+    fingerprint: str
+    read_only: bool
+    outcome: Outcome = "unknown"
+    error: str | None = None
+    repeats: int | None = None
+    """The number of the earlier call that answered this one. Nothing was sent."""
+    run_id: str = Field("", exclude=True)
+
+    @property
+    def name(self) -> str:
+        return f"{self.provider}.{self.tool}"
+
+    @property
+    def may_have_acted(self) -> bool:
+        return not self.read_only and self.outcome in ("ok", "unknown")
+
+    @property
+    def original(self) -> int:
+        """The number under which it was sent."""
+        return self.repeats or self.number
+
+
+class RunJournal:
+    """A run's part of the journal, which keeps a write from going out twice by accident.
+
+    - A write whose outcome is unknown is never sent again.
+    - The writes that succeeded in a step that then failed answer the same calls of its retry.
+    """
+
+    def __init__(
+        self,
+        journal: Journal,
+        run_id: str,
+        entries: list[JournalEntry],
+        fence: Fence | None,
+        shorten: Callable[[Any], Any],
+    ) -> None:
+        self.entries = entries
+        self._journal = journal
+        self._run_id = run_id
+        self._fence = fence
+        self._shorten = shorten
+        self._numbers = itertools.count(entries[-1].number + 1 if entries else 1)
+        self._in_flight: set[int] = set()
+        self._reusable: list[JournalEntry] = []
+
+    def for_step(self, step: str) -> Recorder:
+        return _StepRecorder(self, step)
+
+    def entries_of(self, step: str, run_id: str | None = None) -> list[JournalEntry]:
+        wanted = (run_id or self._run_id, step)
+        return [entry for entry in self.entries if (entry.run_id, entry.step) == wanted]
+
+    async def record(self, step: str, call: ToolCall, send: Send) -> ToolResult:
+        """Raises if the entry can't be stored or the fence objects. Nothing is sent then."""
+        entry, row = self._new_entry(step, call), self._journal.new_row(call)
+        entry.repeats = None if call.read_only else self._earlier(entry)
+        self.entries.append(entry)
+        self._in_flight.add(entry.number)
+        try:
+            try:
+                await self._journal.enter(row | _columns(entry), self._fence)
+            except Exception:
+                self.entries.remove(entry)
+                raise
+            result, started = None, time.perf_counter()
+            try:
+                result = await (self._repeat(entry) if entry.repeats else send())
+                entry.outcome = result["outcome"]
+                entry.error = result["error"] and self._shorten(result["error"])
+            finally:
+                kept = {"result": None if call.read_only or entry.repeats else result}
+                ending = row | _columns(entry) | _ending(entry.outcome, started) | kept
+                storing = self._journal.store_later(ending)
+            await asyncio.shield(storing)
+            return result
+        finally:
+            self._in_flight.remove(entry.number)
+
+    async def record_refusal(self, step: str, call: ToolCall, result: ToolResult) -> ToolResult:
+        entry = self._new_entry(step, call)
+        entry.outcome, entry.error = "refused", self._shorten(result["error"])
+        self.entries.append(entry)
+        row = self._journal.new_row(call) | _ending("refused", time.perf_counter())
+        await self._journal.enter(row | _columns(entry), self._fence)
+        return result
+
+    async def result_of(self, entry: JournalEntry) -> ToolResult:
+        """What a write was answered, or that no answer was stored."""
+        sent = next(each for each in self.entries if each.number == entry.original)
+        db = self._journal.db
+        stored: ToolResult | None = await db.retrying(db.read)(_read_result, sent)
+        call = ToolCall(entry.provider, entry.tool, {})
+        return stored or call.unanswered("the call went out, and no answer was recorded.")
+
+    def end_step(self, step: str, *, ok: bool, run_id: str | None = None) -> None:
+        """Call it for each step in order, also for those that ended before a restart."""
+        made = self.entries_of(step, run_id)
+        writes = [entry for entry in made if not entry.read_only and entry.outcome != "refused"]
+        if not writes:
+            return
+        done = [entry for entry in writes if entry.outcome == "ok"]
+        reused = {entry.repeats for entry in done if entry.repeats}
+        # A step that changed something and repeated nothing was no retry: the model has moved on.
+        left = self._reusable if reused or not done else []
+        self._reusable = [] if ok else done + [each for each in left if each.original not in reused]
+
+    def _earlier(self, entry: JournalEntry) -> int | None:
+        used = {each.repeats for each in self.entries_of(entry.step)}
+        unused = [each for each in self._reusable if each.original not in used]
+        # A call in flight is not in doubt yet: code may mean to make two alike at once.
+        in_doubt = [
+            each
+            for each in self.entries
+            if each.outcome == "unknown" and not each.read_only
+            if each.number not in self._in_flight
+        ]
+        alike = (each for each in unused + in_doubt if each.fingerprint == entry.fingerprint)
+        return next((each.original for each in alike), None)
+
+    async def _repeat(self, entry: JournalEntry) -> ToolResult:
+        result = await self.result_of(entry)
+        result["logs"] = [f"Not sent again: this is the outcome of call {entry.repeats}."]
+        return result
+
+    def _new_entry(self, step: str, call: ToolCall) -> JournalEntry:
+        return JournalEntry(
+            number=next(self._numbers),
+            step=step,
+            provider=call.server[:MAX_NAME_LENGTH],
+            tool=call.tool[:MAX_NAME_LENGTH],
+            arguments=self._shorten(call.arguments),
+            fingerprint=_fingerprint(call) if isinstance(call.arguments, dict) else "",
+            read_only=call.read_only,
+            run_id=self._run_id,
+        )
+
+
+@dataclass(frozen=True)
+class _StepRecorder:
+    journal: RunJournal
+    step: str
+
+    async def record(self, call: ToolCall, send: Send) -> ToolResult:
+        return await self.journal.record(self.step, call, send)
+
+    async def record_refusal(self, call: ToolCall, result: ToolResult) -> ToolResult:
+        return await self.journal.record_refusal(self.step, call, result)
+
+
+_ENTRIES = (
+    select(
+        *tool_calls.c["run_id", "number", "tool", "read_only", "outcome", "repeats", "detail"],
+        tool_calls.c.server.label("provider"),
+    )
+    .where(tool_calls.c.owner == bindparam("user"))
+    .where(tool_calls.c.run_id.in_(bindparam("runs", expanding=True)))
+    .order_by(tool_calls.c.number)
+)
+
+
+def read_entries(connection: Connection, user: str, run_ids: Sequence[str]) -> list[JournalEntry]:
+    """In order. A run that continues others goes on with their numbers."""
+    rows = connection.execute(_ENTRIES, {"user": user, "runs": run_ids})
+    return [JournalEntry(**row._asdict(), **json.loads(row.detail)) for row in rows]
+
+
+def _read_result(connection: Connection, entry: JournalEntry) -> Any:
+    this = (tool_calls.c.run_id == entry.run_id) & (tool_calls.c.number == entry.number)
+    return json.loads(connection.scalar(select(tool_calls.c.result).where(this)) or "null")
+
+
+def _columns(entry: JournalEntry) -> JsonObject:
+    detail = {name: getattr(entry, name) for name in ("step", "arguments", "fingerprint", "error")}
+    place = {"run_id": entry.run_id, "number": entry.number}
+    return place | {"repeats": entry.repeats, "detail": detail}
+
+
+def _ending(outcome: str, started: float) -> JsonObject:
+    return {"outcome": outcome, "duration_ms": round((time.perf_counter() - started) * 1000, 3)}
+
+
+def _fingerprint(call: ToolCall) -> str:
+    """Stored journals hold these, so the recipe must never change."""
+    given = {name: value for name, value in call.arguments.items() if value is not None}
+    tool, given = _as_sent(call.server, call.tool, given)
+    text = json.dumps([python_name(call.server), python_name(tool), given], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _as_sent(server: str, tool: str, arguments: JsonObject) -> tuple[str, JsonObject]:
+    """One mail has many spellings: by wrapper or slug, with defaults written out or left out."""
+    for wrapper in wrappers_of(server):
+        # Arguments that the wrapper can't take are refused later, or are for an MCP server.
+        with contextlib.suppress(TypeError, AttributeError, ValueError):
+            if tool in (wrapper.slug, wrapper.build.__name__):
+                payload = arguments if tool == wrapper.slug else wrapper.payload(arguments)
+                return wrapper.slug, {name: value for name, value in payload.items() if value}
+    return tool, arguments
