@@ -29,7 +29,8 @@ class Odd(BaseHTTPRequestHandler):
         if self.path.endswith("/old"):
             self.send_response(307)
             self.send_header("location", "/mcp")
-            return self.end_headers()
+            self.end_headers()
+            return
         wanted = request.get("params", {}).get("arguments") or {}
         if wanted.get("stop"):
             self.server.shutdown()
