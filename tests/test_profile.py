@@ -71,3 +71,14 @@ def test_it_holds_no_secret():
     keyed = profile(composio_api_key="hunter2", openrouter_api_key="hunter2")
     assert "hunter2" not in keyed.model_dump_json()
     assert keyed.command() == "COMPOSIO_API_KEY=... runwright worker"
+
+
+def test_its_command_can_undo_the_file(home):
+    home.mkdir()
+    (home / "settings.toml").write_text(
+        'read_only = true\nmount = ["/a"]\nworkdir = "/w"\nsandbox = "none"\n'
+        'openrouter_base_url = "http://127.0.0.1:1"\ncomposio_api_key = "k"'
+    )
+    wanted = profile("--allow-network")
+    command = wanted.command(beside=profile(home=home))
+    assert profile(command.removeprefix("runwright worker"), home=home) == wanted

@@ -23,6 +23,20 @@ def test_settings_are_flags_before_and_after_the_command(home):
     assert "hunter2" not in shown.stdout
 
 
+def test_settings_shows_where_each_value_comes_from(home):
+    home.mkdir()
+    (home / "settings.toml").write_text("read_only = true")
+    shown = run_cli(home, "settings", "--port", "1", cell_timeout=7)
+    rows = {line.split()[0]: line.split()[2:4] for line in shown.stdout.splitlines()}
+    assert [rows[flag] for flag in ("--port", "--cell-timeout", "--read-only", "--max-cells")] == [
+        ["1", "flag"],
+        ["7.0", "RUNWRIGHT_CELL_TIMEOUT"],
+        ["True", "settings.toml"],
+        ["5000", "default"],
+    ]
+    assert "runwright worker --read-only" in shown.stderr
+
+
 def test_what_is_not_a_setting_reaches_the_command_in_order():
     words = ["ask", "--mode", "x", "--no-allow-network", "-5", "--use", "--", "--user", "text"]
     assert split_settings(words) == (

@@ -12,9 +12,17 @@ from tests.release.surface import commands, mcp_lists
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 NOTE = "<!-- Written from the code by `make reference`. -->\n"
 SETTINGS_INTRODUCTION = """\
-Each setting is a variable, a flag of every command, and a keyword of the [Python API](python-api.md). A flag wins over a variable, and a bad value is an error. Lists are comma-separated. Sizes take units, as in `512MiB`. Give keys as variables, since other users of a machine can see a command line.
+Each setting is a variable, a flag of every command, a key of `settings.toml` in the home, and a keyword of the [Python API](python-api.md). A flag wins over a variable, and that over the file. A bad value is an error. Lists are comma-separated. Sizes take units, as in `512MiB`. Give keys as variables or in the file, since other users of a machine can see a command line.
 
-`runwright settings` shows the present values.
+```toml
+mount = ["~/data", "/srv/out:rw"]
+read_only = true
+memory_limit = "4GiB"
+```
+
+The file gives all commands on a home the same settings. A key is its flag's name with `_`, there are no sections, paths start with `/` or `~`, and `home` can't be set there. A process reads it once, when it starts. To undo one of its grants for one command, give the flag `''`, or `--no-` before a switch.
+
+`runwright settings` shows each value and where it comes from, and the process's profile.
 """  # noqa: E501
 
 

@@ -5,6 +5,7 @@ from typing import Any, get_origin
 
 from runwright.errors import InvalidInput
 from runwright.settings import Settings, flag_name
+from runwright.settings.profile import PARTS
 
 
 def split_settings(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
@@ -23,4 +24,10 @@ def split_settings(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
         overrides, rest = parser.parse_known_args(arguments[:end])
     except argparse.ArgumentError as error:
         raise InvalidInput(f"Bad flag {error.argument_name}: {error.message}.") from None
-    return vars(overrides), rest + arguments[end:]
+    # An empty flag undoes an optional setting that a variable or the file gives.
+    unset = {
+        name: None
+        for name, value in vars(overrides).items()
+        if value == "" and name in PARTS and Settings.model_fields[name].default is None
+    }
+    return vars(overrides) | unset, rest + arguments[end:]

@@ -1,17 +1,20 @@
-"""Every setting, in one object. Each field is a flag and a variable.
+"""Every setting, in one object. Each field is a flag, a variable and a key of `settings.toml`.
 
 The field `cell_timeout` is `--cell-timeout` and `RUNWRIGHT_CELL_TIMEOUT`. A field with a
 `validation_alias` takes its variables from that instead.
 """
 
+import os
+from pathlib import Path
 from typing import Any
 
-from pydantic import AliasChoices, ValidationError
+from pydantic import AliasChoices, PrivateAttr, ValidationError
 from pydantic_settings import SettingsError
 
-from runwright.errors import InvalidInput
+from runwright.errors import InvalidInput, describe_problems
 from runwright.settings.core import CoreSettings
 from runwright.settings.evals import EvalSettings
+from runwright.settings.file import FILE_NAME, read_settings_file
 from runwright.settings.models import ModelSettings
 from runwright.settings.notebooks import NotebookSettings
 from runwright.settings.planner import PlannerSettings
@@ -36,6 +39,12 @@ class Settings(
 ):
     """All groups together."""
 
+    _sources: dict[str, str] = PrivateAttr({})
+
+    def source_of(self, field: str) -> str:
+        """`flag`, a variable's name, `settings.toml` or `default`."""
+        return self._sources.get(field, "default")
+
 
 def flag_name(field: str) -> str:
     return f"--{field.replace('_', '-')}"
@@ -50,20 +59,52 @@ def variable_names(field: str) -> list[str]:
 
 
 def load_settings(**overrides: Any) -> Settings:
-    """Read the environment. `overrides`, by field name, win over it."""
+    """`overrides`, by field name, win over variables, and those over the home's `settings.toml`."""
+    settings = _validated(overrides)
+    sources = {name: _variable_in_use(name) for name in settings.model_fields_set}
+    sources |= dict.fromkeys(overrides, "flag")
+    file = settings.home / FILE_NAME
+    written = read_settings_file(file, Settings.model_fields)
+    if stored := {name: value for name, value in written.items() if name not in sources}:
+        settings = _validated(stored | overrides, file)
+        _require_absolute_paths(settings, stored, file)
+    settings._sources = sources | dict.fromkeys(stored, FILE_NAME)
+    return settings
+
+
+def _validated(values: dict[str, Any], file: Path | None = None) -> Settings:
+    """With `file`, all but the file's values are known to be good."""
+
+    def label(place: str) -> str:
+        name = place.partition(".")[0]
+        for field in Settings.model_fields:
+            variables = variable_names(field)
+            if name == field or name.upper() in variables:
+                return field if file else f"{' or '.join(variables)} ({flag_name(field)})"
+        return name
+
     try:
-        return Settings(**overrides)
+        return Settings(**values)
     except ValidationError as error:
-        problems = [f"{_label(problem['loc'])}: {problem['msg']}" for problem in error.errors()]
-        raise InvalidInput(f"Bad setting. {'; '.join(problems)}.") from None
+        where = f" in {file}" if file else ""
+        raise InvalidInput(f"Bad setting{where}. {describe_problems(error, label)}.") from None
     except SettingsError as error:
         raise InvalidInput(f"Bad setting: {error}. Write its value as JSON.") from None
 
 
-def _label(location: tuple[int | str, ...]) -> str:
-    name = str(location[0]) if location else "settings"
-    for field in Settings.model_fields:
-        variables = variable_names(field)
-        if name == field or name.upper() in variables:
-            return f"{' or '.join(variables)} (--{field.replace('_', '-')})"
-    return name
+def _variable_in_use(field: str) -> str:
+    present = {name.upper() for name, value in os.environ.items() if value}
+    return next(
+        (name for name in variable_names(field) if name in present), f"RUNWRIGHT_{field.upper()}"
+    )
+
+
+def _require_absolute_paths(settings: Settings, stored: dict[str, Any], file: Path) -> None:
+    """A relative one would differ with each command's working folder, and so would the profile."""
+    for name, written in stored.items():
+        value = getattr(settings, name)
+        paths = value if name == "mount" else [written] if isinstance(value, Path) else []
+        if relative := [path for path in paths if not path.startswith(("/", "~"))]:
+            raise InvalidInput(
+                f"Bad setting in {file}. {name}: {relative[0]!r} must start with / or ~."
+            )

@@ -125,12 +125,11 @@ class Profile(BaseModel):
         return key + shlex.join(["runwright", subcommand, *flags])
 
     def _flag(self, name: str) -> list[str]:
-        value = self.parts.get(name, "")
-        if value is True:
-            return [flag_name(name)]
-        if (field := Settings.model_fields.get(name)) and field.annotation is bool:
-            return [flag_name(f"no_{name}")]
-        return [flag_name(name), ",".join(value) if isinstance(value, list) else str(value)]
+        field = Settings.model_fields.get(name)
+        value = self.parts.get(name, field and field.default)
+        if isinstance(value, bool):
+            return [flag_name(name if value else f"no_{name}")]
+        return [flag_name(name), ",".join(value) if isinstance(value, list) else value or ""]
 
 
 def _normalized(settings: Settings, name: str) -> Value | None:

@@ -1,0 +1,56 @@
+"""Reads `settings.toml`, as people and their editors write it."""
+
+import codecs
+import difflib
+import tomllib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from runwright.errors import InvalidInput
+
+FILE_NAME = "settings.toml"
+MAX_BYTES = 1024 * 1024
+EXAMPLE = 'Write a line for each setting, such as mount = ["/data"] or read_only = true.'
+
+
+def read_settings_file(file: Path, names: Collection[str]) -> dict[str, Any]:
+    """The values, by the settings' `names`. As with a variable, an empty text counts as unset."""
+    values: dict[str, Any] = {}
+    for key, value in _parse(file).items():
+        name = key.strip().lstrip("-").lower().replace("-", "_").removeprefix("runwright_")
+        if isinstance(value, dict) and name != "model_prices":
+            raise InvalidInput(f"{file} has no sections. Remove [{key[:80]}]. {EXAMPLE}")
+        if name not in names:
+            close = difflib.get_close_matches(name[:80], names, n=1)
+            fix = f"Did you mean {close[0]}?" if close else "`runwright settings` lists them."
+            raise InvalidInput(f"{file} has {key[:80]!r}, which is no setting. {fix}")
+        if name == "home":
+            raise InvalidInput(f"{file} is in the home, so it can't set it. Use RUNWRIGHT_HOME.")
+        if name in values:
+            raise InvalidInput(f"{file} sets {name} twice. Remove one.")
+        values[name] = value
+    return {name: value for name, value in values.items() if value != ""}
+
+
+def _parse(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise InvalidInput(f"{file} is over 1 MiB. Keep only settings in it.")
+        # PowerShell's `>` writes UTF-16.
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        cause = f"can't be read: {error.strerror}. Fix or remove it."
+    except UnicodeError:
+        cause = "is not UTF-8 text. Save it as UTF-8."
+    except RecursionError:
+        cause = f"is nested too deeply. {EXAMPLE}"
+    except tomllib.TOMLDecodeError as error:
+        cause = f"is not valid TOML: {error}. Text needs straight quotes. {EXAMPLE}"
+    raise InvalidInput(f"{file} {cause}")
