@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from sqlalchemy import Connection, Row, delete, select
 
-from runwright.errors import Unavailable
+from runwright.errors import DatabaseDown
 from runwright.settings import Settings
 from runwright.store.database import Database, upsert
 from runwright.store.tables.processes import processes
@@ -24,7 +24,7 @@ BEATS_PER_TIMEOUT = 5
 class Presence:
     """This process's entry, and its view of the others.
 
-    A process with the same home on the same machine is dead exactly when its file lock is free:
+    A process whose lock file is in our home, on our machine, is dead exactly when the lock is free:
     that is known at once, and a paused process is not mistaken for a dead one. Any other is dead
     once its beat count has stood still for `process_timeout`, so clocks need not agree.
     """
@@ -37,18 +37,20 @@ class Presence:
         self._own_lock = FileLock(self._lock_file(self.id), thread_local=False)
         self._last_change: dict[str, tuple[int, float]] = {}
         self._closed = threading.Event()
-        self._heart: threading.Thread | None = None
+        self._heartbeat: threading.Thread | None = None
 
     async def announce(self) -> str:
         """Call this before writing the process's id on any work. Gives that id."""
-        if self._heart is None:
+        if self._heartbeat is None:
             if not self._own_lock.is_locked:
                 self._own_lock.acquire()
             await self._db.write(self._beat)
-        if self._heart is None:
+        if self._heartbeat is None:
             # A thread, so that a busy event loop doesn't make this process look dead.
-            self._heart = threading.Thread(target=self._keep_beating, name="heart", daemon=True)
-            self._heart.start()
+            self._heartbeat = threading.Thread(
+                target=self._keep_beating, name="heartbeat", daemon=True
+            )
+            self._heartbeat.start()
         return self.id
 
     async def dead_among(self, ids: Collection[str]) -> set[str]:
@@ -62,26 +64,28 @@ class Presence:
             ended = {row.id for row in rows if not self._is_alive(row)}
             if ended:
                 await self._db.write(self._forget, ended)
-        except Unavailable:
+        except DatabaseDown:
             self._last_change.clear()  # Nobody can beat while the database is down.
             raise
         return ended | (others - {row.id for row in rows})
 
     async def aclose(self) -> None:
         self._closed.set()
-        if self._heart is not None:
-            await asyncio.to_thread(self._heart.join)
+        if self._heartbeat is not None:
+            await asyncio.to_thread(self._heartbeat.join)
             try:
                 await self._db.write(self._forget, {self.id})
-            except Unavailable:
+            except DatabaseDown:
                 return  # The others will find the entry stale.
             finally:
                 self._own_lock.release()
 
     def _is_alive(self, process: Row[Any]) -> bool:
-        if process.machine == self._machine:
+        lock_file = self._lock_file(process.id)
+        # Containers can share a host name and a home's path, and still have homes of their own.
+        if process.machine == self._machine and lock_file.exists():
             try:
-                with FileLock(self._lock_file(process.id), timeout=0):
+                with FileLock(lock_file, timeout=0):
                     return False
             except Timeout:
                 return True
@@ -96,7 +100,7 @@ class Presence:
             try:
                 with self._db.writing() as connection:
                     self._beat(connection)
-            except Unavailable:
+            except DatabaseDown:
                 self._last_change.clear()
 
     def _beat(self, connection: Connection) -> None:
