@@ -1,6 +1,7 @@
 """The blocking client: the async one, on an event loop in a thread of its own."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import threading
@@ -9,6 +10,9 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any, Self
 
+import anyio
+from anyio.from_thread import BlockingPortal
+
 from runwright.api.area import Area
 from runwright.api.client import AsyncRunwright
 from runwright.errors import Unavailable
@@ -16,31 +20,33 @@ from runwright.errors import Unavailable
 CLOSED = "This client is closed. Make a new one."
 
 
-class _Portal:
+class _LoopThread:
     """Runs calls from any thread on the one loop that the services live on."""
 
     def __init__(self, client: AsyncRunwright) -> None:
-        self._client = client
-        self._lock = threading.Lock()
-        self._closed = False
-        self._calls: set[asyncio.Task[Any]] = set()
-        started: Future[asyncio.AbstractEventLoop] = Future()
-        self._stop = asyncio.Event()
+        started: Future[BlockingPortal] = Future()
+
+        async def serve() -> None:
+            async with client, BlockingPortal() as portal:
+                started.set_result(portal)
+                await portal.sleep_until_stopped()
+
         self._thread = threading.Thread(
-            target=asyncio.run, args=[self._serve(started)], name="runwright", daemon=True
+            target=asyncio.run, args=[serve()], name="runwright", daemon=True
         )
         self._thread.start()
-        self._loop = started.result()
+        self._portal = started.result()
         _close_at_exit(weakref.WeakMethod(self.close))
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if threading.current_thread() is self._thread:
             raise Unavailable("A callback can't wait for the client that called it. Use a thread.")
-        with self._lock:
-            if self._closed:
-                raise Unavailable(CLOSED)
-            work = self._run(functools.partial(function, *args, **kwargs))
-            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            future = self._portal.start_task_soon(
+                _run, functools.partial(function, *args, **kwargs)
+            )
+        except RuntimeError:
+            raise Unavailable(CLOSED) from None
         try:
             return self.blocking(future.result())
         except CancelledError:
@@ -58,10 +64,8 @@ class _Portal:
         return value
 
     def close(self) -> None:
-        with self._lock:
-            if not self._closed:
-                self._closed = True
-                self._loop.call_soon_threadsafe(self._stop.set)
+        with contextlib.suppress(RuntimeError, CancelledError):  # It is closed already.
+            self._portal.call(self._portal.stop, True)
         self._thread.join()
 
     def _iterate(self, items: AsyncIterator[Any]) -> Iterator[Any]:
@@ -69,20 +73,18 @@ class _Portal:
         while (item := self.call(anext, items, end)) is not end:
             yield item
 
-    async def _run(self, function: Callable[[], Any]) -> Any:
-        if task := asyncio.current_task():
-            self._calls.add(task)
-            task.add_done_callback(self._calls.discard)
-        result = function()
-        return await result if inspect.isawaitable(result) else result
 
-    async def _serve(self, started: Future[asyncio.AbstractEventLoop]) -> None:
-        async with self._client:
-            started.set_result(asyncio.get_running_loop())
-            await self._stop.wait()
-            for call in self._calls:
-                call.cancel()
-            await asyncio.gather(*self._calls, return_exceptions=True)
+async def _run(function: Callable[[], Any]) -> Any:
+    if not inspect.isawaitable(result := function()):
+        return result
+    # In a task that is cancelled once: anyio would cancel each step of its cleanup too.
+    task = asyncio.ensure_future(result)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        if task.cancel():
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([task])
 
 
 def _close_at_exit(close: "weakref.WeakMethod[Callable[[], None]]") -> None:
@@ -98,17 +100,17 @@ def _close_at_exit(close: "weakref.WeakMethod[Callable[[], None]]") -> None:
 class Blocking:
     """Has the attributes of an `Area`. Its methods wait for their results."""
 
-    def __init__(self, area: Area, portal: _Portal) -> None:
+    def __init__(self, area: Area, loop: _LoopThread) -> None:
         self._area = area
-        self._portal = portal
+        self._loop = loop
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "aclose":
             raise AttributeError(name)
         value = getattr(self._area, name)
         if inspect.ismethod(value):
-            return functools.wraps(value)(functools.partial(self._portal.call, value))
-        return self._portal.blocking(value)
+            return functools.wraps(value)(functools.partial(self._loop.call, value))
+        return self._loop.blocking(value)
 
     def __dir__(self) -> list[str]:
         return [name for name in dir(self._area) if not name.startswith("_") and name != "aclose"]
@@ -122,11 +124,11 @@ class Runwright(Blocking):
 
     def __init__(self, **settings: Any) -> None:
         client = AsyncRunwright(**settings)
-        super().__init__(client, _Portal(client))
+        super().__init__(client, _LoopThread(client))
 
     def close(self) -> None:
         """Stop the kernels and connections. Calls that other threads are waiting for fail."""
-        self._portal.close()
+        self._loop.close()
 
     def __enter__(self) -> Self:
         return self

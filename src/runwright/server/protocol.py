@@ -36,7 +36,6 @@ def build_server(
         # No argument is mirrored in a header. Without this, each HTTP call lists all tools.
         get_tool_input_schema=lambda _name: None,
     )
-    server.middleware.clear()  # The SDK's tracing, which nothing here exports.
     ToolHandlers(toolsets, identify, tasks, observe).serve(server)
     TaskHandlers(identify, tasks).serve(server)
     serve_resources(server, toolsets, identify)
