@@ -90,8 +90,9 @@ def test_the_file_is_read_as_people_save_it(home, content):
         ('user = "é"'.encode("cp1252"), "UTF-8"),
         ("mount = " + "[" * 100_000, "nested"),
         ("#" * 2**21, "1 MiB"),
+        ("user =\xa0'ada'", "no-break space"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_file_is_named_with_the_cause(home, content, hint):
     with pytest.raises(InvalidInput, match=r"settings\.toml") as refusal:

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runwright.tools.python.names import python_name
-from runwright.tools.server import Offer
+from runwright.tools.server import ToolList
 from runwright.tools.source import Tool
 
 
@@ -21,7 +21,7 @@ def load(*tools, server="mail"):
 
     module = ModuleType("sandbox_py.servers.mail")
     with patch.dict(sys.modules, sandbox_py=SimpleNamespace(call_tool=call_tool)):
-        exec(Offer(server, "mail", tools).module_source, vars(module))
+        exec(ToolList(server, "mail", tools).module_source, vars(module))
     return module
 
 
@@ -70,7 +70,7 @@ def test_colliding_names_stay_apart():
 def test_references_can_not_blow_a_signature_up():
     fields = {f"f{n}": {"$ref": "#"} for n in range(20)}
     tool = Tool("t", "", {"type": "object", "properties": fields})
-    assert len(Offer("s", "s", [tool]).module_source) < 200_000
+    assert len(ToolList("s", "s", [tool]).module_source) < 200_000
 
 
 texts = st.text() | st.sampled_from(

@@ -7,10 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails, from_json
 
-from runwright.errors import InvalidInput
-
-MAX_PROBLEMS_SHOWN = 5
-MAX_NAME_SHOWN = 80
+from runwright.errors import InvalidInput, describe_problems
 
 
 def parse_arguments(model: type[BaseModel], sent: Mapping[str, Any] | None) -> BaseModel:
@@ -25,10 +22,10 @@ def parse_arguments(model: type[BaseModel], sent: Mapping[str, Any] | None) -> B
         try:
             return model.model_validate(values)
         except ValidationError as error:
-            problems = error.errors(include_url=False)
-        values = copy.deepcopy(values)
-        if not sum(_decode_in_place(values, problem) for problem in problems):
-            raise InvalidInput(_explain(model, problems))
+            values = copy.deepcopy(values)
+            if not sum(_decode_in_place(values, problem) for problem in error.errors()):
+                cause = describe_problems(error)
+                raise InvalidInput(f"Bad arguments. {cause}. It takes: {_names(model)}.") from None
 
 
 def _decode_in_place(values: dict[str, Any], problem: ErrorDetails) -> bool:
@@ -48,16 +45,7 @@ def _decode_in_place(values: dict[str, Any], problem: ErrorDetails) -> bool:
     return True
 
 
-def _explain(model: type[BaseModel], problems: list[ErrorDetails]) -> str:
-    lines = []
-    for problem in problems[:MAX_PROBLEMS_SHOWN]:
-        place = ".".join(map(str, problem["loc"]))[:MAX_NAME_SHOWN]
-        message = problem["msg"].removeprefix("Value error, ").rstrip(".")
-        if problem["type"] == "extra_forbidden":
-            message = "Unknown argument"
-        lines.append(f"{place}: {message}" if place else message)
-    names = [
-        (field.alias or name) + ("" if field.is_required() else "?")
-        for name, field in model.model_fields.items()
-    ]
-    return f"Bad arguments. {'; '.join(lines)}. It takes: {', '.join(names) or 'none'}."
+def _names(model: type[BaseModel]) -> str:
+    fields = model.model_fields.items()
+    names = [(each.alias or name) + ("" if each.is_required() else "?") for name, each in fields]
+    return ", ".join(names) or "none"

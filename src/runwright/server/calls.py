@@ -11,8 +11,9 @@ import anyio
 
 from runwright.errors import InvalidInput
 from runwright.server.arguments import parse_arguments
-from runwright.server.results import WireResult, explain, refusal, sendable, tool_result
-from runwright.server.toolset import Call, Tool
+from runwright.server.results import WireResult, explain, refusal, tool_result
+from runwright.server.toolset import Call, DeclaredTool
+from runwright.unicode import without_surrogates
 
 T = TypeVar("T")
 SendProgress = Callable[[float, str], Awaitable[None]]
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 async def run_tool(
-    tool: Tool, call: Call, sent: Mapping[str, Any] | None, observe: Observer | None
+    tool: DeclaredTool, call: Call, sent: Mapping[str, Any] | None, observe: Observer | None
 ) -> WireResult:
     started = time.perf_counter()
     outcome, known = "cancelled", dict(sent or {})
@@ -48,7 +49,9 @@ async def run_tool(
             observe(tool.name, outcome, seconds)
 
 
-async def attend(work: Coroutine[Any, Any, T], call: Call, send: SendProgress | None) -> T:
+async def run_with_progress(
+    work: Coroutine[Any, Any, T], call: Call, send: SendProgress | None
+) -> T:
     """Wait for `work`, and send the seconds spent whenever it has news or has long been silent.
 
     It runs as a task of its own, which is cancelled once. Under the SDK's cancel scope, every
@@ -90,4 +93,4 @@ async def _report_until_done(task: asyncio.Task[Any], call: Call, send: SendProg
                 await woken.wait()
         woken.clear()
         if not task.done():
-            await send(time.perf_counter() - started, sendable(latest))
+            await send(time.perf_counter() - started, without_surrogates(latest))

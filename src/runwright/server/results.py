@@ -11,6 +11,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_jsonable_pyt
 
 from runwright.errors import LimitExceeded, RunwrightError
 from runwright.server.toolset import Image
+from runwright.unicode import without_surrogates
 
 WireResult = dict[str, Any]
 
@@ -33,7 +34,7 @@ def tool_result(result: BaseModel, images: Sequence[Image] = ()) -> WireResult:
 
 def refusal(message: str) -> WireResult:
     """It has no structured content, which clients would check against the output schema."""
-    text = sendable(json.dumps({"error": message}, ensure_ascii=False))
+    text = without_surrogates(json.dumps({"error": message}, ensure_ascii=False))
     return {"content": [{"type": "text", "text": text}], "isError": True}
 
 
@@ -44,7 +45,7 @@ def refusal_message(result: WireResult) -> str | None:
 def explain(error: Exception) -> str:
     """What a client may be told about an error. The log gets the rest."""
     if isinstance(error, RunwrightError):
-        return sendable(str(error))
+        return without_surrogates(str(error))
     logger.error("A call failed", exc_info=error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "The server's disk is full. Free some space, then try again."
@@ -56,9 +57,7 @@ def json_text(model: BaseModel) -> str:
         return model.model_dump_json(by_alias=True)
     except PydanticSerializationError:
         data = model.model_dump(by_alias=True)
-        return sendable(json.dumps(data, ensure_ascii=False, default=to_jsonable_python))
+        return without_surrogates(json.dumps(data, ensure_ascii=False, default=to_jsonable_python))
 
 
-def sendable(text: str) -> str:
-    """Guest code can make lone surrogates, and one of those would break the connection."""
-    return text.encode(errors="replace").decode()
+sendable = without_surrogates  # Until handlers/tasks.py has moved.

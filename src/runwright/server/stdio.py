@@ -29,17 +29,17 @@ async def serve_stdio(app: App, toolsets: Sequence[Toolset]) -> None:
     """Serve until the input ends or this task is cancelled."""
     # A request may carry a whole notebook.
     limit = app.settings.notebook_size_limit + app.settings.body_limit
-    with contextlib.closing(Wire(limit)) as wire:
+    with contextlib.closing(StandardStreams(limit)) as streams:
         async with (
             background_work(app) as tasks,
-            stdio_server(cast(Any, wire), cast(Any, wire)) as (incoming, outgoing),
+            stdio_server(cast(Any, streams), cast(Any, streams)) as (incoming, outgoing),
         ):
             server = build_server(toolsets, lambda _context: Call(app, app.settings.user), tasks)
-            server.middleware.insert(0, wire.count_open_requests)
+            server.middleware.insert(0, streams.count_open_requests)
             await server.run(incoming, outgoing, server.create_initialization_options())
 
 
-class Wire:
+class StandardStreams:
     """Takes over standard input and output, so that no stray print or child can touch them.
 
     The SDK's own reader can't be cancelled while it waits for a line, so a signal would not end

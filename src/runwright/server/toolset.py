@@ -70,7 +70,7 @@ class Declared:
 
 
 @dataclass(frozen=True)
-class Tool(Declared):
+class DeclaredTool(Declared):
     read_only: bool
     destructive: bool
     idempotent: bool
@@ -102,7 +102,7 @@ class Listed:
 class Toolset:
     instructions: str = ""
     """A few sentences for the client's model on how the tools work together."""
-    tools: list[Tool] = field(default_factory=list)
+    tools: list[DeclaredTool] = field(default_factory=list)
     resources: list[Resource] = field(default_factory=list)
     listings: list[Callable[[Call], Awaitable[Sequence[Listed]]]] = field(default_factory=list)
     prompts: list[Declared] = field(default_factory=list)
@@ -125,7 +125,7 @@ class Toolset:
 
         def declare(function: F) -> F:
             hints = (read_only, destructive, idempotent or read_only, open_world)
-            self.tools.append(Tool(function, *hints, task or starts_run, starts_run))
+            self.tools.append(DeclaredTool(function, *hints, task or starts_run, starts_run))
             return function
 
         return declare

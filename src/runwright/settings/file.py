@@ -11,6 +11,7 @@ from runwright.errors import InvalidInput
 
 FILE_NAME = "settings.toml"
 MAX_BYTES = 1024 * 1024
+PASTED = {"```": "a Markdown fence", "\xa0": "a no-break space", "\u201c": "curly quotes"}
 EXAMPLE = 'Write a line for each setting, such as mount = ["/data"] or read_only = true.'
 
 
@@ -52,5 +53,6 @@ def _parse(file: Path) -> dict[str, Any]:
     except RecursionError:
         cause = f"is nested too deeply. {EXAMPLE}"
     except tomllib.TOMLDecodeError as error:
-        cause = f"is not valid TOML: {error}. Text needs straight quotes. {EXAMPLE}"
+        pasted = "".join(f"It has {name}. " for mark, name in PASTED.items() if mark in text)
+        cause = f"is not valid TOML: {error}. {pasted}{EXAMPLE}"
     raise InvalidInput(f"{file} {cause}")

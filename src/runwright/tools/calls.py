@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class ToolCall:
+class CallRequest:
     """As its caller wrote it."""
 
     server: str
@@ -65,7 +65,9 @@ class ToolCall:
         )
 
 
-async def send(call: ToolCall, deliver: Callable[[], Awaitable[Reply]], limit: int) -> ToolResult:
+async def send(
+    call: CallRequest, deliver: Callable[[], Awaitable[Reply]], limit: int
+) -> ToolResult:
     """Only a source that knows that the tool didn't run can make this a refusal."""
     try:
         return call.answered(_within(limit, await deliver()))

@@ -25,7 +25,7 @@ from runwright.errors import DatabaseDown, InvalidInput
 from runwright.store.database import Database, replacing_insert
 from runwright.store.schema import now
 from runwright.store.tables.tools import tool_calls
-from runwright.tools.calls import ToolCall
+from runwright.tools.calls import CallRequest
 from runwright.tools.composio.wrapper import wrappers_of
 from runwright.tools.python.names import python_name
 from runwright.tools.results import CallRecord, Outcome, ToolResult
@@ -41,12 +41,12 @@ Fence = Callable[[Connection], object]
 logger = logging.getLogger(__name__)
 
 
-class Recorder(Protocol):
+class JournalStage(Protocol):
     """The journal's stage of a call."""
 
-    async def record(self, call: ToolCall, send: Send) -> ToolResult: ...
+    async def record(self, call: CallRequest, send: Send) -> ToolResult: ...
 
-    async def record_refusal(self, call: ToolCall, result: ToolResult) -> ToolResult: ...
+    async def record_refusal(self, call: CallRequest, result: ToolResult) -> ToolResult: ...
 
 
 class Journal:
@@ -59,7 +59,7 @@ class Journal:
         self._prune_at = 0.0
         self._writes: set[asyncio.Task[None]] = set()
 
-    async def record(self, call: ToolCall, send: Send) -> ToolResult:
+    async def record(self, call: CallRequest, send: Send) -> ToolResult:
         row = self.new_row(call)
         if call.read_only:  # A read can do no harm, so it doesn't wait for the database.
             entering = self.store_later(row)
@@ -77,7 +77,7 @@ class Journal:
         finally:
             self.store_later(row | _ending(outcome, started), after=entering)
 
-    async def record_refusal(self, call: ToolCall, result: ToolResult) -> ToolResult:
+    async def record_refusal(self, call: CallRequest, result: ToolResult) -> ToolResult:
         self.store_later(self.new_row(call) | _ending("refused", time.perf_counter()))
         return result
 
@@ -109,7 +109,7 @@ class Journal:
             write.cancel()
         await self.flush()
 
-    def new_row(self, call: ToolCall) -> JsonObject:
+    def new_row(self, call: CallRequest) -> JsonObject:
         return dict.fromkeys(tool_calls.c.keys()) | {
             "id": uuid.uuid4().hex,
             "owner": self.user,
@@ -210,14 +210,14 @@ class RunJournal:
         self._in_flight: set[int] = set()
         self._reusable: list[JournalEntry] = []
 
-    def for_step(self, step: str) -> Recorder:
-        return _StepRecorder(self, step)
+    def for_step(self, step: str) -> JournalStage:
+        return _StepStage(self, step)
 
     def entries_of(self, step: str, run_id: str | None = None) -> list[JournalEntry]:
         wanted = (run_id or self._run_id, step)
         return [entry for entry in self.entries if (entry.run_id, entry.step) == wanted]
 
-    async def record(self, step: str, call: ToolCall, send: Send) -> ToolResult:
+    async def record(self, step: str, call: CallRequest, send: Send) -> ToolResult:
         """Raises if the entry can't be stored or the fence objects. Nothing is sent then."""
         entry, row = self._new_entry(step, call), self._journal.new_row(call)
         entry.repeats = None if call.read_only else self._earlier(entry)
@@ -243,7 +243,7 @@ class RunJournal:
         finally:
             self._in_flight.remove(entry.number)
 
-    async def record_refusal(self, step: str, call: ToolCall, result: ToolResult) -> ToolResult:
+    async def record_refusal(self, step: str, call: CallRequest, result: ToolResult) -> ToolResult:
         entry = self._new_entry(step, call)
         entry.outcome, entry.error = "refused", self._shorten(result["error"])
         self.entries.append(entry)
@@ -256,7 +256,7 @@ class RunJournal:
         sent = next(each for each in self.entries if each.number == entry.original)
         db = self._journal.db
         stored: ToolResult | None = await db.retrying(db.read)(_read_result, sent)
-        call = ToolCall(entry.provider, entry.tool, {})
+        call = CallRequest(entry.provider, entry.tool, {})
         return stored or call.unanswered("the call went out, and no answer was recorded.")
 
     def end_step(self, step: str, *, ok: bool, run_id: str | None = None) -> None:
@@ -289,7 +289,7 @@ class RunJournal:
         result["logs"] = [f"Not sent again: this is the outcome of call {entry.repeats}."]
         return result
 
-    def _new_entry(self, step: str, call: ToolCall) -> JournalEntry:
+    def _new_entry(self, step: str, call: CallRequest) -> JournalEntry:
         return JournalEntry(
             number=next(self._numbers),
             step=step,
@@ -303,14 +303,14 @@ class RunJournal:
 
 
 @dataclass(frozen=True)
-class _StepRecorder:
+class _StepStage:
     journal: RunJournal
     step: str
 
-    async def record(self, call: ToolCall, send: Send) -> ToolResult:
+    async def record(self, call: CallRequest, send: Send) -> ToolResult:
         return await self.journal.record(self.step, call, send)
 
-    async def record_refusal(self, call: ToolCall, result: ToolResult) -> ToolResult:
+    async def record_refusal(self, call: CallRequest, result: ToolResult) -> ToolResult:
         return await self.journal.record_refusal(self.step, call, result)
 
 
@@ -346,7 +346,7 @@ def _ending(outcome: str, started: float) -> JsonObject:
     return {"outcome": outcome, "duration_ms": round((time.perf_counter() - started) * 1000, 3)}
 
 
-def _fingerprint(call: ToolCall) -> str:
+def _fingerprint(call: CallRequest) -> str:
     """Stored journals hold these, so the recipe must never change."""
     given = {name: value for name, value in call.arguments.items() if value is not None}
     tool, given = _as_sent(call.server, call.tool, given)

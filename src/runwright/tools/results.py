@@ -74,5 +74,5 @@ class CallRecord(_Model):
     tool: str
     started_at: datetime
     duration_ms: float | None
-    """None while the call is under way, or if this process died during it."""
+    """None while the call is in progress, or if this process died during it."""
     outcome: Outcome

@@ -26,7 +26,7 @@ RETRY_WAIT_SECONDS = 1
 """How long others wait for a server that failed the last time."""
 
 
-class Offer:
+class ToolList:
     """The tools that a server offers at one time."""
 
     def __init__(self, server: str, module: str, tools: Sequence[Tool]) -> None:
@@ -77,44 +77,44 @@ class Server:
         self.source = source
         self._policies = policies
         self._listed: tuple[Tool, ...] | None = None
-        self.last_offer = Offer(name, module, ())
-        self._listing: asyncio.Task[Offer | RunwrightError] | None = None
+        self.last_list = ToolList(name, module, ())
+        self._listing: asyncio.Task[ToolList | RunwrightError] | None = None
         self._failure: RunwrightError | None = None
         self._listing_since = 0.0
 
-    async def offer(self, *, fresh: bool = False) -> Offer:
+    async def tool_list(self, *, fresh: bool = False) -> ToolList:
         return self._permitted(await self.source.tools(fresh=fresh))
 
     async def permit(self, name: str, arguments: JsonObject) -> tuple[Tool, JsonObject]:
         """The tool and the arguments to send. Raises unless policy and its schema allow them."""
-        offer = self._permitted(await self.source.prepare())
-        if offer.find(name) is None and self.source.takes_any_slug and self._is_new_slug(name):
+        tool_list = self._permitted(await self.source.prepare())
+        if tool_list.find(name) is None and self.source.takes_any_slug and self._is_new_slug(name):
             return Tool(name, "", {}), arguments
-        if offer.find(name) is None:
+        if tool_list.find(name) is None:
             # Not every server announces a new tool.
-            offer = await self.offer(fresh=True)
-        if (tool := offer.find(name)) is None:
+            tool_list = await self.tool_list(fresh=True)
+        if (tool := tool_list.find(name)) is None:
             raise NotFound(
                 f"{self.name!r} offers no tool {name[:100]!r}: it doesn't exist, or policy denies "
-                f"it.{suggestion(name, [tool.name for tool in offer.tools])}"
+                f"it.{suggestion(name, [tool.name for tool in tool_list.tools])}"
             )
-        return tool, offer.checked(tool, arguments)
+        return tool, tool_list.checked(tool, arguments)
 
-    def listing(self, *, fresh: bool) -> asyncio.Task[Offer | RunwrightError]:
+    def listing(self, *, fresh: bool) -> asyncio.Task[ToolList | RunwrightError]:
         """Lists in the background, so that a slow server goes on starting when nobody waits."""
         if self._listing is None or self._listing.done():
             self._listing_since = time.monotonic()
             self._listing = asyncio.create_task(self._list(fresh))
         return self._listing
 
-    def patience_left(self, patience: float) -> float:
-        allowed = min(patience, RETRY_WAIT_SECONDS) if self._failure else patience
+    def wait_left(self, timeout: float) -> float:
+        allowed = min(timeout, RETRY_WAIT_SECONDS) if self._failure else timeout
         return max(0, self._listing_since + allowed - time.monotonic())
 
-    def status(self, listed: Offer | RunwrightError | None) -> ServerStatus:
-        """`listed` is None while the listing is under way."""
+    def status(self, listed: ToolList | RunwrightError | None) -> ServerStatus:
+        """`listed` is None while the listing is in progress."""
         name, kind = self.name, self.source.kind
-        if isinstance(listed, Offer):
+        if isinstance(listed, ToolList):
             return ServerStatus(name=name, kind=kind, state="ready", tools=len(listed.tools))
         if (failure := listed or self._failure) is None:
             problem = f"{name!r} is still starting. Try again, or ask for this server alone."
@@ -133,29 +133,29 @@ class Server:
             await asyncio.wait([self._listing])
         await self.source.aclose()
 
-    async def _list(self, fresh: bool) -> Offer | RunwrightError:
+    async def _list(self, fresh: bool) -> ToolList | RunwrightError:
         try:
-            offer = await self.offer(fresh=fresh)
+            tool_list = await self.tool_list(fresh=fresh)
         except RunwrightError as error:
             self._failure = error
             return error
         self._failure = None
-        return offer
+        return tool_list
 
     def _is_new_slug(self, name: str) -> bool:
         listed = any(tool.name == name for tool in self._listed or ())
         allowed = all(policy.permits(self.name, Tool(name, "", {})) for policy in self._policies)
         return name.isupper() and allowed and not listed
 
-    def _permitted(self, listed: tuple[Tool, ...]) -> Offer:
+    def _permitted(self, listed: tuple[Tool, ...]) -> ToolList:
         if listed is not self._listed:
             permitted = [
                 tool
                 for tool in listed
                 if all(policy.permits(self.name, tool) for policy in self._policies)
             ]
-            self._listed, self.last_offer = listed, Offer(self.name, self.module, permitted)
-        return self.last_offer
+            self._listed, self.last_list = listed, ToolList(self.name, self.module, permitted)
+        return self.last_list
 
 
 def suggestion(name: str, known: list[str]) -> str:

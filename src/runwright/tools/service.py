@@ -17,7 +17,7 @@ from runwright.tools.user_servers import UserServers
 if TYPE_CHECKING:
     from runwright.tools.composio.providers import Providers
     from runwright.tools.search.embedder import Embedder
-    from runwright.tools.upstream.config import ConfigFile
+    from runwright.tools.upstream.config.file import ConfigFile
 
 
 class Tools:
@@ -56,7 +56,7 @@ class Tools:
 
     @cached_property
     def config(self) -> ConfigFile:
-        from runwright.tools.upstream.config import ConfigFile
+        from runwright.tools.upstream.config.file import ConfigFile
 
         return ConfigFile(self._settings)
 

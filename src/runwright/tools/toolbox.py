@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
 from runwright.settings import Settings
-from runwright.tools.calls import ToolCall, check_json, send
-from runwright.tools.journal import Fence, Journal, Recorder, RunJournal, read_entries
+from runwright.tools.calls import CallRequest, check_json, send
+from runwright.tools.journal import Fence, Journal, JournalStage, RunJournal, read_entries
 from runwright.tools.results import CallRecord, Detail, SearchResult, ServerStatus, ToolResult
-from runwright.tools.server import Offer, Server
+from runwright.tools.server import Server, ToolList
 from runwright.tools.source import JsonObject
 from runwright.tools.user_servers import UserServers
 
@@ -39,11 +39,11 @@ class Toolbox:
         self._embedder = embedder
 
     async def call(
-        self, server: str, tool: str, arguments: JsonObject, journal: Recorder | None = None
+        self, server: str, tool: str, arguments: JsonObject, journal: JournalStage | None = None
     ) -> ToolResult:
         """Call a tool, at most once. Every failure is a result, whose `outcome` says which kind."""
         journal = journal or self._journal
-        call = ToolCall(server, tool, arguments)
+        call = CallRequest(server, tool, arguments)
         try:
             check_json(arguments)
             target = self._servers.server(server)
@@ -82,26 +82,33 @@ class Toolbox:
         """The tools that fit best. With no query: the servers, and a named one's tools."""
         query = (query or "").strip()
         _check_search(query, limit, detail)
-        offers, statuses = await self._survey(server)
+        tool_lists, statuses = await self._list_servers(server)
         if query:
-            found = await self._search.best(offers, query, limit)
+            found = await self._search.best(tool_lists, query, limit)
             statuses = [status for status in statuses if status.state != "ready"]
         else:
-            found = [(offer, tool) for offer in offers if server for tool in offer.tools[:limit]]
-        tools = [offer.describe(tool, detail) for offer, tool in found]
+            found = [
+                (tool_list, tool)
+                for tool_list in tool_lists
+                if server
+                for tool in tool_list.tools[:limit]
+            ]
+        tools = [tool_list.describe(tool, detail) for tool_list, tool in found]
         return SearchResult(tools=tools, servers=statuses)
 
     async def list_tools(
         self, server: str | None = None, *, detail: Detail = "summary", fresh: bool = False
     ) -> SearchResult:
         """Every tool on offer, and every server's state."""
-        offers, statuses = await self._survey(server, fresh=fresh)
-        tools = [offer.describe(tool, detail) for offer in offers for tool in offer.tools]
+        tool_lists, statuses = await self._list_servers(server, fresh=fresh)
+        tools = [
+            tool_list.describe(tool, detail) for tool_list in tool_lists for tool in tool_list.tools
+        ]
         return SearchResult(tools=tools, servers=statuses)
 
     async def servers(self, *, fresh: bool = False) -> list[ServerStatus]:
         """Each server's state. `fresh` trusts no stored list, and waits for each server in full."""
-        _, statuses = await self._survey(None, fresh=fresh)
+        _, statuses = await self._list_servers(None, fresh=fresh)
         return statuses
 
     async def calls(self, limit: int = 100, before: datetime | None = None) -> list[CallRecord]:
@@ -113,21 +120,21 @@ class Toolbox:
         servers = self._servers.servers()
         providers = [server for server in servers if server.source.kind == "composio"]
         listed = await asyncio.gather(*(asyncio.shield(p.listing(fresh=False)) for p in providers))
-        connected = {offer.server for offer in listed if isinstance(offer, Offer)}
+        connected = {tool_list.server for tool_list in listed if isinstance(tool_list, ToolList)}
         return [each.module for each in servers if each not in providers or each.name in connected]
 
     async def module_source(self, module: str) -> str:
-        return (await self._servers.server(module, as_module=True).offer()).module_source
+        return (await self._servers.server(module, as_module=True).tool_list()).module_source
 
     async def modules(self) -> dict[str, str]:
         """The source of each, by name, for the servers that can be reached."""
-        offers, _ = await self._survey(None)
-        return {offer.module: offer.module_source for offer in offers}
+        tool_lists, _ = await self._list_servers(None)
+        return {tool_list.module: tool_list.module_source for tool_list in tool_lists}
 
     def is_read_only(self, server: str, tool: str) -> bool:
         """As the server last listed it; False if it hasn't. This starts nothing."""
         try:
-            found = self._servers.server(server).last_offer.find(tool)
+            found = self._servers.server(server).last_list.find(tool)
         except RunwrightError:
             return False
         return found is not None and found.read_only
@@ -144,27 +151,25 @@ class Toolbox:
 
         return ToolSearch(self._embedder())
 
-    async def _survey(
+    async def _list_servers(
         self, name: str | None, *, fresh: bool = False
-    ) -> tuple[list[Offer], list[ServerStatus]]:
+    ) -> tuple[list[ToolList], list[ServerStatus]]:
         """List the tools of one server or of all, without letting a slow one hold up the rest."""
         servers = [self._servers.server(name)] if name else self._servers.servers()
         listings = {server: server.listing(fresh=fresh) for server in servers}
         while waiting := [server for server, task in listings.items() if not task.done()]:
-            patience = None
-            if not fresh and any(isinstance(_listed(task), Offer) for task in listings.values()):
-                patience = max(
-                    each.patience_left(self._settings.tool_list_wait) for each in waiting
-                )
-                if patience == 0:
+            timeout = None
+            if not fresh and any(isinstance(_listed(task), ToolList) for task in listings.values()):
+                timeout = max(each.wait_left(self._settings.tool_list_wait) for each in waiting)
+                if timeout == 0:
                     break
             pending = [listings[server] for server in waiting]
-            await asyncio.wait(pending, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
-        listed: dict[Server, Offer | RunwrightError | None] = {
+            await asyncio.wait(pending, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        listed: dict[Server, ToolList | RunwrightError | None] = {
             server: _listed(task) for server, task in listings.items()
         }
-        offers = [offer for offer in listed.values() if isinstance(offer, Offer)]
-        return offers, [server.status(result) for server, result in listed.items()]
+        tool_lists = [tool_list for tool_list in listed.values() if isinstance(tool_list, ToolList)]
+        return tool_lists, [server.status(result) for server, result in listed.items()]
 
 
 @dataclass(frozen=True)
@@ -172,7 +177,7 @@ class StepTools:
     """The tools that the code of a run's step gets."""
 
     toolbox: Toolbox
-    journal: Recorder
+    journal: JournalStage
 
     async def call(self, server: str, tool: str, arguments: JsonObject) -> ToolResult:
         return await self.toolbox.call(server, tool, arguments, self.journal)
@@ -184,7 +189,7 @@ class StepTools:
         return await self.toolbox.module_source(module)
 
 
-def _listed(task: asyncio.Task[Offer | RunwrightError]) -> Offer | RunwrightError | None:
+def _listed(task: asyncio.Task[ToolList | RunwrightError]) -> ToolList | RunwrightError | None:
     return task.result() if task.done() and not task.cancelled() else None
 
 

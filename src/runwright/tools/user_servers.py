@@ -14,8 +14,8 @@ from runwright.tools.server import Server, suggestion
 
 if TYPE_CHECKING:
     from runwright.tools.composio.providers import Providers
-    from runwright.tools.upstream.config import ConfigFile
-    from runwright.tools.upstream.entry import Entry
+    from runwright.tools.upstream.config.entry import ServerEntry
+    from runwright.tools.upstream.config.file import ConfigFile
 
 
 class UserServers:
@@ -30,7 +30,7 @@ class UserServers:
         self._settings = settings
         self._config = config
         self._providers = providers
-        self._entries: dict[str, Entry] | None = None
+        self._entries: dict[str, ServerEntry] | None = None
         self._servers: dict[str, Server] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._closed = False
@@ -65,7 +65,7 @@ class UserServers:
             self._update(entries)
         return self._servers
 
-    def _update(self, entries: dict[str, Entry]) -> None:
+    def _update(self, entries: dict[str, ServerEntry]) -> None:
         providers = self._providers().names(self._user)
         earlier, self._entries = self._entries or {}, entries
         mine = {name: entry for name, entry in entries.items() if entry.admits(self._user)}
@@ -82,7 +82,7 @@ class UserServers:
             self._closing.add(task)
             task.add_done_callback(self._closing.discard)
 
-    def _build(self, name: str, module: str, entry: Entry | None) -> Server:
+    def _build(self, name: str, module: str, entry: ServerEntry | None) -> Server:
         settings = self._settings
         policy = Policy(settings.allow_tools or None, settings.deny_tools, settings.read_only)
         if entry is None:

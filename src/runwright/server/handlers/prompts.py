@@ -9,8 +9,8 @@ from mcp.server import Server
 from runwright.errors import NotFound
 from runwright.server.arguments import parse_arguments
 from runwright.server.handlers.context import Context, Identify, protocol_errors
-from runwright.server.results import sendable
 from runwright.server.toolset import Declared, Toolset
+from runwright.unicode import without_surrogates
 
 
 def serve_prompts(server: Server[Any], toolsets: Sequence[Toolset], identify: Identify) -> None:
@@ -26,7 +26,9 @@ def serve_prompts(server: Server[Any], toolsets: Sequence[Toolset], identify: Id
                 raise NotFound(f"Unknown prompt. This server has: {', '.join(prompts) or 'none'}.")
             arguments = parse_arguments(prompt.arguments_type, params.arguments)
             text = await prompt.run(identify(context), arguments)
-        message = types.PromptMessage(role="user", content=types.TextContent(text=sendable(text)))
+        message = types.PromptMessage(
+            role="user", content=types.TextContent(text=without_surrogates(text))
+        )
         return types.GetPromptResult(description=prompt.description, messages=[message])
 
     server.add_request_handler("prompts/list", types.PaginatedRequestParams, list_prompts)

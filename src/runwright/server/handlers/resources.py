@@ -9,8 +9,9 @@ from mcp.server import Server
 
 from runwright.errors import NotFound
 from runwright.server.handlers.context import Context, Identify, is_modern, protocol_errors
-from runwright.server.results import json_text, sendable
+from runwright.server.results import json_text
 from runwright.server.toolset import Toolset
+from runwright.unicode import without_surrogates
 
 LEGACY_NOT_FOUND = -32002
 
@@ -33,7 +34,9 @@ def serve_resources(server: Server[Any], toolsets: Sequence[Toolset], identify: 
         with protocol_errors():
             for listing in (listing for toolset in toolsets for listing in toolset.listings):
                 resources += [
-                    types.Resource(uri=each.uri, name=sendable(each.name), mime_type=each.mime_type)
+                    types.Resource(
+                        uri=each.uri, name=without_surrogates(each.name), mime_type=each.mime_type
+                    )
                     for each in await listing(identify(context))
                 ]
         return types.ListResourcesResult(resources=resources)
@@ -59,7 +62,7 @@ def serve_resources(server: Server[Any], toolsets: Sequence[Toolset], identify: 
                 if (values := template.match(params.uri)) is not None:
                     variables = [values[name] for name in template.variable_names]
                     found = await resource.function(identify(context), *variables)
-                    text = sendable(found) if isinstance(found, str) else json_text(found)
+                    text = without_surrogates(found) if isinstance(found, str) else json_text(found)
                     contents = types.TextResourceContents(
                         uri=params.uri, mime_type=resource.mime_type, text=text
                     )

@@ -9,14 +9,14 @@ from mcp import MCPError
 from mcp.server import CallNext, HandlerResult, Server
 
 from runwright.errors import RunwrightError
-from runwright.server.calls import Observer, attend, run_tool
+from runwright.server.calls import Observer, run_tool, run_with_progress
 from runwright.server.handlers.context import Context, Identify, is_modern, protocol_errors
 from runwright.server.handlers.tasks import legacy_task, modern_task, takes_tasks
 from runwright.server.results import WireResult, explain, refusal
 from runwright.server.schemas import input_schema, output_schema
 from runwright.server.tasks.records import Task
 from runwright.server.tasks.service import Tasks
-from runwright.server.toolset import Tool, Toolset
+from runwright.server.toolset import DeclaredTool, Toolset
 
 
 class ToolHandlers:
@@ -75,7 +75,7 @@ class ToolHandlers:
         return {"task": legacy_task(task)}
 
     async def _run(
-        self, context: Context, tool: Tool, params: types.CallToolRequestParams
+        self, context: Context, tool: DeclaredTool, params: types.CallToolRequestParams
     ) -> WireResult:
         async def send(seconds: float, message: str) -> None:
             await context.session.report_progress(seconds, message=message)
@@ -83,10 +83,10 @@ class ToolHandlers:
         call = self._identify(context)
         wants_progress = (context.meta or {}).get("progress_token") is not None
         work = run_tool(tool, call, params.arguments, self._observe)
-        return await attend(work, call, send if wants_progress else None)
+        return await run_with_progress(work, call, send if wants_progress else None)
 
     async def _start_task(
-        self, context: Context, tool: Tool, params: types.CallToolRequestParams
+        self, context: Context, tool: DeclaredTool, params: types.CallToolRequestParams
     ) -> Task | WireResult:
         """A legacy client asked for a task, and must get one. With a modern one we may choose."""
         call = self._identify(context)
@@ -100,11 +100,11 @@ class ToolHandlers:
                 return started
             return await self._tasks.follow(call.user, started, keep)
         work = partial(run_tool, tool, call, params.arguments, self._observe)
-        patience = settings.task_after if is_modern(context) else 0
-        return await self._tasks.start(call, work, keep, answer_within=patience)
+        answer_within = settings.task_after if is_modern(context) else 0
+        return await self._tasks.start(call, work, keep, answer_within=answer_within)
 
 
-def _describe(tool: Tool) -> types.Tool:
+def _describe(tool: DeclaredTool) -> types.Tool:
     return types.Tool(
         name=tool.name,
         description=tool.description,

@@ -16,7 +16,7 @@ toolset = Toolset(
 )
 
 
-class Search(Arguments):
+class ToolQuery(Arguments):
     query: str | None = Field(None, description="What the tool should do")
     server: str | None = None
     limit: int = Field(8, ge=1, le=1000)
@@ -42,7 +42,7 @@ class PlanRun(BaseModel):
 
 
 @toolset.tool(read_only=True, open_world=True)
-async def tools_search(call: Call, arguments: Search) -> SearchResult:
+async def tools_search(call: Call, arguments: ToolQuery) -> SearchResult:
     """Find tools of the user's other servers, with their Python signatures. With no query: the
     servers and their tool counts, or the tools of `server`."""
     return await call.app.tools.for_user(call.user).search(

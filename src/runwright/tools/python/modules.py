@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from runwright.tools.python.signatures import parameters, signature
 from runwright.tools.source import Tool
+from runwright.unicode import without_surrogates
 
 # Only the arguments that the caller gave go out, so a server applies its own defaults.
 PRELUDE = '''\
@@ -76,4 +77,4 @@ def docstring(tool: Tool) -> str:
     ]
     text = "\n".join([tool.description, "", "Args:", *notes]) if notes else tool.description
     # The compiler refuses a docstring with half of a surrogate pair.
-    return text.strip().encode(errors="replace").decode()
+    return without_surrogates(text.strip())

@@ -9,7 +9,7 @@ import numpy as np
 from runwright.errors import Unavailable
 from runwright.tools.search.embedder import Embedder, Vectors
 from runwright.tools.search.keywords import KeywordIndex, Scores, spaced
-from runwright.tools.server import Offer
+from runwright.tools.server import ToolList
 from runwright.tools.source import Tool
 
 KEYWORD_WEIGHT = 0.25
@@ -25,10 +25,12 @@ class ToolSearch:
 
     def __init__(self, embedder: Embedder | None) -> None:
         self._embedder = embedder
-        self._indexes: dict[tuple[Offer, ...], _Index] = {}
+        self._indexes: dict[tuple[ToolList, ...], _Index] = {}
 
-    async def best(self, offers: list[Offer], query: str, limit: int) -> list[tuple[Offer, Tool]]:
-        if not (key := tuple(offer for offer in offers if offer.tools)):
+    async def best(
+        self, tool_lists: list[ToolList], query: str, limit: int
+    ) -> list[tuple[ToolList, Tool]]:
+        if not (key := tuple(tool_list for tool_list in tool_lists if tool_list.tools)):
             return []
         index = self._indexes.pop(key) if key in self._indexes else _Index(key, self._embedder)
         self._indexes[key] = index
@@ -42,19 +44,19 @@ class ToolSearch:
 
 
 class _Index:
-    def __init__(self, offers: tuple[Offer, ...], embedder: Embedder | None) -> None:
-        self._tools = [(offer, tool) for offer in offers for tool in offer.tools]
+    def __init__(self, tool_lists: tuple[ToolList, ...], embedder: Embedder | None) -> None:
+        self._tools = [(tool_list, tool) for tool_list in tool_lists for tool in tool_list.tools]
         self._named: dict[str, list[int]] = defaultdict(list)
-        for position, (offer, tool) in enumerate(self._tools):
-            for name in (tool.name, f"{offer.server}.{tool.name}"):
+        for position, (tool_list, tool) in enumerate(self._tools):
+            for name in (tool.name, f"{tool_list.server}.{tool.name}"):
                 self._named[_plain(name)].append(position)
-        documents = [_for_keywords(offer.server, tool) for offer, tool in self._tools]
+        documents = [_for_keywords(tool_list.server, tool) for tool_list, tool in self._tools]
         self._keywords = asyncio.get_running_loop().run_in_executor(None, KeywordIndex, documents)
         self._embedder = embedder
-        self._vectors = asyncio.create_task(_embed(offers, embedder)) if embedder else None
+        self._vectors = asyncio.create_task(_embed(tool_lists, embedder)) if embedder else None
         self._since = time.monotonic()
 
-    async def best(self, query: str, limit: int) -> list[tuple[Offer, Tool]]:
+    async def best(self, query: str, limit: int) -> list[tuple[ToolList, Tool]]:
         scores = (await asyncio.shield(self._keywords)).scores(query)
         found = scores > 0
         cosines = await self._cosines(query)
@@ -77,8 +79,8 @@ class _Index:
             return None
         required = self._embedder.required
         if not self._vectors.done():
-            patience = max(0, self._since + self._embedder.wait - time.monotonic())
-            await asyncio.wait([self._vectors], timeout=None if required else patience)
+            timeout = max(0, self._since + self._embedder.wait - time.monotonic())
+            await asyncio.wait([self._vectors], timeout=None if required else timeout)
         if not self._vectors.done() or self._vectors.cancelled():
             return None
         if isinstance(vectors := self._vectors.result(), Unavailable):
@@ -89,11 +91,11 @@ class _Index:
         return np.vecdot(vectors, await self._embedder.query(spaced(query)))  # type: ignore[no-any-return]
 
 
-async def _embed(offers: tuple[Offer, ...], embedder: Embedder) -> Vectors | Unavailable:
+async def _embed(tool_lists: tuple[ToolList, ...], embedder: Embedder) -> Vectors | Unavailable:
     try:
         parts = [
-            await embedder.documents([_for_meaning(tool) for tool in offer.tools])
-            for offer in offers
+            await embedder.documents([_for_meaning(tool) for tool in tool_list.tools])
+            for tool_list in tool_lists
         ]
     except Unavailable as error:
         return error

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runwright.errors import Unavailable
+from runwright.unicode import without_surrogates
 
 WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model.onnx")
 MAX_TOKENS = 128
@@ -39,7 +40,7 @@ class EmbeddingModel:
 
     def embed(self, text: str) -> NDArray[np.float32]:
         """A unit vector. One text at a time, since quantizing makes a batch's texts interact."""
-        valid = text.encode(errors="replace").decode()
+        valid = without_surrogates(text)
         *tokens, end = self._tokenizer.encode(valid, padding=None, truncation=None).ids
         ids = np.array([[*tokens[: MAX_TOKENS - 1], end]], np.int64)
         given = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}

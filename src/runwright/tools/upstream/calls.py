@@ -11,10 +11,10 @@ from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, CallTool
 from runwright.errors import Unavailable
 from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, SignInRequired, Tool
 from runwright.tools.upstream.connection import Connection
-from runwright.tools.upstream.dial import Dialer, cause_of
-from runwright.tools.upstream.http import Delivery, StatusError, current_delivery
+from runwright.tools.upstream.connector import Connector, cause_of
 from runwright.tools.upstream.replies import reply_of
 from runwright.tools.upstream.tasks import call_as_task
+from runwright.tools.upstream.transports.http import Delivery, StatusError, current_delivery
 
 # Over HTTP the SDK makes up errors of its own, in the range of codes that JSON-RPC reserves.
 RESERVED_CODES = range(-32768, -31999)
@@ -26,7 +26,7 @@ class NotSent(Unavailable):
 
 
 async def call_once(
-    dialer: Dialer, connection: Connection, tool: Tool, arguments: JsonObject, timeout: float
+    connector: Connector, connection: Connection, tool: Tool, arguments: JsonObject, timeout: float
 ) -> Reply:
     delivery = Delivery()
     token = current_delivery.set(delivery)
@@ -35,58 +35,60 @@ async def call_once(
             return reply_of(await _send(connection, tool, arguments))
     except TimeoutError:
         raise OutcomeUnknown(
-            f"{dialer.name!r} didn't answer in {timeout:g} s (RUNWRIGHT_TOOL_TIMEOUT)."
+            f"{connector.name!r} didn't answer in {timeout:g} s (RUNWRIGHT_TOOL_TIMEOUT)."
         ) from None
     except OutcomeUnknown:
         raise
     except Exception as error:
         if not delivery.accepted:
-            _raise_if_not_run(dialer, connection, cause_of(error))
-        return await _judge(dialer, connection, cause_of(error), delivery)
+            _raise_if_not_run(connector, connection, cause_of(error))
+        return await _judge(connector, connection, cause_of(error), delivery)
     finally:
         current_delivery.reset(token)
 
 
 async def _send(connection: Connection, tool: Tool, arguments: JsonObject) -> CallToolResult:
-    connection.calls_under_way += 1
+    connection.calls_in_progress += 1
     try:
         if tool.needs_task:
             return await call_as_task(connection.client.session, tool.name, arguments)
         return await connection.client.call_tool(tool.name, arguments)
     finally:
-        connection.calls_under_way -= 1
+        connection.calls_in_progress -= 1
 
 
-def _raise_if_not_run(dialer: Dialer, connection: Connection, error: Exception) -> None:
+def _raise_if_not_run(connector: Connector, connection: Connection, error: Exception) -> None:
     turned_away = isinstance(error, StatusError) and error.status < 500
     if turned_away or isinstance(error, OAuthError):
-        refusal = dialer.explain(error, connection.link)
+        refusal = connector.explain(error, connection.transport)
         if isinstance(refusal, SignInRequired):
             connection.retire()
         raise refusal from None
     if isinstance(error, httpx2.ConnectError | SessionNotFoundError):
         connection.retire()
-        raise NotSent(*dialer.explain(error, connection.link).args) from None
+        raise NotSent(*connector.explain(error, connection.transport).args) from None
 
 
 async def _judge(
-    dialer: Dialer, connection: Connection, error: Exception, delivery: Delivery
+    connector: Connector, connection: Connection, error: Exception, delivery: Delivery
 ) -> Reply:
     """The server's own error is an answer. After anything else, the outcome is unknown."""
     if type(error) is MCPError:
-        said = dialer.redact(str(error))
+        said = connector.redact(str(error))
         if (
             delivery.accepted
             and error.code in RESERVED_CODES
             and error.code not in SERVERS_OWN_CODES
         ):
             raise OutcomeUnknown(
-                f"{dialer.name!r}: its answer is an error of the connection, not valid MCP, "
+                f"{connector.name!r}: its answer is an error of the connection, not valid MCP, "
                 f"or over RUNWRIGHT_TOOL_RESULT_LIMIT ({said[:300]})."
             ) from None
         return Reply(error=said or "The server refused the call.")
     if isinstance(error, ConnectionClosedError):
-        await connection.aclose()  # Its exit code and last words are then known.
+        await connection.aclose()  # Its exit code and last output are then known.
     broke = isinstance(error, ConnectionClosedError | httpx2.TransportError)
-    cause = "the connection ended before it answered" if broke else dialer.cause(error)
-    raise OutcomeUnknown(f"{dialer.name!r}: {dialer.described(cause, connection.link)}") from None
+    cause = "the connection ended before it answered" if broke else connector.cause(error)
+    raise OutcomeUnknown(
+        f"{connector.name!r}: {connector.described(cause, connection.transport)}"
+    ) from None

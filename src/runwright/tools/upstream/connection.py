@@ -22,11 +22,11 @@ CLOSE_WAIT_SECONDS = 6
 LISTEN_AGAIN_SECONDS = 2
 
 
-class Link(Protocol):
+class Transport(Protocol):
     def open(self) -> AbstractAsyncContextManager[Any]:
         """An SDK transport."""
 
-    def last_words(self) -> str: ...
+    def exit_report(self) -> str: ...
 
 
 class Connection:
@@ -34,9 +34,11 @@ class Connection:
 
     client: Client
 
-    def __init__(self, link: Link, mode: str, on_tools_changed: Callable[[], None]) -> None:
-        self.link = link
-        self.calls_under_way = 0
+    def __init__(
+        self, transport: Transport, mode: str, on_tools_changed: Callable[[], None]
+    ) -> None:
+        self.transport = transport
+        self.calls_in_progress = 0
         self._on_tools_changed = on_tools_changed
         self._ended = asyncio.Event()
         self._opened = asyncio.Event()
@@ -82,7 +84,7 @@ class Connection:
                     await self._ended.wait()
                     # Calls that the server is about to turn away then know that they never ran.
                     with anyio.move_on_after(DRAIN_SECONDS):
-                        while self.calls_under_way:
+                        while self.calls_in_progress:
                             await asyncio.sleep(0.01)
                     group.cancel_scope.cancel()
         except Exception as error:
@@ -93,7 +95,7 @@ class Connection:
 
     @contextlib.asynccontextmanager
     async def _watched(self) -> AsyncIterator[Any]:
-        async with self.link.open() as (incoming, outgoing):
+        async with self.transport.open() as (incoming, outgoing):
             yield _Watched(incoming, self._ended), outgoing
 
     async def _handle(self, message: object) -> None:

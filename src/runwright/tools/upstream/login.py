@@ -7,14 +7,14 @@ from mcp.client.oauth import Challenge, OAuthError, UserAuth, authorize_in_brows
 from runwright.errors import InvalidInput, Unavailable
 from runwright.settings import Settings
 from runwright.tools.source import SignInRequired
-from runwright.tools.upstream.dial import Dialer
-from runwright.tools.upstream.entry import Address, Entry
+from runwright.tools.upstream.config.entry import Address, ServerEntry
+from runwright.tools.upstream.connector import Connector
 from runwright.tools.upstream.oauth import user_auth
 from runwright.tools.upstream.stored_lists import StoredList
 
 
 async def login(
-    entry: Entry,
+    entry: ServerEntry,
     user: str,
     settings: Settings,
     scopes: Sequence[str],
@@ -36,7 +36,9 @@ async def login(
 
     async def count_tools() -> int:
         timeout = settings.sign_in_timeout + settings.tool_connect_timeout
-        connection, tools = await Dialer(entry, address, settings).dial(auth, lambda: None, timeout)
+        connection, tools = await Connector(entry, address, settings).connect(
+            auth, lambda: None, timeout
+        )
         await connection.aclose()
         StoredList(settings.home, entry.fingerprint(user)).write(tools, settings.tool_list_ttl)
         return len(tools)
@@ -60,7 +62,7 @@ async def login(
     return count
 
 
-async def logout(entry: Entry, user: str, settings: Settings) -> None:
+async def logout(entry: ServerEntry, user: str, settings: Settings) -> None:
     try:
         await user_auth(entry.name, _oauth_address(entry), user, settings).delete_tokens()
     except OAuthError as error:
@@ -68,7 +70,7 @@ async def logout(entry: Entry, user: str, settings: Settings) -> None:
     StoredList(settings.home, entry.fingerprint(user)).delete()
 
 
-def _oauth_address(entry: Entry) -> Address:
+def _oauth_address(entry: ServerEntry) -> Address:
     if entry.address is None:
         raise InvalidInput(entry.problem)
     if entry.address.kind == "stdio":

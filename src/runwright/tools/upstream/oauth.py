@@ -17,10 +17,10 @@ from mcp.client.oauth import (
 
 from runwright.errors import InvalidInput, Unavailable
 from runwright.settings import Settings
-from runwright.tools.upstream.entry import Address, Entry
+from runwright.tools.upstream.config.entry import Address, ServerEntry
 
 
-async def stored_auth(entry: Entry, user: str, settings: Settings) -> UserAuth | None:
+async def stored_auth(entry: ServerEntry, user: str, settings: Settings) -> UserAuth | None:
     """What signs this user's requests, if anything. It never opens a browser."""
     address = entry.address
     if address is None or address.kind == "stdio" or address.has_own_credentials:

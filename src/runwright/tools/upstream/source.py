@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from runwright.errors import InvalidInput, RunwrightError, Unavailable
 from runwright.settings import Settings
 from runwright.tools.source import JsonObject, Reply, SignInRequired, Tool
-from runwright.tools.upstream.entry import Entry
+from runwright.tools.upstream.config.entry import ServerEntry
 from runwright.tools.upstream.stored_lists import TOOLS, StoredList
 
 if TYPE_CHECKING:
     from runwright.tools.upstream.connection import Connection
-    from runwright.tools.upstream.dial import Dialer
+    from runwright.tools.upstream.connector import Connector
 
 BACK_OFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 15, 30)
 
@@ -23,7 +23,7 @@ BACK_OFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 15, 30)
 class McpSource:
     takes_any_slug = False
 
-    def __init__(self, entry: Entry, user: str, settings: Settings) -> None:
+    def __init__(self, entry: ServerEntry, user: str, settings: Settings) -> None:
         self.kind = entry.address.kind if entry.address else "invalid"
         self._entry = entry
         self._user = user
@@ -72,10 +72,14 @@ class McpSource:
 
         timeout = self._settings.tool_timeout
         try:
-            return await call_once(self._dialer, await self._connected(), tool, arguments, timeout)
+            return await call_once(
+                self._connector, await self._connected(), tool, arguments, timeout
+            )
         except NotSent:
             # The server was restarted, or has forgotten the session. It has not seen this call.
-            return await call_once(self._dialer, await self._connected(), tool, arguments, timeout)
+            return await call_once(
+                self._connector, await self._connected(), tool, arguments, timeout
+            )
 
     async def aclose(self) -> None:
         self._closed = True
@@ -89,12 +93,12 @@ class McpSource:
         return self._connection is not None and self._connection.is_open
 
     @cached_property
-    def _dialer(self) -> Dialer:
+    def _connector(self) -> Connector:
         if self._entry.address is None:
             raise InvalidInput(self._entry.problem)
-        from runwright.tools.upstream.dial import Dialer
+        from runwright.tools.upstream.connector import Connector
 
-        return Dialer(self._entry, self._entry.address, self._settings)
+        return Connector(self._entry, self._entry.address, self._settings)
 
     async def _connected(self) -> Connection:
         if not self._is_connected:
@@ -125,20 +129,20 @@ class McpSource:
             return None
         try:
             async with asyncio.timeout(self._settings.tool_connect_timeout):
-                return await self._dialer.list_tools(self._connection)
+                return await self._connector.list_tools(self._connection)
         except TimeoutError:
             return self._tools  # It may be busy with a call, which a new connection would end.
         except Exception:
             return None
 
     async def _connect(self) -> tuple[Tool, ...]:
-        dialer = self._dialer
+        connector = self._connector
         from runwright.tools.upstream.oauth import stored_auth
 
         await self._disconnect()
         auth = await stored_auth(self._entry, self._user, self._settings)
         timeout = self._settings.tool_connect_timeout
-        self._connection, tools = await dialer.dial(auth, self._note_change, timeout)
+        self._connection, tools = await connector.connect(auth, self._note_change, timeout)
         return tools
 
     async def _disconnect(self) -> None:

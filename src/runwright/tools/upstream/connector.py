@@ -10,34 +10,39 @@ from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp_types import ListToolsResult
 from pydantic import ValidationError
 
-from runwright.errors import LimitExceeded, RunwrightError, Unavailable
+from runwright.errors import LimitExceeded, RunwrightError, Unavailable, describe_problems
 from runwright.settings import Settings
 from runwright.tools.source import SignInRequired, Tool
-from runwright.tools.upstream.connection import Connection, Link
-from runwright.tools.upstream.entry import Address, Entry
-from runwright.tools.upstream.http import DENIED, HttpLink, StatusError, TooLargeError
+from runwright.tools.upstream.config.entry import Address, ServerEntry
+from runwright.tools.upstream.connection import Connection, Transport
 from runwright.tools.upstream.oauth import login_command
-from runwright.tools.upstream.stdio import StdioLink
+from runwright.tools.upstream.transports.http import (
+    DENIED,
+    HttpTransport,
+    StatusError,
+    TooLargeError,
+)
+from runwright.tools.upstream.transports.stdio import StdioTransport
 
 COPIES_IN_A_MESSAGE = 3
 """A result often comes twice: structured, and as escaped text."""
 SHOWN_CHARACTERS = 600
 
 
-class Dialer:
-    def __init__(self, entry: Entry, address: Address, settings: Settings) -> None:
+class Connector:
+    def __init__(self, entry: ServerEntry, address: Address, settings: Settings) -> None:
         self.name = entry.name
         self.redact = entry.redact
         self._address = address
         self._settings = settings
 
-    async def dial(
+    async def connect(
         self, auth: httpx2.Auth | None, on_tools_changed: Callable[[], None], timeout: float
     ) -> tuple[Connection, tuple[Tool, ...]]:
         deadline = asyncio.get_running_loop().time() + timeout
         failures = []
-        for link, mode in self._ways(auth):
-            connection = Connection(link, mode, on_tools_changed)
+        for transport, mode in self._transports(auth):
+            connection = Connection(transport, mode, on_tools_changed)
             try:
                 async with asyncio.timeout_at(deadline):
                     await connection.opened()
@@ -46,7 +51,7 @@ class Dialer:
                 await connection.aclose()
                 if not isinstance(error, Exception):
                     raise
-                failures.append(self.explain(error, link))
+                failures.append(self.explain(error, transport))
                 if not isinstance(cause_of(error), MCPError | httpx2.HTTPStatusError):
                     break
         raise next((each for each in failures if isinstance(each, SignInRequired)), failures[0])
@@ -64,7 +69,7 @@ class Dialer:
                 raise LimitExceeded("it lists more tools than RUNWRIGHT_MAX_TOOLS_PER_SERVER.")
         return tuple(tools)
 
-    def explain(self, error: Exception, link: Link) -> RunwrightError:
+    def explain(self, error: Exception, transport: Transport) -> RunwrightError:
         """Why the server can't be used, by name and with no secret."""
         error, name = cause_of(error), self.name
         denied = isinstance(error, StatusError) and error.status in DENIED
@@ -72,11 +77,13 @@ class Dialer:
             return Unavailable(f"{name!r} is unavailable: {error}. Check its entry's credentials.")
         if denied or isinstance(error, AuthorizationRequiredError):
             return SignInRequired(f"{name!r} needs a sign-in. Run `{login_command(name, error)}`.")
-        return Unavailable(f"{name!r} is unavailable: {self.described(self.cause(error), link)}")
+        return Unavailable(
+            f"{name!r} is unavailable: {self.described(self.cause(error), transport)}"
+        )
 
-    def described(self, cause: str, link: Link) -> str:
+    def described(self, cause: str, transport: Transport) -> str:
         # Secrets go first, since a cut could leave a part of one.
-        cause, words = self.redact(cause), self.redact(link.last_words())
+        cause, words = self.redact(cause), self.redact(transport.exit_report())
         if len(words) > SHOWN_CHARACTERS:
             words = f"{words[: SHOWN_CHARACTERS // 2]} … {words[-SHOWN_CHARACTERS // 2 :]}"
         return f"{cause[:SHOWN_CHARACTERS].rstrip('.')}. {words}".strip()
@@ -87,26 +94,25 @@ class Dialer:
                 return "it didn't answer in time. If it is slow, raise --tool-connect-timeout"
             case httpx2.ConnectError():
                 host = urlsplit(self._address.url or "").netloc.rpartition("@")[2]
-                return f"can't connect to {host} ({error}). Start it, or mend its url"
+                return f"can't connect to {host} ({error}). Start it, or fix its url"
             case httpx2.HTTPStatusError():
                 return f"it answered HTTP {error.response.status_code}. Check its url"
             case MCPError():
                 return f"{error}. Check its entry in the MCP config"
             case ValidationError():
-                problem = error.errors()[0]
-                return f"its answer is not valid MCP: {problem['loc']}: {problem['msg']}"
+                return f"its answer is not valid MCP: {describe_problems(error)}"
             case RunwrightError() | OAuthError() | StatusError() | TooLargeError():
                 return str(error)
         return f"{type(error).__name__}: {error}"
 
-    def _ways(self, auth: httpx2.Auth | None) -> list[tuple[Link, str]]:
+    def _transports(self, auth: httpx2.Auth | None) -> list[tuple[Transport, str]]:
         address = self._address
         limit = COPIES_IN_A_MESSAGE * self._settings.tool_result_limit
         if address.kind == "stdio":
             # Some older servers exit if the first message is not `initialize`.
-            return [(StdioLink(address, limit), mode) for mode in ("auto", "legacy")]
+            return [(StdioTransport(address, limit), mode) for mode in ("auto", "legacy")]
         return [
-            (HttpLink(address, limit, auth, sse=kind == "sse"), mode)
+            (HttpTransport(address, limit, auth, sse=kind == "sse"), mode)
             for kind, mode in (("http", "auto"), ("sse", "legacy"))
             if address.type in (kind, None)
         ]

@@ -10,10 +10,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from runwright.errors import InvalidInput, NotFound
+from runwright.errors import InvalidInput, NotFound, describe_problems
 from runwright.keeper import started_by_runwright
 from runwright.settings import Settings
-from runwright.tools.upstream.entry import Access, Address, Entry, plain_key
+from runwright.tools.upstream.config.entry import Address, EntryPolicy, ServerEntry, plain_key
 
 VARIABLE = re.compile(r"\$\{(?:(env|input):)?([\w.-]+)(?::-([^{}]*))?\}")
 RUNWRIGHT = re.compile(r"(.*/)?runwright(\[.*\])?([@=].*)?")
@@ -25,9 +25,9 @@ class ConfigFile:
         self._is_named = settings.mcp_config is not None
         self._path = settings.mcp_config or settings.home / "mcp.json"
         self._version: tuple[int, int, int] | None = None
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, ServerEntry] = {}
 
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, ServerEntry]:
         """The servers that are switched on: the same object until the file changes."""
         try:
             status = self._path.stat()
@@ -44,13 +44,13 @@ class ConfigFile:
                 self._entries, self._version = {}, None
         return self._entries
 
-    def entry(self, user: str, name: str) -> Entry:
+    def entry(self, user: str, name: str) -> ServerEntry:
         entry = self.entries().get(name)
         if entry is None or not entry.admits(user):
             raise NotFound(f"There is no server {name!r}. `runwright tools list` shows them all.")
         return entry
 
-    def _read(self) -> dict[str, Entry]:
+    def _read(self) -> dict[str, ServerEntry]:
         listed = self._listed(self._parse())
         if listed and started_by_runwright():
             return {}
@@ -73,7 +73,7 @@ class ConfigFile:
         except RecursionError:
             cause = "is nested too deeply. Keep only the list of servers in it"
         except ValueError as error:
-            cause = f"is not valid JSON: {str(error).replace('<string>:', 'line ')}. Mend it"
+            cause = f"is not valid JSON: {str(error).replace('<string>:', 'line ')}. Fix it"
         raise InvalidInput(f"The MCP config {self._path} {cause}.")
 
     def _listed(self, config: Any) -> dict[str, Any]:
@@ -88,25 +88,26 @@ class ConfigFile:
         )
 
 
-def _entry(name: str, given: Any, workspace: Path) -> Entry | None:
+def _entry(name: str, given: Any, workspace: Path) -> ServerEntry | None:
     """None for one that is switched off, or is runwright itself."""
-    access = Access()
+    access = EntryPolicy()
     variables = _Variables(workspace)
     try:
         if not isinstance(given, dict):
             raise ValueError("it must be an object")
-        written = Access.model_validate(_Variables(workspace, strict=False).expand(given))
+        written = EntryPolicy.model_validate(_Variables(workspace, strict=False).expand(given))
         if written.disabled or not written.enabled:
             return None
         access = written
         expanded = variables.expand(Address.own_keys(given))
         address = _resolved(Address.model_validate(expanded), workspace)
     except (ValueError, RecursionError) as error:
-        problem = f"The entry {name!r} in the MCP config can't be used: {_cause(error)}."
-        return Entry(name=name, access=access, problem=problem)
+        cause = describe_problems(error) if isinstance(error, ValidationError) else error
+        problem = f"The entry {name!r} in the MCP config can't be used: {cause}."
+        return ServerEntry(name=name, access=access, problem=problem)
     if _is_runwright(address):
         return None
-    return Entry(name=name, access=access, address=address, substituted=variables.used)
+    return ServerEntry(name=name, access=access, address=address, substituted=variables.used)
 
 
 class _Variables:
@@ -163,12 +164,3 @@ def _is_runwright(address: Address) -> bool:
     # `ssh HOST runwright serve` and `docker run …` are another runwright.
     is_remote = Path(words[0]).name in ("ssh", "docker", "podman", "kubectl")
     return not is_remote and bool(before_serve) and bool(RUNWRIGHT.fullmatch(before_serve[-1]))
-
-
-def _cause(error: Exception) -> str:
-    if not isinstance(error, ValidationError):
-        return str(error)
-    problem = error.errors()[0]
-    message = problem["msg"].removeprefix("Value error, ")
-    place = ".".join(map(str, problem["loc"]))
-    return f"{place}: {message}" if place else message

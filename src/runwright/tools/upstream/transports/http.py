@@ -14,7 +14,7 @@ from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from mcp_types import JSONRPCError
 from pydantic import ValidationError
 
-from runwright.tools.upstream.entry import Address
+from runwright.tools.upstream.config.entry import Address
 from runwright.tools.upstream.replies import TOO_LARGE
 
 DENIED = (401, 403)
@@ -69,7 +69,7 @@ class _BoundedBody(httpx2.AsyncByteStream):
         await self._body.aclose()
 
 
-class HttpLink:
+class HttpTransport:
     def __init__(
         self, address: Address, message_limit: int, auth: httpx2.Auth | None, *, sse: bool
     ) -> None:
@@ -95,7 +95,7 @@ class HttpLink:
         ):
             yield streams
 
-    def last_words(self) -> str:
+    def exit_report(self) -> str:
         return ""
 
     def _client(self, *_args: object, **_defaults: object) -> httpx2.AsyncClient:

@@ -129,7 +129,7 @@ class Address(_Keys):
         return in_url or "authorization" in map(str.lower, self.headers)
 
 
-class Access(_Keys):
+class EntryPolicy(_Keys):
     disabled: bool = False
     enabled: bool = True
     users: Names | None = None
@@ -137,13 +137,13 @@ class Access(_Keys):
     deny_tools: Names = []
 
 
-class Entry(BaseModel):
+class ServerEntry(BaseModel):
     """An entry that can't be used has a `problem`, and no address."""
 
     model_config = ConfigDict(frozen=True)
 
     name: str
-    access: Access = Access()
+    access: EntryPolicy = EntryPolicy()
     address: Address | None = None
     problem: str | None = None
     substituted: list[str] = Field([], repr=False)

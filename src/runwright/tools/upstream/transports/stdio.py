@@ -18,8 +18,9 @@ from mcp_types import jsonrpc_message_adapter
 
 from runwright.errors import Unavailable
 from runwright.keeper import kept_group, signal_group
-from runwright.tools.upstream.entry import Address
+from runwright.tools.upstream.config.entry import Address
 from runwright.tools.upstream.replies import TOO_LARGE
+from runwright.unicode import to_utf8
 
 EXIT_WAIT_SECONDS = 1
 KEPT_STDERR_BYTES = 16_384
@@ -27,7 +28,7 @@ KEPT_STDERR_BYTES = 16_384
 Streams = tuple[ObjectReceiveStream[SessionMessage | Exception], ObjectSendStream[SessionMessage]]
 
 
-class StdioLink:
+class StdioTransport:
     """One run of a server's program."""
 
     def __init__(self, address: Address, message_limit: int) -> None:
@@ -57,7 +58,7 @@ class StdioLink:
                 listening.cancel()
                 transport.close()
 
-    def last_words(self) -> str:
+    def exit_report(self) -> str:
         """What is known of why it ended. It may hold secrets."""
         if self._incoming and self._incoming.overflowed:
             return f"That is because {TOO_LARGE}."
@@ -69,7 +70,7 @@ class StdioLink:
     async def _start(self, group: int) -> tuple[asyncio.SubprocessTransport, Process]:
         address, loop = self._address, asyncio.get_running_loop()
         if address.cwd and not address.cwd.is_dir():
-            raise Unavailable(f"its cwd {address.cwd} is no folder. Mend the MCP config.")
+            raise Unavailable(f"its cwd {address.cwd} is no folder. Fix the MCP config.")
         try:
             transport, protocol = await loop.subprocess_exec(
                 lambda: _Pipes(group, self._message_limit),
@@ -135,8 +136,7 @@ def _read_leniently(line: bytes) -> SessionMessage | Exception:
     """A JavaScript server that cuts a string can send half of a surrogate pair."""
     try:
         text = json.dumps(json.loads(line.decode(errors="replace")), ensure_ascii=False)
-        mended = text.encode(errors="replace")
-        return SessionMessage(jsonrpc_message_adapter.validate_json(mended, by_name=False))
+        return SessionMessage(jsonrpc_message_adapter.validate_json(to_utf8(text), by_name=False))
     except (ValueError, RecursionError) as error:
         return error  # A banner or a log line, which the session passes over.
 

@@ -1,0 +1,1 @@
+"""The list of servers: `mcp.json` and its entries."""
