@@ -1,12 +1,15 @@
 """Work that outlasts the request that started it: an MCP task, or a cell run from the page."""
 
 import asyncio
+import logging
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from runwright.errors import LimitExceeded
+from runwright.errors import LimitExceeded, RunwrightError
 
 T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
 
 
 class Background:
@@ -26,7 +29,7 @@ class Background:
             )
         task = asyncio.create_task(work)
         self._owners[task] = user
-        task.add_done_callback(self._owners.pop)
+        task.add_done_callback(self._on_done)
         return task
 
     async def drain(self, timeout: float | None) -> None:
@@ -38,3 +41,9 @@ class Background:
             if not task.cancelling():
                 task.cancel()
         await self.drain(None)
+
+    def _on_done(self, task: asyncio.Task[Any]) -> None:
+        user = self._owners.pop(task)
+        error = None if task.cancelled() else task.exception()
+        if error and not isinstance(error, RunwrightError):
+            logger.error("Background work failed", exc_info=error, extra={"user": user})

@@ -8,10 +8,13 @@ import signal
 
 import psutil
 import pytest
+from sqlalchemy import Connection, update
 
 from runwright.errors import InvalidInput
 from runwright.notebooks.model import NewCell
-from tests.support.server import RUNWRIGHT, environment
+from runwright.store.tables import notebooks as tables
+from tests.support.postgres import own_postgres, postgres_programs
+from tests.support.server import RUNWRIGHT, environment, eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -167,3 +170,56 @@ async def test_a_cell_that_nobody_waits_for_is_found_interrupted(make_app, home)
         await stored(notebooks, "running")
         holder.process.kill()
     assert "interrupted" in (await stored(notebooks, "interrupted")).stderr
+
+
+def waiting_for_go(home):
+    """A cell that notes each run, and ends when the test creates the file that this gives."""
+    source = (
+        "import os, time\nprint('so far', flush=True)\nopen('runs', 'a').write('x')\n"
+        "while not os.path.exists('go'): time.sleep(0.01)\n6 * 7"
+    )
+    return source, home / "notebooks" / "book" / "work" / "go"
+
+
+async def test_a_holder_that_was_taken_for_dead_stores_nothing(make_app, home, database_url):
+    app = make_app(database_url=database_url)
+    await create_book(app.notebooks)
+    source, go = waiting_for_go(home)
+    await app.notebooks.update_cell(*IDS, "forever", source)
+    running = asyncio.create_task(app.notebooks.execute(*IDS, "forever", 200))
+    await stored(app.notebooks, "running")
+    await app.db.write(Connection.execute, update(tables.notebooks).values(holder="another"))
+    go.touch()
+    output = await running
+    assert output.value == "42" and "wasn't stored" in output.notice
+    assert (await app.notebooks.output(*IDS, "forever")).value is None
+
+
+@pytest.mark.skipif(not postgres_programs(), reason="needs Postgres's programs")
+@pytest.mark.parametrize("is_relayed", [False, True])
+async def test_a_cell_that_ends_while_postgres_is_down_gives_its_result(
+    make_app, home, monkeypatch, caplog, is_relayed
+):
+    monkeypatch.setattr("runwright.notebooks.execution.runner.STORE_SECONDS", 0.1)
+    with own_postgres() as cluster:
+        holder, other = (make_app(database_url=cluster.url) for _ in range(2))
+        await create_book(holder.notebooks)
+        source, go = waiting_for_go(home)
+        await holder.notebooks.update_cell(*IDS, "forever", source)
+        await holder.notebooks.execute(*IDS, "set")
+        notebooks = (other if is_relayed else holder).notebooks
+        running = asyncio.create_task(notebooks.execute(*IDS, "forever", 200))
+        await stored(notebooks, "running")
+        await asyncio.to_thread(cluster.crash)
+        go.touch()
+
+        async def has_noticed():
+            return "Waiting for the database" in caplog.text
+
+        await (eventually(has_noticed) if is_relayed else running)
+        await asyncio.to_thread(cluster.start)
+        output = await running
+        assert (output.success, output.value) == (True, "42")
+        assert is_relayed or "ran, but its output wasn't stored" in output.notice
+        assert (await stored(notebooks, "finished")).value == "42"
+        assert go.with_name("runs").read_text() == "x"

@@ -8,8 +8,8 @@ import anyio
 import httpx2
 import pytest
 
-from runwright.errors import Unavailable
 from runwright.notebooks.model import CellOutput, Display, NewCell
+from runwright.notebooks.service import Caller
 from runwright.runs.records import NewRun
 from runwright.server.http.listener import listening
 from runwright.store.tokens import Tokens
@@ -170,19 +170,13 @@ async def test_bad_requests_are_told_why(start):
         assert response.status_code == status and cause in response.json()["error"], path
 
 
-async def test_a_late_failure_of_a_cell_reaches_its_page_once(start):
-    web = await start()
+async def test_a_late_refusal_of_a_cell_reaches_its_page(start, home):
+    web = await start(node=home / "no-node")
     await web.sign_in("ada")
-    book, go = await web.site.app.notebooks.create("ada", "a", "python"), anyio.Event()
-
-    async def fail_later():
-        await go.wait()
-        raise Unavailable("No jail.")
-
-    assert not await web.site.background.start("ada", book.id, fail_later())
-    go.set()
-    polls = [await web.client.get(f"/notebooks/{book.id}/changes") for _ in range(2)]
-    assert [poll.json()["problem"] for poll in polls] == ["No jail.", None]
+    notebooks = web.site.app.notebooks
+    book = await notebooks.create("ada", "a", cells=[NewCell(id="one", type="code", content="1")])
+    await notebooks.execute("ada", book.id, "one", caller=Caller(on_page=True, has_left=True))
+    assert "Install Node" in (await web.client.get(f"/notebooks/{book.id}/changes")).json()["html"]
 
 
 async def test_too_many_requests_are_refused(start):

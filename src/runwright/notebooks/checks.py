@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 
 from runwright.errors import InvalidInput, LimitExceeded
 from runwright.notebooks.filenames import check_filename, free_filename
-from runwright.notebooks.model import Document, NewCell
+from runwright.notebooks.model import Cell, Document, NewCell
 from runwright.settings import Settings
 
 MAX_TITLE_LENGTH = 500
@@ -64,6 +65,17 @@ def check_content(settings: Settings, content: str) -> None:
             f"A cell holds at most {settings.source_limit:,} bytes, and this one has {size:,}. "
             "Split it, or raise RUNWRIGHT_SOURCE_LIMIT."
         )
+
+
+def check_background(filenames: Collection[str], code: list[Cell]) -> None:
+    """A Python cell would hold its kernel, and with it the cells after it."""
+    able = [cell.filename for cell in code if cell.filename and not cell.filename.endswith(".py")]
+    for filename in filenames:
+        if filename not in able:
+            raise InvalidInput(
+                f"{filename[:80]!r} can't run in the background. Name one of the notebook's "
+                f"TypeScript and JavaScript cells: {', '.join(able[:20]) or 'it has none'}."
+            )
 
 
 def check_id(text: str) -> None:

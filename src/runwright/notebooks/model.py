@@ -1,7 +1,7 @@
 """Notebooks, cells and outputs, as the service takes and gives them."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -62,7 +62,7 @@ class CellOutput(Record):
     restored: bool = False
     """The kernel died, and its standby took over with the variables from before the cell."""
     notice: str | None = None
-    """Says that earlier variables are gone."""
+    """What the reader should know besides, such as that earlier variables are gone."""
     cell_version: int = 1
     """The version of the cell that ran."""
     execution_count: int | None = None
@@ -77,6 +77,10 @@ class CellOutput(Record):
     def value(self) -> str | None:
         """A Python cell's last expression, as text."""
         return next((shown.text for shown in self.displays if shown.is_value), None)
+
+    def with_notice(self, notice: str | None) -> Self:
+        both = " ".join(filter(None, (self.notice, notice)))
+        return self.model_copy(update={"notice": both or None})
 
 
 class NewCell(Record):

@@ -9,6 +9,7 @@ from runwright.notebooks.model import CellOutput, Display, RaisedError
 from runwright.sandbox import results
 from runwright.sandbox.output import Output, clip
 from runwright.settings import Settings
+from runwright.unicode import without_surrogates
 
 JSON_TYPE = re.compile(r"application/(.*\+)?json")
 HOW_TO_GET_THE_REST = "cell_output has the rest"
@@ -17,11 +18,11 @@ INTERRUPTED = "The cell was interrupted: the process that ran it ended, or lost 
 
 def finished_output(result: results.CellResult, cell_version: int) -> CellOutput:
     error = result.error and RaisedError(
-        name=_storable(result.error.name), message=_storable(result.error.message)
+        name=without_surrogates(result.error.name), message=without_surrogates(result.error.message)
     )
     return CellOutput(
-        stdout=_storable(result.stdout),
-        stderr=_storable(result.stderr),
+        stdout=without_surrogates(result.stdout),
+        stderr=without_surrogates(result.stderr),
         exit_code=result.exit_code,
         duration_ms=result.duration_ms,
         timed_out=result.timed_out,
@@ -38,8 +39,8 @@ def finished_output(result: results.CellResult, cell_version: int) -> CellOutput
 def output_so_far(live: Output, cell_version: int, duration_ms: float) -> CellOutput:
     return CellOutput(
         state="running",
-        stdout=_storable(live.stdout.text()),
-        stderr=_storable(live.stderr.text()),
+        stdout=without_surrogates(live.stdout.text()),
+        stderr=without_surrogates(live.stderr.text()),
         exit_code=None,
         duration_ms=duration_ms,
         displays=[checked_display(shown) for shown in live.displays],
@@ -47,8 +48,8 @@ def output_so_far(live: Output, cell_version: int, duration_ms: float) -> CellOu
     )
 
 
-def interrupted(output: CellOutput) -> CellOutput:
-    stderr = f"{output.stderr.rstrip()}\n{INTERRUPTED}\n".lstrip()
+def interrupted(output: CellOutput, why: str = INTERRUPTED) -> CellOutput:
+    stderr = f"{output.stderr.rstrip()}\n{why}\n".lstrip()
     ending = {"state": "interrupted", "exit_code": results.STOPPED_EXIT_CODE, "stderr": stderr}
     return output.model_copy(update=ending)
 
@@ -99,9 +100,9 @@ def checked_display(shown: results.Display) -> Display:
     for mime_type, value in shown.data.items():
         if JSON_TYPE.fullmatch(mime_type):
             if _reads_back(value):
-                data[_storable(mime_type)] = value
+                data[without_surrogates(mime_type)] = value
         elif isinstance(value, str):
-            data[_storable(mime_type)] = _storable(value)
+            data[without_surrogates(mime_type)] = without_surrogates(value)
     return Display(data=data, is_value=shown.is_value, stdout_offset=shown.stdout_offset)
 
 
@@ -112,8 +113,3 @@ def _reads_back(value: object) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _storable(text: str) -> str:
-    """Without lone surrogates, which JSON in UTF-8 can't hold."""
-    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -3,17 +3,23 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runwright.errors import InvalidInput
+from runwright.errors import InvalidInput, RunwrightError
 from runwright.notebooks import storage
-from runwright.notebooks.background import Background, check_background
-from runwright.notebooks.checks import check_cell, check_content, check_id, checked_document
+from runwright.notebooks.checks import (
+    check_background,
+    check_cell,
+    check_content,
+    check_id,
+    checked_document,
+)
 from runwright.notebooks.execution import state
-from runwright.notebooks.execution.dispatch import Dispatcher
-from runwright.notebooks.execution.jobs import Job
-from runwright.notebooks.filenames import DEPENDENCY_FILES
+from runwright.notebooks.execution.requests import KernelReply, KernelRequest
+from runwright.notebooks.execution.router import Router
+from runwright.notebooks.filenames import DEPENDENCY_FILES, language_of
 from runwright.notebooks.model import (
     SKIP_TAG,
     Cell,
@@ -39,6 +45,16 @@ MAX_INTEGER = 2**31 - 1
 MOST_KERNELS_FOR_WARMING = 4
 
 
+@dataclass
+class Caller:
+    """Who has asked for a cell to run."""
+
+    on_page: bool = False
+    """A person on the page, who may use an agent's kernel whatever its rights are."""
+    has_left: bool = False
+    """Their request has been answered, so a refusal can reach them only as the cell's output."""
+
+
 class Notebooks:
     """Another user's notebook looks like one that doesn't exist."""
 
@@ -53,7 +69,7 @@ class Notebooks:
         self._settings = settings
         self._db = db
         self._sandbox = sandbox
-        self._dispatcher = Dispatcher(settings, db, presence, sandbox, broker_for)
+        self._router = Router(settings, db, presence, sandbox, broker_for)
 
     async def create(
         self,
@@ -101,7 +117,7 @@ class Notebooks:
     async def export(self, user: str, notebook_id: str, format: Format = "srcmd") -> str:
         from runwright.notebooks.formats import files
 
-        await self._dispatcher.settle(user, notebook_id)
+        await self._router.mark_interrupted(user, notebook_id)
         document = await self._db.read(storage.read_document, user, notebook_id, format)
         return await asyncio.to_thread(files.render, document, format)
 
@@ -115,7 +131,7 @@ class Notebooks:
         from runwright.notebooks.formats import files
 
         target = files.full_path(path)
-        await self._dispatcher.settle(user, notebook_id)
+        await self._router.mark_interrupted(user, notebook_id)
         format = await asyncio.to_thread(files.check_target, self._settings, target, format)
         document = await self._db.read(storage.read_document, user, notebook_id, format)
         return format, await asyncio.to_thread(files.save, self._settings, document, target, format)
@@ -135,12 +151,12 @@ class Notebooks:
 
     async def changes(self, user: str, notebook_id: str, since: int = 0) -> Changes:
         """What any process changed after revision `since`. With 0, the whole notebook."""
-        await self._dispatcher.settle(user, notebook_id)
+        await self._router.mark_interrupted(user, notebook_id)
         return await self._db.read(storage.read_changes, user, notebook_id, since)
 
     async def delete(self, user: str, notebook_id: str) -> None:
         holder = await self._db.write(storage.remove, user, notebook_id)
-        await self._dispatcher.discard(user, notebook_id, holder)
+        await self._router.discard(user, notebook_id, holder)
 
     async def cells(self, user: str, notebook_id: str) -> list[Cell]:
         """In order, without outputs."""
@@ -176,7 +192,7 @@ class Notebooks:
         await self._db.write(storage.move_cell, user, notebook_id, cell_id, index)
 
     async def delete_cell(self, user: str, notebook_id: str, cell_id: str) -> None:
-        if await self._dispatcher.is_running(user, notebook_id, cell_id):
+        if await self._router.is_running(user, notebook_id, cell_id):
             await self.stop(user, notebook_id, cell_id)
         await self._db.write(storage.delete_cell, user, notebook_id, cell_id)
 
@@ -187,12 +203,26 @@ class Notebooks:
             self._sandbox.warm(notebook.id, user, "python" if is_python else "node")
 
     async def execute(
-        self, user: str, notebook_id: str, cell_id: str, timeout: float | None = None
+        self,
+        user: str,
+        notebook_id: str,
+        cell_id: str,
+        timeout: float | None = None,
+        caller: Caller | None = None,
     ) -> CellOutput:
         """Run a cell and store its output. Cancelling this stops the cell."""
         self._check_timeout(timeout)
-        job = Job(kind="execute", notebook_id=notebook_id, cell_id=cell_id, timeout=timeout)
-        output = (await self._dispatcher.submit(user, job)).output
+        request = KernelRequest(
+            kind="execute", notebook_id=notebook_id, cell_id=cell_id, timeout=timeout
+        )
+        try:
+            output = (await self._submit(user, request, caller)).output
+        except RunwrightError as error:
+            if not (caller and caller.has_left):
+                raise
+            output = CellOutput(stderr=f"{error}\n", exit_code=1)
+            ids = (user, notebook_id, cell_id)
+            await self._db.write(state.store_refusal, self._settings, *ids, output)
         assert output is not None
         return output
 
@@ -206,6 +236,7 @@ class Notebooks:
         timeout: float | None = None,
         background: Collection[str] = (),
         on_start: Callable[[Cell, int, int], object] | None = None,
+        caller: Caller | None = None,
     ) -> AsyncIterator[tuple[Cell, CellOutput]]:
         """Run the code cells in order, up to the first that fails unless `allow_errors`.
 
@@ -213,63 +244,80 @@ class Notebooks:
         `on_start` gets each cell, how many have run before it, and how many there are.
         """
         self._check_timeout(timeout)
-        every = await self.cells(user, notebook_id)
+        ids = (user, notebook_id)
+        every = await self.cells(*ids)
         code = [cell for cell in every if cell.filename and cell.filename not in DEPENDENCY_FILES]
         code = [cell for cell in code if SKIP_TAG not in cell.tags]
         check_background(background, code)
         if restart:
-            await self.restart(user, notebook_id)
-        ongoing = Background(self._settings, self, user, notebook_id)
+            await self.restart(*ids, caller)
+        servers: list[tuple[Cell, asyncio.Task[CellOutput]]] = []
         try:
             for done, cell in enumerate(code):
                 if on_start:
                     on_start(cell, done, len(code))
                 if cell.filename in background:
-                    output = await ongoing.start(cell)
+                    # An install must not use up the cell's head start.
+                    await self.install(*ids, [], language_of(str(cell.filename)))
+                    serving = self.execute(*ids, cell.id, self._settings.max_cell_timeout)
+                    servers.append((cell, task := asyncio.create_task(serving)))
+                    if not (await asyncio.wait([task], timeout=self._settings.background_wait))[0]:
+                        continue
+                    output = servers.pop()[1].result()
                 else:
-                    output = await self.execute(user, notebook_id, cell.id, timeout)
-                if output:
-                    yield cell, output
-                    if cell.failed(output) and not allow_errors:
-                        break
+                    output = await self.execute(*ids, cell.id, timeout, caller)
+                yield cell, output
+                if cell.failed(output) and not allow_errors:
+                    break
         finally:
-            stopped = await ongoing.stop()
-        for cell, output in stopped:
-            yield cell, output
+            for cell, task in servers:
+                await self.stop(*ids, cell.id)
+                await task
+        for cell, task in servers:
+            output = task.result()  # A server that had to be stopped has not failed.
+            yield cell, output.model_copy(update={"exit_code": 0}) if output.stopped else output
 
     async def output(self, user: str, notebook_id: str, cell_id: str) -> CellOutput | None:
         """All that is kept of the cell's latest run, or None if it has not run."""
         await self.cell(user, notebook_id, cell_id)
-        await self._dispatcher.settle(user, notebook_id)
+        await self._router.mark_interrupted(user, notebook_id)
         return await self._db.read(state.read_output, notebook_id, cell_id)
 
     async def stop(self, user: str, notebook_id: str, cell_id: str) -> None:
         """Stop a cell, if it is running or waiting to."""
-        job = Job(kind="stop", notebook_id=notebook_id, cell_id=cell_id)
-        await self._dispatcher.submit(user, job)
+        request = KernelRequest(kind="stop", notebook_id=notebook_id, cell_id=cell_id)
+        await self._router.submit(user, request)
 
-    async def restart(self, user: str, notebook_id: str) -> None:
+    async def restart(self, user: str, notebook_id: str, caller: Caller | None = None) -> None:
         """Stop all cells and drop the variables. Files and packages stay."""
-        await self._dispatcher.submit(user, Job(kind="restart", notebook_id=notebook_id))
+        await self._submit(user, KernelRequest(kind="restart", notebook_id=notebook_id), caller)
 
     async def install(
         self, user: str, notebook_id: str, packages: Sequence[str], language: Language | None = None
     ) -> list[str]:
         """Install packages and add them to the dependency cell. Gives the versions of its list."""
         names = [packages] if isinstance(packages, str) else list(packages)
-        job = Job(kind="install", notebook_id=notebook_id, packages=names, language=language)
-        return (await self._dispatcher.submit(user, job)).versions
+        request = KernelRequest(
+            kind="install", notebook_id=notebook_id, packages=names, language=language
+        )
+        return (await self._submit(user, request)).versions
 
     async def aclose(self) -> None:
-        await self._dispatcher.aclose()
+        await self._router.aclose()
 
     async def _store(
         self, user: str, document: Document, notebook_id: str | None = None
     ) -> Notebook:
         notebook_id = notebook_id or secrets.token_hex(8)
         check_id(notebook_id)
-        document = checked_document(self._settings, document)
+        document = await asyncio.to_thread(checked_document, self._settings, document)
         return await self._db.write(storage.create, self._settings, user, notebook_id, document)
+
+    async def _submit(
+        self, user: str, request: KernelRequest, caller: Caller | None = None
+    ) -> KernelReply:
+        profile = None if caller and caller.on_page else self._router.profile
+        return await self._router.submit(user, request.model_copy(update={"profile": profile}))
 
     def _check_timeout(self, timeout: float | None) -> None:
         """Before a restart or an install, so that a refused call changes nothing."""

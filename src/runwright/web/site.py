@@ -14,9 +14,9 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from runwright.app import App
-from runwright.errors import InvalidInput
+from runwright.errors import InvalidInput, describe_problems
+from runwright.unicode import to_utf8
 from runwright.web.access import Access
-from runwright.web.background import Background
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -32,7 +32,7 @@ class Site:
     def __init__(self, app: App, *, is_local: bool) -> None:
         self.app = app
         self.access = Access(app, is_local=is_local)
-        self.background = Background()
+        self.background = app.background  # Until the HTTP server has moved.
 
     @cached_property
     def templates(self) -> Environment:
@@ -83,7 +83,7 @@ class Visit:
 
     async def page(self, template: str, status: int = 200, /, **values: object) -> Response:
         html = await self.render(template, **values)
-        return HTMLResponse(html.encode(errors="replace"), status)
+        return HTMLResponse(to_utf8(html), status)
 
 
 Handler = Callable[[Visit], Awaitable[Response]]
@@ -99,6 +99,4 @@ def _parsed(validate: Callable[..., Model], given: object) -> Model:
     try:
         return validate(given)
     except ValidationError as error:
-        problem = error.errors()[0]
-        field = ".".join(map(str, problem["loc"]))[:80] or "The request"
-        raise InvalidInput(f"{field}: {problem['msg']}.") from None
+        raise InvalidInput(f"{describe_problems(error)}.") from None

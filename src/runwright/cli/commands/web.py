@@ -32,10 +32,7 @@ async def web(
 
     site = Site(app, is_local=True)
     with contextlib.suppress(asyncio.CancelledError):  # A signal is the normal way to stop.
-        async with (
-            contextlib.aclosing(site.background),
-            listening(web_page(site), app.settings) as url,
-        ):
+        async with listening(web_page(site), app.settings) as url:
             link = url + await site.access.new_link()
             print("This link signs you in, once. Ctrl-C stops the page.", file=sys.stderr)
             print(link, flush=True)

@@ -1,7 +1,6 @@
-"""Carries jobs to the process that holds a notebook, and answers back, through the database.
+"""Carries requests to the process that holds a notebook, and replies back, through the database.
 
-So there is no second network door to guard. Only a process that has held a notebook looks for
-jobs, and it looks less often while none come.
+So there is no second network port to guard. Only a process that has held a notebook listens.
 """
 
 import asyncio
@@ -10,31 +9,23 @@ import contextvars
 import logging
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
-from typing import Any
 
-from sqlalchemy import Connection, Executable, Row, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, Executable, delete, insert, select, update
 
 from runwright import errors
-from runwright.notebooks.execution.jobs import Answer, Job
+from runwright.notebooks.execution.requests import KernelReply, KernelRequest
+from runwright.notebooks.ordering import AnyRow
 from runwright.settings import Settings
 from runwright.store.database import Database
+from runwright.store.notifications import notify
 from runwright.store.presence import Presence
 from runwright.store.schema import now
 from runwright.store.tables.notebooks import requests
 
-SHORTEST_PAUSE = 0.005
-LONGEST_PAUSE = 0.25
-PAUSE_PER_QUIET_SECOND = 0.1
 LIVENESS_SECONDS = 0.25
 KEPT_FOR = timedelta(days=1)
-
-_TO_ACT_ON = (
-    select(requests.c.id, requests.c.owner, requests.c.job, requests.c.stopped)
-    .where(requests.c.holder == bindparam("holder"), ~requests.c.taken | requests.c.stopped)
-    .order_by(requests.c.created_at)
-)
 
 log = logging.getLogger(__name__)
 
@@ -44,42 +35,53 @@ class HolderEnded(Exception):
         self.had_started = had_started
 
 
+class ReplyLost(errors.DatabaseDown):
+    """The database went down after the request was sent, so the holder may have acted on it."""
+
+
 class Relay:
     def __init__(
         self,
         settings: Settings,
         db: Database,
         presence: Presence,
-        perform: Callable[[str, Job], Awaitable[Answer]],
+        perform: Callable[[str, KernelRequest], Awaitable[KernelReply]],
     ) -> None:
         self._db = db
         self._presence = presence
         self._perform = perform
         # Longer than it takes to find that a process on another machine is dead.
-        self._patience = 2 * settings.process_timeout + 5
+        self._pickup_timeout = 2 * settings.process_timeout + 5
         self._kept_for = KEPT_FOR + timedelta(seconds=settings.max_cell_timeout)
         self._listener: asyncio.Task[None] | None = None
         self._serving: dict[str, asyncio.Task[None]] = {}
 
-    async def ask(self, holder: str, user: str, job: Job) -> Answer:
-        """Have `holder` do a job. Cancelling this cancels the job there."""
+    async def ask(self, holder: str, user: str, request: KernelRequest) -> KernelReply:
+        """Have `holder` do something. Cancelling this cancels the work there."""
         request_id = uuid.uuid4().hex
         this = requests.c.id == request_id
-        entry = {"id": request_id, "owner": user, "holder": holder, "job": job.model_dump_json()}
-        answer = None
+        entry = insert(requests).values(
+            id=request_id, owner=user, holder=holder, job=request.model_dump_json()
+        )
+        reply = None
         try:
-            await self._write(
-                insert(requests).values(**entry, taken=False, stopped=False, created_at=now())
-            )
-            answer = await self._wait_for_answer(request_id, holder)
+            entry = entry.values(taken=False, stopped=False, created_at=now())
+            await self._db.write(_change, entry, wake=holder)
+            try:
+                reply = await self._db.retrying(self._wait_for_reply)(request_id, holder)
+            except errors.DatabaseDown as error:
+                raise ReplyLost(str(error)) from error
         finally:
-            # The holder deletes a job that it finds stopped, once it has cancelled it.
-            with contextlib.suppress(errors.Unavailable):
-                stop = update(requests).where(this).values(stopped=True)
-                await self._write(delete(requests).where(this) if answer else stop)
-        if answer.error_class:
-            raise getattr(errors, answer.error_class, errors.RunwrightError)(answer.error)
-        return answer
+            # The holder deletes a request that it finds stopped, once it has cancelled it.
+            with contextlib.suppress(errors.DatabaseDown):
+                if reply:
+                    await self._db.write(_change, delete(requests).where(this))
+                else:
+                    stop = update(requests).where(this).values(stopped=True)
+                    await self._db.write(_change, stop, wake=holder)
+        if reply.error_class:
+            raise getattr(errors, reply.error_class, errors.RunwrightError)(reply.error)
+        return reply
 
     def listen(self) -> None:
         if self._listener is None:
@@ -92,79 +94,88 @@ class Relay:
             await asyncio.wait([self._listener])
 
     async def drain(self, seconds: float) -> None:
-        """Give the jobs in hand a moment to answer, and cancel the rest."""
+        """Give the requests in progress a moment to reply, and cancel the rest."""
         if serving := list(self._serving.values()):
             await asyncio.wait(serving, timeout=seconds)
             for task in serving:
                 task.cancel()
             await asyncio.wait(serving)
 
-    async def _wait_for_answer(self, request_id: str, holder: str) -> Answer:
-        query = select(requests.c.taken, requests.c.answer).where(requests.c.id == request_id)
-        started = checked = time.monotonic()
+    async def _wait_for_reply(self, request_id: str, holder: str) -> KernelReply:
+        deadline = time.monotonic() + self._pickup_timeout
+        withdraw = delete(requests).where(requests.c.id == request_id, ~requests.c.taken)
         is_dead = False
-        while True:
-            await asyncio.sleep(_pause(started))
-            row = await self._db.read(lambda connection: connection.execute(query).one())
-            if row.answer:
-                return Answer.model_validate_json(row.answer)
-            if is_dead:
-                raise HolderEnded(had_started=row.taken)
-            if not row.taken and time.monotonic() - started > self._patience:
-                raise errors.Unavailable(
-                    "Another runwright process holds this notebook and doesn't answer. "
-                    "Resume or end that process, then try again."
-                )
-            if time.monotonic() - checked > LIVENESS_SECONDS:
-                is_dead = bool(await self._presence.dead_among([holder]))
-                checked = time.monotonic()
+        async for _ in self._db.changes(_topic(request_id), every=LIVENESS_SECONDS):
+            is_taken, reply = await self._db.read(_read_reply, request_id)
+            if reply:
+                return reply
+            if is_dead:  # It was found dead before that read, so no reply can come.
+                raise HolderEnded(had_started=is_taken)
+            is_late = not is_taken and time.monotonic() > deadline
+            if is_late and await self._db.write(_change, withdraw):
+                break
+            is_dead = bool(await self._presence.dead_among([holder]))
+        raise errors.Unavailable(
+            "Another runwright process holds this notebook and doesn't answer. "
+            "Resume or end that process, then try again."
+        )
 
     async def _listen(self) -> None:
-        last_job = time.monotonic() - LONGEST_PAUSE / PAUSE_PER_QUIET_SECOND
-        while True:
-            await asyncio.sleep(_pause(last_job))
-            with contextlib.suppress(errors.Unavailable):
-                for request in await self._db.read(self._to_act_on):
-                    last_job = time.monotonic()
-                    await self._act_on(request)
+        new_or_stopped = (
+            select(*requests.c["id", "owner", "job", "stopped"])
+            .where(requests.c.holder == self._presence.id, ~requests.c.taken | requests.c.stopped)
+            .order_by(requests.c.created_at)
+        )
+        async for _ in self._db.changes(_topic(self._presence.id)):
+            with contextlib.suppress(errors.DatabaseDown):
+                for row in await self._db.read(lambda db: db.execute(new_or_stopped).all()):
+                    await self._act_on(row)
 
-    def _to_act_on(self, connection: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
-        return connection.execute(_TO_ACT_ON, {"holder": self._presence.id}).all()
-
-    async def _act_on(self, request: Row[*tuple[Any, ...]]) -> None:
-        this = requests.c.id == request.id
-        if request.stopped:
-            if task := self._serving.get(request.id):
+    async def _act_on(self, row: AnyRow) -> None:
+        this = requests.c.id == row.id
+        take = update(requests).where(this, ~requests.c.stopped).values(taken=True)
+        if row.stopped:
+            if task := self._serving.get(row.id):
                 task.cancel()
-            await self._write(delete(requests).where(this))
-        else:
-            await self._write(update(requests).where(this).values(taken=True))
-            task = self._serving[request.id] = asyncio.create_task(self._serve(request))
-            task.add_done_callback(lambda _: self._serving.pop(request.id))
+            await self._db.write(_change, delete(requests).where(this))
+        elif await self._db.retrying(self._db.write)(_change, take):
+            task = self._serving[row.id] = asyncio.create_task(self._serve(row))
+            task.add_done_callback(lambda _: self._serving.pop(row.id))
 
-    async def _serve(self, request: Row[*tuple[Any, ...]]) -> None:
+    async def _serve(self, row: AnyRow) -> None:
         try:
-            answer = await self._perform(request.owner, Job.model_validate_json(request.job))
+            reply = await self._perform(row.owner, KernelRequest.model_validate_json(row.job))
         except errors.RunwrightError as error:
-            answer = Answer(error_class=type(error).__name__, error=str(error))
+            reply = KernelReply(error_class=type(error).__name__, error=str(error))
         except Exception:
-            log.exception("A job from another process failed", extra={"user": request.owner})
+            log.exception("A request from another process failed", extra={"user": row.owner})
             cause = "The process that holds this notebook failed at this. See its log."
-            answer = Answer(error_class=errors.RunwrightError.__name__, error=cause)
-        reply = update(requests).where(requests.c.id == request.id)
-        reply = reply.values(answer=answer.model_dump_json(exclude_defaults=True))
-        left_by_the_dead = delete(requests).where(requests.c.created_at < now() - self._kept_for)
+            reply = KernelReply(error_class=errors.RunwrightError.__name__, error=cause)
         # The asker waits for as long as this process lives.
-        while True:
-            with contextlib.suppress(errors.Unavailable):
-                await self._write(reply, left_by_the_dead)
-                return
-            await asyncio.sleep(LONGEST_PAUSE)
+        async for _ in self._db.changes(_topic(row.id), every=LIVENESS_SECONDS):
+            with contextlib.suppress(errors.DatabaseDown):
+                await self._db.write(self._store_reply, row.id, reply)
+                break
 
-    async def _write(self, *statements: Executable) -> None:
-        await self._db.write(lambda connection: list(map(connection.execute, statements)))
+    def _store_reply(self, connection: Connection, request_id: str, reply: KernelReply) -> None:
+        abandoned = requests.c.created_at < now() - self._kept_for
+        connection.execute(delete(requests).where(abandoned))
+        answer = update(requests).where(requests.c.id == request_id)
+        text = reply.model_dump_json(exclude_defaults=True)
+        _change(connection, answer.values(answer=text), wake=request_id)
 
 
-def _pause(since: float) -> float:
-    wanted = (time.monotonic() - since) * PAUSE_PER_QUIET_SECOND
-    return min(max(wanted, SHORTEST_PAUSE), LONGEST_PAUSE)
+def _topic(process_or_request: str) -> str:
+    return f"relay:{process_or_request}"
+
+
+def _change(connection: Connection, statement: Executable, wake: str | None = None) -> bool:
+    if wake:
+        notify(connection, _topic(wake))
+    return connection.execute(statement).rowcount > 0
+
+
+def _read_reply(connection: Connection, request_id: str) -> tuple[bool, KernelReply | None]:
+    wanted = select(*requests.c["taken", "answer"]).where(requests.c.id == request_id)
+    row = connection.execute(wanted).one()
+    return row.taken, KernelReply.model_validate_json(row.answer) if row.answer else None

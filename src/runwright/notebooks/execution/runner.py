@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from runwright.errors import InvalidInput, Unavailable
+from runwright.errors import DatabaseDown, InvalidInput
 from runwright.notebooks import storage
 from runwright.notebooks.execution import state
 from runwright.notebooks.execution.installer import Installer
-from runwright.notebooks.execution.jobs import Job
+from runwright.notebooks.execution.requests import KernelRequest
 from runwright.notebooks.filenames import DEPENDENCY_FILES, language_of
 from runwright.notebooks.model import CellOutput, Language
 from runwright.notebooks.outputs import finished_output, interrupted, output_so_far
@@ -24,7 +24,9 @@ from runwright.store.database import Database
 
 # A cell that ends sooner than this is stored once, when it has ended.
 PUBLISH_SECONDS = 0.2
-SMALL_CHARACTERS = 20_000
+# For how long a result waits for the database. Later, its caller might give up and run it again.
+STORE_SECONDS = 10
+NOT_STORED = "The cell ran, but its output wasn't stored: {}."
 TAKEN_OVER = (
     "The process that held this notebook's kernel has ended, so its variables are gone. "
     "Run the earlier cells again, or use notebook_execute."
@@ -32,9 +34,9 @@ TAKEN_OVER = (
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class CellRun:
     user: str
-    job: Job
+    request: KernelRequest
     target: state.Target
     filename: str
     live: Output
@@ -57,20 +59,26 @@ class Runner:
         self._sandbox = sandbox
         self._installer = installer
         self._broker_for = broker_for
-        self._runs: dict[Run, asyncio.Task[CellOutput]] = {}
+        self._runs: dict[CellRun, asyncio.Task[str | None]] = {}
         self._closing = False
 
-    async def execute(self, user: str, job: Job, target: state.Target) -> CellOutput:
+    async def execute(self, user: str, request: KernelRequest, target: state.Target) -> CellOutput:
         """Cancelling this stops the cell; its output so far is stored all the same."""
         if target.filename is None:
             raise InvalidInput("That cell is text, not code. Only a code cell can be run.")
-        run = Run(user, job, target, target.filename, Output(self._settings.kept_output_limit))
-        task = self._runs[run] = asyncio.create_task(self._run_and_store(run))
-        task.add_done_callback(lambda _: self._runs.pop(run))
+        run = CellRun(
+            user, request, target, target.filename, Output(self._settings.kept_output_limit)
+        )
+        running = asyncio.create_task(self._output_of(run))
+        storing = self._runs[run] = asyncio.create_task(self._store(run, running))
+        storing.add_done_callback(lambda _: self._runs.pop(run))
         try:
-            return await asyncio.shield(task)
+            await asyncio.wait([running])
         finally:
             run.stop.set()
+        await asyncio.wait([storing], timeout=STORE_SECONDS)
+        problem = storing.result() if storing.done() else "the database doesn't answer"
+        return running.result().with_notice(problem and NOT_STORED.format(problem))
 
     def is_running(self, notebook_id: str, cell_id: str) -> bool:
         return bool(self._runs_of(notebook_id, cell_id))
@@ -81,83 +89,72 @@ class Runner:
 
     async def aclose(self) -> None:
         self._closing = True
-        await self._stop(list(self._runs))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._stop(list(self._runs)), STORE_SECONDS)
+        for storing in self._runs.values():
+            storing.cancel()
 
-    def _runs_of(self, notebook_id: str, cell_id: str | None) -> list[Run]:
-        jobs = ((run, run.job) for run in self._runs)
+    def _runs_of(self, notebook_id: str, cell_id: str | None) -> list[CellRun]:
+        requests = ((run, run.request) for run in self._runs)
         return [
             run
-            for run, job in jobs
-            if job.notebook_id == notebook_id and cell_id in (None, job.cell_id)
+            for run, request in requests
+            if request.notebook_id == notebook_id and cell_id in (None, request.cell_id)
         ]
 
-    async def _stop(self, runs: list[Run]) -> None:
+    async def _stop(self, runs: list[CellRun]) -> None:
         for run in runs:
             run.stop.set()
         if runs:
             await asyncio.wait([self._runs[run] for run in runs])
 
-    async def _run_and_store(self, run: Run) -> CellOutput:
-        running = asyncio.create_task(self._run(run))
-        await asyncio.wait([running], timeout=PUBLISH_SECONDS)
-        if not running.done():
-            with contextlib.suppress(Unavailable):  # The last write reports a failing database.
-                await self._publish_until_done(run, running)
-        result = await running
+    async def _output_of(self, run: CellRun) -> CellOutput:
+        result = await self._run(run)
         output = finished_output(result, run.target.version)
-        in_kernel = run.filename.endswith(".py")
-        if in_kernel and run.target.variables_in not in (None, self._process_id):
-            output = output.model_copy(update={"notice": TAKEN_OVER})
-        if self._closing and result.stopped:
-            output = interrupted(output)
-        kernel_in = self._process_id if in_kernel else None
-        is_blank = not run.target.content.strip()  # Jupyter doesn't count those.
-        await self._store(run, output, kernel_in=kernel_in, is_new_run=not is_blank)
-        return output
+        if run.filename.endswith(".py") and run.target.variables_in not in (None, self._process_id):
+            output = output.with_notice(None if output.notice else TAKEN_OVER)
+        return interrupted(output) if self._closing and result.stopped else output
 
-    async def _publish_until_done(self, run: Run, running: asyncio.Task[CellResult]) -> None:
-        """Store the output so far, where other processes and a restart can see it."""
-        started = time.monotonic() - PUBLISH_SECONDS
-        before = await self._db.read(state.read_output, run.job.notebook_id, run.job.cell_id)
-        published = None
-        while not running.done():
-            woke = time.monotonic()
-            size = (run.live.stdout.size, run.live.stderr.size, len(run.live.displays))
-            if size != published:
-                so_far = output_so_far(run.live, run.target.version, (woke - started) * 1000)
-                with contextlib.suppress(Unavailable):
-                    await self._store(run, so_far, running_in=self._process_id)
-                    published = size
+    async def _store(self, run: CellRun, running: asyncio.Task[CellOutput]) -> str | None:
+        """Store the output as it comes, and at the end. Gives the cause if the last write fails."""
+        store = partial(state.store_output, settings=self._settings, process=self._process_id)
+        store = partial(store, request=run.request)
+        started, published, before = time.monotonic(), None, None
+        pause = PUBLISH_SECONDS
+        while not (await asyncio.wait([running], timeout=pause))[0]:
+            woke, revision = time.monotonic(), run.live.revision
+            if revision == published:
+                continue
+            so_far = output_so_far(run.live, run.target.version, (woke - started) * 1000)
+            with contextlib.suppress(DatabaseDown):
+                if published is None:
+                    ids = (run.request.notebook_id, run.request.cell_id)
+                    before = await self._db.read(state.read_output, *ids)
+                if not await self._db.write(store, output=so_far):
+                    run.stop.set()
+                published = revision
             # A large output is stored less often.
             pause = max(PUBLISH_SECONDS, 10 * (time.monotonic() - woke))
-            await asyncio.wait([running], timeout=pause)
-        if running.exception():
-            # It was refused after all, and a refused call changes nothing.
-            await self._store(run, None if before and before.state == "running" else before)
+        write = self._db.retrying(self._db.write)
+        try:
+            if running.exception():
+                if published is not None:  # It was refused after all, which changes nothing.
+                    await write(
+                        store, output=None if before and before.state == "running" else before
+                    )
+                return None
+            is_stored = await write(
+                store,
+                output=running.result(),
+                in_kernel=run.filename.endswith(".py"),
+                counts=bool(run.target.content.strip()),  # Jupyter doesn't count a blank cell.
+            )
+        except DatabaseDown as error:
+            return str(error).partition(". Check")[0]
+        return None if is_stored else "the notebook was deleted, or another process took it over"
 
-    async def _store(
-        self,
-        run: Run,
-        output: CellOutput | None,
-        *,
-        running_in: str | None = None,
-        kernel_in: str | None = None,
-        is_new_run: bool = False,
-    ) -> None:
-        store = partial(
-            state.store_output,
-            settings=self._settings,
-            notebook_id=run.job.notebook_id,
-            cell_id=run.job.cell_id,
-            output=output,
-            running_in=running_in,
-            kernel_in=kernel_in,
-            is_new_run=is_new_run,
-        )
-        await (self._db.quick if output and _is_small(output) else self._db).write(store)
-
-    async def _run(self, run: Run) -> CellResult:
-        notebook_id, language = run.job.notebook_id, language_of(run.filename)
+    async def _run(self, run: CellRun) -> CellResult:
+        notebook_id, language = run.request.notebook_id, language_of(run.filename)
         if ended := await self._install_first(run, language):
             return ended
         broker = self._broker_for(run.user)
@@ -167,7 +164,7 @@ class Runner:
                 run.target.content.removeprefix("\ufeff"),
                 broker=replace(broker, install=partial(self._installer.pip, run.user, notebook_id)),
                 name=run.filename,
-                timeout=run.job.timeout,
+                timeout=run.request.timeout,
                 output=run.live,
                 stop=run.stop,
             )
@@ -178,7 +175,7 @@ class Runner:
             cell = await self._db.read(storage.find_file, notebook_id, filename)
             return cell.content if cell else None
 
-        extras = await self._db.quick.read(partial(storage.read_extras, notebook_id=notebook_id))
+        extras = await self._db.read(storage.read_extras, notebook_id)
         tsconfig = extras.get("srcbook", {}).get("tsconfig.json")
         return await self._sandbox.run_script(
             notebook_id,
@@ -186,14 +183,14 @@ class Runner:
             sources,
             broker=broker,
             tsconfig=tsconfig if isinstance(tsconfig, dict) else None,
-            timeout=run.job.timeout,
+            timeout=run.request.timeout,
             output=run.live,
             stop=run.stop,
         )
 
-    async def _install_first(self, run: Run, language: Language) -> CellResult | None:
+    async def _install_first(self, run: CellRun, language: Language) -> CellResult | None:
         """Install what the notebook lists. Gives a result if that is the end of the run."""
-        target, notebook_id = run.target, run.job.notebook_id
+        target, notebook_id = run.target, run.request.notebook_id
         is_list = run.filename in DEPENDENCY_FILES
         is_python = language == "python"
         revision = target.requirements_revision if is_python else target.package_json_revision
@@ -211,9 +208,3 @@ class Runner:
             return CellResult("", why, STOPPED_EXIT_CODE, took, stopped=True)
         listing = "".join(f"{version}\n" for version in installing.result())
         return CellResult(listing, "", 0, took) if is_list else None
-
-
-def _is_small(output: CellOutput) -> bool:
-    parts = [output.stdout, output.stderr]
-    parts += (part for shown in output.displays for part in shown.data.values())
-    return all(isinstance(part, str) for part in parts) and sum(map(len, parts)) < SMALL_CHARACTERS

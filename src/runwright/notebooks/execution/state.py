@@ -10,9 +10,10 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, ScalarSelect, bindparam, func, select, update
 
 from runwright.notebooks import storage
-from runwright.notebooks.execution.jobs import Job
+from runwright.notebooks.execution.requests import KernelRequest
 from runwright.notebooks.filenames import PACKAGE_JSON, REQUIREMENTS
 from runwright.notebooks.model import CellOutput, Language
+from runwright.notebooks.ordering import AnyRow
 from runwright.notebooks.outputs import interrupted, output_columns
 from runwright.settings import Settings
 from runwright.store.schema import now
@@ -21,7 +22,7 @@ from runwright.store.tables.notebooks import cells, notebooks, outputs
 
 @dataclass(frozen=True)
 class Target:
-    """What a job needs to know of its notebook, and of its cell if it has one."""
+    """What a request needs to know of its notebook, and of its cell if it has one."""
 
     holder: str | None
     variables_in: str | None
@@ -48,26 +49,26 @@ _READ_TARGET = (
 )
 _COUNT_CHANGE = (
     update(notebooks)
-    .where(notebooks.c.id == bindparam("notebook"))
+    .where(notebooks.c.id == bindparam("notebook"), notebooks.c.holder == bindparam("process"))
     .values(
         revision=notebooks.c.revision + 1,
         execution_count=notebooks.c.execution_count + bindparam("runs"),
         variables_in=func.coalesce(bindparam("kernel_in"), notebooks.c.variables_in),
     )
-    .returning(notebooks.c.revision, notebooks.c.execution_count)
+    .returning(notebooks.c.id, notebooks.c.revision, notebooks.c.execution_count)
 )
 _SET_OUTPUT = update(outputs).where(
     outputs.c.notebook_id == bindparam("notebook"), outputs.c.cell_id == bindparam("cell")
 )
 
 
-def read_target(connection: Connection, user: str, job: Job) -> Target:
-    names = {"user": user, "notebook": job.notebook_id, "cell": job.cell_id}
+def read_target(connection: Connection, user: str, request: KernelRequest) -> Target:
+    names = {"user": user, "notebook": request.notebook_id, "cell": request.cell_id}
     row = connection.execute(_READ_TARGET, names).first()
     if row is None:
-        raise storage.no_notebook(job.notebook_id)
-    if job.kind in ("execute", "stop") and row.version is None:
-        raise storage.no_cell(job.cell_id)
+        raise storage.no_notebook(request.notebook_id)
+    if request.kind in ("execute", "stop") and row.version is None:
+        raise storage.no_cell(request.cell_id)
     return Target(*row)
 
 
@@ -80,8 +81,9 @@ def claim(connection: Connection, notebook_id: str, seen: str | None, process: s
     )
 
 
-def release(connection: Connection, notebook_id: str, seen: str | None) -> None:
-    fresh = {"holder": None, "variables_in": None, "execution_count": 0}
+def reset(connection: Connection, notebook_id: str, seen: str | None, *, stays: bool) -> None:
+    """After a restart. Unless it `stays`, the next process to run a cell gets the kernel."""
+    fresh = {"holder": seen if stays else None, "variables_in": None, "execution_count": 0}
     connection.execute(update(notebooks).where(_held_by(notebook_id, seen)).values(fresh))
 
 
@@ -92,25 +94,27 @@ def _held_by(notebook_id: str, holder: str | None) -> ColumnElement[bool]:
 def store_output(
     connection: Connection,
     settings: Settings,
-    notebook_id: str,
-    cell_id: str,
+    process: str,
+    request: KernelRequest,
     output: CellOutput | None,
     *,
-    running_in: str | None = None,
-    kernel_in: str | None = None,
-    is_new_run: bool = False,
-) -> None:
-    """Does nothing if the cell was deleted meanwhile."""
-    change = {"runs": int(is_new_run), "kernel_in": kernel_in, "updated_at": now()}
-    counts = connection.execute(_COUNT_CHANGE, change | {"notebook": notebook_id}).first()
-    if counts is None:
-        return
-    if output and is_new_run:
-        output = output.model_copy(update={"execution_count": counts.execution_count})
-    row = {"notebook": notebook_id, "cell": cell_id, "revision": counts.revision}
-    connection.execute(
-        _SET_OUTPUT, row | {"running_in": running_in} | output_columns(settings, output)
-    )
+    in_kernel: bool = False,
+    counts: bool = False,
+) -> bool:
+    """Stores nothing, and gives False, unless `process` still holds the notebook.
+
+    `in_kernel` notes where the variables are, and `counts` gives the output an execution count.
+    """
+    change = {"runs": int(counts), "kernel_in": process if in_kernel else None, "updated_at": now()}
+    fence = {"notebook": request.notebook_id, "process": process}
+    notebook = connection.execute(_COUNT_CHANGE, change | fence).first()
+    if notebook is None:
+        return False
+    if output and counts:
+        output = output.model_copy(update={"execution_count": notebook.execution_count})
+    running_in = process if output and output.state == "running" else None
+    _set_output(connection, settings, notebook, request.cell_id, output, running_in)
+    return True
 
 
 def read_output(connection: Connection, notebook_id: str, cell_id: str) -> CellOutput | None:
@@ -133,9 +137,39 @@ def interrupt(
     connection: Connection, settings: Settings, user: str, notebook_id: str, ended: dict[str, str]
 ) -> None:
     """Close the outputs of those `running_cells` whose end will never be stored."""
-    storage.touch(connection, user, notebook_id)
+    notebook = storage.touch(connection, user, notebook_id)
     for cell_id, process in running_cells(connection, user, notebook_id).items():
         if ended.get(cell_id) == process and (
             output := read_output(connection, notebook_id, cell_id)
         ):
-            store_output(connection, settings, notebook_id, cell_id, interrupted(output))
+            _set_output(connection, settings, notebook, cell_id, interrupted(output))
+
+
+def store_refusal(
+    connection: Connection,
+    settings: Settings,
+    user: str,
+    notebook_id: str,
+    cell_id: str,
+    output: CellOutput,
+) -> None:
+    """Why a cell couldn't be started. Any process may store that, unless the cell is running."""
+    notebook = storage.touch(connection, user, notebook_id)
+    cell = storage.read_cell(connection, user, notebook_id, cell_id)
+    if cell_id not in running_cells(connection, user, notebook_id):
+        output = output.model_copy(update={"cell_version": cell.version})
+        _set_output(connection, settings, notebook, cell_id, output)
+
+
+def _set_output(
+    connection: Connection,
+    settings: Settings,
+    notebook: AnyRow,
+    cell_id: str,
+    output: CellOutput | None,
+    running_in: str | None = None,
+) -> None:
+    row = {"notebook": notebook.id, "cell": cell_id, "revision": notebook.revision}
+    connection.execute(
+        _SET_OUTPUT, row | {"running_in": running_in} | output_columns(settings, output)
+    )

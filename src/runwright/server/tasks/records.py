@@ -12,6 +12,7 @@ from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
 from runwright.errors import InvalidInput, NotFound
 from runwright.server.results import WireResult
+from runwright.store.notifications import notify
 from runwright.store.schema import now
 from runwright.store.tables.server import tasks
 
@@ -47,6 +48,10 @@ class Task:
 
 
 _ALL = select(*(tasks.c[each.name] for each in fields(Task)))
+
+
+def topic(task_id: str) -> str:
+    return f"task:{task_id}"
 
 
 def add(connection: Connection, task: Task, result: WireResult | None = None) -> None:
@@ -91,6 +96,7 @@ def end(
     result: WireResult | None = None,
 ) -> bool:
     """False if it had ended already."""
+    notify(connection, topic(task.id))
     expiry = now() + timedelta(seconds=task.keep_seconds)
     return _change_while_working(
         connection, task, state=state, message=message, result=_encoded(result), expires_at=expiry

@@ -13,7 +13,8 @@ from datetime import timedelta
 from pydantic import RootModel
 
 from runwright.app import App
-from runwright.errors import LimitExceeded, NotFound, Unavailable
+from runwright.errors import DatabaseDown, NotFound
+from runwright.runs.records import UNFINISHED
 from runwright.server.calls import cancel_and_wait
 from runwright.server.results import WireResult, refusal, refusal_message, tool_result
 from runwright.server.tasks import records
@@ -21,7 +22,7 @@ from runwright.server.tasks.records import State, Task
 from runwright.server.toolset import Call
 from runwright.store.schema import now
 
-POLL_SECONDS = 0.5
+SHARE_SECONDS = 0.5
 CANCELLED = "The task was cancelled."
 INTERRUPTED = (
     "The task was interrupted: its server stopped before it finished. "
@@ -30,19 +31,17 @@ INTERRUPTED = (
 
 
 @dataclass
-class _Local:
-    """A task whose work is done in this process."""
+class LocalWork:
+    """The work of a task, where it is done in this process."""
 
-    owner: str
-    work: asyncio.Task[WireResult]
+    result: asyncio.Task[WireResult]
     message: str | None = None
-    keeper: asyncio.Task[None] | None = None
 
 
 class Tasks:
     def __init__(self, app: App) -> None:
         self._app = app
-        self._local: dict[str, _Local] = {}
+        self._local: dict[str, LocalWork] = {}
 
     @property
     def working_here(self) -> int:
@@ -57,34 +56,31 @@ class Tasks:
         answer_within: float = 0,
     ) -> Task | WireResult:
         """Work that is done within `answer_within` seconds needs no task, and gets none."""
-        limit = self._app.settings.max_tasks_per_user
-        if sum(local.owner == call.user for local in self._local.values()) >= limit:
-            raise LimitExceeded(
-                f"You have {limit} tasks working (--max-tasks-per-user). Wait for or cancel one."
-            )
-        may_begin = asyncio.Event()
+        task, is_stored = Task(call.user, keep_seconds), asyncio.Event()
 
         async def begin() -> WireResult:
-            await may_begin.wait()
+            if not answer_within:
+                await is_stored.wait()
             return await work()
 
-        task = Task(call.user, keep_seconds)
-        local = self._local[task.id] = _Local(call.user, asyncio.create_task(begin()))
+        local = self._local[task.id] = LocalWork(self._app.background.start(begin(), call.user))
         call.progress = lambda message: setattr(local, "message", message)
         try:
-            if answer_within:
-                may_begin.set()
-                if (await asyncio.wait([local.work], timeout=answer_within))[0]:
-                    return local.work.result()
+            if answer_within and (await asyncio.wait([local.result], timeout=answer_within))[0]:
+                return local.result.result()
             task = replace(task, process=await self._app.presence.announce())
             await self._add(task)
-            may_begin.set()
-            local.keeper = asyncio.create_task(self._keep(task, local))
+            is_stored.set()
+            self._app.background.start(self._store_progress(task, local))
             return task
+        except DatabaseDown:
+            if not answer_within:
+                raise
+            return await asyncio.shield(local.result)  # It has begun, so it can't be refused.
         finally:
-            if local.keeper is None:
+            if not is_stored.is_set():
                 del self._local[task.id]
-                await cancel_and_wait(local.work)
+                await cancel_and_wait(local.result)
 
     async def follow(self, user: str, started: WireResult, keep_seconds: float) -> Task:
         """A task that lasts as long as the run in a tool's result. A refusal ends it at once."""
@@ -104,11 +100,10 @@ class Tasks:
         return [await self._up_to_date(task) for task in found]
 
     async def wait(self, user: str, task_id: str) -> Task:
-        while (task := await self.get(user, task_id)).state == "working":
-            if (local := self._local.get(task_id)) and local.keeper:
-                await asyncio.wait([local.keeper], timeout=POLL_SECONDS)
-            else:
-                await asyncio.sleep(POLL_SECONDS)
+        # A run's end and a process's death are found by reading.
+        async for _ in self._app.db.changes(records.topic(task_id), every=SHARE_SECONDS):
+            if (task := await self.get(user, task_id)).state != "working":
+                break
         return task
 
     async def result(self, task: Task) -> WireResult:
@@ -121,23 +116,18 @@ class Tasks:
         task = await self.get(user, task_id)
         # The task ends first, or a reader could take its canceled run for its result.
         ended_now = await self._app.db.write(records.end, task, "cancelled", CANCELLED)
-        if (local := self._local.get(task_id)) and not local.work.cancelling():
-            local.work.cancel()
+        if (local := self._local.get(task_id)) and not local.result.cancelling():
+            local.result.cancel()
         if task.run_id:
             with contextlib.suppress(NotFound):  # It was pruned.
                 await self._app.runs.cancel(user, task.run_id)
         return (await self._reread(task, "cancelled", CANCELLED) if ended_now else task), ended_now
 
-    async def drain(self, timeout: float) -> None:
-        """Wait for the tasks that are working in this process."""
-        if keepers := self._keepers():
-            await asyncio.wait(keepers, timeout=timeout)
+    async def drain(self, timeout: float) -> None:  # Until the HTTP server has moved.
+        await self._app.background.drain(timeout)
 
     async def aclose(self) -> None:
-        await asyncio.gather(*map(cancel_and_wait, self._keepers()))
-
-    def _keepers(self) -> list[asyncio.Task[None]]:
-        return [local.keeper for local in self._local.values() if local.keeper]
+        await self._app.background.aclose()
 
     async def _add(self, task: Task, result: WireResult | None = None) -> None:
         # A task that nobody reads would otherwise never end, and so never expire.
@@ -146,24 +136,24 @@ class Tasks:
             await self._up_to_date(forgotten)
         await self._app.db.write(records.add, task, result)
 
-    async def _keep(self, task: Task, local: _Local) -> None:
+    async def _store_progress(self, task: Task, local: LocalWork) -> None:
         """Share the work's progress, heed a cancellation by another server, store the result."""
         try:
-            while not (await asyncio.wait([local.work], timeout=POLL_SECONDS))[0]:
-                with contextlib.suppress(Unavailable):
+            while not (await asyncio.wait([local.result], timeout=SHARE_SECONDS))[0]:
+                with contextlib.suppress(DatabaseDown):
                     if not await self._share(task, local.message):
                         return
-            while not local.work.cancelled():
-                result = local.work.result()
+            while not local.result.cancelled():
+                result = local.result.result()
                 try:
                     await self._end(task, "completed", refusal_message(result), result)
                     return
-                except Unavailable as error:
+                except DatabaseDown as error:
                     local.message = f"Done, but its result can't be stored yet. {error}"
-                    await asyncio.sleep(POLL_SECONDS)
+                    await asyncio.sleep(SHARE_SECONDS)
         finally:
             # After a shutdown the row stays working, until a reader finds this process gone.
-            await cancel_and_wait(local.work)
+            await cancel_and_wait(local.result)
             del self._local[task.id]
 
     async def _share(self, task: Task, message: str | None) -> bool:
@@ -191,8 +181,9 @@ class Tasks:
     async def _follow_run(self, task: Task, run_id: str) -> Task:
         try:
             run = await self._app.runs.status(task.owner, run_id)
-            if run.status in ("queued", "running"):
-                return replace(task, message=f"Run {run_id} is {run.status}.")
+            if run.status in UNFINISHED:
+                message = f"Run {run_id} is {run.status}. {run.waiting_for or ''}"
+                return replace(task, message=message.strip())
             outcome = await self._app.runs.result(task.owner, run_id)
         except NotFound as pruned:
             return await self._end(task, "completed", str(pruned), refusal(str(pruned)))

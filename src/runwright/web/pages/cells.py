@@ -1,5 +1,6 @@
 """What the notebook's script asks of one cell."""
 
+import asyncio
 import base64
 from collections.abc import Coroutine
 from typing import Any
@@ -9,9 +10,12 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from runwright.errors import NotFound
 from runwright.notebooks.model import CellOutput, CellType, NewCell
+from runwright.notebooks.service import Caller
 from runwright.web.site import Routes, Visit
 from runwright.web.views.outputs import SVG, image_type
 
+# A browser has six connections, so a longer cell goes on after its request.
+WAIT_SECONDS = 0.25
 # Opened in a tab of its own, an SVG is a document. This gives it no script and no origin.
 IMAGE_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
@@ -65,20 +69,24 @@ async def delete(visit: Visit) -> Response:
 
 
 async def run(visit: Visit) -> Response:
-    timeout = (await visit.json(Limit)).timeout
+    timeout, caller = (await visit.json(Limit)).timeout, Caller(on_page=True)
     await visit.app.notebooks.cell(*_which(visit))
-    return await _started(visit, visit.app.notebooks.execute(*_which(visit), timeout))
+    running = visit.app.notebooks.execute(*_which(visit), timeout, caller)
+    return await _start(visit, running, caller)
 
 
 async def run_all(visit: Visit) -> Response:
     notebooks, timeout = visit.app.notebooks, (await visit.json(Limit)).timeout
     await notebooks.get(visit.user, visit["id"])
+    caller = Caller(on_page=True)
 
     async def every_cell() -> None:
-        async for _ in notebooks.execute_all(visit.user, visit["id"], timeout=timeout):
+        async for _ in notebooks.execute_all(
+            visit.user, visit["id"], timeout=timeout, caller=caller
+        ):
             pass
 
-    return await _started(visit, every_cell())
+    return await _start(visit, every_cell(), caller)
 
 
 async def stop(visit: Visit) -> Response:
@@ -112,9 +120,13 @@ async def _output(visit: Visit) -> CellOutput:
     return await visit.app.notebooks.output(*_which(visit)) or CellOutput()
 
 
-async def _started(visit: Visit, work: Coroutine[Any, Any, object]) -> Response:
-    has_ended = await visit.site.background.start(visit.user, visit["id"], work)
-    return Response(status_code=204 if has_ended else 202)
+async def _start(visit: Visit, work: Coroutine[Any, Any, object], caller: Caller) -> Response:
+    task = visit.app.background.start(work, visit.user)
+    if (await asyncio.wait([task], timeout=WAIT_SECONDS))[0]:
+        task.result()
+        return Response(status_code=204)
+    caller.has_left = True
+    return Response(status_code=202)
 
 
 CELL = "/notebooks/{id}/cells/{cell}"

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from runwright.errors import InvalidInput
 from runwright.notebooks.model import Format, Language
+from runwright.notebooks.service import Caller
 from runwright.web.site import Routes, Visit, see_other
 
 PAGE_SIZE = 50
@@ -38,8 +39,6 @@ class Update(BaseModel):
     order: list[str] | None
     html: str
     """The cells that changed."""
-    problem: str | None
-    """Why a cell that the page started could not be run."""
 
 
 async def show_list(visit: Visit, problem: str = "") -> Response:
@@ -81,12 +80,7 @@ async def show(visit: Visit) -> Response:
 async def changes(visit: Visit) -> Response:
     new = await visit.app.notebooks.changes(visit.user, visit["id"], visit.query(Since).since)
     html = new.cells and await visit.render("cells.html", notebook=new.notebook, cells=new.cells)
-    update = Update(
-        revision=new.notebook.revision,
-        order=new.order,
-        html=html or "",
-        problem=visit.site.background.take_problem(visit.user, visit["id"]),
-    )
+    update = Update(revision=new.notebook.revision, order=new.order, html=html or "")
     return Response(update.model_dump_json(), media_type="application/json")
 
 
@@ -101,7 +95,7 @@ async def download(visit: Visit) -> Response:
 
 
 async def restart(visit: Visit) -> Response:
-    await visit.app.notebooks.restart(visit.user, visit["id"])
+    await visit.app.notebooks.restart(visit.user, visit["id"], Caller(on_page=True))
     return Response(status_code=204)
 
 

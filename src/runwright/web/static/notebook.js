@@ -60,7 +60,6 @@ const refresh = keepFresh(async () => {
   [...parse(changes.html).children].forEach(update);
   if (changes.order) arrange(changes.order);
   if (changes.html) highlightWhenSeen();
-  if (changes.problem) report(changes.problem);
   notebook.dataset.revision = changes.revision;
   for (const [cell, editor] of editors) if (editor.wasCutOff) act("settle", cell);
   return POLL_MS;

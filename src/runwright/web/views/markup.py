@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from markupsafe import Markup, escape
 
+from runwright.unicode import without_surrogates
 from runwright.web.views.highlighting import LEXERS, TOKEN_CLASSES, highlighted
 
 CACHED_TEXTS = 256
@@ -70,7 +71,7 @@ class Formatter:
         copies = len(CARRIED_TAG.findall(written)) * html.count("<")
         if max(written.count("<") * CHARACTERS_PER_TAG, copies) > self._limit:
             return None
-        clean = self._cleaner.clean(html.encode(errors="replace").decode())
+        clean = self._cleaner.clean(without_surrogates(html))
         return Markup(clean) if len(clean) <= MAX_GROWTH * self._limit else None
 
     def _parser(self, with_html: bool) -> MarkdownIt:

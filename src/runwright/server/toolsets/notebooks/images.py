@@ -30,7 +30,7 @@ def attach_images(call: Call, output: CellOutput) -> CellOutput:
         f"{left_out} image(s) are stored but not sent: a result holds {settings.max_result_images} "
         f"of up to {settings.result_image_limit.human_readable()} each. Draw fewer or smaller ones."
     )
-    return output.model_copy(update={"notice": f"{output.notice or ''} {notice}".strip()})
+    return output.with_notice(notice)
 
 
 def _image(shown: Display) -> Image | None:

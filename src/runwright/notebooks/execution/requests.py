@@ -5,18 +5,21 @@ from typing import Literal
 from pydantic import Field
 
 from runwright.notebooks.model import CellOutput, Language, Record
+from runwright.settings.profile import Profile
 
 
-class Job(Record):
+class KernelRequest(Record):
     kind: Literal["execute", "stop", "install", "restart", "discard"]
     notebook_id: str
     cell_id: str = ""
     timeout: float | None = None
     packages: list[str] = Field(default_factory=list)
     language: Language | None = None
+    profile: Profile | None = None
+    """The most that its code may do. None for a person on the page, who takes it as it is."""
 
 
-class Answer(Record):
+class KernelReply(Record):
     output: CellOutput | None = None
     versions: list[str] = Field(default_factory=list)
     error_class: str | None = None
