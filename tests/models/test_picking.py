@@ -5,7 +5,7 @@ from runwright.errors import InvalidInput, Unavailable
 from runwright.models.picker import Needs
 from runwright.runs.request import RunRequest
 from runwright.testing import Answer, ModelServer, listed_model
-from runwright.testing.model_server import _Handler
+from tests.models.strict import LISTS
 
 pytestmark = pytest.mark.anyio
 
@@ -71,16 +71,76 @@ async def test_the_catalogue_is_cached_on_disk(make_app):
         await picked(make_app(openrouter_base_url=f"{server.url}/uncached", retry_delay=0))
 
 
-async def test_a_server_with_no_list_serves_the_models_that_are_named(make_app, monkeypatch):
-    monkeypatch.setattr(_Handler, "do_GET", lambda self: self._send(Answer(status=404), ""))
+@pytest.mark.parametrize(
+    "answer",
+    [
+        Answer(status=404),
+        Answer.error(401, "x-api-key header is required"),
+        Answer.error(500),
+        Answer(body="<html>"),
+        Answer(body={"data": None}),
+        Answer(body={"data": []}),
+    ],
+)
+async def test_a_named_model_works_whatever_the_list_answers(make_app, answer):
     with ModelServer() as server:
-        app = make_app(**server.settings)
+        server.list_answer = answer
+        app = make_app(**server.settings, retry_delay=0)
         created = await app.runs.create("ada", RunRequest(task="t", models=["acme/small"]))
-        assert (await app.runs.see_through("ada", created.run_id)).status == "completed"
+        assert (await app.runs.wait_or_cancel("ada", created.run_id)).status == "completed"
         with pytest.raises(Unavailable, match="name the models"):
             await picked(app)
         prices = {"mine": {"prompt": 1, "completion": 2}}
-        assert await picked(make_app(**server.settings, model_prices=prices)) == ["mine"]
+        priced = make_app(**server.settings, retry_delay=0, model_prices=prices)
+        assert await picked(priced) == ["mine"]
+        assert await picked(make_app(**server.settings, retry_delay=0, default_model="x")) == ["x"]
+
+
+@pytest.mark.parametrize("listed", LISTS)
+async def test_variants_are_never_picked_and_those_that_chat_can_be_named(make_app, listed):
+    with ModelServer(models=LISTS[listed]) as server:
+        app = make_app(**server.settings)
+        picks = await picked(app, 1000, band="any")
+        assert not [id for id in picks if id.endswith((":batch", ":free"))]
+        ids, get = [model["id"] for model in server.models], app.models.catalogue.get
+        free, batch = (next(id for id in ids if id.endswith(end)) for end in (":free", ":batch"))
+        assert (await get(free)).id == free
+        with pytest.raises(InvalidInput, match=f"Batch API. Use {batch.removesuffix(':batch')}"):
+            await get(batch)
+        for name in (f"{picks[0]}:{variant}" for variant in ("nitro", "floor", "exacto")):
+            created = await app.runs.create("ada", RunRequest(task="t", models=[name]))
+            result = await app.runs.wait_or_cancel("ada", created.run_id)
+            assert result.merged_output == f"Answer from {name}" and result.cost.billed > 0
+        with pytest.raises(InvalidInput, match="Did you mean"):
+            await get(f"{picks[0]}:nitr")
+
+
+async def test_the_default_model_comes_first_unless_another_band_is_asked_for(make_app):
+    with ModelServer() as server:
+        app = make_app(**server.settings, default_model="cora/medium")
+        assert [pick.model for pick in await app.models.pick(Needs("t"), spares=2)] == [
+            "cora/medium"
+        ]
+        assert await picked(app, 2) == ["cora/medium", "acme/large"]
+        assert await picked(app, band="low") == ["acme/small"]
+        with pytest.raises(Unavailable, match=r"RUNWRIGHT_DEFAULT_MODEL.*Did you mean cora/medium"):
+            await picked(make_app(**server.settings, default_model="cora/mediun"))
+
+
+async def test_lists_without_prices_give_their_chat_models_and_take_any_name(make_app):
+    models = [
+        {"id": "all-minilm"},
+        {"id": "a-vectors", "mode": "embedding"},
+        {"id": "litellm", "mode": "chat", "max_input_tokens": 9000},
+        {"id": "vllm", "max_model_len": 7000},
+    ]
+    with ModelServer(models=models) as server:
+        app = make_app(**server.settings)
+        assert await picked(app, 5) == ["litellm", "vllm"]
+        sizes = [
+            await app.models.catalogue.context_tokens(id) for id in ("litellm", "vllm", "alias")
+        ]
+        assert sizes == [9000, 7000, 8192]
 
 
 async def test_paging_ends_when_a_server_repeats_itself(make_app):
@@ -102,3 +162,8 @@ def test_the_official_client_understands_the_scripted_server():
         assert reply.usage.cost == server.bill > 0
         with pytest.raises(openai.RateLimitError):
             client.chat.completions.create(**question)
+        server.queue(Answer("Some text", [("finish", {"summary": "done"})]))
+        with client.chat.completions.stream(**question) as stream:
+            message = stream.get_final_completion().choices[0].message
+        assert message.content == "Some text"
+        assert message.tool_calls[0].function.arguments == '{"summary": "done"}'

@@ -68,7 +68,8 @@ async def test_a_cut_off_answer_is_marked(ask, server):
 @pytest.mark.parametrize("limit", ["node_timeout_seconds", "run_timeout_seconds"])
 async def test_a_timeout_aborts_the_call_and_leaves_it_charged(ask, make_app, server, limit):
     server.queue(Answer.hang())
-    run = await ask(on=make_app(**server.settings, **{limit: 3}))
+    server.strict = False  # It bills the whole reply, and keeps no record to settle from.
+    run = await ask(on=make_app(**server.settings, **{limit: 3}), models=["acme/small"])
     assert run.status == "failed" and limit.upper() in run.error
     assert run.cost.usd_estimate > server.bill > 0 == run.cost.usd_reserved
 
@@ -105,7 +106,7 @@ async def test_the_bill_stays_under_the_ceiling(ask, make_app, server, database_
         run = await ask(on=app, mode="collective", collectiveCount=5, max_usd=max_usd)
         assert max_usd / 2 < server.bill <= run.cost.usd_estimate + 1e-12
         assert run.cost.usd_estimate <= max_usd
-    assert server.requests[0].body["provider"]["max_price"]["completion"] > 0
+    assert float(server.requests[0].body["provider"]["max_price"]["completion"]) > 0
 
 
 async def test_members_wait_for_room_rather_than_fail(ask, server):

@@ -5,6 +5,13 @@ from datetime import date
 
 from pydantic import BaseModel
 
+from runwright.models.prices import format_usd
+
+NO_BUDGET_BINDS = (
+    "No budget binds: a model with no known price was taken to be free. If it isn't, state its "
+    "price in RUNWRIGHT_MODEL_PRICES."
+)
+
 
 @dataclass(frozen=True)
 class Account:
@@ -18,9 +25,26 @@ class Spend(BaseModel):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     usd_estimate: float = 0
-    """Never less than the bill: a call whose cost isn't known counts at its worst case."""
+    """Never less than the bill: `billed` and `unconfirmed` together."""
     usd_reserved: float = 0
-    """The part of the estimate that is held for calls in flight, or lost in a crash."""
+    """The part of `unconfirmed` that is held for calls in flight, or lost in a crash."""
+    billed: float = 0
+    """USD for calls whose cost or tokens the provider has reported."""
+    unconfirmed: float = 0
+    """USD for the other calls, at their worst case."""
+    unpriced_calls: int = 0
+    """Calls to models with no known price. No budget binds those."""
+
+    def describe(self, max_usd: float | None = None) -> str:
+        """Such as "$0.02 of $5.00, and up to $0.06 unconfirmed"."""
+        text = format_usd(self.billed)
+        if self.unpriced_calls:
+            text += " (unpriced: no budget binds)"
+        elif max_usd is not None:
+            text += f" of {format_usd(max_usd)}"
+        if self.unconfirmed:
+            text += f", and up to {format_usd(self.unconfirmed)} unconfirmed"
+        return text
 
 
 class DailySpend(BaseModel):
@@ -30,3 +54,6 @@ class DailySpend(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     usd: float
+    """`billed` and `unconfirmed` together."""
+    billed: float = 0
+    unconfirmed: float = 0

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import difflib
-import hashlib
 import logging
 import time
 from typing import Any
@@ -12,8 +11,11 @@ from urllib.parse import parse_qsl
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 
 from runwright.errors import InvalidInput, Unavailable
+from runwright.models import ollama
+from runwright.models.faults import Fault, Unreachable
 from runwright.models.prices import Price, listed_prices
-from runwright.models.provider import Fault, Provider, is_loopback
+from runwright.models.provider import CHECK_ADDRESS, Provider, is_loopback
+from runwright.models.reasoning import Reasoning
 from runwright.models.retries import retrying
 from runwright.settings import Settings
 from runwright.store.files import write_atomically
@@ -23,7 +25,10 @@ logger = logging.getLogger(__name__)
 
 FETCH_SECONDS = 30
 MIN_SECONDS_BETWEEN_FETCHES = 5
-NO_SUCH_ROUTE = (404, 405, 501)
+SECONDS_AFTER_A_FAULT = 60
+# OpenRouter takes these after any model's id, and lists none of them.
+ROUTING_VARIANTS = ("nitro", "floor", "exacto")
+BATCH = ":batch"
 
 
 class ModelInfo(BaseModel):
@@ -33,31 +38,41 @@ class ModelInfo(BaseModel):
     highest_price: Price | None = None
     """What it may cost with a long prompt or at a dear hour. The ledger reserves at this."""
     price_is_listed: bool = False
+    """Only OpenRouter lists prices, so this also says that its extensions can be used."""
+    price_is_assumed: bool = False
+    """It is taken to be free, since it has no price and its server is on this machine."""
     context_tokens: int | None = None
     max_output_tokens: int | None = None
     supports_tools: bool = True
     parameters: list[str] | None = None
     """The members of a request that it takes. None if the list doesn't say."""
+    reasoning: Reasoning | None = None
+    """None if it doesn't reason, or the list doesn't say."""
+    outputs: list[str] = ["text"]
+    on_ollama: bool = Field(False, exclude=True)
     ratings: dict[str, float] = {}
     """Benchmark indices: `intelligence`, `coding` and `agentic`, where the model has them."""
 
     @property
     def maker(self) -> str:
-        return self.id.partition("/")[0]
+        return self.id.lstrip("~").partition("/")[0]
 
 
 class _Entry(BaseModel):
-    """An item of `GET /models`, from OpenRouter, vLLM or llama.cpp."""
+    """An item of `GET /models`, from OpenRouter, vLLM, LiteLLM or llama.cpp."""
 
     id: str
     context: int | None = Field(
         None,
         validation_alias=AliasChoices(
-            "context_length", "max_model_len", AliasPath("meta", "n_ctx")
+            "context_length", "max_model_len", "max_input_tokens", AliasPath("meta", "n_ctx")
         ),
     )
     max_output: int | None = Field(
-        None, validation_alias=AliasPath("top_provider", "max_completion_tokens")
+        None,
+        validation_alias=AliasChoices(
+            AliasPath("top_provider", "max_completion_tokens"), "max_output_tokens"
+        ),
     )
     outputs: list[str] | None = Field(
         None, validation_alias=AliasPath("architecture", "output_modalities")
@@ -67,12 +82,16 @@ class _Entry(BaseModel):
     )
     pricing: dict[str, Any] | None = None
     supported_parameters: list[str] | None = None
+    reasoning: Any = None
+    mode: str | None = None
+    ollama: bool = False
     expiration_date: str | None = None
 
     @property
     def usable(self) -> bool:
         expired = self.expiration_date and self.expiration_date[:10] < now().date().isoformat()
-        return not expired and "text" in (self.outputs or ["text"])
+        chats = self.mode in (None, "chat", "responses") and not self.id.endswith(BATCH)
+        return not expired and chats and "text" in (self.outputs or ["text"])
 
 
 class _Listing(BaseModel):
@@ -84,49 +103,68 @@ class Catalogue:
     def __init__(self, settings: Settings, provider: Provider) -> None:
         self._settings = settings
         self._provider = provider
-        name = hashlib.sha256(provider.url.encode()).hexdigest()[:16]
-        self._file = settings.home / "catalogue" / f"{name}.json"
+        self._file = settings.home / "catalogue" / f"{provider.id}.json"
         self._models: dict[str, ModelInfo] = {}
         self._checked_at = 0.0
-        self._has_no_list = False
+        self._no_list: Fault | None = None
+        """Why there is no list, from a server that can be reached."""
         self._loading = asyncio.Lock()
 
     async def all(self, *, refresh: bool = False) -> list[ModelInfo]:
         await self._load(0 if refresh else self._settings.catalogue_max_age)
-        if self._has_no_list:
-            if not self._settings.model_prices:
-                raise Unavailable(
-                    f"{self._provider.url} has no list of models. Check OPENROUTER_BASE_URL; if it "
-                    "is right, name the models, or list them in RUNWRIGHT_MODEL_PRICES."
-                )
-            return [self._describe(_Entry(id=model)) for model in self._settings.model_prices]
-        return list(self._models.values())
+        stated = [model for model in self._settings.model_prices if model not in self._models]
+        if self._no_list and not stated:
+            raise Unavailable(
+                f"Can't list the models of {self._provider.url}: {self._no_list}. Check "
+                "OPENROUTER_BASE_URL and OPENROUTER_API_KEY. If they are right, name the models, "
+                "set RUNWRIGHT_DEFAULT_MODEL, or list them in RUNWRIGHT_MODEL_PRICES."
+            )
+        unlisted = [self._describe(_Entry(id=model)) for model in stated if self._no_list]
+        return [*self._models.values(), *unlisted]
 
     async def get(self, model: str) -> ModelInfo:
         """A model that can be called. An unknown name or price is an `InvalidInput`."""
         await self._load(self._settings.catalogue_max_age)
-        if self._find(model) is None:
+        if self._models and self._listed(model) is None:
             await self._load(MIN_SECONDS_BETWEEN_FETCHES)
-        info = self._find(model)
-        if info is None:
-            close = difflib.get_close_matches(model[:200], self._models, n=3)
-            hint = f" Did you mean {' or '.join(close)}?" if close else ""
-            raise InvalidInput(
-                f"Unknown model {model[:200]!r}.{hint} `runwright models` lists them."
-            )
+        info = self._listed(model) or self._unlisted(model)
         if info.price is None:
+            why = f" (the list of models can't be read: {self._no_list})" if self._no_list else ""
             raise InvalidInput(
-                f"The price of {info.id} is unknown, so no budget could be kept. State it in USD "
-                f'per million tokens: RUNWRIGHT_MODEL_PRICES=\'{{"{info.id}": '
+                f"The price of {info.id} is unknown{why}, so no budget could be kept. State it in "
+                f'USD per million tokens: RUNWRIGHT_MODEL_PRICES=\'{{"{info.id}": '
                 '{"prompt": 1, "completion": 3}}\'.'
             )
         return info
 
-    def _find(self, model: str) -> ModelInfo | None:
-        if self._has_no_list:
-            return self._describe(_Entry(id=model))
+    async def context_tokens(self, model: str) -> int:
+        """The context that a call will have, or the one to assume."""
+        info = await self.get(model)
+        loaded = await ollama.loaded_context(self._provider, info.id) if info.on_ollama else None
+        return loaded or info.context_tokens or self._settings.default_context_tokens
+
+    def _listed(self, model: str) -> ModelInfo | None:
         # Smart Spawn puts a prefix on ids that OpenRouter itself doesn't take.
-        return self._models.get(model) or self._models.get(model.removeprefix("openrouter/"))
+        for id in (model, model.removeprefix("openrouter/")):
+            base, _, variant = id.rpartition(":")
+            if info := self._models.get(id):
+                return info
+            if (info := self._models.get(f"{id}:latest")) and id not in self._settings.model_prices:
+                return info
+            if variant in ROUTING_VARIANTS and (info := self._models.get(base)):
+                return info.model_copy(update={"id": id})
+        return None
+
+    def _unlisted(self, model: str) -> ModelInfo:
+        """Only OpenRouter's list is complete. Other servers take aliases, or any name at all."""
+        is_complete = any(info.price_is_listed for info in self._models.values())
+        if model in self._settings.model_prices or not is_complete:
+            return self._describe(_Entry(id=model))
+        if (twin := model.removesuffix(BATCH)) in self._models:
+            raise InvalidInput(f"{model} serves only OpenRouter's Batch API. Use {twin}.")
+        close = difflib.get_close_matches(model[:200], self._models, n=3)
+        hint = f" Did you mean {' or '.join(close)}?" if close else ""
+        raise InvalidInput(f"Unknown model {model[:200]!r}.{hint} `runwright models` lists them.")
 
     async def _load(self, max_age: float) -> None:
         self._provider.require()
@@ -134,29 +172,32 @@ class Catalogue:
             if not self._models:
                 with contextlib.suppress(OSError, ValidationError):
                     self._use(_Listing.model_validate_json(self._file.read_bytes()))
-            known = self._models or self._has_no_list
-            if known and 0 <= time.time() - self._checked_at < max_age:
+            if self._no_list and self._no_list.transient:
+                max_age = min(max_age, SECONDS_AFTER_A_FAULT)
+            if (self._models or self._no_list) and 0 <= time.time() - self._checked_at < max_age:
                 return
             try:
                 async with asyncio.timeout(FETCH_SECONDS):
                     listing: _Listing = await retrying(self._settings, "the list of models")(
                         self._fetch
                     )
-            except (Fault, TimeoutError) as fault:
-                cause = str(fault) or "no answer in time"
-                if self._models:
-                    logger.warning("Keeping the earlier list of models: %s", cause)
-                elif isinstance(fault, Fault) and fault.status in NO_SUCH_ROUTE:
-                    self._has_no_list = True
-                else:
-                    raise Unavailable(
-                        f"Can't list the provider's models: {cause}. Check OPENROUTER_BASE_URL."
-                    ) from None
-                self._checked_at = time.time()
-                return
-            self._use(listing)
-            with contextlib.suppress(OSError, ValueError):
-                write_atomically(self._file, listing.model_dump_json().encode())
+            except TimeoutError:
+                self._do_without(Fault("no answer in time", transient=True))
+            except Fault as fault:
+                self._do_without(fault)
+            else:
+                self._use(listing)
+                with contextlib.suppress(OSError, ValueError):
+                    write_atomically(self._file, listing.model_dump_json().encode())
+
+    def _do_without(self, fault: Fault) -> None:
+        if self._models:
+            logger.warning("Keeping the earlier list of models: %s", fault)
+        elif isinstance(fault, Unreachable):
+            raise Unavailable(f"Can't list the provider's models: {fault}. {CHECK_ADDRESS}")
+        else:
+            self._no_list = fault
+        self._checked_at = time.time()
 
     async def _fetch(self) -> _Listing:
         entries: list[Any] = []
@@ -164,11 +205,12 @@ class Catalogue:
         while True:
             page = await self._provider.request("GET", "/models", params=query)
             data, links = page.get("data"), page.get("links")
-            if not isinstance(data, list):
-                raise Fault("the reply had no list of models", transient=False)
+            if not isinstance(data, list) or not (data or entries):
+                raise Fault("the reply had no models")
             entries += data
             link = isinstance(links, dict) and links.get("next")
             if not (link and data) or data == previous:
+                entries = await ollama.with_details(self._provider, entries)
                 return _Listing(fetched_at=time.time(), entries=entries)
             # Only the link's query is taken: the key goes to one address only.
             query = dict(parse_qsl(str(link).partition("?")[2])) or {"offset": str(len(entries))}
@@ -177,7 +219,7 @@ class Catalogue:
     def _use(self, listing: _Listing) -> None:
         self._models = {}
         self._checked_at = listing.fetched_at
-        self._has_no_list = False
+        self._no_list = None
         for item in listing.entries:
             with contextlib.suppress(ValidationError):
                 if (entry := _Entry.model_validate(item)).usable:
@@ -185,26 +227,28 @@ class Catalogue:
 
     def _describe(self, entry: _Entry) -> ModelInfo:
         listed = listed_prices(entry.pricing or {})
-        price, highest = listed or (self._unlisted_price(entry),) * 2
+        stated = self._settings.model_prices.get(entry.id)
+        # A price that is there but unreadable, such as -1, marks a proxy for a paid service.
+        assumed = not (stated or entry.pricing) and is_loopback(self._provider.url)
+        unlisted = Price(**stated.model_dump()) if stated else Price() if assumed else None
+        price, highest = listed or (unlisted, unlisted)
         parameters = entry.supported_parameters
         return ModelInfo(
             id=entry.id,
             price=price,
             highest_price=highest,
             price_is_listed=listed is not None,
+            price_is_assumed=assumed,
             context_tokens=entry.context or None,
             max_output_tokens=entry.max_output or None,
             supports_tools=parameters is None or "tools" in parameters,
             parameters=parameters,
+            reasoning=entry.reasoning if isinstance(entry.reasoning, dict) else None,
+            outputs=entry.outputs or ["text"],
+            on_ollama=entry.ollama,
             ratings={
                 name.removesuffix("_index"): value
                 for name, value in (entry.indices or {}).items()
                 if isinstance(value, int | float)
             },
         )
-
-    def _unlisted_price(self, entry: _Entry) -> Price | None:
-        if stated := self._settings.model_prices.get(entry.id):
-            return Price(prompt=stated.prompt, completion=stated.completion)
-        # A price that is there but unreadable, such as -1, marks a proxy for a paid service.
-        return Price() if is_loopback(self._provider.url) and not entry.pricing else None

@@ -16,6 +16,9 @@ Message = dict[str, Any]
 Notify = Callable[[str, str], Awaitable[None]]
 """Takes the type and the message of an event, such as a retry."""
 
+OnText = Callable[[str], Awaitable[None]]
+"""Takes the text of an answer so far. After a retry it starts again."""
+
 BYTES_PER_TOKEN = 3  # Prose has about four; code and other scripts have fewer.
 TEMPLATE_TOKENS_PER_MESSAGE = 16
 TEMPLATE_TOKENS = 64
@@ -53,6 +56,7 @@ class Prompt:
     """In OpenAI's format: `{"type": "function", "function": {...}}`."""
     tool_choice: str | None = None
     max_tokens: int | None = None
+    """A limit for all output, reasoning included. Unset, reasoning gets room of its own."""
     temperature: float | None = None
     stop: Sequence[str] = ()
     """Like `temperature`, it is left out for a model that doesn't take it."""
@@ -91,6 +95,8 @@ class Reply(BaseModel):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cost_usd: float = 0
+    unpriced: bool = False
+    """The model has no known price, and was taken to be free."""
     opaque: dict[str, Any] = {}
     """The model's reasoning, in the members that it came in and must go back in."""
 

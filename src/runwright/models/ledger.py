@@ -10,6 +10,7 @@ import contextlib
 import functools
 import uuid
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 from sqlalchemy import Connection, Row, Select, Update, bindparam, insert, or_, select, update
@@ -19,9 +20,7 @@ from runwright.models.chat import BudgetExceeded
 from runwright.models.prices import Price, format_usd, to_nanos, to_usd
 from runwright.settings import Settings
 from runwright.settings.models import MIN_OUTPUT_TOKENS
-from runwright.store.database import upsert
-from runwright.store.patience import write_patiently
-from runwright.store.quick import QuickDatabase
+from runwright.store.database import Database, upsert
 from runwright.store.schema import now
 from runwright.store.tables.ledger import accounts, charges
 
@@ -30,12 +29,16 @@ OVERDRAWN = (
     "prices, state them in RUNWRIGHT_MODEL_PRICES."
 )
 
-_TOTALS = ("charged", "reserved", "prompt_tokens", "completion_tokens")
+TOTALS = ("charged", "reserved", "unknown", "prompt_tokens", "completion_tokens", "unpriced_calls")
+# Reasoning gets only a share of what is left, so that the run's other calls can be paid too.
+REASONING_SHARE = 1 / 3
+UNCONFIRMED_AT_ONCE = 200
+
 _NEW_ACCOUNT = insert(accounts)
 _NEW_CHARGE = insert(charges)
 _FIND_CHARGE = select(charges.c.id).where(charges.c.id == bindparam("charge"))
-_CLOSE_CHARGE = update(charges).where(
-    charges.c.id == bindparam("charge"), charges.c.state == "open"
+_CHANGE_CHARGE = update(charges).where(
+    charges.c.id == bindparam("charge"), charges.c.state == bindparam("was")
 )
 
 
@@ -49,6 +52,11 @@ class Order:
     price: Price
     prompt_tokens: int
     max_tokens: int
+    min_tokens: int = MIN_OUTPUT_TOKENS
+    """With a lower output limit, the call isn't worth making."""
+    reasoning_tokens: int = 0
+    """Wanted on top of `max_tokens`, as far as the budget has room to spare."""
+    unpriced: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,15 @@ class Hold:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     nanos: int = 0
     max_tokens: int = 0
+    record: dict[str, str] = field(default_factory=dict)
+    """The `provider` and `generation_id` under which the call's cost can be looked up."""
     closed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass(frozen=True)
+class UnconfirmedCharge:
+    id: str
+    generation_id: str
 
 
 def open_account(
@@ -80,9 +96,10 @@ def open_account(
 
 
 class Ledger:
-    def __init__(self, settings: Settings, db: QuickDatabase) -> None:
+    def __init__(self, settings: Settings, db: Database) -> None:
         self._daily_ceiling = to_nanos(settings.max_usd_per_day)
         self._db = db
+        self._write = db.retrying(db.write)
         self._open: dict[str, Hold] = {}
         self._opened_day: dict[str, str] = {}
 
@@ -93,10 +110,10 @@ class Ledger:
         any on an account that is short, it waits for them instead of lowering or refusing.
         """
         account, day = order.account, now().date().isoformat()
-        hold = Hold([*account.ancestors, account.id, f"{day}:{account.user}"], day)
+        hold = Hold([*account.ancestors, account.id, _day_account(day, account.user)], day)
         if self._opened_day.get(account.user) != day:
             # A transaction of its own: among the locks of a hold, it would break their order.
-            await write_patiently(self._db, _open_day, hold.accounts[-1], account.user)
+            await self._write(_open_day, hold.accounts[-1], account.user)
             self._opened_day[account.user] = day
         try:
             while ahead := await self._try_to_hold(order, hold):
@@ -112,16 +129,38 @@ class Ledger:
     async def settle(self, hold: Hold, cost: Cost | None) -> None:
         """With no cost the outcome is unknown, and the whole hold stays charged."""
         try:
-            await write_patiently(self._db, _settle, hold, cost)
+            await self._write(_settle, hold, cost)
         finally:
             self._forget(hold)
+
+    async def save_record(self, hold: Hold) -> None:
+        """Stores `hold.record` now, so that the call can be settled even after a crash."""
+        change = {"charge": hold.id, "was": "open"} | hold.record
+        await self._write(lambda connection: connection.execute(_CHANGE_CHARGE, change).close())
+
+    async def unconfirmed(
+        self, user: str, provider: str, longest_call: timedelta
+    ) -> list[UnconfirmedCharge]:
+        """The newest calls that have ended at an unknown cost, and that `provider` may know of."""
+        query = (
+            select(charges.c.id, charges.c.generation_id)
+            .where(charges.c.provider == provider, charges.c.owner == user)
+            .where(or_(charges.c.state == "unknown", charges.c.created_at < now() - longest_call))
+            .order_by(charges.c.created_at.desc())
+            .limit(UNCONFIRMED_AT_ONCE)
+        )
+        rows = await self._db.read(lambda connection: connection.execute(query).all())
+        return [UnconfirmedCharge(*row) for row in rows]
+
+    async def confirm(self, charge: UnconfirmedCharge, cost: Cost) -> None:
+        await self._write(_confirm, charge.id, cost)
 
     def _forget(self, hold: Hold) -> None:
         self._open.pop(hold.id, None)
         hold.closed.set()
 
     async def _try_to_hold(self, order: Order, hold: Hold) -> Hold | None:
-        writing = asyncio.ensure_future(write_patiently(self._db, self._hold, order, hold))
+        writing = asyncio.ensure_future(self._write(self._hold, order, hold))
         try:
             return await asyncio.shield(writing)
         except asyncio.CancelledError:
@@ -132,7 +171,7 @@ class Ledger:
 
     def _hold(self, connection: Connection, order: Order, hold: Hold) -> Hold | None:
         """Fills in `hold`, or gives another to wait for."""
-        rows = _lock(connection, hold)
+        rows = _lock(connection, hold.accounts)
         if len(rows) < len(hold.accounts):
             raise BudgetExceeded("This run's account is closed, so it can spend nothing more.")
         if hold.max_tokens and connection.scalar(_FIND_CHARGE, {"charge": hold.id}):
@@ -142,13 +181,17 @@ class Ledger:
             raise BudgetExceeded(OVERDRAWN)
         tightest = min(rows, key=self._room)
         room = max(0, self._room(tightest))
-        max_tokens = _affordable_tokens(order, room)
+        max_tokens = _affordable_tokens(order, room, order.max_tokens)
         if max_tokens < order.max_tokens:
             for other in list(self._open.values()):
                 if other is not hold and other.nanos and tightest.id in other.accounts:
                     return other
-            if max_tokens < MIN_OUTPUT_TOKENS:
+            if max_tokens < order.min_tokens:
                 raise self._refusal(order, tightest, room)
+        elif order.reasoning_tokens:
+            needed = order.price.nanos(order.prompt_tokens, max_tokens)
+            share = needed + int((room - needed) * REASONING_SHARE)
+            max_tokens = _affordable_tokens(order, share, max_tokens + order.reasoning_tokens)
         hold.max_tokens = max_tokens
         hold.nanos = order.price.nanos(order.prompt_tokens, max_tokens)
         charge = {
@@ -160,10 +203,12 @@ class Ledger:
             "day": hold.day,
             "state": "open",
             "amount": hold.nanos,
+            "unpriced": order.unpriced,
             "created_at": now(),
         }
         connection.execute(_NEW_CHARGE, charge)
-        _add(connection, hold, charged=hold.nanos, reserved=hold.nanos)
+        held = {"charged": hold.nanos, "reserved": hold.nanos}
+        _add(connection, hold.accounts, held | {"unpriced_calls": int(order.unpriced)})
         self._open[hold.id] = hold
         return None
 
@@ -178,7 +223,7 @@ class Ledger:
         else:
             name = "budget" if account.id == order.account.id else "parent run's budget"
             ceiling, fix = account.ceiling, "Raise max_usd, or use a cheaper model"
-        needed = order.price.nanos(order.prompt_tokens, MIN_OUTPUT_TOKENS)
+        needed = order.price.nanos(order.prompt_tokens, order.min_tokens)
         return BudgetExceeded(
             f"The {name} of {format_usd(to_usd(ceiling))} has {format_usd(to_usd(room))} left, and "
             f"the shortest reply from {order.model} may cost {format_usd(to_usd(needed))}. {fix}."
@@ -190,39 +235,70 @@ def _open_day(connection: Connection, id: str, user: str) -> None:
     connection.execute(day, {"id": id, "owner": user})
 
 
-def _affordable_tokens(order: Order, room: int) -> int:
+def _day_account(day: str, user: str) -> str:
+    return f"{day}:{user}"
+
+
+def _affordable_tokens(order: Order, room: int, most: int) -> int:
     cost = functools.partial(order.price.nanos, order.prompt_tokens)
-    return bisect.bisect_right(range(1, order.max_tokens + 1), room, key=cost)
+    return bisect.bisect_right(range(1, most + 1), room, key=cost)
 
 
 def _settle(connection: Connection, hold: Hold, cost: Cost | None) -> None:
-    final = cost or Cost(hold.nanos)
-    tokens = {"prompt_tokens": final.prompt_tokens, "completion_tokens": final.completion_tokens}
-    change = {"charge": hold.id, "state": "settled" if cost else "unknown", "amount": final.nanos}
-    if connection.execute(_CLOSE_CHARGE, change | tokens).rowcount:
-        if connection.dialect.name != "sqlite":
-            _lock(connection, hold)
-        _add(connection, hold, charged=final.nanos - hold.nanos, reserved=-hold.nanos, **tokens)
+    if cost:
+        _book(connection, hold.id, hold.accounts, "open", hold.nanos, cost)
+        return
+    change = {"charge": hold.id, "was": "open", "state": "unknown"} | hold.record
+    if connection.execute(_CHANGE_CHARGE, change).rowcount:
+        _move(connection, hold.accounts, {"reserved": -hold.nanos, "unknown": hold.nanos})
 
 
-def _add(connection: Connection, hold: Hold, **amounts: int) -> None:
-    more = {f"more_{name}": amounts.get(name, 0) for name in _TOTALS}
-    connection.execute(_statements(len(hold.accounts))[1], _ids(hold) | more)
+def _confirm(connection: Connection, id: str, cost: Cost) -> None:
+    charge = connection.execute(select(charges).where(charges.c.id == id).with_for_update()).one()
+    if charge.state == "settled":
+        return
+    payers, account = [_day_account(charge.day, charge.owner)], charge.account_id
+    while account:
+        payers.append(account)
+        account = connection.scalar(select(accounts.c.parent_id).where(accounts.c.id == account))
+    _book(connection, id, payers, charge.state, charge.amount, cost)
 
 
-def _lock(connection: Connection, hold: Hold) -> list[Row[Any]]:
-    return list(connection.execute(_statements(len(hold.accounts))[0], _ids(hold)))
+def _book(
+    connection: Connection, id: str, payers: list[str], was: str, held: int, cost: Cost
+) -> None:
+    """Puts a charge's real cost in place of its worst case, unless that has been done."""
+    tokens = {"prompt_tokens": cost.prompt_tokens, "completion_tokens": cost.completion_tokens}
+    settled = {"state": "settled", "amount": cost.nanos, "provider": None, "generation_id": None}
+    if connection.execute(_CHANGE_CHARGE, {"charge": id, "was": was} | settled | tokens).rowcount:
+        part = "reserved" if was == "open" else "unknown"
+        _move(connection, payers, {"charged": cost.nanos - held, part: -held} | tokens)
 
 
-def _ids(hold: Hold) -> dict[str, Any]:
-    return {f"id_{at}": id for at, id in enumerate(hold.accounts)}
+def _move(connection: Connection, ids: list[str], amounts: dict[str, int]) -> None:
+    if connection.dialect.name != "sqlite":
+        _lock(connection, ids)
+    _add(connection, ids, amounts)
+
+
+def _add(connection: Connection, ids: list[str], amounts: dict[str, int]) -> None:
+    more = {f"more_{name}": amounts.get(name, 0) for name in TOTALS}
+    connection.execute(_statements(len(ids))[1], _numbered(ids) | more)
+
+
+def _lock(connection: Connection, ids: list[str]) -> list[Row[Any]]:
+    return list(connection.execute(_statements(len(ids))[0], _numbered(ids)))
+
+
+def _numbered(ids: list[str]) -> dict[str, Any]:
+    return {f"id_{at}": id for at, id in enumerate(ids)}
 
 
 @functools.cache
 def _statements(count: int) -> tuple[Select[Any], Update]:
     """Lock and add, for that many accounts. An IN list would be compiled again on every call."""
     among = or_(*(accounts.c.id == bindparam(f"id_{at}") for at in range(count)))
-    sums = {name: accounts.c[name] + bindparam(f"more_{name}") for name in _TOTALS}
+    sums = {name: accounts.c[name] + bindparam(f"more_{name}") for name in TOTALS}
     # Rows are locked in one order, so that two transactions can't wait for each other.
     lock = select(accounts).where(among).order_by(accounts.c.id).with_for_update()
     return lock, update(accounts).where(among).values(sums)

@@ -33,6 +33,10 @@ CATEGORY_WORDS = {
 }
 WORDS_SEARCHED = 4000
 CHEAP_FRACTION = 0.25
+# OpenRouter's free and trial models allow few calls a day, and their hosts may train on prompts.
+ONLY_BY_NAME = re.compile(r":free$|^openrouter/free$|^stealth/")
+# Most lists don't say what a model is for.
+NOT_FOR_CHAT = re.compile(r"embed|minilm|\bbge\b|rerank|whisper|\btts\b|dall-e|moderation", re.I)
 
 
 class Pick(BaseModel):
@@ -84,11 +88,11 @@ def pick_locally(catalogue: list[ModelInfo], needs: Needs, count: int) -> list[P
 
 
 def _candidates(catalogue: list[ModelInfo], needs: Needs) -> list[ModelInfo]:
-    priced = [model for model in catalogue if model.price and model.id not in needs.exclude]
+    priced = [model for model in catalogue if _can_pick(model) and model.id not in needs.exclude]
     if not priced:
         raise Unavailable(
-            "The provider lists no model with a known price. State prices in "
-            "RUNWRIGHT_MODEL_PRICES; `runwright models` shows what there is."
+            "The provider lists no chat model with a known price. State prices in "
+            "RUNWRIGHT_MODEL_PRICES, or name a model; `runwright models` shows what there is."
         )
     tokens = utf8_size(needs.task) // BYTES_PER_TOKEN
     able = [
@@ -107,6 +111,11 @@ def _candidates(catalogue: list[ModelInfo], needs: Needs) -> list[ModelInfo]:
     raise Unavailable(
         f"No suitable model is in the price band {needs.band!r}. Use the budget 'any', or name one."
     )
+
+
+def _can_pick(model: ModelInfo) -> bool:
+    chats = model.outputs == ["text"] and (model.parameters or not NOT_FOR_CHAT.search(model.id))
+    return bool(model.price and chats and not ONLY_BY_NAME.search(model.id))
 
 
 def _rating(model: ModelInfo, index: str) -> float:

@@ -1,17 +1,19 @@
-"""HTTP to an OpenAI-compatible server. Each call is one attempt: retries belong to the ledger."""
+"""HTTP to an OpenAI-compatible server. Each call is one attempt: the caller retries."""
 
+import asyncio
 import contextlib
+import hashlib
 import ipaddress
 import json
-import re
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
 from email.utils import parsedate_to_datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from runwright.errors import Unavailable
-from runwright.models.chat import ContextExceeded, ModelFailed, ToolsRefused
+from runwright.models.completion import Completion
+from runwright.models.faults import Fault, Unreachable, fault_from
 from runwright.settings import Settings
 from runwright.settings.models import OPENROUTER_URL
 from runwright.store.schema import now
@@ -20,33 +22,15 @@ if TYPE_CHECKING:
     import httpx2
 
 NO_KEY = "No model key. Set OPENROUTER_API_KEY, or OPENROUTER_BASE_URL for a local server."
-TRANSIENT = {408, 429, 500, 502, 503, 504, 524, 529}
+CHECK_ADDRESS = "Check that the server is running, and that OPENROUTER_BASE_URL is right."
+JSON_HEADERS = {"Content-Type": "application/json"}
 # A gateway gave up waiting, so the model may well have gone on, and been paid.
 GATEWAY_TIMEOUTS = {408, 504, 524}
-HINTS = {401: " Check OPENROUTER_API_KEY.", 402: " Add credit at the provider."}
-WORDINGS = {
-    ToolsRefused: "(?i)support tool|tools param requires|tool choice requires",
-    ContextExceeded: "(?i)context (length|size|window)|prompt is too long",
-}
 CONNECT_SECONDS = 10
-MAX_ERROR_LENGTH = 500
+# After its last word a stream has only its usage to send.
+CLOSING_SECONDS = 5
 # A shorter key is a placeholder for a local server, and may well be an ordinary word.
 MIN_SECRET_LENGTH = 8
-
-
-@dataclass
-class Fault(Exception):
-    """An attempt that gave no answer."""
-
-    message: str
-    transient: bool
-    maybe_billed: bool = True
-    retry_after: float | None = None
-    status: int | None = None
-    kind: type[ModelFailed] = ModelFailed
-
-    def __str__(self) -> str:
-        return self.message
 
 
 def is_loopback(url: str) -> bool:
@@ -73,10 +57,12 @@ def http_client(base_url: str, headers: dict[str, str] | None = None) -> "httpx2
 class Provider:
     def __init__(self, settings: Settings) -> None:
         self.url = settings.openrouter_base_url
+        self.id = hashlib.sha256(self.url.encode()).hexdigest()[:16]
         key = settings.openrouter_api_key
         self._key = key.get_secret_value() if key else ""
+        self.secret = self._key if len(self._key) >= MIN_SECRET_LENGTH else ""
+        """What is blanked out of every reply."""
         self._reply_limit = settings.model_reply_limit
-        self._addresses: dict[str, httpx2.URL] = {}
 
     @property
     def configured(self) -> bool:
@@ -87,32 +73,35 @@ class Provider:
             raise Unavailable(NO_KEY)
 
     async def request(self, method: str, path: str, **options: Any) -> dict[str, Any]:
-        """The JSON object of a successful reply, with the key blanked out. Else a `Fault`."""
-        import httpx2
+        """The JSON object of a successful reply. Else a `Fault`."""
+        async with self._open(method, self.url + path, **options) as response:
+            return await self._read(response)
 
-        self.require()
+    async def chat(self, body: bytes, completion: Completion, idle_seconds: float | None) -> None:
+        """Fills `completion` as the reply arrives. Leaving early closes the connection.
+
+        Keep-alives don't end a silence: a gateway sends them for a model that hangs, too.
+        """
         try:
-            async with self._http.stream(method, self._address(path), **options) as response:
-                text = await self._read(response)
-        except httpx2.HTTPError as error:
-            sent = not isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
-            what = "lost the connection to" if sent else "can't reach"
-            cause = self._without_key(str(error)) or type(error).__name__
-            raise Fault(f"{what} {self.url} ({cause})", True, maybe_billed=sent) from None
-        body = None
-        with contextlib.suppress(ValueError, RecursionError):
-            body = json.loads(text)
-            if self._key and ("\\/" in text or "\\u" in text):  # Escapes can hide the key.
-                body = json.loads(self._without_key(json.dumps(body)))
-        if not response.is_success:
-            error_body = body.get("error", text) if isinstance(body, dict) else text
-            retry_after = _seconds_until(response.headers.get("retry-after"))
-            fault = fault_from(error_body, response.status_code, retry_after)
-            fault.maybe_billed = response.status_code in GATEWAY_TIMEOUTS
-            raise fault
-        if not isinstance(body, dict):
-            raise Fault("the reply was no JSON object", transient=True)
-        return body
+            async with (
+                asyncio.timeout(idle_seconds) as silence,
+                self._open("POST", self._chat_url, content=body, headers=JSON_HEADERS) as response,
+            ):
+                completion.id = response.headers.get("x-generation-id")
+                is_stream = "text/event-stream" in response.headers.get("content-type", "")
+                if not (is_stream and response.is_success):
+                    completion.add(await self._read(response), last=True)
+                    return
+                await self._follow(response, completion, silence, idle_seconds)
+        except (Fault, TimeoutError) as error:
+            if completion.finished:
+                return
+            if isinstance(error, Fault):
+                raise
+            fix = "To wait longer, raise RUNWRIGHT_MODEL_IDLE_TIMEOUT."
+            raise Fault(f"it was silent for {idle_seconds:g} s", fix) from None
+        if not completion.finished:
+            raise Fault("the reply broke off", transient=True)
 
     async def aclose(self) -> None:
         if "_http" in vars(self):
@@ -122,47 +111,86 @@ class Provider:
     def _http(self) -> "httpx2.AsyncClient":
         return http_client(self.url, {"Authorization": f"Bearer {self._key}"} if self._key else {})
 
-    def _address(self, path: str) -> "httpx2.URL":
+    @cached_property
+    def _chat_url(self) -> "httpx2.URL":
         """Parsed once, not on each call."""
         import httpx2
 
-        if path not in self._addresses:
-            self._addresses[path] = httpx2.URL(self.url + path)
-        return self._addresses[path]
+        return httpx2.URL(f"{self.url}/chat/completions")
 
-    async def _read(self, response: "httpx2.Response") -> str:
+    @contextlib.asynccontextmanager
+    async def _open(
+        self, method: str, url: "httpx2.URL | str", **options: Any
+    ) -> AsyncIterator["httpx2.Response"]:
+        import httpx2
+
+        self.require()
+        try:
+            async with self._http.stream(method, url, **options) as response:
+                yield response
+        except httpx2.HTTPError as error:
+            cause = self._without_key(str(error)) or type(error).__name__
+            if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
+                message = f"can't reach {self.url} ({cause})"
+                raise Unreachable(message, CHECK_ADDRESS, True, maybe_billed=False) from None
+            raise Fault(f"lost the connection to {self.url} ({cause})", transient=True) from None
+
+    async def _follow(
+        self,
+        response: "httpx2.Response",
+        completion: Completion,
+        silence: asyncio.Timeout,
+        idle_seconds: float | None,
+    ) -> None:
+        import httpx2
+
+        clock = asyncio.get_running_loop().time
+        async for event in httpx2.EventSource(response, self._reply_limit):
+            self._check_size(response.num_bytes_downloaded)
+            size = completion.size
+            if event.data.strip() == "[DONE]":
+                completion.finished = True
+            elif isinstance(chunk := self._parse(event.data), dict):
+                completion.add(chunk)
+            elif event.data.strip():
+                raise Fault("a part of the reply was no JSON object", transient=True)
+            if completion.finished:
+                silence.reschedule(min(silence.when() or float("inf"), clock() + CLOSING_SECONDS))
+            elif idle_seconds and completion.size > size:
+                silence.reschedule(clock() + idle_seconds)
+
+    async def _read(self, response: "httpx2.Response") -> dict[str, Any]:
         content = bytearray()
         async for chunk in response.aiter_bytes():
             content += chunk
-            if len(content) > self._reply_limit:
-                raise Fault(f"the reply was over {self._reply_limit:,} bytes", transient=False)
-        return self._without_key(content.decode("utf-8-sig", errors="replace"))
+            self._check_size(len(content))
+        text = content.decode("utf-8-sig", errors="replace")
+        body = self._parse(text)
+        if not response.is_success:
+            said = body.get("error", body) if isinstance(body, dict) else self._without_key(text)
+            retry_after = _seconds_until(response.headers.get("retry-after"))
+            fault = fault_from(said or response.reason_phrase, response.status_code, retry_after)
+            fault.maybe_billed = response.status_code in GATEWAY_TIMEOUTS
+            raise fault
+        if not isinstance(body, dict):
+            raise Fault("the reply was no JSON object", CHECK_ADDRESS, transient=True)
+        return body
+
+    def _check_size(self, size: int) -> None:
+        if size > self._reply_limit:
+            message = f"the reply was over {self._reply_limit:,} bytes"
+            raise Fault(message, "Raise RUNWRIGHT_MODEL_REPLY_LIMIT.")
+
+    def _parse(self, text: str) -> object:
+        """None if it isn't JSON."""
+        with contextlib.suppress(ValueError, RecursionError):
+            if self.secret and ("\\/" in text or "\\u" in text):  # Escapes can hide the key.
+                text = json.dumps(json.loads(text))
+            return json.loads(self._without_key(text))
+        return None
 
     def _without_key(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if len(self._key) >= MIN_SECRET_LENGTH else text
-
-
-def fault_from(error: object, status: int | None = None, retry_after: float | None = None) -> Fault:
-    """Reads an `error` member. Inside an HTTP 200 there is no `status`, and its code decides."""
-    details = error if isinstance(error, dict) else {"message": error}
-    code = str(details.get("code"))
-    status = status or (int(code) if re.fullmatch("[0-9]{3}", code) else 502)
-    message = " ".join(str(details.get("message") or "no reason given").split())
-    transient = status in TRANSIENT or (status == 402 and retry_after is not None)
-    text = f"error {status}: {message[:MAX_ERROR_LENGTH].rstrip('.')}.{HINTS.get(status, '')}"
-    kind = next((kind for kind, words in WORDINGS.items() if re.search(words, message)), None)
-    return Fault(
-        well_formed(text.rstrip(".")),
-        transient and not kind,
-        retry_after=retry_after,
-        status=status,
-        kind=kind or ModelFailed,
-    )
-
-
-def well_formed(text: str) -> str:
-    """JSON can carry half a surrogate pair, which UTF-8 can't."""
-    return text.encode(errors="replace").decode()
+        return text.replace(self.secret, "[key]") if self.secret else text
 
 
 def _seconds_until(retry_after: str | None) -> float | None:

@@ -4,34 +4,65 @@ import hashlib
 import json
 import re
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from decimal import Decimal
 from typing import Any
 
 from runwright.models.catalogue import ModelInfo
 from runwright.models.chat import Message, Prompt
+from runwright.models.faults import Fault
+from runwright.settings.models import Effort
 
 PORTABLE_ID_LENGTH = 9  # Mistral takes nine letters and digits, and so does everyone else.
 
+# Members that a call can do without, and the words in which servers refuse them.
+REFUSALS = {
+    "max_tokens": r"max_tokens.*(not supported|unsupported).*max_completion_tokens",
+    "stream_options": r"stream_options",
+    "stream": r"verified to stream|['`\"]stream['`\"]|streaming is not supported",
+    "temperature": r"temperature",
+    "stop": r"['`\"]stop['`\"]",
+    "reasoning_effort": r"reasoning.effort|support thinking|reasoning value",
+}
 
-def request_body(model: ModelInfo, prompt: Prompt, max_tokens: int) -> bytes:
+
+def request_body(
+    model: ModelInfo, prompt: Prompt, max_tokens: int, effort: Effort | None, refused: Set[str]
+) -> dict[str, Any]:
+    """`refused` has the members that this model's server has turned down before."""
     body: dict[str, Any] = {
         "model": model.id,
         "messages": history_for(model.id, prompt.messages),
-        "max_tokens": max_tokens,
+        # The older name comes first: Ollama ignores the newer, and would have no limit.
+        "max_completion_tokens" if "max_tokens" in refused else "max_tokens": max_tokens,
         "tools": prompt.tools or None,
         "tool_choice": prompt.tool_choice,
     }
     for name, value in {"temperature": prompt.temperature, "stop": prompt.stop or None}.items():
         if model.parameters is None or name in model.parameters:
             body[name] = value
+    if "stream" not in refused:
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
     if model.price_is_listed and model.highest_price:
-        # Only OpenRouter lists prices, and other servers refuse these members.
+        prices = model.highest_price.model_dump(exclude={"request"})
+        body["provider"] = {
+            "max_price": {name: f"{Decimal(str(usd)):f}" for name, usd in prices.items()}
+        }
         body["max_completion_tokens"] = max_tokens
-        body["provider"] = {"max_price": model.highest_price.model_dump(exclude={"request"})}
-        if prompt.cache and model.maker.lstrip("~") == "anthropic":
+        body["reasoning"] = effort and {"effort": effort}
+        if prompt.cache and model.maker == "anthropic":
             body["cache_control"] = {"type": "ephemeral"}
-    sent = {name: value for name, value in body.items() if value is not None}
-    return json.dumps(sent, ensure_ascii=False).encode(errors="replace")
+    else:
+        body["reasoning_effort"] = effort
+    return {name: value for name, value in body.items() if not (value is None or name in refused)}
+
+
+def refused_member(body: dict[str, Any], fault: Fault) -> str | None:
+    """The member of `body` that the server objects to, if the call can go without it."""
+    if fault.status not in (400, 422) or fault.maybe_billed:
+        return None
+    named = (name for name, words in REFUSALS.items() if re.search(words, fault.message))
+    return next((name for name in named if name in body), None)
 
 
 def history_for(model: str, messages: Sequence[Message]) -> list[Message]:

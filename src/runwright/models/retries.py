@@ -9,7 +9,7 @@ from tenacity import (
 )
 
 from runwright.models.chat import Notify, ignore_event
-from runwright.models.provider import Fault
+from runwright.models.faults import Fault
 from runwright.settings import Settings
 
 

@@ -6,39 +6,40 @@ from collections.abc import Sequence
 
 from runwright.errors import InvalidInput, Unavailable
 from runwright.models.accounts import Account, DailySpend
-from runwright.models.catalogue import Catalogue, ModelInfo
+from runwright.models.attempt import MAX_LIMITS_USED_UP, Attempts, ModelCall
+from runwright.models.catalogue import Catalogue
 from runwright.models.chat import (
-    BYTES_PER_TOKEN,
     BudgetExceeded,
-    ModelFailed,
     Notify,
+    OnText,
     Prompt,
     Reply,
     ignore_event,
 )
-from runwright.models.completion import Usage, read_reply, read_usage
-from runwright.models.ledger import Cost, Ledger, Order
-from runwright.models.picker import Needs, Pick, pick_locally
-from runwright.models.prices import Price, to_nanos, to_usd
-from runwright.models.provider import Fault, Provider
-from runwright.models.request import request_body
+from runwright.models.faults import Fault, failure
+from runwright.models.ledger import Ledger
+from runwright.models.picker import Needs, Pick, in_band, pick_locally
+from runwright.models.provider import Provider
 from runwright.models.retries import retrying
+from runwright.models.settlement import Settlement
 from runwright.models.smart_spawn import SmartSpawn
 from runwright.models.spending import spend_by_day
 from runwright.settings import Settings
-from runwright.settings.models import MIN_OUTPUT_TOKENS
 from runwright.store.database import Database
 
-JSON_HEADERS = {"Content-Type": "application/json"}
+IDLE_SHARE = 1 / 3
+"""Of the node timeout: a pick and its two fallbacks each get their turn."""
 
 
 class Models:
     def __init__(self, settings: Settings, db: Database) -> None:
         self._settings = settings
         self._db = db
-        self._ledger = Ledger(settings, db.quick)
         self.provider = Provider(settings)
         self.catalogue = Catalogue(settings, self.provider)
+        ledger = Ledger(settings, db)
+        self._settlement = Settlement(ledger, self.provider, settings.node_timeout_seconds)
+        self._attempts = Attempts(settings, self.provider, ledger, self._settlement)
         url = settings.smart_spawn_api_url
         self.smart_spawn = SmartSpawn(url, settings.smart_spawn_timeout) if url else None
 
@@ -46,7 +47,10 @@ class Models:
         self, needs: Needs, count: int = 1, *, spares: int = 0, notify: Notify = ignore_event
     ) -> list[Pick]:
         """At least one model and at most `count + spares`, best first."""
-        picks = await self._pick_remotely(needs, count, notify)
+        picks = await self._default_pick(needs)
+        if picks and count == 1:
+            return picks
+        picks = picks or await self._pick_remotely(needs, count, notify)
         try:
             local = pick_locally(await self.catalogue.all(), needs, count + spares + len(picks))
         except Unavailable:
@@ -64,43 +68,60 @@ class Models:
         *,
         label: str | None = None,
         notify: Notify = ignore_event,
+        on_text: OnText | None = None,
     ) -> Reply:
         """The answer of the first of `models` that gives one within the node timeout.
 
         Raises `BudgetExceeded` if money was what stood in the way, else `ModelFailed`.
         Cancelling aborts the request.
         """
-        problems: list[str] = []
-        over_budget = None
-        failure = ModelFailed
+        call = ModelCall(account, label, prompt, notify, on_text)
         seconds = self._settings.node_timeout_seconds
+        idle_seconds = self._settings.model_idle_timeout or seconds * IDLE_SHARE
+        faults: dict[str, Fault] = {}
+        over_budget, model = None, models[0]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                for model in models:
-                    if problems or over_budget:
+                for number, model in enumerate(models, start=1):
+                    if number > 1:
                         await notify("fallback", f"Trying {model} instead")
+                    # With nobody to fall back on, a slow model may have all the time there is.
+                    call.idle_seconds = idle_seconds if number < len(models) else None
                     try:
-                        info = await self.catalogue.get(model)
-                        with_retries = retrying(self._settings, model, notify)
-                        return await with_retries(self._attempt, account, info, prompt, label)
+                        return await self._ask(model, call)
                     except BudgetExceeded as refusal:
                         over_budget = refusal
-                    except (Fault, InvalidInput) as fault:
-                        problems.append(f"{model}: {str(fault).rstrip('.')}.")
-                        if isinstance(fault, Fault) and failure is ModelFailed:
-                            failure = fault.kind
-                raise over_budget or failure(" ".join(problems))
-        problems.append(f"Timed out: no answer in {seconds:g} s (NODE_TIMEOUT_SECONDS).")
-        raise ModelFailed(" ".join(problems))
+                    except InvalidInput as error:
+                        faults[model] = Fault(str(error), fix="")
+                    except Fault as fault:
+                        faults[model] = fault
+                        if call.limits_used_up >= MAX_LIMITS_USED_UP:
+                            break  # Others would be paid to run into the same limit.
+                raise over_budget or failure(faults)
+        fix = "Raise NODE_TIMEOUT_SECONDS, lower reasoning_effort, or name a faster model."
+        raise failure(faults | {model: Fault(f"timed out, with no answer in {seconds:g} s", fix)})
 
     async def spending(self, user: str, days: int | None = 30) -> list[DailySpend]:
         """By UTC day and model, oldest first."""
+        await self._settlement.run(user)
         return await self._db.read(spend_by_day, user, days)
 
     async def aclose(self) -> None:
+        await self._settlement.aclose()
         await self.provider.aclose()
         if self.smart_spawn:
             await self.smart_spawn.aclose()
+
+    async def _default_pick(self, needs: Needs) -> list[Pick]:
+        """The default model, unless a cheaper one is wanted, or a band that it is not in."""
+        if not self._settings.default_model or needs.cheaper_than:
+            return []
+        try:
+            model = await self.catalogue.get(self._settings.default_model)
+        except InvalidInput as error:
+            raise Unavailable(f"RUNWRIGHT_DEFAULT_MODEL can't be used. {error}") from None
+        fits = needs.band == "medium" or model.price_is_assumed or in_band(model, needs.band)
+        return [Pick(model=model.id, reason="the default model")] if fits else []
 
     async def _pick_remotely(self, needs: Needs, count: int, notify: Notify) -> list[Pick]:
         # Smart Spawn can't be asked for tool support.
@@ -116,42 +137,10 @@ class Models:
             return []
         return list(picks.values())[:count]
 
-    async def _attempt(
-        self, account: Account, model: ModelInfo, prompt: Prompt, label: str | None
-    ) -> Reply:
-        assert model.highest_price is not None
-        price, limit = model.highest_price, self._output_limit(model, prompt)
-        hold = await self._ledger.reserve(
-            Order(account, label, model.id, price, prompt.most_tokens, limit)
-        )
-        cost = None
-        try:
-            content = request_body(model, prompt, hold.max_tokens)
-            body = await self.provider.request(
-                "POST", "/chat/completions", content=content, headers=JSON_HEADERS
-            )
-            cost = _cost(read_usage(body), price)
-        except Fault as fault:
-            cost = None if fault.maybe_billed else Cost(0)
-            raise
-        finally:
-            await self._ledger.settle(hold, cost)
-        reply = read_reply(model.id, body)
-        cost = cost or Cost(hold.nanos)
-        reply.prompt_tokens, reply.completion_tokens = cost.prompt_tokens, cost.completion_tokens
-        reply.cost_usd = to_usd(cost.nanos)
-        return reply
-
-    def _output_limit(self, model: ModelInfo, prompt: Prompt) -> int:
-        limits = [prompt.max_tokens or self._settings.max_output_tokens, model.max_output_tokens]
-        if model.context_tokens:
-            room = model.context_tokens - prompt.size // BYTES_PER_TOKEN
-            limits.append(max(room, model.context_tokens // 8))
-        return max(MIN_OUTPUT_TOKENS, min(limit for limit in limits if limit is not None))
-
-
-def _cost(usage: Usage | None, price: Price) -> Cost | None:
-    if usage is None:
-        return None
-    tokens = usage.prompt_tokens, usage.completion_tokens
-    return Cost(price.nanos(*tokens) if usage.cost is None else to_nanos(usage.cost), *tokens)
+    async def _ask(self, model: str, call: ModelCall) -> Reply:
+        info = await self.catalogue.get(model)
+        if info.on_ollama:
+            context = await self.catalogue.context_tokens(model)
+            info = info.model_copy(update={"context_tokens": context})
+        with_retries = retrying(self._settings, model, call.notify)
+        return await with_retries(self._attempts.make, info, call)

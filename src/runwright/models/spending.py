@@ -4,35 +4,43 @@ from collections import defaultdict
 from collections.abc import Collection
 from datetime import timedelta
 
-from sqlalchemy import Connection, bindparam, case, func, select
+from sqlalchemy import Case, Connection, Select, bindparam, case, func, select
 
 from runwright.models.accounts import DailySpend, Spend
+from runwright.models.ledger import TOTALS
 from runwright.models.prices import to_usd
 from runwright.store.schema import now
 from runwright.store.tables.ledger import accounts, charges
 
-_BALANCES = select(accounts).where(accounts.c.id.in_(bindparam("ids", expanding=True)))
+_TOTALS = accounts.c[TOTALS]
+_BALANCES = select(accounts.c.id, *_TOTALS).where(
+    accounts.c.id.in_(bindparam("ids", expanding=True))
+)
 
 
 def balances(connection: Connection, ids: Collection[str]) -> dict[str, Spend]:
     """What accounts have spent, with the accounts below them."""
-    return {
-        row.id: _spend(row.prompt_tokens, row.completion_tokens, row.charged, row.reserved)
-        for row in connection.execute(_BALANCES, {"ids": list(ids)})
-    }
+    rows = connection.execute(_BALANCES, {"ids": list(ids)})
+    return {id: _spend(*totals) for id, *totals in rows}
+
+
+def total_spend(connection: Connection, ids: Select[str]) -> Spend:
+    """What the accounts that a query names have spent together."""
+    sums = select(*(func.coalesce(func.sum(total), 0) for total in _TOTALS))
+    return _spend(*connection.execute(sums.where(accounts.c.id.in_(ids))).one())
 
 
 def spend_by_label(connection: Connection, account_id: str) -> dict[str, Spend]:
     own = select(
         charges.c.label,
+        charges.c.amount,
+        _amount_if("open"),
+        _amount_if("unknown"),
         charges.c.prompt_tokens,
         charges.c.completion_tokens,
-        charges.c.amount,
-        case((charges.c.state == "open", charges.c.amount), else_=0),
+        case((charges.c.unpriced, 1), else_=0),
     ).where(charges.c.account_id == account_id)
-    below = select(
-        *accounts.c["label", "prompt_tokens", "completion_tokens", "charged", "reserved"]
-    ).where(accounts.c.parent_id == account_id)
+    below = select(accounts.c.label, *_TOTALS).where(accounts.c.parent_id == account_id)
     amounts: defaultdict[str, list[list[int]]] = defaultdict(list)
     for label, *row in connection.execute(own.union_all(below)):
         amounts[label].append(row)
@@ -49,6 +57,7 @@ def spend_by_day(connection: Connection, user: str, days: int | None) -> list[Da
             func.sum(charges.c.prompt_tokens).label("prompt_tokens"),
             func.sum(charges.c.completion_tokens).label("completion_tokens"),
             func.sum(charges.c.amount).label("nanos"),
+            func.sum(_amount_if("settled")).label("settled"),
         )
         .where(charges.c.owner == user)
         .group_by(charges.c.day, charges.c.model)
@@ -57,15 +66,29 @@ def spend_by_day(connection: Connection, user: str, days: int | None) -> list[Da
     if days is not None:
         query = query.where(charges.c.day > (now().date() - timedelta(days)).isoformat())
     return [
-        DailySpend.model_validate({**row._mapping, "usd": to_usd(row.nanos)})
+        DailySpend(
+            **row._mapping,
+            usd=to_usd(row.nanos),
+            billed=to_usd(row.settled),
+            unconfirmed=to_usd(row.nanos - row.settled),
+        )
         for row in connection.execute(query)
     ]
 
 
-def _spend(prompt_tokens: int, completion_tokens: int, charged: int, reserved: int) -> Spend:
+def _amount_if(state: str) -> Case[int]:
+    return case((charges.c.state == state, charges.c.amount), else_=0)
+
+
+def _spend(
+    charged: int, reserved: int, unknown: int, prompt: int, completion: int, unpriced_calls: int
+) -> Spend:
     return Spend(
-        prompt_tokens=prompt_tokens,
-        completion_tokens=completion_tokens,
+        prompt_tokens=prompt,
+        completion_tokens=completion,
         usd_estimate=to_usd(charged),
         usd_reserved=to_usd(reserved),
+        billed=to_usd(charged - reserved - unknown),
+        unconfirmed=to_usd(reserved + unknown),
+        unpriced_calls=unpriced_calls,
     )

@@ -57,6 +57,14 @@ class ModelSettings(SettingsGroup):
         description="Smart Spawn's API, which then sees tasks. Unset: models are picked locally.",
     )
     smart_spawn_timeout: float = Field(10, gt=0, description="Seconds for a Smart Spawn call.")
+    default_model: str | None = Field(
+        None, description="The model for runs and tasks that name none. Unset: one is picked."
+    )
+    reasoning_effort: Effort | None = Field(
+        None,
+        description="How hard models think, unless a run says. Unset: each model's own default. "
+        "It is lowered to fit the budget.",
+    )
     model_prices: dict[str, StatedPrice] = Field(
         {},
         description="USD per million tokens for models with no listed price, as JSON: "
@@ -69,12 +77,20 @@ class ModelSettings(SettingsGroup):
         100, ge=0, le=MAX_USD, description="What one user may spend in a UTC day."
     )
     max_output_tokens: int = Field(
-        4096, ge=MIN_OUTPUT_TOKENS, description="Tokens in a reply, unless a run sets max_tokens."
+        4096,
+        ge=MIN_OUTPUT_TOKENS,
+        description="Tokens in a reply, unless a run sets max_tokens. Room for reasoning is added.",
     )
     default_context_tokens: int = Field(
         8192, ge=512, description="The context assumed for a model that states none."
     )
     model_reply_limit: int = Field(32 * MIB, gt=0, description="Bytes in a provider's reply.")
+    model_idle_timeout: float | None = Field(
+        None,
+        gt=0,
+        description="Seconds of silence after which the next model is asked, if there is one. "
+        "Unset: a third of NODE_TIMEOUT_SECONDS.",
+    )
     model_attempts: int = Field(3, ge=1, description="Tries on one model after transient faults.")
     retry_delay: float = Field(
         0.5, ge=0, description="Seconds before the first retry. It doubles, with jitter."

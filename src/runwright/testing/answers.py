@@ -18,7 +18,9 @@ class ChatRequest:
     """By `time.monotonic`."""
     cost_usd: float = 0
     aborted: bool = False
-    """The client hung up before the answer."""
+    """The client hung up before the end of the answer."""
+    refused: str | None = None
+    """Why the server turned it down by itself, without asking the script."""
 
     @property
     def model(self) -> str:
@@ -41,7 +43,10 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class Answer:
-    """One reply. It is billed as the request arrives, whether or not the client waits for it."""
+    """One reply, streamed if the request asks for that.
+
+    It is billed as the request arrives. Only a strict server bills less for an aborted stream.
+    """
 
     text: str | None = None
     tool_calls: list[tuple[str, dict[str, Any] | str]] = field(default_factory=list)
@@ -58,6 +63,13 @@ class Answer:
     """Sent in place of a completion."""
     drop: bool = False
     """The connection is closed with no reply."""
+    rest: str = ""
+    """More text. `delay`, `gate` and `drop` then take effect between `text` and this."""
+    reasoning_tokens: int | None = None
+    """Thinking, which counts against the limit. Unset: by effort if strict, else none."""
+    refusal: str | None = None
+    byok: bool = False
+    """Billed to the user's own key at the model's host, with a fee on top."""
 
     @classmethod
     def call(cls, name: str, /, **arguments: Any) -> Self:
@@ -74,7 +86,7 @@ class Answer:
 
     @classmethod
     def error_in_200(cls, code: int = 502, message: str = "scripted") -> Self:
-        """An error after generation began."""
+        """An error after generation began. It isn't billed."""
         return cls(body=_error(code, message))
 
     @classmethod
@@ -88,6 +100,10 @@ class Answer:
 
     def message(self, number: int) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.rest:
+            message["content"] = (self.text or "") + self.rest
+        if self.refusal:
+            message["refusal"] = self.refusal
         if self.tool_calls:
             message["tool_calls"] = [
                 {
@@ -111,6 +127,7 @@ def listed_model(
     rating: float | None = None,
     context: int | None = 200_000,
     tools: bool = True,
+    reasoning: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """An entry for the catalogue, in OpenRouter's format. Prices are USD per million tokens."""
     prices = {"prompt": prompt, "completion": completion}
@@ -119,10 +136,17 @@ def listed_model(
         "context_length": context,
         "pricing": {name: f"{Decimal(str(usd)).scaleb(-6):f}" for name, usd in prices.items()},
         "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
-        "supported_parameters": ["max_tokens", "temperature", *(["tools"] if tools else [])],
+        "supported_parameters": [
+            "max_tokens",
+            "stop",
+            "temperature",
+            *(["tools"] if tools else []),
+        ],
         "top_provider": {"max_completion_tokens": None},
         "expiration_date": None,
     }
+    if reasoning is not None:
+        entry["reasoning"] = reasoning
     if rating is not None:
         indices = {f"{name}_index": rating for name in ("intelligence", "coding", "agentic")}
         entry["benchmarks"] = {"artificial_analysis": indices}

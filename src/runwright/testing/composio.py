@@ -41,6 +41,7 @@ class Execution:
 
 class ComposioStandIn:
     api_key = "stand-in-composio-key"
+    strict = False
 
     def __init__(self) -> None:
         self.inbox: list[JsonObject] = []

@@ -1,20 +1,27 @@
 """A scripted OpenAI-compatible server on loopback, with OpenRouter's catalogue and costs."""
 
 import contextlib
+import itertools
 import json
 import math
+import re
 import selectors
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
+from urllib.parse import parse_qsl, urlsplit
 
+from runwright.testing import completions
 from runwright.testing.answers import Answer, ChatRequest, listed_model
+from runwright.testing.completions import JsonObject
+from runwright.testing.strict import refusals, thinking_tokens
 
-CHARACTERS_PER_TOKEN = 4
 POLL_SECONDS = 0.01
+ROUTING_VARIANT = re.compile(r":(nitro|floor|exacto)$")
 
 DEFAULT_MODELS = (
     listed_model("acme/large", 3, 15, rating=70),
@@ -26,11 +33,25 @@ DEFAULT_MODELS = (
 )
 
 
+@dataclass
+class _Exchange:
+    request: ChatRequest
+    answer: Answer
+    pricing: JsonObject
+    completion: JsonObject | None = None
+    """None for an HTTP error."""
+
+
 class ModelServer:
     """Use it with `with`. Queued answers come first, then those of `script`.
 
     `script` is called on the request's own thread. With none, a reply is "Answer from MODEL".
+    A `strict` server refuses what real providers refuse. Its reasoning models think before they
+    answer, an aborted stream is billed for what was sent, and `/generation` has each call's cost.
     """
+
+    strict = False
+    """The default for new servers."""
 
     api_key = "sk-or-scripted-0123456789"
 
@@ -40,11 +61,19 @@ class ModelServer:
         *,
         models: Sequence[dict[str, Any]] = DEFAULT_MODELS,
         page_size: int | None = None,
+        strict: bool | None = None,
     ) -> None:
+        self.strict = self.strict if strict is None else strict
         self.script = script or (lambda request: f"Answer from {request.model}")
         self.models = list(models)
         self.page_size = page_size
         self.requests: list[ChatRequest] = []
+        self.list_answer: Answer | None = None
+        """An error or a body to send in place of the list of models."""
+        self.records: dict[str, JsonObject] = {}
+        """What `/generation` answers, by id."""
+        self._numbers = itertools.count(1)
+        self._written: defaultdict[str, list[JsonObject]] = defaultdict(list)
         self._queued: deque[tuple[str | None, Answer | str]] = deque()
         self._lock = threading.Lock()
         self._http = _Server(self)
@@ -85,21 +114,54 @@ class ModelServer:
         page = {"data": self.models[offset:end], "links": {"next": following}}
         return page | {"total_count": len(self.models)}
 
-    def _answer(self, request: ChatRequest) -> tuple[Answer, dict[str, Any] | str]:
+    def _begin(self, request: ChatRequest) -> _Exchange:
         with self._lock:
             self.requests.append(request)
-            number = len(self.requests)
-        entry = next((model for model in self.models if model["id"] == request.model), None)
+            number = next(self._numbers)
+        ids = (request.model, ROUTING_VARIANT.sub("", request.model))
+        entry = next((model for id in ids for model in self.models if model["id"] == id), {})
+        if refusal := self._refusal(request, entry):
+            request.refused = refusal[1]
+            return _Exchange(request, Answer.error(*refusal), {})
+        exchange = _Exchange(request, answer := self._scripted(request), entry.get("pricing") or {})
+        if answer.status == 200:
+            thinking = answer.reasoning_tokens
+            if thinking is None:
+                thinking = thinking_tokens(request, entry) if self.strict else 0
+            exchange.completion = completions.complete(
+                request, answer, exchange.pricing, number, thinking
+            )
+            self._written[request.model].append(exchange.completion["choices"][0]["message"])
+            if _ends_in_an_error(answer.body):
+                request.cost_usd = 0
+        return exchange
+
+    def _refusal(self, request: ChatRequest, entry: JsonObject) -> tuple[int, str] | None:
         if request.headers.get("authorization", "Bearer").split()[1:] not in ([], [self.api_key]):
-            answer = Answer.error(401, "Invalid API key")
-        elif entry is None:
-            answer = Answer.error(400, f"{request.model} is not a valid model ID")
-        else:
-            answer = self._scripted(request)
-        if entry is None or answer.status != 200:
-            return answer, answer.body or ""
-        completion = _complete(request, answer, entry.get("pricing") or {}, number)
-        return answer, completion if answer.body is None else answer.body
+            return 401, "Invalid API key"
+        if not entry:
+            return 400, f"{request.model} is not a valid model ID"
+        written = self._written[request.model]
+        return next(refusals(request, entry, written), None) if self.strict else None
+
+    def _record(self, exchange: _Exchange, tokens_sent: int | None = None) -> None:
+        """Files the call's cost. A stream that was left is billed only for `tokens_sent`."""
+        request, completion = exchange.request, exchange.completion
+        if not (self.strict and completion and exchange.pricing):
+            return
+        used = completion["usage"]
+        if tokens_sent is not None:
+            used = completions.usage(request, exchange.answer, exchange.pricing, tokens_sent)
+        at_host = (used.get("cost_details") or {}).get("upstream_inference_cost")
+        self.records[completion["id"]] = {
+            "id": completion["id"],
+            "cancelled": tokens_sent is not None,
+            "total_cost": used["cost"] if exchange.answer.byok else request.cost_usd,
+            "is_byok": exchange.answer.byok,
+            "upstream_inference_cost": at_host,
+            "native_tokens_prompt": used["prompt_tokens"],
+            "native_tokens_completion": used["completion_tokens"],
+        }
 
     def _scripted(self, request: ChatRequest) -> Answer:
         with self._lock:
@@ -110,35 +172,15 @@ class ModelServer:
         return Answer(answer) if isinstance(answer, str) else answer
 
 
-def _complete(
-    request: ChatRequest, answer: Answer, pricing: dict[str, Any], number: int
-) -> dict[str, Any]:
-    """Builds the completion, and puts its cost on the request."""
-    message = answer.message(number)
-    written = (answer.text or "") + json.dumps(answer.tool_calls or None)[4:]
-    wanted = answer.completion_tokens or math.ceil(len(written) / CHARACTERS_PER_TOKEN)
-    tokens = min(wanted, request.max_tokens or wanted)
-    if tokens < wanted and answer.text:
-        message["content"] = answer.text[: tokens * CHARACTERS_PER_TOKEN]
-    asked = json.dumps([request.messages, request.body.get("tools")], ensure_ascii=False)
-    counts = {"prompt": math.ceil(len(asked) / CHARACTERS_PER_TOKEN), "completion": tokens}
-    request.cost_usd = sum(
-        float(pricing.get(name, 0)) * count for name, count in (counts | {"request": 1}).items()
-    )
-    reason = "length" if tokens < wanted else "tool_calls" if answer.tool_calls else "stop"
-    return {
-        "id": f"gen-{number}",
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": request.model,
-        "choices": [{"index": 0, "message": message, "finish_reason": reason}],
-        "usage": {
-            "prompt_tokens": counts["prompt"],
-            "completion_tokens": tokens,
-            "total_tokens": counts["prompt"] + tokens,
-            "cost": request.cost_usd if answer.report_cost and pricing else None,
-        },
-    }
+def _ends_in_an_error(body: object) -> bool:
+    if not isinstance(body, dict):
+        return False
+    reasons = [choice.get("finish_reason") for choice in body.get("choices") or []]
+    return "error" in body or "error" in reasons
+
+
+def _event(chunk: JsonObject) -> str:
+    return f"data: {json.dumps(chunk)}"
 
 
 class _Server(ThreadingHTTPServer):
@@ -168,9 +210,14 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self) -> None:
-        path, _, offset = self.path.partition("?offset=")
-        if path.endswith("/models"):
-            self._send(Answer(), self.server.owner._page(int(offset or 0)))
+        url, owner = urlsplit(self.path), self.server.owner
+        query = dict(parse_qsl(url.query))
+        if url.path.endswith("/models") and (answer := owner.list_answer):
+            self._send(answer, answer.body or "")
+        elif url.path.endswith("/models"):
+            self._send(Answer(), owner._page(int(query.get("offset", 0))))
+        elif url.path.endswith("/generation") and (record := owner.records.get(query["id"])):
+            self._send(Answer(), {"data": record})
         else:
             self._send(Answer(status=404), "")
 
@@ -182,12 +229,43 @@ class _Handler(BaseHTTPRequestHandler):
             return
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = ChatRequest(json.loads(content), headers, size, time.monotonic())
-        answer, body = self.server.owner._answer(request)
+        exchange = self.server.owner._begin(request)
+        answer, completion = exchange.answer, exchange.completion
+        if completion and answer.body is None and request.body.get("stream"):
+            self._stream(exchange, completion)
+            return
+        self.server.owner._record(exchange)
         request.aborted = not self._hold_back(answer)
         if answer.drop or request.aborted:
             self.close_connection = True
         else:
-            self._send(answer, body)
+            self._send(answer, completion or "" if answer.body is None else answer.body)
+
+    def _stream(self, exchange: _Exchange, completion: JsonObject) -> None:
+        request, answer = exchange.request, exchange.answer
+        first_text = (answer.text or "") if answer.rest else ""
+        before, after = completions.chunks(completion, len(first_text))
+        self.send_response(200)
+        own = {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"}
+        for name, value in (own | {"X-Generation-Id": completion["id"]} | answer.headers).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self._send_events([": PROCESSING", *(_event(chunk) for chunk in before if answer.rest)])
+        if answer.delay or answer.gate or answer.drop:
+            self.wfile.flush()
+            left = not self._hold_back(answer)
+            if left or answer.drop:
+                sent = completions.count_tokens(first_text) if left else None
+                self.server.owner._record(exchange, sent)
+                request.aborted, self.close_connection = left, True
+                return
+        self.server.owner._record(exchange)
+        self._send_events([*map(_event, after if answer.rest else before + after), "data: [DONE]"])
+        self.wfile.write(b"0\r\n\r\n")
+
+    def _send_events(self, events: list[str]) -> None:
+        content = "".join(f"{event}\n\n" for event in events).encode()
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(content), content))
 
     def _hold_back(self, answer: Answer) -> bool:
         """False if the client hung up meanwhile."""

@@ -1,6 +1,6 @@
 """The ledger. Amounts are whole billionths of a dollar, so that sums are exact."""
 
-from sqlalchemy import BigInteger, Column, Index, Table
+from sqlalchemy import BigInteger, Boolean, Column, Index, Table, false
 
 from runwright.store.schema import Label, Timestamp, metadata, owner_column
 
@@ -13,11 +13,14 @@ accounts = Table(
     Column("label", Label()),
     # Null for a user's day, whose ceiling is a setting.
     Column("ceiling", BigInteger),
-    # These four include the accounts below. `reserved` is the part of `charged` that is still open.
+    # The totals include the accounts below. Of `charged`, `reserved` is the part that is still
+    # open, and `unknown` the part for calls that ended with no word of their cost.
     Column("charged", BigInteger, nullable=False, default=0),
     Column("reserved", BigInteger, nullable=False, default=0),
     Column("prompt_tokens", BigInteger, nullable=False, default=0),
     Column("completion_tokens", BigInteger, nullable=False, default=0),
+    Column("unknown", BigInteger, nullable=False, server_default="0"),
+    Column("unpriced_calls", BigInteger, nullable=False, server_default="0"),
 )
 
 charges = Table(
@@ -34,5 +37,10 @@ charges = Table(
     Column("prompt_tokens", BigInteger, nullable=False, default=0),
     Column("completion_tokens", BigInteger, nullable=False, default=0),
     Column("created_at", Timestamp(), nullable=False),
+    Column("unpriced", Boolean, nullable=False, server_default=false()),
+    # Where the provider's record of the call is. Both are null once it is settled.
+    Column("provider", Label()),
+    Column("generation_id", Label()),
     Index(None, "owner", "day"),
+    Index(None, "provider", "owner"),
 )

@@ -1,0 +1,255 @@
+"""One attempt at one model: reserve the money, send the request, book what it cost."""
+
+import asyncio
+import contextlib
+import json
+import logging
+from collections import defaultdict
+from dataclasses import dataclass
+
+from runwright.errors import RunwrightError
+from runwright.models.accounts import Account
+from runwright.models.catalogue import ModelInfo
+from runwright.models.chat import (
+    BYTES_PER_TOKEN,
+    BudgetExceeded,
+    ContextExceeded,
+    Notify,
+    OnText,
+    Prompt,
+    Reply,
+)
+from runwright.models.completion import Completion
+from runwright.models.faults import Fault, LimitUsedUp, MemberRefused
+from runwright.models.ledger import Cost, Hold, Ledger, Order
+from runwright.models.prices import Price, to_usd
+from runwright.models.provider import Provider
+from runwright.models.reasoning import ROOM
+from runwright.models.request import refused_member, request_body
+from runwright.models.settlement import Settlement
+from runwright.settings import Settings
+from runwright.settings.models import MIN_OUTPUT_TOKENS, Effort
+from runwright.unicode import to_utf8
+
+logger = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 0.2
+BYOK_FACTOR = 1.05  # OpenRouter's fee comes on top of the host's prices.
+MIN_TOKENS_WITH_REASONING = 1280
+MAX_LIMITS_USED_UP = 2
+PROSE_BYTES_PER_TOKEN = 4
+
+
+@dataclass
+class ModelCall:
+    """A question, through all its attempts."""
+
+    account: Account
+    label: str | None
+    prompt: Prompt
+    notify: Notify
+    on_text: OnText | None
+    idle_seconds: float | None = None
+    shown: str = ""
+    """What `on_text` was last given."""
+    limits_used_up: int = 0
+    """Attempts that never got past their reasoning. After one, the lowest effort is used."""
+
+
+class Attempts:
+    def __init__(
+        self, settings: Settings, provider: Provider, ledger: Ledger, settlement: Settlement
+    ) -> None:
+        self._settings = settings
+        self._provider = provider
+        self._ledger = ledger
+        self._settlement = settlement
+        # What replies have taught this process, since no list of models says it.
+        self._refused: defaultdict[str, set[str]] = defaultdict(set)
+        self._found_to_reason: set[str] = set()
+        self._has_byok = False
+
+    async def make(self, model: ModelInfo, call: ModelCall) -> Reply:
+        """The reply, or a `Fault`."""
+        _check_context(model, call.prompt)
+        while True:
+            with contextlib.suppress(MemberRefused):  # It cost nothing, and is now left out.
+                reply = await self._make(model, call)
+                _check_context(model, call.prompt, reply.prompt_tokens)
+                return reply
+
+    async def _make(self, model: ModelInfo, call: ModelCall) -> Reply:
+        wanted = self._wanted_effort(model, call)
+        order = self._order(model, call, wanted)
+        hold = await self._reserve(order)
+        completion = Completion(self._provider.secret)
+        cost: Cost | None = Cost(0)
+        try:
+            effort = await self._effort_to_send(model, call, wanted, hold.max_tokens)
+            cost = None
+            await self._send(model, call, hold, effort, completion)
+            cost = _cost(completion, model, order.price)
+        except Fault as fault:
+            cost = None if fault.maybe_billed else Cost(0)
+            raise
+        finally:
+            await self._settle(hold, cost, model, call, completion)
+        try:
+            reply = completion.reply(model.id, hold.max_tokens)
+        except LimitUsedUp as fault:
+            call.limits_used_up += 1
+            self._found_to_reason.add(model.id)
+            can_differ = self._has_less_effort_or_more_room(model, call, wanted, hold.max_tokens)
+            fault.transient = can_differ and call.limits_used_up < MAX_LIMITS_USED_UP
+            raise
+        cost = cost or Cost(hold.nanos)
+        reply.prompt_tokens, reply.completion_tokens = cost.prompt_tokens, cost.completion_tokens
+        reply.cost_usd, reply.unpriced = to_usd(cost.nanos), model.price_is_assumed
+        return reply
+
+    def _asked_effort(self, call: ModelCall) -> Effort | None:
+        return call.prompt.reasoning_effort or self._settings.reasoning_effort
+
+    def _wanted_effort(self, model: ModelInfo, call: ModelCall) -> Effort:
+        """How hard the model would think if money were no object."""
+        asked = self._asked_effort(call)
+        if model.reasoning:
+            return model.reasoning.nearest(asked)
+        if model.parameters is not None:
+            return "none"
+        return asked or ("high" if model.id in self._found_to_reason else "none")
+
+    async def _effort_to_send(
+        self, model: ModelInfo, call: ModelCall, wanted: Effort, max_tokens: int
+    ) -> Effort | None:
+        asked = self._asked_effort(call)
+        if not (model.reasoning and model.price_is_listed):
+            # Which efforts it takes is unknown, so only the user's choice is passed on.
+            return asked if model.reasoning or model.parameters is None else None
+        effort = model.reasoning.fitting("none" if call.limits_used_up else wanted, max_tokens)
+        if effort != wanted:
+            await call.notify(
+                "reasoning_lowered",
+                f"{model.id} reasons with effort {effort}, not {wanted}, to fit its limit of "
+                f"{max_tokens:,} tokens",
+            )
+        return effort if asked or effort != model.reasoning.default else None
+
+    def _has_less_effort_or_more_room(
+        self, model: ModelInfo, call: ModelCall, wanted: Effort, max_tokens: int
+    ) -> bool:
+        if model.reasoning and model.price_is_listed:
+            return model.reasoning.fitting(wanted, max_tokens) != model.reasoning.efforts[0]
+        return not call.prompt.max_tokens and self._wanted_effort(model, call) != wanted
+
+    def _order(self, model: ModelInfo, call: ModelCall, effort: Effort) -> Order:
+        assert model.highest_price is not None
+        prompt = call.prompt
+        answer = prompt.max_tokens or self._settings.max_output_tokens
+        room = 0 if prompt.max_tokens else ROOM[effort]
+        limits = [answer + room, model.max_output_tokens]
+        if model.context_tokens:
+            left = model.context_tokens - prompt.size // BYTES_PER_TOKEN
+            limits.append(max(left, model.context_tokens // 8))
+        limit = max(MIN_OUTPUT_TOKENS, min(filter(None, limits)))
+        answer = max(MIN_OUTPUT_TOKENS, min(answer, limit))
+        must_reason = model.reasoning and model.reasoning.mandatory
+        return Order(
+            call.account,
+            call.label,
+            model.id,
+            model.highest_price.times(BYOK_FACTOR) if self._has_byok else model.highest_price,
+            prompt.most_tokens,
+            max_tokens=answer,
+            min_tokens=min(answer, MIN_TOKENS_WITH_REASONING) if must_reason else MIN_OUTPUT_TOKENS,
+            reasoning_tokens=limit - answer,
+            unpriced=model.price_is_assumed,
+        )
+
+    async def _reserve(self, order: Order) -> Hold:
+        user = order.account.user
+        self._settlement.start_once(user)
+        try:
+            return await self._ledger.reserve(order)
+        except BudgetExceeded:
+            # Unconfirmed calls may be all that is in the way.
+            await self._settlement.run(user, longest_pause=1)
+            return await self._ledger.reserve(order)
+
+    async def _send(
+        self,
+        model: ModelInfo,
+        call: ModelCall,
+        hold: Hold,
+        effort: Effort | None,
+        completion: Completion,
+    ) -> None:
+        body = request_body(model, call.prompt, hold.max_tokens, effort, self._refused[model.id])
+        content = to_utf8(json.dumps(body, ensure_ascii=False))
+        watching = asyncio.create_task(self._watch(model, call, hold, completion))
+        try:
+            await self._provider.chat(content, completion, call.idle_seconds)
+        except Fault as fault:
+            if not (member := refused_member(body, fault)):
+                raise
+            self._refused[model.id].add(member)
+            if member == "max_tokens":  # Only OpenAI's reasoning models refuse it.
+                self._found_to_reason.add(model.id)
+            raise MemberRefused(fault.message, maybe_billed=False) from None
+        finally:
+            watching.cancel()
+
+    async def _watch(
+        self, model: ModelInfo, call: ModelCall, hold: Hold, completion: Completion
+    ) -> None:
+        """Reports on a call in flight. It runs beside the stream, which so waits for no write."""
+        try:
+            while True:
+                await asyncio.sleep(PROGRESS_SECONDS)
+                if not hold.record and self._note_record(hold, model, completion):
+                    await self._ledger.save_record(hold)
+                if call.on_text and (text := completion.text_so_far) != call.shown:
+                    call.shown = text
+                    await call.on_text(text)
+        except RunwrightError as error:
+            logger.warning("A call's progress can't be recorded: %s", error)
+
+    def _note_record(self, hold: Hold, model: ModelInfo, completion: Completion) -> bool:
+        if model.price_is_listed and completion.id:
+            hold.record = {"provider": self._provider.id, "generation_id": completion.id}
+        return bool(hold.record)
+
+    async def _settle(
+        self,
+        hold: Hold,
+        cost: Cost | None,
+        model: ModelInfo,
+        call: ModelCall,
+        completion: Completion,
+    ) -> None:
+        self._has_byok |= bool(completion.usage and completion.usage.is_byok)
+        has_record = self._note_record(hold, model, completion)
+        await self._ledger.settle(hold, cost)
+        if cost is None and has_record:
+            self._settlement.start(call.account.user)
+
+
+def _cost(completion: Completion, model: ModelInfo, price: Price) -> Cost | None:
+    usage = completion.usage
+    if completion.error and model.price_is_listed and not (usage and usage.cost is not None):
+        return Cost(0)  # OpenRouter bills no reply that ends in an error.
+    nanos = usage.nanos(price) if usage else None
+    return None if usage is None or nanos is None else Cost(nanos, *usage.tokens)
+
+
+def _check_context(model: ModelInfo, prompt: Prompt, tokens_read: int = 0) -> None:
+    """Other servers refuse a prompt that is too long. Ollama cuts it, and says nothing."""
+    if not (model.on_ollama and model.context_tokens):
+        return
+    if max(prompt.size // PROSE_BYTES_PER_TOKEN, tokens_read) >= model.context_tokens:
+        raise Fault(
+            f"the prompt doesn't fit the context of {model.context_tokens:,} tokens that Ollama "
+            "gives this model, and would be cut",
+            "Start Ollama with a larger OLLAMA_CONTEXT_LENGTH, or shorten the task.",
+            kind=ContextExceeded,
+        )

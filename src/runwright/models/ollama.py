@@ -1,0 +1,50 @@
+"""What Ollama's OpenAI-compatible routes leave out, read from its own API beside them."""
+
+import asyncio
+import contextlib
+import re
+from typing import Any
+
+from runwright.models.faults import Fault
+from runwright.models.provider import Provider
+
+
+async def with_details(provider: Provider, entries: list[Any]) -> list[Any]:
+    """Adds each model's abilities and largest context, if the list is Ollama's."""
+    if not (provider.url.endswith("/v1") and entries and all(map(_looks_like_ollama, entries))):
+        return entries
+    return list(await asyncio.gather(*(_with_details(provider, entry) for entry in entries)))
+
+
+async def loaded_context(provider: Provider, model: str) -> int | None:
+    """Ollama chooses a model's context as it loads it, often far below what the model can take."""
+    with contextlib.suppress(Fault, LookupError, TypeError, ValueError):
+        if not (size := await _running_context(provider, model)):
+            await provider.request("POST", "/../api/generate", json={"model": model})
+        return size or await _running_context(provider, model)
+    return None
+
+
+def _looks_like_ollama(entry: Any) -> bool:
+    return isinstance(entry, dict) and ":" in str(entry.get("id")) and "pricing" not in entry
+
+
+async def _with_details(provider: Provider, entry: dict[str, Any]) -> dict[str, Any]:
+    with contextlib.suppress(Fault, LookupError, TypeError):
+        shown = await provider.request("POST", "/../api/show", json={"model": entry["id"]})
+        able, facts = shown["capabilities"], shown.get("model_info") or {}
+        chosen = re.search(r"^num_ctx +(\d+)", shown.get("parameters") or "", re.MULTILINE)
+        largest = next((facts[name] for name in facts if name.endswith(".context_length")), None)
+        return entry | {
+            "ollama": True,
+            "mode": "chat" if "completion" in able else "embedding",
+            "context_length": int(chosen[1]) if chosen else largest,
+            "supported_parameters": ["temperature", "stop", *(["tools"] * ("tools" in able))],
+            "reasoning": {} if "thinking" in able else None,
+        }
+    return entry
+
+
+async def _running_context(provider: Provider, model: str) -> int | None:
+    running = (await provider.request("GET", "/../api/ps"))["models"]
+    return next((int(each["context_length"]) for each in running if each["name"] == model), None)

@@ -1,0 +1,61 @@
+"""Room and effort for models that reason. Their thinking counts against the output limit."""
+
+from typing import Any, get_args
+
+from pydantic import BaseModel, field_validator
+
+from runwright.settings.models import Effort
+
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
+ROOM: dict[Effort, int] = {
+    "none": 0,
+    "minimal": 1024,
+    "low": 4096,
+    "medium": 8192,
+    "high": 16_384,
+    "xhigh": 32_768,
+    "max": 49_152,
+}
+"""Tokens to allow for thinking."""
+ANSWER_SHARE = 0.2
+"""The part of an output limit that an effort must leave for the answer."""
+
+
+class Reasoning(BaseModel):
+    """What a model can do, as OpenRouter lists it."""
+
+    mandatory: bool = False
+    default_enabled: bool | None = None
+    default_effort: Effort | None = None
+    supported_efforts: list[Effort] | None = None
+
+    @field_validator("default_effort", "supported_efforts", mode="before")
+    @classmethod
+    def _known_efforts(cls, listed: Any) -> Any:
+        if isinstance(listed, list):
+            return [effort for effort in listed if effort in EFFORTS] or None
+        return listed if listed in EFFORTS else None
+
+    @property
+    def default(self) -> Effort:
+        """What it does when it is told nothing."""
+        is_off = self.default_enabled is False and not self.mandatory
+        return "none" if is_off else self.default_effort or "medium"
+
+    @property
+    def efforts(self) -> list[Effort]:
+        """Those that it can have, lowest first."""
+        listed = {*(self.supported_efforts or EFFORTS), self.default}
+        return [e for e in EFFORTS if e in listed and not (self.mandatory and e == "none")]
+
+    def nearest(self, wanted: Effort | None) -> Effort:
+        """The highest effort up to `wanted`, else the lowest. Only "none" switches it off."""
+        if wanted is None:
+            return self.default
+        efforts = [e for e in self.efforts if e != "none" or wanted == "none"] or self.efforts
+        return next((e for e in reversed(efforts) if ROOM[e] <= ROOM[wanted]), efforts[0])
+
+    def fitting(self, wanted: Effort, max_tokens: int) -> Effort:
+        """The highest effort up to `wanted` that leaves room for an answer, else the lowest."""
+        room = min(ROOM[wanted], max_tokens * (1 - ANSWER_SHARE))
+        return next((e for e in reversed(self.efforts) if ROOM[e] <= room), self.efforts[0])

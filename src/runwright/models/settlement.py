@@ -1,0 +1,93 @@
+"""Settles calls of unknown cost from OpenRouter's own record, which gives their budget back.
+
+A record appears some time after its call has ended, so a missing one is asked for again, ever less
+often. What a process leaves unsettled, the next one that calls a model or reads spending takes up.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from datetime import timedelta
+
+from runwright.errors import Unavailable
+from runwright.models.faults import Fault
+from runwright.models.ledger import Cost, Ledger, UnconfirmedCharge
+from runwright.models.prices import Usage
+from runwright.models.provider import Provider
+
+logger = logging.getLogger(__name__)
+
+FIRST_PAUSE_SECONDS = 0.25
+BACKGROUND_ROUNDS = 11  # About eight minutes in all.
+LONGEST_PAUSE_SECONDS = 3600
+ROUND_SECONDS = 5
+REQUESTS_AT_ONCE = 8
+
+
+class Settlement:
+    def __init__(self, ledger: Ledger, provider: Provider, longest_call: float) -> None:
+        self._ledger = ledger
+        self._provider = provider
+        self._longest_call = timedelta(seconds=longest_call)
+        self._asked: dict[str, tuple[float, float]] = {}
+        """By charge: when its record was last missed, and the pause before the next try."""
+        self._background: dict[str, asyncio.Task[None]] = {}
+        self._slots = asyncio.Semaphore(REQUESTS_AT_ONCE)
+
+    async def run(self, user: str, longest_pause: float = LONGEST_PAUSE_SECONDS) -> int:
+        """One round over a user's charges. Gives how many stay unconfirmed."""
+        charges = await self._ledger.unconfirmed(user, self._provider.id, self._longest_call)
+        settled: list[str] = []
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(ROUND_SECONDS):
+                await asyncio.gather(*(self._settle(c, longest_pause, settled) for c in charges))
+        return len(charges) - len(settled)
+
+    def start(self, user: str) -> None:
+        """Goes on with rounds in the background, while there is anything to settle."""
+        if earlier := self._background.get(user):
+            earlier.cancel()
+        self._background[user] = asyncio.create_task(self._repeat(user))
+
+    def start_once(self, user: str) -> None:
+        if user not in self._background:
+            self.start(user)
+
+    async def aclose(self) -> None:
+        for task in self._background.values():
+            task.cancel()
+        await asyncio.gather(*self._background.values(), return_exceptions=True)
+
+    async def _repeat(self, user: str) -> None:
+        try:
+            for round in range(BACKGROUND_ROUNDS):
+                if not await self.run(user):
+                    return
+                await asyncio.sleep(FIRST_PAUSE_SECONDS * 2**round)
+        except Unavailable as error:
+            logger.warning("Calls stay unconfirmed for now: %s", error)
+
+    async def _settle(
+        self, charge: UnconfirmedCharge, longest_pause: float, settled: list[str]
+    ) -> None:
+        async with self._slots:
+            asked_at, pause = self._asked.get(charge.id, (None, FIRST_PAUSE_SECONDS / 2))
+            if asked_at and time.monotonic() - asked_at < min(pause, longest_pause):
+                return
+            cost = await self._recorded_cost(charge.generation_id)
+        if cost is None:
+            self._asked[charge.id] = time.monotonic(), min(2 * pause, LONGEST_PAUSE_SECONDS)
+            return
+        await self._ledger.confirm(charge, cost)
+        self._asked.pop(charge.id, None)
+        settled.append(charge.id)
+
+    async def _recorded_cost(self, generation_id: str) -> Cost | None:
+        try:
+            reply = await self._provider.request("GET", "/generation", params={"id": generation_id})
+        except Fault:
+            return None
+        usage = Usage.read(reply.get("data"))
+        nanos = usage.nanos() if usage else None
+        return None if usage is None or nanos is None else Cost(nanos, *usage.tokens)
