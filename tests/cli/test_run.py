@@ -74,6 +74,22 @@ def test_a_timeout_is_not_an_expected_exception(home, tmp_path):
     assert (ran.returncode, ran.stdout) == (1, "")
 
 
+def test_output_is_printed_while_the_cell_runs(home, tmp_path):
+    source = (
+        "import os, sys, time\nprint('out'); print('err', file=sys.stderr)\n"
+        "while not os.path.exists('go'): time.sleep(0.01)\nprint('end')"
+    )
+    nbformat.write(new_notebook(cells=[new_code_cell(source)]), tmp_path / "a.ipynb")
+    (work := tmp_path / "work").mkdir()
+    command = [*RUNWRIGHT, "run", tmp_path / "a.ipynb", "--workdir", work, "--cell-timeout", "200"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=environment(home), **pipes) as process:
+        assert process.stdout.readline() == "out\n"
+        assert [process.stderr.readline() for _ in range(2)] == ["[1/1] cell1.py\n", "err\n"]
+        (work / "go").touch()
+        assert (process.stdout.read(), process.stderr.read(), process.wait()) == ("end\n", "", 0)
+
+
 def test_json_parameters_and_allowed_errors(home, failing):
     flags = ["--json", "--allow-errors", "--param", "size=41", "-p", "name='); x=\"é"]
     ran = run_cli(home, "run", failing, *flags, env={"LANG": "C"})

@@ -29,6 +29,10 @@ class Display(Record):
     is_value: bool = False
     stdout_offset: int = 0
     """How many characters of the whole stdout came before it."""
+    stderr_offset: int = 0
+    metadata: dict[str, Any] = Field(default_factory=dict)
+    display_id: str | None = None
+    """A later display with this id, also of another cell, replaces its content."""
 
     @property
     def text(self) -> str:
@@ -60,7 +64,11 @@ class CellOutput(Record):
     displays: list[Display] = Field(default_factory=list)
     error: RaisedError | None = None
     restored: bool = False
-    """The kernel died, and its standby took over with the variables from before the cell."""
+    """The kernel died, and a fresh one has the variables from before the cell."""
+    lost: list[str] = Field(default_factory=list)
+    """The variables that didn't come back after a crash, an eviction or the server's restart."""
+    exited: bool = False
+    """It ended with `sys.exit`."""
     notice: str | None = None
     """What the reader should know besides, such as that earlier variables are gone."""
     cell_version: int = 1
@@ -68,6 +76,8 @@ class CellOutput(Record):
     execution_count: int | None = None
     jupyter: list[dict[str, Any]] | None = None
     """The outputs exactly as an opened `.ipynb` had them."""
+    widgets: dict[str, Any] = Field(default_factory=dict)
+    """The state of the Jupyter widgets that it made or changed, by id."""
 
     @property
     def success(self) -> bool:
@@ -151,4 +161,4 @@ class Document(Record):
     language: Language
     cells: list[NewCell]
     extras: dict[str, Any] = Field(default_factory=dict)
-    """The file's own metadata, under `srcbook` or `jupyter`."""
+    """The file's own metadata, under `srcbook` or `jupyter`, and the `folder` that it was in."""

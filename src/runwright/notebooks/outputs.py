@@ -1,6 +1,7 @@
 """Turns what the sandbox gives into a `CellOutput`, and clips one for a reader."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -31,7 +32,10 @@ def finished_output(result: results.CellResult, cell_version: int) -> CellOutput
         displays=[checked_display(shown) for shown in result.displays],
         error=error,
         restored=result.restored,
-        notice=result.notice,
+        lost=[without_surrogates(name) for name in result.lost],
+        exited=result.exited,
+        notice=result.notice and without_surrogates(result.notice),
+        widgets=result.widgets if _reads_back(result.widgets) else {},
         cell_version=cell_version,
     )
 
@@ -87,9 +91,11 @@ def output_columns(settings: Settings, output: CellOutput | None) -> dict[str, A
         return {"brief": None, "whole": None}
     brief = clipped(output, settings.result_output_limit)
     # A running cell is stored again and again, so only its end is kept whole.
-    keep_whole = output.state != "running" and (brief is not output or output.jupyter)
+    keep_whole = output.state != "running" and (
+        brief is not output or output.jupyter or output.widgets
+    )
     return {
-        "brief": brief.model_dump_json(exclude_defaults=True, exclude={"jupyter"}),
+        "brief": brief.model_dump_json(exclude_defaults=True, exclude={"jupyter", "widgets"}),
         "whole": output.model_dump_json(exclude_defaults=True) if keep_whole else None,
     }
 
@@ -103,7 +109,34 @@ def checked_display(shown: results.Display) -> Display:
                 data[without_surrogates(mime_type)] = value
         elif isinstance(value, str):
             data[without_surrogates(mime_type)] = without_surrogates(value)
-    return Display(data=data, is_value=shown.is_value, stdout_offset=shown.stdout_offset)
+    return Display(
+        data=data,
+        is_value=shown.is_value,
+        stdout_offset=shown.stdout_offset,
+        stderr_offset=shown.stderr_offset,
+        metadata=shown.metadata if _reads_back(shown.metadata) else {},
+        display_id=shown.display_id and without_surrogates(shown.display_id),
+    )
+
+
+def with_updates(output: CellOutput, updates: list[Display]) -> CellOutput:
+    """With the content that a later cell gave its displays."""
+    new = {each.display_id: {"data": each.data, "metadata": each.metadata} for each in updates}
+    displays = [shown.model_copy(update=new.get(shown.display_id)) for shown in output.displays]
+    return output.model_copy(update={"displays": displays})
+
+
+def in_order(output: CellOutput) -> Iterator[tuple[str, str] | Display]:
+    """The displays, and between them each stream's name and text."""
+    streams, done = {"stdout": output.stdout, "stderr": output.stderr}, {"stdout": 0, "stderr": 0}
+    for shown in (*output.displays, None):
+        for name, text in streams.items():
+            end = getattr(shown, f"{name}_offset") if shown else len(text)
+            if piece := text[done[name] : end]:
+                done[name] = end
+                yield name, piece
+        if shown:
+            yield shown
 
 
 def _reads_back(value: object) -> bool:

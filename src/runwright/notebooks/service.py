@@ -19,6 +19,7 @@ from runwright.notebooks.checks import (
 from runwright.notebooks.execution import state
 from runwright.notebooks.execution.requests import KernelReply, KernelRequest
 from runwright.notebooks.execution.router import Router
+from runwright.notebooks.execution.runner import OutputListener
 from runwright.notebooks.filenames import DEPENDENCY_FILES, language_of
 from runwright.notebooks.model import (
     SKIP_TAG,
@@ -53,6 +54,7 @@ class Caller:
     """A person on the page, who may use an agent's kernel whatever its rights are."""
     has_left: bool = False
     """Their request has been answered, so a refusal can reach them only as the cell's output."""
+    listener: OutputListener | None = None
 
 
 class Notebooks:
@@ -238,7 +240,7 @@ class Notebooks:
         on_start: Callable[[Cell, int, int], object] | None = None,
         caller: Caller | None = None,
     ) -> AsyncIterator[tuple[Cell, CellOutput]]:
-        """Run the code cells in order, up to the first that fails unless `allow_errors`.
+        """Run the code cells in order, up to `sys.exit(0)`, or a failure unless `allow_errors`.
 
         Cells named in `background` go on until the others have run, and are given last.
         `on_start` gets each cell, how many have run before it, and how many there are.
@@ -267,7 +269,7 @@ class Notebooks:
                 else:
                     output = await self.execute(*ids, cell.id, timeout, caller)
                 yield cell, output
-                if cell.failed(output) and not allow_errors:
+                if (cell.failed(output) and not allow_errors) or (output.exited and output.success):
                     break
         finally:
             for cell, task in servers:
@@ -316,8 +318,9 @@ class Notebooks:
     async def _submit(
         self, user: str, request: KernelRequest, caller: Caller | None = None
     ) -> KernelReply:
-        profile = None if caller and caller.on_page else self._router.profile
-        return await self._router.submit(user, request.model_copy(update={"profile": profile}))
+        if not (caller and caller.on_page):
+            request = request.model_copy(update={"profile": self._router.profile})
+        return await self._router.submit(user, request, caller.listener if caller else None)
 
     def _check_timeout(self, timeout: float | None) -> None:
         """Before a restart or an install, so that a refused call changes nothing."""

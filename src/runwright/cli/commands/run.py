@@ -45,6 +45,39 @@ class Progress:
         self._bar.live.stop()
 
 
+class Printer:
+    """Passes a cell's streams on as they come, as it wrote them, whatever the locale."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._heard: set[str] = set()
+        self._error: OSError | None = None
+
+    def write(self, name: str, data: bytes) -> None:
+        self._progress.hide()
+        self._heard.add(name)
+        stream = sys.stdout if name == "stdout" else sys.stderr
+        try:
+            stream.buffer.write(data)
+            stream.buffer.flush()
+        except OSError as error:  # Such as a closed pipe. Raised here, it would reach nobody.
+            self._error = error
+
+    def finish(self, result: CellOutput) -> None:
+        """Print what has not come by `write`."""
+        for name, text in (("stdout", result.stdout), ("stderr", result.stderr)):
+            if text and name not in self._heard:
+                self.write(name, text.encode())
+        self._heard.clear()
+        if self._error:
+            raise self._error
+        if result.stderr[-1:] not in ("", "\n"):
+            print(file=sys.stderr)
+        lost = f"These variables are lost: {', '.join(result.lost)}" if result.lost else None
+        for note in filter(None, (*(shown.text for shown in result.displays), result.notice, lost)):
+            print(note.removesuffix("\n"), file=sys.stderr, flush=True)
+
+
 @command.command()
 @with_app
 async def run(
@@ -68,6 +101,7 @@ async def run(
 ) -> int:
     """Run a notebook from top to bottom. Cells' stdout goes to stdout, all else to stderr."""
     from runwright.notebooks.formats import files
+    from runwright.notebooks.service import Caller
     from runwright.server.toolsets.notebooks.shapes import NotebookExecution
 
     parameters = dict(map(parse_parameter, param or []))
@@ -75,6 +109,7 @@ async def run(
         files.check_target(app.settings, files.full_path(output))
     notebooks, user = app.notebooks, app.settings.user
     progress = Progress()
+    printer = Printer(progress)
     ran: list[tuple[Cell, CellOutput]] = []
     failed = []
     notebook = await notebooks.open_path(user, file, parameters=parameters, keep_outputs=False)
@@ -85,15 +120,18 @@ async def run(
             allow_errors=allow_errors,
             background=background or (),
             on_start=progress.show,
+            caller=Caller(listener=None if as_json else printer.write),
         ):
             progress.hide()
             if as_json:
                 ran.append((cell, result))
             else:
-                _print(result)
+                printer.finish(result)
             if cell.failed(result):
                 failed.append(cell.filename)
                 print(_failure(str(cell.filename), result), file=sys.stderr)
+            elif result.exited and result.success:
+                print(f"{cell.filename} ended the run with sys.exit.", file=sys.stderr)
     finally:
         progress.hide()
         try:
@@ -113,12 +151,3 @@ def _failure(filename: str, result: CellOutput) -> str:
         if not filename.endswith(".py"):
             failure += f" If it is a server, use --background {filename}."
     return failure
-
-
-def _print(result: CellOutput) -> None:
-    # As the cell wrote it, whatever the locale.
-    sys.stdout.buffer.write(result.stdout.encode())
-    sys.stdout.buffer.flush()
-    for text in (*(shown.text for shown in result.displays), result.stderr, result.notice):
-        if text:
-            print(text.removesuffix("\n"), file=sys.stderr, flush=True)

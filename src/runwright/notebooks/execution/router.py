@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 from runwright.errors import DatabaseDown, InvalidInput, Unavailable
@@ -10,7 +11,7 @@ from runwright.notebooks.execution import state
 from runwright.notebooks.execution.installer import Installer
 from runwright.notebooks.execution.relay import HolderEnded, Relay, ReplyLost
 from runwright.notebooks.execution.requests import KernelReply, KernelRequest
-from runwright.notebooks.execution.runner import Runner
+from runwright.notebooks.execution.runner import OutputListener, Runner
 from runwright.notebooks.model import CellOutput
 from runwright.notebooks.outputs import interrupted
 from runwright.sandbox.broker import Broker
@@ -18,6 +19,7 @@ from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 from runwright.settings.profile import Profile
 from runwright.store.database import Database
+from runwright.store.files import write_atomically
 from runwright.store.presence import Presence
 
 DRAIN_SECONDS = 1
@@ -47,7 +49,10 @@ class Router:
         self._held: set[str] = set()
         self._arrivals: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def submit(self, user: str, request: KernelRequest) -> KernelReply:
+    async def submit(
+        self, user: str, request: KernelRequest, listener: OutputListener | None = None
+    ) -> KernelReply:
+        """`listener` hears a cell only if it runs in this process."""
         if request.kind == "discard":
             await self._discard_here(request.notebook_id)
             return KernelReply()
@@ -55,9 +60,9 @@ class Router:
             # Reads finish in any order; with the lock, requests start in the order they came.
             async with self._arrivals.setdefault(request.notebook_id, asyncio.Lock()):
                 target = await self._db.read(state.read_target, user, request)
-                holder = await self._live_holder(user, request, target.holder)
+                holder = await self._live_holder(user, request, target)
             if holder == self._presence.id:
-                return await self._perform_here(user, request, target)
+                return await self._perform_here(user, request, target, listener)
             if holder is None:
                 continue
             try:
@@ -104,10 +109,10 @@ class Router:
         await self._relay.drain(DRAIN_SECONDS)
 
     async def _live_holder(
-        self, user: str, request: KernelRequest, holder: str | None
+        self, user: str, request: KernelRequest, target: state.Target
     ) -> str | None:
         """Where the request is to be done, or None if the holder has just changed."""
-        me = self._presence.id
+        me, holder = self._presence.id, target.holder
         if holder == me or (holder and not await self._presence.dead_among([holder])):
             return holder
         if holder:
@@ -116,18 +121,35 @@ class Router:
             return me  # Nothing runs, so there is nothing to hold.
         await self._presence.announce()
         self._relay.listen()
-        if request.notebook_id in self._held:
-            # This process was taken for dead, and the notebook has moved on without it.
+        if not await self._db.write(state.claim, request.notebook_id, holder, me):
+            return None
+        # The notebook may have moved on without this process, which was taken for dead, or
+        # without the variables that are saved in this home.
+        marker = self._variables_marker(request.notebook_id)
+        is_stale = marker.exists() and marker.read_text() != target.variables_in
+        if is_stale or request.notebook_id in self._held:
             await self._shut_down(request.notebook_id)
         self._held.add(request.notebook_id)
-        return me if await self._db.write(state.claim, request.notebook_id, holder, me) else None
+        return me
+
+    def _variables_marker(self, notebook_id: str) -> Path:
+        """Names the last process that ran the notebook's kernel from this home."""
+        return self._sandbox.workspace(notebook_id).root / ".variables-of"
 
     async def _perform_here(
-        self, user: str, request: KernelRequest, target: state.Target
+        self,
+        user: str,
+        request: KernelRequest,
+        target: state.Target,
+        listener: OutputListener | None,
     ) -> KernelReply:
         if request.kind == "execute":
             notice = self._check_rights(request.profile)
-            output = await self._runner.execute(user, request, target)
+            if target.variables_in != self._presence.id and str(target.filename).endswith(".py"):
+                with contextlib.suppress(OSError):  # A cell may be the way to free a full disk.
+                    marker = self._variables_marker(request.notebook_id)
+                    write_atomically(marker, self._presence.id.encode())
+            output = await self._runner.execute(user, request, target, listener)
             return KernelReply(output=output if output.success else output.with_notice(notice))
         if request.kind == "install":
             self._check_rights(request.profile)
@@ -144,6 +166,8 @@ class Router:
                 # The page must not take a kernel from an agent, whose rights may differ.
                 stays = request.profile is None and target.holder == self._presence.id
                 await self._db.write(state.reset, request.notebook_id, target.holder, stays=stays)
+                if stays:
+                    self._held.add(request.notebook_id)
         return KernelReply()
 
     def _check_rights(self, allowed: Profile | None) -> str | None:
@@ -164,6 +188,7 @@ class Router:
     async def _shut_down(self, notebook_id: str) -> None:
         await self._runner.stop(notebook_id)
         await self._sandbox.shut_down(notebook_id)
+        self._runner.forget(notebook_id)
         self._installer.forget(notebook_id)
         self._held.discard(notebook_id)
 

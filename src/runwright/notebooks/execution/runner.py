@@ -6,21 +6,25 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 from runwright.errors import DatabaseDown, InvalidInput
 from runwright.notebooks import storage
+from runwright.notebooks.advice import advice
 from runwright.notebooks.execution import state
 from runwright.notebooks.execution.installer import Installer
 from runwright.notebooks.execution.requests import KernelRequest
 from runwright.notebooks.filenames import DEPENDENCY_FILES, language_of
-from runwright.notebooks.model import CellOutput, Language
-from runwright.notebooks.outputs import finished_output, interrupted, output_so_far
+from runwright.notebooks.model import CellOutput, Display, Language
+from runwright.notebooks.outputs import checked_display, finished_output, interrupted, output_so_far
+from runwright.sandbox import results
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import Output
 from runwright.sandbox.results import STOPPED_EXIT_CODE, CellResult
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 from runwright.store.database import Database
+from runwright.unicode import without_surrogates
 
 # A cell that ends sooner than this is stored once, when it has ended.
 PUBLISH_SECONDS = 0.2
@@ -32,6 +36,9 @@ TAKEN_OVER = (
     "Run the earlier cells again, or use notebook_execute."
 )
 
+OutputListener = Callable[[str, bytes], None]
+"""Is given each piece of "stdout" and "stderr" as it comes."""
+
 
 @dataclass(frozen=True, eq=False)
 class CellRun:
@@ -41,6 +48,8 @@ class CellRun:
     filename: str
     live: Output
     stop: asyncio.Event = field(default_factory=asyncio.Event)
+    updates: dict[str, list[Display]] = field(default_factory=dict)
+    """What it gave the displays of earlier cells, by cell."""
 
 
 class Runner:
@@ -60,14 +69,26 @@ class Runner:
         self._installer = installer
         self._broker_for = broker_for
         self._runs: dict[CellRun, asyncio.Task[str | None]] = {}
+        self._display_ids: dict[str, dict[str, set[str]]] = {}
+        """Those in each cell's latest output, by notebook and cell."""
         self._closing = False
 
-    async def execute(self, user: str, request: KernelRequest, target: state.Target) -> CellOutput:
+    async def execute(
+        self,
+        user: str,
+        request: KernelRequest,
+        target: state.Target,
+        listener: OutputListener | None,
+    ) -> CellOutput:
         """Cancelling this stops the cell; its output so far is stored all the same."""
         if target.filename is None:
             raise InvalidInput("That cell is text, not code. Only a code cell can be run.")
         run = CellRun(
-            user, request, target, target.filename, Output(self._settings.kept_output_limit)
+            user,
+            request,
+            target,
+            target.filename,
+            Output(self._settings.kept_output_limit, listener),
         )
         running = asyncio.create_task(self._output_of(run))
         storing = self._runs[run] = asyncio.create_task(self._store(run, running))
@@ -86,6 +107,9 @@ class Runner:
     async def stop(self, notebook_id: str, cell_id: str | None = None) -> None:
         """Stop a cell, or all of a notebook's, and wait until their outputs are stored."""
         await self._stop(self._runs_of(notebook_id, cell_id))
+
+    def forget(self, notebook_id: str) -> None:
+        self._display_ids.pop(notebook_id, None)
 
     async def aclose(self) -> None:
         self._closing = True
@@ -110,10 +134,39 @@ class Runner:
 
     async def _output_of(self, run: CellRun) -> CellOutput:
         result = await self._run(run)
+        if result.exit_code and not result.stopped and not result.timed_out:
+            result = await self._with_advice(run, result)
         output = finished_output(result, run.target.version)
+        self._track_displays(run, output, result.updates)
         if run.filename.endswith(".py") and run.target.variables_in not in (None, self._process_id):
             output = output.with_notice(None if output.notice else TAKEN_OVER)
         return interrupted(output) if self._closing and result.stopped else output
+
+    async def _with_advice(self, run: CellRun, result: CellResult) -> CellResult:
+        try:
+            extras = await self._db.read(storage.read_extras, run.request.notebook_id)
+        except DatabaseDown:
+            return result
+        folder = Path(extras["folder"]) if "folder" in extras else None
+        text = await asyncio.to_thread(advice, self._settings, folder, run.target.content, result)
+        if text is None:
+            return result
+        run.live.stderr.write_line(without_surrogates(text))
+        return replace(result, stderr=f"{result.stderr.rstrip()}\n{text}\n")
+
+    def _track_displays(
+        self, run: CellRun, output: CellOutput, updates: list[results.Display]
+    ) -> None:
+        ids_by_cell = self._display_ids.pop(run.request.notebook_id, {})
+        ids_by_cell.pop(run.request.cell_id, None)
+        for update in map(checked_display, updates):
+            for cell_id, ids in ids_by_cell.items():
+                if update.display_id in ids:
+                    run.updates.setdefault(cell_id, []).append(update)
+        if own := {shown.display_id for shown in output.displays if shown.display_id}:
+            ids_by_cell[run.request.cell_id] = own
+        if ids_by_cell:
+            self._display_ids[run.request.notebook_id] = ids_by_cell
 
     async def _store(self, run: CellRun, running: asyncio.Task[CellOutput]) -> str | None:
         """Store the output as it comes, and at the end. Gives the cause if the last write fails."""
@@ -148,6 +201,7 @@ class Runner:
                 output=running.result(),
                 in_kernel=run.filename.endswith(".py"),
                 counts=bool(run.target.content.strip()),  # Jupyter doesn't count a blank cell.
+                updates=run.updates,
             )
         except DatabaseDown as error:
             return str(error).partition(". Check")[0]

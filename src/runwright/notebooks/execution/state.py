@@ -4,6 +4,7 @@ A warm cell costs one statement before it runs and one transaction after. Their 
 built once, since building one takes longer than running it.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,9 @@ from sqlalchemy import ColumnElement, Connection, ScalarSelect, bindparam, func,
 from runwright.notebooks import storage
 from runwright.notebooks.execution.requests import KernelRequest
 from runwright.notebooks.filenames import PACKAGE_JSON, REQUIREMENTS
-from runwright.notebooks.model import CellOutput, Language
+from runwright.notebooks.model import CellOutput, Display, Language
 from runwright.notebooks.ordering import AnyRow
-from runwright.notebooks.outputs import interrupted, output_columns
+from runwright.notebooks.outputs import interrupted, output_columns, with_updates
 from runwright.settings import Settings
 from runwright.store.schema import now
 from runwright.store.tables.notebooks import cells, notebooks, outputs
@@ -100,10 +101,12 @@ def store_output(
     *,
     in_kernel: bool = False,
     counts: bool = False,
+    updates: Mapping[str, list[Display]] = {},
 ) -> bool:
     """Stores nothing, and gives False, unless `process` still holds the notebook.
 
     `in_kernel` notes where the variables are, and `counts` gives the output an execution count.
+    `updates` has new content for the displays of other cells, by cell.
     """
     change = {"runs": int(counts), "kernel_in": process if in_kernel else None, "updated_at": now()}
     fence = {"notebook": request.notebook_id, "process": process}
@@ -114,6 +117,10 @@ def store_output(
         output = output.model_copy(update={"execution_count": notebook.execution_count})
     running_in = process if output and output.state == "running" else None
     _set_output(connection, settings, notebook, request.cell_id, output, running_in)
+    for cell_id, displays in updates.items():
+        earlier = read_output(connection, notebook.id, cell_id)
+        if earlier and earlier.state != "running":
+            _set_output(connection, settings, notebook, cell_id, with_updates(earlier, displays))
     return True
 
 

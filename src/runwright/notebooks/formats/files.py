@@ -61,11 +61,11 @@ def load(settings: Settings, path: Path) -> Document:
     folder = _Folder(settings, file.parent)
     name = os.fsencode(file.name).decode(errors="replace")
     document = parse(settings, folder.read_bytes(file), name, folder.read_cell)
+    extras = {**document.extras, "folder": str(file.parent)}
     if folder.has_cells and (file.parent / TSCONFIG).is_file():
         tsconfig = read_object(folder.read_text(TSCONFIG), TSCONFIG)
-        metadata = document.extras["srcbook"] | {TSCONFIG: tsconfig}
-        return document.model_copy(update={"extras": {"srcbook": metadata}})
-    return document
+        extras["srcbook"] = extras["srcbook"] | {TSCONFIG: tsconfig}
+    return document.model_copy(update={"extras": extras})
 
 
 def check_target(settings: Settings, path: Path, format: Format | None = None) -> Format:

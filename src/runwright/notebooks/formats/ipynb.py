@@ -25,6 +25,7 @@ FIRST_MINOR_WITH_IDS = 5
 LATEST_KNOWN_MINOR = 5
 HEADING = re.compile(r"^# +(\S.*)", re.MULTILINE)
 PYTHON_KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
+WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
 MODELLED_KEYS = ("cell_type", "source", "id", "outputs", "execution_count")
 
 
@@ -56,6 +57,8 @@ def write(document: Document) -> str:
     metadata = dict(notebook["metadata"])
     if srcbook := document.extras.get("srcbook"):
         metadata["runwright"] = {"srcbook": srcbook}
+    if widgets := _widgets(document, metadata.get("widgets")):
+        metadata["widgets"] = widgets
     cells, unnamed = [], 0
     for cell in document.cells:
         # The names that opening would give again are left out.
@@ -180,6 +183,20 @@ def _write_cell(cell: NewCell, filename: str | None) -> Json:
         written["outputs"] = to_jupyter(cell.output) if cell.output else []
         written["execution_count"] = cell.output and cell.output.execution_count
     return written
+
+
+def _widgets(document: Document, opened_with: object) -> Json | None:
+    """The state that runs left. The file's own stays as long as outputs from the file do."""
+    outputs = [cell.output for cell in document.cells if cell.output]
+    state: Json = {}
+    for output in sorted(outputs, key=lambda output: output.execution_count or 0):
+        state |= output.widgets
+    if not state:
+        return None
+    match opened_with.get(WIDGET_STATE) if isinstance(opened_with, dict) else None:
+        case {"state": dict(earlier)} if any(output.jupyter for output in outputs):
+            state = earlier | state
+    return {WIDGET_STATE: {"state": state, "version_major": 2, "version_minor": 0}}
 
 
 def _new_notebook(document: Document) -> Json:

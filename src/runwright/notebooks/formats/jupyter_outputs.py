@@ -4,13 +4,16 @@ import re
 from typing import Any
 
 from runwright.notebooks.model import CellOutput, RaisedError
-from runwright.notebooks.outputs import checked_display
+from runwright.notebooks.outputs import checked_display, in_order
 from runwright.sandbox.results import Display
 
 Json = dict[str, Any]
 
 COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
-TRACEBACK_START = "Traceback (most recent call last):"
+# A syntax error's traceback has no heading.
+TRACEBACK_START = re.compile(
+    r'(  \+ Exception Group )?Traceback \(most recent call last\):|^  File "', re.M
+)
 
 
 def from_jupyter(outputs: list[Json], execution_count: int | None) -> CellOutput | None:
@@ -30,7 +33,9 @@ def from_jupyter(outputs: list[Json], execution_count: int | None) -> CellOutput
             stderr += [COLOUR_CODE.sub("", line) + "\n" for line in output["traceback"]]
         elif kind in ("execute_result", "display_data"):
             is_value = kind == "execute_result"
-            displays.append(checked_display(Display(output["data"], is_value, printed)))
+            displays.append(
+                checked_display(Display(output["data"], is_value, printed, sum(map(len, stderr))))
+            )
     return CellOutput(
         stdout="".join(stdout),
         stderr="".join(stderr),
@@ -45,27 +50,27 @@ def from_jupyter(outputs: list[Json], execution_count: int | None) -> CellOutput
 def to_jupyter(output: CellOutput) -> list[Json]:
     if output.jupyter is not None:
         return output.jupyter
+    traceback = ""
+    if output.error:
+        start = _traceback_start(output)
+        traceback = output.stderr[start:]
+        output = output.model_copy(update={"stderr": output.stderr[:start]})
     outputs: list[Json] = []
-    printed = 0
-    for shown in output.displays:
-        outputs += _stream("stdout", output.stdout[printed : shown.stdout_offset])
-        printed = max(printed, shown.stdout_offset)
-        rich: Json = {"output_type": "display_data", "data": shown.data, "metadata": {}}
-        if shown.is_value:
+    for part in in_order(output):
+        if isinstance(part, tuple):
+            outputs.append({"output_type": "stream", "name": part[0], "text": part[1]})
+            continue
+        rich: Json = {"output_type": "display_data", "data": part.data, "metadata": part.metadata}
+        if part.is_value:
             rich |= {"output_type": "execute_result", "execution_count": output.execution_count}
         outputs.append(rich)
-    outputs += _stream("stdout", output.stdout[printed:])
-    if output.error is None:
-        return outputs + _stream("stderr", output.stderr)
-    start = max(output.stderr.find(TRACEBACK_START), 0)
-    error = {
-        "output_type": "error",
-        "ename": output.error.name,
-        "evalue": output.error.message,
-        "traceback": output.stderr[start:].removesuffix("\n").split("\n"),
-    }
-    return [*outputs, *_stream("stderr", output.stderr[:start]), error]
+    if output.error:
+        error = {"ename": output.error.name, "evalue": output.error.message}
+        lines = traceback.removesuffix("\n").split("\n")
+        outputs.append({"output_type": "error", **error, "traceback": lines})
+    return outputs
 
 
-def _stream(name: str, text: str) -> list[Json]:
-    return [{"output_type": "stream", "name": name, "text": text}] if text else []
+def _traceback_start(output: CellOutput) -> int:
+    found = TRACEBACK_START.search(output.stderr)
+    return found.start() if found else 0

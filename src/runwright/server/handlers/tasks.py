@@ -9,9 +9,10 @@ from mcp.server import CallNext, HandlerResult, Server
 
 from runwright.errors import InvalidInput
 from runwright.server.handlers.context import Context, Identify, is_modern, protocol_errors
-from runwright.server.results import WireResult, sendable
+from runwright.server.results import WireResult
 from runwright.server.tasks.records import Task
 from runwright.server.tasks.service import Tasks
+from runwright.unicode import without_surrogates
 
 EXTENSION = "io.modelcontextprotocol/tasks"
 RELATED_TASK = "io.modelcontextprotocol/related-task"
@@ -112,7 +113,7 @@ def _describe(task: Task, lifetime_key: str, interval_key: str) -> WireResult:
     return {
         "taskId": task.id,
         "status": "failed" if task.state == "interrupted" else task.state,
-        **({"statusMessage": sendable(task.message)} if task.message else {}),
+        **({"statusMessage": without_surrogates(task.message)} if task.message else {}),
         "createdAt": _iso(task.created_at),
         "lastUpdatedAt": _iso(task.updated_at),
         lifetime_key: round(task.lifetime.total_seconds() * 1000),

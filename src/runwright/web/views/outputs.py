@@ -1,6 +1,7 @@
 """A cell's output as a list of blocks, in the order in which they were made."""
 
 import base64
+import itertools
 import json
 import re
 import struct
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from runwright.notebooks.model import CellOutput, Display
+from runwright.notebooks.outputs import in_order
 
 if TYPE_CHECKING:
     from runwright.web.views.markup import Formatter
@@ -39,16 +41,12 @@ def image_type(shown: Display) -> str | None:
 
 
 def blocks(formatter: "Formatter", output: CellOutput) -> Iterator[Block]:
-    printed = 0
-    for number, shown in enumerate(output.displays):
-        if text := output.stdout[printed : shown.stdout_offset]:
-            yield Block("text", _as_a_terminal_shows(text))
-        printed = max(printed, shown.stdout_offset)
-        yield _rich(formatter, shown, number)
-    if text := output.stdout[printed:]:
-        yield Block("text", _as_a_terminal_shows(text))
-    if output.stderr:
-        yield Block("stderr", _as_a_terminal_shows(output.stderr))
+    numbers = itertools.count()
+    for part in in_order(output):
+        if isinstance(part, Display):
+            yield _rich(formatter, part, next(numbers))
+        else:
+            yield Block("text" if part[0] == "stdout" else "stderr", _as_a_terminal_shows(part[1]))
 
 
 def verdict(output: CellOutput) -> str:

@@ -107,6 +107,8 @@ class Execution(Done):
     truncated: bool
     value: str | None
     restored: bool
+    lost: list[str] = Field([], exclude_if=_is_absent)
+    exited: bool = Field(False, exclude_if=lambda exited: not exited)
     displays: list[str] = Field([], exclude_if=_is_absent)
     notice: str | None = Field(None, exclude_if=_is_absent)
 
@@ -129,6 +131,8 @@ class Execution(Done):
             "truncated": output.truncated or too_many,
             "value": output.value,
             "restored": output.restored,
+            "lost": output.lost,
+            "exited": output.exited,
             "displays": displays,
             "notice": output.notice,
         }
