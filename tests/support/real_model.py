@@ -1,7 +1,8 @@
-"""A small real model on loopback: SmolLM2-135M-Instruct at 8 bits, served by llama.cpp.
+"""Small real models on loopback: SmolLM2-Instruct, quantized, and served by llama.cpp.
 
 `llama-server` is taken from PATH, or else installed from conda-forge with micromamba. It and the
-weights are kept in the user's cache. `python -m tests.support.real_model` serves until Ctrl-C.
+weights are kept in the user's cache. `python -m tests.support.real_model [MODEL]` serves until
+Ctrl-C.
 """
 
 import contextlib
@@ -19,24 +20,29 @@ import platformdirs
 from filelock import FileLock
 from uv import find_uv_bin
 
-REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = "smollm2-135m"
+LARGER_MODEL = "smollm2-1.7b"
+SOURCES = {
+    MODEL: ("HuggingFaceTB/SmolLM2-135M-Instruct", "Q8_0"),
+    LARGER_MODEL: ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "Q4_0"),
+}
 CACHE = platformdirs.user_cache_path("runwright-tests") / "real-model"
 CONVERTER_NEEDS = ("gguf", "huggingface-hub", "ml-dtypes", "safetensors")
 START_SECONDS = 120
 
 
 @contextlib.contextmanager
-def real_model():
+def real_model(model=MODEL):
     """Gives settings, by field name, that point runwright at the model."""
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(CACHE / "lock"):
-        program, weights = _llama_server(), _weights()
+        program, weights = _llama_server(), _weights(model)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = f"--host 127.0.0.1 --port {port} --alias {MODEL} --ctx-size 8192 --jinja"
+    options = f"--host 127.0.0.1 --port {port} --alias {model} --ctx-size 8192 --jinja"
+    options += " --temp 0 --parallel 1"  # The same replies each time, and one prompt cache.
     options += " --threads 1"  # Its threads spin, so more of them crawl on a busy machine.
-    log = CACHE / "server.log"
+    log = CACHE / f"{model}.log"
     with log.open("w") as output:
         process = subprocess.Popen(
             [program, "--model", weights, *options.split()], stdout=output, stderr=output
@@ -69,8 +75,9 @@ def _llama_server():
     return program
 
 
-def _weights():
-    file = CACHE / f"{MODEL}.gguf"
+def _weights(model):
+    repo, quantization = SOURCES[model]
+    file = CACHE / f"{model}.gguf"
     if not file.exists():
         draft = file.with_suffix(".part")
         run = [
@@ -83,8 +90,9 @@ def _weights():
             sys.executable,
         ]
         needs = [f"--with={name}" for name in CONVERTER_NEEDS]
+        converter = Path(__file__).with_name("to_gguf.py")
         subprocess.run(
-            [*run, *needs, "python", "-P", Path(__file__).with_name("to_gguf.py"), REPO, draft],
+            [*run, *needs, "python", "-P", converter, repo, draft, quantization],
             env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"},
             check=True,
         )
@@ -93,6 +101,6 @@ def _weights():
 
 
 if __name__ == "__main__":
-    with real_model() as settings, contextlib.suppress(KeyboardInterrupt):
+    with real_model(*sys.argv[1:]) as settings, contextlib.suppress(KeyboardInterrupt):
         print(f"export OPENROUTER_BASE_URL={settings['openrouter_base_url']}", flush=True)
         signal.pause()

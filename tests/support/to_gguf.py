@@ -1,4 +1,6 @@
-"""Converts a Llama-shaped model from the Hugging Face hub for llama.cpp: `to_gguf.py REPO FILE`.
+"""Converts a Llama-shaped model from the Hugging Face hub for llama.cpp.
+
+    to_gguf.py REPO FILE QUANTIZATION      # Q8_0 or Q4_0
 
 It needs gguf, huggingface-hub, ml-dtypes and safetensors, and runs outside the project's venv.
 """
@@ -13,7 +15,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
-repo, target = sys.argv[1:]
+repo, target, quantization = sys.argv[1:]
 
 
 def read(name):
@@ -54,7 +56,9 @@ for name, stored in load_file(hf_hub_download(repo, "model.safetensors")).items(
         # llama.cpp rotates neighbouring pairs, where the hub's layout has two halves.
         halves = weights.reshape(count, 2, -1, weights.shape[1])
         weights = halves.swapaxes(1, 2).reshape(weights.shape)
-    kind = gguf.GGMLQuantizationType.Q8_0 if weights.ndim == 2 else gguf.GGMLQuantizationType.F32
+    # The embeddings are also the output layer, which suffers most from few bits.
+    matrix_kind = "Q8_0" if "embed_tokens" in name else quantization
+    kind = gguf.GGMLQuantizationType[matrix_kind if weights.ndim == 2 else "F32"]
     new_name = names.get_name(name, try_suffixes=[".weight"])
     writer.add_tensor(new_name, gguf.quants.quantize(weights, kind), raw_dtype=kind)
 
