@@ -5,7 +5,6 @@ is unknown, it is held back for the rest of the task. If it succeeded in code th
 next one gets that result, so the model can mend the code and run it again.
 """
 
-import asyncio
 import contextlib
 import hashlib
 import json
@@ -13,15 +12,17 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runwright.planner import storage
+from sqlalchemy import Connection, select
+
 from runwright.planner.budget import Budget
-from runwright.planner.recorder import Recorder
 from runwright.planner.records import Call, Step
-from runwright.planner.samples import fitted, sample
+from runwright.planner.samples import fitted, sample, to_json
+from runwright.runs import lifecycle
 from runwright.runs.records import Run
 from runwright.sandbox.broker import JsonObject
-from runwright.store.database import Database
+from runwright.store.database import Database, replacing_insert
 from runwright.store.patience import write_patiently
+from runwright.store.tables.planner import planner_calls
 from runwright.tools.composio.wrapper import wrappers_of
 from runwright.tools.python.names import python_name
 from runwright.tools.results import Outcome, ToolResult
@@ -41,25 +42,25 @@ class Journal:
         db: Database,
         run: Run,
         toolbox: Toolbox,
-        recorder: Recorder,
         budget: Budget,
-        steps: Sequence[Step],
+        calls: Sequence[Call],
     ) -> None:
-        """`steps` are those of earlier attempts at the run."""
+        """`calls` are those of earlier attempts at the run."""
         self.toolbox = toolbox
         self._db = db
         self._run = run
-        self._recorder = recorder
         self._budget = budget
-        self._count = max((call.number for step in steps for call in step.tool_calls), default=0)
+        self._count = max((call.number for call in calls), default=0)
+        self._earlier = calls
         self._unknown: dict[str, int] = {}
         self._unused: defaultdict[str, deque[int]] = defaultdict(deque)
-        for step in steps:
-            for call in step.tool_calls:
-                if call.repeats and call.repeats in self._unused[call.fingerprint]:
-                    self._unused[call.fingerprint].remove(call.repeats)
-            if step.is_finished:
-                self.close(step)
+
+    def calls_of(self, step_id: str) -> list[Call]:
+        calls = [call for call in self._earlier if call.step == step_id]
+        for call in calls:
+            if call.repeats and call.repeats in self._unused[call.fingerprint]:
+                self._unused[call.fingerprint].remove(call.repeats)
+        return calls
 
     async def call(self, step: Step, server: str, tool: str, arguments: JsonObject) -> ToolResult:
         # Nothing is awaited until the call is counted, so calls made at once can't overshoot.
@@ -67,8 +68,7 @@ class Journal:
             step.limit = "max_tool_calls"
             return _unsent(server, tool, "refused", self._budget.exceeded(step.limit))
         call = self._enter(step, server, tool, arguments)
-        await asyncio.shield(self._recorder.store_start())
-        await write_patiently(self._db, storage.open_call, self._run, call)
+        await write_patiently(self._db, _put_call, self._run, call, None)
         if call.repeats is None:
             result = await self.toolbox.call(server, tool, arguments)
             call.read_only = self.toolbox.is_read_only(server, tool)
@@ -78,14 +78,16 @@ class Journal:
         call.outcome = result["outcome"]
         call.error = result["error"] and fitted(result["error"], KEPT_BYTES)
         self._hold_if_unknown(call)
-        await write_patiently(self._db, storage.close_call, self._run, call, result)
+        await write_patiently(self._db, _put_call, self._run, call, result)
         return result
 
     async def recorded(self, call: Call) -> ToolResult:
         number = call.repeats or call.number
-        result: ToolResult | None = await self._db.read(
-            storage.read_call_result, self._run.id, number
+        query = select(planner_calls.c.result).where(
+            planner_calls.c.run_id == self._run.id, planner_calls.c.position == number
         )
+        stored = await self._db.read(lambda connection: connection.scalar(query))
+        result: ToolResult | None = json.loads(stored or "null")
         return result or _unsent(call.provider, call.tool, "unknown", INTERRUPTED)
 
     def close(self, step: Step) -> None:
@@ -134,6 +136,20 @@ class JournaledTools:
 
     async def module_source(self, module: str) -> str:
         return await self.journal.toolbox.module_source(module)
+
+
+def read_calls(connection: Connection, run_id: str) -> list[Call]:
+    query = select(planner_calls.c.record).where(planner_calls.c.run_id == run_id)
+    records = connection.scalars(query.order_by(planner_calls.c.position))
+    return [Call(**json.loads(record)) for record in records]
+
+
+def _put_call(connection: Connection, run: Run, call: Call, result: ToolResult | None) -> None:
+    if result is None:  # A cancelled or adopted run must send nothing.
+        lifecycle.touch(connection, run)
+    row = {"run_id": run.id, "position": call.number, "owner": run.user}
+    row |= {"record": to_json(vars(call)), "result": result and to_json(result)}
+    connection.execute(replacing_insert(connection.dialect.name, planner_calls), row)
 
 
 def _fingerprint(server: str, tool: str, arguments: JsonObject) -> str:

@@ -1,22 +1,38 @@
-"""Keeps a task's notebook up to date, without making the task wait for it."""
+"""A task as notebook cells, which do the same again with no model.
 
-import asyncio
+Text from the user, the model or a tool only ever stands in a code fence or a Python literal.
+"""
+
+import ast
 import contextlib
 import logging
-from collections.abc import Sequence
-from typing import Self
+import pprint
+import re
+from collections.abc import Iterator
+from typing import Any
 
 from runwright.errors import RunwrightError
-from runwright.notebooks.model import NewCell
+from runwright.notebooks.filenames import REQUIREMENTS
+from runwright.notebooks.model import CellOutput, Display, NewCell
 from runwright.notebooks.service import Notebooks
-from runwright.planner.cells import opening_cells, step_cells
 from runwright.planner.records import Step
-from runwright.planner.samples import one_line
+from runwright.planner.samples import fitted, one_line, to_json
 from runwright.runs.records import Run
 from runwright.settings import Settings
 
-WRITE_DELAY_SECONDS = 0.5
 TITLE_WIDTH = 100
+QUOTED_BYTES = 20_000
+STARTS_LOOP = re.compile(r"asyncio\.run\(|run_until_complete\(")
+STATEMENT = re.compile(r"^[^#\s]", re.MULTILINE)
+# Indenting keeps the comments, but it changes strings of several lines, and a function can't hold
+# every import. Such code is written anew from its syntax tree.
+NEEDS_CARE = re.compile(rf"""\"{{3}}|'{{3}}|\\\n|import\s*\*|__future__|\f|{STARTS_LOOP.pattern}""")
+INTRODUCTION = """\
+Run this notebook to do the task's steps again, with no model and no budget. **Its tool calls are \
+real: a step that sent or changed something will do so again**, and says so above its cell. Values \
+that the model wrote into a step stay as they are until you edit them. Steps that failed are kept \
+as text, and don't run."""
+SETUP = "import asyncio\nimport json\n\nfrom sandbox_py import call_tool, outputs, spawn"
 
 logger = logging.getLogger(__name__)
 
@@ -24,51 +40,170 @@ logger = logging.getLogger(__name__)
 class TaskNotebook:
     """Cells have fixed ids, so a resumed task adds only those that are missing."""
 
-    def __init__(
-        self, settings: Settings, notebooks: Notebooks, run: Run, steps: Sequence[Step]
-    ) -> None:
+    def __init__(self, settings: Settings, notebooks: Notebooks, run: Run) -> None:
         self.id = f"task-{run.id}"
-        self.closing_cells: list[NewCell] = []
         self._settings = settings
         self._notebooks = notebooks
         self._run = run
-        self._steps = steps
-        self._steps_written: int | None = None
-        self._closing = asyncio.Event()
+        self._is_writable = True
 
-    async def __aenter__(self) -> Self:
-        self._writer = asyncio.create_task(self._keep_writing())
-        return self
-
-    async def __aexit__(self, *_exception: object) -> None:
-        self._closing.set()
-        await asyncio.shield(self._writer)
-
-    async def _keep_writing(self) -> None:
-        is_last = False
-        while not is_last:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), WRITE_DELAY_SECONDS)
-            is_last = self._closing.is_set()
-            try:
-                await self._write(is_last)
-            except RunwrightError as error:  # It is full, or the user has deleted it.
-                if is_last:
-                    logger.warning("notebook incomplete: %s", error, extra=self._run.log_fields)
-
-    async def _write(self, is_last: bool) -> None:
-        run, settings, is_new = self._run, self._settings, self._steps_written is None
-        finished = [step for step in self._steps if step.is_finished]
-        cells = opening_cells(run, settings.plan_packages) if is_new else []
-        for step in finished[self._steps_written :]:
-            cells += step_cells(step, settings.source_limit)
-        cells += self.closing_cells if is_last else []
-        if is_new:
-            title = one_line(run.task, TITLE_WIDTH) or "Task"
-            first, cells = (cells, []) if run.attempt == 1 else ([], cells)
+    async def create(self) -> None:
+        run = self._run
+        title = one_line(run.task, TITLE_WIDTH) or "Task"
+        cells = _opening_cells(run, self._settings.plan_packages)
+        with self._unless_refused():
             await self._notebooks.create(
-                run.user, title, "python", cells=first, notebook_id=self.id
+                run.user, title, "python", cells=cells, notebook_id=self.id
             )
-        for cell in cells:
-            await self._notebooks.add_cell(run.user, self.id, cell)
-        self._steps_written = len(finished)
+
+    async def add_step(self, step: Step) -> None:
+        await self._add(_step_cells(step, self._settings.source_limit))
+
+    async def add_ending(self, text: str, *, success: bool) -> None:
+        heading = "## Result" if success else "## The task failed"
+        await self._add([_text("result", heading, _quoted(text))])
+
+    async def _add(self, cells: list[NewCell]) -> None:
+        if self._is_writable:
+            with self._unless_refused():
+                for cell in cells:
+                    await self._notebooks.add_cell(self._run.user, self.id, cell)
+
+    @contextlib.contextmanager
+    def _unless_refused(self) -> Iterator[None]:
+        """The task goes on if its notebook is full, or the user has deleted it."""
+        try:
+            yield
+        except RunwrightError as error:
+            self._is_writable = False
+            logger.warning("notebook incomplete: %s", error, extra=self._run.log_fields)
+
+
+def _opening_cells(run: Run, packages: list[str]) -> list[NewCell]:
+    context = [_quoted(to_json(run.spec["context"]))] if run.spec["context"] else []
+    needed = NewCell(id="packages", type="code", filename=REQUIREMENTS, content="\n".join(packages))
+    return [
+        _text("task", "## Task", _quoted(run.task), *context, INTRODUCTION),
+        *([needed] if packages else []),
+        NewCell(id="setup", type="code", filename="setup.py", content=SETUP),
+    ]
+
+
+def _step_cells(step: Step, size_limit: int) -> list[NewCell]:
+    if step.type == "fail" or (step.type == "finish" and step.success):
+        return []  # The closing cell has their text.
+    about = [f"## Step {step.number}", _quoted(f"{step.title}\n\n{step.reasoning}".strip())]
+    source = _source(step)
+    if source and len(source.encode()) <= size_limit:
+        code = NewCell(
+            id=step.id, type="code", filename=f"{step.id}.py", content=source, output=_output(step)
+        )
+        return [_text(f"{step.id}-note", *about, *_warnings(step)), code]
+    if step.type == "search" and step.success:
+        found = "\n".join(tool["signature"] for tool in step.output["tools"])
+        return [_text(step.id, *about, _quoted(found or "No tools were found."))]
+    tried = step.command.get("code") or to_json(step.command)
+    why = (
+        ["It failed:", _quoted(step.error)]
+        if step.error
+        else ["It is too large or too deeply nested for a cell."]
+    )
+    return [_text(step.id, *about, *([_quoted(tried)] if step.command else []), *why)]
+
+
+def _source(step: Step) -> str | None:
+    name, key = step.id.replace("-", "_"), step.output_key
+    if step.type == "sandbox" and key:
+        try:
+            definition, call = _as_function(name, step.command["code"])
+        except RecursionError:
+            return None
+        return f"{definition}\n\n\noutputs[{key!r}] = {call}\noutputs[{key!r}]"
+    # The model meant to make a call whose outcome is unknown, but only once.
+    is_meant = any(call.outcome == "unknown" and not call.repeats for call in step.tool_calls)
+    if step.type == "tool" and (key or (is_meant and step.tool_calls[-1].may_have_acted)):
+        provider, tool, arguments = (step.command[key] for key in ("provider", "tool", "arguments"))
+        lines = [
+            f"arguments = {pprint.pformat(arguments, width=88, sort_dicts=False)}",
+            f"result = await call_tool({provider!r}, {tool!r}, arguments)",
+            "assert result['successful'], result['error']",
+            *([f"outputs[{key!r}] = result"] if key else []),
+            "result['data']",
+        ]
+        return "\n".join(lines)
+    return None
+
+
+def _as_function(name: str, code: str) -> tuple[str, str]:
+    """A definition that acts as the plan did, and the expression that runs it."""
+    header, call = f"async def {name}():", f"await {name}()"
+    if not NEEDS_CARE.search(code) and STATEMENT.search(code):
+        lines = (f"    {line}" if line else "" for line in code.strip().split("\n"))
+        return "\n".join([header, *lines]), call
+    statements = ast.parse(code).body
+    outside = [each for each in statements if _is_barred_from_functions(each)]
+    inside = [each for each in statements if each not in outside] or [ast.Pass()]
+    if STARTS_LOOP.search(code) and _compiles(f"def {name}():", inside):
+        header, call = f"def {name}():", f"{name}()"
+    tree = _function(header, inside)
+    tree.body[:0] = outside
+    return ast.unparse(tree), call
+
+
+def _is_barred_from_functions(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.ImportFrom(module="__future__") | ast.ImportFrom(names=[ast.alias(name="*")]):
+            return True
+    return False
+
+
+def _function(header: str, body: list[ast.stmt]) -> ast.Module:
+    tree: Any = ast.parse(f"{header} pass")
+    tree.body[0].body = body
+    return ast.fix_missing_locations(ast.Module(tree.body, []))
+
+
+def _compiles(header: str, body: list[ast.stmt]) -> bool:
+    try:
+        compile(_function(header, body), "step", "exec")
+    except SyntaxError:
+        return False
+    return True
+
+
+def _warnings(step: Step) -> list[str]:
+    acting = [call for call in step.tool_calls if call.may_have_acted]
+    if not acting:
+        return []
+    names = "\n".join(dict.fromkeys(call.name for call in acting))
+    warnings = [
+        "**Running this calls these again. They may send or change things:**",
+        _quoted(names),
+    ]
+    if doubtful := [call for call in acting if call.outcome == "unknown"]:
+        warnings.append("In the task, a call here got no answer. It may have taken effect.")
+    if any(call.repeats for call in doubtful):
+        warnings.append("**An earlier step makes the same call.** The task held this one back.")
+    return warnings
+
+
+def _output(step: Step) -> CellOutput:
+    told = step.output
+    value = told["sample"] if "sample" in told else told.get("data")
+    text = pprint.pformat(value, width=88, sort_dicts=False)
+    return CellOutput(
+        stdout=told.get("printed", ""),
+        stderr=step.error or "",
+        exit_code=0 if step.success else 1,
+        displays=[] if value is None else [Display(data={"text/plain": text}, is_value=True)],
+    )
+
+
+def _text(cell_id: str, *paragraphs: str) -> NewCell:
+    return NewCell(id=cell_id, type="markdown", content="\n\n".join(paragraphs))
+
+
+def _quoted(text: str) -> str:
+    text = fitted(text.encode(errors="replace").decode(), QUOTED_BYTES)
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}text\n{text}\n{fence}"

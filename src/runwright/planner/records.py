@@ -69,6 +69,14 @@ class Step(BaseModel):
         return self.status not in ("queued", "running")
 
 
+class Turn(BaseModel):
+    """A reply of the model, and the steps that it asks for."""
+
+    message: dict[str, Any]
+    """As it goes back to the model."""
+    steps: list[Step]
+
+
 class LogEntry(BaseModel):
     event: str
     message: str

@@ -13,18 +13,15 @@ from runwright.models.chat import BYTES_PER_TOKEN
 from runwright.models.picker import Needs
 from runwright.models.service import Models
 from runwright.notebooks.service import Notebooks
-from runwright.planner import storage
-from runwright.planner.actions import Actions
+from runwright.planner import results
 from runwright.planner.budget import Budget
-from runwright.planner.cells import closing_cell
 from runwright.planner.equipment import equipment
-from runwright.planner.journal import Journal
-from runwright.planner.loop import Ending, Loop
+from runwright.planner.journal import Journal, read_calls
 from runwright.planner.notebook import TaskNotebook
 from runwright.planner.prompt import Conversation, opening
-from runwright.planner.recorder import Recorder
-from runwright.planner.records import KIND, Step, TaskResult, usage_of
+from runwright.planner.records import KIND, Step, TaskResult
 from runwright.planner.samples import one_line, size_of
+from runwright.planner.task import Ending, Task
 from runwright.runs.context import RunContext
 from runwright.runs.records import UNFINISHED, CreatedRun, NewRun, Outcome, Run
 from runwright.runs.service import Runs
@@ -38,8 +35,6 @@ SUMMARY_WIDTH = 200
 
 
 class Planner:
-    uses_steps = False  # Its own tables are its checkpoints, also for tasks that are not resumed.
-
     def __init__(
         self,
         settings: Settings,
@@ -92,7 +87,7 @@ class Planner:
 
     async def result(self, user: str, run_id: str, *, outputs: bool = True) -> TaskResult:
         """What the task has done so far. Without `outputs`, `raw_outputs` is left empty."""
-        return await self._db.read(storage.read_result, user, run_id, outputs)
+        return await self._db.read(results.read_result, user, run_id, outputs)
 
     async def follow(self, user: str, run_id: str) -> AsyncIterator[Step]:
         """Each step as it finishes, in whichever process, until the task ends."""
@@ -109,7 +104,7 @@ class Planner:
 
     async def spent(self, user: str | None) -> Spend:
         """What a user's stored tasks have cost. With None, everybody's."""
-        return await self._db.read(storage.read_spend, user)
+        return await self._db.read(results.read_spend, user)
 
     async def can_serve(self, run: Run) -> bool:
         has_tools = equipment(self._settings, self._tools, run.user) >= {*run.spec["equipment"]}
@@ -118,14 +113,14 @@ class Planner:
     async def execute(self, context: RunContext) -> Outcome:
         run = context.run
         budget = Budget(**run.spec["budget"])
-        steps = await self._db.read(storage.read_steps, run.id) if run.attempt > 1 else []
-        async with TaskNotebook(self._settings, self._notebooks, run, steps) as notebook:
-            data: dict[str, Any] = {"notebook_id": notebook.id}
-            await context.save(data)
-            ending = await self._work(context, budget, steps)
-            notebook.closing_cells = [closing_cell(ending.text, success=not ending.error_code)]
-        usd = await self._db.read(storage.read_cost, run.id)
-        usage = usage_of(budget, steps, usd, ending.limit)
+        notebook = TaskNotebook(self._settings, self._notebooks, run)
+        await notebook.create()
+        data: dict[str, Any] = {"notebook_id": notebook.id}
+        await context.save(data)
+        ending = await self._work(context, budget, notebook)
+        await notebook.add_ending(ending.text, success=not ending.error_code)
+        usage = (await self.result(run.user, run.id, outputs=False)).budget_usage
+        usage.exhausted |= {ending.limit: True} if ending.limit else {}
         data |= {"limit": ending.limit, "budget_usage": usage.model_dump()}
         if ending.error_code is None:
             summary = one_line(ending.text, SUMMARY_WIDTH)
@@ -138,10 +133,10 @@ class Planner:
             data=data,
         )
 
-    async def _work(self, context: RunContext, budget: Budget, steps: list[Step]) -> Ending:
+    async def _work(self, context: RunContext, budget: Budget, notebook: TaskNotebook) -> Ending:
         run, settings = context.run, self._settings
         try:
-            models = await self._choose_models(run.task)
+            models = await context.step("models", lambda: self._choose_models(run.task), list[str])
             room = (await self._models.catalogue.get(models[0])).context_tokens
         except RunwrightError as error:
             has_key = self._models.provider.configured
@@ -151,15 +146,18 @@ class Planner:
         # Half of a small model's context is left for the instructions, the task and the reply.
         history_limit = settings.planner_history_limit
         history_limit = min(history_limit, room * BYTES_PER_TOKEN // 2) if room else history_limit
-        outputs = await self._db.read(storage.read_outputs, run.id, steps) if steps else {}
-        recorder = Recorder(self._db, run, steps)
-        journal = Journal(self._db, run, toolbox, recorder, budget, steps)
-        result_limit = min(settings.planner_result_limit, history_limit // 3)
-        actions = Actions(context, self._sandbox, journal, budget, steps, outputs, result_limit)
-        conversation = Conversation(first, history_limit)
-        most_calls = settings.planner_calls_per_reply
-        return await Loop(
-            context, recorder, models, conversation, actions, budget, most_calls, steps
+        calls = await self._db.read(read_calls, run.id)
+        return await Task(
+            context=context,
+            sandbox=self._sandbox,
+            journal=Journal(self._db, run, toolbox, budget, calls),
+            notebook=notebook,
+            conversation=Conversation(first, history_limit),
+            models=models,
+            budget=budget,
+            result_limit=min(settings.planner_result_limit, history_limit // 3),
+            calls_per_reply=settings.planner_calls_per_reply,
+            outputs=await self._db.read(results.read_outputs, run.id),
         ).run()
 
     async def _choose_models(self, task: str) -> list[str]:

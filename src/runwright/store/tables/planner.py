@@ -1,17 +1,8 @@
-"""The steps of planner tasks, and the journal of their tool calls. Records are JSON."""
+"""The journal of planner tasks' tool calls. Records are JSON."""
 
 from sqlalchemy import Column, ForeignKey, Integer, Table
 
 from runwright.store.schema import Label, Verbatim, metadata, owner_column
-
-planner_steps = Table(
-    "planner_steps",
-    metadata,
-    Column("run_id", Label(), ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
-    Column("position", Integer, primary_key=True, autoincrement=False),
-    owner_column(),
-    Column("record", Verbatim(), nullable=False),
-)
 
 planner_calls = Table(
     "planner_calls",

@@ -1,0 +1,111 @@
+"""Reads what a task has done, from its checkpoints and its journal."""
+
+import json
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, func, select
+
+from runwright.errors import NotFound
+from runwright.models.accounts import Spend
+from runwright.models.prices import to_usd
+from runwright.models.spending import balances
+from runwright.planner.budget import Budget
+from runwright.planner.journal import read_calls
+from runwright.planner.records import KIND, LogEntry, Step, TaskResult, Turn, usage_of
+from runwright.runs import queries
+from runwright.runs.nodes import step_id
+from runwright.runs.records import ANSWER, UNFINISHED
+from runwright.store.artifacts import read_content
+from runwright.store.tables.ledger import accounts
+from runwright.store.tables.runs import artifacts, nodes, runs
+
+_RUN = bindparam("run", type_=runs.c.id.type)
+_TASK = select(*runs.c["status", "spec", "data", "error", "error_code"]).where(
+    runs.c.id == _RUN, runs.c.owner == bindparam("user"), runs.c.kind == KIND
+)
+_NODES = select(*nodes.c["id", "status", "result"]).where(nodes.c.run_id == _RUN)
+_OUTPUTS = select(*artifacts.c["node_id", "content"]).where(artifacts.c.run_id == _RUN)
+
+
+def read_turns(connection: Connection, run_id: str, *, has_ended: bool) -> list[Turn]:
+    """Each reply, with its steps as they stand now."""
+    stored = {node.id: node for node in connection.execute(_NODES, {"run": run_id})}
+    turns: list[Turn] = []
+    while reply := stored.get(step_id(f"reply {len(turns) + 1}")):
+        turn = Turn(**json.loads(reply.result))
+        for index, step in enumerate(turn.steps):
+            if (node := stored.get(step.id)) is None:
+                step.status = "skipped" if has_ended else "queued"
+            elif node.result is None:
+                step.status = "canceled" if has_ended else "running"
+            else:
+                turn.steps[index] = Step(**json.loads(node.result))
+        turns.append(turn)
+    steps = {step.id: step for turn in turns for step in turn.steps}
+    for call in read_calls(connection, run_id):
+        if call.step in steps:  # Else its reply came after the nodes were read.
+            steps[call.step].tool_calls.append(call)
+    return turns
+
+
+def read_outputs(connection: Connection, run_id: str) -> dict[str, Any]:
+    turns = read_turns(connection, run_id, has_ended=False)
+    stored = {row.node_id: row.content for row in connection.execute(_OUTPUTS, {"run": run_id})}
+    return {
+        step.output_key: json.loads(stored.get(step.id, "{}")).get("output")
+        for turn in turns
+        for step in turn.steps
+        if step.output_key
+    }
+
+
+def read_result(connection: Connection, user: str, run_id: str, with_outputs: bool) -> TaskResult:
+    run = connection.execute(_TASK, {"run": run_id, "user": user}).first()
+    if run is None:
+        raise NotFound(f"No planner task has the id {run_id[:100]!r}. See `runwright runs list`.")
+    turns = read_turns(connection, run_id, has_ended=run.status not in UNFINISHED)
+    steps = [step for turn in turns for step in turn.steps]
+    usd = read_cost(connection, run_id)
+    return TaskResult(
+        success=run.status == "completed",
+        status=run.status,
+        final_summary=run.error or read_content(connection, run_id, ANSWER) or "",
+        raw_outputs=read_outputs(connection, run_id) if with_outputs else {},
+        budget_usage=usage_of(Budget(**run.spec["budget"]), steps, usd, run.data.get("limit")),
+        logs=[
+            LogEntry(
+                event=each.type,
+                message=each.message,
+                step=each.node_id,
+                time=each.created_at.isoformat(),
+            )
+            for each in queries.events_of(connection, user, run_id, 0, None)
+        ],
+        steps=steps,
+        user_id=user,
+        run_id=run_id,
+        notebook_id=run.data.get("notebook_id"),
+        error=run.error,
+        error_code=run.error_code,
+    )
+
+
+def read_cost(connection: Connection, run_id: str) -> float:
+    return balances(connection, [run_id])[run_id].usd_estimate
+
+
+def read_spend(connection: Connection, user: str | None) -> Spend:
+    """What the tasks of one user, or of all, have cost."""
+    totals = ("prompt_tokens", "completion_tokens", "charged", "reserved")
+    query = (
+        select(*(func.coalesce(func.sum(accounts.c[name]), 0) for name in totals))
+        .join_from(accounts, runs, runs.c.id == accounts.c.id)
+        .where(runs.c.kind == KIND, *([runs.c.owner == user] if user else []))
+    )
+    prompt, completion, charged, reserved = map(int, connection.execute(query).one())
+    return Spend(
+        prompt_tokens=prompt,
+        completion_tokens=completion,
+        usd_estimate=to_usd(charged),
+        usd_reserved=to_usd(reserved),
+    )
