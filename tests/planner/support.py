@@ -39,7 +39,8 @@ def clients(user):
 
 
 def posted():
-    return [payload["text"] for _, slug, payload in received if slug == "SLACK_SEND_MESSAGE"]
+    posts = (payload for _, slug, payload in received if slug == "SLACK_SEND_MESSAGE")
+    return [post.get("markdown_text") or post["text"] for post in posts]
 
 
 def search(query):

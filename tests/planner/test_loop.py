@@ -90,7 +90,7 @@ async def test_a_task_over_the_real_filesystem_server(app, model, home, tmp_path
         (Answer(tool_calls=[("finish", "[1]")]), "finish(summary)"),
         (Answer(tool_calls=[("finish", "[" * 5000)]), "not JSON"),
         (Answer.call("finish", summary=" "), "summary"),
-        (Answer.call("call_tool", provider="slack", tool="x", text="hi"), "text: Extra inputs"),
+        (Answer.call("call_tool", provider="slack", tool="x", text="hi"), "text: Unknown argument"),
         (together(*[post("hi")] * 33), "at most 32"),
     ],
 )

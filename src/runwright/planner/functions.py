@@ -7,13 +7,15 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 from pydantic_core import from_json
 
+from runwright.errors import describe_problems
 from runwright.models.chat import Reply, ToolCall
 from runwright.planner.records import Step, StepType
-from runwright.planner.samples import one_line
+from runwright.planner.samples import fitted, one_line
 from runwright.runs.fenced import take_code
 
 TITLE_WIDTH = 120
 LABEL_WIDTH = 80
+PROBLEM_BYTES = 600
 
 
 def _as_object(value: Any) -> Any:
@@ -137,8 +139,7 @@ def _read(call: ToolCall, cut_off: bool) -> dict[str, Any]:
     try:
         command = function.model_validate(_as_object(call.arguments)).model_dump()
     except ValidationError as error:
-        found = (": ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors()[:5])
-        problem = "; ".join(one_line(each, TITLE_WIDTH) for each in found)
+        problem = fitted(describe_problems(error), PROBLEM_BYTES)
     except ValueError as error:
         problem = "the reply was cut off, so write less" if cut_off else f"not JSON: {error}"
     else:

@@ -21,7 +21,6 @@ from runwright.runs import lifecycle
 from runwright.runs.records import Run
 from runwright.sandbox.broker import JsonObject
 from runwright.store.database import Database, replacing_insert
-from runwright.store.patience import write_patiently
 from runwright.store.tables.planner import planner_calls
 from runwright.tools.composio.wrapper import wrappers_of
 from runwright.tools.python.names import python_name
@@ -68,7 +67,7 @@ class Journal:
             step.limit = "max_tool_calls"
             return _unsent(server, tool, "refused", self._budget.exceeded(step.limit))
         call = self._enter(step, server, tool, arguments)
-        await write_patiently(self._db, _put_call, self._run, call, None)
+        await self._db.retrying(self._db.write)(_put_call, self._run, call, None)
         if call.repeats is None:
             result = await self.toolbox.call(server, tool, arguments)
             call.read_only = self.toolbox.is_read_only(server, tool)
@@ -78,7 +77,7 @@ class Journal:
         call.outcome = result["outcome"]
         call.error = result["error"] and fitted(result["error"], KEPT_BYTES)
         self._hold_if_unknown(call)
-        await write_patiently(self._db, _put_call, self._run, call, result)
+        await self._db.retrying(self._db.write)(_put_call, self._run, call, result)
         return result
 
     async def recorded(self, call: Call) -> ToolResult:

@@ -19,6 +19,7 @@ from runwright.planner.records import Step
 from runwright.planner.samples import fitted, one_line, to_json
 from runwright.runs.records import Run
 from runwright.settings import Settings
+from runwright.unicode import without_surrogates
 
 TITLE_WIDTH = 100
 QUOTED_BYTES = 20_000
@@ -204,6 +205,6 @@ def _text(cell_id: str, *paragraphs: str) -> NewCell:
 
 
 def _quoted(text: str) -> str:
-    text = fitted(text.encode(errors="replace").decode(), QUOTED_BYTES)
+    text = fitted(without_surrogates(text), QUOTED_BYTES)
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}text\n{text}\n{fence}"

@@ -1,5 +1,6 @@
 """The planner, for every door. A task is a run of the kind `agent`."""
 
+import asyncio
 import contextlib
 import dataclasses
 from collections.abc import AsyncIterator
@@ -30,7 +31,6 @@ from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.tools.service import Tools
 
-FOLLOW_POLL_SECONDS = 0.1
 SUMMARY_WIDTH = 200
 
 
@@ -91,16 +91,21 @@ class Planner:
 
     async def follow(self, user: str, run_id: str) -> AsyncIterator[Step]:
         """Each step as it finishes, in whichever process, until the task ends."""
-        count = 0
-        while True:
-            task = await self.result(user, run_id, outputs=False)
-            for step in task.steps[count:]:
-                if step.is_finished:
-                    count += 1
-                    yield step
-            if task.status not in UNFINISHED:
-                return
-            await self._runs.wait(user, run_id, FOLLOW_POLL_SECONDS)
+        # Whoever waits for a run also takes it over if its process has died.
+        waiting = asyncio.create_task(self._runs.wait(user, run_id))
+        seen = set()
+        try:
+            async for _ in self._runs.changes(run_id):
+                task = await self.result(user, run_id, outputs=False)
+                for step in task.steps:
+                    if step.is_finished and step.id not in seen:
+                        seen.add(step.id)
+                        yield step
+                if task.status not in UNFINISHED:
+                    return
+        finally:
+            waiting.cancel()
+            await asyncio.gather(waiting, return_exceptions=True)
 
     async def spent(self, user: str | None) -> Spend:
         """What a user's stored tasks have cost. With None, everybody's."""

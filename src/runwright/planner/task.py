@@ -218,7 +218,9 @@ class Task:
 
     def _finish(self, step: Step) -> StepResult:
         if any(other.number == step.number and other.status == "failed" for other in self.steps):
-            return StepResult("Not finished: another call in this reply failed. Read its result first.")
+            return StepResult(
+                "Not finished: another call in this reply failed. Read its result first."
+            )
         return StepResult()
 
     def _calls_to_know_of(self, step: Step, *, failed: bool) -> JsonObject:
