@@ -95,6 +95,13 @@ async def test_mended_code_does_not_send_again_what_its_failed_run_sent(app, mod
     assert first["outcome"] == "ok" and "Not sent again" in last["note"]
 
 
+async def test_a_write_that_is_meant_anew_is_sent_though_failed_code_made_it(app, model):
+    model.queue(code(f"{POST}\n1 / 0"), post("bye", "#a"), post("hi", "#a"))
+    result = await app.planner.solve("ada", "Say hi, bye and hi")
+    assert posted() == ["hi", "bye", "hi"]
+    assert [step.tool_calls[0].repeats for step in result.steps[:3]] == [None] * 3
+
+
 async def test_another_spelling_of_a_mail_is_the_same_mail(app, model):
     def send(name, **arguments):
         arguments |= {"subject": "Hi", "body": "Text"}

@@ -7,36 +7,11 @@ from pydantic import BaseModel, Field
 
 from runwright.planner.budget import Budget, BudgetUsage, Limit
 from runwright.runs.records import NodeStatus, RunStatus
-from runwright.tools.results import Outcome
+from runwright.tools.journal import JournalEntry
 
 KIND = "agent"
 
 StepType = Literal["search", "tool", "sandbox", "finish", "fail", "invalid"]
-
-
-class Call(BaseModel):
-    """An entry in the journal."""
-
-    number: int
-    step: str
-    provider: str
-    tool: str
-    arguments: Any
-    """A sample of them, if they are large."""
-    fingerprint: str
-    read_only: bool
-    outcome: Outcome = "unknown"
-    error: str | None = None
-    repeats: int | None = None
-    """The number of the earlier call that answered this one. Nothing was sent."""
-
-    @property
-    def name(self) -> str:
-        return f"{self.provider}.{self.tool}"
-
-    @property
-    def may_have_acted(self) -> bool:
-        return not self.read_only and self.outcome in ("ok", "unknown")
 
 
 class Step(BaseModel):
@@ -62,7 +37,7 @@ class Step(BaseModel):
     error: str | None = None
     limit: Limit | None = None
     """The limit that this step ran into."""
-    tool_calls: list[Call] = []
+    tool_calls: list[JournalEntry] = []
 
     @property
     def is_finished(self) -> bool:

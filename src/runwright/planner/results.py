@@ -10,7 +10,6 @@ from runwright.models.accounts import Spend
 from runwright.models.prices import to_usd
 from runwright.models.spending import balances
 from runwright.planner.budget import Budget
-from runwright.planner.journal import read_calls
 from runwright.planner.records import KIND, LogEntry, Step, TaskResult, Turn, usage_of
 from runwright.runs import queries
 from runwright.runs.nodes import step_id
@@ -18,6 +17,7 @@ from runwright.runs.records import ANSWER, UNFINISHED
 from runwright.store.artifacts import read_content
 from runwright.store.tables.ledger import accounts
 from runwright.store.tables.runs import artifacts, nodes, runs
+from runwright.tools.journal import read_entries
 
 _RUN = bindparam("run", type_=runs.c.id.type)
 _TASK = select(*runs.c["status", "spec", "data", "error", "error_code"]).where(
@@ -27,7 +27,7 @@ _NODES = select(*nodes.c["id", "status", "result"]).where(nodes.c.run_id == _RUN
 _OUTPUTS = select(*artifacts.c["node_id", "content"]).where(artifacts.c.run_id == _RUN)
 
 
-def read_turns(connection: Connection, run_id: str, *, has_ended: bool) -> list[Turn]:
+def read_turns(connection: Connection, user: str, run_id: str, *, has_ended: bool) -> list[Turn]:
     """Each reply, with its steps as they stand now."""
     stored = {node.id: node for node in connection.execute(_NODES, {"run": run_id})}
     turns: list[Turn] = []
@@ -42,14 +42,14 @@ def read_turns(connection: Connection, run_id: str, *, has_ended: bool) -> list[
                 turn.steps[index] = Step(**json.loads(node.result))
         turns.append(turn)
     steps = {step.id: step for turn in turns for step in turn.steps}
-    for call in read_calls(connection, run_id):
+    for call in read_entries(connection, user, [run_id]):
         if call.step in steps:  # Else its reply came after the nodes were read.
             steps[call.step].tool_calls.append(call)
     return turns
 
 
-def read_outputs(connection: Connection, run_id: str) -> dict[str, Any]:
-    turns = read_turns(connection, run_id, has_ended=False)
+def read_outputs(connection: Connection, user: str, run_id: str) -> dict[str, Any]:
+    turns = read_turns(connection, user, run_id, has_ended=False)
     stored = {row.node_id: row.content for row in connection.execute(_OUTPUTS, {"run": run_id})}
     return {
         step.output_key: json.loads(stored.get(step.id, "{}")).get("output")
@@ -63,14 +63,14 @@ def read_result(connection: Connection, user: str, run_id: str, with_outputs: bo
     run = connection.execute(_TASK, {"run": run_id, "user": user}).first()
     if run is None:
         raise NotFound(f"No planner task has the id {run_id[:100]!r}. See `runwright runs list`.")
-    turns = read_turns(connection, run_id, has_ended=run.status not in UNFINISHED)
+    turns = read_turns(connection, user, run_id, has_ended=run.status not in UNFINISHED)
     steps = [step for turn in turns for step in turn.steps]
     usd = read_cost(connection, run_id)
     return TaskResult(
         success=run.status == "completed",
         status=run.status,
         final_summary=run.error or read_content(connection, run_id, ANSWER) or "",
-        raw_outputs=read_outputs(connection, run_id) if with_outputs else {},
+        raw_outputs=read_outputs(connection, user, run_id) if with_outputs else {},
         budget_usage=usage_of(Budget(**run.spec["budget"]), steps, usd, run.data.get("limit")),
         logs=[
             LogEntry(

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -17,11 +18,10 @@ from runwright.notebooks.service import Notebooks
 from runwright.planner import results
 from runwright.planner.budget import Budget
 from runwright.planner.equipment import equipment
-from runwright.planner.journal import Journal, read_calls
 from runwright.planner.notebook import TaskNotebook
 from runwright.planner.prompt import Conversation, opening
 from runwright.planner.records import KIND, Step, TaskResult
-from runwright.planner.samples import one_line, size_of
+from runwright.planner.samples import one_line, sample, size_of
 from runwright.planner.task import Ending, Task
 from runwright.runs.context import RunContext
 from runwright.runs.records import UNFINISHED, CreatedRun, NewRun, Outcome, Run
@@ -32,6 +32,7 @@ from runwright.store.database import Database
 from runwright.tools.service import Tools
 
 SUMMARY_WIDTH = 200
+JOURNALED_BYTES = 2000
 
 
 class Planner:
@@ -151,18 +152,19 @@ class Planner:
         # Half of a small model's context is left for the instructions, the task and the reply.
         history_limit = settings.planner_history_limit
         history_limit = min(history_limit, room * BYTES_PER_TOKEN // 2) if room else history_limit
-        calls = await self._db.read(read_calls, run.id)
+        shorten = functools.partial(sample, limit=JOURNALED_BYTES)
         return await Task(
             context=context,
             sandbox=self._sandbox,
-            journal=Journal(self._db, run, toolbox, budget, calls),
+            toolbox=toolbox,
+            journal=await toolbox.open_journal([run.id], shorten=shorten, fence=context.fence),
             notebook=notebook,
             conversation=Conversation(first, history_limit),
             models=models,
             budget=budget,
             result_limit=min(settings.planner_result_limit, history_limit // 3),
             calls_per_reply=settings.planner_calls_per_reply,
-            outputs=await self._db.read(results.read_outputs, run.id),
+            outputs=await self._db.read(results.read_outputs, run.user, run.id),
         ).run()
 
     async def _choose_models(self, task: str) -> list[str]:

@@ -8,8 +8,8 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-revision = "0009"
-down_revision = "0008"
+revision = "0010"
+down_revision = "0009"
 
 TASKS = sa.text("SELECT DISTINCT run_id, owner FROM planner_steps")
 STEPS = sa.text("SELECT record FROM planner_steps WHERE run_id = :run ORDER BY position")
@@ -36,6 +36,7 @@ def upgrade() -> None:
             reply = {"run": run, "id": f"step:reply {number}", "owner": owner, "result": result}
             connection.execute(INSERT_REPLY, reply | {"now": now})
     op.drop_table("planner_steps")
+    op.drop_table("planner_calls")  # The journal has them.
 
 
 def _turn(steps: list[dict[str, Any]]) -> dict[str, Any]:
