@@ -41,7 +41,8 @@ def real_model(model=MODEL):
         port = probe.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} --alias {model} --ctx-size 8192 --jinja"
     options += " --temp 0 --parallel 1"  # The same replies each time, and one prompt cache.
-    options += " --no-warmup --fit off"
+    options += " --no-warmup --fit off --flash-attn off"  # Flash attention is slower on a CPU.
+    options += " --spec-type ngram-simple"  # Small models repeat themselves; this speeds that up.
     options += " --threads 1"  # Its threads spin, so more of them crawl on a busy machine.
     log = CACHE / f"{model}.log"
     with log.open("w") as output:

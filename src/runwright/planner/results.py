@@ -3,19 +3,17 @@
 import json
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, func, select
+from sqlalchemy import Connection, bindparam, select
 
 from runwright.errors import NotFound
 from runwright.models.accounts import Spend
-from runwright.models.prices import to_usd
-from runwright.models.spending import balances
+from runwright.models.spending import balances, total_spend
 from runwright.planner.budget import Budget
 from runwright.planner.records import KIND, LogEntry, Step, TaskResult, Turn, usage_of
 from runwright.runs import queries
 from runwright.runs.nodes import step_id
 from runwright.runs.records import ANSWER, UNFINISHED
 from runwright.store.artifacts import read_content
-from runwright.store.tables.ledger import accounts
 from runwright.store.tables.runs import artifacts, nodes, runs
 from runwright.tools.journal import read_entries
 
@@ -96,16 +94,5 @@ def read_cost(connection: Connection, run_id: str) -> float:
 
 def read_spend(connection: Connection, user: str | None) -> Spend:
     """What the tasks of one user, or of all, have cost."""
-    totals = ("prompt_tokens", "completion_tokens", "charged", "reserved")
-    query = (
-        select(*(func.coalesce(func.sum(accounts.c[name]), 0) for name in totals))
-        .join_from(accounts, runs, runs.c.id == accounts.c.id)
-        .where(runs.c.kind == KIND, *([runs.c.owner == user] if user else []))
-    )
-    prompt, completion, charged, reserved = map(int, connection.execute(query).one())
-    return Spend(
-        prompt_tokens=prompt,
-        completion_tokens=completion,
-        usd_estimate=to_usd(charged),
-        usd_reserved=to_usd(reserved),
-    )
+    tasks = select(runs.c.id).where(runs.c.kind == KIND, *([runs.c.owner == user] if user else []))
+    return total_spend(connection, tasks)

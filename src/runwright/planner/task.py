@@ -21,7 +21,7 @@ from runwright.runs.context import RunContext
 from runwright.runs.records import NodeEnd, NodeSpec
 from runwright.sandbox.broker import JsonObject, ToolAccess
 from runwright.sandbox.service import Sandbox
-from runwright.tools.calls import ToolCall
+from runwright.tools.calls import CallRequest
 from runwright.tools.journal import JournalEntry, RunJournal
 from runwright.tools.toolbox import Toolbox
 
@@ -65,7 +65,7 @@ class _CountedTools:
         if self.calls_left <= 0:
             self.step.limit = "max_tool_calls"
             refusal = LimitExceeded(self.budget.exceeded(self.step.limit))
-            return ToolCall(server, tool, arguments).refused(refusal)
+            return CallRequest(server, tool, arguments).refused(refusal)
         self.calls_left -= 1  # Before any await, so that calls made at once can't overshoot.
         return await self.tools.call(server, tool, arguments)
 

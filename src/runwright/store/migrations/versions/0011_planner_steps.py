@@ -8,8 +8,8 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-revision = "0010"
-down_revision = "0009"
+revision = "0011"
+down_revision = "0010"
 
 TASKS = sa.text("SELECT DISTINCT run_id, owner FROM planner_steps")
 STEPS = sa.text("SELECT record FROM planner_steps WHERE run_id = :run ORDER BY position")
