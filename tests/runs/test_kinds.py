@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from runwright.app import App
-from runwright.errors import NotFound
+from runwright.errors import NotFound, Unavailable
 from runwright.models.chat import Prompt, Reply
 from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome
 from runwright.settings import load_settings
@@ -19,10 +19,12 @@ pytestmark = pytest.mark.anyio
 class TwoQuestions:
     """Stands where the planner does."""
 
-    able = True
+    lacks = None
 
     async def can_serve(self, run):
-        return self.able
+        if self.lacks:
+            raise Unavailable(self.lacks)
+        return True
 
     async def execute(self, context):
         texts = []
@@ -59,7 +61,7 @@ async def asked(server, count):
     await eventually(probe)
 
 
-async def test_a_resumed_run_repeats_no_finished_step(agent_app, server, database_url):
+async def test_a_resumed_run_repeats_no_finished_step(database_url, agent_app, server):
     server.queue("one", Answer.hang(), "two")
     first = agent_app(database_url=database_url)
     run_id = (await first.runs.submit("ada", NewRun("agent", "ask"))).run_id
@@ -96,17 +98,25 @@ async def test_a_run_tied_to_its_caller_is_not_resumed(agent_app, server):
     assert result.data == {"texts": ["one"]}
 
 
-async def test_a_process_takes_only_what_it_can_serve(agent_app):
-    unable = agent_app()
-    unable.planner.able = False
+async def test_a_run_says_why_a_process_with_its_profile_cannot_serve_it(database_url, agent_app):
+    unable = agent_app(database_url=database_url)
     await unable.runs.start()
+    first = (await unable.runs.submit("ada", NewRun("agent", "ask"))).run_id
+    assert await unable.runs.wait("ada", first) == "completed"
+    unable.planner.lacks = "No jail works here."
     run_id = (await unable.runs.submit("ada", NewRun("agent", "ask"))).run_id
-    assert await unable.runs.wait("ada", run_id, timeout=0.6) == "queued"
-    await agent_app().runs.start()
+
+    async def explained():
+        return "No jail works here." in str((await unable.runs.status("ada", run_id)).waiting_for)
+
+    await eventually(explained)
+    assert (await unable.runs.status("ada", run_id)).status == "queued"
+    unable.planner.lacks = None
     assert await unable.runs.wait("ada", run_id) == "completed"
+    assert (await unable.runs.status("ada", run_id)).waiting_for is None
 
 
-async def test_any_process_cancels_a_call_in_flight(agent_app, server, database_url):
+async def test_any_process_cancels_a_call_in_flight(database_url, agent_app, server):
     server.queue(Answer.hang())
     holder = agent_app(database_url=database_url)
     run_id = (await holder.runs.submit("ada", NewRun("agent", "ask"))).run_id
@@ -124,22 +134,25 @@ async def test_any_process_cancels_a_call_in_flight(agent_app, server, database_
     assert len(server.requests) == 1
 
 
-async def test_a_backlog_does_not_starve_another_user(agent_app, server, database_url):
+async def test_a_backlog_does_not_starve_another_user(database_url, agent_app, server):
     front = agent_app(database_url=database_url, serve_runs=False)
-    ids = [(await front.runs.submit("ada", NewRun("agent", "ada"))).run_id for _ in range(4)]
-    await front.runs.submit("bob", NewRun("agent", "bob"))
+    for _ in range(40):
+        await front.runs.submit("ada", NewRun("agent", "ada"))
+    last = (await front.runs.submit("bob", NewRun("agent", "bob"))).run_id
     await agent_app(database_url=database_url, max_parallel_runs=1).runs.start()
-    await front.runs.wait("ada", ids[-1])
-    order = [request.text.split()[0] for request in server.requests[::2]]
-    assert order == ["ada", "bob", "ada", "ada", "ada"]
+    await front.runs.wait("bob", last)
+    # Each free slot goes to a user drawn at random, so this fails once in a billion times.
+    assert [request.text for request in server.requests[::2]].index("bob first") < 30
 
 
-async def test_two_live_processes_never_both_run_a_node(agent_app, server, database_url):
+async def test_two_live_processes_never_both_run_a_node(database_url, agent_app, server):
     front = agent_app(database_url=database_url, serve_runs=False)
     ids = [(await front.runs.submit("ada", NewRun("agent", str(n)))).run_id for n in range(12)]
-    for _ in range(2):
-        await agent_app(database_url=database_url, max_parallel_runs=3).runs.start()
-    assert {await front.runs.wait("ada", run_id) for run_id in ids} == {"completed"}
+    await agent_app(database_url=database_url, max_parallel_runs=3).runs.start()
+    library = agent_app(database_url=database_url, max_parallel_runs=3)
+    assert {*await asyncio.gather(*(library.runs.wait("ada", each) for each in ids))} == {
+        "completed"
+    }
     assert len({request.text for request in server.requests}) == len(server.requests) == 24
 
 

@@ -7,6 +7,7 @@ from runwright.models.accounts import DailySpend
 from runwright.models.catalogue import ModelInfo
 from runwright.models.picker import rank
 from runwright.runs.records import (
+    ACTIVE,
     Artifact,
     CreatedRun,
     Event,
@@ -36,8 +37,8 @@ class RunsApi(Area):
         return await self._app.runs.create(self._user, request)
 
     async def wait(self, run_id: str, timeout: float | None = None) -> RunResult:
-        """The result once the run has ended, or as it stands after `timeout` seconds."""
-        await self._app.runs.wait(self._user, run_id, timeout)
+        """The result once the run has ended or needs a person, or else after `timeout` seconds."""
+        await self._app.runs.wait(self._user, run_id, timeout, while_in=ACTIVE)
         return await self.result(run_id)
 
     async def result(self, run_id: str, include_raw: bool = False) -> RunResult:

@@ -11,7 +11,8 @@ from sqlalchemy import ColumnElement, Connection, bindparam, case, delete, inser
 
 from runwright.errors import RunwrightError
 from runwright.models.ledger import open_account
-from runwright.runs.records import ANSWER, UNFINISHED, Outcome, Run
+from runwright.runs.records import ANSWER, UNFINISHED, Outcome, Run, RunStatus
+from runwright.settings.profile import Profile
 from runwright.store.artifacts import put_artifact
 from runwright.store.notifications import notify
 from runwright.store.schema import now
@@ -19,9 +20,11 @@ from runwright.store.tables.runs import events, nodes, runs
 
 TITLE_LENGTH = 300
 MAX_MESSAGE_LENGTH = 2000
+CANCELLATIONS = "cancellations"
 
 _BY_ID = runs.c.id == bindparam("run")
 _LOAD = select(runs).where(_BY_ID)
+_TIMES = select(runs.c.claimed_at, runs.c.updated_at).where(_BY_ID)
 _NEW_RUN = insert(runs)
 _NEW_EVENT = insert(events)
 _EXISTS = select(runs.c.id).where(_BY_ID)
@@ -48,12 +51,18 @@ def progress_topic(run_id: str) -> str:
     return f"run:{run_id}"
 
 
-def insert_run(connection: Connection, run: Run, label: str | None) -> bool:
-    """False if it was there already."""
+def status_topic(run_id: str) -> str:
+    """Announces that the run has ended, is waiting or is queued again."""
+    return f"status:{run_id}"
+
+
+def insert_run(connection: Connection, run: Run, label: str | None, profile: Profile) -> Run | None:
+    """None if it was there already."""
     if connection.scalar(_EXISTS, {"run": run.id}):
-        return False
+        return None
     row = run.model_dump(exclude={"user"}) | {
         "owner": run.user,
+        "profile_parts": profile.parts,
         "title": run.task[:TITLE_LENGTH],
         "parent_id": run.ancestors[-1] if run.ancestors else None,
         "updated_at": run.created_at,
@@ -62,13 +71,19 @@ def insert_run(connection: Connection, run: Run, label: str | None) -> bool:
     connection.execute(_NEW_RUN, row)
     open_account(connection, run.account, run.max_usd, label)
     add_event(connection, run.id, run.user, "created", f"Run created ({run.mode})")
-    return True
+    return run
 
 
-def claim(connection: Connection, run: Run, executor: str) -> Run | None:
-    """Takes a queued run, unless another process was quicker."""
-    taken = {"status": "running", "executor": executor, "attempt": run.attempt + 1}
-    if not _change(connection, run, **taken, claimed_at=now(), waiting_for=None):
+def claim(connection: Connection, run: Run, executor: str, profile: Profile) -> Run | None:
+    """Takes a queued run, unless another process was quicker. One with no profile gets ours."""
+    taken = {
+        "status": "running",
+        "executor": executor,
+        "attempt": run.attempt + 1,
+        "profile": profile.digest,
+        "waiting_for": None,
+    }
+    if not change(connection, run, **taken, profile_parts=profile.parts, claimed_at=now()):
         return None
     if run.attempt:
         add_event(connection, run.id, run.user, "resumed", "Resumed; finished steps are kept")
@@ -77,29 +92,35 @@ def claim(connection: Connection, run: Run, executor: str) -> Run | None:
 
 def touch(connection: Connection, run: Run, /, **values: Any) -> None:
     """The first statement of any write by the run's holder."""
-    if not _change(connection, run, **values):
+    if not change(connection, run, **values):
         raise Superseded("This run was cancelled, or another process has taken it over.")
 
 
-def release(connection: Connection, run: Run) -> None:
-    """Gives up a run whose process is ending or dead."""
+def release(connection: Connection, run_id: str, attempt: int) -> Run | None:
+    """Takes a run from a process that is ending or dead. Gives it, if it is now queued."""
+    run = load(connection, run_id, lock=True)
+    if run is None or (run.status, run.attempt) != ("running", attempt):
+        return None
     if not run.resumable:
         error = "The process that ran this ended before it was done. Start it again."
         finish(connection, run, Outcome("failed", error=error, error_code="interrupted"))
-        return
-    if _stop_clock(connection, run, status="queued"):
-        add_event(connection, run.id, run.user, "interrupted", "Its process ended; queued again")
+        return None
+    add_event(connection, run.id, run.user, "interrupted", "Its process ended; queued again")
+    return _stop_clock(connection, run, "queued")
 
 
-def suspend(connection: Connection, run: Run, question: str) -> None:
-    if _stop_clock(connection, run, status="waiting", waiting_for=question):
-        add_event(connection, run.id, run.user, "waiting", f"Waiting: {question}")
+def suspend(connection: Connection, run: Run, question: str) -> Run:
+    touch(connection, run, waiting_for=question)
+    add_event(connection, run.id, run.user, "waiting", f"Waiting: {question}")
+    return _stop_clock(connection, run, "waiting")
 
 
-def requeue(connection: Connection, run: Run) -> None:
+def requeue(connection: Connection, run: Run) -> Run:
     """Ends the wait of a run that has its answer."""
-    if _change(connection, run, status="queued", waiting_for=None):
-        add_event(connection, run.id, run.user, "answered", "Answered; queued again")
+    touch(connection, run, status="queued", waiting_for=None)
+    add_event(connection, run.id, run.user, "answered", "Answered; queued again")
+    notify(connection, status_topic(run.id))
+    return run.model_copy(update={"status": "queued"})
 
 
 def load(connection: Connection, run_id: str, *, lock: bool = False) -> Run | None:
@@ -108,7 +129,7 @@ def load(connection: Connection, run_id: str, *, lock: bool = False) -> Run | No
 
 
 def finish(connection: Connection, run: Run, outcome: Outcome) -> None:
-    if _change(connection, run, **_final_values(outcome)):
+    if change(connection, run, **_final_values(outcome)):
         if outcome.output is not None:
             put_artifact(connection, run.user, run.id, ANSWER, "merged", outcome.output)
         _close(connection, run.id, run.user, outcome)
@@ -117,27 +138,25 @@ def finish(connection: Connection, run: Run, outcome: Outcome) -> None:
 def cancel(connection: Connection, user: str, run_id: str, reason: str) -> None:
     outcome = Outcome("canceled", error=reason, error_code="canceled")
     unfinished = (runs.c.id == run_id, runs.c.owner == user, runs.c.status.in_(UNFINISHED))
-    change = update(runs).where(*unfinished).values(**_final_values(outcome), updated_at=now())
-    if connection.execute(change).rowcount:
+    ending = update(runs).where(*unfinished).values(**_final_values(outcome), updated_at=now())
+    if connection.execute(ending).rowcount:
         _close(connection, run_id, user, outcome)
+        notify(connection, CANCELLATIONS)
 
 
-def delete_finished(
-    connection: Connection, user: str, before: datetime, limit: int
-) -> dict[str, int]:
-    """Deletes runs with the runs that they started, and gives each one's count of attempts."""
+def delete_finished(connection: Connection, user: str, before: datetime, limit: int) -> list[str]:
+    """Deletes runs with the runs that they started, and gives their ids."""
     old = select(runs.c.id).where(
         runs.c.owner == user, runs.c.parent_id.is_(None), runs.c.finished_at < before
     )
-    deleted: dict[str, int] = {}
+    deleted: list[str] = []
     which: ColumnElement[bool] = runs.c.id.in_(connection.scalars(old.limit(limit)).all())
     while True:
-        change = delete(runs).where(runs.c.owner == user, which)
-        rows = connection.execute(change.returning(runs.c.id, runs.c.attempt)).all()
-        if not rows:
+        deletion = delete(runs).where(runs.c.owner == user, which)
+        if not (ids := connection.scalars(deletion.returning(runs.c.id)).all()):
             return deleted
-        deleted |= {row.id: row.attempt for row in rows}
-        which = runs.c.parent_id.in_([row.id for row in rows])
+        deleted += ids
+        which = runs.c.parent_id.in_(ids)
 
 
 def add_event(
@@ -153,25 +172,21 @@ def add_event(
     notify(connection, progress_topic(run_id))
 
 
-def _change(connection: Connection, run: Run, **values: Any) -> bool:
+def change(connection: Connection, run: Run, /, **values: Any) -> bool:
     """Updates the run, if it is still as `run` has it."""
     seen = {"run": run.id, "at": run.attempt, "was": run.status}
     return bool(connection.execute(_AT_ATTEMPT, seen | values | {"updated_at": now()}).rowcount)
 
 
-def _stop_clock(connection: Connection, run: Run, **values: Any) -> bool:
+def _stop_clock(connection: Connection, run: Run, status: RunStatus) -> Run:
     """Takes the run from its process. It has used the time from its claim to its last write."""
-    times = connection.execute(
-        select(runs.c.claimed_at, runs.c.updated_at).where(_BY_ID), {"run": run.id}
-    ).first()
-    if times is None:
-        return False
+    times = connection.execute(_TIMES, {"run": run.id}).one()
     left = run.seconds_left - (times.updated_at - times.claimed_at).total_seconds()
-    if not _change(connection, run, **values, executor=None, seconds_left=left):
-        return False
+    touch(connection, run, status=status, executor=None, seconds_left=left)
     in_flight = (nodes.c.run_id == run.id, nodes.c.status == "running")
     connection.execute(update(nodes).where(*in_flight).values(status="queued", partial=None))
-    return True
+    notify(connection, status_topic(run.id))
+    return run.model_copy(update={"status": status})
 
 
 def _final_values(outcome: Outcome) -> dict[str, Any]:
@@ -190,5 +205,6 @@ def _close(connection: Connection, run_id: str, user: str, outcome: Outcome) -> 
     connection.execute(_CLOSE_NODES, {"run": run_id, "finished_at": now()})
     message = f"Run {outcome.status}" + (f": {outcome.error}" if outcome.error else "")
     add_event(connection, run_id, user, outcome.status, message)
+    notify(connection, status_topic(run_id))
     for child in connection.scalars(_CHILDREN, {"user": user, "run": run_id}).all():
         cancel(connection, user, child, "The run that started this one has ended.")

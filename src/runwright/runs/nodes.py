@@ -21,6 +21,7 @@ _UNLESS_FINISHED = (
     .where(_OF_RUN, nodes.c.id == bindparam("node"), nodes.c.finished_at.is_(None))
     .returning(nodes.c.title)
 )
+_EXISTS = select(nodes.c.id).where(_OF_RUN, nodes.c.id == bindparam("node"))
 _RESULTS = (
     select(nodes.c.id, nodes.c.result)
     .where(_OF_RUN, nodes.c.result.is_not(None))
@@ -78,21 +79,20 @@ def finish_step(connection: Connection, run: Run, name: str, result: str) -> Non
     _insert_step(connection, run, name, result)
 
 
-def await_answer(connection: Connection, run: Run, name: str, question: str) -> None:
-    """Leaves the run waiting, unless the answer came while this attempt was under way."""
-    touch(connection, run)
-    lifecycle.suspend(connection, run, question)
-    if step_id(name) in stored_results(connection, run.id):
-        lifecycle.requeue(connection, run.model_copy(update={"status": "waiting"}))
+def await_answer(connection: Connection, run: Run, name: str, question: str) -> Run | None:
+    """Leaves the run waiting. If the answer came during this attempt, queues and gives it."""
+    waiting = lifecycle.suspend(connection, run, question)
+    answered = connection.scalar(_EXISTS, {"run": run.id, "node": step_id(name)})
+    return lifecycle.requeue(connection, waiting) if answered else None
 
 
-def store_answer(connection: Connection, run_id: str, name: str, answer: str) -> None:
-    """The first answer counts. The lock orders this with `await_answer`."""
-    run = lifecycle.load(connection, run_id, lock=True)
-    if run and run.status in UNFINISHED:
-        _insert_step(connection, run, name, answer)
-        if run.status == "waiting":
-            lifecycle.requeue(connection, run)
+def store_answer(connection: Connection, run_id: str, name: str, answer: str) -> Run | None:
+    """The first answer counts. Gives the run if it was waiting, and so is now queued."""
+    run = lifecycle.load(connection, run_id, lock=True)  # Not while `await_answer` decides.
+    if run is None or run.status not in UNFINISHED:
+        return None
+    _insert_step(connection, run, name, answer)
+    return lifecycle.requeue(connection, run) if run.status == "waiting" else None
 
 
 def _insert_step(connection: Connection, run: Run, name: str, result: str) -> None:

@@ -35,6 +35,7 @@ from runwright.store.tables.runs import artifacts, events, nodes, runs
 _RUN = bindparam("run", type_=runs.c.id.type)
 _OWN = (runs.c.id == _RUN, runs.c.owner == bindparam("user"))
 _STATE = select(*runs.c["status", "updated_at", "error", "waiting_for"]).where(*_OWN)
+_PLACEMENT = select(*runs.c["status", "parent_id", "profile", "profile_parts"]).where(*_OWN)
 _ENDING = select(*runs.c["status", "summary", "error", "error_code", "data", "waiting_for"]).where(
     *_OWN
 )
@@ -57,8 +58,13 @@ _ARTIFACTS: Select[Any] = (
 )
 
 
+def placement_of(connection: Connection, user: str, run_id: str) -> Row[Any]:
+    """The run's status, and what decides which process may take it."""
+    return _own(connection, _PLACEMENT, user, run_id)
+
+
 def status_of(connection: Connection, user: str, run_id: str) -> RunStatus:
-    status: RunStatus = _own(connection, _STATE, user, run_id).status
+    status: RunStatus = placement_of(connection, user, run_id).status
     return status
 
 

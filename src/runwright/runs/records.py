@@ -87,7 +87,13 @@ class Run(BaseModel):
     seconds_left: float
     profile: str | None = None
     """The digest of the profile that may serve it. None for a run that 0.1.0 left."""
+    waiting_for: str | None = None
     created_at: datetime
+
+    @property
+    def goes_through_queue(self) -> bool:
+        """A child is taken by its parent's process, and a run of 0.1.0 by any that can serve it."""
+        return self.profile is not None and not self.ancestors
 
     @property
     def account(self) -> Account:

@@ -7,27 +7,28 @@ import contextlib
 import functools
 import json
 import uuid
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, TypeVar, get_args
 
-from runwright.errors import DatabaseDown, InvalidInput, LimitExceeded, RunwrightError, Unavailable
+from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
 from runwright.models.chat import utf8_size
 from runwright.models.prices import format_usd
 from runwright.runs import lifecycle, nodes, queries
 from runwright.runs.context import RunContext, RunKind
-from runwright.runs.dispatcher import Dispatcher
-from runwright.runs.executor import Executor
+from runwright.runs.engine.executor import Executor
+from runwright.runs.engine.queue import RunQueue
+from runwright.runs.engine.worker import Worker
 from runwright.runs.health import check_health
 from runwright.runs.records import (
     UNFINISHED,
     Artifact,
     CreatedRun,
     Event,
+    ExplainedState,
     Health,
     ListedRun,
     NewRun,
-    Outcome,
     Run,
     RunDetail,
     RunProgress,
@@ -38,6 +39,7 @@ from runwright.runs.records import (
 from runwright.runs.request import KIND, RunRequest, parse_request
 from runwright.sandbox.broker import Broker, JsonObject
 from runwright.settings import Settings
+from runwright.settings.profile import Profile
 from runwright.store.artifacts import delete_local_copies
 from runwright.store.database import Database
 from runwright.store.presence import Presence
@@ -48,6 +50,8 @@ if TYPE_CHECKING:
     from runwright.models.service import Models
     from runwright.runs.modes.multi_model import MultiModel
     from runwright.sandbox.service import Sandbox
+
+State = TypeVar("State", bound=ExplainedState)
 
 MAX_LISTED = 1000
 PRUNED_AT_ONCE = 200
@@ -66,18 +70,22 @@ class Runs:
     ) -> None:
         self._settings = settings
         self._db = db
-        self._presence = presence
         self._models = models
         self._sandbox = sandbox
         self._broker_for = broker_for
         self._kinds: dict[str, Callable[[], RunKind]] = {KIND: lambda: self._multi_model, **kinds}
-        self._executor = Executor(settings, db, self._execute)
-        self._dispatcher = Dispatcher(settings, db, presence, self._executor, self._can_serve)
+        self._profile = Profile.of(settings)
+        self._queue = RunQueue(db)
+        self._executor = Executor(
+            settings, db, presence, self._queue, self._kind_of, self._context_for
+        )
+        self._worker = Worker(settings, db, presence, self._queue, self._executor)
 
     async def start(self) -> None:
-        """From now on, take any queued or abandoned run that this process can serve."""
-        self._dispatcher.serves_all = True
-        self._dispatcher.wake()
+        """From now on, serve the queue of this process's profile. One app in a process may."""
+        self._worker.watch()
+        if self._settings.serve_runs:
+            await self._worker.serve_queue()
 
     async def prepare(self, request: RunRequest) -> NewRun:
         """Refuses a multi-model run that could not work, before anything is stored or spent."""
@@ -93,15 +101,28 @@ class Runs:
         """Returns once the run is stored. With `here` it skips the queue and starts at once."""
         return await self._store(self._record(user, new), here=here)
 
-    async def wait(self, user: str, run_id: str, timeout: float | None = None) -> RunStatus:
-        """Waits for the run to end, or for `timeout`. If no process has it, this one takes it."""
-        status = await self._db.read(queries.status_of, user, run_id)
+    async def wait(
+        self,
+        user: str,
+        run_id: str,
+        timeout: float | None = None,
+        *,
+        while_in: Collection[RunStatus] = UNFINISHED,
+    ) -> RunStatus:
+        """Waits for the run to end, or for `timeout`. This process may take it meanwhile."""
+        changes = self._db.changes(lifecycle.status_topic(run_id))
+        await anext(changes)
+        run = await self._db.read(queries.placement_of, user, run_id)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                while status in UNFINISHED:
-                    await self._next_change(run_id)
+                while run.status in while_in:
+                    self._worker.watch()
+                    if run.status == "queued" and run.profile in (None, self._profile.digest):
+                        self._offer(run_id, is_child=run.parent_id is not None)
+                    await anext(changes)
                     with contextlib.suppress(Unavailable):  # The run outlasts an outage.
-                        status = await self._db.read(queries.status_of, user, run_id)
+                        run = await self._db.read(queries.placement_of, user, run_id)
+        status: RunStatus = run.status
         return status
 
     async def wait_or_cancel(self, user: str, run_id: str) -> RunResult:
@@ -146,26 +167,23 @@ class Runs:
         run = self._record(parent.user, await self.prepare(request), parent)
         run.id = uuid.uuid5(uuid.UUID(parent.id), key).hex
         await self._store(run, here=True, label=node_id)
-        try:
-            await self.wait(run.user, run.id)
-            return await self.result(run.user, run.id)
-        except Unavailable as error:
-            raise DatabaseDown(str(error)) from error
+        await self.wait(run.user, run.id)
+        return await self.result(run.user, run.id)
 
     def changes(self, run_id: str, every: float = 5) -> AsyncIterator[None]:
         """Yields at once, then after each event or partial text, or else `every` seconds."""
         return self._db.changes(lifecycle.progress_topic(run_id), every=every)
 
     async def status(self, user: str, run_id: str) -> RunProgress:
-        return await self._db.read(queries.progress_of, user, run_id)
+        return await self._explained(user, await self._db.read(queries.progress_of, user, run_id))
 
     async def result(self, user: str, run_id: str, *, include_raw: bool = False) -> RunResult:
-        return await self._db.read(
-            queries.result_of, self._settings.home, user, run_id, include_raw
-        )
+        home = self._settings.home
+        result = await self._db.read(queries.result_of, home, user, run_id, include_raw)
+        return await self._explained(user, result)
 
     async def detail(self, user: str, run_id: str) -> RunDetail:
-        return await self._db.read(queries.detail_of, user, run_id)
+        return await self._explained(user, await self._db.read(queries.detail_of, user, run_id))
 
     async def events(
         self, user: str, run_id: str, after: int = 0, last: int | None = None
@@ -212,8 +230,8 @@ class Runs:
     async def answer(self, user: str, run_id: str, name: str, value: object) -> None:
         """Gives JSON data to the run's `wait_for` of that name, and queues it if it is waiting."""
         await self._db.read(queries.status_of, user, run_id)
-        await self._db.write(nodes.store_answer, run_id, name, json.dumps(value))
-        self._dispatcher.offer(run_id)
+        await self._queue.write(nodes.store_answer, run_id, name, json.dumps(value))
+        self._offer(run_id)
 
     async def prune(self, user: str, older_than_days: float) -> int:
         """Deletes finished runs, and gives their number. What they spent stays in the ledger."""
@@ -227,17 +245,16 @@ class Runs:
         return count
 
     async def health(self) -> Health:
-        return await check_health(self._settings, self._db, self._models, self._dispatcher.is_alive)
+        return await check_health(self._settings, self._db, self._models, self._worker.is_watching)
 
     async def drain(self, timeout: float) -> None:
         """Takes no more runs, and waits for those in hand. `aclose` hands back the rest."""
-        self._dispatcher.draining = True
-        if tasks := [held.task for held in self._executor.held.values()]:
-            await asyncio.wait(tasks, timeout=timeout)
+        await asyncio.gather(self._executor.drain(timeout), self._worker.stop_serving())
 
     async def aclose(self) -> None:
-        await self._dispatcher.aclose()
+        await self._worker.aclose()
         await self._executor.aclose()
+        self._queue.close()
 
     @functools.cached_property
     def _multi_model(self) -> MultiModel:
@@ -279,31 +296,42 @@ class Runs:
             executor=None,
             attempt=0,
             seconds_left=new.timeout or self._settings.run_timeout_seconds,
+            profile=self._profile.digest,
             created_at=now(),
         )
 
     async def _store(self, run: Run, *, here: bool, label: str | None = None) -> CreatedRun:
+        self._worker.watch()
         if here:
-            await self._dispatcher.start_here(run, label)
+            await self._executor.start_new(run, label)
         else:
-            await self._db.write(lifecycle.insert_run, run, label)
-            self._dispatcher.offer(run.id)
+            await self._queue.write(lifecycle.insert_run, run, label, self._profile)
+            self._offer(run.id)
         status: RunStatus = "running" if here else "queued"
         return CreatedRun(run_id=run.id, status=status, created_at=run.created_at)
 
-    async def _next_change(self, run_id: str) -> None:
-        if run_id not in self._executor.held:
-            self._dispatcher.want(run_id)
-        await self._executor.wait_for_end(run_id, self._settings.queue_poll_seconds)
+    def _offer(self, run_id: str, *, is_child: bool = False) -> None:
+        """A process that serves no queue takes the queued runs that it started or waits for."""
+        if is_child or (self._settings.serve_runs and not self._worker.serves_queue):
+            self._worker.watch()
+            self._executor.take(run_id)
 
-    async def _can_serve(self, run: Run) -> bool:
-        try:
-            return run.kind in self._kinds and await self._kinds[run.kind]().can_serve(run)
-        except RunwrightError:
-            return False
+    async def _explained(self, user: str, state: State) -> State:
+        """Says so if a queued run has no process, and how to start one."""
+        if state.status == "queued" and state.run_id not in self._executor.busy:
+            run = await self._db.read(queries.placement_of, user, state.run_id)
+            if run.profile and not run.parent_id and not await self._worker.is_served(run.profile):
+                command = Profile(parts=run.profile_parts).command("worker", beside=self._profile)
+                state.waiting_for = f"A process with its profile. Start one with: {command}"
+        return state
 
-    async def _execute(self, run: Run) -> Outcome:
-        context = RunContext(
+    def _kind_of(self, run: Run) -> RunKind:
+        if run.kind not in self._kinds:
+            raise Unavailable(f"This release has no runs of the kind {run.kind!r}. Upgrade it.")
+        return self._kinds[run.kind]()
+
+    async def _context_for(self, run: Run) -> RunContext:
+        return RunContext(
             run,
             await self._db.read(nodes.stored_results, run.id) if run.attempt > 1 else {},
             db=self._db,
@@ -312,4 +340,3 @@ class Runs:
             broker_for=self._broker_for,
             parallel_spawns=self._settings.max_parallel_nodes_per_run,
         )
-        return await self._kinds[run.kind]().execute(context)

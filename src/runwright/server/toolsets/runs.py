@@ -3,6 +3,7 @@
 from pydantic import BaseModel, Field
 
 from runwright.runs.records import (
+    ACTIVE,
     Artifact,
     CreatedRun,
     Health,
@@ -67,7 +68,7 @@ async def smartspawn_run_result(call: Call, arguments: ResultArguments) -> RunRe
     """A run's answer (null until there is one), summary, artifacts and cost."""
     runs = call.app.runs
     if arguments.wait_seconds:
-        await runs.wait(call.user, arguments.run_id, arguments.wait_seconds)
+        await runs.wait(call.user, arguments.run_id, arguments.wait_seconds, while_in=ACTIVE)
     return await runs.result(call.user, arguments.run_id, include_raw=arguments.include_raw)
 
 

@@ -1,0 +1,241 @@
+"""Claims runs for this process, and carries out each attempt as one task."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from runwright.errors import DatabaseDown, RunwrightError, Unavailable
+from runwright.models.chat import BudgetExceeded
+from runwright.runs import lifecycle, nodes
+from runwright.runs.context import NeedsAnswer, RunContext, RunKind
+from runwright.runs.engine.queue import RunQueue
+from runwright.runs.records import Outcome, Run
+from runwright.settings import Settings
+from runwright.settings.profile import Profile
+from runwright.store.database import Database
+from runwright.store.presence import Presence
+
+T = TypeVar("T")
+
+PAUSE_AFTER_FAULT_SECONDS = 1
+PAUSE_AFTER_REFUSAL_SECONDS = 2
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Attempt:
+    run: Run
+    work: asyncio.Task[Outcome]
+
+
+class Executor:
+    def __init__(
+        self,
+        settings: Settings,
+        db: Database,
+        presence: Presence,
+        queue: RunQueue,
+        kind_of: Callable[[Run], RunKind],
+        context_for: Callable[[Run], Awaitable[RunContext]],
+    ) -> None:
+        self.profile = Profile.of(settings)
+        self.attempts: set[Attempt] = set()
+        self.busy = Counter[str]()
+        """The runs that a task here is working on, from before their claim to their last write."""
+        self._asked_again: dict[str, bool] = {}
+        self._settings = settings
+        self._db = db
+        self._write = db.retrying(db.write)
+        self._presence = presence
+        self._queue = queue
+        self._kind_of = kind_of
+        self._context_for = context_for
+        self._slots = asyncio.Semaphore(settings.max_parallel_runs)
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._draining = False
+
+    async def start_new(self, run: Run, label: str | None) -> None:
+        """Stores a run as ours and begins it, with no slot. One that is stored is left alone."""
+        ours = {"status": "running", "executor": await self._presence.announce(), "attempt": 1}
+        run = run.model_copy(update=ours)
+        self.busy[run.id] += 1
+        try:
+            if await self._write(lifecycle.insert_run, run, label, self.profile):
+                self._spawn(run.id, self._carry_out(run))
+        finally:
+            self._done_with(run.id)
+
+    async def serve_dequeued(self, run_id: str) -> None:
+        """Returns once the run needs this entry of the queue no more."""
+        while True:
+            try:
+                if refused := await asyncio.shield(self._spawn(run_id, self._serve(run_id))):
+                    await self._queue.postpone(refused, PAUSE_AFTER_REFUSAL_SECONDS)
+                return
+            except Exception as error:
+                _log_fault("Can't take a run", error, {"run_id": run_id})
+                await asyncio.sleep(PAUSE_AFTER_FAULT_SECONDS)
+
+    def take(self, run_id: str) -> None:
+        """Serves a queued run without DBOS, unless another process is quicker."""
+
+        async def take() -> None:
+            while self._asked_again[run_id] and not self._draining:
+                self._asked_again[run_id] = False
+                try:
+                    if await self._serve(run_id, withdraw=True):
+                        await asyncio.sleep(PAUSE_AFTER_REFUSAL_SECONDS)
+                except Exception as error:
+                    _log_fault("Can't take a run", error, {"run_id": run_id})
+            del self._asked_again[run_id]
+
+        if run_id not in self._asked_again:
+            self._spawn(run_id, take())
+        self._asked_again[run_id] = True
+
+    async def can_serve(self, run: Run) -> bool:
+        """If this process has the run's profile but lacks something else, the run says what."""
+        if run.profile not in (None, self.profile.digest):
+            return False
+        reason = "It has other tools or rights than the process that started the run."
+        try:
+            if await self._kind_of(run).can_serve(run):
+                return True
+        except RunwrightError as error:
+            reason = str(error)
+        reason = f"A process that can serve it. The last one to try could not: {reason}"
+        if reason != run.waiting_for:
+            await self._write(lifecycle.change, run, waiting_for=reason)
+        return False
+
+    def abort(self, run_id: str) -> None:
+        """Stops the work on a run and on those below it, with their calls in flight."""
+        for attempt in self.attempts:
+            if run_id in (attempt.run.id, *attempt.run.ancestors):
+                self.stop(attempt)
+
+    def stop(self, attempt: Attempt) -> None:
+        if not attempt.work.cancelling():
+            attempt.work.cancel()
+
+    async def drain(self, timeout: float) -> None:
+        self._draining = True
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=timeout)
+
+    async def aclose(self) -> None:
+        """Hands unfinished runs back to the queue."""
+        self._draining = True
+        unfinished = [attempt for attempt in self.attempts if not attempt.work.done()]
+        for attempt in unfinished:
+            self.stop(attempt)
+        for task in self._tasks:
+            task.cancel()
+        work = [attempt.work for attempt in unfinished]
+        await asyncio.gather(*work, *self._tasks, return_exceptions=True)
+        with contextlib.suppress(Unavailable):  # Then the others release them, seeing us gone.
+            for attempt in unfinished:
+                await self._queue.write(lifecycle.release, attempt.run.id, attempt.run.attempt)
+
+    def _spawn(self, run_id: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        # An empty context, since a run is no part of the request that happened to start it.
+        task = asyncio.create_task(work, context=contextvars.Context())
+        self._tasks.add(task)
+        self.busy[run_id] += 1
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: self._done_with(run_id))
+        return task
+
+    def _done_with(self, run_id: str) -> None:
+        self.busy[run_id] -= 1
+        if not self.busy[run_id]:
+            del self.busy[run_id]
+
+    async def _serve(self, run_id: str, *, withdraw: bool = False) -> Run | None:
+        """Makes an attempt at the run if it is queued. Gives it back if this process can't."""
+        run = await self._db.retrying(self._db.read)(lifecycle.load, run_id)
+        if run is None or run.status != "queued":
+            return None
+        if run.attempt >= self._settings.max_run_attempts:
+            error = f"Given up after {run.attempt} interruptions (RUNWRIGHT_MAX_RUN_ATTEMPTS)."
+            outcome = Outcome("failed", error=error, error_code="interrupted")
+            await self._write(lifecycle.finish, run, outcome)
+            return None
+        if not await self.can_serve(run):
+            return run
+        # A child needs no slot, since its parent holds one and is waiting for it.
+        async with contextlib.nullcontext() if run.ancestors else self._slots:
+            if self._draining:
+                return run
+            process = await self._presence.announce()
+            if claimed := await self._write(lifecycle.claim, run, process, self.profile):
+                if withdraw and run.goes_through_queue:
+                    await self._queue.withdraw(run)
+                await self._carry_out(claimed)
+        return None
+
+    async def _carry_out(self, run: Run) -> None:
+        logger.info("run started", extra={**run.log_fields, "attempt": run.attempt})
+        attempt = Attempt(run, asyncio.create_task(self._outcome(run)))
+        self.attempts.add(attempt)
+        try:
+            await asyncio.wait([attempt.work])
+            if not attempt.work.cancelled():
+                await self._record_ending(attempt)
+        except lifecycle.Superseded:
+            logger.info("run taken away", extra=run.log_fields)
+        except Exception as error:
+            # The monitor finds a run that is ours but has no task, and queues it again.
+            _log_fault("run interrupted", error, run.log_fields)
+            await asyncio.sleep(PAUSE_AFTER_FAULT_SECONDS)
+        finally:
+            self.attempts.discard(attempt)
+
+    async def _record_ending(self, attempt: Attempt) -> None:
+        run = attempt.run
+        try:
+            outcome = attempt.work.result()
+        except NeedsAnswer as need:
+            write = self._db.retrying(self._queue.write)
+            await write(nodes.await_answer, run, need.name, need.question)
+            return
+        await self._write(lifecycle.finish, run, outcome)
+        self.abort(run.id)
+        logger.info("run finished", extra={**run.log_fields, "status": outcome.status})
+
+    async def _outcome(self, run: Run) -> Outcome:
+        timeout = asyncio.timeout(run.seconds_left)
+        try:
+            async with timeout:
+                return await self._kind_of(run).execute(await self._context_for(run))
+        except Exception as raised:
+            error = _first_cause(raised)
+        if isinstance(error, lifecycle.Superseded | DatabaseDown | NeedsAnswer):
+            raise error
+        if timeout.expired():
+            message = "The run timed out. Give it less to do, or raise RUN_TIMEOUT_SECONDS."
+            return Outcome("failed", error=message, error_code="timeout")
+        if isinstance(error, BudgetExceeded):
+            return Outcome("canceled", error=str(error), error_code="budget_exceeded")
+        if isinstance(error, RunwrightError):
+            return Outcome("failed", error=str(error), error_code="failed")
+        logger.error("run crashed", extra=run.log_fields, exc_info=error)
+        message = f"An error in runwright ({type(error).__name__}). Its log has the details."
+        return Outcome("failed", error=message, error_code="internal_error")
+
+
+def _first_cause(error: Exception) -> Exception:
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def _log_fault(what: str, error: Exception, fields: dict[str, str]) -> None:
+    unexpected = not isinstance(error, Unavailable)
+    logger.warning("%s: %s", what, error, extra=fields, exc_info=unexpected)

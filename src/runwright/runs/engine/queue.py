@@ -1,0 +1,135 @@
+"""Puts runs on DBOS's queues: one queue a profile, with a partition for each user.
+
+A run becomes `queued` only in a transaction that also enqueues a workflow for it. A workflow that
+finds its run already taken does nothing, so one too many is harmless.
+
+This uses DBOS's client, which leaves alone any DBOS application in the same process.
+"""
+
+import asyncio
+import contextvars
+import sqlite3
+import uuid
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Concatenate, ParamSpec
+
+from sqlalchemy import Connection, Engine, create_engine, event
+
+from runwright.errors import DatabaseDown
+from runwright.runs.records import Run
+from runwright.store.database import BUSY_TIMEOUT_SECONDS, Database
+from runwright.store.notifications import notify
+
+if TYPE_CHECKING:
+    from dbos import DBOSClient, EnqueueOptions
+
+P = ParamSpec("P")
+
+APPLICATION = "runwright"
+# Not the default, a hash of the code: queued runs must outlive an upgrade.
+APPLICATION_VERSION = "1"
+WORKFLOW = "serve_run"
+CONNECTIONS = 4
+
+
+def queue_name(profile: str) -> str:
+    """Also the topic on which a new entry is announced."""
+    return f"runs-{profile}"
+
+
+class RunQueue:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self.engine = _engine(db)
+        self._client: DBOSClient | None = None
+        self._opening = asyncio.Lock()
+
+    async def client(self) -> "DBOSClient":
+        """The first call imports DBOS and creates its tables, which takes about a second."""
+        async with self._opening:
+            if self._client is None:
+                # An empty context, since the caller may be inside a workflow of its own.
+                loop = asyncio.get_running_loop()
+                self._client = await loop.run_in_executor(
+                    None, contextvars.Context().run, self._open
+                )
+        return self._client
+
+    async def write(
+        self,
+        change: Callable[Concatenate[Connection, P], Run | None],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> None:
+        """Makes `change`, and in the same transaction enqueues the run that it has left queued."""
+        client = await self.client()
+
+        def write(connection: Connection) -> None:
+            run = change(connection, *args, **kwargs)
+            if run and run.goes_through_queue:
+                client.enqueue_in_transaction(connection, _options(run), run.id)
+                notify(connection, queue_name(str(run.profile)))
+
+        await self._db.write(write)
+
+    async def postpone(self, run: Run, seconds: float) -> None:
+        """Enqueues a run again that this process was given and can't serve."""
+        client, options = await self.client(), _options(run)
+        options["workflow_id"] += f".{uuid.uuid4().hex}"
+        options["delay_seconds"] = seconds
+        await self._db.write(client.enqueue_in_transaction, options, run.id)
+
+    async def withdraw(self, run: Run) -> None:
+        """Deletes the entry of a queued run that this process has taken directly."""
+        client = await self.client()
+        await asyncio.to_thread(client.delete_workflow, _options(run)["workflow_id"])
+
+    def close(self) -> None:
+        if self._client:
+            self._client.destroy()
+        self.engine.dispose()
+
+    def _open(self) -> "DBOSClient":
+        from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer
+
+        try:
+            DBOS.migrate(self._db.url.render_as_string(hide_password=False))
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+            raise DatabaseDown(f"Can't open the queue of runs: {cause}") from error
+        return DBOSClient(
+            system_database_engine=self.engine,
+            serializer=DBOSPortableJSONSerializer(),
+            application_name=APPLICATION,
+            retry_connection_errors=False,
+            lazy=True,
+        )
+
+
+def _options(run: Run) -> "EnqueueOptions":
+    return {
+        "workflow_name": WORKFLOW,
+        "workflow_id": f"{run.id}.{run.attempt}",
+        "queue_name": queue_name(str(run.profile)),
+        "queue_partition_key": run.user,
+        "app_version": APPLICATION_VERSION,
+    }
+
+
+def _engine(db: Database) -> Engine:
+    """DBOS's own connections. Unlike ours, they expect the driver to begin transactions."""
+    if not db.is_sqlite:
+        timeout = {"connect_timeout": 10}
+        return create_engine(
+            db.url, connect_args=timeout, pool_size=CONNECTIONS, max_overflow=0, pool_pre_ping=True
+        )
+    engine = create_engine(
+        db.url, connect_args={"timeout": BUSY_TIMEOUT_SECONDS, "isolation_level": "IMMEDIATE"}
+    )
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _record: object) -> None:
+        connection.execute("PRAGMA synchronous = NORMAL")
+        connection.execute("PRAGMA foreign_keys = ON")
+
+    return engine
