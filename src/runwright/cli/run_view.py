@@ -1,6 +1,8 @@
 """Shows a run in the terminal. What models wrote is never read as markup or terminal codes."""
 
+import os
 import sys
+from typing import TextIO
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -14,7 +16,14 @@ from runwright.store.schema import now
 
 REFRESH_SECONDS = 0.2
 IN_THE_SUMMARY = ("note", "completed", "failed", "canceled")
-STYLES = {"completed": "green", "running": "cyan", "failed": "red", "canceled": "yellow"}
+STYLES = {
+    "completed": "green",
+    "running": "cyan",
+    "failed": "red",
+    "canceled": "yellow",
+    "waiting": "yellow",
+}
+MIN_PARTIAL_LINES = 3
 
 
 def printable(text: str) -> str:
@@ -34,7 +43,7 @@ def render(run: RunDetail) -> Group:
             node.model or "",
             ", ".join(node.depends_on),
             _duration(node),
-            format_usd(node.cost.usd_estimate - node.cost.usd_reserved) if node.started_at else "",
+            format_usd(node.cost.billed) if node.started_at else "",
             " ".join((node.error or node.title).split())[:60],
         ]
         status = Text(node.status, STYLES.get(node.status, "dim"))
@@ -43,32 +52,73 @@ def render(run: RunDetail) -> Group:
 
 
 def footer(run: RunDetail) -> str:
-    reserved = run.cost.usd_reserved
-    spent = f"{format_usd(run.cost.usd_estimate - reserved)} of {format_usd(run.max_usd)}"
-    held = f", {format_usd(reserved)} reserved" if reserved else ""
-    return f"Run {run.run_id} ({run.mode}): {run.status}, {spent}{held}"
+    line = f"Run {run.run_id} ({run.mode}): {run.status}, {run.cost.describe(run.max_usd)}"
+    return f"{line}\n{printable(run.waiting_for)}" if run.waiting_for else line
 
 
 async def follow(app: App, run_id: str) -> None:
-    """Until the run ends: a live graph on a terminal, else a line for each event. On stderr."""
-    runs, user = app.runs, app.settings.user
+    """Until the run ends: a live graph on a terminal, else a line for each event. On stderr.
+
+    Text that is still being written goes there too, since a retry or a check can take it back.
+    """
     console = Console(stderr=True)
     if console.is_terminal:
-        with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
-            while True:
-                run = await runs.detail(user, run_id)
-                live.update(render(run), refresh=True)
-                if run.status not in UNFINISHED:
-                    return
-                await runs.wait(user, run_id, REFRESH_SECONDS)
-    seen, status = 0, "running"
+        await _follow_live(app, run_id, console)
+    else:
+        await _follow_by_lines(app, run_id)
+
+
+async def _follow_live(app: App, run_id: str, console: Console) -> None:
+    runs, user = app.runs, app.settings.user
+    with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
+        while True:
+            run = await runs.detail(user, run_id)
+            live.update(Group(render(run), *_newest_lines(run, console)), refresh=True)
+            if run.status not in UNFINISHED:
+                return
+            await runs.wait(user, run_id, REFRESH_SECONDS)
+
+
+def _newest_lines(run: RunDetail, console: Console) -> list[Text]:
+    """The end of what the furthest node has written, as much as fits below the graph."""
+    node = next((node for node in reversed(run.nodes) if node.partial), None)
+    if node is None or node.partial is None:
+        return []
+    height = max(MIN_PARTIAL_LINES, console.height - len(run.nodes) - 6)
+    text = Text(printable(node.partial[-height * console.width :]))
+    return [Text(f"\n{node.id}:", "dim"), *list(text.wrap(console, console.width))[-height:]]
+
+
+async def _follow_by_lines(app: App, run_id: str) -> None:
+    runs, user = app.runs, app.settings.user
+    # In one log with stdout, the answer would stand twice.
+    show_text = not _is_one_file(sys.stdout, sys.stderr)
+    seen, status, written, waiting_for = 0, "running", "", None
     while status in UNFINISHED:
         status = await runs.wait(user, run_id, REFRESH_SECONDS)
-        for event in await runs.events(user, run_id, seen):
-            seen = event.id
-            if event.type not in IN_THE_SUMMARY:
-                print(printable(event.message), file=sys.stderr)
+        events = await runs.events(user, run_id, seen)
+        seen = events[-1].id if events else seen
+        lines = [event.message for event in events if event.type not in IN_THE_SUMMARY]
+        run = await runs.detail(user, run_id)
+        if run.waiting_for and run.waiting_for != waiting_for and status in UNFINISHED:
+            lines.append(waiting_for := run.waiting_for)
+        running = [node for node in run.nodes if node.status == "running"]
+        text = running[0].partial or "" if show_text and len(running) == 1 else ""
+        if written and (lines or not text.startswith(written)):
+            print(file=sys.stderr)
+        written = written if text.startswith(written) else ""
+        for line in lines:
+            print(printable(line), file=sys.stderr)
+        print(printable(text[len(written) :]), end="", file=sys.stderr, flush=True)
+        written = text
     print(footer(await runs.detail(user, run_id)), file=sys.stderr)
+
+
+def _is_one_file(one: TextIO, other: TextIO) -> bool:
+    try:
+        return os.path.sameopenfile(one.fileno(), other.fileno())
+    except OSError:  # A stream in memory.
+        return False
 
 
 def _duration(node: Node) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import date
 
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
 from runwright.models.prices import format_usd
 
@@ -42,8 +42,10 @@ class Spend(BaseModel):
             text += " (unpriced: no budget binds)"
         elif max_usd is not None:
             text += f" of {format_usd(max_usd)}"
-        if self.unconfirmed:
-            text += f", and up to {format_usd(self.unconfirmed)} unconfirmed"
+        if self.usd_reserved:
+            text += f", {format_usd(self.usd_reserved)} reserved"
+        if self.unconfirmed > self.usd_reserved:
+            text += f", and up to {format_usd(self.unconfirmed - self.usd_reserved)} unconfirmed"
         return text
 
 
@@ -55,5 +57,9 @@ class DailySpend(BaseModel):
     completion_tokens: int
     usd: float
     """`billed` and `unconfirmed` together."""
-    billed: float = 0
     unconfirmed: float = 0
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def billed(self) -> float:
+        return round(self.usd - self.unconfirmed, 9)

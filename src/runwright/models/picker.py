@@ -54,6 +54,8 @@ class Needs:
     cheaper_than: ModelInfo | None = None
     """Asks for a much cheaper model than this one, whatever the band's floor."""
     exclude: Collection[str] = ()
+    other_bytes: int = 0
+    """What the prompt holds besides the task."""
 
     @property
     def category(self) -> str:
@@ -94,7 +96,7 @@ def _candidates(catalogue: list[ModelInfo], needs: Needs) -> list[ModelInfo]:
             "The provider lists no chat model with a known price. State prices in "
             "RUNWRIGHT_MODEL_PRICES, or name a model; `runwright models` shows what there is."
         )
-    tokens = utf8_size(needs.task) // BYTES_PER_TOKEN
+    tokens = (utf8_size(needs.task) + needs.other_bytes) // BYTES_PER_TOKEN
     able = [
         model
         for model in priced

@@ -69,7 +69,6 @@ def spend_by_day(connection: Connection, user: str, days: int | None) -> list[Da
         DailySpend(
             **row._mapping,
             usd=to_usd(row.nanos),
-            billed=to_usd(row.settled),
             unconfirmed=to_usd(row.nanos - row.settled),
         )
         for row in connection.execute(query)

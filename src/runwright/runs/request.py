@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -15,17 +14,17 @@ from pydantic import (
 
 from runwright.errors import InvalidInput, describe_problems
 from runwright.settings.group import CommaList
-from runwright.settings.models import MIN_OUTPUT_TOKENS
+from runwright.settings.models import MIN_OUTPUT_TOKENS, AnyCase, Effort
 
 KIND = "ask"
 MAX_MEMBERS = 5
+MAX_FILES = 100
 MAX_HINT_LENGTH = 10_000
 
-_AnyCase = BeforeValidator(lambda name: name.strip().lower() if isinstance(name, str) else name)
 Check = Annotated[str, AfterValidator(lambda source: source.removeprefix("\ufeff"))]
 Hint = Annotated[str, Field(max_length=MAX_HINT_LENGTH)]
-Mode = Annotated[Literal["single", "collective", "cascade", "plan", "swarm"], _AnyCase]
-MergeStyle = Annotated[Literal["concise", "detailed", "decision"], _AnyCase]
+Mode = Annotated[Literal["single", "collective", "cascade", "plan", "swarm"], AnyCase]
+MergeStyle = Annotated[Literal["concise", "detailed", "decision"], AnyCase]
 
 
 class _Strict(BaseModel):
@@ -54,7 +53,7 @@ class RunRequest(_Strict):
         description="single: one model. collective: several, merged. cascade: cheap, then strong "
         "if needed. plan: steps in sequence. swarm: a graph of subtasks.",
     )
-    budget: Annotated[Literal["low", "medium", "high", "any"], _AnyCase] = Field(
+    budget: Annotated[Literal["low", "medium", "high", "any"], AnyCase] = Field(
         "medium", description="Price band, USD per million prompt tokens: 0-1, 0-5, 2-20, any."
     )
     context: Hint | None = Field(None, description="Hints for picking, as in typescript,nextjs.")
@@ -75,6 +74,10 @@ class RunRequest(_Strict):
         description="Python, run in the sandbox with the candidate in `answer`, and its fenced "
         "code in `code`. It passes unless it raises.",
     )
+    files: list[Hint] = Field(
+        [], max_length=MAX_FILES, description="Mounted text files. Models can read nothing else."
+    )
+    reasoning_effort: Annotated[Effort, AnyCase] | None = None
 
     @model_validator(mode="after")
     def _members_agree(self) -> Self:

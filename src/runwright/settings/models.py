@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
 from runwright.settings.group import MIB, SettingsGroup
 
@@ -12,6 +12,7 @@ MAX_USD = 1_000_000
 MIN_OUTPUT_TOKENS = 16  # Some providers refuse less.
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+AnyCase = BeforeValidator(lambda name: name.strip().lower() if isinstance(name, str) else name)
 
 
 def _base_url(url: str) -> str:
@@ -60,7 +61,7 @@ class ModelSettings(SettingsGroup):
     default_model: str | None = Field(
         None, description="The model for runs and tasks that name none. Unset: one is picked."
     )
-    reasoning_effort: Effort | None = Field(
+    reasoning_effort: Annotated[Effort, AnyCase] | None = Field(
         None,
         description="How hard models think, unless a run says. Unset: each model's own default. "
         "It is lowered to fit the budget.",

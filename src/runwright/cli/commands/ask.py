@@ -28,6 +28,9 @@ async def ask(
     model: Annotated[
         list[str] | None, typer.Option(help="A model to use. Repeat it; cheap first.")
     ] = None,
+    file: Annotated[
+        list[str] | None, typer.Option(help="A text file inside a --mount. Repeat it.")
+    ] = None,
     budget: Annotated[
         str | None, typer.Option(help="Price band: low, medium, high or any.")
     ] = None,
@@ -51,8 +54,8 @@ async def ask(
     if check is not None and check_file:
         raise InvalidInput("Give --check or --check-file, not both.")
     if check_file:
-        with check_file.open("rb") as file:
-            check = _read(file, app.settings.source_limit, str(check_file))
+        with check_file.open("rb") as source:
+            check = _read(source, app.settings.source_limit, str(check_file))
     if task == "-":
         if sys.stdin.isatty():
             raise InvalidInput('Give a task, as in `runwright ask "..."`, or pipe one in.')
@@ -61,6 +64,8 @@ async def ask(
     options = {
         "mode": mode,
         "models": model,
+        "files": file,
+        "reasoning_effort": app.settings.reasoning_effort,
         "budget": budget,
         "max_usd": max_usd,
         "max_tokens": max_tokens,

@@ -35,15 +35,21 @@ async def collective(mode: ModeContext) -> NodeAnswer:
         # A model that has just failed is the last to be asked for the merge.
         answered = {answer.reply.model for answer in answers if answer.reply}
         mergers = sorted(mergers, key=lambda pick: pick.model not in answered)
-        return await merge(mode, usable, mergers, parts=False)
+        return await merge(mode, usable, mergers, parts={})
     for answer in answers:
         if answer.over_budget:
             answer.or_raise()
     if any(answer.reply for answer in answers):
         raise NonePassed("No member's answer passed the check. They are kept as artifacts.")
-    raise ModelFailed(
-        " ".join(["Every member failed.", *(str(answer.error) for answer in answers)])
-    )
+    raise ModelFailed(f"Every member failed. {_each_cause_once(answers)}")
+
+
+def _each_cause_once(answers: list[NodeAnswer]) -> str:
+    models_by_cause: dict[str, list[str]] = {}
+    for answer in answers:
+        models, _, cause = str(answer.error).partition(": ")
+        models_by_cause.setdefault(cause, []).append(models)
+    return " ".join(f"{', '.join(models)}: {cause}" for cause, models in models_by_cause.items())
 
 
 async def _usable(mode: ModeContext, answers: list[NodeAnswer]) -> list[NodeAnswer]:

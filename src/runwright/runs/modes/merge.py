@@ -1,6 +1,6 @@
 """Makes one answer of several."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from runwright.models.picker import Pick
 from runwright.runs.modes import prompts
@@ -22,13 +22,16 @@ def merge_node(inputs: Sequence[str], picks: Sequence[Pick]) -> NodeSpec:
 
 
 async def merge(
-    mode: ModeContext, answers: Sequence[NodeAnswer], picks: Sequence[Pick], *, parts: bool
+    mode: ModeContext,
+    answers: Sequence[NodeAnswer],
+    picks: Sequence[Pick],
+    parts: Mapping[str, str],
 ) -> NodeAnswer:
-    """`parts` tells results of subtasks from rival answers."""
+    """`parts` has the subtask of each answer, and is empty for rival answers."""
     if len(answers) == 1:
         await mode.context.skip(NODE_ID, "one input needs no merge")
         return answers[0]
-    instruction = prompts.merge(mode.task, mode.request.merge.style, parts=parts)
+    instruction = prompts.merge(mode.task, mode.request.merge.style, parts)
     inputs = {answer.node_id: answer.text for answer in answers}
     merged = await mode.ask(Question(NODE_ID, picks, instruction, inputs, checked=True))
     return merged.or_raise()

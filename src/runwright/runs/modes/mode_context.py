@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel
 
 from runwright.errors import Unavailable
+from runwright.models.accounts import NO_BUDGET_BINDS
 from runwright.models.chat import (
     BYTES_PER_TOKEN,
     BudgetExceeded,
@@ -79,6 +80,7 @@ class ModeContext:
         self,
         context: RunContext,
         request: RunRequest,
+        files: Mapping[str, str],
         settings: Settings,
         models: Models,
         sandbox: Sandbox,
@@ -87,7 +89,9 @@ class ModeContext:
         self.request = request
         self.settings = settings
         self.models = models
-        self.needs = Needs(request.task, request.budget, request.context)
+        self._files = {f"file {name}": text for name, text in files.items()}
+        file_bytes = sum(map(utf8_size, files.values()))
+        self.needs = Needs(request.task, request.budget, request.context, other_bytes=file_bytes)
         self.task = request.task
         self.notes: list[str] = []
         self._role = prompts.role_instructions(request.role) if request.role else ""
@@ -148,6 +152,8 @@ class ModeContext:
             answer = await self.context.node(node_id, work, NodeAnswer)
         if (reply := answer.reply) and reply.model != (first := question.picks[0].model):
             await self.note(f"{node_id}: {reply.model} answered in place of {first}.", node_id)
+        if reply and reply.unpriced and NO_BUDGET_BINDS not in self.notes:
+            await self.note(NO_BUDGET_BINDS)
         if reply and reply.cut_off:
             await self.note(f"{node_id}: the answer was cut off at its token limit.", node_id)
         return answer
@@ -170,21 +176,22 @@ class ModeContext:
     async def _prompt(self, question: Question) -> Prompt:
         role = self._role if question.in_role else ""
         text = question.instruction
-        if question.inputs:
-            model = await self.models.catalogue.get(question.picks[0].model)
-            tokens = model.context_tokens or self.settings.default_context_tokens
+        if inputs := {**self._files, **question.inputs}:
+            model = question.picks[0].model
+            tokens = await self.models.catalogue.context_tokens(model)
             for_reply = min(self.request.max_tokens or self.settings.max_output_tokens, tokens // 3)
             room = (tokens - for_reply) * BYTES_PER_TOKEN - utf8_size(role)
-            text, cut = prompts.with_inputs(text, question.inputs, room)
+            text, cut = prompts.with_inputs(text, inputs, room)
             if cut:
                 await self.note(
                     f"{question.node_id}: {', '.join(cut)} had to be cut to fit the context "
-                    f"of {model.id}.",
+                    f"of {model}.",
                     question.node_id,
                 )
         messages: list[Message] = [{"role": "system", "content": role}] if role else []
         messages.append({"role": "user", "content": text})
-        return Prompt(messages, max_tokens=self.request.max_tokens)
+        limit, effort = self.request.max_tokens, self.request.reasoning_effort
+        return Prompt(messages, max_tokens=limit, reasoning_effort=effort)
 
     async def _answer(self, question: Question, prompt: Prompt) -> NodeEnd[NodeAnswer]:
         call = functools.partial(self._call, question, prompt)
@@ -201,13 +208,14 @@ class ModeContext:
     async def _call(self, question: Question, prompt: Prompt) -> NodeAnswer:
         """A failure is a result too, so that a resumed run doesn't pay to see it again."""
         node_id, models = question.node_id, [pick.model for pick in question.picks]
+        show = functools.partial(self.context.show_partial, node_id)
         try:
-            return NodeAnswer(
-                node_id=node_id, reply=await self.context.complete(node_id, models, prompt)
-            )
+            reply = await self.context.complete(node_id, models, prompt, on_text=show)
         except (BudgetExceeded, ModelFailed) as error:
             over_budget = isinstance(error, BudgetExceeded)
             return NodeAnswer(node_id=node_id, error=str(error), over_budget=over_budget)
+        reply.opaque = {}  # No conversation follows, so its reasoning needn't be stored.
+        return NodeAnswer(node_id=node_id, reply=reply)
 
     def _ending(self, question: Question, answer: NodeAnswer) -> NodeEnd[NodeAnswer]:
         reply = answer.reply

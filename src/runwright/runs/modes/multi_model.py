@@ -1,5 +1,8 @@
 """The kind of run that asks models in one of the five modes."""
 
+import asyncio
+from typing import Any
+
 from runwright.errors import InvalidInput, LimitExceeded
 from runwright.models.chat import utf8_size
 from runwright.models.service import Models
@@ -7,6 +10,7 @@ from runwright.runs.checks import syntax_problem
 from runwright.runs.context import RunContext
 from runwright.runs.modes.cascade import cascade
 from runwright.runs.modes.collective import NonePassed, collective
+from runwright.runs.modes.files import read_files
 from runwright.runs.modes.mode_context import ModeContext
 from runwright.runs.modes.single import single
 from runwright.runs.modes.split import plan, swarm
@@ -16,6 +20,7 @@ from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 
 MODES = {mode.__name__: mode for mode in (single, collective, cascade, plan, swarm)}
+FILE_TEXTS = "file_texts"
 
 
 class MultiModel:
@@ -23,6 +28,17 @@ class MultiModel:
         self._settings = settings
         self._models = models
         self._sandbox = sandbox
+
+    async def prepare(self, request: RunRequest) -> dict[str, Any]:
+        """What a run stores of the request. Its files are read now, so any process can serve it."""
+        await self.validate(request)
+        spec = request.model_dump(mode="json", exclude={"task", "files"}, exclude_defaults=True)
+        if request.files:
+            room = self._settings.task_limit - utf8_size(request.task)
+            spec[FILE_TEXTS] = await asyncio.to_thread(
+                read_files, request.files, self._settings, room
+            )
+        return spec
 
     async def validate(self, request: RunRequest) -> None:
         if request.check is not None:
@@ -35,7 +51,8 @@ class MultiModel:
 
     async def execute(self, context: RunContext) -> Outcome:
         request = _request_of(context.run)
-        mode = ModeContext(context, request, self._settings, self._models, self._sandbox)
+        files = context.run.spec.get(FILE_TEXTS, {})
+        mode = ModeContext(context, request, files, self._settings, self._models, self._sandbox)
         await mode.take_role()
         try:
             answer = await MODES[request.mode](mode)
@@ -69,4 +86,5 @@ class MultiModel:
 
 
 def _request_of(run: Run) -> RunRequest:
-    return RunRequest.model_validate({**run.spec, "task": run.task})
+    options = {name: value for name, value in run.spec.items() if name != FILE_TEXTS}
+    return RunRequest.model_validate(options | {"task": run.task})

@@ -1,5 +1,6 @@
 """What models are told, and how other models' answers are fitted in."""
 
+import html
 from collections.abc import Mapping
 
 from runwright.models.chat import utf8_size
@@ -7,6 +8,8 @@ from runwright.runs.request import Role
 from runwright.unicode import to_utf8
 
 CUT_MARK = "\n[... cut to fit ...]\n"
+
+MAX_PART_BYTES = 600
 
 MERGE_STYLES = {
     "concise": "Be brief: keep only what the reader needs.",
@@ -38,7 +41,9 @@ def split(task: str, limit: int, *, in_sequence: bool) -> str:
         )
     return (
         f"{_task(task)}\n\nSplit this task into {how}. Use as few as it needs, and at most "
-        f"{limit}. Their results are merged afterwards, so add none for that. "
+        f"{limit}. Their results are merged afterwards, so add none for that. Each is done by a "
+        "model that has no tools: it can't open files, run code or browse, and sees only the task, "
+        "any files above and the results that it depends on. "
         f"Reply with JSON only:\n{example}"
     )
 
@@ -58,11 +63,16 @@ def escalate(task: str) -> str:
     return f"{_task(task)}\n\nThe answer above was rejected. Reply with a correct answer only."
 
 
-def merge(task: str, style: str, *, parts: bool) -> str:
+def merge(task: str, style: str, parts: Mapping[str, str]) -> str:
+    """`parts` has what each input was asked. Without it, they are rival answers."""
     what = "results of its parts" if parts else "independent answers, settling where they disagree"
+    asked = "".join(
+        f"{name} was asked: {_shorten(part, MAX_PART_BYTES)}\n\n" for name, part in parts.items()
+    )
     return (
-        f"{_task(task)}\n\nMerge the texts above into one answer to this task. They are {what}. "
-        f"{MERGE_STYLES[style]} Reply with the answer only, in the form that the task asks for."
+        f"{asked}{_task(task)}\n\nMerge the texts above into one answer to this task. They are "
+        f"{what}. {MERGE_STYLES[style]} Reply with the answer only, in the form that the task asks "
+        "for."
     )
 
 
@@ -85,7 +95,7 @@ def _task(task: str) -> str:
 
 
 def _input(name: str, text: str) -> str:
-    return f'<input name="{name}">\n{text}\n</input>\n\n'
+    return f'<input name="{html.escape(name)}">\n{text}\n</input>\n\n'
 
 
 def _shorten(text: str, size: int) -> str:

@@ -58,7 +58,7 @@ async def _split_and_merge(mode: ModeContext, *, in_sequence: bool) -> NodeAnswe
             inputs = [started[id] for id in (started if in_sequence else each.depends_on)]
             started[each.id] = group.create_task(_do(mode, each, own_picks[each.id], inputs))
     answers = [answer.or_raise() for task in started.values() if (answer := task.result())]
-    return await merge(mode, answers, mergers, parts=True)
+    return await merge(mode, answers, mergers, {each.id: each.task for each in subtasks})
 
 
 async def _do(

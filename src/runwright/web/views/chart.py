@@ -19,13 +19,16 @@ class Series:
     name: str
     colour: int
     usd: float = 0
+    """Billed."""
+    unconfirmed: float = 0
     calls: int = 0
     tokens: int = 0
 
 
 @dataclass(frozen=True)
 class Piece:
-    series: Series
+    series: Series | None
+    """None for the day's unconfirmed calls, which lie on top."""
     day: date
     usd: float
     x: float
@@ -42,6 +45,8 @@ class Chart:
     """The USD at the upper edge."""
     total: float
     today: float
+    unconfirmed: float
+    """What calls of unknown cost may add to `total`."""
 
 
 def spending_chart(spending: Sequence[DailySpend]) -> Chart | None:
@@ -51,22 +56,26 @@ def spending_chart(spending: Sequence[DailySpend]) -> Chart | None:
     days = [today - timedelta(back) for back in reversed(range(DAYS))]
     series_of = _series_by_model(spending)
     by_day: defaultdict[date, list[float]] = defaultdict(lambda: [0.0] * COLOURS)
+    unconfirmed: defaultdict[date, float] = defaultdict(float)
     for entry in spending:
         series = series_of[entry.model]
-        series.usd += entry.usd
+        series.usd += entry.billed
+        series.unconfirmed += entry.unconfirmed
         series.calls += entry.calls
         series.tokens += entry.prompt_tokens + entry.completion_tokens
-        by_day[entry.day][series.colour] += entry.usd
-    top = _round_up(max(map(sum, by_day.values())))
+        by_day[entry.day][series.colour] += entry.billed
+        unconfirmed[entry.day] += entry.unconfirmed
+    top = _round_up(max(sum(by_day[day]) + unconfirmed[day] for day in unconfirmed))
     every = list({series.colour: series for series in series_of.values()}.values())
     pieces = []
     for place, day in enumerate(days):
         y = 100.0
-        for series, usd in zip(every, by_day[day], strict=False):
+        for shown, usd in [*zip(every, by_day[day], strict=False), (None, unconfirmed[day])]:
             if height := 100 * usd / top:
                 y -= height
-                pieces.append(Piece(series, day, usd, 100 * place / DAYS, y, height))
-    return Chart(days, every, pieces, top, sum(each.usd for each in every), sum(by_day[today]))
+                pieces.append(Piece(shown, day, usd, 100 * place / DAYS, y, height))
+    total = sum(each.usd for each in every)
+    return Chart(days, every, pieces, top, total, sum(by_day[today]), sum(unconfirmed.values()))
 
 
 def _series_by_model(spending: Sequence[DailySpend]) -> dict[str, Series]:
