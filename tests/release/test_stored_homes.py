@@ -1,15 +1,19 @@
 """What users stored with any release opens whole."""
 
+import gzip
 import hashlib
 import json
 import shutil
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from runwright import NotFound, Runwright, __version__
+from runwright.testing import ModelServer
+from tests.release import killed_home
 from tests.release.stored_home import HOMES
-from tests.support.server import run_cli
+from tests.support.server import run_cli, serve
 
 
 def test_this_release_has_left_a_home():
@@ -46,3 +50,53 @@ def test_an_earlier_home_opens_whole(stored, home):
         report = client.evals.report(ids["eval"])
         assert (report.total, report.passed) == (1, 1)
     assert "ada" in run_cli(home, "token", "list").stdout
+
+
+def restore(stored, home, database_url):
+    home.mkdir()
+    if database_url:
+        with psycopg.connect(database_url) as connection:
+            connection.execute(gzip.decompress((stored / "postgres.sql.gz").read_bytes()))
+    else:
+        for packed in stored.glob("*.db.gz"):
+            (home / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("stored", sorted(killed_home.KILLED.iterdir()), ids=lambda path: path.name)
+async def test_work_that_was_in_flight_finishes_and_repeats_nothing(
+    stored, home, tmp_path, database_url
+):
+    restore(stored, home, database_url)
+    posts = tmp_path / "posts"
+    settings = {"fake_client_factory": killed_home.FACTORY, "tool_search": "keyword"}
+    with ModelServer(killed_home.model) as models:
+        env = {**models.env, "POSTS_FILE": str(posts), "PYTHONPATH": str(HOMES.parents[2])}
+        async with serve(
+            home, env=env, database_url=database_url, process_timeout=2, **settings
+        ) as session:
+            answers = {}
+            for run in (await session.call("smartspawn_run_list"))["runs"]:
+                result = await session.call(
+                    "smartspawn_run_result", run_id=run["run_id"], wait_seconds=80
+                )
+                assert result["status"] == "completed", result
+                answers[run["task"]] = result["merged_output"] + result["summary"]
+
+    assert len(answers) == 7
+    assert "2 of 2 passed" in answers["Eval of suite.jsonl: single"]
+    assert "Answer to a checked run" in answers["a checked run"]
+    assert "passed the check" in answers["a checked run"]
+    assert sorted(map(killed_home.topic, models.requests)) == [
+        "a queued run",
+        "a queued task",
+        "collective cora/medium",
+        "collective merge",
+        "eval slow",
+        "planner step 3",
+        "planner step 4",
+        "slow part",
+        "swarm merge",
+    ]
+    assert posts.read_text() == "third\n"
+    assert not (home / "runwright.steps.db").exists()

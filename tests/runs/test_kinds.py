@@ -1,7 +1,9 @@
 """The contract between the engine and a kind of run, on both databases."""
 
 import asyncio
+import json
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -9,8 +11,9 @@ from runwright.app import App
 from runwright.errors import NotFound, Unavailable
 from runwright.models.chat import Prompt, Reply
 from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome
+from runwright.runs.request import RunRequest
 from runwright.settings import load_settings
-from runwright.testing import Answer
+from runwright.testing import Answer, listed_model
 from tests.support.server import eventually
 
 pytestmark = pytest.mark.anyio
@@ -154,6 +157,43 @@ async def test_two_live_processes_never_both_run_a_node(database_url, agent_app,
         "completed"
     }
     assert len({request.text for request in server.requests}) == len(server.requests) == 24
+
+
+async def test_a_resumed_run_keeps_the_models_that_it_picked(database_url, make_app, server):
+    server.queue(Answer.hang())
+    first = make_app(**server.settings, database_url=database_url)
+    run_id = (await first.runs.create("ada", RunRequest(task="t"))).run_id
+    await asked(server, 1)
+    await first.runs.aclose()
+
+    server.models.append(listed_model("newer/better", rating=99))
+    second = make_app(**server.settings, database_url=database_url)
+    await second.models.catalogue.all(refresh=True)
+    await second.runs.wait("ada", run_id)
+    await second.runs.wait("ada", (await second.runs.create("ada", RunRequest(task="t"))).run_id)
+    assert [each.model for each in server.requests] == ["acme/large", "acme/large", "newer/better"]
+
+
+async def test_other_calls_go_on_while_large_artifacts_are_read(make_app):
+    class Large(TwoQuestions):
+        async def execute(self, context):
+            async def work():
+                return NodeEnd(None, artifact=json.dumps({"output": "x" * 25_000_000}))
+
+            for name in "abc":
+                await context.node(NodeSpec(id=name), work, None)
+            return Outcome(output="done")
+
+    app = make_app()
+    app.planner = Large()
+    run_id = (await app.runs.submit("ada", NewRun("agent", "t"), here=True)).run_id
+    await app.runs.wait("ada", run_id)
+    reading, answered = asyncio.create_task(app.runs.result("ada", run_id)), 0
+    while not reading.done():
+        await app.runs.status("ada", run_id)
+        answered += 1
+    assert answered > 2
+    assert sum(Path(each.path).stat().st_size for each in reading.result().artifacts) > 75_000_000
 
 
 def test_apps_of_several_homes_and_threads_share_one_process(tmp_path, server):

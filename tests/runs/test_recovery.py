@@ -11,13 +11,14 @@ import subprocess
 import threading
 import time
 from collections import defaultdict
+from unittest import mock
 
 import pytest
 
 from benchmarks.harness.stdio import runwright
 from runwright.runs.records import UNFINISHED
 from runwright.runs.request import RunRequest
-from runwright.testing import Answer
+from runwright.testing import Answer, ModelServer
 from tests.support.postgres import own_postgres, postgres_programs
 from tests.support.server import RUNWRIGHT, environment, eventually, serve_http
 
@@ -40,6 +41,35 @@ def slow_and_dear(request):
     return Answer("FAIL", delay=delay, completion_tokens=request.max_tokens)
 
 
+class Profiles:
+    """Settings that differ in provider, mounts, policy or tools.
+
+    Each has a model key of its own, which is no part of a profile, so a call shows who made it.
+    """
+
+    def __init__(self, folder, usual, other):
+        self._servers = (usual, other)
+        usual.script = other.script = slow_and_dear
+        (mounted := folder / "mounted").mkdir()
+        (config := folder / "tools.json").write_text('{"mcpServers": {}}')
+        differences = [{}, other.settings, {"mount": mounted}, {"read_only": True}]
+        self.settings = [
+            {**usual.settings, **each, "openrouter_api_key": f"key-{at}"}
+            for at, each in enumerate([*differences, {"mcp_config": config}])
+        ]
+        usual.api_key = other.api_key = mock.ANY
+
+    @property
+    def requests(self):
+        return [request for server in self._servers for request in server.requests]
+
+
+@pytest.fixture
+def profiles(tmp_path, server):
+    with ModelServer() as other:
+        yield Profiles(tmp_path, server, other)
+
+
 def order(number):
     return {
         "task": f"Task #{number}#",
@@ -50,13 +80,15 @@ def order(number):
 
 
 async def audit(app, server, accepted):
-    """Every run has ended within its ceiling, and no node was asked again once it was finished."""
+    """Every run ended under its profile and ceiling, and no finished node was asked again."""
     requests = defaultdict(list)
     for request in server.requests:
         requests[int(re.search(r"#(\d+)#", request.text)[1])].append(request)
     to_wall_clock = time.time() - time.monotonic()
     resumed = 0
-    for number, (user, run_id) in accepted.items():
+    for number, (user, run_id, profile) in accepted.items():
+        keys = {request.headers["authorization"] for request in requests[number]}
+        assert keys <= {f"Bearer key-{profile}"}
         run = await app.runs.detail(user, run_id)
         out_of_money = run.max_usd == TIGHT_USD and run.error_code == "budget_exceeded"
         assert run.status == "completed" or out_of_money, (run.status, run.error)
@@ -72,14 +104,12 @@ async def audit(app, server, accepted):
                 ]
                 assert max(asked_at) <= node.finished_at.timestamp(), (run_id, node.id)
         resumed += any(event.type == "resumed" for event in await app.runs.events(user, run_id))
-    print(
-        f"{len(accepted)} runs, {resumed} resumed, {len(server.requests)} calls, ${server.bill:.2f}"
-    )
+    print(f"{len(accepted)} runs, {resumed} resumed, {len(server.requests)} calls")
     assert resumed
 
 
 async def unfinished(app, accepted):
-    users = {user for user, _ in accepted.values()}
+    users = {user for user, *_ in accepted.values()}
     return sum(
         [len(await app.runs.recent(u, status=s, limit=1000)) for u in users for s in UNFINISHED]
     )
@@ -93,17 +123,21 @@ async def called(server, count):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("runs", [10, pytest.param(50, marks=pytest.mark.slow)])
-async def test_every_run_finishes_though_its_server_is_killed(make_app, home, server, runs):
-    server.script, dice, accepted = slow_and_dear, random.Random(runs), {}
+@pytest.mark.parametrize(("runs", "kinds"), [(10, 2), pytest.param(50, 5, marks=pytest.mark.slow)])
+async def test_every_run_finishes_though_its_server_is_killed(
+    make_app, home, profiles, runs, kinds
+):
+    dice, accepted = random.Random(runs), {}
     at_once = 4 if runs <= 10 else 2
+    servers = [environment(home, **each) for each in profiles.settings[:kinds]]
     while len(accepted) < runs:
-        with runwright(home=home, env=server.env) as client:
-            calls = len(server.requests)
+        profile = len(accepted) // at_once % kinds
+        with runwright(home=home, env=servers[profile]) as client:
+            calls = len(profiles.requests)
             for number in range(len(accepted), min(runs, len(accepted) + at_once)):
                 created = client.call("smartspawn_run_create", **order(number))
-                accepted[number] = ("dev-local", created["run_id"])
-            await called(server, calls + dice.randint(0, at_once))
+                accepted[number] = ("dev-local", created["run_id"], profile)
+            await called(profiles, calls + dice.randint(0, min(at_once, 2)))
             await asyncio.sleep(dice.uniform(0, 0.4))
             os.kill(client.pid, signal.SIGKILL)
     app = make_app(serve_runs=False)
@@ -111,9 +145,11 @@ async def test_every_run_finishes_though_its_server_is_killed(make_app, home, se
     async def all_ended():
         return not await unfinished(app, accepted)
 
-    with runwright(home=home, env=server.env):
+    with contextlib.ExitStack() as stack:
+        for env in servers:
+            stack.enter_context(runwright(home=home, env=env))
         await eventually(all_ended)
-    await audit(app, server, accepted)
+    await audit(app, profiles, accepted)
 
 
 @contextlib.contextmanager
@@ -129,7 +165,10 @@ def worker(home, **settings):
 
 
 class Fleet:
-    """Servers and workers on one database. Each has its own home, as on its own machine."""
+    """Servers and workers on one database. Each has its own home, as on its own machine.
+
+    Each server has another profile, and the workers share those.
+    """
 
     def __init__(self, folder, servers, workers, settings):
         self._folder, self._settings = folder, settings
@@ -144,7 +183,7 @@ class Fleet:
         self._stacks[index].close()
         start = serve_http if index < self._server_count else worker
         self.members[index] = self._stacks[index].enter_context(
-            start(self._folder / f"machine-{index}", **self._settings)
+            start(self._folder / f"machine-{index}", **self._settings[index % self._server_count])
         )
 
     def close(self):
@@ -156,25 +195,25 @@ class Fleet:
 @pytest.mark.skipif(not postgres_programs(), reason="needs Postgres's own programs")
 @pytest.mark.parametrize(
     ("servers", "workers", "rounds", "runs_a_round"),
-    [(1, 1, 3, 5), pytest.param(2, 3, 25, 20, marks=pytest.mark.slow)],
+    [(2, 1, 3, 5), pytest.param(5, 2, 25, 20, marks=pytest.mark.slow)],
 )
 async def test_a_fleet_outlasts_kills_and_a_restart_of_postgres(
-    make_app, tmp_path, server, servers, workers, rounds, runs_a_round
+    make_app, tmp_path, profiles, servers, workers, rounds, runs_a_round
 ):
-    server.script, dice, accepted = slow_and_dear, random.Random(rounds), {}
+    dice, accepted = random.Random(rounds), {}
     with own_postgres() as postgres, contextlib.ExitStack() as stack:
-        settings = {**server.settings, "database_url": postgres.url, "process_timeout": 5}
-        fleet = Fleet(tmp_path, servers, workers, settings)
+        shared = {"database_url": postgres.url, "process_timeout": 5}
+        fleet = Fleet(tmp_path, servers, workers, [each | shared for each in profiles.settings])
         stack.callback(fleet.close)
         for index in reversed(range(servers + workers)):
             fleet.replace(index)
         for round in range(rounds):
-            user, calls = f"user-{round % 3}", len(server.requests)
+            user, calls = f"user-{round % 3}", len(profiles.requests)
             async with fleet.members[round % servers].connect(user) as session:
                 for number in range(len(accepted), len(accepted) + runs_a_round):
                     created = await session.call("smartspawn_run_create", **order(number))
-                    accepted[number] = (user, created["run_id"])
-            await called(server, calls + runs_a_round)
+                    accepted[number] = (user, created["run_id"], round % servers)
+            await called(profiles, calls + runs_a_round)
             await asyncio.sleep(dice.uniform(0, 0.3))
             if round == rounds // 2:
                 postgres.crash()
@@ -184,9 +223,9 @@ async def test_a_fleet_outlasts_kills_and_a_restart_of_postgres(
                 fleet.replace(dice.randrange(servers + workers))
 
         app = make_app(database_url=postgres.url, serve_runs=False)
-        for user, run_id in accepted.values():
+        for user, run_id, _ in accepted.values():
             assert await app.runs.wait(user, run_id, timeout=200) not in UNFINISHED
-        await audit(app, server, accepted)
+        await audit(app, profiles, accepted)
         await app.aclose()
 
 

@@ -91,7 +91,7 @@ async def test_a_swarm_is_watched_to_its_end(tab, server, models):
     await start_run(tab, server, "Survey the island", "swarm")
     states = tab.locator(".node .state")
     await expect(states).to_have_text(["completed", "running", "running", "queued", "queued"])
-    await expect(tab.get_by_text("only reserved")).to_be_visible()
+    await expect(tab.get_by_text("unconfirmed")).to_be_visible()
     await expect(tab.locator(".graph path")).to_have_count(5)
     await tab.locator(".node").first.click()
     gate.set()
@@ -117,7 +117,7 @@ async def test_a_refused_form_keeps_its_text_and_a_run_can_be_cancelled(tab, ser
     await tab.get_by_label("Models, with commas").fill("acme/small")
     await tab.get_by_label("Ceiling in USD").fill("0.25")
     await tab.get_by_role("button", name="Start the run").click()
-    await expect(tab.get_by_text("only reserved")).to_be_visible()
+    await expect(tab.get_by_text("unconfirmed")).to_be_visible()
     await expect(tab.get_by_text("of $0.25")).to_be_visible()
 
     async def is_asked():

@@ -173,8 +173,7 @@ def list_runs(
     rows = connection.execute(query.order_by(runs.c.created_at.desc()).limit(limit)).all()
     costs = balances(connection, [row.run_id for row in rows])
     return [
-        ListedRun(**row._mapping, usd_estimate=costs.get(row.run_id, Spend()).usd_estimate)
-        for row in rows
+        ListedRun(**row._mapping, **costs.get(row.run_id, Spend()).model_dump()) for row in rows
     ]
 
 

@@ -167,6 +167,9 @@ class ListedRun(RunState):
     kind: str
     mode: str
     usd_estimate: float
+    billed: float = 0
+    unconfirmed: float = 0
+    unpriced_calls: int = 0
     created_at: datetime
     updated_at: datetime
 

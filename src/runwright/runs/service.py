@@ -135,8 +135,6 @@ class Runs:
             raise
         return await self.result(user, run_id)
 
-    see_through = wait_or_cancel
-
     async def spawn(
         self,
         user: str,

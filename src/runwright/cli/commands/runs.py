@@ -8,7 +8,7 @@ import typer
 from runwright.app import App
 from runwright.cli.output import JsonFlag, print_json, print_table
 from runwright.cli.running import with_app
-from runwright.models.prices import format_usd
+from runwright.models.accounts import Spend
 from runwright.runs.records import RunStatus
 
 command = typer.Typer(
@@ -39,7 +39,7 @@ async def list_runs(
             run.run_id,
             run.status,
             run.mode,
-            format_usd(run.usd_estimate),
+            Spend.model_validate(run, from_attributes=True).describe(),
             f"{run.created_at.astimezone():%Y-%m-%d %H:%M}",
             run.task[:60],
         )

@@ -1,0 +1,128 @@
+"""A run is served only by a process with its profile, and says so while there is none."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from runwright.runs.request import RunRequest
+from runwright.testing import Answer, ModelServer
+from tests.runs.test_recovery import called
+from tests.support.server import RUNWRIGHT, environment, eventually, run_cli, serve
+from tests.tools.support import puppet, write_config
+
+pytestmark = pytest.mark.anyio
+
+OWN_DBOS = """
+import sys
+from dbos import DBOS
+from runwright import Runwright
+
+@DBOS.step()
+def ask(client):
+    return client.runs.wait(client.runs.create("queued").run_id).merged_output
+
+@DBOS.workflow()
+def theirs():
+    with Runwright() as client:
+        return [ask(client), client.runs.ask("direct").merged_output]
+
+DBOS(config={"name": "theirs", "system_database_url": f"sqlite:///{sys.argv[1]}"})
+DBOS.launch()
+assert theirs() == theirs() == ["Answer from acme/large"] * 2
+assert [each.name for each in DBOS.list_workflows()] == ["theirs", "theirs"]
+DBOS.destroy()
+"""
+
+
+async def test_a_run_waits_for_its_own_provider_and_names_the_command(home, server):
+    server.queue(Answer.hang())
+    async with serve(home, env=server.env) as first:
+        run = {"run_id": (await first.call("smartspawn_run_create", task="private"))["run_id"]}
+        await called(server, 1)
+
+    with ModelServer() as other:
+        async with serve(home, env=other.env) as second:
+            own = await second.call("smartspawn_run_create", task="its own")
+            await second.call("smartspawn_run_result", run_id=own["run_id"], wait_seconds=60)
+            result = await second.call("smartspawn_run_result", **run, wait_seconds=1)
+            reason = (await second.call("smartspawn_run_status", **run))["waiting_for"]
+            assert (result["status"], result["waiting_for"]) == ("queued", reason)
+            shown = run_cli(home, "runs", "show", run["run_id"], env=other.env).stdout
+            assert reason in " ".join(shown.split())
+
+            program, *arguments = shlex.split(reason.partition("Start one with: ")[2])
+            assert program == "runwright"
+            env = environment(home, other.env, log_level="error")
+            with subprocess.Popen([*RUNWRIGHT, *arguments], env=env) as worker:
+                try:
+                    result = await second.call("smartspawn_run_result", **run, wait_seconds=60)
+                finally:
+                    worker.terminate()
+        assert result["status"] == "completed" and "waiting_for" not in result
+        assert [request.text for request in other.requests] == ["its own"]
+
+
+@pytest.mark.parametrize("more", ["mount", "fake_client_factory", "allow_network"])
+async def test_a_task_is_not_adopted_by_a_process_with_other_rights(
+    make_app, server, tmp_path, more
+):
+    (folder := tmp_path / "data").mkdir()
+    rights = {"mount": [str(folder)], "fake_client_factory": "tests.release.killed_home:clients"}
+    server.script = lambda _request: Answer.call("finish", summary="Done.")
+    front = make_app(**server.settings, serve_runs=False)
+    run_id = (await front.planner.submit("ada", "Go")).run_id
+
+    stronger = make_app(**server.settings, **{more: rights.get(more, True)})
+    await stronger.runs.start()
+    own = (await stronger.planner.submit("ada", "Go")).run_id
+    assert await stronger.runs.wait("ada", own) == "completed"
+    waiting = await stronger.runs.status("ada", run_id)
+    assert waiting.status == "queued" and "runwright worker" in waiting.waiting_for
+    assert await make_app(**server.settings).runs.wait("ada", run_id) == "completed"
+
+
+async def test_a_queued_task_runs_though_mcp_json_is_edited(make_app, home, server):
+    server.script = lambda _request: Answer.call("finish", summary="Done.")
+    write_config(home, unused=puppet(tools=["before"]))
+    run_id = (
+        await make_app(**server.settings, serve_runs=False).planner.submit("ada", "Go")
+    ).run_id
+    write_config(home, unused=puppet(tools=["after"]))
+    worker = make_app(**server.settings)
+    await worker.runs.start()
+    assert await worker.runs.wait("ada", run_id) == "completed"
+
+
+async def test_a_process_without_a_key_says_so_and_leaves_the_run(make_app):
+    front = make_app(serve_runs=False)
+    run_id = (await front.planner.submit("ada", "Go")).run_id
+    await make_app().runs.start()
+
+    async def names_the_key():
+        return "OPENROUTER_API_KEY" in str((await front.runs.status("ada", run_id)).waiting_for)
+
+    await eventually(names_the_key)
+    assert (await front.runs.status("ada", run_id)).status == "queued"
+
+
+async def test_a_run_behind_others_of_a_served_profile_needs_no_new_process(make_app, server):
+    server.queue(Answer.hang())
+    worker = make_app(**server.settings, max_parallel_runs=1)
+    await worker.runs.start()
+    front = make_app(**server.settings, serve_runs=False)
+    await front.runs.create("ada", RunRequest(task="first"))
+    await called(server, 1)
+    run_id = (await front.runs.create("ada", RunRequest(task="second"))).run_id
+    assert (await front.runs.status("ada", run_id)).waiting_for is None
+    await worker.runs.aclose()
+    assert "runwright worker" in (await front.runs.status("ada", run_id)).waiting_for
+
+
+def test_a_program_with_its_own_dbos_uses_runwright(home, server, tmp_path, database_url):
+    env = environment(home, server.env, database_url=database_url)
+    subprocess.run([sys.executable, "-c", OWN_DBOS, tmp_path / "theirs.db"], env=env, check=True)
+    listed = run_cli(home, "runs", "list", "--json", database_url=database_url).stdout
+    assert [run["status"] for run in json.loads(listed)["runs"]] == ["completed"] * 4
