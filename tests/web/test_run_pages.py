@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.async_api import expect
 
+from runwright.runs.request import RunRequest
 from runwright.testing import Answer, ModelServer
 from tests.support.server import eventually, run_cli, serve_http
 from tests.tools.support import puppet, write_config
@@ -104,6 +105,15 @@ async def test_a_swarm_is_watched_to_its_end(tab, server, models):
     await tab.goto(server.url)
     await expect(tab.get_by_role("row", name="acme/large")).to_contain_text("5")
     await expect(tab.locator(".chart rect")).to_have_count(1)
+
+
+async def test_a_run_that_no_process_serves_shows_the_command(tab, server, models, make_app):
+    await admit(tab, server, "eve")
+    elsewhere = make_app(**models.settings, home=server.home, read_only=True, serve_runs=False)
+    run_id = (await elsewhere.runs.create("eve", RunRequest(task="Read"))).run_id
+    await tab.goto(f"{server.url}/runs/{run_id}")
+    await expect(tab.locator("#waiting")).to_contain_text("runwright worker")
+    await expect(tab.locator("#waiting")).to_contain_text("--read-only")
 
 
 async def test_a_refused_form_keeps_its_text_and_a_run_can_be_cancelled(tab, server, models):

@@ -53,6 +53,7 @@ if TYPE_CHECKING:
 
 State = TypeVar("State", bound=ExplainedState)
 
+NO_PROCESS = "No process with this run's profile serves the queue. Start one with: "
 MAX_LISTED = 1000
 PRUNED_AT_ONCE = 200
 
@@ -90,8 +91,7 @@ class Runs:
     async def prepare(self, request: RunRequest) -> NewRun:
         """Refuses a multi-model run that could not work, before anything is stored or spent."""
         self._check_task(request.task)
-        await self._multi_model.validate(request)
-        spec = request.model_dump(mode="json", exclude={"task"}, exclude_defaults=True)
+        spec = await self._multi_model.prepare(request)
         return NewRun(KIND, request.task, spec, request.mode, request.max_usd)
 
     async def create(self, user: str, request: RunRequest, *, here: bool = False) -> CreatedRun:
@@ -320,7 +320,7 @@ class Runs:
             run = await self._db.read(queries.placement_of, user, state.run_id)
             if run.profile and not run.parent_id and not await self._worker.is_served(run.profile):
                 command = Profile(parts=run.profile_parts).command("worker", beside=self._profile)
-                state.waiting_for = f"A process with its profile. Start one with: {command}"
+                state.waiting_for = NO_PROCESS + command
         return state
 
     def _kind_of(self, run: Run) -> RunKind:

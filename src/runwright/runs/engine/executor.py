@@ -109,7 +109,7 @@ class Executor:
                 return True
         except RunwrightError as error:
             reason = str(error)
-        reason = f"A process that can serve it. The last one to try could not: {reason}"
+        reason = f"The last process to try could not serve this run. {reason}"
         if reason != run.waiting_for:
             await self._write(lifecycle.change, run, waiting_for=reason)
         return False
