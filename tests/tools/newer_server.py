@@ -8,6 +8,11 @@ from mcp.server.mcpserver import Context, MCPServer
 server = MCPServer("newer", log_level="ERROR")
 
 
+@server.resource("note://{name}")
+def note(name: str) -> str:
+    return f'{{"for": "{name}"}}'
+
+
 @server.tool()
 def version(context: Context) -> str:
     return context.request_context.protocol_version

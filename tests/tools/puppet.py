@@ -20,7 +20,7 @@ if "tools_file" in OPTIONS:
 tools = [
     {"inputSchema": {"type": "object"}, **({"name": tool} if isinstance(tool, str) else tool)}
     for tool in OPTIONS.get("tools", BUILT_IN)
-]
+] + OPTIONS.get("raw_tools", [])
 writing = threading.Lock()
 barrier = threading.Barrier(OPTIONS.get("meet", 1))
 
@@ -49,6 +49,8 @@ def run(name, arguments):
             return text("no such order", isError=True)
         case "text":
             return text(json.loads(arguments["json"]) * arguments.get("times", 1))
+        case "raw":
+            return arguments["result"]
         case "learn":
             tools.append({"name": arguments["name"], "inputSchema": {"type": "object"}})
             if arguments.get("announce"):
@@ -74,6 +76,13 @@ def answer(request):
             end = start + PAGE_SIZE
             more = {"nextCursor": str(end)} if end < len(tools) else {}
             result = {"tools": tools[start:end], **more}
+        case "tools/call" if params["name"] == "deep":
+            depth = params["arguments"]["depth"]
+            result = '"result":{"content":[],"structuredContent":{"a":%s}}' % (
+                "[" * depth + "]" * depth
+            )
+            parts = [result, '"jsonrpc":"2.0"', f'"id":{request["id"]}']
+            return print("{" + ",".join(parts[:: params["arguments"]["order"]]) + "}", flush=True)
         case "tools/call":
             result = run(params["name"], params.get("arguments", {}))
         case _ if OPTIONS.get("strict"):

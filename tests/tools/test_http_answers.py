@@ -89,7 +89,7 @@ async def test_an_answer_that_is_no_result_leaves_the_outcome_unknown(toolbox, u
 
 
 async def test_a_server_that_ends_during_its_answer_may_have_acted(toolbox, url):
-    box = toolbox({"odd": {"type": "http", "url": f"{url}/old"}})
+    box = toolbox({"odd": {"type": "http", "baseUrl": f"{url}/old"}})
     assert (await box.call("odd", "answer", {}))["data"] == "fine"
     result = await box.call("odd", "answer", RESUMABLE | {"stop": True})
     assert result["outcome"] == "unknown", result

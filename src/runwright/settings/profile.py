@@ -60,6 +60,7 @@ PARTS: dict[str, Callable[[Any, Any], bool]] = {
     "composio_toolkits": _has_more,
     "fake_client_factory": _only_ours,
     "read_only": _only_theirs,
+    "read_only_tools": _has_more,
     "allow_tools": _allows_more,
     "deny_tools": _has_fewer,
     "sandbox": _only_ours,
@@ -146,7 +147,7 @@ def _normalized(settings: Settings, name: str) -> Value | None:
             return None
         case "mount":
             value = [_normalized_mount(mount) for mount in value]
-        case "allow_tools" | "deny_tools" | "composio_toolkits":
+        case "allow_tools" | "read_only_tools" | "deny_tools" | "composio_toolkits":
             value = [item.partition("=")[0].strip().lower() for item in value]
     if isinstance(value, list):
         return sorted(set(value))

@@ -16,6 +16,10 @@ class ToolSettings(SettingsGroup):
         None, description="The file that lists your MCP servers. Unset: mcp.json in the home."
     )
     read_only: bool = Field(False, description="Offer only tools that are marked as read-only.")
+    read_only_tools: CommaList = Field(
+        [],
+        description="Tools that only read, though their server doesn't say so: SERVER.TOOL globs.",
+    )
     allow_tools: CommaList = Field([], description="Offer only these tools: SERVER.TOOL globs.")
     deny_tools: CommaList = Field([], description="Never offer these tools: SERVER.TOOL globs.")
 

@@ -51,7 +51,7 @@ class CallRequest:
 
     def _result(self, reply: Reply, outcome: Outcome, code: ErrorCode | None) -> ToolResult:
         names = self.arguments if isinstance(self.arguments, dict) else ()
-        return ToolResult(
+        result = ToolResult(
             successful=outcome == "ok",
             data=reply.data,
             error=reply.error,
@@ -63,6 +63,9 @@ class CallRequest:
             payload_keys=sorted(map(str, names)),
             logs=[],
         )
+        if reply.parts:
+            result["parts"] = reply.parts
+        return result
 
 
 async def send(

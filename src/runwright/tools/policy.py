@@ -1,7 +1,7 @@
 """Which of a source's tools a user is offered."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from runwright.tools.python.names import python_name
@@ -15,6 +15,12 @@ class Policy:
     allow: Sequence[str] | None = None
     deny: Sequence[str] = ()
     read_only: bool = False
+    reads: Sequence[str] = ()
+    """Tools that only read, by the operator's word."""
+
+    def marked(self, server: str, tool: Tool) -> Tool:
+        is_read = self.reads and _matches(self.reads, server, tool.alias_of or tool.name)
+        return replace(tool, read_only=True) if is_read else tool
 
     def permits(self, server: str, tool: Tool) -> bool:
         if self.read_only and not tool.read_only:

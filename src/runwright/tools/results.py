@@ -1,7 +1,7 @@
 """What the tools service answers."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
@@ -32,6 +32,8 @@ class ToolResult(TypedDict):
     tool: str
     payload_keys: list[str]
     logs: list[str]
+    parts: NotRequired[list[Any]]
+    """Only if `data` joins several blocks of text: each one, parsed if it is JSON."""
 
 
 def _unless_none() -> Any:
@@ -61,12 +63,16 @@ class ServerStatus(_Model):
     tools: int
     problem: str | None = _unless_none()
     """Cause and fix, unless it is ready."""
+    extras: list[str] | None = _unless_none()
+    """The signatures that reach its resources and prompts, if it was asked for by name."""
 
 
 class SearchResult(_Model):
     tools: list[ToolInfo]
     servers: list[ServerStatus]
     """With a query, only those that could not be searched."""
+    instructions: dict[str, str] | None = _unless_none()
+    """What the servers of `tools` say about their use."""
 
 
 class CallRecord(_Model):

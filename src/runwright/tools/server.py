@@ -16,7 +16,7 @@ from runwright.tools.python.modules import RESERVED_NAMES, docstring, module_sou
 from runwright.tools.python.names import python_names
 from runwright.tools.python.signatures import signature
 from runwright.tools.results import Detail, ServerStatus, ToolInfo
-from runwright.tools.source import JsonObject, SignInRequired, Tool, ToolSource
+from runwright.tools.source import INSTRUCTIONS, JsonObject, SignInRequired, Tool, ToolSource
 
 if TYPE_CHECKING:
     from runwright.tools.arguments import ArgumentCheck
@@ -33,9 +33,14 @@ class ToolList:
         self.server = server
         self.module = module
         self._by_name = {tool.name: tool for tool in tools}
-        self.tools = [tool for tool in self._by_name.values() if not tool.alias_of]
+        listed = [tool for tool in self._by_name.values() if not tool.alias_of]
+        self.tools = [tool for tool in listed if not tool.is_extra]
+        self.extras = [tool for tool in listed if tool.is_extra and tool.name != INSTRUCTIONS]
+        self.searchable = self.tools + self.extras
+        described = (tool for tool in listed if tool.is_extra and tool.name == INSTRUCTIONS)
+        self.instructions = next((tool.description for tool in described), "")
         self._functions = python_names(self._by_name, RESERVED_NAMES)
-        self._by_function = {self._functions[tool.name]: tool for tool in self.tools}
+        self._by_function = {self._functions[tool.name]: tool for tool in listed}
         self._checks: dict[Tool, ArgumentCheck] = {}
 
     @cached_property
@@ -149,9 +154,12 @@ class Server:
 
     def _permitted(self, listed: tuple[Tool, ...]) -> ToolList:
         if listed is not self._listed:
+            marked = listed
+            for policy in self._policies:
+                marked = tuple(policy.marked(self.name, tool) for tool in marked)
             permitted = [
                 tool
-                for tool in listed
+                for tool in marked
                 if all(policy.permits(self.name, tool) for policy in self._policies)
             ]
             self._listed, self.last_list = listed, ToolList(self.name, self.module, permitted)

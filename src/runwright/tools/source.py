@@ -6,6 +6,8 @@ from typing import Any, Protocol
 from runwright.errors import RunwrightError, Unavailable
 
 JsonObject = dict[str, Any]
+INSTRUCTIONS = "server_instructions"
+"""The extra whose description is its server's instructions."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +23,8 @@ class Tool:
     """It answers only with a task, whose result is fetched later."""
     alias_of: str | None = None
     """It is another name for that tool: callable under the same policy, but not listed."""
+    is_extra: bool = False
+    """It stands for a server's resources, prompts or instructions, and isn't counted as a tool."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Reply:
     error: str | None = None
     content: list[JsonObject] = field(default_factory=list)
     """Images, audio and resources, as MCP content blocks."""
+    parts: list[Any] = field(default_factory=list)
+    """If `data` joins several blocks of text: each one, parsed if it is JSON."""
 
 
 class OutcomeUnknown(RunwrightError):

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from runwright.tools.search.index import ToolSearch
 
 MAX_QUERY_LENGTH = 10_000
+INSTRUCTIONS_OF_ONE = 8000
+INSTRUCTIONS_OF_EACH = 500
 
 
 class Toolbox:
@@ -94,7 +96,19 @@ class Toolbox:
                 for tool in tool_list.tools[:limit]
             ]
         tools = [tool_list.describe(tool, detail) for tool_list, tool in found]
-        return SearchResult(tools=tools, servers=statuses)
+        if server and not query and tool_lists:
+            (named,) = about = tool_lists
+            extras = [named.describe(tool, "summary").signature for tool in named.extras]
+            statuses = [statuses[0].model_copy(update={"extras": extras or None})]
+        else:
+            about = [tool_list for tool_list, _ in found if detail != "names"]
+        width = INSTRUCTIONS_OF_ONE if server and not query else INSTRUCTIONS_OF_EACH
+        instructions = {
+            each.server: each.instructions[:width] + ("…" if each.instructions[width:] else "")
+            for each in about
+            if each.instructions
+        }
+        return SearchResult(tools=tools, servers=statuses, instructions=instructions or None)
 
     async def list_tools(
         self, server: str | None = None, *, detail: Detail = "summary", fresh: bool = False

@@ -84,11 +84,18 @@ class UserServers:
 
     def _build(self, name: str, module: str, entry: ServerEntry | None) -> Server:
         settings = self._settings
-        policy = Policy(settings.allow_tools or None, settings.deny_tools, settings.read_only)
+        policy = Policy(
+            settings.allow_tools or None,
+            settings.deny_tools,
+            settings.read_only,
+            settings.read_only_tools,
+        )
         if entry is None:
             return Server(name, module, self._providers().source(self._user, name), [policy])
         from runwright.tools.upstream.source import McpSource
 
-        own = Policy(entry.access.allow_tools, entry.access.deny_tools)
+        own = Policy(
+            entry.access.allow_tools, entry.access.deny_tools, reads=entry.access.read_only_tools
+        )
         source = McpSource(entry, self._user, settings)
         return Server(name, module, source, [policy, own])

@@ -102,7 +102,11 @@ class _Types:
 
 def _fields(schema: JsonObject) -> tuple[JsonObject, set[str]]:
     required = [name for name in _list(schema.get("required")) if isinstance(name, str)]
-    properties = _object(schema.get("properties"))
+    properties = dict(_object(schema.get("properties")))
+    # A schema may be only a choice of shapes. Then any of their fields can be given.
+    for keyword in ("allOf", "anyOf", "oneOf") if not properties and not required else ():
+        for option in _list(schema.get(keyword)):
+            properties |= _object(_object(option).get("properties"))
     return properties | {name: {} for name in required if name not in properties}, set(required)
 
 

@@ -30,7 +30,7 @@ class ToolSearch:
     async def best(
         self, tool_lists: list[ToolList], query: str, limit: int
     ) -> list[tuple[ToolList, Tool]]:
-        if not (key := tuple(tool_list for tool_list in tool_lists if tool_list.tools)):
+        if not (key := tuple(tool_list for tool_list in tool_lists if tool_list.searchable)):
             return []
         index = self._indexes.pop(key) if key in self._indexes else _Index(key, self._embedder)
         self._indexes[key] = index
@@ -45,7 +45,9 @@ class ToolSearch:
 
 class _Index:
     def __init__(self, tool_lists: tuple[ToolList, ...], embedder: Embedder | None) -> None:
-        self._tools = [(tool_list, tool) for tool_list in tool_lists for tool in tool_list.tools]
+        self._tools = [
+            (tool_list, tool) for tool_list in tool_lists for tool in tool_list.searchable
+        ]
         self._named: dict[str, list[int]] = defaultdict(list)
         for position, (tool_list, tool) in enumerate(self._tools):
             for name in (tool.name, f"{tool_list.server}.{tool.name}"):
@@ -94,7 +96,7 @@ class _Index:
 async def _embed(tool_lists: tuple[ToolList, ...], embedder: Embedder) -> Vectors | Unavailable:
     try:
         parts = [
-            await embedder.documents([_for_meaning(tool) for tool in tool_list.tools])
+            await embedder.documents([_for_meaning(tool) for tool in tool_list.searchable])
             for tool_list in tool_lists
         ]
     except Unavailable as error:

@@ -6,13 +6,14 @@ import httpx2
 from mcp import MCPError
 from mcp.client.oauth import OAuthError
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
-from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult
+from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND
 
 from runwright.errors import Unavailable
 from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, SignInRequired, Tool
 from runwright.tools.upstream.connection import Connection
 from runwright.tools.upstream.connector import Connector, cause_of
-from runwright.tools.upstream.replies import reply_of
+from runwright.tools.upstream.extras import call_extra
+from runwright.tools.upstream.replies import raw, reply_of
 from runwright.tools.upstream.tasks import call_as_task
 from runwright.tools.upstream.transports.http import Delivery, StatusError, current_delivery
 
@@ -32,7 +33,7 @@ async def call_once(
     token = current_delivery.set(delivery)
     try:
         async with asyncio.timeout(timeout):
-            return reply_of(await _send(connection, tool, arguments))
+            return await _send(connection, tool, arguments)
     except TimeoutError:
         raise OutcomeUnknown(
             f"{connector.name!r} didn't answer in {timeout:g} s (RUNWRIGHT_TOOL_TIMEOUT)."
@@ -47,12 +48,16 @@ async def call_once(
         current_delivery.reset(token)
 
 
-async def _send(connection: Connection, tool: Tool, arguments: JsonObject) -> CallToolResult:
+async def _send(connection: Connection, tool: Tool, arguments: JsonObject) -> Reply:
     connection.calls_in_progress += 1
     try:
+        if tool.is_extra:
+            return await call_extra(connection.client, tool.name, arguments)
         if tool.needs_task:
-            return await call_as_task(connection.client.session, tool.name, arguments)
-        return await connection.client.call_tool(tool.name, arguments)
+            return reply_of(
+                raw(await call_as_task(connection.client.session, tool.name, arguments))
+            )
+        return reply_of(raw(await connection.client.call_tool(tool.name, arguments)))
     finally:
         connection.calls_in_progress -= 1
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, Protocol
 
 import anyio
@@ -12,10 +13,11 @@ from anyio.abc import ObjectReceiveStream
 from mcp import Client
 from mcp.client.subscriptions import SubscriptionLost
 from mcp.shared.message import SessionMessage
-from mcp_types import Implementation, ToolListChangedNotification
+from mcp_types import Implementation, ListRootsResult, Root, ToolListChangedNotification
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from runwright.tools.upstream.tasks import TasksExtension, admit_task
+from runwright.tools.upstream.replies import shield
+from runwright.tools.upstream.tasks import TasksExtension
 
 DRAIN_SECONDS = 2
 CLOSE_WAIT_SECONDS = 6
@@ -35,10 +37,15 @@ class Connection:
     client: Client
 
     def __init__(
-        self, transport: Transport, mode: str, on_tools_changed: Callable[[], None]
+        self,
+        transport: Transport,
+        mode: str,
+        roots: Sequence[Path],
+        on_tools_changed: Callable[[], None],
     ) -> None:
         self.transport = transport
         self.calls_in_progress = 0
+        self._roots = roots
         self._on_tools_changed = on_tools_changed
         self._ended = asyncio.Event()
         self._opened = asyncio.Event()
@@ -72,6 +79,7 @@ class Connection:
             mode=mode,
             client_info=Implementation(name="runwright", version=version("runwright")),
             message_handler=self._handle,
+            list_roots_callback=self._list_roots if self._roots else None,
             extensions=[TasksExtension()],
             validate_tool_results=False,
             cache=None,
@@ -97,6 +105,11 @@ class Connection:
     async def _watched(self) -> AsyncIterator[Any]:
         async with self.transport.open() as (incoming, outgoing):
             yield _Watched(incoming, self._ended), outgoing
+
+    async def _list_roots(self, context: object) -> ListRootsResult:
+        return ListRootsResult(
+            roots=[Root(uri=each.as_uri(), name=each.name) for each in self._roots]
+        )
 
     async def _handle(self, message: object) -> None:
         if isinstance(message, ToolListChangedNotification):
@@ -129,7 +142,7 @@ class _Watched(ObjectReceiveStream[SessionMessage | Exception]):
 
     async def receive(self) -> SessionMessage | Exception:
         received = await self._incoming.receive()
-        admit_task(received)
+        shield(received)
         return received
 
     async def aclose(self) -> None:

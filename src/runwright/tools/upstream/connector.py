@@ -7,15 +7,17 @@ from urllib.parse import urlsplit
 import httpx2
 from mcp import MCPError
 from mcp.client.oauth import AuthorizationRequiredError, OAuthError
-from mcp_types import ListToolsResult
 from pydantic import ValidationError
 
 from runwright.errors import LimitExceeded, RunwrightError, Unavailable, describe_problems
 from runwright.settings import Settings
+from runwright.tools.python.names import python_name
 from runwright.tools.source import SignInRequired, Tool
 from runwright.tools.upstream.config.entry import Address, ServerEntry
 from runwright.tools.upstream.connection import Connection, Transport
+from runwright.tools.upstream.extras import extras_of
 from runwright.tools.upstream.oauth import login_command
+from runwright.tools.upstream.replies import tools_of
 from runwright.tools.upstream.transports.http import (
     DENIED,
     HttpTransport,
@@ -33,6 +35,7 @@ class Connector:
     def __init__(self, entry: ServerEntry, address: Address, settings: Settings) -> None:
         self.name = entry.name
         self.redact = entry.redact
+        self._roots = entry.roots
         self._address = address
         self._settings = settings
 
@@ -42,7 +45,7 @@ class Connector:
         deadline = asyncio.get_running_loop().time() + timeout
         failures = []
         for transport, mode in self._transports(auth):
-            connection = Connection(transport, mode, on_tools_changed)
+            connection = Connection(transport, mode, self._roots, on_tools_changed)
             try:
                 async with asyncio.timeout_at(deadline):
                     await connection.opened()
@@ -63,11 +66,12 @@ class Connector:
         while connection.client.server_capabilities.tools and cursor not in cursors:
             cursors.add(cursor)
             page = await connection.client.list_tools(cursor=cursor)
-            tools += _tools_of(page)
+            tools += tools_of(page)
             cursor = page.next_cursor or None
             if len(tools) > self._settings.max_tools_per_server:
                 raise LimitExceeded("it lists more tools than RUNWRIGHT_MAX_TOOLS_PER_SERVER.")
-        return tuple(tools)
+        taken = {python_name(tool.name) for tool in tools}
+        return (*tools, *(each for each in extras_of(connection.client) if each.name not in taken))
 
     def explain(self, error: Exception, transport: Transport) -> RunwrightError:
         """Why the server can't be used, by name and with no secret."""
@@ -123,17 +127,3 @@ def cause_of(error: Exception) -> Exception:
     cause = error.__cause__
     wrapped = isinstance(error, MCPError) and isinstance(cause, httpx2.HTTPError | OAuthError)
     return cause if wrapped and isinstance(cause, Exception) else error
-
-
-def _tools_of(page: ListToolsResult) -> list[Tool]:
-    return [
-        Tool(
-            name=tool.name,
-            description=tool.description or tool.title or "",
-            input_schema=tool.input_schema,
-            output_schema=tool.output_schema,
-            read_only=bool(tool.annotations and tool.annotations.read_only_hint),
-            needs_task=bool(tool.execution and tool.execution.task_support == "required"),
-        )
-        for tool in page.tools
-    ]

@@ -1,27 +1,112 @@
-"""An MCP tool's result, in the form that code gets."""
+"""Reads what a server sends leniently, so that one odd tool, block or field costs only itself.
+
+The SDK holds a whole message to the protocol's schema, and refuses all of it for one mistake. So
+`shield` moves the parts that we read out of its sight, and they are read here.
+"""
 
 import contextlib
+from typing import Any
 
 import pydantic_core
-from mcp_types import CallToolResult, TextContent
+from mcp.shared.message import SessionMessage
+from mcp_types import JSONRPCResponse, ListToolsResult, Result
 
-from runwright.tools.source import Reply
+from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, Tool
 
 TOO_LARGE = "it sent a message over RUNWRIGHT_TOOL_RESULT_LIMIT. Ask it for less"
+RAW = "runwright/raw"
+UNREADABLE = "runwright/unreadable"
+CALL_KEYS = ("content", "structuredContent", "isError", "task", UNREADABLE)
+LIST_KEYS = ("resources", "resourceTemplates", "contents", "prompts", "messages")
 
 
-def reply_of(result: CallToolResult) -> Reply:
-    texts = [block.text for block in result.content if isinstance(block, TextContent)]
-    text = "\n".join(texts) if texts else None
-    content = [
-        block.model_dump(mode="json", by_alias=True, exclude_none=True)
-        for block in result.content
-        if not isinstance(block, TextContent)
+def shield(received: SessionMessage | Exception) -> None:
+    """A client middleware could do this too, but would add a fifth to the cost of every call."""
+    message = received.message if isinstance(received, SessionMessage) else None
+    if not isinstance(message, JSONRPCResponse):
+        return
+    result = message.result
+    if any(key in result for key in CALL_KEYS):
+        result["_meta"] = {RAW: dict(result)}
+        result.update(content=[], isError=False)
+        result.pop("structuredContent", None)
+    elif isinstance(result.get("tools"), list):
+        named = (tool for tool in _objects(result["tools"]) if isinstance(tool.get("name"), str))
+        result["tools"] = [
+            {"name": tool["name"], "inputSchema": _input_schema(tool), "_meta": {RAW: tool}}
+            for tool in named
+        ]
+    elif emptied := {key: list[Any]() for key in LIST_KEYS if key in result}:
+        result.update(emptied, _meta={RAW: dict(result)})
+
+
+def raw(result: Result) -> JsonObject:
+    found: JsonObject = (result.meta or {}).get(RAW, {})
+    return found
+
+
+def tools_of(page: ListToolsResult) -> list[Tool]:
+    tools = []
+    for tool in page.tools:
+        sent = (tool.meta or {})[RAW]
+        texts = (sent.get(key) for key in ("description", "title"))
+        tools.append(
+            Tool(
+                name=tool.name,
+                description=next((text for text in texts if text and isinstance(text, str)), ""),
+                input_schema=tool.input_schema,
+                output_schema=_object(sent.get("outputSchema")) or None,
+                read_only=_object(sent.get("annotations")).get("readOnlyHint") in (True, "true"),
+                needs_task=_object(sent.get("execution")).get("taskSupport") == "required",
+            )
+        )
+    return tools
+
+
+def reply_of(result: JsonObject) -> Reply:
+    """A tool's result, in the form that code gets."""
+    if UNREADABLE in result:
+        raise OutcomeUnknown(f"the server answered, but {result[UNREADABLE]}.")
+    blocks = result.get("content") or []
+    texts, content = [], []
+    for block in blocks if isinstance(blocks, list) else [blocks]:
+        if isinstance(block, str):
+            texts.append(block)
+        elif _object(block).get("type") == "text" and isinstance(block.get("text"), str):
+            texts.append(block["text"])
+        elif isinstance(block, dict):
+            content.append({key: value for key, value in block.items() if value is not None})
+    text, data = "\n".join(texts) if texts else None, result.get("structuredContent")
+    if result.get("isError") not in (None, False, "false"):
+        return Reply(data, text or "The tool failed, with no reason.", content)
+    if data is not None:
+        return Reply(data, None, content)
+    return Reply(_parsed(text), None, content, [*map(_parsed, texts)] if texts[1:] else [])
+
+
+def reply_of_resource(result: JsonObject) -> Reply:
+    """Its text is `data`, as a tool's would be. Anything else is a block in `content`."""
+    blocks = [
+        {"type": "text", "text": part["text"]}
+        if "text" in part
+        else {"type": "resource", "resource": part}
+        for part in _objects(result.get("contents"))
     ]
-    if result.is_error:
-        return Reply(result.structured_content, text or "The tool failed, with no reason.", content)
-    data = result.structured_content
-    return Reply(_parsed(text) if data is None else data, None, content)
+    return reply_of({"content": blocks})
+
+
+def _input_schema(tool: JsonObject) -> JsonObject:
+    """Arguments are always an object, whatever the schema says or leaves out."""
+    schema = _object(tool.get("inputSchema")) | {"type": "object"}
+    if "properties" in schema:
+        fields = _object(schema["properties"])
+        schema["properties"] = {name: _object(field) for name, field in fields.items()}
+    if "required" in schema:
+        names = schema["required"] if isinstance(schema["required"], list) else []
+        schema["required"] = [name for name in names if isinstance(name, str)]
+    if not isinstance(schema.get("$schema", ""), str):
+        del schema["$schema"]
+    return schema
 
 
 def _parsed(text: str | None) -> object:
@@ -29,3 +114,11 @@ def _parsed(text: str | None) -> object:
         with contextlib.suppress(ValueError):
             return pydantic_core.from_json(text, allow_inf_nan=False)
     return text
+
+
+def _object(value: Any) -> JsonObject:
+    return value if isinstance(value, dict) else {}
+
+
+def _objects(value: Any) -> list[JsonObject]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

@@ -8,21 +8,19 @@ from typing import Any, Literal
 import anyio
 from mcp import ClientSession, MCPError
 from mcp.client.extension import ClaimContext, ClientExtension, ResultClaim
-from mcp.shared.message import SessionMessage
 from mcp_types import (
     CallToolRequest,
     CallToolRequestParams,
     CallToolResult,
     CreateTaskResult,
     GetTaskRequestParams,
-    JSONRPCResponse,
     Request,
     Result,
     TaskMetadata,
-    TextContent,
 )
 
 from runwright.tools.source import JsonObject, OutcomeUnknown
+from runwright.tools.upstream.replies import RAW
 
 POLL_RANGE_MS = (50, 5000)
 CANCEL_WAIT_SECONDS = 1
@@ -54,16 +52,6 @@ class TasksExtension(ClientExtension):
         return [ResultClaim(result_type="task", model=_TaskCreated, resolve=_poll)]
 
 
-def admit_task(received: SessionMessage | Exception) -> None:
-    """The SDK holds each answer to an older `tools/call` to the shape of a tool's result.
-
-    A client middleware could do this too, but would add a fifth to the cost of every call.
-    """
-    message = received.message if isinstance(received, SessionMessage) else None
-    if isinstance(message, JSONRPCResponse) and "task" in message.result:
-        message.result.setdefault("content", [])
-
-
 async def call_as_task(session: ClientSession, name: str, arguments: JsonObject) -> CallToolResult:
     """The older generation: the caller asks for a task, and `tasks/result` waits for its end."""
     parameters = CallToolRequestParams(name=name, arguments=arguments, task=TaskMetadata())
@@ -85,14 +73,14 @@ async def _poll(created: _TaskCreated, context: ClaimContext) -> CallToolResult:
             pause_ms = min(2 * pause_ms, int(state.poll_interval_ms or 1000), POLL_RANGE_MS[1])
             await asyncio.sleep(max(pause_ms, POLL_RANGE_MS[0]) / 1000)
     if state.result is not None:
-        return CallToolResult.model_validate(state.result, by_name=False)
+        return CallToolResult(content=[], _meta={RAW: state.result})
     if state.status == "input_required":
         await _cancel(session, created.task_id)
         cause = "it asks for a person's input, which code can't give"
     else:
         cause = (state.error or {}).get("message") or state.status_message or state.status
-    text = TextContent(text=f"The tool's task did not finish: {cause}")
-    return CallToolResult(content=[text], is_error=True)
+    failure = {"isError": True, "content": [f"The tool's task did not finish: {cause}"]}
+    return CallToolResult(content=[], _meta={RAW: failure})
 
 
 @contextlib.asynccontextmanager

@@ -16,7 +16,13 @@ from pydantic import (
     model_validator,
 )
 
-SYNONYMS = {"transport": "type", "serverurl": "url", "httpurl": "url", "environment": "env"}
+SYNONYMS = {
+    "transport": "type",
+    "serverurl": "url",
+    "httpurl": "url",
+    "baseurl": "url",
+    "environment": "env",
+}
 TYPE_SYNONYMS = {"streamablehttp": "http", "local": "stdio", "remote": None, "": None}
 SECRET_ARGUMENT = re.compile(
     r"(?:key|token|secret|password|bearer|authorization)\S*?[=:\s]+(?:bearer\s+)?(\S+)|://(\S+)@",
@@ -78,7 +84,9 @@ class _Keys(BaseModel):
     def own_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
         """The keys that this model reads, under its fields' names."""
         fields = {plain_key(name): name for name in cls.model_fields} | SYNONYMS
-        known = ((fields.get(plain_key(key)), value) for key, value in given.items())
+        # A synonym goes first, so that the key itself wins over it.
+        keys = sorted(given, key=lambda key: plain_key(key) not in SYNONYMS)
+        known = ((fields.get(plain_key(key)), given[key]) for key in keys)
         return {name: value for name, value in known if name and value is not None}
 
 
@@ -135,6 +143,9 @@ class EntryPolicy(_Keys):
     users: Names | None = None
     allow_tools: Names | None = None
     deny_tools: Names = []
+    # Left out when unset: a planner task of 0.1.0 is matched by a digest of the other keys.
+    read_only_tools: Names = Field([], exclude_if=lambda names: not names)
+    roots: Names | None = Field(None, exclude_if=lambda names: names is None)
 
 
 class ServerEntry(BaseModel):
@@ -145,6 +156,8 @@ class ServerEntry(BaseModel):
     name: str
     access: EntryPolicy = EntryPolicy()
     address: Address | None = None
+    roots: list[Path] = []
+    """The folders that the server is told to work in."""
     problem: str | None = None
     substituted: list[str] = Field([], repr=False)
     """The values of the variables that it names."""
@@ -158,7 +171,7 @@ class ServerEntry(BaseModel):
         words = [address.command or "", *address.args] if address else []
         # What a relative path names depends on where this process runs.
         paths = [os.path.abspath(word) for word in words if os.path.exists(word)]
-        text = ascii([user, self.name, address and address.model_dump(), paths])
+        text = ascii([user, self.name, address and address.model_dump(), paths, *self.roots])
         return hashlib.sha256(text.encode()).hexdigest()
 
     def redact(self, text: str) -> str:

@@ -24,6 +24,7 @@ class ConfigFile:
     def __init__(self, settings: Settings) -> None:
         self._is_named = settings.mcp_config is not None
         self._path = settings.mcp_config or settings.home / "mcp.json"
+        self._home = settings.home
         self._version: tuple[int, int, int] | None = None
         self._entries: dict[str, ServerEntry] = {}
 
@@ -56,7 +57,7 @@ class ConfigFile:
             return {}
         folder = self._path.parent
         workspace = folder.parent if folder.name in EDITOR_FOLDERS else folder
-        entries = (_entry(name, given, workspace) for name, given in listed.items())
+        entries = (_entry(name, given, workspace, self._home) for name, given in listed.items())
         return {entry.name: entry for entry in entries if entry}
 
     def _parse(self) -> Any:
@@ -82,13 +83,19 @@ class ConfigFile:
             found = [top[key] or {} for key in top if plain_key(key) in ("mcpservers", "servers")]
             if (found or not config) and all(isinstance(servers, dict) for servers in found):
                 return {name: given for servers in found for name, given in servers.items()}
+            # A Claude plugin's file has its servers at the top.
+            bare = {name: given for name, given in config.items() if isinstance(given, dict)}
+            if not found and any(
+                {"command", "url"} & {*Address.own_keys(each)} for each in bare.values()
+            ):
+                return bare
         raise InvalidInput(
             f"The MCP config {self._path} lists no servers. It must look like "
             '{"mcpServers": {"NAME": {"command": "..."}}}.'
         )
 
 
-def _entry(name: str, given: Any, workspace: Path) -> ServerEntry | None:
+def _entry(name: str, given: Any, workspace: Path, home: Path) -> ServerEntry | None:
     """None for one that is switched off, or is runwright itself."""
     access = EntryPolicy()
     variables = _Variables(workspace)
@@ -107,12 +114,29 @@ def _entry(name: str, given: Any, workspace: Path) -> ServerEntry | None:
         return ServerEntry(name=name, access=access, problem=problem)
     if _is_runwright(address):
         return None
-    return ServerEntry(name=name, access=access, address=address, substituted=variables.used)
+    if access.roots is None:
+        roots = _default_roots(address, workspace, home)
+    else:
+        roots = [(workspace / os.path.expanduser(root)).resolve() for root in access.roots]
+    return ServerEntry(
+        name=name, access=access, address=address, roots=roots, substituted=variables.used
+    )
+
+
+def _default_roots(address: Address, workspace: Path, home: Path) -> list[Path]:
+    """The workspace, for a program that was given no folder: roots would replace that one."""
+    words = (word.rpartition("=")[2] for word in [*address.args, *address.env.values()] if word)
+    paths = (os.path.join(address.cwd or "", os.path.expanduser(word)) for word in words)
+    is_too_wide = home.is_relative_to(workspace) or Path.home().is_relative_to(workspace)
+    if address.kind != "stdio" or is_too_wide or any(map(os.path.isdir, paths)):
+        return []
+    return [workspace]
 
 
 class _Variables:
     def __init__(self, workspace: Path, *, strict: bool = True) -> None:
         self._editors = {"workspaceFolder": str(workspace), "userHome": str(Path.home())}
+        self._editors["CLAUDE_PLUGIN_ROOT"] = os.environ.get("CLAUDE_PLUGIN_ROOT", str(workspace))
         self._strict = strict
         self.used: list[str] = []
 
@@ -155,6 +179,12 @@ def _resolved(address: Address, workspace: Path) -> Address:
         values = dotenv_values(file, encoding="utf-8-sig", interpolate=False)
         env = {name: value for name, value in values.items() if value is not None} | env
     cwd = address.cwd and workspace / address.cwd.expanduser()
+    # Hosts start a server in the workspace, so that is where its relative paths are.
+    paths = [*args, command] if "/" in command else args
+    if not cwd and any(
+        not os.path.exists(path) and os.path.exists(workspace / path) for path in paths if path
+    ):
+        cwd = workspace
     return address.model_copy(update={"command": command, "args": args, "env": env, "cwd": cwd})
 
 

@@ -6,6 +6,7 @@ The SDK's own can't put a child in a keeper's group, bound a message, or say why
 import asyncio
 import contextlib
 import json
+import re
 import signal
 from asyncio.subprocess import Process, SubprocessStreamProtocol
 from collections.abc import AsyncIterator
@@ -14,16 +15,18 @@ import anyio
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
-from mcp_types import jsonrpc_message_adapter
+from mcp_types import JSONRPCResponse, jsonrpc_message_adapter
 
 from runwright.errors import Unavailable
 from runwright.keeper import kept_group, signal_group
 from runwright.tools.upstream.config.entry import Address
-from runwright.tools.upstream.replies import TOO_LARGE
+from runwright.tools.upstream.replies import TOO_LARGE, UNREADABLE
 from runwright.unicode import to_utf8
 
 EXIT_WAIT_SECONDS = 1
 KEPT_STDERR_BYTES = 16_384
+LEADING_ID = re.compile(rb'\s*\{\s*(?:"jsonrpc":\s*"2.0",\s*)?"id":\s*(\d{1,18})\b')
+TRAILING_ID = re.compile(rb'"id":\s*(\d{1,18})(?:,\s*"jsonrpc":\s*"2.0")?\s*\}\s*$')
 
 Streams = tuple[ObjectReceiveStream[SessionMessage | Exception], ObjectSendStream[SessionMessage]]
 
@@ -138,7 +141,13 @@ def _read_leniently(line: bytes) -> SessionMessage | Exception:
         text = json.dumps(json.loads(line.decode(errors="replace")), ensure_ascii=False)
         return SessionMessage(jsonrpc_message_adapter.validate_json(to_utf8(text), by_name=False))
     except (ValueError, RecursionError) as error:
-        return error  # A banner or a log line, which the session passes over.
+        is_answer = b'"jsonrpc"' in line and (b'"result"' in line or b'"error"' in line)
+        found = is_answer and (LEADING_ID.match(line) or TRAILING_ID.search(line[-100:]))
+        if not found:
+            return error  # A banner or a log line, which the session passes over.
+        # Its call would otherwise wait out the timeout.
+        result = {UNREADABLE: "its answer is nested too deeply, or is not valid MCP"}
+        return SessionMessage(JSONRPCResponse(jsonrpc="2.0", id=int(found[1]), result=result))
 
 
 class _Outgoing(ObjectSendStream[SessionMessage]):
