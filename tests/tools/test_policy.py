@@ -43,9 +43,9 @@ async def test_a_denied_tool_is_neither_found_nor_callable(
 ):
     box = toolbox({"p": puppet(tools=FILE_TOOLS, journal=journal) | keys}, **settings)
 
-    assert {tool.name for tool in (await box.search("file")).tools} == offered
-    assert box.is_read_only("p", "read_file") == ("read-file" in offered)
-    assert not box.is_read_only("p", "write-file") and not box.is_read_only("q", "read-file")
+    found = (await box.search("file")).tools
+    assert {tool.name for tool in found} == offered
+    assert {tool.name for tool in found if tool.read_only} == offered - {"write-file"}
     module = (await box.modules())["p"]
     for name in ("read-file", "write-file", "list-files"):
         assert (name in module) == (name in offered)

@@ -49,7 +49,6 @@ class Database:
         self._readers = ThreadPoolExecutor(THREADS, "db")
         # Writers that queue here are woken at once; SQLite's own busy handler sleeps and polls.
         self._writers = ThreadPoolExecutor(1, "db-write") if self.is_sqlite else self._readers
-        self.quick = self  # Until its callers have moved.
         with self._explained():
             upgrade_schema(self.engine, settings.home)
         self._notifications = Notifications(self.url)

@@ -28,6 +28,10 @@ def upgrade_schema(engine: Engine, home: Path) -> None:
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         command.upgrade(config, "head")
+    if engine.dialect.name == "sqlite":  # Migration 0008 has copied what 0.1.0 kept in this file.
+        steps = Path(str(engine.url.database)).with_suffix(".steps.db")
+        for suffix in ("", "-wal", "-shm"):
+            Path(f"{steps}{suffix}").unlink(missing_ok=True)
 
 
 def _is_current(connection: Connection) -> bool:

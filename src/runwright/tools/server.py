@@ -82,7 +82,7 @@ class Server:
         self.source = source
         self._policies = policies
         self._listed: tuple[Tool, ...] | None = None
-        self.last_list = ToolList(name, module, ())
+        self._permitted_list = ToolList(name, module, ())
         self._listing: asyncio.Task[ToolList | RunwrightError] | None = None
         self._failure: RunwrightError | None = None
         self._listing_since = 0.0
@@ -162,8 +162,8 @@ class Server:
                 for tool in marked
                 if all(policy.permits(self.name, tool) for policy in self._policies)
             ]
-            self._listed, self.last_list = listed, ToolList(self.name, self.module, permitted)
-        return self.last_list
+            self._listed, self._permitted_list = listed, ToolList(self.name, self.module, permitted)
+        return self._permitted_list
 
 
 def suggestion(name: str, known: list[str]) -> str:

@@ -145,14 +145,6 @@ class Toolbox:
         tool_lists, _ = await self._list_servers(None)
         return {tool_list.module: tool_list.module_source for tool_list in tool_lists}
 
-    def is_read_only(self, server: str, tool: str) -> bool:
-        """As the server last listed it; False if it hasn't. This starts nothing."""
-        try:
-            found = self._servers.server(server).last_list.find(tool)
-        except RunwrightError:
-            return False
-        return found is not None and found.read_only
-
     async def aclose(self) -> None:
         if "_search" in vars(self):
             await self._search.aclose()

@@ -14,7 +14,7 @@ from runwright.server.tasks.service import Tasks
 from runwright.store.tables.runs import runs
 
 SECONDS = (0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
-OPEN_STATUSES = ("queued", "running")
+OPEN_STATUSES = ("queued", "running", "waiting")
 
 
 class Metrics:

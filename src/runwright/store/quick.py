@@ -1,5 +1,0 @@
-"""Stays until its callers have moved to `Database`."""
-
-from runwright.store.database import Database
-
-QuickDatabase = Database
