@@ -11,6 +11,7 @@ import anyio
 
 from runwright.errors import InvalidInput
 from runwright.server.arguments import parse_arguments
+from runwright.server.hosts import result_limit
 from runwright.server.results import WireResult, explain, refusal, tool_result
 from runwright.server.toolset import Call, DeclaredTool
 from runwright.unicode import without_surrogates
@@ -33,7 +34,9 @@ async def run_tool(
     outcome, known = "cancelled", dict(sent or {})
     try:
         arguments = parse_arguments(tool.arguments_type, sent)
-        result = tool_result(await tool.run(call, arguments), call.images)
+        result = tool_result(
+            await tool.run(call, arguments), call.images, result_limit(call.app.settings)
+        )
         known |= result["structuredContent"]
         outcome = "ok"
         return result

@@ -27,12 +27,16 @@ logger = logging.getLogger(__name__)
 
 
 def build_server(
-    toolsets: Sequence[Toolset], identify: Identify, tasks: Tasks, observe: Observer | None = None
+    toolsets: Sequence[Toolset],
+    instructions: str,
+    identify: Identify,
+    tasks: Tasks,
+    observe: Observer | None = None,
 ) -> Server[Any]:
     server: Server[Any] = Server(
         "runwright",
         version=__version__,
-        instructions="\n".join(filter(None, (each.instructions for each in toolsets))) or None,
+        instructions=instructions or None,
         # No argument is mirrored in a header. Without this, each HTTP call lists all tools.
         get_tool_input_schema=lambda _name: None,
     )
@@ -60,4 +64,3 @@ async def background_work(app: App) -> AsyncIterator[Tasks]:
         yield tasks
     finally:
         await cancel_and_wait(starting)
-        await tasks.aclose()

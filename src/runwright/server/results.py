@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_core import PydanticSerializationError, from_json, to_jsonable_python
+from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
 from runwright.errors import LimitExceeded, RunwrightError
+from runwright.server.hosts import DEFAULT_RESULT_LIMIT, shorten_outputs
 from runwright.server.toolset import Image
 from runwright.unicode import without_surrogates
 
@@ -18,12 +19,16 @@ WireResult = dict[str, Any]
 logger = logging.getLogger(__name__)
 
 
-def tool_result(result: BaseModel, images: Sequence[Image] = ()) -> WireResult:
+def tool_result(
+    result: BaseModel, images: Sequence[Image] = (), limit: int = DEFAULT_RESULT_LIMIT
+) -> WireResult:
     try:
         text = json_text(result)
         structured = from_json(text)
     except (ValueError, RecursionError):
         raise LimitExceeded("The result is nested too deeply to send. Flatten it.") from None
+    if len(text) > limit and shorten_outputs(structured, limit):
+        text = to_json(structured).decode()
     blocks = [{"type": "image", "data": each.data, "mimeType": each.mime_type} for each in images]
     return {
         "content": [{"type": "text", "text": text}, *blocks],
@@ -58,6 +63,3 @@ def json_text(model: BaseModel) -> str:
     except PydanticSerializationError:
         data = model.model_dump(by_alias=True)
         return without_surrogates(json.dumps(data, ensure_ascii=False, default=to_jsonable_python))
-
-
-sendable = without_surrogates  # Until handlers/tasks.py has moved.

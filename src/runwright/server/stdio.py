@@ -16,6 +16,7 @@ from mcp_types import INVALID_REQUEST
 
 from runwright.app import App
 from runwright.server.handlers.context import Context
+from runwright.server.instructions import instructions
 from runwright.server.lines import RequestId, bounded_lines
 from runwright.server.protocol import background_work, build_server
 from runwright.server.toolset import Call, Toolset
@@ -34,7 +35,9 @@ async def serve_stdio(app: App, toolsets: Sequence[Toolset]) -> None:
             background_work(app) as tasks,
             stdio_server(cast(Any, streams), cast(Any, streams)) as (incoming, outgoing),
         ):
-            server = build_server(toolsets, lambda _context: Call(app, app.settings.user), tasks)
+            user = app.settings.user
+            told = instructions(app, toolsets, user)
+            server = build_server(toolsets, told, lambda _context: Call(app, user), tasks)
             server.middleware.insert(0, streams.count_open_requests)
             await server.run(incoming, outgoing, server.create_initialization_options())
 

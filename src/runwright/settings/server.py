@@ -16,6 +16,15 @@ class ServerSettings(SettingsGroup):
     progress_interval: float = Field(
         2, gt=0, description="Most seconds between progress notifications of a long call."
     )
+    result_limit: int | None = Field(
+        None,
+        ge=2000,
+        description="Characters of a result with code's output. Unset: 48,000, or 2.4 times "
+        "--result-output-limit if that is more.",
+    )
+    structured_results: Annotated[Literal["auto", "on", "off"], _lower_case] = Field(
+        "auto", description="Send structuredContent. auto is off for hosts that then drop images."
+    )
     task_ttl: float = Field(
         86_400, gt=0, description="Seconds that an MCP task is kept once it has ended."
     )

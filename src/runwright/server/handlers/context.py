@@ -22,6 +22,13 @@ def is_modern(context: Context) -> bool:
     return context.protocol_version in MODERN_PROTOCOL_VERSIONS
 
 
+def client_name(context: Context) -> str:
+    """Over HTTP a legacy client says it only once, so the session id that we give carries it."""
+    if params := context.session.client_params:
+        return params.client_info.name
+    return str(context.request.headers.get("mcp-session-id", "")) if context.request else ""
+
+
 @contextmanager
 def protocol_errors(not_found: int = INVALID_PARAMS) -> Iterator[None]:
     """Outside tool calls, an error is a JSON-RPC error."""

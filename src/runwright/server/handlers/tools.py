@@ -10,8 +10,15 @@ from mcp.server import CallNext, HandlerResult, Server
 
 from runwright.errors import RunwrightError
 from runwright.server.calls import Observer, run_tool, run_with_progress
-from runwright.server.handlers.context import Context, Identify, is_modern, protocol_errors
+from runwright.server.handlers.context import (
+    Context,
+    Identify,
+    client_name,
+    is_modern,
+    protocol_errors,
+)
 from runwright.server.handlers.tasks import legacy_task, modern_task, takes_tasks
+from runwright.server.hosts import drops_images
 from runwright.server.results import WireResult, explain, refusal
 from runwright.server.schemas import input_schema, output_schema
 from runwright.server.tasks.records import Task
@@ -41,8 +48,16 @@ class ToolHandlers:
     def _described(self) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[_describe(tool) for tool in self._tools.values()])
 
-    async def _list(self, *_request: object) -> types.ListToolsResult:
-        return self._described
+    async def _list(self, context: Context, _params: object) -> types.ListToolsResult:
+        if self._is_structured(context):
+            return self._described
+        # A client refuses a result with no structured content from a tool that has a schema.
+        tools = [tool.model_copy(update={"output_schema": None}) for tool in self._described.tools]
+        return types.ListToolsResult(tools=tools)
+
+    def _is_structured(self, context: Context) -> bool:
+        wanted = self._identify(context).app.settings.structured_results
+        return not drops_images(client_name(context)) if wanted == "auto" else wanted == "on"
 
     async def _call(self, context: Context, params: types.CallToolRequestParams) -> WireResult:
         tool = self._tools.get(params.name)
@@ -58,6 +73,8 @@ class ToolHandlers:
             answer = await self._run(context, tool, params)
         if isinstance(answer, Task):
             return {**modern_task(answer), "resultType": "task"}
+        if not self._is_structured(context):
+            answer = {key: value for key, value in answer.items() if key != "structuredContent"}
         return {**answer, "resultType": "complete"}
 
     async def _catch_legacy_task(self, ctx: Context, call_next: CallNext) -> HandlerResult:

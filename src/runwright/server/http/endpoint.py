@@ -4,6 +4,7 @@ So any server behind a load balancer can answer, and a restart breaks no client'
 """
 
 import logging
+import re
 import secrets
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
@@ -24,6 +25,7 @@ from runwright.errors import Unavailable
 from runwright.server.handlers.context import Context, is_modern
 from runwright.server.http.guard import http_refusal
 from runwright.server.http.metrics import Metrics
+from runwright.server.instructions import instructions
 from runwright.server.protocol import build_server
 from runwright.server.tasks.service import Tasks
 from runwright.server.toolset import Call, Toolset
@@ -32,6 +34,7 @@ from runwright.web.rate import RateLimit
 
 USER = "runwright.user"
 SESSION_HEADER = "mcp-session-id"
+HOST_NAME = re.compile(rb'"clientInfo"\s*:\s*\{[^{}]*?"name"\s*:\s*"([\w-]{1,40})')
 REQUEST_CANCELLED = -32800
 
 logger = logging.getLogger(__name__)
@@ -49,7 +52,9 @@ class Endpoint:
         def identify(context: Context) -> Call:
             return Call(app, _scope(context)[USER], remote=True)
 
-        server = build_server(toolsets, identify, tasks, metrics.count_call)
+        server = build_server(
+            toolsets, instructions(app, toolsets, None), identify, tasks, metrics.count_call
+        )
         server.middleware.append(self._heed_legacy_cancellation)
         self._transport = StreamableHTTPSessionManager(
             server, stateless=True, max_request_body_size=app.settings.body_limit
@@ -62,15 +67,26 @@ class Endpoint:
         headers = Headers(scope=scope)
         is_legacy = headers.get("mcp-protocol-version") not in MODERN_PROTOCOL_VERSIONS
 
+        host = ""
+
+        async def peeking() -> Message:
+            nonlocal host
+            message = await receive()
+            if SESSION_HEADER not in headers and (
+                found := HOST_NAME.search(message.get("body", b"")[:4096])
+            ):
+                host = f"{found[1].decode()}."
+            return message
+
         async def watched(message: Message) -> None:
             if message["type"] == "http.response.start":
                 self._metrics.count_request(message["status"])
                 if is_legacy and message["status"] == 200 and SESSION_HEADER not in headers:
-                    MutableHeaders(scope=message)[SESSION_HEADER] = secrets.token_hex(16)
+                    MutableHeaders(scope=message)[SESSION_HEADER] = host + secrets.token_hex(16)
             await send(message)
 
         refused = await self._admit(scope, headers)
-        await (refused or self._transport.handle_request)(scope, receive, watched)
+        await (refused or self._transport.handle_request)(scope, peeking, watched)
 
     async def _admit(self, scope: Scope, headers: Headers) -> Response | None:
         scheme, _, secret = headers.get("authorization", "").partition(" ")

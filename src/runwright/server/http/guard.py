@@ -1,5 +1,6 @@
 """Checks on every HTTP request, which keep other sites' pages from using a browser against us."""
 
+import re
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
@@ -12,6 +13,8 @@ from runwright.settings import Settings
 
 LOOPBACK_NAMES = {"localhost", "127.0.0.1", "::1"}
 SERVER_ERROR = -32000
+UPLOAD_PATH = re.compile(r"/notebooks/[^/]+/files/")
+"""That route streams its body, under limits of its own."""
 
 
 def http_refusal(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
@@ -43,7 +46,8 @@ def guarded(application: ASGIApp, settings: Settings) -> ASGIApp:
             return http_refusal(
                 403, "Foreign Origin. The operator can add it to --allowed-origins."
             )
-        if int(headers.get("content-length", 0)) > settings.body_limit:
+        is_upload = scope.get("method") == "PUT" and UPLOAD_PATH.match(scope["path"])
+        if not is_upload and int(headers.get("content-length", 0)) > settings.body_limit:
             limit = settings.body_limit.human_readable()
             return http_refusal(413, f"The request is larger than {limit} (--body-limit).")
         return None

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
+import tempfile
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from sqlalchemy import select
 from starlette.applications import Starlette
@@ -25,6 +28,7 @@ from runwright.web.application import web_page
 from runwright.web.site import Site
 
 KERNELS_PER_USER = 8
+PROBE_BYTES = 256 * 1024
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +60,6 @@ async def serve_http(app: App, toolsets: Sequence[Toolset]) -> None:
             Mount("/", web_page(site)),
         ]
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(site.background.aclose)
             await stack.enter_async_context(endpoint.running())
             url = await stack.enter_async_context(listening(Starlette(routes=routes), app.settings))
             logger.info("Serving MCP at %s/mcp", url, extra={"url": url})
@@ -69,7 +72,7 @@ async def serve_http(app: App, toolsets: Sequence[Toolset]) -> None:
             runs_drained = asyncio.create_task(app.runs.drain(timeout))
             deadline = loop.time() + timeout
         # The last requests have ended by now, so no further task can start.
-        await asyncio.gather(tasks.drain(max(0, deadline - loop.time())), runs_drained)
+        await asyncio.gather(app.background.drain(max(0, deadline - loop.time())), runs_drained)
 
 
 async def _health(app: App, _request: Request) -> Response:
@@ -78,4 +81,16 @@ async def _health(app: App, _request: Request) -> Response:
     except Unavailable as error:
         logger.warning("%s", error)
         return JSONResponse({"status": "database unavailable"}, 503)
+    try:
+        await asyncio.to_thread(_try_writing, app.settings.home)
+    except OSError as error:
+        logger.warning("The home can't be written: %s", error.strerror)
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return JSONResponse({"status": "disk full" if is_full else "home not writable"}, 503)
     return JSONResponse({"status": "ok"})
+
+
+def _try_writing(folder: Path) -> None:
+    """Free space alone would say nothing of a quota, or of a disk that has turned read-only."""
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        probe.write(bytes(PROBE_BYTES))

@@ -12,7 +12,8 @@ from runwright.tools.results import Detail, SearchResult
 
 toolset = Toolset(
     instructions="To use the user's other MCP servers, find tools with tools_search, then call "
-    "them from code_run or a cell, and return only what you need to read."
+    "them from code_run or a cell, and return only what you need to read. In TS and JS: "
+    "`import { callTool } from 'runwright'`, then `await callTool(server, tool, arguments)`."
 )
 
 

@@ -162,8 +162,8 @@ class ServerEntry(BaseModel):
     substituted: list[str] = Field([], repr=False)
     """The values of the variables that it names."""
 
-    def admits(self, user: str) -> bool:
-        return self.access.users is None or user in map(str.lower, self.access.users)
+    def admits(self, user: str | None) -> bool:
+        return self.access.users is None or user in [name.lower() for name in self.access.users]
 
     def fingerprint(self, user: str) -> str:
         """Changes with anything that could change the server's tools."""

@@ -1,0 +1,61 @@
+"""What the programs that host a model need of a result."""
+
+import bisect
+from typing import Any
+
+from pydantic_core import to_json
+
+from runwright.sandbox.output import clip
+from runwright.settings import Settings
+
+# They pass on only `structuredContent` where there is some, so their models would see no image.
+IMAGE_DROPPING_HOSTS = ("codex", "opencode")
+# Claude Code moves a result of over 50,000 characters to a file.
+DEFAULT_RESULT_LIMIT = 48_000
+OUTPUT_KEYS = ("stdout", "stderr", "value", "displays", "logs", "result", "error")
+SHORTEST_OUTPUT = 200
+
+
+def drops_images(client_name: str) -> bool:
+    return any(name in client_name.lower() for name in IMAGE_DROPPING_HOSTS)
+
+
+def result_limit(settings: Settings) -> int:
+    """An operator who raised the limit of each stream wants that much to arrive."""
+    raised = round(2.4 * settings.result_output_limit)
+    return settings.result_limit or max(DEFAULT_RESULT_LIMIT, raised)
+
+
+def shorten_outputs(result: dict[str, Any], limit: int) -> bool:
+    """Cuts the longest outputs of code until the result fits, and says whether it cut any.
+
+    Data, such as a cell's source, an export or a page of output, is never cut. Nor does it take
+    more than half of the outputs' room.
+    """
+    if "nextOffset" in result:
+        return False
+    holders = [result, *result.get("cells", ())]
+    ran = [each for each in holders if "executionTime" in each]
+    slots = [(each, key) for each in ran for key in OUTPUT_KEYS if _text(each, key)]
+    texts = [_text(holder, key) for holder, key in slots]
+    room = max(limit - _size(result) + _size(texts), limit // 2)
+    if _size(texts) <= room:
+        return False
+    widths = range(SHORTEST_OUTPUT, max(SHORTEST_OUTPUT, *map(len, texts)) + 1)
+    fitting = bisect.bisect(widths, room, key=lambda most: _size([clip(t, most) for t in texts]))
+    width = widths[max(0, fitting - 1)]
+    for (holder, key), text in zip(slots, texts, strict=True):
+        if len(text) > width:
+            holder[key] = [clip(text, width)] if key == "displays" else clip(text, width)
+            if "truncated" in holder:
+                holder["truncated"] = True
+    return True
+
+
+def _text(holder: dict[str, Any], key: str) -> str:
+    output = "\n".join(holder.get(key, ())) if key == "displays" else holder.get(key)
+    return output if isinstance(output, str) else ""
+
+
+def _size(value: object) -> int:
+    return len(to_json(value).decode())

@@ -1,0 +1,79 @@
+"""What a client's model is told at the start: how the tools work together, and what code has."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from runwright.app import App
+from runwright.errors import RunwrightError
+from runwright.sandbox.access import operator_folders
+from runwright.server.toolset import Toolset
+from runwright.settings import Settings
+from runwright.unicode import without_surrogates
+
+MOST_NAMES = 20
+
+
+def instructions(app: App, toolsets: Sequence[Toolset], user: str | None) -> str:
+    """With no `user`, it names only what every user has."""
+    lines = [toolset.instructions for toolset in toolsets]
+    tools = {tool.name for toolset in toolsets for tool in toolset.tools}
+    if tools & {"cell_execute", "code_run"}:
+        lines += [" ".join(_sandbox(app.settings)), " ".join(_servers(app, user))]
+    return without_surrogates("\n".join(filter(None, lines)))
+
+
+def _sandbox(settings: Settings) -> Iterator[str]:
+    if settings.sandbox == "none":
+        yield "Code runs with no sandbox, with the user's files and network."
+    else:
+        yield _folders(settings)
+        yield "It can use the network." if settings.allow_network else "It has no network."
+    if settings.workdir:
+        yield f"It starts in {settings.workdir}."
+    if settings.python:
+        yield f"Python is {settings.python}, with its packages."
+    for what, names in [
+        ("Notebooks have the packages", settings.packages),
+        ("code_run has the packages", settings.plan_packages),
+        ("Code can read the variables", settings.pass_env),
+    ]:
+        if names:
+            yield f"{what} {_listed(names)}."
+    yield (
+        f"It is stopped after {settings.cell_timeout:g} s (give timeout for up to "
+        f"{settings.max_cell_timeout:g}) or at {settings.memory_limit.human_readable()} of memory."
+    )
+
+
+def _folders(settings: Settings) -> str:
+    folders: dict[Path, bool]
+    try:
+        folders = operator_folders(settings)
+    except RunwrightError as error:
+        return f"Code can't run yet: {error}"
+    if not folders:
+        return "Code sees none of the user's folders."
+    named = [f"{path} ({'writable' if rw else 'read-only'})" for path, rw in folders.items()]
+    return f"Of the user's folders, code sees {_listed(named)}."
+
+
+def _servers(app: App, user: str | None) -> Iterator[str]:
+    try:
+        entries = app.tools.config.entries().values()
+    except RunwrightError as error:
+        yield f"The user's other servers can't be used yet: {error}"
+        return
+    names = [each.name for each in entries if each.admits(user)]
+    if app.settings.composio_api_key:
+        names.append("Composio's providers, such as slack and gmail, once connected")
+    if names:
+        yield f"The user's other servers: {_listed(names)}."
+        if app.settings.read_only:
+            yield "Only their tools that read are offered."
+    elif user:
+        yield "The user has listed no other servers."
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
+    return ", ".join(names[:MOST_NAMES]) + more
