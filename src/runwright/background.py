@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from runwright.errors import LimitExceeded, RunwrightError
@@ -12,38 +13,57 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Entry:
+    user: str
+    task: asyncio.Task[Any]
+
+
 class Background:
     """Holds that work for one process, so that it has one limit and ends in one place."""
 
     def __init__(self, limit_per_user: int) -> None:
+        self.messages: dict[str, str] = {}
+        """How each piece of work is going, by its id."""
         self._limit = limit_per_user
-        self._owners: dict[asyncio.Task[Any], str | None] = {}
+        self._entries: dict[str, Entry] = {}
 
-    def start(self, work: Coroutine[Any, Any, T], user: str | None = None) -> asyncio.Task[T]:
-        """With a `user`, the work counts towards their limit."""
-        if user and sum(owner == user for owner in self._owners.values()) >= self._limit:
+    def __contains__(self, work_id: str) -> bool:
+        return work_id in self._entries
+
+    @property
+    def count(self) -> int:
+        return len(self._entries)
+
+    def start(self, user: str, work: Coroutine[Any, Any, T], work_id: str = "") -> asyncio.Task[T]:
+        if sum(entry.user == user for entry in self._entries.values()) >= self._limit:
             work.close()
             raise LimitExceeded(
                 f"You have {self._limit} tasks working (--max-tasks-per-user). "
                 "Wait for or cancel one."
             )
         task = asyncio.create_task(work)
-        self._owners[task] = user
-        task.add_done_callback(self._on_done)
+        work_id = work_id or task.get_name()
+        self._entries[work_id] = Entry(user, task)
+        task.add_done_callback(lambda _: self._on_done(work_id))
         return task
 
+    def cancel(self, work_id: str) -> None:
+        if (entry := self._entries.get(work_id)) and not entry.task.cancelling():
+            entry.task.cancel()
+
     async def drain(self, timeout: float | None) -> None:
-        if self._owners:
-            await asyncio.wait(self._owners, timeout=timeout)
+        if self._entries:
+            await asyncio.wait([entry.task for entry in self._entries.values()], timeout=timeout)
 
     async def aclose(self) -> None:
-        for task in self._owners:
-            if not task.cancelling():
-                task.cancel()
+        for work_id in self._entries:
+            self.cancel(work_id)
         await self.drain(None)
 
-    def _on_done(self, task: asyncio.Task[Any]) -> None:
-        user = self._owners.pop(task)
-        error = None if task.cancelled() else task.exception()
+    def _on_done(self, work_id: str) -> None:
+        self.messages.pop(work_id, None)
+        entry = self._entries.pop(work_id)
+        error = None if entry.task.cancelled() else entry.task.exception()
         if error and not isinstance(error, RunwrightError):
-            logger.error("Background work failed", exc_info=error, extra={"user": user})
+            logger.error("Background work failed", exc_info=error, extra={"user": entry.user})

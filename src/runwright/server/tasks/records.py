@@ -79,6 +79,10 @@ def working_since(connection: Connection, moment: datetime) -> list[Task]:
     return [Task(**row._asdict()) for row in connection.execute(query)]
 
 
+def is_working(connection: Connection, task: Task) -> bool:
+    return connection.scalar(select(tasks.c.state).where(tasks.c.id == task.id)) == "working"
+
+
 def result_of(connection: Connection, task: Task) -> WireResult | None:
     stored = connection.scalar(select(tasks.c.result).where(tasks.c.id == task.id))
     return None if stored is None else dict(json.loads(stored))

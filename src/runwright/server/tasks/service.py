@@ -7,8 +7,9 @@ process on a task's behalf: whoever reads a working task brings it up to date.
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 from pydantic import RootModel
 
@@ -30,22 +31,14 @@ INTERRUPTED = (
 )
 
 
-@dataclass
-class LocalWork:
-    """The work of a task, where it is done in this process."""
-
-    result: asyncio.Task[WireResult]
-    message: str | None = None
-
-
 class Tasks:
     def __init__(self, app: App) -> None:
         self._app = app
-        self._local: dict[str, LocalWork] = {}
+        self._background = app.background
 
     @property
     def working_here(self) -> int:
-        return len(self._local)
+        return self._background.count
 
     async def start(
         self,
@@ -57,30 +50,36 @@ class Tasks:
     ) -> Task | WireResult:
         """Work that is done within `answer_within` seconds needs no task, and gets none."""
         task, is_stored = Task(call.user, keep_seconds), asyncio.Event()
+        result: asyncio.Future[WireResult] = asyncio.Future()
 
-        async def begin() -> WireResult:
+        async def work_and_store() -> None:
             if not answer_within:
                 await is_stored.wait()
-            return await work()
+            sharing = asyncio.create_task(self._share(task, is_stored))
+            try:
+                result.set_result(await work())
+            finally:
+                sharing.cancel()
+            await is_stored.wait()
+            await self._store_result(task, result.result())
 
-        local = self._local[task.id] = LocalWork(self._app.background.start(begin(), call.user))
-        call.progress = lambda message: setattr(local, "message", message)
+        # After a shutdown the row stays working, until a reader finds this process gone.
+        working = self._background.start(call.user, work_and_store(), task.id)
+        call.progress = partial(self._background.messages.__setitem__, task.id)
         try:
-            if answer_within and (await asyncio.wait([local.result], timeout=answer_within))[0]:
-                return local.result.result()
+            if answer_within and (await asyncio.wait([result], timeout=answer_within))[0]:
+                return result.result()
             task = replace(task, process=await self._app.presence.announce())
             await self._add(task)
             is_stored.set()
-            self._app.background.start(self._store_progress(task, local))
             return task
         except DatabaseDown:
             if not answer_within:
                 raise
-            return await asyncio.shield(local.result)  # It has begun, so it can't be refused.
+            return await asyncio.shield(result)  # It has begun, so it can't be refused.
         finally:
             if not is_stored.is_set():
-                del self._local[task.id]
-                await cancel_and_wait(local.result)
+                await cancel_and_wait(working)
 
     async def follow(self, user: str, started: WireResult, keep_seconds: float) -> Task:
         """A task that lasts as long as the run in a tool's result. A refusal ends it at once."""
@@ -116,8 +115,7 @@ class Tasks:
         task = await self.get(user, task_id)
         # The task ends first, or a reader could take its canceled run for its result.
         ended_now = await self._app.db.write(records.end, task, "cancelled", CANCELLED)
-        if (local := self._local.get(task_id)) and not local.result.cancelling():
-            local.result.cancel()
+        self._background.cancel(task_id)
         if task.run_id:
             with contextlib.suppress(NotFound):  # It was pruned.
                 await self._app.runs.cancel(user, task.run_id)
@@ -136,41 +134,32 @@ class Tasks:
             await self._up_to_date(forgotten)
         await self._app.db.write(records.add, task, result)
 
-    async def _store_progress(self, task: Task, local: LocalWork) -> None:
-        """Share the work's progress, heed a cancellation by another server, store the result."""
-        try:
-            while not (await asyncio.wait([local.result], timeout=SHARE_SECONDS))[0]:
-                with contextlib.suppress(DatabaseDown):
-                    if not await self._share(task, local.message):
-                        return
-            while not local.result.cancelled():
-                result = local.result.result()
-                try:
-                    await self._end(task, "completed", refusal_message(result), result)
-                    return
-                except DatabaseDown as error:
-                    local.message = f"Done, but its result can't be stored yet. {error}"
-                    await asyncio.sleep(SHARE_SECONDS)
-        finally:
-            # After a shutdown the row stays working, until a reader finds this process gone.
-            await cancel_and_wait(local.result)
-            del self._local[task.id]
+    async def _share(self, task: Task, is_stored: asyncio.Event) -> None:
+        """Store the work's progress, and heed a cancellation by another server."""
+        await is_stored.wait()
+        async for _ in self._app.db.changes(records.topic(task.id), every=SHARE_SECONDS):
+            message = self._background.messages.get(task.id)
+            with contextlib.suppress(DatabaseDown):
+                if not await self._app.db.read(records.is_working, task):
+                    self._background.cancel(task.id)
+                elif message != task.message:
+                    await self._app.db.write(records.note, task, message)
+                    task = replace(task, message=message)
 
-    async def _share(self, task: Task, message: str | None) -> bool:
-        """Whether the task is still wanted."""
-        try:
-            stored = await self._app.db.read(records.find, task.owner, task.id)
-        except NotFound:
-            return False
-        if stored.state == "working" and stored.message != message:
-            await self._app.db.write(records.note, task, message)
-        return stored.state == "working"
+    async def _store_result(self, task: Task, result: WireResult) -> None:
+        async for _ in self._app.db.changes(records.topic(task.id), every=SHARE_SECONDS):
+            try:
+                await self._end(task, "completed", refusal_message(result), result)
+                break
+            except DatabaseDown as error:
+                message = f"Done, but its result can't be stored yet. {error}"
+                self._background.messages[task.id] = message
 
     async def _up_to_date(self, task: Task) -> Task:
         if task.state != "working":
             return task
-        if local := self._local.get(task.id):
-            return replace(task, message=local.message)
+        if task.id in self._background:
+            return replace(task, message=self._background.messages.get(task.id))
         if task.run_id:
             return await self._follow_run(task, task.run_id)
         presence = self._app.presence

@@ -121,7 +121,7 @@ async def _output(visit: Visit) -> CellOutput:
 
 
 async def _start(visit: Visit, work: Coroutine[Any, Any, object], caller: Caller) -> Response:
-    task = visit.app.background.start(work, visit.user)
+    task = visit.app.background.start(visit.user, work)
     if (await asyncio.wait([task], timeout=WAIT_SECONDS))[0]:
         task.result()
         return Response(status_code=204)
