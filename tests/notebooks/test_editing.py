@@ -1,5 +1,7 @@
 import asyncio
+import json
 import random
+import time
 
 import pytest
 from sqlalchemy import event
@@ -159,3 +161,21 @@ async def test_the_database_does_as_much_for_a_cell_among_2000_as_among_20(make_
         return len(steps)
 
     assert await work(2000) < 2 * await work(20)
+
+
+async def test_a_large_notebook_is_not_worked_on_in_the_event_loop(make_app):
+    """By shares of the processor's work, which the machine's load doesn't change."""
+    notebooks = make_app().notebooks
+    shown = {"output_type": "stream", "name": "stdout", "text": ["a line\n"] * 500}
+    cell = {"cell_type": "code", "source": ["x = 1\n"] * 500, "outputs": [shown]}
+    text = json.dumps({"nbformat": 4, "nbformat_minor": 4, "cells": [cell] * 400})
+
+    async def off_the_loop(work):
+        on_loop, in_all = time.thread_time(), time.process_time()
+        result = await work
+        assert time.thread_time() - on_loop < (time.process_time() - in_all) / 4
+        return result
+
+    book = await off_the_loop(notebooks.open_content("me", text))
+    assert len((await off_the_loop(notebooks.changes("me", book.id))).cells) == 400
+    assert len(await off_the_loop(notebooks.export("me", book.id, "ipynb"))) > len(text)

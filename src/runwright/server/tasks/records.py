@@ -80,7 +80,7 @@ def working_since(connection: Connection, moment: datetime) -> list[Task]:
 
 
 def is_working(connection: Connection, task: Task) -> bool:
-    return connection.scalar(select(tasks.c.state).where(tasks.c.id == task.id)) == "working"
+    return bool(connection.scalar(select(tasks.c.state == "working").where(tasks.c.id == task.id)))
 
 
 def result_of(connection: Connection, task: Task) -> WireResult | None:

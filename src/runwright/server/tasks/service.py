@@ -60,6 +60,7 @@ class Tasks:
                 result.set_result(await work())
             finally:
                 sharing.cancel()
+                result.cancel()
             await is_stored.wait()
             await self._store_result(task, result.result())
 
