@@ -32,7 +32,6 @@ class Site:
     def __init__(self, app: App, *, is_local: bool) -> None:
         self.app = app
         self.access = Access(app, is_local=is_local)
-        self.background = app.background  # Until the HTTP server has moved.
 
     @cached_property
     def templates(self) -> Environment:

@@ -122,12 +122,6 @@ class Tasks:
                 await self._app.runs.cancel(user, task.run_id)
         return (await self._reread(task, "cancelled", CANCELLED) if ended_now else task), ended_now
 
-    async def drain(self, timeout: float) -> None:  # Until the HTTP server has moved.
-        await self._app.background.drain(timeout)
-
-    async def aclose(self) -> None:
-        await self._app.background.aclose()
-
     async def _add(self, task: Task, result: WireResult | None = None) -> None:
         # A task that nobody reads would otherwise never end, and so never expire.
         long_ago = now() - timedelta(seconds=self._app.settings.task_ttl)
