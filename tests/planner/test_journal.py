@@ -1,6 +1,5 @@
 """Nothing is sent twice."""
 
-import asyncio
 import os
 import signal
 
@@ -156,15 +155,29 @@ async def test_code_that_a_restart_cut_short_is_reported_and_not_run_again(
     ]
 
 
-async def test_a_task_waits_for_a_process_with_the_same_tools_and_policy(
-    planner_app, home, tmp_path
+@pytest.mark.parametrize("other", ["policy", "tools", "mount", "provider"])
+async def test_a_task_waits_for_a_process_with_its_rights_and_says_so(
+    planner_app, model, home, tmp_path, other
 ):
     write_config(home, files=puppet(tools=["mine"]))
     write_config(tmp_path / "other", files=puppet(tools=["theirs"]))
     policy = {"deny_tools": "gmail_send_email"}
     run_id = (await planner_app(serve_runs=False, **policy).planner.submit("ada", "Go")).run_id
 
-    unfit = [planner_app(), planner_app(mcp_config=tmp_path / "other" / "mcp.json", **policy)]
-    waits = (app.runs.wait("ada", run_id, 1) for app in unfit)
-    assert await asyncio.gather(*waits) == ["queued", "queued"]
+    differences = {
+        "policy": {"deny_tools": ""},
+        "tools": {"mcp_config": tmp_path / "other" / "mcp.json"},
+        "mount": {"mount": str(tmp_path / "other")},
+        "provider": {"openrouter_base_url": model.settings["openrouter_base_url"] + "/other"},
+    }
+    unfit = planner_app(**policy | differences[other])
+    assert await unfit.runs.wait("ada", run_id, 0.3) == "queued" and not model.requests
+    assert "--deny-tools gmail_send_email" in str(await unfit.runs.status("ada", run_id))
     assert await planner_app(**policy).runs.wait("ada", run_id) == "completed"
+
+
+async def test_a_queued_task_runs_after_an_entry_of_mcp_json_is_edited(planner_app, home):
+    write_config(home, files=puppet(tools=["before"]))
+    run_id = (await planner_app(serve_runs=False).planner.submit("ada", "Go")).run_id
+    write_config(home, files=puppet(tools=["after"]))
+    assert await planner_app().runs.wait("ada", run_id) == "completed"

@@ -17,7 +17,7 @@ from runwright.models.service import Models
 from runwright.notebooks.service import Notebooks
 from runwright.planner import results
 from runwright.planner.budget import Budget
-from runwright.planner.equipment import equipment
+from runwright.planner.legacy_rights import check_legacy_rights
 from runwright.planner.notebook import TaskNotebook
 from runwright.planner.prompt import Conversation, opening
 from runwright.planner.records import KIND, Step, TaskResult
@@ -61,7 +61,6 @@ class Planner:
         new = self._new_run(task, budget, context)
         if self._settings.serve_runs:  # Otherwise only the workers need a key.
             await self._choose_models(task)
-        new.spec["equipment"] = sorted(equipment(self._settings, self._tools, user))
         return await self._runs.submit(user, new)
 
     @contextlib.asynccontextmanager
@@ -113,8 +112,9 @@ class Planner:
         return await self._db.read(results.read_spend, user)
 
     async def can_serve(self, run: Run) -> bool:
-        has_tools = equipment(self._settings, self._tools, run.user) >= {*run.spec["equipment"]}
-        return has_tools and bool(await self._choose_models(run.task))
+        if needed := run.spec.get("equipment"):
+            check_legacy_rights(self._settings, self._tools, run.user, needed)
+        return bool(await self._choose_models(run.task))
 
     async def execute(self, context: RunContext) -> Outcome:
         run = context.run
