@@ -220,7 +220,8 @@ class RunJournal:
     async def record(self, step: str, call: CallRequest, send: Send) -> ToolResult:
         """Raises if the entry can't be stored or the fence objects. Nothing is sent then."""
         entry, row = self._new_entry(step, call), self._journal.new_row(call)
-        entry.repeats = None if call.read_only else self._earlier(entry)
+        if not call.read_only and (earlier := self._earlier(entry)):
+            entry.repeats, entry.outcome = earlier.original, earlier.outcome
         self.entries.append(entry)
         self._in_flight.add(entry.number)
         try:
@@ -271,7 +272,7 @@ class RunJournal:
         left = self._reusable if reused or not done else []
         self._reusable = [] if ok else done + [each for each in left if each.original not in reused]
 
-    def _earlier(self, entry: JournalEntry) -> int | None:
+    def _earlier(self, entry: JournalEntry) -> JournalEntry | None:
         used = {each.repeats for each in self.entries_of(entry.step)}
         unused = [each for each in self._reusable if each.original not in used]
         # A call in flight is not in doubt yet: code may mean to make two alike at once.
@@ -282,7 +283,7 @@ class RunJournal:
             if each.number not in self._in_flight
         ]
         alike = (each for each in unused + in_doubt if each.fingerprint == entry.fingerprint)
-        return next((each.original for each in alike), None)
+        return next(alike, None)
 
     async def _repeat(self, entry: JournalEntry) -> ToolResult:
         result = await self.result_of(entry)
@@ -339,7 +340,7 @@ def _read_result(connection: Connection, entry: JournalEntry) -> Any:
 def _columns(entry: JournalEntry) -> JsonObject:
     detail = {name: getattr(entry, name) for name in ("step", "arguments", "fingerprint", "error")}
     place = {"run_id": entry.run_id, "number": entry.number}
-    return place | {"repeats": entry.repeats, "detail": detail}
+    return place | {"outcome": entry.outcome, "repeats": entry.repeats, "detail": detail}
 
 
 def _ending(outcome: str, started: float) -> JsonObject:
