@@ -8,6 +8,8 @@ import pytest
 
 from runwright.errors import InvalidInput, NotFound, Unavailable
 from runwright.testing.composio import ApiError, ComposioStandIn
+from runwright.tools.providers.gmail import gmail_send_email
+from runwright.tools.providers.slack import slack_post_message
 from tests.support.server import run_cli, run_cli_here
 from tests.tools.support import BROWSER, free_port
 
@@ -18,7 +20,7 @@ POST = ("slack", "slack_post_message", {"channel": "#finance", "text": "42"})
 
 @pytest.fixture
 def composio():
-    with ComposioStandIn() as stand_in:
+    with ComposioStandIn(strict=True) as stand_in:
         yield stand_in
 
 
@@ -40,9 +42,22 @@ def connected(composio, toolbox):
                 "recipient_email": "a@x.io",
                 "subject": "S",
                 "body": "",
-                "cc": ['"Doe, Jo" <j@x.io>', "c@x.io"],
+                "extra_recipients": ['"Doe, Jo" <j@x.io>'],
+                "cc": ["c@x.io"],
                 "is_html": False,
             },
+        ),
+        (
+            "gmail_send_email",
+            {"to": "a@x.io", "subject": "Re: S", "body": "B", "thread_id": "t1"},
+            "GMAIL_REPLY_TO_THREAD",
+            {"recipient_email": "a@x.io", "thread_id": "t1", "message_body": "B", "is_html": False},
+        ),
+        (
+            "slack_post_message",
+            {"channel": "#a", "text": "Hi"},
+            "SLACK_SEND_MESSAGE",
+            {"channel": "#a", "markdown_text": "Hi"},
         ),
         (
             "gmail_search",
@@ -58,9 +73,9 @@ def connected(composio, toolbox):
         ),
         (
             "slack_post_message",
-            {"channel": "#a", "blocks": [{"type": "divider"}]},
+            {"channel": "#a", "text": "Hi", "blocks": [{"type": "divider"}]},
             "SLACK_SEND_MESSAGE",
-            {"channel": "#a", "blocks": '[{"type": "divider"}]'},
+            {"channel": "#a", "fallback_text": "Hi", "blocks": '[{"type": "divider"}]'},
         ),
         (
             "slack_search_messages",
@@ -70,9 +85,9 @@ def connected(composio, toolbox):
         ),
         (
             "SLACK_SEND_MESSAGE",
-            {"channel": "#a", "x": 1},
+            {"channel": "#a", "markdown_text": "as it is"},
             "SLACK_SEND_MESSAGE",
-            {"channel": "#a", "x": 1},
+            {"channel": "#a", "markdown_text": "as it is"},
         ),
     ],
 )
@@ -81,6 +96,28 @@ async def test_payloads(composio, connected, tool, arguments, slug, payload):
     assert result["successful"], result
     [execution] = composio.executed
     assert (execution.slug, execution.user, execution.arguments) == (slug, "ada", payload)
+
+
+def test_a_call_is_still_known_by_the_payload_that_stored_journals_have():
+    def former(wrapper, **arguments):
+        slug, payload = wrapper.former_request(arguments)
+        return slug, {name: value for name, value in payload.items() if value}
+
+    post = {"channel": "#a", "text": "Hi"}
+    assert former(slack_post_message, **post) == ("SLACK_SEND_MESSAGE", post)
+    mail = {"subject": "S", "body": "B", "thread_id": "t"}
+    assert former(gmail_send_email, to="a@x.io, b@x.io", cc="c@x.io", **mail) == (
+        "GMAIL_SEND_EMAIL",
+        mail | {"recipient_email": "a@x.io", "cc": ["b@x.io", "c@x.io"]},
+    )
+
+
+async def test_only_a_strict_stand_in_refuses_a_field_that_composio_dropped(composio, connected):
+    old = ("slack", "SLACK_SEND_MESSAGE", {"channel": "#a", "text": "Hi"})
+    assert "Unsupported field(s): text" in (await connected().call(*old))["error"]
+    composio.strict = False
+    assert (await connected().call(*old))["successful"]
+    assert composio.posts == [old[2]]
 
 
 async def test_refused_failed_and_unknown_are_told_apart(composio, connected):
@@ -234,7 +271,8 @@ def fake_clients(user):
 
 async def test_fake_clients_count_as_connected(toolbox):
     box = toolbox(fake_client_factory=f"{__name__}:fake_clients")
-    assert (await box.call(*POST))["data"] == ["ada", "SLACK_SEND_MESSAGE", POST[2]]
+    payload = {"channel": "#finance", "markdown_text": "42"}
+    assert (await box.call(*POST))["data"] == ["ada", "SLACK_SEND_MESSAGE", payload]
     assert "mailbox full" in (await box.call("gmail", "gmail_search", {"query": ""}))["error"]
     assert (await box.call("notion", "NOTION_FIND", {}))["data"] == ["?", "NOTION_FIND", {}]
     denying = toolbox(fake_client_factory=f"{__name__}:fake_clients", deny_tools=["*FIND"])

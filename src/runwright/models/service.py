@@ -2,11 +2,17 @@
 
 import asyncio
 import contextlib
+import uuid
 from collections.abc import Sequence
 
 from runwright.errors import InvalidInput, Unavailable
 from runwright.models.accounts import Account, DailySpend
-from runwright.models.attempt import MAX_LIMITS_USED_UP, Attempts, ModelCall
+from runwright.models.attempt import (
+    MAX_LIMITS_USED_UP,
+    MIN_TOKENS_WITH_REASONING,
+    Attempts,
+    ModelCall,
+)
 from runwright.models.catalogue import Catalogue
 from runwright.models.chat import (
     BudgetExceeded,
@@ -17,7 +23,7 @@ from runwright.models.chat import (
     ignore_event,
 )
 from runwright.models.faults import Fault, failure
-from runwright.models.ledger import Ledger
+from runwright.models.ledger import Ledger, open_account
 from runwright.models.picker import Needs, Pick, in_band, pick_locally
 from runwright.models.provider import Provider
 from runwright.models.retries import retrying
@@ -27,6 +33,8 @@ from runwright.models.spending import spend_by_day
 from runwright.settings import Settings
 from runwright.store.database import Database
 
+TEST_TASK = "Reply with the one word OK."
+TEST_MAX_USD = 0.10
 IDLE_SHARE = 1 / 3
 """Of the node timeout: a pick and its two fallbacks each get their turn."""
 
@@ -100,6 +108,18 @@ class Models:
                 raise over_budget or failure(faults)
         fix = "Raise NODE_TIMEOUT_SECONDS, lower reasoning_effort, or name a faster model."
         raise failure(faults | {model: Fault(f"timed out, with no answer in {seconds:g} s", fix)})
+
+    async def test_call(self, user: str) -> Reply:
+        """One tiny real call to the model that a run would get, on the user's daily budget."""
+        (pick,) = await self.pick(Needs(TEST_TASK))
+        account = Account(f"test-{uuid.uuid4().hex}", user)
+        await self._db.write(open_account, account, TEST_MAX_USD)
+        prompt = Prompt(
+            [{"role": "user", "content": TEST_TASK}],
+            max_tokens=MIN_TOKENS_WITH_REASONING,
+            reasoning_effort="none",
+        )
+        return await self.complete(account, [pick.model], prompt)
 
     async def spending(self, user: str, days: int | None = 30) -> list[DailySpend]:
         """By UTC day and model, oldest first."""

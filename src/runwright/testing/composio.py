@@ -23,6 +23,49 @@ API = "/api/v3.1"
 PAGE_SIZE = 50
 
 
+def _schema(required: str, **names_by_type: str) -> JsonObject:
+    fields = {
+        name: {"type": type} for type, names in names_by_type.items() for name in names.split()
+    }
+    return {"type": "object", "properties": fields, "required": required.split()}
+
+
+ADDRESS_LISTS = "extra_recipients cc bcc"
+SCHEMAS = {
+    "GMAIL_SEND_EMAIL": _schema(
+        "recipient_email",
+        string="recipient_email subject body user_id",
+        array=ADDRESS_LISTS,
+        boolean="is_html",
+    ),
+    "GMAIL_REPLY_TO_THREAD": _schema(
+        "thread_id",
+        string="thread_id recipient_email message_body user_id",
+        array=ADDRESS_LISTS,
+        boolean="is_html",
+    ),
+    "GMAIL_FETCH_EMAILS": _schema(
+        "",
+        string="query user_id page_token",
+        integer="max_results",
+        array="label_ids",
+        boolean="include_payload include_spam_trash ids_only verbose",
+    ),
+    "SLACK_SEND_MESSAGE": _schema(
+        "channel",
+        string="channel markdown_text fallback_text blocks attachments thread_ts username "
+        "icon_emoji icon_url parse",
+        boolean="reply_broadcast unfurl_links unfurl_media link_names mrkdwn as_user",
+    ),
+    "SLACK_SEARCH_MESSAGES": _schema(
+        "query",
+        string="query sort sort_dir",
+        integer="count page",
+        boolean="highlight auto_paginate",
+    ),
+}
+
+
 class ApiError(Exception):
     """Raise it from a tool to answer with this HTTP status."""
 
@@ -40,20 +83,26 @@ class Execution:
 
 
 class ComposioStandIn:
+    """A `strict` one fails a call whose payload has a field that the tool's schema lacks."""
+
     api_key = "stand-in-composio-key"
     strict = False
+    """The default for new stand-ins."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, strict: bool | None = None) -> None:
+        self.strict = self.strict if strict is None else strict
         self.inbox: list[JsonObject] = []
         """What a Gmail search finds: dicts of `subject`, `messageText`, `sender`, `labelIds`."""
         self.sent: list[JsonObject] = []
         self.posts: list[JsonObject] = []
+        """As Slack has them: the words are in `text`. `executed` has the payloads as they came."""
         self.executed: list[Execution] = []
         self.after_execute: Callable[[Execution], object] = lambda _execution: None
         """Runs when a tool has had its effect, and before the caller hears of it."""
         self.accounts: dict[str, JsonObject] = {}
         self._tools: dict[str, tuple[JsonObject, Callable[[JsonObject], JsonObject]]] = {}
         self.add_tool("GMAIL_SEND_EMAIL", self._send_email)
+        self.add_tool("GMAIL_REPLY_TO_THREAD", self._send_email)
         self.add_tool("GMAIL_FETCH_EMAILS", self._fetch_emails, read_only=True)
         self.add_tool("SLACK_SEND_MESSAGE", self._post)
         self.add_tool("SLACK_SEARCH_MESSAGES", self._search_posts, read_only=True)
@@ -103,7 +152,7 @@ class ComposioStandIn:
             "name": slug,
             "description": description,
             "toolkit": {"slug": toolkit, "name": toolkit, "logo": ""},
-            "input_parameters": schema or {"type": "object"},
+            "input_parameters": schema or SCHEMAS.get(slug, {"type": "object"}),
             "output_parameters": {},
             "tags": ["readOnlyHint"] if read_only else [],
             "version": "20260101_00",
@@ -152,6 +201,8 @@ class ComposioStandIn:
         execution = Execution(slug, account["user_id"], account["id"], body.get("arguments", {}))
         self.executed.append(execution)
         try:
+            if self.strict:
+                _check_fields(execution.arguments, listed["input_parameters"])
             result = {"successful": True, "data": run(execution.arguments), "error": None}
         except ValueError as error:
             result = {"successful": False, "data": {}, "error": str(error)}
@@ -161,7 +212,7 @@ class ComposioStandIn:
     def _send_email(self, arguments: JsonObject) -> JsonObject:
         if "@" not in arguments.get("recipient_email", ""):
             raise ValueError("Invalid To header")
-        self.sent.append(arguments)
+        self.sent.append(_renamed(arguments, message_body="body"))
         return {"id": f"sent{len(self.sent)}", "labelIds": ["SENT"]}
 
     def _fetch_emails(self, arguments: JsonObject) -> JsonObject:
@@ -173,13 +224,24 @@ class ComposioStandIn:
         return {"messages": found[start:end], "nextPageToken": more}
 
     def _post(self, arguments: JsonObject) -> JsonObject:
-        self.posts.append(arguments)
+        self.posts.append(_renamed(arguments, markdown_text="text", fallback_text="text"))
         return {"ok": True, "channel": arguments.get("channel"), "ts": f"{len(self.posts)}.000100"}
 
     def _search_posts(self, arguments: JsonObject) -> JsonObject:
         found = _matching(self.posts, arguments.get("query", ""))
         matches = found[: arguments.get("count", 1)]
         return {"ok": True, "messages": {"total": len(found), "matches": matches}}
+
+
+def _check_fields(arguments: JsonObject, schema: JsonObject) -> None:
+    if unknown := [name for name in arguments if name not in schema.get("properties", arguments)]:
+        raise ValueError(f"Unsupported field(s): {', '.join(unknown)}")
+    if missing := [name for name in schema.get("required", []) if name not in arguments]:
+        raise ValueError(f"Missing field(s): {', '.join(missing)}")
+
+
+def _renamed(arguments: JsonObject, **new_names: str) -> JsonObject:
+    return {new_names.get(name, name): value for name, value in arguments.items()}
 
 
 def _matching(messages: list[JsonObject], query: str) -> list[JsonObject]:

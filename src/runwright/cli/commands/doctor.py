@@ -3,9 +3,10 @@
 import asyncio
 import os
 import sys
+import time
 from collections.abc import AsyncIterator
 from importlib import metadata
-from typing import Literal
+from typing import Annotated, Literal
 
 import typer
 from pydantic import BaseModel
@@ -14,6 +15,8 @@ from runwright.app import App
 from runwright.cli.output import JsonFlag, print_json, print_table
 from runwright.cli.running import with_app
 from runwright.errors import RunwrightError, Unavailable
+from runwright.models.accounts import NO_BUDGET_BINDS
+from runwright.models.prices import format_usd
 from runwright.sandbox.node import find_node
 from runwright.store.home import create_home
 
@@ -31,7 +34,17 @@ class Check(BaseModel):
 
 @command.command()
 @with_app
-async def doctor(app: App, as_json: JsonFlag = False) -> int:
+async def doctor(
+    app: App,
+    live: Annotated[
+        bool,
+        typer.Option(
+            "--live",
+            help="Also make one tiny paid model call, and check the wrappers against Composio.",
+        ),
+    ] = False,
+    as_json: JsonFlag = False,
+) -> int:
     """Say which jail is in use, what is missing, and how to fix it."""
     examinations: dict[str, tuple[AsyncIterator[Check], Status]] = {
         "home": (_home(app), "failed"),
@@ -42,6 +55,10 @@ async def doctor(app: App, as_json: JsonFlag = False) -> int:
         "mcp servers": (_servers(app), "failed"),
         "mcp_agent": (_import_name(), "warning"),
     }
+    if live:
+        has_models, has_composio = app.models.provider.configured, app.settings.composio_api_key
+        examinations["model call"] = (_model_call(app), "failed" if has_models else "warning")
+        examinations["composio"] = (_wrappers(app), "failed" if has_composio else "warning")
     checks: list[Check] = []
     for name, (examination, status) in examinations.items():
         try:
@@ -96,6 +113,42 @@ async def _provider(app: App) -> AsyncIterator[Check]:
     models = await app.models.catalogue.all()
     key = "a key is set" if app.settings.openrouter_api_key else "no key is set"
     yield Check(name="model provider", status="ok", detail=f"{len(models)} model(s); {key}")
+    if unpriced := [model.id for model in models if model.price_is_assumed]:
+        detail = f"{len(unpriced)} model(s), such as {unpriced[0]}. {NO_BUDGET_BINDS}"
+        yield Check(name="model prices", status="warning", detail=detail)
+
+
+async def _model_call(app: App) -> AsyncIterator[Check]:
+    started = time.monotonic()
+    reply = await app.models.test_call(app.settings.user)
+    answered = f"{reply.model} answered in {time.monotonic() - started:.1f} s"
+    if reply.unpriced:
+        yield Check(name="model call", status="ok", detail=f"{answered}; it has no price")
+    elif reply.prompt_tokens:
+        detail = f"{answered}, for {format_usd(reply.cost_usd)}"
+        yield Check(name="model call", status="ok", detail=detail)
+    else:
+        detail = f"{answered}, and counted no tokens. Such calls are booked at their worst case."
+        yield Check(name="model call", status="warning", detail=detail)
+
+
+async def _wrappers(app: App) -> AsyncIterator[Check]:
+    from runwright.tools.composio.wrapper import wrapped_providers
+
+    for provider in wrapped_providers():
+        for found in await app.tools.providers.compare_wrappers(provider):
+            status: Status = "ok"
+            detail = "fits Composio's schema"
+            if found.problems:
+                status = "failed"
+                detail = (
+                    f"{'; '.join(found.problems)}. Until runwright is updated, use Composio's own "
+                    f"tools: RUNWRIGHT_COMPOSIO_TOOLKITS={provider}."
+                )
+            elif found.unlisted_fields:
+                status = "warning"
+                detail += f", which lacks {', '.join(found.unlisted_fields)}. Leave those unset."
+            yield Check(name=found.wrapper, status=status, detail=detail)
 
 
 async def _servers(app: App) -> AsyncIterator[Check]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from runwright.errors import NotFound, Unavailable
 from runwright.settings import Settings
 from runwright.store.database import Database
-from runwright.tools.composio.wrapper import wrapped_providers
+from runwright.tools.composio.wrapper import Comparison, wrapped_providers, wrappers_of
 from runwright.tools.source import SignInRequired, ToolSource
 
 if TYPE_CHECKING:
@@ -49,6 +49,12 @@ class Providers:
         """Delete the user's accounts with this provider at Composio. False if there were none."""
         provider = self._checked(provider)
         return await self._accounts.remove(user, provider)
+
+    async def compare_wrappers(self, provider: str) -> list[Comparison]:
+        """Checks a provider's wrappers against Composio's schemas of today. No tool is run."""
+        tools = await self._accounts.gateway.tools(provider)
+        schemas = {tool.name: tool.input_schema for tool in tools}
+        return [wrapper.compare(schemas) for wrapper in wrappers_of(provider)]
 
     def names(self, user: str) -> list[str]:
         """Those that this user could be connected to."""

@@ -1,6 +1,5 @@
 """One provider as a source of tools for one user."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,32 +10,32 @@ from runwright.tools.composio.wrapper import wrappers_of
 from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, SignInRequired, Tool
 
 KIND = "composio"
-ToPayload = Callable[[JsonObject], JsonObject]
 
 
 class ProviderTools:
     """A provider's wrappers, and Composio's own tools under their slugs in lower case."""
 
     def __init__(self, provider: str, toolkit: list[Tool]) -> None:
-        self._calls: dict[str, tuple[str, ToPayload]] = {}
+        self._wrappers = {wrapper.build.__name__: wrapper for wrapper in wrappers_of(provider)}
+        self._slugs: dict[str, str] = {}
         tools = []
-        for wrapper in wrappers_of(provider):
-            tools += self._named(wrapper.tool(), wrapper.slug, {}, wrapper.payload)
+        for wrapper in self._wrappers.values():
+            tools += self._named(wrapper.tool(), wrapper.slug, {})
         for tool in toolkit:
-            if tool.name not in self._calls and tool.name.lower() not in self._calls:
+            if tool.name not in self._slugs and tool.name.lower() not in self._slugs:
                 lowered = replace(tool, name=tool.name.lower())
-                tools += self._named(lowered, tool.name, tool.input_schema, dict)
+                tools += self._named(lowered, tool.name, tool.input_schema)
         self.tools = tuple(tools)
 
     def request(self, tool: Tool, arguments: JsonObject) -> tuple[str, JsonObject]:
         """Composio's slug and payload."""
-        slug, payload = self._calls.get(tool.name, (tool.name, dict))
-        return slug, payload(arguments)
+        if wrapper := self._wrappers.get(tool.name):
+            return wrapper.request(arguments)
+        return self._slugs.get(tool.name, tool.name), dict(arguments)
 
-    def _named(self, tool: Tool, slug: str, schema: JsonObject, payload: ToPayload) -> list[Tool]:
+    def _named(self, tool: Tool, slug: str, schema: JsonObject) -> list[Tool]:
         """A program may also call by the slug, with Composio's payload."""
-        self._calls[slug] = (slug, dict)
-        self._calls[tool.name] = (slug, payload)
+        self._slugs[slug] = self._slugs[tool.name] = slug
         return [replace(tool, name=slug, input_schema=schema, alias_of=tool.name), tool]
 
 

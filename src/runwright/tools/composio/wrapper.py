@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from runwright.tools import providers
 from runwright.tools.source import JsonObject, Tool
 
-BuildPayload = Callable[..., JsonObject]
+BuildPayload = Callable[..., JsonObject | tuple[str, JsonObject]]
 
 
 @dataclass(frozen=True)
@@ -20,23 +20,75 @@ class Wrapper:
     slug: str
     build: BuildPayload
     read_only: bool
+    examples: Sequence[JsonObject]
+    formerly: Callable[[JsonObject, JsonObject], JsonObject] | None
 
     def tool(self) -> Tool:
         schema = TypeAdapter[object](cast(Any, self.build)).json_schema()
         description = inspect.getdoc(self.build) or ""
         return Tool(self.build.__name__, description, schema, read_only=self.read_only)
 
+    def request(self, arguments: JsonObject) -> tuple[str, JsonObject]:
+        """Composio's slug and payload."""
+        slug, built = self._built(arguments)
+        return slug, {name: value for name, value in built.items() if value is not None}
+
+    def former_request(self, arguments: JsonObject) -> tuple[str, JsonObject]:
+        """What 0.1.0 sent for these arguments. The journals that it stored know a call by that."""
+        payload = self.request(arguments)[1]
+        return self.slug, payload | (self.formerly(arguments, payload) if self.formerly else {})
+
     def payload(self, arguments: JsonObject) -> JsonObject:
+        return self.former_request(arguments)[1]
+
+    def compare(self, schemas: Mapping[str, JsonObject]) -> "Comparison":
+        """Holds the examples against Composio's input schemas, which are given by slug."""
+        from jsonschema import Draft202012Validator
+
+        refused: list[str] = []
+        unlisted: list[str] = []
+        for example in self.examples:
+            slug, payload = self.request(example)
+            if slug not in schemas:
+                refused.append(f"there is no tool {slug}")
+                continue
+            listed = schemas[slug].get("properties", {})
+            refused += (f"{slug} has no field {name}" for name in payload if name not in listed)
+            errors = Draft202012Validator(schemas[slug]).iter_errors(payload)
+            refused += (": ".join([slug, *map(str, each.path), each.message]) for each in errors)
+            unlisted += (name for name in self._built(example)[1] if name not in listed)
+        return Comparison(
+            self.build.__name__, [*dict.fromkeys(refused)], [*dict.fromkeys(unlisted)]
+        )
+
+    def _built(self, arguments: JsonObject) -> tuple[str, JsonObject]:
         built = self.build(**arguments)
-        return {name: value for name, value in built.items() if value is not None}
+        return built if isinstance(built, tuple) else (self.slug, built)
 
 
-def wraps(slug: str, *, read_only: bool = False) -> Callable[[BuildPayload], Wrapper]:
+@dataclass(frozen=True)
+class Comparison:
+    wrapper: str
+    problems: list[str]
+    """Why Composio would refuse an example."""
+    unlisted_fields: list[str]
+    """Those that the wrapper can send, and Composio doesn't list."""
+
+
+def wraps(
+    slug: str,
+    *,
+    read_only: bool = False,
+    examples: Sequence[JsonObject] = (),
+    formerly: Callable[[JsonObject, JsonObject], JsonObject] | None = None,
+) -> Callable[[BuildPayload], Wrapper]:
     """The function's name, signature and docstring become the tool's.
 
-    What it sets to None is left out of the payload. It raises `InvalidInput` to refuse a call.
+    It returns the payload, or another slug and the payload. What it sets to None is left out. It
+    raises `InvalidInput` to refuse a call. `doctor --live` checks the `examples` of its arguments.
+    `formerly` takes arguments and payload, and gives the fields that 0.1.0 sent otherwise.
     """
-    return lambda build: Wrapper(slug, build, read_only)
+    return lambda build: Wrapper(slug, build, read_only, examples, formerly)
 
 
 def wrapped_providers() -> list[str]:

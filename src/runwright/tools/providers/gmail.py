@@ -7,9 +7,16 @@ from runwright.tools.composio.wrapper import wraps
 from runwright.tools.source import JsonObject
 
 LIST_ITEM = re.compile(r'(?:"[^"]*"|[^,;\n])+')
+MAIL = {"to": "a@example.com, b@example.com", "subject": "S", "body": "B", "cc": "c@example.com"}
 
 
-@wraps("GMAIL_SEND_EMAIL")
+def _former_fields(arguments: JsonObject, payload: JsonObject) -> JsonObject:
+    words = {"subject": arguments["subject"], "body": arguments["body"], "message_body": None}
+    cc = payload.get("extra_recipients", []) + payload.get("cc", [])
+    return words | {"cc": cc, "extra_recipients": None}
+
+
+@wraps("GMAIL_SEND_EMAIL", examples=[MAIL, MAIL | {"thread_id": "1"}], formerly=_former_fields)
 def gmail_send_email(
     to: str | list[str],
     subject: str,
@@ -18,25 +25,26 @@ def gmail_send_email(
     bcc: str | list[str] = "",
     thread_id: str = "",
     is_html: bool = False,
-) -> JsonObject:
+) -> JsonObject | tuple[str, JsonObject]:
     """Send an email message from the user's Gmail account, or reply in a thread.
 
-    Addresses are a list, or text with commas between them. Of `to`, all but the first join `cc`.
+    Addresses are a list, or text with commas between them. A reply keeps its thread's subject.
     """
     if not (recipients := _items(to)):
         raise InvalidInput("An email needs at least one address in `to`.")
-    return {
+    mail = {
         "recipient_email": recipients[0],
-        "subject": subject,
-        "body": body,
-        "cc": recipients[1:] + _items(cc) or None,
+        "extra_recipients": recipients[1:] or None,
+        "cc": _items(cc) or None,
         "bcc": _items(bcc) or None,
         "is_html": is_html,
-        "thread_id": thread_id or None,
     }
+    if thread_id:
+        return "GMAIL_REPLY_TO_THREAD", mail | {"thread_id": thread_id, "message_body": body}
+    return mail | {"subject": subject, "body": body}
 
 
-@wraps("GMAIL_FETCH_EMAILS", read_only=True)
+@wraps("GMAIL_FETCH_EMAILS", read_only=True, examples=[{"query": "q", "label_ids": "INBOX"}])
 def gmail_search(
     query: str,
     max_results: int = 20,

@@ -7,8 +7,18 @@ from runwright.errors import InvalidInput
 from runwright.tools.composio.wrapper import wraps
 from runwright.tools.source import JsonObject
 
+POST = {"channel": "#general", "text": "T"}
 
-@wraps("SLACK_SEND_MESSAGE")
+
+def _former_fields(arguments: JsonObject, _payload: JsonObject) -> JsonObject:
+    return {name: arguments.get(name) for name in ("text", "markdown_text", "fallback_text")}
+
+
+@wraps(
+    "SLACK_SEND_MESSAGE",
+    examples=[POST, POST | {"blocks": [{"type": "divider"}]}],
+    formerly=_former_fields,
+)
 def slack_post_message(
     channel: str,
     text: str = "",
@@ -30,14 +40,16 @@ def slack_post_message(
 ) -> JsonObject:
     """Post (send) a chat message to a Slack channel or person, or reply in a thread.
 
-    `channel` is a name such as `#general`, or an id.
+    `channel` is a name such as `#general`, or an id. `text` is Markdown; with `blocks`, it is
+    shown only in notifications.
     """
     if not (text or markdown_text or blocks or attachments):
         raise InvalidInput("A message needs text, markdown_text, blocks or attachments.")
+    # Composio refuses Slack's own `text`, and Slack refuses `markdown_text` beside blocks.
     return {
         "channel": channel,
-        "text": text or None,
-        "markdown_text": markdown_text or None,
+        "markdown_text": None if blocks else markdown_text or text or None,
+        "fallback_text": text or markdown_text or None if blocks else None,
         "blocks": _json_text(blocks),
         "attachments": _json_text(attachments),
         "thread_ts": thread_ts or None,
@@ -54,7 +66,7 @@ def slack_post_message(
     }
 
 
-@wraps("SLACK_SEARCH_MESSAGES", read_only=True)
+@wraps("SLACK_SEARCH_MESSAGES", read_only=True, examples=[{"query": "q", "sort": "score"}])
 def slack_search_messages(
     query: str,
     *,
