@@ -20,7 +20,7 @@ pytestmark = pytest.mark.anyio
 
 OWN_PAGE = {"Sec-Fetch-Site": "same-origin"}
 JSON = {"Accept": "application/json"}
-BODY = {"content": "x", "version": 1, "index": 0}
+BODY = {"content": "x", "version": 1, "index": 0, "title": "x"}
 
 
 @dataclass

@@ -6,7 +6,15 @@ from typing import Any
 
 from runwright.api.area import Area
 from runwright.app import App
-from runwright.notebooks.model import Cell, CellOutput, Format, Language, NewCell, NotebookPage
+from runwright.notebooks.model import (
+    Cell,
+    CellOutput,
+    Format,
+    HistoryEntry,
+    Language,
+    NewCell,
+    NotebookPage,
+)
 
 
 class NotebookHandle(Area):
@@ -38,6 +46,26 @@ class NotebookHandle(Area):
         """Replace a cell's content. Raises `Conflict` if it has changed since `version`."""
         return await self._notebooks.update_cell(*self._ids, cell_id, content, version)
 
+    async def rename_cell(self, cell_id: str, filename: str) -> Cell:
+        """Give a code cell another filename."""
+        cell = await self._notebooks.cell(*self._ids, cell_id)
+        edit = (*self._ids, cell_id, cell.content, cell.version)
+        return await self._notebooks.update_cell(*edit, filename=filename)
+
+    async def history(
+        self, cell_id: str | None = None, before: int | None = None
+    ) -> list[HistoryEntry]:
+        """The 20 latest earlier versions and deleted cells. For more, give the last one's `id`."""
+        return await self._notebooks.history(*self._ids, cell_id, before)
+
+    async def restore(self, entry_id: int) -> Cell:
+        """Bring back an entry of `history`."""
+        return await self._notebooks.restore(*self._ids, entry_id)
+
+    async def rename(self, title: str) -> None:
+        """Give the notebook another title."""
+        await self._notebooks.rename(*self._ids, title)
+
     async def move_cell(self, cell_id: str, index: int) -> None:
         """Move a cell to `index`, counted from 0."""
         await self._notebooks.move_cell(*self._ids, cell_id, index)
@@ -62,10 +90,12 @@ class NotebookHandle(Area):
         allow_errors: bool = False,
         timeout: float | None = None,
         background: Sequence[str] = (),
+        parameters: Mapping[str, Any] | None = None,
     ) -> list[Cell]:
         """Run the code cells in order. Gives those that ran, each with its whole `output`.
 
         Script cells whose filenames are in `background` go on until the others have run.
+        `parameters` set inputs for this run alone.
         """
         running = self._notebooks.execute_all(
             *self._ids,
@@ -73,6 +103,7 @@ class NotebookHandle(Area):
             allow_errors=allow_errors,
             timeout=timeout,
             background=background,
+            parameters=parameters,
         )
         return [cell.model_copy(update={"output": output}) async for cell, output in running]
 

@@ -8,6 +8,7 @@ from runwright.errors import InvalidInput, LimitExceeded
 from runwright.notebooks.filenames import check_filename, free_filename
 from runwright.notebooks.model import Cell, Document, NewCell
 from runwright.settings import Settings
+from runwright.unicode import without_surrogates
 
 MAX_TITLE_LENGTH = 500
 ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -15,9 +16,7 @@ ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 def checked_document(settings: Settings, document: Document) -> Document:
     """The document with a one-line title, and a filename for each code cell."""
-    title = " ".join(document.title.split())
-    if not 0 < len(title) <= MAX_TITLE_LENGTH:
-        raise InvalidInput(f"Give the notebook a title of 1 to {MAX_TITLE_LENGTH} characters.")
+    title = checked_title(document.title)
     check_cell_count(settings, len(document.cells))
     for cell in document.cells:
         check_cell(settings, cell)
@@ -33,6 +32,13 @@ def checked_document(settings: Settings, document: Document) -> Document:
             cell = cell.model_copy(update={"filename": filename})
         named.append(cell)
     return document.model_copy(update={"title": title, "cells": named})
+
+
+def checked_title(title: str) -> str:
+    title = without_surrogates(" ".join(title.split()))
+    if not 0 < len(title) <= MAX_TITLE_LENGTH:
+        raise InvalidInput(f"Give the notebook a title of 1 to {MAX_TITLE_LENGTH} characters.")
+    return title
 
 
 def check_cell_count(settings: Settings, count: int) -> None:

@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 Language = Literal["typescript", "javascript", "python"]
 CellType = Literal["code", "markdown", "raw"]
 Format = Literal["srcmd", "ipynb"]
+Author = Literal["person", "agent", "program"]
+"""Who edits a cell: on the page, over MCP, or from Python."""
 MARKUP = ("markdown", "latex", "html")
 SKIP_TAG = "skip-execution"
 RAISES_TAG = "raises-exception"
@@ -120,6 +122,8 @@ class Cell(Record):
     """Clipped to `result_output_limit`. Filled only where outputs were asked for."""
     tags: list[str] = Field(default_factory=list)
     """A code cell's tags, from an `.ipynb`."""
+    unread: bool = False
+    """A person has changed it on the page since it was last given out over MCP."""
 
     def failed(self, output: CellOutput) -> bool:
         """Whether that output fails a run of all cells."""
@@ -127,6 +131,28 @@ class Cell(Record):
         return not output.success and not (
             is_expected and not output.timed_out and not output.stopped
         )
+
+
+class Inputs(Record):
+    """A run's parameters, as code for one cell."""
+
+    assignments: str = ""
+    """Python that runs just before it."""
+    modules: dict[str, str] = Field(default_factory=dict)
+    """What a script imports under these filenames, in place of any cell."""
+
+
+class HistoryEntry(Record):
+    """A cell as it was before it was changed or deleted."""
+
+    id: int
+    cell_id: str
+    type: CellType
+    filename: str | None
+    version: int
+    content: str
+    deleted: bool
+    replaced_at: datetime
 
 
 class Notebook(Record):

@@ -10,10 +10,11 @@ from pydantic_core import from_json
 
 from runwright.errors import InvalidInput
 from runwright.notebooks.filenames import DEPENDENCY_FILES, EXTENSIONS, language_of
-from runwright.notebooks.model import Document, NewCell
+from runwright.notebooks.model import Cell, Document, Inputs, NewCell
 
 NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 INJECTED = "injected-parameters"
+MARKS = ("parameters", INJECTED)
 SCRIPT_PARAMETERS = re.compile(r"parameters\.m?[jt]s")
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
@@ -29,15 +30,37 @@ def parse_parameter(text: str) -> tuple[str, Any]:
         return name.strip(), PYTHON_CONSTANTS.get(value, value)
 
 
-def with_parameters(document: Document, parameters: Mapping[str, Any]) -> Document:
+def _checked(parameters: Mapping[str, Any]) -> dict[str, Any]:
     for name in parameters:
         if not NAME.fullmatch(name) or keyword.iskeyword(name):
             raise InvalidInput(f"{name[:80]!r} can't name a parameter. Use a variable's name.")
     try:
-        values = json.loads(json.dumps(dict(parameters), allow_nan=False))
+        return dict(json.loads(json.dumps(dict(parameters), allow_nan=False)))
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"A parameter must be JSON data: {error}.") from None
-    if not values:
+
+
+def inputs_by_cell(code: list[Cell], parameters: Mapping[str, Any]) -> dict[str, Inputs]:
+    """What each cell needs so that one run has these parameters, while no cell is changed."""
+    if not (values := _checked(parameters)):
+        return {}
+    defaults = next(
+        (cell for cell in code if SCRIPT_PARAMETERS.fullmatch(cell.filename or "")), None
+    )
+    modules = {"parameters.ts": _exports(values)}
+    if defaults:
+        stored = f"stored-{defaults.filename}"
+        modules = {str(defaults.filename): _exports(values, stored), stored: defaults.content}
+    inputs = {cell.id: Inputs(modules=modules) for cell in code if not _is_python(cell)}
+    marked = (at for at, cell in enumerate(code) for mark in MARKS if _is_marked(cell, mark))
+    if first := next(filter(_is_python, code[max(marked, default=-1) + 1 :]), None):
+        inputs[first.id] = Inputs(assignments=_assignments(values))
+    return inputs
+
+
+def with_parameters(document: Document, parameters: Mapping[str, Any]) -> Document:
+    """The document with cells that set these parameters."""
+    if not (values := _checked(parameters)):
         return document
     cells = document.cells
     languages = {
@@ -57,7 +80,7 @@ def _for_python(cells: list[NewCell], values: dict[str, Any]) -> list[NewCell]:
     injected = NewCell(
         type="code",
         filename=f"{INJECTED}.py",
-        content="\n".join(f"{name} = {value!r}" for name, value in values.items()),
+        content=_assignments(values),
         extras={"metadata": {"tags": [INJECTED]}},
     )
     kept = [cell for cell in cells if not _is_marked(cell, INJECTED)]
@@ -65,21 +88,33 @@ def _for_python(cells: list[NewCell], values: dict[str, Any]) -> list[NewCell]:
     return [*kept[:place], injected, *kept[place:]]
 
 
-def _is_marked(cell: NewCell, mark: str) -> bool:
+def _assignments(values: dict[str, Any]) -> str:
+    return "\n".join(f"{name} = {value!r}" for name, value in values.items())
+
+
+def _exports(values: dict[str, Any], defaults: str | None = None) -> str:
+    lines = [f"export const {name} = {json.dumps(value)};" for name, value in values.items()]
+    return "\n".join([f'export * from "./{defaults}";', *lines] if defaults else lines)
+
+
+def _is_python(cell: Cell) -> bool:
+    return str(cell.filename).endswith(".py")
+
+
+def _is_marked(cell: Cell | NewCell, mark: str) -> bool:
     return cell.filename == f"{mark}.py" or mark in cell.tags
 
 
 def _for_scripts(cells: list[NewCell], values: dict[str, Any], extension: str) -> list[NewCell]:
     """Scripts share no variables, so the cell that they import their inputs from is replaced."""
-    lines = [f"export const {name} = {json.dumps(value)};" for name, value in values.items()]
     cells = list(cells)
     for place, cell in enumerate(cells):
         if SCRIPT_PARAMETERS.fullmatch(cell.filename or ""):
             defaults = f"default-{cell.filename}"
-            content = "\n".join([f'export * from "./{defaults}";', *lines])
+            content = _exports(values, defaults)
             cells[place] = NewCell(type="code", filename=cell.filename, content=content)
             if all(other.filename != defaults for other in cells):
                 cells.insert(place, cell.model_copy(update={"filename": defaults}))
             return cells
-    module = NewCell(type="code", filename=f"parameters.{extension}", content="\n".join(lines))
+    module = NewCell(type="code", filename=f"parameters.{extension}", content=_exports(values))
     return [module, *cells]

@@ -1,39 +1,44 @@
 """Notebooks, for every door."""
 
 import asyncio
+import contextlib
 import secrets
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runwright.errors import InvalidInput, RunwrightError
-from runwright.notebooks import storage
+from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
+from runwright.notebooks import history, storage
 from runwright.notebooks.checks import (
     check_background,
     check_cell,
     check_content,
     check_id,
     checked_document,
+    checked_title,
 )
 from runwright.notebooks.execution import state
 from runwright.notebooks.execution.requests import KernelReply, KernelRequest
 from runwright.notebooks.execution.router import Router
 from runwright.notebooks.execution.runner import OutputListener
-from runwright.notebooks.filenames import DEPENDENCY_FILES, language_of
+from runwright.notebooks.filenames import DEPENDENCY_FILES, check_filename, language_of
 from runwright.notebooks.model import (
     SKIP_TAG,
+    Author,
     Cell,
     CellOutput,
     Changes,
     Document,
     Format,
+    HistoryEntry,
+    Inputs,
     Language,
     NewCell,
     Notebook,
     NotebookPage,
 )
-from runwright.notebooks.parameters import with_parameters
+from runwright.notebooks.parameters import inputs_by_cell, with_parameters
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
@@ -41,6 +46,7 @@ from runwright.store.database import Database
 from runwright.store.presence import Presence
 
 MAX_PAGE = 1000
+HISTORY_PAGE = 20
 MAX_SEARCH_LENGTH = 500
 MAX_INTEGER = 2**31 - 1
 MOST_KERNELS_FOR_WARMING = 4
@@ -151,6 +157,9 @@ class Notebooks:
     async def get(self, user: str, notebook_id: str) -> Notebook:
         return storage.as_notebook(await self._db.read(storage.notebook_row, user, notebook_id))
 
+    async def rename(self, user: str, notebook_id: str, title: str) -> Notebook:
+        return await self._db.write(storage.rename, user, notebook_id, checked_title(title))
+
     async def changes(self, user: str, notebook_id: str, since: int = 0) -> Changes:
         """What any process changed after revision `since`. With 0, the whole notebook."""
         await self._router.mark_interrupted(user, notebook_id)
@@ -181,22 +190,59 @@ class Notebooks:
         )
 
     async def update_cell(
-        self, user: str, notebook_id: str, cell_id: str, content: str, version: int | None = None
+        self,
+        user: str,
+        notebook_id: str,
+        cell_id: str,
+        content: str,
+        version: int | None = None,
+        *,
+        filename: str | None = None,
+        author: Author = "program",
     ) -> Cell:
-        """Raises `Conflict` if `version` is given and the cell has changed since."""
+        """Raises `CellChanged` if the cell has changed since `version`.
+
+        With no version, so it does for an agent that hasn't read a person's edit.
+        """
         check_content(self._settings, content)
-        return await self._db.write(
-            storage.update_cell, user, notebook_id, cell_id, content, version
-        )
+        if filename:
+            check_filename(filename)
+        edit = (user, notebook_id, cell_id, content, version)
+        return await self._db.write(storage.update_cell, *edit, filename=filename, author=author)
+
+    async def mark_read(self, notebook_id: str, given: Iterable[Cell]) -> None:
+        """Note that an agent has been given these cells."""
+        if unread := [cell for cell in given if cell.unread]:
+            # On a full disk it can still read. Its next edit is then refused once more.
+            with contextlib.suppress(DatabaseDown):
+                await self._db.write(storage.mark_read, notebook_id, unread)
+
+    async def history(
+        self, user: str, notebook_id: str, cell_id: str | None = None, before: int | None = None
+    ) -> list[HistoryEntry]:
+        """A page of earlier versions and deleted cells, newest first, from below entry `before`."""
+        await self.get(user, notebook_id)
+        before = before and min(max(before, 1), MAX_INTEGER)
+        return await self._db.read(history.newest, notebook_id, cell_id, before, HISTORY_PAGE)
+
+    async def restore(
+        self, user: str, notebook_id: str, entry_id: int, author: Author = "program"
+    ) -> Cell:
+        """Bring back an entry of the history. What it replaces is kept in turn."""
+        ids = (user, notebook_id, min(max(entry_id, 0), MAX_INTEGER))
+        return await self._db.write(storage.restore, self._settings, *ids, author)
 
     async def move_cell(self, user: str, notebook_id: str, cell_id: str, index: int) -> None:
         """Afterwards the cell is at `index`."""
         await self._db.write(storage.move_cell, user, notebook_id, cell_id, index)
 
-    async def delete_cell(self, user: str, notebook_id: str, cell_id: str) -> None:
+    async def delete_cell(
+        self, user: str, notebook_id: str, cell_id: str, *, keep: bool = True
+    ) -> None:
+        """With `keep`, it stays in the history."""
         if await self._router.is_running(user, notebook_id, cell_id):
             await self.stop(user, notebook_id, cell_id)
-        await self._db.write(storage.delete_cell, user, notebook_id, cell_id)
+        await self._db.write(storage.delete_cell, user, notebook_id, cell_id, keep=keep)
 
     def warm(self, user: str, notebook: Notebook) -> None:
         """Start what a new notebook's first cell will need, unless many kernels are live."""
@@ -211,11 +257,12 @@ class Notebooks:
         cell_id: str,
         timeout: float | None = None,
         caller: Caller | None = None,
+        inputs: Inputs | None = None,
     ) -> CellOutput:
         """Run a cell and store its output. Cancelling this stops the cell."""
         self._check_timeout(timeout)
         request = KernelRequest(
-            kind="execute", notebook_id=notebook_id, cell_id=cell_id, timeout=timeout
+            kind="execute", notebook_id=notebook_id, cell_id=cell_id, timeout=timeout, inputs=inputs
         )
         try:
             output = (await self._submit(user, request, caller)).output
@@ -237,6 +284,7 @@ class Notebooks:
         allow_errors: bool = False,
         timeout: float | None = None,
         background: Collection[str] = (),
+        parameters: Mapping[str, Any] | None = None,
         on_start: Callable[[Cell, int, int], object] | None = None,
         caller: Caller | None = None,
     ) -> AsyncIterator[tuple[Cell, CellOutput]]:
@@ -251,6 +299,7 @@ class Notebooks:
         code = [cell for cell in every if cell.filename and cell.filename not in DEPENDENCY_FILES]
         code = [cell for cell in code if SKIP_TAG not in cell.tags]
         check_background(background, code)
+        inputs = inputs_by_cell(code, parameters or {})
         if restart:
             await self.restart(*ids, caller)
         servers: list[tuple[Cell, asyncio.Task[CellOutput]]] = []
@@ -261,13 +310,15 @@ class Notebooks:
                 if cell.filename in background:
                     # An install must not use up the cell's head start.
                     await self.install(*ids, [], language_of(str(cell.filename)))
-                    serving = self.execute(*ids, cell.id, self._settings.max_cell_timeout)
+                    serving = self.execute(
+                        *ids, cell.id, self._settings.max_cell_timeout, None, inputs.get(cell.id)
+                    )
                     servers.append((cell, task := asyncio.create_task(serving)))
                     if not (await asyncio.wait([task], timeout=self._settings.background_wait))[0]:
                         continue
                     output = servers.pop()[1].result()
                 else:
-                    output = await self.execute(*ids, cell.id, timeout, caller)
+                    output = await self.execute(*ids, cell.id, timeout, caller, inputs.get(cell.id))
                 yield cell, output
                 if (cell.failed(output) and not allow_errors) or (output.exited and output.success):
                     break

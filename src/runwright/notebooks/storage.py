@@ -11,10 +11,11 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, case, delete, func, insert, null, select, update
 
 from runwright.errors import Conflict, InvalidInput, NotFound
-from runwright.notebooks import ordering
+from runwright.notebooks import history, ordering
 from runwright.notebooks.checks import check_cell_count
-from runwright.notebooks.filenames import free_filename
+from runwright.notebooks.filenames import DEPENDENCY_FILES, free_filename
 from runwright.notebooks.model import (
+    Author,
     Cell,
     CellOutput,
     Changes,
@@ -34,12 +35,20 @@ from runwright.store.tables.notebooks import cells, notebooks, outputs
 
 NOTEBOOK_COLUMNS = [column for column in notebooks.c if column.name != "extras"]
 CELL_COLUMNS = (
-    *cells.c["id", "type", "content", "filename", "version"],
+    *cells.c["id", "type", "content", "filename", "version", "unread"],
     # Those of a Markdown cell can be large attachments.
     case((cells.c.type == "code", cells.c.extras)).label("code_extras"),
 )
 OUTPUTS_AT_ONCE = 20
 """As JSON, all the outputs of a large file would take several times its size."""
+
+
+class CellChanged(Conflict):
+    """An edit was made on an older version than `present`."""
+
+    def __init__(self, message: str, present: Cell) -> None:
+        super().__init__(message)
+        self.present = present
 
 
 def no_notebook(notebook_id: str) -> NotFound:
@@ -196,10 +205,8 @@ def add_cell(
         return read_cell(connection, user, notebook_id, cell.id)
     check_cell_count(settings, notebook.cell_count + 1)
     filename, number = cell.filename, notebook.last_file_number
-    if filename and find_file(connection, notebook_id, filename):
-        raise InvalidInput(
-            f"The notebook already has {filename}. Update that cell, or rename this."
-        )
+    if filename:
+        _check_free(connection, notebook_id, filename)
     if cell.type == "code" and not filename:
         filename, number = free_filename(
             notebook.language, number, lambda name: bool(find_file(connection, notebook_id, name))
@@ -223,20 +230,46 @@ def update_cell(
     cell_id: str,
     content: str,
     version: int | None,
+    *,
+    filename: str | None = None,
+    author: Author = "program",
 ) -> Cell:
     notebook = touch(connection, user, notebook_id)
     cell = read_cell(connection, user, notebook_id, cell_id)
-    if content == cell.content:
-        return cell
-    if version is not None and version != cell.version:
-        raise Conflict(
-            f"The cell was changed after version {version}, and is now at {cell.version}. "
-            "Read it again, and make the edit on top of that."
-        )
-    edit = {"content": content, "version": cell.version + 1}
-    change = update(cells).where(_cell(notebook_id, cell_id))
-    connection.execute(change.values(revision=notebook.revision, **edit))
+    edit: dict[str, Any] = {}
+    if filename and filename != cell.filename:
+        if cell.type != "code":
+            raise InvalidInput("Only a code cell has a filename. Leave it out.")
+        _check_free(connection, notebook_id, filename)
+        edit["filename"] = filename
+    if content != cell.content:
+        _check_unchanged(connection, notebook_id, cell, version, author)
+        history.keep(connection, notebook, cell_id, deleted=False)
+        unread = author == "person" or (author == "program" and cell.unread)
+        edit |= {"content": content, "version": cell.version + 1, "unread": unread}
+    if edit:
+        change = update(cells).where(_cell(notebook_id, cell_id))
+        connection.execute(change.values(revision=notebook.revision, **edit))
     return cell.model_copy(update=edit)
+
+
+def _check_unchanged(
+    connection: Connection, notebook_id: str, cell: Cell, version: int | None, author: Author
+) -> None:
+    if version is None and author == "agent" and cell.unread:
+        raise CellChanged("A person has changed this cell since you last read it.", cell)
+    if version is None or version == cell.version:
+        return
+    # An edit that was undone has left a new version with the same text.
+    if (
+        version > cell.version
+        or history.content_at(connection, notebook_id, cell.id, version) != cell.content
+    ):
+        raise CellChanged(
+            f"The cell was changed after version {version}, and is now at {cell.version}. "
+            "Read it again, and make the edit on top of that.",
+            cell,
+        )
 
 
 def move_cell(
@@ -254,11 +287,69 @@ def move_cell(
     ordering.reordered(connection, notebook)
 
 
-def delete_cell(connection: Connection, user: str, notebook_id: str, cell_id: str) -> None:
+def delete_cell(
+    connection: Connection, user: str, notebook_id: str, cell_id: str, *, keep: bool
+) -> None:
     notebook = touch(connection, user, notebook_id)
-    if not connection.execute(delete(cells).where(_cell(notebook_id, cell_id))).rowcount:
-        raise no_cell(cell_id)
+    read_cell(connection, user, notebook_id, cell_id)
+    if keep:
+        history.keep(connection, notebook, cell_id, deleted=True)
+    connection.execute(delete(cells).where(_cell(notebook_id, cell_id)))
     ordering.reordered(connection, notebook, cell_count=notebook.cell_count - 1)
+
+
+def restore(
+    connection: Connection,
+    settings: Settings,
+    user: str,
+    notebook_id: str,
+    entry_id: int,
+    author: Author,
+) -> Cell:
+    """Bring back an entry of the history, as a new version or where its cell used to be."""
+    touch(connection, user, notebook_id)
+    entry = history.find(connection, notebook_id, entry_id)
+    this = _cell(notebook_id, entry.cell_id)
+    if connection.scalar(select(cells.c.id).where(this)):
+        ids = (user, notebook_id, entry.cell_id)
+        return update_cell(connection, *ids, entry.content, None, author=author)
+    filename = entry.filename
+    while filename and find_file(connection, notebook_id, filename):
+        if filename in DEPENDENCY_FILES:
+            _check_free(connection, notebook_id, filename)
+        filename = f"old-{filename}"
+    fields = {"type": entry.type, "content": entry.content, "extras": json.loads(entry.extras)}
+    cell = NewCell(id=entry.cell_id, filename=filename, **fields)
+    before = (cells.c.notebook_id == notebook_id) & (cells.c.position < entry.position)
+    index = connection.scalar(select(func.count()).where(before))
+    add_cell(connection, settings, user, notebook_id, cell, index)
+    version = history.last_version(connection, notebook_id, entry.cell_id) + 1
+    connection.execute(update(cells).where(this).values(version=version, unread=author == "person"))
+    return read_cell(connection, user, notebook_id, entry.cell_id)
+
+
+def mark_read(connection: Connection, notebook_id: str, given: list[Cell]) -> None:
+    """An edit made since those were read stays unread."""
+    for cell in given:
+        same = _cell(notebook_id, cell.id) & (cells.c.version == cell.version)
+        connection.execute(update(cells).where(same).values(unread=False))
+
+
+def rename(connection: Connection, user: str, notebook_id: str, title: str) -> Notebook:
+    touch(connection, user, notebook_id)
+    extras = read_extras(connection, notebook_id)
+    if "jupyter" in extras:
+        extras["jupyter"]["metadata"]["title"] = title
+    names = {"title": title, "folded_title": title.casefold(), "extras": json.dumps(extras)}
+    connection.execute(update(notebooks).where(notebooks.c.id == notebook_id).values(names))
+    return as_notebook(notebook_row(connection, user, notebook_id))
+
+
+def _check_free(connection: Connection, notebook_id: str, filename: str) -> None:
+    if find_file(connection, notebook_id, filename):
+        raise InvalidInput(
+            f"The notebook already has {filename}. Update that cell, or rename this."
+        )
 
 
 def _owned(user: str, notebook_id: str) -> ColumnElement[bool]:
@@ -276,6 +367,7 @@ def _as_cell(row: AnyRow, output: str | None = None) -> Cell:
         content=row.content,
         filename=row.filename,
         version=row.version,
+        unread=row.unread,
         output=CellOutput.model_validate_json(output) if output else None,
         tags=tags_in(json.loads(row.code_extras or "{}")),
     )

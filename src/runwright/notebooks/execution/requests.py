@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from runwright.notebooks.model import CellOutput, Language, Record
+from runwright.notebooks.model import CellOutput, Inputs, Language, Record
 from runwright.settings.profile import Profile
 
 
@@ -13,6 +13,7 @@ class KernelRequest(Record):
     notebook_id: str
     cell_id: str = ""
     timeout: float | None = None
+    inputs: Inputs | None = None
     packages: list[str] = Field(default_factory=list)
     language: Language | None = None
     profile: Profile | None = None

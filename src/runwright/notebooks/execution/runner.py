@@ -15,7 +15,7 @@ from runwright.notebooks.execution import state
 from runwright.notebooks.execution.installer import Installer
 from runwright.notebooks.execution.requests import KernelRequest
 from runwright.notebooks.filenames import DEPENDENCY_FILES, language_of
-from runwright.notebooks.model import CellOutput, Display, Language
+from runwright.notebooks.model import CellOutput, Display, Inputs, Language
 from runwright.notebooks.outputs import checked_display, finished_output, interrupted, output_so_far
 from runwright.sandbox import results
 from runwright.sandbox.broker import Broker
@@ -212,20 +212,29 @@ class Runner:
         if ended := await self._install_first(run, language):
             return ended
         broker = self._broker_for(run.user)
+        inputs = run.request.inputs or Inputs()
         if language == "python":
-            return await self._sandbox.run_python(
+            run_python = partial(
+                self._sandbox.run_python,
                 notebook_id,
-                run.target.content.removeprefix("\ufeff"),
                 broker=replace(broker, install=partial(self._installer.pip, run.user, notebook_id)),
-                name=run.filename,
                 timeout=run.request.timeout,
-                output=run.live,
                 stop=run.stop,
             )
+            before = await run_python(inputs.assignments) if inputs.assignments else None
+            if before and before.exit_code:
+                return before
+            source = run.target.content.removeprefix("\ufeff")
+            result = await run_python(source, name=run.filename, output=run.live)
+            if before and before.notice:
+                return replace(result, notice=before.notice, lost=before.lost + result.lost)
+            return result
 
         async def sources(filename: str) -> str | None:
             if filename == run.filename:
                 return run.target.content
+            if filename in inputs.modules:
+                return inputs.modules[filename]
             cell = await self._db.read(storage.find_file, notebook_id, filename)
             return cell.content if cell else None
 

@@ -10,6 +10,7 @@ from sqlalchemy import (
     Integer,
     Table,
     UniqueConstraint,
+    false,
 )
 
 from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
@@ -52,9 +53,32 @@ cells = Table(
     Column("revision", BigInteger, nullable=False),
     Column("content", Verbatim(), nullable=False),
     Column("extras", Verbatim(), nullable=False),
+    # A person has changed it since it was last given to an agent.
+    Column("unread", Boolean, nullable=False, server_default=false()),
     UniqueConstraint("notebook_id", "filename"),
     Index(None, "notebook_id", "position"),
     Index(None, "notebook_id", "revision"),
+)
+
+# A cell as it was before the notebook's `revision` changed or deleted it.
+history = Table(
+    "notebook_history",
+    metadata,
+    Column("notebook_id", ForeignKey(notebooks.c.id, ondelete="CASCADE"), primary_key=True),
+    Column("revision", BigInteger, primary_key=True),
+    owner_column(),
+    Column("cell_id", Label(), nullable=False),
+    Column("position", BigInteger, nullable=False),
+    Column("type", Label(), nullable=False),
+    Column("filename", Label()),
+    Column("version", Integer, nullable=False),
+    Column("deleted", Boolean, nullable=False),
+    Column("replaced_at", Timestamp(), nullable=False),
+    # Of this entry and all before it, so that the oldest are dropped without adding them up.
+    Column("total_size", BigInteger, nullable=False),
+    Column("content", Verbatim(), nullable=False),
+    Column("extras", Verbatim(), nullable=False),
+    Index(None, "notebook_id", "total_size"),
 )
 
 # One row for each code cell, from its creation on.

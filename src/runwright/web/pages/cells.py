@@ -30,6 +30,7 @@ class Addition(BaseModel):
 class Edit(BaseModel):
     content: str
     version: int
+    filename: str | None = None
 
 
 class Move(BaseModel):
@@ -54,7 +55,9 @@ async def source(visit: Visit) -> Response:
 
 async def edit(visit: Visit) -> Response:
     new = await visit.json(Edit)
-    cell = await visit.app.notebooks.update_cell(*_which(visit), new.content, new.version)
+    cell = await visit.app.notebooks.update_cell(
+        *_which(visit), new.content, new.version, filename=new.filename, author="person"
+    )
     return JSONResponse({"version": cell.version})
 
 

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from runwright.errors import InvalidInput
 from runwright.notebooks.model import Format, Language
-from runwright.notebooks.service import Caller
+from runwright.notebooks.service import HISTORY_PAGE, Caller
 from runwright.web.site import Routes, Visit, see_other
 
 PAGE_SIZE = 50
@@ -26,6 +26,14 @@ class NewNotebook(BaseModel):
     language: Language = "python"
 
 
+class Title(BaseModel):
+    title: str
+
+
+class Older(BaseModel):
+    before: int | None = None
+
+
 class Since(BaseModel):
     since: int = Field(0, ge=0, lt=2**31)
 
@@ -36,6 +44,7 @@ class Download(BaseModel):
 
 class Update(BaseModel):
     revision: int
+    title: str
     order: list[str] | None
     html: str
     """The cells that changed."""
@@ -80,7 +89,9 @@ async def show(visit: Visit) -> Response:
 async def changes(visit: Visit) -> Response:
     new = await visit.app.notebooks.changes(visit.user, visit["id"], visit.query(Since).since)
     html = new.cells and await visit.render("cells.html", notebook=new.notebook, cells=new.cells)
-    update = Update(revision=new.notebook.revision, order=new.order, html=html or "")
+    update = Update(
+        revision=new.notebook.revision, title=new.notebook.title, order=new.order, html=html or ""
+    )
     return Response(update.model_dump_json(), media_type="application/json")
 
 
@@ -92,6 +103,24 @@ async def download(visit: Visit) -> Response:
     stem = "-".join(re.findall(r"\w+", notebook.title))[:60] or "notebook"
     disposition = f"attachment; filename*=UTF-8''{quote(stem)}.{suffix}"
     return Response(text, headers={"Content-Disposition": disposition}, media_type=media_type)
+
+
+async def rename(visit: Visit) -> Response:
+    await visit.app.notebooks.rename(visit.user, visit["id"], (await visit.json(Title)).title)
+    return Response(status_code=204)
+
+
+async def history(visit: Visit) -> Response:
+    notebooks, ids = visit.app.notebooks, (visit.user, visit["id"])
+    entries = await notebooks.history(*ids, before=visit.query(Older).before)
+    notebook, has_more = await notebooks.get(*ids), len(entries) == HISTORY_PAGE
+    return await visit.page("history.html", notebook=notebook, entries=entries, has_more=has_more)
+
+
+async def restore(visit: Visit) -> Response:
+    entry_id = int(visit["number"])
+    cell = await visit.app.notebooks.restore(visit.user, visit["id"], entry_id, "person")
+    return see_other(f"/notebooks/{visit['id']}#cell-{cell.id}")
 
 
 async def restart(visit: Visit) -> Response:
@@ -111,6 +140,9 @@ routes: Routes = {
     "GET /notebooks/{id}": show,
     "GET /notebooks/{id}/changes": changes,
     "GET /notebooks/{id}/download": download,
+    "GET /notebooks/{id}/history": history,
+    "POST /notebooks/{id}/history/{number:int}/restore": restore,
+    "POST /notebooks/{id}/rename": rename,
     "POST /notebooks/{id}/restart": restart,
     "POST /notebooks/{id}/delete": delete,
 }

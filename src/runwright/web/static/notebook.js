@@ -5,6 +5,7 @@ import { ask, keepFresh, morph, parse, report } from "./live.js";
 
 const notebook = document.getElementById("notebook");
 const list = document.getElementById("cells");
+const heading = notebook.querySelector("h1");
 const base = notebook.dataset.path;
 const POLL_MS = 400;
 
@@ -60,6 +61,7 @@ const refresh = keepFresh(async () => {
   [...parse(changes.html).children].forEach(update);
   if (changes.order) arrange(changes.order);
   if (changes.html) highlightWhenSeen();
+  if (heading.textContent !== changes.title) heading.textContent = changes.title;
   notebook.dataset.revision = changes.revision;
   for (const [cell, editor] of editors) if (editor.wasCutOff) act("settle", cell);
   return POLL_MS;
@@ -119,6 +121,17 @@ const actions = {
     const field = document.getElementById("filename");
     edit(await add({ type, filename: (type === "code" && field.value.trim()) || null }));
     field.value = "";
+  },
+
+  async rename(cell) {
+    const filename = prompt("File name of the cell", cell.querySelector(".name").textContent)?.trim();
+    if (!filename || !(await settle(cell))) return;
+    await ask(`${pathOf(cell)}/edit`, { content: sourceOf(cell), version: Number(cell.dataset.version), filename });
+  },
+
+  async renameNotebook() {
+    const title = prompt("Title of the notebook", heading.textContent);
+    if (title) await ask(`${base}/rename`, { title });
   },
 
   async remove(cell) {

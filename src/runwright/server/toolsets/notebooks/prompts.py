@@ -48,6 +48,7 @@ async def debug_code_cell(call: Call, arguments: Debugging) -> str:
         ids = (call.user, arguments.session_id, arguments.cell_id)
         cell, output = await call.app.notebooks.cell(*ids), await call.app.notebooks.output(*ids)
         stderr = shorten(output.stderr, call.app.settings.result_output_limit) if output else ""
+        await call.app.notebooks.mark_read(arguments.session_id, [cell])
         code, error = cell.content, error or stderr
         how = f"fix cell {cell.id} of notebook {arguments.session_id} with cell_update and run=true"
     elif not code:

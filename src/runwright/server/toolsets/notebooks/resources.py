@@ -25,7 +25,9 @@ async def notebook(call: Call, session_id: str) -> shapes.Opened:
 @toolset.resource(SESSION + "/cell/{cellId}")
 async def cell(call: Call, session_id: str, cell_id: str) -> shapes.Cell:
     """One cell."""
-    return shapes.Cell.of(await call.app.notebooks.cell(call.user, session_id, cell_id))
+    stored = await call.app.notebooks.cell(call.user, session_id, cell_id)
+    await call.app.notebooks.mark_read(session_id, [stored])
+    return shapes.Cell.of(stored)
 
 
 @toolset.resource(SESSION + "/cell/{cellId}/output")

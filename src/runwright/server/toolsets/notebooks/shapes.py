@@ -62,10 +62,25 @@ class Cell(Shape):
     type: model.CellType
     content: str
     filename: str | None
+    version: int
 
     @classmethod
     def of(cls, cell: model.Cell) -> Self:
-        return cls(id=cell.id, type=cell.type, content=cell.content, filename=cell.filename)
+        return cls.model_validate(cell, from_attributes=True)
+
+
+class HistoryEntry(Shape):
+    id: int
+    cell_id: str
+    filename: str | None
+    version: int
+    content: str
+    deleted: bool
+    replaced_at: datetime
+
+
+class History(Done):
+    entries: list[HistoryEntry]
 
 
 class Created(Done):

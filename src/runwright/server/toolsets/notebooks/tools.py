@@ -1,12 +1,16 @@
-"""The fourteen tools."""
+"""The tools for notebooks and their cells."""
 
-from typing import Annotated, Literal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from runwright.errors import InvalidInput, RunwrightError
+from runwright.errors import Conflict, InvalidInput, RunwrightError
 from runwright.notebooks import model
 from runwright.notebooks.outputs import clipped
+from runwright.notebooks.storage import CellChanged
+from runwright.sandbox.output import clip
 from runwright.server.toolset import Call
 from runwright.server.toolsets.notebooks import shapes
 from runwright.server.toolsets.notebooks.images import attach_images
@@ -49,6 +53,7 @@ class Export(NotebookRef):
 class ExecuteAll(NotebookRef):
     restart: bool = Field(False, description="Drop the variables first")
     timeout: float | None = Field(None, description="Seconds for each cell")
+    parameters: dict[str, Any] = Field({}, description="Variables to set for this run")
 
 
 class NewCell(NotebookRef):
@@ -62,8 +67,20 @@ class NewCell(NotebookRef):
 
 class Update(CellRef):
     content: str
+    filename: str | None = Field(None, description="Renames it")
+    version: int | None = Field(None, description="Refuse if changed since")
     run: bool = False
     timeout: Timeout = None
+
+
+class Rename(NotebookRef):
+    title: str
+
+
+class History(NotebookRef):
+    cell_id: str | None = None
+    before: int | None = Field(None, description="An entry's id, for older ones")
+    restore: int | None = Field(None, description="An entry's id, to bring it back")
 
 
 class Move(CellRef):
@@ -118,8 +135,24 @@ async def notebook_open(call: Call, arguments: Open) -> shapes.Opened:
             notebook = await notebooks.open_content(call.user, content)
         case _:
             raise InvalidInput("Give exactly one of path, sessionId and content.")
-    cells = [shapes.Cell.of(cell) for cell in await notebooks.cells(call.user, notebook.id)]
+    stored = await notebooks.cells(call.user, notebook.id)
+    await notebooks.mark_read(notebook.id, stored)
+    cells = [shapes.Cell.of(cell) for cell in stored]
     return shapes.Opened(success=True, session=shapes.Session.of(notebook), cells=cells)
+
+
+@toolset.tool(idempotent=True)
+async def notebook_update(call: Call, arguments: Rename) -> shapes.Created:
+    """Rename a notebook."""
+    notebook = await call.app.notebooks.rename(call.user, arguments.session_id, arguments.title)
+    return shapes.Created(success=True, session=shapes.Session.of(notebook))
+
+
+@toolset.tool(destructive=True, idempotent=True)
+async def notebook_restart(call: Call, arguments: NotebookRef) -> Done:
+    """Stop its cells and drop its variables. Files and packages stay."""
+    await call.app.notebooks.restart(call.user, arguments.session_id)
+    return Done(success=True)
 
 
 @toolset.tool(destructive=True, idempotent=True)
@@ -134,6 +167,7 @@ async def notebook_export(call: Call, arguments: Export) -> shapes.Exported:
     """Export as .src.md (default) or .ipynb, which keeps outputs. With path, write that file; only
     a notebook is ever replaced."""
     notebooks, format, path = call.app.notebooks, arguments.format, arguments.path or None
+    cells = await notebooks.cells(call.user, arguments.session_id)
     if path is None:
         format = format or "srcmd"
         text = await notebooks.export(call.user, arguments.session_id, format)
@@ -141,6 +175,8 @@ async def notebook_export(call: Call, arguments: Export) -> shapes.Exported:
         _refuse_remote_path(call, "Leave it out to get the text.")
         format, text = await notebooks.export_path(call.user, arguments.session_id, path, format)
     is_worth_sending = path is None or len(text) <= call.app.settings.result_output_limit
+    if is_worth_sending:
+        await notebooks.mark_read(arguments.session_id, cells)
     return shapes.Exported(
         success=True,
         markdown=text if format == "srcmd" and is_worth_sending else None,
@@ -163,6 +199,7 @@ async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.Notebook
         arguments.session_id,
         restart=arguments.restart,
         timeout=arguments.timeout,
+        parameters=arguments.parameters,
         on_start=on_start,
     )
     limit = call.app.settings.result_output_limit
@@ -191,7 +228,7 @@ async def cell_create(call: Call, arguments: NewCell) -> shapes.EditedAndRun | s
     try:
         return await _edited(call, arguments, cell)
     except RunwrightError:
-        await notebooks.delete_cell(call.user, session_id, cell.id)
+        await notebooks.delete_cell(call.user, session_id, cell.id, keep=False)
         raise
 
 
@@ -200,12 +237,16 @@ async def cell_update(call: Call, arguments: Update) -> shapes.EditedAndRun | sh
     """Replace a cell's content, and with run=true execute it."""
     notebooks, ids = call.app.notebooks, (call.user, arguments.session_id, arguments.cell_id)
     before = await notebooks.cell(*ids) if arguments.run else None
-    cell = await notebooks.update_cell(*ids, arguments.content)
+    edit = (arguments.content, arguments.version)
+    async with _with_present_text(call, arguments):
+        cell = await notebooks.update_cell(*ids, *edit, filename=arguments.filename, author="agent")
     try:
         return await _edited(call, arguments, cell)
     except RunwrightError:
         if before:
-            await notebooks.update_cell(*ids, before.content, cell.version)
+            await notebooks.update_cell(
+                *ids, before.content, cell.version, filename=before.filename
+            )
         raise
 
 
@@ -214,6 +255,23 @@ async def cell_delete(call: Call, arguments: CellRef) -> Done:
     """Delete a cell."""
     await call.app.notebooks.delete_cell(call.user, arguments.session_id, arguments.cell_id)
     return Done(success=True)
+
+
+@toolset.tool(idempotent=True)
+async def cell_history(call: Call, arguments: History) -> shapes.History | shapes.Edited:
+    """List earlier versions of cells and deleted cells, newest first, or restore one."""
+    notebooks, ids = call.app.notebooks, (call.user, arguments.session_id)
+    if arguments.restore:
+        async with _with_present_text(call, arguments):
+            cell = await notebooks.restore(*ids, arguments.restore, "agent")
+        return shapes.Edited(success=True, cell=shapes.Cell.of(cell))
+    found = await notebooks.history(*ids, arguments.cell_id, arguments.before)
+    share = max(call.app.settings.result_output_limit // (len(found) or 1), LEAST_SHARE_OF_OUTPUT)
+    entries = [
+        shapes.HistoryEntry(**entry.model_dump() | {"content": clip(entry.content, share)})
+        for entry in found
+    ]
+    return shapes.History(success=True, entries=entries)
 
 
 @toolset.tool(idempotent=True)
@@ -271,6 +329,21 @@ async def _edited(
     notebooks, limit = call.app.notebooks, call.app.settings.result_output_limit
     output = await notebooks.execute(call.user, arguments.session_id, cell.id, arguments.timeout)
     return shapes.EditedAndRun.of(attach_images(call, output), limit, cell=shapes.Cell.of(cell))
+
+
+@asynccontextmanager
+async def _with_present_text(call: Call, notebook: NotebookRef) -> AsyncIterator[None]:
+    """An edit that is refused for a newer one gets that one's text, so it is refused only once."""
+    try:
+        yield
+    except CellChanged as changed:
+        cell = changed.present
+        await call.app.notebooks.mark_read(notebook.session_id, [cell])
+        text = clip(cell.content, call.app.settings.result_output_limit, "notebook_open has all")
+        raise Conflict(
+            f"{changed} Nothing was saved: send an edit that keeps what is new. "
+            f"Its present text, version {cell.version}:\n\n{text}"
+        ) from None
 
 
 def _refuse_remote_path(call: Call, fix: str) -> None:
