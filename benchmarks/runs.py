@@ -92,23 +92,44 @@ async def _time_on_demand(pipe: Connection, one_run: Callable[[], Awaitable[None
 
 
 def _bare_dbos(pipe: Connection, file: Path) -> None:
-    """Four empty steps, started directly, on SQLite in WAL mode."""
+    """Four empty steps, through a queue that is woken as ours is, on SQLite in WAL mode."""
     from dbos import DBOS
 
     @DBOS.step()
     async def step() -> str:
         return "done"
 
+    endings: dict[str, asyncio.Event] = {}
+
     @DBOS.workflow()
-    async def workflow() -> None:
+    async def workflow(key: str) -> None:
+        def ended(_task: object) -> None:
+            DBOS.wake_queue("bare")
+            endings.pop(key).set()
+
+        # `get_result` polls once a second, which would flatter us.
+        task = asyncio.current_task()
+        assert task
+        task.add_done_callback(ended)
         for _ in range(4):
             await step()
+
+    async def one_run() -> None:
+        key = uuid.uuid4().hex
+        ending = endings[key] = asyncio.Event()
+        await DBOS.enqueue_workflow_async("bare", workflow, key)
+        DBOS.wake_queue("bare")
+        await ending.wait()
+
+    async def main() -> None:
+        DBOS.launch()
+        await DBOS.register_queue_async("bare", worker_concurrency=AT_ONCE)
+        await _time_on_demand(pipe, one_run)
 
     with contextlib.closing(sqlite3.connect(file)) as connection:
         connection.execute("PRAGMA journal_mode = WAL")
     DBOS(config={"name": "bare", "system_database_url": f"sqlite:///{file}", "log_level": "ERROR"})
-    DBOS.launch()
-    asyncio.run(_time_on_demand(pipe, workflow))
+    asyncio.run(main())
     DBOS.destroy()
 
 
@@ -135,7 +156,7 @@ def _against_bare_dbos(root: Path, settings: dict[str, Any]) -> Iterator[Row]:
 
         return run
 
-    name = "bare DBOS, four empty steps"
+    name = "bare DBOS, four queued steps"
     with (
         _in_process(_ours, root / "ours", settings) as ours,
         _in_process(_bare_dbos, root / "bare.db") as bare,

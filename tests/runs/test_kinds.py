@@ -89,6 +89,17 @@ async def test_a_resumed_run_repeats_no_finished_step(database_url, agent_app, s
         await second.runs.detail("bob", run_id)
 
 
+async def test_a_run_that_keeps_losing_its_process_is_given_up(agent_app, server):
+    server.queue(Answer.hang())
+    first = agent_app()
+    run_id = (await first.runs.submit("ada", NewRun("agent", "ask"))).run_id
+    await asked(server, 1)
+    await first.runs.aclose()
+    result = await agent_app(max_run_attempts=1).runs.wait_or_cancel("ada", run_id)
+    assert (result.status, result.error_code) == ("failed", "interrupted")
+    assert len(server.requests) == 1
+
+
 async def test_a_run_tied_to_its_caller_is_not_resumed(agent_app, server):
     server.queue("one", Answer.hang())
     first = agent_app()

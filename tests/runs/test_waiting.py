@@ -52,7 +52,7 @@ async def seconds_left(app, run_id):
 
 @pytest.mark.parametrize("serves_queue", [True, False], ids=["server", "library"])
 async def test_a_waiting_run_frees_its_slot_and_goes_on_when_answered(asking_app, serves_queue):
-    app = asking_app()
+    app = asking_app(max_run_attempts=1)
     if serves_queue:
         await app.runs.start()
     run_id = (await app.runs.submit("ada", NewRun("agent", "ask", timeout=100))).run_id

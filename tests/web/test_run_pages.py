@@ -109,7 +109,7 @@ async def test_a_swarm_is_watched_to_its_end(tab, server, models):
 
 async def test_a_run_that_no_process_serves_shows_the_command(tab, server, models, make_app):
     await admit(tab, server, "eve")
-    elsewhere = make_app(**models.settings, home=server.home, read_only=True, serve_runs=False)
+    elsewhere = make_app(**models.settings, read_only=True, serve_runs=False)
     run_id = (await elsewhere.runs.create("eve", RunRequest(task="Read"))).run_id
     await tab.goto(f"{server.url}/runs/{run_id}")
     await expect(tab.locator("#waiting")).to_contain_text("runwright worker")

@@ -7,7 +7,7 @@ that number, so a process that was taken for dead can change nothing.
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, bindparam, case, delete, insert, select, update
+from sqlalchemy import Connection, bindparam, case, delete, func, insert, select, update
 
 from runwright.errors import RunwrightError
 from runwright.models.ledger import open_account
@@ -109,6 +109,16 @@ def release(connection: Connection, run_id: str, attempt: int) -> Run | None:
     return _stop_clock(connection, run, "queued")
 
 
+def give_up_at_limit(connection: Connection, run: Run, limit: int) -> bool:
+    """Fails a queued run that has lost its process `limit` times. Waits don't count."""
+    lost = (events.c.run_id == run.id, events.c.type == "interrupted")
+    count = connection.execute(select(func.count()).where(*lost)).scalar_one()
+    if count >= limit:
+        error = f"Given up after {count} interruptions (RUNWRIGHT_MAX_RUN_ATTEMPTS)."
+        finish(connection, run, Outcome("failed", error=error, error_code="interrupted"))
+    return count >= limit
+
+
 def suspend(connection: Connection, run: Run, question: str) -> Run:
     touch(connection, run, waiting_for=question)
     add_event(connection, run.id, run.user, "waiting", f"Waiting: {question}")
@@ -150,13 +160,12 @@ def delete_finished(connection: Connection, user: str, before: datetime, limit: 
         runs.c.owner == user, runs.c.parent_id.is_(None), runs.c.finished_at < before
     )
     deleted: list[str] = []
-    which: ColumnElement[bool] = runs.c.id.in_(connection.scalars(old.limit(limit)).all())
-    while True:
-        deletion = delete(runs).where(runs.c.owner == user, which)
-        if not (ids := connection.scalars(deletion.returning(runs.c.id)).all()):
-            return deleted
+    which = runs.c.id.in_(connection.scalars(old.limit(limit)).all())
+    deletion = delete(runs).where(runs.c.owner == user).returning(runs.c.id)
+    while ids := connection.scalars(deletion.where(which)).all():
         deleted += ids
         which = runs.c.parent_id.in_(ids)
+    return deleted
 
 
 def add_event(

@@ -75,11 +75,11 @@ class Runs:
         self._sandbox = sandbox
         self._broker_for = broker_for
         self._kinds: dict[str, Callable[[], RunKind]] = {KIND: lambda: self._multi_model, **kinds}
-        self._profile = Profile.of(settings)
         self._queue = RunQueue(db)
         self._executor = Executor(
             settings, db, presence, self._queue, self._kind_of, self._context_for
         )
+        self._profile = self._executor.profile
         self._worker = Worker(settings, db, presence, self._queue, self._executor)
 
     async def start(self) -> None:

@@ -39,11 +39,11 @@ class RunSettings(SettingsGroup):
     max_nodes: int = Field(64, ge=8, description="Nodes in a run's graph.")
     max_run_depth: int = Field(2, ge=0, description="Depth of runs started by code.")
     max_run_attempts: int = Field(
-        50, ge=1, description="Times that a run is started or resumed before it is given up."
+        50, ge=1, description="Times that a run may lose its process before it is given up."
     )
     serve_runs: bool = Field(
         True, description="Take runs from the queue. Off: leave them to `runwright worker`."
     )
     queue_poll_seconds: float = Field(
-        0.25, gt=0, description="How often to look for other processes' runs and cancellations."
+        0.25, gt=0, description="How often to look for queued runs and dead processes."
     )

@@ -162,10 +162,8 @@ class Executor:
         run = await self._db.retrying(self._db.read)(lifecycle.load, run_id)
         if run is None or run.status != "queued":
             return None
-        if run.attempt >= self._settings.max_run_attempts:
-            error = f"Given up after {run.attempt} interruptions (RUNWRIGHT_MAX_RUN_ATTEMPTS)."
-            outcome = Outcome("failed", error=error, error_code="interrupted")
-            await self._write(lifecycle.finish, run, outcome)
+        limit = self._settings.max_run_attempts
+        if run.attempt >= limit and await self._write(lifecycle.give_up_at_limit, run, limit):
             return None
         if not await self.can_serve(run):
             return run
