@@ -48,6 +48,16 @@ class Background:
         task.add_done_callback(lambda _: self._on_done(work_id))
         return task
 
+    async def run(self, user: str, work: Coroutine[Any, Any, T], wait: float) -> asyncio.Task[T]:
+        """Start work, and wait that long for it. Only a cancellation until then ends it."""
+        task = self.start(user, work)
+        try:
+            await asyncio.wait([task], timeout=wait)
+        except asyncio.CancelledError:
+            task.cancel()
+            raise
+        return task
+
     def cancel(self, work_id: str) -> None:
         if (entry := self._entries.get(work_id)) and not entry.task.cancelling():
             entry.task.cancel()

@@ -19,7 +19,7 @@ from tests.support.server import GENERATIONS, serve_http
 pytestmark = pytest.mark.anyio
 
 SECRET = "secret-of-{}"
-REFERENCES = {"sessionId", "cellId", "run_id", "server"}
+REFERENCES = {"sessionId", "cellId", "executionId", "run_id", "server"}
 OTHER_ARGUMENTS = {
     "code": "return 1",
     "content": "print(1)",
@@ -66,7 +66,16 @@ async def make_things(session, user):
     finished = await session.call("smartspawn_run_result", run_id=run_id, wait_seconds=60)
     assert finished["status"] == "completed", finished
     cell_id = ran["cell"]["id"]
-    return {"sessionId": session_id, "cellId": cell_id, "run_id": run_id, "server": f"only-{user}"}
+    slow = await session.call("notebook_create", title=secret, language="python")
+    slow = {"sessionId": slow["session"]["sessionId"]}
+    await session.call("cell_create", **slow, type="code", content="import time; time.sleep(20)")
+    return {
+        "sessionId": session_id,
+        "cellId": cell_id,
+        "executionId": (await session.call("notebook_execute", **slow, wait=0))["executionId"],
+        "run_id": run_id,
+        "server": f"only-{user}",
+    }
 
 
 def made_up(things):

@@ -107,9 +107,9 @@ class NotebookHandle(Area):
         )
         return [cell.model_copy(update={"output": output}) async for cell, output in running]
 
-    async def output(self, cell_id: str) -> CellOutput | None:
-        """All that is kept of a cell's latest run."""
-        return await self._notebooks.output(*self._ids, cell_id)
+    async def output(self, cell_id: str, wait: float = 0) -> CellOutput | None:
+        """All that is kept of a cell's latest run. Waits up to `wait` seconds for it to end."""
+        return await self._notebooks.output(*self._ids, cell_id, wait)
 
     async def stop(self, cell_id: str) -> None:
         """Stop a running cell."""

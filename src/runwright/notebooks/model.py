@@ -124,6 +124,8 @@ class Cell(Record):
     """A code cell's tags, from an `.ipynb`."""
     unread: bool = False
     """A person has changed it on the page since it was last given out over MCP."""
+    queued: bool = False
+    """It has been asked to run, and has not ended. Filled where outputs are."""
 
     def failed(self, output: CellOutput) -> bool:
         """Whether that output fails a run of all cells."""
@@ -168,6 +170,13 @@ class Notebook(Record):
 class NotebookPage(Record):
     notebooks: list[Notebook]
     total: int
+
+
+class Activity(Record):
+    """Cell ids, in the notebook's order."""
+
+    running: list[str]
+    queued: list[str]
 
 
 class Changes(Record):

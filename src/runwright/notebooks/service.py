@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import secrets
+import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +20,15 @@ from runwright.notebooks.checks import (
     checked_document,
     checked_title,
 )
-from runwright.notebooks.execution import state
+from runwright.notebooks.execution import queue, state
+from runwright.notebooks.execution.queue import Batch
 from runwright.notebooks.execution.requests import KernelReply, KernelRequest
 from runwright.notebooks.execution.router import Router
 from runwright.notebooks.execution.runner import OutputListener
 from runwright.notebooks.filenames import DEPENDENCY_FILES, check_filename, language_of
 from runwright.notebooks.model import (
     SKIP_TAG,
+    Activity,
     Author,
     Cell,
     CellOutput,
@@ -38,8 +42,10 @@ from runwright.notebooks.model import (
     Notebook,
     NotebookPage,
 )
+from runwright.notebooks.ordering import ids_in_order
 from runwright.notebooks.parameters import inputs_by_cell, with_parameters
 from runwright.sandbox.broker import Broker
+from runwright.sandbox.results import STOPPED_EXIT_CODE
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 from runwright.store.database import Database
@@ -50,17 +56,31 @@ HISTORY_PAGE = 20
 MAX_SEARCH_LENGTH = 500
 MAX_INTEGER = 2**31 - 1
 MOST_KERNELS_FOR_WARMING = 4
+LIVENESS_SECONDS = 0.5
+QUEUED = "It is waiting for its turn."
+STOPPED_IN_QUEUE = CellOutput(
+    stderr="Stopped before it started.\n", exit_code=STOPPED_EXIT_CODE, stopped=True
+)
 
 
 @dataclass
 class Caller:
-    """Who has asked for a cell to run."""
+    """Who has asked for cells to run."""
 
     on_page: bool = False
     """A person on the page, who may use an agent's kernel whatever its rights are."""
-    has_left: bool = False
-    """Their request has been answered, so a refusal can reach them only as the cell's output."""
     listener: OutputListener | None = None
+    has_left: bool = False
+    batch: Batch | None = None
+
+    async def leave(self) -> None:
+        """Call this before answering a request whose cells go on.
+
+        Any process can then follow them, and a refusal is stored as the cell's output.
+        """
+        self.has_left = True
+        if self.batch:
+            await asyncio.shield(self.batch.store())
 
 
 class Notebooks:
@@ -257,23 +277,12 @@ class Notebooks:
         cell_id: str,
         timeout: float | None = None,
         caller: Caller | None = None,
-        inputs: Inputs | None = None,
     ) -> CellOutput:
         """Run a cell and store its output. Cancelling this stops the cell."""
         self._check_timeout(timeout)
-        request = KernelRequest(
-            kind="execute", notebook_id=notebook_id, cell_id=cell_id, timeout=timeout, inputs=inputs
-        )
-        try:
-            output = (await self._submit(user, request, caller)).output
-        except RunwrightError as error:
-            if not (caller and caller.has_left):
-                raise
-            output = CellOutput(stderr=f"{error}\n", exit_code=1)
-            ids = (user, notebook_id, cell_id)
-            await self._db.write(state.store_refusal, self._settings, *ids, output)
-        assert output is not None
-        return output
+        caller = caller or Caller()
+        async with self._router.queue.batch(user, notebook_id, [cell_id]) as caller.batch:
+            return await self._execute(caller.batch, cell_id, timeout, caller)
 
     async def execute_all(
         self,
@@ -300,45 +309,75 @@ class Notebooks:
         code = [cell for cell in code if SKIP_TAG not in cell.tags]
         check_background(background, code)
         inputs = inputs_by_cell(code, parameters or {})
+        caller = caller or Caller()
         if restart:
             await self.restart(*ids, caller)
         servers: list[tuple[Cell, asyncio.Task[CellOutput]]] = []
-        try:
-            for done, cell in enumerate(code):
-                if on_start:
-                    on_start(cell, done, len(code))
-                if cell.filename in background:
-                    # An install must not use up the cell's head start.
-                    await self.install(*ids, [], language_of(str(cell.filename)))
-                    serving = self.execute(
-                        *ids, cell.id, self._settings.max_cell_timeout, None, inputs.get(cell.id)
-                    )
-                    servers.append((cell, task := asyncio.create_task(serving)))
-                    if not (await asyncio.wait([task], timeout=self._settings.background_wait))[0]:
-                        continue
-                    output = servers.pop()[1].result()
-                else:
-                    output = await self.execute(*ids, cell.id, timeout, caller, inputs.get(cell.id))
-                yield cell, output
-                if (cell.failed(output) and not allow_errors) or (output.exited and output.success):
-                    break
-        finally:
-            for cell, task in servers:
-                await self.stop(*ids, cell.id)
-                await task
+        async with self._router.queue.batch(*ids, [cell.id for cell in code]) as batch:
+            caller.batch = batch
+            try:
+                for done, cell in enumerate(code):
+                    if on_start:
+                        on_start(cell, done, len(code))
+                    run = partial(self._execute, batch, cell.id, inputs=inputs.get(cell.id))
+                    if await batch.was_removed(cell.id):
+                        if cell.id not in await self._db.read(ids_in_order, notebook_id):
+                            continue
+                        output = STOPPED_IN_QUEUE
+                    elif cell.filename in background:
+                        # An install must not use up the cell's head start.
+                        await self.install(*ids, [], language_of(str(cell.filename)))
+                        task = asyncio.create_task(run(self._settings.max_cell_timeout, Caller()))
+                        servers.append((cell, task))
+                        await asyncio.wait([task], timeout=self._settings.background_wait)
+                        if not task.done():
+                            continue
+                        output = servers.pop()[1].result()
+                    else:
+                        output = await run(timeout, caller)
+                    await batch.remove(cell.id)
+                    yield cell, output
+                    has_exited = output.exited and output.success
+                    if has_exited or (cell.failed(output) and not allow_errors):
+                        break
+            finally:
+                for cell, task in servers:
+                    await self.stop(*ids, cell.id)
+                    await task
         for cell, task in servers:
             output = task.result()  # A server that had to be stopped has not failed.
             yield cell, output.model_copy(update={"exit_code": 0}) if output.stopped else output
 
-    async def output(self, user: str, notebook_id: str, cell_id: str) -> CellOutput | None:
-        """All that is kept of the cell's latest run, or None if it has not run."""
-        await self.cell(user, notebook_id, cell_id)
+    async def activity(self, user: str, notebook_id: str) -> Activity:
+        """The cells that are running or waiting to, in any process."""
         await self._router.mark_interrupted(user, notebook_id)
+        return await self._db.read(state.read_activity, user, notebook_id)
+
+    async def output(
+        self, user: str, notebook_id: str, cell_id: str, wait: float = 0
+    ) -> CellOutput | None:
+        """All that is kept of the cell's latest run, or None if it has not run.
+
+        Waits up to `wait` seconds for a running or queued cell to end. A queued one is `running`.
+        """
+        deadline = time.monotonic() + wait
+        # A process that dies notifies nobody.
+        async for _ in self._db.changes(
+            queue.topic(notebook_id), every=min(wait, LIVENESS_SECONDS)
+        ):
+            await self.cell(user, notebook_id, cell_id)
+            active = await self.activity(user, notebook_id)
+            if cell_id not in active.running + active.queued or time.monotonic() >= deadline:
+                break
+        if cell_id in active.queued:
+            return CellOutput(state="running", exit_code=None, notice=QUEUED)
         return await self._db.read(state.read_output, notebook_id, cell_id)
 
     async def stop(self, user: str, notebook_id: str, cell_id: str) -> None:
         """Stop a cell, if it is running or waiting to."""
         request = KernelRequest(kind="stop", notebook_id=notebook_id, cell_id=cell_id)
+        if cell_id in (await self.activity(user, notebook_id)).queued:
+            await self._db.write(queue.remove_from_run_all, user, notebook_id, cell_id)
         await self._router.submit(user, request)
 
     async def restart(self, user: str, notebook_id: str, caller: Caller | None = None) -> None:
@@ -365,6 +404,33 @@ class Notebooks:
         check_id(notebook_id)
         document = await asyncio.to_thread(checked_document, self._settings, document)
         return await self._db.write(storage.create, self._settings, user, notebook_id, document)
+
+    async def _execute(
+        self,
+        batch: Batch,
+        cell_id: str,
+        timeout: float | None,
+        caller: Caller,
+        inputs: Inputs | None = None,
+    ) -> CellOutput:
+        request = KernelRequest(
+            kind="execute",
+            notebook_id=batch.notebook_id,
+            cell_id=cell_id,
+            batch=batch.id,
+            timeout=timeout,
+            inputs=inputs,
+        )
+        try:
+            output = (await self._submit(batch.user, request, caller)).output
+        except RunwrightError as error:
+            if not caller.has_left:
+                raise
+            output = CellOutput(stderr=f"{error}\n", exit_code=1)
+            ids = (batch.user, batch.notebook_id, cell_id)
+            await self._db.write(state.store_refusal, self._settings, *ids, output)
+        assert output is not None
+        return output
 
     async def _submit(
         self, user: str, request: KernelRequest, caller: Caller | None = None

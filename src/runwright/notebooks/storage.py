@@ -31,7 +31,7 @@ from runwright.notebooks.outputs import output_columns
 from runwright.settings import Settings
 from runwright.store.database import upsert
 from runwright.store.schema import now
-from runwright.store.tables.notebooks import cells, notebooks, outputs
+from runwright.store.tables.notebooks import cells, notebooks, outputs, queue
 
 NOTEBOOK_COLUMNS = [column for column in notebooks.c if column.name != "extras"]
 CELL_COLUMNS = (
@@ -164,7 +164,10 @@ def read_changes(connection: Connection, user: str, notebook_id: str, since: int
         wanted = select(*CELL_COLUMNS, cells.c.position, outputs.c.brief).outerjoin(outputs)
         wanted = wanted.where(cells.c.notebook_id == notebook_id, cells.c.id.in_(edited.union(ran)))
         rows = sorted(connection.execute(wanted), key=lambda row: row.position)
-        changed = [_as_cell(row, row.brief) for row in rows]
+        queued = set(
+            connection.scalars(select(queue.c.cell_id).where(queue.c.notebook_id == notebook_id))
+        )
+        changed = [_as_cell(row, row.brief, queued=row.id in queued) for row in rows]
     return Changes(notebook=as_notebook(notebook), order=order, cells=changed)
 
 
@@ -360,7 +363,7 @@ def _cell(notebook_id: str, cell_id: str) -> ColumnElement[bool]:
     return (cells.c.notebook_id == notebook_id) & (cells.c.id == cell_id)
 
 
-def _as_cell(row: AnyRow, output: str | None = None) -> Cell:
+def _as_cell(row: AnyRow, output: str | None = None, *, queued: bool = False) -> Cell:
     return Cell(
         id=row.id,
         type=row.type,
@@ -368,6 +371,7 @@ def _as_cell(row: AnyRow, output: str | None = None) -> Cell:
         filename=row.filename,
         version=row.version,
         unread=row.unread,
+        queued=queued,
         output=CellOutput.model_validate_json(output) if output else None,
         tags=tags_in(json.loads(row.code_extras or "{}")),
     )

@@ -12,6 +12,8 @@ class KernelRequest(Record):
     kind: Literal["execute", "stop", "install", "restart", "discard"]
     notebook_id: str
     cell_id: str = ""
+    batch: str = ""
+    """Under which the asker may have put the cell in the queue."""
     timeout: float | None = None
     inputs: Inputs | None = None
     packages: list[str] = Field(default_factory=list)

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from runwright.errors import DatabaseDown, InvalidInput, Unavailable
 from runwright.notebooks.execution import state
 from runwright.notebooks.execution.installer import Installer
+from runwright.notebooks.execution.queue import Queue
 from runwright.notebooks.execution.relay import HolderEnded, Relay, ReplyLost
 from runwright.notebooks.execution.requests import KernelReply, KernelRequest
 from runwright.notebooks.execution.runner import OutputListener, Runner
@@ -39,6 +40,7 @@ class Router:
         broker_for: Callable[[str], Broker],
     ) -> None:
         self.profile = Profile.of(settings)
+        self.queue = Queue(db, presence)
         self._settings = settings
         self._db = db
         self._presence = presence
@@ -92,8 +94,16 @@ class Router:
 
     async def mark_interrupted(self, user: str, notebook_id: str) -> None:
         """Mark as interrupted the cells whose process died, or failed to store their end."""
-        running = await self._db.read(state.running_cells, user, notebook_id)
-        dead = await self._presence.dead_among(running.values())
+        open_before = set(self.queue.open_batches)
+        running, batches = await self._db.read(state.work_in_progress, user, notebook_id)
+        dead = await self._presence.dead_among([*running.values(), *batches.values()])
+        open_here = open_before | self.queue.open_batches
+        if abandoned := [
+            batch
+            for batch, process in batches.items()
+            if process in dead or (process == self._presence.id and batch not in open_here)
+        ]:
+            await self._db.write(state.abandon, self._settings, user, notebook_id, abandoned, dead)
         ended = {
             cell_id: process
             for cell_id, process in running.items()

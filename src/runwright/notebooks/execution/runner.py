@@ -126,6 +126,11 @@ class Runner:
             if request.notebook_id == notebook_id and cell_id in (None, request.cell_id)
         ]
 
+    def _waits_for_kernel(self, run: CellRun) -> bool:
+        runs = self._runs_of(run.request.notebook_id, None)
+        in_kernel = [each for each in runs if each.filename.endswith(".py")]
+        return run in in_kernel[1:]
+
     async def _stop(self, runs: list[CellRun]) -> None:
         for run in runs:
             run.stop.set()
@@ -176,6 +181,9 @@ class Runner:
         pause = PUBLISH_SECONDS
         while not (await asyncio.wait([running], timeout=pause))[0]:
             woke, revision = time.monotonic(), run.live.revision
+            if self._waits_for_kernel(run):
+                started = woke
+                continue
             if revision == published:
                 continue
             so_far = output_so_far(run.live, run.target.version, (woke - started) * 1000)
@@ -193,7 +201,9 @@ class Runner:
             if running.exception():
                 if published is not None:  # It was refused after all, which changes nothing.
                     await write(
-                        store, output=None if before and before.state == "running" else before
+                        store,
+                        output=None if before and before.state == "running" else before,
+                        was_slow=True,
                     )
                 return None
             is_stored = await write(
@@ -201,6 +211,7 @@ class Runner:
                 output=running.result(),
                 in_kernel=run.filename.endswith(".py"),
                 counts=bool(run.target.content.strip()),  # Jupyter doesn't count a blank cell.
+                was_slow=published is not None,
                 updates=run.updates,
             )
         except DatabaseDown as error:

@@ -8,17 +8,28 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, ScalarSelect, bindparam, func, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    ScalarSelect,
+    bindparam,
+    delete,
+    func,
+    select,
+    update,
+)
 
 from runwright.notebooks import storage
+from runwright.notebooks.execution.queue import remove, topic
 from runwright.notebooks.execution.requests import KernelRequest
 from runwright.notebooks.filenames import PACKAGE_JSON, REQUIREMENTS
-from runwright.notebooks.model import CellOutput, Display, Language
-from runwright.notebooks.ordering import AnyRow
+from runwright.notebooks.model import Activity, CellOutput, Display, Language
+from runwright.notebooks.ordering import AnyRow, ids_in_order
 from runwright.notebooks.outputs import interrupted, output_columns, with_updates
 from runwright.settings import Settings
+from runwright.store.notifications import notify
 from runwright.store.schema import now
-from runwright.store.tables.notebooks import cells, notebooks, outputs
+from runwright.store.tables.notebooks import cells, notebooks, outputs, queue
 
 
 @dataclass(frozen=True)
@@ -101,11 +112,13 @@ def store_output(
     *,
     in_kernel: bool = False,
     counts: bool = False,
+    was_slow: bool = False,
     updates: Mapping[str, list[Display]] = {},
 ) -> bool:
     """Stores nothing, and gives False, unless `process` still holds the notebook.
 
     `in_kernel` notes where the variables are, and `counts` gives the output an execution count.
+    A cell that `was_slow` may be in the queue, and have readers who wait for it.
     `updates` has new content for the displays of other cells, by cell.
     """
     change = {"runs": int(counts), "kernel_in": process if in_kernel else None, "updated_at": now()}
@@ -117,6 +130,10 @@ def store_output(
         output = output.model_copy(update={"execution_count": notebook.execution_count})
     running_in = process if output and output.state == "running" else None
     _set_output(connection, settings, notebook, request.cell_id, output, running_in)
+    if was_slow:
+        entry = (queue.c.batch == request.batch) & (queue.c.cell_id == request.cell_id)
+        connection.execute(delete(queue).where(queue.c.notebook_id == notebook.id, entry))
+        notify(connection, topic(notebook.id))
     for cell_id, displays in updates.items():
         earlier = read_output(connection, notebook.id, cell_id)
         if earlier and earlier.state != "running":
@@ -138,6 +155,51 @@ def running_cells(connection: Connection, user: str, notebook_id: str) -> dict[s
         outputs.c.notebook_id == notebook_id, outputs.c.running_in > "", outputs.c.owner == user
     )
     return {row.cell_id: row.running_in for row in connection.execute(running)}
+
+
+def work_in_progress(
+    connection: Connection, user: str, notebook_id: str
+) -> tuple[dict[str, str], dict[str, str]]:
+    """`running_cells`, and the process of each batch in the queue."""
+    batches = select(queue.c.batch, queue.c.process).distinct()
+    rows = connection.execute(
+        batches.where(queue.c.notebook_id == notebook_id, queue.c.owner == user)
+    )
+    return running_cells(connection, user, notebook_id), {row.batch: row.process for row in rows}
+
+
+def read_activity(connection: Connection, user: str, notebook_id: str) -> Activity:
+    # In this order, a cell that starts or ends between the reads is never missed while it lasts.
+    waiting = select(queue.c.cell_id).where(
+        queue.c.notebook_id == notebook_id, queue.c.owner == user
+    )
+    queued = set(connection.scalars(waiting))
+    running = running_cells(connection, user, notebook_id)
+    order = ids_in_order(connection, notebook_id) if queued or running else []
+    return Activity(
+        running=[cell_id for cell_id in order if cell_id in running],
+        queued=[cell_id for cell_id in order if cell_id in queued and cell_id not in running],
+    )
+
+
+def abandon(
+    connection: Connection,
+    settings: Settings,
+    user: str,
+    notebook_id: str,
+    batches: list[str],
+    dead: set[str],
+) -> None:
+    """Empty the queue of batches that nobody works on."""
+    notebook = storage.touch(connection, user, notebook_id)
+    # Whoever follows such a cell must not take an earlier output for this run's.
+    promised = select(queue.c.cell_id).where(
+        queue.c.notebook_id == notebook_id, queue.c.alone, queue.c.process.in_(dead)
+    )
+    running = running_cells(connection, user, notebook_id)
+    for cell_id in set(connection.scalars(promised)) - set(running):
+        _set_output(connection, settings, notebook, cell_id, interrupted(CellOutput()))
+    remove(connection, user, notebook_id, queue.c.batch.in_(batches))
 
 
 def interrupt(

@@ -16,6 +16,7 @@ from runwright.store.notifications import notify
 from runwright.store.schema import now
 from runwright.store.tables.server import tasks
 
+Json = dict[str, Any]
 State = Literal["working", "completed", "cancelled", "interrupted"]
 ID = re.compile(r"[0-9a-f]{38}")
 
@@ -88,8 +89,8 @@ def result_of(connection: Connection, task: Task) -> WireResult | None:
     return None if stored is None else dict(json.loads(stored))
 
 
-def note(connection: Connection, task: Task, message: str | None) -> None:
-    _change_while_working(connection, task, message=message)
+def note(connection: Connection, task: Task, message: str | None, so_far: Json) -> None:
+    _change_while_working(connection, task, message=message, result=_encoded(so_far))
 
 
 def end(
@@ -99,12 +100,12 @@ def end(
     message: str | None,
     result: WireResult | None = None,
 ) -> bool:
-    """False if it had ended already."""
+    """False if it had ended already. With no `result`, what it had so far stays."""
     notify(connection, topic(task.id))
     expiry = now() + timedelta(seconds=task.keep_seconds)
-    return _change_while_working(
-        connection, task, state=state, message=message, result=_encoded(result), expires_at=expiry
-    )
+    ending = {"state": state, "message": message, "expires_at": expiry}
+    stored = {"result": _encoded(result)} if result else {}
+    return _change_while_working(connection, task, **ending, **stored)
 
 
 def _change_while_working(connection: Connection, task: Task, **values: Any) -> bool:

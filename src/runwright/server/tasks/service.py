@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
+from typing import Any, TypeVar
 
 from pydantic import RootModel
 
@@ -17,11 +17,13 @@ from runwright.app import App
 from runwright.errors import DatabaseDown, NotFound
 from runwright.runs.records import UNFINISHED
 from runwright.server.calls import cancel_and_wait
-from runwright.server.results import WireResult, refusal, refusal_message, tool_result
+from runwright.server.results import WireResult, explain, refusal, refusal_message, tool_result
 from runwright.server.tasks import records
-from runwright.server.tasks.records import State, Task
+from runwright.server.tasks.records import Json, State, Task
 from runwright.server.toolset import Call
 from runwright.store.schema import now
+
+T = TypeVar("T")
 
 SHARE_SECONDS = 0.5
 CANCELLED = "The task was cancelled."
@@ -43,35 +45,50 @@ class Tasks:
     async def start(
         self,
         call: Call,
-        work: Callable[[], Awaitable[WireResult]],
+        work: Callable[[], Awaitable[T]],
         keep_seconds: float,
         *,
         answer_within: float = 0,
-    ) -> Task | WireResult:
-        """Work that is done within `answer_within` seconds needs no task, and gets none."""
+        to_wire: Callable[[Any], WireResult] = dict,
+        so_far: Callable[[str], Json] = lambda _task_id: {},
+    ) -> Task | T:
+        """Work that is done within `answer_within` seconds needs no task, and gets none.
+
+        `so_far` gives what `progress` will, on any server.
+        """
         task, is_stored = Task(call.user, keep_seconds), asyncio.Event()
-        result: asyncio.Future[WireResult] = asyncio.Future()
+        result: asyncio.Future[T] = asyncio.Future()
 
         async def work_and_store() -> None:
             if not answer_within:
                 await is_stored.wait()
-            sharing = asyncio.create_task(self._share(task, is_stored))
+            sharing = asyncio.create_task(self._share(task, is_stored, so_far))
             try:
                 result.set_result(await work())
+            except Exception as error:
+                result.set_exception(error)
             finally:
                 sharing.cancel()
                 result.cancel()
             await is_stored.wait()
-            await self._store_result(task, result.result())
+            try:
+                ending = to_wire(result.result())
+            except Exception as error:
+                ending = refusal(explain(error))
+            await self._store_result(task, ending)
+
+        def note(message: str) -> None:
+            self._background.messages[task.id] = message
+            tell_caller(message)
 
         # After a shutdown the row stays working, until a reader finds this process gone.
         working = self._background.start(call.user, work_and_store(), task.id)
-        call.progress = partial(self._background.messages.__setitem__, task.id)
+        tell_caller, call.progress = call.progress, note
         try:
             if answer_within and (await asyncio.wait([result], timeout=answer_within))[0]:
                 return result.result()
             task = replace(task, process=await self._app.presence.announce())
-            await self._add(task)
+            await self._add(task, so_far(task.id))
             is_stored.set()
             return task
         except DatabaseDown:
@@ -108,8 +125,12 @@ class Tasks:
 
     async def result(self, task: Task) -> WireResult:
         """Of a task that has ended."""
-        stored = await self._app.db.read(records.result_of, task)
+        stored = await self.progress(task) if task.state == "completed" else None
         return stored or refusal(task.message or "The task has expired.")
+
+    async def progress(self, task: Task) -> Json:
+        """What the task has so far, or had when it was cut short."""
+        return await self._app.db.read(records.result_of, task) or {}
 
     async def cancel(self, user: str, task_id: str) -> tuple[Task, bool]:
         """Also tells whether this is what ended it."""
@@ -129,17 +150,20 @@ class Tasks:
             await self._up_to_date(forgotten)
         await self._app.db.write(records.add, task, result)
 
-    async def _share(self, task: Task, is_stored: asyncio.Event) -> None:
+    async def _share(
+        self, task: Task, is_stored: asyncio.Event, so_far: Callable[[str], Json]
+    ) -> None:
         """Store the work's progress, and heed a cancellation by another server."""
         await is_stored.wait()
+        shared = None
         async for _ in self._app.db.changes(records.topic(task.id), every=SHARE_SECONDS):
-            message = self._background.messages.get(task.id)
+            latest = (self._background.messages.get(task.id), so_far(task.id))
             with contextlib.suppress(DatabaseDown):
                 if not await self._app.db.read(records.is_working, task):
                     self._background.cancel(task.id)
-                elif message != task.message:
-                    await self._app.db.write(records.note, task, message)
-                    task = replace(task, message=message)
+                elif latest != shared:
+                    await self._app.db.write(records.note, task, *latest)
+                    shared = latest
 
     async def _store_result(self, task: Task, result: WireResult) -> None:
         async for _ in self._app.db.changes(records.topic(task.id), every=SHARE_SECONDS):
@@ -171,7 +195,7 @@ class Tasks:
             outcome = await self._app.runs.result(task.owner, run_id)
         except NotFound as pruned:
             return await self._end(task, "completed", str(pruned), refusal(str(pruned)))
-        started = (await self.result(task)).get("structuredContent", {})
+        started = (await self.progress(task)).get("structuredContent", {})
         whole = RootModel[object](started | outcome.model_dump(mode="json", by_alias=True))
         return await self._end(task, "completed", None, tool_result(whole))
 

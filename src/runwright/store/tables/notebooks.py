@@ -101,6 +101,22 @@ outputs = Table(
     Index(None, "notebook_id", "running_in"),
 )
 
+# The cells that a call has asked to run, until each has ended.
+queue = Table(
+    "notebook_queue",
+    metadata,
+    Column("notebook_id", Label(), primary_key=True),
+    Column("cell_id", Label(), primary_key=True),
+    Column("batch", Label(), primary_key=True),
+    owner_column(),
+    # The process that has the call, and whether that was for this cell alone.
+    Column("process", Label(), nullable=False),
+    Column("alone", Boolean, nullable=False),
+    ForeignKeyConstraint(
+        ["notebook_id", "cell_id"], [cells.c.notebook_id, cells.c.id], ondelete="CASCADE"
+    ),
+)
+
 requests = Table(
     "notebook_requests",
     metadata,

@@ -1,6 +1,5 @@
 """What the notebook's script asks of one cell."""
 
-import asyncio
 import base64
 from collections.abc import Coroutine
 from typing import Any
@@ -124,11 +123,11 @@ async def _output(visit: Visit) -> CellOutput:
 
 
 async def _start(visit: Visit, work: Coroutine[Any, Any, object], caller: Caller) -> Response:
-    task = visit.app.background.start(visit.user, work)
-    if (await asyncio.wait([task], timeout=WAIT_SECONDS))[0]:
+    task = await visit.app.background.run(visit.user, work, WAIT_SECONDS)
+    if task.done():
         task.result()
         return Response(status_code=204)
-    caller.has_left = True
+    await caller.leave()
     return Response(status_code=202)
 
 

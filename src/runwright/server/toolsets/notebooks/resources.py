@@ -33,7 +33,7 @@ async def cell(call: Call, session_id: str, cell_id: str) -> shapes.Cell:
 @toolset.resource(SESSION + "/cell/{cellId}/output")
 async def output(call: Call, session_id: str, cell_id: str) -> shapes.OutputPage:
     """The start of a cell's stored output."""
-    return await tools.cell_output(call, tools.Page(session_id=session_id, cell_id=cell_id))
+    return await tools.cell_output(call, tools.Page(session_id=session_id, cell_id=cell_id, wait=0))
 
 
 @toolset.resource(SESSION + "/package.json")

@@ -8,13 +8,15 @@ from pydantic.alias_generators import to_camel
 
 from runwright.notebooks import model
 from runwright.notebooks.outputs import clipped, shorten
+from runwright.server.tasks.waiting import State
 from runwright.server.toolset import Arguments, Toolset
 
 toolset = Toolset(
     instructions="Notebooks run real Python, TypeScript and JavaScript in a sandbox. Make one with "
     "notebook_create, then use cell_create with run=true. Python variables last between cells; "
-    "TS and JS cells start fresh and import one another by filename. Add packages with "
-    "deps_install."
+    "TS and JS cells start fresh and import one another by filename, which runs the imported cell "
+    "again. Add packages with deps_install. For long work give a timeout and a wait; while state "
+    "is running, follow it with cell_output or code_result, and don't start it again."
 )
 
 ANY_CASE = BeforeValidator(lambda text: text.strip().lower() if isinstance(text, str) else text)
@@ -89,6 +91,8 @@ class Created(Done):
 
 class Opened(Created):
     cells: list[Cell]
+    running: list[str]
+    queued: list[str]
 
 
 class Listing(Done):
@@ -108,12 +112,18 @@ class Edited(Done):
     cell: Cell
 
 
-class Installed(Done):
+class Followable(Done):
+    state: State = "finished"
+    execution_id: str | None = Field(None, exclude_if=_is_absent)
+
+
+class Installed(Followable):
     installed: list[str]
     versions: list[str]
 
 
 class Execution(Done):
+    state: State
     stdout: str
     stderr: str
     exit_code: int | None
@@ -138,6 +148,7 @@ class Execution(Done):
             displays = [shorten("\n".join(displays), limit)]
         fields = {
             "success": output.success,
+            "state": "running" if output.state == "running" else "finished",
             "stdout": output.stdout,
             "stderr": output.stderr,
             "exit_code": output.exit_code,
@@ -154,16 +165,19 @@ class Execution(Done):
         return cls.model_validate(fields | more)
 
 
+class Executed(Execution):
+    cell_id: str
+
+
 class EditedAndRun(Execution):
     cell: Cell
 
 
-class CellExecution(Execution):
-    cell_id: str
+class CellExecution(Executed):
     filename: str
 
 
-class NotebookExecution(Done):
+class NotebookExecution(Followable):
     cells: list[CellExecution]
     failed_cell_id: str | None
 
@@ -181,7 +195,7 @@ class NotebookExecution(Done):
 
 
 class OutputPage(Execution):
-    state: Literal["not_run", "running", "finished", "interrupted"]
+    state: Literal["not_run", "running", "finished", "interrupted"]  # type: ignore[assignment]
     offset: int
     next_offset: int | None
 

@@ -1,7 +1,7 @@
 """The tools for notebooks and their cells."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -9,8 +9,10 @@ from pydantic import Field
 from runwright.errors import Conflict, InvalidInput, RunwrightError
 from runwright.notebooks import model
 from runwright.notebooks.outputs import clipped
+from runwright.notebooks.service import Caller
 from runwright.notebooks.storage import CellChanged
 from runwright.sandbox.output import clip
+from runwright.server.tasks.waiting import Wait, answer_in_time, code_result, seconds_to_wait
 from runwright.server.toolset import Call
 from runwright.server.toolsets.notebooks import shapes
 from runwright.server.toolsets.notebooks.images import attach_images
@@ -25,6 +27,7 @@ from runwright.server.toolsets.notebooks.shapes import (
 )
 
 LEAST_SHARE_OF_OUTPUT = 200
+JUST_STARTED = model.CellOutput(state="running", exit_code=None)
 Timeout = Annotated[float | None, Field(description="Seconds")]
 
 
@@ -54,6 +57,7 @@ class ExecuteAll(NotebookRef):
     restart: bool = Field(False, description="Drop the variables first")
     timeout: float | None = Field(None, description="Seconds for each cell")
     parameters: dict[str, Any] = Field({}, description="Variables to set for this run")
+    wait: Wait = None
 
 
 class NewCell(NotebookRef):
@@ -63,6 +67,7 @@ class NewCell(NotebookRef):
     filename: str | None = None
     run: bool = False
     timeout: Timeout = None
+    wait: Wait = None
 
 
 class Update(CellRef):
@@ -71,6 +76,7 @@ class Update(CellRef):
     version: int | None = Field(None, description="Refuse if changed since")
     run: bool = False
     timeout: Timeout = None
+    wait: Wait = None
 
 
 class Rename(NotebookRef):
@@ -89,15 +95,18 @@ class Move(CellRef):
 
 class Execute(CellRef):
     timeout: Timeout = None
+    wait: Wait = None
 
 
 class Page(CellRef):
     offset: int = Field(0, ge=0)
+    wait: float | None = Field(None, ge=0, description="Seconds to wait for its end")
 
 
 class Install(NotebookRef):
     packages: list[str]
     language: Language | None = Field(None, description="Default: the notebook's")
+    wait: Wait = None
 
 
 @toolset.tool()
@@ -138,7 +147,8 @@ async def notebook_open(call: Call, arguments: Open) -> shapes.Opened:
     stored = await notebooks.cells(call.user, notebook.id)
     await notebooks.mark_read(notebook.id, stored)
     cells = [shapes.Cell.of(cell) for cell in stored]
-    return shapes.Opened(success=True, session=shapes.Session.of(notebook), cells=cells)
+    activity = dict(await notebooks.activity(call.user, notebook.id))
+    return shapes.Opened(success=True, session=shapes.Session.of(notebook), cells=cells, **activity)
 
 
 @toolset.tool(idempotent=True)
@@ -188,32 +198,52 @@ async def notebook_export(call: Call, arguments: Export) -> shapes.Exported:
 @toolset.tool(open_world=True, task=True)
 async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.NotebookExecution:
     """Run all code cells in order, up to the first that fails."""
+    notebooks, limit = call.app.notebooks, call.app.settings.result_output_limit
+    caller = Caller()
     started: list[model.Cell] = []
+    ran: list[tuple[model.Cell, model.CellOutput]] = []
 
     def on_start(cell: model.Cell, done: int, total: int) -> None:
         started.append(cell)
         call.progress(f"{cell.filename} ({done + 1}/{total})")
 
-    running = call.app.notebooks.execute_all(
-        call.user,
-        arguments.session_id,
-        restart=arguments.restart,
-        timeout=arguments.timeout,
-        parameters=arguments.parameters,
-        on_start=on_start,
-    )
-    limit = call.app.settings.result_output_limit
-    ran = []
-    try:
-        async for cell, output in running:
-            ran.append((cell, clipped(attach_images(call, output), limit)))
-    except RunwrightError as error:
-        if not ran:
-            raise
-        # A refusal would say that nothing has run, and hide what has.
-        ran.append((started[-1], model.CellOutput(stderr=f"{error}\n", exit_code=1)))
-    printing = sum(1 for _, output in ran if output.stdout or output.stderr or output.displays)
-    return shapes.NotebookExecution.of(ran, max(limit // (printing or 1), LEAST_SHARE_OF_OUTPUT))
+    def report(cells: list[tuple[model.Cell, model.CellOutput]]) -> shapes.NotebookExecution:
+        printing = sum(
+            1 for _, output in cells if output.stdout or output.stderr or output.displays
+        )
+        share = max(limit // (printing or 1), LEAST_SHARE_OF_OUTPUT)
+        return shapes.NotebookExecution.of(cells, share)
+
+    def so_far(execution_id: str) -> shapes.NotebookExecution:
+        is_running = len(started) > 0 and all(cell is not started[-1] for cell, _ in ran)
+        current = [(started[-1], JUST_STARTED)] if is_running else []
+        running = {"success": False, "state": "running", "failed_cell_id": None}
+        return report(ran + current).model_copy(update=running | {"execution_id": execution_id})
+
+    async def work() -> shapes.NotebookExecution:
+        running = notebooks.execute_all(
+            call.user,
+            arguments.session_id,
+            restart=arguments.restart,
+            timeout=arguments.timeout,
+            parameters=arguments.parameters,
+            on_start=on_start,
+            caller=caller,
+        )
+        try:
+            async for cell, output in running:
+                ran.append((cell, clipped(attach_images(call, output), limit)))
+        except RunwrightError as error:
+            if not ran:
+                raise
+            # A refusal would say that nothing has run, and hide what has.
+            ran.append((started[-1], model.CellOutput(stderr=f"{error}\n", exit_code=1)))
+        return report(ran)
+
+    answer = await answer_in_time(call, arguments.wait, work, so_far)
+    if answer.state == "running":
+        await caller.leave()
+    return answer
 
 
 @toolset.tool(open_world=True)
@@ -284,13 +314,12 @@ async def cell_move(call: Call, arguments: Move) -> Done:
 
 
 @toolset.tool(open_world=True, task=True)
-async def cell_execute(call: Call, arguments: Execute) -> shapes.Execution:
+async def cell_execute(call: Call, arguments: Execute) -> shapes.Executed:
     """Run a code cell in the sandbox, for 30 s unless timeout says otherwise. Python is IPython:
     variables last, value is the last expression, plots come as images. Top-level await works."""
-    output = await call.app.notebooks.execute(
-        call.user, arguments.session_id, arguments.cell_id, arguments.timeout
-    )
-    return shapes.Execution.of(attach_images(call, output), call.app.settings.result_output_limit)
+    output = await _execute(call, arguments, arguments.cell_id)
+    limit = call.app.settings.result_output_limit
+    return shapes.Executed.of(output, limit, cell_id=arguments.cell_id)
 
 
 @toolset.tool(idempotent=True)
@@ -304,7 +333,9 @@ async def cell_stop(call: Call, arguments: CellRef) -> Done:
 async def cell_output(call: Call, arguments: Page) -> shapes.OutputPage:
     """Read a cell's stored output from a character offset, also while it runs. Go on with
     nextOffset until it is null."""
-    output = await call.app.notebooks.output(call.user, arguments.session_id, arguments.cell_id)
+    wait = call.app.settings.max_wait if arguments.wait is None else arguments.wait
+    ids = (call.user, arguments.session_id, arguments.cell_id)
+    output = await call.app.notebooks.output(*ids, wait or 0)
     if output and arguments.offset == 0:
         output = attach_images(call, output)
     return shapes.OutputPage.at(arguments.offset, output, call.app.settings.result_output_limit)
@@ -314,10 +345,45 @@ async def cell_output(call: Call, arguments: Page) -> shapes.OutputPage:
 async def deps_install(call: Call, arguments: Install) -> shapes.Installed:
     """Install PyPI or npm packages for this notebook alone, such as "pandas>=2" or "zod@4", and
     list them in its requirements.txt or package.json cell."""
-    versions = await call.app.notebooks.install(
-        call.user, arguments.session_id, arguments.packages, arguments.language
+
+    async def work() -> shapes.Installed:
+        versions = await call.app.notebooks.install(
+            call.user, arguments.session_id, arguments.packages, arguments.language
+        )
+        return shapes.Installed(success=True, installed=arguments.packages, versions=versions)
+
+    def so_far(execution_id: str) -> shapes.Installed:
+        return shapes.Installed(
+            success=False, state="running", execution_id=execution_id, installed=[], versions=[]
+        )
+
+    return await answer_in_time(call, arguments.wait, work, so_far)
+
+
+toolset.tool(idempotent=True)(code_result)
+
+
+async def _execute(
+    call: Call, arguments: NewCell | Update | Execute, cell_id: str
+) -> model.CellOutput:
+    """The cell's output, or what it has when the wait is over. It needs no task: it is stored."""
+    notebooks, ids, caller = (
+        call.app.notebooks,
+        (call.user, arguments.session_id, cell_id),
+        Caller(),
     )
-    return shapes.Installed(success=True, installed=arguments.packages, versions=versions)
+    work = notebooks.execute(*ids, arguments.timeout, caller)
+    if (wait := seconds_to_wait(call, arguments.wait)) is None:
+        return attach_images(call, await work)
+    task = await call.app.background.run(call.user, work, wait)
+    so_far = None
+    if not task.done():
+        await caller.leave()
+        with suppress(RunwrightError):  # It is running, so the call must not be refused now.
+            so_far = await notebooks.output(*ids)
+    if task.done():
+        return attach_images(call, task.result())
+    return attach_images(call, so_far if so_far and so_far.state == "running" else JUST_STARTED)
 
 
 async def _edited(
@@ -326,9 +392,8 @@ async def _edited(
     """If the run is refused, the caller undoes its edit: a refused call changes nothing."""
     if not arguments.run or cell.type != "code":
         return shapes.Edited(success=True, cell=shapes.Cell.of(cell))
-    notebooks, limit = call.app.notebooks, call.app.settings.result_output_limit
-    output = await notebooks.execute(call.user, arguments.session_id, cell.id, arguments.timeout)
-    return shapes.EditedAndRun.of(attach_images(call, output), limit, cell=shapes.Cell.of(cell))
+    output, limit = await _execute(call, arguments, cell.id), call.app.settings.result_output_limit
+    return shapes.EditedAndRun.of(output, limit, cell=shapes.Cell.of(cell))
 
 
 @asynccontextmanager
