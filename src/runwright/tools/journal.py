@@ -34,6 +34,9 @@ from runwright.tools.source import JsonObject
 MAX_NAME_LENGTH = 200
 MAX_PAGE = 100_000
 PRUNE_SECONDS = 3600
+BATCH_SECONDS = 0.02
+"""A transaction costs more than a quick call, so what nobody waits for shares one in a burst."""
+CLOSE_SECONDS = 5
 
 Send = Callable[[], Awaitable[ToolResult]]
 Fence = Callable[[Connection], object]
@@ -57,25 +60,26 @@ class Journal:
         self.user = user
         self._keep = keep
         self._prune_at = 0.0
-        self._writes: set[asyncio.Task[None]] = set()
+        self._unwritten: dict[str, JsonObject] = {}
+        self._writing = asyncio.Lock()
+        self._writer: asyncio.Task[None] | None = None
 
     async def record(self, call: CallRequest, send: Send) -> ToolResult:
         row = self.new_row(call)
         if call.read_only:  # A read can do no harm, so it doesn't wait for the database.
-            entering = self.store_later(row)
+            self.store_later(row)
         else:
             try:
                 await self.enter(row)
             except DatabaseDown as error:
                 return call.refused(DatabaseDown(f"The call can't be recorded. {error}"))
-            entering = None
         outcome, started = "unknown", time.perf_counter()
         try:
             result = await send()
             outcome = result["outcome"]
             return result
         finally:
-            self.store_later(row | _ending(outcome, started), after=entering)
+            self.store_later(row | _ending(outcome, started))
 
     async def record_refusal(self, call: CallRequest, result: ToolResult) -> ToolResult:
         self.store_later(self.new_row(call) | _ending("refused", time.perf_counter()))
@@ -84,7 +88,7 @@ class Journal:
     async def latest(self, limit: int, before: datetime | None) -> list[CallRecord]:
         if not 1 <= limit <= MAX_PAGE:
             raise InvalidInput(f"Give a limit from 1 to {MAX_PAGE:,}.")
-        await self.flush()
+        await self._write_unwritten()
         query = (
             select(*(tool_calls.c[name] for name in CallRecord.model_fields))
             .where(tool_calls.c.owner == self.user, tool_calls.c.repeats.is_(None))
@@ -97,17 +101,11 @@ class Journal:
         rows = await self.db.read(lambda connection: connection.execute(query).all())
         return [CallRecord(**row._asdict()) for row in rows]
 
-    async def flush(self) -> None:
-        if self._writes:
-            await asyncio.wait(self._writes)
-
     async def aclose(self) -> None:
-        """Gives up the writes that are waiting for a database that is down."""
-        if self._writes:
-            await asyncio.wait(self._writes, timeout=5)
-        for write in self._writes:
-            write.cancel()
-        await self.flush()
+        """Gives up what is still waiting for a database that is down."""
+        if self._writer:
+            await asyncio.wait([self._writer], timeout=CLOSE_SECONDS)
+            self._writer.cancel()
 
     def new_row(self, call: CallRequest) -> JsonObject:
         return dict.fromkeys(tool_calls.c.keys()) | {
@@ -121,31 +119,39 @@ class Journal:
         }
 
     async def enter(self, row: JsonObject, fence: Fence | None = None) -> None:
-        await self.db.retrying(self.db.write)(self._put, row, fence)
+        await self.db.retrying(self.db.write)(self._put, [row], fence)
 
-    def store_later(
-        self, row: JsonObject, after: asyncio.Task[None] | None = None
-    ) -> asyncio.Task[None]:
+    def store_later(self, row: JsonObject) -> None:
+        self._unwritten[row["id"]] = row
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(self._keep_writing())
+
+    async def store_outcomes(self, rows: list[JsonObject]) -> None:
         """A call that has run keeps its result, even if the journal can't be told."""
+        try:
+            await self.db.retrying(self.db.write)(self._put, rows, None)
+        except DatabaseDown as error:
+            logger.warning("The outcomes of %d tool calls weren't stored. %s", len(rows), error)
 
-        async def store() -> None:
-            if after:
-                await after
-            try:
-                await self.enter(row)
-            except DatabaseDown as error:
-                logger.warning("The outcome of a call of %s wasn't stored. %s", row["tool"], error)
+    async def _keep_writing(self) -> None:
+        while self._unwritten:
+            await self._write_unwritten()
+            await asyncio.sleep(BATCH_SECONDS)
 
-        write = asyncio.create_task(store())
-        self._writes.add(write)
-        write.add_done_callback(self._writes.discard)
-        return write
+    async def _write_unwritten(self) -> None:
+        async with self._writing:
+            rows, self._unwritten = list(self._unwritten.values()), {}
+            if rows:
+                await self.store_outcomes(rows)
 
-    def _put(self, connection: Connection, row: JsonObject, fence: Fence | None) -> None:
+    def _put(self, connection: Connection, rows: list[JsonObject], fence: Fence | None) -> None:
         if fence:
             fence(connection)
-        encoded = {name: json.dumps(row[name]) for name in ("detail", "result") if row[name]}
-        connection.execute(replacing_insert(connection.dialect.name, tool_calls), row | encoded)
+        encoded = [
+            row | {name: json.dumps(row[name]) for name in ("detail", "result") if row[name]}
+            for row in rows
+        ]
+        connection.execute(replacing_insert(connection.dialect.name, tool_calls), encoded)
         if time.monotonic() > self._prune_at:
             self._prune_at = time.monotonic() + PRUNE_SECONDS
             old = tool_calls.c.started_at < now() - self._keep
@@ -230,16 +236,17 @@ class RunJournal:
             except Exception:
                 self.entries.remove(entry)
                 raise
-            result, started = None, time.perf_counter()
+            started = time.perf_counter()
             try:
                 result = await (self._repeat(entry) if entry.repeats else send())
-                entry.outcome = result["outcome"]
-                entry.error = result["error"] and self._shorten(result["error"])
-            finally:
-                kept = {"result": None if call.read_only or entry.repeats else result}
-                ending = row | _columns(entry) | _ending(entry.outcome, started) | kept
-                storing = self._journal.store_later(ending)
-            await asyncio.shield(storing)
+            except BaseException:
+                self._journal.store_later(row | _columns(entry) | _ending(entry.outcome, started))
+                raise
+            entry.outcome = result["outcome"]
+            entry.error = result["error"] and self._shorten(result["error"])
+            row |= _columns(entry) | _ending(entry.outcome, started)
+            row["result"] = None if call.read_only or entry.repeats else result
+            await self._journal.store_outcomes([row])
             return result
         finally:
             self._in_flight.remove(entry.number)
