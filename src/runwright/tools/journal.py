@@ -226,7 +226,7 @@ class RunJournal:
     async def record(self, step: str, call: CallRequest, send: Send) -> ToolResult:
         """Raises if the entry can't be stored or the fence objects. Nothing is sent then."""
         entry, row = self._new_entry(step, call), self._journal.new_row(call)
-        if not call.read_only and (earlier := self._earlier(entry)):
+        if not call.read_only and (earlier := self._earlier(entry, call)):
             entry.repeats, entry.outcome = earlier.original, earlier.outcome
         self.entries.append(entry)
         self._in_flight.add(entry.number)
@@ -279,7 +279,7 @@ class RunJournal:
         left = self._reusable if reused or not done else []
         self._reusable = [] if ok else done + [each for each in left if each.original not in reused]
 
-    def _earlier(self, entry: JournalEntry) -> JournalEntry | None:
+    def _earlier(self, entry: JournalEntry, call: CallRequest) -> JournalEntry | None:
         used = {each.repeats for each in self.entries_of(entry.step)}
         unused = [each for each in self._reusable if each.original not in used]
         # A call in flight is not in doubt yet: code may mean to make two alike at once.
@@ -289,8 +289,8 @@ class RunJournal:
             if each.outcome == "unknown" and not each.read_only
             if each.number not in self._in_flight
         ]
-        alike = (each for each in unused + in_doubt if each.fingerprint == entry.fingerprint)
-        return next(alike, None)
+        alike = (entry.fingerprint, _fingerprint(call, former=True))
+        return next((each for each in unused + in_doubt if each.fingerprint in alike), None)
 
     async def _repeat(self, entry: JournalEntry) -> ToolResult:
         result = await self.result_of(entry)
@@ -354,20 +354,22 @@ def _ending(outcome: str, started: float) -> JsonObject:
     return {"outcome": outcome, "duration_ms": round((time.perf_counter() - started) * 1000, 3)}
 
 
-def _fingerprint(call: CallRequest) -> str:
-    """Stored journals hold these, so the recipe must never change."""
+def _fingerprint(call: CallRequest, *, former: bool = False) -> str:
+    """Stored journals hold these, so the recipe must never change. `former` gives 0.1.0's."""
     given = {name: value for name, value in call.arguments.items() if value is not None}
-    tool, given = _as_sent(call.server, call.tool, given)
+    tool, given = _as_sent(call.server, call.tool, given, former)
     text = json.dumps([python_name(call.server), python_name(tool), given], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _as_sent(server: str, tool: str, arguments: JsonObject) -> tuple[str, JsonObject]:
+def _as_sent(server: str, tool: str, arguments: JsonObject, former: bool) -> tuple[str, JsonObject]:
     """One mail has many spellings: by wrapper or slug, with defaults written out or left out."""
     for wrapper in wrappers_of(server):
-        # Arguments that the wrapper can't take are refused later, or are for an MCP server.
+        # The arguments may be for an MCP server that has a provider's name.
         with contextlib.suppress(TypeError, AttributeError, ValueError):
-            if tool in (wrapper.slug, wrapper.build.__name__):
-                payload = arguments if tool == wrapper.slug else wrapper.payload(arguments)
-                return wrapper.slug, {name: value for name, value in payload.items() if value}
+            if tool == wrapper.build.__name__:
+                tool, arguments = (wrapper.former_request if former else wrapper.request)(arguments)
+            elif tool != wrapper.slug:
+                continue
+            return tool, {name: value for name, value in arguments.items() if value}
     return tool, arguments
