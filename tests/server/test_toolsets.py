@@ -42,7 +42,7 @@ async def test_only_the_named_toolsets_are_served(home):
     async with serve(home, "--toolsets", "Code, agent,") as session:
         names = {tool.name for tool in (await session.client.list_tools()).tools}
         assert "Unknown tool" in await session.refused("notebook_list")
-    assert names == {"tools_search", "code_run", "agent_run"}
+    assert names == {"tools_search", "code_run", "code_result", "agent_run"}
 
 
 def test_no_heavy_library_is_imported_on_the_way_to_the_first_answer():

@@ -71,6 +71,40 @@ async def test_no_query_lists_the_servers(session):
     assert "Did you mean 'files'" in await session.refused("tools_search", server="file")
 
 
+async def test_a_plan_answers_in_time_and_is_followed_or_stopped(session, folder):
+    code = """
+import asyncio
+from sandbox_py.servers import files
+while not (await files.get_file_info("go"))["successful"]:
+    await asyncio.sleep(0.05)
+return 7
+"""
+    first, second = [await session.call("code_run", code=code, wait=0) for _ in range(2)]
+    assert (first["state"], first["success"]) == ("running", False)
+    stopped = await session.call("code_result", executionId=second["executionId"], stop=True)
+    assert (stopped["state"], stopped["success"]) == ("finished", False)
+    (folder / "data" / "go").touch()
+    ended = await session.call("code_result", executionId=first["executionId"], wait=60)
+    assert (ended["state"], ended["result"]) == ("finished", 7)
+
+
+async def test_an_image_that_a_plan_returns_is_an_image_block(session, folder):
+    png = b"\x89PNG\r\n\x1a\n"
+    (folder / "data" / "dot.png").write_bytes(png)
+    code = f"""
+import base64
+from sandbox_py.servers import files
+read = await files.read_media_file("dot.png")
+small, large = (base64.b64encode({png!r} + bytes(size)).decode() for size in (1, 30_001))
+return [read["content"], small, "data:image/png;base64," + large, "/9j/ is no image"]
+"""
+    answer = await session.client.call_tool("code_run", {"code": code})
+    (block,), small, large, text = answer.structured_content["result"]
+    assert [each.mime_type for each in answer.content[1:]] == ["image/png"] * 3
+    assert (block["data"], large) == ("(image 1 of this result)", "(image 3 of this result)")
+    assert (small, text) == (answer.content[2].data, "/9j/ is no image")
+
+
 async def test_gather_overlaps_calls(session):
     code = """
 import asyncio

@@ -1,14 +1,23 @@
 """Code mode: find tools, then call many of them from one small program."""
 
 import json
+import re
+import time
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from runwright.sandbox.output import clip
+from runwright.server.tasks.waiting import State, Wait, answer_in_time, code_result, seconds_to_wait
 from runwright.server.toolset import Arguments, Call, Toolset
+from runwright.server.toolsets.notebooks.images import SIGNATURES, attach
 from runwright.tools.results import Detail, SearchResult
+
+IMAGE_STARTS = ("iVBORw0K", "/9j/", "R0lGOD", "UklGR")
+"""PNG, JPEG, GIF and WebP, in base64."""
+DATA_URL = re.compile(r"^data:image/\w+;base64,")
+MORE_LOGS = "print less, or use a notebook, which keeps it all"
 
 toolset = Toolset(
     instructions="To use the user's other MCP servers, find tools with tools_search, then call "
@@ -27,6 +36,7 @@ class ToolQuery(Arguments):
 class Plan(Arguments):
     code: str
     timeout: float | None = Field(None, gt=0, description="Seconds")
+    wait: Wait = None
 
 
 class PlanRun(BaseModel):
@@ -40,6 +50,9 @@ class PlanRun(BaseModel):
     tool_calls: int
     execution_time: float
     """In milliseconds."""
+    state: State | None = Field(None, exclude_if=lambda state: state is None)
+    """Only for a call with `wait`."""
+    execution_id: str | None = Field(None, exclude_if=lambda id_: id_ is None)
 
 
 @toolset.tool(read_only=True, open_world=True)
@@ -56,20 +69,72 @@ async def code_run(call: Call, arguments: Plan) -> PlanRun:
     """Run the body of an async Python function in a fresh sandbox; `return` gives the result and
     prints are `logs`. For the signature `files.read(path)`: `from sandbox_py.servers import files`,
     then `await files.read("a")` gives {successful, data, error}. asyncio.gather overlaps calls."""
-    broker, limit = call.app.broker(call.user), call.app.settings.result_output_limit
-    ran = await call.app.sandbox.run_plan(arguments.code, broker=broker, timeout=arguments.timeout)
-    return PlanRun(
-        success=ran.success,
-        result=_bounded(ran.result, limit),
-        logs=clip(ran.logs, limit, "print less, or use a notebook, which keeps it all"),
-        error=ran.error and clip(ran.error, limit),
-        timed_out=ran.timed_out,
-        tool_calls=ran.tool_calls,
-        execution_time=round(ran.duration_ms, 2),
-    )
+    limit, started = call.app.settings.result_output_limit, time.perf_counter()
+    can_wait = seconds_to_wait(call, arguments.wait) is not None
+
+    async def work() -> PlanRun:
+        broker = call.app.broker(call.user)
+        ran = await call.app.sandbox.run_plan(
+            arguments.code, broker=broker, timeout=arguments.timeout
+        )
+        return PlanRun(
+            success=ran.success,
+            result=_bounded(call, ran.result, limit),
+            logs=clip(ran.logs, limit, MORE_LOGS),
+            error=ran.error and clip(ran.error, limit),
+            timed_out=ran.timed_out,
+            tool_calls=ran.tool_calls,
+            execution_time=round(ran.duration_ms, 2),
+            state="finished" if can_wait else None,
+        )
+
+    def so_far(execution_id: str) -> PlanRun:
+        return PlanRun(
+            success=False,
+            result=None,
+            logs="",
+            error=None,
+            timed_out=False,
+            tool_calls=0,
+            execution_time=round(time.perf_counter() - started) * 1000,
+            state="running",
+            execution_id=execution_id,
+        )
+
+    return await answer_in_time(call, arguments.wait, work, so_far)
 
 
-def _bounded(result: Any, limit: int) -> Any:
+toolset.tool(idempotent=True)(code_result)
+
+
+def _send_images(call: Call, value: Any, limit: int) -> Any:
+    """Sends the images in a result as image blocks, and leaves a note in the place of each.
+
+    An image is a tool's block of content, or a text in base64. A short text is also left whole,
+    since a program may have asked for it.
+    """
+    if isinstance(value, list):
+        return [_send_images(call, item, limit) for item in value]
+    if isinstance(value, dict):
+        if value.get("type") == "image" and isinstance(value.get("data"), str):
+            return value | {"data": _send_images(call, value["data"], 0)}
+        return {key: _send_images(call, item, limit) for key, item in value.items()}
+    if not (isinstance(value, str) and (data := DATA_URL.sub("", value)).startswith(IMAGE_STARTS)):
+        return value
+    sent = len(call.images)
+    notice = attach(call, [dict.fromkeys(SIGNATURES, data)])
+    note = f"(image {sent + 1} of this result)" if len(call.images) > sent else notice
+    return note if note and len(value) > limit else value
+
+
+def _bounded(call: Call, result: Any, limit: int) -> Any:
     """A result that would flood the caller becomes text: the head and tail of its JSON."""
-    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+    text = _as_text(result)
+    if any(start in text for start in IMAGE_STARTS):  # Much quicker than a walk of a large result.
+        result = _send_images(call, result, limit)
+        text = _as_text(result)
     return result if len(text) <= limit else clip(text, limit, "return a part or a summary")
+
+
+def _as_text(result: Any) -> str:
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
