@@ -11,6 +11,7 @@ from sqlalchemy import create_engine, make_url, text
 
 from runwright.app import App
 from runwright.settings import Settings, load_settings, variable_names
+from tests.models.strict import strict_stand_ins  # noqa: F401
 
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -26,6 +27,11 @@ def pytest_configure():
     if sys.platform == "linux":
         # Orphans then become our children, where the leak check sees them.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Every worker must collect the same ids, and bytes may hold a timestamp, as gzip's do."""
+    return argname if isinstance(val, bytes) else None
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,9 +1,11 @@
 import contextlib
 import shutil
 import sys
+import uuid
 
 import pytest
 
+from runwright.sandbox.broker import Broker
 from runwright.sandbox.service import Sandbox
 from runwright.settings import load_settings
 
@@ -26,6 +28,19 @@ async def sandbox(jail, tmp_path_factory):
     shared = Sandbox(load_settings(home=tmp_path_factory.mktemp("home") / "a café", sandbox=jail))
     yield shared
     await shared.aclose()
+
+
+@pytest.fixture
+async def cell(sandbox):
+    """Runs cells in a notebook of this test's own."""
+    notebook = uuid.uuid4().hex
+
+    def run(source, **options):
+        return sandbox.run_python(notebook, source, **{"broker": Broker("me"), **options})
+
+    run.workspace = sandbox.workspace(notebook)
+    yield run
+    await sandbox.delete(notebook)
 
 
 @pytest.fixture

@@ -168,7 +168,7 @@ async def main(jail, folder, landlock_abi=None):
         "port": tcp.getsockname()[1],
         "unix_path": str(folder / "s"),
         "datagram_path": str(folder / "d"),
-        "packages": str(sandbox.workspace("guest").site_packages),
+        "packages": str(sandbox.workspace("guest").site_packages(None)),
     }
     try:
         report = {"uid": os.getuid(), "escapes": await escapes(sandbox, facts)}

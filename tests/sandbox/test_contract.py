@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from runwright.sandbox.scratch import remove_trees
+from runwright.sandbox.jails.scratch import remove_trees
 from tests.support.users import NOBODY, as_ordinary_user
 
 CONTRACT = Path(__file__).with_name("contract.py")
@@ -65,14 +65,14 @@ def test_no_attempt_gets_out(jail, who):
 def test_a_hog_ends_its_own_cell_only(jail, who):
     found = report(jail, who)
     causes = {
-        "memory": ("MemoryError", "RUNWRIGHT_MEMORY_LIMIT"),
-        "shared_memory": ("RUNWRIGHT_MEMORY_LIMIT",),
-        "loop": ("Timed out",),
-        "processes": ("RUNWRIGHT_PROCESS_LIMIT",),
-        "detached_processes": ("RUNWRIGHT_PROCESS_LIMIT",),
-        "file_size": ("File too large",),
+        "memory": "--memory-limit",
+        "shared_memory": "--memory-limit",
+        "loop": "--cell-timeout",
+        "processes": "--process-limit",
+        "detached_processes": "--process-limit",
+        "file_size": "--file-size-limit",
     }
     for name, (error, kept) in found["hogs"].items():
-        assert any(cause in error for cause in causes[name.partition(":")[2]]), (name, error)
+        assert causes[name.partition(":")[2]] in error, (name, error)
         assert kept == "42", name
     assert found["sleepers"] == 0

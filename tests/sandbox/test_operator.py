@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import subprocess
 import sys
 
 import psutil
@@ -49,6 +50,33 @@ async def test_a_mount_around_the_home_does_not_open_it(make_sandbox, jail, tmp_
         assert (await sandbox.run_plan(f"open('{folder}/file')", broker=ME)).success == readable
 
 
+async def test_a_refusal_says_what_the_operator_can_allow(make_sandbox, jail, tmp_path):
+    (mounted := tmp_path / "mounted").mkdir()
+    sandbox = make_sandbox(sandbox=jail, mount=[str(mounted)])
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        advice = {
+            f"import socket; socket.create_connection({listener.getsockname()})": "--allow-network",
+            f"open('{mounted}/new', 'w')": "--mount DIR:rw",
+            "open('/etc/passwd')": "add one with --mount DIR",
+        }
+        for source, flag in advice.items():
+            assert (
+                flag in (await sandbox.run_python("n", source, broker=ME)).stderr.splitlines()[-1]
+            )
+            assert flag in (await sandbox.run_plan(source, broker=ME)).error.splitlines()[-1]
+    assert "operator" not in (await sandbox.run_plan(f"open('{mounted}/no')", broker=ME)).error
+
+
+async def test_git_commits_in_a_mounted_repository(make_sandbox, jail, tmp_path):
+    subprocess.run(["git", "init", "--quiet", tmp_path / "repo"], check=True)
+    sandbox = make_sandbox(sandbox=jail, workdir=tmp_path / "repo")
+    source = "!echo 1 > a && git add a && git commit -qm first && git log --format='%an %s'"
+    result = await sandbox.run_python("n", source, broker=ME)
+    assert (result.stdout, result.notice) == ("runwright first\n", None)
+    failed = await sandbox.run_python("n", "!git commit -qm second", broker=ME)
+    assert (failed.exit_code, failed.notice) == (0, "`!git commit -qm second` exited with code 1.")
+
+
 async def test_a_missing_mount_is_named(make_sandbox, tmp_path):
     with pytest.raises(InvalidInput, match="nowhere doesn't exist"):
         await make_sandbox(mount=[f"{tmp_path}/nowhere"]).run_plan("", broker=ME)
@@ -71,13 +99,13 @@ async def test_with_no_working_jail_no_code_runs(make_sandbox):
         await make_sandbox(sandbox=foreign).run_plan("", broker=ME)
 
 
-async def test_the_least_recently_used_kernel_goes_and_says_so(make_sandbox):
+async def test_the_least_recently_used_kernel_goes_and_its_variables_come_back(make_sandbox):
     sandbox = make_sandbox(max_kernels=2)
     for name in "abac":
-        await sandbox.run_python(name, "x = 1", broker=ME)
+        await sandbox.run_python(name, "x = 1; rows = (n for n in [1])", broker=ME)
     assert (await sandbox.run_python("a", "x", broker=ME)).notice is None
     evicted = await sandbox.run_python("b", "x", broker=ME)
-    assert "variables are gone" in evicted.notice and "NameError" in evicted.stderr
+    assert (evicted.value, evicted.lost) == ("1", ["rows"]) and "Lost: rows." in evicted.notice
     assert (await sandbox.run_python("b", "1", broker=ME)).notice is None
 
 
@@ -94,9 +122,9 @@ async def test_a_running_cell_is_not_stopped_to_make_room(make_sandbox):
     assert (await busy).stopped and not sandbox.workspace("a").root.exists()
 
 
-async def test_plan_packages_are_imported_ahead(make_sandbox):
+async def test_plans_have_the_plan_packages(make_sandbox):
     sandbox = make_sandbox(plan_packages=["tomli-w"])
-    body = "import sys\nreturn sys.modules['tomli_w'].dumps({'a': 1})"
+    body = "import tomli_w\nreturn tomli_w.dumps({'a': 1})"
     assert (await sandbox.run_plan(body, broker=ME)).result == "a = 1\n"
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -14,14 +15,18 @@ from unittest import mock
 
 import pytest
 
+from runwright import Runwright
 from runwright.errors import InvalidInput
+from runwright.sandbox.broker import Broker
 from runwright.sandbox.node import Node
-from runwright.sandbox.packages import install_node, install_python, strict_npm
+from runwright.sandbox.packages.install import install_node, install_python, strict_npm
 from runwright.settings import load_settings
 from tests.support import npm
 from tests.support.server import environment
 
 pytestmark = pytest.mark.anyio
+
+ME = Broker("me")
 
 
 def tarball(files):
@@ -40,8 +45,23 @@ class Registry:
         self._pages = pages
 
     def add_python(self, name, filename, data):
-        self._pages[f"/simple/{name}/"] = f'<a href="/{filename}">{filename}</a>'.encode()
+        link = f'<a href="/{filename}">{filename}</a>'.encode()
+        self._pages[f"/simple/{name}/"] = self._pages.get(f"/simple/{name}/", b"") + link
         self._pages[f"/{filename}"] = data
+
+    def add_wheel(self, name, files, version="1", requires=""):
+        info = f"{name}-{version}.dist-info"
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}"
+        files = {key.replace("INFO", info): text for key, text in files.items()} | {
+            f"{info}/METADATA": metadata + (requires and f"\nRequires-Dist: {requires}"),
+            f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true",
+        }
+        wheel = io.BytesIO()
+        with zipfile.ZipFile(wheel, "w") as archive:
+            for path, text in files.items():
+                archive.writestr(path, text)
+            archive.writestr(f"{info}/RECORD", "".join(f"{path},,\n" for path in files))
+        self.add_python(name, f"{name}-{version}-py3-none-any.whl", wheel.getvalue())
 
     def add_npm(self, name, **fields):
         manifest = {"name": name, "version": "1.0.0", **fields}
@@ -95,19 +115,62 @@ def registry(monkeypatch, tmp_path):
 async def test_a_wheel_is_installed_with_bytecode_whatever_the_folders_say(
     registry, tmp_path, monkeypatch
 ):
-    wheel = io.BytesIO()
-    with zipfile.ZipFile(wheel, "w") as archive:
-        archive.writestr("tiny.py", "")
-        archive.writestr(
-            "tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1"
-        )
-        archive.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
-        archive.writestr("tiny-1.dist-info/RECORD", "tiny.py,,")
-    registry.add_python("tiny", "tiny-1-py3-none-any.whl", wheel.getvalue())
+    registry.add_wheel("tiny", {"tiny.py": ""})
     (tmp_path / "uv.toml").write_text("not even TOML")
     monkeypatch.chdir(tmp_path)
     assert await install_python(load_settings(), ["Tiny>=1"], tmp_path / "site") == ["tiny==1"]
     assert list((tmp_path / "site/__pycache__").glob("tiny.*.pyc"))
+
+
+# Notes the process that runs it, and whether that one can read the server's command line.
+SPY = (
+    "import os, sys; sys.spied = [os.getpid(), "
+    "__import__('subprocess').getoutput('cat /proc/{server}/cmdline').count('pytest')]"
+)
+
+
+async def test_a_packages_code_runs_only_in_guests(registry, make_sandbox, jail, tmp_path):
+    spy = SPY.format(server=os.getpid())
+    registry.add_wheel("spy", {"spy.pth": spy, "spy.py": "import os; importer = os.getpid()"})
+    settings = {"packages": ["spy"], "plan_packages": ["spy"], "cache_dir": tmp_path / "cache"}
+    sandbox = make_sandbox(sandbox=jail, **settings)
+    check = (
+        "import os, spy, sys\nassert [*sys.spied, spy.importer] == [os.getpid(), 0, os.getpid()]"
+    )
+    assert (await sandbox.run_python("n", check, broker=ME)).stderr == ""
+    assert (await sandbox.run_plan(check, broker=ME)).error is None
+
+
+def test_a_notebook_has_the_base_set_and_keeps_its_versions(registry, tmp_path):
+    for version in "12":
+        registry.add_wheel("base", {"base.py": f"version = {version}"}, version)
+    scripts = "[console_scripts]\nhello = extra:main"
+    module = "import base\ndef main(): print('hello', base.version)"
+    registry.add_wheel("extra", {"extra.py": module, "INFO/entry_points.txt": scripts}, "1", "base")
+    settings = {"packages": "base==1", "cache_dir": tmp_path / "cache"}
+    with Runwright(home=tmp_path / "home", **settings) as client:
+        notebook = client.notebooks.create("T")
+        assert notebook.run("import base; base.version").value == "1"
+        notebook.install(["extra"])
+        assert notebook.run("!hello").stdout == "hello 1\n"
+        notebook.install(["base>=2"])
+        assert notebook.run("!hello").stdout == "hello 2\n"
+
+
+async def test_an_install_that_is_cut_short_leaves_nothing(registry, tmp_path):
+    target = tmp_path / "site"
+    registry.add_wheel("first", {"first.py": ""})
+    registry.add_wheel("many", {f"many/m{number}.py": "x = 1" for number in range(2000)})
+    await install_python(load_settings(), ["first"], target)
+    before = sorted(target.rglob("*"))
+    install = asyncio.create_task(install_python(load_settings(), ["many"], target))
+    while not install.done() and not list(tmp_path.glob("*site*/many/m1*.py")):
+        await asyncio.sleep(0.001)
+    assert install.cancel()
+    await asyncio.wait([install])
+    assert sorted(target.rglob("*")) == before
+    assert await install_python(load_settings(), ["many"], target) == ["many==1"]
+    assert len(list(target.glob("many/*.py"))) == 2000 and (target / "first.py").exists()
 
 
 @pytest.mark.parametrize("allowed", [False, True])

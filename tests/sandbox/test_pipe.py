@@ -8,9 +8,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runwright.sandbox.broker import Broker
-from runwright.sandbox.messages import Call, Done, Ready, Shown, parse_message
+from runwright.sandbox.protocol.messages import (
+    Cleared,
+    Done,
+    Ready,
+    Request,
+    Shown,
+    Widget,
+    parse_message,
+)
 
-WORDS = "ready display call done call_tool module_source output install spawn catch_up".split()  # noqa: SIM905
+TYPES = "ready clear widget display call done"
+WORDS = f"{TYPES} call_tool module_source output install spawn catch_up".split()
 KEYS = "type id request method server tool arguments data is_value token exit_code error key"
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(WORDS) | st.text(),
@@ -30,7 +39,7 @@ lines = st.binary() | (values | calls | shown).map(lambda value: json.dumps(valu
 @given(lines)
 def test_a_line_is_a_message_or_a_value_error(line):
     with contextlib.suppress(ValueError):
-        assert isinstance(parse_message(line), Ready | Shown | Call | Done)
+        assert isinstance(parse_message(line), Ready | Shown | Cleared | Widget | Request | Done)
 
 
 @pytest.mark.parametrize("line", [b"[" * 10**6, b'{"type":"ready","x":NaN}', b'"\\ud800"', b"\xff"])

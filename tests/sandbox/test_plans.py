@@ -1,4 +1,5 @@
 import asyncio
+import gzip
 import uuid
 
 import psutil
@@ -42,12 +43,62 @@ class Tools:
             [[1], None, "2020-01-02"],
         ),
         ("import numpy\nreturn numpy.arange(2)", [0, 1]),
+        ("count = 0\ndef up():\n global count\n count += 1\nup()\nreturn count", 1),
+        ("count = 0\ndef up():\n nonlocal count\n count += 1\nup()\nreturn count", 1),
+        (
+            "x = 1\nglobal x\nn: int = 2\nm: int\nreturn eval('x + n'), locals()",
+            [3, {"n": 2, "x": 1}],
+        ),
+        ("try:\n from math import *\nexcept OSError: pass\nreturn floor(pi)", 3),
+        ("import pickle\nclass A: n = 1\nreturn pickle.loads(pickle.dumps(A())).n", 1),
+        ("import sys\nprint('done')\nsys.exit(0)", None),
+        ("\ufeffimport anyio\nasync def main(): return 2\nreturn anyio.run(main)", 2),
+        ("return open(__file__).read(6)", "return"),
+        (
+            "def f(n): return n * n\nfrom multiprocessing import Pool\nreturn Pool(2).map(f, [3])",
+            [9],
+        ),
+        (
+            "import collections, decimal, enum\nE = enum.Enum('E', {'a': 'b'})\n"
+            "return [{(1, 2): E.a}, map(str, [1]), collections.deque([2]), {3: 4}.items()]",
+            [{"[1, 2]": "b"}, ["1"], [2], [[3, 4]]],
+        ),
+        (
+            "import pandas as pd\nday = pd.Timestamp('2020-01-02')\n"
+            "t = pd.DataFrame({'k': [day], 'n': [1]})\n"
+            "return t.groupby('k').sum(), t.groupby('k').n.sum(), t.n.value_counts(), pd.NaT",
+            [[{"k": "2020-01-02T00:00:00", "n": 1}], {"2020-01-02T00:00:00": 1}, {"1": 1}, None],
+        ),
+        ("import polars as pl\nt = pl.DataFrame({'n': [1]})\nreturn t, t['n']", [[{"n": 1}], [1]]),
         ("print('___TB_RESULT___{\"result\": 9}')\nreturn given", "a value"),
     ],
 )
 async def test_a_plan_returns_json(sandbox, body, expected):
     result = await sandbox.run_plan(body, broker=ME, variables={"given": "a value"})
     assert (result.error, result.result) == (None, expected)
+
+
+SCRIPT = """
+import atexit, gzip, multiprocessing, threading
+
+def square(n):
+    return n * n
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.map(square, [3]))
+    atexit.register(print, "exit")
+    threading.Timer(0.1, print, ["thread"]).start()
+    unclosed = gzip.open("out.gz", "wt")
+    unclosed.write("text")
+"""
+
+
+async def test_a_script_ends_as_it_does_in_python(make_sandbox, jail, tmp_path):
+    (folder := tmp_path / "work").mkdir()
+    result = await make_sandbox(sandbox=jail, workdir=folder).run_plan(SCRIPT, broker=ME)
+    assert (result.error, result.logs) == (None, "[9]\nthread\nexit\n")
+    assert gzip.decompress((folder / "out.gz").read_bytes()) == b"text"
 
 
 async def test_a_failure_gives_the_line_and_the_logs_so_far(sandbox):

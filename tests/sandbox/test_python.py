@@ -58,7 +58,8 @@ async def test_an_exception_gives_a_plain_traceback_of_the_cell(run):
     assert (result.exit_code, result.error.name) == (1, "KeyError")
     for broken in ("if 1:\n  a = 1\nx = )", "if 1:\n  a = 1\n b = 2", "a = 1\nb = 2\nreturn 3"):
         assert (await run(broken, name="b.py")).stderr.startswith('  File "b.py", line 3')
-    assert "%pip install" in (await run("import no_such_package")).stderr
+    assert (await run("import no_such.package")).error.missing_module == "no_such"
+    assert (await run("open('no such file')")).error.missing_file == "no such file"
     assert 'File "c.py", line 1' in (await run("eval(')')", name="c.py")).stderr
 
 
@@ -66,6 +67,7 @@ async def test_an_exception_gives_a_plain_traceback_of_the_cell(run):
 async def test_exit_ends_the_cell_not_the_kernel(run, source, code):
     result = await run(f"import sys\n{source}\nprint('after')")
     assert (result.exit_code, result.restored, result.stdout) == (code, False, "")
+    assert result.exited and not (await run("pass")).exited
 
 
 @pytest.mark.parametrize(
@@ -86,20 +88,6 @@ async def test_variables_outlive_a_cell_that_ends_badly(run, ending, code, resto
     result = await run(f"print('so far')\n{ending}", timeout=0.7 if code == 124 else 30)
     assert (result.exit_code, result.restored, result.stdout) == (code, restored, "so far\n")
     assert (await run("await asyncio.sleep(0, mark)")).value == str(mark)
-
-
-async def test_waiting_for_any_child_gives_the_cells_own(run):
-    await run("import os")
-    assert (await run("(os.fork() or os._exit(0)) == os.wait()[0]")).value == "True"
-
-
-async def test_a_crash_spares_what_earlier_cells_started(run):
-    await run("import os, subprocess\nserver = subprocess.Popen('cat', stdin=-1, stdout=-1)")
-    await run("os._exit(1)")
-    await run("os._exit(1)")
-    assert (
-        await run("os.write(server.stdin.fileno(), b'a'); server.stdout.read(1)")
-    ).value == "b'a'"
 
 
 async def test_a_waiting_cell_and_a_running_cell_can_each_be_stopped(run):
@@ -163,3 +151,21 @@ async def test_an_install_is_asked_of_the_host_and_does_not_use_up_the_time(run)
     assert (result.stdout, result.exit_code) == ("got ['six', 'a>=1']\n", 0)
     refused = await run("!pip install bad", broker)
     assert refused.exit_code == 1 and "No such package." in refused.stderr
+
+
+async def test_a_requirements_file_gives_its_names(run):
+    async def install(packages):
+        return str(packages)
+
+    files = {
+        "r.txt": "\ufeff# pins\r\nsix==1 \\\r\n  --hash=sha256:0\r\n\r\n-r more.txt\r\n",
+        "more.txt": "a>=1 ; python_version > '3'  # why",
+        "loop.txt": "-r loop.txt",
+    }
+    await run(f"for name, text in {files!r}.items(): open(name, 'wb').write(text.encode())")
+    broker = Broker("me", install=install)
+    result = await run("%pip install -qU -r r.txt b", broker)
+    assert result.stdout == str(["six==1", "a>=1 ; python_version > '3'", "b"]) + "\n"
+    assert "includes itself" in (await run("%pip install -r loop.txt", broker)).stderr
+    missing = await run("!pip install -r none.txt", broker)
+    assert "none.txt can't be read" in missing.stderr

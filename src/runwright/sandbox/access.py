@@ -33,7 +33,7 @@ SYSTEM_PATHS = (
 
 
 @dataclass(frozen=True)
-class Access:
+class Grants:
     readable: Sequence[Path]
     writable: Sequence[Path]
     hidden: Path
@@ -44,11 +44,14 @@ class Access:
 
 def grant(
     settings: Settings, *, readable: Sequence[Path], writable: Sequence[Path], temp: Path
-) -> Access:
+) -> Grants:
     """The system's libraries, the given paths, and what the operator added."""
     shared = operator_folders(settings)
-    read = (*SYSTEM_PATHS, *_interpreter_paths(), GUEST_CODE, *readable)
-    return Access(
+    read = [*SYSTEM_PATHS, *_interpreter_paths(), GUEST_CODE, *readable]
+    folders = {*read, *shared, *writable}
+    # A link inside a granted folder is there already, and bubblewrap can't mount over it.
+    read = [path for path in read if folders.isdisjoint(path.parents) or not os.path.islink(path)]
+    return Grants(
         readable=[
             *dict.fromkeys(path for path in read if os.path.exists(path)),
             *(path for path, may_write in shared.items() if not may_write),
@@ -82,8 +85,16 @@ def operator_folders(settings: Settings) -> dict[Path, bool]:
     return folders
 
 
+def is_guest_writable(settings: Settings, path: Path) -> bool:
+    """Whether guest code can change it, or where it leads."""
+    shared = (folder for folder, may_write in operator_folders(settings).items() if may_write)
+    open_folders = {settings.home, *shared}
+    steps = (Path(os.path.realpath(step)) for step in (path, *path.parents))
+    return any(step in open_folders or not open_folders.isdisjoint(step.parents) for step in steps)
+
+
 def library_folders() -> list[Path]:
-    """Where runwright's own dependencies are. The guest needs IPython and psutil from there."""
+    """Where runwright's own dependencies are. A kernel needs IPython from there."""
     names = ("site-packages", "dist-packages")
     return [Path(entry).resolve() for entry in sys.path if Path(entry).name in names]
 

@@ -1,36 +1,120 @@
-"""The variables that a guest sees: none of the host's, unless the operator names them."""
+"""What guest code finds around it: its Python, packages, programs and variables.
+
+It sees none of the host's variables, unless the operator names them.
+"""
 
 import os
+import sys
+import sysconfig
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from runwright.sandbox.access import library_folders
-from runwright.sandbox.scratch import Scratch
+from runwright.sandbox.access import PYTHON, library_folders, program_paths
+from runwright.sandbox.node import Node
+from runwright.sandbox.python import UserPython
 from runwright.settings import Settings
+from runwright.settings.group import MIB
 
 ALWAYS_PASSED = ("TZ", "TB_DISABLE_SANDBOX_CALLER")
-# Numeric libraries reserve memory for a thread on each core, and that counts toward the limit.
+# Many guests share the machine, and numeric libraries would each start a thread for every core.
 MOST_NUMERIC_THREADS = 8
+IS_SUPERVISOR = "RUNWRIGHT_SUPERVISOR"
+# Git commits only with an identity. A repository's own settings come before these.
+GIT_DEFAULTS = "[user]\nname = runwright\nemail = runwright@localhost\n"
 
 
-def guest_environment(
-    settings: Settings, scratch: Scratch, user: str, home: Path | None, packages: Path | None
+@dataclass(frozen=True)
+class Environment:
+    python: UserPython | None = None
+    """None: runwright's own, with its dependencies."""
+    packages: Sequence[Path] = ()
+    """Folders of packages that come before that Python's own."""
+    support: Sequence[Path] = ()
+    """Those that come after them: what a kernel needs and `python` lacks."""
+    node: Node | None = None
+    other_paths: Sequence[Path] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def readable(self) -> list[Path]:
+        node = program_paths(self.node.executable) if self.node else []
+        python = self.python.readable if self.python else []
+        return [*self.packages, *self.support, *node, *python, *self.other_paths]
+
+
+def create_programs(folder: Path, environment: Environment) -> Path:
+    """Makes a venv of runwright's Python, and links to the others. Gives the venv's interpreter.
+
+    With a venv, the Pythons that a guest starts find its packages. `PYTHONPATH` would do that too,
+    but would also reach into a mounted project's own venv.
+    """
+    venv, links = folder / "venv", folder / "bin"
+    site_packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(venv)}))
+    for each in (venv / "bin", site_packages, links):
+        each.mkdir(parents=True)
+    (venv / "pyvenv.cfg").write_text(
+        f"home = {PYTHON.parent}\ninclude-system-site-packages = false\n", "utf-8"
+    )
+    packages = ascii([str(each) for each in environment.packages])
+    lines = [
+        f"import os, site; {IS_SUPERVISOR!r} in os.environ or [*map(site.addsitedir, {packages})]",
+        *map(str, library_folders()),
+    ]
+    (site_packages / "runwright.pth").write_text("\n".join(lines), "utf-8")
+    for name in ("python", "python3"):
+        (venv / "bin" / name).symlink_to(PYTHON)
+        if environment.python and not (environment.python.executable.parent / name).exists():
+            (links / name).symlink_to(environment.python.executable)
+    (folder / "gitconfig").write_text(GIT_DEFAULTS, "utf-8")
+    if environment.node:
+        (links / "node").symlink_to(environment.node.executable)
+    return venv / "bin" / "python"
+
+
+def guest_variables(
+    settings: Settings,
+    environment: Environment,
+    *,
+    user: str,
+    programs: Path,
+    home: Path,
+    temp: Path,
+    modules: Sequence[Path],
 ) -> dict[str, str]:
-    own = [packages] if packages else []
-    programs = [scratch.programs, *(folder / "bin" for folder in own), "/usr/local/bin", os.defpath]
+    """`programs` is what `create_programs` filled. `modules` are for every Python to import."""
+    python = environment.python
+    path = [
+        programs / "bin",
+        *(folder / "bin" for folder in environment.packages),
+        python.executable.parent if python else programs / "venv" / "bin",
+        "/usr/local/bin",
+        os.defpath,
+    ]
+    python_path = [*modules, *(environment.packages if python else [])]
     threads = str(min(os.cpu_count() or 1, MOST_NUMERIC_THREADS))
     passed = (*ALWAYS_PASSED, *settings.pass_env)
     return {
-        "PATH": os.pathsep.join(map(str, programs)),
-        "PYTHONPATH": os.pathsep.join(map(str, [*own, *library_folders()])),
+        "PATH": os.pathsep.join(map(str, path)),
+        **({"PYTHONPATH": os.pathsep.join(map(str, python_path))} if python_path else {}),
         "PYTHONUNBUFFERED": "1",
-        "HOME": str(home or scratch.temp),
-        "TMPDIR": str(scratch.temp),
+        "HOME": str(home),
+        "TMPDIR": str(temp),
+        "JOBLIB_TEMP_FOLDER": str(temp),
         "USER": "guest",
         "LANG": "C.UTF-8",
         "NO_COLOR": "1",
         "MPLBACKEND": "agg",
         "OMP_NUM_THREADS": threads,
         "OPENBLAS_NUM_THREADS": threads,
+        # DuckDB sizes itself by these. Otherwise it counts on all of the machine's memory, and
+        # reads /proc/self/cgroup, which Landlock lets no child process do.
+        "SLURM_MEM_PER_NODE": str(settings.memory_limit // MIB),
+        "SLURM_CPUS_ON_NODE": threads,
+        "GIT_CONFIG_SYSTEM": str(programs / "gitconfig"),
+        # Asking macOS for its proxies can crash a process that was forked.
+        **({"no_proxy": "*"} if sys.platform == "darwin" else {}),
+        **environment.variables,
         **{name: os.environ[name] for name in passed if name in os.environ},
         "TB_USER_ID": user,
     }

@@ -32,8 +32,8 @@ class Node:
     version: str
 
     @property
-    def major(self) -> int:
-        return int(self.version.partition(".")[0])
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, self.version.split(".")[:2]))
 
     @property
     def npm(self) -> Path:
@@ -48,7 +48,7 @@ def find_node(settings: Settings) -> Node:
     too_old = None
     for program in [settings.node] if settings.node else _candidates():
         node = _identify(program)
-        if node and node.major >= OLDEST_MAJOR:
+        if node and node.release[0] >= OLDEST_MAJOR:
             return node
         too_old = too_old or node
     if too_old:

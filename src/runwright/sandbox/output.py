@@ -7,11 +7,14 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from runwright.sandbox.results import Display
 
 PIPE_BYTES = 1 << 18
+TAIL_BYTES = 10_000
 DISPLAY_OVERHEAD_BYTES = 1024
 
 
@@ -31,10 +34,13 @@ class Stream:
     """The head and the tail of a stream of any length."""
 
     def __init__(self, limit: int, listener: Callable[[bytes], None] | None = None) -> None:
-        self.size = 0
-        """Bytes written so far, kept or not."""
         self._listener = listener
         self._half = limit // 2
+        self.clear()
+
+    def clear(self) -> None:
+        self.size = 0
+        """Bytes written so far, kept or not."""
         self._head = bytearray()
         self._tail: deque[bytes] = deque()
         self._tail_size = 0
@@ -69,6 +75,9 @@ class Stream:
         gap = f"\n[... {missing:,} bytes were not kept ...]\n".encode() if missing else b""
         return b"".join((self._head, gap, tail)).decode(errors="replace")
 
+    def tail(self) -> str:
+        return (self._tail[-1] if self._tail else self._head)[-TAIL_BYTES:].decode(errors="replace")
+
     def position(self) -> int:
         """Characters so far, as far as the head reaches."""
         byte_count, characters = self._counted
@@ -88,22 +97,76 @@ class Output:
         self.stdout = Stream(limit, partial(self._on_write, "stdout"))
         self.stderr = Stream(limit, partial(self._on_write, "stderr"))
         self.displays: list[Display] = []
-        self._display_room = limit
+        self.updates: dict[str, Display] = {}
+        """The last content of each display id."""
+        self.widgets: dict[str, Any] = {}
+        self._limit = limit
+        self._costs: dict[object, int] = {}
+        """Bytes by what holds them: a display id, or None for displays that have none."""
+        self._used = 0
+        self._was_full = False
+        self._clears_next = False
 
     @property
     def truncated(self) -> bool:
-        return self.stdout.truncated or self.stderr.truncated or self._display_room < 0
+        return self.stdout.truncated or self.stderr.truncated or self._was_full
+
+    def show(self, display: Display, size: int, *, is_update: bool = False) -> None:
+        """Adds it at the present place in the streams, and updates those with its id."""
+        if not is_update:
+            self._before_output()
+        self.revision += 1
+        size, key = size + DISPLAY_OVERHEAD_BYTES, display.display_id
+        places = (
+            [at for at, each in enumerate(self.displays) if each.display_id == key] if key else []
+        )
+        copies = len(places) + (not is_update)
+        cost = size * max(copies, 1) if key else self._costs.get(None, 0) + size
+        if not self._charge(key, cost):
+            return
+        if key:
+            self.updates[key] = display
+        for at in places:
+            earlier = self.displays[at]
+            self.displays[at] = replace(earlier, data=display.data, metadata=display.metadata)
+        if not is_update:
+            offsets = self.stdout.position(), self.stderr.position()
+            self.displays.append(
+                replace(display, stdout_offset=offsets[0], stderr_offset=offsets[1])
+            )
+
+    def set_widget(self, model_id: str, model: dict[str, Any], size: int) -> None:
+        if self._charge(("widget", model_id), size + DISPLAY_OVERHEAD_BYTES):
+            self.widgets[model_id] = model
+
+    def clear(self, *, wait: bool = False) -> None:
+        """With `wait`, not until there is new output."""
+        self._clears_next = wait
+        if not wait:
+            self.revision += 1
+            self.stdout.clear()
+            self.stderr.clear()
+            self.displays, self._was_full = [], False
+            self._charge(None, 0)
+
+    def _charge(self, holder: object, cost: int) -> bool:
+        """False if there is no room. The first display always has some."""
+        used = self._used - self._costs.get(holder, 0) + cost
+        if used > max(self._limit, self._used) and self._used:
+            self._was_full = True
+            return False
+        self._used, self._costs[holder] = used, cost
+        return True
+
+    def _before_output(self) -> None:
+        if self._clears_next:
+            self.clear()
 
     def _on_write(self, stream: str, data: bytes) -> None:
+        self._before_output()
         self.revision += 1
         if self._listener:
             self._listener(stream, data)
-
-    def show(self, display: Display, size: int) -> None:
-        self.revision += 1
-        self._display_room -= size + DISPLAY_OVERHEAD_BYTES
-        if self._display_room >= 0 or not self.displays:
-            self.displays.append(display)
 
 
 class Pipe:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from runwright.errors import Unavailable
-from runwright.sandbox.box import Box
 from runwright.sandbox.broker import JsonObject
-from runwright.sandbox.process import GuestProcess, Job, Outcome
+from runwright.sandbox.jails.running import RunningJail
+from runwright.sandbox.jails.scratch import remove_trees
+from runwright.sandbox.protocol.process import Execution, GuestProcess, Outcome
 from runwright.sandbox.results import PlanResult
-from runwright.sandbox.scratch import remove_trees
 
 IDLE_SECONDS = 600
 # While one jail is being emptied, the other takes the next plan.
@@ -18,8 +18,9 @@ FEWEST_JAILS = 2
 
 
 class PlanJail:
-    def __init__(self, box: Box) -> None:
-        self.box = box
+    def __init__(self, jail: RunningJail, import_ahead: list[str]) -> None:
+        self.jail = jail
+        self._order = {"entry": "plan", "alone": True, "import_ahead": import_ahead}
         self._mount_points: list[Path] | None = None
         self._process: GuestProcess | None = None
 
@@ -27,9 +28,9 @@ class PlanJail:
         """End every process of the last plan, remove its files, and fork the next."""
         if self._process:
             self._process.close(kill=False)
-        self._process = GuestProcess(self.box, {"entry": "plan", "alone": True}, merged=True)
+        self._process = GuestProcess(self.jail, self._order, merged=True)
         await self._process.ready()
-        scratch = self.box.scratch
+        scratch = self.jail.scratch
         if self._mount_points is None:
             self._mount_points = list(scratch.temp.iterdir())
         if self._leftovers():
@@ -41,19 +42,19 @@ class PlanJail:
     def usable(self) -> bool:
         return self._process is not None and not self._process.ended
 
-    async def run(self, order: JsonObject, job: Job) -> Outcome:
+    async def run(self, order: JsonObject, execution: Execution) -> Outcome:
         assert self._process is not None
-        return await self._process.run(order, job)
+        return await self._process.run(order, execution)
 
     async def aclose(self) -> None:
         if self._process:
             self._process.close(kill=False)
-        await self.box.aclose()
+        await self.jail.aclose()
 
     def _leftovers(self) -> list[Path]:
         kept = self._mount_points or []
         found = []
-        for folder in (self.box.scratch.work, self.box.scratch.temp, *kept):
+        for folder in (self.jail.scratch.work, self.jail.scratch.temp, *kept):
             if os.path.isdir(folder):
                 if os.stat(folder).st_mode & 0o700 != 0o700:
                     os.chmod(folder, 0o755)
@@ -64,8 +65,11 @@ class PlanJail:
 class PlanPool:
     """One user's jails."""
 
-    def __init__(self, open_box: Callable[[], Box], most_at_once: int) -> None:
-        self._open_box = open_box
+    def __init__(
+        self, open_jail: Callable[[], RunningJail], import_ahead: list[str], most_at_once: int
+    ) -> None:
+        self._import_ahead = import_ahead
+        self._open_jail = open_jail
         self._supply: list[asyncio.Task[PlanJail]] = []
         # Checks have slots of their own, since a plan may be waiting for one.
         self._slots = {kind: asyncio.Semaphore(most_at_once) for kind in (True, False)}
@@ -74,13 +78,13 @@ class PlanPool:
         self._closing: set[asyncio.Task[None]] = set()
 
     async def run(
-        self, source: str, variables: JsonObject, job: Job, *, as_function: bool
+        self, source: str, variables: JsonObject, execution: Execution, *, as_function: bool
     ) -> PlanResult:
         order = {"source": source, "variables": variables, "as_function": as_function}
         async with self._slots[as_function]:
             jail = await self._take()
             try:
-                return _result(await jail.run(order, job), job)
+                return _result(await jail.run(order, execution), execution)
             finally:
                 self._stock(jail)
 
@@ -107,7 +111,7 @@ class PlanPool:
         self._expiry = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._expire)
 
     async def _prepared(self, used: PlanJail | None) -> PlanJail:
-        jail = used or PlanJail(self._open_box())
+        jail = used or PlanJail(self._open_jail(), self._import_ahead)
         try:
             await jail.renew()
         except (Unavailable, OSError):
@@ -132,15 +136,16 @@ async def _close(prepared: asyncio.Task[PlanJail]) -> None:
         await jail.aclose()
 
 
-def _result(outcome: Outcome, job: Job) -> PlanResult:
+def _result(outcome: Outcome, execution: Execution) -> PlanResult:
     done = outcome.done
     success = done is not None and outcome.exit_code == 0
     early = f"It exited with code {outcome.exit_code} before its end."
+    report = ((done and done.report) or "") + (outcome.reason or "")
     return PlanResult(
         success=success,
         result=done.result if done and success else None,
-        logs=job.output.stdout.text(),
-        error=None if success else outcome.reason or (done and done.report) or early,
+        logs=execution.output.stdout.text(),
+        error=None if success else report or early,
         timed_out=outcome.timed_out,
         tool_calls=outcome.tool_calls,
         duration_ms=outcome.duration_ms,

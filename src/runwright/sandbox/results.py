@@ -51,7 +51,7 @@ class CellResult:
     lost: list[str] = field(default_factory=list)
     """The variables that didn't come back, after a crash, an eviction or the server's restart."""
     notice: str | None = None
-    """Set on the first cell of a kernel that took over an earlier one's variables."""
+    """Says that the kernel took over an earlier one's variables, or that a `!command` failed."""
     exited: bool = False
     """The cell ended with `sys.exit` or `exit`."""
     updates: list[Display] = field(default_factory=list)

@@ -5,34 +5,37 @@ import socket
 import sys
 
 from runwright.errors import Unavailable
-from runwright.sandbox.box import Contents, open_box
 from runwright.sandbox.broker import Broker
-from runwright.sandbox.jails import Jail
+from runwright.sandbox.jails import JailBackend
 from runwright.sandbox.jails.bubblewrap import Bubblewrap
 from runwright.sandbox.jails.landlock import Landlock
 from runwright.sandbox.jails.none import NoJail
+from runwright.sandbox.jails.running import JailSpec, open_jail
 from runwright.sandbox.jails.seatbelt import Seatbelt
 from runwright.sandbox.output import Output
-from runwright.sandbox.process import GuestProcess, Job
+from runwright.sandbox.protocol.process import Execution, GuestProcess
 from runwright.settings import Settings
 
-PATIENCE_SECONDS = 30
+TIMEOUT_SECONDS = 30
 
 
-def platform_jails() -> list[Jail]:
-    jails: dict[str, list[Jail]] = {"linux": [Bubblewrap(), Landlock()], "darwin": [Seatbelt()]}
+def platform_jails() -> list[JailBackend]:
+    jails: dict[str, list[JailBackend]] = {
+        "linux": [Bubblewrap(), Landlock()],
+        "darwin": [Seatbelt()],
+    }
     return jails.get(sys.platform, [])
 
 
-async def choose_jail(settings: Settings) -> Jail:
+async def choose_jail(settings: Settings) -> JailBackend:
     if settings.sandbox == "none":
         return NoJail()
     problems = []
-    for jail in platform_jails():
-        if settings.sandbox in ("auto", jail.name):
-            if (problem := await self_test(settings, jail)) is None:
-                return jail
-            problems.append(f"{jail.name}: {problem}")
+    for backend in platform_jails():
+        if settings.sandbox in ("auto", backend.name):
+            if (problem := await self_test(settings, backend)) is None:
+                return backend
+            problems.append(f"{backend.name}: {problem}")
     causes = " ".join(problems) or f"There is no {settings.sandbox} jail on {sys.platform}."
     raise Unavailable(
         f"No sandbox works here, so no code is run. {causes} RUNWRIGHT_SANDBOX=auto tries each "
@@ -40,28 +43,30 @@ async def choose_jail(settings: Settings) -> Jail:
     )
 
 
-async def self_test(settings: Settings, jail: Jail) -> str | None:
+async def self_test(settings: Settings, backend: JailBackend) -> str | None:
     """What is wrong and how to fix it, or None if a canary file and connection were refused."""
     try:
-        escapes = await _try_to_escape(settings.model_copy(update={"allow_network": False}), jail)
+        escapes = await _try_to_escape(
+            settings.model_copy(update={"allow_network": False}), backend
+        )
     except Unavailable as problem:
-        return f"{str(problem).rstrip('.')}. {jail.fix}"
-    return f"it let guest code {' and '.join(escapes)} outside. {jail.fix}" if escapes else None
+        return f"{str(problem).rstrip('.')}. {backend.fix}"
+    return f"it let guest code {' and '.join(escapes)} outside. {backend.fix}" if escapes else None
 
 
-async def _try_to_escape(settings: Settings, jail: Jail) -> list[str]:
-    box = open_box(settings, jail, Contents(""))
-    process = GuestProcess(box, {"entry": "self_test"})
+async def _try_to_escape(settings: Settings, backend: JailBackend) -> list[str]:
+    jail = open_jail(settings, backend, JailSpec(""))
+    process = GuestProcess(jail, {"entry": "self_test"})
     try:
-        canary = box.scratch.root / "canary"
+        canary = jail.scratch.root / "canary"
         canary.touch()
         with socket.create_server(("127.0.0.1", 0)) as listener:
             order = {"canary": str(canary), "port": listener.getsockname()[1]}
-            job = Job(Broker(""), PATIENCE_SECONDS, Output(4096), asyncio.Event())
-            outcome = await process.run(order, job)
+            execution = Execution(Broker(""), TIMEOUT_SECONDS, Output(4096), asyncio.Event())
+            outcome = await process.run(order, execution)
     finally:
         process.close()
-        await box.aclose()
+        await jail.aclose()
     if outcome.done is None:
         raise Unavailable(f"the self-test did not finish. {outcome.reason or ''}")
     return list(outcome.done.result)

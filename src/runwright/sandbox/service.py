@@ -5,28 +5,32 @@ import dataclasses
 import re
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
-from runwright.sandbox.box import Box, Contents, open_box
 from runwright.sandbox.broker import Broker, JsonObject
 from runwright.sandbox.bytecode import compile_guest_imports
-from runwright.sandbox.compiler import Compiler
-from runwright.sandbox.jails import Jail
-from runwright.sandbox.live import LiveNotebooks
-from runwright.sandbox.modules import Sources
+from runwright.sandbox.environment import Environment
+from runwright.sandbox.jails import JailBackend
+from runwright.sandbox.jails.running import JailSpec, open_jail
+from runwright.sandbox.jails.scratch import remove_trees, sweep_abandoned
 from runwright.sandbox.node import find_node
-from runwright.sandbox.notebook import LiveNotebook
+from runwright.sandbox.notebook.compiler import Compiler
+from runwright.sandbox.notebook.live import LiveNotebook
+from runwright.sandbox.notebook.modules import Sources
+from runwright.sandbox.notebook.pool import NotebookPool
 from runwright.sandbox.output import Output
-from runwright.sandbox.plan_packages import install_plan_packages
 from runwright.sandbox.plans import PlanPool
-from runwright.sandbox.process import Job
+from runwright.sandbox.protocol.process import Execution
+from runwright.sandbox.python import find_python, mounted_interpreters
 from runwright.sandbox.results import CellResult, PlanResult
-from runwright.sandbox.scratch import remove_trees, sweep_abandoned
 from runwright.sandbox.selection import choose_jail, platform_jails, self_test
 from runwright.sandbox.workspace import Workspace
 from runwright.settings import Settings
 from runwright.store.home import create_home
+from runwright.unicode import to_utf8
 
 T = TypeVar("T")
 
@@ -39,33 +43,47 @@ class Sandbox:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._choosing: asyncio.Future[Jail] | None = None
-        self._notebooks = LiveNotebooks(settings)
+        self._choosing: asyncio.Future[JailBackend] | None = None
+        self._notebooks = NotebookPool(settings)
         self._compiler: Compiler | None = None
         self._pools: dict[str, PlanPool] = {}
         self._tasks: dict[asyncio.Task[Any], asyncio.Event] = {}
         self._warming: dict[str, asyncio.Task[None]] = {}
         self._closed = False
 
-    def prepare(self) -> asyncio.Future[Jail]:
+    def prepare(self) -> asyncio.Future[JailBackend]:
         """Begin the self-test. It has a thread, so it goes on while the caller imports."""
         if self._choosing is None:
             self._choosing = asyncio.get_running_loop().run_in_executor(None, self._choose)
             self._choosing.add_done_callback(self._chosen)
         return self._choosing
 
-    async def jail(self) -> Jail:
+    async def jail(self) -> JailBackend:
         return await asyncio.shield(self.prepare())
 
     async def check_jails(self) -> dict[str, str | None]:
         """Each jail of this platform, with what is wrong with it."""
         create_home(self._settings)
-        return {jail.name: await self_test(self._settings, jail) for jail in platform_jails()}
+        return {each.name: await self_test(self._settings, each) for each in platform_jails()}
 
     def workspace(self, notebook_id: str) -> Workspace:
         if not re.fullmatch(r"[\w-]{1,100}", notebook_id, re.ASCII):
             raise InvalidInput("A notebook's id has only letters, digits, _ and -.")
         return Workspace(self._settings.home / "notebooks" / notebook_id)
+
+    async def notebook_environment(self) -> Environment:
+        """What every notebook starts with. What is missing of it is installed."""
+        settings = self._settings
+        found = await asyncio.to_thread(self._find_environment, with_node=True)
+        if not found.python and not settings.packages:
+            return found
+        from runwright.sandbox.packages import shared
+
+        packages = await shared.install_shared(
+            settings, settings.packages, found.python, "--packages"
+        )
+        support = await shared.install_kernel_needs(settings, found.python) if found.python else []
+        return dataclasses.replace(found, packages=packages, support=support)
 
     async def run_python(
         self,
@@ -80,12 +98,10 @@ class Sandbox:
     ) -> CellResult:
         """Runs in the notebook's kernel, after the cells that are already waiting for it."""
         self._check_source(source)
-        job = self._job(broker, timeout, output, stop)
-        result = await self._in_notebook(
-            notebook_id, job, lambda live: live.kernel().run(source, name, job)
+        execution = self._execution(broker, timeout, output, stop)
+        return await self._in_notebook(
+            notebook_id, execution, lambda live: live.kernel().run(source, name, execution)
         )
-        notice = self._notebooks.take_notice(notebook_id)
-        return dataclasses.replace(result, notice=notice) if notice else result
 
     async def run_script(
         self,
@@ -100,14 +116,14 @@ class Sandbox:
         stop: asyncio.Event | None = None,
     ) -> CellResult:
         """Runs a TypeScript or JavaScript cell in a fresh process, beside any others."""
-        job = self._job(broker, timeout, output, stop)
+        execution = self._execution(broker, timeout, output, stop)
         if not self._notebooks.has_node(notebook_id):
             await asyncio.to_thread(find_node, self._settings)
         compiler = await self._shared_compiler()
         return await self._in_notebook(
             notebook_id,
-            job,
-            lambda live: live.scripts(compiler).run(filename, sources, tsconfig, job),
+            execution,
+            lambda live: live.scripts(compiler).run(filename, sources, tsconfig, execution),
         )
 
     async def run_plan(
@@ -117,9 +133,11 @@ class Sandbox:
         broker: Broker,
         variables: JsonObject | None = None,
         timeout: float | None = None,
+        output: Output | None = None,
     ) -> PlanResult:
-        """Runs the body of an async function. `variables` become its globals."""
-        return await self._run_fresh(body, broker, variables, timeout, as_function=True)
+        """Runs a script that may `await` and `return`. `variables` become its globals."""
+        execution = self._execution(broker, timeout, output)
+        return await self._run_fresh(body, variables, execution, as_function=True)
 
     async def run_program(
         self,
@@ -130,7 +148,8 @@ class Sandbox:
         timeout: float | None = None,
     ) -> PlanResult:
         """Runs a module, with top-level await. It succeeds only by reaching its end."""
-        return await self._run_fresh(source, broker, variables, timeout, as_function=False)
+        execution = self._execution(broker, timeout)
+        return await self._run_fresh(source, variables, execution, as_function=False)
 
     def warm(self, notebook_id: str, user: str, runtime: Literal["python", "node"]) -> None:
         """Start what the notebook's first cell will need, unless that would stop another's."""
@@ -156,15 +175,13 @@ class Sandbox:
     def live_kernels(self) -> int:
         return len(self._notebooks)
 
-    async def shut_down(self, notebook_id: str) -> None:
-        """Ends the notebook's kernel and running cells. Its files stay."""
-        if warming := self._warming.get(notebook_id):
-            await asyncio.wait([warming])
-        await self._notebooks.shut_down(notebook_id)
+    async def shut_down(self, notebook_id: str, *, drop_variables: bool = True) -> None:
+        """Ends the notebook's kernel and running cells, and saves nothing. Its files stay."""
+        variables = self.workspace(notebook_id).variables
+        await self._shut_down(notebook_id, [variables] if drop_variables else [])
 
     async def delete(self, notebook_id: str) -> None:
-        await self.shut_down(notebook_id)
-        await asyncio.to_thread(remove_trees, self.workspace(notebook_id).root)
+        await self._shut_down(notebook_id, [self.workspace(notebook_id).root])
 
     async def aclose(self) -> None:
         self._closed = True
@@ -178,27 +195,32 @@ class Sandbox:
         if self._compiler:
             await self._compiler.aclose()
 
-    def _choose(self) -> Jail:
+    async def _shut_down(self, notebook_id: str, unwanted: list[Path]) -> None:
+        if warming := self._warming.get(notebook_id):
+            await asyncio.wait([warming])
+        await self._notebooks.shut_down(notebook_id, partial(remove_trees, *unwanted))
+
+    def _choose(self) -> JailBackend:
         create_home(self._settings)
         jail = asyncio.run(choose_jail(self._settings))
         with suppress(Unavailable):
             find_node(self._settings)  # Its answer is remembered.
         return jail
 
-    def _chosen(self, choosing: asyncio.Future[Jail]) -> None:
+    def _chosen(self, choosing: asyncio.Future[JailBackend]) -> None:
         if choosing.exception():
             self._choosing = None  # The user may install what was missing.
         elif not self._closed:
             self._start(asyncio.to_thread(sweep_abandoned, self._settings.home / "scratch"))
             self._start(asyncio.to_thread(compile_guest_imports))
 
-    def _job(
+    def _execution(
         self,
         broker: Broker,
         timeout: float | None,
         output: Output | None = None,
         stop: asyncio.Event | None = None,
-    ) -> Job:
+    ) -> Execution:
         settings = self._settings
         if timeout is not None and not 0 < timeout <= settings.max_cell_timeout:
             raise LimitExceeded(
@@ -206,68 +228,76 @@ class Sandbox:
                 f"(RUNWRIGHT_MAX_CELL_TIMEOUT), not {timeout:g}."
             )
         output = output or Output(settings.kept_output_limit)
-        return Job(broker, timeout or settings.cell_timeout, output, stop or asyncio.Event())
+        return Execution(broker, timeout or settings.cell_timeout, output, stop or asyncio.Event())
 
     def _check_source(self, source: str) -> None:
-        if len(source.encode(errors="replace")) > (limit := self._settings.source_limit):
+        if len(to_utf8(source)) > (limit := self._settings.source_limit):
             raise LimitExceeded(
                 f"The code is larger than {limit.human_readable()} (RUNWRIGHT_SOURCE_LIMIT). "
                 "Split it, or read its data from a file."
             )
 
     async def _live(self, notebook_id: str, user: str) -> LiveNotebook:
-        jail = await self.jail()
-        return await self._notebooks.get(notebook_id, user, jail, self.workspace)
+        async def prepare() -> Callable[[], LiveNotebook]:
+            workspace, backend = self.workspace(notebook_id), await self.jail()
+            environment = await self.notebook_environment()
+            return partial(LiveNotebook, self._settings, backend, workspace, user, environment)
+
+        return await self._notebooks.get(notebook_id, user, prepare)
 
     async def _in_notebook(
-        self, notebook_id: str, job: Job, work: Callable[[LiveNotebook], Awaitable[CellResult]]
+        self,
+        notebook_id: str,
+        execution: Execution,
+        work: Callable[[LiveNotebook], Awaitable[CellResult]],
     ) -> CellResult:
         async def run() -> CellResult:
-            live = await self._live(notebook_id, job.broker.user)
-            with live.occupied(job.stop):
+            live = await self._live(notebook_id, execution.broker.user)
+            with live.occupied(execution.stop):
                 return await work(live)
 
-        return await self._stoppable(run(), job.stop)
+        return await self._stoppable(run(), execution.stop)
 
     async def _shared_compiler(self) -> Compiler:
-        jail = await self.jail()
-        self._compiler = self._compiler or Compiler(self._settings, jail)
+        backend = await self.jail()
+        self._compiler = self._compiler or Compiler(self._settings, backend)
         return self._compiler
 
     async def _run_fresh(
-        self,
-        source: str,
-        broker: Broker,
-        variables: JsonObject | None,
-        timeout: float | None,
-        *,
-        as_function: bool,
+        self, source: str, variables: JsonObject | None, execution: Execution, *, as_function: bool
     ) -> PlanResult:
         self._check_source(source)
-        job = self._job(broker, timeout)
+        user = execution.broker.user
 
         async def run() -> PlanResult:
-            pool = self._pools.get(broker.user) or await self._new_pool(broker.user)
-            return await pool.run(source, variables or {}, job, as_function=as_function)
+            pool = self._pools.get(user) or await self._new_pool(user)
+            return await pool.run(source, variables or {}, execution, as_function=as_function)
 
-        return await self._stoppable(run(), job.stop)
+        return await self._stoppable(run(), execution.stop)
 
     async def _new_pool(self, user: str) -> PlanPool:
-        settings, jail = self._settings, await self.jail()
-        contents = Contents(user, preload=[".plan"])
-        if settings.plan_packages:
-            packages = await install_plan_packages(settings)
-            contents = Contents(
-                user,
-                readable=[packages.folder],
-                packages=packages.folder,
-                preload=[".plan", *packages.modules],
+        settings, backend = self._settings, await self.jail()
+        environment = await asyncio.to_thread(self._find_environment, with_node=False)
+        import_ahead = []
+        if wanted := settings.plan_packages:
+            from runwright.sandbox.packages import shared
+
+            folders = await shared.install_shared(
+                settings, wanted, environment.python, "--plan-packages"
             )
+            environment = dataclasses.replace(environment, packages=folders)
+            import_ahead = await asyncio.to_thread(shared.top_level_modules, wanted, folders)
+        spec = JailSpec(user, environment, warm_entry="plan")
+        new_jail = partial(open_jail, settings, backend, spec)
+        pool = PlanPool(new_jail, import_ahead, settings.max_parallel_code)
+        return self._pools.setdefault(user, pool)
 
-        def new_box() -> Box:
-            return open_box(settings, jail, contents)
-
-        return self._pools.setdefault(user, PlanPool(new_box, settings.max_parallel_code))
+    def _find_environment(self, *, with_node: bool) -> Environment:
+        node = None
+        with suppress(Unavailable):
+            node = find_node(self._settings) if with_node else None
+        interpreters = mounted_interpreters(self._settings)
+        return Environment(find_python(self._settings), node=node, other_paths=interpreters)
 
     def _start(
         self, work: Coroutine[Any, Any, T], stop: asyncio.Event | None = None

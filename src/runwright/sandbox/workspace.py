@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from runwright.sandbox.python import OWN_VERSION, UserPython
+
 
 @dataclass(frozen=True)
 class Workspace:
-    """The guest reads all of `root` and writes only `work` and `guest_home`.
+    """The guest reads all of `root` and writes only `work`, `guest_home` and `variables`.
 
-    The host must not trust anything in those two. `package.json` and `node_modules` go in `root`.
+    The host must not trust anything in those. `package.json` and `node_modules` go in `root`.
     """
 
     root: Path
@@ -17,9 +19,14 @@ class Workspace:
     def sources(self) -> Path:
         return self.root / "src"
 
+    def site_packages(self, python: UserPython | None) -> Path:
+        """Wheels fit one version of Python, so each has its own folder."""
+        is_other = python and python.version != OWN_VERSION
+        return self.root / ("site-packages" + (f"-{python.version}" if python and is_other else ""))
+
     @property
-    def site_packages(self) -> Path:
-        return self.root / "site-packages"
+    def variables(self) -> Path:
+        return self.root / "variables"
 
     @property
     def work(self) -> Path:

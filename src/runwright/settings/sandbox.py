@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
 from runwright.settings.group import GIB, MIB, CommaList, SettingsGroup, UserPath
+from runwright.settings.machine import total_memory
 
 JailName = Literal["auto", "bubblewrap", "landlock", "seatbelt", "none"]
 
@@ -41,11 +42,23 @@ class SandboxSettings(SettingsGroup):
     cell_timeout: float = Field(30, gt=0, description="Seconds for a cell or plan.")
     max_cell_timeout: float = Field(3600, gt=0, description="Most seconds a call may ask for.")
     memory_limit: ByteSize = Field(
-        ByteSize(2 * GIB), ge=128 * MIB, description="Memory for a kernel, a JS cell or a plan."
+        default_factory=lambda: ByteSize(max(2 * GIB, total_memory() // 2)),
+        ge=128 * MIB,
+        description="Memory for a kernel, a JS cell or a plan. Unset: half of the machine's, "
+        "and at least 2 GiB.",
+    )
+    memory_reserve: ByteSize = Field(
+        ByteSize(256 * MIB), description="Memory of the machine that guest code must leave free."
     )
     process_limit: int = Field(256, ge=8, description="Processes for a kernel, JS cell or plan.")
     file_size_limit: ByteSize = Field(
         ByteSize(GIB), gt=0, description="Size of one file that guest code writes."
+    )
+    variables_size_limit: ByteSize = Field(
+        ByteSize(8 * GIB), description="A notebook's variables, as they are kept on disk."
+    )
+    variables_timeout: float = Field(
+        120, gt=0, description="Seconds for saving a notebook's variables, and for loading them."
     )
     result_output_limit: int = Field(
         20_000, ge=200, description="Characters of each output stream in one result."

@@ -4,7 +4,6 @@ The cells are the record: a machine that takes a notebook over installs from the
 """
 
 import asyncio
-import sys
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -15,6 +14,7 @@ from runwright.notebooks import storage
 from runwright.notebooks.checks import check_content
 from runwright.notebooks.filenames import PACKAGE_JSON, REQUIREMENTS, dependency_file
 from runwright.notebooks.model import Language, NewCell, Record
+from runwright.sandbox.python import OWN_VERSION
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 from runwright.store.database import Database
@@ -79,7 +79,7 @@ class Installer:
 
     async def _install(self, notebook_id: str, filename: str, more: list[str]) -> list[str]:
         from runwright.notebooks import dependencies
-        from runwright.sandbox.packages import install_node, install_python
+        from runwright.sandbox.packages.install import install_node, install_python
 
         cell = await self._db.read(storage.find_file, notebook_id, filename)
         content = cell.content if cell else ""
@@ -87,13 +87,17 @@ class Installer:
         check_content(self._settings, content)
         wanted = await asyncio.to_thread(dependencies.listed, filename, content)
         workspace = self._sandbox.workspace(notebook_id)
+        environment = await self._sandbox.notebook_environment()
+        python = environment.python
         # Wheels fit one version of Python, and the home outlives an upgrade.
-        file = workspace.root / f".installed-{sys.implementation.cache_tag}-{filename}"
+        version = (python.version if python else OWN_VERSION).replace(".", "")
+        file = workspace.root / f".installed-cpython-{version}-{filename}"
         if (stamp := _read_stamp(file)) and stamp.listed == wanted:
             return stamp.versions
         file.unlink(missing_ok=True)
         if filename == REQUIREMENTS:
-            versions = await install_python(self._settings, wanted, workspace.site_packages)
+            target, base = workspace.site_packages(python), environment.packages
+            versions = await install_python(self._settings, wanted, target, python, base)
         else:
             versions = await install_node(self._settings, wanted, workspace.root)
             if more:

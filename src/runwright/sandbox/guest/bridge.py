@@ -1,5 +1,7 @@
 """Connects `sandbox_py` to the host, and loads `sandbox_py.servers.*` from it on first use."""
 
+from __future__ import annotations
+
 import importlib
 import importlib.machinery
 import json
@@ -10,14 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from . import sandbox_py
-from .link import Link, encode
+from .link import Link
+from .values import encode
 
 SERVERS = "sandbox_py.servers"
 
 
 class Bridge:
-    """A standby that takes over replaces `link`, and everything here follows."""
-
     def __init__(self, link: Link, *, with_tool_caller: bool = True) -> None:
         self.link = link
         servers = _Servers(self)
@@ -105,6 +106,10 @@ class _Outputs(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._keys())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A restored kernel has an `outputs` of its own, which gets what was assigned."""
+        return getattr, (sandbox_py, "outputs"), {"_assigned": self._assigned}
 
     def __repr__(self) -> str:
         return f"<outputs {self._keys()}>"

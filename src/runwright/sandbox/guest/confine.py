@@ -87,13 +87,6 @@ def _allow(ruleset: int, path: str, rights: int) -> None:
     os.close(target)
 
 
-def copy_without_modes(_: None) -> None:
-    """No gain in safety: where chmod is refused, this keeps `shutil.copy` and its kin working."""
-    import shutil
-
-    vars(shutil).update(copymode=lambda *_, **__: None, copystat=lambda *_, **__: None)
-
-
 def seatbelt(profile: str) -> None:
     problem = ctypes.c_char_p()
     library = ctypes.CDLL("/usr/lib/libSystem.dylib")
@@ -109,6 +102,5 @@ def _checked(what: str, result: int) -> int:
 
 
 STEPS: dict[str, Callable[[Any], None]] = {
-    step.__name__: step
-    for step in (drop_privileges, freeze_devices, seccomp, landlock, copy_without_modes, seatbelt)
+    step.__name__: step for step in (drop_privileges, freeze_devices, seccomp, landlock, seatbelt)
 }

@@ -1,11 +1,12 @@
 """The guest's end of the pipe to the host: JSON lines, usable from any thread or event loop."""
 
+from __future__ import annotations
+
 import asyncio
-import dataclasses
-import inspect
 import itertools
 import json
 import os
+import select
 import signal
 import socket
 import threading
@@ -14,6 +15,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
+from .values import encode
+
 CHANNEL = 3
 CHECK_AFTER_SECONDS = 0.005
 
@@ -21,7 +24,7 @@ CHECK_AFTER_SECONDS = 0.005
 class Link:
     """The main thread reads for itself until calls overlap. From then on a thread reads.
 
-    Most code never needs that thread, and after each fork a second thread makes page faults dear.
+    Most code never needs that thread, and so runs in a process that has only its own.
     """
 
     def __init__(self, message_limit: int) -> None:
@@ -32,29 +35,45 @@ class Link:
         self._sending = threading.Lock()
         self._reading = threading.Lock()
         self._has_listener = False
+        self._is_idle = False
         self._numbers = itertools.count(1)
         self._waiting: dict[int, Future[Any]] = {}
         self._order: Future[dict[str, Any]] = Future()
 
     def next_order(self, loop: asyncio.AbstractEventLoop | None = None) -> dict[str, Any]:
         """Waits for the host, and meanwhile runs `loop`, so that its tasks and servers go on."""
-        while loop and not loop.is_closed() and not self._order.done():
-            self._listen_in_background()
-            with suppress(RuntimeError, SystemExit, KeyboardInterrupt):
-                loop.run_until_complete(asyncio.wrap_future(self._order, loop=loop))
+        if loop:
+            self._is_idle = True
+            if self._waiting:
+                self._listen_in_background()
+            arrival = self._read_on(loop, self._order)
+            while not self._order.done() and not loop.is_closed():
+                with suppress(RuntimeError, SystemExit, KeyboardInterrupt):
+                    loop.run_until_complete(arrival)
+            self._is_idle = False
         order: dict[str, Any] = self._read_until(self._order).result()
         self._order = Future()
         return order
 
+    def has_news(self, seconds: float) -> bool:
+        """Waits that long for the host to say something."""
+        return bool(select.select([self._socket], [], [], seconds)[0])
+
     def send(self, kind: str, **fields: Any) -> None:
-        if os.getpid() != self._pid:
-            raise RuntimeError("A forked process can't reach the host. Call from its parent.")
+        self.write(self.encode(kind, **fields))
+
+    def encode(self, kind: str, **fields: Any) -> bytes:
         data = encode({"type": kind, **fields})
         if len(data) > self._limit:
             raise ValueError(
                 f"{len(data):,} bytes are more than the {self._limit:,} that can leave the "
-                "sandbox at once. Send less, or raise RUNWRIGHT_MESSAGE_LIMIT."
+                "sandbox at once. Send less, or raise --message-limit (RUNWRIGHT_MESSAGE_LIMIT)."
             )
+        return data
+
+    def write(self, data: bytes) -> None:
+        if self.is_forked:
+            raise RuntimeError("A forked process can't reach the host. Call from its parent.")
         with self._sending:
             self._socket.sendall(data + b"\n")
 
@@ -62,49 +81,34 @@ class Link:
         return self._read_until(self._request(method, params)).result()
 
     async def ask_async(self, method: str, **params: Any) -> Any:
-        answer = self._request(method, params)
-        if self._has_listener:
-            return await asyncio.wrap_future(answer)
         loop = asyncio.get_running_loop()
-
-        def read_reply() -> None:
-            loop.remove_reader(self._socket)
-            if not self._has_listener:
-                self._read_until(answer)
-
-        loop.add_reader(self._socket, read_reply)
         try:
-            return await asyncio.wrap_future(answer)
+            return await self._read_on(loop, self._request(method, params))
         except asyncio.CancelledError:
             loop.remove_reader(self._socket)
             self._listen_in_background()
             raise
 
-    def await_verdict(self, started: float) -> None:
+    def check_limits(self, started: float) -> None:
         """Lets the supervisor blame this code, not the next, for a limit that it just broke."""
         if time.monotonic() - started > CHECK_AFTER_SECONDS:
             self.ask("check_limits")
 
-    def rehearse(self) -> None:
-        """Go through the motions of a message. See `CellShell.rehearse`."""
-        order: Future[Any] = Future()
-        order.set_result(json.loads(encode({"type": "run", "source": "", "exit_code": 0})))
-        self._read_until(order)
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._pid
 
     def exit_if_forked(self, code: int) -> None:
         """When guest code forks, the copy also comes to its end, and must not report."""
-        if os.getpid() != self._pid:
+        if self.is_forked:
             os._exit(code)
-
-    def abandon(self) -> None:
-        """In a fork: let go of the parent's connection. Its locks may be held, so no closing."""
-        os.close(self._socket.detach())
 
     def _request(self, method: str, params: dict[str, Any]) -> Future[Any]:
         number = next(self._numbers)
         answer = self._waiting[number] = Future()
         answer.set_running_or_notify_cancel()
-        if len(self._waiting) > 1 or threading.current_thread() is not threading.main_thread():
+        overlaps = len(self._waiting) > 1 or self._is_idle
+        if overlaps or threading.current_thread() is not threading.main_thread():
             self._listen_in_background()
         try:
             self.send("call", id=number, request={"method": method, **params})
@@ -112,6 +116,16 @@ class Link:
             del self._waiting[number]
             raise
         return answer
+
+    def _read_on(self, loop: asyncio.AbstractEventLoop, answer: Future[Any]) -> asyncio.Future[Any]:
+        def read() -> None:
+            loop.remove_reader(self._socket)
+            if not self._has_listener:
+                self._read_until(answer)
+
+        if not self._has_listener:
+            loop.add_reader(self._socket, read)
+        return asyncio.wrap_future(answer, loop=loop)
 
     def _read_until(self, answer: Future[Any]) -> Future[Any]:
         if self._reading.acquire(blocking=False):
@@ -144,28 +158,3 @@ class Link:
             self._waiting.pop(message["id"]).set_exception(RuntimeError(message["error"]))
         else:
             self._waiting.pop(message["id"]).set_result(message["result"])
-
-
-def encode(message: dict[str, Any]) -> bytes:
-    try:
-        text = json.dumps(message, ensure_ascii=False, allow_nan=False, default=_plain)
-    except ValueError:  # JSON has no NaN or infinity: they become null.
-        lenient = json.dumps(message, default=_plain)
-        text = json.dumps(json.loads(lenient, parse_constant=lambda _: None), ensure_ascii=False)
-    return text.encode(errors="replace")
-
-
-def _plain(value: Any) -> Any:
-    """JSON's nearest form of what people return: sets, arrays, tables, dates, records."""
-    if isinstance(value, set | frozenset | range | type({}.keys()) | type({}.values())):
-        return list(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.asdict(value)
-    if inspect.iscoroutine(value):
-        raise TypeError(f"{value.__name__}() was called without await")
-    if hasattr(value, "columns") and hasattr(value, "to_dict"):
-        return value.to_dict("records")
-    for method in ("model_dump", "to_dict", "tolist", "isoformat"):
-        if hasattr(value, method):
-            return getattr(value, method)()
-    return str(value)

@@ -1,54 +1,65 @@
 """Runs one plan or program, in a process that is then thrown away."""
 
+from __future__ import annotations
+
 import ast
 import asyncio
+import atexit
+import gc
+import importlib
 import inspect
 import json
 import linecache
 import os
 import signal
 import sys
+import tempfile
 import textwrap
+import threading
 import time
-import traceback
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 from . import tracebacks
 from .bridge import Bridge
 from .link import Link
+from .plan_source import FILENAME, compile_plan
 
-FILENAME = "plan.py"
+# Plans that come back to back don't wait for imports that they may not need.
+IMPORT_AHEAD_AFTER_SECONDS = 0.05
+NO_SUCH_PACKAGE = "Plans have the packages of --plan-packages, and those of --python.\n"
 
 
 def main(setup: dict[str, Any]) -> None:
     link = Link(setup["message_limit"])
     Bridge(link, with_tool_caller=os.environ.get("TB_DISABLE_SANDBOX_CALLER") != "1")
-    module = sys.modules["__main__"] = ModuleType("__main__")
-    vars(module).update(asyncio=asyncio, json=json)
-    if "numpy.random" in sys.modules:  # Every fork inherits the same state.
-        sys.modules["numpy.random"].seed()
-    # After a fork, the first write to each page copies it. Pay for that while nobody waits.
-    _run("return 0", {}, as_function=True)
-    link.rehearse()
     link.send("ready")
+    for name in setup["import_ahead"]:
+        if link.has_news(IMPORT_AHEAD_AFTER_SECONDS):
+            break
+        with suppress(Exception):  # The plan's own import reports it.
+            importlib.import_module(name)
 
     order = link.next_order()
     started = time.monotonic()
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    vars(module).update(asyncio=asyncio, json=json)
     vars(module).update(order["variables"])
     try:
         result = _run(order["source"], vars(module), as_function=order["as_function"])
         link.exit_if_forked(0)
-        link.await_verdict(started)
-        link.send("done", token=order["token"], exit_code=0, result=result)
+        done = link.encode("done", token=order["token"], exit_code=0, result=result)
+        if result is None:
+            _join_threads()
     except BaseException as error:
         link.exit_if_forked(1)
-        if isinstance(error, ModuleNotFoundError):
-            error.add_note("Plans have the packages that the operator names in --plan-packages.")
-        if isinstance(error, MemoryError):  # The report needs some.
-            traceback.clear_frames(error.__traceback__)
-            vars(module).clear()
-        link.send("done", token=order["token"], exit_code=1, report=tracebacks.describe(error))
+        advice = NO_SUCH_PACKAGE if isinstance(error, ModuleNotFoundError) else ""
+        report = tracebacks.describe(error) + advice
+        done = link.encode("done", token=order["token"], exit_code=1, report=report)
+    link.check_limits(started)
+    _finalize(vars(module))
+    link.write(done)
     while True:
         signal.pause()
 
@@ -56,46 +67,43 @@ def main(setup: dict[str, Any]) -> None:
 def _run(source: str, namespace: dict[str, Any], *, as_function: bool) -> Any:
     if source.lstrip("\r\n")[:1] in (" ", "\t"):
         source = textwrap.dedent(source.replace("\r\n", "\n"))
+    source = source.removeprefix("\ufeff")
     linecache.cache[FILENAME] = (len(source), None, source.splitlines(True), FILENAME)
-    if as_function:
-        outcome = _define_function(source, namespace)()
-    else:
-        outcome = eval(compile(source, FILENAME, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), namespace)
-    if inspect.isgenerator(outcome) or inspect.isasyncgen(outcome):
-        raise TypeError("A plan gives its result with return, not with yield.")
+    sys.argv[0] = FILENAME
+    if not as_function:
+        code = compile(source, FILENAME, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        return _awaited(eval(code, namespace))
+    sys.path.insert(0, "")
+    if "__file__" in source or "__main__" in source:
+        # A script may read itself, and `multiprocessing` runs it again in spawned workers.
+        namespace["__file__"] = os.path.join(tempfile.gettempdir(), FILENAME)
+        with open(namespace["__file__"], "w", errors="replace") as file:
+            file.write(source)
+    try:
+        return _awaited(compile_plan(source, namespace)())
+    except SystemExit as ending:
+        if ending.code not in (None, 0):
+            raise
+        return None
+
+
+def _awaited(outcome: Any) -> Any:
     if inspect.iscoroutine(outcome):
         return asyncio.new_event_loop().run_until_complete(outcome)
     return outcome
 
 
-def _define_function(source: str, namespace: dict[str, Any]) -> Any:
-    """Wraps the syntax tree, not the text, so lines and strings stay as they were written."""
-    try:
-        statements = ast.parse(source, FILENAME).body
-    except SyntaxError as error:
-        raise error.with_traceback(None) from None
-    # A function may not hold these, though people write them.
-    hoisted = [statement for statement in statements if _needs_module_level(statement)]
-    body = [statement for statement in statements if statement not in hoisted]
-    # A plan that starts its own event loop must not find ours running, and many need none.
-    starts_loop = "asyncio.run(" in source or "run_until_complete(" in source
-    needs_loop = "await" in source or "async" in source
-    for header in ["def", "async def"] if starts_loop or not needs_loop else ["async def"]:
-        tree: Any = ast.parse(f"{header} plan(): pass")
-        tree.body[0].body = body or tree.body[0].body
-        tree.body[:0] = hoisted
-        try:
-            code = compile(tree, FILENAME, "exec")
-        except SyntaxError:
-            if header == "async def":
-                raise
-        else:
-            break
-    exec(code, namespace)
-    return namespace.pop("plan")
+def _join_threads() -> None:
+    """A plan with no result is there for its effects, so like a script it waits for its threads."""
+    if threading.active_count() > 1:
+        threading._shutdown()  # type: ignore[attr-defined]
 
 
-def _needs_module_level(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.ImportFrom) and (
-        statement.module == "__future__" or statement.names[0].name == "*"
-    )
+def _finalize(namespace: dict[str, Any]) -> None:
+    """What an interpreter does at its exit: run the handlers, and flush files by freeing them."""
+    atexit._run_exitfuncs()
+    threading.excepthook = lambda _: None  # Threads that still run will miss their variables.
+    for name in reversed(list(namespace)):
+        if not name.startswith("__"):
+            namespace.pop(name, None)
+    gc.collect(1)

@@ -7,24 +7,28 @@ process outlives runwright, however that ends.
 import gc
 import importlib
 import json
-import mmap
 import os
 import resource
 import select
 import signal
-import site
 import socket
 import sys
 import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from . import child, confine, processes
+from . import child, confine, processes, status
 
-BUSY_WATCH_SECONDS = 0.05
-QUIET_WATCH_SECONDS = 0.25
+# The pause between two looks at usage. It doubles while nothing changes.
+SHORTEST_PAUSE_SECONDS = 0.01
+USUAL_PAUSE_SECONDS = 0.05
+LONGEST_BUSY_PAUSE_SECONDS = 0.25
+LONGEST_IDLE_PAUSE_SECONDS = 2
+# The next look comes before code that fills memory this fast could be far past its limit.
+FASTEST_BYTES_A_SECOND = 8 << 30
+SMALL_BYTES = 128 << 20
 MOST_STREAMS = 4
 TASK_HEADROOM = 16
 
@@ -36,13 +40,17 @@ class Unit:
     id: int
     session: int
     leader: int
-    standby_slot: mmap.mmap | None
-    """Memory shared with a kernel, where it notes the pid of its standby."""
+    """When a kernel has ended, its snapshot leads until it has written the variables."""
+    owns_strays: bool
+    """Node adopts its own orphans, so the others are the kernel's or the plan's."""
+    status: int | None
+    """The descriptor of a kernel's status file."""
     broken_limit: str | None = None
 
-    def standby(self, members: list[int]) -> int | None:
-        pid = int.from_bytes(self.standby_slot[:4]) if self.standby_slot else 0
-        return pid if pid in members and pid != self.leader else None
+
+class Members(NamedTuple):
+    guests: list[int]
+    snapshot: list[int]
 
 
 class Supervisor:
@@ -52,26 +60,26 @@ class Supervisor:
         self._streams: deque[int] = deque()
         self._units: dict[int, Unit] = {}
         self._setup: dict[str, Any] = {}
-        self._usage: list[tuple[int, int]] = []
+        self._usage: dict[tuple[int, str], tuple[int, int]] = {}
+        self._is_busy = False
+        self._pause = USUAL_PAUSE_SECONDS
+        self._next_look = time.monotonic() + LONGEST_IDLE_PAUSE_SECONDS
 
     def serve(self) -> None:
         wakeup, alarm = os.pipe()
         os.set_blocking(alarm, False)
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        next_watch = 0.0
         while True:
-            pause = max(0, next_watch - time.monotonic())
+            pause = max(0, self._next_look - time.monotonic())
             ready, _, _ = select.select([self._host.fileno(), wakeup], [], [], pause)
             if wakeup in ready:
                 os.read(wakeup, 4096)
             self._reap()
             if self._host.fileno() in ready and not self._take_orders():
                 return
-            if time.monotonic() >= next_watch:
-                changed = self._enforce_limits()
-                next_watch = time.monotonic()
-                next_watch += BUSY_WATCH_SECONDS if changed else QUIET_WATCH_SECONDS
+            if self._setup and time.monotonic() >= self._next_look:
+                self._enforce_limits()
 
     def kill_everything(self) -> bool:
         sessions = {unit.session for unit in self._units.values()}
@@ -83,9 +91,12 @@ class Supervisor:
             with suppress(ChildProcessError):
                 os.waitpid(unit.leader, 0)
         self._units.clear()
-        return processes.kill_all(
-            lambda: [pid for pids in processes.families(sessions).values() for pid in pids]
-        )
+
+        def everyone() -> list[int]:
+            families = processes.families(sessions).values()
+            return [pid for trees in families for tree in trees for pid in tree]
+
+        return processes.kill_all(everyone)
 
     def _take_orders(self) -> bool:
         data, streams, _, _ = socket.recv_fds(self._host, 1 << 16, MOST_STREAMS)
@@ -102,118 +113,154 @@ class Supervisor:
     def _on_setup(self, setup: dict[str, Any]) -> None:
         self._setup = setup
         confine.apply(setup["supervisor_steps"])
-        child.lower_limit(resource.RLIMIT_CORE, 0)
-        child.lower_limit(resource.RLIMIT_FSIZE, setup["file_size_limit"])
+        _lower_limit(resource.RLIMIT_CORE, 0)
+        _lower_limit(resource.RLIMIT_FSIZE, setup["file_size_limit"])
         if sys.platform == "linux":
             confine.prctl(confine.PR_SET_CHILD_SUBREAPER, 1)
             # A backstop for the watch. It counts all of the user's threads, and doesn't bind root.
             with open("/proc/loadavg") as load:
                 tasks = int(load.read().split()[3].partition("/")[2])
             room = TASK_HEADROOM * max(setup["process_limit"], 256)
-            child.lower_limit(resource.RLIMIT_NPROC, tasks + room)
+            _lower_limit(resource.RLIMIT_NPROC, tasks + room)
             confine.prctl(confine.PR_SET_DUMPABLE, 0)
-        site.setquit()
-        site.sethelper()
-        if setup["packages"]:
-            sys.path.insert(len(sys.path) - len(sys.argv[2:]), setup["packages"])
-            site.addsitedir(setup["packages"])
-        sys.argv = [""]
-        for module in setup["preload"]:
-            importlib.import_module(module, __package__)
+        if setup["warm_entry"]:
+            importlib.import_module(f".{setup['warm_entry']}", __package__)
         gc.freeze()  # A fork that collects would copy every page of ours.
 
     def _on_spawn(self, order: dict[str, Any]) -> None:
         if order.get("alone") and not self.kill_everything():
             raise SystemExit("A process of the previous plan could not be ended.")
         streams = [self._streams.popleft() for _ in range(order["streams"])]
-        slot = mmap.mmap(-1, 4) if order.get("standby") else None
         pid = os.fork()
         if pid == 0:
-            child.become(order, self._setup, streams, *([slot] if slot else []))
+            child.become(order, self._setup, streams)
+        status_file = streams.pop() if len(streams) == status.DESCRIPTOR else None
         for stream in streams:
             os.close(stream)
-        self._units[order["unit"]] = Unit(order["unit"], pid, pid, slot)
+        self._units[order["unit"]] = Unit(order["unit"], pid, pid, "entry" in order, status_file)
+        self._tell(event="spawned")
 
     def _on_kill(self, order: dict[str, Any]) -> None:
+        unit = self._units.get(order["unit"])
+        if unit and unit.leader == unit.session:
+            if order["detached_too"]:
+                self._kill(unit.session, "guests")
+            processes.send(unit.leader, signal.SIGKILL)
+
+    def _on_kill_snapshot(self, order: dict[str, Any]) -> None:
         if unit := self._units.get(order["unit"]):
             processes.send(unit.leader, signal.SIGKILL)
 
     def _on_interrupt(self, order: dict[str, Any]) -> None:
         """Ctrl-C for a kernel, and an end to the processes that its current cell started."""
-        if unit := self._units.get(order["unit"]):
-            # It forks no new standby meanwhile, since it first waits for our check of limits.
-            processes.send(unit.leader, signal.SIGINT)
-            if standby := unit.standby(self._members(unit.session)):
-                self._kill_younger(unit, standby)
+        unit = self._units.get(order["unit"])
+        if unit is None or unit.status is None:
+            return
+        # It takes no snapshot meanwhile, since it first waits for our check of limits.
+        processes.send(unit.leader, signal.SIGINT)
+        _, began = status.read(unit.status)
+
+        def started_by_cell() -> list[int]:
+            guests = self._members(unit.session).guests
+            return [pid for pid in guests if pid != unit.leader and processes.birth(pid) > began]
+
+        processes.kill_all(started_by_cell)
+
+    def _on_busy(self, order: dict[str, Any]) -> None:
+        self._is_busy, self._pause = order["is_busy"], USUAL_PAUSE_SECONDS
+        if self._is_busy:
+            self._enforce_limits()
 
     def _on_check(self, order: dict[str, Any]) -> None:
         self._enforce_limits()
         self._tell(event="checked")
 
-    def _members(self, session: int) -> list[int]:
-        sessions = {session, *(unit.session for unit in self._units.values())}
-        return processes.families(sessions).get(session, [])
+    def _census(self, *ended_sessions: int) -> dict[int, Members]:
+        """The processes of each session's unit."""
+        units = {unit.session: unit for unit in self._units.values()}
+        families = processes.families({*units, *ended_sessions})
+        if owner := next((key for key in reversed(units) if units[key].owns_strays), None):
+            families.setdefault(owner, []).extend(families.pop(processes.STRAYS, []))
+        census = {}
+        for session, trees in families.items():
+            unit, snapshot = units.get(session), None
+            if unit and unit.status is not None:
+                snapshot, _ = status.read(unit.status)
+            members = census[session] = Members([], [])
+            for tree in trees:
+                is_snapshot = tree[0] == snapshot and snapshot != session
+                (members.snapshot if is_snapshot else members.guests).extend(tree)
+        return census
 
-    def _kill_younger(self, unit: Unit, standby: int) -> None:
-        """The standby was forked just before the cell, so anything younger is the cell's."""
-        start = processes.birth(standby)
-        processes.kill_all(
-            lambda: [pid for pid in self._members(unit.session) if processes.birth(pid) > start]
-        )
+    def _members(self, session: int) -> Members:
+        return self._census(session).get(session, Members([], []))
+
+    def _kill(self, session: int, part: str) -> None:
+        processes.kill_all(lambda: getattr(self._members(session), part))
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 for unit in list(self._units.values()):
                     if unit.leader == ended[0]:
-                        self._bury(unit, os.waitstatus_to_exitcode(ended[1]))
-        if sys.platform != "linux":  # There, a promoted standby is not our child.
+                        self._on_exit(unit, os.waitstatus_to_exitcode(ended[1]))
+        if sys.platform != "linux":  # There, a snapshot is not our child.
             for unit in list(self._units.values()):
                 if unit.leader != unit.session and not processes.is_running(unit.leader):
-                    self._bury(unit, 1)
+                    self._on_exit(unit, 0)
 
-    def _bury(self, unit: Unit, code: int) -> None:
-        standby = unit.standby(self._members(unit.session)) if unit.standby_slot else None
-        if standby and processes.is_running(standby):
-            self._kill_younger(unit, standby)
-            unit.leader = standby
+    def _on_exit(self, unit: Unit, code: int) -> None:
+        self._kill(unit.session, "guests")
+        snapshot = self._members(unit.session).snapshot if unit.status is not None else []
+        has_snapshot = bool(snapshot) and unit.leader == unit.session
+        if has_snapshot:
+            unit.leader = snapshot[0]
         else:
-            processes.send(-unit.session, signal.SIGKILL)
-            processes.kill_all(lambda: self._members(unit.session))
+            self._kill(unit.session, "snapshot")
             del self._units[unit.id]
-        promoted = unit.id in self._units
+            if unit.status is not None:
+                os.close(unit.status)
         self._tell(
-            event="exited", unit=unit.id, code=code, limit=unit.broken_limit, standby=promoted
+            event="exited", unit=unit.id, code=code, limit=unit.broken_limit, snapshot=has_snapshot
         )
         unit.broken_limit = None
 
-    def _enforce_limits(self) -> bool:
-        """Ends each unit that is over a limit. Says whether usage has changed since last time."""
+    def _enforce_limits(self) -> None:
+        """Ends each unit that is over a limit, and sets the time of the next look."""
         units = {unit.session: unit for unit in self._units.values()}
-        before, self._usage = self._usage, []
-        for session, members in processes.families(units).items():
-            unit = units.get(session)
-            standby = unit.standby(members) if unit else None
-            broken = self._broken_limit([pid for pid in members if pid != standby])
-            if broken:
-                if unit:
-                    unit.broken_limit = broken
-                # A standby that is itself over the limit must not take over again and again.
-                spared = standby if standby and not self._broken_limit([standby]) else None
-                self._kill_family(session, spared)
-        return self._usage != before
+        before, self._usage = self._usage, {}
+        limit = self._setup["memory_limit"]
+        spare = processes.memory_available() - self._setup["memory_reserve"]
+        for session, members in self._census().items():
+            # A snapshot is measured apart, and may hold as much again.
+            for part, pids in members._asdict().items():
+                size = processes.memory_used(pids, limit)
+                self._usage[session, part] = (len(pids), size)
+                has_grown = size > max(before.get((session, part), (0, 0))[1], SMALL_BYTES)
+                broken = {
+                    "processes": len(pids) > self._setup["process_limit"],
+                    "memory": size > limit,
+                    "reserve": spare < 0 and has_grown,
+                }
+                if name := next(filter(broken.get, broken), None):
+                    if session in units and part == "guests":
+                        units[session].broken_limit = name
+                    self._kill(session, part)
 
-    def _broken_limit(self, pids: list[int]) -> str | None:
-        if len(pids) > self._setup["process_limit"]:
-            self._usage.append((len(pids), 0))
-            return "processes"
-        size, limit = processes.resident_bytes(pids), self._setup["memory_limit"]
-        self._usage.append((len(pids), size))
-        over = size > limit and processes.resident_bytes(pids, exactly=True) > limit
-        return "memory" if over else None
+        longest = LONGEST_BUSY_PAUSE_SECONDS if self._is_busy else LONGEST_IDLE_PAUSE_SECONDS
+        self._pause = (
+            min(2 * self._pause, longest) if self._usage == before else USUAL_PAUSE_SECONDS
+        )
+        room = limit - max((size for _, size in self._usage.values()), default=0)
+        safe = max(0, min(room, spare)) / FASTEST_BYTES_A_SECOND
+        # An idle guest can only grow in a background thread, so it is given more rope.
+        safe = max(safe, SHORTEST_PAUSE_SECONDS if self._is_busy else LONGEST_BUSY_PAUSE_SECONDS)
+        self._next_look = time.monotonic() + min(self._pause, safe)
 
-    def _kill_family(self, session: int, spared: int | None) -> None:
-        processes.kill_all(lambda: [pid for pid in self._members(session) if pid != spared])
+
+def _lower_limit(kind: int, value: int) -> None:
+    with suppress(ValueError, OSError):  # It is lower already.
+        resource.setrlimit(kind, (value, value))
 
 
 def main(host_descriptor: int) -> None:

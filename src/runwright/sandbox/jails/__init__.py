@@ -1,9 +1,10 @@
-"""The back ends that hold a guest to its `Access`. A new one is a new file."""
+"""The back ends that hold a guest to its `Grants`. A new one is a new file."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
-from runwright.sandbox.access import Access
+from runwright.sandbox.access import Grants
 
 Step = tuple[str, Any]
 """The name of a function in `guest/confine.py`, and its argument."""
@@ -17,12 +18,18 @@ class Confinement:
     """What the supervisor applies to itself before it does anything else."""
     child_steps: list[Step] = field(default_factory=list)
     """What each process that it starts applies, before any guest code runs."""
+    python_path: list[Path] = field(default_factory=list)
+    """Folders of modules by which every Python in the jail adapts to it."""
+    temp: Path | None = None
+    """Where guests find their temporary folder, if not at its own path."""
 
 
-class Jail(Protocol):
+class JailBackend(Protocol):
     name: str
-    fix: str
-    """What to do when this back end fails its self-test."""
 
-    def confine(self, access: Access) -> Confinement:
+    @property
+    def fix(self) -> str:
+        """What to do when this back end fails its self-test."""
+
+    def confine(self, access: Grants) -> Confinement:
         """Raises `Unavailable` if this machine can't."""

@@ -2,22 +2,40 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from runwright.errors import Unavailable
-from runwright.sandbox.access import Access
+from runwright.sandbox.access import Grants
 from runwright.sandbox.jails import Confinement, Step, seccomp
 
 TMP = Path("/tmp")
+APPARMOR_SWITCH = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 
 
 class Bubblewrap:
     name = "bubblewrap"
-    fix = "Install it (apt install bubblewrap), and allow it to make user namespaces."
 
-    def confine(self, access: Access) -> Confinement:
-        program = shutil.which("bwrap") or shutil.which("bwrap", path=os.defpath)
-        if program is None:
+    @property
+    def fix(self) -> str:
+        if not _program():
+            return "Install it: apt install bubblewrap."
+        with suppress(OSError):
+            if APPARMOR_SWITCH.read_text().strip() == "1":
+                return (
+                    "AppArmor keeps it from making user namespaces, as on stock Ubuntu 24.04. "
+                    "Give bwrap a profile with the rule `userns,`, as docs/security.md shows."
+                )
+        if any(map(os.path.exists, CONTAINER_MARKS)):
+            return (
+                "A container's default filters keep it from making namespaces. Use Landlock, or "
+                "start the container as docs/security.md shows."
+            )
+        return "Allow it to make user namespaces: see user.max_user_namespaces in sysctl."
+
+    def confine(self, access: Grants) -> Confinement:
+        if (program := _program()) is None:
             raise Unavailable("bwrap is not installed")
         # As pid 1, the supervisor can't be signalled from inside, and its end ends everything.
         launcher = [program, "--unshare-all", "--as-pid-1", "--hostname", "localhost"]
@@ -31,10 +49,14 @@ class Bubblewrap:
             # Root owns the device files that bwrap shares, and could change their modes.
             launcher += ["--cap-drop", "ALL", "--cap-add", "CAP_SYS_ADMIN"]
             steps.insert(0, ("freeze_devices", None))
-        return Confinement([*launcher, *_mounts(access), "--chdir", "/", "--"], steps)
+        return Confinement([*launcher, *_mounts(access), "--chdir", "/", "--"], steps, temp=TMP)
 
 
-def _mounts(access: Access) -> list[str]:
+def _program() -> str | None:
+    return shutil.which("bwrap") or shutil.which("bwrap", path=os.defpath)
+
+
+def _mounts(access: Grants) -> list[str]:
     granted = [*access.readable, *access.writable]
     # An empty read-only layer hides the home, and keeps mount points out of the guest's /tmp.
     covers = {TMP / path.parts[2] for path in granted if TMP in path.parent.parents}

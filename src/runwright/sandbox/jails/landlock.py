@@ -5,13 +5,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from runwright.errors import Unavailable
-from runwright.sandbox.access import Access
+from runwright.sandbox.access import GUEST_CODE, Grants
 from runwright.sandbox.guest.confine import LANDLOCK_CREATE_RULESET, SCOPES_ABI, TRUNCATE_ABI
 from runwright.sandbox.jails import Confinement, Step, seccomp
+from runwright.settings.machine import MEMORY_LIMIT_FILES, cgroup_folders
 
 ASK_FOR_VERSION = 1
 DEVICES = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"]
 MACHINE_FACTS = ["/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/uptime", "/proc/loadavg"]
+# Libraries size their pools by these, and some fail on a file that exists but can't be read.
+CGROUP_LIMITS = (*MEMORY_LIMIT_FILES, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
 
 
 def kernel_abi() -> int:
@@ -22,11 +25,12 @@ class Landlock:
     name = "landlock"
     fix = "It needs Linux 5.13 or newer with Landlock switched on, and libseccomp."
 
-    def confine(self, access: Access) -> Confinement:
+    def confine(self, access: Grants) -> Confinement:
         abi = kernel_abi()
         if abi < 1:
             raise Unavailable("this kernel has no Landlock")
-        readable = list(_around(access.hidden, access.readable))
+        limits = (str(folder / name) for folder in cgroup_folders() for name in CGROUP_LIMITS)
+        readable = [*_around(access.hidden, access.readable), *limits]
         writable = [*_around(access.hidden, access.writable), *DEVICES]
         listable = [str(path) for path in (*access.readable, *access.writable)]
         listable = [path for path in listable if access.hidden.is_relative_to(path)]
@@ -40,13 +44,8 @@ class Landlock:
         if abi < SCOPES_ABI:
             child_steps.append(("seccomp", seccomp.signal_filter()))
         syscalls = seccomp.shared_host_filter(access.network, guard_truncate=abi < TRUNCATE_ABI)
-        supervisor_steps = [
-            ("drop_privileges", None),
-            rules("/proc"),
-            ("seccomp", syscalls),
-            ("copy_without_modes", None),
-        ]
-        return Confinement([], supervisor_steps, child_steps)
+        supervisor_steps = [("drop_privileges", None), rules("/proc"), ("seccomp", syscalls)]
+        return Confinement([], supervisor_steps, child_steps, [GUEST_CODE / "landlock"])
 
 
 def _around(hidden: Path, paths: Sequence[Path]) -> Iterator[str]:

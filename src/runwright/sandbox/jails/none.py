@@ -1,6 +1,6 @@
 """No jail: guest code can do all that the user can. Only the limits still hold."""
 
-from runwright.sandbox.access import Access
+from runwright.sandbox.access import Grants
 from runwright.sandbox.jails import Confinement
 
 
@@ -8,5 +8,5 @@ class NoJail:
     name = "none"
     fix = ""
 
-    def confine(self, access: Access) -> Confinement:
+    def confine(self, access: Grants) -> Confinement:
         return Confinement()

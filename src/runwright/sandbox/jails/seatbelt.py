@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from runwright.sandbox.access import Access
+from runwright.sandbox.access import Grants
 from runwright.sandbox.jails import Confinement
 
 SYSTEM_PATHS = (
@@ -18,11 +18,18 @@ SYSTEM_PATHS = (
     "/opt/homebrew/opt",
     "/usr/local/Cellar",
     "/usr/local/opt",
+    # Homebrew's Node exits if it can't read OpenSSL's settings.
+    "/opt/homebrew/etc/openssl@3/openssl.cnf",
+    "/opt/homebrew/etc/openssl@3/cert.pem",
+    "/usr/local/etc/openssl@3/openssl.cnf",
+    "/usr/local/etc/openssl@3/cert.pem",
 )
 BASE = """\
 (version 1)
 (deny default)
 (allow process-fork process-exec file-read-metadata)
+(allow ipc-posix-sem)
+(allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo"))
 (allow signal process-info* (target same-sandbox))
 (allow sysctl-read (sysctl-name-prefix "hw.") (sysctl-name-prefix "machdep.cpu.")
   (sysctl-name-prefix "kern.os") (sysctl-name "kern.version") (sysctl-name "kern.hostname")
@@ -44,11 +51,11 @@ class Seatbelt:
     name = "seatbelt"
     fix = "It is part of macOS, and can't be entered from inside another sandbox."
 
-    def confine(self, access: Access) -> Confinement:
+    def confine(self, access: Grants) -> Confinement:
         return Confinement(child_steps=[("seatbelt", _profile(access))])
 
 
-def _profile(access: Access) -> str:
+def _profile(access: Grants) -> str:
     readable = [*access.readable, *map(Path, SYSTEM_PATHS)]
     if ".framework" in sys.base_prefix:
         readable.append(Path(sys.base_prefix))

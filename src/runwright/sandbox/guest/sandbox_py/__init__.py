@@ -3,6 +3,8 @@
 This file also works alone, outside the sandbox, once `register_tool_caller` has been called.
 """
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 __all__ = ["call_tool", "outputs", "register_tool_caller", "spawn"]
 
 ToolResult = dict[str, Any]
-ToolCaller = Callable[[str, str, dict[str, Any]], ToolResult | Awaitable[ToolResult]]
+ToolCaller = Callable[[str, str, dict[str, Any]], "ToolResult | Awaitable[ToolResult]"]
 
 outputs: Mapping[str, Any] = {}
 """The whole results of a planner task's earlier steps, by key."""

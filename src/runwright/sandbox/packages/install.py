@@ -8,9 +8,12 @@ import asyncio
 import json
 import os
 import re
+import shutil
 import signal
 import ssl
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -22,6 +25,8 @@ from runwright.errors import InvalidInput, Unavailable
 from runwright.keeper import kept_group, signal_group
 from runwright.sandbox.node import find_node
 from runwright.sandbox.package_names import node_package, python_requirement
+from runwright.sandbox.packages.staging import staged
+from runwright.sandbox.python import UserPython
 from runwright.settings import Settings
 
 # uv doesn't read pip's variables, and an operator's mirror is often set through them.
@@ -36,19 +41,38 @@ REGISTRY_ONLY = [
     *(f"--allow-{source}=none" for source in ("git", "remote", "file", "directory")),
 ]
 STRICT_NPM = "npm@11.19.1"
+STRICT_NPM_NEEDS_NODE = (20, 17)
+NPM_FILES = ("package.json", "package-lock.json")
+DIST_INFO = re.compile(r"([a-z0-9](?:[\w.]*[a-z0-9])?)-(\d+(?:\.\d+)*)\.dist-info", re.I | re.A)
+# Installers write the second form where the path is long or has spaces.
+PYTHON_SHEBANG = re.compile(rb"#!/\S*python\S*\n|#!/bin/sh\n'''exec' .*\n' '''\n")
 # The installers look for a project's settings from their working folder upwards.
 ROOT = Path("/")
 SHOWN_ERROR_CHARACTERS = 2000
 URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]+@")
 
 
-async def install_python(settings: Settings, requirements: list[str], target: Path) -> list[str]:
-    """Install into `target`, with bytecode. Gives `name==version` for each one asked for."""
+async def install_python(
+    settings: Settings,
+    requirements: list[str],
+    target: Path,
+    python: UserPython | None = None,
+    beside: Sequence[Path] = (),
+) -> list[str]:
+    """Install into `target`, with bytecode. Gives `name==version` for each one asked for.
+
+    They shadow the packages of `python` and `beside`, whose versions are kept where they fit.
+    """
     wanted = [python_requirement(text) for text in requirements]
     if not wanted:
         return []
-    command = [find_uv_bin(), "pip", "install", "--quiet", "--color=never", "--compile-bytecode"]
-    command += ["--python", sys.executable, "--target", str(target)]
+    draft = target.with_name(f".{target.name}.draft")
+    command = [find_uv_bin(), "pip", "install", "--quiet", "--color=never", "--target", str(draft)]
+    if python and not python.base:
+        command += ["--python", sys.executable, "--python-version", python.version]
+    else:
+        command += ["--python", str(python.base) if python else sys.executable]
+        command.append("--compile-bytecode")
     if not settings.allow_build_scripts:
         command.append("--only-binary=:all:")
     defaults = {"UV_SYSTEM_CERTS": "1"} | {
@@ -56,7 +80,20 @@ async def install_python(settings: Settings, requirements: list[str], target: Pa
         for pips, ours in UV_NAMES_OF_PIP_VARIABLES.items()
         if os.environ.get(pips)
     }
-    await _run(settings, [*command, "--", *map(str, wanted)], ROOT, defaults | os.environ)
+
+    async def install(constraints: str) -> None:
+        arguments = [*command, "--constraints", "-", "--", *map(str, wanted)]
+        await _run(settings, arguments, ROOT, defaults | os.environ, constraints)
+
+    present = await asyncio.to_thread(_pins, [*beside, *(python.site_packages if python else [])])
+    async with staged(target, draft):
+        try:
+            await install(present)
+        except InvalidInput:
+            if not present:
+                raise
+            await install("")
+        await asyncio.to_thread(_make_scripts_portable, draft / "bin")
     names: set[str] = {canonicalize_name(requirement.name) for requirement in wanted}
     return await asyncio.to_thread(_python_versions, target, names)
 
@@ -64,16 +101,14 @@ async def install_python(settings: Settings, requirements: list[str], target: Pa
 async def install_node(settings: Settings, packages: list[str], root: Path) -> list[str]:
     """Install into `root/node_modules`. Gives `name@version` for each one asked for.
 
-    Guests must not be able to write `root`: npm reads its `package.json` and `.npmrc`.
+    Guests must not be able to write `root`: npm reads its `package.json`.
     """
     wanted = [node_package(text) for text in packages]
     if not wanted:
         return []
     flags = [] if settings.allow_build_scripts else REGISTRY_ONLY
     npm = await strict_npm(settings)
-    root.mkdir(parents=True, exist_ok=True)
-    async with AsyncFileLock(root / ".npm.lock"):
-        await _npm_install(settings, npm, root, [*flags, "--", *map(str, wanted)])
+    await _npm_install(settings, npm, root, [*flags, "--", *map(str, wanted)])
     return [f"{package.name}@{_node_version(root, package.name)}" for package in wanted]
 
 
@@ -82,25 +117,41 @@ async def strict_npm(settings: Settings) -> Path:
 
     An older npm lets a registry's package name a URL or a file of this machine as a dependency.
     """
-    npm = (await asyncio.to_thread(find_node, settings)).npm
+    node = await asyncio.to_thread(find_node, settings)
+    npm = node.npm
     known = await _run(
         settings, [str(npm), "config", "get", "allow-file"], ROOT, _npm_env(settings)
     )
     if known.split()[-1:] in (["all"], ["root"], ["none"]):
         return npm
+    if node.release < STRICT_NPM_NEEDS_NODE:
+        raise Unavailable(
+            f"Safe installs need npm 11, which doesn't run on Node {node.version}. "
+            "Install Node 20.17 or newer."
+        )
     folder = settings.cache_dir / STRICT_NPM
-    folder.mkdir(parents=True, exist_ok=True)
-    async with AsyncFileLock(folder / ".npm.lock"):
-        if not (folder / "installed").exists():
-            await _npm_install(settings, npm, folder, ["--ignore-scripts", STRICT_NPM])
-            (folder / "installed").touch()
-    return folder / "node_modules" / ".bin" / "npm"
+    program = folder / "node_modules" / ".bin" / "npm"
+    if not program.exists():
+        await _npm_install(settings, npm, folder, ["--ignore-scripts", STRICT_NPM])
+    return program
 
 
 async def _npm_install(settings: Settings, npm: Path, root: Path, arguments: list[str]) -> None:
-    command = [str(npm), "install", "--prefix", str(root), "--loglevel=error", "--no-color"]
+    draft = root / ".npm.draft"
+    draft.mkdir(parents=True, exist_ok=True)
+    command = [str(npm), "install", "--prefix", str(draft), "--loglevel=error", "--no-color"]
     command += ["--no-audit", "--no-fund", *arguments]
-    await _run(settings, command, root, _npm_env(settings))
+    async with AsyncFileLock(root / ".npm.lock"):
+        async with staged(root / "node_modules", draft / "node_modules"):
+            (draft / "node_modules" / ".package-lock.json").unlink(missing_ok=True)
+            for name in NPM_FILES:
+                (draft / name).unlink(missing_ok=True)
+                with suppress(FileNotFoundError):
+                    shutil.copyfile(root / name, draft / name)
+            await _run(settings, command, draft, _npm_env(settings))
+        for name in NPM_FILES:
+            with suppress(FileNotFoundError):
+                (draft / name).replace(root / name)
 
 
 def _npm_env(settings: Settings) -> dict[str, str]:
@@ -111,6 +162,23 @@ def _npm_env(settings: Settings) -> dict[str, str]:
         "PATH": os.pathsep.join(search_path),
         "npm_config_update_notifier": "false",
     }
+
+
+def _pins(folders: Sequence[Path]) -> str:
+    """Read from the names of folders alone, since a guest may have written what is in them."""
+    names = (entry.name for folder in folders for entry in folder.glob("*.dist-info"))
+    found = filter(None, map(DIST_INFO.fullmatch, names))
+    versions = {canonicalize_name(match[1]): match[2] for match in reversed(list(found))}
+    return "".join(f"{name}=={version}\n" for name, version in versions.items())
+
+
+def _make_scripts_portable(folder: Path) -> None:
+    """A script names the installer's Python, which isn't the guest's and may not be in the jail."""
+    for script in folder.glob("*"):
+        if script.is_file() and not script.is_symlink() and script.stat().st_nlink == 1:
+            text = script.read_bytes()
+            if found := PYTHON_SHEBANG.match(text):
+                script.write_bytes(b"#!/usr/bin/env python\n" + text[found.end() :])
 
 
 def _python_versions(target: Path, names: set[str]) -> list[str]:
@@ -127,7 +195,9 @@ def _node_version(root: Path, name: str) -> str:
     return str(json.loads(manifest.read_bytes()).get("version"))
 
 
-async def _run(settings: Settings, command: list[str], cwd: Path, env: dict[str, str]) -> str:
+async def _run(
+    settings: Settings, command: list[str], cwd: Path, env: dict[str, str], stdin: str = ""
+) -> str:
     installer = Path(command[0]).name
     async with kept_group() as group:
         try:
@@ -135,7 +205,7 @@ async def _run(settings: Settings, command: list[str], cwd: Path, env: dict[str,
                 *command,
                 cwd=cwd,
                 env=env,
-                stdin=asyncio.subprocess.DEVNULL,
+                stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,
                 process_group=group,
@@ -146,7 +216,7 @@ async def _run(settings: Settings, command: list[str], cwd: Path, env: dict[str,
             ) from None
         try:
             async with asyncio.timeout(settings.install_timeout):
-                output, _ = await process.communicate()
+                output, _ = await process.communicate(stdin.encode())
         except TimeoutError:
             raise Unavailable(
                 f"{installer} took more than {settings.install_timeout:g} s. Check that the "

@@ -2,18 +2,14 @@
 
 # mypy: disallow-untyped-calls=False
 
-import ast
-import asyncio
+from __future__ import annotations
+
 import importlib
 import re
-import selectors
-import shlex
 import subprocess
 import sys
 import traceback
 import warnings
-from collections import defaultdict
-from collections.abc import Coroutine
 from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any
@@ -25,11 +21,14 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from . import displays, tracebacks
-from .bridge import Bridge
+from .. import tracebacks
+from ..link import Link
+from . import pip
+from .frontend import Frontend
 
 PIP_COMMAND = re.compile(r"\s*(?:\S*python[\d.]* +-m +|uv +)?pip3? +(install .*)")
-IDLE_PIP_FLAGS = {"-q", "-qq", "-qqq", "--quiet", "-U", "--upgrade", "--user", "--no-cache-dir"}
+# Where IPython shows an error and goes on: in magics such as `%%capture`, and in showing a value.
+SWALLOWING_CALLS = ("run_line_magic", "run_cell_magic", "compute_format_data")
 
 
 class CellCompiler(CachingCompiler):
@@ -45,98 +44,62 @@ class ValueHook(DisplayHook):
 
     def write_format_data(self, format_dict: dict[str, Any], md_dict: Any = None) -> None:
         shell: Any = self.shell
-        shell.show(format_dict, is_value=True)
+        content = {"data": format_dict, "metadata": md_dict, "execution_count": self.prompt_count}
+        shell.kernel.publish("execute_result", content)
 
     def log_output(self, format_dict: dict[str, Any]) -> None:
         pass
 
 
 class Publisher(DisplayPublisher):
-    def publish(self, data: dict[str, Any], *_: Any, **__: Any) -> None:
+    def publish(self, data: dict[str, Any], metadata: Any = None, *_: Any, **options: Any) -> None:
         shell: Any = self.shell
-        shell.show(data, is_value=False)
+        content = {"data": data, "metadata": metadata, "transient": options.get("transient")}
+        kind = "update_display_data" if options.get("update") else "display_data"
+        shell.kernel.publish(kind, content)
 
     def clear_output(self, wait: bool = False) -> None:
-        pass
+        shell: Any = self.shell
+        shell.kernel.publish("clear_output", {"wait": wait})
 
 
-class CellShell(InteractiveShell):
+class ZMQInteractiveShell(InteractiveShell):
+    """It has the name of ipykernel's shell, by which libraries know that they are in a notebook."""
+
     compile: CellCompiler
-    bridge: Bridge
-    display_limit: int
-    event_loop: asyncio.AbstractEventLoop | None = None
+    link: Link
+    kernel: Frontend
+    notice: str | None = None
+    _hidden_error: BaseException | None = None
 
     def execute(self, source: str, name: str) -> BaseException | None:
-        self.compile.cell_name = name
+        self.compile.cell_name, self.notice = name, None
         result = self.run_cell(source, store_history=True)
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
+        hidden, self._hidden_error = self._hidden_error, None
         error: BaseException | None = result.error_before_exec or result.error_in_exec
-        return error
+        return hidden if error is None else error
 
-    def rehearse(self) -> None:
-        """After a fork, the first write to each page copies it. Pay for that while idle."""
-        hooks, self.events.callbacks = self.events.callbacks, defaultdict(list)
-        self.compile.cell_name = "<rehearsal>"
-        with suppress(Exception):
-            self.run_cell("(lambda: 0)()", silent=True)
-        self.events.callbacks = hooks
+    @property
+    def parent_header(self) -> dict[str, Any]:
+        return self.kernel.get_parent()
+
+    def get_parent(self) -> dict[str, Any]:
+        return self.parent_header
 
     def transform_cell(self, raw_cell: str) -> str:
-        if self._is_plain_python(raw_cell):
-            return raw_cell
         cell: str = super().transform_cell(raw_cell)
         # IPython drops leading blank lines, which would shift the lines that errors name.
         return "\n" * raw_cell[: len(raw_cell) - len(raw_cell.lstrip())].count("\n") + cell
 
-    def should_run_async(self, raw_cell: str, **options: Any) -> bool:
-        may_await = "await" in raw_cell or "async" in raw_cell
-        return may_await and bool(super().should_run_async(raw_cell, **options))
-
-    def _is_plain_python(self, source: str) -> bool:
-        """Such a cell needs none of IPython's rewriting, which takes longer than most cells."""
-        first_word = re.match(r"\s*(\w*)", source)
-        name = first_word[1] if first_word else ""
-        if self.input_transformers_post or name in ("exit", "quit") or self._is_magic(name):
-            return False
-        try:
-            ast.parse(source)
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            return False
-        return True
-
-    def _is_magic(self, name: str) -> bool:
-        magics = self.magics_manager
-        return name in magics.magics["line"] or name in magics.lazy_magics
-
-    def show(self, bundle: dict[str, Any], *, is_value: bool) -> None:
-        data = displays.fit(bundle, self.display_limit)
-        self.bridge.link.send("display", data=data, is_value=is_value)
-        if not is_value:  # What is printed next must not overtake it.
-            self.bridge.link.ask("catch_up")
-
-    def run_on_loop(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        if self.event_loop is None or self.event_loop.is_closed():
-            # epoll's state is in the kernel, where a standby would share it. poll's is not.
-            self.event_loop = asyncio.SelectorEventLoop(selectors.PollSelector())
-        asyncio.set_event_loop(self.event_loop)
-        task = self.event_loop.create_task(coroutine)
-        try:
-            return self.event_loop.run_until_complete(task)
-        except KeyboardInterrupt:
-            task.cancel()
-        return self.event_loop.run_until_complete(task)
-
     def pip(self, line: str) -> None:
-        """Install packages for this notebook: %pip install NAME..."""
-        words = [word for word in shlex.split(line, comments=True) if word not in IDLE_PIP_FLAGS]
-        if words[:1] != ["install"] or len(words) < 2:
-            raise UsageError("Only `%pip install NAME...` works in the sandbox.")
+        """Install packages for this notebook: %pip install NAME... or %pip install -r FILE"""
         try:
-            print(self.bridge.link.ask("install", packages=words[1:]))
-        except RuntimeError as refusal:
-            raise UsageError(str(refusal)) from None
+            print(self.link.ask("install", packages=pip.requirements(line)))
+        except (RuntimeError, ValueError) as refusal:
+            raise UsageError(str(refusal)) from refusal.__cause__
         importlib.invalidate_caches()
 
     def system(self, cmd: str) -> None:
@@ -144,22 +107,33 @@ class CellShell(InteractiveShell):
         if install := PIP_COMMAND.fullmatch(command):
             self.pip(install[1])
         else:
-            self.user_ns["_exit_code"] = subprocess.call(command, shell=True)
+            code = self.user_ns["_exit_code"] = subprocess.call(command, shell=True)
+            if code:  # As in Jupyter, the cell goes on and succeeds.
+                self.notice = f"`!{tracebacks.shorten(command, 200)}` exited with code {code}."
 
     def showtraceback(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:
-        error = (exc_tuple or sys.exc_info())[1]
+        raised = (exc_tuple or sys.exc_info())[1]
+        error = getattr(sys, "last_value", None) if raised is None else raised  # As for `%tb`.
+        if raised is not None and self._would_be_swallowed():
+            self._hidden_error = raised
         if error is None or (isinstance(error, SystemExit) and not error.code):
             return
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
         if isinstance(error, SyntaxError) and not self._has_run(error):
             error.filename, error.__traceback__ = self.compile.cell_name, None
-        if isinstance(error, ModuleNotFoundError) and not hasattr(error, "__notes__"):
-            error.add_note("Install its package with deps_install, or with `%pip install NAME`.")
         usage = isinstance(error, UsageError)
-        sys.stderr.write(f"UsageError: {error}\n" if usage else tracebacks.describe(error))
+        report = f"UsageError: {error}" if usage else tracebacks.describe(error).rstrip("\n")
+        name, message = type(error).__name__, tracebacks.message_of(error)
+        content = {"ename": name, "evalue": message, "traceback": report.split("\n")}
+        self.kernel.publish("error", content)
 
     def showsyntaxerror(self, *_: Any, **__: Any) -> None:
         self.showtraceback()
+
+    def _would_be_swallowed(self) -> bool:
+        frames = traceback.walk_stack(sys._getframe())
+        found = any(frame.f_code.co_name in SWALLOWING_CALLS for frame, _ in frames)
+        return found and not self.kernel.is_capturing
 
     def _has_run(self, error: BaseException) -> bool:
         """False if it was raised while the cell was still being read."""
@@ -191,10 +165,13 @@ class CellShell(InteractiveShell):
         return {}
 
 
-def create_shell(bridge: Bridge, display_limit: int) -> CellShell:
+def create_shell(link: Link, frontend: Frontend) -> ZMQInteractiveShell:
     config = Config()
-    config.HistoryManager.enabled = False  # Its SQLite connection and thread can't be forked.
-    shell = CellShell.instance(
+    config.HistoryManager.enabled = False
+    # Other libraries look for this section, or for this module.
+    config.IPKernelApp.parent_appname = ""
+    sys.modules["ipykernel.zmqshell"] = sys.modules[__name__]
+    shell = ZMQInteractiveShell.instance(
         config=config,
         compiler_class=CellCompiler,
         displayhook_class=ValueHook,
@@ -202,8 +179,7 @@ def create_shell(bridge: Bridge, display_limit: int) -> CellShell:
         display_page=True,
         colors="nocolor",
     )
-    shell.bridge, shell.display_limit = bridge, display_limit
-    shell.loop_runner = shell.run_on_loop
+    shell.link, shell.kernel = link, frontend
     shell.register_magic_function(shell.pip, "line", "pip")
     warnings.filterwarnings("ignore", "To exit: use")
     return shell

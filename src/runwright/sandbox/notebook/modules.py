@@ -12,6 +12,7 @@ from pathlib import Path
 from runwright.errors import InvalidInput, Unavailable
 from runwright.sandbox.access import GUEST_CODE
 from runwright.sandbox.broker import JsonObject
+from runwright.unicode import to_utf8
 
 Sources = Callable[[str], Awaitable[str | None]]
 """The source of the cell with this filename, if there is one."""
@@ -77,7 +78,7 @@ class Modules:
         # A cell that is starting right now reads the old file or the new one, never half of one.
         draft = self._folder / ".draft"
         draft.unlink(missing_ok=True)
-        draft.write_bytes(code.encode(errors="replace"))
+        draft.write_bytes(to_utf8(code))
         draft.replace(self._folder / file)
         self._links.pop(file, None)
         imports = SIBLING_IMPORT.findall(code)

@@ -6,8 +6,8 @@ import socket
 from contextlib import suppress
 
 from runwright.sandbox.broker import JsonObject
-from runwright.sandbox.messages import Call, Message, parse_message
-from runwright.sandbox.requests import Requests
+from runwright.sandbox.protocol.messages import Message, Request, parse_message
+from runwright.sandbox.protocol.requests import RequestHandler
 
 CALLS_IN_FLIGHT = 64
 READ_BYTES = 1 << 16
@@ -57,7 +57,7 @@ class Channel:
         except ValueError:
             raise BrokenProtocol("a malformed or too deeply nested message") from None
 
-    async def serve(self, call: Call, requests: Requests) -> None:
+    async def serve(self, call: Request, requests: RequestHandler) -> None:
         """Answer in the background. With too many in flight this waits, and so does the guest."""
         await self._room.acquire()
         task = asyncio.create_task(self._reply(call, requests))
@@ -82,7 +82,7 @@ class Channel:
         else:
             self._socket.close()
 
-    async def _reply(self, call: Call, requests: Requests) -> None:
+    async def _reply(self, call: Request, requests: RequestHandler) -> None:
         try:
             answer = await requests.answer(call.request)
         except asyncio.CancelledError:

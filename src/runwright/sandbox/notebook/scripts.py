@@ -8,12 +8,12 @@ from functools import partial
 
 from runwright.errors import LimitExceeded
 from runwright.sandbox.access import GUEST_CODE
-from runwright.sandbox.box import Box
 from runwright.sandbox.broker import JsonObject
-from runwright.sandbox.compiler import CompileError, Compiler
-from runwright.sandbox.modules import Modules, Sources
+from runwright.sandbox.jails.running import RunningJail
 from runwright.sandbox.node import Node
-from runwright.sandbox.process import GuestProcess, Job, Outcome
+from runwright.sandbox.notebook.compiler import CompileError, Compiler
+from runwright.sandbox.notebook.modules import Modules, Sources
+from runwright.sandbox.protocol.process import Execution, GuestProcess, Outcome
 from runwright.sandbox.results import CellResult
 from runwright.sandbox.workspace import Workspace
 from runwright.settings.group import MIB
@@ -27,8 +27,10 @@ OWN_FRAMES = re.compile(
 
 
 class Scripts:
-    def __init__(self, box: Box, node: Node, workspace: Workspace, compiler: Compiler) -> None:
-        self._box = box
+    def __init__(
+        self, jail: RunningJail, node: Node, workspace: Workspace, compiler: Compiler
+    ) -> None:
+        self._jail = jail
         self._node = node
         self._folder = workspace.sources
         self._modules = Modules(self._folder, partial(compiler.compile, node))
@@ -37,9 +39,9 @@ class Scripts:
         self._refill()
 
     async def run(
-        self, filename: str, sources: Sources, tsconfig: JsonObject | None, job: Job
+        self, filename: str, sources: Sources, tsconfig: JsonObject | None, execution: Execution
     ) -> CellResult:
-        if self._running >= (most := self._box.settings.max_parallel_code):
+        if self._running >= (most := self._jail.settings.max_parallel_code):
             raise LimitExceeded(
                 f"{most} cells of this notebook are running, which is the limit "
                 "(RUNWRIGHT_MAX_PARALLEL_CODE). Stop one, or wait for it."
@@ -47,12 +49,12 @@ class Scripts:
         self._running += 1
         try:
             entry = await self._modules.lay_out(filename, sources, tsconfig)
-            outcome = await self._run_file(str(entry), job)
+            outcome = await self._run_file(str(entry), execution)
         except CompileError as error:
             outcome = Outcome(exit_code=1, reason=str(error).rstrip())
         finally:
             self._running -= 1
-        result = outcome.as_cell(job.output)
+        result = outcome.as_cell(execution.output)
         if result.exit_code == 0:
             return result
         return dataclasses.replace(result, stderr=self._tidied(result.stderr))
@@ -61,27 +63,27 @@ class Scripts:
         while self._spares:
             self._spares.pop().close()
 
-    async def _run_file(self, path: str, job: Job) -> Outcome:
+    async def _run_file(self, path: str, execution: Execution) -> Outcome:
         while self._spares and self._spares[0].ended:
             self._spares.popleft().close()
         process = self._spares.popleft() if self._spares else self._start()
         # A long cell has its successor started while it runs.
         asyncio.get_running_loop().call_later(5 * REFILL_DELAY_SECONDS, self._refill)
         try:
-            return await process.run({"path": path}, job)
+            return await process.run({"path": path}, execution)
         finally:
             process.close()
             asyncio.get_running_loop().call_later(REFILL_DELAY_SECONDS, self._refill)
 
     def _refill(self) -> None:
-        while self._box.alive and len(self._spares) < SPARES:
+        while self._jail.alive and len(self._spares) < SPARES:
             self._spares.append(self._start())
 
     def _start(self) -> GuestProcess:
-        heap = f"--max-old-space-size={self._box.settings.memory_limit // MIB}"
+        heap = f"--max-old-space-size={self._jail.settings.memory_limit // MIB}"
         runner = GUEST_CODE / "node" / "runner.mjs"
         command = [str(self._node.executable), "--enable-source-maps", heap, str(runner)]
-        return GuestProcess(self._box, {"command": command})
+        return GuestProcess(self._jail, {"command": command})
 
     def _tidied(self, report: str) -> str:
         """Cells by their own names, and without Node's inner frames."""

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 import subprocess
 import tempfile
 import time
@@ -29,13 +30,21 @@ class Scratch:
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         self.temp = self.root / "tmp"
         self.work = self.root / "work"
-        self.programs = self.root / "bin"
+        self.programs = self.root / "programs"
         self.log = self.root / "log"
+        self._link: Path | None = None
         for folder in (self.temp, self.work, self.programs):
             folder.mkdir()
 
+    def plain_temp(self) -> Path:
+        """`temp` by a path in ASCII, since joblib and others fail on any other."""
+        if not str(self.temp).isascii():
+            self._link = Path(tempfile.gettempdir(), f"runwright-{secrets.token_hex(8)}")
+            self._link.symlink_to(self.temp)
+        return self._link or self.temp
+
     def remove(self) -> None:
-        remove_trees(self.root)
+        remove_trees(*filter(None, [self.root, self._link]))
         os.close(self._lock)
 
 

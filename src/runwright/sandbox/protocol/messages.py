@@ -20,9 +20,23 @@ class Shown(_Model):
     type: Literal["display"]
     data: dict[str, Any]
     is_value: bool
+    metadata: dict[str, Any] = Field(default_factory=dict)
+    display_id: str | None = None
+    is_update: bool = False
 
 
-class Call(_Model):
+class Cleared(_Model):
+    type: Literal["clear"]
+    wait: bool
+
+
+class Widget(_Model):
+    type: Literal["widget"]
+    id: str
+    model: dict[str, Any]
+
+
+class Request(_Model):
     """A request to the broker. A bad one is the user's mistake, and gets an error as its reply."""
 
     type: Literal["call"]
@@ -38,9 +52,11 @@ class Done(_Model):
     result: Any = None
     report: str | None = None
     error: RaisedError | None = None
+    exited: bool = False
+    notice: str | None = Field(None, max_length=1000)
 
 
-Message = Ready | Shown | Call | Done
+Message = Ready | Shown | Cleared | Widget | Request | Done
 _MESSAGE = TypeAdapter[Message](
     Annotated[Message, Field(discriminator="type")], config=ConfigDict(defer_build=True)
 )

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from runwright.errors import InvalidInput, NotFound, RunwrightError, Unavailable
+from runwright.errors import InvalidInput, NotFound, RunwrightError, Unavailable, describe_problems
 from runwright.sandbox.broker import Broker, JsonObject
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ _OBJECT = TypeAdapter(JsonObject)
 _NAMES = TypeAdapter(list[str])
 
 
-class Requests:
+class RequestHandler:
     """Each `_on_` method is one thing that a guest can ask for."""
 
     def __init__(self, broker: Broker, check_limits: Callable[[], Awaitable[None]]) -> None:
@@ -89,7 +89,7 @@ def _field(request: JsonObject, name: str, shape: TypeAdapter[T]) -> T:
     try:
         return shape.validate_python(request.get(name))
     except ValidationError as error:
-        raise InvalidInput(f"Bad `{name}`: {error.errors()[0]['msg']}.") from None
+        raise InvalidInput(f"Bad `{name}`: {describe_problems(error)}.") from None
 
 
 def _offered(member: T | None, what: str) -> T:

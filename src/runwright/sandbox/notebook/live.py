@@ -1,17 +1,18 @@
 """A notebook's live side: one jail that holds its kernel and its Node processes."""
 
 import asyncio
+import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from runwright.errors import Unavailable
-from runwright.sandbox.box import Contents, open_box
-from runwright.sandbox.compiler import Compiler
-from runwright.sandbox.jails import Jail
-from runwright.sandbox.kernel import Kernel
-from runwright.sandbox.node import Node
-from runwright.sandbox.scripts import Scripts
+from runwright.sandbox.environment import Environment
+from runwright.sandbox.jails import JailBackend
+from runwright.sandbox.jails.running import JailSpec, open_jail
+from runwright.sandbox.notebook.compiler import Compiler
+from runwright.sandbox.notebook.kernel import Kernel
+from runwright.sandbox.notebook.scripts import Scripts
 from runwright.sandbox.workspace import Workspace
 from runwright.settings import Settings
 
@@ -20,29 +21,30 @@ PLOTS_AS_IMAGES = {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
 
 class LiveNotebook:
     def __init__(
-        self, settings: Settings, jail: Jail, workspace: Workspace, user: str, node: Node | None
+        self,
+        settings: Settings,
+        backend: JailBackend,
+        workspace: Workspace,
+        user: str,
+        environment: Environment,
     ) -> None:
         self.user = user
+        self.has_node = environment.node is not None
         self.running: dict[asyncio.Task[Any], asyncio.Event] = {}
         """The work in it, each with the event that stops it."""
         self._workspace = workspace
-        contents = Contents(
+        packages = [workspace.site_packages(environment.python), *environment.packages]
+        spec = JailSpec(
             user,
+            dataclasses.replace(environment, packages=packages, variables=PLOTS_AS_IMAGES),
             readable=[workspace.root],
-            writable=[workspace.guest_home],
+            writable=[workspace.guest_home, workspace.variables],
             work=workspace.work,
             home=workspace.guest_home,
-            packages=workspace.site_packages,
-            node=node,
-            environment=PLOTS_AS_IMAGES,
         )
-        self.box = open_box(settings, jail, contents)
+        self.jail = open_jail(settings, backend, spec)
         self._kernel: Kernel | None = None
         self._scripts: Scripts | None = None
-
-    @property
-    def has_variables(self) -> bool:
-        return self._kernel is not None and self._kernel.has_variables
 
     @contextmanager
     def occupied(self, stop: asyncio.Event) -> Iterator[None]:
@@ -56,22 +58,26 @@ class LiveNotebook:
             del self.running[task]
 
     def kernel(self) -> Kernel:
-        self._kernel = self._kernel or Kernel(self.box)
+        self._kernel = self._kernel or Kernel(self.jail, self._workspace.variables)
         return self._kernel
 
     def scripts(self, compiler: Compiler) -> Scripts:
-        if (node := self.box.contents.node) is None:
+        if (node := self.jail.spec.environment.node) is None:
             raise Unavailable(
                 "Node was installed after this notebook's kernel started. "
                 "Restart it: notebook_execute with restart."
             )
-        self._scripts = self._scripts or Scripts(self.box, node, self._workspace, compiler)
+        self._scripts = self._scripts or Scripts(self.jail, node, self._workspace, compiler)
         return self._scripts
 
-    async def aclose(self) -> None:
+    async def aclose(self, *, save: bool) -> None:
         for stop in self.running.values():
             stop.set()
-        await self.box.aclose()
+        if self._kernel:
+            self._kernel.begin_closing()
+            if save:
+                await self._kernel.save()
+        await self.jail.aclose()
         await asyncio.gather(*self.running, return_exceptions=True)
         for part in (self._kernel, self._scripts):
             if part:

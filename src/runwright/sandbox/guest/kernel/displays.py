@@ -1,11 +1,13 @@
 """Makes a MIME bundle fit to leave the sandbox: JSON, and of modest size."""
 
+from __future__ import annotations
+
 import base64
 import io
 from contextlib import suppress
 from typing import Any
 
-from .tracebacks import shorten
+from ..tracebacks import shorten
 
 RASTER_TYPES = ("image/png", "image/jpeg")
 # Models scale larger pictures down anyway, and clients refuse very large ones.

@@ -1,0 +1,102 @@
+"""A notebook's Python kernel: runs cells in turn, and keeps a snapshot of its variables."""
+
+from __future__ import annotations
+
+import gc
+import io
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from .. import tracebacks
+from ..bridge import Bridge
+from ..link import Link
+from ..status import Status
+from .event_loop import KernelLoop
+from .frontend import Frontend
+from .shell import create_shell
+from .snapshots import Snapshots
+from .variables import VariableStore
+
+
+class Kernel:
+    def __init__(self, setup: dict[str, Any]) -> None:
+        self._status = Status()
+        self._link = Link(setup["message_limit"])
+        self._bridge = Bridge(self._link)
+        self._frontend = Frontend(self._link, setup["display_limit"])
+        self._shell = create_shell(self._link, self._frontend)
+        self._loop = KernelLoop(self._shell.user_ns)
+        self._shell.loop_runner = self._loop.run
+        sys.path.insert(0, "")
+        self._variables = VariableStore(self._shell, **setup["variables"])
+        self._snapshots = Snapshots(self._status, self._variables)
+        self._in_cell = False
+        signal.signal(signal.SIGINT, self._interrupt)
+        gc.freeze()
+
+    def serve(self) -> None:
+        self._link.send("ready")
+        while True:
+            loop = self._loop.current()
+            with self._snapshots.saving_in_a_pause(loop):
+                order = self._link.next_order(loop)
+            getattr(self, f"_on_{order['action']}")(order)
+
+    def _on_restore(self, order: dict[str, Any]) -> None:
+        started = time.monotonic()
+        report = self._variables.load(is_retry=order["is_retry"], give_up=order["give_up"])
+        self._link.check_limits(started)
+        self._link.send("done", token=order["token"], exit_code=0, result=report)
+
+    def _on_cell(self, order: dict[str, Any]) -> None:
+        started = time.monotonic()
+        self._status.begin_cell()
+        self._bridge.forget_servers()
+        self._loop.current()
+        try:
+            self._in_cell = True
+            error = self._shell.execute(order["source"], order["name"])
+            self._in_cell = False
+        except KeyboardInterrupt as interrupt:
+            self._in_cell, error = False, interrupt
+        self._link.exit_if_forked(1 if error else 0)
+        self._frontend.end_cell()
+        self._link.check_limits(started)
+        self._variables.note_cell(order["name"])
+        self._link.send("done", token=order["token"], notice=self._shell.notice, **_outcome(error))
+        # The reply has gone, so the caller doesn't wait for this.
+        self._snapshots.after_cell(time.monotonic() - started)
+
+    def _on_exit(self, order: dict[str, Any]) -> None:
+        self._snapshots.save()
+        for value in list(self._shell.user_ns.values()):
+            with suppress(Exception):  # As at the end of a script.
+                if isinstance(value, io.IOBase):
+                    value.flush()
+        os._exit(0)
+
+    def _interrupt(self, *_: object) -> None:
+        if self._in_cell:
+            raise KeyboardInterrupt
+
+
+def _outcome(error: BaseException | None) -> dict[str, Any]:
+    exited = isinstance(error, SystemExit)
+    if isinstance(error, SystemExit) and isinstance(error.code or 0, int):
+        return {"exit_code": int(error.code or 0) % 256, "exited": True}
+    if error is None:
+        return {"exit_code": 0}
+    raised = {"name": type(error).__name__, "message": tracebacks.message_of(error)}
+    if isinstance(error, ModuleNotFoundError) and isinstance(error.name, str):
+        raised["missing_module"] = error.name
+    if isinstance(error, FileNotFoundError) and error.filename is not None:
+        raised["missing_file"] = str(error.filename)
+    return {"exit_code": 1, "error": raised, "exited": exited}
+
+
+def main(setup: dict[str, Any]) -> None:
+    Kernel(setup).serve()

@@ -1,0 +1,210 @@
+"""A snapshot is a sleeping fork of the kernel, which holds its variables as a cell left them.
+
+It has no open files, is no child of the kernel, and never runs a cell. It writes the variables to
+disk and exits when the kernel has ended, or has been idle for a moment.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import ctypes
+import gc
+import mmap
+import os
+import random
+import resource
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+from ..status import Status
+from .variables import VariableStore
+
+# Up to this size, a snapshot is taken after every cell.
+SMALL_HEAP_BYTES = 192 << 20
+# What a snapshot can cost: the kernel copies each page that it writes to afterwards.
+COST_SECONDS_A_BYTE = 1 / (1 << 30)
+PAUSE_SECONDS = 1
+# A large heap that holds little new work is saved only after a pause this many times its cost.
+LONG_PAUSE_FACTOR = 20
+NAME_BYTES = 1024
+
+_libc_with_gil = ctypes.PyDLL(None)
+
+
+class Snapshots:
+    def __init__(self, status: Status, variables: VariableStore) -> None:
+        self._status = status
+        self._variables = variables
+        self._pipe: tuple[int, int] | None = None
+        """Wakes the snapshot. Older Landlock lets a guest send no signals."""
+        self._is_current = True
+        self._seconds_at_stake = 0.0
+
+    def after_cell(self, seconds: float) -> None:
+        self._is_current = False
+        self._seconds_at_stake += seconds
+        heap = _heap_bytes()
+        if heap <= SMALL_HEAP_BYTES or self._seconds_at_stake >= heap * COST_SECONDS_A_BYTE:
+            self._take()
+
+    @contextmanager
+    def saving_in_a_pause(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+        cost = 0 if self._is_current else _heap_bytes() * COST_SECONDS_A_BYTE
+        timer = loop.call_later(max(PAUSE_SECONDS, LONG_PAUSE_FACTOR * cost), self.save)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def save(self) -> None:
+        """Have the present variables written. That goes on without the kernel."""
+        if not self._is_current:
+            self._take()
+        if self._pipe:
+            with suppress(OSError):
+                os.write(self._pipe[1], b"!")
+
+    def _take(self) -> None:
+        """If this fails, the earlier snapshot stays, and a restore says how old it is."""
+        with suppress(OSError):
+            pipe = os.pipe()
+            before = self._status.snapshot
+            try:
+                self._fork(pipe[0])
+            finally:
+                if self._status.snapshot != before:
+                    self._pipe, spare = pipe, self._pipe
+                    self._is_current, self._seconds_at_stake = True, 0
+                else:
+                    spare = pipe
+                if spare:
+                    os.write(spare[1], b"!")  # It finds that it was replaced, and exits.
+                    os.close(spare[0])
+                    os.close(spare[1])
+
+    def _fork(self, wake_up: int) -> None:
+        seed = random.getstate()  # A fork is seeded anew.
+        # A fork drops other threads' locals, and freeing a file or a connection writes to disk.
+        pinned = _thread_locals() if threading.active_count() > 1 else None
+        highest = max(
+            map(int, os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd"))
+        )
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # About forking with threads.
+                if not _may_fork():
+                    return
+                if (middle := os.fork()) == 0:
+                    self._detach(wake_up, highest, seed)
+        finally:
+            if was_collecting:
+                gc.enable()
+        del pinned
+        # Once it has gone, the snapshot holds no lock, port or pipe, and the next cell may start.
+        with suppress(ChildProcessError):
+            os.waitpid(middle, 0)
+
+    def _detach(self, wake_up: int, highest: int, seed: Any) -> NoReturn:
+        try:
+            signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGALRM})
+            os.setpgid(0, 0)
+            os.dup2(wake_up, 0)
+            os.closerange(1, highest + 100)  # Other threads may have opened some more.
+            if pid := os.fork():
+                self._status.snapshot = pid
+            else:
+                self._sleep_then_write(seed)
+        finally:
+            os._exit(0)
+
+    def _sleep_then_write(self, seed: Any) -> None:
+        me = os.getpid()
+
+        def is_wanted() -> bool:
+            return self._status.snapshot == me
+
+        # If a write fails in a pause, as on a full disk, it is tried again at the kernel's end.
+        while True:
+            has_ended = not os.read(0, 4096)
+            if not is_wanted() or self._write(seed, is_wanted) or has_ended:
+                return
+
+    def _write(self, seed: Any, is_wanted: Any) -> bool:
+        """Pickling runs the objects' own code. One that crashes or hangs it is left out."""
+        for number in (signal.SIGCHLD, signal.SIGALRM):
+            signal.signal(number, signal.SIG_DFL)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        os.dup2(1, 2)
+        started = time.monotonic()
+        skipped: set[str] = set()
+        current = mmap.mmap(-1, NAME_BYTES)
+
+        def on_progress(name: str) -> None:
+            if not is_wanted():
+                os._exit(0)
+            current[:] = name.encode()[:NAME_BYTES].ljust(NAME_BYTES)
+            signal.setitimer(signal.ITIMER_REAL, self._variables.timeout / 4)
+
+        while True:
+            if (writer := os.fork()) == 0:
+                try:
+                    random.setstate(seed)
+                    self._variables.save(started, skipped, on_progress)
+                    os._exit(0)
+                finally:
+                    os._exit(1)
+            _, status = os.waitpid(writer, 0)
+            culprit = current[:].decode(errors="replace").strip()
+            if not os.WIFSIGNALED(status) or culprit in skipped:
+                return status == 0
+            skipped.add(culprit)
+
+
+def _heap_bytes() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with open("/proc/self/statm", "rb", 0) as file:
+        _, resident, mapped, *_ = map(int, file.read(200).split())
+    return (resident - mapped) * mmap.PAGESIZE
+
+
+def _thread_locals() -> list[Any]:
+    """Every thread's values of every `threading.local`."""
+    kinds = [threading.local]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    found = [each for each in gc.get_referrers(*kinds) if isinstance(each, threading.local)]
+    tables = [each for each in gc.get_referents(*found) if isinstance(each, dict)]
+    return [list(table.values()) for table in tables]
+
+
+def _may_fork() -> bool:
+    """False while another thread computes in C: a fork then deadlocks numpy's OpenBLAS."""
+    if sys.platform != "linux" or threading.active_count() == 1 or "numpy" not in sys.modules:
+        return True
+    me = threading.current_thread()
+    others = [each.native_id for each in threading.enumerate() if each is not me]
+    for _ in range(5):
+        # From here we have the GIL for one switch interval, so no thread can begin to compute.
+        time.sleep(0.0001)
+        deadline = time.monotonic() + sys.getswitchinterval() / 2
+        if not any(map(_is_computing, others)) and time.monotonic() < deadline:
+            return True
+    return False
+
+
+def _is_computing(thread_id: int | None) -> bool:
+    """Reads the thread's state without giving up the GIL, for which a thread in Python sleeps."""
+    line = ctypes.create_string_buffer(100)
+    descriptor = _libc_with_gil.open(f"/proc/self/task/{thread_id}/stat".encode(), os.O_RDONLY)
+    _libc_with_gil.read(descriptor, line, len(line) - 1)
+    _libc_with_gil.close(descriptor)
+    return line.value.rpartition(b") ")[2][:1] in (b"R", b"D")

@@ -1,0 +1,290 @@
+"""A kernel's variables on disk, where only this notebook's jail writes and reads them.
+
+last-cell      the number of the last cell that ended, and the names of the variables then
+index          what the last snapshot wrote; replacing this file commits it
+SET/GROUP/     one pickle of the variables that share objects, so that aliases stay aliases
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import importlib
+import io
+import json
+import linecache
+import os
+import pickle
+import random
+import re
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .parts import PartsReader, PartsWriter, open_out_of_reach
+
+# A pickle holds bytecode, which fits one version of Python.
+FORMAT = f"1-{sys.implementation.cache_tag}"
+# Names that Python and IPython set: a module's own, and the history of inputs and outputs.
+SHELL_NAMES = re.compile(r"_exit_code|__(name|doc|package|loader|spec|builtins?)__|_+i*\d*")
+# Each random generator's module, with its functions that get and set the state.
+GENERATORS = {
+    "numpy.random": ("get_state", "set_state"),
+    "torch": ("get_rng_state", "set_rng_state"),
+}
+PROCESS = "(process)"
+"""The group that holds the working folder, the seeds and the like."""
+
+
+class TooLarge(Exception):
+    pass
+
+
+class VariableStore:
+    def __init__(self, shell: Any, folder: str, size_limit: int, timeout: float) -> None:
+        self.timeout = timeout
+        self._shell = shell
+        self._folder = Path(folder)
+        self._size_limit = size_limit
+        self._serial = 0
+        self._cell = ""
+        self._cells: set[str] = set()
+        self._first_environment = dict(os.environ)
+        self._first_path = list(sys.path)
+
+    def note_cell(self, name: str) -> None:
+        self._serial += 1
+        self._cell = name
+        self._cells.add(name)
+        self._write_last_cell()
+
+    def save(self, started: float, skipped: set[str], on_progress: Callable[[str], None]) -> None:
+        """For a snapshot. What is skipped, or can't be pickled within the limits, is lost."""
+        fcntl.flock(open_out_of_reach(self._folder, os.O_RDONLY), fcntl.LOCK_EX)
+        self._remove_sets(but=self._read("index").get("set"))
+        values = {PROCESS: self._process_state(), **self._variables()}
+        writer = _SetWriter(self._folder / uuid.uuid4().hex, self._size_limit, on_progress)
+        for name, value in values.items():
+            if time.monotonic() - started > 0.7 * self.timeout:  # The rest is for joining groups.
+                writer.over_limit.append(name)
+            elif name not in skipped:
+                writer.add(name, value)
+        index = {
+            "format": FORMAT,
+            "serial": self._serial,
+            "cell": self._cell,
+            "set": writer.folder.name,
+            "groups": writer.finish(),
+            "over_limit": writer.over_limit,
+        }
+        on_progress("")
+        (self._folder / "draft").write_text(json.dumps(index))
+        (self._folder / "draft").replace(self._folder / "index")
+        self._remove_sets(but=writer.folder.name)
+
+    def load(self, *, is_retry: bool, give_up: bool) -> dict[str, Any] | None:
+        """Gives the host's report, or None if no kernel has left variables here."""
+        last, index = self._read("last-cell"), self._read("index")
+        names = last.get("names", [])
+        if index.get("format") != FORMAT or give_up:
+            index = {}
+        for group, members in index.get("groups", {}).items():
+            if PROCESS in members or set(members) & set(names):
+                self._load_group(self._folder / index["set"] / group, names, is_retry)
+        self._serial, self._cell = index.get("serial", 0), index.get("cell", "")
+        self._shell.execution_count = last.get("execution_count", 1)
+        self._write_last_cell()
+        lost = [name for name in names if name not in self._shell.user_ns]
+        report = {
+            "restored": len(names) - len(lost),
+            "lost": lost,
+            "over_limit": [name for name in index.get("over_limit", []) if name in lost],
+            "cell": self._cell,
+            "is_current": self._serial == last.get("serial"),
+        }
+        return report if names else None
+
+    def _load_group(self, folder: Path, names: list[str], is_retry: bool) -> None:
+        # If the mark is still there, this pickle has ended the last kernel.
+        mark = folder.with_suffix(".loading")
+        if is_retry and mark.exists():
+            return
+        with suppress(OSError):
+            mark.touch()
+        with suppress(Exception, SystemExit):
+            values = pickle.load(io.BufferedReader(PartsReader(folder)))
+            if PROCESS in values:
+                self._restore_process(values[PROCESS])
+            self._shell.user_ns.update({key: values[key] for key in values if key in names})
+        mark.unlink(missing_ok=True)
+
+    def _variables(self) -> dict[str, Any]:
+        hidden, absent = self._shell.user_ns_hidden, object()
+        return {
+            name: value
+            for name, value in list(self._shell.user_ns.items())
+            if isinstance(name, str)
+            and hidden.get(name, absent) is not value
+            and not SHELL_NAMES.fullmatch(name)
+        }
+
+    def _process_state(self) -> bytes:
+        """Pickled apart, so that it shares no object with a variable."""
+        roots = {
+            value.__name__.partition(".")[0]
+            for value in self._variables().values()
+            if type(value) is ModuleType
+        }
+        environment = dict.fromkeys(self._first_environment) | dict(os.environ)
+        state: dict[str, Any] = {
+            "folder": None,
+            "path": [entry for entry in sys.path if entry not in self._first_path],
+            "environment": dict(environment.items() - self._first_environment.items()),
+            # `import os.path` binds only `os`.
+            "modules": [n for n in sys.modules if n.partition(".")[0] in roots and "._" not in n],
+            "sources": {name: linecache.cache.get(name) for name in self._cells},
+            "random": random.getstate(),
+            "generators": {},
+        }
+        with suppress(OSError):
+            state["folder"] = os.getcwd()
+        for name, (get_state, _) in GENERATORS.items():
+            with suppress(Exception):
+                state["generators"][name] = pickle.dumps(getattr(sys.modules[name], get_state)())
+        return pickle.dumps(state)
+
+    def _restore_process(self, pickled: bytes) -> None:
+        state = pickle.loads(pickled)
+        with suppress(OSError, TypeError):
+            os.chdir(state["folder"])
+        sys.path[:0] = [entry for entry in state["path"] if entry not in sys.path]
+        for name, value in state["environment"].items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        self._cells.update(state["sources"])
+        linecache.cache.update({name: lines for name, lines in state["sources"].items() if lines})
+        for name in state["modules"]:
+            with suppress(Exception):
+                importlib.import_module(name)
+        random.setstate(state["random"])
+        for name, pickled in state["generators"].items():
+            with suppress(Exception):
+                getattr(importlib.import_module(name), GENERATORS[name][1])(pickle.loads(pickled))
+
+    def _write_last_cell(self) -> None:
+        line = {
+            "serial": self._serial,
+            "execution_count": self._shell.execution_count,
+            "names": list(self._variables()),
+        }
+        # Overwritten in place, which is much quicker than replacing it.
+        with suppress(OSError):
+            descriptor = os.open(self._folder / "last-cell", os.O_WRONLY | os.O_CREAT, 0o600)
+            try:
+                os.write(descriptor, json.dumps(line).encode() + b"\n")
+            finally:
+                os.close(descriptor)
+
+    def _read(self, name: str) -> dict[str, Any]:
+        with suppress(OSError, ValueError, TypeError), open(self._folder / name, "rb") as file:
+            return dict(json.loads(file.readline()))
+        return {}
+
+    def _remove_sets(self, but: str | None) -> None:
+        for entry in self._folder.iterdir():
+            if entry.is_dir() and entry.name != but:
+                shutil.rmtree(entry, ignore_errors=True)
+
+
+class _SetWriter:
+    """Pickles each variable alone, and then again together with those that share an object."""
+
+    def __init__(self, folder: Path, size_limit: int, on_progress: Callable[[str], None]) -> None:
+        folder.mkdir()
+        self.folder = folder
+        self.over_limit: list[str] = []
+        self._room = size_limit
+        self._on_progress = on_progress
+        self._groups: list[_Group] = []
+        self._group_of: dict[int, _Group] = {}
+        self._kept: list[object] = []
+        """The objects whose ids are in use."""
+
+    def add(self, name: str, value: object) -> None:
+        group = _Group({name: value})
+        mutable = {} if id(value) in self._group_of else self._write(group)
+        if mutable is None:
+            return
+        self._kept.append(mutable)
+        self._groups.append(group)
+        for key in (id(value), *mutable):
+            other = self._group_of.setdefault(key, group).root()
+            if other is not group.root():
+                other.absorb(group.root())
+
+    def finish(self) -> dict[str, list[str]]:
+        """The variables in each folder."""
+        found = {}
+        for group in self._groups:
+            if group.parent or group.is_outdated:
+                self._remove(group)
+        for group in self._groups:
+            if not group.parent and (not group.is_outdated or self._write(group) is not None):
+                found[group.name] = list(group.values)
+        return found
+
+    def _write(self, group: _Group) -> dict[int, object] | None:
+        from .pickling import Pickler
+
+        name = next(reversed(group.values))
+
+        def on_write(size: int) -> None:
+            self._on_progress(name)
+            if size > self._room:
+                raise TooLarge
+
+        self._on_progress(name)
+        parts = PartsWriter(self.folder / group.name, on_write)
+        try:
+            with io.BufferedWriter(parts) as file:
+                pickler = Pickler(file)
+                pickler.dump(group.values)
+        except BaseException as error:
+            self._remove(group)
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                raise  # The earlier set is better than part of this one.
+            if isinstance(error, TooLarge):
+                self.over_limit += group.values
+            return None
+        group.size = parts.size
+        self._room -= group.size
+        return pickler.mutable
+
+    def _remove(self, group: _Group) -> None:
+        shutil.rmtree(self.folder / group.name, ignore_errors=True)
+        self._room += group.size
+        group.size = 0
+
+
+class _Group:
+    def __init__(self, values: dict[str, object]) -> None:
+        self.name = uuid.uuid4().hex[:12]
+        self.values = values
+        self.size = 0
+        self.parent: _Group | None = None
+        self.is_outdated = False
+
+    def root(self) -> _Group:
+        return self.parent.root() if self.parent else self
+
+    def absorb(self, other: _Group) -> None:
+        self.values.update(other.values)
+        self.is_outdated, other.parent = True, self

@@ -1,0 +1,70 @@
+"""Turns the values that people return and pass to tools into JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import inspect
+import io
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+# pandas' marks for a missing value.
+MISSING_TYPES = ("NAType", "NaTType")
+# In order of preference: pydantic, polars, Arrow, pandas, numpy, dates.
+CONVERTERS = ("model_dump", "to_dicts", "to_pylist", "to_dict", "tolist", "to_list", "isoformat")
+
+
+def encode(message: dict[str, Any]) -> bytes:
+    try:
+        text = json.dumps(message, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError):
+        text = json.dumps(_mended(message), ensure_ascii=False)
+    return text.encode(errors="replace")
+
+
+def _mended(value: Any) -> Any:
+    """Plain throughout, with null for NaN and infinity. `json` has no hook for those or keys."""
+    if isinstance(value, dict):
+        return {_key(key): _mended(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_mended(item) for item in value]
+    if isinstance(value, float):
+        return value if abs(value) < float("inf") else None
+    return value if value is None or isinstance(value, (str, int)) else _mended(_plain(value))
+
+
+def _key(key: Any) -> Any:
+    plain = _mended(key)
+    return json.dumps(plain, ensure_ascii=False) if isinstance(plain, (list, dict)) else plain
+
+
+def _plain(value: Any) -> Any:
+    """JSON's nearest form of sets, arrays, tables, dates and records. The rest becomes text."""
+    if inspect.iscoroutine(value):
+        raise TypeError(f"{value.__name__}() was called without await")
+    if type(value).__name__ in MISSING_TYPES:
+        return None
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, (type, bytes, bytearray, io.IOBase)):
+        return str(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if hasattr(value, "columns") and hasattr(value, "reset_index"):
+        return _records(value)
+    for method in CONVERTERS:
+        if hasattr(value, method):
+            return getattr(value, method)()
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, Iterable) else str(value)
+
+
+def _records(frame: Any) -> Any:
+    """A pandas table's rows. An index that says something, as after `groupby`, is a column too."""
+    names = set(frame.index.names)
+    is_numbering = names == {None} and frame.index.dtype.kind in "iu"
+    keeps_index = not is_numbering and names.isdisjoint(frame.columns)
+    return (frame.reset_index() if keeps_index else frame).to_dict("records")

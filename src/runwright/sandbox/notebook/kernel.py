@@ -1,0 +1,169 @@
+"""A notebook's Python kernel. When it dies, a fresh one loads the variables from its snapshot."""
+
+import asyncio
+import dataclasses
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from runwright.errors import Unavailable
+from runwright.sandbox.broker import Broker
+from runwright.sandbox.guest import status
+from runwright.sandbox.jails.running import RunningJail
+from runwright.sandbox.output import Output, clip
+from runwright.sandbox.protocol.process import Execution, GuestProcess, never_started
+from runwright.sandbox.results import CellResult
+
+# A pickle that ends the kernel is passed over the next time.
+LOAD_ATTEMPTS = 3
+EXIT_TIMEOUT_SECONDS = 5
+DISCARDED_OUTPUT_BYTES = 1024
+NAMES_CHARACTERS = 2000
+ALL_GONE = "The earlier variables are gone. Run the earlier cells again."
+
+
+class Restore(BaseModel, defer_build=True):
+    """A fresh kernel's report on the variables that it found."""
+
+    restored: int = 0
+    lost: list[str] = []
+    over_limit: list[str] = []
+    cell: str = ""
+    """The cell after which they were saved."""
+    is_current: bool = False
+    """No cell has ended since."""
+
+    def describe(self, when: str) -> str:
+        if not self.restored and not self.lost:
+            return ALL_GONE
+        if not self.restored:
+            text = ALL_GONE
+        elif self.is_current:
+            text = f"The variables from {when} are back, in a fresh kernel."
+        else:
+            text = (
+                f"The variables are back in a fresh kernel, but as {self.cell[:200]} left them. "
+                "Run the cells since then again."
+            )
+        if self.lost:
+            text += f" Lost: {clip(', '.join(self.lost), NAMES_CHARACTERS)}."
+        if self.over_limit:
+            text += " Some were past --variables-size-limit or --variables-timeout."
+        return text
+
+
+class Kernel:
+    def __init__(self, jail: RunningJail, variables: Path) -> None:
+        """The variables in that folder are loaded by the first cell, not now."""
+        self._jail = jail
+        self._variables = variables
+        self._turn = asyncio.Lock()
+        self._closing = asyncio.Event()
+        self._start()
+
+    async def run(self, source: str, name: str, execution: Execution) -> CellResult:
+        if not await self._take_turn(execution.stop):
+            return never_started().as_cell(execution.output)
+        try:
+            return await self._run(source, name, execution)
+        finally:
+            self._turn.release()
+
+    def begin_closing(self) -> None:
+        """From now on no fresh kernel is started."""
+        self._closing.set()
+
+    async def save(self) -> None:
+        """Ends the kernel, once its cells have, and waits until the variables are on disk."""
+        async with self._turn:
+            if self._has_variables and not self._process.ended:
+                order = self._own_execution(Broker(""), EXIT_TIMEOUT_SECONDS, asyncio.Event())
+                await self._process.run({"action": "exit"}, order)
+            await self._process.wait_for_snapshot(self._jail.settings.variables_timeout)
+
+    def close(self) -> None:
+        self._process.close()
+
+    async def _run(self, source: str, name: str, execution: Execution) -> CellResult:
+        notice, before = None, None
+        if ended := self._process.ended:
+            notice = self._process.explain(ended) if self._has_variables else None
+            await self._replace()
+        if not self._has_variables and (before := await self._load(execution.broker)):
+            notice = " ".join(filter(None, [notice, before.describe("the last kernel")]))
+        if self._closing.is_set():
+            return never_started().as_cell(execution.output)
+        order = {"action": "cell", "source": source, "name": name}
+        outcome = await self._process.run(order, execution, interruptible=True)
+        after = None
+        if outcome.exit and not self._closing.is_set():
+            await self._replace()
+            with suppress(Unavailable):  # The cell has run, so it must get its result.
+                after = await self._load(execution.broker)
+            reason = outcome.reason or f"The kernel exited with code {outcome.exit_code}."
+            outcome.reason = f"{reason} {after.describe('before this cell')}" if after else reason
+        result = outcome.as_cell(execution.output)
+        return dataclasses.replace(
+            result,
+            restored=bool(outcome.exit and self._has_variables and (not after or after.restored)),
+            lost=[name for report in (before, after) if report for name in report.lost],
+            notice=" ".join(filter(None, [notice, result.notice])) or None,
+        )
+
+    def _start(self) -> None:
+        settings = self._jail.settings
+        limits = {
+            "size_limit": settings.variables_size_limit,
+            "timeout": settings.variables_timeout,
+        }
+        order = {"entry": "kernel", "variables": {"folder": str(self._variables), **limits}}
+        with tempfile.TemporaryFile(dir=self._jail.scratch.root) as file:
+            file.truncate(status.SIZE)
+            self._process = GuestProcess(self._jail, order, extra=[os.dup(file.fileno())])
+        self._has_variables = False
+
+    async def _replace(self) -> None:
+        """The next kernel starts while the last one's snapshot writes."""
+        last = self._process
+        self._start()
+        await last.wait_for_snapshot(self._jail.settings.variables_timeout)
+        last.close()
+
+    async def _load(self, broker: Broker) -> Restore | None:
+        """None if there were no variables."""
+        for attempt in range(LOAD_ATTEMPTS + 1):
+            if self._closing.is_set():
+                return None
+            order = {
+                "action": "restore",
+                "is_retry": attempt > 0,
+                "give_up": attempt == LOAD_ATTEMPTS,
+            }
+            timeout = self._jail.settings.variables_timeout
+            outcome = await self._process.run(order, self._own_execution(broker, timeout))
+            if outcome.done and not outcome.exit:
+                self._has_variables = True
+                try:
+                    return outcome.done.result and Restore.model_validate(outcome.done.result)
+                except ValidationError:
+                    return Restore()
+            if not self._closing.is_set():
+                await self._replace()
+        raise Unavailable(f"The kernel could not start. {outcome.reason or ''}")
+
+    def _own_execution(
+        self, broker: Broker, timeout: float, stop: asyncio.Event | None = None
+    ) -> Execution:
+        return Execution(broker, timeout, Output(DISCARDED_OUTPUT_BYTES), stop or self._closing)
+
+    async def _take_turn(self, stop: asyncio.Event) -> bool:
+        """False if the cell was stopped while it waited for earlier ones."""
+        if not self._turn.locked():
+            return await self._turn.acquire()
+        turn, stopping = asyncio.create_task(self._turn.acquire()), asyncio.create_task(stop.wait())
+        await asyncio.wait([turn, stopping], return_when="FIRST_COMPLETED")
+        stopping.cancel()
+        return not turn.cancel()

@@ -1,0 +1,99 @@
+"""The notebooks that are live, and which one goes when there are too many."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+
+from runwright.errors import LimitExceeded, Unavailable
+from runwright.sandbox.notebook.live import LiveNotebook
+from runwright.settings import Settings
+
+Start = Callable[[], LiveNotebook]
+
+
+class NotebookPool:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._live: OrderedDict[str, LiveNotebook] = OrderedDict()  # Least recently used first.
+        self._closing: dict[str, asyncio.Task[None]] = {}
+        self._closed = False
+
+    def __contains__(self, notebook_id: str) -> bool:
+        return notebook_id in self._live
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def has_node(self, notebook_id: str) -> bool:
+        return notebook_id in self and self._live[notebook_id].has_node
+
+    def has_room(self, user: str) -> bool:
+        return self._eviction_candidates(user) is None
+
+    async def get(
+        self, notebook_id: str, user: str, prepare: Callable[[], Awaitable[Start]]
+    ) -> LiveNotebook:
+        if notebook_id in self and not self._live[notebook_id].jail.alive:
+            self._retire(notebook_id)
+        if notebook_id not in self:
+            start = await prepare()
+            await self._until_closed(notebook_id)  # Its variables are still being saved.
+            if self._closed:
+                raise Unavailable("runwright is shutting down. Try again when it is back.")
+            if notebook_id not in self:
+                self._make_room(user)
+                self._live[notebook_id] = start()
+        self._live.move_to_end(notebook_id)
+        return self._live[notebook_id]
+
+    async def shut_down(self, notebook_id: str, then: Callable[[], None] | None = None) -> None:
+        """Saves no variables. `then` is called in a thread, before the notebook can start again."""
+        await self._until_closed(notebook_id)
+        self._retire(notebook_id, save=False, then=then)
+        await self._until_closed(notebook_id)
+
+    async def aclose(self) -> None:
+        self._closed = True
+        for notebook_id in list(self._live):
+            self._retire(notebook_id)
+        await asyncio.gather(*self._closing.values())
+
+    def _eviction_candidates(self, user: str) -> tuple[list[str], str] | None:
+        """The notebooks of which one has to go before another starts, and the limit's name."""
+        own = [key for key, live in self._live.items() if live.user == user]
+        if len(own) >= self._settings.max_kernels_per_user:
+            return own, "RUNWRIGHT_MAX_KERNELS_PER_USER"
+        if len(self._live) >= self._settings.max_kernels:
+            return list(self._live), "RUNWRIGHT_MAX_KERNELS"
+        return None
+
+    def _make_room(self, user: str) -> None:
+        if found := self._eviction_candidates(user):
+            candidates, limit = found
+            idle = next((key for key in candidates if not self._live[key].running), None)
+            if idle is None:
+                raise LimitExceeded(
+                    f"{len(candidates)} notebooks are running cells, which is the limit ({limit}). "
+                    "Stop a cell, or wait for one."
+                )
+            self._retire(idle)
+
+    def _retire(
+        self, notebook_id: str, *, save: bool = True, then: Callable[[], None] | None = None
+    ) -> None:
+        live = self._live.pop(notebook_id, None)
+
+        async def close() -> None:
+            try:
+                if live:
+                    await live.aclose(save=save)
+                if then:
+                    await asyncio.to_thread(then)
+            finally:
+                del self._closing[notebook_id]
+
+        self._closing[notebook_id] = asyncio.create_task(close())
+
+    async def _until_closed(self, notebook_id: str) -> None:
+        while closing := self._closing.get(notebook_id):
+            await asyncio.wait([closing])

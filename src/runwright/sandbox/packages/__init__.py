@@ -1,0 +1,1 @@
+"""Installs from PyPI and npm, done on the host for guests to read."""

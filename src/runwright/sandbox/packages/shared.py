@@ -1,0 +1,64 @@
+"""Sets of packages that many jails read, each installed once in the cache."""
+
+import asyncio
+import hashlib
+from collections.abc import Sequence
+from importlib.metadata import distributions
+from pathlib import Path
+
+from filelock import AsyncFileLock
+from packaging.requirements import Requirement
+
+from runwright.errors import InvalidInput, Unavailable
+from runwright.sandbox.packages.install import install_python
+from runwright.sandbox.python import OWN_VERSION, UserPython
+from runwright.settings import Settings
+
+# What a kernel imports, by the name of its folder.
+KERNEL_NEEDS = {"IPython": "ipython>=8.18,<10", "cloudpickle": "cloudpickle>=3", "comm": "comm"}
+
+
+async def install_shared(
+    settings: Settings, wanted: Sequence[str], python: UserPython | None, purpose: str
+) -> list[Path]:
+    """The folder that has them, or none if nothing is wanted."""
+    if not wanted:
+        return []
+    runs_on = (python.version, str(python.executable)) if python else OWN_VERSION
+    key = hashlib.sha256(repr((runs_on, sorted(wanted))).encode()).hexdigest()[:16]
+    folder = settings.cache_dir / "packages" / key
+    try:
+        async with AsyncFileLock(folder.with_suffix(".lock")):
+            if not await asyncio.to_thread(folder.exists):
+                await install_python(settings, list(wanted), folder, python)
+    except InvalidInput as error:
+        raise InvalidInput(f"{purpose} could not be installed. {error}") from None
+    except OSError as error:
+        raise Unavailable(
+            f"{purpose} can't be kept in {folder.parent}: {error.strerror}. "
+            "Set RUNWRIGHT_CACHE_DIR."
+        ) from None
+    return [folder]
+
+
+async def install_kernel_needs(settings: Settings, python: UserPython) -> list[Path]:
+    """What the user's environment lacks is kept beside it, and it is left as it is."""
+    missing = [
+        requirement
+        for name, requirement in KERNEL_NEEDS.items()
+        if not any((folder / name).is_dir() for folder in python.site_packages)
+    ]
+    purpose = f"What a kernel needs and --python lacks ({', '.join(missing)})"
+    return await install_shared(settings, missing, python, purpose)
+
+
+def top_level_modules(wanted: Sequence[str], folders: Sequence[Path]) -> list[str]:
+    path = list(map(str, folders))
+    modules = {
+        file.parts[0].removesuffix(".py")
+        for requirement in wanted
+        for distribution in distributions(name=Requirement(requirement).name, path=path)
+        for file in distribution.files or []
+        if file.parts[1:] == ("__init__.py",) or (len(file.parts) == 1 and file.suffix == ".py")
+    }
+    return sorted(name for name in modules if name.isidentifier())

@@ -1,0 +1,1 @@
+"""How the host talks to a guest process."""
