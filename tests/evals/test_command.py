@@ -1,3 +1,4 @@
+import asyncio
 import json
 import subprocess
 import threading
@@ -5,8 +6,10 @@ from collections import Counter
 
 import pytest
 
+from runwright.evals.job import parse_options
 from runwright.testing import Answer
 from tests.evals.support import number_in, numbered_cases, solution, solve, write_lines
+from tests.runs.test_recovery import called
 from tests.support.server import RUNWRIGHT, environment, eventually, run_cli
 
 
@@ -86,3 +89,22 @@ async def test_after_a_kill_it_goes_on_without_paying_again(home, server, suite,
     assert "| 8/8 | 100.0% |" in (await app.runs.result(user, run.run_id)).merged_output
     asked = Counter((number_in(request), request.model) for request in server.requests)
     assert [call for call, times in asked.items() if times > 1] == [(5, "acme/large")]
+
+
+@pytest.mark.anyio
+async def test_an_eval_left_under_another_profile_is_not_resumed(server, suite, make_app):
+    server.queue(Answer.hang())
+    options = parse_options(limit=1)
+    first = make_app(**server.settings)
+    left = asyncio.create_task(first.evals.run("ada", suite, None, options))
+    await called(server, 1)
+    await first.runs.aclose()
+    try:
+        report = await make_app(**server.settings, read_only=True).evals.run(
+            "ada", suite, None, options
+        )
+        statuses = [run.status for run in await first.runs.recent("ada")]
+        assert (report.total, statuses) == (1, ["completed", "queued"])
+    finally:
+        left.cancel()
+        await asyncio.wait([left])

@@ -19,6 +19,7 @@ from runwright.runs.records import UNFINISHED, NewRun, NodeSpec, Outcome, Run, R
 from runwright.runs.service import Runs
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
+from runwright.settings.profile import Profile
 from runwright.store.database import Database
 from runwright.store.presence import Presence
 from runwright.store.tables.runs import runs
@@ -56,7 +57,7 @@ class Evals:
     ) -> Report:
         """Runs an eval to its end. Cancelling this cancels it.
 
-        If the same eval was left unfinished by a process that died, that one goes on instead.
+        If the same eval was left by a dead process with our profile, that one goes on instead.
         `on_start` gets the run's id, and whether it is such a one.
         """
         settings, earlier = self._settings, None
@@ -127,7 +128,10 @@ class Evals:
     async def _abandoned(self, user: str, new: NewRun) -> str | None:
         def find(connection: Connection) -> dict[str, str | None]:
             query = select(*runs.c["id", "executor", "spec"]).where(
-                runs.c.status.in_(UNFINISHED), runs.c.owner == user, runs.c.kind == KIND
+                runs.c.status.in_(UNFINISHED),
+                runs.c.owner == user,
+                runs.c.kind == KIND,
+                (runs.c.profile == Profile.of(self._settings).digest) | runs.c.profile.is_(None),
             )
             rows = connection.execute(query.order_by(runs.c.created_at))
             return {row.id: row.executor for row in rows if row.spec == new.spec}

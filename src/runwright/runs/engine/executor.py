@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import contextvars
 import logging
-from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -46,9 +45,7 @@ class Executor:
     ) -> None:
         self.profile = Profile.of(settings)
         self.attempts: set[Attempt] = set()
-        self.busy = Counter[str]()
-        """The runs that a task here is working on, from before their claim to their last write."""
-        self._asked_again: dict[str, bool] = {}
+        self._asked_again: dict[str, bool] = {}  # By the runs that `take` is at work on.
         self._settings = settings
         self._db = db
         self._write = db.retrying(db.write)
@@ -57,19 +54,24 @@ class Executor:
         self._kind_of = kind_of
         self._context_for = context_for
         self._slots = asyncio.Semaphore(settings.max_parallel_runs)
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: dict[asyncio.Task[Any], str] = {}
         self._draining = False
+
+    @property
+    def busy(self) -> set[str]:
+        """The runs that a task here is working on, from before their claim to their last write."""
+        return set(self._tasks.values())
 
     async def start_new(self, run: Run, label: str | None) -> None:
         """Stores a run as ours and begins it, with no slot. One that is stored is left alone."""
         ours = {"status": "running", "executor": await self._presence.announce(), "attempt": 1}
         run = run.model_copy(update=ours)
-        self.busy[run.id] += 1
-        try:
+
+        async def store() -> None:
             if await self._write(lifecycle.insert_run, run, label, self.profile):
                 self._spawn(run.id, self._carry_out(run))
-        finally:
-            self._done_with(run.id)
+
+        await self._spawn(run.id, store())
 
     async def serve_dequeued(self, run_id: str) -> None:
         """Returns once the run needs this entry of the queue no more."""
@@ -146,16 +148,9 @@ class Executor:
     def _spawn(self, run_id: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         # An empty context, since a run is no part of the request that happened to start it.
         task = asyncio.create_task(work, context=contextvars.Context())
-        self._tasks.add(task)
-        self.busy[run_id] += 1
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: self._done_with(run_id))
+        self._tasks[task] = run_id
+        task.add_done_callback(self._tasks.pop)
         return task
-
-    def _done_with(self, run_id: str) -> None:
-        self.busy[run_id] -= 1
-        if not self.busy[run_id]:
-            del self.busy[run_id]
 
     async def _serve(self, run_id: str, *, withdraw: bool = False) -> Run | None:
         """Makes an attempt at the run if it is queued. Gives it back if this process can't."""

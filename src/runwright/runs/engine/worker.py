@@ -123,14 +123,14 @@ class Worker:
     async def _check_running(self) -> None:
         """Stops what is no longer ours, and queues again what has lost its process."""
         # Taken before the read as well as after it, since runs begin and end meanwhile.
-        attempts, busy = set(self._executor.attempts), set(self._executor.busy)
+        attempts, busy = set(self._executor.attempts), self._executor.busy
         rows = await self._db.read(lambda connection: connection.execute(_RUNNING).all())
         current = {(row.id, row.attempt) for row in rows}
         for attempt in attempts:
             if (attempt.run.id, attempt.run.attempt) not in current:
                 self._executor.stop(attempt)
         dead = await self._presence.dead_among({row.executor for row in rows})
-        busy |= set(self._executor.busy)
+        busy |= self._executor.busy
         for row in rows:
             if row.executor in dead or (row.executor == self._presence.id and row.id not in busy):
                 await self._queue.write(lifecycle.release, row.id, row.attempt)
