@@ -31,7 +31,9 @@ class MultiModel:
 
     async def prepare(self, request: RunRequest) -> dict[str, Any]:
         """What a run stores of the request. Its files are read now, so any process can serve it."""
-        await self.validate(request)
+        if request.check is not None:
+            self._validate_check(request.check)
+        await self._require_means(request)
         spec = request.model_dump(mode="json", exclude={"task", "files"}, exclude_defaults=True)
         if request.files:
             room = self._settings.task_limit - utf8_size(request.task)
@@ -39,11 +41,6 @@ class MultiModel:
                 read_files, request.files, self._settings, room
             )
         return spec
-
-    async def validate(self, request: RunRequest) -> None:
-        if request.check is not None:
-            self._validate_check(request.check)
-        await self._require_means(request)
 
     async def can_serve(self, run: Run) -> bool:
         await self._require_means(_request_of(run))
