@@ -14,8 +14,12 @@ COMMON_MEMBERS = {
     *("model", "messages", "max_tokens", "max_completion_tokens", "stream", "stream_options"),
     *("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort"),
     *("temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty", "user"),
+    *("logprobs", "top_logprobs", "logit_bias", "metadata", "service_tier", "prompt_cache_key"),
 }
-OPENROUTER_MEMBERS = {"provider", "reasoning", "cache_control", "session_id"}
+OPENROUTER_MEMBERS = {
+    *("provider", "models", "plugins", "reasoning", "cache_control", "session_id", "usage"),
+    *("top_k", "top_a", "min_p", "repetition_penalty"),
+}
 MESSAGE_MEMBERS = {"role", "content", "name", "tool_calls", "tool_call_id", "refusal"}
 REASONING_MEMBERS = {"reasoning", "reasoning_details"}
 OPENAI_REASONING_MODEL = re.compile(r"o\d|gpt-5")
