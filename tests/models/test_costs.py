@@ -5,11 +5,15 @@ import contextlib
 import random
 
 import pytest
+from alembic import command
+from alembic.config import Config
+from sqlalchemy import create_engine
 
 from runwright.models.accounts import Account
 from runwright.models.chat import BudgetExceeded, ModelFailed, Prompt
 from runwright.models.ledger import open_account
 from runwright.models.spending import balances, spend_by_day
+from runwright.store.upgrade import MIGRATIONS
 from runwright.testing import Answer
 from tests.support.server import eventually
 
@@ -100,6 +104,31 @@ async def test_a_call_that_its_process_never_closed_is_settled_too(caller, serve
     await asyncio.wait([task])
     spend = await stuck.spend()
     assert (spend.billed, spend.unconfirmed, spend.usd_reserved) == (0.00021, 0, 0)
+
+
+async def test_a_ledger_of_the_first_release_tells_its_unknown_charges(
+    make_app, home, database_url
+):
+    home.mkdir()
+    url = database_url or f"sqlite:///{home / 'runwright.db'}"
+    engine = create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
+    with engine.begin() as connection:
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", str(MIGRATIONS))
+        command.upgrade(config, "0007")
+        connection.exec_driver_sql(
+            "INSERT INTO accounts VALUES ('a', 'ada', NULL, NULL, 99, 12, 0, 0, 0),"
+            " ('b', 'ada', 'a', NULL, 99, 7, 0, 0, 0)"
+        )
+        connection.exec_driver_sql(
+            "INSERT INTO charges VALUES"
+            " ('1', 'ada', 'a', NULL, 'm', '2026-01-01', 'settled', 5, 0, 0, '2026-01-01'),"
+            " ('2', 'ada', 'b', NULL, 'm', '2026-01-01', 'unknown', 7, 0, 0, '2026-01-01')"
+        )
+    engine.dispose()
+    spends = await make_app(database_url=database_url).db.read(balances, ["a", "b"])
+    assert (spends["a"].billed, spends["a"].unconfirmed) == (5e-9, 7e-9)
+    assert (spends["b"].billed, spends["b"].unconfirmed) == (0, 7e-9)
 
 
 async def test_an_unpriced_model_is_counted_as_such(caller, server):

@@ -106,6 +106,16 @@ async def test_effort_and_room_fit_the_model_and_the_budget(
     assert request.max_tokens == limit or (limit is None and 4096 < request.max_tokens < 10_000)
 
 
+async def test_a_small_limit_never_switches_reasoning_on(caller, server):
+    efforts = {"supported_efforts": ["high", "low"], "default_effort": "high"}
+    server.models.append(listed_model("x/maybe", reasoning={"mandatory": False}))
+    server.models.append(listed_model("x/graded", reasoning={"mandatory": False} | efforts))
+    call = caller()
+    for model in ("x/maybe", "x/graded"):
+        await call(model, max_tokens=2000)
+    assert [each.body.get("reasoning") for each in server.requests] == [{"effort": "none"}, None]
+
+
 async def test_a_model_that_must_reason_is_not_paid_for_a_reply_that_cannot_fit(caller, server):
     with pytest.raises(BudgetExceeded):
         await caller(0.003)("bolt/thinker")

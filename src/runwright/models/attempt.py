@@ -127,6 +127,8 @@ class Attempts:
             # Which efforts it takes is unknown, so only the user's choice is passed on.
             return asked if model.reasoning or model.parameters is None else None
         effort = model.reasoning.fitting("none" if call.limits_used_up else wanted, max_tokens)
+        if model.reasoning.may_be_off and not (asked or call.limits_used_up) and effort != wanted:
+            return "none" if "none" in model.reasoning.efforts else None
         if effort != wanted:
             await call.notify(
                 "reasoning_lowered",

@@ -125,7 +125,7 @@ class Catalogue:
     async def get(self, model: str) -> ModelInfo:
         """A model that can be called. An unknown name or price is an `InvalidInput`."""
         await self._load(self._settings.catalogue_max_age)
-        if self._models and self._listed(model) is None:
+        if self._models and not (self._listed(model) or model in self._settings.model_prices):
             await self._load(MIN_SECONDS_BETWEEN_FETCHES)
         info = self._listed(model) or self._unlisted(model)
         if info.price is None:

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import uuid
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from sqlalchemy import Connection, Row, Select, Update, bindparam, insert, or_, select, update
@@ -33,6 +33,7 @@ TOTALS = ("charged", "reserved", "unknown", "prompt_tokens", "completion_tokens"
 # Reasoning gets only a share of what is left, so that the run's other calls can be paid too.
 REASONING_SHARE = 1 / 3
 UNCONFIRMED_AT_ONCE = 200
+SETTLED_WITHIN = timedelta(days=30)
 
 _NEW_ACCOUNT = insert(accounts)
 _NEW_CHARGE = insert(charges)
@@ -84,6 +85,7 @@ class Hold:
 class UnconfirmedCharge:
     id: str
     generation_id: str
+    created_at: datetime
 
 
 def open_account(
@@ -143,9 +145,10 @@ class Ledger:
     ) -> list[UnconfirmedCharge]:
         """The newest calls that have ended at an unknown cost, and that `provider` may know of."""
         query = (
-            select(charges.c.id, charges.c.generation_id)
+            select(charges.c.id, charges.c.generation_id, charges.c.created_at)
             .where(charges.c.provider == provider, charges.c.owner == user)
             .where(or_(charges.c.state == "unknown", charges.c.created_at < now() - longest_call))
+            .where(charges.c.created_at > now() - SETTLED_WITHIN)
             .order_by(charges.c.created_at.desc())
             .limit(UNCONFIRMED_AT_ONCE)
         )

@@ -145,8 +145,9 @@ class Provider:
         import httpx2
 
         clock = asyncio.get_running_loop().time
+        received = 0
         async for event in httpx2.EventSource(response, self._reply_limit):
-            self._check_size(response.num_bytes_downloaded)
+            self._check_size(received := received + len(event.data))
             size = completion.size
             if event.data.strip() == "[DONE]":
                 completion.finished = True

@@ -43,6 +43,11 @@ class Reasoning(BaseModel):
         return "none" if is_off else self.default_effort or "medium"
 
     @property
+    def may_be_off(self) -> bool:
+        """The list doesn't say whether it reasons unasked, so sending an effort could start it."""
+        return self.default_enabled is None and not self.mandatory
+
+    @property
     def efforts(self) -> list[Effort]:
         """Those that it can have, lowest first."""
         listed = {*(self.supported_efforts or EFFORTS), self.default}

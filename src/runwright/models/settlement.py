@@ -7,7 +7,9 @@ often. What a process leaves unsettled, the next one that calls a model or reads
 import asyncio
 import contextlib
 import logging
+import math
 import time
+from collections import defaultdict
 from datetime import timedelta
 
 from runwright.errors import Unavailable
@@ -15,12 +17,12 @@ from runwright.models.faults import Fault
 from runwright.models.ledger import Cost, Ledger, UnconfirmedCharge
 from runwright.models.prices import Usage
 from runwright.models.provider import Provider
+from runwright.store.schema import now
 
 logger = logging.getLogger(__name__)
 
 FIRST_PAUSE_SECONDS = 0.25
 BACKGROUND_ROUNDS = 11  # About eight minutes in all.
-LONGEST_PAUSE_SECONDS = 3600
 ROUND_SECONDS = 5
 REQUESTS_AT_ONCE = 8
 
@@ -31,18 +33,20 @@ class Settlement:
         self._provider = provider
         self._longest_call = timedelta(seconds=longest_call)
         self._asked: dict[str, tuple[float, float]] = {}
-        """By charge: when its record was last missed, and the pause before the next try."""
+        """By charge: when its record was last asked for, and the pause before the next try."""
         self._background: dict[str, asyncio.Task[None]] = {}
         self._slots = asyncio.Semaphore(REQUESTS_AT_ONCE)
+        self._rounds: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def run(self, user: str, longest_pause: float = LONGEST_PAUSE_SECONDS) -> int:
-        """One round over a user's charges. Gives how many stay unconfirmed."""
+    async def run(self, user: str, longest_pause: float = math.inf) -> bool:
+        """One round over a user's charges. Says whether there were any."""
+        if not self._provider.configured:
+            return False
         charges = await self._ledger.unconfirmed(user, self._provider.id, self._longest_call)
-        settled: list[str] = []
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(ROUND_SECONDS):
-                await asyncio.gather(*(self._settle(c, longest_pause, settled) for c in charges))
-        return len(charges) - len(settled)
+            async with asyncio.timeout(ROUND_SECONDS), self._rounds[user]:
+                await asyncio.gather(*(self._settle(each, longest_pause) for each in charges))
+        return bool(charges)
 
     def start(self, user: str) -> None:
         """Goes on with rounds in the background, while there is anything to settle."""
@@ -68,20 +72,17 @@ class Settlement:
         except Unavailable as error:
             logger.warning("Calls stay unconfirmed for now: %s", error)
 
-    async def _settle(
-        self, charge: UnconfirmedCharge, longest_pause: float, settled: list[str]
-    ) -> None:
+    async def _settle(self, charge: UnconfirmedCharge, longest_pause: float) -> None:
         async with self._slots:
-            asked_at, pause = self._asked.get(charge.id, (None, FIRST_PAUSE_SECONDS / 2))
-            if asked_at and time.monotonic() - asked_at < min(pause, longest_pause):
+            asked_at, pause = self._asked.get(charge.id, (-math.inf, 0))
+            if time.monotonic() - asked_at < min(pause, longest_pause):
                 return
+            age = (now() - charge.created_at - self._longest_call).total_seconds()
+            self._asked[charge.id] = time.monotonic(), max(FIRST_PAUSE_SECONDS, 2 * pause, age / 2)
             cost = await self._recorded_cost(charge.generation_id)
-        if cost is None:
-            self._asked[charge.id] = time.monotonic(), min(2 * pause, LONGEST_PAUSE_SECONDS)
-            return
-        await self._ledger.confirm(charge, cost)
-        self._asked.pop(charge.id, None)
-        settled.append(charge.id)
+        if cost:
+            await self._ledger.confirm(charge, cost)
+            self._asked.pop(charge.id, None)
 
     async def _recorded_cost(self, generation_id: str) -> Cost | None:
         try:

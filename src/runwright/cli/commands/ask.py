@@ -65,7 +65,6 @@ async def ask(
         "mode": mode,
         "models": model,
         "files": file,
-        "reasoning_effort": app.settings.reasoning_effort,
         "budget": budget,
         "max_usd": max_usd,
         "max_tokens": max_tokens,

@@ -35,6 +35,8 @@ class MultiModel:
             self._validate_check(request.check)
         await self._require_means(request)
         spec = request.model_dump(mode="json", exclude={"task", "files"}, exclude_defaults=True)
+        if effort := request.reasoning_effort or self._settings.reasoning_effort:
+            spec["reasoning_effort"] = effort
         if request.files:
             room = self._settings.task_limit - utf8_size(request.task)
             spec[FILE_TEXTS] = await asyncio.to_thread(
