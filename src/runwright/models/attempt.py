@@ -21,7 +21,7 @@ from runwright.models.chat import (
 )
 from runwright.models.completion import Completion
 from runwright.models.faults import Fault, LimitUsedUp, MemberRefused
-from runwright.models.ledger import Cost, Hold, Ledger, Order
+from runwright.models.ledger import Cost, Hold, Ledger, PlannedCall
 from runwright.models.prices import Price, to_usd
 from runwright.models.provider import Provider
 from runwright.models.reasoning import ROOM
@@ -80,15 +80,15 @@ class Attempts:
 
     async def _make(self, model: ModelInfo, call: ModelCall) -> Reply:
         wanted = self._wanted_effort(model, call)
-        order = self._order(model, call, wanted)
-        hold = await self._reserve(order)
+        planned = self._plan(model, call, wanted)
+        hold = await self._reserve(planned)
         completion = Completion(self._provider.secret)
         cost: Cost | None = Cost(0)
         try:
             effort = await self._effort_to_send(model, call, wanted, hold.max_tokens)
             cost = None
             await self._send(model, call, hold, effort, completion)
-            cost = _cost(completion, model, order.price)
+            cost = _cost(completion, model, planned.price)
         except Fault as fault:
             cost = None if fault.maybe_billed else Cost(0)
             raise
@@ -144,7 +144,7 @@ class Attempts:
             return model.reasoning.fitting(wanted, max_tokens) != model.reasoning.efforts[0]
         return not call.prompt.max_tokens and self._wanted_effort(model, call) != wanted
 
-    def _order(self, model: ModelInfo, call: ModelCall, effort: Effort) -> Order:
+    def _plan(self, model: ModelInfo, call: ModelCall, effort: Effort) -> PlannedCall:
         assert model.highest_price is not None
         prompt = call.prompt
         answer = prompt.max_tokens or self._settings.max_output_tokens
@@ -156,7 +156,7 @@ class Attempts:
         limit = max(MIN_OUTPUT_TOKENS, min(filter(None, limits)))
         answer = max(MIN_OUTPUT_TOKENS, min(answer, limit))
         must_reason = model.reasoning and model.reasoning.mandatory
-        return Order(
+        return PlannedCall(
             call.account,
             call.label,
             model.id,
@@ -168,15 +168,15 @@ class Attempts:
             unpriced=model.price_is_assumed,
         )
 
-    async def _reserve(self, order: Order) -> Hold:
-        user = order.account.user
+    async def _reserve(self, planned: PlannedCall) -> Hold:
+        user = planned.account.user
         self._settlement.start_once(user)
         try:
-            return await self._ledger.reserve(order)
+            return await self._ledger.reserve(planned)
         except BudgetExceeded:
             # Unconfirmed calls may be all that is in the way.
             await self._settlement.run(user, longest_pause=1)
-            return await self._ledger.reserve(order)
+            return await self._ledger.reserve(planned)
 
     async def _send(
         self,

@@ -58,7 +58,7 @@ class ModelInfo(BaseModel):
         return self.id.lstrip("~").partition("/")[0]
 
 
-class _Entry(BaseModel):
+class _ListedModel(BaseModel):
     """An item of `GET /models`, from OpenRouter, vLLM, LiteLLM or llama.cpp."""
 
     id: str
@@ -119,7 +119,7 @@ class Catalogue:
                 "OPENROUTER_BASE_URL and OPENROUTER_API_KEY. If they are right, name the models, "
                 "set RUNWRIGHT_DEFAULT_MODEL, or list them in RUNWRIGHT_MODEL_PRICES."
             )
-        unlisted = [self._describe(_Entry(id=model)) for model in stated if self._no_list]
+        unlisted = [self._describe(_ListedModel(id=model)) for model in stated if self._no_list]
         return [*self._models.values(), *unlisted]
 
     async def get(self, model: str) -> ModelInfo:
@@ -159,7 +159,7 @@ class Catalogue:
         """Only OpenRouter's list is complete. Other servers take aliases, or any name at all."""
         is_complete = any(info.price_is_listed for info in self._models.values())
         if model in self._settings.model_prices or not is_complete:
-            return self._describe(_Entry(id=model))
+            return self._describe(_ListedModel(id=model))
         if (twin := model.removesuffix(BATCH)) in self._models:
             raise InvalidInput(f"{model} serves only OpenRouter's Batch API. Use {twin}.")
         close = difflib.get_close_matches(model[:200], self._models, n=3)
@@ -222,10 +222,10 @@ class Catalogue:
         self._no_list = None
         for item in listing.entries:
             with contextlib.suppress(ValidationError):
-                if (entry := _Entry.model_validate(item)).usable:
+                if (entry := _ListedModel.model_validate(item)).usable:
                     self._models[entry.id] = self._describe(entry)
 
-    def _describe(self, entry: _Entry) -> ModelInfo:
+    def _describe(self, entry: _ListedModel) -> ModelInfo:
         listed = listed_prices(entry.pricing or {})
         stated = self._settings.model_prices.get(entry.id)
         # A price that is there but unreadable, such as -1, marks a proxy for a paid service.

@@ -29,12 +29,12 @@ class _CallDelta(BaseModel):
     extra_content: Any = None
 
 
-class _Part(BaseModel):
+class _ContentPart(BaseModel):
     text: str = ""
 
 
 class _Delta(BaseModel):
-    content: str | list[_Part] | None = None
+    content: str | list[_ContentPart] | None = None
     refusal: str | None = None
     tool_calls: list[_CallDelta] | None = None
     reasoning: Any = None

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,13 +83,20 @@ def fault_from(error: object, status: int | None = None, retry_after: float | No
 
 def failure(faults: Mapping[str, Fault]) -> ModelFailed:
     """One error for the faults of several models. It says each cause and each fix once."""
-    models_by_cause: dict[str, list[str]] = {}
-    for model, fault in faults.items():
-        models_by_cause.setdefault(fault.message.rstrip("."), []).append(model)
-    causes = [f"{', '.join(models)}: {cause}." for cause, models in models_by_cause.items()]
+    causes = each_cause_once(
+        (model, f"{fault.message.rstrip('.')}.") for model, fault in faults.items()
+    )
     fixes = dict.fromkeys(fault.fix for fault in faults.values() if fault.fix)
     kinds = (fault.kind for fault in faults.values() if fault.kind is not ModelFailed)
-    return next(kinds, ModelFailed)(without_surrogates(" ".join([*causes, *fixes])))
+    return next(kinds, ModelFailed)(without_surrogates(" ".join([causes, *fixes])))
+
+
+def each_cause_once(causes: Iterable[tuple[str, str]]) -> str:
+    """Takes pairs of a model and why it failed."""
+    models: dict[str, list[str]] = {}
+    for model, cause in causes:
+        models.setdefault(cause, []).append(model)
+    return " ".join(f"{', '.join(ids)}: {cause}" for cause, ids in models.items())
 
 
 def _cause(metadata: dict[str, Any]) -> str:

@@ -44,7 +44,7 @@ _CHANGE_CHARGE = update(charges).where(
 
 
 @dataclass(frozen=True)
-class Order:
+class PlannedCall:
     """A call that is about to be made."""
 
     account: Account
@@ -105,20 +105,20 @@ class Ledger:
         self._open: dict[str, Hold] = {}
         self._opened_day: dict[str, str] = {}
 
-    async def reserve(self, order: Order) -> Hold:
+    async def reserve(self, planned: PlannedCall) -> Hold:
         """Holds the worst case, with a lower output limit if only that fits.
 
         Calls in flight mostly give back the larger part of their holds. So while this process has
         any on an account that is short, it waits for them instead of lowering or refusing.
         """
-        account, day = order.account, now().date().isoformat()
+        account, day = planned.account, now().date().isoformat()
         hold = Hold([*account.ancestors, account.id, _day_account(day, account.user)], day)
         if self._opened_day.get(account.user) != day:
             # A transaction of its own: among the locks of a hold, it would break their order.
             await self._write(_open_day, hold.accounts[-1], account.user)
             self._opened_day[account.user] = day
         try:
-            while ahead := await self._try_to_hold(order, hold):
+            while ahead := await self._try_to_hold(planned, hold):
                 await ahead.closed.wait()
         except BudgetExceeded:
             self._forget(hold)  # A try whose commit failed may have left it open.
@@ -162,8 +162,8 @@ class Ledger:
         self._open.pop(hold.id, None)
         hold.closed.set()
 
-    async def _try_to_hold(self, order: Order, hold: Hold) -> Hold | None:
-        writing = asyncio.ensure_future(self._write(self._hold, order, hold))
+    async def _try_to_hold(self, planned: PlannedCall, hold: Hold) -> Hold | None:
+        writing = asyncio.ensure_future(self._write(self._hold, planned, hold))
         try:
             return await asyncio.shield(writing)
         except asyncio.CancelledError:
@@ -172,7 +172,7 @@ class Ledger:
                 await asyncio.wait_for(writing, timeout=5)
             raise
 
-    def _hold(self, connection: Connection, order: Order, hold: Hold) -> Hold | None:
+    def _hold(self, connection: Connection, planned: PlannedCall, hold: Hold) -> Hold | None:
         """Fills in `hold`, or gives another to wait for."""
         rows = _lock(connection, hold.accounts)
         if len(rows) < len(hold.accounts):
@@ -184,34 +184,34 @@ class Ledger:
             raise BudgetExceeded(OVERDRAWN)
         tightest = min(rows, key=self._room)
         room = max(0, self._room(tightest))
-        max_tokens = _affordable_tokens(order, room, order.max_tokens)
-        if max_tokens < order.max_tokens:
+        max_tokens = _affordable_tokens(planned, room, planned.max_tokens)
+        if max_tokens < planned.max_tokens:
             for other in list(self._open.values()):
                 if other is not hold and other.nanos and tightest.id in other.accounts:
                     return other
-            if max_tokens < order.min_tokens:
-                raise self._refusal(order, tightest, room)
-        elif order.reasoning_tokens:
-            needed = order.price.nanos(order.prompt_tokens, max_tokens)
+            if max_tokens < planned.min_tokens:
+                raise self._refusal(planned, tightest, room)
+        elif planned.reasoning_tokens:
+            needed = planned.price.nanos(planned.prompt_tokens, max_tokens)
             share = needed + int((room - needed) * REASONING_SHARE)
-            max_tokens = _affordable_tokens(order, share, max_tokens + order.reasoning_tokens)
+            max_tokens = _affordable_tokens(planned, share, max_tokens + planned.reasoning_tokens)
         hold.max_tokens = max_tokens
-        hold.nanos = order.price.nanos(order.prompt_tokens, max_tokens)
+        hold.nanos = planned.price.nanos(planned.prompt_tokens, max_tokens)
         charge = {
             "id": hold.id,
-            "owner": order.account.user,
-            "account_id": order.account.id,
-            "label": order.label,
-            "model": order.model,
+            "owner": planned.account.user,
+            "account_id": planned.account.id,
+            "label": planned.label,
+            "model": planned.model,
             "day": hold.day,
             "state": "open",
             "amount": hold.nanos,
-            "unpriced": order.unpriced,
+            "unpriced": planned.unpriced,
             "created_at": now(),
         }
         connection.execute(_NEW_CHARGE, charge)
         held = {"charged": hold.nanos, "reserved": hold.nanos}
-        _add(connection, hold.accounts, held | {"unpriced_calls": int(order.unpriced)})
+        _add(connection, hold.accounts, held | {"unpriced_calls": int(planned.unpriced)})
         self._open[hold.id] = hold
         return None
 
@@ -219,17 +219,17 @@ class Ledger:
         ceiling = self._daily_ceiling if account.ceiling is None else account.ceiling
         return int(ceiling - account.charged)
 
-    def _refusal(self, order: Order, account: Row[Any], room: int) -> BudgetExceeded:
+    def _refusal(self, planned: PlannedCall, account: Row[Any], room: int) -> BudgetExceeded:
         if account.ceiling is None:
             name, ceiling = "daily budget", self._daily_ceiling
             fix = "Wait for the next UTC day, or raise RUNWRIGHT_MAX_USD_PER_DAY"
         else:
-            name = "budget" if account.id == order.account.id else "parent run's budget"
+            name = "budget" if account.id == planned.account.id else "parent run's budget"
             ceiling, fix = account.ceiling, "Raise max_usd, or use a cheaper model"
-        needed = order.price.nanos(order.prompt_tokens, order.min_tokens)
+        needed = planned.price.nanos(planned.prompt_tokens, planned.min_tokens)
         return BudgetExceeded(
             f"The {name} of {format_usd(to_usd(ceiling))} has {format_usd(to_usd(room))} left, and "
-            f"the shortest reply from {order.model} may cost {format_usd(to_usd(needed))}. {fix}."
+            f"the shortest reply from {planned.model} may cost {format_usd(to_usd(needed))}. {fix}."
         )
 
 
@@ -242,8 +242,8 @@ def _day_account(day: str, user: str) -> str:
     return f"{day}:{user}"
 
 
-def _affordable_tokens(order: Order, room: int, most: int) -> int:
-    cost = functools.partial(order.price.nanos, order.prompt_tokens)
+def _affordable_tokens(planned: PlannedCall, room: int, most: int) -> int:
+    cost = functools.partial(planned.price.nanos, planned.prompt_tokens)
     return bisect.bisect_right(range(1, most + 1), room, key=cost)
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 T = TypeVar("T", bound=BaseModel)
 
 
-class Subtask(BaseModel, coerce_numbers_to_str=True):
+class ProposedSubtask(BaseModel, coerce_numbers_to_str=True):
     id: str = Field(validation_alias=AliasChoices("id", "step"))
     task: str = Field(validation_alias=AliasChoices("description", "task"))
     model: str = Field(validation_alias=AliasPath("model", "id"))
@@ -24,18 +24,18 @@ class Subtask(BaseModel, coerce_numbers_to_str=True):
     reason: str = ""
 
 
-class _Choice(BaseModel):
+class _Recommendation(BaseModel):
     model: str = Field(validation_alias=AliasChoices(AliasPath("model", "id"), "id"))
     reason: str = ""
 
 
-class _Choices(BaseModel):
-    data: list[_Choice] | _Choice
+class _Recommendations(BaseModel):
+    data: list[_Recommendation] | _Recommendation
 
 
 class _Split(BaseModel):
     decomposed: bool
-    subtasks: list[Subtask] = Field(
+    subtasks: list[ProposedSubtask] = Field(
         [], validation_alias=AliasChoices("steps", AliasPath("dag", "tasks"))
     )
 
@@ -60,13 +60,13 @@ class SmartSpawn:
         }
         params = {name: value for name, value in query.items() if value}
         path = "/recommend" if count > 1 else "/pick"
-        data = (await self._call(_Choices, "GET", path, params=params)).data
+        data = (await self._call(_Recommendations, "GET", path, params=params)).data
         return [
             Pick(model=choice.model, reason=f"Smart Spawn: {choice.reason}")
             for choice in (data if isinstance(data, list) else [data])
         ]
 
-    async def split(self, needs: Needs, max_parallel: int | None) -> list[Subtask]:
+    async def split(self, needs: Needs, max_parallel: int | None) -> list[ProposedSubtask]:
         """Steps in sequence, or with `max_parallel` a graph. Empty if it is best left whole."""
         body = {"task": needs.task, "budget": needs.band, "context": needs.context}
         sent = {

@@ -16,7 +16,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 from urllib.parse import parse_qs, urlencode, urlsplit
 
-JsonObject = dict[str, Any]
+from runwright.testing.completions import JsonObject
+
 Query = dict[str, list[str]]
 
 API = "/api/v3.1"
@@ -106,7 +107,9 @@ class ComposioStandIn:
         self.add_tool("GMAIL_FETCH_EMAILS", self._fetch_emails, read_only=True)
         self.add_tool("SLACK_SEND_MESSAGE", self._post)
         self.add_tool("SLACK_SEARCH_MESSAGES", self._search_posts, read_only=True)
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), lambda *given: _Handler(self, *given))
+        self._server = ThreadingHTTPServer(
+            ("127.0.0.1", 0), lambda *given: _ComposioHandler(self, *given)
+        )
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         self.settings = {"composio_api_key": self.api_key, "composio_base_url": self.url}
         self.environment = {name.upper(): value for name, value in self.settings.items()}
@@ -276,7 +279,7 @@ def _page(items: list[JsonObject], query: Query) -> JsonObject:
     }
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _ComposioHandler(BaseHTTPRequestHandler):
     def __init__(self, composio: ComposioStandIn, *given: Any) -> None:
         self._composio = composio
         super().__init__(*given)

@@ -76,7 +76,7 @@ class ModelServer:
         self._written: defaultdict[str, list[JsonObject]] = defaultdict(list)
         self._queued: deque[tuple[str | None, Answer | str]] = deque()
         self._lock = threading.Lock()
-        self._http = _Server(self)
+        self._http = _ChatServer(self)
         self.url = f"http://127.0.0.1:{self._http.server_port}/api/v1"
 
     @property
@@ -183,20 +183,20 @@ def _event(chunk: JsonObject) -> str:
     return f"data: {json.dumps(chunk)}"
 
 
-class _Server(ThreadingHTTPServer):
+class _ChatServer(ThreadingHTTPServer):
     request_queue_size = 512
 
     def __init__(self, owner: ModelServer) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), _ChatHandler)
         self.owner = owner
         self.closing = False
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _ChatHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     wbufsize = -1
-    server: _Server
+    server: _ChatServer
 
     def handle(self) -> None:
         with contextlib.suppress(ConnectionError):

@@ -4,6 +4,7 @@ import asyncio
 
 from runwright.errors import RunwrightError
 from runwright.models.chat import ModelFailed
+from runwright.models.faults import each_cause_once
 from runwright.runs.modes.merge import merge, merge_node, merge_picks
 from runwright.runs.modes.mode_context import ModeContext, NodeAnswer, Question
 from runwright.runs.records import NodeSpec
@@ -41,15 +42,9 @@ async def collective(mode: ModeContext) -> NodeAnswer:
             answer.or_raise()
     if any(answer.reply for answer in answers):
         raise NonePassed("No member's answer passed the check. They are kept as artifacts.")
-    raise ModelFailed(f"Every member failed. {_each_cause_once(answers)}")
-
-
-def _each_cause_once(answers: list[NodeAnswer]) -> str:
-    models_by_cause: dict[str, list[str]] = {}
-    for answer in answers:
-        models, _, cause = str(answer.error).partition(": ")
-        models_by_cause.setdefault(cause, []).append(models)
-    return " ".join(f"{', '.join(models)}: {cause}" for cause, models in models_by_cause.items())
+    errors = (str(answer.error).partition(": ") for answer in answers)
+    causes = each_cause_once((models, cause) for models, _, cause in errors)
+    raise ModelFailed(f"Every member failed. {causes}")
 
 
 async def _usable(mode: ModeContext, answers: list[NodeAnswer]) -> list[NodeAnswer]:

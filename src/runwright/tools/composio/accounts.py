@@ -43,9 +43,6 @@ class Accounts:
             self._known[user, provider] = (account_id, time.monotonic())
         return account_id
 
-    def forget(self, user: str, provider: str) -> None:
-        self._known.pop((user, provider), None)
-
     async def start(
         self, user: str, provider: str, auth_config: str | None, redirect_uri: str | None
     ) -> SignIn:
@@ -73,7 +70,7 @@ class Accounts:
                 )
             await asyncio.sleep(POLL_SECONDS)
         await self._db.write(_bind, user, provider, account_id)
-        self.forget(user, provider)
+        self._known.pop((user, provider), None)
 
     async def remove(self, user: str, provider: str) -> bool:
         accounts = await self.gateway.accounts(user, provider)
@@ -81,7 +78,7 @@ class Accounts:
             for account in accounts:
                 await self.gateway.delete(account.id)
         finally:
-            self.forget(user, provider)
+            self._known.pop((user, provider), None)
         await self._db.write(_bind, user, provider, None)
         return bool(accounts)
 

@@ -26,7 +26,7 @@ UNREADABLE = "Composio's answer can't be read."
 
 
 @dataclass(frozen=True)
-class Account:
+class ConnectedAccount:
     id: str
     status: str
     problem: str | None
@@ -40,10 +40,10 @@ class Gateway:
         self._building = threading.Lock()
         self._sdk: Composio[Any, Any] | None = None
 
-    async def accounts(self, user: str, toolkit: str) -> list[Account]:
+    async def accounts(self, user: str, toolkit: str) -> list[ConnectedAccount]:
         """The user's own accounts with one toolkit, newest first."""
 
-        def ask(sdk: Composio[Any, Any]) -> list[Account]:
+        def ask(sdk: Composio[Any, Any]) -> list[ConnectedAccount]:
             listed = _pages(sdk.connected_accounts.list, user_ids=[user], toolkit_slugs=[toolkit])
             # Composio filters too, and has announced that it will stop sending `user_id` back.
             own = [
@@ -52,7 +52,7 @@ class Gateway:
                 if item.toolkit.slug == toolkit and getattr(item, "user_id", None) in (user, None)
             ]
             return [
-                Account(
+                ConnectedAccount(
                     item.id, "INACTIVE" if item.is_disabled else item.status, item.status_reason
                 )
                 for item in sorted(own, key=lambda item: item.created_at or "", reverse=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from runwright.errors import NotFound, Unavailable
 from runwright.settings import Settings
 from runwright.store.database import Database
-from runwright.tools.composio.wrapper import Comparison, wrapped_providers, wrappers_of
+from runwright.tools.composio.wrapper import SchemaCheck, wrapped_providers, wrappers_of
 from runwright.tools.source import SignInRequired, ToolSource
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Providers:
         provider = self._checked(provider)
         return await self._accounts.remove(user, provider)
 
-    async def compare_wrappers(self, provider: str) -> list[Comparison]:
+    async def compare_wrappers(self, provider: str) -> list[SchemaCheck]:
         """Checks a provider's wrappers against Composio's schemas of today. No tool is run."""
         tools = await self._accounts.gateway.tools(provider)
         schemas = {tool.name: tool.input_schema for tool in tools}

@@ -38,10 +38,7 @@ class Wrapper:
         payload = self.request(arguments)[1]
         return self.slug, payload | (self.formerly(arguments, payload) if self.formerly else {})
 
-    def payload(self, arguments: JsonObject) -> JsonObject:
-        return self.former_request(arguments)[1]
-
-    def compare(self, schemas: Mapping[str, JsonObject]) -> "Comparison":
+    def compare(self, schemas: Mapping[str, JsonObject]) -> "SchemaCheck":
         """Holds the examples against Composio's input schemas, which are given by slug."""
         from jsonschema import Draft202012Validator
 
@@ -57,7 +54,7 @@ class Wrapper:
             errors = Draft202012Validator(schemas[slug]).iter_errors(payload)
             refused += (": ".join([slug, *map(str, each.path), each.message]) for each in errors)
             unlisted += (name for name in self._built(example)[1] if name not in listed)
-        return Comparison(
+        return SchemaCheck(
             self.build.__name__, [*dict.fromkeys(refused)], [*dict.fromkeys(unlisted)]
         )
 
@@ -67,7 +64,7 @@ class Wrapper:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class SchemaCheck:
     wrapper: str
     problems: list[str]
     """Why Composio would refuse an example."""
