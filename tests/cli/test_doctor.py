@@ -65,3 +65,8 @@ def test_live_finds_a_bad_key_and_schemas_that_have_moved(home):
     status, detail = checks["slack_post_message"]
     assert status == "failed" and "no field markdown_text" in detail and "type 'array'" in detail
     assert checks["gmail_search"][0] == "warning" and "verbose" in checks["gmail_search"][1]
+
+
+def test_a_python_that_cannot_be_used_fails(home):
+    code, checks = checks_of(home, python="/no/python")
+    assert code == 1 and checks["python"][0] == "failed" and "/no/python" in checks["python"][1]

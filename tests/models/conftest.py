@@ -7,7 +7,7 @@ from runwright.models.chat import Prompt
 from runwright.models.ledger import open_account
 from runwright.models.spending import balances
 from runwright.testing import ModelServer
-from tests.models.strict import LISTS, strict_stand_ins  # noqa: F401
+from tests.models.strict import LISTS
 
 
 class Caller:

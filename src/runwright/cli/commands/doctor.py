@@ -55,6 +55,8 @@ async def doctor(
         "mcp servers": (_servers(app), "failed"),
         "mcp_agent": (_import_name(), "warning"),
     }
+    if app.settings.python or app.settings.packages:
+        examinations["python"] = (_python(app), "failed")
     if live:
         has_models, has_composio = app.models.provider.configured, app.settings.composio_api_key
         examinations["model call"] = (_model_call(app), "failed" if has_models else "warning")
@@ -98,6 +100,14 @@ async def _sandbox(app: App) -> AsyncIterator[Check]:
         if name != jail.name:
             status: Status = "warning" if problem else "ok"
             yield Check(name=f"jail {name}", status=status, detail=problem or "works, not in use")
+
+
+async def _python(app: App) -> AsyncIterator[Check]:
+    python = (await app.sandbox.notebook_environment()).python
+    detail = f"{python.version} at {python.executable}" if python else "runwright's own"
+    if packages := app.settings.packages:
+        detail += f", with {', '.join(packages)}"
+    yield Check(name="python", status="ok", detail=detail)
 
 
 async def _node(app: App) -> AsyncIterator[Check]:
