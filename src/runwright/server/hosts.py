@@ -38,6 +38,8 @@ def shorten_outputs(result: dict[str, Any], limit: int) -> bool:
     ran = [each for each in holders if "executionTime" in each]
     slots = [(each, key) for each in ran for key in OUTPUT_KEYS if _text(each, key)]
     texts = [_text(holder, key) for holder, key in slots]
+    if not texts:
+        return False
     room = max(limit - _size(result) + _size(texts), limit // 2)
     if _size(texts) <= room:
         return False

@@ -27,13 +27,17 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CallRequest:
-    """As its caller wrote it."""
+    """As its caller wrote it, with what policy found."""
 
     server: str
     tool: str
     arguments: JsonObject
+    is_permitted: bool = False
     read_only: bool = False
-    """Known once policy has found the tool."""
+
+    @property
+    def may_write(self) -> bool:
+        return self.is_permitted and not self.read_only
 
     def refused(self, error: RunwrightError) -> ToolResult:
         code = next(code for kind, code in REFUSALS.items() if isinstance(error, kind))
@@ -81,6 +85,10 @@ async def send(
     except Exception as error:
         logger.exception("A tool call failed")
         return call.unanswered(f"runwright failed with {type(error).__name__}. See its log.")
+
+
+async def refuse(call: CallRequest, error: RunwrightError) -> ToolResult:
+    return call.refused(error)
 
 
 def check_json(arguments: JsonObject) -> None:

@@ -14,9 +14,8 @@ import logging
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import Connection, bindparam, delete, select
@@ -39,17 +38,11 @@ BATCH_SECONDS = 0.02
 CLOSE_SECONDS = 5
 
 Send = Callable[[], Awaitable[ToolResult]]
+Record = Callable[[CallRequest, Send], Awaitable[ToolResult]]
+"""The journal's stage of a call."""
 Fence = Callable[[Connection], object]
 
 logger = logging.getLogger(__name__)
-
-
-class JournalStage(Protocol):
-    """The journal's stage of a call."""
-
-    async def record(self, call: CallRequest, send: Send) -> ToolResult: ...
-
-    async def record_refusal(self, call: CallRequest, result: ToolResult) -> ToolResult: ...
 
 
 class Journal:
@@ -66,13 +59,13 @@ class Journal:
 
     async def record(self, call: CallRequest, send: Send) -> ToolResult:
         row = self.new_row(call)
-        if call.read_only:  # A read can do no harm, so it doesn't wait for the database.
-            self.store_later(row)
-        else:
+        if call.may_write:
             try:
                 await self.enter(row)
             except DatabaseDown as error:
                 return call.refused(DatabaseDown(f"The call can't be recorded. {error}"))
+        else:  # It can do no harm, so it doesn't wait for the database.
+            self.store_later(row)
         outcome, started = "unknown", time.perf_counter()
         try:
             result = await send()
@@ -80,10 +73,6 @@ class Journal:
             return result
         finally:
             self.store_later(row | _ending(outcome, started))
-
-    async def record_refusal(self, call: CallRequest, result: ToolResult) -> ToolResult:
-        self.store_later(self.new_row(call) | _ending("refused", time.perf_counter()))
-        return result
 
     async def latest(self, limit: int, before: datetime | None) -> list[CallRecord]:
         if not 1 <= limit <= MAX_PAGE:
@@ -216,9 +205,6 @@ class RunJournal:
         self._in_flight: set[int] = set()
         self._reusable: list[JournalEntry] = []
 
-    def for_step(self, step: str) -> JournalStage:
-        return _StepStage(self, step)
-
     def entries_of(self, step: str, run_id: str | None = None) -> list[JournalEntry]:
         wanted = (run_id or self._run_id, step)
         return [entry for entry in self.entries if (entry.run_id, entry.step) == wanted]
@@ -226,7 +212,7 @@ class RunJournal:
     async def record(self, step: str, call: CallRequest, send: Send) -> ToolResult:
         """Raises if the entry can't be stored or the fence objects. Nothing is sent then."""
         entry, row = self._new_entry(step, call), self._journal.new_row(call)
-        if not call.read_only and (earlier := self._earlier(entry, call)):
+        if call.may_write and (earlier := self._earlier(entry, call)):
             entry.repeats, entry.outcome = earlier.original, earlier.outcome
         self.entries.append(entry)
         self._in_flight.add(entry.number)
@@ -245,19 +231,11 @@ class RunJournal:
             entry.outcome = result["outcome"]
             entry.error = result["error"] and self._shorten(result["error"])
             row |= _columns(entry) | _ending(entry.outcome, started)
-            row["result"] = None if call.read_only or entry.repeats else result
+            row["result"] = result if call.may_write and not entry.repeats else None
             await self._journal.store_outcomes([row])
             return result
         finally:
             self._in_flight.remove(entry.number)
-
-    async def record_refusal(self, step: str, call: CallRequest, result: ToolResult) -> ToolResult:
-        entry = self._new_entry(step, call)
-        entry.outcome, entry.error = "refused", self._shorten(result["error"])
-        self.entries.append(entry)
-        row = self._journal.new_row(call) | _ending("refused", time.perf_counter())
-        await self._journal.enter(row | _columns(entry), self._fence)
-        return result
 
     async def result_of(self, entry: JournalEntry) -> ToolResult:
         """What a write was answered, or that no answer was stored."""
@@ -304,22 +282,11 @@ class RunJournal:
             provider=call.server[:MAX_NAME_LENGTH],
             tool=call.tool[:MAX_NAME_LENGTH],
             arguments=self._shorten(call.arguments),
-            fingerprint=_fingerprint(call) if isinstance(call.arguments, dict) else "",
+            fingerprint=_fingerprint(call) if call.is_permitted else "",
             read_only=call.read_only,
+            outcome="unknown" if call.is_permitted else "refused",
             run_id=self._run_id,
         )
-
-
-@dataclass(frozen=True)
-class _StepStage:
-    journal: RunJournal
-    step: str
-
-    async def record(self, call: CallRequest, send: Send) -> ToolResult:
-        return await self.journal.record(self.step, call, send)
-
-    async def record_refusal(self, call: CallRequest, result: ToolResult) -> ToolResult:
-        return await self.journal.record_refusal(self.step, call, result)
 
 
 _ENTRIES = (

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
 from runwright.settings import Settings
-from runwright.tools.calls import CallRequest, check_json, send
-from runwright.tools.journal import Fence, Journal, JournalStage, RunJournal, read_entries
+from runwright.tools.calls import CallRequest, check_json, refuse, send
+from runwright.tools.journal import Fence, Journal, Record, RunJournal, Send, read_entries
 from runwright.tools.results import CallRecord, Detail, SearchResult, ServerStatus, ToolResult
 from runwright.tools.server import Server, ToolList
 from runwright.tools.source import JsonObject
@@ -41,22 +41,11 @@ class Toolbox:
         self._embedder = embedder
 
     async def call(
-        self, server: str, tool: str, arguments: JsonObject, journal: JournalStage | None = None
+        self, server: str, tool: str, arguments: JsonObject, record: Record | None = None
     ) -> ToolResult:
         """Call a tool, at most once. Every failure is a result, whose `outcome` says which kind."""
-        journal = journal or self._journal
-        call = CallRequest(server, tool, arguments)
-        try:
-            check_json(arguments)
-            target = self._servers.server(server)
-            found, checked = await target.permit(tool, arguments)
-        except RunwrightError as error:
-            return await journal.record_refusal(call, call.refused(error))
-        call = replace(call, read_only=found.read_only)
-        deliver = partial(target.source.call, found, checked)
-        return await journal.record(
-            call, partial(send, call, deliver, self._settings.tool_result_limit)
-        )
+        call, send = await self._apply_policy(CallRequest(server, tool, arguments))
+        return await (record or self._journal.record)(call, send)
 
     async def open_journal(
         self, run_ids: Sequence[str], *, shorten: Callable[[Any], Any], fence: Fence | None = None
@@ -71,7 +60,7 @@ class Toolbox:
         return RunJournal(self._journal, run_ids[-1], entries, fence, shorten)
 
     def for_step(self, journal: RunJournal, step: str) -> StepTools:
-        return StepTools(self, journal.for_step(step))
+        return StepTools(self, partial(journal.record, step))
 
     async def search(
         self,
@@ -87,28 +76,21 @@ class Toolbox:
         tool_lists, statuses = await self._list_servers(server)
         if query:
             found = await self._search.best(tool_lists, query, limit)
-            statuses = [status for status in statuses if status.state != "ready"]
-        else:
-            found = [
-                (tool_list, tool)
-                for tool_list in tool_lists
-                if server
-                for tool in tool_list.tools[:limit]
-            ]
-        tools = [tool_list.describe(tool, detail) for tool_list, tool in found]
-        if server and not query and tool_lists:
-            (named,) = about = tool_lists
-            extras = [named.describe(tool, "summary").signature for tool in named.extras]
-            statuses = [statuses[0].model_copy(update={"extras": extras or None})]
-        else:
-            about = [tool_list for tool_list, _ in found if detail != "names"]
-        width = INSTRUCTIONS_OF_ONE if server and not query else INSTRUCTIONS_OF_EACH
-        instructions = {
-            each.server: each.instructions[:width] + ("…" if each.instructions[width:] else "")
-            for each in about
-            if each.instructions
-        }
-        return SearchResult(tools=tools, servers=statuses, instructions=instructions or None)
+            about = [each for each, _ in found if detail != "names"]
+            return SearchResult(
+                tools=[each.describe(tool, detail) for each, tool in found],
+                servers=[status for status in statuses if status.state != "ready"],
+                instructions=_instructions(about, INSTRUCTIONS_OF_EACH),
+            )
+        if not (server and tool_lists):
+            return SearchResult(tools=[], servers=statuses)
+        (named,), (status,) = tool_lists, statuses
+        extras = [named.describe(tool, "summary").signature for tool in named.extras]
+        return SearchResult(
+            tools=[named.describe(tool, detail) for tool in named.tools[:limit]],
+            servers=[status.model_copy(update={"extras": extras or None})],
+            instructions=_instructions(tool_lists, INSTRUCTIONS_OF_ONE),
+        )
 
     async def list_tools(
         self, server: str | None = None, *, detail: Detail = "summary", fresh: bool = False
@@ -157,6 +139,18 @@ class Toolbox:
 
         return ToolSearch(self._embedder())
 
+    async def _apply_policy(self, call: CallRequest) -> tuple[CallRequest, Send]:
+        """The call, and what sends it. One that is refused gets a send that only says so."""
+        try:
+            check_json(call.arguments)
+            server = self._servers.server(call.server)
+            tool, arguments = await server.permit(call.tool, call.arguments)
+        except RunwrightError as error:
+            return call, partial(refuse, call, error)
+        call = replace(call, is_permitted=True, read_only=tool.read_only)
+        deliver = partial(server.source.call, tool, arguments)
+        return call, partial(send, call, deliver, self._settings.tool_result_limit)
+
     async def _list_servers(
         self, name: str | None, *, fresh: bool = False
     ) -> tuple[list[ToolList], list[ServerStatus]]:
@@ -183,16 +177,21 @@ class StepTools:
     """The tools that the code of a run's step gets."""
 
     toolbox: Toolbox
-    journal: JournalStage
+    record: Record
 
     async def call(self, server: str, tool: str, arguments: JsonObject) -> ToolResult:
-        return await self.toolbox.call(server, tool, arguments, self.journal)
+        return await self.toolbox.call(server, tool, arguments, self.record)
 
     async def module_names(self) -> list[str]:
         return await self.toolbox.module_names()
 
     async def module_source(self, module: str) -> str:
         return await self.toolbox.module_source(module)
+
+
+def _instructions(tool_lists: list[ToolList], width: int) -> dict[str, str] | None:
+    texts = {each.server: each.instructions for each in tool_lists if each.instructions}
+    return {name: text[:width] + (text[width:] and "…") for name, text in texts.items()} or None
 
 
 def _listed(task: asyncio.Task[ToolList | RunwrightError]) -> ToolList | RunwrightError | None:

@@ -54,10 +54,10 @@ async def _send(connection: Connection, tool: Tool, arguments: JsonObject) -> Re
         if tool.is_extra:
             return await call_extra(connection.client, tool.name, arguments)
         if tool.needs_task:
-            return reply_of(
-                raw(await call_as_task(connection.client.session, tool.name, arguments))
-            )
-        return reply_of(raw(await connection.client.call_tool(tool.name, arguments)))
+            result = await call_as_task(connection.client.session, tool.name, arguments)
+        else:
+            result = await connection.client.call_tool(tool.name, arguments)
+        return reply_of(raw(result))
     finally:
         connection.calls_in_progress -= 1
 
@@ -80,11 +80,8 @@ async def _judge(
     """The server's own error is an answer. After anything else, the outcome is unknown."""
     if type(error) is MCPError:
         said = connector.redact(str(error))
-        if (
-            delivery.accepted
-            and error.code in RESERVED_CODES
-            and error.code not in SERVERS_OWN_CODES
-        ):
+        may_be_made_up = error.code in RESERVED_CODES and error.code not in SERVERS_OWN_CODES
+        if delivery.accepted and may_be_made_up:
             raise OutcomeUnknown(
                 f"{connector.name!r}: its answer is an error of the connection, not valid MCP, "
                 f"or over RUNWRIGHT_TOOL_RESULT_LIMIT ({said[:300]})."
@@ -94,6 +91,5 @@ async def _judge(
         await connection.aclose()  # Its exit code and last output are then known.
     broke = isinstance(error, ConnectionClosedError | httpx2.TransportError)
     cause = "the connection ended before it answered" if broke else connector.cause(error)
-    raise OutcomeUnknown(
-        f"{connector.name!r}: {connector.described(cause, connection.transport)}"
-    ) from None
+    described = connector.described(cause, connection.transport)
+    raise OutcomeUnknown(f"{connector.name!r}: {described}") from None
