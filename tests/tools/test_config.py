@@ -58,12 +58,12 @@ async def test_an_empty_config_has_no_servers(from_text, text):
     ("text", "encoding", "cause"),
     [
         ('{"mcpServers": {\n"p": {"env": {"K": "hunter2"} oops}}', "utf-8", "JSON: line 2"),
-        ('{"p": {"command": "hunter2"}}', "utf-8", "lists no servers"),
+        ('{"theme": {"name": "hunter2"}}', "utf-8", "lists no servers"),
         ('{"mcpServers": ["hunter2"]}', "utf-8", "lists no servers"),
         (CLEAN, "utf-16", "Save it as UTF-8"),
         ("[" * 100_000, "utf-8", "nested too deeply"),
     ],
-    ids=["syntax", "no top key", "list", "utf-16", "deep"],
+    ids=["syntax", "another file", "list", "utf-16", "deep"],
 )
 async def test_a_broken_file_is_explained(from_text, text, encoding, cause):
     box = from_text(text, encoding)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.npm import program
 from tests.support.server import environment, run_cli, run_cli_here, serve
-from tests.tools.support import entry, puppet, real, write_config
+from tests.tools.support import entry, eventually, puppet, real, write_config
 
 pytestmark = pytest.mark.anyio
 
@@ -75,6 +75,7 @@ async def test_a_plan_answers_in_time_and_is_followed_or_stopped(session, folder
     code = """
 import asyncio
 from sandbox_py.servers import files
+print("waiting", flush=True)
 while not (await files.get_file_info("go"))["successful"]:
     await asyncio.sleep(0.05)
 return 7
@@ -83,6 +84,12 @@ return 7
     assert (first["state"], first["success"]) == ("running", False)
     stopped = await session.call("code_result", executionId=second["executionId"], stop=True)
     assert (stopped["state"], stopped["success"]) == ("finished", False)
+
+    async def shows_its_logs():
+        so_far = await session.call("code_result", executionId=first["executionId"])
+        return (so_far["state"], so_far["logs"]) == ("running", "waiting\n")
+
+    await eventually(shows_its_logs)
     (folder / "data" / "go").touch()
     ended = await session.call("code_result", executionId=first["executionId"], wait=60)
     assert (ended["state"], ended["result"]) == ("finished", 7)

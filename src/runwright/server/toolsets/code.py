@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-from runwright.sandbox.output import clip
+from runwright.sandbox.output import Output, clip
 from runwright.server.tasks.waiting import State, Wait, answer_in_time, code_result, seconds_to_wait
 from runwright.server.toolset import Arguments, Call, Toolset
 from runwright.server.toolsets.notebooks.images import SIGNATURES, attach
@@ -70,12 +70,13 @@ async def code_run(call: Call, arguments: Plan) -> PlanRun:
     prints are `logs`. For the signature `files.read(path)`: `from sandbox_py.servers import files`,
     then `await files.read("a")` gives {successful, data, error}. asyncio.gather overlaps calls."""
     limit, started = call.app.settings.result_output_limit, time.perf_counter()
+    output = Output(call.app.settings.kept_output_limit)
     can_wait = seconds_to_wait(call, arguments.wait) is not None
 
     async def work() -> PlanRun:
         broker = call.app.broker(call.user)
         ran = await call.app.sandbox.run_plan(
-            arguments.code, broker=broker, timeout=arguments.timeout
+            arguments.code, broker=broker, timeout=arguments.timeout, output=output
         )
         return PlanRun(
             success=ran.success,
@@ -92,7 +93,7 @@ async def code_run(call: Call, arguments: Plan) -> PlanRun:
         return PlanRun(
             success=False,
             result=None,
-            logs="",
+            logs=clip(output.stdout.text(), limit, MORE_LOGS),
             error=None,
             timed_out=False,
             tool_calls=0,
