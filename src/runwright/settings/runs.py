@@ -45,5 +45,5 @@ class RunSettings(SettingsGroup):
         True, description="Take runs from the queue. Off: leave them to `runwright worker`."
     )
     queue_poll_seconds: float = Field(
-        0.25, gt=0, description="How often to look for queued runs and dead processes."
+        0.25, gt=0, description="How often to look for runs whose process has died."
     )

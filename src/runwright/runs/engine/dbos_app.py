@@ -32,16 +32,13 @@ class DbosApp:
         self._loop = loop
         self._serve = serve
 
-    def launch(
-        self, client: DBOSClient, engine: Engine, process_id: str, slots: int, poll_seconds: float
-    ) -> None:
+    def launch(self, client: DBOSClient, engine: Engine, process_id: str, slots: int) -> None:
         if DbosApp.current:
             raise Unavailable("Another part of this process already serves a queue.")
         client.register_queue(
             self._queue,
             worker_concurrency=slots,
             partition_worker_concurrency=slots,  # Any limit on partitions makes DBOS rotate them.
-            polling_interval_sec=poll_seconds,
         )
         config: DBOSConfig = {
             "name": APPLICATION,

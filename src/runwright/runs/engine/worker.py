@@ -157,11 +157,10 @@ class Worker:
         client = await self._queue.client()
         from runwright.runs.engine.dbos_app import DbosApp
 
-        loop, settings = asyncio.get_running_loop(), self._settings
+        loop = asyncio.get_running_loop()
         dbos = DbosApp(queue_name(self._profile), loop, self._executor.serve_dequeued)
-        limits = settings.max_parallel_runs, settings.queue_poll_seconds
-        process = await self._presence.announce()
-        await asyncio.to_thread(dbos.launch, client, self._queue.engine, process, *limits)
+        process, slots = await self._presence.announce(), self._settings.max_parallel_runs
+        await asyncio.to_thread(dbos.launch, client, self._queue.engine, process, slots)
         return dbos
 
     async def _keep_up(self) -> None:
