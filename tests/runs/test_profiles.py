@@ -51,7 +51,7 @@ async def test_a_run_waits_for_its_own_provider_and_names_the_command(home, serv
             reason = (await second.call("smartspawn_run_status", **run))["waiting_for"]
             assert (result["status"], result["waiting_for"]) == ("queued", reason)
             shown = run_cli(home, "runs", "show", run["run_id"], env=other.env).stdout
-            assert reason in " ".join(shown.split())
+            assert reason in shown
 
             program, *arguments = shlex.split(reason.partition("Start one with: ")[2])
             assert program == "runwright"

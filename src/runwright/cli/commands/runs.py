@@ -79,7 +79,7 @@ async def show(
         print_json(run)
         return
     print(printable(run.task[:500]), end="\n\n")
-    Console(width=None if sys.stdout.isatty() else 160).print(render(run))
+    Console(width=None if sys.stdout.isatty() else 160).print(render(run), soft_wrap=True)
     for text in filter(None, [run.error, run.summary]):
         print(printable(text))
     if run.merged_output is not None:
