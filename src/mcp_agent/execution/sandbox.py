@@ -1,11 +1,10 @@
 """Plans, in runwright's sandbox."""
 
-import json
 import os
-import subprocess
+import shutil
 import sys
 import textwrap
-import warnings
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +12,6 @@ from typing import Any
 from mcp_agent._client import client_for
 from mcp_agent._modules import loader_for
 from runwright import InvalidInput, Runwright
-from runwright.sandbox.access import library_folders
-from runwright.settings import load_settings
-
-ASK = (
-    "import json, site, sys; "
-    "print(json.dumps([sys.implementation.cache_tag, site.getsitepackages()]))"
-)
-ASK_SECONDS = 30
 
 
 @dataclass
@@ -42,43 +33,21 @@ def run_python_plan(
 ) -> SandboxResult:
     """Run the body of an async function.
 
-    It can import the modules in `toolbox_root`, and the packages of `python_executable`.
+    It runs on `python_executable`, and can import the modules in `toolbox_root`.
     """
-    packages = _packages_of(python_executable) if python_executable else []
-    setup = [
-        f"__import__('sys').path[:0] = {packages!r}" if packages else "",
-        loader_for(Path(toolbox_root), code_body) if toolbox_root else "",
-    ]
-    if first_line := "; ".join(filter(None, setup)):
+    if toolbox_root and (first_line := loader_for(Path(toolbox_root), code_body)):
         body = code_body.replace("\r\n", "\n")
         is_indented = body.lstrip("\n").startswith((" ", "\t"))
         code_body = f"{first_line}\n{textwrap.dedent(body) if is_indented else body}"
-    with _reading(packages, user_id) if packages else client_for(user_id) as client:
+    with _client(user_id, python_executable) as client:
         ran = client.tools.run(code_body, timeout=timeout_sec)
     return SandboxResult(ran.success, ran.result, ran.logs.splitlines(), ran.error, ran.timed_out)
 
 
-def _reading(folders: list[str], user: str) -> Runwright:
-    """A client for one plan, so that no other plan can read these folders."""
-    return Runwright(user=user, mount=[*load_settings(user=user).mount, *folders])
-
-
-def _packages_of(python: str | os.PathLike[str]) -> list[str]:
-    """The folders of its packages that plans don't have anyway."""
-    if os.fspath(python) == sys.executable:
-        return []
-    try:
-        answer = subprocess.check_output([python, "-I", "-c", ASK], timeout=ASK_SECONDS)
-        version, folders = json.loads(answer)
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
-        cause = getattr(error, "strerror", None) or "it gave no answer"
-        raise InvalidInput(f"python_executable {python} is no working Python: {cause}.") from None
-    if version != sys.implementation.cache_tag:
-        warnings.warn(
-            f"python_executable is ignored: it is {version}, and plans run on "
-            f"{sys.implementation.cache_tag}. RUNWRIGHT_PLAN_PACKAGES adds packages.",
-            stacklevel=3,
-        )
-        return []
-    found = (Path(folder).resolve() for folder in folders)
-    return [str(path) for path in found if path.is_dir() and path not in library_folders()]
+def _client(user: str, python: str | os.PathLike[str] | None) -> AbstractContextManager[Any]:
+    """Another interpreter gets a client for this one plan."""
+    if not python or os.fspath(python) == sys.executable:
+        return client_for(user)
+    if not (found := shutil.which(python)):
+        raise InvalidInput(f"python_executable {python} is no program. Give the path of a Python.")
+    return Runwright(user=user, python=found)
