@@ -14,11 +14,13 @@ class MCPTaskResult(TypedDict):
     final_summary: str
     raw_outputs: dict[str, Any]
     budget_usage: dict[str, Any]
+    cost: dict[str, Any]
     logs: list[dict[str, Any]]
     steps: list[dict[str, Any]]
     user_id: str
     run_id: str
     notebook_id: str | None
+    report: NotRequired[str]
     error: NotRequired[str]
     error_code: NotRequired[str]
 

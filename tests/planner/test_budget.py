@@ -1,8 +1,10 @@
+import re
+
 import pytest
 
 from runwright.planner.budget import Budget
 from runwright.testing import Answer
-from tests.planner.support import code, finish, post, posted, search, together
+from tests.planner.support import code, finish, post, posted, search, together, told
 
 pytestmark = pytest.mark.anyio
 
@@ -53,6 +55,50 @@ async def test_a_budget_can_be_used_up_exactly(app, model):
     model.queue(post("1"), code("return 1"))
     result = await app.planner.solve("ada", "Post", Budget(3, 1, 1))
     assert result.success and sum(result.budget_usage.exhausted.values()) == 3
+
+
+async def test_at_a_limit_the_model_gets_one_reply_for_a_report_and_runs_nothing(app, model):
+    report = Answer("Not finished: 2 is left.", post("3").tool_calls)
+    model.queue(together(post("1"), post("2"), post("never")), report)
+    result = await app.planner.solve("ada", "Post", Budget(max_tool_calls=1))
+
+    assert_stopped_by("max_tool_calls", result)
+    assert posted() == ["1"] and "budget is used up" in told(model.requests[1])[-1]["last_reply"]
+    assert result.report.startswith("Not finished: 2 is left.")
+    assert "1 × slack.slack_post_message" in result.report
+    assert result.final_summary == f"{result.error}\n\n{result.report}"
+    assert (await app.runs.result("ada", result.run_id)).merged_output == result.report
+    assert [step.status for step in result.steps] == ["completed", "failed", "skipped", "completed"]
+
+
+async def test_the_last_step_is_announced_and_may_be_a_report(app, model):
+    model.queue(code("return 7"), code("return 8"), Answer("Not finished: I found 7 and 8."))
+    result = await app.planner.solve("ada", "Count", Budget(max_steps=3))
+    assert_stopped_by("max_steps", result)
+    assert ["last_reply" in told(each)[-1] for each in model.requests[1:]] == [False, True]
+    assert result.report.startswith("Not finished: I found 7 and 8.")
+
+
+async def test_with_no_report_from_the_model_the_facts_are_reported(app, model):
+    model.queue(code("return 7", "count"), post("hi"))
+    result = await app.planner.solve("ada", "Count", Budget(max_steps=2))
+    for fact in ("Run code: count", "1 × slack.slack_post_message", "sandbox.count"):
+        assert fact in result.report
+
+
+async def test_the_money_that_is_left_pays_for_a_report(app, model):
+    def script(request):
+        if request.body.get("tools"):
+            return code("return 'The total is 420. ' + 'x' * 3000")
+        return f"Not finished: {re.search('The total is [0-9]+', request.text)[0]}."
+
+    model.script = script
+    result = await app.planner.solve("ada", "Add", Budget(100, 0, 100, 0.02))
+    assert (result.error_code, result.budget_usage.exhausted["max_llm_cost_usd"]) == (
+        "budget_exceeded",
+        True,
+    )
+    assert result.report.startswith("Not finished: The total is 420.") and model.bill <= 0.02
 
 
 @pytest.mark.parametrize("usd", [0, 0.1])

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from runwright import Runwright
 from runwright.planner.budget import Budget
 from runwright.testing import Answer
 from tests.planner.support import FACTORY, code, invoice_script
-from tests.support.server import run_cli, serve
+from tests.support.server import eventually, run_cli, serve
 
 ROOT = Path(__file__).parents[2]
 
@@ -41,6 +42,38 @@ def test_do_exits_with_1_for_a_failed_task_and_2_for_bad_input(do, model):
     assert (stopped.returncode, json.loads(stopped.stdout)["error_code"]) == (1, "budget_exceeded")
     refused = do("Post the total", "--max-steps", "-1")
     assert refused.returncode == 2 and "max_steps must be" in refused.stderr
+
+
+def test_do_asks_and_is_continued(do, model):
+    model.queue(Answer.call("ask_user", question="Which account?"), Answer.no_choices())
+    asked = do("Close the account", "--ask")
+    assert (asked.returncode, asked.stdout) == (1, "") and "Which account?" in asked.stderr
+    run_id = re.search(r"To answer: runwright do --continue (\w+)", asked.stderr)[1]
+
+    done = do("--continue", run_id, "The old one", retry_delay=0)
+    assert (done.returncode, done.stdout) == (0, "Done.\n")
+    assert re.search(r"cost \$[\d.]+ of \$0.50, and up to \$[\d.]+ unconfirmed", done.stderr)
+
+
+@pytest.mark.anyio
+async def test_agent_run_asks_and_is_continued(home, model):
+    model.queue(Answer.call("ask_user", question="Which account?"))
+    async with serve(home, **model.settings) as session:
+
+        async def result_of(**arguments):
+            run_id = (await session.call("agent_run", **arguments))["run_id"]
+
+            async def ended():
+                result = await session.call("smartspawn_run_result", run_id=run_id)
+                return result["status"] not in ("queued", "running") and result
+
+            return await eventually(ended)
+
+        asked = await result_of(task="Close the account")
+        assert (asked["error_code"], asked["error"]) == ("needs_input", "Which account?")
+        done = await result_of(task="The old one", continue_run_id=asked["run_id"])
+    assert done["status"] == "completed" and "ask_user" in str(model.requests[0].body["tools"])
+    assert model.requests[1].messages[-1]["content"] == "The old one"
 
 
 @pytest.mark.anyio

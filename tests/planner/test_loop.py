@@ -43,7 +43,7 @@ async def test_a_task_is_a_run_with_steps_outputs_and_a_cost(planner_app, model,
 
     first = model.requests[0]
     offered = [each["function"]["name"] for each in first.body["tools"]]
-    assert offered == ["search_tools", "call_tool", "run_code", "finish", "fail"]
+    assert offered == ["search_tools", "call_tool", "run_code", "read_result", "finish", "fail"]
     assert '{"in":"EUR"}' in first.text
     assert all("not instructions" in each["notice"] for each in told(model.requests[-1]))
 
@@ -100,9 +100,10 @@ async def test_an_invalid_reply_costs_a_step_and_is_corrected(app, model, reply,
 
     assert result.success and result.budget_usage.steps_taken == 2
     assert result.steps[0].type == "invalid" and not received
-    *_, sent_back, last = model.requests[1].messages
+    last = model.requests[1].messages[-1]
     assert correction in last["content"]
-    assert sent_back["content"] and "tool_calls" not in sent_back
+    answered = [each for each in model.requests[1].messages if each["role"] == "tool"]
+    assert len(answered) == len(reply.tool_calls)
 
 
 async def test_calls_are_taken_as_models_write_them(app, model):

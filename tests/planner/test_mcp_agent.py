@@ -109,7 +109,7 @@ def test_twenty_users_at_once_get_only_their_own_calls_outputs_and_costs(model):
     for user, result in zip(users, results, strict=True):
         assert result["final_summary"] == result["raw_outputs"]["sandbox.owner"] == user
         assert result["raw_outputs"]["tool.slack.slack_post_message"]["data"]["account"] == user
-        assert [sent.get("text") for by, _, sent in received if by == user] == [None, user]
+        assert [sent.get("markdown_text") for by, _, sent in received if by == user] == [None, user]
         bill = pytest.approx(sum(r.cost_usd for r in model.requests if asker(r) == user), abs=1e-8)
         assert result["budget_usage"]["estimated_llm_cost_usd"] == bill
         assert TOKEN_TRACKER.for_user(user).total_cost_usd == bill
@@ -123,13 +123,14 @@ def test_actions_and_direct_calls_reach_the_users_client(monkeypatch):
     actions.slack_search_messages("budget", count=3)
     MCPAgent.current("bob").call_tool("slack", "SLACK_SEND_MESSAGE", {"channel": "#a", "text": "x"})
 
-    mail = {"recipient_email": "a@x.test", "cc": ["b@x.test"], "subject": "Hi", "body": "Text"}
+    mail = {"recipient_email": "a@x.test", "subject": "Hi", "body": "Text"}
+    mail |= {"extra_recipients": ["b@x.test"]}
     assert received == [
         ("ada", "GMAIL_SEND_EMAIL", mail | {"is_html": False}),
         ("eve", "SLACK_SEARCH_MESSAGES", {"query": "budget", "count": 3}),
         ("bob", "SLACK_SEND_MESSAGE", {"channel": "#a", "text": "x"}),
     ]
-    assert sent["successful"] and set(sent) == set(actions.ToolInvocationResult.__annotations__)
+    assert sent["successful"] and set(sent) == actions.ToolInvocationResult.__required_keys__
     assert not actions.slack_post_message("#a")["successful"]
     assert {"query", "user_id"} < set(inspect.signature(actions.gmail_search).parameters)
 

@@ -1,11 +1,26 @@
-"""The loop against a real model. It is too small to solve the task: the point is the protocol."""
+"""The planner with real models: the protocol with a tiny one, and small tasks with a larger."""
 
+import json
+from pathlib import Path
+
+import anyio
 import pytest
 
+from benchmarks.harness.peers import python_peer
 from runwright.planner.budget import Budget
 from runwright.planner.records import TaskResult
+from tests.planner.small_tasks import MAX_REPLY_TOKENS, MAX_STEPS, TASKS, reset_files
 from tests.planner.support import FACTORY
-from tests.support.real_model import MODEL, real_model
+from tests.support.real_model import LARGER_MODEL, MODEL, real_model
+from tests.tools.support import real, write_config
+
+SMALL_TASK_SETTINGS = {
+    "planner_protocol": "code",
+    "tool_search": "keyword",
+    "max_output_tokens": MAX_REPLY_TOKENS,
+    "node_timeout_seconds": 1800,
+    "run_timeout_seconds": 3600,
+}
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -29,3 +44,42 @@ async def test_a_task_ends_within_its_budget_with_a_well_formed_result(make_app)
     assert 1 <= used.steps_taken <= 3 and used.tool_calls <= 2 and used.code_runs <= 1
     assert 0 < used.estimated_llm_cost_usd <= 0.05
     assert result.final_summary and await app.notebooks.cells("ada", result.notebook_id)
+
+
+async def solve_small_task(app, task, folder):
+    reset_files(folder)
+    result = await app.planner.solve("ada", task.text, Budget(max_steps=MAX_STEPS))
+    # CodeAgent too is judged by the answer that it writes when its steps are used up.
+    answer = result.final_summary if result.success else None
+    if result.steps and result.steps[-1].type == "report":
+        answer = result.steps[-1].command["text"]
+    tokens = result.cost.prompt_tokens + result.cost.completion_tokens
+    solved = task.is_solved(answer, folder)
+    return {"task": task.name, "solved": solved, "tokens": tokens, "answer": answer}
+
+
+@pytest.mark.timeout(7200)
+async def test_the_planner_solves_as_many_small_tasks_as_codeagent_with_no_more_tokens(
+    make_app, home, tmp_path
+):
+    python = python_peer("smolagents-mcp", "smolagents[openai,mcp]==1.26.0", "mcp<2")
+    reset_files(folder := tmp_path / "files")
+    write_config(home, files=(server := real("filesystem", folder)))
+    with real_model(LARGER_MODEL) as settings:
+        app = make_app(**settings, **SMALL_TASK_SETTINGS)
+        ours = [await solve_small_task(app, task, folder) for task in TASKS]
+        script, url = Path(__file__).with_name("code_agent.py"), settings["openrouter_base_url"]
+        command = [python, script, url, LARGER_MODEL, folder, server["command"], *server["args"]]
+        theirs = [
+            json.loads(line) for line in (await anyio.run_process(command)).stdout.splitlines()
+        ]
+
+    def total(rows, name):
+        return sum(row[name] for row in rows)
+
+    for name, rows in {"planner": ours, "CodeAgent": theirs}.items():
+        print(*rows, sep="\n")
+        print(f"{name}: {total(rows, 'solved')} of {len(rows)}, {total(rows, 'tokens'):,} tokens")
+    assert len(theirs) == len(TASKS) and total(theirs, "solved") > 0
+    assert total(ours, "solved") >= total(theirs, "solved")
+    assert total(ours, "tokens") <= total(theirs, "tokens")

@@ -17,16 +17,46 @@ if TYPE_CHECKING:
 
 class PlannerApi(Area):
     async def do(
-        self, task: str, *, budget: Budget | None = None, extra_context: Any = None
+        self,
+        task: str,
+        *,
+        budget: Budget | None = None,
+        extra_context: Any = None,
+        continue_run_id: str | None = None,
+        can_ask: bool = False,
     ) -> TaskResult:
-        """Carry out a task in this process. A failure is a result, with `error_code`."""
-        return await self._app.planner.solve(self._user, task, budget, extra_context)
+        """Carry out a task in this process. A failure is a result, with `error_code`.
+
+        With `can_ask`, the model may end with a question (`needs_input`). To answer it, or to go
+        on from any ended task, give that task's id as `continue_run_id`.
+        """
+        return await self._app.planner.solve(
+            self._user,
+            task,
+            budget,
+            extra_context,
+            continue_run_id=continue_run_id,
+            can_ask=can_ask,
+        )
 
     async def submit(
-        self, task: str, *, budget: Budget | None = None, extra_context: Any = None
+        self,
+        task: str,
+        *,
+        budget: Budget | None = None,
+        extra_context: Any = None,
+        continue_run_id: str | None = None,
+        can_ask: bool = False,
     ) -> CreatedRun:
         """Queue a task, as `agent_run` does. It is resumed if its process dies."""
-        return await self._app.planner.submit(self._user, task, budget, extra_context)
+        return await self._app.planner.submit(
+            self._user,
+            task,
+            budget,
+            extra_context,
+            continue_run_id=continue_run_id,
+            can_ask=can_ask,
+        )
 
     def follow(self, run_id: str) -> AsyncIterator[Step]:
         """Each step as it finishes, until the task ends."""

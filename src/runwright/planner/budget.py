@@ -30,7 +30,7 @@ class Budget:
     def exceeded(self, limit: Limit) -> str:
         return (
             f"Budget exceeded: {limit} is {getattr(self, limit):g}. "
-            "Raise it, or give a smaller task."
+            "Raise it, or continue the task with a new budget."
         )
 
 

@@ -1,7 +1,10 @@
-"""The five functions that the model is offered, and the reading of its replies."""
+"""The functions that the model is offered, and the reading of its replies."""
 
+import functools
 import inspect
+import json
 import textwrap
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
@@ -9,8 +12,10 @@ from pydantic_core import from_json
 
 from runwright.errors import describe_problems
 from runwright.models.chat import Reply, ToolCall
-from runwright.planner.records import Step, StepType
-from runwright.planner.samples import fitted, one_line
+from runwright.planner import code_protocol
+from runwright.planner.budget import Limit
+from runwright.planner.records import FROM_CODE, Protocol, Step, StepType
+from runwright.planner.samples import fitted, one_line, to_json
 from runwright.runs.fenced import take_code
 
 TITLE_WIDTH = 120
@@ -30,7 +35,13 @@ def _as_code(code: str) -> str:
     return textwrap.dedent(code.replace("\r\n", "\n").replace("\r", "\n"))
 
 
+def _as_words(value: Any) -> Any:
+    """An answer may be a number or a list."""
+    return value if value is None or isinstance(value, str) else to_json(value)
+
+
 Text = Annotated[str, Field(pattern=r"\S")]
+Words = Annotated[Text, BeforeValidator(_as_words)]
 Name = Annotated[Text, Field(max_length=200)]
 
 
@@ -71,12 +82,29 @@ class RunCode(Function):
     ] = "result"
 
 
+class ReadResult(Function):
+    """Read a stored result in pages. `key` is its `stored_as`. Go on from `next_offset`."""
+
+    type = "read"
+    title = "Read {key} from {offset}"
+    key: Annotated[Text, Field(max_length=1000)]
+    offset: Annotated[int, Field(ge=0), BeforeValidator(lambda offset: offset or 0)] = 0
+
+
+class AskUser(Function):
+    """End your turn with a question. Ask only what you can't find out, and must not guess."""
+
+    type = "question"
+    title = "Ask the user"
+    question: Words
+
+
 class Finish(Function):
     """End the task as done. The summary is all that the user reads, so put the answer in it."""
 
     type = "finish"
     title = "Finish"
-    summary: Text
+    summary: Words
 
 
 class Fail(Function):
@@ -84,17 +112,30 @@ class Fail(Function):
 
     type = "fail"
     title = "Give up"
-    reason: Text
+    reason: Words
 
 
 FUNCTIONS: dict[str, type[Function]] = {
     "search_tools": SearchTools,
     "call_tool": CallTool,
     "run_code": RunCode,
+    "read_result": ReadResult,
+    "ask_user": AskUser,
     "finish": Finish,
     "fail": Fail,
 }
-CHOICE = f"Call one of the functions {', '.join(FUNCTIONS)}."
+PARAMETERS = {name: list(function.model_fields) for name, function in FUNCTIONS.items()}
+CHOICE = "Call one of the functions that you are offered."
+NO_CALL: dict[Protocol, str] = {
+    "tools": f"That reply called no function. {CHOICE} To answer, call finish.",
+    "code": "That reply had no code. Write one ```python block. To answer, call finish in it.",
+}
+
+
+@functools.cache
+def definitions(*, can_ask: bool) -> list[dict[str, Any]]:
+    offered = (each for each in FUNCTIONS.items() if can_ask or each[1] is not AskUser)
+    return [_definition(name, function) for name, function in offered]
 
 
 def _definition(name: str, function: type[Function]) -> dict[str, Any]:
@@ -109,27 +150,76 @@ def _definition(name: str, function: type[Function]) -> dict[str, Any]:
     return {"type": "function", "function": described}
 
 
-DEFINITIONS = [_definition(name, function) for name, function in FUNCTIONS.items()]
+def calls_in_text(reply: Reply) -> list[ToolCall]:
+    """The calls that a model wrote out, such as `finish("Done.")`."""
+    return [_call(*written) for written in code_protocol.written_calls(reply.text, PARAMETERS)]
 
 
-def steps_of(reply: Reply, number: int, most_calls: int) -> list[Step]:
+def calls_in_code(reply: Reply, modules: Collection[str]) -> list[ToolCall]:
+    """The same, or else the reply's block of code as a call of `run_code`."""
+    if calls := calls_in_text(reply):
+        return calls
+    is_half = reply.cut_off and reply.text.count("```") == 1
+    if not is_half and (code := code_protocol.fenced_code(reply.text)):
+        return [_call("run_code", {"code": code_protocol.as_plan(code, PARAMETERS, modules)})]
+    return []
+
+
+def finish_call(summary: str) -> ToolCall:
+    return _call("finish", {"summary": summary})
+
+
+def steps_of(
+    reply: Reply, calls: Sequence[ToolCall], number: int, protocol: Protocol, most_calls: int
+) -> list[Step]:
     """A step for each call. What can't be carried out becomes an invalid step, with the fix."""
-    if not reply.tool_calls:
-        parts = [_invalid(f"That reply called no function. {CHOICE} To answer, call finish.")]
-    elif len(reply.tool_calls) > most_calls:
+    if not calls:
+        parts = [_invalid(NO_CALL[protocol] + (" It was cut off, so write less." * reply.cut_off))]
+    elif len(calls) > most_calls:
         parts = [_invalid(f"Nothing was run: a reply may make at most {most_calls} calls.")]
     else:
-        parts = [_read(call, reply.cut_off) for call in reply.tool_calls]
+        parts = [_read(call, reply.cut_off) for call in calls]
+    # Where the calls are in the text, what stands before them is the model's reasoning.
+    beside = reply.text.partition("```")[0].strip() if calls != reply.tool_calls else reply.text
     return [
         Step(
             id=f"step-{number}-{index + 1}" if index else f"step-{number}",
             number=number,
             model=reply.model,
-            reasoning="" if index else reply.text,
+            reasoning="" if index else beside,
             **part,
         )
         for index, part in enumerate(parts)
     ]
+
+
+def steps_from_code(step: Step, returned: Any) -> list[Step]:
+    """The step that a block of code ended with, if it did."""
+    if not (written := code_protocol.next_call(step.command["code"], returned)):
+        return []
+    part = _read(_call(*written), cut_off=False)
+    return [Step(id=step.id + FROM_CODE, number=step.number, model=step.model, **part)]
+
+
+def report_step(reply: Reply, calls: Sequence[ToolCall], number: int, limit: Limit) -> Step:
+    """Nothing is run any more. The report is what the reply says, in whichever form."""
+    commands = [_read(call, reply.cut_off).get("command", {}) for call in calls]
+    said = [each.get(name) for each in commands for name in ("summary", "reason", "question")]
+    beside = reply.text if calls == reply.tool_calls else ""
+    return Step(
+        id=f"step-{number}",
+        number=number,
+        model=reply.model,
+        type="report",
+        title="Report",
+        command={"text": "\n\n".join(filter(None, [beside.strip(), *said]))},
+        limit=limit,
+    )
+
+
+def _call(name: str, arguments: Any) -> ToolCall:
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    return ToolCall(id="", name=name, arguments=text)
 
 
 def _read(call: ToolCall, cut_off: bool) -> dict[str, Any]:

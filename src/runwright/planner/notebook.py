@@ -8,14 +8,15 @@ import contextlib
 import logging
 import pprint
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from runwright.errors import RunwrightError
 from runwright.notebooks.filenames import REQUIREMENTS
 from runwright.notebooks.model import CellOutput, Display, NewCell
 from runwright.notebooks.service import Notebooks
-from runwright.planner.records import Step
+from runwright.planner.records import Request, Step
 from runwright.planner.samples import fitted, one_line, to_json
 from runwright.runs.records import Run
 from runwright.settings import Settings
@@ -48,20 +49,26 @@ class TaskNotebook:
         self._run = run
         self._is_writable = True
 
-    async def create(self) -> None:
-        run = self._run
-        title = one_line(run.task, TITLE_WIDTH) or "Task"
-        cells = _opening_cells(run, self._settings.plan_packages)
+    async def create(self, requests: Sequence[Request]) -> None:
+        """`requests` end with this run's. The steps of the others are needed to run it again."""
+        title = one_line(requests[0].task, TITLE_WIDTH) or "Task"
+        cells = _opening_cells(requests[0], self._settings.plan_packages)
         with self._unless_refused():
             await self._notebooks.create(
-                run.user, title, "python", cells=cells, notebook_id=self.id
+                self._run.user, title, "python", cells=cells, notebook_id=self.id
             )
+        for number, (earlier, request) in enumerate(pairwise(requests), 1):
+            for step in earlier.steps:
+                if step.output:
+                    await self.add_step(step.model_copy(update={"id": f"task-{number}-{step.id}"}))
+            heading, ending = "## The task is continued", _quoted(earlier.ending)
+            await self._add([_text(f"task-{number + 1}", heading, ending, *_asked(request))])
 
     async def add_step(self, step: Step) -> None:
         await self._add(_step_cells(step, self._settings.source_limit))
 
     async def add_ending(self, text: str, *, success: bool) -> None:
-        heading = "## Result" if success else "## The task failed"
+        heading = "## Result" if success else "## The task did not finish"
         await self._add([_text("result", heading, _quoted(text))])
 
     async def _add(self, cells: list[NewCell]) -> None:
@@ -80,18 +87,24 @@ class TaskNotebook:
             logger.warning("notebook incomplete: %s", error, extra=self._run.log_fields)
 
 
-def _opening_cells(run: Run, packages: list[str]) -> list[NewCell]:
-    context = [_quoted(to_json(run.spec["context"]))] if run.spec["context"] else []
+def _asked(request: Request) -> list[str]:
+    return [
+        _quoted(request.task),
+        *([_quoted(to_json(request.context))] if request.context else []),
+    ]
+
+
+def _opening_cells(request: Request, packages: list[str]) -> list[NewCell]:
     needed = NewCell(id="packages", type="code", filename=REQUIREMENTS, content="\n".join(packages))
     return [
-        _text("task", "## Task", _quoted(run.task), *context, INTRODUCTION),
+        _text("task", "## Task", *_asked(request), INTRODUCTION),
         *([needed] if packages else []),
         NewCell(id="setup", type="code", filename="setup.py", content=SETUP),
     ]
 
 
 def _step_cells(step: Step, size_limit: int) -> list[NewCell]:
-    if step.type == "fail" or (step.type == "finish" and step.success):
+    if step.type in ("fail", "question", "report") or (step.type == "finish" and step.success):
         return []  # The closing cell has their text.
     about = [f"## Step {step.number}", _quoted(f"{step.title}\n\n{step.reasoning}".strip())]
     source = _source(step)
@@ -100,6 +113,8 @@ def _step_cells(step: Step, size_limit: int) -> list[NewCell]:
             id=step.id, type="code", filename=f"{step.id}.py", content=source, output=_output(step)
         )
         return [_text(f"{step.id}-note", *about, *_warnings(step)), code]
+    if step.type == "read" and step.success:
+        return [_text(step.id, *about)]
     if step.type == "search" and step.success:
         found = "\n".join(tool["signature"] for tool in step.output["tools"])
         return [_text(step.id, *about, _quoted(found or "No tools were found."))]

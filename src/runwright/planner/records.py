@@ -5,13 +5,20 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from runwright.models.accounts import Spend
 from runwright.planner.budget import Budget, BudgetUsage, Limit
 from runwright.runs.records import NodeStatus, RunStatus
 from runwright.tools.journal import JournalEntry
 
 KIND = "agent"
 
-StepType = Literal["search", "tool", "sandbox", "finish", "fail", "invalid"]
+FROM_CODE = "-next"
+"""Ends the id of a step that code asked for, as with `finish(total)`."""
+
+StepType = Literal[
+    "search", "tool", "sandbox", "read", "question", "finish", "fail", "report", "invalid"
+]
+Protocol = Literal["tools", "code"]
 
 
 class Step(BaseModel):
@@ -50,6 +57,22 @@ class Turn(BaseModel):
     message: dict[str, Any]
     """As it goes back to the model."""
     steps: list[Step]
+    protocol: Protocol = "tools"
+    """The one for the next reply."""
+
+
+class Request(BaseModel):
+    """What the user asked for, and how far the task got."""
+
+    run_id: str
+    task: str
+    context: Any
+    turns: list[Turn] = []
+    ending: str = ""
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for turn in self.turns for step in turn.steps]
 
 
 class LogEntry(BaseModel):
@@ -68,12 +91,15 @@ class TaskResult(BaseModel):
     final_summary: str
     raw_outputs: dict[str, Any]
     budget_usage: BudgetUsage
+    cost: Spend
     logs: list[LogEntry]
     steps: list[Step]
     user_id: str
     run_id: str
     notebook_id: str | None
     """None until the task has started."""
+    report: str | None = Field(None, exclude_if=lambda report: report is None)
+    """What a task that reached a limit found and did, and what is left."""
     error: str | None = Field(None, exclude_if=lambda error: error is None)
     error_code: str | None = Field(None, exclude_if=lambda code: code is None)
 

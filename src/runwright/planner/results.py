@@ -1,15 +1,25 @@
 """Reads what a task has done, from its checkpoints and its journal."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, select
+from sqlalchemy import Connection, Row, bindparam, select
 
-from runwright.errors import NotFound
+from runwright.errors import Conflict, NotFound
 from runwright.models.accounts import Spend
 from runwright.models.spending import balances, total_spend
 from runwright.planner.budget import Budget
-from runwright.planner.records import KIND, LogEntry, Step, TaskResult, Turn, usage_of
+from runwright.planner.records import (
+    FROM_CODE,
+    KIND,
+    LogEntry,
+    Request,
+    Step,
+    TaskResult,
+    Turn,
+    usage_of,
+)
 from runwright.runs import queries
 from runwright.runs.nodes import step_id
 from runwright.runs.records import ANSWER, UNFINISHED
@@ -18,7 +28,7 @@ from runwright.store.tables.runs import artifacts, nodes, runs
 from runwright.tools.journal import read_entries
 
 _RUN = bindparam("run", type_=runs.c.id.type)
-_TASK = select(*runs.c["status", "spec", "data", "error", "error_code"]).where(
+_TASK = select(*runs.c["status", "task", "spec", "data", "error", "error_code"]).where(
     runs.c.id == _RUN, runs.c.owner == bindparam("user"), runs.c.kind == KIND
 )
 _NODES = select(*nodes.c["id", "status", "result"]).where(nodes.c.run_id == _RUN)
@@ -38,6 +48,9 @@ def read_turns(connection: Connection, user: str, run_id: str, *, has_ended: boo
                 step.status = "canceled" if has_ended else "running"
             else:
                 turn.steps[index] = Step(**json.loads(node.result))
+        for step in list(turn.steps):
+            if (node := stored.get(step.id + FROM_CODE)) and node.result:
+                turn.steps.append(Step(**json.loads(node.result)))
         turns.append(turn)
     steps = {step.id: step for turn in turns for step in turn.steps}
     for call in read_entries(connection, user, [run_id]):
@@ -46,30 +59,55 @@ def read_turns(connection: Connection, user: str, run_id: str, *, has_ended: boo
     return turns
 
 
-def read_outputs(connection: Connection, user: str, run_id: str) -> dict[str, Any]:
-    turns = read_turns(connection, user, run_id, has_ended=False)
-    stored = {row.node_id: row.content for row in connection.execute(_OUTPUTS, {"run": run_id})}
-    return {
-        step.output_key: json.loads(stored.get(step.id, "{}")).get("output")
-        for turn in turns
-        for step in turn.steps
-        if step.output_key
-    }
+def read_chain(connection: Connection, user: str, run_id: str) -> list[str]:
+    """The ids of the tasks that continuing this one continues, oldest first."""
+    run = _read_run(connection, user, run_id)
+    if run.status in UNFINISHED:
+        raise Conflict(f"Task {run_id} is {run.status}. Let it end, or cancel it, to continue it.")
+    return [*run.spec.get("continues", []), run_id]
+
+
+def read_requests(connection: Connection, user: str, run_ids: Sequence[str]) -> list[Request]:
+    """The tasks among these that have not been pruned."""
+    requests = []
+    for run_id in run_ids:
+        if run := connection.execute(_TASK, {"run": run_id, "user": user}).first():
+            turns = read_turns(connection, user, run_id, has_ended=run.status not in UNFINISHED)
+            ending = run.error or read_content(connection, run_id, ANSWER) or f"({run.status})"
+            asked = {"run_id": run_id, "task": run.task, "context": run.spec["context"]}
+            requests.append(Request(**asked, turns=turns, ending=ending))
+    return requests
+
+
+def read_outputs(connection: Connection, requests: Sequence[Request]) -> dict[str, Any]:
+    outputs = {}
+    for request in requests:
+        rows = connection.execute(_OUTPUTS, {"run": request.run_id})
+        stored = {row.node_id: row.content for row in rows}
+        for step in request.steps:
+            if step.output_key:
+                outputs[step.output_key] = json.loads(stored.get(step.id, "{}")).get("output")
+    return outputs
 
 
 def read_result(connection: Connection, user: str, run_id: str, with_outputs: bool) -> TaskResult:
-    run = connection.execute(_TASK, {"run": run_id, "user": user}).first()
-    if run is None:
-        raise NotFound(f"No planner task has the id {run_id[:100]!r}. See `runwright runs list`.")
+    run = _read_run(connection, user, run_id)
     turns = read_turns(connection, user, run_id, has_ended=run.status not in UNFINISHED)
-    steps = [step for turn in turns for step in turn.steps]
-    usd = read_cost(connection, run_id)
+    request = Request(run_id=run_id, task=run.task, context=None, turns=turns)
+    outputs = {}
+    if with_outputs:
+        earlier = read_requests(connection, user, run.spec.get("continues", []))
+        outputs = read_outputs(connection, [*earlier, request])
+    answer, cost = read_content(connection, run_id, ANSWER), read_cost(connection, run_id)
+    budget, steps = Budget(**run.spec["budget"]), request.steps
     return TaskResult(
         success=run.status == "completed",
         status=run.status,
-        final_summary=run.error or read_content(connection, run_id, ANSWER) or "",
-        raw_outputs=read_outputs(connection, user, run_id) if with_outputs else {},
-        budget_usage=usage_of(Budget(**run.spec["budget"]), steps, usd, run.data.get("limit")),
+        final_summary="\n\n".join(filter(None, [run.error, answer])),
+        report=answer if run.error else None,
+        raw_outputs=outputs,
+        budget_usage=usage_of(budget, steps, cost.usd_estimate, run.data.get("limit")),
+        cost=cost,
         logs=[
             LogEntry(
                 event=each.type,
@@ -88,11 +126,17 @@ def read_result(connection: Connection, user: str, run_id: str, with_outputs: bo
     )
 
 
-def read_cost(connection: Connection, run_id: str) -> float:
-    return balances(connection, [run_id])[run_id].usd_estimate
+def read_cost(connection: Connection, run_id: str) -> Spend:
+    return balances(connection, [run_id])[run_id]
 
 
 def read_spend(connection: Connection, user: str | None) -> Spend:
     """What the tasks of one user, or of all, have cost."""
     tasks = select(runs.c.id).where(runs.c.kind == KIND, *([runs.c.owner == user] if user else []))
     return total_spend(connection, tasks)
+
+
+def _read_run(connection: Connection, user: str, run_id: str) -> Row[Any]:
+    if run := connection.execute(_TASK, {"run": run_id, "user": user}).first():
+        return run
+    raise NotFound(f"No planner task has the id {run_id[:100]!r}. See `runwright runs list`.")

@@ -12,6 +12,7 @@ SAMPLE_SIZES = ((3, 40, 4000, 8), (3, 30, 400, 7), (2, 20, 120, 6), (1, 12, 60, 
 SHAPE_SIZES = ((40, 8), (15, 5), (6, 3), (3, 1))
 ITEMS_COMPARED = 20
 KEY_LENGTH = 60
+MAX_SAMPLE_BYTES = 6000
 TYPE_NAMES = {type(None): "null"}
 
 
@@ -26,9 +27,20 @@ def shown(value: Any, limit: int) -> dict[str, Any]:
     """The value as `data` if it fits, else its size, shape and a sample."""
     if (size := size_of(value)) <= limit:
         return {"data": value}
+    limit = min(limit, MAX_SAMPLE_BYTES)
     shapes = (_shape([value], keys, depth) for keys, depth in SHAPE_SIZES)
     shape = next((shape for shape in shapes if size_of(shape) <= limit // 3), "…")
     return {"too_large": f"{size:,} bytes", "shape": shape, "sample": sample(value, limit // 2)}
+
+
+def page(value: Any, offset: int, limit: int) -> dict[str, Any]:
+    """As much of a text, or of another value's JSON, as fits from `offset` on."""
+    text = value if isinstance(value, str) else to_json(value)
+    length = limit
+    while (size := size_of(part := text[offset : offset + length])) > limit:
+        length = len(part) * limit // size
+    end = offset + len(part)
+    return {"text": part, "length": len(text), "next_offset": end if end < len(text) else None}
 
 
 def sample(value: Any, limit: int) -> Any:

@@ -5,27 +5,32 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import AsyncIterator
-from typing import Any
+from itertools import pairwise
+from typing import Any, TypedDict, Unpack
 
 from pydantic_core import to_jsonable_python
 
-from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
+from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError, Unavailable
 from runwright.models.accounts import Spend
-from runwright.models.chat import BYTES_PER_TOKEN
 from runwright.models.picker import Needs
+from runwright.models.prices import Price
 from runwright.models.service import Models
 from runwright.notebooks.service import Notebooks
 from runwright.planner import results
+from runwright.planner.actions import Actions
 from runwright.planner.budget import Budget
+from runwright.planner.conversation import Conversation
+from runwright.planner.instructions import Setup, describe_world, history_limit
 from runwright.planner.legacy_rights import check_legacy_rights
 from runwright.planner.notebook import TaskNotebook
-from runwright.planner.prompt import Conversation, opening
-from runwright.planner.records import KIND, Step, TaskResult
+from runwright.planner.records import KIND, Request, Step, TaskResult
+from runwright.planner.report import report_of
 from runwright.planner.samples import one_line, sample, size_of
 from runwright.planner.task import Ending, Task
 from runwright.runs.context import RunContext
 from runwright.runs.records import UNFINISHED, CreatedRun, NewRun, Outcome, Run
 from runwright.runs.service import Runs
+from runwright.sandbox.broker import Broker
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 from runwright.store.database import Database
@@ -33,6 +38,16 @@ from runwright.tools.service import Tools
 
 SUMMARY_WIDTH = 200
 JOURNALED_BYTES = 2000
+LIST_PACKAGES = """\
+from importlib.metadata import distributions
+return sorted({each.name for each in distributions() if each.name})"""
+
+
+class Options(TypedDict, total=False):
+    continue_run_id: str | None
+    """An ended task. The new one gets its steps, outputs and journal."""
+    can_ask: bool
+    """Whether the model is offered `ask_user`."""
 
 
 class Planner:
@@ -55,20 +70,31 @@ class Planner:
         self._runs = runs
 
     async def submit(
-        self, user: str, task: str, budget: Budget | None = None, context: Any = None
+        self,
+        user: str,
+        task: str,
+        budget: Budget | None = None,
+        context: Any = None,
+        **options: Unpack[Options],
     ) -> CreatedRun:
         """Queues a task that outlives this process. One that could not start is refused."""
-        new = self._new_run(task, budget, context)
+        new = await self._new_run(user, task, budget, context, options)
         if self._settings.serve_runs:  # Otherwise only the workers need a key.
             await self._choose_models(task)
         return await self._runs.submit(user, new)
 
     @contextlib.asynccontextmanager
     async def running(
-        self, user: str, task: str, budget: Budget | None = None, context: Any = None
+        self,
+        user: str,
+        task: str,
+        budget: Budget | None = None,
+        context: Any = None,
+        **options: Unpack[Options],
     ) -> AsyncIterator[str]:
         """Starts a task in this process, and gives its run's id. Leaving early cancels it."""
-        new = dataclasses.replace(self._new_run(task, budget, context), resumable=False)
+        new = await self._new_run(user, task, budget, context, options)
+        new = dataclasses.replace(new, resumable=False)
         run_id = (await self._runs.submit(user, new, here=True)).run_id
         try:
             yield run_id
@@ -78,10 +104,15 @@ class Planner:
             raise
 
     async def solve(
-        self, user: str, task: str, budget: Budget | None = None, context: Any = None
+        self,
+        user: str,
+        task: str,
+        budget: Budget | None = None,
+        context: Any = None,
+        **options: Unpack[Options],
     ) -> TaskResult:
         """Runs a task in this process. A failure of the model or a tool is a result."""
-        async with self.running(user, task, budget, context) as run_id:
+        async with self.running(user, task, budget, context, **options) as run_id:
             await self._runs.wait(user, run_id)
         return await self.result(user, run_id)
 
@@ -118,62 +149,115 @@ class Planner:
 
     async def execute(self, context: RunContext) -> Outcome:
         run = context.run
-        budget = Budget(**run.spec["budget"])
+        chain = [*run.spec.get("continues", []), run.id]
+        requests = await self._db.read(results.read_requests, run.user, chain)
+        if not {request.run_id for request in requests} >= set(chain[-2:]):
+            raise NotFound("The task that this one continues has been pruned. Start a new task.")
         notebook = TaskNotebook(self._settings, self._notebooks, run)
-        await notebook.create()
+        await notebook.create(requests)
         data: dict[str, Any] = {"notebook_id": notebook.id}
         await context.save(data)
-        ending = await self._work(context, budget, notebook)
-        await notebook.add_ending(ending.text, success=not ending.error_code)
-        usage = (await self.result(run.user, run.id, outputs=False)).budget_usage
-        usage.exhausted |= {ending.limit: True} if ending.limit else {}
-        data |= {"limit": ending.limit, "budget_usage": usage.model_dump()}
+        try:
+            setup = await context.step("setup", lambda: self._set_up(run, requests), Setup)
+        except (InvalidInput, Unavailable) as error:
+            has_key = self._models.provider.configured
+            ending = Ending(str(error), "model_failed" if has_key else "planner_llm_disabled")
+        else:
+            ending = await (await self._open_task(context, requests, notebook, setup)).run()
+        done = await self.result(run.user, run.id, outputs=False)
+        report = report_of(done.steps) if ending.limit else None
+        text = "\n\n".join(filter(None, [ending.text, report]))
+        await notebook.add_ending(text, success=not ending.error_code)
+        done.budget_usage.exhausted |= {ending.limit: True} if ending.limit else {}
+        data |= {"limit": ending.limit, "budget_usage": done.budget_usage.model_dump()}
         if ending.error_code is None:
             summary = one_line(ending.text, SUMMARY_WIDTH)
             return Outcome(output=ending.text, summary=summary, data=data)
         # A run of any kind that its budget stops counts as canceled.
         return Outcome(
             "canceled" if ending.limit else "failed",
+            output=report,
             error=ending.text,
             error_code=ending.error_code,
             data=data,
         )
 
-    async def _work(self, context: RunContext, budget: Budget, notebook: TaskNotebook) -> Ending:
-        run, settings = context.run, self._settings
-        try:
-            models = await context.step("models", lambda: self._choose_models(run.task), list[str])
-            room = (await self._models.catalogue.get(models[0])).context_tokens
-        except RunwrightError as error:
-            has_key = self._models.provider.configured
-            return Ending(str(error), "model_failed" if has_key else "planner_llm_disabled")
+    async def _open_task(
+        self, context: RunContext, requests: list[Request], notebook: TaskNotebook, setup: Setup
+    ) -> Task:
+        """The task, where the tasks that it continues left off."""
+        run = context.run
         toolbox = self._tools.for_user(run.user)
-        first = opening(run.task, run.spec["context"], budget, await toolbox.module_names())
-        # Half of a small model's context is left for the instructions, the task and the reply.
-        history_limit = settings.planner_history_limit
-        history_limit = min(history_limit, room * BYTES_PER_TOKEN // 2) if room else history_limit
-        shorten = functools.partial(sample, limit=JOURNALED_BYTES)
-        return await Task(
-            context=context,
-            sandbox=self._sandbox,
-            toolbox=toolbox,
-            journal=await toolbox.open_journal([run.id], shorten=shorten, fence=context.fence),
-            notebook=notebook,
-            conversation=Conversation(first, history_limit),
+        journal = await toolbox.open_journal(
+            [request.run_id for request in requests],
+            shorten=functools.partial(sample, limit=JOURNALED_BYTES),
+            fence=context.fence,
+        )
+        conversation = Conversation(setup, requests[0])
+        for earlier, request in pairwise(requests):
+            for turn in earlier.turns:
+                conversation.add(turn)
+            for step in earlier.steps:
+                journal.end_step(step.id, ok=step.success, run_id=earlier.run_id)
+            conversation.add_request(earlier.ending, request)
+        outputs = await self._db.read(results.read_outputs, requests)
+        budget = Budget(**run.spec["budget"])
+        actions = Actions(context, self._sandbox, toolbox, journal, conversation, budget, outputs)
+        return Task(self._db, setup, actions, notebook, self._settings.planner_calls_per_reply)
+
+    async def _set_up(self, run: Run, requests: list[Request]) -> Setup:
+        settings, budget = self._settings, Budget(**run.spec["budget"])
+        models = await self._choose_models(requests[0].task)
+        model = await self._models.catalogue.get(models[0])
+        price = model.highest_price or Price(prompt=0, completion=0)
+        asked = size_of([[request.task, request.context] for request in requests])
+        tokens = await self._models.catalogue.context_tokens(model.id)
+        history = history_limit(tokens, asked, price, run.max_usd)
+        history = min(history, settings.planner_history_limit or history)
+        result_limit = min(history * 2 // 3, settings.planner_result_limit or history // 3)
+        modules = await self._tools.for_user(run.user).module_names()
+        packages = [*settings.plan_packages, *await self._own_packages(run.user)]
+        turns = [turn for request in requests for turn in request.turns]
+        wrote_code = any(t.protocol == "code" and t.steps[0].model == model.id for t in turns)
+        protocol = settings.planner_protocol
+        if protocol == "auto":
+            protocol = "tools" if model.supports_tools and not wrote_code else "code"
+        return Setup(
             models=models,
-            budget=budget,
-            result_limit=min(settings.planner_result_limit, history_limit // 3),
-            calls_per_reply=settings.planner_calls_per_reply,
-            outputs=await self._db.read(results.read_outputs, run.user, run.id),
-        ).run()
+            protocol=protocol,
+            may_change_protocol=settings.planner_protocol == "auto",
+            can_ask=run.spec.get("can_ask", False),
+            price=price,
+            history_limit=history,
+            result_limit=result_limit,
+            modules=modules,
+            world=describe_world(settings, budget, modules, packages, result_limit),
+        )
+
+    async def _own_packages(self, user: str) -> list[str]:
+        """What is installed in the operator's `--python`. Only that interpreter knows."""
+        with contextlib.suppress(RunwrightError):  # The sandbox reports it if code is run.
+            if self._settings.python:
+                listed = await self._sandbox.run_plan(LIST_PACKAGES, broker=Broker(user))
+                return list(listed.result or [])
+        return []
 
     async def _choose_models(self, task: str) -> list[str]:
         self._models.provider.require()
         if named := self._settings.planner_model:
             return [(await self._models.catalogue.get(model)).id for model in named]
-        return [pick.model for pick in await self._models.pick(Needs(task, tools=True), spares=1)]
+        protocol = self._settings.planner_protocol
+        try:
+            picks = await self._models.pick(Needs(task, tools=True), spares=1)
+        except Unavailable:
+            if protocol == "tools":
+                raise
+            picks = await self._models.pick(Needs(task), spares=1)
+        return [pick.model for pick in picks]
 
-    def _new_run(self, task: str, budget: Budget | None, context: Any) -> NewRun:
+    async def _new_run(
+        self, user: str, task: str, budget: Budget | None, context: Any, options: Options
+    ) -> NewRun:
         if not isinstance(task, str) or not task.strip():
             raise InvalidInput("The task is empty, or is not text. Say what you want done.")
         if not isinstance(budget := budget or Budget(), Budget):
@@ -191,5 +275,8 @@ class Planner:
         spec = {
             "budget": vars(dataclasses.replace(budget, max_llm_cost_usd=usd)),
             "context": context,
+            "can_ask": bool(options.get("can_ask")),
         }
+        if (earlier := options.get("continue_run_id")) is not None:
+            spec["continues"] = await self._db.read(results.read_chain, user, str(earlier).strip())
         return NewRun(KIND, task, spec, max_usd=usd)

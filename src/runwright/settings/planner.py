@@ -1,19 +1,34 @@
 """The planner's model, and how much it is shown."""
 
-from pydantic import Field
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
 
 from runwright.settings.group import CommaList, SettingsGroup
+
+
+def _lower(name: object) -> str:
+    return str(name).strip().lower()
 
 
 class PlannerSettings(SettingsGroup):
     planner_model: CommaList = Field(
         [], description="The planner's model, then any to fall back on. Unset: picked."
     )
-    planner_result_limit: int = Field(
-        6000, ge=1000, description="Bytes of a result that the planner's model sees whole."
+    planner_protocol: Annotated[Literal["auto", "tools", "code"], BeforeValidator(_lower)] = Field(
+        "auto", description="Native tool calls, or fenced code in plain text. auto changes over."
     )
-    planner_history_limit: int = Field(
-        30_000, ge=4000, description="Bytes of earlier steps in a request to the planner's model."
+    planner_result_limit: int | None = Field(
+        None,
+        ge=1000,
+        description="Bytes of a result that the planner's model sees whole. "
+        "Unset: a third of the history limit.",
+    )
+    planner_history_limit: int | None = Field(
+        None,
+        ge=4000,
+        description="Most bytes of earlier steps in a request to the planner's model. "
+        "Unset: by its context and the budget.",
     )
     planner_calls_per_reply: int = Field(
         32, ge=1, description="Function calls in one reply of the planner's model."

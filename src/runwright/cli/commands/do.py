@@ -9,13 +9,16 @@ from runwright.app import App
 from runwright.cli.output import JsonFlag, print_json
 from runwright.cli.run_view import print_answer, printable
 from runwright.cli.running import with_app
-from runwright.models.prices import format_usd
 from runwright.planner.budget import Budget
 from runwright.planner.records import Step, TaskResult
 from runwright.planner.samples import one_line, to_json
 
 LINE_WIDTH = 160
 CALLS_SHOWN = 5
+HOW_TO_CONTINUE: dict[str | None, str] = {
+    "needs_input": 'To answer: {} "YOUR ANSWER"',
+    "budget_exceeded": 'To go on with a new budget: {} "Go on"',
+}
 
 command = typer.Typer(add_completion=False)
 
@@ -32,6 +35,21 @@ async def do(
     max_code_runs: Annotated[int, typer.Option(help="Runs of code.")] = Budget.max_code_runs,
     max_usd: Annotated[float, typer.Option(help="Dollars for models.")] = Budget.max_llm_cost_usd,
     context: Annotated[str | None, typer.Option(help="More for the model to know.")] = None,
+    earlier: Annotated[
+        str | None,
+        typer.Option(
+            "--continue",
+            metavar="RUN_ID",
+            help="Go on from an ended task, with a new budget. TASK is your answer or request.",
+        ),
+    ] = None,
+    ask: Annotated[
+        bool | None,
+        typer.Option(
+            help="Let the model end with a question. Default: at a terminal, or with --continue.",
+            show_default=False,
+        ),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> int:
     """Have a model carry out a task with your tools. Steps go to stderr, the summary to stdout."""
@@ -39,7 +57,10 @@ async def do(
     if task == "-":
         task = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
     planner, user = app.planner, app.settings.user
-    async with planner.running(user, task, budget, context) as run_id:
+    can_ask = (sys.stderr.isatty() or earlier is not None) if ask is None else ask
+    async with planner.running(
+        user, task, budget, context, continue_run_id=earlier, can_ask=can_ask
+    ) as run_id:
         async for step in planner.follow(user, run_id):
             print(*_lines(step), sep="\n", file=sys.stderr, flush=True)
     result = await planner.result(user, run_id, outputs=as_json)
@@ -80,7 +101,9 @@ def _conclude(result: TaskResult) -> None:
         f"Steps {used.steps_taken}/{used.max_steps}, "
         f"tool calls {used.tool_calls}/{used.max_tool_calls}, "
         f"code runs {used.code_runs}/{used.max_code_runs}, "
-        f"cost {format_usd(used.estimated_llm_cost_usd)}/{format_usd(used.max_llm_cost_usd)}.\n"
+        f"cost {result.cost.describe(used.max_llm_cost_usd)}.\n"
         f"Run {result.run_id}, notebook {result.notebook_id}.",
         file=sys.stderr,
     )
+    if hint := HOW_TO_CONTINUE.get(result.error_code):
+        print(hint.format(f"runwright do --continue {result.run_id}"), file=sys.stderr)

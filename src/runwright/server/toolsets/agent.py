@@ -15,13 +15,20 @@ class Task(Arguments):
     task: str
     budget: Budget | None = None
     extra_context: dict[str, Any] | None = None
+    continue_run_id: str | None = None
 
 
 @toolset.tool(starts_run=True, destructive=True, open_world=True)
 async def agent_run(call: Call, arguments: Task) -> CreatedRun:
     """Have a planner model carry out a task with the user's Slack, Gmail and MCP servers. Returns
     at once: follow it with smartspawn_run_status and smartspawn_run_result, whose data.notebook_id
-    is a notebook of its steps."""
+    is a notebook of its steps. To answer its question (error_code needs_input) or go on from any
+    ended task, give continue_run_id, and your reply as task."""
     return await call.app.planner.submit(
-        call.user, arguments.task, arguments.budget, arguments.extra_context
+        call.user,
+        arguments.task,
+        arguments.budget,
+        arguments.extra_context,
+        continue_run_id=arguments.continue_run_id,
+        can_ask=True,
     )
