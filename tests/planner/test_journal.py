@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from runwright.testing import Answer
 from runwright.testing.composio import ComposioStandIn
 from tests.planner.support import INVOICES, code, invoice_script, post, posted, received, told, tool
 from tests.support.server import eventually as eventually_given
@@ -174,6 +175,22 @@ async def test_a_task_waits_for_a_process_with_its_rights_and_says_so(
     assert await unfit.runs.wait("ada", run_id, 0.3) == "queued" and not model.requests
     assert "--deny-tools gmail_send_email" in str(await unfit.runs.status("ada", run_id))
     assert await planner_app(**policy).runs.wait("ada", run_id) == "completed"
+
+
+async def test_a_task_that_lost_its_process_is_not_adopted_by_one_with_more_rights(
+    planner_app, model, tmp_path
+):
+    model.queue(Answer.hang(), post("from the wrong process"))
+    plain = {"fake_client_factory": None}
+    first = planner_app(**plain)
+    run_id = (await first.planner.submit("ada", "Go")).run_id
+    await eventually(lambda: model.requests)
+    await first.runs.aclose()
+
+    (tmp_path / "data").mkdir()
+    wider = planner_app(mount=str(tmp_path / "data"))
+    assert await wider.runs.wait("ada", run_id, 0.5) == "queued" and len(model.requests) == 1
+    assert await planner_app(**plain).runs.wait("ada", run_id) == "completed" and not posted()
 
 
 async def test_a_queued_task_runs_after_an_entry_of_mcp_json_is_edited(planner_app, home):

@@ -173,6 +173,13 @@ async def test_the_model_is_the_one_named_or_one_that_can_call_tools(planner_app
         await misnamed.submit("ada", "Do it")
 
 
+async def test_a_broken_mcp_json_is_not_blamed_on_the_model(app, home):
+    home.mkdir(parents=True, exist_ok=True)
+    (home / "mcp.json").write_text("{")
+    result = await app.planner.solve("ada", "Do it")
+    assert result.error_code == "failed" and "mcp.json" in result.error
+
+
 async def test_cancelling_stops_the_task_and_leaves_its_notebook(app, model):
     model.queue(post("one"), replace(post("two"), gate=threading.Event()))
     solving = asyncio.create_task(app.planner.solve("ada", "Post twice"))

@@ -1,6 +1,7 @@
 """What the model is told of its world, and what strict providers demand of the conversation."""
 
 import threading
+import venv
 from dataclasses import replace
 from datetime import datetime
 
@@ -30,6 +31,15 @@ async def test_the_model_is_told_its_world(planner_app, model, tmp_path):
     assert f"{tmp_path / 'data'} (read-only), {tmp_path / 'out'} (writable)" in told
     for fact in ("pandas", "no network", "45 seconds", "await spawn(", "30 tool calls"):
         assert fact in told
+
+
+async def test_the_model_is_told_the_packages_of_the_operators_python(planner_app, model, tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    info = next(tmp_path.glob("env/lib/*/site-packages")) / "ledgerlib-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: ledgerlib\nVersion: 1.0\n")
+    await planner_app(python=tmp_path / "env").planner.solve("ada", "Go")
+    assert "the standard library, ledgerlib." in model.requests[0].text
 
 
 @pytest.mark.parametrize("band", BANDS)

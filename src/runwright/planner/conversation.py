@@ -10,8 +10,8 @@ from typing import Any
 
 from runwright.models.chat import Message, Prompt
 from runwright.planner.functions import definitions
-from runwright.planner.instructions import Setup
-from runwright.planner.records import Protocol, Request, Step, Turn
+from runwright.planner.instructions import TaskSetup
+from runwright.planner.records import PlannerProtocol, Step, TaskRecord, Turn
 from runwright.planner.samples import fitted, one_line, sample, size_of, to_json
 from runwright.sandbox.broker import JsonObject
 from runwright.tools.journal import JournalEntry
@@ -33,8 +33,8 @@ class _FollowUp:
 
 
 class Conversation:
-    def __init__(self, setup: Setup, first: Request) -> None:
-        self.protocol: Protocol = "tools"
+    def __init__(self, setup: TaskSetup, first: TaskRecord) -> None:
+        self.protocol: PlannerProtocol = "tools"
         self._setup = setup
         self._limit = setup.history_limit
         self._task = _text_of(first)
@@ -50,8 +50,8 @@ class Conversation:
         if size_of(self._summary) + sum(self._sizes) > self._limit:
             self._shorten()
 
-    def add_request(self, ending: str, request: Request) -> None:
-        self.add(_FollowUp(ending, _text_of(request)))
+    def add_follow_up(self, ending: str, task: TaskRecord) -> None:
+        self.add(_FollowUp(ending, _text_of(task)))
 
     def use_code(self, tools_at_hand: str) -> None:
         """Replies that made no call are left out: they would only be a bad example."""
@@ -140,9 +140,9 @@ def notable_calls(calls: Sequence[JournalEntry], *, failed: bool) -> JsonObject:
     return {"calls": listed, **more} if listed else {}
 
 
-def _text_of(request: Request) -> str:
-    context = f"\n\nContext: {to_json(request.context)}" if request.context else ""
-    return request.task + context
+def _text_of(task: TaskRecord) -> str:
+    context = f"\n\nContext: {to_json(task.context)}" if task.context else ""
+    return task.task + context
 
 
 def _result_of(step: Step) -> JsonObject:

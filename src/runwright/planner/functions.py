@@ -14,7 +14,7 @@ from runwright.errors import describe_problems
 from runwright.models.chat import Reply, ToolCall
 from runwright.planner import code_protocol
 from runwright.planner.budget import Limit
-from runwright.planner.records import FROM_CODE, Protocol, Step, StepType
+from runwright.planner.records import FROM_CODE, PlannerProtocol, Step, StepType
 from runwright.planner.samples import fitted, one_line, to_json
 from runwright.runs.fenced import take_code
 
@@ -126,7 +126,7 @@ FUNCTIONS: dict[str, type[Function]] = {
 }
 PARAMETERS = {name: list(function.model_fields) for name, function in FUNCTIONS.items()}
 CHOICE = "Call one of the functions that you are offered."
-NO_CALL: dict[Protocol, str] = {
+NO_CALL: dict[PlannerProtocol, str] = {
     "tools": f"That reply called no function. {CHOICE} To answer, call finish.",
     "code": "That reply had no code. Write one ```python block. To answer, call finish in it.",
 }
@@ -170,7 +170,7 @@ def finish_call(summary: str) -> ToolCall:
 
 
 def steps_of(
-    reply: Reply, calls: Sequence[ToolCall], number: int, protocol: Protocol, most_calls: int
+    reply: Reply, calls: Sequence[ToolCall], number: int, protocol: PlannerProtocol, most_calls: int
 ) -> list[Step]:
     """A step for each call. What can't be carried out becomes an invalid step, with the fix."""
     if not calls:

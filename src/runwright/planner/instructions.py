@@ -9,7 +9,7 @@ from runwright.errors import InvalidInput
 from runwright.models.chat import BYTES_PER_TOKEN
 from runwright.models.prices import Price
 from runwright.planner.budget import Budget
-from runwright.planner.records import Protocol
+from runwright.planner.records import PlannerProtocol
 from runwright.planner.samples import one_line
 from runwright.sandbox.access import operator_folders
 from runwright.settings import Settings
@@ -85,11 +85,11 @@ MIN_HISTORY_BYTES = 4000
 MIN_HISTORY_BYTES_BY_COST = 12_000
 
 
-class Setup(BaseModel):
+class TaskSetup(BaseModel):
     """Settled when a task starts, so that a resumed task sends the same prompt."""
 
     models: list[str]
-    protocol: Protocol
+    protocol: PlannerProtocol
     may_change_protocol: bool
     can_ask: bool
     price: Price
@@ -99,7 +99,7 @@ class Setup(BaseModel):
     modules: list[str]
     world: str
 
-    def instructions(self, protocol: Protocol) -> str:
+    def instructions(self, protocol: PlannerProtocol) -> str:
         """What is the same for every task comes first, where a provider's cache finds it."""
         with_code = WITH_CODE.format(ask_user=ASK_USER if self.can_ask else "")
         return f"{WITH_TOOLS if protocol == 'tools' else with_code}\n\n{self.world}"

@@ -16,7 +16,7 @@ from runwright.errors import RunwrightError
 from runwright.notebooks.filenames import REQUIREMENTS
 from runwright.notebooks.model import CellOutput, Display, NewCell
 from runwright.notebooks.service import Notebooks
-from runwright.planner.records import Request, Step
+from runwright.planner.records import Step, TaskRecord
 from runwright.planner.samples import fitted, one_line, to_json
 from runwright.runs.records import Run
 from runwright.settings import Settings
@@ -49,20 +49,20 @@ class TaskNotebook:
         self._run = run
         self._is_writable = True
 
-    async def create(self, requests: Sequence[Request]) -> None:
-        """`requests` end with this run's. The steps of the others are needed to run it again."""
-        title = one_line(requests[0].task, TITLE_WIDTH) or "Task"
-        cells = _opening_cells(requests[0], self._settings.plan_packages)
+    async def create(self, tasks: Sequence[TaskRecord]) -> None:
+        """`tasks` end with this run's. The steps of the others are needed to run it again."""
+        title = one_line(tasks[0].task, TITLE_WIDTH) or "Task"
+        cells = _opening_cells(tasks[0], self._settings.plan_packages)
         with self._unless_refused():
             await self._notebooks.create(
                 self._run.user, title, "python", cells=cells, notebook_id=self.id
             )
-        for number, (earlier, request) in enumerate(pairwise(requests), 1):
+        for number, (earlier, task) in enumerate(pairwise(tasks), 1):
             for step in earlier.steps:
                 if step.output:
                     await self.add_step(step.model_copy(update={"id": f"task-{number}-{step.id}"}))
             heading, ending = "## The task is continued", _quoted(earlier.ending)
-            await self._add([_text(f"task-{number + 1}", heading, ending, *_asked(request))])
+            await self._add([_text(f"task-{number + 1}", heading, ending, *_asked(task))])
 
     async def add_step(self, step: Step) -> None:
         await self._add(_step_cells(step, self._settings.source_limit))
@@ -87,17 +87,17 @@ class TaskNotebook:
             logger.warning("notebook incomplete: %s", error, extra=self._run.log_fields)
 
 
-def _asked(request: Request) -> list[str]:
+def _asked(task: TaskRecord) -> list[str]:
     return [
-        _quoted(request.task),
-        *([_quoted(to_json(request.context))] if request.context else []),
+        _quoted(task.task),
+        *([_quoted(to_json(task.context))] if task.context else []),
     ]
 
 
-def _opening_cells(request: Request, packages: list[str]) -> list[NewCell]:
+def _opening_cells(task: TaskRecord, packages: list[str]) -> list[NewCell]:
     needed = NewCell(id="packages", type="code", filename=REQUIREMENTS, content="\n".join(packages))
     return [
-        _text("task", "## Task", *_asked(request), INTRODUCTION),
+        _text("task", "## Task", *_asked(task), INTRODUCTION),
         *([needed] if packages else []),
         NewCell(id="setup", type="code", filename="setup.py", content=SETUP),
     ]

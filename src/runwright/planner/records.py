@@ -18,7 +18,7 @@ FROM_CODE = "-next"
 StepType = Literal[
     "search", "tool", "sandbox", "read", "question", "finish", "fail", "report", "invalid"
 ]
-Protocol = Literal["tools", "code"]
+PlannerProtocol = Literal["tools", "code"]
 
 
 class Step(BaseModel):
@@ -57,11 +57,11 @@ class Turn(BaseModel):
     message: dict[str, Any]
     """As it goes back to the model."""
     steps: list[Step]
-    protocol: Protocol = "tools"
+    protocol: PlannerProtocol = "tools"
     """The one for the next reply."""
 
 
-class Request(BaseModel):
+class TaskRecord(BaseModel):
     """What the user asked for, and how far the task got."""
 
     run_id: str

@@ -14,8 +14,8 @@ from runwright.planner.records import (
     FROM_CODE,
     KIND,
     LogEntry,
-    Request,
     Step,
+    TaskRecord,
     TaskResult,
     Turn,
     usage_of,
@@ -64,27 +64,30 @@ def read_chain(connection: Connection, user: str, run_id: str) -> list[str]:
     run = _read_run(connection, user, run_id)
     if run.status in UNFINISHED:
         raise Conflict(f"Task {run_id} is {run.status}. Let it end, or cancel it, to continue it.")
-    return [*run.spec.get("continues", []), run_id]
+    chain = [*run.spec.get("continues", []), run_id]
+    read_tasks(connection, user, chain)
+    return chain
 
 
-def read_requests(connection: Connection, user: str, run_ids: Sequence[str]) -> list[Request]:
-    """The tasks among these that have not been pruned."""
-    requests = []
+def read_tasks(connection: Connection, user: str, run_ids: Sequence[str]) -> list[TaskRecord]:
+    """A chain of tasks. It must be whole: a task's journal is deleted with it."""
+    tasks = []
     for run_id in run_ids:
-        if run := connection.execute(_TASK, {"run": run_id, "user": user}).first():
-            turns = read_turns(connection, user, run_id, has_ended=run.status not in UNFINISHED)
-            ending = run.error or read_content(connection, run_id, ANSWER) or f"({run.status})"
-            asked = {"run_id": run_id, "task": run.task, "context": run.spec["context"]}
-            requests.append(Request(**asked, turns=turns, ending=ending))
-    return requests
+        if not (run := _find_run(connection, user, run_id)):
+            raise NotFound(f"The earlier task {run_id} has been pruned. Start a new task.")
+        turns = read_turns(connection, user, run_id, has_ended=run.status not in UNFINISHED)
+        ending = run.error or read_content(connection, run_id, ANSWER) or f"({run.status})"
+        asked = {"run_id": run_id, "task": run.task, "context": run.spec["context"]}
+        tasks.append(TaskRecord(**asked, turns=turns, ending=ending))
+    return tasks
 
 
-def read_outputs(connection: Connection, requests: Sequence[Request]) -> dict[str, Any]:
+def read_outputs(connection: Connection, tasks: Sequence[TaskRecord]) -> dict[str, Any]:
     outputs = {}
-    for request in requests:
-        rows = connection.execute(_OUTPUTS, {"run": request.run_id})
+    for task in tasks:
+        rows = connection.execute(_OUTPUTS, {"run": task.run_id})
         stored = {row.node_id: row.content for row in rows}
-        for step in request.steps:
+        for step in task.steps:
             if step.output_key:
                 outputs[step.output_key] = json.loads(stored.get(step.id, "{}")).get("output")
     return outputs
@@ -93,13 +96,14 @@ def read_outputs(connection: Connection, requests: Sequence[Request]) -> dict[st
 def read_result(connection: Connection, user: str, run_id: str, with_outputs: bool) -> TaskResult:
     run = _read_run(connection, user, run_id)
     turns = read_turns(connection, user, run_id, has_ended=run.status not in UNFINISHED)
-    request = Request(run_id=run_id, task=run.task, context=None, turns=turns)
+    task = TaskRecord(run_id=run_id, task=run.task, context=None, turns=turns)
     outputs = {}
     if with_outputs:
-        earlier = read_requests(connection, user, run.spec.get("continues", []))
-        outputs = read_outputs(connection, [*earlier, request])
+        kept = [each for each in run.spec.get("continues", []) if _find_run(connection, user, each)]
+        earlier = read_tasks(connection, user, kept)
+        outputs = read_outputs(connection, [*earlier, task])
     answer, cost = read_content(connection, run_id, ANSWER), read_cost(connection, run_id)
-    budget, steps = Budget(**run.spec["budget"]), request.steps
+    budget, steps = Budget(**run.spec["budget"]), task.steps
     return TaskResult(
         success=run.status == "completed",
         status=run.status,
@@ -136,7 +140,11 @@ def read_spend(connection: Connection, user: str | None) -> Spend:
     return total_spend(connection, tasks)
 
 
+def _find_run(connection: Connection, user: str, run_id: str) -> Row[Any] | None:
+    return connection.execute(_TASK, {"run": run_id, "user": user}).first()
+
+
 def _read_run(connection: Connection, user: str, run_id: str) -> Row[Any]:
-    if run := connection.execute(_TASK, {"run": run_id, "user": user}).first():
+    if run := _find_run(connection, user, run_id):
         return run
     raise NotFound(f"No planner task has the id {run_id[:100]!r}. See `runwright runs list`.")

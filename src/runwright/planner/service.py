@@ -10,8 +10,9 @@ from typing import Any, TypedDict, Unpack
 
 from pydantic_core import to_jsonable_python
 
-from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError, Unavailable
+from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
 from runwright.models.accounts import Spend
+from runwright.models.chat import ModelFailed
 from runwright.models.picker import Needs
 from runwright.models.prices import Price
 from runwright.models.service import Models
@@ -20,13 +21,13 @@ from runwright.planner import results
 from runwright.planner.actions import Actions
 from runwright.planner.budget import Budget
 from runwright.planner.conversation import Conversation
-from runwright.planner.instructions import Setup, describe_world, history_limit
+from runwright.planner.instructions import TaskSetup, describe_world, history_limit
 from runwright.planner.legacy_rights import check_legacy_rights
+from runwright.planner.loop import Ending, TaskLoop
 from runwright.planner.notebook import TaskNotebook
-from runwright.planner.records import KIND, Request, Step, TaskResult
+from runwright.planner.records import KIND, Step, TaskRecord, TaskResult
 from runwright.planner.report import report_of
 from runwright.planner.samples import one_line, sample, size_of
-from runwright.planner.task import Ending, Task
 from runwright.runs.context import RunContext
 from runwright.runs.records import UNFINISHED, CreatedRun, NewRun, Outcome, Run
 from runwright.runs.service import Runs
@@ -43,7 +44,7 @@ from importlib.metadata import distributions
 return sorted({each.name for each in distributions() if each.name})"""
 
 
-class Options(TypedDict, total=False):
+class TaskOptions(TypedDict, total=False):
     continue_run_id: str | None
     """An ended task. The new one gets its steps, outputs and journal."""
     can_ask: bool
@@ -75,7 +76,7 @@ class Planner:
         task: str,
         budget: Budget | None = None,
         context: Any = None,
-        **options: Unpack[Options],
+        **options: Unpack[TaskOptions],
     ) -> CreatedRun:
         """Queues a task that outlives this process. One that could not start is refused."""
         new = await self._new_run(user, task, budget, context, options)
@@ -90,7 +91,7 @@ class Planner:
         task: str,
         budget: Budget | None = None,
         context: Any = None,
-        **options: Unpack[Options],
+        **options: Unpack[TaskOptions],
     ) -> AsyncIterator[str]:
         """Starts a task in this process, and gives its run's id. Leaving early cancels it."""
         new = await self._new_run(user, task, budget, context, options)
@@ -109,7 +110,7 @@ class Planner:
         task: str,
         budget: Budget | None = None,
         context: Any = None,
-        **options: Unpack[Options],
+        **options: Unpack[TaskOptions],
     ) -> TaskResult:
         """Runs a task in this process. A failure of the model or a tool is a result."""
         async with self.running(user, task, budget, context, **options) as run_id:
@@ -150,20 +151,18 @@ class Planner:
     async def execute(self, context: RunContext) -> Outcome:
         run = context.run
         chain = [*run.spec.get("continues", []), run.id]
-        requests = await self._db.read(results.read_requests, run.user, chain)
-        if not {request.run_id for request in requests} >= set(chain[-2:]):
-            raise NotFound("The task that this one continues has been pruned. Start a new task.")
+        tasks = await self._db.read(results.read_tasks, run.user, chain)
         notebook = TaskNotebook(self._settings, self._notebooks, run)
-        await notebook.create(requests)
+        await notebook.create(tasks)
         data: dict[str, Any] = {"notebook_id": notebook.id}
         await context.save(data)
         try:
-            setup = await context.step("setup", lambda: self._set_up(run, requests), Setup)
-        except (InvalidInput, Unavailable) as error:
+            setup = await context.step("setup", lambda: self._set_up(run, tasks), TaskSetup)
+        except ModelFailed as error:
             has_key = self._models.provider.configured
             ending = Ending(str(error), "model_failed" if has_key else "planner_llm_disabled")
         else:
-            ending = await (await self._open_task(context, requests, notebook, setup)).run()
+            ending = await (await self._open_task(context, tasks, notebook, setup)).run()
         done = await self.result(run.user, run.id, outputs=False)
         report = report_of(done.steps) if ending.limit else None
         text = "\n\n".join(filter(None, [ending.text, report]))
@@ -183,46 +182,49 @@ class Planner:
         )
 
     async def _open_task(
-        self, context: RunContext, requests: list[Request], notebook: TaskNotebook, setup: Setup
-    ) -> Task:
+        self, context: RunContext, tasks: list[TaskRecord], notebook: TaskNotebook, setup: TaskSetup
+    ) -> TaskLoop:
         """The task, where the tasks that it continues left off."""
         run = context.run
         toolbox = self._tools.for_user(run.user)
         journal = await toolbox.open_journal(
-            [request.run_id for request in requests],
+            [each.run_id for each in tasks],
             shorten=functools.partial(sample, limit=JOURNALED_BYTES),
             fence=context.fence,
         )
-        conversation = Conversation(setup, requests[0])
-        for earlier, request in pairwise(requests):
+        conversation = Conversation(setup, tasks[0])
+        for earlier, following in pairwise(tasks):
             for turn in earlier.turns:
                 conversation.add(turn)
             for step in earlier.steps:
                 journal.end_step(step.id, ok=step.success, run_id=earlier.run_id)
-            conversation.add_request(earlier.ending, request)
-        outputs = await self._db.read(results.read_outputs, requests)
+            conversation.add_follow_up(earlier.ending, following)
+        outputs = await self._db.read(results.read_outputs, tasks)
         budget = Budget(**run.spec["budget"])
         actions = Actions(context, self._sandbox, toolbox, journal, conversation, budget, outputs)
-        return Task(self._db, setup, actions, notebook, self._settings.planner_calls_per_reply)
+        return TaskLoop(self._db, setup, actions, notebook, self._settings.planner_calls_per_reply)
 
-    async def _set_up(self, run: Run, requests: list[Request]) -> Setup:
+    async def _set_up(self, run: Run, tasks: list[TaskRecord]) -> TaskSetup:
         settings, budget = self._settings, Budget(**run.spec["budget"])
-        models = await self._choose_models(requests[0].task)
+        try:
+            models = await self._choose_models(tasks[0].task)
+        except RunwrightError as error:
+            raise ModelFailed(str(error)) from None
         model = await self._models.catalogue.get(models[0])
         price = model.highest_price or Price(prompt=0, completion=0)
-        asked = size_of([[request.task, request.context] for request in requests])
+        asked = size_of([[each.task, each.context] for each in tasks])
         tokens = await self._models.catalogue.context_tokens(model.id)
         history = history_limit(tokens, asked, price, run.max_usd)
         history = min(history, settings.planner_history_limit or history)
         result_limit = min(history * 2 // 3, settings.planner_result_limit or history // 3)
         modules = await self._tools.for_user(run.user).module_names()
         packages = [*settings.plan_packages, *await self._own_packages(run.user)]
-        turns = [turn for request in requests for turn in request.turns]
+        turns = [turn for each in tasks for turn in each.turns]
         wrote_code = any(t.protocol == "code" and t.steps[0].model == model.id for t in turns)
         protocol = settings.planner_protocol
         if protocol == "auto":
             protocol = "tools" if model.supports_tools and not wrote_code else "code"
-        return Setup(
+        return TaskSetup(
             models=models,
             protocol=protocol,
             may_change_protocol=settings.planner_protocol == "auto",
@@ -246,17 +248,16 @@ class Planner:
         self._models.provider.require()
         if named := self._settings.planner_model:
             return [(await self._models.catalogue.get(model)).id for model in named]
-        protocol = self._settings.planner_protocol
         try:
             picks = await self._models.pick(Needs(task, tools=True), spares=1)
         except Unavailable:
-            if protocol == "tools":
+            if self._settings.planner_protocol == "tools":
                 raise
             picks = await self._models.pick(Needs(task), spares=1)
         return [pick.model for pick in picks]
 
     async def _new_run(
-        self, user: str, task: str, budget: Budget | None, context: Any, options: Options
+        self, user: str, task: str, budget: Budget | None, context: Any, options: TaskOptions
     ) -> NewRun:
         if not isinstance(task, str) or not task.strip():
             raise InvalidInput("The task is empty, or is not text. Say what you want done.")

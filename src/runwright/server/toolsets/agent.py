@@ -11,7 +11,7 @@ toolset = Toolset(
 )
 
 
-class Task(Arguments):
+class AgentTask(Arguments):
     task: str
     budget: Budget | None = None
     extra_context: dict[str, Any] | None = None
@@ -19,7 +19,7 @@ class Task(Arguments):
 
 
 @toolset.tool(starts_run=True, destructive=True, open_world=True)
-async def agent_run(call: Call, arguments: Task) -> CreatedRun:
+async def agent_run(call: Call, arguments: AgentTask) -> CreatedRun:
     """Have a planner model carry out a task with the user's Slack, Gmail and MCP servers. Returns
     at once: follow it with smartspawn_run_status and smartspawn_run_result, whose data.notebook_id
     is a notebook of its steps. To answer its question (error_code needs_input) or go on from any

@@ -12,7 +12,7 @@ from runwright.models.chat import BudgetExceeded, ContextExceeded, ModelFailed, 
 from runwright.planner import functions, report, results
 from runwright.planner.actions import Actions
 from runwright.planner.budget import Limit
-from runwright.planner.instructions import Setup
+from runwright.planner.instructions import TaskSetup
 from runwright.planner.notebook import TaskNotebook
 from runwright.planner.records import Step, Turn
 from runwright.planner.samples import fitted, one_line, size_of
@@ -34,9 +34,14 @@ class Ending:
     limit: Limit | None = None
 
 
-class Task:
+class TaskLoop:
     def __init__(
-        self, db: Database, setup: Setup, actions: Actions, notebook: TaskNotebook, most_calls: int
+        self,
+        db: Database,
+        setup: TaskSetup,
+        actions: Actions,
+        notebook: TaskNotebook,
+        most_calls: int,
     ) -> None:
         self.db = db
         self.setup = setup
