@@ -6,6 +6,7 @@ from runwright.planner.budget import Budget
 from runwright.testing import Answer, listed_model
 from tests.planner.support import code, post, posted
 from tests.planner.test_notebook import run_again
+from tests.tools.support import puppet, write_config
 
 pytestmark = pytest.mark.anyio
 
@@ -45,6 +46,7 @@ fail("No invoices.")"""
         ("x = 6\nx * 7", 42),
         ("import json, gmail\nlen(gmail.gmail_search('a')['data']['messages'])", 2),
         ("found = await gmail.gmail_search('a')\nreturn found['successful']", True),
+        ("from tools import gmail\ngmail.gmail_search('a')['successful']", True),
         ("gmail = [3]\ngmail.pop()", 3),
         ("call_tool('gmail', 'gmail_search', {'query': 'a' * 2})['successful']", True),
         ("{'next_call': 'fin' + 'ish', 'summary': 'x'}", {"next_call": "finish", "summary": "x"}),
@@ -55,6 +57,13 @@ async def test_a_block_gives_its_value_and_plain_text_then_answers(app, model, s
     result = await app.planner.solve("ada", "Compute")
     assert result.raw_outputs == {"sandbox.result": returned}
     assert (result.success, result.final_summary) == (True, "That is all.")
+
+
+async def test_a_server_with_the_name_of_a_standard_module_does_not_hide_it(app, model, home):
+    write_config(home, time=puppet())
+    model.queue(block("import time\ntime.gmtime(0).tm_year"), block("time.echo()['successful']"))
+    result = await app.planner.solve("ada", "When?")
+    assert list(result.raw_outputs.values()) == [1970, True]
 
 
 async def test_search_paging_and_questions_work_from_code(app, model):

@@ -8,6 +8,7 @@ import ast
 import contextlib
 import json
 import re
+import sys
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -61,13 +62,11 @@ def as_plan(code: str, functions: Functions, modules: Collection[str]) -> str:
     try:
         tree = ast.parse(code)
         before = ast.dump(tree)
-        names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
-        # A variable called `files` hides the module of that name.
-        variables = {name.id for name in names if not isinstance(name.ctx, ast.Load)}
-        variables |= {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
-        used = sorted({name.id for name in names if name.id in modules} - variables)
-        is_async = any(name.id == "asyncio" for name in names) or any(
-            isinstance(node, ast.Await | ast.AsyncFunctionDef) for node in ast.walk(tree)
+        used = _tool_modules(tree, modules)
+        is_async = any(
+            isinstance(node, ast.Await | ast.AsyncFunctionDef)
+            or getattr(node, "id", "") == "asyncio"
+            for node in ast.walk(tree)
         )
         _EndingCalls(functions).visit(tree)
         if not is_async:
@@ -91,12 +90,29 @@ def next_call(code: str, returned: Any) -> WrittenCall | None:
     return name, {key: value for key, value in returned.items() if key != NEXT_CALL}
 
 
+def _tool_modules(tree: ast.Module, modules: Collection[str]) -> list[str]:
+    """Those that the code uses. A variable `files` hides one, and so does `import time`."""
+    used, hidden = set(), set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name(name, ast.Load()):
+                used.add(name)
+            case ast.Name(name) | ast.arg(name):
+                hidden.add(name)
+            case ast.Import(aliases):
+                hidden |= {alias.name for alias in aliases} & sys.stdlib_module_names
+            case ast.ImportFrom(str(source), aliases):
+                if source.partition(".")[0] in sys.stdlib_module_names:
+                    hidden |= {alias.asname or alias.name for alias in aliases}
+    return sorted(used.intersection(modules) - hidden)
+
+
 def _import_modules(tree: ast.Module, modules: list[str]) -> None:
-    """Replaces `import files`, which models also write, with the import that works."""
+    """Replaces `import files` and `from tools import files` with the import that works."""
     for statement in tree.body:
-        if isinstance(statement, ast.Import):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
             statement.names = [alias for alias in statement.names if alias.name not in modules]
-    tree.body = [each for each in tree.body if not isinstance(each, ast.Import) or each.names]
+    tree.body = [each for each in tree.body if getattr(each, "names", True)]
     if modules:
         tree.body.insert(0, ast.ImportFrom("sandbox_py.servers", [*map(ast.alias, modules)], 0))
 
