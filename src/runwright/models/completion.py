@@ -95,8 +95,8 @@ class Completion:
     @property
     def text_so_far(self) -> str:
         text = self._text("content")
-        # What may be the start of the secret is held back until the rest has come.
-        sizes = range(len(self._secret) - 1, 0, -1)
+        # What may be the start of the secret is held back, from where keys begin to differ.
+        sizes = range(len(self._secret) - 1, len("sk-"), -1)
         return next((text[:-n] for n in sizes if text.endswith(self._secret[:n])), text)
 
     def reply(self, model: str, max_tokens: int) -> Reply:
