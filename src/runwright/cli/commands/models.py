@@ -38,8 +38,11 @@ async def models(
     rows = [
         (
             model.id,
-            format_usd(model.price.prompt) if model.price else "unknown",
-            format_usd(model.price.completion) if model.price else "unknown",
+            *(
+                [format_usd(model.price.prompt), format_usd(model.price.completion)]
+                if model.price and not model.price_is_assumed
+                else ["unknown"] * 2
+            ),
             model.context_tokens,
             model.ratings.get("intelligence"),
             "yes" if model.supports_tools else "no",
