@@ -7,7 +7,7 @@ import contextlib
 import functools
 import json
 import uuid
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, TypeVar, get_args
 
@@ -17,7 +17,7 @@ from runwright.models.prices import format_usd
 from runwright.runs import lifecycle, nodes, queries
 from runwright.runs.context import RunContext, RunKind
 from runwright.runs.engine.executor import Executor
-from runwright.runs.engine.queue import RunQueue
+from runwright.runs.engine.queue import QueueWriter, RunQueue
 from runwright.runs.engine.worker import Worker
 from runwright.runs.health import check_health
 from runwright.runs.records import (
@@ -51,11 +51,16 @@ if TYPE_CHECKING:
     from runwright.runs.modes.multi_model import MultiModel
     from runwright.sandbox.service import Sandbox
 
+T = TypeVar("T")
 State = TypeVar("State", bound=ExplainedState)
 
 NO_PROCESS = "No process with this run's profile serves the queue. Start one with: "
 MAX_LISTED = 1000
 PRUNED_AT_ONCE = 200
+
+
+async def _ignore_timer(_timer: str) -> None:
+    pass
 
 
 class Runs:
@@ -68,6 +73,7 @@ class Runs:
         sandbox: Sandbox,
         broker_for: Callable[[str], Broker],
         kinds: Mapping[str, Callable[[], RunKind]],
+        on_timer: Callable[[str], Awaitable[None]] = _ignore_timer,
     ) -> None:
         self._settings = settings
         self._db = db
@@ -80,7 +86,7 @@ class Runs:
             settings, db, presence, self._queue, self._kind_of, self._context_for
         )
         self._profile = self._executor.profile
-        self._worker = Worker(settings, db, presence, self._queue, self._executor)
+        self._worker = Worker(settings, db, presence, self._queue, self._executor, on_timer)
 
     async def start(self) -> None:
         """From now on, serve the queue of this process's profile. One app in a process may."""
@@ -100,6 +106,18 @@ class Runs:
     async def submit(self, user: str, new: NewRun, *, here: bool = False) -> CreatedRun:
         """Returns once the run is stored. With `here` it skips the queue and starts at once."""
         return await self._store(self._record(user, new), here=here)
+
+    async def write_queue(self, change: Callable[[QueueWriter], T]) -> T:
+        """One transaction, in which `change` may also queue runs and set timers."""
+        client = await self._queue.client()
+        return await self._db.write(lambda each: change(QueueWriter(each, client, self._record)))
+
+    async def drop_timers(self, timers: Sequence[str]) -> None:
+        await self._queue.drop_timers(timers)
+
+    async def is_served(self, profile: str) -> bool:
+        """Whether any live process serves that profile's queue."""
+        return await self._worker.is_served(profile)
 
     async def wait(
         self,

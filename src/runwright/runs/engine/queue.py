@@ -1,7 +1,8 @@
 """Puts runs on DBOS's queues: one queue a profile, with a partition for each user.
 
 A run becomes `queued` only in a transaction that also enqueues a workflow for it. A workflow that
-finds its run already taken does nothing, so one too many is harmless.
+finds its run already taken does nothing, so one too many is harmless. A timer is a workflow that
+DBOS holds back until its time.
 
 This uses DBOS's client, which leaves alone any DBOS application in the same process.
 """
@@ -10,15 +11,20 @@ import asyncio
 import contextvars
 import sqlite3
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
 from typing import TYPE_CHECKING, Concatenate, ParamSpec
 
 from sqlalchemy import Connection, Engine, create_engine, event
 
 from runwright.errors import DatabaseDown
-from runwright.runs.records import Run
+from runwright.runs import lifecycle
+from runwright.runs.records import NewRun, Run
+from runwright.settings.profile import Profile
 from runwright.store.database import BUSY_TIMEOUT_SECONDS, Database
 from runwright.store.notifications import notify
+from runwright.store.schema import now
 
 if TYPE_CHECKING:
     from dbos import DBOSClient, EnqueueOptions
@@ -29,12 +35,37 @@ APPLICATION = "runwright"
 # Not the default, a hash of the code: queued runs must outlive an upgrade.
 APPLICATION_VERSION = "1"
 WORKFLOW = "serve_run"
+TIMER_WORKFLOW = "serve_timer"
 CONNECTIONS = 4
 
 
 def queue_name(profile: str) -> str:
     """Also the topic on which a new entry is announced."""
     return f"runs-{profile}"
+
+
+@dataclass(frozen=True)
+class QueueWriter:
+    """Adds to the queue inside a transaction that also changes other tables."""
+
+    connection: Connection
+    client: "DBOSClient"
+    new_record: Callable[[str, NewRun], Run]
+
+    def submit(self, user: str, new: NewRun, profile: Profile) -> str:
+        run = self.new_record(user, new).model_copy(update={"profile": profile.digest})
+        lifecycle.insert_run(self.connection, run, None, profile)
+        _enqueue(self.connection, self.client, run)
+        return run.id
+
+    def set_timer(self, user: str, profile: str, due: datetime) -> str:
+        """Gives its id. A process of that profile is handed it at least once, when it is due."""
+        timer = f"timer.{uuid.uuid4().hex}"
+        options = _placement(TIMER_WORKFLOW, timer, profile, user)
+        options["delay_seconds"] = max(0, (due - now()).total_seconds())
+        self.client.enqueue_in_transaction(self.connection, options, timer)
+        notify(self.connection, queue_name(profile))
+        return timer
 
 
 class RunQueue:
@@ -67,8 +98,7 @@ class RunQueue:
         def write(connection: Connection) -> None:
             run = change(connection, *args, **kwargs)
             if run and run.goes_through_queue:
-                client.enqueue_in_transaction(connection, _options(run), run.id)
-                notify(connection, queue_name(str(run.profile)))
+                _enqueue(connection, client, run)
 
         await self._db.write(write)
 
@@ -83,6 +113,10 @@ class RunQueue:
         """Deletes the entry of a queued run that this process has taken directly."""
         client = await self.client()
         await asyncio.to_thread(client.delete_workflow, _options(run)["workflow_id"])
+
+    async def drop_timers(self, timers: Sequence[str]) -> None:
+        if timers:
+            await asyncio.to_thread((await self.client()).delete_workflows, list(timers))
 
     def close(self) -> None:
         if self._client:
@@ -106,12 +140,21 @@ class RunQueue:
         )
 
 
+def _enqueue(connection: Connection, client: "DBOSClient", run: Run) -> None:
+    client.enqueue_in_transaction(connection, _options(run), run.id)
+    notify(connection, queue_name(str(run.profile)))
+
+
 def _options(run: Run) -> "EnqueueOptions":
+    return _placement(WORKFLOW, f"{run.id}.{run.attempt}", str(run.profile), run.user)
+
+
+def _placement(workflow: str, workflow_id: str, profile: str, user: str) -> "EnqueueOptions":
     return {
-        "workflow_name": WORKFLOW,
-        "workflow_id": f"{run.id}.{run.attempt}",
-        "queue_name": queue_name(str(run.profile)),
-        "queue_partition_key": run.user,
+        "workflow_name": workflow,
+        "workflow_id": workflow_id,
+        "queue_name": queue_name(profile),
+        "queue_partition_key": user,
         "app_version": APPLICATION_VERSION,
     }
 

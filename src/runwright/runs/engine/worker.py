@@ -6,6 +6,7 @@ import contextvars
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection, bindparam, delete, func, select
@@ -17,8 +18,10 @@ from runwright.runs.engine.queue import RunQueue, queue_name
 from runwright.settings import Settings
 from runwright.store.database import Database, upsert
 from runwright.store.presence import Presence
+from runwright.store.schema import now
 from runwright.store.tables.processes import processes
 from runwright.store.tables.runs import runs, workers
+from runwright.store.tables.saved import schedules
 
 if TYPE_CHECKING:
     from runwright.runs.engine.dbos_app import DbosApp
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 UPKEEP_SECONDS = 1
 CLEANUP_SECONDS = 60
 TRIED_BEFORE_LAUNCH = 10
+LAUNCH_BEFORE_TICK = timedelta(seconds=30)
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +41,11 @@ _SAMPLE = (
     .order_by(func.random())
     .limit(TRIED_BEFORE_LAUNCH)
 )
+_SCHEDULED = (
+    select(schedules.c.id)
+    .where(schedules.c.profile == bindparam("profile"), schedules.c.next_run < bindparam("soon"))
+    .limit(1)
+)
 
 
 class Worker:
@@ -47,6 +56,7 @@ class Worker:
         presence: Presence,
         queue: RunQueue,
         executor: Executor,
+        on_timer: Callable[[str], Awaitable[None]],
     ) -> None:
         self.serves_queue = False
         self._settings = settings
@@ -54,6 +64,7 @@ class Worker:
         self._presence = presence
         self._queue = queue
         self._executor = executor
+        self._on_timer = on_timer
         self._profile = executor.profile.digest
         self._monitor: asyncio.Task[None] | None = None
         self._serving: list[asyncio.Task[None]] = []
@@ -137,28 +148,44 @@ class Worker:
                 logger.info("run lost its process", extra={"run_id": row.id})
 
     async def _look_at_queue(self) -> None:
-        """Launches DBOS for the first run that we can serve, so an idle server never loads it."""
-        if self._dbos is None and await self._can_serve_any():
+        """Launches DBOS for the first run or tick to serve, so an idle server never loads it."""
+        if self._dbos is None and await self._has_work():
             self._launching = asyncio.ensure_future(self._launch())
             self._dbos = await asyncio.shield(self._launching)
         if self._dbos:
             self._dbos.wake()
 
-    async def _can_serve_any(self) -> bool:
-        ours = {"profile": self._profile}
-        ids = await self._db.read(lambda connection: connection.scalars(_SAMPLE, ours).all())
+    async def _has_work(self) -> bool:
+        def read(connection: Connection) -> tuple[bool, list[str]]:
+            ours = {"profile": self._profile, "soon": now() + LAUNCH_BEFORE_TICK}
+            is_due = connection.scalar(_SCHEDULED, ours) is not None
+            return is_due, list(connection.scalars(_SAMPLE, ours))
+
+        is_due, ids = await self._db.read(read)
         for run_id in ids:
             run = await self._db.read(lifecycle.load, run_id)
             if run and run.status == "queued" and await self._executor.can_serve(run):
                 return True
-        return False
+        return is_due
+
+    async def _serve_timer(self, timer: str) -> None:
+        """Keeps trying, since a timer that is dropped would stop its schedule for good."""
+        while True:
+            try:
+                return await self._on_timer(timer)
+            except Exception as error:
+                unexpected = not isinstance(error, Unavailable)
+                logger.warning("Can't fire a schedule: %s", error, exc_info=unexpected)
+                await asyncio.sleep(UPKEEP_SECONDS)
 
     async def _launch(self) -> "DbosApp":
         client = await self._queue.client()
         from runwright.runs.engine.dbos_app import DbosApp
 
         loop = asyncio.get_running_loop()
-        dbos = DbosApp(queue_name(self._profile), loop, self._executor.serve_dequeued)
+        dbos = DbosApp(
+            queue_name(self._profile), loop, self._executor.serve_dequeued, self._serve_timer
+        )
         process, slots = await self._presence.announce(), self._settings.max_parallel_runs
         await asyncio.to_thread(dbos.launch, client, self._queue.engine, process, slots)
         return dbos

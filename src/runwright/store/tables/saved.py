@@ -1,0 +1,55 @@
+"""Saved tools, their versions, and schedules."""
+
+from sqlalchemy import JSON, Boolean, Column, Float, Index, Integer, Table
+
+from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
+
+# A row outlives its tool, so that a version's number is never given out twice.
+saved_tools = Table(
+    "saved_tools",
+    metadata,
+    owner_column(primary_key=True),
+    Column("name", Label(), primary_key=True),
+    Column("version", Integer, nullable=False),
+    # Goes up when the tool is saved or deleted.
+    Column("revision", Integer, nullable=False),
+    Column("state", Verbatim(), nullable=False),
+)
+
+saved_versions = Table(
+    "saved_versions",
+    metadata,
+    owner_column(primary_key=True),
+    Column("name", Label(), primary_key=True),
+    Column("version", Integer, primary_key=True),
+    Column("created_at", Timestamp(), nullable=False),
+    # The code and all that was read from it, as JSON.
+    Column("definition", Verbatim(), nullable=False),
+)
+
+schedules = Table(
+    "schedules",
+    metadata,
+    Column("id", Label(), primary_key=True),
+    owner_column(),
+    Column("tool", Label(), nullable=False),
+    Column("arguments", Verbatim(), nullable=False),
+    Column("cron", Label(), nullable=False),
+    Column("timezone", Label(), nullable=False),
+    Column("firings_per_day", Integer, nullable=False),
+    Column("max_usd", Float, nullable=False),
+    Column("profile", Label(), nullable=False),
+    Column("profile_parts", JSON, nullable=False),
+    Column("created_at", Timestamp(), nullable=False),
+    # Both are null while it is paused.
+    Column("next_run", Timestamp()),
+    Column("timer", Label()),
+    Column("problem", Label()),
+    Column("last_run_id", Label()),
+    Column("last_run_counted", Boolean, nullable=False),
+    Column("failures", Integer, nullable=False),
+    Column("skipped", Integer, nullable=False),
+    Index(None, "owner", "tool"),
+    Index(None, "profile", "next_run"),
+    Index(None, "timer"),
+)
