@@ -75,7 +75,7 @@ async def book(server):
 @pytest.mark.parametrize("generation", GENERATIONS)
 async def test_three_languages_resources_and_prompts(home, generation):
     async with serve(home, "--toolsets", "notebooks", generation=generation) as server:
-        assert len((await server.client.list_tools()).tools) == 18
+        assert len((await server.client.list_tools()).tools) == 21
         book = await Book.create(server, "typescript")
         typescript = await book.run("export const n: number = await 21; console.error('ts')")
         assert (typescript["stderr"], typescript["cell"]["filename"]) == ("ts\n", "cell1.ts")

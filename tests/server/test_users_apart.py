@@ -27,6 +27,7 @@ OTHER_ARGUMENTS = {
     "newIndex": 0,
     "node_id": "merged",
     "packages": ["six"],
+    "path": "notes.txt",
     "task": "Say hello",
     "title": "Walk",
     "type": "code",
@@ -62,6 +63,7 @@ async def make_things(session, user):
     ran = await session.call(
         "cell_create", sessionId=session_id, type="code", content=source, run=True
     )
+    await session.call("file_put", sessionId=session_id, path="notes.txt", content=secret)
     run_id = (await session.call("smartspawn_run_create", task=secret, mode="single"))["run_id"]
     finished = await session.call("smartspawn_run_result", run_id=run_id, wait_seconds=60)
     assert finished["status"] == "completed", finished
@@ -89,6 +91,7 @@ async def doors(session):
     for tool in (await session.client.list_tools()).tools:
         names = set(tool.input_schema.get("properties", {}))
         needed = set(tool.input_schema.get("required", []))
+        needed |= {"content"} if tool.name == "file_put" else set()
         needed |= set(filter(LOOKS_LIKE_A_REFERENCE.search, names))
         others = {name: OTHER_ARGUMENTS[name] for name in needed - REFERENCES}
 

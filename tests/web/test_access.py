@@ -45,11 +45,12 @@ class Served:
         output = CellOutput(displays=[Display(data={"image/svg+xml": "<svg/>"})])
         cell = NewCell(type="code", content="'secret'", id="one", output=output)
         book = await self.site.app.notebooks.create(user, "secret", "python", cells=[cell])
+        await self.site.app.notebooks.files(user, book.id).write("a.txt", b"secret")
         run = await self.site.app.runs.submit(user, NewRun("ask", "secret"))
         for route in PRIVATE_ROUTES:
-            method, path = route.replace(":int", "").split()
+            method, path = route.replace(":int", "").replace(":path", "").split()
             own = run.run_id if path.startswith("/runs") else book.id
-            yield method, path.format(id=own, cell="one", number=0, node="merged"), "{id}" in path
+            yield method, path.format(id=own, cell="one", number=0, node="merged", path="a.txt"), "{id}" in path
 
 
 @pytest.fixture
@@ -85,8 +86,9 @@ async def test_a_cookie_changes_nothing_for_another_site(start):
     await web.sign_in("ada")
     foreign = [{}, {"Origin": "http://localhost:1"}, {"Sec-Fetch-Site": "same-site"}]
     async for method, path, _ in web.work_of("ada"):
-        for headers in foreign if method == "POST" else ():
-            assert (await web.client.post(path, headers=headers)).status_code == 403, path
+        for headers in foreign if method != "GET" else ():
+            response = await web.client.request(method, path, headers=headers)
+            assert response.status_code == 403, path
     for headers in (OWN_PAGE, {"Origin": str(web.client.base_url).rstrip("/")}):
         assert (await web.client.post("/notebooks", headers=headers)).status_code == 303
     planted = await web.client.post(

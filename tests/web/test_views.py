@@ -13,8 +13,8 @@ from runwright.runs.records import Node
 from runwright.store.schema import now
 from runwright.web.views.chart import spending_chart
 from runwright.web.views.graph import draw
-from runwright.web.views.markup import Formatter
-from runwright.web.views.outputs import blocks
+from runwright.notebooks.html.markup import Formatter
+from runwright.notebooks.html.blocks import blocks
 
 formatter = Formatter(limit=100_000)
 

@@ -1,20 +1,25 @@
 """Notebooks in the Python API."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import anyio
 
 from runwright.api.area import Area
 from runwright.app import App
 from runwright.notebooks.model import (
     Cell,
     CellOutput,
+    FileListing,
     Format,
     HistoryEntry,
     Language,
     NewCell,
     NotebookPage,
 )
+from runwright.notebooks.transfer import PIECE_BYTES
+from runwright.unicode import to_utf8
 
 
 class NotebookHandle(Area):
@@ -123,8 +128,34 @@ class NotebookHandle(Area):
         """Install from PyPI or npm, for this notebook alone. Gives the installed versions."""
         return await self._notebooks.install(*self._ids, packages, language)
 
+    async def files(self, folder: str = "") -> FileListing:
+        """The files in the folder where its cells run, or in one below that."""
+        return await self._notebooks.files(*self._ids).list(folder)
+
+    async def put_file(self, path: str, content: bytes | str | Path) -> int:
+        """Write a file there: these bytes, this text, or a copy of that `Path`. Gives its size."""
+        files = self._notebooks.files(*self._ids)
+        if not isinstance(content, Path):
+            return await files.write(path, to_utf8(content) if isinstance(content, str) else content)
+
+        async def pieces(source: Path) -> AsyncIterator[bytes]:
+            async with await anyio.open_file(source, "rb") as file:
+                while piece := await file.read(PIECE_BYTES):
+                    yield piece
+
+        return await files.write(path, pieces(content))
+
+    async def get_file(self, path: str) -> bytes:
+        """A whole file from there."""
+        files = self._notebooks.files(*self._ids)
+        return b"".join([piece async for piece in files.stream(path, await files.read(path))])
+
+    async def delete_file(self, path: str) -> None:
+        """Delete a file there."""
+        await self._notebooks.files(*self._ids).delete(path)
+
     async def export(self, format: Format = "srcmd") -> str:
-        """The text of a `.src.md` or `.ipynb` file."""
+        """The text of a `.src.md`, `.ipynb` or `.html` file."""
         return await self._notebooks.export(*self._ids, format)
 
     async def save(self, path: str | Path) -> None:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 Language = Literal["typescript", "javascript", "python"]
 CellType = Literal["code", "markdown", "raw"]
-Format = Literal["srcmd", "ipynb"]
+Format = Literal["srcmd", "ipynb", "html"]
 Author = Literal["person", "agent", "program"]
 """Who edits a cell: on the page, over MCP, or from Python."""
 MARKUP = ("markdown", "latex", "html")
@@ -20,7 +20,7 @@ def tags_in(extras: dict[str, Any]) -> list[str]:
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, defer_build=True, ser_json_bytes="base64", val_json_bytes="base64")
 
 
 class Display(Record):
@@ -51,6 +51,26 @@ class RaisedError(Record):
     message: str
 
 
+class FileInfo(Record):
+    path: str
+    """From the notebook's working folder."""
+    size: int
+
+
+class FileListing(Record):
+    files: list[FileInfo]
+    truncated: bool
+
+
+class FileChunk(Record):
+    data: bytes
+    size: int
+    """Of the whole file."""
+    is_text: bool
+    version: str
+    """Changes when the file does."""
+
+
 class CellOutput(Record):
     """What a cell's latest run gave, or has given so far."""
 
@@ -69,6 +89,8 @@ class CellOutput(Record):
     """The kernel died, and a fresh one has the variables from before the cell."""
     lost: list[str] = Field(default_factory=list)
     """The variables that didn't come back after a crash, an eviction or the server's restart."""
+    files: list[FileInfo] = Field(default_factory=list)
+    """Those that it made or changed in the working folder."""
     exited: bool = False
     """It ended with `sys.exit`."""
     notice: str | None = None

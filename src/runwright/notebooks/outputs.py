@@ -1,12 +1,13 @@
 """Turns what the sandbox gives into a `CellOutput`, and clips one for a reader."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from runwright.notebooks.model import CellOutput, Display, RaisedError
+from runwright.notebooks.model import CellOutput, Display, FileInfo, RaisedError
 from runwright.sandbox import results
 from runwright.sandbox.output import Output, clip
 from runwright.settings import Settings
@@ -17,7 +18,7 @@ HOW_TO_GET_THE_REST = "cell_output has the rest"
 INTERRUPTED = "The cell was interrupted: the process that ran it ended, or lost the database."
 
 
-def finished_output(result: results.CellResult, cell_version: int) -> CellOutput:
+def finished_output(result: results.CellResult, cell_version: int, files: list[FileInfo]) -> CellOutput:
     error = result.error and RaisedError(
         name=without_surrogates(result.error.name), message=without_surrogates(result.error.message)
     )
@@ -33,6 +34,7 @@ def finished_output(result: results.CellResult, cell_version: int) -> CellOutput
         error=error,
         restored=result.restored,
         lost=[without_surrogates(name) for name in result.lost],
+        files=files,
         exited=result.exited,
         notice=result.notice and without_surrogates(result.notice),
         widgets=result.widgets if _reads_back(result.widgets) else {},
@@ -119,10 +121,14 @@ def checked_display(shown: results.Display) -> Display:
     )
 
 
-def with_updates(output: CellOutput, updates: list[Display]) -> CellOutput:
+def with_updates(output: CellOutput, updates: list[Display], limit: int) -> CellOutput:
     """With the content that a later cell gave its displays."""
     new = {each.display_id: {"data": each.data, "metadata": each.metadata} for each in updates}
     displays = [shown.model_copy(update=new.get(shown.display_id)) for shown in output.displays]
+    # One large update for many displays must not get round the limit.
+    sizes = itertools.accumulate(len(to_json(shown.data)) for shown in displays)
+    if len(displays) > 1 and any(size > limit for size in sizes):
+        return output.model_copy(update={"truncated": True})
     return output.model_copy(update={"displays": displays})
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from runwright.notebooks.checks import (
 )
 from runwright.notebooks.execution import queue, state
 from runwright.notebooks.execution.queue import Batch
-from runwright.notebooks.execution.requests import KernelReply, KernelRequest
+from runwright.notebooks.execution.requests import FileRequest, KernelReply, KernelRequest
 from runwright.notebooks.execution.router import Router
 from runwright.notebooks.execution.runner import OutputListener
 from runwright.notebooks.filenames import DEPENDENCY_FILES, check_filename, language_of
@@ -44,6 +44,7 @@ from runwright.notebooks.model import (
 )
 from runwright.notebooks.ordering import ids_in_order
 from runwright.notebooks.parameters import inputs_by_cell, with_parameters
+from runwright.notebooks.transfer import NotebookFiles
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.results import STOPPED_EXIT_CODE
 from runwright.sandbox.service import Sandbox
@@ -147,7 +148,7 @@ class Notebooks:
 
         await self._router.mark_interrupted(user, notebook_id)
         document = await self._db.read(storage.read_document, user, notebook_id, format)
-        return await asyncio.to_thread(files.render, document, format)
+        return await asyncio.to_thread(files.render, document, format, self._settings)
 
     async def export_path(
         self, user: str, notebook_id: str, path: str | Path, format: Format | None = None
@@ -263,6 +264,13 @@ class Notebooks:
         if await self._router.is_running(user, notebook_id, cell_id):
             await self.stop(user, notebook_id, cell_id)
         await self._db.write(storage.delete_cell, user, notebook_id, cell_id, keep=keep)
+
+    def files(self, user: str, notebook_id: str, caller: Caller | None = None) -> NotebookFiles:
+        def send(file: FileRequest) -> Awaitable[KernelReply]:
+            request = KernelRequest(kind="file", notebook_id=notebook_id, file=file)
+            return self._submit(user, request, caller)
+
+        return NotebookFiles(send)
 
     def warm(self, user: str, notebook: Notebook) -> None:
         """Start what a new notebook's first cell will need, unless many kernels are live."""

@@ -174,7 +174,7 @@ def read_changes(connection: Connection, user: str, notebook_id: str, since: int
 def read_document(connection: Connection, user: str, notebook_id: str, format: Format) -> Document:
     """With outputs only if the format keeps them."""
     notebook = notebook_row(connection, user, notebook_id)
-    output = func.coalesce(outputs.c.whole, outputs.c.brief) if format == "ipynb" else null()
+    output = func.coalesce(outputs.c.whole, outputs.c.brief) if format != "srcmd" else null()
     wanted = select(*CELL_COLUMNS, cells.c.extras, output.label("output")).outerjoin(outputs)
     wanted = wanted.where(cells.c.notebook_id == notebook_id).order_by(cells.c.position)
     return Document(

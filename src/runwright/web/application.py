@@ -1,6 +1,7 @@
 """Puts the page together: who may pass, what each answer carries, and what an error looks like."""
 
 import logging
+import sys
 from http import HTTPStatus
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from starlette.applications import Starlette
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.middleware.gzip import GZipMiddleware
+from starlette.middleware.gzip import DEFAULT_EXCLUDED_CONTENT_TYPES, GZipMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
@@ -16,7 +17,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runwright.errors import Conflict, InvalidInput, NotFound, RunwrightError, Unavailable
-from runwright.web.pages import cells, home, notebooks, runs, signin, tools
+from runwright.web.pages import cells, files, home, notebooks, runs, signin, tools
 from runwright.web.site import Handler, Site, Visit
 
 POLICY = (
@@ -30,10 +31,11 @@ HEADERS = {
     "Cross-Origin-Opener-Policy": "same-origin",
     "Cross-Origin-Resource-Policy": "same-origin",
 }
+NOT_COMPRESSED = (*DEFAULT_EXCLUDED_CONTENT_TYPES, files.DOWNLOAD_TYPE)
 STATUSES = {NotFound: 404, Conflict: 409, InvalidInput: 400, Unavailable: 503, RunwrightError: 400}
 PRIVATE_ROUTES = {
     address: handler
-    for page in (home, notebooks, cells, runs, tools, signin)
+    for page in (home, notebooks, cells, files, runs, tools, signin)
     for address, handler in page.routes.items()
 }
 
@@ -52,7 +54,7 @@ def web_page(site: Site) -> ASGIApp:
 
     application = Starlette(
         routes=routes,
-        middleware=[Middleware(GZipMiddleware, compresslevel=1)],
+        middleware=[Middleware(GZipMiddleware, compresslevel=1, exclude_content_types=NOT_COMPRESSED)],
         exception_handlers={HTTPException: refuse},
         max_body_size=site.app.settings.body_limit,
     )
@@ -85,7 +87,9 @@ def _route(site: Site, address: str, handler: Handler, *, is_public: bool = Fals
             return await _refusal(visit, error)
 
     method, path = address.split()
-    return Route(path, endpoint, methods=[method])
+    # An upload streams, and has the limits of a notebook's files.
+    most = sys.maxsize if handler is files.upload else None
+    return Route(path, endpoint, methods=[method], max_body_size=most)
 
 
 async def _refusal(visit: Visit, error: Exception) -> Response:

@@ -1,20 +1,31 @@
-"""Work that only the process that holds a notebook can do. Both models are stored as JSON."""
+"""Work that only the process that holds a notebook can do. The models are stored as JSON."""
 
 from typing import Literal
 
 from pydantic import Field
 
-from runwright.notebooks.model import CellOutput, Inputs, Language, Record
+from runwright.notebooks.model import CellOutput, FileChunk, FileListing, Inputs, Language, Record
 from runwright.settings.profile import Profile
 
 
+class FileRequest(Record):
+    action: Literal["list", "read", "write", "finish", "abort", "delete"]
+    path: str
+    offset: int = 0
+    length: int = 0
+    """How much to read, or the size of an upload where that is known."""
+    upload: str = ""
+    data: bytes = b""
+
+
 class KernelRequest(Record):
-    kind: Literal["execute", "stop", "install", "restart", "discard"]
+    kind: Literal["execute", "stop", "install", "restart", "discard", "file"]
     notebook_id: str
     cell_id: str = ""
     batch: str = ""
     """Under which the asker may have put the cell in the queue."""
     timeout: float | None = None
+    file: FileRequest | None = None
     inputs: Inputs | None = None
     packages: list[str] = Field(default_factory=list)
     language: Language | None = None
@@ -25,5 +36,7 @@ class KernelRequest(Record):
 class KernelReply(Record):
     output: CellOutput | None = None
     versions: list[str] = Field(default_factory=list)
+    listing: FileListing | None = None
+    chunk: FileChunk | None = None
     error_class: str | None = None
     error: str = ""

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from runwright.errors import DatabaseDown, InvalidInput, Unavailable
 from runwright.notebooks.execution import state
+from runwright.notebooks.execution.files import KernelFiles
 from runwright.notebooks.execution.installer import Installer
 from runwright.notebooks.execution.queue import Queue
 from runwright.notebooks.execution.relay import HolderEnded, Relay, ReplyLost
@@ -46,7 +47,8 @@ class Router:
         self._presence = presence
         self._sandbox = sandbox
         self._installer = Installer(settings, db, sandbox)
-        self._runner = Runner(settings, db, presence.id, sandbox, self._installer, broker_for)
+        self._files = KernelFiles(settings, sandbox)
+        self._runner = Runner(settings, db, presence.id, sandbox, self._installer, self._files, broker_for)
         self._relay = Relay(settings, db, presence, self.submit)
         self._held: set[str] = set()
         self._arrivals: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -127,7 +129,9 @@ class Router:
             return holder
         if holder:
             await self.mark_interrupted(user, request.notebook_id)
-        if request.kind in ("stop", "restart"):
+        # Where the database may serve several homes, the kernel must start where an upload went.
+        is_upload = request.file and request.file.upload and self._settings.database_url
+        if request.kind in ("stop", "restart", "file") and not is_upload:
             return me  # Nothing runs, so there is nothing to hold.
         await self._presence.announce()
         self._relay.listen()
@@ -161,6 +165,12 @@ class Router:
                     write_atomically(marker, self._presence.id.encode())
             output = await self._runner.execute(user, request, target, listener)
             return KernelReply(output=output if output.success else output.with_notice(notice))
+        if request.file:
+            # Code may import a file that is put here, and --workdir is a right of its own.
+            is_read = request.file.action in ("list", "read")
+            if not is_read or (request.profile and "workdir" in self.profile.exceeds(request.profile)):
+                self._check_rights(request.profile)
+            return await self._files.perform(request.notebook_id, request.file)
         if request.kind == "install":
             self._check_rights(request.profile)
             language = request.language or target.language
@@ -174,7 +184,10 @@ class Router:
             async with self._arrivals.setdefault(request.notebook_id, asyncio.Lock()):
                 await self._shut_down(request.notebook_id)
                 # The page must not take a kernel from an agent, whose rights may differ.
-                stays = request.profile is None and target.holder == self._presence.id
+                # And with equal rights, a move could only leave the files behind.
+                has_files = not self._files.is_empty(request.notebook_id)
+                stays = request.profile is None or (request.profile == self.profile and has_files)
+                stays = stays and target.holder == self._presence.id
                 await self._db.write(state.reset, request.notebook_id, target.holder, stays=stays)
                 if stays:
                     self._held.add(request.notebook_id)
@@ -199,6 +212,7 @@ class Router:
         await self._runner.stop(notebook_id)
         await self._sandbox.shut_down(notebook_id)
         self._runner.forget(notebook_id)
+        self._files.forget(notebook_id)
         self._installer.forget(notebook_id)
         self._held.discard(notebook_id)
 

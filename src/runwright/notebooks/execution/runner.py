@@ -12,6 +12,7 @@ from runwright.errors import DatabaseDown, InvalidInput
 from runwright.notebooks import storage
 from runwright.notebooks.advice import advice
 from runwright.notebooks.execution import state
+from runwright.notebooks.execution.files import KernelFiles
 from runwright.notebooks.execution.installer import Installer
 from runwright.notebooks.execution.requests import KernelRequest
 from runwright.notebooks.filenames import DEPENDENCY_FILES, language_of
@@ -60,6 +61,7 @@ class Runner:
         process_id: str,
         sandbox: Sandbox,
         installer: Installer,
+        files: KernelFiles,
         broker_for: Callable[[str], Broker],
     ) -> None:
         self._settings = settings
@@ -67,6 +69,7 @@ class Runner:
         self._process_id = process_id
         self._sandbox = sandbox
         self._installer = installer
+        self._files = files
         self._broker_for = broker_for
         self._runs: dict[CellRun, asyncio.Task[str | None]] = {}
         self._display_ids: dict[str, dict[str, set[str]]] = {}
@@ -138,10 +141,12 @@ class Runner:
             await asyncio.wait([self._runs[run] for run in runs])
 
     async def _output_of(self, run: CellRun) -> CellOutput:
+        started = time.time_ns()
         result = await self._run(run)
+        files = await self._files.changed(run.request.notebook_id, started)
         if result.exit_code and not result.stopped and not result.timed_out:
             result = await self._with_advice(run, result)
-        output = finished_output(result, run.target.version)
+        output = finished_output(result, run.target.version, files)
         self._track_displays(run, output, result.updates)
         if run.filename.endswith(".py") and run.target.variables_in not in (None, self._process_id):
             output = output.with_notice(None if output.notice else TAKEN_OVER)

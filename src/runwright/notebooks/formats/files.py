@@ -1,5 +1,6 @@
 """Reads and writes notebooks of either format, as text or on disk. These functions block."""
 
+import contextlib
 import json
 import os
 import secrets
@@ -14,7 +15,9 @@ from runwright.settings import Settings
 
 README = "README.md"
 TSCONFIG = "tsconfig.json"
-FORMATS_BY_SUFFIX: dict[str, Format] = {".ipynb": "ipynb", ".md": "srcmd"}
+FORMATS_BY_SUFFIX: dict[str, Format] = {".ipynb": "ipynb", ".md": "srcmd", ".html": "html"}
+ENDINGS = {"srcmd": ".src.md", "ipynb": ".ipynb", "html": ".html", None: ".src.md, .ipynb or .html"}
+HTML_START = b'<!doctype html><meta name="generator" content="runwright">'
 
 
 def parse(
@@ -36,11 +39,15 @@ def parse(
     return ipynb.read(settings, text, Path(name or "").stem.strip() or "Untitled")
 
 
-def render(document: Document, format: Format) -> str:
+def render(document: Document, format: Format, settings: Settings | None = None) -> str:
     if format == "srcmd":
         return srcmd.write(document)
+    if format == "html":
+        from runwright.notebooks.html import export
+
+        return export.write(settings or Settings(), document)
     if format != "ipynb":
-        raise InvalidInput(f"There is no format {format!r}. Give srcmd or ipynb.")
+        raise InvalidInput(f"There is no format {format!r}. Give srcmd, ipynb or html.")
     from runwright.notebooks.formats import ipynb
 
     return ipynb.write(document)
@@ -72,8 +79,7 @@ def check_target(settings: Settings, path: Path, format: Format | None = None) -
     """The format to write at `path`, if no file other than a notebook would be replaced."""
     named = "srcmd" if os.path.isdir(path) else FORMATS_BY_SUFFIX.get(path.suffix.lower())
     if named is None or format not in (None, named):
-        endings = {"srcmd": ".src.md", "ipynb": ".ipynb", None: ".src.md or .ipynb"}[format]
-        raise InvalidInput(f"Can't export to {path}: end the name in {endings}.")
+        raise InvalidInput(f"Can't export to {path}: end the name in {ENDINGS[format]}.")
     if not os.path.isdir(path.parent):
         raise InvalidInput(f"Can't export to {path}: there is no such folder. Create it first.")
     if not os.access(path if os.path.isdir(path) else path.parent, os.W_OK):
@@ -84,7 +90,7 @@ def check_target(settings: Settings, path: Path, format: Format | None = None) -
 
 def save(settings: Settings, document: Document, path: Path, format: Format) -> str:
     """Write a file, or the folder form if `path` is a folder. Gives the notebook as one text."""
-    text = render(document, format)
+    text = render(document, format, settings)
     files = _folder_files(document, path) if path.is_dir() else {path: text}
     replaceable = _replaceable(settings, path)
     if (path / "src").is_symlink():
@@ -166,8 +172,9 @@ def _replaceable(settings: Settings, path: Path) -> set[Path]:
         return set()
     if not file.is_file():
         raise _not_a_notebook(file)
-    if file.stat().st_size == 0:
-        return {file}
+    with contextlib.suppress(OSError), file.open("rb") as stream:
+        if stream.read(len(HTML_START)) in (b"", HTML_START):
+            return {file}
     try:
         present = load(settings, path)
     except InvalidInput:

@@ -11,7 +11,7 @@ from pydantic.alias_generators import to_camel
 from runwright.sandbox.output import Output, clip
 from runwright.server.tasks.waiting import State, Wait, answer_in_time, code_result, seconds_to_wait
 from runwright.server.toolset import Arguments, Call, Toolset
-from runwright.server.toolsets.notebooks.images import SIGNATURES, attach
+from runwright.server.images import SIGNATURES, attach
 from runwright.tools.results import Detail, SearchResult
 
 IMAGE_STARTS = ("iVBORw0K", "/9j/", "R0lGOD", "UklGR")

@@ -17,10 +17,14 @@ export class Refusal extends Error {
   }
 }
 
-/** A GET, or with a body a POST. Anything but success throws a Refusal. */
-export async function ask(path, body) {
+/** A GET, or with a body a POST of JSON. */
+export function ask(path, body) {
+  return send(path, body ? { method: "POST", body: JSON.stringify(body) } : { signal: AbortSignal.timeout(PATIENCE_MS) });
+}
+
+/** Anything but success throws a Refusal. */
+export async function send(path, options) {
   const headers = { Accept: "application/json", "Content-Type": "application/json" };
-  const options = body ? { method: "POST", body: JSON.stringify(body) } : { signal: AbortSignal.timeout(PATIENCE_MS) };
   const response = await fetch(path, { headers, ...options }).catch(() => {
     throw new Refusal(0, UNREACHABLE);
   });

@@ -23,7 +23,7 @@ ANY_CASE = BeforeValidator(lambda text: text.strip().lower() if isinstance(text,
 Language = Annotated[model.Language, ANY_CASE]
 
 
-def _is_absent(value: object) -> bool:
+def is_absent(value: object) -> bool:
     return value is None or value == []
 
 
@@ -103,9 +103,10 @@ class Listing(Done):
 
 
 class Exported(Done):
-    markdown: str | None = Field(None, exclude_if=_is_absent)
-    ipynb: str | None = Field(None, exclude_if=_is_absent)
-    path: str | None = Field(None, exclude_if=_is_absent)
+    markdown: str | None = Field(None, exclude_if=is_absent)
+    ipynb: str | None = Field(None, exclude_if=is_absent)
+    html: str | None = Field(None, exclude_if=is_absent)
+    path: str | None = Field(None, exclude_if=is_absent)
 
 
 class Edited(Done):
@@ -114,7 +115,7 @@ class Edited(Done):
 
 class Followable(Done):
     state: State = "finished"
-    execution_id: str | None = Field(None, exclude_if=_is_absent)
+    execution_id: str | None = Field(None, exclude_if=is_absent)
 
 
 class Installed(Followable):
@@ -132,10 +133,11 @@ class Execution(Done):
     truncated: bool
     value: str | None
     restored: bool
-    lost: list[str] = Field([], exclude_if=_is_absent)
+    files: list[model.FileInfo] = Field([], exclude_if=is_absent)
+    lost: list[str] = Field([], exclude_if=is_absent)
     exited: bool = Field(False, exclude_if=lambda exited: not exited)
-    displays: list[str] = Field([], exclude_if=_is_absent)
-    notice: str | None = Field(None, exclude_if=_is_absent)
+    displays: list[str] = Field([], exclude_if=is_absent)
+    notice: str | None = Field(None, exclude_if=is_absent)
 
     @classmethod
     def of(cls, output: model.CellOutput, limit: int | None, **more: object) -> Self:
@@ -157,6 +159,7 @@ class Execution(Done):
             "truncated": output.truncated or too_many,
             "value": output.value,
             "restored": output.restored,
+            "files": output.files,
             "lost": output.lost,
             "exited": output.exited,
             "displays": displays,

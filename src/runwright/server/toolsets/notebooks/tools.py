@@ -15,7 +15,7 @@ from runwright.sandbox.output import clip
 from runwright.server.tasks.waiting import Wait, answer_in_time, code_result, seconds_to_wait
 from runwright.server.toolset import Call
 from runwright.server.toolsets.notebooks import shapes
-from runwright.server.toolsets.notebooks.images import attach_images
+from runwright.server.images import attach_images
 from runwright.server.toolsets.notebooks.shapes import (
     ANY_CASE,
     CamelArguments,
@@ -174,8 +174,8 @@ async def notebook_delete(call: Call, arguments: NotebookRef) -> Done:
 
 @toolset.tool(destructive=True, idempotent=True)
 async def notebook_export(call: Call, arguments: Export) -> shapes.Exported:
-    """Export as .src.md (default) or .ipynb, which keeps outputs. With path, write that file; only
-    a notebook is ever replaced."""
+    """Export as .src.md (default), or with outputs as .ipynb or .html. With path, write that
+    file; only a notebook is ever replaced."""
     notebooks, format, path = call.app.notebooks, arguments.format, arguments.path or None
     cells = await notebooks.cells(call.user, arguments.session_id)
     if path is None:
@@ -191,6 +191,7 @@ async def notebook_export(call: Call, arguments: Export) -> shapes.Exported:
         success=True,
         markdown=text if format == "srcmd" and is_worth_sending else None,
         ipynb=text if format == "ipynb" and is_worth_sending else None,
+        html=text if format == "html" and is_worth_sending else None,
         path=path,
     )
 

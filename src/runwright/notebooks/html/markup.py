@@ -11,7 +11,7 @@ from markdown_it.token import Token
 from markupsafe import Markup, escape
 
 from runwright.unicode import without_surrogates
-from runwright.web.views.highlighting import LEXERS, TOKEN_CLASSES, highlighted
+from runwright.notebooks.html.highlighting import LEXERS, TOKEN_CLASSES, highlighted
 
 CACHED_TEXTS = 256
 CHARACTERS_PER_TAG = 10

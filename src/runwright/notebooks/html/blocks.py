@@ -14,7 +14,7 @@ from runwright.notebooks.model import CellOutput, Display
 from runwright.notebooks.outputs import in_order
 
 if TYPE_CHECKING:
-    from runwright.web.views.markup import Formatter
+    from runwright.notebooks.html.markup import Formatter
 
 SVG = "image/svg+xml"
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", SVG)
@@ -28,6 +28,8 @@ class Block:
     kind: Literal["text", "stderr", "html", "image"]
     content: str
     """For an image, its description."""
+    number: int = 0
+    """For an image, its place among the displays."""
     address: str = ""
     size: tuple[int, int] | None = None
 
@@ -62,7 +64,7 @@ def _rich(formatter: "Formatter", shown: Display, number: int) -> Block:
     if kind := image_type(shown):
         # The checksum makes a browser load the image again when a new run has changed it.
         address = f"images/{number}?v={zlib.crc32(data[kind].encode()):x}"
-        return Block("image", shown.text[:200] or "An image", address, _png_size(data[kind]))
+        return Block("image", shown.text[:200] or "An image", number, address, _png_size(data[kind]))
     html = formatter.html(data["text/html"]) if "text/html" in data else None
     if html and VISIBLE.search(html):
         return Block("html", html)

@@ -1,0 +1,79 @@
+"""Serves requests for a notebook's files where its kernel is, and finds those that a cell made."""
+
+import asyncio
+import os
+import time
+from pathlib import Path
+
+from runwright.errors import LimitExceeded
+from runwright.notebooks.execution.requests import FileRequest, KernelReply
+from runwright.notebooks.folder import Folder
+from runwright.notebooks.model import FileInfo
+from runwright.sandbox.service import Sandbox
+from runwright.settings import Settings
+
+# A file's time comes from a clock that may be a tick behind.
+CLOCK_TICK_NS = 20_000_000
+MOST_REPORTED = 50
+
+
+class KernelFiles:
+    def __init__(self, settings: Settings, sandbox: Sandbox) -> None:
+        self._settings = settings
+        self._sandbox = sandbox
+        self._known: dict[str, dict[str, int]] = {}
+        """When each file changed that was lately reported or uploaded, by notebook and path."""
+
+    async def perform(self, notebook_id: str, request: FileRequest) -> KernelReply:
+        return await asyncio.to_thread(self._perform, notebook_id, request)
+
+    async def changed(self, notebook_id: str, since_ns: int) -> list[FileInfo]:
+        """The files made or changed since then that no earlier result has named."""
+        recent = await asyncio.to_thread(self._recent, notebook_id, since_ns, time.time_ns())
+        known = self._known.pop(notebook_id, {})
+        if recent:
+            self._known[notebook_id] = {path: each.st_ctime_ns for path, each in recent.items()}
+        new = [path for path, each in recent.items() if known.get(path) != each.st_ctime_ns]
+        return [FileInfo(path=path, size=recent[path].st_size) for path in new[:MOST_REPORTED]]
+
+    def is_empty(self, notebook_id: str) -> bool:
+        return next(self._sandbox.workspace(notebook_id).work.glob("*"), None) is None
+
+    def forget(self, notebook_id: str) -> None:
+        self._known.pop(notebook_id, None)
+
+    def _root(self, notebook_id: str) -> Path:
+        return self._settings.workdir or self._sandbox.workspace(notebook_id).work
+
+    def _recent(self, notebook_id: str, start: int, end: int) -> dict[str, os.stat_result]:
+        found, _ = Folder(self._root(notebook_id)).scan()
+        start -= CLOCK_TICK_NS
+        return {path: each for path, each in found.items() if start <= each.st_ctime_ns <= end}
+
+    def _perform(self, notebook_id: str, request: FileRequest) -> KernelReply:
+        folder, path = Folder(self._root(notebook_id)), request.path
+        if request.action == "list":
+            return KernelReply(listing=folder.list_files(path))
+        if request.action == "read":
+            return KernelReply(chunk=folder.read(path, request.offset, request.length))
+        if request.action == "delete":
+            folder.delete(path)
+        elif request.action == "abort":
+            folder.abort(path, request.upload)
+        else:
+            self._check_room(notebook_id, request)
+            is_last = request.action == "finish"
+            folder.write(path, request.upload, request.offset, request.data, is_last=is_last)
+            if is_last:
+                now = time.time_ns()
+                recent = self._recent(notebook_id, now - 1_000_000_000, now)
+                if uploaded := recent.get(name := os.path.normpath(path)):
+                    self._known.setdefault(notebook_id, {})[name] = uploaded.st_ctime_ns
+        return KernelReply()
+
+    def _check_room(self, notebook_id: str, request: FileRequest) -> None:
+        limit = self._settings.file_size_limit
+        if max(request.length, request.offset + len(request.data)) > limit:
+            raise LimitExceeded(
+                f"A file may have {limit.human_readable()} (--file-size-limit). Split or compress it."
+            )

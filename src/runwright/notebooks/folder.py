@@ -1,0 +1,177 @@
+"""The files in a kernel's working folder, as the host reads and writes them. These methods block.
+
+Guest code may plant a link, a FIFO or anything else there at any moment. So each part of a path is
+opened from its parent's descriptor, no link is followed, and only ordinary files are touched.
+"""
+
+import codecs
+import errno
+import os
+import stat
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from runwright.errors import InvalidInput, NotFound, Unavailable
+from runwright.notebooks.model import FileChunk, FileInfo, FileListing
+from runwright.unicode import without_surrogates
+
+SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+UPLOAD_PREFIX = ".runwright-upload-"
+MOST_ENTRIES = 2000
+MOST_DEPTH = 50
+SNIFFED_BYTES = 8192
+PACKAGE_FOLDERS = ("__pycache__", "node_modules", "site-packages")
+
+
+class Folder:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def list_files(self, path: str) -> FileListing:
+        with _explained(path):
+            parts = self._parts(path)
+            with self._directory(parts):
+                found, is_whole = self.scan(parts)
+        files = [FileInfo(path=name, size=status.st_size) for name, status in found.items()]
+        return FileListing(files=files, truncated=not is_whole)
+
+    def scan(self, below: tuple[str, ...] = ()) -> tuple[dict[str, os.stat_result], bool]:
+        """Ordinary files, the nearest first, and whether that is all of them.
+
+        It doesn't go into hidden folders or those of packages, which would crowd out the rest.
+        """
+        found: dict[str, os.stat_result] = {}
+        waiting, left = deque([below]), MOST_ENTRIES
+        while waiting:
+            parts = waiting.popleft()
+            with suppress(OSError), self._open_directory(parts) as fd, os.scandir(fd) as entries:
+                for entry in entries:
+                    if (left := left - 1) < 0:
+                        return _sorted(found), False
+                    name = without_surrogates(entry.name)
+                    if entry.is_dir(follow_symlinks=False):
+                        if name[0] != "." and name not in PACKAGE_FOLDERS and len(parts) < MOST_DEPTH:
+                            waiting.append((*parts, name))
+                    elif entry.is_file(follow_symlinks=False) and not name.startswith(UPLOAD_PREFIX):
+                        with suppress(FileNotFoundError):
+                            found["/".join((*parts, name))] = entry.stat(follow_symlinks=False)
+        return _sorted(found), True
+
+    def read(self, path: str, offset: int, length: int) -> FileChunk:
+        with _explained(path), self._parent(path) as (parent, name):
+            with _ordinary_file(parent, name, os.O_RDONLY) as fd:
+                status = os.fstat(fd)
+                return FileChunk(
+                    data=os.pread(fd, length, min(offset, status.st_size)),
+                    size=status.st_size,
+                    is_text=as_text(os.pread(fd, SNIFFED_BYTES, 0)) is not None,
+                    version=f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}",
+                )
+
+    def write(self, path: str, upload: str, offset: int, data: bytes, *, is_last: bool) -> None:
+        """One piece of an upload. Only the last one replaces the file, all at once."""
+        draft = UPLOAD_PREFIX + upload
+        flags = os.O_WRONLY | (0 if offset else os.O_CREAT | os.O_EXCL)
+        with _explained(path), self._parent(path, create=True) as (parent, name):
+            with _ordinary_file(parent, draft, flags) as fd, open(fd, "wb", closefd=False) as file:
+                file.seek(offset)
+                file.write(data)
+                with suppress(FileNotFoundError):
+                    old = os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode
+                    if stat.S_ISDIR(old):
+                        raise IsADirectoryError(errno.EISDIR, "Is a directory")
+                    if is_last and stat.S_ISREG(old):
+                        os.fchmod(fd, old & 0o777)
+            if is_last:
+                os.replace(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
+
+    def abort(self, path: str, upload: str) -> None:
+        with suppress(OSError), self._parent(path) as (parent, _):
+            os.unlink(UPLOAD_PREFIX + upload, dir_fd=parent)
+
+    def delete(self, path: str) -> None:
+        with _explained(path), self._parent(path) as (parent, name):
+            os.unlink(name, dir_fd=parent)
+
+    def _parts(self, path: str) -> tuple[str, ...]:
+        """A full path, as a cell prints it, is taken if it is in the folder."""
+        inside = path.removeprefix(f"{self._root}/")
+        parts = tuple(part for part in inside.split("/") if part not in ("", "."))
+        is_odd = "\0" in path or path != without_surrogates(path) or len(parts) > MOST_DEPTH
+        if is_odd or inside.startswith("/") or ".." in parts:
+            raise InvalidInput(
+                f"{path[:200]!a} is not in the notebook's folder. Give a path like data/sales.csv."
+            )
+        return parts
+
+    @contextmanager
+    def _parent(self, path: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
+        if not (parts := self._parts(path)) or path.endswith("/"):
+            raise InvalidInput("Give the path of a file, like data/sales.csv.")
+        with self._directory(parts[:-1], create=create) as fd:
+            yield fd, parts[-1]
+
+    @contextmanager
+    def _directory(self, parts: tuple[str, ...], *, create: bool = False) -> Iterator[int]:
+        self._root.mkdir(parents=True, exist_ok=True)
+        with self._open_directory(parts, create=create) as fd:
+            yield fd
+
+    @contextmanager
+    def _open_directory(self, parts: tuple[str, ...], *, create: bool = False) -> Iterator[int]:
+        fd = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            for part in parts:
+                if create:
+                    with suppress(FileExistsError):
+                        os.mkdir(part, dir_fd=fd)
+                parent, fd = fd, os.open(part, os.O_RDONLY | os.O_DIRECTORY | SAFELY, dir_fd=fd)
+                os.close(parent)
+            yield fd
+        finally:
+            os.close(fd)
+
+
+def as_text(data: bytes) -> str | None:
+    """None unless it is UTF-8 with no NUL. A character that is cut off at the end is left out."""
+    with suppress(UnicodeDecodeError):
+        return None if b"\0" in data else codecs.getincrementaldecoder("utf-8")().decode(data)
+    return None
+
+
+def _sorted(found: dict[str, os.stat_result]) -> dict[str, os.stat_result]:
+    return dict(sorted(found.items(), key=lambda item: (item[0].count("/"), item[0])))
+
+
+@contextmanager
+def _ordinary_file(parent: int, name: str, flags: int) -> Iterator[int]:
+    fd = os.open(name, flags | SAFELY, 0o666, dir_fd=parent)
+    try:
+        mode = os.fstat(fd).st_mode
+        if not stat.S_ISREG(mode):
+            raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.ELOOP, "Not a file")
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def _explained(path: str) -> Iterator[None]:
+    name = repr(path[:200])
+    try:
+        yield
+    except FileNotFoundError:
+        raise NotFound(f"The notebook has no file {name}. file_list shows its files.") from None
+    except IsADirectoryError:
+        raise InvalidInput(f"{name} is a folder. Give the path of a file.") from None
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise Unavailable("The server's disk is full. Delete some files first.") from None
+        if error.errno in (errno.ELOOP, errno.ENOTDIR, errno.ENXIO):
+            raise InvalidInput(
+                f"Only ordinary files and folders are followed, and a part of {name} is not the "
+                "one that it should be. If it is a link, copy the file in a cell."
+            ) from None
+        raise InvalidInput(f"Can't use {name}: {error.strerror}. Give another path.") from None

@@ -1,0 +1,1 @@
+"""Cells and outputs as safe HTML, for the web page and for an exported file."""

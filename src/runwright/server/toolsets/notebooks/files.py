@@ -1,0 +1,109 @@
+"""The tools for the files in a notebook's working folder."""
+
+import base64
+import binascii
+from urllib.parse import quote
+
+from pydantic import Field
+from pydantic_core import to_json
+
+from runwright.errors import InvalidInput
+from runwright.notebooks.folder import as_text
+from runwright.notebooks.model import FileInfo
+from runwright.server.hosts import result_limit
+from runwright.server.images import SIGNATURES, attach
+from runwright.server.toolset import Call
+from runwright.server.toolsets.notebooks.shapes import Done, NotebookRef, is_absent, toolset
+from runwright.unicode import to_utf8
+
+
+class Put(NotebookRef):
+    path: str
+    content: str | None = Field(None, description="Text")
+    base64: str | None = None
+
+
+class Get(NotebookRef):
+    path: str
+    offset: int = Field(0, ge=0, lt=2**62)
+
+
+class ListFiles(NotebookRef):
+    path: str = Field("", description="A folder")
+
+
+class Sized(Done):
+    size: int
+
+
+class FilePage(Sized):
+    content: str | None = Field(None, exclude_if=is_absent)
+    base64: str | None = Field(None, exclude_if=is_absent)
+    next_offset: int | None = None
+    url: str | None = Field(None, exclude_if=is_absent)
+
+
+class Files(Done):
+    files: list[FileInfo]
+    truncated: bool
+
+
+@toolset.tool(destructive=True, idempotent=True)
+async def file_put(call: Call, arguments: Put) -> Sized:
+    """Write a file in the folder where the notebook's cells run. Over HTTP, PUT or GET a large one
+    at /notebooks/{sessionId}/files/{path} with your token."""
+    given = (arguments.content, arguments.base64)
+    if all(given) or given == (None, None):
+        raise InvalidInput("Give exactly one of content and base64.")
+    data = to_utf8(arguments.content or "") or _decoded(arguments.base64 or "")
+    files = call.app.notebooks.files(call.user, arguments.session_id)
+    return Sized(success=True, size=await files.write(arguments.path, data, len(data)))
+
+
+@toolset.tool(read_only=True)
+async def file_get(call: Call, arguments: Get) -> FilePage:
+    """Read such a file from a byte offset: as content, base64, or a picture. Go on with
+    nextOffset until it is null."""
+    settings, offset = call.app.settings, arguments.offset
+    files = call.app.notebooks.files(call.user, arguments.session_id)
+    room = result_limit(settings) * 5 // 6
+    length = room if offset else max(room, settings.result_image_limit)
+    chunk = await files.read(arguments.path, offset, length)
+    page = FilePage(success=True, size=chunk.size)
+    if len(chunk.data) == chunk.size and chunk.data.startswith(tuple(SIGNATURES.values())):
+        attach(call, [dict.fromkeys(SIGNATURES, base64.b64encode(chunk.data).decode())])
+        if call.images:
+            return page
+    data = chunk.data[: room // 2]
+    text = as_text(data) if chunk.is_text else None
+    while text and len(to_json(text)) > room:
+        text = text[: len(text) // 2]
+    if text or (text == "" and not data):
+        page.content, data = text, text.encode()
+    else:
+        data = chunk.data[: room // 4 * 3]
+        page.base64 = base64.b64encode(data).decode()
+    if offset + len(data) < chunk.size:
+        page.next_offset = offset + len(data)
+        if call.remote:
+            page.url = f"/notebooks/{arguments.session_id}/files/{quote(arguments.path)}"
+    return page
+
+
+@toolset.tool(read_only=True)
+async def file_list(call: Call, arguments: ListFiles) -> Files:
+    """List the files in the notebook's folder, with those in subfolders."""
+    listing = await call.app.notebooks.files(call.user, arguments.session_id).list(arguments.path)
+    files = listing.files
+    while len(to_json(files)) > result_limit(call.app.settings) * 5 // 6:
+        files = files[: len(files) * 3 // 4]
+    return Files(success=True, files=files, truncated=listing.truncated or files != listing.files)
+
+
+def _decoded(text: str) -> bytes:
+    """Also with line breaks, without padding, or as a `data:` URL."""
+    bare = "".join(text.rpartition(";base64,")[2].split()).rstrip("=")
+    try:
+        return base64.b64decode(bare + "=" * (-len(bare) % 4), b"-_", validate=True)
+    except (binascii.Error, ValueError):
+        raise InvalidInput("That is not valid base64. Give text as content instead.") from None

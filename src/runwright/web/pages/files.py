@@ -1,0 +1,59 @@
+"""The files in a notebook's working folder. Both directions stream."""
+
+from urllib.parse import quote
+
+from starlette.responses import JSONResponse, Response, StreamingResponse
+
+from runwright.notebooks.service import Caller
+from runwright.notebooks.transfer import NotebookFiles
+from runwright.web.site import Routes, Visit
+
+# Guest code wrote the file, so a browser must never show it as a page of this site.
+DOWNLOAD_TYPE = "application/octet-stream"
+DOWNLOAD_POLICY = "sandbox; default-src 'none'"
+
+
+async def show(visit: Visit) -> Response:
+    listing = await _files(visit).list()
+    if "application/json" in visit.request.headers.get("accept", ""):
+        return JSONResponse(listing.model_dump())
+    notebook = await visit.app.notebooks.get(visit.user, visit["id"])
+    return await visit.page("files.html", notebook=notebook, listing=listing)
+
+
+async def download(visit: Visit) -> Response:
+    files, path = _files(visit), visit["path"]
+    first = await files.read(path)
+    headers = {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2])}",
+        "Content-Length": str(first.size),
+        "Content-Security-Policy": DOWNLOAD_POLICY,
+    }
+    return StreamingResponse(files.stream(path, first), headers=headers, media_type=DOWNLOAD_TYPE)
+
+
+async def upload(visit: Visit) -> Response:
+    await visit.app.notebooks.get(visit.user, visit["id"])
+    declared = int(visit.request.headers.get("content-length", 0))
+    size = await _files(visit).write(visit["path"], visit.request.stream(), declared)
+    return JSONResponse({"size": size}, 201)
+
+
+async def delete(visit: Visit) -> Response:
+    await _files(visit).delete(visit["path"])
+    return Response(status_code=204)
+
+
+def _files(visit: Visit) -> NotebookFiles:
+    # An agent sends large files here with its token, and must gain nothing by that.
+    is_person = "authorization" not in visit.request.headers
+    return visit.app.notebooks.files(visit.user, visit["id"], Caller(on_page=is_person))
+
+
+FILE = "/notebooks/{id}/files/{path:path}"
+routes: Routes = {
+    "GET /notebooks/{id}/files": show,
+    f"GET {FILE}": download,
+    f"PUT {FILE}": upload,
+    f"DELETE {FILE}": delete,
+}
