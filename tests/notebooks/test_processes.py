@@ -156,8 +156,11 @@ async def test_the_holder_dies_in_the_middle_of_a_cell(make_app, home, tmp_path,
     assert await asyncio.to_thread(lambda: psutil.wait_procs(children, timeout=30)[1]) == []
 
     taken_over = await notebooks.execute(*IDS, "add")
-    assert taken_over.error.name == "NameError"
-    assert "variables are gone" in taken_over.notice
+    if ending in ("SIGTERM", "end of input"):
+        assert taken_over.success and "are back" in taken_over.notice
+    else:
+        assert taken_over.error.name == "NameError"
+        assert "variables are gone" in taken_over.notice
     assert (await notebooks.execute(*IDS, "set")).notice is None
 
 
