@@ -5,12 +5,13 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from runwright.notebooks.display_text import display_text
+
 Language = Literal["typescript", "javascript", "python"]
 CellType = Literal["code", "markdown", "raw"]
 Format = Literal["srcmd", "ipynb", "html"]
 Author = Literal["person", "agent", "program"]
 """Who edits a cell: on the page, over MCP, or from Python."""
-MARKUP = ("markdown", "latex", "html")
 SKIP_TAG = "skip-execution"
 RAISES_TAG = "raises-exception"
 
@@ -20,7 +21,9 @@ def tags_in(extras: dict[str, Any]) -> list[str]:
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True, ser_json_bytes="base64", val_json_bytes="base64")
+    model_config = ConfigDict(
+        frozen=True, defer_build=True, ser_json_bytes="base64", val_json_bytes="base64"
+    )
 
 
 class Display(Record):
@@ -38,12 +41,7 @@ class Display(Record):
 
     @property
     def text(self) -> str:
-        """Where the plain text only names the object, its markup. Never an encoded image."""
-        plain = str(self.data.get("text/plain", ""))
-        if plain.startswith("<IPython.core.display."):
-            markup = (str(self.data.get(f"text/{kind}", "")) for kind in MARKUP)
-            return next((text for text in markup if text and ";base64," not in text), plain)
-        return plain
+        return display_text(self.data)
 
 
 class RaisedError(Record):

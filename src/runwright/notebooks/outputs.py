@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from runwright.notebooks.model import CellOutput, Display, FileInfo, RaisedError
+from runwright.notebooks.terminal import as_on_a_terminal
 from runwright.sandbox import results
 from runwright.sandbox.output import Output, clip
 from runwright.settings import Settings
@@ -18,7 +19,9 @@ HOW_TO_GET_THE_REST = "cell_output has the rest"
 INTERRUPTED = "The cell was interrupted: the process that ran it ended, or lost the database."
 
 
-def finished_output(result: results.CellResult, cell_version: int, files: list[FileInfo]) -> CellOutput:
+def finished_output(
+    result: results.CellResult, cell_version: int, files: list[FileInfo]
+) -> CellOutput:
     error = result.error and RaisedError(
         name=without_surrogates(result.error.name), message=without_surrogates(result.error.message)
     )
@@ -60,8 +63,26 @@ def interrupted(output: CellOutput, why: str = INTERRUPTED) -> CellOutput:
     return output.model_copy(update=ending)
 
 
+def readable(output: CellOutput) -> CellOutput:
+    """With its streams as a terminal would show them. The very same object if they are so."""
+    if not any(code in text for text in (output.stdout, output.stderr) for code in "\r\b\x1b"):
+        return output
+    pieces: dict[str, list[str]] = {"stdout": [], "stderr": []}
+    offsets, displays = {"stdout_offset": 0, "stderr_offset": 0}, []
+    for part in in_order(output):
+        if isinstance(part, Display):
+            displays.append(part.model_copy(update=offsets))
+        else:
+            name, text = part[0], as_on_a_terminal(part[1])
+            pieces[name].append(text)
+            offsets[f"{name}_offset"] += len(text)
+    streams = {name: "".join(texts) for name, texts in pieces.items()}
+    return output.model_copy(update={**streams, "displays": displays})
+
+
 def clipped(output: CellOutput, limit: int) -> CellOutput:
-    """The output with the middle of each text cut out where it is longer than `limit`."""
+    """`readable`, with the middle of each text cut out where it is longer than `limit`."""
+    output = readable(output)
     texts = [output.stdout, output.stderr, *(shown.text for shown in output.displays)]
     if all(len(text) <= limit for text in texts):
         return output

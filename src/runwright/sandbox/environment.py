@@ -104,6 +104,10 @@ def guest_variables(
         "USER": "guest",
         "LANG": "C.UTF-8",
         "NO_COLOR": "1",
+        # Printed tables leave out the columns that don't fit.
+        "COLUMNS": "200",
+        "POLARS_TABLE_WIDTH": "200",
+        "POLARS_FMT_MAX_COLS": "20",
         "MPLBACKEND": "agg",
         "OMP_NUM_THREADS": threads,
         "OPENBLAS_NUM_THREADS": threads,

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Literal
 
 from runwright.notebooks.model import CellOutput, Display
 from runwright.notebooks.outputs import in_order
+from runwright.notebooks.terminal import as_on_a_terminal
 
 if TYPE_CHECKING:
     from runwright.notebooks.html.markup import Formatter
 
 SVG = "image/svg+xml"
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", SVG)
-TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 COLUMN_GAP = re.compile(r"\S(?:  |\t| [|│] ).*\n?")
 VISIBLE = re.compile(r"<img [^<>]*src=|(^|>)\s*[^<\s]")
 
@@ -48,7 +48,7 @@ def blocks(formatter: "Formatter", output: CellOutput) -> Iterator[Block]:
         if isinstance(part, Display):
             yield _rich(formatter, part, next(numbers))
         else:
-            yield Block("text" if part[0] == "stdout" else "stderr", _as_a_terminal_shows(part[1]))
+            yield Block("text" if part[0] == "stdout" else "stderr", as_on_a_terminal(part[1]))
 
 
 def verdict(output: CellOutput) -> str:
@@ -64,7 +64,9 @@ def _rich(formatter: "Formatter", shown: Display, number: int) -> Block:
     if kind := image_type(shown):
         # The checksum makes a browser load the image again when a new run has changed it.
         address = f"images/{number}?v={zlib.crc32(data[kind].encode()):x}"
-        return Block("image", shown.text[:200] or "An image", number, address, _png_size(data[kind]))
+        return Block(
+            "image", shown.text[:200] or "An image", number, address, _png_size(data[kind])
+        )
     html = formatter.html(data["text/html"]) if "text/html" in data else None
     if html and VISIBLE.search(html):
         return Block("html", html)
@@ -73,8 +75,7 @@ def _rich(formatter: "Formatter", shown: Display, number: int) -> Block:
     if "application/json" in data:
         text = json.dumps(data["application/json"], indent=2, ensure_ascii=False)
         return Block("text", formatter.code(text, "json"))
-    text = shown.text or f"An output that the page can't show: {', '.join(data)[:200]}"
-    return Block("text", _as_a_terminal_shows(text))
+    return Block("text", as_on_a_terminal(shown.text))
 
 
 def _png_size(encoded: str) -> tuple[int, int] | None:
@@ -84,9 +85,3 @@ def _png_size(encoded: str) -> tuple[int, int] | None:
     except (ValueError, struct.error):
         return None
     return (width, height) if signature == b"\x89PNG" else None
-
-
-def _as_a_terminal_shows(text: str) -> str:
-    """Without colour codes, and of a progress bar only its last state."""
-    lines = TERMINAL_CODE.sub("", text).split("\n")
-    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)

@@ -10,8 +10,8 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from markupsafe import Markup, escape
 
-from runwright.unicode import without_surrogates
 from runwright.notebooks.html.highlighting import LEXERS, TOKEN_CLASSES, highlighted
+from runwright.unicode import without_surrogates
 
 CACHED_TEXTS = 256
 CHARACTERS_PER_TAG = 10

@@ -8,10 +8,11 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
+from runwright.notebooks.terminal import as_on_a_terminal
 from runwright.sandbox.output import Output, clip
+from runwright.server.images import SIGNATURES, attach
 from runwright.server.tasks.waiting import State, Wait, answer_in_time, code_result, seconds_to_wait
 from runwright.server.toolset import Arguments, Call, Toolset
-from runwright.server.images import SIGNATURES, attach
 from runwright.tools.results import Detail, SearchResult
 
 IMAGE_STARTS = ("iVBORw0K", "/9j/", "R0lGOD", "UklGR")
@@ -81,7 +82,7 @@ async def code_run(call: Call, arguments: Plan) -> PlanRun:
         return PlanRun(
             success=ran.success,
             result=_bounded(call, ran.result, limit),
-            logs=clip(ran.logs, limit, MORE_LOGS),
+            logs=clip(as_on_a_terminal(ran.logs), limit, MORE_LOGS),
             error=ran.error and clip(ran.error, limit),
             timed_out=ran.timed_out,
             tool_calls=ran.tool_calls,
@@ -93,7 +94,7 @@ async def code_run(call: Call, arguments: Plan) -> PlanRun:
         return PlanRun(
             success=False,
             result=None,
-            logs=clip(output.stdout.text(), limit, MORE_LOGS),
+            logs=clip(as_on_a_terminal(output.stdout.text()), limit, MORE_LOGS),
             error=None,
             timed_out=False,
             tool_calls=0,

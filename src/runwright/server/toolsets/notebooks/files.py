@@ -25,7 +25,7 @@ class Put(NotebookRef):
 
 class Get(NotebookRef):
     path: str
-    offset: int = Field(0, ge=0, lt=2**62)
+    offset: int = Field(0, ge=0)
 
 
 class ListFiles(NotebookRef):
@@ -62,8 +62,8 @@ async def file_put(call: Call, arguments: Put) -> Sized:
 
 @toolset.tool(read_only=True)
 async def file_get(call: Call, arguments: Get) -> FilePage:
-    """Read such a file from a byte offset: as content, base64, or a picture. Go on with
-    nextOffset until it is null."""
+    """Read a notebook's file, as content, base64 or a picture. Go on with nextOffset until it
+    is null."""
     settings, offset = call.app.settings, arguments.offset
     files = call.app.notebooks.files(call.user, arguments.session_id)
     room = result_limit(settings) * 5 // 6
@@ -92,7 +92,7 @@ async def file_get(call: Call, arguments: Get) -> FilePage:
 
 @toolset.tool(read_only=True)
 async def file_list(call: Call, arguments: ListFiles) -> Files:
-    """List the files in the notebook's folder, with those in subfolders."""
+    """List a notebook's files, also in subfolders."""
     listing = await call.app.notebooks.files(call.user, arguments.session_id).list(arguments.path)
     files = listing.files
     while len(to_json(files)) > result_limit(call.app.settings) * 5 // 6:

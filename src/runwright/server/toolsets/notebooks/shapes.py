@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from runwright.notebooks import model
-from runwright.notebooks.outputs import clipped, shorten
+from runwright.notebooks.outputs import clipped, readable, shorten
 from runwright.server.tasks.waiting import State
 from runwright.server.toolset import Arguments, Toolset
 
@@ -62,13 +62,13 @@ class Session(Shape):
 class Cell(Shape):
     id: str
     type: model.CellType
-    content: str
+    content: str | None = Field(None, exclude_if=is_absent)
     filename: str | None
     version: int
 
     @classmethod
-    def of(cls, cell: model.Cell) -> Self:
-        return cls.model_validate(cell, from_attributes=True)
+    def of(cls, cell: model.Cell, *, echo: bool = True) -> Self:
+        return cls.model_validate(cell.model_dump(exclude=None if echo else {"content"}))
 
 
 class HistoryEntry(Shape):
@@ -206,7 +206,7 @@ class OutputPage(Execution):
     def at(cls, offset: int, output: model.CellOutput | None, limit: int) -> Self:
         """The same stretch of each text. Here `success` is about the call, not the cell."""
         state = output.state if output else "not_run"
-        output = output or model.CellOutput(exit_code=None)
+        output = readable(output or model.CellOutput(exit_code=None))
         displays = "\n".join(shown.text for shown in output.displays if not shown.is_value)
         texts = (output.stdout, output.stderr, output.value or "", displays)
         stdout, stderr, value, displays = (text[offset : offset + limit] for text in texts)

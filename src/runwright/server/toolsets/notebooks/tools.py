@@ -12,10 +12,10 @@ from runwright.notebooks.outputs import clipped
 from runwright.notebooks.service import Caller
 from runwright.notebooks.storage import CellChanged
 from runwright.sandbox.output import clip
+from runwright.server.images import attach_images
 from runwright.server.tasks.waiting import Wait, answer_in_time, code_result, seconds_to_wait
 from runwright.server.toolset import Call
 from runwright.server.toolsets.notebooks import shapes
-from runwright.server.images import attach_images
 from runwright.server.toolsets.notebooks.shapes import (
     ANY_CASE,
     CamelArguments,
@@ -29,6 +29,7 @@ from runwright.server.toolsets.notebooks.shapes import (
 LEAST_SHARE_OF_OUTPUT = 200
 JUST_STARTED = model.CellOutput(state="running", exit_code=None)
 Timeout = Annotated[float | None, Field(description="Seconds")]
+Echo = Annotated[bool, Field(description="Send the text back")]
 
 
 class Create(CamelArguments):
@@ -51,6 +52,7 @@ class Open(CamelArguments):
 class Export(NotebookRef):
     format: Annotated[model.Format, ANY_CASE] | None = None
     path: str | None = None
+    echo: Echo = True
 
 
 class ExecuteAll(NotebookRef):
@@ -68,6 +70,7 @@ class NewCell(NotebookRef):
     run: bool = False
     timeout: Timeout = None
     wait: Wait = None
+    echo: Echo = True
 
 
 class Update(CellRef):
@@ -77,6 +80,7 @@ class Update(CellRef):
     run: bool = False
     timeout: Timeout = None
     wait: Wait = None
+    echo: Echo = True
 
 
 class Rename(NotebookRef):
@@ -184,7 +188,8 @@ async def notebook_export(call: Call, arguments: Export) -> shapes.Exported:
     else:
         _refuse_remote_path(call, "Leave it out to get the text.")
         format, text = await notebooks.export_path(call.user, arguments.session_id, path, format)
-    is_worth_sending = path is None or len(text) <= call.app.settings.result_output_limit
+    is_short = len(text) <= call.app.settings.result_output_limit
+    is_worth_sending = path is None or (arguments.echo and is_short)
     if is_worth_sending:
         await notebooks.mark_read(arguments.session_id, cells)
     return shapes.Exported(
@@ -391,10 +396,11 @@ async def _edited(
     call: Call, arguments: NewCell | Update, cell: model.Cell
 ) -> shapes.EditedAndRun | shapes.Edited:
     """If the run is refused, the caller undoes its edit: a refused call changes nothing."""
+    shown = shapes.Cell.of(cell, echo=arguments.echo)
     if not arguments.run or cell.type != "code":
-        return shapes.Edited(success=True, cell=shapes.Cell.of(cell))
+        return shapes.Edited(success=True, cell=shown)
     output, limit = await _execute(call, arguments, cell.id), call.app.settings.result_output_limit
-    return shapes.EditedAndRun.of(output, limit, cell=shapes.Cell.of(cell))
+    return shapes.EditedAndRun.of(output, limit, cell=shown)
 
 
 @asynccontextmanager
