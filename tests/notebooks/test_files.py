@@ -33,7 +33,9 @@ async def test_a_result_names_the_files_that_its_cell_made(served):
     book, _ = served
     await book.run("import os, pathlib")
     assert (await book.call("file_put", path="in/é a.csv", content="1,2\r\n"))["size"] == 5
-    made = await book.run("pathlib.Path('out.csv').write_bytes(open('in/é a.csv', 'rb').read() * 2)")
+    made = await book.run(
+        "pathlib.Path('out.csv').write_bytes(open('in/é a.csv', 'rb').read() * 2)"
+    )
     assert made["files"] == [{"path": "out.csv", "size": 10}]
     assert "files" not in await book.run("open('out.csv').read()")
     assert (await book.call("file_list", path="in"))["files"] == [{"path": "in/é a.csv", "size": 5}]
@@ -49,7 +51,9 @@ async def test_text_and_bytes_come_back_whole_in_pages_and_a_picture_as_one(serv
             result = await book.raw("file_get", path="f", offset=offset)
             assert len(result.content[0].text) < 48_000
             page, offset = result.structured_content, result.structured_content["nextOffset"]
-            read += page["content"].encode() if "content" in page else base64.b64decode(page["base64"])
+            read += (
+                page["content"].encode() if "content" in page else base64.b64decode(page["base64"])
+            )
         assert read == data
     await book.call("file_put", path="a.gif", base64="data:image/gif;base64,R0lGODlh")
     assert (await book.raw("file_get", path="a.gif")).content[1].data == "R0lGODlh"
@@ -82,7 +86,14 @@ async def test_nothing_that_was_planted_in_the_folder_is_followed(make_app, home
     os.mkfifo(work / "fifo")
     assert [file.path for file in (await files.list()).files] == ["own"]
     assert (await files.read(f"{work}/own")).data == b"own"
-    leaving = ["folder/secret", "../../../../outside/secret", f"{outside}/secret", "a\0", "", "x" * 300]
+    leaving = [
+        "folder/secret",
+        "../../../../outside/secret",
+        f"{outside}/secret",
+        "a\0",
+        "",
+        "x" * 300,
+    ]
     for path in ("link", "fifo", *leaving):
         with pytest.raises(InvalidInput):
             await files.read(path)
@@ -94,6 +105,21 @@ async def test_nothing_that_was_planted_in_the_folder_is_followed(make_app, home
         await files.write(path, b"new")
         assert (await files.read(path)).data == b"new"
     assert [path.read_text() for path in outside.iterdir()] == ["secret"]
+
+
+async def test_a_workdir_around_the_home_does_not_open_it(make_app, home):
+    notebooks = make_app(workdir=home.parent).notebooks
+    await notebooks.create(IDS[0], "a", notebook_id=IDS[1])
+    files = notebooks.files(*IDS)
+    await files.write("own", b"own")
+    assert [file.path for file in (await files.list()).files] == ["own"]
+    for call in (
+        files.read("home/runwright.db"),
+        files.write("home/mcp.json", b"{}"),
+        files.list("home"),
+    ):
+        with pytest.raises(InvalidInput, match="runwright's home"):
+            await call
 
 
 async def test_an_upload_that_fails_leaves_the_old_file(make_app, home):
@@ -110,14 +136,21 @@ async def test_files_reach_the_kernel_from_any_server_of_a_team(make_app, tmp_pa
         make_app(home=tmp_path / name, database_url=postgres_url, read_only=name == "c").notebooks
         for name in "abc"
     )
-    cell = NewCell(id="c", type="code", content="open('c', 'wb').write(open('a', 'rb').read() + open('b', 'rb').read())")
+    cell = NewCell(
+        id="c",
+        type="code",
+        content="open('c', 'wb').write(open('a', 'rb').read() + open('b', 'rb').read())",
+    )
     await first.create(IDS[0], "a", "python", cells=[cell], notebook_id=IDS[1])
     await first.files(*IDS).write("a", b"a")
     await second.files(*IDS).write("b", NOISE)
     await second.restart(*IDS)
     assert [file.path for file in (await second.execute(*IDS, "c")).files] == ["c"]
     files = narrow.files(*IDS)
-    assert b"".join([piece async for piece in files.stream("c", await files.read("c"))]) == b"a" + NOISE
+    assert (
+        b"".join([piece async for piece in files.stream("c", await files.read("c"))])
+        == b"a" + NOISE
+    )
     with pytest.raises(InvalidInput, match="no --read-only"):
         await files.write("json.py", b"")
 
@@ -126,11 +159,16 @@ async def test_the_html_file_has_the_outputs_and_no_script(make_app, tmp_path):
     notebooks, hostile = make_app().notebooks, "<script>alert(1)</script><img src=http://x/>"
     shown = [{"image/png": 'aGk="><script>'}, {"text/html": f"<b>table</b>{hostile}"}]
     output = CellOutput(stdout=hostile, displays=[Display(data=data) for data in shown])
-    cells = [NewCell(type="markdown", content=f"*hi*{hostile}"), NewCell(type="code", content=hostile, output=output)]
+    cells = [
+        NewCell(type="markdown", content=f"*hi*{hostile}"),
+        NewCell(type="code", content=hostile, output=output),
+    ]
     await notebooks.create(IDS[0], hostile, "python", cells=cells, notebook_id=IDS[1])
     for _ in range(2):
         _, html = await notebooks.export_path(*IDS, tmp_path / "a.html")
-    assert all(part in html for part in ("<em>hi</em>", "<b>table</b>", "data:image/png;base64,aGk="))
+    assert all(
+        part in html for part in ("<em>hi</em>", "<b>table</b>", "data:image/png;base64,aGk=")
+    )
     assert "<script" not in html and 'src="http' not in html
     (tmp_path / "own.html").write_text("<!doctype html>")
     with pytest.raises(InvalidInput, match="won't be replaced"):

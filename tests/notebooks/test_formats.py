@@ -84,13 +84,15 @@ def essence(document, trim=False):
 
 @given(documents)
 def test_srcmd_keeps_all_but_blank_lines_around_markdown(document):
-    text = files.render(document, "srcmd")
+    text = files.render(SETTINGS, document, "srcmd")
     assert essence(parse(text), trim=True) == essence(document, trim=True)
 
 
 @given(documents)
 def test_an_exported_srcmd_has_one_title_and_code_after_each_filename(document):
-    tokens = MarkdownIt("commonmark", {"maxNesting": 200}).parse(files.render(document, "srcmd"))
+    tokens = MarkdownIt("commonmark", {"maxNesting": 200}).parse(
+        files.render(SETTINGS, document, "srcmd")
+    )
     blocks = [token.tag for token in tokens if token.level == 0 and token.nesting >= 0]
     assert blocks.count("h1") == 1
     after_filenames = [blocks[at + 1] for at, tag in enumerate(blocks) if tag == "h6"]
@@ -99,7 +101,7 @@ def test_an_exported_srcmd_has_one_title_and_code_after_each_filename(document):
 
 @given(documents)
 def test_ipynb_keeps_everything_and_is_valid(document):
-    text = files.render(document, "ipynb")
+    text = files.render(SETTINGS, document, "ipynb")
     nbformat.validate(json.loads(text))
     assert essence(parse(text)) == essence(document)
 
@@ -112,7 +114,7 @@ def test_any_text_is_refused_clearly_or_survives_an_export(body):
     except InvalidInput as refusal:
         assert "Line" in str(refusal) or "are named" in str(refusal)
     else:
-        assert essence(parse(files.render(opened, "srcmd")), trim=True) == essence(
+        assert essence(parse(files.render(SETTINGS, opened, "srcmd")), trim=True) == essence(
             opened, trim=True
         )
 
@@ -153,7 +155,7 @@ def test_an_ipynb_written_by_hand_is_filled_in():
     for notebook in (bare, bare | {"metadata": {"kernelspec": {"name": "python3"}}}):
         document = checked_document(SETTINGS, files.parse(SETTINGS, json.dumps(notebook)))
         assert [cell.content for cell in document.cells] == ["1", "a"]
-        nbformat.validate(json.loads(files.render(document, "ipynb")))
+        nbformat.validate(json.loads(files.render(SETTINGS, document, "ipynb")))
 
 
 def test_cells_and_outputs_of_a_later_jupyter_are_kept():
@@ -168,7 +170,7 @@ def test_cells_and_outputs_of_a_later_jupyter_are_kept():
         ("raw", "select 1"),
         ("raw", ""),
     ]
-    assert json.loads(files.render(document, "ipynb")) == notebook
+    assert json.loads(files.render(SETTINGS, document, "ipynb")) == notebook
 
     with pytest.raises(InvalidInput, match="cell 1 has the unknown type 'sql'") as refusal:
         parse(json.dumps(notebook | {"nbformat_minor": 5}))
@@ -190,7 +192,7 @@ def test_ipynb_as_editors_save_it():
     crlf = "\ufeff\r\n" + json.dumps(JUPYTER, indent=1).replace("\n", "\r\n")
     assert essence(parse(crlf.encode())) == essence(parse(json.dumps(JUPYTER)))
     twins = JUPYTER | {"nbformat_minor": 2, "cells": [JUPYTER["cells"][1]] * 2}
-    nbformat.validate(json.loads(files.render(parse(json.dumps(twins)), "ipynb")))
+    nbformat.validate(json.loads(files.render(SETTINGS, parse(json.dumps(twins)), "ipynb")))
     old = {"nbformat": 3, "nbformat_minor": 0, "metadata": {"name": ""}, "worksheets": [{}]}
     old["worksheets"][0]["cells"] = [{"cell_type": "code", "input": ["1"], "outputs": []}]
     assert essence(parse(json.dumps(old)))[3] == [("code", "cell1.py", ["1"])]
@@ -248,7 +250,7 @@ def test_a_wrong_value_anywhere_in_an_ipynb_is_refused_or_kept(wrong):
         except InvalidInput:
             refused += 1
         else:
-            assert essence(parse(files.render(opened, "ipynb"))) == essence(opened)
+            assert essence(parse(files.render(SETTINGS, opened, "ipynb"))) == essence(opened)
     assert refused > 10
 
 
@@ -273,7 +275,7 @@ def test_a_long_srcmd_is_read_in_stretches_with_the_same_result():
     )
     document = Document(title="Long", language="python", cells=cells, extras={"srcbook": {}})
     document = checked_document(SETTINGS, document)
-    text = files.render(document, "srcmd")
+    text = files.render(SETTINGS, document, "srcmd")
     assert essence(parse(text)) == essence(document)
     with pytest.raises(InvalidInput, match=f"Line {len(text.splitlines()) + 1}:"):
         parse(text + "# Second title")

@@ -71,3 +71,26 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing_acknowledged(server, hom
     (disk / "ballast").unlink()
     assert add_cell() is None
     assert contents(client) == acknowledged
+
+
+def test_deleting_frees_a_full_disk(server, home):
+    client = RawClient(server)
+    disk = Path(f"/proc/{server.pid}/root{home}")
+    empty, large = (
+        client.call("notebook_create", title=name)["session"]["sessionId"] for name in "ab"
+    )
+    client.call("file_put", sessionId=large, path="data", content="x" * 2**21)
+
+    def rename():
+        arguments = {"sessionId": large, "title": "Renamed"}
+        return not client.request("tools/call", name="notebook_update", arguments=arguments)[
+            "isError"
+        ]
+
+    for number, session_id in enumerate((empty, large)):
+        with pytest.raises(OSError, match="No space"):
+            (disk / f"ballast{number}").write_bytes(bytes(8 * 2**20))
+        assert not all(rename() for _ in range(200))
+        client.call("notebook_delete", sessionId=session_id)
+    assert client.call("notebook_list")["total"] == 0
+    assert client.call("notebook_create", title="Room again")["success"]

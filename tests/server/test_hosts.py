@@ -65,11 +65,13 @@ async def test_the_instructions_say_what_code_has(home, tmp_path):
         home, shop=puppet() | {"env": {"KEY": "hunter2"}}, bobs=puppet() | {"users": "bob"}
     )
     flags = ["--mount", f"{data},{out}:rw", "--read-only", "--cell-timeout", "7"]
+    flags += ["--disk-limit", "3GiB"]
     async with serve(home, *flags, plan_packages="numpy", structured_results="off") as session:
         told = session.client.instructions
         assert not any(tool.output_schema for tool in (await session.client.list_tools()).tools)
     for fact in (f"{data} (read-only)", f"{out} (writable)", "no network", "after 7 s", "numpy"):
         assert fact in told
+    assert "packages may take 3.0GiB" in told
     assert "servers: shop." in told and "callTool" in told and "tools that read" in told
     assert "hunter2" not in told and "bobs" not in told
 

@@ -50,7 +50,11 @@ class Served:
         for route in PRIVATE_ROUTES:
             method, path = route.replace(":int", "").replace(":path", "").split()
             own = run.run_id if path.startswith("/runs") else book.id
-            yield method, path.format(id=own, cell="one", number=0, node="merged", path="a.txt"), "{id}" in path
+            yield (
+                method,
+                path.format(id=own, cell="one", number=0, node="merged", path="a.txt"),
+                "{id}" in path,
+            )
 
 
 @pytest.fixture

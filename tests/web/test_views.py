@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runwright.models.accounts import DailySpend
+from runwright.notebooks.html.blocks import blocks
+from runwright.notebooks.html.markup import Formatter
 from runwright.notebooks.model import CellOutput, Display
 from runwright.runs.records import Node
 from runwright.store.schema import now
 from runwright.web.views.chart import spending_chart
 from runwright.web.views.graph import draw
-from runwright.notebooks.html.markup import Formatter
-from runwright.notebooks.html.blocks import blocks
 
 formatter = Formatter(limit=100_000)
 

@@ -8,6 +8,7 @@ import anyio
 
 from runwright.api.area import Area
 from runwright.app import App
+from runwright.errors import InvalidInput
 from runwright.notebooks.model import (
     Cell,
     CellOutput,
@@ -136,12 +137,17 @@ class NotebookHandle(Area):
         """Write a file there: these bytes, this text, or a copy of that `Path`. Gives its size."""
         files = self._notebooks.files(*self._ids)
         if not isinstance(content, Path):
-            return await files.write(path, to_utf8(content) if isinstance(content, str) else content)
+            return await files.write(
+                path, to_utf8(content) if isinstance(content, str) else content
+            )
 
         async def pieces(source: Path) -> AsyncIterator[bytes]:
-            async with await anyio.open_file(source, "rb") as file:
-                while piece := await file.read(PIECE_BYTES):
-                    yield piece
+            try:
+                async with await anyio.open_file(source.expanduser(), "rb") as file:
+                    while piece := await file.read(PIECE_BYTES):
+                        yield piece
+            except OSError as error:
+                raise InvalidInput(f"Can't read {source}: {error.strerror}.") from None
 
         return await files.write(path, pieces(content))
 

@@ -8,6 +8,7 @@ import codecs
 import errno
 import os
 import stat
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ from runwright.unicode import without_surrogates
 
 SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 UPLOAD_PREFIX = ".runwright-upload-"
+ABANDONED_SECONDS = 3600
 MOST_ENTRIES = 2000
 MOST_DEPTH = 50
 SNIFFED_BYTES = 8192
@@ -26,8 +28,10 @@ PACKAGE_FOLDERS = ("__pycache__", "node_modules", "site-packages")
 
 
 class Folder:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, closed: Path) -> None:
+        """`closed` is a folder that is never entered, as the jail hides it from code too."""
         self._root = root
+        self._closed = closed
 
     def list_files(self, path: str) -> FileListing:
         with _explained(path):
@@ -38,10 +42,7 @@ class Folder:
         return FileListing(files=files, truncated=not is_whole)
 
     def scan(self, below: tuple[str, ...] = ()) -> tuple[dict[str, os.stat_result], bool]:
-        """Ordinary files, the nearest first, and whether that is all of them.
-
-        It doesn't go into hidden folders or those of packages, which would crowd out the rest.
-        """
+        """Ordinary files, the nearest first, and whether that is all of them."""
         found: dict[str, os.stat_result] = {}
         waiting, left = deque([below]), MOST_ENTRIES
         while waiting:
@@ -50,25 +51,26 @@ class Folder:
                 for entry in entries:
                     if (left := left - 1) < 0:
                         return _sorted(found), False
-                    name = without_surrogates(entry.name)
-                    if entry.is_dir(follow_symlinks=False):
-                        if name[0] != "." and name not in PACKAGE_FOLDERS and len(parts) < MOST_DEPTH:
-                            waiting.append((*parts, name))
-                    elif entry.is_file(follow_symlinks=False) and not name.startswith(UPLOAD_PREFIX):
-                        with suppress(FileNotFoundError):
-                            found["/".join((*parts, name))] = entry.stat(follow_symlinks=False)
+                    path = (*parts, without_surrogates(entry.name))
+                    if _is_listed_folder(entry) and len(path) < MOST_DEPTH:
+                        waiting.append(path)
+                    elif status := _listed_file(entry):
+                        found["/".join(path)] = status
         return _sorted(found), True
 
     def read(self, path: str, offset: int, length: int) -> FileChunk:
-        with _explained(path), self._parent(path) as (parent, name):
-            with _ordinary_file(parent, name, os.O_RDONLY) as fd:
-                status = os.fstat(fd)
-                return FileChunk(
-                    data=os.pread(fd, length, min(offset, status.st_size)),
-                    size=status.st_size,
-                    is_text=as_text(os.pread(fd, SNIFFED_BYTES, 0)) is not None,
-                    version=f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}",
-                )
+        with (
+            _explained(path),
+            self._parent(path) as (parent, name),
+            _ordinary_file(parent, name, os.O_RDONLY) as fd,
+        ):
+            status = os.fstat(fd)
+            return FileChunk(
+                data=os.pread(fd, length, min(offset, status.st_size)),
+                size=status.st_size,
+                is_text=as_text(os.pread(fd, SNIFFED_BYTES, 0)) is not None,
+                version=f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}",
+            )
 
     def write(self, path: str, upload: str, offset: int, data: bytes, *, is_last: bool) -> None:
         """One piece of an upload. Only the last one replaces the file, all at once."""
@@ -129,6 +131,8 @@ class Folder:
                         os.mkdir(part, dir_fd=fd)
                 parent, fd = fd, os.open(part, os.O_RDONLY | os.O_DIRECTORY | SAFELY, dir_fd=fd)
                 os.close(parent)
+                if os.path.samestat(os.fstat(fd), self._closed.stat()):
+                    raise PermissionError(errno.EACCES, "It is in runwright's home")
             yield fd
         finally:
             os.close(fd)
@@ -139,6 +143,23 @@ def as_text(data: bytes) -> str | None:
     with suppress(UnicodeDecodeError):
         return None if b"\0" in data else codecs.getincrementaldecoder("utf-8")().decode(data)
     return None
+
+
+def _is_listed_folder(entry: os.DirEntry[str]) -> bool:
+    """Hidden folders and those of packages would crowd out the rest."""
+    is_plain = not entry.name.startswith(".") and entry.name not in PACKAGE_FOLDERS
+    return is_plain and entry.is_dir(follow_symlinks=False)
+
+
+def _listed_file(entry: os.DirEntry[str]) -> os.stat_result | None:
+    """What a killed server left of an upload is listed, so that it can be deleted."""
+    try:
+        status = entry.stat(follow_symlinks=False)
+    except FileNotFoundError:
+        return None
+    is_recent = time.time() - status.st_mtime < ABANDONED_SECONDS
+    is_arriving = entry.name.startswith(UPLOAD_PREFIX) and is_recent
+    return status if stat.S_ISREG(status.st_mode) and not is_arriving else None
 
 
 def _sorted(found: dict[str, os.stat_result]) -> dict[str, os.stat_result]:
@@ -171,7 +192,7 @@ def _explained(path: str) -> Iterator[None]:
             raise Unavailable("The server's disk is full. Delete some files first.") from None
         if error.errno in (errno.ELOOP, errno.ENOTDIR, errno.ENXIO):
             raise InvalidInput(
-                f"Only ordinary files and folders are followed, and a part of {name} is not the "
-                "one that it should be. If it is a link, copy the file in a cell."
+                f"{name} is not an ordinary file in ordinary folders. Links and pipes are never "
+                "followed, so copy the file in a cell."
             ) from None
         raise InvalidInput(f"Can't use {name}: {error.strerror}. Give another path.") from None

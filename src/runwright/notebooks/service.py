@@ -4,7 +4,15 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -44,6 +52,7 @@ from runwright.notebooks.model import (
 )
 from runwright.notebooks.ordering import ids_in_order
 from runwright.notebooks.parameters import inputs_by_cell, with_parameters
+from runwright.notebooks.reserve import DiskReserve
 from runwright.notebooks.transfer import NotebookFiles
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.results import STOPPED_EXIT_CODE
@@ -98,6 +107,7 @@ class Notebooks:
         self._settings = settings
         self._db = db
         self._sandbox = sandbox
+        self._reserve = DiskReserve(settings.home)
         self._router = Router(settings, db, presence, sandbox, broker_for)
 
     async def create(
@@ -148,7 +158,7 @@ class Notebooks:
 
         await self._router.mark_interrupted(user, notebook_id)
         document = await self._db.read(storage.read_document, user, notebook_id, format)
-        return await asyncio.to_thread(files.render, document, format, self._settings)
+        return await asyncio.to_thread(files.render, self._settings, document, format)
 
     async def export_path(
         self, user: str, notebook_id: str, path: str | Path, format: Format | None = None
@@ -187,8 +197,14 @@ class Notebooks:
         return await self._db.read(storage.read_changes, user, notebook_id, since)
 
     async def delete(self, user: str, notebook_id: str) -> None:
-        holder = await self._db.write(storage.remove, user, notebook_id)
+        async def remove_files() -> None:
+            await self.get(user, notebook_id)
+            await self._router.discard(user, notebook_id, None)
+
+        remove = partial(self._db.write, storage.remove, user, notebook_id)
+        holder = await self._reserve.spend_on(remove, remove_files)
         await self._router.discard(user, notebook_id, holder)
+        await self._reserve.fill()
 
     async def cells(self, user: str, notebook_id: str) -> list[Cell]:
         """In order, without outputs."""
@@ -268,7 +284,8 @@ class Notebooks:
     def files(self, user: str, notebook_id: str, caller: Caller | None = None) -> NotebookFiles:
         def send(file: FileRequest) -> Awaitable[KernelReply]:
             request = KernelRequest(kind="file", notebook_id=notebook_id, file=file)
-            return self._submit(user, request, caller)
+            submit = partial(self._submit, user, request, caller)
+            return self._reserve.spend_on(submit) if file.action == "delete" else submit()
 
         return NotebookFiles(send)
 
@@ -410,6 +427,7 @@ class Notebooks:
     ) -> Notebook:
         notebook_id = notebook_id or secrets.token_hex(8)
         check_id(notebook_id)
+        await self._reserve.fill()
         document = await asyncio.to_thread(checked_document, self._settings, document)
         return await self._db.write(storage.create, self._settings, user, notebook_id, document)
 

@@ -71,6 +71,10 @@ class Sandbox:
             raise InvalidInput("A notebook's id has only letters, digits, _ and -.")
         return Workspace(self._settings.home / "notebooks" / notebook_id)
 
+    def temp_folder(self, notebook_id: str) -> Path | None:
+        """Where its code keeps temporary files, while it is live."""
+        return self._notebooks.temp_folder(notebook_id)
+
     async def notebook_environment(self) -> Environment:
         """What every notebook starts with. What is missing of it is installed."""
         settings = self._settings

@@ -43,6 +43,7 @@ def _sandbox(settings: Settings) -> Iterator[str]:
         f"It is stopped after {settings.cell_timeout:g} s (give timeout for up to "
         f"{settings.max_cell_timeout:g}) or at {settings.memory_limit.human_readable()} of memory."
     )
+    yield f"A notebook's files and packages may take {settings.disk_limit.human_readable()}."
     if settings.max_wait is not None:
         yield f"A call answers within {settings.max_wait:g} s, with state=running if it goes on."
 

@@ -2,12 +2,15 @@
 
 from pydantic import ByteSize, Field
 
-from runwright.settings.group import MIB, SettingsGroup
+from runwright.settings.group import GIB, MIB, SettingsGroup
 
 
 class NotebookSettings(SettingsGroup):
     notebook_size_limit: ByteSize = Field(
         ByteSize(100 * MIB), gt=0, description="A notebook file that is opened."
+    )
+    disk_limit: ByteSize = Field(
+        ByteSize(10 * GIB), ge=MIB, description="A notebook's files and packages, together."
     )
     max_cells: int = Field(5000, ge=1, description="Cells in one notebook.")
     max_result_images: int = Field(8, ge=0, description="Images in one result of an MCP tool.")

@@ -54,7 +54,9 @@ def web_page(site: Site) -> ASGIApp:
 
     application = Starlette(
         routes=routes,
-        middleware=[Middleware(GZipMiddleware, compresslevel=1, exclude_content_types=NOT_COMPRESSED)],
+        middleware=[
+            Middleware(GZipMiddleware, compresslevel=1, exclude_content_types=NOT_COMPRESSED)
+        ],
         exception_handlers={HTTPException: refuse},
         max_body_size=site.app.settings.body_limit,
     )

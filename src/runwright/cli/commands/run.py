@@ -84,7 +84,8 @@ async def run(
     app: App,
     file: Annotated[Path, typer.Argument(help="A .src.md, an .ipynb or a Srcbook's folder.")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Save it here. .ipynb and .html have outputs.")
+        Path | None,
+        typer.Option("--output", "-o", help="Save it here, as .src.md, .ipynb or .html."),
     ] = None,
     allow_errors: Annotated[
         bool, typer.Option("--allow-errors", help="Go on after a cell fails, and exit with 0.")

@@ -3,12 +3,13 @@
 import asyncio
 import os
 import time
-from pathlib import Path
 
 from runwright.errors import LimitExceeded
+from runwright.notebooks.execution.disk import DiskLimit
 from runwright.notebooks.execution.requests import FileRequest, KernelReply
 from runwright.notebooks.folder import Folder
 from runwright.notebooks.model import FileInfo
+from runwright.sandbox.access import operator_folders
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 
@@ -18,13 +19,16 @@ MOST_REPORTED = 50
 
 
 class KernelFiles:
-    def __init__(self, settings: Settings, sandbox: Sandbox) -> None:
+    def __init__(self, settings: Settings, sandbox: Sandbox, disk: DiskLimit) -> None:
         self._settings = settings
         self._sandbox = sandbox
+        self._disk = disk
         self._known: dict[str, dict[str, int]] = {}
         """When each file changed that was lately reported or uploaded, by notebook and path."""
 
     async def perform(self, notebook_id: str, request: FileRequest) -> KernelReply:
+        if request.action in ("write", "finish"):
+            await self._check_room(notebook_id, request)
         return await asyncio.to_thread(self._perform, notebook_id, request)
 
     async def changed(self, notebook_id: str, since_ns: int) -> list[FileInfo]:
@@ -42,16 +46,18 @@ class KernelFiles:
     def forget(self, notebook_id: str) -> None:
         self._known.pop(notebook_id, None)
 
-    def _root(self, notebook_id: str) -> Path:
-        return self._settings.workdir or self._sandbox.workspace(notebook_id).work
+    def _folder(self, notebook_id: str) -> Folder:
+        root = self._settings.workdir or self._sandbox.workspace(notebook_id).work
+        return Folder(root, closed=self._settings.home)
 
     def _recent(self, notebook_id: str, start: int, end: int) -> dict[str, os.stat_result]:
-        found, _ = Folder(self._root(notebook_id)).scan()
+        found, _ = self._folder(notebook_id).scan()
         start -= CLOCK_TICK_NS
         return {path: each for path, each in found.items() if start <= each.st_ctime_ns <= end}
 
     def _perform(self, notebook_id: str, request: FileRequest) -> KernelReply:
-        folder, path = Folder(self._root(notebook_id)), request.path
+        operator_folders(self._settings)  # A --workdir that the jail refuses is refused here too.
+        folder, path = self._folder(notebook_id), request.path
         if request.action == "list":
             return KernelReply(listing=folder.list_files(path))
         if request.action == "read":
@@ -61,7 +67,6 @@ class KernelFiles:
         elif request.action == "abort":
             folder.abort(path, request.upload)
         else:
-            self._check_room(notebook_id, request)
             is_last = request.action == "finish"
             folder.write(path, request.upload, request.offset, request.data, is_last=is_last)
             if is_last:
@@ -71,9 +76,11 @@ class KernelFiles:
                     self._known.setdefault(notebook_id, {})[name] = uploaded.st_ctime_ns
         return KernelReply()
 
-    def _check_room(self, notebook_id: str, request: FileRequest) -> None:
-        limit = self._settings.file_size_limit
+    async def _check_room(self, notebook_id: str, request: FileRequest) -> None:
+        limit, is_first = self._settings.file_size_limit, request.offset == 0
         if max(request.length, request.offset + len(request.data)) > limit:
-            raise LimitExceeded(
-                f"A file may have {limit.human_readable()} (--file-size-limit). Split or compress it."
-            )
+            most = limit.human_readable()
+            raise LimitExceeded(f"A file may have {most} (--file-size-limit). Split or zip it.")
+        size = max(len(request.data), request.length if is_first else 0)
+        if size and not self._settings.workdir:
+            await self._disk.reserve(notebook_id, size, measure=is_first)

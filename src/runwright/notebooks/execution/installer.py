@@ -12,6 +12,7 @@ from sqlalchemy import Connection
 
 from runwright.notebooks import storage
 from runwright.notebooks.checks import check_content
+from runwright.notebooks.execution.disk import DiskLimit
 from runwright.notebooks.filenames import PACKAGE_JSON, REQUIREMENTS, dependency_file
 from runwright.notebooks.model import Language, NewCell, Record
 from runwright.sandbox.python import OWN_VERSION
@@ -28,10 +29,11 @@ class Stamp(Record):
 
 
 class Installer:
-    def __init__(self, settings: Settings, db: Database, sandbox: Sandbox) -> None:
+    def __init__(self, settings: Settings, db: Database, sandbox: Sandbox, disk: DiskLimit) -> None:
         self._settings = settings
         self._db = db
         self._sandbox = sandbox
+        self._disk = disk
         self._revisions: dict[tuple[str, str], int | None] = {}
         self._locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
@@ -94,6 +96,8 @@ class Installer:
         file = workspace.root / f".installed-cpython-{version}-{filename}"
         if (stamp := _read_stamp(file)) and stamp.listed == wanted:
             return stamp.versions
+        if wanted:
+            await self._disk.reserve(notebook_id, 0, measure=True)
         file.unlink(missing_ok=True)
         if filename == REQUIREMENTS:
             target, base = workspace.site_packages(python), environment.packages
@@ -105,6 +109,7 @@ class Installer:
                 wanted = await asyncio.to_thread(dependencies.listed, filename, content)
         if wanted:
             file.write_text(Stamp(listed=wanted, versions=versions).model_dump_json(), "utf-8")
+        self._disk.forget(notebook_id)
         return versions
 
     def _record(

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from runwright.errors import DatabaseDown, InvalidInput, Unavailable
 from runwright.notebooks.execution import state
+from runwright.notebooks.execution.disk import DiskLimit
 from runwright.notebooks.execution.files import KernelFiles
 from runwright.notebooks.execution.installer import Installer
 from runwright.notebooks.execution.queue import Queue
@@ -46,9 +47,12 @@ class Router:
         self._db = db
         self._presence = presence
         self._sandbox = sandbox
-        self._installer = Installer(settings, db, sandbox)
-        self._files = KernelFiles(settings, sandbox)
-        self._runner = Runner(settings, db, presence.id, sandbox, self._installer, self._files, broker_for)
+        self._disk = DiskLimit(settings, sandbox, self._is_busy, self._end_code)
+        self._installer = Installer(settings, db, sandbox, self._disk)
+        self._files = KernelFiles(settings, sandbox, self._disk)
+        self._runner = Runner(
+            settings, db, presence.id, sandbox, self._installer, self._files, self._disk, broker_for
+        )
         self._relay = Relay(settings, db, presence, self.submit)
         self._held: set[str] = set()
         self._arrivals: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -117,6 +121,7 @@ class Router:
 
     async def aclose(self) -> None:
         await self._relay.stop_listening()
+        await self._disk.aclose()
         await self._runner.aclose()
         await self._relay.drain(DRAIN_SECONDS)
 
@@ -168,7 +173,7 @@ class Router:
         if request.file:
             # Code may import a file that is put here, and --workdir is a right of its own.
             is_read = request.file.action in ("list", "read")
-            if not is_read or (request.profile and "workdir" in self.profile.exceeds(request.profile)):
+            if not is_read or "workdir" in self.profile.exceeds(request.profile or self.profile):
                 self._check_rights(request.profile)
             return await self._files.perform(request.notebook_id, request.file)
         if request.kind == "install":
@@ -208,6 +213,16 @@ class Router:
             raise InvalidInput(f"{cause} Code would have more rights there than on yours. {fix}")
         return f"{cause} If the cell needs more: {fix}"
 
+    def _is_busy(self, notebook_id: str) -> bool:
+        return self._runner.is_running(notebook_id, None)
+
+    async def _end_code(self, notebook_id: str) -> None:
+        """Its cells or, if none runs, the processes and threads that they have left."""
+        if self._is_busy(notebook_id):
+            await self._runner.stop(notebook_id)
+        else:
+            await self._sandbox.shut_down(notebook_id, drop_variables=False)
+
     async def _shut_down(self, notebook_id: str) -> None:
         await self._runner.stop(notebook_id)
         await self._sandbox.shut_down(notebook_id)
@@ -220,6 +235,7 @@ class Router:
         await self._shut_down(notebook_id)
         await self._installer.wait(notebook_id)
         await self._sandbox.delete(notebook_id)
+        self._disk.forget(notebook_id)
 
     async def _interrupted_output(self, user: str, request: KernelRequest) -> CellOutput:
         with contextlib.suppress(DatabaseDown):

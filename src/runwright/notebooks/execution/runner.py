@@ -12,6 +12,7 @@ from runwright.errors import DatabaseDown, InvalidInput
 from runwright.notebooks import storage
 from runwright.notebooks.advice import advice
 from runwright.notebooks.execution import state
+from runwright.notebooks.execution.disk import DiskLimit
 from runwright.notebooks.execution.files import KernelFiles
 from runwright.notebooks.execution.installer import Installer
 from runwright.notebooks.execution.requests import KernelRequest
@@ -62,6 +63,7 @@ class Runner:
         sandbox: Sandbox,
         installer: Installer,
         files: KernelFiles,
+        disk: DiskLimit,
         broker_for: Callable[[str], Broker],
     ) -> None:
         self._settings = settings
@@ -70,6 +72,7 @@ class Runner:
         self._sandbox = sandbox
         self._installer = installer
         self._files = files
+        self._disk = disk
         self._broker_for = broker_for
         self._runs: dict[CellRun, asyncio.Task[str | None]] = {}
         self._display_ids: dict[str, dict[str, set[str]]] = {}
@@ -104,7 +107,7 @@ class Runner:
         problem = storing.result() if storing.done() else "the database doesn't answer"
         return running.result().with_notice(problem and NOT_STORED.format(problem))
 
-    def is_running(self, notebook_id: str, cell_id: str) -> bool:
+    def is_running(self, notebook_id: str, cell_id: str | None) -> bool:
         return bool(self._runs_of(notebook_id, cell_id))
 
     async def stop(self, notebook_id: str, cell_id: str | None = None) -> None:
@@ -141,12 +144,18 @@ class Runner:
             await asyncio.wait([self._runs[run] for run in runs])
 
     async def _output_of(self, run: CellRun) -> CellOutput:
-        started = time.time_ns()
+        notebook_id, started = run.request.notebook_id, time.time_ns()
+        notice = await self._disk.before_cell(notebook_id)
         result = await self._run(run)
-        files = await self._files.changed(run.request.notebook_id, started)
-        if result.exit_code and not result.stopped and not result.timed_out:
+        files = await self._files.changed(notebook_id, started)
+        if await self._disk.after_cell(notebook_id, sum(file.size for file in files)):
+            result = _with_line(
+                run, result, f"Ended for using too much disk. {self._disk.explanation}"
+            )
+            result = replace(result, exit_code=1, stopped=False)
+        elif result.exit_code and not result.stopped and not result.timed_out:
             result = await self._with_advice(run, result)
-        output = finished_output(result, run.target.version, files)
+        output = finished_output(result, run.target.version, files).with_notice(notice)
         self._track_displays(run, output, result.updates)
         if run.filename.endswith(".py") and run.target.variables_in not in (None, self._process_id):
             output = output.with_notice(None if output.notice else TAKEN_OVER)
@@ -159,10 +168,7 @@ class Runner:
             return result
         folder = Path(extras["folder"]) if "folder" in extras else None
         text = await asyncio.to_thread(advice, self._settings, folder, run.target.content, result)
-        if text is None:
-            return result
-        run.live.stderr.write_line(without_surrogates(text))
-        return replace(result, stderr=f"{result.stderr.rstrip()}\n{text}\n")
+        return result if text is None else _with_line(run, result, text)
 
     def _track_displays(
         self, run: CellRun, output: CellOutput, updates: list[results.Display]
@@ -287,3 +293,9 @@ class Runner:
             return CellResult("", why, STOPPED_EXIT_CODE, took, stopped=True)
         listing = "".join(f"{version}\n" for version in installing.result())
         return CellResult(listing, "", 0, took) if is_list else None
+
+
+def _with_line(run: CellRun, result: CellResult, line: str) -> CellResult:
+    """Adds it to stderr, also for whoever listens."""
+    run.live.stderr.write_line(without_surrogates(line))
+    return replace(result, stderr=f"{result.stderr.rstrip()}\n{line}\n".lstrip("\n"))

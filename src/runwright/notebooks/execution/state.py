@@ -137,7 +137,13 @@ def store_output(
     for cell_id, displays in updates.items():
         earlier = read_output(connection, notebook.id, cell_id)
         if earlier and earlier.state != "running":
-            _set_output(connection, settings, notebook, cell_id, with_updates(earlier, displays, settings.kept_output_limit))
+            _set_output(
+                connection,
+                settings,
+                notebook,
+                cell_id,
+                with_updates(earlier, displays, settings.kept_output_limit),
+            )
     return True
 
 

@@ -39,13 +39,13 @@ def parse(
     return ipynb.read(settings, text, Path(name or "").stem.strip() or "Untitled")
 
 
-def render(document: Document, format: Format, settings: Settings | None = None) -> str:
+def render(settings: Settings, document: Document, format: Format) -> str:
     if format == "srcmd":
         return srcmd.write(document)
     if format == "html":
         from runwright.notebooks.html import export
 
-        return export.write(settings or Settings(), document)
+        return export.write(settings, document)
     if format != "ipynb":
         raise InvalidInput(f"There is no format {format!r}. Give srcmd, ipynb or html.")
     from runwright.notebooks.formats import ipynb
@@ -90,7 +90,7 @@ def check_target(settings: Settings, path: Path, format: Format | None = None) -
 
 def save(settings: Settings, document: Document, path: Path, format: Format) -> str:
     """Write a file, or the folder form if `path` is a folder. Gives the notebook as one text."""
-    text = render(document, format, settings)
+    text = render(settings, document, format)
     files = _folder_files(document, path) if path.is_dir() else {path: text}
     replaceable = _replaceable(settings, path)
     if (path / "src").is_symlink():

@@ -3,6 +3,7 @@
 import asyncio
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 from runwright.errors import LimitExceeded, Unavailable
 from runwright.sandbox.notebook.live import LiveNotebook
@@ -26,6 +27,10 @@ class NotebookPool:
 
     def has_node(self, notebook_id: str) -> bool:
         return notebook_id in self and self._live[notebook_id].has_node
+
+    def temp_folder(self, notebook_id: str) -> Path | None:
+        live = self._live.get(notebook_id)
+        return live.jail.scratch.temp if live else None
 
     def has_room(self, user: str) -> bool:
         return self._eviction_candidates(user) is None

@@ -8,10 +8,10 @@ from pydantic import BaseModel, Field
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from runwright.errors import NotFound
+from runwright.notebooks.html.blocks import SVG, image_type
 from runwright.notebooks.model import CellOutput, CellType, NewCell
 from runwright.notebooks.service import Caller
 from runwright.web.site import Routes, Visit
-from runwright.notebooks.html.blocks import SVG, image_type
 
 # A browser has six connections, so a longer cell goes on after its request.
 WAIT_SECONDS = 0.25

@@ -13,7 +13,11 @@ from runwright.notebooks.service import HISTORY_PAGE, Caller
 from runwright.web.site import Routes, Visit, see_other
 
 PAGE_SIZE = 50
-FILE_TYPES = {"srcmd": ("src.md", "text/markdown"), "ipynb": ("ipynb", "application/x-ipynb+json"), "html": ("html", "text/html")}
+FILE_TYPES = {
+    "srcmd": ("src.md", "text/markdown"),
+    "ipynb": ("ipynb", "application/x-ipynb+json"),
+    "html": ("html", "text/html"),
+}
 
 
 class Listing(BaseModel):

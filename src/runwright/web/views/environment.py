@@ -8,10 +8,10 @@ from functools import partial
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from runwright.models.prices import format_usd
+from runwright.notebooks.html.blocks import blocks, verdict
+from runwright.notebooks.html.markup import Formatter
 from runwright.settings import Settings
 from runwright.store.schema import now
-from runwright.notebooks.html.markup import Formatter
-from runwright.notebooks.html.blocks import blocks, verdict
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 LANGUAGE_NAMES = {"python": "Python", "typescript": "TypeScript", "javascript": "JavaScript"}
