@@ -192,6 +192,22 @@ async def test_cancelling_stops_the_task_and_leaves_its_notebook(app, model):
     assert "step-1" in [cell.id for cell in await app.notebooks.cells("ada", result.notebook_id)]
 
 
+async def test_the_notebook_shows_the_writes_of_code_that_was_cancelled(app, model):
+    source = """
+        for n in range(7):
+            await call_tool("slack", "slack_post_message", {"channel": "#a", "text": f"n{n}"})
+        await asyncio.sleep(25)
+    """
+    model.queue(code(source))
+    async with app.planner.running("ada", "Post") as run_id:
+        await eventually(lambda: len(posted()) == 7)
+        await app.runs.cancel("ada", run_id)
+    await app.runs.aclose()
+
+    *_, last = await app.notebooks.cells("ada", f"task-{run_id}")
+    assert "range(7)" in last.content and last.content.count("slack.slack_post_message {") == 7
+
+
 async def test_a_slow_step_shows_as_running_and_a_cancel_ends_it(app, model):
     model.queue(together(code("await asyncio.sleep(25)"), post("never")))
 

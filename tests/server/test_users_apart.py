@@ -19,7 +19,7 @@ from tests.support.server import GENERATIONS, serve_http
 pytestmark = pytest.mark.anyio
 
 SECRET = "secret-of-{}"
-REFERENCES = {"sessionId", "cellId", "executionId", "run_id", "server"}
+REFERENCES = {"sessionId", "cellId", "executionId", "run_id", "continue_run_id", "server"}
 OTHER_ARGUMENTS = {
     "code": "return 1",
     "content": "print(1)",
@@ -67,6 +67,8 @@ async def make_things(session, user):
     run_id = (await session.call("smartspawn_run_create", task=secret, mode="single"))["run_id"]
     finished = await session.call("smartspawn_run_result", run_id=run_id, wait_seconds=60)
     assert finished["status"] == "completed", finished
+    task_id = (await session.call("agent_run", task=secret, budget={"max_steps": 1}))["run_id"]
+    await session.call("smartspawn_run_result", run_id=task_id, wait_seconds=60)
     cell_id = ran["cell"]["id"]
     slow = await session.call("notebook_create", title=secret, language="python")
     slow = {"sessionId": slow["session"]["sessionId"]}
@@ -76,6 +78,7 @@ async def make_things(session, user):
         "cellId": cell_id,
         "executionId": (await session.call("notebook_execute", **slow, wait=0))["executionId"],
         "run_id": run_id,
+        "continue_run_id": task_id,
         "server": f"only-{user}",
     }
 

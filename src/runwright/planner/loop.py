@@ -3,6 +3,7 @@
 Each reply and each step is a checkpoint, so a resumed task simply runs again from the top.
 """
 
+import asyncio
 import contextlib
 import functools
 from dataclasses import dataclass
@@ -104,7 +105,11 @@ class TaskLoop:
             id=step.id, kind=step.type, title=step.title, model=step.model, depends_on=after
         )
         work = functools.partial(self.actions.carry_out, step, room)
-        done = await self.context.node(node, work, Step, show_start=step.type in SLOW_STEPS)
+        try:
+            done = await self.context.node(node, work, Step, show_start=step.type in SLOW_STEPS)
+        except asyncio.CancelledError:
+            await self.notebook.add_stopped_step(step, self.actions.journal.entries_of(step.id))
+            raise
         done.tool_calls = self.actions.journal.entries_of(step.id)
         self.actions.journal.end_step(step.id, ok=done.success)
         self.steps.append(done)

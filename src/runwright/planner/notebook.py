@@ -20,10 +20,12 @@ from runwright.planner.records import Step, TaskRecord
 from runwright.planner.samples import fitted, one_line, to_json
 from runwright.runs.records import Run
 from runwright.settings import Settings
+from runwright.tools.journal import JournalEntry
 from runwright.unicode import without_surrogates
 
 TITLE_WIDTH = 100
 QUOTED_BYTES = 20_000
+STOPPED = "-stopped"
 STARTS_LOOP = re.compile(r"asyncio\.run\(|run_until_complete\(")
 STATEMENT = re.compile(r"^[^#\s]", re.MULTILINE)
 # Indenting keeps the comments, but it changes strings of several lines, and a function can't hold
@@ -65,7 +67,20 @@ class TaskNotebook:
             await self._add([_text(f"task-{number + 1}", heading, ending, *_asked(task))])
 
     async def add_step(self, step: Step) -> None:
+        if self._run.attempt > 1:
+            with contextlib.suppress(RunwrightError):
+                await self._notebooks.delete_cell(
+                    self._run.user, self.id, step.id + STOPPED, keep=False
+                )
         await self._add(_step_cells(step, self._settings.source_limit))
+
+    async def add_stopped_step(self, step: Step, calls: Sequence[JournalEntry]) -> None:
+        """It has no result, but the user must see what it did. A resumed task replaces it."""
+        tried = _quoted(step.command.get("code") or to_json(step.command))
+        writes = [f"{call.name} {to_json(call.arguments)}" for call in calls if call.may_have_acted]
+        sent = ["These calls had gone out:", _quoted("\n".join(writes))] if writes else []
+        parts = [f"## Step {step.number}", _quoted(step.title), tried, "It was stopped.", *sent]
+        await self._add([_text(step.id + STOPPED, *parts)])
 
     async def add_ending(self, text: str, *, success: bool) -> None:
         heading = "## Result" if success else "## The task did not finish"
