@@ -117,15 +117,35 @@ async def test_thread_pools_work_after_a_kill(cell):
     assert (await cell(query)).value == "2"
     pooled = await cell("joblib.Parallel(2)(joblib.delayed(abs)(n) for n in [-1, -2])", timeout=120)
     assert (pooled.value, pooled.stderr) == ("[1, 2]", "")
+    failed = await cell("joblib.Parallel(2)(joblib.delayed(int)(n) for n in 'ab')", timeout=120)
+    assert failed.error.name == "ValueError" and "Exception in thread" not in failed.stderr
+
+
+async def test_values_whose_pickling_wants_a_thread_pool_come_back(cell):
+    source = """
+import numpy, polars as pl
+from sklearn.ensemble import HistGradientBoostingRegressor
+frame = pl.DataFrame({"k": ["b", "a"]}).sort("k")
+frame = pl.concat([frame, frame])
+column, plan, x = frame["k"], frame.lazy(), numpy.arange(200.0).reshape(-1, 1)
+model = HistGradientBoostingRegressor(max_iter=2).fit(x, x[:, 0])
+class UsesOpenMP:
+    def __reduce__(self): return len, (model.predict(x),)
+count = UsesOpenMP()
+"""
+    await cell(source, timeout=120)
+    assert (await cell(CRASH)).lost == ["plan"]
+    result = await cell("frame.to_dict(as_series=False), column.name, len(column), count")
+    assert result.value == "({'k': ['a', 'b', 'a', 'b']}, 'k', 4, 200)"
 
 
 async def test_a_pickle_that_fails_costs_only_its_variables(make_sandbox):
     source = """
-import os, time
+import os
 def make(reduce): return type("Odd", (), {"__reduce__": lambda self: reduce()})()
 before = [1]
 ends_writer = make(lambda: __import__("ctypes").string_at(0))
-hangs_writer = make(lambda: time.sleep(999))
+hangs_writer = make(lambda: sum(range(10**15)))
 raises_on_load = make(lambda: (int, ("x",)))
 ends_loader = make(lambda: (os._exit, (3,)))
 large = bytes(10**6)

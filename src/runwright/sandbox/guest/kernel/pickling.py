@@ -52,6 +52,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (value.__wrapped__, value.cache_parameters())
         if issubclass(kind, ModuleType) and value.__name__.startswith("sandbox_py."):
             return importlib.import_module, (value.__name__,)
+        if kind.__module__.startswith("polars.") and (in_pieces := _reduce_polars(value)):
+            return in_pieces
         if _is_live(value):
             raise TypeError(f"A {kind.__name__} is live.")
         return super().reducer_override(value)
@@ -72,6 +74,16 @@ def _is_live(value: object) -> bool:
         return False
     is_mapped = kind.__name__ == "memmap" and getattr(value, "filename", None) is not None
     return is_mapped or hasattr(kind, "fileno")
+
+
+def _reduce_polars(value: Any) -> Any:
+    """Polars joins chunks on its threads before it pickles them, and a fork has no threads."""
+    polars = sys.modules["polars"]
+    if type(value) is polars.DataFrame and max(value.n_chunks("all"), default=0) > 1:
+        return polars.DataFrame, (value.get_columns(),)
+    if type(value) is polars.Series and value.n_chunks() > 1:
+        return polars.concat, (value.get_chunks(),)
+    return None
 
 
 def _function(code: bytes, name: str, closure: tuple[CellType, ...] | None) -> FunctionType:

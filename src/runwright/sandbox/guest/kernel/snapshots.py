@@ -19,6 +19,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
@@ -32,6 +33,7 @@ COST_SECONDS_A_BYTE = 1 / (1 << 30)
 PAUSE_SECONDS = 1
 # A large heap that holds little new work is saved only after a pause this many times its cost.
 LONG_PAUSE_FACTOR = 20
+STUCK_SECONDS = 3
 NAME_BYTES = 1024
 
 _libc_with_gil = ctypes.PyDLL(None)
@@ -157,15 +159,34 @@ class Snapshots:
             if (writer := os.fork()) == 0:
                 try:
                     random.setstate(seed)
-                    self._variables.save(started, skipped, on_progress)
+                    # OpenMP, as in LightGBM, would wait for the main thread's team, which is gone.
+                    thread = ThreadPoolExecutor(1)
+                    thread.submit(self._variables.save, started, skipped, on_progress).result()
                     os._exit(0)
                 finally:
                     os._exit(1)
-            _, status = os.waitpid(writer, 0)
+            status = _wait_unless_stuck(writer)
             culprit = current[:].decode(errors="replace").strip()
             if not os.WIFSIGNALED(status) or culprit in skipped:
                 return status == 0
             skipped.add(culprit)
+
+
+def _wait_unless_stuck(pid: int) -> int:
+    """Gives the wait status. One that uses no CPU waits for a thread that the fork left behind."""
+    if sys.platform != "linux":
+        return os.waitpid(pid, 0)[1]
+    clock = ctypes.c_int()
+    _libc_with_gil.clock_getcpuclockid(pid, ctypes.byref(clock))
+    used, since = 0.0, time.monotonic()
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        with suppress(OSError):
+            if used != (used := time.clock_gettime(clock.value)):
+                since = time.monotonic()
+            elif time.monotonic() - since > STUCK_SECONDS:
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.01)
+    return ended[1]
 
 
 def _heap_bytes() -> int:

@@ -24,6 +24,7 @@ from typing import Any
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _RealSemLock = _multiprocessing.SemLock
+_real_chmod = os.chmod
 SEMAPHORE_BYTES = 64
 
 
@@ -38,6 +39,16 @@ def _shm_open(path: str, flags: int, mode: int = 0o777) -> int:
 
 def _unlink(name: str) -> None:
     os.unlink(_path(name))
+
+
+def _chmod(path: Any, mode: int, **options: Any) -> None:
+    """Libraries such as joblib lock up their temporary files, which are private here already."""
+    temp = os.path.realpath(os.environ.get("TMPDIR", "."))
+    is_temporary = not isinstance(path, int) and os.path.realpath(os.fsdecode(path)).startswith(
+        temp + os.sep
+    )
+    if not is_temporary or mode & ~os.stat(path, **options).st_mode:
+        _real_chmod(path, mode, **options)
 
 
 class SemLock:
@@ -92,7 +103,7 @@ class SemLock:
 
 
 class _PsutilFinder:
-    """Only a kernel or plan can read its entry in /proc, and joblib's workers ask for theirs."""
+    """joblib asks for its workers' memory and children, which are in the closed part of /proc."""
 
     def find_spec(self, name: str, *_: Any) -> Any:
         if name != "psutil" or not (spec := PathFinder.find_spec(name)) or not spec.loader:
@@ -111,12 +122,14 @@ class _PsutilFinder:
                 return SimpleNamespace(rss=peak, vms=peak)
 
             psutil.Process.memory_info = memory_info
+            psutil.Process.children = lambda *_, **__: []
 
         vars(spec.loader).update(exec_module=exec_module)
         return spec
 
 
 sys.meta_path.insert(0, _PsutilFinder())
+vars(os).update(chmod=functools.partial(_chmod))  # In a class, it mustn't become a method.
 vars(shutil).update(copymode=lambda *_, **__: None, copystat=lambda *_, **__: None)
 vars(_multiprocessing).update(SemLock=SemLock, sem_unlink=_unlink)
 vars(_posixshmem).update(shm_open=_shm_open, shm_unlink=_unlink)
