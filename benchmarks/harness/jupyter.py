@@ -27,6 +27,7 @@ import sys, time
 from jupyter_client.manager import start_new_kernel
 
 manager, client = start_new_kernel(stderr=open("kernel.log", "w"))
+client.execute_interactive(sys.argv[1])
 for code in sys.stdin:
     messages = []
     started = time.perf_counter()
@@ -44,13 +45,13 @@ def install() -> Path:
 
 
 @contextmanager
-def ipykernel(code: str, expected: str) -> Iterator[Callable[[], float]]:
+def ipykernel(code: str, expected: str, setup: str = "") -> Iterator[Callable[[], float]]:
     """Gives a function that runs one line of code through jupyter_client, and times itself."""
-    pipe = subprocess.PIPE
+    pipe, command = subprocess.PIPE, [install(), "-c", DRIVER, setup]
     with (
         _private_folder() as (folder, env),
         subprocess.Popen(
-            [install(), "-c", DRIVER], stdin=pipe, stdout=pipe, text=True, cwd=folder, env=env
+            command, stdin=pipe, stdout=pipe, text=True, cwd=folder, env=env
         ) as driver,
     ):
 
