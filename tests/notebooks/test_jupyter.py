@@ -32,6 +32,10 @@ OWN_SAMPLE = [
     "slider.value = 4\nwith box: print('inside')",
     "print('before', file=sys.stderr, flush=True); {}['key']",
     "1 +",
+    "len?",
+    "%no_such_magic",
+    "input('Name? ')",
+    "import matplotlib.pyplot as plt\nplt.plot([1, 2]); missing",
 ]
 
 

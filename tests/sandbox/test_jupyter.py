@@ -79,3 +79,12 @@ async def test_tqdm_shows_its_notebook_bar(run):
     states = [model["state"] for model in result.widgets.values()]
     assert [state["value"] for state in states if "bar_style" in state] == [3]
     assert result.stderr == ""
+
+
+async def test_help_is_shown_and_input_fails_as_in_jupyter_and_in_python(run):
+    assert "number of items" in texts((await run("len?")).displays)[0]
+    assert (await run("try: input()\nexcept EOFError: print('none')")).stdout == "none\n"
+    piped = (
+        "import io, sys\nsys.stdin = io.StringIO('a')\nx = input(); sys.stdin = sys.__stdin__; x"
+    )
+    assert (await run(piped)).value == "'a'"

@@ -3,12 +3,15 @@
 import re
 from typing import Any
 
+from runwright.notebooks import model
 from runwright.notebooks.model import CellOutput, RaisedError
 from runwright.notebooks.outputs import checked_display, in_order
 from runwright.sandbox.results import Display
 
 Json = dict[str, Any]
 
+PAGER = {"runwright": "pager"}
+"""The kernel's mark on help, which Jupyter doesn't save."""
 COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 # A syntax error's traceback has no heading.
 TRACEBACK_START = re.compile(
@@ -50,25 +53,37 @@ def from_jupyter(outputs: list[Json], execution_count: int | None) -> CellOutput
 def to_jupyter(output: CellOutput) -> list[Json]:
     if output.jupyter is not None:
         return output.jupyter
-    traceback = ""
-    if output.error:
-        start = _traceback_start(output)
-        traceback = output.stderr[start:]
-        output = output.model_copy(update={"stderr": output.stderr[:start]})
-    outputs: list[Json] = []
-    for part in in_order(output):
-        if isinstance(part, tuple):
-            outputs.append({"output_type": "stream", "name": part[0], "text": part[1]})
-            continue
-        rich: Json = {"output_type": "display_data", "data": part.data, "metadata": part.metadata}
-        if part.is_value:
-            rich |= {"output_type": "execute_result", "execution_count": output.execution_count}
-        outputs.append(rich)
-    if output.error:
-        error = {"ename": output.error.name, "evalue": output.error.message}
-        lines = traceback.removesuffix("\n").split("\n")
-        outputs.append({"output_type": "error", **error, "traceback": lines})
-    return outputs
+    displays = [shown for shown in output.displays if shown.metadata != PAGER]
+    output = output.model_copy(update={"displays": displays})
+    if output.error is None or output.error.name == "UsageError":  # IPython only prints that one.
+        return _before_error(output)
+    start = _traceback_start(output)
+    error = {"ename": output.error.name, "evalue": output.error.message}
+    lines = output.stderr[start:].removesuffix("\n").split("\n")
+    # Such as the figure that a failed cell had begun.
+    later = [shown for shown in displays if shown.stderr_offset > start]
+    earlier = {"stderr": output.stderr[:start], "displays": displays[: len(displays) - len(later)]}
+    return [
+        *_before_error(output.model_copy(update=earlier)),
+        {"output_type": "error", **error, "traceback": lines},
+        *(_rich(shown, output) for shown in later),
+    ]
+
+
+def _before_error(output: CellOutput) -> list[Json]:
+    return [
+        {"output_type": "stream", "name": part[0], "text": part[1]}
+        if isinstance(part, tuple)
+        else _rich(part, output)
+        for part in in_order(output)
+    ]
+
+
+def _rich(shown: model.Display, output: CellOutput) -> Json:
+    rich: Json = {"output_type": "display_data", "data": shown.data, "metadata": shown.metadata}
+    if shown.is_value:
+        rich |= {"output_type": "execute_result", "execution_count": output.execution_count}
+    return rich
 
 
 def _traceback_start(output: CellOutput) -> int:

@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+import builtins
 import importlib
 import re
 import subprocess
@@ -17,6 +18,7 @@ from typing import Any
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
+from IPython.core.error import StdinNotImplementedError as NoStdin
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
@@ -29,6 +31,12 @@ from .frontend import Frontend
 PIP_COMMAND = re.compile(r"\s*(?:\S*python[\d.]* +-m +|uv +)?pip3? +(install .*)")
 # Where IPython shows an error and goes on: in magics such as `%%capture`, and in showing a value.
 SWALLOWING_CALLS = ("run_line_magic", "run_cell_magic", "compute_format_data")
+NO_STDIN = "raw_input was called, but this frontend does not support input requests."
+_read_line = input
+
+
+class StdinNotImplementedError(NoStdin, EOFError):
+    """What Jupyter raises where nobody can type, and what plain Python does."""
 
 
 class CellCompiler(CachingCompiler):
@@ -140,6 +148,11 @@ class ZMQInteractiveShell(InteractiveShell):
         frames = traceback.walk_tb(error.__traceback__)
         return any(frame.f_globals is self.user_global_ns for frame, _ in frames)
 
+    def show_help(self, data: Any, *_: Any, **__: Any) -> None:
+        """Jupyter shows `name?` in a pager and saves none of it, so the display is marked."""
+        bundle = data if isinstance(data, dict) else {"text/plain": data}
+        self.display_pub.publish(bundle, {"runwright": "pager"})
+
     def ask_exit(self) -> None:
         raise SystemExit
 
@@ -165,6 +178,12 @@ class ZMQInteractiveShell(InteractiveShell):
         return {}
 
 
+def _input(prompt: object = "") -> str:
+    if sys.stdin is sys.__stdin__:
+        raise StdinNotImplementedError(NO_STDIN)
+    return _read_line(prompt)
+
+
 def create_shell(link: Link, frontend: Frontend) -> ZMQInteractiveShell:
     config = Config()
     config.HistoryManager.enabled = False
@@ -176,10 +195,11 @@ def create_shell(link: Link, frontend: Frontend) -> ZMQInteractiveShell:
         compiler_class=CellCompiler,
         displayhook_class=ValueHook,
         display_pub_class=Publisher,
-        display_page=True,
         colors="nocolor",
     )
     shell.link, shell.kernel = link, frontend
     shell.register_magic_function(shell.pip, "line", "pip")
+    shell.set_hook("show_in_pager", ZMQInteractiveShell.show_help)
+    vars(builtins).update(input=_input)
     warnings.filterwarnings("ignore", "To exit: use")
     return shell
