@@ -260,7 +260,10 @@ class Notebooks:
         """A page of earlier versions and deleted cells, newest first, from below entry `before`."""
         await self.get(user, notebook_id)
         before = before and min(max(before, 1), MAX_INTEGER)
-        return await self._db.read(history.newest, notebook_id, cell_id, before, HISTORY_PAGE)
+        found = await self._db.read(history.newest, notebook_id, cell_id, before, HISTORY_PAGE)
+        if cell_id and not found and not before:
+            await self.cell(user, notebook_id, cell_id)
+        return found
 
     async def restore(
         self, user: str, notebook_id: str, entry_id: int, author: Author = "program"
