@@ -24,9 +24,20 @@ if TYPE_CHECKING:
     from runwright.sandbox.service import Sandbox
     from runwright.store.database import Database
     from runwright.store.presence import Presence
+    from runwright.tools.approvals.service import Approvals
     from runwright.tools.service import Tools
+    from runwright.webhook import Webhook
 
-CLOSING_ORDER = ("background", "runs", "notebooks", "sandbox", "tools", "models", "presence")
+CLOSING_ORDER = (
+    "background",
+    "runs",
+    "notebooks",
+    "sandbox",
+    "tools",
+    "webhook",
+    "models",
+    "presence",
+)
 
 
 class App:
@@ -58,7 +69,19 @@ class App:
     def tools(self) -> Tools:
         from runwright.tools.service import Tools
 
-        return Tools(self.settings, self.db)
+        return Tools(self.settings, self.db, self.presence, self.webhook)
+
+    @cached_property
+    def approvals(self) -> Approvals:
+        from runwright.tools.approvals.service import Approvals
+
+        return Approvals(self.db, self.presence, lambda: self.runs.resume_answered())
+
+    @cached_property
+    def webhook(self) -> Webhook:
+        from runwright.webhook import Webhook
+
+        return Webhook(self.settings)
 
     @cached_property
     def models(self) -> Models:

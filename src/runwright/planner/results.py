@@ -21,6 +21,7 @@ from runwright.planner.records import (
     usage_of,
 )
 from runwright.runs import queries
+from runwright.runs.lifecycle import SHOWN_STATUS
 from runwright.runs.nodes import step_id
 from runwright.runs.records import ANSWER, UNFINISHED
 from runwright.store.artifacts import read_content
@@ -28,7 +29,7 @@ from runwright.store.tables.runs import artifacts, nodes, runs
 from runwright.tools.journal import read_entries
 
 _RUN = bindparam("run", type_=runs.c.id.type)
-_TASK = select(*runs.c["status", "task", "spec", "data", "error", "error_code"]).where(
+_TASK = select(SHOWN_STATUS, *runs.c["task", "spec", "data", "error", "error_code"]).where(
     runs.c.id == _RUN, runs.c.owner == bindparam("user"), runs.c.kind == KIND
 )
 _NODES = select(*nodes.c["id", "status", "result"]).where(nodes.c.run_id == _RUN)

@@ -202,6 +202,7 @@ class Planner:
         outputs = await self._db.read(results.read_outputs, tasks)
         budget = Budget(**run.spec["budget"])
         actions = Actions(context, self._sandbox, toolbox, journal, conversation, budget, outputs)
+        actions.may_wait = self._tools.may_ask
         return TaskLoop(self._db, setup, actions, notebook, self._settings.planner_calls_per_reply)
 
     async def _set_up(self, run: Run, tasks: list[TaskRecord]) -> TaskSetup:

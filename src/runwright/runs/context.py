@@ -18,6 +18,7 @@ from runwright.runs.records import NodeEnd, NodeSpec, Outcome, Run, RunResult
 from runwright.runs.request import RunRequest
 from runwright.sandbox.broker import Broker, JsonObject
 from runwright.store.database import Database
+from runwright.work import Work
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -80,6 +81,7 @@ class RunContext:
     ) -> None:
         """`results` are the checkpoints of earlier attempts."""
         self.run = run
+        self._attempt = asyncio.current_task()
         self._results = results
         self._db = db
         self._models = models
@@ -160,7 +162,8 @@ class RunContext:
     async def spawn(self, task: str, options: JsonObject, node_id: str | None = None) -> str:
         """Serves guest code's `spawn`, on this run's budget and under the depth limit."""
         async with self._spawn_slots:
-            return await self._children.spawn(self.run.user, task, options, self.run, node_id)
+            with Work().pinned():  # It is being paid for.
+                return await self._children.spawn(self.run.user, task, options, self.run, node_id)
 
     @functools.cached_property
     def broker(self) -> Broker:
@@ -184,6 +187,8 @@ class RunContext:
 
     def fence(self, connection: Connection) -> None:
         """For a kind's own transactions: raises `Superseded` unless this attempt holds the run."""
+        if self._attempt and self._attempt.cancelling():  # Its code may take a moment to end.
+            raise lifecycle.Superseded("This attempt at the run has been stopped.")
         lifecycle.touch(connection, self.run)
 
     async def _write(

@@ -7,7 +7,18 @@ that number, so a process that was taken for dead can change nothing.
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, case, delete, func, insert, select, update
+from sqlalchemy import (
+    BindParameter,
+    Connection,
+    Exists,
+    bindparam,
+    case,
+    delete,
+    func,
+    insert,
+    select,
+    update,
+)
 
 from runwright.errors import RunwrightError
 from runwright.models.ledger import open_account
@@ -16,15 +27,26 @@ from runwright.settings.profile import Profile
 from runwright.store.artifacts import put_artifact
 from runwright.store.notifications import notify
 from runwright.store.schema import now
+from runwright.store.tables.approvals import approvals
 from runwright.store.tables.runs import events, nodes, runs
+from runwright.tools.approvals.storage import IS_OPEN, withdraw, withdraw_run
+from runwright.tools.journal import forget_reads
 
 TITLE_LENGTH = 300
 MAX_MESSAGE_LENGTH = 2000
 CANCELLATIONS = "cancellations"
+FOR_APPROVAL = "approval"
 
 _BY_ID = runs.c.id == bindparam("run")
 _LOAD = select(runs).where(_BY_ID)
-_TIMES = select(runs.c.claimed_at, runs.c.updated_at).where(_BY_ID)
+_TIMES = select(*runs.c["claimed_at", "updated_at", "seconds_left"]).where(_BY_ID)
+_CREDIT = update(runs).where(_BY_ID).values(seconds_left=runs.c.seconds_left + bindparam("waited"))
+_ASKED = select(approvals.c.id).where(approvals.c.run_id == runs.c.id)
+_IS_ASKING = _ASKED.where(approvals.c.state == "pending").exists()
+SHOWN_STATUS = case(
+    ((runs.c.status == "running") & _IS_ASKING, "waiting"), else_=runs.c.status
+).label("status")
+"""A run whose code is alive in a call that waits is stored as running, and shown as waiting."""
 _NEW_RUN = insert(runs)
 _NEW_EVENT = insert(events)
 _EXISTS = select(runs.c.id).where(_BY_ID)
@@ -105,6 +127,9 @@ def release(connection: Connection, run_id: str, attempt: int) -> Run | None:
         error = "The process that ran this ended before it was done. Start it again."
         finish(connection, run, Outcome("failed", error=error, error_code="interrupted"))
         return None
+    withdraw(connection, run.user, (approvals.c.run_id == run.id) & approvals.c.step.is_(None))
+    if _only_waits(connection, run):
+        return await_approval(connection, run)
     add_event(connection, run.id, run.user, "interrupted", "Its process ended; queued again")
     return _stop_clock(connection, run, "queued")
 
@@ -123,6 +148,24 @@ def suspend(connection: Connection, run: Run, question: str) -> Run:
     touch(connection, run, waiting_for=question)
     add_event(connection, run.id, run.user, "waiting", f"Waiting: {question}")
     return _stop_clock(connection, run, "waiting")
+
+
+def await_approval(connection: Connection, run: Run) -> Run | None:
+    """Leaves the run waiting, with no process. If it has an answer, queues and gives it."""
+    waiting = suspend(connection, run, FOR_APPROVAL)
+    return None if _only_waits(connection, run) else requeue(connection, waiting)
+
+
+def has_answer(at: BindParameter[datetime] | datetime) -> Exists:
+    """Whether a run has an answer that its replay has yet to use. An expiry is one."""
+    is_due = (approvals.c.state != "pending") | (approvals.c.expires_at <= at)
+    return _ASKED.where(approvals.c.step.is_not(None), IS_OPEN, is_due).exists()
+
+
+def credit(connection: Connection, run: Run, waited: float) -> None:
+    """Gives the run back the seconds that it spent waiting."""
+    touch(connection, run)
+    connection.execute(_CREDIT, {"run": run.id, "waited": waited})
 
 
 def requeue(connection: Connection, run: Run) -> Run:
@@ -187,10 +230,15 @@ def change(connection: Connection, run: Run, /, **values: Any) -> bool:
     return bool(connection.execute(_AT_ATTEMPT, seen | values | {"updated_at": now()}).rowcount)
 
 
+def _only_waits(connection: Connection, run: Run) -> bool:
+    query = select(_IS_ASKING & ~has_answer(now())).select_from(runs).where(runs.c.id == run.id)
+    return bool(connection.scalar(query))
+
+
 def _stop_clock(connection: Connection, run: Run, status: RunStatus) -> Run:
     """Takes the run from its process. It has used the time from its claim to its last write."""
     times = connection.execute(_TIMES, {"run": run.id}).one()
-    left = run.seconds_left - (times.updated_at - times.claimed_at).total_seconds()
+    left = times.seconds_left - (times.updated_at - times.claimed_at).total_seconds()
     touch(connection, run, status=status, executor=None, seconds_left=left)
     in_flight = (nodes.c.run_id == run.id, nodes.c.status == "running")
     connection.execute(update(nodes).where(*in_flight).values(status="queued", partial=None))
@@ -212,6 +260,8 @@ def _final_values(outcome: Outcome) -> dict[str, Any]:
 
 def _close(connection: Connection, run_id: str, user: str, outcome: Outcome) -> None:
     connection.execute(_CLOSE_NODES, {"run": run_id, "finished_at": now()})
+    withdraw_run(connection, user, run_id)
+    forget_reads(connection, run_id)
     message = f"Run {outcome.status}" + (f": {outcome.error}" if outcome.error else "")
     add_event(connection, run_id, user, outcome.status, message)
     notify(connection, status_topic(run_id))

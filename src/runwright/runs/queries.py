@@ -12,6 +12,7 @@ from sqlalchemy import Connection, Row, Select, bindparam, func, select
 from runwright.errors import NotFound
 from runwright.models.accounts import Spend
 from runwright.models.spending import balances, spend_by_label
+from runwright.runs.lifecycle import SHOWN_STATUS
 from runwright.runs.records import (
     ANSWER,
     HIDDEN,
@@ -34,12 +35,14 @@ from runwright.store.tables.runs import artifacts, events, nodes, runs
 
 _RUN = bindparam("run", type_=runs.c.id.type)
 _OWN = (runs.c.id == _RUN, runs.c.owner == bindparam("user"))
-_STATE = select(*runs.c["status", "updated_at", "error", "waiting_for"]).where(*_OWN)
-_PLACEMENT = select(*runs.c["status", "parent_id", "profile", "profile_parts"]).where(*_OWN)
-_ENDING = select(*runs.c["status", "summary", "error", "error_code", "data", "waiting_for"]).where(
-    *_OWN
-)
-_WHOLE = select(*(column for column in runs.c if column.name != "spec")).where(*_OWN)
+_STATE = select(SHOWN_STATUS, *runs.c["updated_at", "error", "waiting_for"]).where(*_OWN)
+_PLACEMENT = select(SHOWN_STATUS, *runs.c["parent_id", "profile", "profile_parts"]).where(*_OWN)
+_ENDING = select(
+    SHOWN_STATUS, *runs.c["summary", "error", "error_code", "data", "waiting_for"]
+).where(*_OWN)
+_WHOLE = select(
+    SHOWN_STATUS, *(each for each in runs.c if each.name not in ("spec", "status"))
+).where(*_OWN)
 _SHOWN = (nodes.c.run_id == _RUN, nodes.c.kind != HIDDEN)
 _NODE_COUNTS = select(nodes.c.status, func.count()).where(*_SHOWN).group_by(nodes.c.status)
 _NODES = (
@@ -162,10 +165,11 @@ def list_runs(
     query = select(
         runs.c.id.label("run_id"),
         runs.c.title.label("task"),
-        *runs.c["status", "kind", "mode", "created_at", "updated_at"],
+        SHOWN_STATUS,
+        *runs.c["kind", "mode", "created_at", "updated_at"],
     ).where(runs.c.owner == user, runs.c.parent_id == parent_id)
     if status:
-        query = query.where(runs.c.status == status)
+        query = query.where(runs.c.status.in_([status, "running"]), SHOWN_STATUS.in_([status]))
     if search:
         query = query.where(runs.c.title.icontains(search, autoescape=True))
     if before:

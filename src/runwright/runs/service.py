@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar, get_args
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
 from runwright.models.chat import utf8_size
 from runwright.models.prices import format_usd
-from runwright.runs import lifecycle, nodes, queries
+from runwright.runs import lifecycle, nodes, queries, waiting
 from runwright.runs.context import RunContext, RunKind
 from runwright.runs.engine.executor import Executor
 from runwright.runs.engine.queue import QueueWriter, RunQueue
@@ -139,6 +139,8 @@ class Runs:
                         self._offer(run_id, is_child=run.parent_id is not None)
                     await anext(changes)
                     with contextlib.suppress(Unavailable):  # The run outlasts an outage.
+                        if run.status == "waiting" and not self._worker.serves_queue:
+                            await self.resume_answered()
                         run = await self._db.read(queries.placement_of, user, run_id)
         status: RunStatus = run.status
         return status
@@ -249,6 +251,10 @@ class Runs:
         await self._queue.write(nodes.store_answer, run_id, name, json.dumps(value))
         self._offer(run_id)
 
+    async def resume_answered(self) -> None:
+        """An answer does this at once. Workers repeat it, for an expiry or a crash in between."""
+        await self._worker.resume_answered()
+
     async def prune(self, user: str, older_than_days: float) -> int:
         """Deletes finished runs, and gives their number. What they spent stays in the ledger."""
         if not 0 <= older_than_days <= 36_500:
@@ -333,7 +339,9 @@ class Runs:
             self._executor.take(run_id)
 
     async def _explained(self, user: str, state: State) -> State:
-        """Says so if a queued run has no process, and how to start one."""
+        """Says which calls wait, or that a queued run has no process and how to start one."""
+        if state.status == "waiting" and state.waiting_for in (None, lifecycle.FOR_APPROVAL):
+            state.waiting_for = await self._db.read(waiting.describe, state.run_id)
         if state.status == "queued" and state.run_id not in self._executor.busy:
             run = await self._db.read(queries.placement_of, user, state.run_id)
             if run.profile and not run.parent_id and not await self._worker.is_served(run.profile):

@@ -20,6 +20,15 @@ class ToolAccess(Protocol):
         """Call a tool by its exact names. The result is JSON: `successful`, `data`, `error`..."""
 
 
+class ReplayMemory(Protocol):
+    """Serves `once` for code that may be replayed."""
+
+    async def recall(self, name: str) -> JsonObject:
+        """The `value` of an earlier attempt, or else a `key` to keep a new one under."""
+
+    async def keep(self, key: str, value: Any) -> None: ...
+
+
 @dataclass(frozen=True)
 class Broker:
     """Fixed on the host for one execution, so nothing that the guest says changes the user.
@@ -35,3 +44,4 @@ class Broker:
     """What the guest reads, one key at a time, as `sandbox_py.outputs`."""
     install: Callable[[list[str]], Awaitable[str]] | None = None
     """Serves `%pip install`, and gives the text to print."""
+    memory: ReplayMemory | None = None

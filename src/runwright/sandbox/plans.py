@@ -1,6 +1,7 @@
 """Warm jails for plans. Each runs one plan at a time, and is emptied before the next."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +12,13 @@ from runwright.sandbox.jails.running import RunningJail
 from runwright.sandbox.jails.scratch import remove_trees
 from runwright.sandbox.protocol.process import Execution, GuestProcess, Outcome
 from runwright.sandbox.results import PlanResult
+from runwright.work import Slots
 
 IDLE_SECONDS = 600
 # While one jail is being emptied, the other takes the next plan.
 FEWEST_JAILS = 2
+MOST_WAITING = 32
+"""Plans that wait for a person and hold no slot. Each keeps its jail."""
 
 
 class PlanJail:
@@ -72,7 +76,7 @@ class PlanPool:
         self._open_jail = open_jail
         self._supply: list[asyncio.Task[PlanJail]] = []
         # Checks have slots of their own, since a plan may be waiting for one.
-        self._slots = {kind: asyncio.Semaphore(most_at_once) for kind in (True, False)}
+        self._slots = {kind: Slots(most_at_once, MOST_WAITING) for kind in (True, False)}
         self._expiry: asyncio.TimerHandle | None = None
         self._jails = 0
         self._closing: set[asyncio.Task[None]] = set()
@@ -81,12 +85,11 @@ class PlanPool:
         self, source: str, variables: JsonObject, execution: Execution, *, as_function: bool
     ) -> PlanResult:
         order = {"source": source, "variables": variables, "as_function": as_function}
-        async with self._slots[as_function]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(await self._slots[as_function].acquire(execution.work))
             jail = await self._take()
-            try:
-                return _result(await jail.run(order, execution), execution)
-            finally:
-                self._stock(jail)
+            stack.callback(self._stock, jail)
+            return _result(await jail.run(order, execution), execution)
 
     async def aclose(self) -> None:
         self._expire()

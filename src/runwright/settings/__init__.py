@@ -12,6 +12,7 @@ from pydantic import AliasChoices, PrivateAttr, ValidationError
 from pydantic_settings import SettingsError
 
 from runwright.errors import InvalidInput, describe_problems
+from runwright.settings.approvals import ApprovalSettings
 from runwright.settings.core import CoreSettings
 from runwright.settings.evals import EvalSettings
 from runwright.settings.file import FILE_NAME, read_settings_file
@@ -32,6 +33,7 @@ class Settings(
     PlannerSettings,
     RunSettings,
     ModelSettings,
+    ApprovalSettings,
     ToolSettings,
     NotebookSettings,
     SandboxSettings,

@@ -46,6 +46,11 @@ def _mounts_more(ours: list[str] | None, theirs: list[str] | None) -> bool:
     return not all(any(covers(each, wanted) for each in theirs or ()) for wanted in ours or ())
 
 
+def _asks_less(ours: str | None, theirs: str | None) -> bool:
+    modes = [None, "writes", "all"]
+    return modes.index(ours) < modes.index(theirs)
+
+
 def _never(ours: Any, theirs: Any) -> bool:
     return False
 
@@ -63,6 +68,8 @@ PARTS: dict[str, Callable[[Any, Any], bool]] = {
     "read_only_tools": _has_more,
     "allow_tools": _allows_more,
     "deny_tools": _has_fewer,
+    "confirm": _asks_less,
+    "confirm_tools": _has_fewer,
     "sandbox": _only_ours,
     "allow_network": _only_ours,
     "mount": _mounts_more,
@@ -147,7 +154,9 @@ def _normalized(settings: Settings, name: str) -> Value | None:
             return None
         case "mount":
             value = [_normalized_mount(mount) for mount in value]
-        case "allow_tools" | "read_only_tools" | "deny_tools" | "composio_toolkits":
+        case (
+            "allow_tools" | "read_only_tools" | "deny_tools" | "confirm_tools" | "composio_toolkits"
+        ):
             value = [item.partition("=")[0].strip().lower() for item in value]
     if isinstance(value, list):
         return sorted(set(value))

@@ -1,12 +1,12 @@
 """One tool call, and its last stage: the send.
 
-A call passes policy (`Server.permit`), then the journal (`Journal.record`), then `send`.
+`tools/gate.py` has the stages before it.
 """
 
 import json
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pydantic_core
 
@@ -26,18 +26,43 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Consent:
+    """What a person said to a call, or to a server's question."""
+
+    approval_id: str | None = None
+    """None for an answer that was given in advance."""
+    approved_by: str | None = None
+    via: str | None = None
+    edited: JsonObject | None = None
+    denial: str | None = None
+    was_declined: bool = False
+    """The denial is the person's own, and no expiry or withdrawal."""
+
+
+@dataclass(frozen=True)
 class CallRequest:
-    """As its caller wrote it, with what policy found."""
+    """As its caller wrote it, with what policy and the person said."""
 
     server: str
     tool: str
     arguments: JsonObject
     is_permitted: bool = False
     read_only: bool = False
+    consent: Consent | None = None
+    is_held_back: bool = False
+    """Policy permitted it, but it has no approval to go out."""
+
+    @property
+    def goes_out(self) -> bool:
+        return self.is_permitted and not self.is_held_back
 
     @property
     def may_write(self) -> bool:
-        return self.is_permitted and not self.read_only
+        return self.goes_out and not self.read_only
+
+    def denied(self) -> ToolResult:
+        denial = self.consent.denial if self.consent else None
+        return self._result(Reply(error=denial), "refused", "denied")
 
     def refused(self, error: RunwrightError) -> ToolResult:
         code = next(code for kind, code in REFUSALS.items() if isinstance(error, kind))
@@ -69,6 +94,8 @@ class CallRequest:
         )
         if reply.parts:
             result["parts"] = reply.parts
+        if reply.status is not None:
+            result["status"] = reply.status
         return result
 
 
@@ -100,13 +127,18 @@ def check_json(arguments: JsonObject) -> None:
         raise InvalidInput(f"A tool's arguments must be JSON: {error}.") from None
 
 
+def canonical(arguments: JsonObject) -> str:
+    """For comparing arguments, since to Python `1 == True`."""
+    return json.dumps(arguments, sort_keys=True)
+
+
 def _within(limit: int, reply: Reply) -> Reply:
     parts = [reply.data, reply.error, reply.content]
     try:
         size = len(pydantic_core.to_json(parts))
     except pydantic_core.PydanticSerializationError:
         data = to_utf8(json.dumps(parts, ensure_ascii=False))
-        reply, size = Reply(*json.loads(data)), len(data)
+        reply, size = replace(Reply(*json.loads(data)), status=reply.status), len(data)
     if size <= limit:
         return reply
     return Reply(

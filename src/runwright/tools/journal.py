@@ -18,13 +18,13 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
-from sqlalchemy import Connection, bindparam, delete, select
+from sqlalchemy import Connection, bindparam, delete, select, update
 
-from runwright.errors import DatabaseDown, InvalidInput
+from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
 from runwright.store.database import Database, replacing_insert
 from runwright.store.schema import now
 from runwright.store.tables.tools import tool_calls
-from runwright.tools.calls import CallRequest
+from runwright.tools.calls import CallRequest, Consent
 from runwright.tools.composio.wrapper import wrappers_of
 from runwright.tools.python.names import python_name
 from runwright.tools.results import CallRecord, Outcome, ToolResult
@@ -36,10 +36,9 @@ PRUNE_SECONDS = 3600
 BATCH_SECONDS = 0.02
 """A transaction costs more than a quick call, so what nobody waits for shares one in a burst."""
 CLOSE_SECONDS = 5
+NO_CONSENT = Consent()
 
 Send = Callable[[], Awaitable[ToolResult]]
-Record = Callable[[CallRequest, Send], Awaitable[ToolResult]]
-"""The journal's stage of a call."""
 Fence = Callable[[Connection], object]
 
 logger = logging.getLogger(__name__)
@@ -59,17 +58,19 @@ class Journal:
 
     async def record(self, call: CallRequest, send: Send) -> ToolResult:
         row = self.new_row(call)
-        if call.may_write:
+        if call.may_write or call.consent:
             try:
-                await self.enter(row)
+                await self.enter(row, consent=call.consent)
             except DatabaseDown as error:
                 return call.refused(DatabaseDown(f"The call can't be recorded. {error}"))
+            except RunwrightError as error:
+                return call.refused(error)
         else:  # It can do no harm, so it doesn't wait for the database.
             self.store_later(row)
         outcome, started = "unknown", time.perf_counter()
         try:
             result = await send()
-            outcome = result["outcome"]
+            outcome, row = result["outcome"], row | _codes(result)
             return result
         finally:
             self.store_later(row | _ending(outcome, started))
@@ -97,6 +98,7 @@ class Journal:
             self._writer.cancel()
 
     def new_row(self, call: CallRequest) -> JsonObject:
+        consent = call.consent or NO_CONSENT
         return dict.fromkeys(tool_calls.c.keys()) | {
             "id": uuid.uuid4().hex,
             "owner": self.user,
@@ -104,11 +106,27 @@ class Journal:
             "tool": call.tool[:MAX_NAME_LENGTH],
             "read_only": call.read_only,
             "started_at": now(),
-            "outcome": "unknown",
+            "outcome": "refused" if call.is_held_back else "unknown",
+            "approval_id": consent.approval_id,
+            "approved_by": consent.approved_by,
+            "approved_via": consent.via,
         }
 
-    async def enter(self, row: JsonObject, fence: Fence | None = None) -> None:
-        await self.db.retrying(self.db.write)(self._put, [row], fence)
+    async def enter(
+        self, row: JsonObject, fence: Fence | None = None, consent: Consent | None = None
+    ) -> None:
+        """The call's approval is used up in the same transaction."""
+
+        def enter(connection: Connection) -> None:
+            if fence:
+                fence(connection)
+            if consent and consent.approval_id:
+                from runwright.tools.approvals.storage import use
+
+                use(connection, consent, row["id"])
+            self._put(connection, [row])
+
+        await self.db.retrying(self.db.write)(enter)
 
     def store_later(self, row: JsonObject) -> None:
         self._unwritten[row["id"]] = row
@@ -118,7 +136,7 @@ class Journal:
     async def store_outcomes(self, rows: list[JsonObject]) -> None:
         """A call that has run keeps its result, even if the journal can't be told."""
         try:
-            await self.db.retrying(self.db.write)(self._put, rows, None)
+            await self.db.retrying(self.db.write)(self._put, rows)
         except DatabaseDown as error:
             logger.warning("The outcomes of %d tool calls weren't stored. %s", len(rows), error)
 
@@ -133,9 +151,7 @@ class Journal:
             if rows:
                 await self.store_outcomes(rows)
 
-    def _put(self, connection: Connection, rows: list[JsonObject], fence: Fence | None) -> None:
-        if fence:
-            fence(connection)
+    def _put(self, connection: Connection, rows: list[JsonObject]) -> None:
         encoded = [
             row | {name: json.dumps(row[name]) for name in ("detail", "result") if row[name]}
             for row in rows
@@ -209,16 +225,31 @@ class RunJournal:
         wanted = (run_id or self._run_id, step)
         return [entry for entry in self.entries if (entry.run_id, entry.step) == wanted]
 
-    async def record(self, step: str, call: CallRequest, send: Send) -> ToolResult:
-        """Raises if the entry can't be stored or the fence objects. Nothing is sent then."""
+    @property
+    def run_id(self) -> str:
+        return self._run_id
+
+    def would_repeat(self, step: str, call: CallRequest) -> bool:
+        """Whether `record` would answer it from an earlier call, and send nothing."""
+        return call.may_write and self._earlier(step, call) is not None
+
+    async def record(
+        self, step: str, call: CallRequest, send: Send, *, keep_reads: bool = False
+    ) -> ToolResult:
+        """Raises if the entry can't be stored or the fence objects. Nothing is sent then.
+
+        A write's result is kept. With `keep_reads` any is, for a replay.
+        """
         entry, row = self._new_entry(step, call), self._journal.new_row(call)
-        if call.may_write and (earlier := self._earlier(entry, call)):
+        if call.may_write and (earlier := self._earlier(step, call)):
             entry.repeats, entry.outcome = earlier.original, earlier.outcome
         self.entries.append(entry)
         self._in_flight.add(entry.number)
         try:
             try:
-                await self._journal.enter(row | _columns(entry), self._fence)
+                # What is held back has its result at once, and a replay must find that.
+                known = {"result": await send()} if call.is_held_back else {}
+                await self._journal.enter(row | _columns(entry) | known, self._fence, call.consent)
             except Exception:
                 self.entries.remove(entry)
                 raise
@@ -231,7 +262,8 @@ class RunJournal:
             entry.outcome = result["outcome"]
             entry.error = result["error"] and self._shorten(result["error"])
             row |= _columns(entry) | _ending(entry.outcome, started)
-            row["result"] = result if call.may_write and not entry.repeats else None
+            is_kept = (call.may_write or keep_reads) and not entry.repeats
+            row |= {"result": result if is_kept else None} | _codes(result)
             await self._journal.store_outcomes([row])
             return result
         finally:
@@ -245,6 +277,16 @@ class RunJournal:
         call = CallRequest(entry.provider, entry.tool, {})
         return stored or call.unanswered("the call went out, and no answer was recorded.")
 
+    async def replayed_result(self, entry: JournalEntry) -> ToolResult | None:
+        """What the code was told of a call. None for a read whose result wasn't kept."""
+        if entry.repeats:
+            return await self._repeat(entry)
+        if not entry.read_only:
+            return await self.result_of(entry)
+        db = self._journal.db
+        stored: ToolResult | None = await db.retrying(db.read)(_read_result, entry)
+        return stored
+
     def end_step(self, step: str, *, ok: bool, run_id: str | None = None) -> None:
         """Call it for each step in order, also for those that ended before a restart."""
         made = self.entries_of(step, run_id)
@@ -257,8 +299,8 @@ class RunJournal:
         left = self._reusable if reused or not done else []
         self._reusable = [] if ok else done + [each for each in left if each.original not in reused]
 
-    def _earlier(self, entry: JournalEntry, call: CallRequest) -> JournalEntry | None:
-        used = {each.repeats for each in self.entries_of(entry.step)}
+    def _earlier(self, step: str, call: CallRequest) -> JournalEntry | None:
+        used = {each.repeats for each in self.entries_of(step)}
         unused = [each for each in self._reusable if each.original not in used]
         # A call in flight is not in doubt yet: code may mean to make two alike at once.
         in_doubt = [
@@ -267,7 +309,9 @@ class RunJournal:
             if each.outcome == "unknown" and not each.read_only
             if each.number not in self._in_flight
         ]
-        alike = (entry.fingerprint, _fingerprint(call, former=True))
+        if not (unused or in_doubt):
+            return None
+        alike = (fingerprint(call), fingerprint(call, former=True))
         return next((each for each in unused + in_doubt if each.fingerprint in alike), None)
 
     async def _repeat(self, entry: JournalEntry) -> ToolResult:
@@ -276,15 +320,16 @@ class RunJournal:
         return result
 
     def _new_entry(self, step: str, call: CallRequest) -> JournalEntry:
+        edited = call.consent.edited if call.consent else None
         return JournalEntry(
             number=next(self._numbers),
             step=step,
             provider=call.server[:MAX_NAME_LENGTH],
             tool=call.tool[:MAX_NAME_LENGTH],
-            arguments=self._shorten(call.arguments),
-            fingerprint=_fingerprint(call) if call.is_permitted else "",
+            arguments=self._shorten(call.arguments if edited is None else edited),
+            fingerprint=fingerprint(call) if call.is_permitted else "",
             read_only=call.read_only,
-            outcome="unknown" if call.is_permitted else "refused",
+            outcome="unknown" if call.goes_out else "refused",
             run_id=self._run_id,
         )
 
@@ -300,10 +345,22 @@ _ENTRIES = (
 )
 
 
+_FORGET_READS = (
+    update(tool_calls)
+    .where(tool_calls.c.run_id == bindparam("run"), tool_calls.c.read_only)
+    .values(result=None)
+)
+
+
 def read_entries(connection: Connection, user: str, run_ids: Sequence[str]) -> list[JournalEntry]:
     """In order. A run that continues others goes on with their numbers."""
     rows = connection.execute(_ENTRIES, {"user": user, "runs": run_ids})
     return [JournalEntry(**row._asdict(), **json.loads(row.detail)) for row in rows]
+
+
+def forget_reads(connection: Connection, run_id: str) -> None:
+    """Their results were kept for a replay, and a run that has ended has none."""
+    connection.execute(_FORGET_READS, {"run": run_id})
 
 
 def _read_result(connection: Connection, entry: JournalEntry) -> Any:
@@ -317,11 +374,15 @@ def _columns(entry: JournalEntry) -> JsonObject:
     return place | {"outcome": entry.outcome, "repeats": entry.repeats, "detail": detail}
 
 
+def _codes(result: ToolResult) -> JsonObject:
+    return {"error_code": result.get("error_code"), "status": result.get("status")}
+
+
 def _ending(outcome: str, started: float) -> JsonObject:
     return {"outcome": outcome, "duration_ms": round((time.perf_counter() - started) * 1000, 3)}
 
 
-def _fingerprint(call: CallRequest, *, former: bool = False) -> str:
+def fingerprint(call: CallRequest, *, former: bool = False) -> str:
     """Stored journals hold these, so the recipe must never change. `former` gives 0.1.0's."""
     given = {name: value for name, value in call.arguments.items() if value is not None}
     tool, given = _as_sent(call.server, call.tool, given, former)

@@ -17,6 +17,14 @@ class Policy:
     read_only: bool = False
     reads: Sequence[str] = ()
     """Tools that only read, by the operator's word."""
+    confirm: str = "off"
+    confirm_tools: Sequence[str] = ()
+
+    def needs_approval(self, server: str, tool: Tool) -> bool:
+        if self.confirm == "all" or (self.confirm == "writes" and not tool.read_only):
+            return True
+        names = self.confirm_tools
+        return bool(names) and _matches(names, server, tool.alias_of or tool.name)
 
     def marked(self, server: str, tool: Tool) -> Tool:
         is_read = self.reads and _matches(self.reads, server, tool.alias_of or tool.name)

@@ -12,7 +12,13 @@ Outcome = Literal["ok", "failed", "refused", "unknown"]
 """`refused`: it never went out. `unknown`: it went out, no answer came, and it may have run."""
 
 ErrorCode = Literal[
-    "not_found", "invalid_input", "sign_in_required", "unavailable", "tool_error", "no_answer"
+    "not_found",
+    "invalid_input",
+    "sign_in_required",
+    "unavailable",
+    "tool_error",
+    "no_answer",
+    "denied",
 ]
 Detail = Literal["names", "summary", "full"]
 
@@ -34,6 +40,10 @@ class ToolResult(TypedDict):
     logs: list[str]
     parts: NotRequired[list[Any]]
     """Only if `data` joins several blocks of text: each one, parsed if it is JSON."""
+    edited_arguments: NotRequired[JsonObject]
+    """Only if the person who approved the call changed them: what was sent."""
+    status: NotRequired[int]
+    """Only for an HTTP request."""
 
 
 def _unless_none() -> Any:
@@ -82,3 +92,12 @@ class CallRecord(_Model):
     duration_ms: float | None
     """None while the call is in progress, or if this process died during it."""
     outcome: Outcome
+    error_code: str | None = _unless_none()
+    run_id: str | None = _unless_none()
+    status: int | None = _unless_none()
+    """Of an HTTP request."""
+    approval_id: str | None = _unless_none()
+    """The approval that has its arguments, and the answer."""
+    approved_by: str | None = _unless_none()
+    approved_via: str | None = _unless_none()
+    """Such as `page`, `command` or `rule ID`."""

@@ -105,6 +105,9 @@ class Server:
             )
         return tool, tool_list.checked(tool, arguments)
 
+    def needs_approval(self, tool: Tool) -> bool:
+        return any(policy.needs_approval(self.name, tool) for policy in self._policies)
+
     def listing(self, *, fresh: bool) -> asyncio.Task[ToolList | RunwrightError]:
         """Lists in the background, so that a slow server goes on starting when nobody waits."""
         if self._listing is None or self._listing.done():

@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from runwright.errors import RunwrightError
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.tools.journal import Journal
@@ -15,13 +16,23 @@ from runwright.tools.toolbox import Toolbox
 from runwright.tools.user_servers import UserServers
 
 if TYPE_CHECKING:
+    from runwright.store.presence import Presence
+    from runwright.tools.approvals.asker import Asker, Attendant
     from runwright.tools.composio.providers import Providers
     from runwright.tools.search.embedder import Embedder
     from runwright.tools.upstream.config.file import ConfigFile
+    from runwright.webhook import Webhook
 
 
 class Tools:
-    def __init__(self, settings: Settings, db: Database) -> None:
+    def __init__(
+        self, settings: Settings, db: Database, presence: Presence, webhook: Webhook
+    ) -> None:
+        self.attendant: Attendant | None = None
+        """Set it before the first call that waits."""
+        self._presence = presence
+        self._webhook = webhook
+        self._askers: dict[str, Asker] = {}
         self._settings = settings
         self._db = db
         self._toolboxes: dict[str, Toolbox] = {}
@@ -29,11 +40,23 @@ class Tools:
     def for_user(self, user: str) -> Toolbox:
         """Each user has connections of their own, made on first use."""
         if user not in self._toolboxes:
-            settings = self._settings
+            settings, asker = self._settings, partial(self._asker, user)
             servers = UserServers(user, settings, lambda: self.config, lambda: self.providers)
             journal = Journal(self._db, user, timedelta(days=settings.tool_record_days))
-            self._toolboxes[user] = Toolbox(settings, servers, journal, lambda: self.embedder)
+            self._toolboxes[user] = Toolbox(
+                settings, servers, journal, lambda: self.embedder, asker
+            )
         return self._toolboxes[user]
+
+    @property
+    def may_ask(self) -> bool:
+        """Whether any call could wait for a person here."""
+        if self._settings.confirm != "off" or self._settings.confirm_tools:
+            return True
+        try:
+            return any(entry.access.confirm_tools for entry in self.config.entries().values())
+        except RunwrightError:  # Then there are no tools either.
+            return False
 
     async def login(
         self,
@@ -75,5 +98,15 @@ class Tools:
 
     async def aclose(self) -> None:
         await asyncio.gather(*(toolbox.aclose() for toolbox in self._toolboxes.values()))
+        for asker in self._askers.values():
+            asker.close()
         if "providers" in vars(self):
             self.providers.close()
+
+    def _asker(self, user: str) -> Asker:
+        if user not in self._askers:
+            from runwright.tools.approvals.asker import Asker
+
+            shared = (self._settings, self._db, self._presence, self._webhook)
+            self._askers[user] = Asker(user, *shared, self.attendant)
+        return self._askers[user]

@@ -37,6 +37,8 @@ class Reply:
     """Images, audio and resources, as MCP content blocks."""
     parts: list[Any] = field(default_factory=list)
     """If `data` joins several blocks of text: each one, parsed if it is JSON."""
+    status: int | None = None
+    """Of an HTTP request."""
 
 
 class OutcomeUnknown(RunwrightError):

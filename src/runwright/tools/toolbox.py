@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property, partial
@@ -12,13 +13,16 @@ from typing import TYPE_CHECKING, Any, get_args
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
 from runwright.settings import Settings
 from runwright.tools.calls import CallRequest, check_json, refuse, send
-from runwright.tools.journal import Fence, Journal, Record, RunJournal, Send, read_entries
+from runwright.tools.gate import Gate, Ruling, RunStep
+from runwright.tools.journal import Fence, Journal, RunJournal, Send, read_entries
+from runwright.tools.replay import Replay
 from runwright.tools.results import CallRecord, Detail, SearchResult, ServerStatus, ToolResult
 from runwright.tools.server import Server, ToolList
-from runwright.tools.source import JsonObject
+from runwright.tools.source import JsonObject, Tool
 from runwright.tools.user_servers import UserServers
 
 if TYPE_CHECKING:
+    from runwright.tools.approvals.asker import Asker
     from runwright.tools.search.embedder import Embedder
     from runwright.tools.search.index import ToolSearch
 
@@ -34,18 +38,35 @@ class Toolbox:
         servers: UserServers,
         journal: Journal,
         embedder: Callable[[], Embedder | None],
+        asker: Callable[[], Asker],
     ) -> None:
+        self._gate = Gate(journal, asker)
+        self._asker = asker
         self._settings = settings
         self._servers = servers
         self._journal = journal
         self._embedder = embedder
 
     async def call(
-        self, server: str, tool: str, arguments: JsonObject, record: Record | None = None
+        self, server: str, tool: str, arguments: JsonObject, step: RunStep | None = None
     ) -> ToolResult:
         """Call a tool, at most once. Every failure is a result, whose `outcome` says which kind."""
-        call, send = await self._apply_policy(CallRequest(server, tool, arguments))
-        return await (record or self._journal.record)(call, send)
+        return await self._gate.admit(CallRequest(server, tool, arguments), self._judge, step)
+
+    async def pass_gate(
+        self, call: CallRequest, send: Send, step: RunStep | None = None
+    ) -> ToolResult:
+        """For an effect that is no tool's, such as an HTTP request: approval, journal and `send`.
+
+        The caller has applied its own policy. A person sees the arguments, and can't edit them.
+        """
+        as_tool = Tool(call.tool, "", {}, read_only=call.read_only)
+        ruling = Ruling(call, send, self._servers.policy.needs_approval(call.server, as_tool))
+
+        async def judge(_call: CallRequest) -> Ruling:
+            return ruling
+
+        return await self._gate.admit(call, judge, step)
 
     async def open_journal(
         self, run_ids: Sequence[str], *, shorten: Callable[[Any], Any], fence: Fence | None = None
@@ -60,7 +81,19 @@ class Toolbox:
         return RunJournal(self._journal, run_ids[-1], entries, fence, shorten)
 
     def for_step(self, journal: RunJournal, step: str) -> StepTools:
-        return StepTools(self, partial(journal.record, step))
+        return StepTools(self, RunStep(journal, step))
+
+    @contextlib.asynccontextmanager
+    async def replaying(self, journal: RunJournal, step: str) -> AsyncIterator[StepTools]:
+        """The tools of a step whose code may be run again. Its approvals outlive this process.
+
+        Raises `Diverged` at the end, unless the code has made all the writes that it made before.
+        """
+        asked = await self._asker().open_in_step(journal.run_id, step)
+        replay = Replay(journal.entries_of(step), asked, self._settings.replay_wait)
+        yield StepTools(self, RunStep(journal, step, replay))
+        await self._asker().withdraw_step(journal.run_id, step)
+        replay.check()
 
     async def search(
         self,
@@ -139,17 +172,23 @@ class Toolbox:
 
         return ToolSearch(self._embedder())
 
-    async def _apply_policy(self, call: CallRequest) -> tuple[CallRequest, Send]:
-        """The call, and what sends it. One that is refused gets a send that only says so."""
+    async def _judge(self, call: CallRequest) -> Ruling:
         try:
             check_json(call.arguments)
             server = self._servers.server(call.server)
             tool, arguments = await server.permit(call.tool, call.arguments)
         except RunwrightError as error:
-            return call, partial(refuse, call, error)
+            call = replace(call, is_permitted=False)
+            return Ruling(call, partial(refuse, call, error))
         call = replace(call, is_permitted=True, read_only=tool.read_only)
         deliver = partial(server.source.call, tool, arguments)
-        return call, partial(send, call, deliver, self._settings.tool_result_limit)
+        return Ruling(
+            call,
+            partial(send, call, deliver, self._settings.tool_result_limit),
+            server.needs_approval(tool),
+            CallRequest(server.name, tool.name, arguments),
+            tool.input_schema,
+        )
 
     async def _list_servers(
         self, name: str | None, *, fresh: bool = False
@@ -177,10 +216,17 @@ class StepTools:
     """The tools that the code of a run's step gets."""
 
     toolbox: Toolbox
-    record: Record
+    step: RunStep
 
     async def call(self, server: str, tool: str, arguments: JsonObject) -> ToolResult:
-        return await self.toolbox.call(server, tool, arguments, self.record)
+        return await self.toolbox.call(server, tool, arguments, self.step)
+
+    async def pass_gate(self, call: CallRequest, send: Send) -> ToolResult:
+        return await self.toolbox.pass_gate(call, send, self.step)
+
+    def has_answer(self, call: CallRequest) -> bool:
+        """Whether an earlier attempt made this call, so that it won't be made again."""
+        return self.step.replay is not None and self.step.replay.has_answer(call)
 
     async def module_names(self) -> list[str]:
         return await self.toolbox.module_names()

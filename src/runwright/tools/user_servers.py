@@ -26,6 +26,14 @@ class UserServers:
         config: Callable[[], ConfigFile],
         providers: Callable[[], Providers],
     ) -> None:
+        self.policy = Policy(
+            settings.allow_tools or None,
+            settings.deny_tools,
+            settings.read_only,
+            settings.read_only_tools,
+            settings.confirm,
+            settings.confirm_tools,
+        )
         self._user = user
         self._settings = settings
         self._config = config
@@ -83,19 +91,17 @@ class UserServers:
             task.add_done_callback(self._closing.discard)
 
     def _build(self, name: str, module: str, entry: ServerEntry | None) -> Server:
-        settings = self._settings
-        policy = Policy(
-            settings.allow_tools or None,
-            settings.deny_tools,
-            settings.read_only,
-            settings.read_only_tools,
-        )
+        settings, policy = self._settings, self.policy
         if entry is None:
             return Server(name, module, self._providers().source(self._user, name), [policy])
         from runwright.tools.upstream.source import McpSource
 
+        access = entry.access
         own = Policy(
-            entry.access.allow_tools, entry.access.deny_tools, reads=entry.access.read_only_tools
+            access.allow_tools,
+            access.deny_tools,
+            reads=access.read_only_tools,
+            confirm_tools=access.confirm_tools,
         )
         source = McpSource(entry, self._user, settings)
         return Server(name, module, source, [policy, own])

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from runwright.errors import DatabaseDown, RunwrightError, Unavailable
 from runwright.models.chat import BudgetExceeded
-from runwright.runs import lifecycle, nodes
+from runwright.runs import lifecycle, nodes, waiting
 from runwright.runs.context import NeedsAnswer, RunContext, RunKind
 from runwright.runs.engine.queue import RunQueue
 from runwright.runs.records import Outcome, Run
@@ -18,6 +18,8 @@ from runwright.settings import Settings
 from runwright.settings.profile import Profile
 from runwright.store.database import Database
 from runwright.store.presence import Presence
+from runwright.tools.replay import Diverged
+from runwright.work import Slots, Work
 
 T = TypeVar("T")
 
@@ -31,6 +33,7 @@ logger = logging.getLogger(__name__)
 class Attempt:
     run: Run
     work: asyncio.Task[Outcome]
+    waits: waiting.AttemptWaits
 
 
 class Executor:
@@ -53,7 +56,7 @@ class Executor:
         self._queue = queue
         self._kind_of = kind_of
         self._context_for = context_for
-        self._slots = asyncio.Semaphore(settings.max_parallel_runs)
+        self._slots = Slots(settings.max_parallel_runs, settings.max_parallel_runs)
         self._tasks: dict[asyncio.Task[Any], str] = {}
         self._draining = False
 
@@ -66,10 +69,12 @@ class Executor:
         """Stores a run as ours and begins it, with no slot. One that is stored is left alone."""
         ours = {"status": "running", "executor": await self._presence.announce(), "attempt": 1}
         run = run.model_copy(update=ours)
+        # Whoever owns the run waits with it.
+        work = Work(f"run:{run.id}", is_root=run.resumable and not run.ancestors)
 
         async def store() -> None:
             if await self._write(lifecycle.insert_run, run, label, self.profile):
-                self._spawn(run.id, self._carry_out(run))
+                self._spawn(run.id, self._carry_out(run, work))
 
         await self._spawn(run.id, store())
 
@@ -128,6 +133,8 @@ class Executor:
 
     async def drain(self, timeout: float) -> None:
         self._draining = True
+        for attempt in self.attempts:
+            attempt.waits.changed.set()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=timeout)
 
@@ -162,24 +169,48 @@ class Executor:
             return None
         if not await self.can_serve(run):
             return run
-        # A child needs no slot, since its parent holds one and is waiting for it.
-        async with contextlib.nullcontext() if run.ancestors else self._slots:
+        work = Work(f"run:{run.id}", is_root=True)
+        with contextlib.ExitStack() as slot:
+            if not run.ancestors:  # A child needs none: its parent holds one, and waits for it.
+                slot.callback(await self._slots.acquire(work))
             if self._draining:
                 return run
             process = await self._presence.announce()
             if claimed := await self._write(lifecycle.claim, run, process, self.profile):
                 if withdraw and run.goes_through_queue:
                     await self._queue.withdraw(run)
-                await self._carry_out(claimed)
+                await self._hold_slot(claimed, work, slot.pop_all())
         return None
 
-    async def _carry_out(self, run: Run) -> None:
+    async def _hold_slot(self, run: Run, work: Work, slot: contextlib.ExitStack) -> None:
+        """Returns when the attempt ends, or goes on without a slot, which frees DBOS's too."""
+        is_free = asyncio.Event()
+
+        def ended(_task: object) -> None:
+            slot.close()
+            is_free.set()
+
+        def check() -> None:
+            if not run.ancestors and not self._slots.is_held_by(work):
+                is_free.set()
+
+        work.listeners.append(check)
+        self._spawn(run.id, self._carry_out(run, work)).add_done_callback(ended)
+        await is_free.wait()
+
+    async def _carry_out(self, run: Run, work: Work) -> None:
+        def hold() -> float:
+            has_slot = self._slots.is_held_by(work)
+            return 0 if has_slot or self._draining else self._settings.approval_hold
+
         logger.info("run started", extra={**run.log_fields, "attempt": run.attempt})
-        attempt = Attempt(run, asyncio.create_task(self._outcome(run)))
+        waits = waiting.AttemptWaits(run, work, self._write)
+        attempt = Attempt(run, asyncio.create_task(self._outcome(run, work)), waits)
         self.attempts.add(attempt)
         try:
-            await asyncio.wait([attempt.work])
-            if not attempt.work.cancelled():
+            if await waits.outlast(attempt.work, hold):
+                await self._put_aside(attempt, work)
+            elif not attempt.work.cancelled():
                 await self._record_ending(attempt)
         except lifecycle.Superseded:
             logger.info("run taken away", extra=run.log_fields)
@@ -188,7 +219,15 @@ class Executor:
             _log_fault("run interrupted", error, run.log_fields)
             await asyncio.sleep(PAUSE_AFTER_FAULT_SECONDS)
         finally:
+            self.stop(attempt)
             self.attempts.discard(attempt)
+
+    async def _put_aside(self, attempt: Attempt, work: Work) -> None:
+        self.stop(attempt)
+        work.end()
+        await asyncio.wait([attempt.work])
+        write = self._db.retrying(self._queue.write)
+        await write(waiting.put_aside, attempt.run, attempt.waits.take_waited())
 
     async def _record_ending(self, attempt: Attempt) -> None:
         run = attempt.run
@@ -202,10 +241,9 @@ class Executor:
         self.abort(run.id)
         logger.info("run finished", extra={**run.log_fields, "status": outcome.status})
 
-    async def _outcome(self, run: Run) -> Outcome:
-        timeout = asyncio.timeout(run.seconds_left)
+    async def _outcome(self, run: Run, work: Work) -> Outcome:
         try:
-            async with timeout:
+            async with work.timeout(run.seconds_left) as timeout:
                 return await self._kind_of(run).execute(await self._context_for(run))
         except Exception as raised:
             error = _first_cause(raised)
@@ -217,7 +255,8 @@ class Executor:
         if isinstance(error, BudgetExceeded):
             return Outcome("canceled", error=str(error), error_code="budget_exceeded")
         if isinstance(error, RunwrightError):
-            return Outcome("failed", error=str(error), error_code="failed")
+            code = "diverged" if isinstance(error, Diverged) else "failed"
+            return Outcome("failed", error=str(error), error_code=code)
         logger.error("run crashed", extra=run.log_fields, exc_info=error)
         message = f"An error in runwright ({type(error).__name__}). Its log has the details."
         return Outcome("failed", error=message, error_code="internal_error")

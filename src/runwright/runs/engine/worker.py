@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from sqlalchemy import Connection, bindparam, delete, func, select
 
 from runwright.errors import Unavailable
-from runwright.runs import lifecycle
+from runwright.runs import lifecycle, waiting
 from runwright.runs.engine.executor import Executor
 from runwright.runs.engine.queue import RunQueue, queue_name
 from runwright.settings import Settings
@@ -107,6 +107,11 @@ class Worker:
         ids = await self._db.read(lambda connection: set(connection.scalars(query)))
         return bool(ids - await self._presence.dead_among(ids))
 
+    async def resume_answered(self) -> None:
+        """Queues the runs that were put aside, and whose approvals have an answer or expired."""
+        for run_id in await self._db.read(waiting.answered_runs):
+            await self._queue.write(waiting.resume, run_id)
+
     async def aclose(self) -> None:
         await self.stop_serving()
         if self._monitor:
@@ -191,6 +196,7 @@ class Worker:
         return dbos
 
     async def _keep_up(self) -> None:
+        await self.resume_answered()
         # A run of 0.1.0 is on no queue. Any process that has what it needs takes it.
         for run_id in await self._db.read(lambda each: each.scalars(_WITHOUT_PROFILE).all()):
             self._executor.take(run_id)

@@ -23,6 +23,7 @@ class Bridge:
         self.link = link
         servers = _Servers(self)
         vars(sandbox_py).update(servers=servers, outputs=_Outputs(self), _spawner=self._spawn)
+        vars(sandbox_py).update(_ask_host=link.ask_async)
         if with_tool_caller:
             sandbox_py.register_tool_caller(self._call_tool)
         sys.modules.update({"sandbox_py": sandbox_py, SERVERS: servers})

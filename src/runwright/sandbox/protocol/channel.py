@@ -3,13 +3,17 @@
 import asyncio
 import json
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 
 from runwright.sandbox.broker import JsonObject
 from runwright.sandbox.protocol.messages import Message, Request, parse_message
 from runwright.sandbox.protocol.requests import RequestHandler
+from runwright.work import Slots, Work
 
 CALLS_IN_FLIGHT = 64
+CALLS_WAITING = 192
+"""So many more may wait for a person, who then sees them together."""
 READ_BYTES = 1 << 16
 
 
@@ -25,8 +29,8 @@ class Channel:
         self._limit = message_limit
         self._unread = bytearray()
         self._sending = asyncio.Lock()
-        self._calls: set[asyncio.Task[None]] = set()
-        self._room = asyncio.Semaphore(CALLS_IN_FLIGHT)
+        self._calls: dict[asyncio.Task[None], Callable[[], None]] = {}
+        self._room = Slots(CALLS_IN_FLIGHT, CALLS_WAITING)
 
     async def send(self, message: JsonObject) -> None:
         line = json.dumps(message).encode() + b"\n"
@@ -59,9 +63,10 @@ class Channel:
 
     async def serve(self, call: Request, requests: RequestHandler) -> None:
         """Answer in the background. With too many in flight this waits, and so does the guest."""
-        await self._room.acquire()
-        task = asyncio.create_task(self._reply(call, requests))
-        self._calls.add(task)
+        with Work().entered() as work:
+            release = await self._room.acquire(work)
+            task = asyncio.create_task(self._reply(call, requests))
+        self._calls[task] = release
         task.add_done_callback(self._finished)
 
     def cancel_calls(self) -> None:
@@ -90,5 +95,5 @@ class Channel:
         await self.send({"type": "reply", "id": call.id, **answer})
 
     def _finished(self, task: asyncio.Task[None]) -> None:
-        self._calls.discard(task)
-        self._room.release()
+        release = self._calls.pop(task)
+        release()

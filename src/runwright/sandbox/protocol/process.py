@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from runwright.errors import Unavailable
 from runwright.sandbox.broker import Broker, JsonObject
@@ -15,10 +15,11 @@ from runwright.sandbox.protocol.channel import BrokenProtocol, Channel
 from runwright.sandbox.protocol.messages import Cleared, Done, Ready, Request, Shown, Widget
 from runwright.sandbox.protocol.requests import RequestHandler
 from runwright.sandbox.results import STOPPED_EXIT_CODE, TIMEOUT_EXIT_CODE, CellResult, Display
+from runwright.work import Work
 
 START_TIMEOUT_SECONDS = 120
 INTERRUPT_TIMEOUT_SECONDS = 1
-INSTALL_RECHECK_SECONDS = 0.25
+RECHECK_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Execution:
     timeout: float
     output: Output
     stop: asyncio.Event
+    work: Work = field(default_factory=lambda: Work(f"execution:{secrets.token_hex(8)}"))
+    """Its clock. It lies inside the work of whoever made the execution."""
 
 
 @dataclass
@@ -129,9 +132,11 @@ class GuestProcess:
             pipe.listen(stream.write)
         requests = RequestHandler(execution.broker, self.jail.check_limits)
         outcome, started = Outcome(), time.monotonic()
-        talk = asyncio.create_task(self._converse(order, requests, execution.output, outcome))
+        with execution.work.entered():
+            talk = asyncio.create_task(self._converse(order, requests, execution.output, outcome))
         with self.jail.watching():
             in_time = await self._in_time(talk, requests, execution)
+        execution.work.end()
         if not in_time:
             outcome.stopped = execution.stop.is_set()
             outcome.timed_out = not outcome.stopped
@@ -190,17 +195,19 @@ class GuestProcess:
     async def _in_time(
         self, talk: asyncio.Task[None], requests: RequestHandler, execution: Execution
     ) -> bool:
-        """Waits for the work, its deadline or a stop. Time spent on installs is not the code's."""
+        """Waits for the work, its deadline or a stop. Installs and approvals cost it no time."""
         stopping = asyncio.create_task(execution.stop.wait())
+        clock = execution.work.clock
         left, grace = execution.timeout, self.jail.settings.max_cell_timeout
         while left > 0 and not talk.done() and not stopping.done():
-            before = time.monotonic()
-            pause = min(left, INSTALL_RECHECK_SECONDS) if execution.broker.install else left
+            before = clock()
+            pause = min(left, RECHECK_SECONDS) if execution.broker.install else left
+            pause = max(pause, RECHECK_SECONDS) if execution.work.is_waiting else pause
             await asyncio.wait([talk, stopping], timeout=pause, return_when="FIRST_COMPLETED")
             if requests.installing and grace > 0:
-                grace -= time.monotonic() - before
+                grace -= clock() - before
             else:
-                left -= time.monotonic() - before
+                left -= clock() - before
         stopping.cancel()
         return talk.done()
 

@@ -61,6 +61,14 @@ class RequestHandler:
         spawn = _offered(self._broker.spawn, "Runs")
         return await spawn(_field(request, "task", _TEXT), _field(request, "options", _OBJECT))
 
+    async def _on_recall(self, request: JsonObject) -> JsonObject:
+        name, memory = _field(request, "name", _TEXT), self._broker.memory
+        return await memory.recall(name) if memory else {}
+
+    async def _on_keep(self, request: JsonObject) -> None:
+        memory = _offered(self._broker.memory, "Replays")
+        await memory.keep(_field(request, "key", _TEXT), request.get("value"))
+
     async def _on_output_keys(self, request: JsonObject) -> list[str]:
         return list(self._broker.outputs)
 

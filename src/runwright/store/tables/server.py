@@ -1,6 +1,6 @@
 """Bearer tokens and MCP tasks."""
 
-from sqlalchemy import Column, Float, Index, Table
+from sqlalchemy import Boolean, Column, Float, Index, Table, true
 
 from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
 
@@ -10,6 +10,7 @@ tokens = Table(
     Column("id", Label(), primary_key=True),
     owner_column(),
     Column("sha256", Label(), nullable=False, unique=True),
+    Column("can_approve", Boolean, nullable=False, server_default=true()),
     Column("created_at", Timestamp(), nullable=False),
 )
 

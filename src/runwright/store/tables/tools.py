@@ -15,6 +15,11 @@ tool_calls = Table(
     Column("duration_ms", Float),
     Column("outcome", Label(), nullable=False),
     Column("read_only", Boolean),
+    Column("error_code", Label()),
+    Column("status", Integer),
+    Column("approval_id", Label()),
+    Column("approved_by", Label()),
+    Column("approved_via", Label()),
     # The rest is only for a run's calls. `detail` and `result` are JSON.
     Column("run_id", Label(), ForeignKey("runs.id", ondelete="CASCADE")),
     Column("number", Integer),

@@ -6,10 +6,11 @@ This file also works alone, outside the sandbox, once `register_tool_caller` has
 from __future__ import annotations
 
 import inspect
+import json
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-__all__ = ["call_tool", "outputs", "register_tool_caller", "spawn"]
+__all__ = ["call_tool", "once", "outputs", "register_tool_caller", "spawn"]
 
 ToolResult = dict[str, Any]
 ToolCaller = Callable[[str, str, dict[str, Any]], "ToolResult | Awaitable[ToolResult]"]
@@ -19,6 +20,7 @@ outputs: Mapping[str, Any] = {}
 
 _tool_caller: ToolCaller | None = None
 _spawner: Callable[[str, dict[str, Any]], Awaitable[str]] | None = None
+_ask_host: Callable[..., Awaitable[Any]] | None = None
 
 
 def register_tool_caller(caller: ToolCaller) -> None:
@@ -35,6 +37,24 @@ async def call_tool(
         raise RuntimeError("No tool caller is registered. Call register_tool_caller first.")
     result = _tool_caller(server, tool, dict(arguments or {}))
     return await result if inspect.isawaitable(result) else result
+
+
+async def once(name: str, function: Callable[[], Any]) -> Any:
+    """What `function` gives, which may be async. A replay gets the same JSON data without it."""
+    if not callable(function):
+        raise TypeError("once takes a function, as in `await once('now', time.time)`.")
+    earlier = await _ask_host("recall", name=name) if _ask_host else {}
+    if "value" in earlier:
+        return earlier["value"]
+    value = function()
+    value = await value if inspect.isawaitable(value) else value
+    try:
+        value = json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"once({name!r}) must give JSON data, such as text: {error}.") from None
+    if _ask_host and "key" in earlier:
+        await _ask_host("keep", key=earlier["key"], value=value)
+    return value
 
 
 async def spawn(task: str, mode: str = "single", **options: Any) -> str:

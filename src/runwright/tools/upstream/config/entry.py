@@ -145,6 +145,7 @@ class EntryPolicy(_Keys):
     deny_tools: Names = []
     # Left out when unset: a planner task of 0.1.0 is matched by a digest of the other keys.
     read_only_tools: Names = Field([], exclude_if=lambda names: not names)
+    confirm_tools: Names = Field([], exclude_if=lambda names: not names)
     roots: Names | None = Field(None, exclude_if=lambda names: names is None)
 
 

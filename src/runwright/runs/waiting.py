@@ -1,0 +1,107 @@
+"""A run whose call waits for approval. At first its code stays alive. Then it is put aside, with
+no process, and an answer queues it for a replay."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, select
+
+from runwright.runs import lifecycle
+from runwright.runs.records import Run
+from runwright.store.notifications import notify
+from runwright.store.schema import now
+from runwright.store.tables.approvals import approvals
+from runwright.store.tables.runs import runs
+from runwright.work import Work
+
+SHORTEST_HOLD = 0.1
+"""Calls that are made together get to ask together."""
+
+_ANSWERED = select(runs.c.id).where(
+    runs.c.status == "waiting",
+    lifecycle.has_answer(bindparam("at", type_=approvals.c.expires_at.type)),
+)
+
+
+def answered_runs(connection: Connection) -> list[str]:
+    return list(connection.scalars(_ANSWERED, {"at": now()}))
+
+
+def describe(connection: Connection, run_id: str) -> str:
+    pending = (approvals.c.run_id == run_id, approvals.c.state == "pending")
+    rows = connection.execute(select(*approvals.c["server", "tool"]).where(*pending)).all()
+    names = sorted({f"{row.server}.{row.tool}" for row in rows})
+    count = f"{len(rows)} calls of " if len(rows) > 1 else ""
+    return f"Approval of {count}{', '.join(names)[:300] or 'a call'}."
+
+
+def resume(connection: Connection, run_id: str) -> Run | None:
+    run = lifecycle.load(connection, run_id, lock=True)
+    return lifecycle.requeue(connection, run) if run and run.status == "waiting" else None
+
+
+def put_aside(connection: Connection, run: Run, waited: float) -> Run | None:
+    """Gives the run if an answer has come meanwhile, and so it is queued."""
+    lifecycle.credit(connection, run, waited)
+    return lifecycle.await_approval(connection, run)
+
+
+def _note_wait(connection: Connection, run: Run) -> None:
+    lifecycle.touch(connection, run)
+    lifecycle.add_event(connection, run.id, run.user, "waiting", "Waiting for approval")
+    notify(connection, lifecycle.status_topic(run.id))
+
+
+def _note_answer(connection: Connection, run: Run, waited: float) -> None:
+    lifecycle.credit(connection, run, waited)
+    lifecycle.add_event(connection, run.id, run.user, "answered", "The wait is over")
+    notify(connection, lifecycle.status_topic(run.id))
+
+
+class AttemptWaits:
+    """Keeps the stored run in step with the waits of one attempt."""
+
+    def __init__(self, run: Run, work: Work, write: Callable[..., Awaitable[Any]]) -> None:
+        self.changed = asyncio.Event()
+        self._run = run
+        self._work = work
+        self._write = write
+        self._credited = 0.0
+        work.listeners.append(self.changed.set)
+
+    def take_waited(self) -> float:
+        """The seconds of waiting that the stored run hasn't been given back yet."""
+        before, self._credited = self._credited, self._work.waited
+        return self._credited - before
+
+    async def outlast(self, task: asyncio.Task[Any], hold: Callable[[], float]) -> bool:
+        """Returns when the task ends, or gives True when it has waited for `hold()` seconds."""
+        work, run, is_noted = self._work, self._run, False
+        task.add_done_callback(lambda _: self.changed.set())
+        while not task.done():
+            self.changed.clear()
+            if work.is_waiting and not is_noted:
+                is_noted = True
+                await self._write(_note_wait, run)
+            elif not work.is_waiting and (waited := self.take_waited()):
+                is_noted = False
+                await self._write(_note_answer, run, waited)
+            else:
+                left = None
+                if work.is_waiting and not work.is_pinned and not run.ancestors:
+                    left = work.waiting_since + max(hold(), SHORTEST_HOLD) - time.monotonic()
+                    if left <= 0:
+                        return True
+                await _wait(self.changed, left)
+        return False
+
+
+async def _wait(event: asyncio.Event, seconds: float | None) -> None:
+    timer = seconds and asyncio.get_running_loop().call_later(seconds, event.set)
+    try:
+        await event.wait()
+    finally:
+        if timer:
+            timer.cancel()

@@ -1,0 +1,50 @@
+"""Which calls wait for a person, and for how long."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, ByteSize, Field, SecretStr, field_validator
+
+from runwright.settings.group import KIB, MIB, CommaList, SettingsGroup
+
+ConfirmMode = Annotated[
+    Literal["off", "writes", "all"], BeforeValidator(lambda name: str(name).strip().lower())
+]
+DAY = 86_400
+
+
+class ApprovalSettings(SettingsGroup):
+    confirm: ConfirmMode = Field(
+        "off", description="Which calls wait for a person. writes: all not known to only read."
+    )
+    confirm_tools: CommaList = Field(
+        [], description="Tools that wait whatever --confirm says: SERVER.TOOL globs."
+    )
+    approval_ttl: float = Field(
+        7 * DAY, gt=0, le=3650 * DAY, description="Seconds until no answer counts as a denial."
+    )
+    approval_hold: float = Field(
+        120, ge=0, description="Seconds that a run waits with its code alive. Then it is replayed."
+    )
+    replay_wait: float = Field(
+        10,
+        gt=0,
+        description="Seconds that replayed code may stall at a new write before it has diverged.",
+    )
+    elicitation_timeout: float = Field(
+        120, ge=0, description="Seconds that a host's own dialog may stay open. 0 opens none."
+    )
+    max_approvals_per_user: int = Field(1000, ge=1, description="One user's calls that wait.")
+    approval_size_limit: ByteSize = Field(
+        ByteSize(2 * MIB), ge=KIB, description="The arguments of a call that waits."
+    )
+    webhook_url: SecretStr | None = Field(
+        None, description="Gets a POST when something needs a person. It is sent no arguments."
+    )
+
+    @field_validator("webhook_url")
+    @classmethod
+    def _is_web_address(cls, url: SecretStr | None) -> SecretStr | None:
+        text = url.get_secret_value().strip() if url else ""
+        if text and not text.startswith(("http://", "https://")):
+            raise ValueError("it must start with http:// or https://")
+        return SecretStr(text) if text else None

@@ -1,0 +1,54 @@
+"""What a person was asked, and the answers that they gave in advance."""
+
+from sqlalchemy import JSON, Boolean, Column, ForeignKey, Index, Integer, Table
+
+from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
+
+approvals = Table(
+    "approvals",
+    metadata,
+    Column("id", Label(), primary_key=True),
+    owner_column(),
+    Column("kind", Label(), nullable=False),
+    Column("state", Label(), nullable=False),
+    Column("server", Label(), nullable=False),
+    Column("tool", Label(), nullable=False),
+    Column("scopes", JSON, nullable=False),
+    Column("execution", Label()),
+    Column("run_id", Label(), ForeignKey("runs.id", ondelete="CASCADE")),
+    # It ends with its process, or else a replay of that step finds it by the call's fingerprint.
+    Column("process", Label()),
+    Column("step", Label()),
+    Column("fingerprint", Label()),
+    Column("created_at", Timestamp(), nullable=False),
+    Column("expires_at", Timestamp(), nullable=False),
+    Column("was_shown", Boolean, nullable=False),
+    Column("answered_at", Timestamp()),
+    Column("answered_via", Label()),
+    Column("reason", Label()),
+    # How many more calls of the tool in this execution the answer allows.
+    Column("calls_left", Integer, nullable=False),
+    # Null until the journal has entered the call that the answer was for.
+    Column("call_id", Label()),
+    # These three are JSON.
+    Column("arguments", Verbatim(), nullable=False),
+    Column("input_schema", Verbatim()),
+    Column("edited", Verbatim()),
+    Index(None, "owner", "state", "call_id"),
+    Index(None, "owner", "created_at"),
+    Index(None, "execution", "calls_left"),
+    Index(None, "run_id", "call_id"),
+)
+
+approval_rules = Table(
+    "approval_rules",
+    metadata,
+    Column("id", Label(), primary_key=True),
+    owner_column(),
+    Column("server", Label(), nullable=False),
+    Column("tool", Label(), nullable=False),
+    Column("fixed", Verbatim(), nullable=False),
+    Column("within", Label()),
+    Column("created_at", Timestamp(), nullable=False),
+    Index(None, "owner", "server", "tool"),
+)

@@ -1,0 +1,1 @@
+"""A person decides whether a call goes out."""

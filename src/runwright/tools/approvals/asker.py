@@ -1,0 +1,202 @@
+"""The approval stage of a call: asks, waits with the clocks stopped, and reads the answer."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import timedelta
+
+from runwright.errors import DatabaseDown, Unavailable
+from runwright.settings import Settings
+from runwright.store.database import Database
+from runwright.store.presence import Presence
+from runwright.tools.approvals import storage
+from runwright.tools.approvals.records import Approval, Question
+from runwright.tools.calls import Consent
+from runwright.tools.source import JsonObject
+from runwright.webhook import Webhook
+from runwright.work import Work, current_scopes
+
+Attendant = Callable[[Approval], Awaitable[None]]
+"""Is run for each call that waits in this process, and cancelled once that has an answer."""
+
+WEBHOOK_BATCH_SECONDS = 0.5
+WEBHOOK_MOST_LISTED = 20
+PRUNE_SECONDS = 3600
+WITHDRAWN = "The code ended before anyone answered, so the call was withdrawn."
+
+logger = logging.getLogger(__name__)
+
+
+class Asker:
+    """Puts one user's questions to that user, for this process."""
+
+    def __init__(
+        self,
+        user: str,
+        settings: Settings,
+        db: Database,
+        presence: Presence,
+        webhook: Webhook,
+        attendant: Attendant | None,
+    ) -> None:
+        self._user = user
+        self._settings = settings
+        self._db = db
+        self._presence = presence
+        self._webhook = webhook
+        self._attendant = attendant
+        self._answers: dict[str, asyncio.Future[Approval]] = {}
+        self._watcher: asyncio.Task[None] | None = None
+        self._may_be_settled = asyncio.Event()
+        self._unannounced: dict[str, Question] = {}
+        self._prune_at = 0.0
+
+    @contextlib.asynccontextmanager
+    async def consent(
+        self, question: Question, earlier: Approval | None = None
+    ) -> AsyncIterator[Consent]:
+        """Waits for the answer. Enter the call in the journal inside, or it is withdrawn.
+
+        `earlier` is this very question, from an earlier attempt at its run.
+        """
+        approval_id = earlier.id if earlier else storage.new_id()
+        try:
+            given = None if earlier else await self._ask(approval_id, question)
+            if given is None:
+                is_settled = earlier and earlier.state != "pending"
+                answer = earlier if is_settled else await self._wait(approval_id, question)
+                if answer is None and question.step:
+                    raise Unavailable("The code has ended, and its call is still waiting.")
+                given = _consent(self._user, approval_id, answer)
+            yield given
+        except BaseException:
+            if not question.step:  # A run's are kept for its replay, and end with the run.
+                await self.withdraw([approval_id])
+            raise
+
+    async def reply_to(
+        self, server: str, tool: str, shown: JsonObject, schema: JsonObject | None
+    ) -> Consent:
+        """For another server's own question."""
+        question = Question("question", server, tool, shown, schema, tuple(current_scopes()))
+        async with self.consent(question) as given:
+            await self._db.write(storage.use, given, str(given.approval_id))
+            return given
+
+    async def open_in_step(self, run_id: str, step: str) -> list[tuple[str, Approval]]:
+        return await self._db.retrying(self._db.read)(storage.open_in_step, run_id, step)
+
+    async def withdraw(self, ids: list[str]) -> None:
+        with contextlib.suppress(DatabaseDown):  # Then it ends with this process, or expires.
+            await self._db.write(storage.withdraw_named, self._user, ids)
+
+    async def withdraw_step(self, run_id: str, step: str) -> None:
+        await self._db.retrying(self._db.write)(storage.withdraw_step, self._user, run_id, step)
+
+    def close(self) -> None:
+        self._announce()
+        if self._watcher:
+            self._watcher.cancel()
+
+    async def _ask(self, approval_id: str, question: Question) -> Consent | None:
+        process = None if question.step else await self._presence.announce()
+        write = self._db.retrying(self._db.write)
+        if time.monotonic() > self._prune_at:
+            self._prune_at = time.monotonic() + PRUNE_SECONDS
+            await write(storage.prune, self._user, timedelta(self._settings.tool_record_days))
+        given = await write(storage.ask, self._settings, self._user, approval_id, question, process)
+        if given is None and self._settings.webhook_url:
+            if not self._unannounced:
+                asyncio.get_running_loop().call_later(WEBHOOK_BATCH_SECONDS, self._announce)
+            self._unannounced[approval_id] = question
+        return given
+
+    async def _wait(self, approval_id: str, question: Question) -> Approval | None:
+        """None if the code has ended first."""
+        answer = self._answers[approval_id] = asyncio.Future()
+        self._watch()
+        work = Work()
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._answers.pop, approval_id)
+            if not question.step:
+                stack.enter_context(work.pinned())
+            if self._attendant:
+                stack.callback(asyncio.create_task(self._attend(approval_id)).cancel)
+            ended = stack.enter_context(work.waiting())
+            either: list[asyncio.Future[Approval] | asyncio.Future[None]] = [answer, ended]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not ended.done():
+            return answer.result()
+        if not question.step:
+            await self.withdraw([approval_id])
+        return None
+
+    async def _attend(self, approval_id: str) -> None:
+        try:
+            (approval,) = await self._db.read(storage.named, self._user, [approval_id])
+            if self._attendant and approval.state == "pending":
+                await self._attendant(approval)
+        except Exception:
+            logger.exception("The callback for %s failed, so it goes on waiting", approval_id)
+
+    def _watch(self) -> None:
+        """One task reads for all who wait, so that an answer costs one query."""
+        self._may_be_settled.set()
+        if self._watcher is None or self._watcher.done():
+            self._watcher = asyncio.create_task(self._follow(), context=contextvars.Context())
+
+    async def _follow(self) -> None:
+        every = min(5, self._settings.approval_ttl / 4)
+        changes = self._db.changes(storage.topic(self._user), every=every)
+        changed = asyncio.ensure_future(anext(changes))
+        joined = None
+        try:
+            await changed
+            while self._answers:
+                self._may_be_settled.clear()
+                with contextlib.suppress(DatabaseDown):
+                    await self._hand_out()
+                changed = asyncio.ensure_future(anext(changes)) if changed.done() else changed
+                joined = asyncio.ensure_future(self._may_be_settled.wait())
+                await asyncio.wait([changed, joined], return_when=asyncio.FIRST_COMPLETED)
+                joined.cancel()
+        finally:
+            changed.cancel()
+            if joined:
+                joined.cancel()
+
+    async def _hand_out(self) -> None:
+        ids = [each for each, answer in self._answers.items() if not answer.done()]
+        for approval in await self._db.read(storage.due_among, self._user, ids):
+            if approval.state == "pending":
+                await self._db.write(storage.expire, self._user)
+            elif (answer := self._answers.get(approval.id)) and not answer.done():
+                answer.set_result(approval)
+
+    def _announce(self) -> None:
+        """Calls that begin to wait together are one message. Those answered since are left out."""
+        asked, self._unannounced = self._unannounced, {}
+        waiting = [
+            {"id": each, "server": question.server, "tool": question.tool}
+            for each, question in asked.items()
+            if each in self._answers or question.step
+        ]
+        if waiting:
+            count, listed = len(waiting), waiting[:WEBHOOK_MOST_LISTED]
+            calls = "1 call waits" if count == 1 else f"{count} calls wait"
+            text = f"runwright: {calls} for approval by {self._user}."
+            self._webhook.send("approval_waiting", self._user, text, count=count, approvals=listed)
+
+
+def _consent(user: str, approval_id: str, answer: Approval | None) -> Consent:
+    if answer is None or answer.state == "withdrawn":
+        return Consent(approval_id, denial=WITHDRAWN)
+    if answer.state == "expired":
+        return Consent(approval_id, denial="Denied: nobody approved the call in time.")
+    if answer.state == "denied":
+        reason = f": {answer.reason}" if answer.reason else "."
+        return Consent(approval_id, denial=f"Denied by the user{reason}", was_declined=True)
+    return Consent(approval_id, user, answer.answered_via, answer.edited)

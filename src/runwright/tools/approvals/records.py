@@ -1,0 +1,153 @@
+"""Approvals, answers and rules, as users see them."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from runwright.errors import InvalidInput
+from runwright.tools.calls import canonical, check_json
+from runwright.tools.source import JsonObject
+from runwright.work import innermost
+
+ApprovalKind = Literal["call", "question"]
+"""A question is another server's elicitation."""
+ApprovalState = Literal["pending", "approved", "denied", "expired", "withdrawn"]
+
+MAX_NEXT_CALLS = 1_000_000
+MAX_REASON_LENGTH = 2000
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(defer_build=True, frozen=True)
+
+
+class Approval(_Model):
+    id: str
+    user: str
+    kind: ApprovalKind
+    state: ApprovalState
+    server: str
+    tool: str
+    arguments: JsonObject
+    """Exactly what would be sent. For a question: its `message`, and maybe a `url`."""
+    input_schema: JsonObject | None
+    """What edited arguments, or the reply to a question, must fit. None if there can be none."""
+    run_id: str | None
+    notebook_id: str | None
+    cell_id: str | None
+    within: str | None
+    """The saved tool and version that makes the call."""
+    execution: str | None
+    """Equal for the calls of one run of one piece of code."""
+    created_at: datetime
+    expires_at: datetime
+    answered_at: datetime | None
+    answered_via: str | None
+    edited: JsonObject | None
+    """The person's arguments, or their reply to a question."""
+    reason: str | None
+    was_shown: bool = Field(exclude=True)
+    """An agent's result has listed it."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.server}.{self.tool}"
+
+
+class Rule(_Model):
+    """Allows every call of a tool whose arguments include `fixed`."""
+
+    id: str
+    server: str
+    tool: str
+    fixed: JsonObject
+    within: str | None
+    """If set, it holds only for that version of a saved tool."""
+    created_at: datetime
+
+
+class Decision(_Model):
+    """A person's answer."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    approve: bool = True
+    arguments: JsonObject | None = None
+    """Sent in the place of the code's. For a question, the reply."""
+    reason: str | None = Field(None, max_length=MAX_REASON_LENGTH)
+    always: bool = False
+    """Also allow the tool from now on."""
+    fixed: list[str] = []
+    """Allow it from now on, but only while these arguments keep their values."""
+    next_calls: int = Field(0, ge=0, le=MAX_NEXT_CALLS)
+    """Also allow that many more calls of the tool in the same execution."""
+
+    def check(self, named: list[Approval]) -> None:
+        is_standing = self.always or bool(self.fixed)
+        if not self.approve and (is_standing or self.next_calls or self.arguments is not None):
+            raise InvalidInput("A denial takes only a reason.")
+        if is_standing and self.next_calls:
+            raise InvalidInput("Allow the tool always, or for its next calls, but not both.")
+        if self.arguments is not None and len(named) > 1:
+            raise InvalidInput("Arguments are edited for one call at a time. Give one id.")
+        if (is_standing or self.next_calls) and any(each.kind == "question" for each in named):
+            raise InvalidInput("A server's question can't be answered in advance.")
+
+    def arguments_for(self, approval: Approval) -> JsonObject | None:
+        """The person's, checked against the schema. None if they have changed nothing."""
+        is_form = approval.kind == "question" and approval.input_schema is not None
+        if not self.approve or (self.arguments is None and not is_form):
+            return None
+        check_json(given := self.arguments or {})
+        if not is_form and canonical(given) == canonical(approval.arguments):
+            return None
+        if approval.input_schema is None:
+            raise InvalidInput(f"{approval.id} can't be edited. Approve or deny it as it is.")
+        from runwright.tools.arguments import ArgumentCheck
+
+        try:
+            return ArgumentCheck(approval.input_schema)(given)
+        except InvalidInput as error:
+            what = "reply doesn't fit the question" if is_form else "arguments don't fit the tool"
+            raise InvalidInput(f"The {what}: {error}. {approval.id} still waits.") from None
+
+
+class Answered(_Model):
+    answered: list[Approval]
+    """Those that were named, then those that the new rule or allowance has let through."""
+    too_late: list[Approval]
+    """Named, but no longer waiting."""
+    rules: list[Rule]
+
+
+@dataclass(frozen=True)
+class Question:
+    """What the gate asks."""
+
+    kind: ApprovalKind
+    server: str
+    tool: str
+    arguments: JsonObject
+    input_schema: JsonObject | None
+    scopes: tuple[str, ...]
+    step: str | None = None
+    fingerprint: str | None = None
+    """With these two it outlives its process, and a replay of the run's step finds it."""
+
+    @property
+    def run_id(self) -> str | None:
+        return innermost(self.scopes, "run")
+
+    @property
+    def execution(self) -> str | None:
+        """The same in a replay. The calls that a task makes without code count as one."""
+        execution = innermost(self.scopes, "execution")
+        return f"{self.run_id}/{self.step}" if execution and self.step else execution or self.run_id
+
+
+def within(scopes: tuple[str, ...] | list[str]) -> str | None:
+    """The chain of saved tools. A new version of an outer one must not inherit from an inner."""
+    saved = [scope.removeprefix("saved:") for scope in scopes if scope.startswith("saved:")]
+    return " > ".join(saved) or None

@@ -1,0 +1,118 @@
+"""Approvals for the person who answers them. No model, and no guest, gets to this."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+from sqlalchemy import Row
+
+from runwright.errors import Conflict, InvalidInput, describe_problems
+from runwright.store.database import Database
+from runwright.store.presence import Presence
+from runwright.store.schema import now
+from runwright.tools.approvals import storage
+from runwright.tools.approvals.records import Answered, Approval, Decision, Rule
+
+MAX_AT_ONCE = 10_000
+ENDINGS = {
+    "approved": "was approved already",
+    "denied": "was denied already",
+    "expired": "has expired",
+    "withdrawn": "was withdrawn, since its work has ended",
+}
+
+
+def decision(**fields: Any) -> Decision:
+    try:
+        return Decision(**fields)
+    except ValidationError as error:
+        raise InvalidInput(f"Bad answer: {describe_problems(error)}.") from None
+
+
+def too_late(approval: Approval) -> str:
+    via = f" ({approval.answered_via})" if approval.state in ("approved", "denied") else ""
+    return f"{approval.id} {ENDINGS[approval.state]}{via}."
+
+
+class Approvals:
+    def __init__(
+        self, db: Database, presence: Presence, resume_runs: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._db = db
+        self._presence = presence
+        self._resume_runs = resume_runs
+
+    async def pending(self, user: str, scope: str | None = None) -> list[Approval]:
+        """Oldest first. With `scope`, such as `run:ID`, only those of that work."""
+        ids = await self.pending_ids(user, scope)
+        return [each for each in await self.named(user, ids) if each.state == "pending"]
+
+    async def pending_ids(
+        self, user: str, scope: str | None = None, *, unshown: bool = False
+    ) -> list[str]:
+        return [
+            row.id
+            for row in await self._current(user)
+            if (scope is None or scope in row.scopes) and not (unshown and row.was_shown)
+        ]
+
+    async def named(self, user: str, ids: Sequence[str]) -> list[Approval]:
+        return await self._db.read(storage.named, user, ids) if ids else []
+
+    async def get(self, user: str, approval_id: str) -> Approval:
+        await self._current(user)
+        if found := await self.named(user, _cleaned([approval_id])):
+            return found[0]
+        raise storage.not_found(approval_id)
+
+    async def latest(self, user: str, limit: int = 100) -> list[Approval]:
+        """In any state, newest first."""
+        if not 1 <= limit <= MAX_AT_ONCE:
+            raise InvalidInput(f"Give a limit from 1 to {MAX_AT_ONCE:,}.")
+        await self._current(user)
+        return await self._db.read(storage.latest, user, limit)
+
+    def changes(self, user: str, every: float = 5) -> AsyncIterator[None]:
+        """Yields at once, then when an approval or rule may have changed."""
+        return self._db.changes(storage.topic(user), every=every)
+
+    async def mark_shown(self, user: str, ids: Sequence[str]) -> None:
+        await self._db.write(storage.mark_shown, user, ids)
+
+    async def answer(self, user: str, ids: Sequence[str], given: Decision, via: str) -> Answered:
+        """The first answer to each wins. Raises `Conflict` if none of them is waiting.
+
+        `via` says how it was given, for the record of calls.
+        """
+        ids = _cleaned(ids)
+        await self._current(user)
+        result, put_aside = await self._db.write(storage.answer, user, ids, given, via)
+        if not result.answered:
+            raise Conflict(" ".join(map(too_late, result.too_late[:5])))
+        if put_aside:
+            await self._resume_runs()
+        return result
+
+    async def rules(self, user: str) -> list[Rule]:
+        return await self._db.read(storage.rules_of, user)
+
+    async def revoke(self, user: str, ids: Sequence[str]) -> list[Rule]:
+        return await self._db.write(storage.revoke, user, _cleaned(ids))
+
+    async def _current(self, user: str) -> list[Row[Any]]:
+        """What is pending. Nobody watches for deaths and expiry: each reader settles them."""
+        rows = await self._db.read(storage.outline, user)
+        dead = await self._presence.dead_among({row.process for row in rows if row.process})
+        if orphans := [row.id for row in rows if row.process in dead]:
+            await self._db.write(storage.withdraw_named, user, orphans)
+        pending = [row for row in rows if row.state == "pending" and row.process not in dead]
+        in_time = [row for row in pending if row.expires_at > now()]
+        if len(in_time) < len(pending):
+            await self._db.write(storage.expire, user)
+        return in_time
+
+
+def _cleaned(ids: Sequence[str]) -> list[str]:
+    if not 1 <= len(ids) <= MAX_AT_ONCE:
+        raise InvalidInput(f"Give from 1 to {MAX_AT_ONCE:,} ids.")
+    return list(dict.fromkeys(str(each).strip().lower() for each in ids))

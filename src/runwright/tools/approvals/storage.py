@@ -1,0 +1,350 @@
+"""The transactions of approvals.
+
+An approval is `pending` until its first answer, its expiry or its withdrawal. It is open until the
+journal enters its call, in the transaction that sets `call_id`: that is how it is used only once.
+"""
+
+import json
+import secrets
+import uuid
+from collections.abc import Collection, Sequence
+from datetime import timedelta
+from typing import Any
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Row,
+    bindparam,
+    case,
+    delete,
+    func,
+    insert,
+    select,
+    update,
+)
+
+from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
+from runwright.settings import Settings
+from runwright.store.notifications import notify
+from runwright.store.schema import now
+from runwright.store.tables.approvals import approval_rules, approvals
+from runwright.store.tables.runs import runs
+from runwright.store.tables.tools import tool_calls
+from runwright.tools.approvals.records import Answered, Approval, Decision, Question, Rule, within
+from runwright.tools.calls import Consent, canonical
+from runwright.tools.source import JsonObject
+from runwright.work import innermost
+
+_A, _R = approvals.c, approval_rules.c
+_MINE = _A.owner == bindparam("user")
+_PENDING = _A.state == "pending"
+_UNSENT = _A.state.in_(["pending", "approved"]) & _A.call_id.is_(None)
+IS_OPEN = _A.call_id.is_(None) & (_A.state != "withdrawn")
+
+_NAMED = select(approvals).where(_MINE, _A.id.in_(bindparam("ids", expanding=True)))
+_LOCKED = _NAMED.order_by(_A.id).with_for_update()
+_DUE = _NAMED.where(~_PENDING | (_A.expires_at <= bindparam("at")))
+_BY_ID = update(approvals).where(_A.id == bindparam("approval"))
+_ANY_OF_RUN = select(_A.id).where(_A.run_id == bindparam("run"), _UNSENT).limit(1)
+_COUNT = select(func.count()).where(_MINE, _PENDING)
+_OUTLINE = (
+    select(*_A["id", "state", "process", "expires_at", "scopes", "was_shown"])
+    .where(_MINE, _UNSENT)
+    .order_by(_A.created_at)
+)
+_RULES = select(approval_rules).where(
+    _R.owner == bindparam("user"), _R.server == bindparam("of"), _R.tool == bindparam("named")
+)
+_SAME_TOOL = (_MINE, _A.server == bindparam("of"), _A.tool == bindparam("named"))
+_ALLOWANCE = (
+    select(_A.id)
+    .where(*_SAME_TOOL, _A.execution == bindparam("during"), _A.calls_left > 0)
+    .order_by(_A.id)
+    .limit(1)
+    .with_for_update()
+)
+_USE = (
+    _BY_ID.where(_A.state != "withdrawn")
+    .where(_A.call_id.is_(None) | (_A.call_id == bindparam("call")))
+    .values(call_id=bindparam("call"), state=case((_PENDING, "withdrawn"), else_=_A.state))
+    .returning(_A.state)
+)
+
+
+def topic(user: str) -> str:
+    return f"approvals:{user}"
+
+
+def new_id() -> str:
+    return secrets.token_hex(6)
+
+
+def ask(
+    connection: Connection,
+    settings: Settings,
+    user: str,
+    approval_id: str,
+    question: Question,
+    process: str | None,
+) -> Consent | None:
+    """The answer that was given in advance. Without one, it stores the question."""
+    if question.kind == "call" and (consent := _given_in_advance(connection, user, question)):
+        return consent
+    if connection.execute(_NAMED, {"user": user, "ids": [approval_id]}).first():
+        return None  # The answer to its commit was lost.
+    arguments = json.dumps(question.arguments, ensure_ascii=False)
+    if len(arguments) > (limit := settings.approval_size_limit):
+        raise LimitExceeded(
+            f"The call needs approval, and its arguments are over {limit.human_readable()} "
+            "(--approval-size-limit), too much to show to a person. Send less at once."
+        )
+    most = settings.max_approvals_per_user
+    if connection.execute(_COUNT, {"user": user}).scalar_one() >= most:
+        raise LimitExceeded(
+            f"{most} calls are waiting for approval already (--max-approvals-per-user). "
+            "Answer some, then try again."
+        )
+    schema = question.input_schema
+    shared = ("kind", "server", "tool", "scopes", "execution", "run_id", "step", "fingerprint")
+    row = {name: getattr(question, name) for name in shared} | {
+        "id": approval_id,
+        "owner": user,
+        "state": "pending",
+        "process": process,
+        "created_at": now(),
+        "expires_at": now() + timedelta(seconds=settings.approval_ttl),
+        "was_shown": False,
+        "calls_left": 0,
+        "arguments": arguments,
+        "input_schema": None if schema is None else json.dumps(schema),
+    }
+    connection.execute(insert(approvals), row)
+    notify(connection, topic(user))
+    return None
+
+
+def use(connection: Connection, consent: Consent, call_id: str) -> None:
+    """Binds an approval to its one call. Raises if that call is to be sent, and may not be."""
+    state = connection.scalar(_USE, {"approval": consent.approval_id, "call": call_id})
+    if consent.approved_by and state != "approved":
+        raise RunwrightError("The call's approval was withdrawn, or has been used already.")
+
+
+def answer(
+    connection: Connection, user: str, ids: Sequence[str], decision: Decision, via: str
+) -> tuple[Answered, set[str]]:
+    """Also gives the runs that were put aside until this answer."""
+    rows = {row.id: row for row in connection.execute(_LOCKED, {"user": user, "ids": ids})}
+    if unknown := [each for each in ids if each not in rows]:
+        raise not_found(unknown[0])
+    named = [_approval(rows[each]) for each in ids]
+    waiting = [each for each in named if each.state == "pending" and each.expires_at > now()]
+    too_late = [_as_expired(each) for each in named if each not in waiting]
+    decision.check(named)
+    state, reason = "approved" if decision.approve else "denied", decision.reason
+    answered = [
+        _settle(connection, each, state, via, reason, decision.arguments_for(each))
+        for each in waiting
+    ]
+    rules: dict[str, Rule] = {}
+    if decision.always or decision.fixed:
+        for each in list(answered):
+            rule = _add_rule(connection, each, decision.fixed)
+            if rules.setdefault(rule.id, rule) is rule:
+                alike = (other for other in _siblings(connection, each) if _allows(rule, other))
+                via = f"rule {rule.id}"
+                answered += [_settle(connection, other, "approved", via) for other in alike]
+    elif decision.next_calls:
+        for each in {(a.execution, a.server, a.tool): a for a in answered if a.execution}.values():
+            answered += _allow_next(connection, each, decision.next_calls)
+    notify(connection, topic(user))
+    put_aside: set[str] = set()
+    if run_ids := {each.run_id for each in answered if each.run_id}:
+        query = select(runs.c.id).where(runs.c.id.in_(run_ids), runs.c.status == "waiting")
+        put_aside = set(connection.scalars(query))
+    return Answered(answered=answered, too_late=too_late, rules=list(rules.values())), put_aside
+
+
+def not_found(approval_id: str) -> NotFound:
+    return NotFound(
+        f"No approval has the id {approval_id[:100]!r}. `runwright approvals list` shows yours."
+    )
+
+
+def expire(connection: Connection, user: str) -> None:
+    late = update(approvals).where(_A.owner == user, _PENDING, _A.expires_at <= now())
+    if connection.execute(late.values(state="expired", answered_at=_A.expires_at)).rowcount:
+        notify(connection, topic(user))
+
+
+def withdraw(connection: Connection, user: str, which: ColumnElement[bool]) -> None:
+    """A call that was approved and now won't go out is entered in the record of calls."""
+    change = update(approvals).where(_A.owner == user, _UNSENT, which)
+    change = change.values(state="withdrawn", calls_left=0)
+    rows = connection.execute(change.returning(*_A["id", "kind", "server", "tool", "answered_via"]))
+    for row in rows.all():
+        notify(connection, topic(user))
+        if row.answered_via and row.kind == "call":
+            call = {"id": uuid.uuid4().hex, "owner": user, "server": row.server, "tool": row.tool}
+            consent = {"approval_id": row.id, "approved_by": user, "approved_via": row.answered_via}
+            ending = {"started_at": now(), "duration_ms": 0, "outcome": "refused"}
+            connection.execute(insert(tool_calls), call | consent | ending)
+
+
+def withdraw_named(connection: Connection, user: str, ids: Collection[str]) -> None:
+    withdraw(connection, user, _A.id.in_(ids))
+
+
+def withdraw_run(connection: Connection, user: str, run_id: str) -> None:
+    if connection.scalar(_ANY_OF_RUN, {"run": run_id}):
+        withdraw(connection, user, _A.run_id == run_id)
+
+
+def withdraw_step(connection: Connection, user: str, run_id: str, step: str) -> None:
+    """For a step that has ended. Its unused denials are closed too, or they would wake the run."""
+    of_step = (_A.run_id == run_id) & (_A.step == step)
+    withdraw(connection, user, of_step)
+    connection.execute(update(approvals).where(of_step, IS_OPEN).values(call_id=""))
+
+
+def prune(connection: Connection, user: str, keep: timedelta) -> None:
+    """A run's approvals go with the run."""
+    old = (_A.created_at < now() - keep, _A.expires_at < now(), _A.run_id.is_(None))
+    connection.execute(delete(approvals).where(_A.owner == user, *old))
+
+
+def mark_shown(connection: Connection, user: str, ids: Collection[str]) -> None:
+    these = update(approvals).where(_A.owner == user, _A.id.in_(ids))
+    connection.execute(these.values(was_shown=True))
+
+
+def outline(connection: Connection, user: str) -> Sequence[Row[Any]]:
+    """Those that are pending, or approved and not yet used: oldest first, without arguments."""
+    return connection.execute(_OUTLINE, {"user": user}).all()
+
+
+def named(connection: Connection, user: str, ids: Sequence[str]) -> list[Approval]:
+    rows = {row.id: row for row in connection.execute(_NAMED, {"user": user, "ids": ids})}
+    return [_approval(rows[each]) for each in ids if each in rows]
+
+
+def due_among(connection: Connection, user: str, ids: Sequence[str]) -> list[Approval]:
+    """Those that are settled, or past their time."""
+    rows = connection.execute(_DUE, {"user": user, "ids": ids, "at": now()})
+    return [_approval(row) for row in rows]
+
+
+def latest(connection: Connection, user: str, limit: int) -> list[Approval]:
+    query = select(approvals).where(_A.owner == user).order_by(_A.created_at.desc()).limit(limit)
+    return [_approval(row) for row in connection.execute(query)]
+
+
+def open_in_step(connection: Connection, run_id: str, step: str) -> list[tuple[str, Approval]]:
+    """What earlier attempts at a run's step have asked for and not used, with its fingerprint."""
+    query = select(approvals).where(_A.run_id == run_id, _A.step == step, IS_OPEN)
+    rows = connection.execute(query.order_by(_A.created_at))
+    return [(row.fingerprint, _approval(row)) for row in rows]
+
+
+def rules_of(connection: Connection, user: str) -> list[Rule]:
+    query = select(approval_rules).where(_R.owner == user).order_by(_R.created_at)
+    return [_rule(row) for row in connection.execute(query)]
+
+
+def revoke(connection: Connection, user: str, ids: Sequence[str]) -> list[Rule]:
+    change = delete(approval_rules).where(_R.owner == user, _R.id.in_(ids))
+    revoked = [_rule(row) for row in connection.execute(change.returning(approval_rules))]
+    if unknown := set(ids) - {rule.id for rule in revoked}:
+        raise NotFound(
+            f"No rule has the id {min(unknown)[:100]!r}. `runwright approvals rules` shows yours."
+        )
+    notify(connection, topic(user))
+    return revoked
+
+
+def _given_in_advance(connection: Connection, user: str, question: Question) -> Consent | None:
+    tool = {"user": user, "of": question.server, "named": question.tool}
+    for rule in map(_rule, connection.execute(_RULES, tool)):
+        if _fits(rule, question.arguments, within(question.scopes)):
+            return Consent(approved_by=user, via=f"rule {rule.id}")
+    if giver := connection.scalar(_ALLOWANCE, tool | {"during": question.execution}):
+        connection.execute(_BY_ID.values(calls_left=_A.calls_left - 1), {"approval": giver})
+        return Consent(approved_by=user, via=f"next calls of {giver}")
+    return None
+
+
+def _settle(
+    connection: Connection,
+    approval: Approval,
+    state: str,
+    via: str,
+    reason: str | None = None,
+    edited: JsonObject | None = None,
+) -> Approval:
+    ending = {"state": state, "answered_at": now(), "answered_via": via, "reason": reason}
+    stored = None if edited is None else json.dumps(edited)
+    connection.execute(_BY_ID, ending | {"approval": approval.id, "edited": stored})
+    return approval.model_copy(update=ending | {"edited": edited})
+
+
+def _siblings(connection: Connection, approval: Approval) -> list[Approval]:
+    """The waiting calls of the same tool, oldest first."""
+    query = select(approvals).where(*_SAME_TOOL, _PENDING, _A.kind == "call", _A.expires_at > now())
+    tool = {"user": approval.user, "of": approval.server, "named": approval.tool}
+    rows = connection.execute(query.order_by(_A.created_at).with_for_update(), tool)
+    return [_approval(row) for row in rows]
+
+
+def _allow_next(connection: Connection, giver: Approval, count: int) -> list[Approval]:
+    alike = [each for each in _siblings(connection, giver) if each.execution == giver.execution]
+    via = f"next calls of {giver.id}"
+    let_through = [_settle(connection, each, "approved", via) for each in alike[:count]]
+    connection.execute(_BY_ID, {"approval": giver.id, "calls_left": count - len(let_through)})
+    return let_through
+
+
+def _add_rule(connection: Connection, approval: Approval, names: list[str]) -> Rule:
+    """One that exists already is given back."""
+    arguments = approval.arguments if approval.edited is None else approval.edited
+    if missing := [name for name in names if name not in arguments]:
+        raise InvalidInput(
+            f"{approval.id} has no argument {missing[0][:100]!r} to keep fixed. "
+            f"It has: {', '.join(map(ascii, arguments))[:500] or 'none'}."
+        )
+    fixed = {name: arguments[name] for name in names}
+    tool = {"user": approval.user, "of": approval.server, "named": approval.tool}
+    for rule in map(_rule, connection.execute(_RULES, tool)):
+        if (canonical(rule.fixed), rule.within) == (canonical(fixed), approval.within):
+            return rule
+    place = {"server": approval.server, "tool": approval.tool, "within": approval.within}
+    rule = Rule(id=new_id(), fixed=fixed, created_at=now(), **place)
+    stored = {"owner": approval.user, "fixed": json.dumps(fixed)}
+    connection.execute(insert(approval_rules), dict(rule) | stored)
+    return rule
+
+
+def _allows(rule: Rule, approval: Approval) -> bool:
+    return _fits(rule, approval.arguments, approval.within)
+
+
+def _fits(rule: Rule, arguments: JsonObject, saved_tools: str | None) -> bool:
+    given = {name: arguments[name] for name in rule.fixed if name in arguments}
+    return rule.within in (None, saved_tools) and canonical(given) == canonical(rule.fixed)
+
+
+def _as_expired(approval: Approval) -> Approval:
+    is_late = approval.state == "pending"
+    return approval.model_copy(update={"state": "expired"}) if is_late else approval
+
+
+def _approval(row: Row[Any]) -> Approval:
+    notebook_id, _, cell_id = (innermost(row.scopes, "cell") or "").partition("/")
+    texts = ("arguments", "input_schema", "edited")
+    values = row._asdict() | {name: json.loads(getattr(row, name) or "null") for name in texts}
+    place = {"notebook_id": notebook_id or None, "cell_id": cell_id or None}
+    return Approval(**values, **place, user=row.owner, within=within(row.scopes))
+
+
+def _rule(row: Row[Any]) -> Rule:
+    return Rule(**row._asdict() | {"fixed": json.loads(row.fixed)})

@@ -1,0 +1,110 @@
+"""Answers the calls of code that is run again, from what its earlier attempts did."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import defaultdict, deque
+from typing import TYPE_CHECKING
+
+from runwright.errors import RunwrightError
+from runwright.tools.calls import CallRequest
+from runwright.tools.journal import JournalEntry, fingerprint
+
+if TYPE_CHECKING:
+    from runwright.tools.approvals.records import Approval
+
+MOST_LISTED = 20
+
+
+class Diverged(RunwrightError):
+    """Replayed code did not make the writes that it had made, or asked for, before."""
+
+
+class Replay:
+    """Calls are matched by tool, arguments and count, so their order doesn't matter.
+
+    An approval that is still open counts as a recorded write: if the code now asks for something
+    else, it would ask anew after every answer.
+    """
+
+    def __init__(
+        self, entries: list[JournalEntry], asked: list[tuple[str, Approval]], stall_seconds: float
+    ) -> None:
+        made = [each for each in entries if _has_answer(each)]
+        self._sent = [each for each in made if _went_out(each)]
+        self._made: dict[str, deque[JournalEntry]] = defaultdict(deque)
+        self._asked: dict[str, deque[Approval]] = defaultdict(deque)
+        for entry in made:
+            self._made[entry.fingerprint].append(entry)
+        for key, approval in asked:
+            self._asked[key].append(approval)
+        self._unmatched = len(self._sent) + len(asked)
+        self._stall_seconds = stall_seconds
+        self._progress = asyncio.Event()
+        self._has_diverged = False
+
+    def has_answer(self, call: CallRequest) -> bool:
+        return bool(self._made and self._made.get(fingerprint(call)))
+
+    def take_entry(self, call: CallRequest) -> JournalEntry | None:
+        if not self.has_answer(call):
+            return None
+        entry = self._made[fingerprint(call)].popleft()
+        self._advance(_went_out(entry))
+        return entry
+
+    def take_approval(self, call: CallRequest) -> Approval | None:
+        if not (self._asked and (alike := self._asked.get(fingerprint(call)))):
+            return None
+        self._advance(1)
+        return alike.popleft()
+
+    async def catch_up(self, *, is_known: bool) -> None:
+        """Holds a write back until every recorded one is matched. Raises if the code stalls.
+
+        A write that an earlier attempt asked for is no sign of divergence, so it waits on.
+        """
+        while self._unmatched and not self._has_diverged:
+            progress = self._progress
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(progress.wait(), None if is_known else self._stall_seconds)
+            if not progress.is_set():
+                self._has_diverged = True
+                self._advance(0)
+        self.check()
+
+    def check(self) -> None:
+        if self._unmatched or self._has_diverged:
+            self._has_diverged = True
+            raise Diverged(self._explain())
+
+    def _advance(self, matched: int) -> None:
+        self._unmatched -= matched
+        self._progress.set()
+        self._progress = asyncio.Event()
+
+    def _explain(self) -> str:
+        missed = [each.name for left in self._made.values() for each in left if _went_out(each)]
+        missed += [each.name for left in self._asked.values() for each in left]
+        sent = [f"{each.name} {each.arguments} ({each.outcome})" for each in self._sent]
+        return (
+            "The code was run again after a wait or a restart, and diverged: it didn't make these "
+            f"calls with the same arguments: {_listed(missed)}. Nothing new was sent. "
+            f"Sent before: {_listed(sent)}. Get what changes between runs, such as the time, "
+            "with `await once(NAME, FUNCTION)` from sandbox_py."
+        )
+
+
+def _has_answer(entry: JournalEntry) -> bool:
+    """Policy judges a call that it refused anew, and a read that was cut short is made again."""
+    return bool(entry.fingerprint) and not (entry.read_only and entry.outcome == "unknown")
+
+
+def _went_out(entry: JournalEntry) -> bool:
+    return not entry.read_only and entry.outcome != "refused"
+
+
+def _listed(texts: list[str]) -> str:
+    more = f"; and {len(texts) - MOST_LISTED} more" if len(texts) > MOST_LISTED else ""
+    return "; ".join(texts[:MOST_LISTED]) + more or "none"

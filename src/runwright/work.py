@@ -1,0 +1,168 @@
+"""Work that may wait for a person: a request, a run, an execution, one call.
+
+Works nest, and the innermost is a context variable. When the gate makes a call wait, every work
+around that call is waiting too, so their clocks stop and their slots can go to others.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextvars import ContextVar
+
+_current: ContextVar["Work | None"] = ContextVar("work", default=None)
+
+
+def current_scopes() -> list[str]:
+    work = _current.get()
+    return list(work.scopes) if work else []
+
+
+def innermost(scopes: tuple[str, ...] | list[str], kind: str) -> str | None:
+    """The name in the last scope of a kind: `7` for `run` and `run:7`."""
+    named = (scope.partition(":") for scope in reversed(scopes))
+    return next((name for its_kind, _, name in named if its_kind == kind), None)
+
+
+class Work:
+    """A scope, such as `run:ID`, is stored with each approval that is asked for inside."""
+
+    def __init__(self, *scopes: str, is_root: bool = False) -> None:
+        parent = None if is_root else _current.get()
+        self.scopes: tuple[str, ...] = (*parent.scopes, *scopes) if parent else scopes
+        self.listeners: list[Callable[[], object]] = []
+        """Called when `is_waiting` or `is_pinned` may have changed."""
+        self.waiting_since = 0.0
+        self._around: tuple[Work, ...] = (parent, *parent._around) if parent else ()
+        self._waits: set[asyncio.Future[None]] = set()
+        self._waited = 0.0
+        self._pins = 0
+        self._has_ended = False
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waits)
+
+    @property
+    def is_pinned(self) -> bool:
+        return self._pins > 0
+
+    @property
+    def waited(self) -> float:
+        """In seconds, so far."""
+        return self._waited + (time.monotonic() - self.waiting_since if self._waits else 0)
+
+    def clock(self) -> float:
+        """Monotonic seconds, which stand still during a wait."""
+        return (self.waiting_since if self._waits else time.monotonic()) - self._waited
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator["Work"]:
+        token = _current.set(self)
+        try:
+            yield self
+        finally:
+            _current.reset(token)
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[asyncio.Future[None]]:
+        """Gives a future that is done if this work, or one around it, ends meanwhile."""
+        ended: asyncio.Future[None] = asyncio.Future()
+        chain = (self, *self._around)
+        for work in chain:
+            if not work._waits:
+                work.waiting_since = time.monotonic()
+            work._waits.add(ended)
+        if any(work._has_ended for work in chain):
+            ended.set_result(None)
+        self._announce()
+        try:
+            yield ended
+        finally:
+            for work in chain:
+                work._waits.remove(ended)
+                if not work._waits:
+                    work._waited += time.monotonic() - work.waiting_since
+            self._announce()
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[None]:
+        """For what a replay could not take up again, such as a write that is being sent."""
+        self._pin(1)
+        try:
+            yield
+        finally:
+            self._pin(-1)
+
+    @contextlib.asynccontextmanager
+    async def timeout(self, seconds: float) -> AsyncIterator[asyncio.Timeout]:
+        """Enters the work, under an `asyncio.timeout` that counts no waiting."""
+        loop, deadline = asyncio.get_running_loop(), self.clock() + seconds
+
+        def reschedule() -> None:
+            if not limit.expired():
+                left = deadline - self.clock()
+                limit.reschedule(None if self._waits else loop.time() + left)
+
+        async with asyncio.timeout(seconds) as limit:
+            self.listeners.append(reschedule)
+            try:
+                with self.entered():
+                    yield limit
+            finally:
+                self.listeners.remove(reschedule)
+
+    def end(self) -> None:
+        """Nobody is left to take an answer, so the waits inside are over."""
+        self._has_ended = True
+        for ended in self._waits:
+            if not ended.done():
+                ended.set_result(None)
+
+    def _pin(self, step: int) -> None:
+        for work in (self, *self._around):
+            work._pins += step
+        self._announce()
+
+    def _announce(self) -> None:
+        for work in (self, *self._around):
+            for listener in work.listeners:
+                listener()
+
+
+class Slots:
+    """Limits how much runs at once. Work that waits for a person gives its slot away.
+
+    It goes on without one, so only `most_waiting` may do that at a time.
+    """
+
+    def __init__(self, count: int, most_waiting: int) -> None:
+        self._free = asyncio.Semaphore(count)
+        self._most_waiting = most_waiting
+        self._holders: set[Work] = set()
+        self._without_slot: set[Work] = set()
+
+    async def acquire(self, work: Work) -> Callable[[], None]:
+        """Gives the function to call when the work is done."""
+
+        def give_away() -> None:
+            has_room = len(self._without_slot) < self._most_waiting
+            if work.is_waiting and has_room and work in self._holders:
+                self._holders.remove(work)
+                self._without_slot.add(work)
+                self._free.release()
+
+        def release() -> None:
+            work.listeners.remove(give_away)
+            self._without_slot.discard(work)
+            if work in self._holders:
+                self._holders.remove(work)
+                self._free.release()
+
+        await self._free.acquire()
+        self._holders.add(work)
+        work.listeners.append(give_away)
+        return release
+
+    def is_held_by(self, work: Work) -> bool:
+        return work in self._holders

@@ -1,0 +1,167 @@
+"""A run waits without a slot, a clock or a process, and its code is replayed."""
+
+import asyncio
+
+import pytest
+
+from runwright.runs.records import ACTIVE, NewRun, Outcome
+from runwright.runs.replay import replayed
+from runwright.testing import ModelServer
+from tests.approvals.support import answer, post, source, waiting
+from tests.planner.support import code, finish, told, tool
+from tests.support.server import eventually
+
+pytestmark = pytest.mark.anyio
+
+
+class RunsCode:
+    """A kind of run whose task is code."""
+
+    def __init__(self, app):
+        self.app = app
+
+    async def can_serve(self, run):
+        return True
+
+    async def execute(self, context):
+        toolbox = self.app.tools.for_user("ada")
+        journal = await toolbox.open_journal([context.run.id], shorten=str, fence=context.fence)
+        async with replayed(context, toolbox, journal, "main") as broker:
+            ran = await self.app.sandbox.run_plan(source(context.run.task), broker=broker)
+        assert ran.success, ran.error
+        return Outcome(data={"result": ran.result, "attempt": context.run.attempt})
+
+
+@pytest.fixture
+def runner(make_app, shop):
+    def make(**settings):
+        app = make_app(**{"confirm": "writes", "approval_hold": 0, "replay_wait": 0.3} | settings)
+        app.evals = RunsCode(app)
+        return app
+
+    return make
+
+
+async def start(app, code, **options):
+    return (await app.runs.submit("ada", NewRun("eval", code, **options))).run_id
+
+
+async def put_aside(app, run_id, count=1):
+    """Its pending approvals, once no process has it."""
+
+    async def is_put_aside():
+        last = await app.runs.events("ada", run_id, last=1)
+        return last[0].message == "Waiting: approval"
+
+    asked = await waiting(app, count)
+    await eventually(is_put_aside)
+    return asked
+
+
+async def test_a_replay_in_another_process_repeats_no_call(runner, shop, database_url):
+    first = runner(database_url=database_url, max_run_attempts=1)
+    run_id = await start(
+        first,
+        f"""
+        import random
+        seen = await call_tool('shop', 'look')
+        ids = [await once('id', random.random) for _ in range(2)]
+        async def branch(text):
+            await asyncio.sleep(random.random() / 20)
+            return await call_tool('shop', 'post', {{'channel': '#a', 'text': text}})
+        both = await asyncio.gather(*(branch(str(each)) for each in ids))
+        last = [await {post("twice")} for _ in range(2)]
+        return ids, [each['error'] or each['data']['arguments']['text'] for each in both + last]
+        """,
+    )
+    one, two = await put_aside(first, run_id, 2)
+    assert "2 calls of shop.post" in (await first.runs.status("ada", run_id)).waiting_for
+    await first.runs.aclose()
+
+    app = runner(database_url=database_url, max_run_attempts=1)
+    await answer(app, one, arguments={"channel": "#a", "text": "edited"})
+    ending = asyncio.create_task(app.runs.wait_or_cancel("ada", run_id))
+    await eventually(lambda: asyncio.to_thread(lambda: shop.posts))
+    assert [each.id for each in await put_aside(app, run_id)] == [two.id]
+    await answer(app, two, approve=False, reason="No")
+    for _ in range(2):
+        await answer(app, *await put_aside(app, run_id))
+
+    ids, texts = (await ending).data["result"]
+    assert {one.arguments["text"], two.arguments["text"]} == set(map(str, ids))
+    assert sorted(texts) == ["Denied by the user: No", "edited", "twice", "twice"]
+    assert shop.posts == ["edited", "twice", "twice"] and len(shop.calls("look")) == 1
+
+
+@pytest.mark.parametrize(
+    "changing",
+    [
+        "await call_tool('shop', 'post', {'channel': '#a', 'text': str(time.time())})",
+        "await call_tool('shop', 'delete-row', {'at': time.time()})\n" + f"await {post('hi')}",
+    ],
+    ids=["asked for", "sent"],
+)
+async def test_code_that_makes_other_writes_in_its_replay_has_diverged(runner, shop, changing):
+    app = runner(confirm="off", confirm_tools="shop.post")
+    run_id = await start(
+        app, f"import time\ntry:\n  {changing.replace(chr(10), ';')}\nexcept Exception: pass"
+    )
+    (asked,) = await put_aside(app, run_id)
+    await answer(app, asked)
+    result = await app.runs.wait_or_cancel("ada", run_id)
+    assert (result.status, result.error_code) == ("failed", "diverged")
+    rows = shop.calls("delete-row")
+    assert not shop.posts and len(rows) == changing.count("delete-row")
+    assert all(str(row["at"]) in result.error for row in rows)
+    assert (await app.approvals.get("ada", asked.id)).state == "withdrawn"
+
+
+async def test_a_short_wait_keeps_the_code_alive_but_not_its_slot_or_clock(runner, shop):
+    app = runner(approval_hold=60, max_parallel_runs=1)
+    await app.runs.start()
+    await app.runs.wait("ada", await start(app, "await call_tool('shop', 'look')"))
+    run_id = await start(app, f"await {post('hi')}", timeout=2)
+    assert await app.runs.wait("ada", run_id, while_in=ACTIVE) == "waiting"
+    assert [run.run_id for run in await app.runs.recent("ada", status="waiting")] == [run_id]
+    (asked,) = await waiting(app)
+
+    # Only so many keep their code alive. The next is put aside at once.
+    second = await start(app, f"await {post('second')}")
+    await put_aside(app, second, 2)
+    await app.runs.cancel("ada", second)
+    assert await app.approvals.pending("ada") == [asked]
+
+    slow = await start(app, "await asyncio.sleep(60)", timeout=2)
+    assert (await app.runs.wait_or_cancel("ada", slow)).error_code == "timeout"
+    await answer(app, asked)
+    assert (await app.runs.wait_or_cancel("ada", run_id)).data["attempt"] == 1
+    assert shop.posts == ["hi"]
+
+
+async def test_an_expiry_wakes_a_run_with_a_denial(runner, shop):
+    app = runner(approval_ttl=1)
+    await app.runs.start()
+    run_id = await start(app, f"return (await {post('hi')})['error_code']")
+    assert (await app.runs.wait_or_cancel("ada", run_id)).data["result"] == "denied"
+
+
+async def test_a_planner_task_waits_through_restarts(make_app, shop):
+    loop = f"for _ in range(3): await {post('loop')}\nreturn 'sent'"
+    with ModelServer(lambda _request: finish()) as model:
+        model.queue(tool("shop", "post", channel="#a", text="direct"), code(loop))
+        settings = {"confirm": "writes", "tool_search": "keyword", **model.settings}
+        app = make_app(**settings)
+        run_id = (await app.planner.submit("ada", "Post")).run_id
+        for decision in ({"arguments": {"channel": "#b", "text": "edited"}}, {}, {"next_calls": 1}):
+            await app.runs.wait("ada", run_id, while_in=ACTIVE)
+            asked = await waiting(app)
+            await app.runs.aclose()
+            app = make_app(**settings)
+            assert (await app.planner.result("ada", run_id)).status == "waiting"
+            await answer(app, *asked, **decision)
+        await app.runs.wait("ada", run_id)
+
+    result = await app.planner.result("ada", run_id)
+    assert result.success and shop.posts == ["edited", "loop", "loop", "loop"]
+    assert told(model.requests[1])[0]["edited_arguments"]["text"] == "edited"
+    assert (len(model.requests), result.budget_usage.tool_calls) == (3, 4)
