@@ -87,6 +87,8 @@ async def install_python(
 
     present = await asyncio.to_thread(_pins, [*beside, *(python.site_packages if python else [])])
     async with staged(target, draft):
+        # uv leaves the bytecode of a one-file package, which may seem to fit its next version.
+        await asyncio.to_thread(shutil.rmtree, draft / "__pycache__", ignore_errors=True)
         try:
             await install(present)
         except InvalidInput:
