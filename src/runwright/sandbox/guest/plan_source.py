@@ -8,14 +8,26 @@ from __future__ import annotations
 
 import ast
 import inspect
+import sys
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 FILENAME = "plan.py"
+# Enough to walk the deepest tree that Python compiles, such as a sum of 3,000 terms.
+WALK_RECURSION_LIMIT = 7000
 
 
 def compile_plan(source: str, namespace: dict[str, Any]) -> Callable[[], Any]:
+    usual = sys.getrecursionlimit()
+    sys.setrecursionlimit(WALK_RECURSION_LIMIT)
+    try:
+        return _compile_plan(source, namespace)
+    finally:
+        sys.setrecursionlimit(usual)
+
+
+def _compile_plan(source: str, namespace: dict[str, Any]) -> Callable[[], Any]:
     try:
         statements = ast.parse(source, FILENAME).body
     except SyntaxError as error:
