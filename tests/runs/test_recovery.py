@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import random
@@ -33,12 +34,12 @@ GRAPH = [
 ]
 
 
-def slow_and_dear(request):
+def slow_and_dear(request, gate):
     """Uses every token that it may, so that the bill is as high as it can be."""
     delay = random.Random(request.text).uniform(0.02, 0.3)
     if "Split this task" in request.text:
-        return Answer(json.dumps({"subtasks": GRAPH}), delay=delay)
-    return Answer("FAIL", delay=delay, completion_tokens=request.max_tokens)
+        return Answer(json.dumps({"subtasks": GRAPH}), delay=delay, gate=gate)
+    return Answer("FAIL", delay=delay, gate=gate, completion_tokens=request.max_tokens)
 
 
 class Profiles:
@@ -49,7 +50,9 @@ class Profiles:
 
     def __init__(self, folder, usual, other):
         self._servers = (usual, other)
-        usual.script = other.script = slow_and_dear
+        self.answering = threading.Event()
+        self.answering.set()
+        usual.script = other.script = functools.partial(slow_and_dear, gate=self.answering)
         (mounted := folder / "mounted").mkdir()
         (config := folder / "tools.json").write_text('{"mcpServers": {}}')
         differences = [{}, other.settings, {"mount": mounted}, {"read_only": True}]
@@ -207,15 +210,20 @@ async def test_a_fleet_outlasts_kills_and_a_restart_of_postgres(
         stack.callback(fleet.close)
         for index in reversed(range(servers + workers)):
             fleet.replace(index)
+        profiles.answering.clear()
         for round in range(rounds):
             user, calls = f"user-{round % 3}", len(profiles.requests)
             async with fleet.members[round % servers].connect(user) as session:
                 for number in range(len(accepted), len(accepted) + runs_a_round):
                     created = await session.call("smartspawn_run_create", **order(number))
                     accepted[number] = (user, created["run_id"], round % servers)
-            await called(profiles, calls + runs_a_round)
+            await called(profiles, calls + (runs_a_round if round else 1))
             await asyncio.sleep(dice.uniform(0, 0.3))
-            if round == rounds // 2:
+            if round == 0:  # All that could hold these runs die, so some run is sure to resume.
+                for index in range(0, servers + workers, servers):
+                    fleet.replace(index)
+                profiles.answering.set()
+            elif round == rounds // 2:
                 postgres.crash()
                 await asyncio.sleep(1)
                 postgres.start()
