@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 from mcp import Client, StdioServerParameters
-from runwright.sandbox.compiler import ESBUILD
 from uv import find_uv_bin
 
 from runwright.sandbox.jails.scratch import remove_trees
+from runwright.sandbox.notebook.compiler import ESBUILD
 from runwright.settings import load_settings
 from tests.support.server import run_cli
 from tests.support.users import CHECKOUT, NOBODY, as_ordinary_user

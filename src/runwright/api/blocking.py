@@ -100,9 +100,9 @@ def _close_at_exit(close: "weakref.WeakMethod[Callable[[], None]]") -> None:
 class Blocking:
     """Has the attributes of an `Area`. Its methods wait for their results."""
 
-    def __init__(self, area: Area, loop: _LoopThread) -> None:
+    def __init__(self, area: Area, portal: _LoopThread) -> None:
         self._area = area
-        self._loop = loop
+        self._loop = portal
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "aclose":

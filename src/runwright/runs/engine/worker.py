@@ -33,7 +33,7 @@ LAUNCH_BEFORE_TICK = timedelta(seconds=30)
 
 logger = logging.getLogger(__name__)
 
-_RUNNING = select(*runs.c["id", "executor", "attempt"]).where(runs.c.status == "running")
+_RUNNING = select(*runs.c["id", "owner", "executor", "attempt"]).where(runs.c.status == "running")
 _QUEUED = select(runs.c.id).where(runs.c.status == "queued", runs.c.parent_id.is_(None))
 _WITHOUT_PROFILE = _QUEUED.where(runs.c.profile.is_(None)).order_by(runs.c.created_at)
 _SAMPLE = (
@@ -150,7 +150,7 @@ class Worker:
         for row in rows:
             if row.executor in dead or (row.executor == self._presence.id and row.id not in busy):
                 await self._queue.write(lifecycle.release, row.id, row.attempt)
-                logger.info("run lost its process", extra={"run_id": row.id})
+                logger.info("run lost its process", extra={"run_id": row.id, "user": row.owner})
 
     async def _look_at_queue(self) -> None:
         """Launches DBOS for the first run or tick to serve, so an idle server never loads it."""
