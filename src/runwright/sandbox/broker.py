@@ -1,6 +1,6 @@
 """What guest code may ask of the host. The caller of the sandbox supplies the answers."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -18,6 +18,9 @@ class ToolAccess(Protocol):
 
     async def call(self, server: str, tool: str, arguments: JsonObject) -> Mapping[str, Any]:
         """Call a tool by its exact names. The result is JSON: `successful`, `data`, `error`..."""
+
+    async def pass_gate(self, call: Any, send: Any) -> Any:
+        """Approval and journal for an HTTP request: see `Toolbox.pass_gate`."""
 
 
 class ReplayMemory(Protocol):
@@ -45,3 +48,9 @@ class Broker:
     install: Callable[[list[str]], Awaitable[str]] | None = None
     """Serves `%pip install`, and gives the text to print."""
     memory: ReplayMemory | None = None
+    fetch: Callable[["Broker", JsonObject], Awaitable[JsonObject]] | None = None
+    """Makes an HTTP request, through the gate of `tools`. Without it, the proxy refuses too."""
+    only_hosts: Sequence[str] | None = None
+    """Narrows the operator's hosts to those that also fit one of these, as `HOST[:PORT]`."""
+    hosts_used: set[str] = field(default_factory=set)
+    """Gets each host that policy let a request through to. `replace` keeps the same set."""

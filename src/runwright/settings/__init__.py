@@ -17,6 +17,7 @@ from runwright.settings.core import CoreSettings
 from runwright.settings.evals import EvalSettings
 from runwright.settings.file import FILE_NAME, read_settings_file
 from runwright.settings.models import ModelSettings
+from runwright.settings.network import NetworkSettings
 from runwright.settings.notebooks import NotebookSettings
 from runwright.settings.planner import PlannerSettings
 from runwright.settings.runs import RunSettings
@@ -36,6 +37,7 @@ class Settings(
     ApprovalSettings,
     ToolSettings,
     NotebookSettings,
+    NetworkSettings,
     SandboxSettings,
     CoreSettings,
 ):
@@ -70,6 +72,7 @@ def load_settings(**overrides: Any) -> Settings:
     if stored := {name: value for name, value in written.items() if name not in sources}:
         settings = _validated(stored | overrides, file)
         _require_absolute_paths(settings, stored, file)
+    _keep_secrets_hidden(settings)
     settings._sources = sources | dict.fromkeys(stored, FILE_NAME)
     return settings
 
@@ -92,6 +95,14 @@ def _validated(values: dict[str, Any], file: Path | None = None) -> Settings:
         raise InvalidInput(f"Bad setting{where}. {describe_problems(error, label)}.") from None
     except SettingsError as error:
         raise InvalidInput(f"Bad setting: {error}. Write its value as JSON.") from None
+
+
+def _keep_secrets_hidden(settings: Settings) -> None:
+    if shown := {entry.partition("@")[0] for entry in settings.secret} & set(settings.pass_env):
+        raise InvalidInput(
+            f"Bad setting. --secret hides {min(shown)} from guest code, and --pass-env shows it. "
+            "Remove it from one of them."
+        )
 
 
 def _variable_in_use(field: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict
 
 from runwright.settings import Settings, flag_name
+from runwright.settings.hosts import HostPattern, SecretGrant
 
 Value = bool | str | list[str]
 
@@ -46,6 +47,14 @@ def _mounts_more(ours: list[str] | None, theirs: list[str] | None) -> bool:
     return not all(any(covers(each, wanted) for each in theirs or ()) for wanted in ours or ())
 
 
+def _grants_more(parse: Callable[[str], Any]) -> Callable[[Any, Any], bool]:
+    def compare(ours: list[str] | None, theirs: list[str] | None) -> bool:
+        granted = [parse(each) for each in theirs or ()]
+        return not all(any(each.covers(parse(wanted)) for each in granted) for wanted in ours or ())
+
+    return compare
+
+
 def _asks_less(ours: str | None, theirs: str | None) -> bool:
     modes = [None, "writes", "all"]
     return modes.index(ours) < modes.index(theirs)
@@ -72,6 +81,8 @@ PARTS: dict[str, Callable[[Any, Any], bool]] = {
     "confirm_tools": _has_fewer,
     "sandbox": _only_ours,
     "allow_network": _only_ours,
+    "allow_host": _grants_more(HostPattern.parse),
+    "secret": _grants_more(SecretGrant.parse),
     "mount": _mounts_more,
     "workdir": _only_ours,
     "pass_env": _has_more,

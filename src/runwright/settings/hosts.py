@@ -1,0 +1,141 @@
+"""The grants of `--allow-host` and `--secret`, and the one spelling of a host."""
+
+import hashlib
+import ipaddress
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
+
+from runwright.errors import InvalidInput
+
+DEFAULT_PORTS = {"http": 80, "https": 443}
+MAX_NAME_LENGTH = 253
+PLACEHOLDER_PREFIX = "RUNWRIGHT_SECRET_"
+NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
+HOST_AND_PORT = re.compile(r"(?:\[([^\[\]]+)\]|([^:\[\]]+))(?::([0-9]{1,5}))?")
+SECRET = re.compile(r"([A-Za-z_][A-Za-z0-9_]{0,199})@(\S+)(?:\s+(?i:for)((?:\s+\S+)+))?")
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+@lru_cache(1024)
+def as_address(host: str) -> Address | None:
+    """None for a name."""
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def split_host(text: str) -> tuple[str, int | None]:
+    """`HOST[:PORT]`, with the host in lower-case ASCII and with no brackets or final dot."""
+    parts = HOST_AND_PORT.fullmatch(text) if len(text) <= 2 * MAX_NAME_LENGTH else None
+    host = (parts[1] or parts[2]).lower().removesuffix(".") if parts else ""
+    port = int(parts[3]) if parts and parts[3] else None
+    if not host.isascii():
+        host = _in_ascii(host)
+    address = None if "%" in host else as_address(host)
+    is_name = parts and not parts[1] and len(host) <= MAX_NAME_LENGTH and NAME.fullmatch(host)
+    if not (address or is_name) or not (port is None or 0 < port < 65536):
+        raise InvalidInput("a host is written as api.example.com, 10.0.0.5:8080 or [::1]:8080")
+    return str(address or host), port
+
+
+def join_host(host: str, port: int | None) -> str:
+    return (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
+
+
+def _in_ascii(name: str) -> str:
+    import idna
+
+    try:
+        return idna.encode(name, uts46=True).decode()
+    except UnicodeError:
+        return ""
+
+
+@dataclass(frozen=True)
+class HostPattern:
+    host: str
+    """A name, an address, `*.NAME` for its subdomains, or `*`."""
+    port: int | None = None
+    """None: any."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Also takes a pasted URL with no path. Errors repeat nothing: it may hold a password."""
+        scheme, _, rest = text.strip().lower().rpartition("://")
+        rest, _, path = rest.partition("/")
+        if path or (scheme and scheme not in DEFAULT_PORTS):
+            raise InvalidInput("a host is allowed whole, for HTTP and HTTPS: write HOST[:PORT]")
+        if rest == "*" or rest.startswith("*:"):
+            return cls("*", split_host(f"any{rest[1:]}")[1])
+        wildcard = "*." if rest.startswith("*.") else ""
+        rest = rest.removeprefix(wildcard)
+        host, port = split_host(f"[{rest}]" if ":" in rest and as_address(rest) else rest)
+        if wildcard and as_address(host):
+            raise InvalidInput("*. goes before a name, as in *.example.com")
+        return cls(wildcard + host, port or DEFAULT_PORTS.get(scheme))
+
+    def matches(self, host: str, port: int | None) -> bool:
+        if self.port not in (None, port):
+            return False
+        if self.host.startswith("*."):
+            return host.endswith(self.host[1:]) and not as_address(host)
+        return self.host in ("*", host)
+
+    def covers(self, other: "HostPattern") -> bool:
+        """`*` doesn't cover an address, since only listing a private one opens it."""
+        is_opened = self.host == other.host or not as_address(other.host)
+        return is_opened and self.matches(other.host, other.port)
+
+    def __str__(self) -> str:
+        return join_host(self.host, self.port)
+
+
+def any_matches(patterns: Iterable[HostPattern], host: str, port: int) -> bool:
+    return any(pattern.matches(host, port) for pattern in patterns)
+
+
+@dataclass(frozen=True)
+class SecretGrant:
+    name: str
+    """The server's variable."""
+    pattern: HostPattern
+    users: tuple[str, ...] = ()
+    """Empty: everyone."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Errors repeat nothing, since the text may be the secret itself."""
+        if not (parts := SECRET.fullmatch(text.strip())):
+            raise InvalidInput(
+                "write NAME@HOST[:PORT], where NAME is the variable that holds the secret. "
+                "To limit it, add users with no commas: 'API_KEY@api.example.com for ada grace'"
+            )
+        pattern = HostPattern.parse(parts[2])
+        if pattern.host == "*":
+            raise InvalidInput("a secret that may go to any host is not hidden: name its host")
+        return cls(parts[1], pattern, tuple(sorted(set((parts[3] or "").lower().split()))))
+
+    @property
+    def placeholder(self) -> str:
+        """The same in every process, so that it holds in restored variables and in replays.
+
+        Knowing it gives no right. The digest only keeps one from being the start of another.
+        """
+        digest = hashlib.sha256(self.name.encode()).hexdigest()[:8]
+        return f"{PLACEHOLDER_PREFIX}{self.name}_{digest}"
+
+    def admits(self, user: str | None) -> bool:
+        return not self.users or user in self.users
+
+    def covers(self, other: "SecretGrant") -> bool:
+        has_users = all(map(self.admits, other.users or [None]))
+        return self.name == other.name and self.pattern.covers(other.pattern) and has_users
+
+    def __str__(self) -> str:
+        users = f" for {' '.join(self.users)}" if self.users else ""
+        return f"{self.name}@{self.pattern}{users}"
