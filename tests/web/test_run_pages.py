@@ -107,6 +107,16 @@ async def test_a_swarm_is_watched_to_its_end(tab, server, models):
     await expect(tab.locator(".chart rect")).to_have_count(1)
 
 
+async def test_an_answer_is_shown_as_it_is_written(tab, server, models):
+    await admit(tab, server, "di")
+    models.queue(Answer("The tide is ", rest="out.", gate=(gate := threading.Event())))
+    await start_run(tab, server, "Look at the sea", "single")
+    await expect(tab.locator(".prose", has_text="The tide").first).to_have_text("The tide is")
+    await expect(tab.locator("#status")).to_have_text("running")
+    gate.set()
+    await expect(tab.locator("#answer")).to_contain_text("The tide is out.")
+
+
 async def test_a_run_that_no_process_serves_shows_the_command(tab, server, models, make_app):
     await admit(tab, server, "eve")
     elsewhere = make_app(**models.settings, read_only=True, serve_runs=False)
