@@ -40,4 +40,5 @@ with MCPClient(server, structured_output=False) as tools:
             "tokens": ran.token_usage.total_tokens,
             "answer": str(ran.output),
         }
-        print(json.dumps(line), flush=True)
+        print("CodeAgent:", line, file=sys.stderr, flush=True)
+        print(json.dumps(line))

@@ -55,7 +55,9 @@ async def solve_small_task(app, task, folder):
         answer = result.steps[-1].command["text"]
     tokens = result.cost.prompt_tokens + result.cost.completion_tokens
     solved = task.is_solved(answer, folder)
-    return {"task": task.name, "solved": solved, "tokens": tokens, "answer": answer}
+    row = {"task": task.name, "solved": solved, "tokens": tokens, "answer": answer}
+    print("planner:", row, flush=True)
+    return row
 
 
 @pytest.mark.timeout(7200)
@@ -70,15 +72,13 @@ async def test_the_planner_solves_as_many_small_tasks_as_codeagent_with_no_more_
         ours = [await solve_small_task(app, task, folder) for task in TASKS]
         script, url = Path(__file__).with_name("code_agent.py"), settings["openrouter_base_url"]
         command = [python, script, url, LARGER_MODEL, folder, server["command"], *server["args"]]
-        theirs = [
-            json.loads(line) for line in (await anyio.run_process(command)).stdout.splitlines()
-        ]
+        ran = await anyio.run_process(command, stderr=None)
+        theirs = [json.loads(line) for line in ran.stdout.splitlines()]
 
     def total(rows, name):
         return sum(row[name] for row in rows)
 
     for name, rows in {"planner": ours, "CodeAgent": theirs}.items():
-        print(*rows, sep="\n")
         print(f"{name}: {total(rows, 'solved')} of {len(rows)}, {total(rows, 'tokens'):,} tokens")
     assert len(theirs) == len(TASKS) and total(theirs, "solved") > 0
     assert total(ours, "solved") >= total(theirs, "solved")
