@@ -41,10 +41,12 @@ class Folder:
         files = [FileInfo(path=name, size=status.st_size) for name, status in found.items()]
         return FileListing(files=files, truncated=not is_whole)
 
-    def scan(self, below: tuple[str, ...] = ()) -> tuple[dict[str, os.stat_result], bool]:
+    def scan(
+        self, below: tuple[str, ...] = (), most: int = MOST_ENTRIES
+    ) -> tuple[dict[str, os.stat_result], bool]:
         """Ordinary files, the nearest first, and whether that is all of them."""
         found: dict[str, os.stat_result] = {}
-        waiting, left = deque([below]), MOST_ENTRIES
+        waiting, left = deque([below]), most
         while waiting:
             parts = waiting.popleft()
             with suppress(OSError), self._open_directory(parts) as fd, os.scandir(fd) as entries:

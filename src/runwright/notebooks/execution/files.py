@@ -16,6 +16,8 @@ from runwright.settings import Settings
 # A file's time comes from a clock that may be a tick behind.
 CLOCK_TICK_NS = 20_000_000
 MOST_REPORTED = 50
+# So few are listed in less time than it takes to wake a thread. A --workdir may be a slow disk.
+FEW_ENTRIES = 20
 
 
 class KernelFiles:
@@ -33,7 +35,11 @@ class KernelFiles:
 
     async def changed(self, notebook_id: str, since_ns: int) -> list[FileInfo]:
         """The files made or changed since then that no earlier result has named."""
-        recent = await asyncio.to_thread(self._recent, notebook_id, since_ns, time.time_ns())
+        folder, until_ns = self._folder(notebook_id), time.time_ns()
+        found, is_all = ({}, False) if self._settings.workdir else folder.scan(most=FEW_ENTRIES)
+        if not is_all:
+            found, _ = await asyncio.to_thread(folder.scan)
+        recent = _changed_between(found, since_ns, until_ns)
         known = self._known.pop(notebook_id, {})
         if recent:
             self._known[notebook_id] = {path: each.st_ctime_ns for path, each in recent.items()}
@@ -49,11 +55,6 @@ class KernelFiles:
     def _folder(self, notebook_id: str) -> Folder:
         root = self._settings.workdir or self._sandbox.workspace(notebook_id).work
         return Folder(root, closed=self._settings.home)
-
-    def _recent(self, notebook_id: str, start: int, end: int) -> dict[str, os.stat_result]:
-        found, _ = self._folder(notebook_id).scan()
-        start -= CLOCK_TICK_NS
-        return {path: each for path, each in found.items() if start <= each.st_ctime_ns <= end}
 
     def _perform(self, notebook_id: str, request: FileRequest) -> KernelReply:
         operator_folders(self._settings)  # A --workdir that the jail refuses is refused here too.
@@ -71,7 +72,7 @@ class KernelFiles:
             folder.write(path, request.upload, request.offset, request.data, is_last=is_last)
             if is_last:
                 now = time.time_ns()
-                recent = self._recent(notebook_id, now - 1_000_000_000, now)
+                recent = _changed_between(folder.scan()[0], now - 1_000_000_000, now)
                 if uploaded := recent.get(name := os.path.normpath(path)):
                     self._known.setdefault(notebook_id, {})[name] = uploaded.st_ctime_ns
         return KernelReply()
@@ -84,3 +85,10 @@ class KernelFiles:
         size = max(len(request.data), request.length if is_first else 0)
         if size and not self._settings.workdir:
             await self._disk.reserve(notebook_id, size, measure=is_first)
+
+
+def _changed_between(
+    files: dict[str, os.stat_result], start_ns: int, end_ns: int
+) -> dict[str, os.stat_result]:
+    start_ns -= CLOCK_TICK_NS
+    return {path: each for path, each in files.items() if start_ns <= each.st_ctime_ns <= end_ns}

@@ -23,6 +23,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -55,6 +56,8 @@ class VariableStore:
         self._serial = 0
         self._cell = ""
         self._cells: set[str] = set()
+        self._ignored: set[object] = set()
+        """Every cell adds to the shell's own names, so each is matched only once."""
         self._first_environment = dict(os.environ)
         self._first_path = list(sys.path)
 
@@ -126,12 +129,15 @@ class VariableStore:
 
     def _variables(self) -> dict[str, Any]:
         hidden, absent = self._shell.user_ns_hidden, object()
+        values = self._shell.user_ns.copy()
+        names = list(filterfalse(self._ignored.__contains__, values))
+        self._ignored.update(
+            name for name in names if not isinstance(name, str) or SHELL_NAMES.fullmatch(name)
+        )
         return {
-            name: value
-            for name, value in list(self._shell.user_ns.items())
-            if isinstance(name, str)
-            and hidden.get(name, absent) is not value
-            and not SHELL_NAMES.fullmatch(name)
+            name: values[name]
+            for name in names
+            if name not in self._ignored and hidden.get(name, absent) is not values[name]
         }
 
     def _process_state(self) -> bytes:
