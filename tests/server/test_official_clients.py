@@ -4,7 +4,9 @@ import json
 import subprocess
 from pathlib import Path
 
+import pandas
 import pytest
+from PIL import Image
 
 from tests.support import npm
 from tests.support.server import RUNWRIGHT, environment, serve_http
@@ -22,6 +24,17 @@ GENERAL_SCENARIOS = [
     "server-sse-multiple-streams",
     "dns-rebinding-protection",
 ]
+ANALYSIS = """\
+import time, pandas, matplotlib.pyplot as plt
+end = time.monotonic() + 180
+sales = pandas.read_csv("sales.csv", usecols=["region", "amount"])
+print(len(sales), "rows")
+totals = sales.groupby("region").amount.sum()
+time.sleep(max(0, end - time.monotonic()))
+totals.to_excel("totals.xlsx")
+totals.plot.bar()
+plt.savefig("totals.png")
+"""
 
 
 def run_client(script, env=None, **given):
@@ -66,6 +79,25 @@ async def test_the_typescript_client_fetches_a_cells_result_later(server, second
     result = seen["result"]["structuredContent"]
     assert (result["stdout"], result["executionTime"] >= seconds * 1000) == ("awake\n", True)
     assert [task["status"] for task in seen["listed"]] == ["completed"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+async def test_the_typescript_client_follows_a_long_analysis_of_a_large_upload(home, tmp_path):
+    rows = "".join(f"{'NESW'[n % 4]},{n % 4 + 1},{'note ' * 9}\n" for n in range(1000))
+    with (tmp_path / "sales.csv").open("w") as file:
+        file.writelines(["region,amount,note\n", *[rows] * 4000])
+    with serve_http(home, max_wait=50) as server:
+        given = {"url": server.url, "token": await server.token("ada"), "folder": str(tmp_path)}
+        seen = run_client("large-analysis.mjs", content=ANALYSIS, **given)
+    *waits, last = seen["answers"]
+    assert seen["uploaded"]["size"] > 200_000_000
+    assert len(waits) >= 3 and waits[-1]["stdout"] == "4000000 rows\n"
+    assert (last["exitCode"], last["images"]) == (0, 1)
+    totals = pandas.read_excel(tmp_path / "totals.xlsx", index_col="region").amount
+    assert totals.to_dict() == {"N": 10**6, "E": 2 * 10**6, "S": 3 * 10**6, "W": 4 * 10**6}
+    with Image.open(tmp_path / "totals.png") as plot:
+        assert len(plot.getcolors(10**6)) > 2
 
 
 @pytest.mark.parametrize("scenario", GENERAL_SCENARIOS)
