@@ -1,8 +1,10 @@
 """Who gets in, and what bad requests get. No browser is needed for these."""
 
+import asyncio
 import contextlib
 import re
 from dataclasses import dataclass
+from importlib.resources import files
 
 import anyio
 import httpx2
@@ -142,7 +144,7 @@ async def test_without_a_jail_only_the_local_user_gets_in(start):
 async def test_a_sign_in_leads_only_to_our_own_pages(start):
     web = await start()
     token = f" {await web.token('ada')}\n"
-    for asked, given in {"/runs/a1": "/runs/a1", "//example.com": "/", "/\\x": "/"}.items():
+    for asked, given in {"/runs?q=a+b": "/runs?q=a+b", "//example.com": "/", "/\\x": "/"}.items():
         response = await web.client.post("/signin", data={"token": token, "next": asked})
         assert response.headers["location"] == given
 
@@ -183,6 +185,33 @@ async def test_a_late_refusal_of_a_cell_reaches_its_page(start, home):
     book = await notebooks.create("ada", "a", cells=[NewCell(id="one", type="code", content="1")])
     await notebooks.execute("ada", book.id, "one", caller=Caller(on_page=True, has_left=True))
     assert "Install Node" in (await web.client.get(f"/notebooks/{book.id}/changes")).json()["html"]
+
+
+async def test_an_action_that_is_sent_again_happens_once_on_any_server(start, database_url):
+    one, other = await start(database_url=database_url), await start(database_url=database_url)
+    ada, notebooks = await one.bearer("ada"), one.site.app.notebooks
+
+    async def create(web, headers=ada, **fields):
+        response = await web.client.post(
+            "/notebooks", headers=headers, data={"once": "k", **fields}
+        )
+        return response.headers.get("location", response.status_code)
+
+    (first,) = set(await asyncio.gather(*map(create, [one, other] * 4)))
+    assert (await notebooks.search("ada")).total == 1
+    assert await create(one, title="Corrected") != first
+    assert await create(one, headers=await one.bearer("bob")) != first
+    assert [await create(web, language="cobol") for web in (one, other)] == [400, 400]
+    keyed = ada | {"Idempotency-Key": "k"}
+    added = [await web.client.post(f"{first}/cells", headers=keyed) for web in (one, other)]
+    assert added[0].json() == added[1].json()
+    assert len(await notebooks.cells("ada", first.rpartition("/")[2])) == 1
+
+
+def test_every_form_that_changes_something_has_a_key():
+    for template in (files("runwright.web") / "templates").iterdir():
+        for form in re.findall(r'<form[^>]*method="post".*?</form>', template.read_text(), re.S):
+            assert "once()" in form or 'action="/sign' in form, template.name
 
 
 async def test_too_many_requests_are_refused(start):

@@ -85,7 +85,8 @@ async def test_a_running_cell_shows_its_output_and_can_be_stopped(visit, tab, ag
     await visit(f"/notebooks/{book}")
     await tab.get_by_role("button", name="Run all").click()
     await expect(tab.locator(".output").first).to_have_text("so far")
-    await tab.get_by_role("button", name="Stop").click()
+    await expect(tab.locator(".state")).to_have_text(["running", "waiting"])
+    await tab.get_by_role("region", name="cell1.py").get_by_role("button", name="Stop").click()
     await expect(tab.locator(".state")).to_have_text(["stopped"])
 
 
@@ -93,6 +94,7 @@ async def test_a_notebook_is_written_by_keyboard_alone(visit, tab, agent):
     await visit("/notebooks")
     await tab.get_by_label("Title", exact=True).fill("By keyboard")
     await tab.keyboard.press("Enter")
+    await tab.locator("#notebook:not([inert])").wait_for()
     for button, text in (("Add code", "for n in 1, 2:\n\tn\nprint(n)"), ("Add text", "Notes")):
         await tab.get_by_role("button", name=button).press("Enter")
         await expect(tab.get_by_label("Source of the cell")).to_be_focused()

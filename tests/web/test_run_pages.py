@@ -148,6 +148,34 @@ async def test_a_refused_form_keeps_its_text_and_a_run_can_be_cancelled(tab, ser
     await expect(tab.locator("#status")).to_have_text("canceled")
 
 
+async def test_a_run_outlasts_a_lost_sign_in_and_a_lost_answer_and_starts_once(tab, server):
+    token = await sign_in(tab, server, "dan", "/runs/new?from=link")
+    task, start = tab.get_by_role("textbox", name="Task"), tab.get_by_text("Start the run")
+    await task.fill("Pay once")
+    await tab.get_by_label("Ceiling in USD").fill("0.25")
+    await tab.context.clear_cookies()
+    await start.click()
+    await tab.get_by_label("Token").fill(token)
+    await tab.keyboard.press("Enter")
+    await expect(task).to_have_value("Pay once")
+    assert tab.url.endswith("/runs/new?from=link")
+
+    async def lose_the_answer(route):
+        await route.fetch(headers=route.request.headers | {"sec-fetch-site": "same-origin"})
+        await expect(start).to_have_attribute("aria-busy", "true")
+        await route.abort()
+
+    await tab.route("**/runs", lose_the_answer, times=1)
+    await start.click()
+    await expect(tab.get_by_role("alert")).to_contain_text("can't be reached")
+    await start.dblclick()
+    await expect(tab.get_by_text("of $0.25")).to_be_visible()
+    await tab.get_by_role("link", name="Runs").click()
+    await expect(tab.locator(".rows strong")).to_have_text(["Pay once"])
+    await tab.get_by_role("link", name="New run").click()
+    await expect(task).to_be_empty()
+
+
 async def test_a_planner_run_shows_its_steps_calls_and_notebook(tab, server, models):
     await admit(tab, server, "cy")
     code = "from sandbox_py.servers import shop\nreturn await shop.echo(word='plums')"

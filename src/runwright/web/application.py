@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runwright.errors import Conflict, InvalidInput, NotFound, RunwrightError, Unavailable
+from runwright.web.once import once
 from runwright.web.pages import cells, files, home, notebooks, runs, signin, tools
 from runwright.web.site import Handler, Site, Visit
 
@@ -82,11 +84,20 @@ def _route(site: Site, address: str, handler: Handler, *, is_public: bool = Fals
         try:
             if not is_public:
                 visit = Visit(site, request, await site.access.admit(request))
-            return await handler(visit)
+            if is_public or request.method != "POST":
+                return await handler(visit)
+            act = partial(handler, visit)
+            response = await once(visit, act, frees_disk=handler is notebooks.delete)
+            # The page's script goes to the new address itself, which `fetch` would hide from it.
+            if response.status_code == 303 and "runwright-form" in request.headers:
+                response.status_code = 200
+            return response
         except ClientDisconnect:
             return Response(status_code=400)
         except Exception as error:
             return await _refusal(visit, error)
+        finally:
+            await request.close()
 
     method, path = address.split()
     # An upload streams, and has the limits of a notebook's files.

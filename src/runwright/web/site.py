@@ -21,6 +21,8 @@ from runwright.web.access import Access
 if TYPE_CHECKING:
     from jinja2 import Environment
 
+KEY_FIELD = "once"
+"""The hidden field that names a form's action."""
 Model = TypeVar("Model", bound=BaseModel)
 Moment = Annotated[
     AwareDatetime, Field(gt=datetime(1970, 1, 1, tzinfo=UTC), lt=datetime(9000, 1, 1, tzinfo=UTC))
@@ -68,6 +70,7 @@ class Visit:
         ) as form:
             # A browser sends each line break as CRLF.
             given = {name: str(text).replace("\r\n", "\n") for name, text in form.items() if text}
+        given.pop(KEY_FIELD, None)
         return _parsed(model.model_validate, given)
 
     async def json(self, model: type[Model]) -> Model:

@@ -1,6 +1,6 @@
-"""Who is signed in to the web page."""
+"""Who is signed in to the web page, and what they have sent."""
 
-from sqlalchemy import Boolean, Column, ForeignKey, Table
+from sqlalchemy import JSON, Boolean, Column, ForeignKey, Integer, LargeBinary, Table
 
 from runwright.store.schema import Label, Timestamp, metadata, owner_column
 from runwright.store.tables.server import tokens
@@ -14,4 +14,16 @@ web_sessions = Table(
     Column("token_id", Label(), ForeignKey(tokens.c.id, ondelete="CASCADE")),
     Column("is_link", Boolean, nullable=False),
     Column("expires_at", Timestamp(), nullable=False, index=True),
+)
+
+# What a request was answered, so that a repeat of it does nothing. No status: it is in progress.
+web_actions = Table(
+    "web_actions",
+    metadata,
+    Column("sha256", Label(), primary_key=True),
+    owner_column(),
+    Column("created_at", Timestamp(), nullable=False, index=True),
+    Column("status", Integer),
+    Column("headers", JSON),
+    Column("body", LargeBinary),
 )

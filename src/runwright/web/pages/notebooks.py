@@ -13,6 +13,7 @@ from runwright.notebooks.service import HISTORY_PAGE, Caller
 from runwright.web.site import Routes, Visit, see_other
 
 PAGE_SIZE = 50
+UNTITLED = "Untitled"
 FILE_TYPES = {
     "srcmd": ("src.md", "text/markdown"),
     "ipynb": ("ipynb", "application/x-ipynb+json"),
@@ -26,7 +27,7 @@ class Listing(BaseModel):
 
 
 class NewNotebook(BaseModel):
-    title: str = "Untitled"
+    title: str = ""
     language: Language = "python"
 
 
@@ -54,20 +55,19 @@ class Update(BaseModel):
     """The cells that changed."""
 
 
-async def show_list(visit: Visit, problem: str = "") -> Response:
+async def show_list(visit: Visit) -> Response:
     wanted = visit.query(Listing)
     offset = (wanted.page - 1) * PAGE_SIZE
     found = await visit.app.notebooks.search(visit.user, wanted.q, PAGE_SIZE, offset)
-    status = 400 if problem else 200
     has_more = offset + PAGE_SIZE < found.total
-    return await visit.page(
-        "notebooks.html", status, found=found, has_more=has_more, problem=problem, **dict(wanted)
-    )
+    return await visit.page("notebooks.html", found=found, has_more=has_more, **dict(wanted))
 
 
 async def create(visit: Visit) -> Response:
     new = await visit.form(NewNotebook)
-    notebook = await visit.app.notebooks.create(visit.user, new.title, new.language)
+    notebook = await visit.app.notebooks.create(
+        visit.user, new.title.strip() or UNTITLED, new.language
+    )
     visit.app.notebooks.warm(visit.user, notebook)
     return see_other(f"/notebooks/{notebook.id}")
 
@@ -76,12 +76,12 @@ async def import_file(visit: Visit) -> Response:
     async with visit.request.form(max_files=1) as form:
         file = form.get("file")
         if not isinstance(file, UploadFile) or not file.filename:
-            return await show_list(visit, "Choose a .src.md or .ipynb file to import.")
+            raise InvalidInput("Choose a .src.md or .ipynb file to import.")
         content = await file.read()
     try:
         notebook = await visit.app.notebooks.open_content(visit.user, content, file.filename)
     except InvalidInput as error:
-        return await show_list(visit, f"{file.filename[:200]} was not imported. {error}")
+        raise InvalidInput(f"{file.filename[:200]} was not imported. {error}") from None
     return see_other(f"/notebooks/{notebook.id}")
 
 

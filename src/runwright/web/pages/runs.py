@@ -60,11 +60,7 @@ async def show_form(visit: Visit) -> Response:
 
 
 async def create(visit: Visit) -> Response:
-    order = await visit.form(Order)
-    try:
-        created = await _start(visit, order)
-    except RunwrightError as error:
-        return await visit.page("new_run.html", 400, order=order, problem=str(error))
+    created = await _start(visit, await visit.form(Order))
     return see_other(f"/runs/{created.run_id}")
 
 

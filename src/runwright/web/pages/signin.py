@@ -1,15 +1,17 @@
 """Signing in, with a one-time link or a token, and out."""
 
 import re
+from urllib.parse import quote
 
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import Response
 
 from runwright.web.access import CHALLENGE, CROSS_SITE, is_from_page
 from runwright.web.site import Routes, Visit, see_other
 
-OWN_PAGE = re.compile(r"/(notebooks|runs|tools)(/[\w-]+)?", re.ASCII)
+OWN_PAGE = re.compile(r"/(?!/|sign)[\w/%.~-]*(\?[\w%&=+.~*:,/-]*)?", re.ASCII)
 
 
 class Credentials(BaseModel):
@@ -18,7 +20,7 @@ class Credentials(BaseModel):
 
 
 async def form(visit: Visit, status: int, problem: str = "", target: str = "") -> Response:
-    target = _own_page(target or visit.request.scope["path"])
+    target = _own_page(target or _page_of(visit.request))
     response = await visit.page("signin.html", status, problem=problem, target=target)
     if status == 401:
         response.headers.update(CHALLENGE)
@@ -52,6 +54,15 @@ async def sign_out(visit: Visit) -> Response:
     response = see_other("/signin")
     await visit.site.access.sign_out(visit.request, response)
     return response
+
+
+def _page_of(request: Request) -> str:
+    """The page that the person asked for, or that they sent a form from."""
+    path, query = quote(request.scope["path"]), request.scope["query_string"].decode("latin-1")
+    if request.method != "GET":
+        path, _, query = request.headers.get("referer", "").split("/", 3)[-1].partition("?")
+        path = f"/{path}"
+    return f"{path}?{query}" if query else path
 
 
 def _own_page(path: str) -> str:

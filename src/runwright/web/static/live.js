@@ -17,20 +17,32 @@ export class Refusal extends Error {
   }
 }
 
-/** A GET, or with a body a POST of JSON. */
+/** A GET, or with a body a POST of JSON. If the browser sends that again, the key tells the server. */
 export function ask(path, body) {
-  return send(path, body ? { method: "POST", body: JSON.stringify(body) } : { signal: AbortSignal.timeout(PATIENCE_MS) });
+  if (!body) return send(path, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  const headers = { "Content-Type": "application/json", "Idempotency-Key": crypto.getRandomValues(new Uint32Array(4)).join("-") };
+  return send(path, { method: "POST", body: JSON.stringify(body), headers });
 }
 
 /** Anything but success throws a Refusal. */
 export async function send(path, options) {
-  const headers = { Accept: "application/json", "Content-Type": "application/json" };
-  const response = await fetch(path, { headers, ...options }).catch(() => {
+  const headers = { Accept: "application/json", ...options.headers };
+  const response = await fetch(path, { ...options, headers }).catch(() => {
     throw new Refusal(0, UNREACHABLE);
   });
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
   throw new Refusal(response.status, error?.message ?? error ?? UNREACHABLE);
+}
+
+export async function whileBusy(elements, work) {
+  const mark = (value) => elements.forEach((element) => element && (element.ariaBusy = value));
+  mark("true");
+  try {
+    return await work();
+  } finally {
+    mark(null);
+  }
 }
 
 export function report(message) {
@@ -79,13 +91,21 @@ export function parse(html) {
   return template.content;
 }
 
-/** Makes `old` like `fresh` in place, so that focus, scrolling and what is unfolded all stay. */
+/** What a form acts on. */
+export function identityOf(form) {
+  const fixed = [...form.querySelectorAll("[type=hidden]:not([name=once])")].map(({ value }) => value);
+  return [form.getAttribute("action"), form.getAttribute("id"), ...fixed].join(" ");
+}
+
+/** Makes `old` like `fresh` in place, so that focus, scrolling, typed text and what is unfolded all stay. */
 export function morph(old, fresh) {
   if (old.isEqualNode(fresh)) return;
   if (old.nodeName !== fresh.nodeName || old.nodeType !== Node.ELEMENT_NODE) return old.replaceWith(fresh);
+  if (old.nodeName === "FORM" && identityOf(old) !== identityOf(fresh)) return old.replaceWith(fresh);
+  if ("touched" in old.dataset) return;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (name === "open" || name === "aria-busy" || value === old.getAttribute(name)) continue;
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
   }

@@ -214,3 +214,4 @@ list.addEventListener("keydown", (event) => {
 });
 
 highlightWhenSeen();
+notebook.inert = false;

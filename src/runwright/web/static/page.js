@@ -1,5 +1,6 @@
 // What every page does.
 
+import { restoreDrafts } from "./forms.js";
 import { ask, keepFresh, morph, parse } from "./live.js";
 
 const live = document.getElementById("live");
@@ -7,18 +8,21 @@ if (live?.dataset.every) {
   keepFresh(async () => {
     const response = await ask(location.pathname + location.search);
     morph(live, parse(await response.text()).getElementById("live"));
+    restoreDrafts();
     return Number(live.dataset.every);
   }, Number(live.dataset.every));
 }
 
-function confirmFirst(event) {
+/** The second click of a double click may land on whatever has taken the first button's place. */
+function guardClick(event) {
+  const button = event.target.closest("button");
   const question = event.target.closest("[data-confirm]")?.dataset.confirm;
-  if (question && !confirm(question)) {
+  if ((button && (event.detail > 1 || button.ariaBusy)) || (question && !confirm(question))) {
     event.preventDefault();
     event.stopPropagation();
   }
 }
-document.addEventListener("click", confirmFirst, { capture: true });
+document.addEventListener("click", guardClick, { capture: true });
 
 document.addEventListener("click", ({ target }) => {
   const menu = document.querySelector(".menu[open]");

@@ -1,11 +1,13 @@
 """The templates, and the filters that they use."""
 
 import json
+import secrets
 import sys
 from datetime import datetime
 from functools import partial
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from runwright.models.prices import format_usd
 from runwright.notebooks.html.blocks import blocks, verdict
@@ -40,9 +42,18 @@ def build_environment(settings: Settings, *, is_local: bool) -> Environment:
         pretty_json=partial(json.dumps, indent=2, ensure_ascii=False),
     )
     environment.globals.update(
-        settings=settings, is_local=is_local, languages=LANGUAGE_NAMES, python=sys.executable
+        settings=settings,
+        is_local=is_local,
+        languages=LANGUAGE_NAMES,
+        python=sys.executable,
+        once=once,
     )
     return environment
+
+
+def once() -> Markup:
+    """Every form that changes something has this field."""
+    return Markup('<input type="hidden" name="once" value="{}">').format(secrets.token_urlsafe(12))
 
 
 def usd(amount: float) -> str:

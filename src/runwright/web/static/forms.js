@@ -1,0 +1,81 @@
+// Forms that have `once()`: sent without leaving the page, busy meanwhile, and their text kept.
+
+import { drafts } from "./drafts.js";
+import { identityOf, report, send, whileBusy } from "./live.js";
+
+const TYPED = "textarea, select, input:not([type=hidden], [type=password], [type=file], [type=submit])";
+
+const isOurs = (form) => Boolean(form?.querySelector("[name=once]"));
+const isChoice = (field) => field.type === "radio" || field.type === "checkbox";
+const nameOf = (field) => (isChoice(field) ? `${field.name}=${field.value}` : field.name);
+const keyOf = (form) => `${location.pathname}${location.search} ${identityOf(form)}`;
+
+function keep({ target: { form } }) {
+  if (!isOurs(form)) return;
+  form.dataset.touched = "";
+  const values = [...form.querySelectorAll(TYPED)].map((field) => [nameOf(field), isChoice(field) ? field.checked : field.value]);
+  drafts.keep(keyOf(form), Object.fromEntries(values));
+}
+
+export function restoreDrafts() {
+  for (const form of [...document.forms].filter(isOurs)) {
+    const draft = !("touched" in form.dataset) && drafts.get(keyOf(form));
+    if (!draft) continue;
+    form.dataset.touched = "";
+    for (const field of form.querySelectorAll(TYPED)) {
+      const [property, value] = [isChoice(field) ? "checked" : "value", draft[nameOf(field)]];
+      if (value === undefined || value === field[property]) continue;
+      field[property] = value;
+      field.closest("details")?.setAttribute("open", "");
+    }
+  }
+}
+
+/** In the form if there is something to correct there. */
+function refuse(form, message) {
+  if (!form.querySelector(`${TYPED}, [type=file]`)) return report(message);
+  const notice = Object.assign(document.createElement("p"), { className: "notice error refusal", role: "alert" });
+  notice.textContent = message;
+  form.prepend(notice);
+  notice.scrollIntoView({ block: "nearest" });
+}
+
+function go(address) {
+  const next = new URL(address, location);
+  const isHere = next.pathname === location.pathname && next.search === location.search;
+  if (!isHere) return location.assign(next);
+  history.replaceState(null, "", next);
+  location.reload();
+}
+
+async function submit(form, button) {
+  const fields = new FormData(form, button);
+  const body = form.enctype === "multipart/form-data" ? fields : new URLSearchParams(fields);
+  const address = button?.getAttribute("formaction") ?? form.getAttribute("action");
+  form.dataset.touched = "";
+  form.querySelector(".refusal")?.remove();
+  report("");
+  try {
+    const response = await send(address, { method: "POST", body, headers: { "Runwright-Form": "1" } });
+    drafts.drop(keyOf(form));
+    go(response.headers.get("location") ?? location.href);
+  } catch (error) {
+    // The address then shows the sign-in form, which leads back here.
+    if (error.status !== 401) return refuse(form, error.message);
+    location.reload();
+  }
+  await new Promise(() => {}); // Busy until the next page is there.
+}
+
+document.addEventListener("input", keep);
+document.addEventListener("submit", (event) => {
+  const { target: form, submitter: button } = event;
+  if (form.matches(".account")) drafts.dropAll();
+  if (!isOurs(form)) return;
+  event.preventDefault();
+  if (!form.ariaBusy) whileBusy([form, button], () => submit(form, button));
+});
+
+// From the browser's cache of pages, a form would come back busy and with a key that is used up.
+addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
+restoreDrafts();
