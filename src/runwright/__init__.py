@@ -16,13 +16,16 @@ from runwright.errors import (
 )
 
 if TYPE_CHECKING:
+    from runwright.api.approvals import Approval, Decision
     from runwright.api.blocking import Runwright
     from runwright.api.client import AsyncRunwright
 
 __version__ = "0.1.0"
 __all__ = [
+    "Approval",
     "AsyncRunwright",
     "Conflict",
+    "Decision",
     "InvalidInput",
     "LimitExceeded",
     "NotFound",
@@ -31,7 +34,12 @@ __all__ = [
     "Unavailable",
 ]
 
-_MODULES = {"Runwright": "runwright.api.blocking", "AsyncRunwright": "runwright.api.client"}
+_MODULES = {
+    "Runwright": "runwright.api.blocking",
+    "AsyncRunwright": "runwright.api.client",
+    "Approval": "runwright.api.approvals",
+    "Decision": "runwright.api.approvals",
+}
 
 
 def __getattr__(name: str) -> Any:

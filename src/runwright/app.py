@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from runwright.sandbox.service import Sandbox
     from runwright.store.database import Database
     from runwright.store.presence import Presence
+    from runwright.tools.approvals.asker import Attendant
     from runwright.tools.approvals.service import Approvals
     from runwright.tools.service import Tools
     from runwright.webhook import Webhook
@@ -43,8 +44,9 @@ CLOSING_ORDER = (
 class App:
     """The services of one process. Use it from one event loop."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, attendant: Attendant | None = None) -> None:
         self.settings = settings
+        self._attendant = attendant
         self.background = Background(settings.max_tasks_per_user)
 
     @cached_property
@@ -69,7 +71,7 @@ class App:
     def tools(self) -> Tools:
         from runwright.tools.service import Tools
 
-        return Tools(self.settings, self.db, self.presence, self.webhook)
+        return Tools(self.settings, self.db, self.presence, self.webhook, self._attendant)
 
     @cached_property
     def approvals(self) -> Approvals:

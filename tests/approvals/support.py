@@ -35,6 +35,11 @@ class Shop:
         return [each["text"] for each in self.calls("post")]
 
 
+def call(app, tool="post", user="ada", **arguments):
+    arguments = arguments or {"channel": "#a", "text": "hi"}
+    return asyncio.create_task(app.tools.for_user(user).call("shop", tool, arguments))
+
+
 def post(text, channel="#a"):
     """An expression for guest code."""
     return f"call_tool('shop', 'post', {{'channel': {channel!r}, 'text': {text!r}}})"

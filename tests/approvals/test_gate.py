@@ -12,15 +12,10 @@ from runwright.errors import Conflict, InvalidInput, NotFound
 from runwright.tools.calls import CallRequest, send
 from runwright.tools.source import Reply
 from runwright.work import Work
-from tests.approvals.support import Shop, answer, post, start_plan, waiting
+from tests.approvals.support import Shop, answer, call, post, start_plan, waiting
 from tests.tools.support import eventually, write_config
 
 pytestmark = pytest.mark.anyio
-
-
-def call(app, tool="post", user="ada", **arguments):
-    arguments = arguments or {"channel": "#a", "text": "hi"}
-    return asyncio.create_task(app.tools.for_user(user).call("shop", tool, arguments))
 
 
 async def test_a_write_waits_goes_out_once_and_is_recorded(make_app, shop, database_url):
@@ -237,6 +232,5 @@ async def test_the_webhook_hears_of_calls_that_wait_but_not_of_their_arguments(m
     await asyncio.gather(*calls)
     told = json.loads(bodies[1])
     assert {each["id"] for each in told["approvals"]} == {each.id for each in asked}
-    assert (told["event"], told["user"]) == ("approval_waiting", "ada") and "secret" not in bodies[
-        1
-    ]
+    assert (told["event"], told["user"]) == ("approval_waiting", "ada")
+    assert "secret" not in bodies[1]

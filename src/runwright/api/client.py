@@ -3,29 +3,48 @@
 from __future__ import annotations
 
 import copy
+import functools
 from typing import TYPE_CHECKING, Any, Self
 
 from runwright.api.area import Area
 from runwright.app import App
+from runwright.errors import InvalidInput
 from runwright.settings import load_settings
 from runwright.settings.core import normalize_user
 
 if TYPE_CHECKING:
+    from runwright.api.approvals import ApprovalsApi, Callback, OnApproval
     from runwright.api.evals import EvalsApi
     from runwright.api.notebooks import NotebooksApi
     from runwright.api.planner import PlannerApi
     from runwright.api.runs import RunsApi
     from runwright.api.tools import ToolsApi
+    from runwright.tools.approvals.records import Approval
 
 
 class AsyncRunwright(Area):
     """runwright in this process. Keywords are settings, and win over the environment.
 
     Use it from one event loop, and close it: `async with AsyncRunwright() as client`.
+
+    `on_approval` is given each call that waits in this process. It returns True, False, a
+    `Decision`, or None to leave the call waiting. Unless it is async, it runs in a thread.
     """
 
-    def __init__(self, **settings: Any) -> None:
-        app = App(load_settings(**settings))
+    def __init__(self, *, on_approval: OnApproval | None = None, **settings: Any) -> None:
+        if on_approval is not None and not callable(on_approval):
+            raise InvalidInput("on_approval must be a function that takes an approval.")
+
+        @functools.cache
+        def callback() -> Callback:
+            from runwright.api.approvals import Callback
+
+            return Callback(app, on_approval)
+
+        async def attend(approval: Approval) -> None:
+            await callback()(approval)
+
+        app = App(load_settings(**settings), attend)
         super().__init__(app, app.settings.user)
 
     @property
@@ -49,6 +68,12 @@ class AsyncRunwright(Area):
         from runwright.api.tools import ToolsApi
 
         return ToolsApi(self._app, self._user)
+
+    @property
+    def approvals(self) -> ApprovalsApi:
+        from runwright.api.approvals import ApprovalsApi
+
+        return ApprovalsApi(self._app, self._user)
 
     @property
     def runs(self) -> RunsApi:

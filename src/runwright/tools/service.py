@@ -26,10 +26,14 @@ if TYPE_CHECKING:
 
 class Tools:
     def __init__(
-        self, settings: Settings, db: Database, presence: Presence, webhook: Webhook
+        self,
+        settings: Settings,
+        db: Database,
+        presence: Presence,
+        webhook: Webhook,
+        attendant: Attendant | None = None,
     ) -> None:
-        self.attendant: Attendant | None = None
-        """Set it before the first call that waits."""
+        self._attendant = attendant
         self._presence = presence
         self._webhook = webhook
         self._askers: dict[str, Asker] = {}
@@ -108,5 +112,5 @@ class Tools:
             from runwright.tools.approvals.asker import Asker
 
             shared = (self._settings, self._db, self._presence, self._webhook)
-            self._askers[user] = Asker(user, *shared, self.attendant)
+            self._askers[user] = Asker(user, *shared, self._attendant)
         return self._askers[user]

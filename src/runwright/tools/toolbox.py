@@ -140,6 +140,16 @@ class Toolbox:
         _, statuses = await self._list_servers(None, fresh=fresh)
         return statuses
 
+    async def unasked_writes(self) -> list[str]:
+        """The names of the tools that may write, and whose calls wait for nobody."""
+        tool_lists, _ = await self._list_servers(None)
+        return [
+            f"{each.server}.{tool.name}"
+            for each in tool_lists
+            for tool in each.tools
+            if not (tool.read_only or self._servers.server(each.server).needs_approval(tool))
+        ]
+
     async def calls(self, limit: int = 100, before: datetime | None = None) -> list[CallRecord]:
         """The record of calls, newest first."""
         return await self._journal.latest(limit, before)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from runwright.app import App
+from runwright.cli.approval_prompt import prompting
 from runwright.cli.output import JsonFlag, print_json
 from runwright.cli.run_view import print_answer, printable
 from runwright.cli.running import with_app
@@ -58,9 +59,8 @@ async def do(
         task = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
     planner, user = app.planner, app.settings.user
     can_ask = (sys.stderr.isatty() or earlier is not None) if ask is None else ask
-    async with planner.running(
-        user, task, budget, context, continue_run_id=earlier, can_ask=can_ask
-    ) as run_id:
+    running = planner.running(user, task, budget, context, continue_run_id=earlier, can_ask=can_ask)
+    async with prompting(app), running as run_id:
         async for step in planner.follow(user, run_id):
             print(*_lines(step), sep="\n", file=sys.stderr, flush=True)
     result = await planner.result(user, run_id, outputs=as_json)

@@ -53,6 +53,7 @@ async def doctor(
         "node": (_node(app), "warning"),
         "model provider": (_provider(app), "warning"),
         "mcp servers": (_servers(app), "failed"),
+        "approvals": (_approvals(app), "warning"),
         "mcp_agent": (_import_name(), "warning"),
     }
     if app.settings.python or app.settings.packages:
@@ -173,6 +174,29 @@ async def _servers(app: App) -> AsyncIterator[Check]:
     if not servers:
         detail = "none are configured. List them in the home's mcp.json, or use --mcp-config."
         yield Check(name="mcp servers", status="ok", detail=detail)
+
+
+async def _approvals(app: App) -> AsyncIterator[Check]:
+    user, mode = app.settings.user, app.settings.confirm
+    if unasked := await app.tools.for_user(user).unasked_writes():
+        detail = (
+            f"{len(unasked)} tool(s) that may write go out unasked, such as {unasked[0]}. "
+            "With --confirm writes, they wait for you."
+        )
+        yield Check(name="approvals", status="warning", detail=detail)
+    elif mode == "off" and app.settings.allow_host:
+        detail = "HTTP requests that write go out unasked. With --confirm writes, they wait."
+        yield Check(name="approvals", status="warning", detail=detail)
+    elif mode == "off":
+        detail = "--confirm is off, so the writes of a server that you add would go out unasked"
+        yield Check(name="approvals", status="ok", detail=detail)
+    else:
+        waiting, rules = await app.approvals.pending_ids(user), await app.approvals.rules(user)
+        detail = f"--confirm {mode}: {len(waiting)} waiting, {len(rules)} rule(s) that always allow"
+        yield Check(name="approvals", status="ok", detail=detail)
+    if mode != "off" and (app.settings.allow_network or app.settings.sandbox == "none"):
+        detail = "Code has the network (--allow-network, or no sandbox), and uses it unasked."
+        yield Check(name="approvals", status="warning", detail=detail)
 
 
 async def _import_name() -> AsyncIterator[Check]:

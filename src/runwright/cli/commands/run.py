@@ -1,16 +1,22 @@
 """`runwright run`."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from runwright.app import App
+from runwright.cli.approval_prompt import prompting
 from runwright.cli.output import JsonFlag, print_json
 from runwright.cli.running import with_app
 from runwright.notebooks.model import Cell, CellOutput
 from runwright.notebooks.parameters import parse_parameter
+
+MOST_HELD = 1 << 26
+DROPPED = b"\nThe rest of what was printed during the question is left out.\n"
 
 command = typer.Typer(add_completion=False)
 
@@ -52,10 +58,32 @@ class Printer:
         self._progress = progress
         self._heard: set[str] = set()
         self._error: OSError | None = None
+        self._held: list[tuple[str, bytes]] | None = None
+        self._room = 0
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Code must not write over a question about its own call."""
+        self._progress.hide()
+        self._held, self._room = [], MOST_HELD
+        try:
+            yield
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        held, self._held = self._held, None
+        for name, data in held or ():
+            self.write(name, data)
 
     def write(self, name: str, data: bytes) -> None:
         self._progress.hide()
         self._heard.add(name)
+        if self._held is not None:
+            if self._room > 0:
+                self._room -= len(data)
+                self._held.append((name, data) if self._room > 0 else ("stderr", DROPPED))
+            return
         stream = sys.stdout if name == "stdout" else sys.stderr
         try:
             stream.buffer.write(data)
@@ -65,6 +93,7 @@ class Printer:
 
     def finish(self, result: CellOutput) -> None:
         """Print what has not come by `write`."""
+        self._release()
         for name, text in (("stdout", result.stdout), ("stderr", result.stderr)):
             if text and name not in self._heard:
                 self.write(name, text.encode())
@@ -114,7 +143,9 @@ async def run(
     ran: list[tuple[Cell, CellOutput]] = []
     failed = []
     notebook = await notebooks.open_path(user, file, parameters=parameters, keep_outputs=False)
+    stack = contextlib.AsyncExitStack()
     try:
+        await stack.enter_async_context(prompting(app, printer.paused))
         async for cell, result in notebooks.execute_all(
             user,
             notebook.id,
@@ -134,6 +165,7 @@ async def run(
             elif result.exited and result.success:
                 print(f"{cell.filename} ended the run with sys.exit.", file=sys.stderr)
     finally:
+        await stack.aclose()
         progress.hide()
         try:
             if output:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from runwright.app import App
+from runwright.cli.approval_prompt import prompting
 from runwright.cli.output import JsonFlag, print_json, print_table
 from runwright.cli.running import with_app
 from runwright.errors import InvalidInput
@@ -80,7 +81,8 @@ async def call(
     except (ValueError, RecursionError) as error:
         example = """'{"path": "a.txt"}'"""
         raise InvalidInput(f"The arguments are not JSON: {error}. Write {example}.") from None
-    result = await app.tools.for_user(app.settings.user).call(server, tool, given)
+    async with prompting(app):
+        result = await app.tools.for_user(app.settings.user).call(server, tool, given)
     if as_json:
         print_json(result)
     elif not result["successful"]:
@@ -107,11 +109,17 @@ async def history(
     if as_json:
         print_json(calls)
         return
+    columns = ["time", "server", "tool", "outcome", "ms"]
     rows = [
-        (f"{c.started_at.astimezone():%Y-%m-%d %X}", c.server, c.tool, c.outcome, c.duration_ms)
+        [f"{c.started_at.astimezone():%Y-%m-%d %X}", c.server, c.tool, c.outcome, c.duration_ms]
         for c in calls
     ]
-    print_table(["time", "server", "tool", "outcome", "ms"], rows)
+    if any(each.approved_by or each.approval_id for each in calls):
+        columns += ["approved by", "approval"]
+        for row, each in zip(rows, calls, strict=True):
+            row += [each.approved_by and f"{each.approved_by} ({each.approved_via})"]
+            row += [each.approval_id]
+    print_table(columns, rows)
 
 
 def _report_problems(found: SearchResult) -> int:

@@ -20,7 +20,10 @@ from runwright.webhook import Webhook
 from runwright.work import Work, current_scopes
 
 Attendant = Callable[[Approval], Awaitable[None]]
-"""Is run for each call that waits in this process, and cancelled once that has an answer."""
+"""Is run for each call that waits in this process, and cancelled once that has an answer.
+
+It outlasts a run that is put aside, since a person may be in the middle of answering.
+"""
 
 WEBHOOK_BATCH_SECONDS = 0.5
 WEBHOOK_MOST_LISTED = 20
@@ -49,6 +52,7 @@ class Asker:
         self._webhook = webhook
         self._attendant = attendant
         self._answers: dict[str, asyncio.Future[Approval]] = {}
+        self._attending: dict[str, asyncio.Task[None]] = {}
         self._watcher: asyncio.Task[None] | None = None
         self._may_be_settled = asyncio.Event()
         self._unannounced: dict[str, Question] = {}
@@ -70,10 +74,12 @@ class Asker:
                 answer = earlier if is_settled else await self._wait(approval_id, question)
                 if answer is None and question.step:
                     raise Unavailable("The code has ended, and its call is still waiting.")
+                self._dismiss(approval_id)
                 given = _consent(self._user, approval_id, answer)
             yield given
         except BaseException:
             if not question.step:  # A run's are kept for its replay, and end with the run.
+                self._dismiss(approval_id)
                 await self.withdraw([approval_id])
             raise
 
@@ -98,6 +104,8 @@ class Asker:
 
     def close(self) -> None:
         self._announce()
+        for attending in self._attending.values():
+            attending.cancel()
         if self._watcher:
             self._watcher.cancel()
 
@@ -123,8 +131,10 @@ class Asker:
             stack.callback(self._answers.pop, approval_id)
             if not question.step:
                 stack.enter_context(work.pinned())
-            if self._attendant:
-                stack.callback(asyncio.create_task(self._attend(approval_id)).cancel)
+            if self._attendant and approval_id not in self._attending:
+                task = asyncio.create_task(self._attend(approval_id), context=contextvars.Context())
+                self._attending[approval_id] = task
+                task.add_done_callback(lambda _: self._attending.pop(approval_id))
             ended = stack.enter_context(work.waiting())
             either: list[asyncio.Future[Approval] | asyncio.Future[None]] = [answer, ended]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -133,6 +143,10 @@ class Asker:
         if not question.step:
             await self.withdraw([approval_id])
         return None
+
+    def _dismiss(self, approval_id: str) -> None:
+        if attending := self._attending.get(approval_id):
+            attending.cancel()
 
     async def _attend(self, approval_id: str) -> None:
         try:

@@ -1,6 +1,8 @@
 """Approvals for the person who answers them. No model, and no guest, gets to this."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -14,6 +16,8 @@ from runwright.tools.approvals import storage
 from runwright.tools.approvals.records import Answered, Approval, Decision, Rule
 
 MAX_AT_ONCE = 10_000
+QUIET_SECONDS = 0.1
+LONGEST_GATHERING = 2
 ENDINGS = {
     "approved": "was approved already",
     "denied": "was denied already",
@@ -55,6 +59,35 @@ class Approvals:
             for row in await self._current(user)
             if (scope is None or scope in row.scopes) and not (unshown and row.was_shown)
         ]
+
+    async def gathered(
+        self,
+        user: str,
+        scope: str | None = None,
+        *,
+        unshown: bool = False,
+        ignored: Collection[str] = (),
+    ) -> list[str]:
+        """Waits for a call that waits, and for those that are made with it. Gives their ids."""
+
+        async def look() -> list[str]:
+            ids = await self.pending_ids(user, scope, unshown=unshown)
+            return [each for each in ids if each not in ignored]
+
+        async for _ in self.changes(user):
+            ids, count, deadline = await look(), 0, time.monotonic() + LONGEST_GATHERING
+            while len(ids) > count and time.monotonic() < deadline:
+                await asyncio.sleep(QUIET_SECONDS)
+                count, ids = len(ids), await look()
+            if ids:
+                break
+        return ids
+
+    async def settled(self, user: str, ids: Collection[str]) -> None:
+        """Returns once none of these is waiting."""
+        async for _ in self.changes(user, every=1):
+            if set(ids).isdisjoint(await self.pending_ids(user)):
+                return
 
     async def named(self, user: str, ids: Sequence[str]) -> list[Approval]:
         return await self._db.read(storage.named, user, ids) if ids else []

@@ -1,0 +1,114 @@
+"""Calls that wait for a person, and the answers to them."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import contextlib
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import anyio.to_thread
+
+from runwright.api.area import Area
+from runwright.app import App
+from runwright.errors import Conflict
+from runwright.tools.approvals import display
+from runwright.tools.approvals.records import Answered, Approval, Decision, Rule
+from runwright.tools.approvals.service import decision
+
+__all__ = ["Approval", "ApprovalsApi", "Callback", "Decision", "OnApproval"]
+
+Verdict = Decision | bool | None
+OnApproval = Callable[[Approval], Verdict | Awaitable[Verdict]]
+
+logger = logging.getLogger(__name__)
+
+
+class ApprovalsApi(Area):
+    """For the person's own program. Never offer these methods to a model as tools."""
+
+    async def get(self, approval_id: str) -> Approval:
+        """One approval, in any state."""
+        return await self._app.approvals.get(self._user, approval_id)
+
+    async def wait(self, timeout: float | None = None) -> builtins.list[Approval]:
+        """Those that wait, as soon as there are any. None of them after `timeout` seconds."""
+        approvals = self._app.approvals
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await approvals.gathered(self._user)
+        return await approvals.pending(self._user)
+
+    async def approve(
+        self,
+        *ids: str,
+        arguments: dict[str, Any] | None = None,
+        always: bool = False,
+        fixed: Sequence[str] = (),
+        next_calls: int = 0,
+    ) -> Answered:
+        """Let calls go out. Raises `Conflict` if none of them is waiting any more.
+
+        `arguments` replace those of one call, or are the reply to a server's question. `always`
+        allows the tool from now on, and `fixed` does so while those arguments keep their values.
+        `next_calls` allows that many more calls of the tool in the same execution.
+        """
+        given = decision(arguments=arguments, always=always, fixed=fixed, next_calls=next_calls)
+        return await self._app.approvals.answer(self._user, ids, given, "api")
+
+    async def deny(self, *ids: str, reason: str | None = None) -> Answered:
+        """Refuse calls. The code is told the reason."""
+        given = decision(approve=False, reason=reason)
+        return await self._app.approvals.answer(self._user, ids, given, "api")
+
+    async def history(self, limit: int = 100) -> builtins.list[Approval]:
+        """Approvals in any state, newest first."""
+        return await self._app.approvals.latest(self._user, limit)
+
+    async def rules(self) -> builtins.list[Rule]:
+        """What is always allowed."""
+        return await self._app.approvals.rules(self._user)
+
+    async def revoke(self, *rule_ids: str) -> builtins.list[Rule]:
+        """Delete rules, so that their calls wait again."""
+        return await self._app.approvals.revoke(self._user, rule_ids)
+
+    async def list(self) -> builtins.list[Approval]:
+        """Those that wait, oldest first."""
+        return await self._app.approvals.pending(self._user)
+
+
+class Callback:
+    """Puts each call that waits in this process to the program's `on_approval`."""
+
+    def __init__(self, app: App, function: OnApproval | None) -> None:
+        self._app = app
+        self._function = function
+        self._turns: dict[str, asyncio.Lock] = {}
+
+    async def __call__(self, approval: Approval) -> None:
+        # A user gets one at a time: it may read from a terminal, or allow the calls behind it.
+        async with self._turns.setdefault(approval.user, asyncio.Lock()):
+            if (await self._app.approvals.get(approval.user, approval.id)).state != "pending":
+                return
+            verdict = await self._ask(approval)
+            if verdict is None:
+                return
+            if not isinstance(verdict, Decision | bool):  # Such as "no", which is truthy.
+                raise TypeError("on_approval must return True, False, None or a Decision.")
+            given = Decision(approve=verdict) if isinstance(verdict, bool) else verdict
+            with contextlib.suppress(Conflict):
+                await self._app.approvals.answer(approval.user, [approval.id], given, "callback")
+
+    async def _ask(self, approval: Approval) -> object:
+        if self._function is None:  # The program would seem to hang.
+            hint = "%s. To answer: runwright approvals review --user %s"
+            logger.warning(hint, display.summary([approval]), approval.user)
+            return None
+        if inspect.iscoroutinefunction(self._function):
+            return await self._function(approval)
+        verdict = await anyio.to_thread.run_sync(self._function, approval)
+        return await verdict if inspect.isawaitable(verdict) else verdict

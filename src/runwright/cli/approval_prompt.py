@@ -1,0 +1,201 @@
+"""Asks the person at the terminal about the calls that wait."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import secrets
+import sys
+import termios
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from runwright.app import App
+from runwright.errors import Conflict, DatabaseDown, InvalidInput
+from runwright.work import Work
+
+if TYPE_CHECKING:
+    from runwright.tools.approvals.records import Approval
+
+Pause = Callable[[], AbstractContextManager[object]]
+"""Keeps other output off the terminal while a question is on it."""
+
+# What code printed before may have switched to hidden text, or off line wrapping.
+RESET = "\x1b[0m\x1b[?7h\x1b(B\x0f"
+KEYS = """\
+  y           approve
+  y N         also allow the next N calls of the tool in this execution
+  a           always allow the tool
+  a NAME, …   always allow it while these arguments keep their values
+  e           edit the arguments
+  n [REASON]  deny
+  o           answer one by one
+  s           skip: leave it waiting"""
+
+
+def has_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+@contextlib.asynccontextmanager
+async def prompting(app: App, pause: Pause = contextlib.nullcontext) -> AsyncIterator[None]:
+    """Asks about the calls of the work inside. With no terminal, it says how to answer them."""
+    scope = f"command:{secrets.token_hex(8)}"
+    asking = asyncio.create_task(_keep_asking(app, scope, pause)) if app.tools.may_ask else None
+    try:
+        with Work(scope).entered():
+            yield
+    finally:
+        if asking:
+            asking.cancel()
+            await asyncio.wait([asking])
+
+
+async def _keep_asking(app: App, scope: str, pause: Pause) -> None:
+    from runwright.tools.approvals import display
+
+    user, seen = app.settings.user, set[str]()
+    while True:
+        try:
+            ids = await app.approvals.gathered(user, scope, ignored=seen)
+            if not (waiting := await app.approvals.named(user, ids)):
+                continue
+            with pause():
+                if has_terminal():
+                    await Prompt(app).ask(waiting)
+                else:
+                    _say(f"{display.summary(waiting)}: {' '.join(ids)}")
+                    _say("To answer, run `runwright approvals review`, or open `runwright web`.")
+            seen.update(ids)
+        except DatabaseDown:
+            await asyncio.sleep(1)
+
+
+class Prompt:
+    def __init__(self, app: App) -> None:
+        self._approvals = app.approvals
+        self._user = app.settings.user
+
+    async def ask(self, waiting: list[Approval]) -> None:
+        """Calls are answered together, and each server's question by itself."""
+        calls = [each for each in waiting if each.kind == "call"]
+        for group in [calls, *([each] for each in waiting if each.kind == "question")]:
+            await self._ask_until_answered(group)
+
+    async def _ask_until_answered(self, group: list[Approval]) -> None:
+        still = await self._approvals.pending_ids(self._user)
+        if not (group := [each for each in group if each.id in still]):
+            return
+        ids = [each.id for each in group]
+        talk = asyncio.create_task(self._talk(group))
+        elsewhere = asyncio.create_task(self._approvals.settled(self._user, ids))
+        try:
+            await asyncio.wait([talk, elsewhere], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            is_answered_here = talk.done()
+            talk.cancel()
+            elsewhere.cancel()
+        if not is_answered_here:
+            _say("\nNo longer waiting: it was answered elsewhere, or has ended.")
+        elif (fields := talk.result()) == "each":
+            for each in group:
+                await self._ask_until_answered([each])
+        elif isinstance(fields, dict) and not await self._send(ids, fields):
+            await self._ask_until_answered(group)
+
+    async def _send(self, ids: list[str], fields: dict[str, Any]) -> bool:
+        """False if the person should try again."""
+        from runwright.tools.approvals import display
+        from runwright.tools.approvals.service import decision
+
+        try:
+            done = await self._approvals.answer(self._user, ids, decision(**fields), "terminal")
+        except InvalidInput as error:
+            _say(display.visible(str(error)))
+            return isinstance(error, Conflict)
+        for rule in done.rules:
+            _say(f"Rule {rule.id} allows {display.describe_rule(rule)}.")
+        return True
+
+    async def _talk(self, group: list[Approval]) -> dict[str, Any] | str:
+        """The fields of a decision, or `each` or `skip`."""
+        from runwright.tools.approvals import display
+
+        _say(f"{RESET}\n{display.summary(group)}:")
+        for each in group:
+            _say(display.describe(each))
+        while True:
+            try:
+                if group[0].kind == "question":
+                    return await _reply(group[0])
+                return await _decide(group)
+            except InvalidInput as error:
+                _say(display.visible(str(error)))
+            except EOFError:
+                _say("")
+                return "skip"
+
+
+async def _decide(group: list[Approval]) -> dict[str, Any] | str:
+    from runwright.tools.approvals.forms import parse_arguments, split_names
+
+    is_one = len(group) == 1
+    choices = "[y]es, [n]o, [e]dit" if is_one else "[y]es, [n]o, [o]ne by one"
+    line = await _input(f"Approve{'' if is_one else ' all'}? {choices}, [a]lways, [?] more: ")
+    key, _, rest = line.partition(" ")
+    match key.lower(), rest.strip():
+        case "y" | "yes", count if not count or count.isdecimal():
+            return {"next_calls": count or 0}
+        case "n" | "no", reason:
+            return {"approve": False, "reason": reason or None}
+        case "a" | "always", names:
+            return {"fixed": split_names(names)} if names else {"always": True}
+        case "e" | "edit", "" if is_one:
+            changes = parse_arguments(await _input("The arguments to change, as JSON: "))
+            return {"arguments": group[0].arguments | changes}
+        case "o" | "e" | "edit", "" if not is_one:
+            return "each"
+        case "s" | "skip", "":
+            return "skip"
+    raise InvalidInput(KEYS)
+
+
+async def _reply(question: Approval) -> dict[str, Any] | str:
+    from runwright.tools.approvals.display import on_one_line
+    from runwright.tools.approvals.forms import fields_of, reply_from
+
+    match (await _input("Accept? [y]es, [n]o, [s]kip: ")).lower():
+        case "n" | "no":
+            return {"approve": False}
+        case "s" | "skip":
+            return "skip"
+        case "y" | "yes":
+            typed = {}
+            for field in fields_of(question):
+                hint = "; ".join(filter(None, [field.description, ", ".join(field.choices)]))
+                default = field.default_text and f" [{field.default_text}]"
+                label = on_one_line(f"  {field.title} ({hint or field.type}){default}: ")
+                typed[field.name] = await _input(label) or field.default_text
+            return {"arguments": reply_from(question, typed)}
+    raise InvalidInput("Type y, n or s.")
+
+
+async def _input(prompt: str) -> str:
+    """Unlike `input`, it can be cancelled. What was typed before the question answers nothing."""
+    loop, terminal, is_ready = asyncio.get_running_loop(), sys.stdin.fileno(), asyncio.Event()
+    termios.tcflush(terminal, termios.TCIFLUSH)
+    print(prompt, end="", file=sys.stderr, flush=True)
+    loop.add_reader(terminal, is_ready.set)
+    try:
+        await is_ready.wait()
+    finally:
+        loop.remove_reader(terminal)
+    if not (line := os.read(terminal, 1 << 16)):
+        raise EOFError
+    return line.decode(sys.stdin.encoding, "replace").strip()
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
