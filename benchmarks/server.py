@@ -1,6 +1,9 @@
-"""The shared server: a warm cell over HTTP, and many users at once."""
+"""The shared server: a warm cell over HTTP, a large file, and many users at once."""
 
 import asyncio
+import hashlib
+import itertools
+import os
 import statistics
 import tempfile
 import threading
@@ -11,6 +14,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+import httpx2
 import psutil
 
 from benchmarks.harness.rows import Row, at_most, within
@@ -28,6 +32,7 @@ SECONDS = 60
 
 def rows() -> Iterator[Row]:
     yield from warm_cell()
+    yield from large_file()
     yield from many_users(USERS, SECONDS)
 
 
@@ -40,6 +45,31 @@ def warm_cell() -> Iterator[Row]:
             ours, peer = medians(execute, partial(floor.call, "empty"), rounds=300)
             name = f"a warm cell over HTTP, {version}"
             yield Row(name, ours, "ms", peer, "empty call, bare mcp", must=within(3))
+
+
+def large_file() -> Iterator[Row]:
+    """The server's memory is read after each MiB, from before its first transfer."""
+    piece, sent, received = os.urandom(MIB), hashlib.sha256(), hashlib.sha256()
+    with _shared_server(1) as (port, pid, (token,)):
+        notebook = _cell(HttpClient(port, MODERN, token), "1")["sessionId"]
+        address = f"http://127.0.0.1:{port}/notebooks/{notebook}/files/large.bin"
+        headers, memory = {"Authorization": f"Bearer {token}"}, psutil.Process(pid).memory_info
+        sizes = [memory().rss]
+
+        def pieces() -> Iterator[bytes]:
+            for each in itertools.repeat(piece, 1024):
+                sent.update(each)
+                sizes.append(memory().rss)
+                yield each
+
+        httpx2.put(address, content=pieces(), headers=headers, timeout=120).raise_for_status()
+        with httpx2.stream("GET", address, headers=headers, timeout=120) as response:
+            for each in response.iter_bytes(MIB):
+                received.update(each)
+                sizes.append(memory().rss)
+    assert received.digest() == sent.digest()
+    added = (max(sizes) - sizes[0]) / MIB
+    yield Row("what 1 GiB in and out adds to the server's memory", added, "MiB", must=at_most(100))
 
 
 @dataclass

@@ -2,8 +2,10 @@
 
 import asyncio
 import socket
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import psutil
 import pytest
@@ -52,11 +54,14 @@ async def test_a_mount_around_the_home_does_not_open_it(make_sandbox, jail, tmp_
 
 async def test_a_refusal_says_what_the_operator_can_allow(make_sandbox, jail, tmp_path):
     (mounted := tmp_path / "mounted").mkdir()
+    with closing(sqlite3.connect(mounted / "wal.db")) as database:
+        database.executescript("PRAGMA journal_mode = WAL; CREATE TABLE t (n)")
     sandbox = make_sandbox(sandbox=jail, mount=[str(mounted)])
     with socket.create_server(("127.0.0.1", 0)) as listener:
         advice = {
             f"import socket; socket.create_connection({listener.getsockname()})": "--allow-network",
             f"open('{mounted}/new', 'w')": "--mount DIR:rw",
+            f"import sqlite3 as s; s.connect('{mounted}/wal.db').execute('SELECT n FROM t')": "WAL",
             "open('/etc/passwd')": "add one with --mount DIR",
         }
         for source, flag in advice.items():
