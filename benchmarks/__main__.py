@@ -31,7 +31,7 @@ def main() -> int:
     for area in options.areas or known:
         try:
             for row in importlib.import_module(f"benchmarks.{area}").rows():
-                print(f"{area}: {row.name}: {_amount(row.ours, row.unit)}", file=sys.stderr)
+                print(area, *filter(None, _cells(row)[:4]), sep=": ", file=sys.stderr)
                 rows.append(row)
         except Exception:  # The other areas' figures are still worth having.
             traceback.print_exc()

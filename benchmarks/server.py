@@ -1,16 +1,14 @@
 """The shared server: a warm cell over HTTP, a large file, and many users at once."""
 
-import asyncio
 import hashlib
 import itertools
 import os
 import statistics
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,13 +16,11 @@ import httpx2
 import psutil
 
 from benchmarks.harness.rows import Row, at_most, within
-from benchmarks.harness.stdio import BARE_SERVER, RUNWRIGHT
+from benchmarks.harness.sharing import live_cell, shared_server
+from benchmarks.harness.stdio import BARE_SERVER
 from benchmarks.harness.streamable import LEGACY, MODERN, HttpClient, http_server
 from benchmarks.harness.timing import medians, milliseconds_since
-from runwright.settings import load_settings
 from runwright.settings.group import MIB
-from runwright.store.database import Database
-from runwright.store.tokens import Tokens
 
 USERS = 30
 SECONDS = 60
@@ -37,10 +33,10 @@ def rows() -> Iterator[Row]:
 
 
 def warm_cell() -> Iterator[Row]:
-    with _shared_server(1) as (port, _, tokens), http_server(BARE_SERVER) as (bare_port, _):
+    with shared_server(1) as (port, _, tokens), http_server(BARE_SERVER) as (bare_port, _):
         for version in (LEGACY, MODERN):
             client, floor = HttpClient(port, version, tokens[0]), HttpClient(bare_port, version)
-            execute = partial(client.call, "cell_execute", **_cell(client, "print(1 + 1)"))
+            execute = partial(client.call, "cell_execute", **live_cell(client, "print(1 + 1)"))
             assert execute()["stdout"] == "2\n"
             ours, peer = medians(execute, partial(floor.call, "empty"), rounds=300)
             name = f"a warm cell over HTTP, {version}"
@@ -50,8 +46,8 @@ def warm_cell() -> Iterator[Row]:
 def large_file() -> Iterator[Row]:
     """The server's memory is read after each MiB, from before its first transfer."""
     piece, sent, received = os.urandom(MIB), hashlib.sha256(), hashlib.sha256()
-    with _shared_server(1) as (port, pid, (token,)):
-        notebook = _cell(HttpClient(port, MODERN, token), "1")["sessionId"]
+    with shared_server(1) as (port, pid, (token,)):
+        notebook = live_cell(HttpClient(port, MODERN, token), "1")["sessionId"]
         address = f"http://127.0.0.1:{port}/notebooks/{notebook}/files/large.bin"
         headers, memory = {"Authorization": f"Bearer {token}"}, psutil.Process(pid).memory_info
         sizes = [memory().rss]
@@ -85,7 +81,9 @@ def many_users(users: int, seconds: float) -> Iterator[Row]:
 
     def work(number: int, token: str) -> _Tally:
         client = HttpClient(port, (LEGACY, MODERN)[number % 2], token)
-        cell = _cell(client, "count += 1; print(name, count)", f"name, count = 'user-{number}', 0")
+        cell = live_cell(
+            client, "count += 1; print(name, count)", f"name, count = 'user-{number}', 0"
+        )
         tally = _Tally()
         ready.wait()
         deadline = time.monotonic() + seconds
@@ -101,7 +99,7 @@ def many_users(users: int, seconds: float) -> Iterator[Row]:
             tally.wrong += result["stdout"] != f"user-{number} {len(tally.times)}\n"
         return tally
 
-    with _shared_server(users) as (port, pid, tokens), ThreadPoolExecutor(users) as threads:
+    with shared_server(users) as (port, pid, tokens), ThreadPoolExecutor(users) as threads:
         tallies = list(threads.map(work, range(users), tokens))
         server = psutil.Process(pid)
         own_memory = server.memory_info().rss / MIB
@@ -115,27 +113,8 @@ def many_users(users: int, seconds: float) -> Iterator[Row]:
     yield Row(f"{name}: cells", len(times) / seconds, "/s")
     yield Row(f"{name}: p50", percentiles[49])
     yield Row(f"{name}: p99", percentiles[98])
-    yield Row(f"{name}: memory for each kernel and its standby", kernel_memory, "MiB")
+    yield Row(f"{name}: memory for each kernel and its snapshot", kernel_memory, "MiB")
     yield Row(f"{name}: the server's memory", own_memory, "MiB")
-
-
-@contextmanager
-def _shared_server(users: int) -> Iterator[tuple[int, int, list[str]]]:
-    """Its port, its process id, and a token for each user."""
-    with tempfile.TemporaryDirectory() as home:
-        with closing(Database(load_settings(home=home))) as db:
-            tokens = [asyncio.run(Tokens(db).create(f"user-{n}")).token for n in range(users)]
-        flags = ["--home", home, "--rate-limit", "1000000", "--port"]
-        with http_server([*RUNWRIGHT, "serve", "--http", *flags]) as (port, pid):
-            yield port, pid, tokens
-
-
-def _cell(client: HttpClient, source: str, set_up: str = "pass") -> dict[str, str]:
-    """The ids of a cell in a new notebook whose kernel is live."""
-    notebook = client.call("notebook_create", title="Benchmark", language="python")["session"]
-    add = partial(client.call, "cell_create", sessionId=notebook["sessionId"], type="code")
-    assert add(content=set_up, run=True, timeout=300)["success"]
-    return {"sessionId": notebook["sessionId"], "cellId": add(content=source)["cell"]["id"]}
 
 
 def _share_of_memory(process: psutil.Process) -> int:

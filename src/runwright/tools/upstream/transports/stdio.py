@@ -25,6 +25,8 @@ from runwright.unicode import to_utf8
 
 EXIT_WAIT_SECONDS = 1
 KEPT_STDERR_BYTES = 16_384
+READ_BYTES = 1 << 16
+"""Little is read ahead, so a server that floods its pipe is held back by the pipe."""
 LEADING_ID = re.compile(rb'\s*\{\s*(?:"jsonrpc":\s*"2.0",\s*)?"id":\s*(\d{1,18})\b')
 TRAILING_ID = re.compile(rb'"id":\s*(\d{1,18})(?:,\s*"jsonrpc":\s*"2.0")?\s*\}\s*$')
 
@@ -47,7 +49,7 @@ class StdioTransport:
             transport, process = await self._start(group)
             self._process = process
             assert process.stdin and process.stdout and process.stderr
-            self._incoming = _Incoming(process.stdout)
+            self._incoming = _Incoming(process.stdout, self._message_limit)
             listening = asyncio.create_task(self._keep_stderr(process.stderr))
             try:
                 yield self._incoming, _Outgoing(process.stdin)
@@ -76,7 +78,7 @@ class StdioTransport:
             raise Unavailable(f"its cwd {address.cwd} is no folder. Fix the MCP config.")
         try:
             transport, protocol = await loop.subprocess_exec(
-                lambda: _Pipes(group, self._message_limit),
+                lambda: _Pipes(group),
                 str(address.command),
                 *address.args,
                 env=get_default_environment() | address.env,
@@ -99,8 +101,8 @@ class StdioTransport:
 class _Pipes(SubprocessStreamProtocol):
     """Ends what a server leaves behind, which would hold its pipes open and so hide its death."""
 
-    def __init__(self, group: int, limit: int) -> None:
-        super().__init__(limit, asyncio.get_running_loop())
+    def __init__(self, group: int) -> None:
+        super().__init__(READ_BYTES, asyncio.get_running_loop())
         self._group = group
 
     def process_exited(self) -> None:
@@ -114,17 +116,14 @@ async def _wait_briefly(process: Process) -> None:
 
 
 class _Incoming(ObjectReceiveStream[SessionMessage | Exception]):
-    def __init__(self, stdout: asyncio.StreamReader) -> None:
+    def __init__(self, stdout: asyncio.StreamReader, limit: int) -> None:
         self._stdout = stdout
+        self._limit = limit
         self.overflowed = False
 
     async def receive(self) -> SessionMessage | Exception:
-        try:
-            line = await self._stdout.readline()
-        except ValueError:
-            self.overflowed = True
-            raise anyio.EndOfStream from None
-        if not line:
+        await asyncio.sleep(0)  # A line that is there already would give no other task a turn.
+        if not (line := await self._read_line()):
             raise anyio.EndOfStream
         try:
             return SessionMessage(jsonrpc_message_adapter.validate_json(line, by_name=False))
@@ -133,6 +132,21 @@ class _Incoming(ObjectReceiveStream[SessionMessage | Exception]):
 
     async def aclose(self) -> None:
         pass
+
+    async def _read_line(self) -> bytes:
+        """Empty at the end, and past the limit."""
+        line = bytearray()
+        while not line.endswith(b"\n") and not self._stdout.at_eof():
+            try:
+                line += await self._stdout.readuntil()
+            except asyncio.LimitOverrunError as error:
+                line += await self._stdout.readexactly(error.consumed)
+            except asyncio.IncompleteReadError as error:
+                line += error.partial
+            if len(line) > self._limit:
+                self.overflowed = True
+                return b""
+        return bytes(line)
 
 
 def _read_leniently(line: bytes) -> SessionMessage | Exception:
