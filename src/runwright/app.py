@@ -20,8 +20,14 @@ if TYPE_CHECKING:
     from runwright.notebooks.service import Notebooks
     from runwright.planner.service import Planner
     from runwright.runs.context import RunKind
+    from runwright.runs.records import Run
     from runwright.runs.service import Runs
     from runwright.sandbox.service import Sandbox
+    from runwright.saved.runner import Runner
+    from runwright.saved.schedules import Schedules
+    from runwright.saved.service import SavedTools
+    from runwright.saved.source import SavedSource
+    from runwright.saved.tool_run import ToolRuns
     from runwright.store.database import Database
     from runwright.store.presence import Presence
     from runwright.tools.approvals.asker import Attendant
@@ -71,7 +77,9 @@ class App:
     def tools(self) -> Tools:
         from runwright.tools.service import Tools
 
-        return Tools(self.settings, self.db, self.presence, self.webhook, self._attendant)
+        return Tools(
+            self.settings, self.db, self.presence, self.webhook, self._saved_source, self._attendant
+        )
 
     @cached_property
     def approvals(self) -> Approvals:
@@ -104,10 +112,30 @@ class App:
         kinds: dict[str, Callable[[], RunKind]] = {
             "agent": lambda: self.planner,
             "eval": lambda: self.evals,
+            "tool": lambda: self._tool_runs,
         }
-        return Runs(
-            self.settings, self.db, self.presence, self.models, self.sandbox, self.broker, kinds
-        )
+
+        async def on_timer(timer: str) -> None:
+            await self.schedules.on_timer(timer)
+
+        async def on_end(run: Run) -> None:
+            if run.kind == "tool":
+                await self.schedules.on_run_end(run)
+
+        services = (self.settings, self.db, self.presence, self.models, self.sandbox)
+        return Runs(*services, self.broker, kinds, on_timer, on_end)
+
+    @cached_property
+    def saved(self) -> SavedTools:
+        from runwright.saved.service import SavedTools
+
+        return SavedTools(self.settings, self.db, self.tools, self.runs, self._runner, self.broker)
+
+    @cached_property
+    def schedules(self) -> Schedules:
+        from runwright.saved.schedules import Schedules
+
+        return Schedules(self.settings, self.db, self.tools, self.runs, self.webhook, self.broker)
 
     @cached_property
     def planner(self) -> Planner:
@@ -130,6 +158,23 @@ class App:
             return await self.runs.spawn(user, task, options)
 
         return Broker(user, tools=self.tools.for_user(user), spawn=spawn)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        from runwright.saved.runner import Runner
+
+        return Runner(self.settings, self.db, self.sandbox, self.tools, self.broker)
+
+    @cached_property
+    def _tool_runs(self) -> ToolRuns:
+        from runwright.saved.tool_run import ToolRuns
+
+        return ToolRuns(self.settings, self.db, self.tools, self._runner)
+
+    def _saved_source(self, user: str) -> SavedSource:
+        from runwright.saved.source import SavedSource
+
+        return SavedSource(self.db, user, lambda: self._runner)
 
     async def aclose(self) -> None:
         for name in CLOSING_ORDER:

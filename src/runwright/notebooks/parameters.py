@@ -52,7 +52,7 @@ def inputs_by_cell(code: list[Cell], parameters: Mapping[str, Any]) -> dict[str,
         stored = f"stored-{defaults.filename}"
         modules = {str(defaults.filename): _exports(values, stored), stored: defaults.content}
     inputs = {cell.id: Inputs(modules=modules) for cell in code if not _is_python(cell)}
-    marked = (at for at, cell in enumerate(code) for mark in MARKS if _is_marked(cell, mark))
+    marked = (at for at, cell in enumerate(code) for mark in MARKS if is_marked(cell, mark))
     if first := next(filter(_is_python, code[max(marked, default=-1) + 1 :]), None):
         inputs[first.id] = Inputs(assignments=_assignments(values))
     return inputs
@@ -83,8 +83,8 @@ def _for_python(cells: list[NewCell], values: dict[str, Any]) -> list[NewCell]:
         content=_assignments(values),
         extras={"metadata": {"tags": [INJECTED]}},
     )
-    kept = [cell for cell in cells if not _is_marked(cell, INJECTED)]
-    place = next((at + 1 for at, cell in enumerate(kept) if _is_marked(cell, "parameters")), 0)
+    kept = [cell for cell in cells if not is_marked(cell, INJECTED)]
+    place = next((at + 1 for at, cell in enumerate(kept) if is_marked(cell, "parameters")), 0)
     return [*kept[:place], injected, *kept[place:]]
 
 
@@ -101,7 +101,7 @@ def _is_python(cell: Cell) -> bool:
     return str(cell.filename).endswith(".py")
 
 
-def _is_marked(cell: Cell | NewCell, mark: str) -> bool:
+def is_marked(cell: Cell | NewCell, mark: str) -> bool:
     return cell.filename == f"{mark}.py" or mark in cell.tags
 
 

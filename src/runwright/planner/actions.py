@@ -165,8 +165,7 @@ class Actions:
             result = await self.journal.result_of(sent[0])
         else:
             async with self._broker_for(step) as broker:
-                assert broker.tools
-                result = await broker.tools.call(provider, tool, arguments)
+                result = await broker.call_tool(provider, tool, arguments)
         told: JsonObject = {"outcome": result["outcome"]}
         if result["data"] is not None:
             told |= shown(result["data"], room)

@@ -71,6 +71,8 @@ def finish_node(
     if title is not None:
         if end.artifact is not None:
             put_artifact(connection, run.user, run.id, node_id, end.artifact_type, end.artifact)
+        if end.also:
+            end.also(connection)
         _add_event(connection, run, node_id, end.status, end.error or title)
 
 

@@ -1,10 +1,12 @@
 """Runs and their parts, as they are stored and as users see them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field
+from sqlalchemy import Connection
 
 from runwright.models.accounts import Account, Spend
 
@@ -64,6 +66,8 @@ class NodeEnd(Generic[T]):
     artifact: str | None = None
     artifact_type: str = "raw"
     """A `raw` artifact is a JSON object, with the node's text in `output`."""
+    also: Callable[[Connection], None] | None = None
+    """More that is written in the same transaction, and so exactly once."""
 
 
 class Run(BaseModel):

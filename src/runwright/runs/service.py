@@ -59,7 +59,7 @@ MAX_LISTED = 1000
 PRUNED_AT_ONCE = 200
 
 
-async def _ignore_timer(_timer: str) -> None:
+async def _ignore(_subject: object) -> None:
     pass
 
 
@@ -73,7 +73,8 @@ class Runs:
         sandbox: Sandbox,
         broker_for: Callable[[str], Broker],
         kinds: Mapping[str, Callable[[], RunKind]],
-        on_timer: Callable[[str], Awaitable[None]] = _ignore_timer,
+        on_timer: Callable[[str], Awaitable[None]] = _ignore,
+        on_end: Callable[[Run], Awaitable[None]] = _ignore,
     ) -> None:
         self._settings = settings
         self._db = db
@@ -83,7 +84,7 @@ class Runs:
         self._kinds: dict[str, Callable[[], RunKind]] = {KIND: lambda: self._multi_model, **kinds}
         self._queue = RunQueue(db)
         self._executor = Executor(
-            settings, db, presence, self._queue, self._kind_of, self._context_for
+            settings, db, presence, self._queue, self._kind_of, self._context_for, on_end
         )
         self._profile = self._executor.profile
         self._worker = Worker(settings, db, presence, self._queue, self._executor, on_timer)
@@ -111,6 +112,10 @@ class Runs:
         """One transaction, in which `change` may also queue runs and set timers."""
         client = await self._queue.client()
         return await self._db.write(lambda each: change(QueueWriter(each, client, self._record)))
+
+    def offer(self, run_id: str) -> None:
+        """After `write_queue`: this process takes the run, unless it serves the queue anyway."""
+        self._offer(run_id)
 
     async def drop_timers(self, timers: Sequence[str]) -> None:
         await self._queue.drop_timers(timers)

@@ -1,8 +1,11 @@
 """What guest code may ask of the host. The caller of the sandbox supplies the answers."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+from runwright.errors import Unavailable
 
 JsonObject = dict[str, Any]
 
@@ -54,3 +57,16 @@ class Broker:
     """Narrows the operator's hosts to those that also fit one of these, as `HOST[:PORT]`."""
     hosts_used: set[str] = field(default_factory=set)
     """Gets each host that policy let a request through to. `replace` keeps the same set."""
+
+    async def call_tool(self, server: str, tool: str, arguments: JsonObject) -> Mapping[str, Any]:
+        """If it is a saved tool, that runs with this broker, and so with no more rights."""
+        if self.tools is None:
+            raise Unavailable("Tools are not offered to this code.")
+        token = calling_broker.set(self)
+        try:
+            return await self.tools.call(server, tool, arguments)
+        finally:
+            calling_broker.reset(token)
+
+
+calling_broker: ContextVar[Broker | None] = ContextVar("calling_broker", default=None)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -75,18 +76,15 @@ class PlanPool:
         self._import_ahead = import_ahead
         self._open_jail = open_jail
         self._supply: list[asyncio.Task[PlanJail]] = []
-        # Checks have slots of their own, since a plan may be waiting for one.
-        self._slots = {kind: Slots(most_at_once, MOST_WAITING) for kind in (True, False)}
+        self._slots: dict[str, Slots] = defaultdict(lambda: Slots(most_at_once, MOST_WAITING))
         self._expiry: asyncio.TimerHandle | None = None
         self._jails = 0
         self._closing: set[asyncio.Task[None]] = set()
 
-    async def run(
-        self, source: str, variables: JsonObject, execution: Execution, *, as_function: bool
-    ) -> PlanResult:
-        order = {"source": source, "variables": variables, "as_function": as_function}
+    async def run(self, order: JsonObject, execution: Execution, kind: str) -> PlanResult:
+        """Each kind has slots of its own, since a plan may be waiting for a check or a tool."""
         with contextlib.ExitStack() as stack:
-            stack.callback(await self._slots[as_function].acquire(execution.work))
+            stack.callback(await self._slots[kind].acquire(execution.work))
             jail = await self._take()
             stack.callback(self._stock, jail)
             return _result(await jail.run(order, execution), execution)

@@ -3,8 +3,9 @@
 import asyncio
 import dataclasses
 import re
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -15,7 +16,7 @@ from runwright.sandbox.bytecode import compile_guest_imports
 from runwright.sandbox.environment import Environment
 from runwright.sandbox.jails import JailBackend
 from runwright.sandbox.jails.running import JailSpec, open_jail
-from runwright.sandbox.jails.scratch import remove_trees, sweep_abandoned
+from runwright.sandbox.jails.scratch import Scratch, remove_trees, sweep_abandoned
 from runwright.sandbox.node import find_node
 from runwright.sandbox.notebook.compiler import Compiler
 from runwright.sandbox.notebook.live import LiveNotebook
@@ -24,7 +25,7 @@ from runwright.sandbox.notebook.pool import NotebookPool
 from runwright.sandbox.output import Output
 from runwright.sandbox.plans import PlanPool
 from runwright.sandbox.protocol.process import Execution
-from runwright.sandbox.python import find_python, mounted_interpreters
+from runwright.sandbox.python import UserPython, find_python, mounted_interpreters
 from runwright.sandbox.results import CellResult, PlanResult
 from runwright.sandbox.selection import choose_jail, platform_jails, self_test
 from runwright.sandbox.workspace import Workspace
@@ -46,7 +47,8 @@ class Sandbox:
         self._choosing: asyncio.Future[JailBackend] | None = None
         self._notebooks = NotebookPool(settings)
         self._compiler: Compiler | None = None
-        self._pools: dict[str, PlanPool] = {}
+        self._pools: dict[tuple[str, ...], PlanPool] = {}
+        self._temporary: dict[str, tuple[Workspace, list[Path]]] = {}
         self._tasks: dict[asyncio.Task[Any], asyncio.Event] = {}
         self._warming: dict[str, asyncio.Task[None]] = {}
         self._closed = False
@@ -69,7 +71,26 @@ class Sandbox:
     def workspace(self, notebook_id: str) -> Workspace:
         if not re.fullmatch(r"[\w-]{1,100}", notebook_id, re.ASCII):
             raise InvalidInput("A notebook's id has only letters, digits, _ and -.")
+        if notebook_id in self._temporary:
+            return self._temporary[notebook_id][0]
         return Workspace(self._settings.home / "notebooks" / notebook_id)
+
+    @asynccontextmanager
+    async def temporary_notebook(self, packages: Sequence[str]) -> AsyncIterator[str]:
+        """Gives the id of an empty notebook that also has these packages, and leaves nothing."""
+        await self.jail()
+        folders = await self._install(packages, (await self.notebook_environment()).python)
+        scratch, notebook_id = Scratch(self._settings.home / "scratch"), secrets.token_hex(16)
+        self._temporary[notebook_id] = (Workspace(scratch.work), folders)
+
+        async def remove() -> None:
+            await self._notebooks.shut_down(notebook_id, scratch.remove)
+            del self._temporary[notebook_id]
+
+        try:
+            yield notebook_id
+        finally:
+            await asyncio.shield(self._start(remove()))
 
     def temp_folder(self, notebook_id: str) -> Path | None:
         """Where its code keeps temporary files, while it is live."""
@@ -141,7 +162,8 @@ class Sandbox:
     ) -> PlanResult:
         """Runs a script that may `await` and `return`. `variables` become its globals."""
         execution = self._execution(broker, timeout, output)
-        return await self._run_fresh(body, variables, execution, as_function=True)
+        order = {"source": body, "variables": variables or {}, "as_function": True}
+        return await self._run_fresh(order, execution, "plan")
 
     async def run_program(
         self,
@@ -153,7 +175,22 @@ class Sandbox:
     ) -> PlanResult:
         """Runs a module, with top-level await. It succeeds only by reaching its end."""
         execution = self._execution(broker, timeout)
-        return await self._run_fresh(source, variables, execution, as_function=False)
+        order = {"source": source, "variables": variables or {}, "as_function": False}
+        return await self._run_fresh(order, execution, "program")
+
+    async def run_tool(
+        self,
+        source: str,
+        call: JsonObject,
+        *,
+        packages: Sequence[str],
+        depth: int,
+        broker: Broker,
+        timeout: float,
+    ) -> PlanResult:
+        """Runs a saved tool's module: see `guest/tool.py`. `depth` is its place in a chain."""
+        order, execution = {"source": source, "tool": call}, self._execution(broker, timeout)
+        return await self._run_fresh(order, execution, f"tool {depth}", packages)
 
     def warm(self, notebook_id: str, user: str, runtime: Literal["python", "node"]) -> None:
         """Start what the notebook's first cell will need, unless that would stop another's."""
@@ -245,6 +282,9 @@ class Sandbox:
         async def prepare() -> Callable[[], LiveNotebook]:
             workspace, backend = self.workspace(notebook_id), await self.jail()
             environment = await self.notebook_environment()
+            if temporary := self._temporary.get(notebook_id):
+                packages = [*temporary[1], *environment.packages]
+                environment = dataclasses.replace(environment, packages=packages)
             return partial(LiveNotebook, self._settings, backend, workspace, user, environment)
 
         return await self._notebooks.get(notebook_id, user, prepare)
@@ -268,18 +308,18 @@ class Sandbox:
         return self._compiler
 
     async def _run_fresh(
-        self, source: str, variables: JsonObject | None, execution: Execution, *, as_function: bool
+        self, order: JsonObject, execution: Execution, kind: str, packages: Sequence[str] = ()
     ) -> PlanResult:
-        self._check_source(source)
+        self._check_source(order["source"])
         user = execution.broker.user
 
         async def run() -> PlanResult:
-            pool = self._pools.get(user) or await self._new_pool(user)
-            return await pool.run(source, variables or {}, execution, as_function=as_function)
+            pool = self._pools.get((user, *packages)) or await self._new_pool(user, packages)
+            return await pool.run(order, execution, kind)
 
         return await self._stoppable(run(), execution.stop)
 
-    async def _new_pool(self, user: str) -> PlanPool:
+    async def _new_pool(self, user: str, packages: Sequence[str]) -> PlanPool:
         settings, backend = self._settings, await self.jail()
         environment = await asyncio.to_thread(self._find_environment, with_node=False)
         import_ahead = []
@@ -291,10 +331,22 @@ class Sandbox:
             )
             environment = dataclasses.replace(environment, packages=folders)
             import_ahead = await asyncio.to_thread(shared.top_level_modules, wanted, folders)
+        if own := await self._install(packages, environment.python):
+            from runwright.sandbox.packages.shared import top_level_modules
+
+            environment = dataclasses.replace(environment, packages=[*own, *environment.packages])
+            import_ahead = await asyncio.to_thread(top_level_modules, packages, own)
         spec = JailSpec(user, environment, warm_entry="plan")
         new_jail = partial(open_jail, settings, backend, spec)
         pool = PlanPool(new_jail, import_ahead, settings.max_parallel_code)
-        return self._pools.setdefault(user, pool)
+        return self._pools.setdefault((user, *packages), pool)
+
+    async def _install(self, packages: Sequence[str], python: UserPython | None) -> list[Path]:
+        if not packages:
+            return []
+        from runwright.sandbox.packages import shared
+
+        return await shared.install_shared(self._settings, packages, python, "The tool's packages")
 
     def _find_environment(self, *, with_node: bool) -> Environment:
         node = None

@@ -22,6 +22,7 @@ from runwright.settings.notebooks import NotebookSettings
 from runwright.settings.planner import PlannerSettings
 from runwright.settings.runs import RunSettings
 from runwright.settings.sandbox import SandboxSettings
+from runwright.settings.saved import SavedSettings
 from runwright.settings.server import ServerSettings
 from runwright.settings.tools import ToolSettings
 from runwright.settings.web import WebSettings
@@ -32,6 +33,7 @@ class Settings(
     ServerSettings,
     EvalSettings,
     PlannerSettings,
+    SavedSettings,
     RunSettings,
     ModelSettings,
     ApprovalSettings,

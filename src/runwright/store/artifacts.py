@@ -4,6 +4,7 @@ They live in the database, so they are written atomically and every machine can 
 file that `path` names is a copy in this machine's home, made when the artifact is first asked for.
 """
 
+import base64
 import contextlib
 import hashlib
 import re
@@ -19,6 +20,8 @@ from runwright.store.schema import now
 from runwright.store.tables.runs import artifacts
 from runwright.unicode import to_utf8
 
+TEXT_FILE, BINARY_FILE = "file", "file_base64"
+"""The types of files that code has made. Their ids end with their names."""
 SUFFIXES = {"raw": ".json", "plan": ".json", "merged": ".md"}
 
 _THE_ONE = (artifacts.c.run_id == bindparam("run"), artifacts.c.node_id == bindparam("node"))
@@ -57,12 +60,19 @@ def local_copy(connection: Connection, home: Path, artifact: Row[Any]) -> Path:
     """The artifact as a file. On a full disk there is none, and `content` still serves."""
     name = re.sub(r"[^\w-]", "_", artifact.node_id, flags=re.ASCII)[:80]
     suffix = SUFFIXES.get(artifact.type, ".txt")
+    if artifact.type in (TEXT_FILE, BINARY_FILE):
+        own = re.search(r"\.\w{1,10}$", artifact.node_id, re.ASCII)
+        suffix = own[0] if own else ""
     path: Path = home / "artifacts" / artifact.run_id / f"{name}.{artifact.sha256[:8]}{suffix}"
     if not path.exists():
         content = read_content(connection, artifact.run_id, artifact.node_id) or ""
         with contextlib.suppress(OSError):
-            write_atomically(path, content.encode())
+            write_atomically(path, as_bytes(artifact.type, content))
     return path
+
+
+def as_bytes(type: str, content: str) -> bytes:
+    return base64.b64decode(content) if type == BINARY_FILE else content.encode()
 
 
 def delete_local_copies(home: Path, run_id: str) -> None:

@@ -90,7 +90,7 @@ class CallRequest:
             provider=self.server,
             tool=self.tool,
             payload_keys=sorted(map(str, names)),
-            logs=[],
+            logs=list(reply.logs),
         )
         if reply.parts:
             result["parts"] = reply.parts

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from runwright.tools.approvals.asker import Asker, Attendant
     from runwright.tools.composio.providers import Providers
     from runwright.tools.search.embedder import Embedder
+    from runwright.tools.source import ToolSource
     from runwright.tools.upstream.config.file import ConfigFile
     from runwright.webhook import Webhook
 
@@ -31,11 +32,13 @@ class Tools:
         db: Database,
         presence: Presence,
         webhook: Webhook,
+        saved: Callable[[str], ToolSource],
         attendant: Attendant | None = None,
     ) -> None:
         self._attendant = attendant
         self._presence = presence
         self._webhook = webhook
+        self._saved = saved
         self._askers: dict[str, Asker] = {}
         self._settings = settings
         self._db = db
@@ -45,7 +48,8 @@ class Tools:
         """Each user has connections of their own, made on first use."""
         if user not in self._toolboxes:
             settings, asker = self._settings, partial(self._asker, user)
-            servers = UserServers(user, settings, lambda: self.config, lambda: self.providers)
+            sources = (lambda: self.config, lambda: self.providers, partial(self._saved, user))
+            servers = UserServers(user, settings, *sources)
             journal = Journal(self._db, user, timedelta(days=settings.tool_record_days))
             self._toolboxes[user] = Toolbox(
                 settings, servers, journal, lambda: self.embedder, asker

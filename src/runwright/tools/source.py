@@ -6,6 +6,8 @@ from typing import Any, Protocol
 from runwright.errors import RunwrightError, Unavailable
 
 JsonObject = dict[str, Any]
+SAVED = "saved"
+"""The server of a user's saved tools, and its kind."""
 INSTRUCTIONS = "server_instructions"
 """The extra whose description is its server's instructions."""
 
@@ -39,6 +41,8 @@ class Reply:
     """If `data` joins several blocks of text: each one, parsed if it is JSON."""
     status: int | None = None
     """Of an HTTP request."""
+    logs: list[str] = field(default_factory=list)
+    """What a saved tool printed."""
 
 
 class OutcomeUnknown(RunwrightError):

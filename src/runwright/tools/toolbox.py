@@ -10,7 +10,7 @@ from datetime import datetime
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, get_args
 
-from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
+from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
 from runwright.settings import Settings
 from runwright.tools.calls import CallRequest, check_json, refuse, send
 from runwright.tools.gate import Gate, Ruling, RunStep
@@ -18,7 +18,7 @@ from runwright.tools.journal import Fence, Journal, RunJournal, Send, read_entri
 from runwright.tools.replay import Replay
 from runwright.tools.results import CallRecord, Detail, SearchResult, ServerStatus, ToolResult
 from runwright.tools.server import Server, ToolList
-from runwright.tools.source import JsonObject, Tool
+from runwright.tools.source import SAVED, JsonObject, Tool
 from runwright.tools.user_servers import UserServers
 
 if TYPE_CHECKING:
@@ -51,7 +51,24 @@ class Toolbox:
         self, server: str, tool: str, arguments: JsonObject, step: RunStep | None = None
     ) -> ToolResult:
         """Call a tool, at most once. Every failure is a result, whose `outcome` says which kind."""
+        if step and self.is_saved(server):
+            step = None  # A replay runs its code again, and the journal answers the calls in that.
         return await self._gate.admit(CallRequest(server, tool, arguments), self._judge, step)
+
+    def is_saved(self, server: str) -> bool:
+        """Whether that name means the user's saved tools, and no server of their own."""
+        with contextlib.suppress(RunwrightError):
+            return server == SAVED and self._servers.server(SAVED) is self._servers.saved
+        return False
+
+    async def check_saved(self, name: str) -> None:
+        """Raises unless policy offers that saved tool."""
+        if (await self._servers.saved.tool_list()).find(name) is None:
+            raise NotFound(f"Policy denies {SAVED}.{name}. See --allow-tools and --deny-tools.")
+
+    def server_name(self, name: str) -> str:
+        """From its name or its module's. Raises if the user has no such server."""
+        return self._servers.server(name).name
 
     async def pass_gate(
         self, call: CallRequest, send: Send, step: RunStep | None = None
@@ -156,7 +173,7 @@ class Toolbox:
 
     async def module_names(self) -> list[str]:
         """The modules under `sandbox_py.servers`. No MCP server is started for this."""
-        servers = self._servers.servers()
+        servers = await self._servers.servers()
         providers = [server for server in servers if server.source.kind == "composio"]
         listed = await asyncio.gather(*(asyncio.shield(p.listing(fresh=False)) for p in providers))
         connected = {tool_list.server for tool_list in listed if isinstance(tool_list, ToolList)}
@@ -190,7 +207,9 @@ class Toolbox:
         except RunwrightError as error:
             call = replace(call, is_permitted=False)
             return Ruling(call, partial(refuse, call, error))
-        call = replace(call, is_permitted=True, read_only=tool.read_only)
+        # A saved tool's writes are entered one by one, as it makes them.
+        read_only = tool.read_only or server.source.kind == SAVED
+        call = replace(call, is_permitted=True, read_only=read_only)
         deliver = partial(server.source.call, tool, arguments)
         return Ruling(
             call,
@@ -204,7 +223,7 @@ class Toolbox:
         self, name: str | None, *, fresh: bool = False
     ) -> tuple[list[ToolList], list[ServerStatus]]:
         """List the tools of one server or of all, without letting a slow one hold up the rest."""
-        servers = [self._servers.server(name)] if name else self._servers.servers()
+        servers = [self._servers.server(name)] if name else await self._servers.servers()
         listings = {server: server.listing(fresh=fresh) for server in servers}
         while waiting := [server for server, task in listings.items() if not task.done()]:
             timeout = None

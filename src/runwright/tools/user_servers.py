@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-from runwright.errors import NotFound, Unavailable
+from runwright.errors import DatabaseDown, NotFound, Unavailable
 from runwright.settings import Settings
 from runwright.tools.policy import Policy
 from runwright.tools.python.names import python_names
 from runwright.tools.server import Server, suggestion
+from runwright.tools.source import SAVED, ToolSource
 
 if TYPE_CHECKING:
     from runwright.tools.composio.providers import Providers
@@ -25,6 +29,7 @@ class UserServers:
         settings: Settings,
         config: Callable[[], ConfigFile],
         providers: Callable[[], Providers],
+        saved: Callable[[], ToolSource],
     ) -> None:
         self.policy = Policy(
             settings.allow_tools or None,
@@ -38,13 +43,25 @@ class UserServers:
         self._settings = settings
         self._config = config
         self._providers = providers
+        self._saved = saved
         self._entries: dict[str, ServerEntry] | None = None
         self._servers: dict[str, Server] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._closed = False
 
-    def servers(self) -> list[Server]:
-        return list(self._current().values())
+    @cached_property
+    def saved(self) -> Server:
+        """A saved tool has no effects but its calls, so those are what is refused or confirmed."""
+        policy = replace(self.policy, read_only=False, reads=(), confirm="off")
+        return Server(SAVED, SAVED, self._saved(), [policy])
+
+    async def servers(self) -> list[Server]:
+        """`saved` is among them once it has a tool."""
+        servers = list(self._current().values())
+        with contextlib.suppress(DatabaseDown):
+            if self.server(SAVED) is self.saved and (await self.saved.tool_list()).tools:
+                servers.append(self.saved)
+        return servers
 
     def server(self, name: str, *, as_module: bool = False) -> Server:
         """By its own name or its module's."""
@@ -54,6 +71,8 @@ class UserServers:
         for server in servers.values():
             if server.module == name:
                 return server
+        if name == SAVED:
+            return self.saved
         self._providers().explain_absence(name)
         known = [server.module if as_module else server.name for server in servers.values()]
         choice = suggestion(name, known) or (f" There are: {', '.join(known)}." if known else "")

@@ -8,7 +8,7 @@ import typer
 from runwright.app import App
 from runwright.cli.logs import configure_logs
 from runwright.cli.running import with_app
-from runwright.errors import InvalidInput
+from runwright.errors import InvalidInput, Unavailable
 
 command = typer.Typer(add_completion=False)
 
@@ -18,14 +18,17 @@ logger = logging.getLogger(__name__)
 @command.command()
 @with_app
 async def worker(app: App) -> None:
-    """Serve queued runs, and those of dead processes, until stopped.
+    """Fire schedules, and serve queued runs and those of dead processes, until stopped.
 
     SIGTERM lets the runs in hand go on for --drain-timeout, then hands them back to the queue.
     """
     if not app.settings.serve_runs:
         raise InvalidInput("A worker only serves runs. Unset RUNWRIGHT_SERVE_RUNS for it.")
-    app.models.provider.require()
     configure_logs(app.settings, service=True)
+    try:
+        app.models.provider.require()
+    except Unavailable as error:
+        logger.warning("Only saved tools can run here. %s", error)
     await app.runs.start()
     logger.info("Serving runs", extra={"slots": app.settings.max_parallel_runs})
     try:

@@ -45,6 +45,7 @@ class Executor:
         queue: RunQueue,
         kind_of: Callable[[Run], RunKind],
         context_for: Callable[[Run], Awaitable[RunContext]],
+        on_end: Callable[[Run], Awaitable[None]],
     ) -> None:
         self.profile = Profile.of(settings)
         self.attempts: set[Attempt] = set()
@@ -56,6 +57,7 @@ class Executor:
         self._queue = queue
         self._kind_of = kind_of
         self._context_for = context_for
+        self._on_end = on_end
         self._slots = Slots(settings.max_parallel_runs, settings.max_parallel_runs)
         self._tasks: dict[asyncio.Task[Any], str] = {}
         self._draining = False
@@ -240,6 +242,7 @@ class Executor:
         await self._write(lifecycle.finish, run, outcome)
         self.abort(run.id)
         logger.info("run finished", extra={**run.log_fields, "status": outcome.status})
+        await self._on_end(run)
 
     async def _outcome(self, run: Run, work: Work) -> Outcome:
         try:

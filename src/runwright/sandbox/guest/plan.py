@@ -1,4 +1,4 @@
-"""Runs one plan or program, in a process that is then thrown away."""
+"""Runs one plan, program or saved tool, in a process that is then thrown away."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from . import tracebacks
+from . import tool, tracebacks
 from .bridge import Bridge
 from .link import Link
 from .plan_source import FILENAME, compile_plan
@@ -45,16 +45,20 @@ def main(setup: dict[str, Any]) -> None:
     started = time.monotonic()
     module = sys.modules["__main__"] = ModuleType("__main__")
     vars(module).update(asyncio=asyncio, json=json)
-    vars(module).update(order["variables"])
+    vars(module).update(order.get("variables", {}))
     try:
-        result = _run(order["source"], vars(module), as_function=order["as_function"])
+        if "tool" in order:
+            result = tool.run(order["source"], order["tool"])
+        else:
+            result = _run(order["source"], vars(module), as_function=order["as_function"])
         link.exit_if_forked(0)
         done = link.encode("done", token=order["token"], exit_code=0, result=result)
         if result is None:
             _join_threads()
     except BaseException as error:
         link.exit_if_forked(1)
-        advice = NO_SUCH_PACKAGE if isinstance(error, ModuleNotFoundError) else ""
+        advice = tool.NO_SUCH_PACKAGE if "tool" in order else NO_SUCH_PACKAGE
+        advice = advice if isinstance(error, ModuleNotFoundError) else ""
         report = tracebacks.describe(error) + advice
         done = link.encode("done", token=order["token"], exit_code=1, report=report)
     link.check_limits(started)

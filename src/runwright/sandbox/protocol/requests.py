@@ -44,11 +44,10 @@ class RequestHandler:
             return {"error": "runwright failed to serve this call. Its log has the cause."}
 
     async def _on_call_tool(self, request: JsonObject) -> Any:
-        tools = _offered(self._broker.tools, "Tools")
         server, tool = _field(request, "server", _TEXT), _field(request, "tool", _TEXT)
         arguments = _field(request, "arguments", _OBJECT)
         self.tool_calls += 1
-        return dict(await tools.call(server, tool, arguments))
+        return dict(await self._broker.call_tool(server, tool, arguments))
 
     async def _on_module_names(self, request: JsonObject) -> list[str]:
         return await self._broker.tools.module_names() if self._broker.tools else []

@@ -1,8 +1,16 @@
 """Saved tools, their versions, and schedules."""
 
-from sqlalchemy import JSON, Boolean, Column, Float, Index, Integer, Table
+from sqlalchemy import JSON, Boolean, Column, Float, ForeignKey, Index, Integer, Table
 
 from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
+
+saved_owners = Table(
+    "saved_owners",
+    metadata,
+    owner_column(primary_key=True),
+    # Goes up when one of the user's tools is saved or deleted.
+    Column("revision", Integer, nullable=False),
+)
 
 # A row outlives its tool, so that a version's number is never given out twice.
 saved_tools = Table(
@@ -11,8 +19,6 @@ saved_tools = Table(
     owner_column(primary_key=True),
     Column("name", Label(), primary_key=True),
     Column("version", Integer, nullable=False),
-    # Goes up when the tool is saved or deleted.
-    Column("revision", Integer, nullable=False),
     Column("state", Verbatim(), nullable=False),
 )
 
@@ -25,6 +31,20 @@ saved_versions = Table(
     Column("created_at", Timestamp(), nullable=False),
     # The code and all that was read from it, as JSON.
     Column("definition", Verbatim(), nullable=False),
+)
+
+saved_runs = Table(
+    "saved_runs",
+    metadata,
+    Column("run_id", Label(), ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
+    owner_column(),
+    Column("tool", Label(), nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("schedule_id", Label()),
+    # When it was due. Null for a run that a person started.
+    Column("tick", Timestamp()),
+    Column("created_at", Timestamp(), nullable=False),
+    Index(None, "owner", "tool", "created_at"),
 )
 
 schedules = Table(

@@ -10,13 +10,16 @@ import json
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-__all__ = ["call_tool", "once", "outputs", "register_tool_caller", "spawn"]
+__all__ = ["call_tool", "once", "outputs", "register_tool_caller", "spawn", "state"]
 
 ToolResult = dict[str, Any]
 ToolCaller = Callable[[str, str, dict[str, Any]], "ToolResult | Awaitable[ToolResult]"]
 
 outputs: Mapping[str, Any] = {}
 """The whole results of a planner task's earlier steps, by key."""
+
+state: dict[str, Any] = {}
+"""A saved tool's JSON memory. Change it in place: it is kept if the run succeeds."""
 
 _tool_caller: ToolCaller | None = None
 _spawner: Callable[[str, dict[str, Any]], Awaitable[str]] | None = None

@@ -9,11 +9,16 @@ down_revision = "0013"
 
 def upgrade() -> None:
     op.create_table(
+        "saved_owners",
+        sa.Column("owner", sa.Text, nullable=False),
+        sa.Column("revision", sa.Integer, nullable=False),
+        sa.PrimaryKeyConstraint("owner", name="pk_saved_owners"),
+    )
+    op.create_table(
         "saved_tools",
         sa.Column("owner", sa.Text, nullable=False),
         sa.Column("name", sa.Text, nullable=False),
         sa.Column("version", sa.Integer, nullable=False),
-        sa.Column("revision", sa.Integer, nullable=False),
         sa.Column("state", sa.LargeBinary, nullable=False),
         sa.PrimaryKeyConstraint("owner", "name", name="pk_saved_tools"),
     )
@@ -25,6 +30,23 @@ def upgrade() -> None:
         sa.Column("created_at", sa.DateTime, nullable=False),
         sa.Column("definition", sa.LargeBinary, nullable=False),
         sa.PrimaryKeyConstraint("owner", "name", "version", name="pk_saved_versions"),
+    )
+    op.create_table(
+        "saved_runs",
+        sa.Column("run_id", sa.Text, nullable=False),
+        sa.Column("owner", sa.Text, nullable=False),
+        sa.Column("tool", sa.Text, nullable=False),
+        sa.Column("version", sa.Integer, nullable=False),
+        sa.Column("schedule_id", sa.Text),
+        sa.Column("tick", sa.DateTime),
+        sa.Column("created_at", sa.DateTime, nullable=False),
+        sa.PrimaryKeyConstraint("run_id", name="pk_saved_runs"),
+        sa.ForeignKeyConstraint(
+            ["run_id"], ["runs.id"], name="fk_saved_runs_run_id", ondelete="CASCADE"
+        ),
+    )
+    op.create_index(
+        "ix_saved_runs_owner_tool_created_at", "saved_runs", ["owner", "tool", "created_at"]
     )
     op.create_table(
         "schedules",

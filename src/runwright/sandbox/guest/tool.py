@@ -1,0 +1,99 @@
+"""A saved tool's side of a call: loads its module, calls `main`, and gathers what it leaves."""
+
+from __future__ import annotations
+
+import ast
+import asyncio
+import base64
+import inspect
+import json
+import linecache
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from . import sandbox_py, type_hints
+from .type_hints import Unsupported
+from .values import encode
+
+# Not `__main__`, so that a file which is also a script doesn't run twice.
+MODULE = "saved_tool"
+MOST_FILES = 100
+NO_SUCH_PACKAGE = (
+    'A tool names its packages at its top:\n# /// script\n# dependencies = ["NAME"]\n# ///\n'
+)
+
+_started_in: list[str] = []
+
+
+def run(source: str, order: dict[str, Any]) -> dict[str, Any]:
+    """With no `arguments` in the order, it only describes the tool."""
+    begin(order)
+    loop = asyncio.new_event_loop()
+    main = _load(source, order["filename"], loop)
+    try:
+        if "arguments" not in order:
+            takes, gives = type_hints.describe(main)
+            docstring = inspect.getdoc(main) or inspect.getdoc(sys.modules[MODULE]) or ""
+            return {"value": {"takes": takes, "gives": gives, "docstring": docstring}}
+        arguments = type_hints.converted(main, order["arguments"])
+    except Unsupported as error:
+        return {"refusal": str(error)}
+    try:
+        value = _awaited(main(**arguments), loop)
+    except SystemExit as ending:
+        if ending.code not in (None, 0):
+            raise
+        value = None
+    return _ending(value, order)
+
+
+def begin(order: dict[str, Any]) -> None:
+    vars(sandbox_py).update(state=order["state"])
+    _started_in.append(os.getcwd())
+
+
+def end_notebook(value: Any, order: dict[str, Any]) -> dict[str, str]:
+    """The ending as a display, which is how a cell gives the host data."""
+    return {"text/plain": encode(_ending(value, order)).decode()}
+
+
+def _load(source: str, filename: str, loop: asyncio.AbstractEventLoop) -> Callable[..., Any]:
+    linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+    module = sys.modules[MODULE] = ModuleType(MODULE)
+    vars(module).update(asyncio=asyncio, json=json)  # As in a plan.
+    sys.argv[0] = filename
+    sys.path.insert(0, "")
+    code = compile(source, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    _awaited(eval(code, vars(module)), loop)
+    main: Callable[..., Any] = module.main
+    return main
+
+
+def _awaited(outcome: Any, loop: asyncio.AbstractEventLoop) -> Any:
+    return loop.run_until_complete(outcome) if inspect.isawaitable(outcome) else outcome
+
+
+def _ending(value: Any, order: dict[str, Any]) -> dict[str, Any]:
+    files, left_out = _files(_started_in[0], room) if (room := order["file_bytes"]) else ({}, [])
+    return {"value": value, "state": sandbox_py.state, "files": files, "left_out": left_out}
+
+
+def _files(folder: str, room: int) -> tuple[dict[str, str], list[str]]:
+    """In base64, by path. Then the paths of some that didn't fit."""
+    files: dict[str, str] = {}
+    left_out: list[str] = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
+        for path in (os.path.join(parent, name) for name in sorted(names)):
+            if not os.path.isfile(path) or not os.access(path, os.R_OK):
+                continue
+            if len(files) < MOST_FILES and (size := os.path.getsize(path)) <= room:
+                room -= size
+                with open(path, "rb") as file:
+                    files[os.path.relpath(path, folder)] = base64.b64encode(file.read()).decode()
+            elif len(left_out) < MOST_FILES:
+                left_out.append(os.path.relpath(path, folder))
+    return files, left_out

@@ -1,0 +1,123 @@
+"""A tool as a Python file: its `main`, and the PEP 723 block with its packages and settings."""
+
+import ast
+import textwrap
+import warnings
+from typing import Any
+
+import tomlkit
+from pydantic import ValidationError
+from tomlkit.exceptions import TOMLKitError
+
+from runwright.errors import InvalidInput, LimitExceeded, describe_problems
+from runwright.sandbox.package_names import python_requirement
+from runwright.saved.records import FileSettings
+from runwright.unicode import without_surrogates
+
+OPENING, CLOSING = "# /// script", "# ///"
+MOST_PACKAGES = 100
+MOST_BLOCK_LINES = 1000
+NO_MAIN = (
+    "The code has no function main. Write it as `async def main(month: str) -> dict:` at the top "
+    "level: its parameters are the tool's, and what it returns is the result."
+)
+
+
+def tidied(code: str) -> str:
+    """As an editor or a model may give it, with a BOM, CRLF or an indent."""
+    code = without_surrogates(code).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return textwrap.dedent(code) if code.lstrip("\n")[:1] in (" ", "\t") else code
+
+
+def parse(code: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(code)
+    except SyntaxError as error:
+        line = f" on line {error.lineno}" if error.lineno else ""
+        raise InvalidInput(f"The code has a syntax error{line}: {error.msg}.") from None
+    except (ValueError, RecursionError, MemoryError):
+        raise InvalidInput("The code is no Python text, or is nested too deeply.") from None
+
+
+def check_code(code: str) -> ast.Module:
+    """What can be known without running it."""
+    tree = parse(tidied(code))
+    functions = (ast.FunctionDef, ast.AsyncFunctionDef)
+    if not any(isinstance(each, functions) and each.name == "main" for each in tree.body):
+        raise InvalidInput(NO_MAIN)
+    for each in tree.body:
+        is_call = isinstance(each, ast.Expr | ast.Assign) and each.value
+        if is_call and any(map(_calls_main, ast.walk(each))):
+            raise InvalidInput(
+                f"Line {each.lineno} calls main, so each call of the tool would run it twice. "
+                'Remove the line, or put it under `if __name__ == "__main__":`.'
+            )
+    return tree
+
+
+def read_block(code: str) -> tuple[list[str], FileSettings]:
+    """Its packages and settings."""
+    block = _block(code.split("\n"))[0].unwrap()
+    packages, tools = block.get("dependencies", []), block.get("tool", {})
+    if not isinstance(packages, list) or not all(isinstance(each, str) for each in packages):
+        raise InvalidInput('In the script block, write dependencies = ["pandas", "pypdf>=5"].')
+    if len(packages) > MOST_PACKAGES:
+        raise LimitExceeded(f"A tool names at most {MOST_PACKAGES} packages.")
+    ours = tools.get("runwright", {}) if isinstance(tools, dict) else tools
+    packages = sorted({str(python_requirement(each)) for each in packages})
+    return packages, file_settings(ours, "[tool.runwright]")
+
+
+def file_settings(given: Any, place: str) -> FileSettings:
+    try:
+        return FileSettings.model_validate(given)
+    except ValidationError as error:
+        problems = describe_problems(error).replace("Unknown argument", "Unknown setting")
+        raise InvalidInput(
+            f"In {place}: {problems}. It takes description, uses and timeout."
+        ) from None
+
+
+def with_settings(code: str, settings: FileSettings) -> str:
+    """The file with these in its block. All else in it stays as it was written."""
+    lines = code.split("\n")
+    block, start, end = _block(lines)
+    written = block.unwrap().get("tool", {}).get("runwright", {})
+    wanted = settings.model_dump(exclude_defaults=True)
+    if not (changed := {key: value for key, value in wanted.items() if written.get(key) != value}):
+        return code
+    tools = block.setdefault("tool", tomlkit.table(is_super_table=True))
+    ours = tools.setdefault("runwright", tomlkit.table())
+    for key, value in changed.items():
+        ours[key] = value
+    comments = [f"# {line}" if line else "#" for line in block.as_string().strip().split("\n")]
+    return "\n".join([*lines[:start], OPENING, *comments, CLOSING, *lines[end:]])
+
+
+def _block(lines: list[str]) -> tuple[tomlkit.TOMLDocument, int, int]:
+    """Also gives the lines that it takes, or the place for a new one."""
+    starts = [at for at, line in enumerate(lines) if line.rstrip() == OPENING]
+    if not starts:
+        place = int(lines[0].startswith("#!"))
+        return tomlkit.document(), place, place
+    if len(starts) > 1:
+        raise InvalidInput(f"Line {starts[1] + 1} opens a second script block. Keep one.")
+    start, end = starts[0], None
+    for at, line in enumerate(lines[start + 1 : start + MOST_BLOCK_LINES], start + 1):
+        if line.strip() and not line.startswith("#"):
+            break
+        end = at if line.rstrip() == CLOSING else end
+    if end is None:
+        raise InvalidInput(f"The script block on line {start + 1} has no end. Add `{CLOSING}`.")
+    text = "".join(line[1:].removeprefix(" ") + "\n" for line in lines[start + 1 : end])
+    try:
+        return tomlkit.parse(text), start, end + 1
+    except (TOMLKitError, RecursionError) as error:
+        raise InvalidInput(
+            f"The script block on line {start + 1} is no TOML: {str(error)[:200]}."
+        ) from None
+
+
+def _calls_main(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and getattr(node.func, "id", None) == "main"

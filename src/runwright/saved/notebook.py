@@ -1,0 +1,297 @@
+"""A notebook as a tool: its parameters cell gives the schema, and its last value is the result.
+
+Its file is a `.src.md` whose last line is a comment with the tool's settings.
+"""
+
+import ast
+import contextlib
+import dataclasses
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import json5
+
+from runwright.errors import InvalidInput
+from runwright.notebooks import dependencies
+from runwright.notebooks.filenames import DEPENDENCY_FILES, EXTENSIONS, PACKAGE_JSON, REQUIREMENTS
+from runwright.notebooks.formats import srcmd
+from runwright.notebooks.formats.loose_json import read_object
+from runwright.notebooks.model import RAISES_TAG, SKIP_TAG, Cell, Document, Inputs, NewCell
+from runwright.notebooks.parameters import INJECTED, SCRIPT_PARAMETERS, inputs_by_cell, is_marked
+from runwright.sandbox.broker import Broker, JsonObject
+from runwright.sandbox.output import Output
+from runwright.sandbox.packages.install import install_node, install_python
+from runwright.sandbox.results import CellResult, PlanResult
+from runwright.sandbox.service import Sandbox
+from runwright.saved import code, uses
+from runwright.saved.records import Definition, FileSettings
+from runwright.settings import Settings
+from runwright.work import Work
+
+MARK = "<!-- runwright:tool "
+OPENING = re.compile(r"\s*(#[^\n]*\n\s*)?<!--\s*srcbook:", re.IGNORECASE)
+"""Its metadata, before or after its title. No Python begins so."""
+PARAMETERS = "parameters.py"
+JSON_TYPES = {
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "tuple": "array",
+    "dict": "object",
+    "string": "string",
+    "number": "number",
+    "boolean": "boolean",
+}
+EXPORT = re.compile(r"^export +(?:const|let|var) +(\w+) *(?::([^=\n]{1,200}))?=(.*)$", re.MULTILINE)
+MAGIC = re.compile(r"^[ \t]*[%!].*$", re.MULTILINE)
+LONGEST_LITERAL = 10_000
+_GUEST = "__import__('runwright_guest.tool').tool"
+_LAST_VALUE = "get_ipython().last_execution_result.result"
+
+
+def is_notebook(text: str) -> bool:
+    return OPENING.match(text) is not None
+
+
+def as_file(document: Document) -> str:
+    """That format has no tags, so what they say is said otherwise."""
+    cells = [cell for cell in document.cells if cell.type != "raw" and SKIP_TAG not in cell.tags]
+    defaults = next((cell for cell in cells if is_marked(cell, "parameters")), None)
+    if defaults:  # The values of an earlier run would override the tool's arguments.
+        cells = [cell for cell in cells if not is_marked(cell, INJECTED)]
+    defaults = defaults or next((cell for cell in cells if is_marked(cell, INJECTED)), None)
+    named, may_fail = [], []
+    for number, cell in enumerate(cells, 1):
+        filename = cell.filename
+        if cell.type == "code" and not filename:
+            filename = f"step{number}.{EXTENSIONS[document.language]}"
+        if cell is defaults and str(filename).endswith(".py"):
+            filename = PARAMETERS
+        elif filename == PARAMETERS:
+            filename = f"parameters{number}.py"
+        named.append(NewCell(type=cell.type, content=cell.content, filename=filename))
+        may_fail += [filename] if filename and RAISES_TAG in cell.tags else []
+    text = srcmd.write(document.model_copy(update={"cells": named}))
+    return with_settings(text, FileSettings(may_fail=may_fail)) if may_fail else text
+
+
+def with_settings(text: str, settings: FileSettings) -> str:
+    written = json.dumps(settings.model_dump(exclude_defaults=True)).replace("-->", "--\\u003e")
+    return f"{_split(text)[0]}\n\n{MARK}{written} -->\n"
+
+
+def read_notebook(settings: Settings, text: str) -> tuple[Definition, FileSettings, list[str]]:
+    """Also gives the tools and hosts that are written out in its code."""
+    body, file_settings = _split(text)
+    document = srcmd.read(settings, body)
+    cells = _code_cells(document)
+    if not [cell for cell in cells if not _has_parameters(cell)]:
+        raise InvalidInput("The notebook has no code to run. Add a cell.")
+    _listed(document, PACKAGE_JSON)
+    properties: JsonObject = {}
+    for cell in filter(_has_parameters, cells):
+        is_python = cell.filename == PARAMETERS
+        properties |= _python_parameters(cell.content) if is_python else _exports(cell.content)
+    prose = next((cell.content for cell in document.cells if cell.type == "markdown"), "")
+    definition = Definition(
+        code=text,
+        is_notebook=True,
+        description="\n\n".join(filter(None, [document.title, prose.strip().split("\n\n")[0]])),
+        input_schema={"type": "object", "properties": properties, "additionalProperties": False},
+        packages=sorted(_listed(document, REQUIREMENTS)),
+    )
+    tree = ast.Module([], [])
+    for cell in cells:
+        with contextlib.suppress(InvalidInput):  # A script, or a cell in IPython's own syntax.
+            tree.body += code.parse(MAGIC.sub("", cell.content)).body
+    return definition, file_settings, uses.named_in("\n".join(c.content for c in cells), tree)
+
+
+async def run_notebook(
+    settings: Settings,
+    sandbox: Sandbox,
+    definition: Definition,
+    order: JsonObject,
+    broker: Broker,
+    timeout: float,
+) -> PlanResult:
+    """In a fresh kernel and an empty folder. It gives what a module's run would."""
+    body, file_settings = _split(definition.code)
+    document = srcmd.read(settings, body)
+    async with sandbox.temporary_notebook(definition.packages) as notebook_id:
+        root = sandbox.workspace(notebook_id).root
+        await install_node(settings, _listed(document, PACKAGE_JSON), root)
+        run = _NotebookRun(settings, sandbox, notebook_id, document, broker, timeout)
+        return await run.through(order, file_settings.may_fail)
+
+
+class _NotebookRun:
+    def __init__(
+        self,
+        settings: Settings,
+        sandbox: Sandbox,
+        notebook_id: str,
+        document: Document,
+        broker: Broker,
+        timeout: float,
+    ) -> None:
+        self._settings = settings
+        self._sandbox = sandbox
+        self._id = notebook_id
+        self._document = document
+        self._broker = dataclasses.replace(broker, install=self._pip)
+        self._work = Work()
+        self._started = self._work.clock()
+        self._timeout = timeout
+        self._logs = Output(settings.kept_output_limit).stdout
+
+    async def through(self, order: JsonObject, may_fail: Sequence[str]) -> PlanResult:
+        cells = _code_cells(self._document)
+        inputs = inputs_by_cell(cells, order["arguments"])
+        own = {key: order[key] for key in ("state", "file_bytes")}
+        if (ran := await self._python(f"{_GUEST}.begin({own!r})")).exit_code:
+            return self._result(ran)
+        value = "None"
+        for cell in cells:
+            ran = await self._cell(cell, inputs.get(cell.id, Inputs()))
+            self._logs.write((ran.stdout + ran.stderr).encode(errors="replace"))
+            if ran.exit_code and not (
+                cell.filename in may_fail and ran.error and not ran.timed_out
+            ):
+                return self._result(ran, f"The cell {cell.filename} failed.\n")
+            value = _LAST_VALUE if _is_python(cell) else repr(_last_printed(ran.stdout))
+            if ran.exited:
+                break
+        report = f"{_GUEST}.end_notebook({value}, {own!r})"
+        publish = f"get_ipython().display_pub.publish({report})"
+        ran = await self._python(publish, output=Output(self._settings.message_limit))
+        if ran.exit_code or not ran.displays:
+            return self._result(ran, "The notebook's last value can't be given as JSON.\n")
+        with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+            ending = json.loads(ran.displays[-1].data["text/plain"])
+            return dataclasses.replace(self._result(ran), success=True, result=ending, error=None)
+        return self._result(ran, "The notebook's last value is too large.\n")
+
+    async def _cell(self, cell: Cell, inputs: Inputs) -> CellResult:
+        if _is_python(cell):
+            before = await self._python(inputs.assignments) if inputs.assignments else None
+            if before and before.exit_code:
+                return before
+            return await self._python(cell.content, name=cell.filename)
+        files = {each.filename: each.content for each in self._document.cells} | inputs.modules
+
+        async def sources(filename: str) -> str | None:
+            return files.get(filename)
+
+        tsconfig = self._document.extras["srcbook"].get("tsconfig.json")
+        with self._work.entered():
+            return await self._sandbox.run_script(
+                self._id,
+                str(cell.filename),
+                sources,
+                broker=self._broker,
+                tsconfig=tsconfig if isinstance(tsconfig, dict) else None,
+                timeout=self._time_left(),
+            )
+
+    async def _python(self, source: str, **options: Any) -> CellResult:
+        with self._work.entered():
+            return await self._sandbox.run_python(
+                self._id, source, broker=self._broker, timeout=self._time_left(), **options
+            )
+
+    async def _pip(self, packages: list[str]) -> str:
+        """Serves `%pip install`. What the notebook lists is there already."""
+        listed = next((c.content for c in self._document.cells if c.filename == REQUIREMENTS), "")
+        if dependencies.extended(REQUIREMENTS, listed, packages).strip() != listed.strip():
+            environment = await self._sandbox.notebook_environment()
+            target = self._sandbox.workspace(self._id).site_packages(environment.python)
+            await install_python(self._settings, packages, target, environment.python)
+        return f"Installed: {', '.join(packages)}"
+
+    def _time_left(self) -> float:
+        return max(0.001, self._timeout - (self._work.clock() - self._started))
+
+    def _result(self, ran: CellResult, intro: str = "") -> PlanResult:
+        took = (self._work.clock() - self._started) * 1000
+        error = intro + ran.stderr
+        return PlanResult(False, None, self._logs.text(), error, ran.timed_out, 0, took)
+
+
+def _split(text: str) -> tuple[str, FileSettings]:
+    """The notebook, and the settings on its last line."""
+    body, _, last = text.rstrip().rpartition("\n")
+    if not (last.startswith(MARK) and last.endswith("-->")):
+        return text.rstrip(), FileSettings()
+    place = "the runwright:tool comment"
+    given = read_object(last.removeprefix(MARK).removesuffix("-->"), place.capitalize())
+    return body.rstrip(), code.file_settings(given, place)
+
+
+def _code_cells(document: Document) -> list[Cell]:
+    return [
+        Cell(id=str(at), type="code", content=cell.content, filename=cell.filename, version=1)
+        for at, cell in enumerate(document.cells)
+        if cell.filename and cell.filename not in DEPENDENCY_FILES and cell.content.strip()
+    ]
+
+
+def _listed(document: Document, filename: str) -> list[str]:
+    content = next((cell.content for cell in document.cells if cell.filename == filename), "")
+    return dependencies.listed(filename, content)
+
+
+def _is_python(cell: Cell) -> bool:
+    return str(cell.filename).endswith(".py")
+
+
+def _has_parameters(cell: Cell) -> bool:
+    return cell.filename == PARAMETERS or bool(SCRIPT_PARAMETERS.fullmatch(cell.filename or ""))
+
+
+def _python_parameters(source: str) -> JsonObject:
+    """Its assignments. As with papermill, a comment after one describes it."""
+    source = MAGIC.sub("", source)
+    lines, found = source.split("\n"), {}
+    for node in code.parse(source).body:
+        if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
+            continue
+        target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+        if isinstance(target, ast.Name) and not target.id.startswith("_"):
+            annotation = ast.unparse(node.annotation) if isinstance(node, ast.AnnAssign) else ""
+            after = lines[(node.end_lineno or 1) - 1].encode()[node.end_col_offset :].decode()
+            schema = _parameter(annotation, ast.literal_eval, node.value)
+            comment = after.partition("#")[2].strip()
+            found[target.id] = schema | ({"description": comment} if comment else {})
+    return found
+
+
+def _exports(source: str) -> JsonObject:
+    found = {}
+    for name, annotation, rest in EXPORT.findall(source):
+        literal = re.sub(r";\s*(//.*)?$", "", rest[:LONGEST_LITERAL]).strip()
+        schema = _parameter(annotation.strip(), json5.loads, literal)
+        found[name] = schema | ({"type": "number"} if schema.get("type") == "integer" else {})
+    return found
+
+
+def _parameter(annotation: str, read: Any, literal: Any) -> JsonObject:
+    """Its type is the annotation's, or else the default's. One that is unknown takes any value."""
+    schema: JsonObject = {}
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        schema["default"] = json.loads(json.dumps(read(literal), allow_nan=False))
+    name = annotation or type(schema.get("default")).__name__
+    name = "list" if name.endswith("[]") else re.sub(r"\[.*\]$", "", name)
+    return schema | ({"type": JSON_TYPES[name]} if name in JSON_TYPES else {})
+
+
+def _last_printed(stdout: str) -> Any:
+    """A script has no value. All that it printed counts as one if it is JSON, or its last line."""
+    for text in (stdout, stdout.rstrip().rpartition("\n")[2]):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(text, parse_constant=lambda _: None)
+    return stdout.rstrip().rpartition("\n")[2] or None

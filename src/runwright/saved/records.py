@@ -1,0 +1,149 @@
+"""Saved tools and schedules, as the services take and give them."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, computed_field
+
+from runwright.tools.python.names import python_name
+from runwright.tools.python.signatures import signature
+from runwright.tools.source import SAVED, JsonObject, Tool
+
+KIND = "tool"
+"""The kind of a saved tool's runs."""
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(defer_build=True, frozen=True)
+
+
+@dataclass(frozen=True)
+class NewTool:
+    """What is given here wins over what the code's own settings say."""
+
+    name: str
+    code: str
+    """A Python module with a `main`, or a notebook in the `.src.md` format."""
+    description: str | None = None
+    example: JsonObject | None = None
+    uses: list[str] | None = None
+    run_id: str | None = None
+    """The planner task that it came from."""
+
+
+class FileSettings(_Model):
+    """What a tool's file says about it."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    description: str | None = None
+    uses: list[str] | None = None
+    timeout: float | None = Field(None, gt=0)
+    may_fail: list[str] = []
+    """A notebook's cells that are expected to raise."""
+
+
+class Definition(_Model):
+    code: str
+    """The whole file. Saving it again gives the same tool."""
+    is_notebook: bool = False
+    description: str
+    input_schema: JsonObject
+    output_schema: JsonObject | None = None
+    packages: list[str] = []
+    uses: list[str] = []
+    timeout: float | None = None
+    run_id: str | None = None
+
+
+class SavedTool(Definition):
+    """One version. It never changes."""
+
+    name: str
+    version: int
+    created_at: datetime
+
+    def as_tool(self) -> Tool:
+        return Tool(self.name, self.description, self.input_schema, self.output_schema)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def signature(self) -> str:
+        return signature(f"{SAVED}.{python_name(self.name)}", self.as_tool())
+
+    @property
+    def filename(self) -> str:
+        return self.name + (".src.md" if self.is_notebook else ".py")
+
+
+class SaveResult(_Model):
+    name: str
+    version: int
+    signature: str
+    uses: list[str]
+    example_result: Any = Field(None, exclude_if=lambda result: result is None)
+    notes: list[str] = Field([], exclude_if=lambda notes: not notes)
+
+
+class Deleted(_Model):
+    name: str
+    schedules: int
+    canceled_runs: int
+
+
+@dataclass(frozen=True)
+class ToolRun:
+    """How one call of a tool's code went."""
+
+    success: bool
+    result: Any = None
+    logs: str = ""
+    error: str | None = None
+    error_code: str | None = None
+    state: JsonObject = field(default_factory=dict)
+    """As the code left it."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    called: list[str] = field(default_factory=list)
+    """The tools that it was let through to, as entries of `uses`."""
+    failed_calls: list[str] = field(default_factory=list)
+    """Each call that didn't succeed, with its error. Code may have taken no notice."""
+
+
+class PastRun(_Model):
+    run_id: str
+    tool: str
+    version: int
+    schedule_id: str | None
+    tick: datetime | None
+    """When it was due. None for a run that a person started."""
+    status: str
+    summary: str | None
+    error: str | None
+    error_code: str | None
+    created_at: datetime
+    finished_at: datetime | None
+
+
+class Schedule(_Model):
+    schedule_id: str
+    tool: str
+    arguments: JsonObject
+    cron: str
+    timezone: str
+    meaning: str
+    """The cron expression in words."""
+    state: Literal["active", "paused"]
+    next_run: datetime | None
+    """In the schedule's time zone. It lies in the past while a firing is owed."""
+    max_usd: float
+    last_run_id: str | None
+    last_status: str | None
+    failures: int
+    """In a row."""
+    skipped: int
+    """Ticks that were merged into a late firing."""
+    problem: str | None = Field(None, exclude_if=lambda text: text is None)
+    """Why it paused itself."""
+    notice: str | None = Field(None, exclude_if=lambda text: text is None)
+    """What it needs in order to fire."""

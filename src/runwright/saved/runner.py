@@ -1,0 +1,214 @@
+"""Runs a saved tool's code in the sandbox, with its caller's broker narrowed to its `uses`."""
+
+import base64
+import dataclasses
+import hashlib
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from runwright.errors import DatabaseDown, InvalidInput, LimitExceeded
+from runwright.sandbox.broker import Broker, JsonObject, ReplayMemory, calling_broker
+from runwright.sandbox.output import clip
+from runwright.sandbox.results import PlanResult
+from runwright.sandbox.service import Sandbox
+from runwright.saved import storage, uses
+from runwright.saved.records import Definition, SavedTool, ToolRun
+from runwright.settings import Settings
+from runwright.store.database import Database
+from runwright.tools.calls import canonical
+from runwright.tools.service import Tools
+from runwright.tools.source import SAVED, Reply
+from runwright.work import Work, current_scopes
+
+SCOPE = "saved:"
+
+
+class _Ending(BaseModel, defer_build=True):
+    """What the guest reports. The tool's code could have written any of it."""
+
+    value: Any = None
+    refusal: str | None = None
+    state: JsonObject = {}
+    files: dict[str, str] = {}
+    left_out: list[str] = []
+
+
+@dataclass(frozen=True)
+class Invocation:
+    name: str
+    definition: Definition
+    scope: str
+    """Standing approvals that are given inside hold for this alone."""
+    uses: Sequence[str] | None
+    """None: all that the caller has."""
+    arguments: JsonObject | None
+    """None: the module is only imported, and its `main` is described."""
+    state: JsonObject
+    keeps_files: bool = False
+
+    @classmethod
+    def of(cls, tool: SavedTool, arguments: JsonObject, state: JsonObject) -> "Invocation":
+        return cls(tool.name, tool, f"{tool.name}@{tool.version}", tool.uses, arguments, state)
+
+
+class Runner:
+    def __init__(
+        self,
+        settings: Settings,
+        db: Database,
+        sandbox: Sandbox,
+        tools: Tools,
+        broker_for: Callable[[str], Broker],
+    ) -> None:
+        self._settings = settings
+        self._db = db
+        self._sandbox = sandbox
+        self._tools = tools
+        self._broker_for = broker_for
+
+    async def call(self, user: str, tool: SavedTool, arguments: JsonObject) -> Reply:
+        """Serves the server `saved`. The call is part of its caller's work, and of its replay."""
+        broker = calling_broker.get() or self._broker_for(user)
+        read, write = self._db.retrying(self._db.read), self._db.retrying(self._db.write)
+        memory = broker.memory and _OwnMemory.of(broker.memory, tool.name, arguments)
+
+        async def start() -> JsonObject:
+            state = await read(storage.read_state, user, tool.name)
+            return {"version": tool.version, "state": state}
+
+        started = await _once(memory, "start", start)
+        if started["version"] != tool.version:
+            tool = await read(storage.find, user, tool.name, started["version"])
+        before = started["state"]
+        broker = dataclasses.replace(broker, memory=memory and _OwnMemory(memory, "code "))
+        ran = await self.run(Invocation.of(tool, arguments, before), broker)
+        if ran.error_code == "invalid_input":  # `main` was not called.
+            raise InvalidInput(ran.error)
+        error = ran.error and clip(ran.error, self._settings.result_output_limit)
+        if ran.success and canonical(ran.state) != canonical(before):
+            try:
+                await _once(
+                    memory, "end", lambda: write(storage.keep_state, user, tool, before, ran.state)
+                )
+            except DatabaseDown as fault:
+                error = f"The tool ran, but its state wasn't kept. {fault}"
+        logs = clip(ran.logs, self._settings.result_output_limit).splitlines()
+        logs += [f"A call failed: {each}" for each in ran.failed_calls]
+        return Reply(ran.result, error, logs=logs)
+
+    async def run(self, invocation: Invocation, broker: Broker) -> ToolRun:
+        """Keeps nothing. It raises only if none of the code has run."""
+        depth = self._depth(invocation.name)
+        self._check_servers(broker.user, invocation)
+        tools = uses.WatchedTools(broker.tools, invocation.name, invocation.uses)
+        with Work(SCOPE + invocation.scope).entered():
+            ran = await self._execute(invocation, uses.narrowed(broker, tools), depth)
+        ended = self._ended(ran)
+        return dataclasses.replace(ended, called=sorted(tools.called), failed_calls=tools.failures)
+
+    def timeout_of(self, definition: Definition) -> float:
+        settings = self._settings
+        return min(definition.timeout or settings.saved_timeout, settings.max_cell_timeout)
+
+    async def _execute(self, invocation: Invocation, broker: Broker, depth: int) -> PlanResult:
+        settings, definition = self._settings, invocation.definition
+        # In base64 they must fit one message. With --workdir they stay where they are.
+        room = min(settings.saved_files_limit, settings.message_limit // 2)
+        order = {
+            "filename": f"{invocation.name}.py",
+            "state": invocation.state,
+            "file_bytes": room if invocation.keeps_files and not settings.workdir else 0,
+            **({} if invocation.arguments is None else {"arguments": invocation.arguments}),
+        }
+        timeout = self.timeout_of(definition)
+        if definition.is_notebook:
+            from runwright.saved.notebook import run_notebook
+
+            return await run_notebook(settings, self._sandbox, definition, order, broker, timeout)
+        return await self._sandbox.run_tool(
+            definition.code,
+            order,
+            packages=definition.packages,
+            depth=depth,
+            broker=broker,
+            timeout=timeout,
+        )
+
+    def _depth(self, name: str) -> int:
+        callers = [each.removeprefix(SCOPE) for each in current_scopes() if each.startswith(SCOPE)]
+        if len(callers) >= (most := self._settings.max_saved_depth):
+            raise LimitExceeded(
+                f"Saved tools may call each other to a depth of {most} (--max-saved-depth), and "
+                f"{' > '.join([*callers, name])} is deeper."
+            )
+        return len(callers) + 1
+
+    def _check_servers(self, user: str, invocation: Invocation) -> None:
+        """Better than to find out after the first write."""
+        for module in {module for module, _ in uses.tools_in(invocation.uses or ())} - {SAVED}:
+            try:
+                self._tools.for_user(user).server_name(module)
+            except InvalidInput as error:
+                raise InvalidInput(f"{invocation.name} uses {module}. {error}") from None
+
+    def _ended(self, ran: PlanResult) -> ToolRun:
+        if ran.timed_out:
+            error = (
+                f"The tool was stopped at its time limit, after {ran.duration_ms / 1000:.0f} s. "
+                "Raise `timeout` in its file's [tool.runwright], or --saved-timeout."
+            )
+            return ToolRun(False, None, ran.logs, error, "timeout")
+        if not ran.success:
+            return ToolRun(False, None, ran.logs, ran.error, "tool_error")
+        try:
+            ending = _Ending.model_validate(ran.result or {})
+            files = {path: base64.b64decode(data) for path, data in ending.files.items()}
+        except (ValidationError, ValueError):
+            error = "The tool's code garbled its report."
+            return ToolRun(False, None, ran.logs, error, "tool_error")
+        if ending.refusal:
+            return ToolRun(False, None, ran.logs, ending.refusal[:2000], "invalid_input")
+        if len(json.dumps(ending.state)) > (limit := self._settings.saved_state_limit):
+            error = (
+                f"The tool ran, but its state is larger than {limit.human_readable()} "
+                "(--saved-state-limit), so it wasn't kept. Drop old entries from it."
+            )
+            return ToolRun(False, ending.value, ran.logs, error, "tool_error")
+        logs = ran.logs
+        if ending.left_out:
+            names = ", ".join(ending.left_out)[:2000]
+            logs += f"\nNot kept, being past 100 files or --saved-files-limit: {names}\n"
+        return ToolRun(True, ending.value, logs, state=ending.state, files=files)
+
+
+@dataclass(frozen=True)
+class _OwnMemory:
+    """Keeps one call's values apart from those of others, which may run in any order."""
+
+    memory: ReplayMemory
+    prefix: str
+
+    @classmethod
+    def of(cls, memory: ReplayMemory, name: str, arguments: JsonObject) -> "_OwnMemory":
+        digest = hashlib.sha256(canonical(arguments).encode()).hexdigest()[:32]
+        return cls(memory, f"{SCOPE}{name} {digest} ")
+
+    async def recall(self, name: str) -> JsonObject:
+        return await self.memory.recall(self.prefix + name)
+
+    async def keep(self, key: str, value: Any) -> None:
+        await self.memory.keep(key, value)
+
+
+async def _once(memory: ReplayMemory | None, name: str, work: Callable[[], Awaitable[Any]]) -> Any:
+    if memory is None:
+        return await work()
+    earlier = await memory.recall(name)
+    if "value" in earlier:
+        return earlier["value"]
+    await memory.keep(earlier["key"], value := await work())
+    return value

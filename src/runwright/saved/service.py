@@ -1,0 +1,366 @@
+"""Saves code and notebooks as tools, and shows, runs and deletes them."""
+
+import asyncio
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from sqlalchemy import Connection
+
+from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
+from runwright.notebooks.storage import read_document
+from runwright.runs.engine.queue import QueueWriter
+from runwright.runs.service import Runs
+from runwright.sandbox.broker import Broker
+from runwright.sandbox.output import clip
+from runwright.saved import code, notebook, storage, ticks, tool_run, uses
+from runwright.saved.consent import through_gate
+from runwright.saved.records import (
+    Definition,
+    Deleted,
+    FileSettings,
+    NewTool,
+    PastRun,
+    SavedTool,
+    SaveResult,
+    ToolRun,
+)
+from runwright.saved.runner import Invocation, Runner
+from runwright.settings import Settings
+from runwright.settings.profile import Profile
+from runwright.store.database import Database
+from runwright.store.schema import now
+from runwright.tools.calls import check_json
+from runwright.tools.service import Tools
+from runwright.tools.source import SAVED, JsonObject
+from runwright.unicode import to_utf8, without_surrogates
+
+# With `saved_` before it, a name fits the 64 characters that hosts allow an MCP tool.
+NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,57}")
+LONGEST_DESCRIPTION = 4000
+LARGEST_SCHEMA = 100_000
+MOST_LISTED = 1000
+SHOWN_CHARACTERS = 2000
+
+
+class _Described(BaseModel, defer_build=True):
+    takes: JsonObject
+    gives: JsonObject | None
+    docstring: str
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A tool whose code has been read, and whose `uses` may be yet to find out."""
+
+    definition: Definition
+    settings: FileSettings
+    named: list[str]
+    """The tools and hosts that are written out in its code."""
+
+    def with_uses(self, entries: list[str]) -> Definition:
+        write = notebook.with_settings if self.definition.is_notebook else code.with_settings
+        text = write(self.definition.code, self.settings.model_copy(update={"uses": entries}))
+        return self.definition.model_copy(update={"code": text, "uses": entries})
+
+
+class SavedTools:
+    """Another user's tool looks like one that doesn't exist."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        db: Database,
+        tools: Tools,
+        runs: Runs,
+        runner: Runner,
+        broker_for: Callable[[str], Broker],
+    ) -> None:
+        self._settings = settings
+        self._db = db
+        self._tools = tools
+        self._runs = runs
+        self._runner = runner
+        self._broker_for = broker_for
+
+    async def check_name(self, user: str, name: str) -> None:
+        """Raises unless a tool can be saved under it."""
+        if not NAME.fullmatch(name):
+            raise InvalidInput(
+                f"{name[:80]!r} can't name a tool. Use a letter, then up to 57 letters, digits, _ "
+                "and -, as in invoice_total."
+            )
+        await self._db.read(storage.check_room, self._settings, user, name)
+
+    async def inspect(self, user: str, new: NewTool) -> Definition:
+        """Installs its packages and imports it, with no tools. Raises what is wrong with it."""
+        return (await self._draft(user, new)).definition
+
+    async def trial(self, user: str, source: str, arguments: JsonObject, broker: Broker) -> ToolRun:
+        """Runs code that isn't saved, with all of the broker's rights and an empty state."""
+        draft = await self._draft(user, NewTool("draft", source))
+        arguments = self._checked("draft", draft.definition, arguments)
+        return await self._try("draft", draft.definition, None, arguments, {}, broker)
+
+    async def save(
+        self, user: str, new: NewTool, *, by_model: bool = False, broker: Broker | None = None
+    ) -> SaveResult:
+        """With an example, only if that runs. `broker` serves the example, and the approval."""
+        await self.check_name(user, new.name)
+        draft = await self._draft(user, new)
+        if new.example is not None:
+            example = self._checked(new.name, draft.definition, new.example)
+            new = dataclasses.replace(new, example=example)
+        allowed = await self._allowed(user, new, draft)
+        broker = broker or self._broker_for(user)
+        if not by_model:
+            return await self._save(user, new, draft, allowed, broker, by_model=False)
+
+        schedules = await self._db.read(ticks.schedules_of_tool, user, new.name)
+        ticks.check_rights(schedules, Profile.of(self._settings))
+        shown = {
+            "name": new.name,
+            "description": draft.definition.description,
+            "uses": "whatever its example uses" if allowed is None else allowed,
+            **({} if new.example is None else {"example": new.example}),
+            **({"schedules": [each.cron for each in schedules]} if schedules else {}),
+            "code": draft.definition.code,
+        }
+        save = partial(self._save, user, new, draft, allowed, broker, by_model=True)
+        return await through_gate(broker, "tool_save", shown, save, SaveResult)
+
+    async def notebook_as_file(self, user: str, notebook_id: str) -> str:
+        """The code of a `NewTool`, from a notebook as it is now."""
+        return notebook.as_file(await self._db.read(read_document, user, notebook_id, "srcmd"))
+
+    async def latest(self, user: str) -> list[SavedTool]:
+        """The latest version of each, by name."""
+        return await self._db.read(storage.latest, user)
+
+    async def get(self, user: str, name: str, version: int | None = None) -> SavedTool:
+        return await self._db.read(storage.find, user, name, version)
+
+    async def versions(self, user: str, name: str, limit: int = 100) -> list[SavedTool]:
+        """Newest first."""
+        return await self._db.read(storage.versions, user, name, _limit(limit))
+
+    async def delete(self, user: str, name: str) -> Deleted:
+        """With its versions, state and schedules. Its unfinished runs are canceled."""
+        deleted, timers = await self._db.write(storage.remove, user, name)
+        await self._runs.drop_timers(timers)
+        return deleted
+
+    async def state(self, user: str, name: str) -> JsonObject:
+        return await self._db.read(storage.read_state, user, (await self.get(user, name)).name)
+
+    async def set_state(self, user: str, name: str, state: JsonObject) -> None:
+        try:
+            check_json(state)
+        except InvalidInput:
+            raise InvalidInput('A state is a JSON object, such as {"last_id": 17}.') from None
+        if len(json.dumps(state)) > (limit := self._settings.saved_state_limit):
+            raise LimitExceeded(
+                f"A state has at most {limit.human_readable()} (--saved-state-limit)."
+            )
+        await self._db.write(storage.replace_state, user, name, state)
+
+    async def start(
+        self,
+        user: str,
+        name: str,
+        arguments: JsonObject,
+        *,
+        version: int | None = None,
+        max_usd: float | None = None,
+    ) -> str:
+        """Queues a run of the tool, and gives its id."""
+        settings, tool = self._settings, await self.get(user, name, version)
+        await self._tools.for_user(user).check_saved(tool.name)
+        given = tool_run.checked_arguments(settings, tool, arguments)
+
+        def submit(queue: QueueWriter) -> str:
+            profile = Profile.of(settings)
+            return tool_run.submit(
+                queue, settings, user, tool, given, profile=profile, max_usd=max_usd
+            )
+
+        run_id = await self._runs.write_queue(submit)
+        self._runs.offer(run_id)
+        return run_id
+
+    async def history(
+        self, user: str, name: str, limit: int = 50, schedule_id: str | None = None
+    ) -> list[PastRun]:
+        """Its runs, newest first."""
+        return await self._db.read(storage.history, user, name, _limit(limit), schedule_id)
+
+    def changes(self, user: str, every: float = 5) -> AsyncIterator[None]:
+        """Yields at once, then when a tool, a schedule or their runs may have changed."""
+        return self._db.changes(storage.topic(user), every=every)
+
+    async def _draft(self, user: str, new: NewTool) -> _Draft:
+        if len(to_utf8(new.code)) > (limit := self._settings.source_limit):
+            raise LimitExceeded(
+                f"The tool is larger than {limit.human_readable()} (--source-limit). Split it."
+            )
+        text = code.tidied(new.code)
+        if notebook.is_notebook(text):
+            definition, settings, named = await asyncio.to_thread(
+                notebook.read_notebook, self._settings, text
+            )
+        else:
+            definition, settings, named = await asyncio.to_thread(_read_module, text)
+            definition = await self._described(user, new.name, definition)
+        description = without_surrogates(new.description or settings.description or "").strip()
+        if description and description != definition.description:
+            settings = settings.model_copy(update={"description": description})
+        if (settings.timeout or 0) > (most := self._settings.max_cell_timeout):
+            raise LimitExceeded(f"A tool's timeout is at most {most:g} s (--max-cell-timeout).")
+        known = {
+            "description": (description or definition.description)[:LONGEST_DESCRIPTION],
+            "timeout": settings.timeout,
+            "run_id": new.run_id,
+        }
+        return _Draft(definition.model_copy(update=known), settings, named)
+
+    async def _described(self, user: str, name: str, definition: Definition) -> Definition:
+        broker = Broker(user, tools=self._tools.for_user(user))
+        brief = definition.model_copy(update={"timeout": self._settings.cell_timeout})
+        ran = await self._runner.run(Invocation(name, brief, name, [], None, {}), broker)
+        if ran.called or ran.failed_calls:
+            raise InvalidInput("The code calls a tool as it is imported. Move that into main.")
+        if ran.error_code == "timeout":
+            raise InvalidInput("Importing the code took too long. Move its work into main.")
+        if not ran.success:
+            intro = "" if ran.error_code == "invalid_input" else "The code can't be imported.\n"
+            raise InvalidInput(intro + clip(ran.error or "", SHOWN_CHARACTERS))
+        try:
+            found = _Described.model_validate(ran.result)
+        except ValidationError:
+            raise InvalidInput("The code exits as it is imported. Move that into main.") from None
+        if len(json.dumps([found.takes, found.gives])) > LARGEST_SCHEMA:
+            raise LimitExceeded(f"The schema of main is over {LARGEST_SCHEMA:,} characters.")
+        parts = {"input_schema": found.takes, "output_schema": found.gives}
+        return definition.model_copy(update=parts | {"description": found.docstring.strip()})
+
+    def _checked(self, name: str, definition: Definition, arguments: JsonObject) -> JsonObject:
+        unsaved = SavedTool(name=name, version=0, created_at=now(), **dict(definition))
+        return tool_run.checked_arguments(self._settings, unsaved, arguments)
+
+    async def _allowed(self, user: str, new: NewTool, draft: _Draft) -> list[str] | None:
+        """None if the example is to decide. What the saved tools in it use is added."""
+        declared = draft.settings.uses if new.uses is None else new.uses
+        if declared is None and new.example is not None:
+            return None
+        server_name = self._tools.for_user(user).server_name
+        entries = uses.checked(draft.named if declared is None else declared, server_name)
+        others = [each for each in await self.latest(user) if each.name != new.name]
+        inner = (each.uses for each in others if uses.permits(entries, SAVED, each.name))
+        return sorted({*entries, *(entry for each in inner for entry in each)})
+
+    async def _save(
+        self,
+        user: str,
+        new: NewTool,
+        draft: _Draft,
+        allowed: list[str] | None,
+        broker: Broker,
+        *,
+        by_model: bool,
+    ) -> SaveResult:
+        before: JsonObject = {}
+        ran = ToolRun(True)
+        broker = dataclasses.replace(broker, hosts_used=set())
+        if new.example is not None:
+            before = await self._db.read(storage.read_state, user, new.name)
+            ran = await self._try(new.name, draft.definition, allowed, new.example, before, broker)
+            if not ran.success:
+                raise InvalidInput(_failure_of_example(ran))
+        if allowed is None:
+            allowed = sorted([*ran.called, *(uses.HOST + host for host in broker.hosts_used)])
+        definition = draft.with_uses(allowed)
+
+        def store(connection: Connection) -> tuple[SavedTool, bool]:
+            tool, is_new = storage.add_version(
+                connection, self._settings, user, new.name, definition
+            )
+            if by_model:  # Again, since a schedule may have been made during the wait.
+                schedules = ticks.schedules_of_tool(connection, user, new.name)
+                ticks.check_rights(schedules, Profile.of(self._settings))
+            storage.keep_state(connection, user, tool, before, ran.state)
+            return tool, is_new
+
+        tool, is_new = await self._db.write(store)
+        notes = [] if is_new else [f"Version {tool.version} is the same, so there is no new one."]
+        notes += [f"In the example, a call failed: {each}" for each in ran.failed_calls]
+        return SaveResult(
+            name=tool.name,
+            version=tool.version,
+            signature=tool.signature,
+            uses=tool.uses,
+            example_result=_bounded(ran.result),
+            notes=notes + await self._warnings(user, tool, draft),
+        )
+
+    async def _try(
+        self,
+        name: str,
+        definition: Definition,
+        allowed: list[str] | None,
+        arguments: JsonObject,
+        state: JsonObject,
+        broker: Broker,
+    ) -> ToolRun:
+        # It has no version yet, and other code may get the next number.
+        digest = hashlib.sha256(to_utf8(definition.code)).hexdigest()[:16]
+        scope = f"{name}@example-{digest}"
+        invocation = Invocation(name, definition, scope, allowed, arguments, state)
+        return await self._runner.run(invocation, broker)
+
+    async def _warnings(self, user: str, tool: SavedTool, draft: _Draft) -> list[str]:
+        notes = []
+        if missing := [each for each in draft.named if not uses.covers(tool.uses, each)]:
+            notes.append(
+                f"The code also names {', '.join(missing)[:SHOWN_CHARACTERS]}, which it may not "
+                "use. If it needs to, save it again with uses."
+            )
+        for schedule in await self._db.read(ticks.schedules_of_tool, user, tool.name):
+            try:
+                tool_run.checked_arguments(self._settings, tool, json.loads(schedule.arguments))
+            except RunwrightError as error:
+                notes.append(f"The schedule {schedule.id} will fail with this version. {error}")
+        if not self._tools.for_user(user).is_saved(SAVED):
+            notes.append("You have a server named saved, so only schedules and /saved can run it.")
+        return notes[:20]
+
+
+def _read_module(text: str) -> tuple[Definition, FileSettings, list[str]]:
+    tree = code.check_code(text)
+    packages, settings = code.read_block(text)
+    definition = Definition(code=text, description="", input_schema={}, packages=packages)
+    return definition, settings, uses.named_in(text, tree)
+
+
+def _failure_of_example(ran: ToolRun) -> str:
+    parts = ["The example failed, so nothing was saved.", clip(ran.error or "", SHOWN_CHARACTERS)]
+    parts += [f"A call failed: {each}" for each in ran.failed_calls[:3]]
+    parts += [f"It had called: {', '.join(ran.called)}."] if ran.called else []
+    parts += [f"It printed:\n{clip(ran.logs, SHOWN_CHARACTERS)}"] if ran.logs else []
+    return "\n".join(part.rstrip() for part in parts)
+
+
+def _bounded(result: Any) -> Any:
+    text = json.dumps(result, ensure_ascii=False)
+    return result if len(text) <= SHOWN_CHARACTERS else clip(text, SHOWN_CHARACTERS)
+
+
+def _limit(limit: int) -> int:
+    if not 1 <= limit <= MOST_LISTED:
+        raise InvalidInput(f"Give a limit from 1 to {MOST_LISTED:,}.")
+    return limit

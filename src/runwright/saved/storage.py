@@ -1,0 +1,191 @@
+"""The transactions of saved tools: versions, state and history."""
+
+import json
+from typing import Any
+
+from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
+
+from runwright.errors import InvalidInput, LimitExceeded, NotFound
+from runwright.runs import lifecycle
+from runwright.runs.records import UNFINISHED
+from runwright.saved.records import Definition, Deleted, PastRun, SavedTool
+from runwright.settings import Settings
+from runwright.store.database import upsert
+from runwright.store.notifications import notify
+from runwright.store.schema import now
+from runwright.store.tables.runs import runs
+from runwright.store.tables.saved import (
+    saved_owners,
+    saved_runs,
+    saved_tools,
+    saved_versions,
+    schedules,
+)
+from runwright.tools.calls import canonical
+from runwright.tools.python.names import python_name
+from runwright.tools.server import suggestion
+from runwright.tools.source import JsonObject
+
+_T, _V = saved_tools.c, saved_versions.c
+_THE_TOOL = (_T.owner == bindparam("user"), _T.name == bindparam("tool"))
+_STATE = select(_T.state).where(*_THE_TOOL)
+_SET_STATE = update(saved_tools).where(*_THE_TOOL)
+_VERSIONS = select(saved_versions).where(_V.owner == bindparam("user"))
+_OF_TOOL = _VERSIONS.where(_V.name == bindparam("tool"))
+_ONE = _OF_TOOL.where(_V.version == bindparam("number"))
+_IS_LATEST = (_T.owner == _V.owner) & (_T.name == _V.name) & (_T.version == _V.version)
+_LATEST = _VERSIONS.join(saved_tools, _IS_LATEST).order_by(_V.name)
+_LATEST_OF_TOOL = _LATEST.where(_V.name == bindparam("tool"))
+_NAMES = _LATEST.with_only_columns(_V.name)
+
+
+def topic(user: str) -> str:
+    """Announces a change of the user's saved tools, schedules or their runs."""
+    return f"saved:{user}"
+
+
+def lock(connection: Connection, user: str, *, changes_tools: bool = False) -> None:
+    """Puts one user's changes in a row, so that limits hold and no schedule outlives its tool."""
+    raised = {"revision": saved_owners.c.revision + int(changes_tools)}
+    row = upsert(connection, saved_owners).values(owner=user, revision=1)
+    connection.execute(row.on_conflict_do_update(index_elements=["owner"], set_=raised))
+    notify(connection, topic(user))
+
+
+def latest(connection: Connection, user: str) -> list[SavedTool]:
+    return [_tool(row) for row in connection.execute(_LATEST, {"user": user})]
+
+
+def find(connection: Connection, user: str, name: str, version: int | None = None) -> SavedTool:
+    """By its name, or by that of its function."""
+    wanted = {"user": user, "tool": name}
+    row = connection.execute(_LATEST_OF_TOOL, wanted).first()
+    if row is None:
+        names = list(connection.scalars(_NAMES, wanted))
+        if twin := next((each for each in names if python_name(each) == python_name(name)), None):
+            return find(connection, user, twin, version)
+        raise NotFound(
+            f"There is no saved tool {name[:100]!r}.{suggestion(name, names)} "
+            "`runwright tools list --server saved` shows yours."
+        )
+    if version in (None, row.version):
+        return _tool(row)
+    is_possible = version is not None and 0 < version < row.version
+    if is_possible and (earlier := connection.execute(_ONE, wanted | {"number": version}).first()):
+        return _tool(earlier)
+    raise NotFound(f"{name} has no version {version}. Its latest is {row.version}.")
+
+
+def versions(connection: Connection, user: str, name: str, limit: int) -> list[SavedTool]:
+    """Newest first."""
+    wanted = {"user": user, "tool": find(connection, user, name).name}
+    query = _OF_TOOL.order_by(_V.version.desc()).limit(limit)
+    return [_tool(row) for row in connection.execute(query, wanted)]
+
+
+def check_room(connection: Connection, settings: Settings, user: str, name: str) -> None:
+    names = list(connection.scalars(_NAMES, {"user": user}))
+    if twins := [each for each in names if each != name and python_name(each) == python_name(name)]:
+        raise InvalidInput(f"Code can't tell {name} from the saved tool {twins[0]}. Use that name.")
+    if name not in names and len(names) >= settings.max_saved_tools:
+        raise LimitExceeded(
+            f"You have {len(names)} saved tools, which is the limit (--max-saved-tools). "
+            "Delete one with `runwright tools delete NAME`."
+        )
+    count = select(func.count()).where(_V.owner == user, _V.name == name)
+    if connection.execute(count).scalar_one() >= settings.max_saved_versions:
+        raise LimitExceeded(
+            f"{name} has {settings.max_saved_versions} versions, which is the limit "
+            "(--max-saved-versions). Delete the tool, or save it under another name."
+        )
+
+
+def add_version(
+    connection: Connection, settings: Settings, user: str, name: str, definition: Definition
+) -> tuple[SavedTool, bool]:
+    """Also says whether it is new. The file of the latest version gives that version."""
+    lock(connection, user, changes_tools=True)
+    wanted = {"user": user, "tool": name}
+    row = connection.execute(_LATEST_OF_TOOL, wanted).first()
+    if row and (same := _tool(row)).code.strip() == definition.code.strip():
+        return same, False
+    check_room(connection, settings, user, name)
+    tool = upsert(connection, saved_tools).values(owner=user, name=name, version=1, state="{}")
+    raised = tool.on_conflict_do_update(
+        index_elements=["owner", "name"], set_={"version": _T.version + 1}
+    )
+    number = connection.execute(raised.returning(_T.version)).scalar_one()
+    place = {"name": name, "version": number, "created_at": now()}
+    stored = {"owner": user, "definition": json.dumps(definition.model_dump())}
+    connection.execute(insert(saved_versions), place | stored)
+    return SavedTool(**place, **dict(definition)), True
+
+
+def remove(connection: Connection, user: str, name: str) -> tuple[Deleted, list[str]]:
+    """With its versions, state and schedules. Also gives the timers of those."""
+    lock(connection, user, changes_tools=True)
+    name = find(connection, user, name).name
+    its_schedules = delete(schedules).where(schedules.c.owner == user, schedules.c.tool == name)
+    timers = connection.scalars(its_schedules.returning(schedules.c.timer)).all()
+    its_runs = (saved_runs.c.owner == user, saved_runs.c.tool == name)
+    unfinished = select(runs.c.id).join(saved_runs).where(*its_runs, runs.c.status.in_(UNFINISHED))
+    run_ids = connection.scalars(unfinished).all()
+    for run_id in run_ids:
+        lifecycle.cancel(connection, user, run_id, "Its saved tool was deleted.")
+    connection.execute(delete(saved_runs).where(*its_runs))
+    connection.execute(delete(saved_versions).where(_V.owner == user, _V.name == name))
+    connection.execute(_SET_STATE, {"user": user, "tool": name, "state": "{}"})
+    deleted = Deleted(name=name, schedules=len(timers), canceled_runs=len(run_ids))
+    return deleted, [timer for timer in timers if timer]
+
+
+def read_state(connection: Connection, user: str, name: str) -> JsonObject:
+    state: JsonObject = json.loads(connection.scalar(_STATE, {"user": user, "tool": name}) or "{}")
+    return state
+
+
+def keep_state(
+    connection: Connection, user: str, tool: SavedTool, before: JsonObject, after: JsonObject
+) -> None:
+    """Changes only the keys that the code did, since another call may have changed others."""
+    if canonical(before) == canonical(after):
+        return
+    wanted = {"user": user, "tool": tool.name}
+    state = json.loads(connection.scalar(_STATE.with_for_update(), wanted) or "{}")
+    if connection.execute(_ONE, wanted | {"number": tool.version}).first() is None:
+        return  # It was deleted meanwhile.
+    for key in before.keys() - after.keys():
+        state.pop(key, None)
+    for key, value in after.items():
+        if key not in before or canonical({key: value}) != canonical({key: before[key]}):
+            state[key] = value
+    connection.execute(_SET_STATE, wanted | {"state": json.dumps(state)})
+
+
+def replace_state(connection: Connection, user: str, name: str, state: JsonObject) -> None:
+    lock(connection, user)
+    wanted = {"user": user, "tool": find(connection, user, name).name}
+    connection.execute(_SET_STATE, wanted | {"state": json.dumps(state)})
+
+
+def history(
+    connection: Connection, user: str, name: str, limit: int, schedule_id: str | None
+) -> list[PastRun]:
+    """Newest first."""
+    ours = saved_runs.c
+    query = (
+        select(saved_runs, lifecycle.SHOWN_STATUS)
+        .add_columns(*runs.c["summary", "error", "error_code", "finished_at"])
+        .join(runs)
+        .where(ours.owner == user, ours.tool == find(connection, user, name).name)
+        .order_by(ours.created_at.desc())
+        .limit(limit)
+    )
+    if schedule_id:
+        query = query.where(ours.schedule_id == schedule_id)
+    return [PastRun(**row._mapping) for row in connection.execute(query)]
+
+
+def _tool(row: Row[Any]) -> SavedTool:
+    place = {"name": row.name, "version": row.version, "created_at": row.created_at}
+    return SavedTool(**place, **json.loads(row.definition))

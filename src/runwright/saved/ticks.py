@@ -1,0 +1,198 @@
+"""The transactions that move a schedule on.
+
+An active schedule has one timer on the queue. The transaction that takes a tick queues its run and
+sets the next timer, so no crash can drop or double a tick. A timer that the schedule no longer
+names does nothing.
+"""
+
+import itertools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Connection, Row, bindparam, select, update
+
+from runwright.errors import Conflict, InvalidInput, NotFound
+from runwright.runs.engine.queue import QueueWriter
+from runwright.runs.records import UNFINISHED
+from runwright.saved import storage, tool_run
+from runwright.saved.cron import Cron
+from runwright.settings import Settings
+from runwright.settings.profile import Profile
+from runwright.store.notifications import notify
+from runwright.store.schema import now
+from runwright.store.tables.runs import runs
+from runwright.store.tables.saved import schedules
+
+MOST_SKIPS_COUNTED = 10_000
+
+_LOCKED = select(schedules).with_for_update()
+_BY_TIMER = _LOCKED.where(schedules.c.timer == bindparam("due"))
+_BY_ID = _LOCKED.where(
+    schedules.c.id == bindparam("schedule"), schedules.c.owner == bindparam("user")
+)
+_CHANGE = update(schedules).where(schedules.c.id == bindparam("schedule"))
+_ENDING = select(*runs.c["status", "summary", "error", "error_code"]).where(
+    runs.c.id == bindparam("run")
+)
+
+
+@dataclass(frozen=True)
+class Paused:
+    """A schedule that has just paused itself."""
+
+    user: str
+    schedule_id: str
+    tool: str
+    run_id: str | None
+    error_code: str | None
+
+
+@dataclass
+class LockedSchedule:
+    """A schedule's row, inside a transaction. `save` writes what has changed."""
+
+    queue: QueueWriter
+    settings: Settings
+    row: Row[Any]
+    changes: dict[str, Any] = field(default_factory=dict)
+    paused: Paused | None = None
+
+    def __getitem__(self, column: str) -> Any:
+        return self.changes.get(column, getattr(self.row, column))
+
+    @property
+    def cron(self) -> Cron:
+        return Cron(self.row.cron, self.row.timezone)
+
+    def save(self) -> None:
+        if self.changes:
+            self.queue.connection.execute(_CHANGE, {"schedule": self.row.id, **self.changes})
+            notify(self.queue.connection, storage.topic(self.row.owner))
+
+    def advance(self, *, needs_timer: bool) -> None:
+        """Fires if a tick is due and the last firing is over. Late ticks become one firing."""
+        moment = now()
+        is_free = self.settle()
+        if (due := self["next_run"]) is None:
+            return
+        if is_free and due <= moment:
+            self.fire(due)
+            late = itertools.islice(self.cron.ticks_after(due), MOST_SKIPS_COUNTED)
+            skipped = sum(1 for _ in itertools.takewhile(lambda tick: tick <= moment, late))
+            self.changes["skipped"] = self["skipped"] + skipped
+            self.arm(moment)
+        elif needs_timer:  # The tick stays owed. The firing's end takes it, or else this timer.
+            self._set_timer(due if due > moment else self.cron.next_after(moment))
+
+    def settle(self) -> bool:
+        """Counts the last firing's failure, if it has ended. Says whether it has."""
+        if self["last_run_counted"]:
+            return True
+        run = self.queue.connection.execute(_ENDING, {"run": self["last_run_id"]}).first()
+        if run and run.status in UNFINISHED:
+            return False
+        self.changes["last_run_counted"] = True
+        if run is None or run.error_code == "canceled":  # A person has pruned or canceled it.
+            return True
+        failures = self.changes["failures"] = (
+            0 if run.status == "completed" else self["failures"] + 1
+        )
+        if failures >= self.settings.max_schedule_failures and self["next_run"]:
+            cause = (run.summary or run.error or "")[:500]
+            self.pause(f"Paused after {failures} failed firings in a row. The last: {cause}")
+            ids = (self.row.owner, self.row.id, self.row.tool, self["last_run_id"])
+            self.paused = Paused(*ids, run.error_code)
+        return True
+
+    def fire(self, tick: datetime | None) -> str:
+        row = self.row
+        run_id = tool_run.submit(
+            self.queue,
+            self.settings,
+            row.owner,
+            storage.find(self.queue.connection, row.owner, row.tool),
+            json.loads(row.arguments),
+            profile=Profile(parts=row.profile_parts),
+            max_usd=min(row.max_usd, self.settings.max_usd_per_run),
+            schedule_id=row.id,
+            tick=tick,
+        )
+        self.changes |= {"last_run_id": run_id, "last_run_counted": False}
+        return run_id
+
+    def fire_now(self) -> str:
+        if not self.settle():
+            raise Conflict(
+                f"The last firing, run {self['last_run_id']}, hasn't ended, and firings don't "
+                "overlap. Wait for it, or cancel it with `runwright runs cancel`."
+            )
+        return self.fire(None)
+
+    def arm(self, after: datetime) -> None:
+        self.changes["next_run"] = self.cron.next_after(after)
+        self._set_timer(self["next_run"])
+
+    def pause(self, problem: str | None = None) -> None:
+        self.changes |= {"next_run": None, "timer": None, "problem": problem}
+
+    def resume(self) -> None:
+        """What was due during the pause is not made up for."""
+        if self["next_run"] is None:
+            self.settle()
+            self.changes |= {"failures": 0, "problem": None}
+            self.arm(now())
+
+    def _set_timer(self, due: datetime | None) -> None:
+        self.changes["timer"] = due and self.queue.set_timer(self.row.owner, self.row.profile, due)
+
+
+def lock(queue: QueueWriter, settings: Settings, user: str, schedule_id: str) -> LockedSchedule:
+    row = queue.connection.execute(_BY_ID, {"schedule": schedule_id, "user": user}).first()
+    if row is None:
+        raise not_found(schedule_id)
+    return LockedSchedule(queue, settings, row)
+
+
+def take_timer(queue: QueueWriter, settings: Settings, timer: str) -> Paused | None:
+    row = queue.connection.execute(_BY_TIMER, {"due": timer}).first()
+    return _advanced(LockedSchedule(queue, settings, row), needs_timer=True) if row else None
+
+
+def end_firing(
+    queue: QueueWriter, settings: Settings, user: str, schedule_id: str
+) -> Paused | None:
+    row = queue.connection.execute(_BY_ID, {"schedule": schedule_id, "user": user}).first()
+    return _advanced(LockedSchedule(queue, settings, row), needs_timer=False) if row else None
+
+
+def schedules_of_tool(connection: Connection, user: str, name: str) -> Sequence[Row[Any]]:
+    query = select(schedules).where(schedules.c.owner == user, schedules.c.tool == name)
+    return connection.execute(query).all()
+
+
+def check_rights(rows: Sequence[Row[Any]], ours: Profile) -> None:
+    """Schedules run the latest version, so a new one must not be a way to gain their rights."""
+    for row in rows:
+        theirs = Profile(parts=row.profile_parts)
+        if more := theirs.exceeds(ours):
+            raise InvalidInput(
+                f"The schedule {row.id} runs {row.tool} with rights that this server lacks "
+                f"({', '.join(map(theirs.describe, more))}). Save the code under another name, or "
+                "have the user save it with `runwright tools save`."
+            )
+
+
+def not_found(schedule_id: str) -> NotFound:
+    return NotFound(
+        f"No schedule has the id {schedule_id[:100]!r}. schedule_list and "
+        "`runwright schedules list` show yours."
+    )
+
+
+def _advanced(schedule: LockedSchedule, *, needs_timer: bool) -> Paused | None:
+    schedule.advance(needs_timer=needs_timer)
+    schedule.save()
+    return schedule.paused

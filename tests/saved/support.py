@@ -1,0 +1,49 @@
+"""Short ways to save, call and schedule tools, for the user ada."""
+
+import textwrap
+
+from runwright.saved.records import NewTool
+from tests.support.server import eventually
+
+EVERY_SECOND = "* * * * * *"
+YEARLY = "0 0 1 1 *"
+ANNOUNCE = '''
+from sandbox_py import state
+from sandbox_py.servers import shop
+
+
+async def main(text: str = "hi") -> int:
+    """Post a numbered announcement."""
+    state["count"] = state.get("count", 0) + 1
+    await shop.post("#a", f"{text} {state['count']}")
+    return state["count"]
+'''
+
+
+async def save(app, name, code, user="ada", by_model=False, **options):
+    new = NewTool(name, textwrap.dedent(code), **options)
+    return await app.saved.save(user, new, by_model=by_model)
+
+
+async def call(app, name, /, user="ada", **arguments):
+    return await app.tools.for_user(user).call("saved", name, arguments)
+
+
+async def data(app, name, /, **arguments):
+    result = await call(app, name, **arguments)
+    assert result["successful"], result["error"]
+    return result["data"]
+
+
+async def run(app, name, /, **arguments):
+    return await app.runs.wait_or_cancel("ada", await app.saved.start("ada", name, arguments))
+
+
+async def ended_runs(app, name, count):
+    """Oldest first, once there are at least that many."""
+
+    async def probe():
+        ended = [each for each in await app.saved.history("ada", name) if each.finished_at]
+        return len(ended) >= count and ended[::-1]
+
+    return await eventually(probe)
