@@ -90,7 +90,7 @@ def plans() -> Iterator[Row]:
         )
         name = "a plan with 50 calls"
         yield Row(name, ours, peer=theirs, peer_name="FastMCP code mode", must=within(1))
-        yield Row(name, ours, peer=floor_time, peer_name="50 direct calls", aim=within(2))
+        yield Row(name, ours, peer=floor_time, peer_name="50 direct calls", aim=within(1.5))
 
 
 def characters_read() -> Iterator[Row]:

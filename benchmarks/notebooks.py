@@ -1,6 +1,9 @@
 """Cells through stdio, with the sandbox on and outputs stored."""
 
+import base64
 import itertools
+import json
+import os
 import subprocess
 import tempfile
 import time
@@ -28,6 +31,7 @@ def rows() -> Iterator[Row]:
     yield from start_up()
     yield from long_notebook()
     yield from memory()
+    yield large_export()
 
 
 def warm_python() -> Iterator[Row]:
@@ -36,7 +40,7 @@ def warm_python() -> Iterator[Row]:
         run = cell(client, "python", PYTHON)
         ours, direct, empty = medians(run, kernel, lambda: floor.call("empty"), rounds=300)
         yield Row(name, ours, peer=direct, peer_name="ipykernel", must=within(1))
-        yield Row(name, ours, peer=empty, peer_name="empty call", aim=within(3))
+        yield Row(name, ours, peer=empty, peer_name="empty call", aim=within(2))
         # With no turn for another in between, work done after a reply delays the next cell.
         (ours,), (direct,) = medians(run), medians(kernel)
         yield Row(f"{name}, back to back", ours, peer=direct, peer_name="ipykernel", must=within(1))
@@ -143,6 +147,27 @@ def memory() -> Iterator[Row]:
         assert result["success"] and result["truncated"], result["stderr"]
         after = server.memory_info().rss / MIB
         yield Row("the server's memory after a cell printed 1 GiB", after, "MiB", must=at_most(300))
+
+
+def large_export() -> Row:
+    """A fresh server exports it, so that the peak is not that of opening it."""
+    picture = {"image/png": base64.b64encode(os.urandom(MIB * 3 // 16)).decode()}
+    output = {"output_type": "display_data", "metadata": {}, "data": picture}
+    plot = {"cell_type": "code", "source": "plot()", "outputs": [output]}
+    notebook = {"nbformat": 4, "nbformat_minor": 4, "cells": [plot] * 85 * 4}
+    with tempfile.TemporaryDirectory() as folder:
+        home, opened, saved = (Path(folder, name) for name in ("home", "in.ipynb", "out.ipynb"))
+        opened.write_text(json.dumps(notebook))
+        with runwright(home=home) as client:
+            session = client.call("notebook_open", path=str(opened))["session"]
+        with runwright(home=home) as client:
+            client.call("notebook_export", sessionId=session["sessionId"], path=str(saved))
+            status = Path(f"/proc/{client.pid}/status").read_text()
+        peak = int(status.partition("VmHWM:")[2].split()[0]) / 1024
+        size = saved.stat().st_size / MIB
+    return Row(
+        "the server's peak as it exports an .ipynb", peak, "MiB", size, "file", aim=within(4)
+    )
 
 
 def new_cell(client: RawClient, language: str, content: str) -> dict[str, str]:

@@ -165,7 +165,8 @@ async def test_the_html_file_has_the_outputs_and_no_script(make_app, tmp_path):
     ]
     await notebooks.create(IDS[0], hostile, "python", cells=cells, notebook_id=IDS[1])
     for _ in range(2):
-        _, html = await notebooks.export_path(*IDS, tmp_path / "a.html")
+        await notebooks.export_path(*IDS, tmp_path / "a.html")
+    html = (tmp_path / "a.html").read_text()
     assert all(
         part in html for part in ("<em>hi</em>", "<b>table</b>", "data:image/png;base64,aGk=")
     )

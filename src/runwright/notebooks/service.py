@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
 from runwright.notebooks import history, storage
@@ -108,6 +109,7 @@ class Notebooks:
         self._db = db
         self._sandbox = sandbox
         self._reserve = DiskReserve(settings.home)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._router = Router(settings, db, presence, sandbox, broker_for)
 
     async def create(
@@ -129,9 +131,9 @@ class Notebooks:
         """Store a notebook from the text of a `.src.md` or `.ipynb` file."""
         from runwright.notebooks.formats import files
 
-        return await self._store(
-            user, await asyncio.to_thread(files.parse, self._settings, content, name)
-        )
+        async with self._turn(user):
+            document = await asyncio.to_thread(files.parse, self._settings, content, name)
+            return await self._store(user, document)
 
     async def open_path(
         self,
@@ -157,15 +159,16 @@ class Notebooks:
         from runwright.notebooks.formats import files
 
         await self._router.mark_interrupted(user, notebook_id)
-        document = await self._db.read(storage.read_document, user, notebook_id, format)
-        return await asyncio.to_thread(files.render, self._settings, document, format)
+        async with self._turn(user):
+            document = await self._db.read(storage.read_document, user, notebook_id, format)
+            return await asyncio.to_thread(files.render, self._settings, document, format)
 
     async def export_path(
         self, user: str, notebook_id: str, path: str | Path, format: Format | None = None
-    ) -> tuple[Format, str]:
+    ) -> tuple[Format, str | None]:
         """Write a file, or the folder form into a folder. Not for remote users.
 
-        Gives the format, which follows the name unless it is given, and the text.
+        Gives the format, which follows the name unless it is given, and a short file's text.
         """
         from runwright.notebooks.formats import files
 
@@ -424,6 +427,10 @@ class Notebooks:
 
     async def aclose(self) -> None:
         await self._router.aclose()
+
+    def _turn(self, user: str) -> asyncio.Lock:
+        """A user converts one file at a time, since each such thread slows everyone's calls."""
+        return self._turns.setdefault(user, asyncio.Lock())
 
     async def _store(
         self, user: str, document: Document, notebook_id: str | None = None

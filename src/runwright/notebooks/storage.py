@@ -188,11 +188,19 @@ def read_document(connection: Connection, user: str, notebook_id: str, format: F
                 content=row.content,
                 filename=row.filename,
                 extras=json.loads(row.extras),
-                output=CellOutput.model_validate_json(row.output) if row.output else None,
+                output=_exported_output(row.output, format) if row.output else None,
             )
             for row in connection.execute(wanted)
         ],
     )
+
+
+def _exported_output(stored: str, format: Format) -> CellOutput:
+    output = CellOutput.model_validate_json(stored)
+    if format == "ipynb" and output.jupyter is not None:
+        # Those are copies of what is written, and would double the memory.
+        return output.model_copy(update={"stdout": "", "stderr": "", "displays": []})
+    return output
 
 
 def add_cell(

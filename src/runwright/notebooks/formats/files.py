@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from runwright.errors import InvalidInput, LimitExceeded
@@ -40,17 +41,7 @@ def parse(
 
 
 def render(settings: Settings, document: Document, format: Format) -> str:
-    if format == "srcmd":
-        return srcmd.write(document)
-    if format == "html":
-        from runwright.notebooks.html import export
-
-        return export.write(settings, document)
-    if format != "ipynb":
-        raise InvalidInput(f"There is no format {format!r}. Give srcmd, ipynb or html.")
-    from runwright.notebooks.formats import ipynb
-
-    return ipynb.write(document)
+    return "".join(_pieces(settings, document, format))
 
 
 def full_path(path: str | Path) -> Path:
@@ -88,10 +79,11 @@ def check_target(settings: Settings, path: Path, format: Format | None = None) -
     return named
 
 
-def save(settings: Settings, document: Document, path: Path, format: Format) -> str:
-    """Write a file, or the folder form if `path` is a folder. Gives the notebook as one text."""
-    text = render(settings, document, format)
-    files = _folder_files(document, path) if path.is_dir() else {path: text}
+def save(settings: Settings, document: Document, path: Path, format: Format) -> str | None:
+    """Write a file, or the folder form if `path` is a folder. Gives the text, if it is short."""
+    files: dict[Path, Iterable[str]] = {path: _pieces(settings, document, format)}
+    if path.is_dir():
+        files = {file: [text] for file, text in _folder_files(document, path).items()}
     replaceable = _replaceable(settings, path)
     if (path / "src").is_symlink():
         raise _not_a_notebook(path / "src")
@@ -103,7 +95,25 @@ def save(settings: Settings, document: Document, path: Path, format: Format) -> 
             _replace(file, content)
     except OSError as error:
         raise InvalidInput(f"Can't write {path}: {error.strerror}. Give another path.") from None
+    text = ""
+    for piece in _pieces(settings, document, format):
+        if len(text := text + piece) > settings.result_output_limit:
+            return None
     return text
+
+
+def _pieces(settings: Settings, document: Document, format: Format) -> Iterable[str]:
+    if format == "srcmd":
+        return [srcmd.write(document)]
+    if format == "html":
+        from runwright.notebooks.html import export
+
+        return [export.write(settings, document)]
+    if format != "ipynb":
+        raise InvalidInput(f"There is no format {format!r}. Give srcmd, ipynb or html.")
+    from runwright.notebooks.formats import ipynb
+
+    return ipynb.write(document)
 
 
 class _Folder:
@@ -186,13 +196,13 @@ def _not_a_notebook(file: Path) -> InvalidInput:
     return InvalidInput(f"{file} is no notebook, so it won't be replaced. Give another path.")
 
 
-def _replace(file: Path, content: str) -> None:
+def _replace(file: Path, content: Iterable[str]) -> None:
     """A reader, or a crash, finds the old file or the new one. A link is replaced, not followed."""
     file.parent.mkdir(exist_ok=True)
     draft = file.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with draft.open("xb") as stream:
-            stream.write(content.encode())
+            stream.writelines(map(str.encode, content))
             stream.flush()
             os.fsync(stream.fileno())
         if file.exists():

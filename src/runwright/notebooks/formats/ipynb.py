@@ -3,8 +3,11 @@
 # nbformat has no type annotations.
 # mypy: allow-untyped-calls
 
+import json
 import re
 import secrets
+from collections.abc import Iterator
+from functools import partial
 from typing import Any, get_args
 
 import nbformat
@@ -52,7 +55,8 @@ def read(settings: Settings, text: str, default_title: str) -> Document:
     )
 
 
-def write(document: Document) -> str:
+def write(document: Document) -> Iterator[str]:
+    """In pieces, as Jupyter lays it out. Only one cell at a time is held as JSON."""
     notebook = document.extras.get("jupyter") or _new_notebook(document)
     metadata = dict(notebook["metadata"])
     if srcbook := document.extras.get("srcbook"):
@@ -64,12 +68,26 @@ def write(document: Document) -> str:
         # The names that opening would give again are left out.
         is_implied = cell.filename == numbered_filename(document.language, unnamed + 1)
         unnamed += is_implied
-        written = _write_cell(cell, None if is_implied else cell.filename)
-        if notebook["nbformat_minor"] >= FIRST_MINOR_WITH_IDS:
-            written["id"] = cell.id or secrets.token_hex(6)
-        cells.append(written)
-    whole = notebook | {"nbformat": 4, "metadata": metadata, "cells": cells}
-    return str(nbformat.v4.writes(nbformat.from_dict(whole))) + "\n"
+        has_id = notebook["nbformat_minor"] >= FIRST_MINOR_WITH_IDS
+        cells.append(partial(_saved_cell, cell, None if is_implied else cell.filename, has_id))
+    whole = _as_saved(notebook | {"nbformat": 4, "metadata": metadata, "cells": []})
+    encoder = json.JSONEncoder(
+        indent=1, sort_keys=True, ensure_ascii=False, default=lambda cell: cell()
+    )
+    yield from encoder.iterencode(whole | {"cells": cells})
+    yield "\n"
+
+
+def _saved_cell(cell: NewCell, filename: str | None, has_id: bool) -> Json:
+    written = _write_cell(cell, filename)
+    if has_id:
+        written["id"] = cell.id or secrets.token_hex(6)
+    return dict(_as_saved({"metadata": {}, "cells": [written]})["cells"][0])
+
+
+def _as_saved(notebook: Json) -> Json:
+    """With texts split into lines, and without the keys that Jupyter doesn't save."""
+    return dict(json.loads(nbformat.v4.writes(nbformat.from_dict(notebook))))
 
 
 def _parse(settings: Settings, text: str) -> Json:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import logging
+import sys
 import tempfile
 from collections.abc import Sequence
 from functools import partial
@@ -29,6 +30,8 @@ from runwright.web.site import Site
 
 KERNELS_PER_USER = 8
 PROBE_BYTES = 256 * 1024
+# A call takes the GIL dozens of times. At Python's 5 ms, one busy thread would stall each user.
+SWITCH_INTERVAL_SECONDS = 0.0002
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +49,7 @@ def for_many_users(settings: Settings) -> Settings:
 
 async def serve_http(app: App, toolsets: Sequence[Toolset]) -> None:
     """Serve until this task is cancelled, then drain. A second cancellation cuts that short."""
+    sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
     loop = asyncio.get_running_loop()
     has_tokens = bool(await Tokens(app.db).all())
     async with background_work(app) as tasks:

@@ -182,14 +182,14 @@ async def notebook_export(call: Call, arguments: Export) -> shapes.Exported:
     file; only a notebook is ever replaced."""
     notebooks, format, path = call.app.notebooks, arguments.format, arguments.path or None
     cells = await notebooks.cells(call.user, arguments.session_id)
+    text: str | None
     if path is None:
         format = format or "srcmd"
         text = await notebooks.export(call.user, arguments.session_id, format)
     else:
         _refuse_remote_path(call, "Leave it out to get the text.")
         format, text = await notebooks.export_path(call.user, arguments.session_id, path, format)
-    is_short = len(text) <= call.app.settings.result_output_limit
-    is_worth_sending = path is None or (arguments.echo and is_short)
+    is_worth_sending = text is not None and (path is None or arguments.echo)
     if is_worth_sending:
         await notebooks.mark_read(arguments.session_id, cells)
     return shapes.Exported(
