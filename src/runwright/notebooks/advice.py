@@ -31,7 +31,8 @@ def advice(settings: Settings, folder: Path | None, source: str, result: CellRes
         module = error.missing_module.partition(".")[0]
         if folder is None:
             return (
-                f"If {module} is a file of yours, give its folder as --workdir. If not, {INSTALL}"
+                f"If {module} is a file of the user's, they can start runwright with its folder as "
+                f"--workdir. If not, {INSTALL}"
             )
         if found := _find_module(folder, module):
             return None if is_open else _beside(folder, found)

@@ -62,14 +62,16 @@ async def file_put(call: Call, arguments: Put) -> Sized:
 
 @toolset.tool(read_only=True)
 async def file_get(call: Call, arguments: Get) -> FilePage:
-    """Read a notebook's file, as content, base64 or a picture. Go on with nextOffset until it
-    is null."""
+    """Read a notebook's file: text as content, a picture as itself, others as base64. Go on with
+    nextOffset until it is null. Its url downloads it whole, on this server's host."""
     settings, offset = call.app.settings, arguments.offset
     files = call.app.notebooks.files(call.user, arguments.session_id)
     room = result_limit(settings) * 5 // 6
     length = room if offset else max(room, settings.result_image_limit)
     chunk = await files.read(arguments.path, offset, length)
     page = FilePage(success=True, size=chunk.size)
+    if call.remote:
+        page.url = f"/notebooks/{arguments.session_id}/files/{quote(arguments.path)}"
     if len(chunk.data) == chunk.size and chunk.data.startswith(tuple(SIGNATURES.values())):
         attach(call, [dict.fromkeys(SIGNATURES, base64.b64encode(chunk.data).decode())])
         if call.images:
@@ -85,8 +87,6 @@ async def file_get(call: Call, arguments: Get) -> FilePage:
         page.base64 = base64.b64encode(data).decode()
     if offset + len(data) < chunk.size:
         page.next_offset = offset + len(data)
-        if call.remote:
-            page.url = f"/notebooks/{arguments.session_id}/files/{quote(arguments.path)}"
     return page
 
 
