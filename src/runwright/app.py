@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from runwright.evals.service import Evals
     from runwright.models.service import Models
+    from runwright.network.service import Network
     from runwright.notebooks.service import Notebooks
     from runwright.planner.service import Planner
     from runwright.runs.context import RunKind
@@ -40,6 +41,7 @@ CLOSING_ORDER = (
     "runs",
     "notebooks",
     "sandbox",
+    "network",
     "tools",
     "webhook",
     "models",
@@ -72,6 +74,12 @@ class App:
         from runwright.sandbox.service import Sandbox
 
         return Sandbox(self.settings)
+
+    @cached_property
+    def network(self) -> Network:
+        from runwright.network.service import Network
+
+        return Network(self.settings)
 
     @cached_property
     def tools(self) -> Tools:
@@ -157,7 +165,10 @@ class App:
         async def spawn(task: str, options: JsonObject) -> str:
             return await self.runs.spawn(user, task, options)
 
-        return Broker(user, tools=self.tools.for_user(user), spawn=spawn)
+        async def fetch(broker: Broker, order: JsonObject) -> JsonObject:
+            return await self.network.fetch(broker, order)
+
+        return Broker(user, tools=self.tools.for_user(user), spawn=spawn, fetch=fetch)
 
     @cached_property
     def _runner(self) -> Runner:

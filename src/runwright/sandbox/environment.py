@@ -120,5 +120,6 @@ def guest_variables(
         **({"no_proxy": "*"} if sys.platform == "darwin" else {}),
         **environment.variables,
         **{name: os.environ[name] for name in passed if name in os.environ},
+        **{secret.name: secret.placeholder for secret in settings.secrets_of(user)},
         "TB_USER_ID": user,
     }

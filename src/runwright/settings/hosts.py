@@ -11,6 +11,8 @@ from typing import Self
 from runwright.errors import InvalidInput
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
+GUEST_HEADER = "Runwright-Guest"
+"""On each request of guest code, so that runwright's servers can refuse it by any route."""
 MAX_NAME_LENGTH = 253
 PLACEHOLDER_PREFIX = "RUNWRIGHT_SECRET_"
 NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")

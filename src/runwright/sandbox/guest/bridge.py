@@ -8,10 +8,12 @@ import json
 import linecache
 import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from . import sandbox_py
+from .fetching import fetch
 from .link import Link
 from .values import encode
 
@@ -23,7 +25,7 @@ class Bridge:
         self.link = link
         servers = _Servers(self)
         vars(sandbox_py).update(servers=servers, outputs=_Outputs(self), _spawner=self._spawn)
-        vars(sandbox_py).update(_ask_host=link.ask_async)
+        vars(sandbox_py).update(_ask_host=link.ask_async, _fetcher=partial(fetch, link))
         if with_tool_caller:
             sandbox_py.register_tool_caller(self._call_tool)
         sys.modules.update({"sandbox_py": sandbox_py, SERVERS: servers})

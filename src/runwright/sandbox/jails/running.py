@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from runwright.errors import Unavailable
 from runwright.sandbox.access import GUEST_CODE, grant
@@ -33,6 +34,9 @@ KILLED = -9
 INTERPRETER_FLAGS = ("-B", "-u", "-X", "utf8")
 # When the machine runs out of memory, Linux is to end a guest, not runwright or the user's work.
 EXPENDABLE = ("/bin/sh", "-c", 'echo 1000 2>/dev/null >/proc/self/oom_score_adj; exec "$@"', "sh")
+
+NetworkMode = Literal["open", "fetch", "closed"]
+"""How code reaches other hosts: by its own sockets, only with `fetch`, or not at all."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ class RunningJail:
         self.spec = spec
         self.backend_name = backend.name
         self.alive = True
+        self.network = _network(settings, backend, spec)
         self._loop = asyncio.get_running_loop()
         self._unit_ids = itertools.count(1)
         self._exits: dict[int, asyncio.Future[Exit]] = {}
@@ -258,6 +263,12 @@ class RunningJail:
             self._process.kill()
             self._process.wait()
         self.scratch.remove()
+
+
+def _network(settings: Settings, backend: JailBackend, spec: JailSpec) -> NetworkMode:
+    if settings.allow_network or backend.name == "none":
+        return "open"
+    return "fetch" if settings.hosts_of(spec.user) else "closed"
 
 
 def open_jail(settings: Settings, backend: JailBackend, spec: JailSpec) -> RunningJail:

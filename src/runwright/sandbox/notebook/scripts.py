@@ -70,7 +70,8 @@ class Scripts:
         # A long cell has its successor started while it runs.
         asyncio.get_running_loop().call_later(5 * REFILL_DELAY_SECONDS, self._refill)
         try:
-            return await process.run({"path": path}, execution)
+            order = {"path": path, "host_fetch": self._jail.network == "fetch"}
+            return await process.run(order, execution)
         finally:
             process.close()
             asyncio.get_running_loop().call_later(REFILL_DELAY_SECONDS, self._refill)

@@ -28,7 +28,7 @@ class RequestHandler:
         self._check_limits = check_limits
 
     def revoke(self) -> None:
-        """Code that is being ended gets no more tools, runs or installs."""
+        """Code that is being ended gets no more tools, requests, runs or installs."""
         self._broker = Broker(self._broker.user)
 
     async def answer(self, request: JsonObject) -> JsonObject:
@@ -48,6 +48,10 @@ class RequestHandler:
         arguments = _field(request, "arguments", _OBJECT)
         self.tool_calls += 1
         return dict(await self._broker.call_tool(server, tool, arguments))
+
+    async def _on_fetch(self, request: JsonObject) -> JsonObject:
+        fetch = _offered(self._broker.fetch, "HTTP requests")
+        return await fetch(self._broker, _field(request, "order", _OBJECT))
 
     async def _on_module_names(self, request: JsonObject) -> list[str]:
         return await self._broker.tools.module_names() if self._broker.tools else []

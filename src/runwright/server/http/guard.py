@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from runwright.settings import Settings
+from runwright.settings.hosts import GUEST_HEADER
 
 LOOPBACK_NAMES = {"localhost", "127.0.0.1", "::1"}
 SERVER_ERROR = -32000
@@ -38,6 +39,10 @@ def guarded(application: ASGIApp, settings: Settings) -> ASGIApp:
 
     def objection(scope: Scope) -> Response | None:
         headers = Headers(scope=scope)
+        if GUEST_HEADER in headers:
+            return http_refusal(403, "This is runwright's own server, which code can never reach.")
+        if scope["path"] == "/healthz":  # Load balancers probe under any name. It tells nothing.
+            return None
         host = headers.get("host", "").lower()
         # Rebinding needs a name, so the address that the request came in on is safe.
         if _host_name(host) not in {*names, scope["server"][0]}:
@@ -53,8 +58,7 @@ def guarded(application: ASGIApp, settings: Settings) -> ASGIApp:
         return None
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        # Load balancers probe under any name, and the answer tells nothing.
-        refused = None if scope["path"] == "/healthz" else objection(scope)
+        refused = objection(scope)
         await (refused or application)(scope, receive, send)
 
     return guard

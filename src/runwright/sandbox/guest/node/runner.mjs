@@ -15,6 +15,10 @@ await import("./warm-up.mjs");
 send({ type: "ready" });
 const order = readOrder();
 
+if (order.host_fetch) {
+  globalThis.fetch = async (...values) => (await import("./client/fetch.js")).fetch(...values);
+}
+
 // Tearing Node down takes longer than most cells, so a clean end is reported before that.
 const emit = process.emit;
 process.emit = function (event, ...values) {

@@ -1,4 +1,4 @@
-"""What code can ask of runwright: tools, models and earlier results.
+"""What code can ask of runwright: tools, HTTP requests, models and earlier results.
 
 This file also works alone, outside the sandbox, once `register_tool_caller` has been called.
 """
@@ -10,7 +10,16 @@ import json
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-__all__ = ["call_tool", "once", "outputs", "register_tool_caller", "spawn", "state"]
+__all__ = [
+    "FetchError",
+    "call_tool",
+    "fetch",
+    "once",
+    "outputs",
+    "register_tool_caller",
+    "spawn",
+    "state",
+]
 
 ToolResult = dict[str, Any]
 ToolCaller = Callable[[str, str, dict[str, Any]], "ToolResult | Awaitable[ToolResult]"]
@@ -24,6 +33,20 @@ state: dict[str, Any] = {}
 _tool_caller: ToolCaller | None = None
 _spawner: Callable[[str, dict[str, Any]], Awaitable[str]] | None = None
 _ask_host: Callable[..., Awaitable[Any]] | None = None
+_fetcher: Callable[..., Awaitable[Any]] | None = None
+
+
+class FetchError(RuntimeError):
+    """There is no reply, or `raise_for_status` found a bad one.
+
+    As for a tool, `outcome` is `refused` if nothing was sent, and `unknown` if a write may have
+    taken effect.
+    """
+
+    def __init__(self, message: str, outcome: str = "failed", error_code: str | None = None):
+        super().__init__(message)
+        self.outcome = outcome
+        self.error_code = error_code
 
 
 def register_tool_caller(caller: ToolCaller) -> None:
@@ -40,6 +63,17 @@ async def call_tool(
         raise RuntimeError("No tool caller is registered. Call register_tool_caller first.")
     result = _tool_caller(server, tool, dict(arguments or {}))
     return await result if inspect.isawaitable(result) else result
+
+
+async def fetch(url: str, **options: Any) -> Any:
+    """An HTTP request to an allowed host. The reply has `status`, `headers`, `text` and `json()`.
+
+    The options are `method`, `headers`, `params`, `auth`, `timeout`, `follow_redirects`, and one
+    of `json`, `data` (a form) and `content`. With a body, the method defaults to POST.
+    """
+    if _fetcher is None:
+        raise RuntimeError("fetch works only in runwright's cells and plans.")
+    return await _fetcher(url, **options)
 
 
 async def once(name: str, function: Callable[[], Any]) -> Any:

@@ -1,38 +1,7 @@
-// What a cell gets from `import { callTool, spawn } from "runwright"`.
-import { Socket } from "node:net";
-import { createInterface } from "node:readline";
-import { CHANNEL } from "./link.js";
+// What a cell gets from `import { callTool, fetch, spawn } from "runwright"`.
+import { ask } from "./requests.js";
 
-const waiting = new Map();
-let lastId = 0;
-let socket;
-
-function connect() {
-  const opened = new Socket({ fd: CHANNEL });
-  createInterface({ input: opened }).on("line", (line) => {
-    const reply = JSON.parse(line);
-    waiting.get(reply.id)(reply);
-    waiting.delete(reply.id);
-    // An idle connection must not keep the cell alive.
-    if (waiting.size === 0) opened.unref();
-  });
-  return opened;
-}
-
-const wellFormed = (_key, value) => (typeof value === "string" ? value.toWellFormed() : value);
-
-async function ask(request) {
-  const id = ++lastId;
-  const line = JSON.stringify({ type: "call", id, request }, wellFormed) + "\n";
-  socket ??= connect();
-  socket.ref();
-  const reply = await new Promise((resolve) => {
-    waiting.set(id, resolve);
-    socket.write(line);
-  });
-  if ("error" in reply) throw new Error(reply.error);
-  return reply.result;
-}
+export { fetch } from "./fetch.js";
 
 /** Call a tool by its exact names. The result has `successful`, `data` and `error`. */
 export async function callTool(server, tool, args = {}) {

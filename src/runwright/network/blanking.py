@@ -1,0 +1,95 @@
+"""Takes secrets out of a reply, also when they are escaped, or split between its pieces."""
+
+import base64
+import html
+import json
+import re
+from collections.abc import AsyncIterator, Iterator
+from typing import Self
+from urllib.parse import quote, quote_plus
+
+from runwright.network.messages import Headers
+
+# Shorter ones would be found in unrelated data.
+SHORTEST_BASE64 = 8
+
+
+def spellings(secret: bytes, placeholder: bytes) -> dict[bytes, bytes]:
+    """The forms in which hosts echo a secret, each with what takes its place."""
+    text = secret.decode()
+    in_urls = [quote(text, safe=""), quote(text), quote_plus(text), quote(quote(text, safe=""))]
+    in_urls += [re.sub("%..", lambda escape: escape[0].lower(), each) for each in in_urls]
+    # A server may have read a header as Latin-1.
+    in_json = [json.dumps(each)[1:-1] for each in (text, secret.decode("latin-1"))]
+    in_json += [each.replace("/", "\\/") for each in in_json]
+    in_json += [
+        in_json[0].translate({ord(mark): f"\\u{ord(mark):04{case}}" for mark in marks})
+        for marks, case in (("<>&", "x"), ("<>&='", "x"), ("<>&+'", "X"))  # Go, Gson, .NET
+    ]
+    escaped = [text, *in_urls, *in_json, html.escape(text), secret.decode("latin-1")]
+    encoded = {each: b"*" * len(each) for each in _in_base64(secret)}
+    return encoded | {each.encode(): placeholder for each in escaped}
+
+
+def _in_base64(secret: bytes) -> Iterator[bytes]:
+    """The characters that depend on the secret alone, at each of the three alignments."""
+    for offset in range(3):
+        first, last = -(-8 * offset // 6), 8 * (offset + len(secret)) // 6
+        if last - first >= SHORTEST_BASE64:
+            for encode in (base64.b64encode, base64.urlsafe_b64encode):
+                yield encode(bytes(offset) + secret)[first:last]
+
+
+class Blanker:
+    def __init__(self, stand_ins: dict[bytes, bytes]) -> None:
+        self._stand_ins = stand_ins
+        self._needles = sorted(stand_ins, key=len, reverse=True)
+
+    def __bool__(self) -> bool:
+        return bool(self._needles)
+
+    def with_more(self, stand_ins: dict[bytes, bytes]) -> Self:
+        return type(self)(self._stand_ins | stand_ins) if stand_ins else self
+
+    def blanked(self, data: bytes, *, keep_length: bool = False) -> bytes:
+        """With `keep_length`, asterisks take the place of a secret."""
+        return self._split(data, len(data), keep_length)[0]
+
+    def headers(self, headers: Headers) -> Headers:
+        if not any(map(b"\n".join(map(b":".join, headers)).__contains__, self._needles)):
+            return headers
+        return [(self.blanked(name), self.blanked(value)) for name, value in headers]
+
+    async def stream(
+        self, pieces: AsyncIterator[bytes], *, keep_length: bool
+    ) -> AsyncIterator[bytes]:
+        """Holds back the end of an unfinished line, where a secret may have begun.
+
+        To hold back only what starts like one would tell the guest, by timing, how it starts.
+        """
+        held, most_held = b"", len(self._needles[0]) - 1
+        async for piece in pieces:
+            data = held + piece
+            earliest = max(0, len(data) - most_held)
+            ready, held = self._split(
+                data, data.rfind(b"\n", earliest) + 1 or earliest, keep_length
+            )
+            if ready:
+                yield ready
+        if held:
+            yield self.blanked(held, keep_length=keep_length)
+
+    def _split(self, data: bytes, end: int, keep_length: bool) -> tuple[bytes, bytes]:
+        """Blanks the secrets that start before `end`. Gives that part, and the rest as it is."""
+        found = [needle for needle in self._needles if needle in data]
+        if not found:
+            return data[:end], data[end:]
+        parts, done = [], 0
+        for match in re.finditer(b"|".join(map(re.escape, found)), data):
+            if match.start() >= end:
+                break
+            stand_in = b"*" * len(match[0]) if keep_length else self._stand_ins[match[0]]
+            parts += [data[done : match.start()], stand_in]
+            done = match.end()
+        end = max(end, done)
+        return b"".join([*parts, data[done:end]]), data[end:]

@@ -1,0 +1,145 @@
+"""HTTP/1.1 over one connection, in either role. h11 parses; this waits, within limits."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from typing import cast
+
+import h11
+
+from runwright.errors import Unavailable
+
+MAX_HEAD_BYTES = 64 * 1024
+MOST_UNREAD_BYTES = 512 * 1024
+
+
+class ConnectionFailed(Unavailable):
+    """Its message is a clause with no full stop, and holds nothing that the other end sent."""
+
+
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], timeout: float) -> None:
+        self.is_closed = False
+        self.on_close: Callable[[], object] | None = None
+        self._role = role
+        self._timeout = timeout
+        self._unread: deque[bytes] = deque()
+        self._unread_bytes = 0
+        self._is_reading = self._may_write = True
+        self._was_reset = False
+        self._waiter: asyncio.Future[bool] | None = None
+        self.restart()
+
+    def restart(self) -> None:
+        """For the start of a tunnel."""
+        self.http = h11.Connection(self._role, MAX_HEAD_BYTES)
+
+    @property
+    def is_quiet(self) -> bool:
+        """It is open, and nothing has come that wasn't read."""
+        return not (self.is_closed or self._unread or self.http.trailing_data[0])
+
+    def start_next_cycle(self) -> bool:
+        """False if it can't carry another request."""
+        if is_done := self.http.our_state is self.http.their_state is h11.DONE:
+            self.http.start_next_cycle()
+        return is_done and not self.is_closed
+
+    async def receive(self) -> h11.Event:
+        try:
+            while (event := self.http.next_event()) is h11.NEED_DATA:
+                self.http.receive_data(await self._read())
+        except h11.RemoteProtocolError:
+            is_cut = self.is_closed and not self._unread
+            cause = "the connection was closed early" if is_cut else "what came is not valid HTTP"
+            raise ConnectionFailed(cause) from None
+        return cast(h11.Event, event)
+
+    async def body(self) -> AsyncIterator[bytes]:
+        while isinstance(event := await self.receive(), h11.Data):
+            yield event.data
+
+    async def send(self, *events: h11.Event) -> None:
+        """In one write, once the other end has taken most of the last."""
+        while not self._may_write and not self.is_closed:
+            await self._wait()
+        if self.is_closed:
+            raise ConnectionFailed("the connection was closed early")
+        try:
+            parts = [part for e in events for part in self.http.send_with_data_passthrough(e) or ()]
+        except h11.LocalProtocolError:
+            raise ConnectionFailed("a body doesn't have its declared length") from None
+        if parts:
+            self.transport.write(parts[0] if len(parts) == 1 else b"".join(parts))
+
+    def close(self) -> None:
+        """What was written is still delivered, if the other end takes it in time."""
+        self.transport.close()
+        if not self.is_closed:
+            timer = asyncio.get_running_loop().call_later(self._timeout, self.abort)
+            self.on_close = timer.cancel
+
+    def abort(self) -> None:
+        self.transport.abort()
+        self._unread.clear()
+        self._closed(was_reset=True)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._unread.append(data)
+        self._unread_bytes += len(data)
+        if self._is_reading and self._unread_bytes > MOST_UNREAD_BYTES:
+            self._is_reading = False
+            self.transport.pause_reading()
+        self._wake()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._closed(was_reset=error is not None)
+
+    def pause_writing(self) -> None:
+        self._may_write = False
+
+    def resume_writing(self) -> None:
+        self._may_write = True
+        self._wake()
+
+    async def _read(self) -> bytes:
+        """Empty at an orderly end."""
+        while not self._unread:
+            if self._was_reset:
+                raise ConnectionFailed("the connection was reset")
+            if self.is_closed:
+                return b""
+            await self._wait()
+        data = self._unread.popleft()
+        self._unread_bytes -= len(data)
+        if not (self._is_reading or self._unread or self.is_closed):
+            self._is_reading = True
+            self.transport.resume_reading()
+        return data
+
+    async def _wait(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._waiter = loop.create_future()
+        timer = loop.call_later(self._timeout, self._wake, False)
+        try:
+            if not await self._waiter:
+                raise ConnectionFailed(f"it was silent for {self._timeout:g} s (--http-timeout)")
+        finally:
+            timer.cancel()
+
+    def _wake(self, is_in_time: bool = True) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(is_in_time)
+
+    def _closed(self, *, was_reset: bool) -> None:
+        self._was_reset |= was_reset
+        if not self.is_closed:
+            self.is_closed = True
+            self._wake()
+            if self.on_close:
+                self.on_close()

@@ -1,0 +1,186 @@
+"""Carries out a guest's `fetch`, which comes over its pipe and so works in every jail."""
+
+import base64
+import binascii
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+import h11
+import httpx2
+from pydantic import BaseModel, Field, ValidationError
+
+from runwright import __version__
+from runwright.errors import InvalidInput, LimitExceeded, describe_problems
+from runwright.network.bodies import decompressed
+from runwright.network.connection import MAX_HEAD_BYTES
+from runwright.network.messages import (
+    HOP_BY_HOP,
+    Origin,
+    Request,
+    Response,
+    has_body,
+    header,
+    without,
+)
+from runwright.network.requester import Received, Requester, RequestFailed, content_encoding
+from runwright.network.secrets import has_placeholder
+from runwright.sandbox.broker import Broker, JsonObject
+from runwright.settings import Settings
+from runwright.settings.hosts import DEFAULT_PORTS, join_host
+from runwright.tools.results import Outcome
+from runwright.work import Work
+
+MOST_REDIRECTS = 20
+REDIRECTS = (301, 302, 303, 307, 308)
+DEFAULT_HEADERS = [(b"Accept", b"*/*"), (b"User-Agent", f"runwright/{__version__}".encode())]
+CREDENTIALS = (b"authorization", b"cookie")
+BODY_HEADERS = (b"content-type", b"content-encoding", b"content-language")
+
+
+class Order(BaseModel, defer_build=True):
+    url: str
+    method: str = Field(max_length=50)
+    headers: list[tuple[str, str]]
+    body: str
+    """In base64."""
+    redirect: Literal["follow", "manual", "error"]
+    timeout: float | None = Field(None, gt=0)
+
+
+async def fetch(
+    settings: Settings, requester: Requester, broker: Broker, asked: JsonObject
+) -> JsonObject:
+    """The reply, or its `failure`."""
+    answered: list[Request] = []
+    try:
+        order = _parse(asked)
+        request = _first_request(order)
+        while True:
+            received = await _once(settings, requester, broker, request, order.timeout)
+            location = received.status in REDIRECTS and header(received.headers, b"location")
+            if not location or order.redirect == "manual":
+                return _answer(request, received) | {"redirected": bool(answered)}
+            answered.append(request)
+            if order.redirect == "error":
+                raise InvalidInput('The request says redirect: "error".')
+            if len(answered) > MOST_REDIRECTS:
+                raise LimitExceeded(f"fetch follows at most {MOST_REDIRECTS} redirects.")
+            request = _redirected(request, received.status, location)
+    except InvalidInput as error:
+        failure = RequestFailed(str(error), "refused", "invalid_input")
+    except RequestFailed as error:
+        failure = error
+    message, outcome = str(failure), failure.outcome
+    if answered:
+        message = f"{answered[-1].origin.authority} answered with a redirect. {message}"
+        # `refused` promises that nothing was sent.
+        outcome = "failed" if outcome == "refused" else outcome
+    return {"failure": message, "outcome": outcome, "error_code": failure.code}
+
+
+async def _once(
+    settings: Settings,
+    requester: Requester,
+    broker: Broker,
+    request: Request,
+    timeout: float | None,
+) -> Received:
+    async def take(response: Response, _abort: Callable[[], None]) -> bytes:
+        pieces, body = response.pieces, bytearray()
+        encoding = content_encoding(response.headers)
+        if encoding and has_body(request.method, response.status):
+            pieces = decompressed(pieces, encoding)
+        async for piece in pieces:
+            body += piece
+            if len(body) > settings.message_limit:
+                limit = settings.message_limit.human_readable()
+                raise LimitExceeded(f"fetch takes at most {limit} (--message-limit).")
+        return bytes(body)
+
+    if timeout is None:
+        return await requester.request(broker, request, take)
+    try:
+        async with Work().timeout(timeout):  # A wait for approval doesn't count.
+            return await requester.request(broker, request, take)
+    except TimeoutError:
+        message = f"{request.origin.authority} gave no whole reply within {timeout:g} s."
+        outcome: Outcome = "failed" if request.is_read else "unknown"
+        raise RequestFailed(message, outcome, "no_answer") from None
+
+
+def _parse(asked: JsonObject) -> Order:
+    try:
+        return Order.model_validate(asked)
+    except ValidationError as error:
+        raise InvalidInput(f"Bad request. {describe_problems(error)}.") from None
+
+
+def _first_request(order: Order) -> Request:
+    given = [(name.encode(), value.strip().encode()) for name, value in order.headers]
+    if sum(len(name) + len(value) for name, value in given) > MAX_HEAD_BYTES:
+        raise LimitExceeded(f"A request's headers may have at most {MAX_HEAD_BYTES:,} bytes.")
+    method = order.method.upper()
+    try:
+        body = base64.b64decode(order.body, validate=True)
+        h11.Request(method=method, target="/", headers=given, http_version="1.0")
+    except (h11.LocalProtocolError, binascii.Error, UnicodeError) as error:
+        raise InvalidInput(f"Bad request: {str(error)[:200]}.") from None
+    if method == "CONNECT" or header(given, b"upgrade"):
+        raise InvalidInput("fetch opens no tunnels or WebSockets: it makes plain HTTP requests.")
+    url = _url(order.url)
+    if url.userinfo and not header(given, b"authorization"):
+        login = base64.b64encode(f"{url.username}:{url.password}".encode())
+        given.append((b"Authorization", b"Basic " + login))
+    defaults = without(DEFAULT_HEADERS, [name.lower() for name, _ in given])
+    # The host decompresses, so it chooses the encoding.
+    encoding = b"identity" if header(given, b"range") else b"gzip"
+    headers = without(given, {*HOP_BY_HOP, b"accept-encoding"})
+    headers += [*defaults, (b"Accept-Encoding", encoding)]
+    return Request(method, _origin(url), url.raw_path, headers, body)
+
+
+def _redirected(request: Request, status: int, location: bytes) -> Request:
+    url = _url(location.decode(errors="replace"), base=request.url)
+    origin, headers = _origin(url), request.headers
+    if origin != request.origin:
+        headers = [each for each in without(headers, CREDENTIALS) if not has_placeholder(*each)]
+    request = replace(request, origin=origin, target=url.raw_path, headers=headers)
+    is_seen_other = status == 303 and request.method != "HEAD"
+    if is_seen_other or (status in (301, 302) and request.method == "POST"):
+        return replace(request, method="GET", headers=without(headers, BODY_HEADERS), body=b"")
+    return request
+
+
+def _url(text: str, base: str | None = None) -> httpx2.URL:
+    try:
+        url = httpx2.URL(base).join(text.strip()) if base else httpx2.URL(text.strip())
+    except (httpx2.InvalidURL, ValueError) as error:
+        raise InvalidInput(f"Bad URL: {str(error)[:200].rstrip('.')}.") from None
+    if url.scheme not in DEFAULT_PORTS or not url.raw_host:
+        raise InvalidInput("A URL starts with https:// or http://, and then its host.")
+    return url
+
+
+def _origin(url: httpx2.URL) -> Origin:
+    port = "" if url.port is None else f":{url.port}"
+    try:
+        return Origin.parse(url.scheme, join_host(url.raw_host.decode(), None) + port)
+    except InvalidInput as error:
+        raise InvalidInput(f"Bad URL: {error}.") from None
+
+
+def _answer(request: Request, received: Received) -> JsonObject:
+    body, headers = received.body or b"", received.headers
+    length = received.length
+    if has_body(request.method, received.status):
+        headers, length = without(headers, [b"content-encoding"]), len(body)
+    if length is not None:
+        headers = [*headers, (b"Content-Length", b"%d" % length)]
+    return {
+        "url": request.url,
+        "status": received.status,
+        "reason": received.reason.decode("latin-1"),
+        "headers": [[name.decode(), value.decode("latin-1")] for name, value in headers],
+        "body": base64.b64encode(body).decode(),
+    }

@@ -1,0 +1,244 @@
+"""One user's requests. Each is judged, passes the gate, gets its secrets, and is sent."""
+
+import base64
+import contextlib
+import hashlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from runwright.errors import InvalidInput, RunwrightError
+from runwright.network.addresses import AddressRule
+from runwright.network.blanking import Blanker
+from runwright.network.bodies import GZIP, Spool, check_size, decompressed, gzipped, limited
+from runwright.network.messages import (
+    SMALL_BODY,
+    Headers,
+    Request,
+    Response,
+    Upload,
+    as_text,
+    has_body,
+    header,
+    without,
+)
+from runwright.network.secrets import Secrets
+from runwright.network.upstream import Upstream
+from runwright.sandbox.broker import Broker, JsonObject
+from runwright.settings import Settings
+from runwright.settings.hosts import HostPattern, any_matches
+from runwright.tools.calls import CallRequest, refuse
+from runwright.tools.results import Outcome, ToolResult
+from runwright.tools.source import OutcomeUnknown, Reply
+from runwright.work import current_scopes, innermost
+
+MOST_SHOWN_BYTES = 256 * 1024
+PREVIEW_BYTES = 2000
+PARTIAL = 206
+
+Take = Callable[[Response, Callable[[], None]], Awaitable[bytes | None]]
+"""Reads a reply's body, and gives it if it kept all of it. The function breaks the reply off."""
+
+
+class RequestFailed(RunwrightError):
+    """A request that has no whole reply."""
+
+    def __init__(self, message: str, outcome: Outcome, code: str | None) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+        self.code = code
+
+
+@dataclass(frozen=True)
+class Received:
+    """A reply that was read to its end, now or by an earlier attempt of the same run."""
+
+    status: int
+    reason: bytes
+    headers: Headers
+    length: int | None
+    body: bytes | None
+    """None if it was passed on as it came."""
+
+
+class Requester:
+    def __init__(self, settings: Settings, user: str, secrets: Secrets) -> None:
+        self._settings = settings
+        self._user = user
+        self._secrets = secrets
+        self._hosts = settings.hosts_of(user)
+        rule = AddressRule(self._hosts, settings.host, settings.port, settings.allow_network)
+        self._upstream = Upstream(rule, settings.http_timeout)
+        self._spool = Spool(settings)
+
+    async def request(self, broker: Broker, request: Request, take: Take) -> Received:
+        """`take` isn't called if the journal has the answer. Raises `RequestFailed`."""
+        if broker.tools is None or broker.fetch is None:
+            message = "HTTP requests are not offered to this code."
+            raise RequestFailed(message, "refused", "unavailable")
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                self._judge(broker, request)
+                if isinstance(request.body, Upload) and self._must_know_bodies():
+                    held = await stack.enter_async_context(self._spool.holding(request.body))
+                    request = replace(request, body=held)
+            except RunwrightError as error:
+                call = _as_call(request, is_permitted=False)
+                return _received(await broker.tools.pass_gate(call, partial(refuse, call, error)))
+            broker.hosts_used.add(request.origin.authority)
+            call, was_sent = _as_call(request, is_permitted=True), False
+
+            async def send() -> ToolResult:
+                nonlocal was_sent
+                was_sent = True
+                return await self._send(call, request, take)
+
+            received = _received(await broker.tools.pass_gate(call, send))
+            if was_sent or received.body is not None:
+                return received
+            if request.is_read:  # It passed the gate in an earlier attempt.
+                return _received(await send())
+            raise RequestFailed(
+                f"This request was sent earlier, and answered with HTTP {received.status}. That "
+                "reply was too large to keep, and a write is never sent twice.",
+                "ok" if received.status < 400 else "failed",
+                "unavailable",
+            )
+
+    def close(self) -> None:
+        self._upstream.close()
+
+    def _judge(self, broker: Broker, request: Request) -> None:
+        settings, origin = self._settings, request.origin
+        if not (settings.allow_network or any_matches(self._hosts, origin.host, origin.port)):
+            raise InvalidInput(
+                f"{origin.authority} is not an allowed host. The operator can allow it with "
+                f"--allow-host {origin.authority}."
+            )
+        only = broker.only_hosts
+        if only is not None and not any_matches(
+            map(HostPattern.parse, only), origin.host, origin.port
+        ):
+            raise InvalidInput(
+                f"{origin.authority} is not among the hosts that this saved tool `uses`: "
+                f"{', '.join(only) or 'it has none'}. Save it again with that host."
+            )
+        if settings.read_only and not request.is_read:
+            raise InvalidInput(
+                f"--read-only lets only GET and HEAD through, and this {request.method} to "
+                f"{origin.authority} is a write."
+            )
+        self._secrets.check(request, self._user)
+        body = request.body
+        check_size(settings, body.length if isinstance(body, Upload) else len(body))
+
+    def _must_know_bodies(self) -> bool:
+        """A person approves exactly what goes out, and a run tells its writes apart by it."""
+        may_wait = self._settings.confirm != "off" or self._settings.confirm_tools
+        return bool(may_wait or innermost(current_scopes(), "run"))
+
+    async def _send(self, call: CallRequest, request: Request, take: Take) -> ToolResult:
+        swapped = self._secrets.swap(request)
+        outgoing = _asking_for_readable(swapped.request) if swapped.blanker else swapped.request
+        try:
+            async with self._upstream.send(outgoing, has_secret=swapped.has_secret) as (raw, abort):
+                response = self._cleaned(request, raw, swapped.blanker)
+                try:
+                    check_size(self._settings, raw.length if request.method != "HEAD" else None)
+                    return call.answered(_as_reply(response, await take(response, abort)))
+                except RunwrightError as error:
+                    what = f"{call.server} answered with HTTP {raw.status}, but its reply is lost"
+                    return call.answered(_as_reply(response, None, f"{what}: {_clause(error)}."))
+        except OutcomeUnknown as error:
+            if request.is_read:
+                return call.answered(Reply(error=str(error)))
+            return call.unanswered(str(error))
+        except RunwrightError as error:
+            return call.refused(error)
+
+    def _cleaned(self, request: Request, response: Response, blanker: Blanker) -> Response:
+        """With no secret in it, and within the limits."""
+        reason, headers = response.reason, response.headers
+        length, pieces = response.length, response.pieces
+        is_empty = not has_body(request.method, response.status)
+        encoding = content_encoding(headers) if blanker and not is_empty else None
+        if encoding:
+            length, pieces = None, decompressed(pieces, encoding)
+        pieces = limited(self._settings, pieces)
+        is_small = is_empty or (length is not None and length <= SMALL_BODY)
+        if blanker:
+            reason, headers = blanker.blanked(reason), blanker.headers(headers)
+            is_promised = response.status == PARTIAL or (length is not None and not is_small)
+            pieces = blanker.stream(pieces, keep_length=is_promised)
+        # Object stores label a .gz file so, and whoever asked for it expects it compressed.
+        if encoding in GZIP and request.target.partition(b"?")[0].endswith(b"gz"):
+            pieces = gzipped(pieces)
+        elif encoding:
+            headers = without(headers, [b"content-encoding"])
+        return Response(response.status, reason, headers, length, pieces, is_small)
+
+
+def content_encoding(headers: Headers) -> bytes | None:
+    encoding = (header(headers, b"content-encoding") or b"").lower()
+    return None if encoding in (b"", b"identity") else encoding
+
+
+def _asking_for_readable(request: Request) -> Request:
+    """A reply must be searched for secrets, so it may come only in an encoding that we read."""
+    takes_gzip = b"gzip" in (header(request.headers, b"accept-encoding") or b"")
+    is_part = header(request.headers, b"range") is not None
+    wanted = (b"Accept-Encoding", b"gzip" if takes_gzip and not is_part else b"identity")
+    return replace(request, headers=[*without(request.headers, [b"accept-encoding"]), wanted])
+
+
+def _as_call(request: Request, *, is_permitted: bool) -> CallRequest:
+    """As the guest wrote it, so with placeholders."""
+    arguments: JsonObject = {"url": request.url, "headers": as_text(request.headers)}
+    if request.body:
+        arguments["body"] = _shown(request.body)
+    server = request.origin.authority
+    return CallRequest(server, request.method, arguments, is_permitted, request.is_read)
+
+
+def _shown(body: bytes | Upload) -> Any:
+    if isinstance(body, Upload):
+        size, start, digest = body.length, body.start, body.sha256
+    else:
+        with contextlib.suppress(UnicodeError):
+            if len(body) <= MOST_SHOWN_BYTES:
+                return body.decode()
+        size, start, digest = len(body), body, hashlib.sha256(body).hexdigest()
+    preview = start[:PREVIEW_BYTES].decode(errors="replace")
+    return {"size": size, "sha256": digest, "starts_with": preview}
+
+
+def _as_reply(response: Response, body: bytes | None, problem: str | None = None) -> Reply:
+    """As JSON, since a run's journal may keep it. A write that was taken stays `ok`."""
+    data = {
+        "reason": response.reason.decode("latin-1"),
+        "headers": [[name.decode(), value.decode("latin-1")] for name, value in response.headers],
+        "length": response.length,
+        "body": None if body is None else base64.b64encode(body).decode(),
+        "problem": problem,
+    }
+    error = f"HTTP {response.status}" if response.status >= 400 else None
+    return Reply(data, error, status=response.status)
+
+
+def _received(result: ToolResult) -> Received:
+    data = result["data"]
+    if problem := data["problem"] if data else result["error"]:
+        raise RequestFailed(problem, result["outcome"], result["error_code"])
+    return Received(
+        result["status"],
+        data["reason"].encode("latin-1"),
+        [(name.encode(), value.encode("latin-1")) for name, value in data["headers"]],
+        data["length"],
+        None if data["body"] is None else base64.b64decode(data["body"]),
+    )
+
+
+def _clause(error: RunwrightError) -> str:
+    text = str(error).rstrip(".")
+    return text[:1].lower() + text[1:]

@@ -1,0 +1,28 @@
+"""The network service: the two ways in, `fetch` and the proxy, and what they share."""
+
+from runwright.network.requester import Requester
+from runwright.network.secrets import Secrets
+from runwright.sandbox.broker import Broker, JsonObject
+from runwright.settings import Settings
+
+
+class Network:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._secrets = Secrets(settings)
+        self._requesters: dict[str, Requester] = {}
+
+    async def fetch(self, broker: Broker, asked: JsonObject) -> JsonObject:
+        from runwright.network.fetch import fetch
+
+        return await fetch(self._settings, self._requester(broker.user), broker, asked)
+
+    async def aclose(self) -> None:
+        for requester in self._requesters.values():
+            requester.close()
+
+    def _requester(self, user: str) -> Requester:
+        """Users share no connection."""
+        if user not in self._requesters:
+            self._requesters[user] = Requester(self._settings, user, self._secrets)
+        return self._requesters[user]

@@ -1,0 +1,143 @@
+"""The guest's side of `sandbox_py.fetch`: the order that the host gets, and the reply."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from typing import Any
+from urllib.parse import urlencode
+
+from .link import Link
+from .sandbox_py import FetchError
+
+
+class Headers(dict[str, str]):
+    """Its names are in lower case, and are looked up in any."""
+
+    def __getitem__(self, name: str) -> str:
+        return super().__getitem__(name.lower())
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(str(name).lower())
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name.lower(), default)
+
+
+class Reply:
+    def __init__(
+        self, url: str, status: int, reason: str, headers: list[list[str]], content: bytes
+    ) -> None:
+        self.url = url
+        """After redirects."""
+        self.status = status
+        self.reason = reason
+        self.content = content
+        self.headers = Headers()
+        for name, value in headers:
+            earlier = self.headers.get(name)
+            self.headers[name.lower()] = value if earlier is None else f"{earlier}, {value}"
+
+    @property
+    def status_code(self) -> int:
+        """The name that `requests` and `httpx` have for it."""
+        return self.status
+
+    @property
+    def ok(self) -> bool:
+        return self.status < 400
+
+    @property
+    def text(self) -> str:
+        charset = re.search(r'charset="?([\w-]+)', self.headers.get("content-type", ""), re.I)
+        try:
+            text = self.content.decode(charset[1] if charset else "utf-8", "replace")
+        except LookupError:
+            text = self.content.decode("utf-8", "replace")
+        return text.removeprefix("\ufeff")
+
+    def json(self) -> Any:
+        return json.loads(self.text)
+
+    def raise_for_status(self) -> Reply:
+        if not self.ok:
+            raise FetchError(f"HTTP {self.status} {self.reason} from {self.url}: {self.text[:500]}")
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Reply {self.status} from {self.url}, {len(self.content):,} bytes>"
+
+
+async def fetch(
+    link: Link,
+    url: object,
+    *,
+    method: str | None = None,
+    headers: Any = (),
+    params: Any = None,
+    auth: tuple[str, str] | None = None,
+    json: Any = None,
+    data: Any = None,
+    content: bytes | str | None = None,
+    timeout: float | None = None,
+    follow_redirects: bool = True,
+) -> Reply:
+    body, content_type = _body(json, data, content)
+    given = [(str(name), _text(value)) for name, value in _pairs(headers)]
+    login = auth and f"Basic {_in_base64(':'.join(auth).encode())}"
+    for name, value in (("Content-Type", content_type), ("Authorization", login)):
+        if value and all(each.lower() != name.lower() for each, _ in given):
+            given.append((name, value))
+    address = str(url).partition("#")[0]
+    if params:
+        address += ("&" if "?" in address else "?") + _form(params)
+    order = {
+        "url": address,
+        "method": method or ("GET" if body is None else "POST"),
+        "headers": given,
+        "body": _in_base64(body or b""),
+        "redirect": "follow" if follow_redirects else "manual",
+        "timeout": timeout,
+    }
+    got = await link.ask_async("fetch", order=order)
+    if "failure" in got:
+        raise FetchError(got["failure"], got["outcome"], got["error_code"])
+    received = base64.b64decode(got["body"])
+    return Reply(got["url"], got["status"], got["reason"], got["headers"], received)
+
+
+def _body(as_json: Any, data: Any, content: Any) -> tuple[bytes | None, str | None]:
+    """With its content type."""
+    if sum(each is not None for each in (as_json, data, content)) > 1:
+        raise TypeError("fetch takes only one of json, data and content.")
+    if as_json is not None:
+        return json.dumps(as_json, allow_nan=False).encode(), "application/json"
+    if data is not None and not isinstance(data, (str, bytes)):
+        return _form(data).encode(), "application/x-www-form-urlencoded"
+    raw = content if data is None else data
+    if not (raw is None or isinstance(raw, (str, bytes, bytearray, memoryview))):
+        raise TypeError(f"content is text or bytes, not {type(raw).__name__}. Did you mean json=?")
+    return raw.encode() if isinstance(raw, str) else None if raw is None else bytes(raw), None
+
+
+def _pairs(fields: Any) -> list[tuple[Any, Any]]:
+    """Of a mapping or a list of pairs, without those whose value is None."""
+    pairs = fields.items() if hasattr(fields, "items") else fields or ()
+    return [(name, value) for name, value in pairs if value is not None]
+
+
+def _form(fields: Any) -> str:
+    if isinstance(fields, str):
+        return fields
+    pairs = _pairs(fields)
+    spelled = [(name, str(v).lower() if isinstance(v, bool) else v) for name, v in pairs]
+    return urlencode(spelled, doseq=True)
+
+
+def _text(value: object) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def _in_base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
