@@ -18,7 +18,11 @@ for module in pkgutil.iter_modules(tables.__path__):
 
 async def test_migrations_build_the_declared_tables(make_app, database_url):
     with make_app(database_url=database_url).db.reading() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+        # The full-text index differs by database, and is not declared.
+        options = {"include_name": lambda name, *_: not str(name).startswith("search_fts")}
+        assert (
+            compare_metadata(MigrationContext.configure(connection, opts=options), metadata) == []
+        )
 
 
 def test_every_table_has_an_owner():

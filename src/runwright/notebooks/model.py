@@ -12,6 +12,9 @@ CellType = Literal["code", "markdown", "raw"]
 Format = Literal["srcmd", "ipynb", "html"]
 Author = Literal["person", "agent", "program"]
 """Who edits a cell: on the page, over MCP, or from Python."""
+Stale = Literal["imported", "skipped", "restarted"]
+"""An output came with the file, or since then a run of all cells ended before its cell, or the
+kernel was restarted."""
 SKIP_TAG = "skip-execution"
 RAISES_TAG = "raises-exception"
 
@@ -146,6 +149,8 @@ class Cell(Record):
     """A person has changed it on the page since it was last given out over MCP."""
     queued: bool = False
     """It has been asked to run, and has not ended. Filled where outputs are."""
+    stale: Stale | None = None
+    """Filled where outputs are."""
 
     def failed(self, output: CellOutput) -> bool:
         """Whether that output fails a run of all cells."""
@@ -197,6 +202,16 @@ class Activity(Record):
 
     running: list[str]
     queued: list[str]
+
+
+class KernelStatus(Record):
+    is_busy: bool
+    """A cell is running, or waiting to."""
+    place: Literal["nowhere", "here", "elsewhere"]
+    """Whether a live process holds the kernel, and whether that is this one."""
+    differences: list[str] | None
+    """That process's settings where they aren't ours, as flags. None if they are unknown."""
+    restarted_at: datetime | None
 
 
 class Changes(Record):

@@ -46,6 +46,7 @@ from runwright.notebooks.model import (
     Format,
     HistoryEntry,
     Inputs,
+    KernelStatus,
     Language,
     NewCell,
     Notebook,
@@ -179,14 +180,23 @@ class Notebooks:
         return format, await asyncio.to_thread(files.save, self._settings, document, target, format)
 
     async def search(
-        self, user: str, query: str = "", limit: int = 50, offset: int = 0
+        self,
+        user: str,
+        query: str = "",
+        limit: int = 50,
+        offset: int = 0,
+        *,
+        in_cells: bool = False,
     ) -> NotebookPage:
-        """The notebooks whose title has every word of `query`, last changed first."""
+        """The notebooks whose title has every word of `query`, last changed first.
+
+        With `in_cells`, each must start a word of the title or of any cell.
+        """
         if not 1 <= limit <= MAX_PAGE or not 0 <= offset <= MAX_INTEGER:
             raise InvalidInput(f"Give a limit from 1 to {MAX_PAGE}, and an offset of 0 or more.")
         if len(query) > MAX_SEARCH_LENGTH:
             raise InvalidInput(f"Search with at most {MAX_SEARCH_LENGTH} characters.")
-        return await self._db.read(storage.search, user, query, limit, offset)
+        return await self._db.read(storage.search, user, query, limit, offset, in_cells)
 
     async def get(self, user: str, notebook_id: str) -> Notebook:
         return storage.as_notebook(await self._db.read(storage.notebook_row, user, notebook_id))
@@ -345,7 +355,7 @@ class Notebooks:
             await self.restart(*ids, caller)
         servers: list[tuple[Cell, asyncio.Task[CellOutput]]] = []
         async with self._router.queue.batch(*ids, [cell.id for cell in code]) as batch:
-            caller.batch = batch
+            caller.batch, done = batch, 0
             try:
                 for done, cell in enumerate(code):
                     if on_start:
@@ -375,6 +385,7 @@ class Notebooks:
                 for cell, task in servers:
                     await self.stop(*ids, cell.id)
                     await task
+                await batch.skip(cell.id for cell in code[done + 1 :])
         for cell, task in servers:
             output = task.result()  # A server that had to be stopped has not failed.
             yield cell, output.model_copy(update={"exit_code": 0}) if output.stopped else output
@@ -383,6 +394,9 @@ class Notebooks:
         """The cells that are running or waiting to, in any process."""
         await self._router.mark_interrupted(user, notebook_id)
         return await self._db.read(state.read_activity, user, notebook_id)
+
+    async def kernel_status(self, user: str, notebook_id: str) -> KernelStatus:
+        return await self._router.status(user, notebook_id)
 
     async def output(
         self, user: str, notebook_id: str, cell_id: str, wait: float = 0
@@ -408,8 +422,16 @@ class Notebooks:
         """Stop a cell, if it is running or waiting to."""
         request = KernelRequest(kind="stop", notebook_id=notebook_id, cell_id=cell_id)
         if cell_id in (await self.activity(user, notebook_id)).queued:
-            await self._db.write(queue.remove_from_run_all, user, notebook_id, cell_id)
+            await self._db.write(queue.withdraw, user, notebook_id, [cell_id])
         await self._router.submit(user, request)
+
+    async def stop_all(self, user: str, notebook_id: str) -> None:
+        """Those that wait go first, or each would start in turn."""
+        active = await self.activity(user, notebook_id)
+        await self._db.write(queue.withdraw, user, notebook_id, active.queued)
+        active = await self.activity(user, notebook_id)
+        for cell_id in (*active.queued, *active.running):
+            await self.stop(user, notebook_id, cell_id)
 
     async def restart(self, user: str, notebook_id: str, caller: Caller | None = None) -> None:
         """Stop all cells and drop the variables. Files and packages stay."""

@@ -24,16 +24,20 @@ from runwright.notebooks.model import (
     NewCell,
     Notebook,
     NotebookPage,
+    Stale,
     tags_in,
 )
 from runwright.notebooks.ordering import AnyRow
 from runwright.notebooks.outputs import output_columns
 from runwright.settings import Settings
+from runwright.store import search as word_search
 from runwright.store.database import upsert
 from runwright.store.schema import now
 from runwright.store.tables.notebooks import cells, notebooks, outputs, queue
 
-NOTEBOOK_COLUMNS = [column for column in notebooks.c if column.name != "extras"]
+NOTEBOOK_COLUMNS = [
+    column for column in notebooks.c if column.name not in ("extras", "holder_profile")
+]
 CELL_COLUMNS = (
     *cells.c["id", "type", "content", "filename", "version", "unread"],
     # Those of a Markdown cell can be large attachments.
@@ -101,6 +105,7 @@ def create(
     if connection.scalar(entry.on_conflict_do_nothing().returning(notebooks.c.id)):
         placed = {index * ordering.GAP: cell for index, cell in enumerate(document.cells)}
         _insert_cells(connection, settings, user, notebook_id, 1, placed)
+        word_search.add_texts(connection, user, notebook_id, {None: document.title})
     return as_notebook(notebook_row(connection, user, notebook_id))
 
 
@@ -111,9 +116,13 @@ def remove(connection: Connection, user: str, notebook_id: str) -> str | None:
     return holder
 
 
-def search(connection: Connection, user: str, query: str, limit: int, offset: int) -> NotebookPage:
+def search(
+    connection: Connection, user: str, query: str, limit: int, offset: int, in_cells: bool
+) -> NotebookPage:
     words = query.casefold().split()
     wanted = [notebooks.c.folded_title.contains(word, autoescape=True) for word in words]
+    if words and in_cells:
+        wanted = word_search.notebooks_with(connection, user, query)
     found = select(*NOTEBOOK_COLUMNS).where(notebooks.c.owner == user, *wanted)
     page = found.order_by(notebooks.c.updated_at.desc()).limit(limit).offset(offset)
     return NotebookPage(
@@ -161,13 +170,14 @@ def read_changes(connection: Connection, user: str, notebook_id: str, since: int
         ran = select(outputs.c.cell_id).where(
             outputs.c.notebook_id == notebook_id, outputs.c.revision > since
         )
-        wanted = select(*CELL_COLUMNS, cells.c.position, outputs.c.brief).outerjoin(outputs)
+        wanted = select(*CELL_COLUMNS, cells.c.position, *outputs.c["brief", "stale"])
+        wanted = wanted.outerjoin(outputs)
         wanted = wanted.where(cells.c.notebook_id == notebook_id, cells.c.id.in_(edited.union(ran)))
         rows = sorted(connection.execute(wanted), key=lambda row: row.position)
         queued = set(
             connection.scalars(select(queue.c.cell_id).where(queue.c.notebook_id == notebook_id))
         )
-        changed = [_as_cell(row, row.brief, queued=row.id in queued) for row in rows]
+        changed = [_as_cell(row, row.brief, row.stale, queued=row.id in queued) for row in rows]
     return Changes(notebook=as_notebook(notebook), order=order, cells=changed)
 
 
@@ -256,6 +266,7 @@ def update_cell(
     if content != cell.content:
         _check_unchanged(connection, notebook_id, cell, version, author)
         history.keep(connection, notebook, cell_id, deleted=False)
+        word_search.replace_text(connection, user, notebook_id, cell_id, content)
         unread = author == "person" or (author == "program" and cell.unread)
         edit |= {"content": content, "version": cell.version + 1, "unread": unread}
     if edit:
@@ -353,6 +364,7 @@ def rename(connection: Connection, user: str, notebook_id: str, title: str) -> N
         extras["jupyter"]["metadata"]["title"] = title
     names = {"title": title, "folded_title": title.casefold(), "extras": json.dumps(extras)}
     connection.execute(update(notebooks).where(notebooks.c.id == notebook_id).values(names))
+    word_search.replace_text(connection, user, notebook_id, None, title)
     return as_notebook(notebook_row(connection, user, notebook_id))
 
 
@@ -371,7 +383,9 @@ def _cell(notebook_id: str, cell_id: str) -> ColumnElement[bool]:
     return (cells.c.notebook_id == notebook_id) & (cells.c.id == cell_id)
 
 
-def _as_cell(row: AnyRow, output: str | None = None, *, queued: bool = False) -> Cell:
+def _as_cell(
+    row: AnyRow, output: str | None = None, stale: Stale | None = None, *, queued: bool = False
+) -> Cell:
     return Cell(
         id=row.id,
         type=row.type,
@@ -380,6 +394,7 @@ def _as_cell(row: AnyRow, output: str | None = None, *, queued: bool = False) ->
         version=row.version,
         unread=row.unread,
         queued=queued,
+        stale=stale,
         output=CellOutput.model_validate_json(output) if output else None,
         tags=tags_in(json.loads(row.code_extras or "{}")),
     )
@@ -395,16 +410,24 @@ def _insert_cells(
 ) -> None:
     shared = {"notebook_id": notebook_id, "owner": user, "revision": revision}
     cell_rows, code = [], {}
+    texts: dict[str | None, str] = {}
     for position, cell in by_position.items():
         cell_id = cell.id or secrets.token_hex(6)
         own = {"id": cell_id, "position": position, "version": 1, "extras": json.dumps(cell.extras)}
         cell_rows.append(shared | own | cell.model_dump(include={"type", "filename", "content"}))
+        texts[cell_id] = cell.content
         if cell.type == "code":
             code[cell_id] = cell.output
     if cell_rows:
         connection.execute(insert(cells), cell_rows)
+    word_search.add_texts(connection, user, notebook_id, texts)
     output_rows = (
-        shared | {"cell_id": cell_id} | output_columns(settings, output)
+        shared
+        | {
+            "cell_id": cell_id,
+            "stale": "imported" if output and output.jupyter is not None else None,
+        }
+        | output_columns(settings, output)
         for cell_id, output in code.items()
     )
     while batch := list(islice(output_rows, OUTPUTS_AT_ONCE)):

@@ -24,6 +24,7 @@ from runwright.errors import RunwrightError
 from runwright.models.ledger import open_account
 from runwright.runs.records import ANSWER, UNFINISHED, Outcome, Run, RunStatus
 from runwright.settings.profile import Profile
+from runwright.store import search
 from runwright.store.artifacts import put_artifact
 from runwright.store.notifications import notify
 from runwright.store.schema import now
@@ -91,6 +92,8 @@ def insert_run(connection: Connection, run: Run, label: str | None, profile: Pro
         "claimed_at": run.created_at if run.executor else None,
     }
     connection.execute(_NEW_RUN, row)
+    if not run.ancestors:
+        search.add_run(connection, run.user, run.id, run.task)
     open_account(connection, run.account, run.max_usd, label)
     add_event(connection, run.id, run.user, "created", f"Run created ({run.mode})")
     return run

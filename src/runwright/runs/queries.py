@@ -25,13 +25,15 @@ from runwright.runs.records import (
     Node,
     Progress,
     RawOutput,
+    Run,
     RunDetail,
     RunProgress,
     RunResult,
     RunStatus,
 )
 from runwright.store.artifacts import local_copy, read_artifact, read_content
-from runwright.store.tables.runs import artifacts, events, nodes, runs
+from runwright.store.search import runs_with
+from runwright.store.tables.runs import NEWEST_FIRST, artifacts, events, nodes, runs
 
 _RUN = bindparam("run", type_=runs.c.id.type)
 _OWN = (runs.c.id == _RUN, runs.c.owner == bindparam("user"))
@@ -53,6 +55,7 @@ _NODES = (
 _LAST_EVENT = (
     select(events.c.message).where(events.c.run_id == _RUN).order_by(events.c.id.desc()).limit(1)
 )
+_STORED = select(runs).where(*_OWN)
 _ARTIFACTS: Select[Any] = (
     select(*artifacts.c["run_id", "node_id", "type", "sha256"], nodes.c.model, nodes.c.status)
     .outerjoin(nodes, (nodes.c.run_id == artifacts.c.run_id) & (nodes.c.id == artifacts.c.node_id))
@@ -64,6 +67,20 @@ _ARTIFACTS: Select[Any] = (
 def placement_of(connection: Connection, user: str, run_id: str) -> Row[Any]:
     """The run's status, and what decides which process may take it."""
     return _own(connection, _PLACEMENT, user, run_id)
+
+
+def record_of(connection: Connection, user: str, run_id: str) -> Run:
+    return Run.model_validate(_own(connection, _STORED, user, run_id)._mapping)
+
+
+def continuation_of(connection: Connection, user: str, run_id: str) -> str | None:
+    """The first run whose spec lists this one last under `continues`."""
+    run = record_of(connection, user, run_id)
+    is_next = runs.c.spec["continues", len(run.spec.get("continues", []))].as_string() == run_id
+    later = (runs.c.owner == user, runs.c.parent_id.is_(None), runs.c.created_at > run.created_at)
+    query = select(runs.c.id).where(*later, runs.c.kind == run.kind, is_next)
+    found: str | None = connection.scalar(query.order_by(runs.c.created_at).limit(1))
+    return found
 
 
 def status_of(connection: Connection, user: str, run_id: str) -> RunStatus:
@@ -159,6 +176,7 @@ def list_runs(
     status: RunStatus | None,
     limit: int,
     search: str | None,
+    words: str,
     before: datetime | None,
     parent_id: str | None,
 ) -> list[ListedRun]:
@@ -166,15 +184,18 @@ def list_runs(
         runs.c.id.label("run_id"),
         runs.c.title.label("task"),
         SHOWN_STATUS,
-        *runs.c["kind", "mode", "created_at", "updated_at"],
+        *runs.c["kind", "mode", "created_at", "updated_at", "error_code"],
     ).where(runs.c.owner == user, runs.c.parent_id == parent_id)
     if status:
         query = query.where(runs.c.status.in_([status, "running"]), SHOWN_STATUS.in_([status]))
     if search:
         query = query.where(runs.c.title.icontains(search, autoescape=True))
-    if before:
-        query = query.where(runs.c.created_at < before)
-    rows = connection.execute(query.order_by(runs.c.created_at.desc()).limit(limit)).all()
+    if words:
+        query = runs_with(connection, user, words, query, before)
+    else:
+        query = query.where(runs.c.created_at < before) if before else query
+        query = query.order_by(*NEWEST_FIRST)
+    rows = connection.execute(query.limit(limit)).all()
     costs = balances(connection, [row.run_id for row in rows])
     return [
         ListedRun(**row._mapping, **costs.get(row.run_id, Spend()).model_dump()) for row in rows

@@ -176,6 +176,7 @@ class ListedRun(RunState):
     unpriced_calls: int = 0
     created_at: datetime
     updated_at: datetime
+    error_code: str | None = Field(None, exclude=True)
 
 
 class ArtifactMetadata(BaseModel):

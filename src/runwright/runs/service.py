@@ -208,6 +208,14 @@ class Runs:
     async def detail(self, user: str, run_id: str) -> RunDetail:
         return await self._explained(user, await self._db.read(queries.detail_of, user, run_id))
 
+    async def record(self, user: str, run_id: str) -> Run:
+        """With what it was asked to do, so that it can be asked again."""
+        return await self._db.read(queries.record_of, user, run_id)
+
+    async def continuation(self, user: str, run_id: str) -> str | None:
+        """The id of the run that has continued this one."""
+        return await self._db.read(queries.continuation_of, user, run_id)
+
     async def events(
         self, user: str, run_id: str, after: int = 0, last: int | None = None
     ) -> list[Event]:
@@ -224,10 +232,14 @@ class Runs:
         status: RunStatus | None = None,
         limit: int = 20,
         search: str | None = None,
+        words: str = "",
         before: datetime | None = None,
         parent_id: str | None = None,
     ) -> list[ListedRun]:
-        """Newest first. A run that another started is listed only under its `parent_id`."""
+        """Newest first. A run that another started is listed only under its `parent_id`.
+
+        `search` is a phrase in the task's beginning. Each of `words` starts a word of the task.
+        """
         if not 1 <= limit <= MAX_LISTED:
             raise InvalidInput(f"The limit must be from 1 to {MAX_LISTED}.")
         if status and status not in get_args(RunStatus):
@@ -238,6 +250,7 @@ class Runs:
             status=status,
             limit=limit,
             search=search,
+            words=words,
             before=before,
             parent_id=parent_id,
         )

@@ -6,7 +6,7 @@ Without it, a reader would take the last output of a cell that waits for the one
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Iterable
 
 from sqlalchemy import ColumnElement, Connection, delete, insert, literal, select, update
 
@@ -64,6 +64,12 @@ class Batch:
             with contextlib.suppress(DatabaseDown, NotFound):
                 await self._db.write(remove, self.user, self.notebook_id, these)
 
+    async def skip(self, cell_ids: Iterable[str]) -> None:
+        """Note that their turn will not come."""
+        if skipped := list(cell_ids):
+            with contextlib.suppress(DatabaseDown, NotFound):
+                await self._db.write(mark_skipped, self.user, self.notebook_id, skipped)
+
     async def _is_stored(self) -> bool:
         return self._storing is not None and await asyncio.shield(self._storing)
 
@@ -120,9 +126,30 @@ def remove(connection: Connection, user: str, notebook_id: str, which: ColumnEle
     notify(connection, topic(notebook_id))
 
 
-def remove_from_run_all(connection: Connection, user: str, notebook_id: str, cell_id: str) -> None:
+def remove_from_run_all(
+    connection: Connection, user: str, notebook_id: str, which: ColumnElement[bool]
+) -> None:
     """Until its turn comes, only the queue knows of such a cell."""
-    remove(connection, user, notebook_id, (queue.c.cell_id == cell_id) & ~queue.c.alone)
+    which = which & ~queue.c.alone
+    waiting = select(queue.c.cell_id).where(queue.c.notebook_id == notebook_id, which)
+    mark_skipped(connection, user, notebook_id, connection.scalars(waiting).all())
+    remove(connection, user, notebook_id, which)
+
+
+def withdraw(
+    connection: Connection, user: str, notebook_id: str, cell_ids: Collection[str]
+) -> None:
+    remove_from_run_all(connection, user, notebook_id, queue.c.cell_id.in_(cell_ids))
+
+
+def mark_skipped(
+    connection: Connection, user: str, notebook_id: str, cell_ids: Collection[str]
+) -> None:
+    """A run of all cells will not get to these."""
+    revision = storage.touch(connection, user, notebook_id).revision
+    these = (outputs.c.notebook_id == notebook_id) & outputs.c.cell_id.in_(cell_ids)
+    change = update(outputs).where(these, outputs.c.running_in.is_(None))
+    connection.execute(change.values(stale="skipped", revision=revision))
 
 
 def _mark_changed(

@@ -15,7 +15,7 @@ from runwright.notebooks.execution.queue import Queue
 from runwright.notebooks.execution.relay import HolderEnded, Relay, ReplyLost
 from runwright.notebooks.execution.requests import KernelReply, KernelRequest
 from runwright.notebooks.execution.runner import OutputListener, Runner
-from runwright.notebooks.model import CellOutput
+from runwright.notebooks.model import CellOutput, KernelStatus
 from runwright.notebooks.outputs import interrupted
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.service import Sandbox
@@ -98,6 +98,25 @@ class Router:
         here = self._runner.is_running(notebook_id, cell_id)
         return here or cell_id in await self._db.read(state.running_cells, user, notebook_id)
 
+    async def status(self, user: str, notebook_id: str) -> KernelStatus:
+        holder, parts, restarted_at = await self._db.read(state.read_holder, user, notebook_id)
+        work = await self._db.read(state.work_in_progress, user, notebook_id)
+        is_held = holder and not await self._presence.dead_among([holder])
+        differences = None
+        if is_held and parts is not None:
+            theirs = Profile(parts=parts)
+            differences = [theirs.describe(name) for name in theirs.differs_from(self.profile)]
+        return KernelStatus(
+            is_busy=any(work),
+            place="nowhere"
+            if not is_held
+            else "here"
+            if holder == self._presence.id
+            else "elsewhere",
+            differences=differences,
+            restarted_at=restarted_at,
+        )
+
     async def mark_interrupted(self, user: str, notebook_id: str) -> None:
         """Mark as interrupted the cells whose process died, or failed to store their end."""
         open_before = set(self.queue.open_batches)
@@ -140,7 +159,7 @@ class Router:
             return me  # Nothing runs, so there is nothing to hold.
         await self._presence.announce()
         self._relay.listen()
-        if not await self._db.write(state.claim, request.notebook_id, holder, me):
+        if not await self._db.write(state.claim, request.notebook_id, holder, me, self.profile):
             return None
         # The notebook may have moved on without this process, which was taken for dead, or
         # without the variables that are saved in this home.

@@ -20,13 +20,14 @@ from sqlalchemy import (
 )
 
 from runwright.notebooks import storage
-from runwright.notebooks.execution.queue import remove, topic
+from runwright.notebooks.execution.queue import remove, remove_from_run_all, topic
 from runwright.notebooks.execution.requests import KernelRequest
 from runwright.notebooks.filenames import PACKAGE_JSON, REQUIREMENTS
 from runwright.notebooks.model import Activity, CellOutput, Display, Language
 from runwright.notebooks.ordering import AnyRow, ids_in_order
 from runwright.notebooks.outputs import interrupted, output_columns, with_updates
 from runwright.settings import Settings
+from runwright.settings.profile import Profile
 from runwright.store.notifications import notify
 from runwright.store.schema import now
 from runwright.store.tables.notebooks import cells, notebooks, outputs, queue
@@ -84,19 +85,32 @@ def read_target(connection: Connection, user: str, request: KernelRequest) -> Ta
     return Target(*row)
 
 
-def claim(connection: Connection, notebook_id: str, seen: str | None, process: str) -> bool:
+def claim(
+    connection: Connection, notebook_id: str, seen: str | None, process: str, profile: Profile
+) -> bool:
     """Become the holder, unless another process was quicker."""
-    return bool(
-        connection.execute(
-            update(notebooks).where(_held_by(notebook_id, seen)).values(holder=process)
-        ).rowcount
-    )
+    change = update(notebooks).where(_held_by(notebook_id, seen))
+    change = change.values(holder=process, holder_profile=profile.parts)
+    return bool(connection.execute(change).rowcount)
+
+
+def read_holder(connection: Connection, user: str, notebook_id: str) -> AnyRow:
+    wanted = select(*notebooks.c["holder", "holder_profile", "restarted_at"])
+    row = connection.execute(wanted.filter_by(id=notebook_id, owner=user)).first()
+    if row is None:
+        raise storage.no_notebook(notebook_id)
+    return row
 
 
 def reset(connection: Connection, notebook_id: str, seen: str | None, *, stays: bool) -> None:
     """After a restart. Unless it `stays`, the next process to run a cell gets the kernel."""
     fresh = {"holder": seen if stays else None, "variables_in": None, "execution_count": 0}
-    connection.execute(update(notebooks).where(_held_by(notebook_id, seen)).values(fresh))
+    change = update(notebooks).where(_held_by(notebook_id, seen)).returning(notebooks.c.revision)
+    change = change.values(**fresh, restarted_at=now(), revision=notebooks.c.revision + 1)
+    if revision := connection.scalar(change):
+        current = outputs.c.brief.is_not(None) & outputs.c.stale.is_(None)
+        marking = update(outputs).where(outputs.c.notebook_id == notebook_id, current)
+        connection.execute(marking.values(stale="restarted", revision=revision))
 
 
 def _held_by(notebook_id: str, holder: str | None) -> ColumnElement[bool]:
@@ -137,13 +151,9 @@ def store_output(
     for cell_id, displays in updates.items():
         earlier = read_output(connection, notebook.id, cell_id)
         if earlier and earlier.state != "running":
-            _set_output(
-                connection,
-                settings,
-                notebook,
-                cell_id,
-                with_updates(earlier, displays, settings.kept_output_limit),
-            )
+            updated = with_updates(earlier, displays, settings.kept_output_limit)
+            row = {"notebook": notebook.id, "cell": cell_id, "revision": notebook.revision}
+            connection.execute(_SET_OUTPUT, row | output_columns(settings, updated))
     return True
 
 
@@ -205,6 +215,7 @@ def abandon(
     running = running_cells(connection, user, notebook_id)
     for cell_id in set(connection.scalars(promised)) - set(running):
         _set_output(connection, settings, notebook, cell_id, interrupted(CellOutput()))
+    remove_from_run_all(connection, user, notebook_id, queue.c.batch.in_(batches))
     remove(connection, user, notebook_id, queue.c.batch.in_(batches))
 
 
@@ -246,5 +257,6 @@ def _set_output(
 ) -> None:
     row = {"notebook": notebook.id, "cell": cell_id, "revision": notebook.revision}
     connection.execute(
-        _SET_OUTPUT, row | {"running_in": running_in} | output_columns(settings, output)
+        _SET_OUTPUT,
+        row | {"running_in": running_in, "stale": None} | output_columns(settings, output),
     )

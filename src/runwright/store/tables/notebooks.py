@@ -1,6 +1,7 @@
 """Notebooks, their cells and outputs, and what processes ask of the one that holds a kernel."""
 
 from sqlalchemy import (
+    JSON,
     BigInteger,
     Boolean,
     Column,
@@ -34,6 +35,8 @@ notebooks = Table(
     # The process that runs its code, and the one whose kernel last had its variables.
     Column("holder", Label()),
     Column("variables_in", Label()),
+    Column("holder_profile", JSON(none_as_null=True)),
+    Column("restarted_at", Timestamp()),
     Column("execution_count", Integer, nullable=False),
     Column("updated_at", Timestamp(), nullable=False),
     Index(None, "owner", "updated_at"),
@@ -94,6 +97,8 @@ outputs = Table(
     # JSON: the output with long texts clipped, and all of it where that differs.
     Column("brief", Verbatim()),
     Column("whole", Verbatim()),
+    # Why the output, if there is one, is not what the cell last gave in the present kernel.
+    Column("stale", Label()),
     ForeignKeyConstraint(
         ["notebook_id", "cell_id"], [cells.c.notebook_id, cells.c.id], ondelete="CASCADE"
     ),

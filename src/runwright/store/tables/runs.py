@@ -54,6 +54,8 @@ runs = Table(
     Index(None, "owner", "parent_id", "created_at"),
     Index(None, "status", "owner", "parent_id", "created_at"),
 )
+# Unlike `=`, `parent_id IS NULL` doesn't let Postgres take the order from the rest of an index.
+NEWEST_FIRST = (runs.c.parent_id.desc(), runs.c.created_at.desc())
 
 nodes = Table(
     "nodes",

@@ -18,8 +18,8 @@ class Search(BaseModel):
 async def show(visit: Visit) -> Response:
     app, user, words = visit.app, visit.user, visit.query(Search).q.strip()
     found, runs, spending = await asyncio.gather(
-        app.notebooks.search(user, words, RECENT),
-        app.runs.recent(user, limit=RECENT, search=words),
+        app.notebooks.search(user, words, RECENT, in_cells=True),
+        app.runs.recent(user, limit=RECENT, words=words),
         app.models.spending(user, DAYS),
     )
     chart = spending_chart(spending)

@@ -58,7 +58,7 @@ class Update(BaseModel):
 async def show_list(visit: Visit) -> Response:
     wanted = visit.query(Listing)
     offset = (wanted.page - 1) * PAGE_SIZE
-    found = await visit.app.notebooks.search(visit.user, wanted.q, PAGE_SIZE, offset)
+    found = await visit.app.notebooks.search(visit.user, wanted.q, PAGE_SIZE, offset, in_cells=True)
     has_more = offset + PAGE_SIZE < found.total
     return await visit.page("notebooks.html", found=found, has_more=has_more, **dict(wanted))
 

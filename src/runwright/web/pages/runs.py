@@ -40,7 +40,7 @@ async def show_list(visit: Visit) -> Response:
     runs = await visit.app.runs.recent(
         visit.user,
         limit=PAGE_SIZE + 1,
-        search=wanted.q.strip(),
+        words=wanted.q.strip(),
         status=wanted.status,
         before=wanted.before,
     )
