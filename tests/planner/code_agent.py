@@ -1,7 +1,8 @@
-"""Runs the small tasks with smolagents' CodeAgent, and prints a line of JSON for each.
+"""Runs the small tasks with smolagents' CodeAgent, and adds a line of JSON for each to RESULTS.
 
-    code_agent.py MODEL_URL MODEL FOLDER SERVER_COMMAND...
+    code_agent.py RESULTS MODEL_URL MODEL FOLDER SERVER_COMMAND...
 
+Tasks that RESULTS has are skipped.
 It needs `smolagents[openai,mcp]`, and runs outside the project's venv.
 """
 
@@ -13,7 +14,9 @@ from mcp import StdioServerParameters
 from small_tasks import MAX_REPLY_TOKENS, MAX_STEPS, TASKS, reset_files
 from smolagents import CodeAgent, LogLevel, MCPClient, OpenAIModel
 
-url, model_id, folder, command, *arguments = sys.argv[1:]
+results, url, model_id, folder, command, *arguments = sys.argv[1:]
+Path(results).touch()
+done = len(Path(results).read_text().splitlines())
 reset_files(Path(folder))
 model = OpenAIModel(
     model_id,
@@ -24,7 +27,7 @@ model = OpenAIModel(
 )
 server = StdioServerParameters(command=command, args=arguments)
 with MCPClient(server, structured_output=False) as tools:
-    for task in TASKS:
+    for task in TASKS[done:]:
         reset_files(Path(folder))
         agent = CodeAgent(
             tools,
@@ -41,4 +44,5 @@ with MCPClient(server, structured_output=False) as tools:
             "answer": str(ran.output),
         }
         print("CodeAgent:", line, file=sys.stderr, flush=True)
-        print(json.dumps(line))
+        with Path(results).open("a") as file:
+            print(json.dumps(line), file=file)

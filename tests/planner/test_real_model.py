@@ -1,5 +1,6 @@
 """The planner with real models: the protocol with a tiny one, and small tasks with a larger."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from runwright.planner.budget import Budget
 from runwright.planner.records import TaskResult
 from tests.planner.small_tasks import MAX_REPLY_TOKENS, MAX_STEPS, TASKS, reset_files
 from tests.planner.support import FACTORY
-from tests.support.real_model import LARGER_MODEL, MODEL, real_model
+from tests.support.real_model import CACHE, LARGER_MODEL, MODEL, real_model
 from tests.tools.support import real, write_config
 
+PEER = ("smolagents[openai,mcp]==1.26.0", "mcp<2")
 SMALL_TASK_SETTINGS = {
     "planner_protocol": "code",
     "tool_search": "keyword",
@@ -60,20 +62,29 @@ async def solve_small_task(app, task, folder):
     return row
 
 
-@pytest.mark.timeout(7200)
+async def rows_of_code_agent(url, server, folder):
+    """They take most of the time, so they are kept until the peer or a task changes."""
+    script = Path(__file__).with_name("code_agent.py")
+    sources = [each.read_text() for each in (script, script.with_name("small_tasks.py"))]
+    digest = hashlib.sha256(repr([PEER, LARGER_MODEL, sources]).encode()).hexdigest()
+    kept = CACHE / f"code-agent-{digest[:12]}.jsonl"
+    command = [python_peer("smolagents-mcp", *PEER), script, kept, url, LARGER_MODEL, folder]
+    await anyio.run_process(
+        [*command, server["command"], *server["args"]], stdout=None, stderr=None
+    )
+    return [json.loads(line) for line in kept.read_text().splitlines()]
+
+
+@pytest.mark.timeout(10800)
 async def test_the_planner_solves_as_many_small_tasks_as_codeagent_with_no_more_tokens(
     make_app, home, tmp_path
 ):
-    python = python_peer("smolagents-mcp", "smolagents[openai,mcp]==1.26.0", "mcp<2")
     reset_files(folder := tmp_path / "files")
     write_config(home, files=(server := real("filesystem", folder)))
     with real_model(LARGER_MODEL) as settings:
         app = make_app(**settings, **SMALL_TASK_SETTINGS)
         ours = [await solve_small_task(app, task, folder) for task in TASKS]
-        script, url = Path(__file__).with_name("code_agent.py"), settings["openrouter_base_url"]
-        command = [python, script, url, LARGER_MODEL, folder, server["command"], *server["args"]]
-        ran = await anyio.run_process(command, stderr=None)
-        theirs = [json.loads(line) for line in ran.stdout.splitlines()]
+        theirs = await rows_of_code_agent(settings["openrouter_base_url"], server, folder)
 
     def total(rows, name):
         return sum(row[name] for row in rows)

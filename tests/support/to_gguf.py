@@ -13,7 +13,7 @@ import gguf
 import ml_dtypes  # noqa: F401  Teaches numpy bfloat16.
 import numpy as np
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
+from safetensors import safe_open
 
 repo, target, quantization = sys.argv[1:]
 
@@ -50,8 +50,9 @@ writer.add_add_bos_token(False)
 writer.add_chat_template(read("tokenizer_config.json")["chat_template"])
 
 names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-for name, stored in load_file(hf_hub_download(repo, "model.safetensors")).items():
-    weights = stored.astype(np.float32)
+tensors = safe_open(hf_hub_download(repo, "model.safetensors"), "numpy")
+for name in tensors.offset_keys():  # One at a time, to spare memory.
+    weights = tensors.get_tensor(name).astype(np.float32)
     if count := heads.get(name.split(".")[-2]):
         # llama.cpp rotates neighbouring pairs, where the hub's layout has two halves.
         halves = weights.reshape(count, 2, -1, weights.shape[1])
