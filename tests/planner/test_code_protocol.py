@@ -47,6 +47,7 @@ fail("No invoices.")"""
         ("import json, gmail\nlen(gmail.gmail_search('a')['data']['messages'])", 2),
         ("found = await gmail.gmail_search('a')\nreturn found['successful']", True),
         ("from tools import gmail\ngmail.gmail_search('a')['successful']", True),
+        ("from gmail import gmail_search as find, nothing\nfind('a')['successful']", True),
         ("gmail = [3]\ngmail.pop()", 3),
         ("call_tool('gmail', 'gmail_search', {'query': 'a' * 2})['successful']", True),
         ("{'next_call': 'fin' + 'ish', 'summary': 'x'}", {"next_call": "finish", "summary": "x"}),

@@ -62,6 +62,7 @@ def as_plan(code: str, functions: Functions, modules: Collection[str]) -> str:
     try:
         tree = ast.parse(code)
         before = ast.dump(tree)
+        _qualify_tools(tree, modules)
         used = _tool_modules(tree, modules)
         is_async = any(
             isinstance(node, ast.Await | ast.AsyncFunctionDef)
@@ -88,6 +89,21 @@ def next_call(code: str, returned: Any) -> WrittenCall | None:
     if name not in ENDS_CODE or f"{NEXT_CALL!r}: {name!r}" not in code:
         return None
     return name, {key: value for key, value in returned.items() if key != NEXT_CALL}
+
+
+def _qualify_tools(tree: ast.Module, modules: Collection[str]) -> None:
+    """Turns `from files import read` and `read(path)` into `files.read(path)`."""
+    tools: dict[str, tuple[str, str]] = {}
+    for statement in list(tree.body):
+        match statement:
+            case ast.ImportFrom(str(source), aliases) if aliases[0].name != "*":
+                if source in modules and source not in sys.stdlib_module_names:
+                    tools |= {each.asname or each.name: (source, each.name) for each in aliases}
+                    tree.body.remove(statement)
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Name(name)) if name in tools:
+                node.func = ast.Attribute(ast.Name(tools[name][0], ast.Load()), tools[name][1])
 
 
 def _tool_modules(tree: ast.Module, modules: Collection[str]) -> list[str]:
