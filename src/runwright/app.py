@@ -149,9 +149,8 @@ class App:
     def planner(self) -> Planner:
         from runwright.planner.service import Planner
 
-        return Planner(
-            self.settings, self.db, self.models, self.tools, self.sandbox, self.notebooks, self.runs
-        )
+        services = (self.settings, self.db, self.models, self.tools, self.sandbox, self.notebooks)
+        return Planner(*services, self.runs, self.saved)
 
     @cached_property
     def evals(self) -> Evals:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from runwright.planner.budget import Budget
     from runwright.planner.records import Step, TaskResult
     from runwright.runs.records import CreatedRun
+    from runwright.saved.records import SaveResult
 
 
 class PlannerApi(Area):
@@ -57,6 +58,20 @@ class PlannerApi(Area):
             continue_run_id=continue_run_id,
             can_ask=can_ask,
         )
+
+    async def save(
+        self,
+        run_id: str,
+        name: str,
+        *,
+        description: str | None = None,
+        example: dict[str, Any] | None = None,
+        uses: list[str] | None = None,
+        max_usd: float | None = None,
+    ) -> SaveResult:
+        """Have the model turn a finished task into a saved tool, for at most `max_usd` ($0.50)."""
+        options: dict[str, Any] = {"description": description, "example": example, "uses": uses}
+        return await self._app.planner.save(self._user, run_id, name, **options, max_usd=max_usd)
 
     def follow(self, run_id: str) -> AsyncIterator[Step]:
         """Each step as it finishes, until the task ends."""

@@ -114,9 +114,7 @@ def history_limit(context_tokens: int, task_bytes: int, price: Price, usd: float
     return max(MIN_HISTORY_BYTES, min(by_context, max(by_cost, MIN_HISTORY_BYTES_BY_COST)))
 
 
-def describe_world(
-    settings: Settings, budget: Budget, modules: list[str], packages: list[str], result_limit: int
-) -> str:
+def describe_world(settings: Settings, modules: list[str], packages: list[str]) -> str:
     folders = []
     with contextlib.suppress(InvalidInput):  # The sandbox reports a bad folder if code is run.
         folders = [
@@ -136,7 +134,12 @@ def describe_world(
         f"{files}{start} It {network} network, and {settings.cell_timeout:g} seconds. "
         f"It can import {importable}.\n"
         f"Providers: {one_line(', '.join(modules), PROVIDERS_WIDTH) or 'none'}\n"
-        f"Today is {today:%A, %Y-%m-%d (UTC%z)}.\n"
+        f"Today is {today:%A, %Y-%m-%d (UTC%z)}."
+    )
+
+
+def describe_limits(budget: Budget, result_limit: int) -> str:
+    return (
         f"Budget: {budget.max_steps} steps, {budget.max_tool_calls} tool calls, "
         f"{budget.max_code_runs} code runs. A result is shown whole up to {result_limit:,} bytes."
     )

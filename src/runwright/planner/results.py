@@ -65,7 +65,8 @@ def read_chain(connection: Connection, user: str, run_id: str) -> list[str]:
     run = _read_run(connection, user, run_id)
     if run.status in UNFINISHED:
         raise Conflict(f"Task {run_id} is {run.status}. Let it end, or cancel it, to continue it.")
-    chain = [*run.spec.get("continues", []), run_id]
+    # The run that wrote a task's tool stands for that task.
+    chain: list[str] = run.spec.get("saves") or [*run.spec.get("continues", []), run_id]
     read_tasks(connection, user, chain)
     return chain
 

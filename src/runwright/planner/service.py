@@ -10,7 +10,7 @@ from typing import Any, TypedDict, Unpack
 
 from pydantic_core import to_jsonable_python
 
-from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
+from runwright.errors import Conflict, InvalidInput, LimitExceeded, RunwrightError, Unavailable
 from runwright.models.accounts import Spend
 from runwright.models.chat import ModelFailed
 from runwright.models.picker import Needs
@@ -21,20 +21,24 @@ from runwright.planner import results
 from runwright.planner.actions import Actions
 from runwright.planner.budget import Budget
 from runwright.planner.conversation import Conversation
-from runwright.planner.instructions import TaskSetup, describe_world, history_limit
+from runwright.planner.instructions import TaskSetup, describe_limits, describe_world, history_limit
 from runwright.planner.legacy_rights import check_legacy_rights
 from runwright.planner.loop import Ending, TaskLoop
 from runwright.planner.notebook import TaskNotebook
 from runwright.planner.records import KIND, Step, TaskRecord, TaskResult
 from runwright.planner.report import report_of
 from runwright.planner.samples import one_line, sample, size_of
+from runwright.planner.saving.writer import MAX_REPLIES, Checked, ToolWriter
 from runwright.runs.context import RunContext
 from runwright.runs.records import UNFINISHED, CreatedRun, NewRun, Outcome, Run
 from runwright.runs.service import Runs
-from runwright.sandbox.broker import Broker
+from runwright.sandbox.broker import Broker, JsonObject
 from runwright.sandbox.service import Sandbox
+from runwright.saved.records import NewTool, SaveResult
+from runwright.saved.service import SavedTools
 from runwright.settings import Settings
 from runwright.store.database import Database
+from runwright.tools.journal import RunJournal
 from runwright.tools.service import Tools
 
 SUMMARY_WIDTH = 200
@@ -61,6 +65,7 @@ class Planner:
         sandbox: Sandbox,
         notebooks: Notebooks,
         runs: Runs,
+        saved: SavedTools,
     ) -> None:
         self._settings = settings
         self._db = db
@@ -69,6 +74,7 @@ class Planner:
         self._sandbox = sandbox
         self._notebooks = notebooks
         self._runs = runs
+        self._saved = saved
 
     async def submit(
         self,
@@ -95,14 +101,8 @@ class Planner:
     ) -> AsyncIterator[str]:
         """Starts a task in this process, and gives its run's id. Leaving early cancels it."""
         new = await self._new_run(user, task, budget, context, options)
-        new = dataclasses.replace(new, resumable=False)
-        run_id = (await self._runs.submit(user, new, here=True)).run_id
-        try:
+        async with self._running_here(user, new) as run_id:
             yield run_id
-        except BaseException:
-            with contextlib.suppress(RunwrightError):
-                await self._runs.cancel(user, run_id)
-            raise
 
     async def solve(
         self,
@@ -116,6 +116,47 @@ class Planner:
         async with self.running(user, task, budget, context, **options) as run_id:
             await self._runs.wait(user, run_id)
         return await self.result(user, run_id)
+
+    async def save(
+        self,
+        user: str,
+        run_id: str,
+        name: str,
+        *,
+        description: str | None = None,
+        example: JsonObject | None = None,
+        uses: list[str] | None = None,
+        max_usd: float | None = None,
+    ) -> SaveResult:
+        """Has the model turn a finished task into a tool, in a run of its own, and saves that."""
+        await self._saved.check_name(user, name)
+        chain = await self._db.read(results.read_chain, user, run_id.strip())
+        task = await self.result(user, chain[-1], outputs=False)
+        if not task.success:
+            raise Conflict(
+                f"Task {task.run_id} did not finish, so it can't be saved. Continue it first."
+            )
+        usd = Budget.max_llm_cost_usd if max_usd is None else max_usd
+        calls = MAX_REPLIES * task.budget_usage.max_tool_calls
+        budget = Budget(MAX_REPLIES, calls, MAX_REPLIES, usd)
+        new = await self._new_run(user, f"Write the tool {name}", budget, None, {})
+        new.spec["saves"] = chain
+        async with self._running_here(user, new) as writing_id:
+            await self._runs.wait(user, writing_id)
+        written = await self.result(user, writing_id, outputs=False)
+        if not written.success:
+            raise RunwrightError(
+                f"{name} was not saved. {written.error}\nSee `runwright runs show {writing_id}`."
+            )
+        checked = Checked(**written.steps[-1].output)
+        rights = checked.uses if uses is None else uses
+        tool = NewTool(name, written.final_summary, description, example, rights, task.run_id)
+        saved = await self._saved.save(user, tool, by_model=True)
+        if example is not None:
+            return saved.model_copy(update={"notes": checked.doubts + saved.notes})
+        return saved.model_copy(
+            update={"notes": checked.notes + saved.notes, "example_result": checked.result}
+        )
 
     async def result(self, user: str, run_id: str, *, outputs: bool = True) -> TaskResult:
         """What the task has done so far. Without `outputs`, `raw_outputs` is left empty."""
@@ -150,6 +191,8 @@ class Planner:
 
     async def execute(self, context: RunContext) -> Outcome:
         run = context.run
+        if "saves" in run.spec:
+            return await self._write_tool(context)
         chain = [*run.spec.get("continues", []), run.id]
         tasks = await self._db.read(results.read_tasks, run.user, chain)
         notebook = TaskNotebook(self._settings, self._notebooks, run)
@@ -181,17 +224,43 @@ class Planner:
             data=data,
         )
 
+    @contextlib.asynccontextmanager
+    async def _running_here(self, user: str, new: NewRun) -> AsyncIterator[str]:
+        new = dataclasses.replace(new, resumable=False)
+        run_id = (await self._runs.submit(user, new, here=True)).run_id
+        try:
+            yield run_id
+        except BaseException:
+            with contextlib.suppress(RunwrightError):
+                await self._runs.cancel(user, run_id)
+            raise
+
+    async def _write_tool(self, context: RunContext) -> Outcome:
+        run, chain = context.run, context.run.spec["saves"]
+        tasks = await self._db.read(results.read_tasks, run.user, chain)
+        return await ToolWriter(
+            self._settings,
+            context,
+            self._saved,
+            self._tools.for_user(run.user),
+            await self._set_up(run, tasks),
+            tasks,
+            task_journal=await self._open_journal(context, chain),
+            journal=await self._open_journal(context, [run.id]),
+        ).run()
+
+    async def _open_journal(self, context: RunContext, run_ids: list[str]) -> RunJournal:
+        shorten = functools.partial(sample, limit=JOURNALED_BYTES)
+        toolbox = self._tools.for_user(context.run.user)
+        return await toolbox.open_journal(run_ids, shorten=shorten, fence=context.fence)
+
     async def _open_task(
         self, context: RunContext, tasks: list[TaskRecord], notebook: TaskNotebook, setup: TaskSetup
     ) -> TaskLoop:
         """The task, where the tasks that it continues left off."""
         run = context.run
         toolbox = self._tools.for_user(run.user)
-        journal = await toolbox.open_journal(
-            [each.run_id for each in tasks],
-            shorten=functools.partial(sample, limit=JOURNALED_BYTES),
-            fence=context.fence,
-        )
+        journal = await self._open_journal(context, [each.run_id for each in tasks])
         conversation = Conversation(setup, tasks[0])
         for earlier, following in pairwise(tasks):
             for turn in earlier.turns:
@@ -225,6 +294,9 @@ class Planner:
         protocol = settings.planner_protocol
         if protocol == "auto":
             protocol = "tools" if model.supports_tools and not wrote_code else "code"
+        world = describe_world(settings, modules, packages)
+        if "saves" not in run.spec:
+            world += "\n" + describe_limits(budget, result_limit)
         return TaskSetup(
             models=models,
             protocol=protocol,
@@ -234,7 +306,7 @@ class Planner:
             history_limit=history,
             result_limit=result_limit,
             modules=modules,
-            world=describe_world(settings, budget, modules, packages, result_limit),
+            world=world,
         )
 
     async def _own_packages(self, user: str) -> list[str]:

@@ -1,0 +1,1 @@
+"""Turns a finished task into the code of a saved tool."""

@@ -1,0 +1,206 @@
+"""The run in which a model writes a tool: one reply, and a correction if a check finds fault."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from pydantic import BaseModel
+
+from runwright.errors import InvalidInput, RunwrightError
+from runwright.models.chat import Message, Prompt
+from runwright.planner.actions import CountedTools
+from runwright.planner.budget import Budget
+from runwright.planner.instructions import TaskSetup
+from runwright.planner.records import Step, TaskRecord, Turn
+from runwright.planner.samples import fitted, sample
+from runwright.planner.saving import prompt
+from runwright.planner.saving.literals import written_out
+from runwright.planner.saving.trial import TrialTools
+from runwright.runs.context import RunContext
+from runwright.runs.fenced import take_code
+from runwright.runs.records import NodeEnd, NodeSpec, Outcome
+from runwright.sandbox.access import operator_folders
+from runwright.saved import code as tool_code
+from runwright.saved import uses
+from runwright.saved.records import NewTool
+from runwright.saved.service import SavedTools
+from runwright.settings import Settings
+from runwright.tools.journal import RunJournal
+from runwright.tools.python.names import python_name
+from runwright.tools.toolbox import Toolbox
+
+MAX_REPLIES = 3
+SHOWN_BYTES = 2000
+
+
+class Checked(BaseModel):
+    """What is known of code that may be saved."""
+
+    uses: list[str]
+    doubts: list[str]
+    not_tried: str | None = None
+    """Why it had no trial."""
+    result: Any = None
+
+    @property
+    def notes(self) -> list[str]:
+        advice = f"It was not tried, since {self.not_tried}. Call it once before you rely on it."
+        return [*self.doubts, advice] if self.not_tried else self.doubts
+
+
+@dataclass
+class ToolWriter:
+    settings: Settings
+    context: RunContext
+    saved: SavedTools
+    toolbox: Toolbox
+    setup: TaskSetup
+    tasks: Sequence[TaskRecord]
+    task_journal: RunJournal
+    journal: RunJournal
+    _questioned: set[str] = field(default_factory=set)
+    """The doubts that the model has been told. If it keeps them, the user is told."""
+
+    async def run(self) -> Outcome:
+        room, world = self.setup.history_limit, self.setup.world
+        messages = prompt.opening(self.tasks, await self._signatures(), world, room)
+        for number in range(1, MAX_REPLIES + 1):
+            ask = functools.partial(self._ask, messages, number)
+            turn = await self.context.step(f"reply {number}", ask, Turn)
+            (step,) = turn.steps
+            node = NodeSpec(id=step.id, kind=step.type, title=step.title, model=step.model)
+            step = await self.context.node(node, functools.partial(self._take, step), Step)
+            if step.success:
+                return Outcome(output=step.command["code"], summary="The code passed its checks.")
+            correction = prompt.CONFIRM if "doubts" in step.output else prompt.FIX
+            messages += [turn.message, {"role": "user", "content": correction.format(step.error)}]
+        error = f"The model's code failed its checks {MAX_REPLIES} times. The last: {step.error}"
+        return Outcome("failed", step.command["code"], error=error, error_code="check_failed")
+
+    async def _ask(self, messages: list[Message], number: int) -> Turn:
+        step_id = f"step-{number}"
+        reply = await self.context.complete(step_id, self.setup.models, Prompt(messages))
+        step = Step(
+            id=step_id,
+            number=number,
+            type="sandbox",
+            title="Write the tool",
+            model=reply.model,
+            command={"code": tool_code.tidied(take_code(reply.text))},
+            error="The reply was cut off. Write less." if reply.cut_off else None,
+        )
+        return Turn(message=reply.message, steps=[step])
+
+    async def _take(self, step: Step) -> NodeEnd[Step]:
+        try:
+            if step.error:
+                raise InvalidInput(step.error)
+            checked = await self._check(step)
+        except InvalidInput as problem:
+            step.error = fitted(str(problem), SHOWN_BYTES)
+        else:
+            step.output = checked.model_dump()
+            if not self._questioned.issuperset(checked.doubts):
+                self._questioned.update(checked.doubts)
+                step.error = "\n".join(checked.doubts)
+        step.success = step.error is None
+        step.status = "completed" if step.success else "failed"
+        return NodeEnd(step, step.status, error=step.error)
+
+    async def _check(self, step: Step) -> Checked:
+        """Raises what the model must fix."""
+        code, user = step.command["code"], self.context.run.user
+        numbers = written_out(tool_code.check_code(code), self.tasks)
+        if numbers.results:
+            raise InvalidInput(
+                f"The code has {', '.join(numbers.results)} written out, which the task got from "
+                "its data. Compute it, so that the tool is right on new data."
+            )
+        self._check_packages(code)
+        definition = await self.saved.inspect(user, NewTool("draft", code))
+        if required := definition.input_schema.get("required"):
+            raise InvalidInput(f"Give {', '.join(required)} this task's value as a default.")
+        doubts = [
+            f"It has {each} written out, so that won't follow new data."
+            for each in numbers.doubtful
+        ]
+        if reason := self._why_no_trial(code):
+            return Checked(uses=self._uses(code, []), doubts=doubts, not_tried=reason)
+
+        budget = Budget(**self.context.run.spec["budget"])
+        calls_left = budget.max_tool_calls // MAX_REPLIES
+        reads = CountedTools(self.toolbox.for_step(self.journal, step.id), step, budget, calls_left)
+        tools = TrialTools(reads, self.task_journal)
+        spawn = functools.partial(self.context.spawn, node_id=step.id)
+        broker = dataclasses.replace(
+            self.context.broker, tools=tools, spawn=spawn, hosts_used=set()
+        )
+        ran = await self.saved.trial(user, code, {}, broker)
+        if tools.unknown:
+            names = ", ".join(sorted(tools.unknown))
+            raise InvalidInput(f"It calls {names}, which the task did not. Do without.")
+        if step.limit:
+            raise InvalidInput("It makes more calls than the task was allowed. Make fewer.")
+        if not ran.success:
+            raise InvalidInput(f"A trial with its defaults failed.\n{ran.error}")
+        called = [*ran.called, *(uses.HOST + host for host in broker.hosts_used)]
+        return Checked(
+            uses=self._uses(code, called),
+            doubts=doubts + tools.differences(),
+            result=sample(ran.result, SHOWN_BYTES),
+        )
+
+    def _why_no_trial(self, code: str) -> str | None:
+        if self.settings.allow_network or any(operator_folders(self.settings).values()):
+            return "it could change files or reach the network without passing the journal"
+        if self._saved_tools_in(code):
+            return "the saved tools that it calls would move their state on"
+        return None
+
+    def _saved_tools_in(self, code: str) -> list[str]:
+        """Those that the task called too. The journal has only the calls inside them."""
+        commands = [step.command for task in self.tasks for step in task.steps if step.output_key]
+        named = uses.tools_in(uses.named_in(code, tool_code.parse(code)))
+        words = set(re.findall(r"[\w-]+", str(commands)))
+        words |= set(map(python_name, words))
+        return [
+            f"{server}.{tool}"
+            for server, tool in named
+            if self.toolbox.is_saved(server) and tool in words
+        ]
+
+    def _check_packages(self, code: str) -> None:
+        """Before anything is installed: the task's code could not choose packages either."""
+        names = {canonicalize_name(Requirement(each).name) for each in self.settings.plan_packages}
+        for each in tool_code.read_block(code)[0]:
+            if canonicalize_name(Requirement(each).name) not in names:
+                raise InvalidInput(f"The task didn't have the package {each}. Do without it.")
+
+    def _uses(self, code: str, called: list[str]) -> list[str]:
+        """Of the task's tools and hosts, those that the code names or has called."""
+
+        def is_named(entry: str) -> bool:
+            if entry.startswith(uses.HOST):
+                return entry.removeprefix(uses.HOST).rsplit(":", 1)[0] in code
+            tool = entry.partition(".")[2]
+            return tool in code or python_name(tool) in code
+
+        used = uses.of_calls(self.task_journal.entries)
+        needed = [entry for entry in used if is_named(entry) or uses.covers(called, entry)]
+        return needed + self._saved_tools_in(code)
+
+    async def _signatures(self) -> list[str]:
+        used, signatures = uses.of_calls(self.task_journal.entries), []
+        for server in sorted({server for server, _ in uses.tools_in(used)}):
+            with contextlib.suppress(RunwrightError):  # The trial reports a server that is gone.
+                tools = (await self.toolbox.list_tools(server)).tools
+                signatures += [
+                    each.signature for each in tools if uses.permits(used, server, each.name)
+                ]
+        return [fitted(each, SHOWN_BYTES) for each in signatures]
