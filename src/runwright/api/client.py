@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from runwright.api.notebooks import NotebooksApi
     from runwright.api.planner import PlannerApi
     from runwright.api.runs import RunsApi
+    from runwright.api.saved import SavedApi, SchedulesApi
     from runwright.api.tools import ToolsApi
     from runwright.tools.approvals.records import Approval
 
@@ -92,6 +93,18 @@ class AsyncRunwright(Area):
         from runwright.api.evals import EvalsApi
 
         return EvalsApi(self._app, self._user)
+
+    @property
+    def saved(self) -> SavedApi:
+        from runwright.api.saved import SavedApi
+
+        return SavedApi(self._app, self._user)
+
+    @property
+    def schedules(self) -> SchedulesApi:
+        from runwright.api.saved import SchedulesApi
+
+        return SchedulesApi(self._app, self._user)
 
     async def aclose(self) -> None:
         await self._app.aclose()

@@ -12,6 +12,8 @@ from runwright.tools.source import SAVED, JsonObject, Tool
 
 KIND = "tool"
 """The kind of a saved tool's runs."""
+LOGS, FILE = "logs", "file:"
+"""The ids of such a run's artifacts: its logs, and each file by its path."""
 
 
 class _Model(BaseModel):

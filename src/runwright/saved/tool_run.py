@@ -16,7 +16,7 @@ from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome, Run
 from runwright.runs.replay import replayed
 from runwright.sandbox.output import clip
 from runwright.saved import storage
-from runwright.saved.records import KIND, SavedTool, ToolRun
+from runwright.saved.records import FILE, KIND, LOGS, SavedTool, ToolRun
 from runwright.saved.runner import Invocation, Runner
 from runwright.settings import Settings
 from runwright.settings.profile import Profile
@@ -32,9 +32,6 @@ from runwright.tools.service import Tools
 from runwright.tools.source import SAVED, JsonObject
 
 STEP = "main"
-LOGS = "logs"
-FILE = "file:"
-"""The ids of a run's artifacts: its logs, and each file by its path."""
 SHOWN_CHARACTERS = 300
 MOST_ERROR_CHARACTERS = 5000
 # The code has a time limit of its own. This is for installing its packages.

@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runwright.errors import Conflict, InvalidInput, NotFound, RunwrightError, Unavailable
 from runwright.web.once import once
-from runwright.web.pages import cells, files, home, notebooks, runs, signin, tools
+from runwright.web.pages import cells, files, home, notebooks, runs, saved, signin, tools
 from runwright.web.site import Handler, Site, Visit
 
 POLICY = (
@@ -37,7 +37,7 @@ NOT_COMPRESSED = (*DEFAULT_EXCLUDED_CONTENT_TYPES, files.DOWNLOAD_TYPE)
 STATUSES = {NotFound: 404, Conflict: 409, InvalidInput: 400, Unavailable: 503, RunwrightError: 400}
 PRIVATE_ROUTES = {
     address: handler
-    for page in (home, notebooks, cells, files, runs, tools, signin)
+    for page in (home, notebooks, cells, files, runs, saved, tools, signin)
     for address, handler in page.routes.items()
 }
 

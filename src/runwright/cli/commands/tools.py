@@ -8,6 +8,7 @@ import typer
 
 from runwright.app import App
 from runwright.cli.approval_prompt import prompting
+from runwright.cli.commands import _saved
 from runwright.cli.output import JsonFlag, print_json, print_table
 from runwright.cli.running import with_app
 from runwright.errors import InvalidInput
@@ -16,8 +17,9 @@ from runwright.tools.results import SearchResult
 command = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
-    help="List, search and call the tools of your other MCP servers.",
+    help="List, search and call the tools of your other MCP servers, and save your own.",
 )
+command.add_typer(_saved.commands)
 
 EXIT_CODES = {None: 0, "not_found": 2, "invalid_input": 2}
 ServerOption = Annotated[str | None, typer.Option("--server", help="Only this server.")]
@@ -83,6 +85,10 @@ async def call(
         raise InvalidInput(f"The arguments are not JSON: {error}. Write {example}.") from None
     async with prompting(app):
         result = await app.tools.for_user(app.settings.user).call(server, tool, given)
+    if result["logs"] and not as_json:
+        from runwright.cli.run_view import printable
+
+        print(printable("\n".join(result["logs"])), file=sys.stderr)
     if as_json:
         print_json(result)
     elif not result["successful"]:

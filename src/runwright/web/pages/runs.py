@@ -70,6 +70,7 @@ async def show(visit: Visit) -> Response:
     template, particulars = {
         PLANNER: ("run_planner.html", _of_planner),
         "eval": ("run_eval.html", _of_eval),
+        "tool": ("run_tool.html", _of_tool),
     }.get(run.kind, ("run_models.html", _of_models))
     return await visit.page(
         template,
@@ -114,6 +115,10 @@ async def _of_planner(visit: Visit, run: RunDetail) -> dict[str, Any]:
         "nodes": {node.id: node for node in run.nodes},
         "children": await visit.app.runs.recent(visit.user, limit=MOST_ROWS, parent_id=run.run_id),
     }
+
+
+async def _of_tool(visit: Visit, run: RunDetail) -> dict[str, Any]:
+    return {"tool": run.task.split()[0].partition(".")[2]}
 
 
 async def _of_eval(visit: Visit, run: RunDetail) -> dict[str, Any]:

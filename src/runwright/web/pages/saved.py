@@ -1,0 +1,130 @@
+"""Saved tools: their code and versions, a form to run or schedule one, and their history."""
+
+from itertools import islice
+from urllib.parse import quote
+
+from pydantic import BaseModel, ConfigDict
+from starlette.responses import Response
+
+from runwright.saved.records import FILE
+from runwright.store.artifacts import as_bytes
+from runwright.web.pages.files import DOWNLOAD_POLICY, DOWNLOAD_TYPE
+from runwright.web.site import Routes, Visit, see_other
+from runwright.web.views.tool_form import arguments_from, fields_of
+
+PAST_RUNS = 50
+VERSIONS = 100
+NEXT_TIMES = 3
+
+
+class Wanted(BaseModel):
+    version: int | None = None
+
+
+class Order(BaseModel):
+    """The other fields are the tool's arguments."""
+
+    model_config = ConfigDict(extra="allow")
+
+    version: int | None = None
+    cron: str = ""
+    timezone: str | None = None
+
+
+async def show_list(visit: Visit) -> Response:
+    tools = await visit.app.saved.latest(visit.user)
+    schedules = await visit.app.schedules.all(visit.user)
+    by_tool = {tool.name: [each for each in schedules if each.tool == tool.name] for tool in tools}
+    return await visit.page("saved.html", tools=tools, schedules=by_tool)
+
+
+async def show(visit: Visit) -> Response:
+    from runwright.saved.cron import Cron
+
+    saved, user = visit.app.saved, visit.user
+    tool = await saved.get(user, visit["name"], visit.query(Wanted).version)
+    schedules = await visit.app.schedules.all(user, tool.name)
+    later = {}
+    for each in schedules:
+        cron = Cron(each.cron, each.timezone)
+        ticks = cron.ticks_after(each.next_run) if each.next_run else iter(())
+        later[each.schedule_id] = [cron.local(tick) for tick in islice(ticks, NEXT_TIMES - 1)]
+    return await visit.page(
+        "saved_tool.html",
+        tool=tool,
+        fields=fields_of(tool.input_schema),
+        versions=await saved.versions(user, tool.name, VERSIONS),
+        schedules=schedules,
+        later=later,
+        history=await saved.history(user, tool.name, PAST_RUNS),
+        memory=await saved.state(user, tool.name),
+    )
+
+
+async def download(visit: Visit) -> Response:
+    tool = await visit.app.saved.get(visit.user, visit["name"], visit.query(Wanted).version)
+    headers = {"Content-Disposition": f'attachment; filename="{tool.filename}"'}
+    return Response(tool.code, headers=headers, media_type="text/plain")
+
+
+async def download_output(visit: Visit) -> Response:
+    found = await visit.app.runs.artifact(visit.user, visit["id"], FILE + visit["path"])
+    name = quote(visit["path"].rpartition("/")[2])
+    headers = {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{name}",
+        "Content-Security-Policy": DOWNLOAD_POLICY,
+    }
+    content = as_bytes(found.artifact_type, found.content)
+    return Response(content, headers=headers, media_type=DOWNLOAD_TYPE)
+
+
+async def run(visit: Visit) -> Response:
+    order = await visit.form(Order)
+    tool = await visit.app.saved.get(visit.user, visit["name"], order.version)
+    arguments = arguments_from(tool.input_schema, order.model_extra or {})
+    run_id = await visit.app.saved.start(visit.user, tool.name, arguments, version=tool.version)
+    return see_other(f"/runs/{run_id}")
+
+
+async def delete(visit: Visit) -> Response:
+    await visit.app.saved.delete(visit.user, visit["name"])
+    return see_other("/saved")
+
+
+async def add_schedule(visit: Visit) -> Response:
+    order = await visit.form(Order)
+    tool = await visit.app.saved.get(visit.user, visit["name"])
+    arguments = arguments_from(tool.input_schema, order.model_extra or {})
+    await visit.app.schedules.create(visit.user, tool.name, order.cron, arguments, order.timezone)
+    return see_other(f"/saved/{tool.name}")
+
+
+async def pause_schedule(visit: Visit) -> Response:
+    return see_other(f"/saved/{(await visit.app.schedules.pause(visit.user, visit['id'])).tool}")
+
+
+async def resume_schedule(visit: Visit) -> Response:
+    return see_other(f"/saved/{(await visit.app.schedules.resume(visit.user, visit['id'])).tool}")
+
+
+async def fire_schedule(visit: Visit) -> Response:
+    return see_other(f"/runs/{await visit.app.schedules.run_now(visit.user, visit['id'])}")
+
+
+async def delete_schedule(visit: Visit) -> Response:
+    return see_other(f"/saved/{(await visit.app.schedules.delete(visit.user, visit['id'])).tool}")
+
+
+routes: Routes = {
+    "GET /saved": show_list,
+    "GET /saved/{name}": show,
+    "GET /saved/{name}/file": download,
+    "GET /runs/{id}/files/{path:path}": download_output,
+    "POST /saved/{name}/run": run,
+    "POST /saved/{name}/delete": delete,
+    "POST /saved/{name}/schedules": add_schedule,
+    "POST /schedules/{id}/pause": pause_schedule,
+    "POST /schedules/{id}/resume": resume_schedule,
+    "POST /schedules/{id}/run": fire_schedule,
+    "POST /schedules/{id}/delete": delete_schedule,
+}

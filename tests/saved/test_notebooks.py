@@ -1,0 +1,67 @@
+"""A notebook as a tool: its parameters are the inputs, and its last value is the result."""
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+from runwright.notebooks.model import NewCell
+from runwright.saved.files import read_tool_file
+from tests.saved.support import call, data, run, save
+
+pytestmark = pytest.mark.anyio
+
+
+def tagged(source, tag):
+    return new_code_cell(source, metadata={"tags": [tag]})
+
+
+@pytest.mark.parametrize("is_stored", [True, False], ids=["stored", "file"])
+async def test_a_jupyter_notebook(app, shop, home, tmp_path, is_stored):
+    cells = [
+        new_markdown_cell("Totals a month."),
+        tagged("month = '2026-01'  # As YYYY-MM\nrate: float = 2", "parameters"),
+        tagged("month = 'of an earlier run'", "injected-parameters"),
+        tagged("raise SystemError", "skip-execution"),
+        tagged("1 / 0", "raises-exception"),
+        new_code_cell(
+            "from sandbox_py import state\nfrom sandbox_py.servers import shop\n"
+            "await shop.post('#a', month)\nstate['last'] = month\n!echo $month > month.txt"
+        ),
+        new_code_cell("print('done')\n{'month': month, 'total': 10 * rate}"),
+    ]
+    nbformat.write(new_notebook(cells=cells), path := tmp_path / "Totals.ipynb")
+    if is_stored:
+        notebook = await app.notebooks.open_path("ada", path)
+        code = await app.saved.notebook_as_file("ada", notebook.id)
+    else:
+        _, code = read_tool_file(app.settings, path)
+    saved = await save(app, "totals", code)
+    assert saved.signature == "saved.totals(month: str = '2026-01', rate: float = 2)"
+    assert saved.uses == ["shop.post"]
+    assert (await save(app, "totals", (await app.saved.get("ada", "totals")).code)).version == 1
+
+    result = await run(app, "totals", month="2026-11", rate=0.5)
+    assert result.data["result"] == {"month": "2026-11", "total": 5}, result.error
+    assert result.data["logs"].endswith("done\n") and shop.posts == ["2026-11"]
+    assert (await app.runs.artifact("ada", result.run_id, "file:month.txt")).content == "2026-11\n"
+    assert await app.saved.state("ada", "totals") == {"last": "2026-11"}
+    assert app.sandbox.live_kernels == 0 and not list(home.glob("scratch/*/work/work"))
+
+
+async def test_a_typescript_notebook_calls_a_saved_tool(app):
+    await save(app, "double", "def main(n: float):\n    return 2 * n")
+    source = (
+        "import { callTool } from 'runwright';\nimport { n } from './parameters.ts';\n"
+        "if (n < 0) throw new Error('negative');\nconsole.log('working');\n"
+        "console.log(JSON.stringify((await callTool('saved', 'double', { n })).data));"
+    )
+    cells = [
+        NewCell(type="code", filename="parameters.ts", content="export const n: number = 1;"),
+        NewCell(type="code", filename="main.ts", content=source),
+    ]
+    notebook = await app.notebooks.create("ada", "Doubles", "typescript", cells=cells)
+    saved = await save(app, "outer", await app.saved.notebook_as_file("ada", notebook.id))
+    assert (saved.signature, saved.uses) == ("saved.outer(n: float = 1)", ["saved.double"])
+    assert await data(app, "outer", n=1.5) == 3
+    error = (await call(app, "outer", n=-1))["error"]
+    assert "The cell main.ts failed" in error and "negative" in error

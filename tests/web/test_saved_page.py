@@ -1,0 +1,82 @@
+"""/saved: a tool's code and versions, its form, its schedules and its history."""
+
+from pathlib import Path
+
+import pytest
+from playwright.async_api import expect
+
+from tests.saved.support import save
+from tests.support.server import serve_http
+from tests.web.support import sign_in
+
+pytestmark = pytest.mark.anyio
+
+REPORT = '''
+import datetime, pathlib
+from typing import Literal
+
+def main(day: datetime.date, rows: list[int], note: str = "none", copies: int = 1,
+         loud: bool = False, size: Literal["s", "l"] | None = None):
+    """Writes a <script>window.ran=1</script> report."""
+    assert copies, "no copies"
+    print("writing")
+    pathlib.Path("a b.bin").write_bytes(bytes(rows))
+    return [day.isoweekday(), note, copies, loud, size]
+'''
+
+
+@pytest.fixture
+async def server(home, make_app):
+    app = make_app()
+    await save(app, "report", "def main(): return 'old'")
+    await save(app, "report", REPORT)
+    with serve_http(home, max_schedule_failures=1) as running:
+        yield running
+
+
+async def test_a_tool_is_run_scheduled_and_deleted_on_its_page(tab, server):
+    tab.on("dialog", lambda dialog: dialog.accept())
+    await sign_in(tab, server, "ada", "/saved")
+    await tab.get_by_role("link", name="Writes a <script>").click()
+    await expect(tab.locator("#code")).to_contain_text('assert copies, "no copies"')
+
+    form = tab.get_by_role("form", name="Run")
+    for label, text in {"day": "2026-11-02", "rows": "[255,", "note": "007"}.items():
+        await form.get_by_label(label).fill(text)
+    await form.get_by_label("loud").select_option("true")
+    await form.get_by_label("size").select_option("l")
+    await form.get_by_role("button").click()
+    await expect(form).to_contain_text("rows is not JSON")
+    await form.get_by_label("rows").fill("[255, 0]")
+    await form.get_by_role("button").click()
+    await expect(tab.locator("#result")).to_contain_text('[1, "007", 1, true, "l"]')
+    await expect(tab.locator("#logs")).to_contain_text("writing")
+    async with tab.expect_download() as download:
+        await tab.get_by_role("link", name="a b.bin").click()
+    assert Path(await (await download.value).path()).read_bytes() == b"\xff\0"
+
+    await tab.get_by_role("link", name="report", exact=True).click()
+    await expect(tab.locator("#history")).to_contain_text("Started by hand · version 2")
+    form = tab.get_by_role("form", name="New schedule")
+    typed = {"Cron": "0 9 1 1 *", "Time zone": "Asia/Tokyo", "day": "2026-11-02", "rows": "[]"}
+    for label, text in (typed | {"copies": "0"}).items():
+        await form.get_by_role("textbox", name=label).last.fill(text)
+    await form.get_by_role("button").click()
+    await expect(tab.locator("#schedules time[datetime$='T09:00:00+09:00']")).to_have_count(3)
+    await tab.get_by_role("button", name="Fire now").click()
+    await expect(tab.locator("#status")).to_have_text("failed")
+
+    await tab.goto(server.url)
+    await expect(tab.get_by_text("has stopped")).to_contain_text("no copies")
+    await tab.get_by_role("link", name="A schedule of report").click()
+    await tab.get_by_role("button", name="Resume").click()
+    await tab.get_by_role("button", name="Pause").click()
+    await tab.get_by_role("button", name="Resume").wait_for()
+    await tab.get_by_role("link", name="Version 1").last.click()
+    await expect(tab.locator("#code")).to_contain_text("return 'old'")
+    assert await tab.evaluate("window.ran") is None
+
+    bob = {"Authorization": f"Bearer {await server.token('bob')}"}
+    assert (await tab.request.get(f"{server.url}/saved/report/file", headers=bob)).status == 404
+    await tab.get_by_role("button", name="Delete the tool").click()
+    await expect(tab.get_by_text("No saved tools yet")).to_be_visible()
