@@ -4,6 +4,7 @@ import os
 import sys
 
 from mcp.server.mcpserver import Context, MCPServer
+from mcp_types import ElicitRequest, ElicitRequestFormParams, InputRequiredResult
 
 server = MCPServer("newer", log_level="ERROR")
 
@@ -28,6 +29,17 @@ async def learn(name: str, context: Context) -> str:
 @server.tool()
 def die() -> None:
     os._exit(3)
+
+
+if os.environ.get("ASKS"):
+
+    @server.tool()
+    def book(city: str, context: Context) -> str | InputRequiredResult:
+        if reply := (context.input_responses or {}).get("nights"):
+            return f"{city}: {reply.action} {reply.content}"
+        schema = {"type": "object", "properties": {"nights": {"type": "integer"}}}
+        asked = ElicitRequestFormParams(message=f"How long in {city}?", requested_schema=schema)
+        return InputRequiredResult(input_requests={"nights": ElicitRequest(params=asked)})
 
 
 if sys.argv[1:]:

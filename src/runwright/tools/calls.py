@@ -39,6 +39,10 @@ class Consent:
     """The denial is the person's own, and no expiry or withdrawal."""
 
 
+AskPerson = Callable[[str, str, JsonObject, JsonObject | None], Awaitable[Consent]]
+"""Takes a server, its tool, its question, and the schema of the reply."""
+
+
 @dataclass(frozen=True)
 class CallRequest:
     """As its caller wrote it, with what policy and the person said."""

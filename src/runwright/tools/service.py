@@ -49,7 +49,7 @@ class Tools:
         if user not in self._toolboxes:
             settings, asker = self._settings, partial(self._asker, user)
             sources = (lambda: self.config, lambda: self.providers, partial(self._saved, user))
-            servers = UserServers(user, settings, *sources)
+            servers = UserServers(user, settings, *sources, lambda *asked: asker().reply_to(*asked))
             journal = Journal(self._db, user, timedelta(days=settings.tool_record_days))
             self._toolboxes[user] = Toolbox(
                 settings, servers, journal, lambda: self.embedder, asker

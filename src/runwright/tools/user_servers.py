@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from runwright.errors import DatabaseDown, NotFound, Unavailable
 from runwright.settings import Settings
+from runwright.tools.calls import AskPerson
 from runwright.tools.policy import Policy
 from runwright.tools.python.names import python_names
 from runwright.tools.server import Server, suggestion
@@ -30,6 +31,7 @@ class UserServers:
         config: Callable[[], ConfigFile],
         providers: Callable[[], Providers],
         saved: Callable[[], ToolSource],
+        ask: AskPerson,
     ) -> None:
         self.policy = Policy(
             settings.allow_tools or None,
@@ -44,6 +46,7 @@ class UserServers:
         self._config = config
         self._providers = providers
         self._saved = saved
+        self._ask = ask
         self._entries: dict[str, ServerEntry] | None = None
         self._servers: dict[str, Server] = {}
         self._closing: set[asyncio.Task[None]] = set()
@@ -122,5 +125,7 @@ class UserServers:
             reads=access.read_only_tools,
             confirm_tools=access.confirm_tools,
         )
-        source = McpSource(entry, self._user, settings)
+        # Unless some calls wait, nobody is looking for questions, and the call would hang.
+        is_attended = settings.confirm != "off" or settings.confirm_tools or access.confirm_tools
+        source = McpSource(entry, self._user, settings, self._ask if is_attended else None)
         return Server(name, module, source, [policy, own])

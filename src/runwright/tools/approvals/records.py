@@ -107,8 +107,10 @@ class Decision(_Model):
             raise InvalidInput(f"{approval.id} can't be edited. Approve or deny it as it is.")
         from runwright.tools.arguments import ArgumentCheck
 
+        # A reply is flat, and holds only what was asked for.
+        schema = approval.input_schema | ({"additionalProperties": False} if is_form else {})
         try:
-            return ArgumentCheck(approval.input_schema)(given)
+            return ArgumentCheck(schema)(given)
         except InvalidInput as error:
             what = "reply doesn't fit the question" if is_form else "arguments don't fit the tool"
             raise InvalidInput(f"The {what}: {error}. {approval.id} still waits.") from None

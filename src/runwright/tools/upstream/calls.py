@@ -1,6 +1,6 @@
 """Sends one call, and tells from a failure whether the server can have acted on it."""
 
-import asyncio
+import contextlib
 
 import httpx2
 from mcp import MCPError
@@ -16,6 +16,7 @@ from runwright.tools.upstream.extras import call_extra
 from runwright.tools.upstream.replies import raw, reply_of
 from runwright.tools.upstream.tasks import call_as_task
 from runwright.tools.upstream.transports.http import Delivery, StatusError, current_delivery
+from runwright.work import Work
 
 # Over HTTP the SDK makes up errors of its own, in the range of codes that JSON-RPC reserves.
 RESERVED_CODES = range(-32768, -31999)
@@ -31,9 +32,11 @@ async def call_once(
 ) -> Reply:
     delivery = Delivery()
     token = current_delivery.set(delivery)
+    work, questions = Work(), connector.questions
     try:
-        async with asyncio.timeout(timeout):
-            return await _send(connection, tool, arguments)
+        async with work.timeout(timeout):
+            with questions.during(tool.name, work) if questions else contextlib.nullcontext():
+                return await _send(connection, tool, arguments)
     except TimeoutError:
         raise OutcomeUnknown(
             f"{connector.name!r} didn't answer in {timeout:g} s (RUNWRIGHT_TOOL_TIMEOUT)."

@@ -16,6 +16,7 @@ from mcp.shared.message import SessionMessage
 from mcp_types import Implementation, ListRootsResult, Root, ToolListChangedNotification
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
+from runwright.tools.upstream.questions import Questions
 from runwright.tools.upstream.replies import shield
 from runwright.tools.upstream.tasks import TasksExtension
 
@@ -42,10 +43,12 @@ class Connection:
         mode: str,
         roots: Sequence[Path],
         on_tools_changed: Callable[[], None],
+        questions: Questions | None = None,
     ) -> None:
         self.transport = transport
         self.calls_in_progress = 0
         self._roots = roots
+        self._questions = questions
         self._on_tools_changed = on_tools_changed
         self._ended = asyncio.Event()
         self._opened = asyncio.Event()
@@ -80,7 +83,8 @@ class Connection:
             client_info=Implementation(name="runwright", version=version("runwright")),
             message_handler=self._handle,
             list_roots_callback=self._list_roots if self._roots else None,
-            extensions=[TasksExtension()],
+            elicitation_callback=self._questions.answer if self._questions else None,
+            extensions=[TasksExtension(self._questions)],
             validate_tool_results=False,
             cache=None,
         )

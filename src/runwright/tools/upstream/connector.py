@@ -11,12 +11,14 @@ from pydantic import ValidationError
 
 from runwright.errors import LimitExceeded, RunwrightError, Unavailable, describe_problems
 from runwright.settings import Settings
+from runwright.tools.calls import AskPerson
 from runwright.tools.python.names import python_name
 from runwright.tools.source import SignInRequired, Tool
 from runwright.tools.upstream.config.entry import Address, ServerEntry
 from runwright.tools.upstream.connection import Connection, Transport
 from runwright.tools.upstream.extras import extras_of
 from runwright.tools.upstream.oauth import login_command
+from runwright.tools.upstream.questions import Questions
 from runwright.tools.upstream.replies import tools_of
 from runwright.tools.upstream.transports.http import (
     DENIED,
@@ -32,9 +34,12 @@ SHOWN_CHARACTERS = 600
 
 
 class Connector:
-    def __init__(self, entry: ServerEntry, address: Address, settings: Settings) -> None:
+    def __init__(
+        self, entry: ServerEntry, address: Address, settings: Settings, ask: AskPerson | None = None
+    ) -> None:
         self.name = entry.name
         self.redact = entry.redact
+        self.questions = Questions(entry.name, ask, entry.redact) if ask else None
         self._roots = entry.roots
         self._address = address
         self._settings = settings
@@ -45,7 +50,7 @@ class Connector:
         deadline = asyncio.get_running_loop().time() + timeout
         failures = []
         for transport, mode in self._transports(auth):
-            connection = Connection(transport, mode, self._roots, on_tools_changed)
+            connection = Connection(transport, mode, self._roots, on_tools_changed, self.questions)
             try:
                 async with asyncio.timeout_at(deadline):
                     await connection.opened()

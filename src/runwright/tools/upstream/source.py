@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from runwright.errors import InvalidInput, RunwrightError, Unavailable
 from runwright.settings import Settings
+from runwright.tools.calls import AskPerson
 from runwright.tools.source import JsonObject, Reply, SignInRequired, Tool
 from runwright.tools.upstream.config.entry import ServerEntry
 from runwright.tools.upstream.stored_lists import TOOLS, StoredList
@@ -23,12 +24,16 @@ BACK_OFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 15, 30)
 class McpSource:
     takes_any_slug = False
 
-    def __init__(self, entry: ServerEntry, user: str, settings: Settings) -> None:
+    def __init__(
+        self, entry: ServerEntry, user: str, settings: Settings, ask: AskPerson | None = None
+    ) -> None:
         self.kind = entry.address.kind if entry.address else "invalid"
         self._entry = entry
         self._user = user
         self._settings = settings
-        self._stored = StoredList(settings.home, entry.fingerprint(user))
+        self._ask = ask
+        # A server may list more tools to a client that takes questions.
+        self._stored = StoredList(settings.home, entry.fingerprint(user) + ("-asks" if ask else ""))
         self._tools: tuple[Tool, ...] | None = None
         self._listed_at = 0.0
         self._changed = False
@@ -98,7 +103,7 @@ class McpSource:
             raise InvalidInput(self._entry.problem)
         from runwright.tools.upstream.connector import Connector
 
-        return Connector(self._entry, self._entry.address, self._settings)
+        return Connector(self._entry, self._entry.address, self._settings, self._ask)
 
     async def _connected(self) -> Connection:
         if not self._is_connected:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import anyio
@@ -13,13 +14,17 @@ from mcp_types import (
     CallToolRequestParams,
     CallToolResult,
     CreateTaskResult,
+    ElicitRequest,
     GetTaskRequestParams,
+    InputRequests,
+    InputResponses,
     Request,
     Result,
     TaskMetadata,
 )
 
 from runwright.tools.source import JsonObject, OutcomeUnknown
+from runwright.tools.upstream.questions import Questions
 from runwright.tools.upstream.replies import RAW
 
 POLL_RANGE_MS = (50, 5000)
@@ -30,15 +35,24 @@ class _TaskRequest(Request[GetTaskRequestParams, str]):
     name_param = "taskId"
 
 
+class _UpdateParams(GetTaskRequestParams):
+    input_responses: InputResponses
+
+
+class _TaskUpdate(Request[_UpdateParams, str]):
+    name_param = "taskId"
+
+
 class _TaskState(Result):
     status: str
     status_message: str | None = None
     poll_interval_ms: float | None = None
     result: JsonObject | None = None
     error: JsonObject | None = None
+    input_requests: InputRequests | None = None
 
 
-class _TaskCreated(_TaskState):
+class _TaskCreated(Result):
     result_type: Literal["task"]
     task_id: str
 
@@ -48,8 +62,12 @@ class TasksExtension(ClientExtension):
 
     identifier = "io.modelcontextprotocol/tasks"
 
+    def __init__(self, questions: Questions | None) -> None:
+        self._questions = questions
+
     def claims(self) -> Sequence[ResultClaim[Any]]:
-        return [ResultClaim(result_type="task", model=_TaskCreated, resolve=_poll)]
+        poll = partial(_poll, self._questions)
+        return [ResultClaim(result_type="task", model=_TaskCreated, resolve=poll)]
 
 
 async def call_as_task(session: ClientSession, name: str, arguments: JsonObject) -> CallToolResult:
@@ -62,12 +80,23 @@ async def call_as_task(session: ClientSession, name: str, arguments: JsonObject)
         return await session.send_request(request, CallToolResult)
 
 
-async def _poll(created: _TaskCreated, context: ClaimContext) -> CallToolResult:
-    session, pause_ms = context.session, POLL_RANGE_MS[0]
+async def _poll(
+    questions: Questions | None, created: _TaskCreated, context: ClaimContext
+) -> CallToolResult:
+    session, pause_ms, answered = context.session, POLL_RANGE_MS[0], set[str]()
     async with _following(session, created.task_id):
         while True:
             state = await session.send_request(_request("tasks/get", created.task_id), _TaskState)
-            if state.status != "working":
+            asked = state.input_requests or {}
+            forms = {key: each for key, each in asked.items() if isinstance(each, ElicitRequest)}
+            if state.status == "input_required" and questions and forms and forms == asked:
+                for key in forms.keys() - answered:  # It may still list one that has its answer.
+                    reply = await questions.answer(None, forms[key].params)
+                    params = _UpdateParams(task_id=created.task_id, input_responses={key: reply})
+                    update = _TaskUpdate(method="tasks/update", params=params)
+                    await session.send_request(update, Result)
+                    answered.add(key)
+            elif state.status != "working":
                 break
             # Quick tasks end quickly; longer ones are polled as the server asks.
             pause_ms = min(2 * pause_ms, int(state.poll_interval_ms or 1000), POLL_RANGE_MS[1])

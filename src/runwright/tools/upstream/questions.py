@@ -1,0 +1,78 @@
+"""A server's own questions (elicitation), which go to the person as approvals do."""
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from mcp_types import ElicitRequestFormParams, ElicitRequestParams, ElicitResult
+
+from runwright.errors import RunwrightError
+from runwright.tools.calls import AskPerson
+from runwright.tools.source import JsonObject
+from runwright.work import Work
+
+
+@dataclass(frozen=True, eq=False)
+class _Caller:
+    tool: str
+    work: Work
+
+
+_current = contextvars.ContextVar[_Caller | None]("caller", default=None)
+
+
+class Questions:
+    def __init__(self, server: str, ask: AskPerson, redact: Callable[[str], str]) -> None:
+        self._server = server
+        self._ask = ask
+        self._redact = redact
+        self._callers: list[_Caller] = []
+
+    @contextlib.contextmanager
+    def during(self, tool: str, work: Work) -> Iterator[None]:
+        """Around a call. A question stops the clock of its work, and ends with it."""
+        self._callers.append(caller := _Caller(tool, work))
+        token = _current.set(caller)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+            self._callers.remove(caller)
+            work.end()
+
+    async def answer(self, context: object, params: ElicitRequestParams) -> ElicitResult:
+        """The older generation doesn't say which call asks. Then all that are in progress wait."""
+        own = _current.get()
+        if not (callers := [own] if own and own in self._callers else list(self._callers)):
+            return ElicitResult(action="cancel")
+        # A task of its own, since under the SDK's cancel scope it could not withdraw the question.
+        asking = asyncio.create_task(self._put(callers, params), context=contextvars.Context())
+        try:
+            return await asyncio.shield(asking)
+        finally:
+            asking.cancel()
+
+    async def _put(self, callers: list[_Caller], params: ElicitRequestParams) -> ElicitResult:
+        shown: JsonObject = {"message": self._redact(params.message)}
+        schema = None
+        if isinstance(params, ElicitRequestFormParams):
+            schema = dict(params.requested_schema)
+        else:
+            shown["url"] = params.url
+        tools = " or ".join(dict.fromkeys(each.tool for each in callers))
+        work = Work(*dict.fromkeys(scope for each in callers for scope in each.work.scopes))
+        with contextlib.ExitStack() as stack:
+            for each in callers:
+                stack.enter_context(each.work.pinned())
+            ends = [stack.enter_context(each.work.waiting()) for each in callers]
+            asyncio.gather(*ends).add_done_callback(lambda _: work.end())
+            try:
+                with work.entered():
+                    given = await self._ask(self._server, tools, shown, schema)
+            except RunwrightError:  # Such as one of the limits on approvals.
+                return ElicitResult(action="cancel")
+        if given.denial:
+            return ElicitResult(action="decline" if given.was_declined else "cancel")
+        return ElicitResult(action="accept", content=given.edited)
