@@ -118,11 +118,15 @@ async def _let_legacy_tasks_through(message, call_next):
 
 
 @asynccontextmanager
-async def _session(server, generation, tasks):
+async def _session(server, generation, tasks, dialog=None):
     extensions = [advertise(TASKS_EXTENSION)] if tasks else None
     middleware = [_let_legacy_tasks_through] if tasks else None
     async with Client(
-        server, mode=generation, extensions=extensions, middleware=middleware
+        server,
+        mode=generation,
+        extensions=extensions,
+        middleware=middleware,
+        elicitation_callback=dialog,
     ) as client:
         yield Session(client)
 
@@ -132,6 +136,7 @@ def serve(
     *flags,
     generation="legacy",
     tasks=False,
+    dialog=None,
     cwd=None,
     env=None,
     program=RUNWRIGHT,
@@ -144,7 +149,7 @@ def serve(
         env=environment(home, env, **settings),
         cwd=cwd,
     )
-    return _session(parameters, generation, tasks)
+    return _session(parameters, generation, tasks, dialog)
 
 
 class HttpServer:
@@ -169,17 +174,17 @@ class HttpServer:
             assert is_running and time.monotonic() < deadline, self.logs()
             time.sleep(0.05)
 
-    async def token(self, user):
+    async def token(self, user, **rights):
         with closing(Database(self._settings)) as db:
-            return (await Tokens(db).create(user)).token
+            return (await Tokens(db).create(user, **rights)).token
 
     @asynccontextmanager
-    async def connect(self, user="ada", generation="legacy", tasks=False):
+    async def connect(self, user="ada", generation="legacy", tasks=False, dialog=None, **rights):
         """A `Session` for a user, with a new token."""
-        headers = {"Authorization": f"Bearer {await self.token(user)}"}
+        headers = {"Authorization": f"Bearer {await self.token(user, **rights)}"}
         async with httpx2.AsyncClient(headers=headers, timeout=PATIENCE_SECONDS) as http:
             transport = streamable_http_client(f"{self.url}/mcp", http_client=http)
-            async with _session(transport, generation, tasks) as session:
+            async with _session(transport, generation, tasks, dialog) as session:
                 yield session
 
 

@@ -73,6 +73,11 @@ def _servers(app: App, user: str | None) -> Iterator[str]:
         yield f"The user's other servers: {_listed(names)}."
         if app.settings.read_only:
             yield "Only their tools that read are offered."
+        if app.tools.may_ask:
+            yield (
+                "Their calls may wait for the user's approval: state is then waiting, and message "
+                "says what to do. Writes made together, as by asyncio.gather, are one question."
+            )
     elif user:
         yield "The user has listed no other servers."
 

@@ -7,11 +7,14 @@ import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ConfigDict
 
 from runwright.app import App
+
+if TYPE_CHECKING:
+    from runwright.tools.approvals.records import Approval
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
@@ -43,6 +46,19 @@ class Call:
     """Sent after the result's JSON."""
     progress: Callable[[str], None] = lambda _message: None
     """Tells the caller how the work is going. Never blocks. Keep-alives are sent without it."""
+    site: str = ""
+    """The address of the web page, for a remote caller."""
+    can_approve: bool = True
+    is_task: bool = False
+    """The client follows it as a task, so it need not answer before its work ends."""
+    dialog: "Callable[[list[Approval]], Awaitable[bool]] | None" = None
+    """Asks the person during the call. False if those approvals go on waiting."""
+    waiting: "list[Approval]" = field(default_factory=list)
+    """What its result says is waiting for a person."""
+    work_id: str = ""
+    """Of the work that goes on after its result."""
+    resumed: str | None = None
+    """That id, if the client repeats the call after a dialog. The tool must start nothing."""
 
 
 @dataclass(frozen=True)

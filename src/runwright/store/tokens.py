@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 from datetime import datetime
+from typing import Any
 
 from pydantic import BaseModel
 from sqlalchemy import ColumnElement, bindparam, delete, insert, select
@@ -17,7 +18,7 @@ from runwright.unicode import to_utf8
 PREFIX = "rw_"
 HOW_TO_CREATE = "Make one on the server with `runwright token create USER`."
 
-_PUBLIC = (tokens.c.id, tokens.c.owner.label("user"), tokens.c.created_at)
+_PUBLIC = (tokens.c.id, tokens.c.owner.label("user"), *tokens.c["created_at", "can_approve"])
 _BY_HASH = select(*_PUBLIC).where(tokens.c.sha256 == bindparam("sha256"))
 
 
@@ -27,6 +28,8 @@ class Token(BaseModel):
     id: str
     user: str
     created_at: datetime
+    can_approve: bool = True
+    """False for an agent's token: neither it nor a session opened with it answers approvals."""
 
 
 class NewToken(Token):
@@ -37,13 +40,12 @@ class Tokens:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    async def create(self, user: str) -> NewToken:
+    async def create(self, user: str, *, can_approve: bool = True) -> NewToken:
         token_id = secrets.token_hex(6)
         secret = f"{PREFIX}{token_id}_{secrets.token_hex(24)}"
-        new = NewToken(id=token_id, user=normalize_user(user), created_at=now(), token=secret)
-        entry = insert(tokens).values(
-            id=new.id, owner=new.user, sha256=hash_secret(secret), created_at=new.created_at
-        )
+        shared: dict[str, Any] = {"id": token_id, "created_at": now(), "can_approve": can_approve}
+        new = NewToken(**shared, user=normalize_user(user), token=secret)
+        entry = insert(tokens).values(**shared, owner=new.user, sha256=hash_secret(secret))
         await self._db.write(lambda connection: connection.execute(entry))
         return new
 
@@ -51,6 +53,10 @@ class Tokens:
         wanted = {"sha256": hash_secret(secret)}
         row = await self._db.read(lambda connection: connection.execute(_BY_HASH, wanted).first())
         return None if row is None else Token(**row._asdict())
+
+    async def can_approve(self, token_id: str) -> bool:
+        query = select(tokens.c.can_approve).where(tokens.c.id == token_id)
+        return bool(await self._db.read(lambda connection: connection.scalar(query)))
 
     async def all(self) -> list[Token]:
         query = select(*_PUBLIC).order_by(tokens.c.owner, tokens.c.created_at)

@@ -40,7 +40,13 @@ class Access:
             raise HTTPException(403, CROSS_SITE)
         if too_fast := await self.rate.count(session.user):
             raise HTTPException(429, *too_fast)
+        request.state.token_id = session.token_id
         return session.user
+
+    async def can_approve(self, request: Request) -> bool:
+        """For a request that was admitted. A session can if the token that opened it can."""
+        token_id = request.state.token_id
+        return token_id is None or await self._tokens.can_approve(token_id)
 
     async def by_token(self, secret: str) -> Session | None:
         token = await self._tokens.verify(secret)

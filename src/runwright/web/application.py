@@ -19,8 +19,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runwright.errors import Conflict, InvalidInput, NotFound, RunwrightError, Unavailable
 from runwright.web.once import once
-from runwright.web.pages import cells, files, home, notebooks, runs, saved, signin, tools
-from runwright.web.site import Handler, Site, Visit
+from runwright.web.pages import approvals, cells, files, home, notebooks, runs, saved, signin, tools
+from runwright.web.site import Forbidden, Handler, Site, Visit
 
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
@@ -34,10 +34,17 @@ HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
 }
 NOT_COMPRESSED = (*DEFAULT_EXCLUDED_CONTENT_TYPES, files.DOWNLOAD_TYPE)
-STATUSES = {NotFound: 404, Conflict: 409, InvalidInput: 400, Unavailable: 503, RunwrightError: 400}
+STATUSES = {
+    Forbidden: 403,
+    NotFound: 404,
+    Conflict: 409,
+    InvalidInput: 400,
+    Unavailable: 503,
+    RunwrightError: 400,
+}
 PRIVATE_ROUTES = {
     address: handler
-    for page in (home, notebooks, cells, files, runs, saved, tools, signin)
+    for page in (home, notebooks, cells, files, runs, saved, tools, approvals, signin)
     for address, handler in page.routes.items()
 }
 

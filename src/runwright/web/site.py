@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -14,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from runwright.app import App
-from runwright.errors import InvalidInput, describe_problems
+from runwright.errors import DatabaseDown, InvalidInput, RunwrightError, describe_problems
 from runwright.unicode import to_utf8
 from runwright.web.access import Access
 
@@ -28,6 +29,10 @@ Moment = Annotated[
     AwareDatetime, Field(gt=datetime(1970, 1, 1, tzinfo=UTC), lt=datetime(9000, 1, 1, tzinfo=UTC))
 ]
 """Where a page of a list ends. Near the calendar's ends, a change of zone would overflow."""
+
+
+class Forbidden(RunwrightError):
+    """The user is signed in, but with a token that may not do this."""
 
 
 class Site:
@@ -76,6 +81,10 @@ class Visit:
     async def json(self, model: type[Model]) -> Model:
         return _parsed(model.model_validate_json, await self.request.body() or b"{}")
 
+    async def require_approver(self) -> None:
+        if not await self.site.access.can_approve(self.request):
+            raise Forbidden("This token can't answer approvals: it was made with --no-approve.")
+
     async def render(self, template: str, /, **values: object) -> str:
         """In a thread: formatting a long notebook must not hold up agents' calls."""
         values |= {"user": self.user, "request": self.request}
@@ -84,7 +93,11 @@ class Visit:
         )
 
     async def page(self, template: str, status: int = 200, /, **values: object) -> Response:
-        html = await self.render(template, **values)
+        waiting: list[str] = []
+        with contextlib.suppress(DatabaseDown):  # The page may be the one that says so.
+            if self.user and status < 500:
+                waiting = await self.app.approvals.pending_ids(self.user)
+        html = await self.render(template, waiting_count=len(waiting), **values)
         return HTMLResponse(to_utf8(html), status)
 
 

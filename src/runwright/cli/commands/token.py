@@ -20,9 +20,12 @@ async def create(
     app: App,
     user: Annotated[str, typer.Argument(help="Whose token it is. Any name makes a user.")],
     as_json: JsonFlag = False,
+    approve: Annotated[
+        bool, typer.Option(help="Whether it can answer approvals. Give an agent --no-approve.")
+    ] = True,
 ) -> None:
     """Make a token and print it. It can't be shown again."""
-    new = await Tokens(app.db).create(user)
+    new = await Tokens(app.db).create(user, can_approve=approve)
     if as_json:
         print_json(new)
     else:
@@ -37,8 +40,11 @@ async def list_tokens(app: App, as_json: JsonFlag = False) -> None:
     if as_json:
         print_json(found)
     else:
-        rows = [(each.id, each.user, f"{each.created_at:%Y-%m-%d %H:%M} UTC") for each in found]
-        print_table(["id", "user", "created"], rows)
+        rows = [
+            (t.id, t.user, f"{t.created_at:%Y-%m-%d %H:%M} UTC", "yes" if t.can_approve else "no")
+            for t in found
+        ]
+        print_table(["id", "user", "created", "approves"], rows)
 
 
 @command.command()

@@ -6,6 +6,17 @@ from pydantic import Field
 
 from runwright.notebooks.model import CellOutput, FileChunk, FileListing, Inputs, Language, Record
 from runwright.settings.profile import Profile
+from runwright.work import current_scopes, innermost
+
+
+def kernel_scope(notebook_id: str) -> str:
+    return f"kernel:{notebook_id}"
+
+
+def cell_scopes(notebook_id: str, cell_id: str, filename: str) -> list[str]:
+    """Of a cell's approvals. One Python cell that waits holds up the others."""
+    shared = [kernel_scope(notebook_id)] if filename.endswith(".py") else []
+    return [*shared, f"cell:{notebook_id}/{cell_id}"]
 
 
 class FileRequest(Record):
@@ -31,6 +42,8 @@ class KernelRequest(Record):
     language: Language | None = None
     profile: Profile | None = None
     """The most that its code may do. None for a person on the page, who takes it as it is."""
+    task: str | None = Field(default_factory=lambda: innermost(current_scopes(), "task"))
+    """The MCP task that asks, by which any process finds the cell's approvals."""
 
 
 class KernelReply(Record):

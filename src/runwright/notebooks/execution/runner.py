@@ -15,7 +15,7 @@ from runwright.notebooks.execution import state
 from runwright.notebooks.execution.disk import DiskLimit
 from runwright.notebooks.execution.files import KernelFiles
 from runwright.notebooks.execution.installer import Installer
-from runwright.notebooks.execution.requests import KernelRequest
+from runwright.notebooks.execution.requests import KernelRequest, cell_scopes
 from runwright.notebooks.filenames import DEPENDENCY_FILES, language_of
 from runwright.notebooks.model import CellOutput, Display, Inputs, Language
 from runwright.notebooks.outputs import checked_display, finished_output, interrupted, output_so_far
@@ -27,6 +27,7 @@ from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.unicode import without_surrogates
+from runwright.work import Work
 
 # A cell that ends sooner than this is stored once, when it has ended.
 PUBLISH_SECONDS = 0.2
@@ -96,7 +97,9 @@ class Runner:
             target.filename,
             Output(self._settings.kept_output_limit, listener),
         )
-        running = asyncio.create_task(self._output_of(run))
+        scopes = cell_scopes(request.notebook_id, request.cell_id, target.filename)
+        with Work(*([f"task:{request.task}"] if request.task else []), *scopes).entered():
+            running = asyncio.create_task(self._output_of(run))
         storing = self._runs[run] = asyncio.create_task(self._store(run, running))
         storing.add_done_callback(lambda _: self._runs.pop(run))
         try:

@@ -22,6 +22,16 @@ def is_modern(context: Context) -> bool:
     return context.protocol_version in MODERN_PROTOCOL_VERSIONS
 
 
+def has_dialogs(context: Context, call: Call) -> bool:
+    """Whether the host can put a form to the person, and may bring back their answer."""
+    declared = context.session.client_capabilities
+    modes = declared.elicitation if declared else None
+    if modes is None or (modes.url is not None and modes.form is None):
+        return False
+    is_reachable = is_modern(context) or context.session.can_send_request
+    return is_reachable and call.can_approve and call.app.settings.elicitation_timeout > 0
+
+
 def client_name(context: Context) -> str:
     """Over HTTP a legacy client says it only once, so the session id that we give carries it."""
     if params := context.session.client_params:

@@ -1,5 +1,6 @@
 """`tasks/*`: as in the 2025-11-25 core (legacy), and as in the later extension (modern)."""
 
+import asyncio
 from datetime import datetime
 from typing import Any
 
@@ -8,10 +9,20 @@ from mcp import MCPError
 from mcp.server import CallNext, HandlerResult, Server
 
 from runwright.errors import InvalidInput
-from runwright.server.handlers.context import Context, Identify, is_modern, protocol_errors
+from runwright.server.approvals import dialogs
+from runwright.server.approvals.forms import form_for
+from runwright.server.approvals.waiting import MOST_READ, how_to_answer
+from runwright.server.handlers.context import (
+    Context,
+    Identify,
+    has_dialogs,
+    is_modern,
+    protocol_errors,
+)
 from runwright.server.results import WireResult
 from runwright.server.tasks.records import Task
 from runwright.server.tasks.service import Tasks
+from runwright.tools.approvals.display import summary
 from runwright.unicode import without_surrogates
 
 EXTENSION = "io.modelcontextprotocol/tasks"
@@ -21,6 +32,10 @@ POLL_INTERVAL_MS = 500
 PAGE_SIZE = 100
 
 TaskParams = types.GetTaskRequestParams
+
+
+class TaskUpdate(types.GetTaskRequestParams):
+    input_responses: types.InputResponses | None = None
 
 
 class TaskHandlers:
@@ -33,7 +48,7 @@ class TaskHandlers:
         server.add_request_handler("tasks/cancel", TaskParams, self._cancel)
         server.add_request_handler("tasks/result", TaskParams, self._result)
         server.add_request_handler("tasks/list", types.PaginatedRequestParams, self._list)
-        server.add_request_handler("tasks/update", TaskParams, self._update)
+        server.add_request_handler("tasks/update", TaskUpdate, self._update)
         server.extensions[EXTENSION] = {}
         server.middleware.append(_advertise_to_legacy_clients)
 
@@ -41,9 +56,11 @@ class TaskHandlers:
         user = self._caller(context)
         with protocol_errors():
             task = await self._tasks.get(user, params.task_id)
+            answer = modern_task(task) if is_modern(context) else legacy_task(task)
+            if task.state == "working":
+                return answer | await self._waiting(context, task)
             if not is_modern(context):
-                return legacy_task(task)
-            answer = modern_task(task)
+                return answer
             if task.state == "completed":
                 answer["result"] = {**await self._tasks.result(task), "resultType": "complete"}
             elif task.state == "interrupted":
@@ -63,7 +80,12 @@ class TaskHandlers:
     async def _result(self, context: Context, params: TaskParams) -> WireResult:
         user = self._caller(context, modern=False)
         with protocol_errors():
-            task = await self._tasks.wait(user, params.task_id)
+            task = await self._tasks.get(user, params.task_id)
+            asking = asyncio.create_task(self._keep_asking(context, task))
+            try:
+                task = await self._tasks.wait(user, params.task_id)
+            finally:
+                asking.cancel()
             return {**await self._tasks.result(task), "_meta": {RELATED_TASK: {"taskId": task.id}}}
 
     async def _list(self, context: Context, params: types.PaginatedRequestParams) -> WireResult:
@@ -73,12 +95,35 @@ class TaskHandlers:
         more = {"nextCursor": found[-1].id} if len(found) == PAGE_SIZE else {}
         return {"tasks": [legacy_task(task) for task in found], **more}
 
-    async def _update(self, context: Context, params: TaskParams) -> WireResult:
-        """No task here asks for input, and answers to what was never asked are to be ignored."""
+    async def _update(self, context: Context, params: TaskUpdate) -> WireResult:
+        """Answers to what was never asked, or has been answered, are ignored."""
         user = self._caller(context, modern=True)
         with protocol_errors():
             await self._tasks.get(user, params.task_id)
+            responses = params.input_responses or {}
+            await dialogs.take_answers(context, self._identify(context), responses)
         return {}
+
+    async def _waiting(self, context: Context, task: Task) -> WireResult:
+        """What changes in a working task while calls of it wait for a person."""
+        call = self._identify(context)
+        ids = await call.app.approvals.pending_ids(call.user, task.scope)
+        if not (waiting := await call.app.approvals.named(call.user, ids[:MOST_READ])):
+            return {}
+        told = {"statusMessage": f"{summary(waiting)}. To answer, {how_to_answer(call)}."}
+        form = form_for([each for each in waiting if not each.was_shown])
+        if form is None or not has_dialogs(context, call):
+            return told
+        requests = dialogs.input_requests(form) if is_modern(context) else {}
+        return told | {"status": "input_required", **requests}
+
+    async def _keep_asking(self, context: Context, task: Task) -> None:
+        """A legacy client is asked while it waits for the task's result."""
+        call, meta = self._identify(context), {RELATED_TASK: {"taskId": task.id}}
+        while has_dialogs(context, call):
+            ids = await call.app.approvals.gathered(call.user, task.scope, unshown=True)
+            waiting = await call.app.approvals.named(call.user, ids[:MOST_READ])
+            await dialogs.ask_during_call(context, call, waiting, meta)
 
     def _caller(self, context: Context, *, modern: bool | None = None) -> str:
         """`modern` is for a method that only one generation has."""

@@ -9,11 +9,13 @@ from mcp import MCPError
 from mcp.server import CallNext, HandlerResult, Server
 
 from runwright.errors import RunwrightError
+from runwright.server.approvals import dialogs
 from runwright.server.calls import Observer, run_tool, run_with_progress
 from runwright.server.handlers.context import (
     Context,
     Identify,
     client_name,
+    has_dialogs,
     is_modern,
     protocol_errors,
 )
@@ -23,7 +25,7 @@ from runwright.server.results import WireResult, explain, refusal
 from runwright.server.schemas import input_schema, output_schema
 from runwright.server.tasks.records import Task
 from runwright.server.tasks.service import Tasks
-from runwright.server.toolset import DeclaredTool, Toolset
+from runwright.server.toolset import Call, DeclaredTool, Toolset
 
 
 class ToolHandlers:
@@ -64,18 +66,18 @@ class ToolHandlers:
         answer: Task | WireResult
         if tool is None:
             answer = refusal(f"Unknown tool. This server has: {', '.join(self._tools)}.")
-        elif tool.task and takes_tasks(context):
+        elif params.request_state is None and tool.task and takes_tasks(context):
             try:
                 answer = await self._start_task(context, tool, params)
             except RunwrightError as error:
                 answer = refusal(explain(error))
         else:
-            answer = await self._run(context, tool, params)
+            answer = await self._run_and_ask(context, tool, params)
         if isinstance(answer, Task):
             return {**modern_task(answer), "resultType": "task"}
         if not self._is_structured(context):
             answer = {key: value for key, value in answer.items() if key != "structuredContent"}
-        return {**answer, "resultType": "complete"}
+        return {"resultType": "complete", **answer}
 
     async def _catch_legacy_task(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         """As middleware, since the SDK holds a handler's answer to the shape of a tool result."""
@@ -91,13 +93,28 @@ class ToolHandlers:
         assert isinstance(task, Task)
         return {"task": legacy_task(task)}
 
-    async def _run(
+    async def _run_and_ask(
         self, context: Context, tool: DeclaredTool, params: types.CallToolRequestParams
+    ) -> WireResult:
+        call, last = self._identify(context), None
+        if params.request_state is not None:
+            try:
+                last = await dialogs.resume(context, call, params)
+            except RunwrightError as error:
+                return refusal(explain(error))
+        if not is_modern(context) and has_dialogs(context, call):
+            call.dialog = lambda waiting: dialogs.ask_during_call(context, call, waiting)
+        result = await self._run(context, call, tool, params)
+        if call.waiting and not result["isError"]:
+            return await dialogs.ask_or_tell(context, call, last) or result
+        return result
+
+    async def _run(
+        self, context: Context, call: Call, tool: DeclaredTool, params: types.CallToolRequestParams
     ) -> WireResult:
         async def send(seconds: float, message: str) -> None:
             await context.session.report_progress(seconds, message=message)
 
-        call = self._identify(context)
         wants_progress = (context.meta or {}).get("progress_token") is not None
         work = run_tool(tool, call, params.arguments, self._observe)
         return await run_with_progress(work, call, send if wants_progress else None)
@@ -112,10 +129,11 @@ class ToolHandlers:
         if params.task and params.task.ttl is not None:
             keep = max(0, min(params.task.ttl, keep * 1000)) / 1000
         if tool.starts_run:
-            started = await self._run(context, tool, params)
+            started = await self._run(context, call, tool, params)
             if started["isError"] and is_modern(context):
                 return started
             return await self._tasks.follow(call.user, started, keep)
+        call.is_task = True
         work = partial(run_tool, tool, call, params.arguments, self._observe)
         answer_within = settings.task_after if is_modern(context) else 0
         return await self._tasks.start(call, work, keep, answer_within=answer_within)

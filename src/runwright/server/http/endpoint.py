@@ -33,6 +33,8 @@ from runwright.store.tokens import HOW_TO_CREATE, Tokens
 from runwright.web.rate import RateLimit
 
 USER = "runwright.user"
+CAN_APPROVE = "runwright.can_approve"
+SITE = "runwright.site"
 SESSION_HEADER = "mcp-session-id"
 HOST_NAME = re.compile(rb'"clientInfo"\s*:\s*\{[^{}]*?"name"\s*:\s*"([\w-]{1,40})')
 REQUEST_CANCELLED = -32800
@@ -50,7 +52,10 @@ class Endpoint:
         self._in_flight: dict[tuple[str, str, Any], anyio.CancelScope] = {}
 
         def identify(context: Context) -> Call:
-            return Call(app, _scope(context)[USER], remote=True)
+            scope = _scope(context)
+            return Call(
+                app, scope[USER], remote=True, site=scope[SITE], can_approve=scope[CAN_APPROVE]
+            )
 
         server = build_server(
             toolsets, instructions(app, toolsets, None), identify, tasks, metrics.count_call
@@ -103,7 +108,9 @@ class Endpoint:
             return http_refusal(401, message, {"WWW-Authenticate": 'Bearer realm="runwright"'})
         if too_fast := await self._rate.count(token.user):
             return http_refusal(429, *too_fast)
-        scope[USER] = token.user
+        scope[USER], scope[CAN_APPROVE] = token.user, token.can_approve
+        is_https = "https" in (scope["scheme"], headers.get("x-forwarded-proto"))
+        scope[SITE] = f"{'https' if is_https else 'http'}://{headers.get('host')}"
         return None
 
     async def _heed_legacy_cancellation(self, ctx: Context, call_next: CallNext) -> HandlerResult:

@@ -42,6 +42,11 @@ class Task:
     expires_at: datetime | None = None
 
     @property
+    def scope(self) -> str:
+        """Of the approvals that its work asks for."""
+        return f"run:{self.run_id}" if self.run_id else scope_of(self.id)
+
+    @property
     def lifetime(self) -> timedelta:
         """From its creation to its expiry. It grows while the task works."""
         expiry = self.expires_at or now() + timedelta(seconds=self.keep_seconds)
@@ -49,6 +54,10 @@ class Task:
 
 
 _ALL = select(*(tasks.c[each.name] for each in fields(Task)))
+
+
+def scope_of(task_id: str) -> str:
+    return f"task:{task_id}"
 
 
 def topic(task_id: str) -> str:

@@ -6,9 +6,10 @@ process on a task's behalf: whoever reads a working task brings it up to date.
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import RootModel
@@ -16,12 +17,14 @@ from pydantic import RootModel
 from runwright.app import App
 from runwright.errors import DatabaseDown, NotFound
 from runwright.runs.records import UNFINISHED
+from runwright.server.approvals.waiting import wait_for_work
 from runwright.server.calls import cancel_and_wait
 from runwright.server.results import WireResult, explain, refusal, refusal_message, tool_result
 from runwright.server.tasks import records
 from runwright.server.tasks.records import Json, State, Task
 from runwright.server.toolset import Call
 from runwright.store.schema import now
+from runwright.work import Work
 
 T = TypeVar("T")
 
@@ -51,10 +54,11 @@ class Tasks:
         answer_within: float = 0,
         to_wire: Callable[[Any], WireResult] = dict,
         so_far: Callable[[str], Json] = lambda _task_id: {},
+        until: Callable[[str], Coroutine[Any, Any, None]] | None = None,
     ) -> Task | T:
         """Work that is done within `answer_within` seconds needs no task, and gets none.
 
-        `so_far` gives what `progress` will, on any server.
+        `so_far` gives what `progress` will, on any server. `until` can end those seconds early.
         """
         task, is_stored = Task(call.user, keep_seconds), asyncio.Event()
         result: asyncio.Future[T] = asyncio.Future()
@@ -64,7 +68,8 @@ class Tasks:
                 await is_stored.wait()
             sharing = asyncio.create_task(self._share(task, is_stored, so_far))
             try:
-                result.set_result(await work())
+                with Work(task.scope).entered():
+                    result.set_result(await work())
             except Exception as error:
                 result.set_exception(error)
             finally:
@@ -85,8 +90,10 @@ class Tasks:
         working = self._background.start(call.user, work_and_store(), task.id)
         tell_caller, call.progress = call.progress, note
         try:
-            if answer_within and (await asyncio.wait([result], timeout=answer_within))[0]:
-                return result.result()
+            if answer_within:
+                await wait_for_work(result, answer_within, until and partial(until, task.id))
+                if result.done():
+                    return result.result()
             task = replace(task, process=await self._app.presence.announce())
             await self._add(task, so_far(task.id))
             is_stored.set()

@@ -1,32 +1,38 @@
 """`wait`: a call answers in time with what it has, goes on as a task, and is followed later."""
 
 import asyncio
-import contextlib
-from collections.abc import Awaitable, Callable
+import math
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, RootModel
 
 from runwright.errors import InvalidInput, RunwrightError
+from runwright.server.approvals.waiting import follow, report, until_asked
 from runwright.server.hosts import result_limit
 from runwright.server.results import refusal_message, tool_result
-from runwright.server.tasks.records import Task
+from runwright.server.tasks.records import Json, Task, scope_of
 from runwright.server.tasks.service import Tasks
 from runwright.server.toolset import Arguments, Call, Image
 
 Result = TypeVar("Result", bound=BaseModel)
-State = Literal["running", "finished"]
+State = Literal["running", "waiting", "finished"]
 Wait = Annotated[
     float | None, Field(ge=0, description="Answer within these seconds, and keep running")
 ]
 # Long enough for a bad call to be refused, which is clearer than to find that out later.
 SHORTEST_WAIT = 0.25
+CUT_SHORT = ("cancelled", "interrupted")
+FOLLOW_WITH = "code_result and a wait"
 
 
 def seconds_to_wait(call: Call, wait: float | None) -> float | None:
-    """For a call that starts work. None is until that ends."""
+    """For a call that starts work. None is until that ends, and infinity also until it waits."""
     wait = call.app.settings.max_wait if wait is None else wait
-    return None if wait is None else max(wait, SHORTEST_WAIT)
+    if wait is None:
+        may_wait = call.resumed is not None or (call.app.tools.may_ask and not call.is_task)
+        return math.inf if may_wait else None
+    return max(wait, SHORTEST_WAIT)
 
 
 async def answer_in_time(
@@ -34,10 +40,17 @@ async def answer_in_time(
     wait: float | None,
     work: Callable[[], Awaitable[Result]],
     so_far: Callable[[str], Result],
+    behind: Sequence[str] = (),
 ) -> Result:
-    """The work's result, or else `so_far` of the id by which `code_result` follows it."""
+    """The work's result, or else `so_far` of the id by which `code_result` follows it.
+
+    It also answers once the work waits for a person, or work in the scopes that it is `behind`.
+    """
     if (seconds := seconds_to_wait(call, wait)) is None:
         return await work()
+    if call.resumed is not None:
+        shape = type(so_far(call.resumed))
+        return shape.model_validate(await _resume(call, call.resumed, seconds, behind))
     settings = call.app.settings
     answer = await Tasks(call.app).start(
         call,
@@ -46,8 +59,25 @@ async def answer_in_time(
         answer_within=seconds,
         to_wire=lambda result: tool_result(result, call.images, result_limit(settings)),
         so_far=lambda task_id: so_far(task_id).model_dump(mode="json", by_alias=True),
+        until=lambda task_id: until_asked(call, [scope_of(task_id), *behind]),
     )
-    return so_far(answer.id) if isinstance(answer, Task) else answer
+    if not isinstance(answer, Task):
+        return answer
+    call.work_id = answer.id
+    waiting = await report(call, [answer.scope, *behind], FOLLOW_WITH)
+    return so_far(answer.id).model_copy(update=waiting)
+
+
+async def _resume(call: Call, task_id: str, seconds: float, behind: Sequence[str]) -> Json:
+    """Cancelling the repeated call stops the work, as cancelling the first would have."""
+    try:
+        answer = await _follow(call, task_id, seconds, behind)
+    except asyncio.CancelledError:
+        await Tasks(call.app).cancel(call.user, task_id)
+        raise
+    if (task := await Tasks(call.app).get(call.user, task_id)).state in CUT_SHORT:
+        raise RunwrightError(task.message)
+    return answer
 
 
 class Follow(Arguments):
@@ -57,24 +87,32 @@ class Follow(Arguments):
 
 
 async def code_result(call: Call, arguments: Follow) -> RootModel[dict[str, Any]]:
-    """Follow or stop a call that answered with state=running and an executionId. Gives that
-    tool's result."""
+    """Follow or stop a call that answered with state=running or waiting and an executionId.
+    Gives that tool's result."""
     tasks, ids = Tasks(call.app), (call.user, arguments.execution_id)
     if (await tasks.get(*ids)).run_id:
         raise InvalidInput("That task follows a run. Use smartspawn_run_result.")
     if arguments.stop:
         await tasks.cancel(*ids)
-    if wait := call.app.settings.max_wait if arguments.wait is None else arguments.wait:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(tasks.wait(*ids), wait)
+    wait = call.app.settings.max_wait if arguments.wait is None else arguments.wait
+    return RootModel(await _follow(call, arguments.execution_id, wait or 0))
+
+
+async def _follow(call: Call, task_id: str, seconds: float, behind: Sequence[str] = ()) -> Json:
+    tasks, ids, scopes = Tasks(call.app), (call.user, task_id), [scope_of(task_id), *behind]
+    call.work_id = task_id
+    if seconds:
+        await follow(
+            tasks.wait(*ids), seconds, lambda: until_asked(call, scopes, is_follow_up=True)
+        )
     task = await tasks.get(*ids)
     if task.state == "completed":
         result = await tasks.result(task)
         if message := refusal_message(result):
             raise RunwrightError(message)
         call.images += (Image(block["data"], block["mimeType"]) for block in result["content"][1:])
-        return RootModel(result["structuredContent"])
+        return dict(result["structuredContent"])
     answer = await tasks.progress(task)
     if task.state != "working":
-        answer |= {"success": False, "state": "finished", "error": task.message}
-    return RootModel(answer)
+        return answer | {"success": False, "state": "finished", "error": task.message}
+    return answer | await report(call, scopes, FOLLOW_WITH)

@@ -5,11 +5,12 @@ import re
 import time
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from runwright.notebooks.terminal import as_on_a_terminal
 from runwright.sandbox.output import Output, clip
+from runwright.server.approvals.waiting import MayWait
 from runwright.server.images import SIGNATURES, attach
 from runwright.server.tasks.waiting import State, Wait, answer_in_time, code_result, seconds_to_wait
 from runwright.server.toolset import Arguments, Call, Toolset
@@ -40,7 +41,7 @@ class Plan(Arguments):
     wait: Wait = None
 
 
-class PlanRun(BaseModel):
+class PlanRun(MayWait):
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, defer_build=True)
 
     success: bool
@@ -52,7 +53,7 @@ class PlanRun(BaseModel):
     execution_time: float
     """In milliseconds."""
     state: State | None = Field(None, exclude_if=lambda state: state is None)
-    """Only for a call with `wait`."""
+    """Only for a call with `wait`, or where calls may wait for a person."""
     execution_id: str | None = Field(None, exclude_if=lambda id_: id_ is None)
 
 

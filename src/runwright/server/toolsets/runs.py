@@ -1,5 +1,7 @@
 """Smart Spawn's seven tools."""
 
+from typing import Any
+
 from pydantic import BaseModel, Field
 
 from runwright.runs.records import (
@@ -14,9 +16,12 @@ from runwright.runs.records import (
     RunStatus,
 )
 from runwright.runs.request import RunRequest
+from runwright.server.approvals.waiting import MayWait, follow, report, until_asked
 from runwright.server.toolset import Arguments, Call, Toolset
 
 MAX_WAIT_SECONDS = 3600
+RESUME_SECONDS = 1
+"""A run is queued a moment after its answer."""
 
 toolset = Toolset(
     instructions="smartspawn_run_create hands a task to other models, within a budget. Get the "
@@ -46,6 +51,14 @@ class ArtifactRef(RunRef):
     )
 
 
+class ProgressOrWait(MayWait, RunProgress):
+    pass
+
+
+class ResultOrWait(MayWait, RunResult):
+    pass
+
+
 class RunList(BaseModel):
     runs: list[ListedRun]
 
@@ -58,18 +71,24 @@ async def smartspawn_run_create(call: Call, arguments: RunRequest) -> CreatedRun
 
 
 @toolset.tool(read_only=True)
-async def smartspawn_run_status(call: Call, arguments: RunRef) -> RunProgress:
+async def smartspawn_run_status(call: Call, arguments: RunRef) -> ProgressOrWait:
     """A run's status, progress and last event."""
-    return await call.app.runs.status(call.user, arguments.run_id)
+    run = await call.app.runs.status(call.user, arguments.run_id)
+    return ProgressOrWait(**dict(run), **await _waiting(call, run))
 
 
 @toolset.tool(read_only=True)
-async def smartspawn_run_result(call: Call, arguments: ResultArguments) -> RunResult:
+async def smartspawn_run_result(call: Call, arguments: ResultArguments) -> ResultOrWait:
     """A run's answer (null until there is one), summary, artifacts and cost."""
-    runs = call.app.runs
+    run_id = arguments.run_id
     if arguments.wait_seconds:
-        await runs.wait(call.user, arguments.run_id, arguments.wait_seconds, while_in=ACTIVE)
-    return await runs.result(call.user, arguments.run_id, include_raw=arguments.include_raw)
+        await follow(
+            _outlast_approvals(call, run_id),
+            arguments.wait_seconds,
+            lambda: until_asked(call, [f"run:{run_id}"], is_follow_up=True),
+        )
+    run = await call.app.runs.result(call.user, run_id, include_raw=arguments.include_raw)
+    return ResultOrWait(**dict(run), **await _waiting(call, run))
 
 
 @toolset.tool(destructive=True, idempotent=True)
@@ -95,3 +114,22 @@ async def smartspawn_artifact_get(call: Call, arguments: ArtifactRef) -> Artifac
 async def smartspawn_health(call: Call) -> Health:
     """Whether runs can work here, and what is missing."""
     return await call.app.runs.health()
+
+
+async def _outlast_approvals(call: Call, run_id: str) -> None:
+    """Returns when the run ends, or waits for something other than an approval."""
+    runs, approvals, ids = call.app.runs, call.app.approvals, (call.user, run_id)
+    while await runs.wait(*ids, while_in=ACTIVE) == "waiting":
+        if pending := await approvals.pending_ids(call.user, f"run:{run_id}"):
+            await approvals.settled(call.user, pending)
+            continue
+        status = await runs.wait(*ids, RESUME_SECONDS, while_in=["waiting"])
+        if status == "waiting" and not await approvals.pending_ids(call.user, f"run:{run_id}"):
+            return
+
+
+async def _waiting(call: Call, run: RunState) -> dict[str, Any]:
+    if run.status != "waiting":
+        return {}
+    fields = await report(call, [f"run:{run.run_id}"], "smartspawn_run_result and wait_seconds")
+    return {name: value for name, value in fields.items() if name != "state"}

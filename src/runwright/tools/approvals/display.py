@@ -31,6 +31,10 @@ def visible(text: str) -> str:
     return "".join(_escaped(piece) if is_hidden else piece for piece, is_hidden in pieces(text))
 
 
+def code_point(character: str) -> str:
+    return f"U+{ord(character):04X}"
+
+
 def on_one_line(text: str) -> str:
     return visible(text).replace("\n", "\\n")
 

@@ -16,6 +16,7 @@ from runwright.tools.approvals import storage
 from runwright.tools.approvals.records import Answered, Approval, Decision, Rule
 
 MAX_AT_ONCE = 10_000
+Scopes = str | Sequence[str] | None
 QUIET_SECONDS = 0.1
 LONGEST_GATHERING = 2
 ENDINGS = {
@@ -46,24 +47,26 @@ class Approvals:
         self._presence = presence
         self._resume_runs = resume_runs
 
-    async def pending(self, user: str, scope: str | None = None) -> list[Approval]:
-        """Oldest first. With `scope`, such as `run:ID`, only those of that work."""
+    async def pending(self, user: str, scope: Scopes = None) -> list[Approval]:
+        """Oldest first. With `scope`, such as `run:ID`, or several, only those of that work."""
         ids = await self.pending_ids(user, scope)
         return [each for each in await self.named(user, ids) if each.state == "pending"]
 
     async def pending_ids(
-        self, user: str, scope: str | None = None, *, unshown: bool = False
+        self, user: str, scope: Scopes = None, *, unshown: bool = False
     ) -> list[str]:
+        wanted = {scope} if isinstance(scope, str) else set(scope or ())
         return [
             row.id
             for row in await self._current(user)
-            if (scope is None or scope in row.scopes) and not (unshown and row.was_shown)
+            if (scope is None or wanted.intersection(row.scopes))
+            and not (unshown and row.was_shown)
         ]
 
     async def gathered(
         self,
         user: str,
-        scope: str | None = None,
+        scope: Scopes = None,
         *,
         unshown: bool = False,
         ignored: Collection[str] = (),
@@ -98,12 +101,12 @@ class Approvals:
             return found[0]
         raise storage.not_found(approval_id)
 
-    async def latest(self, user: str, limit: int = 100) -> list[Approval]:
-        """In any state, newest first."""
+    async def latest(self, user: str, limit: int = 100, *, ended: bool = False) -> list[Approval]:
+        """In any state, or only those that have `ended`. Newest first."""
         if not 1 <= limit <= MAX_AT_ONCE:
             raise InvalidInput(f"Give a limit from 1 to {MAX_AT_ONCE:,}.")
         await self._current(user)
-        return await self._db.read(storage.latest, user, limit)
+        return await self._db.read(storage.latest, user, limit, ended)
 
     def changes(self, user: str, every: float = 5) -> AsyncIterator[None]:
         """Yields at once, then when an approval or rule may have changed."""

@@ -235,9 +235,11 @@ def due_among(connection: Connection, user: str, ids: Sequence[str]) -> list[App
     return [_approval(row) for row in rows]
 
 
-def latest(connection: Connection, user: str, limit: int) -> list[Approval]:
+def latest(connection: Connection, user: str, limit: int, ended: bool) -> list[Approval]:
     query = select(approvals).where(_A.owner == user).order_by(_A.created_at.desc()).limit(limit)
-    return [_approval(row) for row in connection.execute(query)]
+    return [
+        _approval(row) for row in connection.execute(query.where(~_PENDING) if ended else query)
+    ]
 
 
 def open_in_step(connection: Connection, run_id: str, step: str) -> list[tuple[str, Approval]]:

@@ -8,6 +8,7 @@ from pydantic.alias_generators import to_camel
 
 from runwright.notebooks import model
 from runwright.notebooks.outputs import clipped, readable, shorten
+from runwright.server.approvals.waiting import MayWait
 from runwright.server.tasks.waiting import State
 from runwright.server.toolset import Arguments, Toolset
 
@@ -123,7 +124,7 @@ class Installed(Followable):
     versions: list[str]
 
 
-class Execution(Done):
+class Execution(MayWait, Done):
     state: State
     stdout: str
     stderr: str
@@ -180,7 +181,7 @@ class CellExecution(Executed):
     filename: str
 
 
-class NotebookExecution(Followable):
+class NotebookExecution(MayWait, Followable):
     cells: list[CellExecution]
     failed_cell_id: str | None
 
@@ -198,7 +199,7 @@ class NotebookExecution(Followable):
 
 
 class OutputPage(Execution):
-    state: Literal["not_run", "running", "finished", "interrupted"]  # type: ignore[assignment]
+    state: Literal["not_run", "running", "waiting", "finished", "interrupted"]  # type: ignore[assignment]
     offset: int
     next_offset: int | None
 

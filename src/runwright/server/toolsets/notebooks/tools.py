@@ -1,5 +1,6 @@
 """The tools for notebooks and their cells."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Annotated, Any, Literal
@@ -8,10 +9,12 @@ from pydantic import Field
 
 from runwright.errors import Conflict, InvalidInput, RunwrightError
 from runwright.notebooks import model
+from runwright.notebooks.execution.requests import cell_scopes, kernel_scope
 from runwright.notebooks.outputs import clipped
 from runwright.notebooks.service import Caller
 from runwright.notebooks.storage import CellChanged
 from runwright.sandbox.output import clip
+from runwright.server.approvals.waiting import follow, report, until_asked, wait_for_work
 from runwright.server.images import attach_images
 from runwright.server.tasks.waiting import Wait, answer_in_time, code_result, seconds_to_wait
 from runwright.server.toolset import Call
@@ -213,7 +216,7 @@ async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.Notebook
         started.append(cell)
         call.progress(f"{cell.filename} ({done + 1}/{total})")
 
-    def report(cells: list[tuple[model.Cell, model.CellOutput]]) -> shapes.NotebookExecution:
+    def summarize(cells: list[tuple[model.Cell, model.CellOutput]]) -> shapes.NotebookExecution:
         printing = sum(
             1 for _, output in cells if output.stdout or output.stderr or output.displays
         )
@@ -224,7 +227,7 @@ async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.Notebook
         is_running = len(started) > 0 and all(cell is not started[-1] for cell, _ in ran)
         current = [(started[-1], JUST_STARTED)] if is_running else []
         running = {"success": False, "state": "running", "failed_cell_id": None}
-        return report(ran + current).model_copy(update=running | {"execution_id": execution_id})
+        return summarize(ran + current).model_copy(update=running | {"execution_id": execution_id})
 
     async def work() -> shapes.NotebookExecution:
         running = notebooks.execute_all(
@@ -244,10 +247,11 @@ async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.Notebook
                 raise
             # A refusal would say that nothing has run, and hide what has.
             ran.append((started[-1], model.CellOutput(stderr=f"{error}\n", exit_code=1)))
-        return report(ran)
+        return summarize(ran)
 
-    answer = await answer_in_time(call, arguments.wait, work, so_far)
-    if answer.state == "running":
+    behind = [kernel_scope(arguments.session_id)]
+    answer = await answer_in_time(call, arguments.wait, work, so_far, behind)
+    if answer.state != "finished":
         await caller.leave()
     return answer
 
@@ -257,6 +261,9 @@ async def cell_create(call: Call, arguments: NewCell) -> shapes.EditedAndRun | s
     """Add a cell, and with run=true execute it. A code cell's filename sets its language (.py .ts
     .js); package.json or requirements.txt lists dependencies."""
     notebooks, session_id = call.app.notebooks, arguments.session_id
+    if call.resumed is not None:
+        cell = await notebooks.cell(call.user, session_id, call.resumed)
+        return await _edited(call, arguments, cell)
     new = model.NewCell(
         type=arguments.type, content=arguments.content, filename=arguments.filename or None
     )
@@ -272,6 +279,8 @@ async def cell_create(call: Call, arguments: NewCell) -> shapes.EditedAndRun | s
 async def cell_update(call: Call, arguments: Update) -> shapes.EditedAndRun | shapes.Edited:
     """Replace a cell's content, and with run=true execute it."""
     notebooks, ids = call.app.notebooks, (call.user, arguments.session_id, arguments.cell_id)
+    if call.resumed is not None:
+        return await _edited(call, arguments, await notebooks.cell(*ids))
     before = await notebooks.cell(*ids) if arguments.run else None
     edit = (arguments.content, arguments.version)
     async with _with_present_text(call, arguments):
@@ -325,7 +334,8 @@ async def cell_execute(call: Call, arguments: Execute) -> shapes.Executed:
     variables last, value is the last expression, plots come as images. Top-level await works."""
     output = await _execute(call, arguments, arguments.cell_id)
     limit = call.app.settings.result_output_limit
-    return shapes.Executed.of(output, limit, cell_id=arguments.cell_id)
+    waiting = await _waiting(call, arguments.session_id, arguments.cell_id, output)
+    return shapes.Executed.of(output, limit, cell_id=arguments.cell_id, **waiting)
 
 
 @toolset.tool(idempotent=True)
@@ -340,11 +350,12 @@ async def cell_output(call: Call, arguments: Page) -> shapes.OutputPage:
     """Read a cell's stored output from a character offset, also while it runs. Go on with
     nextOffset until it is null."""
     wait = call.app.settings.max_wait if arguments.wait is None else arguments.wait
-    ids = (call.user, arguments.session_id, arguments.cell_id)
-    output = await call.app.notebooks.output(*ids, wait or 0)
+    output = await _follow(call, arguments.session_id, arguments.cell_id, wait or 0)
     if output and arguments.offset == 0:
         output = attach_images(call, output)
-    return shapes.OutputPage.at(arguments.offset, output, call.app.settings.result_output_limit)
+    page = shapes.OutputPage.at(arguments.offset, output, call.app.settings.result_output_limit)
+    waiting = await _waiting(call, arguments.session_id, arguments.cell_id, output)
+    return page.model_copy(update=waiting)
 
 
 @toolset.tool(idempotent=True, open_world=True, task=True)
@@ -378,10 +389,25 @@ async def _execute(
         (call.user, arguments.session_id, cell_id),
         Caller(),
     )
-    work = notebooks.execute(*ids, arguments.timeout, caller)
     if (wait := seconds_to_wait(call, arguments.wait)) is None:
-        return attach_images(call, await work)
-    task = await call.app.background.run(call.user, work, wait)
+        return attach_images(call, await notebooks.execute(*ids, arguments.timeout, caller))
+    if call.resumed is not None:
+        try:
+            return attach_images(call, await _follow(call, *ids[1:], wait) or JUST_STARTED)
+        except asyncio.CancelledError:
+            await notebooks.stop(*ids)
+            raise
+
+    async def watch() -> None:
+        with suppress(RunwrightError):
+            await until_asked(call, await _scopes(call, *ids[1:]))
+
+    task = call.app.background.start(call.user, notebooks.execute(*ids, arguments.timeout, caller))
+    try:
+        await wait_for_work(task, wait, watch)
+    except asyncio.CancelledError:
+        task.cancel()
+        raise
     so_far = None
     if not task.done():
         await caller.leave()
@@ -392,6 +418,35 @@ async def _execute(
     return attach_images(call, so_far if so_far and so_far.state == "running" else JUST_STARTED)
 
 
+async def _follow(
+    call: Call, notebook_id: str, cell_id: str, wait: float
+) -> model.CellOutput | None:
+    notebooks, ids = call.app.notebooks, (call.user, notebook_id, cell_id)
+
+    async def watch() -> None:
+        await until_asked(call, await _scopes(call, notebook_id, cell_id), is_follow_up=True)
+
+    if wait:
+        await follow(notebooks.output(*ids, wait), wait, watch)
+    return await notebooks.output(*ids)
+
+
+async def _scopes(call: Call, notebook_id: str, cell_id: str) -> list[str]:
+    cell = await call.app.notebooks.cell(call.user, notebook_id, cell_id)
+    return cell_scopes(notebook_id, cell_id, str(cell.filename))
+
+
+async def _waiting(
+    call: Call, notebook_id: str, cell_id: str, output: model.CellOutput | None
+) -> dict[str, Any]:
+    call.work_id = cell_id
+    with suppress(RunwrightError):  # It is running, so the call must not be refused now.
+        if output and output.state == "running":
+            scopes = await _scopes(call, notebook_id, cell_id)
+            return await report(call, scopes, "cell_output and a wait")
+    return {}
+
+
 async def _edited(
     call: Call, arguments: NewCell | Update, cell: model.Cell
 ) -> shapes.EditedAndRun | shapes.Edited:
@@ -400,7 +455,8 @@ async def _edited(
     if not arguments.run or cell.type != "code":
         return shapes.Edited(success=True, cell=shown)
     output, limit = await _execute(call, arguments, cell.id), call.app.settings.result_output_limit
-    return shapes.EditedAndRun.of(output, limit, cell=shown)
+    waiting = await _waiting(call, arguments.session_id, cell.id, output)
+    return shapes.EditedAndRun.of(output, limit, cell=shown, **waiting)
 
 
 @asynccontextmanager

@@ -1,0 +1,1 @@
+"""Calls that wait for a person: what the agent is told, and the dialogs of its host."""

@@ -1,0 +1,130 @@
+"""The calls that wait for the user, their answers, and the rules that always allow."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, Field
+from starlette.responses import JSONResponse, Response
+
+from runwright.tools.approvals import display
+from runwright.tools.approvals.forms import fields_of, parse_arguments, split_names
+from runwright.tools.approvals.records import Approval, Decision
+from runwright.tools.approvals.service import decision
+from runwright.tools.source import JsonObject
+from runwright.web.site import Routes, Visit, see_other
+
+MOST_SHOWN = 256
+MOST_CHARACTERS = 2_000_000
+READ_AT_ONCE = 32
+ANSWERED_SHOWN = 15
+
+
+class Wanted(BaseModel):
+    id: str | None = None
+
+
+class Chosen(BaseModel):
+    ids: Annotated[list[str], BeforeValidator(split_names), Field(min_length=1)]
+    """Exactly those that the person saw."""
+
+
+class Denial(Chosen):
+    reason: str | None = None
+
+
+class Grant(Chosen, extra="allow"):
+    """Its other fields are numbered, since the names of arguments can be any text."""
+
+    arguments: str | None = None
+    always: bool = False
+    next_calls: int = 0
+
+
+async def show(visit: Visit) -> Response:
+    approvals, user = visit.app.approvals, visit.user
+    if wanted := visit.query(Wanted).id:
+        approval = await approvals.get(user, wanted)
+        return await visit.page("approval.html", approval=approval, display=display)
+    ids = await approvals.pending_ids(user)
+    shown = await _first_of(visit, ids)
+    groups: dict[str, list[Approval]] = {}
+    for each in shown:
+        key = each.execution if each.kind == "call" else None
+        groups.setdefault(key or each.id, []).append(each)
+    return await visit.page(
+        "approvals.html",
+        groups=groups,
+        shown=[each.id for each in shown],
+        unshown=len(ids) - len(shown),
+        rules=await approvals.rules(user),
+        ended=await approvals.latest(user, ANSWERED_SHOWN, ended=True),
+        can_approve=await visit.site.access.can_approve(visit.request),
+        display=display,
+        fields_of=fields_of,
+    )
+
+
+async def count(visit: Visit) -> Response:
+    return JSONResponse({"waiting": len(await visit.app.approvals.pending_ids(visit.user))})
+
+
+async def approve(visit: Visit) -> Response:
+    await visit.require_approver()
+    form = await visit.form(Grant)
+    typed, first = form.model_extra or {}, await visit.app.approvals.get(visit.user, form.ids[0])
+    arguments = parse_arguments(form.arguments) if form.arguments else None
+    given = decision(
+        arguments=_reply(first, typed) if first.kind == "question" and typed else arguments,
+        always=form.always,
+        fixed=[name for at, name in enumerate(first.arguments) if f"fixed-{at}" in typed],
+        next_calls=form.next_calls,
+    )
+    return await _answer(visit, form.ids, given)
+
+
+async def deny(visit: Visit) -> Response:
+    await visit.require_approver()
+    form = await visit.form(Denial)
+    return await _answer(visit, form.ids, decision(approve=False, reason=form.reason))
+
+
+async def revoke(visit: Visit) -> Response:
+    await visit.require_approver()
+    await visit.app.approvals.revoke(visit.user, (await visit.form(Chosen)).ids)
+    return see_other("/approvals")
+
+
+async def _answer(visit: Visit, ids: list[str], given: Decision) -> Response:
+    done = await visit.app.approvals.answer(visit.user, ids, given, "page")
+    # A person who was too late for one of them is shown what became of it.
+    return see_other(f"/approvals?id={done.too_late[0].id}" if done.too_late else "/approvals")
+
+
+async def _first_of(visit: Visit, ids: list[str]) -> list[Approval]:
+    """Arguments are never cut, so it is their number that is limited."""
+    shown: list[Approval] = []
+    room = MOST_CHARACTERS
+    for start in range(0, min(len(ids), MOST_SHOWN), READ_AT_ONCE):
+        for each in await visit.app.approvals.named(visit.user, ids[start : start + READ_AT_ONCE]):
+            shown.append(each)
+            if (room := room - len(str(each.arguments))) < 0:
+                return shown
+    return shown
+
+
+def _reply(question: Approval, typed: dict[str, str]) -> JsonObject:
+    reply: JsonObject = {}
+    for at, field in enumerate(fields_of(question)):
+        if chosen := [each for n, each in enumerate(field.choices) if f"field-{at}-{n}" in typed]:
+            reply[field.name] = chosen
+        elif text := typed.get(f"field-{at}"):
+            reply[field.name] = field.value_of(text)
+    return reply
+
+
+routes: Routes = {
+    "GET /approvals": show,
+    "GET /approvals/count": count,
+    "POST /approvals/approve": approve,
+    "POST /approvals/deny": deny,
+    "POST /approvals/revoke": revoke,
+}

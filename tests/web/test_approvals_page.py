@@ -1,0 +1,115 @@
+"""/approvals in a browser, and who may answer there."""
+
+import asyncio
+import json
+
+import httpx2
+import pytest
+from playwright.async_api import expect
+
+from runwright.server.http.listener import listening
+from runwright.store.tokens import Tokens
+from runwright.web.application import web_page
+from runwright.web.site import Site
+from tests.approvals.support import Shop, answer, call, post, start_plan, waiting
+from tests.tools.support import real, write_config
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+async def app(make_app):
+    return make_app(confirm="writes", user="ada", port=0, serve_runs=False)
+
+
+@pytest.fixture
+async def site(app):
+    """The page's address, and a link that signs in."""
+    site = Site(app, is_local=True)
+    async with listening(web_page(site), app.settings) as url:
+        yield url, url + await site.access.new_link()
+
+
+async def test_a_person_reads_edits_denies_and_allows(app, site, tab, home):
+    shop = Shop(home)
+    await tab.goto(site[1])
+    texts = ["<img src=x onerror=alert(1)>\u202e\U000e0041", "edit me", "deny me", "b", "c"]
+    posts = ", ".join(map(post, texts))
+    plan = start_plan(app, f"return [r['error'] for r in await asyncio.gather({posts})]")
+    await tab.get_by_role("link", name="Approvals 5").click()
+    await expect(tab).to_have_title("(5) Approvals · runwright")
+    await expect(tab.get_by_text("alert(1)>U+202EU+E0041")).to_be_visible()
+
+    edit = tab.get_by_role("article").filter(has_text="edit me")
+    await edit.get_by_text("Edit, or allow more").click()
+    await edit.get_by_label("Arguments, as JSON").fill('{"channel": "#b"}')
+    await edit.get_by_role("button", name="Approve").click()
+    await expect(edit.get_by_role("alert")).to_contain_text("'text' is a required property")
+    await edit.get_by_label("Arguments, as JSON").fill(json.dumps({"channel": "#b", "text": "new"}))
+    await edit.get_by_label("only with this channel").check()
+    await edit.get_by_role("button", name="Approve").click()
+    await expect(tab.get_by_text('shop.post with {"channel": "#b"}')).to_be_visible()
+
+    reason = tab.get_by_role("article").filter(has_text="deny me").get_by_label("Reason")
+    await reason.fill("Wrong day")
+    await reason.press("Enter")
+    await expect(tab.get_by_role("button", name="Approve all 3")).to_be_visible()
+    await answer(app, (await waiting(app, 3))[-1])
+    await tab.get_by_role("button", name="Approve all 2").click()
+    assert (await plan).result == [None, None, "Denied by the user: Wrong day", None, None]
+    assert sorted(shop.posts) == [texts[0], "b", "c", "new"]
+    await expect(tab.get_by_text("Nothing waits")).to_be_visible()
+
+    loop = start_plan(app, f"for _ in range(3): await {post(texts[0])}")
+    await tab.get_by_text("Edit, or allow more").click()
+    await tab.get_by_label("this many more calls").fill("2")
+    await tab.get_by_role("button", name="Approve").click()
+    assert (await loop).success and shop.posts[4:] == [texts[0]] * 3
+    await expect(tab.get_by_text("Nothing waits")).to_be_visible()
+    await tab.get_by_role("button", name="Revoke").click()
+    await expect(tab.get_by_text("Always allowed")).to_be_hidden()
+    await tab.get_by_role("link", name="All calls").click()
+    await tab.get_by_role("link", name="Its approval").first.click()
+    await expect(tab.get_by_text("approved by ada (page)")).to_be_visible()
+
+
+async def test_a_servers_question_is_a_form(app, site, tab, home):
+    write_config(home, everything=real("everything", readOnlyTools=["*"]))
+    asking = app.tools.for_user("ada").call("everything", "trigger-elicitation-request", {})
+    asking = asyncio.create_task(asking)
+    (asked,) = await waiting(app)
+    await tab.goto(site[1])
+    await tab.get_by_role("link", name="Approvals 1").click()
+    await tab.get_by_label("Your full, legal name").fill("Ada")
+    await tab.get_by_label("Piano").check()
+    await tab.get_by_role("button", name="Send the reply").click()
+    assert (await asking)["successful"]
+    reply = (await app.approvals.get("ada", asked.id)).edited
+    assert (reply["name"], reply["integer"]) == ("Ada", 42)
+    assert "Piano" in reply["untitledMultipleSelectEnum"]
+
+
+async def test_an_agents_token_and_other_users_cannot_answer(app, site, home):
+    shop, tokens = Shop(home), Tokens(app.db)
+    sending = call(app)
+    (asked,) = await waiting(app)
+    agent = (await tokens.create("ada", can_approve=False)).token
+    ada, bob = [(await tokens.create(user)).token for user in ("ada", "bob")]
+
+    async with httpx2.AsyncClient(base_url=site[0], timeout=60) as http:
+
+        async def status(action, token=None, ids=asked.id):
+            own = {"Authorization": f"Bearer {token}"} if token else {"Origin": site[0]}
+            form = {"ids": ids, "once": "a"}
+            return (await http.post(f"/approvals/{action}", data=form, headers=own)).status_code
+
+        await http.post("/signin", data={"token": agent})
+        page = (await http.get("/approvals")).text
+        assert "shop.post" in page and "/approvals/approve" not in page
+        for action in ("approve", "deny", "revoke"):
+            statuses = [await status(action, token) for token in (None, agent, bob)]
+            assert statuses == [403, 403, 404]
+        assert await status("approve", ada, ids=",") == 400 and not shop.posts
+        assert [await status("approve", ada) for _ in range(2)] == [303, 303]
+        assert await status("deny", ada) == 409
+    assert (await sending)["successful"] and shop.posts == ["hi"]
