@@ -69,6 +69,8 @@ async def test_the_routes_stream_past_the_body_limit_and_serve_downloads(served)
     assert got.content == NOISE
     assert got.headers["content-type"] == "application/octet-stream"
     assert got.headers["content-disposition"].startswith("attachment")
+    given = (await book.call("file_get", path="a b/page.html"))["url"]
+    assert given == f"{client.base_url}{address}"
     assert "a b/page.html" in (await client.get(f"/notebooks/{book.id}/files")).text
     assert [(await client.delete(address)).status_code for _ in range(2)] == [204, 404]
     assert (await client.get(f"/notebooks/{book.id}/files/..%2F..%2Fx")).status_code == 400

@@ -28,6 +28,7 @@ def _sandbox(settings: Settings) -> Iterator[str]:
     else:
         yield _folders(settings)
         yield "It can use the network." if settings.allow_network else "It has no network."
+    yield "It can run installed programs; git commits as runwright unless given an author."
     if settings.workdir:
         yield f"It starts in {settings.workdir}."
     if settings.python:

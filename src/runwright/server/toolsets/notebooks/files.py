@@ -63,7 +63,7 @@ async def file_put(call: Call, arguments: Put) -> Sized:
 @toolset.tool(read_only=True)
 async def file_get(call: Call, arguments: Get) -> FilePage:
     """Read a notebook's file: text as content, a picture as itself, others as base64. Go on with
-    nextOffset until it is null. Its url downloads it whole, on this server's host."""
+    nextOffset until it is null. Its url, with your token, downloads it whole."""
     settings, offset = call.app.settings, arguments.offset
     files = call.app.notebooks.files(call.user, arguments.session_id)
     room = result_limit(settings) * 5 // 6
@@ -71,7 +71,7 @@ async def file_get(call: Call, arguments: Get) -> FilePage:
     chunk = await files.read(arguments.path, offset, length)
     page = FilePage(success=True, size=chunk.size)
     if call.remote:
-        page.url = f"/notebooks/{arguments.session_id}/files/{quote(arguments.path)}"
+        page.url = f"{call.site}/notebooks/{arguments.session_id}/files/{quote(arguments.path)}"
     if len(chunk.data) == chunk.size and chunk.data.startswith(tuple(SIGNATURES.values())):
         attach(call, [dict.fromkeys(SIGNATURES, base64.b64encode(chunk.data).decode())])
         if call.images:
