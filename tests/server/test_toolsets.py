@@ -18,6 +18,7 @@ TASK_TOOLS = {
     "deps_install",
     "notebook_execute",
     "smartspawn_run_create",
+    "tool_save",
 }
 HEAVY = {"composio", "dbos", "jsonschema", "markdown_it", "nbformat", "numpy", "openai", "rich"}
 
@@ -25,7 +26,7 @@ HEAVY = {"composio", "dbos", "jsonschema", "markdown_it", "nbformat", "numpy", "
 async def test_all_tools_are_described_within_the_budget(home):
     async with serve(home) as session:
         tools = (await session.client.list_tools()).tools
-    assert len({tool.name for tool in tools}) == len(tools) == 31
+    assert len({tool.name for tool in tools}) == len(tools) == 35
     shown = [
         {"name": tool.name, "description": tool.description, "inputSchema": tool.input_schema}
         for tool in tools

@@ -20,10 +20,13 @@ pytestmark = pytest.mark.anyio
 
 SECRET = "secret-of-{}"
 REFERENCES = {"sessionId", "cellId", "executionId", "run_id", "continue_run_id", "server"}
+REFERENCES |= {"tool", "schedule_id"}
 OTHER_ARGUMENTS = {
     "code": "return 1",
     "content": "print(1)",
+    "cron": "@yearly",
     "mode": "single",
+    "name": "walk",
     "newIndex": 0,
     "node_id": "merged",
     "packages": ["six"],
@@ -73,7 +76,12 @@ async def make_things(session, user):
     slow = await session.call("notebook_create", title=secret, language="python")
     slow = {"sessionId": slow["session"]["sessionId"]}
     await session.call("cell_create", **slow, type="code", content="import time; time.sleep(20)")
+    tool = f"tool_{session_id}"
+    await session.call("tool_save", name=tool, code=f"def main(): return {secret!r}")
+    schedule = await session.call("schedule_create", tool=tool, cron="@yearly")
     return {
+        "tool": tool,
+        "schedule_id": schedule["schedule_id"],
         "sessionId": session_id,
         "cellId": cell_id,
         "executionId": (await session.call("notebook_execute", **slow, wait=0))["executionId"],
@@ -93,6 +101,8 @@ async def doors(session):
     found = []
     for tool in (await session.client.list_tools()).tools:
         names = set(tool.input_schema.get("properties", {}))
+        if tool.name == "tool_save":  # It takes one source at a time.
+            names.remove("run_id")
         needed = set(tool.input_schema.get("required", []))
         needed |= {"content"} if tool.name == "file_put" else set()
         needed |= set(filter(LOOKS_LIKE_A_REFERENCE.search, names))
@@ -151,6 +161,9 @@ async def test_no_tool_or_resource_tells_of_another_users_things(users):
                 assert theirs == unknown, (door, foreign)
                 assert not theirs[0], (door, foreign)
 
+    assert await bob.refused("tool_save", name="a", run_id=adas["continue_run_id"]) == (
+        await bob.refused("tool_save", name="a", run_id=nobodys["continue_run_id"])
+    ).replace(nobodys["continue_run_id"], adas["continue_run_id"])
     for resource in (await bob.client.list_resources()).resources:
         answers += [resource.model_dump_json(), await bob.read(resource.uri)]
     everything = "\n".join(answers)

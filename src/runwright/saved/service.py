@@ -200,9 +200,9 @@ class SavedTools:
         """Its runs, newest first."""
         return await self._db.read(storage.history, user, name, _limit(limit), schedule_id)
 
-    def changes(self, user: str, every: float = 5) -> AsyncIterator[None]:
-        """Yields at once, then when a tool, a schedule or their runs may have changed."""
-        return self._db.changes(storage.topic(user), every=every)
+    def changes(self, user: str) -> AsyncIterator[None]:
+        """Yields at once, then when a tool may have been saved or deleted."""
+        return self._db.changes(storage.topic(user), every=30)
 
     async def _draft(self, user: str, new: NewTool) -> _Draft:
         if len(to_utf8(new.code)) > (limit := self._settings.source_limit):

@@ -40,7 +40,7 @@ _NAMES = _LATEST.with_only_columns(_V.name)
 
 
 def topic(user: str) -> str:
-    """Announces a change of the user's saved tools, schedules or their runs."""
+    """Announces that one of the user's tools was saved or deleted."""
     return f"saved:{user}"
 
 
@@ -49,7 +49,8 @@ def lock(connection: Connection, user: str, *, changes_tools: bool = False) -> N
     raised = {"revision": saved_owners.c.revision + int(changes_tools)}
     row = upsert(connection, saved_owners).values(owner=user, revision=1)
     connection.execute(row.on_conflict_do_update(index_elements=["owner"], set_=raised))
-    notify(connection, topic(user))
+    if changes_tools:
+        notify(connection, topic(user))
 
 
 def latest(connection: Connection, user: str) -> list[SavedTool]:

@@ -21,7 +21,6 @@ from runwright.saved import storage, tool_run
 from runwright.saved.cron import Cron
 from runwright.settings import Settings
 from runwright.settings.profile import Profile
-from runwright.store.notifications import notify
 from runwright.store.schema import now
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import schedules
@@ -70,7 +69,6 @@ class LockedSchedule:
     def save(self) -> None:
         if self.changes:
             self.queue.connection.execute(_CHANGE, {"schedule": self.row.id, **self.changes})
-            notify(self.queue.connection, storage.topic(self.row.owner))
 
     def advance(self, *, needs_timer: bool) -> None:
         """Fires if a tick is due and the last firing is over. Late ticks become one firing."""

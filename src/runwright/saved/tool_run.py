@@ -22,7 +22,6 @@ from runwright.settings import Settings
 from runwright.settings.profile import Profile
 from runwright.store.artifacts import BINARY_FILE, TEXT_FILE, put_artifact
 from runwright.store.database import Database
-from runwright.store.notifications import notify
 from runwright.store.schema import now
 from runwright.store.tables.saved import saved_runs
 from runwright.tools.arguments import ArgumentCheck
@@ -70,7 +69,6 @@ def submit(
     run_id = queue.submit(user, new, profile)
     place = {"run_id": run_id, "owner": user, "tick": tick, "created_at": now()}
     queue.connection.execute(insert(saved_runs), spec | place)
-    notify(queue.connection, storage.topic(user))
     return run_id
 
 

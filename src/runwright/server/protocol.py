@@ -14,6 +14,7 @@ from runwright.server.calls import Observer, cancel_and_wait
 from runwright.server.handlers.context import Identify
 from runwright.server.handlers.prompts import serve_prompts
 from runwright.server.handlers.resources import serve_resources
+from runwright.server.handlers.saved import ListedTools
 from runwright.server.handlers.tasks import TaskHandlers
 from runwright.server.handlers.tools import ToolHandlers
 from runwright.server.results import explain
@@ -31,6 +32,7 @@ def build_server(
     instructions: str,
     identify: Identify,
     tasks: Tasks,
+    listed: ListedTools | None,
     observe: Observer | None = None,
 ) -> Server[Any]:
     server: Server[Any] = Server(
@@ -40,7 +42,7 @@ def build_server(
         # No argument is mirrored in a header. Without this, each HTTP call lists all tools.
         get_tool_input_schema=lambda _name: None,
     )
-    ToolHandlers(toolsets, identify, tasks, observe).serve(server)
+    ToolHandlers(toolsets, identify, tasks, observe, listed).serve(server)
     TaskHandlers(identify, tasks).serve(server)
     serve_resources(server, toolsets, identify)
     serve_prompts(server, toolsets, identify)

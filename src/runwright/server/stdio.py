@@ -10,12 +10,13 @@ import threading
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, cast
 
-from mcp.server import CallNext, HandlerResult
+from mcp.server import CallNext, HandlerResult, NotificationOptions
 from mcp.server.stdio import stdio_server
 from mcp_types import INVALID_REQUEST
 
 from runwright.app import App
 from runwright.server.handlers.context import Context
+from runwright.server.handlers.saved import ListedTools
 from runwright.server.instructions import instructions
 from runwright.server.lines import RequestId, bounded_lines
 from runwright.server.protocol import background_work, build_server
@@ -37,9 +38,18 @@ async def serve_stdio(app: App, toolsets: Sequence[Toolset]) -> None:
         ):
             user = app.settings.user
             told = instructions(app, toolsets, user)
-            server = build_server(toolsets, told, lambda _context: Call(app, user), tasks)
-            server.middleware.insert(0, streams.count_open_requests)
-            await server.run(incoming, outgoing, server.create_initialization_options())
+
+            def identify(_context: Context) -> Call:
+                return Call(app, user)
+
+            is_listed = app.settings.list_saved_tools
+            async with contextlib.aclosing(ListedTools(identify)) as listed:
+                server = build_server(
+                    toolsets, told, identify, tasks, listed if is_listed else None
+                )
+                server.middleware.insert(0, streams.count_open_requests)
+                changes = NotificationOptions(tools_changed=is_listed)
+                await server.run(incoming, outgoing, server.create_initialization_options(changes))
 
 
 class StandardStreams:

@@ -11,7 +11,7 @@ _lower_case = BeforeValidator(lambda name: str(name).strip().lower())
 
 class ServerSettings(SettingsGroup):
     toolsets: CommaList = Field(
-        [], description="Toolsets to serve: notebooks, code, runs, agent. Unset: all."
+        [], description="Toolsets to serve: notebooks, code, runs, agent, saved. Unset: all."
     )
     progress_interval: float = Field(
         2, gt=0, description="Most seconds between progress notifications of a long call."

@@ -19,6 +19,7 @@ from runwright.server.handlers.context import (
     is_modern,
     protocol_errors,
 )
+from runwright.server.handlers.saved import ListedTools
 from runwright.server.handlers.tasks import legacy_task, modern_task, takes_tasks
 from runwright.server.hosts import drops_images
 from runwright.server.results import WireResult, explain, refusal
@@ -35,34 +36,42 @@ class ToolHandlers:
         identify: Identify,
         tasks: Tasks,
         observe: Observer | None,
+        listed: ListedTools | None,
     ) -> None:
         self._tools = {tool.name: tool for toolset in toolsets for tool in toolset.tools}
         self._identify = identify
         self._tasks = tasks
         self._observe = observe
+        self._listed = listed
 
     def serve(self, server: Server[Any]) -> None:
         server.add_request_handler("tools/list", types.PaginatedRequestParams, self._list)
         server.add_request_handler("tools/call", types.CallToolRequestParams, self._call)
         server.middleware.append(self._catch_legacy_task)
+        if self._listed:
+            self._listed.serve(server)
 
     @cached_property
     def _described(self) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[_describe(tool) for tool in self._tools.values()])
 
     async def _list(self, context: Context, _params: object) -> types.ListToolsResult:
-        if self._is_structured(context):
-            return self._described
-        # A client refuses a result with no structured content from a tool that has a schema.
-        tools = [tool.model_copy(update={"output_schema": None}) for tool in self._described.tools]
-        return types.ListToolsResult(tools=tools)
+        tools = self._described.tools
+        if not self._is_structured(context):
+            # A client refuses a result with no structured content from a tool that has a schema.
+            tools = [tool.model_copy(update={"output_schema": None}) for tool in tools]
+        own = await self._listed.described(context) if self._listed else []
+        return types.ListToolsResult(tools=[*tools, *own])
+
+    def _find(self, name: str) -> DeclaredTool | None:
+        return self._tools.get(name) or (self._listed.find(name) if self._listed else None)
 
     def _is_structured(self, context: Context) -> bool:
         wanted = self._identify(context).app.settings.structured_results
         return not drops_images(client_name(context)) if wanted == "auto" else wanted == "on"
 
     async def _call(self, context: Context, params: types.CallToolRequestParams) -> WireResult:
-        tool = self._tools.get(params.name)
+        tool = self._find(params.name)
         answer: Task | WireResult
         if tool is None:
             answer = refusal(f"Unknown tool. This server has: {', '.join(self._tools)}.")
@@ -84,7 +93,7 @@ class ToolHandlers:
         if ctx.method != "tools/call" or is_modern(ctx) or (ctx.params or {}).get("task") is None:
             return await call_next(ctx)
         params = types.CallToolRequestParams.model_validate(ctx.params)
-        tool = self._tools.get(params.name)
+        tool = self._find(params.name)
         if tool is None or not tool.task:
             able = ", ".join(name for name, each in self._tools.items() if each.task) or "none"
             raise MCPError(types.METHOD_NOT_FOUND, f"The tools that run as a task are: {able}.")

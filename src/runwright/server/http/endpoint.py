@@ -23,6 +23,7 @@ from starlette.types import Message, Receive, Scope, Send
 from runwright.app import App
 from runwright.errors import Unavailable
 from runwright.server.handlers.context import Context, is_modern
+from runwright.server.handlers.saved import ListedTools
 from runwright.server.http.guard import http_refusal
 from runwright.server.http.metrics import Metrics
 from runwright.server.instructions import instructions
@@ -57,9 +58,9 @@ class Endpoint:
                 app, scope[USER], remote=True, site=scope[SITE], can_approve=scope[CAN_APPROVE]
             )
 
-        server = build_server(
-            toolsets, instructions(app, toolsets, None), identify, tasks, metrics.count_call
-        )
+        told = instructions(app, toolsets, None)
+        listed = ListedTools(identify) if app.settings.list_saved_tools else None
+        server = build_server(toolsets, told, identify, tasks, listed, metrics.count_call)
         server.middleware.append(self._heed_legacy_cancellation)
         self._transport = StreamableHTTPSessionManager(
             server, stateless=True, max_request_body_size=app.settings.body_limit

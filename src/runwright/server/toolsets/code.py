@@ -82,7 +82,7 @@ async def code_run(call: Call, arguments: Plan) -> PlanRun:
         )
         return PlanRun(
             success=ran.success,
-            result=_bounded(call, ran.result, limit),
+            result=bounded(call, ran.result, limit),
             logs=clip(as_on_a_terminal(ran.logs), limit, MORE_LOGS),
             error=ran.error and clip(ran.error, limit),
             timed_out=ran.timed_out,
@@ -130,7 +130,7 @@ def _send_images(call: Call, value: Any, limit: int) -> Any:
     return note if note and len(value) > limit else value
 
 
-def _bounded(call: Call, result: Any, limit: int) -> Any:
+def bounded(call: Call, result: Any, limit: int) -> Any:
     """A result that would flood the caller becomes text: the head and tail of its JSON."""
     text = _as_text(result)
     if any(start in text for start in IMAGE_STARTS):  # Much quicker than a walk of a large result.

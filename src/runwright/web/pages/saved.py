@@ -1,4 +1,8 @@
-"""Saved tools: their code and versions, a form to run or schedule one, and their history."""
+"""Saved tools: their code and versions, a form to run or schedule one, and their history.
+
+Nothing here asks for approval, and a schedule may have other rights than this process. So a token
+that can't approve may only look, and run a tool.
+"""
 
 from itertools import islice
 from urllib.parse import quote
@@ -87,11 +91,13 @@ async def run(visit: Visit) -> Response:
 
 
 async def delete(visit: Visit) -> Response:
+    await visit.require_approver()
     await visit.app.saved.delete(visit.user, visit["name"])
     return see_other("/saved")
 
 
 async def add_schedule(visit: Visit) -> Response:
+    await visit.require_approver()
     order = await visit.form(Order)
     tool = await visit.app.saved.get(visit.user, visit["name"])
     arguments = arguments_from(tool.input_schema, order.model_extra or {})
@@ -100,18 +106,22 @@ async def add_schedule(visit: Visit) -> Response:
 
 
 async def pause_schedule(visit: Visit) -> Response:
+    await visit.require_approver()
     return see_other(f"/saved/{(await visit.app.schedules.pause(visit.user, visit['id'])).tool}")
 
 
 async def resume_schedule(visit: Visit) -> Response:
+    await visit.require_approver()
     return see_other(f"/saved/{(await visit.app.schedules.resume(visit.user, visit['id'])).tool}")
 
 
 async def fire_schedule(visit: Visit) -> Response:
+    await visit.require_approver()
     return see_other(f"/runs/{await visit.app.schedules.run_now(visit.user, visit['id'])}")
 
 
 async def delete_schedule(visit: Visit) -> Response:
+    await visit.require_approver()
     return see_other(f"/saved/{(await visit.app.schedules.delete(visit.user, visit['id'])).tool}")
 
 

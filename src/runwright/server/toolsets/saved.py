@@ -1,0 +1,167 @@
+"""Saved tools and schedules: keep working code, and run it again with no model."""
+
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from runwright.errors import InvalidInput
+from runwright.saved.records import NewTool, Schedule
+from runwright.server.approvals.waiting import MayWait
+from runwright.server.tasks.waiting import State, Wait, answer_in_time, code_result, seconds_to_wait
+from runwright.server.toolset import Arguments, Call, Toolset
+
+toolset = Toolset(
+    instructions="Keep code that will be needed again with tool_save. It is then a tool of the "
+    "server `saved`, and schedule_create runs it with no model."
+)
+
+
+def _optional(**options: Any) -> Any:
+    return Field(None, exclude_if=lambda value: value is None, **options)
+
+
+class MayGoOn(MayWait):
+    """Its other fields are there once the work has finished."""
+
+    model_config = ConfigDict(validate_by_name=True)
+
+    state: State | None = _optional()
+    execution_id: str | None = _optional(alias="executionId")
+
+
+Result = TypeVar("Result", bound=MayGoOn)
+
+
+class ToolToSave(Arguments):
+    name: str
+    code: str | None = None
+    session_id: str | None = Field(None, alias="sessionId")
+    run_id: str | None = None
+    description: str | None = None
+    example: dict[str, Any] | None = Field(
+        None, description="Arguments. Saved only if this real run succeeds"
+    )
+    uses: list[str] | None = Field(
+        None, description="SERVER.TOOL globs and host:HOST. Unset: the example's"
+    )
+    wait: Wait = None
+
+
+class Saved(MayGoOn):
+    version: int | None = _optional()
+    signature: str | None = _optional()
+    uses: list[str] | None = _optional()
+    example_result: Any = _optional()
+    notes: list[str] | None = _optional()
+
+
+class NewSchedule(Arguments):
+    tool: str
+    cron: str = Field(description="Five fields, or six with seconds first")
+    arguments: dict[str, Any] | None = None
+    timezone: str | None = Field(None, description="IANA name. Unset: the server's")
+
+
+class Scheduled(MayGoOn):
+    schedule_id: str | None = _optional()
+    next_run: datetime | None = _optional()
+    meaning: str | None = _optional()
+    timezone: str | None = _optional()
+    notice: str | None = _optional()
+
+
+class ScheduleRef(Arguments):
+    schedule_id: str
+
+
+class Schedules(BaseModel, defer_build=True):
+    schedules: list[Schedule]
+
+
+class SchedulesLeft(MayGoOn):
+    schedules: list[Schedule] | None = _optional()
+
+
+@toolset.tool(destructive=True, open_world=True, task=True)
+async def tool_save(call: Call, arguments: ToolToSave) -> Saved:
+    """Save a tool, or a new version, from one of: code, a Python module with a typed
+    `async def main(...)`, a docstring and any packages in a PEP 723 block; a notebook; a finished
+    agent_run. From sandbox_py, the dict `state` lasts between runs, and `await once(name, fn)`
+    fixes a value such as the time if a run is replayed."""
+    app, given = call.app, arguments.model_dump(include={"description", "example", "uses"})
+    sources = (arguments.code, arguments.session_id, arguments.run_id)
+    if sum(map(bool, sources)) != 1:
+        raise InvalidInput("Give one of code, sessionId and run_id.")
+
+    async def work() -> dict[str, Any]:
+        if arguments.run_id:
+            saved = await app.planner.save(call.user, arguments.run_id, arguments.name, **given)
+        else:
+            code = arguments.code or await app.saved.notebook_as_file(
+                call.user, str(arguments.session_id)
+            )
+            new = NewTool(arguments.name, code, **given)
+            saved = await app.saved.save(call.user, new, by_model=True)
+        return saved.model_dump()
+
+    return await in_time(call, arguments.wait, work, Saved)
+
+
+@toolset.tool(open_world=True)
+async def schedule_create(call: Call, arguments: NewSchedule) -> Scheduled:
+    """Run a saved tool at set times. Each firing is a run. Tell the user the notice."""
+
+    async def work() -> dict[str, Any]:
+        will_serve = call.app.settings.serve_runs
+        made = await call.app.schedules.create(
+            call.user, **dict(arguments), by_model=True, will_serve=will_serve
+        )
+        return made.model_dump(exclude={"state"})
+
+    return await in_time(call, None, work, Scheduled)
+
+
+@toolset.tool(read_only=True)
+async def schedule_list(call: Call) -> Schedules:
+    """Your schedules, with their next times and last runs."""
+    return Schedules(schedules=await call.app.schedules.all(call.user))
+
+
+@toolset.tool(destructive=True)
+async def schedule_delete(call: Call, arguments: ScheduleRef) -> SchedulesLeft:
+    """Delete a schedule. Gives those that are left."""
+
+    async def work() -> dict[str, Any]:
+        await call.app.schedules.delete(call.user, arguments.schedule_id, by_model=True)
+        return {"schedules": await call.app.schedules.all(call.user)}
+
+    return await in_time(call, None, work, SchedulesLeft)
+
+
+toolset.tool(idempotent=True)(code_result)
+
+
+@toolset.resource("runwright://saved/{tool}", "text/plain")
+async def saved_tool(call: Call, tool: str) -> str:
+    """A saved tool's file, which tool_save takes as code."""
+    return (await call.app.saved.get(call.user, tool)).code
+
+
+async def in_time(
+    call: Call,
+    wait: float | None,
+    work: Callable[[], Awaitable[dict[str, Any]]],
+    shape: type[Result],
+) -> Result:
+    """`work` gives the fields of the result."""
+    state = None if seconds_to_wait(call, wait) is None else "finished"
+
+    async def finish() -> Result:
+        return shape.model_validate(await work() | {"state": state})
+
+    def so_far(execution_id: str) -> Result:
+        return shape.model_validate({"state": "running", "executionId": execution_id})
+
+    return await answer_in_time(call, wait, finish, so_far)
