@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from runwright.errors import InvalidInput, LimitExceeded
 from runwright.notebooks.checks import checked_document
 from runwright.notebooks.formats import files
-from runwright.notebooks.model import Document, NewCell
+from runwright.notebooks.model import CellOutput, Document, NewCell
 from runwright.settings import load_settings
 
 SETTINGS = load_settings()
@@ -332,3 +332,21 @@ async def test_export_replaces_only_a_notebook(make_app, tmp_path):
     kept = {(tmp_path / name).read_text() for name in ("notes.md", "data.ipynb", "src/a.ts")}
     assert kept == {"# precious"}
     assert not (tmp_path / "README.md").exists()
+
+
+def test_a_title_is_a_heading_and_no_comment():
+    texts = ["```python\n# a comment\n```\n<!--\n# hidden\n-->", "~~~\n# open", "a\n# Title\nb"]
+    cells = [{"cell_type": "markdown", "source": text} for text in texts]
+    assert parse(json.dumps({"nbformat": 4, "nbformat_minor": 4, "cells": cells})).title == "Title"
+
+
+def test_jupyter_does_not_run_a_cell_of_another_language():
+    output = CellOutput(stdout="1\n")
+    cells = [
+        NewCell(type="code", content="1", filename=f"a.{x}", output=output) for x in ("ts", "py")
+    ]
+    text = files.render(SETTINGS, Document(title="a", language="python", cells=cells), "ipynb")
+    nbformat.validate(saved := json.loads(text))
+    assert [cell["cell_type"] for cell in saved["cells"]] == ["raw", "code"]
+    opened = [(cell.type, cell.filename, cell.output.stdout) for cell in parse(text).cells]
+    assert opened == [("code", "a.ts", "1\n"), ("code", "a.py", "1\n")]

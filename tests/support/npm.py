@@ -15,6 +15,7 @@ VERSIONS = {
     "@modelcontextprotocol/server-everything": "2026.8.31",
     "@modelcontextprotocol/server-filesystem": "2026.8.31",
     "@modelcontextprotocol/server-memory": "2026.8.31",
+    "axe-core": "4.14.1",
 }
 CACHE = platformdirs.user_cache_path("runwright-tests") / "npm"
 

@@ -4,8 +4,13 @@ import shutil
 import subprocess
 from contextlib import contextmanager
 
+from tests.support import npm
 from tests.support.server import PATIENCE_SECONDS, RUNWRIGHT, environment
 
+PIXEL = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQ"
+    "DwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+)
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 LAUNCH = {
     "executable_path": CHROMIUM,
@@ -55,3 +60,66 @@ async def new_notebook(agent, *sources, title="Test"):
         for source in sources
     ]
     return book, [each["cell"]["id"] for each in made]
+
+
+def answer_dialogs(page, *answers):
+    """Accepts the next dialogs, with these texts. Gives a list that gets their messages."""
+    left, asked = list(answers), []
+
+    async def answer(dialog):
+        asked.append(dialog.message)
+        await dialog.accept(left.pop(0))
+
+    page.on("dialog", answer)
+    return asked
+
+
+async def drop_file(page, name, text):
+    await page.evaluate(
+        """([name, text]) => {
+            const dataTransfer = new DataTransfer();
+            dataTransfer.items.add(new File([text], name));
+            const options = { dataTransfer, bubbles: true, cancelable: true };
+            document.querySelector("main").dispatchEvent(new DragEvent("drop", options));
+        }""",
+        [name, text],
+    )
+
+
+async def assert_usable(page):
+    """It fits a phone, and axe finds nothing serious there. Colours are checked in both schemes."""
+    await page.wait_for_load_state()
+    size = page.viewport_size
+    await page.set_viewport_size({"width": 360, "height": 700})
+    assert await page.evaluate("document.documentElement.scrollWidth") <= 360, page.url
+    await page.evaluate((npm.install("axe-core") / "node_modules/axe-core/axe.min.js").read_text())
+    faults = []
+    for scheme, only in (("light", {}), ("dark", {"runOnly": ["color-contrast"]})):
+        await page.emulate_media(color_scheme=scheme)
+        options = {"iframes": False, "preload": False, "resultTypes": ["violations"], **only}
+        found = await page.evaluate("o => axe.run(o).then(({ violations }) => violations)", options)
+        faults += [
+            (page.url, scheme, each["id"], node["html"][:200])
+            for each in found
+            for node in each["nodes"]
+            if each["impact"] in ("serious", "critical")
+        ]
+    assert not faults, faults
+    await page.set_viewport_size(size)
+
+
+async def admit(tab, server, user):
+    """Signs in without loading a page."""
+    form = {"token": await server.token(user)}
+    assert (
+        await tab.request.post(f"{server.url}/signin", form=form, max_redirects=0)
+    ).status == 303
+
+
+async def start_run(tab, server, task, mode, fields=None):
+    await tab.goto(f"{server.url}/runs/new")
+    await tab.get_by_role("textbox", name="Task").fill(task)
+    await tab.locator(f"[value={mode}]").check()
+    for label, value in (fields or {}).items():
+        await tab.get_by_label(label).fill(value)
+    await tab.get_by_role("button", name="Start the run").click()

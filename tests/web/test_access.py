@@ -17,12 +17,13 @@ from runwright.server.http.listener import listening
 from runwright.store.tokens import Tokens
 from runwright.web.application import PRIVATE_ROUTES, web_page
 from runwright.web.site import Site
+from tests.saved.support import save
 
 pytestmark = pytest.mark.anyio
 
 OWN_PAGE = {"Sec-Fetch-Site": "same-origin"}
 JSON = {"Accept": "application/json"}
-BODY = {"content": "x", "version": 1, "index": 0, "title": "x"}
+BODY = {"content": "x", "version": 1, "index": 0, "title": "x", "filename": "x.py"}
 
 
 @dataclass
@@ -44,18 +45,24 @@ class Served:
 
     async def work_of(self, user):
         """Every route, as a method and a path that points at this user's work."""
-        output = CellOutput(displays=[Display(data={"image/svg+xml": "<svg/>"})])
-        cell = NewCell(type="code", content="'secret'", id="one", output=output)
+        output = CellOutput(
+            displays=[Display(data={"image/svg+xml": "<svg/>", "text/html": "<svg>"})]
+        )
+        extras = {"attachments": {"a.txt": output.displays[0].data}}
+        cell = NewCell(type="code", content="'secret'", id="one", output=output, extras=extras)
         book = await self.site.app.notebooks.create(user, "secret", "python", cells=[cell])
         await self.site.app.notebooks.files(user, book.id).write("a.txt", b"secret")
         run = await self.site.app.runs.submit(user, NewRun("ask", "secret"))
+        await save(self.site.app, "own", "def main(): return 'secret'", user)
+        schedule = await self.site.app.schedules.create(user, "own", "0 9 1 1 *", {}, "UTC")
+        ids = {"runs": run.run_id, "schedules": schedule.schedule_id}
         for route in PRIVATE_ROUTES:
             method, path = route.replace(":int", "").replace(":path", "").split()
-            own = run.run_id if path.startswith("/runs") else book.id
+            own = ids.get(path.split("/")[1], book.id)
             yield (
                 method,
-                path.format(id=own, cell="one", number=0, node="merged", path="a.txt"),
-                "{id}" in path,
+                path.format(id=own, cell="one", number=0, node="merged", path="a.txt", name="own"),
+                "{" in path,
             )
 
 
@@ -83,7 +90,7 @@ async def test_every_route_needs_a_sign_in_and_keeps_users_apart(start):
         response = await web.client.request(method, path, headers=bob, json=BODY)
         assert (response.status_code == 404) == has_id, path
         assert "secret" not in response.text, path
-        if method == "GET" and "artifacts" not in path:
+        if method == "GET" and not re.match(r"/runs/\w+/(artifacts|files)/", path):
             assert await web.status(path, headers=ada) == 200, path
 
 
@@ -165,9 +172,11 @@ async def test_bad_requests_are_told_why(start):
         (400, "before", "GET", "/tools?before=0001-01-01T00:00:00%2B05:00", {}),
         (400, "format", "GET", f"/notebooks/{book.id}/download?format=pdf", {}),
         (400, "language", "POST", "/notebooks", {"data": {"language": "cobol"}}),
+        (400, "Steps must be a whole number.", "POST", "/runs", {"data": {"max_steps": "ten"}}),
+        (400, "Ceiling in USD must be 0 or more.", "POST", "/runs", {"data": {"max_usd": "-1"}}),
         (400, "JSON", "POST", cells, {"content": "{"}),
         (400, "outside", "POST", f"{cells}/one/move", {"json": {"index": 10**30}}),
-        (400, "timeout", "POST", f"{cells}/one/run", {"json": {"timeout": -1}}),
+        (400, "Time limit", "POST", f"{cells}/one/run", {"json": {"timeout": -1}}),
         (409, "changed", "POST", f"{cells}/one/edit", {"json": {"content": "", "version": 9}}),
         (404, "no such image", "GET", f"{cells}/one/images/3", {}),
         (404, "no notebook", "GET", "/notebooks/%00%ff", {}),

@@ -7,12 +7,14 @@ import httpx2
 import pytest
 from playwright.async_api import expect
 
+from runwright.notebooks.model import NewCell
 from runwright.server.http.listener import listening
 from runwright.store.tokens import Tokens
 from runwright.web.application import web_page
 from runwright.web.site import Site
 from tests.approvals.support import Shop, answer, call, post, start_plan, waiting
 from tests.tools.support import real, write_config
+from tests.web.support import assert_usable
 
 pytestmark = pytest.mark.anyio
 
@@ -71,6 +73,24 @@ async def test_a_person_reads_edits_denies_and_allows(app, site, tab, home):
     await tab.get_by_role("link", name="All calls").click()
     await tab.get_by_role("link", name="Its approval").first.click()
     await expect(tab.get_by_text("approved by ada (page)")).to_be_visible()
+
+
+async def test_a_cell_that_waits_says_so_and_leads_to_its_approval(app, site, tab, home):
+    shop = Shop(home)
+    cell = NewCell(type="code", content=f"from sandbox_py import call_tool\nawait {post('hi')}")
+    book = await app.notebooks.create("ada", "Posts", "python", cells=[cell])
+    await tab.goto(site[1])
+    await tab.goto(f"{site[0]}/notebooks/{book.id}")
+    await tab.get_by_role("button", name="Run all").click()
+    await tab.get_by_role("link", name="waiting for your approval").click()
+    await tab.get_by_text("Edit, or allow more").click()
+    await assert_usable(tab)
+    await tab.get_by_role("button", name="Approve").dblclick()
+    await tab.locator("#ended").get_by_role("link", name="shop.post").click()
+    await assert_usable(tab)
+    await tab.get_by_role("link", name="Its notebook").click()
+    await expect(tab.locator(".state")).to_have_text("ok")
+    assert shop.posts == ["hi"]
 
 
 async def test_a_servers_question_is_a_form(app, site, tab, home):

@@ -11,7 +11,7 @@ from runwright.runs.request import RunRequest
 from runwright.testing import Answer, ModelServer
 from tests.support.server import eventually, run_cli, serve_http
 from tests.tools.support import puppet, write_config
-from tests.web.support import new_notebook, sign_in
+from tests.web.support import admit, assert_usable, new_notebook, sign_in, start_run
 
 pytestmark = pytest.mark.anyio
 
@@ -69,21 +69,6 @@ def evaluate(home, models, user, case):
     return json.loads(done.stdout)["run_id"]
 
 
-async def admit(tab, server, user):
-    """Signs in without loading a page."""
-    form = {"token": await server.token(user)}
-    assert (
-        await tab.request.post(f"{server.url}/signin", form=form, max_redirects=0)
-    ).status == 303
-
-
-async def start_run(tab, server, task, mode):
-    await tab.goto(f"{server.url}/runs/new")
-    await tab.get_by_role("textbox", name="Task").fill(task)
-    await tab.locator(f"[value={mode}]").check()
-    await tab.get_by_role("button", name="Start the run").click()
-
-
 async def test_a_swarm_is_watched_to_its_end(tab, server, models):
     await admit(tab, server, "ada")
     gate = threading.Event()
@@ -92,7 +77,7 @@ async def test_a_swarm_is_watched_to_its_end(tab, server, models):
     await start_run(tab, server, "Survey the island", "swarm")
     states = tab.locator(".node .state")
     await expect(states).to_have_text(["completed", "running", "running", "queued", "queued"])
-    await expect(tab.get_by_text("unconfirmed")).to_be_visible()
+    await expect(tab.locator("#billed")).to_contain_text("unconfirmed")
     await expect(tab.locator(".graph path")).to_have_count(5)
     await tab.locator(".node").first.click()
     gate.set()
@@ -101,7 +86,7 @@ async def test_a_swarm_is_watched_to_its_end(tab, server, models):
     await expect(tab.locator("#answer strong")).to_have_text("merged")
     await expect(tab.locator(".members .prose")).to_have_text(["A part"] * 3)
     await expect(tab.locator("#node-split")).to_have_attribute("open", "")
-    await expect(tab.locator(".events")).to_contain_text("merge completed")
+    await expect(tab.locator(".events")).to_contain_text("Merge completed")
     await tab.goto(server.url)
     await expect(tab.get_by_role("row", name="acme/large")).to_contain_text("5")
     await expect(tab.locator(".chart rect")).to_have_count(1)
@@ -137,7 +122,7 @@ async def test_a_refused_form_keeps_its_text_and_a_run_can_be_cancelled(tab, ser
     await tab.get_by_label("Models, with commas").fill("acme/small")
     await tab.get_by_label("Ceiling in USD").fill("0.25")
     await tab.get_by_role("button", name="Start the run").click()
-    await expect(tab.get_by_text("unconfirmed")).to_be_visible()
+    await expect(tab.locator("#billed")).to_contain_text("unconfirmed")
     await expect(tab.get_by_text("of $0.25")).to_be_visible()
 
     async def is_asked():
@@ -211,6 +196,8 @@ async def hostile(home, server, models):
         book, (cell,) = await new_notebook(agent, code, title=ATTACK)
         await agent.call("cell_execute", sessionId=book, cellId=cell)
         await agent.call("cell_create", sessionId=book, type="markdown", content=MARKUP)
+        await agent.call("cell_update", sessionId=book, cellId=cell, content=f"{code}\n")
+        await agent.call("file_put", sessionId=book, path="<script>.txt", content="1")
 
         async def run(tool, *answers, **options):
             models.queue(*answers)
@@ -278,9 +265,10 @@ async def test_an_eval_shows_its_table_and_leads_to_the_wrong_answer(tab, server
     await expect(tab.get_by_role("link", name="Part of another run")).to_be_visible()
 
 
-async def test_every_page_fits_a_phone(tab, server, hostile):
-    await tab.set_viewport_size({"width": 360, "height": 700})
+async def test_every_page_fits_a_phone_and_is_accessible(tab, server, hostile):
+    await tab.goto(server.url)
+    await assert_usable(tab)
     await admit(tab, server, "eve")
-    for path in [*hostile, "/runs/new", "/nowhere"]:
+    for path in [*hostile, f"{hostile[0]}/files", f"{hostile[0]}/history", "/runs/new", "/nowhere"]:
         await tab.goto(server.url + path)
-        assert await tab.evaluate("document.documentElement.scrollWidth") <= 360, path
+        await assert_usable(tab)

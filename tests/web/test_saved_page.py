@@ -7,7 +7,7 @@ from playwright.async_api import expect
 
 from tests.saved.support import save
 from tests.support.server import serve_http
-from tests.web.support import sign_in
+from tests.web.support import assert_usable, sign_in
 
 pytestmark = pytest.mark.anyio
 
@@ -37,6 +37,7 @@ async def server(home, make_app):
 async def test_a_tool_is_run_scheduled_and_deleted_on_its_page(tab, server):
     tab.on("dialog", lambda dialog: dialog.accept())
     await sign_in(tab, server, "ada", "/saved")
+    await assert_usable(tab)
     await tab.get_by_role("link", name="Writes a <script>").click()
     await expect(tab.locator("#code")).to_contain_text('assert copies, "no copies"')
 
@@ -51,6 +52,7 @@ async def test_a_tool_is_run_scheduled_and_deleted_on_its_page(tab, server):
     await form.get_by_role("button").click()
     await expect(tab.locator("#result")).to_contain_text('[1, "007", 1, true, "l"]')
     await expect(tab.locator("#logs")).to_contain_text("writing")
+    await assert_usable(tab)
     async with tab.expect_download() as download:
         await tab.get_by_role("link", name="a b.bin").click()
     assert Path(await (await download.value).path()).read_bytes() == b"\xff\0"
@@ -63,6 +65,7 @@ async def test_a_tool_is_run_scheduled_and_deleted_on_its_page(tab, server):
         await form.get_by_role("textbox", name=label).last.fill(text)
     await form.get_by_role("button").click()
     await expect(tab.locator("#schedules time[datetime$='T09:00:00+09:00']")).to_have_count(3)
+    await assert_usable(tab)
     await tab.get_by_role("button", name="Fire now").click()
     await expect(tab.locator("#status")).to_have_text("failed")
 

@@ -1,21 +1,28 @@
+import ast
 import html
 import re
 from datetime import timedelta
 from itertools import combinations, pairwise
+from pathlib import Path
+from typing import get_args
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import runwright
 from runwright.models.accounts import DailySpend
 from runwright.notebooks.html.blocks import blocks
 from runwright.notebooks.html.markup import Formatter
 from runwright.notebooks.model import CellOutput, Display
+from runwright.planner.budget import Budget, Limit
 from runwright.runs.records import Node
 from runwright.store.schema import now
 from runwright.web.views.chart import spending_chart
 from runwright.web.views.graph import draw
+from runwright.web.views.wording import PHRASES, in_page_words
 
+SOURCES = list(Path(runwright.__file__).parent.rglob("*.py"))
 formatter = Formatter(limit=100_000)
 
 
@@ -59,10 +66,49 @@ def test_highlighted_code_is_the_same_text(source, language):
 
 
 def test_markdown_keeps_what_a_reader_needs():
+    assert "<em>a</em>" in formatter.markdown('<!--c-->\n<img src="x.jpg">\n*a*', True)
     assert "List&lt;String&gt;" in formatter.markdown("a List<String>")
     assert '<td align="right">1' in formatter.markdown("|a|\n|-:|\n|1|")
     assert "Image: cat</a>" in formatter.markdown("![cat](https://example.com/cat.png)")
-    assert '<img src="data:image/png' in formatter.markdown("![](data:image/png;base64,AA==)")
+    assert '<img alt="" src="data:image/png' in formatter.markdown(
+        "![](data:image/png;base64,AA==)"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "with_html", "formulas"),
+    [
+        ("So $a_1 * b_1 * c$, and $ x $", True, 2),
+        ("$$\nx^2\n$$\n\n\\begin{align}\na &= b\n\\end{align}", True, 2),
+        ("So \\(x^2\\), and\n\n\\[\n\\frac{a}{b}\n\\]", False, 2),
+        ("From $5 to $10.\n\nOr US$ 3 and US$ 4. `$a$` \\$b\\$", False, 0),
+        ("$\\frac{$ $\\def\\a{\\a\\a}\\a$ $" + "{" * 2000 + "$", True, 0),
+        ("$x" * 20_000, True, 0),
+    ],
+    ids=range(6),
+)
+def test_formulas_are_typeset_and_prices_are_not(text, with_html, formulas):
+    assert formatter.markdown(text, with_html).count("<math") == formulas
+
+
+def test_a_formula_brings_in_no_markup():
+    shown = formatter.markdown(r"$\text{<h1 onclick=a()>b</h1>} \href{javascript:a()}{c}$")
+    assert "<math" in shown and not re.search("<h1|onclick|href", shown)
+
+
+def test_a_table_of_phrases_has_only_what_a_service_still_says():
+    trees = [ast.parse(path.read_text()) for path in SOURCES if "web" not in path.parent.parts[-2:]]
+    texts = (
+        node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)
+    )
+    said = "; ".join(text for text in texts if isinstance(text, str))
+    said += " ".join(Budget().exceeded(limit) for limit in get_args(Limit))
+    assert [phrase for phrase in PHRASES if phrase.strip("; ") not in said] == []
+
+
+def test_only_a_runs_own_ids_get_names():
+    message = "tier-2 failed. acme/tier-2 and tier-9 said: merge"
+    assert in_page_words(message, ["tier-2", "merge"]) == "Try 2" + message.removeprefix("tier-2")
 
 
 SWELLING = {

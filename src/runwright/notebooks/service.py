@@ -226,6 +226,10 @@ class Notebooks:
     async def cell(self, user: str, notebook_id: str, cell_id: str) -> Cell:
         return await self._db.read(storage.read_cell, user, notebook_id, cell_id)
 
+    async def cell_extras(self, user: str, notebook_id: str, cell_id: str) -> dict[str, Any]:
+        """What its file held besides the source, such as attachments."""
+        return await self._db.read(storage.read_cell_extras, user, notebook_id, cell_id)
+
     async def file(self, user: str, notebook_id: str, filename: str) -> Cell | None:
         await self.get(user, notebook_id)
         return await self._db.read(storage.find_file, notebook_id, filename)
@@ -416,6 +420,11 @@ class Notebooks:
                 break
         if cell_id in active.queued:
             return CellOutput(state="running", exit_code=None, notice=QUEUED)
+        return await self._db.read(state.read_output, notebook_id, cell_id)
+
+    async def stored_output(self, user: str, notebook_id: str, cell_id: str) -> CellOutput | None:
+        """Unlike `output`, this gives the earlier output of a cell that is waiting to run."""
+        await self.cell(user, notebook_id, cell_id)
         return await self._db.read(state.read_output, notebook_id, cell_id)
 
     async def stop(self, user: str, notebook_id: str, cell_id: str) -> None:

@@ -145,6 +145,14 @@ def read_cell(connection: Connection, user: str, notebook_id: str, cell_id: str)
     return _as_cell(row)
 
 
+def read_cell_extras(
+    connection: Connection, user: str, notebook_id: str, cell_id: str
+) -> dict[str, Any]:
+    read_cell(connection, user, notebook_id, cell_id)
+    text = connection.scalar(select(cells.c.extras).where(_cell(notebook_id, cell_id)))
+    return dict(json.loads(text or "{}"))
+
+
 def find_file(connection: Connection, notebook_id: str, filename: str) -> Cell | None:
     wanted = (cells.c.notebook_id == notebook_id) & (cells.c.filename == filename)
     row = connection.execute(select(*CELL_COLUMNS).where(wanted)).first()

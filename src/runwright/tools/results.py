@@ -75,6 +75,8 @@ class ServerStatus(_Model):
     """Cause and fix, unless it is ready."""
     extras: list[str] | None = _unless_none()
     """The signatures that reach its resources and prompts, if it was asked for by name."""
+    checked_at: datetime | None = Field(None, exclude=True)
+    """When it last listed its tools or failed to, if that is known. It may have died since."""
 
 
 class SearchResult(_Model):

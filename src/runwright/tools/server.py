@@ -122,8 +122,12 @@ class Server:
     def status(self, listed: ToolList | RunwrightError | None) -> ServerStatus:
         """`listed` is None while the listing is in progress."""
         name, kind = self.name, self.source.kind
+        checked_at = getattr(self.source, "checked_at", None)  # Only an MCP server can die unseen.
         if isinstance(listed, ToolList):
-            return ServerStatus(name=name, kind=kind, state="ready", tools=len(listed.tools))
+            count = len(listed.tools)
+            return ServerStatus(
+                name=name, kind=kind, state="ready", tools=count, checked_at=checked_at
+            )
         if (failure := listed or self._failure) is None:
             problem = f"{name!r} is still starting. Try again, or ask for this server alone."
             return ServerStatus(name=name, kind=kind, state="starting", tools=0, problem=problem)
@@ -133,6 +137,7 @@ class Server:
             state="signed_out" if isinstance(failure, SignInRequired) else "failed",
             tools=0,
             problem=str(failure),
+            checked_at=checked_at,
         )
 
     async def aclose(self) -> None:

@@ -157,6 +157,13 @@ class Toolbox:
         _, statuses = await self._list_servers(None, fresh=fresh)
         return statuses
 
+    async def servers_within(self, seconds: float) -> list[ServerStatus]:
+        """Each server's state by then, also if none is ready."""
+        listings = {each: each.listing(fresh=False) for each in await self._servers.servers()}
+        if listings:
+            await asyncio.wait(listings.values(), timeout=seconds)
+        return [server.status(_listed(task)) for server, task in listings.items()]
+
     async def unasked_writes(self) -> list[str]:
         """The names of the tools that may write, and whose calls wait for nobody."""
         tool_lists, _ = await self._list_servers(None)

@@ -19,12 +19,26 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runwright.errors import Conflict, InvalidInput, NotFound, RunwrightError, Unavailable
 from runwright.web.once import once
-from runwright.web.pages import approvals, cells, files, home, notebooks, runs, saved, signin, tools
+from runwright.web.pages import (
+    approvals,
+    cells,
+    files,
+    home,
+    new_run,
+    notebooks,
+    outputs,
+    runs,
+    saved,
+    signin,
+    tools,
+)
 from runwright.web.site import Forbidden, Handler, Site, Visit
+from runwright.web.views.wording import in_page_words
 
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
-    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    "connect-src 'self'; frame-src 'self'; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'none'"
 )
 HEADERS = {
     "Content-Security-Policy": POLICY,
@@ -42,19 +56,18 @@ STATUSES = {
     Unavailable: 503,
     RunwrightError: 400,
 }
-PRIVATE_ROUTES = {
-    address: handler
-    for page in (home, notebooks, cells, files, runs, saved, tools, approvals, signin)
-    for address, handler in page.routes.items()
-}
+PUBLIC_ROUTES = signin.public_routes | outputs.public_routes
+PAGES = (home, notebooks, cells, outputs, files, new_run, runs, saved, tools, approvals, signin)
+PRIVATE_ROUTES = {address: handler for page in PAGES for address, handler in page.routes.items()}
 
 logger = logging.getLogger(__name__)
 
 
 def web_page(site: Site) -> ASGIApp:
     routes: list[BaseRoute] = [
-        *(_route(site, *entry, is_public=True) for entry in signin.public_routes.items()),
+        *(_route(site, *entry, is_public=True) for entry in PUBLIC_ROUTES.items()),
         *(_route(site, *entry) for entry in PRIVATE_ROUTES.items()),
+        Mount("/static/plotly", StaticFiles(packages=[("plotly", "package_data")])),
         Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
     ]
 
@@ -119,7 +132,7 @@ async def _refusal(visit: Visit, error: Exception) -> Response:
         status, message, headers = error.status_code, error.detail, error.headers
     elif isinstance(error, RunwrightError):
         status = next(code for kind, code in STATUSES.items() if isinstance(error, kind))
-        message = str(error)
+        message = in_page_words(str(error))
         if not visit.user:  # It can name the database, which is no stranger's business.
             logger.warning("%s", error)
             message = message if status == 400 else "The server's database is down. Try again."

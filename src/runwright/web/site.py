@@ -15,9 +15,10 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from runwright.app import App
-from runwright.errors import DatabaseDown, InvalidInput, RunwrightError, describe_problems
+from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
 from runwright.unicode import to_utf8
 from runwright.web.access import Access
+from runwright.web.views.wording import describe_fields
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -66,7 +67,7 @@ class Visit:
 
     def query(self, model: type[Model]) -> Model:
         given = {name: value for name, value in self.request.query_params.items() if value}
-        return _parsed(model.model_validate, given)
+        return _parsed(model, given)
 
     async def form(self, model: type[Model]) -> Model:
         """A field that was left empty counts as unset."""
@@ -76,10 +77,10 @@ class Visit:
             # A browser sends each line break as CRLF.
             given = {name: str(text).replace("\r\n", "\n") for name, text in form.items() if text}
         given.pop(KEY_FIELD, None)
-        return _parsed(model.model_validate, given)
+        return _parsed(model, given)
 
     async def json(self, model: type[Model]) -> Model:
-        return _parsed(model.model_validate_json, await self.request.body() or b"{}")
+        return _parsed(model, await self.request.body() or b"{}")
 
     async def require_approver(self) -> None:
         if not await self.site.access.can_approve(self.request):
@@ -110,8 +111,10 @@ def see_other(path: str) -> Response:
     return RedirectResponse(path, 303)
 
 
-def _parsed(validate: Callable[..., Model], given: object) -> Model:
+def _parsed(model: type[Model], given: dict[str, str] | bytes) -> Model:
     try:
-        return validate(given)
+        if isinstance(given, bytes):
+            return model.model_validate_json(given)
+        return model.model_validate(given)
     except ValidationError as error:
-        raise InvalidInput(f"{describe_problems(error)}.") from None
+        raise InvalidInput(describe_fields(model, error)) from None

@@ -17,7 +17,12 @@ from pydantic_core import from_json
 
 from runwright.errors import InvalidInput
 from runwright.notebooks.checks import ID, MAX_TITLE_LENGTH, check_cell_count
-from runwright.notebooks.filenames import DEPENDENCY_FILES, LANGUAGES, numbered_filename
+from runwright.notebooks.filenames import (
+    DEPENDENCY_FILES,
+    LANGUAGES,
+    language_of,
+    numbered_filename,
+)
 from runwright.notebooks.formats.jupyter_outputs import from_jupyter, to_jupyter
 from runwright.notebooks.model import CellType, Document, Language, NewCell, Record
 from runwright.settings import Settings
@@ -26,10 +31,15 @@ Json = dict[str, Any]
 
 FIRST_MINOR_WITH_IDS = 5
 LATEST_KNOWN_MINOR = 5
-HEADING = re.compile(r"^# +(\S.*)", re.MULTILINE)
+# Fenced code and comments are matched only to get past them.
+HEADING = re.compile(
+    r"^ {0,3}(```|~~~).*?(?:^ {0,3}\1|\Z)|<!--.*?(?:-->|\Z)|^# +(?P<title>\S[^\n]*)",
+    re.MULTILINE | re.DOTALL,
+)
 PYTHON_KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
-MODELLED_KEYS = ("cell_type", "source", "id", "outputs", "execution_count")
+RESULT_KEYS = ("outputs", "execution_count")
+MODELLED_KEYS = ("cell_type", "source", "id", *RESULT_KEYS)
 
 
 class OwnMetadata(Record):
@@ -47,8 +57,9 @@ def read(settings: Settings, text: str, default_title: str) -> Document:
         "srcbook": _take_own(metadata).srcbook or {},
         "jupyter": {"metadata": metadata, "nbformat_minor": notebook["nbformat_minor"]},
     }
-    headings = (HEADING.search(cell.content) for cell in cells if cell.type == "markdown")
-    heading = next((found[1] for found in headings if found), "")
+    texts = (cell.content for cell in cells if cell.type == "markdown")
+    headings = (found["title"] for text in texts for found in HEADING.finditer(text))
+    heading = next(filter(None, headings), "")
     title = metadata.get("title", "").strip() or heading or default_title
     return Document(
         title=title[:MAX_TITLE_LENGTH], language=_language(metadata), cells=cells, extras=extras
@@ -69,7 +80,8 @@ def write(document: Document) -> Iterator[str]:
         is_implied = cell.filename == numbered_filename(document.language, unnamed + 1)
         unnamed += is_implied
         has_id = notebook["nbformat_minor"] >= FIRST_MINOR_WITH_IDS
-        cells.append(partial(_saved_cell, cell, None if is_implied else cell.filename, has_id))
+        filename = None if is_implied else cell.filename
+        cells.append(partial(_saved_cell, cell, filename, document.language, has_id))
     whole = _as_saved(notebook | {"nbformat": 4, "metadata": metadata, "cells": []})
     encoder = json.JSONEncoder(
         indent=1, sort_keys=True, ensure_ascii=False, default=lambda cell: cell()
@@ -78,8 +90,14 @@ def write(document: Document) -> Iterator[str]:
     yield "\n"
 
 
-def _saved_cell(cell: NewCell, filename: str | None, has_id: bool) -> Json:
+def _saved_cell(cell: NewCell, filename: str | None, language: Language, has_id: bool) -> Json:
     written = _write_cell(cell, filename)
+    is_foreign = filename and (language_of(filename) == "python") != (language == "python")
+    if is_foreign and written["cell_type"] == "code":
+        # Jupyter would run it in the notebook's language. A raw cell has no place for outputs.
+        ran = {key: written.pop(key) for key in RESULT_KEYS}
+        written["metadata"]["runwright"] |= ran if cell.output else {}
+        written["cell_type"] = "raw"
     if has_id:
         written["id"] = cell.id or secrets.token_hex(6)
     return dict(_as_saved({"metadata": {}, "cells": [written]})["cells"][0])
@@ -130,7 +148,9 @@ def _fill_in(notebook: Json) -> None:
         kind = cell["cell_type"]
         if kind not in get_args(CellType) and notebook["nbformat_minor"] <= LATEST_KNOWN_MINOR:
             raise _broken(f"cell {number} has the unknown type {str(kind)[:40]!r}")
-        cell.setdefault("metadata", {})
+        own = cell.setdefault("metadata", {}).get("runwright")
+        if kind == "raw" and isinstance(own, dict) and "outputs" in own:
+            cell |= {"cell_type": "code"} | {key: own.pop(key, None) for key in RESULT_KEYS}
         if kind == "code":
             cell.setdefault("outputs", [])
             cell.setdefault("execution_count", None)

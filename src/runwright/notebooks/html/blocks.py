@@ -1,15 +1,17 @@
 """A cell's output as a list of blocks, in the order in which they were made."""
 
 import base64
+import contextlib
 import itertools
 import json
 import re
 import struct
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
 
+from runwright.notebooks.display_text import PLOTLY
 from runwright.notebooks.model import CellOutput, Display
 from runwright.notebooks.outputs import in_order
 from runwright.notebooks.terminal import as_on_a_terminal
@@ -21,6 +23,8 @@ SVG = "image/svg+xml"
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", SVG)
 COLUMN_GAP = re.compile(r"\S(?:  |\t| [|│] ).*\n?")
 VISIBLE = re.compile(r"<img [^<>]*src=|(^|>)\s*[^<\s]")
+# What the cleaner takes out, and the reader would miss. `T_` marks a pandas Styler's table.
+ACTIVE = re.compile(r'<(script|iframe|svg|video|audio|button|input)\b|<table id="T_', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,11 @@ class Block:
     content: str
     """For an image, its description."""
     number: int = 0
-    """For an image, its place among the displays."""
+    """Its place among the displays."""
     address: str = ""
     size: tuple[int, int] | None = None
+    active: Literal["figure", "html"] | None = None
+    """There is more to it, at `address`, which needs a frame that may run script."""
 
     @property
     def has_columns(self) -> bool:
@@ -46,9 +52,32 @@ def blocks(formatter: "Formatter", output: CellOutput) -> Iterator[Block]:
     numbers = itertools.count()
     for part in in_order(output):
         if isinstance(part, Display):
-            yield _rich(formatter, part, next(numbers))
+            number = next(numbers)
+            block = _rich(formatter, part, number)
+            if block.kind != "image" and (source := active_source(part)):
+                address = f"active/{number}?v={zlib.crc32(source.encode()):x}"
+                kind: Literal["figure", "html"] = "figure" if PLOTLY in part.data else "html"
+                block = replace(block, number=number, address=address, active=kind)
+            yield block
         else:
             yield Block("text" if part[0] == "stdout" else "stderr", as_on_a_terminal(part[1]))
+
+
+def active_source(shown: Display) -> str | None:
+    """A Plotly figure's JSON, or HTML that works only with its scripts and styles."""
+    if PLOTLY in shown.data:
+        return json.dumps(shown.data[PLOTLY])
+    html = str(shown.data.get("text/html", ""))
+    return html if ACTIVE.search(html) else None
+
+
+def attached_image(extras: dict[str, Any], name: str) -> Display | None:
+    """`extras` are a cell's. A file has an SVG attachment as text, or in base64."""
+    shown = Display(data=extras.get("attachments", {}).get(name, {}))
+    if image_type(shown) == SVG and "<" not in shown.data[SVG]:
+        with contextlib.suppress(ValueError):
+            return Display(data={SVG: base64.b64decode(shown.data[SVG]).decode()})
+    return shown if image_type(shown) else None
 
 
 def verdict(output: CellOutput) -> str:
@@ -70,8 +99,8 @@ def _rich(formatter: "Formatter", shown: Display, number: int) -> Block:
     html = formatter.html(data["text/html"]) if "text/html" in data else None
     if html and VISIBLE.search(html):
         return Block("html", html)
-    if "text/markdown" in data:
-        return Block("html", formatter.markdown(data["text/markdown"], with_html=True))
+    if text := data.get("text/markdown") or data.get("text/latex"):
+        return Block("html", formatter.markdown(text, with_html=True))
     if "application/json" in data:
         text = json.dumps(data["application/json"], indent=2, ensure_ascii=False)
         return Block("text", formatter.code(text, "json"))

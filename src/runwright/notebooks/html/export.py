@@ -1,14 +1,18 @@
 """A notebook as one HTML file, which runs no script and fetches nothing."""
 
 import base64
+from collections import Counter
 from functools import partial
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from runwright.notebooks.html.blocks import SVG, blocks, image_type
-from runwright.notebooks.html.markup import Formatter
-from runwright.notebooks.model import Display, Document
+from runwright.notebooks.html.blocks import SVG, attached_image, blocks, image_type
+from runwright.notebooks.html.markup import Attachments, Formatter
+from runwright.notebooks.model import Display, Document, NewCell
 from runwright.settings import Settings
+
+MOST_COPIES = 5
+"""Of one attachment, or a short text could make the file huge."""
 
 
 def write(settings: Settings, document: Document) -> str:
@@ -16,8 +20,23 @@ def write(settings: Settings, document: Document) -> str:
     loader = PackageLoader("runwright.notebooks.html", ".")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
     return environment.get_template("notebook.html").render(
-        notebook=document, format=formatter, blocks=partial(blocks, formatter), embedded=_embedded
+        notebook=document,
+        format=formatter,
+        blocks=partial(blocks, formatter),
+        embedded=_embedded,
+        attachments=_attachments,
     )
+
+
+def _attachments(cell: NewCell) -> Attachments:
+    uses: Counter[str] = Counter()
+
+    def address(name: str) -> str | None:
+        uses[name] += 1
+        shown = attached_image(cell.extras, name) if uses[name] <= MOST_COPIES else None
+        return _embedded(shown) if shown else None
+
+    return address
 
 
 def _embedded(shown: Display) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -41,6 +42,7 @@ class McpSource:
         self._syncing: asyncio.Task[tuple[Tool, ...] | RunwrightError] | None = None
         self._failures = 0
         self._last_failure: RunwrightError | None = None
+        self._failed_at = 0.0
         self._retry_at = 0.0
         self._closed = False
 
@@ -92,6 +94,11 @@ class McpSource:
             self._syncing.cancel()
             await asyncio.wait([self._syncing])
         await self._disconnect()
+
+    @property
+    def checked_at(self) -> datetime | None:
+        moment = self._failed_at if self._last_failure else self._listed_at
+        return datetime.fromtimestamp(moment, UTC) if moment else None
 
     @property
     def _is_connected(self) -> bool:
@@ -159,7 +166,7 @@ class McpSource:
         self._changed = True
 
     def _note_failure(self, error: RunwrightError) -> None:
-        self._tools, self._last_failure = None, error
+        self._tools, self._last_failure, self._failed_at = None, error, time.time()
         self._stored.delete()
         # Waiting helps with neither, and a sign-in should take effect at once.
         if not isinstance(error, SignInRequired | InvalidInput):

@@ -1,22 +1,19 @@
-"""What the notebook's script asks of one cell."""
+"""What the notebook's script asks of its cells."""
 
-import base64
 from collections.abc import Coroutine
 from typing import Any
 
 from pydantic import BaseModel, Field
-from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.responses import JSONResponse, Response
 
-from runwright.errors import NotFound
-from runwright.notebooks.html.blocks import SVG, image_type
-from runwright.notebooks.model import CellOutput, CellType, NewCell
+from runwright.errors import Conflict
+from runwright.notebooks.model import CellType, NewCell
 from runwright.notebooks.service import Caller
 from runwright.web.site import Routes, Visit
 
 # A browser has six connections, so a longer cell goes on after its request.
 WAIT_SECONDS = 0.25
-# Opened in a tab of its own, an SVG is a document. This gives it no script and no origin.
-IMAGE_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+BUSY = "Cells are running already. Wait for them, or press Stop all."
 
 
 class Addition(BaseModel):
@@ -29,7 +26,10 @@ class Addition(BaseModel):
 class Edit(BaseModel):
     content: str
     version: int
-    filename: str | None = None
+
+
+class Name(BaseModel):
+    filename: str
 
 
 class Move(BaseModel):
@@ -37,7 +37,11 @@ class Move(BaseModel):
 
 
 class Limit(BaseModel):
-    timeout: float | None = Field(None, allow_inf_nan=False)
+    timeout: float | None = Field(None, allow_inf_nan=False, title="Time limit")
+
+
+class RunAll(Limit):
+    past_errors: bool = False
 
 
 async def add(visit: Visit) -> Response:
@@ -49,42 +53,57 @@ async def add(visit: Visit) -> Response:
 
 async def source(visit: Visit) -> Response:
     """Highlighted, for a cell that has come into view."""
-    return await visit.page("source.html", cell=await visit.app.notebooks.cell(*_which(visit)))
+    return await visit.page("source.html", cell=await visit.app.notebooks.cell(*cell_ids(visit)))
 
 
 async def edit(visit: Visit) -> Response:
     new = await visit.json(Edit)
     cell = await visit.app.notebooks.update_cell(
-        *_which(visit), new.content, new.version, filename=new.filename, author="person"
+        *cell_ids(visit), new.content, new.version, author="person"
     )
     return JSONResponse({"version": cell.version})
 
 
+async def rename(visit: Visit) -> Response:
+    notebooks, filename = visit.app.notebooks, (await visit.json(Name)).filename
+    cell = await notebooks.cell(*cell_ids(visit))
+    await notebooks.update_cell(*cell_ids(visit), cell.content, cell.version, filename=filename)
+    return Response(status_code=204)
+
+
 async def move(visit: Visit) -> Response:
-    await visit.app.notebooks.move_cell(*_which(visit), (await visit.json(Move)).index)
+    await visit.app.notebooks.move_cell(*cell_ids(visit), (await visit.json(Move)).index)
     return Response(status_code=204)
 
 
 async def delete(visit: Visit) -> Response:
-    await visit.app.notebooks.delete_cell(*_which(visit))
+    await visit.app.notebooks.delete_cell(*cell_ids(visit))
     return Response(status_code=204)
 
 
 async def run(visit: Visit) -> Response:
     timeout, caller = (await visit.json(Limit)).timeout, Caller(on_page=True)
-    await visit.app.notebooks.cell(*_which(visit))
-    running = visit.app.notebooks.execute(*_which(visit), timeout, caller)
+    if await _is_under_way(visit):
+        return Response(status_code=202)
+    running = visit.app.notebooks.execute(*cell_ids(visit), timeout, caller)
     return await _start(visit, running, caller)
 
 
 async def run_all(visit: Visit) -> Response:
-    notebooks, timeout = visit.app.notebooks, (await visit.json(Limit)).timeout
+    notebooks, asked = visit.app.notebooks, await visit.json(RunAll)
     await notebooks.get(visit.user, visit["id"])
+    active = await notebooks.activity(visit.user, visit["id"])
+    if active.running or active.queued:
+        raise Conflict(BUSY)
     caller = Caller(on_page=True)
 
     async def every_cell() -> None:
         async for _ in notebooks.execute_all(
-            visit.user, visit["id"], timeout=timeout, caller=caller
+            visit.user,
+            visit["id"],
+            allow_errors=asked.past_errors,
+            timeout=asked.timeout,
+            caller=caller,
         ):
             pass
 
@@ -92,34 +111,26 @@ async def run_all(visit: Visit) -> Response:
 
 
 async def stop(visit: Visit) -> Response:
-    await visit.app.notebooks.stop(*_which(visit))
+    await visit.app.notebooks.stop(*cell_ids(visit))
     return Response(status_code=204)
 
 
-async def whole_output(visit: Visit) -> Response:
-    output = await _output(visit)
-    texts = [output.stdout, *(shown.text for shown in output.displays), output.stderr]
-    return PlainTextResponse("\n".join(filter(None, texts)))
+async def stop_all(visit: Visit) -> Response:
+    await visit.app.notebooks.stop_all(visit.user, visit["id"])
+    return Response(status_code=204)
 
 
-async def image(visit: Visit) -> Response:
-    displays, number = (await _output(visit)).displays, int(visit["number"])
-    if number >= len(displays) or not (kind := image_type(displays[number])):
-        raise NotFound("The cell's latest output has no such image.")
-    text = displays[number].data[kind]
-    try:
-        content = text.encode() if kind == SVG else base64.b64decode(text)
-    except ValueError:
-        raise NotFound("The cell gave an image that is not valid base64.") from None
-    return Response(content, headers={"Content-Security-Policy": IMAGE_POLICY}, media_type=kind)
-
-
-def _which(visit: Visit) -> tuple[str, str, str]:
+def cell_ids(visit: Visit) -> tuple[str, str, str]:
     return visit.user, visit["id"], visit["cell"]
 
 
-async def _output(visit: Visit) -> CellOutput:
-    return await visit.app.notebooks.output(*_which(visit)) or CellOutput()
+async def _is_under_way(visit: Visit) -> bool:
+    """Whether the cell, as it is now, is running or waiting to."""
+    notebooks = visit.app.notebooks
+    cell = await notebooks.cell(*cell_ids(visit))
+    active = await notebooks.activity(visit.user, visit["id"])
+    output = await notebooks.stored_output(*cell_ids(visit)) if cell.id in active.running else None
+    return cell.id in active.queued or bool(output and output.cell_version == cell.version)
 
 
 async def _start(visit: Visit, work: Coroutine[Any, Any, object], caller: Caller) -> Response:
@@ -135,12 +146,12 @@ CELL = "/notebooks/{id}/cells/{cell}"
 routes: Routes = {
     "POST /notebooks/{id}/cells": add,
     "POST /notebooks/{id}/run": run_all,
+    "POST /notebooks/{id}/stop": stop_all,
     f"GET {CELL}/source": source,
     f"POST {CELL}/edit": edit,
+    f"POST {CELL}/rename": rename,
     f"POST {CELL}/move": move,
     f"POST {CELL}/delete": delete,
     f"POST {CELL}/run": run,
     f"POST {CELL}/stop": stop,
-    f"GET {CELL}/output": whole_output,
-    f"GET {CELL}/images/{{number:int}}": image,
 }

@@ -15,7 +15,8 @@ DOWNLOAD_POLICY = "sandbox; default-src 'none'"
 
 async def show(visit: Visit) -> Response:
     listing = await _files(visit).list()
-    if "application/json" in visit.request.headers.get("accept", ""):
+    accepted = visit.request.headers.get("accept", "")
+    if "application/json" in accepted and "text/html" not in accepted:
         return JSONResponse(listing.model_dump())
     notebook = await visit.app.notebooks.get(visit.user, visit["id"])
     return await visit.page("files.html", notebook=notebook, listing=listing)

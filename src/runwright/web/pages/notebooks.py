@@ -1,4 +1,4 @@
-"""Notebooks: the list, one notebook and its changes, and its files."""
+"""Notebooks: the list, and one notebook with its changes and history."""
 
 import re
 from urllib.parse import quote
@@ -53,6 +53,10 @@ class Update(BaseModel):
     order: list[str] | None
     html: str
     """The cells that changed."""
+    kernel: str
+    is_busy: bool
+    asking: list[str]
+    """The running cells that wait for an approval."""
 
 
 async def show_list(visit: Visit) -> Response:
@@ -87,16 +91,33 @@ async def import_file(visit: Visit) -> Response:
 
 async def show(visit: Visit) -> Response:
     whole = await visit.app.notebooks.changes(visit.user, visit["id"])
-    return await visit.page("notebook.html", notebook=whole.notebook, cells=whole.cells)
+    kernel = await visit.app.notebooks.kernel_status(visit.user, visit["id"])
+    return await visit.page(
+        "notebook.html", notebook=whole.notebook, cells=whole.cells, kernel=kernel
+    )
 
 
 async def changes(visit: Visit) -> Response:
     new = await visit.app.notebooks.changes(visit.user, visit["id"], visit.query(Since).since)
     html = new.cells and await visit.render("cells.html", notebook=new.notebook, cells=new.cells)
+    kernel = await visit.app.notebooks.kernel_status(visit.user, visit["id"])
     update = Update(
-        revision=new.notebook.revision, title=new.notebook.title, order=new.order, html=html or ""
+        revision=new.notebook.revision,
+        title=new.notebook.title,
+        order=new.order,
+        html=html or "",
+        kernel=await visit.render("kernel.html", kernel=kernel),
+        is_busy=kernel.is_busy,
+        asking=await _asking(visit) if kernel.is_busy else [],
     )
     return Response(update.model_dump_json(), media_type="application/json")
+
+
+async def _asking(visit: Visit) -> list[str]:
+    user, notebook_id = visit.user, visit["id"]
+    running = (await visit.app.notebooks.activity(user, notebook_id)).running
+    pending = visit.app.approvals.pending_ids
+    return [each for each in running if await pending(user, f"cell:{notebook_id}/{each}")]
 
 
 async def download(visit: Visit) -> Response:

@@ -1,4 +1,4 @@
-"""Runs of every kind: the list, one run, and the form that starts one."""
+"""Runs of every kind: the list, and one run."""
 
 from itertools import islice
 from typing import Any
@@ -6,33 +6,22 @@ from typing import Any
 from pydantic import BaseModel
 from starlette.responses import PlainTextResponse, Response
 
-from runwright.errors import InvalidInput, RunwrightError
-from runwright.planner.budget import Budget
-from runwright.runs.records import UNFINISHED, CreatedRun, RunDetail, RunStatus
-from runwright.runs.request import parse_request
+from runwright.errors import NotFound
+from runwright.planner.records import KIND as PLANNER
+from runwright.runs.records import UNFINISHED, RunDetail, RunStatus
+from runwright.web.pages.new_run import REPEATABLE, order_of
 from runwright.web.site import Moment, Routes, Visit, see_other
 from runwright.web.views.graph import draw
 
 PAGE_SIZE = 50
 MOST_ROWS = 200
 """Of a run's events, of the runs that it started, and of an eval's cases."""
-PLANNER = "agent"
 
 
 class Listing(BaseModel):
     q: str = ""
     status: RunStatus | None = None
     before: Moment | None = None
-
-
-class Order(BaseModel):
-    """As it was typed, so that a refused form comes back unchanged."""
-
-    task: str = ""
-    mode: str = "single"
-    budget: str = "medium"
-    models: str = ""
-    max_usd: str = ""
 
 
 async def show_list(visit: Visit) -> Response:
@@ -49,21 +38,6 @@ async def show_list(visit: Visit) -> Response:
     )
 
 
-async def show_form(visit: Visit) -> Response:
-    problem = None
-    try:
-        if visit.app.settings.serve_runs:  # Otherwise only the workers need a key.
-            visit.app.models.provider.require()
-    except RunwrightError as error:
-        problem = str(error)
-    return await visit.page("new_run.html", order=Order(), problem=problem)
-
-
-async def create(visit: Visit) -> Response:
-    created = await _start(visit, await visit.form(Order))
-    return see_other(f"/runs/{created.run_id}")
-
-
 async def show(visit: Visit) -> Response:
     run = await visit.app.runs.detail(visit.user, visit["id"])
     events = await visit.app.runs.events(visit.user, run.run_id, last=MOST_ROWS + 1)
@@ -76,6 +50,8 @@ async def show(visit: Visit) -> Response:
         template,
         run=run,
         is_live=run.status in UNFINISHED,
+        is_repeatable=run.kind in REPEATABLE,
+        node_ids=[node.id for node in run.nodes],
         events=events[-MOST_ROWS:],
         has_earlier_events=len(events) > MOST_ROWS,
         **await particulars(visit, run),
@@ -92,17 +68,6 @@ async def cancel(visit: Visit) -> Response:
     return see_other(f"/runs/{run.run_id}")
 
 
-async def _start(visit: Visit, order: Order) -> CreatedRun:
-    options = order.model_dump(exclude={"task"}, exclude_defaults=True)
-    if order.mode != PLANNER:
-        return await visit.app.runs.create(visit.user, parse_request(order.task, options))
-    try:
-        budget = Budget(max_llm_cost_usd=float(order.max_usd)) if order.max_usd else Budget()
-    except ValueError:
-        raise InvalidInput("Give the ceiling in USD, as a number such as 0.50.") from None
-    return await visit.app.planner.submit(visit.user, order.task, budget)
-
-
 async def _of_models(visit: Visit, run: RunDetail) -> dict[str, Any]:
     result = await visit.app.runs.result(visit.user, run.run_id, include_raw=True)
     answers = {raw.node_id: raw.output for raw in result.raw_outputs or []}
@@ -110,11 +75,24 @@ async def _of_models(visit: Visit, run: RunDetail) -> dict[str, Any]:
 
 
 async def _of_planner(visit: Visit, run: RunDetail) -> dict[str, Any]:
+    task = await visit.app.planner.result(visit.user, run.run_id, outputs=False)
     return {
-        "task": await visit.app.planner.result(visit.user, run.run_id, outputs=False),
+        "task": task,
+        "has_notebook": task.notebook_id and await _exists(visit, task.notebook_id),
+        "order": order_of(record := await visit.app.runs.record(visit.user, run.run_id)),
+        "continues": record.spec.get("continues", [None])[-1],
+        "continued_in": await visit.app.runs.continuation(visit.user, run.run_id),
         "nodes": {node.id: node for node in run.nodes},
         "children": await visit.app.runs.recent(visit.user, limit=MOST_ROWS, parent_id=run.run_id),
     }
+
+
+async def _exists(visit: Visit, notebook_id: str) -> bool:
+    try:
+        await visit.app.notebooks.get(visit.user, notebook_id)
+    except NotFound:
+        return False
+    return True
 
 
 async def _of_tool(visit: Visit, run: RunDetail) -> dict[str, Any]:
@@ -131,8 +109,6 @@ async def _of_eval(visit: Visit, run: RunDetail) -> dict[str, Any]:
 
 routes: Routes = {
     "GET /runs": show_list,
-    "POST /runs": create,
-    "GET /runs/new": show_form,
     "GET /runs/{id}": show,
     "GET /runs/{id}/artifacts/{node}": artifact,
     "POST /runs/{id}/cancel": cancel,

@@ -1,13 +1,18 @@
 """The user's other servers, a search of their tools, and the record of calls."""
 
+from datetime import timedelta
+
 from pydantic import BaseModel
 from starlette.responses import Response
 
 from runwright.errors import InvalidInput
+from runwright.store.schema import now
 from runwright.web.site import Moment, Routes, Visit, see_other
 
 CALLS = 50
 MATCHES = 10
+WAIT_SECONDS = 1
+"""After that a server is shown as starting, and the page asks again."""
 
 
 class Listing(BaseModel):
@@ -20,20 +25,26 @@ async def show(visit: Visit) -> Response:
     wanted, toolbox = visit.query(Listing), visit.app.tools.for_user(visit.user)
     servers, tools, problem = [], None, None
     try:
-        servers = await toolbox.servers()
-        if wanted.q.strip():
+        servers = await toolbox.servers_within(WAIT_SECONDS)
+        asked = [each for each in servers if wanted.server in (None, each.name)]
+        if asked and all(each.state != "ready" for each in asked):
+            problem = asked[0].problem if wanted.server else wanted.q and "No server is ready."
+        elif wanted.q.strip():
             tools = (await toolbox.search(wanted.q, server=wanted.server, limit=MATCHES)).tools
         elif wanted.server:
             tools = (await toolbox.list_tools(wanted.server)).tools
     except InvalidInput as error:
         problem = str(error)
     calls = await toolbox.calls(CALLS + 1, wanted.before)
+    sent_since = now() - timedelta(seconds=visit.app.settings.tool_timeout)
+    unanswered = [each for each in calls if each.duration_ms is None and each.outcome == "unknown"]
     return await visit.page(
         "tools.html",
         servers=servers,
         tools=tools,
         problem=problem,
         calls=calls[:CALLS],
+        under_way=[each for each in unanswered if each.started_at > sent_since],
         has_more=len(calls) > CALLS,
         **dict(wanted),
     )

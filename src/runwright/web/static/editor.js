@@ -1,5 +1,6 @@
 // One cell's text while a person edits it. It is theirs until it is saved or discarded.
 
+import { drafts } from "./drafts.js";
 import { ask } from "./live.js";
 
 const template = document.getElementById("editor");
@@ -7,9 +8,13 @@ const template = document.getElementById("editor");
 const PASSING_TROUBLE = [0, 401, 429, 502, 504];
 const INDENT = "    ";
 
+// The one way that keeps undo.
+const type = (text) => document.execCommand("insertText", false, text);
+
 export const editors = new Map();
 
 export const sourceOf = (cell) => cell.querySelector(".source").textContent;
+export const nameOf = (cell) => cell.querySelector(".name")?.textContent ?? cell.dataset.filename;
 
 export class Editor {
   constructor(cell, path) {
@@ -17,7 +22,7 @@ export class Editor {
     this.path = path;
     this.element = template.content.firstElementChild.cloneNode(true);
     this.area = this.element.querySelector("textarea");
-    this.area.addEventListener("input", () => this.fit());
+    this.area.addEventListener("input", () => (this.fit(), this.keep()));
     this.area.addEventListener("keydown", (event) => this.indent(event));
     cell.querySelector(".view").after(this.element);
     cell.classList.add("editing");
@@ -25,6 +30,23 @@ export class Editor {
     this.area.value = sourceOf(cell);
     this.rebase();
     this.fit();
+  }
+
+  /** Takes up an edit that an earlier visit left unsaved. */
+  resume({ text, version, saved }) {
+    this.area.value = text;
+    Object.assign(this, { version, saved });
+    this.follow();
+    this.fit();
+    this.keep();
+  }
+
+  /** Until the server has the text, the browser does. */
+  keep() {
+    const { version, saved, cell } = this;
+    const draft = { text: this.area.value, version, saved, type: cell.dataset.type, filename: nameOf(cell) };
+    if (this.isChanged) this.isKept = drafts.keep(this.path, draft);
+    else drafts.drop(this.path);
   }
 
   get isChanged() {
@@ -59,6 +81,7 @@ export class Editor {
       const response = await ask(`${this.path}/edit`, { content, version: this.version });
       this.version = (await response.json()).version;
       this.saved = content;
+      this.keep();
       return true;
     } catch (error) {
       // The next update brings the newer version, or the news that the cell is gone.
@@ -74,6 +97,7 @@ export class Editor {
   close() {
     if (this.element.contains(document.activeElement)) this.cell.focus();
     editors.delete(this.cell);
+    drafts.drop(this.path);
     this.element.remove();
     this.cell.classList.remove("editing", "conflict");
     if (this.cell.matches(".deleted")) this.cell.remove();
@@ -87,23 +111,33 @@ export class Editor {
     this.element.style.minHeight = "";
   }
 
-  /** Tab indents at the start of a line of code, and elsewhere moves on. Enter keeps the indent. */
+  /** Tab indents selected lines or at a line's start, and elsewhere moves on. Enter keeps the indent. */
   indent(event) {
-    const isPlain = !(event.shiftKey || event.ctrlKey || event.metaKey || event.altKey || event.isComposing);
-    if (!isPlain || this.cell.dataset.type !== "code") return;
-    const before = this.area.value.slice(0, this.area.selectionStart);
-    const line = before.slice(before.lastIndexOf("\n") + 1);
-    const margin = line.match(/^[ \t]*/)[0];
-    const isInMargin = margin === line && this.area.selectionStart === this.area.selectionEnd;
-    const text = { Enter: `\n${margin}`, Tab: isInMargin && INDENT }[event.key];
-    if (!text) return;
+    const { area } = this;
+    if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing || this.cell.dataset.type !== "code") return;
+    const before = area.value.slice(0, area.selectionStart);
+    const start = before.lastIndexOf("\n") + 1;
+    const margin = before.slice(start).match(/^[ \t]*/)[0];
+    if (event.key === "Tab" && area.selectionStart < area.selectionEnd) this.shiftLines(start, event.shiftKey);
+    else if (event.shiftKey) return;
+    else if (event.key === "Enter") type(`\n${margin}`);
+    else if (event.key === "Tab" && margin === before.slice(start)) type(INDENT);
+    else return;
     event.preventDefault();
-    document.execCommand("insertText", false, text); // The one way that keeps undo.
+  }
+
+  shiftLines(start, isBack) {
+    const { area } = this;
+    const lines = area.value.slice(start, area.selectionEnd);
+    const shifted = isBack ? lines.replace(/^( {1,4}|\t)/gm, "") : lines.replace(/^(?=.)/gm, INDENT);
+    area.selectionStart = start;
+    type(shifted);
+    area.setSelectionRange(start, start + shifted.length);
   }
 }
 
 addEventListener("resize", () => editors.forEach((editor) => editor.fit()));
 
 addEventListener("beforeunload", (event) => {
-  if ([...editors.values()].some((editor) => editor.isChanged)) event.preventDefault();
+  if ([...editors.values()].some((editor) => editor.isChanged && !editor.isKept)) event.preventDefault();
 });

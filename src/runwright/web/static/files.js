@@ -1,30 +1,18 @@
-// A notebook's files: uploads and deletes.
+// The list of a notebook's files.
 
-import { report, send } from "./live.js";
+import { report, send, whileBusy } from "./live.js";
+import { refreshLive } from "./page.js";
+import { upload } from "./uploads.js";
 
-const status = document.getElementById("uploading");
+document.addEventListener("uploaded", refreshLive);
 
-async function thenReload(work) {
-  try {
-    await work();
-    location.reload();
-  } catch (error) {
-    status.textContent = "";
-    report(error.message);
-  }
-}
-
-document.getElementById("upload").addEventListener("change", ({ target }) =>
-  thenReload(async () => {
-    for (const file of target.files) {
-      // The server would cut such an upload off, and the browser would show no reason.
-      if (file.size > Number(target.dataset.most)) throw new Error(`${file.name} is larger than --file-size-limit.`);
-      status.textContent = `Uploading ${file.name}…`;
-      await send(`${location.pathname}/${encodeURIComponent(file.name)}`, { method: "PUT", body: file });
-    }
-  }),
-);
+document.getElementById("upload").addEventListener("change", ({ target }) => {
+  upload([...target.files]);
+  target.value = "";
+});
 
 document.addEventListener("click", ({ target }) => {
-  if (target.dataset.delete) thenReload(() => send(target.dataset.delete, { method: "DELETE" }));
+  if (!target.dataset.delete) return;
+  const removing = send(target.dataset.delete, { method: "DELETE" }).catch((error) => report(error.message));
+  whileBusy([target], () => removing.then(refreshLive));
 });

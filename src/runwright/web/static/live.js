@@ -17,11 +17,17 @@ export class Refusal extends Error {
   }
 }
 
-/** A GET, or with a body a POST of JSON. If the browser sends that again, the key tells the server. */
-export function ask(path, body) {
+/** A GET, or with a body a POST of JSON. The server does a POST once for each key. */
+export function ask(path, body, key = crypto.getRandomValues(new Uint32Array(4)).join("-")) {
   if (!body) return send(path, { signal: AbortSignal.timeout(PATIENCE_MS) });
-  const headers = { "Content-Type": "application/json", "Idempotency-Key": crypto.getRandomValues(new Uint32Array(4)).join("-") };
+  const headers = { "Content-Type": "application/json", "Idempotency-Key": key };
   return send(path, { method: "POST", body: JSON.stringify(body), headers });
+}
+
+/** The present page anew. A refusal still comes as JSON. */
+export async function fetchPage() {
+  const options = { signal: AbortSignal.timeout(PATIENCE_MS), headers: { Accept: "text/html, application/json" } };
+  return parse(await (await send(location.pathname + location.search, options)).text());
 }
 
 /** Anything but success throws a Refusal. */

@@ -1,18 +1,24 @@
 // A notebook: follows what any process changes, and sends what the person does.
 
-import { Editor, editors, sourceOf } from "./editor.js";
-import { ask, keepFresh, morph, parse, report } from "./live.js";
+import { activate, refillFrames } from "./active.js";
+import { drafts } from "./drafts.js";
+import { Editor, editors, nameOf, sourceOf } from "./editor.js";
+import { ask, keepFresh, morph, parse, report, whileBusy } from "./live.js";
+import "./uploads.js";
 
 const notebook = document.getElementById("notebook");
 const list = document.getElementById("cells");
 const heading = notebook.querySelector("h1");
 const base = notebook.dataset.path;
+const [timeout, pastErrors, filename] = ["timeout", "past-errors", "filename"].map((id) => document.getElementById(id));
 const POLL_MS = 400;
+const NOT_RUN = "Nothing was run, since an edit could not be saved. Your text is kept: run it when the server is back.";
 
 const pathOf = (cell) => `${base}/cells/${cell.dataset.id}`;
 const byId = (id) => document.getElementById(`cell-${id}`);
 const indexOf = (cell) => [...list.children].filter((each) => each === cell || !each.matches(".deleted")).indexOf(cell);
-const limit = () => ({ timeout: document.getElementById("timeout").valueAsNumber || null });
+const limit = () => ({ timeout: timeout.valueAsNumber || null });
+const control = (name) => notebook.querySelector(`[data-do=${name}]`);
 
 const highlighter = new IntersectionObserver(
   (entries) => entries.filter((entry) => entry.isIntersecting).forEach(({ target }) => highlight(target)),
@@ -38,6 +44,11 @@ function update(fresh) {
   editors.get(cell)?.follow();
 }
 
+/** The output of a cell that was seen running stays scrolled to its end. */
+function followOutputs() {
+  for (const state of list.querySelectorAll("[data-state=running]")) state.closest(".cell").classList.add("followed");
+}
+
 function arrange(order) {
   const ids = new Set(order);
   for (const cell of [...list.children].filter((each) => !ids.has(each.dataset.id))) {
@@ -51,7 +62,7 @@ function arrange(order) {
   for (const cell of order.map(byId).filter(Boolean)) {
     while (place?.matches(".deleted")) place = place.nextElementSibling;
     if (cell === place) place = place.nextElementSibling;
-    else list.insertBefore(cell, place);
+    else refillFrames(list.insertBefore(cell, place));
   }
   if (focused !== document.activeElement) focused.focus({ preventScroll: true });
 }
@@ -60,7 +71,11 @@ const refresh = keepFresh(async () => {
   const changes = await (await ask(`${base}/changes?since=${notebook.dataset.revision}`)).json();
   [...parse(changes.html).children].forEach(update);
   if (changes.order) arrange(changes.order);
-  if (changes.html) highlightWhenSeen();
+  if (changes.html) highlightWhenSeen(), followOutputs();
+  morph(document.getElementById("kernel"), parse(changes.kernel).firstElementChild);
+  for (const cell of list.querySelectorAll(".asking, .followed")) cell.classList.toggle("asking", changes.asking.includes(cell.dataset.id));
+  control("runAll").disabled = changes.is_busy;
+  control("stopAll").hidden = !changes.is_busy;
   if (heading.textContent !== changes.title) heading.textContent = changes.title;
   notebook.dataset.revision = changes.revision;
   for (const [cell, editor] of editors) if (editor.wasCutOff) act("settle", cell);
@@ -83,6 +98,28 @@ async function settle(cell) {
   return isSaved;
 }
 
+/** Saves those cells before a run. If one is in conflict, the person is taken to it. */
+async function areSaved(cells) {
+  for (const cell of cells) {
+    if (await settle(cell)) continue;
+    if (editors.get(cell)?.wasCutOff) throw new Error(NOT_RUN);
+    edit(cell);
+    return false;
+  }
+  return true;
+}
+
+/** Asks again, with what was typed, for as long as the server refuses it. */
+async function askForName(question, name, path, field) {
+  for (let problem = ""; (name = prompt(`${problem}${question}`, name)?.trim()); ) {
+    try {
+      return await ask(path, { [field]: name });
+    } catch (error) {
+      problem = `${error.message}\n\n`;
+    }
+  }
+}
+
 async function add(cell) {
   const { id } = await (await ask(`${base}/cells`, cell)).json();
   await refresh();
@@ -97,41 +134,40 @@ async function move(cell, step) {
   }
 }
 
+// `seen` is the revision that the person had before them. With that in its key, the same wish from a
+// second press or a second tab is the same action.
 const actions = {
+  activate: (_, button) => activate(button),
   edit: (cell) => edit(cell),
   settle,
   up: (cell) => move(cell, -1),
   down: (cell) => move(cell, 1),
   stop: (cell) => ask(`${pathOf(cell)}/stop`, {}),
+  stopAll: () => ask(`${base}/stop`, {}),
   restart: () => ask(`${base}/restart`, {}),
+  rename: (cell) => askForName("File name of the cell", nameOf(cell), `${pathOf(cell)}/rename`, "filename"),
+  renameNotebook: () => askForName("Title of the notebook", heading.textContent, `${base}/rename`, "title"),
   discard: (cell) => editors.get(cell).close(),
   insert: async (cell) => edit(await add({ type: cell.dataset.type, index: indexOf(cell) + 1 })),
 
-  async run(cell) {
-    if (!(await settle(cell))) return edit(cell);
-    if (cell.dataset.type === "code") await ask(`${pathOf(cell)}/run`, limit());
+  async run(cell, _, seen) {
+    if (!(await areSaved([cell])) || cell.dataset.type !== "code") return;
+    await ask(`${pathOf(cell)}/run`, limit(), `${seen}.${cell.dataset.version}`);
   },
 
-  async runAll() {
-    for (const cell of [...editors.keys()]) if (!(await settle(cell))) return edit(cell);
-    await ask(`${base}/run`, limit());
+  async runAll(_cell, _button, seen) {
+    if (await areSaved([...editors.keys()])) await ask(`${base}/run`, { ...limit(), past_errors: pastErrors.checked }, seen);
+  },
+
+  async follow(_, link) {
+    for (const cell of [...editors.keys()]) await settle(cell);
+    if (link.hasAttribute("download")) link.cloneNode().click();
+    else location.assign(link.href);
   },
 
   async append(_, { dataset: { type } }) {
-    const field = document.getElementById("filename");
-    edit(await add({ type, filename: (type === "code" && field.value.trim()) || null }));
-    field.value = "";
-  },
-
-  async rename(cell) {
-    const filename = prompt("File name of the cell", cell.querySelector(".name").textContent)?.trim();
-    if (!filename || !(await settle(cell))) return;
-    await ask(`${pathOf(cell)}/edit`, { content: sourceOf(cell), version: Number(cell.dataset.version), filename });
-  },
-
-  async renameNotebook() {
-    const title = prompt("Title of the notebook", heading.textContent);
-    if (title) await ask(`${base}/rename`, { title });
+    edit(await add({ type, filename: (type === "code" && filename.value.trim()) || null }));
+    if (type === "code") filename.value = "";
   },
 
   async remove(cell) {
@@ -149,8 +185,7 @@ const actions = {
 
   async addBack(cell) {
     const editor = editors.get(cell);
-    const filename = cell.querySelector(".name")?.textContent;
-    const added = await add({ type: cell.dataset.type, filename, content: editor.area.value, index: indexOf(cell) });
+    const added = await add({ type: cell.dataset.type, filename: nameOf(cell), content: editor.area.value, index: indexOf(cell) });
     editor.close();
     added.focus();
   },
@@ -160,16 +195,48 @@ const actions = {
 let queue = Promise.resolve();
 
 function act(name, cell, button) {
+  const seen = notebook.dataset.revision;
   queue = queue.then(async () => {
     try {
       if (name !== "settle") report("");
-      await actions[name](cell, button);
+      await actions[name](cell, button, seen);
     } catch (error) {
       report(error.message);
     }
-    refresh();
   });
+  whileBusy([button], () => queue.then(refresh));
 }
+
+/** Opens the edits that an earlier visit left unsaved, and saves those that nothing is in the way of. */
+function resumeEdits() {
+  for (const path of drafts.keys().filter((key) => key.startsWith(`${base}/cells/`))) {
+    const [draft, id] = [drafts.get(path), path.split("/").at(-1)];
+    let cell = byId(id);
+    if (!cell) {
+      cell = list.appendChild(document.getElementById("deleted").content.firstElementChild.cloneNode(true));
+      Object.assign(cell.dataset, { id, type: draft.type }, draft.filename && { filename: draft.filename });
+    }
+    new Editor(cell, path).resume(draft);
+    act("settle", cell);
+  }
+}
+
+function rememberOptions() {
+  const key = `${base} options`;
+  [timeout.value, pastErrors.checked] = drafts.get(key) ?? ["", false];
+  notebook.querySelector(".options").addEventListener("input", () => drafts.keep(key, [timeout.value, pastErrors.checked]));
+}
+
+// What was typed is saved before a link leaves the page or downloads the notebook.
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a[href^='/']");
+  const isPlain = !(event.ctrlKey || event.metaKey || event.shiftKey);
+  if (!link || !isPlain || ![...editors.values()].some((editor) => editor.isChanged)) return;
+  event.preventDefault();
+  act("follow", null, link);
+});
+
+filename.addEventListener("keydown", ({ key, isComposing }) => key === "Enter" && !isComposing && control("append").click());
 
 notebook.addEventListener("click", ({ target }) => {
   const button = target.closest("[data-do]");
@@ -214,4 +281,7 @@ list.addEventListener("keydown", (event) => {
 });
 
 highlightWhenSeen();
+followOutputs();
+rememberOptions();
 notebook.inert = false;
+resumeEdits();

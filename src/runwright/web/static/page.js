@@ -1,17 +1,17 @@
 // What every page does.
 
 import { restoreDrafts } from "./forms.js";
-import { ask, keepFresh, morph, parse } from "./live.js";
+import { fetchPage, keepFresh, morph } from "./live.js";
 
 const live = document.getElementById("live");
-if (live?.dataset.every) {
-  keepFresh(async () => {
-    const response = await ask(location.pathname + location.search);
-    morph(live, parse(await response.text()).getElementById("live"));
-    restoreDrafts();
-    return Number(live.dataset.every);
-  }, Number(live.dataset.every));
+
+async function patchLive() {
+  morph(live, (await fetchPage()).getElementById("live"));
+  restoreDrafts();
+  return Number(live.dataset.every);
 }
+
+export const refreshLive = live?.dataset.every && keepFresh(patchLive, Number(live.dataset.every));
 
 /** The second click of a double click may land on whatever has taken the first button's place. */
 function guardClick(event) {

@@ -5,15 +5,17 @@ import secrets
 import sys
 from datetime import datetime
 from functools import partial
+from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from runwright.models.prices import format_usd
 from runwright.notebooks.html.blocks import blocks, verdict
-from runwright.notebooks.html.markup import Formatter
+from runwright.notebooks.html.markup import Attachments, Formatter
 from runwright.settings import Settings
 from runwright.store.schema import now
+from runwright.web.views.wording import in_page_words, node_name, without_hint
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 LANGUAGE_NAMES = {"python": "Python", "typescript": "TypeScript", "javascript": "JavaScript"}
@@ -34,6 +36,9 @@ def build_environment(settings: Settings, *, is_local: bool) -> Environment:
         markdown=formatter.markdown,
         blocks=partial(blocks, formatter),
         verdict=verdict,
+        worded=in_page_words,
+        without_hint=without_hint,
+        node_name=node_name,
         usd=usd,
         ago=ago,
         duration=duration,
@@ -47,6 +52,7 @@ def build_environment(settings: Settings, *, is_local: bool) -> Environment:
         languages=LANGUAGE_NAMES,
         python=sys.executable,
         once=once,
+        attachments_at=attachments_at,
     )
     return environment
 
@@ -54,6 +60,13 @@ def build_environment(settings: Settings, *, is_local: bool) -> Environment:
 def once() -> Markup:
     """Every form that changes something has this field."""
     return Markup('<input type="hidden" name="once" value="{}">').format(secrets.token_urlsafe(12))
+
+
+def attachments_at(cell_path: str) -> Attachments:
+    # A browser would take `../` out of the address, and ask for another page.
+    return lambda name: (
+        f"{cell_path}/attachments/{quote(name, safe='')}" if name.strip(".") else None
+    )
 
 
 def usd(amount: float) -> str:

@@ -1,0 +1,81 @@
+"""The services word their messages for agents and programs. These are the page's words."""
+
+import re
+from collections.abc import Iterable
+
+from pydantic import BaseModel, ValidationError
+
+from runwright.errors import MAX_PROBLEMS_SHOWN
+from runwright.notebooks.outputs import HOW_TO_GET_THE_REST
+
+# Whole phrases, since a message may quote what a user or a model wrote.
+PHRASES = {
+    " notebook_list shows the ids.": "",
+    " notebook_open shows the ids.": "",
+    " file_list shows its files.": "",
+    " smartspawn_run_list and `runwright runs list` show yours.": "",
+    f"; {HOW_TO_GET_THE_REST}": "",
+    "Read cell_output before": "Look at its output before",
+    "again, or use notebook_execute.": "again, or press Run all.",
+    "Restart it: notebook_execute with restart.": "Press Restart.",
+    "with deps_install, or with `%pip": "in a cell named requirements.txt, or with `%pip",
+    "use the web page, or empty a file with file_put.": "delete some under Files.",
+    "A call may ask for a timeout of up to": "Time limit, above the cells, can be up to",
+    "Give a timeout in seconds,": "Give a Time limit in seconds,",
+    "Update that cell, or rename this.": "Choose another file name.",
+    "Raise max_usd, or use": "Press Run again and raise the ceiling, or use",
+    "max_usd must be from": "The ceiling must be from",
+    "Raise max_tokens (or max_usd, if the budget lowered it), or lower reasoning_effort.": (
+        "Press Run again, and raise Tokens in a reply or the ceiling, or lower Reasoning effort."
+    ),
+    "Budget exceeded: max_steps is": "It reached its limit of steps, which is",
+    "Budget exceeded: max_tool_calls is": "It reached its limit of tool calls, which is",
+    "Budget exceeded: max_code_runs is": "It reached its limit of code runs, which is",
+    "Budget exceeded: max_llm_cost_usd is": "It reached its ceiling in USD, which is",
+    "Raise it, or continue the task with a new budget.": "Continue it below, with new limits.",
+    " Try again, or ask for this server alone.": "",
+}
+# By pydantic's type of error.
+PROBLEMS = {
+    "missing": "is needed",
+    "int_parsing": "must be a whole number",
+    "float_parsing": "must be a number",
+    "finite_number": "must be a number",
+    "greater_than_equal": "must be {ge:g} or more",
+    "less_than_equal": "must be at most {le:,.0f}",
+    "literal_error": "must be {expected}",
+    "too_long": "can have at most {max_length} entries",
+    "json_invalid": "is not valid JSON",
+}
+NODE_NAMES = {"tier": "Try", "task": "Subtask"}
+
+_PHRASE = re.compile("|".join(map(re.escape, PHRASES)))
+_NODE_ID = re.compile(r"(?<![\w/-])[a-z]+-\d+(?![\w/-])|^[a-z]+(?= )")
+
+
+def in_page_words(text: str, node_ids: Iterable[str] = ()) -> str:
+    """`node_ids` are those of the run that the message is about."""
+    known = set(node_ids)
+    text = _PHRASE.sub(lambda found: PHRASES[found[0]], text)
+    return _NODE_ID.sub(lambda id: node_name(id[0]) if id[0] in known else id[0], text)
+
+
+def without_hint(text: str) -> str:
+    """For what a cell printed, where only the mark of a gap is ours."""
+    return text.replace(f"; {HOW_TO_GET_THE_REST} ...]", " ...]")
+
+
+def describe_fields(model: type[BaseModel], error: ValidationError) -> str:
+    """A field's `title` is its label on the page."""
+    sentences = []
+    for problem in error.errors()[:MAX_PROBLEMS_SHOWN]:
+        name = str(problem["loc"][0]) if problem["loc"] else "The request"
+        label = model.model_fields[name].title if name in model.model_fields else None
+        what = PROBLEMS.get(problem["type"], "is not valid").format(**problem.get("ctx", {}))
+        sentences.append(f"{label or name[:80]} {what}.")
+    return " ".join(sentences)
+
+
+def node_name(node_id: str) -> str:
+    kind, _, number = node_id.partition("-")
+    return f"{NODE_NAMES.get(kind, kind.capitalize())} {number}".rstrip()
