@@ -73,7 +73,7 @@ class App:
     def sandbox(self) -> Sandbox:
         from runwright.sandbox.service import Sandbox
 
-        return Sandbox(self.settings)
+        return Sandbox(self.settings, lambda: self.network.proxy)
 
     @cached_property
     def network(self) -> Network:

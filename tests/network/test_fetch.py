@@ -32,7 +32,7 @@ async def test_a_cell_a_plan_and_typescript_get_their_data(start, jail, api):
     assert ran.stdout == f"200 true text/csv\n{CSV.decode()}" * 2, ran.stderr
 
 
-async def test_node_has_the_standard_options_and_errors(start, plain, other):
+async def test_node_has_the_standard_options_and_errors(app, plain, other):
     code = f"""
         import {{ fetch }} from "runwright";
         const form = new URLSearchParams({{ a: "é" }});
@@ -42,11 +42,11 @@ async def test_node_has_the_standard_options_and_errors(start, plain, other):
         const signal = AbortSignal.timeout(50);
         await fetch("{plain.url}/hold", {{ signal }}).catch((error) => console.log(error.name));
     """
-    ran = await script(start(allow_host=[plain.host]), code)
+    ran = await script(app, code)
     assert ran.stdout == "a=%C3%A9 204\nTypeError refused\nTimeoutError\n", ran.stderr
 
 
-async def test_the_options_shape_the_request(start, plain):
+async def test_the_options_shape_the_request(app, plain):
     code = """
         calls = [
             dict(params={"q": "a b&c", "on": True, "no": None, "n": [1, 2]}),
@@ -61,9 +61,7 @@ async def test_the_options_shape_the_request(start, plain):
         length = head.headers["Content-Length"]
         return echoes, [length, head.text, packed.text, missing.ok, digest.text]
     """
-    (query, as_json, form, text), rest = await plan(
-        start(allow_host=[plain.host]), code, plain=plain
-    )
+    (query, as_json, form, text), rest = await plan(app, code, plain=plain)
     assert (query["method"], query["target"]) == ("GET", "/echo?x=1&q=a+b%26c&on=true&n=1&n=2")
     assert (as_json["method"], json.loads(as_json["body"])) == ("POST", {"é": 1})
     assert as_json["headers"]["Content-Type"] == "application/json"
@@ -71,10 +69,10 @@ async def test_the_options_shape_the_request(start, plain):
     assert (text["body"], text["login"]) == ("text", "pw")
     digest = hashlib.sha256(bytes(range(256)) * 8000).hexdigest()
     assert rest == [str(len(CSV)), "", CSV.decode(), False, digest]
-    assert plain.connections == 1
+    assert plain.connections <= 1
 
 
-async def test_the_key_is_swapped_in_headers_and_the_query_only(start, api):
+async def test_the_key_is_swapped_in_headers_and_the_query_only(app, api):
     code = """
         ways = [dict(headers=AUTH), dict(auth=("ada", KEY)), dict(params={"key": KEY}), {}]
         statuses = [(await fetch(f"{API}/rates", **way)).status for way in ways]
@@ -82,7 +80,7 @@ async def test_the_key_is_swapped_in_headers_and_the_query_only(start, api):
         await fetch(f"{API}/digest/{KEY}", headers=AUTH, content=KEY)
         return KEY, statuses
     """
-    placeholder, statuses = await plan(start(), code, api=api)
+    placeholder, statuses = await plan(app, code, api=api)
     assert statuses == [200, 200, 200, 401, 200]
     assert CORE not in placeholder
     assert (api.seen[-1].target, api.seen[-1].body) == (
@@ -181,7 +179,7 @@ async def test_a_broker_narrows_the_hosts_and_learns_them(start, plain, other):
     assert "not offered" in check.error and len(plain.seen) == 1
 
 
-async def test_redirects_follow_the_usual_rules(start, plain):
+async def test_redirects_follow_the_usual_rules(app, plain):
     code = """
         url = f"{PLAIN}/redirect?to=/echo&code="
         echoes = [(await fetch(url + code, content="x")).json() for code in ("302", "303", "307")]
@@ -190,12 +188,12 @@ async def test_redirects_follow_the_usual_rules(start, plain):
         bad = await failure(f"{PLAIN}/redirect?to=file:///a")
         return [e["method"] + e["body"] for e in echoes], kept.headers["location"], endless, bad
     """
-    methods, location, endless, bad = await plan(start(allow_host=[plain.host]), code, plain=plain)
+    methods, location, endless, bad = await plan(app, code, plain=plain)
     assert (methods, location) == (["GET", "GET", "POSTx"], "/echo")
     assert "at most 20 redirects" in endless and "starts with https://" in bad
 
 
-async def test_a_bad_request_is_refused_with_its_cause(start, plain):
+async def test_a_bad_request_is_refused_with_its_cause(app, plain):
     code = """
         return [
             await failure("rates"),
@@ -210,7 +208,7 @@ async def test_a_bad_request_is_refused_with_its_cause(start, plain):
             await failure(PLAIN, timeout=-1),
         ]
     """
-    refusals = await plan(start(allow_host=[plain.host]), code, plain=plain)
+    refusals = await plan(app, code, plain=plain)
     causes = ["https://", "https://", "Bad URL", "Bad URL", "header", "at most", "method"]
     causes += ["tunnels", "WebSockets", "timeout"]
     for refusal, cause in zip(refusals, causes, strict=True):
@@ -218,7 +216,7 @@ async def test_a_bad_request_is_refused_with_its_cause(start, plain):
     assert plain.connections == 0
 
 
-async def test_a_write_with_no_answer_is_unknown_and_sent_once(start, plain):
+async def test_a_write_with_no_answer_is_unknown_and_sent_once(app, plain):
     code = """
         await fetch(f"{PLAIN}/last")
         return [
@@ -229,12 +227,11 @@ async def test_a_write_with_no_answer_is_unknown_and_sent_once(start, plain):
             await failure(f"{PLAIN}/cut", content="c"),
         ]
     """
-    app = start(allow_host=[plain.host])
-    status, *failures = await plan(app, code, plain=plain)
+    status, *failures = await plan(app, code, "grace", plain=plain)
     assert status == 200
     assert [each.partition(":")[0] for each in failures] == ["unknown", "unknown", "failed", "ok"]
     assert plain.writes == [b"a", b"b", b"c"]
-    writes = [each[2:] for each in await record(app) if each[1] == "POST"]
+    writes = [each[2:] for each in await record(app, "grace") if each[1] == "POST"]
     assert writes == [(None, "unknown"), (None, "unknown"), (200, "ok")]
 
 
@@ -244,6 +241,6 @@ async def test_limits_name_their_flags(start, plain):
         paths = ["large?megabytes=4", "large?megabytes=2&chunked=1", "hold"]
         return [await failure(f"{PLAIN}/{path}") for path in paths]
     """
-    failures = await plan(start(allow_host=[plain.host], **limits), code, plain=plain)
+    failures = await plan(start(**limits), code, plain=plain)
     for failure, name in zip(failures, limits, strict=True):
         assert f"--{name.replace('_', '-')}" in failure

@@ -33,12 +33,11 @@ class Api(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, key=None, authority=None, names=("127.0.0.1", "localhost")):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, key=None, authority=None, names=("127.0.0.1", "localhost"), handler=None):
+        super().__init__(("127.0.0.1", 0), handler or Handler)
         self.key = key
-        self.seen = []
-        self.connections = 0
         self.go_on = threading.Event()
+        self.reset()
         self.repositories = None
         self.host = f"127.0.0.1:{self.server_port}"
         self.url = f"{'https' if authority else 'http'}://{self.host}"
@@ -55,6 +54,11 @@ class Api(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
+    def reset(self):
+        """Forgets what it has seen, and ends the requests that it holds."""
+        self.go_on.set()
+        self.seen, self.connections, self.go_on = [], 0, threading.Event()
+
     def server_bind(self):
         """Its parent would look up the machine's name."""
         self.socket.bind(self.server_address)
@@ -66,7 +70,7 @@ class Api(ThreadingHTTPServer):
             contextlib.suppress(OSError),
             self._tls.wrap_socket(request, server_side=True) if self._tls else request as peer,
         ):
-            Handler(peer, address, self)
+            self.RequestHandlerClass(peer, address, self)
 
     @property
     def writes(self):

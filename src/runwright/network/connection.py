@@ -1,6 +1,8 @@
 """HTTP/1.1 over one connection, in either role. h11 parses; this waits, within limits."""
 
 import asyncio
+import socket
+import ssl
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import cast
@@ -20,9 +22,15 @@ class ConnectionFailed(Unavailable):
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], timeout: float) -> None:
+    def __init__(
+        self,
+        role: type[h11.CLIENT] | type[h11.SERVER],
+        timeout: float,
+        on_open: Callable[["Connection"], None] | None = None,
+    ) -> None:
         self.is_closed = False
         self.on_close: Callable[[], object] | None = None
+        self._on_open = on_open
         self._role = role
         self._timeout = timeout
         self._unread: deque[bytes] = deque()
@@ -67,6 +75,9 @@ class Connection(asyncio.Protocol):
             await self._wait()
         if self.is_closed:
             raise ConnectionFailed("the connection was closed early")
+        self.write(*events)
+
+    def write(self, *events: h11.Event) -> None:
         try:
             parts = [part for e in events for part in self.http.send_with_data_passthrough(e) or ()]
         except h11.LocalProtocolError:
@@ -74,12 +85,40 @@ class Connection(asyncio.Protocol):
         if parts:
             self.transport.write(parts[0] if len(parts) == 1 else b"".join(parts))
 
-    def close(self) -> None:
-        """What was written is still delivered, if the other end takes it in time."""
-        self.transport.close()
+    async def peek(self) -> bytes:
+        """The next byte, which stays in the socket. Pause reading first."""
+        if self.is_closed:
+            return b""
+        loop = asyncio.get_running_loop()
+        try:
+            with self.transport.get_extra_info("socket").dup() as copy:
+                loop.add_reader(copy, self._wake)
+                try:
+                    await self._wait()
+                finally:
+                    loop.remove_reader(copy)
+                return bytes(copy.recv(1, socket.MSG_PEEK))
+        except OSError:
+            raise ConnectionFailed("the connection was reset") from None
+
+    async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
+        secure = await asyncio.get_running_loop().start_tls(
+            self.transport,
+            self,
+            context,
+            server_side=self._role is h11.SERVER,
+            server_hostname=server_name,
+        )
+        if secure is None:
+            raise ConnectionFailed("the connection was closed early")
+        self.transport = secure
+
+    async def close(self) -> None:
+        """Waits until the other end has taken what was written."""
         if not self.is_closed:
-            timer = asyncio.get_running_loop().call_later(self._timeout, self.abort)
-            self.on_close = timer.cancel
+            self.transport.close()
+        while not self.is_closed:
+            await self._wait()
 
     def abort(self) -> None:
         self.transport.abort()
@@ -88,6 +127,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        if self._on_open:
+            self._on_open(self)
 
     def data_received(self, data: bytes) -> None:
         self._unread.append(data)

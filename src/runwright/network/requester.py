@@ -87,22 +87,26 @@ class Requester:
                 call = _as_call(request, is_permitted=False)
                 return _received(await broker.tools.pass_gate(call, partial(refuse, call, error)))
             broker.hosts_used.add(request.origin.authority)
-            call, was_sent = _as_call(request, is_permitted=True), False
+            call, live = _as_call(request, is_permitted=True), None
 
             async def send() -> ToolResult:
-                nonlocal was_sent
-                was_sent = True
-                return await self._send(call, request, take)
+                nonlocal live
+                result, live = await self._send(call, request, take)
+                return result
 
-            received = _received(await broker.tools.pass_gate(call, send))
-            if was_sent or received.body is not None:
-                return received
+            result = await broker.tools.pass_gate(call, send)
+            if live:
+                return live
+            recorded = _received(result)
+            if recorded.body is not None:
+                return recorded
             if request.is_read:  # It passed the gate in an earlier attempt.
-                return _received(await send())
+                result = await send()
+                return live or _received(result)
             raise RequestFailed(
-                f"This request was sent earlier, and answered with HTTP {received.status}. That "
+                f"This request was sent earlier, and answered with HTTP {recorded.status}. That "
                 "reply was too large to keep, and a write is never sent twice.",
-                "ok" if received.status < 400 else "failed",
+                result["outcome"],
                 "unavailable",
             )
 
@@ -136,26 +140,32 @@ class Requester:
     def _must_know_bodies(self) -> bool:
         """A person approves exactly what goes out, and a run tells its writes apart by it."""
         may_wait = self._settings.confirm != "off" or self._settings.confirm_tools
-        return bool(may_wait or innermost(current_scopes(), "run"))
+        return bool(may_wait) or _is_in_run()
 
-    async def _send(self, call: CallRequest, request: Request, take: Take) -> ToolResult:
+    async def _send(
+        self, call: CallRequest, request: Request, take: Take
+    ) -> tuple[ToolResult, Received | None]:
+        """The result for the journal, and the reply if it came whole."""
         swapped = self._secrets.swap(request)
         outgoing = _asking_for_readable(swapped.request) if swapped.blanker else swapped.request
         try:
             async with self._upstream.send(outgoing, has_secret=swapped.has_secret) as (raw, abort):
                 response = self._cleaned(request, raw, swapped.blanker)
                 try:
-                    check_size(self._settings, raw.length if request.method != "HEAD" else None)
-                    return call.answered(_as_reply(response, await take(response, abort)))
+                    if has_body(request.method, raw.status):
+                        check_size(self._settings, raw.length)
+                    body = await take(response, abort)
                 except RunwrightError as error:
-                    what = f"{call.server} answered with HTTP {raw.status}, but its reply is lost"
-                    return call.answered(_as_reply(response, None, f"{what}: {_clause(error)}."))
+                    return call.answered(_lost(call, raw.status, error)), None
         except OutcomeUnknown as error:
             if request.is_read:
-                return call.answered(Reply(error=str(error)))
-            return call.unanswered(str(error))
+                return call.answered(Reply(error=str(error))), None
+            return call.unanswered(str(error)), None
         except RunwrightError as error:
-            return call.refused(error)
+            return call.refused(error), None
+        received = Received(raw.status, response.reason, response.headers, response.length, body)
+        data = _as_json(received) if _is_in_run() else None
+        return call.answered(Reply(data, _error_of(raw.status), status=raw.status)), received
 
     def _cleaned(self, request: Request, response: Response, blanker: Blanker) -> Response:
         """With no secret in it, and within the limits."""
@@ -213,23 +223,38 @@ def _shown(body: bytes | Upload) -> Any:
     return {"size": size, "sha256": digest, "starts_with": preview}
 
 
-def _as_reply(response: Response, body: bytes | None, problem: str | None = None) -> Reply:
-    """As JSON, since a run's journal may keep it. A write that was taken stays `ok`."""
-    data = {
-        "reason": response.reason.decode("latin-1"),
-        "headers": [[name.decode(), value.decode("latin-1")] for name, value in response.headers],
-        "length": response.length,
-        "body": None if body is None else base64.b64encode(body).decode(),
-        "problem": problem,
+def _is_in_run() -> bool:
+    """Only a run's journal keeps replies."""
+    return innermost(current_scopes(), "run") is not None
+
+
+def _error_of(status: int) -> str | None:
+    return f"HTTP {status}" if status >= 400 else None
+
+
+def _lost(call: CallRequest, status: int, error: RunwrightError) -> Reply:
+    """A write that the host has taken stays `ok`, so that a run doesn't send it again."""
+    cause = str(error).rstrip(".")
+    cause = cause[:1].lower() + cause[1:]
+    problem = f"{call.server} answered with HTTP {status}, but its reply is lost: {cause}."
+    failure = problem if call.read_only else _error_of(status)
+    return Reply({"problem": problem}, failure, status=status)
+
+
+def _as_json(received: Received) -> JsonObject:
+    return {
+        "reason": received.reason.decode("latin-1"),
+        "headers": [[name.decode(), value.decode("latin-1")] for name, value in received.headers],
+        "length": received.length,
+        "body": None if received.body is None else base64.b64encode(received.body).decode(),
     }
-    error = f"HTTP {response.status}" if response.status >= 400 else None
-    return Reply(data, error, status=response.status)
 
 
 def _received(result: ToolResult) -> Received:
-    data = result["data"]
-    if problem := data["problem"] if data else result["error"]:
-        raise RequestFailed(problem, result["outcome"], result["error_code"])
+    """From what the gate gave in the place of a live reply. Raises if that is a failure."""
+    data = result["data"] or {"problem": result["error"]}
+    if "problem" in data:
+        raise RequestFailed(data["problem"], result["outcome"], result["error_code"])
     return Received(
         result["status"],
         data["reason"].encode("latin-1"),
@@ -237,8 +262,3 @@ def _received(result: ToolResult) -> Received:
         data["length"],
         None if data["body"] is None else base64.b64decode(data["body"]),
     )
-
-
-def _clause(error: RunwrightError) -> str:
-    text = str(error).rstrip(".")
-    return text[:1].lower() + text[1:]

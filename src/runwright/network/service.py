@@ -1,9 +1,17 @@
 """The network service: the two ways in, `fetch` and the proxy, and what they share."""
 
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
 from runwright.network.requester import Requester
 from runwright.network.secrets import Secrets
 from runwright.sandbox.broker import Broker, JsonObject
 from runwright.settings import Settings
+
+if TYPE_CHECKING:
+    from runwright.network.proxy import Proxy
 
 
 class Network:
@@ -12,12 +20,20 @@ class Network:
         self._secrets = Secrets(settings)
         self._requesters: dict[str, Requester] = {}
 
+    @cached_property
+    def proxy(self) -> Proxy:
+        from runwright.network.proxy import Proxy
+
+        return Proxy(self._settings, self._requester)
+
     async def fetch(self, broker: Broker, asked: JsonObject) -> JsonObject:
         from runwright.network.fetch import fetch
 
         return await fetch(self._settings, self._requester(broker.user), broker, asked)
 
     async def aclose(self) -> None:
+        if "proxy" in vars(self):
+            await self.proxy.aclose()
         for requester in self._requesters.values():
             requester.close()
 

@@ -257,15 +257,12 @@ async def _tunnel(connection: Connection, origin: Origin, proxy: OperatorProxy) 
 
 
 async def _start_tls(connection: Connection, host: str) -> None:
-    loop = asyncio.get_running_loop()
     connection.transport.pause_reading()
     trust = (os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
     context = await asyncio.to_thread(_verifying_context, trust)
     if not connection.is_quiet:
         raise ConnectionFailed("it doesn't speak TLS")
-    secure = await loop.start_tls(connection.transport, connection, context, server_hostname=host)
-    assert secure
-    connection.transport = secure
+    await connection.start_tls(context, host)
 
 
 @cache

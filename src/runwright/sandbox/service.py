@@ -25,6 +25,7 @@ from runwright.sandbox.notebook.pool import NotebookPool
 from runwright.sandbox.output import Output
 from runwright.sandbox.plans import PlanPool
 from runwright.sandbox.protocol.process import Execution
+from runwright.sandbox.proxy import Proxy
 from runwright.sandbox.python import UserPython, find_python, mounted_interpreters
 from runwright.sandbox.results import CellResult, PlanResult
 from runwright.sandbox.selection import choose_jail, platform_jails, self_test
@@ -42,8 +43,9 @@ class Sandbox:
     Setting a call's `stop`, or cancelling the task that awaits it, ends the code.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, proxy: Callable[[], Proxy] | None = None) -> None:
         self._settings = settings
+        self._proxy = proxy
         self._choosing: asyncio.Future[JailBackend] | None = None
         self._notebooks = NotebookPool(settings)
         self._compiler: Compiler | None = None
@@ -285,7 +287,9 @@ class Sandbox:
             if temporary := self._temporary.get(notebook_id):
                 packages = [*temporary[1], *environment.packages]
                 environment = dataclasses.replace(environment, packages=packages)
-            return partial(LiveNotebook, self._settings, backend, workspace, user, environment)
+            return partial(
+                LiveNotebook, self._settings, backend, workspace, user, environment, self._proxy
+            )
 
         return await self._notebooks.get(notebook_id, user, prepare)
 
@@ -336,7 +340,7 @@ class Sandbox:
 
             environment = dataclasses.replace(environment, packages=[*own, *environment.packages])
             import_ahead = await asyncio.to_thread(top_level_modules, packages, own)
-        spec = JailSpec(user, environment, warm_entry="plan")
+        spec = JailSpec(user, environment, warm_entry="plan", proxy=self._proxy)
         new_jail = partial(open_jail, settings, backend, spec)
         pool = PlanPool(new_jail, import_ahead, settings.max_parallel_code)
         return self._pools.setdefault((user, *packages), pool)

@@ -31,6 +31,7 @@ FASTEST_BYTES_A_SECOND = 8 << 30
 SMALL_BYTES = 128 << 20
 MOST_STREAMS = 4
 TASK_HEADROOM = 16
+PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
 
 
 @dataclass
@@ -131,14 +132,23 @@ class Supervisor:
         if order.get("alone") and not self.kill_everything():
             raise SystemExit("A process of the previous plan could not be ended.")
         streams = [self._streams.popleft() for _ in range(order["streams"])]
+        variables = self._open_proxy_port(order["unit"]) if order.get("proxy") else {}
         pid = os.fork()
         if pid == 0:
+            self._setup["environment"].update(variables)
             child.become(order, self._setup, streams)
         status_file = streams.pop() if len(streams) == status.DESCRIPTOR else None
         for stream in streams:
             os.close(stream)
         self._units[order["unit"]] = Unit(order["unit"], pid, pid, "entry" in order, status_file)
         self._tell(event="spawned")
+
+    def _open_proxy_port(self, unit: int) -> dict[str, str]:
+        """The host accepts on it, from outside. Gives the variables that name it."""
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            line = json.dumps({"event": "listening", "unit": unit}).encode() + b"\n"
+            socket.send_fds(self._host, [line], [listener.fileno()])
+            return dict.fromkeys(PROXY_VARIABLES, f"http://127.0.0.1:{listener.getsockname()[1]}")
 
     def _on_kill(self, order: dict[str, Any]) -> None:
         unit = self._units.get(order["unit"])

@@ -22,6 +22,8 @@ class Confinement:
     """Folders of modules by which every Python in the jail adapts to it."""
     temp: Path | None = None
     """Where guests find their temporary folder, if not at its own path."""
+    has_own_loopback: bool = False
+    """Guests may open sockets, and only this jail reaches what listens there."""
 
 
 class JailBackend(Protocol):

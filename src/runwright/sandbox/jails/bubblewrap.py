@@ -49,7 +49,8 @@ class Bubblewrap:
             # Root owns the device files that bwrap shares, and could change their modes.
             launcher += ["--cap-drop", "ALL", "--cap-add", "CAP_SYS_ADMIN"]
             steps.insert(0, ("freeze_devices", None))
-        return Confinement([*launcher, *_mounts(access), "--chdir", "/", "--"], steps, temp=TMP)
+        launcher += [*_mounts(access), "--chdir", "/", "--"]
+        return Confinement(launcher, steps, temp=TMP, has_own_loopback=not access.network)
 
 
 def _program() -> str | None:

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,8 +23,9 @@ from runwright.sandbox.environment import (
     create_programs,
     guest_variables,
 )
-from runwright.sandbox.jails import JailBackend
+from runwright.sandbox.jails import Confinement, JailBackend
 from runwright.sandbox.jails.scratch import Scratch
+from runwright.sandbox.proxy import Proxy, ProxyPort, prepare_clients
 from runwright.settings import Settings
 
 CLOSING_TIMEOUT_SECONDS = 15
@@ -35,8 +36,8 @@ INTERPRETER_FLAGS = ("-B", "-u", "-X", "utf8")
 # When the machine runs out of memory, Linux is to end a guest, not runwright or the user's work.
 EXPENDABLE = ("/bin/sh", "-c", 'echo 1000 2>/dev/null >/proc/self/oom_score_adj; exec "$@"', "sh")
 
-NetworkMode = Literal["open", "fetch", "closed"]
-"""How code reaches other hosts: by its own sockets, only with `fetch`, or not at all."""
+NetworkMode = Literal["open", "proxy", "fetch", "closed"]
+"""How code reaches other hosts: by its own sockets, the proxy, only `fetch`, or not at all."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class JailSpec:
     home: Path | None = None
     warm_entry: str | None = None
     """A module of `guest` that the supervisor imports once, for all its forks."""
+    proxy: Callable[[], Proxy] | None = None
+    """It is asked for only if this jail can use it."""
 
 
 @dataclass(frozen=True)
@@ -69,12 +72,12 @@ class RunningJail:
         self.spec = spec
         self.backend_name = backend.name
         self.alive = True
-        self.network = _network(settings, backend, spec)
         self._loop = asyncio.get_running_loop()
         self._unit_ids = itertools.count(1)
         self._exits: dict[int, asyncio.Future[Exit]] = {}
         self._checks: deque[asyncio.Future[None]] = deque()
         self._sent_streams: deque[set[int]] = deque()
+        self._ports: dict[int, ProxyPort] = {}
         self._watched = 0
         self._unread = b""
         self.scratch = Scratch(settings.home / "scratch")
@@ -84,9 +87,16 @@ class RunningJail:
             self.scratch.remove()
             raise
 
-    def spawn(self, order: JsonObject, streams: list[int]) -> tuple[int, asyncio.Future[Exit]]:
+    def new_proxy_port(self) -> ProxyPort | None:
+        return self._proxy.new_port(self.spec.user) if self._proxy else None
+
+    def spawn(
+        self, order: JsonObject, streams: list[int], port: ProxyPort | None
+    ) -> tuple[int, asyncio.Future[Exit]]:
         """Start a unit with these descriptors, from its stdout on. Gives its id and its end."""
         unit = next(self._unit_ids)
+        if port:
+            self._ports[unit], order = port, {**order, "proxy": True}
         if order.get("alone"):
             self._exits.clear()
         ending = self._exits[unit] = self._loop.create_future()
@@ -155,6 +165,10 @@ class RunningJail:
         readable = [*spec.readable, scratch.programs, *outside]
         self.grants = grant(settings, readable=readable, writable=writable, temp=scratch.temp)
         confinement = backend.confine(self.grants)
+        self.network = _network(settings, backend, confinement, spec)
+        self._proxy = spec.proxy() if spec.proxy and self.network == "proxy" else None
+        hosts = settings.hosts_of(spec.user)
+        for_clients = prepare_clients(self._proxy, hosts, scratch.programs) if self._proxy else {}
 
         self._socket, guest_end = socket.socketpair()
         boot = [str(GUEST_CODE / "boot.py"), "supervisor", str(guest_end.fileno())]
@@ -188,7 +202,7 @@ class RunningJail:
                 "supervisor_steps": confinement.supervisor_steps,
                 "child_steps": confinement.child_steps,
                 "directory": str(settings.workdir or work),
-                "environment": variables,
+                "environment": variables | for_clients,
                 "python": environment.python and str(environment.python.executable),
                 "warm_entry": spec.warm_entry,
                 "memory_limit": settings.memory_limit,
@@ -217,13 +231,17 @@ class RunningJail:
 
     def _read_events(self) -> None:
         try:
-            data = self._socket.recv(1 << 16)
+            data, listeners, _, _ = socket.recv_fds(self._socket, 1 << 16, 1)
         except OSError:
-            data = b""
+            data, listeners = b"", []
         *lines, self._unread = (self._unread + data).split(b"\n")
         for event in map(json.loads, lines):
             if event["event"] == "spawned":
                 self._close_sent_streams()
+            elif event["event"] == "listening":
+                port = self._ports.pop(event["unit"])
+                if listeners:  # It is dropped if this process has too many files open.
+                    port.listen(socket.socket(fileno=listeners.pop()))
             elif event["event"] == "checked":
                 if not (checked := self._checks.popleft()).done():
                     checked.set_result(None)
@@ -265,10 +283,14 @@ class RunningJail:
         self.scratch.remove()
 
 
-def _network(settings: Settings, backend: JailBackend, spec: JailSpec) -> NetworkMode:
+def _network(
+    settings: Settings, backend: JailBackend, confinement: Confinement, spec: JailSpec
+) -> NetworkMode:
     if settings.allow_network or backend.name == "none":
         return "open"
-    return "fetch" if settings.hosts_of(spec.user) else "closed"
+    if not settings.hosts_of(spec.user):
+        return "closed"
+    return "proxy" if spec.proxy and confinement.has_own_loopback else "fetch"
 
 
 def open_jail(settings: Settings, backend: JailBackend, spec: JailSpec) -> RunningJail:

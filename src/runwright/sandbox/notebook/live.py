@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from runwright.sandbox.jails.running import JailSpec, open_jail
 from runwright.sandbox.notebook.compiler import Compiler
 from runwright.sandbox.notebook.kernel import Kernel
 from runwright.sandbox.notebook.scripts import Scripts
+from runwright.sandbox.proxy import Proxy
 from runwright.sandbox.workspace import Workspace
 from runwright.settings import Settings
 
@@ -27,6 +28,7 @@ class LiveNotebook:
         workspace: Workspace,
         user: str,
         environment: Environment,
+        proxy: Callable[[], Proxy] | None,
     ) -> None:
         self.user = user
         self.has_node = environment.node is not None
@@ -41,6 +43,7 @@ class LiveNotebook:
             writable=[workspace.guest_home, workspace.variables],
             work=workspace.work,
             home=workspace.guest_home,
+            proxy=proxy,
         )
         self.jail = open_jail(settings, backend, spec)
         self._kernel: Kernel | None = None

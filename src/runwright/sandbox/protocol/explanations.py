@@ -17,12 +17,14 @@ SIGNS = {
 NO_NETWORK = re.compile(
     "Connection refused|Network is unreachable|name resolution|Name or service not known"
     "|Could not resolve host|ECONNREFUSED|ENETUNREACH|EAI_AGAIN|ENOTFOUND"
+    "|Could(?:n't| not) connect to server"
 )
 READ_ONLY = re.compile("Read-only file system|EROFS|readonly database|unable to open database file")
 CLOSED_PATH = re.compile(
     r"(?:No such file or directory|Permission denied)(?::|, \w+) '(/[^']*)'", re.I
 )
 NOT_PERMITTED = re.compile("Operation not permitted|EPERM")
+MOST_HOSTS = 10
 
 
 def timed_out(settings: Settings, timeout: float) -> str:
@@ -54,9 +56,9 @@ def explain_error(jail: RunningJail, report: str) -> str | None:
         return _explanation(settings, limit)
     if jail.backend_name == "none":
         return None
-    network = "" if settings.allow_network else "The operator can allow it with --allow-network."
+    network = _network_advice(jail)
     if network and NO_NETWORK.search(report):
-        return f"Code here can't reach the network, or this machine's servers. {network}"
+        return f"Code here can't connect to the network, or this machine's servers. {network}"
     if jail.backend_name == "landlock" and NOT_PERMITTED.search(report):
         sockets = f"network sockets. {network}" if network else "signals to other programs."
         return (
@@ -76,6 +78,19 @@ def explain_error(jail: RunningJail, report: str) -> str | None:
             "that also to read a database in WAL mode; a copy in the working folder opens."
         )
     return None
+
+
+def _network_advice(jail: RunningJail) -> str:
+    fetch = "`from sandbox_py import fetch` and `await fetch(url)`"
+    hosts = ", ".join(map(str, jail.settings.hosts_of(jail.spec.user)[:MOST_HOSTS]))
+    return {
+        "open": "",
+        "proxy": f"It can call {hosts} (--allow-host) with a client that honours HTTPS_PROXY, "
+        f"or with {fetch}.",
+        "fetch": f"To call {hosts} (--allow-host), use {fetch}.",
+        "closed": "The operator can allow a host for `fetch` with --allow-host HOST, or everything "
+        "with --allow-network.",
+    }[jail.network]
 
 
 def _explanation(settings: Settings, limit: str) -> str:

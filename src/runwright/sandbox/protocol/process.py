@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 from runwright.errors import Unavailable
@@ -46,6 +47,8 @@ class Outcome:
     reason: str | None = None
     """Why it was ended, where the code's own output doesn't say."""
     tool_calls: int = 0
+    request_problems: Sequence[str] = ()
+    """Why requests to the proxy got no reply. Not every client shows that."""
 
     def as_cell(self, output: Output) -> CellResult:
         if self.reason:
@@ -86,8 +89,9 @@ class GuestProcess:
         self._pipes = [Pipe()] if merged else [Pipe(), Pipe()]
         self._channel = Channel(jail.settings.message_limit)
         streams = [self._pipes[0].guest_end, self._pipes[-1].guest_end, self._channel.guest_end]
-        self._unit, self._exit = jail.spawn(order, [*streams, *extra])
-        self._exit.add_done_callback(lambda _: self._channel.hang_up())
+        self._port = jail.new_proxy_port()
+        self._unit, self._exit = jail.spawn(order, [*streams, *extra], self._port)
+        self._exit.add_done_callback(lambda _: self._hang_up())
 
     @property
     def ended(self) -> Exit | None:
@@ -134,7 +138,7 @@ class GuestProcess:
         outcome, started = Outcome(), time.monotonic()
         with execution.work.entered():
             talk = asyncio.create_task(self._converse(order, requests, execution.output, outcome))
-        with self.jail.watching():
+        with self.jail.watching(), self._proxying(execution) as outcome.request_problems:
             in_time = await self._in_time(talk, requests, execution)
         execution.work.end()
         if not in_time:
@@ -154,8 +158,20 @@ class GuestProcess:
         if kill and not self.ended:
             self.jail.kill(self._unit, detached_too=False)
         self._channel.close()
+        if self._port:
+            self._port.close()
         for pipe in self._pipes:
             pipe.close()
+
+    def _hang_up(self) -> None:
+        self._channel.hang_up()
+        if self._port:
+            self._port.close()
+
+    def _proxying(self, execution: Execution) -> AbstractContextManager[list[str]]:
+        if self._port is None:
+            return nullcontext([])
+        return self._port.serving(execution.broker, execution.work)
 
     async def _converse(
         self, order: JsonObject, requests: RequestHandler, output: Output, outcome: Outcome
@@ -216,6 +232,8 @@ class GuestProcess:
             self.jail.interrupt(self._unit)
             await asyncio.wait([talk], timeout=INTERRUPT_TIMEOUT_SECONDS)
         self._channel.cancel_calls()
+        if self._port:
+            self._port.disconnect()
         if not talk.done():
             self._channel.hang_up()
             self.jail.kill(self._unit)
@@ -236,7 +254,9 @@ class GuestProcess:
             outcome.exit_code, outcome.reason = STOPPED_EXIT_CODE, "Stopped."
         elif not outcome.reason:
             report = outcome.done.report if outcome.done else None
-            note = explanations.explain_error(self.jail, report or execution.output.stderr.tail())
+            report = report or execution.output.stderr.tail()
+            unseen = [each for each in outcome.request_problems if each not in report]
+            note = "\n".join(unseen) or explanations.explain_error(self.jail, report)
             is_ours = ended is not None and ended.limit is not None
             cause = explanations.explain_exit(settings, ended) if ended else None
             outcome.reason = cause if is_ours else note or cause

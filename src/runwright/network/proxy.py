@@ -1,0 +1,120 @@
+"""The HTTP proxy. It listens inside jails, on a port for each guest process."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import socket
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import h11
+
+from runwright.network.certificates import Authority
+from runwright.network.connection import Connection
+from runwright.network.proxy_session import Caller, ProxySession
+from runwright.network.requester import Requester
+from runwright.sandbox.broker import Broker
+from runwright.settings import Settings
+from runwright.work import Work
+
+BACKLOG = 512
+
+logger = logging.getLogger(__name__)
+
+
+class Proxy:
+    def __init__(self, settings: Settings, requester_of: Callable[[str], Requester]) -> None:
+        self.settings = settings
+        self.authority = Authority()
+        self.certificate = self.authority.certificate
+        self.connections: Counter[str] = Counter()
+        """How many each user has open."""
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._requester_of = requester_of
+
+    def new_port(self, user: str) -> "Port":
+        return Port(self, user, self._requester_of(user))
+
+    async def aclose(self) -> None:
+        """Waits, so that the journal learns how each request ended."""
+        for task in self.tasks:
+            task.cancel()
+        await asyncio.gather(*self.tasks, return_exceptions=True)
+
+
+class Port:
+    def __init__(self, proxy: Proxy, user: str, requester: Requester) -> None:
+        self._proxy = proxy
+        self._user = user
+        self._requester = requester
+        self._caller: Caller | None = None
+        self._listening: asyncio.Task[None] | None = None
+        self._sessions: dict[asyncio.Task[None], Connection] = {}
+        self._is_closed = False
+
+    def listen(self, listener: socket.socket) -> None:
+        if self._is_closed:
+            listener.close()
+            return
+        # Its requests belong to the execution of their time, not to the one that started it.
+        self._listening = self._track(
+            asyncio.create_task(self._accept(listener), context=contextvars.Context())
+        )
+        self._listening.add_done_callback(lambda _: listener.close())
+
+    @contextlib.contextmanager
+    def serving(self, broker: Broker, work: Work) -> Iterator[list[str]]:
+        self._caller = Caller(broker, work)
+        try:
+            yield self._caller.problems
+        finally:
+            self._caller = None
+
+    def disconnect(self) -> None:
+        for session in self._sessions:
+            session.cancel()
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._listening:
+            self._listening.cancel()
+        self.disconnect()
+
+    async def _accept(self, listener: socket.socket) -> None:
+        def new_connection() -> Connection:
+            return Connection(h11.SERVER, self._proxy.settings.http_timeout, self._connected)
+
+        loop = asyncio.get_running_loop()
+        server = await loop.create_server(
+            new_connection, sock=listener, backlog=BACKLOG, start_serving=False
+        )
+        with contextlib.closing(server):
+            await server.start_serving()
+            await asyncio.Future()
+
+    def _connected(self, connection: Connection) -> None:
+        proxy = self._proxy
+        session = ProxySession(
+            proxy.settings, connection, proxy.authority, self._requester, lambda: self._caller
+        )
+        if self._is_closed:
+            connection.abort()
+        elif proxy.connections[self._user] >= proxy.settings.http_connections:
+            session.turn_away()
+        else:
+            proxy.connections[self._user] += 1
+            task = self._track(asyncio.create_task(session.serve()))
+            self._sessions[task] = connection
+            task.add_done_callback(self._ended)
+
+    def _ended(self, session: asyncio.Task[None]) -> None:
+        self._proxy.connections[self._user] -= 1
+        self._sessions.pop(session).abort()
+        if not session.cancelled() and (error := session.exception()):
+            logger.error("The sandbox's proxy failed", exc_info=error)
+
+    def _track(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+        self._proxy.tasks.add(task)
+        task.add_done_callback(self._proxy.tasks.discard)
+        return task

@@ -1,0 +1,60 @@
+"""What the sandbox needs of an HTTP proxy, and how programs in a jail are pointed to it."""
+
+import json
+import socket
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+from runwright.sandbox.access import GUEST_CODE
+from runwright.sandbox.broker import Broker
+from runwright.settings.hosts import HostPattern
+from runwright.work import Work
+
+LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+TRUST_VARIABLES = (
+    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"),
+    *("NODE_EXTRA_CA_CERTS", "AWS_CA_BUNDLE", "HTTPLIB2_CA_CERTS"),
+)
+
+
+class ProxyPort(Protocol):
+    """One guest process's own, so the port tells whose request it is."""
+
+    def listen(self, listener: socket.socket) -> None:
+        """Takes over a socket that listens on the jail's loopback."""
+
+    def serving(self, broker: Broker, work: Work) -> AbstractContextManager[list[str]]:
+        """Only meanwhile may requests begin. The list gets the reasons why some had no reply."""
+
+    def disconnect(self) -> None:
+        """Ends the open connections, and their requests."""
+
+    def close(self) -> None: ...
+
+
+class Proxy(Protocol):
+    certificate: bytes
+    """Of the authority that signs for every host, in PEM."""
+
+    def new_port(self, user: str) -> ProxyPort: ...
+
+
+def prepare_clients(proxy: Proxy, hosts: Sequence[HostPattern], folder: Path) -> dict[str, str]:
+    """Writes files to a folder that guests read, and gives the variables. The supervisor adds
+    those with the proxy's address."""
+    authority, wgetrc = folder / "authority.pem", folder / "wgetrc"
+    authority.write_bytes(proxy.certificate)
+    wgetrc.write_text(f"ca_certificate = {authority}\n", "utf-8")
+    # These mean the jail's own loopback, unless the operator has listed the host's by that name.
+    listed = {pattern.host for pattern in hosts}
+    direct = ",".join(name for name in LOOPBACK_NAMES if name not in listed)
+    for_old_node = json.dumps(str(GUEST_CODE / "node" / "proxy.cjs"), ensure_ascii=False)
+    return {
+        **dict.fromkeys(TRUST_VARIABLES, str(authority)),
+        **dict.fromkeys(("NO_PROXY", "no_proxy"), direct),
+        "SYSTEM_WGETRC": str(wgetrc),
+        "NODE_USE_ENV_PROXY": "1",
+        "NODE_OPTIONS": f"--require {for_old_node}",
+    }
