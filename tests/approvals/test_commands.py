@@ -34,7 +34,7 @@ def cli(home, monkeypatch):
 
 
 async def test_calls_are_listed_whole_and_answered_together(app, shop, cli):
-    texts = [HIDING, "x" * 5000, "third"]
+    texts = [HIDING, "x" * 5000, "def f():\n    pass\r\n  channel: #b"]
     calls = [call(app, channel="#a", text=text) for text in texts]
     await waiting(app, 3)
     listed = json.loads((await cli("approvals", "list", "--json")).stdout)
@@ -42,6 +42,7 @@ async def test_calls_are_listed_whole_and_answered_together(app, shop, cli):
     assert {(each["server"], each["tool"]) for each in listed} == {("shop", "post")}
     printed = (await cli("approvals", "list")).stdout
     assert SHOWN in printed and texts[1] in printed and json.loads(SHOWN) == HIDING
+    assert "text:\n    | def f():\n    |     pass<U+000D>\n    |   channel: #b" in printed
 
     assert (await cli("approvals", "approve", ids[0], "nope")).returncode == 2
     assert (await cli("approvals", "approve", *ids[:2])).returncode == 0
@@ -77,6 +78,13 @@ async def test_doctor_says_when_writes_go_out_unasked(shop, cli, confirm, status
     checks = json.loads((await cli("doctor", "--json", confirm=confirm)).stdout)["checks"]
     (check,) = [each for each in checks if each["name"] == "approvals"]
     assert check["status"] == status and ("4 tool(s)" in check["detail"]) == (confirm == "off")
+
+
+async def test_doctor_says_when_code_can_edit_the_config(cli, tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    (config := folder / "mcp.json").write_text('{"mcpServers": {}}')
+    printed = (await cli("doctor", mcp_config=config, workdir=folder)).stdout
+    assert f"Code can edit {config}" in printed
 
 
 class Terminal:

@@ -53,6 +53,7 @@ async def test_a_write_waits_goes_out_once_and_is_recorded(make_app, shop, datab
         ({}, {"confirmTools": ["delete_row"]}, "delete-row", True),
         ({"confirm": "writes", "read_only_tools": "shop.post"}, {}, "post", False),
         ({"confirm": "writes"}, {"readOnlyTools": "post"}, "post", False),
+        ({"confirm": "writes", "read_only": True}, {"readOnlyTools": "post"}, "post", False),
     ],
 )
 async def test_settings_choose_the_calls_that_wait(make_app, home, settings, keys, tool, waits):

@@ -46,6 +46,7 @@ class ToolsApi(Area):
 
     async def calls(self, limit: int = 100, before: datetime | None = None) -> list[CallRecord]:
         """The record of calls, newest first."""
+        await self._app.approvals.close_orphans(self._user)
         return await self._app.tools.for_user(self._user).calls(limit, before)
 
     async def modules(self) -> dict[str, str]:

@@ -17,6 +17,7 @@ from runwright.cli.running import with_app
 from runwright.errors import RunwrightError, Unavailable
 from runwright.models.accounts import NO_BUDGET_BINDS
 from runwright.models.prices import format_usd
+from runwright.sandbox.access import is_guest_writable
 from runwright.sandbox.node import find_node
 from runwright.store.home import create_home
 
@@ -196,6 +197,11 @@ async def _approvals(app: App) -> AsyncIterator[Check]:
         yield Check(name="approvals", status="ok", detail=detail)
     if mode != "off" and (app.settings.allow_network or app.settings.sandbox == "none"):
         detail = "Code has the network (--allow-network, or no sandbox), and uses it unasked."
+        yield Check(name="approvals", status="warning", detail=detail)
+    config = app.settings.mcp_config
+    is_outside = config and not config.is_relative_to(app.settings.home)
+    if config and is_outside and is_guest_writable(app.settings, config):
+        detail = f"Code can edit {config}, and so its own tools. Move it out of the mounted folder."
         yield Check(name="approvals", status="warning", detail=detail)
 
 

@@ -111,6 +111,7 @@ async def history(
     as_json: JsonFlag = False,
 ) -> None:
     """Show the record of calls, newest first."""
+    await app.approvals.close_orphans(app.settings.user)
     calls = await app.tools.for_user(app.settings.user).calls(limit)
     if as_json:
         print_json(calls)

@@ -58,7 +58,7 @@ def describe(approval: Approval) -> str:
     heading = name if approval.kind == "call" else f"{name} asks"
     if place := origin(approval):
         heading += f" ({place})"
-    lines = [f"  {_label(key)}: {as_json(value)}" for key, value in approval.arguments.items()]
+    lines = [f"  {_label(key)}:{_value(value)}" for key, value in approval.arguments.items()]
     return "\n".join([heading, *(lines or ["  (no arguments)"])])
 
 
@@ -79,6 +79,16 @@ def summary(approvals: Sequence[Approval]) -> str:
 
 def _escaped(character: str) -> str:
     return "\\u007f" if character == "\x7f" else json.dumps(character)[1:-1]
+
+
+def _value(value: object) -> str:
+    """Text of several lines, such as code, is a block. Its bars keep it from posing as ours."""
+    if not isinstance(value, str) or "\n" not in value:
+        return f" {as_json(value)}"
+    marked = (
+        f"<{code_point(piece)}>" if is_hidden else piece for piece, is_hidden in pieces(value)
+    )
+    return "".join(f"\n    | {line}" for line in "".join(marked).split("\n"))
 
 
 def _label(name: str) -> str:

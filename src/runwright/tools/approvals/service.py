@@ -129,6 +129,10 @@ class Approvals:
             await self._resume_runs()
         return result
 
+    async def close_orphans(self, user: str) -> None:
+        """Withdraws those of dead processes, so that the record of calls has the approved ones."""
+        await self._current(user)
+
     async def rules(self, user: str) -> list[Rule]:
         return await self._db.read(storage.rules_of, user)
 
