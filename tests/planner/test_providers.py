@@ -33,6 +33,18 @@ async def test_the_model_is_told_its_world(planner_app, model, tmp_path):
         assert fact in told
 
 
+async def test_the_model_is_told_its_hosts_and_the_names_of_its_own_keys(
+    planner_app, model, monkeypatch
+):
+    for name in ("OURS", "THEIRS"):
+        monkeypatch.setenv(name, "a-long-secret-value")
+    secrets = ["OURS@127.0.0.1:2", "THEIRS@127.0.0.1:3 for bob"]
+    await planner_app(allow_host="127.0.0.1:1", secret=secrets).planner.solve("ada", "Go")
+    told = model.requests[0].messages[0]["content"]
+    assert "only 127.0.0.1:1, 127.0.0.1:2." in told and 'environ["OURS"] for 127.0.0.1:2' in told
+    assert not any(text in told for text in ("no network", "THEIRS", "secret-value"))
+
+
 async def test_the_model_is_told_the_packages_of_the_operators_python(planner_app, model, tmp_path):
     venv.create(tmp_path / "env", symlinks=True)
     info = next(tmp_path.glob("env/lib/*/site-packages")) / "ledgerlib-1.0.dist-info"

@@ -76,6 +76,10 @@ result = len(text.split())
 finish(f"The answer is {{result}}")
 ```"""
 ASK_USER = "\n- ask_user(question): ask what only the user can know."
+FETCH = (
+    "After `from sandbox_py import fetch`, `await fetch(url, method=, headers=, json=)` gives a "
+    "reply with status, text and json(). Each request counts as a tool call."
+)
 
 LIST_WIDTH = 1000
 PROVIDERS_WIDTH = 200
@@ -114,7 +118,7 @@ def history_limit(context_tokens: int, task_bytes: int, price: Price, usd: float
     return max(MIN_HISTORY_BYTES, min(by_context, max(by_cost, MIN_HISTORY_BYTES_BY_COST)))
 
 
-def describe_world(settings: Settings, modules: list[str], packages: list[str]) -> str:
+def describe_world(settings: Settings, user: str, modules: list[str], packages: list[str]) -> str:
     folders = []
     with contextlib.suppress(InvalidInput):  # The sandbox reports a bad folder if code is run.
         folders = [
@@ -127,15 +131,26 @@ def describe_world(settings: Settings, modules: list[str], packages: list[str]) 
         else "Code can't open the user's files: only tools can."
     )
     start = f" It starts in {settings.workdir}." if settings.workdir else ""
-    network = "has" if settings.allow_network else "has no"
+    network = "has" if settings.allow_network or settings.hosts_of(user) else "has no"
     importable = one_line(", ".join(["the standard library", *packages]), LIST_WIDTH)
     today = datetime.now().astimezone()
     return (
         f"{files}{start} It {network} network, and {settings.cell_timeout:g} seconds. "
-        f"It can import {importable}.\n"
+        f"It can import {importable}.\n{_describe_hosts(settings, user)}"
         f"Providers: {one_line(', '.join(modules), PROVIDERS_WIDTH) or 'none'}\n"
         f"Today is {today:%A, %Y-%m-%d (UTC%z)}."
     )
+
+
+def _describe_hosts(settings: Settings, user: str) -> str:
+    if not (hosts := one_line(", ".join(map(str, settings.hosts_of(user))), LIST_WIDTH)):
+        return ""
+    only = "" if settings.allow_network else f"It can reach only {hosts}. "
+    keys = [f'os.environ["{each.name}"] for {each.pattern}' for each in settings.secrets_of(user)]
+    with_keys = (
+        f" Keys to send as they are: {one_line(', '.join(keys), LIST_WIDTH)}." if keys else ""
+    )
+    return f"{only}{FETCH}{with_keys}\n"
 
 
 def describe_limits(budget: Budget, result_limit: int) -> str:

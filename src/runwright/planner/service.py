@@ -294,7 +294,7 @@ class Planner:
         protocol = settings.planner_protocol
         if protocol == "auto":
             protocol = "tools" if model.supports_tools and not wrote_code else "code"
-        world = describe_world(settings, modules, packages)
+        world = describe_world(settings, run.user, modules, packages)
         if "saves" not in run.spec:
             world += "\n" + describe_limits(budget, result_limit)
         return TaskSetup(
