@@ -1,8 +1,9 @@
 """Small real models on loopback: SmolLM2-Instruct, quantized, and served by llama.cpp.
 
 `llama-server` is taken from PATH, or else installed from conda-forge with micromamba. It and the
-weights are kept in the user's cache. `python -m tests.support.real_model [MODEL]` serves until
-Ctrl-C.
+weights are kept in the user's cache. That build uses no AVX on x86, so for the larger model put one
+on PATH that was compiled for your CPU. `python -m tests.support.real_model [MODEL]`
+serves until Ctrl-C.
 """
 
 import contextlib
@@ -41,6 +42,7 @@ def real_model(model=MODEL):
         port = probe.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} --alias {model} --ctx-size 8192 --jinja"
     options += " --temp 0 --parallel 1"  # The same replies each time, and one prompt cache.
+    options += " --cache-ram 1200 --ubatch-size 128"  # Keeps one long prompt, in under 4 GiB.
     options += " --no-warmup --fit off --flash-attn off"  # Flash attention is slower on a CPU.
     options += " --spec-type ngram-simple"  # Small models repeat themselves; this speeds that up.
     options += " --threads 1"  # Its threads spin, so more of them crawl on a busy machine.
