@@ -10,6 +10,7 @@ from runwright import Runwright
 from runwright.planner.budget import Budget
 from runwright.testing import Answer
 from tests.planner.support import FACTORY, code, invoice_script
+from tests.planner.test_saving import TOOL, block, solved
 from tests.support.server import eventually, run_cli, serve
 
 ROOT = Path(__file__).parents[2]
@@ -53,6 +54,27 @@ def test_do_asks_and_is_continued(do, model):
     done = do("--continue", run_id, "The old one", retry_delay=0)
     assert (done.returncode, done.stdout) == (0, "Done.\n")
     assert re.search(r"cost \$[\d.]+ of \$0.50, and up to \$[\d.]+ unconfirmed", done.stderr)
+
+
+def test_do_gives_its_result_though_saving_fails_and_can_save_later(do, model):
+    model.script = lambda request: invoice_script(request) if "tools" in request.body else "No."
+    failed = do("Post the total", "--save", "total", "--json")
+    result = json.loads(failed.stdout)
+    assert (failed.returncode, result["success"]) == (1, True) and "syntax" in result["save_error"]
+
+    model.queue(block(TOOL))
+    saved = do(*re.search("To try again: runwright do (.*)", failed.stderr)[1].split())
+    assert saved.returncode == 0 and "Saved version 1: saved.total(channel" in saved.stderr
+
+
+@pytest.mark.anyio
+async def test_tool_save_takes_a_task(app, home, model):
+    run_id = await solved(app, model)
+    model.queue(block(TOOL))
+    settings = {"fake_client_factory": FACTORY, **model.settings}
+    async with serve(home, cwd=ROOT, user="ada", **settings) as session:
+        saved = await session.call("tool_save", name="total", run_id=run_id)
+    assert (saved["version"], saved["example_result"]) == (1, 420)
 
 
 @pytest.mark.anyio
@@ -100,3 +122,17 @@ def test_the_demo_runs_offline():
     assert (
         "model is scripted" in done.stdout and "#finance: Unread invoices: 420 EUR" in done.stdout
     )
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_saved_task_fires_with_no_model_and_posts_once_after_a_restart():
+    story = [sys.executable, ROOT / "examples" / "invoice_story.py"]
+    done = subprocess.run(story, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "killed while its post waits. Posts so far: 1\n" in done.stdout
+    assert done.stdout.partition("Slack has:\n")[2].splitlines() == [
+        "#finance: Unread invoices: 420 EUR",
+        "#finance: Unread invoices: 500 EUR",
+        "Model calls: 5 to solve and save, 0 since",
+    ]

@@ -12,6 +12,7 @@ from runwright.tools.approvals.service import decision
 from tests.planner import support
 from tests.planner.support import code, finish, invoice_script, post, posted, told, tool
 from tests.saved.support import call, save
+from tests.support.api import Api
 from tests.tools.support import eventually, journaled, puppet, write_config
 
 pytestmark = pytest.mark.anyio
@@ -139,16 +140,32 @@ async def test_a_tool_that_is_not_marked_as_reading_is_answered_from_the_journal
     model.queue(tool("shop", "echo", size="large", shelf=4711), finish("Ordered from shelf 4711."))
     done = await app.planner.solve("ada", "Large", continue_run_id=asked.run_id)
     model.script = lambda _request: block("""
-        from sandbox_py import call_tool
+        from sandbox_py import call_tool, once, state
         async def main(size: str = "large", shelf: int = 4711):
+            state["last"] = await once("size", lambda: size)
             return (await call_tool("shop", "echo", {"size": size, "shelf": shelf}))["data"]
     """)
     saved = await app.planner.save("ada", done.run_id, "order")
 
     assert saved.example_result["arguments"] == {"size": "large", "shelf": 4711}
+    assert await app.saved.state("ada", "order") == {}
     assert saved.uses == ["shop.echo"] and "4711" in saved.notes[0]
     assert len(journaled(log, "tools/call")) == 1
     assert all(said in model.requests[-1].text for said in ("Order", "Size?", "Large"))
+
+
+async def test_a_trial_sends_no_post_to_a_host_and_the_tool_keeps_that_host(planner_app, model):
+    with Api() as api, Api() as other:
+        app = planner_app(allow_host=[api.host, other.host])
+        request = f"(await fetch('{api.url}/echo', method='POST', content='hi')).status"
+        model.queue(code(f"from sandbox_py import fetch\nreturn {request}"), finish())
+        run_id = (await app.planner.solve("ada", "Ping")).run_id
+        source = f"from sandbox_py import fetch\nasync def main(): return {request}"
+        model.queue(block(source.replace(api.url, other.url)), block(source))
+        saved = await app.planner.save("ada", run_id, "ping")
+        assert (saved.uses, saved.example_result) == ([f"host:{api.host}"], 200)
+        assert (api.writes, other.seen) == ([b"hi"], [])
+        assert (await call(app, "ping"))["data"] == 200 and len(api.writes) == 2
 
 
 async def test_code_that_could_change_files_is_not_tried(planner_app, model, tmp_path):

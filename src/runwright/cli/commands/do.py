@@ -10,9 +10,11 @@ from runwright.cli.approval_prompt import prompting
 from runwright.cli.output import JsonFlag, print_json
 from runwright.cli.run_view import print_answer, printable
 from runwright.cli.running import with_app
+from runwright.errors import RunwrightError
 from runwright.planner.budget import Budget
 from runwright.planner.records import Step, TaskResult
 from runwright.planner.samples import one_line, to_json
+from runwright.saved.records import SaveResult
 
 LINE_WIDTH = 160
 CALLS_SHOWN = 5
@@ -28,7 +30,9 @@ command = typer.Typer(add_completion=False)
 @with_app
 async def do(
     app: App,
-    task: Annotated[str, typer.Argument(help="What to do. - reads it from stdin.")],
+    task: Annotated[
+        str, typer.Argument(help="What to do. - reads it from stdin.", show_default=False)
+    ] = "",
     max_steps: Annotated[int, typer.Option(help="Replies of the model.")] = Budget.max_steps,
     max_tool_calls: Annotated[
         int, typer.Option(help="Tool calls, also those made by code.")
@@ -51,10 +55,25 @@ async def do(
             show_default=False,
         ),
     ] = None,
+    save: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Then save the task as a tool. With --continue and no TASK, only save that task.",
+        ),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> int:
     """Have a model carry out a task with your tools. Steps go to stderr, the summary to stdout."""
     budget = Budget(max_steps, max_tool_calls, max_code_runs, max_usd)
+    if save is not None:
+        await app.saved.check_name(app.settings.user, save)
+        if earlier is not None and not task:
+            saved = await _save(app, earlier, save, max_usd)
+            _announce(saved)
+            if as_json:
+                print_json({"saved": saved})
+            return 0
     if task == "-":
         task = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
     planner, user = app.planner, app.settings.user
@@ -64,11 +83,39 @@ async def do(
         async for step in planner.follow(user, run_id):
             print(*_lines(step), sep="\n", file=sys.stderr, flush=True)
     result = await planner.result(user, run_id, outputs=as_json)
+    if not as_json:
+        _conclude(result, save)
+    report = result.model_dump(by_alias=True)
+    if save is not None and result.success:
+        left = max(0, result.budget_usage.max_llm_cost_usd - result.cost.usd_estimate)
+        try:
+            report["saved"] = saved = await _save(app, run_id, save, left)
+        except RunwrightError as error:  # The task has been done, so its result is still given.
+            report["save_error"] = str(error)
+            again = f"To try again: runwright do --continue {run_id} --save {save}"
+            print(printable(str(error)), again, sep="\n", file=sys.stderr)
+        else:
+            _announce(saved)
     if as_json:
-        print_json(result)
-    else:
-        _conclude(result)
-    return 0 if result.success else 1
+        print_json(report)
+    return 0 if result.success and "save_error" not in report else 1
+
+
+async def _save(app: App, run_id: str, name: str, usd: float) -> SaveResult:
+    print(f"Writing the tool {name}, for at most ${usd:.2f}.", file=sys.stderr, flush=True)
+    async with prompting(app):
+        return await app.planner.save(app.settings.user, run_id, name, max_usd=usd)
+
+
+def _announce(saved: SaveResult) -> None:
+    lines = [
+        f"Saved version {saved.version}: {saved.signature}",
+        f"It may use: {', '.join(saved.uses) or 'no tools'}",
+        *(f"Note: {note}" for note in saved.notes),
+        f"To read it: runwright tools show {saved.name}",
+        f'To run it every morning: runwright schedules add {saved.name} "0 9 * * *"',
+    ]
+    print(printable("\n".join(lines)), file=sys.stderr)
 
 
 def _lines(step: Step) -> list[str]:
@@ -91,7 +138,7 @@ def _lines(step: Step) -> list[str]:
     return [f"[{step.number}] {step.title}", *indented]
 
 
-def _conclude(result: TaskResult) -> None:
+def _conclude(result: TaskResult, save: str | None) -> None:
     used = result.budget_usage
     if result.success:
         print_answer(result.final_summary)
@@ -106,4 +153,5 @@ def _conclude(result: TaskResult) -> None:
         file=sys.stderr,
     )
     if hint := HOW_TO_CONTINUE.get(result.error_code):
-        print(hint.format(f"runwright do --continue {result.run_id}"), file=sys.stderr)
+        saving = f" --save {save}" if save else ""
+        print(hint.format(f"runwright do --continue {result.run_id}{saving}"), file=sys.stderr)

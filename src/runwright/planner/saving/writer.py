@@ -187,7 +187,7 @@ class ToolWriter:
 
         def is_named(entry: str) -> bool:
             if entry.startswith(uses.HOST):
-                return entry.removeprefix(uses.HOST).rsplit(":", 1)[0] in code
+                return re.sub(":(80|443)$", "", entry.removeprefix(uses.HOST)) in code
             tool = entry.partition(".")[2]
             return tool in code or python_name(tool) in code
 
