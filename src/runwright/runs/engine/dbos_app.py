@@ -38,6 +38,7 @@ class DbosApp:
             self._queue,
             worker_concurrency=slots,
             partition_worker_concurrency=slots,  # Any limit on partitions makes DBOS rotate them.
+            polling_interval_sec=10,  # The worker calls `wake`, at least once a second.
         )
         config: DBOSConfig = {
             "name": APPLICATION,

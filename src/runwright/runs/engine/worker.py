@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from runwright.runs.engine.dbos_app import DbosApp
 
 UPKEEP_SECONDS = 1
+RECOVERY_SECONDS = 5
 CLEANUP_SECONDS = 60
 TRIED_BEFORE_LAUNCH = 10
 LAUNCH_BEFORE_TICK = timedelta(seconds=30)
@@ -70,7 +71,7 @@ class Worker:
         self._serving: list[asyncio.Task[None]] = []
         self._launching: asyncio.Future[DbosApp] | None = None
         self._dbos: DbosApp | None = None
-        self._next_cleanup = 0.0
+        self._next_check = self._next_recovery = self._next_cleanup = 0.0
 
     @property
     def is_watching(self) -> bool:
@@ -140,7 +141,11 @@ class Worker:
         """Stops what is no longer ours, and queues again what has lost its process."""
         # Taken before the read as well as after it, since runs begin and end meanwhile.
         attempts, busy = set(self._executor.attempts), self._executor.busy
+        if not busy and time.monotonic() < self._next_check:
+            return
         rows = await self._db.read(lambda connection: connection.execute(_RUNNING).all())
+        # While nothing runs anywhere, a process that waits for its schedules should cost little.
+        self._next_check = 0 if rows else time.monotonic() + UPKEEP_SECONDS
         current = {(row.id, row.attempt) for row in rows}
         for attempt in attempts:
             if (attempt.run.id, attempt.run.attempt) not in current:
@@ -200,7 +205,9 @@ class Worker:
         # A run of 0.1.0 is on no queue. Any process that has what it needs takes it.
         for run_id in await self._db.read(lambda each: each.scalars(_WITHOUT_PROFILE).all()):
             self._executor.take(run_id)
-        if dbos := self._dbos:
+        if (dbos := self._dbos) and time.monotonic() >= self._next_recovery:
+            # Only for what a dead process had dequeued and not begun. Its runs are queued at once.
+            self._next_recovery = time.monotonic() + RECOVERY_SECONDS
             if dead := await self._presence.dead_among(await asyncio.to_thread(dbos.holders)):
                 await asyncio.to_thread(dbos.recover, dead)
             if time.monotonic() >= self._next_cleanup:
