@@ -167,3 +167,8 @@ async def test_a_model_needs_approval_to_schedule_and_cannot_borrow_rights(app, 
     await app.schedules.create("ada", "announce", YEARLY)
     with pytest.raises(InvalidInput, match="rights that this server lacks"):
         await save(careful, "announce", ANNOUNCE + "# changed", by_model=True)
+
+    await save(app, "outer", "def main(): pass", uses=["saved.inner"])
+    await app.schedules.create("ada", "outer", YEARLY)
+    with pytest.raises(InvalidInput, match="runs outer with rights"):
+        await asyncio.wait_for(save(careful, "inner", ANNOUNCE, by_model=True), 30)

@@ -122,14 +122,14 @@ class SavedTools:
         if not by_model:
             return await self._save(user, new, draft, allowed, broker, by_model=False)
 
-        schedules = await self._db.read(ticks.schedules_of_tool, user, new.name)
+        schedules = await self._db.read(ticks.schedules_reaching, user, new.name)
         ticks.check_rights(schedules, Profile.of(self._settings))
         shown = {
             "name": new.name,
             "description": draft.definition.description,
             "uses": "whatever its example uses" if allowed is None else allowed,
             **({} if new.example is None else {"example": new.example}),
-            **({"schedules": [each.cron for each in schedules]} if schedules else {}),
+            **({"schedules": [f"{s.tool}: {s.cron}" for s in schedules]} if schedules else {}),
             "code": draft.definition.code,
         }
         save = partial(self._save, user, new, draft, allowed, broker, by_model=True)
@@ -291,7 +291,7 @@ class SavedTools:
                 connection, self._settings, user, new.name, definition
             )
             if by_model:  # Again, since a schedule may have been made during the wait.
-                schedules = ticks.schedules_of_tool(connection, user, new.name)
+                schedules = ticks.schedules_reaching(connection, user, new.name)
                 ticks.check_rights(schedules, Profile.of(self._settings))
             storage.keep_state(connection, user, tool, before, ran.state)
             return tool, is_new

@@ -17,13 +17,14 @@ from sqlalchemy import Connection, Row, bindparam, select, update
 from runwright.errors import Conflict, InvalidInput, NotFound
 from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.records import UNFINISHED
-from runwright.saved import storage, tool_run
+from runwright.saved import storage, tool_run, uses
 from runwright.saved.cron import Cron
 from runwright.settings import Settings
 from runwright.settings.profile import Profile
 from runwright.store.schema import now
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import schedules
+from runwright.tools.source import SAVED
 
 MOST_SKIPS_COUNTED = 10_000
 
@@ -168,6 +169,14 @@ def end_firing(
 
 def schedules_of_tool(connection: Connection, user: str, name: str) -> Sequence[Row[Any]]:
     query = select(schedules).where(schedules.c.owner == user, schedules.c.tool == name)
+    return connection.execute(query).all()
+
+
+def schedules_reaching(connection: Connection, user: str, name: str) -> Sequence[Row[Any]]:
+    """Its own, and those of the tools that may call it."""
+    tools = storage.latest(connection, user)
+    names = [name, *(each.name for each in tools if uses.permits(each.uses, SAVED, name))]
+    query = select(schedules).where(schedules.c.owner == user, schedules.c.tool.in_(names))
     return connection.execute(query).all()
 
 

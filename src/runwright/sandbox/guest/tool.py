@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import asyncio
 import base64
+import functools
 import inspect
 import json
 import linecache
@@ -31,8 +32,7 @@ _started_in: list[str] = []
 def run(source: str, order: dict[str, Any]) -> dict[str, Any]:
     """With no `arguments` in the order, it only describes the tool."""
     begin(order)
-    loop = asyncio.new_event_loop()
-    main = _load(source, order["filename"], loop)
+    main = _load(source, order["filename"])
     try:
         if "arguments" not in order:
             takes, gives = type_hints.describe(main)
@@ -42,12 +42,18 @@ def run(source: str, order: dict[str, Any]) -> dict[str, Any]:
     except Unsupported as error:
         return {"refusal": str(error)}
     try:
-        value = _awaited(main(**arguments), loop)
+        value = _awaited(main(**arguments))
     except SystemExit as ending:
         if ending.code not in (None, 0):
             raise
         value = None
     return _ending(value, order)
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for the module and its `main`, which may share what is bound to a loop."""
+    return asyncio.new_event_loop()
 
 
 def begin(order: dict[str, Any]) -> None:
@@ -60,20 +66,20 @@ def end_notebook(value: Any, order: dict[str, Any]) -> dict[str, str]:
     return {"text/plain": encode(_ending(value, order)).decode()}
 
 
-def _load(source: str, filename: str, loop: asyncio.AbstractEventLoop) -> Callable[..., Any]:
+def _load(source: str, filename: str) -> Callable[..., Any]:
     linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
     module = sys.modules[MODULE] = ModuleType(MODULE)
     vars(module).update(asyncio=asyncio, json=json)  # As in a plan.
     sys.argv[0] = filename
     sys.path.insert(0, "")
     code = compile(source, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-    _awaited(eval(code, vars(module)), loop)
+    _awaited(eval(code, vars(module)))
     main: Callable[..., Any] = module.main
     return main
 
 
-def _awaited(outcome: Any, loop: asyncio.AbstractEventLoop) -> Any:
-    return loop.run_until_complete(outcome) if inspect.isawaitable(outcome) else outcome
+def _awaited(outcome: Any) -> Any:
+    return _loop().run_until_complete(outcome) if inspect.isawaitable(outcome) else outcome
 
 
 def _ending(value: Any, order: dict[str, Any]) -> dict[str, Any]:
