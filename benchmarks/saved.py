@@ -34,7 +34,7 @@ def warm_call() -> Row:
         assert client.call("saved_add", n=5)["data"] == 10
         ours, plain = medians(
             lambda: client.call("saved_add", n=5),
-            lambda: client.call("code_run", code="n = 5\nreturn sum(range(n))"),
+            lambda: client.call("code_run", code=f"{TOOL}\nreturn await main(5)"),
             rounds=100,
             pause=0.05,
         )
