@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import ssl
-from collections import deque
+import threading
 from collections.abc import AsyncIterator, Callable
 from typing import cast
 
@@ -12,14 +12,24 @@ import h11
 from runwright.errors import Unavailable
 
 MAX_HEAD_BYTES = 64 * 1024
-MOST_UNREAD_BYTES = 512 * 1024
+READ_BYTES = 256 * 1024
 
 
 class ConnectionFailed(Unavailable):
     """Its message is a clause with no full stop, and holds nothing that the other end sent."""
 
 
-class Connection(asyncio.Protocol):
+class _Scratch(threading.local):
+    """A read is copied out at once, so a loop's connections can share one buffer."""
+
+    def __init__(self) -> None:
+        self.buffer = memoryview(bytearray(READ_BYTES))
+
+
+_scratch = _Scratch()
+
+
+class Connection(asyncio.BufferedProtocol):
     transport: asyncio.Transport
 
     def __init__(
@@ -33,7 +43,6 @@ class Connection(asyncio.Protocol):
         self._on_open = on_open
         self._role = role
         self._timeout = timeout
-        self._unread: deque[bytes] = deque()
         self._unread_bytes = 0
         self._is_reading = self._may_write = True
         self._was_reset = False
@@ -47,7 +56,7 @@ class Connection(asyncio.Protocol):
     @property
     def is_quiet(self) -> bool:
         """It is open, and nothing has come that wasn't read."""
-        return not (self.is_closed or self._unread or self.http.trailing_data[0])
+        return not (self.is_closed or self.http.trailing_data[0])
 
     def start_next_cycle(self) -> bool:
         """False if it can't carry another request."""
@@ -58,11 +67,13 @@ class Connection(asyncio.Protocol):
     async def receive(self) -> h11.Event:
         try:
             while (event := self.http.next_event()) is h11.NEED_DATA:
-                self.http.receive_data(await self._read())
+                await self._wait_for_data()
         except h11.RemoteProtocolError:
-            is_cut = self.is_closed and not self._unread
+            is_cut = self.http.trailing_data[1]
             cause = "the connection was closed early" if is_cut else "what came is not valid HTTP"
             raise ConnectionFailed(cause) from None
+        if isinstance(event, h11.EndOfMessage):  # Only a reader learns that the other end has gone.
+            self._read_on(len(self.http.trailing_data[0]))
         return cast(h11.Event, event)
 
     async def body(self) -> AsyncIterator[bytes]:
@@ -122,7 +133,6 @@ class Connection(asyncio.Protocol):
 
     def abort(self) -> None:
         self.transport.abort()
-        self._unread.clear()
         self._closed(was_reset=True)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -130,10 +140,15 @@ class Connection(asyncio.Protocol):
         if self._on_open:
             self._on_open(self)
 
-    def data_received(self, data: bytes) -> None:
-        self._unread.append(data)
-        self._unread_bytes += len(data)
-        if self._is_reading and self._unread_bytes > MOST_UNREAD_BYTES:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _scratch.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self.is_closed:
+            return
+        self.http.receive_data(cast(bytes, _scratch.buffer[:nbytes]))
+        self._unread_bytes += nbytes
+        if self._is_reading and self._unread_bytes > READ_BYTES:
             self._is_reading = False
             self.transport.pause_reading()
         self._wake()
@@ -148,20 +163,20 @@ class Connection(asyncio.Protocol):
         self._may_write = True
         self._wake()
 
-    async def _read(self) -> bytes:
-        """Empty at an orderly end."""
-        while not self._unread:
-            if self._was_reset:
-                raise ConnectionFailed("the connection was reset")
-            if self.is_closed:
-                return b""
-            await self._wait()
-        data = self._unread.popleft()
-        self._unread_bytes -= len(data)
-        if not (self._is_reading or self._unread or self.is_closed):
+    async def _wait_for_data(self) -> None:
+        if self._was_reset:
+            raise ConnectionFailed("the connection was reset")
+        if self.is_closed:
+            self.http.receive_data(b"")
+            return
+        self._read_on(unread_bytes=0)
+        await self._wait()
+
+    def _read_on(self, unread_bytes: int) -> None:
+        self._unread_bytes = unread_bytes
+        if not (self._is_reading or self.is_closed or unread_bytes > READ_BYTES):
             self._is_reading = True
             self.transport.resume_reading()
-        return data
 
     async def _wait(self) -> None:
         loop = asyncio.get_running_loop()
