@@ -90,11 +90,11 @@ async def test_a_client_that_gives_up_withdraws_its_write(start, api):
     code = """
         import httpx, time
         try:
-            httpx.post(f"{API}/digest", headers=AUTH, timeout=1)
+            httpx.post(f"{API}/digest", headers=AUTH, content=bytes(900_000), timeout=1)
         except httpx.ReadTimeout:
             time.sleep(60)
     """
-    app = start(confirm="writes")
+    app = start(confirm_tools=[f"{api.host}.POST"])
     running = asyncio.create_task(cell(app, code, api=api))
     await waiting(app)
     await waiting(app, 0)

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -48,6 +49,12 @@ async def test_each_client_gets_its_data(app, api, tmp_path):
     ran = await cell(app, code, api=api)
     assert (ran.stdout.replace("\r", ""), ran.stderr) == (CSV.decode() * 9, "")
     assert {(api.host, "GET", 200, "ok"), (api.host, "POST", 200, "ok")} < set(await record(app))
+
+
+@pytest.mark.skipif(not shutil.which("wget"), reason="no wget")
+async def test_wget_trusts_the_proxy_too(app, api):
+    ran = await cell(app, '!wget -qO- --header "X-Key: $KEY" {API}/rates', api=api)
+    assert ran.stdout.replace("\r", "") == CSV.decode()
 
 
 @pytest.mark.parametrize("node", [None, os.environ.get("TEST_NODE_22")], ids=["node", "newer"])
@@ -181,7 +188,9 @@ async def test_bad_requests_and_too_many_connections_are_refused(start, plain):
 
 async def test_a_kept_client_outlives_a_cell_a_timeout_and_a_kernel(app, plain):
     get = "print(session.get(f'{PLAIN}/rates').status_code)"
-    first = await cell(app, f"import requests; session = requests.Session(); {get}", plain=plain)
+    begin = "large = requests.get(f'{PLAIN}/large?megabytes=20', stream=True)"
+    await cell(app, f"import requests; session = requests.Session(); {begin}", plain=plain)
+    first = await cell(app, f"assert len(large.content) == 20_000_000; {get}", plain=plain)
     slow = await cell(app, "session.post(f'{PLAIN}/hold', 'a')", timeout=0.5, plain=plain)
     second = await cell(app, get, plain=plain)
     await cell(app, "os._exit(1)")

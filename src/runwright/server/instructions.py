@@ -18,16 +18,18 @@ def instructions(app: App, toolsets: Sequence[Toolset], user: str | None) -> str
     lines = [toolset.instructions for toolset in toolsets]
     tools = {tool.name for toolset in toolsets for tool in toolset.tools}
     if tools & {"cell_execute", "code_run"}:
-        lines += [" ".join(_sandbox(app.settings)), " ".join(_servers(app, user))]
+        lines += [" ".join(_sandbox(app.settings, user)), " ".join(_servers(app, user))]
     return without_surrogates("\n".join(filter(None, lines)))
 
 
-def _sandbox(settings: Settings) -> Iterator[str]:
+def _sandbox(settings: Settings, user: str | None) -> Iterator[str]:
     if settings.sandbox == "none":
         yield "Code runs with no sandbox, with the user's files and network."
     else:
         yield _folders(settings)
-        yield "It can use the network." if settings.allow_network else "It has no network."
+        closed = "Its network is limited." if settings.hosts_of(user) else "It has no network."
+        yield "It can use the network." if settings.allow_network else closed
+    yield from _hosts(settings, user)
     yield "It can run installed programs; git commits as runwright unless given an author."
     if settings.workdir:
         yield f"It starts in {settings.workdir}."
@@ -47,6 +49,23 @@ def _sandbox(settings: Settings) -> Iterator[str]:
     yield f"A notebook's files and packages may take {settings.disk_limit.human_readable()}."
     if settings.max_wait is not None:
         yield f"A call answers within {settings.max_wait:g} s, with state=running if it goes on."
+
+
+def _hosts(settings: Settings, user: str | None) -> Iterator[str]:
+    if not (hosts := settings.hosts_of(user)):
+        return
+    yield (
+        f"It can call {_listed([str(each) for each in hosts])}: `from sandbox_py import fetch`, "
+        "then `r = await fetch(url, headers=, params=, json=, method=)` gives r.status, r.text "
+        "and r.json(). TypeScript has the standard fetch."
+    )
+    if keys := [f"{each.name} (for {each.pattern})" for each in settings.secrets_of(user)]:
+        yield (
+            f"These environment variables stand for keys: {_listed(keys)}. Put the value in a "
+            "header or the query, and the real key is sent."
+        )
+    if settings.read_only:
+        yield "Only GET and HEAD are allowed."
 
 
 def _folders(settings: Settings) -> str:

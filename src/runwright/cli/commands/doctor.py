@@ -59,6 +59,8 @@ async def doctor(
     }
     if app.settings.python or app.settings.packages:
         examinations["python"] = (_python(app), "failed")
+    if app.settings.allow_host or app.settings.secret:
+        examinations["network"] = (_network(app), "failed")
     if live:
         has_models, has_composio = app.models.provider.configured, app.settings.composio_api_key
         examinations["model call"] = (_model_call(app), "failed" if has_models else "warning")
@@ -110,6 +112,23 @@ async def _python(app: App) -> AsyncIterator[Check]:
     if packages := app.settings.packages:
         detail += f", with {', '.join(packages)}"
     yield Check(name="python", status="ok", detail=detail)
+
+
+async def _network(app: App) -> AsyncIterator[Check]:
+    """It connects to no host."""
+    from runwright.network.secrets import read_secret
+
+    settings = app.settings
+    has_proxy = (await app.sandbox.jail()).name == "bubblewrap" and not settings.allow_network
+    hosts = ", ".join(map(str, settings.hosts_of(settings.user))) or "no host for this user"
+    way = "with fetch, or through the proxy" if has_proxy else "with fetch"
+    yield Check(name="network", status="ok", detail=f"{hosts}, {way}")
+    for grant in settings.secret:
+        try:
+            read_secret(grant.partition("@")[0])
+            yield Check(name=f"secret {grant}", status="ok", detail="is set")
+        except Unavailable as error:
+            yield Check(name=f"secret {grant}", status="failed", detail=str(error))
 
 
 async def _node(app: App) -> AsyncIterator[Check]:
@@ -185,7 +204,7 @@ async def _approvals(app: App) -> AsyncIterator[Check]:
             "With --confirm writes, they wait for you."
         )
         yield Check(name="approvals", status="warning", detail=detail)
-    elif mode == "off" and app.settings.allow_host:
+    elif mode == "off" and (app.settings.allow_host or app.settings.secret):
         detail = "HTTP requests that write go out unasked. With --confirm writes, they wait."
         yield Check(name="approvals", status="warning", detail=detail)
     elif mode == "off":
