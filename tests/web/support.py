@@ -1,6 +1,8 @@
 """A browser, and a `runwright web` to point it at."""
 
+import select
 import shutil
+import socket
 import subprocess
 from contextlib import contextmanager
 
@@ -11,6 +13,35 @@ PIXEL = (
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQ"
     "DwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 )
+FIGURE = "import plotly.graph_objects as go\ngo.Figure(go.Bar(x=['north', 'south'], y=[3, 14]))"
+PROBE = """<p>still</p><script>
+const tried = { origin };
+for (const [name, read] of Object.entries({
+  cookie: () => document.cookie, storage: () => localStorage.length,
+  page: () => parent.document.title,
+})) try { tried[name] = read(); } catch { tried[name] = "refused"; }
+new Image().src = "OUT"; navigator.sendBeacon("OUT"); try { open("OUT"); } catch {}
+const requests = [fetch("OUT", { mode: "no-cors" }), fetch("/notebooks"), import("OUT")];
+// The policy has no say over WebRTC. A frame inside this one has a fresh copy of the class.
+function call() {
+  const peer = new RTCPeerConnection({ iceServers: [{ urls: "stun:UDP" }] });
+  peer.createDataChannel("a");
+  peer.setLocalDescription();
+}
+try { call(); } catch {}
+document.head.insertAdjacentHTML("beforeend", "<link rel=preconnect href=OUT>");
+try {
+  const inner = document.createElement("iframe");
+  inner.srcdoc = `<script>try { (${call})() } catch {}<\\/script>`;
+  document.body.append(inner);
+} catch {}
+Promise.allSettled(requests).then((all) => {
+  const outcomes = [...Object.values(tried), ...all.map((each) => each.status)];
+  document.querySelector("p").textContent = outcomes.join(" ");
+});
+</script><button onclick="location = 'OUT'">Leave</button>"""
+SEALED = "null" + " refused" * 3 + " rejected" * 3
+"""What `PROBE` shows if its frame has no origin and reaches nothing."""
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 LAUNCH = {
     "executable_path": CHROMIUM,
@@ -123,3 +154,18 @@ async def start_run(tab, server, task, mode, fields=None):
     for label, value in (fields or {}).items():
         await tab.get_by_label(label).fill(value)
     await tab.get_by_role("button", name="Start the run").click()
+
+
+@contextmanager
+def outside_world():
+    """Gives a cell whose HTML tries to reach two sockets of ours, and fails if it does."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as tcp,
+        socket.socket(type=socket.SOCK_DGRAM) as udp,
+    ):
+        udp.bind(("127.0.0.1", 0))
+        html = PROBE.replace("OUT", "http://{}:{}/".format(*tcp.getsockname()))
+        html = html.replace("UDP", "{}:{}".format(*udp.getsockname()))
+        yield f"display({{'text/html': {html!r}}}, raw=True)"
+        reached = select.select([tcp, udp], [], [], 0)[0]
+        assert not reached, reached

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import socket
 from pathlib import Path
 
 import pytest
@@ -10,11 +9,14 @@ from playwright.async_api import expect
 
 from tests.support.server import eventually, serve
 from tests.web.support import (
+    FIGURE,
     PIXEL,
+    SEALED,
     answer_dialogs,
     assert_usable,
     drop_file,
     new_notebook,
+    outside_world,
     runwright_web,
 )
 
@@ -413,53 +415,46 @@ async def test_an_imported_notebook_looks_as_it_did_in_jupyter(visit, tab, agent
 
 
 async def test_a_plotly_figure_is_drawn_after_a_click(visit, tab, agent):
-    source = "import plotly.graph_objects as go\ngo.Figure(go.Bar(x=['north', 'south'], y=[3, 14]))"
-    book, (cell,) = await open_new(visit, tab, agent, source)
+    book, (cell,) = await open_new(visit, tab, agent, FIGURE)
     await agent.call("cell_execute", sessionId=book, cellId=cell)
     await tab.get_by_role("button", name="Draw the figure").click()
     figure = tab.frame_locator("iframe")
     await expect(figure.locator(".bars .point")).to_have_count(2)
-    await agent.call("cell_update", sessionId=book, cellId=cell, content=f"{source}\n")
+    await agent.call("cell_update", sessionId=book, cellId=cell, content=f"{FIGURE}\n")
     await expect(tab.locator(".state")).to_have_text("out of date")
     await tab.locator("iframe").hover(position={"x": 600, "y": 250})
     await expect(figure.locator(".hovertext")).to_contain_text("14")
 
 
-PROBE = """<p>still</p><script>
-const tried = { origin };
-for (const [name, read] of Object.entries({
-  cookie: () => document.cookie, storage: () => localStorage.length,
-  page: () => parent.document.title,
-})) try { tried[name] = read(); } catch { tried[name] = "refused"; }
-new Image().src = "OUT"; navigator.sendBeacon("OUT"); try { open("OUT"); } catch {}
-const requests = [fetch("OUT", { mode: "no-cors" }), fetch("/notebooks"), import("OUT")];
-Promise.allSettled(requests).then((all) => {
-  const outcomes = [...Object.values(tried), ...all.map((each) => each.status)];
-  document.querySelector("p").textContent = outcomes.join(" ");
-});
-</script><button onclick="location = 'OUT'">Leave</button>"""
+@pytest.mark.slow
+async def test_a_figure_that_asks_for_plotly_from_the_web_gets_ours(web, browser, agent):
+    tab = await browser.new_page()  # Not the fixture's: its script element breaches the policy.
+    await tab.context.add_cookies(web[1])
+    html = "_.to_html(include_plotlyjs='/not/there.js')"
+    book, _ = await new_notebook(agent, FIGURE, f"display({{'text/html': {html}}}, raw=True)")
+    await agent.call("notebook_execute", sessionId=book)
+    await tab.goto(f"{web[0]}/notebooks/{book}")
+    await tab.get_by_role("button", name="Run its HTML").click()
+    await expect(tab.frame_locator("iframe").locator(".bars .point")).to_have_count(2)
+    await tab.context.close()
 
 
 async def test_active_html_runs_only_after_a_click_and_reaches_nothing(web, browser, agent):
     url, cookies = web
     tab = await browser.new_page()  # Not the fixture's: the policy is meant to be breached.
     await tab.context.add_cookies(cookies)
-    with socket.create_server(("127.0.0.1", 0)) as outside:
-        html = PROBE.replace("OUT", "http://{}:{}/".format(*outside.getsockname()))
-        book, _ = await new_notebook(agent, f"display({{'text/html': {html!r}}}, raw=True)")
+    with outside_world() as probe:
+        book, _ = await new_notebook(agent, probe)
         await agent.call("notebook_execute", sessionId=book)
         await tab.goto(f"{url}/notebooks/{book}")
         await expect(tab.locator(".output .prose p")).to_have_text("still")
         await expect(tab.locator("iframe")).to_have_count(0)
         await tab.get_by_role("button", name="Run its HTML").click()
         frame = tab.frame_locator("iframe")
-        await expect(frame.locator("p")).to_have_text("null" + " refused" * 3 + " rejected" * 3)
+        await expect(frame.locator("p")).to_have_text(SEALED)
         await tab.evaluate(
             "document.onsecuritypolicyviolation = e => { document.title = e.effectiveDirective }; 0"
         )
         await frame.get_by_role("button", name="Leave").click()
         await expect(tab).to_have_title("frame-src")
-        outside.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            outside.accept()
     await tab.context.close()

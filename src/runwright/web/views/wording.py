@@ -50,7 +50,7 @@ PROBLEMS = {
 NODE_NAMES = {"tier": "Try", "task": "Subtask"}
 
 _PHRASE = re.compile("|".join(map(re.escape, PHRASES)))
-_NODE_ID = re.compile(r"(?<![\w/-])[a-z]+-\d+(?![\w/-])|^[a-z]+(?= )")
+_NODE_ID = re.compile(r"(?<![\w/-])[a-z]+-\d+(\.\d+)*(?![\w/-])|^[a-z]+(?= )")
 
 
 def in_page_words(text: str, node_ids: Iterable[str] = ()) -> str:
