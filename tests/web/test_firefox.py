@@ -31,6 +31,7 @@ PREFERENCES = dict.fromkeys(
 ) | {"media.peerconnection.ice.loopback": True}  # Or the test's own socket would be spared.
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(FIREFOX is None, reason="needs Firefox on PATH")
 async def test_a_person_does_a_whole_job_in_firefox(home):
     with (

@@ -90,6 +90,7 @@ async def test_a_run_with_no_credit_has_nothing_done_and_is_run_again(tab, serve
     await expect(tab.locator(".rows .state")).to_have_text(["completed", "failed"])
 
 
+@pytest.mark.slow
 async def test_a_hang_ends_at_its_limit_and_the_next_run_says_why_it_waits(tab, server, script):
     await admit(tab, server, "cy")
     script(lambda request: Answer.hang() if "Hang" in request.text else "Here")
@@ -123,6 +124,7 @@ async def test_a_cancelled_call_shows_its_bill_and_not_its_worst_case(tab, serve
     await expect(tab.get_by_text("today (UTC)")).to_contain_text(f"{shown} today")
 
 
+@pytest.mark.slow
 async def test_the_planner_asks_mails_posts_and_goes_on_past_a_limit(tab, server, models, composio):
     await admit(tab, server, "eve")
     for provider in ("gmail", "slack"):

@@ -265,6 +265,7 @@ async def test_an_eval_shows_its_table_and_leads_to_the_wrong_answer(tab, server
     await expect(tab.get_by_role("link", name="Part of another run")).to_be_visible()
 
 
+@pytest.mark.slow
 async def test_every_page_fits_a_phone_and_is_accessible(tab, server, hostile):
     await tab.goto(server.url)
     await assert_usable(tab)
