@@ -20,7 +20,7 @@ from runwright.runs.records import Node
 from runwright.store.schema import now
 from runwright.web.views.chart import spending_chart
 from runwright.web.views.graph import draw
-from runwright.web.views.wording import PHRASES, in_page_words
+from runwright.web.views.wording import CELL_PHRASES, PHRASES, in_page_words
 
 SOURCES = list(Path(runwright.__file__).parent.rglob("*.py"))
 formatter = Formatter(limit=100_000)
@@ -103,7 +103,7 @@ def test_a_table_of_phrases_has_only_what_a_service_still_says():
     )
     said = "; ".join(text for text in texts if isinstance(text, str))
     said += " ".join(Budget().exceeded(limit) for limit in get_args(Limit))
-    assert [phrase for phrase in PHRASES if phrase.strip("; ") not in said] == []
+    assert [phrase for phrase in PHRASES | CELL_PHRASES if phrase.strip("; ") not in said] == []
 
 
 def test_only_a_runs_own_ids_get_names():

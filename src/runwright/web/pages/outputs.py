@@ -12,7 +12,7 @@ from runwright.notebooks.model import CellOutput, Display
 from runwright.notebooks.outputs import readable
 from runwright.web.pages.cells import CELL, cell_ids
 from runwright.web.site import Routes, Visit
-from runwright.web.views.wording import in_page_words
+from runwright.web.views.wording import in_cell_words
 
 # Opened in a tab of its own, an SVG is a document. This gives it no script and no origin.
 IMAGE_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -32,7 +32,7 @@ FRAME_HEADERS = {
 async def whole(visit: Visit) -> Response:
     output = readable(await _output(visit))
     texts = [output.stdout, *(shown.text for shown in output.displays)]
-    return PlainTextResponse("\n".join(filter(None, [*texts, in_page_words(output.stderr)])))
+    return PlainTextResponse("\n".join(filter(None, [*texts, in_cell_words(output.stderr)])))
 
 
 async def image(visit: Visit) -> Response:

@@ -15,12 +15,12 @@ PHRASES = {
     " file_list shows its files.": "",
     " smartspawn_run_list and `runwright runs list` show yours.": "",
     f"; {HOW_TO_GET_THE_REST}": "",
+    " schedule_list and `runwright schedules list` show yours.": "",
+    " `runwright tools list --server saved` shows yours.": "",
     "Read cell_output before": "Look at its output before",
     "again, or use notebook_execute.": "again, or press Run all.",
     "Restart it: notebook_execute with restart.": "Press Restart.",
-    "with deps_install, or with `%pip": "in a cell named requirements.txt, or with `%pip",
     "use the web page, or empty a file with file_put.": "delete some under Files.",
-    "A call may ask for a timeout of up to": "Time limit, above the cells, can be up to",
     "Give a timeout in seconds,": "Give a Time limit in seconds,",
     "Update that cell, or rename this.": "Choose another file name.",
     "Raise max_usd, or use": "Press Run again and raise the ceiling, or use",
@@ -34,6 +34,11 @@ PHRASES = {
     "Budget exceeded: max_llm_cost_usd is": "It reached its ceiling in USD, which is",
     "Raise it, or continue the task with a new budget.": "Continue it below, with new limits.",
     " Try again, or ask for this server alone.": "",
+}
+# A run's code can fail in the same words, but its page has no such controls.
+CELL_PHRASES = {
+    "with deps_install, or with `%pip": "in a cell named requirements.txt, or with `%pip",
+    "A call may ask for a timeout of up to": "Time limit, above the cells, can be up to",
 }
 # By pydantic's type of error.
 PROBLEMS = {
@@ -58,6 +63,12 @@ def in_page_words(text: str, node_ids: Iterable[str] = ()) -> str:
     known = set(node_ids)
     text = _PHRASE.sub(lambda found: PHRASES[found[0]], text)
     return _NODE_ID.sub(lambda id: node_name(id[0]) if id[0] in known else id[0], text)
+
+
+def in_cell_words(text: str) -> str:
+    for phrase, ours in CELL_PHRASES.items():
+        text = text.replace(phrase, ours)
+    return in_page_words(text)
 
 
 def without_hint(text: str) -> str:
