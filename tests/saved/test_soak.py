@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import statistics
 from collections import Counter
 
 import anyio
@@ -43,12 +44,13 @@ async def history_when(app, is_enough):
 
 async def fire_under_kills(app, start_worker):
     """Gives the number of kills. No worker is left."""
-    chance, kills, fired = random.Random(0), 0, 0
+    chance, kills, runs = random.Random(0), 0, []
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(start_worker()) for _ in range(WORKERS)]
-        while fired < FIRINGS:
-            due = fired + chance.randint(*FIRINGS_BETWEEN_KILLS)
-            fired = len(await history_when(app, lambda runs, due=due: len(runs) >= due))
+        # A kill must also have hit careless code after its first write, which is up to chance.
+        while len(runs) < FIRINGS or not any(each.error_code for each in runs):
+            due = len(runs) + chance.randint(*FIRINGS_BETWEEN_KILLS)
+            runs = await history_when(app, lambda runs, due=due: len(runs) >= due)
             await anyio.sleep(chance.random())
             victim = workers.pop(chance.randrange(WORKERS))
             assert victim.poll() is None
@@ -105,4 +107,10 @@ async def test_each_tick_has_one_run_and_no_write_goes_out_twice(
         assert counts[job] == completed
     print(f"{len(runs)} firings, {kills} kills, {len(sent)} writes: {dict(tally)}")
     print(f"{sum(each.skipped for each in stopped)} ticks were merged into late firings")
+    for name, spans in {
+        "until it was queued": [each.created_at - each.tick for each in runs],
+        "until its end": [each.finished_at - each.created_at for each in runs],
+    }.items():
+        seconds = [each.total_seconds() for each in spans]
+        print(f"{name}: median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s")
     assert len(runs) >= FIRINGS and tally["replayed"] and tally["diverged"]
