@@ -141,6 +141,7 @@ async def test_calls_made_together_wait_together_and_one_answer_allows_the_next(
     rows = "[call_tool('shop', 'delete-row', {'id': each}) for each in range(134)]"
     plan = start_plan(app, f"return [r['outcome'] for r in await asyncio.gather(*{rows})]")
     asked = await waiting(app, 134)
+    assert [each.arguments["id"] for each in asked] == list(range(134))
     await answer(app, asked[0], next_calls=99)
     await answer(app, *await waiting(app, 34), approve=False)
     assert (await plan).result.count("ok") == len(shop.calls("delete-row")) == 100

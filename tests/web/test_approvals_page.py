@@ -45,6 +45,7 @@ async def test_a_person_reads_edits_denies_and_allows(app, site, tab, home):
     edit = tab.get_by_role("article").filter(has_text="edit me")
     await edit.get_by_text("Edit, or allow more").click()
     await edit.get_by_label("Arguments, as JSON").fill('{"channel": "#b"}')
+    await expect(tab.get_by_role("button", name="Approve all")).to_be_hidden()
     await edit.get_by_role("button", name="Approve").click()
     await expect(edit.get_by_role("alert")).to_contain_text("'text' is a required property")
     await edit.get_by_label("Arguments, as JSON").fill(json.dumps({"channel": "#b", "text": "new"}))

@@ -1,12 +1,13 @@
 """Approvals, answers and rules, as users see them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from runwright.errors import InvalidInput
+from runwright.store.schema import now
 from runwright.tools.calls import canonical, check_json
 from runwright.tools.source import JsonObject
 from runwright.work import innermost
@@ -137,6 +138,8 @@ class Question:
     step: str | None = None
     fingerprint: str | None = None
     """With these two it outlives its process, and a replay of the run's step finds it."""
+    asked_at: datetime = field(default_factory=now)
+    """Calls are shown in the order that the code made them, whichever is stored first."""
 
     @property
     def run_id(self) -> str | None:

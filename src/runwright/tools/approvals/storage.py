@@ -112,7 +112,7 @@ def ask(
         "owner": user,
         "state": "pending",
         "process": process,
-        "created_at": now(),
+        "created_at": question.asked_at,
         "expires_at": now() + timedelta(seconds=settings.approval_ttl),
         "was_shown": False,
         "calls_left": 0,
