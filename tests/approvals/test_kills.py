@@ -168,6 +168,7 @@ async def kill_workers(make_app, shop, home, kills, database_url=None):
     return trial.seen
 
 
+@pytest.mark.slow
 async def test_no_write_is_unapproved_repeated_or_lost(make_app, shop, home):
     seen = await kill_workers(make_app, shop, home, len(MOMENTS))
     assert seen["during the send", "task", "sent 1", "unknown"] == 1

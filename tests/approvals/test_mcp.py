@@ -165,6 +165,7 @@ async def test_a_dialog_that_hangs_gives_way(app, shop, home):
     assert shop.posts == ["page"]
 
 
+@pytest.mark.slow
 async def test_many_rounds_end_in_a_result_that_can_be_followed(shop, home):
     person = Person()
     person.replies = [{}] * 10
@@ -223,6 +224,7 @@ async def test_only_the_users_own_token_that_may_approve_brings_an_answer(app, s
     assert not shop.posts and not person.messages
 
 
+@pytest.mark.slow
 def test_the_typescript_client_shows_the_dialog(shop, home, tmp_path):
     (tmp_path / "node_modules").symlink_to(
         npm.install("@modelcontextprotocol/sdk") / "node_modules"

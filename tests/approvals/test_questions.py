@@ -60,6 +60,7 @@ async def test_each_question_of_the_newer_generation_belongs_to_its_call(make_ap
     assert "Oslo: accept {'nights': 3}" in str((await oslo)["data"])
 
 
+@pytest.mark.slow
 async def test_a_question_reaches_the_hosts_dialog(home):
     async def person(context, params):
         assert "hotel.book asks" in params.message
@@ -73,6 +74,7 @@ async def test_a_question_reaches_the_hosts_dialog(home):
         assert "{'nights': 2}" in str((await agent.call("code_run", code=code))["result"])
 
 
+@pytest.mark.slow
 async def test_a_task_of_another_server_asks(make_app, home, tmp_path):
     """The other server is a runwright, whose task waits for an approval of its own."""
     shop = Shop(tmp_path / "other")

@@ -94,6 +94,7 @@ async def test_a_cell_that_waits_says_so_and_leads_to_its_approval(app, site, ta
     assert shop.posts == ["hi"]
 
 
+@pytest.mark.slow
 async def test_a_servers_question_is_a_form(app, site, tab, home):
     write_config(home, everything=real("everything", readOnlyTools=["*"]))
     asking = app.tools.for_user("ada").call("everything", "trigger-elicitation-request", {})
