@@ -1,6 +1,7 @@
 """Which processes are alive, so that a live one can take over the work of a dead one."""
 
 import asyncio
+import fcntl
 import os
 import socket
 import threading
@@ -10,7 +11,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from sqlalchemy import Connection, Row, delete, select
 
 from runwright.errors import DatabaseDown
@@ -83,12 +84,16 @@ class Presence:
     def _is_alive(self, process: Row[Any]) -> bool:
         lock_file = self._lock_file(process.id)
         # Containers can share a host name and a home's path, and still have homes of their own.
-        if process.machine == self._machine and lock_file.exists():
+        if process.machine == self._machine:
             try:
-                with FileLock(lock_file, timeout=0):
+                with lock_file.open("rb") as file:
+                    # Shared, or two who look at once would take each other for its owner.
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                     return False
-            except Timeout:
+            except BlockingIOError:
                 return True
+            except FileNotFoundError:
+                pass
         beats, since = self._last_change.get(process.id, (None, 0.0))
         if beats != process.beats:
             self._last_change[process.id] = (process.beats, time.monotonic())
