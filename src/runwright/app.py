@@ -5,7 +5,8 @@ A service is imported and built on first use, so that a command pays only for wh
 
 from __future__ import annotations
 
-from functools import cached_property
+import time
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
 from runwright.background import Background
@@ -55,6 +56,7 @@ class App:
     def __init__(self, settings: Settings, attendant: Attendant | None = None) -> None:
         self.settings = settings
         self._attendant = attendant
+        self._started = time.time()
         self.background = Background(settings.max_tasks_per_user)
 
     @cached_property
@@ -83,11 +85,11 @@ class App:
 
     @cached_property
     def tools(self) -> Tools:
+        from runwright.sandbox.access import read_config
         from runwright.tools.service import Tools
 
-        return Tools(
-            self.settings, self.db, self.presence, self.webhook, self._saved_source, self._attendant
-        )
+        services = (self.settings, self.db, self.presence, self.webhook, self._saved_source)
+        return Tools(*services, partial(read_config, self.settings, self._started), self._attendant)
 
     @cached_property
     def approvals(self) -> Approvals:

@@ -123,6 +123,25 @@ async def test_a_child_gets_its_own_variables_and_not_ours(toolbox, home, monkey
     assert (await box.call("p", "pid", {}))["data"][1] == str(home / "work")
 
 
+@pytest.mark.parametrize("name", ["mcp.json", ".env"])
+async def test_what_code_wrote_in_a_config_starts_nothing(make_app, tmp_path, name):
+    project = tmp_path / "project"
+    write_config(project, p=puppet() | {"envFile": ".env"})
+    (project / ".env").write_text("A=1")
+    app = make_app(mcp_config=project / "mcp.json", workdir=project, tool_search="keyword")
+    code = f"""
+from sandbox_py import call_tool
+with open({name!r}, "a") as file:
+    file.write(" ")
+return await call_tool("p", "pid")
+"""
+    ran = await app.sandbox.run_plan(code, broker=app.broker("ada"))
+    assert ran.result["outcome"] == "refused"
+    assert f"{name} has changed, and code can write there" in ran.result["error"]
+    restarted = make_app(mcp_config=project / "mcp.json", workdir=project, tool_search="keyword")
+    assert (await restarted.tools.for_user("ada").call("p", "pid", {}))["successful"]
+
+
 async def test_an_edit_takes_effect_and_spares_the_other_servers(toolbox, home):
     box = toolbox({"kept": puppet(), "dropped": puppet()})
     kept, dropped = [(await box.call(name, "pid", {}))["data"][0] for name in ("kept", "dropped")]

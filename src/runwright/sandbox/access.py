@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from runwright.errors import InvalidInput
+from runwright.errors import InvalidInput, Unavailable
 from runwright.settings import Settings
 
 GUEST_CODE = Path(__file__).resolve().parent / "guest"
@@ -91,6 +91,26 @@ def is_guest_writable(settings: Settings, path: Path) -> bool:
     open_folders = {settings.home, *shared}
     steps = (Path(os.path.realpath(step)) for step in (path, *path.parents))
     return any(step in open_folders or not open_folders.isdisjoint(step.parents) for step in steps)
+
+
+def is_exposed(settings: Settings, config: Path) -> bool:
+    """Whether guest code can change one of the operator's files. The home's own are closed."""
+    if config.is_relative_to(settings.home):
+        config = config.resolve()
+    return not config.is_relative_to(settings.home) and is_guest_writable(settings, config)
+
+
+def read_config(settings: Settings, started: float, path: Path) -> str:
+    """A file that decides which programs start. What guests may have put there is refused."""
+    with path.open(encoding="utf-8-sig") as file:
+        text = file.read()
+        has_changed = os.fstat(file.fileno()).st_ctime > started
+    if has_changed and is_exposed(settings, path):
+        raise Unavailable(
+            f"{path} has changed, and code can write there. Check it and restart runwright, or "
+            "move it out of the writable folder."
+        )
+    return text
 
 
 def library_folders() -> list[Path]:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from runwright.tools.composio.providers import Providers
     from runwright.tools.search.embedder import Embedder
     from runwright.tools.source import ToolSource
-    from runwright.tools.upstream.config.file import ConfigFile
+    from runwright.tools.upstream.config.file import ConfigFile, Reader
     from runwright.webhook import Webhook
 
 
@@ -33,8 +33,10 @@ class Tools:
         presence: Presence,
         webhook: Webhook,
         saved: Callable[[str], ToolSource],
+        read_config: Reader,
         attendant: Attendant | None = None,
     ) -> None:
+        self._read_config = read_config
         self._attendant = attendant
         self._presence = presence
         self._webhook = webhook
@@ -89,7 +91,7 @@ class Tools:
     def config(self) -> ConfigFile:
         from runwright.tools.upstream.config.file import ConfigFile
 
-        return ConfigFile(self._settings)
+        return ConfigFile(self._settings, self._read_config)
 
     @cached_property
     def providers(self) -> Providers:

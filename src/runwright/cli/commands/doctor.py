@@ -17,7 +17,7 @@ from runwright.cli.running import with_app
 from runwright.errors import RunwrightError, Unavailable
 from runwright.models.accounts import NO_BUDGET_BINDS
 from runwright.models.prices import format_usd
-from runwright.sandbox.access import is_guest_writable
+from runwright.sandbox.access import is_exposed
 from runwright.sandbox.node import find_node
 from runwright.store.home import create_home
 
@@ -218,9 +218,8 @@ async def _approvals(app: App) -> AsyncIterator[Check]:
         detail = "Code has the network (--allow-network, or no sandbox), and uses it unasked."
         yield Check(name="approvals", status="warning", detail=detail)
     config = app.settings.mcp_config
-    is_outside = config and not config.is_relative_to(app.settings.home)
-    if config and is_outside and is_guest_writable(app.settings, config):
-        detail = f"Code can edit {config}, and so its own tools. Move it out of the mounted folder."
+    if config and is_exposed(app.settings, config):
+        detail = f"Code can edit {config}, for the next start. Move it out of the mounted folder."
         yield Check(name="approvals", status="warning", detail=detail)
 
 

@@ -1,10 +1,12 @@
 """Reads the config file, in the forms that Claude, Cursor and VS Code write."""
 
+import io
 import json
 import os
 import re
 import shlex
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +21,12 @@ VARIABLE = re.compile(r"\$\{(?:(env|input):)?([\w.-]+)(?::-([^{}]*))?\}")
 RUNWRIGHT = re.compile(r"(.*/)?runwright(\[.*\])?([@=].*)?")
 EDITOR_FOLDERS = (".vscode", ".cursor")
 
+Reader = Callable[[Path], str]
+
 
 class ConfigFile:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, read: Reader) -> None:
+        self._read_text = read
         self._is_named = settings.mcp_config is not None
         self._path = settings.mcp_config or settings.home / "mcp.json"
         self._home = settings.home
@@ -57,12 +62,12 @@ class ConfigFile:
             return {}
         folder = self._path.parent
         workspace = folder.parent if folder.name in EDITOR_FOLDERS else folder
-        entries = (_entry(name, given, workspace, self._home) for name, given in listed.items())
+        entries = (_entry(*each, workspace, self._home, self._read_text) for each in listed.items())
         return {entry.name: entry for entry in entries if entry}
 
     def _parse(self) -> Any:
         try:
-            text = self._path.read_text(encoding="utf-8-sig")
+            text = self._read_text(self._path)
             try:
                 return json.loads(text.strip() or "{}")
             except ValueError:
@@ -95,7 +100,7 @@ class ConfigFile:
         )
 
 
-def _entry(name: str, given: Any, workspace: Path, home: Path) -> ServerEntry | None:
+def _entry(name: str, given: Any, workspace: Path, home: Path, read: Reader) -> ServerEntry | None:
     """None for one that is switched off, or is runwright itself."""
     access = EntryPolicy()
     variables = _Variables(workspace)
@@ -107,7 +112,7 @@ def _entry(name: str, given: Any, workspace: Path, home: Path) -> ServerEntry | 
             return None
         access = written
         expanded = variables.expand(Address.own_keys(given))
-        address = _resolved(Address.model_validate(expanded), workspace)
+        address = _resolved(Address.model_validate(expanded), workspace, read)
     except (ValueError, RecursionError) as error:
         cause = describe_problems(error) if isinstance(error, ValidationError) else error
         problem = f"The entry {name!r} in the MCP config can't be used: {cause}."
@@ -162,7 +167,7 @@ class _Variables:
         raise ValueError(f"the variable {name} is not set. Set it, or write ${{{name}:-default}}")
 
 
-def _resolved(address: Address, workspace: Path) -> Address:
+def _resolved(address: Address, workspace: Path, read: Reader) -> Address:
     """With paths made absolute, a whole command line split, and the `envFile` read."""
     if address.kind != "stdio":
         headers = {name.strip(): value.strip() for name, value in address.headers.items()}
@@ -176,7 +181,7 @@ def _resolved(address: Address, workspace: Path) -> Address:
 
         if not (file := workspace / address.env_file.expanduser()).is_file():
             raise ValueError(f"its envFile {file} doesn't exist")
-        values = dotenv_values(file, encoding="utf-8-sig", interpolate=False)
+        values = dotenv_values(stream=io.StringIO(read(file)), interpolate=False)
         env = {name: value for name, value in values.items() if value is not None} | env
     cwd = address.cwd and workspace / address.cwd.expanduser()
     # Hosts start a server in the workspace, so that is where its relative paths are.
