@@ -180,6 +180,17 @@ async def test_variables_outlast_the_server_but_not_a_restart(make_sandbox, jail
     assert (result.error.name, result.notice) == ("NameError", None)
 
 
+async def test_the_working_folder_follows_a_new_workdir(make_sandbox, jail, tmp_path):
+    first = make_sandbox(sandbox=jail)
+    await first.run_python("n", "import os; os.mkdir('sub'); os.chdir('sub')", broker=ME)
+    await first.aclose()
+
+    (moved := tmp_path / "project/sub").mkdir(parents=True)
+    second = make_sandbox(sandbox=jail, workdir=moved.parent)
+    result = await second.run_python("n", "print(os.getcwd())", broker=ME)
+    assert result.stdout == f"{moved}\n"
+
+
 async def test_an_idle_kernel_saves_by_itself_and_damage_costs_only_the_variables(make_sandbox):
     sandbox = make_sandbox()
     folder = sandbox.workspace("n").variables

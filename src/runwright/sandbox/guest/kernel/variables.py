@@ -60,6 +60,7 @@ class VariableStore:
         """Every cell adds to the shell's own names, so each is matched only once."""
         self._first_environment = dict(os.environ)
         self._first_path = list(sys.path)
+        self._first_folder = os.getcwd()
 
     def note_cell(self, name: str) -> None:
         self._serial += 1
@@ -158,8 +159,10 @@ class VariableStore:
             "random": random.getstate(),
             "generators": {},
         }
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             state["folder"] = os.getcwd()
+            # Relative where it can be, so that it follows a moved home or a new --workdir.
+            state["folder"] = str(Path.cwd().relative_to(self._first_folder))
         for name, (get_state, _) in GENERATORS.items():
             with suppress(Exception):
                 state["generators"][name] = pickle.dumps(getattr(sys.modules[name], get_state)())
