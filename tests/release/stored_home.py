@@ -3,16 +3,29 @@
 import json
 import shutil
 import sqlite3
+import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
 from runwright import Runwright, __version__
 from runwright.testing import Answer, ModelServer
+from tests.release.killed_home import FACTORY, forget_this_machine
 from tests.support.server import run_cli
 
 HOMES = Path(__file__).with_name("homes")
 CASE = {"id": "capital", "task": "The capital of France?", "check": "assert answer == 'Paris'"}
+CONFIRMING = {"confirm": "writes", "fake_client_factory": FACTORY, "tool_search": "keyword"}
+ANNOUNCE = """\
+from sandbox_py import state
+from sandbox_py.servers import slack
+
+async def main(text: str) -> int:
+    "Post a numbered message."
+    state["posts"] += 1
+    await slack.slack_post_message(channel="#a", text=f"{state['posts']}: {text}")
+    return state["posts"]
+"""
 
 
 def model(request):
@@ -30,9 +43,13 @@ def fill(client, scratch):
     notebook.run("open('kept.txt', 'w').write('a file')\nprint('é')\n6 * 7", "first.py")
     notebook.run("console.log(6 * 7 as number)", "second.ts")
     notebook.run("1 / 0", "third.py")
+    variables = client.notebooks.create("Variables")
+    variables.run("rows = alias = [1, 'é']\ndef size(): return len(rows)")
     (suite := scratch / "suite.jsonl").write_text(json.dumps(CASE))
     return {
         "notebook": notebook.id,
+        "variables": variables.id,
+        "python": sys.implementation.cache_tag,
         "run": client.runs.ask(CASE["task"], "collective").run_id,
         "task": client.planner.do("Multiply 6 by 7").run_id,
         "eval": client.evals.run(suite).run_id,
@@ -40,18 +57,35 @@ def fill(client, scratch):
     }
 
 
+def leave_a_job_waiting(client):
+    client.saved.save("announce", ANNOUNCE)
+    client.saved.set_state("announce", {"posts": 6})
+    schedule = client.schedules.create(
+        "announce", "0 9 1 1 *", {"text": "é"}, timezone="Asia/Tokyo"
+    )
+    run_id = client.schedules.run(schedule.schedule_id)
+    assert client.runs.wait(run_id).status == "waiting"
+    (approval,) = client.approvals.list()
+    return {"schedule": schedule.schedule_id, "firing": run_id, "approval": approval.id}
+
+
 def write(destination):
     with tempfile.TemporaryDirectory() as folder, ModelServer(model) as models:
         home = Path(folder, "home")
         with Runwright(home=home, user="dev-local", **models.settings) as client:
             ids = fill(client, Path(folder))
+        patient = {"approval_hold": 0, "approval_ttl": 3650 * 86_400}
+        with Runwright(home=home, user="dev-local", **CONFIRMING, **patient) as client:
+            ids |= leave_a_job_waiting(client)
         assert run_cli(home, "token", "create", "ada").returncode == 0
+        forget_this_machine(f"sqlite:///{home}/runwright.db")
         destination.mkdir(parents=True)
         for database in home.glob("*.db"):
             with closing(sqlite3.connect(database)) as connection:
                 # Without its free pages, which hold deleted rows that name this machine.
                 connection.execute("VACUUM INTO ?", [str(destination / database.name)])
-        for kept in (*home.glob("notebooks/*/work"), *home.glob("artifacts")):
+        variables = home / "notebooks" / ids["variables"] / "variables"
+        for kept in (*home.glob("notebooks/*/work"), variables, home / "artifacts"):
             shutil.copytree(kept, destination / kept.relative_to(home))
     (destination / "ids.json").write_text(json.dumps(ids, indent=2) + "\n")
 

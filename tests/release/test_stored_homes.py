@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import psycopg
@@ -12,8 +13,10 @@ import pytest
 from runwright import NotFound, Runwright, __version__
 from runwright.testing import ModelServer
 from tests.release import killed_home
-from tests.release.stored_home import HOMES
+from tests.release.stored_home import CONFIRMING, HOMES
 from tests.support.server import run_cli, serve
+
+SINCE_0_2 = [path for path in sorted(HOMES.iterdir()) if path.name != "0.1.0"]
 
 
 def test_this_release_has_left_a_home():
@@ -50,6 +53,37 @@ def test_an_earlier_home_opens_whole(stored, home):
         report = client.evals.report(ids["eval"])
         assert (report.total, report.passed) == (1, 1)
     assert "ada" in run_cli(home, "token", "list").stdout
+
+
+@pytest.mark.parametrize("stored", SINCE_0_2, ids=lambda path: path.name)
+def test_kept_variables_come_back_on_the_same_python(stored, home):
+    shutil.copytree(stored, home)
+    ids = json.loads((stored / "ids.json").read_text())
+    with Runwright(home=home) as client:
+        result = client.notebooks.get(ids["variables"]).run("alias.append(3); rows, size()")
+    if ids["python"] == sys.implementation.cache_tag:
+        assert result.value == "([1, 'é', 3], 3)"
+    else:
+        assert sorted(result.lost) == ["alias", "rows", "size"]
+
+
+@pytest.mark.parametrize("stored", SINCE_0_2, ids=lambda path: path.name)
+def test_a_firing_that_waited_for_approval_goes_on(stored, home, tmp_path, monkeypatch):
+    shutil.copytree(stored, home)
+    ids = json.loads((stored / "ids.json").read_text())
+    monkeypatch.setenv("POSTS_FILE", str(posts := tmp_path / "posts"))
+    with Runwright(home=home, **CONFIRMING) as client:
+        assert "Post a numbered message." in client.saved.get("announce").code
+        (schedule,) = client.schedules.list()
+        assert schedule.schedule_id == ids["schedule"]
+        assert (schedule.cron, schedule.timezone) == ("0 9 1 1 *", "Asia/Tokyo")
+
+        (approval,) = client.approvals.list()
+        assert (approval.id, approval.arguments["text"]) == (ids["approval"], "7: é")
+        client.approvals.approve(approval.id)
+        assert client.runs.wait(ids["firing"], timeout=120).status == "completed"
+        assert client.saved.state("announce") == {"posts": 7}
+    assert posts.read_text() == "7: é\n"
 
 
 def restore(stored, home, database_url):
