@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field
-from sqlalchemy import Connection
 
 from runwright.models.accounts import Account, Spend
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
 
 T = TypeVar("T")
 
@@ -66,7 +68,7 @@ class NodeEnd(Generic[T]):
     artifact: str | None = None
     artifact_type: str = "raw"
     """A `raw` artifact is a JSON object, with the node's text in `output`."""
-    also: Callable[[Connection], None] | None = None
+    also: Callable[["Connection"], None] | None = None
     """More that is written in the same transaction, and so exactly once."""
 
 
