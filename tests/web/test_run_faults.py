@@ -19,6 +19,13 @@ POST = "await slack.slack_post_message(channel='#fruit', text='Mail sent')"
 IMPORTS = "from sandbox_py.servers import gmail, slack\n"
 
 
+class LateRecords(dict):
+    are_out = False
+
+    def get(self, id):
+        return super().get(id) if self.are_out else None
+
+
 @pytest.fixture(scope="module")
 def models():
     with ModelServer(strict=True) as server:
@@ -114,8 +121,12 @@ async def test_a_cancelled_call_shows_its_bill_and_not_its_worst_case(tab, serve
     await expect(tab.locator("#billed")).to_contain_text(
         re.compile(r"^\$0.00 of.*unconfirmed", re.S)
     )
+    # The provider's records come only after the page has shown the run's end.
+    models.records = late = LateRecords()
     await tab.get_by_role("button", name="Cancel the run").click()
     await expect(tab.locator("#progress")).to_have_text("0 of 4 done, 3 canceled, 1 skipped")
+    await expect(tab.locator("#billed")).to_contain_text("unconfirmed")
+    late.are_out = True
     await expect(tab.locator("#billed")).not_to_contain_text("unconfirmed")
     shown = re.search(r"\$[\d.]+", await tab.locator("#billed").inner_text())[0]
     assert float(shown[1:]) == pytest.approx(models.bill, rel=0.01) and models.bill > 0

@@ -1,5 +1,6 @@
 """Runs of every kind: the list, and one run."""
 
+from datetime import timedelta
 from itertools import islice
 from typing import Any
 
@@ -9,6 +10,7 @@ from starlette.responses import PlainTextResponse, Response
 from runwright.errors import NotFound
 from runwright.planner.records import KIND as PLANNER
 from runwright.runs.records import UNFINISHED, RunDetail, RunStatus
+from runwright.store.schema import now
 from runwright.web.pages.new_run import REPEATABLE, order_of
 from runwright.web.site import Moment, Routes, Visit, see_other
 from runwright.web.views.graph import draw
@@ -16,6 +18,7 @@ from runwright.web.views.graph import draw
 PAGE_SIZE = 50
 MOST_ROWS = 200
 """Of a run's events, of the runs that it started, and of an eval's cases."""
+SETTLING_TIME = timedelta(minutes=10)
 
 
 class Listing(BaseModel):
@@ -50,12 +53,19 @@ async def show(visit: Visit) -> Response:
         template,
         run=run,
         is_live=run.status in UNFINISHED,
+        is_settling=_is_settling(run),
         is_repeatable=run.kind in REPEATABLE,
         node_ids=[node.id for node in run.nodes],
         events=events[-MOST_ROWS:],
         has_earlier_events=len(events) > MOST_ROWS,
         **await particulars(visit, run),
     )
+
+
+def _is_settling(run: RunDetail) -> bool:
+    """The provider reports what a stopped call cost only some time after the run has ended."""
+    is_recent = run.finished_at and now() - run.finished_at < SETTLING_TIME
+    return bool(run.cost.unconfirmed and is_recent)
 
 
 async def artifact(visit: Visit) -> Response:
