@@ -11,7 +11,7 @@ from runwright import AsyncRunwright, Conflict, Decision, InvalidInput, Runwrigh
 from runwright.testing import ModelServer
 from tests.approvals.support import post, source
 from tests.planner.support import finish, tool
-from tests.tools.support import eventually
+from tests.support.server import eventually
 
 ARGUMENTS = {"channel": "#a", "text": "hi"}
 

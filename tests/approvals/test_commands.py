@@ -12,8 +12,7 @@ import pytest
 from runwright.testing import ModelServer
 from tests.approvals.support import answer, call, post, source, waiting
 from tests.planner.support import finish, tool
-from tests.support.server import RUNWRIGHT, environment, run_cli_here
-from tests.tools.support import eventually
+from tests.support.server import RUNWRIGHT, environment, eventually, run_cli_here
 
 pytestmark = pytest.mark.anyio
 
@@ -101,7 +100,7 @@ class Terminal:
             assert text in self.screen or not has_ended, self.screen
             return text in self.screen
 
-        await eventually(has_come, 60)
+        await eventually(has_come)
         shown, _, self.screen = self.screen.partition(text)
         return shown
 

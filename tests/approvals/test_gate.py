@@ -13,7 +13,8 @@ from runwright.tools.calls import CallRequest, send
 from runwright.tools.source import Reply
 from runwright.work import Work
 from tests.approvals.support import Shop, answer, call, post, start_plan, waiting
-from tests.tools.support import eventually, write_config
+from tests.support.server import eventually
+from tests.tools.support import write_config
 
 pytestmark = pytest.mark.anyio
 

@@ -151,7 +151,7 @@ async def test_a_dialog_that_hangs_gives_way(app, shop, home):
     person.replies = [None] * 3
     async with serve(home, dialog=person, elicitation_timeout=2, **SETTINGS) as agent:
         running = asyncio.create_task(agent.call("code_run", code=returning("page")))
-        await eventually(lambda: asyncio.sleep(0, person.messages))
+        await eventually(lambda: person.messages)
         await answer(app, *await waiting(app))
         assert (await running)["result"] == [None]
 

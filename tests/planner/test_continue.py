@@ -10,7 +10,8 @@ from runwright.planner.budget import Budget
 from runwright.testing import Answer
 from tests.planner.support import code, finish, post, posted, together, told, tool
 from tests.planner.test_notebook import run_again
-from tests.tools.support import eventually, journaled, puppet, write_config
+from tests.support.server import eventually
+from tests.tools.support import journaled, puppet, write_config
 
 pytestmark = pytest.mark.anyio
 

@@ -9,9 +9,8 @@ import pytest
 from runwright.testing import Answer
 from runwright.testing.composio import ComposioStandIn
 from tests.planner.support import INVOICES, code, invoice_script, post, posted, received, told, tool
-from tests.support.server import eventually as eventually_given
-from tests.support.server import serve
-from tests.tools.support import eventually, journaled, puppet, write_config
+from tests.support.server import eventually, serve
+from tests.tools.support import journaled, puppet, write_config
 
 pytestmark = pytest.mark.anyio
 
@@ -42,7 +41,7 @@ async def test_the_invoice_task_posts_once_though_the_server_is_killed_after_the
                 result = await session.call("smartspawn_run_result", run_id=run_id)
                 return result["status"] not in ("queued", "running") and result
 
-            return await eventually_given(ended)
+            return await eventually(ended)
 
         async with serve(home, **settings) as first:
             server = max(psutil.Process().children(), key=psutil.Process.create_time)

@@ -20,7 +20,8 @@ from tests.planner.support import (
     told,
     tool,
 )
-from tests.tools.support import eventually, real, write_config
+from tests.support.server import eventually
+from tests.tools.support import real, write_config
 
 pytestmark = pytest.mark.anyio
 

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from runwright.planner.budget import Budget
 from runwright.testing import Answer
 from tests.planner.support import INVOICES, code, finish, post, posted, received, search, tool
-from tests.tools.support import eventually
+from tests.support.server import eventually
 
 pytestmark = pytest.mark.anyio
 

@@ -11,7 +11,7 @@ from runwright.models.picker import BANDS, Needs
 from runwright.testing import Answer, ModelServer
 from tests.models.strict import LISTS
 from tests.planner.support import code, finish, invoice_script, search, together
-from tests.tools.support import eventually
+from tests.support.server import eventually
 
 pytestmark = pytest.mark.anyio
 

@@ -13,7 +13,8 @@ from tests.planner import support
 from tests.planner.support import code, finish, invoice_script, post, posted, told, tool
 from tests.saved.support import call, save
 from tests.support.api import Api
-from tests.tools.support import eventually, journaled, puppet, write_config
+from tests.support.server import eventually
+from tests.tools.support import journaled, puppet, write_config
 
 pytestmark = pytest.mark.anyio
 

@@ -1,5 +1,6 @@
 """Real `runwright` processes for tests. Keywords are settings, by field name."""
 
+import inspect
 import io
 import json
 import os
@@ -210,8 +211,8 @@ def serve_http(home, *flags, env=None, program=RUNWRIGHT, **settings):
 
 
 async def eventually(probe):
-    """The first truthy result of an async function."""
+    """The first truthy result of a function, async or not."""
     with anyio.fail_after(PATIENCE_SECONDS):
-        while not (result := await probe()):
+        while not (result := await found if inspect.isawaitable(found := probe()) else found):
             await anyio.sleep(0.05)
     return result

@@ -1,4 +1,3 @@
-import asyncio
 import contextlib
 import json
 import os
@@ -41,12 +40,6 @@ def real(name, *arguments, **keys):
 def journaled(journal, method):
     lines = journal.read_text().splitlines() if journal.exists() else []
     return [event for event in map(json.loads, lines) if event["method"] == method]
-
-
-async def eventually(condition, seconds=30):
-    async with asyncio.timeout(seconds):
-        while not (await met if asyncio.iscoroutine(met := condition()) else met):
-            await asyncio.sleep(0.05)
 
 
 def has_ended(pid):

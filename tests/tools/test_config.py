@@ -7,7 +7,8 @@ import shlex
 import pytest
 
 from runwright.errors import InvalidInput
-from tests.tools.support import eventually, has_ended, puppet, write_config
+from tests.support.server import eventually
+from tests.tools.support import has_ended, puppet, write_config
 
 pytestmark = pytest.mark.anyio
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.npm import program
-from tests.support.server import environment, run_cli, run_cli_here, serve
-from tests.tools.support import entry, eventually, puppet, real, write_config
+from tests.support.server import environment, eventually, run_cli, run_cli_here, serve
+from tests.tools.support import entry, puppet, real, write_config
 
 pytestmark = pytest.mark.anyio
 

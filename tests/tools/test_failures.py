@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from tests.support.server import environment
-from tests.tools.support import eventually, has_ended, journaled, puppet, write_config
+from tests.support.server import environment, eventually
+from tests.tools.support import has_ended, journaled, puppet, write_config
 
 pytestmark = pytest.mark.anyio
 
@@ -35,9 +35,9 @@ async def test_a_call_whose_server_is_killed_is_not_sent_again(toolbox, journal)
 
 async def test_a_server_that_died_between_calls_is_started_again(toolbox):
     box = toolbox({"p": puppet()})
-    os.kill(pid := await pid_of(box), signal.SIGKILL)
-    await eventually(lambda: has_ended(pid))
-    await asyncio.sleep(0.1)
+    keeper = os.getpgid(pid := await pid_of(box))
+    os.kill(pid, signal.SIGKILL)
+    await eventually(lambda: has_ended(keeper))  # It goes once the connection has noticed.
     assert (await box.call("p", "echo", {}))["successful"]
 
 

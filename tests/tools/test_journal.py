@@ -16,7 +16,8 @@ from runwright.store.schema import now
 from runwright.store.tables.runs import runs
 from runwright.store.tables.tools import tool_calls
 from runwright.store.upgrade import MIGRATIONS
-from tests.tools.support import eventually, journaled, puppet, write_config
+from tests.support.server import eventually
+from tests.tools.support import journaled, puppet, write_config
 
 pytestmark = pytest.mark.anyio
 

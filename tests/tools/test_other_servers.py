@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.tools.support import NEWER_SERVER, entry, eventually, puppet, real, write_config
+from tests.support.server import eventually
+from tests.tools.support import NEWER_SERVER, entry, puppet, real, write_config
 
 pytestmark = pytest.mark.anyio
 

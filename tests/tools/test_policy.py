@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from runwright.errors import NotFound
-from tests.tools.support import eventually, journaled, puppet, write_config
+from tests.support.server import eventually
+from tests.tools.support import journaled, puppet, write_config
 
 pytestmark = pytest.mark.anyio
 
