@@ -13,7 +13,13 @@ from anyio.abc import ObjectReceiveStream
 from mcp import Client
 from mcp.client.subscriptions import SubscriptionLost
 from mcp.shared.message import SessionMessage
-from mcp_types import Implementation, ListRootsResult, Root, ToolListChangedNotification
+from mcp_types import (
+    Implementation,
+    JSONRPCResponse,
+    ListRootsResult,
+    Root,
+    ToolListChangedNotification,
+)
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from runwright.tools.upstream.questions import Questions
@@ -23,6 +29,9 @@ from runwright.tools.upstream.tasks import TasksExtension
 DRAIN_SECONDS = 2
 CLOSE_WAIT_SECONDS = 6
 LISTEN_AGAIN_SECONDS = 2
+# A server that floods us with logs would keep the loop, and with it the GIL, from everyone else.
+UNASKED_IN_A_ROW = 10
+FLOOD_PAUSE_SECONDS = 0.003
 
 
 class Transport(Protocol):
@@ -136,16 +145,22 @@ class Connection:
 
 
 class _Watched(ObjectReceiveStream[SessionMessage | Exception]):
-    """Notes that the server has gone, so that the next call reconnects before it goes out."""
+    """Paces a flood, and notes that the server has gone, so that the next call reconnects."""
 
     def __init__(
         self, incoming: ObjectReceiveStream[SessionMessage | Exception], ended: asyncio.Event
     ) -> None:
         self._incoming = incoming
         self._ended = ended
+        self._unasked = 0
 
     async def receive(self) -> SessionMessage | Exception:
+        if self._unasked == UNASKED_IN_A_ROW:
+            self._unasked = 0
+            await asyncio.sleep(FLOOD_PAUSE_SECONDS)
         received = await self._incoming.receive()
+        is_answer = isinstance(getattr(received, "message", None), JSONRPCResponse)
+        self._unasked = 0 if is_answer else self._unasked + 1
         shield(received)
         return received
 
