@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import Connection, Row, select, update
+from sqlalchemy import Connection, Row, bindparam, select, update
 
 from runwright.errors import InvalidInput
 from runwright.store.tables.notebooks import cells, notebooks
@@ -11,10 +11,14 @@ AnyRow = Row[*tuple[Any, ...]]
 
 GAP = 2**32
 
+_CHANGE = update(notebooks).where(notebooks.c.id == bindparam("notebook"))
+_POSITIONS = select(cells.c.position).where(cells.c.notebook_id == bindparam("notebook"))
+_LAST = _POSITIONS.order_by(cells.c.position.desc()).limit(1)
+
 
 def reordered(connection: Connection, notebook: AnyRow, **values: int) -> None:
-    change = update(notebooks).where(notebooks.c.id == notebook.id)
-    connection.execute(change.values(order_revision=notebook.revision, **values))
+    row = {"notebook": notebook.id, "order_revision": notebook.revision}
+    connection.execute(_CHANGE, row | values)
 
 
 def check_index(index: int, last: int) -> None:
@@ -29,18 +33,16 @@ def ids_in_order(connection: Connection, notebook_id: str) -> list[str]:
 
 def free_position(connection: Connection, notebook: AnyRow, index: int) -> int:
     """A position just before the cell that is at `index` now."""
-    in_notebook = cells.c.notebook_id == notebook.id
-    positions = select(cells.c.position).where(in_notebook)
+    names = {"notebook": notebook.id}
     if index == notebook.cell_count:
-        last = connection.scalar(positions.order_by(cells.c.position.desc()).limit(1))
-        return int(last or 0) + GAP
-    pair = positions.order_by(cells.c.position).offset(max(index - 1, 0)).limit(2)
-    found: list[int] = list(connection.scalars(pair))
+        return int(connection.scalar(_LAST, names) or 0) + GAP
+    pair = _POSITIONS.order_by(cells.c.position).offset(max(index - 1, 0)).limit(2)
+    found: list[int] = list(connection.scalars(pair, names))
     if index == 0:
         return found[0] - GAP
     before, after = found
     if after - before < 2:
-        later = update(cells).where(in_notebook, cells.c.position >= after)
+        later = update(cells).where(cells.c.notebook_id == notebook.id, cells.c.position >= after)
         connection.execute(later.values(position=cells.c.position + GAP))
         after += GAP
     return (before + after) // 2

@@ -69,6 +69,7 @@ MAX_SEARCH_LENGTH = 500
 MAX_INTEGER = 2**31 - 1
 MOST_KERNELS_FOR_WARMING = 4
 LIVENESS_SECONDS = 0.5
+LONGEST_REST_SECONDS = 1
 QUEUED = "It is waiting for its turn."
 STOPPED_IN_QUEUE = CellOutput(
     stderr="Stopped before it started.\n", exit_code=STOPPED_EXIT_CODE, stopped=True
@@ -242,6 +243,12 @@ class Notebooks:
         return await self._db.write(
             storage.add_cell, self._settings, user, notebook_id, cell, index
         )
+
+    async def append_cells(self, user: str, notebook_id: str, cells: Sequence[NewCell]) -> None:
+        """All or none. Those whose ids are there already are passed over."""
+        for cell in cells:
+            check_cell(self._settings, cell)
+        await self._db.write(storage.append_cells, self._settings, user, notebook_id, cells)
 
     async def update_cell(
         self,
@@ -459,9 +466,19 @@ class Notebooks:
     async def aclose(self) -> None:
         await self._router.aclose()
 
-    def _turn(self, user: str) -> asyncio.Lock:
-        """A user converts one file at a time, since each such thread slows everyone's calls."""
-        return self._turns.setdefault(user, asyncio.Lock())
+    @contextlib.asynccontextmanager
+    async def _turn(self, user: str) -> AsyncIterator[None]:
+        """A user converts one file at a time, since each such thread slows everyone's calls.
+
+        Files that come in a burst also leave the server free for as long as each took.
+        """
+        lock = self._turns.setdefault(user, asyncio.Lock())
+        is_burst = lock.locked()
+        async with lock:
+            started = time.monotonic()
+            yield
+            if is_burst:
+                await asyncio.sleep(min(time.monotonic() - started, LONGEST_REST_SECONDS))
 
     async def _store(
         self, user: str, document: Document, notebook_id: str | None = None

@@ -5,10 +5,22 @@ Work on one cell reads and writes a fixed number of rows, however long the noteb
 
 import json
 import secrets
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, case, delete, func, insert, null, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    bindparam,
+    case,
+    delete,
+    func,
+    insert,
+    null,
+    select,
+    update,
+)
 
 from runwright.errors import Conflict, InvalidInput, NotFound
 from runwright.notebooks import history, ordering
@@ -46,6 +58,18 @@ CELL_COLUMNS = (
 OUTPUTS_AT_ONCE = 20
 """As JSON, all the outputs of a large file would take several times its size."""
 
+# Every edit runs these, and building a statement costs more than running it.
+_TOUCH = (
+    update(notebooks)
+    .where(notebooks.c.id == bindparam("notebook"), notebooks.c.owner == bindparam("user"))
+    .values(revision=notebooks.c.revision + 1)
+    .returning(*NOTEBOOK_COLUMNS)
+)
+_CELLS = select(*CELL_COLUMNS).where(cells.c.notebook_id == bindparam("notebook"))
+_CELL = _CELLS.where(cells.c.id == bindparam("cell"), cells.c.owner == bindparam("user"))
+_FILE = _CELLS.where(cells.c.filename == bindparam("filename"))
+_ADD_CELLS, _ADD_OUTPUTS = insert(cells), insert(outputs)
+
 
 class CellChanged(Conflict):
     """An edit was made on an older version than `present`."""
@@ -72,9 +96,8 @@ def notebook_row(connection: Connection, user: str, notebook_id: str) -> AnyRow:
 
 def touch(connection: Connection, user: str, notebook_id: str) -> AnyRow:
     """Start a change: this checks the owner, locks the notebook and counts its revision up."""
-    change = update(notebooks).where(_owned(user, notebook_id)).returning(*NOTEBOOK_COLUMNS)
-    change = change.values(revision=notebooks.c.revision + 1, updated_at=now())
-    row = connection.execute(change).first()
+    values = {"notebook": notebook_id, "user": user, "updated_at": now()}
+    row = connection.execute(_TOUCH, values).first()
     if row is None:
         raise no_notebook(notebook_id)
     return row
@@ -137,12 +160,17 @@ def read_extras(connection: Connection, notebook_id: str) -> dict[str, Any]:
 
 
 def read_cell(connection: Connection, user: str, notebook_id: str, cell_id: str) -> Cell:
-    wanted = select(*CELL_COLUMNS).where(_cell(notebook_id, cell_id), cells.c.owner == user)
-    row = connection.execute(wanted).first()
-    if row is None:
+    cell = _find_cell(connection, user, notebook_id, cell_id)
+    if cell is None:
         notebook_row(connection, user, notebook_id)
         raise no_cell(cell_id)
-    return _as_cell(row)
+    return cell
+
+
+def _find_cell(connection: Connection, user: str, notebook_id: str, cell_id: str) -> Cell | None:
+    names = {"notebook": notebook_id, "cell": cell_id, "user": user}
+    row = connection.execute(_CELL, names).first()
+    return None if row is None else _as_cell(row)
 
 
 def read_cell_extras(
@@ -154,15 +182,14 @@ def read_cell_extras(
 
 
 def find_file(connection: Connection, notebook_id: str, filename: str) -> Cell | None:
-    wanted = (cells.c.notebook_id == notebook_id) & (cells.c.filename == filename)
-    row = connection.execute(select(*CELL_COLUMNS).where(wanted)).first()
+    row = connection.execute(_FILE, {"notebook": notebook_id, "filename": filename}).first()
     return None if row is None else _as_cell(row)
 
 
 def read_cells(connection: Connection, user: str, notebook_id: str) -> list[Cell]:
     notebook_row(connection, user, notebook_id)
-    wanted = select(*CELL_COLUMNS).where(cells.c.notebook_id == notebook_id)
-    return [_as_cell(row) for row in connection.execute(wanted.order_by(cells.c.position))]
+    rows = connection.execute(_CELLS.order_by(cells.c.position), {"notebook": notebook_id})
+    return [_as_cell(row) for row in rows.all()]
 
 
 def read_changes(connection: Connection, user: str, notebook_id: str, since: int) -> Changes:
@@ -230,8 +257,8 @@ def add_cell(
     index: int | None,
 ) -> Cell:
     notebook = touch(connection, user, notebook_id)
-    if cell.id and connection.scalar(select(cells.c.id).where(_cell(notebook_id, cell.id))):
-        return read_cell(connection, user, notebook_id, cell.id)
+    if cell.id and (present := _find_cell(connection, user, notebook_id, cell.id)):
+        return present
     check_cell_count(settings, notebook.cell_count + 1)
     filename, number = cell.filename, notebook.last_file_number
     if filename:
@@ -250,6 +277,13 @@ def add_cell(
         connection, notebook, cell_count=notebook.cell_count + 1, last_file_number=number
     )
     return Cell(id=cell_id, type=cell.type, content=cell.content, filename=filename, version=1)
+
+
+def append_cells(
+    connection: Connection, settings: Settings, user: str, notebook_id: str, new: Sequence[NewCell]
+) -> None:
+    for cell in new:
+        add_cell(connection, settings, user, notebook_id, cell, None)
 
 
 def update_cell(
@@ -427,7 +461,7 @@ def _insert_cells(
         if cell.type == "code":
             code[cell_id] = cell.output
     if cell_rows:
-        connection.execute(insert(cells), cell_rows)
+        connection.execute(_ADD_CELLS, cell_rows)
     word_search.add_texts(connection, user, notebook_id, texts)
     output_rows = (
         shared
@@ -439,4 +473,4 @@ def _insert_cells(
         for cell_id, output in code.items()
     )
     while batch := list(islice(output_rows, OUTPUTS_AT_ONCE)):
-        connection.execute(insert(outputs), batch)
+        connection.execute(_ADD_OUTPUTS, batch)

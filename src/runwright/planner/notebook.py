@@ -87,10 +87,9 @@ class TaskNotebook:
         await self._add([_text("result", heading, _quoted(text))])
 
     async def _add(self, cells: list[NewCell]) -> None:
-        if self._is_writable:
+        if cells and self._is_writable:
             with self._unless_refused():
-                for cell in cells:
-                    await self._notebooks.add_cell(self._run.user, self.id, cell)
+                await self._notebooks.append_cells(self._run.user, self.id, cells)
 
     @contextlib.contextmanager
     def _unless_refused(self) -> Iterator[None]:
