@@ -14,7 +14,7 @@ from runwright.store.schema import now
 from tests.approvals.support import answer, waiting
 from tests.approvals.test_runs import put_aside
 from tests.saved.support import ANNOUNCE, EVERY_SECOND, YEARLY, ended_runs, save
-from tests.support.server import eventually
+from tests.support.server import RUNWRIGHT, environment, eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -106,18 +106,43 @@ def webhook():
         server.shutdown()
 
 
+async def test_a_worker_names_the_workers_that_other_schedules_need(make_app, home):
+    for settings in ({}, {"confirm": "writes"}, {"read_only": True}):
+        app = make_app(**settings)
+        await save(app, "idle", "def main(): pass")
+        made = await app.schedules.create("ada", "idle", YEARLY)
+    await app.schedules.pause("ada", made.schedule_id)
+
+    worker = await asyncio.create_subprocess_exec(
+        *RUNWRIGHT, "worker", env=environment(home), stderr=asyncio.subprocess.PIPE
+    )
+    said = []
+    try:
+        while "Serving runs" not in said:
+            said.append(json.loads(await worker.stderr.readline())["message"])
+    finally:
+        worker.kill()
+        await worker.wait()
+    (warning,) = [line for line in said if "won't fire" in line]
+    assert warning.endswith("runwright worker --confirm writes")
+
+
 async def test_failures_in_a_row_pause_it_and_tell_the_webhook(make_app, webhook):
     url, posts = webhook
     app = make_app(max_schedule_failures=2, webhook_url=url)
     code = "from sandbox_py import state\ndef main():\n    assert state['ok'], 'private'"
     await save(app, "check", code)
     schedule_id = (await app.schedules.create("ada", "check", YEARLY)).schedule_id
+
+    async def stopped():
+        return [each for each in await app.schedules.all("ada") if each.problem]
+
     for is_ok in (False, True, False, False):
-        assert await app.schedules.failing("ada") == []
+        assert await stopped() == []
         await app.saved.set_state("ada", "check", {"ok": is_ok})
         await app.runs.wait("ada", run_id := await app.schedules.run_now("ada", schedule_id))
 
-    (paused,) = await eventually(lambda: app.schedules.failing("ada"))
+    (paused,) = await eventually(stopped)
     assert paused.state == "paused" and "AssertionError: private" in paused.problem
     (told,) = await eventually(lambda: asyncio.to_thread(list, posts))
     assert (told["event"], told["run_id"], told["tool"]) == ("schedule_paused", run_id, "check")

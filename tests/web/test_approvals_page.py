@@ -35,9 +35,12 @@ async def site(app):
 async def test_a_person_reads_edits_denies_and_allows(app, site, tab, home):
     shop = Shop(home)
     await tab.goto(site[1])
+    await expect(tab.locator("pre")).to_contain_text('"--confirm"')
     texts = ["<img src=x onerror=alert(1)>\u202e\U000e0041", "edit me", "deny me", "b", "c"]
     posts = ", ".join(map(post, texts))
     plan = start_plan(app, f"return [r['error'] for r in await asyncio.gather({posts})]")
+    await expect(tab.locator("#waiting")).to_have_text("5 calls wait for your answer.")
+    await expect(tab.get_by_text("Nothing is here yet")).to_be_hidden()
     await tab.get_by_role("link", name="Approvals 5").click()
     await expect(tab).to_have_title("(5) Approvals · runwright")
     await expect(tab.get_by_text("alert(1)>U+202EU+E0041")).to_be_visible()

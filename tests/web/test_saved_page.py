@@ -36,7 +36,11 @@ async def server(home, make_app):
 
 async def test_a_tool_is_run_scheduled_and_deleted_on_its_page(tab, server):
     tab.on("dialog", lambda dialog: dialog.accept())
-    await sign_in(tab, server, "ada", "/saved")
+    await sign_in(tab, server, "ada", "/")
+    await expect(tab.locator("#tool-report")).to_contain_text("Version 2")
+    await expect(tab.get_by_text("Nothing is here yet")).to_be_hidden()
+    await assert_usable(tab)
+    await tab.get_by_role("link", name="All saved tools").click()
     await assert_usable(tab)
     await tab.get_by_role("link", name="Writes a <script>").click()
     await expect(tab.locator("#code")).to_contain_text('assert copies, "no copies"')

@@ -113,9 +113,18 @@ class Schedules:
             return found[0]
         raise ticks.not_found(schedule_id)
 
-    async def failing(self, user: str) -> list[Schedule]:
-        """Those that have paused themselves."""
-        return await self._described(user, schedules.c.problem.is_not(None))
+    async def missing_workers(self) -> list[str]:
+        """The commands to start, so that every user's active schedules fire."""
+        query = select(schedules.c.profile, schedules.c.profile_parts).where(
+            schedules.c.next_run.is_not(None)
+        )
+        rows = await self._db.read(lambda connection: connection.execute(query).all())
+        profiles = {row.profile: row.profile_parts for row in rows}
+        return [
+            self._worker_command(parts)
+            for digest, parts in profiles.items()
+            if not await self._runs.is_served(digest)
+        ]
 
     async def pause(self, user: str, schedule_id: str) -> Schedule:
         """A firing that has begun goes on."""
@@ -229,10 +238,13 @@ class Schedules:
         unserved = {each for each in profiles if not await self._runs.is_served(each)}
         return [self._schedule(row, row.profile in unserved) for row in rows]
 
+    def _worker_command(self, parts: JsonObject) -> str:
+        return Profile(parts=parts).command(beside=self._profile)
+
     def _schedule(self, row: Row[Any], is_unserved: bool) -> Schedule:
         cron, notice = Cron(row.cron, row.timezone), None
         if is_unserved and row.next_run:
-            notice = NO_PROCESS + Profile(parts=row.profile_parts).command(beside=self._profile)
+            notice = NO_PROCESS + self._worker_command(row.profile_parts)
         derived = {
             "schedule_id": row.id,
             "arguments": json.loads(row.arguments),

@@ -30,6 +30,8 @@ async def worker(app: App) -> None:
     except Unavailable as error:
         logger.warning("Only saved tools can run here. %s", error)
     await app.runs.start()
+    for missing in await app.schedules.missing_workers():
+        logger.warning("Schedules made with other settings won't fire until you start: %s", missing)
     logger.info("Serving runs", extra={"slots": app.settings.max_parallel_runs})
     try:
         await asyncio.Event().wait()

@@ -1,4 +1,4 @@
-"""Recent notebooks and runs, search, and spending."""
+"""What needs a person, recent work, search, and spending."""
 
 import asyncio
 
@@ -17,15 +17,21 @@ class Search(BaseModel):
 
 async def show(visit: Visit) -> Response:
     app, user, words = visit.app, visit.user, visit.query(Search).q.strip()
-    found, runs, spending, failing = await asyncio.gather(
+    found, runs, tools, schedules, spending = await asyncio.gather(
         app.notebooks.search(user, words, RECENT, in_cells=True),
         app.runs.recent(user, limit=RECENT, words=words),
+        app.saved.latest(user),
+        app.schedules.all(user),
         app.models.spending(user, DAYS),
-        app.schedules.failing(user),
     )
-    chart = spending_chart(spending)
     return await visit.page(
-        "home.html", q=words, notebooks=found.notebooks, runs=runs, chart=chart, failing=failing
+        "home.html",
+        q=words,
+        notebooks=found.notebooks,
+        runs=runs,
+        tools=sorted(tools, key=lambda tool: tool.created_at, reverse=True)[:RECENT],
+        schedules=schedules,
+        chart=spending_chart(spending),
     )
 
 

@@ -38,8 +38,7 @@ class Order(BaseModel):
 async def show_list(visit: Visit) -> Response:
     tools = await visit.app.saved.latest(visit.user)
     schedules = await visit.app.schedules.all(visit.user)
-    by_tool = {tool.name: [each for each in schedules if each.tool == tool.name] for tool in tools}
-    return await visit.page("saved.html", tools=tools, schedules=by_tool)
+    return await visit.page("saved.html", tools=tools, schedules=schedules)
 
 
 async def show(visit: Visit) -> Response:
