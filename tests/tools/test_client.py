@@ -8,11 +8,10 @@ import pytest
 
 from runwright.tools.upstream import tasks
 from tests.support.npm import program
-from tests.support.server import RUNWRIGHT, serve_http
+from tests.support.server import RUNWRIGHT, eventually, serve_http
 from tests.tools.support import (
     NEWER_SERVER,
     entry,
-    eventually,
     free_port,
     journaled,
     listening,
