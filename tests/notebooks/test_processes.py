@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import signal
+import time
 
 import psutil
 import pytest
@@ -173,6 +174,30 @@ async def test_a_cell_that_nobody_waits_for_is_found_interrupted(make_app, home)
         await stored(notebooks, "running")
         holder.process.kill()
     assert "interrupted" in (await stored(notebooks, "interrupted")).stderr
+
+
+@pytest.mark.slow
+async def test_variables_are_kept_at_whichever_moment_after_a_cancel_the_app_closes(make_app):
+    async def slow_each_turn():
+        """Threads and the kernel then answer within one turn of the loop."""
+        while True:
+            time.sleep(0.02)
+            await asyncio.sleep(0)
+
+    app = make_app()
+    await create_book(app.notebooks)
+    await app.notebooks.execute(*IDS, "set")
+    for turns in range(30):
+        assert (await app.notebooks.execute(*IDS, "add")).success
+        running = asyncio.create_task(app.notebooks.execute(*IDS, "forever"))
+        await stored(app.notebooks, "running")
+        slowing = asyncio.create_task(slow_each_turn())
+        running.cancel()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await app.aclose()
+        slowing.cancel()
+        app = make_app()
 
 
 def waiting_for_go(home):

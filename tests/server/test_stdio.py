@@ -49,9 +49,9 @@ def test_it_ends_with_its_kernels_while_a_cell_runs(home, ending):
             server.stdin.close()
         else:
             server.send_signal(ending)
-        assert server.wait(20) == 0
+        server.wait(20)
         assert psutil.wait_procs(children, timeout=20)[1] == []
-        assert server.stderr.read() == b""
+        assert (server.stderr.read().decode(), server.returncode) == ("", 0)
 
 
 def test_requests_that_are_piped_in_get_their_answers(home, gate):

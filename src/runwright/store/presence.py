@@ -71,6 +71,8 @@ class Presence:
         return ended | (others - {row.id for row in rows})
 
     async def aclose(self) -> None:
+        if self._closed.is_set():
+            return
         self._closed.set()
         if self._heartbeat is not None:
             await asyncio.to_thread(self._heartbeat.join)

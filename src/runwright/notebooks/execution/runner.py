@@ -123,7 +123,9 @@ class Runner:
     async def aclose(self) -> None:
         self._closing = True
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._stop(list(self._runs)), STORE_SECONDS)
+            # Not `wait_for`, which starts a task: a run could end between the list and its use.
+            async with asyncio.timeout(STORE_SECONDS):
+                await self._stop(list(self._runs))
         for storing in self._runs.values():
             storing.cancel()
 
