@@ -98,7 +98,8 @@ async def test_a_rule_allows_its_fixed_arguments_until_it_is_revoked(app, shop):
     given = await answer(app, first, fixed=["channel"])
     (rule,) = await app.approvals.rules("ada")
     assert (len(given.answered), rule.fixed) == (2, {"channel": "#a"})
-    await asyncio.gather(*calls[:2], call(app, channel="#a", text="more"))
+    await asyncio.gather(*calls[:2])
+    await call(app, channel="#a", text="more")
     assert shop.posts == ["#a", "#a", "more"]
     assert (await app.tools.for_user("ada").calls())[0].approved_via == f"rule {rule.id}"
 
