@@ -1,6 +1,9 @@
 import json
 import sys
 
+import pytest
+
+from runwright.sandbox.jails import bubblewrap
 from runwright.testing import Answer, ModelServer
 from runwright.testing.composio import SCHEMAS, ComposioStandIn
 from tests.models.strict import LISTS
@@ -31,6 +34,19 @@ def test_a_server_that_does_not_start_or_a_missing_jail_fails(home):
     assert (ran.returncode, report["ok"]) == (1, False)
     expected = {"npm": "ok", "sandbox": "failed", "server memory": "ok", "server broken": "failed"}
     assert expected.items() <= statuses.items()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs bubblewrap")
+def test_the_fix_for_bubblewrap_names_what_stops_it(tmp_path, monkeypatch):
+    switch, mark = tmp_path / "apparmor", tmp_path / "dockerenv"
+    monkeypatch.setattr(bubblewrap, "APPARMOR_SWITCH", switch)
+    monkeypatch.setattr(bubblewrap, "CONTAINER_MARKS", [mark])
+    jail = bubblewrap.Bubblewrap()
+    assert "max_user_namespaces" in jail.fix
+    mark.touch()
+    assert "container" in jail.fix
+    switch.write_text("1\n")
+    assert "AppArmor" in jail.fix
 
 
 def checks_of(home, *flags, **settings):

@@ -156,6 +156,15 @@ async def test_a_sign_in_leads_only_to_our_own_pages(start):
         assert response.headers["location"] == given
 
 
+async def test_a_title_of_spaces_gives_an_untitled_notebook(start):
+    web = await start()
+    form = {"title": "   ", "language": "python"}
+    response = await web.client.post("/notebooks", data=form, headers=await web.bearer("ada"))
+    assert response.status_code == 303
+    (made,) = (await web.site.app.notebooks.search("ada", "", 10)).notebooks
+    assert made.title == "Untitled"
+
+
 async def test_bad_requests_are_told_why(start):
     web = await start(body_limit=2048)
     web.client.headers.update(await web.bearer("ada") | JSON)
