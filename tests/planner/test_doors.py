@@ -30,6 +30,11 @@ def test_do_shows_steps_on_stderr_and_the_summary_on_stdout(do, model):
         assert line in done.stderr
 
 
+def test_do_shows_the_cause_of_a_failed_step(do, model):
+    model.queue(code("import tiny"), Answer.call("fail", reason="No package."))
+    assert "failed: ModuleNotFoundError: No module named 'tiny'" in do("Import it").stderr
+
+
 def test_do_takes_a_task_from_stdin_and_keeps_terminal_codes_out(do, model):
     model.queue(code("return '\x1b[31m'", "\x1b[31m"), Answer.call("fail", reason="No \x1b[31mred"))
     shown = do("-", input="\ufeffSay red\r\n").stderr

@@ -18,6 +18,7 @@ from runwright.runs.records import NodeEnd, NodeStatus, RunDetail
 from runwright.runs.request import RunRequest, parse_request
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker, JsonObject
+from runwright.sandbox.causes import cause_of
 from runwright.sandbox.output import clip
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
@@ -78,7 +79,7 @@ class Runner:
             result = await self._check(attempt, samples[attempt.number - 1])
         else:
             result = _result(attempt, "failed", "There is no sample for this case.")
-        error = result.detail and result.detail.rpartition("\n")[2]
+        error = result.detail and cause_of(result.detail, DETAIL_CHARACTERS)
         return NodeEnd(None, STATUSES[result.outcome], error=error, detail=result.model_dump())
 
     async def _make_and_check(self, attempt: Attempt) -> CaseResult:

@@ -14,6 +14,7 @@ from runwright.runs.context import RunContext
 from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome, Run
 from runwright.runs.replay import replayed
+from runwright.sandbox.causes import cause_of
 from runwright.sandbox.output import clip
 from runwright.saved import storage
 from runwright.saved.records import FILE, KIND, LOGS, SavedTool, ToolRun
@@ -121,7 +122,7 @@ class ToolRuns:
         data |= {"failed_calls": ran.failed_calls}
         if not ran.success:
             error = clip(ran.error or "", MOST_ERROR_CHARACTERS).strip()
-            summary = error.rpartition("\n")[2][:SHOWN_CHARACTERS]
+            summary = cause_of(error, SHOWN_CHARACTERS)
             return Outcome("failed", None, summary, error, ran.error_code, data)
         result = ran.result
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)

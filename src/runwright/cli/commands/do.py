@@ -14,6 +14,7 @@ from runwright.errors import RunwrightError
 from runwright.planner.budget import Budget
 from runwright.planner.records import Step, TaskResult
 from runwright.planner.samples import one_line, to_json
+from runwright.sandbox.causes import cause_of
 from runwright.saved.records import SaveResult
 
 LINE_WIDTH = 160
@@ -129,7 +130,7 @@ def _lines(step: Step) -> list[str]:
     if step.type == "tool":
         details.append(to_json(step.command["arguments"]))
     if step.error and step.type != "fail":
-        details.append(f"failed: {step.error.rstrip().rpartition(chr(10))[2]}")
+        details.append(f"failed: {cause_of(step.error, LINE_WIDTH - len('failed: '))}")
     elif step.type == "search" and step.success:
         details.append(f"-> {', '.join(tool['tool'] for tool in step.output['tools']) or 'none'}")
     elif step.output_key:

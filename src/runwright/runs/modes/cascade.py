@@ -9,6 +9,7 @@ from runwright.models.picker import Pick
 from runwright.runs.modes import prompts
 from runwright.runs.modes.mode_context import ModeContext, NodeAnswer, Question
 from runwright.runs.records import NodeSpec
+from runwright.sandbox.causes import cause_of
 
 MAX_REASON_LENGTH = 300
 
@@ -24,7 +25,7 @@ async def cascade(mode: ModeContext) -> NodeAnswer:
             return answer
         await mode.note(
             f"{answer.node_id} was not accepted, so {stronger[0].model} was asked: "
-            + objection.strip().splitlines()[-1][:MAX_REASON_LENGTH]
+            + cause_of(objection, MAX_REASON_LENGTH)
         )
         question = Question(f"tier-{number}", stronger, mode.task, checked=True)
         if answer.reply:
