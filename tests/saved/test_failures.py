@@ -49,7 +49,7 @@ async def test_the_summary_starts_with_the_exception(make_app, body, cause):
         ("typescript", "a.ts", "const n: any = null;\nn.rows", "TypeError: Cannot read properties"),
     ],
 )
-async def test_so_does_that_of_a_notebook(make_app, language, filename, source, cause):
+async def test_a_notebook_gives_its_exception_too(make_app, language, filename, source, cause):
     ended = await run_notebook(make_app(), language, filename, source)
     assert ended.status == "failed" and ended.summary.startswith(cause), ended.error
     assert "Node.js" not in ended.summary and "\n" not in ended.summary

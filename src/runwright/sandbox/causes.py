@@ -4,6 +4,7 @@ import re
 
 from runwright.sandbox.output import clip
 
+# The bars and rules that Python draws around the members of an exception group.
 GROUP_MARGIN = re.compile(r"^ +(?:\| ?|\+[-+]+(?: \d+ -+)?$)", re.MULTILINE)
 PYTHON_FRAME = re.compile(r'^  File ".*\n(?:  .*\n)*', re.MULTILINE)
 # Node prints the place, its source, carets if it has them, the message, the stack and its version.
@@ -21,5 +22,5 @@ def cause_of(error: str, limit: int) -> str:
         *frames, raised = PYTHON_FRAME.split(GROUP_MARGIN.sub("", text))
         message = raised if frames else ""
     line = " ".join((message.strip() or error.strip().rpartition("\n")[2]).split())
-    # The end stays: code may have logged that exception, and then run into a limit.
+    # Cut the middle: if that exception was only logged, the real cause comes at the end.
     return clip(line, limit).replace("\n", " ")
