@@ -5,6 +5,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
 
 import psutil
@@ -125,6 +126,20 @@ async def test_a_running_cell_is_not_stopped_to_make_room(make_sandbox):
     assert (await sandbox.run_python("c", "1", broker=Broker("other"))).value == "1"
     await sandbox.delete("a")
     assert (await busy).stopped and not sandbox.workspace("a").root.exists()
+
+
+async def test_a_deleted_notebooks_cell_is_stopped_also_on_a_busy_host(make_sandbox):
+    sandbox, output = make_sandbox(), Output(1000)
+    source = "import time; print(1); time.sleep(99)"
+    busy = asyncio.create_task(sandbox.run_python("a", source, broker=ME, output=output))
+    while not output.stdout.size:
+        await asyncio.sleep(0.01)
+    deleting = asyncio.create_task(sandbox.delete("a"))
+    while not deleting.done():
+        time.sleep(0.05)  # Holds up the loop, so the kill overtakes the stop.
+        await asyncio.sleep(0)
+    result = await busy
+    assert (result.stopped, result.stderr) == (True, "Stopped.\n")
 
 
 async def test_plans_have_the_plan_packages(make_sandbox):

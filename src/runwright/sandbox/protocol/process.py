@@ -146,6 +146,9 @@ class GuestProcess:
             outcome.timed_out = not outcome.stopped
             requests.revoke()
             await self._end(talk, interruptible)
+        elif outcome.exit and outcome.exit.code < 0:
+            # Closing a notebook stops its cells and kills them. The kill may be seen first.
+            outcome.stopped = execution.stop.is_set()
         await talk
         for pipe in self._pipes:
             pipe.pause()
