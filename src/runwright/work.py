@@ -18,6 +18,12 @@ def current_scopes() -> list[str]:
     return list(work.scopes) if work else []
 
 
+def current_confirm() -> str:
+    """The `confirm` of the process that started the current run. Outside a run it is `off`."""
+    work = _current.get()
+    return work.confirm if work else "off"
+
+
 def innermost(scopes: tuple[str, ...] | list[str], kind: str) -> str | None:
     """The name in the last scope of a kind: `7` for `run` and `run:7`."""
     named = (scope.partition(":") for scope in reversed(scopes))
@@ -27,8 +33,9 @@ def innermost(scopes: tuple[str, ...] | list[str], kind: str) -> str | None:
 class Work:
     """A scope, such as `run:ID`, is stored with each approval that is asked for inside."""
 
-    def __init__(self, *scopes: str, is_root: bool = False) -> None:
+    def __init__(self, *scopes: str, is_root: bool = False, confirm: str | None = None) -> None:
         parent = None if is_root else _current.get()
+        self.confirm: str = confirm or (parent.confirm if parent else "off")
         self.scopes: tuple[str, ...] = (*parent.scopes, *scopes) if parent else scopes
         self.listeners: list[Callable[[], object]] = []
         """Called when `is_waiting` or `is_pinned` may have changed."""

@@ -7,17 +7,17 @@ import builtins
 import contextlib
 import inspect
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 import anyio.to_thread
 
 from runwright.api.area import Area
 from runwright.app import App
-from runwright.errors import Conflict
+from runwright.errors import Conflict, DatabaseDown
 from runwright.tools.approvals import display
 from runwright.tools.approvals.records import Answered, Approval, Decision, Rule
-from runwright.tools.approvals.service import decision
+from runwright.tools.approvals.service import QUIET_SECONDS, decision
 
 __all__ = ["Approval", "ApprovalsApi", "Callback", "Decision", "OnApproval"]
 
@@ -49,14 +49,17 @@ class ApprovalsApi(Area):
         always: bool = False,
         fixed: Sequence[str] = (),
         next_calls: int = 0,
+        only_reads: bool = False,
     ) -> Answered:
         """Let calls go out. Raises `Conflict` if none of them is waiting any more.
 
         `arguments` replace those of one call, or are the reply to a server's question. `always`
         allows the tool from now on, and `fixed` does so while those arguments keep their values.
-        `next_calls` allows that many more calls of the tool in the same execution.
+        `next_calls` allows that many more calls of the tool in the same execution. `only_reads`
+        says that the tool only reads, for a server that marks no reads.
         """
-        given = decision(arguments=arguments, always=always, fixed=fixed, next_calls=next_calls)
+        standing = {"always": always, "fixed": fixed, "only_reads": only_reads}
+        given = decision(arguments=arguments, next_calls=next_calls, **standing)
         return await self._app.approvals.answer(self._user, ids, given, "api")
 
     async def deny(self, *ids: str, reason: str | None = None) -> Answered:
@@ -104,11 +107,41 @@ class Callback:
                 await self._app.approvals.answer(approval.user, [approval.id], given, "callback")
 
     async def _ask(self, approval: Approval) -> object:
-        if self._function is None:  # The program would seem to hang.
-            hint = "%s. To answer: runwright approvals review --user %s"
-            logger.warning(hint, display.summary([approval]), approval.user)
+        if self._function is None:
+            _warn(self._app, approval.user, [approval])
             return None
         if inspect.iscoroutinefunction(self._function):
             return await self._function(approval)
         verdict = await anyio.to_thread.run_sync(self._function, approval)
         return await verdict if inspect.isawaitable(verdict) else verdict
+
+
+@contextlib.contextmanager
+def warning_of_waits(app: App, user: str, scopes: Sequence[str]) -> Iterator[None]:
+    """Logs the calls of `scopes` that wait in another process, where no callback of ours runs."""
+
+    async def watch() -> None:
+        seen: set[str] = set()
+        await asyncio.sleep(QUIET_SECONDS)  # Work that ends sooner costs no query.
+        with contextlib.suppress(DatabaseDown):
+            while True:
+                ids = await app.approvals.gathered(user, scopes, ignored=seen)
+                seen.update(ids)
+                waiting = await app.approvals.named(user, ids)
+                if elsewhere := [each for each in waiting if not app.tools.is_asking(each)]:
+                    _warn(app, user, elsewhere)
+
+    watching = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watching.cancel()
+
+
+def _warn(app: App, user: str, waiting: Sequence[Approval]) -> None:
+    """Without this, the program would seem to hang."""
+    logger.warning(
+        "%s. To answer, %s. A program can answer with Runwright(on_approval=...).",
+        display.summary(waiting),
+        display.how_to_answer(app.settings, user),
+    )

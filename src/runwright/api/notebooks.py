@@ -1,14 +1,17 @@
 """Notebooks in the Python API."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import anyio
 
+from runwright.api.approvals import warning_of_waits
 from runwright.api.area import Area
 from runwright.app import App
 from runwright.errors import InvalidInput
+from runwright.notebooks.execution.requests import notebook_scope
 from runwright.notebooks.model import (
     Cell,
     CellOutput,
@@ -88,7 +91,8 @@ class NotebookHandle(Area):
 
     async def execute(self, cell_id: str, timeout: float | None = None) -> CellOutput:
         """Run a cell. Code that fails is a result whose `success` is false, not an exception."""
-        return await self._notebooks.execute(*self._ids, cell_id, timeout)
+        with self._warning_of_waits():
+            return await self._notebooks.execute(*self._ids, cell_id, timeout)
 
     async def execute_all(
         self,
@@ -111,7 +115,8 @@ class NotebookHandle(Area):
             background=background,
             parameters=parameters,
         )
-        return [cell.model_copy(update={"output": output}) async for cell, output in running]
+        with self._warning_of_waits():
+            return [cell.model_copy(update={"output": output}) async for cell, output in running]
 
     async def output(self, cell_id: str, wait: float = 0) -> CellOutput | None:
         """All that is kept of a cell's latest run. Waits up to `wait` seconds for it to end."""
@@ -171,6 +176,9 @@ class NotebookHandle(Area):
     async def delete(self) -> None:
         """Delete the notebook, with its outputs, files and packages."""
         await self._notebooks.delete(*self._ids)
+
+    def _warning_of_waits(self) -> AbstractContextManager[None]:
+        return warning_of_waits(self._app, self._user, [notebook_scope(self.id)])
 
 
 class NotebooksApi(Area):

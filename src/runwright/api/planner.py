@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from runwright.api.approvals import warning_of_waits
 from runwright.api.area import Area
 
 if TYPE_CHECKING:
@@ -73,9 +74,11 @@ class PlannerApi(Area):
         options: dict[str, Any] = {"description": description, "example": example, "uses": uses}
         return await self._app.planner.save(self._user, run_id, name, **options, max_usd=max_usd)
 
-    def follow(self, run_id: str) -> AsyncIterator[Step]:
+    async def follow(self, run_id: str) -> AsyncIterator[Step]:
         """Each step as it finishes, until the task ends."""
-        return self._app.planner.follow(self._user, run_id)
+        with warning_of_waits(self._app, self._user, [f"run:{run_id}"]):
+            async for step in self._app.planner.follow(self._user, run_id):
+                yield step
 
     async def result(self, run_id: str) -> TaskResult:
         """What a task has done so far."""

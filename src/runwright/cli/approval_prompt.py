@@ -29,6 +29,7 @@ KEYS = """\
   y N         also allow the next N calls of the tool in this execution
   a           always allow the tool
   a NAME, …   always allow it while these arguments keep their values
+  r           the tool only reads: never ask about it again
   e           edit the arguments
   n [REASON]  deny
   o           answer one by one
@@ -67,7 +68,7 @@ async def _keep_asking(app: App, scope: str, pause: Pause) -> None:
                     await Prompt(app).ask(waiting)
                 else:
                     _say(f"{display.summary(waiting)}: {' '.join(ids)}")
-                    _say("To answer, run `runwright approvals review`, or open `runwright web`.")
+                    _say(f"To answer, {display.how_to_answer(app.settings, user)}.")
             seen.update(ids)
         except DatabaseDown:
             await asyncio.sleep(1)
@@ -143,6 +144,7 @@ async def _decide(group: list[Approval]) -> dict[str, Any] | str:
 
     is_one = len(group) == 1
     choices = "[y]es, [n]o, [e]dit" if is_one else "[y]es, [n]o, [o]ne by one"
+    choices += ", it only [r]eads" if all(each.may_only_read for each in group) else ""
     line = await _input(f"Approve{'' if is_one else ' all'}? {choices}, [a]lways, [?] more: ")
     key, _, rest = line.partition(" ")
     match key.lower(), rest.strip():
@@ -152,6 +154,8 @@ async def _decide(group: list[Approval]) -> dict[str, Any] | str:
             return {"approve": False, "reason": reason or None}
         case "a" | "always", names:
             return {"fixed": split_names(names)} if names else {"always": True}
+        case "r" | "reads", "":
+            return {"only_reads": True}
         case "e" | "edit", "" if is_one:
             changes = parse_arguments(await _input("The arguments to change, as JSON: "))
             return {"arguments": group[0].arguments | changes}

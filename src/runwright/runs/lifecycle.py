@@ -106,9 +106,10 @@ def claim(connection: Connection, run: Run, executor: str, profile: Profile) -> 
         "executor": executor,
         "attempt": run.attempt + 1,
         "profile": profile.digest,
+        "profile_parts": run.profile_parts if run.profile else profile.parts,
         "waiting_for": None,
     }
-    if not change(connection, run, **taken, profile_parts=profile.parts, claimed_at=now()):
+    if not change(connection, run, **taken, claimed_at=now()):
         return None
     if run.attempt:
         add_event(connection, run.id, run.user, "resumed", "Resumed; finished steps are kept")

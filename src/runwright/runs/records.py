@@ -93,6 +93,7 @@ class Run(BaseModel):
     seconds_left: float
     profile: str | None = None
     """The digest of the profile that may serve it. None for a run that 0.1.0 left."""
+    profile_parts: dict[str, Any] | None = None
     waiting_for: str | None = None
     created_at: datetime
 

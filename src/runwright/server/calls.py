@@ -11,7 +11,6 @@ import anyio
 
 from runwright.errors import InvalidInput
 from runwright.server.arguments import parse_arguments
-from runwright.server.hosts import result_limit
 from runwright.server.results import WireResult, explain, refusal, tool_result
 from runwright.server.toolset import Call, DeclaredTool
 from runwright.unicode import without_surrogates
@@ -35,7 +34,7 @@ async def run_tool(
     try:
         arguments = parse_arguments(tool.arguments_type, sent)
         result = tool_result(
-            await tool.run(call, arguments), call.images, result_limit(call.app.settings)
+            await tool.run(call, arguments), call.images, call.app.settings.result_limit
         )
         known |= result["structuredContent"]
         outcome = "ok"

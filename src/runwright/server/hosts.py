@@ -6,24 +6,15 @@ from typing import Any
 from pydantic_core import to_json
 
 from runwright.sandbox.output import clip
-from runwright.settings import Settings
 
 # They pass on only `structuredContent` where there is some, so their models would see no image.
 IMAGE_DROPPING_HOSTS = ("codex", "opencode")
-# Claude Code moves a result of over 50,000 characters to a file.
-DEFAULT_RESULT_LIMIT = 48_000
 OUTPUT_KEYS = ("stdout", "stderr", "value", "displays", "logs", "result", "error")
 SHORTEST_OUTPUT = 200
 
 
 def drops_images(client_name: str) -> bool:
     return any(name in client_name.lower() for name in IMAGE_DROPPING_HOSTS)
-
-
-def result_limit(settings: Settings) -> int:
-    """An operator who raised the limit of each stream wants that much to arrive."""
-    raised = round(2.4 * settings.result_output_limit)
-    return settings.result_limit or max(DEFAULT_RESULT_LIMIT, raised)
 
 
 def shorten_outputs(result: dict[str, Any], limit: int) -> bool:

@@ -47,8 +47,7 @@ def _sandbox(settings: Settings, user: str | None) -> Iterator[str]:
         f"{settings.max_cell_timeout:g}) or at {settings.memory_limit.human_readable()} of memory."
     )
     yield f"A notebook's files and packages may take {settings.disk_limit.human_readable()}."
-    if settings.max_wait is not None:
-        yield f"A call answers within {settings.max_wait:g} s, with state=running if it goes on."
+    yield f"A call answers within {settings.max_wait:g} s, with state=running if it goes on."
 
 
 def _hosts(settings: Settings, user: str | None) -> Iterator[str]:

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
 from runwright.errors import LimitExceeded, RunwrightError
-from runwright.server.hosts import DEFAULT_RESULT_LIMIT, shorten_outputs
+from runwright.server.hosts import shorten_outputs
 from runwright.server.toolset import Image
 from runwright.unicode import without_surrogates
 
@@ -19,9 +19,7 @@ WireResult = dict[str, Any]
 logger = logging.getLogger(__name__)
 
 
-def tool_result(
-    result: BaseModel, images: Sequence[Image] = (), limit: int = DEFAULT_RESULT_LIMIT
-) -> WireResult:
+def tool_result(result: BaseModel, images: Sequence[Image], limit: int) -> WireResult:
     try:
         text = json_text(result)
         structured = from_json(text)

@@ -4,6 +4,7 @@ A function's name and docstring are what the client sees. Nothing here knows the
 """
 
 import inspect
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -59,6 +60,13 @@ class Call:
     """Of the work that goes on after its result."""
     resumed: str | None = None
     """That id, if the client repeats the call after a dialog. The tool must start nothing."""
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether it has lasted longer than `max_wait`. A cancellation is then taken for the
+        host's time limit, and leaves the work running."""
+        return not self.is_task and time.monotonic() - self.started > self.app.settings.max_wait
 
 
 @dataclass(frozen=True)

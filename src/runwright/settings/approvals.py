@@ -9,12 +9,14 @@ from runwright.settings.group import KIB, MIB, CommaList, SettingsGroup
 ConfirmMode = Annotated[
     Literal["off", "writes", "all"], BeforeValidator(lambda name: str(name).strip().lower())
 ]
+CONFIRM_MODES = ("off", "writes", "all")
+"""From the least strict to the most."""
 DAY = 86_400
 
 
 class ApprovalSettings(SettingsGroup):
     confirm: ConfirmMode = Field(
-        "off", description="Which calls wait for a person. writes: all not known to only read."
+        "writes", description="Which calls wait for a person. writes: all not known to only read."
     )
     confirm_tools: CommaList = Field(
         [], description="Tools that wait whatever --confirm says: SERVER.TOOL globs."

@@ -17,10 +17,8 @@ class NotebookSettings(SettingsGroup):
     result_image_limit: ByteSize = Field(
         ByteSize(MIB), gt=0, description="One such image. A larger one is only stored."
     )
-    max_wait: float | None = Field(
-        None,
-        ge=0,
-        description="Seconds until a call with no `wait` answers, while its code goes on.",
+    max_wait: float = Field(
+        50, ge=0, description="Seconds until a call with no `wait` answers, while its code goes on."
     )
     background_wait: float = Field(
         2, ge=0, description="Seconds that `run --background` gives a cell before the next starts."

@@ -10,6 +10,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict
 
 from runwright.settings import Settings, flag_name
+from runwright.settings.approvals import CONFIRM_MODES
 from runwright.settings.hosts import HostPattern, SecretGrant
 
 Value = bool | str | list[str]
@@ -56,8 +57,7 @@ def _grants_more(parse: Callable[[str], Any]) -> Callable[[Any, Any], bool]:
 
 
 def _asks_less(ours: str | None, theirs: str | None) -> bool:
-    modes = [None, "writes", "all"]
-    return modes.index(ours) < modes.index(theirs)
+    return CONFIRM_MODES.index(ours or "writes") < CONFIRM_MODES.index(theirs or "writes")
 
 
 def _never(ours: Any, theirs: Any) -> bool:
@@ -109,8 +109,16 @@ class Profile(BaseModel):
 
     @property
     def digest(self) -> str:
-        """Equal for equal profiles, on any machine."""
-        return hashlib.sha256(json.dumps(self.parts, sort_keys=True).encode()).hexdigest()[:16]
+        """Names the queue of work with this profile. It is the same on any machine.
+
+        `confirm` is left out, since it travels with the work, and any process can honour it.
+        """
+        parts = {name: value for name, value in self.parts.items() if name != "confirm"}
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def confirm(self) -> str:
+        return str(self.parts.get("confirm", "writes"))
 
     def exceeds(self, other: Self) -> list[str]:
         """The settings by which work here could do more than work under `other`."""

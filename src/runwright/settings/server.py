@@ -16,11 +16,9 @@ class ServerSettings(SettingsGroup):
     progress_interval: float = Field(
         2, gt=0, description="Most seconds between progress notifications of a long call."
     )
-    result_limit: int | None = Field(
-        None,
-        ge=2000,
-        description="Characters of a result with code's output. Unset: 48,000, or 2.4 times "
-        "--result-output-limit if that is more.",
+    # Gemini CLI cuts a result at 40,000 characters, and Claude Code moves one of 50,000 to a file.
+    result_limit: int = Field(
+        39_000, ge=2000, description="Characters of a result with code's output."
     )
     structured_results: Annotated[Literal["auto", "on", "off"], _lower_case] = Field(
         "auto", description="Send structuredContent. auto is off for hosts that then drop images."

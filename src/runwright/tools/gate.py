@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from runwright.errors import LimitExceeded, RunwrightError
 from runwright.tools.calls import CallRequest, Consent, canonical, refuse
 from runwright.tools.journal import Journal, RunJournal, Send, fingerprint
+from runwright.tools.policy import Confirmation
 from runwright.tools.replay import Replay
 from runwright.tools.results import ToolResult
 from runwright.tools.source import JsonObject
@@ -29,11 +30,13 @@ class Ruling:
 
     call: CallRequest
     send: Send
-    needs_approval: bool = False
+    confirmation: Confirmation = Confirmation.NONE
     exact: CallRequest | None = None
     """With the names and arguments that go out, if its caller may have spelled them otherwise."""
     input_schema: JsonObject | None = None
     """With one, a person may edit the arguments."""
+    may_only_read: bool = False
+    """Its server marks no reads, so a person may say that this tool is one."""
 
 
 Judge = Callable[[CallRequest], Awaitable[Ruling]]
@@ -53,17 +56,22 @@ class Gate:
         self._journal = journal
         self._asker = asker
 
-    async def admit(self, call: CallRequest, judge: Judge, step: RunStep | None) -> ToolResult:
+    async def admit(
+        self, call: CallRequest, judge: Judge, step: RunStep | None, consent: Consent | None = None
+    ) -> ToolResult:
+        """Takes a call through every stage. With `consent`, the person has approved it already."""
         replay = step.replay if step else None
         made = replay.take_entry(call) if replay else None
         if step and made and (result := await step.journal.replayed_result(made)):
             return result
         earlier = replay.take_approval(call) if replay else None
         ruling = await judge(call)
-        if replay and (earlier or ruling.needs_approval or ruling.call.may_write):
+        if consent and ruling.confirmation:
+            return await self._record(replace(ruling.call, consent=consent), ruling.send, step)
+        if replay and (earlier or ruling.confirmation or ruling.call.may_write):
             await replay.catch_up(is_known=earlier is not None)
         is_repeat = step is not None and step.journal.would_repeat(step.name, ruling.call)
-        if ruling.call.is_permitted and (earlier or ruling.needs_approval) and not is_repeat:
+        if ruling.call.is_permitted and (earlier or ruling.confirmation) and not is_repeat:
             return await self._with_approval(ruling, judge, step, earlier)
         call = replace(ruling.call, consent=Consent(earlier.id)) if earlier else ruling.call
         return await self._record(call, ruling.send, step)
@@ -78,7 +86,13 @@ class Gate:
             exact = replace(exact, server=earlier.server, tool=earlier.tool)
             exact = replace(exact, arguments=earlier.arguments)
         shown = (exact.server, exact.tool, exact.arguments, ruling.input_schema)
-        question = Question("call", *shown, tuple(current_scopes()))
+        question = Question(
+            "call",
+            *shown,
+            tuple(current_scopes()),
+            is_always_confirmed=ruling.confirmation == Confirmation.ALWAYS,
+            may_only_read=ruling.may_only_read,
+        )
         if step and step.replay:
             question = replace(question, step=step.name, fingerprint=fingerprint(call))
         async with contextlib.AsyncExitStack() as stack:

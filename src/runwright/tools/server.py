@@ -11,9 +11,9 @@ from textwrap import shorten
 from typing import TYPE_CHECKING
 
 from runwright.errors import InvalidInput, NotFound, RunwrightError
-from runwright.tools.policy import Policy
+from runwright.tools.policy import Confirmation, Policy
 from runwright.tools.python.modules import RESERVED_NAMES, docstring, module_source
-from runwright.tools.python.names import python_names
+from runwright.tools.python.names import python_name, python_names
 from runwright.tools.python.signatures import signature
 from runwright.tools.results import Detail, ServerStatus, ToolInfo
 from runwright.tools.source import INSTRUCTIONS, JsonObject, SignInRequired, Tool, ToolSource
@@ -80,6 +80,8 @@ class Server:
         self.name = name
         self.module = module
         self.source = source
+        self.marks_reads = False
+        """Whether the server itself says of any tool that it only reads."""
         self._policies = policies
         self._listed: tuple[Tool, ...] | None = None
         self._permitted_list = ToolList(name, module, ())
@@ -93,20 +95,28 @@ class Server:
     async def permit(self, name: str, arguments: JsonObject) -> tuple[Tool, JsonObject]:
         """The tool and the arguments to send. Raises unless policy and its schema allow them."""
         tool_list = self._permitted(await self.source.prepare())
-        if tool_list.find(name) is None and self.source.takes_any_slug and self._is_new_slug(name):
+        if tool_list.find(name) is None and self._is_new_slug(name):
             return Tool(name, "", {}), arguments
         if tool_list.find(name) is None:
             # Not every server announces a new tool.
             tool_list = await self.tool_list(fresh=True)
         if (tool := tool_list.find(name)) is None:
-            raise NotFound(
-                f"{self.name!r} offers no tool {name[:100]!r}: it doesn't exist, or policy denies "
-                f"it.{suggestion(name, [tool.name for tool in tool_list.tools])}"
-            )
+            raise self.not_offered(name)
         return tool, tool_list.checked(tool, arguments)
 
-    def needs_approval(self, tool: Tool) -> bool:
-        return any(policy.needs_approval(self.name, tool) for policy in self._policies)
+    def not_offered(self, name: str) -> NotFound:
+        """Says which setting refuses the tool, or that the server has none of that name."""
+        listed = (
+            tool for tool in self._listed or () if name in (tool.name, python_name(tool.name))
+        )
+        tool = next(listed, Tool(name, "", {}) if self._is_slug(name) else None)
+        if tool and (setting := self._refused_by(self._marked(tool))):
+            return NotFound(f"{self.name}.{name[:100]} is refused by {setting}.")
+        close = suggestion(name, [tool.name for tool in self._permitted_list.tools])
+        return NotFound(f"{self.name!r} offers no tool {name[:100]!r}.{close}")
+
+    def confirmation(self, tool: Tool) -> Confirmation:
+        return max(policy.confirmation(self.name, tool) for policy in self._policies)
 
     def listing(self, *, fresh: bool) -> asyncio.Task[ToolList | RunwrightError]:
         """Lists in the background, so that a slow server goes on starting when nobody waits."""
@@ -155,22 +165,27 @@ class Server:
         self._failure = None
         return tool_list
 
+    def _is_slug(self, name: str) -> bool:
+        return self.source.takes_any_slug and name.isupper()
+
     def _is_new_slug(self, name: str) -> bool:
         listed = any(tool.name == name for tool in self._listed or ())
-        allowed = all(policy.permits(self.name, Tool(name, "", {})) for policy in self._policies)
-        return name.isupper() and allowed and not listed
+        return self._is_slug(name) and not listed and not self._refused_by(Tool(name, "", {}))
+
+    def _marked(self, tool: Tool) -> Tool:
+        for policy in self._policies:
+            tool = policy.marked(self.name, tool)
+        return tool
+
+    def _refused_by(self, tool: Tool) -> str | None:
+        settings = (policy.refused_by(self.name, tool) for policy in self._policies)
+        return next(filter(None, settings), None)
 
     def _permitted(self, listed: tuple[Tool, ...]) -> ToolList:
         if listed is not self._listed:
-            marked = listed
-            for policy in self._policies:
-                marked = tuple(policy.marked(self.name, tool) for tool in marked)
-            permitted = [
-                tool
-                for tool in marked
-                if all(policy.permits(self.name, tool) for policy in self._policies)
-            ]
+            permitted = [tool for tool in map(self._marked, listed) if not self._refused_by(tool)]
             self._listed, self._permitted_list = listed, ToolList(self.name, self.module, permitted)
+            self.marks_reads = any(tool.read_only and not tool.is_extra for tool in listed)
         return self._permitted_list
 
 

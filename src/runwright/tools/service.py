@@ -14,10 +14,12 @@ from runwright.store.database import Database
 from runwright.tools.journal import Journal
 from runwright.tools.toolbox import Toolbox
 from runwright.tools.user_servers import UserServers
+from runwright.work import current_confirm
 
 if TYPE_CHECKING:
     from runwright.store.presence import Presence
     from runwright.tools.approvals.asker import Asker, Attendant
+    from runwright.tools.approvals.records import Approval
     from runwright.tools.composio.providers import Providers
     from runwright.tools.search.embedder import Embedder
     from runwright.tools.source import ToolSource
@@ -61,12 +63,16 @@ class Tools:
     @property
     def may_ask(self) -> bool:
         """Whether any call could wait for a person here."""
-        if self._settings.confirm != "off" or self._settings.confirm_tools:
+        if {self._settings.confirm, current_confirm()} != {"off"} or self._settings.confirm_tools:
             return True
         try:
             return any(entry.access.confirm_tools for entry in self.config.entries().values())
         except RunwrightError:  # Then there are no tools either.
             return False
+
+    def is_asking(self, approval: Approval) -> bool:
+        """Whether the call waits in this process."""
+        return self._asker(approval.user).is_waiting_for(approval.id)
 
     async def login(
         self,

@@ -10,11 +10,12 @@ from datetime import datetime
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, get_args
 
-from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
+from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
 from runwright.settings import Settings
-from runwright.tools.calls import CallRequest, check_json, refuse, send
+from runwright.tools.calls import CallRequest, Consent, check_json, refuse, send
 from runwright.tools.gate import Gate, Ruling, RunStep
 from runwright.tools.journal import Fence, Journal, RunJournal, Send, read_entries
+from runwright.tools.policy import Confirmation
 from runwright.tools.replay import Replay
 from runwright.tools.results import CallRecord, Detail, SearchResult, ServerStatus, ToolResult
 from runwright.tools.server import Server, ToolList
@@ -48,12 +49,23 @@ class Toolbox:
         self._embedder = embedder
 
     async def call(
-        self, server: str, tool: str, arguments: JsonObject, step: RunStep | None = None
+        self,
+        server: str,
+        tool: str,
+        arguments: JsonObject,
+        step: RunStep | None = None,
+        *,
+        typed_by_person: bool = False,
     ) -> ToolResult:
-        """Call a tool, at most once. Every failure is a result, whose `outcome` says which kind."""
+        """Call a tool, at most once. Every failure is a result, whose `outcome` says which kind.
+
+        A call that the person typed out in full needs no approval. The calls in a saved tool do.
+        """
         if step and self.is_saved(server):
             step = None  # A replay runs its code again, and the journal answers the calls in that.
-        return await self._gate.admit(CallRequest(server, tool, arguments), self._judge, step)
+        consent = Consent(approved_by=self._journal.user, via="typed") if typed_by_person else None
+        call = CallRequest(server, tool, arguments)
+        return await self._gate.admit(call, self._judge, step, consent)
 
     def is_saved(self, server: str) -> bool:
         """Whether that name means the user's saved tools, and no server of their own."""
@@ -64,7 +76,7 @@ class Toolbox:
     async def check_saved(self, name: str) -> None:
         """Raises unless policy offers that saved tool."""
         if (await self._servers.saved.tool_list()).find(name) is None:
-            raise NotFound(f"Policy denies {SAVED}.{name}. See --allow-tools and --deny-tools.")
+            raise self._servers.saved.not_offered(name)
 
     def server_name(self, name: str) -> str:
         """From its name or its module's. Raises if the user has no such server."""
@@ -78,7 +90,7 @@ class Toolbox:
         The caller has applied its own policy. A person sees the arguments, and can't edit them.
         """
         as_tool = Tool(call.tool, "", {}, read_only=call.read_only)
-        ruling = Ruling(call, send, self._servers.policy.needs_approval(call.server, as_tool))
+        ruling = Ruling(call, send, self._servers.policy.confirmation(call.server, as_tool))
 
         async def judge(_call: CallRequest) -> Ruling:
             return ruling
@@ -170,8 +182,9 @@ class Toolbox:
         return [
             f"{each.server}.{tool.name}"
             for each in tool_lists
+            if not self.is_saved(each.server)  # It is the calls in those that write.
             for tool in each.tools
-            if not (tool.read_only or self._servers.server(each.server).needs_approval(tool))
+            if not (tool.read_only or self._servers.server(each.server).confirmation(tool))
         ]
 
     async def calls(self, limit: int = 100, before: datetime | None = None) -> list[CallRecord]:
@@ -216,14 +229,19 @@ class Toolbox:
             return Ruling(call, partial(refuse, call, error))
         # A saved tool's writes are entered one by one, as it makes them.
         read_only = tool.read_only or server.source.kind == SAVED
+        is_unmarked = not (read_only or server.marks_reads)
+        if is_unmarked and await self._asker().only_reads(server.name, tool.name):
+            read_only = True
         call = replace(call, is_permitted=True, read_only=read_only)
+        confirmation = server.confirmation(replace(tool, read_only=read_only))
         deliver = partial(server.source.call, tool, arguments)
         return Ruling(
             call,
             partial(send, call, deliver, self._settings.tool_result_limit),
-            server.needs_approval(tool),
+            confirmation,
             CallRequest(server.name, tool.name, arguments),
             tool.input_schema,
+            may_only_read=is_unmarked and confirmation == Confirmation.AS_WRITE,
         )
 
     async def _list_servers(

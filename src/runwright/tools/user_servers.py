@@ -55,7 +55,7 @@ class UserServers:
     @cached_property
     def saved(self) -> Server:
         """A saved tool has no effects but its calls, so those are what is refused or confirmed."""
-        policy = replace(self.policy, read_only=False, reads=(), confirm="off")
+        policy = replace(self.policy, read_only=False, reads=(), confirm=None)
         return Server(SAVED, SAVED, self._saved(), [policy])
 
     async def servers(self) -> list[Server]:
@@ -124,6 +124,7 @@ class UserServers:
             access.deny_tools,
             reads=access.read_only_tools,
             confirm_tools=access.confirm_tools,
+            in_config=True,
         )
         # Unless some calls wait, nobody is looking for questions, and the call would hang.
         is_attended = settings.confirm != "off" or settings.confirm_tools or access.confirm_tools

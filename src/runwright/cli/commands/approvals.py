@@ -65,13 +65,17 @@ async def approve(
     next_calls: Annotated[
         int, typer.Option("--next", metavar="N", help="Allow N more calls in this execution.")
     ] = 0,
+    only_reads: Annotated[
+        bool, typer.Option("--only-reads", help="The tool only reads: never ask about it again.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> int:
     """Let calls go out."""
     edited = None
     if arguments is not None:
         edited = parse_arguments(sys.stdin.buffer.read() if arguments == "-" else arguments)
-    given = decision(arguments=edited, always=always, fixed=fixed or [], next_calls=next_calls)
+    standing = {"always": always, "fixed": fixed or [], "only_reads": only_reads}
+    given = decision(arguments=edited, next_calls=next_calls, **standing)
     return await _answer(app, ids, given, as_json)
 
 
@@ -153,4 +157,6 @@ def _whole(approval: Approval) -> str:
     text = f"{approval.id}  {display.describe(approval)}"
     if approval.kind == "question" and approval.input_schema:
         text += f"\n  Reply with --arguments that fit {display.as_json(approval.input_schema)}"
+    if approval.may_only_read and approval.state == "pending":
+        text += "\n  Its server marks no reads. If this tool is one, approve it with --only-reads."
     return text

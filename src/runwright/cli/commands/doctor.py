@@ -201,11 +201,11 @@ async def _approvals(app: App) -> AsyncIterator[Check]:
     if unasked := await app.tools.for_user(user).unasked_writes():
         detail = (
             f"{len(unasked)} tool(s) that may write go out unasked, such as {unasked[0]}. "
-            "With --confirm writes, they wait for you."
+            "Remove --confirm off, and they wait for you."
         )
         yield Check(name="approvals", status="warning", detail=detail)
     elif mode == "off" and (app.settings.allow_host or app.settings.secret):
-        detail = "HTTP requests that write go out unasked. With --confirm writes, they wait."
+        detail = "HTTP requests that write go out unasked. Remove --confirm off, and they wait."
         yield Check(name="approvals", status="warning", detail=detail)
     elif mode == "off":
         detail = "--confirm is off, so the writes of a server that you add would go out unasked"

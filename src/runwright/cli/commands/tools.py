@@ -77,14 +77,15 @@ async def call(
     arguments: Annotated[str, typer.Argument(help="A JSON object, or - for stdin.")] = "{}",
     as_json: JsonFlag = False,
 ) -> int:
-    """Call one tool, and print its data. --json prints the whole result."""
+    """Call one tool, with no approval, and print its data. --json prints the whole result."""
     try:
         given = json.loads(sys.stdin.buffer.read() if arguments == "-" else arguments)
     except (ValueError, RecursionError) as error:
         example = """'{"path": "a.txt"}'"""
         raise InvalidInput(f"The arguments are not JSON: {error}. Write {example}.") from None
     async with prompting(app):
-        result = await app.tools.for_user(app.settings.user).call(server, tool, given)
+        toolbox = app.tools.for_user(app.settings.user)
+        result = await toolbox.call(server, tool, given, typed_by_person=True)
     if result["logs"] and not as_json:
         from runwright.cli.run_view import printable
 

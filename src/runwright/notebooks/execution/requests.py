@@ -9,6 +9,10 @@ from runwright.settings.profile import Profile
 from runwright.work import current_scopes, innermost
 
 
+def notebook_scope(notebook_id: str) -> str:
+    return f"notebook:{notebook_id}"
+
+
 def kernel_scope(notebook_id: str) -> str:
     return f"kernel:{notebook_id}"
 

@@ -15,7 +15,7 @@ from runwright.notebooks.execution import state
 from runwright.notebooks.execution.disk import DiskLimit
 from runwright.notebooks.execution.files import KernelFiles
 from runwright.notebooks.execution.installer import Installer
-from runwright.notebooks.execution.requests import KernelRequest, cell_scopes
+from runwright.notebooks.execution.requests import KernelRequest, cell_scopes, notebook_scope
 from runwright.notebooks.filenames import DEPENDENCY_FILES, language_of
 from runwright.notebooks.model import CellOutput, Display, Inputs, Language
 from runwright.notebooks.outputs import checked_display, finished_output, interrupted, output_so_far
@@ -98,6 +98,7 @@ class Runner:
             Output(self._settings.kept_output_limit, listener),
         )
         scopes = cell_scopes(request.notebook_id, request.cell_id, target.filename)
+        scopes.append(notebook_scope(request.notebook_id))
         with Work(*([f"task:{request.task}"] if request.task else []), *scopes).entered():
             running = asyncio.create_task(self._output_of(run))
         storing = self._runs[run] = asyncio.create_task(self._store(run, running))

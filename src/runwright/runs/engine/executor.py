@@ -171,7 +171,8 @@ class Executor:
             return None
         if not await self.can_serve(run):
             return run
-        work = Work(f"run:{run.id}", is_root=True)
+        confirm = Profile(parts=run.profile_parts or {}).confirm if run.profile else None
+        work = Work(f"run:{run.id}", is_root=True, confirm=confirm)
         with contextlib.ExitStack() as slot:
             if not run.ancestors:  # A child needs none: its parent holds one, and waits for it.
                 slot.callback(await self._slots.acquire(work))

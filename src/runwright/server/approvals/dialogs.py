@@ -1,6 +1,6 @@
 """Asks through the host's own dialog, in both generations.
 
-Hosts hang, or drop a dialog unseen. So silence and `cancel` leave an approval open to other doors.
+Hosts hang, or drop a dialog unseen. So only a person's answer closes an approval.
 """
 
 import asyncio
@@ -44,6 +44,7 @@ async def ask_during_call(
     for _ in range(MOST_TRIES):
         if (form := form_for(waiting, problem)) is None:
             break
+        await call.app.approvals.mark_in_dialog(call.user, form.ids)
         asking = asyncio.create_task(_send(context, form, meta))
         elsewhere = asyncio.create_task(call.app.approvals.settled(call.user, form.ids))
         try:
@@ -55,14 +56,29 @@ async def ask_during_call(
         if elsewhere.done():
             elsewhere.result()
             return True
-        if not asking.done() or (result := asking.result()) is None or result.action == "cancel":
+        if not asking.done() or (result := asking.result()) is None:
             break
         try:
-            await asyncio.shield(take_answer(call, form.key, result))
-            return True
+            if await asyncio.shield(take_answer(call, form.key, result)):
+                return True
+            break
         except InvalidInput as error:
             problem = str(error)
     await call.app.approvals.mark_shown(call.user, [each.id for each in waiting])
+    return False
+
+
+async def wait_for_task_dialog(call: Call, waiting: list[Approval]) -> bool:
+    """A task's client opens the dialog itself. Gives whether those calls have stopped waiting."""
+    approvals, ids = call.app.approvals, [each.id for each in waiting]
+    if form_for(waiting):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(call.app.settings.elicitation_timeout):
+                async for _ in approvals.changes(call.user, every=1):
+                    named = await approvals.named(call.user, ids)
+                    left = [each for each in named if each.state == "pending"]
+                    if not form_for([each for each in left if not each.was_shown]):
+                        return not left
     return False
 
 
@@ -92,6 +108,7 @@ async def ask_or_tell(context: Context, call: Call, last: Round | None) -> WireR
     if has_dialogs(context, call) and (form := form_for(new, last.problem)):
         if not is_modern(context) or last.number >= MOST_ROUNDS:
             return None  # They stay unshown, so a follow-up opens their dialog.
+        await call.app.approvals.mark_in_dialog(call.user, form.ids)
         state = Round(work=call.work_id, number=last.number + 1).model_dump_json()
         return {"resultType": "input_required", "requestState": state, **input_requests(form)}
     with contextlib.suppress(DatabaseDown):

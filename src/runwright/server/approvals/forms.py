@@ -1,8 +1,13 @@
-"""Approvals as the forms of MCP elicitation, and what comes back as answers."""
+"""Approvals as the forms of MCP elicitation, and what comes back as answers.
+
+Some hosts answer a form without showing it. So an answer counts only if a person must have given
+it: an accept that holds a choice, or a decline that took long enough to read the form.
+"""
 
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Literal
 
 from mcp_types import ElicitRequest, ElicitRequestFormParams, ElicitResult
@@ -10,29 +15,30 @@ from pydantic import BaseModel, ValidationError
 
 from runwright.errors import Conflict, InvalidInput, NotFound, describe_problems
 from runwright.server.toolset import Call
+from runwright.store.schema import now
 from runwright.tools.approvals import display
-from runwright.tools.approvals.forms import parse_arguments, split_names
+from runwright.tools.approvals.forms import FormField, fields_of, parse_arguments, split_names
 from runwright.tools.approvals.records import Approval, Decision
 from runwright.tools.approvals.service import decision
 from runwright.unicode import without_surrogates
 
+Json = dict[str, Any]
+Answers = list[tuple[list[str], Decision]]
+
 LONGEST_MESSAGE = 20_000
 """A host may cut a longer one, and nobody should approve what they can't see."""
+QUICKEST_PERSON = timedelta(seconds=1)
 VIA = "dialog"
 
-DECISION = {
-    "type": "string",
-    "title": "Answer",
-    "enum": ["approve", "always", "deny"],
-    "enumNames": ["Approve", "Approve, and always allow the tool", "Deny"],
-    "default": "approve",
-}
-FIELDS: dict[str, dict[str, Any]] = {
-    "decision": DECISION,
+DECISIONS = {"approve": "Approve", "always": "Approve, and always allow the tool", "deny": "Deny"}
+ONLY_READS = {"only_reads": "Approve. The tool only reads, so never ask about it again"}
+CONFIRMATION = "runwright_answer"
+"""The field that we add to another server's question, if its own could all be left as they are."""
+# Every host can show text and choices. Codex drops a whole form that has a number.
+FIELDS: Json = {
     "reason": {"type": "string", "title": "Reason for a denial"},
     "next_calls": {
-        "type": "integer",
-        "minimum": 0,
+        "type": "string",
         "title": "Also allow this many more calls of the tool in this execution",
     },
     "fixed": {
@@ -43,10 +49,11 @@ FIELDS: dict[str, dict[str, Any]] = {
 }
 OF_ONE = {"arguments": {"type": "string", "title": "Arguments to change, as a JSON object"}}
 OF_MANY = {"deny": {"type": "string", "title": "Deny only these", "description": "Such as 2, 5"}}
+TYPED_AS_TEXT = {"integer": "A whole number", "number": "A number", "array": "With commas between"}
 
 
 class Filled(BaseModel, extra="forbid"):
-    decision: Literal["approve", "always", "deny"] = "approve"
+    decision: Literal["approve", "always", "only_reads", "deny"]
     reason: str | None = None
     next_calls: int = 0
     fixed: str = ""
@@ -66,51 +73,59 @@ class Form:
 
 
 def form_for(waiting: Sequence[Approval], problem: str | None = None) -> Form | None:
-    """For a question, or for as many calls as fit. None if none fits."""
-    shown: dict[str, str] = {}
+    """The form for a question, or for as many calls as fit. None if none fits."""
+    shown: list[Approval] = []
     room = LONGEST_MESSAGE
-    heading = f"{display.visible(problem)}\n\n" if problem else ""
     for each in waiting:
-        if len(text := display.describe(each)) > room or (shown and each.kind == "question"):
+        if (size := len(display.describe(each))) > room or (shown and each.kind == "question"):
             continue
         if each.kind == "question":
-            schema = each.input_schema or {"type": "object", "properties": {}}
-            return _form([each.id], heading + text, schema)
-        shown[each.id], room = text, room - len(text)
+            return _form([each], problem, _question_schema(each))
+        shown.append(each)
+        room -= size
     if not shown:
         return None
-    if len(shown) == 1:
-        message, more = f"Approve this call?\n\n{''.join(shown.values())}", OF_ONE
-    else:
-        numbered = (f"{number}. {text}" for number, text in enumerate(shown.values(), 1))
-        message, more = "\n\n".join([f"Approve these {len(shown)} calls?", *numbered]), OF_MANY
-    return _form(list(shown), heading + message, {"type": "object", "properties": FIELDS | more})
+    choices = DECISIONS | (ONLY_READS if all(each.may_only_read for each in shown) else {})
+    fields = {"decision": _choice(choices), **FIELDS, **(OF_MANY if shown[1:] else OF_ONE)}
+    return _form(shown, problem, {"type": "object", "properties": fields, "required": ["decision"]})
 
 
-async def take_answer(call: Call, key: str, result: ElicitResult) -> None:
-    """Raises `InvalidInput` for an answer that the person can correct. A late one is dropped."""
+async def take_answer(call: Call, key: str, result: ElicitResult) -> bool:
+    """Says whether a person has answered. If not, the calls go on waiting, with no new dialog.
+
+    Raises `InvalidInput` for an answer that the person can correct. A late one is dropped.
+    """
     approvals, ids = call.app.approvals, key.split(",")
     named = await approvals.named(call.user, ids)
     if len(named) != len(ids):
-        return
-    if result.action == "cancel":
+        return False
+    if not (answers := _answers(named, result)):
         await approvals.mark_shown(call.user, ids)
-        return
-    answers = [(ids, Decision(approve=False))]
-    if result.action == "accept":
-        content = {name: value for name, value in (result.content or {}).items() if value != ""}
-        answers = _answers(named, {k: value for k, value in content.items() if value is not None})
     for chosen, given in answers:
         with contextlib.suppress(Conflict, NotFound):
             if chosen:
                 await approvals.answer(call.user, chosen, given, VIA)
+    return bool(answers)
 
 
-def _answers(named: list[Approval], content: dict[str, Any]) -> list[tuple[list[str], Decision]]:
+def _answers(named: list[Approval], result: ElicitResult) -> Answers:
+    """Empty unless a person has answered."""
+    if result.action == "decline":
+        was_read = all(a.dialog_at and now() - a.dialog_at >= QUICKEST_PERSON for a in named)
+        return [([each.id for each in named], Decision(approve=False))] if was_read else []
+    content = {k: value for k, value in (result.content or {}).items() if value not in ("", None)}
+    if result.action == "cancel" or not content:
+        return []
+    if named[0].kind == "question":
+        return _reply(named[0], content)
+    return _decisions(named, content)
+
+
+def _decisions(named: list[Approval], content: Json) -> Answers:
     """Denials come first, or a new rule could let those calls through."""
     ids, first = [each.id for each in named], named[0]
-    if first.kind == "question":
-        return [(ids, decision(arguments=content if first.input_schema else None))]
+    if "decision" not in content:
+        raise InvalidInput("Choose an answer, such as Approve or Deny.")
     try:
         form = Filled.model_validate(content)
     except ValidationError as error:
@@ -126,12 +141,58 @@ def _answers(named: list[Approval], content: dict[str, Any]) -> list[tuple[list[
     approval = decision(
         arguments=first.arguments | parse_arguments(form.arguments) if form.arguments else None,
         always=form.decision == "always",
+        only_reads=form.decision == "only_reads",
         fixed=split_names(form.fixed),
         next_calls=form.next_calls,
     )
     return [(denied, denial), ([each for each in ids if each not in denied], approval)]
 
 
-def _form(ids: list[str], message: str, schema: dict[str, Any]) -> Form:
-    params = ElicitRequestFormParams(message=without_surrogates(message), requested_schema=schema)
-    return Form(ids, ElicitRequest(params=params))
+def _reply(question: Approval, content: Json) -> Answers:
+    fields = {each.name: each for each in fields_of(question)}
+    confirmation = content.pop(CONFIRMATION, None)
+    if confirmation == "decline":
+        return [([question.id], Decision(approve=False))]
+    if confirmation != "accept" and not any(
+        name in fields and value not in (fields[name].default, fields[name].default_text)
+        for name, value in content.items()
+    ):
+        return []
+    for name, value in content.items():
+        if name in fields and isinstance(value, str):
+            content[name] = fields[name].value_of(value)
+    return [([question.id], decision(arguments=content if question.input_schema else None))]
+
+
+def _question_schema(question: Approval) -> Json:
+    """Another server's form, with only the kinds of field that every host shows."""
+    fields = fields_of(question)
+    own = (question.input_schema or {}).get("properties", {})
+    shown = {f.name: _as_text(f) if f.type in TYPED_AS_TEXT else own[f.name] for f in fields}
+    required = [each.name for each in fields if each.is_required]
+    if not any(each.is_required and each.default is None for each in fields):
+        shown[CONFIRMATION] = _choice({"accept": "Accept", "decline": "Decline"})
+        required.append(CONFIRMATION)
+    return {"type": "object", "properties": shown, "required": required}
+
+
+def _as_text(field: FormField) -> Json:
+    hints = [field.description, TYPED_AS_TEXT[field.type], ", ".join(field.choices)]
+    text = {"type": "string", "title": field.title, "description": "; ".join(filter(None, hints))}
+    return text | ({"default": field.default_text} if field.default_text else {})
+
+
+def _choice(titles: dict[str, str]) -> Json:
+    """It has no default, since hosts and client libraries fill those in by themselves."""
+    return {"type": "string", "title": "Answer", "enum": [*titles], "enumNames": [*titles.values()]}
+
+
+def _form(shown: list[Approval], problem: str | None, schema: Json) -> Form:
+    """Claude Code shows only the first two lines of the message, so they hold its gist."""
+    whole = list(map(display.describe, shown))
+    if shown[1:]:
+        whole = [f"{number}. {text}" for number, text in enumerate(whole, 1)]
+    gist = display.gist(shown) + (f"\n{display.on_one_line(problem)}" if problem else "")
+    message = without_surrogates("\n\n".join([gist, *whole]))
+    params = ElicitRequestFormParams(message=message, requested_schema=schema)
+    return Form([each.id for each in shown], ElicitRequest(params=params))

@@ -2,19 +2,22 @@
 
 import asyncio
 import contextlib
-import shlex
-from collections.abc import Callable, Coroutine, Sequence
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
 from pydantic import BaseModel, Field
 
-from runwright.errors import DatabaseDown
+from runwright.errors import DatabaseDown, RunwrightError
 from runwright.server.toolset import Call
 
-Watch = Callable[[], Coroutine[Any, Any, None]]
+Scopes = Sequence[str] | Callable[[], Awaitable[Sequence[str]]]
+"""Those of the work. A function is called only if the work is not quick."""
 
 QUICK_SECONDS = 0.1
 """Work that ends sooner is not watched, and so costs no query."""
+SHORTEST_DIALOG = 8
+"""Seconds. After the default `max_wait`, this still ends before a host's usual limit of 60."""
 MOST_LISTED = 20
 MOST_READ = 256
 LONGEST_ARGUMENTS = 500
@@ -35,51 +38,74 @@ class MayWait(BaseModel, defer_build=True):
     message: str | None = Field(None, exclude_if=lambda value: value is None)
 
 
-async def wait_for_work(work: asyncio.Future[Any], seconds: float, watch: Watch | None) -> None:
-    """Returns when the work is done, the seconds are over, or `watch` returns."""
-    first = min(seconds, QUICK_SECONDS) if watch else seconds
-    await asyncio.wait([work], timeout=first)
-    if watch and seconds > first and not work.done():
-        watching = asyncio.create_task(watch())
+async def wait_for_work(
+    call: Call,
+    work: asyncio.Future[Any],
+    seconds: float,
+    scopes: Scopes,
+    *,
+    is_follow_up: bool = False,
+) -> None:
+    """Returns when the work is done, the seconds are over, or the agent must be told of a call
+    that waits. A host with dialogs is asked first, even if that takes longer than `seconds`.
+
+    A follow-up waits on through the calls that the agent has been told of.
+    """
+    approvals, deadline = call.app.approvals, time.monotonic() + seconds
+    latest = max(deadline, call.started + call.app.settings.max_wait)
+    only_new = is_follow_up and call.resumed is None
+    await asyncio.wait([work], timeout=min(seconds, QUICK_SECONDS))
+    while not work.done():
         try:
-            either = [work, watching]
-            await asyncio.wait(either, timeout=seconds - first, return_when="FIRST_COMPLETED")
-        finally:
-            watching.cancel()
-        if watching.done():
-            watching.result()
+            scopes = await scopes() if callable(scopes) else scopes
+            gathering = approvals.gathered(call.user, scopes, unshown=only_new)
+            is_asked = await _ends_first(gathering, work, deadline - time.monotonic())
+            if work.done() or call.dialog is None:
+                return
+            ids = await approvals.pending_ids(call.user, scopes, unshown=True)
+            if new := await approvals.named(call.user, ids[:MOST_READ]):
+                left = max(latest - time.monotonic(), SHORTEST_DIALOG)
+                async with asyncio.timeout(None if call.is_task else left):
+                    if not await call.dialog(new):
+                        return
+                # The work gets time to end, so that the answer can hold its result.
+                after = time.monotonic() + max(seconds, 1)
+                deadline = after if call.is_task else max(deadline, min(after, latest))
+            elif is_asked and await approvals.pending_ids(call.user, scopes):
+                return
+        except TimeoutError:  # The call must answer in time. A follow-up opens the dialog again.
+            return
+        except RunwrightError:  # The work goes on, so its call must not be refused.
+            await asyncio.wait([work], timeout=min(1, deadline - time.monotonic()))
+        if time.monotonic() >= deadline:
+            return
 
 
-async def follow(work: Coroutine[Any, Any, Any], seconds: float, watch: Watch) -> None:
-    """Like `wait_for_work`, for work that only waits."""
-    waiting = asyncio.create_task(work)
+async def follow(
+    call: Call, until_ended: Callable[[], Coroutine[Any, Any, Any]], seconds: float, scopes: Scopes
+) -> None:
+    """Like `wait_for_work`, for a follow-up on work that an earlier call has started."""
+    if not (seconds or call.dialog):
+        return
+    waiting = asyncio.create_task(until_ended())
     try:
-        await wait_for_work(waiting, seconds, watch)
+        await wait_for_work(call, waiting, seconds, scopes, is_follow_up=True)
     finally:
         waiting.cancel()
     if waiting.done():
         waiting.result()
 
 
-async def until_asked(call: Call, scopes: Sequence[str], *, is_follow_up: bool = False) -> None:
-    """Returns when the agent must be told of a call that waits. The host's dialog comes first.
-
-    A follow-up waits on through the calls that the agent has been told of.
-    """
-    approvals, unshown = call.app.approvals, is_follow_up and call.resumed is None
-    while True:
-        try:
-            await approvals.gathered(call.user, scopes, unshown=unshown)
-            if call.dialog is None:
-                return
-            ids = await approvals.pending_ids(call.user, scopes, unshown=True)
-            if new := await approvals.named(call.user, ids[:MOST_READ]):
-                if not await call.dialog(new):
-                    return
-            elif await approvals.pending_ids(call.user, scopes):
-                return
-        except DatabaseDown:  # The work goes on, so its call must not be refused.
-            await asyncio.sleep(1)
+async def _ends_first(
+    watch: Coroutine[Any, Any, Any], work: asyncio.Future[Any], seconds: float
+) -> bool:
+    """Whether `watch` ends before the work does, and within the seconds."""
+    watching = asyncio.create_task(watch)
+    try:
+        await asyncio.wait([work, watching], timeout=seconds, return_when="FIRST_COMPLETED")
+    finally:
+        watching.cancel()
+    return watching.done() and bool(watching.result())
 
 
 async def report(call: Call, scopes: Sequence[str], follow_with: str) -> dict[str, Any]:
@@ -110,7 +136,6 @@ async def report(call: Call, scopes: Sequence[str], follow_with: str) -> dict[st
 def how_to_answer(call: Call) -> str:
     if call.remote:
         return f"open {call.site}/approvals"
-    settings = call.app.settings
-    given = [name for name in ("home", "user") if settings.source_of(name) != "default"]
-    flags = "".join(f" --{name} {shlex.quote(str(getattr(settings, name)))}" for name in given)
-    return f"run `runwright approvals review{flags}`, or open Approvals in `runwright web{flags}`"
+    from runwright.tools.approvals import display
+
+    return display.how_to_answer(call.app.settings, call.user)

@@ -114,8 +114,12 @@ class TaskHandlers:
         form = form_for([each for each in waiting if not each.was_shown])
         if form is None or not has_dialogs(context, call):
             return told
-        requests = dialogs.input_requests(form) if is_modern(context) else {}
-        return told | {"status": "input_required", **requests}
+        if not is_modern(context):
+            return told | {"status": "input_required"}
+        # Every poll repeats the request, but the dialog opened with the first.
+        if any(each.dialog_at is None for each in waiting if each.id in form.ids):
+            await call.app.approvals.mark_in_dialog(call.user, form.ids)
+        return told | {"status": "input_required", **dialogs.input_requests(form)}
 
     async def _keep_asking(self, context: Context, task: Task) -> None:
         """A legacy client is asked while it waits for the task's result."""

@@ -143,6 +143,8 @@ class ToolHandlers:
                 return started
             return await self._tasks.follow(call.user, started, keep)
         call.is_task = True
+        if has_dialogs(context, call):
+            call.dialog = partial(dialogs.wait_for_task_dialog, call)
         work = partial(run_tool, tool, call, params.arguments, self._observe)
         answer_within = settings.task_after if is_modern(context) else 0
         return await self._tasks.start(call, work, keep, answer_within=answer_within)

@@ -6,16 +6,15 @@ process on a task's behalf: whoever reads a working task brings it up to date.
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import RootModel
 
 from runwright.app import App
-from runwright.errors import DatabaseDown, NotFound
+from runwright.errors import DatabaseDown, NotFound, RunwrightError
 from runwright.runs.records import UNFINISHED
 from runwright.server.approvals.waiting import wait_for_work
 from runwright.server.calls import cancel_and_wait
@@ -54,11 +53,12 @@ class Tasks:
         answer_within: float = 0,
         to_wire: Callable[[Any], WireResult] = dict,
         so_far: Callable[[str], Json] = lambda _task_id: {},
-        until: Callable[[str], Coroutine[Any, Any, None]] | None = None,
+        behind: Sequence[str] | None = None,
     ) -> Task | T:
         """Work that is done within `answer_within` seconds needs no task, and gets none.
 
-        `so_far` gives what `progress` will, on any server. `until` can end those seconds early.
+        `so_far` gives what `progress` will, on any server. With `behind`, those seconds end early
+        if the work waits for a person, or work in those scopes does.
         """
         task, is_stored = Task(call.user, keep_seconds), asyncio.Event()
         result: asyncio.Future[T] = asyncio.Future()
@@ -76,11 +76,7 @@ class Tasks:
                 sharing.cancel()
                 result.cancel()
             await is_stored.wait()
-            try:
-                ending = to_wire(result.result())
-            except Exception as error:
-                ending = refusal(explain(error))
-            await self._store_result(task, ending)
+            await self._store_result(task, _ending(result, to_wire))
 
         def note(message: str) -> None:
             self._background.messages[task.id] = message
@@ -89,15 +85,24 @@ class Tasks:
         # After a shutdown the row stays working, until a reader finds this process gone.
         working = self._background.start(call.user, work_and_store(), task.id)
         tell_caller, call.progress = call.progress, note
-        try:
-            if answer_within:
-                await wait_for_work(result, answer_within, until and partial(until, task.id))
-                if result.done():
-                    return result.result()
-            task = replace(task, process=await self._app.presence.announce())
-            await self._add(task, so_far(task.id))
+
+        async def store() -> Task:
+            stored = replace(task, process=await self._app.presence.announce())
+            await self._add(stored, so_far(task.id))
             is_stored.set()
-            return task
+            return stored
+
+        try:
+            if behind is None:
+                await asyncio.wait([result], timeout=answer_within)
+            else:
+                await wait_for_work(call, result, answer_within, [task.scope, *behind])
+            return result.result() if result.done() else await store()
+        except asyncio.CancelledError:
+            if call.is_overdue:
+                with contextlib.suppress(RunwrightError):
+                    await store()
+            raise
         except DatabaseDown:
             if not answer_within:
                 raise
@@ -204,7 +209,9 @@ class Tasks:
             return await self._end(task, "completed", str(pruned), refusal(str(pruned)))
         started = (await self.progress(task)).get("structuredContent", {})
         whole = RootModel[object](started | outcome.model_dump(mode="json", by_alias=True))
-        return await self._end(task, "completed", None, tool_result(whole))
+        return await self._end(
+            task, "completed", None, tool_result(whole, [], self._app.settings.result_limit)
+        )
 
     async def _end(
         self, task: Task, state: State, message: str | None, result: WireResult | None = None
@@ -217,3 +224,10 @@ class Tasks:
             return await self._app.db.read(records.find, task.owner, task.id)
         except NotFound:  # It was to be kept for no time at all.
             return replace(task, state=state, message=message)
+
+
+def _ending(result: asyncio.Future[T], to_wire: Callable[[T], WireResult]) -> WireResult:
+    try:
+        return to_wire(result.result())
+    except Exception as error:
+        return refusal(explain(error))

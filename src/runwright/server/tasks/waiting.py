@@ -1,15 +1,13 @@
 """`wait`: a call answers in time with what it has, goes on as a task, and is followed later."""
 
 import asyncio
-import math
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, RootModel
 
 from runwright.errors import InvalidInput, RunwrightError
-from runwright.server.approvals.waiting import follow, report, until_asked
-from runwright.server.hosts import result_limit
+from runwright.server.approvals.waiting import follow, report
 from runwright.server.results import refusal_message, tool_result
 from runwright.server.tasks.records import Json, Task, scope_of
 from runwright.server.tasks.service import Tasks
@@ -27,12 +25,10 @@ FOLLOW_WITH = "code_result and a wait"
 
 
 def seconds_to_wait(call: Call, wait: float | None) -> float | None:
-    """For a call that starts work. None is until that ends, and infinity also until it waits."""
-    wait = call.app.settings.max_wait if wait is None else wait
-    if wait is None:
-        may_wait = call.resumed is not None or (call.app.tools.may_ask and not call.is_task)
-        return math.inf if may_wait else None
-    return max(wait, SHORTEST_WAIT)
+    """How long a call that starts work waits for it. None waits for the end, as a task does."""
+    if wait is None and call.is_task:
+        return None
+    return max(call.app.settings.max_wait if wait is None else wait, SHORTEST_WAIT)
 
 
 async def answer_in_time(
@@ -57,9 +53,9 @@ async def answer_in_time(
         work,
         settings.task_ttl,
         answer_within=seconds,
-        to_wire=lambda result: tool_result(result, call.images, result_limit(settings)),
+        to_wire=lambda result: tool_result(result, call.images, settings.result_limit),
         so_far=lambda task_id: so_far(task_id).model_dump(mode="json", by_alias=True),
-        until=lambda task_id: until_asked(call, [scope_of(task_id), *behind]),
+        behind=behind,
     )
     if not isinstance(answer, Task):
         return answer
@@ -73,7 +69,8 @@ async def _resume(call: Call, task_id: str, seconds: float, behind: Sequence[str
     try:
         answer = await _follow(call, task_id, seconds, behind)
     except asyncio.CancelledError:
-        await Tasks(call.app).cancel(call.user, task_id)
+        if not call.is_overdue:
+            await Tasks(call.app).cancel(call.user, task_id)
         raise
     if (task := await Tasks(call.app).get(call.user, task_id)).state in CUT_SHORT:
         raise RunwrightError(task.message)
@@ -95,16 +92,13 @@ async def code_result(call: Call, arguments: Follow) -> RootModel[dict[str, Any]
     if arguments.stop:
         await tasks.cancel(*ids)
     wait = call.app.settings.max_wait if arguments.wait is None else arguments.wait
-    return RootModel(await _follow(call, arguments.execution_id, wait or 0))
+    return RootModel(await _follow(call, arguments.execution_id, wait))
 
 
 async def _follow(call: Call, task_id: str, seconds: float, behind: Sequence[str] = ()) -> Json:
     tasks, ids, scopes = Tasks(call.app), (call.user, task_id), [scope_of(task_id), *behind]
     call.work_id = task_id
-    if seconds:
-        await follow(
-            tasks.wait(*ids), seconds, lambda: until_asked(call, scopes, is_follow_up=True)
-        )
+    await follow(call, lambda: tasks.wait(*ids), seconds, scopes)
     task = await tasks.get(*ids)
     if task.state == "completed":
         result = await tasks.result(task)

@@ -1,5 +1,6 @@
 """Smart Spawn's seven tools."""
 
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -16,7 +17,7 @@ from runwright.runs.records import (
     RunStatus,
 )
 from runwright.runs.request import RunRequest
-from runwright.server.approvals.waiting import MayWait, follow, report, until_asked
+from runwright.server.approvals.waiting import MayWait, follow, report
 from runwright.server.toolset import Arguments, Call, Toolset
 
 MAX_WAIT_SECONDS = 3600
@@ -81,12 +82,8 @@ async def smartspawn_run_status(call: Call, arguments: RunRef) -> ProgressOrWait
 async def smartspawn_run_result(call: Call, arguments: ResultArguments) -> ResultOrWait:
     """A run's answer (null until there is one), summary, artifacts and cost."""
     run_id = arguments.run_id
-    if arguments.wait_seconds:
-        await follow(
-            _outlast_approvals(call, run_id),
-            arguments.wait_seconds,
-            lambda: until_asked(call, [f"run:{run_id}"], is_follow_up=True),
-        )
+    until_ended = partial(_outlast_approvals, call, run_id)
+    await follow(call, until_ended, arguments.wait_seconds, [f"run:{run_id}"])
     run = await call.app.runs.result(call.user, run_id, include_raw=arguments.include_raw)
     return ResultOrWait(**dict(run), **await _waiting(call, run))
 

@@ -1,8 +1,9 @@
 """What a person was asked, and the answers that they gave in advance."""
 
-from sqlalchemy import JSON, Boolean, Column, ForeignKey, Index, Integer, Table
+from sqlalchemy import JSON, Boolean, Column, ForeignKey, Index, Integer, Table, false
 
 from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
+from runwright.store.tables.saved import schedules
 
 approvals = Table(
     "approvals",
@@ -23,6 +24,10 @@ approvals = Table(
     Column("created_at", Timestamp(), nullable=False),
     Column("expires_at", Timestamp(), nullable=False),
     Column("was_shown", Boolean, nullable=False),
+    # When a host was given a dialog for it.
+    Column("dialog_at", Timestamp()),
+    # Its server marks no tool as a read, so the person may say that this one is.
+    Column("may_only_read", Boolean, nullable=False, server_default=false()),
     Column("answered_at", Timestamp()),
     Column("answered_via", Label()),
     Column("reason", Label()),
@@ -50,5 +55,8 @@ approval_rules = Table(
     Column("fixed", Verbatim(), nullable=False),
     Column("within", Label()),
     Column("created_at", Timestamp(), nullable=False),
+    Column("schedule_id", Label(), ForeignKey(schedules.c.id, ondelete="CASCADE")),
+    Column("only_reads", Boolean, nullable=False, server_default=false()),
     Index(None, "owner", "server", "tool"),
+    Index(None, "schedule_id"),
 )

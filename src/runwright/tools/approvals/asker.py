@@ -12,7 +12,7 @@ from runwright.errors import DatabaseDown, Unavailable
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
-from runwright.tools.approvals import storage
+from runwright.tools.approvals import display, storage
 from runwright.tools.approvals.records import Approval, Question
 from runwright.tools.calls import Consent
 from runwright.tools.source import JsonObject
@@ -92,6 +92,15 @@ class Asker:
             await self._db.write(storage.use, given, str(given.approval_id))
             return given
 
+    def is_waiting_for(self, approval_id: str) -> bool:
+        return approval_id in self._answers
+
+    async def only_reads(self, server: str, tool: str) -> bool:
+        """Whether the person has said that the tool only reads. In doubt, it may write."""
+        with contextlib.suppress(DatabaseDown):
+            return await self._db.read(storage.only_reads, self._user, server, tool)
+        return False
+
     async def open_in_step(self, run_id: str, step: str) -> list[tuple[str, Approval]]:
         return await self._db.retrying(self._db.read)(storage.open_in_step, run_id, step)
 
@@ -116,6 +125,11 @@ class Asker:
             self._prune_at = time.monotonic() + PRUNE_SECONDS
             await write(storage.prune, self._user, timedelta(self._settings.tool_record_days))
         given = await write(storage.ask, self._settings, self._user, approval_id, question, process)
+        if given is None:
+            name = display.on_one_line(f"{question.server}.{question.tool}")
+            how = display.how_to_answer(self._settings, self._user)
+            facts = {"user": self._user, "approval_id": approval_id}
+            logger.info("%s waits for approval. To answer, %s.", name, how, extra=facts)
         if given is None and self._settings.webhook_url:
             if not self._unannounced:
                 asyncio.get_running_loop().call_later(WEBHOOK_BATCH_SECONDS, self._announce)

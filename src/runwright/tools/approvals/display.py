@@ -1,9 +1,11 @@
-"""Approvals as text for a person. Nothing is cut, and nothing can hide or act as a control code."""
+"""Approvals as text for a person. No character in them can hide or act as a control code."""
 
 import json
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 
+from runwright.settings import Settings
 from runwright.tools.approvals.records import Approval, Rule
 
 # Python calls these printable, but they draw nothing: joiners, fillers and variation selectors.
@@ -13,6 +15,13 @@ _BLANK = re.compile(
 )
 _UNUSUAL = re.compile(r"[^\n -~]")
 MOST_NAMES = 5
+GIST_WIDTH = 400
+SHORTEST_GIST_OF_CALL = 80
+# Words in the name of an argument that say whom or what a call acts on.
+_TARGET = re.compile(
+    r"(?:^|[^a-z])(?:to|b?cc|recipients?|e?mails?|address|channel|url|paths?|file(?:name)?|"
+    r"destination|name|tool|table|repo|account|iban|amount|ids?)(?:$|[^a-z])"
+)
 
 
 def pieces(text: str) -> Iterator[tuple[str, bool]]:
@@ -62,19 +71,79 @@ def describe(approval: Approval) -> str:
     return "\n".join([heading, *(lines or ["  (no arguments)"])])
 
 
+def gist(approvals: Sequence[Approval]) -> str:
+    """Two lines: what would be done, and to what. Whatever the second leaves out is marked."""
+    first = approvals[0]
+    if first.kind == "question":
+        asked = " ".join(" ".join(map(str, first.arguments.values())).split())
+        return f"{on_one_line(first.name)} asks:\n{_cut(visible(asked), GIST_WIDTH)}"
+    if len(approvals) == 1:
+        place = f" (saved tool {on_one_line(first.within)})" if first.within else ""
+        return f"Approve {on_one_line(first.name)}{place}?\n{_brief(first, GIST_WIDTH)}"
+    listed = approvals[: GIST_WIDTH // SHORTEST_GIST_OF_CALL]
+    is_mixed = len({each.name for each in approvals}) > 1
+    calls = [
+        f"{number}. {on_one_line(each.name) + ' ' if is_mixed else ''}"
+        + _brief(each, GIST_WIDTH // len(listed))
+        for number, each in enumerate(listed, 1)
+    ]
+    if more := len(approvals) - len(listed):
+        calls.append(f"and {more} more")
+    return f"Approve {len(approvals)} calls of {_names(approvals)}?\n{'; '.join(calls)}"
+
+
 def describe_rule(rule: Rule) -> str:
     fixed = f"with {as_json(rule.fixed)}" if rule.fixed else "with any arguments"
+    what = f"{rule.server}.{rule.tool} {'as a read' if rule.only_reads else fixed}"
+    if rule.schedule_id and rule.server.startswith("host:"):
+        what = f"any request to {rule.server.removeprefix('host:')}"
     place = f", in saved tool {rule.within}" if rule.within else ""
-    return on_one_line(f"{rule.server}.{rule.tool} {fixed}{place}")
+    place += f", when schedule {rule.schedule_id} fires it" if rule.schedule_id else ""
+    return on_one_line(what + place)
+
+
+def how_to_answer(settings: Settings, user: str) -> str:
+    """The commands with which `user` answers, as the end of a sentence."""
+    flags = [] if settings.source_of("home") == "default" else ["--home", str(settings.home)]
+    if user != settings.user or settings.source_of("user") != "default":
+        flags += ["--user", user]
+    review = shlex.join(["runwright", "approvals", "review", *flags])
+    return f"run `{review}`, or open Approvals in `{shlex.join(['runwright', 'web', *flags])}`"
 
 
 def summary(approvals: Sequence[Approval]) -> str:
     """Such as `3 calls of shop.post wait for approval`."""
-    names = [on_one_line(name) for name in dict.fromkeys(each.name for each in approvals)]
-    listed = ", ".join(names[:MOST_NAMES]) + (" and others" if names[MOST_NAMES:] else "")
+    listed = _names(approvals)
     if len(approvals) > 1:
         return f"{len(approvals)} calls of {listed} wait for approval"
     return f"{listed} waits for {'approval' if approvals[0].kind == 'call' else 'an answer'}"
+
+
+def _names(approvals: Sequence[Approval]) -> str:
+    names = [on_one_line(name) for name in dict.fromkeys(each.name for each in approvals)]
+    return ", ".join(names[:MOST_NAMES]) + (" and others" if names[MOST_NAMES:] else "")
+
+
+def _brief(approval: Approval, width: int) -> str:
+    """The arguments in about `width` characters: first its targets, then the shortest."""
+
+    def rank(pair: tuple[str, str]) -> tuple[bool, int]:
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", pair[0]).lower()
+        return not _TARGET.search(words), len(pair[1])
+
+    pairs = sorted(((_label(k), as_json(v)) for k, v in approval.arguments.items()), key=rank)
+    parts: list[str] = []
+    for at, (name, value) in enumerate(pairs):
+        if width < SHORTEST_GIST_OF_CALL // 4:
+            return ", ".join([*parts, f"and {len(pairs) - at} more"])
+        # A long value leaves half of the room to those after it.
+        parts.append(_cut(f"{name}: {value}", width if at == len(pairs) - 1 else width // 2))
+        width -= len(parts[-1]) + 2
+    return ", ".join(parts) or "(no arguments)"
+
+
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[:width]}… (+{len(text) - width:,} characters)"
 
 
 def _escaped(character: str) -> str:

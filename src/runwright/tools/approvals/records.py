@@ -7,8 +7,11 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from runwright.errors import InvalidInput
+from runwright.settings.hosts import HostPattern, split_host
 from runwright.store.schema import now
 from runwright.tools.calls import canonical, check_json
+from runwright.tools.policy import fits_glob
+from runwright.tools.python.names import python_name
 from runwright.tools.source import JsonObject
 from runwright.work import innermost
 
@@ -49,8 +52,12 @@ class Approval(_Model):
     edited: JsonObject | None
     """The person's arguments, or their reply to a question."""
     reason: str | None
+    may_only_read: bool
+    """Its server marks no reads, so the answer may say that the tool only reads."""
     was_shown: bool = Field(exclude=True)
     """An agent's result has listed it."""
+    dialog_at: datetime | None = Field(exclude=True)
+    """When a host was given a dialog for it."""
 
     @property
     def name(self) -> str:
@@ -67,6 +74,28 @@ class Rule(_Model):
     within: str | None
     """If set, it holds only for that version of a saved tool."""
     created_at: datetime
+    only_reads: bool = False
+    """The person has said that the tool only reads, so its calls count as reads."""
+    schedule_id: str | None = None
+    """If set, it holds only for that schedule's firings. `server` and `tool` are then the two
+    parts of an entry of `uses`: a module and a glob, or `host:HOST` and `*`."""
+
+    def allows(self, call: "Question | Approval", saved_tools: str | None) -> bool:
+        """`saved_tools` is the chain in which the call is made. The caller checks the schedule."""
+        if self.schedule_id:
+            return self.within == (saved_tools or "").partition(" > ")[0] and self._is_used_by(call)
+        given = {name: call.arguments[name] for name in self.fixed if name in call.arguments}
+        return self.within in (None, saved_tools) and canonical(given) == canonical(self.fixed)
+
+    def _is_used_by(self, call: "Question | Approval") -> bool:
+        if not self.server.startswith("host:"):
+            return self.server == python_name(call.server) and fits_glob(call.tool, self.tool)
+        if call.input_schema is not None:  # Only a tool has one.
+            return False
+        host, port = split_host(call.server)
+        pattern = HostPattern.parse(self.server.removeprefix("host:"))
+        # A request to its scheme's default port has none in its name.
+        return any(pattern.matches(host, each) for each in ([port] if port else [80, 443]))
 
 
 class Decision(_Model):
@@ -84,9 +113,22 @@ class Decision(_Model):
     """Allow it from now on, but only while these arguments keep their values."""
     next_calls: int = Field(0, ge=0, le=MAX_NEXT_CALLS)
     """Also allow that many more calls of the tool in the same execution."""
+    only_reads: bool = False
+    """The tool only reads, so its calls count as reads from now on."""
+
+    @property
+    def makes_rule(self) -> bool:
+        return self.always or self.only_reads or bool(self.fixed)
 
     def check(self, named: list[Approval]) -> None:
-        is_standing = self.always or bool(self.fixed)
+        is_standing = self.makes_rule
+        if self.only_reads and (self.always or self.fixed):
+            raise InvalidInput("Say that the tool only reads, or allow it always, but not both.")
+        if self.only_reads and (other := next((a for a in named if not a.may_only_read), None)):
+            raise InvalidInput(
+                f"{other.id} can't be marked as a read. That is only for the tools of a server "
+                "that marks no reads itself. Allow it always instead."
+            )
         if not self.approve and (is_standing or self.next_calls or self.arguments is not None):
             raise InvalidInput("A denial takes only a reason.")
         if is_standing and self.next_calls:
@@ -138,6 +180,9 @@ class Question:
     step: str | None = None
     fingerprint: str | None = None
     """With these two it outlives its process, and a replay of the run's step finds it."""
+    is_always_confirmed: bool = False
+    """It would wait even if it were a read, so only a rule that names it lets it through."""
+    may_only_read: bool = False
     asked_at: datetime = field(default_factory=now)
     """Calls are shown in the order that the code made them, whichever is stored first."""
 

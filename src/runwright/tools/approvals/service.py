@@ -115,6 +115,9 @@ class Approvals:
     async def mark_shown(self, user: str, ids: Sequence[str]) -> None:
         await self._db.write(storage.mark_shown, user, ids)
 
+    async def mark_in_dialog(self, user: str, ids: Sequence[str]) -> None:
+        await self._db.write(storage.mark_in_dialog, user, ids)
+
     async def answer(self, user: str, ids: Sequence[str], given: Decision, via: str) -> Answered:
         """The first answer to each wins. Raises `Conflict` if none of them is waiting.
 

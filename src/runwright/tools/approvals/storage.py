@@ -30,6 +30,7 @@ from runwright.store.notifications import notify
 from runwright.store.schema import now
 from runwright.store.tables.approvals import approval_rules, approvals
 from runwright.store.tables.runs import runs
+from runwright.store.tables.saved import saved_runs
 from runwright.store.tables.tools import tool_calls
 from runwright.tools.approvals.records import Answered, Approval, Decision, Question, Rule, within
 from runwright.tools.calls import Consent, canonical
@@ -53,8 +54,15 @@ _OUTLINE = (
     .where(_MINE, _UNSENT)
     .order_by(_A.created_at)
 )
+_OF_TOOL = (_R.server == bindparam("of")) & (_R.tool == bindparam("named"))
 _RULES = select(approval_rules).where(
-    _R.owner == bindparam("user"), _R.server == bindparam("of"), _R.tool == bindparam("named")
+    _R.owner == bindparam("user"), _OF_TOOL, _R.schedule_id.is_(None)
+)
+_ONLY_READS = _RULES.where(_R.only_reads)
+_RULES_OF_FIRING = (
+    select(approval_rules)
+    .join(saved_runs, saved_runs.c.schedule_id == _R.schedule_id)
+    .where(saved_runs.c.run_id == bindparam("run"))
 )
 _SAME_TOOL = (_MINE, _A.server == bindparam("of"), _A.tool == bindparam("named"))
 _ALLOWANCE = (
@@ -115,6 +123,7 @@ def ask(
         "created_at": question.asked_at,
         "expires_at": now() + timedelta(seconds=settings.approval_ttl),
         "was_shown": False,
+        "may_only_read": question.may_only_read,
         "calls_left": 0,
         "arguments": arguments,
         "input_schema": None if schema is None else json.dumps(schema),
@@ -148,9 +157,9 @@ def answer(
         for each in waiting
     ]
     rules: dict[str, Rule] = {}
-    if decision.always or decision.fixed:
+    if decision.makes_rule:
         for each in list(answered):
-            rule = _add_rule(connection, each, decision.fixed)
+            rule = _add_rule(connection, each, decision)
             if rules.setdefault(rule.id, rule) is rule:
                 alike = (other for other in _siblings(connection, each) if _allows(rule, other))
                 via = f"rule {rule.id}"
@@ -219,6 +228,16 @@ def mark_shown(connection: Connection, user: str, ids: Collection[str]) -> None:
     connection.execute(these.values(was_shown=True))
 
 
+def mark_in_dialog(connection: Connection, user: str, ids: Collection[str]) -> None:
+    these = update(approvals).where(_A.owner == user, _A.id.in_(ids))
+    connection.execute(these.values(dialog_at=now()))
+
+
+def only_reads(connection: Connection, user: str, server: str, tool: str) -> bool:
+    """Whether the person has said that the tool only reads."""
+    return bool(connection.scalar(_ONLY_READS, {"user": user, "of": server, "named": tool}))
+
+
 def outline(connection: Connection, user: str) -> Sequence[Row[Any]]:
     """Those that are pending, or approved and not yet used: oldest first, without arguments."""
     return connection.execute(_OUTLINE, {"user": user}).all()
@@ -267,8 +286,13 @@ def revoke(connection: Connection, user: str, ids: Sequence[str]) -> list[Rule]:
 
 def _given_in_advance(connection: Connection, user: str, question: Question) -> Consent | None:
     tool = {"user": user, "of": question.server, "named": question.tool}
-    for rule in map(_rule, connection.execute(_RULES, tool)):
-        if _fits(rule, question.arguments, within(question.scopes)):
+    rows = list(connection.execute(_RULES, tool))
+    if question.run_id:
+        rows += connection.execute(_RULES_OF_FIRING, {"run": question.run_id})
+    for rule in map(_rule, rows):
+        if question.is_always_confirmed and (rule.only_reads or rule.schedule_id):
+            continue
+        if rule.allows(question, within(question.scopes)):
             return Consent(approved_by=user, via=f"rule {rule.id}")
     if giver := connection.scalar(_ALLOWANCE, tool | {"during": question.execution}):
         connection.execute(_BY_ID.values(calls_left=_A.calls_left - 1), {"approval": giver})
@@ -306,33 +330,31 @@ def _allow_next(connection: Connection, giver: Approval, count: int) -> list[App
     return let_through
 
 
-def _add_rule(connection: Connection, approval: Approval, names: list[str]) -> Rule:
+def _add_rule(connection: Connection, approval: Approval, decision: Decision) -> Rule:
     """One that exists already is given back."""
     arguments = approval.arguments if approval.edited is None else approval.edited
-    if missing := [name for name in names if name not in arguments]:
+    if missing := [name for name in decision.fixed if name not in arguments]:
         raise InvalidInput(
             f"{approval.id} has no argument {missing[0][:100]!r} to keep fixed. "
             f"It has: {', '.join(map(ascii, arguments))[:500] or 'none'}."
         )
-    fixed = {name: arguments[name] for name in names}
+    fixed = {name: arguments[name] for name in decision.fixed}
+    reads = decision.only_reads
+    place = None if reads else approval.within
+    wanted = (canonical(fixed), place, reads)
     tool = {"user": approval.user, "of": approval.server, "named": approval.tool}
     for rule in map(_rule, connection.execute(_RULES, tool)):
-        if (canonical(rule.fixed), rule.within) == (canonical(fixed), approval.within):
+        if (canonical(rule.fixed), rule.within, rule.only_reads) == wanted:
             return rule
-    place = {"server": approval.server, "tool": approval.tool, "within": approval.within}
-    rule = Rule(id=new_id(), fixed=fixed, created_at=now(), **place)
+    names = {"server": approval.server, "tool": approval.tool}
+    rule = Rule(id=new_id(), fixed=fixed, within=place, only_reads=reads, created_at=now(), **names)
     stored = {"owner": approval.user, "fixed": json.dumps(fixed)}
     connection.execute(insert(approval_rules), dict(rule) | stored)
     return rule
 
 
 def _allows(rule: Rule, approval: Approval) -> bool:
-    return _fits(rule, approval.arguments, approval.within)
-
-
-def _fits(rule: Rule, arguments: JsonObject, saved_tools: str | None) -> bool:
-    given = {name: arguments[name] for name in rule.fixed if name in arguments}
-    return rule.within in (None, saved_tools) and canonical(given) == canonical(rule.fixed)
+    return approval.may_only_read if rule.only_reads else rule.allows(approval, approval.within)
 
 
 def _as_expired(approval: Approval) -> Approval:

@@ -36,6 +36,7 @@ class Grant(Chosen, extra="allow"):
 
     arguments: str | None = None
     always: bool = False
+    only_reads: bool = False
     next_calls: int = 0
 
 
@@ -75,6 +76,7 @@ async def approve(visit: Visit) -> Response:
     given = decision(
         arguments=_reply(first, typed) if first.kind == "question" and typed else arguments,
         always=form.always,
+        only_reads=form.only_reads,
         fixed=[name for at, name in enumerate(first.arguments) if f"fixed-{at}" in typed],
         next_calls=form.next_calls,
     )

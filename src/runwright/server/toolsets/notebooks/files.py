@@ -10,7 +10,6 @@ from pydantic_core import to_json
 from runwright.errors import InvalidInput
 from runwright.notebooks.folder import as_text
 from runwright.notebooks.model import FileInfo
-from runwright.server.hosts import result_limit
 from runwright.server.images import SIGNATURES, attach
 from runwright.server.toolset import Call
 from runwright.server.toolsets.notebooks.shapes import Done, NotebookRef, is_absent, toolset
@@ -66,7 +65,7 @@ async def file_get(call: Call, arguments: Get) -> FilePage:
     nextOffset until it is null. Its url, with your token, downloads it whole."""
     settings, offset = call.app.settings, arguments.offset
     files = call.app.notebooks.files(call.user, arguments.session_id)
-    room = result_limit(settings) * 5 // 6
+    room = settings.result_limit * 5 // 6
     length = room if offset else max(room, settings.result_image_limit)
     chunk = await files.read(arguments.path, offset, length)
     page = FilePage(success=True, size=chunk.size)
@@ -95,7 +94,7 @@ async def file_list(call: Call, arguments: ListFiles) -> Files:
     """List a notebook's files, also in subfolders."""
     listing = await call.app.notebooks.files(call.user, arguments.session_id).list(arguments.path)
     files = listing.files
-    while len(to_json(files)) > result_limit(call.app.settings) * 5 // 6:
+    while len(to_json(files)) > call.app.settings.result_limit * 5 // 6:
         files = files[: len(files) * 3 // 4]
     return Files(success=True, files=files, truncated=listing.truncated or files != listing.files)
 

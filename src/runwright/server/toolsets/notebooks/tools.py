@@ -1,8 +1,10 @@
 """The tools for notebooks and their cells."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -14,7 +16,7 @@ from runwright.notebooks.outputs import clipped
 from runwright.notebooks.service import Caller
 from runwright.notebooks.storage import CellChanged
 from runwright.sandbox.output import clip
-from runwright.server.approvals.waiting import follow, report, until_asked, wait_for_work
+from runwright.server.approvals.waiting import follow, report, wait_for_work
 from runwright.server.images import attach_images
 from runwright.server.tasks.waiting import Wait, answer_in_time, code_result, seconds_to_wait
 from runwright.server.toolset import Call
@@ -250,7 +252,12 @@ async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.Notebook
         return summarize(ran)
 
     behind = [kernel_scope(arguments.session_id)]
-    answer = await answer_in_time(call, arguments.wait, work, so_far, behind)
+    try:
+        answer = await answer_in_time(call, arguments.wait, work, so_far, behind)
+    except asyncio.CancelledError:
+        if call.is_overdue:
+            await caller.leave()
+        raise
     if answer.state != "finished":
         await caller.leave()
     return answer
@@ -350,7 +357,7 @@ async def cell_output(call: Call, arguments: Page) -> shapes.OutputPage:
     """Read a cell's stored output from a character offset, also while it runs. Go on with
     nextOffset until it is null."""
     wait = call.app.settings.max_wait if arguments.wait is None else arguments.wait
-    output = await _follow(call, arguments.session_id, arguments.cell_id, wait or 0)
+    output = await _follow(call, arguments.session_id, arguments.cell_id, wait)
     if output and arguments.offset == 0:
         output = attach_images(call, output)
     page = shapes.OutputPage.at(arguments.offset, output, call.app.settings.result_output_limit)
@@ -395,18 +402,18 @@ async def _execute(
         try:
             return attach_images(call, await _follow(call, *ids[1:], wait) or JUST_STARTED)
         except asyncio.CancelledError:
-            await notebooks.stop(*ids)
+            if not call.is_overdue:
+                await notebooks.stop(*ids)
             raise
-
-    async def watch() -> None:
-        with suppress(RunwrightError):
-            await until_asked(call, await _scopes(call, *ids[1:]))
 
     task = call.app.background.start(call.user, notebooks.execute(*ids, arguments.timeout, caller))
     try:
-        await wait_for_work(task, wait, watch)
+        await wait_for_work(call, task, wait, partial(_scopes, call, *ids[1:]))
     except asyncio.CancelledError:
-        task.cancel()
+        if call.is_overdue:
+            await caller.leave()
+        else:
+            task.cancel()
         raise
     so_far = None
     if not task.done():
@@ -422,12 +429,8 @@ async def _follow(
     call: Call, notebook_id: str, cell_id: str, wait: float
 ) -> model.CellOutput | None:
     notebooks, ids = call.app.notebooks, (call.user, notebook_id, cell_id)
-
-    async def watch() -> None:
-        await until_asked(call, await _scopes(call, notebook_id, cell_id), is_follow_up=True)
-
-    if wait:
-        await follow(notebooks.output(*ids, wait), wait, watch)
+    scopes = partial(_scopes, call, notebook_id, cell_id)
+    await follow(call, lambda: notebooks.output(*ids, math.inf), wait, scopes)
     return await notebooks.output(*ids)
 
 
