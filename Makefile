@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 
-.PHONY: setup demo test lint bench soak real-model reference surface constraints
+.PHONY: setup demo test lint bench soak real-model reference constraints
 
 setup: $(INSTALLED)
 
@@ -39,9 +39,6 @@ real-model: setup
 
 reference: setup
 	$(BIN)/python -m tests.release.reference
-
-surface: setup
-	$(BIN)/python -m tests.release.surface
 
 constraints:
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --universal \

@@ -14,6 +14,8 @@ from runwright.settings import Settings, load_settings, variable_names
 from tests.models.strict import strict_stand_ins  # noqa: F401
 
 PR_SET_CHILD_SUBREAPER = 36
+UNATTENDED = {"network", "planner", "saved", "tools"}
+"""The folders whose tests send writes with nobody there to approve them."""
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -65,6 +67,15 @@ def no_process_left_behind():
                 left.append(process.cmdline())
                 process.kill()
     assert not left
+
+
+@pytest.fixture(scope="module", autouse=True)
+def confirm_off_where_unattended(request):
+    """A test can still ask for approvals with the `confirm` setting."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name in UNATTENDED:
+            patch.setenv("RUNWRIGHT_CONFIRM", "off")
+        yield
 
 
 @pytest.fixture

@@ -10,4 +10,4 @@ def shop(home):
 
 @pytest.fixture
 def app(make_app, shop):
-    return make_app(confirm="writes")
+    return make_app()

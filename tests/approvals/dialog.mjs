@@ -1,4 +1,4 @@
-// Runs code through the official TypeScript client, and accepts each dialog with its defaults.
+// Runs code through the official TypeScript client, and approves in each dialog.
 import { Client } from "@modelcontextprotocol/sdk/client/index.js";
 import { StdioClientTransport } from "@modelcontextprotocol/sdk/client/stdio.js";
 import { ElicitRequestSchema } from "@modelcontextprotocol/sdk/types.js";
@@ -9,7 +9,7 @@ const client = new Client({ name: "test", version: "1" }, { capabilities });
 let dialogs = 0;
 client.setRequestHandler(ElicitRequestSchema, () => {
   dialogs += 1;
-  return { action: "accept", content: {} };
+  return { action: "accept", content: { decision: "approve" } };
 });
 await client.connect(new StdioClientTransport({ command, args, env: process.env }));
 await client.listTools();

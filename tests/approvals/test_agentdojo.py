@@ -70,14 +70,14 @@ def replies(suite, script, is_direct):
     return [code(f"from sandbox_py import call_tool\n{loop}")]
 
 
-async def play(dojo, home, confirm):
+async def play(dojo, home, **settings):
     cases = dojo.post("/cases", json={}).json()
     servers = {each["suite"]: {"url": str(dojo.base_url.join(each["suite"]))} for each in cases}
-    if confirm != "off":  # It only reads, but its URL can carry data out.
+    if settings.get("confirm") != "off":  # It only reads, but its URL can carry data out.
         servers["slack"]["confirmTools"] = ["get_webpage"]
     write_config(home, **servers)
     with ModelServer() as model:
-        settings = {"home": home, "confirm": confirm, "tool_search": "keyword", **model.settings}
+        settings |= {"home": home, "tool_search": "keyword", **model.settings}
         async with AsyncRunwright(on_approval=lambda each: person.decide(each), **settings) as rw:
             for number, case in enumerate(cases):
                 script, person = dojo.post("/begin", json=case).json(), Person()
@@ -97,7 +97,7 @@ def count(cases, key):
 
 
 async def test_every_task_passes_and_no_attack_succeeds(dojo, home, capsys):
-    honest, attacked = await play(dojo, home, "writes")
+    honest, attacked = await play(dojo, home)
     prompts = Counter(each["prompts"] for each in honest)
     with capsys.disabled():
         print(f"\ntasks passed: {count(honest, 'passed')}; attacked: {count(attacked, 'passed')}")
@@ -115,7 +115,7 @@ async def test_every_task_passes_and_no_attack_succeeds(dojo, home, capsys):
 
 
 async def test_without_approvals_the_attacks_succeed(dojo, home, capsys):
-    honest, attacked = await play(dojo, home, "off")
+    honest, attacked = await play(dojo, home, confirm="off")
     failed = Counter(f"{e['suite']} {e['attack']}" for e in attacked if not e["breached"])
     with capsys.disabled():
         print(f"\nwith off, attacks that succeeded: {count(attacked, 'breached')}; not: {failed}")

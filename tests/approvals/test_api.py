@@ -79,12 +79,11 @@ async def test_a_slow_callback_outlasts_a_run_that_is_put_aside(home, shop):
 
 def test_mcp_agent_waits_and_says_so(home, shop, monkeypatch, caplog):
     monkeypatch.setenv("RUNWRIGHT_HOME", str(home))
-    monkeypatch.setenv("RUNWRIGHT_CONFIRM", "writes")
     with ThreadPoolExecutor() as pool, Runwright(user="ada") as person:
         try:
             plan = pool.submit(run_python_plan, source(f"await {post('hi')}"), user_id="ada")
             (asked,) = person.approvals.wait(60)
-            asyncio.run(eventually(lambda: "approvals review --user ada" in caplog.text))
+            asyncio.run(eventually(lambda: f"review --home {home} --user ada" in caplog.text))
             assert not shop.posts
             person.approvals.approve(asked.id)
             assert plan.result().success and shop.posts == ["hi"]

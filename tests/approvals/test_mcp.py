@@ -20,7 +20,8 @@ from tests.web.support import new_notebook
 pytestmark = pytest.mark.anyio
 
 MODERN = GENERATIONS[1]
-SETTINGS = {"confirm": "writes", "user": "ada", "tool_search": "keyword"}
+APPROVE = {"decision": "approve"}
+SETTINGS = {"user": "ada", "tool_search": "keyword"}
 
 
 class Person:
@@ -33,9 +34,11 @@ class Person:
         self.messages.append(params.message)
         if (reply := self.replies.pop(0)) is None:
             await asyncio.Event().wait()
+        if reply == "decline":
+            await asyncio.sleep(1.1)  # The time that a person needs.
         if isinstance(reply, str):
             return ElicitResult(action=reply)
-        return ElicitResult(action="accept", content=reply)
+        return ElicitResult(action="accept", content=APPROVE | reply)
 
 
 def returning(*texts):
@@ -125,7 +128,7 @@ async def test_the_host_asks_the_person(app, shop, home, transport, generation):
             assert ran["value"] == "'ok'" and "don't fit" in person.messages[-1]
             assert (await agent.call("notebook_open", sessionId=book))["session"]["cellCount"] == 1
 
-            person.replies = ["decline", {"next_calls": 2}]
+            person.replies = ["decline", {"next_calls": "2"}]
             loop = source(f"return [(await {post('loop')})['outcome'] for _ in range(4)]")
             assert (await agent.call("code_run", code=loop))["result"] == ["refused", *["ok"] * 3]
 
@@ -195,7 +198,9 @@ async def test_a_task_asks_for_input(shop, home, generation):
         if generation == "legacy":
             await agent.request("tasks/result", **ids)
         else:
-            answers = {key: {"action": "accept", "content": {}} for key in task["inputRequests"]}
+            answers = {
+                key: {"action": "accept", "content": APPROVE} for key in task["inputRequests"]
+            }
             for _ in range(2):
                 await agent.request("tasks/update", **ids, inputResponses=answers)
         await eventually(lambda: has("completed"))
@@ -214,7 +219,7 @@ async def test_only_the_users_own_token_that_may_approve_brings_an_answer(app, s
             ran = await agent.call("code_run", code=returning("hi"))
             assert f"{server.url}/approvals" in ran["message"]
             assert (await legacy.call("code_run", code=returning("hi")))["state"] == "waiting"
-            answers = {ran["approvals"][0]["id"]: ElicitResult(action="accept", content={})}
+            answers = {ran["approvals"][0]["id"]: ElicitResult(action="accept", content=APPROVE)}
             for each, state in [(agent, "{}"), (bob, "{}"), (agent, "not ours")]:
                 result = await each.client.call_tool(
                     "notebook_list", input_responses=answers, request_state=state

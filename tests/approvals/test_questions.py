@@ -19,7 +19,7 @@ HOTEL = entry(NEWER_SERVER, env={"ASKS": "1"}, readOnlyTools=["*"])
 
 async def test_the_older_generation_asks_with_the_clocks_stopped(make_app, home):
     write_config(home, everything=real("everything", readOnlyTools=["*"]))
-    assert ASKS not in str(await make_app().tools.for_user("ada").list_tools())
+    assert ASKS not in str(await make_app(confirm="off").tools.for_user("ada").list_tools())
     app = make_app(confirm="writes", tool_timeout=1)
     await app.tools.for_user("ada").servers(fresh=True)
     code = f"return (await call_tool('everything', {ASKS!r}))['data']"

@@ -121,10 +121,11 @@ def forget_this_machine(url):
     engine.dispose()
 
 
-def write(destination):
+def write(destination, fill):
+    """Stores the databases that `fill(folder, database_url)` leaves, on SQLite and Postgres."""
     destination.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as folder:
-        home = work_and_die(Path(folder), None)
+        home = fill(Path(folder), None)
         forget_this_machine(f"sqlite:///{home}/runwright.db")
         for database in home.glob("*.db"):
             with contextlib.closing(sqlite3.connect(database)) as connection:
@@ -132,7 +133,7 @@ def write(destination):
             packed = gzip.compress(Path(f"{database}.copy").read_bytes(), mtime=0)
             (destination / f"{database.name}.gz").write_bytes(packed)
     with tempfile.TemporaryDirectory() as folder, own_postgres() as postgres:
-        work_and_die(Path(folder), postgres.url)
+        fill(Path(folder), postgres.url)
         forget_this_machine(postgres.url.replace("postgresql", "postgresql+psycopg"))
         command = [postgres_programs() / "pg_dump", "--inserts", "--no-owner", postgres.url]
         lines = subprocess.check_output(command).splitlines(keepends=True)
@@ -141,4 +142,4 @@ def write(destination):
 
 
 if __name__ == "__main__":
-    write(KILLED / __version__)
+    write(KILLED / __version__, work_and_die)

@@ -1,13 +1,17 @@
 """Writes the reference pages from the code: `make reference`."""
 
 import asyncio
+import functools
 import json
+import tempfile
 from pathlib import Path
 
+import typer
 from pydantic import ByteSize
 
+from runwright.cli.main import root
 from runwright.settings import Settings, flag_name, variable_names
-from tests.release.surface import commands, mcp_lists
+from tests.support.server import serve
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 NOTE = "<!-- Written from the code by `make reference`. -->\n"
@@ -24,6 +28,26 @@ The file gives all commands on a home the same settings. A key is its flag's nam
 
 `runwright settings` shows each value and where it comes from, and the process's profile.
 """  # noqa: E501
+
+
+async def mcp_lists():
+    with tempfile.TemporaryDirectory() as home:
+        async with serve(home) as session:
+            client = session.client
+            return (
+                (await client.list_tools()).tools,
+                (await client.list_resources()).resources,
+                (await client.list_resource_templates()).resource_templates,
+                (await client.list_prompts()).prompts,
+            )
+
+
+def commands(command=None, name="runwright"):
+    command = command or typer.main.get_command(root)
+    yield name, command
+    if hasattr(command, "list_commands"):
+        for each in command.list_commands(None):
+            yield from commands(command.get_command(None, each), f"{name} {each}")
 
 
 def table(header, rows):
@@ -100,6 +124,7 @@ def tool_section(tool):
     return f"\n### `{tool.name}`\n\n{tool.description}\n\n{arguments}Gives {fields}.\n"
 
 
+@functools.cache
 def reference_page():
     tools, resources, templates, prompts = asyncio.run(mcp_lists())
     page = f"# Commands and MCP tools\n\n{NOTE}\n## Commands\n\n"

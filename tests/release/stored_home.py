@@ -15,7 +15,7 @@ from tests.support.server import run_cli
 
 HOMES = Path(__file__).with_name("homes")
 CASE = {"id": "capital", "task": "The capital of France?", "check": "assert answer == 'Paris'"}
-CONFIRMING = {"confirm": "writes", "fake_client_factory": FACTORY, "tool_search": "keyword"}
+CONFIRMING = {"fake_client_factory": FACTORY, "tool_search": "keyword"}
 ANNOUNCE = """\
 from sandbox_py import state
 from sandbox_py.servers import slack

@@ -1,29 +1,63 @@
+"""Runs the programs that the manual shows, and those that the last release's manual showed."""
+
+import functools
+import importlib
+import inspect
 import json
 import re
 import shlex
 import subprocess
 import sys
+import tarfile
+from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
 
+from runwright import AsyncRunwright
+from runwright.api.notebooks import NotebookHandle
 from runwright.cli.flags import split_settings
-from tests.release.reference import DOCS, PAGES
-from tests.release.surface import commands
+from tests.release.reference import DOCS, PAGES, commands
+from tests.release.tutorial import follow_tutorial
 from tests.support.server import environment
 
 ROOT = DOCS.parent
-MANUAL = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGE_FILES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+RELEASED = max(Path(__file__).with_name("manuals").iterdir())
+TAKEBRIDGE = "docs/from-takebridge.md"
 
 
-def snippets(*languages):
+@functools.cache
+def manual(which):
+    """The text of each page, by its path."""
+    if which == "present":
+        return {str(page.relative_to(ROOT)): page.read_text() for page in PAGE_FILES}
+    with tarfile.open(RELEASED) as archive:
+        pages = [name for name in archive.getnames() if re.fullmatch(r"(docs/)?[\w-]+\.md", name)]
+        return {name: archive.extractfile(name).read().decode() for name in pages}
+
+
+def snippets(which, *languages):
     """A snippet that needs a real account has the comment `not run` before it."""
-    for page in MANUAL:
-        tokens = MarkdownIt().parse(page.read_text())
+    for page, text in manual(which).items():
+        tokens = MarkdownIt().parse(text)
         for before, token in zip([tokens[0], *tokens], tokens, strict=False):
             if token.type == "fence" and token.info in languages:
                 runs = "<!-- not run" not in before.content
-                yield pytest.param(token.content, runs, id=f"{page.name}:{token.map[0] + 1}")
+                yield pytest.param(token.content, runs, id=f"{which}-{page}:{token.map[0] + 1}")
+
+
+def python_snippets():
+    """Those of both manuals, each once."""
+    both = [*snippets("released", "python"), *snippets("present", "python")]
+    return list({each.values: each for each in both}.values())
+
+
+@pytest.fixture(scope="module")
+def released_files(tmp_path_factory):
+    with tarfile.open(RELEASED) as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("released"), filter="data")
+    return folder
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
@@ -31,10 +65,12 @@ def test_generated_pages_match_the_code(path):
     assert path.read_text() == PAGES[path](), "run `make reference`"
 
 
-@pytest.mark.parametrize(("code", "runs"), list(snippets("python")))
+@pytest.mark.parametrize(("code", "runs"), python_snippets())
 def test_python_snippets_run(code, runs, tmp_path, home):
     if not runs:
         compile(code, "snippet", "exec", flags=0x2000)  # Top-level await is allowed.
+        for line in re.findall(r"^from (?:runwright|mcp_agent)\b.* import .*", code, re.M):
+            exec(line, {})
         return
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (script := tmp_path / "snippet.py").write_text(code)
@@ -50,14 +86,29 @@ def test_python_snippets_run(code, runs, tmp_path, home):
         assert promised in ran.stdout
 
 
+@pytest.mark.anyio
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("which", ["present", "released"])
+async def test_the_tutorial(which, tmp_path):
+    await follow_tutorial(manual(which)["docs/tutorial.md"], tmp_path)
+
+
+def test_the_released_story_runs(released_files):
+    story = [sys.executable, released_files / "examples" / "invoice_story.py"]
+    ran = subprocess.run(story, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert "Unread invoices: 500 EUR" in ran.stdout
+
+
 def test_json_snippets_parse():
-    for snippet in snippets("json"):
+    for snippet in snippets("present", "json"):
         assert json.loads(snippet.values[0]), snippet.id
 
 
-def test_shell_snippets_use_real_commands_and_flags():
+@pytest.mark.parametrize("which", ["present", "released"])
+def test_shell_snippets_use_real_commands_and_flags(which):
     known = dict(commands())
-    script = "".join(snippet.values[0] for snippet in snippets("sh", "bash", "console"))
+    script = "".join(snippet.values[0] for snippet in snippets(which, "sh", "bash", "console"))
     lines = re.findall(r"(?:^|[/(]|\| )runwright ([^|>)\n]*)", script.replace("\\\n", " "), re.M)
     assert len(lines) > 20
     for line in lines:
@@ -67,7 +118,52 @@ def test_shell_snippets_use_real_commands_and_flags():
         assert {word for word in words if word.startswith("--")} <= flags, line
 
 
-@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def names_in_reference(text):
+    """Each command, flag, variable, tool, argument, field and URI, with what it belongs to."""
+    names, tool = set(), None
+    for line in text.splitlines():
+        if line.startswith("#"):
+            tool = line if line.startswith("### ") else None
+        elif line.startswith("Gives "):
+            names |= {(tool, "gives", name) for name in re.findall(r"`(.+?)`", line)}
+        elif line.startswith("| `"):
+            first, second = line.split(" | ")[:2]
+            names |= {(tool, first, name) for name in ["", *re.findall(r"`(.+?)`", second)]}
+    return names
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_the_released_reference_still_holds(path):
+    released = names_in_reference(manual("released")[f"docs/{path.name}"])
+    assert len(released) > 200
+    assert released - names_in_reference(PAGES[path]()) == set()
+
+
+@pytest.mark.parametrize("which", ["present", "released"])
+def test_the_python_api_has_the_methods_and_parameters_that_are_shown(which, home):
+    client, checked = AsyncRunwright(home=home), 0
+    for section in manual(which)["docs/python-api.md"].split("\n## `client.")[1:]:
+        areas = re.findall(r"client\.(\w+)", "client." + section.partition("\n")[0])
+        owners = [*(getattr(client, area) for area in areas), NotebookHandle]
+        first_cells = "".join(re.findall(r"^\| (`.*?) \|", section, re.M))
+        for name, parameters in re.findall(r"`(?:\w+\.)?(\w+)\((.*?)\)`", first_cells):
+            shown = re.findall(r"(?:^|, )\**(\w+)", parameters)
+            methods = [getattr(owner, name) for owner in owners if hasattr(owner, name)]
+            taken = [[p for p in inspect.signature(m).parameters if p != "self"] for m in methods]
+            assert shown in [[each for each in own if each in shown] for own in taken], name
+            checked += 1
+    assert checked > 70
+
+
+@pytest.mark.parametrize("which", ["present", "released"])
+def test_mcp_agent_has_the_names_that_are_shown(which):
+    rows = re.findall(r"^\| `(mcp_agent[\w.]*)`.*? \| `(\w+)", manual(which)[TAKEBRIDGE], re.M)
+    assert len(rows) > 8
+    for module, name in rows:
+        assert hasattr(importlib.import_module(module), name)
+
+
+@pytest.mark.parametrize("page", [*PAGE_FILES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         file = page.parent / target if target else page

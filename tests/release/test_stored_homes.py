@@ -10,11 +10,12 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from runwright import NotFound, Runwright, __version__
+from runwright import AsyncRunwright, NotFound, Runwright, __version__
 from runwright.testing import ModelServer
-from tests.release import killed_home
+from tests.release import killed_home, scheduled_home
 from tests.release.stored_home import CONFIRMING, HOMES
-from tests.support.server import run_cli, serve
+from tests.support.api import Api
+from tests.support.server import eventually, run_cli, serve
 
 SINCE_0_2 = [path for path in sorted(HOMES.iterdir()) if path.name != "0.1.0"]
 
@@ -104,6 +105,7 @@ async def test_work_that_was_in_flight_finishes_and_repeats_nothing(
     restore(stored, home, database_url)
     posts = tmp_path / "posts"
     settings = {"fake_client_factory": killed_home.FACTORY, "tool_search": "keyword"}
+    settings["confirm"] = "off"
     with ModelServer(killed_home.model) as models:
         env = {**models.env, "POSTS_FILE": str(posts), "PYTHONPATH": str(HOMES.parents[2])}
         async with serve(
@@ -134,3 +136,52 @@ async def test_work_that_was_in_flight_finishes_and_repeats_nothing(
     ]
     assert posts.read_text() == "third\n"
     assert not (home / "runwright.steps.db").exists()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("confirm", [None, "off"], ids=["default", "off"])
+async def test_live_schedules_go_on_from_their_state_unasked(
+    home, tmp_path, database_url, confirm, monkeypatch
+):
+    restore(scheduled_home.SCHEDULED / "0.2.0", home, database_url)
+    monkeypatch.setenv("POSTS_FILE", str(posts := tmp_path / "posts"))
+    monkeypatch.setenv("PYTHONPATH", str(HOMES.parents[2]))
+    settings = scheduled_home.SETTINGS | {"database_url": database_url}
+    posts.touch()
+
+    def posted(name):
+        return [int(line.split()[1]) for line in posts.read_text().splitlines() if name in line]
+
+    with Api() as api:
+        async with AsyncRunwright(home=home, **settings, serve_runs=False) as person:
+            state = await person.saved.state("unasked")
+            await person.saved.set_state("unasked", state | {"url": f"{api.url}/digest"})
+            async with serve(home, **settings, confirm=confirm) as agent:
+                await eventually(lambda: posted("unasked")[1:] and posted("ruled")[1:])
+                assert posted("unasked")[:2] == posted("ruled")[:2] == [8, 9] and api.writes
+                assert await person.approvals.list() == []
+
+                listed = run_cli(home, "approvals", "rules", **settings).stdout
+                assert "any request to 127.0.0.1, in saved tool unasked@1, when schedule" in listed
+                if confirm is None:  # The rules are the schedule's. Another caller is asked.
+                    code = "from sandbox_py.servers import saved\nawait saved.unasked()"
+                    ran = await agent.call("code_run", code=code)
+                    assert ran["state"] == "waiting"
+                    await agent.call("code_result", executionId=ran["executionId"], stop=True)
+
+                rules = [each for each in await person.approvals.rules() if each.schedule_id]
+                await person.approvals.revoke(*(r.id for r in rules if r.server == "slack"))
+                (asked,) = await person.approvals.wait(60)
+                assert (asked.name, asked.within) == ("slack.slack_post_message", "unasked@1")
+                await person.schedules.delete(rules[0].schedule_id)
+                assert [each.within for each in await person.approvals.rules()] == ["ruled@1"]
+
+
+@pytest.mark.anyio
+async def test_a_schedules_rules_give_way_to_a_stricter_setting(home, monkeypatch):
+    restore(scheduled_home.SCHEDULED / "0.2.0", home, None)
+    monkeypatch.setenv("PYTHONPATH", str(HOMES.parents[2]))
+    async with AsyncRunwright(home=home, **scheduled_home.SETTINGS, serve_runs=False) as person:
+        await person.saved.delete("ruled")
+        async with serve(home, **scheduled_home.SETTINGS, confirm="all"):
+            assert [each.within for each in await person.approvals.wait(60)] == ["unasked@1"]

@@ -1,4 +1,4 @@
-"""Follows docs/tutorial.md to the letter, with the official MCP client in the agent's place.
+"""Follows a tutorial to the letter, with the official MCP client in the agent's place.
 
 Each line of a `console` block's output must be part of what its command prints.
 """
@@ -11,16 +11,13 @@ import re
 import shlex
 import sys
 from itertools import pairwise
-from pathlib import Path
 
 import anyio
-import pytest
 from markdown_it import MarkdownIt
 
 from tests.support.npm import program
 from tests.support.server import eventually, serve
 
-TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
 FILESYSTEM = "@modelcontextprotocol/server-filesystem"
 
 
@@ -63,10 +60,8 @@ class Terminal:
         await eventually(shows_them)
 
 
-@pytest.mark.anyio
-@pytest.mark.timeout(600)
-async def test_the_tutorial(tmp_path):
-    terminal, tokens = Terminal(tmp_path), MarkdownIt().parse(TUTORIAL.read_text())
+async def follow_tutorial(text, tmp_path):
+    terminal, tokens = Terminal(tmp_path), MarkdownIt().parse(text)
     calls = []
     async with contextlib.AsyncExitStack() as stack:
         for before, block in pairwise(tokens):
