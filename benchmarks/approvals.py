@@ -25,7 +25,7 @@ def rows() -> Iterator[Row]:
 
 def reads() -> Iterator[Row]:
     servers, marked = {"bare": BARE_SERVER}, "--read-only-tools=bare.empty"
-    with serving(servers, marked, "--confirm=writes") as on, serving(servers, marked) as off:
+    with serving(servers, marked) as on, serving(servers, marked, "--confirm=off") as off:
         cases = {
             "a code_run with one read": partial(plan_of, 1),
             "a code_run with 50 reads": partial(plan_of, 50),

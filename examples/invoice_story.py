@@ -23,7 +23,6 @@ from runwright.tools.approvals.records import Approval
 
 SETTINGS = """\
 user = "demo"
-confirm = "writes"
 tool_search = "keyword"
 planner_model = "acme/small"
 log_level = "warning"
@@ -35,12 +34,8 @@ from sandbox_py.servers import gmail, slack
 async def main(channel: str = "#finance") -> int:
     """Post the total of the unread invoices."""
     found = await gmail.gmail_search(query="is:unread invoice")
-    if not found["successful"]:
-        raise RuntimeError(found["error"])
     total = sum(int(mail["messageText"].split()[1]) for mail in found["data"]["messages"])
-    posted = await slack.slack_post_message(channel, f"Unread invoices: {total} EUR")
-    if not posted["successful"]:
-        raise RuntimeError(posted["error"])
+    await slack.slack_post_message(channel, f"Unread invoices: {total} EUR")
     return total
 '''
 NEW_INVOICE = {"subject": "Invoice 19", "messageText": "Due: 80 EUR", "labelIds": ["UNREAD"]}
