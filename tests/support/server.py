@@ -36,7 +36,7 @@ from runwright.store.tokens import Tokens
 RUNWRIGHT = [sys.executable, "-m", "runwright"]
 GENERATIONS = ["legacy", "2026-07-28"]
 TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
-PATIENCE_SECONDS = 90
+PATIENCE_SECONDS = int(os.environ.get("TEST_PATIENCE", 90))
 
 
 def environment(home, env=None, **settings):
