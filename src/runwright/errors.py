@@ -3,6 +3,8 @@
 A message names the cause and the fix, and never holds a secret.
 """
 
+import errno
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -40,6 +42,16 @@ class Unavailable(RunwrightError):
 
 class DatabaseDown(Unavailable):
     """The database can't be reached or written. Work in progress can be resumed later."""
+
+
+def explain(error: Exception) -> str:
+    """Give what a user may be told about any error. An unexpected one is logged whole."""
+    if isinstance(error, RunwrightError):
+        return str(error)
+    logging.getLogger(__name__).error("A call failed", exc_info=error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "The server's disk is full. Free some space, then try again."
+    return f"Internal error ({type(error).__name__}). The server's log has the details."
 
 
 def describe_problems(error: "ValidationError", label: Callable[[str], str] = str) -> str:

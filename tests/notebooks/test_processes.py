@@ -216,7 +216,7 @@ async def test_a_holder_that_was_taken_for_dead_stores_nothing(make_app, home, d
     await app.notebooks.update_cell(*IDS, "forever", source)
     running = asyncio.create_task(app.notebooks.execute(*IDS, "forever", 200))
     await stored(app.notebooks, "running")
-    await app.db.write(Connection.execute, update(tables.notebooks).values(holder="another"))
+    await app.db.write(Connection.execute, update(tables.notebooks).values(kernel_owner="another"))
     go.touch()
     output = await running
     assert output.value == "42" and "wasn't stored" in output.notice
@@ -228,7 +228,7 @@ async def test_a_holder_that_was_taken_for_dead_stores_nothing(make_app, home, d
 async def test_a_cell_that_ends_while_postgres_is_down_gives_its_result(
     make_app, home, monkeypatch, caplog, is_relayed
 ):
-    monkeypatch.setattr("runwright.notebooks.execution.runner.STORE_SECONDS", 0.1)
+    monkeypatch.setattr("runwright.notebooks.execution.writer.STORE_SECONDS", 0.1)
     with own_postgres() as cluster:
         holder, other = (make_app(database_url=cluster.url) for _ in range(2))
         await create_book(holder.notebooks)

@@ -9,7 +9,7 @@ import re
 import shlex
 from pathlib import Path
 
-from runwright.sandbox.results import CellResult
+from runwright.sandbox.results import CellOutput
 from runwright.settings import Settings
 
 MOST_NAMES = 200
@@ -22,7 +22,7 @@ SOUNDS_MISSING = re.compile(
 INSTALL = "install its package with deps_install, or with `%pip install NAME`."
 
 
-def advice(settings: Settings, folder: Path | None, source: str, result: CellResult) -> str | None:
+def advice(settings: Settings, folder: Path | None, source: str, result: CellOutput) -> str | None:
     """`folder` is where the notebook's file was, if it had one. This blocks."""
     error = result.error
     is_open = folder is not None and settings.workdir is not None
@@ -70,7 +70,7 @@ def _find_module(folder: Path, module: str) -> str | None:
     return next((str(path.relative_to(folder)) for path in found), None)
 
 
-def _names(source: str, result: CellResult) -> list[str]:
+def _names(source: str, result: CellOutput) -> list[str]:
     """What may be the missing file. Many libraries name it only in their message, or not at all."""
     message = (result.error.message if result.error else result.stderr)[:2000]
     names = [result.error.missing_file] if result.error and result.error.missing_file else []

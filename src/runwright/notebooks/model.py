@@ -1,11 +1,15 @@
 """Notebooks, cells and outputs, as the service takes and gives them."""
 
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from runwright.notebooks.display_text import display_text
+from runwright.sandbox.results import CellOutput as CellOutput
+from runwright.sandbox.results import Display as Display
+from runwright.sandbox.results import FileInfo as FileInfo
+from runwright.sandbox.results import RaisedError as RaisedError
+from runwright.sandbox.results import Record as Record
 
 Language = Literal["typescript", "javascript", "python"]
 CellType = Literal["code", "markdown", "raw"]
@@ -23,41 +27,6 @@ def tags_in(extras: dict[str, Any]) -> list[str]:
     return list(extras.get("metadata", {}).get("tags", []))
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, defer_build=True, ser_json_bytes="base64", val_json_bytes="base64"
-    )
-
-
-class Display(Record):
-    """A rich output. Guest code or a file made it, so it is untrusted."""
-
-    data: dict[str, Any]
-    """A Jupyter MIME bundle. Every value but a JSON type's is text; images are in base64."""
-    is_value: bool = False
-    stdout_offset: int = 0
-    """How many characters of the whole stdout came before it."""
-    stderr_offset: int = 0
-    metadata: dict[str, Any] = Field(default_factory=dict)
-    display_id: str | None = None
-    """A later display with this id, also of another cell, replaces its content."""
-
-    @property
-    def text(self) -> str:
-        return display_text(self.data)
-
-
-class RaisedError(Record):
-    name: str
-    message: str
-
-
-class FileInfo(Record):
-    path: str
-    """From the notebook's working folder."""
-    size: int
-
-
 class FileListing(Record):
     files: list[FileInfo]
     truncated: bool
@@ -70,52 +39,6 @@ class FileChunk(Record):
     is_text: bool
     version: str
     """Changes when the file does."""
-
-
-class CellOutput(Record):
-    """What a cell's latest run gave, or has given so far."""
-
-    state: Literal["running", "finished", "interrupted"] = "finished"
-    stdout: str = ""
-    stderr: str = ""
-    exit_code: int | None = 0
-    """None while it runs."""
-    duration_ms: float = 0
-    timed_out: bool = False
-    stopped: bool = False
-    truncated: bool = False
-    displays: list[Display] = Field(default_factory=list)
-    error: RaisedError | None = None
-    restored: bool = False
-    """The kernel died, and a fresh one has the variables from before the cell."""
-    lost: list[str] = Field(default_factory=list)
-    """The variables that didn't come back after a crash, an eviction or the server's restart."""
-    files: list[FileInfo] = Field(default_factory=list)
-    """Those that it made or changed in the working folder."""
-    exited: bool = False
-    """It ended with `sys.exit`."""
-    notice: str | None = None
-    """What the reader should know besides, such as that earlier variables are gone."""
-    cell_version: int = 1
-    """The version of the cell that ran."""
-    execution_count: int | None = None
-    jupyter: list[dict[str, Any]] | None = None
-    """The outputs exactly as an opened `.ipynb` had them."""
-    widgets: dict[str, Any] = Field(default_factory=dict)
-    """The state of the Jupyter widgets that it made or changed, by id."""
-
-    @property
-    def success(self) -> bool:
-        return self.exit_code == 0
-
-    @property
-    def value(self) -> str | None:
-        """A Python cell's last expression, as text."""
-        return next((shown.text for shown in self.displays if shown.is_value), None)
-
-    def with_notice(self, notice: str | None) -> Self:
-        both = " ".join(filter(None, (self.notice, notice)))
-        return self.model_copy(update={"notice": both or None})
 
 
 class NewCell(Record):

@@ -1,4 +1,4 @@
-"""Turns what the sandbox gives into a `CellOutput`, and clips one for a reader."""
+"""Checks what guest code put in a `CellOutput`, and clips one for a reader."""
 
 import itertools
 import re
@@ -9,8 +9,8 @@ from pydantic_core import from_json, to_json
 
 from runwright.notebooks.model import CellOutput, Display, FileInfo, RaisedError
 from runwright.notebooks.terminal import as_on_a_terminal
-from runwright.sandbox import results
 from runwright.sandbox.output import Output, clip
+from runwright.sandbox.results import STOPPED_EXIT_CODE
 from runwright.settings import Settings
 from runwright.unicode import without_surrogates
 
@@ -19,37 +19,20 @@ HOW_TO_GET_THE_REST = "cell_output has the rest"
 INTERRUPTED = "The cell was interrupted: the process that ran it ended, or lost the database."
 
 
-def finished_output(
-    result: results.CellResult, cell_version: int, files: list[FileInfo]
-) -> CellOutput:
-    error = result.error and RaisedError(
-        name=without_surrogates(result.error.name), message=without_surrogates(result.error.message)
-    )
-    return CellOutput(
-        stdout=without_surrogates(result.stdout),
-        stderr=without_surrogates(result.stderr),
-        exit_code=result.exit_code,
-        duration_ms=result.duration_ms,
-        timed_out=result.timed_out,
-        stopped=result.stopped,
-        truncated=result.truncated,
-        displays=[checked_display(shown) for shown in result.displays],
-        error=error,
-        restored=result.restored,
-        lost=[without_surrogates(name) for name in result.lost],
-        files=files,
-        exited=result.exited,
-        notice=result.notice and without_surrogates(result.notice),
-        widgets=result.widgets if _reads_back(result.widgets) else {},
-        cell_version=cell_version,
-    )
+def checked_output(output: CellOutput, files: list[FileInfo]) -> CellOutput:
+    """Give a cell's output with its files, and without what couldn't be stored or shown."""
+    if not (files or output.displays or output.widgets):
+        return output
+    displays = [checked_display(shown) for shown in output.displays]
+    widgets = output.widgets if _reads_back(output.widgets) else {}
+    return output.model_copy(update={"files": files, "displays": displays, "widgets": widgets})
 
 
 def output_so_far(live: Output, cell_version: int, duration_ms: float) -> CellOutput:
     return CellOutput(
         state="running",
-        stdout=without_surrogates(live.stdout.text()),
-        stderr=without_surrogates(live.stderr.text()),
+        stdout=live.stdout.text(),
+        stderr=live.stderr.text(),
         exit_code=None,
         duration_ms=duration_ms,
         displays=[checked_display(shown) for shown in live.displays],
@@ -59,7 +42,7 @@ def output_so_far(live: Output, cell_version: int, duration_ms: float) -> CellOu
 
 def interrupted(output: CellOutput, why: str = INTERRUPTED) -> CellOutput:
     stderr = f"{output.stderr.rstrip()}\n{why}\n".lstrip()
-    ending = {"state": "interrupted", "exit_code": results.STOPPED_EXIT_CODE, "stderr": stderr}
+    ending = {"state": "interrupted", "exit_code": STOPPED_EXIT_CODE, "stderr": stderr}
     return output.model_copy(update=ending)
 
 
@@ -123,7 +106,7 @@ def output_columns(settings: Settings, output: CellOutput | None) -> dict[str, A
     }
 
 
-def checked_display(shown: results.Display) -> Display:
+def checked_display(shown: Display) -> Display:
     """Without the parts that aren't what their MIME type promises."""
     data: dict[str, Any] = {}
     for mime_type, value in shown.data.items():

@@ -1,9 +1,10 @@
-"""Notebooks, for every door."""
+"""Notebooks, for every interface."""
 
 import asyncio
 import contextlib
 import secrets
 import time
+from collections import deque
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -13,13 +14,12 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
+from runwright.errors import DatabaseDown, InvalidInput, NotFound
 from runwright.notebooks import history, storage
 from runwright.notebooks.checks import (
     check_background,
@@ -29,11 +29,18 @@ from runwright.notebooks.checks import (
     checked_document,
     checked_title,
 )
-from runwright.notebooks.execution import queue, state
-from runwright.notebooks.execution.queue import Batch
-from runwright.notebooks.execution.requests import FileRequest, KernelReply, KernelRequest
-from runwright.notebooks.execution.router import Router
-from runwright.notebooks.execution.runner import OutputListener
+from runwright.notebooks.execution import state
+from runwright.notebooks.execution.requests import (
+    CELL,
+    RUN_ALL_CELL,
+    FileRequest,
+    KernelReply,
+    KernelRequest,
+)
+from runwright.notebooks.execution.requests import Caller as Caller
+from runwright.notebooks.execution.rights import KernelRights
+from runwright.notebooks.execution.services import Services
+from runwright.notebooks.execution.session import CellOperation, NotebookSession, stopped
 from runwright.notebooks.filenames import DEPENDENCY_FILES, check_filename, language_of
 from runwright.notebooks.model import (
     SKIP_TAG,
@@ -45,7 +52,6 @@ from runwright.notebooks.model import (
     Document,
     Format,
     HistoryEntry,
-    Inputs,
     KernelStatus,
     Language,
     NewCell,
@@ -56,8 +62,8 @@ from runwright.notebooks.ordering import ids_in_order
 from runwright.notebooks.parameters import inputs_by_cell, with_parameters
 from runwright.notebooks.reserve import DiskReserve
 from runwright.notebooks.transfer import NotebookFiles
+from runwright.operations.service import REQUEST, ActiveOperation, CutShort, Kind, Operations
 from runwright.sandbox.broker import Broker
-from runwright.sandbox.results import STOPPED_EXIT_CODE
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 from runwright.store.database import Database
@@ -71,29 +77,6 @@ MOST_KERNELS_FOR_WARMING = 4
 LIVENESS_SECONDS = 0.5
 LONGEST_REST_SECONDS = 1
 QUEUED = "It is waiting for its turn."
-STOPPED_IN_QUEUE = CellOutput(
-    stderr="Stopped before it started.\n", exit_code=STOPPED_EXIT_CODE, stopped=True
-)
-
-
-@dataclass
-class Caller:
-    """Who has asked for cells to run."""
-
-    on_page: bool = False
-    """A person on the page, who may use an agent's kernel whatever its rights are."""
-    listener: OutputListener | None = None
-    has_left: bool = False
-    batch: Batch | None = None
-
-    async def leave(self) -> None:
-        """Call this before answering a request whose cells go on.
-
-        Any process can then follow them, and a refusal is stored as the cell's output.
-        """
-        self.has_left = True
-        if self.batch:
-            await asyncio.shield(self.batch.store())
 
 
 class Notebooks:
@@ -104,6 +87,7 @@ class Notebooks:
         settings: Settings,
         db: Database,
         presence: Presence,
+        operations: Operations,
         sandbox: Sandbox,
         broker_for: Callable[[str], Broker],
     ) -> None:
@@ -112,7 +96,19 @@ class Notebooks:
         self._sandbox = sandbox
         self._reserve = DiskReserve(settings.home)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._router = Router(settings, db, presence, sandbox, broker_for)
+        self._operations = operations
+        rights = KernelRights(settings)
+        self._services = Services(settings, db, presence, operations, sandbox, broker_for, rights)
+        self._sessions = WeakValueDictionary[tuple[str, str], NotebookSession]()
+        cells = Kind(self._serve, partial(state.on_cells_changed, settings))
+        operations.kinds |= {CELL: cells, RUN_ALL_CELL: cells, REQUEST: Kind(self._serve)}
+
+    def session(self, user: str, notebook_id: str) -> NotebookSession:
+        """Give the object that runs the notebook's cells. Each request to it checks the user."""
+        if (session := self._sessions.get((user, notebook_id))) is None:
+            session = NotebookSession(self._services, user, notebook_id)
+            self._sessions[user, notebook_id] = session
+        return session
 
     async def create(
         self,
@@ -160,7 +156,7 @@ class Notebooks:
     async def export(self, user: str, notebook_id: str, format: Format = "srcmd") -> str:
         from runwright.notebooks.formats import files
 
-        await self._router.mark_interrupted(user, notebook_id)
+        await self.session(user, notebook_id).interrupt_abandoned()
         async with self._turn(user):
             document = await self._db.read(storage.read_document, user, notebook_id, format)
             return await asyncio.to_thread(files.render, self._settings, document, format)
@@ -175,7 +171,7 @@ class Notebooks:
         from runwright.notebooks.formats import files
 
         target = files.full_path(path)
-        await self._router.mark_interrupted(user, notebook_id)
+        await self.session(user, notebook_id).interrupt_abandoned()
         format = await asyncio.to_thread(files.check_target, self._settings, target, format)
         document = await self._db.read(storage.read_document, user, notebook_id, format)
         return format, await asyncio.to_thread(files.save, self._settings, document, target, format)
@@ -207,17 +203,17 @@ class Notebooks:
 
     async def changes(self, user: str, notebook_id: str, since: int = 0) -> Changes:
         """What any process changed after revision `since`. With 0, the whole notebook."""
-        await self._router.mark_interrupted(user, notebook_id)
+        await self.session(user, notebook_id).interrupt_abandoned()
         return await self._db.read(storage.read_changes, user, notebook_id, since)
 
     async def delete(self, user: str, notebook_id: str) -> None:
         async def remove_files() -> None:
             await self.get(user, notebook_id)
-            await self._router.discard(user, notebook_id, None)
+            await self.session(user, notebook_id).discard(None)
 
         remove = partial(self._db.write, storage.remove, user, notebook_id)
-        holder = await self._reserve.spend_on(remove, remove_files)
-        await self._router.discard(user, notebook_id, holder)
+        kernel_owner = await self._reserve.spend_on(remove, remove_files)
+        await self.session(user, notebook_id).discard(kernel_owner)
         await self._reserve.fill()
 
     async def cells(self, user: str, notebook_id: str) -> list[Cell]:
@@ -304,14 +300,14 @@ class Notebooks:
         self, user: str, notebook_id: str, cell_id: str, *, keep: bool = True
     ) -> None:
         """With `keep`, it stays in the history."""
-        if await self._router.is_running(user, notebook_id, cell_id):
+        is_here = self.session(user, notebook_id).is_running(cell_id)
+        if is_here or cell_id in await self._db.read(state.running_cells, user, notebook_id):
             await self.stop(user, notebook_id, cell_id)
         await self._db.write(storage.delete_cell, user, notebook_id, cell_id, keep=keep)
 
     def files(self, user: str, notebook_id: str, caller: Caller | None = None) -> NotebookFiles:
         def send(file: FileRequest) -> Awaitable[KernelReply]:
-            request = KernelRequest(kind="file", notebook_id=notebook_id, file=file)
-            submit = partial(self._submit, user, request, caller)
+            submit = partial(self.session(user, notebook_id).ask, "file", caller, file=file)
             return self._reserve.spend_on(submit) if file.action == "delete" else submit()
 
         return NotebookFiles(send)
@@ -331,10 +327,7 @@ class Notebooks:
         caller: Caller | None = None,
     ) -> CellOutput:
         """Run a cell and store its output. Cancelling this stops the cell."""
-        self._check_timeout(timeout)
-        caller = caller or Caller()
-        async with self._router.queue.batch(user, notebook_id, [cell_id]) as caller.batch:
-            return await self._execute(caller.batch, cell_id, timeout, caller)
+        return await self.session(user, notebook_id).start_cell(cell_id, timeout, caller).result()
 
     async def execute_all(
         self,
@@ -354,60 +347,53 @@ class Notebooks:
         Cells named in `background` go on until the others have run, and are given last.
         `on_start` gets each cell, how many have run before it, and how many there are.
         """
-        self._check_timeout(timeout)
-        ids = (user, notebook_id)
+        ids, session = (user, notebook_id), self.session(user, notebook_id)
+        session.check_timeout(timeout)  # Before a restart, so that a refused call changes nothing.
         every = await self.cells(*ids)
         code = [cell for cell in every if cell.filename and cell.filename not in DEPENDENCY_FILES]
         code = [cell for cell in code if SKIP_TAG not in cell.tags]
         check_background(background, code)
         inputs = inputs_by_cell(code, parameters or {})
-        caller = caller or Caller()
         if restart:
             await self.restart(*ids, caller)
-        servers: list[tuple[Cell, asyncio.Task[CellOutput]]] = []
-        async with self._router.queue.batch(*ids, [cell.id for cell in code]) as batch:
-            caller.batch, done = batch, 0
-            try:
-                for done, cell in enumerate(code):
-                    if on_start:
-                        on_start(cell, done, len(code))
-                    run = partial(self._execute, batch, cell.id, inputs=inputs.get(cell.id))
-                    if await batch.was_removed(cell.id):
-                        if cell.id not in await self._db.read(ids_in_order, notebook_id):
-                            continue
-                        output = STOPPED_IN_QUEUE
-                    elif cell.filename in background:
-                        # An install must not use up the cell's head start.
-                        await self.install(*ids, [], language_of(str(cell.filename)))
-                        task = asyncio.create_task(run(self._settings.max_cell_timeout, Caller()))
-                        servers.append((cell, task))
-                        await asyncio.wait([task], timeout=self._settings.background_wait)
-                        if not task.done():
-                            continue
-                        output = servers.pop()[1].result()
-                    else:
-                        output = await run(timeout, caller)
-                    await batch.remove(cell.id)
+        servers: list[tuple[Cell, CellOperation]] = []
+        queued = deque(session.queue_cells([cell.id for cell in code]))
+        try:
+            for done, cell in enumerate(code):
+                if on_start:
+                    on_start(cell, done, len(code))
+                is_server = cell.filename in background
+                if is_server:  # An install must not use up the cell's head start.
+                    await self.install(*ids, [], language_of(str(cell.filename)))
+                await self._operations.refresh(queued[0])
+                given = (self._settings.max_cell_timeout, None) if is_server else (timeout, caller)
+                operation = session.start_cell(queued.popleft(), *given, inputs.get(cell.id))
+                if is_server:
+                    servers.append((cell, operation))
+                    await asyncio.wait([operation.task], timeout=self._settings.background_wait)
+                    if not operation.has_ended:
+                        continue
+                    servers.pop()
+                if output := await self._output_unless_deleted(operation):
                     yield cell, output
                     has_exited = output.exited and output.success
                     if has_exited or (cell.failed(output) and not allow_errors):
                         break
-            finally:
-                for cell, task in servers:
-                    await self.stop(*ids, cell.id)
-                    await task
-                await batch.skip(cell.id for cell in code[done + 1 :])
-        for cell, task in servers:
-            output = task.result()  # A server that had to be stopped has not failed.
+        finally:
+            await self._end_run_all(session, queued, [operation for _, operation in servers])
+        for cell, operation in servers:
+            output = await operation.result()  # A server that had to be stopped has not failed.
             yield cell, output.model_copy(update={"exit_code": 0}) if output.stopped else output
 
     async def activity(self, user: str, notebook_id: str) -> Activity:
         """The cells that are running or waiting to, in any process."""
-        await self._router.mark_interrupted(user, notebook_id)
+        await self.session(user, notebook_id).interrupt_abandoned()
         return await self._db.read(state.read_activity, user, notebook_id)
 
     async def kernel_status(self, user: str, notebook_id: str) -> KernelStatus:
-        return await self._router.status(user, notebook_id)
+        running, unfinished = await self._db.read(state.work_in_progress, user, notebook_id)
+        is_busy = bool(running) or any(each.state == "queued" for each in unfinished)
+        return await self.session(user, notebook_id).ownership.status(is_busy)
 
     async def output(
         self, user: str, notebook_id: str, cell_id: str, wait: float = 0
@@ -419,7 +405,7 @@ class Notebooks:
         deadline = time.monotonic() + wait
         # A process that dies notifies nobody.
         async for _ in self._db.changes(
-            queue.topic(notebook_id), every=min(wait, LIVENESS_SECONDS)
+            state.topic(notebook_id), every=min(wait, LIVENESS_SECONDS)
         ):
             await self.cell(user, notebook_id, cell_id)
             active = await self.activity(user, notebook_id)
@@ -436,35 +422,32 @@ class Notebooks:
 
     async def stop(self, user: str, notebook_id: str, cell_id: str) -> None:
         """Stop a cell, if it is running or waiting to."""
-        request = KernelRequest(kind="stop", notebook_id=notebook_id, cell_id=cell_id)
-        if cell_id in (await self.activity(user, notebook_id)).queued:
-            await self._db.write(queue.withdraw, user, notebook_id, [cell_id])
-        await self._router.submit(user, request)
+        await self._withdraw_from_run_all(user, notebook_id, cell_id)
+        await self.session(user, notebook_id).ask("stop", cell_id=cell_id)
 
     async def stop_all(self, user: str, notebook_id: str) -> None:
-        """Those that wait go first, or each would start in turn."""
-        active = await self.activity(user, notebook_id)
-        await self._db.write(queue.withdraw, user, notebook_id, active.queued)
+        """Stop all cells. Those that wait go first, or each would start in turn."""
+        await self.get(user, notebook_id)
+        await self._withdraw_from_run_all(user, notebook_id, None)
         active = await self.activity(user, notebook_id)
         for cell_id in (*active.queued, *active.running):
             await self.stop(user, notebook_id, cell_id)
 
     async def restart(self, user: str, notebook_id: str, caller: Caller | None = None) -> None:
         """Stop all cells and drop the variables. Files and packages stay."""
-        await self._submit(user, KernelRequest(kind="restart", notebook_id=notebook_id), caller)
+        await self.session(user, notebook_id).ask("restart", caller)
 
     async def install(
         self, user: str, notebook_id: str, packages: Sequence[str], language: Language | None = None
     ) -> list[str]:
         """Install packages and add them to the dependency cell. Gives the versions of its list."""
         names = [packages] if isinstance(packages, str) else list(packages)
-        request = KernelRequest(
-            kind="install", notebook_id=notebook_id, packages=names, language=language
-        )
-        return (await self._submit(user, request)).versions
+        session = self.session(user, notebook_id)
+        return (await session.ask("install", packages=names, language=language)).versions
 
     async def aclose(self) -> None:
-        await self._router.aclose()
+        """Call this once the operations have closed, which stops the cells."""
+        await self._services.tasks.aclose()
 
     @contextlib.asynccontextmanager
     async def _turn(self, user: str) -> AsyncIterator[None]:
@@ -489,42 +472,52 @@ class Notebooks:
         document = await asyncio.to_thread(checked_document, self._settings, document)
         return await self._db.write(storage.create, self._settings, user, notebook_id, document)
 
-    async def _execute(
-        self,
-        batch: Batch,
-        cell_id: str,
-        timeout: float | None,
-        caller: Caller,
-        inputs: Inputs | None = None,
-    ) -> CellOutput:
-        request = KernelRequest(
-            kind="execute",
-            notebook_id=batch.notebook_id,
-            cell_id=cell_id,
-            batch=batch.id,
-            timeout=timeout,
-            inputs=inputs,
+    async def _serve(self, operation: ActiveOperation[Any], sent: str) -> str:
+        """Carry out a request that another process has sent to this kernel owner."""
+        request = KernelRequest.model_validate_json(sent)
+        session = self.session(operation.owner, request.notebook_id)
+        is_cell = request.kind == "execute"
+        reply = await (
+            session.run_cell(operation, request) if is_cell else session.perform(request)
         )
+        return reply.model_dump_json(exclude_defaults=True)
+
+    async def _output_unless_deleted(self, operation: CellOperation) -> CellOutput | None:
+        """Wait for a cell of a run of all cells. It may have been stopped or deleted by now."""
         try:
-            output = (await self._submit(batch.user, request, caller)).output
-        except RunwrightError as error:
-            if not caller.has_left:
+            return await operation.result()
+        except CutShort:
+            return stopped()
+        except NotFound:
+            if operation.part in await self._db.read(ids_in_order, str(operation.subject)):
                 raise
-            output = CellOutput(stderr=f"{error}\n", exit_code=1)
-            ids = (batch.user, batch.notebook_id, cell_id)
-            await self._db.write(state.store_refusal, self._settings, *ids, output)
-        assert output is not None
-        return output
+            return None
 
-    async def _submit(
-        self, user: str, request: KernelRequest, caller: Caller | None = None
-    ) -> KernelReply:
-        if not (caller and caller.on_page):
-            request = request.model_copy(update={"profile": self._router.profile})
-        return await self._router.submit(user, request, caller.listener if caller else None)
+    async def _end_run_all(
+        self,
+        session: NotebookSession,
+        skipped: Sequence[CellOperation],
+        servers: list[CellOperation],
+    ) -> None:
+        await self._operations.discard(*skipped)
+        with contextlib.suppress(DatabaseDown, NotFound):
+            if cell_ids := [str(operation.part) for operation in skipped]:
+                await self._db.write(state.mark_skipped, session.user, session.id, cell_ids)
+        try:
+            for operation in servers:
+                await session.ask("stop", cell_id=operation.part)
+                await operation.result()
+        finally:
+            for operation in servers:
+                operation.cancel()
 
-    def _check_timeout(self, timeout: float | None) -> None:
-        """Before a restart or an install, so that a refused call changes nothing."""
-        most = self._settings.max_cell_timeout
-        if timeout is not None and not 0 < timeout <= most:
-            raise InvalidInput(f"Give a timeout in seconds, above 0 and at most {most:g}.")
+    async def _withdraw_from_run_all(
+        self, user: str, notebook_id: str, cell_id: str | None
+    ) -> None:
+        """Cancel one queued cell or all. The kernel owner knows of them only in their turn."""
+        running, unfinished = await self._db.read(state.work_in_progress, user, notebook_id)
+        queued = [
+            each for each in unfinished if each.kind == RUN_ALL_CELL and each.state == "queued"
+        ]
+        wanted = [each for each in queued if cell_id in (None, each.part)]
+        await self._operations.cancel(*(each for each in wanted if each.part not in running))

@@ -45,10 +45,11 @@ from runwright.settings import Settings
 from runwright.store import search as word_search
 from runwright.store.database import upsert
 from runwright.store.schema import now
-from runwright.store.tables.notebooks import cells, notebooks, outputs, queue
+from runwright.store.tables.notebooks import cells, notebooks, outputs
+from runwright.store.tables.operations import operations
 
 NOTEBOOK_COLUMNS = [
-    column for column in notebooks.c if column.name not in ("extras", "holder_profile")
+    column for column in notebooks.c if column.name not in ("extras", "kernel_rights")
 ]
 CELL_COLUMNS = (
     *cells.c["id", "type", "content", "filename", "version", "unread"],
@@ -133,10 +134,10 @@ def create(
 
 
 def remove(connection: Connection, user: str, notebook_id: str) -> str | None:
-    """Delete a notebook. Gives the process that held it."""
-    holder: str | None = touch(connection, user, notebook_id).holder
+    """Delete a notebook. Gives the process that owned its kernel."""
+    kernel_owner: str | None = touch(connection, user, notebook_id).kernel_owner
     connection.execute(delete(notebooks).where(notebooks.c.id == notebook_id))
-    return holder
+    return kernel_owner
 
 
 def search(
@@ -205,13 +206,13 @@ def read_changes(connection: Connection, user: str, notebook_id: str, since: int
         ran = select(outputs.c.cell_id).where(
             outputs.c.notebook_id == notebook_id, outputs.c.revision > since
         )
-        wanted = select(*CELL_COLUMNS, cells.c.position, *outputs.c["brief", "stale"])
+        wanted = select(*CELL_COLUMNS, cells.c.position, *outputs.c["brief", "stale", "running_in"])
         wanted = wanted.outerjoin(outputs)
         wanted = wanted.where(cells.c.notebook_id == notebook_id, cells.c.id.in_(edited.union(ran)))
         rows = sorted(connection.execute(wanted), key=lambda row: row.position)
-        queued = set(
-            connection.scalars(select(queue.c.cell_id).where(queue.c.notebook_id == notebook_id))
-        )
+        is_queued = (operations.c.subject == notebook_id) & (operations.c.state == "queued")
+        queued = set(connection.scalars(select(operations.c.part).where(is_queued)))
+        queued |= {row.id for row in rows if row.running_in}
         changed = [_as_cell(row, row.brief, row.stale, queued=row.id in queued) for row in rows]
     return Changes(notebook=as_notebook(notebook), order=order, cells=changed)
 

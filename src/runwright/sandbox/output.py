@@ -7,7 +7,6 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -127,13 +126,14 @@ class Output:
         if key:
             self.updates[key] = display
         for at in places:
-            earlier = self.displays[at]
-            self.displays[at] = replace(earlier, data=display.data, metadata=display.metadata)
+            content = {"data": display.data, "metadata": display.metadata}
+            self.displays[at] = self.displays[at].model_copy(update=content)
         if not is_update:
-            offsets = self.stdout.position(), self.stderr.position()
-            self.displays.append(
-                replace(display, stdout_offset=offsets[0], stderr_offset=offsets[1])
-            )
+            place = {
+                "stdout_offset": self.stdout.position(),
+                "stderr_offset": self.stderr.position(),
+            }
+            self.displays.append(display.model_copy(update=place))
 
     def set_widget(self, model_id: str, model: dict[str, Any], size: int) -> None:
         if self._charge(("widget", model_id), size + DISPLAY_OVERHEAD_BYTES):

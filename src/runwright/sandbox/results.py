@@ -1,69 +1,100 @@
 """What comes back from the sandbox."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from runwright.sandbox.display_text import display_text
 
 TIMEOUT_EXIT_CODE = 124
 STOPPED_EXIT_CODE = 130
 
 
-@dataclass(frozen=True)
-class Display:
-    """A rich output, as a Jupyter MIME bundle: images in base64. It is untrusted."""
+class Record(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, defer_build=True, ser_json_bytes="base64", val_json_bytes="base64"
+    )
+
+
+class Display(Record):
+    """A rich output. Guest code or a file made it, so it is untrusted."""
 
     data: dict[str, Any]
+    """A Jupyter MIME bundle. Every value but a JSON type's is text; images are in base64."""
     is_value: bool = False
-    """It is the cell's last expression."""
     stdout_offset: int = 0
-    """How many characters of stdout came before it."""
+    """How many characters of the whole stdout came before it."""
     stderr_offset: int = 0
-    metadata: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = Field(default_factory=dict)
     display_id: str | None = None
-    """A later display with this id replaces `data` and `metadata`, also from another cell."""
+    """A later display with this id, also of another cell, replaces its content."""
+
+    @property
+    def text(self) -> str:
+        return display_text(self.data)
 
 
-@dataclass(frozen=True)
-class RaisedError:
+class RaisedError(Record):
     name: str
     message: str
-    missing_module: str | None = None
-    """The module that an import didn't find."""
-    missing_file: str | None = None
-    """The path that couldn't be opened, as the code gave it."""
+    missing_module: str | None = Field(None, exclude=True, repr=False)
+    """The module that an import didn't find. It serves only for advice, and is not stored."""
+    missing_file: str | None = Field(None, exclude=True, repr=False)
+    """Likewise, the path that couldn't be opened, as the code gave it."""
 
 
-@dataclass(frozen=True)
-class CellResult:
-    stdout: str
-    stderr: str
-    """Ends with the traceback, or with a line on why the cell was ended."""
-    exit_code: int
-    duration_ms: float
+class FileInfo(Record):
+    path: str
+    """From the notebook's working folder."""
+    size: int
+
+
+class CellOutput(Record):
+    """What a cell's latest run gave, or has given so far."""
+
+    state: Literal["running", "finished", "interrupted"] = "finished"
+    stdout: str = ""
+    stderr: str = ""
+    exit_code: int | None = 0
+    """None while it runs."""
+    duration_ms: float = 0
     timed_out: bool = False
     stopped: bool = False
     truncated: bool = False
-    """The middle of a stream, or some displays, went past `kept_output_limit`."""
-    displays: list[Display] = field(default_factory=list)
+    displays: list[Display] = Field(default_factory=list)
     error: RaisedError | None = None
-    """The exception that ended a Python cell."""
     restored: bool = False
     """The kernel died, and a fresh one has the variables from before the cell."""
-    lost: list[str] = field(default_factory=list)
-    """The variables that didn't come back, after a crash, an eviction or the server's restart."""
-    notice: str | None = None
-    """Says that the kernel took over an earlier one's variables, or that a `!command` failed."""
+    lost: list[str] = Field(default_factory=list)
+    """The variables that didn't come back after a crash, an eviction or the server's restart."""
+    files: list[FileInfo] = Field(default_factory=list)
+    """Those that it made or changed in the working folder."""
     exited: bool = False
-    """The cell ended with `sys.exit` or `exit`."""
-    updates: list[Display] = field(default_factory=list)
-    """The last content for each display id that the cell used. Earlier cells' displays follow."""
-    widgets: dict[str, Any] = field(default_factory=dict)
-    """The widget models that the cell made or changed, by id, as an `.ipynb` stores them."""
+    """It ended with `sys.exit`."""
+    notice: str | None = None
+    """What the reader should know besides, such as that earlier variables are gone."""
+    cell_version: int = 1
+    """The version of the cell that ran."""
+    execution_count: int | None = None
+    jupyter: list[dict[str, Any]] | None = None
+    """The outputs exactly as an opened `.ipynb` had them."""
+    widgets: dict[str, Any] = Field(default_factory=dict)
+    """The state of the Jupyter widgets that it made or changed, by id."""
+
+    @property
+    def success(self) -> bool:
+        return self.exit_code == 0
 
     @property
     def value(self) -> str | None:
-        """The last expression as text."""
-        texts = (shown.data.get("text/plain") for shown in self.displays if shown.is_value)
-        return next((text for text in texts if isinstance(text, str)), None)
+        """A Python cell's last expression, as text."""
+        return next((shown.text for shown in self.displays if shown.is_value), None)
+
+    def with_notice(self, notice: str | None) -> Self:
+        if not notice:
+            return self
+        return self.model_copy(update={"notice": " ".join(filter(None, (self.notice, notice)))})
 
 
 @dataclass(frozen=True)

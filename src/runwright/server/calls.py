@@ -7,8 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
-import anyio
-
+from runwright.concurrency import alongside
 from runwright.errors import InvalidInput
 from runwright.server.arguments import parse_arguments
 from runwright.server.results import WireResult, explain, refusal, tool_result
@@ -59,22 +58,10 @@ async def run_with_progress(
     It runs as a task of its own, which is cancelled once. Under the SDK's cancel scope, every
     await of its clean-up would be cancelled too.
     """
-    task = asyncio.create_task(work)
-    try:
+    async with alongside(work) as task:
         if send is not None:
             await _report_until_done(task, call, send)
         return await asyncio.shield(task)
-    finally:
-        await cancel_and_wait(task)
-
-
-async def cancel_and_wait(task: asyncio.Task[Any]) -> None:
-    """Lets the task clean up, also when the caller is being cancelled itself."""
-    if not task.done():
-        if not task.cancelling():
-            task.cancel()
-        with anyio.CancelScope(shield=True):
-            await asyncio.wait([task])
 
 
 async def _report_until_done(task: asyncio.Task[Any], call: Call, send: SendProgress) -> None:

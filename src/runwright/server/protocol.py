@@ -2,15 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from mcp.server import Server
 
 from runwright import __version__
 from runwright.app import App
-from runwright.server.calls import Observer, cancel_and_wait
+from runwright.server.calls import Observer
 from runwright.server.handlers.context import Identify
 from runwright.server.handlers.prompts import serve_prompts
 from runwright.server.handlers.resources import serve_resources
@@ -18,7 +17,6 @@ from runwright.server.handlers.saved import ListedTools
 from runwright.server.handlers.tasks import TaskHandlers
 from runwright.server.handlers.tools import ToolHandlers
 from runwright.server.results import explain
-from runwright.server.tasks.service import Tasks
 from runwright.server.toolset import Toolset
 
 # A client's first calls come at once, and should not wait behind the imports that runs need.
@@ -31,7 +29,6 @@ def build_server(
     toolsets: Sequence[Toolset],
     instructions: str,
     identify: Identify,
-    tasks: Tasks,
     listed: ListedTools | None,
     observe: Observer | None = None,
 ) -> Server[Any]:
@@ -42,27 +39,17 @@ def build_server(
         # No argument is mirrored in a header. Without this, each HTTP call lists all tools.
         get_tool_input_schema=lambda _name: None,
     )
-    ToolHandlers(toolsets, identify, tasks, observe, listed).serve(server)
-    TaskHandlers(identify, tasks).serve(server)
+    ToolHandlers(toolsets, identify, observe, listed).serve(server)
+    TaskHandlers(identify).serve(server)
     serve_resources(server, toolsets, identify)
     serve_prompts(server, toolsets, identify)
     return server
 
 
-@asynccontextmanager
-async def background_work(app: App) -> AsyncIterator[Tasks]:
-    """What a server does besides answering: its tasks, and runs that are queued or orphaned."""
-
-    async def serve_runs() -> None:
-        await asyncio.sleep(RUNS_DELAY_SECONDS)
-        try:
-            await app.runs.start()
-        except Exception as error:
-            logger.warning("Runs left by other processes are not served. %s", explain(error))
-
-    tasks = Tasks(app)
-    starting = asyncio.create_task(serve_runs())
+async def serve_runs(app: App) -> None:
+    """Begin to serve the runs that are queued or orphaned. A server does this besides answering."""
+    await asyncio.sleep(RUNS_DELAY_SECONDS)
     try:
-        yield tasks
-    finally:
-        await cancel_and_wait(starting)
+        await app.runs.start()
+    except Exception as error:
+        logger.warning("Runs left by other processes are not served. %s", explain(error))

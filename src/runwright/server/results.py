@@ -1,22 +1,19 @@
 """The one shape of a tool's result, and of its refusal."""
 
-import errno
 import json
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
-from runwright.errors import LimitExceeded, RunwrightError
+from runwright import errors
+from runwright.errors import LimitExceeded
 from runwright.server.hosts import shorten_outputs
 from runwright.server.toolset import Image
 from runwright.unicode import without_surrogates
 
 WireResult = dict[str, Any]
-
-logger = logging.getLogger(__name__)
 
 
 def tool_result(result: BaseModel, images: Sequence[Image], limit: int) -> WireResult:
@@ -46,13 +43,7 @@ def refusal_message(result: WireResult) -> str | None:
 
 
 def explain(error: Exception) -> str:
-    """What a client may be told about an error. The log gets the rest."""
-    if isinstance(error, RunwrightError):
-        return without_surrogates(str(error))
-    logger.error("A call failed", exc_info=error)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "The server's disk is full. Free some space, then try again."
-    return f"Internal error ({type(error).__name__}). The server's log has the details."
+    return without_surrogates(errors.explain(error))
 
 
 def json_text(model: BaseModel) -> str:

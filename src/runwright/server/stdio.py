@@ -15,11 +15,12 @@ from mcp.server.stdio import stdio_server
 from mcp_types import INVALID_REQUEST
 
 from runwright.app import App
+from runwright.concurrency import alongside
 from runwright.server.handlers.context import Context
 from runwright.server.handlers.saved import ListedTools
 from runwright.server.instructions import instructions
 from runwright.server.lines import RequestId, bounded_lines
-from runwright.server.protocol import background_work, build_server
+from runwright.server.protocol import build_server, serve_runs
 from runwright.server.toolset import Call, Toolset
 
 # Clients send SIGTERM two seconds after they have closed our input.
@@ -33,7 +34,7 @@ async def serve_stdio(app: App, toolsets: Sequence[Toolset]) -> None:
     limit = app.settings.notebook_size_limit + app.settings.body_limit
     with contextlib.closing(StandardStreams(limit)) as streams:
         async with (
-            background_work(app) as tasks,
+            alongside(serve_runs(app)),
             stdio_server(cast(Any, streams), cast(Any, streams)) as (incoming, outgoing),
         ):
             user = app.settings.user
@@ -44,9 +45,7 @@ async def serve_stdio(app: App, toolsets: Sequence[Toolset]) -> None:
 
             is_listed = app.settings.list_saved_tools
             async with contextlib.aclosing(ListedTools(identify)) as listed:
-                server = build_server(
-                    toolsets, told, identify, tasks, listed if is_listed else None
-                )
+                server = build_server(toolsets, told, identify, listed if is_listed else None)
                 server.middleware.insert(0, streams.count_open_requests)
                 changes = NotificationOptions(tools_changed=is_listed)
                 await server.run(incoming, outgoing, server.create_initialization_options(changes))

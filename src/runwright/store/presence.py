@@ -7,9 +7,9 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock
 from sqlalchemy import Connection, Row, delete, select
@@ -18,6 +18,8 @@ from runwright.errors import DatabaseDown
 from runwright.settings import Settings
 from runwright.store.database import Database, upsert
 from runwright.store.tables.processes import processes
+
+K = TypeVar("K")
 
 BEATS_PER_TIMEOUT = 5
 
@@ -53,6 +55,24 @@ class Presence:
             )
             self._heartbeat.start()
         return self.id
+
+    async def abandoned(
+        self, work: Mapping[K, str | None], is_active_here: Callable[[K], bool] = lambda _: True
+    ) -> set[K]:
+        """Find the work that no process is doing. `work` maps each piece to its process, if any.
+
+        A piece is abandoned if its process has ended. It also is if it names this process and is
+        not `is_active_here`, as happens when its end could not be stored.
+        """
+        dead = await self.dead_among({process for process in work.values() if process})
+        return {
+            key
+            for key, process in work.items()
+            if process in dead or (process == self.id and not is_active_here(key))
+        }
+
+    async def is_alive(self, process: str) -> bool:
+        return not await self.dead_among([process])
 
     async def dead_among(self, ids: Collection[str]) -> set[str]:
         """Those of `ids` that have ended. For a process elsewhere, keep asking."""

@@ -7,11 +7,10 @@ import time
 from runwright.errors import LimitExceeded
 from runwright.notebooks.execution.disk import DiskLimit
 from runwright.notebooks.execution.requests import FileRequest, KernelReply
+from runwright.notebooks.execution.services import Services
 from runwright.notebooks.folder import Folder
 from runwright.notebooks.model import FileInfo
 from runwright.sandbox.access import operator_folders
-from runwright.sandbox.service import Sandbox
-from runwright.settings import Settings
 
 # A file's time comes from a clock that may be a tick behind.
 CLOCK_TICK_NS = 20_000_000
@@ -21,44 +20,43 @@ FEW_ENTRIES = 20
 
 
 class KernelFiles:
-    def __init__(self, settings: Settings, sandbox: Sandbox, disk: DiskLimit) -> None:
-        self._settings = settings
-        self._sandbox = sandbox
+    def __init__(self, services: Services, notebook_id: str, disk: DiskLimit) -> None:
+        self._settings = services.settings
+        self._sandbox = services.sandbox
+        self._id = notebook_id
         self._disk = disk
-        self._known: dict[str, dict[str, int]] = {}
-        """When each file changed that was lately reported or uploaded, by notebook and path."""
+        self._known: dict[str, int] = {}
+        """When each file changed that was lately reported or uploaded, by path."""
 
-    async def perform(self, notebook_id: str, request: FileRequest) -> KernelReply:
+    async def perform(self, request: FileRequest) -> KernelReply:
         if request.action in ("write", "finish"):
-            await self._check_room(notebook_id, request)
-        return await asyncio.to_thread(self._perform, notebook_id, request)
+            await self._check_room(request)
+        return await asyncio.to_thread(self._perform, request)
 
-    async def changed(self, notebook_id: str, since_ns: int) -> list[FileInfo]:
+    async def changed(self, since_ns: int) -> list[FileInfo]:
         """The files made or changed since then that no earlier result has named."""
-        folder, until_ns = self._folder(notebook_id), time.time_ns()
+        folder, until_ns = self._folder(), time.time_ns()
         found, is_all = ({}, False) if self._settings.workdir else folder.scan(most=FEW_ENTRIES)
         if not is_all:
             found, _ = await asyncio.to_thread(folder.scan)
         recent = _changed_between(found, since_ns, until_ns)
-        known = self._known.pop(notebook_id, {})
-        if recent:
-            self._known[notebook_id] = {path: each.st_ctime_ns for path, each in recent.items()}
+        known, self._known = self._known, {path: each.st_ctime_ns for path, each in recent.items()}
         new = [path for path, each in recent.items() if known.get(path) != each.st_ctime_ns]
         return [FileInfo(path=path, size=recent[path].st_size) for path in new[:MOST_REPORTED]]
 
-    def is_empty(self, notebook_id: str) -> bool:
-        return next(self._sandbox.workspace(notebook_id).work.glob("*"), None) is None
+    def is_empty(self) -> bool:
+        return next(self._sandbox.workspace(self._id).work.glob("*"), None) is None
 
-    def forget(self, notebook_id: str) -> None:
-        self._known.pop(notebook_id, None)
+    def forget(self) -> None:
+        self._known = {}
 
-    def _folder(self, notebook_id: str) -> Folder:
-        root = self._settings.workdir or self._sandbox.workspace(notebook_id).work
+    def _folder(self) -> Folder:
+        root = self._settings.workdir or self._sandbox.workspace(self._id).work
         return Folder(root, closed=self._settings.home)
 
-    def _perform(self, notebook_id: str, request: FileRequest) -> KernelReply:
+    def _perform(self, request: FileRequest) -> KernelReply:
         operator_folders(self._settings)  # A --workdir that the jail refuses is refused here too.
-        folder, path = self._folder(notebook_id), request.path
+        folder, path = self._folder(), request.path
         if request.action == "list":
             return KernelReply(listing=folder.list_files(path))
         if request.action == "read":
@@ -74,17 +72,17 @@ class KernelFiles:
                 now = time.time_ns()
                 recent = _changed_between(folder.scan()[0], now - 1_000_000_000, now)
                 if uploaded := recent.get(name := os.path.normpath(path)):
-                    self._known.setdefault(notebook_id, {})[name] = uploaded.st_ctime_ns
+                    self._known[name] = uploaded.st_ctime_ns
         return KernelReply()
 
-    async def _check_room(self, notebook_id: str, request: FileRequest) -> None:
+    async def _check_room(self, request: FileRequest) -> None:
         limit, is_first = self._settings.file_size_limit, request.offset == 0
         if max(request.length, request.offset + len(request.data)) > limit:
             most = limit.human_readable()
             raise LimitExceeded(f"A file may have {most} (--file-size-limit). Split or zip it.")
         size = max(len(request.data), request.length if is_first else 0)
         if size and not self._settings.workdir:
-            await self._disk.reserve(notebook_id, size, measure=is_first)
+            await self._disk.reserve(size, measure=is_first)
 
 
 def _changed_between(

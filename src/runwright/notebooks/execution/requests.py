@@ -1,12 +1,30 @@
-"""Work that only the process that holds a notebook can do. The models are stored as JSON."""
+"""Requests that only a notebook's kernel owner can carry out. They travel to it as JSON."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import Field
 
-from runwright.notebooks.model import CellOutput, FileChunk, FileListing, Inputs, Language, Record
-from runwright.settings.profile import Profile
+from runwright.notebooks.execution.rights import StoredRights
+from runwright.notebooks.model import FileChunk, FileListing, Inputs, Language, Record
 from runwright.work import current_scopes, innermost
+
+CELL, RUN_ALL_CELL = "cell", "run_all_cell"
+"""The kinds of a cell's operation: one that was asked for alone, and one of a run of all cells."""
+
+OutputListener = Callable[[str, bytes], None]
+"""Is given each piece of "stdout" and "stderr" as it comes."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who makes a request."""
+
+    on_page: bool = False
+    """A person on the page, who may use an agent's kernel whatever its rights are."""
+    listener: OutputListener | None = None
+    """Hears a cell only if it runs in this process."""
 
 
 def notebook_scope(notebook_id: str) -> str:
@@ -18,7 +36,7 @@ def kernel_scope(notebook_id: str) -> str:
 
 
 def cell_scopes(notebook_id: str, cell_id: str, filename: str) -> list[str]:
-    """Of a cell's approvals. One Python cell that waits holds up the others."""
+    """Name the scopes of a cell's approvals. A Python cell that waits holds up the others."""
     shared = [kernel_scope(notebook_id)] if filename.endswith(".py") else []
     return [*shared, f"cell:{notebook_id}/{cell_id}"]
 
@@ -37,23 +55,18 @@ class KernelRequest(Record):
     kind: Literal["execute", "stop", "install", "restart", "discard", "file"]
     notebook_id: str
     cell_id: str = ""
-    batch: str = ""
-    """Under which the asker may have put the cell in the queue."""
     timeout: float | None = None
     file: FileRequest | None = None
     inputs: Inputs | None = None
     packages: list[str] = Field(default_factory=list)
     language: Language | None = None
-    profile: Profile | None = None
-    """The most that its code may do. None for a person on the page, who takes it as it is."""
+    rights: StoredRights | None = None
+    """The most that its code may do."""
     task: str | None = Field(default_factory=lambda: innermost(current_scopes(), "task"))
     """The MCP task that asks, by which any process finds the cell's approvals."""
 
 
 class KernelReply(Record):
-    output: CellOutput | None = None
     versions: list[str] = Field(default_factory=list)
     listing: FileListing | None = None
     chunk: FileChunk | None = None
-    error_class: str | None = None
-    error: str = ""

@@ -1,10 +1,10 @@
-"""Who holds a notebook, and its cells' outputs, in the database.
+"""A notebook's kernel owner, and its cells' outputs and activity, in the database.
 
 A warm cell costs one statement before it runs and one transaction after. Their statements are
 built once, since building one takes longer than running it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,31 +13,34 @@ from sqlalchemy import (
     Connection,
     ScalarSelect,
     bindparam,
-    delete,
     func,
     select,
     update,
 )
 
+from runwright.errors import NotFound
 from runwright.notebooks import storage
-from runwright.notebooks.execution.queue import remove, remove_from_run_all, topic
-from runwright.notebooks.execution.requests import KernelRequest
+from runwright.notebooks.execution.requests import RUN_ALL_CELL, KernelRequest
+from runwright.notebooks.execution.rights import StoredRights
 from runwright.notebooks.filenames import PACKAGE_JSON, REQUIREMENTS
 from runwright.notebooks.model import Activity, CellOutput, Display, Language
 from runwright.notebooks.ordering import AnyRow, ids_in_order
 from runwright.notebooks.outputs import interrupted, output_columns, with_updates
+from runwright.operations import records
+from runwright.operations.records import Operation
+from runwright.operations.states import State
 from runwright.settings import Settings
-from runwright.settings.profile import Profile
 from runwright.store.notifications import notify
 from runwright.store.schema import now
-from runwright.store.tables.notebooks import cells, notebooks, outputs, queue
+from runwright.store.tables.notebooks import cells, notebooks, outputs
+from runwright.store.tables.operations import operations
 
 
 @dataclass(frozen=True)
 class Target:
     """What a request needs to know of its notebook, and of its cell if it has one."""
 
-    holder: str | None
+    kernel_owner: str | None
     variables_in: str | None
     language: Language
     filename: str | None
@@ -54,7 +57,7 @@ def _revision_of(filename: str) -> ScalarSelect[Any]:
 
 
 _READ_TARGET = (
-    select(notebooks.c.holder, notebooks.c.variables_in, notebooks.c.language)
+    select(notebooks.c.kernel_owner, notebooks.c.variables_in, notebooks.c.language)
     .add_columns(cells.c.filename, cells.c.content, cells.c.version)
     .add_columns(_revision_of(REQUIREMENTS), _revision_of(PACKAGE_JSON))
     .outerjoin(cells, (cells.c.notebook_id == notebooks.c.id) & (cells.c.id == bindparam("cell")))
@@ -62,7 +65,9 @@ _READ_TARGET = (
 )
 _COUNT_CHANGE = (
     update(notebooks)
-    .where(notebooks.c.id == bindparam("notebook"), notebooks.c.holder == bindparam("process"))
+    .where(
+        notebooks.c.id == bindparam("notebook"), notebooks.c.kernel_owner == bindparam("process")
+    )
     .values(
         revision=notebooks.c.revision + 1,
         execution_count=notebooks.c.execution_count + bindparam("runs"),
@@ -73,6 +78,11 @@ _COUNT_CHANGE = (
 _SET_OUTPUT = update(outputs).where(
     outputs.c.notebook_id == bindparam("notebook"), outputs.c.cell_id == bindparam("cell")
 )
+
+
+def topic(notebook_id: str) -> str:
+    """Name the topic that is notified when one of the notebook's cells stops waiting or running."""
+    return f"notebook:{notebook_id}"
 
 
 def read_target(connection: Connection, user: str, request: KernelRequest) -> Target:
@@ -86,16 +96,16 @@ def read_target(connection: Connection, user: str, request: KernelRequest) -> Ta
 
 
 def claim(
-    connection: Connection, notebook_id: str, seen: str | None, process: str, profile: Profile
+    connection: Connection, notebook_id: str, seen: str | None, process: str, rights: StoredRights
 ) -> bool:
-    """Become the holder, unless another process was quicker."""
-    change = update(notebooks).where(_held_by(notebook_id, seen))
-    change = change.values(holder=process, holder_profile=profile.parts)
+    """Become the kernel owner, unless another process was quicker."""
+    change = update(notebooks).where(_owned_by(notebook_id, seen))
+    change = change.values(kernel_owner=process, kernel_rights=rights)
     return bool(connection.execute(change).rowcount)
 
 
-def read_holder(connection: Connection, user: str, notebook_id: str) -> AnyRow:
-    wanted = select(*notebooks.c["holder", "holder_profile", "restarted_at"])
+def read_owner(connection: Connection, user: str, notebook_id: str) -> AnyRow:
+    wanted = select(*notebooks.c["kernel_owner", "kernel_rights", "restarted_at"])
     row = connection.execute(wanted.filter_by(id=notebook_id, owner=user)).first()
     if row is None:
         raise storage.no_notebook(notebook_id)
@@ -103,9 +113,9 @@ def read_holder(connection: Connection, user: str, notebook_id: str) -> AnyRow:
 
 
 def reset(connection: Connection, notebook_id: str, seen: str | None, *, stays: bool) -> None:
-    """After a restart. Unless it `stays`, the next process to run a cell gets the kernel."""
-    fresh = {"holder": seen if stays else None, "variables_in": None, "execution_count": 0}
-    change = update(notebooks).where(_held_by(notebook_id, seen)).returning(notebooks.c.revision)
+    """Record a restart. Unless the kernel `stays`, the next process to run a cell gets it."""
+    fresh = {"kernel_owner": seen if stays else None, "variables_in": None, "execution_count": 0}
+    change = update(notebooks).where(_owned_by(notebook_id, seen)).returning(notebooks.c.revision)
     change = change.values(**fresh, restarted_at=now(), revision=notebooks.c.revision + 1)
     if revision := connection.scalar(change):
         current = outputs.c.brief.is_not(None) & outputs.c.stale.is_(None)
@@ -113,8 +123,10 @@ def reset(connection: Connection, notebook_id: str, seen: str | None, *, stays: 
         connection.execute(marking.values(stale="restarted", revision=revision))
 
 
-def _held_by(notebook_id: str, holder: str | None) -> ColumnElement[bool]:
-    return (notebooks.c.id == notebook_id) & notebooks.c.holder.is_not_distinct_from(holder)
+def _owned_by(notebook_id: str, kernel_owner: str | None) -> ColumnElement[bool]:
+    return (notebooks.c.id == notebook_id) & notebooks.c.kernel_owner.is_not_distinct_from(
+        kernel_owner
+    )
 
 
 def store_output(
@@ -129,10 +141,10 @@ def store_output(
     was_slow: bool = False,
     updates: Mapping[str, list[Display]] = {},
 ) -> bool:
-    """Stores nothing, and gives False, unless `process` still holds the notebook.
+    """Store a cell's output. Gives False instead if `process` no longer owns the kernel.
 
     `in_kernel` notes where the variables are, and `counts` gives the output an execution count.
-    A cell that `was_slow` may be in the queue, and have readers who wait for it.
+    A cell that `was_slow` may have readers who wait for it.
     `updates` has new content for the displays of other cells, by cell.
     """
     change = {"runs": int(counts), "kernel_in": process if in_kernel else None, "updated_at": now()}
@@ -145,8 +157,6 @@ def store_output(
     running_in = process if output and output.state == "running" else None
     _set_output(connection, settings, notebook, request.cell_id, output, running_in)
     if was_slow:
-        entry = (queue.c.batch == request.batch) & (queue.c.cell_id == request.cell_id)
-        connection.execute(delete(queue).where(queue.c.notebook_id == notebook.id, entry))
         notify(connection, topic(notebook.id))
     for cell_id, displays in updates.items():
         earlier = read_output(connection, notebook.id, cell_id)
@@ -173,24 +183,23 @@ def running_cells(connection: Connection, user: str, notebook_id: str) -> dict[s
     return {row.cell_id: row.running_in for row in connection.execute(running)}
 
 
+def unfinished_cells(connection: Connection, user: str, notebook_id: str) -> list[Operation]:
+    its_own = (operations.c.subject == notebook_id) & (operations.c.owner == user)
+    return records.unfinished(connection, its_own, operations.c.part.is_not(None))
+
+
 def work_in_progress(
     connection: Connection, user: str, notebook_id: str
-) -> tuple[dict[str, str], dict[str, str]]:
-    """`running_cells`, and the process of each batch in the queue."""
-    batches = select(queue.c.batch, queue.c.process).distinct()
-    rows = connection.execute(
-        batches.where(queue.c.notebook_id == notebook_id, queue.c.owner == user)
-    )
-    return running_cells(connection, user, notebook_id), {row.batch: row.process for row in rows}
+) -> tuple[dict[str, str], list[Operation]]:
+    """Give `running_cells` and `unfinished_cells`."""
+    # In this order, a cell that starts between the reads is not missed.
+    unfinished = unfinished_cells(connection, user, notebook_id)
+    return running_cells(connection, user, notebook_id), unfinished
 
 
 def read_activity(connection: Connection, user: str, notebook_id: str) -> Activity:
-    # In this order, a cell that starts or ends between the reads is never missed while it lasts.
-    waiting = select(queue.c.cell_id).where(
-        queue.c.notebook_id == notebook_id, queue.c.owner == user
-    )
-    queued = set(connection.scalars(waiting))
-    running = running_cells(connection, user, notebook_id)
+    running, unfinished = work_in_progress(connection, user, notebook_id)
+    queued = {each.part for each in unfinished if each.state == "queued"}
     order = ids_in_order(connection, notebook_id) if queued or running else []
     return Activity(
         running=[cell_id for cell_id in order if cell_id in running],
@@ -198,25 +207,47 @@ def read_activity(connection: Connection, user: str, notebook_id: str) -> Activi
     )
 
 
-def abandon(
-    connection: Connection,
-    settings: Settings,
-    user: str,
-    notebook_id: str,
-    batches: list[str],
-    dead: set[str],
+def on_cells_changed(
+    settings: Settings, connection: Connection, changed: Sequence[Operation], ending: State | None
 ) -> None:
-    """Empty the queue of batches that nobody works on."""
-    notebook = storage.touch(connection, user, notebook_id)
-    # Whoever follows such a cell must not take an earlier output for this run's.
-    promised = select(queue.c.cell_id).where(
-        queue.c.notebook_id == notebook_id, queue.c.alone, queue.c.process.in_(dead)
-    )
-    running = running_cells(connection, user, notebook_id)
-    for cell_id in set(connection.scalars(promised)) - set(running):
-        _set_output(connection, settings, notebook, cell_id, interrupted(CellOutput()))
-    remove_from_run_all(connection, user, notebook_id, queue.c.batch.in_(batches))
-    remove(connection, user, notebook_id, queue.c.batch.in_(batches))
+    """Bring outputs in line with cell operations that have been stored, or have ended.
+
+    A cell that was running needs nothing here, since its stored output shows its state.
+    """
+    queued = [each for each in changed if each.state == "queued"]
+    for user, notebook_id in sorted({(each.owner, str(each.subject)) for each in queued}):
+        try:
+            notebook = storage.touch(connection, user, notebook_id)
+        except NotFound:
+            continue
+        own = [each for each in queued if each.subject == notebook_id]
+        # The new revision makes the page draw these cells again.
+        _mark(connection, notebook, [str(each.part) for each in own])
+        if ending in ("canceled", "interrupted"):
+            skipped = [str(each.part) for each in own if each.kind == RUN_ALL_CELL]
+            _mark(connection, notebook, skipped, stale="skipped")
+        if ending == "interrupted":
+            # Whoever follows such a cell must not take an earlier output for this run's.
+            followed = {str(each.part) for each in own if each.kind != RUN_ALL_CELL}
+            for cell_id in followed - set(running_cells(connection, user, notebook_id)):
+                _set_output(connection, settings, notebook, cell_id, interrupted(CellOutput()))
+        if ending:
+            notify(connection, topic(notebook_id))
+
+
+def mark_skipped(
+    connection: Connection, user: str, notebook_id: str, cell_ids: Collection[str]
+) -> None:
+    """Note that a run of all cells will not get to these."""
+    _mark(connection, storage.touch(connection, user, notebook_id), cell_ids, stale="skipped")
+
+
+def _mark(
+    connection: Connection, notebook: AnyRow, cell_ids: Collection[str], **values: str
+) -> None:
+    these = (outputs.c.notebook_id == notebook.id) & outputs.c.cell_id.in_(cell_ids)
+    change = update(outputs).where(these, outputs.c.running_in.is_(None))
+    connection.execute(change.values(revision=notebook.revision, **values))
 
 
 def interrupt(
@@ -235,11 +266,11 @@ def store_refusal(
     connection: Connection,
     settings: Settings,
     user: str,
-    notebook_id: str,
-    cell_id: str,
+    request: KernelRequest,
     output: CellOutput,
 ) -> None:
-    """Why a cell couldn't be started. Any process may store that, unless the cell is running."""
+    """Store why a cell couldn't be started. Any process may, unless the cell is running."""
+    notebook_id, cell_id = request.notebook_id, request.cell_id
     notebook = storage.touch(connection, user, notebook_id)
     cell = storage.read_cell(connection, user, notebook_id, cell_id)
     if cell_id not in running_cells(connection, user, notebook_id):

@@ -3,10 +3,8 @@
 import re
 from typing import Any
 
-from runwright.notebooks import model
-from runwright.notebooks.model import CellOutput, RaisedError
+from runwright.notebooks.model import CellOutput, Display, RaisedError
 from runwright.notebooks.outputs import checked_display, in_order
-from runwright.sandbox.results import Display
 
 Json = dict[str, Any]
 
@@ -36,9 +34,9 @@ def from_jupyter(outputs: list[Json], execution_count: int | None) -> CellOutput
             stderr += [COLOUR_CODE.sub("", line) + "\n" for line in output["traceback"]]
         elif kind in ("execute_result", "display_data"):
             is_value = kind == "execute_result"
-            displays.append(
-                checked_display(Display(output["data"], is_value, printed, sum(map(len, stderr))))
-            )
+            offsets = {"stdout_offset": printed, "stderr_offset": sum(map(len, stderr))}
+            shown = Display(data=output["data"], is_value=is_value, **offsets)
+            displays.append(checked_display(shown))
     return CellOutput(
         stdout="".join(stdout),
         stderr="".join(stderr),
@@ -79,7 +77,7 @@ def _before_error(output: CellOutput) -> list[Json]:
     ]
 
 
-def _rich(shown: model.Display, output: CellOutput) -> Json:
+def _rich(shown: Display, output: CellOutput) -> Json:
     rich: Json = {"output_type": "display_data", "data": shown.data, "metadata": shown.metadata}
     if shown.is_value:
         rich |= {"output_type": "execute_result", "execution_count": output.execution_count}

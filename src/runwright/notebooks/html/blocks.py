@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from runwright.notebooks.display_text import PLOTLY
 from runwright.notebooks.model import CellOutput, Display
 from runwright.notebooks.outputs import in_order
 from runwright.notebooks.terminal import as_on_a_terminal
+from runwright.sandbox.display_text import PLOTLY
 
 if TYPE_CHECKING:
     from runwright.notebooks.html.markup import Formatter

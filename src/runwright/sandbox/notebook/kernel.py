@@ -1,7 +1,6 @@
 """A notebook's Python kernel. When it dies, a fresh one loads the variables from its snapshot."""
 
 import asyncio
-import dataclasses
 import os
 import tempfile
 from contextlib import suppress
@@ -15,7 +14,7 @@ from runwright.sandbox.guest import status
 from runwright.sandbox.jails.running import RunningJail
 from runwright.sandbox.output import Output, clip
 from runwright.sandbox.protocol.process import Execution, GuestProcess, never_started
-from runwright.sandbox.results import CellResult
+from runwright.sandbox.results import CellOutput
 
 # A pickle that ends the kernel is passed over the next time.
 LOAD_ATTEMPTS = 3
@@ -64,7 +63,7 @@ class Kernel:
         self._closing = asyncio.Event()
         self._start()
 
-    async def run(self, source: str, name: str, execution: Execution) -> CellResult:
+    async def run(self, source: str, name: str, execution: Execution) -> CellOutput:
         if not await self._take_turn(execution.stop):
             return never_started().as_cell(execution.output)
         try:
@@ -87,7 +86,7 @@ class Kernel:
     def close(self) -> None:
         self._process.close()
 
-    async def _run(self, source: str, name: str, execution: Execution) -> CellResult:
+    async def _run(self, source: str, name: str, execution: Execution) -> CellOutput:
         notice, before = None, None
         if ended := self._process.ended:
             notice = self._process.explain(ended) if self._has_variables else None
@@ -106,12 +105,12 @@ class Kernel:
             reason = outcome.reason or f"The kernel exited with code {outcome.exit_code}."
             outcome.reason = f"{reason} {after.describe('before this cell')}" if after else reason
         result = outcome.as_cell(execution.output)
-        return dataclasses.replace(
-            result,
-            restored=bool(outcome.exit and self._has_variables and (not after or after.restored)),
-            lost=[name for report in (before, after) if report for name in report.lost],
-            notice=" ".join(filter(None, [notice, result.notice])) or None,
-        )
+        if not (notice or outcome.exit):
+            return result
+        restored = bool(outcome.exit and self._has_variables and (not after or after.restored))
+        lost = [name for report in (before, after) if report for name in report.lost]
+        notice = " ".join(filter(None, [notice, result.notice])) or None
+        return result.model_copy(update={"restored": restored, "lost": lost, "notice": notice})
 
     def _start(self) -> None:
         settings = self._jail.settings

@@ -14,6 +14,7 @@ from mcp.shared.message import ServerMessageMetadata
 from mcp_types import CallToolRequestParams, ElicitResult
 from pydantic import BaseModel, ValidationError
 
+from runwright.concurrency import alongside
 from runwright.errors import DatabaseDown, InvalidInput
 from runwright.server.approvals.forms import Form, form_for, take_answer
 from runwright.server.handlers.context import Context, has_dialogs, is_modern
@@ -45,19 +46,17 @@ async def ask_during_call(
         if (form := form_for(waiting, problem)) is None:
             break
         await call.app.approvals.mark_in_dialog(call.user, form.ids)
-        asking = asyncio.create_task(_send(context, form, meta))
-        elsewhere = asyncio.create_task(call.app.approvals.settled(call.user, form.ids))
-        try:
+        async with (
+            alongside(_send(context, form, meta)) as asking,
+            alongside(call.app.approvals.settled(call.user, form.ids)) as elsewhere,
+        ):
             timeout = call.app.settings.elicitation_timeout
             await asyncio.wait([asking, elsewhere], timeout=timeout, return_when="FIRST_COMPLETED")
-        finally:
-            asking.cancel()
-            elsewhere.cancel()
-        if elsewhere.done():
-            elsewhere.result()
-            return True
-        if not asking.done() or (result := asking.result()) is None:
-            break
+            if elsewhere.done():
+                elsewhere.result()
+                return True
+            if not asking.done() or (result := asking.result()) is None:
+                break
         try:
             if await asyncio.shield(take_answer(call, form.key, result)):
                 return True

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from runwright.concurrency import alongside
 from runwright.errors import DatabaseDown, RunwrightError
 from runwright.server.toolset import Call
 
@@ -81,31 +82,13 @@ async def wait_for_work(
             return
 
 
-async def follow(
-    call: Call, until_ended: Callable[[], Coroutine[Any, Any, Any]], seconds: float, scopes: Scopes
-) -> None:
-    """Like `wait_for_work`, for a follow-up on work that an earlier call has started."""
-    if not (seconds or call.dialog):
-        return
-    waiting = asyncio.create_task(until_ended())
-    try:
-        await wait_for_work(call, waiting, seconds, scopes, is_follow_up=True)
-    finally:
-        waiting.cancel()
-    if waiting.done():
-        waiting.result()
-
-
 async def _ends_first(
     watch: Coroutine[Any, Any, Any], work: asyncio.Future[Any], seconds: float
 ) -> bool:
     """Whether `watch` ends before the work does, and within the seconds."""
-    watching = asyncio.create_task(watch)
-    try:
+    async with alongside(watch) as watching:
         await asyncio.wait([work, watching], timeout=seconds, return_when="FIRST_COMPLETED")
-    finally:
-        watching.cancel()
-    return watching.done() and bool(watching.result())
+        return watching.done() and bool(watching.result())
 
 
 async def report(call: Call, scopes: Sequence[str], follow_with: str) -> dict[str, Any]:

@@ -1,14 +1,16 @@
 """`tasks/*`: as in the 2025-11-25 core (legacy), and as in the later extension (modern)."""
 
-import asyncio
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 import mcp_types as types
 from mcp import MCPError
 from mcp.server import CallNext, HandlerResult, Server
 
+from runwright.concurrency import alongside
 from runwright.errors import InvalidInput
+from runwright.operations.records import Operation
+from runwright.server import tasks
 from runwright.server.approvals import dialogs
 from runwright.server.approvals.forms import form_for
 from runwright.server.approvals.waiting import MOST_READ, how_to_answer
@@ -20,8 +22,8 @@ from runwright.server.handlers.context import (
     protocol_errors,
 )
 from runwright.server.results import WireResult
-from runwright.server.tasks.records import Task
-from runwright.server.tasks.service import Tasks
+from runwright.server.toolset import Call
+from runwright.store.schema import now
 from runwright.tools.approvals.display import summary
 from runwright.unicode import without_surrogates
 
@@ -30,6 +32,8 @@ RELATED_TASK = "io.modelcontextprotocol/related-task"
 LEGACY_VERSION = "2025-11-25"
 POLL_INTERVAL_MS = 500
 PAGE_SIZE = 100
+STATUSES = {"canceled": "cancelled", "interrupted": "failed"}
+"""MCP's names for the ends of an operation, where they differ from ours."""
 
 TaskParams = types.GetTaskRequestParams
 
@@ -39,9 +43,8 @@ class TaskUpdate(types.GetTaskRequestParams):
 
 
 class TaskHandlers:
-    def __init__(self, identify: Identify, tasks: Tasks) -> None:
+    def __init__(self, identify: Identify) -> None:
         self._identify = identify
-        self._tasks = tasks
 
     def serve(self, server: Server[Any]) -> None:
         server.add_request_handler("tasks/get", TaskParams, self._get)
@@ -53,24 +56,24 @@ class TaskHandlers:
         server.middleware.append(_advertise_to_legacy_clients)
 
     async def _get(self, context: Context, params: TaskParams) -> WireResult:
-        user = self._caller(context)
+        call = self._caller(context)
         with protocol_errors():
-            task = await self._tasks.get(user, params.task_id)
+            task = await tasks.get(call, params.task_id)
             answer = modern_task(task) if is_modern(context) else legacy_task(task)
-            if task.state == "working":
+            if not task.has_ended:
                 return answer | await self._waiting(context, task)
             if not is_modern(context):
                 return answer
-            if task.state == "completed":
-                answer["result"] = {**await self._tasks.result(task), "resultType": "complete"}
+            if task.state in ("completed", "failed"):
+                answer["result"] = {**await tasks.result(call, task), "resultType": "complete"}
             elif task.state == "interrupted":
-                answer["error"] = {"code": types.INTERNAL_ERROR, "message": task.message}
+                answer["error"] = {"code": types.INTERNAL_ERROR, "message": tasks.message_of(task)}
             return answer
 
     async def _cancel(self, context: Context, params: TaskParams) -> WireResult:
-        user = self._caller(context)
+        call = self._caller(context)
         with protocol_errors():
-            task, ended_now = await self._tasks.cancel(user, params.task_id)
+            task, ended_now = await tasks.cancel(call, params.task_id)
             if is_modern(context):
                 return {}
             if not ended_now:
@@ -78,36 +81,33 @@ class TaskHandlers:
             return legacy_task(task)
 
     async def _result(self, context: Context, params: TaskParams) -> WireResult:
-        user = self._caller(context, modern=False)
+        call = self._caller(context, modern=False)
         with protocol_errors():
-            task = await self._tasks.get(user, params.task_id)
-            asking = asyncio.create_task(self._keep_asking(context, task))
-            try:
-                task = await self._tasks.wait(user, params.task_id)
-            finally:
-                asking.cancel()
-            return {**await self._tasks.result(task), "_meta": {RELATED_TASK: {"taskId": task.id}}}
+            task = await tasks.get(call, params.task_id)
+            async with alongside(self._keep_asking(context, task)):
+                task = await tasks.wait(call, params.task_id)
+            return {**await tasks.result(call, task), "_meta": {RELATED_TASK: {"taskId": task.id}}}
 
     async def _list(self, context: Context, params: types.PaginatedRequestParams) -> WireResult:
-        user = self._caller(context, modern=False)
+        call = self._caller(context, modern=False)
         with protocol_errors():
-            found = await self._tasks.newest(user, params.cursor, PAGE_SIZE)
+            found = await tasks.newest(call, params.cursor, PAGE_SIZE)
         more = {"nextCursor": found[-1].id} if len(found) == PAGE_SIZE else {}
         return {"tasks": [legacy_task(task) for task in found], **more}
 
     async def _update(self, context: Context, params: TaskUpdate) -> WireResult:
         """Answers to what was never asked, or has been answered, are ignored."""
-        user = self._caller(context, modern=True)
+        call = self._caller(context, modern=True)
         with protocol_errors():
-            await self._tasks.get(user, params.task_id)
+            await tasks.get(call, params.task_id)
             responses = params.input_responses or {}
-            await dialogs.take_answers(context, self._identify(context), responses)
+            await dialogs.take_answers(context, call, responses)
         return {}
 
-    async def _waiting(self, context: Context, task: Task) -> WireResult:
+    async def _waiting(self, context: Context, task: Operation) -> WireResult:
         """What changes in a working task while calls of it wait for a person."""
         call = self._identify(context)
-        ids = await call.app.approvals.pending_ids(call.user, task.scope)
+        ids = await call.app.approvals.pending_ids(call.user, tasks.scope_of(task))
         if not (waiting := await call.app.approvals.named(call.user, ids[:MOST_READ])):
             return {}
         told = {"statusMessage": f"{summary(waiting)}. To answer, {how_to_answer(call)}."}
@@ -121,15 +121,15 @@ class TaskHandlers:
             await call.app.approvals.mark_in_dialog(call.user, form.ids)
         return told | {"status": "input_required", **dialogs.input_requests(form)}
 
-    async def _keep_asking(self, context: Context, task: Task) -> None:
+    async def _keep_asking(self, context: Context, task: Operation) -> None:
         """A legacy client is asked while it waits for the task's result."""
         call, meta = self._identify(context), {RELATED_TASK: {"taskId": task.id}}
         while has_dialogs(context, call):
-            ids = await call.app.approvals.gathered(call.user, task.scope, unshown=True)
+            ids = await call.app.approvals.gathered(call.user, tasks.scope_of(task), unshown=True)
             waiting = await call.app.approvals.named(call.user, ids[:MOST_READ])
             await dialogs.ask_during_call(context, call, waiting, meta)
 
-    def _caller(self, context: Context, *, modern: bool | None = None) -> str:
+    def _caller(self, context: Context, *, modern: bool | None = None) -> Call:
         """`modern` is for a method that only one generation has."""
         if modern is not None and modern != is_modern(context):
             raise MCPError(types.METHOD_NOT_FOUND, "Method not found", context.method)
@@ -139,7 +139,7 @@ class TaskHandlers:
                 f"Declare the extension {EXTENSION} in the request's client capabilities.",
                 {"requiredCapabilities": {"extensions": {EXTENSION: {}}}},
             )
-        return self._identify(context).user
+        return self._identify(context)
 
 
 def takes_tasks(context: Context) -> bool:
@@ -148,24 +148,26 @@ def takes_tasks(context: Context) -> bool:
     return capabilities is not None and EXTENSION in (capabilities.extensions or {})
 
 
-def legacy_task(task: Task) -> WireResult:
-    """Here a call that was refused has failed."""
-    was_refused = task.state == "completed" and task.message is not None
-    return _describe(task, "ttl", "pollInterval") | ({"status": "failed"} if was_refused else {})
+def legacy_task(task: Operation) -> WireResult:
+    return _describe(task, "ttl", "pollInterval")
 
 
-def modern_task(task: Task) -> WireResult:
-    return _describe(task, "ttlMs", "pollIntervalMs")
+def modern_task(task: Operation) -> WireResult:
+    """In this generation a call that was refused has completed, with an error as its result."""
+    refused = {"status": "completed"} if task.state == "failed" else {}
+    return _describe(task, "ttlMs", "pollIntervalMs") | refused
 
 
-def _describe(task: Task, lifetime_key: str, interval_key: str) -> WireResult:
+def _describe(task: Operation, lifetime_key: str, interval_key: str) -> WireResult:
+    message = tasks.message_of(task)
+    expiry = task.expires_at or now() + timedelta(seconds=task.keep_seconds)
     return {
         "taskId": task.id,
-        "status": "failed" if task.state == "interrupted" else task.state,
-        **({"statusMessage": without_surrogates(task.message)} if task.message else {}),
+        "status": STATUSES.get(task.state, task.state) if task.has_ended else "working",
+        **({"statusMessage": without_surrogates(message)} if message else {}),
         "createdAt": _iso(task.created_at),
         "lastUpdatedAt": _iso(task.updated_at),
-        lifetime_key: round(task.lifetime.total_seconds() * 1000),
+        lifetime_key: round((expiry - task.created_at).total_seconds() * 1000),
         interval_key: POLL_INTERVAL_MS,
     }
 

@@ -1,5 +1,6 @@
 """`tools/*`. A call is answered directly, or with a task if the client can take one."""
 
+import asyncio
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -9,6 +10,8 @@ from mcp import MCPError
 from mcp.server import CallNext, HandlerResult, Server
 
 from runwright.errors import RunwrightError
+from runwright.operations.records import Operation
+from runwright.server import tasks
 from runwright.server.approvals import dialogs
 from runwright.server.calls import Observer, run_tool, run_with_progress
 from runwright.server.handlers.context import (
@@ -22,11 +25,10 @@ from runwright.server.handlers.context import (
 from runwright.server.handlers.saved import ListedTools
 from runwright.server.handlers.tasks import legacy_task, modern_task, takes_tasks
 from runwright.server.hosts import drops_images
-from runwright.server.results import WireResult, explain, refusal
+from runwright.server.results import WireResult, explain, refusal, refusal_message
 from runwright.server.schemas import input_schema, output_schema
-from runwright.server.tasks.records import Task
-from runwright.server.tasks.service import Tasks
 from runwright.server.toolset import Call, DeclaredTool, Toolset
+from runwright.work import Work
 
 
 class ToolHandlers:
@@ -34,13 +36,11 @@ class ToolHandlers:
         self,
         toolsets: Sequence[Toolset],
         identify: Identify,
-        tasks: Tasks,
         observe: Observer | None,
         listed: ListedTools | None,
     ) -> None:
         self._tools = {tool.name: tool for toolset in toolsets for tool in toolset.tools}
         self._identify = identify
-        self._tasks = tasks
         self._observe = observe
         self._listed = listed
 
@@ -72,7 +72,7 @@ class ToolHandlers:
 
     async def _call(self, context: Context, params: types.CallToolRequestParams) -> WireResult:
         tool = self._find(params.name)
-        answer: Task | WireResult
+        answer: Operation | WireResult
         if tool is None:
             answer = refusal(f"Unknown tool. This server has: {', '.join(self._tools)}.")
         elif params.request_state is None and tool.task and takes_tasks(context):
@@ -82,7 +82,7 @@ class ToolHandlers:
                 answer = refusal(explain(error))
         else:
             answer = await self._run_and_ask(context, tool, params)
-        if isinstance(answer, Task):
+        if isinstance(answer, Operation):
             return {**modern_task(answer), "resultType": "task"}
         if not self._is_structured(context):
             answer = {key: value for key, value in answer.items() if key != "structuredContent"}
@@ -99,7 +99,7 @@ class ToolHandlers:
             raise MCPError(types.METHOD_NOT_FOUND, f"The tools that run as a task are: {able}.")
         with protocol_errors():
             task = await self._start_task(ctx, tool, params)
-        assert isinstance(task, Task)
+        assert isinstance(task, Operation)
         return {"task": legacy_task(task)}
 
     async def _run_and_ask(
@@ -130,7 +130,7 @@ class ToolHandlers:
 
     async def _start_task(
         self, context: Context, tool: DeclaredTool, params: types.CallToolRequestParams
-    ) -> Task | WireResult:
+    ) -> Operation | WireResult:
         """A legacy client asked for a task, and must get one. With a modern one we may choose."""
         call = self._identify(context)
         settings = call.app.settings
@@ -141,13 +141,31 @@ class ToolHandlers:
             started = await self._run(context, call, tool, params)
             if started["isError"] and is_modern(context):
                 return started
-            return await self._tasks.follow(call.user, started, keep)
+            return await tasks.create_for_run(call, started, keep)
         call.is_task = True
         if has_dialogs(context, call):
             call.dialog = partial(dialogs.wait_for_task_dialog, call)
-        work = partial(run_tool, tool, call, params.arguments, self._observe)
+
+        async def work() -> WireResult:
+            result = await run_tool(tool, call, params.arguments, self._observe)
+            if message := refusal_message(result):
+                raise RunwrightError(message)
+            return result
+
+        operations, task = call.app.operations, tasks.create(call, keep, dict)
         answer_within = settings.task_after if is_modern(context) else 0
-        return await self._tasks.start(call, work, keep, answer_within=answer_within)
+        if not answer_within:  # The call must be refused before it begins, if it can't be stored.
+            try:
+                await operations.store(task)
+            except BaseException:
+                await operations.discard(task)
+                raise
+        with Work(tasks.scope_of(task)).entered():
+            operations.start(task, work)
+        if answer_within:
+            await operations.wait_or_detach(task, asyncio.wait([task.task], timeout=answer_within))
+        # The client is told of the task as it began, and reads its end from the row.
+        return Operation(**task.row(state="running")) if task.has_row else await task.result()
 
 
 def _describe(tool: DeclaredTool) -> types.Tool:

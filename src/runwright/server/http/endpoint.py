@@ -28,7 +28,6 @@ from runwright.server.http.guard import http_refusal
 from runwright.server.http.metrics import Metrics
 from runwright.server.instructions import instructions
 from runwright.server.protocol import build_server
-from runwright.server.tasks.service import Tasks
 from runwright.server.toolset import Call, Toolset
 from runwright.store.tokens import HOW_TO_CREATE, Tokens
 from runwright.web.rate import RateLimit
@@ -45,7 +44,7 @@ logger = logging.getLogger(__name__)
 
 class Endpoint:
     def __init__(
-        self, app: App, toolsets: Sequence[Toolset], tasks: Tasks, metrics: Metrics, rate: RateLimit
+        self, app: App, toolsets: Sequence[Toolset], metrics: Metrics, rate: RateLimit
     ) -> None:
         self._tokens = Tokens(app.db)
         self._metrics = metrics
@@ -60,7 +59,7 @@ class Endpoint:
 
         told = instructions(app, toolsets, None)
         listed = ListedTools(identify) if app.settings.list_saved_tools else None
-        server = build_server(toolsets, told, identify, tasks, listed, metrics.count_call)
+        server = build_server(toolsets, told, identify, listed, metrics.count_call)
         server.middleware.append(self._heed_legacy_cancellation)
         self._transport = StreamableHTTPSessionManager(
             server, stateless=True, max_request_body_size=app.settings.body_limit

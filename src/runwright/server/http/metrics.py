@@ -10,15 +10,14 @@ from starlette.responses import Response
 
 from runwright.app import App
 from runwright.errors import Unavailable
-from runwright.server.tasks.service import Tasks
+from runwright.operations.states import UNFINISHED
 from runwright.store.tables.runs import runs
 
 SECONDS = (0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
-OPEN_STATUSES = ("queued", "running", "waiting")
 
 
 class Metrics:
-    def __init__(self, app: App, tasks: Tasks) -> None:
+    def __init__(self, app: App) -> None:
         self._app = app
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -41,7 +40,7 @@ class Metrics:
         kernels = Gauge("runwright_live_kernels", "Live kernels here.", registry=registry)
         kernels.set_function(lambda: app.sandbox.live_kernels)
         working = Gauge("runwright_working_tasks", "MCP tasks working here.", registry=registry)
-        working.set_function(lambda: tasks.working_here)
+        working.set_function(app.operations.count)
 
     def count_request(self, status: int) -> None:
         self._requests.labels(status).inc()
@@ -53,7 +52,7 @@ class Metrics:
     async def scrape(self, request: Request) -> Response:
         self._runs.clear()
         with contextlib.suppress(Unavailable):  # The rest is most wanted when the database is down.
-            for status in OPEN_STATUSES:
+            for status in UNFINISHED:
                 query = select(func.count()).where(runs.c.status == status)
                 count = await self._app.db.read(Connection.scalar, query)
                 self._runs.labels(status).set(count or 0)

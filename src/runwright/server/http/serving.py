@@ -17,11 +17,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 
 from runwright.app import App
+from runwright.concurrency import alongside
 from runwright.errors import InvalidInput, Unavailable
 from runwright.server.http.endpoint import Endpoint
 from runwright.server.http.listener import listening
 from runwright.server.http.metrics import Metrics
-from runwright.server.protocol import background_work
+from runwright.server.protocol import serve_runs
 from runwright.server.toolset import Toolset
 from runwright.settings import Settings
 from runwright.store.tokens import HOW_TO_CREATE, Tokens
@@ -52,10 +53,10 @@ async def serve_http(app: App, toolsets: Sequence[Toolset]) -> None:
     sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
     loop = asyncio.get_running_loop()
     has_tokens = bool(await Tokens(app.db).all())
-    async with background_work(app) as tasks:
-        metrics = Metrics(app, tasks)
+    async with alongside(serve_runs(app)):
+        metrics = Metrics(app)
         site = Site(app, is_local=False)
-        endpoint = Endpoint(app, toolsets, tasks, metrics, site.access.rate)
+        endpoint = Endpoint(app, toolsets, metrics, site.access.rate)
         routes: list[BaseRoute] = [
             Route("/mcp", endpoint),
             Route("/mcp/", endpoint),
@@ -76,7 +77,7 @@ async def serve_http(app: App, toolsets: Sequence[Toolset]) -> None:
             runs_drained = asyncio.create_task(app.runs.drain(timeout))
             deadline = loop.time() + timeout
         # The last requests have ended by now, so no further task can start.
-        await asyncio.gather(app.background.drain(max(0, deadline - loop.time())), runs_drained)
+        await asyncio.gather(app.operations.drain(max(0, deadline - loop.time())), runs_drained)
 
 
 async def _health(app: App, _request: Request) -> Response:

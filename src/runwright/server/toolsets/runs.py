@@ -17,8 +17,9 @@ from runwright.runs.records import (
     RunStatus,
 )
 from runwright.runs.request import RunRequest
-from runwright.server.approvals.waiting import MayWait, follow, report
+from runwright.server.approvals.waiting import MayWait, report
 from runwright.server.toolset import Arguments, Call, Toolset
+from runwright.server.waiting import follow
 
 MAX_WAIT_SECONDS = 3600
 RESUME_SECONDS = 1

@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from runwright.errors import InvalidInput
 from runwright.saved.records import NewTool, Schedule
 from runwright.server.approvals.waiting import MayWait
-from runwright.server.tasks.waiting import State, Wait, answer_in_time, code_result, seconds_to_wait
 from runwright.server.toolset import Arguments, Call, Toolset
+from runwright.server.waiting import State, Wait, answer_in_time, code_result, seconds_to_wait
 
 toolset = Toolset(
     instructions="Keep code that will be needed again with tool_save. It is then a tool of the "

@@ -1,4 +1,4 @@
-"""Notebooks, their cells and outputs, and what processes ask of the one that holds a kernel."""
+"""Notebooks, their cells, their history and their outputs."""
 
 from sqlalchemy import (
     JSON,
@@ -33,9 +33,9 @@ notebooks = Table(
     Column("revision", BigInteger, nullable=False),
     Column("order_revision", BigInteger, nullable=False),
     # The process that runs its code, and the one whose kernel last had its variables.
-    Column("holder", Label()),
+    Column("kernel_owner", Label()),
     Column("variables_in", Label()),
-    Column("holder_profile", JSON(none_as_null=True)),
+    Column("kernel_rights", JSON(none_as_null=True)),
     Column("restarted_at", Timestamp()),
     Column("execution_count", Integer, nullable=False),
     Column("updated_at", Timestamp(), nullable=False),
@@ -104,34 +104,4 @@ outputs = Table(
     ),
     Index(None, "notebook_id", "revision"),
     Index(None, "notebook_id", "running_in"),
-)
-
-# The cells that a call has asked to run, until each has ended.
-queue = Table(
-    "notebook_queue",
-    metadata,
-    Column("notebook_id", Label(), primary_key=True),
-    Column("cell_id", Label(), primary_key=True),
-    Column("batch", Label(), primary_key=True),
-    owner_column(),
-    # The process that has the call, and whether that was for this cell alone.
-    Column("process", Label(), nullable=False),
-    Column("alone", Boolean, nullable=False),
-    ForeignKeyConstraint(
-        ["notebook_id", "cell_id"], [cells.c.notebook_id, cells.c.id], ondelete="CASCADE"
-    ),
-)
-
-requests = Table(
-    "notebook_requests",
-    metadata,
-    Column("id", Label(), primary_key=True),
-    owner_column(),
-    Column("holder", Label(), nullable=False),
-    Column("taken", Boolean, nullable=False),
-    Column("stopped", Boolean, nullable=False),
-    Column("created_at", Timestamp(), nullable=False),
-    Column("job", Verbatim(), nullable=False),
-    Column("answer", Verbatim()),
-    Index(None, "holder"),
 )

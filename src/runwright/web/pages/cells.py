@@ -1,6 +1,6 @@
 """What the notebook's script asks of its cells."""
 
-from collections.abc import Coroutine
+import asyncio
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -9,10 +9,12 @@ from starlette.responses import JSONResponse, Response
 from runwright.errors import Conflict
 from runwright.notebooks.model import CellType, NewCell
 from runwright.notebooks.service import Caller
+from runwright.operations.service import ActiveOperation
 from runwright.web.site import Routes, Visit
 
 # A browser has six connections, so a longer cell goes on after its request.
 WAIT_SECONDS = 0.25
+PERSON = Caller(on_page=True)
 BUSY = "Cells are running already. Wait for them, or press Stop all."
 
 
@@ -82,11 +84,12 @@ async def delete(visit: Visit) -> Response:
 
 
 async def run(visit: Visit) -> Response:
-    timeout, caller = (await visit.json(Limit)).timeout, Caller(on_page=True)
+    timeout = (await visit.json(Limit)).timeout
     if await _is_under_way(visit):
         return Response(status_code=202)
-    running = visit.app.notebooks.execute(*cell_ids(visit), timeout, caller)
-    return await _start(visit, running, caller)
+    visit.app.operations.check_limit(visit.user)
+    session = visit.app.notebooks.session(visit.user, visit["id"])
+    return await _answer(visit, session.start_cell(visit["cell"], timeout, PERSON))
 
 
 async def run_all(visit: Visit) -> Response:
@@ -95,7 +98,6 @@ async def run_all(visit: Visit) -> Response:
     active = await notebooks.activity(visit.user, visit["id"])
     if active.running or active.queued:
         raise Conflict(BUSY)
-    caller = Caller(on_page=True)
 
     async def every_cell() -> None:
         async for _ in notebooks.execute_all(
@@ -103,11 +105,14 @@ async def run_all(visit: Visit) -> Response:
             visit["id"],
             allow_errors=asked.past_errors,
             timeout=asked.timeout,
-            caller=caller,
+            caller=PERSON,
         ):
             pass
 
-    return await _start(visit, every_cell(), caller)
+    visit.app.operations.check_limit(visit.user)
+    operation = visit.app.operations.create(visit.user, "run_all")
+    visit.app.operations.start(operation, every_cell)
+    return await _answer(visit, operation)
 
 
 async def stop(visit: Visit) -> Response:
@@ -133,13 +138,13 @@ async def _is_under_way(visit: Visit) -> bool:
     return cell.id in active.queued or bool(output and output.cell_version == cell.version)
 
 
-async def _start(visit: Visit, work: Coroutine[Any, Any, object], caller: Caller) -> Response:
-    task = await visit.app.background.run(visit.user, work, WAIT_SECONDS)
-    if task.done():
-        task.result()
-        return Response(status_code=204)
-    await caller.leave()
-    return Response(status_code=202)
+async def _answer(visit: Visit, operation: ActiveOperation[Any]) -> Response:
+    waiting = asyncio.wait([operation.task], timeout=WAIT_SECONDS)
+    await visit.app.operations.wait_or_detach(operation, waiting)
+    if not operation.has_ended:
+        return Response(status_code=202)
+    await operation.result()
+    return Response(status_code=204)
 
 
 CELL = "/notebooks/{id}/cells/{cell}"

@@ -6,10 +6,10 @@ from pathlib import Path
 from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response
 
 from runwright.errors import NotFound
-from runwright.notebooks.display_text import PLOTLY
 from runwright.notebooks.html.blocks import SVG, active_source, attached_image, image_type
 from runwright.notebooks.model import CellOutput, Display
 from runwright.notebooks.outputs import readable
+from runwright.sandbox.display_text import PLOTLY
 from runwright.web.pages.cells import CELL, cell_ids
 from runwright.web.site import Routes, Visit
 from runwright.web.views.wording import in_cell_words

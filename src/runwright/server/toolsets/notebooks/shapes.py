@@ -9,8 +9,8 @@ from pydantic.alias_generators import to_camel
 from runwright.notebooks import model
 from runwright.notebooks.outputs import clipped, readable, shorten
 from runwright.server.approvals.waiting import MayWait
-from runwright.server.tasks.waiting import State
 from runwright.server.toolset import Arguments, Toolset
+from runwright.server.waiting import State
 
 toolset = Toolset(
     instructions="Notebooks run real Python, TypeScript and JavaScript in a sandbox. Make one with "

@@ -1,8 +1,7 @@
 """The tools for notebooks and their cells."""
 
-import asyncio
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -13,12 +12,10 @@ from runwright.errors import Conflict, InvalidInput, RunwrightError
 from runwright.notebooks import model
 from runwright.notebooks.execution.requests import cell_scopes, kernel_scope
 from runwright.notebooks.outputs import clipped
-from runwright.notebooks.service import Caller
 from runwright.notebooks.storage import CellChanged
 from runwright.sandbox.output import clip
-from runwright.server.approvals.waiting import follow, report, wait_for_work
+from runwright.server.approvals.waiting import report
 from runwright.server.images import attach_images
-from runwright.server.tasks.waiting import Wait, answer_in_time, code_result, seconds_to_wait
 from runwright.server.toolset import Call
 from runwright.server.toolsets.notebooks import shapes
 from runwright.server.toolsets.notebooks.shapes import (
@@ -29,6 +26,14 @@ from runwright.server.toolsets.notebooks.shapes import (
     Language,
     NotebookRef,
     toolset,
+)
+from runwright.server.waiting import (
+    Wait,
+    answer_in_time,
+    code_result,
+    follow,
+    seconds_to_wait,
+    wait_or_go_on,
 )
 
 LEAST_SHARE_OF_OUTPUT = 200
@@ -210,7 +215,6 @@ async def notebook_export(call: Call, arguments: Export) -> shapes.Exported:
 async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.NotebookExecution:
     """Run all code cells in order, up to the first that fails."""
     notebooks, limit = call.app.notebooks, call.app.settings.result_output_limit
-    caller = Caller()
     started: list[model.Cell] = []
     ran: list[tuple[model.Cell, model.CellOutput]] = []
 
@@ -239,7 +243,6 @@ async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.Notebook
             timeout=arguments.timeout,
             parameters=arguments.parameters,
             on_start=on_start,
-            caller=caller,
         )
         try:
             async for cell, output in running:
@@ -252,15 +255,7 @@ async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.Notebook
         return summarize(ran)
 
     behind = [kernel_scope(arguments.session_id)]
-    try:
-        answer = await answer_in_time(call, arguments.wait, work, so_far, behind)
-    except asyncio.CancelledError:
-        if call.is_overdue:
-            await caller.leave()
-        raise
-    if answer.state != "finished":
-        await caller.leave()
-    return answer
+    return await answer_in_time(call, arguments.wait, work, so_far, behind)
 
 
 @toolset.tool(open_world=True)
@@ -390,47 +385,40 @@ toolset.tool(idempotent=True)(code_result)
 async def _execute(
     call: Call, arguments: NewCell | Update | Execute, cell_id: str
 ) -> model.CellOutput:
-    """The cell's output, or what it has when the wait is over. It needs no task: it is stored."""
-    notebooks, ids, caller = (
-        call.app.notebooks,
-        (call.user, arguments.session_id, cell_id),
-        Caller(),
-    )
-    if (wait := seconds_to_wait(call, arguments.wait)) is None:
-        return attach_images(call, await notebooks.execute(*ids, arguments.timeout, caller))
-    if call.resumed is not None:
-        try:
-            return attach_images(call, await _follow(call, *ids[1:], wait) or JUST_STARTED)
-        except asyncio.CancelledError:
-            if not call.is_overdue:
-                await notebooks.stop(*ids)
-            raise
+    """Run a cell, and give its output or what it has when the wait is over.
 
-    task = call.app.background.start(call.user, notebooks.execute(*ids, arguments.timeout, caller))
-    try:
-        await wait_for_work(call, task, wait, partial(_scopes, call, *ids[1:]))
-    except asyncio.CancelledError:
-        if call.is_overdue:
-            await caller.leave()
-        else:
-            task.cancel()
-        raise
-    so_far = None
-    if not task.done():
-        await caller.leave()
-        with suppress(RunwrightError):  # It is running, so the call must not be refused now.
-            so_far = await notebooks.output(*ids)
-    if task.done():
-        return attach_images(call, task.result())
-    return attach_images(call, so_far if so_far and so_far.state == "running" else JUST_STARTED)
+    The cell needs no task to be followed, since its output is stored.
+    """
+    notebook_id, wait = arguments.session_id, seconds_to_wait(call, arguments.wait)
+    notebooks, ids = call.app.notebooks, (call.user, notebook_id, cell_id)
+    if wait is not None and call.resumed is not None:
+        output = await _follow(call, notebook_id, cell_id, wait, partial(notebooks.stop, *ids))
+        return attach_images(call, output or JUST_STARTED)
+    if not call.is_task:
+        call.app.operations.check_limit(call.user)
+    operation = notebooks.session(call.user, notebook_id).start_cell(cell_id, arguments.timeout)
+    if wait is not None:
+        await wait_or_go_on(call, operation, wait, partial(_scopes, call, notebook_id, cell_id))
+        so_far = None
+        if not operation.task.done():
+            with suppress(RunwrightError):  # It is running, so the call must not be refused now.
+                so_far = await notebooks.output(*ids)
+        if not operation.has_ended:
+            is_running = so_far and so_far.state == "running"
+            return attach_images(call, so_far if so_far and is_running else JUST_STARTED)
+    return attach_images(call, await operation.result())
 
 
 async def _follow(
-    call: Call, notebook_id: str, cell_id: str, wait: float
+    call: Call,
+    notebook_id: str,
+    cell_id: str,
+    wait: float,
+    stop: Callable[[], Awaitable[None]] | None = None,
 ) -> model.CellOutput | None:
     notebooks, ids = call.app.notebooks, (call.user, notebook_id, cell_id)
     scopes = partial(_scopes, call, notebook_id, cell_id)
-    await follow(call, lambda: notebooks.output(*ids, math.inf), wait, scopes)
+    await follow(call, partial(notebooks.output, *ids, math.inf), wait, scopes, stop)
     return await notebooks.output(*ids)
 
 

@@ -1,0 +1,74 @@
+"""Gives every asyncio task an owner, which cancels it and waits for it."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any, TypeVar
+
+from runwright.errors import RunwrightError
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+
+class TaskSet:
+    """The tasks of a service that outlast the calls that start them.
+
+    Unlike in an `asyncio.TaskGroup`, a task that fails leaves the others running. Its error is
+    logged, unless it is a `RunwrightError`.
+    """
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def start(
+        self, work: Coroutine[Any, Any, T], *, inherit_context: bool = False
+    ) -> asyncio.Task[T]:
+        """Start a task. It sees the caller's context variables only with `inherit_context`."""
+        task = asyncio.create_task(work, context=None if inherit_context else contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._on_done)
+        return task
+
+    async def wait(self, timeout: float | None = None) -> None:
+        """Wait for the tasks that are running now, and cancel none."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=timeout)
+
+    async def aclose(self) -> None:
+        await cancel_and_wait(*self._tasks)
+
+    def _on_done(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if error and not isinstance(error, RunwrightError):
+            logger.error("Background work failed", exc_info=error)
+
+
+async def cancel_and_wait(*tasks: asyncio.Task[Any]) -> None:
+    """Cancel each task and let it clean up, also if the caller is being cancelled itself."""
+    if not (running := [task for task in tasks if not task.done()]):
+        return
+    import anyio
+
+    for task in running:
+        task.cancel()
+    # Under the MCP SDK's cancel scope, every await is cancelled again.
+    with anyio.CancelScope(shield=True):
+        await asyncio.wait(running)
+
+
+@contextlib.asynccontextmanager
+async def alongside(work: Coroutine[Any, Any, T]) -> AsyncIterator[asyncio.Task[T]]:
+    """Run `work` as a task during the block, and cancel it at the block's end."""
+    task = asyncio.create_task(work)
+    try:
+        yield task
+    finally:
+        await cancel_and_wait(task)

@@ -1,1 +1,0 @@
-"""MCP tasks: tool calls whose results are fetched later, from any server."""

@@ -1,0 +1,31 @@
+"""The operations that have lasted, or that another process must see."""
+
+from sqlalchemy import Boolean, Column, Float, Index, Table
+
+from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
+
+# `operations.records.Operation` describes the columns.
+operations = Table(
+    "operations",
+    metadata,
+    Column("id", Label(), primary_key=True),
+    owner_column(),
+    Column("kind", Label(), nullable=False),
+    Column("subject", Label(), index=True),
+    Column("part", Label()),
+    Column("state", Label(), nullable=False),
+    Column("message", Label()),
+    Column("error_type", Label()),
+    Column("process", Label()),
+    Column("assignee", Label()),
+    Column("lock", Label()),
+    Column("detached", Boolean, nullable=False),
+    Column("keep_seconds", Float, nullable=False),
+    Column("created_at", Timestamp(), nullable=False),
+    Column("updated_at", Timestamp(), nullable=False),
+    Column("expires_at", Timestamp(), index=True),
+    # JSON: what the assignee is asked to do, and the result or the progress so far.
+    Column("request", Verbatim()),
+    Column("result", Verbatim()),
+    Index(None, "owner", "id"),
+)
