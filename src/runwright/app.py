@@ -9,7 +9,6 @@ import time
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
-from runwright.background import Background
 from runwright.sandbox.broker import Broker, JsonObject
 from runwright.settings import Settings
 
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from runwright.models.service import Models
     from runwright.network.service import Network
     from runwright.notebooks.service import Notebooks
+    from runwright.operations.service import Operations
     from runwright.planner.service import Planner
     from runwright.runs.context import RunKind
     from runwright.runs.records import Run
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from runwright.webhook import Webhook
 
 CLOSING_ORDER = (
-    "background",
+    "operations",
     "runs",
     "notebooks",
     "sandbox",
@@ -57,7 +57,6 @@ class App:
         self.settings = settings
         self._attendant = attendant
         self._started = time.time()
-        self.background = Background(settings.max_tasks_per_user)
 
     @cached_property
     def db(self) -> Database:
@@ -70,6 +69,12 @@ class App:
         from runwright.store.presence import Presence
 
         return Presence(self.settings, self.db)
+
+    @cached_property
+    def operations(self) -> Operations:
+        from runwright.operations.service import Operations
+
+        return Operations(self.settings, self.db, self.presence)
 
     @cached_property
     def sandbox(self) -> Sandbox:
@@ -113,7 +118,8 @@ class App:
     def notebooks(self) -> Notebooks:
         from runwright.notebooks.service import Notebooks
 
-        return Notebooks(self.settings, self.db, self.presence, self.sandbox, self.broker)
+        services = (self.settings, self.db, self.presence, self.operations, self.sandbox)
+        return Notebooks(*services, self.broker)
 
     @cached_property
     def runs(self) -> Runs:
