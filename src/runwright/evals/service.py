@@ -137,8 +137,8 @@ class Evals:
             return {row.id: row.executor for row in rows if row.spec == new.spec}
 
         same = await self._db.read(find)
-        dead = await self._presence.dead_among(set(filter(None, same.values())))
-        return next((run for run, holder in same.items() if holder is None or holder in dead), None)
+        lost = await self._presence.abandoned(same)
+        return next((run for run, process in same.items() if process is None or run in lost), None)
 
 
 def _report(run: RunDetail) -> Report:

@@ -142,9 +142,10 @@ def end(
     changed: dict[str, str | None] = {}
     for seconds in {each.keep_seconds for each in unended}:
         ids = [each.id for each in unended if each.keep_seconds == seconds]
-        changed |= change(connection, ids, **values, expires_at=now() + timedelta(seconds=seconds))
+        these = change(connection, ids, **values, expires_at=now() + timedelta(seconds=seconds))
+        changed |= these
         if not seconds:
-            connection.execute(_REMOVE, {"ids": ids})
+            remove(connection, these)
     for name in {*changed, *changed.values()}:
         if name and name != by_process:
             notify(connection, topic(name))
@@ -182,6 +183,10 @@ def take_lock(connection: Connection, operation: Operation) -> list[Operation]:
     if not (ahead := unfinished(connection, others, is_ahead)):
         change(connection, [operation.id], state="running")
     return ahead
+
+
+def remove(connection: Connection, ids: Collection[str]) -> None:
+    connection.execute(_REMOVE, {"ids": list(ids)})
 
 
 def remove_expired(connection: Connection) -> None:

@@ -306,6 +306,10 @@ class Operations:
             ended, result = await self._db.retrying(self._wait_for_reply)(operation, process)
         except DatabaseDown as error:
             raise ReplyLost(str(error)) from error
+        if not operation.keep_seconds:  # If it is kept, it came from a sender that still waits.
+            with contextlib.suppress(DatabaseDown):
+                await self._db.write(records.remove, [operation.id])
+                operation.has_row = False
         if ended.state == "failed":
             raise getattr(errors, str(ended.error_type), RunwrightError)(ended.message)
         if ended.state != "completed" or result is None:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from functools import cached_property
 
 from runwright.errors import LimitExceeded
 from runwright.notebooks.execution.disk import DiskLimit
@@ -35,7 +36,7 @@ class KernelFiles:
 
     async def changed(self, since_ns: int) -> list[FileInfo]:
         """The files made or changed since then that no earlier result has named."""
-        folder, until_ns = self._folder(), time.time_ns()
+        folder, until_ns = self._folder, time.time_ns()
         found, is_all = ({}, False) if self._settings.workdir else folder.scan(most=FEW_ENTRIES)
         if not is_all:
             found, _ = await asyncio.to_thread(folder.scan)
@@ -50,13 +51,14 @@ class KernelFiles:
     def forget(self) -> None:
         self._known = {}
 
+    @cached_property
     def _folder(self) -> Folder:
         root = self._settings.workdir or self._sandbox.workspace(self._id).work
         return Folder(root, closed=self._settings.home)
 
     def _perform(self, request: FileRequest) -> KernelReply:
         operator_folders(self._settings)  # A --workdir that the jail refuses is refused here too.
-        folder, path = self._folder(), request.path
+        folder, path = self._folder, request.path
         if request.action == "list":
             return KernelReply(listing=folder.list_files(path))
         if request.action == "read":

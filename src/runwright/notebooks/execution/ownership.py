@@ -35,7 +35,7 @@ class KernelOwnership:
         """Give the process that must carry out the request, and what it needs to know."""
         async with self._arrivals:
             while True:
-                target = await self._db.read(state.read_target, self._user, request)
+                target = await self._read_target(request)
                 owner = target.kernel_owner
                 if owner and await self._services.presence.is_alive(owner):
                     return owner, target
@@ -71,6 +71,13 @@ class KernelOwnership:
             differences=self._services.rights.differences(rights) if is_known else None,
             restarted_at=restarted_at,
         )
+
+    async def _read_target(self, request: KernelRequest) -> state.Target:
+        """SQLite finds this row in less time than it takes to wake a thread, and never waits."""
+        if not self._db.is_sqlite:
+            return await self._db.read(state.read_target, self._user, request)
+        with self._db.reading() as connection:
+            return state.read_target(connection, self._user, request)
 
     def _needs_owner(self, request: KernelRequest) -> bool:
         """Whether the request makes this process the kernel owner of a notebook that has none."""

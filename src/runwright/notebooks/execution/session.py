@@ -233,7 +233,10 @@ class NotebookSession:
         return output.with_notice(TAKEN_OVER) if was_taken_over and not output.notice else output
 
     async def run_code(self, code: Code, broker: Broker) -> CellOutput:
-        """Run code in the notebook's jail, within its disk limit. This stores nothing."""
+        """Run code in the notebook's jail, within its disk limit. This stores nothing.
+
+        Never cancel this: set `code.stop`.
+        """
         started = time.time_ns()
         self._stops.add(code.stop)
         try:
@@ -253,14 +256,17 @@ class NotebookSession:
         return _with_line(code, output, why).model_copy(update={"exit_code": 1, "stopped": False})
 
     async def _run_python(self, code: Code, broker: Broker) -> CellOutput:
-        run = partial(
-            self._sandbox.run_python, self.id, broker=broker, timeout=code.timeout, stop=code.stop
-        )
-        before = await run(code.inputs.assignments) if code.inputs.assignments else None
+        async def run(source: str, name: str, output: Output | None) -> CellOutput:
+            self._sandbox.check_source(source)
+            execution = self._sandbox.execution(broker, code.timeout, output, code.stop)
+            async with self._sandbox.kernel(self.id, execution) as kernel:
+                return await kernel.run(source, name, execution)
+
+        assignments = code.inputs.assignments
+        before = await run(assignments, "cell.py", None) if assignments else None
         if before and before.exit_code:
             return before
-        source = code.source.removeprefix("\ufeff")
-        output = await run(source, name=code.filename, output=code.output)
+        output = await run(code.source.removeprefix("\ufeff"), code.filename, code.output)
         if not before or not before.notice:
             return output
         return output.model_copy(
@@ -275,16 +281,10 @@ class NotebookSession:
                 return known.get(filename)
             return await code.read_file(filename)
 
-        return await self._sandbox.run_script(
-            self.id,
-            code.filename,
-            sources,
-            broker=broker,
-            tsconfig=code.tsconfig if isinstance(code.tsconfig, dict) else None,
-            timeout=code.timeout,
-            output=code.output,
-            stop=code.stop,
-        )
+        tsconfig = code.tsconfig if isinstance(code.tsconfig, dict) else None
+        execution = self._sandbox.execution(broker, code.timeout, code.output, code.stop)
+        async with self._sandbox.scripts(self.id, execution) as scripts:
+            return await scripts.run(code.filename, sources, tsconfig, execution)
 
     # Other requests for the kernel owner: to stop, install, restart, discard, or use a file.
 

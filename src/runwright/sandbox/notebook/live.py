@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from runwright.errors import Unavailable
 from runwright.sandbox.environment import Environment
@@ -32,8 +31,8 @@ class LiveNotebook:
     ) -> None:
         self.user = user
         self.has_node = environment.node is not None
-        self.running: dict[asyncio.Task[Any], asyncio.Event] = {}
-        """The work in it, each with the event that stops it."""
+        self.running: dict[asyncio.Future[None], asyncio.Event] = {}
+        """The end of each piece of work in it, with the event that stops that work."""
         self._workspace = workspace
         packages = [workspace.site_packages(environment.python), *environment.packages]
         spec = JailSpec(
@@ -51,14 +50,14 @@ class LiveNotebook:
 
     @contextmanager
     def occupied(self, stop: asyncio.Event) -> Iterator[None]:
-        """While the current task works here, the notebook is not stopped to make room."""
-        task = asyncio.current_task()
-        assert task is not None
-        self.running[task] = stop
+        """During this block, the notebook is not stopped to make room for another."""
+        ended: asyncio.Future[None] = asyncio.Future()
+        self.running[ended] = stop
         try:
             yield
         finally:
-            del self.running[task]
+            del self.running[ended]
+            ended.set_result(None)
 
     def kernel(self) -> Kernel:
         self._kernel = self._kernel or Kernel(self.jail, self._workspace.variables)
@@ -81,7 +80,8 @@ class LiveNotebook:
             if save:
                 await self._kernel.save()
         await self.jail.aclose()
-        await asyncio.gather(*self.running, return_exceptions=True)
+        if self.running:
+            await asyncio.wait(self.running)
         for part in (self._kernel, self._scripts):
             if part:
                 part.close()

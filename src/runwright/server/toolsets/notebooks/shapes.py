@@ -124,7 +124,7 @@ class Installed(Followable):
     versions: list[str]
 
 
-class Execution(MayWait, Done):
+class CellReport(MayWait, Done):
     state: State
     stdout: str
     stderr: str
@@ -169,11 +169,11 @@ class Execution(MayWait, Done):
         return cls.model_validate(fields | more)
 
 
-class Executed(Execution):
+class Executed(CellReport):
     cell_id: str
 
 
-class EditedAndRun(Execution):
+class EditedAndRun(CellReport):
     cell: Cell
 
 
@@ -198,7 +198,7 @@ class NotebookExecution(MayWait, Followable):
         return cls(success=failed is None, cells=cells, failed_cell_id=failed)
 
 
-class OutputPage(Execution):
+class OutputPage(CellReport):
     state: Literal["not_run", "running", "waiting", "finished", "interrupted"]  # type: ignore[assignment]
     offset: int
     next_offset: int | None
