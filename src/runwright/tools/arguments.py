@@ -13,8 +13,8 @@ from runwright.errors import InvalidInput
 from runwright.tools.source import JsonObject
 
 # Left to the server: these can take a very long time here, and regex dialects differ. Without
-# `pattern`, the last two could refuse what is right.
-UNCHECKED = ("pattern", "uniqueItems", "not", "if")
+# `pattern`, the last two could refuse what is right. So could `multipleOf`, as with 0.07 and 0.01.
+UNCHECKED = ("multipleOf", "pattern", "uniqueItems", "not", "if")
 MESSAGE_WIDTH = 300
 
 

@@ -15,12 +15,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from . import sandbox_py, type_hints
-from .type_hints import Unsupported
+from . import sandbox_py, signature
+from .type_hints import MODULE, Unsupported
 from .values import encode
 
-# Not `__main__`, so that a file which is also a script doesn't run twice.
-MODULE = "saved_tool"
 MOST_FILES = 100
 NO_SUCH_PACKAGE = (
     'A tool names its packages at its top:\n# /// script\n# dependencies = ["NAME"]\n# ///\n'
@@ -35,10 +33,10 @@ def run(source: str, order: dict[str, Any]) -> dict[str, Any]:
     main = _load(source, order["filename"])
     try:
         if "arguments" not in order:
-            takes, gives = type_hints.describe(main)
+            takes, gives = signature.describe(main, source)
             docstring = inspect.getdoc(main) or inspect.getdoc(sys.modules[MODULE]) or ""
             return {"value": {"takes": takes, "gives": gives, "docstring": docstring}}
-        arguments = type_hints.converted(main, order["arguments"])
+        arguments = signature.converted(main, source, order["arguments"])
     except Unsupported as error:
         return {"refusal": str(error)}
     try:

@@ -1,7 +1,7 @@
-"""A function's annotations as JSON Schema, and JSON data as the types that they name.
+"""Describes standard types as JSON Schema, and reads JSON data as those types.
 
-It uses the standard library alone: importing pydantic takes far longer than a call, and the user's
-Python may lack it.
+It follows pydantic's rules without importing pydantic, which takes several times as long as a call
+and which the user's Python may lack.
 """
 
 from __future__ import annotations
@@ -10,115 +10,131 @@ import dataclasses
 import datetime
 import decimal
 import enum
-import inspect
+import functools
 import json
 import pathlib
+import re
+import sys
 import types
 import typing
 import uuid
 from collections import abc
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from .values import encode
+from .values import as_json
 
 Schema = dict[str, Any]
 
+# The tool's module. It is not `__main__`, so that a file which is also a script doesn't run twice.
+MODULE = "saved_tool"
 SCALARS = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 UNIONS = (typing.Union, getattr(types, "UnionType", typing.Union))
-LISTS = (list, tuple, set, frozenset, abc.Sequence, abc.Iterable, abc.Collection, abc.Set)
 DICTS = (dict, abc.Mapping, abc.MutableMapping)
-# What is given as text: its format, and how it is read.
-TEXTS: dict[Any, tuple[str, Callable[[Any], Any]]] = {
-    datetime.date: ("date", datetime.date.fromisoformat),
-    datetime.time: ("time", datetime.time.fromisoformat),
-    datetime.datetime: (
-        "date-time",
-        lambda text: datetime.datetime.fromisoformat(text.replace("Z", "+00:00")),
-    ),
-    decimal.Decimal: ("decimal", lambda text: decimal.Decimal(str(text))),
-    pathlib.Path: ("path", pathlib.Path),
-    uuid.UUID: ("uuid", uuid.UUID),
+# Each type that is given as a JSON list, with the class of the value that `main` gets.
+LISTS: dict[Any, Any] = {
+    **dict.fromkeys((list, abc.Sequence, abc.Iterable, abc.Collection), list),
+    tuple: tuple,
+    set: set,
+    frozenset: frozenset,
+    abc.Set: frozenset,
 }
-# The attributes of pydantic's and annotated-types' constraints.
-BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
-LENGTHS = {"string": "Length", "array": "Items", "object": "Properties"}
+DAY, CLOCK = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d.*"
+# Each type that is given as text, with its format and a pattern for its usual spelling.
+TEXTS: dict[Any, tuple[str, str]] = {
+    datetime.date: ("date", DAY),
+    datetime.time: ("time", CLOCK),
+    datetime.datetime: ("date-time", f"{DAY}.{CLOCK}"),
+    decimal.Decimal: ("decimal", ".*"),
+    pathlib.Path: ("path", ".*"),
+    uuid.UUID: ("uuid", ".*"),
+}
+CONSTRAINT_PACKAGES = ("pydantic", "annotated_types")
+# How closely a value fits a type. The levels are those by which pydantic chooses in a union.
+LOOSE, CONVERTED, EXACT = range(3)
+
+hints_of = functools.cache(functools.partial(typing.get_type_hints, include_extras=True))
 
 
 class Unsupported(Exception):
     """A signature or an argument that doesn't fit. The message is for the user, as it stands."""
 
 
-def hints_of(owner: Any) -> dict[str, Any]:
-    try:
-        return typing.get_type_hints(owner, include_extras=True)
-    except (NameError, TypeError) as error:
-        raise Unsupported(f"The annotations of {owner.__name__} can't be read: {error}.") from None
+class Mismatch(Exception):
+    """A value that doesn't fit its type. `path` has the keys and indexes that lead to it."""
+
+    def __init__(self, message: str, *path: Any) -> None:
+        super().__init__(message)
+        self.path = path
+
+    @property
+    def placed(self) -> str:
+        return f"{'.'.join(map(str, self.path)):.200}: {self}" if self.path else str(self)
+
+    @classmethod
+    def of_all(cls, errors: list[Mismatch]) -> Mismatch:
+        """Joins the reasons why a value fits no type of a union, leaving out the shallow ones."""
+        deep = [each for each in errors if each.path] or errors
+        return deep[0] if len(deep) == 1 else cls("; ".join(each.placed for each in deep)[:1000])
 
 
-def describe(function: Callable[..., Any]) -> tuple[Schema, Schema | None]:
-    """The schemas of its arguments, and of its result if that has one."""
-    hints, schemas = hints_of(function), _Schemas()
-    schema: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
-    for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
-            raise Unsupported(f"main gets its arguments by name, so {name} can't be positional.")
-        default = parameter.default
-        plain_default = type(default) if type(default) in (str, bool, int, float) else Any
-        try:
-            field = schemas.of(hints.get(name, plain_default))
-        except Unsupported as error:
-            raise Unsupported(f"The parameter {name}: {error}") from None
-        if parameter.kind is parameter.VAR_KEYWORD:
-            schema["additionalProperties"] = field or True
-        elif default is parameter.empty:
-            schema["properties"][name] = field
-            schema.setdefault("required", []).append(name)
-        elif hasattr(default, "default_factory") and hasattr(default, "metadata"):
-            raise Unsupported(f"Write the parameter {name} as Annotated[TYPE, Field(...)].")
-        else:
-            schema["properties"][name] = field | {"default": _as_json(default)}
-    results = _Schemas()
-    try:
-        returned = results.with_definitions(results.of(hints.get("return", Any)))
-    except Unsupported:  # Such as a table, which becomes JSON in a way of its own.
-        returned = {}
-    return schemas.with_definitions(schema), returned or None
+class Match(NamedTuple):
+    value: Any
+    closeness: int = EXACT
+    fields: int | None = None
+    """How many fields of dataclasses and TypedDicts were given. None if it has no such part."""
 
 
-def converted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    hints, result = hints_of(function), {}
-    for name, value in arguments.items():
-        try:
-            result[name] = _convert(value, hints.get(name, Any))
-        except (ValueError, TypeError, ArithmeticError) as error:
-            raise Unsupported(f"Bad argument {name}: {error}") from None
-    return result
+class Schemas:
+    """Builds a type's schema, and notes the parts of it that `read` can't check."""
 
-
-class _Schemas:
     def __init__(self) -> None:
-        self._definitions: Schema = {}
-        self._open: list[type] = []
-
-    def with_definitions(self, schema: Schema) -> Schema:
-        return schema | {"$defs": self._definitions} if self._definitions else schema
+        self.for_pydantic: list[str] = []
+        """The names of the types and constraints that only pydantic can check."""
+        self.unknown_notes: list[str] = []
+        """The names of the objects in `Annotated` that nothing here understands."""
+        self._open: list[Any] = []
 
     def of(self, hint: Any) -> Schema:
         kind, parts = _split(hint)
+        if hint in self._open and (_is_record(kind) or not typing.get_origin(hint)):
+            # The type contains itself. `read` checks the deeper levels.
+            return {"type": "object"} if _is_record(kind) else {}
+        self._open.append(hint)
+        schema = self._of(kind, parts)
+        self._open.pop()
+        return schema
+
+    def note(self, note: Any) -> None:
+        """Records a constraint from `Annotated`, or a default such as `Field(...)`."""
+        if _is_for_pydantic(note):
+            self._leave_to_pydantic(type(note))
+        else:
+            self.unknown_notes.append(type(note).__name__)
+
+    def _of(self, kind: Any, parts: tuple[Any, ...]) -> Schema:
         if kind is typing.Annotated:
-            return _constrained(self.of(parts[0]), parts[1:])
+            for note in parts[1:]:
+                if not description_in([note]):
+                    self.note(note)
+            return self.of(parts[0]) | description_in(parts[1:])
         if kind in UNIONS:
             return {"anyOf": [self.of(part) for part in parts]}
-        if kind is typing.Literal or _is_enum(kind):
-            return _choices(_as_json(list(parts or kind)))
-        if kind is tuple and parts and parts[-1] is not ...:
+        if kind is typing.Literal or isinstance(kind, enum.EnumMeta):
+            values = as_json(_choices(kind, parts))
+            names = {SCALARS.get(type(value)) for value in values}
+            has_one_type = len(names) == 1 and all(names)
+            return {"enum": values} | ({"type": names.pop()} if has_one_type else {})
+        if _is_fixed_tuple(kind, parts):
             size = {"minItems": len(parts), "maxItems": len(parts)}
             return {"type": "array", "prefixItems": [self.of(part) for part in parts], **size}
         if kind in LISTS:
             return {"type": "array", "items": self.of(parts[0] if parts else Any)}
         if kind in DICTS:
-            values = self.of(parts[-1] if parts else Any)
+            keys, values = map(self.of, parts or (Any, Any))
+            if keys.get("type") in ("array", "object"):
+                raise Unsupported("A key in JSON is text. Use str keys, or a list of pairs.")
             return {"type": "object", "additionalProperties": values or True}
         return {} if kind in (Any, object) else self._of_class(kind)
 
@@ -128,125 +144,228 @@ class _Schemas:
         if kind in TEXTS:
             json_type = ["string", "number"] if kind is decimal.Decimal else "string"
             return {"type": json_type, "format": TEXTS[kind][0]}
-        if hasattr(kind, "model_json_schema"):
-            schema: Schema = kind.model_json_schema()
-            self._definitions.update(schema.pop("$defs", {}))
-            return schema
-        if not _is_record(kind):
-            raise Unsupported(
-                f"JSON can't stand for {getattr(kind, '__name__', kind)}. Use str, int, float, "
-                "bool, list, dict, Literal, a date, an Enum, a dataclass or a TypedDict."
-            )
-        if kind in self._open:
-            return {"type": "object"}
-        self._open.append(kind)
-        properties = {name: self.of(hint) for name, hint in hints_of(kind).items()}
-        self._open.pop()
-        closed = {"required": _required(kind), "additionalProperties": False}
+        if kind in (bytes, bytearray):
+            raise Unsupported("JSON has no bytes. Use str, and encode or decode it in main.")
+        if kind is type or getattr(kind, "_name", None) == "Unpack":
+            raise Unsupported("It can't be a class or Unpack. Name each parameter and its type.")
+        if not _is_record(kind) or any("pydantic" in name for name in dir(kind)):
+            return self._leave_to_pydantic(kind)
+        defaults = [each.default for each in getattr(kind, "__dataclass_fields__", {}).values()]
+        if any(map(_is_for_pydantic, [*defaults, *vars(kind).values()])):  # A Field or validator.
+            self._leave_to_pydantic(kind)
+        hints, required = _fields(kind)
+        properties = {name: self.of(hint) for name, hint in hints.items()}
+        closed = {"required": required, "additionalProperties": False}
         return {"type": "object", "properties": properties, **closed}
 
+    def _leave_to_pydantic(self, kind: Any) -> Schema:
+        self.for_pydantic.append(str(getattr(kind, "__name__", kind)))
+        return {}
 
-def _convert(value: Any, hint: Any) -> Any:
+
+def evaluated(hint: Any, namespace: dict[str, Any] | None = None) -> Any:
+    """Evaluates the parts of an annotation that are text, by default in the tool's module."""
+    holder = types.SimpleNamespace(__annotations__={"hint": hint})
+    namespace = namespace or vars(sys.modules[MODULE])
+    return typing.get_type_hints(holder, namespace, include_extras=True)["hint"]
+
+
+def description_in(notes: Iterable[Any]) -> Schema:
+    """Finds a description in `Annotated`: text, a `Doc`, or a `Field` that has nothing else."""
+    texts = [
+        note.description
+        if [*getattr(note, "_attributes_set", ())] == ["description"] and not note.metadata
+        else getattr(note, "documentation", note)
+        for note in notes
+    ]
+    return next(({"description": text} for text in texts[::-1] if isinstance(text, str)), {})
+
+
+def read(value: Any, hint: Any) -> Match:
+    """Converts JSON data to the type. Raises `Mismatch` if it doesn't fit."""
     kind, parts = _split(hint)
-    if value is None or kind is typing.Annotated:
-        return value if value is None else _convert(value, parts[0])
+    if kind is type(value) and kind in SCALARS:
+        return Match(value, CONVERTED if kind is str else EXACT)
+    if kind is typing.Annotated:
+        return read(value, parts[0])
     if kind in UNIONS:
-        return _convert_to_one_of(value, parts)
-    if kind in LISTS and isinstance(value, list):
-        is_fixed = kind is tuple and parts and parts[-1] is not ...
-        hints = parts if is_fixed else [parts[0] if parts else Any] * len(value)
-        items = [_convert(item, each) for item, each in zip(value, hints)]
-        return kind(items) if kind in (tuple, set, frozenset) else items
-    if kind in DICTS and isinstance(value, dict):
-        keys, values = parts or (Any, Any)
-        return {_convert(key, keys): _convert(item, values) for key, item in value.items()}
-    if kind in TEXTS:
-        return TEXTS[kind][1](value)
-    if hasattr(kind, "model_validate"):
-        return kind.model_validate(value)
-    if _is_record(kind) and isinstance(value, dict):
-        fields = hints_of(kind)
-        return kind(**{name: _convert(item, fields.get(name, Any)) for name, item in value.items()})
-    return kind(value) if kind is int or _is_enum(kind) else value
+        return _read_union(value, parts)
+    if kind is typing.Literal or isinstance(kind, enum.EnumMeta):
+        return _read_choice(value, _choices(kind, parts), EXACT if parts else LOOSE)
+    if kind in (Any, object):
+        return Match(value, CONVERTED)
+    try:
+        if kind in LISTS and isinstance(value, list):
+            return _read_list(value, kind, parts)
+        if kind in DICTS and isinstance(value, dict):
+            return _read_dict(value, *(parts or (Any, Any)))
+        if _is_record(kind) and isinstance(value, dict):
+            return _read_record(value, kind)
+        return _read_scalar(value, kind)
+    except (ValueError, TypeError, ArithmeticError, AssertionError) as error:
+        raise Mismatch(str(error) or type(error).__name__) from None
 
 
-def _convert_to_one_of(value: Any, hints: tuple[Any, ...]) -> Any:
-    if type(value) in hints:
-        return value
-    problem: Exception | None = None
+def read_at(place: Any, value: Any, hint: Any) -> Match:
+    """Reads one part of a value, and adds its key or index to the path of a `Mismatch`."""
+    try:
+        return read(value, hint)
+    except Mismatch as error:
+        raise Mismatch(str(error), place, *error.path) from None
+
+
+def _read_scalar(value: Any, kind: Any) -> Match:
+    given = type(value)
+    if (kind, given) == (float, int):
+        return Match(float(value), CONVERTED)
+    if (kind, given) == (int, float) and value.is_integer():
+        return Match(int(value), LOOSE)
+    if kind is decimal.Decimal and given in (str, int, float):
+        with suppress(decimal.InvalidOperation):
+            if (number := decimal.Decimal(str(value))).is_finite():
+                return Match(number, CONVERTED)
+    elif kind in TEXTS and given is str:
+        parsed = kind.fromisoformat(_iso(value)) if hasattr(kind, "isoformat") else kind(value)
+        closeness = EXACT if kind is uuid.UUID else CONVERTED
+        return Match(parsed, closeness if re.match(TEXTS[kind][1], value) else LOOSE)
+    raise Mismatch(f"{value!r:.60} is not of type {kind.__name__}")
+
+
+def _iso(text: str) -> str:
+    """Respells ISO 8601 for Python 3.9, which needs six decimals and knows no `Z` or `+0100`."""
+    if ":" not in text:
+        return text
+    text = re.sub(r"(:\d\d)[.,](\d+)", lambda found: f"{found[1]}.{found[2]:0<6.6}", text)
+    return re.sub(r"(:[\d.]+[+-]\d\d)(\d\d)$", r"\1:\2", re.sub("[Zz]$", "+00:00", text))
+
+
+def _read_choice(value: Any, choices: list[Any], closeness: int) -> Match:
+    plain = as_json(choices)
+    for choice, each in zip(choices, plain):
+        if each == value and isinstance(each, bool) == isinstance(value, bool):
+            return Match(choice, closeness)
+    raise Mismatch(f"{value!r:.60} is not one of {plain!r:.200}")
+
+
+def _read_list(value: list[Any], kind: Any, parts: tuple[Any, ...]) -> Match:
+    hints = parts if _is_fixed_tuple(kind, parts) else (parts[:1] or (Any,)) * len(value)
+    if len(hints) != len(value):
+        raise Mismatch(f"It takes {len(hints)} items, not {len(value)}")
+    items = [read_at(index, *pair) for index, pair in enumerate(zip(value, hints))]
+    built = LISTS[kind](item.value for item in items)
+    return _joined(Match(built, EXACT if LISTS[kind] is list else CONVERTED), items)
+
+
+def _read_dict(value: dict[str, Any], key_hint: Any, item_hint: Any) -> Match:
+    keys = [_read_key(key, key_hint) for key in value]
+    items = [read_at(key, item, item_hint) for key, item in value.items()]
+    built = {key.value: item.value for key, item in zip(keys, items)}
+    if len(built) < len(value):
+        raise Mismatch("Two of its keys stand for the same value")
+    return _joined(Match(built), keys + items)
+
+
+def _read_key(text: str, hint: Any) -> Match:
+    """Reads a key of an object. JSON has only text keys, so `"1"` may stand for a number."""
+    try:
+        return read_at(text, text, hint)
+    except Mismatch as error:
+        try:
+            value = int(text) if text.isdecimal() else json.loads(text)
+        except ValueError:
+            raise error from None
+    return Match(read_at(text, value, hint).value, LOOSE)
+
+
+def _read_record(value: dict[str, Any], kind: Any) -> Match:
+    hints, required = _fields(kind)
+    if unknown := [name for name in value if name not in hints]:
+        raise Mismatch(f"{kind.__name__} has only the fields {', '.join(hints)}", unknown[0])
+    if missing := [name for name in required if name not in value]:
+        raise Mismatch(f"{kind.__name__} needs this field", missing[0])
+    items = {name: read_at(name, value[name], hints[name]) for name in hints if name in value}
+    built = kind(**{name: item.value for name, item in items.items()})
+    closeness = CONVERTED if dataclasses.is_dataclass(kind) else EXACT
+    return _joined(Match(built, closeness, len(value)), list(items.values()))
+
+
+def _read_union(value: Any, hints: tuple[Any, ...]) -> Match:
+    """Takes the type that uses the most fields, then the closest, then the first."""
+    best, errors = None, []
     for hint in hints:
-        schema = _Schemas().of(hint)
-        if _json_types(value) & {*_listed(schema.get("type", _json_types(value)))}:
-            try:
-                return _convert(value, hint)
-            except (ValueError, TypeError, ArithmeticError) as error:
-                problem = error
-    if problem:
-        raise problem
-    return value
+        try:
+            match = read(value, hint)
+        except Mismatch as error:
+            errors.append(error)
+            continue
+        if best and best.fields is not None and match.fields not in (None, best.fields):
+            best = max(best, match, key=lambda each: each.fields or 0)
+        elif not best or match.closeness > best.closeness:
+            best = match
+        if best.closeness == EXACT and best.fields is None:
+            break
+    if not best:
+        raise Mismatch.of_all(errors)
+    return best
+
+
+def _joined(whole: Match, parts: list[Match]) -> Match:
+    counts = [each.fields for each in (whole, *parts) if each.fields is not None]
+    closeness = min(each.closeness for each in (whole, *parts))
+    return Match(whole.value, closeness, sum(counts) if counts else None)
 
 
 def _split(hint: Any) -> tuple[Any, tuple[Any, ...]]:
-    """Its origin and arguments, seen through aliases and the markers of a TypedDict."""
+    """Its origin and arguments, seen through aliases, `NewType`, `Final` and `Required`."""
+    if type(hint) is type:
+        return hint, ()
+    kind, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if kind is typing.Annotated:
+        return kind, parts
+    if isinstance(hint, (str, typing.ForwardRef)):  # An alias that contains itself leaves these.
+        return _split(evaluated(hint))
     if inner := getattr(hint, "__supertype__", None) or getattr(hint, "__value__", None):
         return _split(inner)
-    kind, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if getattr(kind, "_name", None) in ("Required", "NotRequired", "ReadOnly"):
+    if getattr(kind, "_name", None) in ("Required", "NotRequired", "ReadOnly", "Final") and parts:
         return _split(parts[0])
     return type(None) if kind is None else kind, parts
 
 
-def _constrained(schema: Schema, notes: tuple[Any, ...]) -> Schema:
-    """From `Annotated[int, "A description"]` and `Annotated[int, Field(ge=1)]`."""
-    schema = dict(schema)
-    for note in notes:
-        if description := note if isinstance(note, str) else getattr(note, "description", None):
-            schema["description"] = description
-        schema = _constrained(schema, tuple(getattr(note, "metadata", ())))
-        keywords = dict(BOUNDS)
-        if unit := LENGTHS.get(str(schema.get("type"))):
-            keywords.update(min_length=f"min{unit}", max_length=f"max{unit}")
-        for attribute, keyword in keywords.items():
-            if isinstance(bound := getattr(note, attribute, None), (int, float)):
-                schema[keyword] = bound
-    return schema
-
-
-def _choices(values: list[Any]) -> Schema:
-    kinds = {SCALARS.get(type(value)) for value in values}
-    return {"enum": values} | ({"type": kinds.pop()} if len(kinds) == 1 and all(kinds) else {})
-
-
-def _required(record: Any) -> list[str]:
+@functools.cache
+def _fields(record: Any) -> tuple[dict[str, Any], list[str]]:
+    """The types of the fields that can be given, and the names of those that must be."""
+    hints = hints_of(record)
     if dataclasses.is_dataclass(record):
+        fields = [each for each in dataclasses.fields(record) if each.init]
         unset = dataclasses.MISSING
-        fields = dataclasses.fields(record)
-        return [each.name for each in fields if each.default is each.default_factory is unset]
-    marks = {name: str(typing.get_origin(hint)) for name, hint in hints_of(record).items()}
-    return [
-        name
-        for name, mark in marks.items()
-        if mark.endswith(".Required")
-        or (name in record.__required_keys__ and not mark.endswith(".NotRequired"))
-    ]
+        required = [each.name for each in fields if each.default is each.default_factory is unset]
+        passed = {name: hint for name, hint in hints.items() if type(hint) is dataclasses.InitVar}
+        return {each.name: hints[each.name] for each in fields} | passed, required
+    return hints, [name for name, hint in hints.items() if _is_required(record, name, hint)]
+
+
+def _is_required(record: Any, name: str, hint: Any) -> bool:
+    """A TypedDict's own list misses the marks in annotations that were written as text."""
+    mark = getattr(typing.get_origin(hint), "_name", None)
+    if typing.get_origin(hint) is typing.Annotated or mark == "ReadOnly":
+        return _is_required(record, name, typing.get_args(hint)[0])
+    return mark == "Required" or (mark != "NotRequired" and name in record.__required_keys__)
+
+
+def _choices(kind: Any, parts: tuple[Any, ...]) -> list[Any]:
+    """The values of a `Literal`, or the members of an Enum."""
+    return list(parts or kind)
 
 
 def _is_record(kind: Any) -> bool:
     return dataclasses.is_dataclass(kind) or hasattr(kind, "__required_keys__")
 
 
-def _is_enum(kind: Any) -> bool:
-    return isinstance(kind, enum.EnumMeta)
+def _is_fixed_tuple(kind: Any, parts: tuple[Any, ...]) -> bool:
+    return kind is tuple and bool(parts) and parts[-1] is not ...
 
 
-def _json_types(value: Any) -> set[str]:
-    name = {**SCALARS, list: "array", dict: "object"}[type(value)]
-    return {name, "number"} if name == "integer" else {name}
-
-
-def _listed(names: Any) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
-def _as_json(value: Any) -> Any:
-    return json.loads(encode({"value": value}))["value"]
+def _is_for_pydantic(note: Any) -> bool:
+    classes = (note if isinstance(note, type) else type(note)).__mro__
+    is_theirs = any(each.__module__.startswith(CONSTRAINT_PACKAGES) for each in classes)
+    return is_theirs or hasattr(note, "__get_pydantic_core_schema__")

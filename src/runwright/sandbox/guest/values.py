@@ -8,6 +8,7 @@ import inspect
 import io
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 # pandas' marks for a missing value.
@@ -22,6 +23,10 @@ def encode(message: dict[str, Any]) -> bytes:
     except (TypeError, ValueError):
         text = json.dumps(_mended(message), ensure_ascii=False)
     return text.encode(errors="replace")
+
+
+def as_json(value: Any) -> Any:
+    return json.loads(encode({"value": value}))["value"]
 
 
 def _mended(value: Any) -> Any:
@@ -48,8 +53,17 @@ def _plain(value: Any) -> Any:
         return None
     if isinstance(value, enum.Enum):
         return value.value
-    if isinstance(value, (type, bytes, bytearray, io.IOBase)):
+    if isinstance(value, (bytes, bytearray)):
+        with suppress(UnicodeDecodeError):
+            return value.decode()
+    # An IP network can be iterated, which would give each of its addresses.
+    if isinstance(value, (type, bytes, bytearray, io.IOBase)) or hasattr(value, "with_prefixlen"):
         return str(value)
+    if hasattr(value, "model_dump"):
+        with suppress(
+            TypeError, ValueError
+        ):  # It holds what pydantic can't write, such as a table.
+            return value.model_dump(mode="json")
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if hasattr(value, "columns") and hasattr(value, "reset_index"):
