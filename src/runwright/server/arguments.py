@@ -11,14 +11,15 @@ from runwright.errors import InvalidInput, describe_problems
 
 
 def parse_arguments(model: type[BaseModel], sent: Mapping[str, Any] | None) -> BaseModel:
-    """Null stands for a missing argument.
+    """Null stands for a missing argument, except in those that the model passes on unread.
 
     Some clients send numbers, lists and objects as JSON in a string. A string is decoded only
     where the model refused it for being one, so text that looks like JSON stays text.
     """
     values = dict(sent or {})
+    keeps_null = model.model_config.get("extra") == "allow"
     while True:
-        values = {name: value for name, value in values.items() if value is not None}
+        values = {name: value for name, value in values.items() if value is not None or keeps_null}
         try:
             return model.model_validate(values)
         except ValidationError as error:

@@ -6,6 +6,8 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
+from runwright.tools.portable import for_hosts
+
 
 class _Untitled(GenerateJsonSchema):
     """Leaves out what repeats a name, and classes' docstrings, which are for programmers."""
@@ -36,19 +38,7 @@ class _Compact(_Untitled):
 
 
 def input_schema(arguments: type[BaseModel]) -> JsonSchemaValue:
-    """Without references, which some models' tool calling can't follow."""
-    schema = arguments.model_json_schema(schema_generator=_Compact)
-    definitions = schema.pop("$defs", {})
-
-    def inlined(node: Any) -> Any:
-        if isinstance(node, list):
-            return [inlined(item) for item in node]
-        if not isinstance(node, dict):
-            return node
-        target = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else {}
-        return {key: inlined(value) for key, value in _without(target | node, "$ref").items()}
-
-    return dict(inlined(schema))
+    return for_hosts(arguments.model_json_schema(schema_generator=_Compact))
 
 
 def output_schema(result: Any) -> JsonSchemaValue:

@@ -16,6 +16,7 @@ from runwright.server.handlers.context import Context, Identify, is_modern
 from runwright.server.toolset import Arguments, Call, DeclaredTool
 from runwright.server.toolsets.code import bounded
 from runwright.server.toolsets.saved import MayGoOn, in_time
+from runwright.tools.portable import for_hosts
 from runwright.tools.results import ToolInfo
 from runwright.tools.source import SAVED
 
@@ -53,7 +54,7 @@ class ListedTools:
             types.Tool(
                 name=PREFIX + tool.name,
                 description=tool.description or "A saved tool.",
-                input_schema=tool.input_schema or {},
+                input_schema=for_hosts(tool.input_schema or {}),
                 annotations=types.ToolAnnotations(read_only_hint=False, open_world_hint=True),
                 execution=types.ToolExecution(task_support="optional"),
             )
