@@ -3,14 +3,15 @@
 import json
 import keyword
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pydantic_core import from_json
 
 from runwright.errors import InvalidInput
 from runwright.notebooks.filenames import DEPENDENCY_FILES, EXTENSIONS, language_of
-from runwright.notebooks.model import Cell, Document, Inputs, NewCell
+from runwright.notebooks.model import SKIP_TAG, Cell, Document, Inputs, Language, NewCell
+from runwright.notebooks.parameter_names import check_names, python_names, script_names
 
 NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 INJECTED = "injected-parameters"
@@ -44,6 +45,7 @@ def inputs_by_cell(code: list[Cell], parameters: Mapping[str, Any]) -> dict[str,
     """What each cell needs so that one run has these parameters, while no cell is changed."""
     if not (values := _checked(parameters)):
         return {}
+    _check_names(values, code, "python")
     defaults = next(
         (cell for cell in code if SCRIPT_PARAMETERS.fullmatch(cell.filename or "")), None
     )
@@ -52,8 +54,7 @@ def inputs_by_cell(code: list[Cell], parameters: Mapping[str, Any]) -> dict[str,
         stored = f"stored-{defaults.filename}"
         modules = {str(defaults.filename): _exports(values, stored), stored: defaults.content}
     inputs = {cell.id: Inputs(modules=modules) for cell in code if not _is_python(cell)}
-    marked = (at for at, cell in enumerate(code) for mark in MARKS if is_marked(cell, mark))
-    if first := next(filter(_is_python, code[max(marked, default=-1) + 1 :]), None):
+    if first := next(filter(_is_python, code[_after_defaults(code) :]), None):
         inputs[first.id] = Inputs(assignments=_assignments(values))
     return inputs
 
@@ -63,16 +64,41 @@ def with_parameters(document: Document, parameters: Mapping[str, Any]) -> Docume
     if not (values := _checked(parameters)):
         return document
     cells = document.cells
-    languages = {
-        language_of(cell.filename) if cell.filename else document.language
-        for cell in cells
-        if cell.type == "code" and cell.filename not in DEPENDENCY_FILES
-    }
+    code = [c for c in cells if c.type == "code" and c.filename not in DEPENDENCY_FILES]
+    _check_names(values, code, document.language)
+    languages = {_language(cell, document.language) for cell in code}
     if languages - {"python"}:
         cells = _for_scripts(cells, values, EXTENSIONS[max(languages - {"python"})])
     if "python" in languages:
         cells = _for_python(cells, values)
     return document.model_copy(update={"cells": cells})
+
+
+def _check_names(
+    given: Collection[str], code: Sequence[Cell | NewCell], language: Language
+) -> None:
+    """Refuses a parameter that would have no effect. `language` is that of cells with no name."""
+    python = [cell for cell in code if _language(cell, language) == "python"]
+    place = _after_defaults(python)
+    defaults = [cell.content for cell in python if _after_defaults([cell])]
+    before = [cell.content for cell in python[:place]]
+    after = [cell.content for cell in python[place:] if SKIP_TAG not in cell.tags]
+    exporting: list[str] = []
+    importing: list[str] = []
+    for cell in (cell for cell in code if _language(cell, language) != "python"):
+        has_defaults = SCRIPT_PARAMETERS.fullmatch(str(cell.filename).removeprefix("default-"))
+        (exporting if has_defaults else importing).append(cell.content)
+    check_names(given, python_names(defaults, before, after), script_names(exporting, importing))
+
+
+def _after_defaults(cells: Sequence[Cell | NewCell]) -> int:
+    """The index after the last cell that sets parameters, or 0 if there is none."""
+    places = (at for at, cell in enumerate(cells, 1) for mark in MARKS if is_marked(cell, mark))
+    return max(places, default=0)
+
+
+def _language(cell: Cell | NewCell, default: Language) -> Language:
+    return language_of(cell.filename) if cell.filename else default
 
 
 def _for_python(cells: list[NewCell], values: dict[str, Any]) -> list[NewCell]:
@@ -84,7 +110,7 @@ def _for_python(cells: list[NewCell], values: dict[str, Any]) -> list[NewCell]:
         extras={"metadata": {"tags": [INJECTED]}},
     )
     kept = [cell for cell in cells if not is_marked(cell, INJECTED)]
-    place = next((at + 1 for at, cell in enumerate(kept) if is_marked(cell, "parameters")), 0)
+    place = _after_defaults(kept)
     return [*kept[:place], injected, *kept[place:]]
 
 
