@@ -88,6 +88,9 @@ async def test_every_route_needs_a_sign_in_and_keeps_users_apart(start):
             assert response.status_code == 401, path
             assert "script-src 'self';" in response.headers["content-security-policy"]
         response = await web.client.request(method, path, headers=bob, json=BODY)
+        if response.status_code == 400:  # Each route takes only some of these fields.
+            body = {key: BODY[key] for key in BODY if f"{key} is no field" not in response.text}
+            response = await web.client.request(method, path, headers=bob, json=body)
         assert (response.status_code == 404) == has_id, path
         assert "secret" not in response.text, path
         if method == "GET" and not re.match(r"/runs/\w+/(artifacts|files)/", path):

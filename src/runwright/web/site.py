@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from pydantic import AwareDatetime, BaseModel, Field, ValidationError
+from pydantic.config import ExtraValues
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
@@ -77,10 +78,10 @@ class Visit:
             # A browser sends each line break as CRLF.
             given = {name: str(text).replace("\r\n", "\n") for name, text in form.items() if text}
         given.pop(KEY_FIELD, None)
-        return _parsed(model, given)
+        return _parsed(model, given, model.model_config.get("extra", "forbid"))
 
     async def json(self, model: type[Model]) -> Model:
-        return _parsed(model, await self.request.body() or b"{}")
+        return _parsed(model, await self.request.body() or b"{}", "forbid")
 
     async def require_approver(self) -> None:
         if not await self.site.access.can_approve(self.request):
@@ -111,10 +112,12 @@ def see_other(path: str) -> Response:
     return RedirectResponse(path, 303)
 
 
-def _parsed(model: type[Model], given: dict[str, str] | bytes) -> Model:
+def _parsed(
+    model: type[Model], given: dict[str, str] | bytes, extra: ExtraValues | None = None
+) -> Model:
     try:
         if isinstance(given, bytes):
-            return model.model_validate_json(given)
-        return model.model_validate(given)
+            return model.model_validate_json(given, extra=extra)
+        return model.model_validate(given, extra=extra)
     except ValidationError as error:
         raise InvalidInput(describe_fields(model, error)) from None

@@ -7,7 +7,7 @@ that can't approve may only look, and run a tool.
 from itertools import islice
 from urllib.parse import quote
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 from starlette.responses import Response
 
 from runwright.saved.records import FILE
@@ -25,12 +25,13 @@ class Wanted(BaseModel):
     version: int | None = None
 
 
-class Order(BaseModel):
+class Order(Wanted, extra="allow"):
     """The other fields are the tool's arguments."""
 
-    model_config = ConfigDict(extra="allow")
 
-    version: int | None = None
+class NewSchedule(BaseModel, extra="allow"):
+    """The other fields are the tool's arguments."""
+
     cron: str = ""
     timezone: str | None = None
 
@@ -97,7 +98,7 @@ async def delete(visit: Visit) -> Response:
 
 async def add_schedule(visit: Visit) -> Response:
     await visit.require_approver()
-    order = await visit.form(Order)
+    order = await visit.form(NewSchedule)
     tool = await visit.app.saved.get(visit.user, visit["name"])
     arguments = arguments_from(tool.input_schema, order.model_extra or {})
     await visit.app.schedules.create(visit.user, tool.name, order.cron, arguments, order.timezone)

@@ -6,11 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from runwright.errors import InvalidInput
+from runwright.tools.portable import simplified
 from runwright.tools.source import JsonObject
 
 PREFIX = "argument."
 """Keeps a parameter's field apart from the form's own."""
 HINTS = {"array": "A JSON list", "object": "A JSON object", "integer": "A whole number"}
+JSON_TYPES: dict[type, tuple[str, ...]] = {
+    bool: ("boolean",),
+    int: ("integer", "number"),
+    float: ("number",),
+    list: ("array",),
+    dict: ("object",),
+    type(None): ("null",),
+}
 FORMATS = {"date-time": "As in 2026-11-30T09:00:00Z", "time": "As in 09:00"}
 
 
@@ -52,11 +61,16 @@ class Field:
         if self._type == "string":
             return typed
         try:
-            return json.loads(typed)
+            value = json.loads(typed)
         except (ValueError, RecursionError) as error:
             if self._type in ("array", "object"):
                 raise InvalidInput(f"{self.name} is not JSON: {error}.") from None
             return typed  # The tool's schema judges it.
+        # Where text is allowed, it stays text unless it fits otherwise with each digit kept.
+        allowed = _types(self.schema)
+        is_rounded = isinstance(value, float) and repr(value) != typed
+        fits = not (is_rounded or allowed.isdisjoint(JSON_TYPES.get(type(value), ())))
+        return typed if "string" in allowed and not fits else value
 
     @property
     def _description(self) -> Any:
@@ -73,17 +87,30 @@ class Field:
 
 def fields_of(schema: JsonObject) -> list[Field]:
     required = schema.get("required", [])
-    properties = schema.get("properties", {}).items()
+    properties = simplified(schema).get("properties", {}).items()
     return [Field(name, _without_null(each), name in required) for name, each in properties]
 
 
 def arguments_from(schema: JsonObject, typed: Mapping[str, str]) -> JsonObject:
-    """A field that was left empty takes its default."""
-    fields = [each for each in fields_of(schema) if each.key in typed]
-    return {each.name: each.value_of(typed[each.key]) for each in fields}
+    """A field that was left empty takes its default. The tool's schema judges unknown names."""
+    if unknown := [key for key in typed if not key.startswith(PREFIX)]:
+        raise InvalidInput(
+            f"The form has no field {unknown[0][:80]!r}. An argument's field is {PREFIX}NAME."
+        )
+    fields = {each.name: each for each in fields_of(schema)}
+    named = {key.removeprefix(PREFIX): text for key, text in typed.items()}
+    return {
+        name: fields.get(name, Field(name, {}, False)).value_of(text)
+        for name, text in named.items()
+    }
 
 
 def _without_null(schema: JsonObject) -> JsonObject:
     """`str | None` has the field of `str`."""
     options = [each for each in schema.get("anyOf", []) if each != {"type": "null"}]
-    return options[0] | schema if len(options) == 1 else schema
+    notes = {key: value for key, value in schema.items() if key != "anyOf"}
+    return options[0] | notes if len(options) == 1 else schema
+
+
+def _types(schema: JsonObject) -> set[str]:
+    return {str(schema.get("type"))}.union(*map(_types, schema.get("anyOf", [])))

@@ -43,6 +43,7 @@ CELL_PHRASES = {
 # By pydantic's type of error.
 PROBLEMS = {
     "missing": "is needed",
+    "extra_forbidden": "is no field of this request",
     "int_parsing": "must be a whole number",
     "float_parsing": "must be a number",
     "finite_number": "must be a number",
