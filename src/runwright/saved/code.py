@@ -1,8 +1,10 @@
 """A tool as a Python file: its `main`, and the PEP 723 block with its packages and settings."""
 
 import ast
+import re
 import textwrap
 import warnings
+from itertools import takewhile
 from typing import Any
 
 import tomlkit
@@ -15,6 +17,8 @@ from runwright.saved.records import FileSettings
 from runwright.unicode import without_surrogates
 
 OPENING, CLOSING = "# /// script", "# ///"
+ANY_OPENING = re.compile(r"# /// [a-zA-Z0-9-]+\s*$")
+BLOCK_KEYS = ("dependencies", "requires-python", "tool")
 MOST_PACKAGES = 100
 MOST_BLOCK_LINES = 1000
 NO_MAIN = (
@@ -59,6 +63,11 @@ def check_code(code: str) -> ast.Module:
 def read_block(code: str) -> tuple[list[str], FileSettings]:
     """Its packages and settings."""
     block = _block(code.split("\n"))[0].unwrap()
+    if unknown := [key for key in block if key not in BLOCK_KEYS]:
+        raise InvalidInput(
+            f"The script block has the unknown key {unknown[0][:80]!r}. It takes dependencies and "
+            "requires-python, and description, uses and timeout under [tool.runwright]."
+        )
     packages, tools = block.get("dependencies", []), block.get("tool", {})
     if not isinstance(packages, list) or not all(isinstance(each, str) for each in packages):
         raise InvalidInput('In the script block, write dependencies = ["pandas", "pypdf>=5"].')
@@ -92,31 +101,55 @@ def with_settings(code: str, settings: FileSettings) -> str:
     for key, value in changed.items():
         ours[key] = value
     comments = [f"# {line}" if line else "#" for line in block.as_string().strip().split("\n")]
-    return "\n".join([*lines[:start], OPENING, *comments, CLOSING, *lines[end:]])
+    # Without an empty line, a new block would run on into a block of another type below it.
+    below = takewhile(lambda line: line.startswith("#"), lines[end:])
+    gap = [""] if start == end and CLOSING in map(str.rstrip, below) else []
+    return "\n".join([*lines[:start], OPENING, *comments, CLOSING, *gap, *lines[end:]])
 
 
 def _block(lines: list[str]) -> tuple[tomlkit.TOMLDocument, int, int]:
     """Also gives the lines that it takes, or the place for a new one."""
-    starts = [at for at, line in enumerate(lines) if line.rstrip() == OPENING]
+    quoted = _lines_in_strings("\n".join(lines))
+    starts = [at for at, line in enumerate(lines) if line.rstrip() == OPENING and at not in quoted]
     if not starts:
         place = int(lines[0].startswith("#!"))
         return tomlkit.document(), place, place
     if len(starts) > 1:
         raise InvalidInput(f"Line {starts[1] + 1} opens a second script block. Keep one.")
-    start, end = starts[0], None
-    for at, line in enumerate(lines[start + 1 : start + MOST_BLOCK_LINES], start + 1):
-        if line.strip() and not line.startswith("#"):
-            break
-        end = at if line.rstrip() == CLOSING else end
-    if end is None:
-        raise InvalidInput(f"The script block on line {start + 1} has no end. Add `{CLOSING}`.")
+    start, end = starts[0], _end_of_block(lines, starts[0])
     text = "".join(line[1:].removeprefix(" ") + "\n" for line in lines[start + 1 : end])
     try:
         return tomlkit.parse(text), start, end + 1
     except (TOMLKitError, RecursionError) as error:
+        if inner := next((at for at in range(start + 1, end) if ANY_OPENING.match(lines[at])), 0):
+            raise InvalidInput(
+                f"Line {inner + 1} opens a block inside the script block. End the script block "
+                f"with `{CLOSING}` and an empty line."
+            ) from None
         raise InvalidInput(
             f"The script block on line {start + 1} is no TOML: {str(error)[:200]}."
         ) from None
+
+
+def _end_of_block(lines: list[str], start: int) -> int:
+    """Finds the last `# ///` in the comment lines that follow the opening, as PEP 723 asks."""
+    end = None
+    for at, line in enumerate(lines[start + 1 : start + MOST_BLOCK_LINES], start + 1):
+        is_content = line.rstrip() == "#" or line.startswith("# ")
+        # Before the first `# ///`, an empty line or a missing space is an evident slip.
+        if not is_content and (end or line.strip()[:1] not in ("", "#")):
+            break
+        end = at if line.rstrip() == CLOSING else end
+    if end is None:
+        raise InvalidInput(f"The script block on line {start + 1} has no end. Add `{CLOSING}`.")
+    return end
+
+
+def _lines_in_strings(code: str) -> set[int]:
+    """The indexes of the lines that continue a string, and so only look like comments."""
+    nodes = ast.walk(parse(code)) if OPENING in code else ()
+    strings = [node for node in nodes if isinstance(node, ast.Constant)]
+    return {at for node in strings for at in range(node.lineno, node.end_lineno or 0)}
 
 
 def _calls_main(node: ast.AST) -> bool:
