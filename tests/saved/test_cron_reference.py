@@ -71,7 +71,9 @@ def clock_changes(zone):
 @settings(max_examples=12, phases=[Phase.explicit, Phase.generate])
 @example("*/20", "1", "SUN")
 @example("*/15", "2", "*")
-@given(SIXTY, HOURS | st.sampled_from("0 1 2 3 23".split()), st.sampled_from(["*", "SUN", "FRI"]))
+@given(
+    SIXTY, HOURS | st.sampled_from(["0", "1", "2", "3", "23"]), st.sampled_from(["*", "SUN", "FRI"])
+)
 def test_ticks_across_both_clock_changes(zone, minute, hour, weekday):
     """Croniter gives the times on the wall clock, and the documented rules place them."""
     expression, zone = f"{minute} {hour} * * {weekday}", ZoneInfo(zone)

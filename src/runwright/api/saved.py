@@ -7,7 +7,15 @@ from typing import Any
 
 from runwright.api.area import Area
 from runwright.errors import InvalidInput
-from runwright.saved.records import Deleted, NewTool, PastRun, SavedTool, SaveResult, Schedule
+from runwright.saved.records import (
+    Deleted,
+    NewTool,
+    PastRun,
+    SavedTool,
+    SaveResult,
+    Schedule,
+    Upgraded,
+)
 from runwright.tools.results import ToolResult
 from runwright.tools.source import SAVED
 
@@ -39,6 +47,10 @@ class SavedApi(Area):
             code = await self._app.saved.notebook_as_file(self._user, notebook_id)
         new = NewTool(name, str(code), description, example, uses)
         return await self._app.saved.save(self._user, new)
+
+    async def upgrade(self, name: str) -> Upgraded:
+        """Lock its packages at the newest versions that fit, as a new version of the tool."""
+        return await self._app.saved.upgrade(self._user, name)
 
     async def list(self) -> builtins.list[SavedTool]:
         """The latest version of each tool."""

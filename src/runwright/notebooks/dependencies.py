@@ -13,12 +13,35 @@ from runwright.sandbox.package_names import node_package, python_requirement
 
 COMMENT = re.compile(r"(^|\s)#.*")
 SECTIONS = ("devDependencies", "dependencies")
+# These fields have no effect on what npm installs, or on how a cell runs.
+HARMLESS_FIELDS = (
+    *("$schema", "//", "name", "version", "description", "keywords", "private", "license"),
+    *("author", "contributors", "maintainers", "homepage", "repository", "bugs", "funding"),
+    *("main", "module", "types", "files", "bin", "directories", "engines", "packageManager"),
+    *("prettier", "eslintConfig", "jest", "browserslist", "publishConfig"),
+)
+INSTALL_SCRIPT = re.compile(r"(pre|post)?(install|prepare)")
+ADVICE_BY_FIELD = {
+    "type": 'Write "type": "module", and end the names of CommonJS cells with .cjs or .cts.',
+    "scripts": "Remove those that run at an install, and do their work in a cell.",
+    "imports": "Remove it, and import cells by their filenames.",
+    **dict.fromkeys(
+        ("overrides", "resolutions", "pnpm"),
+        'Remove it, and list the versions that you need under "dependencies".',
+    ),
+}
 
 
 def listed(filename: str, content: str) -> list[str]:
     """The packages in a dependency cell, as its installer takes them."""
     if filename == REQUIREMENTS:
         return [text for _, text in _requirements(_lines(content))]
+    _refuse_ignored_fields(_manifest(content))
+    return node_packages(content)
+
+
+def node_packages(content: str) -> list[str]:
+    """The packages that a `package.json` lists, whatever else it says."""
     manifest = _manifest(content)
     ranges = {name: text for key in SECTIONS for name, text in manifest.get(key, {}).items()}
     try:
@@ -41,10 +64,21 @@ def extended(filename: str, content: str, packages: list[str]) -> str:
 
 def pinned(content: str, versions: list[str]) -> str:
     """A `package.json` in which each open version is the installed one's range, as npm writes."""
-    open_names = {text for text in listed(PACKAGE_JSON, content) if not node_package(text).range}
+    open_names = {text for text in node_packages(content) if not node_package(text).range}
     found = (version.rpartition("@") for version in versions)
     ranges = [f"{name}@^{number}" for name, _, number in found if name in open_names]
     return extended(PACKAGE_JSON, content, ranges)
+
+
+def _refuse_ignored_fields(manifest: dict[str, Any]) -> None:
+    for key, value in manifest.items():
+        if not value or key in (*SECTIONS, *HARMLESS_FIELDS) or (key, value) == ("type", "module"):
+            continue
+        is_scripts = key == "scripts" and isinstance(value, dict)
+        if is_scripts and not any(map(INSTALL_SCRIPT.fullmatch, value)):
+            continue
+        advice = ADVICE_BY_FIELD.get(key, 'Remove it. Packages go under "dependencies".')
+        raise InvalidInput(f'runwright doesn\'t follow "{key[:80]}" in {PACKAGE_JSON}. {advice}')
 
 
 def _lines(content: str) -> list[str]:

@@ -25,6 +25,16 @@ GIT_DEFAULTS = "[user]\nname = runwright\nemail = runwright@localhost\n"
 
 
 @dataclass(frozen=True)
+class ToolNeeds:
+    """What a saved tool adds to its environment. Code shares a jail only if these are equal."""
+
+    packages: tuple[str, ...] = ()
+    pins: tuple[str, ...] = ()
+    """The locked versions of those packages, and of all that they need."""
+    timezone: str | None = None
+
+
+@dataclass(frozen=True)
 class Environment:
     python: UserPython | None = None
     """None: runwright's own, with its dependencies."""
@@ -35,12 +45,15 @@ class Environment:
     node: Node | None = None
     other_paths: Sequence[Path] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
+    timezone: str | None = None
+    """The IANA name of the code's local time. None: this machine's."""
 
     @property
     def readable(self) -> list[Path]:
         node = program_paths(self.node.executable) if self.node else []
         python = self.python.readable if self.python else []
-        return [*self.packages, *self.support, *node, *python, *self.other_paths]
+        zones = [_zone_folder(self.timezone)] if self.timezone else []
+        return [*self.packages, *self.support, *node, *python, *zones, *self.other_paths]
 
 
 def create_programs(folder: Path, environment: Environment) -> Path:
@@ -93,6 +106,7 @@ def guest_variables(
     ]
     python_path = [*modules, *(environment.packages if python else [])]
     threads = str(min(os.cpu_count() or 1, MOST_NUMERIC_THREADS))
+    zone = environment.timezone
     passed = (*ALWAYS_PASSED, *settings.pass_env)
     return {
         "PATH": os.pathsep.join(map(str, path)),
@@ -120,6 +134,16 @@ def guest_variables(
         **({"no_proxy": "*"} if sys.platform == "darwin" else {}),
         **environment.variables,
         **{name: os.environ[name] for name in passed if name in os.environ},
+        **({"TZ": zone, "TZDIR": str(_zone_folder(zone))} if zone else {}),
         **{secret.name: secret.placeholder for secret in settings.secrets_of(user)},
         "TB_USER_ID": user,
     }
+
+
+def _zone_folder(name: str) -> Path:
+    """The folder in which `zoneinfo` finds the zone. The C library takes a missing one for UTC."""
+    from importlib.resources import files
+    from zoneinfo import TZPATH
+
+    of_system = (Path(each) for each in TZPATH if Path(each, name).is_file())
+    return next(of_system, Path(str(files("tzdata.zoneinfo")))).resolve()

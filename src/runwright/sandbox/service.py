@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import re
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
 from runwright.sandbox.broker import Broker, JsonObject
 from runwright.sandbox.bytecode import compile_guest_imports
-from runwright.sandbox.environment import Environment
+from runwright.sandbox.environment import Environment, ToolNeeds
 from runwright.sandbox.jails import JailBackend
 from runwright.sandbox.jails.running import JailSpec, open_jail
 from runwright.sandbox.jails.scratch import Scratch, remove_trees, sweep_abandoned
@@ -49,8 +49,8 @@ class Sandbox:
         self._choosing: asyncio.Future[JailBackend] | None = None
         self._notebooks = NotebookPool(settings)
         self._compiler: Compiler | None = None
-        self._pools: dict[tuple[str, ...], PlanPool] = {}
-        self._temporary: dict[str, tuple[Workspace, list[Path]]] = {}
+        self._pools: dict[tuple[str, ToolNeeds], PlanPool] = {}
+        self._temporary: dict[str, tuple[Workspace, list[Path], str | None]] = {}
         self._tasks: dict[asyncio.Task[Any], asyncio.Event] = {}
         self._warming: dict[str, asyncio.Task[None]] = {}
         self._closed = False
@@ -78,12 +78,12 @@ class Sandbox:
         return Workspace(self._settings.home / "notebooks" / notebook_id)
 
     @asynccontextmanager
-    async def temporary_notebook(self, packages: Sequence[str]) -> AsyncIterator[str]:
-        """Gives the id of an empty notebook that also has these packages, and leaves nothing."""
+    async def temporary_notebook(self, needs: ToolNeeds) -> AsyncIterator[str]:
+        """Gives the id of an empty notebook that also has what a tool needs, and leaves nothing."""
         await self.jail()
-        folders = await self._install(packages, (await self.notebook_environment()).python)
+        folders = await self._install(needs, (await self.notebook_environment()).python)
         scratch, notebook_id = Scratch(self._settings.home / "scratch"), secrets.token_hex(16)
-        self._temporary[notebook_id] = (Workspace(scratch.work), folders)
+        self._temporary[notebook_id] = (Workspace(scratch.work), folders, needs.timezone)
 
         async def remove() -> None:
             await self._notebooks.shut_down(notebook_id, scratch.remove)
@@ -165,7 +165,7 @@ class Sandbox:
         """Runs a script that may `await` and `return`. `variables` become its globals."""
         execution = self._execution(broker, timeout, output)
         order = {"source": body, "variables": variables or {}, "as_function": True}
-        return await self._run_fresh(order, execution, "plan")
+        return await self._run_fresh(order, execution, "plan", ToolNeeds())
 
     async def run_program(
         self,
@@ -178,21 +178,21 @@ class Sandbox:
         """Runs a module, with top-level await. It succeeds only by reaching its end."""
         execution = self._execution(broker, timeout)
         order = {"source": source, "variables": variables or {}, "as_function": False}
-        return await self._run_fresh(order, execution, "program")
+        return await self._run_fresh(order, execution, "program", ToolNeeds())
 
     async def run_tool(
         self,
         source: str,
         call: JsonObject,
         *,
-        packages: Sequence[str],
+        needs: ToolNeeds,
         depth: int,
         broker: Broker,
         timeout: float,
     ) -> PlanResult:
         """Runs a saved tool's module: see `guest/tool.py`. `depth` is its place in a chain."""
         order, execution = {"source": source, "tool": call}, self._execution(broker, timeout)
-        return await self._run_fresh(order, execution, f"tool {depth}", packages)
+        return await self._run_fresh(order, execution, f"tool {depth}", needs)
 
     def warm(self, notebook_id: str, user: str, runtime: Literal["python", "node"]) -> None:
         """Start what the notebook's first cell will need, unless that would stop another's."""
@@ -285,8 +285,8 @@ class Sandbox:
             workspace, backend = self.workspace(notebook_id), await self.jail()
             environment = await self.notebook_environment()
             if temporary := self._temporary.get(notebook_id):
-                packages = [*temporary[1], *environment.packages]
-                environment = dataclasses.replace(environment, packages=packages)
+                packages, zone = [*temporary[1], *environment.packages], temporary[2]
+                environment = dataclasses.replace(environment, packages=packages, timezone=zone)
             return partial(
                 LiveNotebook, self._settings, backend, workspace, user, environment, self._proxy
             )
@@ -312,20 +312,21 @@ class Sandbox:
         return self._compiler
 
     async def _run_fresh(
-        self, order: JsonObject, execution: Execution, kind: str, packages: Sequence[str] = ()
+        self, order: JsonObject, execution: Execution, kind: str, needs: ToolNeeds
     ) -> PlanResult:
         self._check_source(order["source"])
         user = execution.broker.user
 
         async def run() -> PlanResult:
-            pool = self._pools.get((user, *packages)) or await self._new_pool(user, packages)
+            pool = self._pools.get((user, needs)) or await self._new_pool(user, needs)
             return await pool.run(order, execution, kind)
 
         return await self._stoppable(run(), execution.stop)
 
-    async def _new_pool(self, user: str, packages: Sequence[str]) -> PlanPool:
+    async def _new_pool(self, user: str, needs: ToolNeeds) -> PlanPool:
         settings, backend = self._settings, await self.jail()
         environment = await asyncio.to_thread(self._find_environment, with_node=False)
+        environment = dataclasses.replace(environment, timezone=needs.timezone)
         import_ahead = []
         if wanted := settings.plan_packages:
             from runwright.sandbox.packages import shared
@@ -335,22 +336,24 @@ class Sandbox:
             )
             environment = dataclasses.replace(environment, packages=folders)
             import_ahead = await asyncio.to_thread(shared.top_level_modules, wanted, folders)
-        if own := await self._install(packages, environment.python):
+        if own := await self._install(needs, environment.python):
             from runwright.sandbox.packages.shared import top_level_modules
 
             environment = dataclasses.replace(environment, packages=[*own, *environment.packages])
-            import_ahead = await asyncio.to_thread(top_level_modules, packages, own)
+            import_ahead = await asyncio.to_thread(top_level_modules, needs.packages, own)
         spec = JailSpec(user, environment, warm_entry="plan", proxy=self._proxy)
         new_jail = partial(open_jail, settings, backend, spec)
         pool = PlanPool(new_jail, import_ahead, settings.max_parallel_code)
-        return self._pools.setdefault((user, *packages), pool)
+        return self._pools.setdefault((user, needs), pool)
 
-    async def _install(self, packages: Sequence[str], python: UserPython | None) -> list[Path]:
-        if not packages:
+    async def _install(self, needs: ToolNeeds, python: UserPython | None) -> list[Path]:
+        if not needs.packages:
             return []
         from runwright.sandbox.packages import shared
 
-        return await shared.install_shared(self._settings, packages, python, "The tool's packages")
+        return await shared.install_shared(
+            self._settings, needs.packages, python, "The tool's packages", needs.pins
+        )
 
     def _find_environment(self, *, with_node: bool) -> Environment:
         node = None

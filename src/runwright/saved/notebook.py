@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import json5
@@ -21,12 +21,14 @@ from runwright.notebooks.formats.loose_json import read_object
 from runwright.notebooks.model import RAISES_TAG, SKIP_TAG, Cell, Document, Inputs, NewCell
 from runwright.notebooks.parameters import INJECTED, SCRIPT_PARAMETERS, inputs_by_cell, is_marked
 from runwright.sandbox.broker import Broker, JsonObject
+from runwright.sandbox.environment import ToolNeeds
 from runwright.sandbox.output import Output
-from runwright.sandbox.packages.install import install_node, install_python
+from runwright.sandbox.packages.install import install_python
+from runwright.sandbox.packages.locks import install_node_lock
 from runwright.sandbox.results import CellResult, PlanResult
 from runwright.sandbox.service import Sandbox
-from runwright.saved import code, uses
-from runwright.saved.records import Definition, FileSettings
+from runwright.saved import code, header, uses
+from runwright.saved.records import Definition, FileSettings, Installer, PackageLock
 from runwright.settings import Settings
 from runwright.work import Work
 
@@ -51,6 +53,8 @@ MAGIC = re.compile(r"^[ \t]*[%!].*$", re.MULTILINE)
 LONGEST_LITERAL = 10_000
 _GUEST = "__import__('runwright_guest.tool').tool"
 _LAST_VALUE = "get_ipython().last_execution_result.result"
+
+LockOf = Callable[[Installer, list[str]], Awaitable[PackageLock]]
 
 
 def is_notebook(text: str) -> bool:
@@ -91,7 +95,10 @@ def read_notebook(settings: Settings, text: str) -> tuple[Definition, FileSettin
     cells = _code_cells(document)
     if not [cell for cell in cells if not _has_parameters(cell)]:
         raise InvalidInput("The notebook has no code to run. Add a cell.")
-    _listed(document, PACKAGE_JSON)
+    dependencies.listed(PACKAGE_JSON, _content(document, PACKAGE_JSON))
+    packages = dependencies.listed(REQUIREMENTS, _content(document, REQUIREMENTS))
+    for cell in filter(_is_python, cells):
+        header.check_no_block(str(cell.filename), cell.content)
     properties: JsonObject = {}
     for cell in filter(_has_parameters, cells):
         is_python = cell.filename == PARAMETERS
@@ -102,7 +109,7 @@ def read_notebook(settings: Settings, text: str) -> tuple[Definition, FileSettin
         is_notebook=True,
         description="\n\n".join(filter(None, [document.title, prose.strip().split("\n\n")[0]])),
         input_schema={"type": "object", "properties": properties, "additionalProperties": False},
-        packages=sorted(_listed(document, REQUIREMENTS)),
+        packages=sorted(packages),
     )
     tree = ast.Module([], [])
     for cell in cells:
@@ -111,21 +118,31 @@ def read_notebook(settings: Settings, text: str) -> tuple[Definition, FileSettin
     return definition, file_settings, uses.named_in("\n".join(c.content for c in cells), tree)
 
 
+def npm_packages(settings: Settings, definition: Definition) -> list[str]:
+    """What a tool's `package.json` lists. A module has none."""
+    if not definition.is_notebook:
+        return []
+    return _npm_packages(srcmd.read(settings, _split(definition.code)[0]))
+
+
 async def run_notebook(
     settings: Settings,
     sandbox: Sandbox,
-    definition: Definition,
+    text: str,
+    needs: ToolNeeds,
+    lock_of: LockOf,
     order: JsonObject,
     broker: Broker,
     timeout: float,
 ) -> PlanResult:
     """In a fresh kernel and an empty folder. It gives what a module's run would."""
-    body, file_settings = _split(definition.code)
+    body, file_settings = _split(text)
     document = srcmd.read(settings, body)
-    async with sandbox.temporary_notebook(definition.packages) as notebook_id:
-        root = sandbox.workspace(notebook_id).root
-        await install_node(settings, _listed(document, PACKAGE_JSON), root)
-        run = _NotebookRun(settings, sandbox, notebook_id, document, broker, timeout)
+    async with sandbox.temporary_notebook(needs) as notebook_id:
+        if wanted := _npm_packages(document):
+            lock = (await lock_of("npm", wanted)).npm_lock
+            await install_node_lock(settings, lock, sandbox.workspace(notebook_id).root)
+        run = _NotebookRun(settings, sandbox, notebook_id, document, lock_of, broker, timeout)
         return await run.through(order, file_settings.may_fail)
 
 
@@ -136,6 +153,7 @@ class _NotebookRun:
         sandbox: Sandbox,
         notebook_id: str,
         document: Document,
+        lock_of: LockOf,
         broker: Broker,
         timeout: float,
     ) -> None:
@@ -143,6 +161,7 @@ class _NotebookRun:
         self._sandbox = sandbox
         self._id = notebook_id
         self._document = document
+        self._lock_of = lock_of
         self._broker = dataclasses.replace(broker, install=self._pip)
         self._work = Work()
         self._started = self._work.clock()
@@ -206,11 +225,12 @@ class _NotebookRun:
 
     async def _pip(self, packages: list[str]) -> str:
         """Serves `%pip install`. What the notebook lists is there already."""
-        listed = next((c.content for c in self._document.cells if c.filename == REQUIREMENTS), "")
+        listed = _content(self._document, REQUIREMENTS)
         if dependencies.extended(REQUIREMENTS, listed, packages).strip() != listed.strip():
             environment = await self._sandbox.notebook_environment()
             target = self._sandbox.workspace(self._id).site_packages(environment.python)
-            await install_python(self._settings, packages, target, environment.python)
+            pins = (await self._lock_of("%pip", packages)).versions
+            await install_python(self._settings, packages, target, environment.python, pins=pins)
         return f"Installed: {', '.join(packages)}"
 
     def _time_left(self) -> float:
@@ -240,9 +260,12 @@ def _code_cells(document: Document) -> list[Cell]:
     ]
 
 
-def _listed(document: Document, filename: str) -> list[str]:
-    content = next((cell.content for cell in document.cells if cell.filename == filename), "")
-    return dependencies.listed(filename, content)
+def _content(document: Document, filename: str) -> str:
+    return next((cell.content for cell in document.cells if cell.filename == filename), "")
+
+
+def _npm_packages(document: Document) -> list[str]:
+    return sorted(dependencies.node_packages(_content(document, PACKAGE_JSON)))
 
 
 def _is_python(cell: Cell) -> bool:

@@ -14,6 +14,8 @@ KIND = "tool"
 """The kind of a saved tool's runs."""
 LOGS, FILE = "logs", "file:"
 """The ids of such a run's artifacts: its logs, and each file by its path."""
+Installer = Literal["uv", "npm", "%pip"]
+"""`uv` and `npm` install what a tool lists, and `%pip` what one of its cells asks for."""
 
 
 class _Model(BaseModel):
@@ -46,6 +48,17 @@ class FileSettings(_Model):
     """A notebook's cells that are expected to raise."""
 
 
+class PackageLock(_Model):
+    """The exact versions to which one list of packages was resolved."""
+
+    installer: Installer
+    wanted: list[str]
+    versions: list[str]
+    """Of those packages and all that they need, as `six==1.17.0` or `zod@4.1.0`."""
+    npm_lock: JsonObject = Field({}, exclude_if=lambda lock: not lock)
+    """npm's `package-lock.json`, without the registry's address."""
+
+
 class Definition(_Model):
     code: str
     """The whole file. Saving it again gives the same tool."""
@@ -54,9 +67,16 @@ class Definition(_Model):
     input_schema: JsonObject
     output_schema: JsonObject | None = None
     packages: list[str] = []
+    locks: list[PackageLock] = []
+    """One is added when the code first needs packages that have none. None ever changes."""
+    requires_python: str | None = None
     uses: list[str] = []
     timeout: float | None = None
     run_id: str | None = None
+
+    def lock_of(self, installer: Installer, wanted: list[str]) -> PackageLock | None:
+        fitting = (x for x in self.locks if x.installer == installer and x.wanted == wanted)
+        return next(fitting, None)
 
 
 class SavedTool(Definition):
@@ -86,6 +106,15 @@ class SaveResult(_Model):
     uses: list[str]
     example_result: Any = Field(None, exclude_if=lambda result: result is None)
     notes: list[str] = Field([], exclude_if=lambda notes: not notes)
+
+
+class Upgraded(_Model):
+    name: str
+    version: int
+    """The new version, or the latest if no package has changed."""
+    removed: list[str]
+    added: list[str]
+    """The packages that left and entered the lock, each with its version."""
 
 
 class Deleted(_Model):

@@ -6,23 +6,26 @@ import hashlib
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from runwright.errors import DatabaseDown, InvalidInput, LimitExceeded
 from runwright.sandbox.broker import Broker, JsonObject, ReplayMemory, calling_broker
+from runwright.sandbox.environment import ToolNeeds
 from runwright.sandbox.output import clip
 from runwright.sandbox.results import PlanResult
 from runwright.sandbox.service import Sandbox
 from runwright.saved import storage, uses
+from runwright.saved.locks import Locks
 from runwright.saved.records import Definition, SavedTool, ToolRun
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.tools.calls import canonical
 from runwright.tools.service import Tools
 from runwright.tools.source import SAVED, Reply
-from runwright.work import Work, current_scopes
+from runwright.work import Work, current_scopes, innermost
 
 SCOPE = "saved:"
 
@@ -69,6 +72,7 @@ class Runner:
         self._sandbox = sandbox
         self._tools = tools
         self._broker_for = broker_for
+        self.locks = Locks(settings, db)
 
     async def call(self, user: str, tool: SavedTool, arguments: JsonObject) -> Reply:
         """Serves the server `saved`. The call is part of its caller's work, and of its replay."""
@@ -125,18 +129,35 @@ class Runner:
             **({} if invocation.arguments is None else {"arguments": invocation.arguments}),
         }
         timeout = self.timeout_of(definition)
+        needs = await self._needs(broker.user, definition)
         if definition.is_notebook:
             from runwright.saved.notebook import run_notebook
 
-            return await run_notebook(settings, self._sandbox, definition, order, broker, timeout)
+            lock_of = partial(self.locks.get, broker.user, definition)
+            return await run_notebook(
+                settings, self._sandbox, definition.code, needs, lock_of, order, broker, timeout
+            )
         return await self._sandbox.run_tool(
             definition.code,
             order,
-            packages=definition.packages,
+            needs=needs,
             depth=depth,
             broker=broker,
             timeout=timeout,
         )
+
+    async def _needs(self, user: str, definition: Definition) -> ToolNeeds:
+        """The tool's locked packages, and the time zone of the firing that it is a part of."""
+        if definition.requires_python:
+            from runwright.saved.header import check_python
+
+            check_python(definition.requires_python, self.locks.python)
+        pins, timezone = [], None
+        if definition.packages:
+            pins = (await self.locks.get(user, definition, "uv", definition.packages)).versions
+        if run_id := innermost(current_scopes(), "run"):
+            timezone = await self._db.retrying(self._db.read)(storage.timezone_of_run, run_id)
+        return ToolNeeds(tuple(definition.packages), tuple(pins), timezone)
 
     def _depth(self, name: str) -> int:
         callers = [each.removeprefix(SCOPE) for each in current_scopes() if each.startswith(SCOPE)]

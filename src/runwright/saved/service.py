@@ -19,7 +19,7 @@ from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import clip
-from runwright.saved import code, notebook, storage, ticks, tool_run, uses
+from runwright.saved import code, header, notebook, storage, ticks, tool_run, uses
 from runwright.saved.consent import through_gate
 from runwright.saved.records import (
     Definition,
@@ -30,6 +30,7 @@ from runwright.saved.records import (
     SavedTool,
     SaveResult,
     ToolRun,
+    Upgraded,
 )
 from runwright.saved.runner import Invocation, Runner
 from runwright.settings import Settings
@@ -135,6 +136,23 @@ class SavedTools:
         save = partial(self._save, user, new, draft, allowed, broker, by_model=True)
         return await through_gate(broker, "tool_save", shown, save, SaveResult)
 
+    async def upgrade(self, user: str, name: str) -> Upgraded:
+        """Adds a version with the same code and the newest packages that fit, if any are newer."""
+        tool = await self.get(user, name)
+        npm_packages = await asyncio.to_thread(notebook.npm_packages, self._settings, tool)
+        renewed = await self._runner.locks.renew(user, tool, npm_packages)
+        before = {version for lock in tool.locks for version in lock.versions}
+        after = {version for lock in renewed for version in lock.versions}
+        if before != after:
+            fields = {field: getattr(tool, field) for field in Definition.model_fields}
+            new = Definition(**fields | {"locks": renewed})
+            if not new.is_notebook:  # A package may have broken its import, or changed its types.
+                new = await self._described(user, tool.name, new)
+                new = new.model_copy(update={"description": tool.description})
+            tool = await self._db.write(storage.add_upgrade, self._settings, user, tool, new)
+        changes = {"removed": sorted(before - after), "added": sorted(after - before)}
+        return Upgraded(name=tool.name, version=tool.version, **changes)
+
     async def notebook_as_file(self, user: str, notebook_id: str) -> str:
         """The code of a `NewTool`, from a notebook as it is now."""
         return notebook.as_file(await self._db.read(read_document, user, notebook_id, "srcmd"))
@@ -216,6 +234,8 @@ class SavedTools:
             )
         else:
             definition, settings, named = await asyncio.to_thread(_read_module, text)
+        definition = await self._locked(user, new.name, definition)
+        if not definition.is_notebook:
             definition = await self._described(user, new.name, definition)
         description = without_surrogates(new.description or settings.description or "").strip()
         if description and description != definition.description:
@@ -228,6 +248,16 @@ class SavedTools:
             "run_id": new.run_id,
         }
         return _Draft(definition.model_copy(update=known), settings, named)
+
+    async def _locked(self, user: str, name: str, definition: Definition) -> Definition:
+        if definition.requires_python:
+            header.check_python(definition.requires_python, self._runner.locks.python)
+        npm_packages = await asyncio.to_thread(notebook.npm_packages, self._settings, definition)
+        if not (definition.packages or definition.is_notebook):
+            return definition
+        earlier = await self._db.read(storage.predecessor, user, name, definition.code)
+        locks = await self._runner.locks.for_new_version(definition, npm_packages, earlier)
+        return definition.model_copy(update={"locks": locks})
 
     async def _described(self, user: str, name: str, definition: Definition) -> Definition:
         broker = Broker(user, tools=self._tools.for_user(user))
@@ -298,6 +328,8 @@ class SavedTools:
 
         tool, is_new = await self._db.write(store)
         notes = [] if is_new else [f"Version {tool.version} is the same, so there is no new one."]
+        if not is_new and definition.locks:
+            notes[0] += f" For newer packages: `runwright tools upgrade {tool.name}`."
         notes += [f"In the example, a call failed: {each}" for each in ran.failed_calls]
         return SaveResult(
             name=tool.name,
@@ -343,7 +375,13 @@ class SavedTools:
 def _read_module(text: str) -> tuple[Definition, FileSettings, list[str]]:
     tree = code.check_code(text)
     packages, settings = code.read_block(text)
-    definition = Definition(code=text, description="", input_schema={}, packages=packages)
+    definition = Definition(
+        code=text,
+        description="",
+        input_schema={},
+        packages=packages,
+        requires_python=header.read_header(text),
+    )
     return definition, settings, uses.named_in(text, tree)
 
 

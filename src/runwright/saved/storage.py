@@ -5,10 +5,10 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
 
-from runwright.errors import InvalidInput, LimitExceeded, NotFound
+from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
 from runwright.runs import lifecycle
 from runwright.runs.records import UNFINISHED
-from runwright.saved.records import Definition, Deleted, PastRun, SavedTool
+from runwright.saved.records import Definition, Deleted, PackageLock, PastRun, SavedTool
 from runwright.settings import Settings
 from runwright.store.database import upsert
 from runwright.store.notifications import notify
@@ -37,6 +37,9 @@ _IS_LATEST = (_T.owner == _V.owner) & (_T.name == _V.name) & (_T.version == _V.v
 _LATEST = _VERSIONS.join(saved_tools, _IS_LATEST).order_by(_V.name)
 _LATEST_OF_TOOL = _LATEST.where(_V.name == bindparam("tool"))
 _NAMES = _LATEST.with_only_columns(_V.name)
+_ZONE_OF_RUN = select(schedules.c.timezone).where(
+    schedules.c.id == saved_runs.c.schedule_id, saved_runs.c.run_id == bindparam("run")
+)
 
 
 def topic(user: str) -> str:
@@ -110,6 +113,52 @@ def add_version(
     row = connection.execute(_LATEST_OF_TOOL, wanted).first()
     if row and (same := _tool(row)).code.strip() == definition.code.strip():
         return same, False
+    return _insert_version(connection, settings, user, name, definition), True
+
+
+def add_upgrade(
+    connection: Connection, settings: Settings, user: str, tool: SavedTool, upgraded: Definition
+) -> SavedTool:
+    """Adds a version with the code of `tool`, which must still be the latest, and other locks."""
+    lock(connection, user, changes_tools=True)
+    if find(connection, user, tool.name).version != tool.version:
+        raise Conflict(f"{tool.name} was saved again during the upgrade. Upgrade it again.")
+    return _insert_version(connection, settings, user, tool.name, upgraded)
+
+
+def add_lock(connection: Connection, user: str, tool: SavedTool, new: PackageLock) -> PackageLock:
+    """Stores a lock that the version lacks. If another run was first, gives that run's lock."""
+    lock(connection, user)
+    row = connection.execute(
+        _ONE, {"user": user, "tool": tool.name, "number": tool.version}
+    ).first()
+    if row is None:  # It was deleted meanwhile.
+        return new
+    if first := _tool(row).lock_of(new.installer, new.wanted):
+        return first
+    definition = json.loads(row.definition)
+    definition.setdefault("locks", []).append(new.model_dump())
+    its_row = (_V.owner == user, _V.name == tool.name, _V.version == tool.version)
+    connection.execute(
+        update(saved_versions).where(*its_row), {"definition": json.dumps(definition)}
+    )
+    return new
+
+
+def predecessor(connection: Connection, user: str, name: str, code: str) -> SavedTool | None:
+    """The version whose locks a new one takes: the newest with this code, or else the latest."""
+    query, newest = _OF_TOOL.order_by(_V.version.desc()), None
+    with connection.execute(query, {"user": user, "tool": name}) as rows:
+        for tool in map(_tool, rows):
+            if tool.code.strip() == code.strip():
+                return tool
+            newest = newest or tool
+    return newest
+
+
+def _insert_version(
+    connection: Connection, settings: Settings, user: str, name: str, definition: Definition
+) -> SavedTool:
     check_room(connection, settings, user, name)
     tool = upsert(connection, saved_tools).values(owner=user, name=name, version=1, state="{}")
     raised = tool.on_conflict_do_update(
@@ -119,7 +168,7 @@ def add_version(
     place = {"name": name, "version": number, "created_at": now()}
     stored = {"owner": user, "definition": json.dumps(definition.model_dump())}
     connection.execute(insert(saved_versions), place | stored)
-    return SavedTool(**place, **dict(definition)), True
+    return SavedTool(**place, **dict(definition))
 
 
 def remove(connection: Connection, user: str, name: str) -> tuple[Deleted, list[str]]:
@@ -185,6 +234,12 @@ def history(
     if schedule_id:
         query = query.where(ours.schedule_id == schedule_id)
     return [PastRun(**row._mapping) for row in connection.execute(query)]
+
+
+def timezone_of_run(connection: Connection, run_id: str) -> str | None:
+    """The time zone of the schedule that fired this run. None if it is no firing."""
+    zone: str | None = connection.scalar(_ZONE_OF_RUN, {"run": run_id})
+    return zone
 
 
 def _tool(row: Row[Any]) -> SavedTool:

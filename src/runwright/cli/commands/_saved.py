@@ -62,6 +62,22 @@ async def save(
 
 @commands.command()
 @with_app
+async def upgrade(app: App, name: Name, as_json: JsonFlag = False) -> None:
+    """Lock a saved tool's packages at the newest versions that fit, as a new version of it."""
+    from runwright.cli.run_view import printable
+
+    done = await app.saved.upgrade(app.settings.user, name)
+    changes = [*(f"- {each}" for each in done.removed), *(f"+ {each}" for each in done.added)]
+    if as_json:
+        print_json(done)
+    elif changes:
+        print(printable("\n".join([f"Saved version {done.version} of {done.name}.", *changes])))
+    else:
+        print(f"Version {done.version} of {done.name} has the newest packages that fit.")
+
+
+@commands.command()
+@with_app
 async def show(
     app: App,
     name: Name,

@@ -58,39 +58,30 @@ async def install_python(
     target: Path,
     python: UserPython | None = None,
     beside: Sequence[Path] = (),
+    pins: Sequence[str] = (),
 ) -> list[str]:
     """Install into `target`, with bytecode. Gives `name==version` for each one asked for.
 
     They shadow the packages of `python` and `beside`, whose versions are kept where they fit.
+    With `pins`, from a lock, only those versions will do.
     """
     wanted = [python_requirement(text) for text in requirements]
     if not wanted:
         return []
     draft = target.with_name(f".{target.name}.draft")
-    command = [find_uv_bin(), "pip", "install", "--quiet", "--color=never", "--target", str(draft)]
-    if python and not python.base:
-        command += ["--python", sys.executable, "--python-version", python.version]
-    else:
-        command += ["--python", str(python.base) if python else sys.executable]
-        command.append("--compile-bytecode")
-    if not settings.allow_build_scripts:
-        command.append("--only-binary=:all:")
-    defaults = {"UV_SYSTEM_CERTS": "1"} | {
-        ours: os.environ[pips]
-        for pips, ours in UV_NAMES_OF_PIP_VARIABLES.items()
-        if os.environ.get(pips)
-    }
+    options = ["--target", str(draft), "--constraints", "-"]
+    options += [] if python and not python.base else ["--compile-bytecode"]
 
     async def install(constraints: str) -> None:
-        arguments = [*command, "--constraints", "-", "--", *map(str, wanted)]
-        await _run(settings, arguments, ROOT, defaults | os.environ, constraints)
+        await run_uv(settings, python, "install", [*options, "--", *map(str, wanted)], constraints)
 
-    present = await asyncio.to_thread(_pins, [*beside, *(python.site_packages if python else [])])
+    folders = [*beside, *(python.site_packages if python else [])]
+    present = "" if pins else await asyncio.to_thread(_pins, folders)
     async with staged(target, draft):
         # uv leaves the bytecode of a one-file package, which may seem to fit its next version.
         await asyncio.to_thread(shutil.rmtree, draft / "__pycache__", ignore_errors=True)
         try:
-            await install(present)
+            await install(present or "\n".join(pins))
         except InvalidInput:
             if not present:
                 raise
@@ -108,10 +99,33 @@ async def install_node(settings: Settings, packages: list[str], root: Path) -> l
     wanted = [node_package(text) for text in packages]
     if not wanted:
         return []
-    flags = [] if settings.allow_build_scripts else REGISTRY_ONLY
-    npm = await strict_npm(settings)
-    await _npm_install(settings, npm, root, [*flags, "--", *map(str, wanted)])
+    await run_npm(settings, root, ["install", "--", *map(str, wanted)])
     return [f"{package.name}@{_node_version(root, package.name)}" for package in wanted]
+
+
+async def run_uv(
+    settings: Settings, python: UserPython | None, verb: str, arguments: list[str], stdin: str
+) -> None:
+    """Runs a command of `uv pip` for that Python, on the operator's indexes."""
+    command = [find_uv_bin(), "pip", verb, "--quiet", "--color=never"]
+    if python and not python.base:
+        command += ["--python", sys.executable, "--python-version", python.version]
+    else:
+        command += ["--python", str(python.base) if python else sys.executable]
+    if not settings.allow_build_scripts:
+        command.append("--only-binary=:all:")
+    defaults = {"UV_SYSTEM_CERTS": "1"} | {
+        ours: os.environ[pips]
+        for pips, ours in UV_NAMES_OF_PIP_VARIABLES.items()
+        if os.environ.get(pips)
+    }
+    await _run(settings, [*command, *arguments], ROOT, defaults | os.environ, stdin)
+
+
+async def run_npm(settings: Settings, root: Path, arguments: list[str]) -> None:
+    """Runs `npm install` or `npm ci` in the project at `root`, on the operator's registry."""
+    flags = [] if settings.allow_build_scripts else REGISTRY_ONLY
+    await _npm_install(settings, await strict_npm(settings), root, [*flags, *arguments])
 
 
 async def strict_npm(settings: Settings) -> Path:
@@ -134,14 +148,14 @@ async def strict_npm(settings: Settings) -> Path:
     folder = settings.cache_dir / STRICT_NPM
     program = folder / "node_modules" / ".bin" / "npm"
     if not program.exists():
-        await _npm_install(settings, npm, folder, ["--ignore-scripts", STRICT_NPM])
+        await _npm_install(settings, npm, folder, ["install", "--ignore-scripts", STRICT_NPM])
     return program
 
 
 async def _npm_install(settings: Settings, npm: Path, root: Path, arguments: list[str]) -> None:
     draft = root / ".npm.draft"
     draft.mkdir(parents=True, exist_ok=True)
-    command = [str(npm), "install", "--prefix", str(draft), "--loglevel=error", "--no-color"]
+    command = [str(npm), "--prefix", str(draft), "--loglevel=error", "--no-color"]
     command += ["--no-audit", "--no-fund", *arguments]
     async with AsyncFileLock(root / ".npm.lock"):
         async with staged(root / "node_modules", draft / "node_modules"):

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from filelock import AsyncFileLock
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from runwright.errors import InvalidInput, Unavailable
 from runwright.sandbox.packages.install import install_python
@@ -19,26 +21,39 @@ KERNEL_NEEDS = {"IPython": "ipython>=8.18,<10", "cloudpickle": "cloudpickle>=3",
 
 
 async def install_shared(
-    settings: Settings, wanted: Sequence[str], python: UserPython | None, purpose: str
+    settings: Settings,
+    wanted: Sequence[str],
+    python: UserPython | None,
+    purpose: str,
+    pins: Sequence[str] = (),
 ) -> list[Path]:
-    """The folder that has them, or none if nothing is wanted."""
+    """The folder that has them, or none if nothing is wanted. `pins` fix their versions."""
     if not wanted:
         return []
-    runs_on = (python.version, str(python.executable)) if python else OWN_VERSION
-    key = hashlib.sha256(repr((runs_on, sorted(wanted))).encode()).hexdigest()[:16]
-    folder = settings.cache_dir / "packages" / key
+    folder = _folder(settings, wanted, python)
+    if pins and list(pins) != await asyncio.to_thread(installed_pins, settings, wanted, python):
+        folder = _folder(settings, [*wanted, "locked to", *pins], python)
     try:
         async with AsyncFileLock(folder.with_suffix(".lock")):
             if not await asyncio.to_thread(folder.exists):
-                await install_python(settings, list(wanted), folder, python)
+                await install_python(settings, list(wanted), folder, python, pins=pins)
     except InvalidInput as error:
-        raise InvalidInput(f"{purpose} could not be installed. {error}") from None
+        fix = "\nIf a locked version is gone, run `runwright tools upgrade NAME`." if pins else ""
+        raise InvalidInput(f"{purpose} could not be installed. {error}{fix}") from None
     except OSError as error:
         raise Unavailable(
             f"{purpose} can't be kept in {folder.parent}: {error.strerror}. "
             "Set RUNWRIGHT_CACHE_DIR."
         ) from None
     return [folder]
+
+
+def installed_pins(
+    settings: Settings, wanted: Sequence[str], python: UserPython | None
+) -> list[str]:
+    """Gives `name==version` for all that an install of these without pins has put in the cache."""
+    found = distributions(path=[str(_folder(settings, wanted, python))])
+    return sorted(f"{canonicalize_name(each.name)}=={Version(each.version)}" for each in found)
 
 
 async def install_kernel_needs(settings: Settings, python: UserPython) -> list[Path]:
@@ -62,3 +77,9 @@ def top_level_modules(wanted: Sequence[str], folders: Sequence[Path]) -> list[st
         if file.parts[1:] == ("__init__.py",) or (len(file.parts) == 1 and file.suffix == ".py")
     }
     return sorted(name for name in modules if name.isidentifier())
+
+
+def _folder(settings: Settings, wanted: Sequence[str], python: UserPython | None) -> Path:
+    runs_on = (python.version, str(python.executable)) if python else OWN_VERSION
+    key = hashlib.sha256(repr((runs_on, sorted(wanted))).encode()).hexdigest()[:16]
+    return settings.cache_dir / "packages" / key
