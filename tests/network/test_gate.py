@@ -86,12 +86,13 @@ async def test_a_write_waits_for_a_person_with_the_clock_stopped(start, api, sen
 
 
 @needs_bubblewrap
-async def test_a_client_that_gives_up_withdraws_its_write(start, api):
+async def test_a_client_that_gives_up_withdraws_its_write(start, api, monkeypatch):
+    monkeypatch.setattr("runwright.network.retries.RETRY_SECONDS", 0.1)
     code = """
-        import httpx, time
+        import requests, time
         try:
-            httpx.post(f"{API}/digest", headers=AUTH, content=bytes(900_000), timeout=1)
-        except httpx.ReadTimeout:
+            requests.post(f"{API}/digest", headers=AUTH, data=bytes(900_000), timeout=1)
+        except requests.ReadTimeout:
             time.sleep(60)
     """
     app = start(confirm_tools=[f"{api.host}.POST"])
@@ -105,7 +106,7 @@ async def test_a_client_that_gives_up_withdraws_its_write(start, api):
 
 async def test_a_replayed_run_repeats_no_request(start, api, sender):
     code = """
-        seen = await send("GET", f"{API}/echo?how=gzip")
+        seen = await send("GET", f"{API}/echo")
         first = await send("POST", f"{API}/echo?how=pieces", b"one")
         second = await send("POST", f"{API}/digest", seen.encode() + bytes(2_000_000))
         return json.loads(first)["body"], len(second)

@@ -161,7 +161,7 @@ async def test_a_failure_is_never_taken_for_a_reply(start, plain):
     assert (cut, endless) == ("cut", "cut")
     assert large.startswith("502") and "--http-size-limit" in large
     assert upload.startswith("403 refused") and "--http-size-limit" in upload
-    assert unanswered.startswith("502 unknown") and plain.writes == [b"once"]
+    assert unanswered.startswith("424 unknown") and plain.writes == [b"once"]
 
 
 async def test_bad_requests_and_too_many_connections_are_refused(start, plain):

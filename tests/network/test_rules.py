@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from runwright.errors import InvalidInput, Unavailable
 from runwright.network.addresses import AddressRule
 from runwright.network.blanking import Blanker, spellings
-from runwright.network.bodies import PIECE_BYTES, decompressed
+from runwright.network.bodies import PIECE_BYTES
+from runwright.network.compression import decompressed
 from runwright.settings import load_settings
 from runwright.settings.hosts import HostPattern
 from tests.network.support import CORE, KEY

@@ -95,7 +95,7 @@ class Handler(BaseHTTPRequestHandler):
             name = url.path.split("/")[1].partition(".")[0]
             getattr(self, f"on_{name}", lambda: self.reply(404, b"no such page"))(**query)
 
-    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = serve
+    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = serve
 
     def log_message(self, *_):
         pass
@@ -171,6 +171,11 @@ class Handler(BaseHTTPRequestHandler):
         self.server.go_on.wait(60)
         self.reply(200, b"late")
 
+    def on_release(self):
+        """Lets the requests that are held go on."""
+        self.server.go_on.set()
+        self.reply(200, b"")
+
     def on_hang_up(self):
         self.close_connection = True
 
@@ -181,6 +186,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def on_cut(self):
         self.reply(200, iter([BLOCK] * 2), {"Content-Length": 3 * len(BLOCK)})
+        self.close_connection = True
+
+    def on_cut_short(self):
+        self.reply(200, iter([b"{"]), {"Content-Length": 10})
         self.close_connection = True
 
     def on_garbage(self):
@@ -198,6 +207,7 @@ class Handler(BaseHTTPRequestHandler):
             "REQUEST_METHOD": self.command,
             "CONTENT_TYPE": self.headers.get("Content-Type", ""),
             "REMOTE_USER": "ada",
+            "HTTP_CONTENT_ENCODING": self.headers.get("Content-Encoding", ""),
         }
         backend = ["git", "http-backend"]
         ran = subprocess.run(backend, input=self.body, env=variables, capture_output=True)

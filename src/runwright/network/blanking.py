@@ -48,6 +48,14 @@ class Blanker:
     def __bool__(self) -> bool:
         return bool(self._needles)
 
+    @property
+    def longest(self) -> int:
+        """The length of the longest spelling of a secret."""
+        return len(self._needles[0])
+
+    def finds(self, data: bytes) -> bool:
+        return any(map(data.__contains__, self._needles))
+
     def with_more(self, stand_ins: dict[bytes, bytes]) -> Self:
         return type(self)(self._stand_ins | stand_ins) if stand_ins else self
 
@@ -56,7 +64,7 @@ class Blanker:
         return self._split(data, len(data), keep_length)[0]
 
     def headers(self, headers: Headers) -> Headers:
-        if not any(map(b"\n".join(map(b":".join, headers)).__contains__, self._needles)):
+        if not self.finds(b"\n".join(map(b":".join, headers))):
             return headers
         return [(self.blanked(name), self.blanked(value)) for name, value in headers]
 
@@ -67,7 +75,7 @@ class Blanker:
 
         To hold back only what starts like one would tell the guest, by timing, how it starts.
         """
-        held, most_held = b"", len(self._needles[0]) - 1
+        held, most_held = b"", self.longest - 1
         async for piece in pieces:
             data = held + piece
             earliest = max(0, len(data) - most_held)

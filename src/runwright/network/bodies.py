@@ -1,22 +1,19 @@
-"""What is done to a body on its way: limiting, decompressing, and keeping it on disk."""
+"""What is done to a body on its way: limiting, hashing, and keeping it on disk."""
 
 import asyncio
 import contextlib
 import hashlib
+import re
 import tempfile
 import time
-import zlib
 from collections.abc import AsyncIterator
-from dataclasses import replace
 
 from runwright.errors import LimitExceeded, Unavailable
-from runwright.network.messages import Upload
+from runwright.network.messages import Headers, Upload, header
 from runwright.settings import Settings
 
 PIECE_BYTES = 256 * 1024
-GZIP = (b"gzip", b"x-gzip")
-ONLY_GZIP = 16 + zlib.MAX_WBITS
-GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+BOUNDARY = re.compile(rb'multipart/.*?;\s*boundary=(?:"([^"]+)"|([^\s;"]+))', re.IGNORECASE)
 
 
 def check_size(settings: Settings, size: int | None) -> None:
@@ -36,36 +33,36 @@ async def limited(settings: Settings, pieces: AsyncIterator[bytes]) -> AsyncIter
         yield piece
 
 
-async def decompressed(pieces: AsyncIterator[bytes], encoding: bytes) -> AsyncIterator[bytes]:
-    """In pieces of a bounded size, however far the data expands."""
-    if encoding not in (*GZIP, b"deflate"):
-        raise Unavailable("Its Content-Encoding is neither gzip nor deflate, so it can't be read.")
-    stream = None
-    try:
-        async for data in pieces:
-            is_full = False
-            while data or is_full:
-                if stream is None or stream.eof:  # gzip may have several members.
-                    is_raw = encoding == b"deflate" and data[0] & 0x0F != zlib.DEFLATED
-                    stream = zlib.decompressobj(-zlib.MAX_WBITS if is_raw else GZIP_OR_ZLIB)
-                piece = stream.decompress(data, PIECE_BYTES)
-                data = stream.unused_data if stream.eof else stream.unconsumed_tail
-                is_full = len(piece) == PIECE_BYTES and not stream.eof
-                if piece:
-                    yield piece
-                if data or is_full:
-                    await asyncio.sleep(0)
-    except zlib.error:
-        raise Unavailable("Its compressed data is damaged.") from None
-    if stream and not stream.eof:
-        raise Unavailable("Its compressed data ends early.")
+async def chained(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    yield first
+    async for piece in rest:
+        yield piece
 
 
-async def gzipped(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    stream = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=ONLY_GZIP)
-    async for piece in pieces:
-        yield stream.compress(piece) + stream.flush(zlib.Z_SYNC_FLUSH)
-    yield stream.flush()
+def boundary_of(headers: Headers) -> bytes | None:
+    found = BOUNDARY.match(header(headers, b"content-type") or b"")
+    return found[1] or found[2] if found else None
+
+
+class BodyDigest:
+    """Hashes a body part by part, so that its multipart boundary makes no difference."""
+
+    def __init__(self, boundary: bytes | None) -> None:
+        self._delimiter = b"\r\n--" + (boundary or b"")
+        self._parts, self._part = hashlib.sha256(), hashlib.sha256()
+        self._held = b"\r\n"
+
+    def update(self, piece: bytes) -> None:
+        *ended, rest = (self._held + piece).split(self._delimiter)
+        for part in ended:
+            self._part.update(part)
+            self._parts.update(self._part.digest())
+            self._part = hashlib.sha256()
+        self._part.update(rest[: -len(self._delimiter)])
+        self._held = rest[-len(self._delimiter) :]
+
+    def hexdigest(self) -> str:
+        return hashlib.sha256(self._parts.digest() + self._part.digest() + self._held).hexdigest()
 
 
 class Spool:
@@ -76,11 +73,14 @@ class Spool:
         self._size = 0
 
     @contextlib.asynccontextmanager
-    async def holding(self, upload: Upload) -> AsyncIterator[Upload]:
+    async def holding(self, upload: Upload, boundary: bytes | None) -> AsyncIterator[Upload]:
         size, digest = 0, hashlib.sha256()
+        parts = BodyDigest(boundary) if boundary else None
 
         def write(piece: bytes) -> None:
             digest.update(piece)
+            if parts:
+                parts.update(piece)
             file.write(piece)
 
         async def pieces() -> AsyncIterator[bytes]:
@@ -102,6 +102,7 @@ class Spool:
                         f"The upload can't be kept on disk: {error.strerror}. "
                         "Free some room in the home."
                     ) from None
-                yield replace(upload, length=size, pieces=pieces(), sha256=digest.hexdigest())
+                digests = (digest.hexdigest(), parts.hexdigest() if parts else None)
+                yield Upload(size, pieces(), upload.start, *digests)
             finally:
                 self._size -= size

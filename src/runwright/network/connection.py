@@ -6,6 +6,7 @@ import ssl
 import threading
 from collections.abc import AsyncIterator, Callable
 from typing import cast
+from urllib.parse import quote_from_bytes
 
 import h11
 
@@ -13,6 +14,7 @@ from runwright.errors import Unavailable
 
 MAX_HEAD_BYTES = 64 * 1024
 READ_BYTES = 256 * 1024
+ASCII = bytes(range(128))
 
 
 class ConnectionFailed(Unavailable):
@@ -46,7 +48,7 @@ class Connection(asyncio.BufferedProtocol):
         self._unread_bytes = 0
         self._is_reading = self._may_write = True
         self._was_reset = False
-        self._waiter: asyncio.Future[bool] | None = None
+        self._waiters: set[asyncio.Future[bool]] = set()
         self.restart()
 
     def restart(self) -> None:
@@ -66,7 +68,7 @@ class Connection(asyncio.BufferedProtocol):
 
     async def receive(self) -> h11.Event:
         try:
-            while (event := self.http.next_event()) is h11.NEED_DATA:
+            while (event := self._next_event()) is h11.NEED_DATA:
                 await self._wait_for_data()
         except h11.RemoteProtocolError:
             is_cut = self.http.trailing_data[1]
@@ -82,11 +84,15 @@ class Connection(asyncio.BufferedProtocol):
 
     async def send(self, *events: h11.Event) -> None:
         """In one write, once the other end has taken most of the last."""
-        while not self._may_write and not self.is_closed:
-            await self._wait()
+        await self.flush()
         if self.is_closed:
             raise ConnectionFailed("the connection was closed early")
         self.write(*events)
+
+    async def flush(self) -> None:
+        """Waits until the other end has taken most of what was written."""
+        while not self._may_write and not self.is_closed:
+            await self._wait()
 
     def write(self, *events: h11.Event) -> None:
         try:
@@ -95,6 +101,7 @@ class Connection(asyncio.BufferedProtocol):
             raise ConnectionFailed("a body doesn't have its declared length") from None
         if parts:
             self.transport.write(parts[0] if len(parts) == 1 else b"".join(parts))
+            self._wake()  # The other end isn't silent for a reader while it takes what we write.
 
     async def peek(self) -> bytes:
         """The next byte, which stays in the socket. Pause reading first."""
@@ -163,6 +170,15 @@ class Connection(asyncio.BufferedProtocol):
         self._may_write = True
         self._wake()
 
+    def _next_event(self) -> object:
+        """curl leaves text such as `?q=café` unescaped. h11 would refuse it, so it is escaped."""
+        if self._role is h11.SERVER and self.http.their_state is h11.IDLE:
+            line, line_end, rest = self.http.trailing_data[0].partition(b"\n")
+            if not line.isascii():
+                self.restart()
+                self.http.receive_data(quote_from_bytes(line, ASCII).encode() + line_end + rest)
+        return self.http.next_event()
+
     async def _wait_for_data(self) -> None:
         if self._was_reset:
             raise ConnectionFailed("the connection was reset")
@@ -180,17 +196,19 @@ class Connection(asyncio.BufferedProtocol):
 
     async def _wait(self) -> None:
         loop = asyncio.get_running_loop()
-        self._waiter = loop.create_future()
+        self._waiters.add(waiter := loop.create_future())
         timer = loop.call_later(self._timeout, self._wake, False)
         try:
-            if not await self._waiter:
+            if not await waiter:
                 raise ConnectionFailed(f"it was silent for {self._timeout:g} s (--http-timeout)")
         finally:
             timer.cancel()
+            self._waiters.remove(waiter)
 
     def _wake(self, is_in_time: bool = True) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(is_in_time)
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(is_in_time)
 
     def _closed(self, *, was_reset: bool) -> None:
         self._was_reset |= was_reset

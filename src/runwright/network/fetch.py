@@ -1,9 +1,11 @@
 """Carries out a guest's `fetch`, which comes over its pipe and so works in every jail."""
 
+import asyncio
 import base64
 import binascii
+import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import h11
@@ -12,30 +14,33 @@ from pydantic import BaseModel, Field, ValidationError
 
 from runwright import __version__
 from runwright.errors import InvalidInput, LimitExceeded, describe_problems
-from runwright.network.bodies import decompressed
+from runwright.network.compression import compressions, decompressed, is_part
 from runwright.network.connection import MAX_HEAD_BYTES
 from runwright.network.messages import (
-    HOP_BY_HOP,
     Origin,
+    Received,
     Request,
+    RequestFailed,
     Response,
+    end_to_end,
     has_body,
     header,
     without,
 )
-from runwright.network.requester import Received, Requester, RequestFailed, content_encoding
+from runwright.network.requester import Requester
 from runwright.network.secrets import has_placeholder
 from runwright.sandbox.broker import Broker, JsonObject
 from runwright.settings import Settings
 from runwright.settings.hosts import DEFAULT_PORTS, join_host
 from runwright.tools.results import Outcome
-from runwright.work import Work
+from runwright.work import Work, current_scopes, innermost
 
 MOST_REDIRECTS = 20
 REDIRECTS = (301, 302, 303, 307, 308)
 DEFAULT_HEADERS = [(b"Accept", b"*/*"), (b"User-Agent", f"runwright/{__version__}".encode())]
 CREDENTIALS = (b"authorization", b"cookie")
 BODY_HEADERS = (b"content-type", b"content-encoding", b"content-language")
+NOT_UTF_8 = re.compile("[\udc80-\udcff]")
 
 
 class Order(BaseModel, defer_build=True):
@@ -48,16 +53,64 @@ class Order(BaseModel, defer_build=True):
     timeout: float | None = Field(None, gt=0)
 
 
-async def fetch(
-    settings: Settings, requester: Requester, broker: Broker, asked: JsonObject
+class Fetcher:
+    """Carries out orders, and learns when a guest has given up on one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._under_way: dict[tuple[str | None, str], asyncio.Future[None]] = {}
+
+    async def fetch(self, requester: Requester, broker: Broker, asked: JsonObject) -> JsonObject:
+        """Returns the reply or its `failure`. With `give_up`, marks the order of that `id`."""
+        key = (innermost(current_scopes(), "execution"), str(asked.get("id")))
+        if asked.get("give_up"):
+            if (gone := self._under_way.get(key)) and not gone.done():
+                gone.set_result(None)
+            return {}
+        self._under_way[key] = gone = asyncio.Future()
+        try:
+            return await _fetch(self._settings, requester, broker, asked, gone)
+        finally:
+            self._under_way.pop(key, None)
+            gone.cancel()
+
+
+@dataclass
+class _Collector:
+    """Takes a reply whole, and decompresses it."""
+
+    settings: Settings
+    method: str
+    gone: asyncio.Future[None]
+    has_reply: bool = False
+
+    async def take(self, response: Response, break_off: Callable[[], None]) -> bytes:
+        self.has_reply = True
+        pieces, body = response.pieces, bytearray()
+        if _is_decoded(self.method, response):
+            pieces = decompressed(pieces, *compressions(response.headers))
+        async for piece in pieces:
+            body += piece
+            if len(body) > self.settings.message_limit:
+                limit = self.settings.message_limit.human_readable()
+                raise LimitExceeded(f"fetch takes at most {limit} (--message-limit).")
+        return bytes(body)
+
+
+async def _fetch(
+    settings: Settings,
+    requester: Requester,
+    broker: Broker,
+    asked: JsonObject,
+    gone: asyncio.Future[None],
 ) -> JsonObject:
-    """The reply, or its `failure`."""
     answered: list[Request] = []
     try:
         order = _parse(asked)
         request = _first_request(order)
         while True:
-            received = await _once(settings, requester, broker, request, order.timeout)
+            client = _Collector(settings, request.method, gone)
+            received = await _once(requester, broker, request, client, order.timeout)
             location = received.status in REDIRECTS and header(received.headers, b"location")
             if not location or order.redirect == "manual":
                 return _answer(request, received) | {"redirected": bool(answered)}
@@ -80,29 +133,17 @@ async def fetch(
 
 
 async def _once(
-    settings: Settings,
     requester: Requester,
     broker: Broker,
     request: Request,
+    client: _Collector,
     timeout: float | None,
 ) -> Received:
-    async def take(response: Response, _abort: Callable[[], None]) -> bytes:
-        pieces, body = response.pieces, bytearray()
-        encoding = content_encoding(response.headers)
-        if encoding and has_body(request.method, response.status):
-            pieces = decompressed(pieces, encoding)
-        async for piece in pieces:
-            body += piece
-            if len(body) > settings.message_limit:
-                limit = settings.message_limit.human_readable()
-                raise LimitExceeded(f"fetch takes at most {limit} (--message-limit).")
-        return bytes(body)
-
     if timeout is None:
-        return await requester.request(broker, request, take)
+        return await requester.request(broker, request, client)
     try:
         async with Work().timeout(timeout):  # A wait for approval doesn't count.
-            return await requester.request(broker, request, take)
+            return await requester.request(broker, request, client)
     except TimeoutError:
         message = f"{request.origin.authority} gave no whole reply within {timeout:g} s."
         outcome: Outcome = "failed" if request.is_read else "unknown"
@@ -135,13 +176,15 @@ def _first_request(order: Order) -> Request:
     defaults = without(DEFAULT_HEADERS, [name.lower() for name, _ in given])
     # The host decompresses, so it chooses the encoding.
     encoding = b"identity" if header(given, b"range") else b"gzip"
-    headers = without(given, {*HOP_BY_HOP, b"accept-encoding"})
+    headers = without(end_to_end(given), [b"accept-encoding"])
     headers += [*defaults, (b"Accept-Encoding", encoding)]
     return Request(method, _origin(url), url.raw_path, headers, body)
 
 
 def _redirected(request: Request, status: int, location: bytes) -> Request:
-    url = _url(location.decode(errors="replace"), base=request.url)
+    text = location.decode(errors="surrogateescape")
+    text = NOT_UTF_8.sub(lambda byte: f"%{ord(byte[0]) & 0xFF:X}", text)
+    url = _url(text, base=request.url)
     origin, headers = _origin(url), request.headers
     if origin != request.origin:
         headers = [each for each in without(headers, CREDENTIALS) if not has_placeholder(*each)]
@@ -170,11 +213,19 @@ def _origin(url: httpx2.URL) -> Origin:
         raise InvalidInput(f"Bad URL: {error}.") from None
 
 
+def _is_decoded(method: str, reply: Response | Received) -> bool:
+    """A part of a compressed body can't be decompressed alone, so it stays as it is."""
+    is_whole = has_body(method, reply.status) and not is_part(reply.status, reply.headers)
+    return is_whole and bool(compressions(reply.headers))
+
+
 def _answer(request: Request, received: Received) -> JsonObject:
     body, headers = received.body or b"", received.headers
     length = received.length
     if has_body(request.method, received.status):
-        headers, length = without(headers, [b"content-encoding"]), len(body)
+        length = len(body)
+    if _is_decoded(request.method, received):
+        headers = without(headers, [b"content-encoding"])
     if length is not None:
         headers = [*headers, (b"Content-Length", b"%d" % length)]
     return {

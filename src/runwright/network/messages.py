@@ -1,19 +1,22 @@
 """A request and its reply, whichever way they reach the host."""
 
-from collections.abc import AsyncIterator, Collection
+import asyncio
+from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
+from typing import Protocol, Self
 
+from runwright.errors import RunwrightError
+from runwright.network import reads
 from runwright.settings.hosts import DEFAULT_PORTS, join_host, split_host
+from runwright.tools.results import Outcome
 
 Headers = list[tuple[bytes, bytes]]
 """Names keep their letter case."""
 
 SMALL_BODY = 1 << 20
 """Up to this size a body is held in memory, and can be kept for a replay."""
-READS = ("GET", "HEAD")
-# Many frameworks take these in the place of the method.
-METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+PARTIAL = 206
 # They describe one connection, so each side of the host has its own.
 HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-connection proxy-authorization proxy-authenticate te trailer "
@@ -49,6 +52,8 @@ class Upload:
     pieces: AsyncIterator[bytes]
     start: bytes
     sha256: str | None = None
+    parts_sha256: str | None = None
+    """Of a multipart body, whatever its boundary is."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +69,16 @@ class Request:
     def url(self) -> str:
         return f"{self.origin}{self.target.decode('latin-1')}"
 
-    @property
+    @cached_property
     def is_read(self) -> bool:
-        return self.method in READS and not any(
-            name.lower() in METHOD_OVERRIDES for name, _ in self.headers
-        )
+        body = None if isinstance(self.body, Upload) else self.body
+        target, headers = self.target.decode("latin-1"), as_text(self.headers)
+        return reads.is_read(self.method, self.origin.host, target, headers, body)
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether its body goes out before all of it is known."""
+        return isinstance(self.body, Upload) and self.body.sha256 is None
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,45 @@ class Response:
     """Its body is short enough to wait for. Blanking may change the length of such a one."""
 
 
+@dataclass(frozen=True)
+class Received:
+    """A reply that was read to its end, now or by an earlier attempt of the same run."""
+
+    status: int
+    reason: bytes
+    headers: Headers
+    length: int | None
+    body: bytes | None
+    """None if it was passed on as it came."""
+    is_for_retry: bool = False
+    """It answered an identical request, whose client had given up."""
+
+
+class RequestFailed(RunwrightError):
+    """A request that has no whole reply."""
+
+    def __init__(self, message: str, outcome: Outcome, code: str | None) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+        self.code = code
+
+    @property
+    def may_have_acted(self) -> bool:
+        return self.outcome in ("ok", "unknown")
+
+
+class Client(Protocol):
+    """The code that waits for the reply to one request."""
+
+    gone: asyncio.Future[None]
+    """Is done once the client has given up."""
+    has_reply: bool
+    """Whether `take` has been called."""
+
+    async def take(self, response: Response, break_off: Callable[[], None]) -> bytes | None:
+        """Reads a reply's body, and returns it if all of it was kept."""
+
+
 def has_body(method: str, status: int) -> bool:
     return method != "HEAD" and status not in (204, 304)
 
@@ -94,6 +143,17 @@ def header(headers: Headers, name: bytes) -> bytes | None:
 
 def without(headers: Headers, names: Collection[bytes]) -> Headers:
     return [each for each in headers if each[0].lower() not in names]
+
+
+def tokens(headers: Headers, name: bytes) -> list[bytes]:
+    """Returns the items of a header that is a list, in lower case."""
+    value = header(headers, name)
+    return [each.strip() for each in value.lower().split(b",")] if value else []
+
+
+def end_to_end(headers: Headers) -> Headers:
+    """Drops the headers that describe one connection, with those that `Connection` names."""
+    return without(headers, HOP_BY_HOP.union(tokens(headers, b"connection")))
 
 
 def declared_length(headers: Headers) -> int | None:

@@ -1,15 +1,29 @@
 """What the proxy answers: the host's reply, or why there is none."""
 
+import asyncio
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import h11
 
+from runwright.errors import LimitExceeded
 from runwright.network.connection import Connection
-from runwright.network.messages import SMALL_BODY, Headers, Request, Response, has_body
-from runwright.network.requester import Received
+from runwright.network.messages import (
+    SMALL_BODY,
+    Headers,
+    Received,
+    Request,
+    Response,
+    Upload,
+    has_body,
+    header,
+)
+from runwright.network.retries import HANG_UP_SECONDS
+from runwright.work import Work
 
 MOST_REASON_CHARACTERS = 500
+KEEP_ALIVE_SECONDS = 1
 
 
 class Relay:
@@ -17,19 +31,55 @@ class Relay:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._loop = asyncio.get_running_loop()
+        self.gone: asyncio.Future[None] = self._loop.create_future()
         self.has_reply = False
         self._break_off: Callable[[], None] | None = None
         self._last: list[h11.Event] | None = None
+        self._sent_at = 0.0
 
-    def break_off(self) -> None:
-        if self._break_off:
-            self._break_off()
+    def hang_up(self) -> None:
+        """Notes that the client has closed its connection.
+
+        Many close as soon as they have what they need, a moment before a streamed reply ends.
+        Such a client hasn't given up, so the reply gets that moment.
+        """
+        left = self._sent_at + HANG_UP_SECONDS - self._loop.time()
+        if self._last is not None and left > 0:
+            self._loop.call_later(left, self._give_up)
+        else:
+            self._give_up()
+
+    @contextlib.contextmanager
+    def keeping_alive(self, request: Request, work: Work) -> Iterator[None]:
+        """Sends httpx `102 Processing` while a person is asked, or an upload is passed on.
+
+        By default it gives up after 5 s of silence. Some other clients take 102 for the reply.
+        """
+
+        def beat() -> None:
+            nonlocal timer
+            if not (self._connection.is_closed or self.has_reply):
+                timer = self._loop.call_later(KEEP_ALIVE_SECONDS, beat)
+                if work.is_waiting or isinstance(request.body, Upload):
+                    self._connection.write(h11.InformationalResponse(status_code=102, headers=[]))
+
+        is_httpx = (header(request.headers, b"user-agent") or b"").startswith(b"python-httpx")
+        timer = self._loop.call_later(KEEP_ALIVE_SECONDS, beat) if is_httpx else None
+        try:
+            yield
+        finally:
+            if timer:
+                timer.cancel()
 
     async def take(self, response: Response, break_off: Callable[[], None]) -> bytes | None:
-        self.has_reply, self._break_off = True, break_off
+        self.has_reply = True
+        if response.is_small:
+            return b"".join([piece async for piece in response.pieces])
+        if self.gone.done():
+            return await _kept_for_retry(response)
+        self._break_off = break_off
         try:
-            if response.is_small:
-                return b"".join([piece async for piece in response.pieces])
             return await self._stream(response)
         finally:
             self._break_off = None  # That connection may now carry another's request.
@@ -44,8 +94,19 @@ class Relay:
             events += [h11.Data(body)] if body else []
         await self._connection.send(*events, h11.EndOfMessage())
 
+    def _give_up(self) -> None:
+        self.gone.set_result(None)
+        if self._break_off:
+            self._break_off()
+
+    async def _pass_on(self, event: h11.Event) -> None:
+        await self._connection.flush()
+        if not self._connection.is_closed:
+            self._connection.write(event)
+            self._sent_at = self._loop.time()
+
     async def _stream(self, response: Response) -> bytes | None:
-        send, size, kept = self._connection.send, 0, []
+        send, size, kept = self._pass_on, 0, []
         await send(_head(response.status, response.reason, response.headers, response.length))
         self._last = []
         async for piece in response.pieces:
@@ -56,6 +117,15 @@ class Relay:
             else:
                 await send(h11.Data(piece))
         return b"".join(kept) if size <= SMALL_BODY else None
+
+
+async def _kept_for_retry(response: Response) -> bytes:
+    body = bytearray()
+    async for piece in response.pieces:
+        body += piece
+        if len(body) > SMALL_BODY:
+            raise LimitExceeded("Its client had given up, and it was too large to keep.")
+    return bytes(body)
 
 
 def _head(status: int, reason: bytes, headers: Headers, length: int | None) -> h11.Response:

@@ -3,27 +3,27 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import h11
 
 from runwright.errors import InvalidInput, RunwrightError
-from runwright.network.bodies import check_size, limited
+from runwright.network.bodies import chained, check_size, limited
 from runwright.network.certificates import Authority
 from runwright.network.connection import Connection, ConnectionFailed
 from runwright.network.messages import (
-    HOP_BY_HOP,
     SMALL_BODY,
     Origin,
     Request,
+    RequestFailed,
     Upload,
     declared_length,
+    end_to_end,
     header,
-    without,
 )
 from runwright.network.proxy_replies import Relay, error_reply
-from runwright.network.requester import Requester, RequestFailed
+from runwright.network.requester import Requester
 from runwright.sandbox.broker import Broker
 from runwright.settings import Settings
 from runwright.work import Work
@@ -33,6 +33,11 @@ ABSOLUTE_URL = re.compile(rb"(https?)://(?:[^/?#@]*@)?([^/?#]*)/?([^#]*)", re.IG
 MOST_PROBLEMS = 3
 # Many clients read no reply until they have sent their whole body.
 DISCARD_SECONDS = 5
+GAVE_UP = (
+    "A client timed out while its {} to {} waited for approval. Give it no timeout, or use "
+    "`fetch` from sandbox_py, whose timeout doesn't count that wait."
+)
+NOT_SENT_AGAIN = "A repeated {} to {} was taken for a retry, and got the first one's reply."
 BETWEEN_CELLS = "Requests can begin only while a cell runs. Make the cell wait for its threads."
 UNTRUSTED = (
     "A TLS handshake with the sandbox's proxy failed. A client must trust the authority in "
@@ -142,12 +147,12 @@ class ProxySession:
         async for piece in pieces:
             start += piece
             if len(start) > SMALL_BODY:
-                whole = limited(self._settings, _chained(bytes(start), pieces))
+                whole = limited(self._settings, chained(bytes(start), pieces))
                 body = Upload(length, whole, bytes(start))
                 break
         else:
             body = bytes(start)
-        return Request(head.method.decode(), origin, target, without(headers, HOP_BY_HOP), body)
+        return Request(head.method.decode(), origin, target, end_to_end(headers), body)
 
     def _destination(self, target: bytes, host: bytes | None) -> tuple[Origin, bytes]:
         if url := ABSOLUTE_URL.fullmatch(target):
@@ -166,23 +171,30 @@ class ProxySession:
             raise RequestFailed(BETWEEN_CELLS, "refused", "unavailable")
         connection, task = self._connection, asyncio.current_task()
         assert task is not None
-        relay = Relay(connection)
+        relay, named = Relay(connection), (request.method, request.origin.authority)
         with caller.work.entered(), Work().entered() as work:
 
             def hung_up() -> None:
-                """Its approval is withdrawn. A write that has gone out is heard to its end."""
-                work.end()
-                if request.is_read and not (work.is_waiting or relay.has_reply):
-                    task.cancel()
-                relay.break_off()
+                """Ends a read. A write goes on, since the client may retry it."""
+                if work.is_waiting:
+                    caller.note(GAVE_UP.format(*named))
+                relay.hang_up()
+                if request.is_read:
+                    is_waiting = work.is_waiting
+                    work.end()
+                    if not (is_waiting or relay.has_reply):
+                        task.cancel()
 
             if connection.is_closed:
                 return
             connection.on_close = hung_up
             try:
-                received = await self._requester.request(caller.broker, request, relay.take)
+                with relay.keeping_alive(request, caller.work):
+                    received = await self._requester.request(caller.broker, request, relay)
             finally:
                 connection.on_close = None
+        if received.is_for_retry:
+            caller.note(NOT_SENT_AGAIN.format(*named))
         await relay.finish(request, received)
 
     async def _refuse(self, head: h11.Request, error: RunwrightError) -> None:
@@ -197,6 +209,7 @@ class ProxySession:
         if isinstance(error, RequestFailed):
             outcome = error.outcome
             status = 403 if error.code in ("invalid_input", "denied") else 502
+            status = 424 if error.may_have_acted else status  # Clients retry a 502.
         await connection.send(*error_reply(status, str(error), outcome, head.method != b"HEAD"))
 
     async def _discard_body(self) -> None:
@@ -209,12 +222,6 @@ class ProxySession:
     def _note(self, problem: str) -> None:
         if caller := self._caller():
             caller.note(problem)
-
-
-async def _chained(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    yield first
-    async for piece in rest:
-        yield piece
 
 
 def _origin(scheme: str, authority: bytes) -> Origin:

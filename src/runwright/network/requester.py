@@ -2,64 +2,44 @@
 
 import base64
 import contextlib
-import hashlib
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+import weakref
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from runwright.errors import InvalidInput, RunwrightError
 from runwright.network.addresses import AddressRule
 from runwright.network.blanking import Blanker
-from runwright.network.bodies import GZIP, Spool, check_size, decompressed, gzipped, limited
+from runwright.network.bodies import Spool, boundary_of, check_size, limited
+from runwright.network.calls import as_call
+from runwright.network.compression import (
+    GZIP,
+    as_stored,
+    compressions,
+    decompressed,
+)
 from runwright.network.messages import (
+    PARTIAL,
     SMALL_BODY,
-    Headers,
+    Client,
+    Received,
     Request,
+    RequestFailed,
     Response,
     Upload,
-    as_text,
     has_body,
     header,
     without,
 )
+from runwright.network.retries import OpenWrites, Write
 from runwright.network.secrets import Secrets
 from runwright.network.upstream import Upstream
-from runwright.sandbox.broker import Broker, JsonObject
+from runwright.sandbox.broker import Broker, JsonObject, ToolAccess
 from runwright.settings import Settings
 from runwright.settings.hosts import HostPattern, any_matches
 from runwright.tools.calls import CallRequest, refuse
-from runwright.tools.results import Outcome, ToolResult
+from runwright.tools.results import ToolResult
 from runwright.tools.source import OutcomeUnknown, Reply
 from runwright.work import current_scopes, innermost
-
-MOST_SHOWN_BYTES = 256 * 1024
-PREVIEW_BYTES = 2000
-PARTIAL = 206
-
-Take = Callable[[Response, Callable[[], None]], Awaitable[bytes | None]]
-"""Reads a reply's body, and gives it if it kept all of it. The function breaks the reply off."""
-
-
-class RequestFailed(RunwrightError):
-    """A request that has no whole reply."""
-
-    def __init__(self, message: str, outcome: Outcome, code: str | None) -> None:
-        super().__init__(message)
-        self.outcome = outcome
-        self.code = code
-
-
-@dataclass(frozen=True)
-class Received:
-    """A reply that was read to its end, now or by an earlier attempt of the same run."""
-
-    status: int
-    reason: bytes
-    headers: Headers
-    length: int | None
-    body: bytes | None
-    """None if it was passed on as it came."""
 
 
 class Requester:
@@ -71,47 +51,72 @@ class Requester:
         rule = AddressRule(self._hosts, settings.host, settings.port, settings.allow_network)
         self._upstream = Upstream(rule, settings.http_timeout)
         self._spool = Spool(settings)
+        self._open_writes: dict[str | None, OpenWrites] = {}
 
-    async def request(self, broker: Broker, request: Request, take: Take) -> Received:
-        """`take` isn't called if the journal has the answer. Raises `RequestFailed`."""
-        if broker.tools is None or broker.fetch is None:
+    async def request(self, broker: Broker, request: Request, client: Client) -> Received:
+        """The client's `take` isn't called if the answer is known. Raises `RequestFailed`."""
+        if (tools := broker.tools) is None or broker.fetch is None:
             message = "HTTP requests are not offered to this code."
             raise RequestFailed(message, "refused", "unavailable")
         async with contextlib.AsyncExitStack() as stack:
             try:
                 self._judge(broker, request)
                 if isinstance(request.body, Upload) and self._must_know_bodies():
-                    held = await stack.enter_async_context(self._spool.holding(request.body))
-                    request = replace(request, body=held)
+                    holding = self._spool.holding(request.body, boundary_of(request.headers))
+                    request = replace(request, body=await stack.enter_async_context(holding))
             except RunwrightError as error:
-                call = _as_call(request, is_permitted=False)
-                return _received(await broker.tools.pass_gate(call, partial(refuse, call, error)))
+                call = as_call(request, is_permitted=False)
+                return _received(await tools.pass_gate(call, partial(refuse, call, error)))
             broker.hosts_used.add(request.origin.authority)
-            call, live = _as_call(request, is_permitted=True), None
-
-            async def send() -> ToolResult:
-                nonlocal live
-                result, live = await self._send(call, request, take)
-                return result
-
-            result = await broker.tools.pass_gate(call, send)
-            if live:
-                return live
-            recorded = _received(result)
-            if recorded.body is not None:
-                return recorded
-            if request.is_read:  # It passed the gate in an earlier attempt.
-                result = await send()
-                return live or _received(result)
-            raise RequestFailed(
-                f"This request was sent earlier, and answered with HTTP {recorded.status}. That "
-                "reply was too large to keep, and a write is never sent twice.",
-                result["outcome"],
-                "unavailable",
-            )
+            call, writes = as_call(request, is_permitted=True), self._writes_of(broker)
+            send = partial(self._through_gate, tools, call, request, client)
+            if request.is_read:
+                return await writes.read(request, client, send())
+            return await writes.once(request, call, client, send)
 
     def close(self) -> None:
         self._upstream.close()
+
+    def _writes_of(self, broker: Broker) -> OpenWrites:
+        """Returns the current execution's open writes, which are dropped with its broker."""
+        execution = innermost(current_scopes(), "execution")
+        if execution not in self._open_writes:
+            self._open_writes[execution] = OpenWrites()
+            weakref.finalize(broker, self._open_writes.pop, execution)
+        return self._open_writes[execution]
+
+    async def _through_gate(
+        self,
+        tools: ToolAccess,
+        call: CallRequest,
+        request: Request,
+        client: Client,
+        write: Write | None = None,
+    ) -> Received:
+        live = None
+
+        async def send() -> ToolResult:
+            nonlocal live
+            if write:
+                write.has_gone_out = True
+            result, live = await self._send(call, request, client, write)
+            return result
+
+        result = await tools.pass_gate(call, send)
+        if live:
+            return live
+        recorded = _received(result)
+        if recorded.body is not None:
+            return recorded
+        if request.is_read:  # It passed the gate in an earlier attempt.
+            result = await send()
+            return live or _received(result)
+        raise RequestFailed(
+            f"This request was sent earlier, and answered with HTTP {recorded.status}. That "
+            "reply was too large to keep, and a write is never sent twice.",
+            result["outcome"],
+            "unavailable",
+        )
 
     def _judge(self, broker: Broker, request: Request) -> None:
         settings, origin = self._settings, request.origin
@@ -130,7 +135,7 @@ class Requester:
             )
         if settings.read_only and not request.is_read:
             raise InvalidInput(
-                f"--read-only lets only GET and HEAD through, and this {request.method} to "
+                f"--read-only lets only reads through, and this {request.method} to "
                 f"{origin.authority} is a write."
             )
         self._secrets.check(request, self._user)
@@ -143,7 +148,7 @@ class Requester:
         return bool(may_wait) or _is_in_run()
 
     async def _send(
-        self, call: CallRequest, request: Request, take: Take
+        self, call: CallRequest, request: Request, client: Client, write: Write | None
     ) -> tuple[ToolResult, Received | None]:
         """The result for the journal, and the reply if it came whole."""
         swapped = self._secrets.swap(request)
@@ -154,7 +159,8 @@ class Requester:
                 try:
                     if has_body(request.method, raw.status):
                         check_size(self._settings, raw.length)
-                    body = await take(response, abort)
+                    # A retry may have taken the first client's place by now.
+                    body = await ((write and write.client) or client).take(response, abort)
                 except RunwrightError as error:
                     return call.answered(_lost(call, raw.status, error)), None
         except OutcomeUnknown as error:
@@ -168,59 +174,43 @@ class Requester:
         return call.answered(Reply(data, _error_of(raw.status), status=raw.status)), received
 
     def _cleaned(self, request: Request, response: Response, blanker: Blanker) -> Response:
-        """With no secret in it, and within the limits."""
+        """Returns the reply with no secret in it, and within the limits."""
         reason, headers = response.reason, response.headers
         length, pieces = response.length, response.pieces
         is_empty = not has_body(request.method, response.status)
-        encoding = content_encoding(headers) if blanker and not is_empty else None
-        if encoding:
-            length, pieces = None, decompressed(pieces, encoding)
+        codings = compressions(headers) if blanker and not is_empty else []
+        if codings and _expects_stored_bytes(request, response, codings):
+            pieces = as_stored(response, blanker, self._settings)
+        elif codings:
+            length, pieces = None, decompressed(pieces, *codings)
+            headers = without(headers, [b"content-encoding"])
         pieces = limited(self._settings, pieces)
         is_small = is_empty or (length is not None and length <= SMALL_BODY)
         if blanker:
             reason, headers = blanker.blanked(reason), blanker.headers(headers)
             is_promised = response.status == PARTIAL or (length is not None and not is_small)
-            pieces = blanker.stream(pieces, keep_length=is_promised)
-        # Object stores label a .gz file so, and whoever asked for it expects it compressed.
-        if encoding in GZIP and request.target.partition(b"?")[0].endswith(b"gz"):
-            pieces = gzipped(pieces)
-        elif encoding:
-            headers = without(headers, [b"content-encoding"])
+            is_packed = bool(codings and compressions(headers))
+            pieces = blanker.stream(pieces, keep_length=is_promised or is_packed)
         return Response(response.status, reason, headers, length, pieces, is_small)
 
 
-def content_encoding(headers: Headers) -> bytes | None:
-    encoding = (header(headers, b"content-encoding") or b"").lower()
-    return None if encoding in (b"", b"identity") else encoding
+def _expects_stored_bytes(request: Request, response: Response, codings: list[bytes]) -> bool:
+    """Object stores label a compressed file with an encoding, whatever a client asks for."""
+    if response.status == PARTIAL:
+        return True
+    is_file = request.target.partition(b"?")[0].endswith(b"gz") and codings[0] in GZIP
+    return is_file or not _takes_gzip(request)
+
+
+def _takes_gzip(request: Request) -> bool:
+    return b"gzip" in (header(request.headers, b"accept-encoding") or b"").lower()
 
 
 def _asking_for_readable(request: Request) -> Request:
     """A reply must be searched for secrets, so it may come only in an encoding that we read."""
-    takes_gzip = b"gzip" in (header(request.headers, b"accept-encoding") or b"")
-    is_part = header(request.headers, b"range") is not None
-    wanted = (b"Accept-Encoding", b"gzip" if takes_gzip and not is_part else b"identity")
+    is_whole = header(request.headers, b"range") is None
+    wanted = (b"Accept-Encoding", b"gzip" if _takes_gzip(request) and is_whole else b"identity")
     return replace(request, headers=[*without(request.headers, [b"accept-encoding"]), wanted])
-
-
-def _as_call(request: Request, *, is_permitted: bool) -> CallRequest:
-    """As the guest wrote it, so with placeholders."""
-    arguments: JsonObject = {"url": request.url, "headers": as_text(request.headers)}
-    if request.body:
-        arguments["body"] = _shown(request.body)
-    server = request.origin.authority
-    return CallRequest(server, request.method, arguments, is_permitted, request.is_read)
-
-
-def _shown(body: bytes | Upload) -> Any:
-    if isinstance(body, Upload):
-        size, start, digest = body.length, body.start, body.sha256
-    else:
-        with contextlib.suppress(UnicodeError):
-            if len(body) <= MOST_SHOWN_BYTES:
-                return body.decode()
-        size, start, digest = len(body), body, hashlib.sha256(body).hexdigest()
-    preview = start[:PREVIEW_BYTES].decode(errors="replace")
-    return {"size": size, "sha256": digest, "starts_with": preview}
 
 
 def _is_in_run() -> bool:

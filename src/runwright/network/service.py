@@ -11,6 +11,7 @@ from runwright.sandbox.broker import Broker, JsonObject
 from runwright.settings import Settings
 
 if TYPE_CHECKING:
+    from runwright.network.fetch import Fetcher
     from runwright.network.proxy import Proxy
 
 
@@ -26,10 +27,14 @@ class Network:
 
         return Proxy(self._settings, self._requester)
 
-    async def fetch(self, broker: Broker, asked: JsonObject) -> JsonObject:
-        from runwright.network.fetch import fetch
+    @cached_property
+    def _fetcher(self) -> Fetcher:
+        from runwright.network.fetch import Fetcher
 
-        return await fetch(self._settings, self._requester(broker.user), broker, asked)
+        return Fetcher(self._settings)
+
+    async def fetch(self, broker: Broker, asked: JsonObject) -> JsonObject:
+        return await self._fetcher.fetch(self._requester(broker.user), broker, asked)
 
     async def aclose(self) -> None:
         if "proxy" in vars(self):

@@ -4,27 +4,30 @@ import asyncio
 import base64
 import contextlib
 import os
+import socket
 import ssl
 import urllib.request
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache, partial
+from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import h11
 
 from runwright.errors import InvalidInput, RunwrightError, Unavailable
 from runwright.network.addresses import AddressRule, UnknownName
+from runwright.network.bodies import PIECE_BYTES
 from runwright.network.connection import Connection, ConnectionFailed
 from runwright.network.messages import (
-    HOP_BY_HOP,
+    SMALL_BODY,
     Headers,
     Origin,
     Request,
     Response,
     Upload,
     declared_length,
-    without,
+    end_to_end,
 )
 from runwright.settings.hosts import DEFAULT_PORTS, GUEST_HEADER, join_host
 from runwright.tools.source import OutcomeUnknown
@@ -55,6 +58,8 @@ class Route:
     forwarder: OperatorProxy | None = None
     """A proxy that takes plain requests, with no tunnel."""
     expiry: asyncio.TimerHandle | None = None
+    writer: asyncio.Task[None] | None = None
+    """Sends a large body, while the reply is awaited."""
 
 
 class Upstream:
@@ -85,13 +90,17 @@ class Upstream:
         route = route or await self._open(key)
         head = head or await _ask(route, request)
         headers, connection = head.headers.raw_items(), route.connection
-        described = (head.status_code, head.reason, without(headers, HOP_BY_HOP))
+        described = (head.status_code, head.reason, end_to_end(headers))
         try:
             yield (
                 Response(*described, declared_length(headers), connection.body()),
                 connection.abort,
             )
+            # A host may answer first, and still want the rest of an upload.
+            if route.writer and head.status_code < 300:
+                await asyncio.wait([route.writer])
         finally:
+            await _stop_writing(route)
             self._put_back(route)
 
     def close(self) -> None:
@@ -133,7 +142,11 @@ class Upstream:
                     # Behind a proxy, public names may have no address here. It resolves them.
                     with contextlib.suppress(UnknownName):
                         await self._rule.addresses(origin.host, origin.port)
-                    connection = await self._dial([proxy.origin.host], proxy.origin.port)
+                    found = await asyncio.get_running_loop().getaddrinfo(
+                        proxy.origin.host, None, type=socket.SOCK_STREAM
+                    )
+                    addresses = [str(address[0]) for *_, address in found]
+                    connection = await self._dial(addresses, proxy.origin.port)
                 else:
                     addresses = await self._addresses(origin, must_stay_here)
                     connection = await self._dial(addresses, origin.port)
@@ -157,14 +170,14 @@ class Upstream:
 
     async def _dial(self, addresses: list[str], port: int) -> Connection:
         """The first to answer. Each gets a short start on the next, as IPv6 is often broken."""
-        loop, protocol = asyncio.get_running_loop(), partial(Connection, h11.CLIENT, self._timeout)
+        protocol = partial(Connection, h11.CLIENT, self._timeout)
         untried, winner = addresses[::-1], None
         attempts: list[Dialling] = []
         running: set[Dialling] = set()
         try:
             while untried or running:
                 if untried:
-                    dialling = loop.create_connection(protocol, untried.pop(), port)
+                    dialling = _connect(protocol, untried.pop(), port)
                     attempts.append(asyncio.create_task(dialling))
                     running.add(attempts[-1])
                 timeout = NEXT_ADDRESS_SECONDS if untried else None
@@ -180,6 +193,41 @@ class Upstream:
                     each.result()[0].abort()
 
 
+class _Socket(socket.socket):
+    """Drops what is written once the host has hung up.
+
+    A host may refuse an upload and hang up at once. asyncio would close the socket at the next
+    failed write, with that reply unread.
+    """
+
+    def send(self, data: Any, flags: int = 0, /) -> int:
+        try:
+            return super().send(data, flags)
+        except (BrokenPipeError, ConnectionResetError):
+            return len(data)
+
+    def sendmsg(self, buffers: Iterable[Any], *rest: Any) -> int:
+        buffers = list(buffers)
+        try:
+            return super().sendmsg(buffers, *rest)
+        except (BrokenPipeError, ConnectionResetError):
+            return sum(map(len, buffers))
+
+
+async def _connect(
+    protocol: Callable[[], Connection], address: str, port: int
+) -> tuple[asyncio.Transport, Connection]:
+    loop, family = asyncio.get_running_loop(), socket.AF_INET6 if ":" in address else socket.AF_INET
+    opened = _Socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        opened.setblocking(False)
+        await loop.sock_connect(opened, (address, port))
+    except BaseException:
+        opened.close()
+        raise
+    return await loop.create_connection(protocol, sock=opened)
+
+
 class _HungUp(OutcomeUnknown):
     """The host closed the connection, as it may do with one that was idle."""
 
@@ -187,11 +235,12 @@ class _HungUp(OutcomeUnknown):
 async def _ask(route: Route, request: Request) -> h11.Response:
     connection = route.connection
     try:
-        try:
-            await _write(connection, _head(request, route.forwarder), request.body)
-        except ConnectionFailed:
-            if not connection.is_closed:  # A host may refuse an upload, and then hang up.
-                raise
+        head, body = _head(request, route.forwarder), request.body
+        if isinstance(body, Upload) or len(body) > SMALL_BODY:
+            await connection.send(head)
+            route.writer = asyncio.create_task(_write(connection, body))
+        else:
+            await connection.send(head, *([h11.Data(body)] if body else []), h11.EndOfMessage())
         while isinstance(event := await connection.receive(), h11.InformationalResponse):
             pass
         if not isinstance(event, h11.Response):
@@ -200,9 +249,10 @@ async def _ask(route: Route, request: Request) -> h11.Response:
     except BaseException as error:
         kind = _HungUp if connection.is_closed else OutcomeUnknown
         connection.abort()
+        failure = await _stop_writing(route)
         if not isinstance(error, RunwrightError):
             raise
-        cause = str(error).rstrip(".")
+        cause = str(failure or error).rstrip(".")
         raise kind(f"{request.origin.authority} gave no answer: {cause}.") from None
 
 
@@ -221,14 +271,31 @@ def _head(request: Request, forwarder: OperatorProxy | None) -> h11.Request:
         raise ConnectionFailed("the request is not valid HTTP") from None
 
 
-async def _write(connection: Connection, head: h11.Request, body: bytes | Upload) -> None:
-    if not isinstance(body, Upload):
-        await connection.send(head, *([h11.Data(body)] if body else []), h11.EndOfMessage())
-        return
-    await connection.send(head)
-    async for piece in body.pieces:
-        await connection.send(h11.Data(piece))
-    await connection.send(h11.EndOfMessage())
+async def _write(connection: Connection, body: bytes | Upload) -> None:
+    try:
+        if isinstance(body, Upload):
+            async for piece in body.pieces:
+                await connection.send(h11.Data(piece))
+        else:
+            for start in range(0, len(body), PIECE_BYTES):
+                await connection.send(h11.Data(body[start : start + PIECE_BYTES]))
+        await connection.send(h11.EndOfMessage())
+        await connection.flush()
+    except Exception:
+        if not connection.is_closed:  # A host may refuse an upload, and then hang up.
+            connection.abort()
+            raise
+
+
+async def _stop_writing(route: Route) -> BaseException | None:
+    """Ends the sending of a large body, and returns the error that it had met."""
+    writer, route.writer = route.writer, None
+    if writer is None:
+        return None
+    if writer.cancel():
+        route.connection.abort()
+        await asyncio.wait([writer])
+    return None if writer.cancelled() else writer.exception()
 
 
 async def _prepare(connection: Connection, origin: Origin, proxy: OperatorProxy | None) -> None:

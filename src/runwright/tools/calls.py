@@ -55,6 +55,8 @@ class CallRequest:
     consent: Consent | None = None
     is_held_back: bool = False
     """Policy permitted it, but it has no approval to go out."""
+    identity: JsonObject | None = None
+    """Stands for the arguments when calls are compared, if parts of those vary with each try."""
 
     @property
     def goes_out(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import defaultdict, deque
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from runwright.errors import RunwrightError
 from runwright.tools.calls import CallRequest
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from runwright.tools.approvals.records import Approval
 
 MOST_LISTED = 20
+
+T = TypeVar("T")
 
 
 class Diverged(RunwrightError):
@@ -45,17 +47,17 @@ class Replay:
         self._has_diverged = False
 
     def has_answer(self, call: CallRequest) -> bool:
-        return bool(self._made and self._made.get(fingerprint(call)))
+        return _alike(self._made, call) is not None
 
     def take_entry(self, call: CallRequest) -> JournalEntry | None:
-        if not self.has_answer(call):
+        if not (alike := _alike(self._made, call)):
             return None
-        entry = self._made[fingerprint(call)].popleft()
+        entry = alike.popleft()
         self._advance(_went_out(entry))
         return entry
 
     def take_approval(self, call: CallRequest) -> Approval | None:
-        if not (self._asked and (alike := self._asked.get(fingerprint(call)))):
+        if not (alike := _alike(self._asked, call)):
             return None
         self._advance(1)
         return alike.popleft()
@@ -94,6 +96,13 @@ class Replay:
             f"Sent before: {_listed(sent)}. Get what changes between runs, such as the time, "
             "with `await once(NAME, FUNCTION)` from sandbox_py."
         )
+
+
+def _alike(recorded: dict[str, deque[T]], call: CallRequest) -> deque[T] | None:
+    """Returns the unmatched records of this call, also if an earlier release stored them."""
+    if not recorded:
+        return None
+    return recorded.get(fingerprint(call)) or recorded.get(fingerprint(call, former=True)) or None
 
 
 def _has_answer(entry: JournalEntry) -> bool:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
+import contextlib
+import itertools
 import json
 import re
 from typing import Any
@@ -10,6 +13,8 @@ from urllib.parse import urlencode
 
 from .link import Link
 from .sandbox_py import FetchError
+
+_ids = itertools.count()
 
 
 class Headers(dict[str, str]):
@@ -93,6 +98,7 @@ async def fetch(
     if params:
         address += ("&" if "?" in address else "?") + _form(params)
     order = {
+        "id": next(_ids),
         "url": address,
         "method": method or ("GET" if body is None else "POST"),
         "headers": given,
@@ -100,7 +106,13 @@ async def fetch(
         "redirect": "follow" if follow_redirects else "manual",
         "timeout": timeout,
     }
-    got = await link.ask_async("fetch", order=order)
+    try:
+        got = await link.ask_async("fetch", order=order)
+    except asyncio.CancelledError:
+        # The host must know, or it would send a retry of this request as a new one.
+        with contextlib.suppress(Exception):
+            await link.ask_async("fetch", order={"id": order["id"], "give_up": True})
+        raise
     if "failure" in got:
         raise FetchError(got["failure"], got["outcome"], got["error_code"])
     received = base64.b64decode(got["body"])

@@ -2,6 +2,7 @@
 import { ask } from "./requests.js";
 
 const NO_BODY = [204, 205, 304];
+let lastId = 0;
 
 /** Rejects with a TypeError, whose `outcome` and `errorCode` are those of a tool's result. */
 export async function fetch(input, init) {
@@ -9,8 +10,13 @@ export async function fetch(input, init) {
   const body = Buffer.from(await request.arrayBuffer()).toString("base64");
   request.signal.throwIfAborted();
   const { url, method, redirect } = request;
-  const order = { url, method, redirect, body, headers: [...request.headers] };
-  const reply = await ask({ method: "fetch", order }, request.signal);
+  const id = ++lastId;
+  const order = { id, url, method, redirect, body, headers: [...request.headers] };
+  const reply = await ask({ method: "fetch", order }, request.signal).catch(async (error) => {
+    // The host must know, or it would send a retry of this request as a new one.
+    if (request.signal.aborted) await ask({ method: "fetch", order: { id, give_up: true } });
+    throw error;
+  });
   if (reply.failure) {
     const details = { outcome: reply.outcome, errorCode: reply.error_code };
     throw Object.assign(new TypeError(reply.failure), details);

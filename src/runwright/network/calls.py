@@ -1,0 +1,70 @@
+"""A request as a call for the gate: what a person is shown, and what makes two the same."""
+
+import contextlib
+import hashlib
+import re
+from typing import Any
+
+from runwright.network.bodies import BodyDigest, boundary_of
+from runwright.network.messages import SMALL_BODY, Request, Upload, as_text
+from runwright.sandbox.broker import JsonObject
+from runwright.tools.calls import CallRequest
+
+MOST_SHOWN_BYTES = 256 * 1024
+PREVIEW_BYTES = 2000
+PER_TRY_HEADER = re.compile(
+    r"""
+    (.*-)?(retry|retries|attempts?)(-(count|num|number))?
+    | (.*-)?(request|correlation|invocation|trace)-?id
+    | traceparent | tracestate | baggage | b3 | x-b3-.* | sentry-trace | newrelic | x-datadog-.*
+    | x-cloud-trace-context | elastic-apm-traceparent
+    | date | x-amz-date | x-ms-date
+    | amz-sdk-request | x-goog-api-client | x-stainless-read-timeout | x-stripe-client-telemetry
+    """,
+    re.VERBOSE,
+)
+"""Headers that count, trace or time a request. Stored journals depend on this list."""
+# AWS signs those headers too, so only the key's id is the same in each try.
+AWS_SIGNATURE = re.compile(r"^(AWS4-\S+ Credential=[^/]*)/.*")
+
+
+def as_call(request: Request, *, is_permitted: bool) -> CallRequest:
+    """Describes the request as the guest wrote it, so with placeholders."""
+    arguments: JsonObject = {"url": request.url, "headers": as_text(request.headers)}
+    if request.body:
+        arguments["body"] = _shown(request.body)
+    server, identity = request.origin.authority, _identity(request, arguments)
+    return CallRequest(
+        server, request.method, arguments, is_permitted, request.is_read, identity=identity
+    )
+
+
+def _identity(request: Request, arguments: JsonObject) -> JsonObject:
+    """Returns the arguments without what a client changes when it sends a request again."""
+    given: dict[str, str] = arguments["headers"]
+    headers = {name: value for name, value in given.items() if not PER_TRY_HEADER.fullmatch(name)}
+    if "authorization" in headers:
+        headers["authorization"] = AWS_SIGNATURE.sub(r"\1", headers["authorization"])
+    identity, body = arguments | {"headers": headers}, request.body
+    if boundary := boundary_of(request.headers):
+        headers["content-type"] = given["content-type"].replace(boundary.decode("latin-1"), "")
+    if isinstance(body, Upload) and body.parts_sha256:
+        identity["body"] = body.parts_sha256
+    elif boundary or (isinstance(body, Upload) and not body.sha256):
+        digest = BodyDigest(boundary)
+        digest.update(body.start[:SMALL_BODY] if isinstance(body, Upload) else body)
+        length = body.length if isinstance(body, Upload) else None
+        identity["body"] = [digest.hexdigest(), length]
+    return identity
+
+
+def _shown(body: bytes | Upload) -> Any:
+    if isinstance(body, Upload):
+        size, start, digest = body.length, body.start, body.sha256
+    else:
+        with contextlib.suppress(UnicodeError):
+            if len(body) <= MOST_SHOWN_BYTES:
+                return body.decode()
+        size, start, digest = len(body), body, hashlib.sha256(body).hexdigest()
+    preview = start[:PREVIEW_BYTES].decode(errors="replace")
+    return {"size": size, "sha256": digest, "starts_with": preview}

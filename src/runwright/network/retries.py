@@ -1,0 +1,197 @@
+"""Keeps a client's retry from repeating a write.
+
+A write is open until a client has been given its reply. An identical write from the same
+execution is then a retry. It isn't sent: it waits for the open write, and gets its result.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from urllib.parse import urljoin
+
+from runwright.network.messages import Client, Received, Request, RequestFailed, header
+from runwright.tools.calls import CallRequest, canonical
+from runwright.work import Work, current_scopes, innermost
+
+HANG_UP_SECONDS = 0.2
+"""How long it may take to learn that a client has given up."""
+RETRY_SECONDS = 10
+"""How long an approval stays open for a retry, after its client has given up."""
+MOST_KEPT_REPLIES = 32
+MOST_REDIRECTS = 32
+NOT_REPEATED = (
+    "An identical request is taken for a retry, and isn't sent. To send it anew, add a header "
+    "that differs, such as Idempotency-Key."
+)
+
+
+@dataclass(eq=False)
+class Write:
+    key: bytes
+    client: Client | None
+    """The latest that asked for it. None once it has ended."""
+    ended: asyncio.Future[None]
+    has_gone_out: bool = False
+    result: Received | RequestFailed | None = None
+    """What a retry gets. None at the end means that a retry may be sent."""
+
+    @property
+    def is_unclaimed(self) -> bool:
+        return self.client is None or self.client.gone.done()
+
+
+class OpenWrites:
+    """The open writes of one cell, script or plan."""
+
+    def __init__(self) -> None:
+        self._writes: dict[bytes, list[Write]] = {}
+        self._redirects: dict[str, Write] = {}
+        """Writes that were answered with a redirect, by the URL that their client reads next."""
+
+    async def once(
+        self,
+        request: Request,
+        call: CallRequest,
+        client: Client,
+        send: Callable[[Write], Awaitable[Received]],
+    ) -> Received:
+        """Sends a write, unless it is a retry."""
+        named = {"way": type(client).__name__, "method": call.tool, "identity": call.identity}
+        key = hashlib.sha256(canonical(named).encode()).digest()
+        if self._writes.get(key) and not self._unclaimed(key):
+            await asyncio.sleep(HANG_UP_SECONDS)
+        while earlier := self._unclaimed(key):
+            if received := await self._take_over(earlier, request, client):
+                return received
+        write = Write(key, client, asyncio.Future())
+        self._writes.setdefault(key, []).append(write)
+        return await self._send(write, request, client, send)
+
+    async def read(self, request: Request, client: Client, reply: Awaitable[Received]) -> Received:
+        """If a read follows a write's redirect and fails, its client retries from the write."""
+        if not self._redirects or not (write := self._redirects.pop(request.url, None)):
+            return await reply
+        write.client = client
+        self._writes.setdefault(write.key, []).append(write)
+        try:
+            received = await reply
+            is_retried = received.status >= 500 or received.status in (408, 429)
+            if not (is_retried or client.gone.done()):
+                self._close(write)
+                self._expect_redirect(write, request, received)
+            return received
+        finally:
+            write.client = None
+
+    def _unclaimed(self, key: bytes) -> Write | None:
+        return next((each for each in self._writes.get(key, ()) if each.is_unclaimed), None)
+
+    async def _send(
+        self,
+        write: Write,
+        request: Request,
+        client: Client,
+        send: Callable[[Write], Awaitable[Received]],
+    ) -> Received:
+        try:
+            with Work().entered() as work:
+                _withdraw_when_abandoned(write, work, client)
+                write.result = received = await send(write)
+        except RequestFailed as error:
+            # A retry must not put a denied write to the person again.
+            is_denied = error.code == "denied" and not write.is_unclaimed
+            if error.may_have_acted or is_denied:
+                write.result = RequestFailed(str(error), error.outcome, error.code)
+            raise
+        except BaseException:
+            if write.has_gone_out:
+                message = f"Outcome unknown: {request.origin.authority} gave no answer in time."
+                write.result = RequestFailed(message, "unknown", "no_answer")
+            raise
+        finally:
+            self._end(write, request, client)
+        return received
+
+    def _end(self, write: Write, request: Request, first_client: Client) -> None:
+        write.ended.set_result(None)
+        if write.result is None:
+            self._close(write)
+        elif isinstance(write.result, RequestFailed):
+            write.client = None
+        elif write.is_unclaimed:
+            write.client = None
+            self._limit_kept_replies()
+        elif write.client is first_client:
+            self._close(write)
+            self._expect_redirect(write, request, write.result)
+
+    async def _take_over(self, write: Write, request: Request, client: Client) -> Received | None:
+        """Returns the earlier write's reply, or None if that write came to nothing."""
+        if request.is_streamed and (write.has_gone_out or not write.ended.done()):
+            message = f"An upload to {request.url} with the same start may have taken effect."
+            raise RequestFailed(f"{message} {NOT_REPEATED}", "unknown", "no_answer")
+        if not write.ended.done():
+            write.client = client
+            await asyncio.wait([write.ended, client.gone], return_when=asyncio.FIRST_COMPLETED)
+        if client.gone.done():
+            raise RequestFailed("The client has given up.", "refused", "unavailable")
+        if isinstance(result := write.result, RequestFailed):
+            raise RequestFailed(f"{result} {NOT_REPEATED}", result.outcome, result.code)
+        if result is None:
+            return None
+        if result.body is None and not client.has_reply:
+            write.client = None
+            raise RequestFailed(
+                f"{request.origin.authority} answered with HTTP {result.status}, but its reply is "
+                f"lost: it was too large to keep. {NOT_REPEATED}",
+                "ok" if result.status < 400 else "failed",
+                "unavailable",
+            )
+        self._close(write)
+        self._expect_redirect(write, request, result)
+        return replace(result, is_for_retry=True)
+
+    def _close(self, write: Write) -> None:
+        write.client = None
+        self._writes[write.key].remove(write)
+        if not self._writes[write.key]:
+            del self._writes[write.key]
+
+    def _expect_redirect(self, write: Write, request: Request, received: Received) -> None:
+        if received.status in (301, 302, 303) and (to := header(received.headers, b"location")):
+            with contextlib.suppress(ValueError):
+                url = urljoin(request.url, to.decode("latin-1")).partition("#")[0]
+                self._redirects[url] = write
+            if len(self._redirects) > MOST_REDIRECTS:
+                del self._redirects[next(iter(self._redirects))]
+
+    def _limit_kept_replies(self) -> None:
+        writes = (each for alike in self._writes.values() for each in alike if each.client is None)
+        kept = [each for each in writes if isinstance(each.result, Received) and each.result.body]
+        for write in kept[:-MOST_KEPT_REPLIES]:
+            assert isinstance(write.result, Received)
+            write.result = replace(write.result, body=None)
+
+
+def _withdraw_when_abandoned(write: Write, work: Work, client: Client) -> None:
+    """Ends the wait for approval, if the client gives up and no retry takes its place.
+
+    A run's approval outlasts its wait, so there a late retry would ask a second time.
+    """
+
+    def check() -> None:
+        if write.client is client:
+            work.end()
+        elif write.client:
+            watch(write.client)
+
+    def watch(latest: Client) -> None:
+        nonlocal client
+        client = latest
+        loop = asyncio.get_running_loop()
+        client.gone.add_done_callback(lambda _: loop.call_later(RETRY_SECONDS, check))
+
+    if innermost(current_scopes(), "run") is None:
+        watch(client)
