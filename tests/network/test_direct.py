@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.network.support import CORE, KEY, needs_bubblewrap, plan
+from tests.network.support import CORE, KEY, needs_bubblewrap, plan, script
 from tests.support.api import BLOCK, Api, Handler
 
 pytestmark = [pytest.mark.anyio, needs_bubblewrap]
@@ -159,6 +159,17 @@ async def test_generated_requests_and_replies_arrive_as_they_do_directly(make_ap
             if who == "fetch" and is_part:
                 expected = [206, case["reply_header"], *stored[2:]]
             assert got[who][number] == expected, (who, case)
+
+
+async def test_the_hosts_fetch_sends_the_header_bytes_that_nodes_own_does(app, plain):
+    code = f"""
+        import {{ fetch as hostFetch }} from "runwright";
+        for (const send of [hostFetch, fetch]) {{
+          await send("{plain.url}/rates", {{ headers: {{ "X-Name": "café" }} }});
+        }}
+    """
+    await script(app, code)
+    assert [each.headers["X-Name"] for each in plain.seen] == ["café"] * 2
 
 
 class Unusual(Handler):

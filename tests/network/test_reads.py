@@ -46,6 +46,7 @@ READS = [
     get(f"/graphql?query={quote(QUERY)}"),
     get("/search?query=mutation+rates&id=1"),
     get("/repos/graphql?page=2"),
+    get("/search?query=schemas", host="graphql.org"),
     get("/_search", body={"query": {"match_all": {}}}),
 ]
 WRITES = [

@@ -1,8 +1,10 @@
 """HTTP/1.1 over one connection, in either role. h11 parses; this waits, within limits."""
 
 import asyncio
+import contextlib
 import socket
 import ssl
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from typing import cast
@@ -102,6 +104,12 @@ class Connection(asyncio.BufferedProtocol):
         if parts:
             self.transport.write(parts[0] if len(parts) == 1 else b"".join(parts))
             self._wake()  # The other end isn't silent for a reader while it takes what we write.
+
+    def acknowledge(self) -> None:
+        """Acknowledges what has come at once. `requests` holds a body back until then."""
+        if sys.platform == "linux" and (raw := self.transport.get_extra_info("socket")):
+            with contextlib.suppress(OSError):
+                raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
     async def peek(self) -> bytes:
         """The next byte, which stays in the socket. Pause reading first."""

@@ -51,6 +51,7 @@ class Order(BaseModel, defer_build=True):
     """In base64."""
     redirect: Literal["follow", "manual", "error"]
     timeout: float | None = Field(None, gt=0)
+    header_charset: Literal["utf-8", "latin-1"] = "utf-8"
 
 
 class Fetcher:
@@ -158,7 +159,11 @@ def _parse(asked: JsonObject) -> Order:
 
 
 def _first_request(order: Order) -> Request:
-    given = [(name.encode(), value.strip().encode()) for name, value in order.headers]
+    charset = order.header_charset
+    given = [
+        (name.encode(), value.strip(" \t\r\n").encode(charset, "replace"))
+        for name, value in order.headers
+    ]
     if sum(len(name) + len(value) for name, value in given) > MAX_HEAD_BYTES:
         raise LimitExceeded(f"A request's headers may have at most {MAX_HEAD_BYTES:,} bytes.")
     method = order.method.upper()

@@ -56,6 +56,7 @@ class Relay:
 
         By default it gives up after 5 s of silence. Some other clients take 102 for the reply.
         """
+        timer: asyncio.TimerHandle | None = None
 
         def beat() -> None:
             nonlocal timer
@@ -64,8 +65,8 @@ class Relay:
                 if work.is_waiting or isinstance(request.body, Upload):
                     self._connection.write(h11.InformationalResponse(status_code=102, headers=[]))
 
-        is_httpx = (header(request.headers, b"user-agent") or b"").startswith(b"python-httpx")
-        timer = self._loop.call_later(KEEP_ALIVE_SECONDS, beat) if is_httpx else None
+        if (header(request.headers, b"user-agent") or b"").startswith(b"python-httpx"):
+            timer = self._loop.call_later(KEEP_ALIVE_SECONDS, beat)
         try:
             yield
         finally:

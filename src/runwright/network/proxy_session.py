@@ -142,6 +142,8 @@ class ProxySession:
         check_size(self._settings, length)
         if connection.http.they_are_waiting_for_100_continue:
             await connection.send(h11.InformationalResponse(status_code=100, headers=[]))
+        if length and not connection.is_closed:
+            connection.acknowledge()
         start, pieces = bytearray(), connection.body()
         body: bytes | Upload
         async for piece in pieces:

@@ -14,7 +14,7 @@ PLAIN_PATH = r"(/(?!\.\./)([\w.~@+-]|%20)+)*"
 GIT_PATH = re.compile(rf"{PLAIN_PATH}/git-upload-pack")
 GIT_TYPE = "application/x-git-upload-pack-request"
 GRAPHQL_PATH = re.compile(rf"{PLAIN_PATH}/(graphql|gql)(\.json|\.php)?/?", re.IGNORECASE)
-GRAPHQL_HOSTS = ("graphql.", "gql.")
+GRAPHQL_HOST = re.compile(r"(graphql|gql)\..+\..+")
 GRAPHQL_FIELDS = frozenset(("query", "variables", "operationName", "extensions"))
 # These name a document that only the host knows.
 PERSISTED = frozenset(("extensions", "id", "documentid", "doc_id", "queryid", "query_id"))
@@ -37,7 +37,7 @@ def is_read(
         return False
     documents = [value for name, value in parameters if name == "query"]
     # Any other endpoint may ignore a body that looks like a query, and act all the same.
-    if not (GRAPHQL_PATH.fullmatch(path) or host.startswith(GRAPHQL_HOSTS)):
+    if not (GRAPHQL_PATH.fullmatch(path) or GRAPHQL_HOST.fullmatch(host)):
         if method == "POST":
             return bool(GIT_PATH.fullmatch(target)) and headers.get("content-type") == GIT_TYPE
         return not any("mutation" in each and _has_mutation(each) for each in documents)

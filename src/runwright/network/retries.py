@@ -19,7 +19,7 @@ HANG_UP_SECONDS = 0.2
 """How long it may take to learn that a client has given up."""
 RETRY_SECONDS = 10
 """How long an approval stays open for a retry, after its client has given up."""
-MOST_KEPT_REPLIES = 32
+MOST_KEPT_BYTES = 32 * 1024 * 1024
 MOST_REDIRECTS = 32
 NOT_REPEATED = (
     "An identical request is taken for a retry, and isn't sent. To send it anew, add a header "
@@ -83,7 +83,8 @@ class OpenWrites:
                 self._expect_redirect(write, request, received)
             return received
         finally:
-            write.client = None
+            if write.client is client:
+                write.client = None
 
     def _unclaimed(self, key: bytes) -> Write | None:
         return next((each for each in self._writes.get(key, ()) if each.is_unclaimed), None)
@@ -95,9 +96,10 @@ class OpenWrites:
         client: Client,
         send: Callable[[Write], Awaitable[Received]],
     ) -> Received:
+        work = Work()
+        watcher = asyncio.create_task(_withdraw_when_abandoned(write, work))
         try:
-            with Work().entered() as work:
-                _withdraw_when_abandoned(write, work, client)
+            with work.entered():
                 write.result = received = await send(write)
         except RequestFailed as error:
             # A retry must not put a denied write to the person again.
@@ -111,6 +113,7 @@ class OpenWrites:
                 write.result = RequestFailed(message, "unknown", "no_answer")
             raise
         finally:
+            watcher.cancel()
             self._end(write, request, client)
         return received
 
@@ -168,30 +171,20 @@ class OpenWrites:
                 del self._redirects[next(iter(self._redirects))]
 
     def _limit_kept_replies(self) -> None:
-        writes = (each for alike in self._writes.values() for each in alike if each.client is None)
-        kept = [each for each in writes if isinstance(each.result, Received) and each.result.body]
-        for write in kept[:-MOST_KEPT_REPLIES]:
-            assert isinstance(write.result, Received)
-            write.result = replace(write.result, body=None)
+        room = MOST_KEPT_BYTES
+        for write in (each for alike in reversed(self._writes.values()) for each in alike):
+            if write.client is None and isinstance(write.result, Received):
+                room -= len(write.result.body or b"")
+                write.result = write.result if room >= 0 else replace(write.result, body=None)
 
 
-def _withdraw_when_abandoned(write: Write, work: Work, client: Client) -> None:
-    """Ends the wait for approval, if the client gives up and no retry takes its place.
-
-    A run's approval outlasts its wait, so there a late retry would ask a second time.
-    """
-
-    def check() -> None:
+async def _withdraw_when_abandoned(write: Write, work: Work) -> None:
+    """Ends the wait for approval, if the client gives up and no retry takes its place."""
+    if innermost(current_scopes(), "run"):
+        return  # A run's approval outlasts its wait, so a late retry would ask a second time.
+    while client := write.client:
+        await asyncio.wait([client.gone])
+        await asyncio.sleep(RETRY_SECONDS)
         if write.client is client:
             work.end()
-        elif write.client:
-            watch(write.client)
-
-    def watch(latest: Client) -> None:
-        nonlocal client
-        client = latest
-        loop = asyncio.get_running_loop()
-        client.gone.add_done_callback(lambda _: loop.call_later(RETRY_SECONDS, check))
-
-    if innermost(current_scopes(), "run") is None:
-        watch(client)
+            return

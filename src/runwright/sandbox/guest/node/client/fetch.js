@@ -11,7 +11,8 @@ export async function fetch(input, init) {
   request.signal.throwIfAborted();
   const { url, method, redirect } = request;
   const id = ++lastId;
-  const order = { id, url, method, redirect, body, headers: [...request.headers] };
+  const headers = [...request.headers];
+  const order = { id, url, method, redirect, body, headers, header_charset: "latin-1" };
   const reply = await ask({ method: "fetch", order }, request.signal).catch(async (error) => {
     // The host must know, or it would send a retry of this request as a new one.
     if (request.signal.aborted) await ask({ method: "fetch", order: { id, give_up: true } });
