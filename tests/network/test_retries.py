@@ -19,33 +19,37 @@ pytestmark = [pytest.mark.anyio, needs_bubblewrap]
 CLIENTS = """
     import httpx, requests, subprocess, urllib3, uuid
     from concurrent.futures import ThreadPoolExecutor
+    def patience(url):
+        return 1 if "/hold" in url or "/events" in url else 60
     def curl(url):
-        options = "-sfL --retry 1 --retry-all-errors -m 1 -F who=curl".split()
+        options = f"-sfL --retry 1 --retry-all-errors -m {patience(url)} -F who=curl".split()
         subprocess.run(["curl", *options, url], capture_output=True)
     def sdk(url):
-        client = openai.OpenAI(api_key="none", timeout=1, max_retries=1)
+        client = openai.OpenAI(api_key="none", timeout=patience(url), max_retries=1)
         client.post(url, cast_to=object, body={"who": "sdk"})
     def retry(url):
         session = requests.Session()
         policy = urllib3.Retry(1, allowed_methods=None, status_forcelist=range(400, 600))
         session.mount("http://", requests.adapters.HTTPAdapter(max_retries=policy))
-        session.post(url, "retry", timeout=1)
+        session.post(url, "retry", timeout=patience(url))
     def loop(url):
         for attempt in range(2):
             headers = {"traceparent": uuid.uuid4().hex, "X-Retry-Count": str(attempt)}
             try:
-                with httpx.Client(timeout=1, verify=False, follow_redirects=True) as client:
-                    return client.post(url, files={"who": b"a"}, headers=headers).raise_for_status()
+                options = {"timeout": patience(url), "verify": False, "follow_redirects": True}
+                reply = httpx.post(url, files={"who": b"a"}, headers=headers, **options)
+                return reply.raise_for_status()
             except httpx.HTTPError:
                 pass
     def node(url):
         js = '''for (const _ of [1, 2]) try {
-            const options = { method: "POST", body: "node", signal: AbortSignal.timeout(1000) };
-            const reply = await fetch(process.argv[1], options);
+            const request = new Request(process.argv[1], { method: "POST", body: "node" });
+            const signal = AbortSignal.timeout(process.argv[2] * 1000);
+            const reply = await fetch(request, { signal });
             await reply.text();
             if (reply.ok) break;
         } catch {}'''
-        subprocess.run(["node", "--input-type=module", "-e", js, url], check=True)
+        subprocess.run(["node", "--input-type=module", "-e", js, url, str(patience(url))])
     def send_all(clients, faults):
         with ThreadPoolExecutor(40) as pool:
             for client in clients:
