@@ -82,7 +82,8 @@ class Gate:
         from runwright.tools.approvals.records import Question
 
         call, exact = ruling.call, ruling.exact or ruling.call
-        if earlier:  # A fingerprint covers several spellings, but the person saw one.
+        # A fingerprint covers several spellings of a tool call, but the person saw one.
+        if earlier and call.identity is None:
             exact = replace(exact, server=earlier.server, tool=earlier.tool)
             exact = replace(exact, arguments=earlier.arguments)
         shown = (exact.server, exact.tool, exact.arguments, ruling.input_schema)

@@ -383,8 +383,9 @@ def _ending(outcome: str, started: float) -> JsonObject:
 
 
 def fingerprint(call: CallRequest, *, former: bool = False) -> str:
-    """Stored journals hold these, so the recipe must never change. `former` gives 0.1.0's."""
-    given = {name: value for name, value in call.arguments.items() if value is not None}
+    """Stored journals hold these, so a recipe must never change. `former` gives the earlier one."""
+    arguments = call.arguments if former or call.identity is None else call.identity
+    given = {name: value for name, value in arguments.items() if value is not None}
     tool, given = _as_sent(call.server, call.tool, given, former)
     text = json.dumps([python_name(call.server), python_name(tool), given], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -63,6 +63,8 @@ class TrialTools:
             for each in self.journal.entries
             if each.outcome != "refused"
             and (python_name(each.provider), python_name(each.tool)) == name
+            # One method may both read and write at a host, as POST does in GraphQL.
+            and (call.identity is None or each.read_only == call.read_only)
         ]
         if not made:
             self.unknown.add(f"{call.server}.{call.tool}"[:ARGUMENT_BYTES])
