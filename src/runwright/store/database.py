@@ -4,19 +4,30 @@ import asyncio
 import functools
 import importlib
 import logging
-import sqlite3
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, Insert, Table, create_engine, event, make_url
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    Executable,
+    Insert,
+    Row,
+    Table,
+    create_engine,
+    event,
+    make_url,
+)
 from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, OperationalError
 from tenacity import RetryCallState, retry, stop_after_delay, wait_exponential
 
 from runwright.errors import DatabaseDown, InvalidInput, Unavailable
 from runwright.settings import Settings
+from runwright.store.durability import WriteAheadLog, configure_sqlite, sync_on_commit
 from runwright.store.home import create_home
 from runwright.store.notifications import Notifications
 from runwright.store.upgrade import upgrade_schema
@@ -45,12 +56,13 @@ class Database:
     def __init__(self, settings: Settings) -> None:
         self.url = _database_url(settings, create_home(settings))
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
-        self.engine = _sqlite_engine(self.url) if self.is_sqlite else _postgres_engine(self.url)
+        self.engine = sqlite_engine(self.url) if self.is_sqlite else _postgres_engine(self.url)
         self._readers = ThreadPoolExecutor(THREADS, "db")
         # Writers that queue here are woken at once; SQLite's own busy handler sleeps and polls.
         self._writers = ThreadPoolExecutor(1, "db-write") if self.is_sqlite else self._readers
         with self._explained():
             upgrade_schema(self.engine, settings.home)
+            self._log = WriteAheadLog(self.engine) if self.is_sqlite else None
         self._notifications = Notifications(self.url)
 
     @contextmanager
@@ -65,10 +77,12 @@ class Database:
         with self._explained(), self.engine.begin() as connection:
             if self.is_sqlite:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
-            connection.info["notified"] = notified
+            connection.info.update(notified=notified, must_sync=False)
             yield connection
         if notified:
             self._notifications.committed(notified)
+        if self._log:
+            self._log.checkpoint_if_full()
 
     async def read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
@@ -84,11 +98,26 @@ class Database:
     ) -> T:
         """Run `change` in one transaction. It goes ahead even if the caller is cancelled."""
 
-        def run() -> T:
+        def run() -> tuple[T, Future[None] | None]:
             with self.writing() as connection:
-                return change(connection, *args, **kwargs)
+                result = change(connection, *args, **kwargs)
+                must_sync = connection.info["must_sync"]
+            return result, self._log.sync() if must_sync and self._log else None
 
-        return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._writers, run))
+        loop = asyncio.get_running_loop()
+        result, syncing = await asyncio.shield(loop.run_in_executor(self._writers, run))
+        if syncing:
+            await asyncio.shield(asyncio.wrap_future(syncing))
+        return result
+
+    async def write_durably(self, statement: Executable) -> Sequence[Row[Any]]:
+        """Runs one statement, and gives the rows that it returns once it is on disk."""
+
+        def change(connection: Connection) -> Sequence[Row[Any]]:
+            sync_on_commit(connection)
+            return connection.execute(statement).all()
+
+        return await self.write(change)
 
     def retrying(self, operation: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
         """Makes work in progress outlast a restart of Postgres: `db.retrying(db.write)(change)`.
@@ -113,6 +142,8 @@ class Database:
     def close(self) -> None:
         self._writers.shutdown()
         self._readers.shutdown()
+        if self._log:
+            self._log.close()
         self._notifications.close()
         self.engine.dispose()
 
@@ -179,21 +210,16 @@ def _database_url(settings: Settings, home: Path) -> URL:
     raise refusal
 
 
-def _sqlite_engine(url: URL) -> Engine:
+def sqlite_engine(url: URL, isolation_level: Literal["IMMEDIATE"] | None = None) -> Engine:
+    """With an `isolation_level`, the driver begins transactions by itself."""
     engine = create_engine(
         url,
-        connect_args={"timeout": BUSY_TIMEOUT_SECONDS, "isolation_level": None},
+        connect_args={"timeout": BUSY_TIMEOUT_SECONDS, "isolation_level": isolation_level},
         pool_size=THREADS + 1,
         max_overflow=-1,
         hide_parameters=True,
     )
-
-    @event.listens_for(engine, "connect")
-    def configure(connection: sqlite3.Connection, _record: object) -> None:
-        connection.execute("PRAGMA foreign_keys = ON")
-        # In WAL mode a commit then outlives the process, with no fsync on each one.
-        connection.execute("PRAGMA synchronous = NORMAL")
-
+    event.listen(engine, "connect", configure_sqlite)
     return engine
 
 

@@ -46,7 +46,7 @@ class Tokens:
         shared: dict[str, Any] = {"id": token_id, "created_at": now(), "can_approve": can_approve}
         new = NewToken(**shared, user=normalize_user(user), token=secret)
         entry = insert(tokens).values(**shared, owner=new.user, sha256=hash_secret(secret))
-        await self._db.write(lambda connection: connection.execute(entry))
+        await self._db.write_durably(entry.returning(tokens.c.id))
         return new
 
     async def verify(self, secret: str) -> Token | None:
@@ -72,8 +72,7 @@ class Tokens:
         raise NotFound("That is no token, token id or user with one. See `runwright token list`.")
 
     async def _delete(self, condition: ColumnElement[bool]) -> list[Token]:
-        change = delete(tokens).where(condition).returning(*_PUBLIC)
-        rows = await self._db.write(lambda connection: connection.execute(change).all())
+        rows = await self._db.write_durably(delete(tokens).where(condition).returning(*_PUBLIC))
         return [Token(**row._asdict()) for row in rows]
 
 

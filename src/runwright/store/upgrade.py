@@ -12,7 +12,7 @@ POSTGRES_LOCK_ID = 0x72756E77
 
 def upgrade_schema(engine: Engine, home: Path) -> None:
     with engine.connect() as connection:
-        if _is_current(connection):
+        if _is_current(connection) and not _lacks_wal(connection):
             return
     # Only a database that needs Alembic pays for importing it.
     from alembic import command
@@ -32,6 +32,12 @@ def upgrade_schema(engine: Engine, home: Path) -> None:
         steps = Path(str(engine.url.database)).with_suffix(".steps.db")
         for suffix in ("", "-wal", "-shm"):
             Path(f"{steps}{suffix}").unlink(missing_ok=True)
+
+
+def _lacks_wal(connection: Connection) -> bool:
+    """Whether this is a SQLite file with no write-ahead log, as a copy made by VACUUM INTO is."""
+    is_sqlite = connection.dialect.name == "sqlite"
+    return is_sqlite and connection.exec_driver_sql("PRAGMA journal_mode").scalar() != "wal"
 
 
 def _is_current(connection: Connection) -> bool:

@@ -1,5 +1,5 @@
-"""The journal of tool calls. A write is entered before it goes out, and so counts as `unknown`
-after a crash.
+"""The journal of tool calls. A write's entry is on disk before the write goes out, so it counts as
+`unknown` after a crash or a power cut.
 
 Every call gets an entry: who called what, when, and how it went. A run's entries also hold what
 is needed to answer a call again without sending it.
@@ -22,6 +22,7 @@ from sqlalchemy import Connection, bindparam, delete, select, update
 
 from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
 from runwright.store.database import Database, replacing_insert
+from runwright.store.durability import sync_on_commit
 from runwright.store.schema import now
 from runwright.store.tables.tools import tool_calls
 from runwright.tools.calls import CallRequest, Consent
@@ -60,7 +61,7 @@ class Journal:
         row = self.new_row(call)
         if call.may_write or call.consent:
             try:
-                await self.enter(row, consent=call.consent)
+                await self.enter(row, call)
             except DatabaseDown as error:
                 return call.refused(DatabaseDown(f"The call can't be recorded. {error}"))
             except RunwrightError as error:
@@ -112,19 +113,22 @@ class Journal:
             "approved_via": consent.via,
         }
 
-    async def enter(
-        self, row: JsonObject, fence: Fence | None = None, consent: Consent | None = None
-    ) -> None:
-        """The call's approval is used up in the same transaction."""
+    async def enter(self, row: JsonObject, call: CallRequest, fence: Fence | None = None) -> None:
+        """Stores a call's entry, and uses up its approval in the same transaction.
+
+        A write waits until that is on disk, and with it the run and the tick that led to it.
+        """
 
         def enter(connection: Connection) -> None:
             if fence:
                 fence(connection)
-            if consent and consent.approval_id:
+            if call.consent and call.consent.approval_id:
                 from runwright.tools.approvals.storage import use
 
-                use(connection, consent, row["id"])
+                use(connection, call.consent, row["id"])
             self._put(connection, [row])
+            if call.may_write:
+                sync_on_commit(connection)
 
         await self.db.retrying(self.db.write)(enter)
 
@@ -249,7 +253,7 @@ class RunJournal:
             try:
                 # What is held back has its result at once, and a replay must find that.
                 known = {"result": await send()} if call.is_held_back else {}
-                await self._journal.enter(row | _columns(entry) | known, self._fence, call.consent)
+                await self._journal.enter(row | _columns(entry) | known, call, self._fence)
             except Exception:
                 self.entries.remove(entry)
                 raise
@@ -345,6 +349,12 @@ _ENTRIES = (
 )
 
 
+_ANY_WRITE = (
+    select(tool_calls.c.id)
+    .where(tool_calls.c.run_id == bindparam("run"), ~tool_calls.c.read_only)
+    .limit(1)
+)
+
 _FORGET_READS = (
     update(tool_calls)
     .where(tool_calls.c.run_id == bindparam("run"), tool_calls.c.read_only)
@@ -359,8 +369,14 @@ def read_entries(connection: Connection, user: str, run_ids: Sequence[str]) -> l
 
 
 def forget_reads(connection: Connection, run_id: str) -> None:
-    """Their results were kept for a replay, and a run that has ended has none."""
+    """Drops the results of an ended run's reads, which were kept only for a replay.
+
+    If the run wrote, its end goes to disk. A power cut would otherwise bring the run back without
+    its last outcome and its state.
+    """
     connection.execute(_FORGET_READS, {"run": run_id})
+    if connection.scalar(_ANY_WRITE, {"run": run_id}):
+        sync_on_commit(connection)
 
 
 def _read_result(connection: Connection, entry: JournalEntry) -> Any:

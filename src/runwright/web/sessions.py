@@ -50,8 +50,8 @@ class Sessions:
         """Gives what it ended. Of two callers with one secret, only one gets it."""
         change = delete(web_sessions).where(_valid(secret, is_link=is_link))
         ended = change.returning(*web_sessions.c["owner", "token_id"])
-        row = await self._db.write(lambda connection: connection.execute(ended).first())
-        return None if row is None else Session(*row)
+        rows = await self._db.write_durably(ended)
+        return Session(*rows[0]) if rows else None
 
 
 def _valid(secret: str, *, is_link: bool) -> ColumnElement[bool]:

@@ -9,20 +9,19 @@ This uses DBOS's client, which leaves alone any DBOS application in the same pro
 
 import asyncio
 import contextvars
-import sqlite3
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Concatenate, ParamSpec
 
-from sqlalchemy import Connection, Engine, create_engine, event
+from sqlalchemy import Connection, Engine, create_engine
 
 from runwright.errors import DatabaseDown
 from runwright.runs import lifecycle
 from runwright.runs.records import NewRun, Run
 from runwright.settings.profile import Profile
-from runwright.store.database import BUSY_TIMEOUT_SECONDS, Database
+from runwright.store.database import Database, sqlite_engine
 from runwright.store.notifications import notify
 from runwright.store.schema import now
 
@@ -161,18 +160,9 @@ def _placement(workflow: str, workflow_id: str, profile: str, user: str) -> "Enq
 
 def _engine(db: Database) -> Engine:
     """DBOS's own connections. Unlike ours, they expect the driver to begin transactions."""
-    if not db.is_sqlite:
-        timeout = {"connect_timeout": 10}
-        return create_engine(
-            db.url, connect_args=timeout, pool_size=CONNECTIONS, max_overflow=0, pool_pre_ping=True
-        )
-    engine = create_engine(
-        db.url, connect_args={"timeout": BUSY_TIMEOUT_SECONDS, "isolation_level": "IMMEDIATE"}
+    if db.is_sqlite:
+        return sqlite_engine(db.url, "IMMEDIATE")
+    timeout = {"connect_timeout": 10}
+    return create_engine(
+        db.url, connect_args=timeout, pool_size=CONNECTIONS, max_overflow=0, pool_pre_ping=True
     )
-
-    @event.listens_for(engine, "connect")
-    def configure(connection: sqlite3.Connection, _record: object) -> None:
-        connection.execute("PRAGMA synchronous = NORMAL")
-        connection.execute("PRAGMA foreign_keys = ON")
-
-    return engine
