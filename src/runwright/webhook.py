@@ -2,16 +2,21 @@
 
 import asyncio
 import contextvars
+import html
 import logging
+import re
+import uuid
 from typing import Any
 
-from tenacity import retry, stop_after_attempt, wait_exponential
-
+from runwright.http_retries import is_transient, retry_after
 from runwright.settings import Settings
 
 TIMEOUT_SECONDS = 10
-TRIES = 3
+PAUSES = (0.5, 1)
+"""Seconds between the tries, unless the receiver asks for more."""
+LONGEST_PAUSE = 600
 CLOSE_SECONDS = 3
+GOOGLE_CHAT = re.compile(r"/v1/spaces/[^/]+/messages\?")
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +29,11 @@ class Webhook:
     def send(self, event: str, user: str, text: str, **fields: Any) -> None:
         """Posts JSON in the background. Chat services show `text`. A failure is only logged."""
         if self._url:
-            body = {"event": event, "user": user, "text": text, **fields}
-            posting = self._post(self._url.get_secret_value(), body)
-            task = asyncio.create_task(posting, context=contextvars.Context())
+            url, message_id = self._url.get_secret_value(), uuid.uuid4().hex
+            body = {"id": message_id, "event": event, "user": user, **_for_chat(text), **fields}
+            if GOOGLE_CHAT.search(url):  # It refuses any member that it doesn't know.
+                body = {"text": body["text"]}
+            task = asyncio.create_task(_post(url, message_id, body), context=contextvars.Context())
             self._posts.add(task)
             task.add_done_callback(self._posts.discard)
 
@@ -35,19 +42,37 @@ class Webhook:
             _, late = await asyncio.wait(self._posts, timeout=CLOSE_SECONDS)
             for task in late:
                 task.cancel()
+                logger.warning("A message to the webhook was given up, since runwright is ending.")
 
-    async def _post(self, url: str, body: dict[str, Any]) -> None:
-        import httpx2
 
-        @retry(stop=stop_after_attempt(TRIES), wait=wait_exponential(0.5), reraise=True)
-        async def post() -> None:
-            async with httpx2.AsyncClient(timeout=TIMEOUT_SECONDS) as http:
-                (await http.post(url, json=body)).raise_for_status()
+def _for_chat(text: str) -> dict[str, Any]:
+    """The members that chat services show. A name inside `text` can't mention anyone."""
+    # A zero-width space breaks up Mattermost's @channel, and Markdown's [text](link).
+    plain = re.sub(r"(?<![a-zA-Z0-9])@|](?=\()", "\\g<0>\u200b", text)
+    return {
+        "text": html.escape(plain, quote=False),  # Slack's mentions are in angle brackets.
+        "content": re.sub(r"[\\*_~`|<\[]", r"\\\g<0>", text),  # Discord shows this one.
+        "allowed_mentions": {"parse": []},
+    }
 
-        # The address is a secret, and an error's own text may hold it.
+
+async def _post(url: str, message_id: str, body: dict[str, Any]) -> None:
+    import httpx2
+
+    for pause in (*PAUSES, None):
         try:
-            await post()
-        except httpx2.HTTPStatusError as error:
-            logger.warning("The webhook answered HTTP %d.", error.response.status_code)
-        except Exception as error:
-            logger.warning("The webhook can't be reached (%s).", type(error).__name__)
+            async with (
+                httpx2.AsyncClient(timeout=TIMEOUT_SECONDS) as http,
+                http.stream("POST", url, json=body, headers={"Webhook-Id": message_id}) as response,
+            ):
+                if response.is_success:
+                    return
+        except Exception as error:  # The address is a secret, and an error's own text may hold it.
+            problem, may_pass, asked = f"can't be reached ({type(error).__name__})", True, 0.0
+        else:
+            problem = f"answered HTTP {response.status_code}"
+            may_pass, asked = is_transient(response.status_code), retry_after(response.headers) or 0
+        if pause is None or not may_pass or asked > LONGEST_PAUSE:
+            break
+        await asyncio.sleep(max(pause, asked))
+    logger.warning("The webhook %s, so it didn't get a message. Check --webhook-url.", problem)
