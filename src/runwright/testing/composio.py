@@ -101,6 +101,8 @@ class ComposioStandIn:
         self.after_execute: Callable[[Execution], object] = lambda _execution: None
         """Runs when a tool has had its effect, and before the caller hears of it."""
         self.accounts: dict[str, JsonObject] = {}
+        self.revoked: list[str] = []
+        """The deleted accounts whose grant at the provider was revoked too."""
         self._tools: dict[str, tuple[JsonObject, Callable[[JsonObject], JsonObject]]] = {}
         self.add_tool("GMAIL_SEND_EMAIL", self._send_email)
         self.add_tool("GMAIL_REPLY_TO_THREAD", self._send_email)
@@ -180,6 +182,8 @@ class ComposioStandIn:
                 return self._link(body, toolkits)
             case "DELETE", ["connected_accounts", account_id] if account_id in self.accounts:
                 del self.accounts[account_id]
+                if query.get("revoke_on_delete") == ["true"]:
+                    self.revoked.append(account_id)
                 return {"success": True}
         raise ApiError(404, f"Not found: {method} {path}")
 

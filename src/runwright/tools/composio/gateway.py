@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from runwright.errors import NotFound, RunwrightError, Unavailable
 from runwright.settings import Settings
+from runwright.tools.reasons import reason_in
 from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, Tool
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ T = TypeVar("T")
 THREADS = 32
 PAGE_SIZE = 500
 SHOWN_CHARACTERS = 500
+EXPLAINING = ("message", "errors", "suggested_fix")
 UNREADABLE = "Composio's answer can't be read."
 
 
@@ -78,7 +80,10 @@ class Gateway:
         return request.id, str(request.redirect_url)
 
     async def delete(self, account_id: str) -> None:
-        await self._run(lambda sdk: sdk.connected_accounts.delete(account_id))
+        """Deletes an account, and has Composio revoke its grant at the provider."""
+        await self._run(
+            lambda sdk: sdk.client.connected_accounts.delete(account_id, revoke_on_delete=True)
+        )
 
     async def tools(self, toolkit: str) -> list[Tool]:
         """Every tool of a toolkit, named by its slug."""
@@ -170,7 +175,8 @@ class Gateway:
         if (status := getattr(error, "status_code", None)) is None:
             return f"No answer came from Composio: {str(error.__cause__ or error).rstrip('.')}."
         body = error.body.get("error", error.body) if isinstance(error.body, dict) else error.body
-        said = str(body.get("message", body) if isinstance(body, dict) else body)
+        parts = [body.get(name) for name in EXPLAINING] if isinstance(body, dict) else []
+        said = " ".join(map(str, filter(None, parts))) or str(body)
         said = said.replace(self._api_key, "***")[:SHOWN_CHARACTERS]
         return f"Composio answered HTTP {status}: {said.rstrip('.')}."
 
@@ -179,7 +185,7 @@ def reply_of(answer: JsonObject) -> Reply:
     """A failure can come with HTTP 200."""
     if answer.get("successful"):
         return Reply(answer.get("data"))
-    return Reply(answer.get("data"), str(answer.get("error") or "The tool failed, with no reason."))
+    return Reply(answer.get("data"), reason_in(answer.get("error"), answer.get("data")))
 
 
 def _may_have_run(error: APIError) -> bool:

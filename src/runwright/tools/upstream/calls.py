@@ -9,6 +9,7 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND
 
 from runwright.errors import Unavailable
+from runwright.tools.reasons import rpc_reason
 from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, SignInRequired, Tool
 from runwright.tools.upstream.connection import Connection
 from runwright.tools.upstream.connector import Connector, cause_of
@@ -82,14 +83,14 @@ async def _judge(
 ) -> Reply:
     """The server's own error is an answer. After anything else, the outcome is unknown."""
     if type(error) is MCPError:
-        said = connector.redact(str(error))
+        said = connector.redact(rpc_reason(str(error), error.data))
         may_be_made_up = error.code in RESERVED_CODES and error.code not in SERVERS_OWN_CODES
         if delivery.accepted and may_be_made_up:
             raise OutcomeUnknown(
                 f"{connector.name!r}: its answer is an error of the connection, not valid MCP, "
                 f"or over RUNWRIGHT_TOOL_RESULT_LIMIT ({said[:300]})."
             ) from None
-        return Reply(error=said or "The server refused the call.")
+        return Reply(error=said)
     if isinstance(error, ConnectionClosedError):
         await connection.aclose()  # Its exit code and last output are then known.
     broke = isinstance(error, ConnectionClosedError | httpx2.TransportError)

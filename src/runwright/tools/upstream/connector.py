@@ -83,9 +83,13 @@ class Connector:
         error, name = cause_of(error), self.name
         denied = isinstance(error, StatusError) and error.status in DENIED
         if denied and self._address.has_own_credentials:
-            return Unavailable(f"{name!r} is unavailable: {error}. Check its entry's credentials.")
+            cause = self.described(self.cause(error), transport)
+            return Unavailable(f"{name!r} is unavailable: {cause} Check its entry's credentials.")
         if denied or isinstance(error, AuthorizationRequiredError):
-            return SignInRequired(f"{name!r} needs a sign-in. Run `{login_command(name, error)}`.")
+            advice = f"{name!r} needs a sign-in. Run `{login_command(name, error)}`."
+            if isinstance(error, StatusError) and error.status == 403 and error.said:
+                advice += f" It said: {self.described(error.said, transport)}"
+            return SignInRequired(advice)
         return Unavailable(
             f"{name!r} is unavailable: {self.described(self.cause(error), transport)}"
         )
@@ -106,6 +110,8 @@ class Connector:
                 return f"can't connect to {host} ({error}). Start it, or fix its url"
             case httpx2.HTTPStatusError():
                 return f"it answered HTTP {error.response.status_code}. Check its url"
+            case StatusError() if error.said:
+                return f"{error}: {error.said}"
             case MCPError():
                 return f"{error}. Check its entry in the MCP config"
             case ValidationError():

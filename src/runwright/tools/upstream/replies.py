@@ -11,6 +11,7 @@ import pydantic_core
 from mcp.shared.message import SessionMessage
 from mcp_types import JSONRPCResponse, ListToolsResult, Result
 
+from runwright.tools.reasons import reason_in
 from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, Tool
 
 TOO_LARGE = "it sent a message over RUNWRIGHT_TOOL_RESULT_LIMIT. Ask it for less"
@@ -78,7 +79,9 @@ def reply_of(result: JsonObject) -> Reply:
             content.append({key: value for key, value in block.items() if value is not None})
     text, data = "\n".join(texts) if texts else None, result.get("structuredContent")
     if result.get("isError") not in (None, False, "false"):
-        return Reply(data, text or "The tool failed, with no reason.", content)
+        embedded = (_object(block.get("resource")).get("text") for block in content)
+        others = (result.get(key) for key in ("error", "message"))
+        return Reply(data, reason_in(text, data, *embedded, *others), content)
     if data is not None:
         return Reply(data, None, content)
     return Reply(_parsed(text), None, content, [*map(_parsed, texts)] if texts[1:] else [])

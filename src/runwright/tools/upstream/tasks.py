@@ -23,6 +23,7 @@ from mcp_types import (
     TaskMetadata,
 )
 
+from runwright.tools.reasons import rpc_reason
 from runwright.tools.source import JsonObject, OutcomeUnknown
 from runwright.tools.upstream.questions import Questions
 from runwright.tools.upstream.replies import RAW
@@ -107,7 +108,9 @@ async def _poll(
         await _cancel(session, created.task_id)
         cause = "it asks for a person's input, which code can't give"
     else:
-        cause = (state.error or {}).get("message") or state.status_message or state.status
+        error = state.error or {}
+        message = error.get("message") or state.status_message or state.status
+        cause = rpc_reason(message, error.get("data"))
     failure = {"isError": True, "content": [f"The tool's task did not finish: {cause}"]}
     return CallToolResult(content=[], _meta={RAW: failure})
 

@@ -1,5 +1,6 @@
 """The Streamable HTTP and SSE transports."""
 
+import asyncio
 import contextlib
 import logging
 import re
@@ -20,6 +21,7 @@ from runwright.tools.upstream.replies import TOO_LARGE
 DENIED = (401, 403)
 TURNED_AWAY = (*DENIED, 429)
 GATEWAY_ERRORS = (502, 503, 504)
+ERROR_BODY_SECONDS = 2
 TOOL_CALL = b'"method":"tools/call"'
 LOST_SESSION = re.compile(rb"session|not initialized", re.IGNORECASE)
 
@@ -42,9 +44,11 @@ current_delivery = ContextVar[Delivery | None]("current_delivery", default=None)
 class StatusError(httpx2.RequestError):
     """As a `RequestError` it reaches the caller. The SDK's own error would lose the status."""
 
-    def __init__(self, response: httpx2.Response) -> None:
+    def __init__(self, response: httpx2.Response, said: str) -> None:
         super().__init__(f"it answered HTTP {response.status_code} {response.reason_phrase}")
         self.status = response.status_code
+        self.said = said
+        """The server's own words. They may hold a secret of its entry."""
 
 
 class TooLargeError(httpx2.RequestError):
@@ -120,14 +124,27 @@ class HttpTransport:
         if response.request.method == "DELETE" or (status in DENIED and self._auth):
             return
         if status in TURNED_AWAY or status in GATEWAY_ERRORS:
-            raise StatusError(response)
+            raise StatusError(response, await _said(response))
         # The SDK would pass a crash or a proxy's error page off as the tool's own answer.
         if is_call and status > 404 and not await _holds_rpc_error(response):
-            raise StatusError(response)
+            raise StatusError(response, await _said(response))
         # The specification has 404 for a session that is gone. Many servers answer 400.
         in_session = MCP_SESSION_ID in response.request.headers
         if status == 400 and in_session and LOST_SESSION.search(await response.aread()):
             response.status_code = 404
+        elif is_call and status == 400 and not await _holds_rpc_error(response):
+            raise StatusError(response, await _said(response))
+
+
+async def _said(response: httpx2.Response) -> str:
+    """An error's body, without the request's token. A web page gives nothing."""
+    if "html" not in response.headers.get("content-type", "").lower():
+        with contextlib.suppress(httpx2.RequestError, TimeoutError):
+            async with asyncio.timeout(ERROR_BODY_SECONDS):
+                text = (await response.aread()).decode(errors="replace")
+            token = response.request.headers.get("authorization", "").rpartition(" ")[2]
+            return (text.replace(token, "***") if token else text).strip()
+    return ""
 
 
 async def _holds_rpc_error(response: httpx2.Response) -> bool:
