@@ -18,10 +18,10 @@ ABILITIES = {"a-vectors:latest": ["embedding"], "smol:latest": ["completion"]}
 class Ollama(BaseHTTPRequestHandler):
     def do_GET(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-        content = json.dumps(self.answer(body, self.server.loaded)).encode()
-        self.send_response(200)
+        answer = self.answer(body, self.server.loaded)
+        self.send_response(400 if "error" in answer else 200)
         self.end_headers()
-        self.wfile.write(content)
+        self.wfile.write(json.dumps(answer).encode())
 
     do_POST = do_GET
 
@@ -37,8 +37,16 @@ class Ollama(BaseHTTPRequestHandler):
                 return {"done": True}
             case "/api/ps":
                 return {"models": loaded}
+        tokens = sum(len((each["content"] or "").split()) for each in body["messages"])
+        read = min(LOADED_CONTEXT, tokens)
+        if self.path == "/api/chat":
+            calls = [call for each in body["messages"] for call in each.get("tool_calls", [])]
+            if any(isinstance(call["function"]["arguments"], str) for call in calls):
+                return {"error": "json: cannot unmarshal string"}
+            if tokens > read and body.get("truncate") is False and not self.server.is_old:
+                return {"error": "the input length exceeds the context length"}
+            return {"prompt_eval_count": read}
         self.server.chats.append(body)
-        read = min(LOADED_CONTEXT, len(body["messages"][0]["content"].split()))
         usage = {"prompt_tokens": read, "completion_tokens": 1}
         return {"choices": [{"message": {"content": "fine"}}], "usage": usage}
 
@@ -49,7 +57,7 @@ class Ollama(BaseHTTPRequestHandler):
 @pytest.fixture
 def ollama():
     with ThreadingHTTPServer(("127.0.0.1", 0), Ollama) as server:
-        server.loaded, server.chats = [], []
+        server.loaded, server.chats, server.is_old = [], [], False
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -68,8 +76,16 @@ async def test_only_chat_models_are_offered_and_with_what_they_can_do(call, olla
     assert "reasoning_effort" not in ollama.chats[0] and ollama.chats[0]["max_tokens"] < 4096
 
 
-@pytest.mark.parametrize(("word", "sent"), [("word ", 0), ("a ", 1)])
-async def test_a_prompt_that_would_be_cut_or_was_is_an_error(call, ollama, word, sent):
-    with pytest.raises(ContextExceeded, match="OLLAMA_CONTEXT_LENGTH"):
-        await call("smol", messages=[{"role": "user", "content": word * 5000}])
-    assert len(ollama.chats) == sent
+async def test_a_prompt_is_sent_only_if_ollama_would_read_all_of_it(call, ollama):
+    looking = {"id": "a", "function": {"name": "look", "arguments": '{"at": 1}'}}
+    turn = [
+        {"role": "user", "content": "a " * 1000},
+        {"role": "assistant", "content": None, "tool_calls": [looking]},
+        {"role": "tool", "tool_call_id": "a", "content": "lengthier " * 2000},
+    ]
+    for ollama.is_old in (False, True):
+        for messages in ([{"role": "user", "content": "a " * 5000}], turn * 2):
+            with pytest.raises(ContextExceeded, match="OLLAMA_CONTEXT_LENGTH"):
+                await call("smol", messages=messages)
+    assert ollama.chats == []
+    assert (await call("smol", messages=turn)).text == "fine"

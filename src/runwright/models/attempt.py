@@ -8,12 +8,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from runwright.errors import RunwrightError
+from runwright.models import ollama
 from runwright.models.accounts import Account
 from runwright.models.catalogue import ModelInfo
 from runwright.models.chat import (
     BYTES_PER_TOKEN,
     BudgetExceeded,
-    ContextExceeded,
     Notify,
     OnText,
     Prompt,
@@ -25,7 +25,7 @@ from runwright.models.ledger import Cost, Hold, Ledger, PlannedCall
 from runwright.models.prices import Price, to_usd
 from runwright.models.provider import Provider
 from runwright.models.reasoning import ROOM
-from runwright.models.request import refused_member, request_body
+from runwright.models.request import history_for, refused_member, request_body
 from runwright.models.settlement import Settlement
 from runwright.settings import Settings
 from runwright.settings.models import MIN_OUTPUT_TOKENS, Effort
@@ -37,7 +37,6 @@ PROGRESS_SECONDS = 0.2
 BYOK_FACTOR = 1.05  # OpenRouter's fee comes on top of the host's prices.
 MIN_TOKENS_WITH_REASONING = 1280
 MAX_LIMITS_USED_UP = 2
-PROSE_BYTES_PER_TOKEN = 4
 
 
 @dataclass
@@ -71,12 +70,13 @@ class Attempts:
 
     async def make(self, model: ModelInfo, call: ModelCall) -> Reply:
         """The reply, or a `Fault`."""
-        _check_context(model, call.prompt)
+        context = model.context_tokens
+        if model.on_ollama and context and call.prompt.most_tokens >= context:
+            messages = history_for(model.id, call.prompt.messages)
+            await ollama.check_fit(self._provider, model.id, messages, call.prompt.tools, context)
         while True:
             with contextlib.suppress(MemberRefused):  # It cost nothing, and is now left out.
-                reply = await self._make(model, call)
-                _check_context(model, call.prompt, reply.prompt_tokens)
-                return reply
+                return await self._make(model, call)
 
     async def _make(self, model: ModelInfo, call: ModelCall) -> Reply:
         wanted = self._wanted_effort(model, call)
@@ -194,6 +194,9 @@ class Attempts:
         except Fault as fault:
             if not (member := refused_member(body, fault)):
                 raise
+            if member == "reasoning_effort":  # The model may take other efforts.
+                member += f" {effort}"
+                await call.notify("reasoning_refused", f"{model.id} refuses {member}: {fault}")
             self._refused[model.id].add(member)
             if member == "max_tokens":  # Only OpenAI's reasoning models refuse it.
                 self._found_to_reason.add(model.id)
@@ -242,16 +245,3 @@ def _cost(completion: Completion, model: ModelInfo, price: Price) -> Cost | None
         return Cost(0)  # OpenRouter bills no reply that ends in an error.
     nanos = usage.nanos(price) if usage else None
     return None if usage is None or nanos is None else Cost(nanos, *usage.tokens)
-
-
-def _check_context(model: ModelInfo, prompt: Prompt, tokens_read: int = 0) -> None:
-    """Other servers refuse a prompt that is too long. Ollama cuts it, and says nothing."""
-    if not (model.on_ollama and model.context_tokens):
-        return
-    if max(prompt.size // PROSE_BYTES_PER_TOKEN, tokens_read) >= model.context_tokens:
-        raise Fault(
-            f"the prompt doesn't fit the context of {model.context_tokens:,} tokens that Ollama "
-            "gives this model, and would be cut",
-            "Start Ollama with a larger OLLAMA_CONTEXT_LENGTH, or shorten the task.",
-            kind=ContextExceeded,
-        )

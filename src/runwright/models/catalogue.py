@@ -8,11 +8,19 @@ import time
 from typing import Any
 from urllib.parse import parse_qsl
 
-from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
 
 from runwright.errors import InvalidInput, Unavailable
 from runwright.models import ollama
-from runwright.models.faults import Fault, Unreachable
+from runwright.models.faults import Fault, Unreachable, fault_from
 from runwright.models.prices import Price, listed_prices
 from runwright.models.provider import CHECK_ADDRESS, Provider, is_loopback
 from runwright.models.reasoning import Reasoning
@@ -29,6 +37,9 @@ SECONDS_AFTER_A_FAULT = 60
 # OpenRouter takes these after any model's id, and lists none of them.
 ROUTING_VARIANTS = ("nitro", "floor", "exacto")
 BATCH = ":batch"
+NOT_FOR_CHAT = ("audio", "embedding", "embeddings", "image", "moderation", "rerank", "video")
+# LiteLLM lists every model with this time of creation.
+LITELLM_CREATED = 1677610602
 
 
 class ModelInfo(BaseModel):
@@ -59,19 +70,26 @@ class ModelInfo(BaseModel):
 
 
 class _ListedModel(BaseModel):
-    """An item of `GET /models`, from OpenRouter, vLLM, LiteLLM or llama.cpp."""
+    """An item of `GET /models`, under the names that each kind of server uses."""
 
-    id: str
+    id: str = Field(validation_alias=AliasChoices("id", "name"))
     context: int | None = Field(
         None,
         validation_alias=AliasChoices(
-            "context_length", "max_model_len", "max_input_tokens", AliasPath("meta", "n_ctx")
+            "context_length",
+            "context_window",
+            "max_context_length",
+            "max_model_len",
+            "max_input_tokens",
+            AliasPath("meta", "n_ctx"),
         ),
     )
     max_output: int | None = Field(
         None,
         validation_alias=AliasChoices(
-            AliasPath("top_provider", "max_completion_tokens"), "max_output_tokens"
+            AliasPath("top_provider", "max_completion_tokens"),
+            "max_completion_tokens",
+            "max_output_tokens",
         ),
     )
     outputs: list[str] | None = Field(
@@ -86,12 +104,25 @@ class _ListedModel(BaseModel):
     mode: str | None = None
     ollama: bool = False
     expiration_date: str | None = None
+    type: Any = None
+    created: Any = None
+
+    @field_validator(
+        "context", "max_output", "outputs", "indices", "supported_parameters", mode="wrap"
+    )
+    @classmethod
+    def _unknown_if_odd(cls, value: Any, read: ValidatorFunctionWrapHandler) -> Any:
+        """One odd fact doesn't cost the model its place in the list."""
+        with contextlib.suppress(ValidationError):
+            return read(value)
+        return None
 
     @property
     def usable(self) -> bool:
         expired = self.expiration_date and self.expiration_date[:10] < now().date().isoformat()
         chats = self.mode in (None, "chat", "responses") and not self.id.endswith(BATCH)
-        return not expired and chats and "text" in (self.outputs or ["text"])
+        writes = self.type not in NOT_FOR_CHAT and "text" in (self.outputs or ["text"])
+        return not expired and chats and writes
 
 
 class _Listing(BaseModel):
@@ -108,6 +139,8 @@ class Catalogue:
         self._checked_at = 0.0
         self._no_list: Fault | None = None
         """Why there is no list, from a server that can be reached."""
+        self._is_proxy = False
+        """Whether the server passes calls on, so that they may cost money even on loopback."""
         self._loading = asyncio.Lock()
 
     async def all(self, *, refresh: bool = False) -> list[ModelInfo]:
@@ -204,32 +237,34 @@ class Catalogue:
         query, previous = None, None
         while True:
             page = await self._provider.request("GET", "/models", params=query)
-            data, links = page.get("data"), page.get("links")
+            data = page.get("data", page.get("models"))
             if not isinstance(data, list) or not (data or entries):
-                raise Fault("the reply had no models")
-            entries += data
-            link = isinstance(links, dict) and links.get("next")
-            if not (link and data) or data == previous:
+                raise fault_from(page) if page.get("error") else Fault("the reply had no models")
+            entries += [{"id": each} if isinstance(each, str) else each for each in data]
+            query = _next_query(page, len(entries))
+            if not (query and data) or data == previous:
                 entries = await ollama.with_details(self._provider, entries)
                 return _Listing(fetched_at=time.time(), entries=entries)
-            # Only the link's query is taken: the key goes to one address only.
-            query = dict(parse_qsl(str(link).partition("?")[2])) or {"offset": str(len(entries))}
             previous = data
 
     def _use(self, listing: _Listing) -> None:
         self._models = {}
         self._checked_at = listing.fetched_at
         self._no_list = None
+        self._is_proxy = False
         for item in listing.entries:
             with contextlib.suppress(ValidationError):
                 if (entry := _ListedModel.model_validate(item)).usable:
+                    self._is_proxy |= entry.created == LITELLM_CREATED
                     self._models[entry.id] = self._describe(entry)
 
     def _describe(self, entry: _ListedModel) -> ModelInfo:
         listed = listed_prices(entry.pricing or {})
         stated = self._settings.model_prices.get(entry.id)
         # A price that is there but unreadable, such as -1, marks a proxy for a paid service.
-        assumed = not (stated or entry.pricing) and is_loopback(self._provider.url)
+        assumed = not (stated or entry.pricing or self._is_proxy) and is_loopback(
+            self._provider.url
+        )
         unlisted = Price(**stated.model_dump()) if stated else Price() if assumed else None
         price, highest = listed or (unlisted, unlisted)
         parameters = entry.supported_parameters
@@ -252,3 +287,13 @@ class Catalogue:
                 if isinstance(value, int | float)
             },
         )
+
+
+def _next_query(page: dict[str, Any], offset: int) -> dict[str, str] | None:
+    """The query for the list's next page, in Anthropic's way or OpenRouter's."""
+    if page.get("has_more") and page.get("last_id"):
+        return {"after_id": str(page["last_id"])}
+    if isinstance(links := page.get("links"), dict) and (link := links.get("next")):
+        # Only the link's query is taken: the key goes to one address only.
+        return dict(parse_qsl(str(link).partition("?")[2])) or {"offset": str(offset)}
+    return None

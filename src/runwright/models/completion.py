@@ -85,8 +85,10 @@ class Completion:
             choice = _Chunk.model_validate(chunk).choice or _Choice()
         except ValidationError:
             raise Fault("the reply had no usable choices", transient=True) from None
-        if (error := chunk.get("error") or choice.error) or choice.finish_reason == "error":
-            self.error = fault_from(error)
+        if chunk.get("error") or chunk.get("object") == "error":
+            self.error = fault_from(chunk)
+        elif choice.error or choice.finish_reason == "error":
+            self.error = fault_from(choice.error)
         if choice.delta:
             self._add_delta(choice.delta, whole=last)
         self._finish_reason = choice.finish_reason or self._finish_reason

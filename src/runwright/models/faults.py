@@ -5,33 +5,88 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from runwright.http_retries import is_transient
 from runwright.models.chat import ContextExceeded, ModelFailed, ToolsRefused
 from runwright.unicode import without_surrogates
 
-TRANSIENT = {408, 429, 500, 502, 503, 504, 524, 529}
 MAX_ERROR_LENGTH = 500
 
 TRY_LATER = "Try again later, or name another model."
+CHECK_KEY = "Check OPENROUTER_API_KEY."
+ADD_CREDIT = "Add credit at the provider, or raise the spending limit there."
 FIXES = {
-    401: "Check OPENROUTER_API_KEY.",
-    402: "Add credit at the provider.",
+    401: CHECK_KEY,
+    402: ADD_CREDIT,
     403: "Check the key's permissions and guardrails at the provider, or name another model.",
     404: "Check the model's name and OPENROUTER_BASE_URL.",
     429: "Wait a little, lower MAX_PARALLEL_RUNS, or name another model.",
 }
-# Servers agree on no code for these, so they are known by their words.
-KINDS: list[tuple[str, type[ModelFailed], str]] = [
-    (
-        "support tool|tools param requires|tool choice requires",
-        ToolsRefused,
-        "Name a model that calls tools.",
+# What a code stands for in an error that comes inside an HTTP 200, with no status of its own.
+STATUSES = {
+    "invalid_request": 400,
+    "invalid_request_error": 400,
+    "authentication_error": 401,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+}
+CODE_MEMBERS = ("code", "type", "status", "error_type", "error_code", "provider_code", "reason")
+MESSAGE_MEMBERS = ("error", "message", "detail", "error_description")
+
+
+class Cause(NamedTuple):
+    """An error that comes again if the same request is sent again, whatever its status."""
+
+    codes: set[str]
+    words: str
+    """How servers that have no code for it word it."""
+    fix: str
+    kind: type[ModelFailed] = ModelFailed
+
+
+TOO_LONG = Cause(
+    {"context_length_exceeded", "exceed_context_size_error", "string_above_max_length"},
+    r"context.?(length|size|window|limit)|(prompt|input) is too long|request too large"
+    r"|(prompt|input) (length|tokens?)\b.*exceed|maximum (prompt|input) length"
+    r"|reduce the length of the messages",
+    "Shorten the task, or name a model with a larger context.",
+    ContextExceeded,
+)
+NO_TOOLS = Cause(
+    set(),
+    r"support tool|tools param requires|tool choice requires"
+    r"|(tool|function) (use|calling)\W* is not (supported|enabled)",
+    "Name a model that calls tools.",
+    ToolsRefused,
+)
+BAD_LIMIT = Cause(
+    {"integer_above_max_value"},
+    r"max_(completion_)?tokens.*(too large|at most|exceed|less than|range|\d > \d)",
+    "Lower max_tokens or RUNWRIGHT_MAX_OUTPUT_TOKENS.",
+)
+CAUSES = [
+    NO_TOOLS,
+    TOO_LONG,
+    BAD_LIMIT,
+    Cause(
+        {
+            "insufficient_quota",
+            "credit_balance_exhausted",
+            "billing_hard_limit_reached",
+            "enforced_spend_limit_reached",
+            "budget_exceeded",
+        },
+        r"credit balance is too low|API usage limits",
+        ADD_CREDIT,
     ),
-    (
-        "context.(length|size|window)|prompt is too long",
-        ContextExceeded,
-        "Shorten the task, or name a model with a larger context.",
+    Cause({"invalid_api_key", "api_key_invalid"}, r"valid API key", CHECK_KEY),
+    Cause(
+        {"content_filter", "content_policy_violation"},
+        r"content management policy",
+        "Reword the task, or name another model.",
     ),
 ]
 
@@ -47,6 +102,9 @@ class Fault(Exception):
     retry_after: float | None = None
     status: int | None = None
     kind: type[ModelFailed] = ModelFailed
+    cause: Cause | None = None
+    param: str | None = None
+    """The member of the request that the server objects to, if it says."""
 
     def __str__(self) -> str:
         return self.message
@@ -64,20 +122,35 @@ class LimitUsedUp(Fault):
     """The output limit was reached before the answer began."""
 
 
-def fault_from(error: object, status: int | None = None, retry_after: float | None = None) -> Fault:
-    """Reads an `error` member. Inside an HTTP 200 there is no `status`, and its code decides."""
-    details = error if isinstance(error, dict) else {"message": error}
-    code = str(details.get("code"))
-    status = status or (int(code) if re.fullmatch("[0-9]{3}", code) else 502)
-    message = _one_line(details.get("message") or details.get("detail") or "no reason given")
-    if isinstance(metadata := details.get("metadata"), dict) and (cause := _cause(metadata)):
-        message += f" ({cause})"
-    transient = status in TRANSIENT or (status == 402 and retry_after is not None)
+def fault_from(body: object, status: int | None = None, retry_after: float | None = None) -> Fault:
+    """Reads a server's error by its codes, `param` and status, and only then by its words.
+
+    An error inside an HTTP 200 has no `status`.
+    """
+    error = _unwrapped(body)
+    metadata = error["metadata"] if isinstance(error.get("metadata"), dict) else {}
+    host_error = _unwrapped(metadata.get("raw"))  # OpenRouter passes on what the model's host said.
+    details = error.get("details")
+    details = [_unwrapped(each) for each in (details if isinstance(details, list) else [details])]
+    parts = [error, metadata, host_error, *details]
+    codes = [str(part[name]).lower() for part in parts for name in CODE_MEMBERS if name in part]
+
+    status = status or _status_of(codes)
+    message = _message(error) or _one_line(json.dumps(error) if error else "no reason given")
+    if said := _host_message(metadata, host_error):
+        message += f" ({said})"
+    for each in details:  # Gemini has its Retry-After in the body.
+        with contextlib.suppress(KeyError, ValueError):
+            retry_after = retry_after or float(str(each["retryDelay"]).removesuffix("s"))
+    # LiteLLM writes a missing `param` as the text "None".
+    param = re.match(r"(?!None$)\w+", str(error.get("param") or host_error.get("param")))
+
+    transient = is_transient(status) or (status == 402 and retry_after is not None)
     fix = FIXES.get(status, TRY_LATER if transient else "Name another model.")
     fault = Fault(f"error {status}: {message}", fix, transient, True, retry_after, status)
-    for words, kind, fix in KINDS:
-        if status != 429 and re.search(words, message, re.IGNORECASE):
-            fault.kind, fault.fix, fault.transient = kind, fix, False
+    fault.param = param[0] if param else None
+    if cause := _cause_of(fault, codes):
+        fault.cause, fault.kind, fault.fix, fault.transient = cause, cause.kind, cause.fix, False
     return fault
 
 
@@ -99,15 +172,48 @@ def each_cause_once(causes: Iterable[tuple[str, str]]) -> str:
     return " ".join(f"{', '.join(ids)}: {cause}" for cause, ids in models.items())
 
 
-def _cause(metadata: dict[str, Any]) -> str:
+def _unwrapped(body: object) -> dict[str, Any]:
+    """The error's own object. Servers put it in `error`, in `detail`, in a list or in a string."""
+    if isinstance(body, str) and body.startswith(("{", "[")):
+        with contextlib.suppress(ValueError, RecursionError):
+            body = json.loads(body)
+    if isinstance(body, list) and len(body) == 1:
+        body = body[0]
+    while isinstance(body, dict):
+        inner = body.get("error") or body.get("detail")
+        if not isinstance(inner, dict):
+            return body
+        body = inner
+    return {"message": body} if body else {}
+
+
+def _status_of(codes: list[str]) -> int:
+    numbers = (int(code) for code in codes if re.fullmatch("[45][0-9]{2}", code))
+    return next(numbers, None) or next(filter(None, map(STATUSES.get, codes)), 502)
+
+
+def _cause_of(fault: Fault, codes: list[str]) -> Cause | None:
+    if coded := next((cause for cause in CAUSES if cause.codes.intersection(codes)), None):
+        return coded
+    if fault.param and {"unsupported_parameter", "unsupported_value"}.intersection(codes):
+        return NO_TOOLS if fault.param == "tools" else None
+    # OpenAI answers 429 to a request that is by itself over the limit for a minute.
+    if fault.status == 413 or fault.message.startswith("error 429: Request too large"):
+        return TOO_LONG
+    if fault.status in (401, 402, 403, 429):  # The status says it all, and the words may mislead.
+        return None
+    return next((each for each in CAUSES if re.search(each.words, fault.message, re.I)), None)
+
+
+def _message(error: dict[str, Any]) -> str:
+    said = (error.get(name) for name in MESSAGE_MEMBERS)
+    return ": ".join(dict.fromkeys(_one_line(each) for each in said if each and each is not True))
+
+
+def _host_message(metadata: dict[str, Any], host_error: dict[str, Any]) -> str:
     """OpenRouter's own message is often only "Provider returned error"."""
-    raw = metadata.get("raw")
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        raw = json.loads(raw)  # type: ignore[arg-type]
-    while isinstance(raw, dict) and (inner := raw.get("error") or raw.get("message")):
-        raw = inner
-    names = ("reasons", "patterns", "error_type", "provider_code")
-    said = raw or next(filter(None, map(metadata.get, names)), None)
+    names = ("raw", "reasons", "patterns", "error_type", "provider_code")
+    said = _message(host_error) or next(filter(None, map(metadata.get, names)), None)
     if isinstance(said, list):
         said = ", ".join(map(str, said))
     return ": ".join(_one_line(part) for part in (metadata.get("provider_name"), said) if part)

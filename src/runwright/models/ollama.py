@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
+from runwright.models.chat import ContextExceeded, Message
 from runwright.models.faults import Fault
 from runwright.models.provider import Provider
 
@@ -23,6 +26,40 @@ async def loaded_context(provider: Provider, model: str) -> int | None:
             await provider.request("POST", "/../api/generate", json={"model": model})
         return size or await _running_context(provider, model)
     return None
+
+
+async def check_fit(
+    provider: Provider, model: str, messages: list[Message], tools: Sequence[Any], context: int
+) -> None:
+    """Raises if the prompt is longer than the context.
+
+    The compatible route would drop messages or cut the prompt in silence, and only Ollama's own
+    route can be told not to. Ollama keeps what it has read here for the call that follows.
+    """
+    body = {"model": model, "messages": [*map(_in_own_format, messages)], "tools": tools}
+    options = {"truncate": False, "stream": False, "options": {"num_predict": 1}}
+    try:
+        reply = await provider.request("POST", "/../api/chat", content=json.dumps(body | options))
+        # An older Ollama ignores `truncate`, and fills the context.
+        if reply.get("prompt_eval_count", 0) < context:
+            return
+    except Fault as fault:
+        if fault.kind is not ContextExceeded:
+            raise
+    raise Fault(
+        f"the prompt doesn't fit the context of {context:,} tokens that Ollama gives this model",
+        "Start Ollama with a larger OLLAMA_CONTEXT_LENGTH, or shorten the task.",
+        kind=ContextExceeded,
+    )
+
+
+def _in_own_format(message: Message) -> Message:
+    """Ollama's own API takes a call's arguments as an object, and has `thinking`."""
+    functions = (call["function"] for call in message.get("tool_calls") or [])
+    calls = [
+        {"function": each | {"arguments": json.loads(each["arguments"])}} for each in functions
+    ]
+    return message | {"tool_calls": calls, "thinking": message.get("reasoning")}
 
 
 def _looks_like_ollama(entry: Any) -> bool:

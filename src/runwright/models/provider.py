@@ -6,17 +6,16 @@ import hashlib
 import ipaddress
 import json
 from collections.abc import AsyncIterator
-from email.utils import parsedate_to_datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from runwright.errors import Unavailable
+from runwright.http_retries import retry_after
 from runwright.models.completion import Completion
 from runwright.models.faults import Fault, Unreachable, fault_from
 from runwright.settings import Settings
 from runwright.settings.models import OPENROUTER_URL
-from runwright.store.schema import now
 
 if TYPE_CHECKING:
     import httpx2
@@ -24,8 +23,8 @@ if TYPE_CHECKING:
 NO_KEY = "No model key. Set OPENROUTER_API_KEY, or OPENROUTER_BASE_URL for a local server."
 CHECK_ADDRESS = "Check that the server is running, and that OPENROUTER_BASE_URL is right."
 JSON_HEADERS = {"Content-Type": "application/json"}
-# A gateway gave up waiting, so the model may well have gone on, and been paid.
-GATEWAY_TIMEOUTS = {408, 504, 524}
+# A gateway gave up waiting or lost the reply, so the model may well have gone on, and been paid.
+MAYBE_BILLED = {408, 504, 520, 524}
 CONNECT_SECONDS = 10
 # After its last word a stream has only its usage to send.
 CLOSING_SECONDS = 5
@@ -73,7 +72,7 @@ class Provider:
             raise Unavailable(NO_KEY)
 
     async def request(self, method: str, path: str, **options: Any) -> dict[str, Any]:
-        """The JSON object of a successful reply. Else a `Fault`."""
+        """Gives a successful reply's JSON, with a bare array as `data`, or raises a `Fault`."""
         async with self._open(method, self.url + path, **options) as response:
             return await self._read(response)
 
@@ -151,6 +150,9 @@ class Provider:
             size = completion.size
             if event.data.strip() == "[DONE]":
                 completion.finished = True
+            elif event.event == "error":
+                said = self._parse(event.data) or self._without_key(event.data)
+                completion.add({"error": said or "no reason given"})
             elif isinstance(chunk := self._parse(event.data), dict):
                 completion.add(chunk)
             elif event.data.strip():
@@ -168,11 +170,14 @@ class Provider:
         text = content.decode("utf-8-sig", errors="replace")
         body = self._parse(text)
         if not response.is_success:
-            said = body.get("error", body) if isinstance(body, dict) else self._without_key(text)
-            retry_after = _seconds_until(response.headers.get("retry-after"))
-            fault = fault_from(said or response.reason_phrase, response.status_code, retry_after)
-            fault.maybe_billed = response.status_code in GATEWAY_TIMEOUTS
+            said = body or self._without_key(text) or response.reason_phrase
+            fault = fault_from(said, response.status_code, retry_after(response.headers))
+            fault.maybe_billed = response.status_code in MAYBE_BILLED
+            if (advice := response.headers.get("x-should-retry")) in ("true", "false"):
+                fault.transient = advice == "true" and not fault.cause
             raise fault
+        if isinstance(body, list):
+            return {"data": body}
         if not isinstance(body, dict):
             raise Fault("the reply was no JSON object", CHECK_ADDRESS, transient=True)
         return body
@@ -192,13 +197,3 @@ class Provider:
 
     def _without_key(self, text: str) -> str:
         return text.replace(self.secret, "[key]") if self.secret else text
-
-
-def _seconds_until(retry_after: str | None) -> float | None:
-    if retry_after is None:
-        return None
-    with contextlib.suppress(ValueError):
-        return max(0.0, float(retry_after))
-    with contextlib.suppress(ValueError, TypeError):
-        return max(0.0, (parsedate_to_datetime(retry_after) - now()).total_seconds())
-    return None

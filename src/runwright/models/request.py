@@ -15,13 +15,13 @@ from runwright.settings.models import Effort
 
 PORTABLE_ID_LENGTH = 9  # Mistral takes nine letters and digits, and so does everyone else.
 
-# Members that a call can do without, and the words in which servers refuse them.
+# Members that a call can do without, and the words of servers that name no `param`.
 REFUSALS = {
-    "max_tokens": r"max_tokens.*(not supported|unsupported).*max_completion_tokens",
+    "max_tokens": r"max_completion_tokens|(?i:unsupported|unknown|unrecognized).{0,40}max_tokens",
     "stream_options": r"stream_options",
     "stream": r"verified to stream|['`\"]stream['`\"]|streaming is not supported",
     "temperature": r"temperature",
-    "stop": r"['`\"]stop['`\"]",
+    "stop": r"['`\"]stop['`\"]|(argument|parameter|supplied):? stop\b",
     "reasoning_effort": r"reasoning.effort|support thinking|reasoning value",
 }
 
@@ -29,7 +29,7 @@ REFUSALS = {
 def request_body(
     model: ModelInfo, prompt: Prompt, max_tokens: int, effort: Effort | None, refused: Set[str]
 ) -> dict[str, Any]:
-    """`refused` has the members that this model's server has turned down before."""
+    """`refused` has the members, and the efforts, that this model's server has turned down."""
     body: dict[str, Any] = {
         "model": model.id,
         "messages": history_for(model.id, prompt.messages),
@@ -53,16 +53,17 @@ def request_body(
         if prompt.cache and model.maker == "anthropic":
             body["cache_control"] = {"type": "ephemeral"}
     else:
-        body["reasoning_effort"] = effort
+        body["reasoning_effort"] = None if f"reasoning_effort {effort}" in refused else effort
     return {name: value for name, value in body.items() if not (value is None or name in refused)}
 
 
 def refused_member(body: dict[str, Any], fault: Fault) -> str | None:
     """The member of `body` that the server objects to, if the call can go without it."""
-    if fault.status not in (400, 422) or fault.maybe_billed:
+    if fault.status not in (400, 422) or fault.maybe_billed or fault.cause:
         return None
-    named = (name for name, words in REFUSALS.items() if re.search(words, fault.message))
-    return next((name for name in named if name in body), None)
+    worded = [name for name, words in REFUSALS.items() if re.search(words, fault.message)]
+    named = [fault.param] if fault.param else worded
+    return next((name for name in named if name in REFUSALS and name in body), None)
 
 
 def history_for(model: str, messages: Sequence[Message]) -> list[Message]:
