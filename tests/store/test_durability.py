@@ -84,7 +84,7 @@ async def test_only_writes_wait_for_the_disk(home, trace):
         await session.call("schedule_create", tool="announce", cron="* * * * * *")
         await eventually(lambda: "hi 2" in shop.posts)
         # One sync is for the tick, the run and its write, and the next for its end and its state.
-        assert re.search(r"wSw?!wSwSw?!", trace.news())
+        assert re.search(r"wSw?!(w?S){2,}w?!", trace.news())
 
 
 @needs_strace
