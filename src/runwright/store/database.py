@@ -110,10 +110,10 @@ class Database:
             await asyncio.shield(asyncio.wrap_future(syncing))
         return result
 
-    async def write_durably(self, statement: Executable) -> Sequence[Row[Any]]:
+    async def write_durably(self, statement: Executable) -> Sequence[Row[*tuple[Any, ...]]]:
         """Runs one statement, and gives the rows that it returns once it is on disk."""
 
-        def change(connection: Connection) -> Sequence[Row[Any]]:
+        def change(connection: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
             sync_on_commit(connection)
             return connection.execute(statement).all()
 
