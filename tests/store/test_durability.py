@@ -14,8 +14,8 @@ from sqlalchemy import text
 from runwright.errors import DatabaseDown
 from runwright.store.durability import LOG_BYTES
 from runwright.store.tokens import Tokens
-from tests.approvals.support import Shop, call, post, source
-from tests.saved.support import ANNOUNCE
+from tests.approvals.support import Shop, answer, call, post, source, waiting
+from tests.saved.support import ANNOUNCE, YEARLY, data, save
 from tests.support.postgres import own_postgres, postgres_programs
 from tests.support.server import RUNWRIGHT, environment, eventually, serve
 
@@ -113,6 +113,32 @@ async def test_no_checkpoint_runs_beside_a_writer(home, trace):
             elif byte == CHECKPOINT_LOCK:
                 checkpoints.append(writer == thread)
     assert checkpoints and all(checkpoints)
+
+
+async def test_what_stops_or_prevents_a_write_is_synced(home, make_app, monkeypatch):
+    async def is_synced(change):
+        syncs = []
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", syncs.append)
+            await change
+        return any(file.name.endswith("-wal") for file in syncs)
+
+    Shop(home)
+    app = make_app(confirm="writes")
+    posting = call(app)
+    (rule,) = (await answer(app, *await waiting(app), always=True)).rules
+    await posting
+    assert await is_synced(app.approvals.revoke("ada", [rule.id]))
+
+    counting = "from sandbox_py import state\ndef main(): state['n'] = state.get('n', 0) + 1"
+    assert await is_synced(save(app, "count", counting))
+    assert await is_synced(data(app, "count"))
+    schedule = await app.schedules.create("ada", "count", YEARLY)
+    assert await is_synced(app.schedules.pause("ada", schedule.schedule_id))
+
+    await save(app, "hang", "import threading\ndef main(): threading.Event().wait()")
+    run_id = await app.saved.start("ada", "hang", {})
+    assert await is_synced(app.runs.cancel("ada", run_id))
 
 
 async def test_a_write_that_cannot_be_synced_is_not_sent(home, make_app, monkeypatch):

@@ -26,12 +26,13 @@ from runwright.runs.records import ANSWER, UNFINISHED, Outcome, Run, RunStatus
 from runwright.settings.profile import Profile
 from runwright.store import search
 from runwright.store.artifacts import put_artifact
+from runwright.store.durability import sync_on_commit
 from runwright.store.notifications import notify
 from runwright.store.schema import now
 from runwright.store.tables.approvals import approvals
 from runwright.store.tables.runs import events, nodes, runs
 from runwright.tools.approvals.storage import IS_OPEN, withdraw, withdraw_run
-from runwright.tools.journal import forget_reads
+from runwright.tools.journal import close_journal
 
 TITLE_LENGTH = 300
 MAX_MESSAGE_LENGTH = 2000
@@ -199,6 +200,7 @@ def cancel(connection: Connection, user: str, run_id: str, reason: str) -> None:
     if connection.execute(ending).rowcount:
         _close(connection, run_id, user, outcome)
         notify(connection, CANCELLATIONS)
+        sync_on_commit(connection)
 
 
 def delete_finished(connection: Connection, user: str, before: datetime, limit: int) -> list[str]:
@@ -265,7 +267,7 @@ def _final_values(outcome: Outcome) -> dict[str, Any]:
 def _close(connection: Connection, run_id: str, user: str, outcome: Outcome) -> None:
     connection.execute(_CLOSE_NODES, {"run": run_id, "finished_at": now()})
     withdraw_run(connection, user, run_id)
-    forget_reads(connection, run_id)
+    close_journal(connection, run_id)
     message = f"Run {outcome.status}" + (f": {outcome.error}" if outcome.error else "")
     add_event(connection, run_id, user, outcome.status, message)
     notify(connection, status_topic(run_id))

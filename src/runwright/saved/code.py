@@ -62,7 +62,7 @@ def check_code(code: str) -> ast.Module:
 
 def read_block(code: str) -> tuple[list[str], FileSettings]:
     """Its packages and settings."""
-    block = _block(code.split("\n"))[0].unwrap()
+    block = find_block(code.split("\n"))[0].unwrap()
     if unknown := [key for key in block if key not in BLOCK_KEYS]:
         raise InvalidInput(
             f"The script block has the unknown key {unknown[0][:80]!r}. It takes dependencies and "
@@ -91,7 +91,7 @@ def file_settings(given: Any, place: str) -> FileSettings:
 def with_settings(code: str, settings: FileSettings) -> str:
     """The file with these in its block. All else in it stays as it was written."""
     lines = code.split("\n")
-    block, start, end = _block(lines)
+    block, start, end = find_block(lines)
     written = block.unwrap().get("tool", {}).get("runwright", {})
     wanted = settings.model_dump(exclude_defaults=True)
     if not (changed := {key: value for key, value in wanted.items() if written.get(key) != value}):
@@ -107,7 +107,7 @@ def with_settings(code: str, settings: FileSettings) -> str:
     return "\n".join([*lines[:start], OPENING, *comments, CLOSING, *gap, *lines[end:]])
 
 
-def _block(lines: list[str]) -> tuple[tomlkit.TOMLDocument, int, int]:
+def find_block(lines: list[str]) -> tuple[tomlkit.TOMLDocument, int, int]:
     """Also gives the lines that it takes, or the place for a new one."""
     quoted = _lines_in_strings("\n".join(lines))
     starts = [at for at, line in enumerate(lines) if line.rstrip() == OPENING and at not in quoted]

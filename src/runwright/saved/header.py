@@ -22,7 +22,7 @@ ADVICE_BY_UV_KEY = {
 
 def read_header(text: str) -> str | None:
     """Gives the block's `requires-python`, and refuses the settings of other installers."""
-    document, start, end = code._block(text.split("\n"))
+    document, start, end = code.find_block(text.split("\n"))
     if start == end:
         misspelt = (found[0].rstrip() for found in MISSPELT_OPENING.finditer(text))
         if line := next((each for each in misspelt if each != code.OPENING), None):

@@ -11,6 +11,7 @@ from runwright.runs.records import UNFINISHED
 from runwright.saved.records import Definition, Deleted, PackageLock, PastRun, SavedTool
 from runwright.settings import Settings
 from runwright.store.database import upsert
+from runwright.store.durability import sync_on_commit
 from runwright.store.notifications import notify
 from runwright.store.schema import now
 from runwright.store.tables.runs import runs
@@ -52,6 +53,7 @@ def lock(connection: Connection, user: str, *, changes_tools: bool = False) -> N
     raised = {"revision": saved_owners.c.revision + int(changes_tools)}
     row = upsert(connection, saved_owners).values(owner=user, revision=1)
     connection.execute(row.on_conflict_do_update(index_elements=["owner"], set_=raised))
+    sync_on_commit(connection)
     if changes_tools:
         notify(connection, topic(user))
 
@@ -209,6 +211,7 @@ def keep_state(
     for key, value in after.items():
         if key not in before or canonical({key: value}) != canonical({key: before[key]}):
             state[key] = value
+    sync_on_commit(connection)
     connection.execute(_SET_STATE, wanted | {"state": json.dumps(state)})
 
 

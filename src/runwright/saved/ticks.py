@@ -21,6 +21,7 @@ from runwright.saved import storage, tool_run, uses
 from runwright.saved.cron import Cron
 from runwright.settings import Settings
 from runwright.settings.profile import Profile
+from runwright.store.durability import sync_on_commit
 from runwright.store.schema import now
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import schedules
@@ -136,6 +137,7 @@ class LockedSchedule:
 
     def pause(self, problem: str | None = None) -> None:
         self.changes |= {"next_run": None, "timer": None, "problem": problem}
+        sync_on_commit(self.queue.connection)
 
     def resume(self) -> None:
         """What was due during the pause is not made up for."""

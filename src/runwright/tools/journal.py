@@ -368,7 +368,7 @@ def read_entries(connection: Connection, user: str, run_ids: Sequence[str]) -> l
     return [JournalEntry(**row._asdict(), **json.loads(row.detail)) for row in rows]
 
 
-def forget_reads(connection: Connection, run_id: str) -> None:
+def close_journal(connection: Connection, run_id: str) -> None:
     """Drops the results of an ended run's reads, which were kept only for a replay.
 
     If the run wrote, its end goes to disk. A power cut would otherwise bring the run back without

@@ -26,6 +26,7 @@ from sqlalchemy import (
 
 from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
 from runwright.settings import Settings
+from runwright.store.durability import sync_on_commit
 from runwright.store.notifications import notify
 from runwright.store.schema import now
 from runwright.store.tables.approvals import approval_rules, approvals
@@ -281,6 +282,7 @@ def revoke(connection: Connection, user: str, ids: Sequence[str]) -> list[Rule]:
             f"No rule has the id {min(unknown)[:100]!r}. `runwright approvals rules` shows yours."
         )
     notify(connection, topic(user))
+    sync_on_commit(connection)
     return revoked
 
 
