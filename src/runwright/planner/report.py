@@ -20,6 +20,7 @@ AT_LIMIT = f"The budget is used up, so {WRITE_REPORT}"
 MIN_PROMPT_BYTES = 500
 MAX_PROMPT_BYTES = 30_000
 MAX_RECORDED_STEPS = 20
+MAX_FAILED_CALLS = 20
 LINE_WIDTH = 500
 
 
@@ -52,6 +53,13 @@ def report_of(steps: Sequence[Step]) -> str | None:
     }
     lines = [one_line(f"{name}: {'; '.join(of)}.", LINE_WIDTH) for name, of in facts.items() if of]
     return "\n\n".join(filter(None, [text, "\n".join(lines)])) or None
+
+
+def failed_calls(steps: Sequence[Step]) -> list[str]:
+    """The first calls that did not succeed, worded as those of a saved tool's run."""
+    failed = [call for step in steps for call in step.tool_calls if call.outcome != "ok"]
+    lines = (f"{call.name} ({call.outcome}): {call.error or 'no answer'}" for call in failed)
+    return [one_line(line, LINE_WIDTH) for line in lines][:MAX_FAILED_CALLS]
 
 
 def _gist(step: Step) -> str:

@@ -26,7 +26,7 @@ from runwright.planner.legacy_rights import check_legacy_rights
 from runwright.planner.loop import Ending, TaskLoop
 from runwright.planner.notebook import TaskNotebook
 from runwright.planner.records import KIND, Step, TaskRecord, TaskResult
-from runwright.planner.report import report_of
+from runwright.planner.report import failed_calls, report_of
 from runwright.planner.samples import one_line, sample, size_of
 from runwright.planner.saving.writer import MAX_REPLIES, Checked, ToolWriter
 from runwright.runs.context import RunContext
@@ -212,6 +212,7 @@ class Planner:
         await notebook.add_ending(text, success=not ending.error_code)
         done.budget_usage.exhausted |= {ending.limit: True} if ending.limit else {}
         data |= {"limit": ending.limit, "budget_usage": done.budget_usage.model_dump()}
+        data |= {"failed_calls": failed_calls(done.steps)}
         if ending.error_code is None:
             summary = one_line(ending.text, SUMMARY_WIDTH)
             return Outcome(output=ending.text, summary=summary, data=data)

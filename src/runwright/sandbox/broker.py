@@ -44,6 +44,8 @@ class Broker:
 
     user: str
     tools: ToolAccess | None = None
+    only_reads: Callable[[str, str], Awaitable[bool]] | None = None
+    """Whether a server's tool only reads. It raises, with the reason, if that is not offered."""
     spawn: Callable[[str, JsonObject], Awaitable[str]] | None = None
     """Runs a task, with `run_create`'s other arguments, and gives the merged text."""
     outputs: Mapping[str, Any] = field(default_factory=dict)

@@ -104,7 +104,8 @@ class ToolRuns:
             async with replayed(context, toolbox, journal, STEP) as broker:
                 ran = await self._runner.run(invocation, broker)
         except Diverged as error:
-            ran = ToolRun(False, None, ran.logs, str(error), "diverged")
+            failed = ran.failed_calls
+            ran = ToolRun(False, None, ran.logs, str(error), "diverged", failed_calls=failed)
 
         def keep(connection: Connection) -> None:
             _keep_output(connection, run, ran)

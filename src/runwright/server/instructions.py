@@ -57,7 +57,8 @@ def _hosts(settings: Settings, user: str | None) -> Iterator[str]:
     yield (
         f"It can call {_listed([str(each) for each in hosts])}: `from sandbox_py import fetch`, "
         "then `r = await fetch(url, headers=, params=, json=, method=)` gives r.status, r.text "
-        "and r.json(). TypeScript has the standard fetch."
+        "and r.json(). An error status raises unless you check r.ok first. TypeScript has the "
+        "standard fetch."
     )
     if keys := [f"{each.name} (for {each.pattern})" for each in settings.secrets_of(user)]:
         yield (

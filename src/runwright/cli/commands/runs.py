@@ -82,6 +82,8 @@ async def show(
     Console(width=None if sys.stdout.isatty() else 160).print(render(run), soft_wrap=True)
     for text in filter(None, [run.error, run.summary]):
         print(printable(text))
+    if failed := run.data.get("failed_calls"):
+        print("\nCalls that failed:", *(printable(f"  {each}") for each in failed), sep="\n")
     if run.merged_output is not None:
         print_answer(f"\n{run.merged_output}")
 

@@ -18,8 +18,6 @@ from sandbox_py.servers import files
 async def main(path: str = "a.txt") -> dict:
     \"\"\"Count the words in a file.\"\"\"
     read = await files.read(path=path)  # {"successful": bool, "data": ..., "error": ...}
-    if not read["successful"]:
-        raise RuntimeError(read["error"])
     return {"words": len(read["data"].split())}
 ```
 
@@ -27,7 +25,7 @@ async def main(path: str = "a.txt") -> dict:
 - Compute all that came from data: every total, count, name and list, also where the steps have \
 it written out. None of it may be a literal or a parameter. Take dates from the clock.
 - With its defaults, on the same data, it must make the same writes as the task, word for word.
-- Raise if a call fails. Handle the case that nothing is found. Return the result as JSON data.
+- A failed call raises by itself. Handle the case that nothing is found. Return JSON data.
 - Call only the tools that the steps called. `outputs` and `finish` don't exist here.
 - `from sandbox_py import once, spawn, state`: `await once("now", time.time)` reads the clock or \
 anything random, so that a resumed run gets the same value. `state` is a dict that is kept between \

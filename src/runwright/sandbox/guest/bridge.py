@@ -7,12 +7,13 @@ import importlib.machinery
 import json
 import linecache
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from types import ModuleType
 from typing import Any
 
-from . import sandbox_py
+from . import failures, sandbox_py
 from .fetching import fetch
 from .link import Link
 from .values import encode
@@ -26,6 +27,8 @@ class Bridge:
         servers = _Servers(self)
         vars(sandbox_py).update(servers=servers, outputs=_Outputs(self), _spawner=self._spawn)
         vars(sandbox_py).update(_ask_host=link.ask_async, _fetcher=partial(fetch, link))
+        vars(sandbox_py).update(_why_no_tool=partial(self._why_no_tool, sandbox_py._why_no_tool))
+        failures.install()
         if with_tool_caller:
             sandbox_py.register_tool_caller(self._call_tool)
         sys.modules.update({"sandbox_py": sandbox_py, SERVERS: servers})
@@ -55,10 +58,29 @@ class Bridge:
         exec(compile(source, filename, "exec"), vars(module))
 
     async def _call_tool(self, server: str, tool: str, arguments: dict[str, Any]) -> Any:
-        return await self.link.ask_async("call_tool", server=server, tool=tool, arguments=arguments)
+        name, names = f"{server}.{tool}", {"server": server, "tool": tool}
+        with failures.Call(name):
+            arguments = failures.passed_on(arguments)
+            if failures.failure_in_the_way() and await self._may_write(names):
+                failures.before_write(name)
+            result = await self.link.ask_async("call_tool", **names, arguments=arguments)
+        return result if result.get("successful", True) else failures.FailedResult(name, result)
+
+    async def _may_write(self, names: dict[str, str]) -> bool:
+        with suppress(RuntimeError):  # The tool is not offered.
+            return not await self.link.ask_async("only_reads", **names)
+        return True
+
+    def _why_no_tool(self, default: Callable[[str, str], str], server: str, tool: str) -> str:
+        try:
+            self.link.ask("only_reads", server=server, tool=tool)
+        except RuntimeError as refusal:
+            return str(refusal)
+        return default(server, tool)
 
     async def _spawn(self, task: str, options: dict[str, Any]) -> str:
-        return str(await self.link.ask_async("spawn", task=task, options=options))
+        with failures.Call("spawn"):
+            return str(await self.link.ask_async("spawn", task=task, options=options))
 
 
 class _Servers(ModuleType):

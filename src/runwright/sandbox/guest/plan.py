@@ -21,7 +21,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from . import tool, tracebacks
+from . import failures, tool, tracebacks
 from .bridge import Bridge
 from .link import Link
 from .plan_source import FILENAME, compile_plan
@@ -46,23 +46,36 @@ def main(setup: dict[str, Any]) -> None:
     module = sys.modules["__main__"] = ModuleType("__main__")
     vars(module).update(asyncio=asyncio, json=json)
     vars(module).update(order.get("variables", {}))
+    report = None
+    failures.be_strict()
     try:
         if "tool" in order:
             result = tool.run(order["source"], order["tool"])
         else:
             result = _run(order["source"], vars(module), as_function=order["as_function"])
         link.exit_if_forked(0)
-        done = link.encode("done", token=order["token"], exit_code=0, result=result)
+        # A failed result counts as checked if it is returned, but not if it is put in `state`.
+        if "tool" in order and "value" in result:
+            result["value"] = failures.passed_on(result["value"])
+        with failures.unseen(when="tool" in order):
+            done = link.encode("done", token=order["token"], exit_code=0, result=result)
         if result is None:
             _join_threads()
+        failures.before_end()
     except BaseException as error:
         link.exit_if_forked(1)
         advice = tool.NO_SUCH_PACKAGE if "tool" in order else NO_SUCH_PACKAGE
         advice = advice if isinstance(error, ModuleNotFoundError) else ""
         report = tracebacks.describe(error) + advice
-        done = link.encode("done", token=order["token"], exit_code=1, report=report)
     link.check_limits(started)
-    _finalize(vars(module))
+    _finalize(vars(module))  # This also frees, and so reveals, the calls that were never awaited.
+    unchecked = failures.take_unchecked()
+    if report is not None:
+        report += failures.listed(unchecked)
+    elif unchecked and order.get("as_function", True):
+        report = tracebacks.describe(failures.as_error(unchecked))
+    if report is not None:
+        done = link.encode("done", token=order["token"], exit_code=1, report=report)
     link.write(done)
     while True:
         signal.pause()

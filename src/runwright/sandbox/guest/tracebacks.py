@@ -4,26 +4,35 @@ from __future__ import annotations
 
 import os
 import traceback
+from collections.abc import Iterable
 
 MACHINERY = (os.path.dirname(__file__), f"{os.sep}IPython{os.sep}", "<frozen importlib")
 EVENT_LOOP = f"{os.sep}asyncio{os.sep}"
+GENERATED = "sandbox_py/servers/"
+STACK = "_stack_to_show"
+"""An exception may have this attribute, with frames to show in place of its own."""
 MOST_CHARACTERS = 50_000
 MOST_MESSAGE_CHARACTERS = 2000
 
 
 def describe(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
+    report.stack = vars(error).get(STACK, report.stack)
     reports = [report]
     for each in reports:
-        frames = [
-            frame
-            for frame in each.stack
-            if not any(part in frame.filename for part in (*MACHINERY, EVENT_LOOP))
-        ]
-        each.stack = traceback.StackSummary.from_list(frames)
+        each.stack = traceback.StackSummary.from_list(users_frames(each.stack))
         members = getattr(each, "exceptions", None) or []
         reports += filter(None, [each.__cause__, each.__context__, *members])
     return shorten("".join(report.format()), MOST_CHARACTERS)
+
+
+def users_frames(frames: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    return [
+        frame
+        for frame in frames
+        if not any(part in frame.filename for part in (*MACHINERY, EVENT_LOOP))
+        if not (frame.filename.startswith(GENERATED) and frame.name in ("call", "__getattr__"))
+    ]
 
 
 def message_of(error: BaseException) -> str:

@@ -70,7 +70,7 @@ class Scripts:
         # A long cell has its successor started while it runs.
         asyncio.get_running_loop().call_later(5 * REFILL_DELAY_SECONDS, self._refill)
         try:
-            order = {"path": path, "host_fetch": self._jail.network == "fetch"}
+            order = {"path": path, "network": self._jail.network}
             return await process.run(order, execution)
         finally:
             process.close()

@@ -49,6 +49,11 @@ class RequestHandler:
         self.tool_calls += 1
         return dict(await self._broker.call_tool(server, tool, arguments))
 
+    async def _on_only_reads(self, request: JsonObject) -> bool:
+        server, tool = _field(request, "server", _TEXT), _field(request, "tool", _TEXT)
+        only_reads = self._broker.only_reads
+        return only_reads is not None and await only_reads(server, tool)
+
     async def _on_fetch(self, request: JsonObject) -> JsonObject:
         fetch = _offered(self._broker.fetch, "HTTP requests")
         return await fetch(self._broker, _field(request, "order", _OBJECT))

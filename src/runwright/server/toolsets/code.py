@@ -1,5 +1,6 @@
 """Code mode: find tools, then call many of them from one small program."""
 
+import dataclasses
 import json
 import re
 import time
@@ -19,12 +20,15 @@ from runwright.tools.results import Detail, SearchResult
 IMAGE_STARTS = ("iVBORw0K", "/9j/", "R0lGOD", "UklGR")
 """PNG, JPEG, GIF and WebP, in base64."""
 DATA_URL = re.compile(r"^data:image/\w+;base64,")
+FAILED_CALL_CHARACTERS = 300
 MORE_LOGS = "print less, or use a notebook, which keeps it all"
 
 toolset = Toolset(
     instructions="To use the user's other MCP servers, find tools with tools_search, then call "
     "them from code_run or a cell, and return only what you need to read. In TS and JS: "
-    "`import { callTool } from 'runwright'`, then `await callTool(server, tool, arguments)`."
+    "`import { callTool } from 'runwright'`, then `await callTool(server, tool, arguments)`. "
+    "A failed call that the code doesn't check raises ToolError, so check `successful` only to "
+    "go on after a failure."
 )
 
 
@@ -52,6 +56,8 @@ class PlanRun(MayWait):
     tool_calls: int
     execution_time: float
     """In milliseconds."""
+    failed_calls: list[str] | None = Field(None, exclude_if=lambda calls: not calls)
+    """The first calls that did not succeed, also those that the code handled."""
     state: State | None = Field(None, exclude_if=lambda state: state is None)
     """Only for a call with `wait`, or where calls may wait for a person."""
     execution_id: str | None = Field(None, exclude_if=lambda id_: id_ is None)
@@ -70,13 +76,19 @@ async def tools_search(call: Call, arguments: ToolQuery) -> SearchResult:
 async def code_run(call: Call, arguments: Plan) -> PlanRun:
     """Run the body of an async Python function in a fresh sandbox; `return` gives the result and
     prints are `logs`. For the signature `files.read(path)`: `from sandbox_py.servers import files`,
-    then `await files.read("a")` gives {successful, data, error}. asyncio.gather overlaps calls."""
+    then `await files.read("a")` gives {successful, data, error}. A failed call raises ToolError
+    unless you check `successful` before you read `data` or write again. asyncio.gather overlaps
+    calls."""
+    from runwright.saved.uses import WatchedTools
+
     limit, started = call.app.settings.result_output_limit, time.perf_counter()
     output = Output(call.app.settings.kept_output_limit)
     can_wait = seconds_to_wait(call, arguments.wait) is not None
 
     async def work() -> PlanRun:
         broker = call.app.broker(call.user)
+        tools = WatchedTools(broker.tools, owner="", uses=None)
+        broker = dataclasses.replace(broker, tools=tools)
         ran = await call.app.sandbox.run_plan(
             arguments.code, broker=broker, timeout=arguments.timeout, output=output
         )
@@ -88,6 +100,7 @@ async def code_run(call: Call, arguments: Plan) -> PlanRun:
             timed_out=ran.timed_out,
             tool_calls=ran.tool_calls,
             execution_time=round(ran.duration_ms, 2),
+            failed_calls=[clip(each, FAILED_CALL_CHARACTERS) for each in tools.failures],
             state="finished" if can_wait else None,
         )
 

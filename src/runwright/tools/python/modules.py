@@ -44,7 +44,8 @@ def _tool(name, renamed, shown):
 
 
 def __getattr__(name):
-    raise AttributeError(f"{_SERVER!r} offers no tool {name!r}. Search the tools for its name.")
+    # Python and IPython probe modules for names with an underscore. Those need no reason.
+    raise AttributeError(name if name[:1] == "_" else _sandbox_py._why_no_tool(_SERVER, name))
 
 '''
 RESERVED_NAMES = (

@@ -23,7 +23,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from .. import tracebacks
+from .. import failures, tracebacks
 from ..link import Link
 from . import pip
 from .frontend import Frontend
@@ -32,6 +32,7 @@ PIP_COMMAND = re.compile(r"\s*(?:\S*python[\d.]* +-m +|uv +)?pip3? +(install .*)
 # Where IPython shows an error and goes on: in magics such as `%%capture`, and in showing a value.
 SWALLOWING_CALLS = ("run_line_magic", "run_cell_magic", "compute_format_data")
 NO_STDIN = "raw_input was called, but this frontend does not support input requests."
+MOST_NOTICE_CHARACTERS = 1000
 _read_line = input
 
 
@@ -47,6 +48,11 @@ class CellCompiler(CachingCompiler):
 
 
 class ValueHook(DisplayHook):
+    def compute_format_data(self, result: Any) -> Any:
+        # Nobody sees the values of a saved notebook's cells.
+        with failures.unseen(when=failures.is_strict):
+            return super().compute_format_data(result)
+
     def write_output_prompt(self) -> None:
         pass
 
@@ -83,6 +89,10 @@ class ZMQInteractiveShell(InteractiveShell):
     def execute(self, source: str, name: str) -> BaseException | None:
         self.compile.cell_name, self.notice = name, None
         result = self.run_cell(source, store_history=True)
+        if not failures.is_strict:  # A saved notebook fails at its end instead.
+            failures.note_if_unawaited(result.result)
+            notes = failures.listed(failures.take_unchecked()) + (self.notice or "")
+            self.notice = notes.rstrip()[:MOST_NOTICE_CHARACTERS] or None
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()

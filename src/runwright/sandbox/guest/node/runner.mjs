@@ -2,6 +2,7 @@
 import { Console } from "node:console";
 import { Writable } from "node:stream";
 import { pathToFileURL } from "node:url";
+import { reportUnchecked, watchedFetch } from "./client/failures.js";
 import { readOrder, send } from "./client/link.js";
 
 // Otherwise process.exit() drops what a full pipe has not taken yet.
@@ -15,14 +16,14 @@ await import("./warm-up.mjs");
 send({ type: "ready" });
 const order = readOrder();
 
-if (order.host_fetch) {
-  globalThis.fetch = async (...values) => (await import("./client/fetch.js")).fetch(...values);
-}
+if (order.network === "fetch") globalThis.fetch = (await import("./client/fetch.js")).fetch;
+if (order.network === "proxy") globalThis.fetch = watchedFetch(globalThis.fetch);
 
 // Tearing Node down takes longer than most cells, so a clean end is reported before that.
 const emit = process.emit;
 process.emit = function (event, ...values) {
   const listened = emit.call(this, event, ...values);
+  if (event === "exit" && reportUnchecked(Boolean(values[0]))) process.exitCode = values[0] || 1;
   if (event === "exit" && finished && values[0] === 0 && !process.exitCode) {
     try {
       send({ type: "done", token: order.token, exit_code: 0 });

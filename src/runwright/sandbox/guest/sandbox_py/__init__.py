@@ -12,6 +12,7 @@ from typing import Any
 
 __all__ = [
     "FetchError",
+    "ToolError",
     "call_tool",
     "fetch",
     "once",
@@ -36,17 +37,29 @@ _ask_host: Callable[..., Awaitable[Any]] | None = None
 _fetcher: Callable[..., Awaitable[Any]] | None = None
 
 
-class FetchError(RuntimeError):
-    """There is no reply, or `raise_for_status` found a bad one.
+class ToolError(RuntimeError):
+    """A call failed and the code didn't check its result, or a call was never awaited.
 
-    As for a tool, `outcome` is `refused` if nothing was sent, and `unknown` if a write may have
-    taken effect.
+    `outcome` is `refused` if nothing was sent, and `unknown` if a write may have taken effect.
     """
+
+    __module__ = "sandbox_py"
 
     def __init__(self, message: str, outcome: str = "failed", error_code: str | None = None):
         super().__init__(message)
         self.outcome = outcome
         self.error_code = error_code
+
+
+class FetchError(ToolError):
+    """An HTTP request got no reply, or an error status that the code didn't check."""
+
+    __module__ = "sandbox_py"
+
+
+def _why_no_tool(server: str, tool: str) -> str:
+    """In the sandbox, the host's own reason takes the place of this one."""
+    return f"{server!r} offers no tool {tool!r}. Search the tools for its name."
 
 
 def register_tool_caller(caller: ToolCaller) -> None:
@@ -58,7 +71,10 @@ def register_tool_caller(caller: ToolCaller) -> None:
 async def call_tool(
     server: str, tool: str, arguments: Mapping[str, Any] | None = None
 ) -> ToolResult:
-    """Call a tool by its exact names. The result has `successful`, `data` and `error`."""
+    """Call a tool by its exact names. The result has `successful`, `data` and `error`.
+
+    In the sandbox, a failed result that the code doesn't check raises `ToolError`.
+    """
     if _tool_caller is None:
         raise RuntimeError("No tool caller is registered. Call register_tool_caller first.")
     result = _tool_caller(server, tool, dict(arguments or {}))

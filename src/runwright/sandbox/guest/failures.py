@@ -1,0 +1,407 @@
+"""Turns a failed call that the code never looked at into a `ToolError`.
+
+The error is raised when the code reads the result's data, before its next write, or at its end.
+A successful result is a plain dict, and nothing is kept about it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import inspect
+import itertools
+import json
+import linecache
+import math
+import opcode
+import os
+import re
+import sys
+import threading
+import traceback
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CoroutineType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from . import sandbox_py, tracebacks
+from .sandbox_py import ToolError
+from .values import encode
+
+CHECKS = ("successful", "error", "outcome", "error_code")
+"""Code has looked at a failed result once it has read one of these fields."""
+READ_WITH_A_CHECK = re.compile(
+    rf""".*["']data["'][\])]?\s*(,|or\b)\s*.*["']({"|".join(CHECKS)})["']"""
+)
+"""Matches `data, error = result["data"], result["error"]` and its like."""
+ITERATORS = {type(iter(each)) for each in ([], (), set(), {}.values(), {}.items())}
+CONTAINERS = (list, tuple, set, dict, asyncio.Future)
+MOST_REASON_CHARACTERS = 3000
+MOST_LISTED = 3
+MOST_SEARCHED = 20
+AWAIT_OR_CANCEL = "Await its task, or cancel it."
+
+_clock = itertools.count(1)
+_unchecked: dict[Failure, None] = {}
+"""The failures that the code has not looked at, oldest first."""
+_in_flight: dict[Call, None] = {}
+_tasks: dict[Any, None] = {}
+"""The tasks that are unfinished, or have raised."""
+_is_looking = True
+is_strict = False
+
+
+class Failure:
+    """A call that failed or was never awaited."""
+
+    def __init__(self, error: ToolError, stack: list[traceback.FrameSummary] | None = None) -> None:
+        self.error = error
+        self.task = _current_task()
+        self.stack = _call_stack(self.task) if stack is None else stack
+        self.came_back_at = next(_clock)
+        self.raised_at = math.inf
+        self.is_checked = False
+        self.awaits_its_turn = False
+        _unchecked[self] = None
+
+    def mark_checked(self) -> None:
+        # `asyncio.run` takes the repr of its task, and so of its result, without showing it.
+        if _is_looking and not self.is_checked and not _is_called_from("_future_repr_info"):
+            self.is_checked = True
+            _unchecked.pop(self, None)
+
+    def before_data_is_read(self, reader: FrameType, with_a_check: re.Pattern[str]) -> None:
+        """Raises, unless the failure is checked or the same statement is about to check it."""
+        if self.is_checked or not _is_looking:
+            return
+        is_pattern = opcode.opname[reader.f_code.co_code[reader.f_lasti]] == "MATCH_KEYS"
+        lines = linecache.getlines(reader.f_code.co_filename)[reader.f_lineno - 1 :][:2]
+        if not (is_pattern or with_a_check.match("".join(lines))):
+            raise self.to_raise()
+
+    def to_raise(self, remark: str = "") -> ToolError:
+        self.raised_at = min(self.raised_at, next(_clock))
+        error = self.error
+        return type(error)(f"{error}\n{remark}".rstrip(), error.outcome, error.error_code)
+
+    def stops(self, writer: Any) -> bool:
+        """Whether the code that leads to this task's write has had a chance to check the failure.
+
+        A task that runs beside the failed call, as under `asyncio.gather`, has not.
+        """
+        receiver = next(filter(_is_running, _lineage(self.task)), None)
+        started_at = next(_clock)
+        for task in _lineage(writer):
+            if receiver is None or task is receiver:
+                return self.came_back_at < started_at < self.raised_at
+            started_at = getattr(task, "_created_at", 0)
+        return False
+
+    @property
+    def place(self) -> str:
+        """It is worded as in a traceback, so that whatever renumbers lines there finds it."""
+        frames = self.stack[-1:]
+        return "".join(f' (File "{each.filename}", line {each.lineno})' for each in frames)
+
+
+class Failed:
+    """What code gets from a call that failed: a tool's result, or an HTTP reply."""
+
+    _failure: Failure
+
+
+class FailedResult(Failed, dict[str, Any]):
+    """The result of a tool call that failed. A copy of it is a plain dict."""
+
+    def __init__(self, name: str, result: dict[str, Any]) -> None:
+        super().__init__(result)
+        outcome = result.get("outcome", "failed")
+        what = {"refused": "was refused", "unknown": "got no answer"}.get(outcome, "failed")
+        reason = tracebacks.shorten(str(result.get("error")).strip(), MOST_REASON_CHARACTERS)
+        error = ToolError(f"{name} {what}: {reason}", outcome, result.get("error_code"))
+        self._failure = Failure(error)
+
+    def __getitem__(self, key: str) -> Any:
+        return super().__getitem__(self._reading(key))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return super().get(self._reading(key), default)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return super().pop(self._reading(key), *default)
+
+    def __iter__(self) -> Iterator[str]:
+        """Without this method, `dict(result)` and `**result` would bypass `__getitem__`."""
+        return super().__iter__()
+
+    def items(self) -> Any:
+        return self._whole().items()
+
+    def values(self) -> Any:
+        return self._whole().values()
+
+    def __eq__(self, other: object) -> bool:
+        return self._whole() == other
+
+    def __repr__(self) -> str:
+        return repr(self._whole())
+
+    def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
+        return dict, (self._whole(),)
+
+    def _repr_pretty_(self, printer: Any, _is_cycle: bool) -> None:
+        printer.pretty(self._whole())
+
+    def _whole(self) -> dict[str, Any]:
+        self._failure.mark_checked()
+        return dict(super().items())
+
+    def _reading(self, key: str) -> str:
+        if key in CHECKS:
+            self._failure.mark_checked()
+        elif key == "data":
+            self._failure.before_data_is_read(sys._getframe(2), READ_WITH_A_CHECK)
+        return key
+
+
+class Call:
+    """A context that notes a request to the host while it is in flight."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.task = _current_task()
+
+    def __enter__(self) -> None:
+        _in_flight[self] = None
+
+    def __exit__(self, kind: Any, *_: object) -> None:
+        # A call that the code leaves behind, for `asyncio.run` to cancel, stays on the list.
+        is_left = kind is asyncio.CancelledError and _is_called_from("_cancel_all_tasks")
+        if not is_left and kind is not GeneratorExit:
+            _in_flight.pop(self, None)
+
+
+def install() -> None:
+    """Hooks into Python, to learn of new tasks, dying threads and coroutines that never ran."""
+    create_task: Any = asyncio.BaseEventLoop.create_task
+    warn = vars(warnings)["_warn_unawaited_coroutine"]
+    report_thread = threading.excepthook
+
+    def create_child(loop: asyncio.AbstractEventLoop, *arguments: Any, **options: Any) -> Any:
+        task = create_task(loop, *arguments, **options)
+        if is_strict:
+            task._parent, task._created_at = _current_task(), next(_clock)
+            _tasks[task] = None
+            task.add_done_callback(forget_unless_raised)
+        return task
+
+    def forget_unless_raised(task: Any) -> None:
+        if not task._log_traceback:  # That is set until the task's exception is retrieved.
+            del _tasks[task]
+
+    def on_thread_error(ending: Any) -> None:
+        if isinstance(ending.exc_value, ToolError):
+            frames = traceback.extract_tb(ending.exc_traceback)
+            Failure(ending.exc_value, tracebacks.users_frames(frames))
+        report_thread(ending)
+
+    def on_unawaited(coroutine: Any) -> None:
+        if not note_if_unawaited(coroutine):
+            warn(coroutine)
+
+    asyncio.BaseEventLoop.create_task = create_child  # type: ignore[method-assign,assignment]
+    vars(warnings).update(_warn_unawaited_coroutine=on_unawaited)
+    threading.excepthook = on_thread_error
+    sys.set_coroutine_origin_tracking_depth(1)
+
+
+def be_strict() -> None:
+    """Makes an unchecked failure stop the next write. An ordinary notebook does without that."""
+    global is_strict
+    is_strict = True
+
+
+@contextmanager
+def unseen(*, when: bool) -> Iterator[None]:
+    """Inside, reading a failed result neither checks it nor raises."""
+    global _is_looking
+    _is_looking = not when
+    try:
+        yield
+    finally:
+        _is_looking = True
+
+
+def note_if_unawaited(value: Any) -> bool:
+    """Notes a call, or a coroutine of the user's own, that has never been started."""
+    if not _is_users(value) or inspect.getcoroutinestate(value) != inspect.CORO_CREATED:
+        return False
+    frame: Any = value.cr_frame
+    variables, name = frame.f_locals, value.__name__
+    if frame.f_code is sandbox_py.call_tool.__code__:
+        name = f"{variables['server']}.{variables['tool']}"
+    elif server := frame.f_globals.get("_SERVER"):
+        name = f"{server}.{name}"
+    message = f"{name} was called without await, so it never ran."
+    Failure(ToolError(message, "refused"), _origin(value))
+    return True
+
+
+def failure_in_the_way() -> Failure | None:
+    """The unchecked failure that would stop a write of the current task."""
+    if not (_unchecked and is_strict):
+        return None
+    writer = _current_task()
+    found = [each for each in list(_unchecked)[-MOST_SEARCHED:] if each.stops(writer)]
+    if not all(each.awaits_its_turn for each in found):
+        _mark_those_awaiting_their_turn()
+    return next((each for each in found if not each.awaits_its_turn), None)
+
+
+def before_write(name: str) -> None:
+    if failure := failure_in_the_way():
+        remark = f"Nothing checked that call{failure.place}, so {name} was not sent."
+        print(f"Not sent: {name}", file=sys.stderr)  # The code may swallow the error.
+        raise failure.to_raise(remark)
+
+
+def before_end() -> None:
+    """Notes the calls that the code has left running, or left in tasks that it never awaited."""
+    for call in list(_in_flight):
+        message = f"{call.name} was still running when the code ended, and may have taken effect."
+        Failure(
+            ToolError(f"{message} {AWAIT_OR_CANCEL}", "unknown"), _origin(_coroutine_of(call.task))
+        )
+    _in_flight.clear()
+    for task in list(_tasks):
+        coroutine = task.get_coro()
+        if not _is_users(coroutine) or task._must_cancel or note_if_unawaited(coroutine):
+            continue
+        if task._log_traceback and isinstance(raised := task.exception(), Exception):
+            message = f"A task that was never awaited raised {type(raised).__name__}: {raised}"
+            Failure(ToolError(message), _origin(coroutine))
+        elif _sleeps_before_a_call(task):
+            message = (
+                f"{coroutine.__name__} had not finished when the code ended. {AWAIT_OR_CANCEL}"
+            )
+            Failure(ToolError(message, "refused"), _origin(coroutine))
+
+
+def take_unchecked() -> list[Failure]:
+    """Gives the failures that were neither checked nor raised, and forgets all of them."""
+    found = [each for each in list(_unchecked) if each.raised_at == math.inf]
+    _unchecked.clear()
+    return found
+
+
+def as_error(unchecked: list[Failure]) -> ToolError:
+    """The error of the first, whose traceback is that of its call."""
+    first, *others = unchecked
+    error = first.to_raise(listed(others))
+    vars(error)[tracebacks.STACK] = first.stack
+    return error
+
+
+def listed(unchecked: list[Failure]) -> str:
+    lines = [
+        f"Unchecked{each.place}: {' '.join(tracebacks.shorten(str(each.error), 250).split())}\n"
+        for each in unchecked[:MOST_LISTED]
+    ]
+    more = len(unchecked) - len(lines)
+    return "".join(lines) + (f"And {more} more.\n" if more else "")
+
+
+def end_saved_notebook(value: Any) -> Any:
+    """Gives the notebook's result as JSON data, or raises for what its cells left unchecked."""
+    for each in gc.get_objects():  # A variable may still hold a call.
+        note_if_unawaited(each)
+    value = passed_on(value)
+    before_end()
+    if unchecked := take_unchecked():
+        raise as_error(unchecked)
+    return value
+
+
+def passed_on(value: Any) -> Any:
+    """Counts the failed results in a value as checked, since the code passes it on whole."""
+    return json.loads(encode({"value": value}))["value"] if _unchecked else value
+
+
+def _mark_those_awaiting_their_turn() -> None:
+    """Finds the failed results in queues, and in collections that a loop is going through.
+
+    Code that gathers results, and then checks and acts on them one by one, will get to those.
+    """
+    reached = [each for each in gc.get_objects() if type(each) in ITERATORS or type(each) is deque]
+    for _ in range(3):  # From an iterator to its list, to a pair or task, to the result.
+        reached = [each for each in gc.get_referents(*reached) if gc.is_tracked(each)]
+        for each in reached:
+            if issubclass(type(each), Failed):
+                each._failure.awaits_its_turn = True
+        reached = [each for each in reached if issubclass(type(each), CONTAINERS)]
+
+
+def _is_users(value: Any) -> bool:
+    """Whether it is a coroutine of the user's code or a call, and not one of a library."""
+    if type(value) is not CoroutineType:
+        return False
+    filename = value.cr_code.co_filename
+    return not os.path.isabs(filename) or filename == sandbox_py.__file__
+
+
+def _sleeps_before_a_call(task: Any) -> bool:
+    """Whether the task waits in `asyncio.sleep`, in code that names a tool or `fetch`."""
+    coroutine, named = task.get_coro(), []
+    while _is_users(coroutine) and (frame := coroutine.cr_frame):
+        named += [frame.f_globals.get(name) for name in frame.f_code.co_names]
+        coroutine = coroutine.cr_await
+    if (
+        getattr(coroutine, "cr_code", None) is not asyncio.sleep.__code__
+        or task._fut_waiter is None
+    ):
+        return False
+    modules = (
+        inspect.getmodule(each) for each in named if isinstance(each, (ModuleType, FunctionType))
+    )
+    is_ours = (each is not None and "sandbox_py" in each.__name__ for each in modules)
+    return not task._fut_waiter.cancelled() and any(is_ours)
+
+
+def _current_task() -> Any:
+    """The running task, or else the thread."""
+    loop = asyncio._get_running_loop()
+    return (loop and asyncio.current_task(loop)) or threading.current_thread()
+
+
+def _lineage(task: Any) -> Iterator[Any]:
+    while task is not None:
+        yield task
+        task = getattr(task, "_parent", None)
+
+
+def _is_running(task: Any) -> bool:
+    return task.is_alive() if isinstance(task, threading.Thread) else not task.done()
+
+
+def _is_called_from(function: str) -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_name == function for frame, _ in frames)
+
+
+def _coroutine_of(task: Any) -> Any:
+    return task.get_coro() if isinstance(task, asyncio.Task) else None
+
+
+def _origin(coroutine: Any) -> list[traceback.FrameSummary]:
+    """The line that created the coroutine."""
+    places = getattr(coroutine, "cr_origin", None) or ()
+    return tracebacks.users_frames(traceback.FrameSummary(*place) for place in places)
+
+
+def _call_stack(task: Any) -> list[traceback.FrameSummary]:
+    """The user's frames. A call that is a task of its own has only the line that created it."""
+    frames = traceback.walk_stack(sys._getframe())
+    stack = traceback.StackSummary.extract(frames, lookup_lines=False)
+    return tracebacks.users_frames(reversed(stack)) or _origin(_coroutine_of(task))
