@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import textwrap
 import uuid
 
@@ -145,7 +146,8 @@ def world(shared_world):
             3,
         ),
         (
-            "import threading\nthreading.Thread(target=lambda: asyncio.run(up.fail())['data']).start()",
+            "from threading import Thread\n"
+            "Thread(target=lambda: asyncio.run(up.fail())['data']).start()",
             REASON,
             3,
         ),
@@ -169,26 +171,28 @@ LOOKS = [
 ]
 
 
-@pytest.mark.parametrize("python", [None, os.environ.get("TEST_OTHER_PYTHON")], ids=["own", "old"])
-async def test_a_result_that_is_looked_at_acts_as_a_plain_dict(world, make_app, python):
+@pytest.mark.parametrize("is_old", [False, True], ids=["own Python", "old Python"])
+async def test_a_result_that_is_looked_at_acts_as_a_plain_dict(world, home, make_app, is_old):
+    app = world.app
+    if is_old:
+        python = os.environ.get("TEST_OTHER_PYTHON") or pytest.skip("set TEST_OTHER_PYTHON")
+        write_config(home, up=puppet(tools=["fail"]))
+        app = make_app(python=python, confirm="off")
     code = f"""
-        from sandbox_py import once
+        import linecache
         plain = json.loads(json.dumps(await up.fail()))
         differing = []
         for look in {LOOKS!r}:
             failed = await up.fail()
             source = f"lambda r: ({{look}})"
-            __import__('linecache').cache[look] = (0, None, [source], look)
+            linecache.cache[look] = (0, None, [source], look)
             function = eval(compile(source, look, 'eval'))
             got, wanted = function(failed), function(dict(plain))
             if (got, type(got), failed['data']) != (wanted, type(wanted), None):
                 differing.append(look)
         return differing
     """
-    if python:
-        write_config(world.home.parent / "other", up=puppet(tools=["fail"]))
-    other = python and make_app(home=world.home.parent / "other", python=python, confirm="off")
-    ran = await world.plan(code, other)
+    ran = await world.plan(code, app)
     assert (ran.error, ran.result) == (None, [])
 
 
@@ -211,9 +215,11 @@ async def test_a_result_that_is_looked_at_acts_as_a_plain_dict(world, make_app, 
         ("t = asyncio.create_task(up.sleep(seconds=60))\nawait up.look()\nt.cancel()", None),
         ("try: await asyncio.wait_for(up.sleep(seconds=60), 0.01)\nexcept TimeoutError: 0", None),
         (
-            "async def tick(): await asyncio.sleep(60)\nasyncio.create_task(tick())\nawait up.look()",
+            "async def tick(): await asyncio.sleep(60)\n"
+            "asyncio.create_task(tick())\nawait up.look()",
             None,
         ),
+        ("t = asyncio.create_task(fetch('API/hold'))\nawait up.look()\nt.cancel()", None),
         ("up.send().close()\nasyncio.sleep(0)", None),
         ("return type(await up.look()) is dict, hasattr(up, 'nope')", [True, False]),
     ],
@@ -425,6 +431,17 @@ async def test_a_saved_notebook_may_check_in_a_later_cell_or_give_the_result(wor
     name = await world.save_notebook("r = await up.fail()", "assert r['error']", "await up.fail()")
     ended = await run(world.app, name)
     assert (ended.status, ended.data["result"]["error"]) == ("completed", "no such order")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Landlock")
+async def test_the_global_fetch_is_watched_in_a_jail_with_no_proxy(make_app, world):
+    app = make_app(sandbox="landlock", **world.settings)
+
+    async def sources(_name):
+        return f"await fetch('{world.api.url}/nothing');"
+
+    ran = await app.sandbox.run_script("n", "a.js", sources, broker=app.broker("ada"))
+    assert ran.exit_code == 1 and "HTTP 404 Not Found: no such page" in ran.stderr
 
 
 async def test_handled_failures_are_still_shown(world):

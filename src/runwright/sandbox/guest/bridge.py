@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from . import failures, sandbox_py
-from .fetching import fetch
+from .fetch_failures import fetch
 from .link import Link
 from .values import encode
 

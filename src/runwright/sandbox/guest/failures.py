@@ -270,6 +270,8 @@ def before_write(name: str) -> None:
 def before_end() -> None:
     """Notes the calls that the code has left running, or left in tasks that it never awaited."""
     for call in list(_in_flight):
+        if any(map(_is_being_cancelled, _lineage(call.task))):
+            continue
         message = f"{call.name} was still running when the code ended, and may have taken effect."
         Failure(
             ToolError(f"{message} {AWAIT_OR_CANCEL}", "unknown"), _origin(_coroutine_of(call.task))
@@ -383,6 +385,10 @@ def _lineage(task: Any) -> Iterator[Any]:
 
 def _is_running(task: Any) -> bool:
     return task.is_alive() if isinstance(task, threading.Thread) else not task.done()
+
+
+def _is_being_cancelled(task: Any) -> bool:
+    return _is_running(task) and hasattr(task, "cancelling") and task.cancelling() > 0
 
 
 def _is_called_from(function: str) -> bool:

@@ -5,21 +5,11 @@ from __future__ import annotations
 import base64
 import json
 import re
-import sys
 from typing import Any
 from urllib.parse import urlencode
 
-from . import failures
 from .link import Link
 from .sandbox_py import FetchError
-
-CHECKS = ("status", "status_code", "ok", "reason", "raise_for_status", "__dict__")
-"""Code has looked at an error status once it has read one of these attributes of the reply."""
-LOGIN_OR_QUERY = re.compile(r"(?<=//)[^/?]*@|\?.*", re.DOTALL)
-"""These parts of a URL may hold a key, so errors leave them out."""
-BODY = ("content", "text", "json")
-READ_WITH_A_CHECK = re.compile(r".*\.(content|text|json\(\))\S*\s.*\.(status|ok\b|reason)")
-"""Matches `print(reply.text, reply.status)` and its like."""
 
 
 class Headers(dict[str, str]):
@@ -79,26 +69,6 @@ class Reply:
         return f"<Reply {self.status} from {self.url}, {len(self.content):,} bytes>"
 
 
-class FailedReply(failures.Failed, Reply):
-    """A reply with an error status. A copy of it is a plain `Reply`."""
-
-    def __init__(self, name: str, reply: Reply) -> None:
-        super().__init__(reply.url, reply.status, reply.reason, [], reply.content)
-        self.headers = reply.headers
-        message = f"{name} failed: HTTP {reply.status} {reply.reason}: {reply.text[:500].strip()}"
-        self._failure = failures.Failure(FetchError(message.removesuffix(": ")))
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in CHECKS:
-            self._failure.mark_checked()
-        elif name in BODY and (reader := sys._getframe(1)).f_globals is not globals():
-            self._failure.before_data_is_read(reader, READ_WITH_A_CHECK)
-        return super().__getattribute__(name)
-
-    def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
-        return Reply, (self.url, self.status, self.reason, [*self.headers.items()], self.content)
-
-
 async def fetch(
     link: Link,
     url: object,
@@ -122,25 +92,19 @@ async def fetch(
     address = str(url).partition("#")[0]
     if params:
         address += ("&" if "?" in address else "?") + _form(params)
-    method = method or ("GET" if body is None else "POST")
     order = {
         "url": address,
-        "method": method,
+        "method": method or ("GET" if body is None else "POST"),
         "headers": given,
         "body": _in_base64(body or b""),
         "redirect": "follow" if follow_redirects else "manual",
         "timeout": timeout,
     }
-    name = f"{method} {LOGIN_OR_QUERY.sub('', address)[:200]}"
-    with failures.Call(name):
-        if str(method).upper() not in ("GET", "HEAD"):
-            failures.before_write(name)
-        got = await link.ask_async("fetch", order=order)
-        if "failure" in got:
-            raise FetchError(got["failure"], got["outcome"], got["error_code"])
+    got = await link.ask_async("fetch", order=order)
+    if "failure" in got:
+        raise FetchError(got["failure"], got["outcome"], got["error_code"])
     received = base64.b64decode(got["body"])
-    reply = Reply(got["url"], got["status"], got["reason"], got["headers"], received)
-    return reply if reply.ok else FailedReply(name, reply)
+    return Reply(got["url"], got["status"], got["reason"], got["headers"], received)
 
 
 def _body(as_json: Any, data: Any, content: Any) -> tuple[bytes | None, str | None]:

@@ -123,9 +123,27 @@ class Link:
             if not self._has_listener:
                 self._read_until(answer)
 
+        def deliver() -> None:
+            if arrival.cancelled():
+                return
+            if error := answer.exception():
+                arrival.set_exception(error)
+            else:
+                arrival.set_result(answer.result())
+
+        def on_answer(_answer: object) -> None:
+            """Unlike `asyncio.wrap_future`, this wakes the loop only from another thread."""
+            if asyncio._get_running_loop() is loop:
+                deliver()
+            else:
+                with suppress(RuntimeError):  # The loop has been closed.
+                    loop.call_soon_threadsafe(deliver)
+
+        arrival = loop.create_future()
         if not self._has_listener:
             loop.add_reader(self._socket, read)
-        return asyncio.wrap_future(answer, loop=loop)
+        answer.add_done_callback(on_answer)
+        return arrival
 
     def _read_until(self, answer: Future[Any]) -> Future[Any]:
         if self._reading.acquire(blocking=False):

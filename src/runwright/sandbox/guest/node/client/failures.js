@@ -47,7 +47,7 @@ export function watch(name, send) {
   if (inFlight.size === 0) batch = { first: undefined, isBeingChecked: false };
   const call = { name, batch, isSent: true };
   batch.first ??= call;
-  Error.captureStackTrace(call, watch);
+  noteStack(call);
   const promise = new CallPromise((resolve, reject) => {
     const sent = send(call);
     if (call.isSent) inFlight.add(call);
@@ -66,8 +66,8 @@ export function watch(name, send) {
 }
 
 /**
- * Gives a promise that rejects if an unchecked failure stops this call, or nothing if there is none.
- * While other calls are in flight, the code may still be waiting to check their results together.
+ * Gives a promise that rejects if an unchecked failure stops this call, or else nothing.
+ * While other calls are in flight, the code may be waiting to check their results together.
  */
 export function beforeWrite(call, mayWrite, values) {
   if (unchecked.size === 0 || inFlight.size > 0) return undefined;
@@ -134,6 +134,14 @@ export function reportUnchecked(hasFailed) {
   return left.length > 0;
 }
 
+// Every call pays for this, so it takes only the nearest frames.
+function noteStack(call) {
+  const { stackTraceLimit } = Error;
+  Error.stackTraceLimit = 2;
+  Error.captureStackTrace(call, watch);
+  Error.stackTraceLimit = stackTraceLimit;
+}
+
 function noteReply(call, reply, checks, data, withACheck) {
   const { batch } = call;
   if (call === batch.first) batch.firstReply = { reply, checks };
@@ -157,7 +165,7 @@ function noteReply(call, reply, checks, data, withACheck) {
   return reply;
 }
 
-// Calls `listener` when code first reads one of the fields or prints the object, which is then plain again.
+// Calls `listener` once, when code reads one of the fields or prints the object.
 function onCheck(object, fields, listener) {
   const restore = intercept(object, [...fields, inspect.custom], () => {
     restore();

@@ -1,13 +1,10 @@
 // The standard `fetch`, carried out by the host.
-import { watchedFetch } from "./failures.js";
 import { ask } from "./requests.js";
 
 const NO_BODY = [204, 205, 304];
 
 /** Rejects with a TypeError, whose `outcome` and `errorCode` are those of a tool's result. */
-export const fetch = watchedFetch(fetchByHost);
-
-async function fetchByHost(input, init) {
+export async function fetch(input, init) {
   const request = new Request(input, init);
   const body = Buffer.from(await request.arrayBuffer()).toString("base64");
   request.signal.throwIfAborted();

@@ -1,9 +1,11 @@
 // What a cell gets from `import { callTool, fetch, spawn, ToolError } from "runwright"`.
-import { beforeWrite, watch, watchResult } from "./failures.js";
+import { beforeWrite, watch, watchedFetch, watchResult } from "./failures.js";
+import { fetch as fetchByHost } from "./fetch.js";
 import { ask } from "./requests.js";
 
 export { ToolError } from "./failures.js";
-export { fetch } from "./fetch.js";
+
+export const fetch = watchedFetch(fetchByHost);
 
 /**
  * Call a tool by its exact names. The result has `successful`, `data` and `error`.
@@ -11,8 +13,7 @@ export { fetch } from "./fetch.js";
  */
 export function callTool(server, tool, args = {}) {
   return watch(`${server}.${tool}`, async (call) => {
-    const mayWrite = async () => !(await ask({ method: "only_reads", server, tool }).catch(() => 0));
-    const held = beforeWrite(call, mayWrite, args);
+    const held = beforeWrite(call, () => mayWrite(server, tool), args);
     if (held) await held;
     return watchResult(call, await ask({ method: "call_tool", server, tool, arguments: args }));
   });
@@ -20,5 +21,11 @@ export function callTool(server, tool, args = {}) {
 
 /** Run a task on one or more models, and give the merged answer. */
 export function spawn(task, options = {}) {
-  return watch("spawn", () => ask({ method: "spawn", task, options: { mode: "single", ...options } }));
+  const request = { method: "spawn", task, options: { mode: "single", ...options } };
+  return watch("spawn", () => ask(request));
+}
+
+// The host refuses the question for a tool that is not offered.
+async function mayWrite(server, tool) {
+  return !(await ask({ method: "only_reads", server, tool }).catch(() => false));
 }

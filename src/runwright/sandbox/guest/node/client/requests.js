@@ -18,9 +18,15 @@ function connect() {
 
 const wellFormed = (_key, value) => (typeof value === "string" ? value.toWellFormed() : value);
 
+// A replacer is slow, so it is used only for text that may have half of a surrogate pair.
+function encode(message) {
+  const text = JSON.stringify(message);
+  return text.includes("\\ud") ? JSON.stringify(message, wellFormed) : text;
+}
+
 export async function ask(request, signal) {
   const id = ++lastId;
-  const line = JSON.stringify({ type: "call", id, request }, wellFormed) + "\n";
+  const line = encode({ type: "call", id, request }) + "\n";
   socket ??= connect();
   socket.ref();
   try {
