@@ -138,6 +138,12 @@ def world(shared_world):
             f"never awaited raised ToolError: {REASON}",
             3,
         ),
+        (
+            "async def later(): await asyncio.sleep(60); await up.send()\n"
+            "async def main(): asyncio.create_task(later())\nasyncio.run(main())",
+            "later had not finished",
+            3,
+        ),
         ("asyncio.create_task(up.send(1, 2))\nawait up.look()", "raised TypeError: too many", 2),
         (
             "async def later(): await asyncio.sleep(60); await up.send()\n"

@@ -21,7 +21,7 @@ import threading
 import traceback
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CoroutineType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -36,7 +36,7 @@ READ_WITH_A_CHECK = re.compile(
     rf""".*["']data["'][\])]?\s*(,|or\b)\s*.*["']({"|".join(CHECKS)})["']"""
 )
 """Matches `data, error = result["data"], result["error"]` and its like."""
-ITERATORS = {type(iter(each)) for each in ([], (), set(), {}.values(), {}.items())}
+ITERATORS = {type(iter(each)) for each in ([0], (0,), {0}, {0: 0}.values(), {0: 0}.items())}
 CONTAINERS = (list, tuple, set, dict, asyncio.Future)
 MOST_REASON_CHARACTERS = 3000
 MOST_LISTED = 3
@@ -176,17 +176,15 @@ class Call:
     def __enter__(self) -> None:
         _in_flight[self] = None
 
-    def __exit__(self, kind: Any, *_: object) -> None:
-        # A call that the code leaves behind, for `asyncio.run` to cancel, stays on the list.
-        is_left = kind is asyncio.CancelledError and _is_called_from("_cancel_all_tasks")
-        if not is_left and kind is not GeneratorExit:
-            _in_flight.pop(self, None)
+    def __exit__(self, *_: object) -> None:
+        _in_flight.pop(self, None)
 
 
 def install() -> None:
-    """Hooks into Python, to learn of new tasks, dying threads and coroutines that never ran."""
+    """Hooks into Python, to learn of tasks, dying threads and coroutines that never ran."""
     create_task: Any = asyncio.BaseEventLoop.create_task
     warn = vars(warnings)["_warn_unawaited_coroutine"]
+    cancel_all = vars(asyncio.runners)["_cancel_all_tasks"]
     report_thread = threading.excepthook
 
     def create_child(loop: asyncio.AbstractEventLoop, *arguments: Any, **options: Any) -> Any:
@@ -201,6 +199,11 @@ def install() -> None:
         if not task._log_traceback:  # That is set until the task's exception is retrieved.
             del _tasks[task]
 
+    def end_loop(loop: asyncio.AbstractEventLoop) -> None:
+        """`asyncio.run` calls this to cancel the tasks that its coroutine has left behind."""
+        _note_unfinished(asyncio.all_tasks(loop).__contains__)
+        cancel_all(loop)
+
     def on_thread_error(ending: Any) -> None:
         if isinstance(ending.exc_value, ToolError):
             frames = traceback.extract_tb(ending.exc_traceback)
@@ -213,6 +216,7 @@ def install() -> None:
 
     asyncio.BaseEventLoop.create_task = create_child  # type: ignore[method-assign,assignment]
     vars(warnings).update(_warn_unawaited_coroutine=on_unawaited)
+    vars(asyncio.runners).update(_cancel_all_tasks=end_loop)
     threading.excepthook = on_thread_error
     sys.set_coroutine_origin_tracking_depth(1)
 
@@ -268,27 +272,13 @@ def before_write(name: str) -> None:
 
 
 def before_end() -> None:
-    """Notes the calls that the code has left running, or left in tasks that it never awaited."""
-    for call in list(_in_flight):
-        if any(map(_is_being_cancelled, _lineage(call.task))):
-            continue
-        message = f"{call.name} was still running when the code ended, and may have taken effect."
-        Failure(
-            ToolError(f"{message} {AWAIT_OR_CANCEL}", "unknown"), _origin(_coroutine_of(call.task))
-        )
-    _in_flight.clear()
+    """Notes the tasks that the code leaves unfinished, and those whose exception it never got."""
+    _note_unfinished(lambda _task: True)
     for task in list(_tasks):
-        coroutine = task.get_coro()
-        if not _is_users(coroutine) or task._must_cancel or note_if_unawaited(coroutine):
-            continue
-        if task._log_traceback and isinstance(raised := task.exception(), Exception):
+        is_unretrieved = task._log_traceback and _is_users(task.get_coro())
+        if is_unretrieved and isinstance(raised := task.exception(), Exception):
             message = f"A task that was never awaited raised {type(raised).__name__}: {raised}"
-            Failure(ToolError(message), _origin(coroutine))
-        elif _sleeps_before_a_call(task):
-            message = (
-                f"{coroutine.__name__} had not finished when the code ended. {AWAIT_OR_CANCEL}"
-            )
-            Failure(ToolError(message, "refused"), _origin(coroutine))
+            Failure(ToolError(message), _origin(task.get_coro()))
 
 
 def take_unchecked() -> list[Failure]:
@@ -331,6 +321,21 @@ def passed_on(value: Any) -> Any:
     return json.loads(encode({"value": value}))["value"] if _unchecked else value
 
 
+def _note_unfinished(is_ending: Callable[[Any], bool]) -> None:
+    def is_abandoned(task: Any) -> bool:
+        return is_ending(task) and not any(map(_is_being_cancelled, _lineage(task)))
+
+    for call in [each for each in list(_in_flight) if is_abandoned(each.task)]:
+        message = f"{call.name} was still running when the code ended, and may have taken effect."
+        error = ToolError(f"{message} {AWAIT_OR_CANCEL}", "unknown")
+        Failure(error, _origin(_coroutine_of(call.task)))
+    for task in filter(is_abandoned, list(_tasks)):
+        coroutine = task.get_coro()
+        if not note_if_unawaited(coroutine) and _sleeps_before_a_call(coroutine):
+            message = f"{coroutine.__name__} had not finished when the code ended."
+            Failure(ToolError(f"{message} {AWAIT_OR_CANCEL}", "refused"), _origin(coroutine))
+
+
 def _mark_those_awaiting_their_turn() -> None:
     """Finds the failed results in queues, and in collections that a loop is going through.
 
@@ -353,22 +358,17 @@ def _is_users(value: Any) -> bool:
     return not os.path.isabs(filename) or filename == sandbox_py.__file__
 
 
-def _sleeps_before_a_call(task: Any) -> bool:
-    """Whether the task waits in `asyncio.sleep`, in code that names a tool or `fetch`."""
-    coroutine, named = task.get_coro(), []
+def _sleeps_before_a_call(coroutine: Any) -> bool:
+    """Whether it waits in `asyncio.sleep`, in code that names a tool or `fetch`."""
+    named = []
     while _is_users(coroutine) and (frame := coroutine.cr_frame):
         named += [frame.f_globals.get(name) for name in frame.f_code.co_names]
         coroutine = coroutine.cr_await
-    if (
-        getattr(coroutine, "cr_code", None) is not asyncio.sleep.__code__
-        or task._fut_waiter is None
-    ):
+    if getattr(coroutine, "cr_code", None) is not asyncio.sleep.__code__:
         return False
-    modules = (
-        inspect.getmodule(each) for each in named if isinstance(each, (ModuleType, FunctionType))
-    )
-    is_ours = (each is not None and "sandbox_py" in each.__name__ for each in modules)
-    return not task._fut_waiter.cancelled() and any(is_ours)
+    owners = [each.__name__ for each in named if isinstance(each, ModuleType)]
+    owners += [each.__module__ for each in named if isinstance(each, FunctionType)]
+    return any("sandbox_py" in str(owner) for owner in owners)
 
 
 def _current_task() -> Any:
@@ -388,7 +388,12 @@ def _is_running(task: Any) -> bool:
 
 
 def _is_being_cancelled(task: Any) -> bool:
-    return _is_running(task) and hasattr(task, "cancelling") and task.cancelling() > 0
+    if not isinstance(task, asyncio.Task) or task.done():
+        return False
+    if hasattr(task, "cancelling"):  # Python 3.11 and later.
+        return task.cancelling() > 0
+    waiter = task._fut_waiter  # type: ignore[attr-defined]
+    return bool(task._must_cancel or (waiter and waiter.cancelled()))  # type: ignore[attr-defined]
 
 
 def _is_called_from(function: str) -> bool:

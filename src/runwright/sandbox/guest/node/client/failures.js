@@ -9,7 +9,7 @@ const RESPONSE_CHECKS = ["ok", "status", "statusText"];
 const RESPONSE_BODY = ["arrayBuffer", "blob", "body", "bytes", "formData", "json", "text"];
 // These match `const { data, error } = result` and `log(await reply.text(), reply.status)`.
 const DATA_WITH_A_CHECK =
-  /^.*\bdata\b\s*(:\s*\w+\s*)?(=[^,;]*)?(,|\?\?|\|\|)[^;}]*\b(successful|error|outcome|error_code)\b/;
+  /^.*\bdata\s*(:\s*\w+\s*)?(=[^,;]*)?(,|\?\?|\|\|)[^;}]*\b(successful|error(_code)?|outcome)\b/;
 const BODY_WITH_A_CHECK = /^.*\.(json|text)\(\)[^;\n]*\.(ok|status|statusText)\b/;
 // These parts of a URL may hold a key, so errors leave them out.
 const LOGIN_OR_QUERY = /(?<=\/\/)[^/?]*@|[?#].*/gs;
@@ -114,13 +114,13 @@ export function reportUnchecked(hasFailed) {
   for (const call of unawaited.values()) {
     if (call.failure || (hasFailed && inFlight.has(call))) continue;
     const [fate, outcome] = inFlight.has(call) ? ["may have been", "unknown"] : ["was", "ok"];
-    call.failure = [`${call.name} was called without await. It ${fate} sent all the same.`, outcome];
+    call.failure = [`${call.name} was called without await. It ${fate} sent anyway.`, outcome];
     left.push(call);
   }
   for (const call of hasFailed ? [] : inFlight) {
     if (call.failure) continue;
-    const message = `${call.name} was still running when the code ended, and may have taken effect.`;
-    call.failure = [message, "unknown"];
+    const fate = "was still running when the code ended, and may have taken effect.";
+    call.failure = [`${call.name} ${fate}`, "unknown"];
     left.push(call);
   }
   if (left.length > MOST_LISTED) console.error(`${left.length} calls were left unchecked.`);
@@ -232,5 +232,6 @@ async function startOf(response) {
 }
 
 function shorten(text, limit) {
-  return text.length <= limit ? text : `${text.slice(0, limit / 2)}\n[...]\n${text.slice(-limit / 2)}`;
+  if (text.length <= limit) return text;
+  return `${text.slice(0, limit / 2)}\n[...]\n${text.slice(-limit / 2)}`;
 }
