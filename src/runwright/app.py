@@ -169,7 +169,8 @@ class App:
         async def fetch(broker: Broker, order: JsonObject) -> JsonObject:
             return await self.network.fetch(broker, order)
 
-        return Broker(user, tools=self.tools.for_user(user), spawn=spawn, fetch=fetch)
+        tools = self.tools.for_user(user)
+        return Broker(user, tools=tools, only_reads=tools.only_reads, spawn=spawn, fetch=fetch)
 
     @cached_property
     def _runner(self) -> Runner:

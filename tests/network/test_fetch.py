@@ -57,6 +57,7 @@ async def test_the_options_shape_the_request(app, plain):
         echoes = [(await fetch(f"{PLAIN}/echo?x=1#part", **each)).json() for each in calls]
         head = await fetch(f"{PLAIN}/rates", method="HEAD")
         packed, missing = await fetch(f"{PLAIN}/packed"), await fetch(f"{PLAIN}/nothing")
+        assert missing.status == 404
         digest = await fetch(f"{PLAIN}/digest", content=bytes(range(256)) * 8000)
         length = head.headers["Content-Length"]
         return echoes, [length, head.text, packed.text, missing.ok, digest.text]

@@ -20,7 +20,7 @@ SENDERS = {
                 reply = await fetch(url, method=method, content=body, headers=AUTH | headers)
             except FetchError as error:
                 return str(error)
-            return reply.text
+            return reply.status and reply.text
     """,
     "proxy": """
         import urllib.error, urllib.request

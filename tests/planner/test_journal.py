@@ -15,7 +15,7 @@ from tests.tools.support import journaled, puppet, write_config
 pytestmark = pytest.mark.anyio
 
 POST = "await call_tool('slack', 'slack_post_message', {'channel': '#a', 'text': 'hi'})"
-SLEEP = "await call_tool('shop', 'sleep', {'seconds': 60})"
+SLEEP = "(await call_tool('shop', 'sleep', {'seconds': 60}))['outcome']"
 
 
 @pytest.fixture

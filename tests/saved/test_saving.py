@@ -115,10 +115,11 @@ async def test_an_example_must_succeed_and_gives_the_uses(app, shop):
 
 async def test_a_tool_gets_no_more_than_its_caller(app, make_app, shop):
     await save(app, "announce", ANNOUNCE)
-    assert "offers no tool 'post'" in (await call(make_app(read_only=True), "announce"))["error"]
+    refusal = (await call(make_app(read_only=True), "announce"))["error"]
+    assert "shop.post is refused by --read-only" in refusal
     denied = make_app(deny_tools="saved.announce")
     assert (await call(denied, "announce"))["error_code"] == "not_found"
-    with pytest.raises(NotFound, match="Policy denies"):
+    with pytest.raises(NotFound, match="refused by --deny-tools"):
         await denied.saved.start("ada", "announce", {})
 
     inner = "from sandbox_py import call_tool\nasync def main():\n"

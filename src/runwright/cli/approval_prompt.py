@@ -41,12 +41,16 @@ def has_terminal() -> bool:
 
 
 @contextlib.asynccontextmanager
-async def prompting(app: App, pause: Pause = contextlib.nullcontext) -> AsyncIterator[None]:
-    """Asks about the calls of the work inside. With no terminal, it says how to answer them."""
-    scope = f"command:{secrets.token_hex(8)}"
-    asking = asyncio.create_task(_keep_asking(app, scope, pause)) if app.tools.may_ask else None
+async def prompting(
+    app: App, pause: Pause = contextlib.nullcontext, *, run_id: str | None = None
+) -> AsyncIterator[None]:
+    """Asks about the calls of the work inside, or of that run. With no terminal, it says how to
+    answer them."""
+    scope = f"run:{run_id}" if run_id else f"command:{secrets.token_hex(8)}"
+    may_wait = run_id or app.tools.may_ask
+    asking = asyncio.create_task(_keep_asking(app, scope, pause)) if may_wait else None
     try:
-        with Work(scope).entered():
+        with contextlib.nullcontext() if run_id else Work(scope).entered():
             yield
     finally:
         if asking:

@@ -1,7 +1,9 @@
 """Shows a run in the terminal. What models wrote is never read as markup or terminal codes."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import TextIO
 
 from rich.console import Console, Group
@@ -10,6 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from runwright.app import App
+from runwright.cli.approval_prompt import prompting
 from runwright.models.prices import format_usd
 from runwright.runs.records import UNFINISHED, Node, RunDetail
 from runwright.store.schema import now
@@ -65,18 +68,29 @@ async def follow(app: App, run_id: str) -> None:
     if console.is_terminal:
         await _follow_live(app, run_id, console)
     else:
-        await _follow_by_lines(app, run_id)
+        async with prompting(app, run_id=run_id):
+            await _follow_by_lines(app, run_id)
 
 
 async def _follow_live(app: App, run_id: str, console: Console) -> None:
     runs, user = app.runs, app.settings.user
-    with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
-        while True:
-            run = await runs.detail(user, run_id)
-            live.update(Group(render(run), *_newest_lines(run, console)), refresh=True)
-            if run.status not in UNFINISHED:
-                return
-            await runs.wait(user, run_id, REFRESH_SECONDS)
+    live = Live(console=console, auto_refresh=False, redirect_stdout=False)
+
+    @contextlib.contextmanager
+    def paused() -> Iterator[None]:
+        live.stop()
+        yield
+        live.start()
+
+    with live:
+        async with prompting(app, paused, run_id=run_id):
+            while True:
+                run = await runs.detail(user, run_id)
+                shown = Group(render(run), *_newest_lines(run, console))
+                live.update(shown, refresh=live.is_started)
+                if run.status not in UNFINISHED:
+                    return
+                await runs.wait(user, run_id, REFRESH_SECONDS)
 
 
 def _newest_lines(run: RunDetail, console: Console) -> list[Text]:

@@ -52,6 +52,7 @@ EXPORT = re.compile(r"^export +(?:const|let|var) +(\w+) *(?::([^=\n]{1,200}))?=(
 MAGIC = re.compile(r"^[ \t]*[%!].*$", re.MULTILINE)
 LONGEST_LITERAL = 10_000
 _GUEST = "__import__('runwright_guest.tool').tool"
+_FAILURES = "__import__('runwright_guest.failures').failures"
 _LAST_VALUE = "get_ipython().last_execution_result.result"
 
 LockOf = Callable[[Installer, list[str]], Awaitable[PackageLock]]
@@ -172,7 +173,9 @@ class _NotebookRun:
         cells = _code_cells(self._document)
         inputs = inputs_by_cell(cells, order["arguments"])
         own = {key: order[key] for key in ("state", "file_bytes")}
-        if (ran := await self._python(f"{_GUEST}.begin({own!r})")).exit_code:
+        if (
+            ran := await self._python(f"{_GUEST}.begin({own!r}); {_FAILURES}.be_strict()")
+        ).exit_code:
             return self._result(ran)
         value = "None"
         for cell in cells:
@@ -185,9 +188,11 @@ class _NotebookRun:
             value = _LAST_VALUE if _is_python(cell) else repr(_last_printed(ran.stdout))
             if ran.exited:
                 break
-        report = f"{_GUEST}.end_notebook({value}, {own!r})"
+        report = f"{_GUEST}.end_notebook({_FAILURES}.end_saved_notebook({value}), {own!r})"
         publish = f"get_ipython().display_pub.publish({report})"
         ran = await self._python(publish, output=Output(self._settings.message_limit))
+        if ran.error and ran.error.name in ("ToolError", "FetchError"):
+            return self._result(ran)
         if ran.exit_code or not ran.displays:
             return self._result(ran, "The notebook's last value can't be given as JSON.\n")
         with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):

@@ -9,7 +9,6 @@ import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import partial
 from http import HTTPMethod
 from typing import Any, Protocol
@@ -19,6 +18,7 @@ from runwright.sandbox.broker import Broker, JsonObject
 from runwright.settings.hosts import HostPattern
 from runwright.tools.calls import CallRequest, refuse
 from runwright.tools.journal import Send
+from runwright.tools.policy import fits_glob
 from runwright.tools.python.names import python_name
 from runwright.tools.results import ToolResult
 
@@ -76,12 +76,8 @@ def named_in(code: str, tree: ast.Module | None) -> list[str]:
 
 
 def permits(uses: Sequence[str], server: str, tool: str) -> bool:
-    module, function = python_name(server), python_name(tool)
-    return any(
-        function == python_name(glob) or fnmatchcase(tool, glob) or fnmatchcase(function, glob)
-        for its_module, glob in tools_in(uses)
-        if its_module == module
-    )
+    module = python_name(server)
+    return any(fits_glob(tool, glob) for its, glob in tools_in(uses) if its == module)
 
 
 def covers(uses: Sequence[str], entry: str) -> bool:

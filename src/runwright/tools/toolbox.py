@@ -67,6 +67,15 @@ class Toolbox:
         call = CallRequest(server, tool, arguments)
         return await self._gate.admit(call, self._judge, step, consent)
 
+    async def only_reads(self, server: str, tool: str) -> bool:
+        """Whether a call of the tool changes nothing. Raises if the tool is not offered."""
+        found = self._servers.server(server)
+        if (listed := (await found.tool_list()).find(tool)) is None:
+            raise found.not_offered(tool)
+        if listed.read_only or found.marks_reads:
+            return listed.read_only
+        return await self._asker().only_reads(found.name, listed.name)
+
     def is_saved(self, server: str) -> bool:
         """Whether that name means the user's saved tools, and no server of their own."""
         with contextlib.suppress(RunwrightError):
