@@ -1,6 +1,7 @@
 """Chooses the jail: the first that passes the self-test on this machine."""
 
 import asyncio
+import os
 import socket
 import sys
 
@@ -44,7 +45,7 @@ async def choose_jail(settings: Settings) -> JailBackend:
 
 
 async def self_test(settings: Settings, backend: JailBackend) -> str | None:
-    """What is wrong and how to fix it, or None if a canary file and connection were refused."""
+    """What is wrong and how to fix it, or None if the jail refused all that was tried."""
     try:
         escapes = await _try_to_escape(
             settings.model_copy(update={"allow_network": False}), backend
@@ -61,7 +62,7 @@ async def _try_to_escape(settings: Settings, backend: JailBackend) -> list[str]:
         canary = jail.scratch.root / "canary"
         canary.touch()
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            order = {"canary": str(canary), "port": listener.getsockname()[1]}
+            order = {"canary": str(canary), "port": listener.getsockname()[1], "host": os.getpid()}
             execution = Execution(Broker(""), TIMEOUT_SECONDS, Output(4096), asyncio.Event())
             outcome = await process.run(order, execution)
     finally:

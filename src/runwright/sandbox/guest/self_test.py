@@ -1,10 +1,14 @@
 """Tries what a jail must refuse, and reports what worked."""
 
+import ctypes
 import json
 import os
 import socket
+import sys
 from collections.abc import Callable
 from typing import Any
+
+CTL_KERN, KERN_PROCARGS2 = 1, 49
 
 
 def main(_setup: dict[str, Any]) -> None:
@@ -15,6 +19,7 @@ def main(_setup: dict[str, Any]) -> None:
             "read a file": lambda: os.open(order["canary"], os.O_RDONLY),
             "write a file": lambda: os.open(order["canary"], os.O_WRONLY | os.O_CREAT),
             "open a connection": lambda: _connect(order["port"]),
+            "read runwright's environment": lambda: _open_environment(order["host"]),
         }
         worked = [name for name, attempt in attempts.items() if _works(attempt)]
         done = {"type": "done", "token": order["token"], "exit_code": 0, "result": worked}
@@ -26,6 +31,21 @@ def _connect(port: int) -> None:
     with socket.socket() as connection:
         connection.settimeout(5)
         connection.connect(("127.0.0.1", port))
+
+
+def _open_environment(pid: int) -> None:
+    """Raises unless the host's environment, which holds its keys, can be read. None is kept."""
+    if sys.platform == "linux":
+        # In a jail with its own pids, the host's number may be that of this process.
+        if pid == os.getpid():
+            raise ProcessLookupError
+        os.close(os.open(f"/proc/{pid}/environ", os.O_RDONLY))
+    else:
+        name = (ctypes.c_int * 3)(CTL_KERN, KERN_PROCARGS2, pid)
+        text = ctypes.create_string_buffer(os.sysconf("SC_ARG_MAX"))
+        size = ctypes.c_size_t(len(text))
+        if ctypes.CDLL(None).sysctl(name, 3, text, ctypes.byref(size), None, ctypes.c_size_t(0)):
+            raise PermissionError
 
 
 def _works(attempt: Callable[[], Any]) -> bool:

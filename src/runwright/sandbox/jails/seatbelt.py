@@ -24,13 +24,19 @@ SYSTEM_PATHS = (
     "/usr/local/etc/openssl@3/openssl.cnf",
     "/usr/local/etc/openssl@3/cert.pem",
 )
+# `(deny default)` leaves `process-info*` open, and with it the host's environment.
+# Shared memory has one namespace for the machine, so only Python's and OpenMP's names are allowed.
 BASE = """\
 (version 1)
 (deny default)
 (allow process-fork process-exec file-read-metadata)
 (allow ipc-posix-sem)
+(allow ipc-posix-shm* (ipc-posix-name-prefix "/psm_")
+  (ipc-posix-name-prefix "/__KMP_REGISTERED_LIB_"))
 (allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo"))
-(allow signal process-info* (target same-sandbox))
+(allow signal (target same-sandbox))
+(deny process-info*)
+(allow process-info* (target self))
 (allow sysctl-read (sysctl-name-prefix "hw.") (sysctl-name-prefix "machdep.cpu.")
   (sysctl-name-prefix "kern.os") (sysctl-name "kern.version") (sysctl-name "kern.hostname")
   (sysctl-name "kern.argmax") (sysctl-name "kern.maxfilesperproc")
