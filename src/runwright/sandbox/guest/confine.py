@@ -12,6 +12,7 @@ PR_SET_SECCOMP = 22
 PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
 SECCOMP_MODE_FILTER = 2
+SECCOMP_SET_MODE_FILTER, NEW_LISTENER, WAIT_KILLABLE = 1, 8, 32
 CAPABILITY_VERSION_3 = 0x20080522
 REMOUNT_READ_ONLY = 0x1 | 0x2 | 0x20 | 0x1000  # MS_RDONLY, MS_NOSUID, MS_REMOUNT, MS_BIND
 
@@ -24,6 +25,15 @@ TRUNCATE_ABI, SCOPES_ABI = 3, 6
 SCOPE_SOCKETS_AND_SIGNALS = 3
 
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+class _Program(ctypes.Structure):
+    _fields_ = (("instructions", ctypes.c_ushort), ("code", ctypes.c_char_p))
+
+    @classmethod
+    def from_hex(cls, text: str) -> "_Program":
+        code = bytes.fromhex(text)
+        return cls(len(code) // 8, code)
 
 
 def apply(steps: Iterable[Sequence[Any]]) -> None:
@@ -50,10 +60,22 @@ def freeze_devices(_: None) -> None:
 
 
 def seccomp(program_hex: str) -> None:
-    program = ctypes.create_string_buffer(bytes.fromhex(program_hex))
-    instructions = len(program) // 8
-    description = struct.pack("HP", instructions, ctypes.addressof(program))
-    prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, description)
+    prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, ctypes.byref(_Program.from_hex(program_hex)))
+
+
+def seccomp_with_listener(rules: dict[str, Any]) -> int | None:
+    """Loads a filter, and gives the descriptor on which the calls that it suspends are reported.
+
+    Linux allows a process one listener, and some containers have taken it. Those calls then fail.
+    """
+    program = ctypes.byref(_Program.from_hex(rules["program"]))
+    # Since Linux 5.19, a call that is being answered can be kept from being interrupted.
+    for flags in (NEW_LISTENER | WAIT_KILLABLE, NEW_LISTENER):
+        listener = _libc.syscall(rules["seccomp_call"], SECCOMP_SET_MODE_FILTER, flags, program)
+        if listener >= 0:
+            return int(listener)
+    seccomp(rules["program"])
+    return None
 
 
 def landlock(rules: dict[str, Any]) -> None:

@@ -20,6 +20,7 @@ KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children"
 # Memory that was written, not address space that is reserved or mapped from a file.
 USED = re.compile(rb"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+)", re.MULTILINE)
 OWN_SHARE = re.compile(rb"^(?:Pss_Anon|Pss_Shmem|SwapPss):\s+(\d+)", re.MULTILINE)
+PROCESS_OF_THREAD = re.compile(rb"^Tgid:\s+(\d+)", re.MULTILINE)
 AVAILABLE = re.compile(rb"^MemAvailable:\s+(\d+)", re.MULTILINE)
 
 Tree = list[int]
@@ -49,6 +50,17 @@ def session_of(pid: int) -> int:
         return os.getsid(pid)
     except OSError:
         return STRAYS
+
+
+def group_of(pid: int) -> int | None:
+    with suppress(OSError):
+        return os.getpgid(pid)
+    return None
+
+
+def process_of(thread: int) -> int | None:
+    found = PROCESS_OF_THREAD.search(_read(f"/proc/{thread}/status"))
+    return int(found[1]) if found else None
 
 
 def memory_used(pids: Iterable[int], limit: int) -> int:

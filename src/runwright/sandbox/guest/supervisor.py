@@ -19,7 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from . import child, confine, processes, status
+from . import child, confine, processes, signals, status
 
 # The pause between two looks at usage. It doubles while nothing changes.
 SHORTEST_PAUSE_SECONDS = 0.01
@@ -46,7 +46,14 @@ class Unit:
     """Node adopts its own orphans, so the others are the kernel's or the plan's."""
     status: int | None
     """The descriptor of a kernel's status file."""
+    signal_listener: int | None
+    """Where its calls of `kill` are reported, if the supervisor must check them."""
     broken_limit: str | None = None
+
+    def close(self) -> None:
+        for descriptor in (self.status, self.signal_listener):
+            if descriptor is not None:
+                os.close(descriptor)
 
 
 class Members(NamedTuple):
@@ -73,7 +80,11 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         while True:
             pause = max(0, self._next_look - time.monotonic())
-            ready, _, _ = select.select([self._host.fileno(), wakeup], [], [], pause)
+            units = self._units.values()
+            listeners = {unit.signal_listener: unit for unit in units if unit.signal_listener}
+            ready, _, _ = select.select([self._host.fileno(), wakeup, *listeners], [], [], pause)
+            for listener in listeners.keys() & ready:
+                self._relay_signal(listener, listeners[listener].session)
             if wakeup in ready:
                 os.read(wakeup, 4096)
             self._reap()
@@ -91,6 +102,7 @@ class Supervisor:
             processes.send(unit.leader, signal.SIGKILL)
             with suppress(ChildProcessError):
                 os.waitpid(unit.leader, 0)
+            unit.close()
         self._units.clear()
 
         def everyone() -> list[int]:
@@ -98,6 +110,12 @@ class Supervisor:
             return [pid for trees in families for tree in trees for pid in tree]
 
         return processes.kill_all(everyone)
+
+    def _relay_signal(self, listener: int, session: int) -> None:
+        def find_own() -> list[int]:
+            return [pid for part in self._members(session) for pid in part]
+
+        signals.answer(listener, self._setup["signal_filter"]["kill_call"], find_own)
 
     def _take_orders(self) -> bool:
         data, streams, _, _ = socket.recv_fds(self._host, 1 << 16, MOST_STREAMS)
@@ -133,14 +151,16 @@ class Supervisor:
             raise SystemExit("A process of the previous plan could not be ended.")
         streams = [self._streams.popleft() for _ in range(order["streams"])]
         variables = self._open_proxy_port(order["unit"]) if order.get("proxy") else {}
-        pid = os.fork()
+        signal_filter = self._setup["signal_filter"]
+        pid, listener = signals.fork(signal_filter) if signal_filter else (os.fork(), None)
         if pid == 0:
             self._setup["environment"].update(variables)
             child.become(order, self._setup, streams)
         status_file = streams.pop() if len(streams) == status.DESCRIPTOR else None
         for stream in streams:
             os.close(stream)
-        self._units[order["unit"]] = Unit(order["unit"], pid, pid, "entry" in order, status_file)
+        unit = Unit(order["unit"], pid, pid, "entry" in order, status_file, listener)
+        self._units[unit.id] = unit
         self._tell(event="spawned")
 
     def _open_proxy_port(self, unit: int) -> dict[str, str]:
@@ -227,9 +247,7 @@ class Supervisor:
             unit.leader = snapshot[0]
         else:
             self._kill(unit.session, "snapshot")
-            del self._units[unit.id]
-            if unit.status is not None:
-                os.close(unit.status)
+            self._units.pop(unit.id).close()
         self._tell(
             event="exited", unit=unit.id, code=code, limit=unit.broken_limit, snapshot=has_snapshot
         )

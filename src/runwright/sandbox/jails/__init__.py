@@ -20,6 +20,8 @@ class Confinement:
     """What each process that it starts applies, before any guest code runs."""
     python_path: list[Path] = field(default_factory=list)
     """Folders of modules by which every Python in the jail adapts to it."""
+    signal_filter: dict[str, Any] | None = None
+    """Set if guests' signals must go through the supervisor. See `guest/signals.py`."""
     temp: Path | None = None
     """Where guests find their temporary folder, if not at its own path."""
     has_own_loopback: bool = False

@@ -41,11 +41,17 @@ class Landlock:
 
         # The supervisor watches its children through /proc. They get a narrower domain each.
         child_steps = [rules("/proc/self", *MACHINE_FACTS)]
-        if abi < SCOPES_ABI:
-            child_steps.append(("seccomp", seccomp.signal_filter()))
-        syscalls = seccomp.shared_host_filter(access.network, guard_truncate=abi < TRUNCATE_ABI)
+        relays_signals = abi < SCOPES_ABI
+        syscalls = seccomp.shared_host_filter(
+            access.network, guard_truncate=abi < TRUNCATE_ABI, guard_ioctls=not relays_signals
+        )
         supervisor_steps = [("drop_privileges", None), rules("/proc"), ("seccomp", syscalls)]
-        return Confinement([], supervisor_steps, child_steps, [GUEST_CODE / "landlock"])
+        return Confinement(
+            supervisor_steps=supervisor_steps,
+            child_steps=child_steps,
+            python_path=[GUEST_CODE / "landlock"],
+            signal_filter=seccomp.signal_filter() if relays_signals else None,
+        )
 
 
 def _around(hidden: Path, paths: Sequence[Path]) -> Iterator[str]:

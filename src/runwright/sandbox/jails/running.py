@@ -201,6 +201,7 @@ class RunningJail:
                 "order": "setup",
                 "supervisor_steps": confinement.supervisor_steps,
                 "child_steps": confinement.child_steps,
+                "signal_filter": confinement.signal_filter,
                 "directory": str(settings.workdir or work),
                 "environment": variables | for_clients,
                 "python": environment.python and str(environment.python.executable),

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from runwright.errors import Unavailable
+from runwright.sandbox.guest.confine import NEW_LISTENER
 
 LOW_32_BITS = 0xFFFFFFFF
 CLONE_NEWUSER = 0x10000000
@@ -42,7 +43,8 @@ EXTENDED_ATTRIBUTES = """
     getxattr lgetxattr listxattr llistxattr
 """
 TERMINAL_IOCTLS = range(0x5400, 0x5500)
-SIGNALS = "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo pidfd_send_signal"
+RELAYED_SIGNALS = "kill tkill tgkill"
+OTHER_SIGNALS = "rt_sigqueueinfo rt_tgsigqueueinfo pidfd_send_signal"
 F_SETOWN, F_SETOWN_EX = 8, 15
 
 
@@ -60,6 +62,14 @@ class _Filter:
     def refuse(self, calls: str | range, *conditions: Any, error: int = errno.EPERM) -> None:
         for call in calls.split() if isinstance(calls, str) else calls:
             self._rules.add_rule(self._library.ERRNO(error), call, *conditions)
+
+    def suspend(self, calls: str) -> None:
+        """These wait for an answer from whoever holds the filter's listener."""
+        for call in calls.split():
+            self._rules.add_rule(self._library.NOTIFY, call)
+
+    def number(self, call: str) -> int:
+        return int(self._library.resolve_syscall(self._library.Arch.NATIVE, call))
 
     def argument(self, index: int, comparison: str, *values: int) -> Any:
         return self._library.Arg(index, getattr(self._library, comparison), *values)
@@ -82,14 +92,13 @@ def namespaced_filter(network: bool) -> str:
 
 
 @cache
-def shared_host_filter(network: bool, *, guard_truncate: bool) -> str:
+def shared_host_filter(network: bool, *, guard_truncate: bool, guard_ioctls: bool) -> str:
     """For Landlock, where the guest shares the host's files and network."""
     rules = _common({socket.AF_INET, socket.AF_INET6} if network else set())
     rules.refuse(FILE_METADATA)
     rules.refuse(EXTENDED_ATTRIBUTES, error=errno.EOPNOTSUPP)
-    # File systems take ioctls on files opened for reading: flags, versions, encryption.
-    for beyond in (("LT", TERMINAL_IOCTLS.start), ("GE", TERMINAL_IOCTLS.stop)):
-        rules.refuse("ioctl", rules.argument(1, *beyond), error=errno.ENOTTY)
+    if guard_ioctls:
+        _refuse_file_ioctls(rules)
     if guard_truncate:
         rules.refuse("truncate")
         for call, flags in (("open", 1), ("openat", 2)):
@@ -99,13 +108,25 @@ def shared_host_filter(network: bool, *, guard_truncate: bool) -> str:
 
 
 @cache
-def signal_filter() -> str:
-    """For kernels whose Landlock can't keep signals inside the jail: no signals at all."""
+def signal_filter() -> dict[str, Any]:
+    """For guests whose Landlock can't keep signals inside the jail: the supervisor checks each."""
     rules = _Filter()
-    rules.refuse(SIGNALS)
+    rules.suspend(RELAYED_SIGNALS)
+    rules.refuse(OTHER_SIGNALS)
     for command in (F_SETOWN, F_SETOWN_EX):
         rules.refuse("fcntl", rules.bits(1, command))
-    return rules.compiled()
+    # With a listener of its own, a guest could answer its own calls.
+    rules.refuse("seccomp", rules.bits(1, NEW_LISTENER, NEW_LISTENER))
+    # The supervisor answers by ioctl, so this rule can't be in the filter that it shares.
+    _refuse_file_ioctls(rules)
+    numbers = {f"{call}_call": rules.number(call) for call in ("seccomp", "kill")}
+    return {"program": rules.compiled(), **numbers}
+
+
+def _refuse_file_ioctls(rules: _Filter) -> None:
+    """File systems take ioctls on files opened for reading: flags, versions, encryption."""
+    for beyond in (("LT", TERMINAL_IOCTLS.start), ("GE", TERMINAL_IOCTLS.stop)):
+        rules.refuse("ioctl", rules.argument(1, *beyond), error=errno.ENOTTY)
 
 
 def _common(socket_families: set[int]) -> _Filter:
