@@ -16,6 +16,7 @@ import multiprocessing.heap
 import os
 import resource
 import shutil
+import stat
 import sys
 from importlib.machinery import PathFinder
 from types import SimpleNamespace
@@ -42,13 +43,30 @@ def _unlink(name: str) -> None:
 
 
 def _chmod(path: Any, mode: int, **options: Any) -> None:
-    """Libraries such as joblib lock up their temporary files, which are private here already."""
+    """Skips a call that would change nothing, or only lock up a temporary file, as joblib's do."""
+    present = stat.S_IMODE(os.stat(path, **options).st_mode)
     temp = os.path.realpath(os.environ.get("TMPDIR", "."))
     is_temporary = not isinstance(path, int) and os.path.realpath(os.fsdecode(path)).startswith(
         temp + os.sep
     )
-    if not is_temporary or mode & ~os.stat(path, **options).st_mode:
+    if stat.S_IMODE(mode) != present and (not is_temporary or stat.S_IMODE(mode) & ~present):
         _real_chmod(path, mode, **options)
+
+
+def _copy_mode(source: Any, target: Any, *, follow_symlinks: bool = True) -> None:
+    """A mode can be given only to a new file, so a target with another mode is written anew."""
+    wanted, present = os.stat(source, follow_symlinks=follow_symlinks).st_mode, os.lstat(target)
+    if wanted == present.st_mode or not (stat.S_ISREG(wanted) and stat.S_ISREG(present.st_mode)):
+        return
+    draft = os.path.join(os.path.dirname(os.fsdecode(target)), f".copy-{os.urandom(8).hex()}")
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, stat.S_IMODE(wanted))
+    try:
+        with open(descriptor, "wb") as new, open(target, "rb") as old:
+            shutil.copyfileobj(old, new)
+    except BaseException:
+        os.unlink(draft)
+        raise
+    os.replace(draft, target)
 
 
 class SemLock:
@@ -130,7 +148,7 @@ class _PsutilFinder:
 
 sys.meta_path.insert(0, _PsutilFinder())
 vars(os).update(chmod=functools.partial(_chmod))  # In a class, it mustn't become a method.
-vars(shutil).update(copymode=lambda *_, **__: None, copystat=lambda *_, **__: None)
+vars(shutil).update(copymode=_copy_mode, copystat=_copy_mode)
 vars(_multiprocessing).update(SemLock=SemLock, sem_unlink=_unlink)
 vars(_posixshmem).update(shm_open=_shm_open, shm_unlink=_unlink)
 multiprocessing.heap.Arena._dir_candidates = []  # type: ignore[attr-defined]
