@@ -51,7 +51,8 @@ PROGRAMS = {
     "detached group": (
         "child = subprocess.Popen('sleep 600 & echo; wait', shell=True, stdout=-1,"
         " start_new_session=True)\n"
-        "child.stdout.readline(); os.killpg(child.pid, 9); print(child.stdout.read(), child.wait())",
+        "child.stdout.readline(); os.killpg(child.pid, 9)\n"
+        "print(child.stdout.read(), child.wait())",
         "b'' -9",
     ),
     "own group": (
@@ -66,7 +67,8 @@ PROGRAMS = {
         "[1, 1]",
     ),
     "errors": (
-        "child = sleeper(); print(outcome(os.kill, child.pid, 0), outcome(os.kill, child.pid, 99))\n"
+        "child = sleeper()\n"
+        "print(outcome(os.kill, child.pid, 0), outcome(os.kill, child.pid, 99))\n"
         "child.kill(); child.wait(); print(outcome(os.kill, child.pid, 0))",
         "None OSError\nProcessLookupError",
     ),
@@ -162,7 +164,8 @@ rules.load()
 landlock.kernel_abi = lambda: 4
 async def main():
     sandbox = Sandbox(load_settings(home=sys.argv[1], sandbox="landlock"))
-    plan = await sandbox.run_plan("import os; print(1); os.kill(os.getppid(), 0)", broker=Broker(""))
+    source = "import os; print(1); os.kill(os.getppid(), 0)"
+    plan = await sandbox.run_plan(source, broker=Broker(""))
     await sandbox.aclose()
     print(json.dumps([plan.logs, plan.error]))
 asyncio.run(main())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import io
 import os
@@ -9,6 +10,8 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from pathlib import PurePath
+from types import FunctionType, ModuleType
 from typing import Any
 
 from .. import tracebacks
@@ -20,6 +23,9 @@ from .frontend import Frontend
 from .shell import create_shell
 from .snapshots import Snapshots
 from .variables import VariableStore
+
+# These variables go last at an orderly end, since a finalizer is likely to use them.
+DEFINITIONS = (ModuleType, type, FunctionType, str, PurePath)
 
 
 class Kernel:
@@ -73,11 +79,29 @@ class Kernel:
 
     def _on_exit(self, order: dict[str, Any]) -> None:
         self._snapshots.save()
-        for value in list(self._shell.user_ns.values()):
-            with suppress(Exception):  # As at the end of a script.
-                if isinstance(value, io.IOBase):
-                    value.flush()
-        os._exit(0)
+        try:
+            self._close_files()
+        finally:
+            os._exit(0)
+
+    def _close_files(self) -> None:
+        """Does what the end of a script does, since no handle comes back to finish its file."""
+        variables = self._shell.user_ns
+        for stream in [each for each in variables.values() if issubclass(type(each), io.IOBase)]:
+            with suppress(Exception):
+                stream.flush()
+        atexit.unregister(self._shell.atexit_operations)
+        if workers := sys.modules.get("multiprocessing.util"):
+            atexit.unregister(workers._exit_function)  # It would wait for idle workers.
+        atexit._run_exitfuncs()
+        self._shell.displayhook.flush()
+        self._shell.user_ns_hidden.clear()
+        self._shell.last_execution_result = sys.last_value = sys.last_traceback = None
+        for kept in (DEFINITIONS, ModuleType):
+            for name in reversed(list(variables)):
+                if not issubclass(type(variables.get(name)), kept) and name != "__builtins__":
+                    variables.pop(name, None)
+            gc.collect()
 
     def _interrupt(self, *_: object) -> None:
         if self._in_cell:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import io
 import marshal
 import sys
 from contextlib import suppress
@@ -12,6 +11,8 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
+
+from . import handles
 
 # Sharing one of these between variables can't be noticed.
 IMMUTABLE = frozenset(
@@ -25,11 +26,17 @@ FUNCTION_ATTRIBUTES = (
 CachedFunction = type(functools.cache(len))
 
 
+class LiveObject(TypeError):
+    pass
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, protocol=5)
         self.mutable: dict[int, object] = {}
         """All that was pickled and can change, by id. Variables that share one are aliases."""
+        self.files: set[str] = set()
+        """The files that the pickled objects could write by themselves."""
 
     def persistent_id(self, value: object) -> None:
         if type(value) not in IMMUTABLE and _has_identity(value):
@@ -54,8 +61,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return importlib.import_module, (value.__name__,)
         if kind.__module__.startswith("polars.") and (in_pieces := _reduce_polars(value)):
             return in_pieces
-        if _is_live(value):
-            raise TypeError(f"A {kind.__name__} is live.")
+        if not issubclass(kind, (type, ModuleType)):
+            if handles.is_handle(value):
+                raise LiveObject(kind.__name__)
+            self.files |= handles.files_of(value)
         return super().reducer_override(value)
 
 
@@ -65,15 +74,6 @@ def _has_identity(value: object) -> bool:
     if issubclass(kind, (type, FunctionType)):
         return value.__module__ == "__main__"
     return not (callable(value) or kind is ModuleType or kind.__module__ == "numpy.dtypes")
-
-
-def _is_live(value: object) -> bool:
-    """These would pickle, but as a copy of a file's contents or as a descriptor's number."""
-    kind = type(value)
-    if issubclass(kind, (io.StringIO, io.BytesIO)) or value is sys.stdout or value is sys.stderr:
-        return False
-    is_mapped = kind.__name__ == "memmap" and getattr(value, "filename", None) is not None
-    return is_mapped or hasattr(kind, "fileno")
 
 
 def _reduce_polars(value: Any) -> Any:

@@ -7,6 +7,7 @@ disk and exits when the kernel has ended, or has been idle for a moment.
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import ctypes
 import gc
 import mmap
@@ -18,9 +19,11 @@ import sys
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any, NoReturn
 
 from ..status import Status
@@ -35,6 +38,8 @@ PAUSE_SECONDS = 1
 LONG_PAUSE_FACTOR = 20
 STUCK_SECONDS = 3
 NAME_BYTES = 1024
+# The clock that dates files. Linux's lags the usual one by up to a tick.
+FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
 
 _libc_with_gil = ctypes.PyDLL(None)
 
@@ -44,7 +49,7 @@ class Snapshots:
         self._status = status
         self._variables = variables
         self._pipe: tuple[int, int] | None = None
-        """Wakes the snapshot. Older Landlock lets a guest send no signals."""
+        """Wakes the snapshot, also when the kernel ends."""
         self._is_current = True
         self._seconds_at_stake = 0.0
 
@@ -120,14 +125,15 @@ class Snapshots:
             os.setpgid(0, 0)
             os.dup2(wake_up, 0)
             os.closerange(1, highest + 100)  # Other threads may have opened some more.
+            taken = time.time_ns(), time.clock_gettime_ns(FILE_CLOCK)
             if pid := os.fork():
                 self._status.snapshot = pid
             else:
-                self._sleep_then_write(seed)
+                self._sleep_then_write(seed, *taken)
         finally:
             os._exit(0)
 
-    def _sleep_then_write(self, seed: Any) -> None:
+    def _sleep_then_write(self, seed: Any, exact_ns: int, file_clock_ns: int) -> None:
         me = os.getpid()
 
         def is_wanted() -> bool:
@@ -136,10 +142,12 @@ class Snapshots:
         # If a write fails in a pause, as on a full disk, it is tried again at the kernel's end.
         while True:
             has_ended = not os.read(0, 4096)
-            if not is_wanted() or self._write(seed, is_wanted) or has_ended:
+            # A cell that crashed may have written a file within the snapshot's own tick.
+            taken_ns = file_clock_ns if has_ended else exact_ns
+            if not is_wanted() or self._write(seed, taken_ns, is_wanted) or has_ended:
                 return
 
-    def _write(self, seed: Any, is_wanted: Any) -> bool:
+    def _write(self, seed: Any, taken_ns: int, is_wanted: Any) -> bool:
         """Pickling runs the objects' own code. One that crashes or hangs it is left out."""
         for number in (signal.SIGCHLD, signal.SIGALRM):
             signal.signal(number, signal.SIG_DFL)
@@ -161,7 +169,8 @@ class Snapshots:
                     random.setstate(seed)
                     # OpenMP, as in LightGBM, would wait for the main thread's team, which is gone.
                     thread = ThreadPoolExecutor(1)
-                    thread.submit(self._variables.save, started, skipped, on_progress).result()
+                    save = self._variables.save
+                    thread.submit(save, taken_ns, started, skipped, on_progress).result()
                     os._exit(0)
                 finally:
                     os._exit(1)
@@ -198,13 +207,20 @@ def _heap_bytes() -> int:
 
 
 def _thread_locals() -> list[Any]:
-    """Every thread's values of every `threading.local`."""
+    """Every thread's context variables, and its values of every `threading.local`."""
     kinds = [threading.local]
     for kind in kinds:
         kinds += kind.__subclasses__()
     found = [each for each in gc.get_referrers(*kinds) if isinstance(each, threading.local)]
     tables = [each for each in gc.get_referents(*found) if isinstance(each, dict)]
-    return [list(table.values()) for table in tables]
+    contexts = _contexts(frozenset(each.native_id for each in threading.enumerate()))
+    return [*(list(table.values()) for table in tables), *(each() for each in contexts)]
+
+
+@lru_cache(maxsize=1)
+def _contexts(_threads: frozenset[int | None]) -> list[weakref.ref[contextvars.Context]]:
+    """Searches the whole heap, which is slow, so it is done only when the threads have changed."""
+    return [weakref.ref(each) for each in gc.get_objects() if type(each) is contextvars.Context]
 
 
 def _may_fork() -> bool:

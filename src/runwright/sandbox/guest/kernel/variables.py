@@ -18,10 +18,12 @@ import pickle
 import random
 import re
 import shutil
+import stat
 import sys
+import tempfile
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
@@ -41,6 +43,12 @@ GENERATORS = {
 }
 PROCESS = "(process)"
 """The group that holds the working folder, the seeds and the like."""
+# Python's audit events that change a file, each with the places of its paths among the arguments.
+FILE_CHANGES = {
+    **dict.fromkeys(("open", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"), (0,)),
+    "os.rename": (0, 1),
+    "sqlite3.connect": (0,),
+}
 
 
 class TooLarge(Exception):
@@ -58,6 +66,8 @@ class VariableStore:
         self._cells: set[str] = set()
         self._ignored: set[object] = set()
         """Every cell adds to the shell's own names, so each is matched only once."""
+        self._withheld: list[object] = []
+        """What was loaded but must not be used. Freeing it would run its finalizers."""
         self._first_environment = dict(os.environ)
         self._first_path = list(sys.path)
         self._first_folder = os.getcwd()
@@ -68,10 +78,13 @@ class VariableStore:
         self._cells.add(name)
         self._write_last_cell()
 
-    def save(self, started: float, skipped: set[str], on_progress: Callable[[str], None]) -> None:
-        """For a snapshot. What is skipped, or can't be pickled within the limits, is lost."""
+    def save(
+        self, taken_ns: int, started: float, skipped: set[str], on_progress: Callable[[str], None]
+    ) -> None:
+        """Writes a snapshot's variables. What is skipped, or can't be pickled in time, is lost."""
         fcntl.flock(open_out_of_reach(self._folder, os.O_RDONLY), fcntl.LOCK_EX)
         self._remove_sets(but=self._read("index").get("set"))
+        _keep_writes_within(self._folder)
         values = {PROCESS: self._process_state(), **self._variables()}
         writer = _SetWriter(self._folder / uuid.uuid4().hex, self._size_limit, on_progress)
         for name, value in values.items():
@@ -86,6 +99,8 @@ class VariableStore:
             "set": writer.folder.name,
             "groups": writer.finish(),
             "over_limit": writer.over_limit,
+            "files": writer.files,
+            "taken_ns": taken_ns,
         }
         on_progress("")
         (self._folder / "draft").write_text(json.dumps(index))
@@ -100,7 +115,7 @@ class VariableStore:
             index = {}
         for group, members in index.get("groups", {}).items():
             if PROCESS in members or set(members) & set(names):
-                self._load_group(self._folder / index["set"] / group, names, is_retry)
+                self._load_group(self._folder / index["set"] / group, names, index, is_retry)
         self._serial, self._cell = index.get("serial", 0), index.get("cell", "")
         self._shell.execution_count = last.get("execution_count", 1)
         self._write_last_cell()
@@ -114,7 +129,9 @@ class VariableStore:
         }
         return report if names else None
 
-    def _load_group(self, folder: Path, names: list[str], is_retry: bool) -> None:
+    def _load_group(
+        self, folder: Path, names: list[str], index: dict[str, Any], is_retry: bool
+    ) -> None:
         # If the mark is still there, this pickle has ended the last kernel.
         mark = folder.with_suffix(".loading")
         if is_retry and mark.exists():
@@ -122,11 +139,34 @@ class VariableStore:
         with suppress(OSError):
             mark.touch()
         with suppress(Exception, SystemExit):
-            values = pickle.load(io.BufferedReader(PartsReader(folder)))
-            if PROCESS in values:
-                self._restore_process(values[PROCESS])
-            self._shell.user_ns.update({key: values[key] for key in values if key in names})
+            # If the load fails halfway, the unpickler's memo holds what it has made.
+            self._withheld.append(
+                loader := pickle.Unpickler(io.BufferedReader(PartsReader(folder)))
+            )
+            for name, value in loader.load().items():
+                if name == PROCESS:
+                    self._restore_process(value)
+                elif name in names and not self._is_stale(name, value, index):
+                    self._shell.user_ns[name] = value
+                else:
+                    self._withheld.append(value)
+            self._withheld = [each for each in self._withheld if each is not loader]
         mark.unlink(missing_ok=True)
+
+    def _is_stale(self, name: str, value: object, index: dict[str, Any]) -> bool:
+        """Whether this variable could write over a file that has changed since the snapshot."""
+        if "files" in index:
+            return _has_changed(index["files"].get(name, ()), index["taken_ns"])
+        # Up to 0.2.0, handles were stored and files weren't noted. Pickling again finds both.
+        from .pickling import LiveObject, Pickler
+
+        with open(os.devnull, "wb") as nowhere:
+            pickler = Pickler(nowhere)
+            try:
+                pickler.dump(value)
+            except Exception as error:
+                return isinstance(error, LiveObject)
+        return _has_changed(pickler.files, (self._folder / "index").stat().st_mtime_ns)
 
     def _variables(self) -> dict[str, Any]:
         hidden, absent = self._shell.user_ns_hidden, object()
@@ -213,6 +253,32 @@ class VariableStore:
                 shutil.rmtree(entry, ignore_errors=True)
 
 
+def _has_changed(paths: Iterable[str], since_ns: int) -> bool:
+    for path in paths:
+        with suppress(OSError, ValueError):
+            facts = os.stat(path)
+            if stat.S_ISREG(facts.st_mode) and facts.st_mtime_ns >= since_ns:
+                return True
+    return False
+
+
+def _keep_writes_within(folder: Path) -> None:
+    """Refuses this process's other writes: an object that is pickled may save its old state."""
+    tempfile.tempdir = tempfile.mkdtemp(dir=folder)
+
+    def check(event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in FILE_CHANGES or (event == "open" and not arguments[2] & os.O_ACCMODE):
+            return
+        if event in ("os.remove", "os.rmdir") and arguments[1] != -1:
+            return  # This is a step of `shutil.rmtree`, whose folder has been checked.
+        for path in (arguments[place] for place in FILE_CHANGES[event]):
+            is_file = not isinstance(path, int) and path not in (os.devnull, ":memory:")
+            if is_file and not Path(os.path.abspath(os.fsdecode(path))).is_relative_to(folder):
+                raise PermissionError(f"A snapshot may not change {path}.")
+
+    sys.addaudithook(check)
+
+
 class _SetWriter:
     """Pickles each variable alone, and then again together with those that share an object."""
 
@@ -220,6 +286,8 @@ class _SetWriter:
         folder.mkdir()
         self.folder = folder
         self.over_limit: list[str] = []
+        self.files: dict[str, list[str]] = {}
+        """For each variable, the files that its objects could write by themselves."""
         self._room = size_limit
         self._on_progress = on_progress
         self._groups: list[_Group] = []
@@ -229,9 +297,12 @@ class _SetWriter:
 
     def add(self, name: str, value: object) -> None:
         group = _Group({name: value})
-        mutable = {} if id(value) in self._group_of else self._write(group)
+        holder = self._group_of.get(id(value))
+        mutable = {} if holder and not holder.files else self._write(group)
         if mutable is None:
             return
+        if group.files:
+            self.files[name] = list(group.files)
         self._kept.append(mutable)
         self._groups.append(group)
         for key in (id(value), *mutable):
@@ -273,7 +344,7 @@ class _SetWriter:
             if isinstance(error, TooLarge):
                 self.over_limit += group.values
             return None
-        group.size = parts.size
+        group.size, group.files = parts.size, pickler.files
         self._room -= group.size
         return pickler.mutable
 
@@ -288,6 +359,7 @@ class _Group:
         self.name = uuid.uuid4().hex[:12]
         self.values = values
         self.size = 0
+        self.files: set[str] = set()
         self.parent: _Group | None = None
         self.is_outdated = False
 

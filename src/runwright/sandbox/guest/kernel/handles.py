@@ -1,0 +1,180 @@
+"""Tells values from objects that stand for a file, and so could write old state over it.
+
+Many such objects pickle without complaint. They are told by their class's methods and by the
+paths among their attributes, since calling a method to find out could do the damage.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import mmap
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import PurePath
+from types import CodeType, FunctionType, MemberDescriptorType
+from typing import Any
+
+CLOSING_METHODS = ("close", "aclose", "__exit__", "__aexit__", "__del__")
+PICKLING_METHODS = ("__getstate__", "__reduce__", "__reduce_ex__")
+# The names by which Python code reaches a file.
+FILE_CALL = re.compile(
+    r"(fd)?open|connect|write(lines|_\w+)?|dump|save(z\w*|txt|fig)?|truncate|rmtree|copyfile"
+    r"|to_(csv|json|parquet|pickle|excel|sql|feather|hdf)|tofile"
+)
+PATH_ATTRIBUTE = re.compile(r"(.*_)?(file_?(name|path)?|fname|path|dir|directory|folder)", re.I)
+FILE_NAME = re.compile(r"[^@:\n]*\w\.[A-Za-z]\w{0,7}")
+LIBRARY_CODE = re.compile(r"/(site-packages|dist-packages|lib/python[\d.]+)/")
+LONGEST_PATH = 1024
+
+
+def is_handle(value: object) -> bool:
+    """Whether it has a descriptor, maps a file, or has work to do on a file when it is closed."""
+    kind = type(value)
+    if issubclass(kind, (io.StringIO, io.BytesIO)) or value is sys.stdout or value is sys.stderr:
+        return False
+    if _is_handle_class(kind) or _is_mapped(value):
+        return True
+    # Its `close` may leave the work to another object, or to C.
+    return _is_closable(kind) and any(
+        PATH_ATTRIBUTE.fullmatch(name) or os.path.isfile(path) for name, path in _texts(value)
+    )
+
+
+def files_of(value: object) -> set[str]:
+    """The files that its methods could write without being given a path. They may not exist."""
+    kind = type(value)
+    if (fixed := _fixed_files(kind)) is None:
+        return set()
+    own = {
+        path
+        for name, path in _texts(value)
+        if _is_used_with_files(kind, name) and (PATH_ATTRIBUTE.fullmatch(name) or _is_file(path))
+    }
+    return {*own, *fixed, *(os.path.join(f, n) for f in filter(os.path.isdir, own) for n in fixed)}
+
+
+@cache
+def _is_handle_class(kind: type) -> bool:
+    # A finalizer frees something that a plain copy of the attributes doesn't own.
+    if hasattr(kind, "fileno") or (hasattr(kind, "__del__") and not _pickles_itself(kind)):
+        return True
+    closing = [_members(kind).get(name) for name in CLOSING_METHODS]
+    return _uses_files(_reach(kind, closing))
+
+
+@cache
+def _is_closable(kind: type) -> bool:
+    """A class that defines its own pickling, as an image does, is trusted to make a safe copy."""
+    methods = map(_members(kind).get, CLOSING_METHODS)
+    return any(map(callable, methods)) and not _pickles_itself(kind)
+
+
+def _pickles_itself(kind: type) -> bool:
+    defined = {name for base in kind.__mro__[:-1] for name in vars(base)}
+    return kind in copyreg.dispatch_table or not defined.isdisjoint(PICKLING_METHODS)
+
+
+def _is_mapped(value: Any) -> bool:
+    """True for an array whose writes go to a file. A copy of it would drop them in silence."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not issubclass(type(value), numpy.ndarray):
+        return False
+    if isinstance(value, numpy.memmap) and value.filename is not None:
+        return True
+    base = value
+    while isinstance(base, (numpy.ndarray, memoryview)):
+        base = base.obj if isinstance(base, memoryview) else base.base
+    return isinstance(base, mmap.mmap) and value.flags.writeable
+
+
+@cache
+def _fixed_files(kind: type) -> frozenset[str] | None:
+    """The paths in the user's own methods that use a file, or None if no method at all uses one."""
+    methods = _methods(kind).values()
+    if issubclass(kind, PurePath) or not _uses_files(_reach(kind, methods)):
+        return None
+    own = (each for each in methods if not LIBRARY_CODE.search(each.__code__.co_filename))
+    reaches = filter(_uses_files, (_reach(kind, [each]) for each in own))
+    texts = {text for found in reaches for _, value in found if (text := _text(value))}
+    return frozenset(filter(_is_file, texts))
+
+
+@cache
+def _is_used_with_files(kind: type, attribute: str) -> bool:
+    """Whether a method that reads this attribute, or a caller of that method, uses a file."""
+    names, methods = {attribute}, _methods(kind)
+    for _ in range(2):
+        names |= {name for name, each in methods.items() if names & {*each.__code__.co_names}}
+    return _uses_files(_reach(kind, [methods[name] for name in names & methods.keys()]))
+
+
+def _uses_files(found: list[tuple[str, object]]) -> bool:
+    return any(map(FILE_CALL.fullmatch, {name for name, _ in found}))
+
+
+def _reach(kind: type, methods: Iterable[object]) -> list[tuple[str, object]]:
+    """The names and constants in these methods, and in the methods and functions that they name."""
+    found: list[tuple[str, object]] = [("", method) for method in methods]
+    seen = set()
+    for _, value in found:
+        if (value := _function(value)) and value not in seen:
+            seen.add(value)
+            found += [("", each) for each in value.__defaults__ or ()]
+            codes = [value.__code__]
+            for code in codes:
+                codes += [each for each in code.co_consts if type(each) is CodeType]
+                found += [("", each) for each in code.co_consts if each is not value.__doc__]
+                for scope in (_members(kind), value.__globals__):
+                    found += [(name, scope.get(name)) for name in code.co_names]
+    return found
+
+
+def _function(member: Any) -> FunctionType | None:
+    """The function under a method's decorators."""
+    if type(member) in (classmethod, staticmethod, property):
+        member = member.fget if type(member) is property else member.__func__
+    if type(member) is not FunctionType:
+        return None
+    return _function(vars(member).get("__wrapped__")) or member
+
+
+@cache
+def _methods(kind: type) -> dict[str, FunctionType]:
+    """The methods that can still run once an instance exists."""
+    members = {name: _function(each) for name, each in _members(kind).items()}
+    return {name: each for name, each in members.items() if each and not name.endswith("init__")}
+
+
+@cache
+def _members(kind: type) -> dict[str, Any]:
+    return {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
+
+
+@cache
+def _slots(kind: type) -> list[str]:
+    return [name for name, each in _members(kind).items() if type(each) is MemberDescriptorType]
+
+
+def _texts(value: object) -> Iterator[tuple[str, str]]:
+    """Its attributes that could be paths, by name."""
+    attributes = {}
+    for name in ("__dict__", *_slots(type(value))):
+        with suppress(AttributeError):
+            found = object.__getattribute__(value, name)
+            attributes.update(found if name == "__dict__" else {name: found})
+    return ((str(name), text) for name, each in attributes.items() if (text := _text(each)))
+
+
+def _text(value: object) -> str | None:
+    text = str(value) if issubclass(type(value), PurePath) else value
+    return text if type(text) is str and len(text) <= LONGEST_PATH else None
+
+
+def _is_file(text: str) -> bool:
+    """Whether it is a file, or is named like one."""
+    return bool(FILE_NAME.fullmatch(text)) or os.path.isfile(text)
