@@ -94,7 +94,8 @@ class Kernel:
         if workers := sys.modules.get("multiprocessing.util"):
             atexit.unregister(workers._exit_function)  # It would wait for idle workers.
         atexit._run_exitfuncs()
-        self._shell.displayhook.flush()
+        # IPython keeps earlier cells' values and the last error, which may hold a handle.
+        self._shell.displayhook.flush()  # type: ignore[no-untyped-call]
         self._shell.user_ns_hidden.clear()
         self._shell.last_execution_result = sys.last_value = sys.last_traceback = None
         for kept in (DEFINITIONS, ModuleType):

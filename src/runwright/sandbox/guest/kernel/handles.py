@@ -34,7 +34,7 @@ LONGEST_PATH = 1024
 
 def is_handle(value: object) -> bool:
     """Whether it has a descriptor, maps a file, or has work to do on a file when it is closed."""
-    kind = type(value)
+    kind: type = type(value)
     if issubclass(kind, (io.StringIO, io.BytesIO)) or value is sys.stdout or value is sys.stderr:
         return False
     if _is_handle_class(kind) or _is_mapped(value):
@@ -47,7 +47,7 @@ def is_handle(value: object) -> bool:
 
 def files_of(value: object) -> set[str]:
     """The files that its methods could write without being given a path. They may not exist."""
-    kind = type(value)
+    kind: type = type(value)
     if (fixed := _fixed_files(kind)) is None:
         return set()
     own = {
@@ -162,8 +162,9 @@ def _slots(kind: type) -> list[str]:
 
 def _texts(value: object) -> Iterator[tuple[str, str]]:
     """Its attributes that could be paths, by name."""
-    attributes = {}
-    for name in ("__dict__", *_slots(type(value))):
+    kind: type = type(value)
+    attributes: dict[object, object] = {}
+    for name in ("__dict__", *_slots(kind)):
         with suppress(AttributeError):
             found = object.__getattribute__(value, name)
             attributes.update(found if name == "__dict__" else {name: found})
