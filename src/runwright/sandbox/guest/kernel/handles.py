@@ -19,6 +19,7 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, MemberDescriptorType
 from typing import Any
 
+IN_MEMORY_FILES = (io.StringIO, io.BytesIO)
 CLOSING_METHODS = ("close", "aclose", "__exit__", "__aexit__", "__del__")
 PICKLING_METHODS = ("__getstate__", "__reduce__", "__reduce_ex__")
 # The names by which Python code reaches a file.
@@ -34,9 +35,9 @@ LONGEST_PATH = 1024
 
 def is_handle(value: object) -> bool:
     """Whether it has a descriptor, maps a file, or has work to do on a file when it is closed."""
-    kind: type = type(value)
-    if issubclass(kind, (io.StringIO, io.BytesIO)) or value is sys.stdout or value is sys.stderr:
+    if issubclass(type(value), IN_MEMORY_FILES) or value is sys.stdout or value is sys.stderr:
         return False
+    kind: type = type(value)
     if _is_handle_class(kind) or _is_mapped(value):
         return True
     # Its `close` may leave the work to another object, or to C.

@@ -44,12 +44,13 @@ def _unlink(name: str) -> None:
 
 def _chmod(path: Any, mode: int, **options: Any) -> None:
     """Skips a call that would change nothing, or only lock up a temporary file, as joblib's do."""
-    present = stat.S_IMODE(os.stat(path, **options).st_mode)
+    present = os.stat(path, **options).st_mode
+    is_same = stat.S_IMODE(mode) == stat.S_IMODE(present) and not stat.S_ISCHR(present)
     temp = os.path.realpath(os.environ.get("TMPDIR", "."))
     is_temporary = not isinstance(path, int) and os.path.realpath(os.fsdecode(path)).startswith(
         temp + os.sep
     )
-    if stat.S_IMODE(mode) != present and (not is_temporary or stat.S_IMODE(mode) & ~present):
+    if not is_same and (not is_temporary or mode & ~present):
         _real_chmod(path, mode, **options)
 
 
