@@ -95,7 +95,7 @@ async def test_a_waiting_cell_and_a_running_cell_can_each_be_stopped(run):
     endless = "import time; print('on'); time.sleep(99)"
     first = asyncio.create_task(run(endless, stop=stop_first, output=output))
     second = asyncio.create_task(run("print('ran')", stop=stop_second))
-    while not output.stdout.size:
+    while output.stdout.text() != "on\n":
         await asyncio.sleep(0.01)
     stop_second.set()
     assert ((await second).stopped, (await second).stdout, first.done()) == (True, "", False)
