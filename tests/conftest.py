@@ -1,6 +1,8 @@
 import contextlib
 import ctypes
+import gc
 import os
+import subprocess
 import sys
 import uuid
 
@@ -12,6 +14,7 @@ from sqlalchemy import create_engine, make_url, text
 from runwright.app import App
 from runwright.settings import Settings, load_settings, variable_names
 from tests.models.strict import strict_stand_ins  # noqa: F401
+from tests.support.forks import Forks, fork_exec
 
 PR_SET_CHILD_SUBREAPER = 36
 UNATTENDED = {"network", "planner", "saved", "tools"}
@@ -29,6 +32,12 @@ def pytest_configure():
     if sys.platform == "linux":
         # Orphans then become our children, where the leak check sees them.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    gc.disable()  # Until the tests are collected. Imports make no garbage.
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -56,10 +65,27 @@ def anyio_backend():
     return "asyncio"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def forks():
+    """On Linux, processes start as forks, unless TEST_COLD is set."""
+    with contextlib.closing(Forks()) as forks, pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "linux" and not os.environ.get("TEST_COLD"):
+            patch.setattr(subprocess, "_fork_exec", forks.fork_exec)
+        yield forks
+
+
+@pytest.fixture
+def cold_start(monkeypatch):
+    """Starts this test's processes as a user's are started, with nothing imported."""
+    monkeypatch.setattr(subprocess, "_fork_exec", fork_exec)
+
+
 @pytest.fixture(scope="module", autouse=True)
-def no_process_left_behind():
+def no_process_left_behind(forks):
     yield
-    _, alive = psutil.wait_procs(psutil.Process().children(recursive=True), timeout=10)
+    children = psutil.Process().children(recursive=True)
+    ours = [each for each in children if not forks.server or each.pid != forks.server.pid]
+    _, alive = psutil.wait_procs(ours, timeout=10)
     left = []
     for process in alive:
         with contextlib.suppress(psutil.Error):
