@@ -4,18 +4,20 @@ import gc
 import os
 import subprocess
 import sys
-import uuid
 
 import psutil
 import pytest
 from hypothesis import settings as hypothesis_settings
-from sqlalchemy import create_engine, make_url, text
+from sqlalchemy import make_url
 
 from runwright.app import App
 from runwright.settings import Settings, load_settings, variable_names
 from tests.models.strict import strict_stand_ins  # noqa: F401
 from tests.support.forks import Forks, fork_exec
+from tests.support.templates import SQLITE_TEMPLATE, migrate, postgres_database
 
+COLD = bool(os.environ.get("TEST_COLD"))
+"""Whether to do without forked processes and copied databases."""
 PR_SET_CHILD_SUBREAPER = 36
 UNATTENDED = {"network", "planner", "saved", "tools"}
 """The folders whose tests send writes with nobody there to approve them."""
@@ -67,16 +69,16 @@ def anyio_backend():
 
 @pytest.fixture(scope="session", autouse=True)
 def forks():
-    """On Linux, processes start as forks, unless TEST_COLD is set."""
     with contextlib.closing(Forks()) as forks, pytest.MonkeyPatch.context() as patch:
-        if sys.platform == "linux" and not os.environ.get("TEST_COLD"):
+        if sys.platform == "linux" and not COLD:
             patch.setattr(subprocess, "_fork_exec", forks.fork_exec)
         yield forks
 
 
 @pytest.fixture
 def cold_start(monkeypatch):
-    """Starts this test's processes as a user's are started, with nothing imported."""
+    """Makes a test's processes import and migrate everything, as on a user's first start."""
+    monkeypatch.delenv(SQLITE_TEMPLATE, raising=False)
     monkeypatch.setattr(subprocess, "_fork_exec", fork_exec)
 
 
@@ -109,19 +111,40 @@ def home(tmp_path):
     return tmp_path / "home"
 
 
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    file = tmp_path_factory.mktemp("template") / "template.db"
+    migrate(file.parent, f"sqlite:///{file}")
+    return file
+
+
+@pytest.fixture(scope="session")
+def postgres_template(tmp_path_factory):
+    with postgres_database() as url:
+        migrate(tmp_path_factory.mktemp("template"), url)
+        yield make_url(url).database
+
+
+@pytest.fixture(scope="module", autouse=True)
+def uses_templates(request):
+    """A new database is a migrated copy, except where the tests are about its migration."""
+    is_about_migration = request.path.parent.name in ("release", "store")
+    if COLD or is_about_migration or "alembic" in request.path.read_text("utf-8"):
+        yield False
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(SQLITE_TEMPLATE, str(request.getfixturevalue("sqlite_template")))
+        yield True
+
+
 @pytest.fixture
-def postgres_url():
-    """A new, empty database on the server that TEST_POSTGRES_URL names."""
+def postgres_url(request, uses_templates):
+    """A new database with no rows, on the server that TEST_POSTGRES_URL names."""
     if not os.environ.get("TEST_POSTGRES_URL"):
         pytest.skip("set TEST_POSTGRES_URL to test on Postgres")
-    server = make_url(os.environ["TEST_POSTGRES_URL"])
-    admin = create_engine(server.set(drivername="postgresql+psycopg"), isolation_level="AUTOCOMMIT")
-    name = f"test_{uuid.uuid4().hex}"
-    with admin.connect() as connection:
-        connection.execute(text(f"CREATE DATABASE {name}"))
-        yield server.set(database=name).render_as_string(hide_password=False)
-        connection.execute(text(f"DROP DATABASE {name} WITH (FORCE)"))
-    admin.dispose()
+    template = request.getfixturevalue("postgres_template") if uses_templates else "template1"
+    with postgres_database(template) as url:
+        yield url
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -34,9 +34,12 @@ LONGEST_REQUEST = 1 << 17
 
 
 def import_everything():
+    gc.disable()
+    import templates  # noqa: F401 (It listens for new databases.)
+
     import runwright
 
-    gc.disable()
+    del sys.path[0]
     modules = [each.name for each in pkgutil.walk_packages(runwright.__path__, "runwright.")]
     for name in [*LIBRARIES, *(name for name in modules if not name.startswith(LEFT_OUT))]:
         with contextlib.suppress(ImportError):  # The process that needs the module reports it.
@@ -126,7 +129,6 @@ def leave_early():
 if __name__ == "__main__":
     status = None
     atexit.register(leave_early)  # The first to be registered is the last to run.
-    del sys.path[0]
     import_everything()
     try:
         run(serve(socket.socket(fileno=int(sys.argv[1]))))
