@@ -26,6 +26,7 @@ class Forks:
     def __init__(self):
         self.server = None
         self._env = dict(os.environb)
+        self._pid = os.getpid()
         self._lock = threading.Lock()
 
     def fork_exec(self, *given):
@@ -48,7 +49,7 @@ class Forks:
             self.server.wait()
 
     def _can_run(self, program, arguments, env):
-        if program != sys.executable or not arguments:
+        if program != sys.executable or not arguments or os.getpid() != self._pid:
             return False
         differences = env.items() ^ self._env.items()
         if any(name.startswith(READ_AT_START) for name, _ in differences):
