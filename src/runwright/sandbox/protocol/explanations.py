@@ -60,7 +60,9 @@ def explain_error(jail: RunningJail, report: str) -> str | None:
     if network and NO_NETWORK.search(report):
         return f"Code here can't connect to the network, or this machine's servers. {network}"
     if jail.backend_name == "landlock" and NOT_PERMITTED.search(report):
-        sockets = "signals to other programs" + (f", and network sockets. {network}" if network else ".")
+        sockets = "signals to other programs" + (
+            f", and network sockets. {network}" if network else "."
+        )
         return (
             "Unlike bubblewrap, the Landlock jail refuses chmod, Unix sockets (as for "
             f"multiprocessing.Manager) and {sockets}"
