@@ -13,6 +13,7 @@ from tests.support.server import RUNWRIGHT, environment
 
 
 @pytest.mark.parametrize("open_stderr", [os.pipe, pty.openpty], ids=["pipe", "terminal"])
+@pytest.mark.usefixtures("cold_start")
 def test_text_is_seen_before_the_model_ends_and_a_lost_start_stays_off_stdout(home, open_stderr):
     gate = threading.Event()
     reading, writing = open_stderr()

@@ -19,7 +19,7 @@ from runwright.sandbox.service import Sandbox
 from runwright.settings import load_settings
 
 BROKER = Broker("tester")
-MEMORY_LIMIT = 300 * 2**20
+MEMORY_LIMIT = 160 * 2**20
 PROCESS_LIMIT = 16
 
 # Each is true, or gives the secret, only if it got out.

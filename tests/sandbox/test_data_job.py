@@ -26,7 +26,7 @@ print(frame.filter(polars.col("quantity") > 0).height, len(forest.predict(sample
 
 
 @pytest.mark.parametrize(
-    "megabytes", [10, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
+    "megabytes", [4, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
 )
 async def test_work_goes_on_with_its_frames_and_every_committed_row(
     jail, home, tmp_path, megabytes
@@ -47,7 +47,7 @@ async def test_work_goes_on_with_its_frames_and_every_committed_row(
         printed = "".join(each["stdout"] for each in results)
         assert printed == f"{rows}\n(48, 2)\n{rows}\n8\nTrue\nTrue\n"
 
-        killed = await run(INSERT_AND_HANG, timeout=5)
+        killed = await run(INSERT_AND_HANG, timeout=3)
         assert (killed["timedOut"], killed["restored"], killed["lost"]) == (True, True, ["con"])
         after = await run(COUNT)
         assert after["stdout"] == f"5000\n{rows} 3\n", after["stderr"]

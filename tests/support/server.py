@@ -213,6 +213,9 @@ def serve_http(home, *flags, env=None, program=RUNWRIGHT, **settings):
 async def eventually(probe):
     """The first truthy result of a function, async or not."""
     with anyio.fail_after(PATIENCE_SECONDS):
-        while not (result := await found if inspect.isawaitable(found := probe()) else found):
-            await anyio.sleep(0.05)
-    return result
+        while True:
+            started, found = time.monotonic(), probe()
+            if result := await found if inspect.isawaitable(found) else found:
+                return result
+            # A costly probe rests as long as it took, which leaves the CPU to what it waits for.
+            await anyio.sleep(min(max(time.monotonic() - started, 0.05), 1))

@@ -42,7 +42,9 @@ Promise.allSettled(requests).then((all) => {
 </script><button onclick="location = 'OUT'">Leave</button>"""
 SEALED = "null" + " refused" * 3 + " rejected" * 3
 """What `PROBE` shows if its frame has no origin and reaches nothing."""
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+# The headless shell opens a tab for an eighth of the whole browser's CPU time.
+PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser")
+CHROMIUM = next(filter(None, map(shutil.which, PROGRAMS)), None)
 LAUNCH = {
     "executable_path": CHROMIUM,
     "args": [
