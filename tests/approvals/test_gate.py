@@ -48,7 +48,8 @@ async def test_a_write_waits_goes_out_once_and_is_recorded(make_app, shop, datab
 @pytest.mark.parametrize(
     ("settings", "keys", "tool", "waits"),
     [
-        ({}, {}, "post", False),
+        ({}, {}, "post", True),
+        ({"confirm": "off"}, {}, "post", False),
         ({"confirm": "ALL"}, {}, "look", True),
         ({"confirm_tools": "shop.lo*"}, {}, "look", True),
         ({}, {"confirmTools": ["delete_row"]}, "delete-row", True),

@@ -78,7 +78,7 @@ async def test_an_agent_is_told_what_waits_and_follows_it(app, shop, home):
         new = {"type": "code", "content": script, "filename": "a.ts", "run": True}
         ids = {"sessionId": book}
         ids["cellId"] = (await agent.call("cell_create", **ids, **new))["cell"]["id"]
-        assert (await agent.call("cell_output", **ids))["state"] == "waiting"
+        assert (await agent.call("cell_output", **ids, wait=0))["state"] == "waiting"
         await agent.call("cell_stop", **ids)
         await waiting(app, 0)
     assert shop.posts == ["hi", "cell"]
@@ -90,7 +90,9 @@ async def test_a_cell_in_another_process_is_followed_too(app, shop, home):
         await app.notebooks.execute("ada", book, warm)
         ran = await agent.call("notebook_execute", sessionId=book)
         ids = {"executionId": ran["executionId"]}
-        assert ran["state"] == (await agent.call("code_result", **ids))["state"] == "waiting"
+        assert (
+            ran["state"] == (await agent.call("code_result", **ids, wait=0))["state"] == "waiting"
+        )
         await answer(app, *await waiting(app))
         assert (await agent.call("code_result", **ids, wait=60))["success"]
 

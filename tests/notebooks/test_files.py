@@ -49,7 +49,7 @@ async def test_text_and_bytes_come_back_whole_in_pages_and_a_picture_as_one(serv
         read, offset = b"", 0
         while offset is not None:
             result = await book.raw("file_get", path="f", offset=offset)
-            assert len(result.content[0].text) < 48_000
+            assert len(result.content[0].text) < 40_000
             page, offset = result.structured_content, result.structured_content["nextOffset"]
             read += (
                 page["content"].encode() if "content" in page else base64.b64decode(page["base64"])

@@ -46,11 +46,11 @@ class Book:
         return await self.call("cell_create", type="code", content=content, run=True, **more)
 
     async def wait_for(self, cell_id, **expected):
-        while (
-            not expected.items() <= (page := await self.call("cell_output", cellId=cell_id)).items()
-        ):
+        while True:
+            page = await self.call("cell_output", cellId=cell_id, wait=0)
+            if expected.items() <= page.items():
+                return page
             await asyncio.sleep(0.05)
-        return page
 
     async def start(self, content, **more):
         """A cell that is running and has printed "so far", and the call that waits for it."""

@@ -107,7 +107,7 @@ def webhook():
 
 
 async def test_a_worker_names_the_workers_that_other_schedules_need(make_app, home):
-    for settings in ({}, {"confirm": "writes"}, {"read_only": True}):
+    for settings in ({}, {"deny_tools": "a.*"}, {"read_only": True}):
         app = make_app(**settings)
         await save(app, "idle", "def main(): pass")
         made = await app.schedules.create("ada", "idle", YEARLY)
@@ -124,7 +124,7 @@ async def test_a_worker_names_the_workers_that_other_schedules_need(make_app, ho
         worker.kill()
         await worker.wait()
     (warning,) = [line for line in said if "won't fire" in line]
-    assert warning.endswith("runwright worker --confirm writes")
+    assert "--deny-tools 'a.*'" in warning
 
 
 async def test_failures_in_a_row_pause_it_and_tell_the_webhook(make_app, webhook):
@@ -187,7 +187,7 @@ async def test_a_model_needs_approval_to_schedule_and_cannot_borrow_rights(app, 
     (asked,) = await waiting(careful)
     assert ANNOUNCE in asked.arguments["code"] and await app.schedules.all("ada") == []
     await answer(careful, asked)
-    assert "--confirm writes" in (await making).notice
+    assert "runwright worker" in (await making).notice
 
     await app.schedules.create("ada", "announce", YEARLY)
     with pytest.raises(InvalidInput, match="rights that this server lacks"):

@@ -91,7 +91,7 @@ async def test_one_limit_holds_for_a_whole_result(shared):
     async with shared.connect("ada") as session:
         result = await run_cell(session.client, noisy)
         ran = result.structured_content
-        assert 40_000 < len(result.content[0].text) <= 48_000
+        assert 32_000 < len(result.content[0].text) < 40_000
         assert json.loads(result.content[0].text) == ran
         assert ran["stdout"].startswith("first") and ran["stdout"].endswith("last\n")
         assert (ran["stderr"], ran["truncated"], ran["cell"]["content"]) == ("short\n", True, noisy)
@@ -102,7 +102,7 @@ async def test_one_limit_holds_for_a_whole_result(shared):
 
         code = "print('\\t' * 50_000 + '.')\nreturn '\"' * 50_000"
         plan = await session.client.call_tool("code_run", {"code": code})
-        assert plan.structured_content["success"] and len(plan.content[0].text) <= 48_000
+        assert plan.structured_content["success"] and len(plan.content[0].text) < 40_000
 
 
 def test_the_health_check_tells_of_a_full_disk(home):
