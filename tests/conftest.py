@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import psutil
 import pytest
@@ -18,6 +19,19 @@ from tests.support.templates import SQLITE_TEMPLATE, migrate, postgres_database
 
 COLD = bool(os.environ.get("TEST_COLD"))
 """Whether to do without forked processes and copied databases."""
+LONG_FILES = (
+    "tests/approvals/test_kills.py",
+    "tests/notebooks/test_processes.py",
+    "tests/release/",
+    "tests/runs/test_recovery.py",
+    "tests/sandbox/test_contract.py",
+    "tests/sandbox/test_data_job.py",
+    "tests/sandbox/test_variables.py",
+    "tests/saved/test_schedules.py",
+    "tests/server/test_official_clients.py",
+    "tests/web/",
+)
+"""The tests that take longer than their number suggests."""
 PR_SET_CHILD_SUBREAPER = 36
 UNATTENDED = {"network", "planner", "saved", "tools"}
 """The folders whose tests send writes with nobody there to approve them."""
@@ -39,6 +53,7 @@ def pytest_configure():
 
 def pytest_collection_finish():
     gc.freeze()
+    gc.set_threshold(20_000)
     gc.enable()
 
 
@@ -54,6 +69,14 @@ def pytest_collection_modifyitems(config, items):
     dropped = [item for item in items if unwanted & {mark.name for mark in item.iter_markers()}]
     config.hook.pytest_deselected(items=dropped)
     items[:] = [item for item in items if item not in dropped]
+    if hasattr(config, "workerinput"):
+        put_long_files_first(items)
+
+
+def put_long_files_first(items):
+    """Orders the files so that no worker starts a long one when the others are nearly done."""
+    counts = Counter(item.path for item in items)
+    items.sort(key=lambda item: (not item.nodeid.startswith(LONG_FILES), -counts[item.path]))
 
 
 def pytest_sessionfinish(session):

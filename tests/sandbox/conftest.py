@@ -16,9 +16,13 @@ LINUX_JAILS = [
     "landlock",
 ]
 JAILS = LINUX_JAILS if sys.platform == "linux" else []
+SEATBELT = pytest.param("seatbelt", marks=pytest.mark.macos)
+
+in_one_jail = pytest.mark.parametrize("jail", [*JAILS[:1], SEATBELT], indirect=True)
+"""For a costly test of the kernel's own logic, in which the jail has no part."""
 
 
-@pytest.fixture(scope="module", params=[*JAILS, pytest.param("seatbelt", marks=pytest.mark.macos)])
+@pytest.fixture(scope="module", params=[*JAILS, SEATBELT])
 def jail(request):
     return request.param
 

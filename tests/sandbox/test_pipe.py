@@ -17,6 +17,7 @@ from runwright.sandbox.protocol.messages import (
     Widget,
     parse_message,
 )
+from tests.sandbox.conftest import in_one_jail
 
 TYPES = "ready clear widget display call done"
 WORDS = f"{TYPES} call_tool module_source output install spawn catch_up".split()
@@ -48,6 +49,7 @@ def test_json_that_could_not_be_stored_or_sent_on_is_refused(line):
         parse_message(line)
 
 
+@in_one_jail
 @pytest.mark.anyio
 @settings(max_examples=40)
 @given(written=st.lists(lines, min_size=1, max_size=5))

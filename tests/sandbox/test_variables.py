@@ -8,6 +8,7 @@ import duckdb
 import pytest
 
 from runwright.sandbox.broker import Broker
+from tests.sandbox.conftest import in_one_jail
 
 pytestmark = pytest.mark.anyio
 
@@ -121,6 +122,7 @@ async def test_thread_pools_work_after_a_kill(cell):
     assert failed.error.name == "ValueError" and "Exception in thread" not in failed.stderr
 
 
+@in_one_jail
 async def test_values_whose_pickling_wants_a_thread_pool_come_back(cell):
     source = """
 import numpy, polars as pl
@@ -207,9 +209,10 @@ async def test_an_idle_kernel_saves_by_itself_and_damage_costs_only_the_variable
     assert (result.value, result.lost) == ("1", ["x"]) and "are gone" in result.notice
 
 
+@in_one_jail
 async def test_with_a_large_heap_a_restore_says_which_cell_it_is_from(cell):
-    await cell("import time\nbig = bytearray(b'x') * (400 << 20); time.sleep(1)", name="load.py")
+    await cell("import time\nbig = bytearray(b'x') * (250 << 20); time.sleep(1)", name="load.py")
     await cell("cheap = 1")
     crashed = await cell(CRASH)
     assert crashed.lost == ["cheap"] and "as load.py left them" in crashed.stderr
-    assert (await cell("len(big) >> 20")).value == "400"
+    assert (await cell("len(big) >> 20")).value == "250"
