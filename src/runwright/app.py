@@ -182,7 +182,8 @@ class App:
     def _runner(self) -> Runner:
         from runwright.saved.runner import Runner
 
-        return Runner(self.settings, self.db, self.sandbox, self.tools, self.broker)
+        services = (self.settings, self.db, self.sandbox, lambda: self.notebooks)
+        return Runner(*services, self.tools, self.broker)
 
     @cached_property
     def _tool_runs(self) -> ToolRuns:

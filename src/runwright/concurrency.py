@@ -24,9 +24,6 @@ class TaskSet:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def __len__(self) -> int:
-        return len(self._tasks)
-
     def start(
         self, work: Coroutine[Any, Any, T], *, inherit_context: bool = False
     ) -> asyncio.Task[T]:
@@ -41,8 +38,11 @@ class TaskSet:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=timeout)
 
-    async def aclose(self) -> None:
-        await cancel_and_wait(*self._tasks)
+    async def aclose(self) -> int:
+        """Cancel the tasks and wait for them. Gives how many were still running."""
+        running = [task for task in self._tasks if not task.done()]
+        await cancel_and_wait(*running)
+        return len(running)
 
     def _on_done(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)

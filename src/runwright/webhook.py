@@ -1,13 +1,13 @@
 """Tells the operator's webhook that something needs a person."""
 
 import asyncio
-import contextvars
 import html
 import logging
 import re
 import uuid
 from typing import Any
 
+from runwright.concurrency import TaskSet
 from runwright.http_retries import is_transient, retry_after
 from runwright.settings import Settings
 
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 class Webhook:
     def __init__(self, settings: Settings) -> None:
         self._url = settings.webhook_url
-        self._posts: set[asyncio.Task[None]] = set()
+        self._posts = TaskSet()
 
     def send(self, event: str, user: str, text: str, **fields: Any) -> None:
         """Posts JSON in the background. Chat services show `text`. A failure is only logged."""
@@ -33,16 +33,12 @@ class Webhook:
             body = {"id": message_id, "event": event, "user": user, **_for_chat(text), **fields}
             if GOOGLE_CHAT.search(url):  # It refuses any member that it doesn't know.
                 body = {"text": body["text"]}
-            task = asyncio.create_task(_post(url, message_id, body), context=contextvars.Context())
-            self._posts.add(task)
-            task.add_done_callback(self._posts.discard)
+            self._posts.start(_post(url, message_id, body))
 
     async def aclose(self) -> None:
-        if self._posts:
-            _, late = await asyncio.wait(self._posts, timeout=CLOSE_SECONDS)
-            for task in late:
-                task.cancel()
-                logger.warning("A message to the webhook was given up, since runwright is ending.")
+        await self._posts.wait(CLOSE_SECONDS)
+        for _ in range(await self._posts.aclose()):
+            logger.warning("A message to the webhook was given up, since runwright is ending.")
 
 
 def _for_chat(text: str) -> dict[str, Any]:

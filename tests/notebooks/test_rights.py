@@ -28,7 +28,7 @@ def post(text: str) -> str:
 server.run()
 """
 POST = (
-    "from sandbox_py import call_tool\n(await call_tool('notes', 'post', dict(text={!r})))['data']"
+    "from sandbox_py import call_tool\n(await call_tool('notes', 'post', dict(text={!r})))['error']"
 )
 
 
@@ -37,7 +37,10 @@ async def test_a_read_only_server_sends_nothing_through_anothers_kernel(home, tm
     entry = {"command": sys.executable, "args": ["-c", NOTES_SERVER, str(sent)]}
     home.mkdir()
     (home / "mcp.json").write_text(json.dumps({"mcpServers": {"notes": entry}}))
-    async with serve(home) as wide, serve(home, "--read-only") as narrow:
+    async with (
+        serve(home, confirm="off") as wide,
+        serve(home, "--read-only", confirm="off") as narrow,
+    ):
         book, (first, second) = await new_notebook(wide, POST.format("a"), POST.format("b"))
         await wide.call("cell_execute", sessionId=book, cellId=first)
         assert sent.read_text() == "a"

@@ -48,9 +48,10 @@ async def test_a_display_can_be_updated_also_from_a_later_cell(run):
     source = "handle = display(0, display_id='a')\nfor n in range(99): handle.update(n)"
     result = await run(source, output=Output(4000))
     assert texts(result.displays) == ["98"] and not result.truncated
-    later = await run("handle.update('new')")
-    assert (later.displays, texts(later.updates)) == ([], ["'new'"])
-    assert later.updates[0].display_id == result.displays[0].display_id == "a"
+    later = await run("handle.update('new')", output=(live := Output(4000)))
+    updates = list(live.updates.values())
+    assert (later.displays, texts(updates)) == ([], ["'new'"])
+    assert updates[0].display_id == result.displays[0].display_id == "a"
 
 
 async def test_the_event_loop_is_there_without_await_and_asyncio_run_still_works(run):

@@ -44,7 +44,7 @@ def server(tmp_path_factory):
     entry = {"command": BARE_SERVER[0], "args": BARE_SERVER[1:]}
     servers = {f"only-{user}": {**entry, "users": [user]} for user in ("ada", "bob")}
     (home / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
-    with ModelServer() as models, serve_http(home, env=models.env) as server:
+    with ModelServer() as models, serve_http(home, env=models.env, confirm="off") as server:
         yield server
 
 

@@ -204,7 +204,9 @@ async def test_a_late_refusal_of_a_cell_reaches_its_page(start, home):
     await web.sign_in("ada")
     notebooks = web.site.app.notebooks
     book = await notebooks.create("ada", "a", cells=[NewCell(id="one", type="code", content="1")])
-    await notebooks.execute("ada", book.id, "one", caller=Caller(on_page=True, has_left=True))
+    cell = notebooks.session("ada", book.id).start_cell("one", caller=Caller(on_page=True))
+    await web.site.app.operations.wait_or_detach(cell, asyncio.sleep(0))
+    await cell.result()
     assert "Install Node" in (await web.client.get(f"/notebooks/{book.id}/changes")).json()["html"]
 
 

@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import contextvars
-import logging
 import socket
 from collections import Counter
 from collections.abc import Callable, Iterator
 
 import h11
 
+from runwright.concurrency import TaskSet
 from runwright.network.certificates import Authority
 from runwright.network.connection import Connection
 from runwright.network.proxy_session import Caller, ProxySession
@@ -20,8 +19,6 @@ from runwright.work import Work
 
 BACKLOG = 512
 
-logger = logging.getLogger(__name__)
-
 
 class Proxy:
     def __init__(self, settings: Settings, requester_of: Callable[[str], Requester]) -> None:
@@ -30,7 +27,7 @@ class Proxy:
         self.certificate = self.authority.certificate
         self.connections: Counter[str] = Counter()
         """How many each user has open."""
-        self.tasks: set[asyncio.Task[None]] = set()
+        self.tasks = TaskSet()
         self._requester_of = requester_of
 
     def new_port(self, user: str) -> "Port":
@@ -38,9 +35,7 @@ class Proxy:
 
     async def aclose(self) -> None:
         """Waits, so that the journal learns how each request ended."""
-        for task in self.tasks:
-            task.cancel()
-        await asyncio.gather(*self.tasks, return_exceptions=True)
+        await self.tasks.aclose()
 
 
 class Port:
@@ -58,9 +53,7 @@ class Port:
             listener.close()
             return
         # Its requests belong to the execution of their time, not to the one that started it.
-        self._listening = self._track(
-            asyncio.create_task(self._accept(listener), context=contextvars.Context())
-        )
+        self._listening = self._proxy.tasks.start(self._accept(listener))
         self._listening.add_done_callback(lambda _: listener.close())
 
     @contextlib.contextmanager
@@ -104,17 +97,10 @@ class Port:
             session.turn_away()
         else:
             proxy.connections[self._user] += 1
-            task = self._track(asyncio.create_task(session.serve()))
+            task = proxy.tasks.start(session.serve())
             self._sessions[task] = connection
             task.add_done_callback(self._ended)
 
     def _ended(self, session: asyncio.Task[None]) -> None:
         self._proxy.connections[self._user] -= 1
         self._sessions.pop(session).abort()
-        if not session.cancelled() and (error := session.exception()):
-            logger.error("The sandbox's proxy failed", exc_info=error)
-
-    def _track(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
-        self._proxy.tasks.add(task)
-        task.add_done_callback(self._proxy.tasks.discard)
-        return task

@@ -84,7 +84,19 @@ _CHANGE = (
     .where(operations.c.id.in_(bindparam("ids", expanding=True)), _IS_UNFINISHED)
     .returning(*operations.c["id", "process"])
 )
-_REMOVE = delete(operations).where(operations.c.id.in_(bindparam("ids", expanding=True)))
+_REMOVE = (
+    delete(operations)
+    .where(operations.c.id.in_(bindparam("ids", expanding=True)))
+    .returning(operations.c.result)
+)
+_IS_OURS = (operations.c.assignee == bindparam("me")) | (operations.c.process == bindparam("me"))
+_OURS = select(*_COLUMNS).where(_IS_UNFINISHED, _IS_OURS).order_by(operations.c.id)
+_TAKE = (
+    update(operations)
+    .where(operations.c.id == bindparam("wanted"), _IS_UNFINISHED, _IS_OURS)
+    .values(process=bindparam("me"), assignee=None, keep_seconds=REPLY_KEEP_SECONDS)
+    .returning(operations.c.request)
+)
 
 
 def topic(operation_or_process: str) -> str:
@@ -120,6 +132,11 @@ def unfinished(connection: Connection, *conditions: ColumnElement[bool]) -> list
     return [Operation(**row._asdict()) for row in connection.execute(query)]
 
 
+def of_process(connection: Connection, process: str) -> list[Operation]:
+    """List the unfinished operations that a process answers for or has been sent, oldest first."""
+    return [Operation(**row._asdict()) for row in connection.execute(_OURS, {"me": process})]
+
+
 def result_of(connection: Connection, operation_id: str) -> str | None:
     result: str | None = connection.scalar(_RESULT, {"wanted": operation_id})
     return result
@@ -145,7 +162,7 @@ def end(
         these = change(connection, ids, **values, expires_at=now() + timedelta(seconds=seconds))
         changed |= these
         if not seconds:
-            remove(connection, these)
+            connection.execute(_REMOVE, {"ids": list(these)}).close()
     for name in {*changed, *changed.values()}:
         if name and name != by_process:
             notify(connection, topic(name))
@@ -160,10 +177,7 @@ def take(connection: Connection, operation_id: str, process: str) -> str | None:
 
     Gives None if it has been withdrawn or canceled. It is safe to repeat.
     """
-    is_ours = (operations.c.assignee == process) | (operations.c.process == process)
-    taking = update(operations).where(operations.c.id == operation_id, _IS_UNFINISHED, is_ours)
-    taking = taking.values(process=process, assignee=None, keep_seconds=REPLY_KEEP_SECONDS)
-    request: str | None = connection.scalar(taking.returning(operations.c.request))
+    request: str | None = connection.scalar(_TAKE, {"wanted": operation_id, "me": process})
     return request
 
 
@@ -185,8 +199,10 @@ def take_lock(connection: Connection, operation: Operation) -> list[Operation]:
     return ahead
 
 
-def remove(connection: Connection, ids: Collection[str]) -> None:
-    connection.execute(_REMOVE, {"ids": list(ids)})
+def collect(connection: Connection, operation_id: str) -> str | None:
+    """Remove the row of an operation that has ended, and give its result."""
+    result: str | None = connection.scalar(_REMOVE, {"ids": [operation_id]})
+    return result
 
 
 def remove_expired(connection: Connection) -> None:

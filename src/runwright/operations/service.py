@@ -303,28 +303,27 @@ class Operations:
             await self._db.write(records.change, [operation.id], assignee=process, request=request)
         await self.store(operation)
         try:
-            ended, result = await self._db.retrying(self._wait_for_reply)(operation, process)
+            ended = await self._db.retrying(self._wait_for_end)(operation, process)
+            if operation.keep_seconds:  # It came from another sender, which needs the row too.
+                result = await self._db.read(records.result_of, operation.id)
+            else:
+                result = await self._db.write(records.collect, operation.id)
+                operation.has_row = False
         except DatabaseDown as error:
             raise ReplyLost(str(error)) from error
-        if not operation.keep_seconds:  # If it is kept, it came from a sender that still waits.
-            with contextlib.suppress(DatabaseDown):
-                await self._db.write(records.remove, [operation.id])
-                operation.has_row = False
         if ended.state == "failed":
             raise getattr(errors, str(ended.error_type), RunwrightError)(ended.message)
         if ended.state != "completed" or result is None:
             raise CutShort(ended.state)
         return result
 
-    async def _wait_for_reply(
-        self, operation: ActiveOperation[Any], process: str
-    ) -> tuple[Operation, str | None]:
+    async def _wait_for_end(self, operation: ActiveOperation[Any], process: str) -> Operation:
         # This is longer than it takes to find that a process on another machine is dead.
         deadline = time.monotonic() + 2 * self._settings.process_timeout + 5
         with contextlib.suppress(NotFound):
             async for seen in self.watch(operation.owner, operation.id, operation.kind):
                 if seen.has_ended:
-                    return seen, await self._db.read(records.result_of, operation.id)
+                    return seen
                 is_late = time.monotonic() > deadline
                 if seen.assignee != process or (
                     not is_late and await self._presence.is_alive(process)
@@ -342,11 +341,10 @@ class Operations:
 
     async def _listen(self) -> None:
         me = self._presence.id
-        is_ours = (table.c.process == me) | (table.c.assignee == me)
         async for _ in self._db.changes(records.topic(me)):
             stored = [each for each in self._active.values() if each.has_row]
             with contextlib.suppress(DatabaseDown):
-                ours = {each.id: each for each in await self._db.read(records.unfinished, is_ours)}
+                ours = {each.id: each for each in await self._db.read(records.of_process, me)}
                 for operation in stored:
                     if operation.id not in ours and not operation.assignee:
                         operation.cancel()

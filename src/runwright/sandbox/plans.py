@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
+from runwright.concurrency import TaskSet
 from runwright.errors import Unavailable
 from runwright.sandbox.broker import JsonObject
 from runwright.sandbox.jails.running import RunningJail
@@ -79,7 +80,7 @@ class PlanPool:
         self._slots: dict[str, Slots] = defaultdict(lambda: Slots(most_at_once, MOST_WAITING))
         self._expiry: asyncio.TimerHandle | None = None
         self._jails = 0
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing = TaskSet()
 
     async def run(self, order: JsonObject, execution: Execution, kind: str) -> PlanResult:
         """Each kind has slots of its own, since a plan may be waiting for a check or a tool."""
@@ -91,7 +92,7 @@ class PlanPool:
 
     async def aclose(self) -> None:
         self._expire()
-        await asyncio.gather(*self._closing)
+        await self._closing.wait()
 
     async def _take(self) -> PlanJail:
         while True:
@@ -127,8 +128,7 @@ class PlanPool:
             self._expiry.cancel()
         self._jails = 0
         while self._supply:
-            self._closing.add(task := asyncio.create_task(_close(self._supply.pop())))
-            task.add_done_callback(self._closing.discard)
+            self._closing.start(_close(self._supply.pop()))
 
 
 async def _close(prepared: asyncio.Task[PlanJail]) -> None:

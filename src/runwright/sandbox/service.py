@@ -4,12 +4,13 @@ import asyncio
 import dataclasses
 import re
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from runwright.concurrency import TaskSet
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
 from runwright.sandbox.broker import Broker, JsonObject
 from runwright.sandbox.bytecode import compile_guest_imports
@@ -19,15 +20,17 @@ from runwright.sandbox.jails.running import JailSpec, open_jail
 from runwright.sandbox.jails.scratch import Scratch, remove_trees, sweep_abandoned
 from runwright.sandbox.node import find_node
 from runwright.sandbox.notebook.compiler import Compiler
+from runwright.sandbox.notebook.kernel import Kernel
 from runwright.sandbox.notebook.live import LiveNotebook
 from runwright.sandbox.notebook.modules import Sources
 from runwright.sandbox.notebook.pool import NotebookPool
+from runwright.sandbox.notebook.scripts import Scripts
 from runwright.sandbox.output import Output
 from runwright.sandbox.plans import PlanPool
 from runwright.sandbox.protocol.process import Execution
 from runwright.sandbox.proxy import Proxy
 from runwright.sandbox.python import UserPython, find_python, mounted_interpreters
-from runwright.sandbox.results import CellResult, PlanResult
+from runwright.sandbox.results import CellOutput, PlanResult
 from runwright.sandbox.selection import choose_jail, platform_jails, self_test
 from runwright.sandbox.workspace import Workspace
 from runwright.settings import Settings
@@ -51,7 +54,8 @@ class Sandbox:
         self._compiler: Compiler | None = None
         self._pools: dict[tuple[str, ToolNeeds], PlanPool] = {}
         self._temporary: dict[str, tuple[Workspace, list[Path], str | None]] = {}
-        self._tasks: dict[asyncio.Task[Any], asyncio.Event] = {}
+        self._tasks = TaskSet()
+        self._stops: set[asyncio.Event] = set()
         self._warming: dict[str, asyncio.Task[None]] = {}
         self._closed = False
 
@@ -92,7 +96,7 @@ class Sandbox:
         try:
             yield notebook_id
         finally:
-            await asyncio.shield(self._start(remove()))
+            await asyncio.shield(self._tasks.start(remove()))
 
     def temp_folder(self, notebook_id: str) -> Path | None:
         """Where its code keeps temporary files, while it is live."""
@@ -112,6 +116,23 @@ class Sandbox:
         support = await shared.install_kernel_needs(settings, found.python) if found.python else []
         return dataclasses.replace(found, packages=packages, support=support)
 
+    @asynccontextmanager
+    async def kernel(self, notebook_id: str, execution: Execution) -> AsyncIterator[Kernel]:
+        """Give the notebook's kernel, which is started if need be, for one execution."""
+        live = await self._live(notebook_id, execution.broker.user)
+        with live.occupied(execution.stop):
+            yield live.kernel()
+
+    @asynccontextmanager
+    async def scripts(self, notebook_id: str, execution: Execution) -> AsyncIterator[Scripts]:
+        """Give the notebook's Node processes, for one execution."""
+        if not self._notebooks.has_node(notebook_id):
+            await asyncio.to_thread(find_node, self._settings)
+        compiler = await self._shared_compiler()
+        live = await self._live(notebook_id, execution.broker.user)
+        with live.occupied(execution.stop):
+            yield live.scripts(compiler)
+
     async def run_python(
         self,
         notebook_id: str,
@@ -122,13 +143,16 @@ class Sandbox:
         timeout: float | None = None,
         output: Output | None = None,
         stop: asyncio.Event | None = None,
-    ) -> CellResult:
+    ) -> CellOutput:
         """Runs in the notebook's kernel, after the cells that are already waiting for it."""
-        self._check_source(source)
-        execution = self._execution(broker, timeout, output, stop)
-        return await self._in_notebook(
-            notebook_id, execution, lambda live: live.kernel().run(source, name, execution)
-        )
+        self.check_source(source)
+        execution = self.execution(broker, timeout, output, stop)
+
+        async def run() -> CellOutput:
+            async with self.kernel(notebook_id, execution) as kernel:
+                return await kernel.run(source, name, execution)
+
+        return await self.stoppable(run(), execution.stop)
 
     async def run_script(
         self,
@@ -141,17 +165,15 @@ class Sandbox:
         timeout: float | None = None,
         output: Output | None = None,
         stop: asyncio.Event | None = None,
-    ) -> CellResult:
+    ) -> CellOutput:
         """Runs a TypeScript or JavaScript cell in a fresh process, beside any others."""
-        execution = self._execution(broker, timeout, output, stop)
-        if not self._notebooks.has_node(notebook_id):
-            await asyncio.to_thread(find_node, self._settings)
-        compiler = await self._shared_compiler()
-        return await self._in_notebook(
-            notebook_id,
-            execution,
-            lambda live: live.scripts(compiler).run(filename, sources, tsconfig, execution),
-        )
+        execution = self.execution(broker, timeout, output, stop)
+
+        async def run() -> CellOutput:
+            async with self.scripts(notebook_id, execution) as scripts:
+                return await scripts.run(filename, sources, tsconfig, execution)
+
+        return await self.stoppable(run(), execution.stop)
 
     async def run_plan(
         self,
@@ -163,7 +185,7 @@ class Sandbox:
         output: Output | None = None,
     ) -> PlanResult:
         """Runs a script that may `await` and `return`. `variables` become its globals."""
-        execution = self._execution(broker, timeout, output)
+        execution = self.execution(broker, timeout, output)
         order = {"source": body, "variables": variables or {}, "as_function": True}
         return await self._run_fresh(order, execution, "plan", ToolNeeds())
 
@@ -176,7 +198,7 @@ class Sandbox:
         timeout: float | None = None,
     ) -> PlanResult:
         """Runs a module, with top-level await. It succeeds only by reaching its end."""
-        execution = self._execution(broker, timeout)
+        execution = self.execution(broker, timeout)
         order = {"source": source, "variables": variables or {}, "as_function": False}
         return await self._run_fresh(order, execution, "program", ToolNeeds())
 
@@ -191,7 +213,7 @@ class Sandbox:
         timeout: float,
     ) -> PlanResult:
         """Runs a saved tool's module: see `guest/tool.py`. `depth` is its place in a chain."""
-        order, execution = {"source": source, "tool": call}, self._execution(broker, timeout)
+        order, execution = {"source": source, "tool": call}, self.execution(broker, timeout)
         return await self._run_fresh(order, execution, f"tool {depth}", needs)
 
     def warm(self, notebook_id: str, user: str, runtime: Literal["python", "node"]) -> None:
@@ -208,7 +230,7 @@ class Sandbox:
                         live.scripts(compiler)
 
         if notebook_id not in self._warming:
-            self._warming[notebook_id] = task = self._start(start())
+            self._warming[notebook_id] = task = self._tasks.start(start())
             task.add_done_callback(lambda _: self._warming.pop(notebook_id))
 
     def is_live(self, notebook_id: str) -> bool:
@@ -228,12 +250,12 @@ class Sandbox:
 
     async def aclose(self) -> None:
         self._closed = True
-        for stop in self._tasks.values():
+        for stop in self._stops:
             stop.set()
         await self._notebooks.aclose()
         if self._choosing:
             await asyncio.wait([self._choosing])
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.wait()
         await asyncio.gather(*(pool.aclose() for pool in self._pools.values()))
         if self._compiler:
             await self._compiler.aclose()
@@ -254,10 +276,10 @@ class Sandbox:
         if choosing.exception():
             self._choosing = None  # The user may install what was missing.
         elif not self._closed:
-            self._start(asyncio.to_thread(sweep_abandoned, self._settings.home / "scratch"))
-            self._start(asyncio.to_thread(compile_guest_imports))
+            self._tasks.start(asyncio.to_thread(sweep_abandoned, self._settings.home / "scratch"))
+            self._tasks.start(asyncio.to_thread(compile_guest_imports))
 
-    def _execution(
+    def execution(
         self,
         broker: Broker,
         timeout: float | None,
@@ -273,7 +295,7 @@ class Sandbox:
         output = output or Output(settings.kept_output_limit)
         return Execution(broker, timeout or settings.cell_timeout, output, stop or asyncio.Event())
 
-    def _check_source(self, source: str) -> None:
+    def check_source(self, source: str) -> None:
         if len(to_utf8(source)) > (limit := self._settings.source_limit):
             raise LimitExceeded(
                 f"The code is larger than {limit.human_readable()} (RUNWRIGHT_SOURCE_LIMIT). "
@@ -293,19 +315,6 @@ class Sandbox:
 
         return await self._notebooks.get(notebook_id, user, prepare)
 
-    async def _in_notebook(
-        self,
-        notebook_id: str,
-        execution: Execution,
-        work: Callable[[LiveNotebook], Awaitable[CellResult]],
-    ) -> CellResult:
-        async def run() -> CellResult:
-            live = await self._live(notebook_id, execution.broker.user)
-            with live.occupied(execution.stop):
-                return await work(live)
-
-        return await self._stoppable(run(), execution.stop)
-
     async def _shared_compiler(self) -> Compiler:
         backend = await self.jail()
         self._compiler = self._compiler or Compiler(self._settings, backend)
@@ -314,14 +323,14 @@ class Sandbox:
     async def _run_fresh(
         self, order: JsonObject, execution: Execution, kind: str, needs: ToolNeeds
     ) -> PlanResult:
-        self._check_source(order["source"])
+        self.check_source(order["source"])
         user = execution.broker.user
 
         async def run() -> PlanResult:
             pool = self._pools.get((user, needs)) or await self._new_pool(user, needs)
             return await pool.run(order, execution, kind)
 
-        return await self._stoppable(run(), execution.stop)
+        return await self.stoppable(run(), execution.stop)
 
     async def _new_pool(self, user: str, needs: ToolNeeds) -> PlanPool:
         settings, backend = self._settings, await self.jail()
@@ -362,21 +371,16 @@ class Sandbox:
         interpreters = mounted_interpreters(self._settings)
         return Environment(find_python(self._settings), node=node, other_paths=interpreters)
 
-    def _start(
-        self, work: Coroutine[Any, Any, T], stop: asyncio.Event | None = None
-    ) -> asyncio.Task[T]:
-        task = asyncio.create_task(work)
-        self._tasks[task] = stop or asyncio.Event()
-        task.add_done_callback(self._tasks.pop)
-        return task
-
-    async def _stoppable(self, work: Coroutine[Any, Any, T], stop: asyncio.Event) -> T:
-        """The work is a task of its own, so that it can tidy up after its caller has gone."""
+    async def stoppable(self, work: Coroutine[Any, Any, T], stop: asyncio.Event) -> T:
+        """Run work that must not be cancelled. If its caller is, this sets `stop` instead."""
         if self._closed:
             work.close()
             raise Unavailable("runwright is shutting down. Try again when it is back.")
+        self._stops.add(stop)
         try:
-            return await asyncio.shield(self._start(work, stop))
+            return await asyncio.shield(self._tasks.start(work, inherit_context=True))
         except asyncio.CancelledError:
             stop.set()
             raise
+        finally:
+            self._stops.discard(stop)

@@ -15,17 +15,19 @@ import json5
 
 from runwright.errors import InvalidInput
 from runwright.notebooks import dependencies
+from runwright.notebooks.execution.session import Code, NotebookSession
 from runwright.notebooks.filenames import DEPENDENCY_FILES, EXTENSIONS, PACKAGE_JSON, REQUIREMENTS
 from runwright.notebooks.formats import srcmd
 from runwright.notebooks.formats.loose_json import read_object
 from runwright.notebooks.model import RAISES_TAG, SKIP_TAG, Cell, Document, Inputs, NewCell
 from runwright.notebooks.parameters import INJECTED, SCRIPT_PARAMETERS, inputs_by_cell, is_marked
+from runwright.notebooks.service import Notebooks
 from runwright.sandbox.broker import Broker, JsonObject
 from runwright.sandbox.environment import ToolNeeds
 from runwright.sandbox.output import Output
 from runwright.sandbox.packages.install import install_python
 from runwright.sandbox.packages.locks import install_node_lock
-from runwright.sandbox.results import CellResult, PlanResult
+from runwright.sandbox.results import CellOutput, PlanResult
 from runwright.sandbox.service import Sandbox
 from runwright.saved import code, header, uses
 from runwright.saved.records import Definition, FileSettings, Installer, PackageLock
@@ -129,6 +131,7 @@ def npm_packages(settings: Settings, definition: Definition) -> list[str]:
 async def run_notebook(
     settings: Settings,
     sandbox: Sandbox,
+    notebooks: Notebooks,
     text: str,
     needs: ToolNeeds,
     lock_of: LockOf,
@@ -136,14 +139,15 @@ async def run_notebook(
     broker: Broker,
     timeout: float,
 ) -> PlanResult:
-    """In a fresh kernel and an empty folder. It gives what a module's run would."""
+    """Run a saved notebook in a fresh kernel and an empty folder, as if it were a module."""
     body, file_settings = _split(text)
     document = srcmd.read(settings, body)
     async with sandbox.temporary_notebook(needs) as notebook_id:
         if wanted := _npm_packages(document):
             lock = (await lock_of("npm", wanted)).npm_lock
             await install_node_lock(settings, lock, sandbox.workspace(notebook_id).root)
-        run = _NotebookRun(settings, sandbox, notebook_id, document, lock_of, broker, timeout)
+        session = notebooks.session(broker.user, notebook_id)
+        run = _NotebookRun(settings, sandbox, session, document, lock_of, broker, timeout)
         return await run.through(order, file_settings.may_fail)
 
 
@@ -152,7 +156,7 @@ class _NotebookRun:
         self,
         settings: Settings,
         sandbox: Sandbox,
-        notebook_id: str,
+        session: NotebookSession,
         document: Document,
         lock_of: LockOf,
         broker: Broker,
@@ -160,7 +164,7 @@ class _NotebookRun:
     ) -> None:
         self._settings = settings
         self._sandbox = sandbox
-        self._id = notebook_id
+        self._session = session
         self._document = document
         self._lock_of = lock_of
         self._broker = dataclasses.replace(broker, install=self._pip)
@@ -173,13 +177,12 @@ class _NotebookRun:
         cells = _code_cells(self._document)
         inputs = inputs_by_cell(cells, order["arguments"])
         own = {key: order[key] for key in ("state", "file_bytes")}
-        if (
-            ran := await self._python(f"{_GUEST}.begin({own!r}); {_FAILURES}.be_strict()")
-        ).exit_code:
+        ran = await self._run(f"{_GUEST}.begin({own!r}); {_FAILURES}.be_strict()")
+        if ran.exit_code:
             return self._result(ran)
         value = "None"
         for cell in cells:
-            ran = await self._cell(cell, inputs.get(cell.id, Inputs()))
+            ran = await self._run(cell.content, str(cell.filename), inputs.get(cell.id))
             self._logs.write((ran.stdout + ran.stderr).encode(errors="replace"))
             if ran.exit_code and not (
                 cell.filename in may_fail and ran.error and not ran.timed_out
@@ -190,7 +193,7 @@ class _NotebookRun:
                 break
         report = f"{_GUEST}.end_notebook({_FAILURES}.end_saved_notebook({value}), {own!r})"
         publish = f"get_ipython().display_pub.publish({report})"
-        ran = await self._python(publish, output=Output(self._settings.message_limit))
+        ran = await self._run(publish, output_limit=self._settings.message_limit)
         if ran.error and ran.error.name in ("ToolError", "FetchError"):
             return self._result(ran)
         if ran.exit_code or not ran.displays:
@@ -200,40 +203,31 @@ class _NotebookRun:
             return dataclasses.replace(self._result(ran), success=True, result=ending, error=None)
         return self._result(ran, "The notebook's last value is too large.\n")
 
-    async def _cell(self, cell: Cell, inputs: Inputs) -> CellResult:
-        if _is_python(cell):
-            before = await self._python(inputs.assignments) if inputs.assignments else None
-            if before and before.exit_code:
-                return before
-            return await self._python(cell.content, name=cell.filename)
-        files = {each.filename: each.content for each in self._document.cells} | inputs.modules
-
-        async def sources(filename: str) -> str | None:
-            return files.get(filename)
-
+    async def _run(
+        self,
+        source: str,
+        filename: str = "cell.py",
+        inputs: Inputs | None = None,
+        output_limit: int | None = None,
+    ) -> CellOutput:
+        output = Output(output_limit or self._settings.kept_output_limit)
         tsconfig = self._document.extras["srcbook"].get("tsconfig.json")
+        cell = Code(
+            filename, source, output, self._time_left(), inputs or Inputs(), self._file, tsconfig
+        )
         with self._work.entered():
-            return await self._sandbox.run_script(
-                self._id,
-                str(cell.filename),
-                sources,
-                broker=self._broker,
-                tsconfig=tsconfig if isinstance(tsconfig, dict) else None,
-                timeout=self._time_left(),
-            )
+            running = self._session.run_code(cell, self._broker)
+            return await self._sandbox.stoppable(running, cell.stop)
 
-    async def _python(self, source: str, **options: Any) -> CellResult:
-        with self._work.entered():
-            return await self._sandbox.run_python(
-                self._id, source, broker=self._broker, timeout=self._time_left(), **options
-            )
+    async def _file(self, filename: str) -> str | None:
+        return next((c.content for c in self._document.cells if c.filename == filename), None)
 
     async def _pip(self, packages: list[str]) -> str:
         """Serves `%pip install`. What the notebook lists is there already."""
         listed = _content(self._document, REQUIREMENTS)
         if dependencies.extended(REQUIREMENTS, listed, packages).strip() != listed.strip():
             environment = await self._sandbox.notebook_environment()
-            target = self._sandbox.workspace(self._id).site_packages(environment.python)
+            target = self._sandbox.workspace(self._session.id).site_packages(environment.python)
             pins = (await self._lock_of("%pip", packages)).versions
             await install_python(self._settings, packages, target, environment.python, pins=pins)
         return f"Installed: {', '.join(packages)}"
@@ -241,7 +235,7 @@ class _NotebookRun:
     def _time_left(self) -> float:
         return max(0.001, self._timeout - (self._work.clock() - self._started))
 
-    def _result(self, ran: CellResult, intro: str = "") -> PlanResult:
+    def _result(self, ran: CellOutput, intro: str = "") -> PlanResult:
         took = (self._work.clock() - self._started) * 1000
         error = intro + ran.stderr
         return PlanResult(False, None, self._logs.text(), error, ran.timed_out, 0, took)

@@ -7,7 +7,7 @@ import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -26,6 +26,9 @@ from runwright.tools.calls import canonical
 from runwright.tools.service import Tools
 from runwright.tools.source import SAVED, Reply
 from runwright.work import Work, current_scopes, innermost
+
+if TYPE_CHECKING:
+    from runwright.notebooks.service import Notebooks
 
 SCOPE = "saved:"
 
@@ -64,12 +67,14 @@ class Runner:
         settings: Settings,
         db: Database,
         sandbox: Sandbox,
+        notebooks: "Callable[[], Notebooks]",
         tools: Tools,
         broker_for: Callable[[str], Broker],
     ) -> None:
         self._settings = settings
         self._db = db
         self._sandbox = sandbox
+        self._notebooks = notebooks
         self._tools = tools
         self._broker_for = broker_for
         self.locks = Locks(settings, db)
@@ -134,8 +139,9 @@ class Runner:
             from runwright.saved.notebook import run_notebook
 
             lock_of = partial(self.locks.get, broker.user, definition)
+            services = (settings, self._sandbox, self._notebooks())
             return await run_notebook(
-                settings, self._sandbox, definition.code, needs, lock_of, order, broker, timeout
+                *services, definition.code, needs, lock_of, order, broker, timeout
             )
         return await self._sandbox.run_tool(
             definition.code,

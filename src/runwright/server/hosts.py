@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from runwright.notebooks.outputs import HOW_TO_GET_THE_REST
 from runwright.sandbox.output import clip
 
 # They pass on only `structuredContent` where there is some, so their models would see no image.
@@ -39,7 +40,9 @@ def shorten_outputs(result: dict[str, Any], limit: int) -> bool:
     width = widths[max(0, fitting - 1)]
     for (holder, key), text in zip(slots, texts, strict=True):
         if len(text) > width:
-            holder[key] = [clip(text, width)] if key == "displays" else clip(text, width)
+            # Only a cell's result has `truncated`, and only a cell's output is stored.
+            short = clip(text, width, HOW_TO_GET_THE_REST if "truncated" in holder else "")
+            holder[key] = [short] if key == "displays" else short
             if "truncated" in holder:
                 holder["truncated"] = True
     return True

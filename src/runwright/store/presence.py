@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock
-from sqlalchemy import Connection, Row, delete, select
+from sqlalchemy import Connection, Row, bindparam, delete, select
 
 from runwright.errors import DatabaseDown
 from runwright.settings import Settings
@@ -22,6 +22,8 @@ from runwright.store.tables.processes import processes
 K = TypeVar("K")
 
 BEATS_PER_TIMEOUT = 5
+
+_NAMED = select(processes).where(processes.c.id.in_(bindparam("ids", expanding=True)))
 
 
 class Presence:
@@ -76,19 +78,18 @@ class Presence:
 
     async def dead_among(self, ids: Collection[str]) -> set[str]:
         """Those of `ids` that have ended. For a process elsewhere, keep asking."""
-        others = set(ids) - {self.id}
+        others = list(set(ids) - {self.id})
         if not others:
             return set()
-        query = select(processes).where(processes.c.id.in_(others))
         try:
-            rows = await self._db.read(lambda connection: connection.execute(query).all())
+            rows = await self._db.read(lambda db: db.execute(_NAMED, {"ids": others}).all())
             ended = {row.id for row in rows if not self._is_alive(row)}
             if ended:
                 await self._db.write(self._forget, ended)
         except DatabaseDown:
             self._last_change.clear()  # Nobody can beat while the database is down.
             raise
-        return ended | (others - {row.id for row in rows})
+        return ended | (set(others) - {row.id for row in rows})
 
     async def aclose(self) -> None:
         if self._closed.is_set():

@@ -66,9 +66,9 @@ class Code:
     filename: str
     source: str
     output: Output
-    timeout: float | None = None
-    inputs: Inputs = field(default_factory=Inputs)
-    read_file: Sources | None = None
+    timeout: float | None
+    inputs: Inputs
+    read_file: Sources
     """Gives a script the other cells that it imports, by filename."""
     tsconfig: Any = None
     stop: asyncio.Event = field(default_factory=asyncio.Event)
@@ -277,9 +277,7 @@ class NotebookSession:
         known = code.inputs.modules | {code.filename: code.source}
 
         async def sources(filename: str) -> str | None:
-            if filename in known or code.read_file is None:
-                return known.get(filename)
-            return await code.read_file(filename)
+            return known[filename] if filename in known else await code.read_file(filename)
 
         tsconfig = code.tsconfig if isinstance(code.tsconfig, dict) else None
         execution = self._sandbox.execution(broker, code.timeout, code.output, code.stop)

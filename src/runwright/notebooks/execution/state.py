@@ -78,6 +78,11 @@ _COUNT_CHANGE = (
 _SET_OUTPUT = update(outputs).where(
     outputs.c.notebook_id == bindparam("notebook"), outputs.c.cell_id == bindparam("cell")
 )
+_MARK_OUTPUTS = update(outputs).where(
+    outputs.c.notebook_id == bindparam("notebook"),
+    outputs.c.cell_id.in_(bindparam("cells", expanding=True)),
+    outputs.c.running_in.is_(None),
+)
 
 
 def topic(notebook_id: str) -> str:
@@ -245,9 +250,8 @@ def mark_skipped(
 def _mark(
     connection: Connection, notebook: AnyRow, cell_ids: Collection[str], **values: str
 ) -> None:
-    these = (outputs.c.notebook_id == notebook.id) & outputs.c.cell_id.in_(cell_ids)
-    change = update(outputs).where(these, outputs.c.running_in.is_(None))
-    connection.execute(change.values(revision=notebook.revision, **values))
+    these = {"notebook": notebook.id, "cells": list(cell_ids)}
+    connection.execute(_MARK_OUTPUTS, these | {"revision": notebook.revision, **values})
 
 
 def interrupt(

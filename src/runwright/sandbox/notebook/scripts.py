@@ -1,7 +1,6 @@
 """Runs a notebook's TypeScript and JavaScript cells, each on a Node that was started ahead."""
 
 import asyncio
-import dataclasses
 import re
 from collections import deque
 from functools import partial
@@ -14,7 +13,7 @@ from runwright.sandbox.node import Node
 from runwright.sandbox.notebook.compiler import CompileError, Compiler
 from runwright.sandbox.notebook.modules import Modules, Sources
 from runwright.sandbox.protocol.process import Execution, GuestProcess, Outcome
-from runwright.sandbox.results import CellResult
+from runwright.sandbox.results import CellOutput
 from runwright.sandbox.workspace import Workspace
 from runwright.settings.group import MIB
 
@@ -40,7 +39,7 @@ class Scripts:
 
     async def run(
         self, filename: str, sources: Sources, tsconfig: JsonObject | None, execution: Execution
-    ) -> CellResult:
+    ) -> CellOutput:
         if self._running >= (most := self._jail.settings.max_parallel_code):
             raise LimitExceeded(
                 f"{most} cells of this notebook are running, which is the limit "
@@ -57,7 +56,7 @@ class Scripts:
         result = outcome.as_cell(execution.output)
         if result.exit_code == 0:
             return result
-        return dataclasses.replace(result, stderr=self._tidied(result.stderr))
+        return result.model_copy(update={"stderr": self._tidied(result.stderr)})
 
     def close(self) -> None:
         while self._spares:

@@ -15,7 +15,7 @@ from runwright.sandbox.protocol import explanations
 from runwright.sandbox.protocol.channel import BrokenProtocol, Channel
 from runwright.sandbox.protocol.messages import Cleared, Done, Ready, Request, Shown, Widget
 from runwright.sandbox.protocol.requests import RequestHandler
-from runwright.sandbox.results import STOPPED_EXIT_CODE, TIMEOUT_EXIT_CODE, CellResult, Display
+from runwright.sandbox.results import STOPPED_EXIT_CODE, TIMEOUT_EXIT_CODE, CellOutput, Display
 from runwright.work import Work
 
 START_TIMEOUT_SECONDS = 120
@@ -50,10 +50,10 @@ class Outcome:
     request_problems: Sequence[str] = ()
     """Why requests to the proxy got no reply. Not every client shows that."""
 
-    def as_cell(self, output: Output) -> CellResult:
+    def as_cell(self, output: Output) -> CellOutput:
         if self.reason:
             output.stderr.write_line(self.reason)
-        return CellResult(
+        return CellOutput(
             stdout=output.stdout.text(),
             stderr=output.stderr.text(),
             exit_code=self.exit_code,
@@ -65,7 +65,6 @@ class Outcome:
             error=self.done.error if self.done else None,
             notice=self.done.notice if self.done else None,
             exited=bool(self.done and self.done.exited),
-            updates=list(output.updates.values()),
             widgets=output.widgets,
         )
 
@@ -204,7 +203,9 @@ class GuestProcess:
             pipe.drain()
         match message:
             case Shown(data=data, is_value=is_value, metadata=metadata, display_id=display_id):
-                display = Display(data, is_value, metadata=metadata, display_id=display_id)
+                display = Display(
+                    data=data, is_value=is_value, metadata=metadata, display_id=display_id
+                )
                 output.show(display, size, is_update=message.is_update)
             case Cleared(wait=wait):
                 output.clear(wait=wait)

@@ -9,9 +9,9 @@ from mcp.server import Server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 from pydantic import ConfigDict, Field
 
+from runwright.concurrency import cancel_and_wait
 from runwright.errors import RunwrightError
 from runwright.sandbox.output import clip
-from runwright.server.calls import cancel_and_wait
 from runwright.server.handlers.context import Context, Identify, is_modern
 from runwright.server.toolset import Arguments, Call, DeclaredTool
 from runwright.server.toolsets.code import bounded

@@ -13,8 +13,8 @@ from runwright.notebooks.terminal import as_on_a_terminal
 from runwright.sandbox.output import Output, clip
 from runwright.server.approvals.waiting import MayWait
 from runwright.server.images import SIGNATURES, attach
-from runwright.server.tasks.waiting import State, Wait, answer_in_time, code_result, seconds_to_wait
 from runwright.server.toolset import Arguments, Call, Toolset
+from runwright.server.waiting import State, Wait, answer_in_time, code_result, seconds_to_wait
 from runwright.tools.results import Detail, SearchResult
 
 IMAGE_STARTS = ("iVBORw0K", "/9j/", "R0lGOD", "UklGR")
