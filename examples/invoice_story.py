@@ -17,9 +17,9 @@ from pathlib import Path
 from planner_demo import INBOX, TASK, scripted_model
 
 from runwright import Runwright
+from runwright.gate.approvals.records import Approval
 from runwright.testing import Answer, ChatRequest, ModelServer
 from runwright.testing.composio import ComposioStandIn
-from runwright.tools.approvals.records import Approval
 
 SETTINGS = """\
 user = "demo"

@@ -13,6 +13,7 @@ from sqlalchemy import make_url
 
 from runwright.app import App
 from runwright.settings import Settings, load_settings, variable_names
+from runwright.testing import Clock
 from tests.models.strict import strict_stand_ins  # noqa: F401
 from tests.support.forks import Forks, fork_exec
 from tests.support.templates import SQLITE_TEMPLATE, migrate, postgres_database
@@ -127,6 +128,13 @@ def confirm_off_where_unattended(request):
         if request.path.parent.name in UNATTENDED:
             patch.setenv("RUNWRIGHT_CONFIRM", "off")
         yield
+
+
+@pytest.fixture
+def clock():
+    """runwright's clock, here and in the processes that the test starts."""
+    with Clock() as settable:
+        yield settable
 
 
 @pytest.fixture

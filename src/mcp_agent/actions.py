@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from mcp_agent.mcp_agent import MCPAgent
+from runwright.gate.results import ToolResult as ToolInvocationResult
 from runwright.tools.composio.wrapper import Wrapper
 from runwright.tools.providers import gmail, slack
-from runwright.tools.results import ToolResult as ToolInvocationResult
 
 __all__ = [
     "ToolInvocationResult",

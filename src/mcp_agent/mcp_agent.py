@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from mcp_agent._client import client_for
 from mcp_agent.dev import resolve_dev_user
-from runwright.tools.results import ToolResult
+from runwright.gate.results import ToolResult
 
 
 class MCPAgent:

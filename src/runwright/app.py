@@ -10,19 +10,21 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
 from runwright.background import Background
-from runwright.sandbox.broker import Broker, JsonObject
+from runwright.json_values import JsonObject
+from runwright.sandbox.broker import Broker
 from runwright.settings import Settings
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from runwright.evals.service import Evals
+    from runwright.gate.approvals.requests import ApprovalCallback
+    from runwright.gate.approvals.service import Approvals
     from runwright.models.service import Models
     from runwright.network.service import Network
     from runwright.notebooks.service import Notebooks
     from runwright.planner.service import Planner
     from runwright.runs.context import RunKind
-    from runwright.runs.records import Run
     from runwright.runs.service import Runs
     from runwright.sandbox.service import Sandbox
     from runwright.saved.runner import Runner
@@ -32,8 +34,6 @@ if TYPE_CHECKING:
     from runwright.saved.tool_run import ToolRuns
     from runwright.store.database import Database
     from runwright.store.presence import Presence
-    from runwright.tools.approvals.asker import Attendant
-    from runwright.tools.approvals.service import Approvals
     from runwright.tools.service import Tools
     from runwright.webhook import Webhook
 
@@ -53,9 +53,9 @@ CLOSING_ORDER = (
 class App:
     """The services of one process. Use it from one event loop."""
 
-    def __init__(self, settings: Settings, attendant: Attendant | None = None) -> None:
+    def __init__(self, settings: Settings, on_approval: ApprovalCallback | None = None) -> None:
         self.settings = settings
-        self._attendant = attendant
+        self._on_approval = on_approval
         self._started = time.time()
         self.background = Background(settings.max_tasks_per_user)
 
@@ -89,11 +89,13 @@ class App:
         from runwright.tools.service import Tools
 
         services = (self.settings, self.db, self.presence, self.webhook, self._saved_source)
-        return Tools(*services, partial(read_config, self.settings, self._started), self._attendant)
+        return Tools(
+            *services, partial(read_config, self.settings, self._started), self._on_approval
+        )
 
     @cached_property
     def approvals(self) -> Approvals:
-        from runwright.tools.approvals.service import Approvals
+        from runwright.gate.approvals.service import Approvals
 
         return Approvals(self.db, self.presence, lambda: self.runs.resume_answered())
 
@@ -125,15 +127,8 @@ class App:
             "tool": lambda: self._tool_runs,
         }
 
-        async def on_timer(timer: str) -> None:
-            await self.schedules.on_timer(timer)
-
-        async def on_end(run: Run) -> None:
-            if run.kind == "tool":
-                await self.schedules.on_run_end(run)
-
         services = (self.settings, self.db, self.presence, self.models, self.sandbox)
-        return Runs(*services, self.broker, kinds, on_timer, on_end)
+        return Runs(*services, self.broker, kinds, lambda: self.schedules)
 
     @cached_property
     def saved(self) -> SavedTools:
@@ -170,7 +165,7 @@ class App:
             return await self.network.fetch(broker, order)
 
         tools = self.tools.for_user(user)
-        return Broker(user, tools=tools, only_reads=tools.only_reads, spawn=spawn, fetch=fetch)
+        return Broker(user, tools=tools, gate=tools.gate, spawn=spawn, fetch=fetch)
 
     @cached_property
     def _runner(self) -> Runner:

@@ -10,6 +10,8 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 
+from runwright.rights import Rights
+
 _current: ContextVar["Work | None"] = ContextVar("work", default=None)
 
 
@@ -18,10 +20,15 @@ def current_scopes() -> list[str]:
     return list(work.scopes) if work else []
 
 
-def current_confirm() -> str:
-    """The `confirm` of the process that started the current run. Outside a run it is `off`."""
+def current_rights(process: Rights) -> Rights:
+    """What the current work may do in a process that has those rights."""
+    return process & given if (given := given_rights()) else process
+
+
+def given_rights() -> Rights | None:
+    """What the current work was given, whatever its process has. None if it is not limited."""
     work = _current.get()
-    return work.confirm if work else "off"
+    return work.rights if work else None
 
 
 def innermost(scopes: tuple[str, ...] | list[str], kind: str) -> str | None:
@@ -33,9 +40,11 @@ def innermost(scopes: tuple[str, ...] | list[str], kind: str) -> str | None:
 class Work:
     """A scope, such as `run:ID`, is stored with each approval that is asked for inside."""
 
-    def __init__(self, *scopes: str, is_root: bool = False, confirm: str | None = None) -> None:
+    def __init__(self, *scopes: str, is_root: bool = False, rights: Rights | None = None) -> None:
         parent = None if is_root else _current.get()
-        self.confirm: str = confirm or (parent.confirm if parent else "off")
+        around = parent.rights if parent else None
+        self.rights: Rights | None = rights & around if rights and around else rights or around
+        """None leaves it all of its process's. It never has more than the work around it."""
         self.scopes: tuple[str, ...] = (*parent.scopes, *scopes) if parent else scopes
         self.listeners: list[Callable[[], object]] = []
         """Called when `is_waiting` or `is_pinned` may have changed."""

@@ -3,7 +3,7 @@
 import asyncio
 import textwrap
 
-from runwright.tools.approvals.records import Decision
+from runwright.gate.approvals.records import Decision
 from tests.tools.support import journaled, puppet, write_config
 
 POST_SCHEMA = {

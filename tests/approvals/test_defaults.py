@@ -81,7 +81,7 @@ async def test_a_tool_that_is_said_to_only_read_counts_as_a_read(make_app, home,
 
     await save(other, "rows", source("async def main(): await call_tool('db', 'select')"))
     run = await other.runs.wait_or_cancel("ada", await other.saved.start("ada", "rows", {}))
-    journal = await other.tools.for_user("ada").open_journal([run.run_id], shorten=str)
+    journal = await other.tools.for_user("ada").gate.journal.of_runs([run.run_id], shorten=str)
     assert [(each.outcome, each.read_only) for each in journal.entries] == [("ok", True)]
 
     for user, tool, settings in [

@@ -3,14 +3,13 @@
 import asyncio
 import json
 import threading
-from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from runwright.errors import Conflict, InvalidInput, NotFound
-from runwright.tools.calls import CallRequest, send
-from runwright.tools.source import Reply
+from runwright.gate.effect import Effect, Target
+from runwright.gate.results import Reply
 from runwright.work import Work
 from tests.approvals.support import Shop, answer, call, post, start_plan, waiting
 from tests.support.server import eventually
@@ -205,9 +204,12 @@ async def test_any_effect_can_pass_the_gate(app):
     async def deliver():
         return Reply("made", status=201)
 
-    request = CallRequest("api.test", "POST", {"url": "https://api.test/a"}, is_permitted=True)
+    async def resolve(effect, _rights):
+        return Target(effect.server, effect.tool, effect.arguments, deliver)
+
+    request = Effect("request", "api.test", "POST", {"url": "https://api.test/a"}, resolve)
     toolbox = app.tools.for_user("ada")
-    passing = asyncio.create_task(toolbox.pass_gate(request, partial(send, request, deliver, 999)))
+    passing = asyncio.create_task(toolbox.gate(request))
     (asked,) = await waiting(app)
     with pytest.raises(InvalidInput, match="can't be edited"):
         await answer(app, asked, arguments={"url": "https://api.test/b"})

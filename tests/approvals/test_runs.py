@@ -20,13 +20,13 @@ class RunsCode:
     def __init__(self, app):
         self.app = app
 
-    async def can_serve(self, run):
-        return True
+    async def check_means(self, run):
+        pass
 
     async def execute(self, context):
-        toolbox = self.app.tools.for_user("ada")
-        journal = await toolbox.open_journal([context.run.id], shorten=str, fence=context.fence)
-        async with replayed(context, toolbox, journal, "main") as broker:
+        gate, stall = self.app.tools.for_user("ada").gate, self.app.settings.replay_wait
+        journal = await gate.journal.of_runs([context.run.id], shorten=str, fence=context.fence)
+        async with replayed(context, gate, journal, "main", stall) as (broker, _):
             ran = await self.app.sandbox.run_plan(source(context.run.task), broker=broker)
         assert ran.success, ran.error
         return Outcome(data={"result": ran.result, "attempt": context.run.attempt})

@@ -1,7 +1,7 @@
 import pytest
 
+from runwright.clock import now
 from runwright.models.accounts import DailySpend
-from runwright.store.schema import now
 from runwright.web.views.chart import spending_chart
 
 

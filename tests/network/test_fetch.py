@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-from dataclasses import replace
 
 import pytest
 import trustme
 
+from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
+from runwright.work import Work
 from tests.network.support import CORE, KEY, cell, plan, record, script
 from tests.support.api import CSV, Api
 
@@ -167,12 +168,13 @@ async def test_with_no_grant_the_refusal_names_the_flag(make_app, plain):
     assert await plan(make_app(allow_network=True), code, plain=plain) == 200
 
 
-async def test_a_broker_narrows_the_hosts_and_learns_them(start, plain, other):
+async def test_a_saved_tools_uses_narrow_the_hosts(start, plain, other):
     app = start(allow_host=[plain.host, other.host])
-    broker = replace(app.broker("ada"), only_hosts=[plain.host])
+    rights = Rights.of(app.settings).inside_tool("rates", [f"host:{plain.host}"], None)
     code = "return [await failure(f'{url}/rates') for url in (PLAIN, OTHER)]"
-    status, refusal = await plan(app, code, broker=broker, plain=plain, other=other)
-    assert (status, broker.hosts_used, other.connections) == (200, {plain.host}, 0)
+    with Work(rights=rights).entered():
+        status, refusal = await plan(app, code, plain=plain, other=other)
+    assert (status, other.connections) == (200, 0)
     assert "`uses`" in refusal
     check = await app.sandbox.run_plan(
         f"from sandbox_py import fetch\nawait fetch({plain.url!r})", broker=Broker("ada")

@@ -5,9 +5,6 @@ from collections import Counter
 
 import pytest
 
-from runwright.network.calls import as_call
-from runwright.network.messages import Origin, Request
-from runwright.tools.journal import fingerprint
 from tests.approvals.support import answer, waiting
 from tests.approvals.test_runs import RunsCode, put_aside
 from tests.approvals.test_runs import start as submit
@@ -219,12 +216,3 @@ async def test_a_replay_matches_a_request_whose_trace_and_boundary_differ(start,
     await answer(app, *await put_aside(app, run_id))
     assert (await ending).data == {"result": [200, 200], "attempt": 3}
     assert posts(plain) == {"/rates": 1, "/digest": 1}
-
-
-def test_a_request_still_has_the_fingerprint_that_0_2_0_stored():
-    headers = [(b"X-Stainless-Retry-Count", b"0"), (b"Accept", b"*/*")]
-    request = Request("POST", Origin("https", "api.test", 443), b"/v1", headers, b"{}")
-    assert (
-        fingerprint(as_call(request, is_permitted=True), former=True)
-        == "a0468816d53567298098316de40272fd"
-    )

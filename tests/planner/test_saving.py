@@ -6,9 +6,9 @@ import textwrap
 import pytest
 
 from runwright.errors import Conflict, InvalidInput, NotFound, RunwrightError
+from runwright.gate.approvals.service import decision
 from runwright.planner.budget import Budget
 from runwright.testing import Answer
-from runwright.tools.approvals.service import decision
 from tests.planner import support
 from tests.planner.support import code, finish, invoice_script, post, posted, told, tool
 from tests.saved.support import call, save

@@ -26,7 +26,7 @@ memory_limit = "4GiB"
 
 The file gives all commands on a home the same settings. A key is its flag's name with `_`, there are no sections, paths start with `/` or `~`, and `home` can't be set there. A process reads it once, when it starts. To undo one of its grants for one command, give the flag `''`, or `--no-` before a switch.
 
-`runwright settings` shows each value and where it comes from, and the process's profile.
+`runwright settings` shows each value and where it comes from, and the command that starts a worker with the same rights.
 """  # noqa: E501
 
 

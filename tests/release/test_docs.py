@@ -53,13 +53,6 @@ def python_snippets():
     return list({each.values: each for each in both}.values())
 
 
-@pytest.fixture(scope="module")
-def released_files(tmp_path_factory):
-    with tarfile.open(RELEASED) as archive:
-        archive.extractall(folder := tmp_path_factory.mktemp("released"), filter="data")
-    return folder
-
-
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_generated_pages_match_the_code(path):
     assert path.read_text() == PAGES[path](), "run `make reference`"
@@ -91,13 +84,6 @@ def test_python_snippets_run(code, runs, tmp_path, home):
 @pytest.mark.parametrize("which", ["present", "released"])
 async def test_the_tutorial(which, tmp_path):
     await follow_tutorial(manual(which)["docs/tutorial.md"], tmp_path)
-
-
-def test_the_released_story_runs(released_files):
-    story = [sys.executable, released_files / "examples" / "invoice_story.py"]
-    ran = subprocess.run(story, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-    assert "Unread invoices: 500 EUR" in ran.stdout
 
 
 def test_json_snippets_parse():

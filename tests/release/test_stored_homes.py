@@ -105,17 +105,19 @@ async def test_work_that_was_in_flight_finishes_and_repeats_nothing(
     restore(stored, home, database_url)
     posts = tmp_path / "posts"
     settings = {"fake_client_factory": killed_home.FACTORY, "tool_search": "keyword"}
-    settings["confirm"] = "off"
     with ModelServer(killed_home.model) as models:
         env = {**models.env, "POSTS_FILE": str(posts), "PYTHONPATH": str(HOMES.parents[2])}
         async with serve(
-            home, env=env, database_url=database_url, process_timeout=2, **settings
+            home, env=env, database_url=database_url, process_timeout=2, cell_timeout=3, **settings
         ) as session:
             answers = {}
             for run in (await session.call("smartspawn_run_list"))["runs"]:
-                result = await session.call(
-                    "smartspawn_run_result", run_id=run["run_id"], wait_seconds=80
-                )
+                wanted = {"run_id": run["run_id"], "wait_seconds": 80}
+                while "approvals" in (
+                    result := await session.call("smartspawn_run_result", **wanted)
+                ):
+                    ids = [each["id"] for each in result["approvals"]]
+                    run_cli(home, "approvals", "approve", *ids, database_url=database_url)
                 assert result["status"] == "completed", result
                 answers[run["task"]] = result["merged_output"] + result["summary"]
 

@@ -24,10 +24,9 @@ class TwoQuestions:
 
     lacks = None
 
-    async def can_serve(self, run):
+    async def check_means(self, run):
         if self.lacks:
             raise Unavailable(self.lacks)
-        return True
 
     async def execute(self, context):
         texts = []
@@ -112,7 +111,7 @@ async def test_a_run_tied_to_its_caller_is_not_resumed(agent_app, server):
     assert result.data == {"texts": ["one"]}
 
 
-async def test_a_run_says_why_a_process_with_its_profile_cannot_serve_it(database_url, agent_app):
+async def test_a_run_says_why_a_process_with_its_rights_cannot_serve_it(database_url, agent_app):
     unable = agent_app(database_url=database_url)
     await unable.runs.start()
     first = (await unable.runs.submit("ada", NewRun("agent", "ask"))).run_id

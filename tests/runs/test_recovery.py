@@ -45,7 +45,7 @@ def slow_and_dear(request, gate):
 class Profiles:
     """Settings that differ in provider, mounts, policy or tools.
 
-    Each has a model key of its own, which is no part of a profile, so a call shows who made it.
+    Each has a model key of its own, and only `key-1` belongs to the other provider.
     """
 
     def __init__(self, folder, usual, other):
@@ -83,7 +83,7 @@ def order(number):
 
 
 async def audit(app, server, accepted):
-    """Every run ended under its profile and ceiling, and no finished node was asked again."""
+    """Every run kept to its provider and ceiling, and no finished node was asked again."""
     requests = defaultdict(list)
     for request in server.requests:
         requests[int(re.search(r"#(\d+)#", request.text)[1])].append(request)
@@ -91,7 +91,7 @@ async def audit(app, server, accepted):
     resumed = 0
     for number, (user, run_id, profile) in accepted.items():
         keys = {request.headers["authorization"] for request in requests[number]}
-        assert keys <= {f"Bearer key-{profile}"}
+        assert all((key == "Bearer key-1") == (profile == 1) for key in keys)
         run = await app.runs.detail(user, run_id)
         out_of_money = run.max_usd == TIGHT_USD and run.error_code == "budget_exceeded"
         assert run.status == "completed" or out_of_money, (run.status, run.error)

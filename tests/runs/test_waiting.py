@@ -18,8 +18,8 @@ class AsksFirst:
         self.drafting, self.may_ask = asyncio.Event(), asyncio.Event()
         self.may_ask.set()
 
-    async def can_serve(self, run):
-        return True
+    async def check_means(self, run):
+        pass
 
     async def execute(self, context):
         draft = await context.node(NodeSpec(id="draft"), self._draft, str)

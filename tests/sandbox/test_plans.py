@@ -25,9 +25,15 @@ class Tools:
             raise NotFound("The servers are: mail.")
         return "from sandbox_py import call_tool\ndef send(**a): return call_tool('mail', 's', a)"
 
-    async def call(self, server, tool, arguments):
+    def effect(self, server, tool, arguments):
+        return arguments
+
+    async def gate(self, arguments):
         await self.together.wait()
         return {"successful": True, "data": arguments}
+
+    def broker(self, **more):
+        return Broker("me", tools=self, gate=self.gate, **more)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +126,7 @@ await asyncio.sleep(0)
 given_up.cancel()
 return [*got, len(outputs), await echo(3), await asyncio.to_thread(asyncio.run, echo(4))]
 """
-    result = await sandbox.run_plan(body, broker=Broker("me", tools=Tools()))
+    result = await sandbox.run_plan(body, broker=Tools().broker())
     assert result.result == [1, 2, 0, 3, 4]
 
 
@@ -150,7 +156,7 @@ return [name for name in names if name.lower() == 'left']
 async def test_plans_that_run_at_once_do_not_share_files(sandbox):
     body = "import os, sandbox_py\nopen(name, 'w')\nawait sandbox_py.call_tool('a', 'b')\n"
     body += "return os.listdir()"
-    broker = Broker("me", tools=Tools(together=2))
+    broker = Tools(together=2).broker()
     plans = [sandbox.run_plan(body, broker=broker, variables={"name": name}) for name in "ab"]
     assert [result.result for result in await asyncio.gather(*plans)] == [["a"], ["b"]]
 
@@ -161,12 +167,12 @@ from sandbox_py.servers import mail
 results = await asyncio.gather(*(mail.send(n=n) for n in range(200)))
 return sum(result['data']['n'] for result in results)
 """
-    result = await sandbox.run_plan(body, broker=Broker("me", tools=Tools(together=20)))
+    result = await sandbox.run_plan(body, broker=Tools(together=20).broker())
     assert (result.result, result.tool_calls) == (19900, 200)
 
 
 async def test_the_brokers_refusals_and_outputs_reach_the_plan(sandbox):
-    broker = Broker("me", tools=Tools(), outputs={"tool.a": [1, 2]})
+    broker = Tools().broker(outputs={"tool.a": [1, 2]})
     unknown = await sandbox.run_plan("from sandbox_py.servers import chat", broker=broker)
     assert "The servers are: mail." in unknown.error
     bad = await sandbox.run_plan("import sandbox_py as s\nawait s.call_tool(1, 2)", broker=broker)
@@ -221,5 +227,5 @@ async def test_calls_that_were_waiting_at_the_timeout_never_go_out(sandbox):
     tools = Slow()
     body = "from sandbox_py import call_tool\n"
     body += "await asyncio.gather(*(call_tool('a', 'b') for _ in range(99)))"
-    result = await sandbox.run_plan(body, broker=Broker("me", tools=tools), timeout=1)
+    result = await sandbox.run_plan(body, broker=tools.broker(), timeout=1)
     assert result.timed_out and tools.started <= 64

@@ -78,7 +78,7 @@ async def test_a_cell_calls_tools_side_by_side(sandbox):
         "const all = await Promise.all([1, 2].map((n: number) => callTool('s', 't', {n})))\n"
         "console.log(all.map(r => r.data).join())\nawait spawn('x')"
     )
-    result = await run_first(sandbox, {"a.ts": source}, broker=Broker("me", tools=Tools()))
+    result = await run_first(sandbox, {"a.ts": source}, broker=Tools().broker())
     assert result.stdout == "s,t,1,s,t,2\n" and "not offered" in result.stderr
 
 

@@ -5,6 +5,7 @@ from multiprocessing import shared_memory
 
 import pytest
 
+from runwright.rights import Rights
 from runwright.sandbox.access import grant
 from runwright.sandbox.jails.none import NoJail
 from runwright.sandbox.jails.seatbelt import Seatbelt
@@ -24,7 +25,7 @@ async def test_the_self_test_tries_the_hosts_environment(home, jail):
 
 @pytest.fixture
 def rules(home):
-    grants = grant(load_settings(home=home), readable=[], writable=[], temp=home / "tmp")
+    grants = grant(load_settings(home=home), Rights(), readable=[], writable=[], temp=home / "tmp")
     [(_, profile)] = Seatbelt().confine(grants).child_steps
     assert profile.count("(") == profile.count(")")
     return re.split(r"\n(?=\()", profile)

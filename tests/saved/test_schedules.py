@@ -3,14 +3,13 @@
 import asyncio
 import itertools
 import json
+import sys
 import threading
-from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from runwright import Conflict, InvalidInput, LimitExceeded, NotFound
-from runwright.store.schema import now
 from tests.approvals.support import answer, waiting
 from tests.approvals.test_runs import put_aside
 from tests.saved.support import ANNOUNCE, EVERY_SECOND, YEARLY, ended_runs, save
@@ -19,21 +18,19 @@ from tests.support.server import RUNWRIGHT, environment, eventually
 pytestmark = pytest.mark.anyio
 
 
-async def until(moment):
-    async def has_come():
-        return now() > moment
-
-    await eventually(has_come)
-
-
-async def test_downtime_gives_one_catch_up_and_then_each_tick_one_run(make_app, shop, database_url):
+async def test_downtime_gives_one_catch_up_and_then_each_tick_one_run(
+    make_app, shop, database_url, clock
+):
     app = make_app(database_url=database_url)
     await save(app, "announce", ANNOUNCE)
     made = await app.schedules.create("ada", "announce", EVERY_SECOND, {"text": "tick"}, "UTC")
-    assert "won't fire until you start one: runwright worker" in made.notice
-    await until(made.next_run + timedelta(seconds=2))
-    started = now()
+    assert "won't fire" in made.notice and "Start one with: runwright worker" in made.notice
+    clock.advance(seconds=3)
+    started = clock.now()
     await app.runs.start()
+    for count in (1, 2):
+        await ended_runs(app, "announce", count)
+        clock.advance(seconds=1)
     await ended_runs(app, "announce", 3)
     paused = await app.schedules.pause("ada", made.schedule_id)
     await app.runs.wait("ada", paused.last_run_id)
@@ -47,7 +44,7 @@ async def test_downtime_gives_one_catch_up_and_then_each_tick_one_run(make_app, 
     assert (await app.runs.detail("ada", fired[0].run_id)).max_usd == 0.25
 
 
-async def test_a_firing_waits_through_a_restart_and_none_overlaps_it(make_app, shop):
+async def test_a_firing_waits_through_a_restart_and_none_overlaps_it(make_app, shop, clock):
     settings = {"confirm": "writes", "approval_hold": 0}
     first = make_app(**settings)
     await save(first, "announce", ANNOUNCE)
@@ -64,7 +61,7 @@ async def test_a_firing_waits_through_a_restart_and_none_overlaps_it(make_app, s
     await first.runs.start()
     (asked,) = await waiting(first)
     await put_aside(first, asked.run_id)
-    await until(now() + timedelta(seconds=2))
+    clock.advance(seconds=2)
     with pytest.raises(Conflict, match="don't overlap"):
         await first.schedules.run_now("ada", made.schedule_id)
     await first.runs.aclose()
@@ -106,10 +103,10 @@ def webhook():
         server.shutdown()
 
 
-async def test_a_worker_names_the_workers_that_other_schedules_need(make_app, home):
-    for settings in ({}, {"deny_tools": "a.*"}, {"read_only": True}):
+async def test_a_worker_names_the_workers_that_other_schedules_need(make_app, home, tmp_path):
+    for settings in ({}, {"read_only": True}, {"workdir": tmp_path}, {"python": sys.prefix}):
         app = make_app(**settings)
-        await save(app, "idle", "def main(): pass")
+        await save(make_app(), "idle", "def main(): pass")
         made = await app.schedules.create("ada", "idle", YEARLY)
     await app.schedules.pause("ada", made.schedule_id)
 
@@ -124,7 +121,7 @@ async def test_a_worker_names_the_workers_that_other_schedules_need(make_app, ho
         worker.kill()
         await worker.wait()
     (warning,) = [line for line in said if "won't fire" in line]
-    assert "--deny-tools 'a.*'" in warning
+    assert f"runwright worker --workdir {tmp_path}" in warning
 
 
 async def test_failures_in_a_row_pause_it_and_tell_the_webhook(make_app, webhook):

@@ -11,8 +11,9 @@ from alembic import command
 from alembic.config import Config
 from sqlalchemy import create_engine, func, insert, make_url, select, text
 
+from runwright.clock import now
 from runwright.errors import Conflict
-from runwright.store.schema import now
+from runwright.gate.stages import RunStep
 from runwright.store.tables.runs import runs
 from runwright.store.tables.tools import tool_calls
 from runwright.store.upgrade import MIGRATIONS
@@ -57,13 +58,18 @@ class Task:
     async def open(self, *run_ids, fence=None, is_new=True):
         if is_new:
             await self.app.db.write(lambda c: c.execute(insert(runs), RUN | {"id": run_ids[-1]}))
-        self.journal = await self.box.open_journal(run_ids, shorten=lambda x: x, fence=fence)
+        self.journal = await self.box.gate.journal.of_runs(
+            run_ids, shorten=lambda x: x, fence=fence
+        )
         return self
+
+    def call(self, step, tool, text):
+        gate = self.box.gate.for_step(RunStep(self.journal, step))
+        return gate(self.box.effect("shop", tool, {"text": text}))
 
     async def step(self, *texts, ok=True, tool="post"):
         self.steps.append((step := f"step-{len(self.steps) + 1}", ok))
-        tools = self.box.for_step(self.journal, step)
-        results = [await tools.call("shop", tool, {"text": each}) for each in texts]
+        results = [await self.call(step, tool, each) for each in texts]
         self.journal.end_step(step, ok=ok)
         return results
 
@@ -107,15 +113,14 @@ async def test_a_write_in_doubt_is_held_back_also_in_a_later_run(make_app, datab
     assert [(each.number, each.repeats) for each in task.journal.entries] == [(1, None), (2, 1)]
 
     others = task.app.tools.for_user("bob")
-    assert (await others.open_journal(["first"], shorten=str)).entries == []
+    assert (await others.gate.journal.of_runs(["first"], shorten=str)).entries == []
 
 
 async def test_reads_and_calls_made_at_once_are_all_sent(make_app, sent):
     task = await Task(make_app()).open("run")
     await task.step("r", tool="look", ok=False)
     await task.step("r", tool="look")
-    tools = task.box.for_step(task.journal, "both")
-    await asyncio.gather(*(tools.call("shop", "meet", {"text": "m"}) for _ in range(2)))
+    await asyncio.gather(*(task.call("both", "meet", "m") for _ in range(2)))
     assert sent() == ["r", "r", "m", "m"]
 
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runwright.tools.python.names import python_name
+from runwright.names import python_name
 from runwright.tools.server import ToolList
 from runwright.tools.source import Tool
 

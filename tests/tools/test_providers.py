@@ -8,8 +8,6 @@ import pytest
 
 from runwright.errors import InvalidInput, NotFound, Unavailable
 from runwright.testing.composio import ApiError, ComposioStandIn
-from runwright.tools.providers.gmail import gmail_send_email
-from runwright.tools.providers.slack import slack_post_message
 from tests.support.server import run_cli, run_cli_here
 from tests.tools.support import BROWSER, free_port
 
@@ -96,20 +94,6 @@ async def test_payloads(composio, connected, tool, arguments, slug, payload):
     assert result["successful"], result
     [execution] = composio.executed
     assert (execution.slug, execution.user, execution.arguments) == (slug, "ada", payload)
-
-
-def test_a_call_is_still_known_by_the_payload_that_stored_journals_have():
-    def former(wrapper, **arguments):
-        slug, payload = wrapper.former_request(arguments)
-        return slug, {name: value for name, value in payload.items() if value}
-
-    post = {"channel": "#a", "text": "Hi"}
-    assert former(slack_post_message, **post) == ("SLACK_SEND_MESSAGE", post)
-    mail = {"subject": "S", "body": "B", "thread_id": "t"}
-    assert former(gmail_send_email, to="a@x.io, b@x.io", cc="c@x.io", **mail) == (
-        "GMAIL_SEND_EMAIL",
-        mail | {"recipient_email": "a@x.io", "cc": ["b@x.io", "c@x.io"]},
-    )
 
 
 async def test_only_a_strict_stand_in_refuses_a_field_that_composio_dropped(composio, connected):

@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import runwright
+from runwright.clock import now
 from runwright.models.accounts import DailySpend
 from runwright.notebooks.html.blocks import blocks
 from runwright.notebooks.html.markup import Formatter
 from runwright.notebooks.model import CellOutput, Display
 from runwright.planner.budget import Budget, Limit
 from runwright.runs.records import Node
-from runwright.store.schema import now
 from runwright.web.views.chart import spending_chart
 from runwright.web.views.graph import draw
 from runwright.web.views.wording import CELL_PHRASES, PHRASES, in_page_words

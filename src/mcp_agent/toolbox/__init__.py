@@ -5,8 +5,8 @@ from typing import Any
 from mcp_agent._client import client_for
 from mcp_agent.toolbox.builder import ToolboxBuilder, describe
 from runwright import NotFound
+from runwright.gate.results import SignInRequired
 from runwright.tools.results import Detail
-from runwright.tools.source import SignInRequired
 
 __all__ = ["ToolboxBuilder", "search_tools"]
 

@@ -15,9 +15,9 @@ import anyio.to_thread
 from runwright.api.area import Area
 from runwright.app import App
 from runwright.errors import Conflict, DatabaseDown
-from runwright.tools.approvals import display
-from runwright.tools.approvals.records import Answered, Approval, Decision, Rule
-from runwright.tools.approvals.service import QUIET_SECONDS, decision
+from runwright.gate.approvals import display
+from runwright.gate.approvals.records import Answered, Approval, Decision, Rule
+from runwright.gate.approvals.service import QUIET_SECONDS, decision
 
 __all__ = ["Approval", "ApprovalsApi", "Callback", "Decision", "OnApproval"]
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from runwright.api.runs import RunsApi
     from runwright.api.saved import SavedApi, SchedulesApi
     from runwright.api.tools import ToolsApi
-    from runwright.tools.approvals.records import Approval
+    from runwright.gate.approvals.records import Approval
 
 
 class AsyncRunwright(Area):

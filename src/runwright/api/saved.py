@@ -7,6 +7,7 @@ from typing import Any
 
 from runwright.api.area import Area
 from runwright.errors import InvalidInput
+from runwright.gate.results import ToolResult
 from runwright.saved.records import (
     Deleted,
     NewTool,
@@ -16,7 +17,6 @@ from runwright.saved.records import (
     Schedule,
     Upgraded,
 )
-from runwright.tools.results import ToolResult
 from runwright.tools.source import SAVED
 
 Json = dict[str, Any]
@@ -118,6 +118,25 @@ class SchedulesApi(Area):
     async def list(self, tool: str | None = None) -> builtins.list[Schedule]:
         """Oldest first."""
         return await self._app.schedules.all(self._user, tool)
+
+    async def edit(
+        self,
+        schedule_id: str,
+        *,
+        cron: str | None = None,
+        timezone: str | None = None,
+        arguments: Json | None = None,
+        max_usd: float | None = None,
+    ) -> Schedule:
+        """Give it this client's rights, and change what is given."""
+        return await self._app.schedules.edit(
+            self._user,
+            schedule_id,
+            cron=cron,
+            timezone=timezone,
+            arguments=arguments,
+            max_usd=max_usd,
+        )
 
     async def pause(self, schedule_id: str) -> Schedule:
         """A firing that has begun goes on."""

@@ -9,9 +9,11 @@ from runwright.api.area import Area
 if TYPE_CHECKING:
     from datetime import datetime
 
+    from runwright.gate.journal import CallRecord
+    from runwright.gate.results import ToolResult
     from runwright.sandbox.results import PlanResult
     from runwright.tools.composio.accounts import SignIn
-    from runwright.tools.results import CallRecord, Detail, ServerStatus, ToolInfo, ToolResult
+    from runwright.tools.results import Detail, ServerStatus, ToolInfo
 
 
 class ToolsApi(Area):

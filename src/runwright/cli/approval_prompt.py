@@ -17,7 +17,7 @@ from runwright.errors import Conflict, DatabaseDown, InvalidInput
 from runwright.work import Work
 
 if TYPE_CHECKING:
-    from runwright.tools.approvals.records import Approval
+    from runwright.gate.approvals.records import Approval
 
 Pause = Callable[[], AbstractContextManager[object]]
 """Keeps other output off the terminal while a question is on it."""
@@ -59,7 +59,7 @@ async def prompting(
 
 
 async def _keep_asking(app: App, scope: str, pause: Pause) -> None:
-    from runwright.tools.approvals import display
+    from runwright.gate.approvals import display
 
     user, seen = app.settings.user, set[str]()
     while True:
@@ -112,8 +112,8 @@ class Prompt:
 
     async def _send(self, ids: list[str], fields: dict[str, Any]) -> bool:
         """False if the person should try again."""
-        from runwright.tools.approvals import display
-        from runwright.tools.approvals.service import decision
+        from runwright.gate.approvals import display
+        from runwright.gate.approvals.service import decision
 
         try:
             done = await self._approvals.answer(self._user, ids, decision(**fields), "terminal")
@@ -126,7 +126,7 @@ class Prompt:
 
     async def _talk(self, group: list[Approval]) -> dict[str, Any] | str:
         """The fields of a decision, or `each` or `skip`."""
-        from runwright.tools.approvals import display
+        from runwright.gate.approvals import display
 
         _say(f"{RESET}\n{display.summary(group)}:")
         for each in group:
@@ -144,7 +144,7 @@ class Prompt:
 
 
 async def _decide(group: list[Approval]) -> dict[str, Any] | str:
-    from runwright.tools.approvals.forms import parse_arguments, split_names
+    from runwright.gate.approvals.forms import parse_arguments, split_names
 
     is_one = len(group) == 1
     choices = "[y]es, [n]o, [e]dit" if is_one else "[y]es, [n]o, [o]ne by one"
@@ -171,8 +171,8 @@ async def _decide(group: list[Approval]) -> dict[str, Any] | str:
 
 
 async def _reply(question: Approval) -> dict[str, Any] | str:
-    from runwright.tools.approvals.display import on_one_line
-    from runwright.tools.approvals.forms import fields_of, reply_from
+    from runwright.gate.approvals.display import on_one_line
+    from runwright.gate.approvals.forms import fields_of, reply_from
 
     match (await _input("Accept? [y]es, [n]o, [s]kip: ")).lower():
         case "n" | "no":

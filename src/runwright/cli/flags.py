@@ -4,8 +4,8 @@ import argparse
 from typing import Any, get_origin
 
 from runwright.errors import InvalidInput
+from runwright.rights import SETTINGS
 from runwright.settings import Settings, flag_name
-from runwright.settings.profile import PARTS
 
 
 def split_settings(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
@@ -28,6 +28,6 @@ def split_settings(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     unset = {
         name: None
         for name, value in vars(overrides).items()
-        if value == "" and name in PARTS and Settings.model_fields[name].default is None
+        if value == "" and name in SETTINGS and Settings.model_fields[name].default is None
     }
     return vars(overrides) | unset, rest + arguments[end:]

@@ -13,9 +13,9 @@ from rich.text import Text
 
 from runwright.app import App
 from runwright.cli.approval_prompt import prompting
+from runwright.clock import now
 from runwright.models.prices import format_usd
 from runwright.runs.records import UNFINISHED, Node, RunDetail
-from runwright.store.schema import now
 
 REFRESH_SECONDS = 0.2
 IN_THE_SUMMARY = ("note", "completed", "failed", "canceled")

@@ -12,12 +12,13 @@ from runwright.evals.job import Attempt, Job
 from runwright.evals.report import CaseResult, Outcome, Variant
 from runwright.evals.scoring import cascade_check, score
 from runwright.evals.suite import Case
+from runwright.json_values import JsonObject
 from runwright.runs.context import RunContext
 from runwright.runs.lifecycle import Superseded
 from runwright.runs.records import NodeEnd, NodeStatus, RunDetail
 from runwright.runs.request import RunRequest, parse_request
 from runwright.runs.service import Runs
-from runwright.sandbox.broker import Broker, JsonObject
+from runwright.sandbox.broker import Broker
 from runwright.sandbox.causes import cause_of
 from runwright.sandbox.output import clip
 from runwright.sandbox.service import Sandbox

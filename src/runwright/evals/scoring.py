@@ -4,9 +4,10 @@ import re
 import textwrap
 
 from runwright.evals.suite import Case, CheckedCase, FunctionCase
+from runwright.json_values import JsonObject
 from runwright.runs.checks import check_variables
 from runwright.runs.fenced import code_blocks
-from runwright.sandbox.broker import Broker, JsonObject
+from runwright.sandbox.broker import Broker
 from runwright.sandbox.results import PlanResult
 from runwright.sandbox.service import Sandbox
 

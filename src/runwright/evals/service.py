@@ -14,12 +14,12 @@ from runwright.evals.report import CaseResult, Report, Variant, count, summarize
 from runwright.evals.runner import Runner, request_for
 from runwright.evals.suite import Source
 from runwright.evals.table import markdown
+from runwright.rights import ENVIRONMENT, PROVIDER, Rights
 from runwright.runs.context import RunContext
 from runwright.runs.records import UNFINISHED, NewRun, NodeSpec, Outcome, Run, RunDetail
 from runwright.runs.service import Runs
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
-from runwright.settings.profile import Profile
 from runwright.store.database import Database
 from runwright.store.presence import Presence
 from runwright.store.tables.runs import runs
@@ -57,7 +57,7 @@ class Evals:
     ) -> Report:
         """Runs an eval to its end. Cancelling this cancels it.
 
-        If the same eval was left by a dead process with our profile, that one goes on instead.
+        If the same eval was left by a dead process with our rights, that one goes on instead.
         `on_start` gets the run's id, and whether it is such a one.
         """
         settings, earlier = self._settings, None
@@ -72,6 +72,7 @@ class Evals:
             job.model_dump(mode="json"),
             max_usd=options.max_usd,
             timeout=settings.eval_timeout,
+            needs=(*PROVIDER, *ENVIRONMENT),
         )
         abandoned = await self._abandoned(user, new)
         run_id = abandoned or (await self._runs.submit(user, new, here=True)).run_id
@@ -90,9 +91,8 @@ class Evals:
             raise NotFound(f"Run {run_id} is not an eval. `runwright runs show` shows it.")
         return _report(run)
 
-    async def can_serve(self, run: Run) -> bool:
+    async def check_means(self, run: Run) -> None:
         await self._check_means(Job.model_validate(run.spec))
-        return True
 
     async def execute(self, context: RunContext) -> Outcome:
         user, run_id, job = context.run.user, context.run.id, Job.model_validate(context.run.spec)
@@ -127,14 +127,19 @@ class Evals:
 
     async def _abandoned(self, user: str, new: NewRun) -> str | None:
         def find(connection: Connection) -> dict[str, str | None]:
-            query = select(*runs.c["id", "executor", "spec"]).where(
+            query = select(*runs.c["id", "executor", "spec", "rights"]).where(
                 runs.c.status.in_(UNFINISHED),
                 runs.c.owner == user,
                 runs.c.kind == KIND,
-                (runs.c.profile == Profile.of(self._settings).digest) | runs.c.profile.is_(None),
             )
             rows = connection.execute(query.order_by(runs.c.created_at))
-            return {row.id: row.executor for row in rows if row.spec == new.spec}
+            ours = self._runs.router.rights
+            return {
+                row.id: row.executor
+                for row in rows
+                if row.spec == new.spec
+                and (row.rights is None or Rights.from_json(row.rights) == ours)
+            }
 
         same = await self._db.read(find)
         dead = await self._presence.dead_among(set(filter(None, same.values())))

@@ -18,6 +18,7 @@ from pydantic import (
     field_validator,
 )
 
+from runwright.clock import now
 from runwright.errors import InvalidInput, Unavailable
 from runwright.models import ollama
 from runwright.models.faults import Fault, Unreachable, fault_from
@@ -27,7 +28,6 @@ from runwright.models.reasoning import Reasoning
 from runwright.models.retries import retrying
 from runwright.settings import Settings
 from runwright.store.files import write_atomically
-from runwright.store.schema import now
 
 logger = logging.getLogger(__name__)
 

@@ -15,13 +15,13 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, Select, Update, bindparam, insert, or_, select, update
 
+from runwright.clock import now
 from runwright.models.accounts import Account
 from runwright.models.chat import BudgetExceeded
 from runwright.models.prices import Price, format_usd, to_nanos, to_usd
 from runwright.settings import Settings
 from runwright.settings.models import MIN_OUTPUT_TOKENS
 from runwright.store.database import Database, upsert
-from runwright.store.schema import now
 from runwright.store.tables.ledger import accounts, charges
 
 OVERDRAWN = (

@@ -12,12 +12,12 @@ import time
 from collections import defaultdict
 from datetime import timedelta
 
+from runwright.clock import now
 from runwright.errors import Unavailable
 from runwright.models.faults import Fault
 from runwright.models.ledger import Cost, Ledger, UnconfirmedCharge
 from runwright.models.prices import Usage
 from runwright.models.provider import Provider
-from runwright.store.schema import now
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from datetime import timedelta
 
 from sqlalchemy import Case, Connection, Select, bindparam, case, func, select
 
+from runwright.clock import now
 from runwright.models.accounts import DailySpend, Spend
 from runwright.models.ledger import TOTALS
 from runwright.models.prices import to_usd
-from runwright.store.schema import now
 from runwright.store.tables.ledger import accounts, charges
 
 _TOTALS = accounts.c[TOTALS]

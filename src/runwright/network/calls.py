@@ -1,14 +1,16 @@
-"""A request as a call for the gate: what a person is shown, and what makes two the same."""
+"""A request as an effect for the gate: what a person is shown, and what makes two the same."""
 
 import contextlib
 import hashlib
 import re
+from collections.abc import Awaitable, Callable
 from typing import Any
 
+from runwright.gate.effect import Effect, Target
+from runwright.json_values import JsonObject
 from runwright.network.bodies import BodyDigest, boundary_of
 from runwright.network.messages import SMALL_BODY, Request, Upload, as_text
-from runwright.sandbox.broker import JsonObject
-from runwright.tools.calls import CallRequest
+from runwright.rights import Rights
 
 MOST_SHOWN_BYTES = 256 * 1024
 PREVIEW_BYTES = 2000
@@ -28,23 +30,30 @@ PER_TRY_HEADER = re.compile(
 AWS_SIGNATURE = re.compile(r"^(AWS4-\S+ Credential=[^/]*)/.*")
 
 
-def as_call(request: Request, *, is_permitted: bool) -> CallRequest:
+def as_effect(request: Request, resolve: Callable[[Effect, Rights], Awaitable[Target]]) -> Effect:
     """Describes the request as the guest wrote it, so with placeholders."""
     arguments: JsonObject = {"url": request.url, "headers": as_text(request.headers)}
     if request.body:
         arguments["body"] = _shown(request.body)
-    server, identity = request.origin.authority, _identity(request, arguments)
-    return CallRequest(
-        server, request.method, arguments, is_permitted, request.is_read, identity=identity
-    )
+
+    def identify() -> tuple[str, JsonObject]:
+        return request.method, _identity(request, arguments)
+
+    return Effect("request", request.origin.authority, request.method, arguments, resolve, identify)
+
+
+def lasting_headers(given: dict[str, str]) -> dict[str, str]:
+    """The headers as far as they are the same in each try."""
+    headers = {name: value for name, value in given.items() if not PER_TRY_HEADER.fullmatch(name)}
+    if "authorization" in headers:
+        headers["authorization"] = AWS_SIGNATURE.sub(r"\1", headers["authorization"])
+    return headers
 
 
 def _identity(request: Request, arguments: JsonObject) -> JsonObject:
     """Returns the arguments without what a client changes when it sends a request again."""
     given: dict[str, str] = arguments["headers"]
-    headers = {name: value for name, value in given.items() if not PER_TRY_HEADER.fullmatch(name)}
-    if "authorization" in headers:
-        headers["authorization"] = AWS_SIGNATURE.sub(r"\1", headers["authorization"])
+    headers = lasting_headers(given)
     identity, body = arguments | {"headers": headers}, request.body
     if boundary := boundary_of(request.headers):
         headers["content-type"] = given["content-type"].replace(boundary.decode("latin-1"), "")

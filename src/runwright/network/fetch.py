@@ -14,6 +14,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from runwright import __version__
 from runwright.errors import InvalidInput, LimitExceeded, describe_problems
+from runwright.gate.results import Outcome
+from runwright.json_values import JsonObject
 from runwright.network.compression import compressions, decompressed, is_part
 from runwright.network.connection import MAX_HEAD_BYTES
 from runwright.network.messages import (
@@ -29,10 +31,9 @@ from runwright.network.messages import (
 )
 from runwright.network.requester import Requester
 from runwright.network.secrets import has_placeholder
-from runwright.sandbox.broker import Broker, JsonObject
+from runwright.sandbox.broker import Broker
 from runwright.settings import Settings
 from runwright.settings.hosts import DEFAULT_PORTS, join_host
-from runwright.tools.results import Outcome
 from runwright.work import Work, current_scopes, innermost
 
 MOST_REDIRECTS = 20

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Protocol, Self
 
 from runwright.errors import RunwrightError
+from runwright.gate.results import Outcome
 from runwright.network import reads
 from runwright.settings.hosts import DEFAULT_PORTS, join_host, split_host
-from runwright.tools.results import Outcome
 
 Headers = list[tuple[bytes, bytes]]
 """Names keep their letter case."""

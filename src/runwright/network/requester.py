@@ -3,14 +3,19 @@
 import base64
 import contextlib
 import weakref
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
 from runwright.errors import InvalidInput, RunwrightError
+from runwright.gate.effect import Effect, Stage, Target
+from runwright.gate.results import OutcomeUnknown, Reply, ToolResult
+from runwright.gate.stages import send
+from runwright.json_values import JsonObject
 from runwright.network.addresses import AddressRule
 from runwright.network.blanking import Blanker
 from runwright.network.bodies import Spool, boundary_of, check_size, limited
-from runwright.network.calls import as_call
+from runwright.network.calls import as_effect
 from runwright.network.compression import (
     GZIP,
     as_stored,
@@ -33,13 +38,11 @@ from runwright.network.messages import (
 from runwright.network.retries import OpenWrites, Write
 from runwright.network.secrets import Secrets
 from runwright.network.upstream import Upstream
-from runwright.sandbox.broker import Broker, JsonObject, ToolAccess
+from runwright.rights import Rights
+from runwright.sandbox.broker import Broker
 from runwright.settings import Settings
 from runwright.settings.hosts import HostPattern, any_matches
-from runwright.tools.calls import CallRequest, refuse
-from runwright.tools.results import ToolResult
-from runwright.tools.source import OutcomeUnknown, Reply
-from runwright.work import current_scopes, innermost
+from runwright.work import current_rights, current_scopes, innermost
 
 
 class Requester:
@@ -47,35 +50,44 @@ class Requester:
         self._settings = settings
         self._user = user
         self._secrets = secrets
-        self._hosts = settings.hosts_of(user)
-        rule = AddressRule(self._hosts, settings.host, settings.port, settings.allow_network)
-        self._upstream = Upstream(rule, settings.http_timeout)
+        self._rights = Rights.of(settings)
+        self._upstreams: dict[tuple[object, ...], Upstream] = {}
         self._spool = Spool(settings)
         self._open_writes: dict[str | None, OpenWrites] = {}
 
     async def request(self, broker: Broker, request: Request, client: Client) -> Received:
         """The client's `take` isn't called if the answer is known. Raises `RequestFailed`."""
-        if (tools := broker.tools) is None or broker.fetch is None:
+        if (gate := broker.gate) is None or broker.fetch is None:
             message = "HTTP requests are not offered to this code."
             raise RequestFailed(message, "refused", "unavailable")
+        rights = current_rights(self._rights)
         async with contextlib.AsyncExitStack() as stack:
             try:
-                self._judge(broker, request)
-                if isinstance(request.body, Upload) and self._must_know_bodies():
+                self._check(request, rights)
+                if isinstance(request.body, Upload) and _must_know_bodies(rights):
                     holding = self._spool.holding(request.body, boundary_of(request.headers))
                     request = replace(request, body=await stack.enter_async_context(holding))
             except RunwrightError as error:
-                call = as_call(request, is_permitted=False)
-                return _received(await tools.pass_gate(call, partial(refuse, call, error)))
-            broker.hosts_used.add(request.origin.authority)
-            call, writes = as_call(request, is_permitted=True), self._writes_of(broker)
-            send = partial(self._through_gate, tools, call, request, client)
+                return _received(await gate(as_effect(request, partial(_refuse, error))))
+            writes, upstream = self._writes_of(broker), self._upstream_for(rights)
+            passing = _Passage(request, partial(self._send, upstream, request, client))
             if request.is_read:
-                return await writes.read(request, client, send())
-            return await writes.once(request, call, client, send)
+                return await writes.read(request, client, passing.through(gate))
+            key = passing.effect.fingerprint
+            return await writes.once(request, key, client, partial(passing.through, gate))
 
     def close(self) -> None:
-        self._upstream.close()
+        for upstream in self._upstreams.values():
+            upstream.close()
+
+    def _upstream_for(self, rights: Rights) -> Upstream:
+        """Rights decide which private addresses are open, so only equal ones share connections."""
+        settings, key = self._settings, (rights.allow_host, rights.secret, rights.allow_network)
+        if key not in self._upstreams:
+            hosts = rights.hosts_of(self._user)
+            rule = AddressRule(hosts, settings.host, settings.port, rights.allow_network)
+            self._upstreams[key] = Upstream(rule, settings.http_timeout)
+        return self._upstreams[key]
 
     def _writes_of(self, broker: Broker) -> OpenWrites:
         """Returns the current execution's open writes, which are dropped with its broker."""
@@ -85,76 +97,35 @@ class Requester:
             weakref.finalize(broker, self._open_writes.pop, execution)
         return self._open_writes[execution]
 
-    async def _through_gate(
-        self,
-        tools: ToolAccess,
-        call: CallRequest,
-        request: Request,
-        client: Client,
-        write: Write | None = None,
-    ) -> Received:
-        live = None
-
-        async def send() -> ToolResult:
-            nonlocal live
-            if write:
-                write.has_gone_out = True
-            result, live = await self._send(call, request, client, write)
-            return result
-
-        result = await tools.pass_gate(call, send)
-        if live:
-            return live
-        recorded = _received(result)
-        if recorded.body is not None:
-            return recorded
-        if request.is_read:  # It passed the gate in an earlier attempt.
-            result = await send()
-            return live or _received(result)
-        raise RequestFailed(
-            f"This request was sent earlier, and answered with HTTP {recorded.status}. That "
-            "reply was too large to keep, and a write is never sent twice.",
-            result["outcome"],
-            "unavailable",
-        )
-
-    def _judge(self, broker: Broker, request: Request) -> None:
-        settings, origin = self._settings, request.origin
-        if not (settings.allow_network or any_matches(self._hosts, origin.host, origin.port)):
+    def _check(self, request: Request, rights: Rights) -> None:
+        origin, hosts = request.origin, rights.hosts_of(self._user)
+        if not (rights.allow_network or any_matches(hosts, origin.host, origin.port)):
             raise InvalidInput(
                 f"{origin.authority} is not an allowed host. The operator can allow it with "
                 f"--allow-host {origin.authority}."
             )
-        only = broker.only_hosts
-        if only is not None and not any_matches(
-            map(HostPattern.parse, only), origin.host, origin.port
-        ):
+        if barred := rights.barred_by(HostPattern(origin.host, origin.port)):
             raise InvalidInput(
                 f"{origin.authority} is not among the hosts that this saved tool `uses`: "
-                f"{', '.join(only) or 'it has none'}. Save it again with that host."
+                f"{', '.join(barred[1]) or 'it has none'}. Save {barred[0]} again with that host."
             )
-        if settings.read_only and not request.is_read:
+        if rights.read_only and not request.is_read:
             raise InvalidInput(
                 f"--read-only lets only reads through, and this {request.method} to "
                 f"{origin.authority} is a write."
             )
-        self._secrets.check(request, self._user)
+        self._secrets.check(request, self._user, rights)
         body = request.body
-        check_size(settings, body.length if isinstance(body, Upload) else len(body))
-
-    def _must_know_bodies(self) -> bool:
-        """A person approves exactly what goes out, and a run tells its writes apart by it."""
-        may_wait = self._settings.confirm != "off" or self._settings.confirm_tools
-        return bool(may_wait) or _is_in_run()
+        check_size(self._settings, body.length if isinstance(body, Upload) else len(body))
 
     async def _send(
-        self, call: CallRequest, request: Request, client: Client, write: Write | None
-    ) -> tuple[ToolResult, Received | None]:
-        """The result for the journal, and the reply if it came whole."""
+        self, upstream: Upstream, request: Request, client: Client, write: Write | None
+    ) -> tuple[Reply, Received | None]:
+        """The reply for the journal, and the one for the client if it came whole."""
         swapped = self._secrets.swap(request)
         outgoing = _asking_for_readable(swapped.request) if swapped.blanker else swapped.request
         try:
-            async with self._upstream.send(outgoing, has_secret=swapped.has_secret) as (raw, abort):
+            async with upstream.send(outgoing, has_secret=swapped.has_secret) as (raw, abort):
                 response = self._cleaned(request, raw, swapped.blanker)
                 try:
                     if has_body(request.method, raw.status):
@@ -162,16 +133,14 @@ class Requester:
                     # A retry may have taken the first client's place by now.
                     body = await ((write and write.client) or client).take(response, abort)
                 except RunwrightError as error:
-                    return call.answered(_lost(call, raw.status, error)), None
+                    return _lost(request, raw.status, error), None
         except OutcomeUnknown as error:
             if request.is_read:
-                return call.answered(Reply(error=str(error))), None
-            return call.unanswered(str(error)), None
-        except RunwrightError as error:
-            return call.refused(error), None
+                return Reply(error=str(error)), None
+            raise
         received = Received(raw.status, response.reason, response.headers, response.length, body)
         data = _as_json(received) if _is_in_run() else None
-        return call.answered(Reply(data, _error_of(raw.status), status=raw.status)), received
+        return Reply(data, _error_of(raw.status), status=raw.status), received
 
     def _cleaned(self, request: Request, response: Response, blanker: Blanker) -> Response:
         """Returns the reply with no secret in it, and within the limits."""
@@ -192,6 +161,59 @@ class Requester:
             is_packed = bool(codings and compressions(headers))
             pieces = blanker.stream(pieces, keep_length=is_promised or is_packed)
         return Response(response.status, reason, headers, length, pieces, is_small)
+
+
+class _Passage:
+    """One permitted request on its way through the gate."""
+
+    def __init__(
+        self,
+        request: Request,
+        deliver: Callable[[Write | None], Awaitable[tuple[Reply, Received | None]]],
+    ) -> None:
+        self.effect = as_effect(request, self._resolve)
+        names = (self.effect.server, self.effect.tool, self.effect.arguments)
+        self._target = Target(*names, self._send, read_only=request.is_read)
+        self._deliver = deliver
+        self._write: Write | None = None
+        self._live: Received | None = None
+
+    async def through(self, gate: Stage, write: Write | None = None) -> Received:
+        """The host's reply, or else the one that the journal has."""
+        self._write = write
+        result = await gate(self.effect)
+        if self._live:
+            return self._live
+        recorded = _received(result)
+        if recorded.body is not None:
+            return recorded
+        if self._target.read_only:  # It passed the gate in an earlier attempt.
+            result = await send(replace(self.effect, target=self._target))
+            return self._live or _received(result)
+        raise RequestFailed(
+            f"This request was sent earlier, and answered with HTTP {recorded.status}. That "
+            "reply was too large to keep, and a write is never sent twice.",
+            result["outcome"],
+            "unavailable",
+        )
+
+    async def _resolve(self, _effect: Effect, _rights: Rights) -> Target:
+        return self._target
+
+    async def _send(self) -> Reply:
+        if self._write:
+            self._write.has_gone_out = True
+        reply, self._live = await self._deliver(self._write)
+        return reply
+
+
+async def _refuse(error: RunwrightError, _effect: Effect, _rights: Rights) -> Target:
+    raise error
+
+
+def _must_know_bodies(rights: Rights) -> bool:
+    """A person approves exactly what goes out, and a run tells its writes apart by it."""
+    return rights.confirm != "off" or bool(rights.confirm_tools) or _is_in_run()
 
 
 def _expects_stored_bytes(request: Request, response: Response, codings: list[bytes]) -> bool:
@@ -222,12 +244,14 @@ def _error_of(status: int) -> str | None:
     return f"HTTP {status}" if status >= 400 else None
 
 
-def _lost(call: CallRequest, status: int, error: RunwrightError) -> Reply:
+def _lost(request: Request, status: int, error: RunwrightError) -> Reply:
     """A write that the host has taken stays `ok`, so that a run doesn't send it again."""
     cause = str(error).rstrip(".")
     cause = cause[:1].lower() + cause[1:]
-    problem = f"{call.server} answered with HTTP {status}, but its reply is lost: {cause}."
-    failure = problem if call.read_only else _error_of(status)
+    problem = (
+        f"{request.origin.authority} answered with HTTP {status}, but its reply is lost: {cause}."
+    )
+    failure = problem if request.is_read else _error_of(status)
     return Reply({"problem": problem}, failure, status=status)
 
 

@@ -6,13 +6,11 @@ execution is then a retry. It isn't sent: it waits for the open write, and gets 
 
 import asyncio
 import contextlib
-import hashlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from urllib.parse import urljoin
 
 from runwright.network.messages import Client, Received, Request, RequestFailed, header
-from runwright.tools.calls import CallRequest, canonical
 from runwright.work import Work, current_scopes, innermost
 
 HANG_UP_SECONDS = 0.2
@@ -53,13 +51,12 @@ class OpenWrites:
     async def once(
         self,
         request: Request,
-        call: CallRequest,
+        fingerprint: str,
         client: Client,
         send: Callable[[Write], Awaitable[Received]],
     ) -> Received:
         """Sends a write, unless it is a retry."""
-        named = {"way": type(client).__name__, "method": call.tool, "identity": call.identity}
-        key = hashlib.sha256(canonical(named).encode()).digest()
+        key = f"{type(client).__name__} {fingerprint}".encode()
         if self._writes.get(key) and not self._unclaimed(key):
             await asyncio.sleep(HANG_UP_SECONDS)
         while earlier := self._unclaimed(key):

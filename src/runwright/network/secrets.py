@@ -9,6 +9,7 @@ from urllib.parse import quote_from_bytes
 from runwright.errors import InvalidInput, Unavailable
 from runwright.network.blanking import Blanker, spellings
 from runwright.network.messages import Request, Upload
+from runwright.rights import Rights
 from runwright.settings import Settings
 from runwright.settings.hosts import PLACEHOLDER_PREFIX, SecretGrant, join_host
 
@@ -72,7 +73,7 @@ class Secrets:
                 self._problems[placeholder] = str(problem)
         self._blanker = Blanker(stand_ins)
 
-    def check(self, request: Request, user: str) -> None:
+    def check(self, request: Request, user: str, rights: Rights) -> None:
         """Raises if it has a placeholder that this user may not send to this host."""
         if not self._grants:
             return
@@ -82,9 +83,12 @@ class Secrets:
         for placeholder, grants in self._grants.items():
             if placeholder not in head and placeholder not in body:
                 continue
-            own = [grant for grant in grants if grant.admits(user)]
-            if not own:
+            if not any(grant.admits(user) for grant in grants):
                 raise InvalidInput(f"--secret limits {grants[0].name} to other users.")
+            if not (
+                own := [each for each in rights.secrets_of(user) if each.name == grants[0].name]
+            ):
+                raise InvalidInput(f"This work was not given the secret {grants[0].name}.")
             if not any(grant.pattern.matches(origin.host, origin.port) for grant in own):
                 name, hosts = own[0].name, ", ".join(str(grant.pattern) for grant in own)
                 raise InvalidInput(

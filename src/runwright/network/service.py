@@ -5,9 +5,10 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from runwright.json_values import JsonObject
 from runwright.network.requester import Requester
 from runwright.network.secrets import Secrets
-from runwright.sandbox.broker import Broker, JsonObject
+from runwright.sandbox.broker import Broker
 from runwright.settings import Settings
 
 if TYPE_CHECKING:

@@ -16,6 +16,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import h11
 
 from runwright.errors import InvalidInput, RunwrightError, Unavailable
+from runwright.gate.results import OutcomeUnknown
 from runwright.network.addresses import AddressRule, UnknownName
 from runwright.network.bodies import PIECE_BYTES
 from runwright.network.connection import Connection, ConnectionFailed
@@ -30,7 +31,6 @@ from runwright.network.messages import (
     end_to_end,
 )
 from runwright.settings.hosts import DEFAULT_PORTS, GUEST_HEADER, join_host
-from runwright.tools.source import OutcomeUnknown
 
 CONNECT_SECONDS = 30
 NEXT_ADDRESS_SECONDS = 0.25

@@ -2,10 +2,10 @@
 
 from sqlalchemy import Connection, delete, func, insert, select
 
+from runwright.clock import now
 from runwright.errors import NotFound
 from runwright.notebooks.model import HistoryEntry
 from runwright.notebooks.ordering import AnyRow
-from runwright.store.schema import now
 from runwright.store.tables.notebooks import cells, history
 
 KEPT_CHARACTERS = 8_000_000

@@ -22,6 +22,7 @@ from sqlalchemy import (
     update,
 )
 
+from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, NotFound
 from runwright.notebooks import history, ordering
 from runwright.notebooks.checks import check_cell_count
@@ -44,7 +45,6 @@ from runwright.notebooks.outputs import output_columns
 from runwright.settings import Settings
 from runwright.store import search as word_search
 from runwright.store.database import upsert
-from runwright.store.schema import now
 from runwright.store.tables.notebooks import cells, notebooks, outputs, queue
 
 NOTEBOOK_COLUMNS = [

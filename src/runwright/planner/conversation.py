@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from runwright.gate.journal import JournalEntry
+from runwright.json_values import JsonObject
 from runwright.models.chat import Message, Prompt
 from runwright.planner.functions import definitions
 from runwright.planner.instructions import TaskSetup
 from runwright.planner.records import PlannerProtocol, Step, TaskRecord, Turn
 from runwright.planner.samples import fitted, one_line, sample, size_of, to_json
-from runwright.sandbox.broker import JsonObject
-from runwright.tools.journal import JournalEntry
 
 BRIEF_BYTES = 200
 NOTES_BYTES = 1000

@@ -11,8 +11,10 @@ from runwright.models.prices import Price
 from runwright.planner.budget import Budget
 from runwright.planner.records import PlannerProtocol
 from runwright.planner.samples import one_line
+from runwright.rights import Rights
 from runwright.sandbox.access import operator_folders
 from runwright.settings import Settings
+from runwright.work import current_rights
 
 WITH_TOOLS = """\
 You carry out a task for a user, with the user's tools. Every reply must call a function.
@@ -123,34 +125,34 @@ def history_limit(context_tokens: int, task_bytes: int, price: Price, usd: float
 
 
 def describe_world(settings: Settings, user: str, modules: list[str], packages: list[str]) -> str:
-    folders = []
+    folders, rights = [], current_rights(Rights.of(settings))
     with contextlib.suppress(InvalidInput):  # The sandbox reports a bad folder if code is run.
         folders = [
             f"{folder} ({'writable' if writable else 'read-only'})"
-            for folder, writable in operator_folders(settings).items()
+            for folder, writable in operator_folders(settings, rights).items()
         ]
     files = (
         f"Code can open files in: {', '.join(folders)}."
         if folders
         else "Code can't open the user's files: only tools can."
     )
-    start = f" It starts in {settings.workdir}." if settings.workdir else ""
-    network = "has" if settings.allow_network or settings.hosts_of(user) else "has no"
+    start = f" It starts in {rights.workdir}." if rights.workdir else ""
+    network = "has" if rights.allow_network or rights.hosts_of(user) else "has no"
     importable = one_line(", ".join(["the standard library", *packages]), LIST_WIDTH)
     today = datetime.now().astimezone()
     return (
         f"{files}{start} It {network} network, and {settings.cell_timeout:g} seconds. "
-        f"It can import {importable}.\n{_describe_hosts(settings, user)}"
+        f"It can import {importable}.\n{_describe_hosts(rights, user)}"
         f"Providers: {one_line(', '.join(modules), PROVIDERS_WIDTH) or 'none'}\n"
         f"Today is {today:%A, %Y-%m-%d (UTC%z)}."
     )
 
 
-def _describe_hosts(settings: Settings, user: str) -> str:
-    if not (hosts := one_line(", ".join(map(str, settings.hosts_of(user))), LIST_WIDTH)):
+def _describe_hosts(rights: Rights, user: str) -> str:
+    if not (hosts := one_line(", ".join(map(str, rights.hosts_of(user))), LIST_WIDTH)):
         return ""
-    only = "" if settings.allow_network else f"It can reach only {hosts}. "
-    keys = [f'os.environ["{each.name}"] for {each.pattern}' for each in settings.secrets_of(user)]
+    only = "" if rights.allow_network else f"It can reach only {hosts}. "
+    keys = [f'os.environ["{each.name}"] for {each.pattern}' for each in rights.secrets_of(user)]
     with_keys = (
         f" Keys to send as they are: {one_line(', '.join(keys), LIST_WIDTH)}." if keys else ""
     )

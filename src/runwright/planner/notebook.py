@@ -13,6 +13,7 @@ from itertools import pairwise
 from typing import Any
 
 from runwright.errors import RunwrightError
+from runwright.gate.journal import JournalEntry
 from runwright.notebooks.filenames import REQUIREMENTS
 from runwright.notebooks.model import CellOutput, Display, NewCell
 from runwright.notebooks.service import Notebooks
@@ -20,7 +21,6 @@ from runwright.planner.records import Step, TaskRecord
 from runwright.planner.samples import fitted, one_line, to_json
 from runwright.runs.records import Run
 from runwright.settings import Settings
-from runwright.tools.journal import JournalEntry
 from runwright.unicode import without_surrogates
 
 TITLE_WIDTH = 100

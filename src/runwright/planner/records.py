@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from runwright.gate.journal import JournalEntry
 from runwright.models.accounts import Spend
 from runwright.planner.budget import Budget, BudgetUsage, Limit
 from runwright.runs.records import NodeStatus, RunStatus
-from runwright.tools.journal import JournalEntry
 
 KIND = "agent"
 

@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, bindparam, select
 
 from runwright.errors import Conflict, NotFound
+from runwright.gate.journal import read_entries
 from runwright.models.accounts import Spend
 from runwright.models.spending import balances, total_spend
 from runwright.planner.budget import Budget
@@ -26,7 +27,6 @@ from runwright.runs.nodes import step_id
 from runwright.runs.records import ANSWER, UNFINISHED
 from runwright.store.artifacts import read_content
 from runwright.store.tables.runs import artifacts, nodes, runs
-from runwright.tools.journal import read_entries
 
 _RUN = bindparam("run", type_=runs.c.id.type)
 _TASK = select(SHOWN_STATUS, *runs.c["task", "spec", "data", "error", "error_code"]).where(

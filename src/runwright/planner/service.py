@@ -11,6 +11,8 @@ from typing import Any, TypedDict, Unpack
 from pydantic_core import to_jsonable_python
 
 from runwright.errors import Conflict, InvalidInput, LimitExceeded, RunwrightError, Unavailable
+from runwright.gate.journal import RunJournal
+from runwright.json_values import JsonObject
 from runwright.models.accounts import Spend
 from runwright.models.chat import ModelFailed
 from runwright.models.picker import Needs
@@ -22,7 +24,6 @@ from runwright.planner.actions import Actions
 from runwright.planner.budget import Budget
 from runwright.planner.conversation import Conversation
 from runwright.planner.instructions import TaskSetup, describe_limits, describe_world, history_limit
-from runwright.planner.legacy_rights import check_legacy_rights
 from runwright.planner.loop import Ending, TaskLoop
 from runwright.planner.notebook import TaskNotebook
 from runwright.planner.records import KIND, Step, TaskRecord, TaskResult
@@ -32,13 +33,12 @@ from runwright.planner.saving.writer import MAX_REPLIES, Checked, ToolWriter
 from runwright.runs.context import RunContext
 from runwright.runs.records import UNFINISHED, CreatedRun, NewRun, Outcome, Run
 from runwright.runs.service import Runs
-from runwright.sandbox.broker import Broker, JsonObject
+from runwright.sandbox.broker import Broker
 from runwright.sandbox.service import Sandbox
 from runwright.saved.records import NewTool, SaveResult
 from runwright.saved.service import SavedTools
 from runwright.settings import Settings
 from runwright.store.database import Database
-from runwright.tools.journal import RunJournal
 from runwright.tools.service import Tools
 
 SUMMARY_WIDTH = 200
@@ -184,10 +184,8 @@ class Planner:
         """What a user's stored tasks have cost. With None, everybody's."""
         return await self._db.read(results.read_spend, user)
 
-    async def can_serve(self, run: Run) -> bool:
-        if needed := run.spec.get("equipment"):
-            check_legacy_rights(self._settings, self._tools, run.user, needed)
-        return bool(await self._choose_models(run.task))
+    async def check_means(self, run: Run) -> None:
+        await self._choose_models(run.task)
 
     async def execute(self, context: RunContext) -> Outcome:
         run = context.run
@@ -253,7 +251,7 @@ class Planner:
     async def _open_journal(self, context: RunContext, run_ids: list[str]) -> RunJournal:
         shorten = functools.partial(sample, limit=JOURNALED_BYTES)
         toolbox = self._tools.for_user(context.run.user)
-        return await toolbox.open_journal(run_ids, shorten=shorten, fence=context.fence)
+        return await toolbox.gate.journal.of_runs(run_ids, shorten=shorten, fence=context.fence)
 
     async def _open_task(
         self, context: RunContext, tasks: list[TaskRecord], notebook: TaskNotebook, setup: TaskSetup
@@ -272,7 +270,7 @@ class Planner:
         outputs = await self._db.read(results.read_outputs, tasks)
         budget = Budget(**run.spec["budget"])
         actions = Actions(context, self._sandbox, toolbox, journal, conversation, budget, outputs)
-        actions.may_wait = self._tools.may_ask
+        actions.replay_wait = self._settings.replay_wait if self._tools.may_ask else None
         return TaskLoop(self._db, setup, actions, notebook, self._settings.planner_calls_per_reply)
 
     async def _set_up(self, run: Run, tasks: list[TaskRecord]) -> TaskSetup:

@@ -4,8 +4,8 @@ import ast
 import textwrap
 import warnings
 
+from runwright.json_values import JsonObject
 from runwright.runs.fenced import take_code
-from runwright.sandbox.broker import JsonObject
 
 _RUN_OR_PARSE = {"exec", "eval", "compile", "parse", "literal_eval", "loads"}
 

@@ -11,12 +11,13 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 from pydantic import TypeAdapter
 from sqlalchemy import Connection
 
+from runwright.json_values import JsonObject
 from runwright.models.chat import Notify, Prompt, Reply
 from runwright.models.service import Models
 from runwright.runs import lifecycle, nodes
 from runwright.runs.records import NodeEnd, NodeSpec, Outcome, Run, RunResult
 from runwright.runs.request import RunRequest
-from runwright.sandbox.broker import Broker, JsonObject
+from runwright.sandbox.broker import Broker
 from runwright.store.database import Database
 from runwright.work import Work
 
@@ -29,10 +30,10 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 class RunKind(Protocol):
-    async def can_serve(self, run: Run) -> bool:
-        """Whether this process, which has the run's profile, also has the rest that it needs.
+    async def check_means(self, run: Run) -> None:
+        """Raises if this process lacks something that the run needs, such as a key or a jail.
 
-        If not, the run stays queued. Raise a `RunwrightError` to have its status say why.
+        The run then stays queued for another process, and its status says why.
         """
 
     async def execute(self, context: "RunContext") -> Outcome:

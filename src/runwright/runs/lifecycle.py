@@ -4,6 +4,7 @@ A run is held by one process at a time. Each claim counts `attempt` up, and ever
 that number, so a process that was taken for dead can change nothing.
 """
 
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -20,19 +21,19 @@ from sqlalchemy import (
     update,
 )
 
+from runwright.clock import now
 from runwright.errors import RunwrightError
+from runwright.gate.approvals.storage import IS_OPEN, withdraw, withdraw_run
+from runwright.gate.journal import close_journal
 from runwright.models.ledger import open_account
+from runwright.rights import Rights
 from runwright.runs.records import ANSWER, UNFINISHED, Outcome, Run, RunStatus
-from runwright.settings.profile import Profile
 from runwright.store import search
 from runwright.store.artifacts import put_artifact
 from runwright.store.durability import sync_on_commit
 from runwright.store.notifications import notify
-from runwright.store.schema import now
 from runwright.store.tables.approvals import approvals
 from runwright.store.tables.runs import events, nodes, runs
-from runwright.tools.approvals.storage import IS_OPEN, withdraw, withdraw_run
-from runwright.tools.journal import close_journal
 
 TITLE_LENGTH = 300
 MAX_MESSAGE_LENGTH = 2000
@@ -80,13 +81,13 @@ def status_topic(run_id: str) -> str:
     return f"status:{run_id}"
 
 
-def insert_run(connection: Connection, run: Run, label: str | None, profile: Profile) -> Run | None:
+def insert_run(connection: Connection, run: Run, label: str | None) -> Run | None:
     """None if it was there already."""
     if connection.scalar(_EXISTS, {"run": run.id}):
         return None
-    row = run.model_dump(exclude={"user"}) | {
+    row = run.model_dump(exclude={"user", "rights"}) | {
         "owner": run.user,
-        "profile_parts": profile.parts,
+        "rights": run.rights and run.rights.to_json(),
         "title": run.task[:TITLE_LENGTH],
         "parent_id": run.ancestors[-1] if run.ancestors else None,
         "updated_at": run.created_at,
@@ -100,21 +101,28 @@ def insert_run(connection: Connection, run: Run, label: str | None, profile: Pro
     return run
 
 
-def claim(connection: Connection, run: Run, executor: str, profile: Profile) -> Run | None:
-    """Takes a queued run, unless another process was quicker. One with no profile gets ours."""
-    taken = {
-        "status": "running",
-        "executor": executor,
-        "attempt": run.attempt + 1,
-        "profile": profile.digest,
-        "profile_parts": run.profile_parts if run.profile else profile.parts,
-        "waiting_for": None,
-    }
-    if not change(connection, run, **taken, claimed_at=now()):
+def rights_of(run: Run, ours: Rights) -> Rights:
+    """A run that was given none gets this process's, and must have each write confirmed."""
+    return run.rights or ours & replace(ours, confirm="writes")
+
+
+def claim(connection: Connection, run: Run, executor: str, queue: str, ours: Rights) -> Run | None:
+    """Takes a queued run, unless another process was quicker."""
+    rights = rights_of(run, ours)
+    taken = {"status": "running", "executor": executor, "attempt": run.attempt + 1}
+    taken |= {"queue": queue, "waiting_for": None}
+    if not change(connection, run, **taken, rights=rights.to_json(), claimed_at=now()):
         return None
     if run.attempt:
         add_event(connection, run.id, run.user, "resumed", "Resumed; finished steps are kept")
-    return run.model_copy(update=taken)
+    return run.model_copy(update=taken | {"rights": rights})
+
+
+def strand(connection: Connection, run: Run, reason: str) -> bool:
+    """Takes a queued run off its queue, and notes why. Says whether it is the first to note so."""
+    current = load(connection, run.id, lock=True)
+    is_first = current is not None and current.waiting_for is None
+    return change(connection, run, queue=None, waiting_for=reason) and is_first
 
 
 def touch(connection: Connection, run: Run, /, **values: Any) -> None:

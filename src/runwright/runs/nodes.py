@@ -6,13 +6,13 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, select, update
 
+from runwright.clock import now
 from runwright.runs import lifecycle
 from runwright.runs.lifecycle import add_event, touch
 from runwright.runs.records import HIDDEN, UNFINISHED, NodeEnd, NodeSpec, Run
 from runwright.store.artifacts import put_artifact
 from runwright.store.database import upsert
 from runwright.store.notifications import notify
-from runwright.store.schema import now
 from runwright.store.tables.runs import nodes
 
 _OF_RUN = nodes.c.run_id == bindparam("run")

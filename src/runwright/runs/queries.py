@@ -38,7 +38,7 @@ from runwright.store.tables.runs import NEWEST_FIRST, artifacts, events, nodes, 
 _RUN = bindparam("run", type_=runs.c.id.type)
 _OWN = (runs.c.id == _RUN, runs.c.owner == bindparam("user"))
 _STATE = select(SHOWN_STATUS, *runs.c["updated_at", "error", "waiting_for"]).where(*_OWN)
-_PLACEMENT = select(SHOWN_STATUS, *runs.c["parent_id", "profile", "profile_parts"]).where(*_OWN)
+_PLACEMENT = select(SHOWN_STATUS, *runs.c["parent_id", "queue", "rights", "needs"]).where(*_OWN)
 _ENDING = select(
     SHOWN_STATUS, *runs.c["summary", "error", "error_code", "data", "waiting_for"]
 ).where(*_OWN)

@@ -1,13 +1,14 @@
 """Runs and their parts, as they are stored and as users see them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field, InstanceOf
 
 from runwright.models.accounts import Account, Spend
+from runwright.rights import INDIVISIBLE, Rights
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -43,6 +44,8 @@ class NewRun:
     """RUN_TIMEOUT_SECONDS if unset."""
     resumable: bool = True
     """False for work that makes no sense without its caller. It fails if its process dies."""
+    needs: Sequence[str] = INDIVISIBLE
+    """The settings in which a process must match the run's rights, or leave the run to another."""
 
 
 @dataclass(frozen=True)
@@ -91,16 +94,16 @@ class Run(BaseModel):
     attempt: int
     """1 at first, and one more each time that the run is resumed."""
     seconds_left: float
-    profile: str | None = None
-    """The digest of the profile that may serve it. None for a run that 0.1.0 left."""
-    profile_parts: dict[str, Any] | None = None
+    queue: str | None = None
+    rights: Annotated[
+        InstanceOf[Rights] | None,
+        BeforeValidator(
+            lambda given: Rights.from_json(given) if isinstance(given, dict) else given
+        ),
+    ] = None
+    needs: Annotated[Sequence[str], BeforeValidator(lambda given: given or INDIVISIBLE)] = ()
     waiting_for: str | None = None
     created_at: datetime
-
-    @property
-    def goes_through_queue(self) -> bool:
-        """A child is taken by its parent's process, and a run of 0.1.0 by any that can serve it."""
-        return self.profile is not None and not self.ancestors
 
     @property
     def account(self) -> Account:

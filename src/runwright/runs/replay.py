@@ -1,35 +1,36 @@
 """The broker of code that a run may start again: after a long wait, or the death of its process."""
 
 import contextlib
-import dataclasses
 import hashlib
 from collections import Counter
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Any
 
 from runwright.errors import InvalidInput
+from runwright.gate.journal import RunJournal
+from runwright.gate.stages import Gate, RunStep
+from runwright.json_values import JsonObject, canonical
 from runwright.runs.context import RunContext
-from runwright.sandbox.broker import Broker, JsonObject
-from runwright.tools.calls import canonical
-from runwright.tools.journal import RunJournal
-from runwright.tools.toolbox import Toolbox
+from runwright.sandbox.broker import Broker
 
 
 @contextlib.asynccontextmanager
 async def replayed(
-    context: RunContext, toolbox: Toolbox, journal: RunJournal, step: str, *, is_wanted: bool = True
-) -> AsyncIterator[Broker]:
+    context: RunContext, gate: Gate, journal: RunJournal, name: str, stall_seconds: float | None
+) -> AsyncIterator[tuple[Broker, RunStep]]:
     """Run a step's code inside, and that inside a checkpoint. Leaving may raise `Diverged`.
 
     The journal answers the calls of earlier attempts, and `once` and `spawn` give what they gave.
+    With `stall_seconds` as None, the step is never run again, so nothing is kept for that.
     """
-    values = _Remembered(context, step)
-    if not (is_wanted and context.run.resumable):
-        tools = toolbox.for_step(journal, step)
-        yield dataclasses.replace(context.broker, tools=tools, spawn=values.spawn_anew)
+    values, broker = _Remembered(context, name), context.broker
+    if stall_seconds is None or not context.run.resumable:
+        step = RunStep(journal, name)
+        yield replace(broker, gate=gate.for_step(step), spawn=values.spawn_anew), step
         return
-    async with toolbox.replaying(journal, step) as tools:
-        yield dataclasses.replace(context.broker, tools=tools, spawn=values.spawn, memory=values)
+    async with gate.replaying(journal, name, stall_seconds) as step:
+        yield replace(broker, gate=gate.for_step(step), spawn=values.spawn, memory=values), step
 
 
 class _Remembered:

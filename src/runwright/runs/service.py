@@ -7,17 +7,21 @@ import contextlib
 import functools
 import json
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, TypeVar, get_args
+from typing import TYPE_CHECKING, Protocol, TypeVar, get_args
 
+from runwright.clock import now
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
+from runwright.json_values import JsonObject
 from runwright.models.chat import utf8_size
 from runwright.models.prices import format_usd
+from runwright.rights import ENVIRONMENT, INDIVISIBLE, PROVIDER, Rights
 from runwright.runs import lifecycle, nodes, queries, waiting
 from runwright.runs.context import RunContext, RunKind
 from runwright.runs.engine.executor import Executor
 from runwright.runs.engine.queue import QueueWriter, RunQueue
+from runwright.runs.engine.routing import Offer, Role, Router, best_offer
 from runwright.runs.engine.worker import Worker
 from runwright.runs.health import check_health
 from runwright.runs.records import (
@@ -37,14 +41,13 @@ from runwright.runs.records import (
     RunStatus,
 )
 from runwright.runs.request import KIND, RunRequest, parse_request
-from runwright.sandbox.broker import Broker, JsonObject
+from runwright.sandbox.broker import Broker
 from runwright.settings import Settings
-from runwright.settings.profile import Profile
 from runwright.store.artifacts import delete_local_copies
 from runwright.store.database import Database
 from runwright.store.presence import Presence
-from runwright.store.schema import now
 from runwright.unicode import without_surrogates
+from runwright.work import current_rights
 
 if TYPE_CHECKING:
     from runwright.models.service import Models
@@ -54,13 +57,18 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 State = TypeVar("State", bound=ExplainedState)
 
-NO_PROCESS = "No process with this run's profile serves the queue. Start one with: "
 MAX_LISTED = 1000
 PRUNED_AT_ONCE = 200
 
 
-async def _ignore(_subject: object) -> None:
-    pass
+class ScheduleEvents(Protocol):
+    """What the service of schedules is told."""
+
+    async def on_tick(self, user: str, schedule_id: str) -> None: ...
+
+    async def on_firing_end(self, run: Run) -> None: ...
+
+    def on_firing_stranded(self, run: Run) -> None: ...
 
 
 class Runs:
@@ -73,8 +81,7 @@ class Runs:
         sandbox: Sandbox,
         broker_for: Callable[[str], Broker],
         kinds: Mapping[str, Callable[[], RunKind]],
-        on_timer: Callable[[str], Awaitable[None]] = _ignore,
-        on_end: Callable[[Run], Awaitable[None]] = _ignore,
+        schedules: Callable[[], ScheduleEvents],
     ) -> None:
         self._settings = settings
         self._db = db
@@ -83,23 +90,32 @@ class Runs:
         self._broker_for = broker_for
         self._kinds: dict[str, Callable[[], RunKind]] = {KIND: lambda: self._multi_model, **kinds}
         self._queue = RunQueue(db)
-        self._executor = Executor(
-            settings, db, presence, self._queue, self._kind_of, self._context_for, on_end
-        )
-        self._profile = self._executor.profile
-        self._worker = Worker(settings, db, presence, self._queue, self._executor, on_timer)
+        self.router = router = Router(settings, db, presence, models.provider.configured)
 
-    async def start(self) -> None:
-        """From now on, serve the queue of this process's profile. One app in a process may."""
+        async def on_end(run: Run) -> None:
+            if run.spec.get("schedule_id"):
+                await schedules().on_firing_end(run)
+
+        def on_stranded(run: Run) -> None:
+            if run.spec.get("schedule_id"):
+                schedules().on_firing_stranded(run)
+
+        engine = (settings, db, presence, self._queue, router)
+        self._executor = Executor(*engine, self._kind_of, self._context_for, on_end, on_stranded)
+        self._worker = Worker(*engine, self._executor, lambda *tick: schedules().on_tick(*tick))
+
+    async def start(self, role: Role = "server") -> None:
+        """From now on, serve this process's queue, and fire schedules. One app a process may."""
         self._worker.watch()
         if self._settings.serve_runs:
-            await self._worker.serve_queue()
+            await self._worker.serve_queue(role)
 
     async def prepare(self, request: RunRequest) -> NewRun:
         """Refuses a multi-model run that could not work, before anything is stored or spent."""
         self._check_task(request.task)
         spec = await self._multi_model.prepare(request)
-        return NewRun(KIND, request.task, spec, request.mode, request.max_usd)
+        needs = (*PROVIDER, *ENVIRONMENT) if request.check else PROVIDER
+        return NewRun(KIND, request.task, spec, request.mode, request.max_usd, needs=needs)
 
     async def create(self, user: str, request: RunRequest, *, here: bool = False) -> CreatedRun:
         return await self.submit(user, await self.prepare(request), here=here)
@@ -108,21 +124,22 @@ class Runs:
         """Returns once the run is stored. With `here` it skips the queue and starts at once."""
         return await self._store(self._record(user, new), here=here)
 
-    async def write_queue(self, change: Callable[[QueueWriter], T]) -> T:
-        """One transaction, in which `change` may also queue runs and set timers."""
-        client = await self._queue.client()
-        return await self._db.write(lambda each: change(QueueWriter(each, client, self._record)))
+    async def write_queue(self, change: Callable[[QueueWriter], T], *, is_tick: bool = False) -> T:
+        """One transaction, in which `change` may also queue runs.
+
+        Among processes that are equally good, a tick's run goes to a service, and others here.
+        """
+        client, router = await self._queue.client(), self.router
+        offers = await router.serving() if is_tick else await router.candidates()
+
+        def new_record(user: str, new: NewRun, rights: Rights) -> Run:
+            return _placed(self._record(user, new).model_copy(update={"rights": rights}), offers)
+
+        return await self._db.write(lambda each: change(QueueWriter(each, client, new_record)))
 
     def offer(self, run_id: str) -> None:
         """After `write_queue`: this process takes the run, unless it serves the queue anyway."""
         self._offer(run_id)
-
-    async def drop_timers(self, timers: Sequence[str]) -> None:
-        await self._queue.drop_timers(timers)
-
-    async def is_served(self, profile: str) -> bool:
-        """Whether any live process serves that profile's queue."""
-        return await self._worker.is_served(profile)
 
     async def wait(
         self,
@@ -140,7 +157,7 @@ class Runs:
             async with asyncio.timeout(timeout):
                 while run.status in while_in:
                     self._worker.watch()
-                    if run.status == "queued" and run.profile in (None, self._profile.digest):
+                    if run.status == "queued":
                         self._offer(run_id, is_child=run.parent_id is not None)
                     await anext(changes)
                     with contextlib.suppress(Unavailable):  # The run outlasts an outage.
@@ -169,6 +186,12 @@ class Runs:
         node_id: str | None = None,
     ) -> str:
         """Serves guest code: runs a task, and gives the merged text."""
+        ours = self.router.rights
+        if {*PROVIDER} & {*ours.differs_from(current_rights(ours))}:
+            raise Unavailable(
+                "This work was started with another model provider than this process has, so its "
+                "text isn't sent there. A schedule gets today's with `runwright schedules edit`."
+            )
         depth = (parent.depth if parent else 0) + 1
         if depth > self._settings.max_run_depth:
             raise LimitExceeded(
@@ -336,7 +359,9 @@ class Runs:
             executor=None,
             attempt=0,
             seconds_left=new.timeout or self._settings.run_timeout_seconds,
-            profile=self._profile.digest,
+            queue=self.router.own.queue,
+            rights=current_rights(self.router.rights),
+            needs=new.needs,
             created_at=now(),
         )
 
@@ -345,7 +370,8 @@ class Runs:
         if here:
             await self._executor.start_new(run, label)
         else:
-            await self._queue.write(lifecycle.insert_run, run, label, self._profile)
+            run = _placed(run, await self.router.candidates(run.rights))
+            await self._queue.write(lifecycle.insert_run, run, label)
             self._offer(run.id)
         status: RunStatus = "running" if here else "queued"
         return CreatedRun(run_id=run.id, status=status, created_at=run.created_at)
@@ -362,9 +388,12 @@ class Runs:
             state.waiting_for = await self._db.read(waiting.describe, state.run_id)
         if state.status == "queued" and state.run_id not in self._executor.busy:
             run = await self._db.read(queries.placement_of, user, state.run_id)
-            if run.profile and not run.parent_id and not await self._worker.is_served(run.profile):
-                command = Profile(parts=run.profile_parts).command("worker", beside=self._profile)
-                state.waiting_for = NO_PROCESS + command
+            if run.rights is not None and not run.parent_id:
+                rights, needs = Rights.from_json(run.rights), run.needs or INDIVISIBLE
+                is_served = best_offer(await self.router.serving(), rights, needs) is not None
+                is_ours = not rights.unmet_by(self.router.rights, needs)
+                if not is_served and not (is_ours and state.waiting_for):
+                    state.waiting_for = self.router.explain_no_process(rights, needs)
         return state
 
     def _kind_of(self, run: Run) -> RunKind:
@@ -382,3 +411,8 @@ class Runs:
             broker_for=self._broker_for,
             parallel_spawns=self._settings.max_parallel_nodes_per_run,
         )
+
+
+def _placed(run: Run, offers: Sequence[Offer]) -> Run:
+    best = run.rights and best_offer(offers, run.rights, run.needs)
+    return run.model_copy(update={"queue": best.queue if best else None})

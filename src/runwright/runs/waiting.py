@@ -8,10 +8,10 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, select
 
+from runwright.clock import now
 from runwright.runs import lifecycle
 from runwright.runs.records import Run
 from runwright.store.notifications import notify
-from runwright.store.schema import now
 from runwright.store.tables.approvals import approvals
 from runwright.store.tables.runs import runs
 from runwright.work import Work

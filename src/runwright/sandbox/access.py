@@ -3,11 +3,12 @@
 import os
 import sys
 import sysconfig
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from runwright.errors import InvalidInput, Unavailable
+from runwright.rights import Rights
 from runwright.settings import Settings
 
 GUEST_CODE = Path(__file__).resolve().parent / "guest"
@@ -40,13 +41,21 @@ class Grants:
     """runwright's home. It stays closed inside a wider grant, but for grants within it."""
     temp: Path
     network: bool
+    identities: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The device and inode of each of the operator's folders. Other code may be able to swap one
+    for a link while the jail starts, so the jail checks that it got these."""
 
 
 def grant(
-    settings: Settings, *, readable: Sequence[Path], writable: Sequence[Path], temp: Path
+    settings: Settings,
+    rights: Rights,
+    *,
+    readable: Sequence[Path],
+    writable: Sequence[Path],
+    temp: Path,
 ) -> Grants:
-    """The system's libraries, the given paths, and what the operator added."""
-    shared = operator_folders(settings)
+    """The system's libraries, the given paths, and the folders in `rights`."""
+    shared = operator_folders(settings, rights)
     read = [*SYSTEM_PATHS, *_interpreter_paths(), GUEST_CODE, *readable]
     folders = {*read, *shared, *writable}
     # A link inside a granted folder is there already, and bubblewrap can't mount over it.
@@ -59,19 +68,14 @@ def grant(
         writable=[temp, *writable, *(path for path, may_write in shared.items() if may_write)],
         hidden=settings.home,
         temp=temp,
-        network=settings.allow_network,
+        network=rights.allow_network,
+        identities={str(folder): _identity(folder) for folder in shared},
     )
 
 
-def operator_folders(settings: Settings) -> dict[Path, bool]:
-    """`--mount` and `--workdir`, each with whether the guest may write there."""
-    folders = {}
-    for mount in settings.mount:
-        name, _, mode = mount.rpartition(":")
-        name = name if mode.lower() in ("ro", "rw") else mount
-        folders[Path(name).expanduser().resolve()] = mount.lower().endswith(":rw")
-    if settings.workdir:
-        folders[settings.workdir] = True
+def operator_folders(settings: Settings, rights: Rights | None = None) -> dict[Path, bool]:
+    """The mounts and workdir of `rights` or else the process, each with whether code may write."""
+    folders = (rights or Rights.of(settings)).folders
     for folder in folders:
         if not folder.exists():
             raise InvalidInput(
@@ -83,6 +87,18 @@ def operator_folders(settings: Settings) -> dict[Path, bool]:
                 "Give --mount and --workdir another folder."
             )
     return folders
+
+
+def _identity(folder: Path) -> tuple[int, int]:
+    descriptor = os.open(folder, getattr(os, "O_PATH", os.O_RDONLY))
+    try:
+        opened = f"/proc/self/fd/{descriptor}" if sys.platform == "linux" else folder
+        if os.path.realpath(opened) != str(folder):
+            raise InvalidInput(f"{folder} has become a link. Mount the folder that it leads to.")
+        status = os.fstat(descriptor)
+        return status.st_dev, status.st_ino
+    finally:
+        os.close(descriptor)
 
 
 def is_guest_writable(settings: Settings, path: Path) -> bool:

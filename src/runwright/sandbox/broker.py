@@ -1,17 +1,18 @@
 """What guest code may ask of the host. The caller of the sandbox supplies the answers."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from runwright.errors import Unavailable
+from runwright.gate.effect import Effect, Stage
+from runwright.gate.results import ToolResult
+from runwright.json_values import JsonObject
 
-JsonObject = dict[str, Any]
 
-
-class ToolAccess(Protocol):
-    """One user's tools, with policy applied. A `RunwrightError` is raised again in the guest."""
+class ToolCatalog(Protocol):
+    """One user's tools. A `RunwrightError` is raised again in the guest."""
 
     async def module_names(self) -> list[str]:
         """The modules under `sandbox_py.servers`."""
@@ -19,11 +20,10 @@ class ToolAccess(Protocol):
     async def module_source(self, module: str) -> str:
         """Python source for one of them. It may use `from sandbox_py import call_tool`."""
 
-    async def call(self, server: str, tool: str, arguments: JsonObject) -> Mapping[str, Any]:
-        """Call a tool by its exact names. The result is JSON: `successful`, `data`, `error`..."""
+    async def only_reads(self, server: str, tool: str) -> bool:
+        """Whether a tool only reads. It raises, with the reason, if the tool is not offered."""
 
-    async def pass_gate(self, call: Any, send: Any) -> Any:
-        """Approval and journal for an HTTP request: see `Toolbox.pass_gate`."""
+    def effect(self, server: str, tool: str, arguments: JsonObject) -> Effect: ...
 
 
 class ReplayMemory(Protocol):
@@ -39,13 +39,13 @@ class ReplayMemory(Protocol):
 class Broker:
     """Fixed on the host for one execution, so nothing that the guest says changes the user.
 
-    To add a budget or a journal, wrap a member and use `dataclasses.replace`.
+    To add a budget or a journal, wrap its gate and use `dataclasses.replace`.
     """
 
     user: str
-    tools: ToolAccess | None = None
-    only_reads: Callable[[str, str], Awaitable[bool]] | None = None
-    """Whether a server's tool only reads. It raises, with the reason, if that is not offered."""
+    tools: ToolCatalog | None = None
+    gate: Stage | None = None
+    """Every tool call and HTTP request goes through it."""
     spawn: Callable[[str, JsonObject], Awaitable[str]] | None = None
     """Runs a task, with `run_create`'s other arguments, and gives the merged text."""
     outputs: Mapping[str, Any] = field(default_factory=dict)
@@ -54,19 +54,15 @@ class Broker:
     """Serves `%pip install`, and gives the text to print."""
     memory: ReplayMemory | None = None
     fetch: Callable[["Broker", JsonObject], Awaitable[JsonObject]] | None = None
-    """Makes an HTTP request, through the gate of `tools`. Without it, the proxy refuses too."""
-    only_hosts: Sequence[str] | None = None
-    """Narrows the operator's hosts to those that also fit one of these, as `HOST[:PORT]`."""
-    hosts_used: set[str] = field(default_factory=set)
-    """Gets each host that policy let a request through to. `replace` keeps the same set."""
+    """Makes an HTTP request. Without it, the proxy refuses too."""
 
-    async def call_tool(self, server: str, tool: str, arguments: JsonObject) -> Mapping[str, Any]:
-        """If it is a saved tool, that runs with this broker, and so with no more rights."""
-        if self.tools is None:
+    async def call_tool(self, server: str, tool: str, arguments: JsonObject) -> ToolResult:
+        """If it is a saved tool, that runs with this broker."""
+        if self.tools is None or self.gate is None:
             raise Unavailable("Tools are not offered to this code.")
         token = calling_broker.set(self)
         try:
-            return await self.tools.call(server, tool, arguments)
+            return await self.gate(self.tools.effect(server, tool, arguments))
         finally:
             calling_broker.reset(token)
 

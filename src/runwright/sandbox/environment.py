@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from runwright.rights import Rights
 from runwright.sandbox.access import PYTHON, library_folders, program_paths
 from runwright.sandbox.node import Node
 from runwright.sandbox.python import UserPython
@@ -87,6 +88,7 @@ def create_programs(folder: Path, environment: Environment) -> Path:
 
 def guest_variables(
     settings: Settings,
+    rights: Rights,
     environment: Environment,
     *,
     user: str,
@@ -107,7 +109,7 @@ def guest_variables(
     python_path = [*modules, *(environment.packages if python else [])]
     threads = str(min(os.cpu_count() or 1, MOST_NUMERIC_THREADS))
     zone = environment.timezone
-    passed = (*ALWAYS_PASSED, *settings.pass_env)
+    passed = (*ALWAYS_PASSED, *rights.pass_env)
     return {
         "PATH": os.pathsep.join(map(str, path)),
         **({"PYTHONPATH": os.pathsep.join(map(str, python_path))} if python_path else {}),
@@ -135,7 +137,7 @@ def guest_variables(
         **environment.variables,
         **{name: os.environ[name] for name in passed if name in os.environ},
         **({"TZ": zone, "TZDIR": str(_zone_folder(zone))} if zone else {}),
-        **{secret.name: secret.placeholder for secret in settings.secrets_of(user)},
+        **{secret.name: secret.placeholder for secret in rights.secrets_of(user)},
         "TB_USER_ID": user,
     }
 

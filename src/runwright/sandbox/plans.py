@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from runwright.errors import Unavailable
-from runwright.sandbox.broker import JsonObject
+from runwright.json_values import JsonObject
 from runwright.sandbox.jails.running import RunningJail
 from runwright.sandbox.jails.scratch import remove_trees
 from runwright.sandbox.protocol.process import Execution, GuestProcess, Outcome

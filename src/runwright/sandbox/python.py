@@ -17,8 +17,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from runwright.errors import InvalidInput
+from runwright.rights import Rights
 from runwright.sandbox.access import is_guest_writable, operator_folders, program_paths
 from runwright.settings import Settings
+from runwright.work import current_rights
 
 OWN_VERSION = f"3.{sys.version_info.minor}{'t' if 't' in sys.abiflags else ''}"
 OLDEST_MINOR = 9
@@ -49,8 +51,8 @@ class UserPython:
 
 
 def find_python(settings: Settings) -> UserPython | None:
-    """None stands for runwright's own."""
-    if (given := settings.python) is None:
+    """The Python of the current work. None stands for runwright's own."""
+    if (given := settings.python) is None or current_rights(Rights.of(settings)).python is None:
         return None
     programs = [given / "bin" / name for name in ("python", "python3")]
     executable = next(filter(Path.is_file, [given, *programs]), None)
@@ -83,10 +85,10 @@ def find_python(settings: Settings) -> UserPython | None:
     return UserPython(executable, version[1], site_packages, readable, trusted)
 
 
-def mounted_interpreters(settings: Settings) -> list[Path]:
+def mounted_interpreters(settings: Settings, rights: Rights) -> list[Path]:
     """What the venvs in the operator's folders need, to be run from a cell."""
     paths = []
-    for folder in operator_folders(settings):
+    for folder in operator_folders(settings, rights):
         with suppress(OSError):
             children = list(islice(folder.iterdir(), MOST_ENTRIES))
             nested = (child / name for child in children for name in VENV_NAMES)

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
-from runwright.sandbox.broker import Broker, JsonObject
+from runwright.json_values import JsonObject
+from runwright.rights import Rights
+from runwright.sandbox.broker import Broker
 from runwright.sandbox.bytecode import compile_guest_imports
 from runwright.sandbox.environment import Environment, ToolNeeds
 from runwright.sandbox.jails import JailBackend
@@ -33,6 +35,7 @@ from runwright.sandbox.workspace import Workspace
 from runwright.settings import Settings
 from runwright.store.home import create_home
 from runwright.unicode import to_utf8
+from runwright.work import current_rights
 
 T = TypeVar("T")
 
@@ -45,11 +48,12 @@ class Sandbox:
 
     def __init__(self, settings: Settings, proxy: Callable[[], Proxy] | None = None) -> None:
         self._settings = settings
+        self._rights = Rights.of(settings)
         self._proxy = proxy
         self._choosing: asyncio.Future[JailBackend] | None = None
         self._notebooks = NotebookPool(settings)
         self._compiler: Compiler | None = None
-        self._pools: dict[tuple[str, ToolNeeds], PlanPool] = {}
+        self._pools: dict[tuple[str, ToolNeeds, Rights], PlanPool] = {}
         self._temporary: dict[str, tuple[Workspace, list[Path], str | None]] = {}
         self._tasks: dict[asyncio.Task[Any], asyncio.Event] = {}
         self._warming: dict[str, asyncio.Task[None]] = {}
@@ -287,9 +291,10 @@ class Sandbox:
             if temporary := self._temporary.get(notebook_id):
                 packages, zone = [*temporary[1], *environment.packages], temporary[2]
                 environment = dataclasses.replace(environment, packages=packages, timezone=zone)
-            return partial(
-                LiveNotebook, self._settings, backend, workspace, user, environment, self._proxy
+            spec = JailSpec(
+                user, environment, proxy=self._proxy, rights=current_rights(self._rights)
             )
+            return partial(LiveNotebook, self._settings, backend, workspace, spec)
 
         return await self._notebooks.get(notebook_id, user, prepare)
 
@@ -318,12 +323,13 @@ class Sandbox:
         user = execution.broker.user
 
         async def run() -> PlanResult:
-            pool = self._pools.get((user, needs)) or await self._new_pool(user, needs)
+            key = (user, needs, current_rights(self._rights).of_jail)
+            pool = self._pools.get(key) or await self._new_pool(*key)
             return await pool.run(order, execution, kind)
 
         return await self._stoppable(run(), execution.stop)
 
-    async def _new_pool(self, user: str, needs: ToolNeeds) -> PlanPool:
+    async def _new_pool(self, user: str, needs: ToolNeeds, rights: Rights) -> PlanPool:
         settings, backend = self._settings, await self.jail()
         environment = await asyncio.to_thread(self._find_environment, with_node=False)
         environment = dataclasses.replace(environment, timezone=needs.timezone)
@@ -341,10 +347,10 @@ class Sandbox:
 
             environment = dataclasses.replace(environment, packages=[*own, *environment.packages])
             import_ahead = await asyncio.to_thread(top_level_modules, needs.packages, own)
-        spec = JailSpec(user, environment, warm_entry="plan", proxy=self._proxy)
+        spec = JailSpec(user, environment, warm_entry="plan", proxy=self._proxy, rights=rights)
         new_jail = partial(open_jail, settings, backend, spec)
         pool = PlanPool(new_jail, import_ahead, settings.max_parallel_code)
-        return self._pools.setdefault((user, needs), pool)
+        return self._pools.setdefault((user, needs, rights), pool)
 
     async def _install(self, needs: ToolNeeds, python: UserPython | None) -> list[Path]:
         if not needs.packages:
@@ -359,7 +365,7 @@ class Sandbox:
         node = None
         with suppress(Unavailable):
             node = find_node(self._settings) if with_node else None
-        interpreters = mounted_interpreters(self._settings)
+        interpreters = mounted_interpreters(self._settings, current_rights(self._rights))
         return Environment(find_python(self._settings), node=node, other_paths=interpreters)
 
     def _start(

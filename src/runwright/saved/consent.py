@@ -1,15 +1,16 @@
 """Saving and scheduling are writes, so when a model asks for them they pass the gate."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import BaseModel
 
 from runwright.errors import RunwrightError
+from runwright.gate.effect import Effect, Target
+from runwright.gate.results import Reply
+from runwright.json_values import JsonObject
+from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
-from runwright.tools.calls import CallRequest
-from runwright.tools.results import ToolResult
-from runwright.tools.source import JsonObject, Reply
 
 SERVER = "runwright"
 
@@ -24,18 +25,20 @@ async def through_gate(
     result_type: type[Result],
 ) -> Result:
     """`shown` is what a person is asked about, if one is. A denial raises."""
-    call = CallRequest(SERVER, action, shown, is_permitted=True)
     failures: list[RunwrightError] = []
 
-    async def send() -> ToolResult:
+    async def send() -> Reply:
         try:
-            return call.answered(Reply((await work()).model_dump(mode="json")))
+            return Reply((await work()).model_dump(mode="json"))
         except RunwrightError as error:
             failures.append(error)
-            return call.answered(Reply(error=str(error)))
+            return Reply(error=str(error))
 
-    tools: Any = broker.tools
-    result = await tools.pass_gate(call, send)
+    async def resolve(_effect: Effect, _rights: Rights) -> Target:
+        return Target(SERVER, action, shown, send)
+
+    assert broker.gate is not None
+    result = await broker.gate(Effect("save", SERVER, action, shown, resolve))
     if not result["successful"]:
         raise failures[0] if failures else RunwrightError(result["error"])
     return result_type.model_validate(result["data"])

@@ -17,9 +17,9 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 from cronsim.cronsim import SYMBOLIC_DAYS, Field
 
+from runwright.clock import now
 from runwright.errors import InvalidInput
 from runwright.saved.zones import zone_name
-from runwright.store.schema import now
 
 LONGEST_EXPRESSION = 500
 ALIASES = {

@@ -6,7 +6,6 @@ cell's `%pip install`, and the packages of a version that was stored without a l
 
 import asyncio
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from runwright.errors import InvalidInput, LimitExceeded
@@ -24,7 +23,7 @@ class Locks:
         self._settings = settings
         self._write = db.retrying(db.write)
 
-    @cached_property
+    @property
     def python(self) -> UserPython | None:
         """The Python that runs tools. None stands for runwright's own."""
         return find_python(self._settings)

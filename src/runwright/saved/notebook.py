@@ -14,13 +14,14 @@ from typing import Any
 import json5
 
 from runwright.errors import InvalidInput
+from runwright.json_values import JsonObject
 from runwright.notebooks import dependencies
 from runwright.notebooks.filenames import DEPENDENCY_FILES, EXTENSIONS, PACKAGE_JSON, REQUIREMENTS
 from runwright.notebooks.formats import srcmd
 from runwright.notebooks.formats.loose_json import read_object
 from runwright.notebooks.model import RAISES_TAG, SKIP_TAG, Cell, Document, Inputs, NewCell
 from runwright.notebooks.parameters import INJECTED, SCRIPT_PARAMETERS, inputs_by_cell, is_marked
-from runwright.sandbox.broker import Broker, JsonObject
+from runwright.sandbox.broker import Broker
 from runwright.sandbox.environment import ToolNeeds
 from runwright.sandbox.output import Output
 from runwright.sandbox.packages.install import install_python

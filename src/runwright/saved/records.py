@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
-from runwright.tools.python.names import python_name
+from runwright.json_values import JsonObject
+from runwright.names import python_name
 from runwright.tools.python.signatures import signature
-from runwright.tools.source import SAVED, JsonObject, Tool
+from runwright.tools.source import SAVED, Tool
 
 KIND = "tool"
 """The kind of a saved tool's runs."""
@@ -71,6 +72,8 @@ class Definition(_Model):
     """One is added when the code first needs packages that have none. None ever changes."""
     requires_python: str | None = None
     uses: list[str] = []
+    mounts: list[str] | None = None
+    """The most that it may see: those in `uses`, or else its saver's. None: its caller's."""
     timeout: float | None = None
     run_id: str | None = None
 
@@ -136,7 +139,7 @@ class ToolRun:
     """As the code left it."""
     files: dict[str, bytes] = field(default_factory=dict)
     called: list[str] = field(default_factory=list)
-    """The tools that it was let through to, as entries of `uses`."""
+    """The tools and hosts that it was let through to, as entries of `uses`."""
     failed_calls: list[str] = field(default_factory=list)
     """Each call that didn't succeed, with its error. Code may have taken no notice."""
 
@@ -177,4 +180,4 @@ class Schedule(_Model):
     problem: str | None = Field(None, exclude_if=lambda text: text is None)
     """Why it paused itself."""
     notice: str | None = Field(None, exclude_if=lambda text: text is None)
-    """What it needs in order to fire."""
+    """What it needs in order to fire, or the rights that it has to do without."""

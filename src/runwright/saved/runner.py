@@ -1,18 +1,23 @@
-"""Runs a saved tool's code in the sandbox, with its caller's broker narrowed to its `uses`."""
+"""Runs a saved tool's code in the sandbox, with its caller's rights narrowed to its own."""
 
 import base64
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from runwright.errors import DatabaseDown, InvalidInput, LimitExceeded
-from runwright.sandbox.broker import Broker, JsonObject, ReplayMemory, calling_broker
+from runwright.gate.results import Reply
+from runwright.json_values import JsonObject, canonical
+from runwright.rights import Mount, Rights
+from runwright.sandbox.broker import Broker, ReplayMemory, calling_broker
 from runwright.sandbox.environment import ToolNeeds
 from runwright.sandbox.output import clip
 from runwright.sandbox.results import PlanResult
@@ -21,13 +26,14 @@ from runwright.saved import storage, uses
 from runwright.saved.locks import Locks
 from runwright.saved.records import Definition, SavedTool, ToolRun
 from runwright.settings import Settings
+from runwright.settings.hosts import SecretGrant
 from runwright.store.database import Database
-from runwright.tools.calls import canonical
 from runwright.tools.service import Tools
-from runwright.tools.source import SAVED, Reply
-from runwright.work import Work, current_scopes, innermost
+from runwright.tools.source import SAVED
+from runwright.work import Work, current_rights, current_scopes, given_rights, innermost
 
 SCOPE = "saved:"
+QUOTED_PATH = re.compile(r"""["'`](/[^"'`{$\n]*)""")
 
 
 class _Ending(BaseModel, defer_build=True):
@@ -68,6 +74,7 @@ class Runner:
         broker_for: Callable[[str], Broker],
     ) -> None:
         self._settings = settings
+        self._rights = Rights.of(settings)
         self._db = db
         self._sandbox = sandbox
         self._tools = tools
@@ -108,11 +115,19 @@ class Runner:
         """Keeps nothing. It raises only if none of the code has run."""
         depth = self._depth(invocation.name)
         self._check_servers(broker.user, invocation)
-        tools = uses.WatchedTools(broker.tools, invocation.name, invocation.uses)
-        with Work(SCOPE + invocation.scope).entered():
-            ran = await self._execute(invocation, uses.narrowed(broker, tools), depth)
-        ended = self._ended(ran)
-        return dataclasses.replace(ended, called=sorted(tools.called), failed_calls=tools.failures)
+        rights = current_rights(self._rights)
+        if invocation.uses is not None:
+            rights = rights.inside_tool(
+                invocation.name, invocation.uses, invocation.definition.mounts
+            )
+        _check_named_rights(invocation, given_rights() or self._rights, rights)
+        assert broker.gate is not None
+        log = uses.CallLog(broker.gate)
+        # A tool gets nothing else of its caller's, such as a planner task's outputs.
+        own = dataclasses.replace(broker, gate=log, outputs={}, install=None)
+        with Work(SCOPE + invocation.scope, rights=rights).entered():
+            ended = self._ended(await self._execute(invocation, own, depth))
+        return dataclasses.replace(ended, called=sorted(log.used), failed_calls=log.failures)
 
     def timeout_of(self, definition: Definition) -> float:
         settings = self._settings
@@ -122,10 +137,11 @@ class Runner:
         settings, definition = self._settings, invocation.definition
         # In base64 they must fit one message. With --workdir they stay where they are.
         room = min(settings.saved_files_limit, settings.message_limit // 2)
+        keeps_files = invocation.keeps_files and not current_rights(self._rights).workdir
         order = {
             "filename": f"{invocation.name}.py",
             "state": invocation.state,
-            "file_bytes": room if invocation.keeps_files and not settings.workdir else 0,
+            "file_bytes": room if keeps_files else 0,
             **({} if invocation.arguments is None else {"arguments": invocation.arguments}),
         }
         timeout = self.timeout_of(definition)
@@ -204,6 +220,38 @@ class Runner:
             names = ", ".join(ending.left_out)[:2000]
             logs += f"\nNot kept, being past 100 files or --saved-files-limit: {names}\n"
         return ToolRun(True, ending.value, logs, state=ending.state, files=files)
+
+
+def _check_named_rights(invocation: Invocation, given: Rights, rights: Rights) -> None:
+    """Refuses code that names a folder or a variable which it has lost.
+
+    Such code might not fail by itself: a missing folder looks like an empty one.
+    """
+    if invocation.arguments is None:
+        return
+    text = invocation.definition.code + json.dumps(invocation.arguments, ensure_ascii=False)
+    saved_with = [Mount.parse(each).folder for each in invocation.definition.mounts or ()]
+    if lost := [each for each in (*saved_with, *given.folders) if each not in rights.folders]:
+        for path in map(Path, QUOTED_PATH.findall(text)):
+            folder = next((each for each in lost if path.is_relative_to(each)), None)
+            kept = (path.is_relative_to(f) or f.is_relative_to(path) for f in rights.folders)
+            if folder and not any(kept):
+                is_callers = (
+                    any(map(folder.is_relative_to, given.folders)) and folder not in saved_with
+                )
+                cause = "was saved without it. Save it again" if is_callers else "runs without it"
+                raise InvalidInput(f"{invocation.name} needs --mount {folder}, and {cause}.")
+    for flag, had, has in [
+        ("--pass-env", given.pass_env, rights.pass_env),
+        ("--secret", _secret_names(given), _secret_names(rights)),
+    ]:
+        for name in sorted({*had} - {*has}):
+            if re.search(rf"\b{re.escape(name)}\b", text):
+                raise InvalidInput(f"{invocation.name} needs {flag} {name}, and runs without it.")
+
+
+def _secret_names(rights: Rights) -> tuple[str, ...]:
+    return tuple(SecretGrant.parse(each).name for each in rights.secret)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""Schedules: a saved tool, its arguments and a cron expression, with their maker's profile."""
+"""Schedules: a saved tool, its arguments and a cron expression, with their maker's rights."""
 
+import functools
 import json
 import secrets
 from collections.abc import Callable
@@ -7,31 +8,33 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Row, delete, func, insert, select
 
+from runwright.clock import now
 from runwright.errors import InvalidInput, LimitExceeded
+from runwright.json_values import JsonObject
 from runwright.models.prices import format_usd
+from runwright.rights import Rights
 from runwright.runs import lifecycle
 from runwright.runs.engine.queue import QueueWriter
+from runwright.runs.engine.routing import Offer, best_offer
 from runwright.runs.records import Run
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker
 from runwright.saved import storage, ticks, tool_run
 from runwright.saved.consent import through_gate
 from runwright.saved.cron import Cron
-from runwright.saved.records import Schedule
+from runwright.saved.records import SavedTool, Schedule
 from runwright.settings import Settings
-from runwright.settings.profile import Profile
 from runwright.store.database import Database
-from runwright.store.schema import now
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import schedules
 from runwright.tools.service import Tools
-from runwright.tools.source import JsonObject
 from runwright.webhook import Webhook
+from runwright.work import current_rights
 
 T = TypeVar("T")
 
 NEEDS_PROCESS = "It fires only while runwright is running. To keep it running, make a service of: "
-NO_PROCESS = "No running process can fire it, so it won't fire until you start one: "
+GRANTS = ("mount", "pass_env", "allow_network", "allow_host", "secret")
 
 
 class Schedules:
@@ -52,7 +55,7 @@ class Schedules:
         self._runs = runs
         self._webhook = webhook
         self._broker_for = broker_for
-        self._profile = Profile.of(settings)
+        self._router = runs.router
 
     async def create(
         self,
@@ -80,14 +83,13 @@ class Schedules:
             "timezone": when.timezone,
             "firings_per_day": when.ticks_per_day,
             "max_usd": self._budget(max_usd),
-            "profile": self._profile.digest,
-            "profile_parts": self._profile.parts,
+            "rights": (rights := current_rights(self._router.rights)).to_json(),
         }
 
         async def store() -> Schedule:
             made = await self.get(user, await self._runs.write_queue(lambda q: self._add(q, row)))
             if made.notice is None or will_serve:
-                return made.model_copy(update={"notice": NEEDS_PROCESS + self._profile.command()})
+                return made.model_copy(update={"notice": NEEDS_PROCESS + rights.worker_command()})
             return made
 
         if not by_model:
@@ -113,18 +115,43 @@ class Schedules:
             return found[0]
         raise ticks.not_found(schedule_id)
 
-    async def missing_workers(self) -> list[str]:
-        """The commands to start, so that every user's active schedules fire."""
-        query = select(schedules.c.profile, schedules.c.profile_parts).where(
-            schedules.c.next_run.is_not(None)
-        )
-        rows = await self._db.read(lambda connection: connection.execute(query).all())
-        profiles = {row.profile: row.profile_parts for row in rows}
+    async def notices(self) -> list[str]:
+        """For every user's active schedules: what keeps one from firing with all of its rights."""
+        active = await self._described(None, schedules.c.next_run.is_not(None))
         return [
-            self._worker_command(parts)
-            for digest, parts in profiles.items()
-            if not await self._runs.is_served(digest)
+            f"{each.schedule_id} ({each.tool}): {each.notice}" for each in active if each.notice
         ]
+
+    async def edit(
+        self,
+        user: str,
+        schedule_id: str,
+        *,
+        cron: str | None = None,
+        timezone: str | None = None,
+        arguments: JsonObject | None = None,
+        max_usd: float | None = None,
+    ) -> Schedule:
+        """Changes what is given, and gives the schedule this process's rights. No model may."""
+        found = await self.get(user, schedule_id)
+        changes: JsonObject = {"rights": self._router.rights.to_json()}
+        if cron is not None or timezone is not None:
+            when = Cron.parse(cron or found.cron, timezone or found.timezone)
+            changes |= {"cron": when.expression, "timezone": when.timezone}
+            changes["firings_per_day"] = when.ticks_per_day
+        if arguments is not None:
+            saved = await self._db.read(storage.find, user, found.tool)
+            given = tool_run.checked_arguments(self._settings, saved, arguments)
+            changes["arguments"] = json.dumps(given, sort_keys=True)
+        if max_usd is not None:
+            changes["max_usd"] = self._budget(max_usd)
+
+        def change(schedule: ticks.LockedSchedule) -> None:
+            self._check_room(schedule.queue.connection, schedule.row._asdict() | changes)
+            schedule.edit(changes)
+
+        await self._change(user, schedule_id, change)
+        return await self.get(user, schedule_id)
 
     async def pause(self, user: str, schedule_id: str) -> Schedule:
         """A firing that has begun goes on."""
@@ -159,15 +186,24 @@ class Schedules:
         shown = found.model_dump(include={"schedule_id", "tool", "meaning", "arguments"})
         return await through_gate(self._broker_for(user), "schedule_delete", shown, store, Schedule)
 
-    async def on_timer(self, timer: str) -> None:
-        write = self._runs.write_queue
-        self._announce(await write(lambda queue: ticks.take_timer(queue, self._settings, timer)))
+    async def on_tick(self, user: str, schedule_id: str) -> None:
+        def advance(queue: QueueWriter) -> ticks.Paused | None:
+            return ticks.advance(queue, self._settings, user, schedule_id)
 
-    async def on_run_end(self, run: Run) -> None:
-        """Only to act sooner: the next timer does the same."""
-        if schedule_id := run.spec["schedule_id"]:
-            write, ids = self._runs.write_queue, (run.user, schedule_id)
-            self._announce(await write(lambda queue: ticks.end_firing(queue, self._settings, *ids)))
+        self._announce(await self._runs.write_queue(advance, is_tick=True))
+
+    async def on_firing_end(self, run: Run) -> None:
+        """Counts a failure, and starts a firing that is owed. The next tick would do so too."""
+        await self.on_tick(run.user, run.spec["schedule_id"])
+
+    def on_firing_stranded(self, run: Run) -> None:
+        fields = {
+            "schedule_id": run.spec["schedule_id"],
+            "tool": run.spec["tool"],
+            "run_id": run.id,
+        }
+        text = f"runwright: a schedule of {run.spec['tool']} is due, and no process can run it."
+        self._webhook.send("schedule_unserved", run.user, text, **fields)
 
     def _budget(self, max_usd: float | None) -> float:
         ceiling = self._settings.max_usd_per_run
@@ -179,7 +215,8 @@ class Schedules:
 
     def _check_room(self, connection: Connection, row: JsonObject) -> None:
         usage = select(func.count(), func.coalesce(func.sum(schedules.c.firings_per_day), 0))
-        count, firings = connection.execute(usage.where(schedules.c.owner == row["owner"])).one()
+        others = usage.where(schedules.c.owner == row["owner"], schedules.c.id != row["id"])
+        count, firings = connection.execute(others).one()
         if count >= self._settings.max_schedules:
             raise LimitExceeded(
                 f"You have {count:,} schedules, which is the limit (--max-schedules). Delete one."
@@ -215,8 +252,6 @@ class Schedules:
 
         result, schedule = await self._runs.write_queue(write)
         self._announce(schedule.paused)
-        if schedule.row.timer and schedule["timer"] != schedule.row.timer:
-            await self._runs.drop_timers([schedule.row.timer])
         return result
 
     def _announce(self, paused: ticks.Paused | None) -> None:
@@ -226,25 +261,47 @@ class Schedules:
             text = f"runwright: a schedule of {paused.tool} keeps failing, and is paused."
             self._webhook.send("schedule_paused", paused.user, text, **fields)
 
-    async def _described(self, user: str, *conditions: Any) -> list[Schedule]:
+    async def _described(self, user: str | None, *conditions: Any) -> list[Schedule]:
+        """With no user, everyone's."""
         query = (
-            select(schedules, lifecycle.SHOWN_STATUS)
+            select(schedules, lifecycle.SHOWN_STATUS, runs.c.waiting_for)
             .outerjoin(runs, runs.c.id == schedules.c.last_run_id)
-            .where(schedules.c.owner == user, *conditions)
+            .where(*([schedules.c.owner == user] if user else []), *conditions)
             .order_by(schedules.c.created_at)
         )
-        rows = await self._db.read(lambda connection: connection.execute(query).all())
-        profiles = {row.profile for row in rows if row.next_run}
-        unserved = {each for each in profiles if not await self._runs.is_served(each)}
-        return [self._schedule(row, row.profile in unserved) for row in rows]
 
-    def _worker_command(self, parts: JsonObject) -> str:
-        return Profile(parts=parts).command(beside=self._profile)
+        def read(connection: Connection) -> list[tuple[Row[Any], SavedTool]]:
+            find = functools.cache(functools.partial(storage.find, connection))
+            return [(row, find(row.owner, row.tool)) for row in connection.execute(query).all()]
 
-    def _schedule(self, row: Row[Any], is_unserved: bool) -> Schedule:
-        cron, notice = Cron(row.cron, row.timezone), None
-        if is_unserved and row.next_run:
-            notice = NO_PROCESS + self._worker_command(row.profile_parts)
+        offers = await self._router.serving()
+        found = await self._db.read(read)
+        return [self._schedule(row, self._notice(row, tool, offers)) for row, tool in found]
+
+    def _notice(self, row: Row[Any], tool: SavedTool, offers: list[Offer]) -> str | None:
+        if row.next_run is None:
+            return None
+        given = Rights.from_json(row.rights)
+        rights, needs = (
+            given.inside_tool(tool.name, tool.uses, None),
+            tool_run.needs_of(tool, given),
+        )
+        edit = f"To give it this command's rights: runwright schedules edit {row.id}"
+        if (best := best_offer(offers, rights, needs)) is None:
+            is_other = given != self._router.rights
+            return (
+                f"It won't fire. {self._router.explain_no_process(given, needs)}"
+                + f"\n{edit}" * is_other
+            )
+        if row.status == "queued" and row.waiting_for:
+            return str(row.waiting_for)
+        if lost := [name for name in best.withheld(rights, needs) if name in GRANTS]:
+            had = ", ".join(map(given.describe, lost))
+            return f"It was made with {had}, and no running process has all of that. {edit}"
+        return None
+
+    def _schedule(self, row: Row[Any], notice: str | None) -> Schedule:
+        cron = Cron(row.cron, row.timezone)
         derived = {
             "schedule_id": row.id,
             "arguments": json.loads(row.arguments),

@@ -13,8 +13,12 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from sqlalchemy import Connection
 
+from runwright.clock import now
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
+from runwright.gate.policy import is_in_uses
+from runwright.json_values import JsonObject, check_json
 from runwright.notebooks.storage import read_document
+from runwright.rights import MOUNT, Rights
 from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker
@@ -34,13 +38,11 @@ from runwright.saved.records import (
 )
 from runwright.saved.runner import Invocation, Runner
 from runwright.settings import Settings
-from runwright.settings.profile import Profile
 from runwright.store.database import Database
-from runwright.store.schema import now
-from runwright.tools.calls import check_json
 from runwright.tools.service import Tools
-from runwright.tools.source import SAVED, JsonObject
+from runwright.tools.source import SAVED
 from runwright.unicode import to_utf8, without_surrogates
+from runwright.work import current_rights
 
 # With `saved_` before it, a name fits the 64 characters that hosts allow an MCP tool.
 NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,57}")
@@ -119,16 +121,20 @@ class SavedTools:
             example = self._checked(new.name, draft.definition, new.example)
             new = dataclasses.replace(new, example=example)
         allowed = await self._allowed(user, new, draft)
+        mounts = uses.mounts_in(allowed or ()) or list(self._rights().mount)
+        definition = draft.definition.model_copy(update={"mounts": mounts})
+        draft = dataclasses.replace(draft, definition=definition)
         broker = broker or self._broker_for(user)
         if not by_model:
             return await self._save(user, new, draft, allowed, broker, by_model=False)
 
         schedules = await self._db.read(ticks.schedules_reaching, user, new.name)
-        ticks.check_rights(schedules, Profile.of(self._settings))
+        ticks.check_rights(schedules, self._rights())
         shown = {
             "name": new.name,
             "description": draft.definition.description,
             "uses": "whatever its example uses" if allowed is None else allowed,
+            **({"mounts": mounts} if mounts else {}),
             **({} if new.example is None else {"example": new.example}),
             **({"schedules": [f"{s.tool}: {s.cron}" for s in schedules]} if schedules else {}),
             "code": draft.definition.code,
@@ -170,9 +176,7 @@ class SavedTools:
 
     async def delete(self, user: str, name: str) -> Deleted:
         """With its versions, state and schedules. Its unfinished runs are canceled."""
-        deleted, timers = await self._db.write(storage.remove, user, name)
-        await self._runs.drop_timers(timers)
-        return deleted
+        return await self._db.write(storage.remove, user, name)
 
     async def state(self, user: str, name: str) -> JsonObject:
         return await self._db.read(storage.read_state, user, (await self.get(user, name)).name)
@@ -203,10 +207,7 @@ class SavedTools:
         given = tool_run.checked_arguments(settings, tool, arguments)
 
         def submit(queue: QueueWriter) -> str:
-            profile = Profile.of(settings)
-            return tool_run.submit(
-                queue, settings, user, tool, given, profile=profile, max_usd=max_usd
-            )
+            return tool_run.submit(queue, settings, user, tool, given, self._rights(), max_usd)
 
         run_id = await self._runs.write_queue(submit)
         self._runs.offer(run_id)
@@ -221,6 +222,9 @@ class SavedTools:
     def changes(self, user: str) -> AsyncIterator[None]:
         """Yields at once, then when a tool may have been saved or deleted."""
         return self._db.changes(storage.topic(user), every=30)
+
+    def _rights(self) -> Rights:
+        return current_rights(self._runs.router.rights)
 
     async def _draft(self, user: str, new: NewTool) -> _Draft:
         if len(to_utf8(new.code)) > (limit := self._settings.source_limit):
@@ -260,7 +264,8 @@ class SavedTools:
         return definition.model_copy(update={"locks": locks})
 
     async def _described(self, user: str, name: str, definition: Definition) -> Definition:
-        broker = Broker(user, tools=self._tools.for_user(user))
+        toolbox = self._tools.for_user(user)
+        broker = Broker(user, tools=toolbox, gate=toolbox.gate)
         brief = definition.model_copy(update={"timeout": self._settings.cell_timeout})
         ran = await self._runner.run(Invocation(name, brief, name, [], None, {}), broker)
         if ran.called or ran.failed_calls:
@@ -291,8 +296,11 @@ class SavedTools:
         server_name = self._tools.for_user(user).server_name
         entries = uses.checked(draft.named if declared is None else declared, server_name)
         others = [each for each in await self.latest(user) if each.name != new.name]
-        inner = (each.uses for each in others if uses.permits(entries, SAVED, each.name))
-        return sorted({*entries, *(entry for each in inner for entry in each)})
+        inner = (each.uses for each in others if is_in_uses(entries, SAVED, each.name))
+        added = {entry for each in inner for entry in each}
+        if not uses.mounts_in(entries):  # It has all of its saver's, so none need be added.
+            added = {entry for entry in added if not entry.startswith(MOUNT)}
+        return sorted({*entries, *added})
 
     async def _save(
         self,
@@ -306,14 +314,13 @@ class SavedTools:
     ) -> SaveResult:
         before: JsonObject = {}
         ran = ToolRun(True)
-        broker = dataclasses.replace(broker, hosts_used=set())
         if new.example is not None:
             before = await self._db.read(storage.read_state, user, new.name)
             ran = await self._try(new.name, draft.definition, allowed, new.example, before, broker)
             if not ran.success:
                 raise InvalidInput(_failure_of_example(ran))
         if allowed is None:
-            allowed = sorted([*ran.called, *(uses.HOST + host for host in broker.hosts_used)])
+            allowed = ran.called
         definition = draft.with_uses(allowed)
 
         def store(connection: Connection) -> tuple[SavedTool, bool]:
@@ -322,7 +329,7 @@ class SavedTools:
             )
             if by_model:  # Again, since a schedule may have been made during the wait.
                 schedules = ticks.schedules_reaching(connection, user, new.name)
-                ticks.check_rights(schedules, Profile.of(self._settings))
+                ticks.check_rights(schedules, self._rights())
             storage.keep_state(connection, user, tool, before, ran.state)
             return tool, is_new
 

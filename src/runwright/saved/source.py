@@ -8,9 +8,11 @@ from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, bindparam, select
 
+from runwright.gate.results import Reply
+from runwright.json_values import JsonObject
 from runwright.store.database import Database
 from runwright.store.tables.saved import saved_owners
-from runwright.tools.source import SAVED, JsonObject, Reply, Tool
+from runwright.tools.source import SAVED, Tool
 
 if TYPE_CHECKING:
     from runwright.saved.records import SavedTool

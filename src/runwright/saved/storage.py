@@ -5,7 +5,10 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
 
+from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
+from runwright.json_values import JsonObject, canonical
+from runwright.names import python_name
 from runwright.runs import lifecycle
 from runwright.runs.records import UNFINISHED
 from runwright.saved.records import Definition, Deleted, PackageLock, PastRun, SavedTool
@@ -13,7 +16,6 @@ from runwright.settings import Settings
 from runwright.store.database import upsert
 from runwright.store.durability import sync_on_commit
 from runwright.store.notifications import notify
-from runwright.store.schema import now
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import (
     saved_owners,
@@ -22,10 +24,7 @@ from runwright.store.tables.saved import (
     saved_versions,
     schedules,
 )
-from runwright.tools.calls import canonical
-from runwright.tools.python.names import python_name
 from runwright.tools.server import suggestion
-from runwright.tools.source import JsonObject
 
 _T, _V = saved_tools.c, saved_versions.c
 _THE_TOOL = (_T.owner == bindparam("user"), _T.name == bindparam("tool"))
@@ -109,12 +108,14 @@ def check_room(connection: Connection, settings: Settings, user: str, name: str)
 def add_version(
     connection: Connection, settings: Settings, user: str, name: str, definition: Definition
 ) -> tuple[SavedTool, bool]:
-    """Also says whether it is new. The file of the latest version gives that version."""
+    """Also says whether it is new. The latest version's file and mounts give that version."""
     lock(connection, user, changes_tools=True)
     wanted = {"user": user, "tool": name}
     row = connection.execute(_LATEST_OF_TOOL, wanted).first()
-    if row and (same := _tool(row)).code.strip() == definition.code.strip():
-        return same, False
+    latest = _tool(row) if row else None
+    is_same_code = latest is not None and latest.code.strip() == definition.code.strip()
+    if latest and is_same_code and latest.mounts in (None, definition.mounts):
+        return latest, False
     return _insert_version(connection, settings, user, name, definition), True
 
 
@@ -173,12 +174,12 @@ def _insert_version(
     return SavedTool(**place, **dict(definition))
 
 
-def remove(connection: Connection, user: str, name: str) -> tuple[Deleted, list[str]]:
-    """With its versions, state and schedules. Also gives the timers of those."""
+def remove(connection: Connection, user: str, name: str) -> Deleted:
+    """With its versions, state and schedules."""
     lock(connection, user, changes_tools=True)
     name = find(connection, user, name).name
     its_schedules = delete(schedules).where(schedules.c.owner == user, schedules.c.tool == name)
-    timers = connection.scalars(its_schedules.returning(schedules.c.timer)).all()
+    count = connection.execute(its_schedules).rowcount
     its_runs = (saved_runs.c.owner == user, saved_runs.c.tool == name)
     unfinished = select(runs.c.id).join(saved_runs).where(*its_runs, runs.c.status.in_(UNFINISHED))
     run_ids = connection.scalars(unfinished).all()
@@ -187,8 +188,7 @@ def remove(connection: Connection, user: str, name: str) -> tuple[Deleted, list[
     connection.execute(delete(saved_runs).where(*its_runs))
     connection.execute(delete(saved_versions).where(_V.owner == user, _V.name == name))
     connection.execute(_SET_STATE, {"user": user, "tool": name, "state": "{}"})
-    deleted = Deleted(name=name, schedules=len(timers), canceled_runs=len(run_ids))
-    return deleted, [timer for timer in timers if timer]
+    return Deleted(name=name, schedules=count, canceled_runs=len(run_ids))
 
 
 def read_state(connection: Connection, user: str, name: str) -> JsonObject:

@@ -1,8 +1,7 @@
 """The transactions that move a schedule on.
 
-An active schedule has one timer on the queue. The transaction that takes a tick queues its run and
-sets the next timer, so no crash can drop or double a tick. A timer that the schedule no longer
-names does nothing.
+The transaction that takes a tick queues its run and stores the next tick, so no crash can drop or
+double one.
 """
 
 import itertools
@@ -14,25 +13,27 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, select, update
 
+from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, NotFound
+from runwright.gate.policy import is_in_uses
+from runwright.rights import Rights
+from runwright.runs import lifecycle
 from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.records import UNFINISHED
-from runwright.saved import storage, tool_run, uses
+from runwright.saved import storage, tool_run
 from runwright.saved.cron import Cron
 from runwright.settings import Settings
-from runwright.settings.profile import Profile
 from runwright.store.durability import sync_on_commit
-from runwright.store.schema import now
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import schedules
 from runwright.tools.source import SAVED
 
 MOST_SKIPS_COUNTED = 10_000
 
-_LOCKED = select(schedules).with_for_update()
-_BY_TIMER = _LOCKED.where(schedules.c.timer == bindparam("due"))
-_BY_ID = _LOCKED.where(
-    schedules.c.id == bindparam("schedule"), schedules.c.owner == bindparam("user")
+_BY_ID = (
+    select(schedules)
+    .with_for_update()
+    .where(schedules.c.id == bindparam("schedule"), schedules.c.owner == bindparam("user"))
 )
 _CHANGE = update(schedules).where(schedules.c.id == bindparam("schedule"))
 _ENDING = select(*runs.c["status", "summary", "error", "error_code"]).where(
@@ -66,13 +67,13 @@ class LockedSchedule:
 
     @property
     def cron(self) -> Cron:
-        return Cron(self.row.cron, self.row.timezone)
+        return Cron(self["cron"], self["timezone"])
 
     def save(self) -> None:
         if self.changes:
             self.queue.connection.execute(_CHANGE, {"schedule": self.row.id, **self.changes})
 
-    def advance(self, *, needs_timer: bool) -> None:
+    def advance(self) -> None:
         """Fires if a tick is due and the last firing is over. Late ticks become one firing."""
         moment = now()
         is_free = self.settle()
@@ -84,8 +85,6 @@ class LockedSchedule:
             skipped = sum(1 for _ in itertools.takewhile(lambda tick: tick <= moment, late))
             self.changes["skipped"] = self["skipped"] + skipped
             self.arm(moment)
-        elif needs_timer:  # The tick stays owed. The firing's end takes it, or else this timer.
-            self._set_timer(due if due > moment else self.cron.next_after(moment))
 
     def settle(self) -> bool:
         """Counts the last firing's failure, if it has ended. Says whether it has."""
@@ -115,8 +114,8 @@ class LockedSchedule:
             row.owner,
             storage.find(self.queue.connection, row.owner, row.tool),
             json.loads(row.arguments),
-            profile=Profile(parts=row.profile_parts),
-            max_usd=min(row.max_usd, self.settings.max_usd_per_run),
+            Rights.from_json(row.rights),
+            min(row.max_usd, self.settings.max_usd_per_run),
             schedule_id=row.id,
             tick=tick,
         )
@@ -131,12 +130,26 @@ class LockedSchedule:
             )
         return self.fire(None)
 
+    def edit(self, changes: dict[str, Any]) -> None:
+        """A firing that has yet to start gets the new rights too."""
+        self.changes |= changes
+        if "cron" in changes and self["next_run"]:
+            self.arm(now())
+        connection = self.queue.connection
+        run = self["last_run_id"] and lifecycle.load(connection, self["last_run_id"], lock=True)
+        if run and run.status == "queued":
+            tool = storage.find(connection, run.user, run.spec["tool"], run.spec["version"])
+            rights = Rights.from_json(self["rights"])
+            given = rights.inside_tool(tool.name, tool.uses, None).to_json()
+            place = {"queue": None, "waiting_for": None, "needs": tool_run.needs_of(tool, rights)}
+            lifecycle.change(connection, run, rights=given, **place)
+        sync_on_commit(connection)
+
     def arm(self, after: datetime) -> None:
         self.changes["next_run"] = self.cron.next_after(after)
-        self._set_timer(self["next_run"])
 
     def pause(self, problem: str | None = None) -> None:
-        self.changes |= {"next_run": None, "timer": None, "problem": problem}
+        self.changes |= {"next_run": None, "problem": problem}
         sync_on_commit(self.queue.connection)
 
     def resume(self) -> None:
@@ -146,9 +159,6 @@ class LockedSchedule:
             self.changes |= {"failures": 0, "problem": None}
             self.arm(now())
 
-    def _set_timer(self, due: datetime | None) -> None:
-        self.changes["timer"] = due and self.queue.set_timer(self.row.owner, self.row.profile, due)
-
 
 def lock(queue: QueueWriter, settings: Settings, user: str, schedule_id: str) -> LockedSchedule:
     row = queue.connection.execute(_BY_ID, {"schedule": schedule_id, "user": user}).first()
@@ -157,16 +167,15 @@ def lock(queue: QueueWriter, settings: Settings, user: str, schedule_id: str) ->
     return LockedSchedule(queue, settings, row)
 
 
-def take_timer(queue: QueueWriter, settings: Settings, timer: str) -> Paused | None:
-    row = queue.connection.execute(_BY_TIMER, {"due": timer}).first()
-    return _advanced(LockedSchedule(queue, settings, row), needs_timer=True) if row else None
-
-
-def end_firing(
-    queue: QueueWriter, settings: Settings, user: str, schedule_id: str
-) -> Paused | None:
+def advance(queue: QueueWriter, settings: Settings, user: str, schedule_id: str) -> Paused | None:
+    """For a schedule that is due, or whose firing has ended. It may have been deleted."""
     row = queue.connection.execute(_BY_ID, {"schedule": schedule_id, "user": user}).first()
-    return _advanced(LockedSchedule(queue, settings, row), needs_timer=False) if row else None
+    if row is None:
+        return None
+    schedule = LockedSchedule(queue, settings, row)
+    schedule.advance()
+    schedule.save()
+    return schedule.paused
 
 
 def schedules_of_tool(connection: Connection, user: str, name: str) -> Sequence[Row[Any]]:
@@ -177,15 +186,15 @@ def schedules_of_tool(connection: Connection, user: str, name: str) -> Sequence[
 def schedules_reaching(connection: Connection, user: str, name: str) -> Sequence[Row[Any]]:
     """Its own, and those of the tools that may call it."""
     tools = storage.latest(connection, user)
-    names = [name, *(each.name for each in tools if uses.permits(each.uses, SAVED, name))]
+    names = [name, *(each.name for each in tools if is_in_uses(each.uses, SAVED, name))]
     query = select(schedules).where(schedules.c.owner == user, schedules.c.tool.in_(names))
     return connection.execute(query).all()
 
 
-def check_rights(rows: Sequence[Row[Any]], ours: Profile) -> None:
+def check_rights(rows: Sequence[Row[Any]], ours: Rights) -> None:
     """Schedules run the latest version, so a new one must not be a way to gain their rights."""
     for row in rows:
-        theirs = Profile(parts=row.profile_parts)
+        theirs = Rights.from_json(row.rights)
         if more := theirs.exceeds(ours):
             raise InvalidInput(
                 f"The schedule {row.id} runs {row.tool} with rights that this server lacks "
@@ -199,9 +208,3 @@ def not_found(schedule_id: str) -> NotFound:
         f"No schedule has the id {schedule_id[:100]!r}. schedule_list and "
         "`runwright schedules list` show yours."
     )
-
-
-def _advanced(schedule: LockedSchedule, *, needs_timer: bool) -> Paused | None:
-    schedule.advance(needs_timer=needs_timer)
-    schedule.save()
-    return schedule.paused

@@ -3,33 +3,36 @@
 import base64
 import dataclasses
 import json
+import re
 from datetime import datetime
 from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, insert
 
-from runwright.errors import LimitExceeded
+from runwright.clock import now
+from runwright.errors import InvalidInput, LimitExceeded
+from runwright.gate.arguments import ArgumentCheck
+from runwright.gate.replay import Diverged
+from runwright.json_values import JsonObject, check_json
+from runwright.network.secrets import read_secret
+from runwright.rights import ENVIRONMENT, PROVIDER, Rights
 from runwright.runs.context import RunContext
 from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome, Run
 from runwright.runs.replay import replayed
 from runwright.sandbox.causes import cause_of
 from runwright.sandbox.output import clip
-from runwright.saved import storage
+from runwright.saved import storage, uses
 from runwright.saved.records import FILE, KIND, LOGS, SavedTool, ToolRun
 from runwright.saved.runner import Invocation, Runner
 from runwright.settings import Settings
-from runwright.settings.profile import Profile
 from runwright.store.artifacts import BINARY_FILE, TEXT_FILE, put_artifact
 from runwright.store.database import Database
-from runwright.store.schema import now
 from runwright.store.tables.saved import saved_runs
-from runwright.tools.arguments import ArgumentCheck
-from runwright.tools.calls import check_json
-from runwright.tools.replay import Diverged
+from runwright.tools.composio.wrapper import wrapped_providers
 from runwright.tools.service import Tools
-from runwright.tools.source import SAVED, JsonObject
+from runwright.tools.source import SAVED
 
 STEP = "main"
 SHOWN_CHARACTERS = 300
@@ -50,15 +53,27 @@ def checked_arguments(settings: Settings, tool: SavedTool, arguments: JsonObject
         raise type(error)(f"Bad arguments: {error}. Signature: {tool.signature}") from None
 
 
+def needs_of(tool: SavedTool, rights: Rights) -> list[str]:
+    """The settings in which a process must match `rights` to run the tool."""
+    servers = {server for server, _ in uses.tools_in(tool.uses)} - {SAVED}
+    providers = (
+        {*wrapped_providers(), *rights.composio_toolkits} if rights.composio_api_key else set()
+    )
+    needs = [*ENVIRONMENT, *(PROVIDER if re.search(r"\bspawn\b", tool.code) else ())]
+    needs += ["composio_api_key", "composio_base_url"] if servers & providers else []
+    needs += ["mcp_config"] if servers - providers else []
+    return needs + (["fake_client_factory"] if servers else [])
+
+
 def submit(
     queue: QueueWriter,
     settings: Settings,
     user: str,
     tool: SavedTool,
     arguments: JsonObject,
-    *,
-    profile: Profile,
+    rights: Rights,
     max_usd: float | None,
+    *,
     schedule_id: str | None = None,
     tick: datetime | None = None,
 ) -> str:
@@ -66,8 +81,9 @@ def submit(
     spec = {"tool": tool.name, "version": tool.version, "schedule_id": schedule_id}
     task = f"{SAVED}.{tool.name} {_sample(arguments) if arguments else ''}".rstrip()
     timeout = (tool.timeout or settings.saved_timeout) + SPARE_SECONDS
-    new = NewRun(KIND, task, spec | {"arguments": arguments}, max_usd=max_usd, timeout=timeout)
-    run_id = queue.submit(user, new, profile)
+    given, needs = spec | {"arguments": arguments}, needs_of(tool, rights)
+    new = NewRun(KIND, task, given, max_usd=max_usd, timeout=timeout, needs=needs)
+    run_id = queue.submit(user, new, rights.inside_tool(tool.name, tool.uses, None))
     place = {"run_id": run_id, "owner": user, "tick": tick, "created_at": now()}
     queue.connection.execute(insert(saved_runs), spec | place)
     return run_id
@@ -76,18 +92,39 @@ def submit(
 class ToolRuns:
     def __init__(self, settings: Settings, db: Database, tools: Tools, runner: Runner) -> None:
         self._settings = settings
+        self._rights = Rights.of(settings)
         self._read = db.retrying(db.read)
         self._tools = tools
         self._runner = runner
 
-    async def can_serve(self, run: Run) -> bool:
-        return True
+    async def check_means(self, run: Run) -> None:
+        """A process that has a secret's grant, but not its value, leaves the run to another."""
+        for secret in (self._rights & (run.rights or self._rights)).usable().secrets_of(run.user):
+            read_secret(secret.name)
 
     async def execute(self, context: RunContext) -> Outcome:
         spec = context.run.spec
         node = NodeSpec(id=STEP, kind=KIND, title=f"{spec['tool']}, version {spec['version']}")
-        outcome: Outcome = await context.node(node, lambda: self._call(context), Outcome)
+        try:
+            outcome: Outcome = await context.node(node, lambda: self._call(context), Outcome)
+        except InvalidInput as error:
+            outcome = Outcome("failed", summary=str(error), error=str(error), error_code="failed")
+        if outcome.error and (changes := self._changed_settings(context.run)):
+            return dataclasses.replace(outcome, error=f"{outcome.error}\n{changes}")
         return outcome
+
+    def _changed_settings(self, run: Run) -> str | None:
+        """What a failed firing says if its schedule was made with other settings."""
+        if not (run.rights and (schedule_id := run.spec["schedule_id"])):
+            return None
+        names = [name for name in run.rights.differs_from(self._rights) if name != "uses"]
+        theirs, ours = (", ".join(map(r.describe, names)) for r in (run.rights, self._rights))
+        if not names:
+            return None
+        return (
+            f"Its schedule was made with {theirs}, and this process has {ours}. It gets only what "
+            f"both allow. To give it today's rights: runwright schedules edit {schedule_id}"
+        )
 
     async def _call(self, context: RunContext) -> NodeEnd[Outcome]:
         run, spec = context.run, context.run.spec
@@ -97,11 +134,14 @@ class ToolRuns:
         arguments = checked_arguments(self._settings, tool, spec["arguments"])
         read_state = partial(self._read, storage.read_state, run.user, tool.name)
         before = await context.step("state", read_state, JsonObject)
-        journal = await toolbox.open_journal([run.id], shorten=_shortened, fence=context.fence)
+        journal = await toolbox.gate.journal.of_runs(
+            [run.id], shorten=_shortened, fence=context.fence
+        )
         invocation = dataclasses.replace(Invocation.of(tool, arguments, before), keeps_files=True)
         ran = ToolRun(False)
         try:
-            async with replayed(context, toolbox, journal, STEP) as broker:
+            place = (context, toolbox.gate, journal, STEP, self._settings.replay_wait)
+            async with replayed(*place) as (broker, _):
                 ran = await self._runner.run(invocation, broker)
         except Diverged as error:
             failed = ran.failed_calls

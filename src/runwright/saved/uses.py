@@ -1,28 +1,24 @@
-"""A tool's rights: the tools and hosts that it may use, and a broker that keeps it to them.
+"""A saved tool's `uses`: the tools, hosts and folders that it may use.
 
-An entry is `SERVER.TOOL`, in which the tool may be a glob, or `host:HOST[:PORT]`.
+An entry is `SERVER.TOOL`, in which the tool may be a glob, `host:HOST[:PORT]` or `mount:DIR[:rw]`.
 """
 
 import ast
 import contextlib
-import dataclasses
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from http import HTTPMethod
 from typing import Any, Protocol
 
 from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
-from runwright.sandbox.broker import Broker, JsonObject
+from runwright.gate.effect import Effect, Stage
+from runwright.gate.policy import is_in_uses
+from runwright.gate.results import ToolResult
+from runwright.names import python_name
+from runwright.rights import HOST, MOUNT, Mount
 from runwright.settings.hosts import HostPattern
-from runwright.tools.calls import CallRequest, refuse
-from runwright.tools.journal import Send
-from runwright.tools.policy import fits_glob
-from runwright.tools.python.names import python_name
-from runwright.tools.results import ToolResult
 
-HOST = "host:"
 MOST_ENTRIES = 500
 LONGEST_ENTRY = 300
 MOST_FAILURES = 20
@@ -75,74 +71,43 @@ def named_in(code: str, tree: ast.Module | None) -> list[str]:
     return sorted(found)
 
 
-def permits(uses: Sequence[str], server: str, tool: str) -> bool:
-    module = python_name(server)
-    return any(fits_glob(tool, glob) for its, glob in tools_in(uses) if its == module)
-
-
 def covers(uses: Sequence[str], entry: str) -> bool:
     if entry.startswith(HOST):
-        return bool(_shared_hosts(_hosts_in(uses), _hosts_in([entry])))
-    return permits(uses, *entry.split(".", 1))
+        wanted = HostPattern.parse(entry.removeprefix(HOST))
+        hosts = (each.removeprefix(HOST) for each in uses if each.startswith(HOST))
+        return any(HostPattern.parse(each).overlaps(wanted) for each in hosts)
+    return is_in_uses(uses, *entry.split(".", 1))
 
 
 def tools_in(uses: Sequence[str]) -> list[tuple[str, str]]:
     """Each as its server's module, and a glob."""
-    parts = (entry.partition(".") for entry in uses if not entry.startswith(HOST))
+    parts = (entry.partition(".") for entry in uses if not entry.startswith((HOST, MOUNT)))
     return [(module, glob) for module, _, glob in parts]
 
 
-@dataclass
-class WatchedTools:
-    """The caller's tools, narrowed to `uses` unless that is None. Notes what becomes of calls."""
+def mounts_in(uses: Sequence[str]) -> list[str]:
+    return [entry.removeprefix(MOUNT) for entry in uses if entry.startswith(MOUNT)]
 
-    tools: Any
-    owner: str
-    uses: Sequence[str] | None
-    called: set[str] = field(default_factory=set)
+
+@dataclass
+class CallLog:
+    """A stage of the gate that notes what a tool's code has used, and which of its calls failed."""
+
+    next: Stage
+    used: set[str] = field(default_factory=set)
     failures: list[str] = field(default_factory=list)
 
-    async def call(self, server: str, tool: str, arguments: JsonObject) -> Mapping[str, Any]:
-        result: ToolResult
-        if self.uses is None or permits(self.uses, server, tool):
-            result = await self.tools.call(server, tool, arguments)
-        else:
-            call = CallRequest(server, tool, arguments)
-            error = NotFound(
-                f"The saved tool {self.owner} may not call {_entry(server, tool)[:LONGEST_ENTRY]}. "
-                f"Its uses are: {', '.join(self.uses)[:500] or 'none'}. Save it again with more."
-            )
-            result = await self.tools.pass_gate(call, partial(refuse, call, error))
-        if result["error_code"] != "not_found" and len(self.called) < MOST_ENTRIES:
-            self.called.add(_entry(server, tool))
-        return self._noted(result)
-
-    async def pass_gate(self, call: CallRequest, send: Send) -> ToolResult:
-        return self._noted(await self.tools.pass_gate(call, send))
-
-    async def module_names(self) -> list[str]:
-        names: list[str] = await self.tools.module_names()
-        return names
-
-    async def module_source(self, module: str) -> str:
-        source: str = await self.tools.module_source(module)
-        return source
-
-    def _noted(self, result: ToolResult) -> ToolResult:
+    async def __call__(self, effect: Effect) -> ToolResult:
+        result = await self.next(effect)
+        name = _entry(effect.server, effect.tool)
+        entry, refusal = (name, "not_found")
+        if effect.kind == "request":
+            entry, refusal = (HOST + effect.server, "invalid_input")
+        if result["error_code"] != refusal and len(self.used) < MOST_ENTRIES:
+            self.used.add(entry)
         if not result["successful"] and len(self.failures) < MOST_FAILURES:
-            name = _entry(result["provider"], result["tool"])
             self.failures.append(f"{name} ({result['outcome']}): {result['error']}"[:1000])
         return result
-
-
-def narrowed(broker: Broker, tools: WatchedTools) -> Broker:
-    """A tool gets nothing else of its caller's, such as a planner task's outputs."""
-    hosts = broker.only_hosts
-    if tools.uses is not None:
-        own = _hosts_in(tools.uses)
-        hosts = own if hosts is None else _shared_hosts(own, hosts)
-    watched = tools if broker.tools else None
-    return dataclasses.replace(broker, tools=watched, only_hosts=hosts, outputs={}, install=None)
 
 
 def _checked(entry: str, server_name: Callable[[str], str]) -> str:
@@ -151,6 +116,10 @@ def _checked(entry: str, server_name: Callable[[str], str]) -> str:
             raise InvalidInput(f"it is longer than {LONGEST_ENTRY} characters")
         if entry.lower().startswith(HOST):
             return f"{HOST}{HostPattern.parse(entry[len(HOST) :])}"
+        if entry.lower().startswith(MOUNT):
+            if not (folder := entry[len(MOUNT) :].strip()).startswith(("/", "~")):
+                raise InvalidInput("a folder starts with / or ~")
+            return f"{MOUNT}{Mount.parse(folder).resolved()}"
         if "://" in entry:
             return f"{HOST}{HostPattern.parse(entry)}"
         with contextlib.suppress(RunwrightError):
@@ -166,30 +135,13 @@ def _checked(entry: str, server_name: Callable[[str], str]) -> str:
         shown = "a URL" if "://" in entry else repr(entry[:80])  # It may hold a password.
         raise InvalidInput(
             f"Can't use {shown}: {str(error).rstrip('.')}. "
-            "An entry of uses is SERVER.TOOL, SERVER.* or host:api.example.com."
+            "An entry of uses is SERVER.TOOL, SERVER.*, host:api.example.com or mount:DIR[:rw]."
         ) from None
 
 
 def _entry(server: str, tool: str) -> str:
     # A name with a glob's characters must stand for itself alone.
     return f"{python_name(server)}.{python_name(tool) if re.search(r'[*?[]', tool) else tool}"
-
-
-def _hosts_in(uses: Sequence[str]) -> list[str]:
-    return [entry.removeprefix(HOST) for entry in uses if entry.startswith(HOST)]
-
-
-def _shared_hosts(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
-    """Patterns for what fits both lists."""
-    shared = []
-    for one in map(HostPattern.parse, ours):
-        for other in map(HostPattern.parse, theirs):
-            port = one.port or other.port
-            if one.matches(other.host, port) and other.port in (None, port):
-                shared.append(str(HostPattern(other.host, port)))
-            elif other.matches(one.host, port):
-                shared.append(str(HostPattern(one.host, port)))
-    return shared
 
 
 def _imports(node: ast.AST) -> list[tuple[str, str]]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from runwright.app import App
 from runwright.errors import RunwrightError
+from runwright.rights import Rights
 from runwright.sandbox.access import operator_folders
 from runwright.server.toolset import Toolset
 from runwright.settings import Settings
@@ -27,7 +28,11 @@ def _sandbox(settings: Settings, user: str | None) -> Iterator[str]:
         yield "Code runs with no sandbox, with the user's files and network."
     else:
         yield _folders(settings)
-        closed = "Its network is limited." if settings.hosts_of(user) else "It has no network."
+        closed = (
+            "Its network is limited."
+            if Rights.of(settings).hosts_of(user)
+            else "It has no network."
+        )
         yield "It can use the network." if settings.allow_network else closed
     yield from _hosts(settings, user)
     yield "It can run installed programs; git commits as runwright unless given an author."
@@ -51,7 +56,7 @@ def _sandbox(settings: Settings, user: str | None) -> Iterator[str]:
 
 
 def _hosts(settings: Settings, user: str | None) -> Iterator[str]:
-    if not (hosts := settings.hosts_of(user)):
+    if not (hosts := Rights.of(settings).hosts_of(user)):
         return
     yield (
         f"It can call {_listed([str(each) for each in hosts])}: `from sandbox_py import fetch`, "
@@ -59,7 +64,9 @@ def _hosts(settings: Settings, user: str | None) -> Iterator[str]:
         "and r.json(). An error status raises unless you check r.ok first. TypeScript has the "
         "standard fetch."
     )
-    if keys := [f"{each.name} (for {each.pattern})" for each in settings.secrets_of(user)]:
+    if keys := [
+        f"{each.name} (for {each.pattern})" for each in Rights.of(settings).secrets_of(user)
+    ]:
         yield (
             f"These environment variables stand for keys: {_listed(keys)}. Put the value in a "
             "header or the query, and the real key is sent."

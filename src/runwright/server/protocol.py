@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, Literal
 
 from mcp.server import Server
 
@@ -50,13 +50,13 @@ def build_server(
 
 
 @asynccontextmanager
-async def background_work(app: App) -> AsyncIterator[Tasks]:
+async def background_work(app: App, role: Literal["service", "server"]) -> AsyncIterator[Tasks]:
     """What a server does besides answering: its tasks, and runs that are queued or orphaned."""
 
     async def serve_runs() -> None:
         await asyncio.sleep(RUNS_DELAY_SECONDS)
         try:
-            await app.runs.start()
+            await app.runs.start(role)
         except Exception as error:
             logger.warning("Runs left by other processes are not served. %s", explain(error))
 

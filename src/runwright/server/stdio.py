@@ -33,7 +33,7 @@ async def serve_stdio(app: App, toolsets: Sequence[Toolset]) -> None:
     limit = app.settings.notebook_size_limit + app.settings.body_limit
     with contextlib.closing(StandardStreams(limit)) as streams:
         async with (
-            background_work(app) as tasks,
+            background_work(app, "server") as tasks,
             stdio_server(cast(Any, streams), cast(Any, streams)) as (incoming, outgoing),
         ):
             user = app.settings.user

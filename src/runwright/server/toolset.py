@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict
 from runwright.app import App
 
 if TYPE_CHECKING:
-    from runwright.tools.approvals.records import Approval
+    from runwright.gate.approvals.records import Approval
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 

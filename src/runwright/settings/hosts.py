@@ -88,10 +88,19 @@ class HostPattern:
             return host.endswith(self.host[1:]) and not as_address(host)
         return self.host in ("*", host)
 
-    def covers(self, other: "HostPattern") -> bool:
-        """`*` doesn't cover an address, since only listing a private one opens it."""
-        is_opened = self.host == other.host or not as_address(other.host)
-        return is_opened and self.matches(other.host, other.port)
+    def overlaps(self, other: "HostPattern") -> bool:
+        port = self.port or other.port
+        fits = self.matches(other.host, port) or other.matches(self.host, port)
+        return fits and other.port in (None, port)
+
+    def shared_with(self, other: "HostPattern") -> "HostPattern | None":
+        """The pattern for what both allow. `*` allows no address: only listing one opens it."""
+        port = self.port or other.port
+        for wide, narrow in ((self, other), (other, self)):
+            is_opened = wide.host == narrow.host or not as_address(narrow.host)
+            if is_opened and wide.matches(narrow.host, port) and narrow.port in (None, port):
+                return HostPattern(narrow.host, port)
+        return None
 
     def __str__(self) -> str:
         return join_host(self.host, self.port)
@@ -134,9 +143,12 @@ class SecretGrant:
     def admits(self, user: str | None) -> bool:
         return not self.users or user in self.users
 
-    def covers(self, other: "SecretGrant") -> bool:
-        has_users = all(map(self.admits, other.users or [None]))
-        return self.name == other.name and self.pattern.covers(other.pattern) and has_users
+    def shared_with(self, other: "SecretGrant") -> "SecretGrant | None":
+        """The grant for what both allow."""
+        pattern, listed = self.pattern.shared_with(other.pattern), {*self.users, *other.users}
+        users = tuple(sorted(user for user in listed if self.admits(user) and other.admits(user)))
+        is_shared = self.name == other.name and (users or not listed)
+        return SecretGrant(self.name, pattern, users) if pattern and is_shared else None
 
     def __str__(self) -> str:
         users = f" for {' '.join(self.users)}" if self.users else ""

@@ -34,12 +34,3 @@ class NetworkSettings(SettingsGroup):
     @classmethod
     def _spell_secrets(cls, entries: list[str]) -> list[str]:
         return list(dict.fromkeys(str(SecretGrant.parse(entry)) for entry in entries))
-
-    def secrets_of(self, user: str | None) -> list[SecretGrant]:
-        """With no user, those that everyone has."""
-        return [grant for grant in map(SecretGrant.parse, self.secret) if grant.admits(user)]
-
-    def hosts_of(self, user: str | None) -> list[HostPattern]:
-        """A secret allows its host too."""
-        of_secrets = (grant.pattern for grant in self.secrets_of(user))
-        return list(dict.fromkeys([*map(HostPattern.parse, self.allow_host), *of_secrets]))

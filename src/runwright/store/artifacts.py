@@ -14,9 +14,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, select
 
+from runwright.clock import now
 from runwright.store.database import replacing_insert
 from runwright.store.files import write_atomically
-from runwright.store.schema import now
 from runwright.store.tables.runs import artifacts
 from runwright.unicode import to_utf8
 

@@ -20,10 +20,6 @@ def owner_column(*, primary_key: bool = False) -> Column[str]:
     return Column("owner", Label(), nullable=False, primary_key=primary_key)
 
 
-def now() -> datetime:
-    return datetime.now(UTC)
-
-
 class Verbatim(TypeDecorator[str]):
     """Text that comes back exactly. Kept as bytes: Postgres refuses NUL in text columns."""
 

@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import BaseModel
 from sqlalchemy import ColumnElement, bindparam, delete, insert, select
 
+from runwright.clock import now
 from runwright.errors import NotFound
 from runwright.settings.core import normalize_user
 from runwright.store.database import Database
-from runwright.store.schema import now
 from runwright.store.tables.server import tokens
 from runwright.unicode import to_utf8
 

@@ -7,7 +7,7 @@ schema allows all that the original does, and calls are still checked against th
 import re
 from typing import Any
 
-from runwright.tools.source import JsonObject
+from runwright.json_values import JsonObject
 
 # Anthropic's API refuses a tool that has a parameter with any other name.
 PARAMETER_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,64}")

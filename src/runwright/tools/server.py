@@ -6,24 +6,32 @@ import asyncio
 import difflib
 import time
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from textwrap import shorten
 from typing import TYPE_CHECKING
 
 from runwright.errors import InvalidInput, NotFound, RunwrightError
-from runwright.tools.policy import Confirmation, Policy
+from runwright.gate import policy
+from runwright.gate.effect import Target
+from runwright.gate.results import SignInRequired
+from runwright.json_values import JsonObject
+from runwright.names import python_name, python_names
+from runwright.rights import Rights
+from runwright.settings import flag_name
 from runwright.tools.python.modules import RESERVED_NAMES, docstring, module_source
-from runwright.tools.python.names import python_name, python_names
 from runwright.tools.python.signatures import signature
 from runwright.tools.results import Detail, ServerStatus, ToolInfo
-from runwright.tools.source import INSTRUCTIONS, JsonObject, SignInRequired, Tool, ToolSource
+from runwright.tools.source import INSTRUCTIONS, SAVED, Tool, ToolSource
 
 if TYPE_CHECKING:
-    from runwright.tools.arguments import ArgumentCheck
+    from runwright.gate.arguments import ArgumentCheck
 
 SUMMARY_WIDTH = 240
 RETRY_WAIT_SECONDS = 1
 """How long others wait for a server that failed the last time."""
+NO_ENTRY = Rights()
+ENTRY_KEYS = {"deny_tools": "denyTools in mcp.json", "allow_tools": "allowTools in mcp.json"}
 
 
 class ToolList:
@@ -65,7 +73,7 @@ class ToolList:
 
     def checked(self, tool: Tool, arguments: JsonObject) -> JsonObject:
         if tool not in self._checks:
-            from runwright.tools.arguments import ArgumentCheck
+            from runwright.gate.arguments import ArgumentCheck
 
             self._checks[tool] = ArgumentCheck(tool.input_schema)
         try:
@@ -76,13 +84,18 @@ class ToolList:
 
 
 class Server:
-    def __init__(self, name: str, module: str, source: ToolSource, policies: list[Policy]) -> None:
+    def __init__(
+        self, name: str, module: str, source: ToolSource, rights: Rights, entry: Rights = NO_ENTRY
+    ) -> None:
+        """`rights` are the process's, and `entry` has the policy of its entry in `mcp.json`."""
         self.name = name
         self.module = module
         self.source = source
         self.marks_reads = False
         """Whether the server itself says of any tool that it only reads."""
-        self._policies = policies
+        self._rights = rights
+        self._entry = entry
+        self._own_reads: set[str] = set()
         self._listed: tuple[Tool, ...] | None = None
         self._permitted_list = ToolList(name, module, ())
         self._listing: asyncio.Task[ToolList | RunwrightError] | None = None
@@ -92,31 +105,41 @@ class Server:
     async def tool_list(self, *, fresh: bool = False) -> ToolList:
         return self._permitted(await self.source.tools(fresh=fresh))
 
-    async def permit(self, name: str, arguments: JsonObject) -> tuple[Tool, JsonObject]:
-        """The tool and the arguments to send. Raises unless policy and its schema allow them."""
+    async def resolve(self, name: str, arguments: JsonObject, rights: Rights) -> Target:
+        """A call as it would go out. Raises unless `rights` and the tool's schema allow it."""
         tool_list = self._permitted(await self.source.prepare())
         if tool_list.find(name) is None and self._is_new_slug(name):
-            return Tool(name, "", {}), arguments
+            return self.target(Tool(name, "", {}), arguments, rights)
         if tool_list.find(name) is None:
             # Not every server announces a new tool.
             tool_list = await self.tool_list(fresh=True)
         if (tool := tool_list.find(name)) is None:
             raise self.not_offered(name)
-        return tool, tool_list.checked(tool, arguments)
+        return self.target(tool, tool_list.checked(tool, arguments), rights)
+
+    def target(self, tool: Tool, arguments: JsonObject, rights: Rights) -> Target:
+        """The list has what the process may call. Work with fewer rights is refused here."""
+        if setting := self._refused_by(tool, rights):
+            raise NotFound(f"{self.name}.{tool.name[:100]} is refused by {setting}.")
+        read_only = self.source.kind == SAVED or self._only_reads(tool, rights)
+        known_as = (self.name, tool.alias_of or tool.name)
+        return Target(
+            *(self.name, tool.name, arguments, partial(self.source.call, tool, arguments)),
+            read_only=read_only,
+            input_schema=tool.input_schema,
+            alias_of=tool.alias_of,
+            is_always_confirmed=policy.matches(self._entry.confirm_tools, *known_as),
+            may_only_read=not (read_only or self.marks_reads),
+        )
 
     def not_offered(self, name: str) -> NotFound:
         """Says which setting refuses the tool, or that the server has none of that name."""
-        listed = (
-            tool for tool in self._listed or () if name in (tool.name, python_name(tool.name))
-        )
+        listed = (t for t in self._listed or () if name in (t.name, python_name(t.name)))
         tool = next(listed, Tool(name, "", {}) if self._is_slug(name) else None)
-        if tool and (setting := self._refused_by(self._marked(tool))):
+        if tool and (setting := self._refused_by(tool, self._rights)):
             return NotFound(f"{self.name}.{name[:100]} is refused by {setting}.")
         close = suggestion(name, [tool.name for tool in self._permitted_list.tools])
         return NotFound(f"{self.name!r} offers no tool {name[:100]!r}.{close}")
-
-    def confirmation(self, tool: Tool) -> Confirmation:
-        return max(policy.confirmation(self.name, tool) for policy in self._policies)
 
     def listing(self, *, fresh: bool) -> asyncio.Task[ToolList | RunwrightError]:
         """Lists in the background, so that a slow server goes on starting when nobody waits."""
@@ -169,23 +192,35 @@ class Server:
         return self.source.takes_any_slug and name.isupper()
 
     def _is_new_slug(self, name: str) -> bool:
-        listed = any(tool.name == name for tool in self._listed or ())
-        return self._is_slug(name) and not listed and not self._refused_by(Tool(name, "", {}))
+        return self._is_slug(name) and not any(tool.name == name for tool in self._listed or ())
 
-    def _marked(self, tool: Tool) -> Tool:
-        for policy in self._policies:
-            tool = policy.marked(self.name, tool)
-        return tool
+    def _only_reads(self, tool: Tool, rights: Rights) -> bool:
+        named = (*rights.read_only_tools, *self._entry.read_only_tools)
+        is_named = self.source.kind != SAVED and policy.matches(
+            named, self.name, tool.alias_of or tool.name
+        )
+        return is_named or tool.name in self._own_reads
 
-    def _refused_by(self, tool: Tool) -> str | None:
-        settings = (policy.refused_by(self.name, tool) for policy in self._policies)
-        return next(filter(None, settings), None)
+    def _refused_by(self, tool: Tool, rights: Rights) -> str | None:
+        """A saved tool has no effects but its calls, so `--read-only` refuses only those."""
+        known_as = (self.name, tool.alias_of or tool.name)
+        read_only = self.source.kind == SAVED or self._only_reads(tool, rights)
+        if setting := policy.refused_by(rights, *known_as, read_only=read_only):
+            why = ", since it is not known to only read" if setting == "read_only" else ""
+            return flag_name(setting) + why
+        return ENTRY_KEYS.get(policy.refused_by(self._entry, *known_as, read_only=True) or "")
 
     def _permitted(self, listed: tuple[Tool, ...]) -> ToolList:
         if listed is not self._listed:
-            permitted = [tool for tool in map(self._marked, listed) if not self._refused_by(tool)]
-            self._listed, self._permitted_list = listed, ToolList(self.name, self.module, permitted)
+            self._own_reads = {tool.name for tool in listed if tool.read_only}
             self.marks_reads = any(tool.read_only and not tool.is_extra for tool in listed)
+            permitted = [
+                replace(tool, read_only=True) if is_named else tool
+                for tool in listed
+                if not self._refused_by(tool, self._rights)
+                for is_named in [not tool.read_only and self._only_reads(tool, self._rights)]
+            ]
+            self._listed, self._permitted_list = listed, ToolList(self.name, self.module, permitted)
         return self._permitted_list
 
 

@@ -9,17 +9,19 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from runwright.errors import RunwrightError
+from runwright.gate.journal import Journal
+from runwright.gate.stages import Gate
+from runwright.rights import Rights
 from runwright.settings import Settings
 from runwright.store.database import Database
-from runwright.tools.journal import Journal
 from runwright.tools.toolbox import Toolbox
 from runwright.tools.user_servers import UserServers
-from runwright.work import current_confirm
+from runwright.work import current_rights
 
 if TYPE_CHECKING:
+    from runwright.gate.approvals.records import Approval
+    from runwright.gate.approvals.requests import ApprovalCallback, ApprovalRequests
     from runwright.store.presence import Presence
-    from runwright.tools.approvals.asker import Asker, Attendant
-    from runwright.tools.approvals.records import Approval
     from runwright.tools.composio.providers import Providers
     from runwright.tools.search.embedder import Embedder
     from runwright.tools.source import ToolSource
@@ -36,34 +38,37 @@ class Tools:
         webhook: Webhook,
         saved: Callable[[str], ToolSource],
         read_config: Reader,
-        attendant: Attendant | None = None,
+        on_approval: ApprovalCallback | None = None,
     ) -> None:
         self._read_config = read_config
-        self._attendant = attendant
+        self._on_approval = on_approval
         self._presence = presence
         self._webhook = webhook
         self._saved = saved
-        self._askers: dict[str, Asker] = {}
+        self._approvals: dict[str, ApprovalRequests] = {}
         self._settings = settings
+        self._rights = Rights.of(settings)
         self._db = db
         self._toolboxes: dict[str, Toolbox] = {}
 
     def for_user(self, user: str) -> Toolbox:
         """Each user has connections of their own, made on first use."""
         if user not in self._toolboxes:
-            settings, asker = self._settings, partial(self._asker, user)
+            settings, approvals = self._settings, partial(self._approvals_of, user)
             sources = (lambda: self.config, lambda: self.providers, partial(self._saved, user))
-            servers = UserServers(user, settings, *sources, lambda *asked: asker().reply_to(*asked))
-            journal = Journal(self._db, user, timedelta(days=settings.tool_record_days))
-            self._toolboxes[user] = Toolbox(
-                settings, servers, journal, lambda: self.embedder, asker
+            servers = UserServers(
+                user, settings, *sources, lambda *asked: approvals().reply_to(*asked)
             )
+            journal = Journal(self._db, user, timedelta(days=settings.tool_record_days))
+            gate = Gate(self._rights, journal, approvals)
+            self._toolboxes[user] = Toolbox(settings, servers, gate, lambda: self.embedder)
         return self._toolboxes[user]
 
     @property
     def may_ask(self) -> bool:
         """Whether any call could wait for a person here."""
-        if {self._settings.confirm, current_confirm()} != {"off"} or self._settings.confirm_tools:
+        rights = current_rights(self._rights)
+        if rights.confirm != "off" or rights.confirm_tools:
             return True
         try:
             return any(entry.access.confirm_tools for entry in self.config.entries().values())
@@ -72,7 +77,7 @@ class Tools:
 
     def is_asking(self, approval: Approval) -> bool:
         """Whether the call waits in this process."""
-        return self._asker(approval.user).is_waiting_for(approval.id)
+        return self._approvals_of(approval.user).is_waiting_for(approval.id)
 
     async def login(
         self,
@@ -114,15 +119,15 @@ class Tools:
 
     async def aclose(self) -> None:
         await asyncio.gather(*(toolbox.aclose() for toolbox in self._toolboxes.values()))
-        for asker in self._askers.values():
-            asker.close()
+        for approvals in self._approvals.values():
+            approvals.close()
         if "providers" in vars(self):
             self.providers.close()
 
-    def _asker(self, user: str) -> Asker:
-        if user not in self._askers:
-            from runwright.tools.approvals.asker import Asker
+    def _approvals_of(self, user: str) -> ApprovalRequests:
+        if user not in self._approvals:
+            from runwright.gate.approvals.requests import ApprovalRequests
 
             shared = (self._settings, self._db, self._presence, self._webhook)
-            self._askers[user] = Asker(user, *shared, self._attendant)
-        return self._askers[user]
+            self._approvals[user] = ApprovalRequests(user, *shared, self._on_approval)
+        return self._approvals[user]

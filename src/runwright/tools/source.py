@@ -1,11 +1,13 @@
 """What a source of tools is: one MCP server, or one Composio provider, for one user."""
 
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Protocol
 
-from runwright.errors import RunwrightError, Unavailable
+from runwright.gate.effect import Consent
+from runwright.gate.results import Reply
+from runwright.json_values import JsonObject
 
-JsonObject = dict[str, Any]
 SAVED = "saved"
 """The server of a user's saved tools, and its kind."""
 INSTRUCTIONS = "server_instructions"
@@ -29,28 +31,8 @@ class Tool:
     """It stands for a server's resources, prompts or instructions, and isn't counted as a tool."""
 
 
-@dataclass(frozen=True)
-class Reply:
-    """A tool's answer. It failed if there is an `error`."""
-
-    data: Any = None
-    error: str | None = None
-    content: list[JsonObject] = field(default_factory=list)
-    """Images, audio and resources, as MCP content blocks."""
-    parts: list[Any] = field(default_factory=list)
-    """If `data` joins several blocks of text: each one, parsed if it is JSON."""
-    status: int | None = None
-    """Of an HTTP request."""
-    logs: list[str] = field(default_factory=list)
-    """What a saved tool printed."""
-
-
-class OutcomeUnknown(RunwrightError):
-    """A call went out, and no answer came."""
-
-
-class SignInRequired(Unavailable):
-    """The message names the command that signs the user in."""
+AskPerson = Callable[[str, str, JsonObject, JsonObject | None], Awaitable[Consent]]
+"""Takes a server, its tool, its question, and the schema of the reply."""
 
 
 class ToolSource(Protocol):

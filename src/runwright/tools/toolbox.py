@@ -4,26 +4,33 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, replace
+import json
+from collections.abc import Callable
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, get_args
+
+import pydantic_core
 
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
+from runwright.gate import policy
+from runwright.gate.effect import Consent, Effect, Kind, Target
+from runwright.gate.journal import CallRecord
+from runwright.gate.results import Reply, ToolResult
+from runwright.gate.stages import Gate
+from runwright.json_values import JsonObject, check_json
+from runwright.rights import Rights
 from runwright.settings import Settings
-from runwright.tools.calls import CallRequest, Consent, check_json, refuse, send
-from runwright.tools.gate import Gate, Ruling, RunStep
-from runwright.tools.journal import Fence, Journal, RunJournal, Send, read_entries
-from runwright.tools.policy import Confirmation
-from runwright.tools.replay import Replay
-from runwright.tools.results import CallRecord, Detail, SearchResult, ServerStatus, ToolResult
+from runwright.tools.composio.wrapper import as_sent
+from runwright.tools.results import Detail, SearchResult, ServerStatus
 from runwright.tools.server import Server, ToolList
-from runwright.tools.source import SAVED, JsonObject, Tool
+from runwright.tools.source import SAVED
 from runwright.tools.user_servers import UserServers
+from runwright.unicode import to_utf8
+from runwright.work import current_rights
 
 if TYPE_CHECKING:
-    from runwright.tools.approvals.asker import Asker
     from runwright.tools.search.embedder import Embedder
     from runwright.tools.search.index import ToolSearch
 
@@ -37,35 +44,31 @@ class Toolbox:
         self,
         settings: Settings,
         servers: UserServers,
-        journal: Journal,
+        gate: Gate,
         embedder: Callable[[], Embedder | None],
-        asker: Callable[[], Asker],
     ) -> None:
-        self._gate = Gate(journal, asker)
-        self._asker = asker
+        self.gate = gate
         self._settings = settings
         self._servers = servers
-        self._journal = journal
         self._embedder = embedder
 
     async def call(
-        self,
-        server: str,
-        tool: str,
-        arguments: JsonObject,
-        step: RunStep | None = None,
-        *,
-        typed_by_person: bool = False,
+        self, server: str, tool: str, arguments: JsonObject, *, typed_by_person: bool = False
     ) -> ToolResult:
         """Call a tool, at most once. Every failure is a result, whose `outcome` says which kind.
 
         A call that the person typed out in full needs no approval. The calls in a saved tool do.
         """
-        if step and self.is_saved(server):
-            step = None  # A replay runs its code again, and the journal answers the calls in that.
-        consent = Consent(approved_by=self._journal.user, via="typed") if typed_by_person else None
-        call = CallRequest(server, tool, arguments)
-        return await self._gate.admit(call, self._judge, step, consent)
+        effect = self.effect(server, tool, arguments)
+        if typed_by_person:
+            effect = replace(effect, consent=Consent(None, self.gate.journal.user, "typed"))
+        return await self.gate(effect)
+
+    def effect(self, server: str, tool: str, arguments: JsonObject) -> Effect:
+        """A call, ready for a gate."""
+        kind: Kind = "saved_tool" if self.is_saved(server) else "tool"
+        identify = partial(as_sent, server, tool, arguments)
+        return Effect(kind, server, tool, arguments, self._resolve, identify)
 
     async def only_reads(self, server: str, tool: str) -> bool:
         """Whether a call of the tool changes nothing. Raises if the tool is not offered."""
@@ -74,7 +77,7 @@ class Toolbox:
             raise found.not_offered(tool)
         if listed.read_only or found.marks_reads:
             return listed.read_only
-        return await self._asker().only_reads(found.name, listed.name)
+        return await self.gate.policy.approvals().only_reads(found.name, listed.name)
 
     def is_saved(self, server: str) -> bool:
         """Whether that name means the user's saved tools, and no server of their own."""
@@ -84,54 +87,14 @@ class Toolbox:
 
     async def check_saved(self, name: str) -> None:
         """Raises unless policy offers that saved tool."""
-        if (await self._servers.saved.tool_list()).find(name) is None:
-            raise self._servers.saved.not_offered(name)
+        saved = self._servers.saved
+        if (tool := (await saved.tool_list()).find(name)) is None:
+            raise saved.not_offered(name)
+        saved.target(tool, {}, current_rights(self.gate.policy.process_rights))
 
     def server_name(self, name: str) -> str:
         """From its name or its module's. Raises if the user has no such server."""
         return self._servers.server(name).name
-
-    async def pass_gate(
-        self, call: CallRequest, send: Send, step: RunStep | None = None
-    ) -> ToolResult:
-        """For an effect that is no tool's, such as an HTTP request: approval, journal and `send`.
-
-        The caller has applied its own policy. A person sees the arguments, and can't edit them.
-        """
-        as_tool = Tool(call.tool, "", {}, read_only=call.read_only)
-        ruling = Ruling(call, send, self._servers.policy.confirmation(call.server, as_tool))
-
-        async def judge(_call: CallRequest) -> Ruling:
-            return ruling
-
-        return await self._gate.admit(call, judge, step)
-
-    async def open_journal(
-        self, run_ids: Sequence[str], *, shorten: Callable[[Any], Any], fence: Fence | None = None
-    ) -> RunJournal:
-        """The journal of the last of `run_ids`, which continues the others.
-
-        `shorten` makes arguments and errors small enough to keep. `fence` runs in the transaction
-        of each entry, and raises to keep the call from going out.
-        """
-        db = self._journal.db
-        entries = await db.retrying(db.read)(read_entries, self._journal.user, run_ids)
-        return RunJournal(self._journal, run_ids[-1], entries, fence, shorten)
-
-    def for_step(self, journal: RunJournal, step: str) -> StepTools:
-        return StepTools(self, RunStep(journal, step))
-
-    @contextlib.asynccontextmanager
-    async def replaying(self, journal: RunJournal, step: str) -> AsyncIterator[StepTools]:
-        """The tools of a step whose code may be run again. Its approvals outlive this process.
-
-        Raises `Diverged` at the end, unless the code has made all the writes that it made before.
-        """
-        asked = await self._asker().open_in_step(journal.run_id, step)
-        replay = Replay(journal.entries_of(step), asked, self._settings.replay_wait)
-        yield StepTools(self, RunStep(journal, step, replay))
-        await self._asker().withdraw_step(journal.run_id, step)
-        replay.check()
 
     async def search(
         self,
@@ -188,17 +151,21 @@ class Toolbox:
     async def unasked_writes(self) -> list[str]:
         """The names of the tools that may write, and whose calls wait for nobody."""
         tool_lists, _ = await self._list_servers(None)
-        return [
-            f"{each.server}.{tool.name}"
+        rights = self.gate.policy.process_rights
+        targets = (
+            self._servers.server(each.server).target(tool, {}, rights)
             for each in tool_lists
-            if not self.is_saved(each.server)  # It is the calls in those that write.
             for tool in each.tools
-            if not (tool.read_only or self._servers.server(each.server).confirmation(tool))
+        )
+        return [
+            f"{each.server}.{each.tool}"
+            for each in targets
+            if not (each.read_only or policy.confirmation(rights, "tool", each))
         ]
 
     async def calls(self, limit: int = 100, before: datetime | None = None) -> list[CallRecord]:
         """The record of calls, newest first."""
-        return await self._journal.latest(limit, before)
+        return await self.gate.journal.latest(limit, before)
 
     async def module_names(self) -> list[str]:
         """The modules under `sandbox_py.servers`. No MCP server is started for this."""
@@ -220,7 +187,7 @@ class Toolbox:
         if "_search" in vars(self):
             await self._search.aclose()
         await self._servers.aclose()
-        await self._journal.aclose()
+        await self.gate.journal.aclose()
 
     @cached_property
     def _search(self) -> ToolSearch:
@@ -228,30 +195,16 @@ class Toolbox:
 
         return ToolSearch(self._embedder())
 
-    async def _judge(self, call: CallRequest) -> Ruling:
-        try:
-            check_json(call.arguments)
-            server = self._servers.server(call.server)
-            tool, arguments = await server.permit(call.tool, call.arguments)
-        except RunwrightError as error:
-            call = replace(call, is_permitted=False)
-            return Ruling(call, partial(refuse, call, error))
-        # A saved tool's writes are entered one by one, as it makes them.
-        read_only = tool.read_only or server.source.kind == SAVED
-        is_unmarked = not (read_only or server.marks_reads)
-        if is_unmarked and await self._asker().only_reads(server.name, tool.name):
-            read_only = True
-        call = replace(call, is_permitted=True, read_only=read_only)
-        confirmation = server.confirmation(replace(tool, read_only=read_only))
-        deliver = partial(server.source.call, tool, arguments)
-        return Ruling(
-            call,
-            partial(send, call, deliver, self._settings.tool_result_limit),
-            confirmation,
-            CallRequest(server.name, tool.name, arguments),
-            tool.input_schema,
-            may_only_read=is_unmarked and confirmation == Confirmation.AS_WRITE,
-        )
+    async def _resolve(self, effect: Effect, rights: Rights) -> Target:
+        check_json(effect.arguments)
+        server = self._servers.server(effect.server)
+        self._servers.check_source(server, rights)
+        target = await server.resolve(effect.tool, effect.arguments, rights)
+
+        async def send() -> Reply:
+            return _within(self._settings.tool_result_limit, await target.send())
+
+        return replace(target, send=send)
 
     async def _list_servers(
         self, name: str | None, *, fresh: bool = False
@@ -274,28 +227,19 @@ class Toolbox:
         return tool_lists, [server.status(result) for server, result in listed.items()]
 
 
-@dataclass(frozen=True)
-class StepTools:
-    """The tools that the code of a run's step gets."""
-
-    toolbox: Toolbox
-    step: RunStep
-
-    async def call(self, server: str, tool: str, arguments: JsonObject) -> ToolResult:
-        return await self.toolbox.call(server, tool, arguments, self.step)
-
-    async def pass_gate(self, call: CallRequest, send: Send) -> ToolResult:
-        return await self.toolbox.pass_gate(call, send, self.step)
-
-    def has_answer(self, call: CallRequest) -> bool:
-        """Whether an earlier attempt made this call, so that it won't be made again."""
-        return self.step.replay is not None and self.step.replay.has_answer(call)
-
-    async def module_names(self) -> list[str]:
-        return await self.toolbox.module_names()
-
-    async def module_source(self, module: str) -> str:
-        return await self.toolbox.module_source(module)
+def _within(limit: int, reply: Reply) -> Reply:
+    parts = [reply.data, reply.error, reply.content]
+    try:
+        size = len(pydantic_core.to_json(parts))
+    except pydantic_core.PydanticSerializationError:
+        data = to_utf8(json.dumps(parts, ensure_ascii=False))
+        reply, size = replace(Reply(*json.loads(data)), status=reply.status), len(data)
+    if size <= limit:
+        return reply
+    return Reply(
+        error=f"The tool ran, but its result of {size:,} bytes is over the limit of {limit:,}. "
+        "Ask it for less, or raise RUNWRIGHT_TOOL_RESULT_LIMIT."
+    )
 
 
 def _instructions(tool_lists: list[ToolList], width: int) -> dict[str, str] | None:

@@ -5,17 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from runwright.errors import DatabaseDown, NotFound, Unavailable
+from runwright.names import python_names
+from runwright.rights import TOOL_CONFIG, Rights
 from runwright.settings import Settings
-from runwright.tools.calls import AskPerson
-from runwright.tools.policy import Policy
-from runwright.tools.python.names import python_names
 from runwright.tools.server import Server, suggestion
-from runwright.tools.source import SAVED, ToolSource
+from runwright.tools.source import SAVED, AskPerson, ToolSource
 
 if TYPE_CHECKING:
     from runwright.tools.composio.providers import Providers
@@ -33,14 +31,7 @@ class UserServers:
         saved: Callable[[], ToolSource],
         ask: AskPerson,
     ) -> None:
-        self.policy = Policy(
-            settings.allow_tools or None,
-            settings.deny_tools,
-            settings.read_only,
-            settings.read_only_tools,
-            settings.confirm,
-            settings.confirm_tools,
-        )
+        self._rights = Rights.of(settings)
         self._user = user
         self._settings = settings
         self._config = config
@@ -54,9 +45,7 @@ class UserServers:
 
     @cached_property
     def saved(self) -> Server:
-        """A saved tool has no effects but its calls, so those are what is refused or confirmed."""
-        policy = replace(self.policy, read_only=False, reads=(), confirm=None)
-        return Server(SAVED, SAVED, self._saved(), [policy])
+        return Server(SAVED, SAVED, self._saved(), self._rights)
 
     async def servers(self) -> list[Server]:
         """`saved` is among them once it has a tool."""
@@ -83,6 +72,21 @@ class UserServers:
             f"There is no server {name[:100]!r}.{choice} "
             "To add one, list it in the home's mcp.json, or name a file with --mcp-config."
         )
+
+    def check_source(self, server: Server, rights: Rights) -> None:
+        """Raises if the work was given another config file, or not this provider."""
+        changed = set(self._rights.differs_from(rights))
+        if server.name in (self._entries or {}):
+            changed &= {"mcp_config"}
+        elif server is self.saved:
+            return
+        else:
+            lost_toolkits = {*self._rights.composio_toolkits} - {*rights.composio_toolkits}
+            changed &= {*TOOL_CONFIG} - {"mcp_config"}
+            changed |= {"composio_toolkits"} if server.name in lost_toolkits else set()
+        if changed:
+            setting = self._rights.describe(min(changed))
+            raise NotFound(f"{server.name} comes with {setting}, which this work was not given.")
 
     async def aclose(self) -> None:
         self._closed = True
@@ -113,20 +117,19 @@ class UserServers:
             task.add_done_callback(self._closing.discard)
 
     def _build(self, name: str, module: str, entry: ServerEntry | None) -> Server:
-        settings, policy = self._settings, self.policy
+        settings = self._settings
         if entry is None:
-            return Server(name, module, self._providers().source(self._user, name), [policy])
+            return Server(name, module, self._providers().source(self._user, name), self._rights)
         from runwright.tools.upstream.source import McpSource
 
         access = entry.access
-        own = Policy(
-            access.allow_tools,
-            access.deny_tools,
-            reads=access.read_only_tools,
-            confirm_tools=access.confirm_tools,
-            in_config=True,
+        own = Rights(
+            allow_tools=() if access.allow_tools is None else (tuple(access.allow_tools),),
+            deny_tools=tuple(access.deny_tools),
+            read_only_tools=tuple(access.read_only_tools),
+            confirm_tools=tuple(access.confirm_tools),
         )
         # Unless some calls wait, nobody is looking for questions, and the call would hang.
         is_attended = settings.confirm != "off" or settings.confirm_tools or access.confirm_tools
         source = McpSource(entry, self._user, settings, self._ask if is_attended else None)
-        return Server(name, module, source, [policy, own])
+        return Server(name, module, source, self._rights, own)

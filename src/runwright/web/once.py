@@ -15,10 +15,10 @@ from typing import Any
 from sqlalchemy import Connection, Row, delete, select, update
 from starlette.responses import Response
 
+from runwright.clock import now
 from runwright.errors import Conflict, DatabaseDown, RunwrightError
 from runwright.store.database import Database, upsert
 from runwright.store.notifications import notify
-from runwright.store.schema import now
 from runwright.store.tables.web import web_actions
 from runwright.web.site import KEY_FIELD, Visit
 

@@ -6,8 +6,8 @@ from datetime import timedelta
 
 from sqlalchemy import ColumnElement, Connection, delete, insert, select
 
+from runwright.clock import now
 from runwright.store.database import Database
-from runwright.store.schema import now
 from runwright.store.tables.web import web_sessions
 from runwright.store.tokens import hash_secret
 

@@ -85,7 +85,7 @@ async def show(
     as_json: JsonFlag = False,
 ) -> None:
     """Print a saved tool as a plain file, which `save` takes."""
-    from runwright.tools.approvals.display import visible
+    from runwright.gate.approvals.display import visible
 
     tool = await app.saved.get(app.settings.user, name, version)
     if as_json:

@@ -10,10 +10,10 @@ from runwright.cli.approval_prompt import Prompt, has_terminal
 from runwright.cli.output import JsonFlag, print_json, print_table
 from runwright.cli.running import with_app
 from runwright.errors import InvalidInput
-from runwright.tools.approvals import display
-from runwright.tools.approvals.forms import parse_arguments
-from runwright.tools.approvals.records import Approval, Decision
-from runwright.tools.approvals.service import decision, too_late
+from runwright.gate.approvals import display
+from runwright.gate.approvals.forms import parse_arguments
+from runwright.gate.approvals.records import Approval, Decision
+from runwright.gate.approvals.service import decision, too_late
 
 command = typer.Typer(
     add_completion=False, no_args_is_help=True, help="Answer the calls that wait for you."

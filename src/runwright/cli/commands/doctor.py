@@ -17,6 +17,7 @@ from runwright.cli.running import with_app
 from runwright.errors import RunwrightError, Unavailable
 from runwright.models.accounts import NO_BUDGET_BINDS
 from runwright.models.prices import format_usd
+from runwright.rights import Rights
 from runwright.sandbox.access import is_exposed
 from runwright.sandbox.node import find_node
 from runwright.store.home import create_home
@@ -55,6 +56,7 @@ async def doctor(
         "model provider": (_provider(app), "warning"),
         "mcp servers": (_servers(app), "failed"),
         "approvals": (_approvals(app), "warning"),
+        "schedules": (_schedules(app), "warning"),
         "mcp_agent": (_import_name(), "warning"),
     }
     if app.settings.python or app.settings.packages:
@@ -120,7 +122,9 @@ async def _network(app: App) -> AsyncIterator[Check]:
 
     settings = app.settings
     has_proxy = (await app.sandbox.jail()).name == "bubblewrap" and not settings.allow_network
-    hosts = ", ".join(map(str, settings.hosts_of(settings.user))) or "no host for this user"
+    hosts = (
+        ", ".join(map(str, Rights.of(settings).hosts_of(settings.user))) or "no host for this user"
+    )
     way = "with fetch, or through the proxy" if has_proxy else "with fetch"
     yield Check(name="network", status="ok", detail=f"{hosts}, {way}")
     for grant in settings.secret:
@@ -221,6 +225,15 @@ async def _approvals(app: App) -> AsyncIterator[Check]:
     if config and is_exposed(app.settings, config):
         detail = f"Code can edit {config}, for the next start. Move it out of the mounted folder."
         yield Check(name="approvals", status="warning", detail=detail)
+
+
+async def _schedules(app: App) -> AsyncIterator[Check]:
+    active = [each for each in await app.schedules.all(app.settings.user) if each.next_run]
+    for each in (each for each in active if each.notice):
+        detail = f"{each.schedule_id} ({each.tool}): {each.notice}"
+        yield Check(name="schedules", status="warning", detail=detail)
+    if active and not any(each.notice for each in active):
+        yield Check(name="schedules", status="ok", detail=f"{len(active)} active, and all can fire")
 
 
 async def _import_name() -> AsyncIterator[Check]:

@@ -34,10 +34,35 @@ async def add(
     max_usd: Annotated[float | None, typer.Option(help="What one firing may spend.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Schedule a saved tool. It fires with this command's tools, rights and --confirm."""
+    """Schedule a saved tool. It fires with at most this command's rights."""
     given = json_object(arguments, "--arguments")
     user = app.settings.user
     _print(await app.schedules.create(user, tool, cron, given, timezone, max_usd=max_usd), as_json)
+
+
+@command.command()
+@with_app
+async def edit(
+    app: App,
+    schedule_id: ScheduleId,
+    cron: Annotated[str | None, typer.Option(help="In quotes, as for `add`.")] = None,
+    arguments: Annotated[str | None, typer.Option(metavar="JSON", help="The tool's.")] = None,
+    timezone: Annotated[str | None, typer.Option(help="Such as Europe/Berlin.")] = None,
+    max_usd: Annotated[float | None, typer.Option(help="What one firing may spend.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Give a schedule this command's rights, and change what the options name."""
+    given = None if arguments is None else json_object(arguments, "--arguments")
+    edited = await app.schedules.edit(
+        app.settings.user,
+        schedule_id,
+        cron=cron,
+        timezone=timezone,
+        arguments=given,
+        max_usd=max_usd,
+    )
+    _print(edited, as_json)
+    print(f"It now has the rights of: {app.runs.router.rights.worker_command()}", file=sys.stderr)
 
 
 @command.command("list")

@@ -8,9 +8,9 @@ from pydantic import BaseModel, ByteSize
 from runwright.app import App
 from runwright.cli.output import JsonFlag, print_json, print_table
 from runwright.cli.running import with_app
+from runwright.rights import Rights
 from runwright.settings import Settings, flag_name, variable_names
 from runwright.settings.file import FILE_NAME
-from runwright.settings.profile import Profile
 
 command = typer.Typer(add_completion=False)
 
@@ -52,9 +52,11 @@ async def settings(app: App, as_json: JsonFlag = False) -> None:
         for name, each in found.items()
     ]
     print_table(["flag", "variable", "value", "from", "meaning"], rows)
-    file, profile = app.settings.home / FILE_NAME, Profile.of(app.settings)
+    file = app.settings.home / FILE_NAME
     print(f"\nFile: {file}{'' if file.exists() else ' (not there)'}", file=sys.stderr)
-    print(f"Profile {profile.digest}: {profile.command()}", file=sys.stderr)
+    print(
+        f"A worker with these rights: {Rights.of(app.settings).worker_command()}", file=sys.stderr
+    )
 
 
 def _readable(value: object) -> object:

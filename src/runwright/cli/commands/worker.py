@@ -29,9 +29,9 @@ async def worker(app: App) -> None:
         app.models.provider.require()
     except Unavailable as error:
         logger.warning("Only saved tools can run here. %s", error)
-    await app.runs.start()
-    for missing in await app.schedules.missing_workers():
-        logger.warning("Schedules made with other settings won't fire until you start: %s", missing)
+    await app.runs.start("service")
+    for notice in await app.schedules.notices():
+        logger.warning("The schedule %s", notice)
     logger.info("Serving runs", extra={"slots": app.settings.max_parallel_runs})
     try:
         await asyncio.Event().wait()

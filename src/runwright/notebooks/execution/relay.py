@@ -15,13 +15,13 @@ from datetime import timedelta
 from sqlalchemy import Connection, Executable, delete, insert, select, update
 
 from runwright import errors
+from runwright.clock import now
 from runwright.notebooks.execution.requests import KernelReply, KernelRequest
 from runwright.notebooks.ordering import AnyRow
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.notifications import notify
 from runwright.store.presence import Presence
-from runwright.store.schema import now
 from runwright.store.tables.notebooks import requests
 
 LIVENESS_SECONDS = 0.25

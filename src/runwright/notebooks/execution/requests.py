@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from runwright.notebooks.model import CellOutput, FileChunk, FileListing, Inputs, Language, Record
-from runwright.settings.profile import Profile
+from runwright.rights import Rights
 from runwright.work import current_scopes, innermost
 
 
@@ -44,7 +44,7 @@ class KernelRequest(Record):
     inputs: Inputs | None = None
     packages: list[str] = Field(default_factory=list)
     language: Language | None = None
-    profile: Profile | None = None
+    profile: Rights | None = None
     """The most that its code may do. None for a person on the page, who takes it as it is."""
     task: str | None = Field(default_factory=lambda: innermost(current_scopes(), "task"))
     """The MCP task that asks, by which any process finds the cell's approvals."""

@@ -17,10 +17,10 @@ from runwright.notebooks.execution.requests import KernelReply, KernelRequest
 from runwright.notebooks.execution.runner import OutputListener, Runner
 from runwright.notebooks.model import CellOutput, KernelStatus
 from runwright.notebooks.outputs import interrupted
+from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
-from runwright.settings.profile import Profile
 from runwright.store.database import Database
 from runwright.store.files import write_atomically
 from runwright.store.presence import Presence
@@ -41,7 +41,7 @@ class Router:
         sandbox: Sandbox,
         broker_for: Callable[[str], Broker],
     ) -> None:
-        self.profile = Profile.of(settings)
+        self.profile = Rights.of(settings)
         self.queue = Queue(db, presence)
         self._settings = settings
         self._db = db
@@ -104,7 +104,7 @@ class Router:
         is_held = holder and not await self._presence.dead_among([holder])
         differences = None
         if is_held and parts is not None:
-            theirs = Profile(parts=parts)
+            theirs = Rights.from_json(parts)
             differences = [theirs.describe(name) for name in theirs.differs_from(self.profile)]
         return KernelStatus(
             is_busy=any(work),
@@ -217,7 +217,7 @@ class Router:
                     self._held.add(request.notebook_id)
         return KernelReply()
 
-    def _check_rights(self, allowed: Profile | None) -> str | None:
+    def _check_rights(self, allowed: Rights | None) -> str | None:
         """Refuses code that would gain rights here. Gives a notice if it has fewer."""
         if allowed is None or not (different := self.profile.differs_from(allowed)):
             return None

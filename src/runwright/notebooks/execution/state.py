@@ -19,6 +19,7 @@ from sqlalchemy import (
     update,
 )
 
+from runwright.clock import now
 from runwright.notebooks import storage
 from runwright.notebooks.execution.queue import remove, remove_from_run_all, topic
 from runwright.notebooks.execution.requests import KernelRequest
@@ -26,10 +27,9 @@ from runwright.notebooks.filenames import PACKAGE_JSON, REQUIREMENTS
 from runwright.notebooks.model import Activity, CellOutput, Display, Language
 from runwright.notebooks.ordering import AnyRow, ids_in_order
 from runwright.notebooks.outputs import interrupted, output_columns, with_updates
+from runwright.rights import Rights
 from runwright.settings import Settings
-from runwright.settings.profile import Profile
 from runwright.store.notifications import notify
-from runwright.store.schema import now
 from runwright.store.tables.notebooks import cells, notebooks, outputs, queue
 
 
@@ -86,11 +86,11 @@ def read_target(connection: Connection, user: str, request: KernelRequest) -> Ta
 
 
 def claim(
-    connection: Connection, notebook_id: str, seen: str | None, process: str, profile: Profile
+    connection: Connection, notebook_id: str, seen: str | None, process: str, profile: Rights
 ) -> bool:
     """Become the holder, unless another process was quicker."""
     change = update(notebooks).where(_held_by(notebook_id, seen))
-    change = change.values(holder=process, holder_profile=profile.parts)
+    change = change.values(holder=process, holder_profile=profile.to_json())
     return bool(connection.execute(change).rowcount)
 
 

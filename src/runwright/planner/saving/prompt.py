@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from runwright.json_values import JsonObject
 from runwright.models.chat import Message
 from runwright.planner.records import Step, TaskRecord
 from runwright.planner.samples import fitted, sample, shown, to_json
-from runwright.sandbox.broker import JsonObject
 
 INSTRUCTIONS = """\
 You turn a finished task into a Python tool. It will run again on new data, often on a schedule, \

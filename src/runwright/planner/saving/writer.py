@@ -13,15 +13,21 @@ from packaging.utils import canonicalize_name
 from pydantic import BaseModel
 
 from runwright.errors import InvalidInput, RunwrightError
+from runwright.gate.effect import Stage
+from runwright.gate.journal import RunJournal
+from runwright.gate.policy import is_in_uses
+from runwright.gate.stages import RunStep
 from runwright.models.chat import Message, Prompt
-from runwright.planner.actions import CountedTools
+from runwright.names import python_name
+from runwright.planner.actions import CallBudget
 from runwright.planner.budget import Budget
 from runwright.planner.instructions import TaskSetup
 from runwright.planner.records import Step, TaskRecord, Turn
 from runwright.planner.samples import fitted, sample
 from runwright.planner.saving import prompt
 from runwright.planner.saving.literals import written_out
-from runwright.planner.saving.trial import TrialTools
+from runwright.planner.saving.trial import Trial
+from runwright.rights import HOST
 from runwright.runs.context import RunContext
 from runwright.runs.fenced import take_code
 from runwright.runs.records import NodeEnd, NodeSpec, Outcome
@@ -31,8 +37,6 @@ from runwright.saved import uses
 from runwright.saved.records import NewTool
 from runwright.saved.service import SavedTools
 from runwright.settings import Settings
-from runwright.tools.journal import RunJournal
-from runwright.tools.python.names import python_name
 from runwright.tools.toolbox import Toolbox
 
 MAX_REPLIES = 3
@@ -135,24 +139,25 @@ class ToolWriter:
 
         budget = Budget(**self.context.run.spec["budget"])
         calls_left = budget.max_tool_calls // MAX_REPLIES
-        reads = CountedTools(self.toolbox.for_step(self.journal, step.id), step, budget, calls_left)
-        tools = TrialTools(reads, self.task_journal)
+        trial = Trial(self.task_journal)
+
+        def counted_reads(onward: Stage) -> Stage:
+            return functools.partial(trial, CallBudget(step, budget, calls_left, None, onward))
+
+        gate = self.toolbox.gate.for_step(RunStep(self.journal, step.id), counted_reads)
         spawn = functools.partial(self.context.spawn, node_id=step.id)
-        broker = dataclasses.replace(
-            self.context.broker, tools=tools, spawn=spawn, hosts_used=set()
-        )
+        broker = dataclasses.replace(self.context.broker, gate=gate, spawn=spawn)
         ran = await self.saved.trial(user, code, {}, broker)
-        if tools.unknown:
-            names = ", ".join(sorted(tools.unknown))
+        if trial.unknown:
+            names = ", ".join(sorted(trial.unknown))
             raise InvalidInput(f"It calls {names}, which the task did not. Do without.")
         if step.limit:
             raise InvalidInput("It makes more calls than the task was allowed. Make fewer.")
         if not ran.success:
             raise InvalidInput(f"A trial with its defaults failed.\n{ran.error}")
-        called = [*ran.called, *(uses.HOST + host for host in broker.hosts_used)]
         return Checked(
-            uses=self._uses(code, called),
-            doubts=doubts + tools.differences(),
+            uses=self._uses(code, ran.called),
+            doubts=doubts + trial.differences(),
             result=sample(ran.result, SHOWN_BYTES),
         )
 
@@ -186,8 +191,8 @@ class ToolWriter:
         """Of the task's tools and hosts, those that the code names or has called."""
 
         def is_named(entry: str) -> bool:
-            if entry.startswith(uses.HOST):
-                return re.sub(":(80|443)$", "", entry.removeprefix(uses.HOST)) in code
+            if entry.startswith(HOST):
+                return re.sub(":(80|443)$", "", entry.removeprefix(HOST)) in code
             tool = entry.partition(".")[2]
             return tool in code or python_name(tool) in code
 
@@ -201,6 +206,6 @@ class ToolWriter:
             with contextlib.suppress(RunwrightError):  # The trial reports a server that is gone.
                 tools = (await self.toolbox.list_tools(server)).tools
                 signatures += [
-                    each.signature for each in tools if uses.permits(used, server, each.name)
+                    each.signature for each in tools if is_in_uses(used, server, each.name)
                 ]
         return [fitted(each, SHOWN_BYTES) for each in signatures]

@@ -1,4 +1,4 @@
-"""DBOS itself, which takes runs off one profile's queue and recovers a dead process's share.
+"""DBOS itself, which takes runs off this process's queue and recovers a dead process's share.
 
 DBOS is one object a process, and importing this registers a workflow with it. So only `serve`,
 `web` and `worker` get here, never a program that uses the Python API. Every method blocks.
@@ -13,7 +13,7 @@ from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer
 from sqlalchemy import Engine
 
 from runwright.errors import Unavailable
-from runwright.runs.engine.queue import APPLICATION, APPLICATION_VERSION, TIMER_WORKFLOW, WORKFLOW
+from runwright.runs.engine.queue import APPLICATION, APPLICATION_VERSION, WORKFLOW
 
 DELETED_AT_ONCE = 1000
 
@@ -23,13 +23,11 @@ Serve = Callable[[str], Coroutine[Any, Any, None]]
 class DbosApp:
     current: ClassVar["DbosApp | None"] = None
 
-    def __init__(
-        self, queue: str, loop: asyncio.AbstractEventLoop, on_run: Serve, on_timer: Serve
-    ) -> None:
-        """They get the id of each run that is dequeued and each timer that is due, on `loop`."""
+    def __init__(self, queue: str, loop: asyncio.AbstractEventLoop, serve: Serve) -> None:
+        """`serve` is run on `loop`, with the id of each run that is dequeued."""
         self._queue = queue
         self._loop = loop
-        self._serve = {WORKFLOW: on_run, TIMER_WORKFLOW: on_timer}
+        self._serve = serve
 
     def launch(self, client: DBOSClient, engine: Engine, process_id: str, slots: int) -> None:
         if DbosApp.current:
@@ -95,19 +93,10 @@ class DbosApp:
 # `RUNWRIGHT_MAX_RUN_ATTEMPTS` limits recoveries, and fails the run where users can see it.
 @DBOS.workflow(name=WORKFLOW, max_recovery_attempts=None)
 async def serve_run(run_id: str) -> None:
-    await _serve(WORKFLOW, run_id)
-
-
-@DBOS.workflow(name=TIMER_WORKFLOW, max_recovery_attempts=None)
-async def serve_timer(timer: str) -> None:
-    await _serve(TIMER_WORKFLOW, timer)
-
-
-async def _serve(workflow: str, subject: str) -> None:
     """Runs on DBOS's loop, and holds a slot of the queue while the work is done on ours."""
     app, task = DbosApp.current, asyncio.current_task()
     if app is None or task is None:
         raise asyncio.CancelledError  # DBOS is stopping. The workflow stays to be recovered.
     task.add_done_callback(lambda _: app.wake())  # By then the slot is free for the next run.
-    submit, work = asyncio.run_coroutine_threadsafe, app._serve[workflow](subject)
+    submit, work = asyncio.run_coroutine_threadsafe, app._serve(run_id)
     await asyncio.wrap_future(contextvars.Context().run(submit, work, app._loop))

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from runwright.errors import DatabaseDown, RunwrightError, Unavailable
+from runwright.gate.replay import Diverged
 from runwright.models.chat import BudgetExceeded
 from runwright.runs import lifecycle, nodes, waiting
 from runwright.runs.context import NeedsAnswer, RunContext, RunKind
 from runwright.runs.engine.queue import RunQueue
+from runwright.runs.engine.routing import Router
 from runwright.runs.records import Outcome, Run
 from runwright.settings import Settings
-from runwright.settings.profile import Profile
 from runwright.store.database import Database
 from runwright.store.presence import Presence
-from runwright.tools.replay import Diverged
 from runwright.work import Slots, Work
 
 T = TypeVar("T")
@@ -43,11 +43,12 @@ class Executor:
         db: Database,
         presence: Presence,
         queue: RunQueue,
+        router: Router,
         kind_of: Callable[[Run], RunKind],
         context_for: Callable[[Run], Awaitable[RunContext]],
         on_end: Callable[[Run], Awaitable[None]],
+        on_stranded: Callable[[Run], None],
     ) -> None:
-        self.profile = Profile.of(settings)
         self.attempts: set[Attempt] = set()
         self._asked_again: dict[str, bool] = {}  # By the runs that `take` is at work on.
         self._settings = settings
@@ -55,9 +56,11 @@ class Executor:
         self._write = db.retrying(db.write)
         self._presence = presence
         self._queue = queue
+        self._router = router
         self._kind_of = kind_of
         self._context_for = context_for
         self._on_end = on_end
+        self._on_stranded = on_stranded
         self._slots = Slots(settings.max_parallel_runs, settings.max_parallel_runs)
         self._tasks: dict[asyncio.Task[Any], str] = {}
         self._draining = False
@@ -72,10 +75,10 @@ class Executor:
         ours = {"status": "running", "executor": await self._presence.announce(), "attempt": 1}
         run = run.model_copy(update=ours)
         # Whoever owns the run waits with it.
-        work = Work(f"run:{run.id}", is_root=run.resumable and not run.ancestors)
+        work = Work(f"run:{run.id}", is_root=run.resumable and not run.ancestors, rights=run.rights)
 
         async def store() -> None:
-            if await self._write(lifecycle.insert_run, run, label, self.profile):
+            if await self._write(lifecycle.insert_run, run, label):
                 self._spawn(run.id, self._carry_out(run, work))
 
         await self._spawn(run.id, store())
@@ -84,21 +87,20 @@ class Executor:
         """Returns once the run needs this entry of the queue no more."""
         while True:
             try:
-                if refused := await asyncio.shield(self._spawn(run_id, self._serve(run_id))):
-                    await self._queue.postpone(refused, PAUSE_AFTER_REFUSAL_SECONDS)
+                await asyncio.shield(self._spawn(run_id, self._serve(run_id)))
                 return
             except Exception as error:
                 _log_fault("Can't take a run", error, {"run_id": run_id})
                 await asyncio.sleep(PAUSE_AFTER_FAULT_SECONDS)
 
     def take(self, run_id: str) -> None:
-        """Serves a queued run without DBOS, unless another process is quicker."""
+        """Serves a queued run without DBOS, unless another process is quicker or better for it."""
 
         async def take() -> None:
             while self._asked_again[run_id] and not self._draining:
                 self._asked_again[run_id] = False
                 try:
-                    if await self._serve(run_id, withdraw=True):
+                    if not await self._serve(run_id, is_dequeued=False):
                         await asyncio.sleep(PAUSE_AFTER_REFUSAL_SECONDS)
                 except Exception as error:
                     _log_fault("Can't take a run", error, {"run_id": run_id})
@@ -107,21 +109,6 @@ class Executor:
         if run_id not in self._asked_again:
             self._spawn(run_id, take())
         self._asked_again[run_id] = True
-
-    async def can_serve(self, run: Run) -> bool:
-        """If this process has the run's profile but lacks something else, the run says what."""
-        if run.profile not in (None, self.profile.digest):
-            return False
-        reason = "It has other tools or rights than the process that started the run."
-        try:
-            if await self._kind_of(run).can_serve(run):
-                return True
-        except RunwrightError as error:
-            reason = str(error)
-        reason = f"The last process to try could not serve this run. {reason}"
-        if reason != run.waiting_for:
-            await self._write(lifecycle.change, run, waiting_for=reason)
-        return False
 
     def abort(self, run_id: str) -> None:
         """Stops the work on a run and on those below it, with their calls in flight."""
@@ -161,28 +148,45 @@ class Executor:
         task.add_done_callback(self._tasks.pop)
         return task
 
-    async def _serve(self, run_id: str, *, withdraw: bool = False) -> Run | None:
-        """Makes an attempt at the run if it is queued. Gives it back if this process can't."""
+    async def _serve(self, run_id: str, *, is_dequeued: bool = True) -> bool:
+        """Makes an attempt at the run if it is queued. False if it is left to another process."""
         run = await self._db.retrying(self._db.read)(lifecycle.load, run_id)
         if run is None or run.status != "queued":
-            return None
-        limit = self._settings.max_run_attempts
+            return True
+        limit, router = self._settings.max_run_attempts, self._router
         if run.attempt >= limit and await self._write(lifecycle.give_up_at_limit, run, limit):
-            return None
-        if not await self.can_serve(run):
-            return run
-        confirm = Profile(parts=run.profile_parts or {}).confirm if run.profile else None
-        work = Work(f"run:{run.id}", is_root=True, confirm=confirm)
+            return True
+        is_ours = run.queue == router.own.queue or bool(run.ancestors)
+        if not (is_ours or router.should_adopt(await router.live(), run)):
+            return False
+        if reason := await self._obstacle(run):
+            is_noted = run.queue is None and run.waiting_for is not None
+            if not is_noted and await self._write(lifecycle.strand, run, reason):
+                logger.warning("Run %s can't start. %s", run.id, reason, extra=run.log_fields)
+                self._on_stranded(run)
+            return False
+        work = Work(f"run:{run.id}", is_root=True, rights=lifecycle.rights_of(run, router.rights))
         with contextlib.ExitStack() as slot:
             if not run.ancestors:  # A child needs none: its parent holds one, and waits for it.
                 slot.callback(await self._slots.acquire(work))
             if self._draining:
-                return run
-            process = await self._presence.announce()
-            if claimed := await self._write(lifecycle.claim, run, process, self.profile):
-                if withdraw and run.goes_through_queue:
+                await self._write(lifecycle.change, run, queue=None)  # So that another adopts it.
+                return False
+            taker = (await self._presence.announce(), router.own.queue, router.rights)
+            if claimed := await self._write(lifecycle.claim, run, *taker):
+                if not is_dequeued:
                     await self._queue.withdraw(run)
                 await self._hold_slot(claimed, work, slot.pop_all())
+        return True
+
+    async def _obstacle(self, run: Run) -> str | None:
+        """Why this process can't do the run, with the fix."""
+        if run.rights and run.rights.unmet_by(self._router.rights, run.needs):
+            return self._router.explain_no_process(run.rights, run.needs)
+        try:
+            await self._kind_of(run).check_means(run)
+        except RunwrightError as error:
+            return f"The last process to try could not serve this run. {error}"
         return None
 
     async def _hold_slot(self, run: Run, work: Work, slot: contextlib.ExitStack) -> None:

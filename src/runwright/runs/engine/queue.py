@@ -1,29 +1,25 @@
-"""Puts runs on DBOS's queues: one queue a profile, with a partition for each user.
+"""Puts runs on DBOS's queues, each of which has a partition for each user.
 
 A run becomes `queued` only in a transaction that also enqueues a workflow for it. A workflow that
-finds its run already taken does nothing, so one too many is harmless. A timer is a workflow that
-DBOS holds back until its time.
+finds its run already taken or moved does nothing, so one too many is harmless.
 
 This uses DBOS's client, which leaves alone any DBOS application in the same process.
 """
 
 import asyncio
 import contextvars
-import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime
 from typing import TYPE_CHECKING, Concatenate, ParamSpec
 
 from sqlalchemy import Connection, Engine, create_engine
 
 from runwright.errors import DatabaseDown
+from runwright.rights import Rights
 from runwright.runs import lifecycle
 from runwright.runs.records import NewRun, Run
-from runwright.settings.profile import Profile
 from runwright.store.database import Database, sqlite_engine
 from runwright.store.notifications import notify
-from runwright.store.schema import now
 
 if TYPE_CHECKING:
     from dbos import DBOSClient, EnqueueOptions
@@ -34,13 +30,12 @@ APPLICATION = "runwright"
 # Not the default, a hash of the code: queued runs must outlive an upgrade.
 APPLICATION_VERSION = "1"
 WORKFLOW = "serve_run"
-TIMER_WORKFLOW = "serve_timer"
 CONNECTIONS = 4
 
 
-def queue_name(profile: str) -> str:
-    """Also the topic on which a new entry is announced."""
-    return f"runs-{profile}"
+def queue_name(queue: str) -> str:
+    """DBOS's name for it, which is also the topic on which a new entry is announced."""
+    return f"runs-{queue}"
 
 
 @dataclass(frozen=True)
@@ -49,22 +44,14 @@ class QueueWriter:
 
     connection: Connection
     client: "DBOSClient"
-    new_record: Callable[[str, NewRun], Run]
+    new_record: Callable[[str, NewRun, Rights], Run]
+    """It also picks the queue."""
 
-    def submit(self, user: str, new: NewRun, profile: Profile) -> str:
-        run = self.new_record(user, new).model_copy(update={"profile": profile.digest})
-        lifecycle.insert_run(self.connection, run, None, profile)
+    def submit(self, user: str, new: NewRun, rights: Rights) -> str:
+        run = self.new_record(user, new, rights)
+        lifecycle.insert_run(self.connection, run, None)
         _enqueue(self.connection, self.client, run)
         return run.id
-
-    def set_timer(self, user: str, profile: str, due: datetime) -> str:
-        """Gives its id. A process of that profile is handed it at least once, when it is due."""
-        timer = f"timer.{uuid.uuid4().hex}"
-        options = _placement(TIMER_WORKFLOW, timer, profile, user)
-        options["delay_seconds"] = max(0, (due - now()).total_seconds())
-        self.client.enqueue_in_transaction(self.connection, options, timer)
-        notify(self.connection, queue_name(profile))
-        return timer
 
 
 class RunQueue:
@@ -96,26 +83,15 @@ class RunQueue:
 
         def write(connection: Connection) -> None:
             run = change(connection, *args, **kwargs)
-            if run and run.goes_through_queue:
+            if run:
                 _enqueue(connection, client, run)
 
         await self._db.write(write)
 
-    async def postpone(self, run: Run, seconds: float) -> None:
-        """Enqueues a run again that this process was given and can't serve."""
-        client, options = await self.client(), _options(run)
-        options["workflow_id"] += f".{uuid.uuid4().hex}"
-        options["delay_seconds"] = seconds
-        await self._db.write(client.enqueue_in_transaction, options, run.id)
-
     async def withdraw(self, run: Run) -> None:
-        """Deletes the entry of a queued run that this process has taken directly."""
-        client = await self.client()
-        await asyncio.to_thread(client.delete_workflow, _options(run)["workflow_id"])
-
-    async def drop_timers(self, timers: Sequence[str]) -> None:
-        if timers:
-            await asyncio.to_thread((await self.client()).delete_workflows, list(timers))
+        """Deletes the entry of a queued run that this process has taken directly, or refused."""
+        if run.queue and not run.ancestors:
+            await asyncio.to_thread((await self.client()).delete_workflow, _workflow_id(run))
 
     def close(self) -> None:
         if self._client:
@@ -140,22 +116,21 @@ class RunQueue:
 
 
 def _enqueue(connection: Connection, client: "DBOSClient", run: Run) -> None:
-    client.enqueue_in_transaction(connection, _options(run), run.id)
-    notify(connection, queue_name(str(run.profile)))
-
-
-def _options(run: Run) -> "EnqueueOptions":
-    return _placement(WORKFLOW, f"{run.id}.{run.attempt}", str(run.profile), run.user)
-
-
-def _placement(workflow: str, workflow_id: str, profile: str, user: str) -> "EnqueueOptions":
-    return {
-        "workflow_name": workflow,
-        "workflow_id": workflow_id,
-        "queue_name": queue_name(profile),
-        "queue_partition_key": user,
+    if run.queue is None or run.ancestors:  # A child is taken by its parent's process.
+        return
+    options: EnqueueOptions = {
+        "workflow_name": WORKFLOW,
+        "workflow_id": _workflow_id(run),
+        "queue_name": queue_name(run.queue),
+        "queue_partition_key": run.user,
         "app_version": APPLICATION_VERSION,
     }
+    client.enqueue_in_transaction(connection, options, run.id)
+    notify(connection, queue_name(run.queue))
+
+
+def _workflow_id(run: Run) -> str:
+    return f"{run.id}.{run.attempt}.{run.queue}"
 
 
 def _engine(db: Database) -> Engine:

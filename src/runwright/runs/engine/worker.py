@@ -1,4 +1,5 @@
-"""This process's background work on runs: it watches for deaths, and may serve its queue."""
+"""This process's background work on runs: it watches for deaths, and may serve its queue, fire
+schedules and adopt the runs that have no process."""
 
 import asyncio
 import contextlib
@@ -6,21 +7,22 @@ import contextvars
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
-from sqlalchemy import Connection, bindparam, delete, func, select
+from sqlalchemy import bindparam, select
 
+from runwright.clock import now, pause_until
 from runwright.errors import Unavailable
 from runwright.runs import lifecycle, waiting
 from runwright.runs.engine.executor import Executor
 from runwright.runs.engine.queue import RunQueue, queue_name
+from runwright.runs.engine.routing import Role, Router
+from runwright.runs.records import UNFINISHED
 from runwright.settings import Settings
-from runwright.store.database import Database, upsert
+from runwright.store.database import Database
 from runwright.store.presence import Presence
-from runwright.store.schema import now
-from runwright.store.tables.processes import processes
-from runwright.store.tables.runs import runs, workers
+from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import schedules
 
 if TYPE_CHECKING:
@@ -29,23 +31,26 @@ if TYPE_CHECKING:
 UPKEEP_SECONDS = 1
 RECOVERY_SECONDS = 5
 CLEANUP_SECONDS = 60
-TRIED_BEFORE_LAUNCH = 10
+MOST_ADOPTED = 100
 LAUNCH_BEFORE_TICK = timedelta(seconds=30)
+LEFT_TO_SERVICE = timedelta(seconds=5)
+"""How long a server leaves a tick to a live service, so that it need not load DBOS itself."""
 
 logger = logging.getLogger(__name__)
 
 _RUNNING = select(*runs.c["id", "owner", "executor", "attempt"]).where(runs.c.status == "running")
 _QUEUED = select(runs.c.id).where(runs.c.status == "queued", runs.c.parent_id.is_(None))
-_WITHOUT_PROFILE = _QUEUED.where(runs.c.profile.is_(None)).order_by(runs.c.created_at)
-_SAMPLE = (
-    _QUEUED.where(runs.c.profile == bindparam("profile"))
-    .order_by(func.random())
-    .limit(TRIED_BEFORE_LAUNCH)
+_ON_QUEUE = _QUEUED.where(runs.c.queue == bindparam("queue")).limit(1)
+_OFF_QUEUES = _QUEUED.where(
+    runs.c.queue.is_(None) | runs.c.queue.not_in(bindparam("served", expanding=True))
+).order_by(runs.c.created_at)
+_IS_FIRING = select(runs.c.id).where(
+    runs.c.id == schedules.c.last_run_id, runs.c.status.in_(UNFINISHED)
 )
-_SCHEDULED = (
-    select(schedules.c.id)
-    .where(schedules.c.profile == bindparam("profile"), schedules.c.next_run < bindparam("soon"))
-    .limit(1)
+_NEXT_TICKS = (
+    select(*schedules.c["id", "owner", "next_run"])
+    .where(schedules.c.next_run < bindparam("soon"), ~_IS_FIRING.exists())
+    .order_by(schedules.c.next_run)
 )
 
 
@@ -56,17 +61,21 @@ class Worker:
         db: Database,
         presence: Presence,
         queue: RunQueue,
+        router: Router,
         executor: Executor,
-        on_timer: Callable[[str], Awaitable[None]],
+        on_tick: Callable[[str, str], Awaitable[None]],
     ) -> None:
+        """`on_tick` gets the user and id of each schedule that is due."""
         self.serves_queue = False
         self._settings = settings
         self._db = db
         self._presence = presence
         self._queue = queue
         self._executor = executor
-        self._on_timer = on_timer
-        self._profile = executor.profile.digest
+        self._router = router
+        self._on_tick = on_tick
+        self._next_tick: datetime | None = None
+        self._adopted: set[str] = set()
         self._monitor: asyncio.Task[None] | None = None
         self._serving: list[asyncio.Task[None]] = []
         self._launching: asyncio.Future[DbosApp] | None = None
@@ -83,13 +92,14 @@ class Worker:
             poll = self._settings.queue_poll_seconds
             self._monitor = self._repeat(self._check_running, poll, lifecycle.CANCELLATIONS)
 
-    async def serve_queue(self) -> None:
+    async def serve_queue(self, role: Role) -> None:
         self.serves_queue = True
+        await self._router.register(role)
         self._serving = [
-            self._repeat(self._look_at_queue, UPKEEP_SECONDS, queue_name(self._profile)),
+            self._repeat(self._look_at_queue, UPKEEP_SECONDS, queue_name(self._router.own.queue)),
             self._repeat(self._keep_up, UPKEEP_SECONDS),
+            asyncio.create_task(self._keep_time(), context=contextvars.Context()),
         ]
-        await self._db.retrying(self._db.write)(self._register, await self._presence.announce())
 
     async def stop_serving(self) -> None:
         if tasks := self._serving:
@@ -98,15 +108,8 @@ class Worker:
             if self._launching:
                 with contextlib.suppress(Exception):  # A failed launch has been logged.
                     await asyncio.to_thread((await self._launching).stop)
-            with contextlib.suppress(Unavailable):
-                ours = delete(workers).where(workers.c.id == self._presence.id)
-                await self._db.write(lambda connection: connection.execute(ours))
-
-    async def is_served(self, profile: str) -> bool:
-        """Whether any live process serves that profile's queue."""
-        query = select(workers.c.id).where(workers.c.profile == profile)
-        ids = await self._db.read(lambda connection: set(connection.scalars(query)))
-        return bool(ids - await self._presence.dead_among(ids))
+        with contextlib.suppress(Unavailable):
+            await self._router.unregister()
 
     async def resume_answered(self) -> None:
         """Queues the runs that were put aside, and whose approvals have an answer or expired."""
@@ -131,8 +134,7 @@ class Worker:
                     last_problem = None
                 except Exception as error:
                     if str(error) != last_problem:
-                        unexpected = not isinstance(error, Unavailable)
-                        logger.warning("Can't look for runs: %s", error, exc_info=unexpected)
+                        _log_problem("Can't look for runs", error)
                     last_problem = str(error)
 
         return asyncio.create_task(repeat(), context=contextvars.Context())
@@ -159,52 +161,54 @@ class Worker:
 
     async def _look_at_queue(self) -> None:
         """Launches DBOS for the first run or tick to serve, so an idle server never loads it."""
-        if self._dbos is None and await self._has_work():
-            self._launching = asyncio.ensure_future(self._launch())
-            self._dbos = await asyncio.shield(self._launching)
+        if self._dbos is None:
+            ours = {"queue": self._router.own.queue}
+            if self._next_tick or await self._db.read(lambda each: each.scalar(_ON_QUEUE, ours)):
+                self._launching = asyncio.ensure_future(self._launch())
+                self._dbos = await asyncio.shield(self._launching)
         if self._dbos:
             self._dbos.wake()
 
-    async def _has_work(self) -> bool:
-        def read(connection: Connection) -> tuple[bool, list[str]]:
-            ours = {"profile": self._profile, "soon": now() + LAUNCH_BEFORE_TICK}
-            is_due = connection.scalar(_SCHEDULED, ours) is not None
-            return is_due, list(connection.scalars(_SAMPLE, ours))
-
-        is_due, ids = await self._db.read(read)
-        for run_id in ids:
-            run = await self._db.read(lifecycle.load, run_id)
-            if run and run.status == "queued" and await self._executor.can_serve(run):
-                return True
-        return is_due
-
-    async def _serve_timer(self, timer: str) -> None:
-        """Keeps trying, since a timer that is dropped would stop its schedule for good."""
+    async def _keep_time(self) -> None:
+        """Fires each schedule that is due, and sleeps until the next one is."""
         while True:
+            self._next_tick = None
             try:
-                return await self._on_timer(timer)
+                self._next_tick = await self._fire_due()
             except Exception as error:
-                unexpected = not isinstance(error, Unavailable)
-                logger.warning("Can't fire a schedule: %s", error, exc_info=unexpected)
-                await asyncio.sleep(UPKEEP_SECONDS)
+                _log_problem("Can't look for schedules", error)
+            await asyncio.sleep(pause_until(self._next_tick, UPKEEP_SECONDS))
+
+    async def _fire_due(self) -> datetime | None:
+        """Gives the time of the next tick, if that is near."""
+        soon = {"soon": now() + LAUNCH_BEFORE_TICK}
+        ticks = await self._db.read(lambda each: each.execute(_NEXT_TICKS, soon).all())
+        is_server = ticks and self._router.own.role != "service"
+        if is_server and any(each.role == "service" for each in await self._router.serving()):
+            ticks = [each for each in ticks if each.next_run < now() - LEFT_TO_SERVICE]
+        for tick in ticks:
+            if tick.next_run > now():
+                next_run: datetime = tick.next_run
+                return next_run
+            try:
+                await self._on_tick(tick.owner, tick.id)
+            except Exception as error:  # The others must still fire.
+                _log_problem(f"Can't fire the schedule {tick.id}", error)
+        return None
 
     async def _launch(self) -> "DbosApp":
         client = await self._queue.client()
         from runwright.runs.engine.dbos_app import DbosApp
 
         loop = asyncio.get_running_loop()
-        dbos = DbosApp(
-            queue_name(self._profile), loop, self._executor.serve_dequeued, self._serve_timer
-        )
+        dbos = DbosApp(queue_name(self._router.own.queue), loop, self._executor.serve_dequeued)
         process, slots = await self._presence.announce(), self._settings.max_parallel_runs
         await asyncio.to_thread(dbos.launch, client, self._queue.engine, process, slots)
         return dbos
 
     async def _keep_up(self) -> None:
         await self.resume_answered()
-        # A run of 0.1.0 is on no queue. Any process that has what it needs takes it.
-        for run_id in await self._db.read(lambda each: each.scalars(_WITHOUT_PROFILE).all()):
-            self._executor.take(run_id)
+        await self._adopt_orphans()
         if (dbos := self._dbos) and time.monotonic() >= self._next_recovery:
             # Only for what a dead process had dequeued and not begun. Its runs are queued at once.
             self._next_recovery = time.monotonic() + RECOVERY_SECONDS
@@ -214,10 +218,22 @@ class Worker:
                 self._next_cleanup = time.monotonic() + CLEANUP_SECONDS
                 await asyncio.to_thread(dbos.delete_finished)
 
-    def _register(self, connection: Connection, process_id: str) -> None:
-        connection.execute(delete(workers).where(workers.c.id.not_in(select(processes.c.id))))
-        row = {"id": process_id, "owner": self._settings.user, "profile": self._profile}
-        connection.execute(upsert(connection, workers).on_conflict_do_nothing(), row)
+    async def _adopt_orphans(self) -> None:
+        """Tries the queued runs that no live process will dequeue, and new ones first."""
+        served = {"served": [self._router.own.queue]}
+        if await self._db.read(lambda each: each.scalar(_OFF_QUEUES.limit(1), served)):
+            served["served"] += [each.queue for each in await self._router.serving()]
+            ids = await self._db.read(lambda each: each.scalars(_OFF_QUEUES, served).all())
+            untried = [each for each in ids if each not in self._adopted]
+            self._adopted = self._adopted.intersection(ids) if untried else set()
+            room = max(0, MOST_ADOPTED - len(self._executor.busy))
+            for run_id in (untried or ids)[:room]:
+                self._adopted.add(run_id)
+                self._executor.take(run_id)
+
+
+def _log_problem(what: str, error: Exception) -> None:
+    logger.warning("%s: %s", what, error, exc_info=not isinstance(error, Unavailable))
 
 
 async def _cancel(tasks: list[asyncio.Task[None]]) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
+from runwright.clock import now
 from runwright.errors import Unavailable
 from runwright.models.accounts import NO_BUDGET_BINDS
 from runwright.models.chat import (
@@ -31,7 +32,6 @@ from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import clip
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
-from runwright.store.schema import now
 
 SPARES = 2
 MAX_CHECK_ERROR_LENGTH = 2000
@@ -196,7 +196,7 @@ class ModeContext:
     async def _answer(self, question: Question, prompt: Prompt) -> NodeEnd[NodeAnswer]:
         call = functools.partial(self._call, question, prompt)
         checked = question.checked and self.request.check is not None
-        # A reply is stored ahead of its node if a check comes between. 0.1.0 stored every one so.
+        # A reply is stored ahead of its node if a check comes between. A stored one is always used.
         if checked or self.context.has_step(question.node_id):
             answer = await self.context.step(question.node_id, call, NodeAnswer)
         else:

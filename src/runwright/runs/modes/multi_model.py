@@ -44,9 +44,8 @@ class MultiModel:
             )
         return spec
 
-    async def can_serve(self, run: Run) -> bool:
+    async def check_means(self, run: Run) -> None:
         await self._require_means(_request_of(run))
-        return True
 
     async def execute(self, context: RunContext) -> Outcome:
         request = _request_of(context.run)

@@ -51,6 +51,16 @@ def drop_privileges(_: None) -> None:
     _checked("capset", _libc.capset(header, bytes(24)))
 
 
+def check_folders(identities: dict[str, list[int]]) -> None:
+    for path in identities:
+        _check_identity(path, os.stat(path), identities)
+
+
+def _check_identity(path: str, status: os.stat_result, identities: dict[str, list[int]]) -> None:
+    if path in identities and identities[path] != [status.st_dev, status.st_ino]:
+        raise RuntimeError(f"{path} was replaced while the jail started.")
+
+
 def freeze_devices(_: None) -> None:
     """A device on a read-only mount still takes writes, but its mode can't change."""
     for entry in os.scandir(b"/dev"):
@@ -92,17 +102,18 @@ def landlock(rules: dict[str, Any]) -> None:
     }
     for kind, rights in rights_of.items():
         for path in rules[kind]:
-            _allow(ruleset, path, rights)
+            _allow(ruleset, path, rights, rules.get("identities", {}))
     _checked("landlock", _libc.syscall(LANDLOCK_RESTRICT_SELF, ruleset, 0))
     os.close(ruleset)
 
 
-def _allow(ruleset: int, path: str, rights: int) -> None:
+def _allow(ruleset: int, path: str, rights: int, identities: dict[str, list[int]]) -> None:
     try:
         target = os.open(path, os.O_PATH)
     except OSError:
         return  # What can't be opened stays closed.
-    if not stat.S_ISDIR(os.fstat(target).st_mode):
+    _check_identity(path, status := os.fstat(target), identities)
+    if not stat.S_ISDIR(status.st_mode):
         rights &= EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE
     rule = struct.pack("=Qi", rights, target)
     _checked(path, _libc.syscall(LANDLOCK_ADD_RULE, ruleset, RULE_PATH_BENEATH, rule, 0))
@@ -124,5 +135,6 @@ def _checked(what: str, result: int) -> int:
 
 
 STEPS: dict[str, Callable[[Any], None]] = {
-    step.__name__: step for step in (drop_privileges, freeze_devices, seccomp, landlock, seatbelt)
+    step.__name__: step
+    for step in (check_folders, drop_privileges, freeze_devices, seccomp, landlock, seatbelt)
 }

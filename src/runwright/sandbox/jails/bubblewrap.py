@@ -40,6 +40,7 @@ class Bubblewrap:
         # As pid 1, the supervisor can't be signalled from inside, and its end ends everything.
         launcher = [program, "--unshare-all", "--as-pid-1", "--hostname", "localhost"]
         steps: list[Step] = [
+            ("check_folders", access.identities),
             ("drop_privileges", None),
             ("seccomp", seccomp.namespaced_filter(access.network)),
         ]

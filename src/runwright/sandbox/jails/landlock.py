@@ -35,9 +35,9 @@ class Landlock:
         listable = [str(path) for path in (*access.readable, *access.writable)]
         listable = [path for path in listable if access.hidden.is_relative_to(path)]
 
-        def rules(*from_proc: str) -> Step:
+        def rules(*from_proc: str, **more: object) -> Step:
             paths = {"read": [*readable, *from_proc], "write": writable, "list": listable}
-            return ("landlock", {"abi": abi, **paths})
+            return ("landlock", {"abi": abi, **paths, **more})
 
         # The supervisor watches its children through /proc. They get a narrower domain each.
         child_steps = [rules("/proc/self", *MACHINE_FACTS)]
@@ -45,7 +45,8 @@ class Landlock:
         syscalls = seccomp.shared_host_filter(
             access.network, guard_truncate=abi < TRUNCATE_ABI, guard_ioctls=not relays_signals
         )
-        supervisor_steps = [("drop_privileges", None), rules("/proc"), ("seccomp", syscalls)]
+        own_rules = rules("/proc", identities=access.identities)
+        supervisor_steps = [("drop_privileges", None), own_rules, ("seccomp", syscalls)]
         return Confinement(
             supervisor_steps=supervisor_steps,
             child_steps=child_steps,

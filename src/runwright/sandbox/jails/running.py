@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Literal
 
 from runwright.errors import Unavailable
+from runwright.json_values import JsonObject
+from runwright.rights import Rights
 from runwright.sandbox.access import GUEST_CODE, grant
-from runwright.sandbox.broker import JsonObject
 from runwright.sandbox.environment import (
     IS_SUPERVISOR,
     Environment,
@@ -55,6 +56,8 @@ class JailSpec:
     """A module of `guest` that the supervisor imports once, for all its forks."""
     proxy: Callable[[], Proxy] | None = None
     """It is asked for only if this jail can use it."""
+    rights: Rights | None = None
+    """None for all that the process has."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class RunningJail:
     def __init__(self, settings: Settings, backend: JailBackend, spec: JailSpec) -> None:
         self.settings = settings
         self.spec = spec
+        self.rights = spec.rights or Rights.of(settings)
         self.backend_name = backend.name
         self.alive = True
         self._loop = asyncio.get_running_loop()
@@ -163,11 +167,14 @@ class RunningJail:
         # A mount of its own would go on showing a folder that an install has replaced.
         outside = (p for p in environment.readable if not any(map(p.is_relative_to, spec.readable)))
         readable = [*spec.readable, scratch.programs, *outside]
-        self.grants = grant(settings, readable=readable, writable=writable, temp=scratch.temp)
+        rights = self.rights
+        self.grants = grant(
+            settings, rights, readable=readable, writable=writable, temp=scratch.temp
+        )
         confinement = backend.confine(self.grants)
-        self.network = _network(settings, backend, confinement, spec)
+        self.network = _network(rights, backend, confinement, spec)
         self._proxy = spec.proxy() if spec.proxy and self.network == "proxy" else None
-        hosts = settings.hosts_of(spec.user)
+        hosts = rights.hosts_of(spec.user)
         for_clients = prepare_clients(self._proxy, hosts, scratch.programs) if self._proxy else {}
 
         self._socket, guest_end = socket.socketpair()
@@ -189,6 +196,7 @@ class RunningJail:
         self._loop.add_reader(self._socket, self._read_events)
         variables = guest_variables(
             settings,
+            rights,
             environment,
             user=spec.user,
             programs=scratch.programs,
@@ -202,7 +210,7 @@ class RunningJail:
                 "supervisor_steps": confinement.supervisor_steps,
                 "child_steps": confinement.child_steps,
                 "signal_filter": confinement.signal_filter,
-                "directory": str(settings.workdir or work),
+                "directory": str(rights.workdir or work),
                 "environment": variables | for_clients,
                 "python": environment.python and str(environment.python.executable),
                 "warm_entry": spec.warm_entry,
@@ -285,11 +293,11 @@ class RunningJail:
 
 
 def _network(
-    settings: Settings, backend: JailBackend, confinement: Confinement, spec: JailSpec
+    rights: Rights, backend: JailBackend, confinement: Confinement, spec: JailSpec
 ) -> NetworkMode:
-    if settings.allow_network or backend.name == "none":
+    if rights.allow_network or backend.name == "none":
         return "open"
-    if not settings.hosts_of(spec.user):
+    if not rights.hosts_of(spec.user):
         return "closed"
     return "proxy" if spec.proxy and confinement.has_own_loopback else "fetch"
 

@@ -4,8 +4,9 @@ import asyncio
 from pathlib import Path
 
 from runwright.errors import Unavailable
+from runwright.json_values import JsonObject
 from runwright.sandbox.access import GUEST_CODE
-from runwright.sandbox.broker import Broker, JsonObject
+from runwright.sandbox.broker import Broker
 from runwright.sandbox.environment import Environment
 from runwright.sandbox.jails import JailBackend
 from runwright.sandbox.jails.running import JailSpec, RunningJail, open_jail

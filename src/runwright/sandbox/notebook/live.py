@@ -2,18 +2,16 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from runwright.errors import Unavailable
-from runwright.sandbox.environment import Environment
 from runwright.sandbox.jails import JailBackend
 from runwright.sandbox.jails.running import JailSpec, open_jail
 from runwright.sandbox.notebook.compiler import Compiler
 from runwright.sandbox.notebook.kernel import Kernel
 from runwright.sandbox.notebook.scripts import Scripts
-from runwright.sandbox.proxy import Proxy
 from runwright.sandbox.workspace import Workspace
 from runwright.settings import Settings
 
@@ -26,24 +24,24 @@ class LiveNotebook:
         settings: Settings,
         backend: JailBackend,
         workspace: Workspace,
-        user: str,
-        environment: Environment,
-        proxy: Callable[[], Proxy] | None,
+        spec: JailSpec,
     ) -> None:
-        self.user = user
+        """`spec` is all but the workspace."""
+        self.user, environment = spec.user, spec.environment
         self.has_node = environment.node is not None
         self.running: dict[asyncio.Task[Any], asyncio.Event] = {}
         """The work in it, each with the event that stops it."""
         self._workspace = workspace
         packages = [workspace.site_packages(environment.python), *environment.packages]
-        spec = JailSpec(
-            user,
-            dataclasses.replace(environment, packages=packages, variables=PLOTS_AS_IMAGES),
+        spec = dataclasses.replace(
+            spec,
+            environment=dataclasses.replace(
+                environment, packages=packages, variables=PLOTS_AS_IMAGES
+            ),
             readable=[workspace.root],
             writable=[workspace.guest_home, workspace.variables],
             work=workspace.work,
             home=workspace.guest_home,
-            proxy=proxy,
         )
         self.jail = open_jail(settings, backend, spec)
         self._kernel: Kernel | None = None

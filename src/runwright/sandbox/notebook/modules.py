@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from runwright.errors import InvalidInput, Unavailable
+from runwright.json_values import JsonObject
 from runwright.sandbox.access import GUEST_CODE
-from runwright.sandbox.broker import JsonObject
 from runwright.unicode import to_utf8
 
 Sources = Callable[[str], Awaitable[str | None]]

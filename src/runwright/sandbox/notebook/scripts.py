@@ -7,8 +7,8 @@ from collections import deque
 from functools import partial
 
 from runwright.errors import LimitExceeded
+from runwright.json_values import JsonObject
 from runwright.sandbox.access import GUEST_CODE
-from runwright.sandbox.broker import JsonObject
 from runwright.sandbox.jails.running import RunningJail
 from runwright.sandbox.node import Node
 from runwright.sandbox.notebook.compiler import CompileError, Compiler

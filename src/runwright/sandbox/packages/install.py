@@ -23,11 +23,13 @@ from uv import find_uv_bin
 
 from runwright.errors import InvalidInput, Unavailable
 from runwright.keeper import kept_group, signal_group
+from runwright.rights import Rights
 from runwright.sandbox.node import find_node
 from runwright.sandbox.package_names import node_package, python_requirement
 from runwright.sandbox.packages.staging import staged
 from runwright.sandbox.python import UserPython
 from runwright.settings import Settings
+from runwright.work import current_rights
 
 # uv doesn't read pip's variables, and an operator's mirror is often set through them.
 UV_NAMES_OF_PIP_VARIABLES = {
@@ -112,7 +114,7 @@ async def run_uv(
         command += ["--python", sys.executable, "--python-version", python.version]
     else:
         command += ["--python", str(python.base) if python else sys.executable]
-    if not settings.allow_build_scripts:
+    if not _may_build(settings):
         command.append("--only-binary=:all:")
     defaults = {"UV_SYSTEM_CERTS": "1"} | {
         ours: os.environ[pips]
@@ -124,7 +126,7 @@ async def run_uv(
 
 async def run_npm(settings: Settings, root: Path, arguments: list[str]) -> None:
     """Runs `npm install` or `npm ci` in the project at `root`, on the operator's registry."""
-    flags = [] if settings.allow_build_scripts else REGISTRY_ONLY
+    flags = [] if _may_build(settings) else REGISTRY_ONLY
     await _npm_install(settings, await strict_npm(settings), root, [*flags, *arguments])
 
 
@@ -246,7 +248,7 @@ async def _run(
         said = URL_CREDENTIALS.sub("***@", output.decode(errors="replace")).strip()
         builds = (
             ""
-            if settings.allow_build_scripts
+            if _may_build(settings)
             else " A package that must be built needs the operator's --allow-build-scripts."
         )
         raise InvalidInput(
@@ -254,3 +256,7 @@ async def _run(
             f"reachable.{builds} {installer} said:\n{said[-SHOWN_ERROR_CHARACTERS:]}"
         )
     return output.decode(errors="replace")
+
+
+def _may_build(settings: Settings) -> bool:
+    return current_rights(Rights.of(settings)).allow_build_scripts

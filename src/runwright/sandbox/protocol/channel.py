@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-from runwright.sandbox.broker import JsonObject
+from runwright.json_values import JsonObject
 from runwright.sandbox.protocol.messages import Message, Request, parse_message
 from runwright.sandbox.protocol.requests import RequestHandler
 from runwright.work import Slots, Work

@@ -84,7 +84,7 @@ def explain_error(jail: RunningJail, report: str) -> str | None:
 
 def _network_advice(jail: RunningJail) -> str:
     fetch = "`from sandbox_py import fetch` and `await fetch(url)`"
-    hosts = ", ".join(map(str, jail.settings.hosts_of(jail.spec.user)[:MOST_HOSTS]))
+    hosts = ", ".join(map(str, jail.rights.hosts_of(jail.spec.user)[:MOST_HOSTS]))
     return {
         "open": "",
         "proxy": f"It can call {hosts} (--allow-host) with a client that honours HTTPS_PROXY, "

@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 from runwright.errors import Unavailable
-from runwright.sandbox.broker import Broker, JsonObject
+from runwright.json_values import JsonObject
+from runwright.sandbox.broker import Broker
 from runwright.sandbox.jails.running import Exit, RunningJail
 from runwright.sandbox.output import Output, Pipe
 from runwright.sandbox.protocol import explanations

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from runwright.errors import InvalidInput, NotFound, RunwrightError, Unavailable, describe_problems
-from runwright.sandbox.broker import Broker, JsonObject
+from runwright.json_values import JsonObject
+from runwright.sandbox.broker import Broker
 
 T = TypeVar("T")
 
@@ -51,8 +52,8 @@ class RequestHandler:
 
     async def _on_only_reads(self, request: JsonObject) -> bool:
         server, tool = _field(request, "server", _TEXT), _field(request, "tool", _TEXT)
-        only_reads = self._broker.only_reads
-        return only_reads is not None and await only_reads(server, tool)
+        tools = self._broker.tools
+        return tools is not None and await tools.only_reads(server, tool)
 
     async def _on_fetch(self, request: JsonObject) -> JsonObject:
         fetch = _offered(self._broker.fetch, "HTTP requests")

@@ -15,11 +15,11 @@ from mcp_types import CallToolRequestParams, ElicitResult
 from pydantic import BaseModel, ValidationError
 
 from runwright.errors import DatabaseDown, InvalidInput
+from runwright.gate.approvals.records import Approval
 from runwright.server.approvals.forms import Form, form_for, take_answer
 from runwright.server.handlers.context import Context, has_dialogs, is_modern
 from runwright.server.results import WireResult
 from runwright.server.toolset import Call
-from runwright.tools.approvals.records import Approval
 
 MOST_ROUNDS = 8
 """The official clients give up after ten."""

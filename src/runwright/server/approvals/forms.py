@@ -13,13 +13,13 @@ from typing import Any, Literal
 from mcp_types import ElicitRequest, ElicitRequestFormParams, ElicitResult
 from pydantic import BaseModel, ValidationError
 
+from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, NotFound, describe_problems
+from runwright.gate.approvals import display
+from runwright.gate.approvals.forms import FormField, fields_of, parse_arguments, split_names
+from runwright.gate.approvals.records import Approval, Decision
+from runwright.gate.approvals.service import decision
 from runwright.server.toolset import Call
-from runwright.store.schema import now
-from runwright.tools.approvals import display
-from runwright.tools.approvals.forms import FormField, fields_of, parse_arguments, split_names
-from runwright.tools.approvals.records import Approval, Decision
-from runwright.tools.approvals.service import decision
 from runwright.unicode import without_surrogates
 
 Json = dict[str, Any]

@@ -116,7 +116,7 @@ async def report(call: Call, scopes: Sequence[str], follow_with: str) -> dict[st
         call.waiting = await call.app.approvals.named(call.user, ids[:MOST_READ])
     if not call.waiting:
         return {}
-    from runwright.tools.approvals import display
+    from runwright.gate.approvals import display
 
     listed = [
         WaitingCall(
@@ -136,6 +136,6 @@ async def report(call: Call, scopes: Sequence[str], follow_with: str) -> dict[st
 def how_to_answer(call: Call) -> str:
     if call.remote:
         return f"open {call.site}/approvals"
-    from runwright.tools.approvals import display
+    from runwright.gate.approvals import display
 
     return display.how_to_answer(call.app.settings, call.user)

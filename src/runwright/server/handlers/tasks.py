@@ -9,6 +9,7 @@ from mcp import MCPError
 from mcp.server import CallNext, HandlerResult, Server
 
 from runwright.errors import InvalidInput
+from runwright.gate.approvals.display import summary
 from runwright.server.approvals import dialogs
 from runwright.server.approvals.forms import form_for
 from runwright.server.approvals.waiting import MOST_READ, how_to_answer
@@ -22,7 +23,6 @@ from runwright.server.handlers.context import (
 from runwright.server.results import WireResult
 from runwright.server.tasks.records import Task
 from runwright.server.tasks.service import Tasks
-from runwright.tools.approvals.display import summary
 from runwright.unicode import without_surrogates
 
 EXTENSION = "io.modelcontextprotocol/tasks"

@@ -52,7 +52,7 @@ async def serve_http(app: App, toolsets: Sequence[Toolset]) -> None:
     sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
     loop = asyncio.get_running_loop()
     has_tokens = bool(await Tokens(app.db).all())
-    async with background_work(app) as tasks:
+    async with background_work(app, "service") as tasks:
         metrics = Metrics(app, tasks)
         site = Site(app, is_local=False)
         endpoint = Endpoint(app, toolsets, tasks, metrics, site.access.rate)

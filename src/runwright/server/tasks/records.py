@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
+from runwright.clock import now
 from runwright.errors import InvalidInput, NotFound
 from runwright.server.results import WireResult
 from runwright.store.notifications import notify
-from runwright.store.schema import now
 from runwright.store.tables.server import tasks
 
 Json = dict[str, Any]

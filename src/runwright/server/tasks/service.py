@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from pydantic import RootModel
 
 from runwright.app import App
+from runwright.clock import now
 from runwright.errors import DatabaseDown, NotFound, RunwrightError
 from runwright.runs.records import UNFINISHED
 from runwright.server.approvals.waiting import wait_for_work
@@ -22,7 +23,6 @@ from runwright.server.results import WireResult, explain, refusal, refusal_messa
 from runwright.server.tasks import records
 from runwright.server.tasks.records import Json, State, Task
 from runwright.server.toolset import Call
-from runwright.store.schema import now
 from runwright.work import Work
 
 T = TypeVar("T")

@@ -79,7 +79,7 @@ async def code_run(call: Call, arguments: Plan) -> PlanRun:
     then `await files.read("a")` gives {successful, data, error}. A failed call raises ToolError
     unless you check `successful` before you read `data` or write again. asyncio.gather overlaps
     calls."""
-    from runwright.saved.uses import WatchedTools
+    from runwright.saved.uses import CallLog
 
     limit, started = call.app.settings.result_output_limit, time.perf_counter()
     output = Output(call.app.settings.kept_output_limit)
@@ -87,8 +87,8 @@ async def code_run(call: Call, arguments: Plan) -> PlanRun:
 
     async def work() -> PlanRun:
         broker = call.app.broker(call.user)
-        tools = WatchedTools(broker.tools, owner="", uses=None)
-        broker = dataclasses.replace(broker, tools=tools)
+        log = CallLog(call.app.tools.for_user(call.user).gate)
+        broker = dataclasses.replace(broker, gate=log)
         ran = await call.app.sandbox.run_plan(
             arguments.code, broker=broker, timeout=arguments.timeout, output=output
         )
@@ -100,7 +100,7 @@ async def code_run(call: Call, arguments: Plan) -> PlanRun:
             timed_out=ran.timed_out,
             tool_calls=ran.tool_calls,
             execution_time=round(ran.duration_ms, 2),
-            failed_calls=[clip(each, FAILED_CALL_CHARACTERS) for each in tools.failures],
+            failed_calls=[clip(each, FAILED_CALL_CHARACTERS) for each in log.failures],
             state="finished" if can_wait else None,
         )
 

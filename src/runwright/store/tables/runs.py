@@ -47,9 +47,12 @@ runs = Table(
     Column("data", JSON, nullable=False),
     Column("spec", JSON, nullable=False),
     Column("task", Verbatim(), nullable=False),
-    # Null in a run of 0.1.0, until a process takes it.
-    Column("profile", Label()),
-    Column("profile_parts", JSON(none_as_null=True)),
+    # Null while no process can take it.
+    Column("queue", Label()),
+    # With null, it takes on those of the first process to claim it.
+    Column("rights", JSON(none_as_null=True)),
+    # The settings that a process must share with its rights. Null is all that can't be narrowed.
+    Column("needs", JSON(none_as_null=True)),
     Column("waiting_for", Label()),
     Index(None, "owner", "parent_id", "created_at"),
     Index(None, "status", "owner", "parent_id", "created_at"),
@@ -78,13 +81,14 @@ nodes = Table(
     Column("result", Verbatim()),
 )
 
-# The processes that serve a profile's queue. `processes` says which of them are alive.
+# The processes that take runs. `processes` says which of them are alive.
 workers = Table(
     "workers",
     metadata,
     Column("id", Label(), primary_key=True),
     owner_column(),
-    Column("profile", Label(), nullable=False),
+    Column("role", Label(), nullable=False),
+    Column("rights", JSON, nullable=False),
 )
 
 events = Table(

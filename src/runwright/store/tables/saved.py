@@ -58,18 +58,15 @@ schedules = Table(
     Column("timezone", Label(), nullable=False),
     Column("firings_per_day", Integer, nullable=False),
     Column("max_usd", Float, nullable=False),
-    Column("profile", Label(), nullable=False),
-    Column("profile_parts", JSON, nullable=False),
+    Column("rights", JSON, nullable=False),
     Column("created_at", Timestamp(), nullable=False),
-    # Both are null while it is paused.
+    # Null while it is paused.
     Column("next_run", Timestamp()),
-    Column("timer", Label()),
     Column("problem", Label()),
     Column("last_run_id", Label()),
     Column("last_run_counted", Boolean, nullable=False),
     Column("failures", Integer, nullable=False),
     Column("skipped", Integer, nullable=False),
     Index(None, "owner", "tool"),
-    Index(None, "profile", "next_run"),
-    Index(None, "timer"),
+    Index(None, "next_run"),
 )

@@ -9,8 +9,9 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from runwright.errors import InvalidInput
+from runwright.gate.results import Reply
+from runwright.json_values import JsonObject
 from runwright.tools.composio.gateway import reply_of
-from runwright.tools.source import JsonObject, Reply
 
 
 def fake_clients(factory: str, user: str) -> dict[str, Any]:

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from runwright.errors import NotFound, RunwrightError, Unavailable
+from runwright.gate.results import OutcomeUnknown, Reply
+from runwright.json_values import JsonObject
 from runwright.settings import Settings
 from runwright.tools.reasons import reason_in
-from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, Tool
+from runwright.tools.source import Tool
 
 if TYPE_CHECKING:
     from composio import Composio

@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from runwright.errors import NotFound, Unavailable
+from runwright.gate.results import SignInRequired
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.tools.composio.wrapper import SchemaCheck, wrapped_providers, wrappers_of
-from runwright.tools.source import SignInRequired, ToolSource
+from runwright.tools.source import ToolSource
 
 if TYPE_CHECKING:
     from runwright.tools.composio.accounts import Accounts, SignIn

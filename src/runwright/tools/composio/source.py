@@ -4,10 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from runwright.errors import RunwrightError
+from runwright.gate.results import OutcomeUnknown, Reply, SignInRequired
+from runwright.json_values import JsonObject
 from runwright.tools.composio.accounts import Accounts
 from runwright.tools.composio.fakes import call_fake
 from runwright.tools.composio.wrapper import wrappers_of
-from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, SignInRequired, Tool
+from runwright.tools.source import Tool
 
 KIND = "composio"
 

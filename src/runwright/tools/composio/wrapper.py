@@ -1,5 +1,7 @@
 """A wrapper: a plain function from friendly arguments to the payload of one Composio tool."""
 
+import contextlib
+import functools
 import importlib
 import inspect
 import pkgutil
@@ -9,8 +11,9 @@ from typing import Any, cast
 
 from pydantic import TypeAdapter
 
+from runwright.json_values import JsonObject
 from runwright.tools import providers
-from runwright.tools.source import JsonObject, Tool
+from runwright.tools.source import Tool
 
 BuildPayload = Callable[..., JsonObject | tuple[str, JsonObject]]
 
@@ -21,7 +24,6 @@ class Wrapper:
     build: BuildPayload
     read_only: bool
     examples: Sequence[JsonObject]
-    formerly: Callable[[JsonObject, JsonObject], JsonObject] | None
 
     def tool(self) -> Tool:
         schema = TypeAdapter[object](cast(Any, self.build)).json_schema()
@@ -32,11 +34,6 @@ class Wrapper:
         """Composio's slug and payload."""
         slug, built = self._built(arguments)
         return slug, {name: value for name, value in built.items() if value is not None}
-
-    def former_request(self, arguments: JsonObject) -> tuple[str, JsonObject]:
-        """What 0.1.0 sent for these arguments. The journals that it stored know a call by that."""
-        payload = self.request(arguments)[1]
-        return self.slug, payload | (self.formerly(arguments, payload) if self.formerly else {})
 
     def compare(self, schemas: Mapping[str, JsonObject]) -> "SchemaCheck":
         """Holds the examples against Composio's input schemas, which are given by slug."""
@@ -77,23 +74,36 @@ def wraps(
     *,
     read_only: bool = False,
     examples: Sequence[JsonObject] = (),
-    formerly: Callable[[JsonObject, JsonObject], JsonObject] | None = None,
 ) -> Callable[[BuildPayload], Wrapper]:
     """The function's name, signature and docstring become the tool's.
 
     It returns the payload, or another slug and the payload. What it sets to None is left out. It
     raises `InvalidInput` to refuse a call. `doctor --live` checks the `examples` of its arguments.
-    `formerly` takes arguments and payload, and gives the fields that 0.1.0 sent otherwise.
     """
-    return lambda build: Wrapper(slug, build, read_only, examples, formerly)
+    return lambda build: Wrapper(slug, build, read_only, examples)
 
 
 def wrapped_providers() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(providers.__path__)]
 
 
+@functools.lru_cache(256)
 def wrappers_of(provider: str) -> list[Wrapper]:
     if provider not in wrapped_providers():
         return []
     module = importlib.import_module(f"{providers.__name__}.{provider}")
     return [value for value in vars(module).values() if isinstance(value, Wrapper)]
+
+
+def as_sent(server: str, tool: str, arguments: JsonObject) -> tuple[str, JsonObject]:
+    """One mail has many spellings: by wrapper or slug, with defaults written out or left out."""
+    for wrapper in wrappers_of(server):
+        # The arguments may be for an MCP server that has a provider's name.
+        with contextlib.suppress(TypeError, AttributeError, ValueError):
+            given = {name: value for name, value in arguments.items() if value is not None}
+            if tool == wrapper.build.__name__:
+                tool, given = wrapper.request(given)
+            elif tool != wrapper.slug:
+                continue
+            return tool, {name: value for name, value in given.items() if value}
+    return tool, arguments

@@ -3,20 +3,14 @@
 import re
 
 from runwright.errors import InvalidInput
+from runwright.json_values import JsonObject
 from runwright.tools.composio.wrapper import wraps
-from runwright.tools.source import JsonObject
 
 LIST_ITEM = re.compile(r'(?:"[^"]*"|[^,;\n])+')
 MAIL = {"to": "a@example.com, b@example.com", "subject": "S", "body": "B", "cc": "c@example.com"}
 
 
-def _former_fields(arguments: JsonObject, payload: JsonObject) -> JsonObject:
-    words = {"subject": arguments["subject"], "body": arguments["body"], "message_body": None}
-    cc = payload.get("extra_recipients", []) + payload.get("cc", [])
-    return words | {"cc": cc, "extra_recipients": None}
-
-
-@wraps("GMAIL_SEND_EMAIL", examples=[MAIL, MAIL | {"thread_id": "1"}], formerly=_former_fields)
+@wraps("GMAIL_SEND_EMAIL", examples=[MAIL, MAIL | {"thread_id": "1"}])
 def gmail_send_email(
     to: str | list[str],
     subject: str,

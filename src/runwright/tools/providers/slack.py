@@ -4,21 +4,13 @@ import json
 from typing import Literal
 
 from runwright.errors import InvalidInput
+from runwright.json_values import JsonObject
 from runwright.tools.composio.wrapper import wraps
-from runwright.tools.source import JsonObject
 
 POST = {"channel": "#general", "text": "T"}
 
 
-def _former_fields(arguments: JsonObject, _payload: JsonObject) -> JsonObject:
-    return {name: arguments.get(name) for name in ("text", "markdown_text", "fallback_text")}
-
-
-@wraps(
-    "SLACK_SEND_MESSAGE",
-    examples=[POST, POST | {"blocks": [{"type": "divider"}]}],
-    formerly=_former_fields,
-)
+@wraps("SLACK_SEND_MESSAGE", examples=[POST, POST | {"blocks": [{"type": "divider"}]}])
 def slack_post_message(
     channel: str,
     text: str = "",

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from runwright.tools.python.names import python_names
-from runwright.tools.source import JsonObject, Tool
+from runwright.json_values import JsonObject
+from runwright.names import python_names
+from runwright.tools.source import Tool
 
 SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 MAX_DEPTH = 6

@@ -9,8 +9,10 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND
 
 from runwright.errors import Unavailable
+from runwright.gate.results import OutcomeUnknown, Reply, SignInRequired
+from runwright.json_values import JsonObject
 from runwright.tools.reasons import rpc_reason
-from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, SignInRequired, Tool
+from runwright.tools.source import Tool
 from runwright.tools.upstream.connection import Connection
 from runwright.tools.upstream.connector import Connector, cause_of
 from runwright.tools.upstream.extras import call_extra

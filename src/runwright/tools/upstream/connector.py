@@ -10,10 +10,10 @@ from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from pydantic import ValidationError
 
 from runwright.errors import LimitExceeded, RunwrightError, Unavailable, describe_problems
+from runwright.gate.results import SignInRequired
+from runwright.names import python_name
 from runwright.settings import Settings
-from runwright.tools.calls import AskPerson
-from runwright.tools.python.names import python_name
-from runwright.tools.source import SignInRequired, Tool
+from runwright.tools.source import AskPerson, Tool
 from runwright.tools.upstream.config.entry import Address, ServerEntry
 from runwright.tools.upstream.connection import Connection, Transport
 from runwright.tools.upstream.extras import extras_of

@@ -6,7 +6,9 @@ So code reaches them as it does any tool, under the same policy and journal.
 from mcp import Client
 from mcp_types import Result
 
-from runwright.tools.source import INSTRUCTIONS, JsonObject, Reply, Tool
+from runwright.gate.results import Reply
+from runwright.json_values import JsonObject
+from runwright.tools.source import INSTRUCTIONS, Tool
 from runwright.tools.upstream.replies import raw, reply_of_resource
 
 _TEXT = {"type": "string"}

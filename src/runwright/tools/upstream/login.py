@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from mcp.client.oauth import Challenge, OAuthError, UserAuth, authorize_in_browser
 
 from runwright.errors import InvalidInput, Unavailable
+from runwright.gate.results import SignInRequired
 from runwright.settings import Settings
-from runwright.tools.source import SignInRequired
 from runwright.tools.upstream.config.entry import Address, ServerEntry
 from runwright.tools.upstream.connector import Connector
 from runwright.tools.upstream.oauth import user_auth

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from mcp_types import ElicitRequestFormParams, ElicitRequestParams, ElicitResult
 
 from runwright.errors import RunwrightError
-from runwright.tools.calls import AskPerson
-from runwright.tools.source import JsonObject
+from runwright.json_values import JsonObject
+from runwright.tools.source import AskPerson
 from runwright.work import Work
 
 

@@ -11,8 +11,10 @@ import pydantic_core
 from mcp.shared.message import SessionMessage
 from mcp_types import JSONRPCResponse, ListToolsResult, Result
 
+from runwright.gate.results import OutcomeUnknown, Reply
+from runwright.json_values import JsonObject
 from runwright.tools.reasons import reason_in
-from runwright.tools.source import JsonObject, OutcomeUnknown, Reply, Tool
+from runwright.tools.source import Tool
 
 TOO_LARGE = "it sent a message over RUNWRIGHT_TOOL_RESULT_LIMIT. Ask it for less"
 RAW = "runwright/raw"

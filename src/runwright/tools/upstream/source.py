@@ -9,9 +9,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from runwright.errors import InvalidInput, RunwrightError, Unavailable
+from runwright.gate.results import Reply, SignInRequired
+from runwright.json_values import JsonObject
 from runwright.settings import Settings
-from runwright.tools.calls import AskPerson
-from runwright.tools.source import JsonObject, Reply, SignInRequired, Tool
+from runwright.tools.source import AskPerson, Tool
 from runwright.tools.upstream.config.entry import ServerEntry
 from runwright.tools.upstream.stored_lists import TOOLS, StoredList
 

@@ -23,8 +23,9 @@ from mcp_types import (
     TaskMetadata,
 )
 
+from runwright.gate.results import OutcomeUnknown
+from runwright.json_values import JsonObject
 from runwright.tools.reasons import rpc_reason
-from runwright.tools.source import JsonObject, OutcomeUnknown
 from runwright.tools.upstream.questions import Questions
 from runwright.tools.upstream.replies import RAW
 

@@ -5,11 +5,11 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator, Field
 from starlette.responses import JSONResponse, Response
 
-from runwright.tools.approvals import display
-from runwright.tools.approvals.forms import fields_of, parse_arguments, split_names
-from runwright.tools.approvals.records import Approval, Decision
-from runwright.tools.approvals.service import decision
-from runwright.tools.source import JsonObject
+from runwright.gate.approvals import display
+from runwright.gate.approvals.forms import fields_of, parse_arguments, split_names
+from runwright.gate.approvals.records import Approval, Decision
+from runwright.gate.approvals.service import decision
+from runwright.json_values import JsonObject
 from runwright.web.site import Routes, Visit, see_other
 
 MOST_SHOWN = 256

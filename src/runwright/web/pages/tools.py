@@ -5,8 +5,8 @@ from datetime import timedelta
 from pydantic import BaseModel
 from starlette.responses import Response
 
+from runwright.clock import now
 from runwright.errors import InvalidInput
-from runwright.store.schema import now
 from runwright.web.site import Moment, Routes, Visit, see_other
 
 CALLS = 50

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 
+from runwright.clock import now
 from runwright.models.accounts import DailySpend
-from runwright.store.schema import now
 
 DAYS = 30
 COLOURS = 6

@@ -10,11 +10,11 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from runwright.clock import now
 from runwright.models.prices import format_usd
 from runwright.notebooks.html.blocks import blocks, verdict
 from runwright.notebooks.html.markup import Attachments, Formatter
 from runwright.settings import Settings
-from runwright.store.schema import now
 from runwright.web.views.wording import in_cell_words, in_page_words, node_name, without_hint
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from runwright.errors import InvalidInput
+from runwright.json_values import JsonObject
 from runwright.tools.portable import simplified
-from runwright.tools.source import JsonObject
 
 PREFIX = "argument."
 """Keeps a parameter's field apart from the form's own."""

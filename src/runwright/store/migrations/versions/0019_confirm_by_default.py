@@ -1,14 +1,11 @@
-"""Writes wait for a person by default, and `confirm` no longer picks a queue.
+"""Writes wait for a person by default.
 
-Work that was stored with `confirm` set moves to the queue that it would have had without it. A
-schedule that was made with `confirm` off gets a rule for each entry of its tool's `uses`.
+A schedule that was made with `confirm` off gets a rule for each entry of its tool's `uses`.
 """
 
-import hashlib
 import json
 import secrets
 from datetime import UTC, datetime
-from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
@@ -16,24 +13,23 @@ from alembic import op
 revision = "0019"
 down_revision = "0018"
 
-PROFILE = (("profile", sa.Text), ("profile_parts", sa.JSON))
-
 
 def upgrade() -> None:
-    schedule = sa.ForeignKey(
-        "schedules.id", name="fk_approval_rules_schedule_id", ondelete="CASCADE"
-    )
-    op.add_column(
-        "approval_rules", sa.Column("schedule_id", sa.Text, schedule), inline_references=True
-    )
+    with op.batch_alter_table("approval_rules") as rules:
+        rules.add_column(sa.Column("schedule_id", sa.Text))
+        rules.create_foreign_key(
+            "fk_approval_rules_schedule_id",
+            "schedules",
+            ["schedule_id"],
+            ["id"],
+            ondelete="CASCADE",
+        )
     op.create_index("ix_approval_rules_schedule_id", "approval_rules", ["schedule_id"])
     for table, name in (("approval_rules", "only_reads"), ("approvals", "may_only_read")):
         op.add_column(table, sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false()))
     op.add_column("approvals", sa.Column("dialog_at", sa.DateTime))
 
-    connection = op.get_bind()
-    _add_rules(connection)
-    _move_work(connection)
+    _add_rules(op.get_bind())
 
 
 def _add_rules(connection: sa.Connection) -> None:
@@ -55,24 +51,3 @@ def _add_rules(connection: sa.Connection) -> None:
                 rule |= {"server": server, "tool": tool, "within": f"{row.tool}@{row.version}"}
                 rule |= {"fixed": b"{}", "created_at": datetime.now(UTC).replace(tzinfo=None)}
                 connection.execute(rules.insert(), rule)
-
-
-def _move_work(connection: sa.Connection) -> None:
-    schema = "dbos" if connection.dialect.name == "postgresql" else None
-    workflows = sa.table("workflow_status", sa.column("queue_name"), schema=schema)
-    has_queues = sa.inspect(connection).has_table(workflows.name, schema)
-    for name in ("schedules", "runs"):
-        table = sa.table(name, *(sa.column(*column) for column in PROFILE))
-        query = sa.select(table.c.profile, sa.func.min(sa.cast(table.c.profile_parts, sa.Text)))
-        profiles = query.where(table.c.profile.is_not(None)).group_by(table.c.profile)
-        for old, text in connection.execute(profiles).all():
-            parts: dict[str, Any] = json.loads(text)
-            if (mode := parts.pop("confirm", None)) is None:
-                continue
-            new = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
-            parts |= {} if mode == "writes" else {"confirm": mode}
-            moved = table.update().where(table.c.profile == old)
-            connection.execute(moved.values(profile=new, profile_parts=parts))
-            if has_queues:
-                queued = workflows.update().where(workflows.c.queue_name == f"runs-{old}")
-                connection.execute(queued.values(queue_name=f"runs-{new}"))

@@ -143,10 +143,9 @@ class EntryPolicy(_Keys):
     users: Names | None = None
     allow_tools: Names | None = None
     deny_tools: Names = []
-    # Left out when unset: a planner task of 0.1.0 is matched by a digest of the other keys.
-    read_only_tools: Names = Field([], exclude_if=lambda names: not names)
-    confirm_tools: Names = Field([], exclude_if=lambda names: not names)
-    roots: Names | None = Field(None, exclude_if=lambda names: names is None)
+    read_only_tools: Names = []
+    confirm_tools: Names = []
+    roots: Names | None = None
 
 
 class ServerEntry(BaseModel):

@@ -8,11 +8,11 @@ from collections import defaultdict, deque
 from typing import TYPE_CHECKING, TypeVar
 
 from runwright.errors import RunwrightError
-from runwright.tools.calls import CallRequest
-from runwright.tools.journal import JournalEntry, fingerprint
+from runwright.gate.effect import Effect
+from runwright.gate.journal import JournalEntry
 
 if TYPE_CHECKING:
-    from runwright.tools.approvals.records import Approval
+    from runwright.gate.approvals.records import Approval
 
 MOST_LISTED = 20
 
@@ -46,18 +46,18 @@ class Replay:
         self._progress = asyncio.Event()
         self._has_diverged = False
 
-    def has_answer(self, call: CallRequest) -> bool:
-        return _alike(self._made, call) is not None
+    def has_answer(self, effect: Effect) -> bool:
+        return _alike(self._made, effect) is not None
 
-    def take_entry(self, call: CallRequest) -> JournalEntry | None:
-        if not (alike := _alike(self._made, call)):
+    def take_entry(self, effect: Effect) -> JournalEntry | None:
+        if not (alike := _alike(self._made, effect)):
             return None
         entry = alike.popleft()
         self._advance(_went_out(entry))
         return entry
 
-    def take_approval(self, call: CallRequest) -> Approval | None:
-        if not (alike := _alike(self._asked, call)):
+    def take_approval(self, effect: Effect) -> Approval | None:
+        if not (alike := _alike(self._asked, effect)):
             return None
         self._advance(1)
         return alike.popleft()
@@ -98,11 +98,9 @@ class Replay:
         )
 
 
-def _alike(recorded: dict[str, deque[T]], call: CallRequest) -> deque[T] | None:
-    """Returns the unmatched records of this call, also if an earlier release stored them."""
-    if not recorded:
-        return None
-    return recorded.get(fingerprint(call)) or recorded.get(fingerprint(call, former=True)) or None
+def _alike(recorded: dict[str, deque[T]], effect: Effect) -> deque[T] | None:
+    """The records of this effect that are yet to be matched."""
+    return recorded.get(effect.fingerprint) or None if recorded else None
 
 
 def _has_answer(entry: JournalEntry) -> bool:

@@ -6,13 +6,11 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from runwright.clock import now
 from runwright.errors import InvalidInput
+from runwright.gate.policy import is_in_uses
+from runwright.json_values import JsonObject, canonical, check_json
 from runwright.settings.hosts import HostPattern, split_host
-from runwright.store.schema import now
-from runwright.tools.calls import canonical, check_json
-from runwright.tools.policy import fits_glob
-from runwright.tools.python.names import python_name
-from runwright.tools.source import JsonObject
 from runwright.work import innermost
 
 ApprovalKind = Literal["call", "question"]
@@ -89,7 +87,7 @@ class Rule(_Model):
 
     def _is_used_by(self, call: "Question | Approval") -> bool:
         if not self.server.startswith("host:"):
-            return self.server == python_name(call.server) and fits_glob(call.tool, self.tool)
+            return is_in_uses([f"{self.server}.{self.tool}"], call.server, call.tool)
         if call.input_schema is not None:  # Only a tool has one.
             return False
         host, port = split_host(call.server)
@@ -148,7 +146,7 @@ class Decision(_Model):
             return None
         if approval.input_schema is None:
             raise InvalidInput(f"{approval.id} can't be edited. Approve or deny it as it is.")
-        from runwright.tools.arguments import ArgumentCheck
+        from runwright.gate.arguments import ArgumentCheck
 
         # A reply is flat, and holds only what was asked for.
         schema = approval.input_schema | ({"additionalProperties": False} if is_form else {})

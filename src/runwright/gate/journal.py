@@ -6,43 +6,62 @@ is needed to answer a call again without sending it.
 """
 
 import asyncio
-import contextlib
-import hashlib
 import itertools
 import json
 import logging
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import Connection, bindparam, delete, select, update
 
+from runwright.clock import now
 from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
+from runwright.gate.effect import Consent, Effect, Stage
+from runwright.gate.results import Outcome, ToolResult, no_answer, result_for
+from runwright.json_values import JsonObject
 from runwright.store.database import Database, replacing_insert
 from runwright.store.durability import sync_on_commit
-from runwright.store.schema import now
 from runwright.store.tables.tools import tool_calls
-from runwright.tools.calls import CallRequest, Consent
-from runwright.tools.composio.wrapper import wrappers_of
-from runwright.tools.python.names import python_name
-from runwright.tools.results import CallRecord, Outcome, ToolResult
-from runwright.tools.source import JsonObject
 
 MAX_NAME_LENGTH = 200
 MAX_PAGE = 100_000
-PRUNE_SECONDS = 3600
+PRUNE_EVERY = timedelta(hours=1)
 BATCH_SECONDS = 0.02
 """A transaction costs more than a quick call, so what nobody waits for shares one in a burst."""
 CLOSE_SECONDS = 5
 NO_CONSENT = Consent()
 
-Send = Callable[[], Awaitable[ToolResult]]
 Fence = Callable[[Connection], object]
 
 logger = logging.getLogger(__name__)
+
+
+def _unless_none() -> Any:
+    return Field(None, exclude_if=lambda value: value is None)
+
+
+class CallRecord(BaseModel, defer_build=True, frozen=True):
+    """An entry as the record of calls shows it."""
+
+    server: str
+    tool: str
+    started_at: datetime
+    duration_ms: float | None
+    """None while the call is in progress, or if this process died during it."""
+    outcome: Outcome
+    error_code: str | None = _unless_none()
+    run_id: str | None = _unless_none()
+    status: int | None = _unless_none()
+    """Of an HTTP request."""
+    approval_id: str | None = _unless_none()
+    """The approval that has its arguments, and the answer."""
+    approved_by: str | None = _unless_none()
+    approved_via: str | None = _unless_none()
+    """Such as `page`, `command` or `rule ID`."""
 
 
 class Journal:
@@ -52,25 +71,25 @@ class Journal:
         self.db = db
         self.user = user
         self._keep = keep
-        self._prune_at = 0.0
+        self._prune_at = now()
         self._unwritten: dict[str, JsonObject] = {}
         self._writing = asyncio.Lock()
         self._writer: asyncio.Task[None] | None = None
 
-    async def record(self, call: CallRequest, send: Send) -> ToolResult:
-        row = self.new_row(call)
-        if call.may_write or call.consent:
+    async def record(self, effect: Effect, send: Stage) -> ToolResult:
+        row = self.new_row(effect)
+        if effect.may_write or effect.consent:
             try:
-                await self.enter(row, call)
+                await self.enter(row, effect)
             except DatabaseDown as error:
-                return call.refused(DatabaseDown(f"The call can't be recorded. {error}"))
+                return effect.refused(DatabaseDown(f"The call can't be recorded. {error}"))
             except RunwrightError as error:
-                return call.refused(error)
+                return effect.refused(error)
         else:  # It can do no harm, so it doesn't wait for the database.
             self.store_later(row)
         outcome, started = "unknown", time.perf_counter()
         try:
-            result = await send()
+            result = await send(effect)
             outcome, row = result["outcome"], row | _codes(result)
             return result
         finally:
@@ -92,28 +111,39 @@ class Journal:
         rows = await self.db.read(lambda connection: connection.execute(query).all())
         return [CallRecord(**row._asdict()) for row in rows]
 
+    async def of_runs(
+        self, run_ids: Sequence[str], *, shorten: Callable[[Any], Any], fence: Fence | None = None
+    ) -> "RunJournal":
+        """The journal of the last of `run_ids`, which continues the others.
+
+        `shorten` makes arguments and errors small enough to keep. `fence` runs in the transaction
+        of each entry, and raises to keep the effect from going out.
+        """
+        entries = await self.db.retrying(self.db.read)(read_entries, self.user, run_ids)
+        return RunJournal(self, run_ids[-1], entries, fence, shorten)
+
     async def aclose(self) -> None:
         """Gives up what is still waiting for a database that is down."""
         if self._writer:
             await asyncio.wait([self._writer], timeout=CLOSE_SECONDS)
             self._writer.cancel()
 
-    def new_row(self, call: CallRequest) -> JsonObject:
-        consent = call.consent or NO_CONSENT
+    def new_row(self, effect: Effect) -> JsonObject:
+        consent = effect.consent or NO_CONSENT
         return dict.fromkeys(tool_calls.c.keys()) | {
             "id": uuid.uuid4().hex,
             "owner": self.user,
-            "server": call.server[:MAX_NAME_LENGTH],
-            "tool": call.tool[:MAX_NAME_LENGTH],
-            "read_only": call.read_only,
+            "server": effect.server[:MAX_NAME_LENGTH],
+            "tool": effect.tool[:MAX_NAME_LENGTH],
+            "read_only": effect.read_only,
             "started_at": now(),
-            "outcome": "refused" if call.is_held_back else "unknown",
+            "outcome": "refused" if effect.refusal else "unknown",
             "approval_id": consent.approval_id,
             "approved_by": consent.approved_by,
             "approved_via": consent.via,
         }
 
-    async def enter(self, row: JsonObject, call: CallRequest, fence: Fence | None = None) -> None:
+    async def enter(self, row: JsonObject, effect: Effect, fence: Fence | None = None) -> None:
         """Stores a call's entry, and uses up its approval in the same transaction.
 
         A write waits until that is on disk, and with it the run and the tick that led to it.
@@ -122,12 +152,12 @@ class Journal:
         def enter(connection: Connection) -> None:
             if fence:
                 fence(connection)
-            if call.consent and call.consent.approval_id:
-                from runwright.tools.approvals.storage import use
+            if effect.consent and effect.consent.approval_id:
+                from runwright.gate.approvals.storage import use
 
-                use(connection, call.consent, row["id"])
+                use(connection, effect.consent, row["id"])
             self._put(connection, [row])
-            if call.may_write:
+            if effect.may_write:
                 sync_on_commit(connection)
 
         await self.db.retrying(self.db.write)(enter)
@@ -161,8 +191,8 @@ class Journal:
             for row in rows
         ]
         connection.execute(replacing_insert(connection.dialect.name, tool_calls), encoded)
-        if time.monotonic() > self._prune_at:
-            self._prune_at = time.monotonic() + PRUNE_SECONDS
+        if now() >= self._prune_at:
+            self._prune_at = now() + PRUNE_EVERY
             old = tool_calls.c.started_at < now() - self._keep
             mine = tool_calls.c.owner == self.user
             connection.execute(delete(tool_calls).where(mine, old, tool_calls.c.run_id.is_(None)))
@@ -233,40 +263,40 @@ class RunJournal:
     def run_id(self) -> str:
         return self._run_id
 
-    def would_repeat(self, step: str, call: CallRequest) -> bool:
+    def would_repeat(self, step: str, effect: Effect) -> bool:
         """Whether `record` would answer it from an earlier call, and send nothing."""
-        return call.may_write and self._earlier(step, call) is not None
+        return effect.may_write and self._earlier(step, effect) is not None
 
     async def record(
-        self, step: str, call: CallRequest, send: Send, *, keep_reads: bool = False
+        self, step: str, effect: Effect, send: Stage, *, keep_reads: bool = False
     ) -> ToolResult:
         """Raises if the entry can't be stored or the fence objects. Nothing is sent then.
 
         A write's result is kept. With `keep_reads` any is, for a replay.
         """
-        entry, row = self._new_entry(step, call), self._journal.new_row(call)
-        if call.may_write and (earlier := self._earlier(step, call)):
+        entry, row = self._new_entry(step, effect), self._journal.new_row(effect)
+        if effect.may_write and (earlier := self._earlier(step, effect)):
             entry.repeats, entry.outcome = earlier.original, earlier.outcome
         self.entries.append(entry)
         self._in_flight.add(entry.number)
         try:
             try:
                 # What is held back has its result at once, and a replay must find that.
-                known = {"result": await send()} if call.is_held_back else {}
-                await self._journal.enter(row | _columns(entry) | known, call, self._fence)
+                known = {"result": await send(effect)} if effect.refusal and effect.target else {}
+                await self._journal.enter(row | _columns(entry) | known, effect, self._fence)
             except Exception:
                 self.entries.remove(entry)
                 raise
             started = time.perf_counter()
             try:
-                result = await (self._repeat(entry) if entry.repeats else send())
+                result = await (self._repeat(entry) if entry.repeats else send(effect))
             except BaseException:
                 self._journal.store_later(row | _columns(entry) | _ending(entry.outcome, started))
                 raise
             entry.outcome = result["outcome"]
             entry.error = result["error"] and self._shorten(result["error"])
             row |= _columns(entry) | _ending(entry.outcome, started)
-            is_kept = (call.may_write or keep_reads) and not entry.repeats
+            is_kept = (effect.may_write or keep_reads) and not entry.repeats
             row |= {"result": result if is_kept else None} | _codes(result)
             await self._journal.store_outcomes([row])
             return result
@@ -278,8 +308,8 @@ class RunJournal:
         sent = next(each for each in self.entries if each.number == entry.original)
         db = self._journal.db
         stored: ToolResult | None = await db.retrying(db.read)(_read_result, sent)
-        call = CallRequest(entry.provider, entry.tool, {})
-        return stored or call.unanswered("the call went out, and no answer was recorded.")
+        cause = "the call went out, and no answer was recorded."
+        return stored or result_for(entry.provider, entry.tool, {}, no_answer(cause), "no_answer")
 
     async def replayed_result(self, entry: JournalEntry) -> ToolResult | None:
         """What the code was told of a call. None for a read whose result wasn't kept."""
@@ -303,7 +333,7 @@ class RunJournal:
         left = self._reusable if reused or not done else []
         self._reusable = [] if ok else done + [each for each in left if each.original not in reused]
 
-    def _earlier(self, step: str, call: CallRequest) -> JournalEntry | None:
+    def _earlier(self, step: str, effect: Effect) -> JournalEntry | None:
         used = {each.repeats for each in self.entries_of(step)}
         unused = [each for each in self._reusable if each.original not in used]
         # A call in flight is not in doubt yet: code may mean to make two alike at once.
@@ -315,25 +345,25 @@ class RunJournal:
         ]
         if not (unused or in_doubt):
             return None
-        alike = (fingerprint(call), fingerprint(call, former=True))
-        return next((each for each in unused + in_doubt if each.fingerprint in alike), None)
+        wanted = effect.fingerprint
+        return next((each for each in unused + in_doubt if each.fingerprint == wanted), None)
 
     async def _repeat(self, entry: JournalEntry) -> ToolResult:
         result = await self.result_of(entry)
         result["logs"] = [f"Not sent again: this is the outcome of call {entry.repeats}."]
         return result
 
-    def _new_entry(self, step: str, call: CallRequest) -> JournalEntry:
-        edited = call.consent.edited if call.consent else None
+    def _new_entry(self, step: str, effect: Effect) -> JournalEntry:
+        edited = effect.consent.edited if effect.consent else None
         return JournalEntry(
             number=next(self._numbers),
             step=step,
-            provider=call.server[:MAX_NAME_LENGTH],
-            tool=call.tool[:MAX_NAME_LENGTH],
-            arguments=self._shorten(call.arguments if edited is None else edited),
-            fingerprint=fingerprint(call) if call.is_permitted else "",
-            read_only=call.read_only,
-            outcome="unknown" if call.goes_out else "refused",
+            provider=effect.server[:MAX_NAME_LENGTH],
+            tool=effect.tool[:MAX_NAME_LENGTH],
+            arguments=self._shorten(effect.arguments if edited is None else edited),
+            fingerprint=effect.fingerprint if effect.target else "",
+            read_only=effect.read_only,
+            outcome="refused" if effect.refusal else "unknown",
             run_id=self._run_id,
         )
 
@@ -396,25 +426,3 @@ def _codes(result: ToolResult) -> JsonObject:
 
 def _ending(outcome: str, started: float) -> JsonObject:
     return {"outcome": outcome, "duration_ms": round((time.perf_counter() - started) * 1000, 3)}
-
-
-def fingerprint(call: CallRequest, *, former: bool = False) -> str:
-    """Stored journals hold these, so a recipe must never change. `former` gives the earlier one."""
-    arguments = call.arguments if former or call.identity is None else call.identity
-    given = {name: value for name, value in arguments.items() if value is not None}
-    tool, given = _as_sent(call.server, call.tool, given, former)
-    text = json.dumps([python_name(call.server), python_name(tool), given], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-def _as_sent(server: str, tool: str, arguments: JsonObject, former: bool) -> tuple[str, JsonObject]:
-    """One mail has many spellings: by wrapper or slug, with defaults written out or left out."""
-    for wrapper in wrappers_of(server):
-        # The arguments may be for an MCP server that has a provider's name.
-        with contextlib.suppress(TypeError, AttributeError, ValueError):
-            if tool == wrapper.build.__name__:
-                tool, arguments = (wrapper.former_request if former else wrapper.request)(arguments)
-            elif tool != wrapper.slug:
-                continue
-            return tool, {name: value for name, value in arguments.items() if value}
-    return tool, arguments

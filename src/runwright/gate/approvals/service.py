@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import ValidationError
 from sqlalchemy import Row
 
+from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, describe_problems
+from runwright.gate.approvals import storage
+from runwright.gate.approvals.records import Answered, Approval, Decision, Rule
 from runwright.store.database import Database
 from runwright.store.presence import Presence
-from runwright.store.schema import now
-from runwright.tools.approvals import storage
-from runwright.tools.approvals.records import Answered, Approval, Decision, Rule
 
 MAX_AT_ONCE = 10_000
 Scopes = str | Sequence[str] | None

@@ -24,18 +24,18 @@ from sqlalchemy import (
     update,
 )
 
+from runwright.clock import now
 from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
+from runwright.gate.approvals.records import Answered, Approval, Decision, Question, Rule, within
+from runwright.gate.effect import Consent
+from runwright.json_values import JsonObject, canonical
 from runwright.settings import Settings
 from runwright.store.durability import sync_on_commit
 from runwright.store.notifications import notify
-from runwright.store.schema import now
 from runwright.store.tables.approvals import approval_rules, approvals
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import saved_runs
 from runwright.store.tables.tools import tool_calls
-from runwright.tools.approvals.records import Answered, Approval, Decision, Question, Rule, within
-from runwright.tools.calls import Consent, canonical
-from runwright.tools.source import JsonObject
 from runwright.work import innermost
 
 _A, _R = approvals.c, approval_rules.c

@@ -5,8 +5,8 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
+from runwright.gate.approvals.records import Approval, Rule
 from runwright.settings import Settings
-from runwright.tools.approvals.records import Approval, Rule
 
 # Python calls these printable, but they draw nothing: joiners, fillers and variation selectors.
 _BLANK = re.compile(

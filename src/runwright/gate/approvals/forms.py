@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from runwright.errors import InvalidInput
-from runwright.tools.approvals.records import Approval
-from runwright.tools.source import JsonObject
+from runwright.gate.approvals.records import Approval
+from runwright.json_values import JsonObject
 
 TRUTHS = {"true": True, "yes": True, "y": True, "false": False, "no": False, "n": False}
 

@@ -1,4 +1,4 @@
-"""A run is served only by a process with its profile, and says so while there is none."""
+"""A run is served by a process that meets its needs, and says so while there is none."""
 
 import json
 import shlex
@@ -9,6 +9,8 @@ import pytest
 
 from runwright.runs.request import RunRequest
 from runwright.testing import Answer, ModelServer
+from tests.approvals.support import Shop
+from tests.planner.support import code
 from tests.runs.test_recovery import called
 from tests.support.server import RUNWRIGHT, environment, eventually, run_cli, serve
 from tests.tools.support import puppet, write_config
@@ -65,21 +67,45 @@ async def test_a_run_waits_for_its_own_provider_and_names_the_command(home, serv
         assert [request.text for request in other.requests] == ["its own"]
 
 
-@pytest.mark.parametrize("more", ["mount", "fake_client_factory", "allow_network"])
-async def test_a_task_is_not_adopted_by_a_process_with_other_rights(
-    make_app, server, tmp_path, more
+LOOK_AROUND = """
+import os
+from sandbox_py import call_tool
+return [os.path.exists(FOLDER), os.environ.get("TOKEN"), (await call_tool("shop", "look"))["error"]]
+"""
+
+
+async def test_a_task_has_only_the_rights_that_its_maker_and_its_process_both_have(
+    make_app, home, server, tmp_path, monkeypatch
 ):
     (folder := tmp_path / "data").mkdir()
-    rights = {"mount": [str(folder)], "fake_client_factory": "tests.release.killed_home:clients"}
+    Shop(home)
+    monkeypatch.setenv("TOKEN", "t")
+    more, fewer = {"mount": [str(folder)], "pass_env": "TOKEN"}, {"deny_tools": "shop.look"}
+    server.script = lambda _request: Answer.call("finish", summary="Done.")
+
+    async def look(maker, process):
+        server.queue(code(LOOK_AROUND.replace("FOLDER", repr(str(folder))), label="seen"))
+        usual = server.settings | {"tool_search": "keyword"}
+        front = make_app(**usual, **maker, serve_runs=False)
+        run_id = (await front.planner.submit("ada", "Go")).run_id
+        assert await make_app(**usual, **process).runs.wait("ada", run_id) == "completed"
+        return (await front.planner.result("ada", run_id)).raw_outputs["sandbox.seen"]
+
+    assert await look(more, more) == [True, "t", None]
+    nothing = [False, None, "shop.look is refused by --deny-tools."]
+    assert await look(fewer, more) == await look(more, fewer) == nothing
+
+
+async def test_a_task_waits_for_a_process_with_its_tool_config(make_app, server):
     server.script = lambda _request: Answer.call("finish", summary="Done.")
     front = make_app(**server.settings, serve_runs=False)
     run_id = (await front.planner.submit("ada", "Go")).run_id
 
-    stronger = make_app(**server.settings, **{more: rights.get(more, True)})
-    await stronger.runs.start()
-    own = (await stronger.planner.submit("ada", "Go")).run_id
-    assert await stronger.runs.wait("ada", own) == "completed"
-    waiting = await stronger.runs.status("ada", run_id)
+    other = make_app(**server.settings, fake_client_factory="tests.release.killed_home:clients")
+    await other.runs.start()
+    own = (await other.planner.submit("ada", "Go")).run_id
+    assert await other.runs.wait("ada", own) == "completed"
+    waiting = await other.runs.status("ada", run_id)
     assert waiting.status == "queued" and "runwright worker" in waiting.waiting_for
     assert await make_app(**server.settings).runs.wait("ada", run_id) == "completed"
 
@@ -108,7 +134,7 @@ async def test_a_process_without_a_key_says_so_and_leaves_the_run(make_app):
     assert (await front.runs.status("ada", run_id)).status == "queued"
 
 
-async def test_a_run_behind_others_of_a_served_profile_needs_no_new_process(make_app, server):
+async def test_a_run_behind_others_on_a_served_queue_needs_no_new_process(make_app, server):
     server.queue(Answer.hang())
     worker = make_app(**server.settings, max_parallel_runs=1)
     await worker.runs.start()

@@ -4,22 +4,23 @@ import asyncio
 import contextlib
 import contextvars
 import logging
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import timedelta
 
+from runwright.clock import now, pause_until
 from runwright.errors import DatabaseDown, Unavailable
+from runwright.gate.approvals import display, storage
+from runwright.gate.approvals.records import Approval, Question
+from runwright.gate.effect import Consent
+from runwright.gate.journal import PRUNE_EVERY
+from runwright.json_values import JsonObject
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
-from runwright.tools.approvals import display, storage
-from runwright.tools.approvals.records import Approval, Question
-from runwright.tools.calls import Consent
-from runwright.tools.source import JsonObject
 from runwright.webhook import Webhook
 from runwright.work import Work, current_scopes
 
-Attendant = Callable[[Approval], Awaitable[None]]
+ApprovalCallback = Callable[[Approval], Awaitable[None]]
 """Is run for each call that waits in this process, and cancelled once that has an answer.
 
 It outlasts a run that is put aside, since a person may be in the middle of answering.
@@ -27,13 +28,12 @@ It outlasts a run that is put aside, since a person may be in the middle of answ
 
 WEBHOOK_BATCH_SECONDS = 0.5
 WEBHOOK_MOST_LISTED = 20
-PRUNE_SECONDS = 3600
 WITHDRAWN = "The code ended before anyone answered, so the call was withdrawn."
 
 logger = logging.getLogger(__name__)
 
 
-class Asker:
+class ApprovalRequests:
     """Puts one user's questions to that user, for this process."""
 
     def __init__(
@@ -43,20 +43,20 @@ class Asker:
         db: Database,
         presence: Presence,
         webhook: Webhook,
-        attendant: Attendant | None,
+        on_approval: ApprovalCallback | None,
     ) -> None:
         self._user = user
         self._settings = settings
         self._db = db
         self._presence = presence
         self._webhook = webhook
-        self._attendant = attendant
+        self._on_approval = on_approval
         self._answers: dict[str, asyncio.Future[Approval]] = {}
         self._attending: dict[str, asyncio.Task[None]] = {}
         self._watcher: asyncio.Task[None] | None = None
         self._may_be_settled = asyncio.Event()
         self._unannounced: dict[str, Question] = {}
-        self._prune_at = 0.0
+        self._prune_at = now()
 
     @contextlib.asynccontextmanager
     async def consent(
@@ -121,8 +121,8 @@ class Asker:
     async def _ask(self, approval_id: str, question: Question) -> Consent | None:
         process = None if question.step else await self._presence.announce()
         write = self._db.retrying(self._db.write)
-        if time.monotonic() > self._prune_at:
-            self._prune_at = time.monotonic() + PRUNE_SECONDS
+        if now() >= self._prune_at:
+            self._prune_at = now() + PRUNE_EVERY
             await write(storage.prune, self._user, timedelta(self._settings.tool_record_days))
         given = await write(storage.ask, self._settings, self._user, approval_id, question, process)
         if given is None:
@@ -145,7 +145,7 @@ class Asker:
             stack.callback(self._answers.pop, approval_id)
             if not question.step:
                 stack.enter_context(work.pinned())
-            if self._attendant and approval_id not in self._attending:
+            if self._on_approval and approval_id not in self._attending:
                 task = asyncio.create_task(self._attend(approval_id), context=contextvars.Context())
                 self._attending[approval_id] = task
                 task.add_done_callback(lambda _: self._attending.pop(approval_id))
@@ -165,8 +165,8 @@ class Asker:
     async def _attend(self, approval_id: str) -> None:
         try:
             (approval,) = await self._db.read(storage.named, self._user, [approval_id])
-            if self._attendant and approval.state == "pending":
-                await self._attendant(approval)
+            if self._on_approval and approval.state == "pending":
+                await self._on_approval(approval)
         except Exception:
             logger.exception("The callback for %s failed, so it goes on waiting", approval_id)
 
@@ -177,7 +177,7 @@ class Asker:
             self._watcher = asyncio.create_task(self._follow(), context=contextvars.Context())
 
     async def _follow(self) -> None:
-        every = min(5, self._settings.approval_ttl / 4)
+        every = pause_until(None, min(5, self._settings.approval_ttl / 4))
         changes = self._db.changes(storage.topic(self._user), every=every)
         changed = asyncio.ensure_future(anext(changes))
         joined = None

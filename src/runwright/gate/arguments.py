@@ -10,7 +10,7 @@ from jsonschema.exceptions import best_match
 from referencing import Registry
 
 from runwright.errors import InvalidInput
-from runwright.tools.source import JsonObject
+from runwright.json_values import JsonObject
 
 # Left to the server: these can take a very long time here, and regex dialects differ. Without
 # `pattern`, the last two could refuse what is right. So could `multipleOf`, as with 0.07 and 0.01.

@@ -1,0 +1,108 @@
+"""What a source answers to an effect, and the result that the caller gets."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from runwright.errors import RunwrightError, Unavailable
+from runwright.json_values import JsonObject
+
+Outcome = Literal["ok", "failed", "refused", "unknown"]
+"""`refused`: it never went out. `unknown`: it went out, no answer came, and it may have run."""
+
+ErrorCode = Literal[
+    "not_found",
+    "invalid_input",
+    "sign_in_required",
+    "unavailable",
+    "tool_error",
+    "no_answer",
+    "denied",
+]
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A tool's answer. It failed if there is an `error`."""
+
+    data: Any = None
+    error: str | None = None
+    content: list[JsonObject] = field(default_factory=list)
+    """Images, audio and resources, as MCP content blocks."""
+    parts: list[Any] = field(default_factory=list)
+    """If `data` joins several blocks of text: each one, parsed if it is JSON."""
+    status: int | None = None
+    """Of an HTTP request."""
+    logs: list[str] = field(default_factory=list)
+    """What a saved tool printed."""
+
+
+class OutcomeUnknown(RunwrightError):
+    """A call went out, and no answer came."""
+
+
+class SignInRequired(Unavailable):
+    """The message names the command that signs the user in."""
+
+
+class Denied(RunwrightError):
+    """The person has refused the effect, or nobody approved it in time."""
+
+
+class ToolResult(TypedDict):
+    """A dict, since guest code gets the very same."""
+
+    successful: bool
+    data: Any
+    error: str | None
+    error_code: ErrorCode | None
+    outcome: Outcome
+    content: list[JsonObject]
+    """Images, audio and resources, as MCP content blocks."""
+    provider: str
+    """The server's name."""
+    tool: str
+    payload_keys: list[str]
+    logs: list[str]
+    parts: NotRequired[list[Any]]
+    """Only if `data` joins several blocks of text: each one, parsed if it is JSON."""
+    edited_arguments: NotRequired[JsonObject]
+    """Only if the person who approved the call changed them: what was sent."""
+    status: NotRequired[int]
+    """Only for an HTTP request."""
+
+
+OUTCOMES: dict[ErrorCode | None, Outcome] = {
+    None: "ok",
+    "tool_error": "failed",
+    "no_answer": "unknown",
+}
+"""Every other code is a refusal."""
+
+
+def result_for(
+    server: str, tool: str, arguments: object, reply: Reply, code: ErrorCode | None
+) -> ToolResult:
+    result = ToolResult(
+        successful=code is None,
+        data=reply.data,
+        error=reply.error,
+        error_code=code,
+        outcome=OUTCOMES.get(code, "refused"),
+        content=reply.content,
+        provider=server,
+        tool=tool,
+        payload_keys=sorted(map(str, arguments)) if isinstance(arguments, dict) else [],
+        logs=list(reply.logs),
+    )
+    if reply.parts:
+        result["parts"] = reply.parts
+    if reply.status is not None:
+        result["status"] = reply.status
+    return result
+
+
+def no_answer(cause: str) -> Reply:
+    advice = "The call may have taken effect, so it was not sent again."
+    return Reply(error=f"Outcome unknown: {cause} {advice}")

@@ -1,0 +1,232 @@
+"""The gate and its stages. Each stage has one method, and wraps the next:
+
+Recall (only in a replay) > Policy > Approval > Journal > send
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from runwright.errors import LimitExceeded, NotFound, RunwrightError
+from runwright.gate import policy
+from runwright.gate.effect import Confirmation, Consent, Effect, Stage, Target
+from runwright.gate.journal import Journal, RunJournal
+from runwright.gate.replay import Replay
+from runwright.gate.results import Denied, OutcomeUnknown, ToolResult
+from runwright.json_values import canonical
+from runwright.rights import Rights
+from runwright.work import Work, current_rights, current_scopes
+
+if TYPE_CHECKING:
+    from runwright.gate.approvals.requests import ApprovalRequests
+
+EDITED = "The user edited the arguments before the call went out: see edited_arguments."
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunStep:
+    """Where in a run's journal an effect belongs."""
+
+    journal: RunJournal
+    name: str
+    replay: Replay | None = None
+
+
+class Gate:
+    """One user's gate. Calling it takes an effect that belongs to no run through every stage."""
+
+    def __init__(
+        self, rights: Rights, journal: Journal, approvals: Callable[[], ApprovalRequests]
+    ) -> None:
+        self.journal = journal
+        self.policy = Policy(rights, approvals)
+        self._approvals = approvals
+        approval = ApprovalStage(self.policy, approvals, None, JournalStage(journal, None, send))
+        self._stages = PolicyStage(self.policy, approval)
+
+    async def __call__(self, effect: Effect) -> ToolResult:
+        return await self._stages(effect)
+
+    def for_step(self, step: RunStep, wrap: Callable[[Stage], Stage] = lambda same: same) -> Stage:
+        """The gate for a run's step. `wrap` adds a stage that sees what policy has decided."""
+        journal = JournalStage(self.journal, step, send)
+        approval = ApprovalStage(self.policy, self._approvals, step, journal)
+        stages = RecallStage(step, PolicyStage(self.policy, wrap(approval)))
+        # A replay runs a saved tool's code again, and the journal answers the calls in that.
+        return lambda effect: self(effect) if effect.kind == "saved_tool" else stages(effect)
+
+    @contextlib.asynccontextmanager
+    async def replaying(
+        self, journal: RunJournal, name: str, stall_seconds: float
+    ) -> AsyncIterator[RunStep]:
+        """A step whose code may be run again. Its approvals outlive this process.
+
+        Raises `Diverged` at the end, unless the code has made all the writes that it made before.
+        """
+        asked = await self._approvals().open_in_step(journal.run_id, name)
+        replay = Replay(journal.entries_of(name), asked, stall_seconds)
+        yield RunStep(journal, name, replay)
+        await self._approvals().withdraw_step(journal.run_id, name)
+        replay.check()
+
+
+@dataclass(frozen=True)
+class RecallStage:
+    """Gives a replay the result of an effect that an earlier attempt has made."""
+
+    step: RunStep
+    next: Stage
+
+    async def __call__(self, effect: Effect) -> ToolResult:
+        if (replay := self.step.replay) is None:
+            return await self.next(effect)
+        made = replay.take_entry(effect)
+        if made and (result := await self.step.journal.replayed_result(made)):
+            return result
+        return await self.next(replace(effect, earlier_approval=replay.take_approval(effect)))
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Holds an effect against the rights of the work that makes it."""
+
+    process_rights: Rights
+    approvals: Callable[[], ApprovalRequests]
+
+    async def decide(self, effect: Effect) -> Effect:
+        """The effect with its target and the need for approval, or else with its refusal."""
+        rights = current_rights(self.process_rights)
+        try:
+            _check_uses(rights, effect)
+            target = await effect.resolve(effect, rights)
+        except RunwrightError as error:
+            return replace(effect, target=None, refusal=error)
+        if target.may_only_read and await self.approvals().only_reads(target.server, target.tool):
+            target = replace(target, read_only=True, may_only_read=False)
+        confirmation = policy.confirmation(rights, effect.kind, target)
+        return replace(effect, target=target, confirmation=confirmation)
+
+
+@dataclass(frozen=True)
+class PolicyStage:
+    policy: Policy
+    next: Stage
+
+    async def __call__(self, effect: Effect) -> ToolResult:
+        return await self.next(await self.policy.decide(effect))
+
+
+@dataclass(frozen=True)
+class ApprovalStage:
+    """Holds an effect back until a person has answered, if it needs approval."""
+
+    policy: Policy
+    approvals: Callable[[], ApprovalRequests]
+    step: RunStep | None
+    next: Stage
+
+    async def __call__(self, effect: Effect) -> ToolResult:
+        from_earlier, step = effect.earlier_approval, self.step
+        if step and step.replay and (from_earlier or effect.confirmation or effect.may_write):
+            await step.replay.catch_up(is_known=from_earlier is not None)
+        if effect.consent:  # The person has typed it out.
+            return await self.next(effect if effect.confirmation else replace(effect, consent=None))
+        is_repeat = step is not None and step.journal.would_repeat(step.name, effect)
+        if effect.target and (from_earlier or effect.confirmation) and not is_repeat:
+            return await self._ask(effect, effect.target)
+        if from_earlier:  # Nobody is asked again, so the journal's entry closes that approval.
+            effect = replace(effect, consent=Consent(from_earlier.id))
+        return await self.next(effect)
+
+    async def _ask(self, effect: Effect, shown: Target) -> ToolResult:
+        from runwright.gate.approvals.records import Question
+
+        earlier = effect.earlier_approval
+        if earlier and shown.input_schema is not None:  # The person saw one of its spellings.
+            shown = replace(shown, server=earlier.server, tool=earlier.tool)
+            shown = replace(shown, arguments=earlier.arguments)
+        is_always_confirmed = effect.confirmation == Confirmation.ALWAYS
+        question = Question(
+            "call",
+            *(shown.server, shown.tool, shown.arguments, shown.input_schema),
+            tuple(current_scopes()),
+            is_always_confirmed=is_always_confirmed,
+            may_only_read=shown.may_only_read and not is_always_confirmed,
+        )
+        if self.step and self.step.replay:
+            question = replace(question, step=self.step.name, fingerprint=effect.fingerprint)
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                asking = self.approvals().consent(question, earlier)
+                consent = await stack.enter_async_context(asking)
+            except RunwrightError as error:
+                if question.step and not isinstance(error, LimitExceeded):
+                    raise  # It is not the effect's last word, so a replay must not be given it.
+                return await self.next(replace(effect, refusal=error))
+            effect = replace(effect, consent=consent)
+            if consent.denial:
+                return await self.next(replace(effect, refusal=Denied(consent.denial)))
+            if consent.edited is not None:
+                shown = replace(shown, arguments=consent.edited)
+            return await self.next(await self._checked_again(effect, shown))
+
+    async def _checked_again(self, effect: Effect, approved: Target) -> Effect:
+        """Much may have changed during the wait, so policy judges what the person has approved."""
+        names = replace(effect, server=approved.server, tool=approved.tool)
+        final = await self.policy.decide(replace(names, arguments=approved.arguments))
+        if final.target is None:
+            return replace(effect, refusal=final.refusal)
+        if canonical(final.target.arguments) != canonical(approved.arguments):
+            changed = RunwrightError("The call has changed since it was approved.")
+            return replace(effect, refusal=changed)
+        return replace(effect, target=final.target)
+
+
+@dataclass(frozen=True)
+class JournalStage:
+    """Enters every effect, and a write before it goes out."""
+
+    journal: Journal
+    step: RunStep | None
+    next: Stage
+
+    async def __call__(self, effect: Effect) -> ToolResult:
+        if (step := self.step) is None:
+            return await self.journal.record(effect, self.next)
+        with Work().pinned():
+            keep_reads = step.replay is not None
+            return await step.journal.record(step.name, effect, self.next, keep_reads=keep_reads)
+
+
+async def send(effect: Effect) -> ToolResult:
+    """The last stage. Only a source that knows that nothing was done can make it a refusal."""
+    if effect.refusal or effect.target is None:
+        return effect.refused(effect.refusal or RunwrightError("Policy has not permitted it."))
+    try:
+        result = effect.answered(await effect.target.send())
+    except OutcomeUnknown as error:
+        result = effect.unanswered(str(error))
+    except RunwrightError as error:
+        result = effect.refused(error)
+    except Exception as error:
+        logger.exception("A tool call failed")
+        result = effect.unanswered(f"runwright failed with {type(error).__name__}. See its log.")
+    if effect.consent and effect.consent.edited is not None:
+        result["edited_arguments"] = effect.consent.edited
+        result["logs"].append(EDITED)
+    return result
+
+
+def _check_uses(rights: Rights, effect: Effect) -> None:
+    for name, uses in rights.uses if effect.kind in ("tool", "saved_tool") else ():
+        if not policy.is_in_uses(uses, effect.server, effect.tool):
+            raise NotFound(
+                f"The saved tool {name} may not call {effect.server[:100]}.{effect.tool[:200]}. "
+                f"Its uses are: {', '.join(uses)[:500] or 'none'}. Save it again with more."
+            )

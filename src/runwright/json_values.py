@@ -1,0 +1,22 @@
+"""JSON objects, as tools take and give them."""
+
+import json
+from typing import Any
+
+from runwright.errors import InvalidInput
+
+JsonObject = dict[str, Any]
+
+
+def check_json(arguments: JsonObject) -> None:
+    if not isinstance(arguments, dict) or not all(isinstance(name, str) for name in arguments):
+        raise InvalidInput('A tool\'s arguments must be an object, such as {"path": "a.txt"}.')
+    try:
+        json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InvalidInput(f"A tool's arguments must be JSON: {error}.") from None
+
+
+def canonical(arguments: JsonObject) -> str:
+    """The text by which to compare arguments, since to Python `1 == True`."""
+    return json.dumps(arguments, sort_keys=True)

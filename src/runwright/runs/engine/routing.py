@@ -1,0 +1,125 @@
+"""Decides which process does a run.
+
+Processes that offer the same share a queue. A run goes to the live process that meets its needs and
+withholds the fewest of its rights. If its queue has no process left, another one adopts it.
+"""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from sqlalchemy import Connection, delete, select
+
+from runwright.rights import PROVIDER, Rights
+from runwright.runs.records import Run
+from runwright.settings import Settings
+from runwright.settings.hosts import SecretGrant
+from runwright.store.database import Database, upsert
+from runwright.store.presence import Presence
+from runwright.store.tables.processes import processes
+from runwright.store.tables.runs import workers
+
+Role = Literal["service", "server", "program"]
+"""A service is `worker` or `serve --http`. A server ends with its editor or terminal. A program
+takes only the runs that it started or waits for."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a process can give to work: its rights, but for those whose key or variable it lacks."""
+
+    rights: Rights
+    role: Role
+
+    @functools.cached_property
+    def queue(self) -> str:
+        text = json.dumps([self.rights.to_json(), self.role], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def withheld(self, rights: Rights, needs: Sequence[str]) -> list[str]:
+        """The settings by which work would have less here than it was given."""
+        lost = rights.usable().exceeds(self.rights)
+        return [name for name in lost if name in needs or name not in PROVIDER]
+
+
+def best_offer(offers: Iterable[Offer], rights: Rights, needs: Sequence[str]) -> Offer | None:
+    """Of equals, the first. None if no offer meets the needs."""
+    able = [each for each in offers if not rights.unmet_by(each.rights, needs)]
+    return min(able, key=lambda each: len(each.withheld(rights, needs)), default=None)
+
+
+class Router:
+    def __init__(self, settings: Settings, db: Database, presence: Presence, has_key: bool) -> None:
+        self.rights = rights = Rights.of(settings)
+        offered = replace(
+            rights,
+            secret=tuple(each for each in rights.secret if _is_set(SecretGrant.parse(each).name)),
+            pass_env=tuple(filter(_is_set, rights.pass_env)),
+            openrouter_base_url=rights.openrouter_base_url if has_key else None,
+        )
+        self.own = Offer(offered, "program")
+        self._takes_runs = settings.serve_runs
+        self._user = settings.user
+        self._db = db
+        self._presence = presence
+        self._is_registered = False
+
+    async def register(self, role: Role | None = None) -> None:
+        """Lets other processes see what this one offers."""
+        if role or not self._is_registered:
+            self.own, self._is_registered = replace(self.own, role=role or self.own.role), True
+            await self._db.retrying(self._db.write)(self._store, await self._presence.announce())
+
+    async def unregister(self) -> None:
+        if self._is_registered:
+            self._is_registered = False
+            ours = delete(workers).where(workers.c.id == self._presence.id)
+            await self._db.write(lambda connection: connection.execute(ours))
+
+    async def live(self) -> list[Offer]:
+        """The offers of the live processes, services first."""
+        rows = await self._db.read(lambda connection: connection.execute(select(workers)).all())
+        dead = await self._presence.dead_among({row.id for row in rows})
+        offers = {Offer(Rights.from_json(r.rights), r.role) for r in rows if r.id not in dead}
+        return sorted(offers, key=lambda each: (each.role != "service", each.queue))
+
+    async def serving(self) -> list[Offer]:
+        """Those of them that take any run from their queue."""
+        return [each for each in await self.live() if each.role != "program"]
+
+    async def candidates(self, rights: Rights | None = None) -> list[Offer]:
+        """For a run that this process starts: itself, and others unless it has all of `rights`."""
+        if not self._takes_runs:
+            return await self.serving()
+        await self.register()
+        has_all = rights and not rights.exceeds(self.own.rights)
+        return [self.own] if has_all else [self.own, *await self.serving()]
+
+    def should_adopt(self, live: Sequence[Offer], run: Run) -> bool:
+        """Whether this process should try a run that is on no queue of its own."""
+        if any(each.queue == run.queue and each.role != "program" for each in live):
+            return False
+        rivals = [each for each in live if each.role != "program" or each.queue == run.queue]
+        best = run.rights and best_offer([self.own, *rivals], run.rights, run.needs)
+        return best in (self.own, None)
+
+    def explain_no_process(self, rights: Rights, needs: Sequence[str]) -> str:
+        unmet = ", ".join(map(rights.describe, rights.unmet_by(self.rights, needs)))
+        return (
+            f"No running process can serve it{unmet and f', since it needs one with {unmet}'}. "
+            f"Start one with: {rights.worker_command(beside=self.rights)}"
+        )
+
+    def _store(self, connection: Connection, process_id: str) -> None:
+        connection.execute(delete(workers).where(workers.c.id.not_in(select(processes.c.id))))
+        offer = {"rights": self.own.rights.to_json(), "role": self.own.role}
+        put = upsert(connection, workers).values(id=process_id, owner=self._user, **offer)
+        connection.execute(put.on_conflict_do_update(index_elements=["id"], set_=offer))
+
+
+def _is_set(variable: str) -> bool:
+    return bool(os.environ.get(variable, "").strip())
