@@ -95,6 +95,7 @@ def forks():
     with contextlib.closing(Forks()) as forks, pytest.MonkeyPatch.context() as patch:
         if sys.platform == "linux" and not COLD:
             patch.setattr(subprocess, "_fork_exec", forks.fork_exec)
+            patch.setattr(subprocess, "_USE_POSIX_SPAWN", False)
         yield forks
 
 

@@ -51,24 +51,24 @@ def import_everything():
 def serve(client):
     """Returns only in a new process, with the arguments that Python is to run there."""
     while True:
-        message, streams, _, _ = socket.recv_fds(client, LONGEST_REQUEST, 3)
+        message, descriptors, _, _ = socket.recv_fds(client, LONGEST_REQUEST, 4)
         if not message:
             os._exit(0)
         if (middle := os.fork()) == 0:
             if os.fork():  # The client is a subreaper, so the orphan becomes its child.
                 os._exit(0)
-            with client:
+            client.close()
+            with open(descriptors[0], "wb", buffering=0) as reply:
                 try:
-                    arguments = take_on(streams, **pickle.loads(message))
+                    arguments = take_on(descriptors[1:], **pickle.loads(message))
                 except OSError as error:
-                    client.send(pickle.dumps(error))
+                    pickle.dump(error, reply)
                     os._exit(1)
-                client.send(pickle.dumps(os.getpid()))
+                pickle.dump(os.getpid(), reply)
             return arguments
-        for stream in streams:
-            os.close(stream)
         os.waitpid(middle, 0)
-        client.send(pickle.dumps(None))
+        for descriptor in descriptors:
+            os.close(descriptor)
 
 
 def take_on(streams, arguments, cwd, env, new_session, group):

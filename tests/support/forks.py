@@ -60,10 +60,11 @@ class Forks:
         with self._lock:
             if self.server is None:
                 self._start_server()
-            socket.send_fds(self._socket, [pickle.dumps(request)], streams)
-            # The child sends its pid. The server sends None once the child has become ours.
-            answers = [pickle.loads(self._socket.recv(4096)) for _ in range(2)]
-        answer = answers[0] or answers[1]
+        reading, writing = os.pipe()
+        with open(reading, "rb") as reply:
+            with open(writing, "wb"):
+                socket.send_fds(self._socket, [pickle.dumps(request)], [writing, *streams])
+            answer = pickle.loads(reply.read())  # The pipe closes once the child has become ours.
         if isinstance(answer, OSError):
             raise answer
         return answer
