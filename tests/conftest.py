@@ -48,13 +48,11 @@ def pytest_configure():
     if sys.platform == "linux":
         # Orphans then become our children, where the leak check sees them.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    gc.disable()  # Until the tests are collected. Imports make no garbage.
+    gc.set_threshold(20_000)
 
 
 def pytest_collection_finish():
-    gc.freeze()
-    gc.set_threshold(20_000)
-    gc.enable()
+    gc.freeze()  # Each full collection would walk through all that the tests have imported.
 
 
 def pytest_make_parametrize_id(val, argname):
