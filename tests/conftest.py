@@ -13,6 +13,7 @@ from sqlalchemy import make_url
 
 from runwright.app import App
 from runwright.settings import Settings, load_settings, variable_names
+from runwright.testing import Clock
 from tests.models.strict import strict_stand_ins  # noqa: F401
 from tests.support.forks import Forks, fork_exec
 from tests.support.templates import SQLITE_TEMPLATE, migrate, postgres_database
@@ -48,13 +49,11 @@ def pytest_configure():
     if sys.platform == "linux":
         # Orphans then become our children, where the leak check sees them.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    gc.disable()  # Until the tests are collected. Imports make no garbage.
+    gc.set_threshold(20_000)
 
 
 def pytest_collection_finish():
-    gc.freeze()
-    gc.set_threshold(20_000)
-    gc.enable()
+    gc.freeze()  # Each full collection would walk through all that the tests have imported.
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -95,6 +94,7 @@ def forks():
     with contextlib.closing(Forks()) as forks, pytest.MonkeyPatch.context() as patch:
         if sys.platform == "linux" and not COLD:
             patch.setattr(subprocess, "_fork_exec", forks.fork_exec)
+            patch.setattr(subprocess, "_USE_POSIX_SPAWN", False)
         yield forks
 
 
@@ -127,6 +127,13 @@ def confirm_off_where_unattended(request):
         if request.path.parent.name in UNATTENDED:
             patch.setenv("RUNWRIGHT_CONFIRM", "off")
         yield
+
+
+@pytest.fixture
+def clock():
+    """runwright's clock, here and in the processes that the test starts."""
+    with Clock() as settable:
+        yield settable
 
 
 @pytest.fixture

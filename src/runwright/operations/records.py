@@ -9,9 +9,9 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select, update
 
+from runwright.clock import now
 from runwright.operations.states import UNFINISHED, State
 from runwright.store.notifications import notify
-from runwright.store.schema import now
 from runwright.store.tables.operations import operations
 
 REPLY_KEEP_SECONDS = 24 * 3600

@@ -19,6 +19,7 @@ from weakref import WeakValueDictionary
 from sqlalchemy import Connection
 
 from runwright import errors
+from runwright.clock import now
 from runwright.concurrency import TaskSet
 from runwright.errors import DatabaseDown, LimitExceeded, NotFound, RunwrightError, Unavailable
 from runwright.operations import records
@@ -27,7 +28,6 @@ from runwright.operations.states import State
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
-from runwright.store.schema import now
 from runwright.store.tables.operations import operations as table
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from runwright.concurrency import TaskSet
 from runwright.errors import Unavailable
-from runwright.sandbox.broker import JsonObject
+from runwright.json_values import JsonObject
 from runwright.sandbox.jails.running import RunningJail
 from runwright.sandbox.jails.scratch import remove_trees
 from runwright.sandbox.protocol.process import Execution, GuestProcess, Outcome

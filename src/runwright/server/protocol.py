@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from mcp.server import Server
 
@@ -46,10 +46,10 @@ def build_server(
     return server
 
 
-async def serve_runs(app: App) -> None:
+async def serve_runs(app: App, role: Literal["service", "server"]) -> None:
     """Begin to serve the runs that are queued or orphaned. A server does this besides answering."""
     await asyncio.sleep(RUNS_DELAY_SECONDS)
     try:
-        await app.runs.start()
+        await app.runs.start(role)
     except Exception as error:
         logger.warning("Runs left by other processes are not served. %s", explain(error))

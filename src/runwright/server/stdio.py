@@ -34,7 +34,7 @@ async def serve_stdio(app: App, toolsets: Sequence[Toolset]) -> None:
     limit = app.settings.notebook_size_limit + app.settings.body_limit
     with contextlib.closing(StandardStreams(limit)) as streams:
         async with (
-            alongside(serve_runs(app)),
+            alongside(serve_runs(app, "server")),
             stdio_server(cast(Any, streams), cast(Any, streams)) as (incoming, outgoing),
         ):
             user = app.settings.user

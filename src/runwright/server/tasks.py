@@ -14,6 +14,7 @@ from typing import Any
 
 from pydantic import RootModel
 
+from runwright.clock import now
 from runwright.errors import InvalidInput, NotFound
 from runwright.operations import records
 from runwright.operations.records import Ending, Operation
@@ -21,7 +22,6 @@ from runwright.operations.service import ActiveOperation
 from runwright.operations.states import UNFINISHED
 from runwright.server.results import WireResult, refusal, refusal_message, tool_result
 from runwright.server.toolset import Call
-from runwright.store.schema import now
 from runwright.store.tables.operations import operations as table
 
 CALL = "call"

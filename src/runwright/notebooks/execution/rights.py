@@ -3,8 +3,8 @@
 from typing import Any
 
 from runwright.errors import InvalidInput
+from runwright.rights import Rights
 from runwright.settings import Settings
-from runwright.settings.profile import Profile
 
 StoredRights = dict[str, Any]
 """A process's rights as JSON. In a request, None stands for a person on the page, who takes the
@@ -15,22 +15,22 @@ class KernelRights:
     """The rights of the kernels in this process, compared with those of another process."""
 
     def __init__(self, settings: Settings) -> None:
-        self._ours = Profile.of(settings)
-        self.stored: StoredRights = self._ours.parts
+        self._ours = Rights.of(settings)
+        self.stored: StoredRights = self._ours.to_json()
 
     def differences(self, theirs: StoredRights) -> list[str]:
         """Describe their settings where they differ from ours, as flags."""
-        other = Profile(parts=theirs)
+        other = Rights.from_json(theirs)
         return [other.describe(name) for name in other.differs_from(self._ours)]
 
     def has_other_workdir(self, caller: StoredRights | None) -> bool:
-        return caller is not None and "workdir" in self._ours.exceeds(Profile(parts=caller))
+        return caller is not None and "workdir" in self._ours.exceeds(Rights.from_json(caller))
 
     def check(self, caller: StoredRights | None) -> str | None:
         """Refuse a caller whose code would gain rights here. Gives a notice if it has fewer."""
         if caller is None or caller == self.stored:
             return None
-        allowed = Profile(parts=caller)
+        allowed = Rights.from_json(caller)
         more = self._ours.exceeds(allowed)
         here = ", ".join(map(self._ours.describe, more or self._ours.differs_from(allowed)))
         cause = f"This notebook's kernel is in another runwright process, which has {here}."

@@ -18,6 +18,7 @@ from sqlalchemy import (
     update,
 )
 
+from runwright.clock import now
 from runwright.errors import NotFound
 from runwright.notebooks import storage
 from runwright.notebooks.execution.requests import RUN_ALL_CELL, KernelRequest
@@ -31,7 +32,6 @@ from runwright.operations.records import Operation
 from runwright.operations.states import State
 from runwright.settings import Settings
 from runwright.store.notifications import notify
-from runwright.store.schema import now
 from runwright.store.tables.notebooks import cells, notebooks, outputs
 from runwright.store.tables.operations import operations
 

@@ -7,8 +7,10 @@ import mcp_types as types
 from mcp import MCPError
 from mcp.server import CallNext, HandlerResult, Server
 
+from runwright.clock import now
 from runwright.concurrency import alongside
 from runwright.errors import InvalidInput
+from runwright.gate.approvals.display import summary
 from runwright.operations.records import Operation
 from runwright.server import tasks
 from runwright.server.approvals import dialogs
@@ -23,8 +25,6 @@ from runwright.server.handlers.context import (
 )
 from runwright.server.results import WireResult
 from runwright.server.toolset import Call
-from runwright.store.schema import now
-from runwright.tools.approvals.display import summary
 from runwright.unicode import without_surrogates
 
 EXTENSION = "io.modelcontextprotocol/tasks"

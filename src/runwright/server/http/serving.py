@@ -53,7 +53,7 @@ async def serve_http(app: App, toolsets: Sequence[Toolset]) -> None:
     sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
     loop = asyncio.get_running_loop()
     has_tokens = bool(await Tokens(app.db).all())
-    async with alongside(serve_runs(app)):
+    async with alongside(serve_runs(app, "service")):
         metrics = Metrics(app)
         site = Site(app, is_local=False)
         endpoint = Endpoint(app, toolsets, metrics, site.access.rate)

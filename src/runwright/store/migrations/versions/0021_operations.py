@@ -10,8 +10,8 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 from alembic import op
 
-revision = "0020"
-down_revision = "0019"
+revision = "0021"
+down_revision = "0020"
 
 COPY_TASKS = """
 INSERT INTO operations (id, owner, kind, subject, state, message, process, detached, keep_seconds,
