@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from runwright.runs.records import UNFINISHED
+from runwright.operations.states import UNFINISHED
 from runwright.testing import ModelServer
 from tests.approvals.support import answer, source
 from tests.planner.support import code, finish, told

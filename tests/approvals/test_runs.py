@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from runwright.runs.records import ACTIVE, NewRun, Outcome
+from runwright.operations.states import ACTIVE
+from runwright.runs.records import NewRun, Outcome
 from runwright.runs.replay import replayed
 from runwright.testing import ModelServer
 from tests.approvals.support import answer, post, source, waiting

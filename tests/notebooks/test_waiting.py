@@ -59,6 +59,19 @@ async def test_cells_go_on_after_their_answer_and_another_server_follows_them(bo
     assert await activity(here) == ([], [])
 
 
+async def test_with_no_wait_a_follow_up_answers_when_there_is_more_to_read(books):
+    here, there, go = books
+    slow = await here.run(f"{UNTIL_GO}\nprint('more', flush=True)\ntime.sleep(600)", timeout=200)
+    slow = slow["cell"]["id"]
+    first = await there.call("cell_output", cellId=slow)
+    assert (first["state"], first["stdout"]) == ("running", "so far\n")
+    following = asyncio.create_task(there.call("cell_output", cellId=slow, offset=7))
+    await activity(there)
+    go.touch()
+    assert ((await following)["state"], following.result()["stdout"]) == ("running", "more\n")
+    await there.call("cell_stop", cellId=slow)
+
+
 async def test_a_notebook_is_followed_to_its_end(books):
     here, there, go = books
     gif = "display({'image/gif': 'R0lGODlh'}, raw=True)"

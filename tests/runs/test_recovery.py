@@ -17,7 +17,7 @@ from unittest import mock
 import pytest
 
 from benchmarks.harness.stdio import runwright
-from runwright.runs.records import UNFINISHED
+from runwright.operations.states import UNFINISHED
 from runwright.runs.request import RunRequest
 from runwright.testing import Answer, ModelServer
 from tests.support.postgres import own_postgres, postgres_programs

@@ -6,7 +6,8 @@ import pytest
 from sqlalchemy import select
 
 from runwright.errors import NotFound
-from runwright.runs.records import ACTIVE, NewRun, NodeEnd, NodeSpec, Outcome
+from runwright.operations.states import ACTIVE
+from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome
 from runwright.store.tables.runs import runs
 
 pytestmark = pytest.mark.anyio

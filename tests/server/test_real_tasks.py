@@ -36,7 +36,7 @@ async def start_endless_cell(tasks):
     task_id = await tasks.start("cell_execute", **ids, timeout=600)
 
     async def has_begun():
-        return (await session.call("cell_output", **ids, wait=0))["stdout"]
+        return (await session.call("cell_output", **ids))["stdout"]
 
     await eventually(has_begun)
     return task_id, ids

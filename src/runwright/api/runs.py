@@ -6,8 +6,8 @@ from runwright.api.area import Area
 from runwright.models.accounts import DailySpend
 from runwright.models.catalogue import ModelInfo
 from runwright.models.picker import rank
+from runwright.operations.states import ACTIVE
 from runwright.runs.records import (
-    ACTIVE,
     Artifact,
     CreatedRun,
     Event,

@@ -15,7 +15,8 @@ from runwright.app import App
 from runwright.cli.approval_prompt import prompting
 from runwright.clock import now
 from runwright.models.prices import format_usd
-from runwright.runs.records import UNFINISHED, Node, RunDetail
+from runwright.operations.states import UNFINISHED
+from runwright.runs.records import Node, RunDetail
 
 REFRESH_SECONDS = 0.2
 IN_THE_SUMMARY = ("note", "completed", "failed", "canceled")

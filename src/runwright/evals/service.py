@@ -14,9 +14,10 @@ from runwright.evals.report import CaseResult, Report, Variant, count, summarize
 from runwright.evals.runner import Runner, request_for
 from runwright.evals.suite import Source
 from runwright.evals.table import markdown
+from runwright.operations.states import UNFINISHED
 from runwright.rights import ENVIRONMENT, PROVIDER, Rights
 from runwright.runs.context import RunContext
-from runwright.runs.records import UNFINISHED, NewRun, NodeSpec, Outcome, Run, RunDetail
+from runwright.runs.records import NewRun, NodeSpec, Outcome, Run, RunDetail
 from runwright.runs.service import Runs
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings

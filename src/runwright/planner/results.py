@@ -10,6 +10,7 @@ from runwright.errors import Conflict, NotFound
 from runwright.gate.journal import read_entries
 from runwright.models.accounts import Spend
 from runwright.models.spending import balances, total_spend
+from runwright.operations.states import UNFINISHED
 from runwright.planner.budget import Budget
 from runwright.planner.records import (
     FROM_CODE,
@@ -24,7 +25,7 @@ from runwright.planner.records import (
 from runwright.runs import queries
 from runwright.runs.lifecycle import SHOWN_STATUS
 from runwright.runs.nodes import step_id
-from runwright.runs.records import ANSWER, UNFINISHED
+from runwright.runs.records import ANSWER
 from runwright.store.artifacts import read_content
 from runwright.store.tables.runs import artifacts, nodes, runs
 

@@ -19,6 +19,7 @@ from runwright.models.picker import Needs
 from runwright.models.prices import Price
 from runwright.models.service import Models
 from runwright.notebooks.service import Notebooks
+from runwright.operations.states import UNFINISHED
 from runwright.planner import results
 from runwright.planner.actions import Actions
 from runwright.planner.budget import Budget
@@ -31,7 +32,7 @@ from runwright.planner.report import failed_calls, report_of
 from runwright.planner.samples import one_line, sample, size_of
 from runwright.planner.saving.writer import MAX_REPLIES, Checked, ToolWriter
 from runwright.runs.context import RunContext
-from runwright.runs.records import UNFINISHED, CreatedRun, NewRun, Outcome, Run
+from runwright.runs.records import CreatedRun, NewRun, Outcome, Run
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.service import Sandbox

@@ -26,8 +26,9 @@ from runwright.errors import RunwrightError
 from runwright.gate.approvals.storage import IS_OPEN, withdraw, withdraw_run
 from runwright.gate.journal import close_journal
 from runwright.models.ledger import open_account
+from runwright.operations.states import UNFINISHED
 from runwright.rights import Rights
-from runwright.runs.records import ANSWER, UNFINISHED, Outcome, Run, RunStatus
+from runwright.runs.records import ANSWER, Outcome, Run, RunStatus
 from runwright.store import search
 from runwright.store.artifacts import put_artifact
 from runwright.store.durability import sync_on_commit

@@ -7,9 +7,10 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, select, update
 
 from runwright.clock import now
+from runwright.operations.states import UNFINISHED
 from runwright.runs import lifecycle
 from runwright.runs.lifecycle import add_event, touch
-from runwright.runs.records import HIDDEN, UNFINISHED, NodeEnd, NodeSpec, Run
+from runwright.runs.records import HIDDEN, NodeEnd, NodeSpec, Run
 from runwright.store.artifacts import put_artifact
 from runwright.store.database import upsert
 from runwright.store.notifications import notify

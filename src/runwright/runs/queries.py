@@ -12,11 +12,11 @@ from sqlalchemy import Connection, Row, Select, bindparam, func, select
 from runwright.errors import NotFound
 from runwright.models.accounts import Spend
 from runwright.models.spending import balances, spend_by_label
+from runwright.operations.states import UNFINISHED
 from runwright.runs.lifecycle import SHOWN_STATUS
 from runwright.runs.records import (
     ANSWER,
     HIDDEN,
-    UNFINISHED,
     Artifact,
     ArtifactMetadata,
     Event,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf
 
 from runwright.models.accounts import Account, Spend
+from runwright.operations.states import ResumableState
 from runwright.rights import INDIVISIBLE, Rights
 
 if TYPE_CHECKING:
@@ -15,11 +16,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-RunStatus = Literal["queued", "running", "waiting", "completed", "failed", "canceled"]
+RunStatus = ResumableState
 NodeStatus = Literal["queued", "running", "completed", "failed", "canceled", "skipped"]
 
-ACTIVE: tuple[RunStatus, ...] = ("queued", "running")
-UNFINISHED: tuple[RunStatus, ...] = (*ACTIVE, "waiting")
 HIDDEN = "step"
 """The kind of a node that is only a checkpoint. No view shows or counts it."""
 ANSWER = "merged"

@@ -16,6 +16,7 @@ from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavai
 from runwright.json_values import JsonObject
 from runwright.models.chat import utf8_size
 from runwright.models.prices import format_usd
+from runwright.operations.states import UNFINISHED
 from runwright.rights import ENVIRONMENT, INDIVISIBLE, PROVIDER, Rights
 from runwright.runs import lifecycle, nodes, queries, waiting
 from runwright.runs.context import RunContext, RunKind
@@ -25,7 +26,6 @@ from runwright.runs.engine.routing import Offer, Role, Router, best_offer
 from runwright.runs.engine.worker import Worker
 from runwright.runs.health import check_health
 from runwright.runs.records import (
-    UNFINISHED,
     Artifact,
     CreatedRun,
     Event,

@@ -9,8 +9,8 @@ from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
 from runwright.json_values import JsonObject, canonical
 from runwright.names import python_name
+from runwright.operations.states import UNFINISHED
 from runwright.runs import lifecycle
-from runwright.runs.records import UNFINISHED
 from runwright.saved.records import Definition, Deleted, PackageLock, PastRun, SavedTool
 from runwright.settings import Settings
 from runwright.store.database import upsert

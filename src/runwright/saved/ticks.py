@@ -16,10 +16,10 @@ from sqlalchemy import Connection, Row, bindparam, select, update
 from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, NotFound
 from runwright.gate.policy import is_in_uses
+from runwright.operations.states import UNFINISHED
 from runwright.rights import Rights
 from runwright.runs import lifecycle
 from runwright.runs.engine.queue import QueueWriter
-from runwright.runs.records import UNFINISHED
 from runwright.saved import storage, tool_run
 from runwright.saved.cron import Cron
 from runwright.settings import Settings

@@ -48,20 +48,24 @@ async def wait_or_go_on(
 async def follow(
     call: Call,
     until_ended: Callable[[], Coroutine[Any, Any, Any]],
-    seconds: float,
+    wait: float | None,
     scopes: Scopes,
     stop: Callable[[], Awaitable[object]] | None = None,
 ) -> None:
     """Wait for work that an earlier call has started, as long as `wait_or_go_on` would.
 
+    A `wait` lasts through approvals that the agent has been told of. With none, any approval
+    ends the wait, and so does `max_wait`.
+
     A client repeats the starting call after a dialog. Cancelling that repeat calls `stop`, since
     cancelling the first call would have stopped the work too.
     """
+    seconds = call.app.settings.max_wait if wait is None else wait
     if not (seconds or call.dialog):
         return
     try:
         async with alongside(until_ended()) as ending:
-            await wait_for_work(call, ending, seconds, scopes, is_follow_up=True)
+            await wait_for_work(call, ending, seconds, scopes, is_follow_up=wait is not None)
             if ending.done():
                 ending.result()
     except asyncio.CancelledError:
@@ -120,18 +124,25 @@ async def code_result(call: Call, arguments: Follow) -> RootModel[dict[str, Any]
         raise InvalidInput("That task follows a run. Use smartspawn_run_result.")
     if arguments.stop:
         await tasks.cancel(call, task.id)
-    wait = call.app.settings.max_wait if arguments.wait is None else arguments.wait
-    task = await _follow_task(call, task, wait, can_stop=False)
+    task = await _follow_task(call, task, arguments.wait, can_stop=False)
     return RootModel(await _answer(call, task))
 
 
 async def _follow_task(
-    call: Call, task: Operation, seconds: float, behind: Sequence[str] = (), can_stop: bool = True
+    call: Call,
+    task: Operation,
+    wait: float | None,
+    behind: Sequence[str] = (),
+    can_stop: bool = True,
 ) -> Operation:
+    async def until_ended_or_printing() -> None:
+        async for seen in call.app.operations.watch(call.user, task.id, task.kind):
+            if seen.has_ended or (wait is None and (await tasks.stored(call, seen)).get("logs")):
+                break
+
     call.work_id = task.id
     stop = partial(tasks.cancel, call, task.id) if can_stop else None
-    scopes = [tasks.scope_of(task), *behind]
-    await follow(call, partial(tasks.wait, call, task.id), seconds, scopes, stop)
+    await follow(call, until_ended_or_printing, wait, [tasks.scope_of(task), *behind], stop)
     return await tasks.get(call, task.id)
 
 

@@ -145,10 +145,9 @@ class Approvals:
     async def _current(self, user: str) -> list[Row[Any]]:
         """What is pending. Nobody watches for deaths and expiry: each reader settles them."""
         rows = await self._db.read(storage.outline, user)
-        dead = await self._presence.dead_among({row.process for row in rows if row.process})
-        if orphans := [row.id for row in rows if row.process in dead]:
-            await self._db.write(storage.withdraw_named, user, orphans)
-        pending = [row for row in rows if row.state == "pending" and row.process not in dead]
+        if orphans := await self._presence.abandoned({row.id: row.process for row in rows}):
+            await self._db.write(storage.withdraw_named, user, sorted(orphans))
+        pending = [row for row in rows if row.state == "pending" and row.id not in orphans]
         in_time = [row for row in pending if row.expires_at > now()]
         if len(in_time) < len(pending):
             await self._db.write(storage.expire, user)

@@ -50,8 +50,9 @@ class KernelOwnership:
         """
         async with self._arrivals:
             await self._drop_kernel()
-            has_same_rights = request.rights == self._services.rights.stored
-            stays = request.rights is None or (has_same_rights and has_files)
+            stays = request.rights is None or (
+                has_files and self._services.rights.match(request.rights)
+            )
             self._has_owned = stays and target.kernel_owner == self._me
             await self._db.write(state.reset, self._id, target.kernel_owner, stays=self._has_owned)
 

@@ -23,12 +23,15 @@ class KernelRights:
         other = Rights.from_json(theirs)
         return [other.describe(name) for name in other.differs_from(self._ours)]
 
+    def match(self, caller: StoredRights) -> bool:
+        return caller == self.stored or Rights.from_json(caller) == self._ours
+
     def has_other_workdir(self, caller: StoredRights | None) -> bool:
         return caller is not None and "workdir" in self._ours.exceeds(Rights.from_json(caller))
 
     def check(self, caller: StoredRights | None) -> str | None:
         """Refuse a caller whose code would gain rights here. Gives a notice if it has fewer."""
-        if caller is None or caller == self.stored:
+        if caller is None or self.match(caller):
             return None
         allowed = Rights.from_json(caller)
         more = self._ours.exceeds(allowed)

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING
 from sqlalchemy import bindparam, select
 
 from runwright.clock import now, pause_until
+from runwright.concurrency import cancel_and_wait
 from runwright.errors import Unavailable
+from runwright.operations.states import UNFINISHED
 from runwright.runs import lifecycle, waiting
 from runwright.runs.engine.executor import Executor
 from runwright.runs.engine.queue import RunQueue, queue_name
 from runwright.runs.engine.routing import Role, Router
-from runwright.runs.records import UNFINISHED
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
@@ -104,7 +105,7 @@ class Worker:
     async def stop_serving(self) -> None:
         if tasks := self._serving:
             self._serving = []
-            await _cancel(tasks)
+            await cancel_and_wait(*tasks)
             if self._launching:
                 with contextlib.suppress(Exception):  # A failed launch has been logged.
                     await asyncio.to_thread((await self._launching).stop)
@@ -119,7 +120,7 @@ class Worker:
     async def aclose(self) -> None:
         await self.stop_serving()
         if self._monitor:
-            await _cancel([self._monitor])
+            await cancel_and_wait(self._monitor)
 
     def _repeat(
         self, job: Callable[[], Awaitable[None]], every: float, topic: str = ""
@@ -152,10 +153,11 @@ class Worker:
         for attempt in attempts:
             if (attempt.run.id, attempt.run.attempt) not in current:
                 self._executor.stop(attempt)
-        dead = await self._presence.dead_among({row.executor for row in rows})
-        busy |= self._executor.busy
+        lost = await self._presence.abandoned(
+            {row.id: row.executor for row in rows}, lambda run: run in busy | self._executor.busy
+        )
         for row in rows:
-            if row.executor in dead or (row.executor == self._presence.id and row.id not in busy):
+            if row.id in lost:
                 await self._queue.write(lifecycle.release, row.id, row.attempt)
                 logger.info("run lost its process", extra={"run_id": row.id, "user": row.owner})
 
@@ -234,9 +236,3 @@ class Worker:
 
 def _log_problem(what: str, error: Exception) -> None:
     logger.warning("%s: %s", what, error, exc_info=not isinstance(error, Unavailable))
-
-
-async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.wait(tasks)

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from runwright.operations.states import ACTIVE
 from runwright.runs.records import (
-    ACTIVE,
     Artifact,
     CreatedRun,
     Health,

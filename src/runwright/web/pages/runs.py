@@ -9,8 +9,9 @@ from starlette.responses import PlainTextResponse, Response
 
 from runwright.clock import now
 from runwright.errors import NotFound
+from runwright.operations.states import UNFINISHED
 from runwright.planner.records import KIND as PLANNER
-from runwright.runs.records import UNFINISHED, RunDetail, RunStatus
+from runwright.runs.records import RunDetail, RunStatus
 from runwright.web.pages.new_run import REPEATABLE, order_of
 from runwright.web.site import Moment, Routes, Visit, see_other
 from runwright.web.views.graph import draw

@@ -198,6 +198,12 @@ class NotebookExecution(MayWait, Followable):
         return cls(success=failed is None, cells=cells, failed_cell_id=failed)
 
 
+def paged_texts(output: model.CellOutput) -> tuple[str, str, str, str]:
+    """Give the texts that `cell_output` pages through: stdout, stderr, the value and displays."""
+    displays = "\n".join(shown.text for shown in output.displays if not shown.is_value)
+    return output.stdout, output.stderr, output.value or "", displays
+
+
 class OutputPage(CellReport):
     state: Literal["not_run", "running", "waiting", "finished", "interrupted"]  # type: ignore[assignment]
     offset: int
@@ -208,8 +214,7 @@ class OutputPage(CellReport):
         """The same stretch of each text. Here `success` is about the call, not the cell."""
         state = output.state if output else "not_run"
         output = readable(output or model.CellOutput(exit_code=None))
-        displays = "\n".join(shown.text for shown in output.displays if not shown.is_value)
-        texts = (output.stdout, output.stderr, output.value or "", displays)
+        texts = paged_texts(output)
         stdout, stderr, value, displays = (text[offset : offset + limit] for text in texts)
         has_more = any(len(text) > offset + limit for text in texts)
         return cls.of(

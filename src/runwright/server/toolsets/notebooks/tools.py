@@ -1,7 +1,7 @@
 """The tools for notebooks and their cells."""
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -11,7 +11,8 @@ from pydantic import Field
 from runwright.errors import Conflict, InvalidInput, RunwrightError
 from runwright.notebooks import model
 from runwright.notebooks.execution.requests import cell_scopes, kernel_scope
-from runwright.notebooks.outputs import clipped
+from runwright.notebooks.execution.writer import PUBLISH_SECONDS
+from runwright.notebooks.outputs import clipped, readable
 from runwright.notebooks.storage import CellChanged
 from runwright.sandbox.output import clip
 from runwright.server.approvals.waiting import report
@@ -351,8 +352,15 @@ async def cell_stop(call: Call, arguments: CellRef) -> Done:
 async def cell_output(call: Call, arguments: Page) -> shapes.OutputPage:
     """Read a cell's stored output from a character offset, also while it runs. Go on with
     nextOffset until it is null."""
-    wait = call.app.settings.max_wait if arguments.wait is None else arguments.wait
-    output = await _follow(call, arguments.session_id, arguments.cell_id, wait)
+    notebooks, ids = call.app.notebooks, (call.user, arguments.session_id, arguments.cell_id)
+
+    async def until_ended_or_printing() -> None:
+        output = await notebooks.output(*ids, 0 if arguments.wait is None else math.inf)
+        while output and output.state == "running" and not _reaches(output, arguments.offset):
+            output = await notebooks.output(*ids, PUBLISH_SECONDS)
+
+    await follow(call, until_ended_or_printing, arguments.wait, partial(_scopes, call, *ids[1:]))
+    output = await notebooks.output(*ids)
     if output and arguments.offset == 0:
         output = attach_images(call, output)
     page = shapes.OutputPage.at(arguments.offset, output, call.app.settings.result_output_limit)
@@ -392,8 +400,9 @@ async def _execute(
     notebook_id, wait = arguments.session_id, seconds_to_wait(call, arguments.wait)
     notebooks, ids = call.app.notebooks, (call.user, notebook_id, cell_id)
     if wait is not None and call.resumed is not None:
-        output = await _follow(call, notebook_id, cell_id, wait, partial(notebooks.stop, *ids))
-        return attach_images(call, output or JUST_STARTED)
+        until_ended, stop = partial(notebooks.output, *ids, math.inf), partial(notebooks.stop, *ids)
+        await follow(call, until_ended, wait, partial(_scopes, call, notebook_id, cell_id), stop)
+        return attach_images(call, await notebooks.output(*ids) or JUST_STARTED)
     if not call.is_task:
         call.app.operations.check_limit(call.user)
     operation = notebooks.session(call.user, notebook_id).start_cell(cell_id, arguments.timeout)
@@ -409,17 +418,9 @@ async def _execute(
     return attach_images(call, await operation.result())
 
 
-async def _follow(
-    call: Call,
-    notebook_id: str,
-    cell_id: str,
-    wait: float,
-    stop: Callable[[], Awaitable[None]] | None = None,
-) -> model.CellOutput | None:
-    notebooks, ids = call.app.notebooks, (call.user, notebook_id, cell_id)
-    scopes = partial(_scopes, call, notebook_id, cell_id)
-    await follow(call, partial(notebooks.output, *ids, math.inf), wait, scopes, stop)
-    return await notebooks.output(*ids)
+def _reaches(output: model.CellOutput, offset: int) -> bool:
+    """Whether the output has any text from that offset on."""
+    return any(len(text) > offset for text in shapes.paged_texts(readable(output)))
 
 
 async def _scopes(call: Call, notebook_id: str, cell_id: str) -> list[str]:
