@@ -1,8 +1,21 @@
-"""JSON and Python strings can hold half of a surrogate pair, as in a cut-off emoji. UTF-8 can't."""
+"""Turns bytes into text and back.
+
+JSON and Python strings can hold half of a surrogate pair, as in a cut-off emoji. UTF-8 can't.
+"""
+
+import json
+
+
+def decode(data: bytes) -> str:
+    """Reads a file or a pipe as UTF-8, or as the UTF-16 that PowerShell's `>` writes.
+
+    Drops a byte-order mark. Raises `UnicodeDecodeError` for other encodings.
+    """
+    return data.decode(json.detect_encoding(data))
 
 
 def to_utf8(text: str) -> bytes:
-    """Each lone surrogate becomes `?`."""
+    """Encodes text, with `?` for each lone surrogate."""
     return text.encode(errors="replace")
 
 
