@@ -27,7 +27,9 @@ def test_a_blocking_callback_answers_one_call_at_a_time(home, shop):
 
     with Runwright(home=home, confirm="writes", on_approval=decide) as client:
         code = f"""
-            sent = [await {post("yes")}, await {post("no")}, await {post("edit")}]
+            sent = [await {post("yes")}, await {post("no")}]
+            assert not sent[1]['successful']
+            sent.append(await {post("edit")})
             sent += await asyncio.gather(*({post("many")} for _ in range(5)))
             return [each['error_code'] for each in sent]
         """

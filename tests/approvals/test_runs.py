@@ -70,6 +70,7 @@ async def test_a_replay_in_another_process_repeats_no_call(runner, shop, databas
             await asyncio.sleep(random.random() / 20)
             return await call_tool('shop', 'post', {{'channel': '#a', 'text': text}})
         both = await asyncio.gather(*(branch(str(each)) for each in ids))
+        assert sum(each['successful'] for each in both) == 1
         last = [await {post("twice")} for _ in range(2)]
         return ids, [each['error'] or each['data']['arguments']['text'] for each in both + last]
         """,

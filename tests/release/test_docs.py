@@ -59,7 +59,9 @@ def test_generated_pages_match_the_code(path):
 
 
 @pytest.mark.parametrize(("code", "runs"), python_snippets())
-def test_python_snippets_run(code, runs, tmp_path, home):
+def test_python_snippets_run(code, runs, tmp_path, home, request):
+    """One that only the released manual shows is given the changelog's upgrade step."""
+    upgrade = {"confirm": "off"} if request.node.callspec.id.startswith("released") else {}
     if not runs:
         compile(code, "snippet", "exec", flags=0x2000)  # Top-level await is allowed.
         for line in re.findall(r"^from (?:runwright|mcp_agent)\b.* import .*", code, re.M):
@@ -70,7 +72,7 @@ def test_python_snippets_run(code, runs, tmp_path, home):
     ran = subprocess.run(
         [sys.executable, script],
         cwd=tmp_path,
-        env=environment(home),
+        env=environment(home, **upgrade),
         capture_output=True,
         text=True,
     )

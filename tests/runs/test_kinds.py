@@ -154,7 +154,6 @@ async def test_a_backlog_does_not_starve_another_user(database_url, agent_app, s
     last = (await front.runs.submit("bob", NewRun("agent", "bob"))).run_id
     await agent_app(database_url=database_url, max_parallel_runs=1).runs.start()
     await front.runs.wait("bob", last)
-    # Each free slot goes to a user drawn at random, so this fails once in a billion times.
     assert [request.text for request in server.requests[::2]].index("bob first") < 30
 
 

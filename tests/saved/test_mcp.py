@@ -18,9 +18,10 @@ SETTINGS = {"user": "ada", "tool_search": "keyword"}
 
 
 async def test_an_agent_saves_calls_and_schedules(app, shop, home):
-    async with serve(home, **SETTINGS) as agent:
+    async with serve(home, confirm="off", **SETTINGS) as agent:
         saved = await agent.call("tool_save", name="announce", code=ANNOUNCE, example={})
         assert saved == {
+            "state": "finished",
             "version": 1,
             "signature": "saved.announce(text: str = 'hi') -> {'data': int}",
             "uses": ["shop.post"],

@@ -35,7 +35,7 @@ async def site(app):
 async def test_a_person_reads_edits_denies_and_allows(app, site, tab, home):
     shop = Shop(home)
     await tab.goto(site[1])
-    await expect(tab.locator("pre")).to_contain_text('"--confirm"')
+    await expect(tab.locator("pre")).to_contain_text('"serve"')
     texts = ["<img src=x onerror=alert(1)>\u202e\U000e0041", "edit me", "deny me", "b", "c"]
     posts = ", ".join(map(post, texts))
     plan = start_plan(app, f"return [r['error'] for r in await asyncio.gather({posts})]")

@@ -47,7 +47,12 @@ def server(tmp_path_factory, models, composio):
         shop=puppet() | {"users": ["shopper"]},
         broken={"command": "no-such-command", "users": ["shopper"]},
     )
-    settings = {"retry_delay": 0, "node_timeout_seconds": 6, "max_parallel_runs": 1}
+    settings = {
+        "retry_delay": 0,
+        "node_timeout_seconds": 6,
+        "max_parallel_runs": 1,
+        "confirm": "off",
+    }
     with serve_http(home, env=models.env | composio.environment, **settings) as running:
         yield running
 

@@ -50,7 +50,7 @@ def server(home, models):
         {"name": "odd", "description": ATTACK},
     ]
     write_config(home, shop=puppet(tools=tools), broken={"command": f"<script>{SCRIPT}</script>"})
-    with serve_http(home, env=models.env, retry_delay=0) as running:
+    with serve_http(home, env=models.env, retry_delay=0, confirm="off") as running:
         yield running
 
 

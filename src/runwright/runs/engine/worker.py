@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, func, select
 
 from runwright.clock import now, pause_until
 from runwright.errors import Unavailable
@@ -43,7 +43,11 @@ _QUEUED = select(runs.c.id).where(runs.c.status == "queued", runs.c.parent_id.is
 _ON_QUEUE = _QUEUED.where(runs.c.queue == bindparam("queue")).limit(1)
 _OFF_QUEUES = _QUEUED.where(
     runs.c.queue.is_(None) | runs.c.queue.not_in(bindparam("served", expanding=True))
-).order_by(runs.c.created_at)
+)
+_PLACE_AMONG_OWNERS_RUNS = func.row_number().over(
+    partition_by=runs.c.owner, order_by=runs.c.created_at
+)
+_OFF_QUEUES_IN_TURN = _OFF_QUEUES.order_by(_PLACE_AMONG_OWNERS_RUNS, runs.c.created_at)
 _IS_FIRING = select(runs.c.id).where(
     runs.c.id == schedules.c.last_run_id, runs.c.status.in_(UNFINISHED)
 )
@@ -219,11 +223,11 @@ class Worker:
                 await asyncio.to_thread(dbos.delete_finished)
 
     async def _adopt_orphans(self) -> None:
-        """Tries the queued runs that no live process will dequeue, and new ones first."""
+        """Tries the queued runs that no live process will dequeue. Users take turns."""
         served = {"served": [self._router.own.queue]}
         if await self._db.read(lambda each: each.scalar(_OFF_QUEUES.limit(1), served)):
             served["served"] += [each.queue for each in await self._router.serving()]
-            ids = await self._db.read(lambda each: each.scalars(_OFF_QUEUES, served).all())
+            ids = await self._db.read(lambda each: each.scalars(_OFF_QUEUES_IN_TURN, served).all())
             untried = [each for each in ids if each not in self._adopted]
             self._adopted = self._adopted.intersection(ids) if untried else set()
             room = max(0, MOST_ADOPTED - len(self._executor.busy))
