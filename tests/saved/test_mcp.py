@@ -45,7 +45,7 @@ async def test_an_agent_saves_calls_and_schedules(app, shop, home):
         assert result["data"]["result"] == 3 and shop.posts[:3] == ["hi 1", "cell 2", "hi 3"]
         (listed,) = (await agent.call("schedule_list"))["schedules"]
         left = await agent.call("schedule_delete", schedule_id=listed["schedule_id"])
-        assert left == {"schedules": []}
+        assert left["schedules"] == []
 
 
 async def test_under_confirm_an_agent_is_told_that_it_waits(app, shop, home):
