@@ -65,3 +65,12 @@ async def test_a_typescript_notebook_calls_a_saved_tool(app):
     assert await data(app, "outer", n=1.5) == 3
     error = (await call(app, "outer", n=-1))["error"]
     assert "The cell main.ts failed" in error and "negative" in error
+
+
+async def test_a_saved_notebook_is_held_to_the_disk_limit(make_app):
+    app = make_app(disk_limit="1MiB")
+    source = "import os\nopen('large', 'wb').write(os.urandom(2**21))"
+    cells = [NewCell(type="code", content=source)]
+    notebook = await app.notebooks.create("ada", "Large", "python", cells=cells)
+    await save(app, "large", await app.saved.notebook_as_file("ada", notebook.id))
+    assert "--disk-limit" in (await run(app, "large")).error

@@ -62,6 +62,7 @@ async def test_a_plans_result(session):
         "error": None,
         "timedOut": False,
         "toolCalls": 1,
+        "state": "finished",
     }
 
 

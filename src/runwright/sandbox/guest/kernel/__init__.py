@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import atexit
 import gc
 import io
@@ -13,6 +14,8 @@ from contextlib import suppress
 from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
+
+from IPython.core.inputtransformer2 import TransformerManager
 
 from .. import tracebacks
 from ..bridge import Bridge
@@ -76,6 +79,20 @@ class Kernel:
         self._link.send("done", token=order["token"], notice=self._shell.notice, **_outcome(error))
         # The reply has gone, so the caller doesn't wait for this.
         self._snapshots.after_cell(time.monotonic() - started)
+        if not self._link.has_news(0):
+            self._rehearse()
+
+    def _rehearse(self) -> None:
+        """Compile a small cell, and throw it away.
+
+        After a snapshot's fork, the first write to each page copies it. This has the copying done
+        now for many of the pages that every cell writes to, while nobody waits.
+        """
+        with suppress(Exception):
+            manager = TransformerManager()  # type: ignore[no-untyped-call]
+            source = manager.transform_cell("print(1 + 0)")
+            compile(ast.parse(source), "rehearsal", "exec")
+            self._link.encode("done", exit_code=0)
 
     def _on_exit(self, order: dict[str, Any]) -> None:
         self._snapshots.save()
