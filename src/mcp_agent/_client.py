@@ -1,4 +1,4 @@
-"""The one runwright client behind these functions, which take none as an argument."""
+"""The runwright client that all of this package's functions share."""
 
 import os
 import threading
@@ -18,9 +18,12 @@ VARIABLES = (
 )
 
 
-class _Shared:
-    """Programs set variables between calls. Then a new client takes over, and the old one is
-    closed as soon as its calls have ended."""
+class _SharedClient:
+    """Keeps one client for the current environment variables.
+
+    When a program changes one of them, a new client takes over, and the old one is closed once its
+    calls have ended.
+    """
 
     def __init__(self) -> None:
         self._start()
@@ -31,7 +34,7 @@ class _Shared:
         self._callers: Counter[threading.Thread] = Counter()
         self._environment: list[str | None] = []
         self._current: Runwright | None = None
-        self._holders: Counter[Runwright] = Counter()
+        self._references: Counter[Runwright] = Counter()
 
     @contextmanager
     def in_use(self) -> Iterator[Runwright]:
@@ -54,7 +57,7 @@ class _Shared:
             self._release(retired)
 
     def _await_callers(self) -> None:
-        """When the main thread ends, Python waits for the others, so their calls must go on."""
+        """Wait at exit for the calls of non-daemon threads, before their client is closed."""
         with self._lock:
             self._lock.wait_for(lambda: all(thread.daemon for thread in self._callers))
 
@@ -64,30 +67,31 @@ class _Shared:
             if self._current is None or environment != self._environment:
                 # Every call names its user, so a bad TB_USER_ID is no obstacle here.
                 retired, self._current = self._current, Runwright(user="dev-local")
-                # Added after the client's own hook, which closes it, this one runs first.
+                # Later hooks run first, so this runs before the hook that closes the client.
                 threading._register_atexit(self._await_callers)  # type: ignore[attr-defined]
                 self._environment = environment
-                self._holders[self._current] += 1
+                self._references[self._current] += 1
             client = self._current
-            self._holders[client] += 1
+            self._references[client] += 1
         if retired:
             self._release(retired)
         return client
 
     def _release(self, client: Runwright) -> None:
         with self._lock:
-            self._holders -= Counter([client])
-            is_unused = client not in self._holders
+            self._references -= Counter([client])
+            is_unused = client not in self._references
         if is_unused:
             client.close()
 
 
-_shared = _Shared()
+_shared = _SharedClient()
 close = _shared.close
 
 
 @contextmanager
 def client_for(user_id: str) -> Iterator[Any]:
+    """Lend the shared client, acting for this user."""
     user = normalize_user(user_id)
     with _shared.in_use() as client:
         yield client.as_user(user)

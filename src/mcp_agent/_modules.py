@@ -1,6 +1,6 @@
-"""Hands a plan the modules that its program keeps in `toolbox_root`.
+"""Lets a plan import the user's own modules in `toolbox_root`.
 
-Their text goes with the plan, so the folder itself stays closed to the sandbox.
+Their source is sent with the plan, so the sandbox needs no access to the folder.
 """
 
 import re
@@ -42,13 +42,13 @@ def is_generated(source: str) -> bool:
 
 
 def loader_for(root: Path, code: str) -> str:
-    """A statement that lets `code` import them. Empty if it needs none."""
+    """Return a statement that makes the modules importable, or "" if `code` imports none."""
     sources = _sources(root, code)
     return f"exec({LOADER!r}, {{'sources': {sources!r}}})" if sources else ""
 
 
 def _sources(root: Path, code: str) -> dict[str, str]:
-    """By module, for what `code` names and what that names in turn."""
+    """Return the source of each module that `code` imports, directly or indirectly."""
     sources: dict[str, str] = {}
     unread = [entry for entry in root.glob("*") if entry.is_dir() or entry.suffix == ".py"]
     texts = [code]
@@ -63,7 +63,7 @@ def _sources(root: Path, code: str) -> dict[str, str]:
 
 
 def _read(root: Path, entry: Path) -> dict[str, str]:
-    """What `ToolboxBuilder` wrote is left out: the sandbox has the same, for the plan's user."""
+    """Read a module or package, without generated modules, which the sandbox makes itself."""
     sources: dict[str, str] = {}
     generated = set()
     for file in entry.rglob("*.py") if entry.is_dir() else [entry]:

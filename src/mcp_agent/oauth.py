@@ -6,7 +6,7 @@ from mcp_agent._client import client_for
 class OAuthManager:
     @classmethod
     def start_oauth(cls, provider: str, user_id: str, redirect_uri: str | None = None) -> str:
-        """The address to send the user to. Composio then sends them on to `redirect_uri`."""
+        """Return the sign-in URL. Afterwards Composio sends the user to `redirect_uri`."""
         with client_for(user_id) as client:
             return str(client.tools.start_connecting(provider, redirect_uri).url)
 
@@ -14,7 +14,7 @@ class OAuthManager:
     def finalize_connected_account(
         cls, provider: str, user_id: str, connected_account_id: str
     ) -> None:
-        """Wait until the account is active, and use it. Another user's is a `ValueError`."""
+        """Wait until the account is active, and use it. Raises `ValueError` if it is another's."""
         with client_for(user_id) as client:
             client.tools.finish_connecting(provider, connected_account_id)
 

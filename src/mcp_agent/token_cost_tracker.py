@@ -20,7 +20,7 @@ class TokenCostTracker:
 
     @property
     def total_input_new(self) -> int:
-        """All prompt tokens: the ledger doesn't tell cached ones apart."""
+        """All prompt tokens, since the ledger doesn't count cached ones separately."""
         return self._spend().prompt_tokens
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 def python_name(name: str) -> str:
-    """`_` takes the place of each bad character, and follows a keyword."""
+    """Make an identifier: replace invalid characters with `_`, and add `_` to a keyword."""
     if not (name.isascii() and name.isidentifier()):
         # Python compares identifiers in this form.
         letters = unicodedata.normalize("NFKC", name)
@@ -18,7 +18,7 @@ def python_name(name: str) -> str:
 
 
 def python_names(names: Iterable[str], reserved: Iterable[str] = ()) -> dict[str, str]:
-    """A distinct identifier for each name. A name that is one already has first claim to it."""
+    """Map each name to a distinct identifier. Names that are valid already take priority."""
     wanted = {name: python_name(name) for name in names}
     taken = set(reserved)
     given = {}

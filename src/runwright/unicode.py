@@ -6,12 +6,13 @@ JSON and Python strings can hold half of a surrogate pair, as in a cut-off emoji
 import json
 
 
-def decode(data: bytes) -> str:
+def decode(data: bytes, errors: str = "strict") -> str:
     """Reads a file or a pipe as UTF-8, or as the UTF-16 that PowerShell's `>` writes.
 
-    Drops a byte-order mark. Raises `UnicodeDecodeError` for other encodings.
+    Drops a byte-order mark. Raises `UnicodeDecodeError` for other encodings, unless `errors` is
+    "replace".
     """
-    return data.decode(json.detect_encoding(data))
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def to_utf8(text: str) -> bytes:

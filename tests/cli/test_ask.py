@@ -35,6 +35,15 @@ def test_text_is_seen_before_the_model_ends_and_a_lost_start_stays_off_stdout(ho
     assert b"A false start" in shown and b"\x1b[2J" not in shown
 
 
+def test_a_task_that_powershell_piped_in_reaches_the_model_as_text(home):
+    with ModelServer() as server:
+        server.queue("Done")
+        task = "Grüße\r\nan alle".encode("utf-16")
+        env = environment(home, server.env)
+        subprocess.run([*RUNWRIGHT, "ask", "-q"], env=env, input=task, check=True)
+        assert "Grüße\\nan alle" in str(server.requests)
+
+
 def _drain(stream):
     with contextlib.suppress(OSError):  # How a terminal ends.
         stream.readall()

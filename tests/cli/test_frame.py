@@ -9,7 +9,7 @@ from runwright.cli.flags import split_settings
 from runwright.cli.main import root
 from runwright.cli.output import print_table
 from runwright.settings import Settings, flag_name
-from tests.support.server import run_cli
+from tests.support.server import run_cli, run_cli_here
 
 
 def test_settings_are_flags_before_and_after_the_command(home):
@@ -69,15 +69,41 @@ def test_work_that_cannot_be_done_exits_with_1(home):
     assert "RUNWRIGHT_HOME" in failed.stderr and "Traceback" not in failed.stderr
 
 
+def walk(command, *words):
+    yield words, command
+    for name in command.list_commands(None) if hasattr(command, "commands") else []:
+        yield from walk(command.get_command(None, name), *words, name)
+
+
+def settings_shown(help_text):
+    rows = help_text.partition("\nsetting ")[2].splitlines()
+    return {row.split()[0]: row for row in rows if row.startswith("--")}
+
+
+def test_help_shows_the_settings_that_matter_with_their_defaults(home):
+    shown = settings_shown(run_cli(home, "run", "--help", cell_timeout=7).stdout)
+    assert shown["--cell-timeout"].split()[1] == "30"
+    assert shown["--confirm"].split()[1] == "writes"
+    assert "--mount" in shown and "--port" not in shown
+    assert "--tool-timeout" in settings_shown(run_cli_here(home, "tools", "call", "-h").stdout)
+
+
+def test_every_command_shows_a_few_settings_and_takes_them_all(home):
+    fields = {flag_name(name): field for name, field in Settings.model_fields.items()}
+    every_flag = [flag if f.annotation is bool else f"{flag}=1" for flag, f in fields.items()]
+    for words, command in walk(typer.main.get_command(root)):
+        if hasattr(command, "commands"):
+            continue
+        helped = run_cli_here(home, *words, *every_flag, "--help")
+        assert helped.returncode == 0, (words, helped.stderr)
+        shown = settings_shown(helped.stdout)
+        assert 1 <= len(shown) <= 12 and "runwright settings" in helped.stdout, words
+        assert all(row.endswith(fields[flag].description) for flag, row in shown.items())
+
+
 def test_every_command_has_help_and_no_option_that_a_setting_would_take():
     taken = {flag_name(name) for name in Settings.model_fields}
-
-    def walk(command):
-        yield command
-        for name in command.list_commands(None) if hasattr(command, "commands") else []:
-            yield from walk(command.get_command(None, name))
-
-    commands = list(walk(typer.main.get_command(root)))
+    commands = [command for _, command in walk(typer.main.get_command(root))]
     assert {"serve", "token", "revoke"} <= {command.name for command in commands}
     for command in commands:
         assert command.help, command.name

@@ -5,7 +5,6 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from runwright.notebooks.model import NewCell
-from runwright.saved.files import read_tool_file
 from tests.saved.support import call, data, run, save
 
 pytestmark = pytest.mark.anyio
@@ -34,7 +33,7 @@ async def test_a_jupyter_notebook(app, shop, home, tmp_path, is_stored):
         notebook = await app.notebooks.open_path("ada", path)
         code = await app.saved.notebook_as_file("ada", notebook.id)
     else:
-        _, code = read_tool_file(app.settings, path)
+        _, code = await app.saved.read_file(path)
     saved = await save(app, "totals", code)
     assert saved.signature == "saved.totals(month: str = '2026-01', rate: float = 2)"
     assert saved.uses == ["shop.post"]

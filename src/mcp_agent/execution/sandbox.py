@@ -45,7 +45,7 @@ def run_python_plan(
 
 
 def _client(user: str, python: str | os.PathLike[str] | None) -> AbstractContextManager[Any]:
-    """Another interpreter gets a client for this one plan."""
+    """Return the shared client, or a temporary one if the plan needs another interpreter."""
     if not python or os.fspath(python) == sys.executable:
         return client_for(user)
     if not (found := shutil.which(python)):

@@ -12,14 +12,14 @@ from typing import Any
 
 import anyio.to_thread
 
-from runwright.api.area import Area
+from runwright.api.base import UserApi
 from runwright.app import App
 from runwright.errors import Conflict, DatabaseDown
 from runwright.gate.approvals import display
 from runwright.gate.approvals.records import Answered, Approval, Decision, Rule
 from runwright.gate.approvals.service import QUIET_SECONDS, decision
 
-__all__ = ["Approval", "ApprovalsApi", "Callback", "Decision", "OnApproval"]
+__all__ = ["Approval", "ApprovalCallback", "ApprovalsApi", "Decision", "OnApproval"]
 
 Verdict = Decision | bool | None
 OnApproval = Callable[[Approval], Verdict | Awaitable[Verdict]]
@@ -27,15 +27,15 @@ OnApproval = Callable[[Approval], Verdict | Awaitable[Verdict]]
 logger = logging.getLogger(__name__)
 
 
-class ApprovalsApi(Area):
-    """For the person's own program. Never offer these methods to a model as tools."""
+class ApprovalsApi(UserApi):
+    """Lists and answers approvals for a person. Never offer these methods to a model as tools."""
 
     async def get(self, approval_id: str) -> Approval:
         """One approval, in any state."""
         return await self._app.approvals.get(self._user, approval_id)
 
     async def wait(self, timeout: float | None = None) -> builtins.list[Approval]:
-        """Those that wait, as soon as there are any. None of them after `timeout` seconds."""
+        """Wait for pending approvals and return them. After `timeout` seconds, return `[]`."""
         approvals = self._app.approvals
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
@@ -72,7 +72,7 @@ class ApprovalsApi(Area):
         return await self._app.approvals.latest(self._user, limit)
 
     async def rules(self) -> builtins.list[Rule]:
-        """What is always allowed."""
+        """List the rules that allow calls without asking."""
         return await self._app.approvals.rules(self._user)
 
     async def revoke(self, *rule_ids: str) -> builtins.list[Rule]:
@@ -80,12 +80,12 @@ class ApprovalsApi(Area):
         return await self._app.approvals.revoke(self._user, rule_ids)
 
     async def list(self) -> builtins.list[Approval]:
-        """Those that wait, oldest first."""
+        """List the pending approvals, oldest first."""
         return await self._app.approvals.pending(self._user)
 
 
-class Callback:
-    """Puts each call that waits in this process to the program's `on_approval`."""
+class ApprovalCallback:
+    """Passes each approval that this process waits for to `on_approval`, and stores its answer."""
 
     def __init__(self, app: App, function: OnApproval | None) -> None:
         self._app = app
@@ -93,7 +93,7 @@ class Callback:
         self._turns: dict[str, asyncio.Lock] = {}
 
     async def __call__(self, approval: Approval) -> None:
-        # A user gets one at a time: it may read from a terminal, or allow the calls behind it.
+        # One approval at a time, since the callback may read a terminal or allow later calls.
         async with self._turns.setdefault(approval.user, asyncio.Lock()):
             if (await self._app.approvals.get(approval.user, approval.id)).state != "pending":
                 return
@@ -117,8 +117,11 @@ class Callback:
 
 
 @contextlib.contextmanager
-def warning_of_waits(app: App, user: str, scopes: Sequence[str]) -> Iterator[None]:
-    """Logs the calls of `scopes` that wait in another process, where no callback of ours runs."""
+def log_pending_approvals(app: App, user: str, scopes: Sequence[str]) -> Iterator[None]:
+    """Log a warning for each approval of `scopes` that another process waits for.
+
+    `on_approval` is not called for those.
+    """
 
     async def watch() -> None:
         seen: set[str] = set()
@@ -139,7 +142,7 @@ def warning_of_waits(app: App, user: str, scopes: Sequence[str]) -> Iterator[Non
 
 
 def _warn(app: App, user: str, waiting: Sequence[Approval]) -> None:
-    """Without this, the program would seem to hang."""
+    """Log how to answer the approvals, so that the program doesn't seem to hang."""
     logger.warning(
         "%s. To answer, %s. A program can answer with Runwright(on_approval=...).",
         display.summary(waiting),

@@ -13,7 +13,7 @@ from typing import Any, Self
 import anyio
 from anyio.from_thread import BlockingPortal
 
-from runwright.api.area import Area
+from runwright.api.base import UserApi
 from runwright.api.client import AsyncRunwright
 from runwright.errors import Unavailable
 
@@ -55,11 +55,11 @@ class _LoopThread:
             future.cancel()  # After Ctrl-C, the work stops too.
 
     def blocking(self, value: Any) -> Any:
-        if isinstance(value, Area):
+        if isinstance(value, UserApi):
             return Blocking(value, self)
         if isinstance(value, AsyncIterator):
             return self._iterate(value)
-        if isinstance(value, list) and value and isinstance(value[0], Area):
+        if isinstance(value, list) and value and isinstance(value[0], UserApi):
             return [self.blocking(item) for item in value]
         return value
 
@@ -77,7 +77,7 @@ class _LoopThread:
 async def _run(function: Callable[[], Any]) -> Any:
     if not inspect.isawaitable(result := function()):
         return result
-    # In a task that is cancelled once: anyio would cancel each step of its cleanup too.
+    # A task of its own is cancelled only once. anyio would also cancel each step of the cleanup.
     task = asyncio.ensure_future(result)
     try:
         return await asyncio.shield(task)
@@ -88,9 +88,10 @@ async def _run(function: Callable[[], Any]) -> Any:
 
 
 def _close_at_exit(close: "weakref.WeakMethod[Callable[[], None]]") -> None:
-    """Closing needs thread pools, which refuse work by the time that `atexit` runs.
+    """Close the client when Python exits, while thread pools still accept work.
 
-    They stop in a hook of this same kind, and the hook that was added last runs first.
+    `atexit` would be too late. The pools stop in a `threading` exit hook, and later hooks run
+    first, so the pools' module is imported before this hook is added.
     """
     import concurrent.futures.thread  # noqa: F401
 
@@ -98,25 +99,25 @@ def _close_at_exit(close: "weakref.WeakMethod[Callable[[], None]]") -> None:
 
 
 class Blocking:
-    """Has the attributes of an `Area`. Its methods wait for their results."""
+    """Wraps a `UserApi`, so that its async methods block until they have a result."""
 
-    def __init__(self, area: Area, portal: _LoopThread) -> None:
-        self._area = area
+    def __init__(self, api: UserApi, portal: _LoopThread) -> None:
+        self._api = api
         self._loop = portal
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "aclose":
             raise AttributeError(name)
-        value = getattr(self._area, name)
+        value = getattr(self._api, name)
         if inspect.ismethod(value):
             return functools.wraps(value)(functools.partial(self._loop.call, value))
         return self._loop.blocking(value)
 
     def __dir__(self) -> list[str]:
-        return [name for name in dir(self._area) if not name.startswith("_") and name != "aclose"]
+        return [name for name in dir(self._api) if not name.startswith("_") and name != "aclose"]
 
     def __repr__(self) -> str:
-        return f"<blocking {self._area!r}>"
+        return f"<blocking {self._api!r}>"
 
 
 class Runwright(Blocking):

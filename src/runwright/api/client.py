@@ -6,14 +6,14 @@ import copy
 import functools
 from typing import TYPE_CHECKING, Any, Self
 
-from runwright.api.area import Area
+from runwright.api.base import UserApi
 from runwright.app import App
 from runwright.errors import InvalidInput
 from runwright.settings import load_settings
 from runwright.settings.core import normalize_user
 
 if TYPE_CHECKING:
-    from runwright.api.approvals import ApprovalsApi, Callback, OnApproval
+    from runwright.api.approvals import ApprovalCallback, ApprovalsApi, OnApproval
     from runwright.api.evals import EvalsApi
     from runwright.api.notebooks import NotebooksApi
     from runwright.api.planner import PlannerApi
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from runwright.gate.approvals.records import Approval
 
 
-class AsyncRunwright(Area):
+class AsyncRunwright(UserApi):
     """runwright in this process. Keywords are settings, and win over the environment.
 
     Use it from one event loop, and close it: `async with AsyncRunwright() as client`.
@@ -37,10 +37,10 @@ class AsyncRunwright(Area):
             raise InvalidInput("on_approval must be a function that takes an approval.")
 
         @functools.cache
-        def callback() -> Callback:
-            from runwright.api.approvals import Callback
+        def callback() -> ApprovalCallback:
+            from runwright.api.approvals import ApprovalCallback
 
-            return Callback(app, on_approval)
+            return ApprovalCallback(app, on_approval)
 
         async def attend(approval: Approval) -> None:
             await callback()(approval)
@@ -53,7 +53,7 @@ class AsyncRunwright(Area):
         return self._user
 
     def as_user(self, user: str) -> Self:
-        """A client for another user that shares this one's services. Close only one of them."""
+        """Return a client for another user, sharing these services. Close only one of the two."""
         other = copy.copy(self)
         other._user = normalize_user(user)
         return other

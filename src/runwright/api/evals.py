@@ -1,22 +1,17 @@
 """Evals: suites of cases, scored in the sandbox."""
 
-from __future__ import annotations
-
 import asyncio
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from runwright.api.area import Area
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from runwright.evals.files import FilePath
-    from runwright.evals.report import Report
-    from runwright.evals.suite import Source
+from runwright.api.base import UserApi
+from runwright.evals.files import FilePath
+from runwright.evals.job import parse_options
+from runwright.evals.report import Report
+from runwright.evals.suite import Source
 
 
-class EvalsApi(Area):
+class EvalsApi(UserApi):
     async def run(
         self,
         suite: Source,
@@ -36,8 +31,6 @@ class EvalsApi(Area):
         `suite` and `samples` are each a file, or a list of what its lines would hold. With a
         `baseline`, the report's `fell` says whether there was a significant fall.
         """
-        from runwright.evals.job import parse_options
-
         options = parse_options(
             modes=modes,
             models=models,

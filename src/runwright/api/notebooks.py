@@ -7,8 +7,8 @@ from typing import Any
 
 import anyio
 
-from runwright.api.approvals import warning_of_waits
-from runwright.api.area import Area
+from runwright.api.approvals import log_pending_approvals
+from runwright.api.base import UserApi
 from runwright.app import App
 from runwright.errors import InvalidInput
 from runwright.notebooks.execution.requests import notebook_scope
@@ -26,7 +26,7 @@ from runwright.notebooks.transfer import PIECE_BYTES
 from runwright.unicode import to_utf8
 
 
-class NotebookHandle(Area):
+class NotebookHandle(UserApi):
     """One stored notebook. `id` is the `sessionId` of the MCP tools."""
 
     def __init__(self, app: App, user: str, notebook_id: str) -> None:
@@ -64,7 +64,7 @@ class NotebookHandle(Area):
     async def history(
         self, cell_id: str | None = None, before: int | None = None
     ) -> list[HistoryEntry]:
-        """The 20 latest earlier versions and deleted cells. For more, give the last one's `id`."""
+        """List the 20 latest replaced or deleted cells. For more, set `before` to the last id."""
         return await self._notebooks.history(*self._ids, cell_id, before)
 
     async def restore(self, entry_id: int) -> Cell:
@@ -91,7 +91,7 @@ class NotebookHandle(Area):
 
     async def execute(self, cell_id: str, timeout: float | None = None) -> CellOutput:
         """Run a cell. Code that fails is a result whose `success` is false, not an exception."""
-        with self._warning_of_waits():
+        with self._log_pending_approvals():
             return await self._notebooks.execute(*self._ids, cell_id, timeout)
 
     async def execute_all(
@@ -115,7 +115,7 @@ class NotebookHandle(Area):
             background=background,
             parameters=parameters,
         )
-        with self._warning_of_waits():
+        with self._log_pending_approvals():
             return [cell.model_copy(update={"output": output}) async for cell, output in running]
 
     async def output(self, cell_id: str, wait: float = 0) -> CellOutput | None:
@@ -139,7 +139,7 @@ class NotebookHandle(Area):
         return await self._notebooks.files(*self._ids).list(folder)
 
     async def put_file(self, path: str, content: bytes | str | Path) -> int:
-        """Write a file there: these bytes, this text, or a copy of that `Path`. Gives its size."""
+        """Write bytes, text or a copy of a `Path` to the notebook's folder. Return its size."""
         files = self._notebooks.files(*self._ids)
         if not isinstance(content, Path):
             return await files.write(
@@ -157,12 +157,12 @@ class NotebookHandle(Area):
         return await files.write(path, pieces(content))
 
     async def get_file(self, path: str) -> bytes:
-        """A whole file from there."""
+        """Read a whole file from the notebook's folder."""
         files = self._notebooks.files(*self._ids)
         return b"".join([piece async for piece in files.stream(path, await files.read(path))])
 
     async def delete_file(self, path: str) -> None:
-        """Delete a file there."""
+        """Delete a file from the notebook's folder."""
         await self._notebooks.files(*self._ids).delete(path)
 
     async def export(self, format: Format = "srcmd") -> str:
@@ -170,18 +170,18 @@ class NotebookHandle(Area):
         return await self._notebooks.export(*self._ids, format)
 
     async def save(self, path: str | Path) -> None:
-        """Write a file in the format that its name says. Only a notebook is ever replaced."""
+        """Export to a file, in the format of its extension. It overwrites only a notebook."""
         await self._notebooks.export_path(*self._ids, path)
 
     async def delete(self) -> None:
         """Delete the notebook, with its outputs, files and packages."""
         await self._notebooks.delete(*self._ids)
 
-    def _warning_of_waits(self) -> AbstractContextManager[None]:
-        return warning_of_waits(self._app, self._user, [notebook_scope(self.id)])
+    def _log_pending_approvals(self) -> AbstractContextManager[None]:
+        return log_pending_approvals(self._app, self._user, [notebook_scope(self.id)])
 
 
-class NotebooksApi(Area):
+class NotebooksApi(UserApi):
     """Notebooks whose cells run in the sandbox."""
 
     async def create(self, title: str, language: Language = "python") -> NotebookHandle:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from runwright.api.approvals import warning_of_waits
-from runwright.api.area import Area
+from runwright.api.approvals import log_pending_approvals
+from runwright.api.base import UserApi
 
 if TYPE_CHECKING:
     from collections.abc import AsyncIterator
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from runwright.saved.records import SaveResult
 
 
-class PlannerApi(Area):
+class PlannerApi(UserApi):
     async def do(
         self,
         task: str,
@@ -76,7 +76,7 @@ class PlannerApi(Area):
 
     async def follow(self, run_id: str) -> AsyncIterator[Step]:
         """Each step as it finishes, until the task ends."""
-        with warning_of_waits(self._app, self._user, [f"run:{run_id}"]):
+        with log_pending_approvals(self._app, self._user, [f"run:{run_id}"]):
             async for step in self._app.planner.follow(self._user, run_id):
                 yield step
 

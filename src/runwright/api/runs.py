@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from runwright.api.area import Area
+from runwright.api.base import UserApi
 from runwright.models.accounts import DailySpend
 from runwright.models.catalogue import ModelInfo
 from runwright.models.picker import rank
@@ -22,7 +22,7 @@ from runwright.runs.records import (
 from runwright.runs.request import parse_request
 
 
-class RunsApi(Area):
+class RunsApi(UserApi):
     """Runs of every kind. `options` are those of `smartspawn_run_create`."""
 
     async def ask(self, task: str, mode: str = "single", **options: Any) -> RunResult:

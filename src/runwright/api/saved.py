@@ -1,13 +1,12 @@
 """Saved tools and their schedules in the Python API."""
 
-import asyncio
 import builtins
 from pathlib import Path
-from typing import Any
 
-from runwright.api.area import Area
+from runwright.api.base import UserApi
 from runwright.errors import InvalidInput
 from runwright.gate.results import ToolResult
+from runwright.json_values import JsonObject
 from runwright.saved.records import (
     Deleted,
     NewTool,
@@ -19,11 +18,9 @@ from runwright.saved.records import (
 )
 from runwright.tools.source import SAVED
 
-Json = dict[str, Any]
 
-
-class SavedApi(Area):
-    """Code that is kept as a typed tool. It is on the server `saved`."""
+class SavedApi(UserApi):
+    """Saves code as typed tools of the server `saved`, and runs them."""
 
     async def save(
         self,
@@ -33,23 +30,21 @@ class SavedApi(Area):
         path: str | Path | None = None,
         notebook_id: str | None = None,
         description: str | None = None,
-        example: Json | None = None,
+        example: JsonObject | None = None,
         uses: builtins.list[str] | None = None,
     ) -> SaveResult:
-        """Save a module with a `main`, a file or a notebook. With `example`, only if that runs."""
-        from runwright.saved.files import read_tool_file
-
+        """Save a module with a `main`, a file or a notebook. An `example` must succeed first."""
         if sum(each is not None for each in (code, path, notebook_id)) != 1:
             raise InvalidInput("Give one of code, path and notebook_id.")
         if path is not None:
-            _, code = await asyncio.to_thread(read_tool_file, self._app.settings, path)
+            _, code = await self._app.saved.read_file(path)
         if notebook_id is not None:
             code = await self._app.saved.notebook_as_file(self._user, notebook_id)
         new = NewTool(name, str(code), description, example, uses)
         return await self._app.saved.save(self._user, new)
 
     async def upgrade(self, name: str) -> Upgraded:
-        """Lock its packages at the newest versions that fit, as a new version of the tool."""
+        """Save a new version of a tool, locked to the newest packages that fit."""
         return await self._app.saved.upgrade(self._user, name)
 
     async def list(self) -> builtins.list[SavedTool]:
@@ -57,55 +52,55 @@ class SavedApi(Area):
         return await self._app.saved.latest(self._user)
 
     async def get(self, name: str, version: int | None = None) -> SavedTool:
-        """Its `code` is the whole file, which saves again as the same tool."""
+        """Return a version of a tool, by default the latest. Its `code` can be saved again."""
         return await self._app.saved.get(self._user, name, version)
 
     async def versions(self, name: str, limit: int = 100) -> builtins.list[SavedTool]:
-        """Newest first."""
+        """List a tool's versions, newest first."""
         return await self._app.saved.versions(self._user, name, limit)
 
-    async def call(self, name: str, arguments: Json | None = None) -> ToolResult:
-        """Call it in this process, like any other tool."""
+    async def call(self, name: str, arguments: JsonObject | None = None) -> ToolResult:
+        """Call a tool in this process, and return its result."""
         return await self._app.tools.for_user(self._user).call(SAVED, name, arguments or {})
 
     async def start(
         self,
         name: str,
-        arguments: Json | None = None,
+        arguments: JsonObject | None = None,
         *,
         version: int | None = None,
         max_usd: float | None = None,
     ) -> str:
-        """Queue it as a run, which outlasts this process. Gives the id for `runs.wait`."""
+        """Queue a run of a tool, which outlasts this process. Return the id for `runs.wait`."""
         return await self._app.saved.start(
             self._user, name, arguments or {}, version=version, max_usd=max_usd
         )
 
     async def history(self, name: str, limit: int = 50) -> builtins.list[PastRun]:
-        """Its runs, firings included, newest first."""
+        """List a tool's runs, including scheduled ones, newest first."""
         return await self._app.saved.history(self._user, name, limit)
 
-    async def state(self, name: str) -> Json:
-        """What its code finds in `sandbox_py.state`."""
+    async def state(self, name: str) -> JsonObject:
+        """Return what the tool's code finds in `sandbox_py.state`."""
         return await self._app.saved.state(self._user, name)
 
-    async def set_state(self, name: str, state: Json) -> None:
-        """Replace its state."""
+    async def set_state(self, name: str, state: JsonObject) -> None:
+        """Replace a tool's state."""
         await self._app.saved.set_state(self._user, name, state)
 
     async def delete(self, name: str) -> Deleted:
-        """With its versions, state and schedules. Its unfinished runs are canceled."""
+        """Delete a tool with its versions, state and schedules, and cancel its runs."""
         return await self._app.saved.delete(self._user, name)
 
 
-class SchedulesApi(Area):
-    """They fire in `runwright worker`, `serve` or `web`, never in this process."""
+class SchedulesApi(UserApi):
+    """Manages schedules. They fire in `runwright worker`, `serve` or `web`, not in this process."""
 
     async def create(
         self,
         tool: str,
         cron: str,
-        arguments: Json | None = None,
+        arguments: JsonObject | None = None,
         *,
         timezone: str | None = None,
         max_usd: float | None = None,
@@ -116,7 +111,7 @@ class SchedulesApi(Area):
         )
 
     async def list(self, tool: str | None = None) -> builtins.list[Schedule]:
-        """Oldest first."""
+        """List the schedules, oldest first."""
         return await self._app.schedules.all(self._user, tool)
 
     async def edit(
@@ -125,10 +120,10 @@ class SchedulesApi(Area):
         *,
         cron: str | None = None,
         timezone: str | None = None,
-        arguments: Json | None = None,
+        arguments: JsonObject | None = None,
         max_usd: float | None = None,
     ) -> Schedule:
-        """Give it this client's rights, and change what is given."""
+        """Change the given fields of a schedule, and give it this client's rights."""
         return await self._app.schedules.edit(
             self._user,
             schedule_id,
@@ -139,17 +134,17 @@ class SchedulesApi(Area):
         )
 
     async def pause(self, schedule_id: str) -> Schedule:
-        """A firing that has begun goes on."""
+        """Pause a schedule. A firing that has begun goes on."""
         return await self._app.schedules.pause(self._user, schedule_id)
 
     async def resume(self, schedule_id: str) -> Schedule:
-        """Ticks that fell into the pause are not made up for."""
+        """Resume a schedule. Ticks that fell in the pause are skipped."""
         return await self._app.schedules.resume(self._user, schedule_id)
 
     async def run(self, schedule_id: str) -> str:
-        """Fire it now. Gives the id for `runs.wait`."""
+        """Fire a schedule now. Return the id for `runs.wait`."""
         return await self._app.schedules.run_now(self._user, schedule_id)
 
     async def delete(self, schedule_id: str) -> None:
-        """A firing that hasn't ended is canceled."""
+        """Delete a schedule, and cancel its unfinished firing."""
         await self._app.schedules.delete(self._user, schedule_id)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from runwright.api.area import Area
+from runwright.api.base import UserApi
 
 if TYPE_CHECKING:
     from datetime import datetime
@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from runwright.tools.results import Detail, ServerStatus, ToolInfo
 
 
-class ToolsApi(Area):
+class ToolsApi(UserApi):
     async def servers(self, *, fresh: bool = False) -> list[ServerStatus]:
-        """Each server's state and number of tools. `fresh` starts each one to find out."""
+        """List each server's state and number of tools. `fresh` starts each server to check."""
         return await self._app.tools.for_user(self._user).servers(fresh=fresh)
 
     async def search(
@@ -29,7 +29,7 @@ class ToolsApi(Area):
         limit: int = 10,
         detail: Detail = "summary",
     ) -> list[ToolInfo]:
-        """The tools that fit best. With no query: the first of all those on offer."""
+        """Return the tools that best fit the query, or without one the first `limit` tools."""
         toolbox = self._app.tools.for_user(self._user)
         if not query or not query.strip():
             return (await toolbox.list_tools(server, detail=detail)).tools[:limit]
@@ -52,7 +52,7 @@ class ToolsApi(Area):
         return await self._app.tools.for_user(self._user).calls(limit, before)
 
     async def modules(self) -> dict[str, str]:
-        """The source of each module under `sandbox_py.servers`, but for servers that are down."""
+        """Return the source of each reachable server's module in `sandbox_py.servers`."""
         return await self._app.tools.for_user(self._user).modules()
 
     async def is_connected(self, provider: str) -> bool:
@@ -64,7 +64,7 @@ class ToolsApi(Area):
         return await self._app.tools.providers.start(self._user, provider, redirect_uri)
 
     async def finish_connecting(self, provider: str, account_id: str) -> None:
-        """Wait for that sign-in, and use its account from now on."""
+        """Wait for a sign-in that `start_connecting` began, and use its account from now on."""
         await self._app.tools.providers.finish(self._user, provider, account_id)
 
     async def disconnect(self, provider: str) -> bool:

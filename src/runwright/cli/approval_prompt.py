@@ -1,4 +1,4 @@
-"""Asks the person at the terminal about the calls that wait."""
+"""Asks the person at the terminal to answer pending approvals."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Pause = Callable[[], AbstractContextManager[object]]
 """Keeps other output off the terminal while a question is on it."""
 
-# What code printed before may have switched to hidden text, or off line wrapping.
+# Resets the terminal, since earlier output may have hidden text or turned line wrapping off.
 RESET = "\x1b[0m\x1b[?7h\x1b(B\x0f"
 KEYS = """\
   y           approve
@@ -44,8 +44,10 @@ def has_terminal() -> bool:
 async def prompting(
     app: App, pause: Pause = contextlib.nullcontext, *, run_id: str | None = None
 ) -> AsyncIterator[None]:
-    """Asks about the calls of the work inside, or of that run. With no terminal, it says how to
-    answer them."""
+    """Prompt for the approvals that the block's work needs, or that the run `run_id` needs.
+
+    Without a terminal, print how to answer them instead.
+    """
     scope = f"run:{run_id}" if run_id else f"command:{secrets.token_hex(8)}"
     may_wait = run_id or app.tools.may_ask
     asking = asyncio.create_task(_keep_asking(app, scope, pause)) if may_wait else None
@@ -79,12 +81,14 @@ async def _keep_asking(app: App, scope: str, pause: Pause) -> None:
 
 
 class Prompt:
+    """Shows approvals on the terminal, and stores the person's answers."""
+
     def __init__(self, app: App) -> None:
         self._approvals = app.approvals
         self._user = app.settings.user
 
     async def ask(self, waiting: list[Approval]) -> None:
-        """Calls are answered together, and each server's question by itself."""
+        """Ask about all tool calls together, and then about each server's question in turn."""
         calls = [each for each in waiting if each.kind == "call"]
         for group in [calls, *([each] for each in waiting if each.kind == "question")]:
             await self._ask_until_answered(group)
@@ -94,24 +98,24 @@ class Prompt:
         if not (group := [each for each in group if each.id in still]):
             return
         ids = [each.id for each in group]
-        talk = asyncio.create_task(self._talk(group))
+        conversation = asyncio.create_task(self._converse(group))
         elsewhere = asyncio.create_task(self._approvals.settled(self._user, ids))
         try:
-            await asyncio.wait([talk, elsewhere], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([conversation, elsewhere], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            is_answered_here = talk.done()
-            talk.cancel()
+            is_answered_here = conversation.done()
+            conversation.cancel()
             elsewhere.cancel()
         if not is_answered_here:
             _say("\nNo longer waiting: it was answered elsewhere, or has ended.")
-        elif (fields := talk.result()) == "each":
+        elif (fields := conversation.result()) == "each":
             for each in group:
                 await self._ask_until_answered([each])
         elif isinstance(fields, dict) and not await self._send(ids, fields):
             await self._ask_until_answered(group)
 
     async def _send(self, ids: list[str], fields: dict[str, Any]) -> bool:
-        """False if the person should try again."""
+        """Store a decision. Return False if it was invalid and the person should try again."""
         from runwright.gate.approvals import display
         from runwright.gate.approvals.service import decision
 
@@ -124,8 +128,8 @@ class Prompt:
             _say(f"Rule {rule.id} allows {display.describe_rule(rule)}.")
         return True
 
-    async def _talk(self, group: list[Approval]) -> dict[str, Any] | str:
-        """The fields of a decision, or `each` or `skip`."""
+    async def _converse(self, group: list[Approval]) -> dict[str, Any] | str:
+        """Show the approvals, and return the fields of a decision, or `each` or `skip`."""
         from runwright.gate.approvals import display
 
         _say(f"{RESET}\n{display.summary(group)}:")
@@ -191,7 +195,7 @@ async def _reply(question: Approval) -> dict[str, Any] | str:
 
 
 async def _input(prompt: str) -> str:
-    """Unlike `input`, it can be cancelled. What was typed before the question answers nothing."""
+    """Read a line like `input`, but cancellably. Text typed before the prompt is discarded."""
     loop, terminal, is_ready = asyncio.get_running_loop(), sys.stdin.fileno(), asyncio.Event()
     termios.tcflush(terminal, termios.TCIFLUSH)
     print(prompt, end="", file=sys.stderr, flush=True)

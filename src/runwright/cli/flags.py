@@ -1,15 +1,67 @@
-"""Every setting as a flag, anywhere on the command line."""
+"""Makes every setting a flag of every command, and chooses those that `--help` shows."""
 
 import argparse
 from typing import Any, get_origin
+
+from pydantic import ByteSize
 
 from runwright.errors import InvalidInput
 from runwright.rights import SETTINGS
 from runwright.settings import Settings, flag_name
 
+_RIGHTS = ("mount", "workdir", "allow_host", "secret", "mcp_config", "read_only", "confirm")
+_MODELS = ("default_model", "openrouter_base_url", "reasoning_effort")
+_STORAGE = ("home", "database_url", "user")
+SETTINGS_IN_HELP: dict[str, tuple[str, ...]] = {
+    "approvals": _STORAGE,
+    "ask": (*_MODELS, "mount", "max_usd_per_run", "run_timeout_seconds"),
+    "connect": ("user", "composio_toolkits", "sign_in_timeout"),
+    "disconnect": ("user",),
+    "do": ("planner_model", "openrouter_base_url", *_RIGHTS, "allow_tools", "deny_tools"),
+    "doctor": ("home", "database_url", "sandbox", "python", "node", "mcp_config"),
+    "eval": (*_MODELS, "max_usd_per_run", "eval_workers", "eval_significance"),
+    "login": ("mcp_config", "user", "sign_in_timeout"),
+    "models": ("openrouter_base_url", "model_prices"),
+    "run": ("cell_timeout", "memory_limit", "python", "packages", *_RIGHTS),
+    "runs": _STORAGE,
+    "schedules": _STORAGE,
+    "schedules add": (*_RIGHTS, "max_usd_per_firing"),
+    "schedules edit": _RIGHTS,
+    "serve": ("toolsets", *_RIGHTS, "python", "host", "port", "database_url"),
+    "settings": ("home",),
+    "token": ("home", "database_url"),
+    "tools": _STORAGE,
+    "tools call": ("mcp_config", "tool_timeout", "mount", "allow_host", "secret"),
+    "tools list": ("mcp_config", "read_only", "allow_tools", "deny_tools"),
+    "tools save": (*_RIGHTS, "python", "saved_timeout"),
+    "tools search": ("mcp_config", "read_only", "tool_search"),
+    "web": ("host", "port", *_STORAGE, "mount", "mcp_config"),
+    "worker": (*_RIGHTS, "database_url", "max_parallel_runs", "drain_timeout", "log_format"),
+}
+"""The settings that each command's `--help` shows. A group's serve its unlisted subcommands."""
+
+
+def settings_in_help(command: str) -> list[tuple[str, str, str | None]]:
+    """Return the flag, default and description of the main settings of, say, `tools call`."""
+    names = SETTINGS_IN_HELP.get(command) or SETTINGS_IN_HELP[command.split()[0]]
+    fields = {name: Settings.model_fields[name] for name in names}
+    return [
+        (flag_name(name), readable(field.get_default(call_default_factory=True)), field.description)
+        for name, field in fields.items()
+    ]
+
+
+def readable(value: object) -> str:
+    """Format a setting's value for a table."""
+    if isinstance(value, ByteSize):
+        return value.human_readable()
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return "" if value in (None, {}) else str(value)
+
 
 def split_settings(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """Take out the settings, by field name. What is left is for the command."""
+    """Split a command line into the settings, by field name, and the command's own arguments."""
     parser = argparse.ArgumentParser(
         add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=argparse.SUPPRESS
     )

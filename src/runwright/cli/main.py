@@ -7,11 +7,12 @@ import sys
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from runwright import __version__
 from runwright.cli import commands
-from runwright.cli.flags import split_settings
+from runwright.cli.flags import settings_in_help, split_settings
+from runwright.cli.output import print_table
 from runwright.errors import InvalidInput, RunwrightError
 
 WORK_FAILED = 1
@@ -19,19 +20,31 @@ BAD_INPUT = 2
 SETTINGS_NOTE = "Every setting is a flag of every command: `runwright settings` lists them."
 
 
+class _CommandWithSettings(TyperCommand):
+    """A command whose help ends with the settings that matter most to it."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        super().format_help(ctx, formatter)
+        command = ctx.command_path.removeprefix("runwright ")
+        print_table(["setting", "default", "meaning"], settings_in_help(command))
+        print(f"\n{SETTINGS_NOTE}")
+
+
 class _Commands(TyperGroup):
+    """Finds each command in the module of its name, and imports that module on demand."""
+
     def list_commands(self, ctx: Any) -> list[str]:
-        modules = pkgutil.iter_modules(commands.__path__)
-        return [module.name for module in modules if not module.name.startswith("_")]
+        return [module.name for module in pkgutil.iter_modules(commands.__path__)]
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         names = self.list_commands(ctx)
         if cmd_name not in names:
             ctx.fail(f"No such command {cmd_name!r}. The commands are: {', '.join(names)}.")
         module = importlib.import_module(f"{commands.__name__}.{cmd_name}")
+        for registered in module.command.registered_commands:
+            registered.cls = _CommandWithSettings
         command = typer.main.get_command(module.command)
         command.name = cmd_name
-        command.epilog = command.epilog or SETTINGS_NOTE
         return command
 
 
@@ -61,7 +74,7 @@ def runwright(
 
 
 def main() -> None:
-    """Typer exits by itself, unless the command raises."""
+    """Run the command line, and turn an expected error into a message and an exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a character.
     try:

@@ -14,7 +14,7 @@ UNLIMITED_WIDTH = 100_000
 
 
 def print_json(data: object) -> None:
-    """Takes models, dataclasses, and lists and dicts of them."""
+    """Print JSON data, which may contain pydantic models and dataclasses."""
 
     def plain(value: object) -> object:
         if isinstance(value, BaseModel):
@@ -25,14 +25,14 @@ def print_json(data: object) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A cell is never read as markup or terminal codes. In a pipe, each row is one line."""
+    """Print a table whose cells are plain text, never markup. In a pipe, each row is one line."""
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
 
     table = Table(*(Column(name, overflow="fold") for name in columns), box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(_printable(cell)) for cell in row))
+        table.add_row(*(Text(_one_line(cell)) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else UNLIMITED_WIDTH)
     with console.capture() as captured:
         console.print(table)
@@ -40,6 +40,16 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         print(line.rstrip())
 
 
-def _printable(cell: object) -> str:
+def printable(text: str) -> str:
+    """Replace control characters with spaces, so that text can't steer the terminal."""
+    return "".join(each if each.isprintable() or each in "\n\t" else " " for each in text)
+
+
+def print_answer(text: str) -> None:
+    """Print a result: made printable on a terminal, and unchanged in a pipe."""
+    print(printable(text) if sys.stdout.isatty() else text, end="" if text.endswith("\n") else "\n")
+
+
+def _one_line(cell: object) -> str:
     text = "" if cell is None else str(cell)
     return "".join(character if character.isprintable() else " " for character in text)

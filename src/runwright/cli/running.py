@@ -1,29 +1,34 @@
-"""Turns an async function of an `App` into a command."""
+"""Sets up the process for a command: its settings, logs, `App` and signal handlers."""
 
 import asyncio
 import contextlib
 import functools
 import gc
 import inspect
+import json
+import logging
 import signal
 from collections.abc import Callable, Coroutine, Iterator
+from datetime import UTC, datetime
 from typing import Any, Concatenate
 
 import typer
 
 from runwright.app import App
-from runwright.cli.logs import configure_logs
 from runwright.settings import load_settings
+from runwright.settings.server import ServerSettings
 
 TERMINATED = 128 + signal.SIGTERM
+_STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 
 
 def with_app(
     function: Callable[Concatenate[App, ...], Coroutine[Any, Any, int | None]],
 ) -> Callable[..., None]:
-    """The first parameter gets the app, and Typer fills the others. It may return an exit code.
+    """Turn an async function of an `App` into a Typer command.
 
-    Ctrl-C, SIGTERM and SIGHUP cancel the function. The app is closed in every case.
+    Typer fills the other parameters, and the function may return an exit code. Ctrl-C, SIGTERM and
+    SIGHUP cancel the function. The app is always closed.
     """
 
     async def run(app: App, options: dict[str, Any]) -> int | None:
@@ -53,10 +58,40 @@ def with_app(
 
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    """Imports make no garbage, so looking for it in them, now or later, only costs time."""
+    """Pause garbage collection during heavy imports, and exempt their objects from it later."""
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
+
+
+class _JsonFormatter(logging.Formatter):
+    """Formats a record as one line of JSON, with its `extra` values as fields."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            **{key: value for key, value in vars(record).items() if key not in _STANDARD_FIELDS},
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
+
+
+def configure_logs(settings: ServerSettings, *, service: bool = False) -> None:
+    """Send logs to stderr. An unattended `service` defaults to JSON lines at the info level."""
+    as_json = settings.log_format == "json" or (settings.log_format == "auto" and service)
+    level = (settings.log_level or ("info" if service else "warning")).upper()
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonFormatter() if as_json else logging.Formatter("%(message)s"))
+    # Libraries stay at warnings: below that they log URLs and bodies, which may hold secrets.
+    logging.basicConfig(
+        handlers=[handler], level="ERROR" if level == "ERROR" else "WARNING", force=True
+    )
+    logging.getLogger("runwright").setLevel(level)
+    logging.captureWarnings(True)

@@ -4,11 +4,13 @@ import ast
 import re
 import textwrap
 import warnings
+from importlib.util import decode_source
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import tomlkit
-from pydantic import ValidationError
+from pydantic import ByteSize, ValidationError
 from tomlkit.exceptions import TOMLKitError
 
 from runwright.errors import InvalidInput, LimitExceeded, describe_problems
@@ -19,16 +21,31 @@ from runwright.unicode import without_surrogates
 OPENING, CLOSING = "# /// script", "# ///"
 ANY_OPENING = re.compile(r"# /// [a-zA-Z0-9-]+\s*$")
 BLOCK_KEYS = ("dependencies", "requires-python", "tool")
-MOST_PACKAGES = 100
-MOST_BLOCK_LINES = 1000
+MAX_PACKAGES = 100
+MAX_BLOCK_LINES = 1000
 NO_MAIN = (
     "The code has no function main. Write it as `async def main(month: str) -> dict:` at the top "
     "level: its parameters are the tool's, and what it returns is the result."
 )
 
 
+def read_source(path: Path, limit: ByteSize) -> str:
+    """Read a file as Python does, which honours a coding comment."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InvalidInput(f"Can't read {path}: {error.strerror}.") from None
+    if len(data) > limit:
+        raise LimitExceeded(f"{path} is larger than {limit.human_readable()} (--source-limit).")
+    try:
+        return decode_source(data)
+    except (SyntaxError, UnicodeError):
+        raise InvalidInput(f"{path} is not text in UTF-8. Save it in that encoding.") from None
+
+
 def tidied(code: str) -> str:
-    """As an editor or a model may give it, with a BOM, CRLF or an indent."""
+    """Remove the byte-order mark, CRLF line ends or indent that an editor or model may add."""
     code = without_surrogates(code).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return textwrap.dedent(code) if code.lstrip("\n")[:1] in (" ", "\t") else code
 
@@ -45,7 +62,7 @@ def parse(code: str) -> ast.Module:
 
 
 def check_code(code: str) -> ast.Module:
-    """What can be known without running it."""
+    """Parse a module, and check that it defines `main` and doesn't call it at the top level."""
     tree = parse(tidied(code))
     functions = (ast.FunctionDef, ast.AsyncFunctionDef)
     if not any(isinstance(each, functions) and each.name == "main" for each in tree.body):
@@ -61,7 +78,7 @@ def check_code(code: str) -> ast.Module:
 
 
 def read_block(code: str) -> tuple[list[str], FileSettings]:
-    """Its packages and settings."""
+    """Return the packages and settings in a module's script block."""
     block = find_block(code.split("\n"))[0].unwrap()
     if unknown := [key for key in block if key not in BLOCK_KEYS]:
         raise InvalidInput(
@@ -71,8 +88,8 @@ def read_block(code: str) -> tuple[list[str], FileSettings]:
     packages, tools = block.get("dependencies", []), block.get("tool", {})
     if not isinstance(packages, list) or not all(isinstance(each, str) for each in packages):
         raise InvalidInput('In the script block, write dependencies = ["pandas", "pypdf>=5"].')
-    if len(packages) > MOST_PACKAGES:
-        raise LimitExceeded(f"A tool names at most {MOST_PACKAGES} packages.")
+    if len(packages) > MAX_PACKAGES:
+        raise LimitExceeded(f"A tool names at most {MAX_PACKAGES} packages.")
     ours = tools.get("runwright", {}) if isinstance(tools, dict) else tools
     packages = sorted({str(python_requirement(each)) for each in packages})
     return packages, file_settings(ours, "[tool.runwright]")
@@ -89,7 +106,7 @@ def file_settings(given: Any, place: str) -> FileSettings:
 
 
 def with_settings(code: str, settings: FileSettings) -> str:
-    """The file with these in its block. All else in it stays as it was written."""
+    """Return the module with these settings in its script block, and all else unchanged."""
     lines = code.split("\n")
     block, start, end = find_block(lines)
     written = block.unwrap().get("tool", {}).get("runwright", {})
@@ -108,7 +125,10 @@ def with_settings(code: str, settings: FileSettings) -> str:
 
 
 def find_block(lines: list[str]) -> tuple[tomlkit.TOMLDocument, int, int]:
-    """Also gives the lines that it takes, or the place for a new one."""
+    """Return the parsed script block, and the indexes of its first line and the one after it.
+
+    If there is no block, both indexes are the place for a new one.
+    """
     quoted = _lines_in_strings("\n".join(lines))
     starts = [at for at, line in enumerate(lines) if line.rstrip() == OPENING and at not in quoted]
     if not starts:
@@ -134,7 +154,7 @@ def find_block(lines: list[str]) -> tuple[tomlkit.TOMLDocument, int, int]:
 def _end_of_block(lines: list[str], start: int) -> int:
     """Finds the last `# ///` in the comment lines that follow the opening, as PEP 723 asks."""
     end = None
-    for at, line in enumerate(lines[start + 1 : start + MOST_BLOCK_LINES], start + 1):
+    for at, line in enumerate(lines[start + 1 : start + MAX_BLOCK_LINES], start + 1):
         is_content = line.rstrip() == "#" or line.startswith("# ")
         # Before the first `# ///`, an empty line or a missing space is an evident slip.
         if not is_content and (end or line.strip()[:1] not in ("", "#")):

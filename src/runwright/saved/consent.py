@@ -1,4 +1,4 @@
-"""Saving and scheduling are writes, so when a model asks for them they pass the gate."""
+"""Sends a model's request to save or schedule through the gate, like any other write."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -24,7 +24,7 @@ async def through_gate(
     work: Callable[[], Awaitable[Result]],
     result_type: type[Result],
 ) -> Result:
-    """`shown` is what a person is asked about, if one is. A denial raises."""
+    """Run `work` once the gate allows it, or raise. A person who is asked sees `shown`."""
     failures: list[RunwrightError] = []
 
     async def send() -> Reply:

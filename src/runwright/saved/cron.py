@@ -45,7 +45,7 @@ CYCLES = {
 }
 RANGE = re.compile(r"(\w+)-(\w+)(?:/([1-9]\d*))?", re.ASCII)
 WEEKDAY_NUMBER = re.compile(r"(?<![/#\d])\d+", re.ASCII)
-# For going through the values of single fields.
+# A start from which to list the values of a single field.
 _BEFORE_A_DAY = datetime(2000, 1, 1, tzinfo=UTC) - timedelta(seconds=1)
 
 
@@ -76,7 +76,10 @@ class Cron:
         return cron
 
     def ticks_after(self, moment: datetime) -> Iterator[datetime]:
-        """In UTC. Seconds are added here: cronsim follows daylight saving only without them."""
+        """Yield the ticks after a moment, in UTC.
+
+        Seconds are added here, since cronsim follows daylight saving only without them.
+        """
         moment, fields = moment.astimezone(UTC), self._fields[-5:]
         seconds, start = self._seconds(), self.local(moment - timedelta(minutes=1))
         follows_clock = fields[0].startswith("*") or fields[1].startswith("*")
@@ -98,7 +101,7 @@ class Cron:
 
     @property
     def ticks_per_day(self) -> int:
-        """On a day on which it ticks."""
+        """The number of ticks on a day that has any."""
         minute, hour = self._fields[-5:-3]
         minutes = _count_within(f"{minute} * * * *", timedelta(hours=1))
         return len(self._seconds()) * minutes * _count_within(f"0 {hour} * * *", timedelta(days=1))
@@ -147,7 +150,7 @@ def _by_kind(fields: list[str]) -> Iterator[tuple[Field, str]]:
 
 
 def _plain_term(kind: Field, term: str) -> str:
-    """Writes out what cronsim lacks: a range that wraps round, such as FRI-MON, and FRIL."""
+    """Rewrite the terms that cronsim lacks: a wrapping range such as FRI-MON, and FRIL."""
     if kind is Field.DOW and term.endswith("L") and term[:-1] in SYMBOLIC_DAYS:
         return f"{kind.int(term[:-1])}L"
     if not (found := RANGE.fullmatch(term)):

@@ -49,7 +49,7 @@ def check_no_block(filename: str, source: str) -> None:
 
 def check_python(required: str, python: UserPython | None) -> None:
     """Raises unless the Python that runs tools fits `requires-python`."""
-    if python:  # It is never run to ask for its patch release, so any one may fit.
+    if python:  # Its patch release is unknown, so any patch release may satisfy the range.
         version = python.version.removesuffix("t")
         releases = [f"{version}.{patch}" for patch in range(100)]
     else:

@@ -15,7 +15,7 @@ from runwright.saved.records import Definition, Installer, PackageLock, SavedToo
 from runwright.settings import Settings
 from runwright.store.database import Database
 
-MOST_LOCKS = 100
+MAX_LOCKS = 100
 
 
 class Locks:
@@ -42,7 +42,7 @@ class Locks:
         return [*locks, *(each for each in of_cells if each.wanted[0] in definition.code)]
 
     async def renew(self, user: str, tool: SavedTool, npm_packages: list[str]) -> list[PackageLock]:
-        """Locks the tool's packages anew, at the newest versions that fit. Its own locks stay."""
+        """Return new locks for the tool, at the newest versions that fit. Its stored locks stay."""
         for installer, wanted in _listed(tool, npm_packages):
             await self.get(user, tool, installer, wanted)
         renewed: list[PackageLock] = []
@@ -56,9 +56,9 @@ class Locks:
         """The lock of these packages. One that is missing is made and added to the definition."""
         if found := definition.lock_of(installer, wanted):
             return found
-        if len(definition.locks) >= MOST_LOCKS:
+        if len(definition.locks) >= MAX_LOCKS:
             raise LimitExceeded(
-                f"A tool runs at most {MOST_LOCKS} different `%pip install` lines. "
+                f"A tool runs at most {MAX_LOCKS} different `%pip install` lines. "
                 "List its packages in requirements.txt."
             )
         installed = await self._installed(definition) if installer == "uv" else []

@@ -14,7 +14,7 @@ from runwright.tools.source import SAVED, Tool
 KIND = "tool"
 """The kind of a saved tool's runs."""
 LOGS, FILE = "logs", "file:"
-"""The ids of such a run's artifacts: its logs, and each file by its path."""
+"""The artifact id of a run's logs, and the prefix before the path in each file's id."""
 Installer = Literal["uv", "npm", "%pip"]
 """`uv` and `npm` install what a tool lists, and `%pip` what one of its cells asks for."""
 
@@ -25,7 +25,7 @@ class _Model(BaseModel):
 
 @dataclass(frozen=True)
 class NewTool:
-    """What is given here wins over what the code's own settings say."""
+    """A tool to save. Its fields override the settings in its code."""
 
     name: str
     code: str
@@ -38,7 +38,7 @@ class NewTool:
 
 
 class FileSettings(_Model):
-    """What a tool's file says about it."""
+    """The settings in a tool's file: its `[tool.runwright]` table, or a notebook's last line."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -55,12 +55,14 @@ class PackageLock(_Model):
     installer: Installer
     wanted: list[str]
     versions: list[str]
-    """Of those packages and all that they need, as `six==1.17.0` or `zod@4.1.0`."""
+    """The versions of those packages and their dependencies, as `six==1.17.0` or `zod@4.1.0`."""
     npm_lock: JsonObject = Field({}, exclude_if=lambda lock: not lock)
     """npm's `package-lock.json`, without the registry's address."""
 
 
 class Definition(_Model):
+    """All that is stored of a version of a tool, apart from its name, number and date."""
+
     code: str
     """The whole file. Saving it again gives the same tool."""
     is_notebook: bool = False
@@ -69,11 +71,11 @@ class Definition(_Model):
     output_schema: JsonObject | None = None
     packages: list[str] = []
     locks: list[PackageLock] = []
-    """One is added when the code first needs packages that have none. None ever changes."""
+    """A lock is added when the code first needs its packages, and never changes."""
     requires_python: str | None = None
     uses: list[str] = []
     mounts: list[str] | None = None
-    """The most that it may see: those in `uses`, or else its saver's. None: its caller's."""
+    """The folders it may see: those in `uses`, or else its saver's. None means its caller's."""
     timeout: float | None = None
     run_id: str | None = None
 
@@ -83,7 +85,7 @@ class Definition(_Model):
 
 
 class SavedTool(Definition):
-    """One version. It never changes."""
+    """One stored version of a tool."""
 
     name: str
     version: int
@@ -128,7 +130,7 @@ class Deleted(_Model):
 
 @dataclass(frozen=True)
 class ToolRun:
-    """How one call of a tool's code went."""
+    """The outcome of one call of a tool's code."""
 
     success: bool
     result: Any = None
@@ -136,12 +138,12 @@ class ToolRun:
     error: str | None = None
     error_code: str | None = None
     state: JsonObject = field(default_factory=dict)
-    """As the code left it."""
+    """The tool's state after the call."""
     files: dict[str, bytes] = field(default_factory=dict)
     called: list[str] = field(default_factory=list)
-    """The tools and hosts that it was let through to, as entries of `uses`."""
+    """The tools and hosts that the code called, as entries of `uses`."""
     failed_calls: list[str] = field(default_factory=list)
-    """Each call that didn't succeed, with its error. Code may have taken no notice."""
+    """Each call that didn't succeed, with its error. The code may have ignored it."""
 
 
 class PastRun(_Model):
@@ -169,15 +171,15 @@ class Schedule(_Model):
     """The cron expression in words."""
     state: Literal["active", "paused"]
     next_run: datetime | None
-    """In the schedule's time zone. It lies in the past while a firing is owed."""
+    """In the schedule's time zone. It is in the past while a firing is overdue."""
     max_usd: float
     last_run_id: str | None
     last_status: str | None
     failures: int
-    """In a row."""
+    """The number of consecutive failed firings."""
     skipped: int
     """Ticks that were merged into a late firing."""
     problem: str | None = Field(None, exclude_if=lambda text: text is None)
-    """Why it paused itself."""
+    """Why the schedule paused itself."""
     notice: str | None = Field(None, exclude_if=lambda text: text is None)
-    """What it needs in order to fire, or the rights that it has to do without."""
+    """Why the schedule can't fire, or which of its rights no running process has."""

@@ -38,7 +38,7 @@ GRANTS = ("mount", "pass_env", "allow_network", "allow_host", "secret")
 
 
 class Schedules:
-    """Another user's schedule looks like one that doesn't exist."""
+    """Manages each user's schedules. Another user's schedule looks like one that doesn't exist."""
 
     def __init__(
         self,
@@ -69,11 +69,16 @@ class Schedules:
         by_model: bool = False,
         will_serve: bool = False,
     ) -> Schedule:
-        """`will_serve` says that this process serves the queue, or is about to."""
+        """Schedule a saved tool, with the caller's rights.
+
+        A request `by_model` passes the gate. `will_serve` says that this process serves the queue
+        or is about to, so the schedule needs no warning that nothing can fire it.
+        """
         when = Cron.parse(cron, timezone)
         saved = await self._db.read(storage.find, user, tool)
         await self._tools.for_user(user).check_saved(saved.name)
         given = tool_run.checked_arguments(self._settings, saved, arguments or {})
+        rights = current_rights(self._router.rights)
         row = {
             "id": secrets.token_hex(6),
             "owner": user,
@@ -83,7 +88,7 @@ class Schedules:
             "timezone": when.timezone,
             "firings_per_day": when.ticks_per_day,
             "max_usd": self._budget(max_usd),
-            "rights": (rights := current_rights(self._router.rights)).to_json(),
+            "rights": rights.to_json(),
         }
 
         async def store() -> Schedule:
@@ -106,18 +111,18 @@ class Schedules:
         return await through_gate(self._broker_for(user), "schedule_create", shown, store, Schedule)
 
     async def all(self, user: str, tool: str | None = None) -> list[Schedule]:
-        """Oldest first."""
+        """List the user's schedules, or those of one tool, oldest first."""
         name = tool and (await self._db.read(storage.find, user, tool)).name
-        return await self._described(user, *([schedules.c.tool == name] if name else []))
+        return await self._load(user, *([schedules.c.tool == name] if name else []))
 
     async def get(self, user: str, schedule_id: str) -> Schedule:
-        if found := await self._described(user, schedules.c.id == _cleaned(schedule_id)):
+        if found := await self._load(user, schedules.c.id == _normalized_id(schedule_id)):
             return found[0]
         raise ticks.not_found(schedule_id)
 
     async def notices(self) -> list[str]:
-        """For every user's active schedules: what keeps one from firing with all of its rights."""
-        active = await self._described(None, schedules.c.next_run.is_not(None))
+        """Describe each active schedule, of any user, that can't fire with all of its rights."""
+        active = await self._load(None, schedules.c.next_run.is_not(None))
         return [
             f"{each.schedule_id} ({each.tool}): {each.notice}" for each in active if each.notice
         ]
@@ -132,7 +137,7 @@ class Schedules:
         arguments: JsonObject | None = None,
         max_usd: float | None = None,
     ) -> Schedule:
-        """Changes what is given, and gives the schedule this process's rights. No model may."""
+        """Change the given fields, and give the schedule this process's rights. Not for models."""
         found = await self.get(user, schedule_id)
         changes: JsonObject = {"rights": self._router.rights.to_json()}
         if cron is not None or timezone is not None:
@@ -154,7 +159,7 @@ class Schedules:
         return await self.get(user, schedule_id)
 
     async def pause(self, user: str, schedule_id: str) -> Schedule:
-        """A firing that has begun goes on."""
+        """Pause a schedule. A firing that has begun goes on."""
         await self._change(user, schedule_id, ticks.LockedSchedule.pause)
         return await self.get(user, schedule_id)
 
@@ -163,11 +168,11 @@ class Schedules:
         return await self.get(user, schedule_id)
 
     async def run_now(self, user: str, schedule_id: str) -> str:
-        """Fires it besides its ticks, also if it is paused. Gives the run's id."""
+        """Fire a schedule now, even if it is paused. Return the run's id."""
         return await self._change(user, schedule_id, ticks.LockedSchedule.fire_now)
 
     async def delete(self, user: str, schedule_id: str, *, by_model: bool = False) -> Schedule:
-        """Gives it as it was. A firing that hasn't ended is canceled."""
+        """Delete a schedule and cancel its unfinished firing. Return the deleted schedule."""
         found = await self.get(user, schedule_id)
 
         def remove(schedule: ticks.LockedSchedule) -> None:
@@ -190,13 +195,14 @@ class Schedules:
         def advance(queue: QueueWriter) -> ticks.Paused | None:
             return ticks.advance(queue, self._settings, user, schedule_id)
 
-        self._announce(await self._runs.write_queue(advance, is_tick=True))
+        self._notify_paused(await self._runs.write_queue(advance, is_tick=True))
 
     async def on_firing_end(self, run: Run) -> None:
-        """Counts a failure, and starts a firing that is owed. The next tick would do so too."""
+        """Record the firing's result and start any overdue one, without waiting for a tick."""
         await self.on_tick(run.user, run.spec["schedule_id"])
 
     def on_firing_stranded(self, run: Run) -> None:
+        """Tell the webhook that no process can run a firing that is due."""
         fields = {
             "schedule_id": run.spec["schedule_id"],
             "tool": run.spec["tool"],
@@ -221,9 +227,8 @@ class Schedules:
             raise LimitExceeded(
                 f"You have {count:,} schedules, which is the limit (--max-schedules). Delete one."
             )
-        if (total := firings + row["firings_per_day"]) > (
-            most := self._settings.max_firings_per_day
-        ):
+        total, most = firings + row["firings_per_day"], self._settings.max_firings_per_day
+        if total > most:
             raise LimitExceeded(
                 f"Your schedules would fire {total:,} times a day, and the limit is {most:,} "
                 "(--max-firings-per-day). Let this one fire less often, or delete another."
@@ -234,8 +239,8 @@ class Schedules:
         storage.lock(connection, user)
         storage.find(connection, user, row["tool"])
         self._check_room(connection, row)
-        unused = {"created_at": now(), "last_run_counted": True, "failures": 0, "skipped": 0}
-        connection.execute(insert(schedules), row | unused)
+        initial = {"created_at": now(), "last_run_counted": True, "failures": 0, "skipped": 0}
+        connection.execute(insert(schedules), row | initial)
         schedule = ticks.lock(queue, self._settings, user, row["id"])
         schedule.arm(now())
         schedule.save()
@@ -245,24 +250,24 @@ class Schedules:
         self, user: str, schedule_id: str, change: Callable[[ticks.LockedSchedule], T]
     ) -> T:
         def write(queue: QueueWriter) -> tuple[T, ticks.LockedSchedule]:
-            schedule = ticks.lock(queue, self._settings, user, _cleaned(schedule_id))
+            schedule = ticks.lock(queue, self._settings, user, _normalized_id(schedule_id))
             result = change(schedule)
             schedule.save()
             return result, schedule
 
         result, schedule = await self._runs.write_queue(write)
-        self._announce(schedule.paused)
+        self._notify_paused(schedule.paused)
         return result
 
-    def _announce(self, paused: ticks.Paused | None) -> None:
-        """An error's text may hold data, so the webhook gets only its code."""
+    def _notify_paused(self, paused: ticks.Paused | None) -> None:
+        """Tell the webhook that a schedule paused itself. It gets the error's code, not its text."""
         if paused:
             fields = {name: value for name, value in vars(paused).items() if name != "user"}
             text = f"runwright: a schedule of {paused.tool} keeps failing, and is paused."
             self._webhook.send("schedule_paused", paused.user, text, **fields)
 
-    async def _described(self, user: str | None, *conditions: Any) -> list[Schedule]:
-        """With no user, everyone's."""
+    async def _load(self, user: str | None, *conditions: Any) -> list[Schedule]:
+        """Load the schedules that meet the conditions. With no user, load every user's."""
         query = (
             select(schedules, lifecycle.SHOWN_STATUS, runs.c.waiting_for)
             .outerjoin(runs, runs.c.id == schedules.c.last_run_id)
@@ -279,20 +284,16 @@ class Schedules:
         return [self._schedule(row, self._notice(row, tool, offers)) for row, tool in found]
 
     def _notice(self, row: Row[Any], tool: SavedTool, offers: list[Offer]) -> str | None:
+        """Explain why an active schedule can't fire, or will fire with fewer rights."""
         if row.next_run is None:
             return None
         given = Rights.from_json(row.rights)
-        rights, needs = (
-            given.inside_tool(tool.name, tool.uses, None),
-            tool_run.needs_of(tool, given),
-        )
+        rights = given.inside_tool(tool.name, tool.uses, None)
+        needs = tool_run.needs_of(tool, given)
         edit = f"To give it this command's rights: runwright schedules edit {row.id}"
         if (best := best_offer(offers, rights, needs)) is None:
-            is_other = given != self._router.rights
-            return (
-                f"It won't fire. {self._router.explain_no_process(given, needs)}"
-                + f"\n{edit}" * is_other
-            )
+            problem = f"It won't fire. {self._router.explain_no_process(given, needs)}"
+            return problem if given == self._router.rights else f"{problem}\n{edit}"
         if row.status == "queued" and row.waiting_for:
             return str(row.waiting_for)
         if lost := [name for name in best.withheld(rights, needs) if name in GRANTS]:
@@ -313,5 +314,5 @@ class Schedules:
         return Schedule(**row._asdict() | derived, notice=notice)
 
 
-def _cleaned(schedule_id: str) -> str:
+def _normalized_id(schedule_id: str) -> str:
     return schedule_id.strip().lower()

@@ -8,7 +8,7 @@ import re
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 from sqlalchemy import Connection
@@ -17,6 +17,7 @@ from runwright.clock import now
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
 from runwright.gate.policy import is_in_uses
 from runwright.json_values import JsonObject, check_json
+from runwright.notebooks.formats import files
 from runwright.notebooks.storage import read_document
 from runwright.rights import MOUNT, Rights
 from runwright.runs.engine.queue import QueueWriter
@@ -44,15 +45,15 @@ from runwright.tools.source import SAVED
 from runwright.unicode import to_utf8, without_surrogates
 from runwright.work import current_rights
 
-# With `saved_` before it, a name fits the 64 characters that hosts allow an MCP tool.
+# With the prefix `saved_`, a name fits the 64 characters that hosts allow an MCP tool.
 NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,57}")
-LONGEST_DESCRIPTION = 4000
-LARGEST_SCHEMA = 100_000
-MOST_LISTED = 1000
+MAX_DESCRIPTION = 4000
+MAX_SCHEMA_CHARACTERS = 100_000
+MAX_LISTED = 1000
 SHOWN_CHARACTERS = 2000
 
 
-class _Described(BaseModel, defer_build=True):
+class _MainDescription(BaseModel, defer_build=True):
     takes: JsonObject
     gives: JsonObject | None
     docstring: str
@@ -60,12 +61,12 @@ class _Described(BaseModel, defer_build=True):
 
 @dataclass(frozen=True)
 class _Draft:
-    """A tool whose code has been read, and whose `uses` may be yet to find out."""
+    """A tool whose code has been read and checked, but whose `uses` may still be unknown."""
 
     definition: Definition
     settings: FileSettings
     named: list[str]
-    """The tools and hosts that are written out in its code."""
+    """The tools and hosts that its code mentions."""
 
     def with_uses(self, entries: list[str]) -> Definition:
         write = notebook.with_settings if self.definition.is_notebook else code.with_settings
@@ -74,7 +75,7 @@ class _Draft:
 
 
 class SavedTools:
-    """Another user's tool looks like one that doesn't exist."""
+    """Manages each user's saved tools. Another user's tool looks like one that doesn't exist."""
 
     def __init__(
         self,
@@ -93,7 +94,7 @@ class SavedTools:
         self._broker_for = broker_for
 
     async def check_name(self, user: str, name: str) -> None:
-        """Raises unless a tool can be saved under it."""
+        """Raise if the name is invalid, or if the user has no room for it."""
         if not NAME.fullmatch(name):
             raise InvalidInput(
                 f"{name[:80]!r} can't name a tool. Use a letter, then up to 57 letters, digits, _ "
@@ -102,25 +103,29 @@ class SavedTools:
         await self._db.read(storage.check_room, self._settings, user, name)
 
     async def inspect(self, user: str, new: NewTool) -> Definition:
-        """Installs its packages and imports it, with no tools. Raises what is wrong with it."""
+        """Check a tool without saving it: install its packages, and import it with no tools."""
         return (await self._draft(user, new)).definition
 
     async def trial(self, user: str, source: str, arguments: JsonObject, broker: Broker) -> ToolRun:
         """Runs code that isn't saved, with all of the broker's rights and an empty state."""
         draft = await self._draft(user, NewTool("draft", source))
-        arguments = self._checked("draft", draft.definition, arguments)
-        return await self._try("draft", draft.definition, None, arguments, {}, broker)
+        arguments = self._check_example("draft", draft.definition, arguments)
+        return await self._run_draft("draft", draft.definition, None, arguments, {}, broker)
 
     async def save(
         self, user: str, new: NewTool, *, by_model: bool = False, broker: Broker | None = None
     ) -> SaveResult:
-        """With an example, only if that runs. `broker` serves the example, and the approval."""
+        """Save a new version of a tool. If it has an example, that must succeed first.
+
+        A save `by_model` passes the gate, where it may need approval. `broker` serves the example's
+        calls and that approval.
+        """
         await self.check_name(user, new.name)
         draft = await self._draft(user, new)
         if new.example is not None:
-            example = self._checked(new.name, draft.definition, new.example)
+            example = self._check_example(new.name, draft.definition, new.example)
             new = dataclasses.replace(new, example=example)
-        allowed = await self._allowed(user, new, draft)
+        allowed = await self._resolve_uses(user, new, draft)
         mounts = uses.mounts_in(allowed or ()) or list(self._rights().mount)
         definition = draft.definition.model_copy(update={"mounts": mounts})
         draft = dataclasses.replace(draft, definition=definition)
@@ -153,29 +158,37 @@ class SavedTools:
             fields = {field: getattr(tool, field) for field in Definition.model_fields}
             new = Definition(**fields | {"locks": renewed})
             if not new.is_notebook:  # A package may have broken its import, or changed its types.
-                new = await self._described(user, tool.name, new)
+                new = await self._with_signature(user, tool.name, new)
                 new = new.model_copy(update={"description": tool.description})
             tool = await self._db.write(storage.add_upgrade, self._settings, user, tool, new)
         changes = {"removed": sorted(before - after), "added": sorted(after - before)}
         return Upgraded(name=tool.name, version=tool.version, **changes)
 
+    async def read_file(self, path: str | Path) -> tuple[str, str]:
+        """Read a Python file or a notebook. Return the tool name that it suggests, and its code."""
+        path = files.full_path(path)
+        name = path.name.partition(".")[0].replace(" ", "_")
+        if path.is_dir() or path.suffix.lower() == ".ipynb":
+            return name, notebook.as_file(await asyncio.to_thread(files.load, self._settings, path))
+        return name, await asyncio.to_thread(code.read_source, path, self._settings.source_limit)
+
     async def notebook_as_file(self, user: str, notebook_id: str) -> str:
-        """The code of a `NewTool`, from a notebook as it is now."""
+        """Return a stored notebook as the code of a `NewTool`."""
         return notebook.as_file(await self._db.read(read_document, user, notebook_id, "srcmd"))
 
     async def latest(self, user: str) -> list[SavedTool]:
-        """The latest version of each, by name."""
+        """List the latest version of each tool, sorted by name."""
         return await self._db.read(storage.latest, user)
 
     async def get(self, user: str, name: str, version: int | None = None) -> SavedTool:
         return await self._db.read(storage.find, user, name, version)
 
     async def versions(self, user: str, name: str, limit: int = 100) -> list[SavedTool]:
-        """Newest first."""
-        return await self._db.read(storage.versions, user, name, _limit(limit))
+        """List a tool's versions, newest first."""
+        return await self._db.read(storage.versions, user, name, _check_limit(limit))
 
     async def delete(self, user: str, name: str) -> Deleted:
-        """With its versions, state and schedules. Its unfinished runs are canceled."""
+        """Delete a tool with its versions, state and schedules, and cancel its runs."""
         return await self._db.write(storage.remove, user, name)
 
     async def state(self, user: str, name: str) -> JsonObject:
@@ -216,8 +229,8 @@ class SavedTools:
     async def history(
         self, user: str, name: str, limit: int = 50, schedule_id: str | None = None
     ) -> list[PastRun]:
-        """Its runs, newest first."""
-        return await self._db.read(storage.history, user, name, _limit(limit), schedule_id)
+        """List a tool's runs, newest first."""
+        return await self._db.read(storage.history, user, name, _check_limit(limit), schedule_id)
 
     def changes(self, user: str) -> AsyncIterator[None]:
         """Yields at once, then when a tool may have been saved or deleted."""
@@ -238,22 +251,22 @@ class SavedTools:
             )
         else:
             definition, settings, named = await asyncio.to_thread(_read_module, text)
-        definition = await self._locked(user, new.name, definition)
+        definition = await self._with_locks(user, new.name, definition)
         if not definition.is_notebook:
-            definition = await self._described(user, new.name, definition)
+            definition = await self._with_signature(user, new.name, definition)
         description = without_surrogates(new.description or settings.description or "").strip()
         if description and description != definition.description:
             settings = settings.model_copy(update={"description": description})
         if (settings.timeout or 0) > (most := self._settings.max_cell_timeout):
             raise LimitExceeded(f"A tool's timeout is at most {most:g} s (--max-cell-timeout).")
         known = {
-            "description": (description or definition.description)[:LONGEST_DESCRIPTION],
+            "description": (description or definition.description)[:MAX_DESCRIPTION],
             "timeout": settings.timeout,
             "run_id": new.run_id,
         }
         return _Draft(definition.model_copy(update=known), settings, named)
 
-    async def _locked(self, user: str, name: str, definition: Definition) -> Definition:
+    async def _with_locks(self, user: str, name: str, definition: Definition) -> Definition:
         if definition.requires_python:
             header.check_python(definition.requires_python, self._runner.locks.python)
         npm_packages = await asyncio.to_thread(notebook.npm_packages, self._settings, definition)
@@ -263,7 +276,8 @@ class SavedTools:
         locks = await self._runner.locks.for_new_version(definition, npm_packages, earlier)
         return definition.model_copy(update={"locks": locks})
 
-    async def _described(self, user: str, name: str, definition: Definition) -> Definition:
+    async def _with_signature(self, user: str, name: str, definition: Definition) -> Definition:
+        """Import the module in the sandbox, and add the schemas and docstring of its `main`."""
         toolbox = self._tools.for_user(user)
         broker = Broker(user, tools=toolbox, gate=toolbox.gate)
         brief = definition.model_copy(update={"timeout": self._settings.cell_timeout})
@@ -276,20 +290,25 @@ class SavedTools:
             intro = "" if ran.error_code == "invalid_input" else "The code can't be imported.\n"
             raise InvalidInput(intro + clip(ran.error or "", SHOWN_CHARACTERS))
         try:
-            found = _Described.model_validate(ran.result)
+            found = _MainDescription.model_validate(ran.result)
         except ValidationError:
             raise InvalidInput("The code exits as it is imported. Move that into main.") from None
-        if len(json.dumps([found.takes, found.gives])) > LARGEST_SCHEMA:
-            raise LimitExceeded(f"The schema of main is over {LARGEST_SCHEMA:,} characters.")
+        if len(json.dumps([found.takes, found.gives])) > MAX_SCHEMA_CHARACTERS:
+            raise LimitExceeded(f"The schema of main is over {MAX_SCHEMA_CHARACTERS:,} characters.")
         parts = {"input_schema": found.takes, "output_schema": found.gives}
         return definition.model_copy(update=parts | {"description": found.docstring.strip()})
 
-    def _checked(self, name: str, definition: Definition, arguments: JsonObject) -> JsonObject:
+    def _check_example(
+        self, name: str, definition: Definition, arguments: JsonObject
+    ) -> JsonObject:
         unsaved = SavedTool(name=name, version=0, created_at=now(), **dict(definition))
         return tool_run.checked_arguments(self._settings, unsaved, arguments)
 
-    async def _allowed(self, user: str, new: NewTool, draft: _Draft) -> list[str] | None:
-        """None if the example is to decide. What the saved tools in it use is added."""
+    async def _resolve_uses(self, user: str, new: NewTool, draft: _Draft) -> list[str] | None:
+        """Return what the tool may use, including what the saved tools that it calls use.
+
+        Return None if that is left to the example's calls.
+        """
         declared = draft.settings.uses if new.uses is None else new.uses
         if declared is None and new.example is not None:
             return None
@@ -298,7 +317,7 @@ class SavedTools:
         others = [each for each in await self.latest(user) if each.name != new.name]
         inner = (each.uses for each in others if is_in_uses(entries, SAVED, each.name))
         added = {entry for each in inner for entry in each}
-        if not uses.mounts_in(entries):  # It has all of its saver's, so none need be added.
+        if not uses.mounts_in(entries):  # The tool already gets all of its saver's mounts.
             added = {entry for entry in added if not entry.startswith(MOUNT)}
         return sorted({*entries, *added})
 
@@ -316,7 +335,9 @@ class SavedTools:
         ran = ToolRun(True)
         if new.example is not None:
             before = await self._db.read(storage.read_state, user, new.name)
-            ran = await self._try(new.name, draft.definition, allowed, new.example, before, broker)
+            ran = await self._run_draft(
+                new.name, draft.definition, allowed, new.example, before, broker
+            )
             if not ran.success:
                 raise InvalidInput(_failure_of_example(ran))
         if allowed is None:
@@ -327,7 +348,7 @@ class SavedTools:
             tool, is_new = storage.add_version(
                 connection, self._settings, user, new.name, definition
             )
-            if by_model:  # Again, since a schedule may have been made during the wait.
+            if by_model:  # Check again: a schedule may have been made during the approval.
                 schedules = ticks.schedules_reaching(connection, user, new.name)
                 ticks.check_rights(schedules, self._rights())
             storage.keep_state(connection, user, tool, before, ran.state)
@@ -343,11 +364,11 @@ class SavedTools:
             version=tool.version,
             signature=tool.signature,
             uses=tool.uses,
-            example_result=_bounded(ran.result),
+            example_result=tool_run.shortened(ran.result, SHOWN_CHARACTERS),
             notes=notes + await self._warnings(user, tool, draft),
         )
 
-    async def _try(
+    async def _run_draft(
         self,
         name: str,
         definition: Definition,
@@ -356,7 +377,7 @@ class SavedTools:
         state: JsonObject,
         broker: Broker,
     ) -> ToolRun:
-        # It has no version yet, and other code may get the next number.
+        # Approvals are scoped by the code's hash, since other code may get the next version number.
         digest = hashlib.sha256(to_utf8(definition.code)).hexdigest()[:16]
         scope = f"{name}@example-{digest}"
         invocation = Invocation(name, definition, scope, allowed, arguments, state)
@@ -400,12 +421,7 @@ def _failure_of_example(ran: ToolRun) -> str:
     return "\n".join(part.rstrip() for part in parts)
 
 
-def _bounded(result: Any) -> Any:
-    text = json.dumps(result, ensure_ascii=False)
-    return result if len(text) <= SHOWN_CHARACTERS else clip(text, SHOWN_CHARACTERS)
-
-
-def _limit(limit: int) -> int:
-    if not 1 <= limit <= MOST_LISTED:
-        raise InvalidInput(f"Give a limit from 1 to {MOST_LISTED:,}.")
+def _check_limit(limit: int) -> int:
+    if not 1 <= limit <= MAX_LISTED:
+        raise InvalidInput(f"Give a limit from 1 to {MAX_LISTED:,}.")
     return limit

@@ -1,4 +1,4 @@
-"""The server `saved`: one user's saved tools, as a source like any other."""
+"""Offers one user's saved tools to the toolbox, as the server `saved`."""
 
 from __future__ import annotations
 

@@ -36,9 +36,9 @@ from runwright.tools.source import SAVED
 
 STEP = "main"
 SHOWN_CHARACTERS = 300
-MOST_ERROR_CHARACTERS = 5000
-# The code has a time limit of its own. This is for installing its packages.
-SPARE_SECONDS = 900
+MAX_ERROR_CHARACTERS = 5000
+# A run gets this much time on top of its code's own limit, for installing packages.
+INSTALL_SECONDS = 900
 
 
 def checked_arguments(settings: Settings, tool: SavedTool, arguments: JsonObject) -> JsonObject:
@@ -79,8 +79,9 @@ def submit(
 ) -> str:
     """Queues a run of this version, and gives its id."""
     spec = {"tool": tool.name, "version": tool.version, "schedule_id": schedule_id}
-    task = f"{SAVED}.{tool.name} {_sample(arguments) if arguments else ''}".rstrip()
-    timeout = (tool.timeout or settings.saved_timeout) + SPARE_SECONDS
+    sample = json.dumps(arguments, ensure_ascii=False)[:SHOWN_CHARACTERS] if arguments else ""
+    task = f"{SAVED}.{tool.name} {sample}".rstrip()
+    timeout = (tool.timeout or settings.saved_timeout) + INSTALL_SECONDS
     given, needs = spec | {"arguments": arguments}, needs_of(tool, rights)
     new = NewRun(KIND, task, given, max_usd=max_usd, timeout=timeout, needs=needs)
     run_id = queue.submit(user, new, rights.inside_tool(tool.name, tool.uses, None))
@@ -90,6 +91,8 @@ def submit(
 
 
 class ToolRuns:
+    """Executes the runs of the kind `tool`."""
+
     def __init__(self, settings: Settings, db: Database, tools: Tools, runner: Runner) -> None:
         self._settings = settings
         self._rights = Rights.of(settings)
@@ -98,7 +101,7 @@ class ToolRuns:
         self._runner = runner
 
     async def check_means(self, run: Run) -> None:
-        """A process that has a secret's grant, but not its value, leaves the run to another."""
+        """Raise if this process lacks the value of a granted secret, so another takes the run."""
         for secret in (self._rights & (run.rights or self._rights)).usable().secrets_of(run.user):
             read_secret(secret.name)
 
@@ -114,13 +117,13 @@ class ToolRuns:
         return outcome
 
     def _changed_settings(self, run: Run) -> str | None:
-        """What a failed firing says if its schedule was made with other settings."""
+        """Explain how a failed firing's schedule differs in its rights from this process."""
         if not (run.rights and (schedule_id := run.spec["schedule_id"])):
             return None
         names = [name for name in run.rights.differs_from(self._rights) if name != "uses"]
-        theirs, ours = (", ".join(map(r.describe, names)) for r in (run.rights, self._rights))
         if not names:
             return None
+        theirs, ours = (", ".join(map(r.describe, names)) for r in (run.rights, self._rights))
         return (
             f"Its schedule was made with {theirs}, and this process has {ours}. It gets only what "
             f"both allow. To give it today's rights: runwright schedules edit {schedule_id}"
@@ -135,7 +138,7 @@ class ToolRuns:
         read_state = partial(self._read, storage.read_state, run.user, tool.name)
         before = await context.step("state", read_state, JsonObject)
         journal = await toolbox.gate.journal.of_runs(
-            [run.id], shorten=_shortened, fence=context.fence
+            [run.id], shorten=shortened, fence=context.fence
         )
         invocation = dataclasses.replace(Invocation.of(tool, arguments, before), keeps_files=True)
         ran = ToolRun(False)
@@ -162,7 +165,7 @@ class ToolRuns:
         data = spec | {"logs": clip(ran.logs, limit), "files": list(ran.files)}
         data |= {"failed_calls": ran.failed_calls}
         if not ran.success:
-            error = clip(ran.error or "", MOST_ERROR_CHARACTERS).strip()
+            error = clip(ran.error or "", MAX_ERROR_CHARACTERS).strip()
             summary = cause_of(error, SHOWN_CHARACTERS)
             return Outcome("failed", None, summary, error, ran.error_code, data)
         result = ran.result
@@ -185,11 +188,7 @@ def _keep_output(connection: Connection, run: Run, ran: ToolRun) -> None:
         put_artifact(connection, run.user, run.id, FILE + path[:500], kind, content)
 
 
-def _sample(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)[:SHOWN_CHARACTERS]
-
-
-def _shortened(value: Any) -> Any:
-    """For the journal, which shows what was sent."""
+def shortened(value: Any, limit: int = MAX_ERROR_CHARACTERS) -> Any:
+    """Return the value, or the head and tail of its text if that is longer than `limit`."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return value if len(text) <= MOST_ERROR_CHARACTERS else clip(text, MOST_ERROR_CHARACTERS)
+    return value if len(text) <= limit else clip(text, limit)

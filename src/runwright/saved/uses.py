@@ -19,9 +19,9 @@ from runwright.names import python_name
 from runwright.rights import HOST, MOUNT, Mount
 from runwright.settings.hosts import HostPattern
 
-MOST_ENTRIES = 500
-LONGEST_ENTRY = 300
-MOST_FAILURES = 20
+MAX_ENTRIES = 500
+MAX_ENTRY_LENGTH = 300
+MAX_FAILURES = 20
 SERVERS = "sandbox_py.servers"
 URL = re.compile(r"""["'`]https?://([\w.:\[\]-]+)[/?"'`]""")
 CALL_BY_NAME = re.compile(
@@ -36,14 +36,14 @@ class MadeCall(Protocol):
 
 
 def checked(entries: Sequence[str], server_name: Callable[[str], str]) -> list[str]:
-    """In one spelling. A server's name stands for all its tools, and a URL for its host."""
-    if isinstance(entries, str) or len(entries) > MOST_ENTRIES:
-        raise LimitExceeded(f'uses is a list of at most {MOST_ENTRIES}, such as ["slack.*"].')
+    """Validate and normalize entries. A server's name means all its tools, and a URL its host."""
+    if isinstance(entries, str) or len(entries) > MAX_ENTRIES:
+        raise LimitExceeded(f'uses is a list of at most {MAX_ENTRIES}, such as ["slack.*"].')
     return sorted({_checked(entry.strip(), server_name) for entry in entries if entry.strip()})
 
 
 def of_calls(calls: Iterable[MadeCall]) -> list[str]:
-    """What the calls in a journal have used."""
+    """Return the entries that cover the calls in a journal."""
     return sorted(
         {
             HOST + call.provider
@@ -56,7 +56,7 @@ def of_calls(calls: Iterable[MadeCall]) -> list[str]:
 
 
 def named_in(code: str, tree: ast.Module | None) -> list[str]:
-    """The tools and hosts that are written out in the code."""
+    """Return an entry for each tool and host that the code mentions."""
     found = {_entry(*names) for names in CALL_BY_NAME.findall(code)}
     for host in URL.findall(code) if re.search(r"\b(fetch|requests|httpx|urllib)\b", code) else ():
         with contextlib.suppress(InvalidInput):
@@ -80,7 +80,7 @@ def covers(uses: Sequence[str], entry: str) -> bool:
 
 
 def tools_in(uses: Sequence[str]) -> list[tuple[str, str]]:
-    """Each as its server's module, and a glob."""
+    """Return the tool entries, each as a server's module name and a glob."""
     parts = (entry.partition(".") for entry in uses if not entry.startswith((HOST, MOUNT)))
     return [(module, glob) for module, _, glob in parts]
 
@@ -103,17 +103,17 @@ class CallLog:
         entry, refusal = (name, "not_found")
         if effect.kind == "request":
             entry, refusal = (HOST + effect.server, "invalid_input")
-        if result["error_code"] != refusal and len(self.used) < MOST_ENTRIES:
+        if result["error_code"] != refusal and len(self.used) < MAX_ENTRIES:
             self.used.add(entry)
-        if not result["successful"] and len(self.failures) < MOST_FAILURES:
+        if not result["successful"] and len(self.failures) < MAX_FAILURES:
             self.failures.append(f"{name} ({result['outcome']}): {result['error']}"[:1000])
         return result
 
 
 def _checked(entry: str, server_name: Callable[[str], str]) -> str:
     try:
-        if len(entry) > LONGEST_ENTRY:
-            raise InvalidInput(f"it is longer than {LONGEST_ENTRY} characters")
+        if len(entry) > MAX_ENTRY_LENGTH:
+            raise InvalidInput(f"it is longer than {MAX_ENTRY_LENGTH} characters")
         if entry.lower().startswith(HOST):
             return f"{HOST}{HostPattern.parse(entry[len(HOST) :])}"
         if entry.lower().startswith(MOUNT):
@@ -140,7 +140,7 @@ def _checked(entry: str, server_name: Callable[[str], str]) -> str:
 
 
 def _entry(server: str, tool: str) -> str:
-    # A name with a glob's characters must stand for itself alone.
+    # A tool whose name has glob characters gets its Python name, so that it matches no other.
     return f"{python_name(server)}.{python_name(tool) if re.search(r'[*?[]', tool) else tool}"
 
 

@@ -1,1 +1,1 @@
-"""The web page: a door to the same services, for people."""
+"""The web page, which gives people the same services that agents use."""

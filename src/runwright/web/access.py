@@ -1,16 +1,21 @@
-"""Who a request is from, and whether it may go ahead."""
+"""Authenticates requests by token, session cookie or one-time link, and limits their rate."""
 
 import math
+import secrets
+from dataclasses import dataclass
 from datetime import timedelta
 
+from sqlalchemy import ColumnElement, Connection, delete, insert, select
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from runwright.app import App
-from runwright.store.tokens import Tokens
+from runwright.clock import now
+from runwright.store.database import Database
+from runwright.store.tables.web import web_sessions
+from runwright.store.tokens import Tokens, hash_secret
 from runwright.web.rate import RateLimit
-from runwright.web.sessions import Session, Sessions
 
 CHALLENGE = {"WWW-Authenticate": 'Bearer realm="runwright"'}
 CROSS_SITE = (
@@ -19,23 +24,32 @@ CROSS_SITE = (
 )
 
 
+@dataclass(frozen=True)
+class Session:
+    user: str
+    token_id: str | None
+    """The token that opened the session, or None if a sign-in link did."""
+
+
 class Access:
+    """Decides which user a request is from, and whether it may go ahead."""
+
     def __init__(self, app: App, *, is_local: bool) -> None:
         self.is_local = is_local
-        """Under `runwright web`, as opposed to a shared server."""
+        """True under `runwright web`, and False on a shared server."""
         self.rate = RateLimit(app.settings.rate_limit)
         self._settings = app.settings
         self._tokens = Tokens(app.db)
         self._sessions = Sessions(app.db)
 
     async def admit(self, request: Request) -> str:
-        """Gives the user, or raises."""
+        """Return the request's user. Raises if it is anonymous, cross-site or over the rate."""
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         has_token = scheme.lower() == "bearer"
         session = await (self.by_token(secret) if has_token else self.by_cookie(request))
         if session is None:
             raise HTTPException(401, "Sign in, or send `Authorization: Bearer TOKEN`.", CHALLENGE)
-        # A browser adds the cookie by itself, also to what another page makes it send.
+        # A browser also sends the cookie with requests that another site's page makes.
         if not has_token and request.method not in ("GET", "HEAD") and not is_from_page(request):
             raise HTTPException(403, CROSS_SITE)
         if too_fast := await self.rate.count(session.user):
@@ -44,24 +58,24 @@ class Access:
         return session.user
 
     async def can_approve(self, request: Request) -> bool:
-        """For a request that was admitted. A session can if the token that opened it can."""
+        """Say whether an admitted request may answer approvals, which depends on its token."""
         token_id = request.state.token_id
         return token_id is None or await self._tokens.can_approve(token_id)
 
     async def by_token(self, secret: str) -> Session | None:
         token = await self._tokens.verify(secret)
-        return self._if_welcome(Session(token.user, token.id)) if token else None
+        return self._if_allowed(Session(token.user, token.id)) if token else None
 
     async def by_cookie(self, request: Request) -> Session | None:
         secret = request.cookies.get(_cookie_name(request))
-        return self._if_welcome(await self._sessions.find(secret)) if secret else None
+        return self._if_allowed(await self._sessions.find(secret)) if secret else None
 
     async def by_link(self, secret: str) -> Session | None:
-        """This uses the link up."""
-        return self._if_welcome(await self._sessions.end(secret, is_link=True))
+        """Return the session of a sign-in link, and use the link up."""
+        return self._if_allowed(await self._sessions.end(secret, is_link=True))
 
     async def new_link(self) -> str:
-        """A path that signs the local user in, once."""
+        """Return a path that signs the local user in, once."""
         lifetime = timedelta(seconds=self._settings.web_link_seconds)
         session = Session(self._settings.user, None)
         return f"/signin?link={await self._sessions.open(session, lifetime, is_link=True)}"
@@ -83,10 +97,10 @@ class Access:
         await self._sessions.end(request.cookies.get(_cookie_name(request), ""))
         response.delete_cookie(_cookie_name(request), httponly=True)
 
-    def _if_welcome(self, session: Session | None) -> Session | None:
+    def _if_allowed(self, session: Session | None) -> Session | None:
         if session is None or (self.is_local and session.user == self._settings.user):
             return session
-        # Others need a token, which can be revoked, and a jail for their code.
+        # Any other user needs a token, which can be revoked, and a jail for their code.
         return session if session.token_id and self._settings.sandbox != "none" else None
 
 
@@ -103,5 +117,48 @@ def is_from_page(request: Request) -> bool | None:
 
 
 def _cookie_name(request: Request) -> str:
-    """Cookies know no ports, so two servers on one host would sign each other out."""
+    """Name the cookie after the port, since servers on one host would otherwise share it."""
     return f"runwright_{request.url.port}" if request.url.port else "runwright"
+
+
+class Sessions:
+    """Stores browser sessions and one-time sign-in links, by the hashes of their secrets."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    async def open(self, session: Session, lifetime: timedelta, *, is_link: bool = False) -> str:
+        """Store a new session or link, and return its secret."""
+        secret = secrets.token_urlsafe(32)
+        entry = insert(web_sessions).values(
+            sha256=hash_secret(secret),
+            owner=session.user,
+            token_id=session.token_id,
+            is_link=is_link,
+            expires_at=now() + lifetime,
+        )
+
+        def store(connection: Connection) -> None:
+            connection.execute(delete(web_sessions).where(web_sessions.c.expires_at < now()))
+            connection.execute(entry)
+
+        await self._db.write(store)
+        return secret
+
+    async def find(self, secret: str) -> Session | None:
+        query = select(*web_sessions.c["owner", "token_id"]).where(_valid(secret, is_link=False))
+        row = await self._db.read(lambda connection: connection.execute(query).first())
+        return None if row is None else Session(*row)
+
+    async def end(self, secret: str, *, is_link: bool = False) -> Session | None:
+        """Delete a session or link, and return it. Of concurrent callers, only one gets it."""
+        change = delete(web_sessions).where(_valid(secret, is_link=is_link))
+        ended = change.returning(*web_sessions.c["owner", "token_id"])
+        rows = await self._db.write_durably(ended)
+        return Session(*rows[0]) if rows else None
+
+
+def _valid(secret: str, *, is_link: bool) -> ColumnElement[bool]:
+    columns = web_sessions.c
+    is_current = (columns.is_link == is_link) & (columns.expires_at > now())
+    return (columns.sha256 == hash_secret(secret)) & is_current

@@ -1,4 +1,4 @@
-"""Puts the page together: who may pass, what each answer carries, and what an error looks like."""
+"""Builds the web page's ASGI app: its routes, security headers and error responses."""
 
 import logging
 import sys
@@ -32,7 +32,7 @@ from runwright.web.pages import (
     signin,
     tools,
 )
-from runwright.web.site import Forbidden, Handler, Site, Visit
+from runwright.web.site import DOWNLOAD_TYPE, Forbidden, Handler, Site, Visit
 from runwright.web.views.wording import in_page_words
 
 POLICY = (
@@ -47,7 +47,7 @@ HEADERS = {
     "Cross-Origin-Opener-Policy": "same-origin",
     "Cross-Origin-Resource-Policy": "same-origin",
 }
-NOT_COMPRESSED = (*DEFAULT_EXCLUDED_CONTENT_TYPES, files.DOWNLOAD_TYPE)
+NOT_COMPRESSED = (*DEFAULT_EXCLUDED_CONTENT_TYPES, DOWNLOAD_TYPE)
 STATUSES = {
     Forbidden: 403,
     NotFound: 404,
@@ -72,7 +72,7 @@ def web_page(site: Site) -> ASGIApp:
     ]
 
     async def refuse(request: Request, error: Exception) -> Response:
-        return await _refusal(Visit(site, request), error)
+        return await _error_response(Visit(site, request), error)
 
     application = Starlette(
         routes=routes,
@@ -108,32 +108,32 @@ def _route(site: Site, address: str, handler: Handler, *, is_public: bool = Fals
                 return await handler(visit)
             act = partial(handler, visit)
             response = await once(visit, act, frees_disk=handler is notebooks.delete)
-            # The page's script goes to the new address itself, which `fetch` would hide from it.
+            # `fetch` would follow a redirect unseen, so the page's script gets a 200 instead.
             if response.status_code == 303 and "runwright-form" in request.headers:
                 response.status_code = 200
             return response
         except ClientDisconnect:
             return Response(status_code=400)
         except Exception as error:
-            return await _refusal(visit, error)
+            return await _error_response(visit, error)
         finally:
             await request.close()
 
     method, path = address.split()
     # An upload streams, and has the limits of a notebook's files.
-    most = sys.maxsize if handler is files.upload else None
-    return Route(path, endpoint, methods=[method], max_body_size=most)
+    body_limit = sys.maxsize if handler is files.upload else None
+    return Route(path, endpoint, methods=[method], max_body_size=body_limit)
 
 
-async def _refusal(visit: Visit, error: Exception) -> Response:
-    """A page for a browser's own request, and JSON for any other."""
+async def _error_response(visit: Visit, error: Exception) -> Response:
+    """Turn an error into JSON if the client accepts that, and otherwise into a page."""
     status, message, headers = 500, "Something went wrong. The server's log has more.", None
     if isinstance(error, HTTPException):
         status, message, headers = error.status_code, error.detail, error.headers
     elif isinstance(error, RunwrightError):
         status = next(code for kind, code in STATUSES.items() if isinstance(error, kind))
         message = in_page_words(str(error))
-        if not visit.user:  # It can name the database, which is no stranger's business.
+        if not visit.user:  # The message may name the database, so strangers don't get it.
             logger.warning("%s", error)
             message = message if status == 400 else "The server's database is down. Try again."
     else:

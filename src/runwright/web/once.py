@@ -33,7 +33,11 @@ NO_OUTCOME = (
 async def once(
     visit: Visit, act: Callable[[], Awaitable[Response]], *, frees_disk: bool = False
 ) -> Response:
-    """A refusal has changed nothing, so it is not kept. What `frees_disk` needs no record."""
+    """Run `act` and store its response, or return the stored response of an identical request.
+
+    A refusal changes nothing, so it is not stored. An action that `frees_disk` runs even if the
+    database can't record it, since the disk may be full.
+    """
     db, digest = visit.app.db, await _digest(visit)
     if digest is None:
         return await act()
@@ -48,14 +52,17 @@ async def once(
     except DatabaseDown:  # A commit can succeed while its answer is lost.
         raise
     except RunwrightError:
-        await _settle(db, digest, None)
+        await _store_response(db, digest, None)
         raise
-    await _settle(db, digest, response if response.status_code < 400 else None)
+    await _store_response(db, digest, response if response.status_code < 400 else None)
     return response
 
 
 async def _digest(visit: Visit) -> str | None:
-    """Of the whole request: a form that is corrected and sent again is another action."""
+    """Hash the request's key and content, so that a corrected form counts as a new action.
+
+    Return None if the request has no key.
+    """
     request = visit.request
     key = request.headers.get("idempotency-key")
     content: list[object] = []
@@ -72,7 +79,7 @@ async def _digest(visit: Visit) -> str | None:
 
 
 async def _claim_or_wait(db: Database, user: str, digest: str) -> Response | None:
-    """None if this request is the one to do the work."""
+    """Claim the action and return None, or wait for the response of the request that did."""
     deadline = time.monotonic() + WAIT_SECONDS
     async for _ in db.changes(_topic(digest), every=1):
         earlier = await db.write(_claim, user, digest)
@@ -86,7 +93,7 @@ async def _claim_or_wait(db: Database, user: str, digest: str) -> Response | Non
 
 
 def _claim(connection: Connection, user: str, digest: str) -> Row[Any] | None:
-    """Gives the entry of whoever was first, unless that is the caller."""
+    """Insert the action's row and return None, or return the row that exists already."""
     connection.execute(delete(web_actions).where(web_actions.c.created_at < now() - KEPT))
     entry = upsert(connection, web_actions).values(sha256=digest, owner=user, created_at=now())
     while not connection.scalar(entry.on_conflict_do_nothing().returning(web_actions.c.sha256)):
@@ -96,7 +103,9 @@ def _claim(connection: Connection, user: str, digest: str) -> Row[Any] | None:
     return None
 
 
-async def _settle(db: Database, digest: str, response: Response | None) -> None:
+async def _store_response(db: Database, digest: str, response: Response | None) -> None:
+    """Store the action's response. With None, release the claim so that it can be retried."""
+
     def store(connection: Connection) -> None:
         this = web_actions.c.sha256 == digest
         if response is None:

@@ -1,4 +1,4 @@
-"""What all requests share, and what a route is given."""
+"""The state that all requests share, and the object that each route's handler is given."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, TypeVar
+from urllib.parse import quote
 
 from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 from pydantic.config import ExtraValues
@@ -24,13 +25,14 @@ from runwright.web.views.wording import describe_fields
 if TYPE_CHECKING:
     from jinja2 import Environment
 
+DOWNLOAD_TYPE = "application/octet-stream"
 KEY_FIELD = "once"
-"""The hidden field that names a form's action."""
+"""The hidden field that holds a form's idempotency key."""
 Model = TypeVar("Model", bound=BaseModel)
 Moment = Annotated[
     AwareDatetime, Field(gt=datetime(1970, 1, 1, tzinfo=UTC), lt=datetime(9000, 1, 1, tzinfo=UTC))
 ]
-"""Where a page of a list ends. Near the calendar's ends, a change of zone would overflow."""
+"""The time at which a page of a list ends. The bounds keep zone conversions from overflowing."""
 
 
 class Forbidden(RunwrightError):
@@ -38,13 +40,15 @@ class Forbidden(RunwrightError):
 
 
 class Site:
+    """The app, access control and templates behind the web page."""
+
     def __init__(self, app: App, *, is_local: bool) -> None:
         self.app = app
         self.access = Access(app, is_local=is_local)
 
     @cached_property
     def templates(self) -> Environment:
-        """Loaded on first use, since most servers are only ever asked by agents."""
+        """The templates, loaded on first use, since most servers are only used by agents."""
         from runwright.web.views.environment import build_environment
 
         return build_environment(self.app.settings, is_local=self.access.is_local)
@@ -52,7 +56,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Visit:
-    """One request. `user` is empty only while signing in."""
+    """One request, with helpers to parse it and render a page. `user` is empty before sign-in."""
 
     site: Site
     request: Request
@@ -63,7 +67,7 @@ class Visit:
         return self.site.app
 
     def __getitem__(self, name: str) -> str:
-        """A part of the path."""
+        """Return a path parameter."""
         return str(self.request.path_params[name])
 
     def query(self, model: type[Model]) -> Model:
@@ -71,7 +75,7 @@ class Visit:
         return _parsed(model, given)
 
     async def form(self, model: type[Model]) -> Model:
-        """A field that was left empty counts as unset."""
+        """Parse the posted form. A field that was left empty counts as unset."""
         async with self.request.form(
             max_files=0, max_part_size=self.app.settings.body_limit
         ) as form:
@@ -88,7 +92,7 @@ class Visit:
             raise Forbidden("This token can't answer approvals: it was made with --no-approve.")
 
     async def render(self, template: str, /, **values: object) -> str:
-        """In a thread: formatting a long notebook must not hold up agents' calls."""
+        """Render a template in a thread, so that a long notebook doesn't block other calls."""
         values |= {"user": self.user, "request": self.request}
         return await asyncio.to_thread(
             lambda: self.site.templates.get_template(template).render(values)
@@ -96,7 +100,7 @@ class Visit:
 
     async def page(self, template: str, status: int = 200, /, **values: object) -> Response:
         waiting: list[str] = []
-        with contextlib.suppress(DatabaseDown):  # The page may be the one that says so.
+        with contextlib.suppress(DatabaseDown):  # The page may be reporting that very outage.
             if self.user and status < 500:
                 waiting = await self.app.approvals.pending_ids(self.user)
         html = await self.render(template, waiting_count=len(waiting), **values)
@@ -105,7 +109,15 @@ class Visit:
 
 Handler = Callable[[Visit], Awaitable[Response]]
 Routes = dict[str, Handler]
-"""By method and path, as in `GET /runs/{id}`."""
+"""Handlers by method and path, as in `GET /runs/{id}`."""
+
+
+def download_headers(path: str) -> dict[str, str]:
+    """Return the headers that make a browser save a file, and never show it as a page of ours."""
+    return {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2])}",
+        "Content-Security-Policy": "sandbox; default-src 'none'",
+    }
 
 
 def see_other(path: str) -> Response:

@@ -1,1 +1,1 @@
-"""One module a command, named after it. Each has a `command`, which is a `typer.Typer`."""
+"""One module for each command, named after it. Each defines `command`, a `typer.Typer`."""

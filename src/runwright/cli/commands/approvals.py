@@ -31,7 +31,7 @@ async def list_approvals(app: App, as_json: JsonFlag = False) -> None:
     if as_json:
         print_json(waiting)
     elif waiting:
-        print(*map(_whole, waiting), sep="\n\n")
+        print(*map(_describe, waiting), sep="\n\n")
     else:
         print(NOTHING, file=sys.stderr)
 
@@ -101,7 +101,7 @@ async def show(
     if as_json:
         print_json(approval)
         return
-    print(_whole(approval))
+    print(_describe(approval))
     answer = f" by {approval.user} ({approval.answered_via})" if approval.answered_via else ""
     print(approval.state.capitalize() + (answer if approval.state != "withdrawn" else ""))
     for label, value in (("Edited", approval.edited), ("Reason", approval.reason)):
@@ -153,7 +153,7 @@ async def _answer(app: App, ids: list[str], given: Decision, as_json: bool) -> i
     return 1 if done.too_late else 0
 
 
-def _whole(approval: Approval) -> str:
+def _describe(approval: Approval) -> str:
     text = f"{approval.id}  {display.describe(approval)}"
     if approval.kind == "question" and approval.input_schema:
         text += f"\n  Reply with --arguments that fit {display.as_json(approval.input_schema)}"

@@ -1,17 +1,17 @@
 """`runwright ask`."""
 
 import asyncio
-import io
 import sys
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 import typer
 
 from runwright.app import App
-from runwright.cli.output import JsonFlag, print_json
+from runwright.cli.input import read_text
+from runwright.cli.output import JsonFlag, print_answer, print_json, printable
 from runwright.cli.running import with_app
-from runwright.errors import InvalidInput, LimitExceeded
+from runwright.errors import InvalidInput
 from runwright.runs.request import parse_request
 
 command = typer.Typer(add_completion=False)
@@ -49,17 +49,17 @@ async def ask(
     as_json: JsonFlag = False,
 ) -> int:
     """Have one or several models do a task. The answer goes to stdout, progress to stderr."""
-    from runwright.cli.run_view import follow, print_answer, printable
+    from runwright.cli.run_view import follow
 
     if check is not None and check_file:
         raise InvalidInput("Give --check or --check-file, not both.")
     if check_file:
         with check_file.open("rb") as source:
-            check = _read(source, app.settings.source_limit, str(check_file))
+            check = read_text(source, app.settings.source_limit, str(check_file))
     if task == "-":
         if sys.stdin.isatty():
             raise InvalidInput('Give a task, as in `runwright ask "..."`, or pipe one in.')
-        task = _read(sys.stdin.buffer, app.settings.task_limit, "The task")
+        task = read_text(sys.stdin.buffer, app.settings.task_limit, "The task")
     merge = {"style": merge_style, "model": merge_model}
     options = {
         "mode": mode,
@@ -93,13 +93,3 @@ async def ask(
     elif result.merged_output is not None:
         print_answer(result.merged_output)
     return 1 if result.status != "completed" or check_failed else 0
-
-
-def _read(file: BinaryIO, limit: int, name: str) -> str:
-    data = file.read(limit + 1)
-    if len(data) > limit:
-        raise LimitExceeded(f"{name} is larger than {limit:,} bytes. Shorten or split it.")
-    try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
-    except UnicodeDecodeError:
-        raise InvalidInput(f"{name} is not UTF-8 text. Save it as UTF-8.") from None

@@ -7,8 +7,7 @@ import typer
 
 from runwright.app import App
 from runwright.cli.approval_prompt import prompting
-from runwright.cli.output import JsonFlag, print_json
-from runwright.cli.run_view import print_answer, printable
+from runwright.cli.output import JsonFlag, print_answer, print_json, printable
 from runwright.cli.running import with_app
 from runwright.errors import RunwrightError
 from runwright.planner.budget import Budget
@@ -16,6 +15,7 @@ from runwright.planner.records import Step, TaskResult
 from runwright.planner.samples import one_line, to_json
 from runwright.sandbox.causes import cause_of
 from runwright.saved.records import SaveResult
+from runwright.unicode import decode
 
 LINE_WIDTH = 160
 CALLS_SHOWN = 5
@@ -71,21 +71,21 @@ async def do(
         await app.saved.check_name(app.settings.user, save)
         if earlier is not None and not task:
             saved = await _save(app, earlier, save, max_usd)
-            _announce(saved)
+            _print_saved(saved)
             if as_json:
                 print_json({"saved": saved})
             return 0
     if task == "-":
-        task = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+        task = decode(sys.stdin.buffer.read(), errors="replace")
     planner, user = app.planner, app.settings.user
     can_ask = (sys.stderr.isatty() or earlier is not None) if ask is None else ask
     running = planner.running(user, task, budget, context, continue_run_id=earlier, can_ask=can_ask)
     async with prompting(app), running as run_id:
         async for step in planner.follow(user, run_id):
-            print(*_lines(step), sep="\n", file=sys.stderr, flush=True)
+            print(*_step_lines(step), sep="\n", file=sys.stderr, flush=True)
     result = await planner.result(user, run_id, outputs=as_json)
     if not as_json:
-        _conclude(result, save)
+        _print_summary(result, save)
     report = result.model_dump(by_alias=True)
     if save is not None and result.success:
         left = max(0, result.budget_usage.max_llm_cost_usd - result.cost.usd_estimate)
@@ -96,7 +96,7 @@ async def do(
             again = f"To try again: runwright do --continue {run_id} --save {save}"
             print(printable(str(error)), again, sep="\n", file=sys.stderr)
         else:
-            _announce(saved)
+            _print_saved(saved)
     if as_json:
         print_json(report)
     return 0 if result.success and "save_error" not in report else 1
@@ -108,7 +108,7 @@ async def _save(app: App, run_id: str, name: str, usd: float) -> SaveResult:
         return await app.planner.save(app.settings.user, run_id, name, max_usd=usd)
 
 
-def _announce(saved: SaveResult) -> None:
+def _print_saved(saved: SaveResult) -> None:
     lines = [
         f"Saved version {saved.version}: {saved.signature}",
         f"It may use: {', '.join(saved.uses) or 'no tools'}",
@@ -119,7 +119,7 @@ def _announce(saved: SaveResult) -> None:
     print(printable("\n".join(lines)), file=sys.stderr)
 
 
-def _lines(step: Step) -> list[str]:
+def _step_lines(step: Step) -> list[str]:
     details = [
         f"{call.name}: {call.outcome}{' (not sent again)' if call.repeats else ''}"
         for call in step.tool_calls[:CALLS_SHOWN]
@@ -139,7 +139,7 @@ def _lines(step: Step) -> list[str]:
     return [f"[{step.number}] {step.title}", *indented]
 
 
-def _conclude(result: TaskResult, save: str | None) -> None:
+def _print_summary(result: TaskResult, save: str | None) -> None:
     used = result.budget_usage
     if result.success:
         print_answer(result.final_summary)

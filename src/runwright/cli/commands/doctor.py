@@ -5,11 +5,11 @@ import os
 import sys
 import time
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from importlib import metadata
 from typing import Annotated, Literal
 
 import typer
-from pydantic import BaseModel
 
 from runwright.app import App
 from runwright.cli.output import JsonFlag, print_json, print_table
@@ -27,10 +27,11 @@ command = typer.Typer(add_completion=False)
 Status = Literal["ok", "warning", "failed"]
 
 
-class Check(BaseModel):
+@dataclass(frozen=True)
+class Check:
     name: str
     status: Status
-    """A warning is about a part that one can do without."""
+    """A warning is for an optional part, and leaves the exit code at 0."""
     detail: str
 
 
@@ -48,7 +49,8 @@ async def doctor(
     as_json: JsonFlag = False,
 ) -> int:
     """Say which jail is in use, what is missing, and how to fix it."""
-    examinations: dict[str, tuple[AsyncIterator[Check], Status]] = {
+    # Each group of checks, with the status that it gets if it raises.
+    groups: dict[str, tuple[AsyncIterator[Check], Status]] = {
         "home": (_home(app), "failed"),
         "database": (_database(app), "failed"),
         "sandbox": (_sandbox(app), "failed"),
@@ -60,20 +62,20 @@ async def doctor(
         "mcp_agent": (_import_name(), "warning"),
     }
     if app.settings.python or app.settings.packages:
-        examinations["python"] = (_python(app), "failed")
+        groups["python"] = (_python(app), "failed")
     if app.settings.allow_host or app.settings.secret:
-        examinations["network"] = (_network(app), "failed")
+        groups["network"] = (_network(app), "failed")
     if live:
         has_models, has_composio = app.models.provider.configured, app.settings.composio_api_key
-        examinations["model call"] = (_model_call(app), "failed" if has_models else "warning")
-        examinations["composio"] = (_wrappers(app), "failed" if has_composio else "warning")
+        groups["model call"] = (_model_call(app), "failed" if has_models else "warning")
+        groups["composio"] = (_wrappers(app), "failed" if has_composio else "warning")
     checks: list[Check] = []
-    for name, (examination, status) in examinations.items():
+    for name, (group, status) in groups.items():
         try:
-            async for check in examination:
+            async for check in group:
                 checks.append(check)
         except RunwrightError as error:
-            checks.append(Check(name=name, status=status, detail=str(error)))
+            checks.append(Check(name, status, str(error)))
     healthy = all(check.status != "failed" for check in checks)
     if as_json:
         print_json({"ok": healthy, "checks": checks})
@@ -86,26 +88,26 @@ async def _home(app: App) -> AsyncIterator[Check]:
     home = create_home(app.settings)
     if not os.access(home, os.W_OK):
         raise Unavailable(f"{home} is read-only. Set RUNWRIGHT_HOME to a folder of your own.")
-    yield Check(name="home", status="ok", detail=str(home))
+    yield Check("home", "ok", str(home))
 
 
 async def _database(app: App) -> AsyncIterator[Check]:
     page = await app.notebooks.search(app.settings.user, limit=1)
     where = app.db.url.set(query={})
-    yield Check(name="database", status="ok", detail=f"{where}, with {page.total} notebook(s)")
+    yield Check("database", "ok", f"{where}, with {page.total} notebook(s)")
 
 
 async def _sandbox(app: App) -> AsyncIterator[Check]:
     jail = await app.sandbox.jail()
     if jail.name == "none":
         detail = "none: code runs with no protection. Unset RUNWRIGHT_SANDBOX."
-        yield Check(name="sandbox", status="warning", detail=detail)
+        yield Check("sandbox", "warning", detail)
     else:
-        yield Check(name="sandbox", status="ok", detail=f"{jail.name} is in use")
+        yield Check("sandbox", "ok", f"{jail.name} is in use")
     for name, problem in (await app.sandbox.check_jails()).items():
         if name != jail.name:
             status: Status = "warning" if problem else "ok"
-            yield Check(name=f"jail {name}", status=status, detail=problem or "works, not in use")
+            yield Check(f"jail {name}", status, problem or "works, not in use")
 
 
 async def _python(app: App) -> AsyncIterator[Check]:
@@ -113,11 +115,11 @@ async def _python(app: App) -> AsyncIterator[Check]:
     detail = f"{python.version} at {python.executable}" if python else "runwright's own"
     if packages := app.settings.packages:
         detail += f", with {', '.join(packages)}"
-    yield Check(name="python", status="ok", detail=detail)
+    yield Check("python", "ok", detail)
 
 
 async def _network(app: App) -> AsyncIterator[Check]:
-    """It connects to no host."""
+    """Check the allowed hosts and secrets, without connecting to any host."""
     from runwright.network.secrets import read_secret
 
     settings = app.settings
@@ -126,31 +128,31 @@ async def _network(app: App) -> AsyncIterator[Check]:
         ", ".join(map(str, Rights.of(settings).hosts_of(settings.user))) or "no host for this user"
     )
     way = "with fetch, or through the proxy" if has_proxy else "with fetch"
-    yield Check(name="network", status="ok", detail=f"{hosts}, {way}")
+    yield Check("network", "ok", f"{hosts}, {way}")
     for grant in settings.secret:
         try:
             read_secret(grant.partition("@")[0])
-            yield Check(name=f"secret {grant}", status="ok", detail="is set")
+            yield Check(f"secret {grant}", "ok", "is set")
         except Unavailable as error:
-            yield Check(name=f"secret {grant}", status="failed", detail=str(error))
+            yield Check(f"secret {grant}", "failed", str(error))
 
 
 async def _node(app: App) -> AsyncIterator[Check]:
     node = await asyncio.to_thread(find_node, app.settings)
-    yield Check(name="node", status="ok", detail=f"{node.version} at {node.executable}")
+    yield Check("node", "ok", f"{node.version} at {node.executable}")
     try:
-        yield Check(name="npm", status="ok", detail=str(node.npm))
+        yield Check("npm", "ok", str(node.npm))
     except Unavailable as error:
-        yield Check(name="npm", status="warning", detail=str(error))
+        yield Check("npm", "warning", str(error))
 
 
 async def _provider(app: App) -> AsyncIterator[Check]:
     models = await app.models.catalogue.all()
     key = "a key is set" if app.settings.openrouter_api_key else "no key is set"
-    yield Check(name="model provider", status="ok", detail=f"{len(models)} model(s); {key}")
+    yield Check("model provider", "ok", f"{len(models)} model(s); {key}")
     if unpriced := [model.id for model in models if model.price_is_assumed]:
         detail = f"{len(unpriced)} model(s), such as {unpriced[0]}. {NO_BUDGET_BINDS}"
-        yield Check(name="model prices", status="warning", detail=detail)
+        yield Check("model prices", "warning", detail)
 
 
 async def _model_call(app: App) -> AsyncIterator[Check]:
@@ -158,13 +160,12 @@ async def _model_call(app: App) -> AsyncIterator[Check]:
     reply = await app.models.test_call(app.settings.user)
     answered = f"{reply.model} answered in {time.monotonic() - started:.1f} s"
     if reply.unpriced:
-        yield Check(name="model call", status="ok", detail=f"{answered}; it has no price")
+        yield Check("model call", "ok", f"{answered}; it has no price")
     elif reply.prompt_tokens:
-        detail = f"{answered}, for {format_usd(reply.cost_usd)}"
-        yield Check(name="model call", status="ok", detail=detail)
+        yield Check("model call", "ok", f"{answered}, for {format_usd(reply.cost_usd)}")
     else:
         detail = f"{answered}, and counted no tokens. Such calls are booked at their worst case."
-        yield Check(name="model call", status="warning", detail=detail)
+        yield Check("model call", "warning", detail)
 
 
 async def _wrappers(app: App) -> AsyncIterator[Check]:
@@ -183,7 +184,7 @@ async def _wrappers(app: App) -> AsyncIterator[Check]:
             elif found.unlisted_fields:
                 status = "warning"
                 detail += f", which lacks {', '.join(found.unlisted_fields)}. Leave those unset."
-            yield Check(name=found.wrapper, status=status, detail=detail)
+            yield Check(found.wrapper, status, detail)
 
 
 async def _servers(app: App) -> AsyncIterator[Check]:
@@ -191,13 +192,13 @@ async def _servers(app: App) -> AsyncIterator[Check]:
     statuses: dict[str, Status] = {"ready": "ok", "failed": "failed"}
     for server in servers:
         yield Check(
-            name=f"server {server.name}",
-            status=statuses.get(server.state, "warning"),
-            detail=server.problem or f"{server.tools} tool(s)",
+            f"server {server.name}",
+            statuses.get(server.state, "warning"),
+            server.problem or f"{server.tools} tool(s)",
         )
     if not servers:
         detail = "none are configured. List them in the home's mcp.json, or use --mcp-config."
-        yield Check(name="mcp servers", status="ok", detail=detail)
+        yield Check("mcp servers", "ok", detail)
 
 
 async def _approvals(app: App) -> AsyncIterator[Check]:
@@ -207,33 +208,32 @@ async def _approvals(app: App) -> AsyncIterator[Check]:
             f"{len(unasked)} tool(s) that may write go out unasked, such as {unasked[0]}. "
             "Remove --confirm off, and they wait for you."
         )
-        yield Check(name="approvals", status="warning", detail=detail)
+        yield Check("approvals", "warning", detail)
     elif mode == "off" and (app.settings.allow_host or app.settings.secret):
         detail = "HTTP requests that write go out unasked. Remove --confirm off, and they wait."
-        yield Check(name="approvals", status="warning", detail=detail)
+        yield Check("approvals", "warning", detail)
     elif mode == "off":
         detail = "--confirm is off, so the writes of a server that you add would go out unasked"
-        yield Check(name="approvals", status="ok", detail=detail)
+        yield Check("approvals", "ok", detail)
     else:
         waiting, rules = await app.approvals.pending_ids(user), await app.approvals.rules(user)
         detail = f"--confirm {mode}: {len(waiting)} waiting, {len(rules)} rule(s) that always allow"
-        yield Check(name="approvals", status="ok", detail=detail)
+        yield Check("approvals", "ok", detail)
     if mode != "off" and (app.settings.allow_network or app.settings.sandbox == "none"):
         detail = "Code has the network (--allow-network, or no sandbox), and uses it unasked."
-        yield Check(name="approvals", status="warning", detail=detail)
+        yield Check("approvals", "warning", detail)
     config = app.settings.mcp_config
     if config and is_exposed(app.settings, config):
         detail = f"Code can edit {config}, for the next start. Move it out of the mounted folder."
-        yield Check(name="approvals", status="warning", detail=detail)
+        yield Check("approvals", "warning", detail)
 
 
 async def _schedules(app: App) -> AsyncIterator[Check]:
     active = [each for each in await app.schedules.all(app.settings.user) if each.next_run]
     for each in (each for each in active if each.notice):
-        detail = f"{each.schedule_id} ({each.tool}): {each.notice}"
-        yield Check(name="schedules", status="warning", detail=detail)
+        yield Check("schedules", "warning", f"{each.schedule_id} ({each.tool}): {each.notice}")
     if active and not any(each.notice for each in active):
-        yield Check(name="schedules", status="ok", detail=f"{len(active)} active, and all can fire")
+        yield Check("schedules", "ok", f"{len(active)} active, and all can fire")
 
 
 async def _import_name() -> AsyncIterator[Check]:
@@ -242,4 +242,4 @@ async def _import_name() -> AsyncIterator[Check]:
             "The unrelated package mcp-agent is installed, and has the same import name as "
             f"runwright's mcp_agent. Give each an environment of its own, not {sys.prefix}."
         )
-    yield Check(name="mcp_agent", status="ok", detail="no other package has this import name")
+    yield Check("mcp_agent", "ok", "no other package has this import name")

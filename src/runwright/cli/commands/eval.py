@@ -96,12 +96,12 @@ async def _load(app: App) -> None:
     app.sandbox.prepare()
     warming = app.sandbox.run_program("", broker=Broker(app.settings.user))
     importing = asyncio.to_thread(importlib.import_module, "runwright.evals.service")
-    # What goes wrong here does so again, after the suite's own faults have been reported.
+    # An error here is raised again by the eval, after it has reported problems in the suite.
     await asyncio.gather(warming, importing, return_exceptions=True)
 
 
 async def _show_progress(app: App, run_id: str) -> None:
-    """A bar on a terminal. Elsewhere, a line now and then."""
+    """Show a progress bar on a terminal, and otherwise print a line every few seconds."""
     if not sys.stderr.isatty():
         shown = None
         async for counts in _progress(app, run_id, LINE_SECONDS):

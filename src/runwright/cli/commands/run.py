@@ -15,14 +15,14 @@ from runwright.cli.running import with_app
 from runwright.notebooks.model import Cell, CellOutput
 from runwright.notebooks.parameters import parse_parameter
 
-MOST_HELD = 1 << 26
+MAX_HELD_BYTES = 1 << 26
 DROPPED = b"\nThe rest of what was printed during the question is left out.\n"
 
 command = typer.Typer(add_completion=False)
 
 
-class Progress:
-    """A bar on a terminal. Elsewhere, a line for each cell."""
+class CellProgress:
+    """Shows a progress bar on a terminal, and otherwise prints a line for each cell."""
 
     def __init__(self) -> None:
         from rich import progress
@@ -51,21 +51,21 @@ class Progress:
         self._bar.live.stop()
 
 
-class Printer:
-    """Passes a cell's streams on as they come, as it wrote them, whatever the locale."""
+class OutputPrinter:
+    """Copies a cell's stdout and stderr to ours as they arrive, byte for byte."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: CellProgress) -> None:
         self._progress = progress
-        self._heard: set[str] = set()
+        self._streamed: set[str] = set()
         self._error: OSError | None = None
         self._held: list[tuple[str, bytes]] | None = None
         self._room = 0
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Code must not write over a question about its own call."""
+        """Hold output back during an approval prompt, so that code can't write over it."""
         self._progress.hide()
-        self._held, self._room = [], MOST_HELD
+        self._held, self._room = [], MAX_HELD_BYTES
         try:
             yield
         finally:
@@ -78,7 +78,7 @@ class Printer:
 
     def write(self, name: str, data: bytes) -> None:
         self._progress.hide()
-        self._heard.add(name)
+        self._streamed.add(name)
         if self._held is not None:
             if self._room > 0:
                 self._room -= len(data)
@@ -92,12 +92,12 @@ class Printer:
             self._error = error
 
     def finish(self, result: CellOutput) -> None:
-        """Print what has not come by `write`."""
+        """Print the parts of a cell's result that were not streamed through `write`."""
         self._release()
         for name, text in (("stdout", result.stdout), ("stderr", result.stderr)):
-            if text and name not in self._heard:
+            if text and name not in self._streamed:
                 self.write(name, text.encode())
-        self._heard.clear()
+        self._streamed.clear()
         if self._error:
             raise self._error
         if result.stderr[-1:] not in ("", "\n"):
@@ -138,8 +138,8 @@ async def run(
     if output:
         files.check_target(app.settings, files.full_path(output))
     notebooks, user = app.notebooks, app.settings.user
-    progress = Progress()
-    printer = Printer(progress)
+    progress = CellProgress()
+    printer = OutputPrinter(progress)
     ran: list[tuple[Cell, CellOutput]] = []
     failed = []
     notebook = await notebooks.open_path(user, file, parameters=parameters, keep_outputs=False)

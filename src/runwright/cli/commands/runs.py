@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from runwright.app import App
-from runwright.cli.output import JsonFlag, print_json, print_table
+from runwright.cli.output import JsonFlag, print_answer, print_json, print_table, printable
 from runwright.cli.running import with_app
 from runwright.models.accounts import Spend
 from runwright.runs.records import RunStatus
@@ -23,7 +23,7 @@ RunId = Annotated[str, typer.Argument(help="From `runwright runs list`.")]
 async def list_runs(
     app: App,
     status: Annotated[
-        RunStatus | None, typer.Option(case_sensitive=False, help="Only these.")
+        RunStatus | None, typer.Option(case_sensitive=False, help="Only runs with this status.")
     ] = None,
     search: Annotated[str | None, typer.Option(help="Text at the start of the task.")] = None,
     limit: int = 20,
@@ -62,7 +62,7 @@ async def show(
     """Show a run: its graph, cost and answer."""
     from rich.console import Console
 
-    from runwright.cli.run_view import follow, print_answer, printable, render
+    from runwright.cli.run_view import follow, render
 
     if wait:
         await follow(app, run_id)

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from runwright.app import App
-from runwright.cli.json_input import json_object
-from runwright.cli.output import JsonFlag, print_json, print_table
+from runwright.cli.input import json_object
+from runwright.cli.output import JsonFlag, print_answer, print_json, print_table, printable
 from runwright.cli.running import with_app
 from runwright.saved.records import Schedule
 
@@ -27,7 +27,7 @@ async def add(
         str,
         typer.Argument(help="In quotes: five fields, or six with seconds first: '0 9 * * MON-FRI'"),
     ],
-    arguments: Annotated[str, typer.Option(metavar="JSON", help="The tool's.")] = "{}",
+    arguments: Annotated[str, typer.Option(metavar="JSON", help="The tool's arguments.")] = "{}",
     timezone: Annotated[
         str | None, typer.Option(help="Such as Europe/Berlin. Unset: this machine's.")
     ] = None,
@@ -46,7 +46,9 @@ async def edit(
     app: App,
     schedule_id: ScheduleId,
     cron: Annotated[str | None, typer.Option(help="In quotes, as for `add`.")] = None,
-    arguments: Annotated[str | None, typer.Option(metavar="JSON", help="The tool's.")] = None,
+    arguments: Annotated[
+        str | None, typer.Option(metavar="JSON", help="The tool's arguments.")
+    ] = None,
     timezone: Annotated[str | None, typer.Option(help="Such as Europe/Berlin.")] = None,
     max_usd: Annotated[float | None, typer.Option(help="What one firing may spend.")] = None,
     as_json: JsonFlag = False,
@@ -73,8 +75,6 @@ async def list_schedules(
     as_json: JsonFlag = False,
 ) -> None:
     """List schedules, with their next times and how their last firings went."""
-    from runwright.cli.run_view import printable
-
     found = await app.schedules.all(app.settings.user, tool)
     if as_json:
         print_json({"schedules": found})
@@ -107,12 +107,12 @@ async def resume(app: App, schedule_id: ScheduleId, as_json: JsonFlag = False) -
 @with_app
 async def run(app: App, schedule_id: ScheduleId, as_json: JsonFlag = False) -> int:
     """Fire now, and print the result. If this command is stopped, a worker finishes the run."""
-    from runwright.cli.run_view import follow, print_answer, printable
+    from runwright.cli.run_view import follow
 
     run_id = await app.schedules.run_now(app.settings.user, schedule_id)
     await follow(app, run_id)
     result = await app.runs.result(app.settings.user, run_id)
-    await app.runs.drain(app.settings.drain_timeout)  # The schedule has yet to count the firing.
+    await app.runs.drain(app.settings.drain_timeout)  # Lets the schedule record the result.
     if as_json:
         print_json(result)
     else:

@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 
 from runwright.app import App
-from runwright.cli.logs import configure_logs
-from runwright.cli.running import loading, with_app
+from runwright.cli.running import configure_logs, loading, with_app
 
 command = typer.Typer(add_completion=False)
 
@@ -23,9 +22,7 @@ async def serve(
 ) -> None:
     """Run the MCP server, on standard input and output unless --http is given.
 
-    --toolsets a,b serves only some of notebooks, code, runs and agent.
-
-    --host and --port say where HTTP is served: /mcp, the web page at /, /healthz and /metrics.
+    With --http it serves /mcp, the web page at /, /healthz and /metrics.
     """
     with loading():
         if http:

@@ -3,9 +3,10 @@
 import sys
 
 import typer
-from pydantic import BaseModel, ByteSize
+from pydantic import BaseModel
 
 from runwright.app import App
+from runwright.cli.flags import readable
 from runwright.cli.output import JsonFlag, print_json, print_table
 from runwright.cli.running import with_app
 from runwright.rights import Rights
@@ -45,7 +46,7 @@ async def settings(app: App, as_json: JsonFlag = False) -> None:
         (
             each.flag,
             each.variables[0],
-            _readable(getattr(app.settings, name)),
+            readable(getattr(app.settings, name)),
             each.source,
             each.description,
         )
@@ -57,9 +58,3 @@ async def settings(app: App, as_json: JsonFlag = False) -> None:
     print(
         f"A worker with these rights: {Rights.of(app.settings).worker_command()}", file=sys.stderr
     )
-
-
-def _readable(value: object) -> object:
-    if isinstance(value, ByteSize):
-        return value.human_readable()
-    return ",".join(map(str, value)) if isinstance(value, list) else value

@@ -24,7 +24,7 @@ async def web(
 ) -> None:
     """Open the web page for this home: notebooks, runs, spending and tools.
 
-    It prints a link that signs you in, once. --host and --port say where the page is served.
+    It prints a link that signs you in, once.
     """
     from runwright.server.http.listener import listening
     from runwright.web.application import web_page
@@ -43,5 +43,5 @@ async def web(
 
 
 def _has_screen() -> bool:
-    """Without one, Python would start a text browser, and that would use the link up."""
+    """Say whether a graphical browser can open. A text browser would use the link up."""
     return sys.platform != "linux" or any(map(os.getenv, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))

@@ -6,8 +6,7 @@ import logging
 import typer
 
 from runwright.app import App
-from runwright.cli.logs import configure_logs
-from runwright.cli.running import with_app
+from runwright.cli.running import configure_logs, with_app
 from runwright.errors import InvalidInput, Unavailable
 
 command = typer.Typer(add_completion=False)

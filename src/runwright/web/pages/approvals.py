@@ -12,27 +12,27 @@ from runwright.gate.approvals.service import decision
 from runwright.json_values import JsonObject
 from runwright.web.site import Routes, Visit, see_other
 
-MOST_SHOWN = 256
-MOST_CHARACTERS = 2_000_000
+MAX_SHOWN = 256
+MAX_CHARACTERS = 2_000_000
 READ_AT_ONCE = 32
 ANSWERED_SHOWN = 15
 
 
-class Wanted(BaseModel):
+class ApprovalQuery(BaseModel):
     id: str | None = None
 
 
-class Chosen(BaseModel):
+class Selection(BaseModel):
     ids: Annotated[list[str], BeforeValidator(split_names), Field(min_length=1)]
-    """Exactly those that the person saw."""
+    """The ids that the page showed, so that nothing unseen is answered."""
 
 
-class Denial(Chosen):
+class DenyForm(Selection):
     reason: str | None = None
 
 
-class Grant(Chosen, extra="allow"):
-    """Its other fields are numbered, since the names of arguments can be any text."""
+class ApproveForm(Selection, extra="allow"):
+    """The form that approves. Extra fields are numbered, since argument names can be any text."""
 
     arguments: str | None = None
     always: bool = False
@@ -42,11 +42,11 @@ class Grant(Chosen, extra="allow"):
 
 async def show(visit: Visit) -> Response:
     approvals, user = visit.app.approvals, visit.user
-    if wanted := visit.query(Wanted).id:
+    if wanted := visit.query(ApprovalQuery).id:
         approval = await approvals.get(user, wanted)
         return await visit.page("approval.html", approval=approval, display=display)
     ids = await approvals.pending_ids(user)
-    shown = await _first_of(visit, ids)
+    shown = await _load_page(visit, ids)
     groups: dict[str, list[Approval]] = {}
     for each in shown:
         key = each.execution if each.kind == "call" else None
@@ -70,7 +70,7 @@ async def count(visit: Visit) -> Response:
 
 async def approve(visit: Visit) -> Response:
     await visit.require_approver()
-    form = await visit.form(Grant)
+    form = await visit.form(ApproveForm)
     typed, first = form.model_extra or {}, await visit.app.approvals.get(visit.user, form.ids[0])
     arguments = parse_arguments(form.arguments) if form.arguments else None
     given = decision(
@@ -85,13 +85,13 @@ async def approve(visit: Visit) -> Response:
 
 async def deny(visit: Visit) -> Response:
     await visit.require_approver()
-    form = await visit.form(Denial)
+    form = await visit.form(DenyForm)
     return await _answer(visit, form.ids, decision(approve=False, reason=form.reason))
 
 
 async def revoke(visit: Visit) -> Response:
     await visit.require_approver()
-    await visit.app.approvals.revoke(visit.user, (await visit.form(Chosen)).ids)
+    await visit.app.approvals.revoke(visit.user, (await visit.form(Selection)).ids)
     return see_other("/approvals")
 
 
@@ -101,11 +101,11 @@ async def _answer(visit: Visit, ids: list[str], given: Decision) -> Response:
     return see_other(f"/approvals?id={done.too_late[0].id}" if done.too_late else "/approvals")
 
 
-async def _first_of(visit: Visit, ids: list[str]) -> list[Approval]:
-    """Arguments are never cut, so it is their number that is limited."""
+async def _load_page(visit: Visit, ids: list[str]) -> list[Approval]:
+    """Load as many approvals as fit on a page. Their arguments are never shortened."""
     shown: list[Approval] = []
-    room = MOST_CHARACTERS
-    for start in range(0, min(len(ids), MOST_SHOWN), READ_AT_ONCE):
+    room = MAX_CHARACTERS
+    for start in range(0, min(len(ids), MAX_SHOWN), READ_AT_ONCE):
         for each in await visit.app.approvals.named(visit.user, ids[start : start + READ_AT_ONCE]):
             shown.append(each)
             if (room := room - len(str(each.arguments))) < 0:

@@ -1,16 +1,10 @@
-"""The files in a notebook's working folder. Both directions stream."""
-
-from urllib.parse import quote
+"""Lists, uploads, downloads and deletes the files in a notebook's folder. Transfers stream."""
 
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from runwright.notebooks.service import Caller
 from runwright.notebooks.transfer import NotebookFiles
-from runwright.web.site import Routes, Visit
-
-# Guest code wrote the file, so a browser must never show it as a page of this site.
-DOWNLOAD_TYPE = "application/octet-stream"
-DOWNLOAD_POLICY = "sandbox; default-src 'none'"
+from runwright.web.site import DOWNLOAD_TYPE, Routes, Visit, download_headers
 
 
 async def show(visit: Visit) -> Response:
@@ -25,11 +19,7 @@ async def show(visit: Visit) -> Response:
 async def download(visit: Visit) -> Response:
     files, path = _files(visit), visit["path"]
     first = await files.read(path)
-    headers = {
-        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2])}",
-        "Content-Length": str(first.size),
-        "Content-Security-Policy": DOWNLOAD_POLICY,
-    }
+    headers = download_headers(path) | {"Content-Length": str(first.size)}
     return StreamingResponse(files.stream(path, first), headers=headers, media_type=DOWNLOAD_TYPE)
 
 
@@ -46,7 +36,7 @@ async def delete(visit: Visit) -> Response:
 
 
 def _files(visit: Visit) -> NotebookFiles:
-    # An agent sends large files here with its token, and must gain nothing by that.
+    # Agents upload large files here with their tokens, and must not get a person's rights.
     is_person = "authorization" not in visit.request.headers
     return visit.app.notebooks.files(visit.user, visit["id"], Caller(on_page=is_person))
 

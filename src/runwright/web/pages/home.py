@@ -1,4 +1,4 @@
-"""What needs a person, recent work, search, and spending."""
+"""The home page: pending approvals, recent work, search and spending."""
 
 import asyncio
 

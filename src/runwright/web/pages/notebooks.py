@@ -1,7 +1,6 @@
 """Notebooks: the list, and one notebook with its changes and history."""
 
 import re
-from urllib.parse import quote
 
 from pydantic import BaseModel, Field
 from starlette.datastructures import UploadFile
@@ -10,7 +9,7 @@ from starlette.responses import Response
 from runwright.errors import InvalidInput
 from runwright.notebooks.model import Format, Language
 from runwright.notebooks.service import HISTORY_PAGE, Caller
-from runwright.web.site import Routes, Visit, see_other
+from runwright.web.site import Routes, Visit, download_headers, see_other
 
 PAGE_SIZE = 50
 UNTITLED = "Untitled"
@@ -21,7 +20,7 @@ FILE_TYPES = {
 }
 
 
-class Listing(BaseModel):
+class NotebookQuery(BaseModel):
     q: str = ""
     page: int = Field(1, ge=1, le=10**6)
 
@@ -35,15 +34,15 @@ class Title(BaseModel):
     title: str
 
 
-class Older(BaseModel):
+class HistoryQuery(BaseModel):
     before: int | None = None
 
 
-class Since(BaseModel):
+class ChangesQuery(BaseModel):
     since: int = Field(0, ge=0, lt=2**31)
 
 
-class Download(BaseModel):
+class DownloadQuery(BaseModel):
     format: Format = "srcmd"
 
 
@@ -60,7 +59,7 @@ class Update(BaseModel):
 
 
 async def show_list(visit: Visit) -> Response:
-    wanted = visit.query(Listing)
+    wanted = visit.query(NotebookQuery)
     offset = (wanted.page - 1) * PAGE_SIZE
     found = await visit.app.notebooks.search(visit.user, wanted.q, PAGE_SIZE, offset, in_cells=True)
     has_more = offset + PAGE_SIZE < found.total
@@ -98,7 +97,9 @@ async def show(visit: Visit) -> Response:
 
 
 async def changes(visit: Visit) -> Response:
-    new = await visit.app.notebooks.changes(visit.user, visit["id"], visit.query(Since).since)
+    new = await visit.app.notebooks.changes(
+        visit.user, visit["id"], visit.query(ChangesQuery).since
+    )
     html = new.cells and await visit.render("cells.html", notebook=new.notebook, cells=new.cells)
     kernel = await visit.app.notebooks.kernel_status(visit.user, visit["id"])
     update = Update(
@@ -108,12 +109,12 @@ async def changes(visit: Visit) -> Response:
         html=html or "",
         kernel=await visit.render("kernel.html", kernel=kernel),
         is_busy=kernel.is_busy,
-        asking=await _asking(visit) if kernel.is_busy else [],
+        asking=await _cells_awaiting_approval(visit) if kernel.is_busy else [],
     )
     return Response(update.model_dump_json(), media_type="application/json")
 
 
-async def _asking(visit: Visit) -> list[str]:
+async def _cells_awaiting_approval(visit: Visit) -> list[str]:
     user, notebook_id = visit.user, visit["id"]
     running = (await visit.app.notebooks.activity(user, notebook_id)).running
     pending = visit.app.approvals.pending_ids
@@ -121,13 +122,12 @@ async def _asking(visit: Visit) -> list[str]:
 
 
 async def download(visit: Visit) -> Response:
-    format = visit.query(Download).format
+    format = visit.query(DownloadQuery).format
     notebook = await visit.app.notebooks.get(visit.user, visit["id"])
     text = await visit.app.notebooks.export(visit.user, notebook.id, format)
     suffix, media_type = FILE_TYPES[format]
     stem = "-".join(re.findall(r"\w+", notebook.title))[:60] or "notebook"
-    disposition = f"attachment; filename*=UTF-8''{quote(stem)}.{suffix}"
-    return Response(text, headers={"Content-Disposition": disposition}, media_type=media_type)
+    return Response(text, headers=download_headers(f"{stem}.{suffix}"), media_type=media_type)
 
 
 async def rename(visit: Visit) -> Response:
@@ -137,7 +137,7 @@ async def rename(visit: Visit) -> Response:
 
 async def history(visit: Visit) -> Response:
     notebooks, ids = visit.app.notebooks, (visit.user, visit["id"])
-    entries = await notebooks.history(*ids, before=visit.query(Older).before)
+    entries = await notebooks.history(*ids, before=visit.query(HistoryQuery).before)
     notebook, has_more = await notebooks.get(*ids), len(entries) == HISTORY_PAGE
     return await visit.page("history.html", notebook=notebook, entries=entries, has_more=has_more)
 

@@ -5,15 +5,13 @@ that can't approve may only look, and run a tool.
 """
 
 from itertools import islice
-from urllib.parse import quote
 
 from pydantic import BaseModel
 from starlette.responses import Response
 
 from runwright.saved.records import FILE
 from runwright.store.artifacts import as_bytes
-from runwright.web.pages.files import DOWNLOAD_POLICY, DOWNLOAD_TYPE
-from runwright.web.site import Routes, Visit, see_other
+from runwright.web.site import DOWNLOAD_TYPE, Routes, Visit, download_headers, see_other
 from runwright.web.views.tool_form import arguments_from, fields_of
 
 PAST_RUNS = 50
@@ -21,16 +19,16 @@ VERSIONS = 100
 NEXT_TIMES = 3
 
 
-class Wanted(BaseModel):
+class VersionQuery(BaseModel):
     version: int | None = None
 
 
-class Order(Wanted, extra="allow"):
-    """The other fields are the tool's arguments."""
+class RunForm(VersionQuery, extra="allow"):
+    """The form that runs a tool. Its extra fields are the tool's arguments."""
 
 
-class NewSchedule(BaseModel, extra="allow"):
-    """The other fields are the tool's arguments."""
+class ScheduleForm(BaseModel, extra="allow"):
+    """The form that schedules a tool. Its extra fields are the tool's arguments."""
 
     cron: str = ""
     timezone: str | None = None
@@ -46,7 +44,7 @@ async def show(visit: Visit) -> Response:
     from runwright.saved.cron import Cron
 
     saved, user = visit.app.saved, visit.user
-    tool = await saved.get(user, visit["name"], visit.query(Wanted).version)
+    tool = await saved.get(user, visit["name"], visit.query(VersionQuery).version)
     schedules = await visit.app.schedules.all(user, tool.name)
     later = {}
     for each in schedules:
@@ -66,26 +64,21 @@ async def show(visit: Visit) -> Response:
 
 
 async def download(visit: Visit) -> Response:
-    tool = await visit.app.saved.get(visit.user, visit["name"], visit.query(Wanted).version)
+    tool = await visit.app.saved.get(visit.user, visit["name"], visit.query(VersionQuery).version)
     headers = {"Content-Disposition": f'attachment; filename="{tool.filename}"'}
     return Response(tool.code, headers=headers, media_type="text/plain")
 
 
 async def download_output(visit: Visit) -> Response:
     found = await visit.app.runs.artifact(visit.user, visit["id"], FILE + visit["path"])
-    name = quote(visit["path"].rpartition("/")[2])
-    headers = {
-        "Content-Disposition": f"attachment; filename*=UTF-8''{name}",
-        "Content-Security-Policy": DOWNLOAD_POLICY,
-    }
     content = as_bytes(found.artifact_type, found.content)
-    return Response(content, headers=headers, media_type=DOWNLOAD_TYPE)
+    return Response(content, headers=download_headers(visit["path"]), media_type=DOWNLOAD_TYPE)
 
 
 async def run(visit: Visit) -> Response:
-    order = await visit.form(Order)
-    tool = await visit.app.saved.get(visit.user, visit["name"], order.version)
-    arguments = arguments_from(tool.input_schema, order.model_extra or {})
+    form = await visit.form(RunForm)
+    tool = await visit.app.saved.get(visit.user, visit["name"], form.version)
+    arguments = arguments_from(tool.input_schema, form.model_extra or {})
     run_id = await visit.app.saved.start(visit.user, tool.name, arguments, version=tool.version)
     return see_other(f"/runs/{run_id}")
 
@@ -98,10 +91,10 @@ async def delete(visit: Visit) -> Response:
 
 async def add_schedule(visit: Visit) -> Response:
     await visit.require_approver()
-    order = await visit.form(NewSchedule)
+    form = await visit.form(ScheduleForm)
     tool = await visit.app.saved.get(visit.user, visit["name"])
-    arguments = arguments_from(tool.input_schema, order.model_extra or {})
-    await visit.app.schedules.create(visit.user, tool.name, order.cron, arguments, order.timezone)
+    arguments = arguments_from(tool.input_schema, form.model_extra or {})
+    await visit.app.schedules.create(visit.user, tool.name, form.cron, arguments, form.timezone)
     return see_other(f"/saved/{tool.name}")
 
 

@@ -57,7 +57,7 @@ async def sign_out(visit: Visit) -> Response:
 
 
 def _page_of(request: Request) -> str:
-    """The page that the person asked for, or that they sent a form from."""
+    """Return the page to go back to: the one requested, or the one that sent the form."""
     path, query = quote(request.scope["path"]), request.scope["query_string"].decode("latin-1")
     if request.method != "GET":
         path, _, query = request.headers.get("referer", "").split("/", 3)[-1].partition("?")
@@ -66,6 +66,7 @@ def _page_of(request: Request) -> str:
 
 
 def _own_page(path: str) -> str:
+    """Return the path if it is a page of this site, and otherwise the home page's."""
     return path if OWN_PAGE.fullmatch(path) else "/"
 
 

@@ -12,17 +12,17 @@ from runwright.web.site import Moment, Routes, Visit, see_other
 CALLS = 50
 MATCHES = 10
 WAIT_SECONDS = 1
-"""After that a server is shown as starting, and the page asks again."""
+"""How long to wait for servers. A slower one is shown as starting, and the page asks again."""
 
 
-class Listing(BaseModel):
+class ToolQuery(BaseModel):
     q: str = ""
     server: str | None = None
     before: Moment | None = None
 
 
 async def show(visit: Visit) -> Response:
-    wanted, toolbox = visit.query(Listing), visit.app.tools.for_user(visit.user)
+    wanted, toolbox = visit.query(ToolQuery), visit.app.tools.for_user(visit.user)
     servers, tools, problem = [], None, None
     try:
         servers = await toolbox.servers_within(WAIT_SECONDS)

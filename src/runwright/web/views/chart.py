@@ -19,7 +19,7 @@ class Series:
     name: str
     colour: int
     usd: float = 0
-    """Billed."""
+    """The amount that was billed."""
     unconfirmed: float = 0
     calls: int = 0
     tokens: int = 0
@@ -79,7 +79,7 @@ def spending_chart(spending: Sequence[DailySpend]) -> Chart | None:
 
 
 def _series_by_model(spending: Sequence[DailySpend]) -> dict[str, Series]:
-    """Dearest first. When the colours run out, the rest share the last."""
+    """Give each model a series, most expensive first. Models past the last colour share one."""
     totals: defaultdict[str, float] = defaultdict(float)
     for entry in spending:
         totals[entry.model] += entry.usd
@@ -90,6 +90,6 @@ def _series_by_model(spending: Sequence[DailySpend]) -> dict[str, Series]:
 
 
 def _round_up(usd: float) -> float:
-    """To an amount whose half is round too."""
+    """Round up to an amount whose half is also a round number, for the axis."""
     unit = 10.0 ** math.floor(math.log10(max(usd, 0.0001)))
     return next(step * unit for step in (1, 2, 3, 4, 6, 8, 10, 20) if step * unit >= usd)

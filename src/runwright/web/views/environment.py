@@ -59,7 +59,7 @@ def build_environment(settings: Settings, *, is_local: bool) -> Environment:
 
 
 def once() -> Markup:
-    """Every form that changes something has this field."""
+    """Return the hidden field with a fresh idempotency key, for a form that changes something."""
     return Markup('<input type="hidden" name="once" value="{}">').format(secrets.token_urlsafe(12))
 
 
@@ -71,12 +71,12 @@ def attachments_at(cell_path: str) -> Attachments:
 
 
 def usd(amount: float) -> str:
-    """To three digits that count, and always to the cent."""
+    """Format dollars: to the cent from $1 up, and below that to three significant digits."""
     return format_usd(round(amount, 2) if amount >= 1 else float(f"{amount:.3g}"))
 
 
 def ago(moment: datetime) -> str:
-    """Relative, since the server doesn't know the reader's time zone."""
+    """Format a time relative to now, since the server doesn't know the reader's time zone."""
     seconds = until(moment, None)
     if seconds >= 14 * DAY:
         return f"{moment.day} {moment:%b %Y}"
@@ -87,7 +87,7 @@ def ago(moment: datetime) -> str:
 
 
 def until(start: datetime, end: datetime | None) -> float:
-    """Seconds. With no end, up to now."""
+    """Return the seconds from `start` to `end`, or to now if there is no end."""
     return max(0, ((end or now()) - start).total_seconds())
 
 

@@ -77,7 +77,7 @@ def draw(nodes: Sequence[Node]) -> Drawing:
 
 
 def _direct_parents(nodes: Sequence[Node]) -> dict[str, list[str]]:
-    """Parents before children, and without the edges that a longer path implies."""
+    """Map each node to its parents, in topological order, without edges that a path implies."""
     known = {node.id for node in nodes}
     listed = {node.id: [each for each in node.depends_on if each in known] for node in nodes}
     ancestors: dict[str, set[str]] = {}

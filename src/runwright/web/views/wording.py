@@ -1,4 +1,4 @@
-"""The services word their messages for agents and programs. These are the page's words."""
+"""Rewords messages that were written for agents, so that they name the page's controls."""
 
 import re
 from collections.abc import Iterable
@@ -60,7 +60,7 @@ _NODE_ID = re.compile(r"(?<![\w/-])[a-z]+-\d+(\.\d+)*(?![\w/-])|^[a-z]+(?= )")
 
 
 def in_page_words(text: str, node_ids: Iterable[str] = ()) -> str:
-    """`node_ids` are those of the run that the message is about."""
+    """Reword a message for the page. `node_ids` are the nodes of the run that it is about."""
     known = set(node_ids)
     text = _PHRASE.sub(lambda found: PHRASES[found[0]], text)
     return _NODE_ID.sub(lambda id: node_name(id[0]) if id[0] in known else id[0], text)
@@ -73,12 +73,12 @@ def in_cell_words(text: str) -> str:
 
 
 def without_hint(text: str) -> str:
-    """For what a cell printed, where only the mark of a gap is ours."""
+    """Remove the hint for agents from the gap marker in a cell's clipped output."""
     return text.replace(f"; {HOW_TO_GET_THE_REST} ...]", " ...]")
 
 
 def describe_fields(model: type[BaseModel], error: ValidationError) -> str:
-    """A field's `title` is its label on the page."""
+    """Describe a form's validation errors, naming each field by its `title`."""
     sentences = []
     for problem in error.errors()[:MAX_PROBLEMS_SHOWN]:
         name = str(problem["loc"][0]) if problem["loc"] else "The request"

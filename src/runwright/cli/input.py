@@ -1,0 +1,33 @@
+"""Reads JSON and text from a command's arguments, files and standard input."""
+
+import json
+import sys
+from typing import BinaryIO
+
+from runwright.errors import InvalidInput, LimitExceeded
+from runwright.json_values import JsonObject
+from runwright.unicode import decode
+
+EXAMPLE = """'{"path": "a.txt"}'"""
+
+
+def json_object(text: str, what: str) -> JsonObject:
+    """Parse a JSON object, from standard input if `text` is `-`. `what` names the argument."""
+    try:
+        value = json.loads(sys.stdin.buffer.read() if text == "-" else text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{what} is not JSON: {error}. Write {EXAMPLE}.") from None
+    if not isinstance(value, dict):
+        raise InvalidInput(f"{what} must be an object, such as {EXAMPLE}.")
+    return value
+
+
+def read_text(file: BinaryIO, limit: int, name: str) -> str:
+    """Read text of at most `limit` bytes, with Unix line ends. `name` is for error messages."""
+    data = file.read(limit + 1)
+    if len(data) > limit:
+        raise LimitExceeded(f"{name} is larger than {limit:,} bytes. Shorten or split it.")
+    try:
+        return decode(data).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
