@@ -260,7 +260,7 @@ class Schedules:
         return result
 
     def _notify_paused(self, paused: ticks.Paused | None) -> None:
-        """Tell the webhook that a schedule paused itself. It gets the error's code, not its text."""
+        """Tell the webhook that a schedule paused itself. The error's text may be private."""
         if paused:
             fields = {name: value for name, value in vars(paused).items() if name != "user"}
             text = f"runwright: a schedule of {paused.tool} keeps failing, and is paused."
