@@ -149,6 +149,11 @@ def test_srcmd_as_people_save_it(variant):
     assert essence(parse(variant.encode())) == essence(parse(SRCMD))
 
 
+@pytest.mark.parametrize("text", [SRCMD, json.dumps(JUPYTER)], ids=["srcmd", "ipynb"])
+def test_a_notebook_as_powershell_writes_it(text):
+    assert essence(parse(text.replace("\n", "\r\n").encode("utf-16"))) == essence(parse(text))
+
+
 def test_an_ipynb_written_by_hand_is_filled_in():
     cells = [{"cell_type": "code", "source": "1"}, {"cell_type": "markdown", "source": "a"}]
     bare = {"nbformat": 4, "nbformat_minor": 5, "cells": cells}
@@ -215,7 +220,7 @@ def test_ipynb_as_editors_save_it():
         (HEAD.replace('"}', '"'), "line 1 is not valid JSON"),
         (HEAD.replace('"typescript"', "[" * 5000), "nested too deeply"),
         (SRCMD.encode("latin-1"), r"not UTF-8 text \(line 3\)"),
-        (SRCMD.encode("utf-16"), "not UTF-8"),
+        (b"\xef\xbb\xbf\n\n\xe9", r"not UTF-8 text \(line 3\)"),
         ('{"cells": [', "not valid JSON.*line 1"),
         ('{"a":' * 5000, "not valid JSON"),
         ('{"name": "a-package"}', "nbformat"),

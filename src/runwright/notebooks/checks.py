@@ -1,4 +1,4 @@
-"""What every notebook and cell must meet before it is stored."""
+"""Checks notebooks and cells before they are stored."""
 
 import re
 from collections import Counter
@@ -15,7 +15,7 @@ ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 def checked_document(settings: Settings, document: Document) -> Document:
-    """The document with a one-line title, and a filename for each code cell."""
+    """Check a document. Gives it with a one-line title, and a filename for each code cell."""
     title = checked_title(document.title)
     check_cell_count(settings, len(document.cells))
     for cell in document.cells:
@@ -74,7 +74,7 @@ def check_content(settings: Settings, content: str) -> None:
 
 
 def check_background(filenames: Collection[str], code: list[Cell]) -> None:
-    """A Python cell would hold its kernel, and with it the cells after it."""
+    """Refuse background cells that aren't scripts. A Python cell would block those after it."""
     able = [cell.filename for cell in code if cell.filename and not cell.filename.endswith(".py")]
     for filename in filenames:
         if filename not in able:
@@ -86,4 +86,6 @@ def check_background(filenames: Collection[str], code: list[Cell]) -> None:
 
 def check_id(text: str) -> None:
     if not ID.fullmatch(text):
-        raise InvalidInput(f"{text[:80]!r} is no id. Use 1 to 64 letters, digits, _ and -.")
+        raise InvalidInput(
+            f"{text[:80]!r} is not a valid id. Use 1 to 64 letters, digits, _ and -."
+        )

@@ -2,11 +2,11 @@
 
 import json
 import re
-from typing import Any
 
 from packaging.utils import canonicalize_name
 
 from runwright.errors import InvalidInput
+from runwright.json_values import JsonObject
 from runwright.notebooks.filenames import PACKAGE_JSON, REQUIREMENTS
 from runwright.notebooks.formats.loose_json import read_object
 from runwright.sandbox.package_names import node_package, python_requirement
@@ -33,7 +33,7 @@ ADVICE_BY_FIELD = {
 
 
 def listed(filename: str, content: str) -> list[str]:
-    """The packages in a dependency cell, as its installer takes them."""
+    """Give the packages in a dependency cell, in the form that its installer takes."""
     if filename == REQUIREMENTS:
         return [text for _, text in _requirements(_lines(content))]
     _refuse_ignored_fields(_manifest(content))
@@ -41,7 +41,7 @@ def listed(filename: str, content: str) -> list[str]:
 
 
 def node_packages(content: str) -> list[str]:
-    """The packages that a `package.json` lists, whatever else it says."""
+    """Give the packages that a `package.json` lists, without checking its other fields."""
     manifest = _manifest(content)
     ranges = {name: text for key in SECTIONS for name, text in manifest.get(key, {}).items()}
     try:
@@ -51,26 +51,26 @@ def node_packages(content: str) -> list[str]:
 
 
 def extended(filename: str, content: str, packages: list[str]) -> str:
-    """The cell with these packages too. A bare name leaves a listed version as it is."""
+    """Add packages to a dependency cell's text. A bare name leaves a listed version as it is."""
     if filename == REQUIREMENTS:
         return _with_requirements(content, packages)
     manifest = _manifest(content)
     for package in map(node_package, packages):
-        holders = (key for key in reversed(SECTIONS) if package.name in manifest.get(key, {}))
-        section = manifest.setdefault(next(holders, "dependencies"), {})
+        sections = (key for key in reversed(SECTIONS) if package.name in manifest.get(key, {}))
+        section = manifest.setdefault(next(sections, "dependencies"), {})
         section[package.name] = package.range or section.get(package.name, "")
     return json.dumps(manifest, indent=2, ensure_ascii=False)
 
 
 def pinned(content: str, versions: list[str]) -> str:
-    """A `package.json` in which each open version is the installed one's range, as npm writes."""
+    """Give each package that has no version the range `^INSTALLED`, as npm does."""
     open_names = {text for text in node_packages(content) if not node_package(text).range}
     found = (version.rpartition("@") for version in versions)
     ranges = [f"{name}@^{number}" for name, _, number in found if name in open_names]
     return extended(PACKAGE_JSON, content, ranges)
 
 
-def _refuse_ignored_fields(manifest: dict[str, Any]) -> None:
+def _refuse_ignored_fields(manifest: JsonObject) -> None:
     for key, value in manifest.items():
         if not value or key in (*SECTIONS, *HARMLESS_FIELDS) or (key, value) == ("type", "module"):
             continue
@@ -112,7 +112,7 @@ def _with_requirements(content: str, packages: list[str]) -> str:
     return "\n".join(lines)
 
 
-def _manifest(content: str) -> dict[str, Any]:
+def _manifest(content: str) -> JsonObject:
     manifest = read_object(content, PACKAGE_JSON) if content.strip() else {"type": "module"}
     for key in SECTIONS:
         section: object = manifest.get(key, {})

@@ -1,4 +1,4 @@
-"""A cell's filename decides what the cell is."""
+"""The filenames of cells, which decide their language and whether they list dependencies."""
 
 import re
 from collections.abc import Callable
@@ -43,7 +43,7 @@ def numbered_filename(language: Language, number: int) -> str:
 
 
 def free_filename(language: Language, last: int, taken: Callable[[str], bool]) -> tuple[str, int]:
-    """The first name after number `last` that isn't taken, and its number."""
+    """Give the first free `cellN` filename after number `last`, and its number."""
     number = last + 1
     while taken(numbered_filename(language, number)):
         number += 1

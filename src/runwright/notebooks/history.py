@@ -1,4 +1,4 @@
-"""The earlier versions of a notebook's cells, and its deleted cells, in the database."""
+"""Stores the earlier versions of a notebook's cells, and its deleted cells."""
 
 from sqlalchemy import Connection, delete, func, insert, select
 
@@ -9,7 +9,7 @@ from runwright.notebooks.ordering import AnyRow
 from runwright.store.tables.notebooks import cells, history
 
 KEPT_CHARACTERS = 8_000_000
-"""Of one notebook. Beyond that its oldest entries go."""
+"""The size of one notebook's history. Beyond it, the oldest entries are deleted."""
 ENTRY_OVERHEAD = 1000
 COPIED = ("notebook_id", "owner", "position", "type", "filename", "version", "content", "extras")
 
@@ -20,15 +20,15 @@ def keep(connection: Connection, notebook: AnyRow, cell_id: str, *, deleted: boo
     cell = connection.execute(wanted.where(cells.c.id == cell_id)).one()
     if not cell.content.strip():
         return
-    its_own = history.c.notebook_id == notebook.id
-    total = connection.scalar(select(func.max(history.c.total_size)).where(its_own)) or 0
+    in_notebook = history.c.notebook_id == notebook.id
+    total = connection.scalar(select(func.max(history.c.total_size)).where(in_notebook)) or 0
     total += len(cell.content) + len(cell.extras) + ENTRY_OVERHEAD
     entry = {"revision": notebook.revision, "cell_id": cell_id, "deleted": deleted}
     connection.execute(
         insert(history).values(**cell._asdict(), **entry, replaced_at=now(), total_size=total)
     )
     too_old = history.c.total_size <= total - KEPT_CHARACTERS
-    connection.execute(delete(history).where(its_own, too_old))
+    connection.execute(delete(history).where(in_notebook, too_old))
 
 
 def newest(

@@ -1,4 +1,4 @@
-"""The order of a notebook's cells: positions far apart, so that one fits between two others."""
+"""Keeps the order of a notebook's cells. Positions are far apart, so a new one fits between."""
 
 from typing import Any
 
@@ -17,6 +17,7 @@ _LAST = _POSITIONS.order_by(cells.c.position.desc()).limit(1)
 
 
 def reordered(connection: Connection, notebook: AnyRow, **values: int) -> None:
+    """Record that the order has changed, and set the notebook's other columns in `values`."""
     row = {"notebook": notebook.id, "order_revision": notebook.revision}
     connection.execute(_CHANGE, row | values)
 
@@ -32,7 +33,7 @@ def ids_in_order(connection: Connection, notebook_id: str) -> list[str]:
 
 
 def free_position(connection: Connection, notebook: AnyRow, index: int) -> int:
-    """A position just before the cell that is at `index` now."""
+    """Give an unused position just before the cell that is now at `index`."""
     names = {"notebook": notebook.id}
     if index == notebook.cell_count:
         return int(connection.scalar(_LAST, names) or 0) + GAP

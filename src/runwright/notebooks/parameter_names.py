@@ -17,7 +17,7 @@ MAGIC = re.compile(r"^([ \t]*(?:\w+ *= *)?)([%!].*)$", re.MULTILINE)
 PROVIDED = {*dir(builtins), "display", "get_ipython", "asyncio", "json"}
 # Code that calls one of these may look a variable up by its name in a string.
 LOOKUPS = {"globals", "locals", "vars", "dir", "eval"}
-# What comes just before the name of an import or a function is stored.
+# A name that is stored just after one of these opcodes is an import or a function.
 DEFINITIONS = ("IMPORT_", "MAKE_FUNCTION", "SET_FUNCTION")
 TEXT_OR_COMMENT = re.compile(
     r"""(["'])(?:\\.|(?!\1)[^\\\n])*+\1?|`(?:\\.|[^\\`])*+`?|//[^\n]*|/\*.*?(?:\*/|\Z)""", re.DOTALL
@@ -27,14 +27,14 @@ NAMED_IMPORT = re.compile(r"""\{([^{}]*)\}\s*from\s*["']\./parameters\b""")
 
 
 @dataclass
-class Names:
+class ParameterNames:
     listed: list[str] = field(default_factory=list)
-    """The parameters, as a refusal lists them."""
+    """The parameters that an error message lists."""
     possible: set[str] = field(default_factory=set)
     """Other names that the code may read. They are accepted too."""
 
 
-def check_names(given: Collection[str], *found: Names) -> None:
+def check_names(given: Collection[str], *found: ParameterNames) -> None:
     listed = list(dict.fromkeys(name for each in found for name in each.listed))
     known = set(listed).union(*(each.possible for each in found))
     if unknown := [name for name in given if name not in known]:
@@ -47,19 +47,21 @@ def check_names(given: Collection[str], *found: Names) -> None:
         )
 
 
-def python_names(defaults: Sequence[str], before: Sequence[str], after: Sequence[str]) -> Names:
-    """What the `defaults` cells assign, and what the cells `after` read before they assign it."""
+def python_names(
+    defaults: Sequence[str], before: Sequence[str], after: Sequence[str]
+) -> ParameterNames:
+    """Find the names that `defaults` assign, and those that the cells `after` read unassigned."""
     declared, earlier, later = _Variables(defaults), _Variables(before), _Variables(after)
     in_functions = (earlier.in_functions | later.in_functions) - later.stored
     inputs = {*later.read_first, *in_functions}
     free = sorted(inputs - earlier.stored - PROVIDED)
     listed = [name for name in (*declared.assigned, *free) if not name.startswith("_")]
-    return Names(listed, inputs | declared.stored | declared.possible | later.possible)
+    return ParameterNames(listed, inputs | declared.stored | declared.possible | later.possible)
 
 
-def script_names(defaults: Sequence[str], others: Sequence[str]) -> Names:
-    """What the `defaults` cells export, and what the other cells import from them."""
-    names = Names([name for source in defaults for name in _exports(source)])
+def script_names(defaults: Sequence[str], others: Sequence[str]) -> ParameterNames:
+    """Find the names that `defaults` export, and those that the other cells import from them."""
+    names = ParameterNames([name for source in defaults for name in _exports(source)])
     for source in others:
         for imported in NAMED_IMPORT.findall(source):
             names.listed += [words[0] for each in imported.split(",") if (words := each.split())]
@@ -69,7 +71,7 @@ def script_names(defaults: Sequence[str], others: Sequence[str]) -> Names:
 
 
 class _Variables:
-    """How some Python cells use global variables. Bytecode has the uses in the order of a run."""
+    """Finds how Python cells use global variables. It reads bytecode, which is in run order."""
 
     def __init__(self, sources: Sequence[str]) -> None:
         self.read_first: set[str] = set()
@@ -79,7 +81,7 @@ class _Variables:
         self.possible: set[str] = set()
         for source in sources:
             code = _compiled(source) or _compiled(MAGIC.sub(r"\1...", source))
-            # Where the text is no plain Python, any word may be a variable.
+            # In a magic, or in a cell that doesn't compile, any word may be a variable.
             unread = " ".join(line for _, line in MAGIC.findall(source)) if code else source
             self.possible.update(set(WORD.findall(unread)) - self.stored)
             if code:
@@ -112,7 +114,7 @@ def _compiled(source: str) -> CodeType | None:
 
 
 def _exports(source: str) -> Iterator[str]:
-    """The names in `export const a = 1, b = 2`, `export const {a} = …` and `export {a}`."""
+    """Find the names in `export const a = 1, b = 2`, `export const {a} = …` and `export {a}`."""
     tokens = SCRIPT_TOKEN.findall(TEXT_OR_COMMENT.sub("0", source))
     depth, is_export, is_pattern = 0, False, False
     for previous, token, following in zip(["", *tokens], tokens, [*tokens[1:], ""], strict=False):

@@ -9,11 +9,11 @@ from typing import Any
 from pydantic_core import from_json
 
 from runwright.errors import InvalidInput
+from runwright.json_values import JsonObject
 from runwright.notebooks.filenames import DEPENDENCY_FILES, EXTENSIONS, language_of
 from runwright.notebooks.model import SKIP_TAG, Cell, Document, Inputs, Language, NewCell
-from runwright.notebooks.parameter_names import check_names, python_names, script_names
+from runwright.notebooks.parameter_names import WORD, check_names, python_names, script_names
 
-NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 INJECTED = "injected-parameters"
 MARKS = ("parameters", INJECTED)
 SCRIPT_PARAMETERS = re.compile(r"parameters\.m?[jt]s")
@@ -21,7 +21,7 @@ PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 
 def parse_parameter(text: str) -> tuple[str, Any]:
-    """`NAME=VALUE`. The value is JSON, `True`, `False` or `None`, or else text."""
+    """Parse `NAME=VALUE`. The value is JSON, `True`, `False` or `None`, or else text."""
     name, equals, value = text.partition("=")
     if not equals:
         raise InvalidInput(f"{text[:80]!r} has no value. Write it as NAME=VALUE.")
@@ -31,9 +31,9 @@ def parse_parameter(text: str) -> tuple[str, Any]:
         return name.strip(), PYTHON_CONSTANTS.get(value, value)
 
 
-def _checked(parameters: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(parameters: Mapping[str, Any]) -> JsonObject:
     for name in parameters:
-        if not NAME.fullmatch(name) or keyword.iskeyword(name):
+        if not WORD.fullmatch(name) or keyword.iskeyword(name):
             raise InvalidInput(f"{name[:80]!r} can't name a parameter. Use a variable's name.")
     try:
         return dict(json.loads(json.dumps(dict(parameters), allow_nan=False)))
@@ -42,7 +42,7 @@ def _checked(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def inputs_by_cell(code: list[Cell], parameters: Mapping[str, Any]) -> dict[str, Inputs]:
-    """What each cell needs so that one run has these parameters, while no cell is changed."""
+    """Give the code that sets the parameters for one run, by cell id. No cell is changed."""
     if not (values := _checked(parameters)):
         return {}
     _check_names(values, code, "python")
@@ -60,7 +60,7 @@ def inputs_by_cell(code: list[Cell], parameters: Mapping[str, Any]) -> dict[str,
 
 
 def with_parameters(document: Document, parameters: Mapping[str, Any]) -> Document:
-    """The document with cells that set these parameters."""
+    """Give the document with added cells that set these parameters."""
     if not (values := _checked(parameters)):
         return document
     cells = document.cells
@@ -68,16 +68,16 @@ def with_parameters(document: Document, parameters: Mapping[str, Any]) -> Docume
     _check_names(values, code, document.language)
     languages = {_language(cell, document.language) for cell in code}
     if languages - {"python"}:
-        cells = _for_scripts(cells, values, EXTENSIONS[max(languages - {"python"})])
+        cells = _inject_script(cells, values, EXTENSIONS[max(languages - {"python"})])
     if "python" in languages:
-        cells = _for_python(cells, values)
+        cells = _inject_python(cells, values)
     return document.model_copy(update={"cells": cells})
 
 
 def _check_names(
     given: Collection[str], code: Sequence[Cell | NewCell], language: Language
 ) -> None:
-    """Refuses a parameter that would have no effect. `language` is that of cells with no name."""
+    """Refuse a parameter that would have no effect. Cells with no filename are in `language`."""
     python = [cell for cell in code if _language(cell, language) == "python"]
     place = _after_defaults(python)
     defaults = [cell.content for cell in python if _after_defaults([cell])]
@@ -92,7 +92,7 @@ def _check_names(
 
 
 def _after_defaults(cells: Sequence[Cell | NewCell]) -> int:
-    """The index after the last cell that sets parameters, or 0 if there is none."""
+    """Give the index after the last cell that sets parameters, or 0 if there is none."""
     places = (at for at, cell in enumerate(cells, 1) for mark in MARKS if is_marked(cell, mark))
     return max(places, default=0)
 
@@ -101,8 +101,8 @@ def _language(cell: Cell | NewCell, default: Language) -> Language:
     return language_of(cell.filename) if cell.filename else default
 
 
-def _for_python(cells: list[NewCell], values: dict[str, Any]) -> list[NewCell]:
-    """A new cell sets the variables, after the cell that has their defaults or else first."""
+def _inject_python(cells: list[NewCell], values: JsonObject) -> list[NewCell]:
+    """Insert a cell that sets the variables, after the cell with their defaults or else first."""
     injected = NewCell(
         type="code",
         filename=f"{INJECTED}.py",
@@ -114,11 +114,11 @@ def _for_python(cells: list[NewCell], values: dict[str, Any]) -> list[NewCell]:
     return [*kept[:place], injected, *kept[place:]]
 
 
-def _assignments(values: dict[str, Any]) -> str:
+def _assignments(values: JsonObject) -> str:
     return "\n".join(f"{name} = {value!r}" for name, value in values.items())
 
 
-def _exports(values: dict[str, Any], defaults: str | None = None) -> str:
+def _exports(values: JsonObject, defaults: str | None = None) -> str:
     lines = [f"export const {name} = {json.dumps(value)};" for name, value in values.items()]
     return "\n".join([f'export * from "./{defaults}";', *lines] if defaults else lines)
 
@@ -131,8 +131,8 @@ def is_marked(cell: Cell | NewCell, mark: str) -> bool:
     return cell.filename == f"{mark}.py" or mark in cell.tags
 
 
-def _for_scripts(cells: list[NewCell], values: dict[str, Any], extension: str) -> list[NewCell]:
-    """Scripts share no variables, so the cell that they import their inputs from is replaced."""
+def _inject_script(cells: list[NewCell], values: JsonObject, extension: str) -> list[NewCell]:
+    """Replace the cell that scripts import their parameters from, and keep its defaults."""
     cells = list(cells)
     for place, cell in enumerate(cells):
         if SCRIPT_PARAMETERS.fullmatch(cell.filename or ""):

@@ -1,4 +1,4 @@
-"""A little disk space that is held back, since even a deletion has to be written somewhere."""
+"""Holds back a little disk space, since even a deletion has to write to the database."""
 
 import asyncio
 import os
@@ -30,7 +30,7 @@ class DiskReserve:
         deletion: Callable[[], Awaitable[T]],
         free_more: Callable[[], Awaitable[object]] | None = None,
     ) -> T:
-        """If the deletion fails on a full disk, this makes room and tries it once more."""
+        """Run a deletion. If a full disk makes it fail, free the reserve and try once more."""
         try:
             return await deletion()
         except DatabaseDown:

@@ -1,19 +1,20 @@
-"""Printed text as a terminal would show it: no colour codes, and a progress bar's last state."""
+"""Renders printed text as a terminal would: without colours, and with a bar's last state."""
 
 import re
 
 STYLE = re.compile(r"\x1b\[[0-9;:?]{0,40}[C-JL-Za-z]|\x1b\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)")
 MOVE = re.compile(r"(\r(?!\n)|\x08+|\x1b\[[0-9]{0,4}[ABK])")
 LINE_START = re.compile(r"\x1b\[[01]?G")
-# What two later states of a bar cover. Dropping those first is much quicker than drawing them.
+# This matches a state of a progress bar that two later states overwrite. Dropping it is much
+# quicker than drawing it.
 COVERED = re.compile(r"\r[^\r\n\x1b]*+(?=\r[^\r\n\x1b]++\r[^\r\n\x1b])")
 MOST_MOVES = 50_000
 WIDEST_LINE = 2000
-"""A longer one has scrolled, and is not written over."""
+"""A longer line would have wrapped in a terminal, so it is not overwritten."""
 
 
 def as_on_a_terminal(text: str) -> str:
-    """Text without such codes stays exactly as it is, also where its lines end in CRLF."""
+    """Apply the control codes in a text. Text with none is unchanged, also if it has CRLF."""
     if "\x1b" in text:
         text = STYLE.sub("", LINE_START.sub("\r", text))
     elif "\r" not in text and "\b" not in text:

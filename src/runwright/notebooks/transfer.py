@@ -1,4 +1,4 @@
-"""Files into and out of a notebook's working folder, in pieces, from any process."""
+"""Moves files into and out of a notebook's working folder, in pieces, from any process."""
 
 import contextlib
 import secrets
@@ -12,7 +12,7 @@ PIECE_BYTES = 2 * 2**20
 
 
 class NotebookFiles:
-    """The files of one notebook. `send` takes a request to the process that has its kernel."""
+    """The files of one notebook. `send` delivers a request to the notebook's kernel owner."""
 
     def __init__(self, send: Callable[[FileRequest], Awaitable[KernelReply]]) -> None:
         self._send = send
@@ -29,7 +29,7 @@ class NotebookFiles:
         return chunk
 
     async def stream(self, path: str, first: FileChunk) -> AsyncIterator[bytes]:
-        """The whole file, given `read(path)`, which tells its size before anything is sent."""
+        """Yield the whole file. `first` is from `read(path)`, which tells the caller the size."""
         yield first.data
         offset = len(first.data)
         while offset < first.size:
@@ -40,7 +40,7 @@ class NotebookFiles:
             offset += len(chunk.data)
 
     async def write(self, path: str, data: bytes | AsyncIterable[bytes], size: int = 0) -> int:
-        """Replaces the file once all has come. With its `size`, a refusal comes at the start."""
+        """Replace a file once all its data has arrived. With `size`, a limit refuses it early."""
         request = FileRequest(action="write", path=path, upload=secrets.token_hex(8), length=size)
         written, held = 0, bytearray()
 

@@ -1,7 +1,6 @@
-"""What a client's model is told at the start: how the tools work together, and what code has."""
+"""Writes the server's instructions, which tell a model how to use the tools and what code has."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from runwright.app import App
 from runwright.errors import RunwrightError
@@ -15,7 +14,7 @@ MOST_NAMES = 20
 
 
 def instructions(app: App, toolsets: Sequence[Toolset], user: str | None) -> str:
-    """With no `user`, it names only what every user has."""
+    """Write the instructions for one user. With no `user`, name only what every user has."""
     lines = [toolset.instructions for toolset in toolsets]
     tools = {tool.name for toolset in toolsets for tool in toolset.tools}
     if tools & {"cell_execute", "code_run"}:
@@ -24,17 +23,16 @@ def instructions(app: App, toolsets: Sequence[Toolset], user: str | None) -> str
 
 
 def _sandbox(settings: Settings, user: str | None) -> Iterator[str]:
+    rights = Rights.of(settings)
     if settings.sandbox == "none":
         yield "Code runs with no sandbox, with the user's files and network."
     else:
         yield _folders(settings)
-        closed = (
-            "Its network is limited."
-            if Rights.of(settings).hosts_of(user)
-            else "It has no network."
-        )
-        yield "It can use the network." if settings.allow_network else closed
-    yield from _hosts(settings, user)
+        if settings.allow_network:
+            yield "It can use the network."
+        else:
+            yield "Its network is limited." if rights.hosts_of(user) else "It has no network."
+    yield from _hosts(rights, user)
     yield "It can run installed programs; git commits as runwright unless given an author."
     if settings.workdir:
         yield f"It starts in {settings.workdir}."
@@ -55,8 +53,8 @@ def _sandbox(settings: Settings, user: str | None) -> Iterator[str]:
     yield f"A call answers within {settings.max_wait:g} s, with state=running if it goes on."
 
 
-def _hosts(settings: Settings, user: str | None) -> Iterator[str]:
-    if not (hosts := Rights.of(settings).hosts_of(user)):
+def _hosts(rights: Rights, user: str | None) -> Iterator[str]:
+    if not (hosts := rights.hosts_of(user)):
         return
     yield (
         f"It can call {_listed([str(each) for each in hosts])}: `from sandbox_py import fetch`, "
@@ -64,19 +62,16 @@ def _hosts(settings: Settings, user: str | None) -> Iterator[str]:
         "and r.json(). An error status raises unless you check r.ok first. TypeScript has the "
         "standard fetch."
     )
-    if keys := [
-        f"{each.name} (for {each.pattern})" for each in Rights.of(settings).secrets_of(user)
-    ]:
+    if keys := [f"{each.name} (for {each.pattern})" for each in rights.secrets_of(user)]:
         yield (
             f"These environment variables stand for keys: {_listed(keys)}. Put the value in a "
             "header or the query, and the real key is sent."
         )
-    if settings.read_only:
+    if rights.read_only:
         yield "Only GET and HEAD are allowed."
 
 
 def _folders(settings: Settings) -> str:
-    folders: dict[Path, bool]
     try:
         folders = operator_folders(settings)
     except RunwrightError as error:

@@ -12,8 +12,7 @@ from runwright import __version__
 from runwright.app import App
 from runwright.server.calls import Observer, cancel_and_wait
 from runwright.server.handlers.context import Identify
-from runwright.server.handlers.prompts import serve_prompts
-from runwright.server.handlers.resources import serve_resources
+from runwright.server.handlers.resources import serve_prompts, serve_resources
 from runwright.server.handlers.saved import ListedTools
 from runwright.server.handlers.tasks import TaskHandlers
 from runwright.server.handlers.tools import ToolHandlers

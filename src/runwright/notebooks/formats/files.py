@@ -13,6 +13,7 @@ from runwright.notebooks.formats import srcmd
 from runwright.notebooks.formats.loose_json import read_object
 from runwright.notebooks.model import Document, Format
 from runwright.settings import Settings
+from runwright.unicode import decode
 
 README = "README.md"
 TSCONFIG = "tsconfig.json"
@@ -25,9 +26,9 @@ def parse(
     settings: Settings,
     content: str | bytes,
     name: str | None = None,
-    read_file: srcmd.FileReader | None = None,
+    read_file: srcmd.CellFileReader | None = None,
 ) -> Document:
-    """`name` is the title of an `.ipynb` that has none."""
+    """Parse a `.src.md` or `.ipynb`. The file's `name` gives a title to an `.ipynb` with none."""
     _check_size(settings, len(content))
     data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
     _check_size(settings, len(data))
@@ -56,7 +57,7 @@ def full_path(path: str | Path) -> Path:
 def load(settings: Settings, path: Path) -> Document:
     """Read a notebook file, or a Srcbook's folder."""
     file = path / README if os.path.isdir(path) else path
-    folder = _Folder(settings, file.parent)
+    folder = _FolderReader(settings, file.parent)
     name = os.fsencode(file.name).decode(errors="replace")
     document = parse(settings, folder.read_bytes(file), name, folder.read_cell)
     extras = {**document.extras, "folder": str(file.parent)}
@@ -67,7 +68,7 @@ def load(settings: Settings, path: Path) -> Document:
 
 
 def check_target(settings: Settings, path: Path, format: Format | None = None) -> Format:
-    """The format to write at `path`, if no file other than a notebook would be replaced."""
+    """Check that an export to `path` would replace nothing but a notebook, and give its format."""
     named = "srcmd" if os.path.isdir(path) else FORMATS_BY_SUFFIX.get(path.suffix.lower())
     if named is None or format not in (None, named):
         raise InvalidInput(f"Can't export to {path}: end the name in {ENDINGS[format]}.")
@@ -116,7 +117,7 @@ def _pieces(settings: Settings, document: Document, format: Format) -> Iterable[
     return ipynb.write(document)
 
 
-class _Folder:
+class _FolderReader:
     """Reads the files of one notebook, which share one size limit."""
 
     def __init__(self, settings: Settings, path: Path) -> None:
@@ -158,9 +159,9 @@ def _check_size(settings: Settings, size: int) -> None:
 
 def _decode(data: bytes, what: str) -> str:
     try:
-        return data.decode("utf-8-sig")
+        return decode(data)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InvalidInput(f"{what} is not UTF-8 text (line {line}). Save it as UTF-8.") from None
 
 
@@ -176,7 +177,7 @@ def _folder_files(document: Document, folder: Path) -> dict[Path, str]:
 
 
 def _replaceable(settings: Settings, path: Path) -> set[Path]:
-    """The files of the notebook that is at `path` now."""
+    """Give the files of the notebook that is now at `path`. Any other file there is refused."""
     file = path / README if path.is_dir() else path
     if not os.path.lexists(file):
         return set()
@@ -197,7 +198,7 @@ def _not_a_notebook(file: Path) -> InvalidInput:
 
 
 def _replace(file: Path, content: Iterable[str]) -> None:
-    """A reader, or a crash, finds the old file or the new one. A link is replaced, not followed."""
+    """Write a file atomically. A symbolic link is replaced, not followed."""
     file.parent.mkdir(exist_ok=True)
     draft = file.with_name(f".{secrets.token_hex(8)}.tmp")
     try:

@@ -1,4 +1,4 @@
-"""Jupyter's `.ipynb`. What it has no field for goes under the metadata key `runwright`."""
+"""Reads and writes Jupyter's `.ipynb`. Our own fields go under the metadata key `runwright`."""
 
 # nbformat has no type annotations.
 # mypy: allow-untyped-calls
@@ -8,7 +8,7 @@ import re
 import secrets
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, get_args
+from typing import get_args
 
 import nbformat
 from nbformat.validator import iter_validate
@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from runwright.errors import InvalidInput
+from runwright.json_values import JsonObject
 from runwright.notebooks.checks import ID, MAX_TITLE_LENGTH, check_cell_count
 from runwright.notebooks.filenames import (
     DEPENDENCY_FILES,
@@ -26,8 +27,6 @@ from runwright.notebooks.filenames import (
 from runwright.notebooks.formats.jupyter_outputs import from_jupyter, to_jupyter
 from runwright.notebooks.model import CellType, Document, Language, NewCell, Record
 from runwright.settings import Settings
-
-Json = dict[str, Any]
 
 FIRST_MINOR_WITH_IDS = 5
 LATEST_KNOWN_MINOR = 5
@@ -42,11 +41,11 @@ RESULT_KEYS = ("outputs", "execution_count")
 MODELLED_KEYS = ("cell_type", "source", "id", *RESULT_KEYS)
 
 
-class OwnMetadata(Record):
-    """Ours, on a notebook or a cell."""
+class RunwrightMetadata(Record):
+    """The value of the metadata key `runwright`, on a notebook or a cell."""
 
     filename: str | None = None
-    srcbook: Json | None = None
+    srcbook: JsonObject | None = None
 
 
 def read(settings: Settings, text: str, default_title: str) -> Document:
@@ -54,7 +53,7 @@ def read(settings: Settings, text: str, default_title: str) -> Document:
     metadata = notebook["metadata"]
     cells = [_read_cell(cell) for cell in notebook["cells"]]
     extras = {
-        "srcbook": _take_own(metadata).srcbook or {},
+        "srcbook": _pop_own_metadata(metadata).srcbook or {},
         "jupyter": {"metadata": metadata, "nbformat_minor": notebook["nbformat_minor"]},
     }
     texts = (cell.content for cell in cells if cell.type == "markdown")
@@ -67,7 +66,7 @@ def read(settings: Settings, text: str, default_title: str) -> Document:
 
 
 def write(document: Document) -> Iterator[str]:
-    """In pieces, as Jupyter lays it out. Only one cell at a time is held as JSON."""
+    """Yield the file in pieces, laid out as Jupyter does. One cell at a time is held as JSON."""
     notebook = document.extras.get("jupyter") or _new_notebook(document)
     metadata = dict(notebook["metadata"])
     if srcbook := document.extras.get("srcbook"):
@@ -76,7 +75,7 @@ def write(document: Document) -> Iterator[str]:
         metadata["widgets"] = widgets
     cells, unnamed = [], 0
     for cell in document.cells:
-        # The names that opening would give again are left out.
+        # Leave out a filename that the cell would get anyway when the file is opened.
         is_implied = cell.filename == numbered_filename(document.language, unnamed + 1)
         unnamed += is_implied
         has_id = notebook["nbformat_minor"] >= FIRST_MINOR_WITH_IDS
@@ -90,7 +89,9 @@ def write(document: Document) -> Iterator[str]:
     yield "\n"
 
 
-def _saved_cell(cell: NewCell, filename: str | None, language: Language, has_id: bool) -> Json:
+def _saved_cell(
+    cell: NewCell, filename: str | None, language: Language, has_id: bool
+) -> JsonObject:
     written = _write_cell(cell, filename)
     is_foreign = filename and (language_of(filename) == "python") != (language == "python")
     if is_foreign and written["cell_type"] == "code":
@@ -103,51 +104,51 @@ def _saved_cell(cell: NewCell, filename: str | None, language: Language, has_id:
     return dict(_as_saved({"metadata": {}, "cells": [written]})["cells"][0])
 
 
-def _as_saved(notebook: Json) -> Json:
-    """With texts split into lines, and without the keys that Jupyter doesn't save."""
+def _as_saved(notebook: JsonObject) -> JsonObject:
+    """Split texts into lines, and drop the keys that Jupyter doesn't save."""
     return dict(json.loads(nbformat.v4.writes(nbformat.from_dict(notebook))))
 
 
-def _parse(settings: Settings, text: str) -> Json:
-    """A valid notebook of format 4, with its texts joined and an id for each cell."""
+def _parse(settings: Settings, text: str) -> JsonObject:
+    """Parse and validate a notebook. Gives format 4, with joined texts and an id for each cell."""
     try:
         raw = from_json(text)
     except ValueError as error:
-        raise _broken(f"it is not valid JSON ({error})") from None
+        raise _invalid(f"it is not valid JSON ({error})") from None
     major = raw.get("nbformat") if isinstance(raw, dict) else None
     if major not in (3, 4) or {type(major), type(raw.get("nbformat_minor"))} != {int}:
-        raise _broken('it needs an "nbformat" of 3 or 4, and an "nbformat_minor"')
+        raise _invalid('it needs an "nbformat" of 3 or 4, and an "nbformat_minor"')
     if isinstance(raw.get("cells"), list):
         check_cell_count(settings, len(raw["cells"]))
     try:
         if major == 4:
-            _fill_in(raw)
+            _fill_in_defaults(raw)
         notebook = nbformat.versions[major].to_notebook_json(raw)
         notebook = nbformat.convert(notebook, 4)
-        _give_ids(notebook["cells"])
+        _assign_ids(notebook["cells"])
         minor = max(notebook["nbformat_minor"], FIRST_MINOR_WITH_IDS)
-        # Editors add keys of their own, which Jupyter puts up with too.
+        # Editors add keys of their own, and Jupyter accepts those too.
         checked = notebook | {"nbformat_minor": minor}
         problem = next(iter_validate(checked, relax_add_props=True), None)
-    except InvalidInput:
+    except InvalidInput:  # It is a ValueError too, and already names the cause.
         raise
     except (AttributeError, LookupError, TypeError, ValueError, nbformat.ValidationError) as error:
-        raise _broken(f"a part is missing or of the wrong type ({str(error)[:100]})") from None
+        raise _invalid(f"a part is missing or of the wrong type ({str(error)[:100]})") from None
     if problem:
         place = "/".join(map(str, problem.absolute_path))
-        raise _broken(f"at /{place}, {problem.message[:200]}")
+        raise _invalid(f"at /{place}, {problem.message[:200]}")
     return dict(notebook)
 
 
-def _fill_in(notebook: Json) -> None:
-    """What people and programs leave out when they write a notebook themselves."""
+def _fill_in_defaults(notebook: JsonObject) -> None:
+    """Add the fields that people and programs leave out when they write a notebook themselves."""
     if kernel := notebook.setdefault("metadata", {}).get("kernelspec"):
         kernel.setdefault("name", "python3")
         kernel.setdefault("display_name", kernel["name"])
     for number, cell in enumerate(notebook["cells"], 1):
         kind = cell["cell_type"]
         if kind not in get_args(CellType) and notebook["nbformat_minor"] <= LATEST_KNOWN_MINOR:
-            raise _broken(f"cell {number} has the unknown type {str(kind)[:40]!r}")
+            raise _invalid(f"cell {number} has the unknown type {str(kind)[:40]!r}")
         own = cell.setdefault("metadata", {}).get("runwright")
         if kind == "raw" and isinstance(own, dict) and "outputs" in own:
             cell |= {"cell_type": "code"} | {key: own.pop(key, None) for key in RESULT_KEYS}
@@ -156,7 +157,7 @@ def _fill_in(notebook: Json) -> None:
             cell.setdefault("execution_count", None)
 
 
-def _give_ids(cells: list[Json]) -> None:
+def _assign_ids(cells: list[JsonObject]) -> None:
     seen = set()
     for cell in cells:
         given = cell.get("id")
@@ -165,18 +166,18 @@ def _give_ids(cells: list[Json]) -> None:
         seen.add(cell["id"])
 
 
-def _broken(cause: str) -> InvalidInput:
-    return InvalidInput(f"This is no valid .ipynb: {cause}. Mend it, or save it again in Jupyter.")
+def _invalid(cause: str) -> InvalidInput:
+    return InvalidInput(f"The .ipynb is invalid: {cause}. Correct it, or save it again in Jupyter.")
 
 
-def _take_own(metadata: Json) -> OwnMetadata:
+def _pop_own_metadata(metadata: JsonObject) -> RunwrightMetadata:
     try:
-        return OwnMetadata.model_validate(metadata.pop("runwright", {}))
+        return RunwrightMetadata.model_validate(metadata.pop("runwright", {}))
     except ValidationError:
-        raise _broken('the metadata under "runwright" is not as it was exported') from None
+        raise _invalid('the metadata under "runwright" is not as it was exported') from None
 
 
-def _language(metadata: Json) -> Language:
+def _language(metadata: JsonObject) -> Language:
     kernel, info = metadata.get("kernelspec", {}), metadata.get("language_info", {})
     named = str(kernel.get("language") or info.get("name") or "python").lower()
     for language in LANGUAGES.values():
@@ -187,17 +188,17 @@ def _language(metadata: Json) -> Language:
     )
 
 
-def _read_cell(cell: Json) -> NewCell:
+def _read_cell(cell: JsonObject) -> NewCell:
     kind = cell["cell_type"]
     if kind not in get_args(CellType):
-        # From a later Jupyter. It is shown as a raw cell, and saved as it came.
+        # This type is from a later Jupyter. It is shown as a raw cell, and saved unchanged.
         extras = {key: value for key, value in cell.items() if key != "id"}
         text = extras.get("source")
         if isinstance(text, str):
             extras["source"] = ""
         content = text if isinstance(text, str) else ""
         return NewCell(id=cell["id"], type="raw", content=content, extras=extras)
-    filename = _take_own(cell["metadata"]).filename
+    filename = _pop_own_metadata(cell["metadata"]).filename
     return NewCell(
         id=cell["id"],
         type="code" if filename else kind,
@@ -208,7 +209,7 @@ def _read_cell(cell: Json) -> NewCell:
     )
 
 
-def _write_cell(cell: NewCell, filename: str | None) -> Json:
+def _write_cell(cell: NewCell, filename: str | None) -> JsonObject:
     if "cell_type" in cell.extras:
         return cell.extras | ({"source": cell.content} if cell.content else {})
     # Jupyter would run a list of dependencies as code.
@@ -223,10 +224,10 @@ def _write_cell(cell: NewCell, filename: str | None) -> Json:
     return written
 
 
-def _widgets(document: Document, opened_with: object) -> Json | None:
-    """The state that runs left. The file's own stays as long as outputs from the file do."""
+def _widgets(document: Document, opened_with: object) -> JsonObject | None:
+    """Merge the widget state of the runs. The file's state is kept while any of its outputs is."""
     outputs = [cell.output for cell in document.cells if cell.output]
-    state: Json = {}
+    state: JsonObject = {}
     for output in sorted(outputs, key=lambda output: output.execution_count or 0):
         state |= output.widgets
     if not state:
@@ -237,7 +238,7 @@ def _widgets(document: Document, opened_with: object) -> Json | None:
     return {WIDGET_STATE: {"state": state, "version_major": 2, "version_minor": 0}}
 
 
-def _new_notebook(document: Document) -> Json:
+def _new_notebook(document: Document) -> JsonObject:
     metadata = {"title": document.title, "language_info": {"name": document.language}}
     if document.language == "python":
         metadata["kernelspec"] = PYTHON_KERNEL

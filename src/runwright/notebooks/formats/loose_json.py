@@ -1,18 +1,19 @@
-"""The small JSON objects that people type into a notebook: metadata and `package.json`."""
+"""Reads the JSON that people type into a notebook: its metadata and `package.json`."""
 
 import json
-from typing import Any
 
 import json5
 from pydantic_core import from_json
 
 from runwright.errors import InvalidInput, LimitExceeded
+from runwright.json_values import JsonObject
 
 # The parser that takes comments and trailing commas is slow.
 MAX_CHARACTERS = 32_000
 
 
-def read_object(text: str, what: str) -> dict[str, Any]:
+def read_object(text: str, what: str) -> JsonObject:
+    """Parse a JSON object that may have comments and trailing commas. `what` names it in errors."""
     if len(text) > MAX_CHARACTERS:
         raise LimitExceeded(f"{what} is longer than {MAX_CHARACTERS:,} characters. Shorten it.")
     try:
@@ -22,7 +23,7 @@ def read_object(text: str, what: str) -> dict[str, Any]:
         raise LimitExceeded(f"{what} is nested too deeply. Flatten it.") from None
     except (ValueError, OverflowError) as error:
         cause = str(error).replace("<string>:", "line ")
-        raise InvalidInput(f"{what} is not valid JSON ({cause}). Mend it.") from None
+        raise InvalidInput(f"{what} is not valid JSON ({cause}). Correct it.") from None
     if not isinstance(value, dict):
         raise InvalidInput(f"{what} must be a JSON object, in braces.")
     return value

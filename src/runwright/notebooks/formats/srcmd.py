@@ -1,16 +1,22 @@
-"""Srcbook's `.src.md`: Markdown in which a level-6 heading and a fenced block make a code cell.
+"""Reads and writes Srcbook's `.src.md`, where a level-6 heading and a fence make a code cell.
 
-Two comments of our own keep what that can't say, and Srcbook reads past them. `BREAK` stands
-between two Markdown cells. A `QUOTED` comment marks the block quote after it as one cell, for text
-that would otherwise be read as a title or a filename, or would swallow the cells after it.
+We add two kinds of comment, which Srcbook ignores. `BREAK` separates two Markdown cells. A `QUOTED`
+comment marks the block quote after it as one cell. That protects text that would otherwise be read
+as a title or a filename, or would swallow the cells after it.
 """
 
 import json
 import re
-from collections.abc import Callable
-from typing import Any, get_args
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import get_args
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
 
 from runwright.errors import InvalidInput, LimitExceeded
+from runwright.json_values import JsonObject
 from runwright.notebooks.checks import check_cell_count
 from runwright.notebooks.filenames import (
     DEPENDENCY_FILES,
@@ -19,10 +25,12 @@ from runwright.notebooks.filenames import (
     check_filename,
     language_of,
 )
-from runwright.notebooks.formats.blocks import Block, too_long, top_level_blocks
 from runwright.notebooks.formats.loose_json import read_object
 from runwright.notebooks.model import CellType, Document, Language, NewCell
 from runwright.settings import Settings
+
+MAX_NESTING = 60
+CHUNK_CHARACTERS = 1 << 15
 
 METADATA = re.compile(r"<!--\s*srcbook:(.*)-->", re.DOTALL)
 BREAK = "<!-- runwright:break -->"
@@ -33,24 +41,86 @@ QUOTED: dict[str, CellType] = {
 LINK = re.compile(r"\[[^\]\n]*\]\([^)\n]*\)")
 ROOM_FOR_MARKUP = 4096
 
-FileReader = Callable[[str], str]
+CellFileReader = Callable[[str], str]
 """Gives the text of a cell's file in a Srcbook's folder, by its filename."""
 
 
-def read(settings: Settings, text: str, read_file: FileReader | None = None) -> Document:
+@dataclass(frozen=True)
+class MarkdownBlock:
+    """A top-level block of Markdown. `start` and `end` are offsets in the whole text."""
+
+    kind: str
+    """The markdown-it type of the block's first token.
+
+    For a heading it is the tag, such as `h1`.
+    """
+    start: int
+    end: int
+    line: int
+    text: str
+    """The text of a heading or paragraph; the source of HTML or of fenced code."""
+
+
+def _too_long(line: int) -> LimitExceeded:
+    return LimitExceeded(
+        f"Line {line}: this cell is too long. Split it, or raise RUNWRIGHT_SOURCE_LIMIT."
+    )
+
+
+def _top_level_blocks(text: str, longest: int) -> Iterator[MarkdownBlock]:
+    """Find the top-level blocks of Markdown, a chunk at a time so that memory stays small.
+
+    The lines of `text` must all end in LF. A block of more than `longest` characters is refused.
+    """
+    # Normalising would replace NUL, and only the block structure is needed.
+    parser = MarkdownIt("commonmark", {"maxNesting": MAX_NESTING})
+    parser.disable(["normalize", "inline", "text_join"])
+    start, line, size = 0, 1, CHUNK_CHARACTERS
+    while start < len(text):
+        end = text.find("\n", start + size) + 1 or len(text)
+        if end - start > size + longest:
+            raise _too_long(line + text.count("\n", start, start + size))
+        blocks = list(_parse_chunk(parser, text[start:end], start, line))
+        # The last block may go on in the next chunk, which therefore starts with it.
+        resume = blocks.pop().start if blocks and end < len(text) else end
+        yield from blocks
+        if resume == start and size >= longest:
+            raise _too_long(line)
+        size = min(2 * size, longest) if resume == start else CHUNK_CHARACTERS
+        start, line = resume, line + text.count("\n", start, resume)
+
+
+def _parse_chunk(parser: MarkdownIt, chunk: str, offset: int, line: int) -> Iterator[MarkdownBlock]:
+    starts = list(accumulate((len(each) + 1 for each in chunk.split("\n")), initial=offset))
+    in_quote = False
+    for token, following in pairwise([*parser.parse(chunk), Token("end", "", 0)]):
+        if token.map is None:
+            continue
+        first, last = token.map
+        if token.level == 0:
+            in_quote = token.type == "blockquote_open"
+            inner = following if token.nesting == 1 and following.type == "inline" else token
+            kind = token.tag if token.type == "heading_open" else token.type
+            yield MarkdownBlock(kind, starts[first], starts[last], line + first, inner.content)
+        elif token.level >= MAX_NESTING - 1 and not in_quote:
+            # The parser skips what is nested deeper, and in a list that is the rest of the file.
+            raise LimitExceeded(f"Line {line + first}: the list is too deep. Flatten it.")
+
+
+def read(settings: Settings, text: str, read_file: CellFileReader | None = None) -> Document:
     text = _with_lf(text) + "\n"
     # Quoting can double a cell's length, and two fences can add as much again.
     longest = 3 * settings.source_limit + ROOM_FOR_MARKUP
-    single: dict[str, Block] = {}
+    single: dict[str, MarkdownBlock] = {}
     cells: list[NewCell] = []
     done = 0
-    blocks = top_level_blocks(text, longest)
+    blocks = _top_level_blocks(text, longest)
     for block in blocks:
         if block.start - done > settings.source_limit + ROOM_FOR_MARKUP:
-            raise too_long(text.count("\n", 0, done) + 1)
+            raise _too_long(text.count("\n", 0, done) + 1)
         if not _is_structure(block):
             continue
-        cells += _prose(text[done : block.start])
+        cells += _markdown_cell(text[done : block.start])
         last = block
         if block.kind == "h6":
             last = next(blocks, block)
@@ -59,20 +129,20 @@ def read(settings: Settings, text: str, read_file: FileReader | None = None) -> 
             last = next(blocks, block)
             cells.append(_quoted_cell(block, last, text))
         elif _comment(block) != BREAK:
-            _note_only(
+            _record_once(
                 single, "level-1 heading" if block.kind == "h1" else "metadata comment", block
             )
         check_cell_count(settings, len(cells))
         done = last.end
-    cells += _prose(text[done:])
-    comment = _needed(single, "metadata comment", '<!-- srcbook:{"language":"typescript"} -->')
+    cells += _markdown_cell(text[done:])
+    comment = _required(single, "metadata comment", '<!-- srcbook:{"language":"typescript"} -->')
     language, metadata = _metadata(comment)
-    title = _needed(single, "level-1 heading", "# Title").text
+    title = _required(single, "level-1 heading", "# Title").text
     return Document(title=title, language=language, cells=cells, extras={"srcbook": metadata})
 
 
 def write(document: Document, *, links: bool = False) -> str:
-    """With `links`, this is the README.md of a Srcbook's folder."""
+    """Write a document as `.src.md`. With `links`, write the README.md of a Srcbook's folder."""
     metadata = {"language": document.language} | document.extras.get("srcbook", {})
     as_json = json.dumps(metadata, separators=(",", ":"), ensure_ascii=False)
     # A closing `#` is no part of a heading, so a title that ends in one needs another.
@@ -104,28 +174,31 @@ def _with_lf(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _comment(block: Block) -> str:
+def _comment(block: MarkdownBlock) -> str:
     return block.text.strip() if block.kind == "html_block" else ""
 
 
-def _is_structure(block: Block) -> bool:
+def _is_structure(block: MarkdownBlock) -> bool:
+    """Whether the block is the title, the metadata, a filename or one of our comments."""
     comment = _comment(block)
     is_ours = comment == BREAK or comment in QUOTED
     return block.kind in ("h1", "h6") or is_ours or bool(METADATA.fullmatch(comment))
 
 
 def _trimmed(text: str) -> str:
-    """Without blank lines at either end."""
+    """Remove the blank lines at both ends."""
     first, last = len(text) - len(text.lstrip(" \t\n")), len(text.rstrip(" \t\n"))
     return text[text.rfind("\n", 0, first) + 1 : (text + "\n").find("\n", last)] if last else ""
 
 
-def _prose(text: str) -> list[NewCell]:
+def _markdown_cell(text: str) -> list[NewCell]:
     content = _trimmed(text)
     return [NewCell(type="markdown", content=content)] if content else []
 
 
-def _code_cell(heading: Block, body: Block, text: str, file: FileReader | None) -> NewCell:
+def _code_cell(
+    heading: MarkdownBlock, body: MarkdownBlock, text: str, file: CellFileReader | None
+) -> NewCell:
     filename, where = heading.text, f"Line {heading.line}"
     try:
         check_filename(filename)
@@ -146,14 +219,14 @@ def _code_cell(heading: Block, body: Block, text: str, file: FileReader | None) 
     return NewCell(type="code", content=content, filename=filename)
 
 
-def _quoted_cell(marker: Block, quote: Block, text: str) -> NewCell:
+def _quoted_cell(marker: MarkdownBlock, quote: MarkdownBlock, text: str) -> NewCell:
     if quote.kind != "blockquote_open":
         raise InvalidInput(f"Line {marker.line}: put a block quote after {_comment(marker)}.")
     content = re.sub(r"(?m)^ *> ?", "", _trimmed(text[quote.start : quote.end]))
     return NewCell(type=QUOTED[_comment(marker)], content=content)
 
 
-def _note_only(found: dict[str, Block], what: str, block: Block) -> None:
+def _record_once(found: dict[str, MarkdownBlock], what: str, block: MarkdownBlock) -> None:
     if found.setdefault(what, block) is not block:
         raise InvalidInput(
             f"Line {block.line}: a .src.md notebook has one {what}, and that is on line "
@@ -161,13 +234,13 @@ def _note_only(found: dict[str, Block], what: str, block: Block) -> None:
         )
 
 
-def _needed(found: dict[str, Block], what: str, example: str) -> Block:
+def _required(found: dict[str, MarkdownBlock], what: str, example: str) -> MarkdownBlock:
     if what not in found:
-        raise InvalidInput(f"This is no .src.md notebook: it has no {what}. Add `{example}`.")
+        raise InvalidInput(f"This is not a .src.md notebook: it has no {what}. Add `{example}`.")
     return found[what]
 
 
-def _metadata(comment: Block) -> tuple[Language, dict[str, Any]]:
+def _metadata(comment: MarkdownBlock) -> tuple[Language, JsonObject]:
     where = f"The metadata on line {comment.line}"
     metadata = read_object(METADATA.sub(r"\1", _comment(comment)), where)
     named = str(metadata.pop("language", "")).lower()
@@ -178,10 +251,10 @@ def _metadata(comment: Block) -> tuple[Language, dict[str, Any]]:
 
 
 def _stands_alone(markdown: str) -> bool:
-    """Whether this would be read as plain Markdown that ends where it ends."""
+    """Whether this text reads back as one Markdown cell, and leaves no block open at its end."""
     probe = f"{markdown}\n\n{BREAK}\n"
     try:
-        *blocks, last = top_level_blocks(probe, len(probe))
+        *blocks, last = _top_level_blocks(probe, len(probe))
     except LimitExceeded:
         return False
     ends_there = last.start == len(markdown) + 2

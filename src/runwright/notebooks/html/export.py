@@ -1,4 +1,4 @@
-"""A notebook as one HTML file, which runs no script and fetches nothing."""
+"""Exports a notebook as one HTML file, which runs no script and fetches nothing."""
 
 import base64
 from collections import Counter
@@ -9,13 +9,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from runwright.notebooks.html.blocks import SVG, attached_image, blocks, image_type
 from runwright.notebooks.html.markup import Attachments, Formatter
 from runwright.notebooks.model import Display, Document, NewCell
-from runwright.settings import Settings
+from runwright.settings.web import WebSettings
 
 MOST_COPIES = 5
-"""Of one attachment, or a short text could make the file huge."""
+"""How often one attachment is embedded. With no limit, a short text could make the file huge."""
 
 
-def write(settings: Settings, document: Document) -> str:
+def write(settings: WebSettings, document: Document) -> str:
     formatter = Formatter(settings.web_format_limit)
     loader = PackageLoader("runwright.notebooks.html", ".")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
@@ -23,7 +23,7 @@ def write(settings: Settings, document: Document) -> str:
         notebook=document,
         format=formatter,
         blocks=partial(blocks, formatter),
-        embedded=_embedded,
+        embedded=_data_url,
         attachments=_attachments,
     )
 
@@ -34,12 +34,12 @@ def _attachments(cell: NewCell) -> Attachments:
     def address(name: str) -> str | None:
         uses[name] += 1
         shown = attached_image(cell.extras, name) if uses[name] <= MOST_COPIES else None
-        return _embedded(shown) if shown else None
+        return _data_url(shown) if shown else None
 
     return address
 
 
-def _embedded(shown: Display) -> str:
+def _data_url(shown: Display) -> str:
     kind = image_type(shown)
     text = shown.data[str(kind)]
     return f"data:{kind};base64,{base64.b64encode(text.encode()).decode() if kind == SVG else text}"

@@ -1,7 +1,11 @@
-"""The only way in which untrusted text becomes HTML. All else is escaped by the templates."""
+"""Turns untrusted Markdown, HTML, LaTeX and code into safe HTML.
+
+Templates escape all other text.
+"""
 
 import html as entities
 import re
+import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import product
@@ -9,6 +13,8 @@ from typing import Any
 from urllib.parse import unquote
 
 import nh3
+import pygments
+from latex2mathml.converter import convert
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, html_block
 from markdown_it.token import Token
@@ -16,9 +22,11 @@ from markupsafe import Markup, escape
 from mdit_py_plugins.amsmath import amsmath_plugin
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.texmath import texmath_plugin
+from pygments.formatters import HtmlFormatter
+from pygments.lexer import Lexer
+from pygments.lexers import get_lexer_by_name
+from pygments.token import STANDARD_TYPES
 
-from runwright.notebooks.html import formulas
-from runwright.notebooks.html.highlighting import LEXERS, TOKEN_CLASSES, highlighted
 from runwright.unicode import without_surrogates
 
 CACHED_TEXTS = 256
@@ -28,11 +36,11 @@ MAX_GROWTH = 20
 MAX_ADDRESS_LENGTH, MAX_ATTRIBUTE_LENGTH = 2000, 200
 EMBEDDED_IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp|svg\+xml)[;,]", re.IGNORECASE)
 LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
-# Left open, each of these is copied into every later paragraph.
+# The HTML parser copies each of these tags, if it is left open, into every later paragraph.
 CARRIED_TAG = re.compile(r"<(b|big|code|em|font|i|s|small|strike|strong|tt|u)[\s/]", re.IGNORECASE)
 INLINE_TAG = re.compile(r"<(a|b|br|em|font|i|img|span|strong)[\s/>]", re.IGNORECASE)
 ATTACHMENT = "attachment:"
-# As nh3 writes them: each value is in double quotes, and has none inside.
+# These match nh3's output, where each value is in double quotes and contains none.
 CLEAN_IMAGE = re.compile(r'<img((?: [\w-]+="[^"]*")*)>')
 CLEAN_ATTRIBUTE = re.compile(r' ([\w-]+)="([^"]*)"')
 FORMULA_TOKENS = ("math_inline", "math_inline_double", "math_block", "math_block_eqno", "amsmath")
@@ -42,9 +50,53 @@ MOST_FORMULA_MARKS = 4000
 Attachments = Callable[[str], str | None]
 """Gives the address of a cell's attachment, by its name."""
 
+MAX_FORMULA_LENGTH = 5000
+MATH_TAGS = {
+    *("math", "mrow", "mi", "mn", "mo", "mtext", "mspace", "mstyle", "mpadded", "mphantom"),
+    *("mfrac", "msqrt", "mroot", "msub", "msup", "msubsup", "munder", "mover", "munderover"),
+    *("menclose", "mtable", "mtr", "mtd"),
+}
+MATH_ATTRIBUTES = {
+    "math": {"display"},
+    "mi": {"mathvariant"},
+    "mo": {"stretchy", "fence", "form", "lspace", "rspace", "minsize", "maxsize", "movablelimits"},
+    "mspace": {"width"},
+    "mstyle": {"displaystyle", "scriptlevel", "mathcolor"},
+    "mfrac": {"linethickness"},
+    "mover": {"accent"},
+    "mtable": {"displaystyle"},
+    "mtd": {"columnalign"},
+    "menclose": {"notation"},
+}
+# A few lines of macros can expand without end.
+MACRO_DEFINITION = re.compile(r"\\(newcommand|newenvironment|def)(?![A-Za-z])")
+# The converter knows these environments only as `align*`.
+ALIGNED = re.compile(r"(\\(?:begin|end))\{(?:aligned|eqnarray\*?)\}")
+
+# The converter doesn't escape what is in `\text`.
+_math_cleaner = nh3.Cleaner(tags=MATH_TAGS, attributes=MATH_ATTRIBUTES)
+
+# The only lexers that a text can choose. Some of Pygments's others can hang in one pattern.
+LEXERS = {
+    **dict.fromkeys(("py", "python", "python3"), "python"),
+    **dict.fromkeys(("ts", "cts", "mts", "tsx", "typescript"), "typescript"),
+    **dict.fromkeys(("js", "cjs", "mjs", "jsx", "javascript"), "javascript"),
+    **dict.fromkeys(("sh", "bash", "shell"), "bash"),
+    **{name: name for name in ("json", "sql", "yaml", "toml", "diff", "go", "rust")},
+}
+# Even these take quadratic time on some text, such as a string that never ends.
+BASE_SECONDS, SECONDS_PER_CHARACTER = 0.2, 10e-6
+TOKEN_PREFIX = "t-"
+TOKEN_CLASSES = {TOKEN_PREFIX + name for name in STANDARD_TYPES.values()}
+
+_SPANS = HtmlFormatter(nowrap=True, classprefix=TOKEN_PREFIX)
+
 
 class Formatter:
-    """Text past `limit` characters is shown as it is, and so is a short one that would swell."""
+    """Formats text as safe HTML.
+
+    Text stays plain if it has more than `limit` characters, or if formatting would make it huge.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -52,9 +104,9 @@ class Formatter:
         self._cleaner = nh3.Cleaner(
             tags=nh3.ALLOWED_TAGS - {"area", "map", "nav", "header", "footer"}
             | {"tfoot"}
-            | formulas.TAGS,
-            attributes=nh3.ALLOWED_ATTRIBUTES | formulas.ATTRIBUTES,
-            # So that a keyboard can scroll them.
+            | MATH_TAGS,
+            attributes=nh3.ALLOWED_ATTRIBUTES | MATH_ATTRIBUTES,
+            # This lets a keyboard scroll wide code and tables.
             set_tag_attribute_values={tag: {"tabindex": "0"} for tag in ("pre", "table")},
             attribute_filter=_safe_attribute,
             url_schemes={"http", "https", "mailto", "data", "attachment"},
@@ -62,24 +114,24 @@ class Formatter:
         )
         # A live page is rendered again and again with the same texts.
         cached = lru_cache(CACHED_TEXTS)
-        self._highlighted, self._rendered = cached(highlighted), cached(self._render)
+        self._highlighted, self._rendered = cached(_highlight), cached(self._render)
 
     def code(self, text: str, language: str) -> Markup:
-        """`language` is a name or a file's extension."""
+        """Highlight code. `language` is a name or a file's extension."""
         name = LEXERS.get(language.lower())
         return self._highlighted(text, name) if name and len(text) <= self._limit else escape(text)
 
     def markdown(
         self, text: str, with_html: bool = False, attachments: Attachments | None = None
     ) -> Markup:
-        """Without `with_html`, tags stay text, as `List<String>` in a model's answer must."""
+        """Render Markdown. Without `with_html`, tags such as `List<String>` stay text."""
         html = self._rendered(text, with_html) if len(text) <= self._limit else None
         if html is None:
             return Markup("<pre><code>{}</code></pre>").format(text)
         return _with_images(html, attachments)
 
     def html(self, text: str) -> Markup | None:
-        """None if it is too large."""
+        """Sanitize HTML. Gives None if it is too large."""
         html = self._clean(text, written=text) if len(text) <= self._limit else None
         return html and _with_images(html, None)
 
@@ -98,7 +150,10 @@ class Formatter:
         return self._clean(html, written=text if with_html else "")
 
     def _clean(self, html: str, written: str) -> Markup | None:
-        """`written` is the part whose tags the author chose. Parsing is quadratic in those."""
+        """Sanitize HTML, or give None if that would be too slow or the result too large.
+
+        `written` is the part whose tags the author chose. Parsing takes quadratic time in those.
+        """
         copies = len(CARRIED_TAG.findall(written)) * html.count("<")
         if max(written.count("<") * CHARACTERS_PER_TAG, copies) > self._limit:
             return None
@@ -126,19 +181,19 @@ class Formatter:
 
 
 def _html_block(state: StateBlock, line: int, end: int, silent: bool) -> bool:
-    """As in Jupyter, the Markdown below a line such as `<img …>` is still Markdown."""
+    """Parse an HTML block. As in Jupyter, an inline tag such as `<img>` doesn't start one."""
     is_inline = INLINE_TAG.match(state.src, state.bMarks[line] + state.tShift[line])
     return not is_inline and html_block(state, line, end, silent)
 
 
 def _formula(_renderer: Any, tokens: Sequence[Token], index: int, *_rest: Any) -> str:
     token = tokens[index]
-    html = str(formulas.typeset(token.content.strip(), is_block=token.type != "math_inline"))
+    html = str(_typeset(token.content.strip(), is_block=token.type != "math_inline"))
     return f"<p>{html}</p>" if token.block else html
 
 
 def _with_images(html: Markup, attachments: Attachments | None) -> Markup:
-    """Gives each attachment its address. An image that has none is its description."""
+    """Fill in the addresses of attachments, and replace an image that has none by its alt text."""
 
     def image(found: re.Match[str]) -> str:
         values = {"alt": "", **dict(CLEAN_ATTRIBUTE.findall(found[1]))}
@@ -153,7 +208,7 @@ def _with_images(html: Markup, attachments: Attachments | None) -> Markup:
 
 
 def _most_table_cells(text: str) -> int:
-    """The parser fills each short row of a table up to the width of its head."""
+    """Estimate the cells in a text's tables. The parser pads short rows to the header's width."""
     total = width = 0
     for line in re.split(r"\r\n?|\n", text):
         is_rule = "-" in line and not line.strip("|-:> \t")
@@ -167,7 +222,7 @@ def _is_embedded(address: str) -> bool:
 
 
 def _safe_attribute(_tag: str, name: str, value: str) -> str | None:
-    """An image may fetch nothing, not even from this server."""
+    """Filter an attribute, so that no image fetches anything, even from this server."""
     if name == "src":
         return value if _is_embedded(value) else None
     if name == "href":
@@ -176,7 +231,7 @@ def _safe_attribute(_tag: str, name: str, value: str) -> str | None:
 
 
 def _image(renderer: Any, tokens: Sequence[Token], index: int, *rest: Any) -> str:
-    """An image from elsewhere becomes a link to it."""
+    """Render an embedded image as itself, and any other image as a link."""
     address = str(tokens[index].attrGet("src"))
     if _is_embedded(address):
         return str(renderer.image(tokens, index, *rest))
@@ -185,6 +240,43 @@ def _image(renderer: Any, tokens: Sequence[Token], index: int, *rest: Any) -> st
 
 
 def _table_cell(_renderer: Any, tokens: Sequence[Token], index: int, *_rest: Any) -> str:
-    """The page allows no `style` attribute, which is how the parser aligns a column."""
+    """Open a table cell with `align`, since the page forbids the parser's `style` attribute."""
     side = str(tokens[index].attrGet("style") or "left").removeprefix("text-align:")
     return f'<{tokens[index].tag} align="{side}">'
+
+
+def _typeset(latex: str, *, is_block: bool) -> Markup:
+    """Convert LaTeX to MathML, which needs no script. Show the source if that fails."""
+    source = Markup("<code>{}</code>").format(latex)
+    if len(latex) > MAX_FORMULA_LENGTH or MACRO_DEFINITION.search(latex):
+        return source
+    try:
+        mathml = convert(
+            ALIGNED.sub(r"\1{align*}", latex), display="block" if is_block else "inline"
+        )
+    except Exception:  # Its errors have no common base, and some are Python's own.
+        return source
+    return Markup(_math_cleaner.clean(mathml))
+
+
+def _highlight(text: str, lexer_name: str) -> Markup:
+    """Give code as HTML with a class on each token, or without colours if lexing is slow.
+
+    The page's editor starts from this HTML, so its text must be exactly `text`.
+    """
+    lexer, tokens = _lexer(lexer_name), []
+    deadline = time.thread_time() + BASE_SECONDS + SECONDS_PER_CHARACTER * len(text)
+    # A browser reads line breaks this way too. Lexers need one at the end.
+    lines = text.replace("\r\n", "\n").replace("\r", "\n") + "\n"
+    for token in lexer.get_tokens(lines):
+        if time.thread_time() > deadline:
+            break
+        tokens.append(token)
+    if "".join(value for _, value in tokens) != lines:
+        return escape(text)
+    return Markup(pygments.format(tokens, _SPANS).removesuffix("\n"))
+
+
+@lru_cache
+def _lexer(name: str) -> Lexer:
+    return get_lexer_by_name(name, stripnl=False)

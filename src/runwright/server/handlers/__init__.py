@@ -1,1 +1,1 @@
-"""The protocol's methods, in both generations: one module for each family."""
+"""Handlers of the protocol's methods, for both legacy and modern clients."""

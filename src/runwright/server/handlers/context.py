@@ -1,4 +1,4 @@
-"""What all handlers need to know about a request."""
+"""Tells handlers who sent a request, and what that client can do."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,15 +15,16 @@ from runwright.server.toolset import Call
 
 Context = ServerRequestContext[Any, Any]
 Identify = Callable[[Context], Call]
-"""The transport's answer to who sent a request."""
+"""Gives the `Call` for a request's sender. Each transport has its own."""
 
 
 def is_modern(context: Context) -> bool:
+    """Whether the request is in the stateless protocol. Legacy clients begin with `initialize`."""
     return context.protocol_version in MODERN_PROTOCOL_VERSIONS
 
 
 def has_dialogs(context: Context, call: Call) -> bool:
-    """Whether the host can put a form to the person, and may bring back their answer."""
+    """Whether the client can show the person a form, and is allowed to send back their answer."""
     declared = context.session.client_capabilities
     modes = declared.elicitation if declared else None
     if modes is None or (modes.url is not None and modes.form is None):
@@ -33,7 +34,10 @@ def has_dialogs(context: Context, call: Call) -> bool:
 
 
 def client_name(context: Context) -> str:
-    """Over HTTP a legacy client says it only once, so the session id that we give carries it."""
+    """Give text that contains the client's name.
+
+    Over HTTP a legacy client sends its name only once, so we put it in its session id.
+    """
     if params := context.session.client_params:
         return params.client_info.name
     return str(context.request.headers.get("mcp-session-id", "")) if context.request else ""
@@ -41,7 +45,7 @@ def client_name(context: Context) -> str:
 
 @contextmanager
 def protocol_errors(not_found: int = INVALID_PARAMS) -> Iterator[None]:
-    """Outside tool calls, an error is a JSON-RPC error."""
+    """Turn errors into JSON-RPC errors. Every method but `tools/call` reports them this way."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Checks on every HTTP request, which keep other sites' pages from using a browser against us."""
+"""Checks every HTTP request, so that another site's page can't use a browser against us."""
 
 import re
 from collections.abc import Mapping
@@ -9,23 +9,23 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from runwright.settings import Settings
 from runwright.settings.hosts import GUEST_HEADER
+from runwright.settings.server import ServerSettings
 
 LOOPBACK_NAMES = {"localhost", "127.0.0.1", "::1"}
 SERVER_ERROR = -32000
 UPLOAD_PATH = re.compile(r"/notebooks/[^/]+/files/")
-"""That route streams its body, under limits of its own."""
+"""The route for uploads, which streams its body and has limits of its own."""
 
 
 def http_refusal(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    """As a JSON-RPC error, whose message MCP clients show."""
+    """Make an HTTP error whose body is a JSON-RPC error, since MCP clients show its message."""
     error = {"code": SERVER_ERROR, "message": message}
     return JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, status, headers)
 
 
-def guarded(application: ASGIApp, settings: Settings) -> ASGIApp:
-    """Checks `Host`, `Origin` and the declared size of the body."""
+def guarded(application: ASGIApp, settings: ServerSettings) -> ASGIApp:
+    """Wrap an application in checks of `Host`, `Origin` and the declared size of the body."""
     public_names = {_host_name(host) for host in settings.allowed_hosts} - LOOPBACK_NAMES - {None}
     names = {*public_names, *LOOPBACK_NAMES, settings.host.lower()}
     origins = [origin.lower().rstrip("/") for origin in settings.allowed_origins]
@@ -37,14 +37,15 @@ def guarded(application: ASGIApp, settings: Settings) -> ASGIApp:
         is_behind_proxy = origin.removeprefix("https://") in public_names
         return is_own_page or is_behind_proxy or origin in origins
 
-    def objection(scope: Scope) -> Response | None:
+    def refusal_for(scope: Scope) -> Response | None:
         headers = Headers(scope=scope)
         if GUEST_HEADER in headers:
             return http_refusal(403, "This is runwright's own server, which code can never reach.")
-        if scope["path"] == "/healthz":  # Load balancers probe under any name. It tells nothing.
+        # Load balancers probe under any name, and the answer holds no secret.
+        if scope["path"] == "/healthz":
             return None
         host = headers.get("host", "").lower()
-        # Rebinding needs a name, so the address that the request came in on is safe.
+        # DNS rebinding needs a name, so the IP address that the request came in on is safe.
         if _host_name(host) not in {*names, scope["server"][0]}:
             return http_refusal(421, "Unknown Host. The operator can add it to --allowed-hosts.")
         if not all(is_trusted(origin.lower(), host) for origin in headers.getlist("origin")):
@@ -58,7 +59,7 @@ def guarded(application: ASGIApp, settings: Settings) -> ASGIApp:
         return None
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        refused = objection(scope)
+        refused = refusal_for(scope)
         await (refused or application)(scope, receive, send)
 
     return guard

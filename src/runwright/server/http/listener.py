@@ -10,23 +10,23 @@ from starlette.types import ASGIApp
 
 from runwright.errors import Unavailable
 from runwright.server.http.guard import guarded
-from runwright.settings import Settings
+from runwright.settings.server import ServerSettings
 
 BACKLOG = 2048
-# Longer than proxies keep an idle connection, or they would send on one that we are closing.
+# This outlasts a proxy's idle connections, so it never sends on one that we are closing.
 KEEP_ALIVE_SECONDS = 130
 
 
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The command handles signals. Uvicorn's handlers would cut off every event stream."""
+        """Leave signals to the command. Uvicorn's handlers would cut off every event stream."""
         yield
 
 
 @contextlib.asynccontextmanager
-async def listening(application: ASGIApp, settings: Settings) -> AsyncIterator[str]:
-    """Gives the base URL. Every request passes the checks of `guarded` first."""
+async def listening(application: ASGIApp, settings: ServerSettings) -> AsyncIterator[str]:
+    """Serve during the block, and yield the base URL. Requests pass `guarded` first."""
     config = uvicorn.Config(
         guarded(application, settings),
         lifespan="off",

@@ -1,4 +1,4 @@
-"""What the server offers. Each module here is one toolset, and has a `toolset`."""
+"""The server's toolsets. Each module here defines one, named `toolset`."""
 
 import importlib
 import pkgutil
@@ -9,7 +9,7 @@ from runwright.server.toolset import Toolset
 
 
 def load_toolsets(wanted: Sequence[str]) -> list[Toolset]:
-    """The toolsets with these names, or all if none is named. Only they are imported."""
+    """Import the toolsets with these names, or all of them if none is named."""
     known = [module.name for module in pkgutil.iter_modules(__path__) if module.name[0] != "_"]
     names = dict.fromkeys(name.lower() for name in wanted or known)
     if unknown := [name for name in names if name not in known]:

@@ -1,4 +1,4 @@
-"""The planner: hand over a whole task."""
+"""The `agent` toolset, which hands a whole task to the planner."""
 
 from typing import Any
 

@@ -1,7 +1,6 @@
 """The tools for the files in a notebook's working folder."""
 
 import base64
-import binascii
 from urllib.parse import quote
 
 from pydantic import Field
@@ -100,9 +99,9 @@ async def file_list(call: Call, arguments: ListFiles) -> Files:
 
 
 def _decoded(text: str) -> bytes:
-    """Also with line breaks, without padding, or as a `data:` URL."""
+    """Decode base64, which may have line breaks, lack padding, or be a `data:` URL."""
     bare = "".join(text.rpartition(";base64,")[2].split()).rstrip("=")
     try:
         return base64.b64decode(bare + "=" * (-len(bare) % 4), b"-_", validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise InvalidInput("That is not valid base64. Give text as content instead.") from None

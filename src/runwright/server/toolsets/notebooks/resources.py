@@ -1,9 +1,13 @@
-"""Notebooks as resources, under Srcbook's URIs."""
+"""Notebooks as resources under Srcbook's URIs, and prompts that a person can pick in a client."""
 
+from pydantic import Field
+
+from runwright.errors import InvalidInput
 from runwright.notebooks.filenames import PACKAGE_JSON
-from runwright.server.toolset import Call, Listed
+from runwright.notebooks.outputs import shorten
+from runwright.server.toolset import Arguments, Call, Listed
 from runwright.server.toolsets.notebooks import shapes, tools
-from runwright.server.toolsets.notebooks.shapes import toolset
+from runwright.server.toolsets.notebooks.shapes import Language, toolset
 
 SESSION = "srcbook://session/{sessionId}"
 LISTED = 200
@@ -47,3 +51,72 @@ async def package_json(call: Call, session_id: str) -> str:
 async def own_notebooks(call: Call) -> list[Listed]:
     page = await call.app.notebooks.search(call.user, limit=LISTED)
     return [Listed(SESSION.format(sessionId=each.id), each.title) for each in page.notebooks]
+
+
+class Analysis(Arguments):
+    dataset_description: str = Field(description="What the data is, and where")
+    analysis_goals: str = Field("", description="What you want to find out")
+    language: Language = Field("python", description="python, typescript or javascript")
+
+
+class Debugging(Arguments):
+    cell_content: str = Field("", description="The code, unless a stored cell is named")
+    error_message: str = Field("", description="What went wrong. Default: the cell's stored stderr")
+    session_id: str = Field("", description="The notebook of a stored cell")
+    cell_id: str = Field("", description="The stored cell")
+
+
+class Optimizing(Arguments):
+    session_id: str = Field(description="The notebook")
+
+
+@toolset.prompt
+async def create_analysis_notebook(call: Call, arguments: Analysis) -> str:
+    """Build and run a notebook that analyses a data set."""
+    return (
+        f"Analyse this data in a new {arguments.language} notebook.\n\n"
+        f"Data: {arguments.dataset_description}\n"
+        f"Goals: {arguments.analysis_goals or 'describe it, and say what stands out'}\n\n"
+        "Start with notebook_create, and get packages with deps_install. Add one small cell at a "
+        "time with cell_create and run=true, and read its output before you write the next: load "
+        "the data, check its quality, then answer each goal. End with a Markdown cell of findings "
+        "that quotes only figures that a cell computed."
+    )
+
+
+@toolset.prompt
+async def debug_code_cell(call: Call, arguments: Debugging) -> str:
+    """Find and fix what is wrong with a cell."""
+    code, error = arguments.cell_content, arguments.error_message
+    how = "try a fix in a notebook with cell_create and run=true"
+    if arguments.cell_id:
+        ids = (call.user, arguments.session_id, arguments.cell_id)
+        cell, output = await call.app.notebooks.cell(*ids), await call.app.notebooks.output(*ids)
+        stderr = shorten(output.stderr, call.app.settings.result_output_limit) if output else ""
+        await call.app.notebooks.mark_read(arguments.session_id, [cell])
+        code, error = cell.content, error or stderr
+        how = f"fix cell {cell.id} of notebook {arguments.session_id} with cell_update and run=true"
+    elif not code:
+        raise InvalidInput("Give cell_content, or else session_id and cell_id.")
+    return (
+        f"This cell doesn't do what it should. Find the cause, {how}, and check the new output."
+        f"\n\nIts code:\n{code}\n\nIts error:\n{error or 'Not known yet. Run it to see.'}"
+    )
+
+
+@toolset.prompt
+async def optimize_notebook(call: Call, arguments: Optimizing) -> str:
+    """Make a notebook faster and easier to read, with the same results."""
+    whole = await call.app.notebooks.changes(call.user, arguments.session_id)
+    timings = [
+        f"- {cell.filename} (cell {cell.id}): "
+        + (f"{cell.output.duration_ms:.0f} ms" if cell.output else "not run")
+        for cell in whole.cells
+        if cell.filename
+    ]
+    return (
+        f"Make notebook {arguments.session_id} ({whole.notebook.title}) faster and easier to read. "
+        "Read it with notebook_open, and begin with the slowest cells. Edit with cell_update, then "
+        "use notebook_execute with restart=true to show that the results are the same.\n\n"
+        "Its code cells, and how long each took:\n" + ("\n".join(timings) or "It has none yet.")
+    )
