@@ -179,12 +179,12 @@ def test_cells_and_outputs_of_a_later_jupyter_are_kept():
 
     with pytest.raises(InvalidInput, match="cell 1 has the unknown type 'sql'") as refusal:
         parse(json.dumps(notebook | {"nbformat_minor": 5}))
-    assert str(refusal.value).count("no valid .ipynb") == 1
+    assert str(refusal.value).count("ipynb is invalid") == 1
 
 
 @pytest.mark.parametrize("content", ["", "[]", "<html>"])
 def test_a_file_named_ipynb_is_judged_as_one(content):
-    with pytest.raises(InvalidInput, match=r"no valid \.ipynb"):
+    with pytest.raises(InvalidInput, match=r"ipynb is invalid"):
         files.parse(SETTINGS, content, "a.IPYNB")
 
 
