@@ -20,11 +20,11 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 from ..status import Status
 from .variables import VariableStore
@@ -40,6 +40,11 @@ STUCK_SECONDS = 3
 NAME_BYTES = 1024
 # The clock that dates files. Linux's lags the usual one by up to a tick.
 FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
+BLOCKED_SIGNALS = [int(each) for each in signal.valid_signals() - {signal.SIGALRM}]
+# The number of Linux's `clone`, on the machines where its first argument is the flags.
+CLONE_CALLS = {("linux", "x86_64"): 56, ("linux", "aarch64"): 220}
+CLONE_CALL = CLONE_CALLS.get((sys.platform, os.uname().machine)) if sys.maxsize > 2**32 else None
+CLONE_PARENT = 0x8000
 
 _libc_with_gil = ctypes.PyDLL(None)
 
@@ -96,42 +101,60 @@ class Snapshots:
                     os.close(spare[1])
 
     def _fork(self, wake_up: int) -> None:
-        seed = random.getstate()  # A fork is seeded anew.
-        # A fork drops other threads' locals, and freeing a file or a connection writes to disk.
-        pinned = _thread_locals() if threading.active_count() > 1 else None
-        highest = max(
-            map(int, os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd"))
-        )
+        """Starts a snapshot, and returns once that holds none of the kernel's locks and ports."""
+        seed = random.getstate()  # A fork seeds `random` anew.
         was_collecting = gc.isenabled()
         gc.disable()
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # About forking with threads.
-                if not _may_fork():
-                    return
-                if (middle := os.fork()) == 0:
-                    self._detach(wake_up, highest, seed)
+            if CLONE_CALL and len(os.listdir("/proc/self/task")) == 1:
+                self._clone_as_sibling(wake_up, seed)
+            else:
+                self._fork_twice(wake_up, seed)
         finally:
             if was_collecting:
                 gc.enable()
+
+    def _clone_as_sibling(self, wake_up: int, seed: Any) -> None:
+        """Copies the kernel once, as a child of the supervisor.
+
+        A bare `clone` runs no fork handlers, so it is safe only in a process with one thread.
+        """
+        reader, writer = os.pipe()
+        highest = _highest_descriptor()
+        pid = _libc_with_gil.syscall(CLONE_CALL, CLONE_PARENT | signal.SIGCHLD, *[None] * 4)
+        if pid == 0:
+            try:
+                taken = _detach([wake_up, writer], highest)
+                self._status.snapshot = os.getpid()
+                os.close(1)
+                self._sleep_then_write(seed, *taken)
+            finally:
+                os._exit(0)
+        os.close(writer)
+        os.read(reader, 1)  # This returns when the snapshot has closed its last copy of `writer`.
+        os.close(reader)
+
+    def _fork_twice(self, wake_up: int, seed: Any) -> None:
+        """Forks through a process that exits at once, so that the snapshot becomes an orphan."""
+        # A fork drops other threads' locals, and freeing a file or a connection writes to disk.
+        pinned = _thread_locals() if threading.active_count() > 1 else None
+        highest = _highest_descriptor()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python warns about forking with threads.
+            if not _may_fork():
+                return
+            if (middle := os.fork()) == 0:
+                try:
+                    taken = _detach([wake_up], highest)
+                    if pid := os.fork():
+                        self._status.snapshot = pid
+                    else:
+                        self._sleep_then_write(seed, *taken)
+                finally:
+                    os._exit(0)
         del pinned
-        # Once it has gone, the snapshot holds no lock, port or pipe, and the next cell may start.
         with suppress(ChildProcessError):
             os.waitpid(middle, 0)
-
-    def _detach(self, wake_up: int, highest: int, seed: Any) -> NoReturn:
-        try:
-            signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGALRM})
-            os.setpgid(0, 0)
-            os.dup2(wake_up, 0)
-            os.closerange(1, highest + 100)  # Other threads may have opened some more.
-            taken = time.time_ns(), time.clock_gettime_ns(FILE_CLOCK)
-            if pid := os.fork():
-                self._status.snapshot = pid
-            else:
-                self._sleep_then_write(seed, *taken)
-        finally:
-            os._exit(0)
 
     def _sleep_then_write(self, seed: Any, exact_ns: int, file_clock_ns: int) -> None:
         me = os.getpid()
@@ -147,7 +170,7 @@ class Snapshots:
             if not is_wanted() or self._write(seed, taken_ns, is_wanted) or has_ended:
                 return
 
-    def _write(self, seed: Any, taken_ns: int, is_wanted: Any) -> bool:
+    def _write(self, seed: Any, taken_ns: int, is_wanted: Callable[[], bool]) -> bool:
         """Pickling runs the objects' own code. One that crashes or hangs it is left out."""
         for number in (signal.SIGCHLD, signal.SIGALRM):
             signal.signal(number, signal.SIG_DFL)
@@ -179,6 +202,23 @@ class Snapshots:
             if not os.WIFSIGNALED(status) or culprit in skipped:
                 return status == 0
             skipped.add(culprit)
+
+
+def _highest_descriptor() -> int:
+    return max(map(int, os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")))
+
+
+def _detach(kept: list[int], highest: int) -> tuple[int, int]:
+    """Cuts a fork off from the kernel's signals and files. `kept` become descriptors 0, 1 and on.
+
+    Returns the time of the snapshot, by the exact clock and by the one that dates files.
+    """
+    signal.pthread_sigmask(signal.SIG_SETMASK, BLOCKED_SIGNALS)
+    os.setpgid(0, 0)
+    for target, source in enumerate(kept):
+        os.dup2(source, target)
+    os.closerange(len(kept), highest + 100)  # Other threads may have opened some more.
+    return time.time_ns(), time.clock_gettime_ns(FILE_CLOCK)
 
 
 def _wait_unless_stuck(pid: int) -> int:
