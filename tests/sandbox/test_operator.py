@@ -13,7 +13,7 @@ import pytest
 
 from runwright.errors import InvalidInput, LimitExceeded, Unavailable
 from runwright.sandbox.broker import Broker
-from runwright.sandbox.jails.none import NoJail
+from runwright.sandbox.jails import NoJail
 from runwright.sandbox.output import Output
 from runwright.sandbox.selection import self_test
 from runwright.settings import load_settings

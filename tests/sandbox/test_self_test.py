@@ -7,7 +7,7 @@ import pytest
 
 from runwright.rights import Rights
 from runwright.sandbox.access import grant
-from runwright.sandbox.jails.none import NoJail
+from runwright.sandbox.jails import NoJail
 from runwright.sandbox.jails.seatbelt import Seatbelt
 from runwright.sandbox.selection import platform_jails, self_test
 from runwright.settings import load_settings

@@ -1,4 +1,4 @@
-"""What a guest may touch: the one description that every jail enforces."""
+"""Describes the files and network that a guest may use, in one form that every jail enforces."""
 
 import os
 import sys
@@ -10,6 +10,7 @@ from pathlib import Path
 from runwright.errors import InvalidInput, Unavailable
 from runwright.rights import Rights
 from runwright.settings import Settings
+from runwright.unicode import decode
 
 GUEST_CODE = Path(__file__).resolve().parent / "guest"
 PYTHON = Path(sys.executable).resolve()
@@ -23,7 +24,7 @@ _HARMLESS_CONFIG = (
     *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates", "crypto-policies"),
     *("pki/tls/certs", "pki/tls/openssl.cnf", "pki/ca-trust"),
 )
-# Not all of /usr and /etc: /usr/src/app and /etc/shadow hold secrets.
+# Only parts of /usr and /etc are listed, since /usr/src/app and /etc/shadow hold secrets.
 SYSTEM_PATHS = (
     *(Path(base, name) for base in ("/", "/usr", "/usr/local") for name in _PROGRAM_FOLDERS),
     *(Path(base, name) for base in ("/usr", "/usr/local") for name in _DATA_FOLDERS),
@@ -38,7 +39,7 @@ class Grants:
     readable: Sequence[Path]
     writable: Sequence[Path]
     hidden: Path
-    """runwright's home. It stays closed inside a wider grant, but for grants within it."""
+    """runwright's home. Guests see only the granted paths in it, even if its parent is granted."""
     temp: Path
     network: bool
     identities: Mapping[str, Sequence[int]] = field(default_factory=dict)
@@ -54,7 +55,7 @@ def grant(
     writable: Sequence[Path],
     temp: Path,
 ) -> Grants:
-    """The system's libraries, the given paths, and the folders in `rights`."""
+    """Returns grants for the system's libraries, the given paths, and the folders in `rights`."""
     shared = operator_folders(settings, rights)
     read = [*SYSTEM_PATHS, *_interpreter_paths(), GUEST_CODE, *readable]
     folders = {*read, *shared, *writable}
@@ -74,7 +75,11 @@ def grant(
 
 
 def operator_folders(settings: Settings, rights: Rights | None = None) -> dict[Path, bool]:
-    """The mounts and workdir of `rights` or else the process, each with whether code may write."""
+    """Returns the mounts and the workdir, each with whether code may write there.
+
+    They are those of `rights`, or else of this process. Raises if one is missing or lies in the
+    home.
+    """
     folders = (rights or Rights.of(settings)).folders
     for folder in folders:
         if not folder.exists():
@@ -102,7 +107,7 @@ def _identity(folder: Path) -> tuple[int, int]:
 
 
 def is_guest_writable(settings: Settings, path: Path) -> bool:
-    """Whether guest code can change it, or where it leads."""
+    """Whether guest code can change the file, or any link on the way to it."""
     shared = (folder for folder, may_write in operator_folders(settings).items() if may_write)
     open_folders = {settings.home, *shared}
     steps = (Path(os.path.realpath(step)) for step in (path, *path.parents))
@@ -110,16 +115,16 @@ def is_guest_writable(settings: Settings, path: Path) -> bool:
 
 
 def is_exposed(settings: Settings, config: Path) -> bool:
-    """Whether guest code can change one of the operator's files. The home's own are closed."""
+    """Whether guest code can change a config file. Guests can't reach those in the home."""
     if config.is_relative_to(settings.home):
         config = config.resolve()
     return not config.is_relative_to(settings.home) and is_guest_writable(settings, config)
 
 
 def read_config(settings: Settings, started: float, path: Path) -> str:
-    """A file that decides which programs start. What guests may have put there is refused."""
-    with path.open(encoding="utf-8-sig") as file:
-        text = file.read()
+    """Reads a file that decides which programs start, unless a guest may have changed it."""
+    with path.open("rb") as file:
+        text = decode(file.read())
         has_changed = os.fstat(file.fileno()).st_ctime > started
     if has_changed and is_exposed(settings, path):
         raise Unavailable(
@@ -130,13 +135,13 @@ def read_config(settings: Settings, started: float, path: Path) -> str:
 
 
 def library_folders() -> list[Path]:
-    """Where runwright's own dependencies are. A kernel needs IPython from there."""
+    """Returns the folders of runwright's own dependencies, from which a kernel imports IPython."""
     names = ("site-packages", "dist-packages")
     return [Path(entry).resolve() for entry in sys.path if Path(entry).name in names]
 
 
 def program_paths(executable: Path) -> list[Path]:
-    """A program, and what conda and the like install with it."""
+    """Returns a program's path, and those of the libraries that conda or the like adds to it."""
     return [executable, *(executable.parent.parent / name for name in _INSTALLED_ALONGSIDE)]
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
+
+from pydantic import JsonValue
 
 from runwright.errors import Unavailable
 from runwright.gate.effect import Effect, Stage
@@ -15,10 +17,10 @@ class ToolCatalog(Protocol):
     """One user's tools. A `RunwrightError` is raised again in the guest."""
 
     async def module_names(self) -> list[str]:
-        """The modules under `sandbox_py.servers`."""
+        """Returns the names of the modules under `sandbox_py.servers`."""
 
     async def module_source(self, module: str) -> str:
-        """Python source for one of them. It may use `from sandbox_py import call_tool`."""
+        """Returns one module's Python source, which may import `call_tool` from `sandbox_py`."""
 
     async def only_reads(self, server: str, tool: str) -> bool:
         """Whether a tool only reads. It raises, with the reason, if the tool is not offered."""
@@ -30,16 +32,16 @@ class ReplayMemory(Protocol):
     """Serves `once` for code that may be replayed."""
 
     async def recall(self, name: str) -> JsonObject:
-        """The `value` of an earlier attempt, or else a `key` to keep a new one under."""
+        """Returns the `value` from an earlier attempt, or else a `key` to keep a new one under."""
 
-    async def keep(self, key: str, value: Any) -> None: ...
+    async def keep(self, key: str, value: JsonValue) -> None: ...
 
 
 @dataclass(frozen=True)
 class Broker:
-    """Fixed on the host for one execution, so nothing that the guest says changes the user.
+    """The user and the services of one execution, which nothing that the guest sends can change.
 
-    To add a budget or a journal, wrap its gate and use `dataclasses.replace`.
+    To add a budget or a journal, wrap the gate and use `dataclasses.replace`.
     """
 
     user: str
@@ -48,16 +50,16 @@ class Broker:
     """Every tool call and HTTP request goes through it."""
     spawn: Callable[[str, JsonObject], Awaitable[str]] | None = None
     """Runs a task, with `run_create`'s other arguments, and gives the merged text."""
-    outputs: Mapping[str, Any] = field(default_factory=dict)
+    outputs: Mapping[str, object] = field(default_factory=dict)
     """What the guest reads, one key at a time, as `sandbox_py.outputs`."""
     install: Callable[[list[str]], Awaitable[str]] | None = None
     """Serves `%pip install`, and gives the text to print."""
     memory: ReplayMemory | None = None
     fetch: Callable[["Broker", JsonObject], Awaitable[JsonObject]] | None = None
-    """Makes an HTTP request. Without it, the proxy refuses too."""
+    """Makes an HTTP request. If it is None, the jail's proxy refuses requests too."""
 
     async def call_tool(self, server: str, tool: str, arguments: JsonObject) -> ToolResult:
-        """If it is a saved tool, that runs with this broker."""
+        """Calls a tool through the gate. A saved tool finds this broker in `calling_broker`."""
         if self.tools is None or self.gate is None:
             raise Unavailable("Tools are not offered to this code.")
         token = calling_broker.set(self)

@@ -1,4 +1,4 @@
-"""The cause of a failure in one line, for lists and notices that have no room for a traceback."""
+"""Finds the cause of a failure as one line, for lists and notices with no room for a traceback."""
 
 import re
 
@@ -14,7 +14,7 @@ NODE_VERSION = re.compile(r"^Node\.js v[\d.]+$", re.MULTILINE)
 
 
 def cause_of(error: str, limit: int) -> str:
-    """The last exception with its whole message, or the last line if there is no traceback."""
+    """Returns the last exception with its message, or the last line if there is no traceback."""
     text, *after_node = NODE_VERSION.split(error)
     if after_node:
         message = NODE_STACK.split(NODE_PLACE.split(text)[-1])[0] + after_node[-1]

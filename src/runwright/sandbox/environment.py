@@ -1,6 +1,6 @@
-"""What guest code finds around it: its Python, packages, programs and variables.
+"""Sets up a guest's Python, packages, programs and environment variables.
 
-It sees none of the host's variables, unless the operator names them.
+A guest gets none of the host's variables, unless the operator names them.
 """
 
 import os
@@ -14,8 +14,8 @@ from runwright.rights import Rights
 from runwright.sandbox.access import PYTHON, library_folders, program_paths
 from runwright.sandbox.node import Node
 from runwright.sandbox.python import UserPython
-from runwright.settings import Settings
 from runwright.settings.group import MIB
+from runwright.settings.sandbox import SandboxSettings
 
 ALWAYS_PASSED = ("TZ", "TB_DISABLE_SANDBOX_CALLER")
 # Many guests share the machine, and numeric libraries would each start a thread for every core.
@@ -38,16 +38,16 @@ class ToolNeeds:
 @dataclass(frozen=True)
 class Environment:
     python: UserPython | None = None
-    """None: runwright's own, with its dependencies."""
+    """With None, guests use runwright's own Python and its dependencies."""
     packages: Sequence[Path] = ()
     """Folders of packages that come before that Python's own."""
     support: Sequence[Path] = ()
-    """Those that come after them: what a kernel needs and `python` lacks."""
+    """Folders that come last, with the packages that a kernel needs and `python` lacks."""
     node: Node | None = None
     other_paths: Sequence[Path] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
     timezone: str | None = None
-    """The IANA name of the code's local time. None: this machine's."""
+    """The IANA name of the code's time zone. With None, it is this machine's."""
 
     @property
     def readable(self) -> list[Path]:
@@ -87,7 +87,7 @@ def create_programs(folder: Path, environment: Environment) -> Path:
 
 
 def guest_variables(
-    settings: Settings,
+    settings: SandboxSettings,
     rights: Rights,
     environment: Environment,
     *,
@@ -97,7 +97,10 @@ def guest_variables(
     temp: Path,
     modules: Sequence[Path],
 ) -> dict[str, str]:
-    """`programs` is what `create_programs` filled. `modules` are for every Python to import."""
+    """Returns a guest's environment variables.
+
+    `programs` is the folder that `create_programs` filled. `modules` are folders for `PYTHONPATH`.
+    """
     python = environment.python
     path = [
         programs / "bin",
@@ -143,7 +146,7 @@ def guest_variables(
 
 
 def _zone_folder(name: str) -> Path:
-    """The folder in which `zoneinfo` finds the zone. The C library takes a missing one for UTC."""
+    """Returns a folder that has the zone's file. Without one, the C library would assume UTC."""
     from importlib.resources import files
     from zoneinfo import TZPATH
 

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from runwright.errors import Unavailable
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 
 OLDEST_MAJOR = 20
 SYSTEM_FOLDERS = ("/opt/homebrew/bin", "/usr/local/bin", "/usr/bin")
@@ -44,7 +44,7 @@ class Node:
         return Path(found)
 
 
-def find_node(settings: Settings) -> Node:
+def find_node(settings: SandboxSettings) -> Node:
     too_old = None
     for program in [settings.node] if settings.node else _candidates():
         node = _identify(program)

@@ -1,4 +1,4 @@
-"""What may be asked of an installer: a registry's name and a version, never a path, URL or flag."""
+"""Checks that a package is a registry's name and version, and never a path, URL or option."""
 
 import re
 from dataclasses import dataclass

@@ -20,13 +20,13 @@ TRUST_VARIABLES = (
 
 
 class ProxyPort(Protocol):
-    """One guest process's own, so the port tells whose request it is."""
+    """The proxy's port for one guest process, which tells the proxy whose requests arrive."""
 
     def listen(self, listener: socket.socket) -> None:
         """Takes over a socket that listens on the jail's loopback."""
 
     def serving(self, broker: Broker, work: Work) -> AbstractContextManager[list[str]]:
-        """Only meanwhile may requests begin. The list gets the reasons why some had no reply."""
+        """Accepts requests during a block. The list collects the reasons why some got no reply."""
 
     def disconnect(self) -> None:
         """Ends the open connections, and their requests."""
@@ -36,14 +36,16 @@ class ProxyPort(Protocol):
 
 class Proxy(Protocol):
     certificate: bytes
-    """Of the authority that signs for every host, in PEM."""
+    """The certificate, in PEM, of the authority that signs for every host."""
 
     def new_port(self, user: str) -> ProxyPort: ...
 
 
 def prepare_clients(proxy: Proxy, hosts: Sequence[HostPattern], folder: Path) -> dict[str, str]:
-    """Writes files to a folder that guests read, and gives the variables. The supervisor adds
-    those with the proxy's address."""
+    """Writes the files that make HTTP clients trust the proxy, and returns their variables.
+
+    The supervisor adds the variables with the proxy's address.
+    """
     authority, wgetrc = folder / "authority.pem", folder / "wgetrc"
     authority.write_bytes(proxy.certificate)
     wgetrc.write_text(f"ca_certificate = {authority}\n", "utf-8")

@@ -47,11 +47,11 @@ class UserPython:
     site_packages: list[Path]
     readable: list[Path]
     base: Path | None
-    """The interpreter behind it, if that is out of guests' reach, so that installers may run it."""
+    """The real interpreter, which installers may run. It is None if guests can change it."""
 
 
 def find_python(settings: Settings) -> UserPython | None:
-    """The Python of the current work. None stands for runwright's own."""
+    """Returns the Python that the current work may use, or None for runwright's own."""
     if (given := settings.python) is None or current_rights(Rights.of(settings)).python is None:
         return None
     programs = [given / "bin" / name for name in ("python", "python3")]
@@ -86,7 +86,7 @@ def find_python(settings: Settings) -> UserPython | None:
 
 
 def mounted_interpreters(settings: Settings, rights: Rights) -> list[Path]:
-    """What the venvs in the operator's folders need, to be run from a cell."""
+    """Returns the paths that a cell needs in order to run the venvs in the operator's folders."""
     paths = []
     for folder in operator_folders(settings, rights):
         with suppress(OSError):
@@ -109,7 +109,7 @@ def _installation_paths(settings: Settings, executable: Path) -> list[Path]:
 
 
 def _interpreters(executable: Path) -> list[Path]:
-    """Each link on the way from it to the real interpreter, and that one last."""
+    """Returns each link on the way from `executable` to the real interpreter, and then that."""
     settings_text = _read(executable.parent.parent / "pyvenv.cfg")
     starts = [executable]
     if home := re.search(r"^home *= *(/.*?)\s*$", settings_text, re.MULTILINE):
@@ -132,7 +132,7 @@ def _interpreters(executable: Path) -> list[Path]:
 
 
 def _standard_library(interpreter: Path) -> Path | None:
-    """Where this program's own installation has it."""
+    """Returns the standard library's folder in the interpreter's own installation."""
     name = interpreter.resolve().name
     pattern = name if VERSIONED.fullmatch(name) else "python3.*"
     files = interpreter.parent.parent.glob(f"lib*/{pattern}/os.py")
@@ -140,7 +140,7 @@ def _standard_library(interpreter: Path) -> Path | None:
 
 
 def _editable_folders(site_packages: Path) -> Iterator[Path]:
-    """What `.pth` files name, and the projects whose editable install works some other way."""
+    """Yields the folders that `.pth` files name, and those of other editable installs."""
     lines = (line for file in site_packages.glob("*.pth") for line in _read(file).splitlines())
     entries = [line for line in lines if line.strip() and not line.startswith(("#", "import"))]
     named = [Path(os.path.normpath(site_packages / entry.rstrip())) for entry in entries]
@@ -155,7 +155,7 @@ def _editable_folders(site_packages: Path) -> Iterator[Path]:
 
 
 def _read(file: Path) -> str:
-    """Empty unless it is a plain file, since a guest could make it a FIFO."""
+    """Reads the start of a regular file. Anything else, such as a guest's FIFO, reads as empty."""
     with suppress(OSError), open(os.open(file, os.O_RDONLY | os.O_NONBLOCK), "rb") as opened:
         if stat.S_ISREG(os.fstat(opened.fileno()).st_mode):
             return os.fsdecode(opened.read(MOST_FILE_BYTES))

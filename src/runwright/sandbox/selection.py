@@ -7,10 +7,9 @@ import sys
 
 from runwright.errors import Unavailable
 from runwright.sandbox.broker import Broker
-from runwright.sandbox.jails import JailBackend
+from runwright.sandbox.jails import JailBackend, NoJail
 from runwright.sandbox.jails.bubblewrap import Bubblewrap
 from runwright.sandbox.jails.landlock import Landlock
-from runwright.sandbox.jails.none import NoJail
 from runwright.sandbox.jails.running import JailSpec, open_jail
 from runwright.sandbox.jails.seatbelt import Seatbelt
 from runwright.sandbox.output import Output
@@ -45,7 +44,7 @@ async def choose_jail(settings: Settings) -> JailBackend:
 
 
 async def self_test(settings: Settings, backend: JailBackend) -> str | None:
-    """What is wrong and how to fix it, or None if the jail refused all that was tried."""
+    """Tries to break out of the jail. Returns the problem and its fix, or None if the jail held."""
     try:
         escapes = await _try_to_escape(
             settings.model_copy(update={"allow_network": False}), backend

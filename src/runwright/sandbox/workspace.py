@@ -8,9 +8,10 @@ from runwright.sandbox.python import OWN_VERSION, UserPython
 
 @dataclass(frozen=True)
 class Workspace:
-    """The guest reads all of `root` and writes only `work`, `guest_home` and `variables`.
+    """The folders of one notebook.
 
-    The host must not trust anything in those. `package.json` and `node_modules` go in `root`.
+    Guests read all of `root`, and write only `work`, `guest_home` and `variables`, so the host must
+    not trust anything in those three. `package.json` and `node_modules` go in `root`.
     """
 
     root: Path
@@ -20,7 +21,7 @@ class Workspace:
         return self.root / "src"
 
     def site_packages(self, python: UserPython | None) -> Path:
-        """Wheels fit one version of Python, so each has its own folder."""
+        """Returns the packages' folder for this version of Python, since wheels fit only one."""
         is_other = python and python.version != OWN_VERSION
         return self.root / ("site-packages" + (f"-{python.version}" if python and is_other else ""))
 

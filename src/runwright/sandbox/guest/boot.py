@@ -1,6 +1,6 @@
-"""Loads this folder as a package, and calls `MODULE.main(ARGUMENT)`. The argument is JSON.
+"""Loads this folder as the package `runwright_guest`, and calls `MODULE.main(ARGUMENT)`.
 
-Nothing of ours stays on `sys.path`, where it could shadow a user's module.
+The argument is JSON. The folder is taken off `sys.path`, where it could shadow a user's module.
 """
 
 import sys

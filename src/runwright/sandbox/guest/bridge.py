@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import importlib.machinery
 import json
-import linecache
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -13,8 +12,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from . import failures, sandbox_py
-from .fetch_failures import fetch
+from . import failures, sandbox_py, tracebacks
+from .fetching import fetch
 from .link import Link
 from .values import encode
 
@@ -35,7 +34,7 @@ class Bridge:
         sys.meta_path.insert(0, self)
 
     def forget_servers(self) -> None:
-        """Tool lists change, so the next import asks again."""
+        """Unloads the servers' modules, so that the next import gets the current list of tools."""
         for name in [name for name in vars(sys.modules[SERVERS]) if not name.startswith("__")]:
             if sys.modules.pop(f"{SERVERS}.{name}", None):
                 delattr(sys.modules[SERVERS], name)
@@ -54,7 +53,7 @@ class Bridge:
         except RuntimeError as refusal:
             raise ImportError(str(refusal)) from None
         filename = module.__name__.replace(".", "/") + ".py"
-        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+        tracebacks.remember_source(filename, source)
         exec(compile(source, filename, "exec"), vars(module))
 
     async def _call_tool(self, server: str, tool: str, arguments: dict[str, Any]) -> Any:
@@ -104,9 +103,9 @@ class _Servers(ModuleType):
 
 
 class _Outputs(Mapping[str, Any]):
-    """Fetches one value at a time, since they can be large.
+    """`sandbox_py.outputs`, which fetches one value at a time because values can be large.
 
-    A planner task's notebook assigns to it, and reads back the JSON that the plans were given.
+    A planner task's notebook also assigns to it, and reads those values back as JSON data.
     """
 
     def __init__(self, bridge: Bridge) -> None:
@@ -133,7 +132,7 @@ class _Outputs(Mapping[str, Any]):
         return len(self._keys())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A restored kernel has an `outputs` of its own, which gets what was assigned."""
+        """Pickles as the restored kernel's own `outputs`, with the assigned values."""
         return getattr, (sandbox_py, "outputs"), {"_assigned": self._assigned}
 
     def __repr__(self) -> str:

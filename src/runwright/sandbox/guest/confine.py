@@ -1,4 +1,4 @@
-"""The steps by which a process gives up its rights. The host's jail names them."""
+"""The steps by which a process gives up its privileges. Each jail back end lists those it needs."""
 
 import ctypes
 import os
@@ -52,6 +52,7 @@ def drop_privileges(_: None) -> None:
 
 
 def check_folders(identities: dict[str, list[int]]) -> None:
+    """Raises if a mounted folder's device and inode are not those that the host saw."""
     for path in identities:
         _check_identity(path, os.stat(path), identities)
 
@@ -62,7 +63,7 @@ def _check_identity(path: str, status: os.stat_result, identities: dict[str, lis
 
 
 def freeze_devices(_: None) -> None:
-    """A device on a read-only mount still takes writes, but its mode can't change."""
+    """Remounts each device read-only. It still takes writes, but its mode can't be changed."""
     for entry in os.scandir(b"/dev"):
         if stat.S_ISCHR(entry.stat(follow_symlinks=False).st_mode):
             flags = ctypes.c_ulong(REMOUNT_READ_ONLY)
@@ -74,9 +75,10 @@ def seccomp(program_hex: str) -> None:
 
 
 def seccomp_with_listener(rules: dict[str, Any]) -> int | None:
-    """Loads a filter, and gives the descriptor on which the calls that it suspends are reported.
+    """Loads a filter, and returns the descriptor that reports the calls that it suspends.
 
-    Linux allows a process one listener, and some containers have taken it. Those calls then fail.
+    Linux allows a process one listener, and some containers have taken it. The result is then None,
+    and those calls fail.
     """
     program = ctypes.byref(_Program.from_hex(rules["program"]))
     # Since Linux 5.19, a call that is being answered can be kept from being interrupted.
@@ -111,7 +113,7 @@ def _allow(ruleset: int, path: str, rights: int, identities: dict[str, list[int]
     try:
         target = os.open(path, os.O_PATH)
     except OSError:
-        return  # What can't be opened stays closed.
+        return  # A path that can't be opened gets no rule, and so stays forbidden.
     _check_identity(path, status := os.fstat(target), identities)
     if not stat.S_ISDIR(status.st_mode):
         rights &= EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE

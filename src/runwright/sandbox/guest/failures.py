@@ -10,7 +10,6 @@ import asyncio
 import gc
 import inspect
 import itertools
-import json
 import linecache
 import math
 import opcode
@@ -28,7 +27,7 @@ from typing import Any
 
 from . import sandbox_py, tracebacks
 from .sandbox_py import ToolError
-from .values import encode
+from .values import as_json
 
 CHECKS = ("successful", "error", "outcome", "error_code")
 """Code has looked at a failed result once it has read one of these fields."""
@@ -49,7 +48,7 @@ _unchecked: dict[Failure, None] = {}
 _in_flight: dict[Call, None] = {}
 _tasks: dict[Any, None] = {}
 """The tasks that are unfinished, or have raised."""
-_is_looking = True
+_reads_count = True
 is_strict = False
 
 
@@ -68,13 +67,13 @@ class Failure:
 
     def mark_checked(self) -> None:
         # `asyncio.run` takes the repr of its task, and so of its result, without showing it.
-        if _is_looking and not self.is_checked and not _is_called_from("_future_repr_info"):
+        if _reads_count and not self.is_checked and not _is_called_from("_future_repr_info"):
             self.is_checked = True
             _unchecked.pop(self, None)
 
     def before_data_is_read(self, reader: FrameType, with_a_check: re.Pattern[str]) -> None:
         """Raises, unless the failure is checked or the same statement is about to check it."""
-        if self.is_checked or not _is_looking:
+        if self.is_checked or not _reads_count:
             return
         is_pattern = opcode.opname[reader.f_code.co_code[reader.f_lasti]] == "MATCH_KEYS"
         lines = linecache.getlines(reader.f_code.co_filename)[reader.f_lineno - 1 :][:2]
@@ -87,9 +86,10 @@ class Failure:
         return type(error)(f"{error}\n{remark}".rstrip(), error.outcome, error.error_code)
 
     def stops(self, writer: Any) -> bool:
-        """Whether the code that leads to this task's write has had a chance to check the failure.
+        """Whether this failure stops a write by the task `writer`.
 
-        A task that runs beside the failed call, as under `asyncio.gather`, has not.
+        It does if the code that leads to the write had a chance to check the failure. A task that
+        runs beside the failed call, as under `asyncio.gather`, had none.
         """
         receiver = next(filter(_is_running, _lineage(self.task)), None)
         started_at = next(_clock)
@@ -101,13 +101,13 @@ class Failure:
 
     @property
     def place(self) -> str:
-        """It is worded as in a traceback, so that whatever renumbers lines there finds it."""
+        """The call's file and line, worded as in a traceback so that it is renumbered with one."""
         frames = self.stack[-1:]
         return "".join(f' (File "{each.filename}", line {each.lineno})' for each in frames)
 
 
 class Failed:
-    """What code gets from a call that failed: a tool's result, or an HTTP reply."""
+    """The base of what code gets from a failed call: a tool's result, or an HTTP reply."""
 
     _failure: Failure
 
@@ -133,7 +133,7 @@ class FailedResult(Failed, dict[str, Any]):
         return super().pop(self._reading(key), *default)
 
     def __iter__(self) -> Iterator[str]:
-        """Without this method, `dict(result)` and `**result` would bypass `__getitem__`."""
+        """Makes `dict(result)` and `**result` go through `__getitem__`."""
         return super().__iter__()
 
     def items(self) -> Any:
@@ -200,7 +200,7 @@ def install() -> None:
             del _tasks[task]
 
     def end_loop(loop: asyncio.AbstractEventLoop) -> None:
-        """`asyncio.run` calls this to cancel the tasks that its coroutine has left behind."""
+        """Notes the tasks that `asyncio.run` is about to cancel as unfinished."""
         _note_unfinished(asyncio.all_tasks(loop).__contains__)
         cancel_all(loop)
 
@@ -222,20 +222,20 @@ def install() -> None:
 
 
 def be_strict() -> None:
-    """Makes an unchecked failure stop the next write. An ordinary notebook does without that."""
+    """Makes an unchecked failure stop the next write, as in plans but not in ordinary notebooks."""
     global is_strict
     is_strict = True
 
 
 @contextmanager
 def unseen(*, when: bool) -> Iterator[None]:
-    """Inside, reading a failed result neither checks it nor raises."""
-    global _is_looking
-    _is_looking = not when
+    """If `when` is true, reading a failed result in this block neither checks it nor raises."""
+    global _reads_count
+    _reads_count = not when
     try:
         yield
     finally:
-        _is_looking = True
+        _reads_count = True
 
 
 def note_if_unawaited(value: Any) -> bool:
@@ -254,7 +254,7 @@ def note_if_unawaited(value: Any) -> bool:
 
 
 def failure_in_the_way() -> Failure | None:
-    """The unchecked failure that would stop a write of the current task."""
+    """Returns the unchecked failure that would stop a write by the current task."""
     if not (_unchecked and is_strict):
         return None
     writer = _current_task()
@@ -289,7 +289,7 @@ def take_unchecked() -> list[Failure]:
 
 
 def as_error(unchecked: list[Failure]) -> ToolError:
-    """The error of the first, whose traceback is that of its call."""
+    """Returns the first failure's error, with its call's traceback and a list of the others."""
     first, *others = unchecked
     error = first.to_raise(listed(others))
     vars(error)[tracebacks.STACK] = first.stack
@@ -318,7 +318,7 @@ def end_saved_notebook(value: Any) -> Any:
 
 def passed_on(value: Any) -> Any:
     """Counts the failed results in a value as checked, since the code passes it on whole."""
-    return json.loads(encode({"value": value}))["value"] if _unchecked else value
+    return as_json(value) if _unchecked else value
 
 
 def _note_unfinished(is_ending: Callable[[Any], bool]) -> None:
@@ -342,7 +342,8 @@ def _mark_those_awaiting_their_turn() -> None:
     Code that gathers results, and then checks and acts on them one by one, will get to those.
     """
     reached = [each for each in gc.get_objects() if type(each) in ITERATORS or type(each) is deque]
-    for _ in range(3):  # From an iterator to its list, to a pair or task, to the result.
+    # Three steps lead from an iterator to its list, a pair or task, and the result.
+    for _ in range(3):
         reached = [each for each in gc.get_referents(*reached) if gc.is_tracked(each)]
         for each in reached:
             if issubclass(type(each), Failed):
@@ -372,7 +373,7 @@ def _sleeps_before_a_call(coroutine: Any) -> bool:
 
 
 def _current_task() -> Any:
-    """The running task, or else the thread."""
+    """Returns the running task, or else the current thread."""
     loop = asyncio._get_running_loop()
     return (loop and asyncio.current_task(loop)) or threading.current_thread()
 
@@ -406,13 +407,13 @@ def _coroutine_of(task: Any) -> Any:
 
 
 def _origin(coroutine: Any) -> list[traceback.FrameSummary]:
-    """The line that created the coroutine."""
+    """Returns the frame that created the coroutine."""
     places = getattr(coroutine, "cr_origin", None) or ()
     return tracebacks.users_frames(traceback.FrameSummary(*place) for place in places)
 
 
 def _call_stack(task: Any) -> list[traceback.FrameSummary]:
-    """The user's frames. A call that is a task of its own has only the line that created it."""
+    """Returns the user's frames, or the line that created the task if the call is its own task."""
     frames = traceback.walk_stack(sys._getframe())
     stack = traceback.StackSummary.extract(frames, lookup_lines=False)
     return tracebacks.users_frames(reversed(stack)) or _origin(_coroutine_of(task))

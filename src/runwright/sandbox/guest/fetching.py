@@ -1,4 +1,7 @@
-"""The guest's side of `sandbox_py.fetch`: the order that the host gets, and the reply."""
+"""Implements `sandbox_py.fetch`, whose requests the host sends.
+
+An error status counts as a failed call, which raises unless the code checks it.
+"""
 
 from __future__ import annotations
 
@@ -8,17 +11,27 @@ import contextlib
 import itertools
 import json
 import re
+import sys
 from typing import Any
 from urllib.parse import urlencode
 
+from . import failures
 from .link import Link
 from .sandbox_py import FetchError
+
+CHECKS = ("status", "status_code", "ok", "reason", "raise_for_status", "__dict__")
+"""Code has looked at an error status once it has read one of these attributes of the reply."""
+BODY = ("content", "text", "json")
+READ_WITH_A_CHECK = re.compile(r".*\.(content|text|json\(\))\S*[ \t].*\.(status|ok\b|reason)")
+"""Matches `print(reply.text, reply.status)` and its like."""
+LOGIN_OR_QUERY = re.compile(r"(?<=//)[^/?#]*@|[?#].*", re.DOTALL)
+"""These parts of a URL may hold a key, so errors leave them out."""
 
 _ids = itertools.count()
 
 
 class Headers(dict[str, str]):
-    """Its names are in lower case, and are looked up in any."""
+    """A reply's headers. Names are stored in lower case, and are looked up in any case."""
 
     def __getitem__(self, name: str) -> str:
         return super().__getitem__(name.lower())
@@ -35,7 +48,7 @@ class Reply:
         self, url: str, status: int, reason: str, headers: list[list[str]], content: bytes
     ) -> None:
         self.url = url
-        """After redirects."""
+        """The final URL, after any redirects."""
         self.status = status
         self.reason = reason
         self.content = content
@@ -46,7 +59,7 @@ class Reply:
 
     @property
     def status_code(self) -> int:
-        """The name that `requests` and `httpx` have for it."""
+        """The status, under the name that `requests` and `httpx` use."""
         return self.status
 
     @property
@@ -74,6 +87,25 @@ class Reply:
         return f"<Reply {self.status} from {self.url}, {len(self.content):,} bytes>"
 
 
+class FailedReply(failures.Failed, Reply):
+    """A reply with an error status. A copy of it is a plain `Reply`."""
+
+    def __init__(self, name: str, reply: Reply) -> None:
+        super().__init__(*_fields_of(reply))
+        message = f"{name} failed: HTTP {reply.status} {reply.reason}: {reply.text[:500].strip()}"
+        self._failure = failures.Failure(FetchError(message.removesuffix(": ")))
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in CHECKS:
+            self._failure.mark_checked()
+        elif name in BODY and (reader := sys._getframe(1)).f_globals is not globals():
+            self._failure.before_data_is_read(reader, READ_WITH_A_CHECK)
+        return super().__getattribute__(name)
+
+    def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
+        return Reply, _fields_of(self)
+
+
 async def fetch(
     link: Link,
     url: object,
@@ -89,23 +121,29 @@ async def fetch(
     follow_redirects: bool = True,
 ) -> Reply:
     body, content_type = _body(json, data, content)
-    given = [(str(name), _text(value)) for name, value in _pairs(headers)]
-    login = auth and f"Basic {_in_base64(':'.join(auth).encode())}"
-    for name, value in (("Content-Type", content_type), ("Authorization", login)):
-        if value and all(each.lower() != name.lower() for each, _ in given):
-            given.append((name, value))
+    method = method or ("GET" if body is None else "POST")
     address = str(url).partition("#")[0]
     if params:
         address += ("&" if "?" in address else "?") + _form(params)
     order = {
         "id": next(_ids),
         "url": address,
-        "method": method or ("GET" if body is None else "POST"),
-        "headers": given,
+        "method": method,
+        "headers": _headers(headers, content_type, auth),
         "body": _in_base64(body or b""),
         "redirect": "follow" if follow_redirects else "manual",
         "timeout": timeout,
     }
+    name = f"{str(method).upper()} {LOGIN_OR_QUERY.sub('', str(url))[:200]}"
+    with failures.Call(name):
+        if str(method).upper() not in ("GET", "HEAD"):
+            failures.passed_on(json)
+            failures.before_write(name)
+        reply = await _send(link, order)
+    return reply if reply.ok else FailedReply(name, reply)
+
+
+async def _send(link: Link, order: dict[str, Any]) -> Reply:
     try:
         got = await link.ask_async("fetch", order=order)
     except asyncio.CancelledError:
@@ -119,8 +157,23 @@ async def fetch(
     return Reply(got["url"], got["status"], got["reason"], got["headers"], received)
 
 
+def _fields_of(reply: Reply) -> tuple[Any, ...]:
+    return reply.url, reply.status, reply.reason, [*reply.headers.items()], reply.content
+
+
+def _headers(
+    headers: Any, content_type: str | None, auth: tuple[str, str] | None
+) -> list[tuple[str, str]]:
+    given = [(str(name), _text(value)) for name, value in _pairs(headers)]
+    login = auth and f"Basic {_in_base64(':'.join(auth).encode())}"
+    for name, value in (("Content-Type", content_type), ("Authorization", login)):
+        if value and all(each.lower() != name.lower() for each, _ in given):
+            given.append((name, value))
+    return given
+
+
 def _body(as_json: Any, data: Any, content: Any) -> tuple[bytes | None, str | None]:
-    """With its content type."""
+    """Returns the request's body and its content type."""
     if sum(each is not None for each in (as_json, data, content)) > 1:
         raise TypeError("fetch takes only one of json, data and content.")
     if as_json is not None:
@@ -134,7 +187,7 @@ def _body(as_json: Any, data: Any, content: Any) -> tuple[bytes | None, str | No
 
 
 def _pairs(fields: Any) -> list[tuple[Any, Any]]:
-    """Of a mapping or a list of pairs, without those whose value is None."""
+    """Returns the items of a mapping or a list of pairs, without those whose value is None."""
     pairs = fields.items() if hasattr(fields, "items") else fields or ()
     return [(name, value) for name, value in pairs if value is not None]
 

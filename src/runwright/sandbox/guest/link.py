@@ -22,9 +22,11 @@ CHECK_AFTER_SECONDS = 0.005
 
 
 class Link:
-    """The main thread reads for itself until calls overlap. From then on a thread reads.
+    """Sends requests to the host, and reads its replies and orders.
 
-    Most code never needs that thread, and so runs in a process that has only its own.
+    The main thread does the reading until two requests overlap, and a background thread from then
+    on. Most code never needs that thread, so its process stays single-threaded and is cheap to
+    fork.
     """
 
     def __init__(self, message_limit: int) -> None:
@@ -41,7 +43,7 @@ class Link:
         self._order: Future[dict[str, Any]] = Future()
 
     def next_order(self, loop: asyncio.AbstractEventLoop | None = None) -> dict[str, Any]:
-        """Waits for the host, and meanwhile runs `loop`, so that its tasks and servers go on."""
+        """Waits for the host's next order. Meanwhile it runs `loop`, so that tasks there go on."""
         if loop:
             self._is_idle = True
             if self._waiting:
@@ -55,8 +57,8 @@ class Link:
         self._order = Future()
         return order
 
-    def has_news(self, seconds: float) -> bool:
-        """Waits that long for the host to say something."""
+    def wait_for_input(self, seconds: float) -> bool:
+        """Waits up to `seconds` for the host to send something, and returns whether it did."""
         return bool(select.select([self._socket], [], [], seconds)[0])
 
     def send(self, kind: str, **fields: Any) -> None:
@@ -90,7 +92,7 @@ class Link:
             raise
 
     def check_limits(self, started: float) -> None:
-        """Lets the supervisor blame this code, not the next, for a limit that it just broke."""
+        """Has the supervisor check the limits now, so that a later cell isn't blamed."""
         if time.monotonic() - started > CHECK_AFTER_SECONDS:
             self.ask("check_limits")
 
@@ -99,7 +101,7 @@ class Link:
         return os.getpid() != self._pid
 
     def exit_if_forked(self, code: int) -> None:
-        """When guest code forks, the copy also comes to its end, and must not report."""
+        """Exits in a process that guest code forked, since only the original may report an end."""
         if self.is_forked:
             os._exit(code)
 
@@ -118,6 +120,8 @@ class Link:
         return answer
 
     def _read_on(self, loop: asyncio.AbstractEventLoop, answer: Future[Any]) -> asyncio.Future[Any]:
+        """Returns a future of `loop` for the answer, which the loop reads unless a thread does."""
+
         def read() -> None:
             loop.remove_reader(self._socket)
             if not self._has_listener:
@@ -132,7 +136,7 @@ class Link:
                 arrival.set_result(answer.result())
 
         def on_answer(_answer: object) -> None:
-            """Unlike `asyncio.wrap_future`, this wakes the loop only from another thread."""
+            """Delivers the answer. Unlike `wrap_future`, it wakes the loop only from a thread."""
             if asyncio._get_running_loop() is loop:
                 deliver()
             else:

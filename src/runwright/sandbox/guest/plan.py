@@ -9,7 +9,6 @@ import gc
 import importlib
 import inspect
 import json
-import linecache
 import os
 import signal
 import sys
@@ -26,7 +25,7 @@ from .bridge import Bridge
 from .link import Link
 from .plan_source import FILENAME, compile_plan
 
-# Plans that come back to back don't wait for imports that they may not need.
+# Packages are imported ahead only after this pause, so that a waiting plan isn't held up.
 IMPORT_AHEAD_AFTER_SECONDS = 0.05
 NO_SUCH_PACKAGE = "Plans have the packages of --plan-packages, and those of --python.\n"
 
@@ -36,7 +35,7 @@ def main(setup: dict[str, Any]) -> None:
     Bridge(link, with_tool_caller=os.environ.get("TB_DISABLE_SANDBOX_CALLER") != "1")
     link.send("ready")
     for name in setup["import_ahead"]:
-        if link.has_news(IMPORT_AHEAD_AFTER_SECONDS):
+        if link.wait_for_input(IMPORT_AHEAD_AFTER_SECONDS):
             break
         with suppress(Exception):  # The plan's own import reports it.
             importlib.import_module(name)
@@ -85,7 +84,7 @@ def _run(source: str, namespace: dict[str, Any], *, as_function: bool) -> Any:
     if source.lstrip("\r\n")[:1] in (" ", "\t"):
         source = textwrap.dedent(source.replace("\r\n", "\n"))
     source = source.removeprefix("\ufeff")
-    linecache.cache[FILENAME] = (len(source), None, source.splitlines(True), FILENAME)
+    tracebacks.remember_source(FILENAME, source)
     sys.argv[0] = FILENAME
     if not as_function:
         code = compile(source, FILENAME, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
@@ -111,13 +110,13 @@ def _awaited(outcome: Any) -> Any:
 
 
 def _join_threads() -> None:
-    """A plan with no result is there for its effects, so like a script it waits for its threads."""
+    """Waits for the plan's threads, as a script does. This is for plans that return nothing."""
     if threading.active_count() > 1:
         threading._shutdown()  # type: ignore[attr-defined]
 
 
 def _finalize(namespace: dict[str, Any]) -> None:
-    """What an interpreter does at its exit: run the handlers, and flush files by freeing them."""
+    """Runs the `atexit` functions and flushes files by freeing them, as Python's exit does."""
     atexit._run_exitfuncs()
     threading.excepthook = lambda _: None  # Threads that still run will miss their variables.
     for name in reversed(list(namespace)):

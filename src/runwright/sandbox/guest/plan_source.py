@@ -14,7 +14,7 @@ from types import CodeType
 from typing import Any
 
 FILENAME = "plan.py"
-# Enough to walk the deepest tree that Python compiles, such as a sum of 3,000 terms.
+# This is enough to walk the deepest tree that Python compiles, such as a sum of 3,000 terms.
 WALK_RECURSION_LIMIT = 7000
 
 
@@ -48,7 +48,7 @@ def _compile_plan(source: str, namespace: dict[str, Any]) -> Callable[[], Any]:
         raise TypeError("A plan gives its result with return, not with yield.")
 
     names = {*function.co_varnames, *function.co_cellvars, *top_level.declared}
-    if "nonlocal" in source:  # That needs a variable of the function's own.
+    if "nonlocal" in source:  # `nonlocal` needs a variable that is local to the function.
         for node in ast.walk(script):
             names -= set(node.names) if isinstance(node, ast.Nonlocal) else set()
     variables = sorted(filter(str.isidentifier, names))
@@ -66,7 +66,7 @@ def _compile_plan(source: str, namespace: dict[str, Any]) -> Callable[[], Any]:
 def _compiled(
     header: str, futures: list[ast.stmt], body: list[ast.stmt]
 ) -> tuple[CodeType, CodeType]:
-    """The code of the module, and of the function in it."""
+    """Returns the code of a module that defines the plan's function, and that function's code."""
     tree: Any = ast.parse(f"{header} plan(): pass")
     tree.body[0].body = body or tree.body[0].body
     tree.body[:0] = futures
@@ -82,7 +82,7 @@ def _parsed(statement: str, place: ast.AST) -> Any:
 
 
 class _TopLevel(ast.NodeTransformer):
-    """Rewrites what a script may have at its top level, and such a function may not."""
+    """Rewrites the statements that a script may have at its top level, but a function may not."""
 
     def __init__(self) -> None:
         self.declared: set[str] = set()

@@ -12,12 +12,12 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-STRAYS = 0
-"""The family of orphans that have left their session."""
+ORPHANS = 0
+"""Stands in for the session id of orphans that have left their unit's session."""
 KILL_TIMEOUT_SECONDS = 10
-# One small read for each thread, where the alternative reads every process of the machine.
+# Linux can list a thread's children, which saves reading every process of the machine.
 KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
-# Memory that was written, not address space that is reserved or mapped from a file.
+# These count memory that was written to, and no reserved address space or mapped files.
 USED = re.compile(rb"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+)", re.MULTILINE)
 OWN_SHARE = re.compile(rb"^(?:Pss_Anon|Pss_Shmem|SwapPss):\s+(\d+)", re.MULTILINE)
 PROCESS_OF_THREAD = re.compile(rb"^Tgid:\s+(\d+)", re.MULTILINE)
@@ -33,7 +33,7 @@ class State(NamedTuple):
 
 
 def families(sessions: Collection[int]) -> dict[int, list[Tree]]:
-    """Every descendant, by the session that it or its oldest living ancestor belongs to."""
+    """Returns the supervisor's descendants as trees, grouped by the session of each tree's root."""
     children_of = _children_from_kernel if KERNEL_LISTS_CHILDREN else _children_by_scan(sessions)
     found: dict[int, list[Tree]] = {}
     for root in children_of(os.getpid()):
@@ -41,7 +41,7 @@ def families(sessions: Collection[int]) -> dict[int, list[Tree]]:
         for pid in tree:
             tree += children_of(pid)
         session = session_of(root)
-        found.setdefault(session if session in sessions else STRAYS, []).append(tree)
+        found.setdefault(session if session in sessions else ORPHANS, []).append(tree)
     return found
 
 
@@ -49,7 +49,7 @@ def session_of(pid: int) -> int:
     try:
         return os.getsid(pid)
     except OSError:
-        return STRAYS
+        return ORPHANS
 
 
 def group_of(pid: int) -> int | None:
@@ -64,7 +64,11 @@ def process_of(thread: int) -> int | None:
 
 
 def memory_used(pids: Iterable[int], limit: int) -> int:
-    """Near `limit`, a page that forks share counts only once. That figure is slow to get."""
+    """Returns the bytes that these processes use together.
+
+    If the sum passes `limit`, pages that forks share are counted only once. That figure is slow to
+    get.
+    """
     if sys.platform != "linux":
         return sum(map(_resident_by_psutil, pids))
     sizes = {pid: _sum_of(USED, f"/proc/{pid}/status") for pid in pids}
@@ -76,7 +80,7 @@ def memory_used(pids: Iterable[int], limit: int) -> int:
 
 
 def memory_available() -> int:
-    """What the whole machine has left."""
+    """Returns the bytes that the whole machine has left."""
     if sys.platform == "linux":
         return _sum_of(AVAILABLE, "/proc/meminfo")
     import psutil
@@ -84,8 +88,8 @@ def memory_available() -> int:
     return psutil.virtual_memory().available
 
 
-def birth(pid: int) -> tuple[float, int]:
-    """Orders processes by age. The clock is coarse, so the pid breaks ties."""
+def start_order(pid: int) -> tuple[float, int]:
+    """Returns a key that sorts processes by their start. The pid breaks the coarse clock's ties."""
     return (_state(pid).started, pid)
 
 
@@ -99,30 +103,34 @@ def send(pid: int, number: int) -> None:
 
 
 def kill_all(find: Callable[[], list[int]]) -> bool:
-    """Kill what `find` gives until none of it runs. False if some process would not end."""
+    """Kills the processes that `find` returns until none runs.
+
+    Returns False if one would not end.
+    """
     paused: set[int] = set()
     deadline = time.monotonic() + KILL_TIMEOUT_SECONDS
-    while (victims := list(filter(is_running, find()))) and time.monotonic() < deadline:
+    while (running := list(filter(is_running, find()))) and time.monotonic() < deadline:
         # Stopping a whole group is atomic, so that nothing forks faster than we kill.
         known = len(paused)
-        for pid in victims:
+        for pid in running:
             with suppress(OSError):
                 group = os.getpgid(pid)
                 if group not in paused and group != os.getpgrp():
                     paused.add(group)
                     os.killpg(group, signal.SIGSTOP)
         if len(paused) > known:
-            continue  # Look again first: a newborn whose parent is killed would become a stray.
-        for pid in victims:
+            # Search again first: killing the parent of a new process would make that an orphan.
+            continue
+        for pid in running:
             send(pid, signal.SIGKILL)
         time.sleep(0.001)
     for group in paused:
         send(-group, signal.SIGCONT)
-    return not victims
+    return not running
 
 
 def _read(path: str) -> bytes:
-    """Empty if the process has gone."""
+    """Reads a file of /proc. Returns no bytes if the process has gone."""
     with suppress(OSError), open(path, "rb", 0) as file:
         return file.read()
     return b""

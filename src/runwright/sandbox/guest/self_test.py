@@ -34,7 +34,7 @@ def _connect(port: int) -> None:
 
 
 def _open_environment(pid: int) -> None:
-    """Raises unless the host's environment, which holds its keys, can be read. None is kept."""
+    """Raises unless this process can read the host's environment, which holds the host's keys."""
     if sys.platform == "linux":
         # In a jail with its own pids, the host's number may be that of this process.
         if pid == os.getpid():

@@ -22,16 +22,16 @@ PIDFD_SEND_SIGNAL, PIDFD_OPEN = 424, 434
 RECEIVE, REPLY = 0xC0502100, 0xC0182101
 LET_THROUGH = 1
 DYING_MILLISECONDS = 5
-# The call's id, the calling thread, the call's number, and its first two arguments.
+# A suspended call has its id, the calling thread, its number, and its first two arguments.
 CALL = struct.Struct("=QI4xi12xQQ32x")
-# The call's id, its result, its negated error number, and flags.
+# An answer has the call's id, its result, its negated error number, and flags.
 ANSWER = struct.Struct("=QqiI")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def fork(rules: dict[str, Any]) -> tuple[int, int | None]:
-    """Forks a child that is under the signal filter. The parent also gets its listener."""
+    """Forks a child under the signal filter. Returns the pid and, in the parent, the listener."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
         if pid := os.fork():
@@ -68,7 +68,7 @@ def answer(listener: int, kill_call: int, find_own: Callable[[], list[int]]) -> 
             except OSError as refusal:
                 error = refusal.errno or errno.EPERM
         for pid, handle in handles.items():
-            if pid == caller:  # Before the reply, its signal could interrupt the call.
+            if pid == caller:  # This is sent after the reply, or it could interrupt the call.
                 stack.callback(_send, handle, number)
             else:
                 _send(handle, number)
@@ -102,7 +102,7 @@ def _open_targets(
             handles[pid] = handle
         elif ctypes.get_errno() != errno.ESRCH:
             raise OSError(errno.EPERM, "the process could not be opened")
-    # They are checked after they are opened, so a pid that is used again gets no signal.
+    # Ownership is checked after the pidfds are open, so a pid that is reused gets no signal.
     if own := {pid: handles[pid] for pid in handles.keys() & find_own()}:
         return own
     is_foreign = any(processes.group_of(pid) is not None for pid in handles)

@@ -26,7 +26,7 @@ TYPE_CHECKING_TEST = re.compile(r"(\w+\.)?TYPE_CHECKING")
 
 
 def describe(function: Function, source: str) -> tuple[Schema, Schema | None]:
-    """The schemas of its arguments, and of its result if that has one."""
+    """Returns the JSON Schemas of the function's arguments and, if it has one, of its result."""
     if inspect.isasyncgenfunction(function):
         raise Unsupported("An async main can't yield. Gather the items in a list, and return it.")
     _run_type_checking_blocks(function, source)
@@ -34,7 +34,7 @@ def describe(function: Function, source: str) -> tuple[Schema, Schema | None]:
 
 
 def converted(function: Function, source: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments as the types that the function's annotations name."""
+    """Converts JSON arguments to the types that the function's annotations name."""
     try:
         parameters = _Parameters(function)
     except Unsupported:  # These imports can be slow, so a call makes them only if it must.
@@ -111,7 +111,7 @@ class _Parameters:
 def _resolved(
     function: Function, parameter: Parameter, schemas: Schemas
 ) -> tuple[Parameter, Schema]:
-    """The parameter with its annotation evaluated, and its schema."""
+    """Returns the parameter with its annotation evaluated, and its schema."""
     name, default, hint = parameter.name, parameter.default, parameter.annotation
     if hint is Parameter.empty:
         hint = type(default) if type(default) in (str, bool, int, float) else Any
@@ -147,7 +147,7 @@ def _with_pydantic(function: Function, given: list[Parameter], reason: str) -> P
 
 
 def _result_schema(function: Function) -> Schema | None:
-    """None if JSON Schema can't describe the result. A table, for one, still becomes JSON."""
+    """Returns the result's schema, or None if JSON Schema can't describe it, as for a table."""
     if (annotation := inspect.signature(function).return_annotation) is Parameter.empty:
         return None
     with suppress(Exception):
@@ -162,7 +162,7 @@ def _result_schema(function: Function) -> Schema | None:
 
 
 def _run_type_checking_blocks(function: Function, source: str) -> None:
-    """Defines the names under `if TYPE_CHECKING:` that the module lacks and that can be had."""
+    """Runs the module's `if TYPE_CHECKING:` blocks, to define the names that it still lacks."""
     namespace = _globals(function)
     found = dict(namespace)
     for node in ast.parse(source).body if "TYPE_CHECKING" in source else ():

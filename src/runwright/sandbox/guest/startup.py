@@ -15,16 +15,17 @@ def main(setup: dict[str, Any]) -> None:
     for descriptor in setup["private_descriptors"]:
         os.set_inheritable(descriptor, False)
     sys.argv = [""]
-    if workers := sys.modules.get("multiprocessing.process"):  # It was imported in another folder.
+    # `multiprocessing` noted the supervisor's working folder when it was imported.
+    if workers := sys.modules.get("multiprocessing.process"):
         vars(workers).update(ORIGINAL_DIR=os.getcwd())
     packages = setup["packages"]
-    # They come after the standard library and before the environment's own packages.
+    # Installed packages go after the standard library and before the environment's own.
     sys.path[:] = [entry for entry in sys.path if entry not in packages]
     places = (at for at, entry in enumerate(sys.path) if os.path.basename(entry) in SITE_FOLDERS)
     place = next(places, len(sys.path))
     sys.path[place:place] = packages
     sys.path += setup["support"]
-    # This runs the code in their .pth files, which is why the supervisor must not do it.
+    # This runs the code in the packages' .pth files, so the supervisor must not do it.
     for folder in packages:
         site.addsitedir(folder)
     importlib.import_module(f".{setup['entry']}", __package__).main(setup)

@@ -1,7 +1,7 @@
-"""The first process of a jail. It runs no guest code: it starts, watches and ends those that do.
+"""The first process of a jail, which starts, measures and ends the processes that run guest code.
 
-It takes orders from the host alone, and ends everything when the host's socket closes, so no
-process outlives runwright, however that ends.
+It runs no guest code itself, and takes orders only from the host. When the host's socket closes it
+ends everything, so no process outlives runwright.
 """
 
 import gc
@@ -14,41 +14,45 @@ import signal
 import socket
 import sys
 import time
+import traceback
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from . import child, confine, processes, signals, status
+from . import confine, processes, signals, startup, status
 
-# The pause between two looks at usage. It doubles while nothing changes.
+# These bound the pause between two checks of usage, which doubles while nothing changes.
 SHORTEST_PAUSE_SECONDS = 0.01
 USUAL_PAUSE_SECONDS = 0.05
 LONGEST_BUSY_PAUSE_SECONDS = 0.25
 LONGEST_IDLE_PAUSE_SECONDS = 2
-# The next look comes before code that fills memory this fast could be far past its limit.
+# The next check comes before code that fills memory this fast could be far past its limit.
 FASTEST_BYTES_A_SECOND = 8 << 30
 SMALL_BYTES = 128 << 20
 MOST_STREAMS = 4
 TASK_HEADROOM = 16
+START_FAILED = 125
+HIGHEST_DESCRIPTOR = 4096
+BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
 PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
 
 
 @dataclass
 class Unit:
-    """A kernel, a JS cell or a plan, with all that it starts. Limits apply to each unit."""
+    """A kernel, a JS cell or a plan, with every process that it starts. Limits apply per unit."""
 
     id: int
     session: int
     leader: int
-    """When a kernel has ended, its snapshot leads until it has written the variables."""
-    owns_strays: bool
-    """Node adopts its own orphans, so the others are the kernel's or the plan's."""
+    """The main process. After a kernel's end, this is its snapshot, which is still writing."""
+    owns_orphans: bool
+    """Whether orphans that left their session count for this unit. Node adopts its own."""
     status: int | None
     """The descriptor of a kernel's status file."""
     signal_listener: int | None
-    """Where its calls of `kill` are reported, if the supervisor must check them."""
-    broken_limit: str | None = None
+    """The seccomp listener that reports the unit's `kill` calls, if those must be checked."""
+    exceeded_limit: str | None = None
 
     def close(self) -> None:
         for descriptor in (self.status, self.signal_listener):
@@ -57,6 +61,8 @@ class Unit:
 
 
 class Members(NamedTuple):
+    """The pids of a unit. A kernel's snapshot is measured and ended apart from the others."""
+
     guests: list[int]
     snapshot: list[int]
 
@@ -71,7 +77,7 @@ class Supervisor:
         self._usage: dict[tuple[int, str], tuple[int, int]] = {}
         self._is_busy = False
         self._pause = USUAL_PAUSE_SECONDS
-        self._next_look = time.monotonic() + LONGEST_IDLE_PAUSE_SECONDS
+        self._next_check = time.monotonic() + LONGEST_IDLE_PAUSE_SECONDS
 
     def serve(self) -> None:
         wakeup, alarm = os.pipe()
@@ -79,7 +85,7 @@ class Supervisor:
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         while True:
-            pause = max(0, self._next_look - time.monotonic())
+            pause = max(0, self._next_check - time.monotonic())
             units = self._units.values()
             listeners = {unit.signal_listener: unit for unit in units if unit.signal_listener}
             ready, _, _ = select.select([self._host.fileno(), wakeup, *listeners], [], [], pause)
@@ -90,13 +96,14 @@ class Supervisor:
             self._reap()
             if self._host.fileno() in ready and not self._take_orders():
                 return
-            if self._setup and time.monotonic() >= self._next_look:
+            if self._setup and time.monotonic() >= self._next_check:
                 self._enforce_limits()
 
     def kill_everything(self) -> bool:
+        """Kills every process of the jail but this one. Returns False if one would not end."""
         sessions = {unit.session for unit in self._units.values()}
         if os.getpid() == 1:
-            processes.send(-1, signal.SIGKILL)  # All others in our own pid namespace.
+            processes.send(-1, signal.SIGKILL)  # This reaches all others in our pid namespace.
         for unit in self._units.values():
             processes.send(-unit.session, signal.SIGKILL)
             processes.send(unit.leader, signal.SIGKILL)
@@ -126,7 +133,7 @@ class Supervisor:
             getattr(self, f"_on_{order['order']}")(order)
         return bool(data)
 
-    def _tell(self, **event: Any) -> None:
+    def _report(self, **event: Any) -> None:
         self._host.sendall(json.dumps(event).encode() + b"\n")
 
     def _on_setup(self, setup: dict[str, Any]) -> None:
@@ -136,7 +143,8 @@ class Supervisor:
         _lower_limit(resource.RLIMIT_FSIZE, setup["file_size_limit"])
         if sys.platform == "linux":
             confine.prctl(confine.PR_SET_CHILD_SUBREAPER, 1)
-            # A backstop for the watch. It counts all of the user's threads, and doesn't bind root.
+            # This limit stops a fork bomb between two checks. It counts all of the user's threads,
+            # and doesn't bind root.
             with open("/proc/loadavg") as load:
                 tasks = int(load.read().split()[3].partition("/")[2])
             room = TASK_HEADROOM * max(setup["process_limit"], 256)
@@ -144,7 +152,7 @@ class Supervisor:
             confine.prctl(confine.PR_SET_DUMPABLE, 0)
         if setup["warm_entry"]:
             importlib.import_module(f".{setup['warm_entry']}", __package__)
-        gc.freeze()  # A fork that collects would copy every page of ours.
+        gc.freeze()  # Otherwise a fork's garbage collector would copy every page of this process.
 
     def _on_spawn(self, order: dict[str, Any]) -> None:
         if order.get("alone") and not self.kill_everything():
@@ -155,16 +163,16 @@ class Supervisor:
         pid, listener = signals.fork(signal_filter) if signal_filter else (os.fork(), None)
         if pid == 0:
             self._setup["environment"].update(variables)
-            child.become(order, self._setup, streams)
+            _become_guest(order, self._setup, streams)
         status_file = streams.pop() if len(streams) == status.DESCRIPTOR else None
         for stream in streams:
             os.close(stream)
         unit = Unit(order["unit"], pid, pid, "entry" in order, status_file, listener)
         self._units[unit.id] = unit
-        self._tell(event="spawned")
+        self._report(event="spawned")
 
     def _open_proxy_port(self, unit: int) -> dict[str, str]:
-        """The host accepts on it, from outside. Gives the variables that name it."""
+        """Opens a loopback port for the host to accept on, and returns the proxy variables."""
         with socket.create_server(("127.0.0.1", 0)) as listener:
             line = json.dumps({"event": "listening", "unit": unit}).encode() + b"\n"
             socket.send_fds(self._host, [line], [listener.fileno()])
@@ -182,17 +190,19 @@ class Supervisor:
             processes.send(unit.leader, signal.SIGKILL)
 
     def _on_interrupt(self, order: dict[str, Any]) -> None:
-        """Ctrl-C for a kernel, and an end to the processes that its current cell started."""
+        """Sends Ctrl-C to a kernel, and kills the processes that its current cell started."""
         unit = self._units.get(order["unit"])
         if unit is None or unit.status is None:
             return
-        # It takes no snapshot meanwhile, since it first waits for our check of limits.
+        # No new snapshot can be killed below, since the kernel first waits for a check of limits.
         processes.send(unit.leader, signal.SIGINT)
         _, began = status.read(unit.status)
 
         def started_by_cell() -> list[int]:
             guests = self._members(unit.session).guests
-            return [pid for pid in guests if pid != unit.leader and processes.birth(pid) > began]
+            return [
+                pid for pid in guests if pid != unit.leader and processes.start_order(pid) > began
+            ]
 
         processes.kill_all(started_by_cell)
 
@@ -203,27 +213,27 @@ class Supervisor:
 
     def _on_check(self, order: dict[str, Any]) -> None:
         self._enforce_limits()
-        self._tell(event="checked")
+        self._report(event="checked")
 
-    def _census(self, *ended_sessions: int) -> dict[int, Members]:
-        """The processes of each session's unit."""
+    def _members_by_session(self, *ended_sessions: int) -> dict[int, Members]:
+        """Returns the processes of every unit, by the unit's session id."""
         units = {unit.session: unit for unit in self._units.values()}
         families = processes.families({*units, *ended_sessions})
-        if owner := next((key for key in reversed(units) if units[key].owns_strays), None):
-            families.setdefault(owner, []).extend(families.pop(processes.STRAYS, []))
-        census = {}
+        if owner := next((key for key in reversed(units) if units[key].owns_orphans), None):
+            families.setdefault(owner, []).extend(families.pop(processes.ORPHANS, []))
+        found = {}
         for session, trees in families.items():
             unit, snapshot = units.get(session), None
             if unit and unit.status is not None:
                 snapshot, _ = status.read(unit.status)
-            members = census[session] = Members([], [])
+            members = found[session] = Members([], [])
             for tree in trees:
                 is_snapshot = tree[0] == snapshot and snapshot != session
                 (members.snapshot if is_snapshot else members.guests).extend(tree)
-        return census
+        return found
 
     def _members(self, session: int) -> Members:
-        return self._census(session).get(session, Members([], []))
+        return self._members_by_session(session).get(session, Members([], []))
 
     def _kill(self, session: int, part: str) -> None:
         processes.kill_all(lambda: getattr(self._members(session), part))
@@ -234,12 +244,13 @@ class Supervisor:
                 for unit in list(self._units.values()):
                     if unit.leader == ended[0]:
                         self._on_exit(unit, os.waitstatus_to_exitcode(ended[1]))
-        if sys.platform != "linux":  # There, a snapshot is not our child.
+        if sys.platform != "linux":  # On macOS a snapshot is not our child, so `waitpid` misses it.
             for unit in list(self._units.values()):
                 if unit.leader != unit.session and not processes.is_running(unit.leader):
                     self._on_exit(unit, 0)
 
     def _on_exit(self, unit: Unit, code: int) -> None:
+        """Kills what a unit's leader left behind, except a snapshot, and tells the host."""
         self._kill(unit.session, "guests")
         snapshot = self._members(unit.session).snapshot if unit.status is not None else []
         has_snapshot = bool(snapshot) and unit.leader == unit.session
@@ -248,19 +259,23 @@ class Supervisor:
         else:
             self._kill(unit.session, "snapshot")
             self._units.pop(unit.id).close()
-        self._tell(
-            event="exited", unit=unit.id, code=code, limit=unit.broken_limit, snapshot=has_snapshot
+        self._report(
+            event="exited",
+            unit=unit.id,
+            code=code,
+            limit=unit.exceeded_limit,
+            snapshot=has_snapshot,
         )
-        unit.broken_limit = None
+        unit.exceeded_limit = None
 
     def _enforce_limits(self) -> None:
-        """Ends each unit that is over a limit, and sets the time of the next look."""
+        """Kills each unit that is over a limit, and sets the time of the next check."""
         units = {unit.session: unit for unit in self._units.values()}
         before, self._usage = self._usage, {}
         limit = self._setup["memory_limit"]
         spare = processes.memory_available() - self._setup["memory_reserve"]
-        for session, members in self._census().items():
-            # A snapshot is measured apart, and may hold as much again.
+        for session, members in self._members_by_session().items():
+            # A snapshot is measured apart, and may hold as much memory as its kernel.
             for part, pids in members._asdict().items():
                 size = processes.memory_used(pids, limit)
                 self._usage[session, part] = (len(pids), size)
@@ -272,7 +287,7 @@ class Supervisor:
                 }
                 if name := next(filter(broken.get, broken), None):
                     if session in units and part == "guests":
-                        units[session].broken_limit = name
+                        units[session].exceeded_limit = name
                     self._kill(session, part)
 
         longest = LONGEST_BUSY_PAUSE_SECONDS if self._is_busy else LONGEST_IDLE_PAUSE_SECONDS
@@ -281,13 +296,49 @@ class Supervisor:
         )
         room = limit - max((size for _, size in self._usage.values()), default=0)
         safe = max(0, min(room, spare)) / FASTEST_BYTES_A_SECOND
-        # An idle guest can only grow in a background thread, so it is given more rope.
+        # An idle guest can grow only in a background thread, so it is checked less often.
         safe = max(safe, SHORTEST_PAUSE_SECONDS if self._is_busy else LONGEST_BUSY_PAUSE_SECONDS)
-        self._next_look = time.monotonic() + min(self._pause, safe)
+        self._next_check = time.monotonic() + min(self._pause, safe)
+
+
+def _become_guest(order: dict[str, Any], setup: dict[str, Any], streams: list[int]) -> NoReturn:
+    """Turns a fresh fork of the supervisor into a confined guest process.
+
+    `streams` become descriptors 1, 2, 3 and so on. No other file of the supervisor stays open.
+    """
+    try:
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        # The supervisor keeps the low numbers taken, so no source is overwritten here.
+        for target, source in enumerate(streams, start=1):
+            os.dup2(source, target)
+        os.closerange(len(streams) + 1, HIGHEST_DESCRIPTOR)
+        if sys.platform == "linux":
+            confine.prctl(confine.PR_SET_DUMPABLE, 1)
+            # Node reaps no children but its own, so it can adopt its orphans without noticing.
+            confine.prctl(confine.PR_SET_CHILD_SUBREAPER, "command" in order)
+        confine.apply(setup["child_steps"])
+        os.chdir(setup["directory"])
+        os.environ.clear()
+        os.environ.update(setup["environment"])
+        if "command" in order:
+            os.execv(order["command"][0], order["command"])
+        guest = {**setup["guest"], **order, "private_descriptors": [*range(3, len(streams) + 1)]}
+        if python := setup["python"]:
+            os.execv(python, [python, "-X", "utf8", BOOT, "startup", json.dumps(guest)])
+        time.tzset()
+        startup.main(guest)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(START_FAILED)
 
 
 def _lower_limit(kind: int, value: int) -> None:
-    with suppress(ValueError, OSError):  # It is lower already.
+    with suppress(ValueError, OSError):  # The limit is lower already.
         resource.setrlimit(kind, (value, value))
 
 
@@ -295,7 +346,7 @@ def main(host_descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if os.getpid() != 1:  # Pid 1 gets no signal that it has no handler for.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    for _ in range(MOST_STREAMS):  # See `child.become`.
+    for _ in range(MOST_STREAMS):  # This takes the numbers that `_become_guest` assigns.
         os.open(os.devnull, os.O_RDONLY)
     supervisor = Supervisor(socket.socket(fileno=host_descriptor))
     try:

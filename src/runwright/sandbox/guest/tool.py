@@ -1,4 +1,4 @@
-"""A saved tool's side of a call: loads its module, calls `main`, and gathers what it leaves."""
+"""Runs a saved tool in the jail: loads its module, calls `main`, and collects the results."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ import base64
 import functools
 import inspect
 import json
-import linecache
 import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from . import sandbox_py, signature
+from . import sandbox_py, signature, tracebacks
 from .type_hints import MODULE, Unsupported
 from .values import encode
 
@@ -28,7 +27,7 @@ _started_in: list[str] = []
 
 
 def run(source: str, order: dict[str, Any]) -> dict[str, Any]:
-    """With no `arguments` in the order, it only describes the tool."""
+    """Calls the tool's `main`, or only describes its signature if the order has no `arguments`."""
     begin(order)
     main = _load(source, order["filename"])
     try:
@@ -50,24 +49,25 @@ def run(source: str, order: dict[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """One for the module and its `main`, which may share what is bound to a loop."""
+    """Returns the event loop that the module and its `main` share, as their objects may need."""
     return asyncio.new_event_loop()
 
 
 def begin(order: dict[str, Any]) -> None:
+    """Gives the tool its stored state, and notes the folder whose files are collected later."""
     vars(sandbox_py).update(state=order["state"])
     _started_in.append(os.getcwd())
 
 
 def end_notebook(value: Any, order: dict[str, Any]) -> dict[str, str]:
-    """The ending as a display, which is how a cell gives the host data."""
+    """Returns a saved notebook's value, state and files as a display, which the host reads."""
     return {"text/plain": encode(_ending(value, order)).decode()}
 
 
 def _load(source: str, filename: str) -> Callable[..., Any]:
-    linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+    tracebacks.remember_source(filename, source)
     module = sys.modules[MODULE] = ModuleType(MODULE)
-    vars(module).update(asyncio=asyncio, json=json)  # As in a plan.
+    vars(module).update(asyncio=asyncio, json=json)  # A plan has these two as well.
     sys.argv[0] = filename
     sys.path.insert(0, "")
     code = compile(source, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
@@ -86,7 +86,7 @@ def _ending(value: Any, order: dict[str, Any]) -> dict[str, Any]:
 
 
 def _files(folder: str, room: int) -> tuple[dict[str, str], list[str]]:
-    """In base64, by path. Then the paths of some that didn't fit."""
+    """Returns the folder's files in base64 by path, and the paths of some that didn't fit."""
     files: dict[str, str] = {}
     left_out: list[str] = []
     for parent, folders, names in os.walk(folder):

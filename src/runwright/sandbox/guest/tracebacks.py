@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import traceback
 from collections.abc import Iterable
@@ -13,6 +14,11 @@ STACK = "_stack_to_show"
 """An exception may have this attribute, with frames to show in place of its own."""
 MOST_CHARACTERS = 50_000
 MOST_MESSAGE_CHARACTERS = 2000
+
+
+def remember_source(filename: str, source: str) -> None:
+    """Lets tracebacks and `inspect` show the lines of code that is in no file."""
+    linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
 
 
 def describe(error: BaseException) -> str:

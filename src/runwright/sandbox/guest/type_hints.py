@@ -165,9 +165,9 @@ class Schemas:
 
 def evaluated(hint: Any, namespace: dict[str, Any] | None = None) -> Any:
     """Evaluates the parts of an annotation that are text, by default in the tool's module."""
-    holder = types.SimpleNamespace(__annotations__={"hint": hint})
+    carrier = types.SimpleNamespace(__annotations__={"hint": hint})
     namespace = namespace or vars(sys.modules[MODULE])
-    return typing.get_type_hints(holder, namespace, include_extras=True)["hint"]
+    return typing.get_type_hints(carrier, namespace, include_extras=True)["hint"]
 
 
 def description_in(notes: Iterable[Any]) -> Schema:
@@ -316,7 +316,7 @@ def _joined(whole: Match, parts: list[Match]) -> Match:
 
 
 def _split(hint: Any) -> tuple[Any, tuple[Any, ...]]:
-    """Its origin and arguments, seen through aliases, `NewType`, `Final` and `Required`."""
+    """Returns a type's origin and arguments, behind any alias, `NewType`, `Final` or `Required`."""
     if type(hint) is type:
         return hint, ()
     kind, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
@@ -333,7 +333,7 @@ def _split(hint: Any) -> tuple[Any, tuple[Any, ...]]:
 
 @functools.cache
 def _fields(record: Any) -> tuple[dict[str, Any], list[str]]:
-    """The types of the fields that can be given, and the names of those that must be."""
+    """Returns the types of the fields that can be given, and the names of the required ones."""
     hints = hints_of(record)
     if dataclasses.is_dataclass(record):
         fields = [each for each in dataclasses.fields(record) if each.init]
@@ -345,7 +345,10 @@ def _fields(record: Any) -> tuple[dict[str, Any], list[str]]:
 
 
 def _is_required(record: Any, name: str, hint: Any) -> bool:
-    """A TypedDict's own list misses the marks in annotations that were written as text."""
+    """Whether a TypedDict needs the field.
+
+    `__required_keys__` misses marks in string annotations.
+    """
     mark = getattr(typing.get_origin(hint), "_name", None)
     if typing.get_origin(hint) is typing.Annotated or mark == "ReadOnly":
         return _is_required(record, name, typing.get_args(hint)[0])
@@ -353,7 +356,7 @@ def _is_required(record: Any, name: str, hint: Any) -> bool:
 
 
 def _choices(kind: Any, parts: tuple[Any, ...]) -> list[Any]:
-    """The values of a `Literal`, or the members of an Enum."""
+    """Returns the values of a `Literal`, or the members of an Enum."""
     return list(parts or kind)
 
 

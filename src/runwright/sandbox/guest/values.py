@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-# pandas' marks for a missing value.
+# These types are pandas' marks for a missing value.
 MISSING_TYPES = ("NAType", "NaTType")
-# In order of preference: pydantic, polars, Arrow, pandas, numpy, dates.
+# The first method that a value has is used: pydantic, polars, Arrow, pandas, numpy, dates.
 CONVERTERS = ("model_dump", "to_dicts", "to_pylist", "to_dict", "tolist", "to_list", "isoformat")
 
 
@@ -21,7 +21,7 @@ def encode(message: dict[str, Any]) -> bytes:
     try:
         text = json.dumps(message, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError):
-        text = json.dumps(_mended(message), ensure_ascii=False)
+        text = json.dumps(_to_json_types(message), ensure_ascii=False)
     return text.encode(errors="replace")
 
 
@@ -29,24 +29,26 @@ def as_json(value: Any) -> Any:
     return json.loads(encode({"value": value}))["value"]
 
 
-def _mended(value: Any) -> Any:
-    """Plain throughout, with null for NaN and infinity. `json` has no hook for those or keys."""
+def _to_json_types(value: Any) -> Any:
+    """Converts a value to JSON's types throughout, keys included. NaN and infinity become null."""
     if isinstance(value, dict):
-        return {_key(key): _mended(item) for key, item in value.items()}
+        return {_key(key): _to_json_types(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_mended(item) for item in value]
+        return [_to_json_types(item) for item in value]
     if isinstance(value, float):
         return value if abs(value) < float("inf") else None
-    return value if value is None or isinstance(value, (str, int)) else _mended(_plain(value))
+    return (
+        value if value is None or isinstance(value, (str, int)) else _to_json_types(_plain(value))
+    )
 
 
 def _key(key: Any) -> Any:
-    plain = _mended(key)
+    plain = _to_json_types(key)
     return json.dumps(plain, ensure_ascii=False) if isinstance(plain, (list, dict)) else plain
 
 
 def _plain(value: Any) -> Any:
-    """JSON's nearest form of sets, arrays, tables, dates and records. The rest becomes text."""
+    """Converts a set, array, table, date or record to JSON's nearest form, and others to text."""
     if inspect.iscoroutine(value):
         raise TypeError(f"{value.__name__}() was called without await")
     if type(value).__name__ in MISSING_TYPES:
@@ -60,9 +62,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, (type, bytes, bytearray, io.IOBase)) or hasattr(value, "with_prefixlen"):
         return str(value)
     if hasattr(value, "model_dump"):
-        with suppress(
-            TypeError, ValueError
-        ):  # It holds what pydantic can't write, such as a table.
+        # A model may hold what pydantic can't write, such as a table.
+        with suppress(TypeError, ValueError):
             return value.model_dump(mode="json")
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -77,7 +78,7 @@ def _plain(value: Any) -> Any:
 
 
 def _records(frame: Any) -> Any:
-    """A pandas table's rows. An index that says something, as after `groupby`, is a column too."""
+    """Returns a pandas table's rows. A meaningful index, as after `groupby`, becomes a column."""
     names = set(frame.index.names)
     is_numbering = names == {None} and frame.index.dtype.kind in "iu"
     keeps_index = not is_numbering and names.isdisjoint(frame.columns)

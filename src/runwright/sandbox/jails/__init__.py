@@ -1,4 +1,4 @@
-"""The back ends that hold a guest to its `Grants`. A new one is a new file."""
+"""The interface of a jail back end, which confines guests to their `Grants`."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +12,8 @@ Step = tuple[str, Any]
 
 @dataclass(frozen=True)
 class Confinement:
+    """How one back end starts a jail."""
+
     launcher: list[str] = field(default_factory=list)
     """The command that goes before the supervisor's."""
     supervisor_steps: list[Step] = field(default_factory=list)
@@ -19,13 +21,13 @@ class Confinement:
     child_steps: list[Step] = field(default_factory=list)
     """What each process that it starts applies, before any guest code runs."""
     python_path: list[Path] = field(default_factory=list)
-    """Folders of modules by which every Python in the jail adapts to it."""
+    """Folders for `PYTHONPATH`, with modules that adapt Python to this jail."""
     signal_filter: dict[str, Any] | None = None
     """Set if guests' signals must go through the supervisor. See `guest/signals.py`."""
     temp: Path | None = None
     """Where guests find their temporary folder, if not at its own path."""
     has_own_loopback: bool = False
-    """Guests may open sockets, and only this jail reaches what listens there."""
+    """Whether guests may open sockets on a loopback that only this jail can reach."""
 
 
 class JailBackend(Protocol):
@@ -36,4 +38,14 @@ class JailBackend(Protocol):
         """What to do when this back end fails its self-test."""
 
     def confine(self, access: Grants) -> Confinement:
-        """Raises `Unavailable` if this machine can't."""
+        """Returns how to enforce `access`. Raises `Unavailable` if this machine can't."""
+
+
+class NoJail:
+    """Lets guest code do all that the user can. Only the limits still hold."""
+
+    name = "none"
+    fix = ""
+
+    def confine(self, access: Grants) -> Confinement:
+        return Confinement()

@@ -1,4 +1,4 @@
-"""Linux namespaces through bubblewrap: own files, processes and loopback."""
+"""The bubblewrap jail, whose namespaces give guests their own files, processes and loopback."""
 
 import os
 import shutil
@@ -37,7 +37,7 @@ class Bubblewrap:
     def confine(self, access: Grants) -> Confinement:
         if (program := _program()) is None:
             raise Unavailable("bwrap is not installed")
-        # As pid 1, the supervisor can't be signalled from inside, and its end ends everything.
+        # As pid 1, the supervisor can't be signalled by guests, and its exit kills them all.
         launcher = [program, "--unshare-all", "--as-pid-1", "--hostname", "localhost"]
         steps: list[Step] = [
             ("check_folders", access.identities),

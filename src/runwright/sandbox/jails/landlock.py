@@ -1,4 +1,4 @@
-"""Landlock for files and signals, seccomp for the rest. It needs no install and no privilege."""
+"""The Landlock jail, with seccomp for what Landlock can't refuse. It needs no privileges."""
 
 import ctypes
 from collections.abc import Iterator, Sequence
@@ -39,7 +39,7 @@ class Landlock:
             paths = {"read": [*readable, *from_proc], "write": writable, "list": listable}
             return ("landlock", {"abi": abi, **paths, **more})
 
-        # The supervisor watches its children through /proc. They get a narrower domain each.
+        # The supervisor reads all of /proc to measure its children. Each child sees less of it.
         child_steps = [rules("/proc/self", *MACHINE_FACTS)]
         relays_signals = abi < SCOPES_ABI
         syscalls = seccomp.shared_host_filter(
@@ -56,7 +56,7 @@ class Landlock:
 
 
 def _around(hidden: Path, paths: Sequence[Path]) -> Iterator[str]:
-    """Landlock has no exceptions, so a folder that holds `hidden` is granted entry by entry."""
+    """Yields paths that cover `paths` but not `hidden`, since Landlock has no rule that denies."""
     for path in paths:
         if not hidden.is_relative_to(path):
             yield str(path)

@@ -1,4 +1,4 @@
-"""One jail with its supervisor, as the host sees it."""
+"""Starts a jail, and talks to the supervisor inside it."""
 
 import asyncio
 import itertools
@@ -32,9 +32,9 @@ from runwright.settings import Settings
 CLOSING_TIMEOUT_SECONDS = 15
 WATCH_AFTER_SECONDS = 0.02
 KILLED = -9
-# No bytecode files, and unbuffered, which also holds for C code's output. Workers inherit flags.
+# Guests write no bytecode and buffer no output, also in C. Their workers inherit these flags.
 INTERPRETER_FLAGS = ("-B", "-u", "-X", "utf8")
-# When the machine runs out of memory, Linux is to end a guest, not runwright or the user's work.
+# This launcher asks Linux to kill guests first when the machine runs out of memory.
 EXPENDABLE = ("/bin/sh", "-c", 'echo 1000 2>/dev/null >/proc/self/oom_score_adj; exec "$@"', "sh")
 
 NetworkMode = Literal["open", "proxy", "fetch", "closed"]
@@ -50,23 +50,23 @@ class JailSpec:
     readable: Sequence[Path] = ()
     writable: Sequence[Path] = ()
     work: Path | None = None
-    """Where code starts. None: a folder that goes with the jail."""
+    """The working folder. With None, it is a temporary one that is removed with the jail."""
     home: Path | None = None
     warm_entry: str | None = None
     """A module of `guest` that the supervisor imports once, for all its forks."""
     proxy: Callable[[], Proxy] | None = None
-    """It is asked for only if this jail can use it."""
+    """Returns the HTTP proxy. It is called only if this jail can use one."""
     rights: Rights | None = None
-    """None for all that the process has."""
+    """With None, the jail gets all the rights of this process."""
 
 
 @dataclass(frozen=True)
 class Exit:
     code: int
-    """Negative for a signal."""
+    """The exit code, or the negated number of the signal that ended the process."""
     limit: str | None = None
     snapshot: "asyncio.Future[Exit] | None" = None
-    """The end of a kernel's snapshot, which is writing the variables."""
+    """Resolves when the kernel's snapshot has written the variables and exited."""
 
 
 class RunningJail:
@@ -97,14 +97,14 @@ class RunningJail:
     def spawn(
         self, order: JsonObject, streams: list[int], port: ProxyPort | None
     ) -> tuple[int, asyncio.Future[Exit]]:
-        """Start a unit with these descriptors, from its stdout on. Gives its id and its end."""
+        """Starts a guest with `streams` as descriptors 1, 2 and on. Returns its id and its exit."""
         unit = next(self._unit_ids)
         if port:
             self._ports[unit], order = port, {**order, "proxy": True}
         if order.get("alone"):
             self._exits.clear()
         ending = self._exits[unit] = self._loop.create_future()
-        # They stay open until they have arrived: macOS may destroy a socket that is only in flight.
+        # The streams stay open here until they arrive, since macOS may destroy a socket in flight.
         self._sent_streams.append(set(streams))
         self._send({"order": "spawn", "unit": unit, "streams": len(streams), **order}, streams)
         if not self.alive:
@@ -122,7 +122,7 @@ class RunningJail:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """While code runs for more than a moment, the supervisor looks at usage more often."""
+        """Has the supervisor check usage more often, if the block lasts more than a moment."""
         changes: list[int] = []
 
         def change(step: int) -> None:
@@ -139,14 +139,14 @@ class RunningJail:
                 change(-1)
 
     async def check_limits(self) -> None:
-        """Returns when the supervisor has carried out all earlier orders, and looked at usage."""
+        """Waits until the supervisor has carried out all earlier orders and checked the limits."""
         if self.alive:
             self._checks.append(checked := self._loop.create_future())
             self._send({"order": "check"})
             await checked
 
     def last_logged(self) -> str:
-        """The last thing that the jail or the supervisor printed."""
+        """Returns the last line that the jail's launcher or the supervisor printed."""
         with suppress(OSError):
             return self.scratch.log.read_text(errors="replace").strip().rpartition("\n")[2][:500]
         return ""
@@ -164,7 +164,7 @@ class RunningJail:
             folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(0o755)  # An earlier guest may have locked itself out.
         python = create_programs(scratch.programs, environment)
-        # A mount of its own would go on showing a folder that an install has replaced.
+        # Paths inside `spec.readable` get no mount, which would outlast an install's rename.
         outside = (p for p in environment.readable if not any(map(p.is_relative_to, spec.readable)))
         readable = [*spec.readable, scratch.programs, *outside]
         rights = self.rights
@@ -249,7 +249,7 @@ class RunningJail:
                 self._close_sent_streams()
             elif event["event"] == "listening":
                 port = self._ports.pop(event["unit"])
-                if listeners:  # It is dropped if this process has too many files open.
+                if listeners:  # The listener is dropped if this process has too many files open.
                     port.listen(socket.socket(fileno=listeners.pop()))
             elif event["event"] == "checked":
                 if not (checked := self._checks.popleft()).done():

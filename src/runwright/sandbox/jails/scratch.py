@@ -13,7 +13,7 @@ SETTLING_SECONDS = 60
 
 
 def remove_trees(*paths: Path) -> None:
-    """Unlike `shutil.rmtree`, this copes with any depth and mode. It follows no symlink."""
+    """Removes paths of any depth and mode, which `shutil.rmtree` can't. It follows no symlink."""
     environment = {"PATH": os.pathsep.join([os.defpath, *os.get_exec_path()])}
     if folders := [path for path in paths if path.is_dir() and not path.is_symlink()]:
         subprocess.run(["chmod", "-R", "u+rwx", *folders], env=environment, capture_output=True)
@@ -21,7 +21,7 @@ def remove_trees(*paths: Path) -> None:
 
 
 class Scratch:
-    """Its lock tells other processes that it is in use, and ends with this process."""
+    """A jail's temporary folders. A file lock tells other processes that they are in use."""
 
     def __init__(self, parent: Path) -> None:
         parent.mkdir(exist_ok=True)
@@ -37,7 +37,7 @@ class Scratch:
             folder.mkdir()
 
     def plain_temp(self) -> Path:
-        """`temp` by a path in ASCII, since joblib and others fail on any other."""
+        """Returns an ASCII path to `temp`, since joblib and others fail on any other."""
         if not str(self.temp).isascii():
             self._link = Path(tempfile.gettempdir(), f"runwright-{secrets.token_hex(8)}")
             self._link.symlink_to(self.temp)
@@ -49,7 +49,7 @@ class Scratch:
 
 
 def sweep_abandoned(parent: Path) -> None:
-    """Remove what killed processes left. A new folder may not have its lock yet, so it stays."""
+    """Removes the folders of killed processes. A new folder may not be locked yet, so it stays."""
     for folder in parent.glob("*"):
         with suppress(OSError):
             if time.time() - folder.stat().st_mtime < SETTLING_SECONDS:

@@ -1,4 +1,4 @@
-"""macOS's sandbox. Each process that the supervisor starts enters a deny-by-default profile."""
+"""The macOS jail. Each guest process enters a Seatbelt profile that denies by default."""
 
 import json
 import sys

@@ -27,9 +27,9 @@ SHARED_STATE = """
     keyctl add_key request_key mq_open mq_unlink shmget shmat shmctl
     semget semop semtimedop semctl msgget msgsnd msgrcv msgctl
 """
-# Callers fall back to something that we can check when these seem not to exist.
+# When these seem not to exist, callers fall back to calls that the filter can check.
 PRETEND_ABSENT = "clone3 openat2 memfd_create memfd_secret"
-# Calls newer than this filter are refused unseen. They include fchmodat2 and setxattrat.
+# Calls newer than this filter are all refused. They include fchmodat2 and setxattrat.
 NEWER_CALLS = range(451, 512)
 OWN_PROCESS_ONLY = "prlimit64 sched_setaffinity sched_setparam sched_setscheduler sched_setattr"
 
@@ -64,7 +64,7 @@ class _Filter:
             self._rules.add_rule(self._library.ERRNO(error), call, *conditions)
 
     def suspend(self, calls: str) -> None:
-        """These wait for an answer from whoever holds the filter's listener."""
+        """Makes these calls wait for an answer on the filter's listener."""
         for call in calls.split():
             self._rules.add_rule(self._library.NOTIFY, call)
 
@@ -86,14 +86,18 @@ class _Filter:
 
 @cache
 def namespaced_filter(network: bool) -> str:
-    """For bubblewrap. With the host's network come its abstract Unix sockets, so those go."""
+    """Returns bubblewrap's filter.
+
+    It refuses Unix sockets on the host's network, where the host's abstract sockets could be
+    reached.
+    """
     families = {socket.AF_INET, socket.AF_INET6, AF_NETLINK}
     return _common(families if network else {*families, socket.AF_UNIX}).compiled()
 
 
 @cache
 def shared_host_filter(network: bool, *, guard_truncate: bool, guard_ioctls: bool) -> str:
-    """For Landlock, where the guest shares the host's files and network."""
+    """Returns Landlock's filter, for a guest that shares the host's files and network."""
     rules = _common({socket.AF_INET, socket.AF_INET6} if network else set())
     rules.refuse(FILE_METADATA)
     rules.refuse(EXTENDED_ATTRIBUTES, error=errno.EOPNOTSUPP)
@@ -109,7 +113,7 @@ def shared_host_filter(network: bool, *, guard_truncate: bool, guard_ioctls: boo
 
 @cache
 def signal_filter() -> dict[str, Any]:
-    """For guests whose Landlock can't keep signals inside the jail: the supervisor checks each."""
+    """Returns the filter that has the supervisor check each signal, where Landlock can't."""
     rules = _Filter()
     rules.suspend(RELAYED_SIGNALS)
     rules.refuse(OTHER_SIGNALS)
@@ -124,7 +128,7 @@ def signal_filter() -> dict[str, Any]:
 
 
 def _refuse_file_ioctls(rules: _Filter) -> None:
-    """File systems take ioctls on files opened for reading: flags, versions, encryption."""
+    """Refuses all but terminal ioctls, since others can change a file that is open for reading."""
     for beyond in (("LT", TERMINAL_IOCTLS.start), ("GE", TERMINAL_IOCTLS.stop)):
         rules.refuse("ioctl", rules.argument(1, *beyond), error=errno.ENOTTY)
 
@@ -146,7 +150,7 @@ def _common(socket_families: set[int]) -> _Filter:
     rules.refuse("socket", rules.argument(0, "GE", FAMILY_COUNT))
     rules.refuse("socketpair", rules.argument(0, "NE", socket.AF_UNIX))
     if socket.AF_UNIX not in socket_families:
-        # One of a datagram pair can still send to any address.
+        # A socket of a datagram pair can still send to any address.
         for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
             rules.refuse("socketpair", rules.bits(1, kind, SOCKET_TYPE_MASK))
     return rules

@@ -20,7 +20,7 @@ TIMEOUT_SECONDS = 60
 
 
 class CompileError(Exception):
-    """The cell's own fault. The message names its file and line."""
+    """A mistake in the cell's source. The message names its file and line."""
 
 
 class Compiler:

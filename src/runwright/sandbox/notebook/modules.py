@@ -15,7 +15,7 @@ from runwright.sandbox.access import GUEST_CODE
 from runwright.unicode import to_utf8
 
 Sources = Callable[[str], Awaitable[str | None]]
-"""The source of the cell with this filename, if there is one."""
+"""Returns the source of the cell with this filename, or None if there is no such cell."""
 Compile = Callable[[str, str, JsonObject | None], Awaitable[str]]
 
 CELL_NAME = r"[\w-]{1,200}(?:\.[cm]?[jt]s)?"
@@ -34,7 +34,7 @@ class Modules:
         self._links: dict[str, str] = {}
 
     async def lay_out(self, filename: str, sources: Sources, tsconfig: JsonObject | None) -> Path:
-        """Writes only what changed, and looks only at cells that are reached. Gives the entry."""
+        """Writes the cell and those that it imports, if they changed. Returns the file to run."""
         if not re.fullmatch(CELL_NAME, filename):
             raise InvalidInput(f"{filename!r} is not the name of a TypeScript or JavaScript cell.")
         try:
@@ -53,6 +53,7 @@ class Modules:
         return self._folder / _file_of(filename)
 
     async def _provide(self, name: str, sources: Sources, tsconfig: JsonObject | None) -> list[str]:
+        """Makes one import name loadable, and returns the names that its cell imports in turn."""
         stem, suffix = os.path.splitext(name)
         for candidate in STANDS_FOR.get(suffix, [suffix] if suffix else [".ts", ".js"]):
             filename = stem + candidate

@@ -1,4 +1,4 @@
-"""The notebooks that are live, and which one goes when there are too many."""
+"""Keeps the live notebooks, and evicts the least recently used when there are too many."""
 
 import asyncio
 from collections import OrderedDict
@@ -7,13 +7,13 @@ from pathlib import Path
 
 from runwright.errors import LimitExceeded, Unavailable
 from runwright.sandbox.notebook.live import LiveNotebook
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 
 Start = Callable[[], LiveNotebook]
 
 
 class NotebookPool:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: SandboxSettings) -> None:
         self._settings = settings
         self._live: OrderedDict[str, LiveNotebook] = OrderedDict()  # Least recently used first.
         self._closing: dict[str, asyncio.Task[None]] = {}
@@ -64,7 +64,10 @@ class NotebookPool:
         await asyncio.gather(*self._closing.values())
 
     def _eviction_candidates(self, user: str) -> tuple[list[str], str] | None:
-        """The notebooks of which one has to go before another starts, and the limit's name."""
+        """At a limit, returns the notebooks of which one must go and the limit's name.
+
+        Else None.
+        """
         own = [key for key, live in self._live.items() if live.user == user]
         if len(own) >= self._settings.max_kernels_per_user:
             return own, "RUNWRIGHT_MAX_KERNELS_PER_USER"

@@ -12,8 +12,8 @@ import shutil
 import signal
 import ssl
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -24,9 +24,9 @@ from uv import find_uv_bin
 from runwright.errors import InvalidInput, Unavailable
 from runwright.keeper import kept_group, signal_group
 from runwright.rights import Rights
+from runwright.sandbox.jails.scratch import remove_trees
 from runwright.sandbox.node import find_node
 from runwright.sandbox.package_names import node_package, python_requirement
-from runwright.sandbox.packages.staging import staged
 from runwright.sandbox.python import UserPython
 from runwright.settings import Settings
 from runwright.work import current_rights
@@ -48,7 +48,7 @@ NPM_FILES = ("package.json", "package-lock.json")
 DIST_INFO = re.compile(r"([a-z0-9](?:[\w.]*[a-z0-9])?)-(\d+(?:\.\d+)*)\.dist-info", re.I | re.A)
 # Installers write the second form where the path is long or has spaces.
 PYTHON_SHEBANG = re.compile(rb"#!/\S*python\S*\n|#!/bin/sh\n'''exec' .*\n' '''\n")
-# The installers look for a project's settings from their working folder upwards.
+# Installers run here, since they look for a project's settings from their working folder up.
 ROOT = Path("/")
 SHOWN_ERROR_CHARACTERS = 2000
 URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]+@")
@@ -62,10 +62,10 @@ async def install_python(
     beside: Sequence[Path] = (),
     pins: Sequence[str] = (),
 ) -> list[str]:
-    """Install into `target`, with bytecode. Gives `name==version` for each one asked for.
+    """Installs into `target`, and returns `name==version` for each requirement.
 
-    They shadow the packages of `python` and `beside`, whose versions are kept where they fit.
-    With `pins`, from a lock, only those versions will do.
+    The packages shadow those of `python` and `beside`, whose versions are kept where they fit. If
+    `pins` are given, only those versions are installed.
     """
     wanted = [python_requirement(text) for text in requirements]
     if not wanted:
@@ -79,7 +79,7 @@ async def install_python(
 
     folders = [*beside, *(python.site_packages if python else [])]
     present = "" if pins else await asyncio.to_thread(_pins, folders)
-    async with staged(target, draft):
+    async with _staged(target, draft):
         # uv leaves the bytecode of a one-file package, which may seem to fit its next version.
         await asyncio.to_thread(shutil.rmtree, draft / "__pycache__", ignore_errors=True)
         try:
@@ -160,7 +160,7 @@ async def _npm_install(settings: Settings, npm: Path, root: Path, arguments: lis
     command = [str(npm), "--prefix", str(draft), "--loglevel=error", "--no-color"]
     command += ["--no-audit", "--no-fund", *arguments]
     async with AsyncFileLock(root / ".npm.lock"):
-        async with staged(root / "node_modules", draft / "node_modules"):
+        async with _staged(root / "node_modules", draft / "node_modules"):
             (draft / "node_modules" / ".package-lock.json").unlink(missing_ok=True)
             for name in NPM_FILES:
                 (draft / name).unlink(missing_ok=True)
@@ -183,7 +183,10 @@ def _npm_env(settings: Settings) -> dict[str, str]:
 
 
 def _pins(folders: Sequence[Path]) -> str:
-    """Read from the names of folders alone, since a guest may have written what is in them."""
+    """Returns constraints for the installed versions.
+
+    It reads only folders' names, since a guest may have written their contents.
+    """
     names = (entry.name for folder in folders for entry in folder.glob("*.dist-info"))
     found = filter(None, map(DIST_INFO.fullmatch, names))
     versions = {canonicalize_name(match[1]): match[2] for match in reversed(list(found))}
@@ -191,7 +194,7 @@ def _pins(folders: Sequence[Path]) -> str:
 
 
 def _make_scripts_portable(folder: Path) -> None:
-    """A script names the installer's Python, which isn't the guest's and may not be in the jail."""
+    """Points scripts to the `python` on PATH, since the installer's may not be in the jail."""
     for script in folder.glob("*"):
         if script.is_file() and not script.is_symlink() and script.stat().st_nlink == 1:
             text = script.read_bytes()
@@ -260,3 +263,41 @@ async def _run(
 
 def _may_build(settings: Settings) -> bool:
     return current_rights(Rights.of(settings)).allow_build_scripts
+
+
+@asynccontextmanager
+async def _staged(folder: Path, draft: Path) -> AsyncIterator[None]:
+    """Makes an install atomic: the block changes `draft`, which then replaces `folder`.
+
+    `draft` starts as hard links to the folder's files, so those may be replaced but not rewritten.
+    The caller must keep other installs out.
+    """
+    previous = folder.with_name(f".{folder.name}.previous")
+    try:
+        await _in_thread(_copy, folder, draft, previous)
+        yield
+        # There is no await between the renames, so only this process's death can part them.
+        with suppress(FileNotFoundError):
+            folder.rename(previous)
+        draft.rename(folder)
+    finally:
+        await _in_thread(remove_trees, draft, previous)
+
+
+def _copy(folder: Path, draft: Path, previous: Path) -> None:
+    with suppress(OSError):  # This works only if the folder is missing or empty.
+        previous.rename(folder)
+    remove_trees(draft, previous)
+    if folder.exists():
+        shutil.copytree(folder, draft, symlinks=True, copy_function=os.link)
+    draft.mkdir(parents=True, exist_ok=True)
+
+
+async def _in_thread(work: Callable[..., None], *paths: Path) -> None:
+    """Runs `work` in a thread. A cancel waits for it, so that it can't overlap the next install."""
+    task = asyncio.create_task(asyncio.to_thread(work, *paths))
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task])
+        raise

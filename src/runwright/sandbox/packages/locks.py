@@ -6,17 +6,17 @@ import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from runwright.json_values import JsonObject
 from runwright.sandbox.package_names import node_package, python_requirement
 from runwright.sandbox.packages import install
 from runwright.sandbox.python import UserPython
 from runwright.settings import Settings
 
-NpmLock = dict[str, Any]
+NpmLock = JsonObject
 """The content of a `package-lock.json`."""
 
-# An operator's uv.toml can add index URLs to uv's output, so nothing but these is kept.
+# Only pins are kept from uv's output, since an operator's uv.toml can add index URLs to it.
 PIN = re.compile(r"^[\w.-]+==[\w.!+]+", re.MULTILINE | re.ASCII)
 # These undo what a uv.toml may say about the form of the output.
 PLAIN_PINS = ("--strip-extras", "--no-universal")
@@ -35,7 +35,10 @@ async def lock_python(
     python: UserPython | None,
     preferred: Sequence[str],
 ) -> list[str]:
-    """Gives `name==version` for these and all that they need, keeping `preferred` where it fits."""
+    """Returns `name==version` for the requirements and their dependencies.
+
+    The versions in `preferred` are kept where they fit.
+    """
     wanted = "".join(f"{python_requirement(text)}\n" for text in requirements)
     with tempfile.TemporaryDirectory() as folder:
         (output := Path(folder, "pins.txt")).write_text("\n".join(preferred), "utf-8")
@@ -46,7 +49,7 @@ async def lock_python(
 
 
 async def lock_node(settings: Settings, packages: Sequence[str], preferred: NpmLock) -> NpmLock:
-    """Gives npm's lock of these, without addresses, keeping `preferred` where it fits."""
+    """Returns npm's lock for the packages, without URLs. It keeps `preferred` where that fits."""
     ranges = {each.name: each.range or "*" for each in map(node_package, packages)}
     with tempfile.TemporaryDirectory() as folder:
         _write_project(root := Path(folder), ranges, preferred)

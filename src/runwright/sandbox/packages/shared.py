@@ -16,7 +16,7 @@ from runwright.sandbox.packages.install import install_python
 from runwright.sandbox.python import OWN_VERSION, UserPython
 from runwright.settings import Settings
 
-# What a kernel imports, by the name of its folder.
+# A kernel imports these packages. Each key is the folder's name in site-packages.
 KERNEL_NEEDS = {"IPython": "ipython>=8.18,<10", "cloudpickle": "cloudpickle>=3", "comm": "comm"}
 
 
@@ -27,7 +27,11 @@ async def install_shared(
     purpose: str,
     pins: Sequence[str] = (),
 ) -> list[Path]:
-    """The folder that has them, or none if nothing is wanted. `pins` fix their versions."""
+    """Installs packages into the cache unless they are there, and returns their folder in a list.
+
+    The list is empty if nothing is wanted. `pins` fix the versions, and `purpose` names the
+    packages in errors.
+    """
     if not wanted:
         return []
     folder = _folder(settings, wanted, python)
@@ -51,13 +55,13 @@ async def install_shared(
 def installed_pins(
     settings: Settings, wanted: Sequence[str], python: UserPython | None
 ) -> list[str]:
-    """Gives `name==version` for all that an install of these without pins has put in the cache."""
+    """Returns `name==version` for each package that an unpinned install of `wanted` has cached."""
     found = distributions(path=[str(_folder(settings, wanted, python))])
     return sorted(f"{canonicalize_name(each.name)}=={Version(each.version)}" for each in found)
 
 
 async def install_kernel_needs(settings: Settings, python: UserPython) -> list[Path]:
-    """What the user's environment lacks is kept beside it, and it is left as it is."""
+    """Installs the kernel's packages that the user's Python lacks, in the cache and not in it."""
     missing = [
         requirement
         for name, requirement in KERNEL_NEEDS.items()

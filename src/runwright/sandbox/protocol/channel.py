@@ -13,7 +13,7 @@ from runwright.work import Slots, Work
 
 CALLS_IN_FLIGHT = 64
 CALLS_WAITING = 192
-"""So many more may wait for a person, who then sees them together."""
+"""How many more calls may wait for approval, so that a person can see them together."""
 READ_BYTES = 1 << 16
 
 
@@ -39,7 +39,7 @@ class Channel:
                 await asyncio.get_running_loop().sock_sendall(self._socket, line)
 
     async def receive(self) -> tuple[Message, int] | None:
-        """The next message and its size, or None when the guest has gone."""
+        """Returns the next message and its size, or None when the guest has gone."""
         searched = 0
         while (end := self._unread.find(b"\n", searched)) < 0 and len(self._unread) <= self._limit:
             searched = len(self._unread)
@@ -62,7 +62,7 @@ class Channel:
             raise BrokenProtocol("a malformed or too deeply nested message") from None
 
     async def serve(self, call: Request, requests: RequestHandler) -> None:
-        """Answer in the background. With too many in flight this waits, and so does the guest."""
+        """Answers a call in the background. It first waits if too many calls are in flight."""
         with Work().entered() as work:
             release = await self._room.acquire(work)
             task = asyncio.create_task(self._reply(call, requests))
@@ -74,14 +74,14 @@ class Channel:
             task.cancel()
 
     def hang_up(self) -> None:
-        """Ends `receive` once it has read what was sent, even if a fork holds the other end."""
+        """Makes `receive` end after what was already sent, even if a fork holds the other end."""
         self.cancel_calls()
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.hang_up()
-        if self._calls:  # They may still have the socket registered with the loop.
+        if self._calls:  # The calls may still have the socket registered with the loop.
             closing = asyncio.gather(*self._calls, return_exceptions=True)
             closing.add_done_callback(lambda _: self._socket.close())
         else:

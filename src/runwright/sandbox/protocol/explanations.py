@@ -6,9 +6,9 @@ import signal
 from pathlib import Path
 
 from runwright.sandbox.jails.running import Exit, RunningJail
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 
-# What runtimes print when a limit refuses them something, instead of ending them.
+# Runtimes print these when a limit refuses them something but doesn't kill them.
 SIGNS = {
     "file_size": re.compile(r"File too large|File size limit exceeded|EFBIG"),
     "memory": re.compile(r"JavaScript heap out of memory"),
@@ -27,14 +27,14 @@ NOT_PERMITTED = re.compile("Operation not permitted|EPERM")
 MOST_HOSTS = 10
 
 
-def timed_out(settings: Settings, timeout: float) -> str:
+def timed_out(settings: SandboxSettings, timeout: float) -> str:
     return (
         f"Timed out after {timeout:g} s. A call may ask for a timeout of up to "
         f"{settings.max_cell_timeout:g} s; {_flag('cell_timeout')} sets the default."
     )
 
 
-def explain_exit(settings: Settings, ended: Exit) -> str | None:
+def explain_exit(settings: SandboxSettings, ended: Exit) -> str | None:
     if ended.limit:
         return _explanation(settings, ended.limit)
     if ended.code == -signal.SIGXFSZ:
@@ -48,7 +48,7 @@ def explain_exit(settings: Settings, ended: Exit) -> str | None:
 
 
 def explain_error(jail: RunningJail, report: str) -> str | None:
-    """One line on an error that a limit or the jail has likely caused."""
+    """Returns one line of advice, if a limit or the jail has likely caused the reported error."""
     if not report:
         return None
     settings = jail.settings
@@ -95,7 +95,7 @@ def _network_advice(jail: RunningJail) -> str:
     }[jail.network]
 
 
-def _explanation(settings: Settings, limit: str) -> str:
+def _explanation(settings: SandboxSettings, limit: str) -> str:
     memory, reserve = settings.memory_limit, settings.memory_reserve
     return {
         "memory": f"Ended for using more than {memory.human_readable()} of memory. "

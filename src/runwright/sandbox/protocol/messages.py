@@ -1,4 +1,4 @@
-"""All that a guest may say. Anything else ends it."""
+"""The messages that a guest may send. A guest that sends anything else is killed."""
 
 from typing import Annotated, Any, Literal
 
@@ -47,7 +47,7 @@ class Request(_Model):
 class Done(_Model):
     type: Literal["done"]
     token: str
-    """Repeats the order's, so that a line written blindly to the pipe ends nothing well."""
+    """The order's token. Without it, a stray line on the pipe could pass for a success."""
     exit_code: int = Field(ge=0, le=255)
     result: Any = None
     report: str | None = None
@@ -63,5 +63,5 @@ _MESSAGE = TypeAdapter[Message](
 
 
 def parse_message(line: bytes) -> Message:
-    """Raises `ValueError` for anything else, also for JSON nested more than 200 deep."""
+    """Parses one line. Raises `ValueError` if it is no message, or is nested over 200 deep."""
     return _MESSAGE.validate_python(from_json(line, allow_inf_nan=False))

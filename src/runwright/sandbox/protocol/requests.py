@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -20,7 +20,7 @@ _NAMES = TypeAdapter(list[str])
 
 
 class RequestHandler:
-    """Each `_on_` method is one thing that a guest can ask for."""
+    """Serves one execution's requests. Each `_on_` method is a request that a guest can make."""
 
     def __init__(self, broker: Broker, check_limits: Callable[[], Awaitable[None]]) -> None:
         self.tool_calls = 0
@@ -29,7 +29,7 @@ class RequestHandler:
         self._check_limits = check_limits
 
     def revoke(self) -> None:
-        """Code that is being ended gets no more tools, requests, runs or installs."""
+        """Refuses all further tools, requests, runs and installs, for code that is being ended."""
         self._broker = Broker(self._broker.user)
 
     async def answer(self, request: JsonObject) -> JsonObject:
@@ -44,7 +44,7 @@ class RequestHandler:
             logger.exception("A guest's request failed")
             return {"error": "runwright failed to serve this call. Its log has the cause."}
 
-    async def _on_call_tool(self, request: JsonObject) -> Any:
+    async def _on_call_tool(self, request: JsonObject) -> JsonObject:
         server, tool = _field(request, "server", _TEXT), _field(request, "tool", _TEXT)
         arguments = _field(request, "arguments", _OBJECT)
         self.tool_calls += 1
@@ -81,7 +81,7 @@ class RequestHandler:
     async def _on_output_keys(self, request: JsonObject) -> list[str]:
         return list(self._broker.outputs)
 
-    async def _on_output(self, request: JsonObject) -> Any:
+    async def _on_output(self, request: JsonObject) -> object:
         key = _field(request, "key", _TEXT)
         if key not in self._broker.outputs:
             raise NotFound("There is no such output. See list(outputs).")
@@ -96,7 +96,7 @@ class RequestHandler:
             self.installing = False
 
     async def _on_catch_up(self, request: JsonObject) -> None:
-        """The reply itself tells the guest that its earlier messages were read."""
+        """Does nothing: the reply tells the guest that its earlier messages were read."""
 
     async def _on_check_limits(self, request: JsonObject) -> None:
         await self._check_limits()

@@ -24,7 +24,7 @@ from .shell import create_shell
 from .snapshots import Snapshots
 from .variables import VariableStore
 
-# These variables go last at an orderly end, since a finalizer is likely to use them.
+# Variables of these types are freed last at an orderly end, since a finalizer may use them.
 DEFINITIONS = (ModuleType, type, FunctionType, str, PurePath)
 
 
@@ -48,7 +48,7 @@ class Kernel:
         self._link.send("ready")
         while True:
             loop = self._loop.current()
-            with self._snapshots.saving_in_a_pause(loop):
+            with self._snapshots.saving_when_idle(loop):
                 order = self._link.next_order(loop)
             getattr(self, f"_on_{order['action']}")(order)
 
@@ -74,18 +74,19 @@ class Kernel:
         self._link.check_limits(started)
         self._variables.note_cell(order["name"])
         self._link.send("done", token=order["token"], notice=self._shell.notice, **_outcome(error))
-        # The reply has gone, so the caller doesn't wait for this.
+        # The reply has been sent, so the caller doesn't wait for the snapshot.
         self._snapshots.after_cell(time.monotonic() - started)
 
     def _on_exit(self, order: dict[str, Any]) -> None:
-        self._snapshots.save()
+        if order.get("save", True):
+            self._snapshots.save()
         try:
             self._close_files()
         finally:
             os._exit(0)
 
     def _close_files(self) -> None:
-        """Does what the end of a script does, since no handle comes back to finish its file."""
+        """Flushes files, runs `atexit` functions and frees variables, as a script's end does."""
         variables = self._shell.user_ns
         for stream in [each for each in variables.values() if issubclass(type(each), io.IOBase)]:
             with suppress(Exception):

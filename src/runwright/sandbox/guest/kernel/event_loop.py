@@ -30,7 +30,7 @@ class KernelLoop:
         vars(asyncio.events).update(get_running_loop=self._running_or_own)
 
     def current(self) -> asyncio.AbstractEventLoop:
-        """A cell may have closed it, and `asyncio.run` leaves the thread with none."""
+        """Makes the kernel's loop the current one again, since a cell may close or unset it."""
         if self._loop.is_closed():
             self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)

@@ -17,15 +17,22 @@ import comm
 from comm.base_comm import BaseComm
 
 from ..link import Link
+from ..tracebacks import shorten
 from ..values import encode
-from . import displays
 
 Json = dict[str, Any]
 DISPLAYS = ("display_data", "execute_result", "update_display_data")
+RASTER_TYPES = ("image/png", "image/jpeg")
+# Images are shrunk to these bounds. Models scale larger ones down, and clients refuse huge ones.
+LONGEST_SIDE = 1568
+IMAGE_BYTES = 700_000
 
 
 class Frontend:
-    """It is also `get_ipython().kernel` and its `session`, as far as libraries use those."""
+    """Handles published messages.
+
+    Libraries reach it as `get_ipython().kernel` and its `session`.
+    """
 
     iopub_socket = None
 
@@ -68,7 +75,7 @@ class Frontend:
             self._link.ask("catch_up")
         elif kind == "stream":
             getattr(sys, content["name"]).write(content["text"])
-        elif kind == "error" and sys.__stderr__:  # Past `%%capture` and the like.
+        elif kind == "error" and sys.__stderr__:  # `%%capture` must not hide an error.
             sys.__stderr__.write("\n".join(content["traceback"]) + "\n")
 
     def end_cell(self) -> None:
@@ -85,7 +92,7 @@ class Frontend:
                 self._link.send("widget", id=model_id, model=model.entry())
 
     def _display(self, kind: str, content: Json) -> None:
-        data = displays.fit(content["data"], self._display_limit)
+        data = _fit_bundle(content["data"], self._display_limit)
         metadata = content.get("metadata") or {}
         is_value, is_update = kind == "execute_result", kind == "update_display_data"
         if self._capturing and not is_update:
@@ -103,7 +110,7 @@ class Frontend:
                 is_update=is_update,
                 display_id=display_id and str(display_id),
             )
-            if not is_value:  # What is printed next must not overtake it.
+            if not is_value:  # Wait for the host, so that later prints stay after the display.
                 self._link.ask("catch_up")
 
     def _update_model(self, content: Json, buffers: Sequence[bytes]) -> None:
@@ -136,7 +143,7 @@ class Frontend:
 
 
 class _Model:
-    """One widget, as a browser would know it."""
+    """The state of one widget, as a browser would hold it."""
 
     def __init__(self, model_id: str) -> None:
         self.id = model_id
@@ -159,7 +166,7 @@ class _Model:
             outputs.append({"output_type": kind, **content})
 
     def entry(self) -> Json:
-        """As an `.ipynb` stores it."""
+        """Returns the model in the form that an `.ipynb` file stores."""
         names = ("model_name", "model_module", "model_module_version")
         entry = {**{name: self.state.get(f"_{name}") for name in names}, "state": self.state}
         if self.buffers:
@@ -197,3 +204,38 @@ class _Comm(BaseComm):
         self, msg_type: str, data: Any = None, metadata: Any = None, buffers: Any = None, **_: Any
     ) -> None:
         self.kernel.publish(msg_type, {"comm_id": self.comm_id, "data": data}, buffers or ())
+
+
+def _fit_bundle(bundle: dict[str, Any], limit: int) -> dict[str, Any]:
+    """Returns a MIME bundle as JSON data, with large values shrunk or left out."""
+    fitted: dict[str, Any] = {}
+    for kind, value in bundle.items():
+        if kind in RASTER_TYPES:
+            value = _shrink_image(base64.b64decode(value) if isinstance(value, str) else value)
+            kind = "image/jpeg" if value.startswith(b"\xff\xd8") else kind
+        if isinstance(value, bytes):
+            value = base64.b64encode(value).decode()
+        if kind == "text/plain":
+            fitted[kind] = shorten(str(value), limit)
+        elif len(str(value)) <= limit:
+            fitted[kind] = value
+    return fitted
+
+
+def _shrink_image(data: bytes) -> bytes:
+    with suppress(ImportError, OSError):  # Pillow comes with matplotlib.
+        from PIL import Image
+
+        image = Image.open(io.BytesIO(data))
+        if max(image.size) <= LONGEST_SIDE and len(data) <= IMAGE_BYTES:
+            return data
+        side = LONGEST_SIDE
+        while True:
+            image.thumbnail((side, side))
+            for form, picture in (("PNG", image), ("JPEG", image.convert("RGB"))):
+                file = io.BytesIO()
+                picture.save(file, form)
+                if file.tell() <= IMAGE_BYTES:
+                    return file.getvalue()
+            side = side * 3 // 4
+    return data

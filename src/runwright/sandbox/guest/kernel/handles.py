@@ -1,7 +1,7 @@
-"""Tells values from objects that stand for a file, and so could write old state over it.
+"""Detects objects that stand for a file, whose restored copies could write old state over it.
 
-Many such objects pickle without complaint. They are told by their class's methods and by the
-paths among their attributes, since calling a method to find out could do the damage.
+Many such objects pickle without an error. They are detected by reading their methods' code and the
+paths in their attributes, since calling a method to find out could do the damage.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from typing import Any
 IN_MEMORY_FILES = (io.StringIO, io.BytesIO)
 CLOSING_METHODS = ("close", "aclose", "__exit__", "__aexit__", "__del__")
 PICKLING_METHODS = ("__getstate__", "__reduce__", "__reduce_ex__")
-# The names by which Python code reaches a file.
+# Python code that uses one of these names is taken to use a file.
 FILE_CALL = re.compile(
     r"(fd)?open|connect|write(lines|_\w+)?|dump|save(z\w*|txt|fig)?|truncate|rmtree|copyfile"
     r"|to_(csv|json|parquet|pickle|excel|sql|feather|hdf)|tofile"
@@ -34,20 +34,20 @@ LONGEST_PATH = 1024
 
 
 def is_handle(value: object) -> bool:
-    """Whether it has a descriptor, maps a file, or has work to do on a file when it is closed."""
+    """Whether the object has a descriptor, maps a file, or uses a file when it is closed."""
     if issubclass(type(value), IN_MEMORY_FILES) or value is sys.stdout or value is sys.stderr:
         return False
     kind: type = type(value)
     if _is_handle_class(kind) or _is_mapped(value):
         return True
-    # Its `close` may leave the work to another object, or to C.
+    # The object's `close` may leave the writing to another object, or to C.
     return _is_closable(kind) and any(
         PATH_ATTRIBUTE.fullmatch(name) or os.path.isfile(path) for name, path in _texts(value)
     )
 
 
 def files_of(value: object) -> set[str]:
-    """The files that its methods could write without being given a path. They may not exist."""
+    """Returns the paths that the object's methods could write without being given one."""
     kind: type = type(value)
     if (fixed := _fixed_files(kind)) is None:
         return set()
@@ -65,12 +65,12 @@ def _is_handle_class(kind: type) -> bool:
     if hasattr(kind, "fileno") or (hasattr(kind, "__del__") and not _pickles_itself(kind)):
         return True
     closing = [_members(kind).get(name) for name in CLOSING_METHODS]
-    return _uses_files(_reach(kind, closing))
+    return _uses_files(_references(kind, closing))
 
 
 @cache
 def _is_closable(kind: type) -> bool:
-    """A class that defines its own pickling, as an image does, is trusted to make a safe copy."""
+    """Whether the class has a `close` or the like, and doesn't define its own pickling."""
     methods = map(_members(kind).get, CLOSING_METHODS)
     return any(map(callable, methods)) and not _pickles_itself(kind)
 
@@ -81,7 +81,7 @@ def _pickles_itself(kind: type) -> bool:
 
 
 def _is_mapped(value: Any) -> bool:
-    """True for an array whose writes go to a file. A copy of it would drop them in silence."""
+    """Whether it is an array whose writes go to a file, which a copy's writes wouldn't reach."""
     numpy = sys.modules.get("numpy")
     if numpy is None or not issubclass(type(value), numpy.ndarray):
         return False
@@ -95,13 +95,13 @@ def _is_mapped(value: Any) -> bool:
 
 @cache
 def _fixed_files(kind: type) -> frozenset[str] | None:
-    """The paths in the user's own methods that use a file, or None if no method at all uses one."""
+    """Returns the paths written out in the user's own methods, or None if no method uses a file."""
     methods = _methods(kind).values()
-    if issubclass(kind, PurePath) or not _uses_files(_reach(kind, methods)):
+    if issubclass(kind, PurePath) or not _uses_files(_references(kind, methods)):
         return None
     own = (each for each in methods if not LIBRARY_CODE.search(each.__code__.co_filename))
-    reaches = filter(_uses_files, (_reach(kind, [each]) for each in own))
-    texts = {text for found in reaches for _, value in found if (text := _text(value))}
+    references = filter(_uses_files, (_references(kind, [each]) for each in own))
+    texts = {text for found in references for _, value in found if (text := _text(value))}
     return frozenset(filter(_is_file, texts))
 
 
@@ -111,15 +111,15 @@ def _is_used_with_files(kind: type, attribute: str) -> bool:
     names, methods = {attribute}, _methods(kind)
     for _ in range(2):
         names |= {name for name, each in methods.items() if names & {*each.__code__.co_names}}
-    return _uses_files(_reach(kind, [methods[name] for name in names & methods.keys()]))
+    return _uses_files(_references(kind, [methods[name] for name in names & methods.keys()]))
 
 
 def _uses_files(found: list[tuple[str, object]]) -> bool:
     return any(map(FILE_CALL.fullmatch, {name for name, _ in found}))
 
 
-def _reach(kind: type, methods: Iterable[object]) -> list[tuple[str, object]]:
-    """The names and constants in these methods, and in the methods and functions that they name."""
+def _references(kind: type, methods: Iterable[object]) -> list[tuple[str, object]]:
+    """Returns the names and constants in these methods, and in the functions that they name."""
     found: list[tuple[str, object]] = [("", method) for method in methods]
     seen = set()
     for _, value in found:
@@ -136,7 +136,7 @@ def _reach(kind: type, methods: Iterable[object]) -> list[tuple[str, object]]:
 
 
 def _function(member: Any) -> FunctionType | None:
-    """The function under a method's decorators."""
+    """Returns the function under a method's decorators, or None for any other member."""
     if type(member) in (classmethod, staticmethod, property):
         member = member.fget if type(member) is property else member.__func__
     if type(member) is not FunctionType:
@@ -146,7 +146,7 @@ def _function(member: Any) -> FunctionType | None:
 
 @cache
 def _methods(kind: type) -> dict[str, FunctionType]:
-    """The methods that can still run once an instance exists."""
+    """Returns the methods that can still run once an instance exists."""
     members = {name: _function(each) for name, each in _members(kind).items()}
     return {name: each for name, each in members.items() if each and not name.endswith("init__")}
 
@@ -162,7 +162,7 @@ def _slots(kind: type) -> list[str]:
 
 
 def _texts(value: object) -> Iterator[tuple[str, str]]:
-    """Its attributes that could be paths, by name."""
+    """Returns the name and text of each attribute that could be a path."""
     kind: type = type(value)
     attributes: dict[object, object] = {}
     for name in ("__dict__", *_slots(kind)):
@@ -178,5 +178,5 @@ def _text(value: object) -> str | None:
 
 
 def _is_file(text: str) -> bool:
-    """Whether it is a file, or is named like one."""
+    """Whether the text is an existing file's path, or looks like a file's name."""
     return bool(FILE_NAME.fullmatch(text)) or os.path.isfile(text)

@@ -1,4 +1,4 @@
-"""One stream of bytes in numbered files, since guests may not write a file past a certain size."""
+"""Stores one stream of bytes in numbered files, since the jail limits the size of each file."""
 
 from __future__ import annotations
 
@@ -33,7 +33,9 @@ class PartsWriter(io.RawIOBase):
         self._on_write(self.size + len(piece))
         if offset == 0 or self._descriptor is None:
             self._close_part()
-            self._descriptor = open_out_of_reach(self._folder / str(part), os.O_WRONLY | os.O_CREAT)
+            self._descriptor = open_high_descriptor(
+                self._folder / str(part), os.O_WRONLY | os.O_CREAT
+            )
         written = os.write(self._descriptor, piece)
         self.size += written
         return written
@@ -68,8 +70,8 @@ class PartsReader(io.RawIOBase):
         return 0
 
 
-def open_out_of_reach(path: Path, flags: int) -> int:
-    """With a high number, since file objects in a snapshot believe that the low ones are open."""
+def open_high_descriptor(path: Path, flags: int) -> int:
+    """Opens a file under a high number, since a snapshot's file objects still use the low ones."""
     low = os.open(path, flags, 0o600)
     try:
         most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1024)

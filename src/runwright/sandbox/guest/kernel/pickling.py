@@ -1,4 +1,7 @@
-"""Pickles a cell's values so that they work in a fresh kernel, and refuses what is live."""
+"""Pickles a cell's values so that they work in a fresh kernel, and refuses files and the like.
+
+Stored pickles name this module's private functions, so those must keep their names.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ import cloudpickle
 
 from . import handles
 
-# Sharing one of these between variables can't be noticed.
+# Code can't notice whether two variables share a value of these types.
 IMMUTABLE = frozenset(
     {str, bytes, int, float, bool, complex, tuple, frozenset, type(None), CodeType}
 )
@@ -34,7 +37,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, protocol=5)
         self.mutable: dict[int, object] = {}
-        """All that was pickled and can change, by id. Variables that share one are aliases."""
+        """The mutable objects that were pickled, by id. Variables that share one are aliases."""
         self.files: set[str] = set()
         """The files that the pickled objects could write by themselves."""
 
@@ -69,7 +72,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _has_identity(value: object) -> bool:
-    """False for what a pickle only names, such as a library's classes and functions."""
+    """Whether a pickle copies the value. It only names a library's classes and functions."""
     kind = type(value)
     if issubclass(kind, (type, FunctionType)):
         return value.__module__ == "__main__"
@@ -77,7 +80,10 @@ def _has_identity(value: object) -> bool:
 
 
 def _reduce_polars(value: Any) -> Any:
-    """Polars joins chunks on its threads before it pickles them, and a fork has no threads."""
+    """Reduces polars data chunk by chunk.
+
+    Polars would join the chunks on threads, which a fork lacks.
+    """
     polars = sys.modules["polars"]
     if type(value) is polars.DataFrame and max(value.n_chunks("all"), default=0) > 1:
         return polars.DataFrame, (value.get_columns(),)

@@ -1,4 +1,4 @@
-"""IPython's shell, with its output, errors and installs sent our way."""
+"""IPython's shell, adapted to send its output, errors and `pip install` commands to the host."""
 
 # mypy: disallow-untyped-calls=False
 
@@ -7,12 +7,14 @@ from __future__ import annotations
 import builtins
 import importlib
 import re
+import shlex
 import subprocess
 import sys
 import traceback
 import warnings
 from contextlib import nullcontext, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from IPython.core.compilerop import CachingCompiler
@@ -25,11 +27,14 @@ from traitlets.config import Config
 
 from .. import failures, tracebacks
 from ..link import Link
-from . import pip
 from .frontend import Frontend
 
 PIP_COMMAND = re.compile(r"\s*(?:\S*python[\d.]* +-m +|uv +)?pip3? +(install .*)")
-# Where IPython shows an error and goes on: in magics such as `%%capture`, and in showing a value.
+IGNORED_FLAGS = re.compile(r"-[qU]+|--(quiet|upgrade|user|no-cache-dir|hash=\S+)")
+FILE_OPTION = re.compile(r"(?:-r|--requirement)[= ]*(.*)")
+COMMENT = re.compile(r"(^|\s)#.*")
+DEEPEST_INCLUDE = 10
+# Inside these calls, such as `%%capture`, IPython shows an error and then goes on.
 SWALLOWING_CALLS = ("run_line_magic", "run_cell_magic", "compute_format_data")
 NO_STDIN = "raw_input was called, but this frontend does not support input requests."
 MOST_NOTICE_CHARACTERS = 1000
@@ -37,7 +42,7 @@ _read_line = input
 
 
 class StdinNotImplementedError(NoStdin, EOFError):
-    """What Jupyter raises where nobody can type, and what plain Python does."""
+    """The error of `input()`. Code can catch it as Jupyter's error or as plain Python's."""
 
 
 class CellCompiler(CachingCompiler):
@@ -78,7 +83,7 @@ class Publisher(DisplayPublisher):
 
 
 class ZMQInteractiveShell(InteractiveShell):
-    """It has the name of ipykernel's shell, by which libraries know that they are in a notebook."""
+    """The kernel's shell. Libraries detect a notebook by this class name, which is ipykernel's."""
 
     compile: CellCompiler
     link: Link
@@ -87,6 +92,7 @@ class ZMQInteractiveShell(InteractiveShell):
     _hidden_error: BaseException | None = None
 
     def execute(self, source: str, name: str) -> BaseException | None:
+        """Runs a cell, and returns the exception that ended it, if any."""
         self.compile.cell_name, self.notice = name, None
         result = self.run_cell(source, store_history=True)
         if not failures.is_strict:  # A saved notebook fails at its end instead.
@@ -115,7 +121,7 @@ class ZMQInteractiveShell(InteractiveShell):
     def pip(self, line: str) -> None:
         """Install packages for this notebook: %pip install NAME... or %pip install -r FILE"""
         try:
-            print(self.link.ask("install", packages=pip.requirements(line)))
+            print(self.link.ask("install", packages=_requirements(line)))
         except (RuntimeError, ValueError) as refusal:
             raise UsageError(str(refusal)) from refusal.__cause__
         importlib.invalidate_caches()
@@ -154,12 +160,12 @@ class ZMQInteractiveShell(InteractiveShell):
         return found and not self.kernel.is_capturing
 
     def _has_run(self, error: BaseException) -> bool:
-        """False if it was raised while the cell was still being read."""
+        """Whether the cell had begun to run when the error was raised, and was not still parsed."""
         frames = traceback.walk_tb(error.__traceback__)
         return any(frame.f_globals is self.user_global_ns for frame, _ in frames)
 
     def show_help(self, data: Any, *_: Any, **__: Any) -> None:
-        """Jupyter shows `name?` in a pager and saves none of it, so the display is marked."""
+        """Displays the help of `name?`, marked so that it is not saved, as in Jupyter."""
         bundle = data if isinstance(data, dict) else {"text/plain": data}
         self.display_pub.publish(bundle, {"runwright": "pager"})
 
@@ -170,7 +176,7 @@ class ZMQInteractiveShell(InteractiveShell):
         pass
 
     def init_completer(self) -> None:
-        """It is a quarter of the start-up, and only some extensions ask for it."""
+        """Leaves the completer for its first use, since it takes a quarter of the start-up."""
 
     @cached_property
     def Completer(self) -> Any:  # type: ignore[override]
@@ -180,7 +186,7 @@ class ZMQInteractiveShell(InteractiveShell):
     def init_virtualenv(self) -> None:
         pass
 
-    # IPython would keep a copy of all output and tracebacks for its history. The host has ours.
+    # These two stop IPython from keeping all output and tracebacks, which the host already stores.
     def _tee(self, channel: Any) -> Any:
         return nullcontext()
 
@@ -213,3 +219,39 @@ def create_shell(link: Link, frontend: Frontend) -> ZMQInteractiveShell:
     vars(builtins).update(input=_input)
     warnings.filterwarnings("ignore", "To exit: use")
     return shell
+
+
+def _requirements(line: str) -> list[str]:
+    """Returns the requirements in pip's arguments.
+
+    Raises `ValueError` with a message for the user.
+    """
+    words = [word for word in shlex.split(line, comments=True) if not IGNORED_FLAGS.fullmatch(word)]
+    if words[:1] != ["install"] or len(words) < 2:
+        raise ValueError("Only `%pip install NAME...` and `%pip install -r FILE` work here.")
+    found = []
+    remaining = iter(words[1:])
+    for word in remaining:
+        option = FILE_OPTION.fullmatch(word)
+        found += _read_requirements(Path(option[1] or next(remaining, "")), 1) if option else [word]
+    return found
+
+
+def _read_requirements(file: Path, depth: int) -> list[str]:
+    if depth > DEEPEST_INCLUDE:
+        raise ValueError(f"{file} includes itself, or files that are nested too deeply.")
+    try:
+        text = file.read_text("utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"{file} can't be read: {error.strerror}.") from error
+    except UnicodeDecodeError:
+        raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    found = []
+    for line in text.replace("\\\n", " ").splitlines():
+        words = COMMENT.sub("", line).split()
+        entry = " ".join(word for word in words if not IGNORED_FLAGS.fullmatch(word))
+        if option := FILE_OPTION.fullmatch(entry):
+            found += _read_requirements(file.parent / option[1], depth + 1)
+        elif entry:
+            found.append(entry)
+    return found

@@ -29,19 +29,19 @@ from typing import Any
 from ..status import Status
 from .variables import VariableStore
 
-# Up to this size, a snapshot is taken after every cell.
+# A kernel whose heap is no larger than this takes a snapshot after every cell.
 SMALL_HEAP_BYTES = 192 << 20
-# What a snapshot can cost: the kernel copies each page that it writes to afterwards.
+# This estimates a snapshot's cost: the kernel copies each page that it writes to afterwards.
 COST_SECONDS_A_BYTE = 1 / (1 << 30)
 PAUSE_SECONDS = 1
 # A large heap that holds little new work is saved only after a pause this many times its cost.
 LONG_PAUSE_FACTOR = 20
 STUCK_SECONDS = 3
 NAME_BYTES = 1024
-# The clock that dates files. Linux's lags the usual one by up to a tick.
+# This clock dates files. On Linux it lags the usual clock by up to a tick.
 FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
 BLOCKED_SIGNALS = [int(each) for each in signal.valid_signals() - {signal.SIGALRM}]
-# The number of Linux's `clone`, on the machines where its first argument is the flags.
+# These are the numbers of `clone`, on the machines where its first argument is the flags.
 CLONE_CALLS = {("linux", "x86_64"): 56, ("linux", "aarch64"): 220}
 CLONE_CALL = CLONE_CALLS.get((sys.platform, os.uname().machine)) if sys.maxsize > 2**32 else None
 CLONE_PARENT = 0x8000
@@ -54,19 +54,20 @@ class Snapshots:
         self._status = status
         self._variables = variables
         self._pipe: tuple[int, int] | None = None
-        """Wakes the snapshot, also when the kernel ends."""
+        """The snapshot wakes when a byte is written to this pipe, or when the kernel ends."""
         self._is_current = True
-        self._seconds_at_stake = 0.0
+        self._unsaved_seconds = 0.0
 
     def after_cell(self, seconds: float) -> None:
+        """Takes a snapshot, unless it would cost more than running the unsaved cells again."""
         self._is_current = False
-        self._seconds_at_stake += seconds
+        self._unsaved_seconds += seconds
         heap = _heap_bytes()
-        if heap <= SMALL_HEAP_BYTES or self._seconds_at_stake >= heap * COST_SECONDS_A_BYTE:
+        if heap <= SMALL_HEAP_BYTES or self._unsaved_seconds >= heap * COST_SECONDS_A_BYTE:
             self._take()
 
     @contextmanager
-    def saving_in_a_pause(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    def saving_when_idle(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
         cost = 0 if self._is_current else _heap_bytes() * COST_SECONDS_A_BYTE
         timer = loop.call_later(max(PAUSE_SECONDS, LONG_PAUSE_FACTOR * cost), self.save)
         try:
@@ -75,7 +76,7 @@ class Snapshots:
             timer.cancel()
 
     def save(self) -> None:
-        """Have the present variables written. That goes on without the kernel."""
+        """Has a snapshot write the current variables to disk, and doesn't wait for that."""
         if not self._is_current:
             self._take()
         if self._pipe:
@@ -83,7 +84,10 @@ class Snapshots:
                 os.write(self._pipe[1], b"!")
 
     def _take(self) -> None:
-        """If this fails, the earlier snapshot stays, and a restore says how old it is."""
+        """Replaces the snapshot.
+
+        If that fails, the old one stays, and a restore reports its age.
+        """
         with suppress(OSError):
             pipe = os.pipe()
             before = self._status.snapshot
@@ -92,11 +96,12 @@ class Snapshots:
             finally:
                 if self._status.snapshot != before:
                     self._pipe, spare = pipe, self._pipe
-                    self._is_current, self._seconds_at_stake = True, 0
+                    self._is_current, self._unsaved_seconds = True, 0
                 else:
                     spare = pipe
                 if spare:
-                    os.write(spare[1], b"!")  # It finds that it was replaced, and exits.
+                    # The old snapshot wakes, finds that it was replaced, and exits.
+                    os.write(spare[1], b"!")
                     os.close(spare[0])
                     os.close(spare[1])
 
@@ -171,7 +176,11 @@ class Snapshots:
                 return
 
     def _write(self, seed: Any, taken_ns: int, is_wanted: Callable[[], bool]) -> bool:
-        """Pickling runs the objects' own code. One that crashes or hangs it is left out."""
+        """Pickles the variables in a fork, and returns whether that worked.
+
+        Pickling runs the objects' own code. If a variable crashes or hangs the fork, a new fork
+        goes without that variable.
+        """
         for number in (signal.SIGCHLD, signal.SIGALRM):
             signal.signal(number, signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -222,7 +231,10 @@ def _detach(kept: list[int], highest: int) -> tuple[int, int]:
 
 
 def _wait_unless_stuck(pid: int) -> int:
-    """Gives the wait status. One that uses no CPU waits for a thread that the fork left behind."""
+    """Returns a process's wait status, and kills the process if it stops using the CPU.
+
+    Such a process is waiting for a thread that the fork didn't copy.
+    """
     if sys.platform != "linux":
         return os.waitpid(pid, 0)[1]
     clock = ctypes.c_int()
@@ -247,7 +259,7 @@ def _heap_bytes() -> int:
 
 
 def _thread_locals() -> list[Any]:
-    """Every thread's context variables, and its values of every `threading.local`."""
+    """Returns every thread's context variables and `threading.local` values."""
     kinds = [threading.local]
     for kind in kinds:
         kinds += kind.__subclasses__()
@@ -259,12 +271,12 @@ def _thread_locals() -> list[Any]:
 
 @lru_cache(maxsize=1)
 def _contexts(_threads: frozenset[int | None]) -> list[weakref.ref[contextvars.Context]]:
-    """Searches the whole heap, which is slow, so it is done only when the threads have changed."""
+    """Finds every `Context` in the heap. That is slow, so it is cached until the threads change."""
     return [weakref.ref(each) for each in gc.get_objects() if type(each) is contextvars.Context]
 
 
 def _may_fork() -> bool:
-    """False while another thread computes in C: a fork then deadlocks numpy's OpenBLAS."""
+    """Returns False while another thread computes in C, when a fork would deadlock OpenBLAS."""
     if sys.platform != "linux" or threading.active_count() == 1 or "numpy" not in sys.modules:
         return True
     me = threading.current_thread()
@@ -279,7 +291,7 @@ def _may_fork() -> bool:
 
 
 def _is_computing(thread_id: int | None) -> bool:
-    """Reads the thread's state without giving up the GIL, for which a thread in Python sleeps."""
+    """Whether a thread is running C code. This keeps the GIL, so a thread in Python is asleep."""
     line = ctypes.create_string_buffer(100)
     descriptor = _libc_with_gil.open(f"/proc/self/task/{thread_id}/stat".encode(), os.O_RDONLY)
     _libc_with_gil.read(descriptor, line, len(line) - 1)

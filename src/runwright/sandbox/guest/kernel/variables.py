@@ -30,11 +30,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .parts import PartsReader, PartsWriter, open_out_of_reach
+from .parts import PartsReader, PartsWriter, open_high_descriptor
 
 # A pickle holds bytecode, which fits one version of Python.
 FORMAT = f"1-{sys.implementation.cache_tag}"
-# Names that Python and IPython set: a module's own, and the history of inputs and outputs.
+# Python and IPython set these names: a module's own, and the history of inputs and outputs.
 SHELL_NAMES = re.compile(r"_exit_code|__(name|doc|package|loader|spec|builtins?)__|_+i*\d*")
 # Each random generator's module, with its functions that get and set the state.
 GENERATORS = {
@@ -42,7 +42,7 @@ GENERATORS = {
     "torch": ("get_rng_state", "set_rng_state"),
 }
 PROCESS = "(process)"
-"""The group that holds the working folder, the seeds and the like."""
+"""The name under which the working folder, the random seeds and the like are saved."""
 # Python's audit events that change a file, each with the places of its paths among the arguments.
 FILE_CHANGES = {
     **dict.fromkeys(("open", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"), (0,)),
@@ -65,9 +65,9 @@ class VariableStore:
         self._cell = ""
         self._cells: set[str] = set()
         self._ignored: set[object] = set()
-        """Every cell adds to the shell's own names, so each is matched only once."""
+        """The names that `SHELL_NAMES` has matched. Each cell adds more, so matches are cached."""
         self._withheld: list[object] = []
-        """What was loaded but must not be used. Freeing it would run its finalizers."""
+        """Loaded objects that cells must not get. Freeing them would run their finalizers."""
         self._first_environment = dict(os.environ)
         self._first_path = list(sys.path)
         self._first_folder = os.getcwd()
@@ -81,14 +81,15 @@ class VariableStore:
     def save(
         self, taken_ns: int, started: float, skipped: set[str], on_progress: Callable[[str], None]
     ) -> None:
-        """Writes a snapshot's variables. What is skipped, or can't be pickled in time, is lost."""
-        fcntl.flock(open_out_of_reach(self._folder, os.O_RDONLY), fcntl.LOCK_EX)
+        """Writes the variables to disk, except those in `skipped` or not pickled in time."""
+        fcntl.flock(open_high_descriptor(self._folder, os.O_RDONLY), fcntl.LOCK_EX)
         self._remove_sets(but=self._read("index").get("set"))
         _keep_writes_within(self._folder)
         values = {PROCESS: self._process_state(), **self._variables()}
         writer = _SetWriter(self._folder / uuid.uuid4().hex, self._size_limit, on_progress)
         for name, value in values.items():
-            if time.monotonic() - started > 0.7 * self.timeout:  # The rest is for joining groups.
+            # The remaining time is for `finish`.
+            if time.monotonic() - started > 0.7 * self.timeout:
                 writer.over_limit.append(name)
             elif name not in skipped:
                 writer.add(name, value)
@@ -108,7 +109,7 @@ class VariableStore:
         self._remove_sets(but=writer.folder.name)
 
     def load(self, *, is_retry: bool, give_up: bool) -> dict[str, Any] | None:
-        """Gives the host's report, or None if no kernel has left variables here."""
+        """Loads the saved variables. Returns a report for the host, or None if there were none."""
         last, index = self._read("last-cell"), self._read("index")
         names = last.get("names", [])
         if index.get("format") != FORMAT or give_up:
@@ -132,7 +133,7 @@ class VariableStore:
     def _load_group(
         self, folder: Path, names: list[str], index: dict[str, Any], is_retry: bool
     ) -> None:
-        # If the mark is still there, this pickle has ended the last kernel.
+        # A mark that is still there means that loading this pickle crashed the last kernel.
         mark = folder.with_suffix(".loading")
         if is_retry and mark.exists():
             return
@@ -182,7 +183,7 @@ class VariableStore:
         }
 
     def _process_state(self) -> bytes:
-        """Pickled apart, so that it shares no object with a variable."""
+        """Pickles the working folder, imports, seeds and the like, apart from all variables."""
         roots = {
             value.__name__.partition(".")[0]
             for value in self._variables().values()
@@ -201,7 +202,7 @@ class VariableStore:
         }
         with suppress(OSError, ValueError):
             state["folder"] = os.getcwd()
-            # Relative where it can be, so that it follows a moved home or a new --workdir.
+            # A relative path still works after the home is moved or --workdir changes.
             state["folder"] = str(Path.cwd().relative_to(self._first_folder))
         for name, (get_state, _) in GENERATORS.items():
             with suppress(Exception):
@@ -234,7 +235,7 @@ class VariableStore:
             "execution_count": self._shell.execution_count,
             "names": list(self._variables()),
         }
-        # Overwritten in place, which is much quicker than replacing it.
+        # The file is overwritten in place, which is much quicker than replacing it.
         with suppress(OSError):
             descriptor = os.open(self._folder / "last-cell", os.O_WRONLY | os.O_CREAT, 0o600)
             try:
@@ -263,7 +264,7 @@ def _has_changed(paths: Iterable[str], since_ns: int) -> bool:
 
 
 def _keep_writes_within(folder: Path) -> None:
-    """Refuses this process's other writes: an object that is pickled may save its old state."""
+    """Refuses writes outside `folder`, since pickling can make an object save its old state."""
     tempfile.tempdir = tempfile.mkdtemp(dir=folder)
 
     def check(event: str, arguments: tuple[Any, ...]) -> None:
@@ -293,12 +294,12 @@ class _SetWriter:
         self._groups: list[_Group] = []
         self._group_of: dict[int, _Group] = {}
         self._kept: list[object] = []
-        """The objects whose ids are in use."""
+        """Keeps the objects in `_group_of` alive, so that their ids are not reused."""
 
     def add(self, name: str, value: object) -> None:
         group = _Group({name: value})
-        holder = self._group_of.get(id(value))
-        mutable = {} if holder and not holder.files else self._write(group)
+        sharing = self._group_of.get(id(value))
+        mutable = {} if sharing and not sharing.files else self._write(group)
         if mutable is None:
             return
         if group.files:
@@ -311,7 +312,10 @@ class _SetWriter:
                 other.absorb(group.root())
 
     def finish(self) -> dict[str, list[str]]:
-        """The variables in each folder."""
+        """Writes the groups that were merged again.
+
+        Returns the variables' names by group folder.
+        """
         found = {}
         for group in self._groups:
             if group.parent or group.is_outdated:
@@ -355,6 +359,8 @@ class _SetWriter:
 
 
 class _Group:
+    """Variables that share objects, and so go in one pickle. Groups merge as in a union-find."""
+
     def __init__(self, values: dict[str, object]) -> None:
         self.name = uuid.uuid4().hex[:12]
         self.values = values

@@ -1,7 +1,7 @@
-"""Python imports this at its start, in every process under Landlock. It adds no safety.
+"""Adapts the standard library to Landlock.
 
-That jail shares the host's files, so it refuses `chmod`, Unix sockets and `/dev/shm`. Here the
-standard library is taught to do without them.
+Every Python in that jail imports this at its start. The jail shares the host's files, so it refuses
+`chmod`, Unix sockets and `/dev/shm`. These patches do without them, and add no safety.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ SEMAPHORE_BYTES = 64
 
 
 def _path(name: str) -> str:
-    """Where a name of `/dev/shm` is kept instead: in this jail's own temporary folder."""
+    """Returns the file in the jail's temporary folder that stands in for a name in `/dev/shm`."""
     return os.path.join(os.environ.get("TMPDIR", "."), f".shm-{name.strip('/').replace('/', '-')}")
 
 
@@ -55,7 +55,7 @@ def _chmod(path: Any, mode: int, **options: Any) -> None:
 
 
 def _copy_mode(source: Any, target: Any, *, follow_symlinks: bool = True) -> None:
-    """A mode can be given only to a new file, so a target with another mode is written anew."""
+    """Copies a file's mode by writing the target anew, since only a new file can get a mode."""
     wanted, present = os.stat(source, follow_symlinks=follow_symlinks).st_mode, os.lstat(target)
     if wanted == present.st_mode or not (stat.S_ISREG(wanted) and stat.S_ISREG(present.st_mode)):
         return
@@ -71,7 +71,7 @@ def _copy_mode(source: Any, target: Any, *, follow_symlinks: bool = True) -> Non
 
 
 class SemLock:
-    """Python's semaphore, in a mapped file of our own. Old versions can't be subclassed."""
+    """Python's semaphore, kept in a mapped file. It wraps the class, which old versions seal."""
 
     SEM_VALUE_MAX = _RealSemLock.SEM_VALUE_MAX
     _address = None
@@ -90,7 +90,7 @@ class SemLock:
         lock.name = name
         return lock
 
-    # These are passed around, and must keep the mapping alive.
+    # Callers keep these as bound methods, which must keep the mapping alive.
     def acquire(self, *args: Any, **options: Any) -> Any:
         return self._real.acquire(*args, **options)
 
@@ -122,7 +122,7 @@ class SemLock:
 
 
 class _PsutilFinder:
-    """joblib asks for its workers' memory and children, which are in the closed part of /proc."""
+    """Patches psutil on import, since joblib asks it about workers whose /proc is closed."""
 
     def find_spec(self, name: str, *_: Any) -> Any:
         if name != "psutil" or not (spec := PathFinder.find_spec(name)) or not spec.loader:

@@ -58,7 +58,7 @@ class FetchError(ToolError):
 
 
 def _why_no_tool(server: str, tool: str) -> str:
-    """In the sandbox, the host's own reason takes the place of this one."""
+    """Explains that a tool is missing. The sandbox replaces this with the host's own reason."""
     return f"{server!r} offers no tool {tool!r}. Search the tools for its name."
 
 
@@ -93,7 +93,7 @@ async def fetch(url: str, **options: Any) -> Any:
 
 
 async def once(name: str, function: Callable[[], Any]) -> Any:
-    """What `function` gives, which may be async. A replay gets the same JSON data without it."""
+    """Call `function`, which may be async, and give its JSON result. A replay reuses the result."""
     if not callable(function):
         raise TypeError("once takes a function, as in `await once('now', time.time)`.")
     earlier = await _ask_host("recall", name=name) if _ask_host else {}
