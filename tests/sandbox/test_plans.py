@@ -220,7 +220,7 @@ async def test_calls_that_were_waiting_at_the_timeout_never_go_out(sandbox):
     class Slow(Tools):
         started = 0
 
-        async def call(self, server, tool, arguments):
+        async def gate(self, arguments):
             self.started += 1
             await asyncio.sleep(99)
 

@@ -69,16 +69,20 @@ async def test_a_cell_calls_tools_side_by_side(sandbox):
     class Tools:
         together = asyncio.Barrier(2)
 
-        async def call(self, server, tool, arguments):
+        def effect(self, server, tool, arguments):
+            return [server, tool, arguments["n"]]
+
+        async def gate(self, effect):
             await self.together.wait()
-            return {"data": [server, tool, arguments["n"]]}
+            return {"data": effect}
 
     source = (
         "import {callTool, spawn} from 'runwright'\n"
         "const all = await Promise.all([1, 2].map((n: number) => callTool('s', 't', {n})))\n"
         "console.log(all.map(r => r.data).join())\nawait spawn('x')"
     )
-    result = await run_first(sandbox, {"a.ts": source}, broker=Tools().broker())
+    broker = Broker("me", tools=Tools(), gate=Tools().gate)
+    result = await run_first(sandbox, {"a.ts": source}, broker=broker)
     assert result.stdout == "s,t,1,s,t,2\n" and "not offered" in result.stderr
 
 
