@@ -4,7 +4,7 @@ import pytest
 
 from runwright import Runwright
 from runwright.errors import NotFound
-from runwright.runs.fenced import take_code
+from runwright.runs.answers import take_code
 from tests.evals.support import FUNCTION_CASE, numbered_cases, solution
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "functions.jsonl"

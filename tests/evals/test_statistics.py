@@ -6,9 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runwright.errors import InvalidInput
-from runwright.evals.baseline import Baseline
-from runwright.evals.report import CaseResult, Report, Variant, count, summarize
-from runwright.evals.statistics import interval, pass_at_k, sign_test
+from runwright.evals.baseline import Baseline, sign_test
+from runwright.evals.report import (
+    CaseResult,
+    Report,
+    Variant,
+    count,
+    interval,
+    pass_at_k,
+    summarize,
+)
 
 OUTCOMES = {"+": "passed", "-": "failed", "!": "error"}
 

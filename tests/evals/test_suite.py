@@ -25,6 +25,7 @@ def settings(home):
     [
         CLEAN.encode(),
         CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.rstrip().encode(),
@@ -38,6 +39,7 @@ def settings(home):
     ids=[
         "clean",
         "bom",
+        "utf-16",
         "crlf",
         "cr",
         "no-newline",

@@ -1,7 +1,7 @@
 import pytest
 
 from runwright.errors import InvalidInput
-from runwright.runs.checks import wants_code
+from runwright.runs.answers import wants_code
 
 
 @pytest.mark.parametrize(

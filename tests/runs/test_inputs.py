@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from runwright import AsyncRunwright
 from runwright.errors import InvalidInput, LimitExceeded
 from runwright.testing import Answer, listed_model
 from tests.models.strict import LISTS
@@ -133,3 +134,21 @@ def test_ask_takes_files_and_an_effort_and_says_when_no_budget_binds(home, serve
     (request,) = server.requests
     assert "three cats" in request.text and request.body["reasoning_effort"] == "low"
     assert "No budget binds" in ran.stderr and "of $0.01" not in ran.stderr
+
+
+async def test_a_saved_tool_can_give_a_run_only_the_files_that_it_may_use(home, server, data):
+    (data / "shared").mkdir()
+    (data / "shared/pets.txt").write_text("one parrot")
+    code = (
+        "from sandbox_py import spawn\n"
+        "async def main(name: str):\n"
+        "    return await spawn('Sum it up', files=[name])"
+    )
+    async with AsyncRunwright(home=home, mount=[str(data)], **server.settings) as client:
+        await client.saved.save("sum_up", code, uses=["spawn", f"mount:{data}/shared"])
+        allowed = await client.saved.call("sum_up", {"name": "pets.txt"})
+        refused = await client.saved.call("sum_up", {"name": str(data / "notes.txt")})
+    assert allowed["successful"], allowed
+    assert "no mounted folder" in refused["error"]
+    (request,) = server.requests
+    assert "one parrot" in request.text

@@ -1,5 +1,6 @@
 """Compares an eval with an earlier one, case by case."""
 
+import math
 from collections.abc import Collection, Sequence
 from statistics import fmean
 
@@ -8,15 +9,14 @@ from pydantic import BaseModel, ValidationError
 from runwright.errors import InvalidInput, describe_problems
 from runwright.evals.files import FilePath, read_text
 from runwright.evals.report import CaseResult, Comparison, Report, verdicts
-from runwright.evals.statistics import sign_test
-from runwright.settings import Settings
+from runwright.settings.evals import EvalSettings
 
 
 class Baseline(BaseModel):
     cases: list[CaseResult]
 
     def partners(self, variants: Sequence[str], ids: Collection[str]) -> dict[str, str]:
-        """Each variant's counterpart here: the one with its name, or else the only one."""
+        """Pairs each variant with the baseline's variant of that name, or with its only one."""
         earlier = list(dict.fromkeys(result.variant for result in self.cases))
         if len(earlier) == 1:
             partners = dict.fromkeys(variants, earlier[0])
@@ -64,7 +64,7 @@ class Baseline(BaseModel):
         )
 
 
-def read_baseline(settings: Settings, source: FilePath | Report) -> Baseline:
+def read_baseline(settings: EvalSettings, source: FilePath | Report) -> Baseline:
     if isinstance(source, Report):
         return Baseline(cases=source.cases)
     try:
@@ -75,3 +75,14 @@ def read_baseline(settings: Settings, source: FilePath | Report) -> Baseline:
             f"{source} is not an eval's result ({cause}). Make one with "
             "`runwright eval SUITE --json > FILE`."
         ) from None
+
+
+def sign_test(worse: int, better: int) -> float:
+    """Returns the chance that at least `worse` cases get worse, if each change is a coin toss."""
+    changed = worse + better
+    scale = math.lgamma(changed + 1) - changed * math.log(2)
+    chances = (
+        math.exp(scale - math.lgamma(count + 1) - math.lgamma(changed - count + 1))
+        for count in range(better + 1)
+    )
+    return min(1.0, math.fsum(chances))

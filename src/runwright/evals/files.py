@@ -12,7 +12,8 @@ from typing import Any
 from pydantic_core import from_json
 
 from runwright.errors import InvalidInput, LimitExceeded
-from runwright.settings import Settings
+from runwright.settings.evals import EvalSettings
+from runwright.unicode import decode
 
 FilePath = str | os.PathLike[str]
 
@@ -21,8 +22,8 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 
 
 @dataclass(frozen=True)
-class Record:
-    """One JSON object, and where a message should say that it is."""
+class InputLine:
+    """One JSON value of a suite or of samples, with its place for use in error messages."""
 
     source: str
     position: str
@@ -32,7 +33,7 @@ class Record:
         return InvalidInput(f"{self.source}, {self.position}: {problem}")
 
 
-def read_text(settings: Settings, path: FilePath) -> str:
+def read_text(settings: EvalSettings, path: FilePath) -> str:
     limit = settings.eval_file_limit
     try:
         with open(os.path.expanduser(path), "rb") as file:
@@ -49,14 +50,14 @@ def read_text(settings: Settings, path: FilePath) -> str:
             "RUNWRIGHT_EVAL_FILE_LIMIT."
         )
     try:
-        return data.decode("utf-8-sig")
+        return decode(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidInput(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
 
 
-def read_lines(settings: Settings, path: FilePath) -> Iterator[Record]:
-    """JSON Lines. Blank lines, comment lines and a comma at the end of an object are skipped."""
+def read_lines(settings: EvalSettings, path: FilePath) -> Iterator[InputLine]:
+    """Reads JSON Lines. Skips blank lines, comment lines and a comma at the end of an object."""
     for number, match in enumerate(_LINE.finditer(read_text(settings, path)), start=1):
         # Files that were joined with `cat` keep a byte-order mark each.
         line = match.group().lstrip("\ufeff").strip()
@@ -70,7 +71,7 @@ def read_lines(settings: Settings, path: FilePath) -> Iterator[Record]:
                 f"{path}, line {number}: not valid JSON ({cause}). "
                 "Write one whole JSON object on each line."
             ) from None
-        yield Record(str(path), f"line {number}", value)
+        yield InputLine(str(path), f"line {number}", value)
 
 
 def _without_last_commas(line: str) -> str:

@@ -1,4 +1,4 @@
-"""What a user asks for, and the job that is made of it and stored with the run."""
+"""An eval's options, and the description of its work that is stored with its run."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -32,8 +32,8 @@ class Options(BaseModel):
 
 
 @dataclass(frozen=True)
-class Attempt:
-    """One answer to be made or taken, and checked. It is one node of the run."""
+class CaseAttempt:
+    """One answer to one case, which is made or taken from the samples. It is a node of the run."""
 
     node_id: str
     case: Case
@@ -49,19 +49,19 @@ class Job(BaseModel):
     options: Options
 
     def answers_to(self, case: Case) -> int:
-        """From each variant."""
+        """Returns how many answers each variant gives to a case."""
         return self.options.repeat if self.samples is None else len(self.samples[case.id]) or 1
 
     @property
     def answers_per_variant(self) -> int:
         return sum(map(self.answers_to, self.cases))
 
-    def attempts(self) -> Iterator[Attempt]:
-        """Case by case, so that the variants have met the same cases if the money runs out."""
+    def attempts(self) -> Iterator[CaseAttempt]:
+        """Goes case by case, so that the variants have met the same cases if money runs out."""
         for row, case in enumerate(self.cases, start=1):
             for number in range(1, self.answers_to(case) + 1):
                 for column, variant in enumerate(self.variants, start=1):
-                    yield Attempt(f"case-{row}.{column}.{number}", case, variant, number)
+                    yield CaseAttempt(f"case-{row}.{column}.{number}", case, variant, number)
 
     def notes(self) -> list[str]:
         if missing := sum(not answers for answers in (self.samples or {}).values()):
@@ -70,7 +70,7 @@ class Job(BaseModel):
 
 
 def parse_options(**given: Any) -> Options:
-    """An option that is None counts as unset."""
+    """Validates an eval's options. An option that is None is unset."""
     try:
         return Options(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
@@ -78,7 +78,7 @@ def parse_options(**given: Any) -> Options:
 
 
 def make_job(settings: Settings, suite: Source, samples: Source | None, options: Options) -> Job:
-    """Reads the files, so it blocks."""
+    """Reads and checks the suite and the samples. This blocks."""
     if options.timeout and options.timeout > settings.max_cell_timeout:
         raise LimitExceeded(
             f"A check's timeout is at most {settings.max_cell_timeout:g} s "
@@ -109,7 +109,7 @@ def make_job(settings: Settings, suite: Source, samples: Source | None, options:
 
 
 def _variants(modes: Sequence[str], models: Sequence[str]) -> list[Variant]:
-    """`single` tries each model alone. Every other mode gets them all, in their order."""
+    """Lists what is compared. `single` tries each model alone, and other modes get them all."""
     variants = {}
     for given in modes or ["single"]:
         mode = parse_request("", {"mode": given}).mode

@@ -13,7 +13,7 @@ MARKERS = "osD^vP"
 
 
 def check_target(path: Path) -> None:
-    """Refuses what would fail after the money is spent."""
+    """Raises now if the plot could not be written, rather than after the money is spent."""
     if path.suffix.lower() not in SUFFIXES or path.is_dir():
         raise InvalidInput(f"Can't draw {path}: give a file that ends in .png, .svg or .pdf.")
     if not path.parent.is_dir():
@@ -23,7 +23,7 @@ def check_target(path: Path) -> None:
 
 
 def draw(report: Report, path: Path) -> None:
-    """Where every answer was free, as from a local model, time stands in for money."""
+    """Plots pass rate against cost, or against time if every answer was free."""
     check_target(path)
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
@@ -60,5 +60,5 @@ def draw(report: Report, path: Path) -> None:
 
 
 def _literal(text: str) -> str:
-    """matplotlib reads what stands between dollar signs as a formula."""
+    """Escapes dollar signs, between which matplotlib would read a formula."""
     return text.replace("$", r"\$")

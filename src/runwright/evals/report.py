@@ -1,22 +1,25 @@
-"""What an eval gives: each answer's outcome, and a score for each variant."""
+"""An eval's report: each answer's outcome, and a score for each variant.
 
+The unit of every estimate is the case, not the answer.
+"""
+
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from statistics import fmean
+from statistics import NormalDist, fmean
 from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
-from runwright.evals.statistics import interval, pass_at_k
-
-Outcome = Literal["passed", "failed", "error", "skipped"]
-"""`error`: no model answered. `skipped`: the money had run out. Neither is a wrong answer."""
+CaseOutcome = Literal["passed", "failed", "error", "skipped"]
+"""`error` means that no model answered, and `skipped` that money ran out. No rate counts them."""
 
 USUAL_K = (1, 5, 10, 100)
+Z_95 = NormalDist().inv_cdf(0.975)
 
 
 class Variant(BaseModel):
-    """One way to get answers. With no mode they are ready samples."""
+    """One way to get answers: a mode with its models, or ready samples if `mode` is None."""
 
     name: str
     mode: str | None = None
@@ -27,14 +30,14 @@ class CaseResult(BaseModel):
     id: str
     variant: str
     attempt: int = 1
-    outcome: Outcome
+    outcome: CaseOutcome
     detail: str | None = None
     """Why it didn't pass."""
     cut_off: bool = False
     """The answer reached its token limit."""
     cost_usd: float = 0
     seconds: float = 0
-    """To make the answer, or for a sample to check it."""
+    """The time taken to make the answer, or to check it if it is a sample."""
     run_id: str | None = None
     """The run that made the answer."""
 
@@ -46,7 +49,7 @@ class CaseResult(BaseModel):
 
 class Counts(BaseModel):
     total: int
-    """Answers that were asked for. Until the end, the other four add up to less."""
+    """The answers that were asked for. While the eval runs, the four counts add up to less."""
     passed: int
     failed: int
     errors: int
@@ -71,7 +74,7 @@ class Comparison(BaseModel):
     variant: str
     baseline_variant: str
     cases: int
-    """Those with a checked answer on both sides. The rates are over these."""
+    """The number of cases with a checked answer on both sides. The rates are over these."""
     pass_rate: float | None
     baseline_pass_rate: float | None
     worse: list[str]
@@ -92,18 +95,18 @@ class Report(Counts):
 
     @property
     def fell(self) -> bool:
-        """Some variant is significantly worse than its baseline."""
+        """Whether some variant is significantly worse than its baseline."""
         return any(comparison.fell for comparison in self.comparisons)
 
     @property
     def is_complete(self) -> bool:
-        """It ran to its end within its budget, and every variant has a score."""
+        """Whether the eval ran to its end within its budget, and every variant has a score."""
         scored = all(variant.pass_rate is not None for variant in self.variants)
         return self.status == "completed" and scored and not self.skipped
 
 
 def verdicts(results: Iterable[CaseResult], variant: str) -> dict[str, list[bool]]:
-    """By case, whether each of a variant's checked answers passed."""
+    """Returns, for each case, whether each of a variant's checked answers passed."""
     found = defaultdict(list)
     for result in results:
         if result.variant == variant and result.outcome in ("passed", "failed"):
@@ -143,3 +146,16 @@ def summarize(variant: Variant, results: Sequence[CaseResult], total: int) -> Sc
         usd_per_answer=fmean(result.cost_usd for result in checked) if checked else None,
         seconds_per_answer=fmean(result.seconds for result in checked) if checked else None,
     )
+
+
+def interval(rate: float, cases: int) -> tuple[float, float]:
+    """Returns Wilson's 95% interval. Answers to one case are alike, so repeats don't narrow it."""
+    spread = Z_95**2 / cases
+    centre = (rate + spread / 2) / (1 + spread)
+    half = math.sqrt(spread * rate * (1 - rate) + spread**2 / 4) / (1 + spread)
+    return (centre - half if rate > 0 else 0.0), (centre + half if rate < 1 else 1.0)
+
+
+def pass_at_k(answers: int, passed: int, k: int) -> float:
+    """Returns the chance that k answers, drawn without replacement, include one that passed."""
+    return 1 - math.comb(answers - passed, k) / math.comb(answers, k)

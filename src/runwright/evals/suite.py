@@ -1,4 +1,4 @@
-"""Cases and ready answers, checked before anything is spent. These functions block."""
+"""Reads and validates cases and ready answers, before anything is spent. These functions block."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,13 +15,13 @@ from pydantic import (
 )
 
 from runwright.errors import InvalidInput, LimitExceeded
-from runwright.evals.files import FilePath, Record, read_lines
-from runwright.runs.checks import syntax_problem
+from runwright.evals.files import FilePath, InputLine, read_lines
+from runwright.runs.answers import syntax_problem
 from runwright.settings import Settings
 from runwright.unicode import to_utf8
 
 Source = FilePath | Iterable[Mapping[str, Any]]
-"""A file, or what its lines would hold."""
+"""A file, or the objects that its lines would hold."""
 
 SHAPES = {
     "case": "A case is {id, task, check}, or HumanEval's {task_id, prompt, test, entry_point}.",
@@ -46,13 +46,15 @@ class _Line(BaseModel):
 
 
 class CheckedCase(_Line):
+    """A case in our own form: a task, and Python that checks the answer."""
+
     task: Text
     check: Text
     public_check: str | None = None
 
 
 class FunctionCase(_Line):
-    """HumanEval's form: `prompt` starts a function, and `test` defines `check(function)`."""
+    """A case in HumanEval's form: `prompt` starts a function, and `test` defines `check`."""
 
     prompt: Text
     test: Text
@@ -100,7 +102,7 @@ def read_suite(settings: Settings, source: Source) -> list[Case]:
 
 
 def read_samples(settings: Settings, source: Source, cases: list[Case]) -> dict[str, list[str]]:
-    """Each case's answers, in order."""
+    """Returns the ready answers to each case, by its id and in the file's order."""
     answers: dict[str, list[str]] = {case.id: [] for case in cases}
     for record in _records(settings, source, "sample"):
         sample = _validated(Sample, record, _fields(record, "sample"), "sample")
@@ -112,12 +114,12 @@ def read_samples(settings: Settings, source: Source, cases: list[Case]) -> dict[
     return answers
 
 
-def _records(settings: Settings, source: Source, noun: str) -> Iterator[Record]:
+def _records(settings: Settings, source: Source, noun: str) -> Iterator[InputLine]:
     if isinstance(source, str | os.PathLike):
         name, records = str(source), read_lines(settings, source)
     else:
         name = f"The list of {noun}s"
-        records = (Record(name, f"item {n}", item) for n, item in enumerate(source, start=1))
+        records = (InputLine(name, f"item {n}", item) for n, item in enumerate(source, start=1))
     count = 0
     for count, record in enumerate(records, start=1):
         if count > settings.max_eval_attempts:
@@ -130,17 +132,17 @@ def _records(settings: Settings, source: Source, noun: str) -> Iterator[Record]:
         raise InvalidInput(f"{name} has no {noun}s. {SHAPES[noun]}")
 
 
-def _fields(record: Record, noun: str) -> dict[str, Any]:
+def _fields(record: InputLine, noun: str) -> dict[str, Any]:
     if not isinstance(record.value, Mapping):
         raise record.refusal(f"not a JSON object. Write one on each line. {SHAPES[noun]}")
     fields = {str(name).strip().lower(): value for name, value in record.value.items()}
-    # Other members are the user's own, so a near miss of the optional one would go unnoticed.
+    # Unknown members are skipped, so a misspelled `public_check` would be lost in silence.
     for name in fields.keys() & {"publiccheck", "public-check", "public check", "public_checks"}:
         fields.setdefault("public_check", fields[name])
     return fields
 
 
-def _validated(shape: type[L], record: Record, fields: dict[str, Any], noun: str) -> L:
+def _validated(shape: type[L], record: InputLine, fields: dict[str, Any], noun: str) -> L:
     try:
         return shape.model_validate(fields)
     except ValidationError as error:
@@ -155,9 +157,9 @@ def _validated(shape: type[L], record: Record, fields: dict[str, Any], noun: str
         raise record.refusal(f"`{problem['loc'][0]}` {cause}. {SHAPES[noun]}") from None
 
 
-def _check_code(settings: Settings, record: Record, field: str, code: str) -> None:
+def _check_code(settings: Settings, record: InputLine, field: str, code: str) -> None:
     if len(to_utf8(code)) > settings.source_limit:
         size = settings.source_limit.human_readable()
         raise record.refusal(f"`{field}` is larger than {size} (RUNWRIGHT_SOURCE_LIMIT).")
     if problem := syntax_problem(code):
-        raise record.refusal(f"`{field}` is not valid Python: {problem}. Mend it.")
+        raise record.refusal(f"`{field}` is not valid Python: {problem}. Correct it.")

@@ -1,4 +1,4 @@
-"""A report in words: the same table for the terminal, the run's result and the web page."""
+"""Formats a report as one table for the terminal, the run's result and the web page."""
 
 from runwright.evals.report import Comparison, Report, Score
 from runwright.models.prices import format_usd
@@ -8,7 +8,7 @@ MOST_NAMED_CASES = 10
 
 
 def table(report: Report) -> tuple[list[str], list[list[str]]]:
-    """The columns and the rows."""
+    """Returns the column titles and the rows."""
     ks = sorted({k for score in report.variants for k in score.pass_at_k if k > 1})
     columns = ["variant", "passed", "pass rate", "95% interval", *(f"pass@{k}" for k in ks)]
     columns += ["errors", "skipped", "cost", "s/answer"]
@@ -16,7 +16,7 @@ def table(report: Report) -> tuple[list[str], list[list[str]]]:
 
 
 def remarks(report: Report) -> list[str]:
-    """What the table doesn't say."""
+    """Returns the sentences below the table: errors, cut-off answers and comparisons."""
     lines = list(filter(None, [report.error, *report.notes]))
     for outcome, number, words in (
         ("error", report.errors, "got no answer from a model"),

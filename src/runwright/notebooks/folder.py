@@ -1,7 +1,6 @@
-"""The files in a kernel's working folder, as the host reads and writes them. These methods block.
+"""Reads and writes the files in a kernel's working folder, from the host. These methods block.
 
-Guest code may plant a link, a FIFO or anything else there at any moment. So each part of a path is
-opened from its parent's descriptor, no link is followed, and only ordinary files are touched.
+Guest code can change the folder at any moment, so every path is opened through `nofollow`.
 """
 
 import codecs
@@ -11,14 +10,14 @@ import stat
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from runwright.errors import InvalidInput, NotFound, Unavailable
+from runwright.nofollow import open_directory, open_file
 from runwright.notebooks.model import FileChunk, FileInfo, FileListing
 from runwright.unicode import without_surrogates
 
-SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 UPLOAD_PREFIX = ".runwright-upload-"
 ABANDONED_SECONDS = 3600
 MOST_ENTRIES = 2000
@@ -29,9 +28,9 @@ PACKAGE_FOLDERS = ("__pycache__", "node_modules", "site-packages")
 
 class Folder:
     def __init__(self, root: Path, closed: Path) -> None:
-        """`closed` is a folder that is never entered, as the jail hides it from code too."""
+        """`closed` is runwright's home. It is never entered, as the jail hides it from code too."""
         self._root = root
-        self._closed = closed
+        self._home = closed
 
     def list_files(self, path: str) -> FileListing:
         with _explained(path):
@@ -44,12 +43,16 @@ class Folder:
     def scan(
         self, below: tuple[str, ...] = (), most: int = MOST_ENTRIES
     ) -> tuple[dict[str, os.stat_result], bool]:
-        """Ordinary files, the nearest first, and whether that is all of them."""
+        """Finds ordinary files, the nearest first. Also returns whether it found all of them."""
         found: dict[str, os.stat_result] = {}
         waiting, left = deque([below]), most
         while waiting:
             parts = waiting.popleft()
-            with suppress(OSError), self._open_directory(parts) as fd, os.scandir(fd) as entries:
+            with (
+                suppress(OSError),
+                open_directory(self._root, parts, self._home) as fd,
+                os.scandir(fd) as entries,
+            ):
                 for entry in entries:
                     if (left := left - 1) < 0:
                         return _sorted(found), False
@@ -64,7 +67,7 @@ class Folder:
         with (
             _explained(path),
             self._parent(path) as (parent, name),
-            _ordinary_file(parent, name, os.O_RDONLY) as fd,
+            open_file(parent, name, os.O_RDONLY) as fd,
         ):
             status = os.fstat(fd)
             return FileChunk(
@@ -75,11 +78,11 @@ class Folder:
             )
 
     def write(self, path: str, upload: str, offset: int, data: bytes, *, is_last: bool) -> None:
-        """One piece of an upload. Only the last one replaces the file, all at once."""
+        """Writes one piece of an upload. The last piece replaces the file atomically."""
         draft = UPLOAD_PREFIX + upload
         flags = os.O_WRONLY | (0 if offset else os.O_CREAT | os.O_EXCL)
         with _explained(path), self._parent(path, create=True) as (parent, name):
-            with _ordinary_file(parent, draft, flags) as fd, open(fd, "wb", closefd=False) as file:
+            with open_file(parent, draft, flags) as fd, open(fd, "wb", closefd=False) as file:
                 file.seek(offset)
                 file.write(data)
                 with suppress(FileNotFoundError):
@@ -100,7 +103,7 @@ class Folder:
             os.unlink(name, dir_fd=parent)
 
     def _parts(self, path: str) -> tuple[str, ...]:
-        """A full path, as a cell prints it, is taken if it is in the folder."""
+        """Splits a path. An absolute one, as a cell prints it, must be inside the folder."""
         inside = path.removeprefix(f"{self._root}/")
         parts = tuple(part for part in inside.split("/") if part not in ("", "."))
         is_odd = "\0" in path or path != without_surrogates(path) or len(parts) > MOST_DEPTH
@@ -117,44 +120,31 @@ class Folder:
         with self._directory(parts[:-1], create=create) as fd:
             yield fd, parts[-1]
 
-    @contextmanager
-    def _directory(self, parts: tuple[str, ...], *, create: bool = False) -> Iterator[int]:
+    def _directory(
+        self, parts: tuple[str, ...], *, create: bool = False
+    ) -> AbstractContextManager[int]:
         self._root.mkdir(parents=True, exist_ok=True)
-        with self._open_directory(parts, create=create) as fd:
-            yield fd
-
-    @contextmanager
-    def _open_directory(self, parts: tuple[str, ...], *, create: bool = False) -> Iterator[int]:
-        fd = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            for part in parts:
-                if create:
-                    with suppress(FileExistsError):
-                        os.mkdir(part, dir_fd=fd)
-                parent, fd = fd, os.open(part, os.O_RDONLY | os.O_DIRECTORY | SAFELY, dir_fd=fd)
-                os.close(parent)
-                if os.path.samestat(os.fstat(fd), self._closed.stat()):
-                    raise PermissionError(errno.EACCES, "It is in runwright's home")
-            yield fd
-        finally:
-            os.close(fd)
+        return open_directory(self._root, parts, self._home, create=create)
 
 
 def as_text(data: bytes) -> str | None:
-    """None unless it is UTF-8 with no NUL. A character that is cut off at the end is left out."""
+    """Decodes UTF-8 with no NUL, or else returns None. Drops a character cut off at the end."""
     with suppress(UnicodeDecodeError):
         return None if b"\0" in data else codecs.getincrementaldecoder("utf-8")().decode(data)
     return None
 
 
 def _is_listed_folder(entry: os.DirEntry[str]) -> bool:
-    """Hidden folders and those of packages would crowd out the rest."""
+    """Leaves out hidden folders and those of packages, which would crowd out the rest."""
     is_plain = not entry.name.startswith(".") and entry.name not in PACKAGE_FOLDERS
     return is_plain and entry.is_dir(follow_symlinks=False)
 
 
 def _listed_file(entry: os.DirEntry[str]) -> os.stat_result | None:
-    """What a killed server left of an upload is listed, so that it can be deleted."""
+    """Returns the status of an ordinary file, unless it is an upload in progress.
+
+    An upload that a killed server left behind is listed, so that the user can delete it.
+    """
     try:
         status = entry.stat(follow_symlinks=False)
     except FileNotFoundError:
@@ -169,19 +159,8 @@ def _sorted(found: dict[str, os.stat_result]) -> dict[str, os.stat_result]:
 
 
 @contextmanager
-def _ordinary_file(parent: int, name: str, flags: int) -> Iterator[int]:
-    fd = os.open(name, flags | SAFELY, 0o666, dir_fd=parent)
-    try:
-        mode = os.fstat(fd).st_mode
-        if not stat.S_ISREG(mode):
-            raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.ELOOP, "Not a file")
-        yield fd
-    finally:
-        os.close(fd)
-
-
-@contextmanager
 def _explained(path: str) -> Iterator[None]:
+    """Turns an `OSError` about `path` into an error that names the cause and the fix."""
     name = repr(path[:200])
     try:
         yield

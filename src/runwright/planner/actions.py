@@ -1,4 +1,4 @@
-"""Carries out one step, and says what the model is told of it."""
+"""Carries out one step of a task, and builds the result that the model is shown."""
 
 import contextlib
 import dataclasses
@@ -39,9 +39,10 @@ MAX_ERROR_BYTES = 2000
 @dataclass(frozen=True)
 class StepResult:
     error: str | None = None
-    told: JsonObject = field(default_factory=dict)
+    visible: JsonObject = field(default_factory=dict)
+    """The part of the result that the model is shown."""
     key: str | None = None
-    """Where `whole` is kept among the outputs."""
+    """The key under which `whole` is stored in the task's outputs."""
     whole: Any = None
 
 
@@ -56,8 +57,9 @@ class CallBudget:
     next: Stage
 
     async def __call__(self, effect: Effect) -> ToolResult:
-        """It counts before any await, so that calls made at once can't overshoot."""
-        if not (self.replay and self.replay.has_answer(effect)):  # That was counted when made.
+        """Counts the call before any await, so that concurrent calls can't pass the limit."""
+        is_counted_already = self.replay and self.replay.has_answer(effect)
+        if not is_counted_already:
             if self.calls_left <= 0:
                 self.step.limit = "max_tool_calls"
                 return effect.refused(LimitExceeded(self.budget.exceeded(self.step.limit)))
@@ -67,6 +69,8 @@ class CallBudget:
 
 @dataclass
 class Actions:
+    """Carries out the steps of one attempt at a task."""
+
     context: RunContext
     sandbox: Sandbox
     toolbox: Toolbox
@@ -75,12 +79,12 @@ class Actions:
     budget: Budget
     outputs: dict[str, Any]
     replay_wait: float | None = None
-    """Set if calls may wait for approval. A step that was cut short is then replayed."""
+    """Set if calls may wait for approval. An interrupted step is then replayed."""
     steps: list[Step] = field(default_factory=list)
-    """Those that have finished."""
+    """The steps that have finished."""
 
     async def carry_out(self, step: Step, room: int) -> NodeEnd[Step]:
-        """`room` is how many bytes of the result the model may be shown."""
+        """Carries out a step. The model is shown at most `room` bytes of its result."""
         step.status = "running"
         result = await self._act(step, room)
         over_budget = step.limit and step.type != "report" and self.budget.exceeded(step.limit)
@@ -93,7 +97,7 @@ class Actions:
             **({"notice": NOTICE} if step.type in SHOWS_DATA else {}),
             "successful": step.success,
             **({"error": step.error} if step.error else {}),
-            **result.told,
+            **result.visible,
             "budget_left": {
                 "steps": self.budget.max_steps - step.number,
                 "tool_calls": self._calls_left(step),
@@ -129,97 +133,99 @@ class Actions:
             found = await self.toolbox.search(query, limit=TOOLS_FOUND, detail="full")
         except RunwrightError as error:
             return StepResult(str(error))
-        known = self.conversation.shown_tools()  # They are not described again, but for the best.
+        # A tool that the model has seen is described again only if it is the best match.
+        known = self.conversation.shown_tools()
         tools = []
         for rank, tool in enumerate(found.tools):
             signature = fitted(tool.signature, room // 2)
             if rank < TOOLS_DESCRIBED_IN_FULL and (rank == 0 or signature not in known):
                 description = fitted(tool.description, room // 6)
+            elif signature in known:
+                description = ""
             else:
-                description = (
-                    "" if signature in known else one_line(tool.description, SUMMARY_WIDTH)
-                )
+                description = one_line(tool.description, SUMMARY_WIDTH)
             entry = {"provider": tool.server, "tool": tool.name, "signature": signature}
             tools.append(entry | {"description": description})
         while len(tools) > 1 and size_of(tools) > room:
             tools.pop()
         states = {each.name: each.problem or f"{each.tools} tools" for each in found.servers}
         providers = {"providers": sample(states, room // 3)} if states else {}
-        return StepResult(told={"tools": tools, **providers})
+        return StepResult(visible={"tools": tools, **providers})
 
     async def _call(self, step: Step, room: int) -> StepResult:
         provider, tool, arguments = (step.command[key] for key in ("provider", "tool", "arguments"))
         result: Mapping[str, Any]
-        sent = self._writes_of(step)  # Before a crash.
+        sent = self._writes_of(step)  # These went out in an earlier attempt at the task.
         if sent and not self.toolbox.is_saved(provider):
             result = await self.journal.result_of(sent[0])
-        elif sent and self.replay_wait is None:  # A saved tool is code, and these were its calls.
-            return self._cut_short(step, RESTARTED)
+        elif sent and self.replay_wait is None:  # The saved tool's code made them.
+            return self._interrupted(step, RESTARTED)
         else:
             try:
                 async with self._broker_for(step) as broker:
                     result = await broker.call_tool(provider, tool, arguments)
             except Diverged as error:
-                return self._cut_short(step, str(error))
-        told: JsonObject = {"outcome": result["outcome"]}
+                return self._interrupted(step, str(error))
+        visible: JsonObject = {"outcome": result["outcome"]}
         if self.toolbox.is_saved(provider):
-            told |= notable_calls(self.journal.entries_of(step.id), failed=not result["successful"])
+            visible |= notable_calls(
+                self.journal.entries_of(step.id), failed=not result["successful"]
+            )
         if result["data"] is not None:
-            told |= shown(result["data"], room)
+            visible |= shown(result["data"], room)
         if result["logs"]:
-            told["logs"] = result["logs"]
+            visible["logs"] = result["logs"]
         if "edited_arguments" in result:
-            told["edited_arguments"] = sample(result["edited_arguments"], room // 2)
+            visible["edited_arguments"] = sample(result["edited_arguments"], room // 2)
         if not result["successful"]:
-            return StepResult(result["error"], told)
+            return StepResult(result["error"], visible)
         key = self._free_key(f"tool.{provider}.{tool}")
-        told["stored_as"] = f'outputs[{to_json(key)}]["data"]'
+        visible["stored_as"] = f'outputs[{to_json(key)}]["data"]'
         if count := len(result["content"]):
-            told["not_shown"] = f'{count} images or files, in outputs[{to_json(key)}]["content"]'
-        return StepResult(None, told, key, result)
+            visible["not_shown"] = f'{count} images or files, in outputs[{to_json(key)}]["content"]'
+        return StepResult(None, visible, key, result)
 
     async def _run_code(self, step: Step, room: int) -> StepResult:
-        if (
-            self._writes_of(step) and self.replay_wait is None
-        ):  # It might not make the same calls again.
-            return self._cut_short(step, RESTARTED)
+        # Without a replay, code that has written can't be run again: it might write twice.
+        if self._writes_of(step) and self.replay_wait is None:
+            return self._interrupted(step, RESTARTED)
         if code_runs(self.steps) >= self.budget.max_code_runs:
             step.limit = "max_code_runs"
             return StepResult()
         try:
             async with self._broker_for(step) as broker:
                 ran = await self.sandbox.run_plan(IMPORTS + step.command["code"], broker=broker)
-        except Diverged as error:  # The model can mend it, so the task goes on.
-            return self._cut_short(step, str(error))
+        except Diverged as error:  # The model can fix its code, so the task goes on.
+            return self._interrupted(step, str(error))
         except RunwrightError as error:
             return StepResult(str(error))
-        told = notable_calls(self.journal.entries_of(step.id), failed=not ran.success)
+        visible = notable_calls(self.journal.entries_of(step.id), failed=not ran.success)
         if ran.logs:
-            told["printed"] = fitted(ran.logs, room if ran.result is None else room // 2)
-            room = max(room // 2, room - size_of(told["printed"]))
+            visible["printed"] = fitted(ran.logs, room if ran.result is None else room // 2)
+            room = max(room // 2, room - size_of(visible["printed"]))
         if not ran.success:
             # The model counts lines without our line of imports.
             trace = LINE_NUMBER.sub(lambda line: str(int(line[0]) - 1), ran.error or "")
-            return StepResult(trace, told)
+            return StepResult(trace, visible)
         key = self._free_key(f"sandbox.{step.command['label']}")
-        told |= {**shown(ran.result, room), "stored_as": f"outputs[{to_json(key)}]"}
-        return StepResult(None, told, key, ran.result)
+        visible |= {**shown(ran.result, room), "stored_as": f"outputs[{to_json(key)}]"}
+        return StepResult(None, visible, key, ran.result)
 
-    def _cut_short(self, step: Step, error: str) -> StepResult:
+    def _interrupted(self, step: Step, error: str) -> StepResult:
         return StepResult(error, notable_calls(self.journal.entries_of(step.id), failed=True))
 
     def _read(self, key: str, offset: int, room: int) -> StepResult:
-        """`key` may also be the expression in `stored_as`."""
+        """Returns a page of a stored result. `key` may also be the expression in `stored_as`."""
         expression = re.fullmatch(r"""outputs\[["'](.*?)["']\](\[["']data["']\])?""", key)
         key = expression[1].replace('\\"', '"') if expression else key
         if key not in self.outputs:
             keys = to_json(sample(list(self.outputs), MAX_ERROR_BYTES))
             return StepResult(f"No result is stored as {key!r}. The keys are {keys}.")
         value = self.outputs[key]["data"] if key.startswith("tool.") else self.outputs[key]
-        return StepResult(told=page(value, offset, room))
+        return StepResult(visible=page(value, offset, room))
 
     def _finish(self, step: Step) -> StepResult:
-        """The model wrote it before it saw the results of the reply's other calls."""
+        """Refuses to finish if another call of the reply failed, as the model hasn't seen that."""
         others = [other for other in self.steps if other.number == step.number]
         calls = [call for other in others for call in other.tool_calls]
         if any(not other.success for other in others) or (
@@ -243,8 +249,10 @@ class Actions:
 
     @contextlib.asynccontextmanager
     async def _broker_for(self, step: Step) -> AsyncIterator[Broker]:
-        place = (self.context, self.toolbox.gate, self.journal, step.id, self.replay_wait)
-        async with replayed(*place) as (broker, run_step):
+        """Gives a broker whose calls are journaled under the step and count against the budget."""
+        async with replayed(
+            self.context, self.toolbox.gate, self.journal, step.id, self.replay_wait
+        ) as (broker, run_step):
             assert broker.gate is not None
             left = self._calls_left(step)
             gate = CallBudget(step, self.budget, left, run_step.replay, broker.gate)

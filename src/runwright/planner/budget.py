@@ -1,4 +1,4 @@
-"""A task's hard limits, and how much of them is used."""
+"""A task's hard limits, and how much of them it has used. Users import `Budget` from here."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,7 +1,7 @@
-"""Reads the calls of a model that writes them as text: a fenced block of Python, mostly.
+"""Reads the calls of a model that writes them as text, mostly as a fenced block of Python.
 
-A block that only calls the planner's functions, with literal arguments, stands for those calls.
-Any other block is code to run. The code is only parsed here, and runs in the sandbox.
+A block that only calls the planner's functions, with literal arguments, stands for those calls. Any
+other block is code to run. The code is only parsed here, and runs in the sandbox.
 """
 
 import ast
@@ -13,7 +13,7 @@ import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from runwright.runs.fenced import code_blocks
+from runwright.runs.answers import code_blocks
 
 Functions = Mapping[str, Sequence[str]]
 """The names of each function's parameters."""
@@ -21,7 +21,7 @@ WrittenCall = tuple[str, Any]
 """A function's name, and its arguments."""
 
 NEXT_CALL = "next_call"
-"""In what code returns, the key that names the function it ended with."""
+"""The key, in the value that code returns, that names the function with which the code ended."""
 ENDS_CODE = ("search_tools", "read_result", "ask_user", "finish", "fail")
 ASYNC_HELPERS = ("call_tool", "spawn")
 UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
@@ -34,7 +34,7 @@ def fenced_code(text: str) -> str | None:
 
 
 def written_calls(text: str, functions: Functions) -> list[WrittenCall]:
-    """Calls such as `finish("Done.")` or `{"name": "finish", "arguments": ...}`, fenced or not."""
+    """Finds calls such as `finish("Done.")` or `{"name": "finish", ...}`, fenced or not."""
     if (code := fenced_code(text)) and (calls := _literal_calls(code, functions)):
         return calls
     names = "|".join(functions)
@@ -54,10 +54,10 @@ def written_calls(text: str, functions: Functions) -> list[WrittenCall]:
 
 
 def as_plan(code: str, functions: Functions, modules: Collection[str]) -> str:
-    """Makes a plan of a script.
+    """Rewrites a model's script so that the sandbox can run it as a plan.
 
-    It gets the imports of its tool modules, may call tools without `await`, and returns its last
-    expression. A call of `finish` or the like returns that call, for the planner to make.
+    The script gets the imports of its tool modules, may call tools without `await`, and returns its
+    last expression. A call of `finish` or the like is returned, for the planner to make.
     """
     try:
         tree = ast.parse(code)
@@ -84,7 +84,7 @@ def as_plan(code: str, functions: Functions, modules: Collection[str]) -> str:
 
 
 def next_call(code: str, returned: Any) -> WrittenCall | None:
-    """The call that a plan from `as_plan` ended with. Data that only looks like one is none."""
+    """Returns the call that ended a plan from `as_plan`. Ignores data that only looks like one."""
     name = returned.get(NEXT_CALL) if isinstance(returned, dict) else None
     if name not in ENDS_CODE or f"{NEXT_CALL!r}: {name!r}" not in code:
         return None
@@ -107,7 +107,7 @@ def _qualify_tools(tree: ast.Module, modules: Collection[str]) -> None:
 
 
 def _tool_modules(tree: ast.Module, modules: Collection[str]) -> list[str]:
-    """Those that the code uses. A variable `files` hides one, and so does `import time`."""
+    """Lists the tool modules that the code uses, unless a variable or an import hides them."""
     used, hidden = set(), set()
     for node in ast.walk(tree):
         match node:

@@ -1,4 +1,4 @@
-"""What the model reads: the task, then each reply with its results.
+"""Builds the model's prompt: the task, and then each reply with its results.
 
 Messages are only ever added, so that a provider can cache the prompt. When they pass the limit,
 most of the old ones are shortened at once, and the prompt is stable again for many steps.
@@ -38,7 +38,7 @@ class Conversation:
         self._setup = setup
         self._limit = setup.history_limit
         self._task = _text_of(first)
-        self._tools_at_hand = ""
+        self._suggested_tools = ""
         self._shortened: list[Turn | _FollowUp] = []
         self._summary = ""
         self._whole: list[Turn | _FollowUp] = []
@@ -53,23 +53,23 @@ class Conversation:
     def add_follow_up(self, ending: str, task: TaskRecord) -> None:
         self.add(_FollowUp(ending, _text_of(task)))
 
-    def use_code(self, tools_at_hand: str) -> None:
-        """Replies that made no call are left out: they would only be a bad example."""
-        self.protocol, self._tools_at_hand = "code", tools_at_hand
+    def use_code(self, suggested_tools: str) -> None:
+        """Changes to the code protocol. Drops replies with no call, which are bad examples."""
+        self.protocol, self._suggested_tools = "code", suggested_tools
         entries, self._whole, self._sizes = self._whole, [], []
         for entry in entries:
             if isinstance(entry, _FollowUp) or any(step.function for step in entry.steps):
                 self.add(entry)
 
     def halve(self) -> bool:
-        """For a model with less room than it was thought to have. False if nothing can go."""
+        """Halves the history after the model refused its size. Says whether anything went."""
         self._limit = min(self._limit, sum(self._sizes)) // 2
         count = len(self._whole)
         self._shorten()
         return len(self._whole) < count
 
     def shown_tools(self) -> set[str]:
-        """The signatures of the tools whose descriptions the model can still read."""
+        """Returns the signatures of the tools whose descriptions are still in the prompt."""
         return {
             tool["signature"]
             for step in _steps(self._whole)
@@ -77,8 +77,8 @@ class Conversation:
         }
 
     def prompt(self, last_reply: str | None = None) -> Prompt:
-        """`last_reply` tells the model that this reply is its last, and how to end."""
-        opening = [self._tools_at_hand, self._task, self._summary]
+        """Builds the next prompt. `last_reply` is a note that tells the model how to end."""
+        opening = [self._suggested_tools, self._task, self._summary]
         messages: list[Message] = [
             {"role": "system", "content": self._setup.instructions(self.protocol)},
             {"role": "user", "content": "\n\n".join(filter(None, opening))},
@@ -110,7 +110,7 @@ class Conversation:
         return [entry.message, *answers]
 
     def _shorten(self) -> None:
-        """The newest entry stays whole, whatever its size: the model has not seen it yet."""
+        """Moves old entries into the summary. The newest stays, as the model hasn't seen it."""
         while len(self._whole) > 1 and sum(self._sizes) > self._limit // 4:
             self._shortened.append(self._whole.pop(0))
             self._sizes.pop(0)
@@ -119,7 +119,7 @@ class Conversation:
 
 
 def notable_calls(calls: Sequence[JournalEntry], *, failed: bool) -> JsonObject:
-    """The calls of a step's code whose outcome the code's own result may hide."""
+    """Lists the calls of a step's code whose outcome the code's own result may hide."""
     notable = [
         call
         for call in calls
@@ -153,7 +153,7 @@ def _result_of(step: Step) -> JsonObject:
 
 
 def _as_text(turn: Turn) -> Message:
-    """A reply with native calls, for a model that can't take those."""
+    """Rewrites a reply's native calls as code, for a model that can't take native calls."""
     calls = (
         f"{step.function}({', '.join(f'{key}={value!r}' for key, value in step.command.items())})"
         for step in turn.steps
@@ -168,7 +168,7 @@ def _steps(entries: Sequence[Turn | _FollowUp]) -> list[Step]:
 
 
 def _summary(entries: Sequence[Turn | _FollowUp], limit: int) -> str:
-    """The user's words stay whole. Of signatures and steps, the newest that fit are kept."""
+    """Summarizes old entries: all the user's words, and the newest steps and tools that fit."""
     if not entries:
         return ""
     steps = _steps(entries)
@@ -185,7 +185,7 @@ def _summary(entries: Sequence[Turn | _FollowUp], limit: int) -> str:
 
 
 def _brief(step: Step) -> JsonObject:
-    """It holds no text that a tool returned, since it stands in the user's message."""
+    """Describes a step for the summary. That is in the user's message, so it has no tool's text."""
     writes = [call for call in step.tool_calls if call.may_have_acted]
     brief = {
         "notes": fitted(step.reasoning, NOTES_BYTES),
@@ -200,6 +200,7 @@ def _brief(step: Step) -> JsonObject:
 
 
 def _newest(items: list[Any], limit: int) -> list[Any]:
+    """Returns the last items that fit in `limit` bytes."""
     start = len(items)
     while start and (limit := limit - size_of(items[start - 1]) - 1) >= 0:
         start -= 1

@@ -1,4 +1,4 @@
-"""The functions that the model is offered, and the reading of its replies."""
+"""Defines the functions that the model is offered, and turns its replies into steps."""
 
 import functools
 import inspect
@@ -11,12 +11,13 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 from pydantic_core import from_json
 
 from runwright.errors import describe_problems
+from runwright.json_values import JsonObject
 from runwright.models.chat import Reply, ToolCall
 from runwright.planner import code_protocol
 from runwright.planner.budget import Limit
 from runwright.planner.records import FROM_CODE, PlannerProtocol, Step, StepType
 from runwright.planner.samples import fitted, one_line, to_json
-from runwright.runs.fenced import take_code
+from runwright.runs.answers import take_code
 
 TITLE_WIDTH = 120
 LABEL_WIDTH = 80
@@ -24,7 +25,7 @@ PROBLEM_BYTES = 600
 
 
 def _as_object(value: Any) -> Any:
-    """Models often send an object as text, or none at all."""
+    """Parses an object that a model sent as text, and takes a missing one as empty."""
     return (
         from_json(value, allow_inf_nan=False) if value and isinstance(value, str) else value or {}
     )
@@ -36,7 +37,7 @@ def _as_code(code: str) -> str:
 
 
 def _as_words(value: Any) -> Any:
-    """An answer may be a number or a list."""
+    """Turns an answer that is a number or a list into text."""
     return value if value is None or isinstance(value, str) else to_json(value)
 
 
@@ -46,11 +47,11 @@ Name = Annotated[Text, Field(max_length=200)]
 
 
 class Function(BaseModel):
-    """Its docstring goes to the model."""
+    """The arguments of a function. The model reads each subclass's docstring."""
 
     type: ClassVar[StepType]
     title: ClassVar[str]
-    """A format for the arguments."""
+    """The step's title, as a format string over the arguments."""
 
 
 class SearchTools(Function):
@@ -68,7 +69,7 @@ class CallTool(Function, extra="forbid"):
     title = "Call {provider}.{tool}"
     provider: Name
     tool: Name
-    arguments: Annotated[dict[str, Any], BeforeValidator(_as_object)] = {}
+    arguments: Annotated[JsonObject, BeforeValidator(_as_object)] = {}
 
 
 class RunCode(Function):
@@ -133,13 +134,13 @@ NO_CALL: dict[PlannerProtocol, str] = {
 
 
 @functools.cache
-def definitions(*, can_ask: bool) -> list[dict[str, Any]]:
+def definitions(*, can_ask: bool) -> list[JsonObject]:
     offered = (each for each in FUNCTIONS.items() if can_ask or each[1] is not AskUser)
     return [_definition(name, function) for name, function in offered]
 
 
-def _definition(name: str, function: type[Function]) -> dict[str, Any]:
-    """Plain types only: some providers refuse other keywords, or build a grammar from them."""
+def _definition(name: str, function: type[Function]) -> JsonObject:
+    """Describes a function with plain types only, since some providers refuse other keywords."""
     schema = function.model_json_schema()
     parameters = {
         "type": "object",
@@ -151,12 +152,12 @@ def _definition(name: str, function: type[Function]) -> dict[str, Any]:
 
 
 def calls_in_text(reply: Reply) -> list[ToolCall]:
-    """The calls that a model wrote out, such as `finish("Done.")`."""
+    """Returns the calls that a model wrote as text, such as `finish("Done.")`."""
     return [_call(*written) for written in code_protocol.written_calls(reply.text, PARAMETERS)]
 
 
 def calls_in_code(reply: Reply, modules: Collection[str]) -> list[ToolCall]:
-    """The same, or else the reply's block of code as a call of `run_code`."""
+    """Returns the calls written as text, or else the reply's code as a call of `run_code`."""
     if calls := calls_in_text(reply):
         return calls
     is_half = reply.cut_off and reply.text.count("```") == 1
@@ -172,7 +173,7 @@ def finish_call(summary: str) -> ToolCall:
 def steps_of(
     reply: Reply, calls: Sequence[ToolCall], number: int, protocol: PlannerProtocol, most_calls: int
 ) -> list[Step]:
-    """A step for each call. What can't be carried out becomes an invalid step, with the fix."""
+    """Makes a step of each call. A bad call becomes an invalid step, whose error has the fix."""
     if not calls:
         parts = [_invalid(NO_CALL[protocol] + (" It was cut off, so write less." * reply.cut_off))]
     elif len(calls) > most_calls:
@@ -194,7 +195,7 @@ def steps_of(
 
 
 def steps_from_code(step: Step, returned: Any) -> list[Step]:
-    """The step that a block of code ended with, if it did."""
+    """Returns the step that a block of code asked for at its end, if any."""
     if not (written := code_protocol.next_call(step.command["code"], returned)):
         return []
     part = _read(_call(*written), cut_off=False)
@@ -202,7 +203,7 @@ def steps_from_code(step: Step, returned: Any) -> list[Step]:
 
 
 def report_step(reply: Reply, calls: Sequence[ToolCall], number: int, limit: Limit) -> Step:
-    """Nothing is run any more. The report is what the reply says, in whichever form."""
+    """Makes the last step of a task at a limit. It holds the reply's text, and runs no call."""
     commands = [_read(call, reply.cut_off).get("command", {}) for call in calls]
     said = [each.get(name) for each in commands for name in ("summary", "reason", "question")]
     beside = reply.text if calls == reply.tool_calls else ""
@@ -222,7 +223,8 @@ def _call(name: str, arguments: Any) -> ToolCall:
     return ToolCall(id="", name=name, arguments=text)
 
 
-def _read(call: ToolCall, cut_off: bool) -> dict[str, Any]:
+def _read(call: ToolCall, cut_off: bool) -> JsonObject:
+    """Validates a call, and returns the fields of its step."""
     if (function := FUNCTIONS.get(call.name)) is None:
         name = one_line(call.name, LABEL_WIDTH)
         return _invalid(f"There is no function {name!r}. {CHOICE} Tools go through call_tool.")
@@ -239,5 +241,5 @@ def _read(call: ToolCall, cut_off: bool) -> dict[str, Any]:
     return _invalid(f"Bad arguments for {signature}: {problem}.")
 
 
-def _invalid(correction: str) -> dict[str, Any]:
+def _invalid(correction: str) -> JsonObject:
     return {"type": "invalid", "title": "Invalid reply", "error": correction}

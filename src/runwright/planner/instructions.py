@@ -1,4 +1,4 @@
-"""What the model is told before its task: how to work, what it has, and how much it may read."""
+"""The model's system prompt: how to work, what its code can use, and how much it may read."""
 
 import contextlib
 from datetime import datetime
@@ -90,41 +90,43 @@ FETCH = (
 LIST_WIDTH = 1000
 PROVIDERS_WIDTH = 200
 INSTRUCTION_BYTES = 4000
-"""About what the instructions and the functions take."""
+"""The approximate size of the instructions and the functions' definitions."""
 MIN_HISTORY_BYTES = 4000
 MIN_HISTORY_BYTES_BY_COST = 12_000
 
 
 class TaskSetup(BaseModel):
-    """Settled when a task starts, so that a resumed task sends the same prompt."""
+    """The choices made when a task starts, stored so that a resumed task has the same prompt."""
 
     models: list[str]
     protocol: PlannerProtocol
     may_change_protocol: bool
     can_ask: bool
     price: Price
-    """The first model's."""
+    """The price of the first model."""
     history_limit: int
     result_limit: int
     modules: list[str]
     world: str
+    """The part of the system prompt that describes the sandbox, the providers and the date."""
 
     def instructions(self, protocol: PlannerProtocol) -> str:
-        """What is the same for every task comes first, where a provider's cache finds it."""
+        """Returns the system prompt. The fixed part comes first, so that providers can cache it."""
         with_code = WITH_CODE.format(ask_user=ASK_USER if self.can_ask else "")
         return f"{WITH_TOOLS if protocol == 'tools' else with_code}\n\n{self.world}"
 
 
 def history_limit(context_tokens: int, task_bytes: int, price: Price, usd: float) -> int:
-    """Bytes of earlier steps that a request may carry."""
+    """Returns how many bytes of earlier steps a request may carry."""
     # The other half is for the reply, and for text with few bytes to a token.
     by_context = (context_tokens * BYTES_PER_TOKEN - INSTRUCTION_BYTES - task_bytes) // 2
-    # The ledger holds a token for each byte. That must fit after some of the budget is spent.
+    # The ledger reserves a token for each byte, which must fit once some budget has been spent.
     by_cost = int(usd * 2 / 3 / price.prompt * 1e6) if price.prompt else by_context
     return max(MIN_HISTORY_BYTES, min(by_context, max(by_cost, MIN_HISTORY_BYTES_BY_COST)))
 
 
 def describe_world(settings: Settings, user: str, modules: list[str], packages: list[str]) -> str:
+    """Describes the folders, network, packages and providers that the model's code has."""
     folders, rights = [], current_rights(Rights.of(settings))
     with contextlib.suppress(InvalidInput):  # The sandbox reports a bad folder if code is run.
         folders = [

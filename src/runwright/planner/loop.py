@@ -1,4 +1,4 @@
-"""One task: ask the model, carry out its calls, and repeat until something ends it.
+"""Runs one task: asks the model, carries out its calls, and repeats until something ends it.
 
 Each reply and each step is a checkpoint, so a resumed task simply runs again from the top.
 """
@@ -22,13 +22,15 @@ from runwright.store.database import Database
 
 SLOW_STEPS = ("search", "tool", "sandbox")
 MIN_RESULT_BYTES = 400
-TOOLS_AT_HAND = 5
+SUGGESTED_TOOLS = 5
 SIGNATURE_BYTES = 600
 DESCRIPTION_WIDTH = 100
 
 
 @dataclass(frozen=True)
 class Ending:
+    """How a task ended."""
+
     text: str
     """The summary, or what went wrong."""
     error_code: str | None = None
@@ -42,13 +44,13 @@ class TaskLoop:
         setup: TaskSetup,
         actions: Actions,
         notebook: TaskNotebook,
-        most_calls: int,
+        calls_per_reply: int,
     ) -> None:
         self.db = db
         self.setup = setup
         self.actions = actions
         self.notebook = notebook
-        self.calls_per_reply = most_calls
+        self.calls_per_reply = calls_per_reply
         self.context = actions.context
         self.budget = actions.budget
         self.conversation = actions.conversation
@@ -59,27 +61,30 @@ class TaskLoop:
 
     async def run(self) -> Ending:
         if self.setup.protocol == "code":
-            await self._use_code()
+            await self._switch_to_code()
         for number in range(1, self.budget.max_steps + 1):
             try:
                 ask = functools.partial(self._ask, number)
                 turn = await self.context.step(f"reply {number}", ask, Turn)
             except BudgetExceeded as refusal:
-                return self._over(self.limit or "max_llm_cost_usd", refusal)
+                return self._ending_at(self.limit or "max_llm_cost_usd", refusal)
             except ModelFailed as failure:
-                return (
-                    self._over(self.limit) if self.limit else Ending(str(failure), "model_failed")
-                )
+                if self.limit:
+                    return self._ending_at(self.limit)
+                return Ending(str(failure), "model_failed")
             if ending := await self._take_steps(turn):
                 return ending
             self.conversation.add(turn)
             self.has_called_natively |= "tool_calls" in turn.message
             if turn.protocol != self.conversation.protocol:
-                await self._use_code()
-        return self._over(self.limit or "max_steps")
+                await self._switch_to_code()
+        return self._ending_at(self.limit or "max_steps")
 
     async def _take_steps(self, turn: Turn) -> Ending | None:
-        """Takes them in order. All their results must fit in the next prompt."""
+        """Carries out a reply's steps in order, and returns the ending if one ends the task.
+
+        The steps share the room for results, since all of those must fit in the next prompt.
+        """
         room = self.setup.history_limit * 2 // 3
         for index, planned in enumerate(turn.steps):
             kept_back = (len(turn.steps) - index - 1) * MIN_RESULT_BYTES
@@ -87,7 +92,7 @@ class TaskLoop:
             step = turn.steps[index] = await self._take(planned, share)
             room -= size_of(step.output)
             if step.type == "report" and step.limit:
-                return self._over(step.limit)
+                return self._ending_at(step.limit)
             if step.limit:
                 self.limit = step.limit
                 break
@@ -117,6 +122,7 @@ class TaskLoop:
         return done
 
     async def _ask(self, number: int) -> Turn:
+        """Asks the model for its next reply. At a limit, it asks for a report instead."""
         is_last = number == self.budget.max_steps
         note = report.AT_LIMIT if self.limit else report.AT_LAST_STEP if is_last else None
         try:
@@ -129,6 +135,7 @@ class TaskLoop:
         return Turn(message=reply.message, protocol=protocol, steps=self._read(reply, number))
 
     async def _complete(self, number: int, note: str | None) -> Reply:
+        """Calls the model, and retries if it refuses functions or the prompt is too long."""
         while True:
             prompt = self.conversation.prompt(note)
             try:
@@ -136,12 +143,13 @@ class TaskLoop:
             except ToolsRefused:
                 if not (prompt.tools and self.setup.may_change_protocol):
                     raise
-                await self._use_code()
+                await self._switch_to_code()
             except ContextExceeded:
                 if not self.conversation.halve():
                     raise
 
     async def _report_cheaply(self, number: int) -> Reply | None:
+        """Asks for the report with a short prompt, if the money that is left pays for one."""
         run = self.context.run
         left = run.max_usd - (await self.db.read(results.read_cost, run.id)).usd_estimate
         if prompt := report.cheap_prompt(run.task, self.steps, self.setup.price, left):
@@ -150,12 +158,12 @@ class TaskLoop:
         return None
 
     def _read(self, reply: Reply, number: int) -> list[Step]:
-        """The steps that a reply asks for."""
+        """Returns the steps that a reply asks for."""
         calls = reply.tool_calls
         if not calls and self.conversation.protocol == "code":
             calls = functions.calls_in_code(reply, self.setup.modules)
         elif not calls and self._needs_code(reply):
-            # A block of code may be only an example here, so it is not run. A call is meant.
+            # Carry out a call that is written as text, but no code: that may be only an example.
             calls = functions.calls_in_text(reply)
         if self.limit:
             return [functions.report_step(reply, calls, number, self.limit)]
@@ -167,7 +175,7 @@ class TaskLoop:
         return functions.steps_of(reply, calls, number, protocol, self.calls_per_reply)
 
     def _is_answer(self, reply: Reply) -> bool:
-        """Whether plain text ends the task. It does for a model that has just seen a result."""
+        """Says whether plain text is the final answer, as it is right after a result."""
         return (
             self.conversation.protocol == "code"
             and any(step.success and step.type != "search" for step in self.steps[-1:])
@@ -175,19 +183,19 @@ class TaskLoop:
         )
 
     def _needs_code(self, reply: Reply) -> bool:
-        """Whether a model that was offered functions shows that it can't call them."""
+        """Says whether a reply shows that the model can't call the functions that it is offered."""
         if not self.setup.may_change_protocol or self.has_called_natively or reply.tool_calls:
             return False
         return bool(self.steps or "```" in reply.text or functions.calls_in_text(reply))
 
-    async def _use_code(self) -> None:
+    async def _switch_to_code(self) -> None:
         self.conversation.use_code(await self.context.step("tools at hand", self._find_tools, str))
 
     async def _find_tools(self) -> str:
-        """Models that can't call functions seldom think of searching, so they get a start."""
+        """Lists tools that fit the task, since models that write code seldom search for them."""
         try:
             query = one_line(self.context.run.task, 1000)
-            found = await self.actions.toolbox.search(query, limit=TOOLS_AT_HAND)
+            found = await self.actions.toolbox.search(query, limit=SUGGESTED_TOOLS)
         except RunwrightError:
             return ""
         lines = [
@@ -197,7 +205,7 @@ class TaskLoop:
         ]
         return "\n".join(["Some of the tools:", *lines]) if lines else ""
 
-    def _over(self, limit: Limit, refusal: BudgetExceeded | None = None) -> Ending:
+    def _ending_at(self, limit: Limit, refusal: BudgetExceeded | None = None) -> Ending:
         is_refusal = refusal and limit == "max_llm_cost_usd"
         text = f"Budget exceeded: {limit}. {refusal}" if is_refusal else self.budget.exceeded(limit)
         return Ending(text, "budget_exceeded", limit)

@@ -1,4 +1,4 @@
-"""A task as notebook cells, which do the same again with no model.
+"""Writes a task as notebook cells, which repeat its steps with no model.
 
 Text from the user, the model or a tool only ever stands in a code fence or a Python literal.
 """
@@ -20,7 +20,7 @@ from runwright.notebooks.service import Notebooks
 from runwright.planner.records import Step, TaskRecord
 from runwright.planner.samples import fitted, one_line, to_json
 from runwright.runs.records import Run
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 from runwright.unicode import without_surrogates
 
 TITLE_WIDTH = 100
@@ -30,7 +30,9 @@ STARTS_LOOP = re.compile(r"asyncio\.run\(|run_until_complete\(")
 STATEMENT = re.compile(r"^[^#\s]", re.MULTILINE)
 # Indenting keeps the comments, but it changes strings of several lines, and a function can't hold
 # every import. Such code is written anew from its syntax tree.
-NEEDS_CARE = re.compile(rf"""\"{{3}}|'{{3}}|\\\n|import\s*\*|__future__|\f|{STARTS_LOOP.pattern}""")
+CANNOT_INDENT = re.compile(
+    rf"""\"{{3}}|'{{3}}|\\\n|import\s*\*|__future__|\f|{STARTS_LOOP.pattern}"""
+)
 INTRODUCTION = """\
 Run this notebook to do the task's steps again, with no model and no budget. **Its tool calls are \
 real: a step that sent or changed something will do so again**, and says so above its cell. Values \
@@ -42,9 +44,9 @@ logger = logging.getLogger(__name__)
 
 
 class TaskNotebook:
-    """Cells have fixed ids, so a resumed task adds only those that are missing."""
+    """The notebook of one task. Cells have fixed ids, so a resumed task adds only missing ones."""
 
-    def __init__(self, settings: Settings, notebooks: Notebooks, run: Run) -> None:
+    def __init__(self, settings: SandboxSettings, notebooks: Notebooks, run: Run) -> None:
         self.id = f"task-{run.id}"
         self._settings = settings
         self._notebooks = notebooks
@@ -52,7 +54,7 @@ class TaskNotebook:
         self._is_writable = True
 
     async def create(self, tasks: Sequence[TaskRecord]) -> None:
-        """`tasks` end with this run's. The steps of the others are needed to run it again."""
+        """Creates the notebook, with the steps of earlier tasks. This run's task is the last."""
         title = one_line(tasks[0].task, TITLE_WIDTH) or "Task"
         cells = _opening_cells(tasks[0], self._settings.plan_packages)
         with self._unless_refused():
@@ -75,7 +77,7 @@ class TaskNotebook:
         await self._add(_step_cells(step, self._settings.source_limit))
 
     async def add_stopped_step(self, step: Step, calls: Sequence[JournalEntry]) -> None:
-        """It has no result, but the user must see what it did. A resumed task replaces it."""
+        """Shows what an interrupted step had sent. A resumed task replaces this cell."""
         tried = _quoted(step.command.get("code") or to_json(step.command))
         writes = [f"{call.name} {to_json(call.arguments)}" for call in calls if call.may_have_acted]
         sent = ["These calls had gone out:", _quoted("\n".join(writes))] if writes else []
@@ -93,7 +95,7 @@ class TaskNotebook:
 
     @contextlib.contextmanager
     def _unless_refused(self) -> Iterator[None]:
-        """The task goes on if its notebook is full, or the user has deleted it."""
+        """Stops writing if the notebook is full or deleted, and lets the task go on."""
         try:
             yield
         except RunwrightError as error:
@@ -102,10 +104,8 @@ class TaskNotebook:
 
 
 def _asked(task: TaskRecord) -> list[str]:
-    return [
-        _quoted(task.task),
-        *([_quoted(to_json(task.context))] if task.context else []),
-    ]
+    texts = [task.task, to_json(task.context)] if task.context else [task.task]
+    return [_quoted(text) for text in texts]
 
 
 def _opening_cells(task: TaskRecord, packages: list[str]) -> list[NewCell]:
@@ -133,15 +133,13 @@ def _step_cells(step: Step, size_limit: int) -> list[NewCell]:
         found = "\n".join(tool["signature"] for tool in step.output["tools"])
         return [_text(step.id, *about, _quoted(found or "No tools were found."))]
     tried = step.command.get("code") or to_json(step.command)
-    why = (
-        ["It failed:", _quoted(step.error)]
-        if step.error
-        else ["It is too large or too deeply nested for a cell."]
-    )
+    too_large = ["It is too large or too deeply nested for a cell."]
+    why = ["It failed:", _quoted(step.error)] if step.error else too_large
     return [_text(step.id, *about, *([_quoted(tried)] if step.command else []), *why)]
 
 
 def _source(step: Step) -> str | None:
+    """Returns the code of a step's cell, or None if the step is not to be run again."""
     name, key = step.id.replace("-", "_"), step.output_key
     if step.type == "sandbox" and key:
         try:
@@ -149,7 +147,7 @@ def _source(step: Step) -> str | None:
         except RecursionError:
             return None
         return f"{definition}\n\n\noutputs[{key!r}] = {call}\noutputs[{key!r}]"
-    # The model meant to make a call whose outcome is unknown, but only once.
+    # A call whose outcome is unknown gets a cell too, but a repeat of that call doesn't.
     is_meant = any(call.outcome == "unknown" and not call.repeats for call in step.tool_calls)
     if step.type == "tool" and (key or (is_meant and step.tool_calls[-1].may_have_acted)):
         provider, tool, arguments = (step.command[key] for key in ("provider", "tool", "arguments"))
@@ -165,9 +163,9 @@ def _source(step: Step) -> str | None:
 
 
 def _as_function(name: str, code: str) -> tuple[str, str]:
-    """A definition that acts as the plan did, and the expression that runs it."""
+    """Wraps a step's code in a function. Returns the definition, and the expression to call it."""
     header, call = f"async def {name}():", f"await {name}()"
-    if not NEEDS_CARE.search(code) and STATEMENT.search(code):
+    if not CANNOT_INDENT.search(code) and STATEMENT.search(code):
         lines = (f"    {line}" if line else "" for line in code.strip().split("\n"))
         return "\n".join([header, *lines]), call
     statements = ast.parse(code).body
@@ -202,6 +200,7 @@ def _compiles(header: str, body: list[ast.stmt]) -> bool:
 
 
 def _warnings(step: Step) -> list[str]:
+    """Returns the paragraphs that warn of a step's writes."""
     acting = [call for call in step.tool_calls if call.may_have_acted]
     if not acting:
         return []
@@ -218,11 +217,11 @@ def _warnings(step: Step) -> list[str]:
 
 
 def _output(step: Step) -> CellOutput:
-    told = step.output
-    value = told["sample"] if "sample" in told else told.get("data")
+    result = step.output
+    value = result.get("sample", result.get("data"))
     text = pprint.pformat(value, width=88, sort_dicts=False)
     return CellOutput(
-        stdout=told.get("printed", ""),
+        stdout=result.get("printed", ""),
         stderr=step.error or "",
         exit_code=0 if step.success else 1,
         displays=[] if value is None else [Display(data={"text/plain": text}, is_value=True)],

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from runwright.gate.journal import JournalEntry
+from runwright.json_values import JsonObject
 from runwright.models.accounts import Spend
 from runwright.planner.budget import Budget, BudgetUsage, Limit
 from runwright.runs.records import NodeStatus, RunStatus
@@ -13,7 +14,7 @@ from runwright.runs.records import NodeStatus, RunStatus
 KIND = "agent"
 
 FROM_CODE = "-next"
-"""Ends the id of a step that code asked for, as with `finish(total)`."""
+"""The suffix of the id of a step that the model's code asked for, as with `finish(total)`."""
 
 StepType = Literal[
     "search", "tool", "sandbox", "read", "question", "finish", "fail", "report", "invalid"
@@ -22,7 +23,7 @@ PlannerProtocol = Literal["tools", "code"]
 
 
 class Step(BaseModel):
-    """One function call of the model's. The calls of one reply share a `number`."""
+    """One function call by the model. The calls of one reply share a `number`."""
 
     id: str
     """Also the id of its node and its artifact in the run."""
@@ -33,14 +34,14 @@ class Step(BaseModel):
     reasoning: str = ""
     """What the model wrote beside the call."""
     function: str | None = None
-    command: dict[str, Any] = {}
+    command: JsonObject = {}
     """The function's arguments."""
     status: NodeStatus = "queued"
     success: bool = False
-    output: dict[str, Any] = {}
-    """What the model was told."""
+    output: JsonObject = {}
+    """The result as it was shown to the model."""
     output_key: str | None = None
-    """Where `raw_outputs` has the whole result."""
+    """The key of the whole result in `raw_outputs`."""
     error: str | None = None
     limit: Limit | None = None
     """The limit that this step ran into."""
@@ -54,11 +55,11 @@ class Step(BaseModel):
 class Turn(BaseModel):
     """A reply of the model, and the steps that it asks for."""
 
-    message: dict[str, Any]
-    """As it goes back to the model."""
+    message: JsonObject
+    """The reply in the form in which later prompts repeat it."""
     steps: list[Step]
     protocol: PlannerProtocol = "tools"
-    """The one for the next reply."""
+    """The protocol to use for the next reply."""
 
 
 class TaskRecord(BaseModel):
@@ -89,7 +90,7 @@ class TaskResult(BaseModel):
     success: bool
     status: RunStatus
     final_summary: str
-    raw_outputs: dict[str, Any]
+    raw_outputs: JsonObject
     budget_usage: BudgetUsage
     cost: Spend
     logs: list[LogEntry]
@@ -102,10 +103,6 @@ class TaskResult(BaseModel):
     """What a task that reached a limit found and did, and what is left."""
     error: str | None = Field(None, exclude_if=lambda error: error is None)
     error_code: str | None = Field(None, exclude_if=lambda code: code is None)
-
-
-def steps_taken(steps: Sequence[Step]) -> int:
-    return steps[-1].number if steps else 0
 
 
 def tool_calls(steps: Sequence[Step]) -> int:
@@ -122,8 +119,9 @@ def code_runs(steps: Sequence[Step]) -> int:
 
 
 def usage_of(budget: Budget, steps: Sequence[Step], usd: float, hit: Limit | None) -> BudgetUsage:
+    """Counts what the steps used of the budget. `hit` is the limit that ended the task, if any."""
     used: dict[Limit, float] = {
-        "max_steps": steps_taken(steps),
+        "max_steps": steps[-1].number if steps else 0,
         "max_tool_calls": tool_calls(steps),
         "max_code_runs": code_runs(steps),
         "max_llm_cost_usd": usd,

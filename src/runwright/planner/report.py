@@ -1,4 +1,4 @@
-"""What a task that reaches a limit tells the user: what it found, what it did, and what is left."""
+"""Builds the report of a task that reached a limit: what it found, what it did and what is left."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ LINE_WIDTH = 500
 
 
 def cheap_prompt(task: str, steps: Sequence[Step], price: Price, usd: float) -> Prompt | None:
-    """Asks for the report when the conversation is too dear to send. Half of `usd` goes on it."""
+    """Builds a short prompt for the report, for when the conversation costs too much to send.
+
+    The prompt may cost half of `usd`. Returns None if that is too little.
+    """
     size = min(int(usd / 2 / price.prompt * 1e6), MAX_PROMPT_BYTES) if price.prompt else 0
     if not steps or size < MIN_PROMPT_BYTES:
         return None
@@ -37,7 +40,7 @@ def cheap_prompt(task: str, steps: Sequence[Step], price: Price, usd: float) -> 
 
 
 def report_of(steps: Sequence[Step]) -> str | None:
-    """The model's own report, if it wrote one, and then the facts from the journal."""
+    """Returns the model's own report, if it wrote one, followed by facts from the journal."""
     text = steps[-1].command["text"] if steps and steps[-1].type == "report" else ""
     done = [step.title for step in steps if step.output_key and not text]
     writes = Counter(
@@ -56,7 +59,7 @@ def report_of(steps: Sequence[Step]) -> str | None:
 
 
 def failed_calls(steps: Sequence[Step]) -> list[str]:
-    """The first calls that did not succeed, worded as those of a saved tool's run."""
+    """Lists the first calls that did not succeed, in the same words as a saved tool's run."""
     failed = [call for step in steps for call in step.tool_calls if call.outcome != "ok"]
     lines = (f"{call.name} ({call.outcome}): {call.error or 'no answer'}" for call in failed)
     return [one_line(line, LINE_WIDTH) for line in lines][:MAX_FAILED_CALLS]

@@ -24,7 +24,7 @@ def size_of(value: Any) -> int:
 
 
 def shown(value: Any, limit: int) -> dict[str, Any]:
-    """The value as `data` if it fits, else its size, shape and a sample."""
+    """Returns the value as `data` if it fits, or else its size, its shape and a sample."""
     if (size := size_of(value)) <= limit:
         return {"data": value}
     limit = min(limit, MAX_SAMPLE_BYTES)
@@ -34,7 +34,7 @@ def shown(value: Any, limit: int) -> dict[str, Any]:
 
 
 def page(value: Any, offset: int, limit: int) -> dict[str, Any]:
-    """As much of a text, or of another value's JSON, as fits from `offset` on."""
+    """Returns as much of a text, or of another value's JSON, as fits from `offset` on."""
     text = value if isinstance(value, str) else to_json(value)
     length = limit
     while (size := size_of(part := text[offset : offset + length])) > limit:
@@ -44,7 +44,7 @@ def page(value: Any, offset: int, limit: int) -> dict[str, Any]:
 
 
 def sample(value: Any, limit: int) -> Any:
-    """The value if it fits, else its beginnings."""
+    """Returns the value if it fits, or else a copy with its texts, lists and objects cut short."""
     if isinstance(value, str):
         return fitted(value, limit)
     if size_of(value) <= limit:
@@ -54,7 +54,7 @@ def sample(value: Any, limit: int) -> Any:
 
 
 def fitted(text: str, limit: int) -> str:
-    """The head and tail of a text."""
+    """Cuts the middle out of a text, so that it takes at most `limit` bytes as JSON."""
     room = limit
     while room and size_of(cut := clip(text, room)) > limit:
         room = room * 2 // 3
@@ -85,7 +85,7 @@ def _beginning(value: Any, items: int, keys: int, characters: int, depth: int) -
 
 
 def _shape(values: list[Any], keys: int, depth: int) -> str:
-    """One description of values that stand in the same place, as the items of a list do."""
+    """Describes the common type of several values, such as the items of a list."""
     scalars = (type(each) for each in values if not isinstance(each, list | dict))
     kinds = list(dict.fromkeys(TYPE_NAMES.get(kind, kind.__name__) for kind in scalars))
     if lists := [each for each in values if isinstance(each, list)]:

@@ -1,4 +1,4 @@
-"""The broker of code that a run may start again: after a long wait, or the death of its process."""
+"""Builds the broker for code that a run may replay, after a long wait or a crash."""
 
 import contextlib
 import hashlib
@@ -19,12 +19,13 @@ from runwright.sandbox.broker import Broker
 async def replayed(
     context: RunContext, gate: Gate, journal: RunJournal, name: str, stall_seconds: float | None
 ) -> AsyncIterator[tuple[Broker, RunStep]]:
-    """Run a step's code inside, and that inside a checkpoint. Leaving may raise `Diverged`.
+    """Gives the broker for the code of the step `name`. Use it inside a checkpoint.
 
-    The journal answers the calls of earlier attempts, and `once` and `spawn` give what they gave.
-    With `stall_seconds` as None, the step is never run again, so nothing is kept for that.
+    The journal answers the calls that earlier attempts made, and `once` and `spawn` return what
+    they returned then. Leaving the block may raise `Diverged`. If `stall_seconds` is None, the step
+    is never replayed, so nothing is stored for that.
     """
-    values, broker = _Remembered(context, name), context.broker
+    values, broker = _StoredValues(context, name), context.broker
     if stall_seconds is None or not context.run.resumable:
         step = RunStep(journal, name)
         yield replace(broker, gate=gate.for_step(step), spawn=values.spawn_anew), step
@@ -33,8 +34,8 @@ async def replayed(
         yield replace(broker, gate=gate.for_step(step), spawn=values.spawn, memory=values), step
 
 
-class _Remembered:
-    """Values as checkpoints. Like calls, they are matched by what is asked and by count."""
+class _StoredValues:
+    """Stores the results of `once` and `spawn` as checkpoints, by their arguments and count."""
 
     def __init__(self, context: RunContext, step: str) -> None:
         self._context = context
@@ -43,6 +44,7 @@ class _Remembered:
         self._open: set[str] = set()
 
     async def recall(self, name: str) -> JsonObject:
+        """Returns the stored value of `once(name)`, or else a key under which to `keep` it."""
         key = self._next_key(once=name)
         if self._context.has_step(key):
             return {"value": await self._keep(key, None)}
@@ -51,7 +53,7 @@ class _Remembered:
 
     async def keep(self, key: str, value: Any) -> None:
         if key not in self._open:
-            raise InvalidInput("That key was not given out.")
+            raise InvalidInput("That key was not given out by once(), or has been used already.")
         self._open.remove(key)
         await self._keep(key, value)
 

@@ -95,7 +95,7 @@ class RunRequest(_Strict):
 
 
 def parse_request(task: object, options: Mapping[str, Any]) -> RunRequest:
-    """For options that no door has checked yet. An option that is None counts as unset."""
+    """Validates options that no interface has checked yet. An option that is None is unset."""
     given = {name: value for name, value in options.items() if value is not None}
     try:
         return RunRequest.model_validate({**given, "task": task})

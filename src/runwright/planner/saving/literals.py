@@ -1,4 +1,4 @@
-"""Finds numbers that a task learned from its data, and that a tool's code has written out.
+"""Finds numbers that a task learned from its data, and that a tool's code has as literals.
 
 Such a tool would pass any trial on the same data, and send the same total every day.
 """
@@ -15,16 +15,16 @@ from runwright.planner.records import Step, TaskRecord
 NUMBER = re.compile(r"(?<![\d.,])\d{1,30}(?:[.,]\d{1,30}){0,9}(?!\d)")
 DATE = re.compile(r"\b(?:19|20)\d\d[-/]\d\d?(?:[-/]\d\d?)?(?!\d)")
 COUNT = re.compile(r"(?:^|\s)(\d)(?=\s+[^\W\d])")
-"""A single digit is mostly an index. Before a word, as in "2 invoices", it may be a count."""
+"""Finds a digit before a word, as in "2 invoices". Any other single digit is taken for an index."""
 UNITS = frozenset(map(Decimal, (10, 12, 24, 60, 100, 365, 1000, 1024, 3600, 86400)))
 
 
 @dataclass(frozen=True)
 class WrittenOut:
     results: list[str]
-    """They were results of the task, so the code must compute them."""
+    """Numbers that were results of the task, so the code must compute them."""
     doubtful: list[str]
-    """They may also be constants, such as an id or a duration."""
+    """Numbers and dates that may also be constants, such as an id or a duration."""
 
 
 def written_out(tree: ast.Module, tasks: Sequence[TaskRecord]) -> WrittenOut:
@@ -33,7 +33,8 @@ def written_out(tree: ast.Module, tasks: Sequence[TaskRecord]) -> WrittenOut:
     given = numbers_in([asked, _before_any_result(steps)])
     sent = [call.arguments for step in steps for call in step.tool_calls if call.may_have_acted]
     said = numbers_in([sent, tasks[-1].ending]) - given
-    shown = [[step.output.get("data"), step.output.get("printed")] for step in _code(steps)]
+    code_steps = [step for step in steps if step.type == "sandbox"]
+    shown = [[step.output.get("data"), step.output.get("printed")] for step in code_steps]
     words = [each for each in _leaves(sent) if len(str(each).split()) == 1]
     maybe_constant = UNITS | (numbers_in(words) - numbers_in(shown))
 
@@ -53,13 +54,16 @@ def written_out(tree: ast.Module, tasks: Sequence[TaskRecord]) -> WrittenOut:
 
 
 def numbers_in(value: Any) -> set[Decimal]:
-    """In any JSON value, its texts included. Dates are left out."""
+    """Finds the numbers in a JSON value, also inside its texts. Dates are left out."""
     texts = (DATE.sub("", str(leaf)) for leaf in _leaves(value))
     return {number for text in texts for each in NUMBER.findall(text) for number in _readings(each)}
 
 
 def _readings(spelling: str) -> set[Decimal]:
-    """1,234.50 and 1.234,50 are both 1234.5. What fits neither style is a list of numbers."""
+    """Returns the numbers that a spelling may mean: 1,234.50 and 1.234,50 are both 1234.5.
+
+    A spelling that fits neither style is read as a list of numbers.
+    """
     readings = set()
     for group, point in (",.", ".,"):
         if re.fullmatch(rf"(\d+|[1-9]\d{{0,2}}([{group}]\d{{3}})+)([{point}]\d+)?", spelling):
@@ -68,17 +72,13 @@ def _readings(spelling: str) -> set[Decimal]:
 
 
 def _before_any_result(steps: Sequence[Step]) -> list[Any]:
-    """What the model wrote before it saw any data can't have come from the data."""
+    """Returns the commands that the model wrote before it saw any data."""
     commands = []
     for step, following in zip(steps, [*steps[1:], None], strict=True):
         commands.append(step.command)
         if step.type in ("tool", "sandbox") and (not following or following.number != step.number):
             break
     return [{**each, "summary": None} for each in commands]
-
-
-def _code(steps: Sequence[Step]) -> list[Step]:
-    return [step for step in steps if step.type == "sandbox"]
 
 
 def _leaves(value: Any) -> Iterator[str | float]:
@@ -90,7 +90,7 @@ def _leaves(value: Any) -> Iterator[str | float]:
 
 
 def _constants(tree: ast.Module) -> Iterator[str | float]:
-    """Those that the code works with: no docstring, and no format such as `.2f`."""
+    """Yields the code's literals, except for docstrings and formats such as `.2f`."""
     unused: set[ast.AST] = set()
     for node in ast.walk(tree):
         match node:

@@ -1,4 +1,4 @@
-"""What the model reads to write a tool: the task, and the steps that did its work."""
+"""Builds the prompt from which a model writes a tool: the task, and the steps that did its work."""
 
 from collections.abc import Sequence
 
@@ -46,7 +46,7 @@ WRITES_LISTED = 5
 def opening(
     tasks: Sequence[TaskRecord], signatures: Sequence[str], world: str, room: int
 ) -> list[Message]:
-    """`room` is for the samples of results. Code is always shown whole."""
+    """Builds the first messages. Samples of results share `room` bytes, and code is shown whole."""
     count = sum(_did_work(step) for task in tasks for step in task.steps)
     share = max(MIN_RESULT_BYTES, min(MAX_RESULT_BYTES, room // (2 * count or 1)))
     parts = ["\n".join(["The tools:", *signatures])] if signatures else []
@@ -76,13 +76,13 @@ def _describe(step: Step, share: int) -> str:
         lines += [
             f"It called {call.name} {to_json(sample(call.arguments, share))}" for call in writes
         ]
-    told: JsonObject = {
+    result: JsonObject = {
         name: step.output[name] for name in ("stored_as", "shape") if name in step.output
     }
-    told |= {
+    result |= {
         name: fitted(step.output[name], share)
         for name in ("error", "printed")
         if name in step.output
     }
-    told |= shown(step.output.get("sample", step.output.get("data")), share)
-    return "\n".join([*filter(None, lines), f"Result: {to_json(told)}"])
+    result |= shown(step.output.get("sample", step.output.get("data")), share)
+    return "\n".join([*filter(None, lines), f"Result: {to_json(result)}"])

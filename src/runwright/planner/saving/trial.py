@@ -1,4 +1,4 @@
-"""A trial run. Reads are real. A write is not sent: the task's journal answers it."""
+"""Tries a new tool's code. Its reads are real, and the task's journal answers its writes."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,12 +17,12 @@ LISTED = 3
 
 @dataclass
 class Trial:
-    """A stage of the gate, after policy."""
+    """A stage of the gate, after policy, that holds back writes and refuses calls that are new."""
 
     journal: RunJournal
-    """The finished task's."""
+    """The journal of the finished task."""
     unknown: set[str] = field(default_factory=set)
-    """What the code called, and the task didn't. Such calls are refused."""
+    """The tools that the code called and the task didn't. Those calls were refused."""
     _held_back: list[Effect] = field(default_factory=list)
 
     async def __call__(self, onward: Stage, effect: Effect) -> ToolResult:
@@ -47,7 +47,7 @@ class Trial:
         return await self.journal.result_of(best)
 
     def differences(self) -> list[str]:
-        """Between the writes that the code would have made, and those of the task."""
+        """Describes how the writes that the code would have made differ from the task's."""
         left = [each for each in self.journal.entries if each.may_have_acted and not each.repeats]
         others = []
         for call in self._held_back:
@@ -64,7 +64,7 @@ class Trial:
 
 
 def _is_same(entry: JournalEntry, call: Effect) -> bool:
-    """A call that a person edited keeps the fingerprint of what the model wrote."""
+    """Compares two calls. One that a person edited matches both as written and as sent."""
     is_tool = python_name(entry.tool) == python_name(call.tool)
     is_as_sent = is_tool and canonical(entry.arguments) == canonical(call.arguments)
     return is_as_sent or entry.fingerprint == call.fingerprint

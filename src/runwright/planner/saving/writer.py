@@ -1,4 +1,4 @@
-"""The run in which a model writes a tool: one reply, and a correction if a check finds fault."""
+"""The run in which a model writes a tool, and corrects it if a check finds a fault."""
 
 import contextlib
 import dataclasses
@@ -28,8 +28,8 @@ from runwright.planner.saving import prompt
 from runwright.planner.saving.literals import written_out
 from runwright.planner.saving.trial import Trial
 from runwright.rights import HOST
+from runwright.runs.answers import take_code
 from runwright.runs.context import RunContext
-from runwright.runs.fenced import take_code
 from runwright.runs.records import NodeEnd, NodeSpec, Outcome
 from runwright.sandbox.access import operator_folders
 from runwright.saved import code as tool_code
@@ -44,12 +44,12 @@ SHOWN_BYTES = 2000
 
 
 class Checked(BaseModel):
-    """What is known of code that may be saved."""
+    """What the checks found out about code that may be saved."""
 
     uses: list[str]
     doubts: list[str]
     not_tried: str | None = None
-    """Why it had no trial."""
+    """Why the code had no trial, if it had none."""
     result: Any = None
 
     @property
@@ -69,7 +69,7 @@ class ToolWriter:
     task_journal: RunJournal
     journal: RunJournal
     _questioned: set[str] = field(default_factory=set)
-    """The doubts that the model has been told. If it keeps them, the user is told."""
+    """The doubts that the model was asked about. If it keeps the code, the user sees them."""
 
     async def run(self) -> Outcome:
         room, world = self.setup.history_limit, self.setup.world
@@ -102,6 +102,7 @@ class ToolWriter:
         return Turn(message=reply.message, steps=[step])
 
     async def _take(self, step: Step) -> NodeEnd[Step]:
+        """Checks the code of one reply. The step fails for a fault, or for a doubt that is new."""
         try:
             if step.error:
                 raise InvalidInput(step.error)
@@ -118,7 +119,7 @@ class ToolWriter:
         return NodeEnd(step, step.status, error=step.error)
 
     async def _check(self, step: Step) -> Checked:
-        """Raises what the model must fix."""
+        """Checks and tries the code. Raises `InvalidInput` with what the model must fix."""
         code, user = step.command["code"], self.context.run.user
         numbers = written_out(tool_code.check_code(code), self.tasks)
         if numbers.results:
@@ -169,7 +170,11 @@ class ToolWriter:
         return None
 
     def _saved_tools_in(self, code: str) -> list[str]:
-        """Those that the task called too. The journal has only the calls inside them."""
+        """Lists the saved tools that both the code and the task call.
+
+        They are found in the task's commands, since the journal has only the calls made inside
+        them.
+        """
         commands = [step.command for task in self.tasks for step in task.steps if step.output_key]
         named = uses.tools_in(uses.named_in(code, tool_code.parse(code)))
         words = set(re.findall(r"[\w-]+", str(commands)))
@@ -181,14 +186,14 @@ class ToolWriter:
         ]
 
     def _check_packages(self, code: str) -> None:
-        """Before anything is installed: the task's code could not choose packages either."""
+        """Refuses packages that the task didn't have, before anything is installed."""
         names = {canonicalize_name(Requirement(each).name) for each in self.settings.plan_packages}
         for each in tool_code.read_block(code)[0]:
             if canonicalize_name(Requirement(each).name) not in names:
                 raise InvalidInput(f"The task didn't have the package {each}. Do without it.")
 
     def _uses(self, code: str, called: list[str]) -> list[str]:
-        """Of the task's tools and hosts, those that the code names or has called."""
+        """Lists those of the task's tools and hosts that the code names or has called."""
 
         def is_named(entry: str) -> bool:
             if entry.startswith(HOST):

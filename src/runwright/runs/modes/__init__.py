@@ -1,1 +1,1 @@
-"""Multi-model runs. Each mode adds nodes to the run, asks them, and gives the final answer."""
+"""Multi-model runs. Each mode adds nodes to the run, asks their models, and returns the answer."""

@@ -1,4 +1,4 @@
-"""A cheap model first, and a stronger one only if the answer is rejected."""
+"""The mode `cascade`: a cheap model answers first, and a stronger one only if that is rejected."""
 
 import dataclasses
 import re
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from runwright.errors import Unavailable
 from runwright.models.picker import Pick
 from runwright.runs.modes import prompts
-from runwright.runs.modes.mode_context import ModeContext, NodeAnswer, Question
+from runwright.runs.modes.mode_context import ModeContext, NodeAnswer, NodeRequest
 from runwright.runs.records import NodeSpec
 from runwright.sandbox.causes import cause_of
 
@@ -17,9 +17,9 @@ MAX_REASON_LENGTH = 300
 async def cascade(mode: ModeContext) -> NodeAnswer:
     tiers = await _tiers(mode)
     await mode.plan(_nodes(mode, tiers))
-    question = Question("tier-1", tiers[0], mode.task, checked=True)
+    asked = NodeRequest("tier-1", tiers[0], mode.task, checked=True)
     for number, stronger in enumerate(tiers[1:], start=2):
-        answer = await mode.ask(question)
+        answer = await mode.ask(asked)
         objection = await _objection(mode, answer, tiers[0])
         if objection is None:
             return answer
@@ -27,17 +27,17 @@ async def cascade(mode: ModeContext) -> NodeAnswer:
             f"{answer.node_id} was not accepted, so {stronger[0].model} was asked: "
             + cause_of(objection, MAX_REASON_LENGTH)
         )
-        question = Question(f"tier-{number}", stronger, mode.task, checked=True)
+        asked = NodeRequest(f"tier-{number}", stronger, mode.task, checked=True)
         if answer.reply:
             inputs = {"earlier answer": answer.text, "why it was rejected": objection}
-            question = dataclasses.replace(
-                question, instruction=prompts.escalate(mode.task), inputs=inputs
+            asked = dataclasses.replace(
+                asked, instruction=prompts.escalate(mode.task), inputs=inputs
             )
-    return (await mode.ask(question)).or_raise()
+    return (await mode.ask(asked)).or_raise()
 
 
 async def _tiers(mode: ModeContext) -> list[Sequence[Pick]]:
-    """With only one model to be had, it gets a second try."""
+    """Returns the models of each tier, cheapest first. If there is only one, it gets two tries."""
     strong = await mode.pick()
     if mode.request.models:
         return [[pick] for pick in strong] if len(strong) > 1 else [strong, strong]
@@ -68,7 +68,7 @@ def _nodes(mode: ModeContext, tiers: Sequence[Sequence[Pick]]) -> list[NodeSpec]
 
 
 async def _objection(mode: ModeContext, answer: NodeAnswer, judges: Sequence[Pick]) -> str | None:
-    """Why the answer won't do, or None if it will."""
+    """Returns why the check or a judge rejects the answer, or None if it is accepted."""
     if answer.check:
         return None if answer.check.passed else answer.check.error or "It failed the check."
     judge_id = answer.node_id.replace("tier", "judge")
@@ -77,8 +77,8 @@ async def _objection(mode: ModeContext, answer: NodeAnswer, judges: Sequence[Pic
         return answer.error or "It was cut off."
     inputs = {"answer": answer.text}
     verdict = await mode.ask(
-        Question(judge_id, judges, prompts.judge(mode.request.task), inputs, in_role=False)
+        NodeRequest(judge_id, judges, prompts.judge(mode.request.task), inputs, in_role=False)
     )
-    # In doubt, the stronger model is asked.
+    # An unclear verdict counts as a rejection, so the stronger model is asked.
     passed = re.match(r"\W*(?:verdict\W*)?pass", verdict.text, re.IGNORECASE)
     return None if passed else verdict.text or "The judge gave no verdict."

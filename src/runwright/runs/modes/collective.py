@@ -1,12 +1,11 @@
-"""The same task on models of different makers, then a merge."""
+"""The mode `collective`: models of different makers answer the same task, and one merges them."""
 
 import asyncio
 
 from runwright.errors import RunwrightError
 from runwright.models.chat import ModelFailed
 from runwright.models.faults import each_cause_once
-from runwright.runs.modes.merge import merge, merge_node, merge_picks
-from runwright.runs.modes.mode_context import ModeContext, NodeAnswer, Question
+from runwright.runs.modes.mode_context import ModeContext, NodeAnswer, NodeRequest
 from runwright.runs.records import NodeSpec
 
 
@@ -21,13 +20,12 @@ async def collective(mode: ModeContext) -> NodeAnswer:
         await mode.note(f"Its {count} members share models, since there were only {len(picks)}.")
     # Each member has a spare of its own, so that two never fall back on the same model.
     members = {f"member-{at + 1}": picks[at % len(picks) :: count] for at in range(count)}
-    mergers = await merge_picks(mode, picks[:count])
     specs = [NodeSpec(id=id, title="Answer", model=own[0].model) for id, own in members.items()]
-    await mode.plan([*specs, merge_node(list(members), mergers)])
+    mergers = await mode.plan_merge(specs, picks[:count])
 
     async with asyncio.TaskGroup() as group:
         asked = [
-            group.create_task(mode.ask(Question(id, own, mode.task, checked=True)))
+            group.create_task(mode.ask(NodeRequest(id, own, mode.task, checked=True)))
             for id, own in members.items()
         ]
     answers = [task.result() for task in asked]
@@ -36,7 +34,7 @@ async def collective(mode: ModeContext) -> NodeAnswer:
         # A model that has just failed is the last to be asked for the merge.
         answered = {answer.reply.model for answer in answers if answer.reply}
         mergers = sorted(mergers, key=lambda pick: pick.model not in answered)
-        return await merge(mode, usable, mergers, parts={})
+        return await mode.merge(usable, mergers, parts={})
     for answer in answers:
         if answer.over_budget:
             answer.or_raise()
@@ -48,6 +46,7 @@ async def collective(mode: ModeContext) -> NodeAnswer:
 
 
 async def _usable(mode: ModeContext, answers: list[NodeAnswer]) -> list[NodeAnswer]:
+    """Returns the answers that may be merged, and notes why each other one is left out."""
     usable = []
     for answer in answers:
         id = answer.node_id

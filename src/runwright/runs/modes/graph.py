@@ -1,4 +1,4 @@
-"""Reads the graph of subtasks that a model wrote. It is untrusted text."""
+"""Reads the graph of subtasks that a model wrote. The model's text is untrusted."""
 
 import itertools
 import json
@@ -24,11 +24,11 @@ class Subtask(BaseModel, coerce_numbers_to_str=True, str_strip_whitespace=True):
 
 
 def parse_graph(text: str, limit: int, *, in_sequence: bool) -> list[Subtask]:
-    """Takes JSON with prose or a fence around it. An `InvalidInput` says what to correct."""
+    """Parses JSON that may have prose or a fence around it. `InvalidInput` says what to correct."""
     subtasks = []
     for number, item in enumerate(_find_list(text, limit), start=1):
         fields = item if isinstance(item, dict) else {"task": item}
-        # A model must not choose who is paid.
+        # Drop `model`: a model's reply must not decide which model is paid next.
         given = {
             name: value for name, value in fields.items() if name != "model" and value is not None
         }
@@ -41,7 +41,7 @@ def parse_graph(text: str, limit: int, *, in_sequence: bool) -> list[Subtask]:
 
 
 def validate_graph(subtasks: Sequence[Subtask], limit: int, *, in_sequence: bool) -> list[Subtask]:
-    """The subtasks with each after its inputs, under ids of our own."""
+    """Checks the graph, sorts each subtask after its inputs, and replaces the model's ids."""
     _check_size(len(subtasks), limit)
     if in_sequence:
         steps: list[Subtask] = []
@@ -55,22 +55,16 @@ def validate_graph(subtasks: Sequence[Subtask], limit: int, *, in_sequence: bool
     for each in subtasks:
         if unknown := [other for other in each.depends_on if other not in by_id]:
             raise InvalidInput(f"a subtask depends on the unknown id {unknown[0][:50]!r}")
+    graph = TopologicalSorter({id: each.depends_on for id, each in by_id.items()})
     try:
-        order = TopologicalSorter(
-            {id: each.depends_on for id, each in by_id.items()}
-        ).static_order()
-        names = {id: f"task-{number}" for number, id in enumerate(order, start=1)}
+        names = {id: f"task-{number}" for number, id in enumerate(graph.static_order(), start=1)}
     except CycleError as cycle:
         raise InvalidInput(f"it has a cycle: {' -> '.join(map(repr, cycle.args[1]))}") from None
-    return [
-        by_id[id].model_copy(
-            update={
-                "id": name,
-                "depends_on": [names[x] for x in dict.fromkeys(by_id[id].depends_on)],
-            }
-        )
-        for id, name in names.items()
-    ]
+    renamed = []
+    for id, name in names.items():
+        inputs = [names[each] for each in dict.fromkeys(by_id[id].depends_on)]
+        renamed.append(by_id[id].model_copy(update={"id": name, "depends_on": inputs}))
+    return renamed
 
 
 def _check_size(count: int, limit: int) -> None:

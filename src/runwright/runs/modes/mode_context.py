@@ -1,4 +1,4 @@
-"""What every mode works with: picking models, and asking them as nodes of the run."""
+"""What the modes share: picking models, asking them as nodes of the run, and merging answers."""
 
 import asyncio
 import functools
@@ -23,7 +23,7 @@ from runwright.models.chat import (
 )
 from runwright.models.picker import Needs, Pick
 from runwright.models.service import Models
-from runwright.runs.checks import check_variables, wants_code
+from runwright.runs.answers import check_variables, wants_code
 from runwright.runs.context import RunContext
 from runwright.runs.modes import prompts
 from runwright.runs.records import NodeEnd, NodeSpec
@@ -34,6 +34,8 @@ from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 
 SPARES = 2
+ANSWER_NODE = "answer"
+MERGE_NODE = "merge"
 MAX_CHECK_ERROR_LENGTH = 2000
 
 
@@ -43,7 +45,7 @@ class Verdict(BaseModel):
 
 
 class NodeAnswer(BaseModel):
-    """How a node ended: with a reply or with an error."""
+    """The result of a node: a model's reply, or an error."""
 
     node_id: str
     reply: Reply | None = None
@@ -56,6 +58,7 @@ class NodeAnswer(BaseModel):
         return self.reply.text if self.reply else ""
 
     def or_raise(self) -> "NodeAnswer":
+        """Returns this answer if it has a reply, and otherwise raises its error."""
         if self.over_budget:
             raise BudgetExceeded(self.error)
         if self.reply is None:
@@ -64,7 +67,9 @@ class NodeAnswer(BaseModel):
 
 
 @dataclass(frozen=True)
-class Question:
+class NodeRequest:
+    """What one node asks of a model."""
+
     node_id: str
     picks: Sequence[Pick]
     """The model to ask, then those to fall back on."""
@@ -72,10 +77,14 @@ class Question:
     inputs: Mapping[str, str] = field(default_factory=dict)
     """Other nodes' texts. They are cut if the model's context is too small."""
     checked: bool = False
+    """Whether the request's check is run on the answer."""
     in_role: bool = True
+    """Whether the model is given the request's role."""
 
 
 class ModeContext:
+    """One attempt at a multi-model run, as its mode sees it."""
+
     def __init__(
         self,
         context: RunContext,
@@ -101,7 +110,7 @@ class ModeContext:
         self._pick_numbers = itertools.count(1)
 
     async def take_role(self) -> None:
-        """Smart Spawn's wording of the role replaces ours, if it is set up and answers."""
+        """Has Smart Spawn word the role, if it is set up. Our wording is the fallback."""
         if self.models.smart_spawn and self.request.role:
             role = self.request.role.model_dump(exclude_defaults=True)
             try:
@@ -116,7 +125,7 @@ class ModeContext:
     async def pick(
         self, count: int = 1, spares: int = SPARES, needs: Needs | None = None
     ) -> list[Pick]:
-        """The models that the request names, and no others; else picked ones.
+        """Returns the models that the request names, or else picks models from the catalogue.
 
         Picks are stored, so that a resumed run keeps its models though the catalogue has changed.
         """
@@ -135,22 +144,24 @@ class ModeContext:
         return Pick(model=(await self.models.catalogue.get(model)).id, reason=reason)
 
     async def plan(self, specs: Sequence[NodeSpec]) -> None:
+        """Adds nodes to the run, and stores the whole graph as the artifact `plan`."""
         self._plan += specs
         graph = {"mode": self.request.mode, "nodes": [spec.model_dump() for spec in self._plan]}
         await self.context.add_nodes(specs, plan=json.dumps(graph, indent=2))
 
     async def note(self, message: str, node_id: str | None = None) -> None:
-        """Something that the reader of the answer should know."""
+        """Records a remark for the run's summary and its events."""
         self.notes.append(message)
         await self.context.event("note", message, node_id)
 
-    async def ask(self, question: Question) -> NodeAnswer:
-        node_id = question.node_id
-        prompt = await self._prompt(question)
+    async def ask(self, asked: NodeRequest) -> NodeAnswer:
+        """Asks a model as one node, and notes a fallback or a cut-off answer."""
+        node_id = asked.node_id
+        prompt = await self._prompt(asked)
         async with self._slots:
-            work = functools.partial(self._answer, question, prompt)
+            work = functools.partial(self._answer, asked, prompt)
             answer = await self.context.node(node_id, work, NodeAnswer)
-        if (reply := answer.reply) and reply.model != (first := question.picks[0].model):
+        if (reply := answer.reply) and reply.model != (first := asked.picks[0].model):
             await self.note(f"{node_id}: {reply.model} answered in place of {first}.", node_id)
         if reply and reply.unpriced and NO_BUDGET_BINDS not in self.notes:
             await self.note(NO_BUDGET_BINDS)
@@ -158,8 +169,43 @@ class ModeContext:
             await self.note(f"{node_id}: the answer was cut off at its token limit.", node_id)
         return answer
 
+    async def answer_alone(self, after: Sequence[str] = ()) -> NodeAnswer:
+        """Has one model answer the whole task, in one node. This is the mode `single`."""
+        picks = await self.pick()
+        model = picks[0].model
+        await self.plan([NodeSpec(id=ANSWER_NODE, title="Answer", depends_on=after, model=model)])
+        answer = await self.ask(NodeRequest(ANSWER_NODE, picks, self.task, checked=True))
+        return answer.or_raise()
+
+    async def plan_merge(self, specs: Sequence[NodeSpec], picks: Sequence[Pick]) -> Sequence[Pick]:
+        """Adds `specs` and a node that merges their results. Returns the models for the merge.
+
+        Those are `picks`, unless the request names a model for it.
+        """
+        if model := self.request.merge.model:
+            picks = [await self.named(model)]
+        needed = {node_id for spec in specs for node_id in spec.depends_on}
+        last = [spec.id for spec in specs if spec.id not in needed]
+        merge = NodeSpec(
+            id=MERGE_NODE, kind="merge", title="Merge", depends_on=last, model=picks[0].model
+        )
+        await self.plan([*specs, merge])
+        return picks
+
+    async def merge(
+        self, answers: Sequence[NodeAnswer], picks: Sequence[Pick], parts: Mapping[str, str]
+    ) -> NodeAnswer:
+        """Makes one answer of several. `parts` has each one's subtask, if the task was split."""
+        if len(answers) == 1:
+            await self.context.skip(MERGE_NODE, "one input needs no merge")
+            return answers[0]
+        instruction = prompts.merge(self.task, self.request.merge.style, parts)
+        inputs = {answer.node_id: answer.text for answer in answers}
+        merged = await self.ask(NodeRequest(MERGE_NODE, picks, instruction, inputs, checked=True))
+        return merged.or_raise()
+
     async def check(self, answer: NodeAnswer) -> Verdict | None:
-        """None if the request has no check. It gets no tools, since it may run the answer."""
+        """Runs the request's check, if any. It gets no tools, since it may run the answer."""
         if (source := self.request.check) is None:
             return None
 
@@ -173,41 +219,43 @@ class ModeContext:
 
         return await self.context.step(f"check {answer.node_id}", run, Verdict)
 
-    async def _prompt(self, question: Question) -> Prompt:
-        role = self._role if question.in_role else ""
-        text = question.instruction
-        if inputs := {**self._files, **question.inputs}:
-            model = question.picks[0].model
+    async def _prompt(self, asked: NodeRequest) -> Prompt:
+        """Builds a node's prompt, with its inputs cut to fit the model's context."""
+        role = self._role if asked.in_role else ""
+        text = asked.instruction
+        if inputs := {**self._files, **asked.inputs}:
+            model = asked.picks[0].model
             tokens = await self.models.catalogue.context_tokens(model)
             for_reply = min(self.request.max_tokens or self.settings.max_output_tokens, tokens // 3)
             room = (tokens - for_reply) * BYTES_PER_TOKEN - utf8_size(role)
             text, cut = prompts.with_inputs(text, inputs, room)
             if cut:
                 await self.note(
-                    f"{question.node_id}: {', '.join(cut)} had to be cut to fit the context "
+                    f"{asked.node_id}: {', '.join(cut)} had to be cut to fit the context "
                     f"of {model}.",
-                    question.node_id,
+                    asked.node_id,
                 )
         messages: list[Message] = [{"role": "system", "content": role}] if role else []
         messages.append({"role": "user", "content": text})
         limit, effort = self.request.max_tokens, self.request.reasoning_effort
         return Prompt(messages, max_tokens=limit, reasoning_effort=effort)
 
-    async def _answer(self, question: Question, prompt: Prompt) -> NodeEnd[NodeAnswer]:
-        call = functools.partial(self._call, question, prompt)
-        checked = question.checked and self.request.check is not None
-        # A reply is stored ahead of its node if a check comes between. A stored one is always used.
-        if checked or self.context.has_step(question.node_id):
-            answer = await self.context.step(question.node_id, call, NodeAnswer)
+    async def _answer(self, asked: NodeRequest, prompt: Prompt) -> NodeEnd[NodeAnswer]:
+        call = functools.partial(self._call, asked, prompt)
+        checked = asked.checked and self.request.check is not None
+        # Store the reply before checking it, so that a crash in the check doesn't lose it. An
+        # unchecked node may have a stored reply too: 0.1.0 stored every reply in this way.
+        if checked or self.context.has_step(asked.node_id):
+            answer = await self.context.step(asked.node_id, call, NodeAnswer)
         else:
             answer = await call()
         if answer.reply and checked:
             answer.check = await self.check(answer)
-        return self._ending(question, answer)
+        return self._ending(asked, answer)
 
-    async def _call(self, question: Question, prompt: Prompt) -> NodeAnswer:
-        """A failure is a result too, so that a resumed run doesn't pay to see it again."""
-        node_id, models = question.node_id, [pick.model for pick in question.picks]
+    async def _call(self, asked: NodeRequest, prompt: Prompt) -> NodeAnswer:
+        """Calls the model. A failure is returned, so that a resumed run doesn't repeat it."""
+        node_id, models = asked.node_id, [pick.model for pick in asked.picks]
         show = functools.partial(self.context.show_partial, node_id)
         try:
             reply = await self.context.complete(node_id, models, prompt, on_text=show)
@@ -217,14 +265,14 @@ class ModeContext:
         reply.opaque = {}  # No conversation follows, so its reasoning needn't be stored.
         return NodeAnswer(node_id=node_id, reply=reply)
 
-    def _ending(self, question: Question, answer: NodeAnswer) -> NodeEnd[NodeAnswer]:
+    def _ending(self, asked: NodeRequest, answer: NodeAnswer) -> NodeEnd[NodeAnswer]:
         reply = answer.reply
         if reply is None:
             return NodeEnd(
-                answer, "failed", error=answer.error, detail={"reason": question.picks[0].reason}
+                answer, "failed", error=answer.error, detail={"reason": asked.picks[0].reason}
             )
         detail = {
-            "reason": next((p.reason for p in question.picks if p.model == reply.model), None),
+            "reason": next((p.reason for p in asked.picks if p.model == reply.model), None),
             "cut_off": reply.cut_off,
             **({"check": answer.check.model_dump()} if answer.check else {}),
         }
@@ -233,7 +281,7 @@ class ModeContext:
             "runId": self.context.run.id,
             "nodeId": answer.node_id,
             "model": reply.model,
-            "task": question.instruction,
+            "task": asked.instruction,
             "output": reply.text,
             "tokens": tokens | {"total": sum(tokens.values())},
             "costUsd": reply.cost_usd,

@@ -1,25 +1,35 @@
 """The kind of run that asks models in one of the five modes."""
 
 import asyncio
-from typing import Any
+import functools
+from collections.abc import Awaitable, Callable
 
 from runwright.errors import InvalidInput, LimitExceeded
+from runwright.json_values import JsonObject
 from runwright.models.chat import utf8_size
 from runwright.models.service import Models
-from runwright.runs.checks import syntax_problem
+from runwright.rights import Rights
+from runwright.runs.answers import syntax_problem
 from runwright.runs.context import RunContext
 from runwright.runs.modes.cascade import cascade
 from runwright.runs.modes.collective import NonePassed, collective
 from runwright.runs.modes.files import read_files
-from runwright.runs.modes.mode_context import ModeContext
-from runwright.runs.modes.single import single
-from runwright.runs.modes.split import plan, swarm
+from runwright.runs.modes.mode_context import ModeContext, NodeAnswer
+from runwright.runs.modes.split import split_and_merge
 from runwright.runs.records import Outcome, Run
 from runwright.runs.request import RunRequest
+from runwright.sandbox.access import operator_folders
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
+from runwright.work import current_rights
 
-MODES = {mode.__name__: mode for mode in (single, collective, cascade, plan, swarm)}
+MODES: dict[str, Callable[[ModeContext], Awaitable[NodeAnswer]]] = {
+    "single": ModeContext.answer_alone,
+    "collective": collective,
+    "cascade": cascade,
+    "plan": functools.partial(split_and_merge, in_sequence=True),
+    "swarm": functools.partial(split_and_merge, in_sequence=False),
+}
 FILE_TEXTS = "file_texts"
 
 
@@ -29,23 +39,20 @@ class MultiModel:
         self._models = models
         self._sandbox = sandbox
 
-    async def prepare(self, request: RunRequest) -> dict[str, Any]:
-        """What a run stores of the request. Its files are read now, so any process can serve it."""
+    async def prepare(self, request: RunRequest) -> JsonObject:
+        """Checks a request and builds its `spec`. That has its files, for any process to use."""
         if request.check is not None:
             self._validate_check(request.check)
-        await self._require_means(request)
+        await self._check_models_and_jail(request)
         spec = request.model_dump(mode="json", exclude={"task", "files"}, exclude_defaults=True)
         if effort := request.reasoning_effort or self._settings.reasoning_effort:
             spec["reasoning_effort"] = effort
         if request.files:
-            room = self._settings.task_limit - utf8_size(request.task)
-            spec[FILE_TEXTS] = await asyncio.to_thread(
-                read_files, request.files, self._settings, room
-            )
+            spec[FILE_TEXTS] = await asyncio.to_thread(self._read_files, request)
         return spec
 
     async def check_means(self, run: Run) -> None:
-        await self._require_means(_request_of(run))
+        await self._check_models_and_jail(_request_of(run))
 
     async def execute(self, context: RunContext) -> Outcome:
         request = _request_of(context.run)
@@ -55,7 +62,7 @@ class MultiModel:
         try:
             answer = await MODES[request.mode](mode)
         except NonePassed as error:
-            data: dict[str, object] = {"notes": mode.notes, "check_passed": False}
+            data: JsonObject = {"notes": mode.notes, "check_passed": False}
             return Outcome("failed", error=str(error), error_code="check_failed", data=data)
         assert answer.reply is not None
         data = {"notes": mode.notes, "model": answer.reply.model, "cut_off": answer.reply.cut_off}
@@ -65,12 +72,19 @@ class MultiModel:
             summary.append(f"The answer {'passed' if verdict.passed else 'failed'} the check.")
         return Outcome(output=answer.text, summary=" ".join([*summary, *mode.notes]), data=data)
 
-    async def _require_means(self, request: RunRequest) -> None:
+    async def _check_models_and_jail(self, request: RunRequest) -> None:
         self._models.provider.require()
         for model in request.named_models:
             await self._models.catalogue.get(model)
         if request.check is not None:
             await self._sandbox.jail()
+
+    def _read_files(self, request: RunRequest) -> dict[str, str]:
+        """Reads the request's files. Code that spawns a run can give it only its own mounts."""
+        settings = self._settings
+        mounts = list(operator_folders(settings, current_rights(Rights.of(settings))))
+        task_bytes = utf8_size(request.task)
+        return read_files(request.files, mounts, settings.home, settings.task_limit, task_bytes)
 
     def _validate_check(self, check: str) -> None:
         if not check.strip():

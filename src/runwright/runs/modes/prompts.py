@@ -1,4 +1,4 @@
-"""What models are told, and how other models' answers are fitted in."""
+"""The prompts of the modes, and the fitting of other nodes' answers into them."""
 
 import html
 from collections.abc import Mapping
@@ -64,7 +64,7 @@ def escalate(task: str) -> str:
 
 
 def merge(task: str, style: str, parts: Mapping[str, str]) -> str:
-    """`parts` has what each input was asked. Without it, they are rival answers."""
+    """Builds the merge's prompt. `parts` has each input's subtask, if the task was split."""
     what = "results of its parts" if parts else "independent answers, settling where they disagree"
     asked = "".join(
         f"{name} was asked: {_shorten(part, MAX_PART_BYTES)}\n\n" for name, part in parts.items()
@@ -77,7 +77,7 @@ def merge(task: str, style: str, parts: Mapping[str, str]) -> str:
 
 
 def with_inputs(instruction: str, inputs: Mapping[str, str], room: int) -> tuple[str, list[str]]:
-    """The inputs and then the instruction, in `room` bytes, and the names of those that were cut.
+    """Joins the inputs and the instruction in `room` bytes, and names the inputs that were cut.
 
     Inputs share the room evenly, and what a short one doesn't need goes to the longer ones.
     """

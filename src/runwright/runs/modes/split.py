@@ -1,4 +1,4 @@
-"""`plan` and `swarm`: a model splits the task, the parts are done, and their results merged."""
+"""The modes `plan` and `swarm`: a model splits the task, and the parts' results are merged."""
 
 import asyncio
 import contextlib
@@ -8,24 +8,15 @@ from runwright.errors import InvalidInput, Unavailable
 from runwright.models.picker import Pick
 from runwright.runs.modes import prompts
 from runwright.runs.modes.graph import Subtask, parse_graph, validate_graph
-from runwright.runs.modes.merge import merge, merge_node, merge_picks
-from runwright.runs.modes.mode_context import ModeContext, NodeAnswer, Question
-from runwright.runs.modes.single import single
+from runwright.runs.modes.mode_context import ModeContext, NodeAnswer, NodeRequest
 from runwright.runs.records import NodeSpec
 
 SPLIT_IDS = ("split", "split-again")
 TITLE_LENGTH = 300
 
 
-async def plan(mode: ModeContext) -> NodeAnswer:
-    return await _split_and_merge(mode, in_sequence=True)
-
-
-async def swarm(mode: ModeContext) -> NodeAnswer:
-    return await _split_and_merge(mode, in_sequence=False)
-
-
-async def _split_and_merge(mode: ModeContext, *, in_sequence: bool) -> NodeAnswer:
+async def split_and_merge(mode: ModeContext, *, in_sequence: bool) -> NodeAnswer:
+    """Does the parts one after another for `plan`, and as a graph for `swarm`."""
     picks = await mode.pick()
     limit = mode.settings.max_nodes - len(SPLIT_IDS) - 1
     after: list[str] = []
@@ -33,12 +24,11 @@ async def _split_and_merge(mode: ModeContext, *, in_sequence: bool) -> NodeAnswe
     if not subtasks:
         subtasks, after = await _split(mode, picks, limit, in_sequence)
     if not subtasks:
-        return await single(mode, after)
+        return await mode.answer_alone(after)
 
     own_picks = {
         each.id: await _picks_for(mode, each, at, picks) for at, each in enumerate(subtasks)
     }
-    mergers = await merge_picks(mode, picks)
     specs = [
         NodeSpec(
             id=each.id,
@@ -48,26 +38,27 @@ async def _split_and_merge(mode: ModeContext, *, in_sequence: bool) -> NodeAnswe
         )
         for each in subtasks
     ]
-    needed = {id for each in subtasks for id in each.depends_on}
-    await mode.plan([*specs, merge_node([id for id in own_picks if id not in needed], mergers)])
+    mergers = await mode.plan_merge(specs, picks)
 
     started: dict[str, asyncio.Task[NodeAnswer | None]] = {}
     async with asyncio.TaskGroup() as group:
         for each in subtasks:
             # A step of a plan sees all that came before it.
             inputs = [started[id] for id in (started if in_sequence else each.depends_on)]
-            started[each.id] = group.create_task(_do(mode, each, own_picks[each.id], inputs))
+            started[each.id] = group.create_task(
+                _do_subtask(mode, each, own_picks[each.id], inputs)
+            )
     answers = [answer.or_raise() for task in started.values() if (answer := task.result())]
-    return await merge(mode, answers, mergers, {each.id: each.task for each in subtasks})
+    return await mode.merge(answers, mergers, {each.id: each.task for each in subtasks})
 
 
-async def _do(
+async def _do_subtask(
     mode: ModeContext,
     subtask: Subtask,
     picks: Sequence[Pick],
     inputs: list[asyncio.Task[NodeAnswer | None]],
 ) -> NodeAnswer | None:
-    """Starts as soon as its own inputs are ready. None if one of them failed."""
+    """Does a subtask as soon as its inputs are ready. Returns None if one of them failed."""
     texts = {}
     for task in inputs:
         answer = await task
@@ -76,31 +67,24 @@ async def _do(
             return None
         texts[answer.node_id] = answer.text
     instruction = prompts.subtask(mode.task, subtask.task)
-    return await mode.ask(Question(subtask.id, picks, instruction, texts))
+    return await mode.ask(NodeRequest(subtask.id, picks, instruction, texts))
 
 
 async def _split(
     mode: ModeContext, picks: Sequence[Pick], limit: int, in_sequence: bool
 ) -> tuple[list[Subtask], list[str]]:
-    """The subtasks, or none if the graph stays invalid, and the node that they follow."""
+    """Has a model split the task, with one more try after an invalid graph.
+
+    Returns the subtasks, or none if the graph stays invalid, and the id of the node before them.
+    """
     instruction = prompts.split(mode.request.task, limit, in_sequence=in_sequence)
     after: list[str] = []
     inputs: dict[str, str] = {}
     for id in SPLIT_IDS:
-        await mode.plan(
-            [
-                NodeSpec(
-                    id=id,
-                    kind="split",
-                    title="Split the task",
-                    depends_on=after,
-                    model=picks[0].model,
-                )
-            ]
-        )
-        answer = (
-            await mode.ask(Question(id, picks, instruction, inputs, in_role=False))
-        ).or_raise()
+        title, model = "Split the task", picks[0].model
+        await mode.plan([NodeSpec(id=id, kind="split", title=title, depends_on=after, model=model)])
+        answer = await mode.ask(NodeRequest(id, picks, instruction, inputs, in_role=False))
+        answer.or_raise()
         after = [id]
         try:
             return parse_graph(answer.text, limit, in_sequence=in_sequence), after
@@ -112,6 +96,7 @@ async def _split(
 
 
 async def _split_remotely(mode: ModeContext, limit: int, in_sequence: bool) -> list[Subtask]:
+    """Has Smart Spawn split the task. Returns no subtasks if it is not set up, or fails."""
     smart_spawn = mode.models.smart_spawn
     if smart_spawn is None:
         return []
