@@ -92,7 +92,7 @@ async def test_after_a_kill_it_goes_on_without_paying_again(home, server, suite,
 
 
 @pytest.mark.anyio
-async def test_an_eval_left_under_another_profile_is_not_resumed(server, suite, make_app):
+async def test_an_eval_left_with_other_rights_is_not_resumed(server, suite, make_app):
     server.queue(Answer.hang())
     options = parse_options(limit=1)
     first = make_app(**server.settings)

@@ -145,7 +145,7 @@ async def test_a_saved_tool_can_give_a_run_only_the_files_that_it_may_use(home, 
         "    return await spawn('Sum it up', files=[name])"
     )
     async with AsyncRunwright(home=home, mount=[str(data)], **server.settings) as client:
-        await client.saved.save("sum_up", code, uses=["spawn", f"mount:{data}/shared"])
+        await client.saved.save("sum_up", code, uses=[f"mount:{data}/shared"])
         allowed = await client.saved.call("sum_up", {"name": "pets.txt"})
         refused = await client.saved.call("sum_up", {"name": str(data / "notes.txt")})
     assert allowed["successful"], allowed
