@@ -146,9 +146,9 @@ async def test_a_saved_tool_can_give_a_run_only_the_files_that_it_may_use(home, 
     )
     async with AsyncRunwright(home=home, mount=[str(data)], **server.settings) as client:
         await client.saved.save("sum_up", code, uses=[f"mount:{data}/shared"])
-        allowed = await client.saved.call("sum_up", {"name": "pets.txt"})
+        allowed = await client.saved.call("sum_up", {"name": str(data / "shared/pets.txt")})
         refused = await client.saved.call("sum_up", {"name": str(data / "notes.txt")})
     assert allowed["successful"], allowed
-    assert "no mounted folder" in refused["error"]
+    assert not refused["successful"] and "--mount" in refused["error"]
     (request,) = server.requests
     assert "one parrot" in request.text
