@@ -79,7 +79,7 @@ class Kernel:
         self._link.send("done", token=order["token"], notice=self._shell.notice, **_outcome(error))
         # The reply has been sent, so the caller doesn't wait for the snapshot.
         self._snapshots.after_cell(time.monotonic() - started)
-        if not self._link.has_news(0):
+        if not self._link.wait_for_input(0):
             self._rehearse()
 
     def _rehearse(self) -> None:
