@@ -142,13 +142,13 @@ async def test_a_saved_tool_can_give_a_run_only_the_files_that_it_may_use(home, 
     code = (
         "from sandbox_py import spawn\n"
         "async def main(name: str):\n"
-        "    return await spawn('Sum it up', files=[name])"
+        f"    return await spawn('Sum it up', files=['{data}/' + name])"
     )
     async with AsyncRunwright(home=home, mount=[str(data)], **server.settings) as client:
         await client.saved.save("sum_up", code, uses=[f"mount:{data}/shared"])
-        allowed = await client.saved.call("sum_up", {"name": str(data / "shared/pets.txt")})
-        refused = await client.saved.call("sum_up", {"name": str(data / "notes.txt")})
+        allowed = await client.saved.call("sum_up", {"name": "shared/pets.txt"})
+        refused = await client.saved.call("sum_up", {"name": "notes.txt"})
     assert allowed["successful"], allowed
-    assert not refused["successful"] and "--mount" in refused["error"]
+    assert not refused["successful"] and "no mounted folder" in refused["error"]
     (request,) = server.requests
     assert "one parrot" in request.text
