@@ -85,13 +85,13 @@ class App:
 
     @cached_property
     def tools(self) -> Tools:
+        from runwright.rights import Rights
         from runwright.sandbox.access import read_config
         from runwright.tools.service import Tools
 
-        services = (self.settings, self.db, self.presence, self.webhook, self._saved_source)
-        return Tools(
-            *services, partial(read_config, self.settings, self._started), self._on_approval
-        )
+        services = (self.db, self.presence, self.webhook, self._saved_source)
+        read = partial(read_config, self.settings, self._started)
+        return Tools(self.settings, Rights.of(self.settings), *services, read, self._on_approval)
 
     @cached_property
     def approvals(self) -> Approvals:

@@ -79,7 +79,10 @@ def settings_page():
                 field.description,
             )
             for name, field in group.model_fields.items()
+            if name in group.__annotations__
         ]
+        if not rows:  # The group only joins others.
+            continue
         page += f"\n## {group.__name__.removesuffix('Settings')}\n\n"
         page += table(("flag", "variable", "default", "meaning"), rows)
     return page

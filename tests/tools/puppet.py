@@ -83,6 +83,9 @@ def answer(request):
             )
             parts = [result, '"jsonrpc":"2.0"', f'"id":{request["id"]}']
             return print("{" + ",".join(parts[:: params["arguments"]["order"]]) + "}", flush=True)
+        case "tools/call" if params["name"] == "line":
+            print(params["arguments"]["text"], flush=True)
+            result = text("the answer")
         case "tools/call":
             result = run(params["name"], params.get("arguments", {}))
         case _ if OPTIONS.get("strict"):

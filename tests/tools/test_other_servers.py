@@ -74,6 +74,18 @@ async def test_an_answer_that_cannot_be_read_is_an_error_at_once(toolbox):
     assert (await box.call("p", "deep", {"depth": 100, "order": 1}))["successful"]
 
 
+async def test_only_a_broken_answer_with_no_readable_id_ends_the_connection(toolbox):
+    box = toolbox({"p": puppet(tools=["line", "raw", "pid"])}, tool_timeout=3600)
+    first = (await box.call("p", "pid", {}))["data"]
+    for noise in ['sent {"jsonrpc": "2.0", "result": {}, "id": 3}', '{"error": "a log"}', "[1]"]:
+        assert (await box.call("p", "line", {"text": noise}))["data"] == "the answer"
+    assert (await box.call("p", "raw", {"result": [1]}))["outcome"] == "unknown"
+    assert (await box.call("p", "pid", {}))["data"] == first
+    cut = await box.call("p", "line", {"text": '{"jsonrpc": "2.0", "result": {"content": ['})
+    assert cut["outcome"] == "unknown" and "not valid MCP" in cut["error"]
+    assert (await box.call("p", "pid", {}))["data"] not in (first, None)
+
+
 async def test_code_reads_resources_prompts_and_instructions(make_app, home):
     write_config(home, all=real("everything", "stdio"))
     app = make_app(tool_search="keyword", read_only=True)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 from textwrap import shorten
-from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError, validators
 from jsonschema.exceptions import best_match
@@ -45,7 +44,7 @@ class ArgumentCheck:
             raise InvalidInput(shorten(f"{place}: {message}" if place else message, MESSAGE_WIDTH))
         return mended
 
-    def _parsed(self, name: str, text: str) -> Any:
+    def _parsed(self, name: str, text: str) -> object:
         """Models often send a number, a list or an object as JSON text."""
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(text)

@@ -21,7 +21,7 @@ from sqlalchemy import Connection, bindparam, delete, select, update
 from runwright.clock import now
 from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
 from runwright.gate.effect import Consent, Effect, Stage
-from runwright.gate.results import Outcome, ToolResult, no_answer, result_for
+from runwright.gate.results import OMIT_IF_NONE, Outcome, ToolResult, no_answer, result_for
 from runwright.json_values import JsonObject
 from runwright.store.database import Database, replacing_insert
 from runwright.store.durability import sync_on_commit
@@ -36,12 +36,9 @@ CLOSE_SECONDS = 5
 NO_CONSENT = Consent()
 
 Fence = Callable[[Connection], object]
+Shorten = Callable[[object], object]
 
 logger = logging.getLogger(__name__)
-
-
-def _unless_none() -> Any:
-    return Field(None, exclude_if=lambda value: value is None)
 
 
 class CallRecord(BaseModel, defer_build=True, frozen=True):
@@ -53,14 +50,14 @@ class CallRecord(BaseModel, defer_build=True, frozen=True):
     duration_ms: float | None
     """None while the call is in progress, or if this process died during it."""
     outcome: Outcome
-    error_code: str | None = _unless_none()
-    run_id: str | None = _unless_none()
-    status: int | None = _unless_none()
+    error_code: str | None = OMIT_IF_NONE
+    run_id: str | None = OMIT_IF_NONE
+    status: int | None = OMIT_IF_NONE
     """Of an HTTP request."""
-    approval_id: str | None = _unless_none()
+    approval_id: str | None = OMIT_IF_NONE
     """The approval that has its arguments, and the answer."""
-    approved_by: str | None = _unless_none()
-    approved_via: str | None = _unless_none()
+    approved_by: str | None = OMIT_IF_NONE
+    approved_via: str | None = OMIT_IF_NONE
     """Such as `page`, `command` or `rule ID`."""
 
 
@@ -112,7 +109,7 @@ class Journal:
         return [CallRecord(**row._asdict()) for row in rows]
 
     async def of_runs(
-        self, run_ids: Sequence[str], *, shorten: Callable[[Any], Any], fence: Fence | None = None
+        self, run_ids: Sequence[str], *, shorten: Shorten, fence: Fence | None = None
     ) -> "RunJournal":
         """The journal of the last of `run_ids`, which continues the others.
 
@@ -244,11 +241,11 @@ class RunJournal:
         run_id: str,
         entries: list[JournalEntry],
         fence: Fence | None,
-        shorten: Callable[[Any], Any],
+        shorten: Shorten,
     ) -> None:
         self.entries = entries
         self._journal = journal
-        self._run_id = run_id
+        self.run_id = run_id
         self._fence = fence
         self._shorten = shorten
         self._numbers = itertools.count(entries[-1].number + 1 if entries else 1)
@@ -256,12 +253,8 @@ class RunJournal:
         self._reusable: list[JournalEntry] = []
 
     def entries_of(self, step: str, run_id: str | None = None) -> list[JournalEntry]:
-        wanted = (run_id or self._run_id, step)
+        wanted = (run_id or self.run_id, step)
         return [entry for entry in self.entries if (entry.run_id, entry.step) == wanted]
-
-    @property
-    def run_id(self) -> str:
-        return self._run_id
 
     def would_repeat(self, step: str, effect: Effect) -> bool:
         """Whether `record` would answer it from an earlier call, and send nothing."""
@@ -294,7 +287,7 @@ class RunJournal:
                 self._journal.store_later(row | _columns(entry) | _ending(entry.outcome, started))
                 raise
             entry.outcome = result["outcome"]
-            entry.error = result["error"] and self._shorten(result["error"])
+            entry.error = result["error"] and str(self._shorten(result["error"]))
             row |= _columns(entry) | _ending(entry.outcome, started)
             is_kept = (effect.may_write or keep_reads) and not entry.repeats
             row |= {"result": result if is_kept else None} | _codes(result)
@@ -306,8 +299,7 @@ class RunJournal:
     async def result_of(self, entry: JournalEntry) -> ToolResult:
         """What a write was answered, or that no answer was stored."""
         sent = next(each for each in self.entries if each.number == entry.original)
-        db = self._journal.db
-        stored: ToolResult | None = await db.retrying(db.read)(_read_result, sent)
+        stored = await self._stored_result(sent)
         cause = "the call went out, and no answer was recorded."
         return stored or result_for(entry.provider, entry.tool, {}, no_answer(cause), "no_answer")
 
@@ -315,11 +307,7 @@ class RunJournal:
         """What the code was told of a call. None for a read whose result wasn't kept."""
         if entry.repeats:
             return await self._repeat(entry)
-        if not entry.read_only:
-            return await self.result_of(entry)
-        db = self._journal.db
-        stored: ToolResult | None = await db.retrying(db.read)(_read_result, entry)
-        return stored
+        return await (self._stored_result(entry) if entry.read_only else self.result_of(entry))
 
     def end_step(self, step: str, *, ok: bool, run_id: str | None = None) -> None:
         """Call it for each step in order, also for those that ended before a restart."""
@@ -348,6 +336,13 @@ class RunJournal:
         wanted = effect.fingerprint
         return next((each for each in unused + in_doubt if each.fingerprint == wanted), None)
 
+    async def _stored_result(self, entry: JournalEntry) -> ToolResult | None:
+        db = self._journal.db
+        query = select(tool_calls.c.result).filter_by(run_id=entry.run_id, number=entry.number)
+        text: str | None = await db.retrying(db.read)(lambda connection: connection.scalar(query))
+        result: ToolResult | None = json.loads(text or "null")
+        return result
+
     async def _repeat(self, entry: JournalEntry) -> ToolResult:
         result = await self.result_of(entry)
         result["logs"] = [f"Not sent again: this is the outcome of call {entry.repeats}."]
@@ -364,7 +359,7 @@ class RunJournal:
             fingerprint=effect.fingerprint if effect.target else "",
             read_only=effect.read_only,
             outcome="refused" if effect.refusal else "unknown",
-            run_id=self._run_id,
+            run_id=self.run_id,
         )
 
 
@@ -407,11 +402,6 @@ def close_journal(connection: Connection, run_id: str) -> None:
     connection.execute(_FORGET_READS, {"run": run_id})
     if connection.scalar(_ANY_WRITE, {"run": run_id}):
         sync_on_commit(connection)
-
-
-def _read_result(connection: Connection, entry: JournalEntry) -> Any:
-    this = (tool_calls.c.run_id == entry.run_id) & (tool_calls.c.number == entry.number)
-    return json.loads(connection.scalar(select(tool_calls.c.result).where(this)) or "null")
 
 
 def _columns(entry: JournalEntry) -> JsonObject:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from runwright.gate.effect import Confirmation, Kind, Target
 from runwright.names import python_name
 from runwright.rights import Rights
 
@@ -15,14 +14,6 @@ def refused_by(rights: Rights, server: str, tool: str, *, read_only: bool) -> st
     if not all(matches(globs, server, tool) for globs in rights.allow_tools):
         return "allow_tools"
     return "read_only" if rights.read_only and not read_only else None
-
-
-def confirmation(rights: Rights, kind: Kind, target: Target) -> Confirmation:
-    mode = "off" if kind == "saved_tool" else rights.confirm
-    is_listed = matches(rights.confirm_tools, target.server, target.alias_of or target.tool)
-    if mode == "all" or is_listed or target.is_always_confirmed:
-        return Confirmation.ALWAYS
-    return Confirmation.AS_WRITE if mode == "writes" and not target.read_only else Confirmation.NONE
 
 
 def matches(globs: Sequence[str], server: str, tool: str) -> bool:

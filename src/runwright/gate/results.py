@@ -3,10 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired
 
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from runwright.errors import RunwrightError, Unavailable
 from runwright.json_values import JsonObject
+
+OMIT_IF_NONE: Any = Field(None, exclude_if=lambda value: value is None)
+"""The default of a field that JSON leaves out while it is None, which saves an agent's tokens."""
 
 Outcome = Literal["ok", "failed", "refused", "unknown"]
 """`refused`: it never went out. `unknown`: it went out, no answer came, and it may have run."""

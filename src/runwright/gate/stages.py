@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from runwright.errors import LimitExceeded, NotFound, RunwrightError
 from runwright.gate import policy
-from runwright.gate.effect import Confirmation, Consent, Effect, Stage, Target
+from runwright.gate.effect import Confirmation, Consent, Effect, Kind, Stage, Target
 from runwright.gate.journal import Journal, RunJournal
 from runwright.gate.replay import Replay
 from runwright.gate.results import Denied, OutcomeUnknown, ToolResult
@@ -46,8 +46,7 @@ class Gate:
     ) -> None:
         self.journal = journal
         self.policy = Policy(rights, approvals)
-        self._approvals = approvals
-        approval = ApprovalStage(self.policy, approvals, None, JournalStage(journal, None, send))
+        approval = ApprovalStage(self.policy, None, JournalStage(journal, None, send))
         self._stages = PolicyStage(self.policy, approval)
 
     async def __call__(self, effect: Effect) -> ToolResult:
@@ -56,7 +55,7 @@ class Gate:
     def for_step(self, step: RunStep, wrap: Callable[[Stage], Stage] = lambda same: same) -> Stage:
         """The gate for a run's step. `wrap` adds a stage that sees what policy has decided."""
         journal = JournalStage(self.journal, step, send)
-        approval = ApprovalStage(self.policy, self._approvals, step, journal)
+        approval = ApprovalStage(self.policy, step, journal)
         stages = RecallStage(step, PolicyStage(self.policy, wrap(approval)))
         # A replay runs a saved tool's code again, and the journal answers the calls in that.
         return lambda effect: self(effect) if effect.kind == "saved_tool" else stages(effect)
@@ -69,10 +68,10 @@ class Gate:
 
         Raises `Diverged` at the end, unless the code has made all the writes that it made before.
         """
-        asked = await self._approvals().open_in_step(journal.run_id, name)
+        asked = await self.policy.approvals().open_in_step(journal.run_id, name)
         replay = Replay(journal.entries_of(name), asked, stall_seconds)
         yield RunStep(journal, name, replay)
-        await self._approvals().withdraw_step(journal.run_id, name)
+        await self.policy.approvals().withdraw_step(journal.run_id, name)
         replay.check()
 
 
@@ -109,8 +108,9 @@ class Policy:
             return replace(effect, target=None, refusal=error)
         if target.may_only_read and await self.approvals().only_reads(target.server, target.tool):
             target = replace(target, read_only=True, may_only_read=False)
-        confirmation = policy.confirmation(rights, effect.kind, target)
-        return replace(effect, target=target, confirmation=confirmation)
+        return replace(
+            effect, target=target, confirmation=confirmation(rights, effect.kind, target)
+        )
 
 
 @dataclass(frozen=True)
@@ -127,21 +127,20 @@ class ApprovalStage:
     """Holds an effect back until a person has answered, if it needs approval."""
 
     policy: Policy
-    approvals: Callable[[], ApprovalRequests]
     step: RunStep | None
     next: Stage
 
     async def __call__(self, effect: Effect) -> ToolResult:
-        from_earlier, step = effect.earlier_approval, self.step
-        if step and step.replay and (from_earlier or effect.confirmation or effect.may_write):
-            await step.replay.catch_up(is_known=from_earlier is not None)
+        earlier, step = effect.earlier_approval, self.step
+        if step and step.replay and (earlier or effect.confirmation or effect.may_write):
+            await step.replay.catch_up(is_known=earlier is not None)
         if effect.consent:  # The person has typed it out.
             return await self.next(effect if effect.confirmation else replace(effect, consent=None))
         is_repeat = step is not None and step.journal.would_repeat(step.name, effect)
-        if effect.target and (from_earlier or effect.confirmation) and not is_repeat:
+        if effect.target and (earlier or effect.confirmation) and not is_repeat:
             return await self._ask(effect, effect.target)
-        if from_earlier:  # Nobody is asked again, so the journal's entry closes that approval.
-            effect = replace(effect, consent=Consent(from_earlier.id))
+        if earlier:  # Nobody is asked again, so the journal's entry closes that approval.
+            effect = replace(effect, consent=Consent(earlier.id))
         return await self.next(effect)
 
     async def _ask(self, effect: Effect, shown: Target) -> ToolResult:
@@ -163,7 +162,7 @@ class ApprovalStage:
             question = replace(question, step=self.step.name, fingerprint=effect.fingerprint)
         async with contextlib.AsyncExitStack() as stack:
             try:
-                asking = self.approvals().consent(question, earlier)
+                asking = self.policy.approvals().consent(question, earlier)
                 consent = await stack.enter_async_context(asking)
             except RunwrightError as error:
                 if question.step and not isinstance(error, LimitExceeded):
@@ -221,6 +220,15 @@ async def send(effect: Effect) -> ToolResult:
         result["edited_arguments"] = effect.consent.edited
         result["logs"].append(EDITED)
     return result
+
+
+def confirmation(rights: Rights, kind: Kind, target: Target) -> Confirmation:
+    """Says whether an effect needs approval under these rights, and why."""
+    mode = "off" if kind == "saved_tool" else rights.confirm
+    is_listed = policy.matches(rights.confirm_tools, target.server, target.alias_of or target.tool)
+    if mode == "all" or is_listed or target.is_always_confirmed:
+        return Confirmation.ALWAYS
+    return Confirmation.AS_WRITE if mode == "writes" and not target.read_only else Confirmation.NONE
 
 
 def _check_uses(rights: Rights, effect: Effect) -> None:

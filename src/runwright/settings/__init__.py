@@ -12,7 +12,7 @@ from pydantic import AliasChoices, PrivateAttr, ValidationError
 from pydantic_settings import SettingsError
 
 from runwright.errors import InvalidInput, describe_problems
-from runwright.settings.approvals import ApprovalSettings
+from runwright.settings.approvals import ApprovalSettings, GateSettings
 from runwright.settings.core import CoreSettings
 from runwright.settings.evals import EvalSettings
 from runwright.settings.file import FILE_NAME, read_settings_file
@@ -36,6 +36,7 @@ class Settings(
     SavedSettings,
     RunSettings,
     ModelSettings,
+    GateSettings,
     ApprovalSettings,
     ToolSettings,
     NotebookSettings,
@@ -43,13 +44,7 @@ class Settings(
     SandboxSettings,
     CoreSettings,
 ):
-    """All groups together."""
-
-    _sources: dict[str, str] = PrivateAttr({})
-
-    def source_of(self, field: str) -> str:
-        """`flag`, a variable's name, `settings.toml` or `default`."""
-        return self._sources.get(field, "default")
+    """Every setting. A service takes only the group that it reads."""
 
 
 def flag_name(field: str) -> str:

@@ -2,13 +2,12 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, ByteSize, Field, SecretStr, field_validator
+from pydantic import ByteSize, Field, SecretStr, field_validator
 
-from runwright.settings.group import KIB, MIB, CommaList, SettingsGroup
+from runwright.settings.group import KIB, MIB, AnyCase, CommaList, SettingsGroup
+from runwright.settings.tools import ToolSettings
 
-ConfirmMode = Annotated[
-    Literal["off", "writes", "all"], BeforeValidator(lambda name: str(name).strip().lower())
-]
+ConfirmMode = Annotated[Literal["off", "writes", "all"], AnyCase]
 CONFIRM_MODES = ("off", "writes", "all")
 """From the least strict to the most."""
 DAY = 86_400
@@ -50,3 +49,7 @@ class ApprovalSettings(SettingsGroup):
         if text and not text.startswith(("http://", "https://")):
             raise ValueError("it must start with http:// or https://")
         return SecretStr(text) if text else None
+
+
+class GateSettings(ApprovalSettings, ToolSettings):
+    """What the tools service and its gate read."""

@@ -3,7 +3,7 @@
 from typing import Annotated
 
 import platformdirs
-from pydantic import AfterValidator, AliasChoices, Field, SecretStr
+from pydantic import AfterValidator, AliasChoices, Field, PrivateAttr, SecretStr
 
 from runwright.errors import InvalidInput
 from runwright.settings.group import SettingsGroup, UserPath
@@ -40,3 +40,9 @@ class CoreSettings(SettingsGroup):
     process_timeout: float = Field(
         15, gt=0, description="Seconds of silence after which a process elsewhere counts as dead."
     )
+
+    _sources: dict[str, str] = PrivateAttr({})
+
+    def source_of(self, field: str) -> str:
+        """Says where a setting came from: `flag`, a variable, `settings.toml` or `default`."""
+        return self._sources.get(field, "default")

@@ -1,6 +1,5 @@
 """Reads `settings.toml`, as people and their editors write it."""
 
-import codecs
 import difflib
 import tomllib
 from collections.abc import Collection
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runwright.errors import InvalidInput
+from runwright.unicode import decode
 
 FILE_NAME = "settings.toml"
 MAX_BYTES = 1024 * 1024
@@ -40,9 +40,7 @@ def _parse(file: Path) -> dict[str, Any]:
             data = stream.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise InvalidInput(f"{file} is over 1 MiB. Keep only settings in it.")
-        # PowerShell's `>` writes UTF-16.
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = decode(data)
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except (FileNotFoundError, NotADirectoryError):
         return {}

@@ -18,6 +18,8 @@ def _split_commas(value: object) -> object:
     return [item.strip() for part in parts for item in str(part).split(",") if item.strip()]
 
 
+AnyCase = BeforeValidator(lambda name: name.strip().lower() if isinstance(name, str) else name)
+"""Lets a setting's choices be written in any case."""
 CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 

@@ -3,16 +3,15 @@
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr
 
-from runwright.settings.group import MIB, SettingsGroup
+from runwright.settings.group import MIB, AnyCase, SettingsGroup
 
 OPENROUTER_URL = "https://openrouter.ai/api/v1"
 MAX_USD = 1_000_000
 MIN_OUTPUT_TOKENS = 16  # Some providers refuse less.
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-AnyCase = BeforeValidator(lambda name: name.strip().lower() if isinstance(name, str) else name)
 
 
 def _base_url(url: str) -> str:

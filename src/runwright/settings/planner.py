@@ -2,20 +2,16 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from runwright.settings.group import CommaList, SettingsGroup
-
-
-def _lower(name: object) -> str:
-    return str(name).strip().lower()
+from runwright.settings.group import AnyCase, CommaList, SettingsGroup
 
 
 class PlannerSettings(SettingsGroup):
     planner_model: CommaList = Field(
         [], description="The planner's model, then any to fall back on. Unset: picked."
     )
-    planner_protocol: Annotated[Literal["auto", "tools", "code"], BeforeValidator(_lower)] = Field(
+    planner_protocol: Annotated[Literal["auto", "tools", "code"], AnyCase] = Field(
         "auto", description="Native tool calls, or fenced code in plain text. auto changes over."
     )
     planner_result_limit: int | None = Field(

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
+from pydantic import AfterValidator, ByteSize, Field
 
-from runwright.settings.group import GIB, MIB, CommaList, SettingsGroup, UserPath
+from runwright.settings.group import GIB, MIB, AnyCase, CommaList, SettingsGroup, UserPath
 from runwright.settings.machine import total_memory
 
 JailName = Literal["auto", "bubblewrap", "landlock", "seatbelt", "none"]
@@ -18,7 +18,7 @@ def _absolute(path: Path) -> Path:
 
 
 class SandboxSettings(SettingsGroup):
-    sandbox: Annotated[JailName, BeforeValidator(lambda name: str(name).strip().lower())] = Field(
+    sandbox: Annotated[JailName, AnyCase] = Field(
         "auto", description="The jail. auto takes the first that passes its self-test."
     )
     allow_network: bool = Field(False, description="Let guest code use the network.")

@@ -2,11 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, ByteSize, Field
+from pydantic import ByteSize, Field
 
-from runwright.settings.group import MIB, CommaList, SettingsGroup
-
-_lower_case = BeforeValidator(lambda name: str(name).strip().lower())
+from runwright.settings.group import MIB, AnyCase, CommaList, SettingsGroup
 
 
 class ServerSettings(SettingsGroup):
@@ -20,7 +18,7 @@ class ServerSettings(SettingsGroup):
     result_limit: int = Field(
         39_000, ge=2000, description="Characters of a result with code's output."
     )
-    structured_results: Annotated[Literal["auto", "on", "off"], _lower_case] = Field(
+    structured_results: Annotated[Literal["auto", "on", "off"], AnyCase] = Field(
         "auto", description="Send structuredContent. auto is off for hosts that then drop images."
     )
     task_ttl: float = Field(
@@ -49,9 +47,9 @@ class ServerSettings(SettingsGroup):
         30, ge=0, description="Seconds that calls and tasks get to finish after SIGTERM."
     )
 
-    log_format: Annotated[Literal["auto", "text", "json"], _lower_case] = Field(
+    log_format: Annotated[Literal["auto", "text", "json"], AnyCase] = Field(
         "auto", description="Of logs, on stderr. auto is json for `serve --http` and `worker`."
     )
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], _lower_case] | None = Field(
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] | None = Field(
         None, description="Unset: info for `serve --http` and `worker`, else warning."
     )

@@ -2,16 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, ByteSize, Field, SecretStr
+from pydantic import ByteSize, Field, SecretStr
 
-from runwright.settings.group import KIB, MIB, CommaList, SettingsGroup, UserPath
+from runwright.settings.core import CoreSettings
+from runwright.settings.group import KIB, MIB, AnyCase, CommaList, UserPath
 
-SearchMethod = Annotated[
-    Literal["auto", "keyword", "hybrid"], BeforeValidator(lambda name: str(name).strip().lower())
-]
+SearchMethod = Annotated[Literal["auto", "keyword", "hybrid"], AnyCase]
 
 
-class ToolSettings(SettingsGroup):
+class ToolSettings(CoreSettings):
     mcp_config: UserPath | None = Field(
         None, description="The file that lists your MCP servers. Unset: mcp.json in the home."
     )

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import (
     URL,
@@ -26,7 +26,7 @@ from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, Operational
 from tenacity import RetryCallState, retry, stop_after_delay, wait_exponential
 
 from runwright.errors import DatabaseDown, InvalidInput, Unavailable
-from runwright.settings import Settings
+from runwright.settings.core import CoreSettings
 from runwright.store.durability import WriteAheadLog, configure_sqlite, sync_on_commit
 from runwright.store.home import create_home
 from runwright.store.notifications import Notifications
@@ -40,6 +40,7 @@ T = TypeVar("T")
 
 BUSY_TIMEOUT_SECONDS = 60
 THREADS = 8
+DBOS_CONNECTIONS = 4
 OUTAGE_SECONDS = 60
 
 logger = logging.getLogger(__name__)
@@ -53,10 +54,10 @@ class Database:
     COMMITTED, so lock the rows that you read in order to change them (`with_for_update`).
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: CoreSettings) -> None:
         self.url = _database_url(settings, create_home(settings))
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
-        self.engine = sqlite_engine(self.url) if self.is_sqlite else _postgres_engine(self.url)
+        self.engine = make_engine(self.url)
         self._readers = ThreadPoolExecutor(THREADS, "db")
         # Writers that queue here are woken at once; SQLite's own busy handler sleeps and polls.
         self._writers = ThreadPoolExecutor(1, "db-write") if self.is_sqlite else self._readers
@@ -174,25 +175,22 @@ def _is_outage(attempt: RetryCallState) -> bool:
 
 def upsert(connection: Connection, table: Table) -> "sqlite.Insert | postgresql.Insert":
     """An INSERT that has `on_conflict_do_update` and `on_conflict_do_nothing`."""
-    if connection.dialect.name == "sqlite":
-        from sqlalchemy.dialects import sqlite
-
-        return sqlite.insert(table)
-    from sqlalchemy.dialects import postgresql
-
-    return postgresql.insert(table)
+    return _dialect_insert(connection.dialect.name, table)
 
 
 @functools.cache
 def replacing_insert(dialect: str, table: Table) -> Insert:
     """Inserts a row or replaces it. Building the statement costs more than running it."""
-    insert = importlib.import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
+    insert = _dialect_insert(dialect, table)
     others = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
-    put: Insert = insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
-    return put
+    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
 
 
-def _database_url(settings: Settings, home: Path) -> URL:
+def _dialect_insert(dialect: str, table: Table) -> "sqlite.Insert | postgresql.Insert":
+    return importlib.import_module(f"sqlalchemy.dialects.{dialect}").insert(table)  # type: ignore[no-any-return]
+
+
+def _database_url(settings: CoreSettings, home: Path) -> URL:
     if settings.database_url is None:
         return URL.create("sqlite", database=str(home / "runwright.db"))
     refusal = InvalidInput(
@@ -210,25 +208,25 @@ def _database_url(settings: Settings, home: Path) -> URL:
     raise refusal
 
 
-def sqlite_engine(url: URL, isolation_level: Literal["IMMEDIATE"] | None = None) -> Engine:
-    """With an `isolation_level`, the driver begins transactions by itself."""
-    engine = create_engine(
-        url,
-        connect_args={"timeout": BUSY_TIMEOUT_SECONDS, "isolation_level": isolation_level},
-        pool_size=THREADS + 1,
-        max_overflow=-1,
-        hide_parameters=True,
-    )
-    event.listen(engine, "connect", configure_sqlite)
-    return engine
-
-
-def _postgres_engine(url: URL) -> Engine:
+def make_engine(url: URL, *, for_dbos: bool = False) -> Engine:
+    """Creates a pool of connections. On the pool for DBOS, the driver begins transactions."""
+    if url.get_backend_name() == "sqlite":
+        isolation_level = "IMMEDIATE" if for_dbos else None
+        engine = create_engine(
+            url,
+            connect_args={"timeout": BUSY_TIMEOUT_SECONDS, "isolation_level": isolation_level},
+            pool_size=THREADS + 1,
+            max_overflow=-1,
+            hide_parameters=True,
+        )
+        event.listen(engine, "connect", configure_sqlite)
+        return engine
     try:
         return create_engine(
             url,
             connect_args={"connect_timeout": 10},
-            pool_size=THREADS,
+            pool_size=DBOS_CONNECTIONS if for_dbos else THREADS,
+            max_overflow=0 if for_dbos else 10,
             pool_pre_ping=True,
             hide_parameters=True,
         )

@@ -2,15 +2,13 @@
 
 import os
 import tempfile
+import time
 from pathlib import Path
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    try:
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
-    except FileNotFoundError:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
@@ -18,3 +16,10 @@ def write_atomically(path: Path, data: bytes) -> None:
     except OSError:
         os.unlink(draft)
         raise
+
+
+def delete_older(folder: Path, seconds: float) -> None:
+    """Deletes the files of a cache folder that have not changed for that long."""
+    for file in folder.glob("*"):
+        if file.stat().st_mtime < time.time() - seconds:
+            file.unlink(missing_ok=True)

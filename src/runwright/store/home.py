@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from runwright.errors import Unavailable
-from runwright.settings import Settings
+from runwright.settings.core import CoreSettings
 
 
-def create_home(settings: Settings) -> Path:
+def create_home(settings: CoreSettings) -> Path:
     """Make sure that the home exists and that only its owner can enter it."""
     try:
         settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)

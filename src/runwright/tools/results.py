@@ -1,18 +1,14 @@
 """What the tools service answers."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from runwright.gate.results import OMIT_IF_NONE
 from runwright.json_values import JsonObject
 
 Detail = Literal["names", "summary", "full"]
-
-
-def _unless_none() -> Any:
-    """An agent pays for each character that it reads."""
-    return Field(None, exclude_if=lambda value: value is None)
 
 
 class _Model(BaseModel):
@@ -26,8 +22,8 @@ class ToolInfo(_Model):
     """How code calls it, after `from sandbox_py.servers import MODULE`."""
     description: str
     read_only: bool = Field(False, exclude_if=lambda value: not value)
-    input_schema: JsonObject | None = _unless_none()
-    output_schema: JsonObject | None = _unless_none()
+    input_schema: JsonObject | None = OMIT_IF_NONE
+    output_schema: JsonObject | None = OMIT_IF_NONE
 
 
 class ServerStatus(_Model):
@@ -35,9 +31,9 @@ class ServerStatus(_Model):
     kind: str
     state: Literal["ready", "starting", "signed_out", "failed"]
     tools: int
-    problem: str | None = _unless_none()
+    problem: str | None = OMIT_IF_NONE
     """Cause and fix, unless it is ready."""
-    extras: list[str] | None = _unless_none()
+    extras: list[str] | None = OMIT_IF_NONE
     """The signatures that reach its resources and prompts, if it was asked for by name."""
     checked_at: datetime | None = Field(None, exclude=True)
     """When it last listed its tools or failed to, if that is known. It may have died since."""
@@ -47,5 +43,5 @@ class SearchResult(_Model):
     tools: list[ToolInfo]
     servers: list[ServerStatus]
     """With a query, only those that could not be searched."""
-    instructions: dict[str, str] | None = _unless_none()
+    instructions: dict[str, str] | None = OMIT_IF_NONE
     """What the servers of `tools` say about their use."""

@@ -12,7 +12,7 @@ from runwright.errors import RunwrightError
 from runwright.gate.journal import Journal
 from runwright.gate.stages import Gate
 from runwright.rights import Rights
-from runwright.settings import Settings
+from runwright.settings.approvals import GateSettings
 from runwright.store.database import Database
 from runwright.tools.toolbox import Toolbox
 from runwright.tools.user_servers import UserServers
@@ -32,7 +32,8 @@ if TYPE_CHECKING:
 class Tools:
     def __init__(
         self,
-        settings: Settings,
+        settings: GateSettings,
+        rights: Rights,
         db: Database,
         presence: Presence,
         webhook: Webhook,
@@ -47,7 +48,7 @@ class Tools:
         self._saved = saved
         self._approvals: dict[str, ApprovalRequests] = {}
         self._settings = settings
-        self._rights = Rights.of(settings)
+        self._rights = rights
         self._db = db
         self._toolboxes: dict[str, Toolbox] = {}
 
@@ -57,7 +58,7 @@ class Tools:
             settings, approvals = self._settings, partial(self._approvals_of, user)
             sources = (lambda: self.config, lambda: self.providers, partial(self._saved, user))
             servers = UserServers(
-                user, settings, *sources, lambda *asked: approvals().reply_to(*asked)
+                user, settings, self._rights, *sources, lambda *asked: approvals().reply_to(*asked)
             )
             journal = Journal(self._db, user, timedelta(days=settings.tool_record_days))
             gate = Gate(self._rights, journal, approvals)

@@ -1,5 +1,6 @@
 """What a source of tools is: one MCP server, or one Composio provider, for one user."""
 
+import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -8,6 +9,7 @@ from runwright.gate.effect import Consent
 from runwright.gate.results import Reply
 from runwright.json_values import JsonObject
 
+NO_REASON = "The tool failed, with no reason."
 SAVED = "saved"
 """The server of a user's saved tools, and its kind."""
 INSTRUCTIONS = "server_instructions"
@@ -55,3 +57,21 @@ class ToolSource(Protocol):
         """Run the tool, at most once."""
 
     async def aclose(self) -> None: ...
+
+
+def reason_in(*places: object) -> str:
+    """The first of `places` that says anything: text as it is, and other values as JSON."""
+    for place in places:
+        while isinstance(place, dict) and place.keys() in ({"error"}, {"message"}):
+            (place,) = place.values()
+        if isinstance(place, str) and place.strip():
+            return place
+        if place and not isinstance(place, str | bool):
+            return json.dumps(place, ensure_ascii=False, default=str)
+    return NO_REASON
+
+
+def rpc_reason(message: object, data: object) -> str:
+    """A JSON-RPC error in words. Its `message` is often only "Internal error"."""
+    said, details = reason_in(message, data), reason_in(data, message)
+    return said if details in said else f"{said}: {details}"

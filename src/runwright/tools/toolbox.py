@@ -14,14 +14,13 @@ from typing import TYPE_CHECKING, get_args
 import pydantic_core
 
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
-from runwright.gate import policy
 from runwright.gate.effect import Consent, Effect, Kind, Target
 from runwright.gate.journal import CallRecord
 from runwright.gate.results import Reply, ToolResult
-from runwright.gate.stages import Gate
+from runwright.gate.stages import Gate, confirmation
 from runwright.json_values import JsonObject, check_json
 from runwright.rights import Rights
-from runwright.settings import Settings
+from runwright.settings.tools import ToolSettings
 from runwright.tools.composio.wrapper import as_sent
 from runwright.tools.results import Detail, SearchResult, ServerStatus
 from runwright.tools.server import Server, ToolList
@@ -42,7 +41,7 @@ INSTRUCTIONS_OF_EACH = 500
 class Toolbox:
     def __init__(
         self,
-        settings: Settings,
+        settings: ToolSettings,
         servers: UserServers,
         gate: Gate,
         embedder: Callable[[], Embedder | None],
@@ -160,7 +159,7 @@ class Toolbox:
         return [
             f"{each.server}.{each.tool}"
             for each in targets
-            if not (each.read_only or policy.confirmation(rights, "tool", each))
+            if not (each.read_only or confirmation(rights, "tool", each))
         ]
 
     async def calls(self, limit: int = 100, before: datetime | None = None) -> list[CallRecord]:

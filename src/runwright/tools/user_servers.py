@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from runwright.errors import DatabaseDown, NotFound, Unavailable
 from runwright.names import python_names
 from runwright.rights import TOOL_CONFIG, Rights
-from runwright.settings import Settings
+from runwright.settings.approvals import GateSettings
 from runwright.tools.server import Server, suggestion
 from runwright.tools.source import SAVED, AskPerson, ToolSource
 
@@ -25,13 +25,14 @@ class UserServers:
     def __init__(
         self,
         user: str,
-        settings: Settings,
+        settings: GateSettings,
+        rights: Rights,
         config: Callable[[], ConfigFile],
         providers: Callable[[], Providers],
         saved: Callable[[], ToolSource],
         ask: AskPerson,
     ) -> None:
-        self._rights = Rights.of(settings)
+        self._rights = rights
         self._user = user
         self._settings = settings
         self._config = config

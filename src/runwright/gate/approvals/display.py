@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from runwright.gate.approvals.records import Approval, Rule
-from runwright.settings import Settings
+from runwright.settings.core import CoreSettings
 
 # Python calls these printable, but they draw nothing: joiners, fillers and variation selectors.
 _BLANK = re.compile(
@@ -102,7 +102,7 @@ def describe_rule(rule: Rule) -> str:
     return on_one_line(what + place)
 
 
-def how_to_answer(settings: Settings, user: str) -> str:
+def how_to_answer(settings: CoreSettings, user: str) -> str:
     """The commands with which `user` answers, as the end of a sentence."""
     flags = [] if settings.source_of("home") == "default" else ["--home", str(settings.home)]
     if user != settings.user or settings.source_of("user") != "default":

@@ -3,19 +3,27 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from runwright.errors import InvalidInput
 from runwright.gate.approvals.records import Approval
-from runwright.json_values import JsonObject
+from runwright.json_values import JsonObject, as_list, as_object
+from runwright.unicode import decode
 
 TRUTHS = {"true": True, "yes": True, "y": True, "false": False, "no": False, "n": False}
+JSON_TYPES: dict[type, tuple[str, ...]] = {
+    bool: ("boolean",),
+    int: ("integer", "number"),
+    float: ("number",),
+    list: ("array",),
+    dict: ("object",),
+    type(None): ("null",),
+}
 
 
 def parse_arguments(text: str | bytes) -> JsonObject:
     example = 'Write an object, such as {"text": "Hello"}.'
     try:
-        given = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        given = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else decode(text))
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"The arguments are not JSON: {error}. {example}") from None
     if not isinstance(given, dict):
@@ -29,48 +37,80 @@ def split_names(text: str) -> list[str]:
 
 @dataclass(frozen=True)
 class FormField:
-    """MCP allows only flat fields: text, a number, a boolean, or one or several choices."""
+    """One property of a JSON Schema, as a field into which a person types text."""
 
     name: str
-    type: str
-    title: str
-    description: str
+    schema: JsonObject
     is_required: bool
-    choices: dict[str, str]
-    """Titles, by value."""
-    default: Any
+    uses_commas: bool = False
+    """Whether a list is typed with commas between its items. Otherwise it is typed as JSON."""
+
+    @property
+    def type(self) -> str:
+        return str(self.schema.get("type"))
+
+    @property
+    def title(self) -> str:
+        return str(self.schema.get("title") or self.name)
+
+    @property
+    def description(self) -> str:
+        return str(self.schema.get("description") or "")
+
+    @property
+    def default(self) -> object:
+        return self.schema.get("default")
 
     @property
     def default_text(self) -> str:
-        if isinstance(self.default, list):
-            return ", ".join(map(str, self.default))
-        is_text = self.default is None or isinstance(self.default, str)
-        return (self.default or "") if is_text else json.dumps(self.default)
+        return "" if self.default is None else self._as_text(self.default)
 
-    def value_of(self, text: str) -> Any:
-        """Text that doesn't fit stays text, and the schema's check then names the field."""
-        if self.type == "array":
-            return split_names(text)
+    @property
+    def choices(self) -> dict[str, str]:
+        """The title of each allowed value, or of each allowed item of a list, by its text."""
+        schema = as_object(self.schema.get("items")) or self.schema
+        if options := as_list(schema.get("oneOf") or schema.get("anyOf")):
+            named = (each for each in options if "const" in as_object(each))
+            return {str(each["const"]): str(each.get("title", each["const"])) for each in named}
+        values = list(map(self._as_text, as_list(schema.get("enum"))))
+        titles = dict(zip(values, map(str, as_list(schema.get("enumNames"))), strict=False))
+        return {value: titles.get(value, value) for value in values}
+
+    def value_of(self, text: str) -> object:
+        """Converts typed text. What doesn't fit stays text, for the schema's check to report."""
+        if self.type == "string":
+            return text
         if self.type == "boolean":
             return TRUTHS.get(text.strip().lower(), text)
-        return text
+        if self.type == "array" and self.uses_commas:
+            return split_names(text)
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            if self.type in ("array", "object"):
+                raise InvalidInput(f"{self.name} is not JSON: {error}.") from None
+            return text
+        # If the field also allows text, convert only to an allowed type, and lose no digit.
+        allowed = _allowed_types(self.schema)
+        is_rounded = isinstance(value, float) and repr(value) != text
+        fits = not (is_rounded or allowed.isdisjoint(JSON_TYPES.get(type(value), ())))
+        return text if "string" in allowed and not fits else value
+
+    def _as_text(self, value: object) -> str:
+        if self.uses_commas and isinstance(value, list):
+            return ", ".join(map(str, value))
+        if isinstance(value, str) and (self.type == "string" or self.uses_commas):
+            return value
+        return json.dumps(value, ensure_ascii=False)
 
 
 def fields_of(question: Approval) -> list[FormField]:
+    """The fields of another server's question. MCP allows only scalars and lists of choices."""
     schema = question.input_schema or {}
-    required = _listed(schema.get("required"))
+    required = as_list(schema.get("required"))
     return [
-        FormField(
-            name,
-            str(field.get("type", "string")),
-            str(field.get("title") or name),
-            str(field.get("description") or ""),
-            name in required,
-            _choices(_object(field.get("items")) or field),
-            field.get("default"),
-        )
-        for name, given in _object(schema.get("properties")).items()
-        for field in [_object(given)]
+        FormField(name, {"type": "string"} | as_object(field), name in required, uses_commas=True)
+        for name, field in as_object(schema.get("properties")).items()
     ]
 
 
@@ -82,18 +122,7 @@ def reply_from(question: Approval, typed: Mapping[str, str]) -> JsonObject | Non
     return {each.name: each.value_of(typed[each.name]) for each in fields if typed.get(each.name)}
 
 
-def _choices(field: JsonObject) -> dict[str, str]:
-    if titled := [_object(each) for each in _listed(field.get("oneOf") or field.get("anyOf"))]:
-        named = (each for each in titled if "const" in each)
-        return {str(each["const"]): str(each.get("title", each["const"])) for each in named}
-    values = list(map(str, _listed(field.get("enum"))))
-    titles = dict(zip(values, map(str, _listed(field.get("enumNames"))), strict=False))
-    return {value: titles.get(value, value) for value in values}
-
-
-def _object(value: object) -> JsonObject:
-    return value if isinstance(value, dict) else {}
-
-
-def _listed(value: object) -> list[Any]:
-    return value if isinstance(value, list) else []
+def _allowed_types(schema: JsonObject) -> set[str]:
+    own = as_list(schema.get("type")) or [schema.get("type")]
+    options = map(as_object, as_list(schema.get("anyOf")))
+    return set(map(str, own)).union(*map(_allowed_types, options))

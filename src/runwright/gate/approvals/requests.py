@@ -14,7 +14,7 @@ from runwright.gate.approvals.records import Approval, Question
 from runwright.gate.effect import Consent
 from runwright.gate.journal import PRUNE_EVERY
 from runwright.json_values import JsonObject
-from runwright.settings import Settings
+from runwright.settings.approvals import GateSettings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
 from runwright.webhook import Webhook
@@ -39,7 +39,7 @@ class ApprovalRequests:
     def __init__(
         self,
         user: str,
-        settings: Settings,
+        settings: GateSettings,
         db: Database,
         presence: Presence,
         webhook: Webhook,
@@ -52,7 +52,7 @@ class ApprovalRequests:
         self._webhook = webhook
         self._on_approval = on_approval
         self._answers: dict[str, asyncio.Future[Approval]] = {}
-        self._attending: dict[str, asyncio.Task[None]] = {}
+        self._callbacks: dict[str, asyncio.Task[None]] = {}
         self._watcher: asyncio.Task[None] | None = None
         self._may_be_settled = asyncio.Event()
         self._unannounced: dict[str, Question] = {}
@@ -74,13 +74,13 @@ class ApprovalRequests:
                 answer = earlier if is_settled else await self._wait(approval_id, question)
                 if answer is None and question.step:
                     raise Unavailable("The code has ended, and its call is still waiting.")
-                self._dismiss(approval_id)
+                self._cancel_callback(approval_id)
                 given = _consent(self._user, approval_id, answer)
             yield given
         except BaseException:
             if not question.step:  # A run's are kept for its replay, and end with the run.
-                self._dismiss(approval_id)
-                await self.withdraw([approval_id])
+                self._cancel_callback(approval_id)
+                await self._withdraw(approval_id)
             raise
 
     async def reply_to(
@@ -104,17 +104,17 @@ class ApprovalRequests:
     async def open_in_step(self, run_id: str, step: str) -> list[tuple[str, Approval]]:
         return await self._db.retrying(self._db.read)(storage.open_in_step, run_id, step)
 
-    async def withdraw(self, ids: list[str]) -> None:
+    async def _withdraw(self, approval_id: str) -> None:
         with contextlib.suppress(DatabaseDown):  # Then it ends with this process, or expires.
-            await self._db.write(storage.withdraw_named, self._user, ids)
+            await self._db.write(storage.withdraw_named, self._user, [approval_id])
 
     async def withdraw_step(self, run_id: str, step: str) -> None:
         await self._db.retrying(self._db.write)(storage.withdraw_step, self._user, run_id, step)
 
     def close(self) -> None:
-        self._announce()
-        for attending in self._attending.values():
-            attending.cancel()
+        self._send_webhook()
+        for callback in self._callbacks.values():
+            callback.cancel()
         if self._watcher:
             self._watcher.cancel()
 
@@ -132,7 +132,7 @@ class ApprovalRequests:
             logger.info("%s waits for approval. To answer, %s.", name, how, extra=facts)
         if given is None and self._settings.webhook_url:
             if not self._unannounced:
-                asyncio.get_running_loop().call_later(WEBHOOK_BATCH_SECONDS, self._announce)
+                asyncio.get_running_loop().call_later(WEBHOOK_BATCH_SECONDS, self._send_webhook)
             self._unannounced[approval_id] = question
         return given
 
@@ -145,24 +145,26 @@ class ApprovalRequests:
             stack.callback(self._answers.pop, approval_id)
             if not question.step:
                 stack.enter_context(work.pinned())
-            if self._on_approval and approval_id not in self._attending:
-                task = asyncio.create_task(self._attend(approval_id), context=contextvars.Context())
-                self._attending[approval_id] = task
-                task.add_done_callback(lambda _: self._attending.pop(approval_id))
+            if self._on_approval and approval_id not in self._callbacks:
+                task = asyncio.create_task(
+                    self._run_callback(approval_id), context=contextvars.Context()
+                )
+                self._callbacks[approval_id] = task
+                task.add_done_callback(lambda _: self._callbacks.pop(approval_id))
             ended = stack.enter_context(work.waiting())
             either: list[asyncio.Future[Approval] | asyncio.Future[None]] = [answer, ended]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not ended.done():
             return answer.result()
         if not question.step:
-            await self.withdraw([approval_id])
+            await self._withdraw(approval_id)
         return None
 
-    def _dismiss(self, approval_id: str) -> None:
-        if attending := self._attending.get(approval_id):
-            attending.cancel()
+    def _cancel_callback(self, approval_id: str) -> None:
+        if callback := self._callbacks.get(approval_id):
+            callback.cancel()
 
-    async def _attend(self, approval_id: str) -> None:
+    async def _run_callback(self, approval_id: str) -> None:
         try:
             (approval,) = await self._db.read(storage.named, self._user, [approval_id])
             if self._on_approval and approval.state == "pending":
@@ -186,7 +188,7 @@ class ApprovalRequests:
             while self._answers:
                 self._may_be_settled.clear()
                 with contextlib.suppress(DatabaseDown):
-                    await self._hand_out()
+                    await self._deliver_answers()
                 changed = asyncio.ensure_future(anext(changes)) if changed.done() else changed
                 joined = asyncio.ensure_future(self._may_be_settled.wait())
                 await asyncio.wait([changed, joined], return_when=asyncio.FIRST_COMPLETED)
@@ -196,7 +198,7 @@ class ApprovalRequests:
             if joined:
                 joined.cancel()
 
-    async def _hand_out(self) -> None:
+    async def _deliver_answers(self) -> None:
         ids = [each for each, answer in self._answers.items() if not answer.done()]
         for approval in await self._db.read(storage.due_among, self._user, ids):
             if approval.state == "pending":
@@ -204,7 +206,7 @@ class ApprovalRequests:
             elif (answer := self._answers.get(approval.id)) and not answer.done():
                 answer.set_result(approval)
 
-    def _announce(self) -> None:
+    def _send_webhook(self) -> None:
         """Calls that begin to wait together are one message. Those answered since are left out."""
         asked, self._unannounced = self._unannounced, {}
         waiting = [

@@ -9,7 +9,6 @@ import secrets
 import uuid
 from collections.abc import Collection, Sequence
 from datetime import timedelta
-from typing import Any
 
 from sqlalchemy import (
     ColumnElement,
@@ -29,7 +28,7 @@ from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightErr
 from runwright.gate.approvals.records import Answered, Approval, Decision, Question, Rule, within
 from runwright.gate.effect import Consent
 from runwright.json_values import JsonObject, canonical
-from runwright.settings import Settings
+from runwright.settings.approvals import ApprovalSettings
 from runwright.store.durability import sync_on_commit
 from runwright.store.notifications import notify
 from runwright.store.tables.approvals import approval_rules, approvals
@@ -37,6 +36,8 @@ from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import saved_runs
 from runwright.store.tables.tools import tool_calls
 from runwright.work import innermost
+
+StoredRow = Row[*tuple[object, ...]]
 
 _A, _R = approvals.c, approval_rules.c
 _MINE = _A.owner == bindparam("user")
@@ -91,7 +92,7 @@ def new_id() -> str:
 
 def ask(
     connection: Connection,
-    settings: Settings,
+    settings: ApprovalSettings,
     user: str,
     approval_id: str,
     question: Question,
@@ -169,11 +170,11 @@ def answer(
         for each in {(a.execution, a.server, a.tool): a for a in answered if a.execution}.values():
             answered += _allow_next(connection, each, decision.next_calls)
     notify(connection, topic(user))
-    put_aside: set[str] = set()
+    suspended: set[str] = set()
     if run_ids := {each.run_id for each in answered if each.run_id}:
         query = select(runs.c.id).where(runs.c.id.in_(run_ids), runs.c.status == "waiting")
-        put_aside = set(connection.scalars(query))
-    return Answered(answered=answered, too_late=too_late, rules=list(rules.values())), put_aside
+        suspended = set(connection.scalars(query))
+    return Answered(answered=answered, too_late=too_late, rules=list(rules.values())), suspended
 
 
 def not_found(approval_id: str) -> NotFound:
@@ -239,7 +240,7 @@ def only_reads(connection: Connection, user: str, server: str, tool: str) -> boo
     return bool(connection.scalar(_ONLY_READS, {"user": user, "of": server, "named": tool}))
 
 
-def outline(connection: Connection, user: str) -> Sequence[Row[Any]]:
+def outline(connection: Connection, user: str) -> Sequence[StoredRow]:
     """Those that are pending, or approved and not yet used: oldest first, without arguments."""
     return connection.execute(_OUTLINE, {"user": user}).all()
 
@@ -364,7 +365,7 @@ def _as_expired(approval: Approval) -> Approval:
     return approval.model_copy(update={"state": "expired"}) if is_late else approval
 
 
-def _approval(row: Row[Any]) -> Approval:
+def _approval(row: StoredRow) -> Approval:
     notebook_id, _, cell_id = (innermost(row.scopes, "cell") or "").partition("/")
     texts = ("arguments", "input_schema", "edited")
     values = row._asdict() | {name: json.loads(getattr(row, name) or "null") for name in texts}
@@ -372,5 +373,5 @@ def _approval(row: Row[Any]) -> Approval:
     return Approval(**values, **place, user=row.owner, within=within(row.scopes))
 
 
-def _rule(row: Row[Any]) -> Rule:
+def _rule(row: StoredRow) -> Rule:
     return Rule(**row._asdict() | {"fixed": json.loads(row.fixed)})

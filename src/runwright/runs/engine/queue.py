@@ -12,13 +12,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Concatenate, ParamSpec
 
-from sqlalchemy import Connection, Engine, create_engine
+from sqlalchemy import Connection
 
 from runwright.errors import DatabaseDown
 from runwright.rights import Rights
 from runwright.runs import lifecycle
 from runwright.runs.records import NewRun, Run
-from runwright.store.database import Database, sqlite_engine
+from runwright.store.database import Database, make_engine
 from runwright.store.notifications import notify
 
 if TYPE_CHECKING:
@@ -30,7 +30,6 @@ APPLICATION = "runwright"
 # Not the default, a hash of the code: queued runs must outlive an upgrade.
 APPLICATION_VERSION = "1"
 WORKFLOW = "serve_run"
-CONNECTIONS = 4
 
 
 def queue_name(queue: str) -> str:
@@ -57,7 +56,7 @@ class QueueWriter:
 class RunQueue:
     def __init__(self, db: Database) -> None:
         self._db = db
-        self.engine = _engine(db)
+        self.engine = make_engine(db.url, for_dbos=True)
         self._client: DBOSClient | None = None
         self._opening = asyncio.Lock()
 
@@ -131,13 +130,3 @@ def _enqueue(connection: Connection, client: "DBOSClient", run: Run) -> None:
 
 def _workflow_id(run: Run) -> str:
     return f"{run.id}.{run.attempt}.{run.queue}"
-
-
-def _engine(db: Database) -> Engine:
-    """DBOS's own connections. Unlike ours, they expect the driver to begin transactions."""
-    if db.is_sqlite:
-        return sqlite_engine(db.url, "IMMEDIATE")
-    timeout = {"connect_timeout": 10}
-    return create_engine(
-        db.url, connect_args=timeout, pool_size=CONNECTIONS, max_overflow=0, pool_pre_ping=True
-    )

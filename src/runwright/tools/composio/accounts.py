@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, delete, select
 
 from runwright.errors import NotFound, Unavailable
-from runwright.settings import Settings
+from runwright.settings.tools import ToolSettings
 from runwright.store.database import Database, upsert
 from runwright.store.tables.tools import provider_accounts
 from runwright.tools.composio.gateway import Gateway
@@ -26,7 +26,7 @@ class SignIn:
 
 
 class Accounts:
-    def __init__(self, gateway: Gateway, settings: Settings, db: Database) -> None:
+    def __init__(self, gateway: Gateway, settings: ToolSettings, db: Database) -> None:
         self.gateway = gateway
         self._settings = settings
         self._db = db

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from runwright.errors import NotFound, RunwrightError, Unavailable
 from runwright.gate.results import OutcomeUnknown, Reply
 from runwright.json_values import JsonObject
-from runwright.settings import Settings
-from runwright.tools.reasons import reason_in
-from runwright.tools.source import Tool
+from runwright.settings.tools import ToolSettings
+from runwright.tools.source import Tool, reason_in
 
 if TYPE_CHECKING:
     from composio import Composio
@@ -37,7 +36,7 @@ class ConnectedAccount:
 
 
 class Gateway:
-    def __init__(self, api_key: str, settings: Settings) -> None:
+    def __init__(self, api_key: str, settings: ToolSettings) -> None:
         self._api_key = api_key
         self._settings = settings
         self._threads = ThreadPoolExecutor(THREADS, "composio")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from runwright.errors import NotFound, Unavailable
 from runwright.gate.results import SignInRequired
-from runwright.settings import Settings
+from runwright.settings.tools import ToolSettings
 from runwright.store.database import Database
 from runwright.tools.composio.wrapper import SchemaCheck, wrapped_providers, wrappers_of
 from runwright.tools.source import ToolSource
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Providers:
-    def __init__(self, settings: Settings, db: Database) -> None:
+    def __init__(self, settings: ToolSettings, db: Database) -> None:
         self._settings = settings
         self._db = db
         named = (text.partition("=") for text in settings.composio_toolkits)
@@ -101,7 +101,7 @@ class Providers:
 
     def _fake_clients(self, user: str) -> dict[str, Any]:
         if (factory := self._settings.fake_client_factory) and user not in self._fakes:
-            from runwright.tools.composio.fakes import fake_clients
+            from runwright.tools.composio.source import fake_clients
 
             self._fakes[user] = fake_clients(factory, user)
         return self._fakes.get(user, {})

@@ -1,13 +1,19 @@
 """One provider as a source of tools for one user."""
 
+import asyncio
+import inspect
+import pkgutil
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from runwright.errors import RunwrightError
+from pydantic_core import to_jsonable_python
+
+from runwright.errors import InvalidInput, RunwrightError
 from runwright.gate.results import OutcomeUnknown, Reply, SignInRequired
 from runwright.json_values import JsonObject
 from runwright.tools.composio.accounts import Accounts
-from runwright.tools.composio.fakes import call_fake
+from runwright.tools.composio.gateway import reply_of
 from runwright.tools.composio.wrapper import wrappers_of
 from runwright.tools.source import Tool
 
@@ -107,7 +113,28 @@ class FakeSource:
         return self._offered.tools
 
     async def call(self, tool: Tool, arguments: JsonObject) -> Reply:
-        return await call_fake(self._client, *self._offered.request(tool, arguments))
+        slug, payload = self._offered.request(tool, arguments)
+        try:
+            if inspect.iscoroutinefunction(getattr(self._client, "acall", None)):
+                answer = await self._client.acall(slug, payload)
+            else:
+                answer = await asyncio.to_thread(self._client.call, slug, payload)
+            return reply_of(to_jsonable_python(answer))
+        except Exception as error:
+            return Reply(error=f"The fake client failed with {type(error).__name__}: {error}")
 
     async def aclose(self) -> None:
         pass
+
+
+def fake_clients(factory: str, user: str) -> dict[str, Any]:
+    try:
+        clients = pkgutil.resolve_name(factory)(user)
+    except Exception as error:
+        raise InvalidInput(
+            f"MCP_FAKE_CLIENT_FACTORY={factory} failed with {type(error).__name__}: {error}. "
+            "It must name a function of a user id, in a module that Python can import."
+        ) from None
+    if not isinstance(clients, Mapping):
+        raise InvalidInput(f"MCP_FAKE_CLIENT_FACTORY={factory} must return {{provider: client}}.")
+    return dict(clients)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from runwright.json_values import JsonObject
+from runwright.json_values import JsonObject, as_list, as_object
 from runwright.names import python_names
 from runwright.tools.source import Tool
 
@@ -31,7 +31,7 @@ def parameters(tool: Tool) -> list[Parameter]:
     identifiers = python_names(properties)
     found = []
     for name in sorted(properties, key=lambda name: name not in required):
-        field = _object(properties[name])
+        field = as_object(properties[name])
         declaration = f"{identifiers[name]}: {_Types(schema).of(field)}"
         if name not in required:
             default = field.get("default")
@@ -70,13 +70,13 @@ class _Types:
             return "Any"
         if isinstance(reference := schema.get("$ref"), str):
             return self.of(self._resolve(reference), depth + 1)
-        choices = [schema["const"]] if "const" in schema else _list(schema.get("enum"))
+        choices = [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
         if 0 < len(choices) <= MAX_CHOICES and all(map(_is_literal, choices)):
             return f"Literal[{', '.join(map(repr, choices))}]"
-        if options := _list(schema.get("anyOf") or schema.get("oneOf")):
+        if options := as_list(schema.get("anyOf") or schema.get("oneOf")):
             types = [self.of(option, depth + 1) for option in options]
         else:
-            names = _list(schema.get("type")) or [schema.get("type")]
+            names = as_list(schema.get("type")) or [schema.get("type")]
             types = [self._named(str(name), schema, depth + 1) for name in names]
         return "Any" if "Any" in types else " | ".join(dict.fromkeys(types))
 
@@ -97,17 +97,17 @@ class _Types:
     def _resolve(self, reference: str) -> Any:
         target: Any = self._root
         for step in reference.split("/")[1:]:
-            target = _object(target).get(step)
+            target = as_object(target).get(step)
         return target if reference.startswith("#") else None
 
 
 def _fields(schema: JsonObject) -> tuple[JsonObject, set[str]]:
-    required = [name for name in _list(schema.get("required")) if isinstance(name, str)]
-    properties = dict(_object(schema.get("properties")))
+    required = [name for name in as_list(schema.get("required")) if isinstance(name, str)]
+    properties = dict(as_object(schema.get("properties")))
     # A schema may be only a choice of shapes. Then any of their fields can be given.
     for keyword in ("allOf", "anyOf", "oneOf") if not properties and not required else ():
-        for option in _list(schema.get(keyword)):
-            properties |= _object(_object(option).get("properties"))
+        for option in as_list(schema.get(keyword)):
+            properties |= as_object(as_object(option).get("properties"))
     return properties | {name: {} for name in required if name not in properties}, set(required)
 
 
@@ -115,11 +115,3 @@ def _is_literal(value: Any) -> bool:
     if isinstance(value, float):
         return math.isfinite(value)
     return value is None or isinstance(value, str | int)
-
-
-def _object(value: Any) -> JsonObject:
-    return value if isinstance(value, dict) else {}
-
-
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []

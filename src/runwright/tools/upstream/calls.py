@@ -11,12 +11,11 @@ from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND
 from runwright.errors import Unavailable
 from runwright.gate.results import OutcomeUnknown, Reply, SignInRequired
 from runwright.json_values import JsonObject
-from runwright.tools.reasons import rpc_reason
-from runwright.tools.source import Tool
+from runwright.tools.source import Tool, rpc_reason
 from runwright.tools.upstream.connection import Connection
 from runwright.tools.upstream.connector import Connector, cause_of
 from runwright.tools.upstream.extras import call_extra
-from runwright.tools.upstream.replies import raw, reply_of
+from runwright.tools.upstream.replies import UNREADABLE, raw, reply_of
 from runwright.tools.upstream.tasks import call_as_task
 from runwright.tools.upstream.transports.http import Delivery, StatusError, current_delivery
 from runwright.work import Work
@@ -49,7 +48,7 @@ async def call_once(
     except Exception as error:
         if not delivery.accepted:
             _raise_if_not_run(connector, connection, cause_of(error))
-        return await _judge(connector, connection, cause_of(error), delivery)
+        return await _reply_or_unknown(connector, connection, cause_of(error), delivery)
     finally:
         current_delivery.reset(token)
 
@@ -80,11 +79,13 @@ def _raise_if_not_run(connector: Connector, connection: Connection, error: Excep
         raise NotSent(*connector.explain(error, connection.transport).args) from None
 
 
-async def _judge(
+async def _reply_or_unknown(
     connector: Connector, connection: Connection, error: Exception, delivery: Delivery
 ) -> Reply:
     """The server's own error is an answer. After anything else, the outcome is unknown."""
     if type(error) is MCPError:
+        if error.message == UNREADABLE:
+            raise OutcomeUnknown(f"{connector.name!r} answered, but {UNREADABLE}.") from None
         said = connector.redact(rpc_reason(str(error), error.data))
         may_be_made_up = error.code in RESERVED_CODES and error.code not in SERVERS_OWN_CODES
         if delivery.accepted and may_be_made_up:

@@ -23,7 +23,7 @@ from mcp_types import (
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from runwright.tools.upstream.questions import Questions
-from runwright.tools.upstream.replies import shield
+from runwright.tools.upstream.replies import hide_from_validation
 from runwright.tools.upstream.tasks import TasksExtension
 
 DRAIN_SECONDS = 2
@@ -161,7 +161,7 @@ class _Watched(ObjectReceiveStream[SessionMessage | Exception]):
         received = await self._incoming.receive()
         is_answer = isinstance(getattr(received, "message", None), JSONRPCResponse)
         self._unasked = 0 if is_answer else self._unasked + 1
-        shield(received)
+        hide_from_validation(received)
         return received
 
     async def aclose(self) -> None:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from runwright.errors import LimitExceeded, RunwrightError, Unavailable, describe_problems
 from runwright.gate.results import SignInRequired
 from runwright.names import python_name
-from runwright.settings import Settings
+from runwright.settings.tools import ToolSettings
 from runwright.tools.source import AskPerson, Tool
 from runwright.tools.upstream.config.entry import Address, ServerEntry
 from runwright.tools.upstream.connection import Connection, Transport
@@ -35,7 +35,11 @@ SHOWN_CHARACTERS = 600
 
 class Connector:
     def __init__(
-        self, entry: ServerEntry, address: Address, settings: Settings, ask: AskPerson | None = None
+        self,
+        entry: ServerEntry,
+        address: Address,
+        settings: ToolSettings,
+        ask: AskPerson | None = None,
     ) -> None:
         self.name = entry.name
         self.redact = entry.redact

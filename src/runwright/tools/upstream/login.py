@@ -6,17 +6,17 @@ from mcp.client.oauth import Challenge, OAuthError, UserAuth, authorize_in_brows
 
 from runwright.errors import InvalidInput, Unavailable
 from runwright.gate.results import SignInRequired
-from runwright.settings import Settings
+from runwright.settings.tools import ToolSettings
 from runwright.tools.upstream.config.entry import Address, ServerEntry
 from runwright.tools.upstream.connector import Connector
 from runwright.tools.upstream.oauth import user_auth
-from runwright.tools.upstream.stored_lists import StoredList
+from runwright.tools.upstream.source import StoredList
 
 
 async def login(
     entry: ServerEntry,
     user: str,
-    settings: Settings,
+    settings: ToolSettings,
     scopes: Sequence[str],
     open_url: Callable[[str], Awaitable[object]] | None,
 ) -> int:
@@ -62,7 +62,7 @@ async def login(
     return count
 
 
-async def logout(entry: ServerEntry, user: str, settings: Settings) -> None:
+async def logout(entry: ServerEntry, user: str, settings: ToolSettings) -> None:
     try:
         await user_auth(entry.name, _oauth_address(entry), user, settings).delete_tokens()
     except OAuthError as error:

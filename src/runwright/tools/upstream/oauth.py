@@ -16,11 +16,11 @@ from mcp.client.oauth import (
 )
 
 from runwright.errors import InvalidInput, Unavailable
-from runwright.settings import Settings
+from runwright.settings.tools import ToolSettings
 from runwright.tools.upstream.config.entry import Address, ServerEntry
 
 
-async def stored_auth(entry: ServerEntry, user: str, settings: Settings) -> UserAuth | None:
+async def stored_auth(entry: ServerEntry, user: str, settings: ToolSettings) -> UserAuth | None:
     """What signs this user's requests, if anything. It never opens a browser."""
     address = entry.address
     if address is None or address.kind == "stdio" or address.has_own_credentials:
@@ -37,7 +37,7 @@ def user_auth(
     name: str,
     address: Address,
     user: str,
-    settings: Settings,
+    settings: ToolSettings,
     handler: AuthorizationHandler | None = None,
 ) -> UserAuth:
     url = str(address.url)

@@ -1,7 +1,7 @@
 """Reads what a server sends leniently, so that one odd tool, block or field costs only itself.
 
 The SDK holds a whole message to the protocol's schema, and refuses all of it for one mistake. So
-`shield` moves the parts that we read out of its sight, and they are read here.
+`hide_from_validation` moves the parts that we read out of its sight, and they are read here.
 """
 
 import contextlib
@@ -11,19 +11,18 @@ import pydantic_core
 from mcp.shared.message import SessionMessage
 from mcp_types import JSONRPCResponse, ListToolsResult, Result
 
-from runwright.gate.results import OutcomeUnknown, Reply
-from runwright.json_values import JsonObject
-from runwright.tools.reasons import reason_in
-from runwright.tools.source import Tool
+from runwright.gate.results import Reply
+from runwright.json_values import JsonObject, as_list, as_object
+from runwright.tools.source import Tool, reason_in
 
 TOO_LARGE = "it sent a message over RUNWRIGHT_TOOL_RESULT_LIMIT. Ask it for less"
+UNREADABLE = "its answer is nested too deeply, or is not valid MCP"
 RAW = "runwright/raw"
-UNREADABLE = "runwright/unreadable"
-CALL_KEYS = ("content", "structuredContent", "isError", "task", UNREADABLE)
+CALL_KEYS = ("content", "structuredContent", "isError", "task")
 LIST_KEYS = ("resources", "resourceTemplates", "contents", "prompts", "messages")
 
 
-def shield(received: SessionMessage | Exception) -> None:
+def hide_from_validation(received: SessionMessage | Exception) -> None:
     """A client middleware could do this too, but would add a fifth to the cost of every call."""
     message = received.message if isinstance(received, SessionMessage) else None
     if not isinstance(message, JSONRPCResponse):
@@ -58,9 +57,9 @@ def tools_of(page: ListToolsResult) -> list[Tool]:
                 name=tool.name,
                 description=next((text for text in texts if text and isinstance(text, str)), ""),
                 input_schema=tool.input_schema,
-                output_schema=_object(sent.get("outputSchema")) or None,
-                read_only=_object(sent.get("annotations")).get("readOnlyHint") in (True, "true"),
-                needs_task=_object(sent.get("execution")).get("taskSupport") == "required",
+                output_schema=as_object(sent.get("outputSchema")) or None,
+                read_only=as_object(sent.get("annotations")).get("readOnlyHint") in (True, "true"),
+                needs_task=as_object(sent.get("execution")).get("taskSupport") == "required",
             )
         )
     return tools
@@ -68,20 +67,18 @@ def tools_of(page: ListToolsResult) -> list[Tool]:
 
 def reply_of(result: JsonObject) -> Reply:
     """A tool's result, in the form that code gets."""
-    if UNREADABLE in result:
-        raise OutcomeUnknown(f"the server answered, but {result[UNREADABLE]}.")
     blocks = result.get("content") or []
     texts, content = [], []
     for block in blocks if isinstance(blocks, list) else [blocks]:
         if isinstance(block, str):
             texts.append(block)
-        elif _object(block).get("type") == "text" and isinstance(block.get("text"), str):
+        elif as_object(block).get("type") == "text" and isinstance(block.get("text"), str):
             texts.append(block["text"])
         elif isinstance(block, dict):
             content.append({key: value for key, value in block.items() if value is not None})
     text, data = "\n".join(texts) if texts else None, result.get("structuredContent")
     if result.get("isError") not in (None, False, "false"):
-        embedded = (_object(block.get("resource")).get("text") for block in content)
+        embedded = (as_object(block.get("resource")).get("text") for block in content)
         others = (result.get(key) for key in ("error", "message"))
         return Reply(data, reason_in(text, data, *embedded, *others), content)
     if data is not None:
@@ -102,13 +99,12 @@ def reply_of_resource(result: JsonObject) -> Reply:
 
 def _input_schema(tool: JsonObject) -> JsonObject:
     """Arguments are always an object, whatever the schema says or leaves out."""
-    schema = _object(tool.get("inputSchema")) | {"type": "object"}
+    schema = as_object(tool.get("inputSchema")) | {"type": "object"}
     if "properties" in schema:
-        fields = _object(schema["properties"])
-        schema["properties"] = {name: _object(field) for name, field in fields.items()}
+        fields = as_object(schema["properties"])
+        schema["properties"] = {name: as_object(field) for name, field in fields.items()}
     if "required" in schema:
-        names = schema["required"] if isinstance(schema["required"], list) else []
-        schema["required"] = [name for name in names if isinstance(name, str)]
+        schema["required"] = [name for name in as_list(schema["required"]) if isinstance(name, str)]
     if not isinstance(schema.get("$schema", ""), str):
         del schema["$schema"]
     return schema
@@ -121,9 +117,5 @@ def _parsed(text: str | None) -> object:
     return text
 
 
-def _object(value: Any) -> JsonObject:
-    return value if isinstance(value, dict) else {}
-
-
-def _objects(value: Any) -> list[JsonObject]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+def _objects(value: object) -> list[JsonObject]:
+    return [item for item in as_list(value) if isinstance(item, dict)]

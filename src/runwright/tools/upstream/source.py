@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from datetime import UTC, datetime
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+from pydantic import TypeAdapter
 
 from runwright.errors import InvalidInput, RunwrightError, Unavailable
 from runwright.gate.results import Reply, SignInRequired
 from runwright.json_values import JsonObject
-from runwright.settings import Settings
+from runwright.settings.tools import ToolSettings
+from runwright.store.files import delete_older, write_atomically
 from runwright.tools.source import AskPerson, Tool
 from runwright.tools.upstream.config.entry import ServerEntry
-from runwright.tools.upstream.stored_lists import TOOLS, StoredList
 
 if TYPE_CHECKING:
     from runwright.tools.upstream.connection import Connection
@@ -23,11 +27,38 @@ if TYPE_CHECKING:
 BACK_OFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 15, 30)
 
 
+TOOLS = TypeAdapter(tuple[Tool, ...])
+
+
+class StoredList:
+    """Only a cache: if it can't be read or written, the server is asked."""
+
+    def __init__(self, home: Path, fingerprint: str) -> None:
+        self._path = home / "tool-lists" / f"{fingerprint}.json"
+
+    def read(self) -> tuple[tuple[Tool, ...], float] | None:
+        """The tools, and the time at which they were listed."""
+        try:
+            return TOOLS.validate_json(self._path.read_bytes()), self._path.stat().st_mtime
+        except (OSError, ValueError):
+            return None
+
+    def write(self, tools: tuple[Tool, ...], keep_seconds: float) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            # Every edit of an entry leaves a list that nothing will read again.
+            delete_older(self._path.parent, keep_seconds)
+            write_atomically(self._path, TOOLS.dump_json(tools))
+
+    def delete(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+
+
 class McpSource:
     takes_any_slug = False
 
     def __init__(
-        self, entry: ServerEntry, user: str, settings: Settings, ask: AskPerson | None = None
+        self, entry: ServerEntry, user: str, settings: ToolSettings, ask: AskPerson | None = None
     ) -> None:
         self.kind = entry.address.kind if entry.address else "invalid"
         self._entry = entry
@@ -78,16 +109,15 @@ class McpSource:
     async def call(self, tool: Tool, arguments: JsonObject) -> Reply:
         from runwright.tools.upstream.calls import NotSent, call_once
 
-        timeout = self._settings.tool_timeout
+        async def send() -> Reply:
+            connection, timeout = await self._connected(), self._settings.tool_timeout
+            return await call_once(self._connector, connection, tool, arguments, timeout)
+
         try:
-            return await call_once(
-                self._connector, await self._connected(), tool, arguments, timeout
-            )
+            return await send()
         except NotSent:
             # The server was restarted, or has forgotten the session. It has not seen this call.
-            return await call_once(
-                self._connector, await self._connected(), tool, arguments, timeout
-            )
+            return await send()
 
     async def aclose(self) -> None:
         self._closed = True

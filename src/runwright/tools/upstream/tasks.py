@@ -25,7 +25,7 @@ from mcp_types import (
 
 from runwright.gate.results import OutcomeUnknown
 from runwright.json_values import JsonObject
-from runwright.tools.reasons import rpc_reason
+from runwright.tools.source import rpc_reason
 from runwright.tools.upstream.questions import Questions
 from runwright.tools.upstream.replies import RAW
 

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from runwright.errors import InvalidInput, NotFound, describe_problems
 from runwright.keeper import started_by_runwright
-from runwright.settings import Settings
+from runwright.settings.tools import ToolSettings
 from runwright.tools.upstream.config.entry import Address, EntryPolicy, ServerEntry, plain_key
 
 VARIABLE = re.compile(r"\$\{(?:(env|input):)?([\w.-]+)(?::-([^{}]*))?\}")
@@ -25,7 +25,7 @@ Reader = Callable[[Path], str]
 
 
 class ConfigFile:
-    def __init__(self, settings: Settings, read: Reader) -> None:
+    def __init__(self, settings: ToolSettings, read: Reader) -> None:
         self._read_text = read
         self._is_named = settings.mcp_config is not None
         self._path = settings.mcp_config or settings.home / "mcp.json"

@@ -6,16 +6,17 @@ The SDK's own can't put a child in a keeper's group, bound a message, or say why
 import asyncio
 import contextlib
 import json
-import re
 import signal
 from asyncio.subprocess import Process, SubprocessStreamProtocol
 from collections.abc import AsyncIterator
+from typing import NoReturn
 
 import anyio
-from anyio.abc import ObjectReceiveStream, ObjectSendStream
+from anyio.abc import ByteReceiveStream, ObjectReceiveStream, ObjectSendStream
+from anyio.streams.buffered import BufferedByteReceiveStream
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
-from mcp_types import JSONRPCResponse, jsonrpc_message_adapter
+from mcp_types import PARSE_ERROR, ErrorData, JSONRPCError, jsonrpc_message_adapter
 
 from runwright.errors import Unavailable
 from runwright.keeper import kept_group, signal_group
@@ -27,8 +28,6 @@ EXIT_WAIT_SECONDS = 1
 KEPT_STDERR_BYTES = 16_384
 READ_BYTES = 1 << 16
 """Little is read ahead, so a server that floods its pipe is held back by the pipe."""
-LEADING_ID = re.compile(rb'\s*\{\s*(?:"jsonrpc":\s*"2.0",\s*)?"id":\s*(\d{1,18})\b')
-TRAILING_ID = re.compile(rb'"id":\s*(\d{1,18})(?:,\s*"jsonrpc":\s*"2.0")?\s*\}\s*$')
 
 Streams = tuple[ObjectReceiveStream[SessionMessage | Exception], ObjectSendStream[SessionMessage]]
 
@@ -65,8 +64,8 @@ class StdioTransport:
 
     def exit_report(self) -> str:
         """What is known of why it ended. It may hold secrets."""
-        if self._incoming and self._incoming.overflowed:
-            return f"That is because {TOO_LARGE}."
+        if self._incoming and self._incoming.problem:
+            return f"That is because {self._incoming.problem}."
         code = self._process.returncode if self._process else None
         ending = "" if code is None or code < 0 else f"Its exit code was {code}. "
         said = self._stderr.decode(errors="replace").strip()
@@ -115,53 +114,71 @@ async def _wait_briefly(process: Process) -> None:
         await process.wait()
 
 
-class _Incoming(ObjectReceiveStream[SessionMessage | Exception]):
-    def __init__(self, stdout: asyncio.StreamReader, limit: int) -> None:
-        self._stdout = stdout
-        self._limit = limit
-        self.overflowed = False
+class _Stdout(ByteReceiveStream):
+    """Adapts an asyncio reader to anyio, whose buffered stream reads lines of a bounded length."""
 
-    async def receive(self) -> SessionMessage | Exception:
-        await asyncio.sleep(0)  # A line that is there already would give no other task a turn.
-        if not (line := await self._read_line()):
-            raise anyio.EndOfStream
-        try:
-            return SessionMessage(jsonrpc_message_adapter.validate_json(line, by_name=False))
-        except ValueError:
-            return _read_leniently(line)
+    def __init__(self, reader: asyncio.StreamReader) -> None:
+        self._reader = reader
+
+    async def receive(self, max_bytes: int = READ_BYTES) -> bytes:
+        if data := await self._reader.read(max_bytes):
+            return data
+        raise anyio.EndOfStream
 
     async def aclose(self) -> None:
         pass
 
-    async def _read_line(self) -> bytes:
-        """Empty at the end, and past the limit."""
-        line = bytearray()
-        while not line.endswith(b"\n") and not self._stdout.at_eof():
-            try:
-                line += await self._stdout.readuntil()
-            except asyncio.LimitOverrunError as error:
-                line += await self._stdout.readexactly(error.consumed)
-            except asyncio.IncompleteReadError as error:
-                line += error.partial
-            if len(line) > self._limit:
-                self.overflowed = True
-                return b""
-        return bytes(line)
 
+class _Incoming(ObjectReceiveStream[SessionMessage | Exception]):
+    """The server's messages, one on each line. The session ignores an exception among them."""
 
-def _read_leniently(line: bytes) -> SessionMessage | Exception:
-    """A JavaScript server that cuts a string can send half of a surrogate pair."""
-    try:
-        text = json.dumps(json.loads(line.decode(errors="replace")), ensure_ascii=False)
-        return SessionMessage(jsonrpc_message_adapter.validate_json(to_utf8(text), by_name=False))
-    except (ValueError, RecursionError) as error:
-        is_answer = b'"jsonrpc"' in line and (b'"result"' in line or b'"error"' in line)
-        found = is_answer and (LEADING_ID.match(line) or TRAILING_ID.search(line[-100:]))
-        if not found:
-            return error  # A banner or a log line, which the session passes over.
-        # Its call would otherwise wait out the timeout.
-        result = {UNREADABLE: "its answer is nested too deeply, or is not valid MCP"}
-        return SessionMessage(JSONRPCResponse(jsonrpc="2.0", id=int(found[1]), result=result))
+    def __init__(self, stdout: asyncio.StreamReader, limit: int) -> None:
+        self._lines = BufferedByteReceiveStream(_Stdout(stdout))
+        self._limit = limit
+        self.problem: str | None = None
+        """Why this side ended the connection, if it did."""
+
+    async def receive(self) -> SessionMessage | Exception:
+        await asyncio.sleep(0)  # Reading a buffered line would give no other task a turn.
+        try:
+            line = await self._lines.receive_until(b"\n", self._limit)
+        except anyio.IncompleteRead:  # The last line may have no line break.
+            line = await self._lines.receive(self._limit)
+        except anyio.DelimiterNotFound:
+            self._end(TOO_LARGE)
+        if len(line) > self._limit:
+            self._end(TOO_LARGE)
+        try:
+            return SessionMessage(jsonrpc_message_adapter.validate_json(line, by_name=False))
+        except ValueError:
+            return self._read_invalid(line)
+
+    async def aclose(self) -> None:
+        pass
+
+    def _read_invalid(self, line: bytes) -> SessionMessage | Exception:
+        """Repairs or rejects a line that is no valid message, so that no call waits for it."""
+        parsed = None
+        try:
+            # A JavaScript server that cuts a string can send half of a surrogate pair.
+            parsed = json.loads(line.decode(errors="replace"))
+            repaired = to_utf8(json.dumps(parsed, ensure_ascii=False))
+            return SessionMessage(jsonrpc_message_adapter.validate_json(repaired, by_name=False))
+        except (ValueError, RecursionError) as error:
+            is_rpc = line.lstrip().startswith(b"{") and b'"jsonrpc"' in line
+            if not (is_rpc and (b'"result"' in line or b'"error"' in line)):
+                return error  # It is a banner or a log line.
+            if parsed is None:  # With no id, it could be the answer to any call.
+                self._end(UNREADABLE)
+            if type(parsed.get("id")) is not int or "method" in parsed:
+                return error  # It answers none of our requests.
+        failure = ErrorData(code=PARSE_ERROR, message=UNREADABLE)
+        return SessionMessage(JSONRPCError(jsonrpc="2.0", id=parsed["id"], error=failure))
+
+    def _end(self, problem: str) -> NoReturn:
+        """Ends the connection, which fails the calls in progress at once."""
+        self.problem = problem
+        raise anyio.EndOfStream
 
 
 class _Outgoing(ObjectSendStream[SessionMessage]):
