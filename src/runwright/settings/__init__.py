@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pydantic import AliasChoices, PrivateAttr, ValidationError
+from pydantic import AliasChoices, ValidationError
 from pydantic_settings import SettingsError
 
 from runwright.errors import InvalidInput, describe_problems

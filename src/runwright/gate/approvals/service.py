@@ -3,10 +3,8 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
-from typing import Any
 
 from pydantic import ValidationError
-from sqlalchemy import Row
 
 from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, describe_problems
@@ -27,9 +25,9 @@ ENDINGS = {
 }
 
 
-def decision(**fields: Any) -> Decision:
+def decision(**fields: object) -> Decision:
     try:
-        return Decision(**fields)
+        return Decision.model_validate(fields)
     except ValidationError as error:
         raise InvalidInput(f"Bad answer: {describe_problems(error)}.") from None
 
@@ -142,7 +140,7 @@ class Approvals:
     async def revoke(self, user: str, ids: Sequence[str]) -> list[Rule]:
         return await self._db.write(storage.revoke, user, _cleaned(ids))
 
-    async def _current(self, user: str) -> list[Row[Any]]:
+    async def _current(self, user: str) -> list[storage.StoredRow]:
         """What is pending. Nobody watches for deaths and expiry: each reader settles them."""
         rows = await self._db.read(storage.outline, user)
         dead = await self._presence.dead_among({row.process for row in rows if row.process})
