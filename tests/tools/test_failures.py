@@ -35,9 +35,9 @@ async def test_a_call_whose_server_is_killed_is_not_sent_again(toolbox, journal)
 
 async def test_a_server_that_died_between_calls_is_started_again(toolbox):
     box = toolbox({"p": puppet()})
-    keeper = os.getpgid(pid := await pid_of(box))
+    guard = os.getpgid(pid := await pid_of(box))
     os.kill(pid, signal.SIGKILL)
-    await eventually(lambda: has_ended(keeper))  # It goes once the connection has noticed.
+    await eventually(lambda: has_ended(guard))  # It goes once the connection has noticed.
     assert (await box.call("p", "echo", {}))["successful"]
 
 

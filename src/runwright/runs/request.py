@@ -13,8 +13,8 @@ from pydantic import (
 )
 
 from runwright.errors import InvalidInput, describe_problems
-from runwright.settings.group import CommaList
-from runwright.settings.models import MIN_OUTPUT_TOKENS, AnyCase, Effort
+from runwright.settings.group import AnyCase, CommaList
+from runwright.settings.models import MIN_OUTPUT_TOKENS, Effort
 
 KIND = "ask"
 MAX_MEMBERS = 5

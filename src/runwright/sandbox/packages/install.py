@@ -22,7 +22,7 @@ from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from runwright.errors import InvalidInput, Unavailable
-from runwright.keeper import kept_group, signal_group
+from runwright.process_groups import guarded_group, signal_group
 from runwright.rights import Rights
 from runwright.sandbox.node import find_node
 from runwright.sandbox.package_names import node_package, python_requirement
@@ -217,7 +217,7 @@ async def _run(
     settings: Settings, command: list[str], cwd: Path, env: dict[str, str], stdin: str = ""
 ) -> str:
     installer = Path(command[0]).name
-    async with kept_group() as group:
+    async with guarded_group() as group:
         try:
             process = await asyncio.create_subprocess_exec(
                 *command,

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from runwright.errors import InvalidInput, NotFound, describe_problems
-from runwright.keeper import started_by_runwright
+from runwright.process_groups import started_by_runwright
 from runwright.settings.tools import ToolSettings
 from runwright.tools.upstream.config.entry import Address, EntryPolicy, ServerEntry, plain_key
 

@@ -1,6 +1,6 @@
 """The stdio transport.
 
-The SDK's own can't put a child in a keeper's group, bound a message, or say why a child ended.
+The SDK's own can't put a child in a guarded group, bound a message, or say why a child ended.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from mcp.shared.message import SessionMessage
 from mcp_types import PARSE_ERROR, ErrorData, JSONRPCError, jsonrpc_message_adapter
 
 from runwright.errors import Unavailable
-from runwright.keeper import kept_group, signal_group
+from runwright.process_groups import guarded_group, signal_group
 from runwright.tools.upstream.config.entry import Address
 from runwright.tools.upstream.replies import TOO_LARGE, UNREADABLE
 from runwright.unicode import to_utf8
@@ -44,7 +44,7 @@ class StdioTransport:
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[Streams]:
-        async with kept_group() as group:
+        async with guarded_group() as group:
             transport, process = await self._start(group)
             self._process = process
             assert process.stdin and process.stdout and process.stderr

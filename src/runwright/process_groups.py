@@ -1,6 +1,6 @@
 """Sees to it that no MCP server or installer outlives this process, however this process ends.
 
-A program and its descendants run in a process group that a keeper leads: a shell that waits on a
+A program and its descendants run in a process group that a guard leads: a shell that waits on a
 pipe from this process. When the pipe closes, as it does even after SIGKILL, it ends the group.
 """
 
@@ -15,10 +15,10 @@ SCRIPT = "trap '' TERM INT HUP; echo; read _; kill -TERM 0; sleep 1; kill -KILL 
 
 
 @contextlib.asynccontextmanager
-async def kept_group() -> AsyncIterator[int]:
+async def guarded_group() -> AsyncIterator[int]:
     """The id of a new process group. Whatever is still in it at the end is killed."""
     pipe = asyncio.subprocess.PIPE
-    keeper = await asyncio.create_subprocess_exec(
+    guard = await asyncio.create_subprocess_exec(
         *("/bin/sh", "-c", SCRIPT, NAME),
         stdin=pipe,
         stdout=pipe,
@@ -26,14 +26,14 @@ async def kept_group() -> AsyncIterator[int]:
         env={"PATH": os.environ.get("PATH", "") + os.pathsep + os.defpath},
         process_group=0,
     )
-    assert keeper.stdin and keeper.stdout
+    assert guard.stdin and guard.stdout
     try:
-        await keeper.stdout.readline()
-        yield keeper.pid
+        await guard.stdout.readline()
+        yield guard.pid
     finally:
-        signal_group(keeper.pid, signal.SIGKILL)
-        keeper.stdin.close()
-        await keeper.wait()
+        signal_group(guard.pid, signal.SIGKILL)
+        guard.stdin.close()
+        await guard.wait()
 
 
 def signal_group(group: int, number: signal.Signals) -> None:
