@@ -1,7 +1,7 @@
-"""Sees to it that no MCP server or installer outlives this process, however this process ends.
+"""Process groups that end with runwright, for the MCP servers and installers that it starts.
 
-A program and its descendants run in a process group that a guard leads: a shell that waits on a
-pipe from this process. When the pipe closes, as it does even after SIGKILL, it ends the group.
+Each group is led by a guard: a shell that waits on a pipe from this process. When the pipe closes,
+as it does even after SIGKILL, the guard kills the group.
 """
 
 import asyncio
@@ -11,12 +11,13 @@ import signal
 from collections.abc import AsyncIterator
 
 NAME = "runwright-keeper"
+"""The guard's name in `ps`. Every release finds another runwright's guard by it, so it stays."""
 SCRIPT = "trap '' TERM INT HUP; echo; read _; kill -TERM 0; sleep 1; kill -KILL 0"
 
 
 @contextlib.asynccontextmanager
 async def guarded_group() -> AsyncIterator[int]:
-    """The id of a new process group. Whatever is still in it at the end is killed."""
+    """Creates a process group and gives its id. The block's end kills what is left in it."""
     pipe = asyncio.subprocess.PIPE
     guard = await asyncio.create_subprocess_exec(
         *("/bin/sh", "-c", SCRIPT, NAME),
@@ -42,7 +43,7 @@ def signal_group(group: int, number: signal.Signals) -> None:
 
 
 def started_by_runwright() -> bool:
-    """Whether this process is another runwright's server, through however many scripts."""
+    """Says whether another runwright started this process, directly or through scripts."""
     import psutil
 
     try:

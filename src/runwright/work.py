@@ -1,7 +1,7 @@
-"""Work that may wait for a person: a request, a run, an execution, one call.
+"""Tracks work that may wait for a person: a request, a run, an execution or one call.
 
-Works nest, and the innermost is a context variable. When the gate makes a call wait, every work
-around that call is waiting too, so their clocks stop and their slots can go to others.
+Pieces of work nest, and a context variable holds the innermost. When the gate makes a call wait,
+all the work around that call waits too, so its clocks stop and its slots can go to other work.
 """
 
 import asyncio
@@ -21,24 +21,27 @@ def current_scopes() -> list[str]:
 
 
 def current_rights(process: Rights) -> Rights:
-    """What the current work may do in a process that has those rights."""
+    """Returns the rights that both the current work and its process have."""
     return process & given if (given := given_rights()) else process
 
 
 def given_rights() -> Rights | None:
-    """What the current work was given, whatever its process has. None if it is not limited."""
+    """Returns the rights that the current work was given, or None if it is not limited."""
     work = _current.get()
     return work.rights if work else None
 
 
 def innermost(scopes: tuple[str, ...] | list[str], kind: str) -> str | None:
-    """The name in the last scope of a kind: `7` for `run` and `run:7`."""
+    """Returns the id in the innermost scope of a kind, such as `7` for `run` and `run:7`."""
     named = (scope.partition(":") for scope in reversed(scopes))
     return next((name for its_kind, _, name in named if its_kind == kind), None)
 
 
 class Work:
-    """A scope, such as `run:ID`, is stored with each approval that is asked for inside."""
+    """One piece of work, with its rights and a clock that stops while it waits for a person.
+
+    A scope, such as `run:ID`, names the work. It is stored with each approval requested inside.
+    """
 
     def __init__(self, *scopes: str, is_root: bool = False, rights: Rights | None = None) -> None:
         parent = None if is_root else _current.get()
@@ -65,11 +68,11 @@ class Work:
 
     @property
     def waited(self) -> float:
-        """In seconds, so far."""
+        """The seconds that this work has spent waiting so far."""
         return self._waited + (time.monotonic() - self.waiting_since if self._waits else 0)
 
     def clock(self) -> float:
-        """Monotonic seconds, which stand still during a wait."""
+        """Returns monotonic seconds that don't advance during a wait."""
         return (self.waiting_since if self._waits else time.monotonic()) - self._waited
 
     @contextlib.contextmanager
@@ -82,7 +85,10 @@ class Work:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[asyncio.Future[None]]:
-        """Gives a future that is done if this work, or one around it, ends meanwhile."""
+        """Marks this work, and the work around it, as waiting for a person during the block.
+
+        Gives a future that completes if any of that work ends meanwhile.
+        """
         ended: asyncio.Future[None] = asyncio.Future()
         chain = (self, *self._around)
         for work in chain:
@@ -103,7 +109,10 @@ class Work:
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[None]:
-        """For what a replay could not take up again, such as a write that is being sent."""
+        """Keeps the enclosing run from being suspended during the block.
+
+        Use it for what a replay could not resume, such as a write that is being sent.
+        """
         self._pin(1)
         try:
             yield
@@ -112,7 +121,7 @@ class Work:
 
     @contextlib.asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[asyncio.Timeout]:
-        """Enters the work, under an `asyncio.timeout` that counts no waiting."""
+        """Enters the work under an `asyncio.timeout` that doesn't count waits for a person."""
         loop, deadline = asyncio.get_running_loop(), self.clock() + seconds
 
         def reschedule() -> None:
@@ -129,7 +138,7 @@ class Work:
                 self.listeners.remove(reschedule)
 
     def end(self) -> None:
-        """Nobody is left to take an answer, so the waits inside are over."""
+        """Ends the waits inside this work, because no code is left to receive their answers."""
         self._has_ended = True
         for ended in self._waits:
             if not ended.done():
@@ -147,9 +156,9 @@ class Work:
 
 
 class Slots:
-    """Limits how much runs at once. Work that waits for a person gives its slot away.
+    """Limits how much work runs at once. Work that waits for a person releases its slot.
 
-    It goes on without one, so only `most_waiting` may do that at a time.
+    After the wait it continues without a slot, so at most `most_waiting` may release theirs.
     """
 
     def __init__(self, count: int, most_waiting: int) -> None:
@@ -159,7 +168,7 @@ class Slots:
         self._without_slot: set[Work] = set()
 
     async def acquire(self, work: Work) -> Callable[[], None]:
-        """Gives the function to call when the work is done."""
+        """Waits for a slot, and returns the function that releases it."""
 
         def give_away() -> None:
             has_room = len(self._without_slot) < self._most_waiting

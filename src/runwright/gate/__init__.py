@@ -1,1 +1,1 @@
-"""The one gate of every effect: policy, then approval, then the journal, then the send."""
+"""The gate that every effect passes: policy, then approval, then the journal, then the send."""

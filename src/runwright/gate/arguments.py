@@ -29,7 +29,10 @@ class ArgumentCheck:
         self._validator = lenient(_without_dialect(schema), registry=Registry())
 
     def __call__(self, arguments: JsonObject) -> JsonObject:
-        """The arguments to send. Raises `InvalidInput` if they don't fit."""
+        """Returns the arguments to send. Raises `InvalidInput` if they don't fit.
+
+        A None that the schema refuses is dropped, and JSON text is parsed if that makes it fit.
+        """
         if not (errors := self._errors(arguments)):
             return arguments
         mended = dict(arguments)
@@ -45,7 +48,7 @@ class ArgumentCheck:
         return mended
 
     def _parsed(self, name: str, text: str) -> object:
-        """Models often send a number, a list or an object as JSON text."""
+        """Parses JSON text if the value then fits. Models often send numbers or lists as text."""
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(text)
             if not any(error.path for error in self._errors({name: value})):
@@ -61,7 +64,7 @@ class ArgumentCheck:
 
 
 def _without_dialect(schema: JsonObject) -> JsonObject:
-    """On meeting `$schema` again through a `$ref`, jsonschema would leave the lenient class."""
+    """Drops `$schema`, which would switch jsonschema back to its strict class at a `$ref`."""
     return {key: value for key, value in schema.items() if key != "$schema"}
 
 

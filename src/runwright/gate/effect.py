@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from runwright.gate.approvals.records import Approval
 
 Kind = Literal["tool", "saved_tool", "request", "save"]
-"""A `saved_tool` has no effects but those that its code makes, which pass the gate one by one."""
+"""A `saved_tool` has no effects of its own. The calls in its code pass the gate one by one."""
 
 REFUSALS: dict[type[RunwrightError], ErrorCode] = {
     Denied: "denied",
@@ -43,66 +43,66 @@ class Confirmation(IntEnum):
 
     NONE = 0
     AS_WRITE = 1
-    """Only because it may write."""
+    """It needs approval only because it may write."""
     ALWAYS = 2
     """`confirm` is `all`, or its tool is listed in `confirm_tools`."""
 
 
 @dataclass(frozen=True)
 class Consent:
-    """What a person said to an effect, or to a server's question."""
+    """A person's answer to an effect, or to a server's question."""
 
     approval_id: str | None = None
-    """None for an answer that was given in advance."""
+    """None if the answer was given in advance, as by a rule."""
     approved_by: str | None = None
     via: str | None = None
     edited: JsonObject | None = None
     denial: str | None = None
     was_declined: bool = False
-    """The denial is the person's own, and no expiry or withdrawal."""
+    """Whether the person denied it. False if the approval expired or was withdrawn."""
 
 
 @dataclass(frozen=True)
 class Target:
-    """An effect as it would go out: with its exact names and checked arguments."""
+    """An effect that is ready to send, with its exact names and checked arguments."""
 
     server: str
     tool: str
     arguments: JsonObject
     send: Callable[[], Awaitable[Reply]]
-    """Sends it once. Unless what it raises is `OutcomeUnknown`, nothing was done."""
+    """Sends the call once. Any error but `OutcomeUnknown` means that nothing was done."""
     read_only: bool = False
     input_schema: JsonObject | None = None
-    """With one, a person may edit the arguments."""
+    """If there is a schema, a person may edit the arguments."""
     alias_of: str | None = None
-    """The name by which settings know the tool, if that is another."""
+    """The name that settings use for the tool, if it differs from `tool`."""
     is_always_confirmed: bool = False
-    """Its server's entry lists it in `confirmTools`."""
+    """Whether the server's entry lists the tool in `confirmTools`."""
     may_only_read: bool = False
-    """Its server marks no reads, so a person may say that this tool is one."""
+    """Whether a person may mark the tool as a read, because its server marks none."""
 
 
 @dataclass(frozen=True)
 class Effect:
-    """It has the names and arguments that its caller wrote. Each stage adds what it finds."""
+    """An effect as its caller wrote it. Each stage of the gate fills in more of its fields."""
 
     kind: Kind
     server: str
     tool: str
     arguments: JsonObject
     resolve: Callable[[Effect, Rights], Awaitable[Target]]
-    """Its source's part of policy. It raises a `RunwrightError` to refuse the effect."""
+    """Finds the target and checks it against the rights. Raises `RunwrightError` to refuse."""
     identify: Callable[[], tuple[str, JsonObject]] | None = None
-    """Gives the tool and arguments by which to compare it, if it has several spellings."""
+    """Returns the canonical tool and arguments, for a call that has several spellings."""
 
     target: Target | None = None
-    """Set once policy has permitted it."""
+    """Set once policy has permitted the effect."""
     confirmation: Confirmation = Confirmation.NONE
     earlier_approval: Approval | None = None
-    """The same question, as an earlier attempt at the run asked it."""
+    """The approval that an earlier attempt at the run requested for the same effect."""
     consent: Consent | None = None
     refusal: RunwrightError | None = None
-    """Why it won't go out. It is still entered in the journal."""
+    """Why the effect won't be sent. A refused effect is still entered in the journal."""
 
     @property
     def read_only(self) -> bool:
@@ -130,11 +130,11 @@ class Effect:
 
 
 def fingerprint(server: str, tool: str, arguments: JsonObject) -> str:
-    """Equal for equal effects. Stored journals hold these, so the recipe must never change."""
+    """Hashes an effect, to find equal ones. Journals store this, so never change the recipe."""
     given = {name: value for name, value in arguments.items() if value is not None}
     text = json.dumps([python_name(server), python_name(tool), given], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 Stage = Callable[[Effect], Awaitable[ToolResult]]
-"""One step of the gate. It answers the effect itself, or hands it to the stage that it wraps."""
+"""One step of the gate. It answers the effect itself, or passes it to the next stage."""

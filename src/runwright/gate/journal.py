@@ -1,8 +1,7 @@
-"""The journal of tool calls. A write's entry is on disk before the write goes out, so it counts as
-`unknown` after a crash or a power cut.
+"""The journal of tool calls: who called what, when, and with what outcome.
 
-Every call gets an entry: who called what, when, and how it went. A run's entries also hold what
-is needed to answer a call again without sending it.
+A write's entry is on disk before the write is sent, so it counts as `unknown` after a crash or a
+power cut. A run's entries also hold what is needed to answer a call again without sending it.
 """
 
 import asyncio
@@ -31,18 +30,20 @@ MAX_NAME_LENGTH = 200
 MAX_PAGE = 100_000
 PRUNE_EVERY = timedelta(hours=1)
 BATCH_SECONDS = 0.02
-"""A transaction costs more than a quick call, so what nobody waits for shares one in a burst."""
+"""How long rows gather for one transaction, which costs more than a quick call does."""
 CLOSE_SECONDS = 5
 NO_CONSENT = Consent()
 
 Fence = Callable[[Connection], object]
+"""Runs in an entry's transaction, and raises to keep the effect from being sent."""
 Shorten = Callable[[object], object]
+"""Makes arguments or an error small enough to store."""
 
 logger = logging.getLogger(__name__)
 
 
 class CallRecord(BaseModel, defer_build=True, frozen=True):
-    """An entry as the record of calls shows it."""
+    """A journal entry, as the record of calls shows it to users."""
 
     server: str
     tool: str
@@ -53,16 +54,16 @@ class CallRecord(BaseModel, defer_build=True, frozen=True):
     error_code: str | None = OMIT_IF_NONE
     run_id: str | None = OMIT_IF_NONE
     status: int | None = OMIT_IF_NONE
-    """Of an HTTP request."""
+    """The status code of an HTTP request."""
     approval_id: str | None = OMIT_IF_NONE
-    """The approval that has its arguments, and the answer."""
+    """The approval that holds the call's arguments and the person's answer."""
     approved_by: str | None = OMIT_IF_NONE
     approved_via: str | None = OMIT_IF_NONE
-    """Such as `page`, `command` or `rule ID`."""
+    """How the answer was given, such as `page`, `command` or `rule ID`."""
 
 
 class Journal:
-    """One user's. The calls of cells, plans and commands are each meant anew, so all are sent."""
+    """One user's journal. Unlike `RunJournal`, it sends a call even if it repeats another."""
 
     def __init__(self, db: Database, user: str, keep: timedelta) -> None:
         self.db = db
@@ -82,7 +83,7 @@ class Journal:
                 return effect.refused(DatabaseDown(f"The call can't be recorded. {error}"))
             except RunwrightError as error:
                 return effect.refused(error)
-        else:  # It can do no harm, so it doesn't wait for the database.
+        else:  # A call that can't write need not wait for the database.
             self.store_later(row)
         outcome, started = "unknown", time.perf_counter()
         try:
@@ -111,16 +112,12 @@ class Journal:
     async def of_runs(
         self, run_ids: Sequence[str], *, shorten: Shorten, fence: Fence | None = None
     ) -> "RunJournal":
-        """The journal of the last of `run_ids`, which continues the others.
-
-        `shorten` makes arguments and errors small enough to keep. `fence` runs in the transaction
-        of each entry, and raises to keep the effect from going out.
-        """
+        """Loads the journal of the last of `run_ids`, a run that continues the others."""
         entries = await self.db.retrying(self.db.read)(read_entries, self.user, run_ids)
         return RunJournal(self, run_ids[-1], entries, fence, shorten)
 
     async def aclose(self) -> None:
-        """Gives up what is still waiting for a database that is down."""
+        """Waits briefly for unwritten rows to be stored, and then gives them up."""
         if self._writer:
             await asyncio.wait([self._writer], timeout=CLOSE_SECONDS)
             self._writer.cancel()
@@ -143,7 +140,7 @@ class Journal:
     async def enter(self, row: JsonObject, effect: Effect, fence: Fence | None = None) -> None:
         """Stores a call's entry, and uses up its approval in the same transaction.
 
-        A write waits until that is on disk, and with it the run and the tick that led to it.
+        For a write, this returns once the entry is on disk, along with the run and tick before it.
         """
 
         def enter(connection: Connection) -> None:
@@ -165,7 +162,7 @@ class Journal:
             self._writer = asyncio.create_task(self._keep_writing())
 
     async def store_outcomes(self, rows: list[JsonObject]) -> None:
-        """A call that has run keeps its result, even if the journal can't be told."""
+        """Stores rows, and only logs an outage, so that a call that ran keeps its result."""
         try:
             await self.db.retrying(self.db.write)(self._put, rows)
         except DatabaseDown as error:
@@ -205,7 +202,7 @@ class JournalEntry(BaseModel):
     provider: str
     tool: str
     arguments: Any
-    """A sample of them, if they are large."""
+    """The arguments, shortened if they are large."""
     fingerprint: str
     read_only: bool
     outcome: Outcome = "unknown"
@@ -224,12 +221,12 @@ class JournalEntry(BaseModel):
 
     @property
     def original(self) -> int:
-        """The number under which it was sent."""
+        """The number of the call that was really sent."""
         return self.repeats or self.number
 
 
 class RunJournal:
-    """A run's part of the journal, which keeps a write from going out twice by accident.
+    """A run's part of the journal, which keeps a write from being sent twice by accident.
 
     - A write whose outcome is unknown is never sent again.
     - The writes that succeeded in a step that then failed answer the same calls of its retry.
@@ -257,15 +254,16 @@ class RunJournal:
         return [entry for entry in self.entries if (entry.run_id, entry.step) == wanted]
 
     def would_repeat(self, step: str, effect: Effect) -> bool:
-        """Whether `record` would answer it from an earlier call, and send nothing."""
+        """Says whether `record` would answer the effect from an earlier call, and not send it."""
         return effect.may_write and self._earlier(step, effect) is not None
 
     async def record(
         self, step: str, effect: Effect, send: Stage, *, keep_reads: bool = False
     ) -> ToolResult:
-        """Raises if the entry can't be stored or the fence objects. Nothing is sent then.
+        """Enters an effect, sends it unless it repeats an earlier write, and stores its outcome.
 
-        A write's result is kept. With `keep_reads` any is, for a replay.
+        If the entry can't be stored or the fence raises, this raises and sends nothing. The result
+        of a write is always stored, and that of a read only with `keep_reads`.
         """
         entry, row = self._new_entry(step, effect), self._journal.new_row(effect)
         if effect.may_write and (earlier := self._earlier(step, effect)):
@@ -274,7 +272,7 @@ class RunJournal:
         self._in_flight.add(entry.number)
         try:
             try:
-                # What is held back has its result at once, and a replay must find that.
+                # A denied call gets its result in the same row, where a replay finds it.
                 known = {"result": await send(effect)} if effect.refusal and effect.target else {}
                 await self._journal.enter(row | _columns(entry) | known, effect, self._fence)
             except Exception:
@@ -297,34 +295,37 @@ class RunJournal:
             self._in_flight.remove(entry.number)
 
     async def result_of(self, entry: JournalEntry) -> ToolResult:
-        """What a write was answered, or that no answer was stored."""
+        """Returns a write's stored result, or an `unknown` result if none was stored."""
         sent = next(each for each in self.entries if each.number == entry.original)
         stored = await self._stored_result(sent)
         cause = "the call went out, and no answer was recorded."
         return stored or result_for(entry.provider, entry.tool, {}, no_answer(cause), "no_answer")
 
     async def replayed_result(self, entry: JournalEntry) -> ToolResult | None:
-        """What the code was told of a call. None for a read whose result wasn't kept."""
+        """Returns the result that the code got, or None for a read whose result wasn't kept."""
         if entry.repeats:
             return await self._repeat(entry)
         return await (self._stored_result(entry) if entry.read_only else self.result_of(entry))
 
     def end_step(self, step: str, *, ok: bool, run_id: str | None = None) -> None:
-        """Call it for each step in order, also for those that ended before a restart."""
+        """Updates which successful writes may answer the calls of a retry.
+
+        Call it for each step in order, including the steps that ended before a restart.
+        """
         made = self.entries_of(step, run_id)
         writes = [entry for entry in made if not entry.read_only and entry.outcome != "refused"]
         if not writes:
             return
         done = [entry for entry in writes if entry.outcome == "ok"]
         reused = {entry.repeats for entry in done if entry.repeats}
-        # A step that changed something and repeated nothing was no retry: the model has moved on.
+        # A step that wrote and repeated nothing was no retry, so nothing older is reusable.
         left = self._reusable if reused or not done else []
         self._reusable = [] if ok else done + [each for each in left if each.original not in reused]
 
     def _earlier(self, step: str, effect: Effect) -> JournalEntry | None:
         used = {each.repeats for each in self.entries_of(step)}
         unused = [each for each in self._reusable if each.original not in used]
-        # A call in flight is not in doubt yet: code may mean to make two alike at once.
+        # A call in flight is not in doubt yet, since code may make two equal calls at once.
         in_doubt = [
             each
             for each in self.entries
@@ -388,7 +389,7 @@ _FORGET_READS = (
 
 
 def read_entries(connection: Connection, user: str, run_ids: Sequence[str]) -> list[JournalEntry]:
-    """In order. A run that continues others goes on with their numbers."""
+    """Reads the runs' entries in order. A run that continues others continues their numbers."""
     rows = connection.execute(_ENTRIES, {"user": user, "runs": run_ids})
     return [JournalEntry(**row._asdict(), **json.loads(row.detail)) for row in rows]
 

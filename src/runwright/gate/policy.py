@@ -1,4 +1,4 @@
-"""Which tools the rights of some work permit, and which of its effects need approval."""
+"""Matches tools against the globs in rights and in a saved tool's `uses`."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -8,7 +8,7 @@ from runwright.rights import Rights
 
 
 def refused_by(rights: Rights, server: str, tool: str, *, read_only: bool) -> str | None:
-    """The setting that keeps a tool from work with these rights, if one does."""
+    """Returns the name of the setting that forbids a tool under these rights, if one does."""
     if matches(rights.deny_tools, server, tool):
         return "deny_tools"
     if not all(matches(globs, server, tool) for globs in rights.allow_tools):

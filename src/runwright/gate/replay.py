@@ -1,4 +1,4 @@
-"""Answers the calls of code that is run again, from what its earlier attempts did."""
+"""Answers the calls of replayed code with the results that its earlier attempts recorded."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ T = TypeVar("T")
 
 
 class Diverged(RunwrightError):
-    """Replayed code did not make the writes that it had made, or asked for, before."""
+    """Replayed code did not repeat the writes that it had made or requested before."""
 
 
 class Replay:
-    """Calls are matched by tool, arguments and count, so their order doesn't matter.
+    """Matches calls to earlier ones by tool, arguments and count, in any order.
 
-    An approval that is still open counts as a recorded write: if the code now asks for something
-    else, it would ask anew after every answer.
+    An open approval counts as a recorded write. Otherwise, code that makes a different call each
+    time would ask again after every answer.
     """
 
     def __init__(
@@ -63,9 +63,10 @@ class Replay:
         return alike.popleft()
 
     async def catch_up(self, *, is_known: bool) -> None:
-        """Holds a write back until every recorded one is matched. Raises if the code stalls.
+        """Delays a write until the code has repeated every recorded write.
 
-        A write that an earlier attempt asked for is no sign of divergence, so it waits on.
+        Raises `Diverged` if the code makes no progress in time. A write that an earlier attempt
+        requested (`is_known`) is no sign of divergence, so it waits without a limit.
         """
         while self._unmatched and not self._has_diverged:
             progress = self._progress
@@ -99,12 +100,12 @@ class Replay:
 
 
 def _alike(recorded: dict[str, deque[T]], effect: Effect) -> deque[T] | None:
-    """The records of this effect that are yet to be matched."""
+    """Returns the unmatched records of this effect, if there are any."""
     return recorded.get(effect.fingerprint) or None if recorded else None
 
 
 def _has_answer(entry: JournalEntry) -> bool:
-    """Policy judges a call that it refused anew, and a read that was cut short is made again."""
+    """Says whether a replay reuses the entry. Policy refusals and cut-off reads are redone."""
     return bool(entry.fingerprint) and not (entry.read_only and entry.outcome == "unknown")
 
 

@@ -1,4 +1,4 @@
-"""What a source answers to an effect, and the result that the caller gets."""
+"""A tool's reply to an effect, and the result that the caller gets."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired
@@ -13,7 +13,7 @@ OMIT_IF_NONE: Any = Field(None, exclude_if=lambda value: value is None)
 """The default of a field that JSON leaves out while it is None, which saves an agent's tokens."""
 
 Outcome = Literal["ok", "failed", "refused", "unknown"]
-"""`refused`: it never went out. `unknown`: it went out, no answer came, and it may have run."""
+"""`refused` means never sent. `unknown` means sent with no answer, so it may have run."""
 
 ErrorCode = Literal[
     "not_found",
@@ -35,19 +35,19 @@ class Reply:
     content: list[JsonObject] = field(default_factory=list)
     """Images, audio and resources, as MCP content blocks."""
     parts: list[Any] = field(default_factory=list)
-    """If `data` joins several blocks of text: each one, parsed if it is JSON."""
+    """If `data` joins several blocks of text, this has each block, parsed if it is JSON."""
     status: int | None = None
-    """Of an HTTP request."""
+    """The status code of an HTTP request."""
     logs: list[str] = field(default_factory=list)
     """What a saved tool printed."""
 
 
 class OutcomeUnknown(RunwrightError):
-    """A call went out, and no answer came."""
+    """A call was sent, and no answer came."""
 
 
 class SignInRequired(Unavailable):
-    """The message names the command that signs the user in."""
+    """The user must sign in first. The message names the command for that."""
 
 
 class Denied(RunwrightError):
@@ -55,7 +55,7 @@ class Denied(RunwrightError):
 
 
 class ToolResult(TypedDict):
-    """A dict, since guest code gets the very same."""
+    """The result of a call. It is a dict, because guest code gets the same value."""
 
     successful: bool
     data: Any
@@ -70,11 +70,11 @@ class ToolResult(TypedDict):
     payload_keys: list[str]
     logs: list[str]
     parts: NotRequired[list[Any]]
-    """Only if `data` joins several blocks of text: each one, parsed if it is JSON."""
+    """If `data` joins several blocks of text, this has each block, parsed if it is JSON."""
     edited_arguments: NotRequired[JsonObject]
-    """Only if the person who approved the call changed them: what was sent."""
+    """The arguments that were sent, if the person who approved the call changed them."""
     status: NotRequired[int]
-    """Only for an HTTP request."""
+    """The status code of an HTTP request."""
 
 
 OUTCOMES: dict[ErrorCode | None, Outcome] = {
@@ -82,7 +82,7 @@ OUTCOMES: dict[ErrorCode | None, Outcome] = {
     "tool_error": "failed",
     "no_answer": "unknown",
 }
-"""Every other code is a refusal."""
+"""The outcome for each error code. Every other code means `refused`."""
 
 
 def result_for(

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunStep:
-    """Where in a run's journal an effect belongs."""
+    """The step of a run under which effects are journaled."""
 
     journal: RunJournal
     name: str
@@ -39,7 +39,7 @@ class RunStep:
 
 
 class Gate:
-    """One user's gate. Calling it takes an effect that belongs to no run through every stage."""
+    """One user's gate. Call it to take an effect that belongs to no run through every stage."""
 
     def __init__(
         self, rights: Rights, journal: Journal, approvals: Callable[[], ApprovalRequests]
@@ -53,7 +53,7 @@ class Gate:
         return await self._stages(effect)
 
     def for_step(self, step: RunStep, wrap: Callable[[Stage], Stage] = lambda same: same) -> Stage:
-        """The gate for a run's step. `wrap` adds a stage that sees what policy has decided."""
+        """Returns the gate for a run's step. `wrap` inserts a stage between policy and approval."""
         journal = JournalStage(self.journal, step, send)
         approval = ApprovalStage(self.policy, step, journal)
         stages = RecallStage(step, PolicyStage(self.policy, wrap(approval)))
@@ -64,7 +64,7 @@ class Gate:
     async def replaying(
         self, journal: RunJournal, name: str, stall_seconds: float
     ) -> AsyncIterator[RunStep]:
-        """A step whose code may be run again. Its approvals outlive this process.
+        """Opens a step whose code may be replayed, and whose approvals outlive this process.
 
         Raises `Diverged` at the end, unless the code has made all the writes that it made before.
         """
@@ -77,7 +77,7 @@ class Gate:
 
 @dataclass(frozen=True)
 class RecallStage:
-    """Gives a replay the result of an effect that an earlier attempt has made."""
+    """During a replay, returns the recorded result of an effect that was made before."""
 
     step: RunStep
     next: Stage
@@ -93,13 +93,13 @@ class RecallStage:
 
 @dataclass(frozen=True)
 class Policy:
-    """Holds an effect against the rights of the work that makes it."""
+    """Checks an effect against the rights of the work that makes it."""
 
     process_rights: Rights
     approvals: Callable[[], ApprovalRequests]
 
     async def decide(self, effect: Effect) -> Effect:
-        """The effect with its target and the need for approval, or else with its refusal."""
+        """Returns the effect with its target and need for approval, or with its refusal."""
         rights = current_rights(self.process_rights)
         try:
             _check_uses(rights, effect)
@@ -115,6 +115,8 @@ class Policy:
 
 @dataclass(frozen=True)
 class PolicyStage:
+    """Passes each effect on with the policy's decision."""
+
     policy: Policy
     next: Stage
 
@@ -124,7 +126,7 @@ class PolicyStage:
 
 @dataclass(frozen=True)
 class ApprovalStage:
-    """Holds an effect back until a person has answered, if it needs approval."""
+    """Waits for a person's answer to each effect that needs approval."""
 
     policy: Policy
     step: RunStep | None
@@ -134,12 +136,12 @@ class ApprovalStage:
         earlier, step = effect.earlier_approval, self.step
         if step and step.replay and (earlier or effect.confirmation or effect.may_write):
             await step.replay.catch_up(is_known=earlier is not None)
-        if effect.consent:  # The person has typed it out.
+        if effect.consent:  # The person typed the call, so nobody is asked.
             return await self.next(effect if effect.confirmation else replace(effect, consent=None))
         is_repeat = step is not None and step.journal.would_repeat(step.name, effect)
         if effect.target and (earlier or effect.confirmation) and not is_repeat:
             return await self._ask(effect, effect.target)
-        if earlier:  # Nobody is asked again, so the journal's entry closes that approval.
+        if earlier:  # Nobody is asked again, but the journal must close that approval.
             effect = replace(effect, consent=Consent(earlier.id))
         return await self.next(effect)
 
@@ -147,7 +149,7 @@ class ApprovalStage:
         from runwright.gate.approvals.records import Question
 
         earlier = effect.earlier_approval
-        if earlier and shown.input_schema is not None:  # The person saw one of its spellings.
+        if earlier and shown.input_schema is not None:  # Show what the person saw before.
             shown = replace(shown, server=earlier.server, tool=earlier.tool)
             shown = replace(shown, arguments=earlier.arguments)
         is_always_confirmed = effect.confirmation == Confirmation.ALWAYS
@@ -166,7 +168,7 @@ class ApprovalStage:
                 consent = await stack.enter_async_context(asking)
             except RunwrightError as error:
                 if question.step and not isinstance(error, LimitExceeded):
-                    raise  # It is not the effect's last word, so a replay must not be given it.
+                    raise  # The error may pass, so don't record it as a result for a replay.
                 return await self.next(replace(effect, refusal=error))
             effect = replace(effect, consent=consent)
             if consent.denial:
@@ -176,7 +178,7 @@ class ApprovalStage:
             return await self.next(await self._checked_again(effect, shown))
 
     async def _checked_again(self, effect: Effect, approved: Target) -> Effect:
-        """Much may have changed during the wait, so policy judges what the person has approved."""
+        """Applies policy again to the approved call, since tools can change during a wait."""
         names = replace(effect, server=approved.server, tool=approved.tool)
         final = await self.policy.decide(replace(names, arguments=approved.arguments))
         if final.target is None:
@@ -189,7 +191,7 @@ class ApprovalStage:
 
 @dataclass(frozen=True)
 class JournalStage:
-    """Enters every effect, and a write before it goes out."""
+    """Records every effect in the journal. A write is recorded before it is sent."""
 
     journal: Journal
     step: RunStep | None
@@ -204,7 +206,7 @@ class JournalStage:
 
 
 async def send(effect: Effect) -> ToolResult:
-    """The last stage. Only a source that knows that nothing was done can make it a refusal."""
+    """Sends the effect, as the last stage. An unexpected error makes the outcome unknown."""
     if effect.refusal or effect.target is None:
         return effect.refused(effect.refusal or RunwrightError("Policy has not permitted it."))
     try:

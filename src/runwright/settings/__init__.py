@@ -52,7 +52,7 @@ def flag_name(field: str) -> str:
 
 
 def variable_names(field: str) -> list[str]:
-    """The variables that set a field, the preferred one first."""
+    """Returns the variables that set a field, the preferred one first."""
     alias = Settings.model_fields[field].validation_alias
     if isinstance(alias, AliasChoices):
         return [str(choice) for choice in alias.choices]
@@ -60,7 +60,7 @@ def variable_names(field: str) -> list[str]:
 
 
 def load_settings(**overrides: Any) -> Settings:
-    """`overrides`, by field name, win over variables, and those over the home's `settings.toml`."""
+    """Reads the settings. `overrides` win over variables, and those over `settings.toml`."""
     settings = _validated(overrides)
     sources = {name: _variable_in_use(name) for name in settings.model_fields_set}
     sources |= dict.fromkeys(overrides, "flag")
@@ -75,7 +75,7 @@ def load_settings(**overrides: Any) -> Settings:
 
 
 def _validated(values: dict[str, Any], file: Path | None = None) -> Settings:
-    """With `file`, all but the file's values are known to be good."""
+    """Builds the settings, or explains a bad one. With `file`, the error blames that file."""
 
     def label(place: str) -> str:
         name = place.partition(".")[0]
@@ -110,7 +110,7 @@ def _variable_in_use(field: str) -> str:
 
 
 def _require_absolute_paths(settings: Settings, stored: dict[str, Any], file: Path) -> None:
-    """A relative one would differ with each command's working folder, and so would the profile."""
+    """Refuses relative paths in the file, whose meaning would vary with the working folder."""
     for name, written in stored.items():
         value = getattr(settings, name)
         paths = value if name == "mount" else [written] if isinstance(value, Path) else []

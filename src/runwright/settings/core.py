@@ -12,7 +12,7 @@ MAX_USER_LENGTH = 200
 
 
 def normalize_user(user: str) -> str:
-    """The form in which a user id is stored and compared."""
+    """Returns a user id in the form in which it is stored and compared."""
     name = user.strip().lower() if isinstance(user, str) else ""
     if not name or len(name) > MAX_USER_LENGTH or not name.isprintable():
         raise InvalidInput(f"A user id must be 1 to {MAX_USER_LENGTH} printable characters")

@@ -16,7 +16,7 @@ EXAMPLE = 'Write a line for each setting, such as mount = ["/data"] or read_only
 
 
 def read_settings_file(file: Path, names: Collection[str]) -> dict[str, Any]:
-    """The values, by the settings' `names`. As with a variable, an empty text counts as unset."""
+    """Returns the file's values by field name. As with a variable, empty text counts as unset."""
     values: dict[str, Any] = {}
     for key, value in _parse(file).items():
         name = key.strip().lstrip("-").lower().replace("-", "_").removeprefix("runwright_")

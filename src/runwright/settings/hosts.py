@@ -1,4 +1,4 @@
-"""The grants of `--allow-host` and `--secret`, and the one spelling of a host."""
+"""Parses hosts into one canonical spelling, and the grants of `--allow-host` and `--secret`."""
 
 import hashlib
 import ipaddress
@@ -12,7 +12,7 @@ from runwright.errors import InvalidInput
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
 GUEST_HEADER = "Runwright-Guest"
-"""On each request of guest code, so that runwright's servers can refuse it by any route."""
+"""Marks each request of guest code, so that runwright's servers can refuse it by any route."""
 MAX_NAME_LENGTH = 253
 PLACEHOLDER_PREFIX = "RUNWRIGHT_SECRET_"
 NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
@@ -24,7 +24,7 @@ Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 @lru_cache(1024)
 def as_address(host: str) -> Address | None:
-    """None for a name."""
+    """Parses an IP address. Returns None for a host name."""
     try:
         return ipaddress.ip_address(host)
     except ValueError:
@@ -32,7 +32,7 @@ def as_address(host: str) -> Address | None:
 
 
 def split_host(text: str) -> tuple[str, int | None]:
-    """`HOST[:PORT]`, with the host in lower-case ASCII and with no brackets or final dot."""
+    """Splits `HOST[:PORT]`. The host is in lower-case ASCII, without brackets or a final dot."""
     parts = HOST_AND_PORT.fullmatch(text) if len(text) <= 2 * MAX_NAME_LENGTH else None
     host = (parts[1] or parts[2]).lower().removesuffix(".") if parts else ""
     port = int(parts[3]) if parts and parts[3] else None
@@ -63,11 +63,11 @@ class HostPattern:
     host: str
     """A name, an address, `*.NAME` for its subdomains, or `*`."""
     port: int | None = None
-    """None: any."""
+    """None matches any port."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Also takes a pasted URL with no path. Errors repeat nothing: it may hold a password."""
+        """Parses a pattern or a URL with no path. Errors omit the text, which may be secret."""
         scheme, _, rest = text.strip().lower().rpartition("://")
         rest, _, path = rest.partition("/")
         if path or (scheme and scheme not in DEFAULT_PORTS):
@@ -94,7 +94,7 @@ class HostPattern:
         return fits and other.port in (None, port)
 
     def shared_with(self, other: "HostPattern") -> "HostPattern | None":
-        """The pattern for what both allow. `*` allows no address: only listing one opens it."""
+        """Returns the pattern that both allow. `*` doesn't cover an IP address here."""
         port = self.port or other.port
         for wide, narrow in ((self, other), (other, self)):
             is_opened = wide.host == narrow.host or not as_address(narrow.host)
@@ -113,14 +113,14 @@ def any_matches(patterns: Iterable[HostPattern], host: str, port: int) -> bool:
 @dataclass(frozen=True)
 class SecretGrant:
     name: str
-    """The server's variable."""
+    """The environment variable that holds the secret."""
     pattern: HostPattern
     users: tuple[str, ...] = ()
-    """Empty: everyone."""
+    """The users who may send the secret. If empty, all may."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Errors repeat nothing, since the text may be the secret itself."""
+        """Parses `NAME@HOST [for USER...]`. Errors omit the text, which may be the secret."""
         if not (parts := SECRET.fullmatch(text.strip())):
             raise InvalidInput(
                 "write NAME@HOST[:PORT], where NAME is the variable that holds the secret. "
@@ -133,9 +133,10 @@ class SecretGrant:
 
     @property
     def placeholder(self) -> str:
-        """The same in every process, so that it holds in restored variables and in replays.
+        """The text that guest code sees in place of the secret. Knowing it gives no right.
 
-        Knowing it gives no right. The digest only keeps one from being the start of another.
+        It is the same in every process, so it stays valid in restored variables and in replays. The
+        digest only keeps one placeholder from being a prefix of another.
         """
         digest = hashlib.sha256(self.name.encode()).hexdigest()[:8]
         return f"{PLACEHOLDER_PREFIX}{self.name}_{digest}"
@@ -144,7 +145,7 @@ class SecretGrant:
         return not self.users or user in self.users
 
     def shared_with(self, other: "SecretGrant") -> "SecretGrant | None":
-        """The grant for what both allow."""
+        """Returns the grant that both allow, if there is one."""
         pattern, listed = self.pattern.shared_with(other.pattern), {*self.users, *other.users}
         users = tuple(sorted(user for user in listed if self.admits(user) and other.admits(user)))
         is_shared = self.name == other.name and (users or not listed)

@@ -1,4 +1,4 @@
-"""How much this machine, or the container in it, has to give."""
+"""Finds how much memory this machine, or the container on it, has."""
 
 import os
 from contextlib import suppress
@@ -21,7 +21,7 @@ def total_memory() -> int:
 
 @cache
 def cgroup_folders() -> list[Path]:
-    """The control groups that this process is in, and those above them. Only Linux has any."""
+    """Returns the folders of this process's control groups and their parents, on Linux."""
     folders = []
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():

@@ -1,4 +1,4 @@
-"""Artifacts of runs.
+"""Stores the artifacts of runs.
 
 They live in the database, so they are written atomically and every machine can read them. The
 file that `path` names is a copy in this machine's home, made when the artifact is first asked for.
@@ -57,7 +57,7 @@ def read_content(connection: Connection, run_id: str, node_id: str) -> str | Non
 
 
 def local_copy(connection: Connection, home: Path, artifact: Row[Any]) -> Path:
-    """The artifact as a file. On a full disk there is none, and `content` still serves."""
+    """Returns the path of the artifact's copy, and writes it if the disk has room."""
     name = re.sub(r"[^\w-]", "_", artifact.node_id, flags=re.ASCII)[:80]
     suffix = SUFFIXES.get(artifact.type, ".txt")
     if artifact.type in (TEXT_FILE, BINARY_FILE):

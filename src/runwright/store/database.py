@@ -73,7 +73,7 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
-        """The transaction of `write`, for code that already has a thread of its own."""
+        """Opens the transaction of `write`, for code that already has a thread of its own."""
         notified: set[int] = set()
         with self._explained(), self.engine.begin() as connection:
             if self.is_sqlite:
@@ -174,13 +174,13 @@ def _is_outage(attempt: RetryCallState) -> bool:
 
 
 def upsert(connection: Connection, table: Table) -> "sqlite.Insert | postgresql.Insert":
-    """An INSERT that has `on_conflict_do_update` and `on_conflict_do_nothing`."""
+    """Returns an INSERT that has `on_conflict_do_update` and `on_conflict_do_nothing`."""
     return _dialect_insert(connection.dialect.name, table)
 
 
 @functools.cache
 def replacing_insert(dialect: str, table: Table) -> Insert:
-    """Inserts a row or replaces it. Building the statement costs more than running it."""
+    """Returns an INSERT that replaces any old row. It is cached, since building it is slow."""
     insert = _dialect_insert(dialect, table)
     others = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
     return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)

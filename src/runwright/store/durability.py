@@ -13,10 +13,10 @@ from sqlalchemy.exc import DBAPIError
 
 from runwright.errors import DatabaseDown
 
-# Under SQLite's own 1,000 pages, at which a connection that isn't ours would checkpoint.
+# This is under SQLite's default of 1,000 pages, at which other programs would checkpoint.
 LOG_BYTES = 4_000_000
 
-# Every other value already flushes, and may also wait for a standby.
+# Every value but `off` already flushes, and may also wait for a standby.
 _COMMIT_SYNCHRONOUSLY = text(
     "SELECT set_config('synchronous_commit', 'on', true) "
     "WHERE current_setting('synchronous_commit') = 'off'"

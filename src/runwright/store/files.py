@@ -1,4 +1,4 @@
-"""Writes a file so that a reader finds the old one or the new one, never half of one."""
+"""Writes and prunes the files that runwright keeps in its home."""
 
 import os
 import tempfile
@@ -7,6 +7,7 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, data: bytes) -> None:
+    """Writes a file so that a reader finds the old one or the new one, never half of one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
     try:

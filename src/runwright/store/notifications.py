@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 def notify(connection: Connection, topic: str) -> None:
-    """Call this inside `db.write`. Those in `db.changes(topic)` wake once it has committed."""
+    """Wakes the readers of `db.changes(topic)` once the enclosing `db.write` has committed."""
     slot, pending = _slot(topic), connection.info["notified"]
     if slot not in pending and connection.dialect.name == "postgresql":
         connection.execute(_NOTIFY, {"slot": str(slot)})
@@ -36,8 +36,11 @@ def notify(connection: Connection, topic: str) -> None:
 
 
 class Notifications:
-    """Postgres carries them by LISTEN/NOTIFY. SQLite has nothing like it, so a writer stamps the
-    slot in a small file beside the database, and one task in each waiting process polls that."""
+    """Carries notifications between processes.
+
+    Postgres uses LISTEN/NOTIFY. With SQLite, a writer stamps the slot in a small file beside the
+    database, and one task in each waiting process polls that file.
+    """
 
     def __init__(self, url: URL) -> None:
         self._url = url
@@ -58,7 +61,7 @@ class Notifications:
                     await changed.wait()
 
     def committed(self, slots: Collection[int]) -> None:
-        """Called from the writer's thread."""
+        """Announces the slots of a committed transaction. It runs on the writer's thread."""
         if self._stamps is not None:
             try:
                 for slot in slots:
@@ -114,7 +117,7 @@ class Notifications:
             connecting = psycopg.AsyncConnection.connect(address, autocommit=True)
             async with await connecting as connection:
                 await connection.execute(f"LISTEN {CHANNEL}")
-                self._wake(list(self._events))  # For what was sent while nobody listened.
+                self._wake(list(self._events))  # Some may have been sent while nobody listened.
                 async for message in connection.notifies():
                     self._wake([int(message.payload)])
 

@@ -21,7 +21,7 @@ def owner_column(*, primary_key: bool = False) -> Column[str]:
 
 
 class Verbatim(TypeDecorator[str]):
-    """Text that comes back exactly. Kept as bytes: Postgres refuses NUL in text columns."""
+    """Text that is read back exactly. It is stored as bytes, since Postgres refuses NUL in text."""
 
     impl = LargeBinary
     cache_ok = True
@@ -34,7 +34,7 @@ class Verbatim(TypeDecorator[str]):
 
 
 class Label(TypeDecorator[str]):
-    """Text to compare and search: ids, names, titles. What a database can't hold is replaced."""
+    """Text for ids, names and titles. Characters that a database can't hold are replaced."""
 
     impl = Text
     cache_ok = True
@@ -46,7 +46,7 @@ class Label(TypeDecorator[str]):
 
 
 class Timestamp(TypeDecorator[datetime]):
-    """A time in UTC. SQLite keeps no zone, so neither database gets one."""
+    """A time in UTC. It is stored without a zone on both databases, since SQLite keeps none."""
 
     impl = DateTime
     cache_ok = True

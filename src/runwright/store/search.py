@@ -1,4 +1,4 @@
-"""Search by words, with SQLite's FTS5 and Postgres's text search."""
+"""Searches runs and notebooks by words, with SQLite's FTS5 and Postgres's text search."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -55,7 +55,7 @@ def add_run(connection: Connection, user: str, run_id: str, task: str) -> None:
 def add_texts(
     connection: Connection, user: str, notebook_id: str, texts: Mapping[str | None, str]
 ) -> None:
-    """`texts` are by cell, with None for the title."""
+    """Indexes texts of a notebook. `texts` is keyed by cell id, with None for the title."""
     shared, scope = {"owner": user, "notebook_id": notebook_id}, f"notebooks {user}"
     rows = [shared | {"cell_id": id, "terms": indexed_terms(scope, texts[id])} for id in texts]
     if rows:
@@ -71,7 +71,7 @@ def replace_text(
 
 
 def notebooks_with(connection: Connection, user: str, words: str) -> list[ColumnElement[bool]]:
-    """Conditions on `notebooks`. Each word may be in another cell, or in the title."""
+    """Returns conditions for the notebooks that have every word, in any cell or the title."""
     conditions: list[ColumnElement[bool]] = []
     for term in _checked_terms(f"notebooks {user}", words):
         having = select(entries.c.notebook_id)
@@ -86,7 +86,7 @@ def notebooks_with(connection: Connection, user: str, words: str) -> list[Column
 def runs_with(
     connection: Connection, user: str, words: str, query: Select[Any], before: datetime | None
 ) -> Select[Any]:
-    """Narrows a query of `runs`, and orders it newest first."""
+    """Narrows a query of `runs` to those whose task has every word, newest first."""
     if not (terms := _checked_terms(f"runs {user}", words)):
         return query.where(false())
     if connection.dialect.name == "sqlite":
@@ -113,7 +113,7 @@ def _checked_terms(scope: str, words: str) -> list[str]:
 
 
 def _fts_match(terms: Sequence[str]) -> ColumnElement[bool]:
-    """A term has only letters, digits and marks, so none can end its quotes."""
+    """Builds an FTS5 match. Quoting is safe, since terms have only letters, digits and marks."""
     return _FTS.c.terms.bool_op("MATCH")(" ".join(f'"{term}"*' for term in terms))
 
 

@@ -23,13 +23,13 @@ _BY_HASH = select(*_PUBLIC).where(tokens.c.sha256 == bindparam("sha256"))
 
 
 class Token(BaseModel):
-    """What is known about a token. The id is no secret."""
+    """A token without its secret."""
 
     id: str
     user: str
     created_at: datetime
     can_approve: bool = True
-    """False for an agent's token: neither it nor a session opened with it answers approvals."""
+    """False for an agent's token. Neither it nor its web sessions can answer approvals."""
 
 
 class NewToken(Token):
@@ -64,7 +64,7 @@ class Tokens:
         return [Token(**row._asdict()) for row in rows]
 
     async def revoke(self, which: str) -> list[Token]:
-        """`which` is a token, or its id, or else a user, who loses all of theirs."""
+        """Deletes the token with this secret or id, or else all tokens of the user of this name."""
         name = which.strip().lower()
         one = (tokens.c.id == name) | (tokens.c.sha256 == hash_secret(which))
         if revoked := await self._delete(one) or await self._delete(tokens.c.owner == name):

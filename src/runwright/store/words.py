@@ -1,4 +1,4 @@
-"""Splits text into the terms of the search index, alike for both databases.
+"""Splits text into the terms of the search index, in the same way for both databases.
 
 Their own tokenizers differ, depend on a locale, and can't split Chinese or Thai.
 """
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 MAX_WORD_LENGTH = 32
 MAX_INDEXED_BYTES = 500_000
-"""Of a text's distinct terms. Postgres refuses a vector of over 1 MB."""
+"""The most bytes of one text's distinct terms. Postgres refuses a vector of over 1 MB."""
 SCOPE_LENGTH = 6
 
 # Accents, and the vowel points that Hebrew and Arabic mostly leave out.
@@ -27,14 +27,14 @@ WORD = re.compile(rf"([{UNSPACED}]+)|(?:[^\W_{UNSPACED}]+|[{INDIC}])+")
 
 
 def indexed_terms(scope: str, text: str) -> str:
-    """With spaces between them."""
+    """Returns the terms to store for a text, with spaces between them."""
     terms = _terms(scope, text, is_query=False)
     sizes = itertools.accumulate(len(term.encode()) + 1 for term in terms)
     return " ".join(t for t, size in zip(terms, sizes, strict=True) if size <= MAX_INDEXED_BYTES)
 
 
 def query_terms(scope: str, query: str) -> list[str]:
-    """A text matches if, for each of these, it has a term that starts with it."""
+    """Returns a query's terms. A text matches if each is a prefix of one of its terms."""
     return _terms(scope, query, is_query=True)
 
 

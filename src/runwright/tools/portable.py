@@ -25,7 +25,7 @@ MOST_REFERENCES = 200
 
 
 def for_hosts(schema: JsonObject) -> JsonObject:
-    """The schema without references or tuples, and with `items` for every list."""
+    """Rewrites a schema without references or tuples, and with `items` for every list."""
     listed = simplified(schema)
     properties = listed.setdefault("properties", {})
     if odd := [name for name in properties if not PARAMETER_NAME.fullmatch(name)]:
@@ -39,7 +39,7 @@ def for_hosts(schema: JsonObject) -> JsonObject:
 
 
 def simplified(schema: JsonObject) -> JsonObject:
-    """The same rewriting, with the parameters' names left as they are."""
+    """Rewrites a schema as `for_hosts` does, but keeps parameters with unusual names."""
     return _Simplifier(schema.get("$defs", {})).of(schema, ())
 
 
@@ -49,7 +49,7 @@ class _Simplifier:
         self._references = 0
 
     def of(self, node: Any, inside: tuple[str, ...]) -> JsonObject:
-        """`inside` has the names of the definitions that are being written out around it."""
+        """Rewrites one node. `inside` names the definitions that are being expanded around it."""
         if not isinstance(node, dict):
             return {}
         if "$ref" in node:

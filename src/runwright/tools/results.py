@@ -1,4 +1,4 @@
-"""What the tools service answers."""
+"""The results of listing and searching tools."""
 
 from datetime import datetime
 from typing import Literal
@@ -19,7 +19,7 @@ class ToolInfo(_Model):
     server: str
     name: str
     signature: str
-    """How code calls it, after `from sandbox_py.servers import MODULE`."""
+    """How code calls the tool, after `from sandbox_py.servers import MODULE`."""
     description: str
     read_only: bool = Field(False, exclude_if=lambda value: not value)
     input_schema: JsonObject | None = OMIT_IF_NONE
@@ -32,16 +32,16 @@ class ServerStatus(_Model):
     state: Literal["ready", "starting", "signed_out", "failed"]
     tools: int
     problem: str | None = OMIT_IF_NONE
-    """Cause and fix, unless it is ready."""
+    """The cause and the fix, if the server is not ready."""
     extras: list[str] | None = OMIT_IF_NONE
-    """The signatures that reach its resources and prompts, if it was asked for by name."""
+    """The signatures for its resources and prompts, if the server was asked for by name."""
     checked_at: datetime | None = Field(None, exclude=True)
-    """When it last listed its tools or failed to, if that is known. It may have died since."""
+    """When the server last listed its tools or failed to. It may have died since."""
 
 
 class SearchResult(_Model):
     tools: list[ToolInfo]
     servers: list[ServerStatus]
-    """With a query, only those that could not be searched."""
+    """The servers' states. With a query, only of those that could not be searched."""
     instructions: dict[str, str] | None = OMIT_IF_NONE
     """What the servers of `tools` say about their use."""

@@ -1,4 +1,4 @@
-"""One source as one user sees it: with policy applied, and Python names given."""
+"""Wraps a source of tools for one user: applies policy, and gives the tools Python names."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 SUMMARY_WIDTH = 240
 RETRY_WAIT_SECONDS = 1
-"""How long others wait for a server that failed the last time."""
+"""How long a search waits for a server that failed the last time."""
 NO_ENTRY = Rights()
 ENTRY_KEYS = {"deny_tools": "denyTools in mcp.json", "allow_tools": "allowTools in mcp.json"}
 
@@ -106,7 +106,7 @@ class Server:
         return self._permitted(await self.source.tools(fresh=fresh))
 
     async def resolve(self, name: str, arguments: JsonObject, rights: Rights) -> Target:
-        """A call as it would go out. Raises unless `rights` and the tool's schema allow it."""
+        """Builds the target of a call. Raises unless `rights` and the tool's schema allow it."""
         tool_list = self._permitted(await self.source.prepare())
         if tool_list.find(name) is None and self._is_new_slug(name):
             return self.target(Tool(name, "", {}), arguments, rights)
@@ -118,7 +118,7 @@ class Server:
         return self.target(tool, tool_list.checked(tool, arguments), rights)
 
     def target(self, tool: Tool, arguments: JsonObject, rights: Rights) -> Target:
-        """The list has what the process may call. Work with fewer rights is refused here."""
+        """Builds the target for a listed tool. Raises if `rights` forbid that tool."""
         if setting := self._refused_by(tool, rights):
             raise NotFound(f"{self.name}.{tool.name[:100]} is refused by {setting}.")
         read_only = self.source.kind == SAVED or self._only_reads(tool, rights)
@@ -133,7 +133,7 @@ class Server:
         )
 
     def not_offered(self, name: str) -> NotFound:
-        """Says which setting refuses the tool, or that the server has none of that name."""
+        """Builds the error that names the setting that forbids a tool, or says it is unknown."""
         listed = (t for t in self._listed or () if name in (t.name, python_name(t.name)))
         tool = next(listed, Tool(name, "", {}) if self._is_slug(name) else None)
         if tool and (setting := self._refused_by(tool, self._rights)):
@@ -142,7 +142,7 @@ class Server:
         return NotFound(f"{self.name!r} offers no tool {name[:100]!r}.{close}")
 
     def listing(self, *, fresh: bool) -> asyncio.Task[ToolList | RunwrightError]:
-        """Lists in the background, so that a slow server goes on starting when nobody waits."""
+        """Lists the tools in a task, so that a slow server keeps starting when nobody waits."""
         if self._listing is None or self._listing.done():
             self._listing_since = time.monotonic()
             self._listing = asyncio.create_task(self._list(fresh))
@@ -153,7 +153,7 @@ class Server:
         return max(0, self._listing_since + allowed - time.monotonic())
 
     def status(self, listed: ToolList | RunwrightError | None) -> ServerStatus:
-        """`listed` is None while the listing is in progress."""
+        """Describes the server's state. `listed` is None while the listing is in progress."""
         name, kind = self.name, self.source.kind
         checked_at = getattr(self.source, "checked_at", None)  # Only an MCP server can die unseen.
         if isinstance(listed, ToolList):
@@ -202,7 +202,10 @@ class Server:
         return is_named or tool.name in self._own_reads
 
     def _refused_by(self, tool: Tool, rights: Rights) -> str | None:
-        """A saved tool has no effects but its calls, so `--read-only` refuses only those."""
+        """Names the setting that forbids a tool, if one does.
+
+        `--read-only` permits a saved tool, and refuses the writes in its code instead.
+        """
         known_as = (self.name, tool.alias_of or tool.name)
         read_only = self.source.kind == SAVED or self._only_reads(tool, rights)
         if setting := policy.refused_by(rights, *known_as, read_only=read_only):

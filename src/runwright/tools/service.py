@@ -1,4 +1,4 @@
-"""The tools service. Every cell asks it for a toolbox, so all else is imported on first use."""
+"""The tools service. Every cell asks it for a toolbox, so its other parts load on first use."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Tools:
         self._toolboxes: dict[str, Toolbox] = {}
 
     def for_user(self, user: str) -> Toolbox:
-        """Each user has connections of their own, made on first use."""
+        """Returns the user's toolbox. Each user has separate connections, made on first use."""
         if user not in self._toolboxes:
             settings, approvals = self._settings, partial(self._approvals_of, user)
             sources = (lambda: self.config, lambda: self.providers, partial(self._saved, user))
@@ -73,11 +73,11 @@ class Tools:
             return True
         try:
             return any(entry.access.confirm_tools for entry in self.config.entries().values())
-        except RunwrightError:  # Then there are no tools either.
+        except RunwrightError:  # A broken config offers no tools that could wait.
             return False
 
     def is_asking(self, approval: Approval) -> bool:
-        """Whether the call waits in this process."""
+        """Says whether the approval's call waits in this process."""
         return self._approvals_of(approval.user).is_waiting_for(approval.id)
 
     async def login(

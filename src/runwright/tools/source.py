@@ -1,4 +1,4 @@
-"""What a source of tools is: one MCP server, or one Composio provider, for one user."""
+"""The protocol for a source of tools: one MCP server or one Composio provider, for one user."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -11,9 +11,9 @@ from runwright.json_values import JsonObject
 
 NO_REASON = "The tool failed, with no reason."
 SAVED = "saved"
-"""The server of a user's saved tools, and its kind."""
+"""The name and the kind of the server that offers a user's saved tools."""
 INSTRUCTIONS = "server_instructions"
-"""The extra whose description is its server's instructions."""
+"""The name of the extra tool whose description holds its server's instructions."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,29 +26,29 @@ class Tool:
     output_schema: JsonObject | None = None
     read_only: bool = False
     needs_task: bool = False
-    """It answers only with a task, whose result is fetched later."""
+    """Whether the tool answers only with a task, whose result is fetched later."""
     alias_of: str | None = None
-    """It is another name for that tool: callable under the same policy, but not listed."""
+    """If set, this is an unlisted second name for that tool, under the same policy."""
     is_extra: bool = False
-    """It stands for a server's resources, prompts or instructions, and isn't counted as a tool."""
+    """Whether it gives access to the server's resources, prompts or instructions."""
 
 
 AskPerson = Callable[[str, str, JsonObject, JsonObject | None], Awaitable[Consent]]
-"""Takes a server, its tool, its question, and the schema of the reply."""
+"""Asks the person a server's question, given the server, tool, question and reply schema."""
 
 
 class ToolSource(Protocol):
-    """Raises a `RunwrightError` if it can't answer. Unless it is `OutcomeUnknown`, none ran."""
+    """Lists and calls tools. Any `RunwrightError` but `OutcomeUnknown` means that no tool ran."""
 
     @property
     def kind(self) -> str:
-        """How it is reached, such as `stdio`."""
+        """How the source is reached, such as `stdio`."""
 
     takes_any_slug: bool
-    """It has no full list, so a name such as `GMAIL_LIST_LABELS` goes out unchecked."""
+    """Whether an unlisted name such as `GMAIL_LIST_LABELS` is sent unchecked."""
 
     async def tools(self, *, fresh: bool = False) -> tuple[Tool, ...]:
-        """Its tools: the same object until they change. Unless `fresh`, a stored list will do."""
+        """Lists the tools, as the same object until they change. `fresh` skips a stored list."""
 
     async def prepare(self) -> tuple[Tool, ...]:
         """Get ready for a call, and give the tools that can be called now."""
@@ -60,7 +60,7 @@ class ToolSource(Protocol):
 
 
 def reason_in(*places: object) -> str:
-    """The first of `places` that says anything: text as it is, and other values as JSON."""
+    """Returns a failure's reason from the first place that has one, as text or else as JSON."""
     for place in places:
         while isinstance(place, dict) and place.keys() in ({"error"}, {"message"}):
             (place,) = place.values()
@@ -72,6 +72,6 @@ def reason_in(*places: object) -> str:
 
 
 def rpc_reason(message: object, data: object) -> str:
-    """A JSON-RPC error in words. Its `message` is often only "Internal error"."""
+    """Describes a JSON-RPC error, with its data, since `message` is often "Internal error"."""
     said, details = reason_in(message, data), reason_in(data, message)
     return said if details in said else f"{said}: {details}"

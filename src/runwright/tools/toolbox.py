@@ -1,4 +1,4 @@
-"""One user's tools. Every door and all guest code go through here."""
+"""One user's tools. Every interface, and all guest code, calls and searches them through here."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class Toolbox:
         return await self.gate(effect)
 
     def effect(self, server: str, tool: str, arguments: JsonObject) -> Effect:
-        """A call, ready for a gate."""
+        """Builds the effect of a call, for the gate."""
         kind: Kind = "saved_tool" if self.is_saved(server) else "tool"
         identify = partial(as_sent, server, tool, arguments)
         return Effect(kind, server, tool, arguments, self._resolve, identify)
@@ -79,7 +79,7 @@ class Toolbox:
         return await self.gate.policy.approvals().only_reads(found.name, listed.name)
 
     def is_saved(self, server: str) -> bool:
-        """Whether that name means the user's saved tools, and no server of their own."""
+        """Says whether the name means the user's saved tools, which a real server can shadow."""
         with contextlib.suppress(RunwrightError):
             return server == SAVED and self._servers.server(SAVED) is self._servers.saved
         return False
@@ -92,7 +92,7 @@ class Toolbox:
         saved.target(tool, {}, current_rights(self.gate.policy.process_rights))
 
     def server_name(self, name: str) -> str:
-        """From its name or its module's. Raises if the user has no such server."""
+        """Returns a server's name, given that or its module's. Raises if there is none."""
         return self._servers.server(name).name
 
     async def search(
@@ -103,7 +103,7 @@ class Toolbox:
         limit: int = 10,
         detail: Detail = "summary",
     ) -> SearchResult:
-        """The tools that fit best. With no query: the servers, and a named one's tools."""
+        """Finds the tools that fit best. With no query, lists servers, or one server's tools."""
         query = (query or "").strip()
         _check_search(query, limit, detail)
         tool_lists, statuses = await self._list_servers(server)
@@ -128,7 +128,7 @@ class Toolbox:
     async def list_tools(
         self, server: str | None = None, *, detail: Detail = "summary", fresh: bool = False
     ) -> SearchResult:
-        """Every tool on offer, and every server's state."""
+        """Lists every tool on offer, and every server's state."""
         tool_lists, statuses = await self._list_servers(server, fresh=fresh)
         tools = [
             tool_list.describe(tool, detail) for tool_list in tool_lists for tool in tool_list.tools
@@ -136,19 +136,19 @@ class Toolbox:
         return SearchResult(tools=tools, servers=statuses)
 
     async def servers(self, *, fresh: bool = False) -> list[ServerStatus]:
-        """Each server's state. `fresh` trusts no stored list, and waits for each server in full."""
+        """Returns each server's state. `fresh` ignores stored lists, and waits for every server."""
         _, statuses = await self._list_servers(None, fresh=fresh)
         return statuses
 
     async def servers_within(self, seconds: float) -> list[ServerStatus]:
-        """Each server's state by then, also if none is ready."""
+        """Returns each server's state after at most `seconds`, even if none is ready."""
         listings = {each: each.listing(fresh=False) for each in await self._servers.servers()}
         if listings:
             await asyncio.wait(listings.values(), timeout=seconds)
         return [server.status(_listed(task)) for server, task in listings.items()]
 
     async def unasked_writes(self) -> list[str]:
-        """The names of the tools that may write, and whose calls wait for nobody."""
+        """Names the tools that may write and need no approval."""
         tool_lists, _ = await self._list_servers(None)
         rights = self.gate.policy.process_rights
         targets = (
@@ -178,7 +178,7 @@ class Toolbox:
         return (await self._servers.server(module, as_module=True).tool_list()).module_source
 
     async def modules(self) -> dict[str, str]:
-        """The source of each, by name, for the servers that can be reached."""
+        """Returns the source of each reachable server's module, by the module's name."""
         tool_lists, _ = await self._list_servers(None)
         return {tool_list.module: tool_list.module_source for tool_list in tool_lists}
 

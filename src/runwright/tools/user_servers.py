@@ -1,4 +1,4 @@
-"""The servers that one user may use. It follows edits to the config file."""
+"""The servers that one user may use, kept in step with the config file."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class UserServers:
         return Server(SAVED, SAVED, self._saved(), self._rights)
 
     async def servers(self) -> list[Server]:
-        """`saved` is among them once it has a tool."""
+        """Lists the servers. `saved` is among them once it has a tool."""
         servers = list(self._current().values())
         with contextlib.suppress(DatabaseDown):
             if self.server(SAVED) is self.saved and (await self.saved.tool_list()).tools:
@@ -57,7 +57,7 @@ class UserServers:
         return servers
 
     def server(self, name: str, *, as_module: bool = False) -> Server:
-        """By its own name or its module's."""
+        """Finds a server by its name or its module's. Raises `NotFound` with advice otherwise."""
         servers = self._current()
         if not as_module and name in servers:
             return servers[name]
@@ -75,7 +75,7 @@ class UserServers:
         )
 
     def check_source(self, server: Server, rights: Rights) -> None:
-        """Raises if the work was given another config file, or not this provider."""
+        """Raises if the server comes from a config file or provider that the work wasn't given."""
         changed = set(self._rights.differs_from(rights))
         if server.name in (self._entries or {}):
             changed &= {"mcp_config"}
@@ -130,7 +130,7 @@ class UserServers:
             read_only_tools=tuple(access.read_only_tools),
             confirm_tools=tuple(access.confirm_tools),
         )
-        # Unless some calls wait, nobody is looking for questions, and the call would hang.
+        # If no call ever waits, nobody looks for questions, so a server's question would hang.
         is_attended = settings.confirm != "off" or settings.confirm_tools or access.confirm_tools
         source = McpSource(entry, self._user, settings, self._ask if is_attended else None)
         return Server(name, module, source, self._rights, own)

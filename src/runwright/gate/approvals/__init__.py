@@ -1,1 +1,1 @@
-"""A person decides whether a call goes out."""
+"""Approvals, by which a person decides whether a call is sent."""

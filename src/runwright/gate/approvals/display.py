@@ -1,4 +1,4 @@
-"""Approvals as text for a person. No character in them can hide or act as a control code."""
+"""Formats approvals for a person, so that no character is invisible or acts as a control code."""
 
 import json
 import re
@@ -25,7 +25,7 @@ _TARGET = re.compile(
 
 
 def pieces(text: str) -> Iterator[tuple[str, bool]]:
-    """Stretches of the text, and between them each invisible character, marked True."""
+    """Splits text into visible stretches and invisible characters. The latter are marked True."""
     start = 0
     for found in _UNUSUAL.finditer(text):
         if not found[0].isprintable() or _BLANK.match(found[0]):
@@ -36,7 +36,7 @@ def pieces(text: str) -> Iterator[tuple[str, bool]]:
 
 
 def visible(text: str) -> str:
-    """With JSON's escapes for invisible characters, so JSON keeps its meaning. Lines stay."""
+    """Replaces invisible characters with JSON escapes, and keeps line breaks."""
     return "".join(_escaped(piece) if is_hidden else piece for piece, is_hidden in pieces(text))
 
 
@@ -62,7 +62,7 @@ def origin(approval: Approval) -> str:
 
 
 def describe(approval: Approval) -> str:
-    """A heading, then a line for each argument."""
+    """Formats an approval as a heading and a line for each argument."""
     name = on_one_line(approval.name)
     heading = name if approval.kind == "call" else f"{name} asks"
     if place := origin(approval):
@@ -72,7 +72,7 @@ def describe(approval: Approval) -> str:
 
 
 def gist(approvals: Sequence[Approval]) -> str:
-    """Two lines: what would be done, and to what. Whatever the second leaves out is marked."""
+    """Summarizes approvals in two lines: the action, then its arguments, with cuts marked."""
     first = approvals[0]
     if first.kind == "question":
         asked = " ".join(" ".join(map(str, first.arguments.values())).split())
@@ -103,7 +103,7 @@ def describe_rule(rule: Rule) -> str:
 
 
 def how_to_answer(settings: CoreSettings, user: str) -> str:
-    """The commands with which `user` answers, as the end of a sentence."""
+    """Names the commands with which `user` can answer, as the end of a sentence."""
     flags = [] if settings.source_of("home") == "default" else ["--home", str(settings.home)]
     if user != settings.user or settings.source_of("user") != "default":
         flags += ["--user", user]
@@ -112,7 +112,7 @@ def how_to_answer(settings: CoreSettings, user: str) -> str:
 
 
 def summary(approvals: Sequence[Approval]) -> str:
-    """Such as `3 calls of shop.post wait for approval`."""
+    """Returns a phrase such as `3 calls of shop.post wait for approval`."""
     listed = _names(approvals)
     if len(approvals) > 1:
         return f"{len(approvals)} calls of {listed} wait for approval"
@@ -125,7 +125,7 @@ def _names(approvals: Sequence[Approval]) -> str:
 
 
 def _brief(approval: Approval, width: int) -> str:
-    """The arguments in about `width` characters: first its targets, then the shortest."""
+    """Formats the arguments in about `width` characters: targets first, then the shortest."""
 
     def rank(pair: tuple[str, str]) -> tuple[bool, int]:
         words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", pair[0]).lower()
@@ -151,7 +151,7 @@ def _escaped(character: str) -> str:
 
 
 def _value(value: object) -> str:
-    """Text of several lines, such as code, is a block. Its bars keep it from posing as ours."""
+    """Formats a value. Several lines become a block with bars, so they can't pose as our text."""
     if not isinstance(value, str) or "\n" not in value:
         return f" {as_json(value)}"
     marked = (

@@ -1,4 +1,4 @@
-"""What a person types: edited arguments, and the fields of another server's question."""
+"""Reads what a person types: arguments as JSON, and the fields of a form for a JSON Schema."""
 
 import json
 from collections.abc import Mapping
@@ -115,7 +115,7 @@ def fields_of(question: Approval) -> list[FormField]:
 
 
 def reply_from(question: Approval, typed: Mapping[str, str]) -> JsonObject | None:
-    """A field that was left empty is left out. None for a question with no form."""
+    """Builds the reply from the fields that were filled in. None if the question has no form."""
     if question.input_schema is None:
         return None
     fields = fields_of(question)

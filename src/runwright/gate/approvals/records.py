@@ -14,7 +14,7 @@ from runwright.settings.hosts import HostPattern, split_host
 from runwright.work import innermost
 
 ApprovalKind = Literal["call", "question"]
-"""A question is another server's elicitation."""
+"""A `question` is another server's elicitation."""
 ApprovalState = Literal["pending", "approved", "denied", "expired", "withdrawn"]
 
 MAX_NEXT_CALLS = 1_000_000
@@ -33,16 +33,16 @@ class Approval(_Model):
     server: str
     tool: str
     arguments: JsonObject
-    """Exactly what would be sent. For a question: its `message`, and maybe a `url`."""
+    """Exactly what would be sent. A question has its `message` here, and maybe a `url`."""
     input_schema: JsonObject | None
-    """What edited arguments, or the reply to a question, must fit. None if there can be none."""
+    """The schema for edited arguments or a question's reply. None if neither is possible."""
     run_id: str | None
     notebook_id: str | None
     cell_id: str | None
     within: str | None
     """The saved tool and version that makes the call."""
     execution: str | None
-    """Equal for the calls of one run of one piece of code."""
+    """An id that all calls from one execution of some code share."""
     created_at: datetime
     expires_at: datetime
     answered_at: datetime | None
@@ -51,11 +51,11 @@ class Approval(_Model):
     """The person's arguments, or their reply to a question."""
     reason: str | None
     may_only_read: bool
-    """Its server marks no reads, so the answer may say that the tool only reads."""
+    """Whether the answer may mark the tool as a read, because its server marks none."""
     was_shown: bool = Field(exclude=True)
-    """An agent's result has listed it."""
+    """Whether a result that was given to an agent has listed this approval."""
     dialog_at: datetime | None = Field(exclude=True)
-    """When a host was given a dialog for it."""
+    """When an MCP host was asked to show a dialog for this approval."""
 
     @property
     def name(self) -> str:
@@ -70,16 +70,21 @@ class Rule(_Model):
     tool: str
     fixed: JsonObject
     within: str | None
-    """If set, it holds only for that version of a saved tool."""
+    """If set, the rule applies only inside that version of a saved tool."""
     created_at: datetime
     only_reads: bool = False
     """The person has said that the tool only reads, so its calls count as reads."""
     schedule_id: str | None = None
-    """If set, it holds only for that schedule's firings. `server` and `tool` are then the two
-    parts of an entry of `uses`: a module and a glob, or `host:HOST` and `*`."""
+    """If set, the rule applies only to that schedule's firings.
+
+    `server` and `tool` then hold an entry of `uses`: a module and a glob, or `host:HOST` and `*`.
+    """
 
     def allows(self, call: "Question | Approval", saved_tools: str | None) -> bool:
-        """`saved_tools` is the chain in which the call is made. The caller checks the schedule."""
+        """Says whether the rule covers a call that is made inside a chain of saved tools.
+
+        The caller must check that the rule's tool, or else its schedule, is that of the call.
+        """
         if self.schedule_id:
             return self.within == (saved_tools or "").partition(" > ")[0] and self._is_used_by(call)
         given = {name: call.arguments[name] for name in self.fixed if name in call.arguments}
@@ -88,7 +93,7 @@ class Rule(_Model):
     def _is_used_by(self, call: "Question | Approval") -> bool:
         if not self.server.startswith("host:"):
             return is_in_uses([f"{self.server}.{self.tool}"], call.server, call.tool)
-        if call.input_schema is not None:  # Only a tool has one.
+        if call.input_schema is not None:  # A call with a schema is no HTTP request.
             return False
         host, port = split_host(call.server)
         pattern = HostPattern.parse(self.server.removeprefix("host:"))
@@ -103,12 +108,12 @@ class Decision(_Model):
 
     approve: bool = True
     arguments: JsonObject | None = None
-    """Sent in the place of the code's. For a question, the reply."""
+    """Arguments to send in place of the code's, or the reply to a question."""
     reason: str | None = Field(None, max_length=MAX_REASON_LENGTH)
     always: bool = False
     """Also allow the tool from now on."""
     fixed: list[str] = []
-    """Allow it from now on, but only while these arguments keep their values."""
+    """Allow the tool from now on, but only while these arguments keep their values."""
     next_calls: int = Field(0, ge=0, le=MAX_NEXT_CALLS)
     """Also allow that many more calls of the tool in the same execution."""
     only_reads: bool = False
@@ -119,6 +124,7 @@ class Decision(_Model):
         return self.always or self.only_reads or bool(self.fixed)
 
     def check(self, named: list[Approval]) -> None:
+        """Raises `InvalidInput` if the fields conflict, or don't suit the named approvals."""
         is_standing = self.makes_rule
         if self.only_reads and (self.always or self.fixed):
             raise InvalidInput("Say that the tool only reads, or allow it always, but not both.")
@@ -137,7 +143,7 @@ class Decision(_Model):
             raise InvalidInput("A server's question can't be answered in advance.")
 
     def arguments_for(self, approval: Approval) -> JsonObject | None:
-        """The person's, checked against the schema. None if they have changed nothing."""
+        """Returns the person's arguments, checked against the schema, or None if unchanged."""
         is_form = approval.kind == "question" and approval.input_schema is not None
         if not self.approve or (self.arguments is None and not is_form):
             return None
@@ -159,15 +165,15 @@ class Decision(_Model):
 
 class Answered(_Model):
     answered: list[Approval]
-    """Those that were named, then those that the new rule or allowance has let through."""
+    """The named approvals, then those that the new rule or allowance also approved."""
     too_late: list[Approval]
-    """Named, but no longer waiting."""
+    """The named approvals that were no longer waiting."""
     rules: list[Rule]
 
 
 @dataclass(frozen=True)
 class Question:
-    """What the gate asks."""
+    """A request for approval, before it is stored."""
 
     kind: ApprovalKind
     server: str
@@ -177,12 +183,12 @@ class Question:
     scopes: tuple[str, ...]
     step: str | None = None
     fingerprint: str | None = None
-    """With these two it outlives its process, and a replay of the run's step finds it."""
+    """With `step`, this lets the approval outlive its process, for a replay to find."""
     is_always_confirmed: bool = False
-    """It would wait even if it were a read, so only a rule that names it lets it through."""
+    """Whether it would wait even as a read. Then only a rule for this very tool allows it."""
     may_only_read: bool = False
     asked_at: datetime = field(default_factory=now)
-    """Calls are shown in the order that the code made them, whichever is stored first."""
+    """Orders calls as the code made them, whichever of them is stored first."""
 
     @property
     def run_id(self) -> str | None:
@@ -190,12 +196,12 @@ class Question:
 
     @property
     def execution(self) -> str | None:
-        """The same in a replay. The calls that a task makes without code count as one."""
+        """Identifies the execution, also across replays. A task's direct calls count as one."""
         execution = innermost(self.scopes, "execution")
         return f"{self.run_id}/{self.step}" if execution and self.step else execution or self.run_id
 
 
 def within(scopes: tuple[str, ...] | list[str]) -> str | None:
-    """The chain of saved tools. A new version of an outer one must not inherit from an inner."""
+    """Names the whole chain of saved tools, so a new outer version inherits no inner rule."""
     saved = [scope.removeprefix("saved:") for scope in scopes if scope.startswith("saved:")]
     return " > ".join(saved) or None

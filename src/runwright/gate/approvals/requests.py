@@ -1,4 +1,4 @@
-"""The approval stage of a call: asks, waits with the clocks stopped, and reads the answer."""
+"""Requests approvals for the gate, and waits for their answers with the work's clocks stopped."""
 
 import asyncio
 import contextlib
@@ -21,9 +21,9 @@ from runwright.webhook import Webhook
 from runwright.work import Work, current_scopes
 
 ApprovalCallback = Callable[[Approval], Awaitable[None]]
-"""Is run for each call that waits in this process, and cancelled once that has an answer.
+"""Runs for each call that waits in this process, and is cancelled once the call is answered.
 
-It outlasts a run that is put aside, since a person may be in the middle of answering.
+It keeps running when its run is suspended, since a person may be in the middle of answering.
 """
 
 WEBHOOK_BATCH_SECONDS = 0.5
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 class ApprovalRequests:
-    """Puts one user's questions to that user, for this process."""
+    """The approvals that this process requests from one user."""
 
     def __init__(
         self,
@@ -62,9 +62,10 @@ class ApprovalRequests:
     async def consent(
         self, question: Question, earlier: Approval | None = None
     ) -> AsyncIterator[Consent]:
-        """Waits for the answer. Enter the call in the journal inside, or it is withdrawn.
+        """Requests an approval, and gives the person's answer.
 
-        `earlier` is this very question, from an earlier attempt at its run.
+        Enter the call in the journal inside the block. If that fails, the approval is withdrawn.
+        `earlier` is the approval that an earlier attempt at the run requested for this question.
         """
         approval_id = earlier.id if earlier else storage.new_id()
         try:
@@ -78,7 +79,7 @@ class ApprovalRequests:
                 given = _consent(self._user, approval_id, answer)
             yield given
         except BaseException:
-            if not question.step:  # A run's are kept for its replay, and end with the run.
+            if not question.step:  # A run's approvals stay for its replay, and end with the run.
                 self._cancel_callback(approval_id)
                 await self._withdraw(approval_id)
             raise
@@ -86,7 +87,7 @@ class ApprovalRequests:
     async def reply_to(
         self, server: str, tool: str, shown: JsonObject, schema: JsonObject | None
     ) -> Consent:
-        """For another server's own question."""
+        """Asks the person another server's question, and returns the reply."""
         question = Question("question", server, tool, shown, schema, tuple(current_scopes()))
         async with self.consent(question) as given:
             await self._db.write(storage.use, given, str(given.approval_id))
@@ -96,7 +97,7 @@ class ApprovalRequests:
         return approval_id in self._answers
 
     async def only_reads(self, server: str, tool: str) -> bool:
-        """Whether the person has said that the tool only reads. In doubt, it may write."""
+        """Says whether the person has marked the tool as a read. False if the database is down."""
         with contextlib.suppress(DatabaseDown):
             return await self._db.read(storage.only_reads, self._user, server, tool)
         return False
@@ -105,7 +106,7 @@ class ApprovalRequests:
         return await self._db.retrying(self._db.read)(storage.open_in_step, run_id, step)
 
     async def _withdraw(self, approval_id: str) -> None:
-        with contextlib.suppress(DatabaseDown):  # Then it ends with this process, or expires.
+        with contextlib.suppress(DatabaseDown):  # It still ends with this process, or expires.
             await self._db.write(storage.withdraw_named, self._user, [approval_id])
 
     async def withdraw_step(self, run_id: str, step: str) -> None:
@@ -137,7 +138,7 @@ class ApprovalRequests:
         return given
 
     async def _wait(self, approval_id: str, question: Question) -> Approval | None:
-        """None if the code has ended first."""
+        """Waits for the answered approval. Returns None if the code ends first."""
         answer = self._answers[approval_id] = asyncio.Future()
         self._watch()
         work = Work()
@@ -173,7 +174,7 @@ class ApprovalRequests:
             logger.exception("The callback for %s failed, so it goes on waiting", approval_id)
 
     def _watch(self) -> None:
-        """One task reads for all who wait, so that an answer costs one query."""
+        """Starts the one task that reads answers for all waiting calls, in one query."""
         self._may_be_settled.set()
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._follow(), context=contextvars.Context())
@@ -207,7 +208,7 @@ class ApprovalRequests:
                 answer.set_result(approval)
 
     def _send_webhook(self) -> None:
-        """Calls that begin to wait together are one message. Those answered since are left out."""
+        """Sends one message for the calls that have just begun to wait, and still do."""
         asked, self._unannounced = self._unannounced, {}
         waiting = [
             {"id": each, "server": question.server, "tool": question.tool}

@@ -1,4 +1,4 @@
-"""The transactions of approvals.
+"""Reads and writes approvals and rules. Each function runs inside one transaction.
 
 An approval is `pending` until its first answer, its expiry or its withdrawal. It is open until the
 journal enters its call, in the transaction that sets `call_id`: that is how it is used only once.
@@ -98,11 +98,11 @@ def ask(
     question: Question,
     process: str | None,
 ) -> Consent | None:
-    """The answer that was given in advance. Without one, it stores the question."""
+    """Returns an answer that was given in advance, or else stores the question and returns None."""
     if question.kind == "call" and (consent := _given_in_advance(connection, user, question)):
         return consent
     if connection.execute(_NAMED, {"user": user, "ids": [approval_id]}).first():
-        return None  # The answer to its commit was lost.
+        return None  # An earlier try was committed, though it seemed to fail.
     arguments = json.dumps(question.arguments, ensure_ascii=False)
     if len(arguments) > (limit := settings.approval_size_limit):
         raise LimitExceeded(
@@ -136,7 +136,7 @@ def ask(
 
 
 def use(connection: Connection, consent: Consent, call_id: str) -> None:
-    """Binds an approval to its one call. Raises if that call is to be sent, and may not be."""
+    """Binds an approval to its one call. Raises if it was approved but is withdrawn or used."""
     state = connection.scalar(_USE, {"approval": consent.approval_id, "call": call_id})
     if consent.approved_by and state != "approved":
         raise RunwrightError("The call's approval was withdrawn, or has been used already.")
@@ -145,7 +145,7 @@ def use(connection: Connection, consent: Consent, call_id: str) -> None:
 def answer(
     connection: Connection, user: str, ids: Sequence[str], decision: Decision, via: str
 ) -> tuple[Answered, set[str]]:
-    """Also gives the runs that were put aside until this answer."""
+    """Applies a decision. Also returns the ids of the suspended runs that waited for it."""
     rows = {row.id: row for row in connection.execute(_LOCKED, {"user": user, "ids": ids})}
     if unknown := [each for each in ids if each not in rows]:
         raise not_found(unknown[0])
@@ -190,7 +190,7 @@ def expire(connection: Connection, user: str) -> None:
 
 
 def withdraw(connection: Connection, user: str, which: ColumnElement[bool]) -> None:
-    """A call that was approved and now won't go out is entered in the record of calls."""
+    """Withdraws unsent approvals. An approved call among them is recorded as refused."""
     change = update(approvals).where(_A.owner == user, _UNSENT, which)
     change = change.values(state="withdrawn", calls_left=0)
     rows = connection.execute(change.returning(*_A["id", "kind", "server", "tool", "answered_via"]))
@@ -213,14 +213,14 @@ def withdraw_run(connection: Connection, user: str, run_id: str) -> None:
 
 
 def withdraw_step(connection: Connection, user: str, run_id: str, step: str) -> None:
-    """For a step that has ended. Its unused denials are closed too, or they would wake the run."""
+    """Closes an ended step's approvals, including unused denials, which would wake the run."""
     of_step = (_A.run_id == run_id) & (_A.step == step)
     withdraw(connection, user, of_step)
     connection.execute(update(approvals).where(of_step, IS_OPEN).values(call_id=""))
 
 
 def prune(connection: Connection, user: str, keep: timedelta) -> None:
-    """A run's approvals go with the run."""
+    """Deletes old approvals. Those of a run are deleted with the run instead."""
     old = (_A.created_at < now() - keep, _A.expires_at < now(), _A.run_id.is_(None))
     connection.execute(delete(approvals).where(_A.owner == user, *old))
 
@@ -241,7 +241,7 @@ def only_reads(connection: Connection, user: str, server: str, tool: str) -> boo
 
 
 def outline(connection: Connection, user: str) -> Sequence[StoredRow]:
-    """Those that are pending, or approved and not yet used: oldest first, without arguments."""
+    """Lists the pending and the unused approved approvals, oldest first, without arguments."""
     return connection.execute(_OUTLINE, {"user": user}).all()
 
 
@@ -251,7 +251,7 @@ def named(connection: Connection, user: str, ids: Sequence[str]) -> list[Approva
 
 
 def due_among(connection: Connection, user: str, ids: Sequence[str]) -> list[Approval]:
-    """Those that are settled, or past their time."""
+    """Returns those of `ids` that are no longer pending, or are past their expiry."""
     rows = connection.execute(_DUE, {"user": user, "ids": ids, "at": now()})
     return [_approval(row) for row in rows]
 
@@ -264,7 +264,7 @@ def latest(connection: Connection, user: str, limit: int, ended: bool) -> list[A
 
 
 def open_in_step(connection: Connection, run_id: str, step: str) -> list[tuple[str, Approval]]:
-    """What earlier attempts at a run's step have asked for and not used, with its fingerprint."""
+    """Returns the unused approvals from earlier attempts at a step, with their fingerprints."""
     query = select(approvals).where(_A.run_id == run_id, _A.step == step, IS_OPEN)
     rows = connection.execute(query.order_by(_A.created_at))
     return [(row.fingerprint, _approval(row)) for row in rows]
@@ -318,7 +318,7 @@ def _settle(
 
 
 def _siblings(connection: Connection, approval: Approval) -> list[Approval]:
-    """The waiting calls of the same tool, oldest first."""
+    """Returns the waiting calls of the same tool, oldest first."""
     query = select(approvals).where(*_SAME_TOOL, _PENDING, _A.kind == "call", _A.expires_at > now())
     tool = {"user": approval.user, "of": approval.server, "named": approval.tool}
     rows = connection.execute(query.order_by(_A.created_at).with_for_update(), tool)
@@ -334,7 +334,7 @@ def _allow_next(connection: Connection, giver: Approval, count: int) -> list[App
 
 
 def _add_rule(connection: Connection, approval: Approval, decision: Decision) -> Rule:
-    """One that exists already is given back."""
+    """Stores the rule that a decision makes, or returns an equal rule that already exists."""
     arguments = approval.arguments if approval.edited is None else approval.edited
     if missing := [name for name in decision.fixed if name not in arguments]:
         raise InvalidInput(

@@ -1,1 +1,1 @@
-"""The tables, one module an area. Every row has an owner."""
+"""The tables, in one module for each area. Every row has an owner."""

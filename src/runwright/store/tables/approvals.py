@@ -1,4 +1,4 @@
-"""What a person was asked, and the answers that they gave in advance."""
+"""Approvals, and the rules that answer them in advance."""
 
 from sqlalchemy import JSON, Boolean, Column, ForeignKey, Index, Integer, Table, false
 
@@ -17,16 +17,16 @@ approvals = Table(
     Column("scopes", JSON, nullable=False),
     Column("execution", Label()),
     Column("run_id", Label(), ForeignKey("runs.id", ondelete="CASCADE")),
-    # It ends with its process, or else a replay of that step finds it by the call's fingerprint.
+    # An approval ends with its process. With none, a replay finds it by step and fingerprint.
     Column("process", Label()),
     Column("step", Label()),
     Column("fingerprint", Label()),
     Column("created_at", Timestamp(), nullable=False),
     Column("expires_at", Timestamp(), nullable=False),
     Column("was_shown", Boolean, nullable=False),
-    # When a host was given a dialog for it.
+    # When an MCP host was asked to show a dialog for the approval.
     Column("dialog_at", Timestamp()),
-    # Its server marks no tool as a read, so the person may say that this one is.
+    # Whether the person may mark the tool as a read, because its server marks none.
     Column("may_only_read", Boolean, nullable=False, server_default=false()),
     Column("answered_at", Timestamp()),
     Column("answered_via", Label()),

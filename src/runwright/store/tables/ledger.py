@@ -38,7 +38,7 @@ charges = Table(
     Column("completion_tokens", BigInteger, nullable=False, default=0),
     Column("created_at", Timestamp(), nullable=False),
     Column("unpriced", Boolean, nullable=False, server_default=false()),
-    # Where the provider's record of the call is. Both are null once it is settled.
+    # These locate the provider's record of the call. Both are null once it is settled.
     Column("provider", Label()),
     Column("generation_id", Label()),
     Index(None, "owner", "day"),

@@ -47,11 +47,11 @@ runs = Table(
     Column("data", JSON, nullable=False),
     Column("spec", JSON, nullable=False),
     Column("task", Verbatim(), nullable=False),
-    # Null while no process can take it.
+    # Null while no process can take the run.
     Column("queue", Label()),
-    # With null, it takes on those of the first process to claim it.
+    # If null, the run gets the rights of the first process that claims it.
     Column("rights", JSON(none_as_null=True)),
-    # The settings that a process must share with its rights. Null is all that can't be narrowed.
+    # The settings that a process must match to take the run. Null means all of `INDIVISIBLE`.
     Column("needs", JSON(none_as_null=True)),
     Column("waiting_for", Label()),
     Index(None, "owner", "parent_id", "created_at"),

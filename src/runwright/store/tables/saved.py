@@ -41,7 +41,7 @@ saved_runs = Table(
     Column("tool", Label(), nullable=False),
     Column("version", Integer, nullable=False),
     Column("schedule_id", Label()),
-    # When it was due. Null for a run that a person started.
+    # When the firing was due. Null for a run that a person started.
     Column("tick", Timestamp()),
     Column("created_at", Timestamp(), nullable=False),
     Index(None, "owner", "tool", "created_at"),
@@ -60,7 +60,7 @@ schedules = Table(
     Column("max_usd", Float, nullable=False),
     Column("rights", JSON, nullable=False),
     Column("created_at", Timestamp(), nullable=False),
-    # Null while it is paused.
+    # Null while the schedule is paused.
     Column("next_run", Timestamp()),
     Column("problem", Label()),
     Column("last_run_id", Label()),

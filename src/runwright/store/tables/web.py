@@ -1,4 +1,4 @@
-"""Who is signed in to the web page, and what they have sent."""
+"""Sessions of the web page, and the responses to their recent actions."""
 
 from sqlalchemy import JSON, Boolean, Column, ForeignKey, Integer, LargeBinary, Table
 
@@ -16,7 +16,7 @@ web_sessions = Table(
     Column("expires_at", Timestamp(), nullable=False, index=True),
 )
 
-# What a request was answered, so that a repeat of it does nothing. No status: it is in progress.
+# A repeated request gets the stored response. A null status means that it is in progress.
 web_actions = Table(
     "web_actions",
     metadata,

@@ -1,4 +1,4 @@
-"""Users' accounts with Composio. It keeps the OAuth tokens, and says who is connected."""
+"""Users' accounts with Composio, which keeps their OAuth tokens and knows who is connected."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ from runwright.store.tables.tools import provider_accounts
 from runwright.tools.composio.gateway import Gateway
 
 TRUSTED_SECONDS = 30
-"""How long Composio's word on an account is taken, before it is asked again."""
+"""How long an account's state is cached before Composio is asked again."""
 POLL_SECONDS = 1
 PENDING = ("INITIALIZING", "INITIATED")
 
@@ -33,7 +33,7 @@ class Accounts:
         self._known: dict[tuple[str, str], tuple[str | None, float]] = {}
 
     async def active(self, user: str, provider: str, *, fresh: bool = False) -> str | None:
-        """The account that the user's calls go through: the one bound, else the newest."""
+        """Returns the active account for the user's calls: the bound one, or else the newest."""
         account_id, since = self._known.get((user, provider), (None, -float("inf")))
         if fresh or time.monotonic() - since > TRUSTED_SECONDS:
             accounts = await self.gateway.accounts(user, provider)

@@ -1,4 +1,4 @@
-"""Composio's API. Its SDK blocks and takes seconds to import, so threads run it."""
+"""Calls Composio's API. Its SDK blocks and takes seconds to import, so it runs on threads."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Gateway:
         return await self._run(ask)
 
     async def link(self, user: str, auth_config: str, callback_url: str | None) -> tuple[str, str]:
-        """A new account's id, and the page on which the user signs in to it."""
+        """Creates an account. Returns its id, and the page on which the user signs in to it."""
         request = await self._run(
             lambda sdk: sdk.connected_accounts.link(
                 user, auth_config, callback_url=callback_url, allow_multiple=True
@@ -107,7 +107,7 @@ class Gateway:
         def send(sdk: Composio[Any, Any]) -> Reply:
             from composio_client import APIError
 
-            # `sdk.tools.execute` can upload a file that an argument names. This can't.
+            # Avoid `sdk.tools.execute`, which can upload a file that an argument names.
             try:
                 response = sdk.client.without_retries.tools.execute(
                     slug,
@@ -183,7 +183,7 @@ class Gateway:
 
 
 def reply_of(answer: JsonObject) -> Reply:
-    """A failure can come with HTTP 200."""
+    """Reads the answer to a call, which can report a failure even with HTTP 200."""
     if answer.get("successful"):
         return Reply(answer.get("data"))
     return Reply(answer.get("data"), reason_in(answer.get("error"), answer.get("data")))

@@ -1,4 +1,4 @@
-"""Which providers there are, and signing in to them."""
+"""Lists the Composio providers, and signs users in to them."""
 
 from __future__ import annotations
 
@@ -52,13 +52,13 @@ class Providers:
         return await self._accounts.remove(user, provider)
 
     async def compare_wrappers(self, provider: str) -> list[SchemaCheck]:
-        """Checks a provider's wrappers against Composio's schemas of today. No tool is run."""
+        """Checks a provider's wrappers against Composio's current schemas. No tool is run."""
         tools = await self._accounts.gateway.tools(provider)
         schemas = {tool.name: tool.input_schema for tool in tools}
         return [wrapper.compare(schemas) for wrapper in wrappers_of(provider)]
 
     def names(self, user: str) -> list[str]:
-        """Those that this user could be connected to."""
+        """Names the providers that this user could be connected to."""
         real = self._known if self._settings.composio_api_key else []
         return list(dict.fromkeys([*real, *self._fake_clients(user)]))
 
@@ -70,7 +70,7 @@ class Providers:
         return ComposioSource(self._accounts, user, provider, whole=provider in self._toolkits)
 
     def explain_absence(self, name: str) -> None:
-        """Raise if this is a provider that lacks only a key."""
+        """Raises `SignInRequired` if the name is a provider that lacks only the Composio key."""
         if name in self._known:
             raise SignInRequired(
                 f"{name} is not connected. Set COMPOSIO_API_KEY, "

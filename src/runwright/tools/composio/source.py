@@ -36,13 +36,13 @@ class ProviderTools:
         self.tools = tuple(tools)
 
     def request(self, tool: Tool, arguments: JsonObject) -> tuple[str, JsonObject]:
-        """Composio's slug and payload."""
+        """Returns Composio's slug and payload for a call."""
         if wrapper := self._wrappers.get(tool.name):
             return wrapper.request(arguments)
         return self._slugs.get(tool.name, tool.name), dict(arguments)
 
     def _named(self, tool: Tool, slug: str, schema: JsonObject) -> list[Tool]:
-        """A program may also call by the slug, with Composio's payload."""
+        """Returns the tool and its alias, by which a program can send Composio's own payload."""
         self._slugs[slug] = self._slugs[tool.name] = slug
         return [replace(tool, name=slug, input_schema=schema, alias_of=tool.name), tool]
 
@@ -99,6 +99,8 @@ class ComposioSource:
 
 
 class FakeSource:
+    """A provider whose calls go to a user's test client, from MCP_FAKE_CLIENT_FACTORY."""
+
     kind = KIND
     takes_any_slug = True
 

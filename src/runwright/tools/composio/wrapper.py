@@ -1,4 +1,4 @@
-"""A wrapper: a plain function from friendly arguments to the payload of one Composio tool."""
+"""Wrappers: plain functions that turn friendly arguments into the payload of a Composio tool."""
 
 import contextlib
 import functools
@@ -31,12 +31,12 @@ class Wrapper:
         return Tool(self.build.__name__, description, schema, read_only=self.read_only)
 
     def request(self, arguments: JsonObject) -> tuple[str, JsonObject]:
-        """Composio's slug and payload."""
+        """Returns Composio's slug and payload for a call."""
         slug, built = self._built(arguments)
         return slug, {name: value for name, value in built.items() if value is not None}
 
     def compare(self, schemas: Mapping[str, JsonObject]) -> "SchemaCheck":
-        """Holds the examples against Composio's input schemas, which are given by slug."""
+        """Checks the examples against Composio's input schemas, which are keyed by slug."""
         from jsonschema import Draft202012Validator
 
         refused: list[str] = []
@@ -66,7 +66,7 @@ class SchemaCheck:
     problems: list[str]
     """Why Composio would refuse an example."""
     unlisted_fields: list[str]
-    """Those that the wrapper can send, and Composio doesn't list."""
+    """The fields that the wrapper can send and Composio doesn't list."""
 
 
 def wraps(
@@ -75,7 +75,7 @@ def wraps(
     read_only: bool = False,
     examples: Sequence[JsonObject] = (),
 ) -> Callable[[BuildPayload], Wrapper]:
-    """The function's name, signature and docstring become the tool's.
+    """Makes a function a wrapper. Its name, signature and docstring become the tool's.
 
     It returns the payload, or another slug and the payload. What it sets to None is left out. It
     raises `InvalidInput` to refuse a call. `doctor --live` checks the `examples` of its arguments.
@@ -96,7 +96,10 @@ def wrappers_of(provider: str) -> list[Wrapper]:
 
 
 def as_sent(server: str, tool: str, arguments: JsonObject) -> tuple[str, JsonObject]:
-    """One mail has many spellings: by wrapper or slug, with defaults written out or left out."""
+    """Returns a call's canonical slug and payload, so that equal calls can be recognized.
+
+    The same mail can be sent by wrapper or by slug, with its defaults written out or left out.
+    """
     for wrapper in wrappers_of(server):
         # The arguments may be for an MCP server that has a provider's name.
         with contextlib.suppress(TypeError, AttributeError, ValueError):

@@ -1,1 +1,1 @@
-"""One file a provider, named as Composio's toolkit is. Each is found by being here."""
+"""Wrappers for Composio's toolkits. Each file is named after its toolkit, and is found by that."""

@@ -68,6 +68,6 @@ def gmail_search(
 
 
 def _items(given: str | list[str]) -> list[str]:
-    """A comma within quotes, as in `"Doe, Jo" <jo@example.com>`, parts nothing."""
+    """Splits a list of addresses or labels, but not inside quotes such as `"Doe, Jo"`."""
     items = LIST_ITEM.findall(given) if isinstance(given, str) else given
     return [item.strip() for item in items if item.strip()]

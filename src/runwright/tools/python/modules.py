@@ -1,4 +1,4 @@
-"""The source of one module under `sandbox_py.servers`."""
+"""Generates the source of a module under `sandbox_py.servers`."""
 
 from collections.abc import Mapping
 
@@ -52,7 +52,7 @@ RESERVED_NAMES = (
     *("_functools", "_inspect", "_sandbox_py", "_tool", "_SERVER"),
     *("AttributeError", "TypeError"),
 )
-"""What the prelude needs, so no function may be called so."""
+"""The names that the prelude needs, which no tool's function may take."""
 
 
 def module_source(server: str, functions: Mapping[str, Tool]) -> str:

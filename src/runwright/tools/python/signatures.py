@@ -1,4 +1,4 @@
-"""A JSON Schema as a Python signature. Whatever the schema holds, it enters only through `repr`."""
+"""Writes a JSON Schema as a Python signature. Its untrusted text enters only through `repr`."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Parameter:
 
 
 def parameters(tool: Tool) -> list[Parameter]:
-    """The tool's parameters: those that it requires, then the others."""
+    """Returns the tool's parameters, the required ones first."""
     schema = tool.input_schema
     properties, required = _fields(schema)
     identifiers = python_names(properties)

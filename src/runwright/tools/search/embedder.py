@@ -1,4 +1,4 @@
-"""Turns tools into vectors, off the event loop, and keeps them on disk."""
+"""Turns tools into vectors on a thread, and caches the vectors on disk."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ Vectors = NDArray[np.float32]
 
 UNUSED_SECONDS = 30 * 86_400
 STEP = 16
-"""Texts to a thread at a time, so that cancelling is quick."""
+"""How many texts a thread embeds at a time. A small step makes cancelling quick."""
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +33,8 @@ MAX_TOKENS = 128
 
 
 class EmbeddingModel:
+    """A sentence embedding model in ONNX, from the Hugging Face hub or a folder."""
+
     def __init__(self, name: str) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -58,7 +60,7 @@ class EmbeddingModel:
         self._inputs = [each.name for each in self._session.get_inputs()]
 
     def embed(self, text: str) -> NDArray[np.float32]:
-        """A unit vector. One text at a time, since quantizing makes a batch's texts interact."""
+        """Returns a text's unit vector. In a quantized batch, texts would affect each other."""
         valid = without_surrogates(text)
         *tokens, end = self._tokenizer.encode(valid, padding=None, truncation=None).ids
         ids = np.array([[*tokens[: MAX_TOKENS - 1], end]], np.int64)
@@ -69,7 +71,7 @@ class EmbeddingModel:
 
 
 def _find(model: str, *choices: str) -> str:
-    """The first of these files that the model has. The hub is asked only if none is here yet."""
+    """Returns the path of the model's first file among `choices`, downloading if none is here."""
     if (folder := Path(model).expanduser()).is_dir():
         present = [str(folder / file) for file in choices if (folder / file).is_file()]
     else:

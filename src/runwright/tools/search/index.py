@@ -18,9 +18,9 @@ from runwright.tools.server import ToolList
 from runwright.tools.source import Tool
 
 KEYWORD_WEIGHT = 0.25
-"""Against 1 for meaning, both as z-scores."""
+"""The weight of the keyword z-score, where that of the embedding z-score is 1."""
 UNRELATED_COSINE = 0.2
-"""If no word is shared and no tool is nearer than this, nothing is found."""
+"""A search finds nothing if no word matches and no tool is at least this similar."""
 INDEXED_CHARACTERS = 2000
 KEPT_INDEXES = 4
 
@@ -38,6 +38,8 @@ logging.getLogger("bm25s").setLevel(logging.WARNING)  # It sets DEBUG for itself
 
 
 class KeywordIndex:
+    """Scores documents for a query with BM25, on stemmed words."""
+
     def __init__(self, documents: list[str]) -> None:
         self._size = len(documents)
         self._stemmer = snowballstemmer.stemmer("english")
@@ -57,12 +59,12 @@ class KeywordIndex:
 
 
 def spaced(name: str) -> str:
-    """`readTextFile` and `read_text_file` as words."""
+    """Splits a name such as `readTextFile` or `read_text_file` into words."""
     return WITHIN_NAMES.sub(" ", name)
 
 
 class ToolSearch:
-    """Keeps an index for each set of servers that was searched of late."""
+    """Searches tools, and keeps an index for each set of servers that was searched recently."""
 
     def __init__(self, embedder: Embedder | None) -> None:
         self._embedder = embedder
@@ -146,7 +148,7 @@ async def _embed(tool_lists: tuple[ToolList, ...], embedder: Embedder) -> Vector
 
 
 def _for_keywords(server: str, tool: Tool) -> str:
-    """A word counts twice in the name."""
+    """Returns the text to index for a tool. The name is repeated to double its weight."""
     properties = tool.input_schema.get("properties")
     parameters = " ".join(properties) if isinstance(properties, dict) else ""
     texts = (server, tool.name, tool.name, tool.description, parameters)

@@ -26,7 +26,7 @@ SERVERS_OWN_CODES = (INVALID_PARAMS, METHOD_NOT_FOUND, INTERNAL_ERROR)
 
 
 class NotSent(Unavailable):
-    """The connection was of no more use, and is now closed. A new one may carry the call."""
+    """The call was not sent, and its connection is closed. It is safe to send it on a new one."""
 
 
 async def call_once(
@@ -82,7 +82,7 @@ def _raise_if_not_run(connector: Connector, connection: Connection, error: Excep
 async def _reply_or_unknown(
     connector: Connector, connection: Connection, error: Exception, delivery: Delivery
 ) -> Reply:
-    """The server's own error is an answer. After anything else, the outcome is unknown."""
+    """Returns the server's own error as a reply. Raises `OutcomeUnknown` for any other error."""
     if type(error) is MCPError:
         if error.message == UNREADABLE:
             raise OutcomeUnknown(f"{connector.name!r} answered, but {UNREADABLE}.") from None

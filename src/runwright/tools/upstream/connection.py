@@ -29,20 +29,20 @@ from runwright.tools.upstream.tasks import TasksExtension
 DRAIN_SECONDS = 2
 CLOSE_WAIT_SECONDS = 6
 LISTEN_AGAIN_SECONDS = 2
-# A server that floods us with logs would keep the loop, and with it the GIL, from everyone else.
+# Pause during a flood of notifications, which would starve the event loop and other threads.
 UNASKED_IN_A_ROW = 10
 FLOOD_PAUSE_SECONDS = 0.003
 
 
 class Transport(Protocol):
     def open(self) -> AbstractAsyncContextManager[Any]:
-        """An SDK transport."""
+        """Opens the streams of an SDK transport."""
 
     def exit_report(self) -> str: ...
 
 
 class Connection:
-    """The SDK's client must be entered and left in one task, so it has a task of its own."""
+    """Runs the SDK's client in its own task, since one task must both enter and leave it."""
 
     client: Client
 
@@ -76,7 +76,7 @@ class Connection:
             raise self._error
 
     def retire(self) -> None:
-        """Begin to close."""
+        """Starts closing the connection, without waiting for the end."""
         self._ended.set()
         allowed = CLOSE_WAIT_SECONDS if self._opened.is_set() else 0
         self._scope.deadline = min(self._scope.deadline, anyio.current_time() + allowed)
@@ -103,7 +103,7 @@ class Connection:
                     group.start_soon(self._follow_changes)
                     self._opened.set()
                     await self._ended.wait()
-                    # Calls that the server is about to turn away then know that they never ran.
+                    # Let calls get their refusals, which prove that they never ran.
                     with anyio.move_on_after(DRAIN_SECONDS):
                         while self.calls_in_progress:
                             await asyncio.sleep(0.01)
@@ -129,7 +129,7 @@ class Connection:
             self._on_tools_changed()
 
     async def _follow_changes(self) -> None:
-        """The newer generation announces a change only to a client that listens."""
+        """Subscribes to changes of the tool list, which the newer protocol needs."""
         tools = self.client.server_capabilities.tools
         is_newer = self.client.protocol_version in MODERN_PROTOCOL_VERSIONS
         while is_newer and tools and tools.list_changed:
@@ -145,7 +145,7 @@ class Connection:
 
 
 class _Watched(ObjectReceiveStream[SessionMessage | Exception]):
-    """Paces a flood, and notes that the server has gone, so that the next call reconnects."""
+    """Slows a flood of messages, and notes the stream's end so that the next call reconnects."""
 
     def __init__(
         self, incoming: ObjectReceiveStream[SessionMessage | Exception], ended: asyncio.Event

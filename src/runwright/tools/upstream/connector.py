@@ -1,4 +1,4 @@
-"""Opens a connection, in whichever transport and generation the server speaks."""
+"""Opens a connection, with whichever transport and protocol version the server speaks."""
 
 import asyncio
 from collections.abc import Callable
@@ -29,7 +29,7 @@ from runwright.tools.upstream.transports.http import (
 from runwright.tools.upstream.transports.stdio import StdioTransport
 
 COPIES_IN_A_MESSAGE = 3
-"""A result often comes twice: structured, and as escaped text."""
+"""A message may be this many times the result limit, since it often also has escaped text."""
 SHOWN_CHARACTERS = 600
 
 
@@ -83,7 +83,7 @@ class Connector:
         return (*tools, *(each for each in extras_of(connection.client) if each.name not in taken))
 
     def explain(self, error: Exception, transport: Transport) -> RunwrightError:
-        """Why the server can't be used, by name and with no secret."""
+        """Builds the error that says why the server can't be used, with its secrets hidden."""
         error, name = cause_of(error), self.name
         denied = isinstance(error, StatusError) and error.status in DENIED
         if denied and self._address.has_own_credentials:
@@ -99,7 +99,7 @@ class Connector:
         )
 
     def described(self, cause: str, transport: Transport) -> str:
-        # Secrets go first, since a cut could leave a part of one.
+        # Redact before cutting, since a cut could leave a part of a secret.
         cause, words = self.redact(cause), self.redact(transport.exit_report())
         if len(words) > SHOWN_CHARACTERS:
             words = f"{words[: SHOWN_CHARACTERS // 2]} … {words[-SHOWN_CHARACTERS // 2 :]}"
@@ -138,7 +138,7 @@ class Connector:
 
 
 def cause_of(error: Exception) -> Exception:
-    """The network's or OAuth's error, where the SDK has wrapped one."""
+    """Unwraps a network or OAuth error from the SDK's `MCPError`."""
     cause = error.__cause__
     wrapped = isinstance(error, MCPError) and isinstance(cause, httpx2.HTTPError | OAuthError)
     return cause if wrapped and isinstance(cause, Exception) else error

@@ -1,6 +1,6 @@
-"""A server's resources, prompts and instructions, as tools.
+"""Offers a server's resources, prompts and instructions as extra tools.
 
-So code reaches them as it does any tool, under the same policy and journal.
+Code then reaches them as it does any tool, under the same policy and journal.
 """
 
 from mcp import Client

@@ -1,4 +1,4 @@
-"""Signing in to an MCP server, and out."""
+"""Signs a user in to an MCP server, and out."""
 
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -20,7 +20,7 @@ async def login(
     scopes: Sequence[str],
     open_url: Callable[[str], Awaitable[object]] | None,
 ) -> int:
-    """Gives the number of tools that the server lists to the user."""
+    """Runs the sign-in, and returns the number of tools that the server then lists."""
     address = _oauth_address(entry)
     asked = address.oauth.grant == "client_credentials"
 

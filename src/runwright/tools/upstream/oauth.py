@@ -21,7 +21,7 @@ from runwright.tools.upstream.config.entry import Address, ServerEntry
 
 
 async def stored_auth(entry: ServerEntry, user: str, settings: ToolSettings) -> UserAuth | None:
-    """What signs this user's requests, if anything. It never opens a browser."""
+    """Returns the auth for the user's stored tokens, if any. It never opens a browser."""
     address = entry.address
     if address is None or address.kind == "stdio" or address.has_own_credentials:
         return None

@@ -1,4 +1,4 @@
-"""A server's own questions (elicitation), which go to the person as approvals do."""
+"""Passes a server's questions (MCP elicitation) to the person, as approvals."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ class Questions:
 
     @contextlib.contextmanager
     def during(self, tool: str, work: Work) -> Iterator[None]:
-        """Around a call. A question stops the clock of its work, and ends with it."""
+        """Registers a call in progress. A question stops the call's clock, and ends with it."""
         self._callers.append(caller := _Caller(tool, work))
         token = _current.set(caller)
         try:
@@ -43,11 +43,14 @@ class Questions:
             work.end()
 
     async def answer(self, context: object, params: ElicitRequestParams) -> ElicitResult:
-        """The older generation doesn't say which call asks. Then all that are in progress wait."""
+        """Asks the person a server's question, and returns the reply.
+
+        The older protocol doesn't say which call asks, so then all calls in progress wait.
+        """
         own = _current.get()
         if not (callers := [own] if own and own in self._callers else list(self._callers)):
             return ElicitResult(action="cancel")
-        # A task of its own, since under the SDK's cancel scope it could not withdraw the question.
+        # Ask in a new task, since the SDK's cancel scope would prevent withdrawing the question.
         asking = asyncio.create_task(self._put(callers, params), context=contextvars.Context())
         try:
             return await asyncio.shield(asking)
@@ -71,7 +74,7 @@ class Questions:
             try:
                 with work.entered():
                     given = await self._ask(self._server, tools, shown, schema)
-            except RunwrightError:  # Such as one of the limits on approvals.
+            except RunwrightError:  # For example, a limit on approvals was reached.
                 return ElicitResult(action="cancel")
         if given.denial:
             return ElicitResult(action="decline" if given.was_declined else "cancel")

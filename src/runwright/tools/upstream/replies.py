@@ -1,7 +1,7 @@
-"""Reads what a server sends leniently, so that one odd tool, block or field costs only itself.
+"""Reads a server's replies leniently, so that one odd tool, block or field spoils no other.
 
-The SDK holds a whole message to the protocol's schema, and refuses all of it for one mistake. So
-`hide_from_validation` moves the parts that we read out of its sight, and they are read here.
+The SDK validates a whole message, and rejects all of it for one mistake. So the parts that
+runwright reads are moved into `_meta` first, and are read from there.
 """
 
 import contextlib
@@ -23,7 +23,10 @@ LIST_KEYS = ("resources", "resourceTemplates", "contents", "prompts", "messages"
 
 
 def hide_from_validation(received: SessionMessage | Exception) -> None:
-    """A client middleware could do this too, but would add a fifth to the cost of every call."""
+    """Moves a result's contents into `_meta`, where the SDK doesn't validate them.
+
+    A client middleware could do this too, but would add a fifth to the cost of every call.
+    """
     message = received.message if isinstance(received, SessionMessage) else None
     if not isinstance(message, JSONRPCResponse):
         return
@@ -66,7 +69,7 @@ def tools_of(page: ListToolsResult) -> list[Tool]:
 
 
 def reply_of(result: JsonObject) -> Reply:
-    """A tool's result, in the form that code gets."""
+    """Converts a tool's result to the form that code gets."""
     blocks = result.get("content") or []
     texts, content = [], []
     for block in blocks if isinstance(blocks, list) else [blocks]:
@@ -87,7 +90,7 @@ def reply_of(result: JsonObject) -> Reply:
 
 
 def reply_of_resource(result: JsonObject) -> Reply:
-    """Its text is `data`, as a tool's would be. Anything else is a block in `content`."""
+    """Converts a resource to a reply. Its text becomes `data`, and the rest `content`."""
     blocks = [
         {"type": "text", "text": part["text"]}
         if "text" in part
@@ -98,7 +101,7 @@ def reply_of_resource(result: JsonObject) -> Reply:
 
 
 def _input_schema(tool: JsonObject) -> JsonObject:
-    """Arguments are always an object, whatever the schema says or leaves out."""
+    """Repairs a tool's input schema, so that it always describes an object."""
     schema = as_object(tool.get("inputSchema")) | {"type": "object"}
     if "properties" in schema:
         fields = as_object(schema["properties"])

@@ -1,4 +1,4 @@
-"""An MCP server as a source of tools: connects on first use, and again when it has gone."""
+"""An MCP server as a source of tools. It connects on first use, and reconnects when needed."""
 
 from __future__ import annotations
 
@@ -31,13 +31,16 @@ TOOLS = TypeAdapter(tuple[Tool, ...])
 
 
 class StoredList:
-    """Only a cache: if it can't be read or written, the server is asked."""
+    """A server's tools, cached on disk so that a search needn't start the server.
+
+    If the file can't be read or written, the server is asked.
+    """
 
     def __init__(self, home: Path, fingerprint: str) -> None:
         self._path = home / "tool-lists" / f"{fingerprint}.json"
 
     def read(self) -> tuple[tuple[Tool, ...], float] | None:
-        """The tools, and the time at which they were listed."""
+        """Returns the tools and the time at which they were listed, if they are stored."""
         try:
             return TOOLS.validate_json(self._path.read_bytes()), self._path.stat().st_mtime
         except (OSError, ValueError):
@@ -97,7 +100,7 @@ class McpSource:
                 raise Unavailable(f"{self._last_failure} The next try is in {wait:.1f} s.")
             if self._closed:
                 raise self._retired()
-            # In a task, so that all callers share one start and none of them can cancel it.
+            # Use a task, so that all callers share one start and none of them can cancel it.
             self._syncing = asyncio.create_task(self._sync())
         syncing = self._syncing
         await asyncio.wait([syncing])
@@ -167,7 +170,7 @@ class McpSource:
         return self._tools
 
     async def _list_again(self) -> tuple[Tool, ...] | None:
-        """None if the connection no longer serves."""
+        """Lists the tools on the open connection. Returns None if a new one is needed."""
         if self._connection is None or not self._connection.is_open:
             return None
         try:
@@ -199,7 +202,7 @@ class McpSource:
     def _note_failure(self, error: RunwrightError) -> None:
         self._tools, self._last_failure, self._failed_at = None, error, time.time()
         self._stored.delete()
-        # Waiting helps with neither, and a sign-in should take effect at once.
+        # Don't back off from a bad entry or a missing sign-in: a fix should work at once.
         if not isinstance(error, SignInRequired | InvalidInput):
             pause = BACK_OFF_SECONDS[min(self._failures, len(BACK_OFF_SECONDS) - 1)]
             self._failures, self._retry_at = self._failures + 1, time.monotonic() + pause

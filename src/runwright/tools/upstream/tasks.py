@@ -1,4 +1,4 @@
-"""Calls a tool that answers with a task, and waits for the result, in both generations."""
+"""Calls a tool that answers with a task, and waits for the result, in both protocol versions."""
 
 import asyncio
 import contextlib
@@ -60,7 +60,7 @@ class _TaskCreated(Result):
 
 
 class TasksExtension(ClientExtension):
-    """The newer generation: any call may be answered with a task."""
+    """The tasks extension of the newer protocol, in which any call may answer with a task."""
 
     identifier = "io.modelcontextprotocol/tasks"
 
@@ -73,7 +73,7 @@ class TasksExtension(ClientExtension):
 
 
 async def call_as_task(session: ClientSession, name: str, arguments: JsonObject) -> CallToolResult:
-    """The older generation: the caller asks for a task, and `tasks/result` waits for its end."""
+    """Calls a tool as a task of the older protocol, and waits with `tasks/result`."""
     parameters = CallToolRequestParams(name=name, arguments=arguments, task=TaskMetadata())
     created = await session.send_request(CallToolRequest(params=parameters), CreateTaskResult)
     # The error of `tasks/result` is the tool's own.

@@ -29,11 +29,11 @@ SECRET_ARGUMENT = re.compile(
     re.IGNORECASE,
 )
 MIN_SECRET_LENGTH = 6
-"""Hiding every `1` or `true` would garble a message."""
+"""Shorter values aren't redacted, since hiding every `1` or `true` would garble a message."""
 
 
 def plain_key(key: str) -> str:
-    """`allowTools`, `allow_tools` and `allow-tools` are one key."""
+    """Normalizes a key, so that `allowTools`, `allow_tools` and `allow-tools` are equal."""
     return re.sub(r"[-_\s]", "", key).lower()
 
 
@@ -82,7 +82,7 @@ class _Keys(BaseModel):
 
     @classmethod
     def own_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """The keys that this model reads, under its fields' names."""
+        """Returns the keys that this model reads, renamed to its fields' names."""
         fields = {plain_key(name): name for name in cls.model_fields} | SYNONYMS
         # A synonym goes first, so that the key itself wins over it.
         keys = sorted(given, key=lambda key: plain_key(key) not in SYNONYMS)
@@ -101,7 +101,7 @@ class OAuthOptions(_Keys):
 
 
 class Address(_Keys):
-    """How to reach a server. Much of it may be secret."""
+    """How to reach a server. Many of the fields may hold secrets."""
 
     type: Annotated[Literal["stdio", "http", "sse"] | None, BeforeValidator(_type)] = None
     command: Trimmed | None = None
@@ -132,7 +132,7 @@ class Address(_Keys):
 
     @property
     def has_own_credentials(self) -> bool:
-        """If not, OAuth supplies the `Authorization` header."""
+        """Whether the entry has credentials. If not, OAuth supplies `Authorization`."""
         in_url = "@" in urlsplit(self.url or "").netloc
         return in_url or "authorization" in map(str.lower, self.headers)
 
@@ -149,7 +149,7 @@ class EntryPolicy(_Keys):
 
 
 class ServerEntry(BaseModel):
-    """An entry that can't be used has a `problem`, and no address."""
+    """A server in the config file. An unusable entry has a `problem` and no address."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -160,13 +160,13 @@ class ServerEntry(BaseModel):
     """The folders that the server is told to work in."""
     problem: str | None = None
     substituted: list[str] = Field([], repr=False)
-    """The values of the variables that it names."""
+    """The values of the variables that the entry uses, which may be secrets."""
 
     def admits(self, user: str | None) -> bool:
         return self.access.users is None or user in [name.lower() for name in self.access.users]
 
     def fingerprint(self, user: str) -> str:
-        """Changes with anything that could change the server's tools."""
+        """Returns a hash of everything that could change which tools the server lists."""
         address = self.address
         words = [address.command or "", *address.args] if address else []
         # What a relative path names depends on where this process runs.

@@ -34,7 +34,7 @@ class ConfigFile:
         self._entries: dict[str, ServerEntry] = {}
 
     def entries(self) -> dict[str, ServerEntry]:
-        """The servers that are switched on: the same object until the file changes."""
+        """Returns the enabled servers, as the same object until the file changes."""
         try:
             status = self._path.stat()
             if (version := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._version:
@@ -71,7 +71,7 @@ class ConfigFile:
             try:
                 return json.loads(text.strip() or "{}")
             except ValueError:
-                import json5  # A hundred times slower, and an editor's file can be large.
+                import json5  # It is 100 times slower than json, and the file can be large.
 
                 return json5.loads(text)
         except UnicodeError:
@@ -101,7 +101,7 @@ class ConfigFile:
 
 
 def _entry(name: str, given: Any, workspace: Path, home: Path, read: Reader) -> ServerEntry | None:
-    """None for one that is switched off, or is runwright itself."""
+    """Reads one server's entry. Returns None if it is disabled, or is runwright itself."""
     access = EntryPolicy()
     variables = _Variables(workspace)
     try:
@@ -129,7 +129,10 @@ def _entry(name: str, given: Any, workspace: Path, home: Path, read: Reader) -> 
 
 
 def _default_roots(address: Address, workspace: Path, home: Path) -> list[Path]:
-    """The workspace, for a program that was given no folder: roots would replace that one."""
+    """Returns the workspace as a program's root, unless its entry already names a folder.
+
+    Roots would replace that folder. A workspace that contains a home is too wide to give.
+    """
     words = (word.rpartition("=")[2] for word in [*address.args, *address.env.values()] if word)
     paths = (os.path.join(address.cwd or "", os.path.expanduser(word)) for word in words)
     is_too_wide = home.is_relative_to(workspace) or Path.home().is_relative_to(workspace)
@@ -168,7 +171,7 @@ class _Variables:
 
 
 def _resolved(address: Address, workspace: Path, read: Reader) -> Address:
-    """With paths made absolute, a whole command line split, and the `envFile` read."""
+    """Makes the paths absolute, splits a whole command line, and reads the `envFile`."""
     if address.kind != "stdio":
         headers = {name.strip(): value.strip() for name, value in address.headers.items()}
         return address.model_copy(update={"headers": headers})

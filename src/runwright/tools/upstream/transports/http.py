@@ -1,4 +1,4 @@
-"""The Streamable HTTP and SSE transports."""
+"""The SDK's Streamable HTTP and SSE transports, with size limits and clearer errors."""
 
 import asyncio
 import contextlib
@@ -25,15 +25,18 @@ ERROR_BODY_SECONDS = 2
 TOOL_CALL = b'"method":"tools/call"'
 LOST_SESSION = re.compile(rb"session|not initialized", re.IGNORECASE)
 
-# They log URLs, which may hold a key. Their failures reach the caller by other ways.
+# These log URLs, which may hold a key. Their failures also reach the caller as errors.
 for _name in ("httpx2", "mcp.client.sse", "mcp.client.streamable_http"):
     logging.getLogger(_name).setLevel(logging.CRITICAL)
 
 
 @dataclass
 class Delivery:
-    """Once a server has accepted a call, no later failure shows that the tool didn't run: not
-    even a refused connection, which may be an attempt to resume the answer's stream."""
+    """Records whether the server has accepted a call.
+
+    After that, no failure proves that the tool didn't run. Even a refused connection may come from
+    an attempt to resume the answer's stream.
+    """
 
     accepted: bool = False
 
@@ -42,7 +45,7 @@ current_delivery = ContextVar[Delivery | None]("current_delivery", default=None)
 
 
 class StatusError(httpx2.RequestError):
-    """As a `RequestError` it reaches the caller. The SDK's own error would lose the status."""
+    """An HTTP error status. The SDK passes a `RequestError` on, but drops the status of others."""
 
     def __init__(self, response: httpx2.Response, said: str) -> None:
         super().__init__(f"it answered HTTP {response.status_code} {response.reason_phrase}")
@@ -56,7 +59,7 @@ class TooLargeError(httpx2.RequestError):
 
 
 class _BoundedBody(httpx2.AsyncByteStream):
-    """The SDK bounds each event of a stream, but reads any other body whole."""
+    """Limits the size of a body. The SDK limits only the events of a stream."""
 
     def __init__(self, body: httpx2.AsyncByteStream, limit: int) -> None:
         self._body = body
@@ -137,7 +140,7 @@ class HttpTransport:
 
 
 async def _said(response: httpx2.Response) -> str:
-    """An error's body, without the request's token. A web page gives nothing."""
+    """Returns an error's body with the request's token hidden, or nothing for an HTML page."""
     if "html" not in response.headers.get("content-type", "").lower():
         with contextlib.suppress(httpx2.RequestError, TimeoutError):
             async with asyncio.timeout(ERROR_BODY_SECONDS):

@@ -1,6 +1,7 @@
 """The stdio transport.
 
-The SDK's own can't put a child in a guarded group, bound a message, or say why a child ended.
+The SDK's transport can't start a server in a guarded process group, limit the size of a message, or
+say why a server ended.
 """
 
 import asyncio
@@ -27,7 +28,7 @@ from runwright.unicode import to_utf8
 EXIT_WAIT_SECONDS = 1
 KEPT_STDERR_BYTES = 16_384
 READ_BYTES = 1 << 16
-"""Little is read ahead, so a server that floods its pipe is held back by the pipe."""
+"""How much is read ahead. It is small, so that the pipe slows a server that floods it."""
 
 Streams = tuple[ObjectReceiveStream[SessionMessage | Exception], ObjectSendStream[SessionMessage]]
 
@@ -63,7 +64,7 @@ class StdioTransport:
                 transport.close()
 
     def exit_report(self) -> str:
-        """What is known of why it ended. It may hold secrets."""
+        """Says what is known of why the server ended. The text may hold secrets."""
         if self._incoming and self._incoming.problem:
             return f"That is because {self._incoming.problem}."
         code = self._process.returncode if self._process else None
@@ -98,7 +99,7 @@ class StdioTransport:
 
 
 class _Pipes(SubprocessStreamProtocol):
-    """Ends what a server leaves behind, which would hold its pipes open and so hide its death."""
+    """Kills a dead server's children, which would hold its pipes open and hide its death."""
 
     def __init__(self, group: int) -> None:
         super().__init__(READ_BYTES, asyncio.get_running_loop())
