@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from runwright.gate.journal import CallRecord
     from runwright.gate.results import ToolResult
     from runwright.sandbox.results import PlanResult
-    from runwright.tools.composio.accounts import SignIn
+    from runwright.tools.composio.providers import SignIn
     from runwright.tools.results import Detail, ServerStatus, ToolInfo
 
 

@@ -146,14 +146,14 @@ class ApprovalStage:
         return await self.next(effect)
 
     async def _ask(self, effect: Effect, shown: Target) -> ToolResult:
-        from runwright.gate.approvals.records import Question
+        from runwright.gate.approvals.records import NewApproval
 
         earlier = effect.earlier_approval
         if earlier and shown.input_schema is not None:  # Show what the person saw before.
             shown = replace(shown, server=earlier.server, tool=earlier.tool)
             shown = replace(shown, arguments=earlier.arguments)
         is_always_confirmed = effect.confirmation == Confirmation.ALWAYS
-        question = Question(
+        question = NewApproval(
             "call",
             *(shown.server, shown.tool, shown.arguments, shown.input_schema),
             tuple(current_scopes()),

@@ -121,7 +121,7 @@ class Server:
         """Builds the target for a listed tool. Raises if `rights` forbid that tool."""
         if setting := self._refused_by(tool, rights):
             raise NotFound(f"{self.name}.{tool.name[:100]} is refused by {setting}.")
-        read_only = self.source.kind == SAVED or self._only_reads(tool, rights)
+        read_only = self._only_reads(tool, rights)
         known_as = (self.name, tool.alias_of or tool.name)
         return Target(
             *(self.name, tool.name, arguments, partial(self.source.call, tool, arguments)),
@@ -154,24 +154,16 @@ class Server:
 
     def status(self, listed: ToolList | RunwrightError | None) -> ServerStatus:
         """Describes the server's state. `listed` is None while the listing is in progress."""
-        name, kind = self.name, self.source.kind
         checked_at = getattr(self.source, "checked_at", None)  # Only an MCP server can die unseen.
+        status = partial(ServerStatus, name=self.name, kind=self.source.kind, tools=0)
         if isinstance(listed, ToolList):
-            count = len(listed.tools)
-            return ServerStatus(
-                name=name, kind=kind, state="ready", tools=count, checked_at=checked_at
-            )
+            return status(state="ready", tools=len(listed.tools), checked_at=checked_at)
         if (failure := listed or self._failure) is None:
-            problem = f"{name!r} is still starting. Try again, or ask for this server alone."
-            return ServerStatus(name=name, kind=kind, state="starting", tools=0, problem=problem)
-        return ServerStatus(
-            name=name,
-            kind=kind,
-            state="signed_out" if isinstance(failure, SignInRequired) else "failed",
-            tools=0,
-            problem=str(failure),
-            checked_at=checked_at,
-        )
+            problem = f"{self.name!r} is still starting. Try again, or ask for this server alone."
+            return status(state="starting", problem=problem)
+        if isinstance(failure, SignInRequired):
+            return status(state="signed_out", problem=str(failure), checked_at=checked_at)
+        return status(state="failed", problem=str(failure), checked_at=checked_at)
 
     async def aclose(self) -> None:
         if self._listing:
@@ -195,19 +187,16 @@ class Server:
         return self._is_slug(name) and not any(tool.name == name for tool in self._listed or ())
 
     def _only_reads(self, tool: Tool, rights: Rights) -> bool:
+        """Says whether the tool counts as a read. A saved tool does: its own calls are gated."""
+        if self.source.kind == SAVED or tool.name in self._own_reads:
+            return True
         named = (*rights.read_only_tools, *self._entry.read_only_tools)
-        is_named = self.source.kind != SAVED and policy.matches(
-            named, self.name, tool.alias_of or tool.name
-        )
-        return is_named or tool.name in self._own_reads
+        return policy.matches(named, self.name, tool.alias_of or tool.name)
 
     def _refused_by(self, tool: Tool, rights: Rights) -> str | None:
-        """Names the setting that forbids a tool, if one does.
-
-        `--read-only` permits a saved tool, and refuses the writes in its code instead.
-        """
+        """Names the setting that forbids a tool, if one does."""
         known_as = (self.name, tool.alias_of or tool.name)
-        read_only = self.source.kind == SAVED or self._only_reads(tool, rights)
+        read_only = self._only_reads(tool, rights)
         if setting := policy.refused_by(rights, *known_as, read_only=read_only):
             why = ", since it is not known to only read" if setting == "read_only" else ""
             return flag_name(setting) + why
@@ -217,12 +206,12 @@ class Server:
         if listed is not self._listed:
             self._own_reads = {tool.name for tool in listed if tool.read_only}
             self.marks_reads = any(tool.read_only and not tool.is_extra for tool in listed)
-            permitted = [
-                replace(tool, read_only=True) if is_named else tool
-                for tool in listed
-                if not self._refused_by(tool, self._rights)
-                for is_named in [not tool.read_only and self._only_reads(tool, self._rights)]
-            ]
+            permitted = [tool for tool in listed if not self._refused_by(tool, self._rights)]
+            if self.source.kind != SAVED:  # A saved tool is not shown as a read.
+                permitted = [
+                    replace(tool, read_only=self._only_reads(tool, self._rights))
+                    for tool in permitted
+                ]
             self._listed, self._permitted_list = listed, ToolList(self.name, self.module, permitted)
         return self._permitted_list
 

@@ -23,7 +23,7 @@ from runwright.rights import Rights
 from runwright.settings.tools import ToolSettings
 from runwright.tools.composio.wrapper import as_sent
 from runwright.tools.results import Detail, SearchResult, ServerStatus
-from runwright.tools.server import Server, ToolList
+from runwright.tools.server import ToolList
 from runwright.tools.source import SAVED
 from runwright.tools.user_servers import UserServers
 from runwright.unicode import to_utf8
@@ -201,7 +201,7 @@ class Toolbox:
         target = await server.resolve(effect.tool, effect.arguments, rights)
 
         async def send() -> Reply:
-            return _within(self._settings.tool_result_limit, await target.send())
+            return _limit_size(self._settings.tool_result_limit, await target.send())
 
         return replace(target, send=send)
 
@@ -219,14 +219,12 @@ class Toolbox:
                     break
             pending = [listings[server] for server in waiting]
             await asyncio.wait(pending, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        listed: dict[Server, ToolList | RunwrightError | None] = {
-            server: _listed(task) for server, task in listings.items()
-        }
+        listed = {server: _listed(task) for server, task in listings.items()}
         tool_lists = [tool_list for tool_list in listed.values() if isinstance(tool_list, ToolList)]
         return tool_lists, [server.status(result) for server, result in listed.items()]
 
 
-def _within(limit: int, reply: Reply) -> Reply:
+def _limit_size(limit: int, reply: Reply) -> Reply:
     parts = [reply.data, reply.error, reply.content]
     try:
         size = len(pydantic_core.to_json(parts))

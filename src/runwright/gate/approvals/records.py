@@ -80,7 +80,7 @@ class Rule(_Model):
     `server` and `tool` then hold an entry of `uses`: a module and a glob, or `host:HOST` and `*`.
     """
 
-    def allows(self, call: "Question | Approval", saved_tools: str | None) -> bool:
+    def allows(self, call: "NewApproval | Approval", saved_tools: str | None) -> bool:
         """Says whether the rule covers a call that is made inside a chain of saved tools.
 
         The caller must check that the rule's tool, or else its schedule, is that of the call.
@@ -90,7 +90,7 @@ class Rule(_Model):
         given = {name: call.arguments[name] for name in self.fixed if name in call.arguments}
         return self.within in (None, saved_tools) and canonical(given) == canonical(self.fixed)
 
-    def _is_used_by(self, call: "Question | Approval") -> bool:
+    def _is_used_by(self, call: "NewApproval | Approval") -> bool:
         if not self.server.startswith("host:"):
             return is_in_uses([f"{self.server}.{self.tool}"], call.server, call.tool)
         if call.input_schema is not None:  # A call with a schema is no HTTP request.
@@ -172,7 +172,7 @@ class Answered(_Model):
 
 
 @dataclass(frozen=True)
-class Question:
+class NewApproval:
     """A request for approval, before it is stored."""
 
     kind: ApprovalKind

@@ -10,7 +10,7 @@ from datetime import timedelta
 from runwright.clock import now, pause_until
 from runwright.errors import DatabaseDown, Unavailable
 from runwright.gate.approvals import display, storage
-from runwright.gate.approvals.records import Approval, Question
+from runwright.gate.approvals.records import Approval, NewApproval
 from runwright.gate.effect import Consent
 from runwright.gate.journal import PRUNE_EVERY
 from runwright.json_values import JsonObject
@@ -55,12 +55,12 @@ class ApprovalRequests:
         self._callbacks: dict[str, asyncio.Task[None]] = {}
         self._watcher: asyncio.Task[None] | None = None
         self._may_be_settled = asyncio.Event()
-        self._unannounced: dict[str, Question] = {}
+        self._unannounced: dict[str, NewApproval] = {}
         self._prune_at = now()
 
     @contextlib.asynccontextmanager
     async def consent(
-        self, question: Question, earlier: Approval | None = None
+        self, question: NewApproval, earlier: Approval | None = None
     ) -> AsyncIterator[Consent]:
         """Requests an approval, and gives the person's answer.
 
@@ -88,7 +88,7 @@ class ApprovalRequests:
         self, server: str, tool: str, shown: JsonObject, schema: JsonObject | None
     ) -> Consent:
         """Asks the person another server's question, and returns the reply."""
-        question = Question("question", server, tool, shown, schema, tuple(current_scopes()))
+        question = NewApproval("question", server, tool, shown, schema, tuple(current_scopes()))
         async with self.consent(question) as given:
             await self._db.write(storage.use, given, str(given.approval_id))
             return given
@@ -119,25 +119,26 @@ class ApprovalRequests:
         if self._watcher:
             self._watcher.cancel()
 
-    async def _ask(self, approval_id: str, question: Question) -> Consent | None:
+    async def _ask(self, approval_id: str, question: NewApproval) -> Consent | None:
         process = None if question.step else await self._presence.announce()
         write = self._db.retrying(self._db.write)
         if now() >= self._prune_at:
             self._prune_at = now() + PRUNE_EVERY
             await write(storage.prune, self._user, timedelta(self._settings.tool_record_days))
         given = await write(storage.ask, self._settings, self._user, approval_id, question, process)
-        if given is None:
-            name = display.on_one_line(f"{question.server}.{question.tool}")
-            how = display.how_to_answer(self._settings, self._user)
-            facts = {"user": self._user, "approval_id": approval_id}
-            logger.info("%s waits for approval. To answer, %s.", name, how, extra=facts)
-        if given is None and self._settings.webhook_url:
+        if given:
+            return given
+        name = display.on_one_line(f"{question.server}.{question.tool}")
+        how = display.how_to_answer(self._settings, self._user)
+        facts = {"user": self._user, "approval_id": approval_id}
+        logger.info("%s waits for approval. To answer, %s.", name, how, extra=facts)
+        if self._settings.webhook_url:
             if not self._unannounced:
                 asyncio.get_running_loop().call_later(WEBHOOK_BATCH_SECONDS, self._send_webhook)
             self._unannounced[approval_id] = question
-        return given
+        return None
 
-    async def _wait(self, approval_id: str, question: Question) -> Approval | None:
+    async def _wait(self, approval_id: str, question: NewApproval) -> Approval | None:
         """Waits for the answered approval. Returns None if the code ends first."""
         answer = self._answers[approval_id] = asyncio.Future()
         self._watch()
@@ -181,23 +182,20 @@ class ApprovalRequests:
 
     async def _follow(self) -> None:
         every = pause_until(None, min(5, self._settings.approval_ttl / 4))
-        changes = self._db.changes(storage.topic(self._user), every=every)
-        changed = asyncio.ensure_future(anext(changes))
-        joined = None
+
+        async def note_changes() -> None:
+            async for _ in self._db.changes(storage.topic(self._user), every=every):
+                self._may_be_settled.set()
+
+        noting = asyncio.create_task(note_changes())
         try:
-            await changed
             while self._answers:
+                await self._may_be_settled.wait()
                 self._may_be_settled.clear()
                 with contextlib.suppress(DatabaseDown):
                     await self._deliver_answers()
-                changed = asyncio.ensure_future(anext(changes)) if changed.done() else changed
-                joined = asyncio.ensure_future(self._may_be_settled.wait())
-                await asyncio.wait([changed, joined], return_when=asyncio.FIRST_COMPLETED)
-                joined.cancel()
         finally:
-            changed.cancel()
-            if joined:
-                joined.cancel()
+            noting.cancel()
 
     async def _deliver_answers(self) -> None:
         ids = [each for each, answer in self._answers.items() if not answer.done()]

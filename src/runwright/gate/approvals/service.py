@@ -1,4 +1,4 @@
-"""Approvals for the person who answers them. No model, and no guest, gets to this."""
+"""Lists and answers approvals for a person. No model or guest code can reach this service."""
 
 import asyncio
 import time
@@ -46,7 +46,7 @@ class Approvals:
         self._resume_runs = resume_runs
 
     async def pending(self, user: str, scope: Scopes = None) -> list[Approval]:
-        """Oldest first. With `scope`, such as `run:ID`, or several, only those of that work."""
+        """Lists waiting approvals, oldest first. `scope`, such as `run:ID`, narrows the list."""
         ids = await self.pending_ids(user, scope)
         return [each for each in await self.named(user, ids) if each.state == "pending"]
 
@@ -69,7 +69,7 @@ class Approvals:
         unshown: bool = False,
         ignored: Collection[str] = (),
     ) -> list[str]:
-        """Waits for a call that waits, and for those that are made with it. Gives their ids."""
+        """Waits until a call needs approval, and returns the ids of all that come in its burst."""
 
         async def look() -> list[str]:
             ids = await self.pending_ids(user, scope, unshown=unshown)
@@ -100,7 +100,7 @@ class Approvals:
         raise storage.not_found(approval_id)
 
     async def latest(self, user: str, limit: int = 100, *, ended: bool = False) -> list[Approval]:
-        """In any state, or only those that have `ended`. Newest first."""
+        """Lists approvals, newest first. With `ended`, leaves out the pending ones."""
         if not 1 <= limit <= MAX_AT_ONCE:
             raise InvalidInput(f"Give a limit from 1 to {MAX_AT_ONCE:,}.")
         await self._current(user)
@@ -111,27 +111,27 @@ class Approvals:
         return self._db.changes(storage.topic(user), every=every)
 
     async def mark_shown(self, user: str, ids: Sequence[str]) -> None:
-        await self._db.write(storage.mark_shown, user, ids)
+        await self._db.write(storage.mark, user, ids, was_shown=True)
 
     async def mark_in_dialog(self, user: str, ids: Sequence[str]) -> None:
-        await self._db.write(storage.mark_in_dialog, user, ids)
+        await self._db.write(storage.mark, user, ids, dialog_at=now())
 
     async def answer(self, user: str, ids: Sequence[str], given: Decision, via: str) -> Answered:
-        """The first answer to each wins. Raises `Conflict` if none of them is waiting.
+        """Answers approvals. The first answer wins, and `Conflict` means that none was waiting.
 
-        `via` says how it was given, for the record of calls.
+        `via` says how the answer was given, for the record of calls.
         """
         ids = _cleaned(ids)
         await self._current(user)
-        result, put_aside = await self._db.write(storage.answer, user, ids, given, via)
+        result, suspended = await self._db.write(storage.answer, user, ids, given, via)
         if not result.answered:
             raise Conflict(" ".join(map(too_late, result.too_late[:5])))
-        if put_aside:
+        if suspended:
             await self._resume_runs()
         return result
 
     async def close_orphans(self, user: str) -> None:
-        """Withdraws those of dead processes, so that the record of calls has the approved ones."""
+        """Withdraws the approvals of dead processes, so that the record of calls is complete."""
         await self._current(user)
 
     async def rules(self, user: str) -> list[Rule]:

@@ -25,7 +25,7 @@ from sqlalchemy import (
 
 from runwright.clock import now
 from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
-from runwright.gate.approvals.records import Answered, Approval, Decision, Question, Rule, within
+from runwright.gate.approvals.records import Answered, Approval, Decision, NewApproval, Rule, within
 from runwright.gate.effect import Consent
 from runwright.json_values import JsonObject, canonical
 from runwright.settings.approvals import ApprovalSettings
@@ -95,7 +95,7 @@ def ask(
     settings: ApprovalSettings,
     user: str,
     approval_id: str,
-    question: Question,
+    question: NewApproval,
     process: str | None,
 ) -> Consent | None:
     """Returns an answer that was given in advance, or else stores the question and returns None."""
@@ -225,14 +225,8 @@ def prune(connection: Connection, user: str, keep: timedelta) -> None:
     connection.execute(delete(approvals).where(_A.owner == user, *old))
 
 
-def mark_shown(connection: Connection, user: str, ids: Collection[str]) -> None:
-    these = update(approvals).where(_A.owner == user, _A.id.in_(ids))
-    connection.execute(these.values(was_shown=True))
-
-
-def mark_in_dialog(connection: Connection, user: str, ids: Collection[str]) -> None:
-    these = update(approvals).where(_A.owner == user, _A.id.in_(ids))
-    connection.execute(these.values(dialog_at=now()))
+def mark(connection: Connection, /, user: str, ids: Collection[str], **values: object) -> None:
+    connection.execute(update(approvals).where(_A.owner == user, _A.id.in_(ids)).values(values))
 
 
 def only_reads(connection: Connection, user: str, server: str, tool: str) -> bool:
@@ -287,7 +281,7 @@ def revoke(connection: Connection, user: str, ids: Sequence[str]) -> list[Rule]:
     return revoked
 
 
-def _given_in_advance(connection: Connection, user: str, question: Question) -> Consent | None:
+def _given_in_advance(connection: Connection, user: str, question: NewApproval) -> Consent | None:
     tool = {"user": user, "of": question.server, "named": question.tool}
     rows = list(connection.execute(_RULES, tool))
     if question.run_id:

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +12,14 @@ from pydantic_core import to_jsonable_python
 from runwright.errors import InvalidInput, RunwrightError
 from runwright.gate.results import OutcomeUnknown, Reply, SignInRequired
 from runwright.json_values import JsonObject
-from runwright.tools.composio.accounts import Accounts
-from runwright.tools.composio.gateway import reply_of
+from runwright.tools.composio.gateway import Gateway, reply_of
 from runwright.tools.composio.wrapper import wrappers_of
 from runwright.tools.source import Tool
 
 KIND = "composio"
+
+FindAccount = Callable[[bool], Awaitable[str | None]]
+"""Returns the id of the user's active account. True asks Composio, and skips the cache."""
 
 
 class ProviderTools:
@@ -51,11 +53,14 @@ class ComposioSource:
     kind = KIND
     takes_any_slug = False
 
-    def __init__(self, accounts: Accounts, user: str, provider: str, *, whole: bool) -> None:
-        self._accounts = accounts
+    def __init__(
+        self, gateway: Gateway, find_account: FindAccount, user: str, provider: str, lists_all: bool
+    ) -> None:
+        self._gateway = gateway
+        self._find_account = find_account
         self._user = user
         self._provider = provider
-        self._whole = whole
+        self._lists_all = lists_all
         self._offered: ProviderTools | None = None
 
     async def tools(self, *, fresh: bool = False) -> tuple[Tool, ...]:
@@ -73,7 +78,7 @@ class ComposioSource:
         slug, payload = (await self._listed()).request(tool, arguments)
         account_id = await self._account(fresh=False)
         try:
-            return await self._accounts.gateway.execute(self._user, account_id, slug, payload)
+            return await self._gateway.execute(self._user, account_id, slug, payload)
         except OutcomeUnknown:
             raise
         except RunwrightError:
@@ -84,7 +89,7 @@ class ComposioSource:
         pass
 
     async def _account(self, *, fresh: bool) -> str:
-        if account_id := await self._accounts.active(self._user, self._provider, fresh=fresh):
+        if account_id := await self._find_account(fresh):
             return account_id
         raise SignInRequired(
             f"{self._provider} is not connected. Run `runwright connect {self._provider}` "
@@ -93,7 +98,7 @@ class ComposioSource:
 
     async def _listed(self) -> ProviderTools:
         if self._offered is None:
-            toolkit = await self._accounts.gateway.tools(self._provider) if self._whole else []
+            toolkit = await self._gateway.tools(self._provider) if self._lists_all else []
             self._offered = ProviderTools(self._provider, toolkit)
         return self._offered
 

@@ -12,7 +12,7 @@ from runwright.errors import Unavailable
 from runwright.gate.results import OutcomeUnknown, Reply, SignInRequired
 from runwright.json_values import JsonObject
 from runwright.tools.source import Tool, rpc_reason
-from runwright.tools.upstream.connection import Connection
+from runwright.tools.upstream.connection import McpConnection
 from runwright.tools.upstream.connector import Connector, cause_of
 from runwright.tools.upstream.extras import call_extra
 from runwright.tools.upstream.replies import UNREADABLE, raw, reply_of
@@ -30,7 +30,11 @@ class NotSent(Unavailable):
 
 
 async def call_once(
-    connector: Connector, connection: Connection, tool: Tool, arguments: JsonObject, timeout: float
+    connector: Connector,
+    connection: McpConnection,
+    tool: Tool,
+    arguments: JsonObject,
+    timeout: float,
 ) -> Reply:
     delivery = Delivery()
     token = current_delivery.set(delivery)
@@ -53,7 +57,7 @@ async def call_once(
         current_delivery.reset(token)
 
 
-async def _send(connection: Connection, tool: Tool, arguments: JsonObject) -> Reply:
+async def _send(connection: McpConnection, tool: Tool, arguments: JsonObject) -> Reply:
     connection.calls_in_progress += 1
     try:
         if tool.is_extra:
@@ -67,7 +71,7 @@ async def _send(connection: Connection, tool: Tool, arguments: JsonObject) -> Re
         connection.calls_in_progress -= 1
 
 
-def _raise_if_not_run(connector: Connector, connection: Connection, error: Exception) -> None:
+def _raise_if_not_run(connector: Connector, connection: McpConnection, error: Exception) -> None:
     turned_away = isinstance(error, StatusError) and error.status < 500
     if turned_away or isinstance(error, OAuthError):
         refusal = connector.explain(error, connection.transport)
@@ -80,7 +84,7 @@ def _raise_if_not_run(connector: Connector, connection: Connection, error: Excep
 
 
 async def _reply_or_unknown(
-    connector: Connector, connection: Connection, error: Exception, delivery: Delivery
+    connector: Connector, connection: McpConnection, error: Exception, delivery: Delivery
 ) -> Reply:
     """Returns the server's own error as a reply. Raises `OutcomeUnknown` for any other error."""
     if type(error) is MCPError:

@@ -41,7 +41,7 @@ class Transport(Protocol):
     def exit_report(self) -> str: ...
 
 
-class Connection:
+class McpConnection:
     """Runs the SDK's client in its own task, since one task must both enter and leave it."""
 
     client: Client

@@ -15,7 +15,7 @@ from runwright.names import python_name
 from runwright.settings.tools import ToolSettings
 from runwright.tools.source import AskPerson, Tool
 from runwright.tools.upstream.config.entry import Address, ServerEntry
-from runwright.tools.upstream.connection import Connection, Transport
+from runwright.tools.upstream.connection import McpConnection, Transport
 from runwright.tools.upstream.extras import extras_of
 from runwright.tools.upstream.oauth import login_command
 from runwright.tools.upstream.questions import Questions
@@ -50,11 +50,13 @@ class Connector:
 
     async def connect(
         self, auth: httpx2.Auth | None, on_tools_changed: Callable[[], None], timeout: float
-    ) -> tuple[Connection, tuple[Tool, ...]]:
+    ) -> tuple[McpConnection, tuple[Tool, ...]]:
         deadline = asyncio.get_running_loop().time() + timeout
         failures = []
         for transport, mode in self._transports(auth):
-            connection = Connection(transport, mode, self._roots, on_tools_changed, self.questions)
+            connection = McpConnection(
+                transport, mode, self._roots, on_tools_changed, self.questions
+            )
             try:
                 async with asyncio.timeout_at(deadline):
                     await connection.opened()
@@ -68,7 +70,7 @@ class Connector:
                     break
         raise next((each for each in failures if isinstance(each, SignInRequired)), failures[0])
 
-    async def list_tools(self, connection: Connection) -> tuple[Tool, ...]:
+    async def list_tools(self, connection: McpConnection) -> tuple[Tool, ...]:
         tools: list[Tool] = []
         cursors: set[str | None] = set()
         cursor = None

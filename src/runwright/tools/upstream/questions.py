@@ -51,13 +51,17 @@ class Questions:
         if not (callers := [own] if own and own in self._callers else list(self._callers)):
             return ElicitResult(action="cancel")
         # Ask in a new task, since the SDK's cancel scope would prevent withdrawing the question.
-        asking = asyncio.create_task(self._put(callers, params), context=contextvars.Context())
+        asking = asyncio.create_task(
+            self._ask_person(callers, params), context=contextvars.Context()
+        )
         try:
             return await asyncio.shield(asking)
         finally:
             asking.cancel()
 
-    async def _put(self, callers: list[_Caller], params: ElicitRequestParams) -> ElicitResult:
+    async def _ask_person(
+        self, callers: list[_Caller], params: ElicitRequestParams
+    ) -> ElicitResult:
         shown: JsonObject = {"message": self._redact(params.message)}
         schema = None
         if isinstance(params, ElicitRequestFormParams):

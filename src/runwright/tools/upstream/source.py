@@ -21,7 +21,7 @@ from runwright.tools.source import AskPerson, Tool
 from runwright.tools.upstream.config.entry import ServerEntry
 
 if TYPE_CHECKING:
-    from runwright.tools.upstream.connection import Connection
+    from runwright.tools.upstream.connection import McpConnection
     from runwright.tools.upstream.connector import Connector
 
 BACK_OFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 15, 30)
@@ -73,7 +73,7 @@ class McpSource:
         self._tools: tuple[Tool, ...] | None = None
         self._listed_at = 0.0
         self._changed = False
-        self._connection: Connection | None = None
+        self._connection: McpConnection | None = None
         self._syncing: asyncio.Task[tuple[Tool, ...] | RunwrightError] | None = None
         self._failures = 0
         self._last_failure: RunwrightError | None = None
@@ -146,7 +146,7 @@ class McpSource:
 
         return Connector(self._entry, self._entry.address, self._settings, self._ask)
 
-    async def _connected(self) -> Connection:
+    async def _connected(self) -> McpConnection:
         if not self._is_connected:
             await self.prepare()
         if self._connection is None:
