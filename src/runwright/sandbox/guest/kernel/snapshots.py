@@ -20,26 +20,31 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 from ..status import Status
 from .variables import VariableStore
 
-# Up to this size, a snapshot is taken after every cell.
+# A kernel whose heap is no larger than this takes a snapshot after every cell.
 SMALL_HEAP_BYTES = 192 << 20
-# What a snapshot can cost: the kernel copies each page that it writes to afterwards.
+# This estimates a snapshot's cost: the kernel copies each page that it writes to afterwards.
 COST_SECONDS_A_BYTE = 1 / (1 << 30)
 PAUSE_SECONDS = 1
 # A large heap that holds little new work is saved only after a pause this many times its cost.
 LONG_PAUSE_FACTOR = 20
 STUCK_SECONDS = 3
 NAME_BYTES = 1024
-# The clock that dates files. Linux's lags the usual one by up to a tick.
+# This clock dates files. On Linux it lags the usual clock by up to a tick.
 FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
+BLOCKED_SIGNALS = [int(each) for each in signal.valid_signals() - {signal.SIGALRM}]
+# These are the numbers of `clone`, on the machines where its first argument is the flags.
+CLONE_CALLS = {("linux", "x86_64"): 56, ("linux", "aarch64"): 220}
+CLONE_CALL = CLONE_CALLS.get((sys.platform, os.uname().machine)) if sys.maxsize > 2**32 else None
+CLONE_PARENT = 0x8000
 
 _libc_with_gil = ctypes.PyDLL(None)
 
@@ -49,19 +54,20 @@ class Snapshots:
         self._status = status
         self._variables = variables
         self._pipe: tuple[int, int] | None = None
-        """Wakes the snapshot, also when the kernel ends."""
+        """The snapshot wakes when a byte is written to this pipe, or when the kernel ends."""
         self._is_current = True
-        self._seconds_at_stake = 0.0
+        self._unsaved_seconds = 0.0
 
     def after_cell(self, seconds: float) -> None:
+        """Takes a snapshot, unless it would cost more than running the unsaved cells again."""
         self._is_current = False
-        self._seconds_at_stake += seconds
+        self._unsaved_seconds += seconds
         heap = _heap_bytes()
-        if heap <= SMALL_HEAP_BYTES or self._seconds_at_stake >= heap * COST_SECONDS_A_BYTE:
+        if heap <= SMALL_HEAP_BYTES or self._unsaved_seconds >= heap * COST_SECONDS_A_BYTE:
             self._take()
 
     @contextmanager
-    def saving_in_a_pause(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    def saving_when_idle(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
         cost = 0 if self._is_current else _heap_bytes() * COST_SECONDS_A_BYTE
         timer = loop.call_later(max(PAUSE_SECONDS, LONG_PAUSE_FACTOR * cost), self.save)
         try:
@@ -70,7 +76,7 @@ class Snapshots:
             timer.cancel()
 
     def save(self) -> None:
-        """Have the present variables written. That goes on without the kernel."""
+        """Has a snapshot write the current variables to disk, and doesn't wait for that."""
         if not self._is_current:
             self._take()
         if self._pipe:
@@ -78,7 +84,10 @@ class Snapshots:
                 os.write(self._pipe[1], b"!")
 
     def _take(self) -> None:
-        """If this fails, the earlier snapshot stays, and a restore says how old it is."""
+        """Replaces the snapshot.
+
+        If that fails, the old one stays, and a restore reports its age.
+        """
         with suppress(OSError):
             pipe = os.pipe()
             before = self._status.snapshot
@@ -87,51 +96,70 @@ class Snapshots:
             finally:
                 if self._status.snapshot != before:
                     self._pipe, spare = pipe, self._pipe
-                    self._is_current, self._seconds_at_stake = True, 0
+                    self._is_current, self._unsaved_seconds = True, 0
                 else:
                     spare = pipe
                 if spare:
-                    os.write(spare[1], b"!")  # It finds that it was replaced, and exits.
+                    # The old snapshot wakes, finds that it was replaced, and exits.
+                    os.write(spare[1], b"!")
                     os.close(spare[0])
                     os.close(spare[1])
 
     def _fork(self, wake_up: int) -> None:
-        seed = random.getstate()  # A fork is seeded anew.
-        # A fork drops other threads' locals, and freeing a file or a connection writes to disk.
-        pinned = _thread_locals() if threading.active_count() > 1 else None
-        highest = max(
-            map(int, os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd"))
-        )
+        """Starts a snapshot, and returns once that holds none of the kernel's locks and ports."""
+        seed = random.getstate()  # A fork seeds `random` anew.
         was_collecting = gc.isenabled()
         gc.disable()
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # About forking with threads.
-                if not _may_fork():
-                    return
-                if (middle := os.fork()) == 0:
-                    self._detach(wake_up, highest, seed)
+            if CLONE_CALL and len(os.listdir("/proc/self/task")) == 1:
+                self._clone_as_sibling(wake_up, seed)
+            else:
+                self._fork_twice(wake_up, seed)
         finally:
             if was_collecting:
                 gc.enable()
+
+    def _clone_as_sibling(self, wake_up: int, seed: Any) -> None:
+        """Copies the kernel once, as a child of the supervisor.
+
+        A bare `clone` runs no fork handlers, so it is safe only in a process with one thread.
+        """
+        reader, writer = os.pipe()
+        highest = _highest_descriptor()
+        pid = _libc_with_gil.syscall(CLONE_CALL, CLONE_PARENT | signal.SIGCHLD, *[None] * 4)
+        if pid == 0:
+            try:
+                taken = _detach([wake_up, writer], highest)
+                self._status.snapshot = os.getpid()
+                os.close(1)
+                self._sleep_then_write(seed, *taken)
+            finally:
+                os._exit(0)
+        os.close(writer)
+        os.read(reader, 1)  # This returns when the snapshot has closed its last copy of `writer`.
+        os.close(reader)
+
+    def _fork_twice(self, wake_up: int, seed: Any) -> None:
+        """Forks through a process that exits at once, so that the snapshot becomes an orphan."""
+        # A fork drops other threads' locals, and freeing a file or a connection writes to disk.
+        pinned = _thread_locals() if threading.active_count() > 1 else None
+        highest = _highest_descriptor()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python warns about forking with threads.
+            if not _may_fork():
+                return
+            if (middle := os.fork()) == 0:
+                try:
+                    taken = _detach([wake_up], highest)
+                    if pid := os.fork():
+                        self._status.snapshot = pid
+                    else:
+                        self._sleep_then_write(seed, *taken)
+                finally:
+                    os._exit(0)
         del pinned
-        # Once it has gone, the snapshot holds no lock, port or pipe, and the next cell may start.
         with suppress(ChildProcessError):
             os.waitpid(middle, 0)
-
-    def _detach(self, wake_up: int, highest: int, seed: Any) -> NoReturn:
-        try:
-            signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGALRM})
-            os.setpgid(0, 0)
-            os.dup2(wake_up, 0)
-            os.closerange(1, highest + 100)  # Other threads may have opened some more.
-            taken = time.time_ns(), time.clock_gettime_ns(FILE_CLOCK)
-            if pid := os.fork():
-                self._status.snapshot = pid
-            else:
-                self._sleep_then_write(seed, *taken)
-        finally:
-            os._exit(0)
 
     def _sleep_then_write(self, seed: Any, exact_ns: int, file_clock_ns: int) -> None:
         me = os.getpid()
@@ -147,8 +175,12 @@ class Snapshots:
             if not is_wanted() or self._write(seed, taken_ns, is_wanted) or has_ended:
                 return
 
-    def _write(self, seed: Any, taken_ns: int, is_wanted: Any) -> bool:
-        """Pickling runs the objects' own code. One that crashes or hangs it is left out."""
+    def _write(self, seed: Any, taken_ns: int, is_wanted: Callable[[], bool]) -> bool:
+        """Pickles the variables in a fork, and returns whether that worked.
+
+        Pickling runs the objects' own code. If a variable crashes or hangs the fork, a new fork
+        goes without that variable.
+        """
         for number in (signal.SIGCHLD, signal.SIGALRM):
             signal.signal(number, signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -181,8 +213,28 @@ class Snapshots:
             skipped.add(culprit)
 
 
+def _highest_descriptor() -> int:
+    return max(map(int, os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")))
+
+
+def _detach(kept: list[int], highest: int) -> tuple[int, int]:
+    """Cuts a fork off from the kernel's signals and files. `kept` become descriptors 0, 1 and on.
+
+    Returns the time of the snapshot, by the exact clock and by the one that dates files.
+    """
+    signal.pthread_sigmask(signal.SIG_SETMASK, BLOCKED_SIGNALS)
+    os.setpgid(0, 0)
+    for target, source in enumerate(kept):
+        os.dup2(source, target)
+    os.closerange(len(kept), highest + 100)  # Other threads may have opened some more.
+    return time.time_ns(), time.clock_gettime_ns(FILE_CLOCK)
+
+
 def _wait_unless_stuck(pid: int) -> int:
-    """Gives the wait status. One that uses no CPU waits for a thread that the fork left behind."""
+    """Returns a process's wait status, and kills the process if it stops using the CPU.
+
+    Such a process is waiting for a thread that the fork didn't copy.
+    """
     if sys.platform != "linux":
         return os.waitpid(pid, 0)[1]
     clock = ctypes.c_int()
@@ -207,7 +259,7 @@ def _heap_bytes() -> int:
 
 
 def _thread_locals() -> list[Any]:
-    """Every thread's context variables, and its values of every `threading.local`."""
+    """Returns every thread's context variables and `threading.local` values."""
     kinds = [threading.local]
     for kind in kinds:
         kinds += kind.__subclasses__()
@@ -219,12 +271,12 @@ def _thread_locals() -> list[Any]:
 
 @lru_cache(maxsize=1)
 def _contexts(_threads: frozenset[int | None]) -> list[weakref.ref[contextvars.Context]]:
-    """Searches the whole heap, which is slow, so it is done only when the threads have changed."""
+    """Finds every `Context` in the heap. That is slow, so it is cached until the threads change."""
     return [weakref.ref(each) for each in gc.get_objects() if type(each) is contextvars.Context]
 
 
 def _may_fork() -> bool:
-    """False while another thread computes in C: a fork then deadlocks numpy's OpenBLAS."""
+    """Returns False while another thread computes in C, when a fork would deadlock OpenBLAS."""
     if sys.platform != "linux" or threading.active_count() == 1 or "numpy" not in sys.modules:
         return True
     me = threading.current_thread()
@@ -239,7 +291,7 @@ def _may_fork() -> bool:
 
 
 def _is_computing(thread_id: int | None) -> bool:
-    """Reads the thread's state without giving up the GIL, for which a thread in Python sleeps."""
+    """Whether a thread is running C code. This keeps the GIL, so a thread in Python is asleep."""
     line = ctypes.create_string_buffer(100)
     descriptor = _libc_with_gil.open(f"/proc/self/task/{thread_id}/stat".encode(), os.O_RDONLY)
     _libc_with_gil.read(descriptor, line, len(line) - 1)
