@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from runwright.errors import LimitExceeded, NotFound, RunwrightError
 from runwright.gate import policy
-from runwright.gate.effect import Confirmation, Consent, Effect, Stage, Target
+from runwright.gate.effect import Confirmation, Consent, Effect, Kind, Stage, Target
 from runwright.gate.journal import Journal, RunJournal
 from runwright.gate.replay import Replay
 from runwright.gate.results import Denied, OutcomeUnknown, ToolResult
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunStep:
-    """Where in a run's journal an effect belongs."""
+    """The step of a run under which effects are journaled."""
 
     journal: RunJournal
     name: str
@@ -39,24 +39,23 @@ class RunStep:
 
 
 class Gate:
-    """One user's gate. Calling it takes an effect that belongs to no run through every stage."""
+    """One user's gate. Call it to take an effect that belongs to no run through every stage."""
 
     def __init__(
         self, rights: Rights, journal: Journal, approvals: Callable[[], ApprovalRequests]
     ) -> None:
         self.journal = journal
         self.policy = Policy(rights, approvals)
-        self._approvals = approvals
-        approval = ApprovalStage(self.policy, approvals, None, JournalStage(journal, None, send))
+        approval = ApprovalStage(self.policy, None, JournalStage(journal, None, send))
         self._stages = PolicyStage(self.policy, approval)
 
     async def __call__(self, effect: Effect) -> ToolResult:
         return await self._stages(effect)
 
     def for_step(self, step: RunStep, wrap: Callable[[Stage], Stage] = lambda same: same) -> Stage:
-        """The gate for a run's step. `wrap` adds a stage that sees what policy has decided."""
+        """Returns the gate for a run's step. `wrap` inserts a stage between policy and approval."""
         journal = JournalStage(self.journal, step, send)
-        approval = ApprovalStage(self.policy, self._approvals, step, journal)
+        approval = ApprovalStage(self.policy, step, journal)
         stages = RecallStage(step, PolicyStage(self.policy, wrap(approval)))
         # A replay runs a saved tool's code again, and the journal answers the calls in that.
         return lambda effect: self(effect) if effect.kind == "saved_tool" else stages(effect)
@@ -65,20 +64,20 @@ class Gate:
     async def replaying(
         self, journal: RunJournal, name: str, stall_seconds: float
     ) -> AsyncIterator[RunStep]:
-        """A step whose code may be run again. Its approvals outlive this process.
+        """Opens a step whose code may be replayed, and whose approvals outlive this process.
 
         Raises `Diverged` at the end, unless the code has made all the writes that it made before.
         """
-        asked = await self._approvals().open_in_step(journal.run_id, name)
+        asked = await self.policy.approvals().open_in_step(journal.run_id, name)
         replay = Replay(journal.entries_of(name), asked, stall_seconds)
         yield RunStep(journal, name, replay)
-        await self._approvals().withdraw_step(journal.run_id, name)
+        await self.policy.approvals().withdraw_step(journal.run_id, name)
         replay.check()
 
 
 @dataclass(frozen=True)
 class RecallStage:
-    """Gives a replay the result of an effect that an earlier attempt has made."""
+    """During a replay, returns the recorded result of an effect that was made before."""
 
     step: RunStep
     next: Stage
@@ -94,13 +93,13 @@ class RecallStage:
 
 @dataclass(frozen=True)
 class Policy:
-    """Holds an effect against the rights of the work that makes it."""
+    """Checks an effect against the rights of the work that makes it."""
 
     process_rights: Rights
     approvals: Callable[[], ApprovalRequests]
 
     async def decide(self, effect: Effect) -> Effect:
-        """The effect with its target and the need for approval, or else with its refusal."""
+        """Returns the effect with its target and need for approval, or with its refusal."""
         rights = current_rights(self.process_rights)
         try:
             _check_uses(rights, effect)
@@ -109,12 +108,15 @@ class Policy:
             return replace(effect, target=None, refusal=error)
         if target.may_only_read and await self.approvals().only_reads(target.server, target.tool):
             target = replace(target, read_only=True, may_only_read=False)
-        confirmation = policy.confirmation(rights, effect.kind, target)
-        return replace(effect, target=target, confirmation=confirmation)
+        return replace(
+            effect, target=target, confirmation=confirmation(rights, effect.kind, target)
+        )
 
 
 @dataclass(frozen=True)
 class PolicyStage:
+    """Passes each effect on with the policy's decision."""
+
     policy: Policy
     next: Stage
 
@@ -124,35 +126,34 @@ class PolicyStage:
 
 @dataclass(frozen=True)
 class ApprovalStage:
-    """Holds an effect back until a person has answered, if it needs approval."""
+    """Waits for a person's answer to each effect that needs approval."""
 
     policy: Policy
-    approvals: Callable[[], ApprovalRequests]
     step: RunStep | None
     next: Stage
 
     async def __call__(self, effect: Effect) -> ToolResult:
-        from_earlier, step = effect.earlier_approval, self.step
-        if step and step.replay and (from_earlier or effect.confirmation or effect.may_write):
-            await step.replay.catch_up(is_known=from_earlier is not None)
-        if effect.consent:  # The person has typed it out.
+        earlier, step = effect.earlier_approval, self.step
+        if step and step.replay and (earlier or effect.confirmation or effect.may_write):
+            await step.replay.catch_up(is_known=earlier is not None)
+        if effect.consent:  # The person typed the call, so nobody is asked.
             return await self.next(effect if effect.confirmation else replace(effect, consent=None))
         is_repeat = step is not None and step.journal.would_repeat(step.name, effect)
-        if effect.target and (from_earlier or effect.confirmation) and not is_repeat:
+        if effect.target and (earlier or effect.confirmation) and not is_repeat:
             return await self._ask(effect, effect.target)
-        if from_earlier:  # Nobody is asked again, so the journal's entry closes that approval.
-            effect = replace(effect, consent=Consent(from_earlier.id))
+        if earlier:  # Nobody is asked again, but the journal must close that approval.
+            effect = replace(effect, consent=Consent(earlier.id))
         return await self.next(effect)
 
     async def _ask(self, effect: Effect, shown: Target) -> ToolResult:
-        from runwright.gate.approvals.records import Question
+        from runwright.gate.approvals.records import NewApproval
 
         earlier = effect.earlier_approval
-        if earlier and shown.input_schema is not None:  # The person saw one of its spellings.
+        if earlier and shown.input_schema is not None:  # Show what the person saw before.
             shown = replace(shown, server=earlier.server, tool=earlier.tool)
             shown = replace(shown, arguments=earlier.arguments)
         is_always_confirmed = effect.confirmation == Confirmation.ALWAYS
-        question = Question(
+        question = NewApproval(
             "call",
             *(shown.server, shown.tool, shown.arguments, shown.input_schema),
             tuple(current_scopes()),
@@ -163,11 +164,11 @@ class ApprovalStage:
             question = replace(question, step=self.step.name, fingerprint=effect.fingerprint)
         async with contextlib.AsyncExitStack() as stack:
             try:
-                asking = self.approvals().consent(question, earlier)
+                asking = self.policy.approvals().consent(question, earlier)
                 consent = await stack.enter_async_context(asking)
             except RunwrightError as error:
                 if question.step and not isinstance(error, LimitExceeded):
-                    raise  # It is not the effect's last word, so a replay must not be given it.
+                    raise  # The error may pass, so don't record it as a result for a replay.
                 return await self.next(replace(effect, refusal=error))
             effect = replace(effect, consent=consent)
             if consent.denial:
@@ -177,7 +178,7 @@ class ApprovalStage:
             return await self.next(await self._checked_again(effect, shown))
 
     async def _checked_again(self, effect: Effect, approved: Target) -> Effect:
-        """Much may have changed during the wait, so policy judges what the person has approved."""
+        """Applies policy again to the approved call, since tools can change during a wait."""
         names = replace(effect, server=approved.server, tool=approved.tool)
         final = await self.policy.decide(replace(names, arguments=approved.arguments))
         if final.target is None:
@@ -190,7 +191,7 @@ class ApprovalStage:
 
 @dataclass(frozen=True)
 class JournalStage:
-    """Enters every effect, and a write before it goes out."""
+    """Records every effect in the journal. A write is recorded before it is sent."""
 
     journal: Journal
     step: RunStep | None
@@ -205,7 +206,7 @@ class JournalStage:
 
 
 async def send(effect: Effect) -> ToolResult:
-    """The last stage. Only a source that knows that nothing was done can make it a refusal."""
+    """Sends the effect, as the last stage. An unexpected error makes the outcome unknown."""
     if effect.refusal or effect.target is None:
         return effect.refused(effect.refusal or RunwrightError("Policy has not permitted it."))
     try:
@@ -221,6 +222,15 @@ async def send(effect: Effect) -> ToolResult:
         result["edited_arguments"] = effect.consent.edited
         result["logs"].append(EDITED)
     return result
+
+
+def confirmation(rights: Rights, kind: Kind, target: Target) -> Confirmation:
+    """Says whether an effect needs approval under these rights, and why."""
+    mode = "off" if kind == "saved_tool" else rights.confirm
+    is_listed = policy.matches(rights.confirm_tools, target.server, target.alias_of or target.tool)
+    if mode == "all" or is_listed or target.is_always_confirmed:
+        return Confirmation.ALWAYS
+    return Confirmation.AS_WRITE if mode == "writes" and not target.read_only else Confirmation.NONE
 
 
 def _check_uses(rights: Rights, effect: Effect) -> None:

@@ -1,4 +1,4 @@
-"""The tools service. Every cell asks it for a toolbox, so all else is imported on first use."""
+"""The tools service. Every cell asks it for a toolbox, so its other parts load on first use."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from runwright.errors import RunwrightError
 from runwright.gate.journal import Journal
 from runwright.gate.stages import Gate
 from runwright.rights import Rights
-from runwright.settings import Settings
+from runwright.settings.approvals import GateSettings
 from runwright.store.database import Database
 from runwright.tools.toolbox import Toolbox
 from runwright.tools.user_servers import UserServers
@@ -32,7 +32,8 @@ if TYPE_CHECKING:
 class Tools:
     def __init__(
         self,
-        settings: Settings,
+        settings: GateSettings,
+        rights: Rights,
         db: Database,
         presence: Presence,
         webhook: Webhook,
@@ -47,17 +48,17 @@ class Tools:
         self._saved = saved
         self._approvals: dict[str, ApprovalRequests] = {}
         self._settings = settings
-        self._rights = Rights.of(settings)
+        self._rights = rights
         self._db = db
         self._toolboxes: dict[str, Toolbox] = {}
 
     def for_user(self, user: str) -> Toolbox:
-        """Each user has connections of their own, made on first use."""
+        """Returns the user's toolbox. Each user has separate connections, made on first use."""
         if user not in self._toolboxes:
             settings, approvals = self._settings, partial(self._approvals_of, user)
             sources = (lambda: self.config, lambda: self.providers, partial(self._saved, user))
             servers = UserServers(
-                user, settings, *sources, lambda *asked: approvals().reply_to(*asked)
+                user, settings, self._rights, *sources, lambda *asked: approvals().reply_to(*asked)
             )
             journal = Journal(self._db, user, timedelta(days=settings.tool_record_days))
             gate = Gate(self._rights, journal, approvals)
@@ -72,11 +73,11 @@ class Tools:
             return True
         try:
             return any(entry.access.confirm_tools for entry in self.config.entries().values())
-        except RunwrightError:  # Then there are no tools either.
+        except RunwrightError:  # A broken config offers no tools that could wait.
             return False
 
     def is_asking(self, approval: Approval) -> bool:
-        """Whether the call waits in this process."""
+        """Says whether the approval's call waits in this process."""
         return self._approvals_of(approval.user).is_waiting_for(approval.id)
 
     async def login(

@@ -1,27 +1,70 @@
 """Ranks one user's tools for a query."""
 
 import asyncio
+import logging
+import re
 import time
 from collections import defaultdict
 
+import bm25s
 import numpy as np
+import snowballstemmer
+from bm25s.stopwords import STOPWORDS_EN_PLUS
+from numpy.typing import NDArray
 
 from runwright.errors import Unavailable
 from runwright.tools.search.embedder import Embedder, Vectors
-from runwright.tools.search.keywords import KeywordIndex, Scores, spaced
 from runwright.tools.server import ToolList
 from runwright.tools.source import Tool
 
 KEYWORD_WEIGHT = 0.25
-"""Against 1 for meaning, both as z-scores."""
+"""The weight of the keyword z-score, where that of the embedding z-score is 1."""
 UNRELATED_COSINE = 0.2
-"""If no word is shared and no tool is nearer than this, nothing is found."""
+"""A search finds nothing if no word matches and no tool is at least this similar."""
 INDEXED_CHARACTERS = 2000
 KEPT_INDEXES = 4
 
 
+Scores = NDArray[np.float32]
+
+# These tell tools apart, as in `scroll_up` and `scroll_down`.
+STOPWORDS = frozenset(STOPWORDS_EN_PLUS) - {"all", "down", "off", "out", "up"}
+WITHIN_NAMES = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|_")
+# Chinese and Japanese have no spaces, so each character counts as a word.
+WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W_\u3040-\u30ff\u4e00-\u9fff]+")
+CAMEL_CASE = re.compile(r"\b[A-Za-z][a-z]*[A-Z][a-z]+\b")
+
+logging.getLogger("bm25s").setLevel(logging.WARNING)  # It sets DEBUG for itself.
+
+
+class KeywordIndex:
+    """Scores documents for a query with BM25, on stemmed words."""
+
+    def __init__(self, documents: list[str]) -> None:
+        self._size = len(documents)
+        self._stemmer = snowballstemmer.stemmer("english")
+        self._bm25 = bm25s.BM25()
+        # BM25 can't index a document with no words.
+        self._bm25.index([self._terms(text) or ["_"] for text in documents], show_progress=False)
+
+    def scores(self, query: str) -> Scores:
+        if not (terms := self._terms(query)):
+            return np.zeros(self._size, np.float32)
+        return np.asarray(self._bm25.get_scores(terms), np.float32)
+
+    def _terms(self, text: str) -> list[str]:
+        # `GitHub` is found by `github` as well as by its parts.
+        words = WORD.findall(" ".join([spaced(text), *CAMEL_CASE.findall(text)]).lower())
+        return list(self._stemmer.stemWords([word for word in words if word not in STOPWORDS]))
+
+
+def spaced(name: str) -> str:
+    """Splits a name such as `readTextFile` or `read_text_file` into words."""
+    return WITHIN_NAMES.sub(" ", name)
+
+
 class ToolSearch:
-    """Keeps an index for each set of servers that was searched of late."""
+    """Searches tools, and keeps an index for each set of servers that was searched recently."""
 
     def __init__(self, embedder: Embedder | None) -> None:
         self._embedder = embedder
@@ -105,7 +148,7 @@ async def _embed(tool_lists: tuple[ToolList, ...], embedder: Embedder) -> Vector
 
 
 def _for_keywords(server: str, tool: Tool) -> str:
-    """A word counts twice in the name."""
+    """Returns the text to index for a tool. The name is repeated to double its weight."""
     properties = tool.input_schema.get("properties")
     parameters = " ".join(properties) if isinstance(properties, dict) else ""
     texts = (server, tool.name, tool.name, tool.description, parameters)

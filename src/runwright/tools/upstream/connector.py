@@ -1,4 +1,4 @@
-"""Opens a connection, in whichever transport and generation the server speaks."""
+"""Opens a connection, with whichever transport and protocol version the server speaks."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from runwright.errors import LimitExceeded, RunwrightError, Unavailable, describe_problems
 from runwright.gate.results import SignInRequired
 from runwright.names import python_name
-from runwright.settings import Settings
+from runwright.settings.tools import ToolSettings
 from runwright.tools.source import AskPerson, Tool
 from runwright.tools.upstream.config.entry import Address, ServerEntry
-from runwright.tools.upstream.connection import Connection, Transport
+from runwright.tools.upstream.connection import McpConnection, Transport
 from runwright.tools.upstream.extras import extras_of
 from runwright.tools.upstream.oauth import login_command
 from runwright.tools.upstream.questions import Questions
@@ -29,13 +29,17 @@ from runwright.tools.upstream.transports.http import (
 from runwright.tools.upstream.transports.stdio import StdioTransport
 
 COPIES_IN_A_MESSAGE = 3
-"""A result often comes twice: structured, and as escaped text."""
+"""A message may be this many times the result limit, since it often also has escaped text."""
 SHOWN_CHARACTERS = 600
 
 
 class Connector:
     def __init__(
-        self, entry: ServerEntry, address: Address, settings: Settings, ask: AskPerson | None = None
+        self,
+        entry: ServerEntry,
+        address: Address,
+        settings: ToolSettings,
+        ask: AskPerson | None = None,
     ) -> None:
         self.name = entry.name
         self.redact = entry.redact
@@ -46,11 +50,13 @@ class Connector:
 
     async def connect(
         self, auth: httpx2.Auth | None, on_tools_changed: Callable[[], None], timeout: float
-    ) -> tuple[Connection, tuple[Tool, ...]]:
+    ) -> tuple[McpConnection, tuple[Tool, ...]]:
         deadline = asyncio.get_running_loop().time() + timeout
         failures = []
         for transport, mode in self._transports(auth):
-            connection = Connection(transport, mode, self._roots, on_tools_changed, self.questions)
+            connection = McpConnection(
+                transport, mode, self._roots, on_tools_changed, self.questions
+            )
             try:
                 async with asyncio.timeout_at(deadline):
                     await connection.opened()
@@ -64,7 +70,7 @@ class Connector:
                     break
         raise next((each for each in failures if isinstance(each, SignInRequired)), failures[0])
 
-    async def list_tools(self, connection: Connection) -> tuple[Tool, ...]:
+    async def list_tools(self, connection: McpConnection) -> tuple[Tool, ...]:
         tools: list[Tool] = []
         cursors: set[str | None] = set()
         cursor = None
@@ -79,7 +85,7 @@ class Connector:
         return (*tools, *(each for each in extras_of(connection.client) if each.name not in taken))
 
     def explain(self, error: Exception, transport: Transport) -> RunwrightError:
-        """Why the server can't be used, by name and with no secret."""
+        """Builds the error that says why the server can't be used, with its secrets hidden."""
         error, name = cause_of(error), self.name
         denied = isinstance(error, StatusError) and error.status in DENIED
         if denied and self._address.has_own_credentials:
@@ -95,7 +101,7 @@ class Connector:
         )
 
     def described(self, cause: str, transport: Transport) -> str:
-        # Secrets go first, since a cut could leave a part of one.
+        # Redact before cutting, since a cut could leave a part of a secret.
         cause, words = self.redact(cause), self.redact(transport.exit_report())
         if len(words) > SHOWN_CHARACTERS:
             words = f"{words[: SHOWN_CHARACTERS // 2]} … {words[-SHOWN_CHARACTERS // 2 :]}"
@@ -134,7 +140,7 @@ class Connector:
 
 
 def cause_of(error: Exception) -> Exception:
-    """The network's or OAuth's error, where the SDK has wrapped one."""
+    """Unwraps a network or OAuth error from the SDK's `MCPError`."""
     cause = error.__cause__
     wrapped = isinstance(error, MCPError) and isinstance(cause, httpx2.HTTPError | OAuthError)
     return cause if wrapped and isinstance(cause, Exception) else error

@@ -1,33 +1,67 @@
-"""An MCP server as a source of tools: connects on first use, and again when it has gone."""
+"""An MCP server as a source of tools. It connects on first use, and reconnects when needed."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from datetime import UTC, datetime
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+from pydantic import TypeAdapter
 
 from runwright.errors import InvalidInput, RunwrightError, Unavailable
 from runwright.gate.results import Reply, SignInRequired
 from runwright.json_values import JsonObject
-from runwright.settings import Settings
+from runwright.settings.tools import ToolSettings
+from runwright.store.files import delete_older, write_atomically
 from runwright.tools.source import AskPerson, Tool
 from runwright.tools.upstream.config.entry import ServerEntry
-from runwright.tools.upstream.stored_lists import TOOLS, StoredList
 
 if TYPE_CHECKING:
-    from runwright.tools.upstream.connection import Connection
+    from runwright.tools.upstream.connection import McpConnection
     from runwright.tools.upstream.connector import Connector
 
 BACK_OFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 15, 30)
+
+
+TOOLS = TypeAdapter(tuple[Tool, ...])
+
+
+class StoredList:
+    """A server's tools, cached on disk so that a search needn't start the server.
+
+    If the file can't be read or written, the server is asked.
+    """
+
+    def __init__(self, home: Path, fingerprint: str) -> None:
+        self._path = home / "tool-lists" / f"{fingerprint}.json"
+
+    def read(self) -> tuple[tuple[Tool, ...], float] | None:
+        """Returns the tools and the time at which they were listed, if they are stored."""
+        try:
+            return TOOLS.validate_json(self._path.read_bytes()), self._path.stat().st_mtime
+        except (OSError, ValueError):
+            return None
+
+    def write(self, tools: tuple[Tool, ...], keep_seconds: float) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            # Every edit of an entry leaves a list that nothing will read again.
+            delete_older(self._path.parent, keep_seconds)
+            write_atomically(self._path, TOOLS.dump_json(tools))
+
+    def delete(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink()
 
 
 class McpSource:
     takes_any_slug = False
 
     def __init__(
-        self, entry: ServerEntry, user: str, settings: Settings, ask: AskPerson | None = None
+        self, entry: ServerEntry, user: str, settings: ToolSettings, ask: AskPerson | None = None
     ) -> None:
         self.kind = entry.address.kind if entry.address else "invalid"
         self._entry = entry
@@ -39,7 +73,7 @@ class McpSource:
         self._tools: tuple[Tool, ...] | None = None
         self._listed_at = 0.0
         self._changed = False
-        self._connection: Connection | None = None
+        self._connection: McpConnection | None = None
         self._syncing: asyncio.Task[tuple[Tool, ...] | RunwrightError] | None = None
         self._failures = 0
         self._last_failure: RunwrightError | None = None
@@ -66,7 +100,7 @@ class McpSource:
                 raise Unavailable(f"{self._last_failure} The next try is in {wait:.1f} s.")
             if self._closed:
                 raise self._retired()
-            # In a task, so that all callers share one start and none of them can cancel it.
+            # Use a task, so that all callers share one start and none of them can cancel it.
             self._syncing = asyncio.create_task(self._sync())
         syncing = self._syncing
         await asyncio.wait([syncing])
@@ -78,16 +112,15 @@ class McpSource:
     async def call(self, tool: Tool, arguments: JsonObject) -> Reply:
         from runwright.tools.upstream.calls import NotSent, call_once
 
-        timeout = self._settings.tool_timeout
+        async def send() -> Reply:
+            connection, timeout = await self._connected(), self._settings.tool_timeout
+            return await call_once(self._connector, connection, tool, arguments, timeout)
+
         try:
-            return await call_once(
-                self._connector, await self._connected(), tool, arguments, timeout
-            )
+            return await send()
         except NotSent:
             # The server was restarted, or has forgotten the session. It has not seen this call.
-            return await call_once(
-                self._connector, await self._connected(), tool, arguments, timeout
-            )
+            return await send()
 
     async def aclose(self) -> None:
         self._closed = True
@@ -113,7 +146,7 @@ class McpSource:
 
         return Connector(self._entry, self._entry.address, self._settings, self._ask)
 
-    async def _connected(self) -> Connection:
+    async def _connected(self) -> McpConnection:
         if not self._is_connected:
             await self.prepare()
         if self._connection is None:
@@ -137,7 +170,7 @@ class McpSource:
         return self._tools
 
     async def _list_again(self) -> tuple[Tool, ...] | None:
-        """None if the connection no longer serves."""
+        """Lists the tools on the open connection. Returns None if a new one is needed."""
         if self._connection is None or not self._connection.is_open:
             return None
         try:
@@ -169,7 +202,7 @@ class McpSource:
     def _note_failure(self, error: RunwrightError) -> None:
         self._tools, self._last_failure, self._failed_at = None, error, time.time()
         self._stored.delete()
-        # Waiting helps with neither, and a sign-in should take effect at once.
+        # Don't back off from a bad entry or a missing sign-in: a fix should work at once.
         if not isinstance(error, SignInRequired | InvalidInput):
             pause = BACK_OFF_SECONDS[min(self._failures, len(BACK_OFF_SECONDS) - 1)]
             self._failures, self._retry_at = self._failures + 1, time.monotonic() + pause
