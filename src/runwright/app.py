@@ -125,6 +125,7 @@ class App:
 
     @cached_property
     def runs(self) -> Runs:
+        from runwright.rights import Rights
         from runwright.runs.service import Runs
 
         kinds: dict[str, Callable[[], RunKind]] = {
@@ -133,8 +134,9 @@ class App:
             "tool": lambda: self._tool_runs,
         }
 
-        services = (self.settings, self.db, self.presence, self.models, self.sandbox)
-        return Runs(*services, self.broker, kinds, lambda: self.schedules)
+        services = (self.db, self.presence, self.models, self.sandbox, self.broker)
+        rights = Rights.of(self.settings)
+        return Runs(self.settings, rights, *services, kinds, lambda: self.schedules)
 
     @cached_property
     def saved(self) -> SavedTools:

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from runwright.evals.job import parse_options
+from runwright.evals.spec import parse_options
 from runwright.testing import Answer
 from tests.evals.support import number_in, numbered_cases, solution, solve, write_lines
 from tests.runs.test_recovery import called

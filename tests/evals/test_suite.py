@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from runwright.errors import InvalidInput, LimitExceeded
-from runwright.evals.job import make_job, parse_options
+from runwright.evals.spec import make_spec, parse_options
 from runwright.evals.suite import read_samples, read_suite
 from runwright.settings import load_settings
 from tests.evals.support import FUNCTION_CASE, numbered_cases, write_lines
@@ -124,9 +124,9 @@ def test_samples_of_both_forms_are_matched_to_cases(settings, tmp_path):
 
 def test_single_tries_each_model_and_other_modes_get_all(settings):
     options = parse_options(modes=["Single", "cascade", "single"], models=["a", "b"], limit=2)
-    job = make_job(settings, numbered_cases(5), None, options)
-    assert [variant.name for variant in job.variants] == ["single a", "single b", "cascade a, b"]
-    assert [attempt.case.id for attempt in job.attempts()] == 3 * ["n0"] + 3 * ["n1"]
+    spec = make_spec(settings, numbered_cases(5), None, options)
+    assert [variant.name for variant in spec.variants] == ["single a", "single b", "cascade a, b"]
+    assert [attempt.case.id for attempt in spec.attempts()] == 3 * ["n0"] + 3 * ["n1"]
 
 
 @pytest.mark.parametrize(
@@ -143,4 +143,4 @@ def test_single_tries_each_model_and_other_modes_get_all(settings):
 )
 def test_bad_options_are_refused(settings, samples, options, cause):
     with pytest.raises(InvalidInput, match=cause):
-        make_job(settings, numbered_cases(1), samples, parse_options(**options))
+        make_spec(settings, numbered_cases(1), samples, parse_options(**options))

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from runwright.api.base import UserApi
 from runwright.evals.files import FilePath
-from runwright.evals.job import parse_options
 from runwright.evals.report import Report
+from runwright.evals.spec import parse_options
 from runwright.evals.suite import Source
 
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from runwright.errors import DatabaseDown, RunwrightError
-from runwright.evals.job import CaseAttempt, Job
 from runwright.evals.report import CaseOutcome, CaseResult, Variant
+from runwright.evals.spec import CaseAttempt, EvalSpec
 from runwright.evals.suite import Case, CheckedCase, FunctionCase
 from runwright.json_values import JsonObject
 from runwright.runs.answers import check_variables, code_blocks
@@ -24,7 +24,7 @@ from runwright.sandbox.broker import Broker
 from runwright.sandbox.causes import cause_of
 from runwright.sandbox.output import clip
 from runwright.sandbox.service import Sandbox
-from runwright.settings import Settings
+from runwright.settings.evals import EvalSettings
 
 DETAIL_CHARACTERS = 1000
 STATUSES: dict[CaseOutcome, NodeStatus] = {
@@ -44,24 +44,24 @@ scope["check"](scope[entry_point])
 """
 
 
-def request_for(job: Job, case: Case, variant: Variant) -> RunRequest:
+def request_for(spec: EvalSpec, case: Case, variant: Variant) -> RunRequest:
     """Builds the request of the run that makes an answer. It never has the scoring check."""
     options = {
         "mode": variant.mode,
         "models": variant.models,
-        "max_tokens": job.options.max_tokens,
+        "max_tokens": spec.options.max_tokens,
         "check": _cascade_check(case) if variant.mode == "cascade" else None,
     }
     return parse_request(case.task, options)
 
 
 @dataclasses.dataclass
-class Runner:
-    settings: Settings
+class EvalRunner:
+    settings: EvalSettings
     sandbox: Sandbox
     runs: Runs
     context: RunContext
-    job: Job
+    spec: EvalSpec
     _out_of_money: str | None = None
 
     def __post_init__(self) -> None:
@@ -73,11 +73,11 @@ class Runner:
         for_samples, for_models = 2 * self._workers, self.settings.max_parallel_nodes_per_run
         waiting = iter(attempts)
         async with asyncio.TaskGroup() as group:
-            for _ in range(for_models if self.job.samples is None else for_samples):
+            for _ in range(for_models if self.spec.samples is None else for_samples):
                 group.create_task(self._work(waiting))
 
     async def _work(self, waiting: Iterator[CaseAttempt]) -> None:
-        asks_models = self.job.samples is None
+        asks_models = self.spec.samples is None
         for attempt in waiting:
             work = functools.partial(self._attempt, attempt)
             slow = asks_models and not self._out_of_money
@@ -85,9 +85,9 @@ class Runner:
 
     async def _attempt(self, attempt: CaseAttempt) -> NodeEnd[None]:
         """Makes and checks one answer. Reports read the result from the node's `detail`."""
-        if self.job.samples is None:
+        if self.spec.samples is None:
             result = await self._make_and_check(attempt)
-        elif samples := self.job.samples[attempt.case.id]:
+        elif samples := self.spec.samples[attempt.case.id]:
             result = await self._check(attempt, samples[attempt.number - 1])
         else:
             result = _result(attempt, "failed", "There is no sample for this case.")
@@ -97,7 +97,7 @@ class Runner:
     async def _make_and_check(self, attempt: CaseAttempt) -> CaseResult:
         if self._out_of_money:
             return _result(attempt, "skipped", self._out_of_money)
-        request = request_for(self.job, attempt.case, attempt.variant)
+        request = request_for(self.spec, attempt.case, attempt.variant)
         try:
             child = await self.context.child(attempt.node_id, request, attempt.node_id)
         except (Superseded, DatabaseDown):
@@ -133,7 +133,7 @@ class Runner:
         program, variables = _scoring_program(attempt.case, answer)
         async with self._check_slots:
             checked = await self.sandbox.run_program(
-                program, broker=broker, variables=variables, timeout=self.job.options.timeout
+                program, broker=broker, variables=variables, timeout=self.spec.options.timeout
             )
         outcome: CaseOutcome = (
             "passed" if checked.success else "error" if judge_failed else "failed"

@@ -1,4 +1,4 @@
-"""Evals, as a kind of run. Each attempt is a node, and its result is kept in the node."""
+"""The service for evals. An eval is a run, with one node for each attempt and its result."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from sqlalchemy import Connection, select
 from runwright.errors import NotFound
 from runwright.evals.baseline import read_baseline
 from runwright.evals.files import FilePath
-from runwright.evals.job import Job, Options, make_job
 from runwright.evals.report import CaseResult, Report, Variant, count, summarize
-from runwright.evals.runner import Runner, request_for
+from runwright.evals.runner import EvalRunner, request_for
+from runwright.evals.spec import EvalSpec, Options, make_spec
 from runwright.evals.suite import Source
 from runwright.evals.table import markdown
 from runwright.operations.states import UNFINISHED
@@ -20,7 +20,7 @@ from runwright.runs.context import RunContext
 from runwright.runs.records import NewRun, NodeSpec, Outcome, Run, RunDetail
 from runwright.runs.service import Runs
 from runwright.sandbox.service import Sandbox
-from runwright.settings import Settings
+from runwright.settings.evals import EvalSettings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
 from runwright.store.tables.runs import runs
@@ -29,7 +29,7 @@ KIND = "eval"
 
 
 class _Outline(BaseModel):
-    """The run's `data`, from the moment that it begins."""
+    """The run's `data`, which is stored at its start so that a report can be read at any time."""
 
     suite: str = ""
     variants: list[Variant] = []
@@ -39,7 +39,7 @@ class _Outline(BaseModel):
 
 class Evals:
     def __init__(
-        self, settings: Settings, db: Database, presence: Presence, sandbox: Sandbox, runs: Runs
+        self, settings: EvalSettings, db: Database, presence: Presence, sandbox: Sandbox, runs: Runs
     ) -> None:
         self._settings = settings
         self._db = db
@@ -56,21 +56,22 @@ class Evals:
         baseline: FilePath | Report | None = None,
         on_start: Callable[[str, bool], None] | None = None,
     ) -> Report:
-        """Runs an eval to its end. Cancelling this cancels it.
+        """Runs an eval to its end. If the caller is cancelled, the eval is cancelled too.
 
-        If the same eval was left by a dead process with our rights, that one goes on instead.
-        `on_start` gets the run's id, and whether it is such a one.
+        If a dead process with our rights left the same eval unfinished, that one is resumed
+        instead. `on_start` is called with the run's id, and with whether it was resumed.
         """
         settings, earlier = self._settings, None
-        job = await asyncio.to_thread(make_job, settings, suite, samples, options)
+        spec = await asyncio.to_thread(make_spec, settings, suite, samples, options)
         if baseline is not None:
             earlier = await asyncio.to_thread(read_baseline, settings, baseline)
-            earlier.partners([each.name for each in job.variants], {case.id for case in job.cases})
-        await self._check_means(job)
+            names = [variant.name for variant in spec.variants]
+            earlier.partners(names, {case.id for case in spec.cases})  # Raises if none match.
+        await self._check_means(spec)
         new = NewRun(
             KIND,
-            f"Eval of {job.suite}: {'; '.join(variant.name for variant in job.variants)}",
-            job.model_dump(mode="json"),
+            f"Eval of {spec.suite}: {'; '.join(variant.name for variant in spec.variants)}",
+            spec.model_dump(mode="json"),
             max_usd=options.max_usd,
             timeout=settings.eval_timeout,
             needs=(*PROVIDER, *ENVIRONMENT),
@@ -86,47 +87,49 @@ class Evals:
         return report
 
     async def report(self, user: str, run_id: str) -> Report:
-        """The results so far."""
+        """Reads an eval's results so far."""
         run = await self._runs.detail(user, run_id)
         if run.kind != KIND:
             raise NotFound(f"Run {run_id} is not an eval. `runwright runs show` shows it.")
         return _report(run)
 
     async def check_means(self, run: Run) -> None:
-        await self._check_means(Job.model_validate(run.spec))
+        await self._check_means(EvalSpec.model_validate(run.spec))
 
     async def execute(self, context: RunContext) -> Outcome:
-        user, run_id, job = context.run.user, context.run.id, Job.model_validate(context.run.spec)
+        spec = EvalSpec.model_validate(context.run.spec)
         outline = _Outline(
-            suite=job.suite,
-            variants=job.variants,
-            answers_per_variant=job.answers_per_variant,
-            notes=job.notes(),
+            suite=spec.suite,
+            variants=spec.variants,
+            answers_per_variant=spec.answers_per_variant,
+            notes=spec.notes(),
         )
         await context.save(outline.model_dump(mode="json"))
-        attempts = list(job.attempts())
+        attempts = list(spec.attempts())
         await context.add_nodes(
             [
                 NodeSpec(id=each.node_id, kind="case", title=f"{each.case.id}: {each.variant.name}")
                 for each in attempts
             ]
         )
-        runner = Runner(self._settings, self._sandbox, self._runs, context, job)
+        runner = EvalRunner(self._settings, self._sandbox, self._runs, context, spec)
         await runner.work_through(attempts)
-        report = await self.report(user, run_id)
+        report = await self.report(context.run.user, context.run.id)
         if not (checked := report.passed + report.failed):
             error = "No answer could be checked."
             return Outcome("failed", markdown(report), error=error, error_code="no_answers")
         return Outcome(output=markdown(report), summary=f"{report.passed} of {checked} passed.")
 
-    async def _check_means(self, job: Job) -> None:
+    async def _check_means(self, spec: EvalSpec) -> None:
         """Raises what would otherwise go wrong in every attempt: no key, no model, no jail."""
-        if job.samples is None:
-            for variant in job.variants:
-                await self._runs.prepare(request_for(job, job.cases[0], variant))
+        if spec.samples is None:
+            for variant in spec.variants:
+                await self._runs.prepare(request_for(spec, spec.cases[0], variant))
         await self._sandbox.jail()
 
     async def _abandoned(self, user: str, new: NewRun) -> str | None:
+        """Finds an unfinished eval with the same spec and rights that has no live process."""
+
         def find(connection: Connection) -> dict[str, str | None]:
             query = select(*runs.c["id", "executor", "spec", "rights"]).where(
                 runs.c.status.in_(UNFINISHED),
@@ -151,7 +154,7 @@ def _report(run: RunDetail) -> Report:
     outline = _Outline.model_validate(run.data)
     results = [CaseResult.model_validate(node.detail) for node in run.nodes if node.detail]
     counts = count(results, outline.answers_per_variant * len(outline.variants))
-    counts.cost_usd = run.cost.usd_estimate  # With that of unfinished attempts.
+    counts.cost_usd = run.cost.usd_estimate  # This includes unfinished attempts.
     return Report(
         **dict(counts),
         run_id=run.run_id,

@@ -17,7 +17,7 @@ from pydantic import (
 from runwright.errors import InvalidInput, LimitExceeded
 from runwright.evals.files import FilePath, InputLine, read_lines
 from runwright.runs.answers import syntax_problem
-from runwright.settings import Settings
+from runwright.settings.evals import EvalSettings
 from runwright.unicode import to_utf8
 
 Source = FilePath | Iterable[Mapping[str, Any]]
@@ -77,7 +77,7 @@ Case = CheckedCase | FunctionCase
 L = TypeVar("L", bound=_Line)
 
 
-def read_suite(settings: Settings, source: Source) -> list[Case]:
+def read_suite(settings: EvalSettings, source: Source) -> list[Case]:
     cases: list[Case] = []
     positions: dict[str, str] = {}
     for record in _records(settings, source, "case"):
@@ -101,7 +101,7 @@ def read_suite(settings: Settings, source: Source) -> list[Case]:
     return cases
 
 
-def read_samples(settings: Settings, source: Source, cases: list[Case]) -> dict[str, list[str]]:
+def read_samples(settings: EvalSettings, source: Source, cases: list[Case]) -> dict[str, list[str]]:
     """Returns the ready answers to each case, by its id and in the file's order."""
     answers: dict[str, list[str]] = {case.id: [] for case in cases}
     for record in _records(settings, source, "sample"):
@@ -114,7 +114,7 @@ def read_samples(settings: Settings, source: Source, cases: list[Case]) -> dict[
     return answers
 
 
-def _records(settings: Settings, source: Source, noun: str) -> Iterator[InputLine]:
+def _records(settings: EvalSettings, source: Source, noun: str) -> Iterator[InputLine]:
     if isinstance(source, str | os.PathLike):
         name, records = str(source), read_lines(settings, source)
     else:
@@ -157,7 +157,7 @@ def _validated(shape: type[L], record: InputLine, fields: dict[str, Any], noun: 
         raise record.refusal(f"`{problem['loc'][0]}` {cause}. {SHAPES[noun]}") from None
 
 
-def _check_code(settings: Settings, record: InputLine, field: str, code: str) -> None:
+def _check_code(settings: EvalSettings, record: InputLine, field: str, code: str) -> None:
     if len(to_utf8(code)) > settings.source_limit:
         size = settings.source_limit.human_readable()
         raise record.refusal(f"`{field}` is larger than {size} (RUNWRIGHT_SOURCE_LIMIT).")

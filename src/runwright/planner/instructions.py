@@ -1,20 +1,16 @@
 """The model's system prompt: how to work, what its code can use, and how much it may read."""
 
-import contextlib
 from datetime import datetime
 
 from pydantic import BaseModel
 
-from runwright.errors import InvalidInput
 from runwright.models.chat import BYTES_PER_TOKEN
 from runwright.models.prices import Price
 from runwright.planner.budget import Budget
 from runwright.planner.records import PlannerProtocol
 from runwright.planner.samples import one_line
 from runwright.rights import Rights
-from runwright.sandbox.access import operator_folders
-from runwright.settings import Settings
-from runwright.work import current_rights
+from runwright.settings.planner import PlannerSettings
 
 WITH_TOOLS = """\
 You carry out a task for a user, with the user's tools. Every reply must call a function.
@@ -125,14 +121,16 @@ def history_limit(context_tokens: int, task_bytes: int, price: Price, usd: float
     return max(MIN_HISTORY_BYTES, min(by_context, max(by_cost, MIN_HISTORY_BYTES_BY_COST)))
 
 
-def describe_world(settings: Settings, user: str, modules: list[str], packages: list[str]) -> str:
+def describe_world(
+    settings: PlannerSettings, rights: Rights, user: str, modules: list[str], packages: list[str]
+) -> str:
     """Describes the folders, network, packages and providers that the model's code has."""
-    folders, rights = [], current_rights(Rights.of(settings))
-    with contextlib.suppress(InvalidInput):  # The sandbox reports a bad folder if code is run.
-        folders = [
-            f"{folder} ({'writable' if writable else 'read-only'})"
-            for folder, writable in operator_folders(settings, rights).items()
-        ]
+    folders = [
+        f"{folder} ({'writable' if writable else 'read-only'})"
+        for folder, writable in rights.folders.items()
+    ]
+    if any(not each.exists() or each.is_relative_to(settings.home) for each in rights.folders):
+        folders = []  # The sandbox reports the bad folder if code is run.
     files = (
         f"Code can open files in: {', '.join(folders)}."
         if folders

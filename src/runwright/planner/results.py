@@ -38,7 +38,7 @@ _OUTPUTS = select(*artifacts.c["node_id", "content"]).where(artifacts.c.run_id =
 
 
 def read_turns(connection: Connection, user: str, run_id: str, *, has_ended: bool) -> list[Turn]:
-    """Each reply, with its steps as they stand now."""
+    """Reads each reply of the model, with the current state of its steps."""
     stored = {node.id: node for node in connection.execute(_NODES, {"run": run_id})}
     turns: list[Turn] = []
     while reply := stored.get(step_id(f"reply {len(turns) + 1}")):
@@ -56,13 +56,13 @@ def read_turns(connection: Connection, user: str, run_id: str, *, has_ended: boo
         turns.append(turn)
     steps = {step.id: step for turn in turns for step in turn.steps}
     for call in read_entries(connection, user, [run_id]):
-        if call.step in steps:  # Else its reply came after the nodes were read.
+        if call.step in steps:  # A newer step's reply came after the nodes were read.
             steps[call.step].tool_calls.append(call)
     return turns
 
 
 def read_chain(connection: Connection, user: str, run_id: str) -> list[str]:
-    """The ids of the tasks that continuing this one continues, oldest first."""
+    """Returns the ids of an ended task and of the tasks that it continued, oldest first."""
     run = _read_run(connection, user, run_id)
     if run.status in UNFINISHED:
         raise Conflict(f"Task {run_id} is {run.status}. Let it end, or cancel it, to continue it.")
@@ -73,7 +73,7 @@ def read_chain(connection: Connection, user: str, run_id: str) -> list[str]:
 
 
 def read_tasks(connection: Connection, user: str, run_ids: Sequence[str]) -> list[TaskRecord]:
-    """A chain of tasks. It must be whole: a task's journal is deleted with it."""
+    """Reads a chain of tasks. None may be missing, since a task's journal is deleted with it."""
     tasks = []
     for run_id in run_ids:
         if not (run := _find_run(connection, user, run_id)):
@@ -86,6 +86,7 @@ def read_tasks(connection: Connection, user: str, run_ids: Sequence[str]) -> lis
 
 
 def read_outputs(connection: Connection, tasks: Sequence[TaskRecord]) -> dict[str, Any]:
+    """Reads the whole results of the tasks' steps, by their keys."""
     outputs = {}
     for task in tasks:
         rows = connection.execute(_OUTPUTS, {"run": task.run_id})
@@ -138,7 +139,7 @@ def read_cost(connection: Connection, run_id: str) -> Spend:
 
 
 def read_spend(connection: Connection, user: str | None) -> Spend:
-    """What the tasks of one user, or of all, have cost."""
+    """Adds up what the tasks of one user have cost, or those of all users."""
     tasks = select(runs.c.id).where(runs.c.kind == KIND, *([runs.c.owner == user] if user else []))
     return total_spend(connection, tasks)
 

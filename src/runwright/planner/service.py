@@ -1,6 +1,5 @@
-"""The planner, for every door. A task is a run of the kind `agent`."""
+"""The planner's service, which every interface calls. A task is a run of the kind `agent`."""
 
-import asyncio
 import contextlib
 import dataclasses
 import functools
@@ -10,6 +9,7 @@ from typing import Any, TypedDict, Unpack
 
 from pydantic_core import to_jsonable_python
 
+from runwright.concurrency import alongside
 from runwright.errors import Conflict, InvalidInput, LimitExceeded, RunwrightError, Unavailable
 from runwright.gate.journal import RunJournal
 from runwright.json_values import JsonObject
@@ -38,9 +38,10 @@ from runwright.sandbox.broker import Broker
 from runwright.sandbox.service import Sandbox
 from runwright.saved.records import NewTool, SaveResult
 from runwright.saved.service import SavedTools
-from runwright.settings import Settings
+from runwright.settings.planner import PlannerSettings
 from runwright.store.database import Database
 from runwright.tools.service import Tools
+from runwright.work import current_rights
 
 SUMMARY_WIDTH = 200
 JOURNALED_BYTES = 2000
@@ -51,7 +52,7 @@ return sorted({each.name for each in distributions() if each.name})"""
 
 class TaskOptions(TypedDict, total=False):
     continue_run_id: str | None
-    """An ended task. The new one gets its steps, outputs and journal."""
+    """The id of an ended task, whose steps, outputs and journal the new task gets."""
     can_ask: bool
     """Whether the model is offered `ask_user`."""
 
@@ -59,7 +60,7 @@ class TaskOptions(TypedDict, total=False):
 class Planner:
     def __init__(
         self,
-        settings: Settings,
+        settings: PlannerSettings,
         db: Database,
         models: Models,
         tools: Tools,
@@ -85,7 +86,7 @@ class Planner:
         context: Any = None,
         **options: Unpack[TaskOptions],
     ) -> CreatedRun:
-        """Queues a task that outlives this process. One that could not start is refused."""
+        """Queues a task that outlives this process. Refuses one that could not start."""
         new = await self._new_run(user, task, budget, context, options)
         if self._settings.serve_runs:  # Otherwise only the workers need a key.
             await self._choose_models(task)
@@ -113,7 +114,7 @@ class Planner:
         context: Any = None,
         **options: Unpack[TaskOptions],
     ) -> TaskResult:
-        """Runs a task in this process. A failure of the model or a tool is a result."""
+        """Runs a task in this process. A failure of the model or a tool is in the result."""
         async with self.running(user, task, budget, context, **options) as run_id:
             await self._runs.wait(user, run_id)
         return await self.result(user, run_id)
@@ -160,15 +161,14 @@ class Planner:
         )
 
     async def result(self, user: str, run_id: str, *, outputs: bool = True) -> TaskResult:
-        """What the task has done so far. Without `outputs`, `raw_outputs` is left empty."""
+        """Reads what a task has done so far. Without `outputs`, `raw_outputs` is left empty."""
         return await self._db.read(results.read_result, user, run_id, outputs)
 
     async def follow(self, user: str, run_id: str) -> AsyncIterator[Step]:
-        """Each step as it finishes, in whichever process, until the task ends."""
-        # Whoever waits for a run also takes it over if its process has died.
-        waiting = asyncio.create_task(self._runs.wait(user, run_id))
+        """Yields each step as it finishes, in whichever process, until the task ends."""
         seen = set()
-        try:
+        # Waiting for the run lets this process take it over if its own process has died.
+        async with alongside(self._runs.wait(user, run_id)):
             async for _ in self._runs.changes(run_id):
                 task = await self.result(user, run_id, outputs=False)
                 for step in task.steps:
@@ -177,12 +177,9 @@ class Planner:
                         yield step
                 if task.status not in UNFINISHED:
                     return
-        finally:
-            waiting.cancel()
-            await asyncio.gather(waiting, return_exceptions=True)
 
     async def spent(self, user: str | None) -> Spend:
-        """What a user's stored tasks have cost. With None, everybody's."""
+        """Adds up what a user's stored tasks have cost. With None, it counts all users."""
         return await self._db.read(results.read_spend, user)
 
     async def check_means(self, run: Run) -> None:
@@ -239,7 +236,8 @@ class Planner:
         run, chain = context.run, context.run.spec["saves"]
         tasks = await self._db.read(results.read_tasks, run.user, chain)
         return await ToolWriter(
-            self._settings,
+            self._runs.router.rights,
+            self._settings.plan_packages,
             context,
             self._saved,
             self._tools.for_user(run.user),
@@ -257,7 +255,7 @@ class Planner:
     async def _open_task(
         self, context: RunContext, tasks: list[TaskRecord], notebook: TaskNotebook, setup: TaskSetup
     ) -> TaskLoop:
-        """The task, where the tasks that it continues left off."""
+        """Builds the task's loop, with the conversation and outputs of those it continues."""
         run = context.run
         toolbox = self._tools.for_user(run.user)
         journal = await self._open_journal(context, [each.run_id for each in tasks])
@@ -294,7 +292,8 @@ class Planner:
         protocol = settings.planner_protocol
         if protocol == "auto":
             protocol = "tools" if model.supports_tools and not wrote_code else "code"
-        world = describe_world(settings, run.user, modules, packages)
+        rights = current_rights(self._runs.router.rights)
+        world = describe_world(settings, rights, run.user, modules, packages)
         if "saves" not in run.spec:
             world += "\n" + describe_limits(budget, result_limit)
         return TaskSetup(
@@ -310,7 +309,7 @@ class Planner:
         )
 
     async def _own_packages(self, user: str) -> list[str]:
-        """What is installed in the operator's `--python`. Only that interpreter knows."""
+        """Lists the packages of the operator's `--python`, by asking that interpreter."""
         with contextlib.suppress(RunwrightError):  # The sandbox reports it if code is run.
             if self._settings.python:
                 listed = await self._sandbox.run_plan(LIST_PACKAGES, broker=Broker(user))

@@ -1,1 +1,1 @@
-"""Runs: everything long has a status, nodes, events, artifacts and a cost."""
+"""Runs: stored work that outlasts its process, with a status, events, artifacts and a cost."""

@@ -1,4 +1,4 @@
-"""What a kind of run works with: checkpoints, model calls, events and child runs."""
+"""The interface between the engine and a kind of run: checkpoints, model calls and child runs."""
 
 import asyncio
 import dataclasses
@@ -37,14 +37,16 @@ class RunKind(Protocol):
         """
 
     async def execute(self, context: "RunContext") -> Outcome:
-        """Does the work. After a crash or a wait it is called again, from the top, in any process.
+        """Does the work. After a crash or a wait, any process may call it again from the top.
 
-        Cancellation and the run's timeout arrive as `CancelledError`. `BudgetExceeded` ends the
-        run as canceled, and any other `RunwrightError` as failed.
+        Cancellation and the run's timeout arrive as `CancelledError`. `BudgetExceeded` ends the run
+        as canceled, and any other `RunwrightError` as failed.
         """
 
 
 class ChildRuns(Protocol):
+    """The part of `Runs` that starts a run from within another."""
+
     async def run_child(
         self, parent: Run, key: str, request: RunRequest, node_id: str | None
     ) -> RunResult: ...
@@ -52,14 +54,6 @@ class ChildRuns(Protocol):
     async def spawn(
         self, user: str, task: str, options: JsonObject, parent: Run, node_id: str | None
     ) -> str: ...
-
-
-class NeedsAnswer(Exception):
-    """Ends an attempt, and leaves the run `waiting`. A kind must let it pass."""
-
-    def __init__(self, name: str, question: str) -> None:
-        self.name = name
-        self.question = question
 
 
 class RunContext:
@@ -98,10 +92,10 @@ class RunContext:
         *,
         show_start: bool = True,
     ) -> T:
-        """The node's stored result, or else does `work` and stores its ending in one transaction.
+        """Returns a node's stored result, or else does `work` and stores how it ended.
 
-        Takes a new node, or the id of one that was added. Without `show_start`, quick work saves
-        the transaction that shows it as running.
+        `node` is a new node, or the id of one that was added. Quick work can turn off `show_start`
+        to save the transaction that shows the node as running.
         """
         node_id = node if isinstance(node, str) else node.id
         if node_id not in self._results:
@@ -115,7 +109,7 @@ class RunContext:
         return result
 
     async def step(self, name: str, work: Callable[[], Awaitable[T]], result_type: Any) -> T:
-        """The same for work that views don't show, such as picking models."""
+        """Returns a hidden checkpoint's stored result, or else does `work` and stores that."""
         if not self.has_step(name):
             stored = _to_json(await work(), result_type)
             await self._write(nodes.finish_step, name, stored)
@@ -125,12 +119,6 @@ class RunContext:
 
     def has_step(self, name: str) -> bool:
         return nodes.step_id(name) in self._results
-
-    async def wait_for(self, name: str, question: str, result_type: Any) -> Any:
-        """What `Runs.answer` stored as the step `name`. Until it has, the run is `waiting`."""
-        if not self.has_step(name):
-            raise NeedsAnswer(name, question)
-        return _from_json(self._results[nodes.step_id(name)], result_type)
 
     async def add_nodes(self, specs: Sequence[NodeSpec], plan: str | None = None) -> None:
         """Shows new nodes as queued. `plan` becomes the artifact of that name."""
@@ -147,23 +135,23 @@ class RunContext:
     async def complete(
         self, node_id: str, models: Sequence[str], prompt: Prompt, **options: Any
     ) -> Reply:
-        """A model call on the run's budget, shown as the node's cost. Make it in a checkpoint."""
+        """Calls a model on the run's budget, as a cost of the node. Call this in a checkpoint."""
         notify = self.notifier(node_id)
         return await self._models.complete(
             self.run.account, models, prompt, label=node_id, notify=notify, **options
         )
 
     async def child(self, key: str, request: RunRequest, node_id: str | None = None) -> RunResult:
-        """A multi-model run on this one's budget. After a crash, `key` finds the same run again.
+        """Runs a multi-model run on this run's budget. After a crash, `key` finds it again.
 
-        It starts at once, so the caller limits how many run together.
+        The child starts at once, so the caller must limit how many run together.
         """
         return await self._children.run_child(self.run, key, request, node_id)
 
     async def spawn(self, task: str, options: JsonObject, node_id: str | None = None) -> str:
         """Serves guest code's `spawn`, on this run's budget and under the depth limit."""
         async with self._spawn_slots:
-            with Work().pinned():  # It is being paid for.
+            with Work().pinned():  # Suspending this run now would waste the child's cost.
                 return await self._children.spawn(self.run.user, task, options, self.run, node_id)
 
     @functools.cached_property
@@ -182,12 +170,12 @@ class RunContext:
     def notifier(self, node_id: str | None = None) -> Notify:
         return functools.partial(self.event, node_id=node_id)
 
-    async def save(self, data: dict[str, Any]) -> None:
+    async def save(self, data: JsonObject) -> None:
         """Replaces the run's `data` now, so that a cancelled or timed-out run keeps it."""
         await self._write(lifecycle.touch, data=data)
 
     def fence(self, connection: Connection) -> None:
-        """For a kind's own transactions: raises `Superseded` unless this attempt holds the run."""
+        """Raises `Superseded` unless this attempt has the run. Call it first in a transaction."""
         if self._attempt and self._attempt.cancelling():  # Its code may take a moment to end.
             raise lifecycle.Superseded("This attempt at the run has been stopped.")
         lifecycle.touch(connection, self.run)
@@ -202,7 +190,7 @@ class RunContext:
 
 
 def _to_json(result: object, result_type: Any) -> str:
-    # Through `json`, which unlike pydantic's own writer keeps lone surrogates.
+    # `json` keeps lone surrogates, which pydantic's own writer doesn't.
     return json.dumps(_adapter(result_type).dump_python(result, mode="json", by_alias=True))
 
 

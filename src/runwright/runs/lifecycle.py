@@ -1,7 +1,7 @@
 """The transactions that move a run from queued to finished.
 
-A run is held by one process at a time. Each claim counts `attempt` up, and every later write names
-that number, so a process that was taken for dead can change nothing.
+One process at a time executes a run. Each claim increments `attempt`, and every later write names
+that number, so a process that was wrongly taken for dead can change nothing.
 """
 
 from dataclasses import replace
@@ -50,7 +50,7 @@ _IS_ASKING = _ASKED.where(approvals.c.state == "pending").exists()
 SHOWN_STATUS = case(
     ((runs.c.status == "running") & _IS_ASKING, "waiting"), else_=runs.c.status
 ).label("status")
-"""A run whose code is alive in a call that waits is stored as running, and shown as waiting."""
+"""The status for users. A running run with a pending approval is shown as waiting."""
 _NEW_RUN = insert(runs)
 _NEW_EVENT = insert(events)
 _EXISTS = select(runs.c.id).where(_BY_ID)
@@ -74,16 +74,17 @@ class Superseded(RunwrightError):
 
 
 def progress_topic(run_id: str) -> str:
+    """Returns the topic that announces each event and partial text of a run."""
     return f"run:{run_id}"
 
 
 def status_topic(run_id: str) -> str:
-    """Announces that the run has ended, is waiting or is queued again."""
+    """Returns the topic that announces that a run has ended, is waiting or is queued again."""
     return f"status:{run_id}"
 
 
 def insert_run(connection: Connection, run: Run, label: str | None) -> Run | None:
-    """None if it was there already."""
+    """Stores a run and opens its account. Returns None if the run was stored already."""
     if connection.scalar(_EXISTS, {"run": run.id}):
         return None
     row = run.model_dump(exclude={"user", "rights"}) | {
@@ -103,12 +104,12 @@ def insert_run(connection: Connection, run: Run, label: str | None) -> Run | Non
 
 
 def rights_of(run: Run, ours: Rights) -> Rights:
-    """A run that was given none gets this process's, and must have each write confirmed."""
+    """Returns a run's rights. One from 0.1.0 gets `ours`, but must have each write confirmed."""
     return run.rights or ours & replace(ours, confirm="writes")
 
 
 def claim(connection: Connection, run: Run, executor: str, queue: str, ours: Rights) -> Run | None:
-    """Takes a queued run, unless another process was quicker."""
+    """Starts the next attempt at a queued run. Returns None if another process was quicker."""
     rights = rights_of(run, ours)
     taken = {"status": "running", "executor": executor, "attempt": run.attempt + 1}
     taken |= {"queue": queue, "waiting_for": None}
@@ -120,20 +121,20 @@ def claim(connection: Connection, run: Run, executor: str, queue: str, ours: Rig
 
 
 def strand(connection: Connection, run: Run, reason: str) -> bool:
-    """Takes a queued run off its queue, and notes why. Says whether it is the first to note so."""
+    """Takes a run that can't start off its queue, with the reason. Says whether that is news."""
     current = load(connection, run.id, lock=True)
     is_first = current is not None and current.waiting_for is None
     return change(connection, run, queue=None, waiting_for=reason) and is_first
 
 
 def touch(connection: Connection, run: Run, /, **values: Any) -> None:
-    """The first statement of any write by the run's holder."""
+    """Updates a run, or raises `Superseded`. Each write by an attempt starts with this."""
     if not change(connection, run, **values):
         raise Superseded("This run was cancelled, or another process has taken it over.")
 
 
 def release(connection: Connection, run_id: str, attempt: int) -> Run | None:
-    """Takes a run from a process that is ending or dead. Gives it, if it is now queued."""
+    """Takes a run from a process that is ending or dead. Returns the run if it is now queued."""
     run = load(connection, run_id, lock=True)
     if run is None or (run.status, run.attempt) != ("running", attempt):
         return None
@@ -142,10 +143,10 @@ def release(connection: Connection, run_id: str, attempt: int) -> Run | None:
         finish(connection, run, Outcome("failed", error=error, error_code="interrupted"))
         return None
     withdraw(connection, run.user, (approvals.c.run_id == run.id) & approvals.c.step.is_(None))
-    if _only_waits(connection, run):
-        return await_approval(connection, run)
+    if _awaits_answers(connection, run):
+        return suspend(connection, run)
     add_event(connection, run.id, run.user, "interrupted", "Its process ended; queued again")
-    return _stop_clock(connection, run, "queued")
+    return _take_from_process(connection, run, "queued")
 
 
 def give_up_at_limit(connection: Connection, run: Run, limit: int) -> bool:
@@ -158,20 +159,19 @@ def give_up_at_limit(connection: Connection, run: Run, limit: int) -> bool:
     return count >= limit
 
 
-def suspend(connection: Connection, run: Run, question: str) -> Run:
-    touch(connection, run, waiting_for=question)
-    add_event(connection, run.id, run.user, "waiting", f"Waiting: {question}")
-    return _stop_clock(connection, run, "waiting")
+def suspend(connection: Connection, run: Run) -> Run | None:
+    """Leaves a run waiting for approval, with no process.
 
-
-def await_approval(connection: Connection, run: Run) -> Run | None:
-    """Leaves the run waiting, with no process. If it has an answer, queues and gives it."""
-    waiting = suspend(connection, run, FOR_APPROVAL)
-    return None if _only_waits(connection, run) else requeue(connection, waiting)
+    If an answer has come already, queues the run again and returns it.
+    """
+    touch(connection, run, waiting_for=FOR_APPROVAL)
+    add_event(connection, run.id, run.user, "waiting", f"Waiting: {FOR_APPROVAL}")
+    waiting = _take_from_process(connection, run, "waiting")
+    return None if _awaits_answers(connection, run) else requeue(connection, waiting)
 
 
 def has_answer(at: BindParameter[datetime] | datetime) -> Exists:
-    """Whether a run has an answer that its replay has yet to use. An expiry is one."""
+    """Builds the condition that a run has an answer or an expiry that its replay hasn't used."""
     is_due = (approvals.c.state != "pending") | (approvals.c.expires_at <= at)
     return _ASKED.where(approvals.c.step.is_not(None), IS_OPEN, is_due).exists()
 
@@ -183,7 +183,7 @@ def credit(connection: Connection, run: Run, waited: float) -> None:
 
 
 def requeue(connection: Connection, run: Run) -> Run:
-    """Ends the wait of a run that has its answer."""
+    """Queues a suspended run again, since an approval has been answered."""
     touch(connection, run, status="queued", waiting_for=None)
     add_event(connection, run.id, run.user, "answered", "Answered; queued again")
     notify(connection, status_topic(run.id))
@@ -196,6 +196,7 @@ def load(connection: Connection, run_id: str, *, lock: bool = False) -> Run | No
 
 
 def finish(connection: Connection, run: Run, outcome: Outcome) -> None:
+    """Ends a run with its outcome, unless the attempt has been superseded."""
     if change(connection, run, **_final_values(outcome)):
         if outcome.output is not None:
             put_artifact(connection, run.user, run.id, ANSWER, "merged", outcome.output)
@@ -203,6 +204,7 @@ def finish(connection: Connection, run: Run, outcome: Outcome) -> None:
 
 
 def cancel(connection: Connection, user: str, run_id: str, reason: str) -> None:
+    """Cancels an unfinished run and the runs that it started, whichever process has them."""
     outcome = Outcome("canceled", error=reason, error_code="canceled")
     unfinished = (runs.c.id == run_id, runs.c.owner == user, runs.c.status.in_(UNFINISHED))
     ending = update(runs).where(*unfinished).values(**_final_values(outcome), updated_at=now())
@@ -213,7 +215,7 @@ def cancel(connection: Connection, user: str, run_id: str, reason: str) -> None:
 
 
 def delete_finished(connection: Connection, user: str, before: datetime, limit: int) -> list[str]:
-    """Deletes runs with the runs that they started, and gives their ids."""
+    """Deletes old finished runs and the runs that they started. Returns their ids."""
     old = select(runs.c.id).where(
         runs.c.owner == user, runs.c.parent_id.is_(None), runs.c.finished_at < before
     )
@@ -240,18 +242,19 @@ def add_event(
 
 
 def change(connection: Connection, run: Run, /, **values: Any) -> bool:
-    """Updates the run, if it is still as `run` has it."""
+    """Updates a run if its stored status and attempt are those of `run`. Says whether it did."""
     seen = {"run": run.id, "at": run.attempt, "was": run.status}
     return bool(connection.execute(_AT_ATTEMPT, seen | values | {"updated_at": now()}).rowcount)
 
 
-def _only_waits(connection: Connection, run: Run) -> bool:
+def _awaits_answers(connection: Connection, run: Run) -> bool:
+    """Says whether a run has a pending approval, and no answer that it could use."""
     query = select(_IS_ASKING & ~has_answer(now())).select_from(runs).where(runs.c.id == run.id)
     return bool(connection.scalar(query))
 
 
-def _stop_clock(connection: Connection, run: Run, status: RunStatus) -> Run:
-    """Takes the run from its process. It has used the time from its claim to its last write."""
+def _take_from_process(connection: Connection, run: Run, status: RunStatus) -> Run:
+    """Ends an attempt, and charges the run for the time from its claim to its last write."""
     times = connection.execute(_TIMES, {"run": run.id}).one()
     left = times.seconds_left - (times.updated_at - times.claimed_at).total_seconds()
     touch(connection, run, status=status, executor=None, seconds_left=left)
@@ -274,6 +277,7 @@ def _final_values(outcome: Outcome) -> dict[str, Any]:
 
 
 def _close(connection: Connection, run_id: str, user: str, outcome: Outcome) -> None:
+    """Closes what an ended run leaves open: its nodes, approvals, journal and child runs."""
     connection.execute(_CLOSE_NODES, {"run": run_id, "finished_at": now()})
     withdraw_run(connection, user, run_id)
     close_journal(connection, run_id)

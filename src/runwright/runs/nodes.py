@@ -1,4 +1,4 @@
-"""A run's nodes, which are also its checkpoints. Each write is safe to repeat."""
+"""Stores a run's nodes, which are also its checkpoints. Each write is safe to repeat."""
 
 import time
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, select, update
 
 from runwright.clock import now
-from runwright.operations.states import UNFINISHED
 from runwright.runs import lifecycle
 from runwright.runs.lifecycle import add_event, touch
 from runwright.runs.records import HIDDEN, NodeEnd, NodeSpec, Run
@@ -17,17 +16,12 @@ from runwright.store.notifications import notify
 from runwright.store.tables.runs import nodes
 
 _OF_RUN = nodes.c.run_id == bindparam("run")
-_UNLESS_FINISHED = (
+_UPDATE_UNFINISHED = (
     update(nodes)
     .where(_OF_RUN, nodes.c.id == bindparam("node"), nodes.c.finished_at.is_(None))
     .returning(nodes.c.title)
 )
-_EXISTS = select(nodes.c.id).where(_OF_RUN, nodes.c.id == bindparam("node"))
-_RESULTS = (
-    select(nodes.c.id, nodes.c.result)
-    .where(_OF_RUN, nodes.c.result.is_not(None))
-    .order_by(nodes.c.position)
-)
+_RESULTS = select(nodes.c.id, nodes.c.result).where(_OF_RUN, nodes.c.result.is_not(None))
 
 
 def step_id(name: str) -> str:
@@ -35,7 +29,7 @@ def step_id(name: str) -> str:
 
 
 def stored_results(connection: Connection, run_id: str) -> dict[str, str]:
-    """The JSON result of each finished node and step, by id, in the order they were added."""
+    """Returns the JSON result of each finished node and step, by its id."""
     return {row.id: row.result for row in connection.execute(_RESULTS, {"run": run_id})}
 
 
@@ -64,46 +58,28 @@ def show_partial(connection: Connection, run: Run, node_id: str, text: str) -> N
 def finish_node(
     connection: Connection, run: Run, node: NodeSpec | str, end: NodeEnd[Any], result: str | None
 ) -> None:
-    """Only a node's first ending counts. `result` is `end.result` as JSON."""
+    """Stores a node's ending, unless it has one already. `result` is `end.result` as JSON."""
     node_id = _ensure(connection, run, node)
     values = {"status": end.status, "error": end.error, "detail": end.detail, "result": result}
     values |= {"model": end.model} if end.model else {}
     title = _change(connection, run, node_id, **values, finished_at=now(), partial=None)
     if title is not None:
         if end.artifact is not None:
-            put_artifact(connection, run.user, run.id, node_id, end.artifact_type, end.artifact)
+            put_artifact(connection, run.user, run.id, node_id, "raw", end.artifact)
         if end.also:
             end.also(connection)
         _add_event(connection, run, node_id, end.status, end.error or title)
 
 
 def finish_step(connection: Connection, run: Run, name: str, result: str) -> None:
+    """Stores a hidden checkpoint."""
     touch(connection, run)
-    _insert_step(connection, run, name, result)
-
-
-def await_answer(connection: Connection, run: Run, name: str, question: str) -> Run | None:
-    """Leaves the run waiting. If the answer came during this attempt, queues and gives it."""
-    waiting = lifecycle.suspend(connection, run, question)
-    answered = connection.scalar(_EXISTS, {"run": run.id, "node": step_id(name)})
-    return lifecycle.requeue(connection, waiting) if answered else None
-
-
-def store_answer(connection: Connection, run_id: str, name: str, answer: str) -> Run | None:
-    """The first answer counts. Gives the run if it was waiting, and so is now queued."""
-    run = lifecycle.load(connection, run_id, lock=True)  # Not while `await_answer` decides.
-    if run is None or run.status not in UNFINISHED:
-        return None
-    _insert_step(connection, run, name, answer)
-    return lifecycle.requeue(connection, run) if run.status == "waiting" else None
-
-
-def _insert_step(connection: Connection, run: Run, name: str, result: str) -> None:
     spec = NodeSpec(id=step_id(name), kind=HIDDEN)
     _insert(connection, run, [spec], status="completed", finished_at=now(), result=result)
 
 
 def _ensure(connection: Connection, run: Run, node: NodeSpec | str) -> str:
+    """Adds the node if it is new, and returns its id. Raises `Superseded` as `touch` does."""
     specs = [node] if isinstance(node, NodeSpec) else []
     add_nodes(connection, run, specs)
     return node.id if isinstance(node, NodeSpec) else node
@@ -118,9 +94,9 @@ def _insert(connection: Connection, run: Run, specs: Sequence[NodeSpec], **value
 
 
 def _change(connection: Connection, run: Run, node_id: str, **values: Any) -> str | None:
-    """Gives the node's title, or None if it was finished already."""
+    """Updates an unfinished node and returns its title. Returns None for a finished one."""
     title: str | None = connection.scalar(
-        _UNLESS_FINISHED, {"run": run.id, "node": node_id} | values
+        _UPDATE_UNFINISHED, {"run": run.id, "node": node_id} | values
     )
     return title
 

@@ -65,7 +65,7 @@ _ARTIFACTS: Select[Any] = (
 
 
 def placement_of(connection: Connection, user: str, run_id: str) -> Row[Any]:
-    """The run's status, and what decides which process may take it."""
+    """Reads a run's status, and the columns that decide which process may take it."""
     return _own(connection, _PLACEMENT, user, run_id)
 
 
@@ -74,7 +74,7 @@ def record_of(connection: Connection, user: str, run_id: str) -> Run:
 
 
 def continuation_of(connection: Connection, user: str, run_id: str) -> str | None:
-    """The first run whose spec lists this one last under `continues`."""
+    """Finds the first run that continues this one: its spec's `continues` ends with this id."""
     run = record_of(connection, user, run_id)
     is_next = runs.c.spec["continues", len(run.spec.get("continues", []))].as_string() == run_id
     later = (runs.c.owner == user, runs.c.parent_id.is_(None), runs.c.created_at > run.created_at)

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf
 
+from runwright.json_values import JsonObject
 from runwright.models.accounts import Account, Spend
 from runwright.operations.states import ResumableState
 from runwright.rights import INDIVISIBLE, Rights
@@ -29,18 +30,24 @@ def _is_none(value: object) -> bool:
     return value is None
 
 
+def _as_rights(value: object) -> object:
+    return Rights.from_json(value) if isinstance(value, dict) else value
+
+
 @dataclass(frozen=True)
 class NewRun:
+    """What a kind of run submits."""
+
     kind: str
     task: str
-    spec: dict[str, Any] = field(default_factory=dict)
-    """JSON: all that the kind needs to do the work, also in another process."""
+    spec: JsonObject = field(default_factory=dict)
+    """All that the kind needs to do the work, also in another process."""
     mode: str | None = None
-    """What lists show. The kind, if unset."""
+    """The label that lists show. It defaults to the kind."""
     max_usd: float | None = None
-    """MAX_USD_PER_RUN if unset, and never more."""
+    """The run's budget. MAX_USD_PER_RUN is its default and its ceiling."""
     timeout: float | None = None
-    """RUN_TIMEOUT_SECONDS if unset."""
+    """The run's time limit in seconds. It defaults to RUN_TIMEOUT_SECONDS."""
     resumable: bool = True
     """False for work that makes no sense without its caller. It fails if its process dies."""
     needs: Sequence[str] = INDIVISIBLE
@@ -49,29 +56,32 @@ class NewRun:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a run ended."""
+
     status: Literal["completed", "failed", "canceled"] = "completed"
     output: str | None = None
     summary: str | None = None
     error: str | None = None
     error_code: str | None = None
-    data: dict[str, Any] | None = None
-    """JSON, particular to the kind. None keeps what was saved along the way."""
+    data: JsonObject | None = None
+    """The kind's own results. None keeps what `RunContext.save` stored."""
 
 
 @dataclass(frozen=True)
 class NodeEnd(Generic[T]):
+    """How a node ended."""
+
     result: T
     """What a resumed run gets back, whatever the status."""
     status: NodeStatus = "completed"
     model: str | None = None
     error: str | None = None
-    detail: dict[str, Any] = field(default_factory=dict)
+    detail: JsonObject = field(default_factory=dict)
     """Small JSON that views show beside the node."""
     artifact: str | None = None
-    artifact_type: str = "raw"
-    """A `raw` artifact is a JSON object, with the node's text in `output`."""
+    """A JSON object, with the node's text in `output`."""
     also: Callable[["Connection"], None] | None = None
-    """More that is written in the same transaction, and so exactly once."""
+    """Further changes that are made in the same transaction, and so exactly once."""
 
 
 class Run(BaseModel):
@@ -83,23 +93,19 @@ class Run(BaseModel):
     mode: str
     status: RunStatus
     task: str
-    spec: dict[str, Any]
-    data: dict[str, Any]
+    spec: JsonObject
+    data: JsonObject
     max_usd: float
     ancestors: list[str]
     depth: int
     resumable: bool
     executor: str | None
     attempt: int
-    """1 at first, and one more each time that the run is resumed."""
+    """The number of times that a process has claimed the run."""
     seconds_left: float
     queue: str | None = None
-    rights: Annotated[
-        InstanceOf[Rights] | None,
-        BeforeValidator(
-            lambda given: Rights.from_json(given) if isinstance(given, dict) else given
-        ),
-    ] = None
+    rights: Annotated[InstanceOf[Rights] | None, BeforeValidator(_as_rights)] = None
+    """None for a run that 0.1.0 left unfinished, until a process claims it."""
     needs: Annotated[Sequence[str], BeforeValidator(lambda given: given or INDIVISIBLE)] = ()
     waiting_for: str | None = None
     created_at: datetime
@@ -126,9 +132,9 @@ class Node(NodeSpec):
     started_at: datetime | None
     finished_at: datetime | None
     error: str | None
-    detail: dict[str, Any]
+    detail: JsonObject
     partial: str | None = Field(None, exclude_if=_is_none)
-    """What it has written so far, while it runs."""
+    """The text that a running node has written so far."""
     cost: Spend = Spend()
 
 
@@ -147,7 +153,7 @@ class RunState(BaseModel):
 
 class ExplainedState(RunState):
     waiting_for: str | None = Field(None, exclude_if=_is_none)
-    """The question of a waiting run, or why no process takes a queued one."""
+    """The approvals that a waiting run needs, or why no process takes a queued one."""
 
 
 class CreatedRun(RunState):
@@ -157,7 +163,7 @@ class CreatedRun(RunState):
 class Progress(BaseModel):
     total_nodes: int
     done_nodes: int
-    """Completed or skipped."""
+    """The nodes that were completed or skipped."""
     running_nodes: int
     failed_nodes: int
     percent: int
@@ -172,7 +178,7 @@ class RunProgress(ExplainedState):
 
 class ListedRun(RunState):
     task: str
-    """Its beginning."""
+    """The beginning of the task."""
     kind: str
     mode: str
     usd_estimate: float
@@ -215,7 +221,7 @@ class RunResult(ExplainedState):
     summary: str
     artifacts: list[ListedArtifact]
     cost: Spend
-    data: dict[str, Any]
+    data: JsonObject
     error: str | None = Field(None, exclude_if=_is_none)
     error_code: str | None = Field(None, exclude_if=_is_none)
     raw_outputs: list[RawOutput] | None = Field(None, exclude_if=_is_none)
@@ -236,7 +242,7 @@ class RunDetail(ExplainedState):
     summary: str | None
     error: str | None
     error_code: str | None
-    data: dict[str, Any]
+    data: JsonObject
     created_at: datetime
     updated_at: datetime
     finished_at: datetime | None

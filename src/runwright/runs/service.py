@@ -1,30 +1,31 @@
-"""Runs of every kind: started, followed, cancelled and costed in one way."""
+"""The service for runs of every kind: it starts, follows, cancels and prunes them."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import functools
-import json
 import uuid
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Protocol, TypeVar, get_args
+
+from sqlalchemy import false, update
 
 from runwright.clock import now
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
 from runwright.json_values import JsonObject
 from runwright.models.chat import utf8_size
 from runwright.models.prices import format_usd
+from runwright.models.provider import NO_KEY
 from runwright.operations.states import UNFINISHED
 from runwright.rights import ENVIRONMENT, INDIVISIBLE, PROVIDER, Rights
 from runwright.runs import lifecycle, nodes, queries, waiting
 from runwright.runs.context import RunContext, RunKind
 from runwright.runs.engine.executor import Executor
 from runwright.runs.engine.queue import QueueWriter, RunQueue
-from runwright.runs.engine.routing import Offer, Role, Router, best_offer
+from runwright.runs.engine.routing import Offer, Role, RunRouter, best_offer
 from runwright.runs.engine.worker import Worker
-from runwright.runs.health import check_health
 from runwright.runs.records import (
     Artifact,
     CreatedRun,
@@ -42,10 +43,11 @@ from runwright.runs.records import (
 )
 from runwright.runs.request import KIND, RunRequest, parse_request
 from runwright.sandbox.broker import Broker
-from runwright.settings import Settings
-from runwright.store.artifacts import delete_local_copies
+from runwright.settings.runs import RunSettings
+from runwright.store.artifacts import can_write_copies, delete_local_copies
 from runwright.store.database import Database
 from runwright.store.presence import Presence
+from runwright.store.tables.runs import runs
 from runwright.unicode import without_surrogates
 from runwright.work import current_rights
 
@@ -62,7 +64,7 @@ PRUNED_AT_ONCE = 200
 
 
 class ScheduleEvents(Protocol):
-    """What the service of schedules is told."""
+    """The events that the engine reports to the service of schedules."""
 
     async def on_tick(self, user: str, schedule_id: str) -> None: ...
 
@@ -74,7 +76,8 @@ class ScheduleEvents(Protocol):
 class Runs:
     def __init__(
         self,
-        settings: Settings,
+        settings: RunSettings,
+        rights: Rights,
         db: Database,
         presence: Presence,
         models: Models,
@@ -90,7 +93,7 @@ class Runs:
         self._broker_for = broker_for
         self._kinds: dict[str, Callable[[], RunKind]] = {KIND: lambda: self._multi_model, **kinds}
         self._queue = RunQueue(db)
-        self.router = router = Router(settings, db, presence, models.provider.configured)
+        self.router = router = RunRouter(settings, rights, db, presence, models.provider.configured)
 
         async def on_end(run: Run) -> None:
             if run.spec.get("schedule_id"):
@@ -105,13 +108,13 @@ class Runs:
         self._worker = Worker(*engine, self._executor, lambda *tick: schedules().on_tick(*tick))
 
     async def start(self, role: Role = "server") -> None:
-        """From now on, serve this process's queue, and fire schedules. One app a process may."""
+        """Starts serving this process's queue and firing schedules. Only one app a process may."""
         self._worker.watch()
         if self._settings.serve_runs:
             await self._worker.serve_queue(role)
 
     async def prepare(self, request: RunRequest) -> NewRun:
-        """Refuses a multi-model run that could not work, before anything is stored or spent."""
+        """Checks a multi-model request, so that a bad one is refused before anything is spent."""
         self._check_task(request.task)
         spec = await self._multi_model.prepare(request)
         needs = (*PROVIDER, *ENVIRONMENT) if request.check else PROVIDER
@@ -121,25 +124,32 @@ class Runs:
         return await self.submit(user, await self.prepare(request), here=here)
 
     async def submit(self, user: str, new: NewRun, *, here: bool = False) -> CreatedRun:
-        """Returns once the run is stored. With `here` it skips the queue and starts at once."""
-        return await self._store(self._record(user, new), here=here)
+        """Stores a run and queues it. With `here`, it starts at once in this process instead."""
+        return await self._store(self._new_record(user, new), here=here)
 
     async def write_queue(self, change: Callable[[QueueWriter], T], *, is_tick: bool = False) -> T:
-        """One transaction, in which `change` may also queue runs.
+        """Calls `change` in one transaction, in which it may also queue runs.
 
-        Among processes that are equally good, a tick's run goes to a service, and others here.
+        Among equally good processes, a tick's run goes to a service, and any other run to this one.
         """
         client, router = await self._queue.client(), self.router
         offers = await router.serving() if is_tick else await router.candidates()
 
         def new_record(user: str, new: NewRun, rights: Rights) -> Run:
-            return _placed(self._record(user, new).model_copy(update={"rights": rights}), offers)
+            return _with_best_queue(
+                self._new_record(user, new).model_copy(update={"rights": rights}), offers
+            )
 
         return await self._db.write(lambda each: change(QueueWriter(each, client, new_record)))
 
-    def offer(self, run_id: str) -> None:
-        """After `write_queue`: this process takes the run, unless it serves the queue anyway."""
-        self._offer(run_id)
+    def offer(self, run_id: str, *, is_child: bool = False) -> None:
+        """Has this process try a queued run that it started or waits for.
+
+        A process that serves a queue needs this only for child runs, which are on no queue.
+        """
+        if is_child or (self._settings.serve_runs and not self._worker.serves_queue):
+            self._worker.watch()
+            self._executor.take(run_id)
 
     async def wait(
         self,
@@ -158,7 +168,7 @@ class Runs:
                 while run.status in while_in:
                     self._worker.watch()
                     if run.status == "queued":
-                        self._offer(run_id, is_child=run.parent_id is not None)
+                        self.offer(run_id, is_child=run.parent_id is not None)
                     await anext(changes)
                     with contextlib.suppress(Unavailable):  # The run outlasts an outage.
                         if run.status == "waiting" and not self._worker.serves_queue:
@@ -168,7 +178,7 @@ class Runs:
         return status
 
     async def wait_or_cancel(self, user: str, run_id: str) -> RunResult:
-        """The result, for a caller that owns the run: cancelling this cancels the run."""
+        """Waits for a run's result. If the caller is cancelled, the run is cancelled too."""
         try:
             await self.wait(user, run_id)
         except asyncio.CancelledError:
@@ -185,9 +195,9 @@ class Runs:
         parent: Run | None = None,
         node_id: str | None = None,
     ) -> str:
-        """Serves guest code: runs a task, and gives the merged text."""
+        """Serves guest code's `spawn`: runs a task to its end, and returns the answer."""
         ours = self.router.rights
-        if {*PROVIDER} & {*ours.differs_from(current_rights(ours))}:
+        if set(ours.differs_from(current_rights(ours))).intersection(PROVIDER):
             raise Unavailable(
                 "This work was started with another model provider than this process has, so its "
                 "text isn't sent there. A schedule gets today's with `runwright schedules edit`."
@@ -198,7 +208,7 @@ class Runs:
                 f"Runs started by code may nest to a depth of {self._settings.max_run_depth} "
                 "(RUNWRIGHT_MAX_RUN_DEPTH). Do this work without spawn."
             )
-        run = self._record(user, await self.prepare(parse_request(task, options)), parent)
+        run = self._new_record(user, await self.prepare(parse_request(task, options)), parent)
         # A resumed parent runs its code again, so nobody would be waiting for this child.
         run = run.model_copy(update={"depth": depth, "resumable": parent is None})
         await self._store(run, here=parent is not None, label=node_id)
@@ -210,7 +220,8 @@ class Runs:
     async def run_child(
         self, parent: Run, key: str, request: RunRequest, node_id: str | None
     ) -> RunResult:
-        run = self._record(parent.user, await self.prepare(request), parent)
+        """Runs a child of `parent` to its end. Its id comes from `key`, so it is made only once."""
+        run = self._new_record(parent.user, await self.prepare(request), parent)
         run.id = uuid.uuid5(uuid.UUID(parent.id), key).hex
         await self._store(run, here=True, label=node_id)
         await self.wait(run.user, run.id)
@@ -232,17 +243,17 @@ class Runs:
         return await self._explained(user, await self._db.read(queries.detail_of, user, run_id))
 
     async def record(self, user: str, run_id: str) -> Run:
-        """With what it was asked to do, so that it can be asked again."""
+        """Returns the stored run with its `spec`, from which it can be started again."""
         return await self._db.read(queries.record_of, user, run_id)
 
     async def continuation(self, user: str, run_id: str) -> str | None:
-        """The id of the run that has continued this one."""
+        """Returns the id of the run that has continued this one, if any."""
         return await self._db.read(queries.continuation_of, user, run_id)
 
     async def events(
         self, user: str, run_id: str, after: int = 0, last: int | None = None
     ) -> list[Event]:
-        """Oldest first. With `last`, only that many of the newest."""
+        """Lists a run's events, oldest first. With `last`, lists only that many of the newest."""
         return await self._db.read(queries.events_of, user, run_id, after, last)
 
     async def artifact(self, user: str, run_id: str, node_id: str) -> Artifact:
@@ -259,7 +270,7 @@ class Runs:
         before: datetime | None = None,
         parent_id: str | None = None,
     ) -> list[ListedRun]:
-        """Newest first. A run that another started is listed only under its `parent_id`.
+        """Lists runs, newest first. A child run is listed only under its `parent_id`.
 
         `search` is a phrase in the task's beginning. Each of `words` starts a word of the task.
         """
@@ -279,25 +290,22 @@ class Runs:
         )
 
     async def cancel(self, user: str, run_id: str) -> RunState:
-        """A finished run stays as it is."""
+        """Cancels a run. A finished run stays as it is."""
         await self._db.write(lifecycle.cancel, user, run_id, "Canceled by the user.")
         status = await self._db.read(queries.status_of, user, run_id)
         if status == "canceled":
             self._executor.abort(run_id)
         return RunState(run_id=run_id, status=status)
 
-    async def answer(self, user: str, run_id: str, name: str, value: object) -> None:
-        """Gives JSON data to the run's `wait_for` of that name, and queues it if it is waiting."""
-        await self._db.read(queries.status_of, user, run_id)
-        await self._queue.write(nodes.store_answer, run_id, name, json.dumps(value))
-        self._offer(run_id)
-
     async def resume_answered(self) -> None:
-        """An answer does this at once. Workers repeat it, for an expiry or a crash in between."""
+        """Queues the suspended runs whose approvals have been answered or have expired.
+
+        An answer calls this at once. Workers repeat it, in case of an expiry or a crash.
+        """
         await self._worker.resume_answered()
 
     async def prune(self, user: str, older_than_days: float) -> int:
-        """Deletes finished runs, and gives their number. What they spent stays in the ledger."""
+        """Deletes old finished runs and returns how many. What they spent stays in the ledger."""
         if not 0 <= older_than_days <= 36_500:
             raise InvalidInput("The age must be from 0 to 36,500 days.")
         before, count = now() - timedelta(older_than_days), 0
@@ -308,10 +316,35 @@ class Runs:
         return count
 
     async def health(self) -> Health:
-        return await check_health(self._settings, self._db, self._models, self._worker.is_watching)
+        """Checks what runs need, and lists what is missing."""
+        settings, models = self._settings, self._models
+        problems = [] if models.provider.configured else [NO_KEY]
+        db_writable, change_nothing = True, update(runs).where(false()).values(depth=0)
+        try:
+            await self._db.write(lambda connection: connection.execute(change_nothing))
+        except Unavailable as error:
+            db_writable = False
+            problems.append(str(error))
+        reachable = models.smart_spawn is not None and await models.smart_spawn.is_reachable()
+        if models.smart_spawn and not reachable:
+            problems.append("SMART_SPAWN_API_URL doesn't answer, so models are picked locally.")
+        if not (copies_writable := can_write_copies(settings.home)):
+            problems.append("The home's artifacts folder can't be written. Check its disk.")
+        if not settings.serve_runs:
+            problems.append(
+                "This process serves no runs (RUNWRIGHT_SERVE_RUNS): they need a worker."
+            )
+        return Health(
+            openrouter_configured=models.provider.configured,
+            smart_spawn_api_reachable=reachable,
+            db_writable=db_writable,
+            artifact_storage_writable=db_writable and copies_writable,
+            worker_alive=self._worker.is_watching and settings.serve_runs,
+            problems=problems,
+        )
 
     async def drain(self, timeout: float) -> None:
-        """Takes no more runs, and waits for those in hand. `aclose` hands back the rest."""
+        """Stops taking runs, and waits for those in progress. `aclose` queues the rest again."""
         await asyncio.gather(self._executor.drain(timeout), self._worker.stop_serving())
 
     async def aclose(self) -> None:
@@ -323,7 +356,7 @@ class Runs:
     def _multi_model(self) -> MultiModel:
         from runwright.runs.modes.multi_model import MultiModel
 
-        return MultiModel(self._settings, self._models, self._sandbox)
+        return MultiModel(self._settings, self.router.rights, self._models, self._sandbox)
 
     def _check_task(self, task: str) -> None:
         if not task.strip():
@@ -334,7 +367,7 @@ class Runs:
                 "Shorten or split it."
             )
 
-    def _record(self, user: str, new: NewRun, parent: Run | None = None) -> Run:
+    def _new_record(self, user: str, new: NewRun, parent: Run | None = None) -> Run:
         self._check_task(new.task)
         ceiling = self._settings.max_usd_per_run
         max_usd = ceiling if new.max_usd is None else new.max_usd
@@ -370,20 +403,14 @@ class Runs:
         if here:
             await self._executor.start_new(run, label)
         else:
-            run = _placed(run, await self.router.candidates(run.rights))
+            run = _with_best_queue(run, await self.router.candidates(run.rights))
             await self._queue.write(lifecycle.insert_run, run, label)
-            self._offer(run.id)
+            self.offer(run.id)
         status: RunStatus = "running" if here else "queued"
         return CreatedRun(run_id=run.id, status=status, created_at=run.created_at)
 
-    def _offer(self, run_id: str, *, is_child: bool = False) -> None:
-        """A process that serves no queue takes the queued runs that it started or waits for."""
-        if is_child or (self._settings.serve_runs and not self._worker.serves_queue):
-            self._worker.watch()
-            self._executor.take(run_id)
-
     async def _explained(self, user: str, state: State) -> State:
-        """Says which calls wait, or that a queued run has no process and how to start one."""
+        """Fills in `waiting_for`: the calls that wait, or how to start a process for the run."""
         if state.status == "waiting" and state.waiting_for in (None, lifecycle.FOR_APPROVAL):
             state.waiting_for = await self._db.read(waiting.describe, state.run_id)
         if state.status == "queued" and state.run_id not in self._executor.busy:
@@ -413,6 +440,6 @@ class Runs:
         )
 
 
-def _placed(run: Run, offers: Sequence[Offer]) -> Run:
+def _with_best_queue(run: Run, offers: Sequence[Offer]) -> Run:
     best = run.rights and best_offer(offers, run.rights, run.needs)
     return run.model_copy(update={"queue": best.queue if best else None})

@@ -1,7 +1,11 @@
-"""A run whose call waits for approval. At first its code stays alive. Then it is put aside, with
-no process, and an answer queues it for a replay."""
+"""Handles a run whose call waits for approval.
+
+At first the run's code stays alive. After a while the run is suspended, so that it has no process,
+and an answer then queues it for a replay.
+"""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -17,7 +21,7 @@ from runwright.store.tables.runs import runs
 from runwright.work import Work
 
 SHORTEST_HOLD = 0.1
-"""Calls that are made together get to ask together."""
+"""The least time before a run is suspended, so that concurrent calls can all ask first."""
 
 _ANSWERED = select(runs.c.id).where(
     runs.c.status == "waiting",
@@ -26,10 +30,12 @@ _ANSWERED = select(runs.c.id).where(
 
 
 def answered_runs(connection: Connection) -> list[str]:
+    """Lists the suspended runs that have an answer."""
     return list(connection.scalars(_ANSWERED, {"at": now()}))
 
 
 def describe(connection: Connection, run_id: str) -> str:
+    """Says which calls a run needs approved."""
     pending = (approvals.c.run_id == run_id, approvals.c.state == "pending")
     rows = connection.execute(select(*approvals.c["server", "tool"]).where(*pending)).all()
     names = sorted({f"{row.server}.{row.tool}" for row in rows})
@@ -38,14 +44,15 @@ def describe(connection: Connection, run_id: str) -> str:
 
 
 def resume(connection: Connection, run_id: str) -> Run | None:
+    """Queues a run again and returns it, if it is still suspended."""
     run = lifecycle.load(connection, run_id, lock=True)
     return lifecycle.requeue(connection, run) if run and run.status == "waiting" else None
 
 
-def put_aside(connection: Connection, run: Run, waited: float) -> Run | None:
-    """Gives the run if an answer has come meanwhile, and so it is queued."""
+def suspend(connection: Connection, run: Run, waited: float) -> Run | None:
+    """Suspends a run. If an answer has come meanwhile, queues the run again and returns it."""
     lifecycle.credit(connection, run, waited)
-    return lifecycle.await_approval(connection, run)
+    return lifecycle.suspend(connection, run)
 
 
 def _note_wait(connection: Connection, run: Run) -> None:
@@ -61,7 +68,7 @@ def _note_answer(connection: Connection, run: Run, waited: float) -> None:
 
 
 class AttemptWaits:
-    """Keeps the stored run in step with the waits of one attempt."""
+    """Records an attempt's waits for approval in the stored run, and says when to suspend it."""
 
     def __init__(self, run: Run, work: Work, write: Callable[..., Awaitable[Any]]) -> None:
         self.changed = asyncio.Event()
@@ -72,12 +79,12 @@ class AttemptWaits:
         work.listeners.append(self.changed.set)
 
     def take_waited(self) -> float:
-        """The seconds of waiting that the stored run hasn't been given back yet."""
+        """Returns the seconds of waiting that the stored run hasn't been credited with yet."""
         before, self._credited = self._credited, self._work.waited
         return self._credited - before
 
-    async def outlast(self, task: asyncio.Task[Any], hold: Callable[[], float]) -> bool:
-        """Returns when the task ends, or gives True when it has waited for `hold()` seconds."""
+    async def watch(self, task: asyncio.Task[Any], hold: Callable[[], float]) -> bool:
+        """Returns False when `task` ends, or True once it has waited for `hold()` seconds."""
         work, run, is_noted = self._work, self._run, False
         task.add_done_callback(lambda _: self.changed.set())
         while not task.done():
@@ -94,14 +101,7 @@ class AttemptWaits:
                     left = work.waiting_since + max(hold(), SHORTEST_HOLD) - time.monotonic()
                     if left <= 0:
                         return True
-                await _wait(self.changed, left)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(left):
+                        await self.changed.wait()
         return False
-
-
-async def _wait(event: asyncio.Event, seconds: float | None) -> None:
-    timer = seconds and asyncio.get_running_loop().call_later(seconds, event.set)
-    try:
-        await event.wait()
-    finally:
-        if timer:
-            timer.cancel()

@@ -2,10 +2,11 @@
 
 from pydantic import ByteSize, Field
 
-from runwright.settings.group import MIB, SettingsGroup
+from runwright.settings.group import MIB
+from runwright.settings.runs import RunSettings
 
 
-class EvalSettings(SettingsGroup):
+class EvalSettings(RunSettings):
     eval_file_limit: ByteSize = Field(
         ByteSize(100 * MIB), gt=0, description="A suite, samples or baseline file, once unpacked."
     )

@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from runwright.settings.group import AnyCase, CommaList, SettingsGroup
+from runwright.settings.group import AnyCase, CommaList
+from runwright.settings.runs import RunSettings
 
 
-class PlannerSettings(SettingsGroup):
+class PlannerSettings(RunSettings):
     planner_model: CommaList = Field(
         [], description="The planner's model, then any to fall back on. Unset: picked."
     )

@@ -2,11 +2,14 @@
 
 from pydantic import ByteSize, Field
 
-from runwright.settings.group import MIB, SettingsGroup
-from runwright.settings.models import MAX_USD
+from runwright.settings.approvals import ApprovalSettings
+from runwright.settings.core import CoreSettings
+from runwright.settings.group import MIB
+from runwright.settings.models import MAX_USD, ModelSettings
+from runwright.settings.sandbox import SandboxSettings
 
 
-class RunSettings(SettingsGroup):
+class RunSettings(ModelSettings, ApprovalSettings, SandboxSettings, CoreSettings):
     max_usd_per_run: float = Field(
         5,
         ge=0,

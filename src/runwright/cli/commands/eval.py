@@ -53,8 +53,8 @@ async def evaluate(
     """Score modes, models or ready answers on a suite of cases."""
     with loading():
         await _load(app)
-    from runwright.evals.job import parse_options
     from runwright.evals.plot import check_target, draw
+    from runwright.evals.spec import parse_options
     from runwright.evals.table import remarks, table
 
     options = parse_options(

@@ -27,16 +27,14 @@ from runwright.planner.samples import fitted, sample
 from runwright.planner.saving import prompt
 from runwright.planner.saving.literals import written_out
 from runwright.planner.saving.trial import Trial
-from runwright.rights import HOST
+from runwright.rights import HOST, Rights
 from runwright.runs.answers import take_code
 from runwright.runs.context import RunContext
 from runwright.runs.records import NodeEnd, NodeSpec, Outcome
-from runwright.sandbox.access import operator_folders
 from runwright.saved import code as tool_code
 from runwright.saved import uses
 from runwright.saved.records import NewTool
 from runwright.saved.service import SavedTools
-from runwright.settings import Settings
 from runwright.tools.toolbox import Toolbox
 
 MAX_REPLIES = 3
@@ -60,7 +58,9 @@ class Checked(BaseModel):
 
 @dataclass
 class ToolWriter:
-    settings: Settings
+    rights: Rights
+    packages: Sequence[str]
+    """The packages that the task's code had."""
     context: RunContext
     saved: SavedTools
     toolbox: Toolbox
@@ -163,7 +163,7 @@ class ToolWriter:
         )
 
     def _why_no_trial(self, code: str) -> str | None:
-        if self.settings.allow_network or any(operator_folders(self.settings).values()):
+        if self.rights.allow_network or any(self.rights.folders.values()):
             return "it could change files or reach the network without passing the journal"
         if self._saved_tools_in(code):
             return "the saved tools that it calls would move their state on"
@@ -187,7 +187,7 @@ class ToolWriter:
 
     def _check_packages(self, code: str) -> None:
         """Refuses packages that the task didn't have, before anything is installed."""
-        names = {canonicalize_name(Requirement(each).name) for each in self.settings.plan_packages}
+        names = {canonicalize_name(Requirement(each).name) for each in self.packages}
         for each in tool_code.read_block(code)[0]:
             if canonicalize_name(Requirement(each).name) not in names:
                 raise InvalidInput(f"The task didn't have the package {each}. Do without it.")

@@ -1,1 +1,1 @@
-"""Gets each run to a process with its profile, and carries it out there."""
+"""Gets each run to a process that has the rights for it, and executes it there."""

@@ -1,7 +1,7 @@
-"""DBOS itself, which takes runs off this process's queue and recovers a dead process's share.
+"""Runs DBOS, which takes runs off this process's queue and recovers those of dead processes.
 
-DBOS is one object a process, and importing this registers a workflow with it. So only `serve`,
-`web` and `worker` get here, never a program that uses the Python API. Every method blocks.
+DBOS is a singleton, and importing this module registers a workflow with it. So only `serve`, `web`
+and `worker` import it, never a program that uses the Python API. The methods block.
 """
 
 import asyncio
@@ -61,12 +61,12 @@ class DbosApp:
             raise
 
     def wake(self) -> None:
-        """Does not block."""
+        """Has DBOS look at the queue now. Unlike the other methods, this doesn't block."""
         if DbosApp.current is self:
             DBOS.wake_queue(self._queue)
 
-    def holders(self) -> set[str]:
-        """The processes that have dequeued a workflow and not finished it."""
+    def executors(self) -> set[str]:
+        """Returns the ids of the processes that have dequeued a workflow and not finished it."""
         return {each.executor_id for each in self._workflows("PENDING") if each.executor_id}
 
     def recover(self, dead: set[str]) -> None:
@@ -74,12 +74,12 @@ class DbosApp:
         self.wake()
 
     def delete_finished(self) -> None:
-        """A run's record is in our tables, so nobody reads a finished workflow."""
+        """Deletes finished workflows. Nobody reads them, since a run's record is in our tables."""
         while finished := self._workflows("SUCCESS", DELETED_AT_ONCE):
             DBOS.delete_workflows([each.workflow_id for each in finished])
 
     def stop(self) -> None:
-        """Takes no more runs. Those in hand go on, since they are tasks on the app's loop."""
+        """Stops taking runs. Those in progress go on, since they are tasks on the app's loop."""
         if DbosApp.current is self:
             DbosApp.current = None
             DBOS.destroy()
@@ -93,7 +93,7 @@ class DbosApp:
 # `RUNWRIGHT_MAX_RUN_ATTEMPTS` limits recoveries, and fails the run where users can see it.
 @DBOS.workflow(name=WORKFLOW, max_recovery_attempts=None)
 async def serve_run(run_id: str) -> None:
-    """Runs on DBOS's loop, and holds a slot of the queue while the work is done on ours."""
+    """Holds a slot of the queue, on DBOS's event loop, while the app's loop executes the run."""
     app, task = DbosApp.current, asyncio.current_task()
     if app is None or task is None:
         raise asyncio.CancelledError  # DBOS is stopping. The workflow stays to be recovered.

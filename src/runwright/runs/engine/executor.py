@@ -1,4 +1,4 @@
-"""Claims runs for this process, and carries out each attempt as one task."""
+"""Claims runs for this process, and executes each attempt as one asyncio task."""
 
 import asyncio
 import contextlib
@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 from runwright.errors import DatabaseDown, RunwrightError, Unavailable
 from runwright.gate.replay import Diverged
 from runwright.models.chat import BudgetExceeded
-from runwright.runs import lifecycle, nodes, waiting
-from runwright.runs.context import NeedsAnswer, RunContext, RunKind
+from runwright.runs import lifecycle, waiting
+from runwright.runs.context import RunContext, RunKind
 from runwright.runs.engine.queue import RunQueue
-from runwright.runs.engine.routing import Router
+from runwright.runs.engine.routing import RunRouter
 from runwright.runs.records import Outcome, Run
-from runwright.settings import Settings
+from runwright.settings.runs import RunSettings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
 from runwright.work import Slots, Work
@@ -30,27 +30,28 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class Attempt:
+class RunAttempt:
     run: Run
-    work: asyncio.Task[Outcome]
+    task: asyncio.Task[Outcome]
     waits: waiting.AttemptWaits
 
 
 class Executor:
     def __init__(
         self,
-        settings: Settings,
+        settings: RunSettings,
         db: Database,
         presence: Presence,
         queue: RunQueue,
-        router: Router,
+        router: RunRouter,
         kind_of: Callable[[Run], RunKind],
         context_for: Callable[[Run], Awaitable[RunContext]],
         on_end: Callable[[Run], Awaitable[None]],
         on_stranded: Callable[[Run], None],
     ) -> None:
-        self.attempts: set[Attempt] = set()
-        self._asked_again: dict[str, bool] = {}  # By the runs that `take` is at work on.
+        self.attempts: set[RunAttempt] = set()
+        self._asked_again: dict[str, bool] = {}
+        """For each run that `take` is working on, whether it must try the run once more."""
         self._settings = settings
         self._db = db
         self._write = db.retrying(db.write)
@@ -67,30 +68,30 @@ class Executor:
 
     @property
     def busy(self) -> set[str]:
-        """The runs that a task here is working on, from before their claim to their last write."""
+        """The ids of the runs that this process works on, from before claim to last write."""
         return set(self._tasks.values())
 
     async def start_new(self, run: Run, label: str | None) -> None:
-        """Stores a run as ours and begins it, with no slot. One that is stored is left alone."""
+        """Stores a new run and starts it here, with no slot. Does nothing if it is stored."""
         ours = {"status": "running", "executor": await self._presence.announce(), "attempt": 1}
         run = run.model_copy(update=ours)
-        # Whoever owns the run waits with it.
+        # Unless the run can outlast its caller, the caller's clock stops while the run waits.
         work = Work(f"run:{run.id}", is_root=run.resumable and not run.ancestors, rights=run.rights)
 
         async def store() -> None:
             if await self._write(lifecycle.insert_run, run, label):
-                self._spawn(run.id, self._carry_out(run, work))
+                self._start_task(run.id, self._execute(run, work))
 
-        await self._spawn(run.id, store())
+        await self._start_task(run.id, store())
 
     async def serve_dequeued(self, run_id: str) -> None:
-        """Returns once the run needs this entry of the queue no more."""
+        """Serves a run that DBOS has dequeued. Returns once it needs its slot no longer."""
         while True:
             try:
-                await asyncio.shield(self._spawn(run_id, self._serve(run_id)))
+                await asyncio.shield(self._start_task(run_id, self._serve(run_id)))
                 return
             except Exception as error:
-                _log_fault("Can't take a run", error, {"run_id": run_id})
+                log_fault("Can't take a run", error, {"run_id": run_id})
                 await asyncio.sleep(PAUSE_AFTER_FAULT_SECONDS)
 
     def take(self, run_id: str) -> None:
@@ -103,24 +104,25 @@ class Executor:
                     if not await self._serve(run_id, is_dequeued=False):
                         await asyncio.sleep(PAUSE_AFTER_REFUSAL_SECONDS)
                 except Exception as error:
-                    _log_fault("Can't take a run", error, {"run_id": run_id})
+                    log_fault("Can't take a run", error, {"run_id": run_id})
             del self._asked_again[run_id]
 
         if run_id not in self._asked_again:
-            self._spawn(run_id, take())
+            self._start_task(run_id, take())
         self._asked_again[run_id] = True
 
     def abort(self, run_id: str) -> None:
-        """Stops the work on a run and on those below it, with their calls in flight."""
+        """Stops this process's attempts at a run and its descendants, and their calls."""
         for attempt in self.attempts:
             if run_id in (attempt.run.id, *attempt.run.ancestors):
                 self.stop(attempt)
 
-    def stop(self, attempt: Attempt) -> None:
-        if not attempt.work.cancelling():
-            attempt.work.cancel()
+    def stop(self, attempt: RunAttempt) -> None:
+        if not attempt.task.cancelling():
+            attempt.task.cancel()
 
     async def drain(self, timeout: float) -> None:
+        """Takes no more runs, suspends those that wait, and waits for the others to end."""
         self._draining = True
         for attempt in self.attempts:
             attempt.waits.changed.set()
@@ -130,18 +132,18 @@ class Executor:
     async def aclose(self) -> None:
         """Hands unfinished runs back to the queue."""
         self._draining = True
-        unfinished = [attempt for attempt in self.attempts if not attempt.work.done()]
+        unfinished = [attempt for attempt in self.attempts if not attempt.task.done()]
         for attempt in unfinished:
             self.stop(attempt)
         for task in self._tasks:
             task.cancel()
-        work = [attempt.work for attempt in unfinished]
-        await asyncio.gather(*work, *self._tasks, return_exceptions=True)
-        with contextlib.suppress(Unavailable):  # Then the others release them, seeing us gone.
+        stopped = [attempt.task for attempt in unfinished]
+        await asyncio.gather(*stopped, *self._tasks, return_exceptions=True)
+        with contextlib.suppress(Unavailable):  # Then another process releases them.
             for attempt in unfinished:
                 await self._queue.write(lifecycle.release, attempt.run.id, attempt.run.attempt)
 
-    def _spawn(self, run_id: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def _start_task(self, run_id: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         # An empty context, since a run is no part of the request that happened to start it.
         task = asyncio.create_task(work, context=contextvars.Context())
         self._tasks[task] = run_id
@@ -149,7 +151,7 @@ class Executor:
         return task
 
     async def _serve(self, run_id: str, *, is_dequeued: bool = True) -> bool:
-        """Makes an attempt at the run if it is queued. False if it is left to another process."""
+        """Makes an attempt at a queued run. Returns False if it is left to another process."""
         run = await self._db.retrying(self._db.read)(lifecycle.load, run_id)
         if run is None or run.status != "queued":
             return True
@@ -180,7 +182,7 @@ class Executor:
         return True
 
     async def _obstacle(self, run: Run) -> str | None:
-        """Why this process can't do the run, with the fix."""
+        """Returns why this process can't execute the run, with the fix, or None if it can."""
         if run.rights and run.rights.unmet_by(self._router.rights, run.needs):
             return self._router.explain_no_process(run.rights, run.needs)
         try:
@@ -190,7 +192,10 @@ class Executor:
         return None
 
     async def _hold_slot(self, run: Run, work: Work, slot: contextlib.ExitStack) -> None:
-        """Returns when the attempt ends, or goes on without a slot, which frees DBOS's too."""
+        """Starts an attempt, and returns when it ends or gives up its slot to wait.
+
+        Returning frees the run's slot in DBOS's queue too.
+        """
         is_free = asyncio.Event()
 
         def ended(_task: object) -> None:
@@ -202,60 +207,58 @@ class Executor:
                 is_free.set()
 
         work.listeners.append(check)
-        self._spawn(run.id, self._carry_out(run, work)).add_done_callback(ended)
+        self._start_task(run.id, self._execute(run, work)).add_done_callback(ended)
         await is_free.wait()
 
-    async def _carry_out(self, run: Run, work: Work) -> None:
+    async def _execute(self, run: Run, work: Work) -> None:
+        """Runs an attempt until it ends, is suspended or is superseded."""
+
         def hold() -> float:
+            """Returns how many seconds a waiting run may stay alive before it is suspended."""
             has_slot = self._slots.is_held_by(work)
             return 0 if has_slot or self._draining else self._settings.approval_hold
 
         logger.info("run started", extra={**run.log_fields, "attempt": run.attempt})
         waits = waiting.AttemptWaits(run, work, self._write)
-        attempt = Attempt(run, asyncio.create_task(self._outcome(run, work)), waits)
+        attempt = RunAttempt(run, asyncio.create_task(self._outcome(run, work)), waits)
         self.attempts.add(attempt)
         try:
-            if await waits.outlast(attempt.work, hold):
-                await self._put_aside(attempt, work)
-            elif not attempt.work.cancelled():
+            if await waits.watch(attempt.task, hold):
+                await self._suspend(attempt, work)
+            elif not attempt.task.cancelled():
                 await self._record_ending(attempt)
         except lifecycle.Superseded:
             logger.info("run taken away", extra=run.log_fields)
         except Exception as error:
-            # The monitor finds a run that is ours but has no task, and queues it again.
-            _log_fault("run interrupted", error, run.log_fields)
+            # The worker will find that this run has no task, and queue it again.
+            log_fault("run interrupted", error, run.log_fields)
             await asyncio.sleep(PAUSE_AFTER_FAULT_SECONDS)
         finally:
             self.stop(attempt)
             self.attempts.discard(attempt)
 
-    async def _put_aside(self, attempt: Attempt, work: Work) -> None:
+    async def _suspend(self, attempt: RunAttempt, work: Work) -> None:
         self.stop(attempt)
         work.end()
-        await asyncio.wait([attempt.work])
+        await asyncio.wait([attempt.task])
         write = self._db.retrying(self._queue.write)
-        await write(waiting.put_aside, attempt.run, attempt.waits.take_waited())
+        await write(waiting.suspend, attempt.run, attempt.waits.take_waited())
 
-    async def _record_ending(self, attempt: Attempt) -> None:
-        run = attempt.run
-        try:
-            outcome = attempt.work.result()
-        except NeedsAnswer as need:
-            write = self._db.retrying(self._queue.write)
-            await write(nodes.await_answer, run, need.name, need.question)
-            return
+    async def _record_ending(self, attempt: RunAttempt) -> None:
+        run, outcome = attempt.run, attempt.task.result()
         await self._write(lifecycle.finish, run, outcome)
         self.abort(run.id)
         logger.info("run finished", extra={**run.log_fields, "status": outcome.status})
         await self._on_end(run)
 
     async def _outcome(self, run: Run, work: Work) -> Outcome:
+        """Calls the run's kind under its time limit, and turns an error into an outcome."""
         try:
             async with work.timeout(run.seconds_left) as timeout:
                 return await self._kind_of(run).execute(await self._context_for(run))
         except Exception as raised:
             error = _first_cause(raised)
-        if isinstance(error, lifecycle.Superseded | DatabaseDown | NeedsAnswer):
+        if isinstance(error, lifecycle.Superseded | DatabaseDown):
             raise error
         if timeout.expired():
             message = "The run timed out. Give it less to do, or raise RUN_TIMEOUT_SECONDS."
@@ -276,6 +279,6 @@ def _first_cause(error: Exception) -> Exception:
     return error
 
 
-def _log_fault(what: str, error: Exception, fields: dict[str, str]) -> None:
-    unexpected = not isinstance(error, Unavailable)
-    logger.warning("%s: %s", what, error, extra=fields, exc_info=unexpected)
+def log_fault(what: str, error: Exception, fields: dict[str, str] | None = None) -> None:
+    """Logs a warning, with a traceback unless the cause is an outage."""
+    logger.warning("%s: %s", what, error, extra=fields, exc_info=not isinstance(error, Unavailable))

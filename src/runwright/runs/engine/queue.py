@@ -33,7 +33,7 @@ WORKFLOW = "serve_run"
 
 
 def queue_name(queue: str) -> str:
-    """DBOS's name for it, which is also the topic on which a new entry is announced."""
+    """Returns DBOS's name for a queue. A new entry is announced on the topic of that name."""
     return f"runs-{queue}"
 
 
@@ -44,7 +44,7 @@ class QueueWriter:
     connection: Connection
     client: "DBOSClient"
     new_record: Callable[[str, NewRun, Rights], Run]
-    """It also picks the queue."""
+    """Builds the run to store, and picks its queue."""
 
     def submit(self, user: str, new: NewRun, rights: Rights) -> str:
         run = self.new_record(user, new, rights)
@@ -61,7 +61,7 @@ class RunQueue:
         self._opening = asyncio.Lock()
 
     async def client(self) -> "DBOSClient":
-        """The first call imports DBOS and creates its tables, which takes about a second."""
+        """Returns DBOS's client. The first call imports DBOS and creates its tables."""
         async with self._opening:
             if self._client is None:
                 # An empty context, since the caller may be inside a workflow of its own.

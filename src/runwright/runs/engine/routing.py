@@ -1,7 +1,7 @@
-"""Decides which process does a run.
+"""Decides which process executes a run.
 
-Processes that offer the same share a queue. A run goes to the live process that meets its needs and
-withholds the fewest of its rights. If its queue has no process left, another one adopts it.
+Processes that offer the same rights share a queue. A run goes to the live process that meets its
+needs and withholds the fewest of its rights. If its queue has no process left, another adopts it.
 """
 
 import functools
@@ -16,8 +16,8 @@ from sqlalchemy import Connection, delete, select
 
 from runwright.rights import PROVIDER, Rights
 from runwright.runs.records import Run
-from runwright.settings import Settings
 from runwright.settings.hosts import SecretGrant
+from runwright.settings.runs import RunSettings
 from runwright.store.database import Database, upsert
 from runwright.store.presence import Presence
 from runwright.store.tables.processes import processes
@@ -30,7 +30,7 @@ takes only the runs that it started or waits for."""
 
 @dataclass(frozen=True)
 class Offer:
-    """What a process can give to work: its rights, but for those whose key or variable it lacks."""
+    """The rights that a process can give to work: its own, less those whose key it lacks."""
 
     rights: Rights
     role: Role
@@ -41,20 +41,24 @@ class Offer:
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def withheld(self, rights: Rights, needs: Sequence[str]) -> list[str]:
-        """The settings by which work would have less here than it was given."""
+        """Names the settings in which work with `rights` would get less from this process."""
         lost = rights.usable().exceeds(self.rights)
         return [name for name in lost if name in needs or name not in PROVIDER]
 
 
 def best_offer(offers: Iterable[Offer], rights: Rights, needs: Sequence[str]) -> Offer | None:
-    """Of equals, the first. None if no offer meets the needs."""
+    """Picks the offer that meets `needs` and withholds least. The first one wins a tie."""
     able = [each for each in offers if not rights.unmet_by(each.rights, needs)]
     return min(able, key=lambda each: len(each.withheld(rights, needs)), default=None)
 
 
-class Router:
-    def __init__(self, settings: Settings, db: Database, presence: Presence, has_key: bool) -> None:
-        self.rights = rights = Rights.of(settings)
+class RunRouter:
+    """Publishes this process's offer, and reads those of the others."""
+
+    def __init__(
+        self, settings: RunSettings, rights: Rights, db: Database, presence: Presence, has_key: bool
+    ) -> None:
+        self.rights = rights
         offered = replace(
             rights,
             secret=tuple(each for each in rights.secret if _is_set(SecretGrant.parse(each).name)),
@@ -81,18 +85,18 @@ class Router:
             await self._db.write(lambda connection: connection.execute(ours))
 
     async def live(self) -> list[Offer]:
-        """The offers of the live processes, services first."""
+        """Returns the offers of the live processes, services first."""
         rows = await self._db.read(lambda connection: connection.execute(select(workers)).all())
         dead = await self._presence.dead_among({row.id for row in rows})
         offers = {Offer(Rights.from_json(r.rights), r.role) for r in rows if r.id not in dead}
         return sorted(offers, key=lambda each: (each.role != "service", each.queue))
 
     async def serving(self) -> list[Offer]:
-        """Those of them that take any run from their queue."""
+        """Returns the offers of the live processes that serve a queue."""
         return [each for each in await self.live() if each.role != "program"]
 
     async def candidates(self, rights: Rights | None = None) -> list[Offer]:
-        """For a run that this process starts: itself, and others unless it has all of `rights`."""
+        """Returns the offers for a new run: this process's, and others' if it lacks a right."""
         if not self._takes_runs:
             return await self.serving()
         await self.register()
@@ -100,7 +104,7 @@ class Router:
         return [self.own] if has_all else [self.own, *await self.serving()]
 
     def should_adopt(self, live: Sequence[Offer], run: Run) -> bool:
-        """Whether this process should try a run that is on no queue of its own."""
+        """Says whether this process should try a run that is not on its own queue."""
         if any(each.queue == run.queue and each.role != "program" for each in live):
             return False
         rivals = [each for each in live if each.role != "program" or each.queue == run.queue]

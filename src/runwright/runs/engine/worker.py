@@ -1,5 +1,8 @@
-"""This process's background work on runs: it watches for deaths, and may serve its queue, fire
-schedules and adopt the runs that have no process."""
+"""This process's background work on runs.
+
+It watches for runs whose process has died. It may also serve its queue, fire schedules, and adopt
+the queued runs that have no process.
+"""
 
 import asyncio
 import contextlib
@@ -17,10 +20,10 @@ from runwright.concurrency import cancel_and_wait
 from runwright.errors import Unavailable
 from runwright.operations.states import UNFINISHED
 from runwright.runs import lifecycle, waiting
-from runwright.runs.engine.executor import Executor
+from runwright.runs.engine.executor import Executor, log_fault
 from runwright.runs.engine.queue import RunQueue, queue_name
-from runwright.runs.engine.routing import Role, Router
-from runwright.settings import Settings
+from runwright.runs.engine.routing import Role, RunRouter
+from runwright.settings.runs import RunSettings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
 from runwright.store.tables.runs import runs
@@ -62,11 +65,11 @@ _NEXT_TICKS = (
 class Worker:
     def __init__(
         self,
-        settings: Settings,
+        settings: RunSettings,
         db: Database,
         presence: Presence,
         queue: RunQueue,
-        router: Router,
+        router: RunRouter,
         executor: Executor,
         on_tick: Callable[[str, str], Awaitable[None]],
     ) -> None:
@@ -92,7 +95,7 @@ class Worker:
         return self._monitor is not None
 
     def watch(self) -> None:
-        """Any process that holds or waits for a run does this."""
+        """Starts watching the running runs. Any process that executes or waits for one does."""
         if self._monitor is None:
             poll = self._settings.queue_poll_seconds
             self._monitor = self._repeat(self._check_running, poll, lifecycle.CANCELLATIONS)
@@ -102,8 +105,8 @@ class Worker:
         await self._router.register(role)
         self._serving = [
             self._repeat(self._look_at_queue, UPKEEP_SECONDS, queue_name(self._router.own.queue)),
-            self._repeat(self._keep_up, UPKEEP_SECONDS),
-            asyncio.create_task(self._keep_time(), context=contextvars.Context()),
+            self._repeat(self._maintain, UPKEEP_SECONDS),
+            asyncio.create_task(self._fire_schedules(), context=contextvars.Context()),
         ]
 
     async def stop_serving(self) -> None:
@@ -117,7 +120,7 @@ class Worker:
             await self._router.unregister()
 
     async def resume_answered(self) -> None:
-        """Queues the runs that were put aside, and whose approvals have an answer or expired."""
+        """Queues the suspended runs whose approvals have been answered or have expired."""
         for run_id in await self._db.read(waiting.answered_runs):
             await self._queue.write(waiting.resume, run_id)
 
@@ -139,13 +142,13 @@ class Worker:
                     last_problem = None
                 except Exception as error:
                     if str(error) != last_problem:
-                        _log_problem("Can't look for runs", error)
+                        log_fault("Can't look for runs", error)
                     last_problem = str(error)
 
         return asyncio.create_task(repeat(), context=contextvars.Context())
 
     async def _check_running(self) -> None:
-        """Stops what is no longer ours, and queues again what has lost its process."""
+        """Stops attempts that were superseded, and queues again runs that lost their process."""
         # Taken before the read as well as after it, since runs begin and end meanwhile.
         attempts, busy = set(self._executor.attempts), self._executor.busy
         if not busy and time.monotonic() < self._next_check:
@@ -175,18 +178,18 @@ class Worker:
         if self._dbos:
             self._dbos.wake()
 
-    async def _keep_time(self) -> None:
+    async def _fire_schedules(self) -> None:
         """Fires each schedule that is due, and sleeps until the next one is."""
         while True:
             self._next_tick = None
             try:
                 self._next_tick = await self._fire_due()
             except Exception as error:
-                _log_problem("Can't look for schedules", error)
+                log_fault("Can't look for schedules", error)
             await asyncio.sleep(pause_until(self._next_tick, UPKEEP_SECONDS))
 
     async def _fire_due(self) -> datetime | None:
-        """Gives the time of the next tick, if that is near."""
+        """Fires the schedules that are due. Returns the time of the next tick, if it is near."""
         soon = {"soon": now() + LAUNCH_BEFORE_TICK}
         ticks = await self._db.read(lambda each: each.execute(_NEXT_TICKS, soon).all())
         is_server = ticks and self._router.own.role != "service"
@@ -199,7 +202,7 @@ class Worker:
             try:
                 await self._on_tick(tick.owner, tick.id)
             except Exception as error:  # The others must still fire.
-                _log_problem(f"Can't fire the schedule {tick.id}", error)
+                log_fault(f"Can't fire the schedule {tick.id}", error)
         return None
 
     async def _launch(self) -> "DbosApp":
@@ -212,13 +215,14 @@ class Worker:
         await asyncio.to_thread(dbos.launch, client, self._queue.engine, process, slots)
         return dbos
 
-    async def _keep_up(self) -> None:
+    async def _maintain(self) -> None:
+        """Resumes, adopts and recovers runs, and deletes DBOS's finished workflows."""
         await self.resume_answered()
         await self._adopt_orphans()
         if (dbos := self._dbos) and time.monotonic() >= self._next_recovery:
-            # Only for what a dead process had dequeued and not begun. Its runs are queued at once.
+            # This recovers runs that a dead process had dequeued but not yet claimed.
             self._next_recovery = time.monotonic() + RECOVERY_SECONDS
-            if dead := await self._presence.dead_among(await asyncio.to_thread(dbos.holders)):
+            if dead := await self._presence.dead_among(await asyncio.to_thread(dbos.executors)):
                 await asyncio.to_thread(dbos.recover, dead)
             if time.monotonic() >= self._next_cleanup:
                 self._next_cleanup = time.monotonic() + CLEANUP_SECONDS
@@ -236,7 +240,3 @@ class Worker:
             for run_id in (untried or ids)[:room]:
                 self._adopted.add(run_id)
                 self._executor.take(run_id)
-
-
-def _log_problem(what: str, error: Exception) -> None:
-    logger.warning("%s: %s", what, error, exc_info=not isinstance(error, Unavailable))

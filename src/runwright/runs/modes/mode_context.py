@@ -31,7 +31,7 @@ from runwright.runs.request import RunRequest
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import clip
 from runwright.sandbox.service import Sandbox
-from runwright.settings import Settings
+from runwright.settings.runs import RunSettings
 
 SPARES = 2
 ANSWER_NODE = "answer"
@@ -90,7 +90,7 @@ class ModeContext:
         context: RunContext,
         request: RunRequest,
         files: Mapping[str, str],
-        settings: Settings,
+        settings: RunSettings,
         models: Models,
         sandbox: Sandbox,
     ) -> None:

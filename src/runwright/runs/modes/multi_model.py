@@ -18,9 +18,8 @@ from runwright.runs.modes.mode_context import ModeContext, NodeAnswer
 from runwright.runs.modes.split import split_and_merge
 from runwright.runs.records import Outcome, Run
 from runwright.runs.request import RunRequest
-from runwright.sandbox.access import operator_folders
 from runwright.sandbox.service import Sandbox
-from runwright.settings import Settings
+from runwright.settings.runs import RunSettings
 from runwright.work import current_rights
 
 MODES: dict[str, Callable[[ModeContext], Awaitable[NodeAnswer]]] = {
@@ -34,8 +33,11 @@ FILE_TEXTS = "file_texts"
 
 
 class MultiModel:
-    def __init__(self, settings: Settings, models: Models, sandbox: Sandbox) -> None:
+    def __init__(
+        self, settings: RunSettings, rights: Rights, models: Models, sandbox: Sandbox
+    ) -> None:
         self._settings = settings
+        self._rights = rights
         self._models = models
         self._sandbox = sandbox
 
@@ -82,7 +84,7 @@ class MultiModel:
     def _read_files(self, request: RunRequest) -> dict[str, str]:
         """Reads the request's files. Code that spawns a run can give it only its own mounts."""
         settings = self._settings
-        mounts = list(operator_folders(settings, current_rights(Rights.of(settings))))
+        mounts = list(current_rights(self._rights).folders)
         task_bytes = utf8_size(request.task)
         return read_files(request.files, mounts, settings.home, settings.task_limit, task_bytes)
 

@@ -12,7 +12,7 @@ from runwright.errors import InvalidInput, LimitExceeded, describe_problems
 from runwright.evals.report import Variant
 from runwright.evals.suite import Case, Source, read_samples, read_suite
 from runwright.runs.request import parse_request
-from runwright.settings import Settings
+from runwright.settings.evals import EvalSettings
 from runwright.settings.group import CommaList
 from runwright.unicode import without_surrogates
 
@@ -41,7 +41,7 @@ class CaseAttempt:
     number: int
 
 
-class Job(BaseModel):
+class EvalSpec(BaseModel):
     suite: str
     cases: list[Case]
     samples: dict[str, list[str]] | None
@@ -77,7 +77,9 @@ def parse_options(**given: Any) -> Options:
         raise InvalidInput(f"Bad eval options. {describe_problems(error)}.") from None
 
 
-def make_job(settings: Settings, suite: Source, samples: Source | None, options: Options) -> Job:
+def make_spec(
+    settings: EvalSettings, suite: Source, samples: Source | None, options: Options
+) -> EvalSpec:
     """Reads and checks the suite and the samples. This blocks."""
     if options.timeout and options.timeout > settings.max_cell_timeout:
         raise LimitExceeded(
@@ -93,19 +95,19 @@ def make_job(settings: Settings, suite: Source, samples: Source | None, options:
     answers = None if samples is None else read_samples(settings, samples, cases)
     cases = cases[: options.limit]
     name = Path(suite).name if isinstance(suite, str | os.PathLike) else "a list of cases"
-    job = Job(
+    spec = EvalSpec(
         suite=without_surrogates(name),
         cases=cases,
         samples=answers and {case.id: answers[case.id] for case in cases},
         variants=_variants(options.modes, options.models) if samples is None else [SAMPLES],
         options=options,
     )
-    if (total := job.answers_per_variant * len(job.variants)) > settings.max_eval_attempts:
+    if (total := spec.answers_per_variant * len(spec.variants)) > settings.max_eval_attempts:
         raise LimitExceeded(
             f"This eval has {total:,} attempts, and the most is {settings.max_eval_attempts:,}. "
             "Set a limit, repeat less, or raise RUNWRIGHT_MAX_EVAL_ATTEMPTS."
         )
-    return job
+    return spec
 
 
 def _variants(modes: Sequence[str], models: Sequence[str]) -> list[Variant]:
