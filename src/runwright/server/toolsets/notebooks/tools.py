@@ -1,6 +1,5 @@
 """The tools for notebooks and their cells."""
 
-import asyncio
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -12,13 +11,12 @@ from pydantic import Field
 from runwright.errors import Conflict, InvalidInput, RunwrightError
 from runwright.notebooks import model
 from runwright.notebooks.execution.requests import cell_scopes, kernel_scope
-from runwright.notebooks.outputs import clipped
-from runwright.notebooks.service import Caller
+from runwright.notebooks.execution.writer import PUBLISH_SECONDS
+from runwright.notebooks.outputs import clipped, readable
 from runwright.notebooks.storage import CellChanged
 from runwright.sandbox.output import clip
-from runwright.server.approvals.waiting import follow, report, wait_for_work
+from runwright.server.approvals.waiting import report
 from runwright.server.images import attach_images
-from runwright.server.tasks.waiting import Wait, answer_in_time, code_result, seconds_to_wait
 from runwright.server.toolset import Call
 from runwright.server.toolsets.notebooks import shapes
 from runwright.server.toolsets.notebooks.shapes import (
@@ -29,6 +27,14 @@ from runwright.server.toolsets.notebooks.shapes import (
     Language,
     NotebookRef,
     toolset,
+)
+from runwright.server.waiting import (
+    Wait,
+    answer_in_time,
+    code_result,
+    follow,
+    seconds_to_wait,
+    wait_or_go_on,
 )
 
 LEAST_SHARE_OF_OUTPUT = 200
@@ -210,7 +216,6 @@ async def notebook_export(call: Call, arguments: Export) -> shapes.Exported:
 async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.NotebookExecution:
     """Run all code cells in order, up to the first that fails."""
     notebooks, limit = call.app.notebooks, call.app.settings.result_output_limit
-    caller = Caller()
     started: list[model.Cell] = []
     ran: list[tuple[model.Cell, model.CellOutput]] = []
 
@@ -239,7 +244,6 @@ async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.Notebook
             timeout=arguments.timeout,
             parameters=arguments.parameters,
             on_start=on_start,
-            caller=caller,
         )
         try:
             async for cell, output in running:
@@ -252,15 +256,7 @@ async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.Notebook
         return summarize(ran)
 
     behind = [kernel_scope(arguments.session_id)]
-    try:
-        answer = await answer_in_time(call, arguments.wait, work, so_far, behind)
-    except asyncio.CancelledError:
-        if call.is_overdue:
-            await caller.leave()
-        raise
-    if answer.state != "finished":
-        await caller.leave()
-    return answer
+    return await answer_in_time(call, arguments.wait, work, so_far, behind)
 
 
 @toolset.tool(open_world=True)
@@ -356,8 +352,15 @@ async def cell_stop(call: Call, arguments: CellRef) -> Done:
 async def cell_output(call: Call, arguments: Page) -> shapes.OutputPage:
     """Read a cell's stored output from a character offset, also while it runs. Go on with
     nextOffset until it is null."""
-    wait = call.app.settings.max_wait if arguments.wait is None else arguments.wait
-    output = await _follow(call, arguments.session_id, arguments.cell_id, wait)
+    notebooks, ids = call.app.notebooks, (call.user, arguments.session_id, arguments.cell_id)
+
+    async def until_ended_or_printing() -> None:
+        output = await notebooks.output(*ids, 0 if arguments.wait is None else math.inf)
+        while output and output.state == "running" and not _reaches(output, arguments.offset):
+            output = await notebooks.output(*ids, PUBLISH_SECONDS)
+
+    await follow(call, until_ended_or_printing, arguments.wait, partial(_scopes, call, *ids[1:]))
+    output = await notebooks.output(*ids)
     if output and arguments.offset == 0:
         output = attach_images(call, output)
     page = shapes.OutputPage.at(arguments.offset, output, call.app.settings.result_output_limit)
@@ -390,48 +393,34 @@ toolset.tool(idempotent=True)(code_result)
 async def _execute(
     call: Call, arguments: NewCell | Update | Execute, cell_id: str
 ) -> model.CellOutput:
-    """The cell's output, or what it has when the wait is over. It needs no task: it is stored."""
-    notebooks, ids, caller = (
-        call.app.notebooks,
-        (call.user, arguments.session_id, cell_id),
-        Caller(),
-    )
-    if (wait := seconds_to_wait(call, arguments.wait)) is None:
-        return attach_images(call, await notebooks.execute(*ids, arguments.timeout, caller))
-    if call.resumed is not None:
-        try:
-            return attach_images(call, await _follow(call, *ids[1:], wait) or JUST_STARTED)
-        except asyncio.CancelledError:
-            if not call.is_overdue:
-                await notebooks.stop(*ids)
-            raise
+    """Run a cell, and give its output or what it has when the wait is over.
 
-    task = call.app.background.start(call.user, notebooks.execute(*ids, arguments.timeout, caller))
-    try:
-        await wait_for_work(call, task, wait, partial(_scopes, call, *ids[1:]))
-    except asyncio.CancelledError:
-        if call.is_overdue:
-            await caller.leave()
-        else:
-            task.cancel()
-        raise
-    so_far = None
-    if not task.done():
-        await caller.leave()
-        with suppress(RunwrightError):  # It is running, so the call must not be refused now.
-            so_far = await notebooks.output(*ids)
-    if task.done():
-        return attach_images(call, task.result())
-    return attach_images(call, so_far if so_far and so_far.state == "running" else JUST_STARTED)
-
-
-async def _follow(
-    call: Call, notebook_id: str, cell_id: str, wait: float
-) -> model.CellOutput | None:
+    The cell needs no task to be followed, since its output is stored.
+    """
+    notebook_id, wait = arguments.session_id, seconds_to_wait(call, arguments.wait)
     notebooks, ids = call.app.notebooks, (call.user, notebook_id, cell_id)
-    scopes = partial(_scopes, call, notebook_id, cell_id)
-    await follow(call, lambda: notebooks.output(*ids, math.inf), wait, scopes)
-    return await notebooks.output(*ids)
+    if wait is not None and call.resumed is not None:
+        until_ended, stop = partial(notebooks.output, *ids, math.inf), partial(notebooks.stop, *ids)
+        await follow(call, until_ended, wait, partial(_scopes, call, notebook_id, cell_id), stop)
+        return attach_images(call, await notebooks.output(*ids) or JUST_STARTED)
+    if not call.is_task:
+        call.app.operations.check_limit(call.user)
+    operation = notebooks.session(call.user, notebook_id).start_cell(cell_id, arguments.timeout)
+    if wait is not None:
+        await wait_or_go_on(call, operation, wait, partial(_scopes, call, notebook_id, cell_id))
+        so_far = None
+        if not operation.task.done():
+            with suppress(RunwrightError):  # It is running, so the call must not be refused now.
+                so_far = await notebooks.output(*ids)
+        if not operation.has_ended:
+            is_running = so_far and so_far.state == "running"
+            return attach_images(call, so_far if so_far and is_running else JUST_STARTED)
+    return attach_images(call, await operation.result())
+
+
+def _reaches(output: model.CellOutput, offset: int) -> bool:
+    """Whether the output has any text from that offset on."""
+    return any(len(text) > offset for text in shapes.paged_texts(readable(output)))
 
 
 async def _scopes(call: Call, notebook_id: str, cell_id: str) -> list[str]:
