@@ -92,5 +92,7 @@ def test_a_line_over_the_limit_is_refused_at_once_and_not_kept(home):
         assert memory().rss < before + 100 * 2**20
         server.stdin.write(b"\n")
         send(server, method="ping", params={"id": 8, "text": "x" * 300_000}, id="last")
-        assert json.loads(server.stdout.readline())["id"] == "last"
+        refusal = json.loads(server.stdout.readline())
+        assert (refusal["id"], refusal["error"]["code"]) == (None, -32700)
+        assert "101,024 bytes" in refusal["error"]["message"]
         assert client.request("tools/list")["tools"]

@@ -1,7 +1,7 @@
-"""What to do about a cell that failed for want of a module or a file.
+"""Advises on a cell that failed because a module or a file is missing.
 
-Code can't see the folder that its notebook was opened from. To advise installing a package that is
-named like a module in that folder would fetch a stranger's code.
+Code can't see the folder that its notebook was opened from. If a missing module is in that folder,
+advice to install it would fetch a stranger's package of the same name.
 """
 
 import os
@@ -10,7 +10,7 @@ import shlex
 from pathlib import Path
 
 from runwright.sandbox.results import CellOutput
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 
 MOST_NAMES = 200
 QUOTED = re.compile(r"""["']([^"'\n\0]{1,255})["']""")
@@ -22,11 +22,16 @@ SOUNDS_MISSING = re.compile(
 INSTALL = "install its package with deps_install, or with `%pip install NAME`."
 
 
-def advice(settings: Settings, folder: Path | None, source: str, result: CellOutput) -> str | None:
-    """`folder` is where the notebook's file was, if it had one. This blocks."""
+def advice(
+    settings: SandboxSettings, folder: Path | None, source: str, result: CellOutput
+) -> str | None:
+    """Give a hint for a failed cell, if any.
+
+    `folder` is where the notebook's file was, if it had one. This function blocks.
+    """
     error = result.error
-    is_open = folder is not None and settings.workdir is not None
-    is_open = is_open and os.path.realpath(str(folder)) == os.path.realpath(str(settings.workdir))
+    workdir = settings.workdir
+    is_workdir = folder and workdir and os.path.realpath(folder) == os.path.realpath(workdir)
     if error and error.missing_module:
         module = error.missing_module.partition(".")[0]
         if folder is None:
@@ -35,22 +40,20 @@ def advice(settings: Settings, folder: Path | None, source: str, result: CellOut
                 f"--workdir. If not, {INSTALL}"
             )
         if found := _find_module(folder, module):
-            return None if is_open else _beside(folder, found)
+            return None if is_workdir else _beside(folder, found)
         return f"To import it, {INSTALL}"
     missing = error and error.missing_file
     if folder is None:
         is_own = missing and not os.path.isabs(missing) and settings.workdir is None
         return "Code sees your own files only through --workdir or --mount." if is_own else None
     names = _names(source, result)
-    if not is_open and (name := next((each for each in names if _is_in(folder, each)), None)):
+    if not is_workdir and (name := next((each for each in names if _is_in(folder, each)), None)):
         return _beside(folder, name)
     # Guest code chose the path, so what is outside the folder is not looked at.
     if missing and missing.startswith("../"):
         above = shlex.quote(os.path.dirname(os.path.normpath(folder / missing)))
-        workdir = shlex.quote(str(folder))
-        return (
-            f"If it is a file of yours, start runwright with --workdir {workdir} --mount {above}."
-        )
+        flags = f"--workdir {shlex.quote(str(folder))} --mount {above}"
+        return f"If it is a file of yours, start runwright with {flags}."
     return None
 
 
@@ -62,7 +65,7 @@ def _beside(folder: Path, name: str) -> str:
 
 
 def _find_module(folder: Path, module: str) -> str | None:
-    """Also one folder down, such as in `src`, which a notebook adds to `sys.path`."""
+    """Look for a module in the folder, and one level down, as in `src`."""
     if not module.isidentifier():
         return None
     patterns = (module, f"{module}.py", f"{module}.*so", f"*/{module}.py", f"*/{module}/*.py")
@@ -71,7 +74,10 @@ def _find_module(folder: Path, module: str) -> str | None:
 
 
 def _names(source: str, result: CellOutput) -> list[str]:
-    """What may be the missing file. Many libraries name it only in their message, or not at all."""
+    """Guess the missing file's name.
+
+    Many libraries give it only in their message, or not at all.
+    """
     message = (result.error.message if result.error else result.stderr)[:2000]
     names = [result.error.missing_file] if result.error and result.error.missing_file else []
     if SOUNDS_MISSING.search(message):
@@ -82,6 +88,6 @@ def _names(source: str, result: CellOutput) -> list[str]:
 
 
 def _is_in(folder: Path, name: str) -> bool:
-    """By its first part alone, since the rest may be a pattern or a file to be written."""
+    """Whether a path's first part is in the folder. The rest may be a pattern or a new file."""
     first = os.path.normpath(name).partition("/")[0]
     return first.strip(".") != "" and os.path.lexists(folder / first)

@@ -17,8 +17,9 @@ Format = Literal["srcmd", "ipynb", "html"]
 Author = Literal["person", "agent", "program"]
 """Who edits a cell: on the page, over MCP, or from Python."""
 Stale = Literal["imported", "skipped", "restarted"]
-"""An output came with the file, or since then a run of all cells ended before its cell, or the
-kernel was restarted."""
+"""Why an output may be out of date: it came with the file, a later run of all cells ended before
+its cell, or the kernel was restarted.
+"""
 SKIP_TAG = "skip-execution"
 RAISES_TAG = "raises-exception"
 
@@ -35,7 +36,7 @@ class FileListing(Record):
 class FileChunk(Record):
     data: bytes
     size: int
-    """Of the whole file."""
+    """The size of the whole file."""
     is_text: bool
     version: str
     """Changes when the file does."""
@@ -50,7 +51,7 @@ class NewCell(Record):
     id: str | None = None
     output: CellOutput | None = None
     extras: dict[str, Any] = Field(default_factory=dict)
-    """What a file held for this cell that runwright only carries."""
+    """What a file held for this cell that runwright keeps but doesn't use."""
 
     @property
     def tags(self) -> list[str]:
@@ -65,15 +66,14 @@ class Cell(Record):
     version: int
     """Goes up with each change of `content`."""
     output: CellOutput | None = None
-    """Clipped to `result_output_limit`. Filled only where outputs were asked for."""
+    """The output, clipped to `result_output_limit`. Only `Changes` has it, `queued` and `stale`."""
     tags: list[str] = Field(default_factory=list)
     """A code cell's tags, from an `.ipynb`."""
     unread: bool = False
-    """A person has changed it on the page since it was last given out over MCP."""
+    """A person has changed the cell on the page since an agent last read it."""
     queued: bool = False
-    """It has been asked to run, and has not ended. Filled where outputs are."""
+    """The cell has been asked to run, and has not ended."""
     stale: Stale | None = None
-    """Filled where outputs are."""
 
     def failed(self, output: CellOutput) -> bool:
         """Whether that output fails a run of all cells."""
@@ -87,9 +87,9 @@ class Inputs(Record):
     """A run's parameters, as code for one cell."""
 
     assignments: str = ""
-    """Python that runs just before it."""
+    """Python code that runs just before the cell."""
     modules: dict[str, str] = Field(default_factory=dict)
-    """What a script imports under these filenames, in place of any cell."""
+    """Modules that a script imports in place of the cells with the same filenames."""
 
 
 class HistoryEntry(Record):
@@ -121,7 +121,7 @@ class NotebookPage(Record):
 
 
 class Activity(Record):
-    """Cell ids, in the notebook's order."""
+    """The ids of the cells that are running or queued, in the notebook's order."""
 
     running: list[str]
     queued: list[str]
@@ -131,9 +131,9 @@ class KernelStatus(Record):
     is_busy: bool
     """A cell is running, or waiting to."""
     place: Literal["nowhere", "here", "elsewhere"]
-    """Whether a live process holds the kernel, and whether that is this one."""
+    """Where the live process that owns the kernel is. `here` is this process."""
     differences: list[str] | None
-    """That process's settings where they aren't ours, as flags. None if they are unknown."""
+    """The flags in which the kernel owner differs from this process. None if they are unknown."""
     restarted_at: datetime | None
 
 

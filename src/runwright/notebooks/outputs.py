@@ -1,4 +1,4 @@
-"""Checks what guest code put in a `CellOutput`, and clips one for a reader."""
+"""Checks, clips and orders cell outputs. Guest code made them, so they are untrusted."""
 
 import itertools
 import re
@@ -11,7 +11,7 @@ from runwright.notebooks.model import CellOutput, Display, FileInfo, RaisedError
 from runwright.notebooks.terminal import as_on_a_terminal
 from runwright.sandbox.output import Output, clip
 from runwright.sandbox.results import STOPPED_EXIT_CODE
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 from runwright.unicode import without_surrogates
 
 JSON_TYPE = re.compile(r"application/(.*\+)?json")
@@ -47,7 +47,7 @@ def interrupted(output: CellOutput, why: str = INTERRUPTED) -> CellOutput:
 
 
 def readable(output: CellOutput) -> CellOutput:
-    """With its streams as a terminal would show them. The very same object if they are so."""
+    """Give the output with its streams as a terminal would show them, or itself if they are."""
     if not any(code in text for text in (output.stdout, output.stderr) for code in "\r\b\x1b"):
         return output
     pieces: dict[str, list[str]] = {"stdout": [], "stderr": []}
@@ -64,7 +64,7 @@ def readable(output: CellOutput) -> CellOutput:
 
 
 def clipped(output: CellOutput, limit: int) -> CellOutput:
-    """`readable`, with the middle of each text cut out where it is longer than `limit`."""
+    """Give a `readable` output, with the middle cut out of each text longer than `limit`."""
     output = readable(output)
     texts = [output.stdout, output.stderr, *(shown.text for shown in output.displays)]
     if all(len(text) <= limit for text in texts):
@@ -91,8 +91,8 @@ def shorten(text: str, limit: int) -> str:
     return clip(text, limit, HOW_TO_GET_THE_REST)
 
 
-def output_columns(settings: Settings, output: CellOutput | None) -> dict[str, Any]:
-    """An output as it is stored: pages read the brief form, so a huge one doesn't slow them."""
+def output_columns(settings: SandboxSettings, output: CellOutput | None) -> dict[str, Any]:
+    """Give an output's database columns. Pages read `brief`, so a huge output doesn't slow them."""
     if output is None:
         return {"brief": None, "whole": None}
     brief = clipped(output, settings.result_output_limit)
@@ -107,7 +107,7 @@ def output_columns(settings: Settings, output: CellOutput | None) -> dict[str, A
 
 
 def checked_display(shown: Display) -> Display:
-    """Without the parts that aren't what their MIME type promises."""
+    """Drop the parts of a display that don't match their MIME type."""
     data: dict[str, Any] = {}
     for mime_type, value in shown.data.items():
         if JSON_TYPE.fullmatch(mime_type):
@@ -126,7 +126,7 @@ def checked_display(shown: Display) -> Display:
 
 
 def with_updates(output: CellOutput, updates: list[Display], limit: int) -> CellOutput:
-    """With the content that a later cell gave its displays."""
+    """Apply a later cell's `update_display` calls to an output's displays."""
     new = {each.display_id: {"data": each.data, "metadata": each.metadata} for each in updates}
     displays = [shown.model_copy(update=new.get(shown.display_id)) for shown in output.displays]
     # One large update for many displays must not get round the limit.
@@ -137,7 +137,7 @@ def with_updates(output: CellOutput, updates: list[Display], limit: int) -> Cell
 
 
 def in_order(output: CellOutput) -> Iterator[tuple[str, str] | Display]:
-    """The displays, and between them each stream's name and text."""
+    """Yield the displays, and the `(stream, text)` pieces between them, in the order made."""
     streams, done = {"stdout": output.stdout, "stderr": output.stderr}, {"stdout": 0, "stderr": 0}
     for shown in (*output.displays, None):
         for name, text in streams.items():
@@ -150,7 +150,7 @@ def in_order(output: CellOutput) -> Iterator[tuple[str, str] | Display]:
 
 
 def _reads_back(value: object) -> bool:
-    """Whether a guest's JSON is within the parser's depth, with room for what is put around it."""
+    """Whether a value's JSON can be parsed again, with ten more levels of nesting around it."""
     try:
         from_json(b"[" * 10 + to_json(value) + b"]" * 10)
     except ValueError:

@@ -53,11 +53,11 @@ NOTEBOOK_COLUMNS = [
 ]
 CELL_COLUMNS = (
     *cells.c["id", "type", "content", "filename", "version", "unread"],
-    # Those of a Markdown cell can be large attachments.
+    # The extras of a Markdown cell are left out, since they can hold large attachments.
     case((cells.c.type == "code", cells.c.extras)).label("code_extras"),
 )
 OUTPUTS_AT_ONCE = 20
-"""As JSON, all the outputs of a large file would take several times its size."""
+"""Outputs in one insert. As JSON, all those of a large file would take several times its size."""
 
 # Every edit runs these, and building a statement costs more than running it.
 _TOUCH = (
@@ -73,7 +73,7 @@ _ADD_CELLS, _ADD_OUTPUTS = insert(cells), insert(outputs)
 
 
 class CellChanged(Conflict):
-    """An edit was made on an older version than `present`."""
+    """An edit was based on an older version of the cell than `present`."""
 
     def __init__(self, message: str, present: Cell) -> None:
         super().__init__(message)
@@ -96,7 +96,7 @@ def notebook_row(connection: Connection, user: str, notebook_id: str) -> AnyRow:
 
 
 def touch(connection: Connection, user: str, notebook_id: str) -> AnyRow:
-    """Start a change: this checks the owner, locks the notebook and counts its revision up."""
+    """Start a change: check the owner, lock the notebook and increase its revision."""
     values = {"notebook": notebook_id, "user": user, "updated_at": now()}
     row = connection.execute(_TOUCH, values).first()
     if row is None:
@@ -218,7 +218,7 @@ def read_changes(connection: Connection, user: str, notebook_id: str, since: int
 
 
 def read_document(connection: Connection, user: str, notebook_id: str, format: Format) -> Document:
-    """With outputs only if the format keeps them."""
+    """Read a whole notebook for export, with outputs only if the format keeps them."""
     notebook = notebook_row(connection, user, notebook_id)
     output = func.coalesce(outputs.c.whole, outputs.c.brief) if format != "srcmd" else null()
     wanted = select(*CELL_COLUMNS, cells.c.extras, output.label("output")).outerjoin(outputs)
@@ -244,7 +244,7 @@ def read_document(connection: Connection, user: str, notebook_id: str, format: F
 def _exported_output(stored: str, format: Format) -> CellOutput:
     output = CellOutput.model_validate_json(stored)
     if format == "ipynb" and output.jupyter is not None:
-        # Those are copies of what is written, and would double the memory.
+        # These fields repeat what `jupyter` holds, and would double the memory.
         return output.model_copy(update={"stdout": "", "stderr": "", "displays": []})
     return output
 
@@ -394,7 +394,7 @@ def restore(
 
 
 def mark_read(connection: Connection, notebook_id: str, given: list[Cell]) -> None:
-    """An edit made since those were read stays unread."""
+    """Record that an agent has read these cells. One that was edited since stays unread."""
     for cell in given:
         same = _cell(notebook_id, cell.id) & (cells.c.version == cell.version)
         connection.execute(update(cells).where(same).values(unread=False))

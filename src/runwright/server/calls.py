@@ -1,4 +1,4 @@
-"""Runs one tool call: errors become refusals, and a waiting client is kept informed."""
+"""Runs one tool call: turns errors into refusals, logs the outcome, and reports progress."""
 
 import asyncio
 import contextlib
@@ -9,17 +9,17 @@ from typing import Any, TypeVar
 
 from runwright.concurrency import alongside
 from runwright.errors import InvalidInput
-from runwright.server.arguments import parse_arguments
 from runwright.server.results import WireResult, explain, refusal, tool_result
+from runwright.server.schemas import parse_arguments
 from runwright.server.toolset import Call, DeclaredTool
 from runwright.unicode import without_surrogates
 
 T = TypeVar("T")
 SendProgress = Callable[[float, str], Awaitable[None]]
 Observer = Callable[[str, str, float], None]
-"""Is told each call's tool, outcome and seconds."""
+"""Receives each call's tool name, outcome and duration in seconds."""
 
-IDS = {"run_id": "run_id", "sessionId": "notebook_id"}
+LOGGED_IDS = {"run_id": "run_id", "sessionId": "notebook_id"}
 MAX_ID_LOGGED = 64
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,11 @@ async def run_tool(
         return refusal(explain(error))
     finally:
         seconds = time.perf_counter() - started
-        ids = {name: str(known[key])[:MAX_ID_LOGGED] for key, name in IDS.items() if key in known}
+        ids = {
+            name: str(known[key])[:MAX_ID_LOGGED]
+            for key, name in LOGGED_IDS.items()
+            if key in known
+        }
         facts = {"user": call.user, "tool": tool.name, "outcome": outcome, **ids}
         logger.info("%s: %s", tool.name, outcome, extra=facts | {"ms": round(seconds * 1000, 1)})
         if observe:
@@ -53,10 +57,10 @@ async def run_tool(
 async def run_with_progress(
     work: Coroutine[Any, Any, T], call: Call, send: SendProgress | None
 ) -> T:
-    """Wait for `work`, and send the seconds spent whenever it has news or has long been silent.
+    """Await `work`, and send progress when it has news or has been silent for too long.
 
-    It runs as a task of its own, which is cancelled once. Under the SDK's cancel scope, every
-    await of its clean-up would be cancelled too.
+    The work runs as a task of its own, which is cancelled only once. Under the SDK's cancel scope,
+    every await of its clean-up would be cancelled too.
     """
     async with alongside(work) as task:
         if send is not None:

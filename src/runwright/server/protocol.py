@@ -1,4 +1,4 @@
-"""Puts toolsets on the SDK's low-level server, which speaks both protocol generations."""
+"""Builds the MCP server from toolsets. The SDK speaks both the legacy and the modern protocol."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from runwright.app import App
 from runwright.server.calls import Observer
 from runwright.server.handlers.context import Identify
 from runwright.server.handlers.resources import serve_prompts, serve_resources
-from runwright.server.handlers.saved import ListedTools
+from runwright.server.handlers.saved import SavedToolHandlers
 from runwright.server.handlers.tasks import TaskHandlers
 from runwright.server.handlers.tools import ToolHandlers
 from runwright.server.results import explain
@@ -28,7 +28,7 @@ def build_server(
     toolsets: Sequence[Toolset],
     instructions: str,
     identify: Identify,
-    listed: ListedTools | None,
+    saved: SavedToolHandlers | None,
     observe: Observer | None = None,
 ) -> Server[Any]:
     server: Server[Any] = Server(
@@ -38,7 +38,7 @@ def build_server(
         # No argument is mirrored in a header. Without this, each HTTP call lists all tools.
         get_tool_input_schema=lambda _name: None,
     )
-    ToolHandlers(toolsets, identify, observe, listed).serve(server)
+    ToolHandlers(toolsets, identify, observe, saved).serve(server)
     TaskHandlers(identify).serve(server)
     serve_resources(server, toolsets, identify)
     serve_prompts(server, toolsets, identify)
@@ -46,7 +46,7 @@ def build_server(
 
 
 async def serve_runs(app: App, role: Literal["service", "server"]) -> None:
-    """Begin to serve the runs that are queued or orphaned. A server does this besides answering."""
+    """Start to work on queued and orphaned runs, beside answering requests."""
     await asyncio.sleep(RUNS_DELAY_SECONDS)
     try:
         await app.runs.start(role)

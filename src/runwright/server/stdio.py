@@ -1,31 +1,35 @@
-"""The server on standard input and output, for one user."""
+"""Serves MCP on standard input and output, for one user."""
 
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import queue
 import sys
 import threading
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 from mcp.server import CallNext, HandlerResult, NotificationOptions
 from mcp.server.stdio import stdio_server
-from mcp_types import INVALID_REQUEST
+from mcp_types import PARSE_ERROR
+from pydantic_core import from_json
 
 from runwright.app import App
 from runwright.concurrency import alongside
 from runwright.server.handlers.context import Context
-from runwright.server.handlers.saved import ListedTools
+from runwright.server.handlers.saved import SavedToolHandlers
 from runwright.server.instructions import instructions
-from runwright.server.lines import RequestId, bounded_lines
 from runwright.server.protocol import build_server, serve_runs
 from runwright.server.toolset import Call, Toolset
 
 # Clients send SIGTERM two seconds after they have closed our input.
 LAST_ANSWERS_SECONDS = 1.5
 LAST_WRITE_SECONDS = 2
+PIECE_BYTES = 1 << 16
+
+logger = logging.getLogger(__name__)
 
 
 async def serve_stdio(app: App, toolsets: Sequence[Toolset]) -> None:
@@ -38,16 +42,16 @@ async def serve_stdio(app: App, toolsets: Sequence[Toolset]) -> None:
             stdio_server(cast(Any, streams), cast(Any, streams)) as (incoming, outgoing),
         ):
             user = app.settings.user
-            told = instructions(app, toolsets, user)
+            guidance = instructions(app, toolsets, user)
 
             def identify(_context: Context) -> Call:
                 return Call(app, user)
 
-            is_listed = app.settings.list_saved_tools
-            async with contextlib.aclosing(ListedTools(identify)) as listed:
-                server = build_server(toolsets, told, identify, listed if is_listed else None)
+            lists_saved = app.settings.list_saved_tools
+            async with contextlib.aclosing(SavedToolHandlers(identify)) as saved:
+                server = build_server(toolsets, guidance, identify, saved if lists_saved else None)
                 server.middleware.insert(0, streams.count_open_requests)
-                changes = NotificationOptions(tools_changed=is_listed)
+                changes = NotificationOptions(tools_changed=lists_saved)
                 await server.run(incoming, outgoing, server.create_initialization_options(changes))
 
 
@@ -77,11 +81,11 @@ class StandardStreams:
         while line := await self._incoming.get():
             if not line.isspace():
                 yield line
-        # Requests that were piped in are still owed their answers, and some may be on their way.
-        deadline, quiet_looks = self._loop.time() + LAST_ANSWERS_SECONDS, 0
-        while quiet_looks < 3 and self._loop.time() < deadline:
+        # The input has ended. Wait until piped requests have reached their handlers and ended.
+        deadline, idle_checks = self._loop.time() + LAST_ANSWERS_SECONDS, 0
+        while idle_checks < 3 and self._loop.time() < deadline:
             await asyncio.sleep(0.005)
-            quiet_looks = 0 if self._open_requests else quiet_looks + 1
+            idle_checks = 0 if self._open_requests else idle_checks + 1
 
     async def count_open_requests(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         self._open_requests += 1
@@ -102,16 +106,32 @@ class StandardStreams:
 
     def _read(self, descriptor: int) -> None:
         with contextlib.suppress(OSError), open(descriptor, "rb") as source:
-            for line in bounded_lines(source, self._message_limit, self._refuse):
+            while line := self._next_line(source):
                 self._deliver(line)
+                del line  # It may be a whole notebook, and the next read may block for hours.
         self._deliver("")
 
-    def _refuse(self, request_id: RequestId) -> None:
+    def _next_line(self, source: BinaryIO) -> str:
+        """Read a message, or "" at the end. One past the limit is refused, and never held whole."""
+        while len(line := source.readline(self._message_limit + 1)) > self._message_limit:
+            self._refuse(line[:PIECE_BYTES])
+            while line and not line.endswith(b"\n"):
+                line = source.readline(PIECE_BYTES)
+        return line.decode("utf-8-sig", errors="replace")
+
+    def _refuse(self, start: bytes) -> None:
+        """Send a parse error. Its id is null, unless the request's `start` has one."""
+        request_id = None
+        with contextlib.suppress(ValueError):
+            match from_json(start, allow_partial=True):
+                case {"id": int() | str() as found}:
+                    request_id = found
         message = (
             f"The request is larger than {self._message_limit:,} bytes. Send less, open a "
             "notebook by its path, or raise RUNWRIGHT_BODY_LIMIT."
         )
-        error = {"code": INVALID_REQUEST, "message": message}
+        logger.warning("%s", message)  # A client may show no error that has no id.
+        error = {"code": PARSE_ERROR, "message": message}
         self._outgoing.put(json.dumps({"jsonrpc": "2.0", "id": request_id, "error": error}) + "\n")
 
     def _write(self, descriptor: int) -> None:

@@ -1,7 +1,7 @@
 """MCP tasks. A task is a client's view of a stored operation of the kind `call`.
 
-Its operation is either a tool call that is at work in some server, or follows a run. Nobody
-watches that run on the task's behalf: whoever reads the task brings it up to date.
+The operation is a tool call that some server is running, or it follows a run. Nothing watches such
+a run in the background: each read of the task brings it up to date.
 """
 
 import contextlib
@@ -76,25 +76,27 @@ async def create_for_run(call: Call, started: WireResult, keep_seconds: float) -
     # A task that nobody reads would otherwise never end, and so never expire.
     is_old = table.c.created_at < now() - timedelta(seconds=call.app.settings.task_ttl)
     for forgotten in await call.app.db.read(records.unfinished, is_old, table.c.kind == CALL):
-        await _with_run(call, forgotten)
+        await _synced_with_run(call, forgotten)
     await call.app.operations.add(task, _encoded(started))
     return task
 
 
 async def get(call: Call, task_id: str) -> Operation:
-    return await _with_run(call, await call.app.operations.get(call.user, task_id, CALL))
+    return await _synced_with_run(call, await call.app.operations.get(call.user, task_id, CALL))
 
 
 async def newest(call: Call, before: str | None, limit: int) -> list[Operation]:
     if before and not ID.fullmatch(before):
         raise InvalidInput("That is no cursor. Give a page's nextCursor, or none.")
     page = await call.app.db.read(records.newest, call.user, CALL, before, limit)
-    return [await _with_run(call, await call.app.operations.up_to_date(task)) for task in page]
+    return [
+        await _synced_with_run(call, await call.app.operations.up_to_date(task)) for task in page
+    ]
 
 
 async def wait(call: Call, task_id: str) -> Operation:
     async for operation in call.app.operations.watch(call.user, task_id, CALL):
-        if (task := await _with_run(call, operation)).has_ended:
+        if (task := await _synced_with_run(call, operation)).has_ended:
             break
     return task
 
@@ -122,7 +124,7 @@ async def stored(call: Call, task: Operation) -> dict[str, Any]:
     return dict(json.loads(text or "{}"))
 
 
-async def _with_run(call: Call, task: Operation) -> Operation:
+async def _synced_with_run(call: Call, task: Operation) -> Operation:
     """Bring a task that follows a run up to date."""
     if task.has_ended or not (run_id := task.subject):
         return task

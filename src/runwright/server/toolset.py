@@ -1,6 +1,7 @@
-"""How a toolset declares its tools, resources and prompts, as typed functions.
+"""Declares tools, resources and prompts as typed functions. Nothing here knows the protocol.
 
-A function's name and docstring are what the client sees. Nothing here knows the protocol.
+The client sees a function's name and docstring. The SDK's `MCPServer` isn't used for this: it
+ignores unknown arguments, lists longer schemas, and has no tasks.
 """
 
 import inspect
@@ -30,47 +31,50 @@ class Arguments(BaseModel):
 
 @dataclass(frozen=True)
 class Image:
+    """An image in a tool's result. Its `data` is base64."""
+
     data: str
-    """In base64."""
     mime_type: str = "image/png"
 
 
 @dataclass
 class Call:
-    """Who is calling, and what goes back to them besides the result."""
+    """One request: who sent it, and what goes back to them besides the result."""
 
     app: App
     user: str
     remote: bool = False
     """The caller came over HTTP, so this machine's files are not theirs."""
     images: list[Image] = field(default_factory=list)
-    """Sent after the result's JSON."""
+    """The images to send after the result's JSON."""
     progress: Callable[[str], None] = lambda _message: None
-    """Tells the caller how the work is going. Never blocks. Keep-alives are sent without it."""
+    """Reports progress to the caller, without blocking. Keep-alives are sent in any case."""
     site: str = ""
     """The address of the web page, for a remote caller."""
     can_approve: bool = True
     is_task: bool = False
-    """The client follows it as a task, so it need not answer before its work ends."""
+    """The client follows the call as an MCP task, so the tool may take as long as it needs."""
     dialog: "Callable[[list[Approval]], Awaitable[bool]] | None" = None
-    """Asks the person during the call. False if those approvals go on waiting."""
+    """Asks the person during the call, and gives whether the approvals were answered."""
     waiting: "list[Approval]" = field(default_factory=list)
-    """What its result says is waiting for a person."""
+    """The approvals that the result lists as waiting for a person."""
     work_id: str = ""
-    """Of the work that goes on after its result."""
+    """The id of the work that goes on after the result is sent."""
     resumed: str | None = None
-    """That id, if the client repeats the call after a dialog. The tool must start nothing."""
+    """The earlier `work_id`, if this repeats a call after a dialog. The tool must start nothing."""
     started: float = field(default_factory=time.monotonic)
 
     @property
     def is_overdue(self) -> bool:
-        """Whether it has lasted longer than `max_wait`. A cancellation is then taken for the
-        host's time limit, and leaves the work running."""
+        """Whether the call has lasted longer than `max_wait`.
+
+        A cancellation after that is probably the host's timeout, so it leaves the work running.
+        """
         return not self.is_task and time.monotonic() - self.started > self.app.settings.max_wait
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredFunction:
     function: Callable[..., Awaitable[Any]]
 
     @property
@@ -83,7 +87,7 @@ class Declared:
 
     @cached_property
     def arguments_type(self) -> type[BaseModel]:
-        """The type of the parameter after the call, which a function may leave out."""
+        """The type of the function's second parameter, or `Arguments` if it has none."""
         names = list(inspect.signature(self.function).parameters)
         return get_type_hints(self.function)[names[1]] if names[1:] else Arguments
 
@@ -94,7 +98,7 @@ class Declared:
 
 
 @dataclass(frozen=True)
-class DeclaredTool(Declared):
+class DeclaredTool(DeclaredFunction):
     read_only: bool
     destructive: bool
     idempotent: bool
@@ -108,14 +112,14 @@ class DeclaredTool(Declared):
 
 
 @dataclass(frozen=True)
-class Resource(Declared):
+class DeclaredResource(DeclaredFunction):
     uri: str
     mime_type: str
 
 
 @dataclass(frozen=True)
-class Listed:
-    """One of the caller's own resources, which a template serves."""
+class ListedResource:
+    """A resource of the caller's, such as a notebook, whose URI matches a declared template."""
 
     uri: str
     name: str
@@ -127,9 +131,11 @@ class Toolset:
     instructions: str = ""
     """A few sentences for the client's model on how the tools work together."""
     tools: list[DeclaredTool] = field(default_factory=list)
-    resources: list[Resource] = field(default_factory=list)
-    listings: list[Callable[[Call], Awaitable[Sequence[Listed]]]] = field(default_factory=list)
-    prompts: list[Declared] = field(default_factory=list)
+    resources: list[DeclaredResource] = field(default_factory=list)
+    listings: list[Callable[[Call], Awaitable[Sequence[ListedResource]]]] = field(
+        default_factory=list
+    )
+    prompts: list[DeclaredFunction] = field(default_factory=list)
 
     def tool(
         self,
@@ -143,8 +149,9 @@ class Toolset:
     ) -> Callable[[F], F]:
         """Declare `async def name(call: Call, arguments: SomeArguments) -> SomeModel`.
 
-        With `task`, a client may run it as an MCP task. So it may with `starts_run`, for a tool
-        whose result has a `run_id`: that task lasts as long as the run, and cancels it.
+        `task` lets a client run the tool as an MCP task. `starts_run` does too, for a tool whose
+        result has a `run_id`. That task lasts as long as the run, and cancelling it cancels the
+        run.
         """
 
         def declare(function: F) -> F:
@@ -161,17 +168,17 @@ class Toolset:
         """
 
         def declare(function: F) -> F:
-            self.resources.append(Resource(function, uri, mime_type))
+            self.resources.append(DeclaredResource(function, uri, mime_type))
             return function
 
         return declare
 
     def listing(self, function: F) -> F:
-        """Declare `async def name(call: Call) -> list[Listed]`, which adds to `resources/list`."""
+        """Declare `async def name(call: Call) -> list[ListedResource]`, for `resources/list`."""
         self.listings.append(function)
         return function
 
     def prompt(self, function: F) -> F:
         """Declare `async def name(call: Call, arguments: SomeArguments) -> str`."""
-        self.prompts.append(Declared(function))
+        self.prompts.append(DeclaredFunction(function))
         return function

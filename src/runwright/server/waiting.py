@@ -1,6 +1,12 @@
-"""`wait`: a call answers in time with what it has, its work goes on, and it is followed later."""
+"""Lets a call answer in time with what it has, while its work goes on and is followed later.
+
+A call also answers early when its work waits for an approval, so that the agent can tell the
+person.
+"""
 
 import asyncio
+import contextlib
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
@@ -8,11 +14,13 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, Field, RootModel
 
 from runwright.concurrency import alongside
-from runwright.errors import InvalidInput, RunwrightError
+from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
+from runwright.gate.approvals import display
+from runwright.gate.approvals.records import Approval
+from runwright.json_values import JsonObject
 from runwright.operations.records import Operation
 from runwright.operations.service import ActiveOperation
 from runwright.server import tasks
-from runwright.server.approvals.waiting import Scopes, report, wait_for_work
 from runwright.server.results import json_text, tool_result
 from runwright.server.toolset import Arguments, Call, Image
 from runwright.work import Work
@@ -22,26 +30,37 @@ State = Literal["running", "waiting", "finished"]
 Wait = Annotated[
     float | None, Field(ge=0, description="Answer within these seconds, and keep running")
 ]
-# Long enough for a bad call to be refused, which is clearer than to find that out later.
+# This leaves time to refuse a bad call at once, which is clearer than in a follow-up.
 SHORTEST_WAIT = 0.25
 FOLLOW_WITH = "code_result and a wait"
 
+Scopes = Sequence[str] | Callable[[], Awaitable[Sequence[str]]]
+"""The approval scopes of some work, or a function that finds them if the work isn't quick."""
+
+QUICK_SECONDS = 0.1
+"""Work that ends sooner is not watched, and so costs no query."""
+SHORTEST_DIALOG = 8
+"""The least seconds that a dialog stays open. With `max_wait`, it is under a host's usual 60."""
+MAX_APPROVALS_LISTED = 20
+MAX_APPROVALS_READ = 256
+LONGEST_ARGUMENTS = 500
+
 
 def seconds_to_wait(call: Call, wait: float | None) -> float | None:
-    """How long a call that starts work waits for it. None waits for the end, as a task does."""
+    """Give how long a call waits for the work that it starts. None is until the work ends."""
     if wait is None and call.is_task:
         return None
     return max(call.app.settings.max_wait if wait is None else wait, SHORTEST_WAIT)
 
 
-async def wait_or_go_on(
+async def wait_or_detach(
     call: Call, operation: ActiveOperation[Any], seconds: float, scopes: Scopes
 ) -> None:
     """Wait for an operation that this call has started, and let it go on if it lasts longer.
 
     The wait also ends when work in those scopes needs a person.
     """
-    waiting = wait_for_work(call, operation.task, seconds, scopes)
+    waiting = _wait_for_work(call, operation.task, seconds, scopes)
     await call.app.operations.wait_or_detach(operation, waiting, lambda: call.is_overdue)
 
 
@@ -52,7 +71,7 @@ async def follow(
     scopes: Scopes,
     stop: Callable[[], Awaitable[object]] | None = None,
 ) -> None:
-    """Wait for work that an earlier call has started, as long as `wait_or_go_on` would.
+    """Wait for work that an earlier call has started, as long as `wait_or_detach` would.
 
     A `wait` lasts through approvals that the agent has been told of. With none, any approval
     ends the wait, and so does `max_wait`.
@@ -65,7 +84,7 @@ async def follow(
         return
     try:
         async with alongside(until_ended()) as ending:
-            await wait_for_work(call, ending, seconds, scopes, is_follow_up=wait is not None)
+            await _wait_for_work(call, ending, seconds, scopes, is_follow_up=wait is not None)
             if ending.done():
                 ending.result()
     except asyncio.CancelledError:
@@ -81,9 +100,10 @@ async def answer_in_time(
     so_far: Callable[[str], Result],
     behind: Sequence[str] = (),
 ) -> Result:
-    """Give the work's result, or else `so_far` of the id by which `code_result` follows it.
+    """Give the work's result if it ends in time, and otherwise `so_far(execution_id)`.
 
-    It also answers once the work waits for a person, or work in the scopes that it is `behind`.
+    The call also answers once the work waits for a person. `behind` names the scopes of earlier
+    work that this work queues behind, whose approvals count too.
     """
     if (seconds := seconds_to_wait(call, wait)) is None:
         return await work()
@@ -103,20 +123,20 @@ async def answer_in_time(
     scopes = [tasks.scope_of(operation), *behind]
     with Work(scopes[0]).entered():
         call.app.operations.start(operation, work)
-    await wait_or_go_on(call, operation, seconds, scopes)
+    await wait_or_detach(call, operation, seconds, scopes)
     if operation.task.done() or not operation.has_row:  # With no row, nobody could follow it.
         return await operation.result()
     call.work_id = operation.id
-    return so_far(operation.id).model_copy(update=await report(call, scopes, FOLLOW_WITH))
+    return so_far(operation.id).model_copy(update=await approval_fields(call, scopes, FOLLOW_WITH))
 
 
-class Follow(Arguments):
+class FollowExecution(Arguments):
     execution_id: str = Field(alias="executionId")
     wait: float | None = Field(None, ge=0, description="Seconds to wait for its end")
     stop: bool = False
 
 
-async def code_result(call: Call, arguments: Follow) -> RootModel[dict[str, Any]]:
+async def code_result(call: Call, arguments: FollowExecution) -> RootModel[JsonObject]:
     """Follow or stop a call that answered with state=running or waiting and an executionId.
     Gives that tool's result."""
     task = await tasks.get(call, arguments.execution_id)
@@ -146,16 +166,116 @@ async def _follow_task(
     return await tasks.get(call, task.id)
 
 
-async def _answer(call: Call, task: Operation, behind: Sequence[str] = ()) -> dict[str, Any]:
+async def _answer(call: Call, task: Operation, behind: Sequence[str] = ()) -> JsonObject:
     """Give the fields of the tool's result, or of what it has so far."""
     answer = await tasks.stored(call, task)
     if not task.has_ended:
         if (task := await tasks.get(call, task.id)).has_ended:  # That may have been its result.
             return await _answer(call, task)
-        return answer | await report(call, [tasks.scope_of(task), *behind], FOLLOW_WITH)
+        return answer | await approval_fields(call, [tasks.scope_of(task), *behind], FOLLOW_WITH)
     if task.state in tasks.CUT_SHORT:
         return answer | {"success": False, "state": "finished", "error": tasks.message_of(task)}
     if task.state == "failed" or not answer:
         raise RunwrightError(task.message or "The task has expired.")
     call.images += (Image(block["data"], block["mimeType"]) for block in answer["content"][1:])
     return dict(answer["structuredContent"])
+
+
+class WaitingCall(BaseModel, defer_build=True):
+    id: str
+    server: str
+    tool: str
+    arguments: JsonObject | None = Field(None, exclude_if=lambda value: value is None)
+    """Long arguments are left out here. The person is shown them whole."""
+
+
+class MayWait(BaseModel, defer_build=True):
+    """The base of a result whose `state` or `status` can be `waiting`."""
+
+    approvals: list[WaitingCall] = Field([], exclude_if=lambda value: not value)
+    message: str | None = Field(None, exclude_if=lambda value: value is None)
+
+
+async def _wait_for_work(
+    call: Call,
+    work: asyncio.Future[Any],
+    seconds: float,
+    scopes: Scopes,
+    *,
+    is_follow_up: bool = False,
+) -> None:
+    """Wait until the work is done, the seconds are over, or an approval must be reported.
+
+    A host with dialogs is asked first, even if that takes longer than `seconds`. A follow-up keeps
+    waiting through approvals that the agent has already been told of.
+    """
+    approvals, deadline = call.app.approvals, time.monotonic() + seconds
+    latest = max(deadline, call.started + call.app.settings.max_wait)
+    only_new = is_follow_up and call.resumed is None
+    await asyncio.wait([work], timeout=min(seconds, QUICK_SECONDS))
+    while not work.done():
+        try:
+            scopes = await scopes() if callable(scopes) else scopes
+            gathering = approvals.gathered(call.user, scopes, unshown=only_new)
+            is_asked = await _ends_first(gathering, work, deadline - time.monotonic())
+            if work.done() or call.dialog is None:
+                return
+            if new := await pending_approvals(call, scopes, unshown=True):
+                left = max(latest - time.monotonic(), SHORTEST_DIALOG)
+                async with asyncio.timeout(None if call.is_task else left):
+                    if not await call.dialog(new):
+                        return
+                # The work gets time to end, so that the answer can hold its result.
+                after = time.monotonic() + max(seconds, 1)
+                deadline = after if call.is_task else max(deadline, min(after, latest))
+            elif is_asked and await approvals.pending_ids(call.user, scopes):
+                return
+        except TimeoutError:  # The call must answer in time. A follow-up opens the dialog again.
+            return
+        except RunwrightError:  # The work goes on, so its call must not be refused.
+            await asyncio.wait([work], timeout=min(1, deadline - time.monotonic()))
+        if time.monotonic() >= deadline:
+            return
+
+
+async def _ends_first(
+    watch: Coroutine[Any, Any, Any], work: asyncio.Future[Any], seconds: float
+) -> bool:
+    """Whether `watch` ends before the work does, and within the seconds."""
+    async with alongside(watch) as watching:
+        await asyncio.wait([work, watching], timeout=seconds, return_when="FIRST_COMPLETED")
+        return watching.done() and bool(watching.result())
+
+
+async def approval_fields(call: Call, scopes: Sequence[str], follow_with: str) -> JsonObject:
+    """Give the `state` and `MayWait` fields of unfinished work, or none if no approval waits."""
+    with contextlib.suppress(DatabaseDown):
+        call.waiting = await pending_approvals(call, scopes)
+    if not call.waiting:
+        return {}
+    listed = [
+        WaitingCall(
+            **each.model_dump(include={"id", "server", "tool"}),
+            arguments=each.arguments if len(str(each.arguments)) <= LONGEST_ARGUMENTS else None,
+        )
+        for each in call.waiting[:MAX_APPROVALS_LISTED]
+    ]
+    message = (
+        f"{display.summary(call.waiting)}. Only the user can answer, and you must not do it for "
+        f"them. Tell them what waits, and to {how_to_answer(call)}. The work then goes on by "
+        f"itself, so don't start it again: follow it with {follow_with}."
+    )
+    return {"state": "waiting", "approvals": listed, "message": message}
+
+
+async def pending_approvals(
+    call: Call, scopes: Sequence[str], *, unshown: bool = False
+) -> list[Approval]:
+    ids = await call.app.approvals.pending_ids(call.user, scopes, unshown=unshown)
+    return await call.app.approvals.named(call.user, ids[:MAX_APPROVALS_READ])
+
+
+def how_to_answer(call: Call) -> str:
+    if call.remote:
+        return f"open {call.site}/approvals"
+    return display.how_to_answer(call.app.settings, call.user)

@@ -1,23 +1,21 @@
-"""A cell's output as Jupyter's list of outputs, and back."""
+"""Converts a cell's output to Jupyter's list of outputs, and back."""
 
 import re
-from typing import Any
 
+from runwright.json_values import JsonObject
 from runwright.notebooks.model import CellOutput, Display, RaisedError
 from runwright.notebooks.outputs import checked_display, in_order
-
-Json = dict[str, Any]
+from runwright.notebooks.terminal import as_on_a_terminal
 
 PAGER = {"runwright": "pager"}
-"""The kernel's mark on help, which Jupyter doesn't save."""
-COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+"""The metadata that our kernel gives to `name?` help, which Jupyter doesn't save."""
 # A syntax error's traceback has no heading.
 TRACEBACK_START = re.compile(
     r'(  \+ Exception Group )?Traceback \(most recent call last\):|^  File "', re.M
 )
 
 
-def from_jupyter(outputs: list[Json], execution_count: int | None) -> CellOutput | None:
+def from_jupyter(outputs: list[JsonObject], execution_count: int | None) -> CellOutput | None:
     if not outputs and execution_count is None:
         return None
     stdout, stderr, displays, error = [], [], [], None
@@ -31,7 +29,7 @@ def from_jupyter(outputs: list[Json], execution_count: int | None) -> CellOutput
             stderr.append(output["text"])
         elif kind == "error":
             error = RaisedError(name=output["ename"], message=output["evalue"])
-            stderr += [COLOUR_CODE.sub("", line) + "\n" for line in output["traceback"]]
+            stderr += [as_on_a_terminal(line) + "\n" for line in output["traceback"]]
         elif kind in ("execute_result", "display_data"):
             is_value = kind == "execute_result"
             offsets = {"stdout_offset": printed, "stderr_offset": sum(map(len, stderr))}
@@ -48,7 +46,7 @@ def from_jupyter(outputs: list[Json], execution_count: int | None) -> CellOutput
     )
 
 
-def to_jupyter(output: CellOutput) -> list[Json]:
+def to_jupyter(output: CellOutput) -> list[JsonObject]:
     if output.jupyter is not None:
         return output.jupyter
     displays = [shown for shown in output.displays if shown.metadata != PAGER]
@@ -58,7 +56,7 @@ def to_jupyter(output: CellOutput) -> list[Json]:
     start = _traceback_start(output)
     error = {"ename": output.error.name, "evalue": output.error.message}
     lines = output.stderr[start:].removesuffix("\n").split("\n")
-    # Such as the figure that a failed cell had begun.
+    # Some displays follow the traceback, such as a figure that the failed cell had begun.
     later = [shown for shown in displays if shown.stderr_offset > start]
     earlier = {"stderr": output.stderr[:start], "displays": displays[: len(displays) - len(later)]}
     return [
@@ -68,7 +66,7 @@ def to_jupyter(output: CellOutput) -> list[Json]:
     ]
 
 
-def _before_error(output: CellOutput) -> list[Json]:
+def _before_error(output: CellOutput) -> list[JsonObject]:
     return [
         {"output_type": "stream", "name": part[0], "text": part[1]}
         if isinstance(part, tuple)
@@ -77,8 +75,12 @@ def _before_error(output: CellOutput) -> list[Json]:
     ]
 
 
-def _rich(shown: Display, output: CellOutput) -> Json:
-    rich: Json = {"output_type": "display_data", "data": shown.data, "metadata": shown.metadata}
+def _rich(shown: Display, output: CellOutput) -> JsonObject:
+    rich: JsonObject = {
+        "output_type": "display_data",
+        "data": shown.data,
+        "metadata": shown.metadata,
+    }
     if shown.is_value:
         rich |= {"output_type": "execute_result", "execution_count": output.execution_count}
     return rich

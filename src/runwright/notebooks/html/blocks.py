@@ -1,4 +1,4 @@
-"""A cell's output as a list of blocks, in the order in which they were made."""
+"""Splits a cell's output into blocks for a template, in the order in which they were made."""
 
 import base64
 import contextlib
@@ -23,7 +23,7 @@ SVG = "image/svg+xml"
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", SVG)
 COLUMN_GAP = re.compile(r"\S(?:  |\t| [|│] ).*\n?")
 VISIBLE = re.compile(r"<img [^<>]*src=|(^|>)\s*[^<\s]")
-# What the cleaner takes out, and the reader would miss. `T_` marks a pandas Styler's table.
+# This matches HTML that sanitizing would spoil. `T_` marks a pandas Styler's table.
 ACTIVE = re.compile(r'<(script|iframe|svg|video|audio|button|input)\b|<table id="T_', re.IGNORECASE)
 
 
@@ -31,13 +31,13 @@ ACTIVE = re.compile(r'<(script|iframe|svg|video|audio|button|input)\b|<table id=
 class Block:
     kind: Literal["text", "stderr", "html", "image"]
     content: str
-    """For an image, its description."""
+    """The text or HTML. For an image, its description."""
     number: int = 0
-    """Its place among the displays."""
+    """The block's index among the output's displays."""
     address: str = ""
     size: tuple[int, int] | None = None
     active: Literal["figure", "html"] | None = None
-    """There is more to it, at `address`, which needs a frame that may run script."""
+    """The kind of interactive version at `address`, which needs a frame that may run script."""
 
     @property
     def has_columns(self) -> bool:
@@ -64,7 +64,7 @@ def blocks(formatter: "Formatter", output: CellOutput) -> Iterator[Block]:
 
 
 def active_source(shown: Display) -> str | None:
-    """A Plotly figure's JSON, or HTML that works only with its scripts and styles."""
+    """Give a Plotly figure's JSON, or HTML that works only with its scripts and styles."""
     if PLOTLY in shown.data:
         return json.dumps(shown.data[PLOTLY])
     html = str(shown.data.get("text/html", ""))
@@ -72,7 +72,7 @@ def active_source(shown: Display) -> str | None:
 
 
 def attached_image(extras: dict[str, Any], name: str) -> Display | None:
-    """`extras` are a cell's. A file has an SVG attachment as text, or in base64."""
+    """Find an image attachment in a cell's `extras`. An SVG may be text or base64."""
     shown = Display(data=extras.get("attachments", {}).get(name, {}))
     if image_type(shown) == SVG and "<" not in shown.data[SVG]:
         with contextlib.suppress(ValueError):
@@ -108,7 +108,7 @@ def _rich(formatter: "Formatter", shown: Display, number: int) -> Block:
 
 
 def _png_size(encoded: str) -> tuple[int, int] | None:
-    """Known ahead, it keeps the page from jumping as plots load."""
+    """Read a PNG's width and height, so that the page doesn't jump as plots load."""
     try:
         signature, width, height = struct.unpack(">4s12xII", base64.b64decode(encoded[:32]))
     except (ValueError, struct.error):

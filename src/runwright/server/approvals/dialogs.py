@@ -1,6 +1,6 @@
-"""Asks through the host's own dialog, in both generations.
+"""Asks for approvals through the host's own dialogs (elicitation).
 
-Hosts hang, or drop a dialog unseen. So only a person's answer closes an approval.
+Hosts can hang, or dismiss a dialog that nobody saw. So only a person's answer closes an approval.
 """
 
 import asyncio
@@ -23,14 +23,14 @@ from runwright.server.results import WireResult
 from runwright.server.toolset import Call
 
 MOST_ROUNDS = 8
-"""The official clients give up after ten."""
+"""The most dialogs in one modern call. The official clients give up after ten."""
 MOST_TRIES = 3
 
 logger = logging.getLogger(__name__)
 
 
-class Round(BaseModel):
-    """The `requestState`. It grants nothing that its sender lacks, so it needs no seal."""
+class RequestState(BaseModel):
+    """What a modern client sends back with its answers. It grants nothing, so it isn't signed."""
 
     work: str = ""
     number: int = 0
@@ -40,7 +40,7 @@ class Round(BaseModel):
 async def ask_during_call(
     context: Context, call: Call, waiting: list[Approval], meta: Mapping[str, Any] | None = None
 ) -> bool:
-    """The older generation. Gives whether the calls in the dialog have stopped waiting."""
+    """Send a legacy client a dialog. Gives whether the approvals in it were answered."""
     problem = None
     for _ in range(MOST_TRIES):
         if (form := form_for(waiting, problem)) is None:
@@ -68,7 +68,7 @@ async def ask_during_call(
 
 
 async def wait_for_task_dialog(call: Call, waiting: list[Approval]) -> bool:
-    """A task's client opens the dialog itself. Gives whether those calls have stopped waiting."""
+    """Wait while a task's client shows the dialog. Gives whether the approvals were answered."""
     approvals, ids = call.app.approvals, [each.id for each in waiting]
     if form_for(waiting):
         with contextlib.suppress(TimeoutError):
@@ -81,10 +81,10 @@ async def wait_for_task_dialog(call: Call, waiting: list[Approval]) -> bool:
     return False
 
 
-async def resume(context: Context, call: Call, params: CallToolRequestParams) -> Round:
-    """The newer generation repeats the call with the answers. It must then follow its work."""
+async def resume(context: Context, call: Call, params: CallToolRequestParams) -> RequestState:
+    """Take the answers from a modern client's repeated call, and mark the call as resumed."""
     try:
-        last = Round.model_validate_json(params.request_state or "")
+        last = RequestState.model_validate_json(params.request_state or "")
     except ValidationError:
         raise InvalidInput("That requestState is not one of ours. Nothing was run.") from None
     call.resumed, last.problem = last.work, None
@@ -101,14 +101,19 @@ async def take_answers(context: Context, call: Call, responses: Mapping[str, obj
             await take_answer(call, key, response)
 
 
-async def ask_or_tell(context: Context, call: Call, last: Round | None) -> WireResult | None:
-    """For a result that lists calls that wait: a request for input to send in its place, if any."""
-    new, last = [each for each in call.waiting if not each.was_shown], last or Round()
+async def request_input(
+    context: Context, call: Call, last: RequestState | None
+) -> WireResult | None:
+    """Give a request for input to send instead of a result that lists waiting approvals.
+
+    Gives None if the result should be sent, so that the agent tells the person.
+    """
+    new, last = [each for each in call.waiting if not each.was_shown], last or RequestState()
     if has_dialogs(context, call) and (form := form_for(new, last.problem)):
         if not is_modern(context) or last.number >= MOST_ROUNDS:
             return None  # They stay unshown, so a follow-up opens their dialog.
         await call.app.approvals.mark_in_dialog(call.user, form.ids)
-        state = Round(work=call.work_id, number=last.number + 1).model_dump_json()
+        state = RequestState(work=call.work_id, number=last.number + 1).model_dump_json()
         return {"resultType": "input_required", "requestState": state, **input_requests(form)}
     with contextlib.suppress(DatabaseDown):
         if new:

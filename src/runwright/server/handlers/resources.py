@@ -8,10 +8,10 @@ from mcp import UriTemplate
 from mcp.server import Server
 
 from runwright.errors import NotFound
-from runwright.server.arguments import parse_arguments
 from runwright.server.handlers.context import Context, Identify, is_modern, protocol_errors
 from runwright.server.results import json_text
-from runwright.server.toolset import Declared, Toolset
+from runwright.server.schemas import parse_arguments
+from runwright.server.toolset import DeclaredFunction, Toolset
 from runwright.unicode import without_surrogates
 
 LEGACY_NOT_FOUND = -32002
@@ -99,7 +99,7 @@ def serve_prompts(server: Server[Any], toolsets: Sequence[Toolset], identify: Id
     server.add_request_handler("prompts/get", types.GetPromptRequestParams, get)
 
 
-def _describe(prompt: Declared) -> types.Prompt:
+def _describe(prompt: DeclaredFunction) -> types.Prompt:
     arguments = [
         types.PromptArgument(
             name=field.alias or name, description=field.description, required=field.is_required()

@@ -1,4 +1,4 @@
-"""With `--list-saved-tools`, each of the caller's saved tools is an MCP tool of its own."""
+"""Lists each of the caller's saved tools as an MCP tool of its own, for `--list-saved-tools`."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,13 +9,14 @@ from mcp.server import Server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 from pydantic import ConfigDict, Field
 
-from runwright.concurrency import cancel_and_wait
+from runwright.concurrency import alongside, cancel_and_wait
 from runwright.errors import RunwrightError
+from runwright.json_values import JsonObject
 from runwright.sandbox.output import clip
 from runwright.server.handlers.context import Context, Identify, is_modern
 from runwright.server.toolset import Arguments, Call, DeclaredTool
-from runwright.server.toolsets.code import bounded
-from runwright.server.toolsets.saved import MayGoOn, in_time
+from runwright.server.toolsets.code import clip_result
+from runwright.server.toolsets.saved import FollowableResult, fields_in_time
 from runwright.tools.portable import for_hosts
 from runwright.tools.results import ToolInfo
 from runwright.tools.source import SAVED
@@ -24,17 +25,17 @@ PREFIX = "saved_"
 
 
 class AnyArguments(Arguments):
-    """The tool's own schema judges them."""
+    """Accepts any arguments, since the saved tool checks them against its own schema."""
 
     model_config = ConfigDict(extra="allow")
 
 
-class Called(MayGoOn):
+class SavedToolResult(FollowableResult):
     data: Any = None
     logs: list[str] = Field(default_factory=list)
 
 
-class ListedTools:
+class SavedToolHandlers:
     def __init__(self, identify: Identify) -> None:
         self._identify = identify
         self._announcing: asyncio.Task[None] | None = None
@@ -46,7 +47,8 @@ class ListedTools:
     async def described(self, context: Context) -> list[types.Tool]:
         call = self._identify(context)
         tools = await _tools_of(call)
-        # A legacy client is told unasked. Over HTTP it can't be, since we keep no stream to it.
+        # A legacy client is told of changes without subscribing. Over HTTP we have no stream for
+        # that.
         if not (self._announcing or is_modern(context) or call.remote):
             tell = context.session.send_tool_list_changed
             self._announcing = asyncio.create_task(_announce(call, tools, tell))
@@ -62,13 +64,15 @@ class ListedTools:
         ]
 
     def find(self, name: str) -> DeclaredTool | None:
-        """Whether the caller has it shows in the call."""
+        """Declare the saved tool with this name. Only calling it shows whether it exists."""
         if not name.startswith(PREFIX):
             return None
 
-        async def run(call: Call, arguments: AnyArguments) -> Called:
+        async def run(call: Call, arguments: AnyArguments) -> SavedToolResult:
             given = arguments.model_extra or {}
-            return await in_time(call, None, lambda: _call(call, tool, given), Called)
+            return await fields_in_time(
+                call, None, lambda: _call(call, tool, given), SavedToolResult
+            )
 
         tool, run.__name__ = name.removeprefix(PREFIX), "saved_tool"  # One name in the metrics.
         hints = {"read_only": False, "destructive": True, "idempotent": False, "open_world": True}
@@ -83,13 +87,8 @@ class ListedTools:
     ) -> types.SubscriptionsListenResult:
         call, bus = self._identify(context), InMemorySubscriptionBus()
         known = await _tools_of(call)
-        announcing = asyncio.create_task(
-            _announce(call, known, lambda: bus.publish(ToolsListChanged()))
-        )
-        try:
+        async with alongside(_announce(call, known, lambda: bus.publish(ToolsListChanged()))):
             return await ListenHandler(bus)(context, params)
-        finally:
-            await cancel_and_wait(announcing)
 
 
 async def _tools_of(call: Call) -> list[ToolInfo]:
@@ -104,11 +103,11 @@ async def _announce(call: Call, known: list[ToolInfo], tell: Callable[[], Awaita
             await tell()
 
 
-async def _call(call: Call, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+async def _call(call: Call, name: str, arguments: JsonObject) -> JsonObject:
     toolbox, limit = call.app.tools.for_user(call.user), call.app.settings.result_output_limit
     if not toolbox.is_saved(SAVED):
         raise RunwrightError("A server of yours named saved, or a bad mcp.json, hides this tool.")
     result = await toolbox.call(SAVED, name, arguments)
     if not result["successful"]:
         raise RunwrightError(clip("\n".join([*result["logs"], str(result["error"])]), limit))
-    return {"data": bounded(call, result["data"], limit), "logs": result["logs"]}
+    return {"data": clip_result(call, result["data"], limit), "logs": result["logs"]}

@@ -1,4 +1,4 @@
-"""`tasks/*`: as in the 2025-11-25 core (legacy), and as in the later extension (modern)."""
+"""Handles `tasks/*`, which is in the core of 2025-11-25 (legacy) and a later extension (modern)."""
 
 from datetime import datetime, timedelta
 from typing import Any
@@ -15,7 +15,6 @@ from runwright.operations.records import Operation
 from runwright.server import tasks
 from runwright.server.approvals import dialogs
 from runwright.server.approvals.forms import form_for
-from runwright.server.approvals.waiting import MOST_READ, how_to_answer
 from runwright.server.handlers.context import (
     Context,
     Identify,
@@ -25,6 +24,7 @@ from runwright.server.handlers.context import (
 )
 from runwright.server.results import WireResult
 from runwright.server.toolset import Call
+from runwright.server.waiting import MAX_APPROVALS_READ, how_to_answer, pending_approvals
 from runwright.unicode import without_surrogates
 
 EXTENSION = "io.modelcontextprotocol/tasks"
@@ -96,7 +96,7 @@ class TaskHandlers:
         return {"tasks": [legacy_task(task) for task in found], **more}
 
     async def _update(self, context: Context, params: TaskUpdate) -> WireResult:
-        """Answers to what was never asked, or has been answered, are ignored."""
+        """Take a modern client's answers. Those to unknown or closed approvals are ignored."""
         call = self._caller(context, modern=True)
         with protocol_errors():
             await tasks.get(call, params.task_id)
@@ -105,32 +105,31 @@ class TaskHandlers:
         return {}
 
     async def _waiting(self, context: Context, task: Operation) -> WireResult:
-        """What changes in a working task while calls of it wait for a person."""
+        """Give the fields that change in a working task while it waits for approvals."""
         call = self._identify(context)
-        ids = await call.app.approvals.pending_ids(call.user, tasks.scope_of(task))
-        if not (waiting := await call.app.approvals.named(call.user, ids[:MOST_READ])):
+        if not (waiting := await pending_approvals(call, [tasks.scope_of(task)])):
             return {}
-        told = {"statusMessage": f"{summary(waiting)}. To answer, {how_to_answer(call)}."}
+        status = {"statusMessage": f"{summary(waiting)}. To answer, {how_to_answer(call)}."}
         form = form_for([each for each in waiting if not each.was_shown])
         if form is None or not has_dialogs(context, call):
-            return told
+            return status
         if not is_modern(context):
-            return told | {"status": "input_required"}
+            return status | {"status": "input_required"}
         # Every poll repeats the request, but the dialog opened with the first.
         if any(each.dialog_at is None for each in waiting if each.id in form.ids):
             await call.app.approvals.mark_in_dialog(call.user, form.ids)
-        return told | {"status": "input_required", **dialogs.input_requests(form)}
+        return status | {"status": "input_required", **dialogs.input_requests(form)}
 
     async def _keep_asking(self, context: Context, task: Operation) -> None:
-        """A legacy client is asked while it waits for the task's result."""
+        """Send dialogs to a legacy client for as long as it waits for the task's result."""
         call, meta = self._identify(context), {RELATED_TASK: {"taskId": task.id}}
         while has_dialogs(context, call):
             ids = await call.app.approvals.gathered(call.user, tasks.scope_of(task), unshown=True)
-            waiting = await call.app.approvals.named(call.user, ids[:MOST_READ])
+            waiting = await call.app.approvals.named(call.user, ids[:MAX_APPROVALS_READ])
             await dialogs.ask_during_call(context, call, waiting, meta)
 
     def _caller(self, context: Context, *, modern: bool | None = None) -> Call:
-        """`modern` is for a method that only one generation has."""
+        """Identify the caller. Give `modern` for a method that only one protocol has."""
         if modern is not None and modern != is_modern(context):
             raise MCPError(types.METHOD_NOT_FOUND, "Method not found", context.method)
         if is_modern(context) and not takes_tasks(context):
@@ -153,7 +152,7 @@ def legacy_task(task: Operation) -> WireResult:
 
 
 def modern_task(task: Operation) -> WireResult:
-    """In this generation a call that was refused has completed, with an error as its result."""
+    """Describe a task to a modern client, where a refused call counts as completed."""
     refused = {"status": "completed"} if task.state == "failed" else {}
     return _describe(task, "ttlMs", "pollIntervalMs") | refused
 

@@ -1,4 +1,4 @@
-"""`tools/*`. A call is answered directly, or with a task if the client can take one."""
+"""Handles `tools/*`. A call is answered directly, or with a task if the client can take one."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import mcp_types as types
 from mcp import MCPError
 from mcp.server import CallNext, HandlerResult, Server
 
-from runwright.errors import RunwrightError
+from runwright.errors import NotFound, RunwrightError
 from runwright.operations.records import Operation
 from runwright.server import tasks
 from runwright.server.approvals import dialogs
@@ -22,10 +22,9 @@ from runwright.server.handlers.context import (
     is_modern,
     protocol_errors,
 )
-from runwright.server.handlers.saved import ListedTools
+from runwright.server.handlers.saved import SavedToolHandlers
 from runwright.server.handlers.tasks import legacy_task, modern_task, takes_tasks
-from runwright.server.hosts import drops_images
-from runwright.server.results import WireResult, explain, refusal, refusal_message
+from runwright.server.results import WireResult, drops_images, explain, refusal, refusal_message
 from runwright.server.schemas import input_schema, output_schema
 from runwright.server.toolset import Call, DeclaredTool, Toolset
 from runwright.work import Work
@@ -37,34 +36,34 @@ class ToolHandlers:
         toolsets: Sequence[Toolset],
         identify: Identify,
         observe: Observer | None,
-        listed: ListedTools | None,
+        saved: SavedToolHandlers | None,
     ) -> None:
         self._tools = {tool.name: tool for toolset in toolsets for tool in toolset.tools}
         self._identify = identify
         self._observe = observe
-        self._listed = listed
+        self._saved = saved
 
     def serve(self, server: Server[Any]) -> None:
         server.add_request_handler("tools/list", types.PaginatedRequestParams, self._list)
         server.add_request_handler("tools/call", types.CallToolRequestParams, self._call)
         server.middleware.append(self._catch_legacy_task)
-        if self._listed:
-            self._listed.serve(server)
+        if self._saved:
+            self._saved.serve(server)
 
     @cached_property
-    def _described(self) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[_describe(tool) for tool in self._tools.values()])
+    def _described(self) -> list[types.Tool]:
+        return [_describe(tool) for tool in self._tools.values()]
 
     async def _list(self, context: Context, _params: object) -> types.ListToolsResult:
-        tools = self._described.tools
+        tools = self._described
         if not self._is_structured(context):
             # A client refuses a result with no structured content from a tool that has a schema.
             tools = [tool.model_copy(update={"output_schema": None}) for tool in tools]
-        own = await self._listed.described(context) if self._listed else []
-        return types.ListToolsResult(tools=[*tools, *own])
+        saved = await self._saved.described(context) if self._saved else []
+        return types.ListToolsResult(tools=[*tools, *saved])
 
     def _find(self, name: str) -> DeclaredTool | None:
-        return self._tools.get(name) or (self._listed.find(name) if self._listed else None)
+        return self._tools.get(name) or (self._saved.find(name) if self._saved else None)
 
     def _is_structured(self, context: Context) -> bool:
         wanted = self._identify(context).app.settings.structured_results
@@ -73,15 +72,15 @@ class ToolHandlers:
     async def _call(self, context: Context, params: types.CallToolRequestParams) -> WireResult:
         tool = self._find(params.name)
         answer: Operation | WireResult
-        if tool is None:
-            answer = refusal(f"Unknown tool. This server has: {', '.join(self._tools)}.")
-        elif params.request_state is None and tool.task and takes_tasks(context):
-            try:
+        try:
+            if tool is None:
+                raise NotFound(f"Unknown tool. This server has: {', '.join(self._tools)}.")
+            if params.request_state is None and tool.task and takes_tasks(context):
                 answer = await self._start_task(context, tool, params)
-            except RunwrightError as error:
-                answer = refusal(explain(error))
-        else:
-            answer = await self._run_and_ask(context, tool, params)
+            else:
+                answer = await self._run_and_ask(context, tool, params)
+        except RunwrightError as error:
+            answer = refusal(explain(error))
         if isinstance(answer, Operation):
             return {**modern_task(answer), "resultType": "task"}
         if not self._is_structured(context):
@@ -89,7 +88,7 @@ class ToolHandlers:
         return {"resultType": "complete", **answer}
 
     async def _catch_legacy_task(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        """As middleware, since the SDK holds a handler's answer to the shape of a tool result."""
+        """Answer a legacy call with a task. The SDK would refuse that answer from a handler."""
         if ctx.method != "tools/call" or is_modern(ctx) or (ctx.params or {}).get("task") is None:
             return await call_next(ctx)
         params = types.CallToolRequestParams.model_validate(ctx.params)
@@ -105,17 +104,14 @@ class ToolHandlers:
     async def _run_and_ask(
         self, context: Context, tool: DeclaredTool, params: types.CallToolRequestParams
     ) -> WireResult:
-        call, last = self._identify(context), None
-        if params.request_state is not None:
-            try:
-                last = await dialogs.resume(context, call, params)
-            except RunwrightError as error:
-                return refusal(explain(error))
+        """Run a call, and ask for its approvals in a dialog where the client has dialogs."""
+        call = self._identify(context)
+        last = None if params.request_state is None else await dialogs.resume(context, call, params)
         if not is_modern(context) and has_dialogs(context, call):
             call.dialog = lambda waiting: dialogs.ask_during_call(context, call, waiting)
         result = await self._run(context, call, tool, params)
         if call.waiting and not result["isError"]:
-            return await dialogs.ask_or_tell(context, call, last) or result
+            return await dialogs.request_input(context, call, last) or result
         return result
 
     async def _run(
@@ -131,7 +127,7 @@ class ToolHandlers:
     async def _start_task(
         self, context: Context, tool: DeclaredTool, params: types.CallToolRequestParams
     ) -> Operation | WireResult:
-        """A legacy client asked for a task, and must get one. With a modern one we may choose."""
+        """Start a call as a task. A modern client gets the result itself if the call is quick."""
         call = self._identify(context)
         settings = call.app.settings
         keep = settings.task_ttl

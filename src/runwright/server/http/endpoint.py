@@ -1,4 +1,4 @@
-"""`/mcp`: a bearer token decides the user, and no state is kept between requests.
+"""Serves `/mcp`. A bearer token names the user, and no state is kept between requests.
 
 So any server behind a load balancer can answer, and a restart breaks no client's session.
 """
@@ -23,7 +23,7 @@ from starlette.types import Message, Receive, Scope, Send
 from runwright.app import App
 from runwright.errors import Unavailable
 from runwright.server.handlers.context import Context, is_modern
-from runwright.server.handlers.saved import ListedTools
+from runwright.server.handlers.saved import SavedToolHandlers
 from runwright.server.http.guard import http_refusal
 from runwright.server.http.metrics import Metrics
 from runwright.server.instructions import instructions
@@ -36,7 +36,7 @@ USER = "runwright.user"
 CAN_APPROVE = "runwright.can_approve"
 SITE = "runwright.site"
 SESSION_HEADER = "mcp-session-id"
-HOST_NAME = re.compile(rb'"clientInfo"\s*:\s*\{[^{}]*?"name"\s*:\s*"([\w-]{1,40})')
+CLIENT_NAME = re.compile(rb'"clientInfo"\s*:\s*\{[^{}]*?"name"\s*:\s*"([\w-]{1,40})')
 REQUEST_CANCELLED = -32800
 
 logger = logging.getLogger(__name__)
@@ -57,10 +57,10 @@ class Endpoint:
                 app, scope[USER], remote=True, site=scope[SITE], can_approve=scope[CAN_APPROVE]
             )
 
-        told = instructions(app, toolsets, None)
-        listed = ListedTools(identify) if app.settings.list_saved_tools else None
-        server = build_server(toolsets, told, identify, listed, metrics.count_call)
-        server.middleware.append(self._heed_legacy_cancellation)
+        guidance = instructions(app, toolsets, None)
+        saved = SavedToolHandlers(identify) if app.settings.list_saved_tools else None
+        server = build_server(toolsets, guidance, identify, saved, metrics.count_call)
+        server.middleware.append(self._relay_legacy_cancellation)
         self._transport = StreamableHTTPSessionManager(
             server, stateless=True, max_request_body_size=app.settings.body_limit
         )
@@ -71,29 +71,29 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         is_legacy = headers.get("mcp-protocol-version") not in MODERN_PROTOCOL_VERSIONS
+        client = ""
 
-        host = ""
-
-        async def peeking() -> Message:
-            nonlocal host
+        async def receive_and_note_client() -> Message:
+            nonlocal client
             message = await receive()
             if SESSION_HEADER not in headers and (
-                found := HOST_NAME.search(message.get("body", b"")[:4096])
+                found := CLIENT_NAME.search(message.get("body", b"")[:4096])
             ):
-                host = f"{found[1].decode()}."
+                client = f"{found[1].decode()}."
             return message
 
-        async def watched(message: Message) -> None:
+        async def send_with_session_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 self._metrics.count_request(message["status"])
                 if is_legacy and message["status"] == 200 and SESSION_HEADER not in headers:
-                    MutableHeaders(scope=message)[SESSION_HEADER] = host + secrets.token_hex(16)
+                    MutableHeaders(scope=message)[SESSION_HEADER] = client + secrets.token_hex(16)
             await send(message)
 
-        refused = await self._admit(scope, headers)
-        await (refused or self._transport.handle_request)(scope, peeking, watched)
+        respond = await self._admit(scope, headers) or self._transport.handle_request
+        await respond(scope, receive_and_note_client, send_with_session_id)
 
     async def _admit(self, scope: Scope, headers: Headers) -> Response | None:
+        """Check the token and the rate. Gives a refusal, or else puts the user in `scope`."""
         scheme, _, secret = headers.get("authorization", "").partition(" ")
         try:
             token = await self._tokens.verify(secret) if scheme.lower() == "bearer" else None
@@ -113,10 +113,10 @@ class Endpoint:
         scope[SITE] = f"{'https' if is_https else 'http'}://{headers.get('host')}"
         return None
 
-    async def _heed_legacy_cancellation(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        """A legacy client cancels in a second request, which the SDK can't relate to the first.
+    async def _relay_legacy_cancellation(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        """Cancel the request that a legacy client names in a second request.
 
-        The session id that we hand out serves only to tell one user's clients apart here.
+        The stateless SDK can't relate the two. Our session id tells one user's clients apart.
         """
         if is_modern(ctx):
             return await call_next(ctx)

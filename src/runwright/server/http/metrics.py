@@ -1,4 +1,4 @@
-"""`/metrics`, for Prometheus. It needs no token, so no label names a user or their data."""
+"""Serves `/metrics` for Prometheus. It needs no token, so no label names a user or their data."""
 
 import contextlib
 
@@ -51,7 +51,8 @@ class Metrics:
 
     async def scrape(self, request: Request) -> Response:
         self._runs.clear()
-        with contextlib.suppress(Unavailable):  # The rest is most wanted when the database is down.
+        # The other metrics matter most when the database is down.
+        with contextlib.suppress(Unavailable):
             for status in UNFINISHED:
                 query = select(func.count()).where(runs.c.status == status)
                 count = await self._app.db.read(Connection.scalar, query)

@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 
 def for_many_users(settings: Settings) -> Settings:
+    """Refuse settings that are unsafe on a shared server, and limit each user's kernels."""
     if settings.sandbox == "none":
         raise InvalidInput(
             "`serve --http` runs other people's code, so it refuses RUNWRIGHT_SANDBOX=none. "
@@ -96,6 +97,9 @@ async def _health(app: App, _request: Request) -> Response:
 
 
 def _try_writing(folder: Path) -> None:
-    """Free space alone would say nothing of a quota, or of a disk that has turned read-only."""
+    """Write a test file.
+
+    Free space wouldn't reveal a quota, or a disk that has turned read-only.
+    """
     with tempfile.TemporaryFile(dir=folder) as probe:
         probe.write(bytes(PROBE_BYTES))

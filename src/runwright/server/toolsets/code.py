@@ -1,4 +1,4 @@
-"""Code mode: find tools, then call many of them from one small program."""
+"""The `code` toolset: find tools, then call many of them from one small program."""
 
 import dataclasses
 import json
@@ -11,14 +11,20 @@ from pydantic.alias_generators import to_camel
 
 from runwright.notebooks.terminal import as_on_a_terminal
 from runwright.sandbox.output import Output, clip
-from runwright.server.approvals.waiting import MayWait
-from runwright.server.images import SIGNATURES, attach
+from runwright.server.results import IMAGE_SIGNATURES, attach_bundles
 from runwright.server.toolset import Arguments, Call, Toolset
-from runwright.server.waiting import State, Wait, answer_in_time, code_result, seconds_to_wait
+from runwright.server.waiting import (
+    MayWait,
+    State,
+    Wait,
+    answer_in_time,
+    code_result,
+    seconds_to_wait,
+)
 from runwright.tools.results import Detail, SearchResult
 
 IMAGE_STARTS = ("iVBORw0K", "/9j/", "R0lGOD", "UklGR")
-"""PNG, JPEG, GIF and WebP, in base64."""
+"""How PNG, JPEG, GIF and WebP files start in base64."""
 DATA_URL = re.compile(r"^data:image/\w+;base64,")
 FAILED_CALL_CHARACTERS = 300
 MORE_LOGS = "print less, or use a notebook, which keeps it all"
@@ -39,13 +45,13 @@ class ToolQuery(Arguments):
     detail: Detail = Field("summary", description="full adds whole descriptions and schemas")
 
 
-class Plan(Arguments):
+class RunCode(Arguments):
     code: str
     timeout: float | None = Field(None, gt=0, description="Seconds")
     wait: Wait = None
 
 
-class PlanRun(MayWait):
+class CodeResult(MayWait):
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, defer_build=True)
 
     success: bool
@@ -59,7 +65,7 @@ class PlanRun(MayWait):
     failed_calls: list[str] | None = Field(None, exclude_if=lambda calls: not calls)
     """The first calls that did not succeed, also those that the code handled."""
     state: State | None = Field(None, exclude_if=lambda state: state is None)
-    """Only for a call with `wait`, or where calls may wait for a person."""
+    """It is left out for an MCP task, which ends with its work."""
     execution_id: str | None = Field(None, exclude_if=lambda id_: id_ is None)
 
 
@@ -73,7 +79,7 @@ async def tools_search(call: Call, arguments: ToolQuery) -> SearchResult:
 
 
 @toolset.tool(destructive=True, open_world=True, task=True)
-async def code_run(call: Call, arguments: Plan) -> PlanRun:
+async def code_run(call: Call, arguments: RunCode) -> CodeResult:
     """Run the body of an async Python function in a fresh sandbox; `return` gives the result and
     prints are `logs`. For the signature `files.read(path)`: `from sandbox_py.servers import files`,
     then `await files.read("a")` gives {successful, data, error}. A failed call raises ToolError
@@ -85,16 +91,16 @@ async def code_run(call: Call, arguments: Plan) -> PlanRun:
     output = Output(call.app.settings.kept_output_limit)
     can_wait = seconds_to_wait(call, arguments.wait) is not None
 
-    async def work() -> PlanRun:
+    async def work() -> CodeResult:
         broker = call.app.broker(call.user)
         log = CallLog(call.app.tools.for_user(call.user).gate)
         broker = dataclasses.replace(broker, gate=log)
         ran = await call.app.sandbox.run_plan(
             arguments.code, broker=broker, timeout=arguments.timeout, output=output
         )
-        return PlanRun(
+        return CodeResult(
             success=ran.success,
-            result=bounded(call, ran.result, limit),
+            result=clip_result(call, ran.result, limit),
             logs=clip(as_on_a_terminal(ran.logs), limit, MORE_LOGS),
             error=ran.error and clip(ran.error, limit),
             timed_out=ran.timed_out,
@@ -104,14 +110,15 @@ async def code_run(call: Call, arguments: Plan) -> PlanRun:
             state="finished" if can_wait else None,
         )
 
-    def so_far(execution_id: str) -> PlanRun:
-        return PlanRun(
+    def so_far(execution_id: str) -> CodeResult:
+        return CodeResult(
             success=False,
             result=None,
             logs=clip(as_on_a_terminal(output.stdout.text()), limit, MORE_LOGS),
             error=None,
             timed_out=False,
             tool_calls=0,
+            # Whole seconds, so that the stored progress doesn't change at every check.
             execution_time=round(time.perf_counter() - started) * 1000,
             state="running",
             execution_id=execution_id,
@@ -124,10 +131,10 @@ toolset.tool(idempotent=True)(code_result)
 
 
 def _send_images(call: Call, value: Any, limit: int) -> Any:
-    """Sends the images in a result as image blocks, and leaves a note in the place of each.
+    """Attach the images in a result to the call, and put a note in the place of each.
 
-    An image is a tool's block of content, or a text in base64. A short text is also left whole,
-    since a program may have asked for it.
+    An image is a tool's content block, or a text in base64. A text of up to `limit` characters also
+    stays in the result, since a program may have asked for it.
     """
     if isinstance(value, list):
         return [_send_images(call, item, limit) for item in value]
@@ -138,13 +145,13 @@ def _send_images(call: Call, value: Any, limit: int) -> Any:
     if not (isinstance(value, str) and (data := DATA_URL.sub("", value)).startswith(IMAGE_STARTS)):
         return value
     sent = len(call.images)
-    notice = attach(call, [dict.fromkeys(SIGNATURES, data)])
+    notice = attach_bundles(call, [dict.fromkeys(IMAGE_SIGNATURES, data)])
     note = f"(image {sent + 1} of this result)" if len(call.images) > sent else notice
     return note if note and len(value) > limit else value
 
 
-def bounded(call: Call, result: Any, limit: int) -> Any:
-    """A result that would flood the caller becomes text: the head and tail of its JSON."""
+def clip_result(call: Call, result: Any, limit: int) -> Any:
+    """Give a result unchanged if it fits the limit, and otherwise the head and tail of its JSON."""
     text = _as_text(result)
     if any(start in text for start in IMAGE_STARTS):  # Much quicker than a walk of a large result.
         result = _send_images(call, result, limit)

@@ -1,4 +1,4 @@
-"""Smart Spawn's seven tools."""
+"""The `runs` toolset, which has Smart Spawn's seven tools."""
 
 from functools import partial
 from typing import Any
@@ -17,13 +17,12 @@ from runwright.runs.records import (
     RunStatus,
 )
 from runwright.runs.request import RunRequest
-from runwright.server.approvals.waiting import MayWait, report
 from runwright.server.toolset import Arguments, Call, Toolset
-from runwright.server.waiting import follow
+from runwright.server.waiting import MayWait, approval_fields, follow
 
 MAX_WAIT_SECONDS = 3600
 RESUME_SECONDS = 1
-"""A run is queued a moment after its answer."""
+"""How long a waiting run may take to be queued again after its approval is answered."""
 
 toolset = Toolset(
     instructions="smartspawn_run_create hands a task to other models, within a budget. Get the "
@@ -115,7 +114,7 @@ async def smartspawn_health(call: Call) -> Health:
 
 
 async def _outlast_approvals(call: Call, run_id: str) -> None:
-    """Returns when the run ends, or waits for something other than an approval."""
+    """Wait until the run ends, or waits for something other than an approval."""
     runs, approvals, ids = call.app.runs, call.app.approvals, (call.user, run_id)
     while await runs.wait(*ids, while_in=ACTIVE) == "waiting":
         if pending := await approvals.pending_ids(call.user, f"run:{run_id}"):
@@ -129,5 +128,7 @@ async def _outlast_approvals(call: Call, run_id: str) -> None:
 async def _waiting(call: Call, run: RunState) -> dict[str, Any]:
     if run.status != "waiting":
         return {}
-    fields = await report(call, [f"run:{run.run_id}"], "smartspawn_run_result and wait_seconds")
+    fields = await approval_fields(
+        call, [f"run:{run.run_id}"], "smartspawn_run_result and wait_seconds"
+    )
     return {name: value for name, value in fields.items() if name != "state"}

@@ -1,4 +1,4 @@
-"""Saved tools and schedules: keep working code, and run it again with no model."""
+"""The `saved` toolset: keep working code as a tool, and run it on a schedule with no model."""
 
 from collections.abc import Awaitable, Callable
 from datetime import datetime
@@ -7,10 +7,17 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from runwright.errors import InvalidInput
+from runwright.json_values import JsonObject
 from runwright.saved.records import NewTool, Schedule
-from runwright.server.approvals.waiting import MayWait
 from runwright.server.toolset import Arguments, Call, Toolset
-from runwright.server.waiting import State, Wait, answer_in_time, code_result, seconds_to_wait
+from runwright.server.waiting import (
+    MayWait,
+    State,
+    Wait,
+    answer_in_time,
+    code_result,
+    seconds_to_wait,
+)
 
 toolset = Toolset(
     instructions="Keep code that will be needed again with tool_save. It is then a tool of the "
@@ -22,8 +29,8 @@ def _optional(**options: Any) -> Any:
     return Field(None, exclude_if=lambda value: value is None, **options)
 
 
-class MayGoOn(MayWait):
-    """Its other fields are there once the work has finished."""
+class FollowableResult(MayWait):
+    """The base of a result that has its other fields only once the work has finished."""
 
     model_config = ConfigDict(validate_by_name=True)
 
@@ -31,7 +38,7 @@ class MayGoOn(MayWait):
     execution_id: str | None = _optional(alias="executionId")
 
 
-Result = TypeVar("Result", bound=MayGoOn)
+Result = TypeVar("Result", bound=FollowableResult)
 
 
 class ToolToSave(Arguments):
@@ -40,7 +47,7 @@ class ToolToSave(Arguments):
     session_id: str | None = Field(None, alias="sessionId")
     run_id: str | None = None
     description: str | None = None
-    example: dict[str, Any] | None = Field(
+    example: JsonObject | None = Field(
         None, description="Arguments. Saved only if this real run succeeds"
     )
     uses: list[str] | None = Field(
@@ -49,7 +56,7 @@ class ToolToSave(Arguments):
     wait: Wait = None
 
 
-class Saved(MayGoOn):
+class Saved(FollowableResult):
     version: int | None = _optional()
     signature: str | None = _optional()
     uses: list[str] | None = _optional()
@@ -60,11 +67,11 @@ class Saved(MayGoOn):
 class NewSchedule(Arguments):
     tool: str
     cron: str = Field(description="Five fields, or six with seconds first")
-    arguments: dict[str, Any] | None = None
+    arguments: JsonObject | None = None
     timezone: str | None = Field(None, description="IANA name. Unset: the server's")
 
 
-class Scheduled(MayGoOn):
+class Scheduled(FollowableResult):
     schedule_id: str | None = _optional()
     next_run: datetime | None = _optional()
     meaning: str | None = _optional()
@@ -80,7 +87,7 @@ class Schedules(BaseModel, defer_build=True):
     schedules: list[Schedule]
 
 
-class SchedulesLeft(MayGoOn):
+class SchedulesLeft(FollowableResult):
     schedules: list[Schedule] | None = _optional()
 
 
@@ -95,7 +102,7 @@ async def tool_save(call: Call, arguments: ToolToSave) -> Saved:
     if sum(map(bool, sources)) != 1:
         raise InvalidInput("Give one of code, sessionId and run_id.")
 
-    async def work() -> dict[str, Any]:
+    async def work() -> JsonObject:
         if arguments.run_id:
             saved = await app.planner.save(call.user, arguments.run_id, arguments.name, **given)
         else:
@@ -106,21 +113,21 @@ async def tool_save(call: Call, arguments: ToolToSave) -> Saved:
             saved = await app.saved.save(call.user, new, by_model=True)
         return saved.model_dump()
 
-    return await in_time(call, arguments.wait, work, Saved)
+    return await fields_in_time(call, arguments.wait, work, Saved)
 
 
 @toolset.tool(open_world=True)
 async def schedule_create(call: Call, arguments: NewSchedule) -> Scheduled:
     """Run a saved tool at set times. Each firing is a run. Tell the user the notice."""
 
-    async def work() -> dict[str, Any]:
+    async def work() -> JsonObject:
         will_serve = call.app.settings.serve_runs
         made = await call.app.schedules.create(
             call.user, **dict(arguments), by_model=True, will_serve=will_serve
         )
         return made.model_dump(exclude={"state"})
 
-    return await in_time(call, None, work, Scheduled)
+    return await fields_in_time(call, None, work, Scheduled)
 
 
 @toolset.tool(read_only=True)
@@ -133,11 +140,11 @@ async def schedule_list(call: Call) -> Schedules:
 async def schedule_delete(call: Call, arguments: ScheduleRef) -> SchedulesLeft:
     """Delete a schedule. Gives those that are left."""
 
-    async def work() -> dict[str, Any]:
+    async def work() -> JsonObject:
         await call.app.schedules.delete(call.user, arguments.schedule_id, by_model=True)
         return {"schedules": await call.app.schedules.all(call.user)}
 
-    return await in_time(call, None, work, SchedulesLeft)
+    return await fields_in_time(call, None, work, SchedulesLeft)
 
 
 toolset.tool(idempotent=True)(code_result)
@@ -149,13 +156,13 @@ async def saved_tool(call: Call, tool: str) -> str:
     return (await call.app.saved.get(call.user, tool)).code
 
 
-async def in_time(
+async def fields_in_time(
     call: Call,
     wait: float | None,
-    work: Callable[[], Awaitable[dict[str, Any]]],
+    work: Callable[[], Awaitable[JsonObject]],
     shape: type[Result],
 ) -> Result:
-    """`work` gives the fields of the result."""
+    """Call `answer_in_time` for work that gives the fields of a `shape`."""
     state = None if seconds_to_wait(call, wait) is None else "finished"
 
     async def finish() -> Result:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from runwright.errors import NotFound
-from runwright.server.toolset import Arguments, Call, Image, Listed, Toolset
+from runwright.server.toolset import Arguments, Call, Image, ListedResource, Toolset
 
 toolset = Toolset(instructions="For tests.")
 
@@ -109,8 +109,8 @@ async def pair(call: Call, left: str, right: str) -> Value:
 
 
 @toolset.listing
-async def own_pairs(call: Call) -> list[Listed]:
-    return [Listed(f"sample://pair/{call.user}/1", "Mine")]
+async def own_pairs(call: Call) -> list[ListedResource]:
+    return [ListedResource(f"sample://pair/{call.user}/1", "Mine")]
 
 
 class Greeting(Arguments):

@@ -9,19 +9,19 @@ from pydantic_core import to_json
 from runwright.errors import InvalidInput
 from runwright.notebooks.folder import as_text
 from runwright.notebooks.model import FileInfo
-from runwright.server.images import SIGNATURES, attach
+from runwright.server.results import IMAGE_SIGNATURES, attach_bundles
 from runwright.server.toolset import Call
 from runwright.server.toolsets.notebooks.shapes import Done, NotebookRef, is_absent, toolset
 from runwright.unicode import to_utf8
 
 
-class Put(NotebookRef):
+class PutFile(NotebookRef):
     path: str
     content: str | None = Field(None, description="Text")
     base64: str | None = None
 
 
-class Get(NotebookRef):
+class GetFile(NotebookRef):
     path: str
     offset: int = Field(0, ge=0)
 
@@ -47,7 +47,7 @@ class Files(Done):
 
 
 @toolset.tool(destructive=True, idempotent=True)
-async def file_put(call: Call, arguments: Put) -> Sized:
+async def file_put(call: Call, arguments: PutFile) -> Sized:
     """Write a file in the folder where the notebook's cells run. Over HTTP, PUT or GET a large one
     at /notebooks/{sessionId}/files/{path} with your token."""
     given = (arguments.content, arguments.base64)
@@ -59,7 +59,7 @@ async def file_put(call: Call, arguments: Put) -> Sized:
 
 
 @toolset.tool(read_only=True)
-async def file_get(call: Call, arguments: Get) -> FilePage:
+async def file_get(call: Call, arguments: GetFile) -> FilePage:
     """Read a notebook's file: text as content, a picture as itself, others as base64. Go on with
     nextOffset until it is null. Its url, with your token, downloads it whole."""
     settings, offset = call.app.settings, arguments.offset
@@ -70,8 +70,10 @@ async def file_get(call: Call, arguments: Get) -> FilePage:
     page = FilePage(success=True, size=chunk.size)
     if call.remote:
         page.url = f"{call.site}/notebooks/{arguments.session_id}/files/{quote(arguments.path)}"
-    if len(chunk.data) == chunk.size and chunk.data.startswith(tuple(SIGNATURES.values())):
-        attach(call, [dict.fromkeys(SIGNATURES, base64.b64encode(chunk.data).decode())])
+    if len(chunk.data) == chunk.size and chunk.data.startswith(tuple(IMAGE_SIGNATURES.values())):
+        attach_bundles(
+            call, [dict.fromkeys(IMAGE_SIGNATURES, base64.b64encode(chunk.data).decode())]
+        )
         if call.images:
             return page
     data = chunk.data[: room // 2]

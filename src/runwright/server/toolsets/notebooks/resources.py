@@ -5,7 +5,7 @@ from pydantic import Field
 from runwright.errors import InvalidInput
 from runwright.notebooks.filenames import PACKAGE_JSON
 from runwright.notebooks.outputs import shorten
-from runwright.server.toolset import Arguments, Call, Listed
+from runwright.server.toolset import Arguments, Call, ListedResource
 from runwright.server.toolsets.notebooks import shapes, tools
 from runwright.server.toolsets.notebooks.shapes import Language, toolset
 
@@ -17,27 +17,29 @@ NO_DEPENDENCIES = '{\n  "type": "module",\n  "dependencies": {}\n}'
 @toolset.resource("srcbook://notebooks")
 async def notebooks(call: Call) -> shapes.Listing:
     """The notebooks that were changed last."""
-    return await tools.notebook_list(call, tools.List(limit=LISTED))
+    return await tools.notebook_list(call, tools.ListNotebooks(limit=LISTED))
 
 
 @toolset.resource(SESSION)
 async def notebook(call: Call, session_id: str) -> shapes.Opened:
     """A notebook and its cells."""
-    return await tools.notebook_open(call, tools.Open(session_id=session_id))
+    return await tools.notebook_open(call, tools.OpenNotebook(session_id=session_id))
 
 
 @toolset.resource(SESSION + "/cell/{cellId}")
-async def cell(call: Call, session_id: str, cell_id: str) -> shapes.Cell:
+async def cell(call: Call, session_id: str, cell_id: str) -> shapes.CellInfo:
     """One cell."""
     stored = await call.app.notebooks.cell(call.user, session_id, cell_id)
     await call.app.notebooks.mark_read(session_id, [stored])
-    return shapes.Cell.of(stored)
+    return shapes.CellInfo.of(stored)
 
 
 @toolset.resource(SESSION + "/cell/{cellId}/output")
 async def output(call: Call, session_id: str, cell_id: str) -> shapes.OutputPage:
     """The start of a cell's stored output."""
-    return await tools.cell_output(call, tools.Page(session_id=session_id, cell_id=cell_id, wait=0))
+    return await tools.cell_output(
+        call, tools.ReadOutput(session_id=session_id, cell_id=cell_id, wait=0)
+    )
 
 
 @toolset.resource(SESSION + "/package.json")
@@ -48,9 +50,11 @@ async def package_json(call: Call, session_id: str) -> str:
 
 
 @toolset.listing
-async def own_notebooks(call: Call) -> list[Listed]:
+async def own_notebooks(call: Call) -> list[ListedResource]:
     page = await call.app.notebooks.search(call.user, limit=LISTED)
-    return [Listed(SESSION.format(sessionId=each.id), each.title) for each in page.notebooks]
+    return [
+        ListedResource(SESSION.format(sessionId=each.id), each.title) for each in page.notebooks
+    ]
 
 
 class Analysis(Arguments):

@@ -1,4 +1,4 @@
-"""The toolset, and what its tools, resources and prompts take and give."""
+"""The `notebooks` toolset, and the results and shared arguments of its tools."""
 
 from datetime import datetime
 from typing import Annotated, Literal, Self
@@ -8,9 +8,8 @@ from pydantic.alias_generators import to_camel
 
 from runwright.notebooks import model
 from runwright.notebooks.outputs import clipped, readable, shorten
-from runwright.server.approvals.waiting import MayWait
 from runwright.server.toolset import Arguments, Toolset
-from runwright.server.waiting import State
+from runwright.server.waiting import MayWait, State
 
 toolset = Toolset(
     instructions="Notebooks run real Python, TypeScript and JavaScript in a sandbox. Make one with "
@@ -48,7 +47,7 @@ class Done(Shape):
     success: bool
 
 
-class Session(Shape):
+class NotebookInfo(Shape):
     session_id: str
     title: str
     language: model.Language
@@ -60,7 +59,7 @@ class Session(Shape):
         return cls(session_id=notebook.id, **notebook.model_dump(exclude={"id", "revision"}))
 
 
-class Cell(Shape):
+class CellInfo(Shape):
     id: str
     type: model.CellType
     content: str | None = Field(None, exclude_if=is_absent)
@@ -72,7 +71,7 @@ class Cell(Shape):
         return cls.model_validate(cell.model_dump(exclude=None if echo else {"content"}))
 
 
-class HistoryEntry(Shape):
+class HistoryItem(Shape):
     id: int
     cell_id: str
     filename: str | None
@@ -83,21 +82,21 @@ class HistoryEntry(Shape):
 
 
 class History(Done):
-    entries: list[HistoryEntry]
+    entries: list[HistoryItem]
 
 
 class Created(Done):
-    session: Session
+    session: NotebookInfo
 
 
 class Opened(Created):
-    cells: list[Cell]
+    cells: list[CellInfo]
     running: list[str]
     queued: list[str]
 
 
 class Listing(Done):
-    notebooks: list[Session]
+    notebooks: list[NotebookInfo]
     total: int
     limit: int
     offset: int
@@ -111,7 +110,7 @@ class Exported(Done):
 
 
 class Edited(Done):
-    cell: Cell
+    cell: CellInfo
 
 
 class Followable(Done):
@@ -142,29 +141,20 @@ class CellReport(MayWait, Done):
 
     @classmethod
     def of(cls, output: model.CellOutput, limit: int | None, **more: object) -> Self:
-        """With each text cut to `limit` characters, and the displays together too."""
+        """Report an output, with each text and the joined displays clipped to `limit`."""
         if limit is not None:
             output = clipped(output, limit)
         displays = [shown.text for shown in output.displays if not shown.is_value]
         too_many = limit is not None and sum(len(text) + 1 for text in displays) > limit + 1
         if limit is not None and too_many:
             displays = [shorten("\n".join(displays), limit)]
-        fields = {
+        fields = dict(output) | {
             "success": output.success,
             "state": "running" if output.state == "running" else "finished",
-            "stdout": output.stdout,
-            "stderr": output.stderr,
-            "exit_code": output.exit_code,
             "execution_time": round(output.duration_ms, 3),
-            "timed_out": output.timed_out,
             "truncated": output.truncated or too_many,
             "value": output.value,
-            "restored": output.restored,
-            "files": output.files,
-            "lost": output.lost,
-            "exited": output.exited,
             "displays": displays,
-            "notice": output.notice,
         }
         return cls.model_validate(fields | more)
 
@@ -174,7 +164,7 @@ class Executed(CellReport):
 
 
 class EditedAndRun(CellReport):
-    cell: Cell
+    cell: CellInfo
 
 
 class CellExecution(Executed):
@@ -187,7 +177,7 @@ class NotebookExecution(MayWait, Followable):
 
     @classmethod
     def of(cls, ran: list[tuple[model.Cell, model.CellOutput]], limit: int | None) -> Self:
-        """`limit` is for the cells that succeeded: a traceback is what the reader needs."""
+        """Report a run of all cells. `limit` spares failed cells, whose tracebacks matter."""
         failed = next((cell.id for cell, output in ran if cell.failed(output)), None)
         cells = [
             CellExecution.of(
@@ -211,7 +201,7 @@ class OutputPage(CellReport):
 
     @classmethod
     def at(cls, offset: int, output: model.CellOutput | None, limit: int) -> Self:
-        """The same stretch of each text. Here `success` is about the call, not the cell."""
+        """Give one page of each text. Here `success` is about the call, not the cell."""
         state = output.state if output else "not_run"
         output = readable(output or model.CellOutput(exit_code=None))
         texts = paged_texts(output)

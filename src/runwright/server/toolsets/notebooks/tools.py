@@ -15,8 +15,7 @@ from runwright.notebooks.execution.writer import PUBLISH_SECONDS
 from runwright.notebooks.outputs import clipped, readable
 from runwright.notebooks.storage import CellChanged
 from runwright.sandbox.output import clip
-from runwright.server.approvals.waiting import report
-from runwright.server.images import attach_images
+from runwright.server.results import attach_images
 from runwright.server.toolset import Call
 from runwright.server.toolsets.notebooks import shapes
 from runwright.server.toolsets.notebooks.shapes import (
@@ -31,10 +30,11 @@ from runwright.server.toolsets.notebooks.shapes import (
 from runwright.server.waiting import (
     Wait,
     answer_in_time,
+    approval_fields,
     code_result,
     follow,
     seconds_to_wait,
-    wait_or_go_on,
+    wait_or_detach,
 )
 
 LEAST_SHARE_OF_OUTPUT = 200
@@ -43,37 +43,37 @@ Timeout = Annotated[float | None, Field(description="Seconds")]
 Echo = Annotated[bool, Field(description="Send the text back")]
 
 
-class Create(CamelArguments):
+class CreateNotebook(CamelArguments):
     title: str
     language: Language = "typescript"
 
 
-class List(CamelArguments):
+class ListNotebooks(CamelArguments):
     limit: int = 50
     offset: int = 0
     query: str = Field("", description="Words of the title")
 
 
-class Open(CamelArguments):
+class OpenNotebook(CamelArguments):
     path: str | None = Field(None, description=".src.md, .ipynb or a Srcbook folder")
     session_id: str | None = None
     content: str | None = Field(None, description="Text of a .src.md or .ipynb")
 
 
-class Export(NotebookRef):
+class ExportNotebook(NotebookRef):
     format: Annotated[model.Format, ANY_CASE] | None = None
     path: str | None = None
     echo: Echo = True
 
 
-class ExecuteAll(NotebookRef):
+class ExecuteNotebook(NotebookRef):
     restart: bool = Field(False, description="Drop the variables first")
     timeout: float | None = Field(None, description="Seconds for each cell")
     parameters: dict[str, Any] = Field({}, description="Variables to set for this run")
     wait: Wait = None
 
 
-class NewCell(NotebookRef):
+class CreateCell(NotebookRef):
     type: Annotated[Literal["code", "markdown"], ANY_CASE]
     content: str
     index: int | None = Field(None, description="From 0; default: the end")
@@ -84,7 +84,7 @@ class NewCell(NotebookRef):
     echo: Echo = True
 
 
-class Update(CellRef):
+class UpdateCell(CellRef):
     content: str
     filename: str | None = Field(None, description="Renames it")
     version: int | None = Field(None, description="Refuse if changed since")
@@ -94,57 +94,57 @@ class Update(CellRef):
     echo: Echo = True
 
 
-class Rename(NotebookRef):
+class RenameNotebook(NotebookRef):
     title: str
 
 
-class History(NotebookRef):
+class ReadHistory(NotebookRef):
     cell_id: str | None = None
     before: int | None = Field(None, description="An entry's id, for older ones")
     restore: int | None = Field(None, description="An entry's id, to bring it back")
 
 
-class Move(CellRef):
+class MoveCell(CellRef):
     new_index: int
 
 
-class Execute(CellRef):
+class ExecuteCell(CellRef):
     timeout: Timeout = None
     wait: Wait = None
 
 
-class Page(CellRef):
+class ReadOutput(CellRef):
     offset: int = Field(0, ge=0)
     wait: float | None = Field(None, ge=0, description="Seconds to wait for its end")
 
 
-class Install(NotebookRef):
+class InstallPackages(NotebookRef):
     packages: list[str]
     language: Language | None = Field(None, description="Default: the notebook's")
     wait: Wait = None
 
 
 @toolset.tool()
-async def notebook_create(call: Call, arguments: Create) -> shapes.Created:
+async def notebook_create(call: Call, arguments: CreateNotebook) -> shapes.Created:
     """Create an empty notebook. Its language is the default for its cells."""
     notebook = await call.app.notebooks.create(call.user, arguments.title, arguments.language)
     call.app.notebooks.warm(call.user, notebook)
-    return shapes.Created(success=True, session=shapes.Session.of(notebook))
+    return shapes.Created(success=True, session=shapes.NotebookInfo.of(notebook))
 
 
 @toolset.tool(read_only=True)
-async def notebook_list(call: Call, arguments: List) -> shapes.Listing:
+async def notebook_list(call: Call, arguments: ListNotebooks) -> shapes.Listing:
     """List notebooks, last changed first."""
     limit, offset = arguments.limit, arguments.offset
     page = await call.app.notebooks.search(call.user, arguments.query, limit, offset)
-    found = [shapes.Session.of(notebook) for notebook in page.notebooks]
+    found = [shapes.NotebookInfo.of(notebook) for notebook in page.notebooks]
     return shapes.Listing(
         success=True, notebooks=found, total=page.total, limit=limit, offset=offset
     )
 
 
 @toolset.tool()
-async def notebook_open(call: Call, arguments: Open) -> shapes.Opened:
+async def notebook_open(call: Call, arguments: OpenNotebook) -> shapes.Opened:
     """Get a notebook and its cells by one of sessionId, path or content. The last two store a
     copy; the file is never changed."""
     notebooks = call.app.notebooks
@@ -161,16 +161,18 @@ async def notebook_open(call: Call, arguments: Open) -> shapes.Opened:
             raise InvalidInput("Give exactly one of path, sessionId and content.")
     stored = await notebooks.cells(call.user, notebook.id)
     await notebooks.mark_read(notebook.id, stored)
-    cells = [shapes.Cell.of(cell) for cell in stored]
+    cells = [shapes.CellInfo.of(cell) for cell in stored]
     activity = dict(await notebooks.activity(call.user, notebook.id))
-    return shapes.Opened(success=True, session=shapes.Session.of(notebook), cells=cells, **activity)
+    return shapes.Opened(
+        success=True, session=shapes.NotebookInfo.of(notebook), cells=cells, **activity
+    )
 
 
 @toolset.tool(idempotent=True)
-async def notebook_update(call: Call, arguments: Rename) -> shapes.Created:
+async def notebook_update(call: Call, arguments: RenameNotebook) -> shapes.Created:
     """Rename a notebook."""
     notebook = await call.app.notebooks.rename(call.user, arguments.session_id, arguments.title)
-    return shapes.Created(success=True, session=shapes.Session.of(notebook))
+    return shapes.Created(success=True, session=shapes.NotebookInfo.of(notebook))
 
 
 @toolset.tool(destructive=True, idempotent=True)
@@ -188,7 +190,7 @@ async def notebook_delete(call: Call, arguments: NotebookRef) -> Done:
 
 
 @toolset.tool(destructive=True, idempotent=True)
-async def notebook_export(call: Call, arguments: Export) -> shapes.Exported:
+async def notebook_export(call: Call, arguments: ExportNotebook) -> shapes.Exported:
     """Export as .src.md (default), or with outputs as .ipynb or .html. With path, write that
     file; only a notebook is ever replaced."""
     notebooks, format, path = call.app.notebooks, arguments.format, arguments.path or None
@@ -200,20 +202,16 @@ async def notebook_export(call: Call, arguments: Export) -> shapes.Exported:
     else:
         _refuse_remote_path(call, "Leave it out to get the text.")
         format, text = await notebooks.export_path(call.user, arguments.session_id, path, format)
-    is_worth_sending = text is not None and (path is None or arguments.echo)
-    if is_worth_sending:
+    if path and not arguments.echo:
+        text = None
+    if text is not None:
         await notebooks.mark_read(arguments.session_id, cells)
-    return shapes.Exported(
-        success=True,
-        markdown=text if format == "srcmd" and is_worth_sending else None,
-        ipynb=text if format == "ipynb" and is_worth_sending else None,
-        html=text if format == "html" and is_worth_sending else None,
-        path=path,
-    )
+    key = "markdown" if format == "srcmd" else format
+    return shapes.Exported(success=True, path=path, **{key: text})
 
 
 @toolset.tool(open_world=True, task=True)
-async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.NotebookExecution:
+async def notebook_execute(call: Call, arguments: ExecuteNotebook) -> shapes.NotebookExecution:
     """Run all code cells in order, up to the first that fails."""
     notebooks, limit = call.app.notebooks, call.app.settings.result_output_limit
     started: list[model.Cell] = []
@@ -231,7 +229,7 @@ async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.Notebook
         return shapes.NotebookExecution.of(cells, share)
 
     def so_far(execution_id: str) -> shapes.NotebookExecution:
-        is_running = len(started) > 0 and all(cell is not started[-1] for cell, _ in ran)
+        is_running = started and all(cell is not started[-1] for cell, _ in ran)
         current = [(started[-1], JUST_STARTED)] if is_running else []
         running = {"success": False, "state": "running", "failed_cell_id": None}
         return summarize(ran + current).model_copy(update=running | {"execution_id": execution_id})
@@ -260,7 +258,7 @@ async def notebook_execute(call: Call, arguments: ExecuteAll) -> shapes.Notebook
 
 
 @toolset.tool(open_world=True)
-async def cell_create(call: Call, arguments: NewCell) -> shapes.EditedAndRun | shapes.Edited:
+async def cell_create(call: Call, arguments: CreateCell) -> shapes.EditedAndRun | shapes.Edited:
     """Add a cell, and with run=true execute it. A code cell's filename sets its language (.py .ts
     .js); package.json or requirements.txt lists dependencies."""
     notebooks, session_id = call.app.notebooks, arguments.session_id
@@ -279,7 +277,7 @@ async def cell_create(call: Call, arguments: NewCell) -> shapes.EditedAndRun | s
 
 
 @toolset.tool(destructive=True, open_world=True)
-async def cell_update(call: Call, arguments: Update) -> shapes.EditedAndRun | shapes.Edited:
+async def cell_update(call: Call, arguments: UpdateCell) -> shapes.EditedAndRun | shapes.Edited:
     """Replace a cell's content, and with run=true execute it."""
     notebooks, ids = call.app.notebooks, (call.user, arguments.session_id, arguments.cell_id)
     if call.resumed is not None:
@@ -306,24 +304,24 @@ async def cell_delete(call: Call, arguments: CellRef) -> Done:
 
 
 @toolset.tool(idempotent=True)
-async def cell_history(call: Call, arguments: History) -> shapes.History | shapes.Edited:
+async def cell_history(call: Call, arguments: ReadHistory) -> shapes.History | shapes.Edited:
     """List earlier versions of cells and deleted cells, newest first, or restore one."""
     notebooks, ids = call.app.notebooks, (call.user, arguments.session_id)
     if arguments.restore:
         async with _with_present_text(call, arguments):
             cell = await notebooks.restore(*ids, arguments.restore, "agent")
-        return shapes.Edited(success=True, cell=shapes.Cell.of(cell))
+        return shapes.Edited(success=True, cell=shapes.CellInfo.of(cell))
     found = await notebooks.history(*ids, arguments.cell_id, arguments.before)
     share = max(call.app.settings.result_output_limit // (len(found) or 1), LEAST_SHARE_OF_OUTPUT)
     entries = [
-        shapes.HistoryEntry(**entry.model_dump() | {"content": clip(entry.content, share)})
+        shapes.HistoryItem(**entry.model_dump() | {"content": clip(entry.content, share)})
         for entry in found
     ]
     return shapes.History(success=True, entries=entries)
 
 
 @toolset.tool(idempotent=True)
-async def cell_move(call: Call, arguments: Move) -> Done:
+async def cell_move(call: Call, arguments: MoveCell) -> Done:
     """Move a cell to newIndex, counted from 0."""
     await call.app.notebooks.move_cell(
         call.user, arguments.session_id, arguments.cell_id, arguments.new_index
@@ -332,7 +330,7 @@ async def cell_move(call: Call, arguments: Move) -> Done:
 
 
 @toolset.tool(open_world=True, task=True)
-async def cell_execute(call: Call, arguments: Execute) -> shapes.Executed:
+async def cell_execute(call: Call, arguments: ExecuteCell) -> shapes.Executed:
     """Run a code cell in the sandbox, for 30 s unless timeout says otherwise. Python is IPython:
     variables last, value is the last expression, plots come as images. Top-level await works."""
     output = await _execute(call, arguments, arguments.cell_id)
@@ -349,7 +347,7 @@ async def cell_stop(call: Call, arguments: CellRef) -> Done:
 
 
 @toolset.tool(read_only=True)
-async def cell_output(call: Call, arguments: Page) -> shapes.OutputPage:
+async def cell_output(call: Call, arguments: ReadOutput) -> shapes.OutputPage:
     """Read a cell's stored output from a character offset, also while it runs. Go on with
     nextOffset until it is null."""
     notebooks, ids = call.app.notebooks, (call.user, arguments.session_id, arguments.cell_id)
@@ -369,7 +367,7 @@ async def cell_output(call: Call, arguments: Page) -> shapes.OutputPage:
 
 
 @toolset.tool(idempotent=True, open_world=True, task=True)
-async def deps_install(call: Call, arguments: Install) -> shapes.Installed:
+async def deps_install(call: Call, arguments: InstallPackages) -> shapes.Installed:
     """Install PyPI or npm packages for this notebook alone, such as "pandas>=2" or "zod@4", and
     list them in its requirements.txt or package.json cell."""
 
@@ -391,7 +389,7 @@ toolset.tool(idempotent=True)(code_result)
 
 
 async def _execute(
-    call: Call, arguments: NewCell | Update | Execute, cell_id: str
+    call: Call, arguments: CreateCell | UpdateCell | ExecuteCell, cell_id: str
 ) -> model.CellOutput:
     """Run a cell, and give its output or what it has when the wait is over.
 
@@ -407,7 +405,7 @@ async def _execute(
         call.app.operations.check_limit(call.user)
     operation = notebooks.session(call.user, notebook_id).start_cell(cell_id, arguments.timeout)
     if wait is not None:
-        await wait_or_go_on(call, operation, wait, partial(_scopes, call, notebook_id, cell_id))
+        await wait_or_detach(call, operation, wait, partial(_scopes, call, notebook_id, cell_id))
         so_far = None
         if not operation.task.done():
             with suppress(RunwrightError):  # It is running, so the call must not be refused now.
@@ -431,19 +429,20 @@ async def _scopes(call: Call, notebook_id: str, cell_id: str) -> list[str]:
 async def _waiting(
     call: Call, notebook_id: str, cell_id: str, output: model.CellOutput | None
 ) -> dict[str, Any]:
+    """Give the result's fields for the approvals that a running cell waits for."""
     call.work_id = cell_id
     with suppress(RunwrightError):  # It is running, so the call must not be refused now.
         if output and output.state == "running":
             scopes = await _scopes(call, notebook_id, cell_id)
-            return await report(call, scopes, "cell_output and a wait")
+            return await approval_fields(call, scopes, "cell_output and a wait")
     return {}
 
 
 async def _edited(
-    call: Call, arguments: NewCell | Update, cell: model.Cell
+    call: Call, arguments: CreateCell | UpdateCell, cell: model.Cell
 ) -> shapes.EditedAndRun | shapes.Edited:
-    """If the run is refused, the caller undoes its edit: a refused call changes nothing."""
-    shown = shapes.Cell.of(cell, echo=arguments.echo)
+    """Report an edit, and run the cell if asked. If that is refused, the caller undoes the edit."""
+    shown = shapes.CellInfo.of(cell, echo=arguments.echo)
     if not arguments.run or cell.type != "code":
         return shapes.Edited(success=True, cell=shown)
     output, limit = await _execute(call, arguments, cell.id), call.app.settings.result_output_limit
@@ -453,7 +452,7 @@ async def _edited(
 
 @asynccontextmanager
 async def _with_present_text(call: Call, notebook: NotebookRef) -> AsyncIterator[None]:
-    """An edit that is refused for a newer one gets that one's text, so it is refused only once."""
+    """Add the cell's present text to a conflict, and mark it read so the next edit passes."""
     try:
         yield
     except CellChanged as changed:
