@@ -51,7 +51,7 @@ def python_names(
     defaults: Sequence[str], before: Sequence[str], after: Sequence[str]
 ) -> ParameterNames:
     """Find the names that `defaults` assign, and those that the cells `after` read unassigned."""
-    declared, earlier, later = _Variables(defaults), _Variables(before), _Variables(after)
+    declared, earlier, later = _GlobalUses(defaults), _GlobalUses(before), _GlobalUses(after)
     in_functions = (earlier.in_functions | later.in_functions) - later.stored
     inputs = {*later.read_first, *in_functions}
     free = sorted(inputs - earlier.stored - PROVIDED)
@@ -70,7 +70,7 @@ def script_names(defaults: Sequence[str], others: Sequence[str]) -> ParameterNam
     return names
 
 
-class _Variables:
+class _GlobalUses:
     """Finds how Python cells use global variables. It reads bytecode, which is in run order."""
 
     def __init__(self, sources: Sequence[str]) -> None:

@@ -40,14 +40,29 @@ Scopes = Sequence[str] | Callable[[], Awaitable[Sequence[str]]]
 QUICK_SECONDS = 0.1
 """Work that ends sooner is not watched, and so costs no query."""
 SHORTEST_DIALOG = 8
-"""The least seconds that a dialog stays open. With `max_wait`, it is under a host's usual 60."""
+"""A dialog stays open at least this long. After `max_wait`, that ends within a host's 60 s."""
 MAX_APPROVALS_LISTED = 20
 MAX_APPROVALS_READ = 256
 LONGEST_ARGUMENTS = 500
 
 
+class WaitingCall(BaseModel, defer_build=True):
+    id: str
+    server: str
+    tool: str
+    arguments: JsonObject | None = Field(None, exclude_if=lambda value: value is None)
+    """Long arguments are left out here. The person is shown them whole."""
+
+
+class MayWait(BaseModel, defer_build=True):
+    """The base of a result whose `state` or `status` can be `waiting`."""
+
+    approvals: list[WaitingCall] = Field([], exclude_if=lambda value: not value)
+    message: str | None = Field(None, exclude_if=lambda value: value is None)
+
+
 def seconds_to_wait(call: Call, wait: float | None) -> float | None:
-    """Give how long a call waits for the work that it starts. None is until the work ends."""
+    """Give how long a call waits for the work that it starts. None means until the work ends."""
     if wait is None and call.is_task:
         return None
     return max(call.app.settings.max_wait if wait is None else wait, SHORTEST_WAIT)
@@ -179,21 +194,6 @@ async def _answer(call: Call, task: Operation, behind: Sequence[str] = ()) -> Js
         raise RunwrightError(task.message or "The task has expired.")
     call.images += (Image(block["data"], block["mimeType"]) for block in answer["content"][1:])
     return dict(answer["structuredContent"])
-
-
-class WaitingCall(BaseModel, defer_build=True):
-    id: str
-    server: str
-    tool: str
-    arguments: JsonObject | None = Field(None, exclude_if=lambda value: value is None)
-    """Long arguments are left out here. The person is shown them whole."""
-
-
-class MayWait(BaseModel, defer_build=True):
-    """The base of a result whose `state` or `status` can be `waiting`."""
-
-    approvals: list[WaitingCall] = Field([], exclude_if=lambda value: not value)
-    message: str | None = Field(None, exclude_if=lambda value: value is None)
 
 
 async def _wait_for_work(

@@ -38,14 +38,14 @@ toolset = Toolset(
 )
 
 
-class ToolQuery(Arguments):
+class SearchTools(Arguments):
     query: str | None = Field(None, description="What the tool should do")
     server: str | None = None
     limit: int = Field(8, ge=1, le=1000)
     detail: Detail = Field("summary", description="full adds whole descriptions and schemas")
 
 
-class RunCode(Arguments):
+class CodeArguments(Arguments):
     code: str
     timeout: float | None = Field(None, gt=0, description="Seconds")
     wait: Wait = None
@@ -70,7 +70,7 @@ class CodeResult(MayWait):
 
 
 @toolset.tool(read_only=True, open_world=True)
-async def tools_search(call: Call, arguments: ToolQuery) -> SearchResult:
+async def tools_search(call: Call, arguments: SearchTools) -> SearchResult:
     """Find tools of the user's other servers, with their Python signatures. With no query: the
     servers and their tool counts, or the tools of `server`."""
     return await call.app.tools.for_user(call.user).search(
@@ -79,7 +79,7 @@ async def tools_search(call: Call, arguments: ToolQuery) -> SearchResult:
 
 
 @toolset.tool(destructive=True, open_world=True, task=True)
-async def code_run(call: Call, arguments: RunCode) -> CodeResult:
+async def code_run(call: Call, arguments: CodeArguments) -> CodeResult:
     """Run the body of an async Python function in a fresh sandbox; `return` gives the result and
     prints are `logs`. For the signature `files.read(path)`: `from sandbox_py.servers import files`,
     then `await files.read("a")` gives {successful, data, error}. A failed call raises ToolError

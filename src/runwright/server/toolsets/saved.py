@@ -83,7 +83,7 @@ class ScheduleRef(Arguments):
     schedule_id: str
 
 
-class Schedules(BaseModel, defer_build=True):
+class ScheduleList(BaseModel, defer_build=True):
     schedules: list[Schedule]
 
 
@@ -131,9 +131,9 @@ async def schedule_create(call: Call, arguments: NewSchedule) -> Scheduled:
 
 
 @toolset.tool(read_only=True)
-async def schedule_list(call: Call) -> Schedules:
+async def schedule_list(call: Call) -> ScheduleList:
     """Your schedules, with their next times and last runs."""
-    return Schedules(schedules=await call.app.schedules.all(call.user))
+    return ScheduleList(schedules=await call.app.schedules.all(call.user))
 
 
 @toolset.tool(destructive=True)

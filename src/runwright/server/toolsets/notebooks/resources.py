@@ -15,7 +15,7 @@ NO_DEPENDENCIES = '{\n  "type": "module",\n  "dependencies": {}\n}'
 
 
 @toolset.resource("srcbook://notebooks")
-async def notebooks(call: Call) -> shapes.Listing:
+async def notebooks(call: Call) -> shapes.NotebookList:
     """The notebooks that were changed last."""
     return await tools.notebook_list(call, tools.ListNotebooks(limit=LISTED))
 

@@ -43,7 +43,7 @@ class Shape(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, defer_build=True)
 
 
-class Done(Shape):
+class Outcome(Shape):
     success: bool
 
 
@@ -81,11 +81,11 @@ class HistoryItem(Shape):
     replaced_at: datetime
 
 
-class History(Done):
+class History(Outcome):
     entries: list[HistoryItem]
 
 
-class Created(Done):
+class Created(Outcome):
     session: NotebookInfo
 
 
@@ -95,25 +95,25 @@ class Opened(Created):
     queued: list[str]
 
 
-class Listing(Done):
+class NotebookList(Outcome):
     notebooks: list[NotebookInfo]
     total: int
     limit: int
     offset: int
 
 
-class Exported(Done):
+class Exported(Outcome):
     markdown: str | None = Field(None, exclude_if=is_absent)
     ipynb: str | None = Field(None, exclude_if=is_absent)
     html: str | None = Field(None, exclude_if=is_absent)
     path: str | None = Field(None, exclude_if=is_absent)
 
 
-class Edited(Done):
+class Edited(Outcome):
     cell: CellInfo
 
 
-class Followable(Done):
+class Followable(Outcome):
     state: State = "finished"
     execution_id: str | None = Field(None, exclude_if=is_absent)
 
@@ -123,7 +123,7 @@ class Installed(Followable):
     versions: list[str]
 
 
-class CellReport(MayWait, Done):
+class CellReport(MayWait, Outcome):
     state: State
     stdout: str
     stderr: str

@@ -22,9 +22,9 @@ from runwright.server.toolsets.notebooks.shapes import (
     ANY_CASE,
     CamelArguments,
     CellRef,
-    Done,
     Language,
     NotebookRef,
+    Outcome,
     toolset,
 )
 from runwright.server.waiting import (
@@ -133,12 +133,12 @@ async def notebook_create(call: Call, arguments: CreateNotebook) -> shapes.Creat
 
 
 @toolset.tool(read_only=True)
-async def notebook_list(call: Call, arguments: ListNotebooks) -> shapes.Listing:
+async def notebook_list(call: Call, arguments: ListNotebooks) -> shapes.NotebookList:
     """List notebooks, last changed first."""
     limit, offset = arguments.limit, arguments.offset
     page = await call.app.notebooks.search(call.user, arguments.query, limit, offset)
     found = [shapes.NotebookInfo.of(notebook) for notebook in page.notebooks]
-    return shapes.Listing(
+    return shapes.NotebookList(
         success=True, notebooks=found, total=page.total, limit=limit, offset=offset
     )
 
@@ -176,17 +176,17 @@ async def notebook_update(call: Call, arguments: RenameNotebook) -> shapes.Creat
 
 
 @toolset.tool(destructive=True, idempotent=True)
-async def notebook_restart(call: Call, arguments: NotebookRef) -> Done:
+async def notebook_restart(call: Call, arguments: NotebookRef) -> Outcome:
     """Stop its cells and drop its variables. Files and packages stay."""
     await call.app.notebooks.restart(call.user, arguments.session_id)
-    return Done(success=True)
+    return Outcome(success=True)
 
 
 @toolset.tool(destructive=True, idempotent=True)
-async def notebook_delete(call: Call, arguments: NotebookRef) -> Done:
+async def notebook_delete(call: Call, arguments: NotebookRef) -> Outcome:
     """Delete a notebook, with its outputs, files and packages."""
     await call.app.notebooks.delete(call.user, arguments.session_id)
-    return Done(success=True)
+    return Outcome(success=True)
 
 
 @toolset.tool(destructive=True, idempotent=True)
@@ -297,10 +297,10 @@ async def cell_update(call: Call, arguments: UpdateCell) -> shapes.EditedAndRun 
 
 
 @toolset.tool(destructive=True, idempotent=True)
-async def cell_delete(call: Call, arguments: CellRef) -> Done:
+async def cell_delete(call: Call, arguments: CellRef) -> Outcome:
     """Delete a cell."""
     await call.app.notebooks.delete_cell(call.user, arguments.session_id, arguments.cell_id)
-    return Done(success=True)
+    return Outcome(success=True)
 
 
 @toolset.tool(idempotent=True)
@@ -321,12 +321,12 @@ async def cell_history(call: Call, arguments: ReadHistory) -> shapes.History | s
 
 
 @toolset.tool(idempotent=True)
-async def cell_move(call: Call, arguments: MoveCell) -> Done:
+async def cell_move(call: Call, arguments: MoveCell) -> Outcome:
     """Move a cell to newIndex, counted from 0."""
     await call.app.notebooks.move_cell(
         call.user, arguments.session_id, arguments.cell_id, arguments.new_index
     )
-    return Done(success=True)
+    return Outcome(success=True)
 
 
 @toolset.tool(open_world=True, task=True)
@@ -340,10 +340,10 @@ async def cell_execute(call: Call, arguments: ExecuteCell) -> shapes.Executed:
 
 
 @toolset.tool(idempotent=True)
-async def cell_stop(call: Call, arguments: CellRef) -> Done:
+async def cell_stop(call: Call, arguments: CellRef) -> Outcome:
     """Stop a running cell. Variables from before it are kept."""
     await call.app.notebooks.stop(call.user, arguments.session_id, arguments.cell_id)
-    return Done(success=True)
+    return Outcome(success=True)
 
 
 @toolset.tool(read_only=True)
