@@ -13,8 +13,8 @@ from pydantic import (
 )
 
 from runwright.errors import InvalidInput, describe_problems
-from runwright.settings.group import CommaList
-from runwright.settings.models import MIN_OUTPUT_TOKENS, AnyCase, Effort
+from runwright.settings.group import AnyCase, CommaList
+from runwright.settings.models import MIN_OUTPUT_TOKENS, Effort
 
 KIND = "ask"
 MAX_MEMBERS = 5
@@ -95,7 +95,7 @@ class RunRequest(_Strict):
 
 
 def parse_request(task: object, options: Mapping[str, Any]) -> RunRequest:
-    """For options that no door has checked yet. An option that is None counts as unset."""
+    """Validates options that no interface has checked yet. An option that is None is unset."""
     given = {name: value for name, value in options.items() if value is not None}
     try:
         return RunRequest.model_validate({**given, "task": task})

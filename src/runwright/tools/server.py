@@ -1,4 +1,4 @@
-"""One source as one user sees it: with policy applied, and Python names given."""
+"""Wraps a source of tools for one user: applies policy, and gives the tools Python names."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 SUMMARY_WIDTH = 240
 RETRY_WAIT_SECONDS = 1
-"""How long others wait for a server that failed the last time."""
+"""How long a search waits for a server that failed the last time."""
 NO_ENTRY = Rights()
 ENTRY_KEYS = {"deny_tools": "denyTools in mcp.json", "allow_tools": "allowTools in mcp.json"}
 
@@ -106,7 +106,7 @@ class Server:
         return self._permitted(await self.source.tools(fresh=fresh))
 
     async def resolve(self, name: str, arguments: JsonObject, rights: Rights) -> Target:
-        """A call as it would go out. Raises unless `rights` and the tool's schema allow it."""
+        """Builds the target of a call. Raises unless `rights` and the tool's schema allow it."""
         tool_list = self._permitted(await self.source.prepare())
         if tool_list.find(name) is None and self._is_new_slug(name):
             return self.target(Tool(name, "", {}), arguments, rights)
@@ -118,10 +118,10 @@ class Server:
         return self.target(tool, tool_list.checked(tool, arguments), rights)
 
     def target(self, tool: Tool, arguments: JsonObject, rights: Rights) -> Target:
-        """The list has what the process may call. Work with fewer rights is refused here."""
+        """Builds the target for a listed tool. Raises if `rights` forbid that tool."""
         if setting := self._refused_by(tool, rights):
             raise NotFound(f"{self.name}.{tool.name[:100]} is refused by {setting}.")
-        read_only = self.source.kind == SAVED or self._only_reads(tool, rights)
+        read_only = self._only_reads(tool, rights)
         known_as = (self.name, tool.alias_of or tool.name)
         return Target(
             *(self.name, tool.name, arguments, partial(self.source.call, tool, arguments)),
@@ -133,7 +133,7 @@ class Server:
         )
 
     def not_offered(self, name: str) -> NotFound:
-        """Says which setting refuses the tool, or that the server has none of that name."""
+        """Builds the error that names the setting that forbids a tool, or says it is unknown."""
         listed = (t for t in self._listed or () if name in (t.name, python_name(t.name)))
         tool = next(listed, Tool(name, "", {}) if self._is_slug(name) else None)
         if tool and (setting := self._refused_by(tool, self._rights)):
@@ -142,7 +142,7 @@ class Server:
         return NotFound(f"{self.name!r} offers no tool {name[:100]!r}.{close}")
 
     def listing(self, *, fresh: bool) -> asyncio.Task[ToolList | RunwrightError]:
-        """Lists in the background, so that a slow server goes on starting when nobody waits."""
+        """Lists the tools in a task, so that a slow server keeps starting when nobody waits."""
         if self._listing is None or self._listing.done():
             self._listing_since = time.monotonic()
             self._listing = asyncio.create_task(self._list(fresh))
@@ -153,25 +153,17 @@ class Server:
         return max(0, self._listing_since + allowed - time.monotonic())
 
     def status(self, listed: ToolList | RunwrightError | None) -> ServerStatus:
-        """`listed` is None while the listing is in progress."""
-        name, kind = self.name, self.source.kind
+        """Describes the server's state. `listed` is None while the listing is in progress."""
         checked_at = getattr(self.source, "checked_at", None)  # Only an MCP server can die unseen.
+        status = partial(ServerStatus, name=self.name, kind=self.source.kind, tools=0)
         if isinstance(listed, ToolList):
-            count = len(listed.tools)
-            return ServerStatus(
-                name=name, kind=kind, state="ready", tools=count, checked_at=checked_at
-            )
+            return status(state="ready", tools=len(listed.tools), checked_at=checked_at)
         if (failure := listed or self._failure) is None:
-            problem = f"{name!r} is still starting. Try again, or ask for this server alone."
-            return ServerStatus(name=name, kind=kind, state="starting", tools=0, problem=problem)
-        return ServerStatus(
-            name=name,
-            kind=kind,
-            state="signed_out" if isinstance(failure, SignInRequired) else "failed",
-            tools=0,
-            problem=str(failure),
-            checked_at=checked_at,
-        )
+            problem = f"{self.name!r} is still starting. Try again, or ask for this server alone."
+            return status(state="starting", problem=problem)
+        if isinstance(failure, SignInRequired):
+            return status(state="signed_out", problem=str(failure), checked_at=checked_at)
+        return status(state="failed", problem=str(failure), checked_at=checked_at)
 
     async def aclose(self) -> None:
         if self._listing:
@@ -195,16 +187,16 @@ class Server:
         return self._is_slug(name) and not any(tool.name == name for tool in self._listed or ())
 
     def _only_reads(self, tool: Tool, rights: Rights) -> bool:
+        """Says whether the tool counts as a read. A saved tool does: its own calls are gated."""
+        if self.source.kind == SAVED or tool.name in self._own_reads:
+            return True
         named = (*rights.read_only_tools, *self._entry.read_only_tools)
-        is_named = self.source.kind != SAVED and policy.matches(
-            named, self.name, tool.alias_of or tool.name
-        )
-        return is_named or tool.name in self._own_reads
+        return policy.matches(named, self.name, tool.alias_of or tool.name)
 
     def _refused_by(self, tool: Tool, rights: Rights) -> str | None:
-        """A saved tool has no effects but its calls, so `--read-only` refuses only those."""
+        """Names the setting that forbids a tool, if one does."""
         known_as = (self.name, tool.alias_of or tool.name)
-        read_only = self.source.kind == SAVED or self._only_reads(tool, rights)
+        read_only = self._only_reads(tool, rights)
         if setting := policy.refused_by(rights, *known_as, read_only=read_only):
             why = ", since it is not known to only read" if setting == "read_only" else ""
             return flag_name(setting) + why
@@ -214,12 +206,12 @@ class Server:
         if listed is not self._listed:
             self._own_reads = {tool.name for tool in listed if tool.read_only}
             self.marks_reads = any(tool.read_only and not tool.is_extra for tool in listed)
-            permitted = [
-                replace(tool, read_only=True) if is_named else tool
-                for tool in listed
-                if not self._refused_by(tool, self._rights)
-                for is_named in [not tool.read_only and self._only_reads(tool, self._rights)]
-            ]
+            permitted = [tool for tool in listed if not self._refused_by(tool, self._rights)]
+            if self.source.kind != SAVED:  # A saved tool is not shown as a read.
+                permitted = [
+                    replace(tool, read_only=self._only_reads(tool, self._rights))
+                    for tool in permitted
+                ]
             self._listed, self._permitted_list = listed, ToolList(self.name, self.module, permitted)
         return self._permitted_list
 

@@ -1,4 +1,4 @@
-"""One user's tools. Every door and all guest code go through here."""
+"""One user's tools. Every interface, and all guest code, calls and searches them through here."""
 
 from __future__ import annotations
 
@@ -14,17 +14,16 @@ from typing import TYPE_CHECKING, get_args
 import pydantic_core
 
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
-from runwright.gate import policy
 from runwright.gate.effect import Consent, Effect, Kind, Target
 from runwright.gate.journal import CallRecord
 from runwright.gate.results import Reply, ToolResult
-from runwright.gate.stages import Gate
+from runwright.gate.stages import Gate, confirmation
 from runwright.json_values import JsonObject, check_json
 from runwright.rights import Rights
-from runwright.settings import Settings
+from runwright.settings.tools import ToolSettings
 from runwright.tools.composio.wrapper import as_sent
 from runwright.tools.results import Detail, SearchResult, ServerStatus
-from runwright.tools.server import Server, ToolList
+from runwright.tools.server import ToolList
 from runwright.tools.source import SAVED
 from runwright.tools.user_servers import UserServers
 from runwright.unicode import to_utf8
@@ -42,7 +41,7 @@ INSTRUCTIONS_OF_EACH = 500
 class Toolbox:
     def __init__(
         self,
-        settings: Settings,
+        settings: ToolSettings,
         servers: UserServers,
         gate: Gate,
         embedder: Callable[[], Embedder | None],
@@ -65,7 +64,7 @@ class Toolbox:
         return await self.gate(effect)
 
     def effect(self, server: str, tool: str, arguments: JsonObject) -> Effect:
-        """A call, ready for a gate."""
+        """Builds the effect of a call, for the gate."""
         kind: Kind = "saved_tool" if self.is_saved(server) else "tool"
         identify = partial(as_sent, server, tool, arguments)
         return Effect(kind, server, tool, arguments, self._resolve, identify)
@@ -80,7 +79,7 @@ class Toolbox:
         return await self.gate.policy.approvals().only_reads(found.name, listed.name)
 
     def is_saved(self, server: str) -> bool:
-        """Whether that name means the user's saved tools, and no server of their own."""
+        """Says whether the name means the user's saved tools, which a real server can shadow."""
         with contextlib.suppress(RunwrightError):
             return server == SAVED and self._servers.server(SAVED) is self._servers.saved
         return False
@@ -93,7 +92,7 @@ class Toolbox:
         saved.target(tool, {}, current_rights(self.gate.policy.process_rights))
 
     def server_name(self, name: str) -> str:
-        """From its name or its module's. Raises if the user has no such server."""
+        """Returns a server's name, given that or its module's. Raises if there is none."""
         return self._servers.server(name).name
 
     async def search(
@@ -104,7 +103,7 @@ class Toolbox:
         limit: int = 10,
         detail: Detail = "summary",
     ) -> SearchResult:
-        """The tools that fit best. With no query: the servers, and a named one's tools."""
+        """Finds the tools that fit best. With no query, lists servers, or one server's tools."""
         query = (query or "").strip()
         _check_search(query, limit, detail)
         tool_lists, statuses = await self._list_servers(server)
@@ -129,7 +128,7 @@ class Toolbox:
     async def list_tools(
         self, server: str | None = None, *, detail: Detail = "summary", fresh: bool = False
     ) -> SearchResult:
-        """Every tool on offer, and every server's state."""
+        """Lists every tool on offer, and every server's state."""
         tool_lists, statuses = await self._list_servers(server, fresh=fresh)
         tools = [
             tool_list.describe(tool, detail) for tool_list in tool_lists for tool in tool_list.tools
@@ -137,19 +136,19 @@ class Toolbox:
         return SearchResult(tools=tools, servers=statuses)
 
     async def servers(self, *, fresh: bool = False) -> list[ServerStatus]:
-        """Each server's state. `fresh` trusts no stored list, and waits for each server in full."""
+        """Returns each server's state. `fresh` ignores stored lists, and waits for every server."""
         _, statuses = await self._list_servers(None, fresh=fresh)
         return statuses
 
     async def servers_within(self, seconds: float) -> list[ServerStatus]:
-        """Each server's state by then, also if none is ready."""
+        """Returns each server's state after at most `seconds`, even if none is ready."""
         listings = {each: each.listing(fresh=False) for each in await self._servers.servers()}
         if listings:
             await asyncio.wait(listings.values(), timeout=seconds)
         return [server.status(_listed(task)) for server, task in listings.items()]
 
     async def unasked_writes(self) -> list[str]:
-        """The names of the tools that may write, and whose calls wait for nobody."""
+        """Names the tools that may write and need no approval."""
         tool_lists, _ = await self._list_servers(None)
         rights = self.gate.policy.process_rights
         targets = (
@@ -160,7 +159,7 @@ class Toolbox:
         return [
             f"{each.server}.{each.tool}"
             for each in targets
-            if not (each.read_only or policy.confirmation(rights, "tool", each))
+            if not (each.read_only or confirmation(rights, "tool", each))
         ]
 
     async def calls(self, limit: int = 100, before: datetime | None = None) -> list[CallRecord]:
@@ -179,7 +178,7 @@ class Toolbox:
         return (await self._servers.server(module, as_module=True).tool_list()).module_source
 
     async def modules(self) -> dict[str, str]:
-        """The source of each, by name, for the servers that can be reached."""
+        """Returns the source of each reachable server's module, by the module's name."""
         tool_lists, _ = await self._list_servers(None)
         return {tool_list.module: tool_list.module_source for tool_list in tool_lists}
 
@@ -202,7 +201,7 @@ class Toolbox:
         target = await server.resolve(effect.tool, effect.arguments, rights)
 
         async def send() -> Reply:
-            return _within(self._settings.tool_result_limit, await target.send())
+            return _limit_size(self._settings.tool_result_limit, await target.send())
 
         return replace(target, send=send)
 
@@ -220,14 +219,12 @@ class Toolbox:
                     break
             pending = [listings[server] for server in waiting]
             await asyncio.wait(pending, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        listed: dict[Server, ToolList | RunwrightError | None] = {
-            server: _listed(task) for server, task in listings.items()
-        }
+        listed = {server: _listed(task) for server, task in listings.items()}
         tool_lists = [tool_list for tool_list in listed.values() if isinstance(tool_list, ToolList)]
         return tool_lists, [server.status(result) for server, result in listed.items()]
 
 
-def _within(limit: int, reply: Reply) -> Reply:
+def _limit_size(limit: int, reply: Reply) -> Reply:
     parts = [reply.data, reply.error, reply.content]
     try:
         size = len(pydantic_core.to_json(parts))
