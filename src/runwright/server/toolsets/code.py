@@ -38,7 +38,7 @@ toolset = Toolset(
 )
 
 
-class SearchTools(Arguments):
+class SearchArguments(Arguments):
     query: str | None = Field(None, description="What the tool should do")
     server: str | None = None
     limit: int = Field(8, ge=1, le=1000)
@@ -70,7 +70,7 @@ class CodeResult(MayWait):
 
 
 @toolset.tool(read_only=True, open_world=True)
-async def tools_search(call: Call, arguments: SearchTools) -> SearchResult:
+async def tools_search(call: Call, arguments: SearchArguments) -> SearchResult:
     """Find tools of the user's other servers, with their Python signatures. With no query: the
     servers and their tool counts, or the tools of `server`."""
     return await call.app.tools.for_user(call.user).search(

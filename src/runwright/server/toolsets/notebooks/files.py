@@ -11,7 +11,7 @@ from runwright.notebooks.folder import as_text
 from runwright.notebooks.model import FileInfo
 from runwright.server.results import IMAGE_SIGNATURES, attach_bundles
 from runwright.server.toolset import Call
-from runwright.server.toolsets.notebooks.shapes import NotebookRef, Outcome, is_absent, toolset
+from runwright.server.toolsets.notebooks.shapes import Acknowledged, NotebookRef, is_absent, toolset
 from runwright.unicode import to_utf8
 
 
@@ -30,7 +30,7 @@ class ListFiles(NotebookRef):
     path: str = Field("", description="A folder")
 
 
-class Sized(Outcome):
+class Sized(Acknowledged):
     size: int
 
 
@@ -41,7 +41,7 @@ class FilePage(Sized):
     url: str | None = Field(None, exclude_if=is_absent)
 
 
-class Files(Outcome):
+class Files(Acknowledged):
     files: list[FileInfo]
     truncated: bool
 

@@ -43,7 +43,7 @@ class Shape(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, defer_build=True)
 
 
-class Outcome(Shape):
+class Acknowledged(Shape):
     success: bool
 
 
@@ -81,11 +81,11 @@ class HistoryItem(Shape):
     replaced_at: datetime
 
 
-class History(Outcome):
+class History(Acknowledged):
     entries: list[HistoryItem]
 
 
-class Created(Outcome):
+class Created(Acknowledged):
     session: NotebookInfo
 
 
@@ -95,25 +95,25 @@ class Opened(Created):
     queued: list[str]
 
 
-class NotebookList(Outcome):
+class NotebookList(Acknowledged):
     notebooks: list[NotebookInfo]
     total: int
     limit: int
     offset: int
 
 
-class Exported(Outcome):
+class Exported(Acknowledged):
     markdown: str | None = Field(None, exclude_if=is_absent)
     ipynb: str | None = Field(None, exclude_if=is_absent)
     html: str | None = Field(None, exclude_if=is_absent)
     path: str | None = Field(None, exclude_if=is_absent)
 
 
-class Edited(Outcome):
+class Edited(Acknowledged):
     cell: CellInfo
 
 
-class Followable(Outcome):
+class Followable(Acknowledged):
     state: State = "finished"
     execution_id: str | None = Field(None, exclude_if=is_absent)
 
@@ -123,7 +123,7 @@ class Installed(Followable):
     versions: list[str]
 
 
-class CellReport(MayWait, Outcome):
+class CellReport(MayWait, Acknowledged):
     state: State
     stdout: str
     stderr: str

@@ -20,11 +20,11 @@ from runwright.server.toolset import Call
 from runwright.server.toolsets.notebooks import shapes
 from runwright.server.toolsets.notebooks.shapes import (
     ANY_CASE,
+    Acknowledged,
     CamelArguments,
     CellRef,
     Language,
     NotebookRef,
-    Outcome,
     toolset,
 )
 from runwright.server.waiting import (
@@ -176,17 +176,17 @@ async def notebook_update(call: Call, arguments: RenameNotebook) -> shapes.Creat
 
 
 @toolset.tool(destructive=True, idempotent=True)
-async def notebook_restart(call: Call, arguments: NotebookRef) -> Outcome:
+async def notebook_restart(call: Call, arguments: NotebookRef) -> Acknowledged:
     """Stop its cells and drop its variables. Files and packages stay."""
     await call.app.notebooks.restart(call.user, arguments.session_id)
-    return Outcome(success=True)
+    return Acknowledged(success=True)
 
 
 @toolset.tool(destructive=True, idempotent=True)
-async def notebook_delete(call: Call, arguments: NotebookRef) -> Outcome:
+async def notebook_delete(call: Call, arguments: NotebookRef) -> Acknowledged:
     """Delete a notebook, with its outputs, files and packages."""
     await call.app.notebooks.delete(call.user, arguments.session_id)
-    return Outcome(success=True)
+    return Acknowledged(success=True)
 
 
 @toolset.tool(destructive=True, idempotent=True)
@@ -297,10 +297,10 @@ async def cell_update(call: Call, arguments: UpdateCell) -> shapes.EditedAndRun 
 
 
 @toolset.tool(destructive=True, idempotent=True)
-async def cell_delete(call: Call, arguments: CellRef) -> Outcome:
+async def cell_delete(call: Call, arguments: CellRef) -> Acknowledged:
     """Delete a cell."""
     await call.app.notebooks.delete_cell(call.user, arguments.session_id, arguments.cell_id)
-    return Outcome(success=True)
+    return Acknowledged(success=True)
 
 
 @toolset.tool(idempotent=True)
@@ -321,12 +321,12 @@ async def cell_history(call: Call, arguments: ReadHistory) -> shapes.History | s
 
 
 @toolset.tool(idempotent=True)
-async def cell_move(call: Call, arguments: MoveCell) -> Outcome:
+async def cell_move(call: Call, arguments: MoveCell) -> Acknowledged:
     """Move a cell to newIndex, counted from 0."""
     await call.app.notebooks.move_cell(
         call.user, arguments.session_id, arguments.cell_id, arguments.new_index
     )
-    return Outcome(success=True)
+    return Acknowledged(success=True)
 
 
 @toolset.tool(open_world=True, task=True)
@@ -340,10 +340,10 @@ async def cell_execute(call: Call, arguments: ExecuteCell) -> shapes.Executed:
 
 
 @toolset.tool(idempotent=True)
-async def cell_stop(call: Call, arguments: CellRef) -> Outcome:
+async def cell_stop(call: Call, arguments: CellRef) -> Acknowledged:
     """Stop a running cell. Variables from before it are kept."""
     await call.app.notebooks.stop(call.user, arguments.session_id, arguments.cell_id)
-    return Outcome(success=True)
+    return Acknowledged(success=True)
 
 
 @toolset.tool(read_only=True)
