@@ -236,7 +236,7 @@ def _record_once(found: dict[str, MarkdownBlock], what: str, block: MarkdownBloc
 
 def _required(found: dict[str, MarkdownBlock], what: str, example: str) -> MarkdownBlock:
     if what not in found:
-        raise InvalidInput(f"This is no .src.md notebook: it has no {what}. Add `{example}`.")
+        raise InvalidInput(f"This is not a .src.md notebook: it has no {what}. Add `{example}`.")
     return found[what]
 
 
