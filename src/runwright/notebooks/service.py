@@ -38,8 +38,7 @@ from runwright.notebooks.execution.requests import (
     KernelRequest,
 )
 from runwright.notebooks.execution.requests import Caller as Caller
-from runwright.notebooks.execution.rights import KernelRights
-from runwright.notebooks.execution.services import Services
+from runwright.notebooks.execution.services import KernelRights, Services
 from runwright.notebooks.execution.session import CellOperation, NotebookSession, stopped
 from runwright.notebooks.filenames import DEPENDENCY_FILES, check_filename, language_of
 from runwright.notebooks.model import (
@@ -80,7 +79,7 @@ QUEUED = "It is waiting for its turn."
 
 
 class Notebooks:
-    """Another user's notebook looks like one that doesn't exist."""
+    """Stores, edits and runs notebooks. Another user's notebook looks like a missing one."""
 
     def __init__(
         self,
@@ -119,7 +118,7 @@ class Notebooks:
         cells: Sequence[NewCell] = (),
         notebook_id: str | None = None,
     ) -> Notebook:
-        """If there is a notebook with `notebook_id` already, this gives it unchanged."""
+        """Create a notebook. If one with `notebook_id` exists, give that one unchanged."""
         document = Document(title=title, language=language, cells=list(cells))
         return await self._store(user, document, notebook_id)
 
@@ -129,7 +128,7 @@ class Notebooks:
         """Store a notebook from the text of a `.src.md` or `.ipynb` file."""
         from runwright.notebooks.formats import files
 
-        async with self._turn(user):
+        async with self._conversion_turn(user):
             document = await asyncio.to_thread(files.parse, self._settings, content, name)
             return await self._store(user, document)
 
@@ -157,7 +156,7 @@ class Notebooks:
         from runwright.notebooks.formats import files
 
         await self.session(user, notebook_id).interrupt_abandoned()
-        async with self._turn(user):
+        async with self._conversion_turn(user):
             document = await self._db.read(storage.read_document, user, notebook_id, format)
             return await asyncio.to_thread(files.render, self._settings, document, format)
 
@@ -185,9 +184,9 @@ class Notebooks:
         *,
         in_cells: bool = False,
     ) -> NotebookPage:
-        """The notebooks whose title has every word of `query`, last changed first.
+        """Find the notebooks whose title has every word of `query`, last changed first.
 
-        With `in_cells`, each must start a word of the title or of any cell.
+        With `in_cells`, each word must start a word of the title or of any cell.
         """
         if not 1 <= limit <= MAX_PAGE or not 0 <= offset <= MAX_INTEGER:
             raise InvalidInput(f"Give a limit from 1 to {MAX_PAGE}, and an offset of 0 or more.")
@@ -202,7 +201,7 @@ class Notebooks:
         return await self._db.write(storage.rename, user, notebook_id, checked_title(title))
 
     async def changes(self, user: str, notebook_id: str, since: int = 0) -> Changes:
-        """What any process changed after revision `since`. With 0, the whole notebook."""
+        """Give what any process changed after revision `since`. With 0, that is everything."""
         await self.session(user, notebook_id).interrupt_abandoned()
         return await self._db.read(storage.read_changes, user, notebook_id, since)
 
@@ -217,14 +216,14 @@ class Notebooks:
         await self._reserve.fill()
 
     async def cells(self, user: str, notebook_id: str) -> list[Cell]:
-        """In order, without outputs."""
+        """List the cells in order, without their outputs."""
         return await self._db.read(storage.read_cells, user, notebook_id)
 
     async def cell(self, user: str, notebook_id: str, cell_id: str) -> Cell:
         return await self._db.read(storage.read_cell, user, notebook_id, cell_id)
 
     async def cell_extras(self, user: str, notebook_id: str, cell_id: str) -> dict[str, Any]:
-        """What its file held besides the source, such as attachments."""
+        """Give what the imported file held for a cell besides its source, such as attachments."""
         return await self._db.read(storage.read_cell_extras, user, notebook_id, cell_id)
 
     async def file(self, user: str, notebook_id: str, filename: str) -> Cell | None:
@@ -234,14 +233,14 @@ class Notebooks:
     async def add_cell(
         self, user: str, notebook_id: str, cell: NewCell, index: int | None = None
     ) -> Cell:
-        """At the end, unless `index` is given. If `cell.id` is there already, gives that cell."""
+        """Add a cell at `index`, or at the end. If `cell.id` exists, give that cell unchanged."""
         check_cell(self._settings, cell)
         return await self._db.write(
             storage.add_cell, self._settings, user, notebook_id, cell, index
         )
 
     async def append_cells(self, user: str, notebook_id: str, cells: Sequence[NewCell]) -> None:
-        """All or none. Those whose ids are there already are passed over."""
+        """Add cells at the end in one transaction, and skip those whose ids exist."""
         for cell in cells:
             check_cell(self._settings, cell)
         await self._db.write(storage.append_cells, self._settings, user, notebook_id, cells)
@@ -257,9 +256,9 @@ class Notebooks:
         filename: str | None = None,
         author: Author = "program",
     ) -> Cell:
-        """Raises `CellChanged` if the cell has changed since `version`.
+        """Replace a cell's content. Raises `CellChanged` if it has changed since `version`.
 
-        With no version, so it does for an agent that hasn't read a person's edit.
+        With no version, that is raised for an agent that hasn't read a person's edit.
         """
         check_content(self._settings, content)
         if filename:
@@ -270,14 +269,14 @@ class Notebooks:
     async def mark_read(self, notebook_id: str, given: Iterable[Cell]) -> None:
         """Note that an agent has been given these cells."""
         if unread := [cell for cell in given if cell.unread]:
-            # On a full disk it can still read. Its next edit is then refused once more.
+            # On a full disk the agent can still read. Its next edit is then refused once more.
             with contextlib.suppress(DatabaseDown):
                 await self._db.write(storage.mark_read, notebook_id, unread)
 
     async def history(
         self, user: str, notebook_id: str, cell_id: str | None = None, before: int | None = None
     ) -> list[HistoryEntry]:
-        """A page of earlier versions and deleted cells, newest first, from below entry `before`."""
+        """List earlier versions and deleted cells, newest first, from below entry `before`."""
         await self.get(user, notebook_id)
         before = before and min(max(before, 1), MAX_INTEGER)
         found = await self._db.read(history.newest, notebook_id, cell_id, before, HISTORY_PAGE)
@@ -293,13 +292,13 @@ class Notebooks:
         return await self._db.write(storage.restore, self._settings, *ids, author)
 
     async def move_cell(self, user: str, notebook_id: str, cell_id: str, index: int) -> None:
-        """Afterwards the cell is at `index`."""
+        """Move a cell, so that it is at `index` afterwards."""
         await self._db.write(storage.move_cell, user, notebook_id, cell_id, index)
 
     async def delete_cell(
         self, user: str, notebook_id: str, cell_id: str, *, keep: bool = True
     ) -> None:
-        """With `keep`, it stays in the history."""
+        """Stop and delete a cell. With `keep`, it stays in the history."""
         is_here = self.session(user, notebook_id).is_running(cell_id)
         if is_here or cell_id in await self._db.read(state.running_cells, user, notebook_id):
             await self.stop(user, notebook_id, cell_id)
@@ -386,7 +385,7 @@ class Notebooks:
             yield cell, output.model_copy(update={"exit_code": 0}) if output.stopped else output
 
     async def activity(self, user: str, notebook_id: str) -> Activity:
-        """The cells that are running or waiting to, in any process."""
+        """List the cells that are running or waiting to, in any process."""
         await self.session(user, notebook_id).interrupt_abandoned()
         return await self._db.read(state.read_activity, user, notebook_id)
 
@@ -398,7 +397,7 @@ class Notebooks:
     async def output(
         self, user: str, notebook_id: str, cell_id: str, wait: float = 0
     ) -> CellOutput | None:
-        """All that is kept of the cell's latest run, or None if it has not run.
+        """Give the stored output of the cell's latest run, or None if it has not run.
 
         Waits up to `wait` seconds for a running or queued cell to end. A queued one is `running`.
         """
@@ -416,7 +415,7 @@ class Notebooks:
         return await self._db.read(state.read_output, notebook_id, cell_id)
 
     async def stored_output(self, user: str, notebook_id: str, cell_id: str) -> CellOutput | None:
-        """Unlike `output`, this gives the earlier output of a cell that is waiting to run."""
+        """Give a cell's stored output. For a queued cell, that is the one of its last run."""
         await self.cell(user, notebook_id, cell_id)
         return await self._db.read(state.read_output, notebook_id, cell_id)
 
@@ -446,14 +445,14 @@ class Notebooks:
         return (await session.ask("install", packages=names, language=language)).versions
 
     async def aclose(self) -> None:
-        """Call this once the operations have closed, which stops the cells."""
+        """End the sessions' tasks. Close the operations first, since that stops the cells."""
         await self._services.tasks.aclose()
 
     @contextlib.asynccontextmanager
-    async def _turn(self, user: str) -> AsyncIterator[None]:
-        """A user converts one file at a time, since each such thread slows everyone's calls.
+    async def _conversion_turn(self, user: str) -> AsyncIterator[None]:
+        """Let a user convert one file at a time, since each conversion slows all other calls.
 
-        Files that come in a burst also leave the server free for as long as each took.
+        In a burst, each conversion is followed by a pause as long as it took.
         """
         lock = self._turns.setdefault(user, asyncio.Lock())
         is_burst = lock.locked()

@@ -13,7 +13,7 @@ from contextvars import Context, ContextVar
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection
@@ -25,7 +25,6 @@ from runwright.errors import DatabaseDown, LimitExceeded, NotFound, RunwrightErr
 from runwright.operations import records
 from runwright.operations.records import Ending, Operation
 from runwright.operations.states import State
-from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
 from runwright.store.tables.operations import operations as table
@@ -40,6 +39,15 @@ SWEEP_SECONDS = 60
 LAST_REPLIES_SECONDS = 1
 REQUEST = "request"
 """The kind of an operation that exists only to be sent to another process."""
+
+
+class OperationSettings(Protocol):
+    @property
+    def max_tasks_per_user(self) -> int: ...
+    @property
+    def task_ttl(self) -> float: ...
+    @property
+    def process_timeout(self) -> float: ...
 
 
 class NotTaken(Exception):
@@ -72,8 +80,10 @@ class ActiveOperation(Operation, Generic[T]):
     """Cancels its task. Work that must not be interrupted puts its own way to stop here."""
     is_canceled: bool = False
     request: str | None = None
+    """What its assignee is asked to do, as JSON."""
     has_row: bool = False
     storing: asyncio.Task[None] | None = None
+    """The task that is inserting its row."""
     task: asyncio.Task[T] = field(init=False)
 
     def cancel(self) -> None:
@@ -109,7 +119,7 @@ _current: ContextVar[ActiveOperation[Any] | None] = ContextVar("operation", defa
 
 
 class Operations:
-    def __init__(self, settings: Settings, db: Database, presence: Presence) -> None:
+    def __init__(self, settings: OperationSettings, db: Database, presence: Presence) -> None:
         self.kinds: dict[str, Kind] = {}
         self.is_closing = False
         self._settings = settings
@@ -125,7 +135,7 @@ class Operations:
     # Work in this process.
 
     def create(self, user: str, kind: str, **fields: Any) -> ActiveOperation[Any]:
-        """Make an operation in memory. The caller must then start or cancel it."""
+        """Make an operation in memory. The caller must then `start` or `discard` it."""
         parent = _current.get()
         fields = {"parent": parent, "detached": bool(parent and parent.detached)} | fields
         operation = ActiveOperation[Any](owner=user, kind=kind, process=self._presence.id, **fields)
@@ -240,7 +250,7 @@ class Operations:
         return await self.up_to_date(operation)
 
     async def up_to_date(self, operation: Operation) -> Operation:
-        """Give a row that was just read as it is now: interrupted, or with its latest message."""
+        """Interrupt a stored operation if it is abandoned, or else add its latest message."""
         if await self.interrupt_abandoned([operation]):
             return await self.reread(operation, "interrupted")
         if not operation.has_ended and (active := self._active.get(operation.id)):
@@ -395,11 +405,11 @@ class Operations:
     async def _finish(
         self, operations: Sequence[ActiveOperation[Any]], ending: Callable[[], Ending], state: State
     ) -> None:
-        """Store the end of those that have a row. During an outage, that goes on afterwards."""
+        """End operations and their rows. If the database is down, the write is retried later."""
         states = {each: each.state for each in operations}
         for operation in operations:
             operation.state = state
-        # The kinds are told of them as they were before their end.
+        # `Kind.on_change` gets each operation in the state that it had before its end.
         stored = [
             Operation(**each.row(state=states[each]))
             for each in operations
@@ -427,7 +437,10 @@ class Operations:
             self._helpers.start(keep_trying())
 
     async def _detach(self, operation: ActiveOperation[Any]) -> None:
-        """Let any process follow the operation and its parts. In an outage they get no row."""
+        """Store the operation and its children, so that any process can follow them.
+
+        If the database is down, they go on without rows.
+        """
         if operation.has_ended:
             await asyncio.wait([operation.task])
             return
@@ -523,6 +536,6 @@ def _success(operation: ActiveOperation[T], result: T) -> Ending:
 
 
 def _failure(error: Exception) -> Ending:
-    """Its type is the nearest one in `runwright.errors`, which any process can raise again."""
+    """Describe an error by its nearest class in `runwright.errors`, so a sender can raise it."""
     names = (each.__name__ for each in type(error).__mro__ if hasattr(errors, each.__name__))
     return Ending("failed", None, errors.explain(error), next(names, None))

@@ -46,11 +46,12 @@ class DiskLimit:
         self._growth = 0
         """The most that is known to have been written since the last measurement."""
         self._ceiling = 0
-        """The limit, or what it had when it passed that, so that a cell can still delete files."""
+        """The bytes above which code is ended. Once the notebook is over the limit, this is its
+        present size, so that a cell can still delete files."""
         self._has_overrun = False
-        """It has passed the ceiling, and no cell's output has said so yet."""
+        """The notebook has passed the ceiling, and no cell's output has said so yet."""
         self._overruns = 0
-        """How many cells have done so since it was last within the limit."""
+        """How many cells have passed the ceiling since the notebook was last within the limit."""
 
     @property
     def explanation(self) -> str:
@@ -61,7 +62,7 @@ class DiskLimit:
         )
 
     async def before_cell(self) -> str | None:
-        """Watch the notebook for as long as it is live. Gives a notice if it had to be ended."""
+        """Start to watch the disk use. Gives a notice if the kernel was ended between cells."""
         await self._update(force=self._overruns > 0)
         if self._overruns >= MOST_OVERRUNS:
             raise LimitExceeded(
@@ -82,7 +83,7 @@ class DiskLimit:
         return has_overrun
 
     async def reserve(self, size: int, *, measure: bool) -> None:
-        """Refuses an upload or an install for which there is no room."""
+        """Refuse an upload or an install for which there is no room."""
         self._growth += size
         if await self._update(force=measure) + size > self._settings.disk_limit:
             raise LimitExceeded(f"There is no room for that. {self.explanation}")
@@ -100,7 +101,7 @@ class DiskLimit:
                 self._measured = None  # It has written more meanwhile.
 
     async def _check(self, *, force: bool = False) -> bool:
-        """Whether it has passed its ceiling just now."""
+        """Whether the notebook has passed its ceiling since the last check."""
         used = await self._update(force=force)
         if used <= self._ceiling:
             return False
@@ -132,7 +133,7 @@ class DiskLimit:
 
 
 def _sizes(*folders: Path) -> dict[str, int]:
-    """Bytes by folder. `du` follows no link, takes any depth, and counts nothing twice."""
+    """Measure folders in bytes. `du` follows no link, takes any depth, and counts nothing twice."""
     if not (found := [folder for folder in folders if folder.is_dir()]):
         return {}
     environment = {"PATH": os.pathsep.join([os.defpath, *os.get_exec_path()])}

@@ -16,7 +16,8 @@ from runwright.sandbox.access import operator_folders
 # A file's time comes from a clock that may be a tick behind.
 CLOCK_TICK_NS = 20_000_000
 MOST_REPORTED = 50
-# So few are listed in less time than it takes to wake a thread. A --workdir may be a slow disk.
+# Listing this many entries takes less time than waking a thread. That is never done for a
+# --workdir, which may be on a slow disk.
 FEW_ENTRIES = 20
 
 
@@ -27,7 +28,7 @@ class KernelFiles:
         self._id = notebook_id
         self._disk = disk
         self._known: dict[str, int] = {}
-        """When each file changed that was lately reported or uploaded, by path."""
+        """The change time of each file that was lately reported or uploaded, by path."""
 
     async def perform(self, request: FileRequest) -> KernelReply:
         if request.action in ("write", "finish"):
@@ -35,7 +36,7 @@ class KernelFiles:
         return await asyncio.to_thread(self._perform, request)
 
     async def changed(self, since_ns: int) -> list[FileInfo]:
-        """The files made or changed since then that no earlier result has named."""
+        """List the files that changed since `since_ns`, but for those that were reported."""
         folder, until_ns = self._folder, time.time_ns()
         found, is_all = ({}, False) if self._settings.workdir else folder.scan(most=FEW_ENTRIES)
         if not is_all:

@@ -42,7 +42,7 @@ class Installer:
         return revision in (None, self._revisions.get(dependency_file(language)))
 
     async def catch_up(self, language: Language, revision: int | None) -> list[str]:
-        """Install what the cell lists, unless that is done. Gives the versions."""
+        """Install what the dependency cell lists, if it is not installed. Gives the versions."""
         filename = dependency_file(language)
         async with self._locks[filename]:
             versions = await self._install(filename, [])
@@ -50,7 +50,7 @@ class Installer:
         return versions
 
     async def add(self, language: Language, packages: list[str]) -> list[str]:
-        """Install more packages, and list them once that has worked. Gives all versions."""
+        """Install more packages, then add them to the dependency cell. Gives all versions."""
         filename = dependency_file(language)
         async with self._locks[filename]:
             versions = await self._install(filename, packages)
@@ -59,7 +59,7 @@ class Installer:
         return versions
 
     async def pip(self, packages: list[str]) -> str:
-        """Serves `%pip install`."""
+        """Install the packages of a `%pip install`, and give the text to print."""
         versions = await self.add("python", packages)
         return f"Installed: {', '.join(versions) or 'nothing'}"
 

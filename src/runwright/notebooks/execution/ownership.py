@@ -74,7 +74,11 @@ class KernelOwnership:
         )
 
     async def _read_target(self, request: KernelRequest) -> state.Target:
-        """SQLite finds this row in less time than it takes to wake a thread, and never waits."""
+        """Read the request's notebook and cell.
+
+        On SQLite this runs on the event loop: the read takes no lock, and less time than waking a
+        thread does.
+        """
         if not self._db.is_sqlite:
             return await self._db.read(state.read_target, self._user, request)
         with self._db.reading() as connection:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from runwright.notebooks.execution.rights import StoredRights
+from runwright.json_values import JsonObject
 from runwright.notebooks.model import FileChunk, FileListing, Inputs, Language, Record
 from runwright.work import current_scopes, innermost
 
@@ -24,7 +24,7 @@ class Caller:
     on_page: bool = False
     """A person on the page, who may use an agent's kernel whatever its rights are."""
     listener: OutputListener | None = None
-    """Hears a cell only if it runs in this process."""
+    """Is given a cell's output as it comes, if the cell runs in this process."""
 
 
 def notebook_scope(notebook_id: str) -> str:
@@ -60,8 +60,8 @@ class KernelRequest(Record):
     inputs: Inputs | None = None
     packages: list[str] = Field(default_factory=list)
     language: Language | None = None
-    rights: StoredRights | None = None
-    """The most that its code may do."""
+    rights: JsonObject | None = None
+    """The caller's rights, which the kernel must not exceed. None for a person on the page."""
     task: str | None = Field(default_factory=lambda: innermost(current_scopes(), "task"))
     """The MCP task that asks, by which any process finds the cell's approvals."""
 

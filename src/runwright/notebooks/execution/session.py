@@ -99,7 +99,7 @@ class NotebookSession:
         self._stops: set[asyncio.Event] = set()
         """One for each piece of code that is running."""
         self._display_ids: dict[str, set[str]] = {}
-        """Those in each cell's latest output, by cell."""
+        """The display ids in each cell's latest output, by cell."""
 
     # A cell, in the order in which it passes these methods.
 
@@ -156,7 +156,7 @@ class NotebookSession:
     async def _run_elsewhere(
         self, operation: ActiveOperation[Any], owner: str, request: KernelRequest
     ) -> CellOutput:
-        """A cell that the owner has taken may have had effects, so it is never sent again."""
+        """Send the cell to the kernel owner. Once taken there, it is never sent again."""
         try:
             reply = await self._operations.send(operation, owner, request.model_dump_json())
             return CellOutput.model_validate_json(reply)
@@ -203,7 +203,10 @@ class NotebookSession:
     async def _run_in_turn(
         self, writer: OutputWriter, code: Code, target: state.Target
     ) -> CellOutput:
-        """Python cells share the kernel and take turns. Scripts run side by side."""
+        """Wait for the cell's turn, install what it needs, and run it.
+
+        Python cells share the kernel and so take turns. Scripts run side by side.
+        """
         operation, is_python = writer.operation, code.filename.endswith(".py")
         why_stopped = NEVER_STARTED
         async with contextlib.AsyncExitStack() as stack:
@@ -335,7 +338,7 @@ class NotebookSession:
         return KernelRequest(kind=kind, notebook_id=self.id, rights=rights, **fields)
 
     async def _send(self, owner: str, request: KernelRequest) -> KernelReply | None:
-        """Gives None if the owner has ended meanwhile. These requests are safe to repeat."""
+        """Send a request that is safe to repeat. Gives None if the owner ends meanwhile."""
         operation = self._operations.create(self.user, REQUEST)
         send = partial(self._operations.send, operation, owner, request.model_dump_json())
         self._operations.start(operation, send)

@@ -20,9 +20,9 @@ from sqlalchemy import (
 
 from runwright.clock import now
 from runwright.errors import NotFound
+from runwright.json_values import JsonObject
 from runwright.notebooks import storage
 from runwright.notebooks.execution.requests import RUN_ALL_CELL, KernelRequest
-from runwright.notebooks.execution.rights import StoredRights
 from runwright.notebooks.filenames import PACKAGE_JSON, REQUIREMENTS
 from runwright.notebooks.model import Activity, CellOutput, Display, Language
 from runwright.notebooks.ordering import AnyRow, ids_in_order
@@ -101,7 +101,7 @@ def read_target(connection: Connection, user: str, request: KernelRequest) -> Ta
 
 
 def claim(
-    connection: Connection, notebook_id: str, seen: str | None, process: str, rights: StoredRights
+    connection: Connection, notebook_id: str, seen: str | None, process: str, rights: JsonObject
 ) -> bool:
     """Become the kernel owner, unless another process was quicker."""
     change = update(notebooks).where(_owned_by(notebook_id, seen))
@@ -181,7 +181,7 @@ def read_output(connection: Connection, notebook_id: str, cell_id: str) -> CellO
 
 
 def running_cells(connection: Connection, user: str, notebook_id: str) -> dict[str, str]:
-    """The process of each cell that is stored as running, by the cell's id."""
+    """Give the process of each cell whose output is stored as running, by the cell's id."""
     running = select(outputs.c.cell_id, outputs.c.running_in).where(
         outputs.c.notebook_id == notebook_id, outputs.c.running_in > "", outputs.c.owner == user
     )
