@@ -305,7 +305,7 @@ async def test_a_refused_call_changes_nothing(home):
             ("notebook_open", {"content": "x"}, "exactly one"),
         ]:
             assert cause in await book.refused(tool, **arguments)
-        assert "no .src.md" in await server.refused("notebook_open", content="broken")
+        assert "not a .src.md" in await server.refused("notebook_open", content="broken")
         assert "No such file" in await server.refused("notebook_open", path=str(home / "a.ipynb"))
         assert await book.call("notebook_export", format="ipynb") == before
         assert (await server.call("notebook_list"))["total"] == 1
