@@ -61,10 +61,10 @@ async def test_an_empty_config_has_no_servers(from_text, text):
         ('{"mcpServers": {\n"p": {"env": {"K": "hunter2"} oops}}', "utf-8", "JSON: line 2"),
         ('{"theme": {"name": "hunter2"}}', "utf-8", "lists no servers"),
         ('{"mcpServers": ["hunter2"]}', "utf-8", "lists no servers"),
-        (CLEAN, "utf-16", "Save it as UTF-8"),
+        ('{"mcpServers": {"é": {}}}', "cp1252", "Save it as UTF-8"),
         ("[" * 100_000, "utf-8", "nested too deeply"),
     ],
-    ids=["syntax", "another file", "list", "utf-16", "deep"],
+    ids=["syntax", "another file", "list", "cp1252", "deep"],
 )
 async def test_a_broken_file_is_explained(from_text, text, encoding, cause):
     box = from_text(text, encoding)
