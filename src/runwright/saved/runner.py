@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -31,6 +31,9 @@ from runwright.store.database import Database
 from runwright.tools.service import Tools
 from runwright.tools.source import SAVED
 from runwright.work import Work, current_rights, current_scopes, given_rights, innermost
+
+if TYPE_CHECKING:
+    from runwright.notebooks.service import Notebooks
 
 SCOPE = "saved:"
 QUOTED_PATH = re.compile(r"""["'`](/[^"'`{$\n]*)""")
@@ -70,6 +73,7 @@ class Runner:
         settings: Settings,
         db: Database,
         sandbox: Sandbox,
+        notebooks: "Callable[[], Notebooks]",
         tools: Tools,
         broker_for: Callable[[str], Broker],
     ) -> None:
@@ -77,6 +81,7 @@ class Runner:
         self._rights = Rights.of(settings)
         self._db = db
         self._sandbox = sandbox
+        self._notebooks = notebooks
         self._tools = tools
         self._broker_for = broker_for
         self.locks = Locks(settings, db)
@@ -150,8 +155,9 @@ class Runner:
             from runwright.saved.notebook import run_notebook
 
             lock_of = partial(self.locks.get, broker.user, definition)
+            services = (settings, self._sandbox, self._notebooks())
             return await run_notebook(
-                settings, self._sandbox, definition.code, needs, lock_of, order, broker, timeout
+                *services, definition.code, needs, lock_of, order, broker, timeout
             )
         return await self._sandbox.run_tool(
             definition.code,

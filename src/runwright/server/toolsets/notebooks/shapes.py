@@ -9,8 +9,8 @@ from pydantic.alias_generators import to_camel
 from runwright.notebooks import model
 from runwright.notebooks.outputs import clipped, readable, shorten
 from runwright.server.approvals.waiting import MayWait
-from runwright.server.tasks.waiting import State
 from runwright.server.toolset import Arguments, Toolset
+from runwright.server.waiting import State
 
 toolset = Toolset(
     instructions="Notebooks run real Python, TypeScript and JavaScript in a sandbox. Make one with "
@@ -124,7 +124,7 @@ class Installed(Followable):
     versions: list[str]
 
 
-class Execution(MayWait, Done):
+class CellReport(MayWait, Done):
     state: State
     stdout: str
     stderr: str
@@ -169,11 +169,11 @@ class Execution(MayWait, Done):
         return cls.model_validate(fields | more)
 
 
-class Executed(Execution):
+class Executed(CellReport):
     cell_id: str
 
 
-class EditedAndRun(Execution):
+class EditedAndRun(CellReport):
     cell: Cell
 
 
@@ -198,7 +198,13 @@ class NotebookExecution(MayWait, Followable):
         return cls(success=failed is None, cells=cells, failed_cell_id=failed)
 
 
-class OutputPage(Execution):
+def paged_texts(output: model.CellOutput) -> tuple[str, str, str, str]:
+    """Give the texts that `cell_output` pages through: stdout, stderr, the value and displays."""
+    displays = "\n".join(shown.text for shown in output.displays if not shown.is_value)
+    return output.stdout, output.stderr, output.value or "", displays
+
+
+class OutputPage(CellReport):
     state: Literal["not_run", "running", "waiting", "finished", "interrupted"]  # type: ignore[assignment]
     offset: int
     next_offset: int | None
@@ -208,8 +214,7 @@ class OutputPage(Execution):
         """The same stretch of each text. Here `success` is about the call, not the cell."""
         state = output.state if output else "not_run"
         output = readable(output or model.CellOutput(exit_code=None))
-        displays = "\n".join(shown.text for shown in output.displays if not shown.is_value)
-        texts = (output.stdout, output.stderr, output.value or "", displays)
+        texts = paged_texts(output)
         stdout, stderr, value, displays = (text[offset : offset + limit] for text in texts)
         has_more = any(len(text) > offset + limit for text in texts)
         return cls.of(
