@@ -164,7 +164,7 @@ class Slots:
     def __init__(self, count: int, most_waiting: int) -> None:
         self._free = asyncio.Semaphore(count)
         self._most_waiting = most_waiting
-        self._holders: set[Work] = set()
+        self._with_slot: set[Work] = set()
         self._without_slot: set[Work] = set()
 
     async def acquire(self, work: Work) -> Callable[[], None]:
@@ -172,22 +172,22 @@ class Slots:
 
         def give_away() -> None:
             has_room = len(self._without_slot) < self._most_waiting
-            if work.is_waiting and has_room and work in self._holders:
-                self._holders.remove(work)
+            if work.is_waiting and has_room and work in self._with_slot:
+                self._with_slot.remove(work)
                 self._without_slot.add(work)
                 self._free.release()
 
         def release() -> None:
             work.listeners.remove(give_away)
             self._without_slot.discard(work)
-            if work in self._holders:
-                self._holders.remove(work)
+            if work in self._with_slot:
+                self._with_slot.remove(work)
                 self._free.release()
 
         await self._free.acquire()
-        self._holders.add(work)
+        self._with_slot.add(work)
         work.listeners.append(give_away)
         return release
 
     def is_held_by(self, work: Work) -> bool:
-        return work in self._holders
+        return work in self._with_slot

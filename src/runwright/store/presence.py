@@ -1,4 +1,4 @@
-"""Which processes are alive, so that a live one can take over the work of a dead one."""
+"""Tracks which processes are alive, so that a live one can take over the work of a dead one."""
 
 import asyncio
 import fcntl
@@ -15,7 +15,7 @@ from filelock import FileLock
 from sqlalchemy import Connection, Row, bindparam, delete, select
 
 from runwright.errors import DatabaseDown
-from runwright.settings import Settings
+from runwright.settings.core import CoreSettings
 from runwright.store.database import Database, upsert
 from runwright.store.tables.processes import processes
 
@@ -27,14 +27,14 @@ _NAMED = select(processes).where(processes.c.id.in_(bindparam("ids", expanding=T
 
 
 class Presence:
-    """This process's entry, and its view of the others.
+    """Registers this process, and tells whether others are alive.
 
-    A process whose lock file is in our home, on our machine, is dead exactly when the lock is free:
-    that is known at once, and a paused process is not mistaken for a dead one. Any other is dead
-    once its beat count has stood still for `process_timeout`, so clocks need not agree.
+    A process that shares this home and machine is dead exactly when its lock file is free. That is
+    known at once, and a paused process is not mistaken for a dead one. Any other process is dead
+    once its count of heartbeats has not changed for `process_timeout`, so clocks need not agree.
     """
 
-    def __init__(self, settings: Settings, db: Database) -> None:
+    def __init__(self, settings: CoreSettings, db: Database) -> None:
         self.id = uuid.uuid4().hex
         self._settings = settings
         self._db = db
@@ -45,7 +45,7 @@ class Presence:
         self._heartbeat: threading.Thread | None = None
 
     async def announce(self) -> str:
-        """Call this before writing the process's id on any work. Gives that id."""
+        """Registers this process and returns its id. Call it before storing that id on work."""
         if self._heartbeat is None:
             if not self._own_lock.is_locked:
                 self._own_lock.acquire()
@@ -77,13 +77,13 @@ class Presence:
         return not await self.dead_among([process])
 
     async def dead_among(self, ids: Collection[str]) -> set[str]:
-        """Those of `ids` that have ended. For a process elsewhere, keep asking."""
+        """Returns the ids of ended processes. One on another machine takes repeated calls."""
         others = list(set(ids) - {self.id})
         if not others:
             return set()
         try:
             rows = await self._db.read(lambda db: db.execute(_NAMED, {"ids": others}).all())
-            ended = {row.id for row in rows if not self._is_alive(row)}
+            ended = {row.id for row in rows if not self._shows_life(row)}
             if ended:
                 await self._db.write(self._forget, ended)
         except DatabaseDown:
@@ -104,13 +104,13 @@ class Presence:
             finally:
                 self._own_lock.release()
 
-    def _is_alive(self, process: Row[Any]) -> bool:
+    def _shows_life(self, process: Row[Any]) -> bool:
         lock_file = self._lock_file(process.id)
         # Containers can share a host name and a home's path, and still have homes of their own.
         if process.machine == self._machine:
             try:
                 with lock_file.open("rb") as file:
-                    # Shared, or two who look at once would take each other for its owner.
+                    # Take a shared lock, or two readers would mistake each other for the owner.
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                     return False
             except BlockingIOError:

@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from textwrap import shorten
 from typing import TYPE_CHECKING
 
+from runwright.concurrency import cancel_and_wait
 from runwright.errors import InvalidInput, NotFound, RunwrightError
 from runwright.gate import policy
 from runwright.gate.effect import Target
@@ -167,8 +168,7 @@ class Server:
 
     async def aclose(self) -> None:
         if self._listing:
-            self._listing.cancel()
-            await asyncio.wait([self._listing])
+            await cancel_and_wait(self._listing)
         await self.source.aclose()
 
     async def _list(self, fresh: bool) -> ToolList | RunwrightError:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from runwright.concurrency import TaskSet
 from runwright.errors import DatabaseDown, NotFound, Unavailable
 from runwright.names import python_names
 from runwright.rights import TOOL_CONFIG, Rights
@@ -41,7 +42,7 @@ class UserServers:
         self._ask = ask
         self._entries: dict[str, ServerEntry] | None = None
         self._servers: dict[str, Server] = {}
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing = TaskSet()
         self._closed = False
 
     @cached_property
@@ -91,7 +92,9 @@ class UserServers:
 
     async def aclose(self) -> None:
         self._closed = True
-        await asyncio.gather(*self._closing, *(each.aclose() for each in self._servers.values()))
+        await asyncio.gather(
+            self._closing.wait(), *(each.aclose() for each in self._servers.values())
+        )
 
     def _current(self) -> dict[str, Server]:
         if self._closed:
@@ -113,9 +116,7 @@ class UserServers:
             else:
                 self._servers[name] = self._build(name, module, mine.get(name))
         for server in retired.values():
-            task = asyncio.create_task(server.aclose())
-            self._closing.add(task)
-            task.add_done_callback(self._closing.discard)
+            self._closing.start(server.aclose())
 
     def _build(self, name: str, module: str, entry: ServerEntry | None) -> Server:
         settings = self._settings

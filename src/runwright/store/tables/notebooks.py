@@ -32,7 +32,7 @@ notebooks = Table(
     # Counts every change. Each changed row is stamped with it, so readers can ask what is new.
     Column("revision", BigInteger, nullable=False),
     Column("order_revision", BigInteger, nullable=False),
-    # The process that runs its code, and the one whose kernel last had its variables.
+    # The kernel's owner, and the process whose kernel last had the notebook's variables.
     Column("kernel_owner", Label()),
     Column("variables_in", Label()),
     Column("kernel_rights", JSON(none_as_null=True)),
@@ -56,7 +56,7 @@ cells = Table(
     Column("revision", BigInteger, nullable=False),
     Column("content", Verbatim(), nullable=False),
     Column("extras", Verbatim(), nullable=False),
-    # A person has changed it since it was last given to an agent.
+    # Whether a person has changed the cell since an agent last read it.
     Column("unread", Boolean, nullable=False, server_default=false()),
     UniqueConstraint("notebook_id", "filename"),
     Index(None, "notebook_id", "position"),
@@ -77,7 +77,7 @@ history = Table(
     Column("version", Integer, nullable=False),
     Column("deleted", Boolean, nullable=False),
     Column("replaced_at", Timestamp(), nullable=False),
-    # Of this entry and all before it, so that the oldest are dropped without adding them up.
+    # The size of this entry and all before it, so that pruning needs no sum.
     Column("total_size", BigInteger, nullable=False),
     Column("content", Verbatim(), nullable=False),
     Column("extras", Verbatim(), nullable=False),

@@ -12,6 +12,7 @@ import snowballstemmer
 from bm25s.stopwords import STOPWORDS_EN_PLUS
 from numpy.typing import NDArray
 
+from runwright.concurrency import TaskSet
 from runwright.errors import Unavailable
 from runwright.tools.search.embedder import Embedder, Vectors
 from runwright.tools.server import ToolList
@@ -68,6 +69,7 @@ class ToolSearch:
 
     def __init__(self, embedder: Embedder | None) -> None:
         self._embedder = embedder
+        self._tasks = TaskSet()
         self._indexes: dict[tuple[ToolList, ...], _Index] = {}
 
     async def best(
@@ -75,19 +77,20 @@ class ToolSearch:
     ) -> list[tuple[ToolList, Tool]]:
         if not (key := tuple(tool_list for tool_list in tool_lists if tool_list.searchable)):
             return []
-        index = self._indexes.pop(key) if key in self._indexes else _Index(key, self._embedder)
+        index = self._indexes.pop(key, None) or _Index(key, self._embedder, self._tasks)
         self._indexes[key] = index
         if len(self._indexes) > KEPT_INDEXES:
             self._indexes.pop(next(iter(self._indexes))).stop_embedding()
         return await index.best(query, limit)
 
     async def aclose(self) -> None:
-        stopped = [index.stop_embedding() for index in self._indexes.values()]
-        await asyncio.gather(*filter(None, stopped), return_exceptions=True)
+        await self._tasks.aclose()
 
 
 class _Index:
-    def __init__(self, tool_lists: tuple[ToolList, ...], embedder: Embedder | None) -> None:
+    def __init__(
+        self, tool_lists: tuple[ToolList, ...], embedder: Embedder | None, tasks: TaskSet
+    ) -> None:
         self._tools = [
             (tool_list, tool) for tool_list in tool_lists for tool in tool_list.searchable
         ]
@@ -98,7 +101,7 @@ class _Index:
         documents = [_for_keywords(tool_list.server, tool) for tool_list, tool in self._tools]
         self._keywords = asyncio.get_running_loop().run_in_executor(None, KeywordIndex, documents)
         self._embedder = embedder
-        self._vectors = asyncio.create_task(_embed(tool_lists, embedder)) if embedder else None
+        self._vectors = tasks.start(_embed(tool_lists, embedder)) if embedder else None
         self._since = time.monotonic()
 
     async def best(self, query: str, limit: int) -> list[tuple[ToolList, Tool]]:
@@ -114,10 +117,9 @@ class _Index:
         ranked = positions[np.argsort(-scores[positions], kind="stable")[:limit]]
         return [self._tools[position] for position in ranked]
 
-    def stop_embedding(self) -> asyncio.Task[Vectors | Unavailable] | None:
+    def stop_embedding(self) -> None:
         if self._vectors:
             self._vectors.cancel()
-        return self._vectors
 
     async def _cosines(self, query: str) -> Scores | None:
         if not (self._embedder and self._vectors):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
+from runwright.concurrency import cancel_and_wait
 from runwright.errors import InvalidInput, RunwrightError, Unavailable
 from runwright.gate.results import Reply, SignInRequired
 from runwright.json_values import JsonObject
@@ -125,8 +126,7 @@ class McpSource:
     async def aclose(self) -> None:
         self._closed = True
         if self._syncing:
-            self._syncing.cancel()
-            await asyncio.wait([self._syncing])
+            await cancel_and_wait(self._syncing)
         await self._disconnect()
 
     @property

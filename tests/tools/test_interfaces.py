@@ -18,7 +18,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "code_mode"
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("doors")
+    return tmp_path_factory.mktemp("interfaces")
 
 
 @pytest.fixture(scope="module")
