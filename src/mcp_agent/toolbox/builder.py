@@ -12,7 +12,7 @@ from mcp_agent._client import client_for
 from mcp_agent._modules import PACKAGE, is_generated
 from mcp_agent.dev import resolve_dev_user
 from runwright.settings import load_settings
-from runwright.store.home import create_home
+from runwright.store.files import create_home
 from runwright.tools.results import ToolInfo
 
 

@@ -36,7 +36,7 @@ from runwright.sandbox.results import CellOutput, PlanResult
 from runwright.sandbox.selection import choose_jail, platform_jails, self_test
 from runwright.sandbox.workspace import Workspace
 from runwright.settings import Settings
-from runwright.store.home import create_home
+from runwright.store.files import create_home
 from runwright.unicode import to_utf8
 from runwright.work import current_rights
 

@@ -28,7 +28,7 @@ from tenacity import RetryCallState, retry, stop_after_delay, wait_exponential
 from runwright.errors import DatabaseDown, InvalidInput, Unavailable
 from runwright.settings.core import CoreSettings
 from runwright.store.durability import WriteAheadLog, configure_sqlite, sync_on_commit
-from runwright.store.home import create_home
+from runwright.store.files import create_home
 from runwright.store.notifications import Notifications
 from runwright.store.upgrade import upgrade_schema
 

@@ -17,7 +17,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, select
 from runwright.errors import DatabaseDown
 from runwright.settings.core import CoreSettings
 from runwright.store.database import Database, upsert
-from runwright.store.tables.processes import processes
+from runwright.store.tables.operations import processes
 
 K = TypeVar("K")
 

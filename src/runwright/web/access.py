@@ -13,7 +13,7 @@ from starlette.responses import Response
 from runwright.app import App
 from runwright.clock import now
 from runwright.store.database import Database
-from runwright.store.tables.web import web_sessions
+from runwright.store.tables.server import web_sessions
 from runwright.store.tokens import Tokens, hash_secret
 from runwright.web.rate import RateLimit
 

@@ -19,7 +19,7 @@ from runwright.clock import now
 from runwright.errors import Conflict, DatabaseDown, RunwrightError
 from runwright.store.database import Database, upsert
 from runwright.store.notifications import notify
-from runwright.store.tables.web import web_actions
+from runwright.store.tables.server import web_actions
 from runwright.web.site import KEY_FIELD, Visit
 
 KEPT = timedelta(days=1)

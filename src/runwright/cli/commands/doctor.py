@@ -20,7 +20,7 @@ from runwright.models.prices import format_usd
 from runwright.rights import Rights
 from runwright.sandbox.access import is_exposed
 from runwright.sandbox.node import find_node
-from runwright.store.home import create_home
+from runwright.store.files import create_home
 
 command = typer.Typer(add_completion=False)
 

@@ -20,7 +20,7 @@ from runwright.settings import Settings
 from runwright.settings.hosts import SecretGrant
 from runwright.store.database import Database, upsert
 from runwright.store.presence import Presence
-from runwright.store.tables.processes import processes
+from runwright.store.tables.operations import processes
 from runwright.store.tables.runs import workers
 
 Role = Literal["service", "server", "program"]

@@ -1,6 +1,6 @@
-"""The operations that have lasted, or that another process must see."""
+"""The processes that share a database, and the operations that last or that others must see."""
 
-from sqlalchemy import Boolean, Column, Float, Index, Table
+from sqlalchemy import BigInteger, Boolean, Column, Float, Index, Integer, Table
 
 from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
 
@@ -28,4 +28,15 @@ operations = Table(
     Column("request", Verbatim()),
     Column("result", Verbatim()),
     Index(None, "owner", "id"),
+)
+
+
+processes = Table(
+    "processes",
+    metadata,
+    Column("id", Label(), primary_key=True),
+    owner_column(),
+    Column("machine", Label(), nullable=False),
+    Column("pid", Integer, nullable=False),
+    Column("beats", BigInteger, nullable=False),
 )

@@ -1,6 +1,6 @@
-"""Bearer tokens."""
+"""Bearer tokens, the sessions of the web page, and the responses to their recent actions."""
 
-from sqlalchemy import Boolean, Column, Table, true
+from sqlalchemy import JSON, Boolean, Column, ForeignKey, Integer, LargeBinary, Table, true
 
 from runwright.store.schema import Label, Timestamp, metadata, owner_column
 
@@ -12,4 +12,28 @@ tokens = Table(
     Column("sha256", Label(), nullable=False, unique=True),
     Column("can_approve", Boolean, nullable=False, server_default=true()),
     Column("created_at", Timestamp(), nullable=False),
+)
+
+
+web_sessions = Table(
+    "web_sessions",
+    metadata,
+    Column("sha256", Label(), primary_key=True),
+    owner_column(),
+    # A session that was opened with a token ends with it.
+    Column("token_id", Label(), ForeignKey(tokens.c.id, ondelete="CASCADE")),
+    Column("is_link", Boolean, nullable=False),
+    Column("expires_at", Timestamp(), nullable=False, index=True),
+)
+
+# A repeated request gets the stored response. A null status means that it is in progress.
+web_actions = Table(
+    "web_actions",
+    metadata,
+    Column("sha256", Label(), primary_key=True),
+    owner_column(),
+    Column("created_at", Timestamp(), nullable=False, index=True),
+    Column("status", Integer),
+    Column("headers", JSON),
+    Column("body", LargeBinary),
 )
