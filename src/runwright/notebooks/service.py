@@ -40,8 +40,8 @@ from runwright.notebooks.execution.requests import (
 from runwright.notebooks.execution.requests import Caller as Caller
 from runwright.notebooks.execution.services import KernelRights, Services
 from runwright.notebooks.execution.session import CellOperation, NotebookSession, stopped
-from runwright.notebooks.filenames import DEPENDENCY_FILES, check_filename, language_of
 from runwright.notebooks.model import (
+    DEPENDENCY_FILES,
     SKIP_TAG,
     Activity,
     Author,
@@ -56,10 +56,12 @@ from runwright.notebooks.model import (
     NewCell,
     Notebook,
     NotebookPage,
+    check_filename,
+    language_of,
 )
-from runwright.notebooks.ordering import ids_in_order
 from runwright.notebooks.parameters import inputs_by_cell, with_parameters
 from runwright.notebooks.reserve import DiskReserve
+from runwright.notebooks.storage import ids_in_order
 from runwright.notebooks.transfer import NotebookFiles
 from runwright.operations.service import REQUEST, ActiveOperation, CutShort, Kind, Operations
 from runwright.sandbox.broker import Broker

@@ -14,8 +14,7 @@ from typing import Any
 
 from runwright.errors import RunwrightError
 from runwright.gate.journal import JournalEntry
-from runwright.notebooks.filenames import REQUIREMENTS
-from runwright.notebooks.model import CellOutput, Display, NewCell
+from runwright.notebooks.model import REQUIREMENTS, CellOutput, Display, NewCell
 from runwright.notebooks.service import Notebooks
 from runwright.planner.records import Step, TaskRecord
 from runwright.planner.samples import fitted, one_line, to_json

@@ -16,11 +16,21 @@ import json5
 from runwright.errors import InvalidInput
 from runwright.json_values import JsonObject
 from runwright.notebooks import dependencies
+from runwright.notebooks.checks import read_object
 from runwright.notebooks.execution.session import Code, NotebookSession
-from runwright.notebooks.filenames import DEPENDENCY_FILES, EXTENSIONS, PACKAGE_JSON, REQUIREMENTS
 from runwright.notebooks.formats import srcmd
-from runwright.notebooks.formats.loose_json import read_object
-from runwright.notebooks.model import RAISES_TAG, SKIP_TAG, Cell, Document, Inputs, NewCell
+from runwright.notebooks.model import (
+    DEPENDENCY_FILES,
+    EXTENSIONS,
+    PACKAGE_JSON,
+    RAISES_TAG,
+    REQUIREMENTS,
+    SKIP_TAG,
+    Cell,
+    Document,
+    Inputs,
+    NewCell,
+)
 from runwright.notebooks.parameters import INJECTED, SCRIPT_PARAMETERS, inputs_by_cell, is_marked
 from runwright.notebooks.service import Notebooks
 from runwright.sandbox.broker import Broker

@@ -13,8 +13,14 @@ from runwright.notebooks import storage
 from runwright.notebooks.checks import check_content
 from runwright.notebooks.execution.disk import DiskLimit
 from runwright.notebooks.execution.services import Services
-from runwright.notebooks.filenames import PACKAGE_JSON, REQUIREMENTS, dependency_file
-from runwright.notebooks.model import Language, NewCell, Record
+from runwright.notebooks.model import (
+    PACKAGE_JSON,
+    REQUIREMENTS,
+    Language,
+    NewCell,
+    Record,
+    dependency_file,
+)
 from runwright.sandbox.python import OWN_VERSION
 
 

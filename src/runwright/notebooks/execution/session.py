@@ -34,8 +34,7 @@ from runwright.notebooks.execution.requests import (
 )
 from runwright.notebooks.execution.services import Services
 from runwright.notebooks.execution.writer import OutputWriter
-from runwright.notebooks.filenames import DEPENDENCY_FILES, language_of
-from runwright.notebooks.model import CellOutput, Display, Inputs
+from runwright.notebooks.model import DEPENDENCY_FILES, CellOutput, Display, Inputs, language_of
 from runwright.notebooks.outputs import checked_display, checked_output, interrupted
 from runwright.operations.service import REQUEST, ActiveOperation, CutShort, NotTaken, ReplyLost
 from runwright.sandbox.broker import Broker

@@ -23,16 +23,22 @@ from runwright.errors import NotFound
 from runwright.json_values import JsonObject
 from runwright.notebooks import storage
 from runwright.notebooks.execution.requests import RUN_ALL_CELL, KernelRequest
-from runwright.notebooks.filenames import PACKAGE_JSON, REQUIREMENTS
-from runwright.notebooks.model import Activity, CellOutput, Display, Language
-from runwright.notebooks.ordering import AnyRow, ids_in_order
+from runwright.notebooks.model import (
+    PACKAGE_JSON,
+    REQUIREMENTS,
+    Activity,
+    CellOutput,
+    Display,
+    Language,
+)
 from runwright.notebooks.outputs import interrupted, output_columns, with_updates
+from runwright.notebooks.storage import ids_in_order
 from runwright.operations import records
 from runwright.operations.records import Operation
 from runwright.operations.states import State
 from runwright.settings import Settings
 from runwright.store.notifications import notify
-from runwright.store.tables.notebooks import cells, notebooks, outputs
+from runwright.store.tables.notebooks import AnyRow, cells, notebooks, outputs
 from runwright.store.tables.operations import operations
 
 
