@@ -1,20 +1,26 @@
-"""Checks notebooks and cells before they are stored."""
+"""Checks what users put in a notebook: its title, its cells, and the JSON that they type."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Collection
 
+from pydantic_core import from_json
+
 from runwright.errors import InvalidInput, LimitExceeded
-from runwright.notebooks.filenames import check_filename, free_filename
-from runwright.notebooks.model import Cell, Document, NewCell
-from runwright.settings import Settings
+from runwright.json_values import JsonObject
+from runwright.notebooks.model import Cell, Document, NewCell, check_filename, free_filename
+from runwright.settings.notebooks import DocumentSettings
 from runwright.unicode import without_surrogates
 
 MAX_TITLE_LENGTH = 500
 ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
+# The parser that takes comments and trailing commas is slow.
+MAX_JSON_CHARACTERS = 32_000
 
-def checked_document(settings: Settings, document: Document) -> Document:
+
+def checked_document(settings: DocumentSettings, document: Document) -> Document:
     """Check a document. Gives it with a one-line title, and a filename for each code cell."""
     title = checked_title(document.title)
     check_cell_count(settings, len(document.cells))
@@ -41,7 +47,7 @@ def checked_title(title: str) -> str:
     return title
 
 
-def check_cell_count(settings: Settings, count: int) -> None:
+def check_cell_count(settings: DocumentSettings, count: int) -> None:
     if count > settings.max_cells:
         raise LimitExceeded(
             f"A notebook holds at most {settings.max_cells:,} cells. Split it in two, "
@@ -49,7 +55,7 @@ def check_cell_count(settings: Settings, count: int) -> None:
         )
 
 
-def check_cell(settings: Settings, cell: NewCell) -> None:
+def check_cell(settings: DocumentSettings, cell: NewCell) -> None:
     check_content(settings, cell.content)
     if cell.id is not None:
         check_id(cell.id)
@@ -59,7 +65,7 @@ def check_cell(settings: Settings, cell: NewCell) -> None:
         check_filename(cell.filename)
 
 
-def check_content(settings: Settings, content: str) -> None:
+def check_content(settings: DocumentSettings, content: str) -> None:
     try:
         size = len(content.encode())
     except UnicodeEncodeError as error:
@@ -89,3 +95,24 @@ def check_id(text: str) -> None:
         raise InvalidInput(
             f"{text[:80]!r} is not a valid id. Use 1 to 64 letters, digits, _ and -."
         )
+
+
+def read_object(text: str, what: str) -> JsonObject:
+    """Parse a JSON object that may have comments and trailing commas. `what` names it in errors."""
+    import json5
+
+    if len(text) > MAX_JSON_CHARACTERS:
+        raise LimitExceeded(
+            f"{what} is longer than {MAX_JSON_CHARACTERS:,} characters. Shorten it."
+        )
+    try:
+        # Once more as plain JSON, which joins surrogate pairs and refuses lone ones.
+        value = from_json(json.dumps(json5.loads(text)))
+    except RecursionError:
+        raise LimitExceeded(f"{what} is nested too deeply. Flatten it.") from None
+    except (ValueError, OverflowError) as error:
+        cause = str(error).replace("<string>:", "line ")
+        raise InvalidInput(f"{what} is not valid JSON ({cause}). Correct it.") from None
+    if not isinstance(value, dict):
+        raise InvalidInput(f"{what} must be a JSON object, in braces.")
+    return value

@@ -7,8 +7,8 @@ from packaging.utils import canonicalize_name
 
 from runwright.errors import InvalidInput
 from runwright.json_values import JsonObject
-from runwright.notebooks.filenames import PACKAGE_JSON, REQUIREMENTS
-from runwright.notebooks.formats.loose_json import read_object
+from runwright.notebooks.checks import read_object
+from runwright.notebooks.model import PACKAGE_JSON, REQUIREMENTS
 from runwright.sandbox.package_names import node_package, python_requirement
 
 COMMENT = re.compile(r"(^|\s)#.*")

@@ -5,8 +5,7 @@ from sqlalchemy import Connection, delete, func, insert, select
 from runwright.clock import now
 from runwright.errors import NotFound
 from runwright.notebooks.model import HistoryEntry
-from runwright.notebooks.ordering import AnyRow
-from runwright.store.tables.notebooks import cells, history
+from runwright.store.tables.notebooks import AnyRow, cells, history
 
 KEPT_CHARACTERS = 8_000_000
 """The size of one notebook's history. Beyond it, the oldest entries are deleted."""

@@ -1,10 +1,14 @@
-"""Notebooks, cells and outputs, as the service takes and gives them."""
+"""Notebooks and cells, as the service takes and gives them, and what a cell's filename means."""
 
+import re
+from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
+from runwright.errors import InvalidInput
+from runwright.json_values import JsonObject
 from runwright.sandbox.results import CellOutput as CellOutput
 from runwright.sandbox.results import Display as Display
 from runwright.sandbox.results import FileInfo as FileInfo
@@ -23,8 +27,20 @@ its cell, or the kernel was restarted.
 SKIP_TAG = "skip-execution"
 RAISES_TAG = "raises-exception"
 
+PACKAGE_JSON = "package.json"
+REQUIREMENTS = "requirements.txt"
+DEPENDENCY_FILES = (PACKAGE_JSON, REQUIREMENTS)
 
-def tags_in(extras: dict[str, Any]) -> list[str]:
+LANGUAGES: dict[str, Language] = {
+    **dict.fromkeys(("ts", "cts", "mts"), "typescript"),
+    **dict.fromkeys(("js", "cjs", "mjs"), "javascript"),
+    "py": "python",
+}
+EXTENSIONS: dict[Language, str] = {"typescript": "ts", "javascript": "js", "python": "py"}
+CODE_FILE = re.compile(rf"[A-Za-z0-9_-]{{1,200}}\.({'|'.join(LANGUAGES)})")
+
+
+def tags_in(extras: JsonObject) -> list[str]:
     return list(extras.get("metadata", {}).get("tags", []))
 
 
@@ -50,7 +66,7 @@ class NewCell(Record):
     filename: str | None = None
     id: str | None = None
     output: CellOutput | None = None
-    extras: dict[str, Any] = Field(default_factory=dict)
+    extras: JsonObject = Field(default_factory=dict)
     """What a file held for this cell that runwright keeps but doesn't use."""
 
     @property
@@ -153,5 +169,36 @@ class Document(Record):
     title: str
     language: Language
     cells: list[NewCell]
-    extras: dict[str, Any] = Field(default_factory=dict)
+    extras: JsonObject = Field(default_factory=dict)
     """The file's own metadata, under `srcbook` or `jupyter`, and the `folder` that it was in."""
+
+
+def check_filename(filename: str) -> None:
+    if filename not in DEPENDENCY_FILES and not CODE_FILE.fullmatch(filename):
+        raise InvalidInput(
+            f"{filename[:80]!r} is not a valid filename. Use letters, digits, _ and -, then one of "
+            f".{' .'.join(LANGUAGES)}; or {PACKAGE_JSON} or {REQUIREMENTS} to list dependencies."
+        )
+
+
+def language_of(filename: str) -> Language:
+    """The language of a code cell, or the one whose packages a dependency cell lists."""
+    if filename in DEPENDENCY_FILES:
+        return "python" if filename == REQUIREMENTS else "javascript"
+    return LANGUAGES[filename.rpartition(".")[2]]
+
+
+def dependency_file(language: Language) -> str:
+    return REQUIREMENTS if language == "python" else PACKAGE_JSON
+
+
+def numbered_filename(language: Language, number: int) -> str:
+    return f"cell{number}.{EXTENSIONS[language]}"
+
+
+def free_filename(language: Language, last: int, taken: Callable[[str], bool]) -> tuple[str, int]:
+    """Give the first free `cellN` filename after number `last`, and its number."""
+    number = last + 1
+    while taken(numbered_filename(language, number)):
+        number += 1
+    return numbered_filename(language, number), number

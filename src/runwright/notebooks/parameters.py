@@ -10,8 +10,17 @@ from pydantic_core import from_json
 
 from runwright.errors import InvalidInput
 from runwright.json_values import JsonObject
-from runwright.notebooks.filenames import DEPENDENCY_FILES, EXTENSIONS, language_of
-from runwright.notebooks.model import SKIP_TAG, Cell, Document, Inputs, Language, NewCell
+from runwright.notebooks.model import (
+    DEPENDENCY_FILES,
+    EXTENSIONS,
+    SKIP_TAG,
+    Cell,
+    Document,
+    Inputs,
+    Language,
+    NewCell,
+    language_of,
+)
 from runwright.notebooks.parameter_names import WORD, check_names, python_names, script_names
 
 INJECTED = "injected-parameters"

@@ -1,4 +1,4 @@
-"""Notebooks and cells in the database. Each function is one read or one transaction.
+"""Stores notebooks and cells in the database. Each function is one read or one transaction.
 
 Work on one cell reads and writes a fixed number of rows, however long the notebook is.
 """
@@ -7,7 +7,6 @@ import json
 import secrets
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
 
 from sqlalchemy import (
     ColumnElement,
@@ -24,10 +23,11 @@ from sqlalchemy import (
 
 from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, NotFound
-from runwright.notebooks import history, ordering
+from runwright.json_values import JsonObject
+from runwright.notebooks import history
 from runwright.notebooks.checks import check_cell_count
-from runwright.notebooks.filenames import DEPENDENCY_FILES, free_filename
 from runwright.notebooks.model import (
+    DEPENDENCY_FILES,
     Author,
     Cell,
     CellOutput,
@@ -38,14 +38,14 @@ from runwright.notebooks.model import (
     Notebook,
     NotebookPage,
     Stale,
+    free_filename,
     tags_in,
 )
-from runwright.notebooks.ordering import AnyRow
 from runwright.notebooks.outputs import output_columns
-from runwright.settings import Settings
+from runwright.settings.notebooks import DocumentSettings
 from runwright.store import search as word_search
 from runwright.store.database import upsert
-from runwright.store.tables.notebooks import cells, notebooks, outputs
+from runwright.store.tables.notebooks import AnyRow, cells, notebooks, outputs
 from runwright.store.tables.operations import operations
 
 NOTEBOOK_COLUMNS = [
@@ -70,6 +70,13 @@ _CELLS = select(*CELL_COLUMNS).where(cells.c.notebook_id == bindparam("notebook"
 _CELL = _CELLS.where(cells.c.id == bindparam("cell"), cells.c.owner == bindparam("user"))
 _FILE = _CELLS.where(cells.c.filename == bindparam("filename"))
 _ADD_CELLS, _ADD_OUTPUTS = insert(cells), insert(outputs)
+
+POSITION_GAP = 2**32
+"""Cells are ordered by positions this far apart, so that a new cell fits between two others."""
+
+_CHANGE = update(notebooks).where(notebooks.c.id == bindparam("notebook"))
+_POSITIONS = select(cells.c.position).where(cells.c.notebook_id == bindparam("notebook"))
+_LAST = _POSITIONS.order_by(cells.c.position.desc()).limit(1)
 
 
 class CellChanged(Conflict):
@@ -109,7 +116,11 @@ def as_notebook(row: AnyRow) -> Notebook:
 
 
 def create(
-    connection: Connection, settings: Settings, user: str, notebook_id: str, document: Document
+    connection: Connection,
+    settings: DocumentSettings,
+    user: str,
+    notebook_id: str,
+    document: Document,
 ) -> Notebook:
     """Store a document whose code cells have filenames, unless the id is there already."""
     entry = upsert(connection, notebooks).values(
@@ -127,7 +138,7 @@ def create(
         updated_at=now(),
     )
     if connection.scalar(entry.on_conflict_do_nothing().returning(notebooks.c.id)):
-        placed = {index * ordering.GAP: cell for index, cell in enumerate(document.cells)}
+        placed = {index * POSITION_GAP: cell for index, cell in enumerate(document.cells)}
         _insert_cells(connection, settings, user, notebook_id, 1, placed)
         word_search.add_texts(connection, user, notebook_id, {None: document.title})
     return as_notebook(notebook_row(connection, user, notebook_id))
@@ -155,7 +166,7 @@ def search(
     )
 
 
-def read_extras(connection: Connection, notebook_id: str) -> dict[str, Any]:
+def read_extras(connection: Connection, notebook_id: str) -> JsonObject:
     text = connection.scalar(select(notebooks.c.extras).where(notebooks.c.id == notebook_id))
     return dict(json.loads(text or "{}"))
 
@@ -176,7 +187,7 @@ def _find_cell(connection: Connection, user: str, notebook_id: str, cell_id: str
 
 def read_cell_extras(
     connection: Connection, user: str, notebook_id: str, cell_id: str
-) -> dict[str, Any]:
+) -> JsonObject:
     read_cell(connection, user, notebook_id, cell_id)
     text = connection.scalar(select(cells.c.extras).where(_cell(notebook_id, cell_id)))
     return dict(json.loads(text or "{}"))
@@ -198,7 +209,7 @@ def read_changes(connection: Connection, user: str, notebook_id: str, since: int
     notebook = notebook_row(connection, user, notebook_id)
     order, changed = None, []
     if notebook.order_revision > since:
-        order = ordering.ids_in_order(connection, notebook_id)
+        order = ids_in_order(connection, notebook_id)
     if notebook.revision > since:
         edited = select(cells.c.id).where(
             cells.c.notebook_id == notebook_id, cells.c.revision > since
@@ -251,7 +262,7 @@ def _exported_output(stored: str, format: Format) -> CellOutput:
 
 def add_cell(
     connection: Connection,
-    settings: Settings,
+    settings: DocumentSettings,
     user: str,
     notebook_id: str,
     cell: NewCell,
@@ -270,18 +281,22 @@ def add_cell(
         )
     cell_id = cell.id or secrets.token_hex(6)
     place = notebook.cell_count if index is None else index
-    ordering.check_index(place, notebook.cell_count)
-    position = ordering.free_position(connection, notebook, place)
+    _check_index(place, notebook.cell_count)
+    position = _free_position(connection, notebook, place)
     placed = {position: cell.model_copy(update={"id": cell_id, "filename": filename})}
     _insert_cells(connection, settings, user, notebook_id, notebook.revision, placed)
-    ordering.reordered(
+    _record_reordering(
         connection, notebook, cell_count=notebook.cell_count + 1, last_file_number=number
     )
     return Cell(id=cell_id, type=cell.type, content=cell.content, filename=filename, version=1)
 
 
 def append_cells(
-    connection: Connection, settings: Settings, user: str, notebook_id: str, new: Sequence[NewCell]
+    connection: Connection,
+    settings: DocumentSettings,
+    user: str,
+    notebook_id: str,
+    new: Sequence[NewCell],
 ) -> None:
     for cell in new:
         add_cell(connection, settings, user, notebook_id, cell, None)
@@ -300,7 +315,7 @@ def update_cell(
 ) -> Cell:
     notebook = touch(connection, user, notebook_id)
     cell = read_cell(connection, user, notebook_id, cell_id)
-    edit: dict[str, Any] = {}
+    edit: JsonObject = {}
     if filename and filename != cell.filename:
         if cell.type != "code":
             raise InvalidInput("Only a code cell has a filename. Leave it out.")
@@ -342,14 +357,12 @@ def move_cell(
 ) -> None:
     notebook = touch(connection, user, notebook_id)
     read_cell(connection, user, notebook_id, cell_id)
-    ordering.check_index(index, notebook.cell_count - 1)
+    _check_index(index, notebook.cell_count - 1)
     change = update(cells).where(_cell(notebook_id, cell_id))
     # With the cell put first for a moment, the others' indexes are known without counting.
-    connection.execute(change.values(position=ordering.free_position(connection, notebook, 0)))
-    connection.execute(
-        change.values(position=ordering.free_position(connection, notebook, index + 1))
-    )
-    ordering.reordered(connection, notebook)
+    connection.execute(change.values(position=_free_position(connection, notebook, 0)))
+    connection.execute(change.values(position=_free_position(connection, notebook, index + 1)))
+    _record_reordering(connection, notebook)
 
 
 def delete_cell(
@@ -360,12 +373,12 @@ def delete_cell(
     if keep:
         history.keep(connection, notebook, cell_id, deleted=True)
     connection.execute(delete(cells).where(_cell(notebook_id, cell_id)))
-    ordering.reordered(connection, notebook, cell_count=notebook.cell_count - 1)
+    _record_reordering(connection, notebook, cell_count=notebook.cell_count - 1)
 
 
 def restore(
     connection: Connection,
-    settings: Settings,
+    settings: DocumentSettings,
     user: str,
     notebook_id: str,
     entry_id: int,
@@ -445,7 +458,7 @@ def _as_cell(
 
 def _insert_cells(
     connection: Connection,
-    settings: Settings,
+    settings: DocumentSettings,
     user: str,
     notebook_id: str,
     revision: int,
@@ -475,3 +488,36 @@ def _insert_cells(
     )
     while batch := list(islice(output_rows, OUTPUTS_AT_ONCE)):
         connection.execute(_ADD_OUTPUTS, batch)
+
+
+def _record_reordering(connection: Connection, notebook: AnyRow, **values: int) -> None:
+    """Record that the order has changed, and set the notebook's other columns in `values`."""
+    row = {"notebook": notebook.id, "order_revision": notebook.revision}
+    connection.execute(_CHANGE, row | values)
+
+
+def _check_index(index: int, last: int) -> None:
+    if not 0 <= index <= last:
+        raise InvalidInput(f"Index {index} is outside the notebook. Give one from 0 to {last}.")
+
+
+def ids_in_order(connection: Connection, notebook_id: str) -> list[str]:
+    ids = select(cells.c.id).where(cells.c.notebook_id == notebook_id)
+    return list(connection.scalars(ids.order_by(cells.c.position)))
+
+
+def _free_position(connection: Connection, notebook: AnyRow, index: int) -> int:
+    """Give an unused position just before the cell that is now at `index`."""
+    names = {"notebook": notebook.id}
+    if index == notebook.cell_count:
+        return int(connection.scalar(_LAST, names) or 0) + POSITION_GAP
+    pair = _POSITIONS.order_by(cells.c.position).offset(max(index - 1, 0)).limit(2)
+    found: list[int] = list(connection.scalars(pair, names))
+    if index == 0:
+        return found[0] - POSITION_GAP
+    before, after = found
+    if after - before < 2:
+        later = update(cells).where(cells.c.notebook_id == notebook.id, cells.c.position >= after)
+        connection.execute(later.values(position=cells.c.position + POSITION_GAP))
+        after += POSITION_GAP
+    return (before + after) // 2

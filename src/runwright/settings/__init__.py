@@ -18,7 +18,7 @@ from runwright.settings.evals import EvalSettings
 from runwright.settings.file import FILE_NAME, read_settings_file
 from runwright.settings.models import ModelSettings
 from runwright.settings.network import NetworkSettings
-from runwright.settings.notebooks import NotebookSettings
+from runwright.settings.notebooks import DocumentSettings, NotebookSettings
 from runwright.settings.planner import PlannerSettings
 from runwright.settings.runs import RunSettings
 from runwright.settings.sandbox import SandboxSettings
@@ -29,6 +29,7 @@ from runwright.settings.web import WebSettings
 
 
 class Settings(
+    DocumentSettings,
     WebSettings,
     ServerSettings,
     EvalSettings,

@@ -3,6 +3,8 @@
 from pydantic import ByteSize, Field
 
 from runwright.settings.group import GIB, MIB, SettingsGroup
+from runwright.settings.sandbox import SandboxSettings
+from runwright.settings.web import WebSettings
 
 
 class NotebookSettings(SettingsGroup):
@@ -24,3 +26,7 @@ class NotebookSettings(SettingsGroup):
         2, ge=0, description="Seconds that `run --background` gives a cell before the next starts."
     )
     install_timeout: float = Field(600, gt=0, description="Seconds for one install of packages.")
+
+
+class DocumentSettings(WebSettings, NotebookSettings, SandboxSettings):
+    """The limits on reading, storing and exporting a notebook."""

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from runwright.errors import InvalidInput, LimitExceeded
+from runwright.notebooks.checks import read_object
 from runwright.notebooks.formats import srcmd
-from runwright.notebooks.formats.loose_json import read_object
 from runwright.notebooks.model import Document, Format
-from runwright.settings import Settings
+from runwright.settings.notebooks import DocumentSettings
 from runwright.unicode import decode
 
 README = "README.md"
@@ -23,7 +23,7 @@ HTML_START = b'<!doctype html><meta name="generator" content="runwright">'
 
 
 def parse(
-    settings: Settings,
+    settings: DocumentSettings,
     content: str | bytes,
     name: str | None = None,
     read_file: srcmd.CellFileReader | None = None,
@@ -41,7 +41,7 @@ def parse(
     return ipynb.read(settings, text, Path(name or "").stem.strip() or "Untitled")
 
 
-def render(settings: Settings, document: Document, format: Format) -> str:
+def render(settings: DocumentSettings, document: Document, format: Format) -> str:
     return "".join(_pieces(settings, document, format))
 
 
@@ -54,7 +54,7 @@ def full_path(path: str | Path) -> Path:
     raise InvalidInput(f"{str(path)[:200]!a} can't be a path on this system. Check it.")
 
 
-def load(settings: Settings, path: Path) -> Document:
+def load(settings: DocumentSettings, path: Path) -> Document:
     """Read a notebook file, or a Srcbook's folder."""
     file = path / README if os.path.isdir(path) else path
     folder = _FolderReader(settings, file.parent)
@@ -67,7 +67,7 @@ def load(settings: Settings, path: Path) -> Document:
     return document.model_copy(update={"extras": extras})
 
 
-def check_target(settings: Settings, path: Path, format: Format | None = None) -> Format:
+def check_target(settings: DocumentSettings, path: Path, format: Format | None = None) -> Format:
     """Check that an export to `path` would replace nothing but a notebook, and give its format."""
     named = "srcmd" if os.path.isdir(path) else FORMATS_BY_SUFFIX.get(path.suffix.lower())
     if named is None or format not in (None, named):
@@ -80,7 +80,7 @@ def check_target(settings: Settings, path: Path, format: Format | None = None) -
     return named
 
 
-def save(settings: Settings, document: Document, path: Path, format: Format) -> str | None:
+def save(settings: DocumentSettings, document: Document, path: Path, format: Format) -> str | None:
     """Write a file, or the folder form if `path` is a folder. Gives the text, if it is short."""
     files: dict[Path, Iterable[str]] = {path: _pieces(settings, document, format)}
     if path.is_dir():
@@ -103,7 +103,7 @@ def save(settings: Settings, document: Document, path: Path, format: Format) -> 
     return text
 
 
-def _pieces(settings: Settings, document: Document, format: Format) -> Iterable[str]:
+def _pieces(settings: DocumentSettings, document: Document, format: Format) -> Iterable[str]:
     if format == "srcmd":
         return [srcmd.write(document)]
     if format == "html":
@@ -120,7 +120,7 @@ def _pieces(settings: Settings, document: Document, format: Format) -> Iterable[
 class _FolderReader:
     """Reads the files of one notebook, which share one size limit."""
 
-    def __init__(self, settings: Settings, path: Path) -> None:
+    def __init__(self, settings: DocumentSettings, path: Path) -> None:
         self.has_cells = False
         self._settings = settings
         self._path = path
@@ -149,7 +149,7 @@ class _FolderReader:
         return self.read_text(srcmd.path_in_folder(filename))
 
 
-def _check_size(settings: Settings, size: int) -> None:
+def _check_size(settings: DocumentSettings, size: int) -> None:
     if size > settings.notebook_size_limit:
         raise LimitExceeded(
             f"A notebook may have at most {settings.notebook_size_limit:,} bytes. Clear its "
@@ -176,7 +176,7 @@ def _folder_files(document: Document, folder: Path) -> dict[Path, str]:
     return files | {folder / README: srcmd.write(document, links=True)}
 
 
-def _replaceable(settings: Settings, path: Path) -> set[Path]:
+def _replaceable(settings: DocumentSettings, path: Path) -> set[Path]:
     """Give the files of the notebook that is now at `path`. Any other file there is refused."""
     file = path / README if path.is_dir() else path
     if not os.path.lexists(file):

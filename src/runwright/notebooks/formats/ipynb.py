@@ -18,15 +18,19 @@ from pydantic_core import from_json
 from runwright.errors import InvalidInput
 from runwright.json_values import JsonObject
 from runwright.notebooks.checks import ID, MAX_TITLE_LENGTH, check_cell_count
-from runwright.notebooks.filenames import (
+from runwright.notebooks.formats.jupyter_outputs import from_jupyter, to_jupyter
+from runwright.notebooks.model import (
     DEPENDENCY_FILES,
     LANGUAGES,
+    CellType,
+    Document,
+    Language,
+    NewCell,
+    Record,
     language_of,
     numbered_filename,
 )
-from runwright.notebooks.formats.jupyter_outputs import from_jupyter, to_jupyter
-from runwright.notebooks.model import CellType, Document, Language, NewCell, Record
-from runwright.settings import Settings
+from runwright.settings.notebooks import DocumentSettings
 
 FIRST_MINOR_WITH_IDS = 5
 LATEST_KNOWN_MINOR = 5
@@ -48,7 +52,7 @@ class RunwrightMetadata(Record):
     srcbook: JsonObject | None = None
 
 
-def read(settings: Settings, text: str, default_title: str) -> Document:
+def read(settings: DocumentSettings, text: str, default_title: str) -> Document:
     notebook = _parse(settings, text)
     metadata = notebook["metadata"]
     cells = [_read_cell(cell) for cell in notebook["cells"]]
@@ -109,7 +113,7 @@ def _as_saved(notebook: JsonObject) -> JsonObject:
     return dict(json.loads(nbformat.v4.writes(nbformat.from_dict(notebook))))
 
 
-def _parse(settings: Settings, text: str) -> JsonObject:
+def _parse(settings: DocumentSettings, text: str) -> JsonObject:
     """Parse and validate a notebook. Gives format 4, with joined texts and an id for each cell."""
     try:
         raw = from_json(text)

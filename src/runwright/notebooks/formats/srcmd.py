@@ -17,17 +17,19 @@ from markdown_it.token import Token
 
 from runwright.errors import InvalidInput, LimitExceeded
 from runwright.json_values import JsonObject
-from runwright.notebooks.checks import check_cell_count
-from runwright.notebooks.filenames import (
+from runwright.notebooks.checks import check_cell_count, read_object
+from runwright.notebooks.model import (
     DEPENDENCY_FILES,
     PACKAGE_JSON,
     REQUIREMENTS,
+    CellType,
+    Document,
+    Language,
+    NewCell,
     check_filename,
     language_of,
 )
-from runwright.notebooks.formats.loose_json import read_object
-from runwright.notebooks.model import CellType, Document, Language, NewCell
-from runwright.settings import Settings
+from runwright.settings.notebooks import DocumentSettings
 
 MAX_NESTING = 60
 CHUNK_CHARACTERS = 1 << 15
@@ -107,7 +109,9 @@ def _parse_chunk(parser: MarkdownIt, chunk: str, offset: int, line: int) -> Iter
             raise LimitExceeded(f"Line {line + first}: the list is too deep. Flatten it.")
 
 
-def read(settings: Settings, text: str, read_file: CellFileReader | None = None) -> Document:
+def read(
+    settings: DocumentSettings, text: str, read_file: CellFileReader | None = None
+) -> Document:
     text = _with_lf(text) + "\n"
     # Quoting can double a cell's length, and two fences can add as much again.
     longest = 3 * settings.source_limit + ROOM_FOR_MARKUP

@@ -1,5 +1,7 @@
 """Notebooks, their cells, their history and their outputs."""
 
+from typing import Any
+
 from sqlalchemy import (
     JSON,
     BigInteger,
@@ -9,12 +11,15 @@ from sqlalchemy import (
     ForeignKeyConstraint,
     Index,
     Integer,
+    Row,
     Table,
     UniqueConstraint,
     false,
 )
 
 from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
+
+AnyRow = Row[*tuple[Any, ...]]
 
 notebooks = Table(
     "notebooks",

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from runwright.errors import InvalidInput
-from runwright.notebooks.filenames import PACKAGE_JSON
+from runwright.notebooks.model import PACKAGE_JSON
 from runwright.notebooks.outputs import shorten
 from runwright.server.toolset import Arguments, Call, ListedResource
 from runwright.server.toolsets.notebooks import shapes, tools
