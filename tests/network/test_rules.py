@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from runwright.errors import InvalidInput, Unavailable
 from runwright.network.addresses import AddressRule
-from runwright.network.blanking import Blanker, spellings
 from runwright.network.bodies import PIECE_BYTES
 from runwright.network.compression import decompressed
+from runwright.network.secrets import Redactor, spellings
 from runwright.settings import load_settings
 from runwright.settings.hosts import HostPattern
 from tests.network.support import CORE, KEY
@@ -28,7 +28,7 @@ PRIVATE = """
     192.0.0.192 168.63.129.16 224.0.0.1 255.255.255.255 :: ::1 fe80::1 fd00::1 fec0::1 ff0e::1
     ::ffff:10.0.0.1 ::10.0.0.1 64:ff9b::a00:1 64:ff9b:1::a00:1 2002:a00:1:: 2001:0:a00:1::1
 """
-BLANKER = Blanker(spellings(KEY.encode(), b"<key>"))
+REDACTOR = Redactor(spellings(KEY.encode(), b"<key>"))
 
 
 async def permitted(found, listed=(), host="api.test", port=443, **options):
@@ -111,21 +111,21 @@ async def pieces_of(data, size):
 )
 async def test_a_secret_is_blanked_however_the_reply_is_cut(parts, size, keep_length):
     data = b"".join(parts)
-    blanked = [
-        each async for each in BLANKER.stream(pieces_of(data, size), keep_length=keep_length)
+    redacted = [
+        each async for each in REDACTOR.stream(pieces_of(data, size), keep_length=keep_length)
     ]
-    stand_in = b"*" * len(KEY) if keep_length else b"<key>"
-    assert b"".join(blanked) == data.replace(KEY.encode(), stand_in)
+    replacement = b"*" * len(KEY) if keep_length else b"<key>"
+    assert b"".join(redacted) == data.replace(KEY.encode(), replacement)
 
 
 def test_a_secret_is_blanked_in_its_usual_spellings():
     in_json = json.dumps(KEY)[1:-1]
     escaped = [quote(KEY), quote_plus(KEY), html.escape(KEY), in_json.replace("/", "\\/")]
     for spelled in [*escaped, in_json.replace("&", "\\u0026")]:
-        assert BLANKER.blanked(f"({spelled})".encode()) == b"(<key>)"
+        assert REDACTOR.redacted(f"({spelled})".encode()) == b"(<key>)"
     for user in ("", "a", "ab"):
         token = base64.b64encode(f"{user}:{KEY}".encode())
-        assert BLANKER.blanked(token).count(b"*") >= len(KEY)
+        assert REDACTOR.redacted(token).count(b"*") >= len(KEY)
 
 
 async def test_a_body_that_expands_far_comes_in_bounded_pieces():

@@ -1,4 +1,4 @@
-"""Which of a name's addresses a request may go to."""
+"""Decides which of a host's addresses a request may go to."""
 
 import asyncio
 import ipaddress
@@ -18,7 +18,7 @@ CLOUD_SERVICES = [ipaddress.ip_network("192.0.0.0/24"), ipaddress.ip_network("16
 
 
 class UnknownName(Unavailable):
-    """It has no address."""
+    """A host name has no address."""
 
 
 def is_public(address: Address) -> bool:
@@ -40,14 +40,18 @@ async def resolve(name: str) -> list[str]:
 @dataclass(frozen=True)
 class AddressRule:
     listed: Sequence[HostPattern]
-    """A private address is open only if one of these is that very address."""
+    """The allowed hosts. A private address is permitted only if it is listed itself."""
     own_host: str
     own_port: int
     allows_private: bool = False
     resolver: Resolver = resolve
 
     async def addresses(self, host: str, port: int) -> list[Address]:
-        """Resolves once. Dial one of these, since a second look-up could give another."""
+        """Resolves a host, and returns its permitted addresses. Raises if there is none.
+
+        Connect to one of these and not to the name, since a second look-up could give another
+        address.
+        """
         literal = as_address(host)
         found = [literal] if literal else await self._look_up(host)
         others = [each for each in found if not self._is_own_server(each, port)]
@@ -80,7 +84,7 @@ class AddressRule:
         return self.lists(address, port) or self.allows_private or is_public(address)
 
     def _is_own_server(self, address: Address, port: int) -> bool:
-        """By any other route, the server knows a guest's request by its header."""
+        """Recognises this server's address. On other routes it refuses guests by a header."""
         address = getattr(address, "ipv4_mapped", None) or address
         is_here = address.is_loopback or address.is_unspecified or str(address) == self.own_host
         return is_here and port == self.own_port

@@ -1,4 +1,4 @@
-"""What is done to a body on its way: limiting, hashing, and keeping it on disk."""
+"""Limits and hashes bodies, and keeps large uploads on disk."""
 
 import asyncio
 import contextlib
@@ -7,30 +7,40 @@ import re
 import tempfile
 import time
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ByteSize
 
 from runwright.errors import LimitExceeded, Unavailable
 from runwright.network.messages import Headers, Upload, header
-from runwright.settings import Settings
 
 PIECE_BYTES = 256 * 1024
 BOUNDARY = re.compile(rb'multipart/.*?;\s*boundary=(?:"([^"]+)"|([^\s;"]+))', re.IGNORECASE)
 
 
-def check_size(settings: Settings, size: int | None) -> None:
-    if size and size > settings.http_size_limit:
-        limit = settings.http_size_limit.human_readable()
-        raise LimitExceeded(f"A body may have at most {limit} (--http-size-limit).")
+@dataclass(frozen=True)
+class BodyLimits:
+    """The size and the time that one body may take, in either direction."""
 
+    size: ByteSize
+    seconds: float
 
-async def limited(settings: Settings, pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    size, deadline = 0, time.monotonic() + settings.max_cell_timeout
-    async for piece in pieces:
-        check_size(settings, size := size + len(piece))
-        if time.monotonic() > deadline:
-            raise LimitExceeded(
-                f"A body may take at most {settings.max_cell_timeout:g} s (--max-cell-timeout)."
-            )
-        yield piece
+    def check_size(self, size: int | None) -> None:
+        if size and size > self.size:
+            limit = self.size.human_readable()
+            raise LimitExceeded(f"A body may have at most {limit} (--http-size-limit).")
+
+    async def enforce(self, pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        """Passes a body on, and raises once it is over a limit."""
+        size, deadline = 0, time.monotonic() + self.seconds
+        async for piece in pieces:
+            self.check_size(size := size + len(piece))
+            if time.monotonic() > deadline:
+                raise LimitExceeded(
+                    f"A body may take at most {self.seconds:g} s (--max-cell-timeout)."
+                )
+            yield piece
 
 
 async def chained(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
@@ -40,6 +50,7 @@ async def chained(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[byt
 
 
 def boundary_of(headers: Headers) -> bytes | None:
+    """Returns the boundary of a multipart body, or None for any other body."""
     found = BOUNDARY.match(header(headers, b"content-type") or b"")
     return found[1] or found[2] if found else None
 
@@ -66,14 +77,16 @@ class BodyDigest:
 
 
 class Spool:
-    """One user's uploads that must be known whole before they go out. They share the size limit."""
+    """Keeps one user's large uploads on disk. Together they must fit the size limit."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, folder: Path, limits: BodyLimits) -> None:
+        self._folder = folder
+        self._limits = limits
         self._size = 0
 
     @contextlib.asynccontextmanager
     async def holding(self, upload: Upload, boundary: bytes | None) -> AsyncIterator[Upload]:
+        """Reads an upload into a temporary file, and yields it with its size and digests."""
         size, digest = 0, hashlib.sha256()
         parts = BodyDigest(boundary) if boundary else None
 
@@ -90,11 +103,11 @@ class Spool:
         with contextlib.ExitStack() as stack:
             try:
                 try:
-                    file = stack.enter_context(tempfile.TemporaryFile(dir=self._settings.home))
+                    file = stack.enter_context(tempfile.TemporaryFile(dir=self._folder))
                     async for piece in upload.pieces:
                         size += len(piece)
                         self._size += len(piece)
-                        check_size(self._settings, self._size)
+                        self._limits.check_size(self._size)
                         await asyncio.to_thread(write, piece)
                     file.seek(0)
                 except OSError as error:

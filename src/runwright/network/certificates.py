@@ -1,4 +1,4 @@
-"""A throw-away authority, which only guests trust. It lets the proxy read their requests."""
+"""Issues the certificates with which the proxy ends TLS, so that it can read guests' requests."""
 
 import secrets
 import ssl
@@ -29,7 +29,7 @@ SIGNS_CERTIFICATES = x509.KeyUsage(
 
 
 class Authority:
-    """Its key is only ever in this process's memory."""
+    """A certificate authority that only guests trust. Its key stays in this process's memory."""
 
     def __init__(self) -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
@@ -66,7 +66,7 @@ class Authority:
         return context
 
     def _draft(self, name: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
-        """With key identifiers, which Python demands since 3.13."""
+        """Starts a certificate. It has key identifiers, which Python demands since 3.13."""
         now, public = datetime.now(UTC), key.public_key()
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         return (

@@ -9,10 +9,9 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from runwright.errors import Unavailable
-from runwright.network.blanking import Blanker
-from runwright.network.bodies import PIECE_BYTES, chained, limited
+from runwright.network.bodies import PIECE_BYTES, BodyLimits, chained
 from runwright.network.messages import PARTIAL, SMALL_BODY, Headers, Response, header, tokens
-from runwright.settings import Settings
+from runwright.network.secrets import Redactor
 
 GZIP = (b"gzip", b"x-gzip")
 READABLE = (*GZIP, b"deflate")
@@ -26,13 +25,13 @@ GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 class EndsEarly(Unavailable):
-    """Compressed data that stops short."""
+    """Compressed data stopped before its end."""
 
 
 def compressions(headers: Headers) -> list[bytes]:
     """Returns the compressions of a body, in the order in which they were applied.
 
-    Hosts also put `UTF-8`, `aws-chunked` and the like in that header. Clients ignore those.
+    Hosts also put `UTF-8` or `aws-chunked` in Content-Encoding. Clients ignore such values.
     """
     named = tokens(headers, b"content-encoding")
     return [each for each in named if each in READABLE or each in UNREADABLE]
@@ -47,7 +46,7 @@ def is_part(status: int, headers: Headers) -> bool:
 
 
 async def decompressed(pieces: AsyncIterator[bytes], *codings: bytes) -> AsyncIterator[bytes]:
-    """Gives pieces of a bounded size, however far the data expands."""
+    """Decompresses a body into pieces of a bounded size, however far the data expands."""
     if unreadable := [each.decode() for each in codings if each not in READABLE]:
         raise Unavailable(f"It is compressed with {unreadable[0]}; only gzip and deflate are read.")
     if len(codings) > MOST_CODINGS:
@@ -59,7 +58,7 @@ async def decompressed(pieces: AsyncIterator[bytes], *codings: bytes) -> AsyncIt
 
 
 async def as_stored(
-    response: Response, blanker: Blanker, settings: Settings
+    response: Response, redactor: Redactor, limits: BodyLimits
 ) -> AsyncIterator[bytes]:
     """Passes a compressed body on byte for byte, if it holds no secret."""
     first, codings = await anext(response.pieces, b""), compressions(response.headers)
@@ -67,18 +66,18 @@ async def as_stored(
     span = header(response.headers, b"content-range") or b""
     is_later_part = response.status == PARTIAL and not span.startswith(b"bytes 0-")
     is_mislabelled = codings[-1] in GZIP and first[:1] not in (GZIP_START[:1], ZLIB_START)
-    if not (is_later_part or is_mislabelled):  # Those can't be decompressed.
-        pieces = _searched(replace(response, pieces=pieces), codings, blanker, settings)
+    if not (is_later_part or is_mislabelled):  # Neither can be decompressed.
+        pieces = _searched(replace(response, pieces=pieces), codings, redactor, limits)
     async for piece in pieces:
         yield piece
 
 
 async def _searched(
-    response: Response, codings: list[bytes], blanker: Blanker, settings: Settings
+    response: Response, codings: list[bytes], redactor: Redactor, limits: BodyLimits
 ) -> AsyncIterator[bytes]:
-    """Gives each compressed piece once the text in it has been searched.
+    """Yields each compressed piece once the text in it has been searched.
 
-    The first MiB is held back, so that a short body with a secret can be blanked and compressed
+    The first MiB is held back, so that a short body with a secret can be redacted and compressed
     again. A longer one is broken off before the secret.
     """
     held: deque[tuple[bytes, int]] = deque()
@@ -87,7 +86,7 @@ async def _searched(
     async def holding() -> AsyncIterator[bytes]:
         """Holds each piece, with the size of the text before it."""
         nonlocal size
-        async for piece in limited(settings, response.pieces):
+        async for piece in limits.enforce(response.pieces):
             held.append((piece, text_size))
             if (size := size + len(piece)) - given > MOST_HELD_BYTES:
                 raise Unavailable("Its compressed data has too much padding.")
@@ -95,18 +94,20 @@ async def _searched(
 
     may_end_early = (EndsEarly,) if is_part(response.status, response.headers) else ()
     with contextlib.suppress(*may_end_early):
-        async for text in limited(settings, decompressed(holding(), *codings)):
-            if blanker.finds(recent := recent[-blanker.longest :] + text):
+        async for text in limits.enforce(decompressed(holding(), *codings)):
+            if redactor.finds(recent := recent[-redactor.longest :] + text):
                 break
             text_size += len(text)
-            while size > SMALL_BODY and len(held) > 1 and held[1][1] + blanker.longest <= text_size:
+            while (
+                size > SMALL_BODY and len(held) > 1 and held[1][1] + redactor.longest <= text_size
+            ):
                 given += len(held[0][0])
                 yield held.popleft()[0]
     rest = chained(b"".join(piece for piece, _ in held), response.pieces)
-    if blanker.finds(recent):
+    if redactor.finds(recent):
         if given or response.status == PARTIAL or (response.length or 0) > SMALL_BODY:
             raise Unavailable("Its compressed data holds a secret.")
-        rest = blanker.stream(limited(settings, decompressed(rest, *codings)), keep_length=False)
+        rest = redactor.stream(limits.enforce(decompressed(rest, *codings)), keep_length=False)
         for coding in codings:
             rest = _deflated(rest, coding)
     async for piece in rest:
@@ -114,7 +115,7 @@ async def _searched(
 
 
 async def _inflated(pieces: AsyncIterator[bytes], coding: bytes) -> AsyncIterator[bytes]:
-    """Reads each member of a gzip file, and ignores the padding that may follow the last."""
+    """Undoes one compression. It reads every member of a gzip file, and ignores final padding."""
     stream, data = None, b""
     try:
         async for more in pieces:

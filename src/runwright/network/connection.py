@@ -1,4 +1,4 @@
-"""HTTP/1.1 over one connection, in either role. h11 parses; this waits, within limits."""
+"""HTTP/1.1 over one connection, as client or server, with flow control and a limit on silence."""
 
 import asyncio
 import contextlib
@@ -20,11 +20,11 @@ ASCII = bytes(range(128))
 
 
 class ConnectionFailed(Unavailable):
-    """Its message is a clause with no full stop, and holds nothing that the other end sent."""
+    """A connection broke. The message is a bare clause, and quotes nothing from the other end."""
 
 
 class _Scratch(threading.local):
-    """A read is copied out at once, so a loop's connections can share one buffer."""
+    """The read buffer of a thread. Each read is copied out at once, so connections can share it."""
 
     def __init__(self) -> None:
         self.buffer = memoryview(bytearray(READ_BYTES))
@@ -33,14 +33,16 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-class Connection(asyncio.BufferedProtocol):
+class HttpConnection(asyncio.BufferedProtocol):
+    """Joins an asyncio transport to h11's parser. It can read and write at the same time."""
+
     transport: asyncio.Transport
 
     def __init__(
         self,
         role: type[h11.CLIENT] | type[h11.SERVER],
         timeout: float,
-        on_open: Callable[["Connection"], None] | None = None,
+        on_open: Callable[["HttpConnection"], None] | None = None,
     ) -> None:
         self.is_closed = False
         self.on_close: Callable[[], object] | None = None
@@ -54,16 +56,16 @@ class Connection(asyncio.BufferedProtocol):
         self.restart()
 
     def restart(self) -> None:
-        """For the start of a tunnel."""
+        """Resets the parser, as at the start of a tunnel."""
         self.http = h11.Connection(self._role, MAX_HEAD_BYTES)
 
     @property
     def is_quiet(self) -> bool:
-        """It is open, and nothing has come that wasn't read."""
+        """Whether the connection is open and has no unread data."""
         return not (self.is_closed or self.http.trailing_data[0])
 
     def start_next_cycle(self) -> bool:
-        """False if it can't carry another request."""
+        """Prepares for the next request. Returns False if the connection can't carry one."""
         if is_done := self.http.our_state is self.http.their_state is h11.DONE:
             self.http.start_next_cycle()
         return is_done and not self.is_closed
@@ -76,7 +78,7 @@ class Connection(asyncio.BufferedProtocol):
             is_cut = self.http.trailing_data[1]
             cause = "the connection was closed early" if is_cut else "what came is not valid HTTP"
             raise ConnectionFailed(cause) from None
-        if isinstance(event, h11.EndOfMessage):  # Only a reader learns that the other end has gone.
+        if isinstance(event, h11.EndOfMessage):  # Read on, to notice if the other end hangs up.
             self._read_on(len(self.http.trailing_data[0]))
         return cast(h11.Event, event)
 
@@ -85,7 +87,7 @@ class Connection(asyncio.BufferedProtocol):
             yield event.data
 
     async def send(self, *events: h11.Event) -> None:
-        """In one write, once the other end has taken most of the last."""
+        """Sends events in one write, once the other end has taken most of the previous write."""
         await self.flush()
         if self.is_closed:
             raise ConnectionFailed("the connection was closed early")
@@ -103,16 +105,16 @@ class Connection(asyncio.BufferedProtocol):
             raise ConnectionFailed("a body doesn't have its declared length") from None
         if parts:
             self.transport.write(parts[0] if len(parts) == 1 else b"".join(parts))
-            self._wake()  # The other end isn't silent for a reader while it takes what we write.
+            self._wake()  # Restart a reader's timeout, since the other end is taking our data.
 
     def acknowledge(self) -> None:
-        """Acknowledges what has come at once. `requests` holds a body back until then."""
+        """Sends a TCP acknowledgement at once, since `requests` holds a body back until then."""
         if sys.platform == "linux" and (raw := self.transport.get_extra_info("socket")):
             with contextlib.suppress(OSError):
                 raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
     async def peek(self) -> bytes:
-        """The next byte, which stays in the socket. Pause reading first."""
+        """Returns the next byte and leaves it in the socket. Pause reading before the call."""
         if self.is_closed:
             return b""
         loop = asyncio.get_running_loop()
@@ -140,7 +142,7 @@ class Connection(asyncio.BufferedProtocol):
         self.transport = secure
 
     async def close(self) -> None:
-        """Waits until the other end has taken what was written."""
+        """Closes the connection, and waits until the other end has taken what was written."""
         if not self.is_closed:
             self.transport.close()
         while not self.is_closed:
@@ -179,7 +181,7 @@ class Connection(asyncio.BufferedProtocol):
         self._wake()
 
     def _next_event(self) -> object:
-        """curl leaves text such as `?q=café` unescaped. h11 would refuse it, so it is escaped."""
+        """Parses the next event, after escaping text like `?q=café` that curl sends raw."""
         if self._role is h11.SERVER and self.http.their_state is h11.IDLE:
             line, line_end, rest = self.http.trailing_data[0].partition(b"\n")
             if not line.isascii():

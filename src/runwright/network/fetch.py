@@ -1,4 +1,4 @@
-"""Carries out a guest's `fetch`, which comes over its pipe and so works in every jail."""
+"""Carries out a guest's `fetch`. The call comes over the guest's pipe, so it works in any jail."""
 
 import asyncio
 import base64
@@ -10,7 +10,7 @@ from typing import Literal
 
 import h11
 import httpx2
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ByteSize, Field, ValidationError
 
 from runwright import __version__
 from runwright.errors import InvalidInput, LimitExceeded, describe_problems
@@ -19,20 +19,20 @@ from runwright.json_values import JsonObject
 from runwright.network.compression import compressions, decompressed, is_part
 from runwright.network.connection import MAX_HEAD_BYTES
 from runwright.network.messages import (
+    FinishedReply,
     Origin,
-    Received,
     Request,
     RequestFailed,
     Response,
     end_to_end,
     has_body,
     header,
+    read_whole,
     without,
 )
 from runwright.network.requester import Requester
 from runwright.network.secrets import has_placeholder
 from runwright.sandbox.broker import Broker
-from runwright.settings import Settings
 from runwright.settings.hosts import DEFAULT_PORTS, join_host
 from runwright.work import Work, current_scopes, innermost
 
@@ -44,26 +44,28 @@ BODY_HEADERS = (b"content-type", b"content-encoding", b"content-language")
 NOT_UTF_8 = re.compile("[\udc80-\udcff]")
 
 
-class Order(BaseModel, defer_build=True):
+class FetchCall(BaseModel, defer_build=True):
+    """The arguments of a guest's `fetch`."""
+
     url: str
     method: str = Field(max_length=50)
     headers: list[tuple[str, str]]
     body: str
-    """In base64."""
+    """The body in base64."""
     redirect: Literal["follow", "manual", "error"]
     timeout: float | None = Field(None, gt=0)
     header_charset: Literal["utf-8", "latin-1"] = "utf-8"
 
 
 class Fetcher:
-    """Carries out orders, and learns when a guest has given up on one."""
+    """Runs `fetch` calls, and tracks those under way so that a guest can give up on one."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, reply_limit: ByteSize) -> None:
+        self._reply_limit = reply_limit
         self._under_way: dict[tuple[str | None, str], asyncio.Future[None]] = {}
 
     async def fetch(self, requester: Requester, broker: Broker, asked: JsonObject) -> JsonObject:
-        """Returns the reply or its `failure`. With `give_up`, marks the order of that `id`."""
+        """Returns the reply or its `failure`. With `give_up`, abandons the call of that `id`."""
         key = (innermost(current_scopes(), "execution"), str(asked.get("id")))
         if asked.get("give_up"):
             if (gone := self._under_way.get(key)) and not gone.done():
@@ -71,76 +73,68 @@ class Fetcher:
             return {}
         self._under_way[key] = gone = asyncio.Future()
         try:
-            return await _fetch(self._settings, requester, broker, asked, gone)
+            return await self._follow(requester, broker, asked, gone)
         finally:
             self._under_way.pop(key, None)
             gone.cancel()
 
+    async def _follow(
+        self, requester: Requester, broker: Broker, asked: JsonObject, gone: asyncio.Future[None]
+    ) -> JsonObject:
+        """Sends a request and follows its redirects. A failure is returned, not raised."""
+        answered: list[Request] = []
+        try:
+            call = _parse(asked)
+            request = _first_request(call)
+            while True:
+                client = _Collector(self._reply_limit, request.method, gone)
+                received = await _request_in_time(requester, broker, request, client, call.timeout)
+                location = received.status in REDIRECTS and header(received.headers, b"location")
+                if not location or call.redirect == "manual":
+                    return _answer(request, received) | {"redirected": bool(answered)}
+                answered.append(request)
+                if call.redirect == "error":
+                    raise InvalidInput('The request says redirect: "error".')
+                if len(answered) > MOST_REDIRECTS:
+                    raise LimitExceeded(f"fetch follows at most {MOST_REDIRECTS} redirects.")
+                request = _redirected(request, received.status, location)
+        except InvalidInput as error:
+            failure = RequestFailed(str(error), "refused", "invalid_input")
+        except RequestFailed as error:
+            failure = error
+        message, outcome = str(failure), failure.outcome
+        if answered:
+            message = f"{answered[-1].origin.authority} answered with a redirect. {message}"
+            # `refused` promises that nothing was sent.
+            outcome = "failed" if outcome == "refused" else outcome
+        return {"failure": message, "outcome": outcome, "error_code": failure.code}
+
 
 @dataclass
 class _Collector:
-    """Takes a reply whole, and decompresses it."""
+    """The client of a `fetch`. It reads a reply whole, and decompresses it."""
 
-    settings: Settings
+    limit: ByteSize
     method: str
     gone: asyncio.Future[None]
     has_reply: bool = False
 
-    async def take(self, response: Response, break_off: Callable[[], None]) -> bytes:
+    async def take(self, response: Response, abort: Callable[[], None]) -> bytes:
         self.has_reply = True
-        pieces, body = response.pieces, bytearray()
+        pieces = response.pieces
         if _is_decoded(self.method, response):
             pieces = decompressed(pieces, *compressions(response.headers))
-        async for piece in pieces:
-            body += piece
-            if len(body) > self.settings.message_limit:
-                limit = self.settings.message_limit.human_readable()
-                raise LimitExceeded(f"fetch takes at most {limit} (--message-limit).")
-        return bytes(body)
+        too_large = f"fetch takes at most {self.limit.human_readable()} (--message-limit)."
+        return await read_whole(pieces, self.limit, too_large)
 
 
-async def _fetch(
-    settings: Settings,
-    requester: Requester,
-    broker: Broker,
-    asked: JsonObject,
-    gone: asyncio.Future[None],
-) -> JsonObject:
-    answered: list[Request] = []
-    try:
-        order = _parse(asked)
-        request = _first_request(order)
-        while True:
-            client = _Collector(settings, request.method, gone)
-            received = await _once(requester, broker, request, client, order.timeout)
-            location = received.status in REDIRECTS and header(received.headers, b"location")
-            if not location or order.redirect == "manual":
-                return _answer(request, received) | {"redirected": bool(answered)}
-            answered.append(request)
-            if order.redirect == "error":
-                raise InvalidInput('The request says redirect: "error".')
-            if len(answered) > MOST_REDIRECTS:
-                raise LimitExceeded(f"fetch follows at most {MOST_REDIRECTS} redirects.")
-            request = _redirected(request, received.status, location)
-    except InvalidInput as error:
-        failure = RequestFailed(str(error), "refused", "invalid_input")
-    except RequestFailed as error:
-        failure = error
-    message, outcome = str(failure), failure.outcome
-    if answered:
-        message = f"{answered[-1].origin.authority} answered with a redirect. {message}"
-        # `refused` promises that nothing was sent.
-        outcome = "failed" if outcome == "refused" else outcome
-    return {"failure": message, "outcome": outcome, "error_code": failure.code}
-
-
-async def _once(
+async def _request_in_time(
     requester: Requester,
     broker: Broker,
     request: Request,
     client: _Collector,
     timeout: float | None,
-) -> Received:
+) -> FinishedReply:
     if timeout is None:
         return await requester.request(broker, request, client)
     try:
@@ -152,35 +146,35 @@ async def _once(
         raise RequestFailed(message, outcome, "no_answer") from None
 
 
-def _parse(asked: JsonObject) -> Order:
+def _parse(asked: JsonObject) -> FetchCall:
     try:
-        return Order.model_validate(asked)
+        return FetchCall.model_validate(asked)
     except ValidationError as error:
         raise InvalidInput(f"Bad request. {describe_problems(error)}.") from None
 
 
-def _first_request(order: Order) -> Request:
-    charset = order.header_charset
+def _first_request(call: FetchCall) -> Request:
+    charset = call.header_charset
     given = [
         (name.encode(), value.strip(" \t\r\n").encode(charset, "replace"))
-        for name, value in order.headers
+        for name, value in call.headers
     ]
     if sum(len(name) + len(value) for name, value in given) > MAX_HEAD_BYTES:
         raise LimitExceeded(f"A request's headers may have at most {MAX_HEAD_BYTES:,} bytes.")
-    method = order.method.upper()
+    method = call.method.upper()
     try:
-        body = base64.b64decode(order.body, validate=True)
+        body = base64.b64decode(call.body, validate=True)
         h11.Request(method=method, target="/", headers=given, http_version="1.0")
     except (h11.LocalProtocolError, binascii.Error, UnicodeError) as error:
         raise InvalidInput(f"Bad request: {str(error)[:200]}.") from None
     if method == "CONNECT" or header(given, b"upgrade"):
         raise InvalidInput("fetch opens no tunnels or WebSockets: it makes plain HTTP requests.")
-    url = _url(order.url)
+    url = _url(call.url)
     if url.userinfo and not header(given, b"authorization"):
         login = base64.b64encode(f"{url.username}:{url.password}".encode())
         given.append((b"Authorization", b"Basic " + login))
     defaults = without(DEFAULT_HEADERS, [name.lower() for name, _ in given])
-    # The host decompresses, so it chooses the encoding.
+    # runwright decompresses the reply, so the guest doesn't choose the encoding.
     encoding = b"identity" if header(given, b"range") else b"gzip"
     headers = without(end_to_end(given), [b"accept-encoding"])
     headers += [*defaults, (b"Accept-Encoding", encoding)]
@@ -219,25 +213,18 @@ def _origin(url: httpx2.URL) -> Origin:
         raise InvalidInput(f"Bad URL: {error}.") from None
 
 
-def _is_decoded(method: str, reply: Response | Received) -> bool:
-    """A part of a compressed body can't be decompressed alone, so it stays as it is."""
+def _is_decoded(method: str, reply: Response | FinishedReply) -> bool:
+    """Whether `fetch` decompresses a reply. It can't if the reply is only a range of the body."""
     is_whole = has_body(method, reply.status) and not is_part(reply.status, reply.headers)
     return is_whole and bool(compressions(reply.headers))
 
 
-def _answer(request: Request, received: Received) -> JsonObject:
-    body, headers = received.body or b"", received.headers
-    length = received.length
-    if has_body(request.method, received.status):
-        length = len(body)
+def _answer(request: Request, received: FinishedReply) -> JsonObject:
+    """Returns a reply as the guest gets it, with headers that describe the decompressed body."""
+    headers = received.headers
     if _is_decoded(request.method, received):
         headers = without(headers, [b"content-encoding"])
-    if length is not None:
+    if (length := received.content_length(request.method)) is not None:
         headers = [*headers, (b"Content-Length", b"%d" % length)]
-    return {
-        "url": request.url,
-        "status": received.status,
-        "reason": received.reason.decode("latin-1"),
-        "headers": [[name.decode(), value.decode("latin-1")] for name, value in headers],
-        "body": base64.b64encode(body).decode(),
-    }
+    reply = replace(received, headers=headers, body=received.body or b"")
+    return reply.to_json() | {"url": request.url, "status": received.status}

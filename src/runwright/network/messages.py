@@ -1,23 +1,25 @@
-"""A request and its reply, whichever way they reach the host."""
+"""The types of a guest's HTTP request and its reply, shared by `fetch` and the proxy."""
 
 import asyncio
+import base64
 from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, Self
 
-from runwright.errors import RunwrightError
+from runwright.errors import LimitExceeded, RunwrightError
 from runwright.gate.results import Outcome
+from runwright.json_values import JsonObject
 from runwright.network import reads
 from runwright.settings.hosts import DEFAULT_PORTS, join_host, split_host
 
 Headers = list[tuple[bytes, bytes]]
-"""Names keep their letter case."""
+"""Header names and values, in their original order and letter case."""
 
 SMALL_BODY = 1 << 20
 """Up to this size a body is held in memory, and can be kept for a replay."""
 PARTIAL = 206
-# They describe one connection, so each side of the host has its own.
+# These headers describe one connection, so they are never passed on.
 HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-connection proxy-authorization proxy-authenticate te trailer "
     b"transfer-encoding upgrade expect content-length host alt-svc".split()
@@ -37,7 +39,7 @@ class Origin:
 
     @property
     def authority(self) -> str:
-        """As in a URL, with no port if it is the scheme's own."""
+        """The host and port as in a URL, which leaves out the scheme's default port."""
         return join_host(self.host, None if self.port == DEFAULT_PORTS[self.scheme] else self.port)
 
     def __str__(self) -> str:
@@ -53,7 +55,7 @@ class Upload:
     start: bytes
     sha256: str | None = None
     parts_sha256: str | None = None
-    """Of a multipart body, whatever its boundary is."""
+    """The digest of a multipart body, which doesn't depend on its boundary."""
 
 
 @dataclass(frozen=True)
@@ -83,18 +85,20 @@ class Request:
 
 @dataclass(frozen=True)
 class Response:
+    """A reply whose body is still arriving."""
+
     status: int
     reason: bytes
     headers: Headers
     length: int | None
-    """What the host declared. For a HEAD or a 304, that is not the length of this body."""
+    """The length that the host declared. A HEAD or a 304 declares one, but has no body."""
     pieces: AsyncIterator[bytes]
     is_small: bool = False
-    """Its body is short enough to wait for. Blanking may change the length of such a one."""
+    """Whether the body is read whole before it is passed on, so redaction may change its length."""
 
 
 @dataclass(frozen=True)
-class Received:
+class FinishedReply:
     """A reply that was read to its end, now or by an earlier attempt of the same run."""
 
     status: int
@@ -102,13 +106,26 @@ class Received:
     headers: Headers
     length: int | None
     body: bytes | None
-    """None if it was passed on as it came."""
+    """None if the body was streamed to the client and was too large to keep."""
     is_for_retry: bool = False
-    """It answered an identical request, whose client had given up."""
+    """Whether this is the reply to an earlier, identical request whose client had given up."""
+
+    def content_length(self, method: str) -> int | None:
+        """Returns the Content-Length to give the client with the body that was kept."""
+        return len(self.body or b"") if has_body(method, self.status) else self.length
+
+    def to_json(self) -> JsonObject:
+        """Returns all but the status, in the form that the journal stores and `fetch` returns."""
+        return {
+            "reason": self.reason.decode("latin-1"),
+            "headers": [[name.decode(), value.decode("latin-1")] for name, value in self.headers],
+            "length": self.length,
+            "body": None if self.body is None else base64.b64encode(self.body).decode(),
+        }
 
 
 class RequestFailed(RunwrightError):
-    """A request that has no whole reply."""
+    """A request got no whole reply. `outcome` says whether it may have taken effect."""
 
     def __init__(self, message: str, outcome: Outcome, code: str | None) -> None:
         super().__init__(message)
@@ -121,14 +138,14 @@ class RequestFailed(RunwrightError):
 
 
 class Client(Protocol):
-    """The code that waits for the reply to one request."""
+    """The receiver of one request's reply: a `fetch` call, or a connection to the proxy."""
 
     gone: asyncio.Future[None]
-    """Is done once the client has given up."""
+    """A future that is done once the client has given up."""
     has_reply: bool
     """Whether `take` has been called."""
 
-    async def take(self, response: Response, break_off: Callable[[], None]) -> bytes | None:
+    async def take(self, response: Response, abort: Callable[[], None]) -> bytes | None:
         """Reads a reply's body, and returns it if all of it was kept."""
 
 
@@ -137,6 +154,7 @@ def has_body(method: str, status: int) -> bool:
 
 
 def header(headers: Headers, name: bytes) -> bytes | None:
+    """Returns the joined values of the header with this lower-case name, or None."""
     values = [value for each, value in headers if each.lower() == name]
     return b", ".join(values) if values else None
 
@@ -157,15 +175,25 @@ def end_to_end(headers: Headers) -> Headers:
 
 
 def declared_length(headers: Headers) -> int | None:
-    """Of headers that h11 has checked."""
+    """Returns a body's length, if its headers state one. h11 must have checked the headers."""
     length = header(headers, b"content-length")
     return None if length is None or header(headers, b"transfer-encoding") else int(length)
 
 
 def as_text(headers: Headers) -> dict[str, str]:
-    """With names in lower case, and the values of a repeated one joined."""
+    """Returns headers as text by lower-case name, with the values of a repeated name joined."""
     joined: dict[str, str] = {}
     for name, value in headers:
         key, text = name.decode().lower(), value.decode("latin-1")
         joined[key] = f"{joined[key]}, {text}" if key in joined else text
     return joined
+
+
+async def read_whole(pieces: AsyncIterator[bytes], limit: int, too_large: str) -> bytes:
+    """Reads a body into memory. Past `limit` bytes, raises with the message `too_large`."""
+    body = bytearray()
+    async for piece in pieces:
+        body += piece
+        if len(body) > limit:
+            raise LimitExceeded(too_large)
+    return bytes(body)

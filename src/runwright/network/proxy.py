@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 import h11
 
 from runwright.network.certificates import Authority
-from runwright.network.connection import Connection
-from runwright.network.proxy_session import Caller, ProxySession
+from runwright.network.connection import HttpConnection
+from runwright.network.proxy_session import PortCaller, ProxySession
 from runwright.network.requester import Requester
 from runwright.sandbox.broker import Broker
-from runwright.settings import Settings
+from runwright.settings.network import NetworkSettings
 from runwright.work import Work
 
 BACKLOG = 512
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Proxy:
-    def __init__(self, settings: Settings, requester_of: Callable[[str], Requester]) -> None:
+    def __init__(self, settings: NetworkSettings, requester_of: Callable[[str], Requester]) -> None:
         self.settings = settings
         self.authority = Authority()
         self.certificate = self.authority.certificate
@@ -48,9 +48,9 @@ class Port:
         self._proxy = proxy
         self._user = user
         self._requester = requester
-        self._caller: Caller | None = None
+        self._caller: PortCaller | None = None
         self._listening: asyncio.Task[None] | None = None
-        self._sessions: dict[asyncio.Task[None], Connection] = {}
+        self._sessions: dict[asyncio.Task[None], HttpConnection] = {}
         self._is_closed = False
 
     def listen(self, listener: socket.socket) -> None:
@@ -65,7 +65,7 @@ class Port:
 
     @contextlib.contextmanager
     def serving(self, broker: Broker, work: Work) -> Iterator[list[str]]:
-        self._caller = Caller(broker, work)
+        self._caller = PortCaller(broker, work)
         try:
             yield self._caller.problems
         finally:
@@ -82,8 +82,8 @@ class Port:
         self.disconnect()
 
     async def _accept(self, listener: socket.socket) -> None:
-        def new_connection() -> Connection:
-            return Connection(h11.SERVER, self._proxy.settings.http_timeout, self._connected)
+        def new_connection() -> HttpConnection:
+            return HttpConnection(h11.SERVER, self._proxy.settings.http_timeout, self._connected)
 
         loop = asyncio.get_running_loop()
         server = await loop.create_server(
@@ -93,15 +93,13 @@ class Port:
             await server.start_serving()
             await asyncio.Future()
 
-    def _connected(self, connection: Connection) -> None:
+    def _connected(self, connection: HttpConnection) -> None:
         proxy = self._proxy
-        session = ProxySession(
-            proxy.settings, connection, proxy.authority, self._requester, lambda: self._caller
-        )
+        session = ProxySession(connection, proxy.authority, self._requester, lambda: self._caller)
         if self._is_closed:
             connection.abort()
         elif proxy.connections[self._user] >= proxy.settings.http_connections:
-            session.turn_away()
+            session.turn_away(proxy.settings.http_connections)
         else:
             proxy.connections[self._user] += 1
             task = self._track(asyncio.create_task(session.serve()))

@@ -1,4 +1,4 @@
-"""What the proxy answers: the host's reply, or why there is none."""
+"""Writes the proxy's replies: the host's own, or an error that says why there is none."""
 
 import asyncio
 import contextlib
@@ -7,17 +7,16 @@ from collections.abc import Callable, Iterator
 
 import h11
 
-from runwright.errors import LimitExceeded
-from runwright.network.connection import Connection
+from runwright.network.connection import HttpConnection
 from runwright.network.messages import (
     SMALL_BODY,
+    FinishedReply,
     Headers,
-    Received,
     Request,
     Response,
     Upload,
-    has_body,
     header,
+    read_whole,
 )
 from runwright.network.retries import HANG_UP_SECONDS
 from runwright.work import Work
@@ -26,16 +25,21 @@ MOST_REASON_CHARACTERS = 500
 KEEP_ALIVE_SECONDS = 1
 
 
-class Relay:
-    """Passes a reply on. Its end waits for the journal, so code acts only on what is recorded."""
+class ReplyWriter:
+    """Passes a host's reply on to a client of the proxy.
 
-    def __init__(self, connection: Connection) -> None:
+    The reply's end is held back until the journal has the outcome, so code acts only on what is
+    recorded.
+    """
+
+    def __init__(self, connection: HttpConnection) -> None:
         self._connection = connection
         self._loop = asyncio.get_running_loop()
         self.gone: asyncio.Future[None] = self._loop.create_future()
         self.has_reply = False
-        self._break_off: Callable[[], None] | None = None
+        self._abort: Callable[[], None] | None = None
         self._last: list[h11.Event] | None = None
+        """What `finish` must still send of a streamed reply. None if no streaming has begun."""
         self._sent_at = 0.0
 
     def hang_up(self) -> None:
@@ -54,7 +58,7 @@ class Relay:
     def keeping_alive(self, request: Request, work: Work) -> Iterator[None]:
         """Sends httpx `102 Processing` while a person is asked, or an upload is passed on.
 
-        By default it gives up after 5 s of silence. Some other clients take 102 for the reply.
+        By default httpx gives up after 5 s of silence. Other clients may take 102 for the reply.
         """
         timer: asyncio.TimerHandle | None = None
 
@@ -73,32 +77,32 @@ class Relay:
             if timer:
                 timer.cancel()
 
-    async def take(self, response: Response, break_off: Callable[[], None]) -> bytes | None:
+    async def take(self, response: Response, abort: Callable[[], None]) -> bytes | None:
         self.has_reply = True
         if response.is_small:
             return b"".join([piece async for piece in response.pieces])
         if self.gone.done():
-            return await _kept_for_retry(response)
-        self._break_off = break_off
+            too_large = "Its client had given up, and it was too large to keep."
+            return await read_whole(response.pieces, SMALL_BODY, too_large)  # A retry may want it.
+        self._abort = abort
         try:
             return await self._stream(response)
         finally:
-            self._break_off = None  # That connection may now carry another's request.
+            self._abort = None  # The host's connection may now carry another request.
 
-    async def finish(self, request: Request, received: Received) -> None:
+    async def finish(self, request: Request, received: FinishedReply) -> None:
+        """Sends what is left of the reply, which is all of it unless it was streamed."""
         events = self._last
         if events is None:
-            body, length = received.body or b"", received.length
-            if has_body(request.method, received.status):
-                length = len(body)
+            length = received.content_length(request.method)
             events = [_head(received.status, received.reason, received.headers, length)]
-            events += [h11.Data(body)] if body else []
+            events += [h11.Data(received.body)] if received.body else []
         await self._connection.send(*events, h11.EndOfMessage())
 
     def _give_up(self) -> None:
         self.gone.set_result(None)
-        if self._break_off:
-            self._break_off()
+        if self._abort:
+            self._abort()
 
     async def _pass_on(self, event: h11.Event) -> None:
         await self._connection.flush()
@@ -120,22 +124,13 @@ class Relay:
         return b"".join(kept) if size <= SMALL_BODY else None
 
 
-async def _kept_for_retry(response: Response) -> bytes:
-    body = bytearray()
-    async for piece in response.pieces:
-        body += piece
-        if len(body) > SMALL_BODY:
-            raise LimitExceeded("Its client had given up, and it was too large to keep.")
-    return bytes(body)
-
-
 def _head(status: int, reason: bytes, headers: Headers, length: int | None) -> h11.Response:
     framing = [] if length is None else [(b"Content-Length", b"%d" % length)]
     return h11.Response(status_code=status, reason=reason, headers=[*headers, *framing])
 
 
 def error_reply(status: int, message: str, outcome: str, with_body: bool) -> list[h11.Event]:
-    """The message is also the reason phrase, which is all that some clients show."""
+    """Builds an error reply, with the message also as its reason: some clients show only that."""
     reason = re.sub("[^ -~]", "?", message[:MOST_REASON_CHARACTERS]).encode()
     body = f"{message}\n".encode(errors="replace")
     headers = [

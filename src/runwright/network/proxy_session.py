@@ -1,4 +1,4 @@
-"""One connection to the proxy: its tunnel, if it asks for one, and then its requests in turn."""
+"""Serves one connection to the proxy: its tunnel, if it asks for one, and then its requests."""
 
 import asyncio
 import contextlib
@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import h11
 
 from runwright.errors import InvalidInput, RunwrightError
-from runwright.network.bodies import chained, check_size, limited
+from runwright.network.bodies import chained
 from runwright.network.certificates import Authority
-from runwright.network.connection import Connection, ConnectionFailed
+from runwright.network.connection import ConnectionFailed, HttpConnection
 from runwright.network.messages import (
     SMALL_BODY,
     Origin,
@@ -22,10 +22,9 @@ from runwright.network.messages import (
     end_to_end,
     header,
 )
-from runwright.network.proxy_replies import Relay, error_reply
+from runwright.network.proxy_replies import ReplyWriter, error_reply
 from runwright.network.requester import Requester
 from runwright.sandbox.broker import Broker
-from runwright.settings import Settings
 from runwright.work import Work
 
 TLS_HANDSHAKE = b"\x16"
@@ -46,8 +45,8 @@ UNTRUSTED = (
 
 
 @dataclass(frozen=True)
-class Caller:
-    """The execution whose requests these are."""
+class PortCaller:
+    """The execution that a port's requests belong to, and the problems to show in its stderr."""
 
     broker: Broker
     work: Work
@@ -61,13 +60,11 @@ class Caller:
 class ProxySession:
     def __init__(
         self,
-        settings: Settings,
-        connection: Connection,
+        connection: HttpConnection,
         authority: Authority,
         requester: Requester,
-        caller: Callable[[], Caller | None],
+        caller: Callable[[], PortCaller | None],
     ) -> None:
-        self._settings = settings
         self._connection = connection
         self._authority = authority
         self._requester = requester
@@ -87,16 +84,15 @@ class ProxySession:
                 await connection.send(*error_reply(400, message, "refused", with_body=True))
             await connection.close()
 
-    def turn_away(self) -> None:
-        """At once, so that a flood holds no descriptors."""
-        limit = self._settings.http_connections
+    def turn_away(self, limit: int) -> None:
+        """Refuses the connection at once, so that a flood of them holds no descriptors."""
         message = f"{limit} connections are open, which is the limit (--http-connections)."
         self._note(message)
         self._connection.write(*error_reply(503, message, "refused", with_body=True))
         self._connection.transport.close()
 
     async def _serve_one(self) -> bool:
-        """False if no other request can follow."""
+        """Serves one request. Returns False if no other request can follow."""
         if not isinstance(head := await self._connection.receive(), h11.Request):
             return False
         try:
@@ -112,7 +108,10 @@ class ProxySession:
         return self._connection.start_next_cycle()
 
     async def _open_tunnel(self, head: h11.Request) -> None:
-        """For any host: each request inside is judged, and its refusal can be read there."""
+        """Accepts a CONNECT to any host.
+
+        Each request inside the tunnel is checked, since a client can read a refusal only there.
+        """
         connection = self._connection
         origin = _origin("https", head.target)
         is_whole = isinstance(await connection.receive(), h11.EndOfMessage)
@@ -139,7 +138,7 @@ class ProxySession:
         if b"websocket" in (header(headers, b"upgrade") or b"").lower():
             raise InvalidInput("The sandbox's proxy carries plain HTTP requests, not WebSockets.")
         length, connection = declared_length(headers), self._connection
-        check_size(self._settings, length)
+        self._requester.limits.check_size(length)
         if connection.http.they_are_waiting_for_100_continue:
             await connection.send(h11.InformationalResponse(status_code=100, headers=[]))
         if length and not connection.is_closed:
@@ -149,7 +148,7 @@ class ProxySession:
         async for piece in pieces:
             start += piece
             if len(start) > SMALL_BODY:
-                whole = limited(self._settings, chained(bytes(start), pieces))
+                whole = self._requester.limits.enforce(chained(bytes(start), pieces))
                 body = Upload(length, whole, bytes(start))
                 break
         else:
@@ -173,31 +172,31 @@ class ProxySession:
             raise RequestFailed(BETWEEN_CELLS, "refused", "unavailable")
         connection, task = self._connection, asyncio.current_task()
         assert task is not None
-        relay, named = Relay(connection), (request.method, request.origin.authority)
+        writer, named = ReplyWriter(connection), (request.method, request.origin.authority)
         with caller.work.entered(), Work().entered() as work:
 
             def hung_up() -> None:
-                """Ends a read. A write goes on, since the client may retry it."""
+                """Stops a read. A write goes on, since the client may retry it."""
                 if work.is_waiting:
                     caller.note(GAVE_UP.format(*named))
-                relay.hang_up()
+                writer.hang_up()
                 if request.is_read:
                     is_waiting = work.is_waiting
                     work.end()
-                    if not (is_waiting or relay.has_reply):
+                    if not (is_waiting or writer.has_reply):
                         task.cancel()
 
             if connection.is_closed:
                 return
             connection.on_close = hung_up
             try:
-                with relay.keeping_alive(request, caller.work):
-                    received = await self._requester.request(caller.broker, request, relay)
+                with writer.keeping_alive(request, caller.work):
+                    received = await self._requester.request(caller.broker, request, writer)
             finally:
                 connection.on_close = None
         if received.is_for_retry:
             caller.note(NOT_SENT_AGAIN.format(*named))
-        await relay.finish(request, received)
+        await writer.finish(request, received)
 
     async def _refuse(self, head: h11.Request, error: RunwrightError) -> None:
         connection = self._connection

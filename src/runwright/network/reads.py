@@ -20,14 +20,17 @@ GRAPHQL_FIELDS = frozenset(("query", "variables", "operationName", "extensions")
 PERSISTED = frozenset(("extensions", "id", "documentid", "doc_id", "queryid", "query_id"))
 # Some parsers end a comment at these, and so would find more in a document than we do.
 ODD_LINE_END = re.compile("[\v\f\x85\u2028\u2029]")
-# Parsing holds up the server's other work.
+# Longer documents count as writes, since parsing blocks the server's other work.
 MOST_DOCUMENT_CHARACTERS = 50_000
 
 
 def is_read(
     method: str, host: str, target: str, headers: Mapping[str, str], body: bytes | None
 ) -> bool:
-    """Header names are in lower case. `body` is None if it is too large to look at."""
+    """Returns whether a request only reads.
+
+    Header names must be in lower case. `body` is None if it is too large to inspect.
+    """
     path, _, query = target.partition("?")
     parameters = [(name.lower(), value) for name, value in parse_qsl(query)]
     names = {name for name, _ in parameters}
@@ -72,7 +75,7 @@ def _documents_in(headers: Mapping[str, str], body: bytes | None) -> list[str]:
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Hosts differ on which of two equal keys counts."""
+    """Builds a JSON object, and refuses a repeated key: hosts differ on which value counts."""
     if len(fields := dict(pairs)) < len(pairs):
         raise ValueError
     return fields

@@ -1,4 +1,4 @@
-"""One user's requests. Each is judged, passes the gate, gets its secrets, and is sent."""
+"""Takes one user's requests through their checks and the gate, adds secrets, and sends them."""
 
 import base64
 import contextlib
@@ -11,22 +11,15 @@ from runwright.errors import InvalidInput, RunwrightError
 from runwright.gate.effect import Effect, Stage, Target
 from runwright.gate.results import OutcomeUnknown, Reply, ToolResult
 from runwright.gate.stages import send
-from runwright.json_values import JsonObject
 from runwright.network.addresses import AddressRule
-from runwright.network.blanking import Blanker
-from runwright.network.bodies import Spool, boundary_of, check_size, limited
-from runwright.network.calls import as_effect
-from runwright.network.compression import (
-    GZIP,
-    as_stored,
-    compressions,
-    decompressed,
-)
+from runwright.network.bodies import BodyLimits, Spool, boundary_of
+from runwright.network.compression import GZIP, as_stored, compressions, decompressed
+from runwright.network.effects import as_effect
 from runwright.network.messages import (
     PARTIAL,
     SMALL_BODY,
     Client,
-    Received,
+    FinishedReply,
     Request,
     RequestFailed,
     Response,
@@ -36,7 +29,7 @@ from runwright.network.messages import (
     without,
 )
 from runwright.network.retries import OpenWrites, Write
-from runwright.network.secrets import Secrets
+from runwright.network.secrets import Redactor, Secrets
 from runwright.network.upstream import Upstream
 from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
@@ -52,11 +45,15 @@ class Requester:
         self._secrets = secrets
         self._rights = Rights.of(settings)
         self._upstreams: dict[tuple[object, ...], Upstream] = {}
-        self._spool = Spool(settings)
+        self.limits = BodyLimits(settings.http_size_limit, settings.max_cell_timeout)
+        self._spool = Spool(settings.home, self.limits)
         self._open_writes: dict[str | None, OpenWrites] = {}
 
-    async def request(self, broker: Broker, request: Request, client: Client) -> Received:
-        """The client's `take` isn't called if the answer is known. Raises `RequestFailed`."""
+    async def request(self, broker: Broker, request: Request, client: Client) -> FinishedReply:
+        """Returns a request's reply, or raises `RequestFailed`.
+
+        `client.take` isn't called if the reply is already known, as in a replay or a retry.
+        """
         if (gate := broker.gate) is None or broker.fetch is None:
             message = "HTTP requests are not offered to this code."
             raise RequestFailed(message, "refused", "unavailable")
@@ -70,18 +67,18 @@ class Requester:
             except RunwrightError as error:
                 return _received(await gate(as_effect(request, partial(_refuse, error))))
             writes, upstream = self._writes_of(broker), self._upstream_for(rights)
-            passing = _Passage(request, partial(self._send, upstream, request, client))
+            gated = _GatedRequest(request, partial(self._send, upstream, request, client))
             if request.is_read:
-                return await writes.read(request, client, passing.through(gate))
-            key = passing.effect.fingerprint
-            return await writes.once(request, key, client, partial(passing.through, gate))
+                return await writes.read(request, client, gated.through(gate))
+            key = gated.effect.fingerprint
+            return await writes.once(request, key, client, partial(gated.through, gate))
 
     def close(self) -> None:
         for upstream in self._upstreams.values():
             upstream.close()
 
     def _upstream_for(self, rights: Rights) -> Upstream:
-        """Rights decide which private addresses are open, so only equal ones share connections."""
+        """Returns the connection pool for these rights, which decide the permitted addresses."""
         settings, key = self._settings, (rights.allow_host, rights.secret, rights.allow_network)
         if key not in self._upstreams:
             hosts = rights.hosts_of(self._user)
@@ -98,6 +95,7 @@ class Requester:
         return self._open_writes[execution]
 
     def _check(self, request: Request, rights: Rights) -> None:
+        """Raises if the rights, the secrets' grants or the size limit forbid a request."""
         origin, hosts = request.origin, rights.hosts_of(self._user)
         if not (rights.allow_network or any_matches(hosts, origin.host, origin.port)):
             raise InvalidInput(
@@ -116,20 +114,20 @@ class Requester:
             )
         self._secrets.check(request, self._user, rights)
         body = request.body
-        check_size(self._settings, body.length if isinstance(body, Upload) else len(body))
+        self.limits.check_size(body.length if isinstance(body, Upload) else len(body))
 
     async def _send(
         self, upstream: Upstream, request: Request, client: Client, write: Write | None
-    ) -> tuple[Reply, Received | None]:
-        """The reply for the journal, and the one for the client if it came whole."""
-        swapped = self._secrets.swap(request)
-        outgoing = _asking_for_readable(swapped.request) if swapped.blanker else swapped.request
+    ) -> tuple[Reply, FinishedReply | None]:
+        """Sends a request. Returns the journal's entry, and the client's reply if it came whole."""
+        swapped, redactor = self._secrets.swap(request)
+        outgoing = _asking_for_readable(swapped) if redactor else swapped
         try:
-            async with upstream.send(outgoing, has_secret=swapped.has_secret) as (raw, abort):
-                response = self._cleaned(request, raw, swapped.blanker)
+            async with upstream.send(outgoing, has_secret=swapped != request) as (raw, abort):
+                response = self._cleaned(request, raw, redactor)
                 try:
                     if has_body(request.method, raw.status):
-                        check_size(self._settings, raw.length)
+                        self.limits.check_size(raw.length)
                     # A retry may have taken the first client's place by now.
                     body = await ((write and write.client) or client).take(response, abort)
                 except RunwrightError as error:
@@ -138,48 +136,50 @@ class Requester:
             if request.is_read:
                 return Reply(error=str(error)), None
             raise
-        received = Received(raw.status, response.reason, response.headers, response.length, body)
-        data = _as_json(received) if _is_in_run() else None
+        received = FinishedReply(
+            raw.status, response.reason, response.headers, response.length, body
+        )
+        data = received.to_json() if _is_in_run() else None
         return Reply(data, _error_of(raw.status), status=raw.status), received
 
-    def _cleaned(self, request: Request, response: Response, blanker: Blanker) -> Response:
+    def _cleaned(self, request: Request, response: Response, redactor: Redactor) -> Response:
         """Returns the reply with no secret in it, and within the limits."""
         reason, headers = response.reason, response.headers
         length, pieces = response.length, response.pieces
         is_empty = not has_body(request.method, response.status)
-        codings = compressions(headers) if blanker and not is_empty else []
+        codings = compressions(headers) if redactor and not is_empty else []
         if codings and _expects_stored_bytes(request, response, codings):
-            pieces = as_stored(response, blanker, self._settings)
+            pieces = as_stored(response, redactor, self.limits)
         elif codings:
             length, pieces = None, decompressed(pieces, *codings)
             headers = without(headers, [b"content-encoding"])
-        pieces = limited(self._settings, pieces)
+        pieces = self.limits.enforce(pieces)
         is_small = is_empty or (length is not None and length <= SMALL_BODY)
-        if blanker:
-            reason, headers = blanker.blanked(reason), blanker.headers(headers)
-            is_promised = response.status == PARTIAL or (length is not None and not is_small)
-            is_packed = bool(codings and compressions(headers))
-            pieces = blanker.stream(pieces, keep_length=is_promised or is_packed)
+        if redactor:
+            reason, headers = redactor.redacted(reason), redactor.headers(headers)
+            is_length_fixed = response.status == PARTIAL or (length is not None and not is_small)
+            is_compressed = bool(codings and compressions(headers))
+            pieces = redactor.stream(pieces, keep_length=is_length_fixed or is_compressed)
         return Response(response.status, reason, headers, length, pieces, is_small)
 
 
-class _Passage:
-    """One permitted request on its way through the gate."""
+class _GatedRequest:
+    """Takes one permitted request through the gate, and keeps the reply if it is really sent."""
 
     def __init__(
         self,
         request: Request,
-        deliver: Callable[[Write | None], Awaitable[tuple[Reply, Received | None]]],
+        deliver: Callable[[Write | None], Awaitable[tuple[Reply, FinishedReply | None]]],
     ) -> None:
         self.effect = as_effect(request, self._resolve)
         names = (self.effect.server, self.effect.tool, self.effect.arguments)
         self._target = Target(*names, self._send, read_only=request.is_read)
         self._deliver = deliver
         self._write: Write | None = None
-        self._live: Received | None = None
+        self._live: FinishedReply | None = None
 
-    async def through(self, gate: Stage, write: Write | None = None) -> Received:
-        """The host's reply, or else the one that the journal has."""
+    async def through(self, gate: Stage, write: Write | None = None) -> FinishedReply:
+        """Returns the host's reply, or the journal's if an earlier attempt sent the request."""
         self._write = write
         result = await gate(self.effect)
         if self._live:
@@ -212,12 +212,18 @@ async def _refuse(error: RunwrightError, _effect: Effect, _rights: Rights) -> Ta
 
 
 def _must_know_bodies(rights: Rights) -> bool:
-    """A person approves exactly what goes out, and a run tells its writes apart by it."""
+    """Whether an upload must be read whole before it is sent.
+
+    A person approves exactly what goes out, and a run tells its writes apart by their bodies.
+    """
     return rights.confirm != "off" or bool(rights.confirm_tools) or _is_in_run()
 
 
 def _expects_stored_bytes(request: Request, response: Response, codings: list[bytes]) -> bool:
-    """Object stores label a compressed file with an encoding, whatever a client asks for."""
+    """Whether the client wants a compressed body unchanged.
+
+    Object stores label a compressed file with an encoding, whatever the client asks for.
+    """
     if response.status == PARTIAL:
         return True
     is_file = request.target.partition(b"?")[0].endswith(b"gz") and codings[0] in GZIP
@@ -229,14 +235,14 @@ def _takes_gzip(request: Request) -> bool:
 
 
 def _asking_for_readable(request: Request) -> Request:
-    """A reply must be searched for secrets, so it may come only in an encoding that we read."""
+    """Limits a request's Accept-Encoding to what can be searched for secrets."""
     is_whole = header(request.headers, b"range") is None
     wanted = (b"Accept-Encoding", b"gzip" if _takes_gzip(request) and is_whole else b"identity")
     return replace(request, headers=[*without(request.headers, [b"accept-encoding"]), wanted])
 
 
 def _is_in_run() -> bool:
-    """Only a run's journal keeps replies."""
+    """Whether the request belongs to a run. Only a run's journal keeps replies."""
     return innermost(current_scopes(), "run") is not None
 
 
@@ -245,7 +251,10 @@ def _error_of(status: int) -> str | None:
 
 
 def _lost(request: Request, status: int, error: RunwrightError) -> Reply:
-    """A write that the host has taken stays `ok`, so that a run doesn't send it again."""
+    """Returns the journal's entry for a reply whose body was lost.
+
+    A write that the host has accepted stays `ok`, so that a run doesn't send it again.
+    """
     cause = str(error).rstrip(".")
     cause = cause[:1].lower() + cause[1:]
     problem = (
@@ -255,21 +264,12 @@ def _lost(request: Request, status: int, error: RunwrightError) -> Reply:
     return Reply({"problem": problem}, failure, status=status)
 
 
-def _as_json(received: Received) -> JsonObject:
-    return {
-        "reason": received.reason.decode("latin-1"),
-        "headers": [[name.decode(), value.decode("latin-1")] for name, value in received.headers],
-        "length": received.length,
-        "body": None if received.body is None else base64.b64encode(received.body).decode(),
-    }
-
-
-def _received(result: ToolResult) -> Received:
-    """From what the gate gave in the place of a live reply. Raises if that is a failure."""
+def _received(result: ToolResult) -> FinishedReply:
+    """Rebuilds a reply from the gate's result. Raises if the result is a failure."""
     data = result["data"] or {"problem": result["error"]}
     if "problem" in data:
         raise RequestFailed(data["problem"], result["outcome"], result["error_code"])
-    return Received(
+    return FinishedReply(
         result["status"],
         data["reason"].encode("latin-1"),
         [(name.encode(), value.encode("latin-1")) for name, value in data["headers"]],

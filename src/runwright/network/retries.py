@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from urllib.parse import urljoin
 
-from runwright.network.messages import Client, Received, Request, RequestFailed, header
+from runwright.network.messages import Client, FinishedReply, Request, RequestFailed, header
 from runwright.work import Work, current_scopes, innermost
 
 HANG_UP_SECONDS = 0.2
@@ -27,13 +27,15 @@ NOT_REPEATED = (
 
 @dataclass(eq=False)
 class Write:
+    """An open write, and its result once it has ended."""
+
     key: bytes
     client: Client | None
-    """The latest that asked for it. None once it has ended."""
+    """The latest client that asked for the write. None once no client is waiting."""
     ended: asyncio.Future[None]
     has_gone_out: bool = False
-    result: Received | RequestFailed | None = None
-    """What a retry gets. None at the end means that a retry may be sent."""
+    result: FinishedReply | RequestFailed | None = None
+    """The result that a retry gets. If it is None after the end, a retry may be sent."""
 
     @property
     def is_unclaimed(self) -> bool:
@@ -53,8 +55,8 @@ class OpenWrites:
         request: Request,
         fingerprint: str,
         client: Client,
-        send: Callable[[Write], Awaitable[Received]],
-    ) -> Received:
+        send: Callable[[Write], Awaitable[FinishedReply]],
+    ) -> FinishedReply:
         """Sends a write, unless it is a retry."""
         key = f"{type(client).__name__} {fingerprint}".encode()
         if self._writes.get(key) and not self._unclaimed(key):
@@ -66,8 +68,14 @@ class OpenWrites:
         self._writes.setdefault(key, []).append(write)
         return await self._send(write, request, client, send)
 
-    async def read(self, request: Request, client: Client, reply: Awaitable[Received]) -> Received:
-        """If a read follows a write's redirect and fails, its client retries from the write."""
+    async def read(
+        self, request: Request, client: Client, reply: Awaitable[FinishedReply]
+    ) -> FinishedReply:
+        """Awaits a read's reply, and keeps track of reads that follow a write's redirect.
+
+        If such a read fails, its client retries from the write, so the write is open again
+        meanwhile.
+        """
         if not self._redirects or not (write := self._redirects.pop(request.url, None)):
             return await reply
         write.client = client
@@ -91,15 +99,15 @@ class OpenWrites:
         write: Write,
         request: Request,
         client: Client,
-        send: Callable[[Write], Awaitable[Received]],
-    ) -> Received:
+        send: Callable[[Write], Awaitable[FinishedReply]],
+    ) -> FinishedReply:
         work = Work()
         watcher = asyncio.create_task(_withdraw_when_abandoned(write, work))
         try:
             with work.entered():
                 write.result = received = await send(write)
         except RequestFailed as error:
-            # A retry must not put a denied write to the person again.
+            # The person must not be asked again about a write that they denied.
             is_denied = error.code == "denied" and not write.is_unclaimed
             if error.may_have_acted or is_denied:
                 write.result = RequestFailed(str(error), error.outcome, error.code)
@@ -115,6 +123,7 @@ class OpenWrites:
         return received
 
     def _end(self, write: Write, request: Request, first_client: Client) -> None:
+        """Closes a write that has ended, unless a retry may still need its result."""
         write.ended.set_result(None)
         if write.result is None:
             self._close(write)
@@ -127,8 +136,10 @@ class OpenWrites:
             self._close(write)
             self._expect_redirect(write, request, write.result)
 
-    async def _take_over(self, write: Write, request: Request, client: Client) -> Received | None:
-        """Returns the earlier write's reply, or None if that write came to nothing."""
+    async def _take_over(
+        self, write: Write, request: Request, client: Client
+    ) -> FinishedReply | None:
+        """Returns an earlier write's reply to its retry, or None if the retry may be sent."""
         if request.is_streamed and (write.has_gone_out or not write.ended.done()):
             message = f"An upload to {request.url} with the same start may have taken effect."
             raise RequestFailed(f"{message} {NOT_REPEATED}", "unknown", "no_answer")
@@ -159,7 +170,7 @@ class OpenWrites:
         if not self._writes[write.key]:
             del self._writes[write.key]
 
-    def _expect_redirect(self, write: Write, request: Request, received: Received) -> None:
+    def _expect_redirect(self, write: Write, request: Request, received: FinishedReply) -> None:
         if received.status in (301, 302, 303) and (to := header(received.headers, b"location")):
             with contextlib.suppress(ValueError):
                 url = urljoin(request.url, to.decode("latin-1")).partition("#")[0]
@@ -168,9 +179,10 @@ class OpenWrites:
                 del self._redirects[next(iter(self._redirects))]
 
     def _limit_kept_replies(self) -> None:
+        """Drops the bodies of the oldest unclaimed replies, once all pass the size limit."""
         room = MOST_KEPT_BYTES
         for write in (each for alike in reversed(self._writes.values()) for each in alike):
-            if write.client is None and isinstance(write.result, Received):
+            if write.client is None and isinstance(write.result, FinishedReply):
                 room -= len(write.result.body or b"")
                 write.result = write.result if room >= 0 else replace(write.result, body=None)
 

@@ -1,32 +1,29 @@
-"""Puts secrets in the place of their placeholders, on the way out."""
+"""Swaps secrets into requests for their placeholders, and redacts them from replies."""
 
 import base64
 import binascii
+import html
+import json
 import os
-from dataclasses import dataclass, replace
-from urllib.parse import quote_from_bytes
+import re
+from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import replace
+from typing import Self
+from urllib.parse import quote, quote_plus
 
 from runwright.errors import InvalidInput, Unavailable
-from runwright.network.blanking import Blanker, spellings
-from runwright.network.messages import Request, Upload
+from runwright.network.messages import Headers, Request, Upload
 from runwright.rights import Rights
-from runwright.settings import Settings
 from runwright.settings.hosts import PLACEHOLDER_PREFIX, SecretGrant, join_host
 
 MARK = PLACEHOLDER_PREFIX.encode()
 MAX_SECRET_BYTES = 16 * 1024
-
-
-@dataclass(frozen=True)
-class Swapped:
-    request: Request
-    has_secret: bool
-    blanker: Blanker
-    """For its reply."""
+# A shorter run of base64 would be found in unrelated data.
+SHORTEST_BASE64 = 8
 
 
 def read_secret(name: str) -> bytes:
-    """The white space around it is dropped, as when it was read from a file."""
+    """Reads a secret from the server's variable, without the white space around it."""
     value = os.environ.get(name, "").strip()
     if not value:
         raise Unavailable(
@@ -42,7 +39,7 @@ def read_secret(name: str) -> bytes:
 
 
 def basic_login(name: bytes, value: bytes) -> bytes | None:
-    """The `user:password` in a header, if it has one."""
+    """Returns the `user:password` of a basic authentication header, or None."""
     if name.lower() != b"authorization" or value[:6].lower() != b"basic ":
         return None
     try:
@@ -55,26 +52,121 @@ def has_placeholder(name: bytes, value: bytes) -> bool:
     return MARK in (basic_login(name, value) or value)
 
 
-class Secrets:
-    """All of the server's. Every reply is searched for each: a host may have stored one."""
+def spellings(secret: bytes, placeholder: bytes) -> dict[bytes, bytes]:
+    """Maps each form in which a host may echo a secret to the text that replaces it."""
+    text = secret.decode()
+    in_urls = [quote(text, safe=""), quote(text), quote_plus(text), quote(quote(text, safe=""))]
+    in_urls += [re.sub("%..", lambda escape: escape[0].lower(), each) for each in in_urls]
+    # A server may have read a header as Latin-1.
+    in_json = [json.dumps(each)[1:-1] for each in (text, secret.decode("latin-1"))]
+    in_json += [each.replace("/", "\\/") for each in in_json]
+    in_json += [
+        in_json[0].translate({ord(mark): f"\\u{ord(mark):04{case}}" for mark in marks})
+        for marks, case in (("<>&", "x"), ("<>&='", "x"), ("<>&+'", "X"))  # Go, Gson, .NET
+    ]
+    escaped = [text, *in_urls, *in_json, html.escape(text), secret.decode("latin-1")]
+    encoded = {each: b"*" * len(each) for each in _in_base64(secret)}
+    return encoded | {each.encode(): placeholder for each in escaped}
 
-    def __init__(self, settings: Settings) -> None:
+
+def _in_base64(secret: bytes) -> Iterator[bytes]:
+    """Yields the base64 characters that depend on the secret alone, at all three alignments."""
+    for offset in range(3):
+        first, last = -(-8 * offset // 6), 8 * (offset + len(secret)) // 6
+        if last - first >= SHORTEST_BASE64:
+            for encode in (base64.b64encode, base64.urlsafe_b64encode):
+                yield encode(bytes(offset) + secret)[first:last]
+
+
+class Redactor:
+    """Removes secrets from a reply, also if they are escaped or split between its pieces.
+
+    It is false if there are no secrets to remove.
+    """
+
+    def __init__(self, replacements: dict[bytes, bytes]) -> None:
+        self._replacements = replacements
+        self._needles = sorted(replacements, key=len, reverse=True)
+
+    def __bool__(self) -> bool:
+        return bool(self._needles)
+
+    @property
+    def longest(self) -> int:
+        """The length of the longest spelling of a secret."""
+        return len(self._needles[0])
+
+    def finds(self, data: bytes) -> bool:
+        return any(map(data.__contains__, self._needles))
+
+    def with_more(self, replacements: dict[bytes, bytes]) -> Self:
+        return type(self)(self._replacements | replacements) if replacements else self
+
+    def redacted(self, data: bytes, *, keep_length: bool = False) -> bytes:
+        """Replaces each secret with its placeholder, or with asterisks if the length must hold."""
+        return self._split(data, len(data), keep_length)[0]
+
+    def headers(self, headers: Headers) -> Headers:
+        if not self.finds(b"\n".join(map(b":".join, headers))):
+            return headers
+        return [(self.redacted(name), self.redacted(value)) for name, value in headers]
+
+    async def stream(
+        self, pieces: AsyncIterator[bytes], *, keep_length: bool
+    ) -> AsyncIterator[bytes]:
+        """Redacts a stream, holding back the end of an unfinished line in case a secret starts.
+
+        Holding back only what starts like a secret would tell the guest, by timing, how the secret
+        starts.
+        """
+        held, most_held = b"", self.longest - 1
+        async for piece in pieces:
+            data = held + piece
+            earliest = max(0, len(data) - most_held)
+            ready, held = self._split(
+                data, data.rfind(b"\n", earliest) + 1 or earliest, keep_length
+            )
+            if ready:
+                yield ready
+        if held:
+            yield self.redacted(held, keep_length=keep_length)
+
+    def _split(self, data: bytes, end: int, keep_length: bool) -> tuple[bytes, bytes]:
+        """Redacts the secrets that start before `end`. Returns that part and the untouched rest."""
+        found = [needle for needle in self._needles if needle in data]
+        if not found:
+            return data[:end], data[end:]
+        parts, done = [], 0
+        for match in re.finditer(b"|".join(map(re.escape, found)), data):
+            if match.start() >= end:
+                break
+            replacement = b"*" * len(match[0]) if keep_length else self._replacements[match[0]]
+            parts += [data[done : match.start()], replacement]
+            done = match.end()
+        end = max(end, done)
+        return b"".join([*parts, data[done:end]]), data[end:]
+
+
+class Secrets:
+    """The server's secrets. Every reply is searched for all, since a host may have stored one."""
+
+    def __init__(self, grants: Iterable[str]) -> None:
         self._grants: dict[bytes, list[SecretGrant]] = {}
-        for grant in map(SecretGrant.parse, settings.secret):
+        for grant in map(SecretGrant.parse, grants):
             self._grants.setdefault(grant.placeholder.encode(), []).append(grant)
         self._values: dict[bytes, bytes] = {}
         self._problems: dict[bytes, str] = {}
-        stand_ins: dict[bytes, bytes] = {}
+        replacements: dict[bytes, bytes] = {}
         for placeholder, (grant, *_) in self._grants.items():
             try:
                 self._values[placeholder] = value = read_secret(grant.name)
-                stand_ins |= spellings(value, placeholder)
+                replacements |= spellings(value, placeholder)
             except Unavailable as problem:
                 self._problems[placeholder] = str(problem)
-        self._blanker = Blanker(stand_ins)
+        self._redactor = Redactor(replacements)
 
     def check(self, request: Request, user: str, rights: Rights) -> None:
-        """Raises if it has a placeholder that this user may not send to this host."""
+        """Raises if a request has a placeholder that this user may not send to its host."""
         if not self._grants:
             return
         body = request.body.start if isinstance(request.body, Upload) else request.body
@@ -83,14 +175,14 @@ class Secrets:
         for placeholder, grants in self._grants.items():
             if placeholder not in head and placeholder not in body:
                 continue
+            name = grants[0].name
             if not any(grant.admits(user) for grant in grants):
-                raise InvalidInput(f"--secret limits {grants[0].name} to other users.")
-            if not (
-                own := [each for each in rights.secrets_of(user) if each.name == grants[0].name]
-            ):
-                raise InvalidInput(f"This work was not given the secret {grants[0].name}.")
+                raise InvalidInput(f"--secret limits {name} to other users.")
+            own = [each for each in rights.secrets_of(user) if each.name == name]
+            if not own:
+                raise InvalidInput(f"This work was not given the secret {name}.")
             if not any(grant.pattern.matches(origin.host, origin.port) for grant in own):
-                name, hosts = own[0].name, ", ".join(str(grant.pattern) for grant in own)
+                hosts = ", ".join(str(grant.pattern) for grant in own)
                 raise InvalidInput(
                     f"{name} may be sent only to {hosts}. The operator can add a host with "
                     f"--secret {name}@{join_host(origin.host, origin.port)}."
@@ -98,10 +190,14 @@ class Secrets:
             if placeholder in self._problems:
                 raise Unavailable(self._problems[placeholder])
 
-    def swap(self, request: Request) -> Swapped:
-        """Call `check` first. A path or a body keeps its placeholders: hosts store those."""
+    def swap(self, request: Request) -> tuple[Request, Redactor]:
+        """Returns the request with its secrets filled in, and the redactor for its reply.
+
+        Call `check` first. The path and the body keep their placeholders, since hosts store and
+        publish those.
+        """
         if not self._values:
-            return Swapped(request, False, self._blanker)
+            return request, self._redactor
         headers, logins = [], {}
         for name, value in request.headers:
             if (login := basic_login(name, value)) and MARK in login:
@@ -112,13 +208,11 @@ class Secrets:
                 headers.append((name, self._filled(value)))
         path, mark, query = request.target.partition(b"?")
         target = path + mark + self._filled(query, is_query=True)
-        has_secret = (target, headers) != (request.target, request.headers)
-        swapped = replace(request, target=target, headers=headers)
-        return Swapped(swapped, has_secret, self._blanker.with_more(logins))
+        return replace(request, target=target, headers=headers), self._redactor.with_more(logins)
 
     def _filled(self, text: bytes, *, is_query: bool = False) -> bytes:
         if MARK in text:
             for placeholder, value in self._values.items():
-                spelled = quote_from_bytes(value, safe="").encode() if is_query else value
+                spelled = quote(value, safe="").encode() if is_query else value
                 text = text.replace(placeholder, spelled)
         return text

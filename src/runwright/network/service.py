@@ -1,4 +1,4 @@
-"""The network service: the two ways in, `fetch` and the proxy, and what they share."""
+"""The network service, which offers guests `fetch` and the proxy."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Network:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._secrets = Secrets(settings)
+        self._secrets = Secrets(settings.secret)
         self._requesters: dict[str, Requester] = {}
 
     @cached_property
@@ -32,7 +32,7 @@ class Network:
     def _fetcher(self) -> Fetcher:
         from runwright.network.fetch import Fetcher
 
-        return Fetcher(self._settings)
+        return Fetcher(self._settings.message_limit)
 
     async def fetch(self, broker: Broker, asked: JsonObject) -> JsonObject:
         return await self._fetcher.fetch(self._requester(broker.user), broker, asked)
@@ -44,7 +44,7 @@ class Network:
             requester.close()
 
     def _requester(self, user: str) -> Requester:
-        """Users share no connection."""
+        """Returns a user's requester. Each has its own, so that users share no connection."""
         if user not in self._requesters:
             self._requesters[user] = Requester(self._settings, user, self._secrets)
         return self._requesters[user]

@@ -1,4 +1,8 @@
-"""One user's connections to allowed hosts, direct or through the operator's proxy."""
+"""Sends requests to allowed hosts, directly or through the operator's proxy.
+
+This is not built on httpcore, which reads nothing until it has sent a whole body. It would lose the
+reply of a host that refuses an upload early, and the write's outcome would be unknown.
+"""
 
 import asyncio
 import base64
@@ -7,19 +11,20 @@ import os
 import socket
 import ssl
 import urllib.request
+from asyncio.staggered import staggered_race
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import h11
 
 from runwright.errors import InvalidInput, RunwrightError, Unavailable
 from runwright.gate.results import OutcomeUnknown
-from runwright.network.addresses import AddressRule, UnknownName
+from runwright.network.addresses import AddressRule, UnknownName, resolve
 from runwright.network.bodies import PIECE_BYTES
-from runwright.network.connection import Connection, ConnectionFailed
+from runwright.network.connection import ConnectionFailed, HttpConnection
 from runwright.network.messages import (
     SMALL_BODY,
     Headers,
@@ -38,9 +43,7 @@ IDLE_SECONDS = 30
 # A host may be closing a connection that has been idle for longer, and a write can't be repeated.
 IDLE_SECONDS_FOR_WRITES = 1
 MOST_IDLE = 32
-EXPECT_A_BODY = ("POST", "PUT", "PATCH")
-
-Dialling = asyncio.Task[tuple[asyncio.Transport, Connection]]
+METHODS_WITH_BODY = ("POST", "PUT", "PATCH")
 
 
 @dataclass(frozen=True)
@@ -51,51 +54,46 @@ class OperatorProxy:
 
 @dataclass(eq=False)
 class Route:
-    """An open connection, and where it leads."""
+    """An open connection to one origin."""
 
-    key: tuple[Origin, bool]
-    connection: Connection
-    forwarder: OperatorProxy | None = None
-    """A proxy that takes plain requests, with no tunnel."""
-    expiry: asyncio.TimerHandle | None = None
+    origin: Origin
+    loopback_only: bool
+    """Whether it was opened to carry a secret with no TLS."""
+    connection: HttpConnection
+    forwarder: OperatorProxy | None
+    """The proxy at its other end, if that proxy takes plain requests with no tunnel."""
     writer: asyncio.Task[None] | None = None
-    """Sends a large body, while the reply is awaited."""
+    """The task that sends a large body while the reply is awaited."""
+
+
+class _HungUp(OutcomeUnknown):
+    """The host closed the connection, as it may do with one that was idle."""
 
 
 class Upstream:
+    """A pool of connections, each to an address that the rule has checked."""
+
     def __init__(self, rule: AddressRule, timeout: float) -> None:
         self._rule = rule
         self._timeout = timeout
-        self._idle: list[Route] = []
+        self._idle: dict[Route, asyncio.TimerHandle] = {}
+        """The idle routes, oldest first, each with the timer that closes it."""
 
     @contextlib.asynccontextmanager
     async def send(
         self, request: Request, *, has_secret: bool
     ) -> AsyncIterator[tuple[Response, Callable[[], None]]]:
-        """Gives the reply, and a function that breaks it off.
+        """Sends a request, and yields its reply with a function that aborts the reply.
 
-        Unless the error is `OutcomeUnknown`, nothing was sent.
+        After any error but `OutcomeUnknown`, nothing was sent.
         """
-        key = (request.origin, has_secret and request.origin.scheme == "http")
-        may_repeat = request.is_read and not isinstance(request.body, Upload)
-        route = self._take_idle(key, IDLE_SECONDS if may_repeat else IDLE_SECONDS_FOR_WRITES)
-        head = None
-        if route and may_repeat:
-            try:
-                head = await _ask(route, request)
-            except OutcomeUnknown as error:
-                if not isinstance(error, _HungUp):
-                    raise
-                route = None
-        route = route or await self._open(key)
-        head = head or await _ask(route, request)
+        loopback_only = has_secret and request.origin.scheme == "http"
+        route, head = await self._start(request, loopback_only)
         headers, connection = head.headers.raw_items(), route.connection
-        described = (head.status_code, head.reason, end_to_end(headers))
+        length, body = declared_length(headers), connection.body()
+        response = Response(head.status_code, head.reason, end_to_end(headers), length, body)
         try:
-            yield (
-                Response(*described, declared_length(headers), connection.body()),
-                connection.abort,
-            )
+            yield response, connection.abort
             # A host may answer first, and still want the rest of an upload.
             if route.writer and head.status_code < 300:
                 await asyncio.wait([route.writer])
@@ -104,17 +102,28 @@ class Upstream:
             self._put_back(route)
 
     def close(self) -> None:
-        while self._idle:
-            self._drop(self._idle[0])
+        for route in list(self._idle):
+            self._drop(route)
 
-    def _take_idle(self, key: tuple[Origin, bool], longest_idle: float) -> Route | None:
+    async def _start(self, request: Request, loopback_only: bool) -> tuple[Route, h11.Response]:
+        """Sends a request. Only a read is sent again if a reused connection turns out closed."""
+        may_repeat = request.is_read and not isinstance(request.body, Upload)
+        longest_idle = IDLE_SECONDS if may_repeat else IDLE_SECONDS_FOR_WRITES
+        if route := self._take_idle(request.origin, loopback_only, longest_idle):
+            try:
+                return route, await _ask(route, request)
+            except _HungUp:
+                if not may_repeat:
+                    raise
+        route = await self._open(request.origin, loopback_only)
+        return route, await _ask(route, request)
+
+    def _take_idle(self, origin: Origin, loopback_only: bool, longest_idle: float) -> Route | None:
         earliest_expiry = asyncio.get_running_loop().time() + IDLE_SECONDS - longest_idle
-        for route in reversed(self._idle):
-            assert route.expiry
-            is_fresh = route.expiry.when() > earliest_expiry
-            if route.key == key and is_fresh and route.connection.is_quiet:
-                route.expiry.cancel()
-                self._idle.remove(route)
+        for route, expiry in reversed(self._idle.items()):
+            fits = route.origin == origin and route.loopback_only == loopback_only
+            if fits and expiry.when() > earliest_expiry and route.connection.is_quiet:
+                self._idle.pop(route).cancel()
                 return route
         return None
 
@@ -122,43 +131,35 @@ class Upstream:
         if not route.connection.start_next_cycle():
             route.connection.abort()
             return
-        route.expiry = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._drop, route)
-        self._idle.append(route)
+        self._idle[route] = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._drop, route)
         if len(self._idle) > MOST_IDLE:
-            self._drop(self._idle[0])
+            self._drop(next(iter(self._idle)))
 
     def _drop(self, route: Route) -> None:
-        assert route.expiry
-        route.expiry.cancel()
-        self._idle.remove(route)
+        self._idle.pop(route).cancel()
         route.connection.abort()
 
-    async def _open(self, key: tuple[Origin, bool]) -> Route:
-        origin, must_stay_here = key
-        proxy = None if must_stay_here else await asyncio.to_thread(_operator_proxy, origin)
+    async def _open(self, origin: Origin, loopback_only: bool) -> Route:
+        proxy = None if loopback_only else await asyncio.to_thread(_operator_proxy, origin)
         try:
             async with asyncio.timeout(min(CONNECT_SECONDS, self._timeout)):
                 if proxy:
-                    # Behind a proxy, public names may have no address here. It resolves them.
+                    # A public name may have no address here, since the proxy resolves names.
                     with contextlib.suppress(UnknownName):
                         await self._rule.addresses(origin.host, origin.port)
-                    found = await asyncio.get_running_loop().getaddrinfo(
-                        proxy.origin.host, None, type=socket.SOCK_STREAM
-                    )
-                    addresses = [str(address[0]) for *_, address in found]
-                    connection = await self._dial(addresses, proxy.origin.port)
+                    addresses, port = await resolve(proxy.origin.host), proxy.origin.port
                 else:
-                    addresses = await self._addresses(origin, must_stay_here)
-                    connection = await self._dial(addresses, origin.port)
-                await _prepare(connection, origin, proxy)
+                    addresses, port = await self._addresses(origin, loopback_only), origin.port
+                connection = await self._connect(addresses, port)
+                await _secure(connection, origin, proxy)
         except (OSError, ConnectionFailed) as error:
             way = " through the server's proxy" if proxy else ""
             raise Unavailable(f"{origin.authority} can't be reached{way}: {_why(error)}.") from None
-        return Route(key, connection, proxy if origin.scheme == "http" else None)
+        return Route(origin, loopback_only, connection, proxy if origin.scheme == "http" else None)
 
-    async def _addresses(self, origin: Origin, must_stay_here: bool) -> list[str]:
+    async def _addresses(self, origin: Origin, loopback_only: bool) -> list[str]:
         addresses = await self._rule.addresses(origin.host, origin.port)
-        if must_stay_here:
+        if loopback_only:
             listed = (each for each in addresses if self._rule.lists(each, origin.port))
             addresses = [each for each in listed if each.is_loopback]
         if not addresses:
@@ -168,29 +169,15 @@ class Upstream:
             )
         return list(map(str, addresses))
 
-    async def _dial(self, addresses: list[str], port: int) -> Connection:
-        """The first to answer. Each gets a short start on the next, as IPv6 is often broken."""
-        protocol = partial(Connection, h11.CLIENT, self._timeout)
-        untried, winner = addresses[::-1], None
-        attempts: list[Dialling] = []
-        running: set[Dialling] = set()
-        try:
-            while untried or running:
-                if untried:
-                    dialling = _connect(protocol, untried.pop(), port)
-                    attempts.append(asyncio.create_task(dialling))
-                    running.add(attempts[-1])
-                timeout = NEXT_ADDRESS_SECONDS if untried else None
-                done, running = await asyncio.wait(
-                    running, timeout=timeout, return_when=asyncio.FIRST_COMPLETED
-                )
-                if winner := next((each for each in done if not each.exception()), None):
-                    break
-            return (winner or attempts[-1]).result()[1]
-        finally:
-            for each in attempts:
-                if each is not winner and not each.cancel() and not each.exception():
-                    each.result()[0].abort()
+    async def _connect(self, addresses: list[str], port: int) -> HttpConnection:
+        """Connects to whichever address answers first, since IPv6 is often broken."""
+        attempts = [partial(_open_socket, address, port) for address in addresses]
+        winner, _, errors = await staggered_race(attempts, NEXT_ADDRESS_SECONDS)
+        if winner is None:
+            raise cast(Exception, errors[-1])
+        protocol = partial(HttpConnection, h11.CLIENT, self._timeout)
+        _, connection = await asyncio.get_running_loop().create_connection(protocol, sock=winner)
+        return connection
 
 
 class _Socket(socket.socket):
@@ -214,25 +201,20 @@ class _Socket(socket.socket):
             return sum(map(len, buffers))
 
 
-async def _connect(
-    protocol: Callable[[], Connection], address: str, port: int
-) -> tuple[asyncio.Transport, Connection]:
-    loop, family = asyncio.get_running_loop(), socket.AF_INET6 if ":" in address else socket.AF_INET
+async def _open_socket(address: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     opened = _Socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
         opened.setblocking(False)
-        await loop.sock_connect(opened, (address, port))
+        await asyncio.get_running_loop().sock_connect(opened, (address, port))
     except BaseException:
         opened.close()
         raise
-    return await loop.create_connection(protocol, sock=opened)
-
-
-class _HungUp(OutcomeUnknown):
-    """The host closed the connection, as it may do with one that was idle."""
+    return opened
 
 
 async def _ask(route: Route, request: Request) -> h11.Response:
+    """Writes a request, and returns the head of its reply. Raises `OutcomeUnknown`."""
     connection = route.connection
     try:
         head, body = _head(request, route.forwarder), request.body
@@ -261,7 +243,7 @@ def _head(request: Request, forwarder: OperatorProxy | None) -> h11.Request:
     length = body.length if isinstance(body, Upload) else len(body)
     if length is None:
         headers.append((b"Transfer-Encoding", b"chunked"))
-    elif length or request.method in EXPECT_A_BODY:
+    elif length or request.method in METHODS_WITH_BODY:
         headers.append((b"Content-Length", b"%d" % length))
     headers += [(GUEST_HEADER.encode(), b"1"), *(forwarder.headers if forwarder else ())]
     target = str(request.origin).encode() + request.target if forwarder else request.target
@@ -271,7 +253,7 @@ def _head(request: Request, forwarder: OperatorProxy | None) -> h11.Request:
         raise ConnectionFailed("the request is not valid HTTP") from None
 
 
-async def _write(connection: Connection, body: bytes | Upload) -> None:
+async def _write(connection: HttpConnection, body: bytes | Upload) -> None:
     try:
         if isinstance(body, Upload):
             async for piece in body.pieces:
@@ -298,7 +280,8 @@ async def _stop_writing(route: Route) -> BaseException | None:
     return None if writer.cancelled() else writer.exception()
 
 
-async def _prepare(connection: Connection, origin: Origin, proxy: OperatorProxy | None) -> None:
+async def _secure(connection: HttpConnection, origin: Origin, proxy: OperatorProxy | None) -> None:
+    """Starts TLS with the proxy, the tunnel and TLS with the host, as far as each is needed."""
     try:
         if proxy and proxy.origin.scheme == "https":
             await _start_tls(connection, proxy.origin.host)
@@ -311,7 +294,7 @@ async def _prepare(connection: Connection, origin: Origin, proxy: OperatorProxy 
         raise
 
 
-async def _tunnel(connection: Connection, origin: Origin, proxy: OperatorProxy) -> None:
+async def _tunnel(connection: HttpConnection, origin: Origin, proxy: OperatorProxy) -> None:
     target = join_host(origin.host, origin.port).encode()
     head = h11.Request(method="CONNECT", target=target, headers=[(b"Host", target), *proxy.headers])
     await connection.send(head, h11.EndOfMessage())
@@ -323,7 +306,7 @@ async def _tunnel(connection: Connection, origin: Origin, proxy: OperatorProxy) 
     connection.restart()
 
 
-async def _start_tls(connection: Connection, host: str) -> None:
+async def _start_tls(connection: HttpConnection, host: str) -> None:
     connection.transport.pause_reading()
     trust = (os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
     context = await asyncio.to_thread(_verifying_context, trust)
@@ -334,13 +317,17 @@ async def _start_tls(connection: Connection, host: str) -> None:
 
 @cache
 def _verifying_context(_trust: object) -> ssl.SSLContext:
-    """Trusts what runwright's other HTTP clients do. Loading that takes a while."""
+    """Returns a context that trusts the same authorities as runwright's other HTTP clients.
+
+    Loading them is slow, so the context is cached by the variables that name them.
+    """
     import httpx2
 
     return httpx2.create_ssl_context()
 
 
 def _operator_proxy(origin: Origin) -> OperatorProxy | None:
+    """Returns the proxy that the server's variables name for an origin, if any."""
     proxies = urllib.request.getproxies()
     url = proxies.get(origin.scheme) or proxies.get("all")
     names = (origin.host, join_host(origin.host, origin.port))
@@ -358,10 +345,12 @@ def _operator_proxy(origin: Origin) -> OperatorProxy | None:
         ) from None
     login = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
     headers = [(b"Proxy-Authorization", b"Basic " + base64.b64encode(login))]
-    return OperatorProxy(Origin(parts.scheme, parts.hostname, port), headers * bool(parts.username))
+    proxy = Origin(parts.scheme, parts.hostname, port)
+    return OperatorProxy(proxy, headers if parts.username else [])
 
 
 def _why(error: OSError | ConnectionFailed) -> str:
+    """Words a failure to connect as a clause with no full stop."""
     match error:
         case ssl.SSLCertVerificationError():
             return (

@@ -91,7 +91,7 @@ def _fingerprint(server: str, tool: str, arguments: Any, stored: str | None) -> 
     The stored arguments may be a sample or a person's edit, so they must give the stored one.
     """
     from runwright.gate.effect import fingerprint
-    from runwright.network.calls import lasting_headers
+    from runwright.network.effects import lasting_headers
     from runwright.tools.composio.wrapper import as_sent
 
     if not (stored and isinstance(arguments, dict)):

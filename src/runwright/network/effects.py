@@ -1,10 +1,9 @@
-"""A request as an effect for the gate: what a person is shown, and what makes two the same."""
+"""Describes a request to the gate: what a person is shown, and which requests are identical."""
 
 import contextlib
 import hashlib
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from runwright.gate.effect import Effect, Target
 from runwright.json_values import JsonObject
@@ -31,7 +30,7 @@ AWS_SIGNATURE = re.compile(r"^(AWS4-\S+ Credential=[^/]*)/.*")
 
 
 def as_effect(request: Request, resolve: Callable[[Effect, Rights], Awaitable[Target]]) -> Effect:
-    """Describes the request as the guest wrote it, so with placeholders."""
+    """Describes a request as the guest wrote it, with placeholders and no secrets."""
     arguments: JsonObject = {"url": request.url, "headers": as_text(request.headers)}
     if request.body:
         arguments["body"] = _shown(request.body)
@@ -43,7 +42,7 @@ def as_effect(request: Request, resolve: Callable[[Effect, Rights], Awaitable[Ta
 
 
 def lasting_headers(given: dict[str, str]) -> dict[str, str]:
-    """The headers as far as they are the same in each try."""
+    """Returns the headers without the parts that a client changes from one try to the next."""
     headers = {name: value for name, value in given.items() if not PER_TRY_HEADER.fullmatch(name)}
     if "authorization" in headers:
         headers["authorization"] = AWS_SIGNATURE.sub(r"\1", headers["authorization"])
@@ -67,7 +66,8 @@ def _identity(request: Request, arguments: JsonObject) -> JsonObject:
     return identity
 
 
-def _shown(body: bytes | Upload) -> Any:
+def _shown(body: bytes | Upload) -> str | JsonObject:
+    """Returns a short text body whole, and for any other its size, digest and start."""
     if isinstance(body, Upload):
         size, start, digest = body.length, body.start, body.sha256
     else:
