@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 
-# The server lacks the method or the protocol, and will lack it next time too.
+# These statuses mean that the server lacks the method or protocol, so a retry can't help.
 PERMANENT = (501, 505)
 
 
@@ -14,7 +14,7 @@ def is_transient(status: int) -> bool:
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
-    """The seconds that the server asks to wait, if it does."""
+    """Returns the seconds that a server asks a client to wait, or None if it doesn't ask."""
     with contextlib.suppress(KeyError, ValueError):
         return max(0.0, float(headers["retry-after-ms"]) / 1000)
     given = headers.get("retry-after", "")

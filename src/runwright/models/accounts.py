@@ -15,6 +15,8 @@ NO_BUDGET_BINDS = (
 
 @dataclass(frozen=True)
 class Account:
+    """The budget that a call is charged to, such as a run's."""
+
     id: str
     user: str
     ancestors: tuple[str, ...] = ()
@@ -25,7 +27,7 @@ class Spend(BaseModel):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     usd_estimate: float = 0
-    """Never less than the bill: `billed` and `unconfirmed` together."""
+    """The sum of `billed` and `unconfirmed`, which is never less than the bill."""
     usd_reserved: float = 0
     """The part of `unconfirmed` that is held for calls in flight, or lost in a crash."""
     billed: float = 0
@@ -36,7 +38,7 @@ class Spend(BaseModel):
     """Calls to models with no known price. No budget binds those."""
 
     def describe(self, max_usd: float | None = None) -> str:
-        """Such as "$0.02 of $5.00, and up to $0.06 unconfirmed"."""
+        """Words the amounts, as in "$0.02 of $5.00, and up to $0.06 unconfirmed"."""
         text = format_usd(self.billed)
         if self.unpriced_calls:
             text += " (unpriced: no budget binds)"

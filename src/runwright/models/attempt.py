@@ -1,4 +1,4 @@
-"""One attempt at one model: reserve the money, send the request, book what it cost."""
+"""Makes one attempt at one model: reserves the money, sends the request and books the cost."""
 
 import asyncio
 import contextlib
@@ -11,24 +11,16 @@ from runwright.errors import RunwrightError
 from runwright.models import ollama
 from runwright.models.accounts import Account
 from runwright.models.catalogue import ModelInfo
-from runwright.models.chat import (
-    BYTES_PER_TOKEN,
-    BudgetExceeded,
-    Notify,
-    OnText,
-    Prompt,
-    Reply,
-)
+from runwright.models.chat import BYTES_PER_TOKEN, BudgetExceeded, Notify, OnText, Prompt, Reply
 from runwright.models.completion import Completion
 from runwright.models.faults import Fault, LimitUsedUp, MemberRefused
-from runwright.models.ledger import Cost, Hold, Ledger, PlannedCall
-from runwright.models.prices import Price, to_usd
+from runwright.models.ledger import Hold, Ledger, PlannedCall
+from runwright.models.prices import Cost, Price, to_usd
 from runwright.models.provider import Provider
 from runwright.models.reasoning import ROOM
 from runwright.models.request import history_for, refused_member, request_body
 from runwright.models.settlement import Settlement
-from runwright.settings import Settings
-from runwright.settings.models import MIN_OUTPUT_TOKENS, Effort
+from runwright.settings.models import MIN_OUTPUT_TOKENS, Effort, ModelSettings
 from runwright.unicode import to_utf8
 
 logger = logging.getLogger(__name__)
@@ -41,7 +33,7 @@ MAX_LIMITS_USED_UP = 2
 
 @dataclass
 class ModelCall:
-    """A question, through all its attempts."""
+    """One prompt, and the state that its attempts share."""
 
     account: Account
     label: str | None
@@ -50,32 +42,32 @@ class ModelCall:
     on_text: OnText | None
     idle_seconds: float | None = None
     shown: str = ""
-    """What `on_text` was last given."""
+    """The text that `on_text` was last given."""
     limits_used_up: int = 0
-    """Attempts that never got past their reasoning. After one, the lowest effort is used."""
+    """How many attempts never got past their reasoning. After one, the lowest effort is used."""
 
 
 class Attempts:
     def __init__(
-        self, settings: Settings, provider: Provider, ledger: Ledger, settlement: Settlement
+        self, settings: ModelSettings, provider: Provider, ledger: Ledger, settlement: Settlement
     ) -> None:
         self._settings = settings
         self._provider = provider
         self._ledger = ledger
         self._settlement = settlement
-        # What replies have taught this process, since no list of models says it.
+        # These facts are learnt from replies, since no list of models has them.
         self._refused: defaultdict[str, set[str]] = defaultdict(set)
         self._found_to_reason: set[str] = set()
         self._has_byok = False
 
     async def make(self, model: ModelInfo, call: ModelCall) -> Reply:
-        """The reply, or a `Fault`."""
+        """Returns a model's reply, or raises `Fault`. A refused optional member is left out."""
         context = model.context_tokens
         if model.on_ollama and context and call.prompt.most_tokens >= context:
             messages = history_for(model.id, call.prompt.messages)
             await ollama.check_fit(self._provider, model.id, messages, call.prompt.tools, context)
         while True:
-            with contextlib.suppress(MemberRefused):  # It cost nothing, and is now left out.
+            with contextlib.suppress(MemberRefused):  # That try was free, so try again at once.
                 return await self._make(model, call)
 
     async def _make(self, model: ModelInfo, call: ModelCall) -> Reply:
@@ -93,7 +85,11 @@ class Attempts:
             cost = None if fault.maybe_billed else Cost(0)
             raise
         finally:
-            await self._settle(hold, cost, model, call, completion)
+            self._has_byok |= bool(completion.usage and completion.usage.is_byok)
+            has_record = self._note_record(hold, model, completion)
+            await self._ledger.settle(hold, cost)
+            if cost is None and has_record:
+                self._settlement.start(call.account.user)
         try:
             reply = completion.reply(model.id, hold.max_tokens)
         except LimitUsedUp as fault:
@@ -111,7 +107,7 @@ class Attempts:
         return call.prompt.reasoning_effort or self._settings.reasoning_effort
 
     def _wanted_effort(self, model: ModelInfo, call: ModelCall) -> Effort:
-        """How hard the model would think if money were no object."""
+        """Returns the effort that the model would reason with if the budget were no limit."""
         asked = self._asked_effort(call)
         if model.reasoning:
             return model.reasoning.nearest(asked)
@@ -122,9 +118,10 @@ class Attempts:
     async def _effort_to_send(
         self, model: ModelInfo, call: ModelCall, wanted: Effort, max_tokens: int
     ) -> Effort | None:
+        """Returns the effort for the request, lowered to fit `max_tokens`. None sends none."""
         asked = self._asked_effort(call)
         if not (model.reasoning and model.price_is_listed):
-            # Which efforts it takes is unknown, so only the user's choice is passed on.
+            # The model's efforts are unknown, so only the user's choice is passed on.
             return asked if model.reasoning or model.parameters is None else None
         effort = model.reasoning.fitting("none" if call.limits_used_up else wanted, max_tokens)
         if model.reasoning.may_be_off and not (asked or call.limits_used_up) and effort != wanted:
@@ -140,11 +137,13 @@ class Attempts:
     def _has_less_effort_or_more_room(
         self, model: ModelInfo, call: ModelCall, wanted: Effort, max_tokens: int
     ) -> bool:
+        """Whether a second attempt could get past the reasoning that used up this one's limit."""
         if model.reasoning and model.price_is_listed:
             return model.reasoning.fitting(wanted, max_tokens) != model.reasoning.efforts[0]
         return not call.prompt.max_tokens and self._wanted_effort(model, call) != wanted
 
     def _plan(self, model: ModelInfo, call: ModelCall, effort: Effort) -> PlannedCall:
+        """Works out the output limits and the price to reserve for."""
         assert model.highest_price is not None
         prompt = call.prompt
         answer = prompt.max_tokens or self._settings.max_output_tokens
@@ -174,7 +173,7 @@ class Attempts:
         try:
             return await self._ledger.reserve(planned)
         except BudgetExceeded:
-            # Unconfirmed calls may be all that is in the way.
+            # Settling unconfirmed calls may free enough of the budget.
             await self._settlement.run(user, longest_pause=1)
             return await self._ledger.reserve(planned)
 
@@ -198,7 +197,7 @@ class Attempts:
                 member += f" {effort}"
                 await call.notify("reasoning_refused", f"{model.id} refuses {member}: {fault}")
             self._refused[model.id].add(member)
-            if member == "max_tokens":  # Only OpenAI's reasoning models refuse it.
+            if member == "max_tokens":  # Only OpenAI's reasoning models refuse this name.
                 self._found_to_reason.add(model.id)
             raise MemberRefused(fault.message, maybe_billed=False) from None
         finally:
@@ -207,7 +206,7 @@ class Attempts:
     async def _watch(
         self, model: ModelInfo, call: ModelCall, hold: Hold, completion: Completion
     ) -> None:
-        """Reports on a call in flight. It runs beside the stream, which so waits for no write."""
+        """Stores a call's id and reports its text so far, without delaying the stream."""
         try:
             while True:
                 await asyncio.sleep(PROGRESS_SECONDS)
@@ -220,28 +219,15 @@ class Attempts:
             logger.warning("A call's progress can't be recorded: %s", error)
 
     def _note_record(self, hold: Hold, model: ModelInfo, completion: Completion) -> bool:
+        """Notes in the hold where to look up its cost. Returns False if there is no record."""
         if model.price_is_listed and completion.id:
             hold.record = {"provider": self._provider.id, "generation_id": completion.id}
         return bool(hold.record)
 
-    async def _settle(
-        self,
-        hold: Hold,
-        cost: Cost | None,
-        model: ModelInfo,
-        call: ModelCall,
-        completion: Completion,
-    ) -> None:
-        self._has_byok |= bool(completion.usage and completion.usage.is_byok)
-        has_record = self._note_record(hold, model, completion)
-        await self._ledger.settle(hold, cost)
-        if cost is None and has_record:
-            self._settlement.start(call.account.user)
-
 
 def _cost(completion: Completion, model: ModelInfo, price: Price) -> Cost | None:
+    """Returns what a finished call cost, or None if the reply doesn't tell."""
     usage = completion.usage
     if completion.error and model.price_is_listed and not (usage and usage.cost is not None):
         return Cost(0)  # OpenRouter bills no reply that ends in an error.
-    nanos = usage.nanos(price) if usage else None
-    return None if usage is None or nanos is None else Cost(nanos, *usage.tokens)
+    return usage.to_cost(price) if usage else None

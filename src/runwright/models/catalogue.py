@@ -5,6 +5,7 @@ import contextlib
 import difflib
 import logging
 import time
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -20,13 +21,13 @@ from pydantic import (
 
 from runwright.clock import now
 from runwright.errors import InvalidInput, Unavailable
+from runwright.json_values import JsonObject
 from runwright.models import ollama
 from runwright.models.faults import Fault, Unreachable, fault_from
 from runwright.models.prices import Price, listed_prices
-from runwright.models.provider import CHECK_ADDRESS, Provider, is_loopback
+from runwright.models.provider import CHECK_ADDRESS, Provider, is_loopback, retrying
 from runwright.models.reasoning import Reasoning
-from runwright.models.retries import retrying
-from runwright.settings import Settings
+from runwright.settings.models import ModelSettings
 from runwright.store.files import write_atomically
 
 logger = logging.getLogger(__name__)
@@ -45,20 +46,20 @@ LITELLM_CREATED = 1677610602
 class ModelInfo(BaseModel):
     id: str
     price: Price | None = None
-    """None if unknown. Such a model is never called."""
+    """None if the price is unknown. Such a model is never called."""
     highest_price: Price | None = None
-    """What it may cost with a long prompt or at a dear hour. The ledger reserves at this."""
+    """The price with a long prompt or at peak hours, at which the ledger reserves."""
     price_is_listed: bool = False
-    """Only OpenRouter lists prices, so this also says that its extensions can be used."""
+    """Whether the provider lists the price. Only OpenRouter does, so its extensions then work."""
     price_is_assumed: bool = False
-    """It is taken to be free, since it has no price and its server is on this machine."""
+    """Whether the model is taken to be free, having no price and a server on this machine."""
     context_tokens: int | None = None
     max_output_tokens: int | None = None
     supports_tools: bool = True
     parameters: list[str] | None = None
-    """The members of a request that it takes. None if the list doesn't say."""
+    """The members of a request that the model takes. None if the list doesn't say."""
     reasoning: Reasoning | None = None
-    """None if it doesn't reason, or the list doesn't say."""
+    """None if the model doesn't reason, or the list doesn't say."""
     outputs: list[str] = ["text"]
     on_ollama: bool = Field(False, exclude=True)
     ratings: dict[str, float] = {}
@@ -95,10 +96,10 @@ class _ListedModel(BaseModel):
     outputs: list[str] | None = Field(
         None, validation_alias=AliasPath("architecture", "output_modalities")
     )
-    indices: dict[str, Any] | None = Field(
+    indices: JsonObject | None = Field(
         None, validation_alias=AliasPath("benchmarks", "artificial_analysis")
     )
-    pricing: dict[str, Any] | None = None
+    pricing: JsonObject | None = None
     supported_parameters: list[str] | None = None
     reasoning: Any = None
     mode: str | None = None
@@ -112,7 +113,7 @@ class _ListedModel(BaseModel):
     )
     @classmethod
     def _unknown_if_odd(cls, value: Any, read: ValidatorFunctionWrapHandler) -> Any:
-        """One odd fact doesn't cost the model its place in the list."""
+        """Reads a malformed field as unknown, so that the model stays in the list."""
         with contextlib.suppress(ValidationError):
             return read(value)
         return None
@@ -131,14 +132,14 @@ class _Listing(BaseModel):
 
 
 class Catalogue:
-    def __init__(self, settings: Settings, provider: Provider) -> None:
+    def __init__(self, settings: ModelSettings, provider: Provider, home: Path) -> None:
         self._settings = settings
         self._provider = provider
-        self._file = settings.home / "catalogue" / f"{provider.id}.json"
+        self._file = home / "catalogue" / f"{provider.id}.json"
         self._models: dict[str, ModelInfo] = {}
         self._checked_at = 0.0
         self._no_list: Fault | None = None
-        """Why there is no list, from a server that can be reached."""
+        """Why a server that can be reached gave no list."""
         self._is_proxy = False
         """Whether the server passes calls on, so that they may cost money even on loopback."""
         self._loading = asyncio.Lock()
@@ -156,7 +157,7 @@ class Catalogue:
         return [*self._models.values(), *unlisted]
 
     async def get(self, model: str) -> ModelInfo:
-        """A model that can be called. An unknown name or price is an `InvalidInput`."""
+        """Returns a callable model. Raises `InvalidInput` for an unknown name or price."""
         await self._load(self._settings.catalogue_max_age)
         if self._models and not (self._listed(model) or model in self._settings.model_prices):
             await self._load(MIN_SECONDS_BETWEEN_FETCHES)
@@ -171,7 +172,7 @@ class Catalogue:
         return info
 
     async def context_tokens(self, model: str) -> int:
-        """The context that a call will have, or the one to assume."""
+        """Returns the context size that a call will have, or the default if it is unknown."""
         info = await self.get(model)
         loaded = await ollama.loaded_context(self._provider, info.id) if info.on_ollama else None
         return loaded or info.context_tokens or self._settings.default_context_tokens
@@ -189,7 +190,10 @@ class Catalogue:
         return None
 
     def _unlisted(self, model: str) -> ModelInfo:
-        """Only OpenRouter's list is complete. Other servers take aliases, or any name at all."""
+        """Describes a model that the list lacks, or raises if the list is complete.
+
+        Only OpenRouter's list is complete. Other servers take aliases, or any name at all.
+        """
         is_complete = any(info.price_is_listed for info in self._models.values())
         if model in self._settings.model_prices or not is_complete:
             return self._describe(_ListedModel(id=model))
@@ -200,6 +204,7 @@ class Catalogue:
         raise InvalidInput(f"Unknown model {model[:200]!r}.{hint} `runwright models` lists them.")
 
     async def _load(self, max_age: float) -> None:
+        """Loads the list from the cache, or from the provider if it is over `max_age` old."""
         self._provider.require()
         async with self._loading:
             if not self._models:
@@ -209,11 +214,10 @@ class Catalogue:
                 max_age = min(max_age, SECONDS_AFTER_A_FAULT)
             if (self._models or self._no_list) and 0 <= time.time() - self._checked_at < max_age:
                 return
+            with_retries = retrying(self._settings, "the list of models")
             try:
                 async with asyncio.timeout(FETCH_SECONDS):
-                    listing: _Listing = await retrying(self._settings, "the list of models")(
-                        self._fetch
-                    )
+                    listing: _Listing = await with_retries(self._fetch)
             except TimeoutError:
                 self._do_without(Fault("no answer in time", transient=True))
             except Fault as fault:
@@ -224,6 +228,7 @@ class Catalogue:
                     write_atomically(self._file, listing.model_dump_json().encode())
 
     def _do_without(self, fault: Fault) -> None:
+        """Goes on after a failed fetch, with the earlier list or with none."""
         if self._models:
             logger.warning("Keeping the earlier list of models: %s", fault)
         elif isinstance(fault, Unreachable):
@@ -262,9 +267,8 @@ class Catalogue:
         listed = listed_prices(entry.pricing or {})
         stated = self._settings.model_prices.get(entry.id)
         # A price that is there but unreadable, such as -1, marks a proxy for a paid service.
-        assumed = not (stated or entry.pricing or self._is_proxy) and is_loopback(
-            self._provider.url
-        )
+        may_cost = stated or entry.pricing or self._is_proxy
+        assumed = not may_cost and is_loopback(self._provider.url)
         unlisted = Price(**stated.model_dump()) if stated else Price() if assumed else None
         price, highest = listed or (unlisted, unlisted)
         parameters = entry.supported_parameters
@@ -289,8 +293,8 @@ class Catalogue:
         )
 
 
-def _next_query(page: dict[str, Any], offset: int) -> dict[str, str] | None:
-    """The query for the list's next page, in Anthropic's way or OpenRouter's."""
+def _next_query(page: JsonObject, offset: int) -> dict[str, str] | None:
+    """Returns the query for the list's next page, in Anthropic's or OpenRouter's form."""
     if page.get("has_more") and page.get("last_id"):
         return {"after_id": str(page["last_id"])}
     if isinstance(links := page.get("links"), dict) and (link := links.get("next")):

@@ -1,23 +1,23 @@
-"""What goes to a model and what comes back."""
+"""The prompt that goes to a model, the reply that comes back, and a call's errors."""
 
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from pydantic import BaseModel
 
 from runwright.errors import RunwrightError
+from runwright.json_values import JsonObject
 from runwright.settings.models import Effort
 
-Message = dict[str, Any]
+Message = JsonObject
 """A chat message in OpenAI's format."""
 
 Notify = Callable[[str, str], Awaitable[None]]
 """Takes the type and the message of an event, such as a retry."""
 
 OnText = Callable[[str], Awaitable[None]]
-"""Takes the text of an answer so far. After a retry it starts again."""
+"""Takes the text of an answer so far. After a retry the text starts again."""
 
 BYTES_PER_TOKEN = 3  # Prose has about four; code and other scripts have fewer.
 TEMPLATE_TOKENS_PER_MESSAGE = 16
@@ -52,25 +52,26 @@ def utf8_size(text: str) -> int:
 @dataclass(frozen=True)
 class Prompt:
     messages: Sequence[Message]
-    tools: Sequence[dict[str, Any]] = ()
+    tools: Sequence[JsonObject] = ()
     """In OpenAI's format: `{"type": "function", "function": {...}}`."""
     tool_choice: str | None = None
     max_tokens: int | None = None
     """A limit for all output, reasoning included. Unset, reasoning gets room of its own."""
     temperature: float | None = None
     stop: Sequence[str] = ()
-    """Like `temperature`, it is left out for a model that doesn't take it."""
+    """Stop sequences. Like `temperature`, they are left out if the model doesn't take them."""
     reasoning_effort: Effort | None = None
     cache: bool = False
-    """The next prompt will start with this one, so it is worth caching."""
+    """Whether to ask for caching, because the next prompt will start with this one."""
 
     @property
     def size(self) -> int:
+        """The bytes of the messages and tools, as JSON."""
         return utf8_size(json.dumps([self.messages, self.tools], ensure_ascii=False))
 
     @property
     def most_tokens(self) -> int:
-        """An upper bound for any tokenizer: a token is at least one byte."""
+        """An upper bound on the prompt's tokens: with any tokenizer, a token is a byte or more."""
         template = TEMPLATE_TOKENS + TEMPLATE_TOKENS_PER_MESSAGE * len(self.messages)
         return self.size + template + (TOOL_TEMPLATE_TOKENS if self.tools else 0)
 
@@ -79,13 +80,13 @@ class ToolCall(BaseModel):
     id: str
     name: str
     arguments: str
-    """As the model wrote them: it may not be JSON."""
-    opaque: dict[str, Any] = {}
+    """The arguments as the model wrote them, which may not be valid JSON."""
+    opaque: JsonObject = {}
     """Members that must go back with the call, such as Gemini's signature."""
 
 
 class Reply(BaseModel):
-    """An answer. It has text, tool calls or both."""
+    """A model's answer, which has text, tool calls or both."""
 
     model: str
     text: str
@@ -97,7 +98,7 @@ class Reply(BaseModel):
     cost_usd: float = 0
     unpriced: bool = False
     """The model has no known price, and was taken to be free."""
-    opaque: dict[str, Any] = {}
+    opaque: JsonObject = {}
     """The model's reasoning, in the members that it came in and must go back in."""
 
     @property

@@ -7,19 +7,20 @@ from typing import Any
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 
+from runwright.json_values import JsonObject
 from runwright.models.chat import Reply, ToolCall
 from runwright.models.faults import MAX_ERROR_LENGTH, Fault, LimitUsedUp, fault_from
 from runwright.models.prices import Usage
 
 MAX_ID_LENGTH = 200
-BLANK = "[key]"
+REDACTED_KEY = "[key]"
 # The members of a reasoning block that a stream sends in pieces.
 BLOCK_TEXTS = ("text", "summary", "thinking")
 
 
 class _Function(BaseModel):
     name: str | None = None
-    arguments: str | dict[str, Any] | None = None
+    arguments: str | JsonObject | None = None
 
 
 class _CallDelta(BaseModel):
@@ -39,8 +40,8 @@ class _Delta(BaseModel):
     tool_calls: list[_CallDelta] | None = None
     reasoning: Any = None
     reasoning_content: str | None = None
-    reasoning_details: list[dict[str, Any]] | None = None
-    thinking_blocks: list[dict[str, Any]] | None = None
+    reasoning_details: list[JsonObject] | None = None
+    thinking_blocks: list[JsonObject] | None = None
 
 
 class _Choice(BaseModel):
@@ -59,12 +60,13 @@ class _Call:
     id: str | None
     name: str = ""
     arguments: list[str] = field(default_factory=list)
-    opaque: dict[str, Any] = field(default_factory=dict)
+    opaque: JsonObject = field(default_factory=dict)
 
 
 class Completion:
+    """Collects one reply. `secret` is redacted from it, also if it came in pieces."""
+
     def __init__(self, secret: str) -> None:
-        """`secret` is blanked out, also where it came in pieces."""
         self.id: str | None = None
         self.usage: Usage | None = None
         self.error: Fault | None = None
@@ -74,10 +76,11 @@ class Completion:
         self._secret = secret
         self._finish_reason: str | None = None
         self._texts: dict[str, list[str]] = {}
-        self._blocks: dict[str, list[dict[str, Any]]] = {}
+        self._blocks: dict[str, list[JsonObject]] = {}
         self._calls: list[_Call] = []
 
-    def add(self, chunk: dict[str, Any], *, last: bool = False) -> None:
+    def add(self, chunk: JsonObject, *, last: bool = False) -> None:
+        """Takes in one chunk of a stream, or with `last` a whole body."""
         if isinstance(id := chunk.get("id"), str) and len(id) <= MAX_ID_LENGTH:
             self.id = self.id or id
         self.usage = Usage.read(chunk.get("usage")) or self.usage
@@ -97,20 +100,18 @@ class Completion:
     @property
     def text_so_far(self) -> str:
         text = self._text("content")
-        # What may be the start of the secret is held back, from where keys begin to differ.
+        # Hold back an ending that may be the start of the secret, beyond the usual "sk-".
         sizes = range(len(self._secret) - 1, len("sk-"), -1)
         return next((text[:-n] for n in sizes if text.endswith(self._secret[:n])), text)
 
     def reply(self, model: str, max_tokens: int) -> Reply:
-        """The answer, or a `Fault` if there is none."""
+        """Returns the answer. Raises `Fault` if there is none."""
         if self.error:
             raise self.error
         text, calls = self._text("content"), [self._tool_call(call) for call in self._calls]
         if not text.strip() and not calls:
             raise self._why_empty(max_tokens)
-        opaque: dict[str, Any] = json.loads(
-            self._clean(json.dumps(self._blocks, ensure_ascii=False))
-        )
+        opaque: JsonObject = json.loads(self._clean(json.dumps(self._blocks, ensure_ascii=False)))
         for name in ("reasoning_content", "reasoning"):
             # OpenRouter's `reasoning` only repeats its `reasoning_details`.
             if name in self._texts and not (name == "reasoning" and opaque):
@@ -185,12 +186,12 @@ class Completion:
         return self._clean("".join(self._texts.get(name, ())))
 
     def _clean(self, text: str) -> str:
-        text = text.replace(self._secret, BLANK) if self._secret else text
+        text = text.replace(self._secret, REDACTED_KEY) if self._secret else text
         # An emoji can come as two halves of a surrogate pair, and UTF-8 has no place for a half.
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _extend_block(block: dict[str, Any], piece: dict[str, Any]) -> bool:
+def _extend_block(block: JsonObject, piece: JsonObject) -> bool:
     """Adds `piece` to a reasoning block if it is its next part. A signature closes a block."""
     member = next((name for name in BLOCK_TEXTS if name in block), None)
     same = all(piece.get(name) == block.get(name) for name in ("type", "index"))

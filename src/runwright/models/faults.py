@@ -1,13 +1,14 @@
-"""Why an attempt gave no answer, and what the user can do about it."""
+"""Turns a provider's errors into faults, which say why an attempt failed and what to do."""
 
 import contextlib
 import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from runwright.http_retries import is_transient
+from runwright.json_values import JsonObject
 from runwright.models.chat import ContextExceeded, ModelFailed, ToolsRefused
 from runwright.unicode import without_surrogates
 
@@ -23,7 +24,7 @@ FIXES = {
     404: "Check the model's name and OPENROUTER_BASE_URL.",
     429: "Wait a little, lower MAX_PARALLEL_RUNS, or name another model.",
 }
-# What a code stands for in an error that comes inside an HTTP 200, with no status of its own.
+# The status that each code stands for, for errors that come inside an HTTP 200.
 STATUSES = {
     "invalid_request": 400,
     "invalid_request_error": 400,
@@ -38,11 +39,11 @@ MESSAGE_MEMBERS = ("error", "message", "detail", "error_description")
 
 
 class Cause(NamedTuple):
-    """An error that comes again if the same request is sent again, whatever its status."""
+    """A known error that a retry can't cure, whatever its HTTP status."""
 
     codes: set[str]
     words: str
-    """How servers that have no code for it word it."""
+    """A pattern for the messages of servers that have no code for this error."""
     fix: str
     kind: type[ModelFailed] = ModelFailed
 
@@ -155,7 +156,7 @@ def fault_from(body: object, status: int | None = None, retry_after: float | Non
 
 
 def failure(faults: Mapping[str, Fault]) -> ModelFailed:
-    """One error for the faults of several models. It says each cause and each fix once."""
+    """Joins the faults of several models into one error, with each cause and each fix once."""
     causes = each_cause_once(
         (model, f"{fault.message.rstrip('.')}.") for model, fault in faults.items()
     )
@@ -165,15 +166,15 @@ def failure(faults: Mapping[str, Fault]) -> ModelFailed:
 
 
 def each_cause_once(causes: Iterable[tuple[str, str]]) -> str:
-    """Takes pairs of a model and why it failed."""
+    """Words pairs of a model and its failure, listing together the models that failed alike."""
     models: dict[str, list[str]] = {}
     for model, cause in causes:
         models.setdefault(cause, []).append(model)
     return " ".join(f"{', '.join(ids)}: {cause}" for cause, ids in models.items())
 
 
-def _unwrapped(body: object) -> dict[str, Any]:
-    """The error's own object. Servers put it in `error`, in `detail`, in a list or in a string."""
+def _unwrapped(body: object) -> JsonObject:
+    """Finds an error's own object, which servers put in `error`, `detail`, a list or a string."""
     if isinstance(body, str) and body.startswith(("{", "[")):
         with contextlib.suppress(ValueError, RecursionError):
             body = json.loads(body)
@@ -200,18 +201,18 @@ def _cause_of(fault: Fault, codes: list[str]) -> Cause | None:
     # OpenAI answers 429 to a request that is by itself over the limit for a minute.
     if fault.status == 413 or fault.message.startswith("error 429: Request too large"):
         return TOO_LONG
-    if fault.status in (401, 402, 403, 429):  # The status says it all, and the words may mislead.
+    if fault.status in (401, 402, 403, 429):  # The status is enough, and the words may mislead.
         return None
     return next((each for each in CAUSES if re.search(each.words, fault.message, re.I)), None)
 
 
-def _message(error: dict[str, Any]) -> str:
+def _message(error: JsonObject) -> str:
     said = (error.get(name) for name in MESSAGE_MEMBERS)
     return ": ".join(dict.fromkeys(_one_line(each) for each in said if each and each is not True))
 
 
-def _host_message(metadata: dict[str, Any], host_error: dict[str, Any]) -> str:
-    """OpenRouter's own message is often only "Provider returned error"."""
+def _host_message(metadata: JsonObject, host_error: JsonObject) -> str:
+    """Returns what the model's host said. OpenRouter may say only "Provider returned error"."""
     names = ("raw", "reasons", "patterns", "error_type", "provider_code")
     said = _message(host_error) or next(filter(None, map(metadata.get, names)), None)
     if isinstance(said, list):

@@ -1,7 +1,7 @@
-"""Money is reserved before it is spent.
+"""The ledger, which reserves money before a model call spends it.
 
-A call's worst case is charged to its account, to every account above it and to its user's day, in
-one transaction, and is corrected once the cost is known. So a crash can only overcount.
+A call's worst case is charged in one transaction to its account, to every account above that and to
+its user's day. The charge is corrected once the cost is known, so a crash can only overcount.
 """
 
 import asyncio
@@ -18,8 +18,7 @@ from sqlalchemy import Connection, Row, Select, Update, bindparam, insert, or_, 
 from runwright.clock import now
 from runwright.models.accounts import Account
 from runwright.models.chat import BudgetExceeded
-from runwright.models.prices import Price, format_usd, to_nanos, to_usd
-from runwright.settings import Settings
+from runwright.models.prices import Cost, Price, format_usd, to_nanos, to_usd
 from runwright.settings.models import MIN_OUTPUT_TOKENS
 from runwright.store.database import Database, upsert
 from runwright.store.tables.ledger import accounts, charges
@@ -56,20 +55,13 @@ class PlannedCall:
     min_tokens: int = MIN_OUTPUT_TOKENS
     """With a lower output limit, the call isn't worth making."""
     reasoning_tokens: int = 0
-    """Wanted on top of `max_tokens`, as far as the budget has room to spare."""
+    """Tokens to add to `max_tokens` for reasoning, as far as the budget has room to spare."""
     unpriced: bool = False
-
-
-@dataclass(frozen=True)
-class Cost:
-    nanos: int
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
 
 
 @dataclass
 class Hold:
-    """A reservation. The call must ask for no more than `max_tokens`."""
+    """Money reserved for one call, which must ask for no more than `max_tokens`."""
 
     accounts: list[str]
     day: str
@@ -91,37 +83,38 @@ class UnconfirmedCharge:
 def open_account(
     connection: Connection, account: Account, max_usd: float, label: str | None = None
 ) -> None:
-    """`label` is what the parent's statement shows this account under."""
+    """Creates an account with a ceiling. The parent's statement lists it under `label`."""
     parent = account.ancestors[-1] if account.ancestors else None
     row = {"id": account.id, "owner": account.user, "parent_id": parent, "label": label}
     connection.execute(_NEW_ACCOUNT, row | {"ceiling": to_nanos(max_usd)})
 
 
 class Ledger:
-    def __init__(self, settings: Settings, db: Database) -> None:
-        self._daily_ceiling = to_nanos(settings.max_usd_per_day)
+    def __init__(self, db: Database, max_usd_per_day: float) -> None:
+        self._daily_ceiling = to_nanos(max_usd_per_day)
         self._db = db
         self._write = db.retrying(db.write)
         self._open: dict[str, Hold] = {}
         self._opened_day: dict[str, str] = {}
 
     async def reserve(self, planned: PlannedCall) -> Hold:
-        """Holds the worst case, with a lower output limit if only that fits.
+        """Reserves a call's worst case, with a lower output limit if only that fits.
 
-        Calls in flight mostly give back the larger part of their holds. So while this process has
-        any on an account that is short, it waits for them instead of lowering or refusing.
+        Calls in flight usually give back most of what they reserved. So if an account is short and
+        this process has such calls on it, the new call waits for them before it is lowered or
+        refused.
         """
         account, day = planned.account, now().date().isoformat()
         hold = Hold([*account.ancestors, account.id, _day_account(day, account.user)], day)
         if self._opened_day.get(account.user) != day:
-            # A transaction of its own: among the locks of a hold, it would break their order.
+            # This needs its own transaction, since it would break the order of a hold's locks.
             await self._write(_open_day, hold.accounts[-1], account.user)
             self._opened_day[account.user] = day
         try:
             while ahead := await self._try_to_hold(planned, hold):
                 await ahead.closed.wait()
         except BudgetExceeded:
-            self._forget(hold)  # A try whose commit failed may have left it open.
+            self._forget(hold)  # A try whose commit failed may have left the hold open.
             raise
         except BaseException:
             await self.settle(hold, Cost(0))
@@ -129,7 +122,7 @@ class Ledger:
         return hold
 
     async def settle(self, hold: Hold, cost: Cost | None) -> None:
-        """With no cost the outcome is unknown, and the whole hold stays charged."""
+        """Books a call's cost. With None the cost is unknown, and the whole hold stays charged."""
         try:
             await self._write(_settle, hold, cost)
         finally:
@@ -143,7 +136,7 @@ class Ledger:
     async def unconfirmed(
         self, user: str, provider: str, longest_call: timedelta
     ) -> list[UnconfirmedCharge]:
-        """The newest calls that have ended at an unknown cost, and that `provider` may know of."""
+        """Returns the newest calls that ended at an unknown cost, and that `provider` may know."""
         query = (
             select(charges.c.id, charges.c.generation_id, charges.c.created_at)
             .where(charges.c.provider == provider, charges.c.owner == user)
@@ -173,13 +166,13 @@ class Ledger:
             raise
 
     def _hold(self, connection: Connection, planned: PlannedCall, hold: Hold) -> Hold | None:
-        """Fills in `hold`, or gives another to wait for."""
+        """Charges the accounts and fills in `hold`, or returns another hold to wait for."""
         rows = _lock(connection, hold.accounts)
         if len(rows) < len(hold.accounts):
             raise BudgetExceeded("This run's account is closed, so it can spend nothing more.")
         if hold.max_tokens and connection.scalar(_FIND_CHARGE, {"charge": hold.id}):
             return None  # An earlier try was committed just as the connection broke.
-        hold.nanos = 0  # If an earlier try was undone, no other call should wait for it.
+        hold.nanos = 0  # If an earlier try was undone, no call should wait for this hold.
         if any(row.ceiling is not None and self._room(row) < 0 for row in rows):
             raise BudgetExceeded(OVERDRAWN)
         tightest = min(rows, key=self._room)
@@ -270,7 +263,7 @@ def _confirm(connection: Connection, id: str, cost: Cost) -> None:
 def _book(
     connection: Connection, id: str, payers: list[str], was: str, held: int, cost: Cost
 ) -> None:
-    """Puts a charge's real cost in place of its worst case, unless that has been done."""
+    """Replaces a charge's worst case with its real cost, unless that has been done."""
     tokens = {"prompt_tokens": cost.prompt_tokens, "completion_tokens": cost.completion_tokens}
     settled = {"state": "settled", "amount": cost.nanos, "provider": None, "generation_id": None}
     if connection.execute(_CHANGE_CHARGE, {"charge": id, "was": was} | settled | tokens).rowcount:
@@ -279,6 +272,7 @@ def _book(
 
 
 def _move(connection: Connection, ids: list[str], amounts: dict[str, int]) -> None:
+    """Adds amounts to the accounts' totals, after locking the rows where that is needed."""
     if connection.dialect.name != "sqlite":
         _lock(connection, ids)
     _add(connection, ids, amounts)
@@ -299,7 +293,10 @@ def _numbered(ids: list[str]) -> dict[str, Any]:
 
 @functools.cache
 def _statements(count: int) -> tuple[Select[Any], Update]:
-    """Lock and add, for that many accounts. An IN list would be compiled again on every call."""
+    """Returns the statements that lock and add to `count` accounts.
+
+    They name each id, since an IN list would be compiled again on every call.
+    """
     among = or_(*(accounts.c.id == bindparam(f"id_{at}") for at in range(count)))
     sums = {name: accounts.c[name] + bindparam(f"more_{name}") for name in TOTALS}
     # Rows are locked in one order, so that two transactions can't wait for each other.

@@ -1,4 +1,4 @@
-"""What Ollama's OpenAI-compatible routes leave out, read from its own API beside them."""
+"""Reads from Ollama's own API what its OpenAI-compatible routes leave out."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from runwright.json_values import JsonObject
 from runwright.models.chat import ContextExceeded, Message
 from runwright.models.faults import Fault
 from runwright.models.provider import Provider
@@ -20,7 +21,10 @@ async def with_details(provider: Provider, entries: list[Any]) -> list[Any]:
 
 
 async def loaded_context(provider: Provider, model: str) -> int | None:
-    """Ollama chooses a model's context as it loads it, often far below what the model can take."""
+    """Returns the context size that Ollama has loaded a model with, loading it if need be.
+
+    Ollama chooses that size as it loads the model, often far below what the model can take.
+    """
     with contextlib.suppress(Fault, LookupError, TypeError, ValueError):
         if not (size := await _running_context(provider, model)):
             await provider.request("POST", "/../api/generate", json={"model": model})
@@ -54,7 +58,7 @@ async def check_fit(
 
 
 def _in_own_format(message: Message) -> Message:
-    """Ollama's own API takes a call's arguments as an object, and has `thinking`."""
+    """Converts a message for Ollama's own API, which has `thinking` and parsed arguments."""
     functions = (call["function"] for call in message.get("tool_calls") or [])
     calls = [
         {"function": each | {"arguments": json.loads(each["arguments"])}} for each in functions
@@ -66,7 +70,7 @@ def _looks_like_ollama(entry: Any) -> bool:
     return isinstance(entry, dict) and ":" in str(entry.get("id")) and "pricing" not in entry
 
 
-async def _with_details(provider: Provider, entry: dict[str, Any]) -> dict[str, Any]:
+async def _with_details(provider: Provider, entry: JsonObject) -> JsonObject:
     with contextlib.suppress(Fault, LookupError, TypeError):
         shown = await provider.request("POST", "/../api/show", json={"model": entry["id"]})
         able, facts = shown["capabilities"], shown.get("model_info") or {}

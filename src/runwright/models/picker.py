@@ -21,7 +21,7 @@ BANDS: dict[Band, tuple[float, float]] = {
     "high": (2, 20),
     "any": (0, math.inf),
 }
-"""USD per million prompt tokens."""
+"""Each band's lowest and highest price, in USD per million prompt tokens."""
 
 # Smart Spawn's categories. The first with a word in the task or its hints wins.
 CATEGORY_WORDS = {
@@ -46,6 +46,8 @@ class Pick(BaseModel):
 
 @dataclass(frozen=True)
 class Needs:
+    """What a task needs of a model."""
+
     task: str
     band: Band = "medium"
     context: str | None = None
@@ -55,7 +57,7 @@ class Needs:
     """Asks for a much cheaper model than this one, whatever the band's floor."""
     exclude: Collection[str] = ()
     other_bytes: int = 0
-    """What the prompt holds besides the task."""
+    """The size of the rest of the prompt, besides the task."""
 
     @property
     def category(self) -> str:
@@ -72,12 +74,12 @@ def in_band(model: ModelInfo, band: Band) -> bool:
 
 
 def rank(models: Iterable[ModelInfo], index: str = "intelligence") -> list[ModelInfo]:
-    """The best rated first; among equals, the cheapest."""
+    """Sorts models by rating, best first, and equals by price."""
     return sorted(models, key=lambda model: (-_rating(model, index), _price(model), model.id))
 
 
 def pick_locally(catalogue: list[ModelInfo], needs: Needs, count: int) -> list[Pick]:
-    """Up to `count` models, best first, of different makers as far as there are any."""
+    """Picks up to `count` models, best first, from different makers where possible."""
     index = "agentic" if needs.tools else "coding" if needs.category == "coding" else "intelligence"
     ranked = rank(_candidates(catalogue, needs), index)
     if needs.cheaper_than:

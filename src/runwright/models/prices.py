@@ -1,7 +1,8 @@
-"""Prices, what a call used, and the ledger's unit of money."""
+"""Prices, usage and costs. The ledger counts money in nanos, or billionths of a dollar."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Self
 
@@ -23,7 +24,7 @@ def to_usd(nanos: int | Decimal) -> float:
 
 
 def format_usd(usd: float) -> str:
-    """At least cents, and as many more digits as a small amount needs."""
+    """Formats an amount with cents, and with more digits if a small amount needs them."""
     whole, _, fraction = f"{usd:.6f}".partition(".")
     return f"${whole}.{fraction.rstrip('0').ljust(2, '0')}"
 
@@ -41,6 +42,15 @@ class Price(BaseModel, frozen=True):
 
     def times(self, factor: float) -> "Price":
         return Price(**{name: usd * factor for name, usd in self.model_dump().items()})
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a call cost, in billionths of a dollar, and the tokens that it used."""
+
+    nanos: int
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
 
 
 def _count(*names: str) -> Any:
@@ -62,7 +72,7 @@ class Usage(BaseModel):
         AliasPath("cost_details", "upstream_inference_cost"), "upstream_inference_cost"
     )
     is_byok: bool | None = None
-    """The user's own key at the model's host paid for it, and `cost` is only OpenRouter's fee."""
+    """Whether the user's own key at the model's host paid. `cost` is then OpenRouter's fee."""
 
     @classmethod
     def read(cls, reported: object) -> Self | None:
@@ -71,25 +81,22 @@ class Usage(BaseModel):
         except ValidationError:
             return None
 
-    @property
-    def tokens(self) -> tuple[int, int]:
-        """Of the prompt and of the output. Some servers count reasoning only in the total."""
+    def to_cost(self, price: Price | None = None) -> Cost | None:
+        """Returns the reported cost, else that of the tokens at `price`, else None."""
         prompt = self.prompt or 0
-        return prompt, max(self.completion or 0, (self.total or 0) - prompt)
-
-    def nanos(self, price: Price | None = None) -> int | None:
-        """The cost, if this tells it. Servers that don't count tokens send zeros."""
+        # Some servers count reasoning only in the total.
+        tokens = prompt, max(self.completion or 0, (self.total or 0) - prompt)
+        reported = to_nanos(self.cost or 0)
         if self.cost is not None and not self.is_byok:
-            return to_nanos(self.cost)
-        fee = to_nanos(self.cost or 0)
+            return Cost(reported, *tokens)
         if self.is_byok and self.upstream_cost is not None:
-            return fee + to_nanos(self.upstream_cost)
-        counted = self.prompt and self.completion is not None
-        return fee + price.nanos(*self.tokens) if price and counted else None
+            return Cost(reported + to_nanos(self.upstream_cost), *tokens)
+        is_counted = prompt and self.completion is not None  # Servers that don't count send zeros.
+        return Cost(reported + price.nanos(*tokens), *tokens) if price and is_counted else None
 
 
 def listed_prices(pricing: Mapping[str, Any]) -> tuple[Price, Price] | None:
-    """The usual and the highest price in OpenRouter's `pricing`. None if either is unknown."""
+    """Reads the usual and the highest price from OpenRouter's `pricing`. None if it can't."""
     overrides = pricing.get("overrides") or []
     try:
         tiers = [pricing, *overrides]

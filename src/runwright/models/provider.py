@@ -1,4 +1,4 @@
-"""HTTP to an OpenAI-compatible server. Each call is one attempt: the caller retries."""
+"""Talks HTTP to an OpenAI-compatible server. Each call is one attempt; `retrying` adds more."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,20 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from tenacity import (
+    AsyncRetrying,
+    RetryCallState,
+    retry_if_exception,
+    stop_after_attempt,
+    wait_exponential_jitter,
+)
+
 from runwright.errors import Unavailable
 from runwright.http_retries import retry_after
-from runwright.models.completion import Completion
+from runwright.models.chat import Notify, ignore_event
+from runwright.models.completion import REDACTED_KEY, Completion
 from runwright.models.faults import Fault, Unreachable, fault_from
-from runwright.settings import Settings
-from runwright.settings.models import OPENROUTER_URL
+from runwright.settings.models import OPENROUTER_URL, ModelSettings
 
 if TYPE_CHECKING:
     import httpx2
@@ -23,10 +31,10 @@ if TYPE_CHECKING:
 NO_KEY = "No model key. Set OPENROUTER_API_KEY, or OPENROUTER_BASE_URL for a local server."
 CHECK_ADDRESS = "Check that the server is running, and that OPENROUTER_BASE_URL is right."
 JSON_HEADERS = {"Content-Type": "application/json"}
-# A gateway gave up waiting or lost the reply, so the model may well have gone on, and been paid.
+# With these statuses a gateway gave up or lost the reply, so the model may still have been paid.
 MAYBE_BILLED = {408, 504, 520, 524}
 CONNECT_SECONDS = 10
-# After its last word a stream has only its usage to send.
+# How long to wait for a stream's usage once its text has ended.
 CLOSING_SECONDS = 5
 # A shorter key is a placeholder for a local server, and may well be an ordinary word.
 MIN_SECRET_LENGTH = 8
@@ -41,7 +49,7 @@ def is_loopback(url: str) -> bool:
 
 
 def http_client(base_url: str, headers: dict[str, str] | None = None) -> "httpx2.AsyncClient":
-    """A client with no time limit for the reply: callers set their own."""
+    """Returns a client with no time limit for replies, since callers set their own."""
     import httpx2
 
     return httpx2.AsyncClient(
@@ -54,13 +62,13 @@ def http_client(base_url: str, headers: dict[str, str] | None = None) -> "httpx2
 
 
 class Provider:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         self.url = settings.openrouter_base_url
         self.id = hashlib.sha256(self.url.encode()).hexdigest()[:16]
         key = settings.openrouter_api_key
         self._key = key.get_secret_value() if key else ""
         self.secret = self._key if len(self._key) >= MIN_SECRET_LENGTH else ""
-        """What is blanked out of every reply."""
+        """The text to redact from every reply."""
         self._reply_limit = settings.model_reply_limit
 
     @property
@@ -72,14 +80,15 @@ class Provider:
             raise Unavailable(NO_KEY)
 
     async def request(self, method: str, path: str, **options: Any) -> dict[str, Any]:
-        """Gives a successful reply's JSON, with a bare array as `data`, or raises a `Fault`."""
+        """Returns a successful reply's JSON, with a bare array as `data`. Raises `Fault`."""
         async with self._open(method, self.url + path, **options) as response:
             return await self._read(response)
 
     async def chat(self, body: bytes, completion: Completion, idle_seconds: float | None) -> None:
-        """Fills `completion` as the reply arrives. Leaving early closes the connection.
+        """Sends a chat request, and fills `completion` as the reply arrives. Raises `Fault`.
 
-        Keep-alives don't end a silence: a gateway sends them for a model that hangs, too.
+        Cancelling closes the connection. Keep-alives don't reset `idle_seconds`, since a gateway
+        also sends them for a model that hangs.
         """
         try:
             async with (
@@ -112,7 +121,7 @@ class Provider:
 
     @cached_property
     def _chat_url(self) -> "httpx2.URL":
-        """Parsed once, not on each call."""
+        """The URL of chat requests, parsed once because parsing is slow."""
         import httpx2
 
         return httpx2.URL(f"{self.url}/chat/completions")
@@ -141,6 +150,7 @@ class Provider:
         silence: asyncio.Timeout,
         idle_seconds: float | None,
     ) -> None:
+        """Reads a stream's events into `completion`, and extends `silence` while output comes."""
         import httpx2
 
         clock = asyncio.get_running_loop().time
@@ -188,7 +198,7 @@ class Provider:
             raise Fault(message, "Raise RUNWRIGHT_MODEL_REPLY_LIMIT.")
 
     def _parse(self, text: str) -> object:
-        """None if it isn't JSON."""
+        """Parses JSON with the key redacted. Returns None if the text isn't JSON."""
         with contextlib.suppress(ValueError, RecursionError):
             if self.secret and ("\\/" in text or "\\u" in text):  # Escapes can hide the key.
                 text = json.dumps(json.loads(text))
@@ -196,4 +206,30 @@ class Provider:
         return None
 
     def _without_key(self, text: str) -> str:
-        return text.replace(self.secret, "[key]") if self.secret else text
+        return text.replace(self.secret, REDACTED_KEY) if self.secret else text
+
+
+def retrying(settings: ModelSettings, subject: str, notify: Notify = ignore_event) -> AsyncRetrying:
+    """Returns a retrier for transient faults, with back-off, jitter and `Retry-After`."""
+    delay, longest = settings.retry_delay, settings.max_retry_delay
+    back_off = wait_exponential_jitter(multiplier=delay, max=longest, jitter=delay)
+
+    def is_worth_retrying(error: BaseException) -> bool:
+        return isinstance(error, Fault) and error.transient and (error.retry_after or 0) <= longest
+
+    async def announce(state: RetryCallState) -> None:
+        await notify("retry", f"{subject}: {_fault(state)}. Again in {state.upcoming_sleep:.1f} s")
+
+    return AsyncRetrying(
+        retry=retry_if_exception(is_worth_retrying),
+        stop=stop_after_attempt(settings.model_attempts),
+        wait=lambda state: max(back_off(state), _fault(state).retry_after or 0),
+        before_sleep=announce,
+        reraise=True,
+    )
+
+
+def _fault(state: RetryCallState) -> Fault:
+    fault = state.outcome.exception() if state.outcome else None
+    assert isinstance(fault, Fault)
+    return fault

@@ -1,4 +1,4 @@
-"""Room and effort for models that reason. Their thinking counts against the output limit."""
+"""Chooses the effort of models that reason, whose thinking counts against the output limit."""
 
 from typing import Any, get_args
 
@@ -22,7 +22,7 @@ ANSWER_SHARE = 0.2
 
 
 class Reasoning(BaseModel):
-    """What a model can do, as OpenRouter lists it."""
+    """A model's reasoning options, as OpenRouter lists them."""
 
     mandatory: bool = False
     default_enabled: bool | None = None
@@ -38,29 +38,32 @@ class Reasoning(BaseModel):
 
     @property
     def default(self) -> Effort:
-        """What it does when it is told nothing."""
+        """The effort that the model uses when a request names none."""
         is_off = self.default_enabled is False and not self.mandatory
         return "none" if is_off else self.default_effort or "medium"
 
     @property
     def may_be_off(self) -> bool:
-        """The list doesn't say whether it reasons unasked, so sending an effort could start it."""
+        """Whether reasoning may be off by default, so that sending an effort could start it."""
         return self.default_enabled is None and not self.mandatory
 
     @property
     def efforts(self) -> list[Effort]:
-        """Those that it can have, lowest first."""
+        """The efforts that the model supports, lowest first."""
         listed = {*(self.supported_efforts or EFFORTS), self.default}
         return [e for e in EFFORTS if e in listed and not (self.mandatory and e == "none")]
 
     def nearest(self, wanted: Effort | None) -> Effort:
-        """The highest effort up to `wanted`, else the lowest. Only "none" switches it off."""
+        """Returns the highest supported effort up to `wanted`, or else the lowest.
+
+        Reasoning is switched off only if `wanted` is "none".
+        """
         if wanted is None:
             return self.default
         efforts = [e for e in self.efforts if e != "none" or wanted == "none"] or self.efforts
         return next((e for e in reversed(efforts) if ROOM[e] <= ROOM[wanted]), efforts[0])
 
     def fitting(self, wanted: Effort, max_tokens: int) -> Effort:
-        """The highest effort up to `wanted` that leaves room for an answer, else the lowest."""
+        """Returns the highest effort up to `wanted` that leaves room to answer, or the lowest."""
         room = min(ROOM[wanted], max_tokens * (1 - ANSWER_SHARE))
         return next((e for e in reversed(self.efforts) if ROOM[e] <= room), self.efforts[0])

@@ -6,8 +6,8 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Sequence, Set
 from decimal import Decimal
-from typing import Any
 
+from runwright.json_values import JsonObject
 from runwright.models.catalogue import ModelInfo
 from runwright.models.chat import Message, Prompt
 from runwright.models.faults import Fault
@@ -15,7 +15,7 @@ from runwright.settings.models import Effort
 
 PORTABLE_ID_LENGTH = 9  # Mistral takes nine letters and digits, and so does everyone else.
 
-# Members that a call can do without, and the words of servers that name no `param`.
+# Members that a call can do without, and how servers that name no `param` word their refusal.
 REFUSALS = {
     "max_tokens": r"max_completion_tokens|(?i:unsupported|unknown|unrecognized).{0,40}max_tokens",
     "stream_options": r"stream_options",
@@ -28,9 +28,9 @@ REFUSALS = {
 
 def request_body(
     model: ModelInfo, prompt: Prompt, max_tokens: int, effort: Effort | None, refused: Set[str]
-) -> dict[str, Any]:
-    """`refused` has the members, and the efforts, that this model's server has turned down."""
-    body: dict[str, Any] = {
+) -> JsonObject:
+    """Builds a request's JSON, without the members and efforts in `refused`."""
+    body: JsonObject = {
         "model": model.id,
         "messages": history_for(model.id, prompt.messages),
         # The older name comes first: Ollama ignores the newer, and would have no limit.
@@ -57,8 +57,8 @@ def request_body(
     return {name: value for name, value in body.items() if not (value is None or name in refused)}
 
 
-def refused_member(body: dict[str, Any], fault: Fault) -> str | None:
-    """The member of `body` that the server objects to, if the call can go without it."""
+def refused_member(body: JsonObject, fault: Fault) -> str | None:
+    """Returns the member of `body` that the server refused, if the call can go without it."""
     if fault.status not in (400, 422) or fault.maybe_billed or fault.cause:
         return None
     worded = [name for name, words in REFUSALS.items() if re.search(words, fault.message)]
@@ -67,9 +67,11 @@ def refused_member(body: dict[str, Any], fault: Fault) -> str | None:
 
 
 def history_for(model: str, messages: Sequence[Message]) -> list[Message]:
-    """A model gets its own messages back whole, and those of others in a form that all take.
+    """Returns a conversation as it is sent to `model`.
 
-    A message's form depends only on those before it, so a cached prefix stays valid.
+    The model gets its own messages back whole, and those of other models in a form that all
+    providers take. A message's form depends only on the messages before it, so a cached prefix
+    stays valid.
     """
     history = []
     used_ids: set[str] = set()
@@ -97,7 +99,7 @@ def history_for(model: str, messages: Sequence[Message]) -> list[Message]:
 
 
 def _valid(function: dict[str, str]) -> dict[str, str]:
-    """Providers refuse a history with a malformed call, even one that their model wrote."""
+    """Repairs a malformed tool call, which providers refuse even if their own model wrote it."""
     try:
         is_object = isinstance(json.loads(function["arguments"]), dict)
     except (ValueError, RecursionError):

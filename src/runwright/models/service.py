@@ -1,4 +1,4 @@
-"""The one way to call a model: under the ledger, with retries and other models to fall back on."""
+"""Picks models and calls them, under the ledger, with retries and fallbacks."""
 
 import asyncio
 import contextlib
@@ -14,19 +14,11 @@ from runwright.models.attempt import (
     ModelCall,
 )
 from runwright.models.catalogue import Catalogue
-from runwright.models.chat import (
-    BudgetExceeded,
-    Notify,
-    OnText,
-    Prompt,
-    Reply,
-    ignore_event,
-)
+from runwright.models.chat import BudgetExceeded, Notify, OnText, Prompt, Reply, ignore_event
 from runwright.models.faults import Fault, failure
 from runwright.models.ledger import Ledger, open_account
 from runwright.models.picker import Needs, Pick, in_band, pick_locally
-from runwright.models.provider import Provider
-from runwright.models.retries import retrying
+from runwright.models.provider import Provider, retrying
 from runwright.models.settlement import Settlement
 from runwright.models.smart_spawn import SmartSpawn
 from runwright.models.spending import spend_by_day
@@ -36,7 +28,7 @@ from runwright.store.database import Database
 TEST_TASK = "Reply with the one word OK."
 TEST_MAX_USD = 0.10
 IDLE_SHARE = 1 / 3
-"""Of the node timeout: a pick and its two fallbacks each get their turn."""
+"""The share of the node timeout that a silent model gets, so that two fallbacks have theirs."""
 
 
 class Models:
@@ -44,8 +36,8 @@ class Models:
         self._settings = settings
         self._db = db
         self.provider = Provider(settings)
-        self.catalogue = Catalogue(settings, self.provider)
-        ledger = Ledger(settings, db)
+        self.catalogue = Catalogue(settings, self.provider, settings.home)
+        ledger = Ledger(db, settings.max_usd_per_day)
         self._settlement = Settlement(ledger, self.provider, settings.node_timeout_seconds)
         self._attempts = Attempts(settings, self.provider, ledger, self._settlement)
         url = settings.smart_spawn_api_url
@@ -54,7 +46,7 @@ class Models:
     async def pick(
         self, needs: Needs, count: int = 1, *, spares: int = 0, notify: Notify = ignore_event
     ) -> list[Pick]:
-        """At least one model and at most `count + spares`, best first."""
+        """Picks at least one model and at most `count + spares`, best first."""
         picks = await self._default_pick(needs)
         if picks and count == 1:
             return picks
@@ -78,10 +70,10 @@ class Models:
         notify: Notify = ignore_event,
         on_text: OnText | None = None,
     ) -> Reply:
-        """The answer of the first of `models` that gives one within the node timeout.
+        """Returns the answer of the first of `models` that gives one within the node timeout.
 
-        Raises `BudgetExceeded` if money was what stood in the way, else `ModelFailed`.
-        Cancelling aborts the request.
+        Raises `BudgetExceeded` if a budget refused a call, and otherwise `ModelFailed`. Cancelling
+        aborts the request.
         """
         call = ModelCall(account, label, prompt, notify, on_text)
         seconds = self._settings.node_timeout_seconds
@@ -93,7 +85,7 @@ class Models:
                 for number, model in enumerate(models, start=1):
                     if number > 1:
                         await notify("fallback", f"Trying {model} instead")
-                    # With nobody to fall back on, a slow model may have all the time there is.
+                    # The last model has no fallback, so it gets all the time that is left.
                     call.idle_seconds = idle_seconds if number < len(models) else None
                     try:
                         return await self._ask(model, call)
@@ -104,13 +96,13 @@ class Models:
                     except Fault as fault:
                         faults[model] = fault
                         if call.limits_used_up >= MAX_LIMITS_USED_UP:
-                            break  # Others would be paid to run into the same limit.
+                            break  # Other models would be paid to run into the same limit.
                 raise over_budget or failure(faults)
         fix = "Raise NODE_TIMEOUT_SECONDS, lower reasoning_effort, or name a faster model."
         raise failure(faults | {model: Fault(f"timed out, with no answer in {seconds:g} s", fix)})
 
     async def test_call(self, user: str) -> Reply:
-        """One tiny real call to the model that a run would get, on the user's daily budget."""
+        """Makes one tiny real call to the model that a run would get, on the daily budget."""
         (pick,) = await self.pick(Needs(TEST_TASK))
         account = Account(f"test-{uuid.uuid4().hex}", user)
         await self._db.write(open_account, account, TEST_MAX_USD)
@@ -122,18 +114,16 @@ class Models:
         return await self.complete(account, [pick.model], prompt)
 
     async def spending(self, user: str, days: int | None = 30) -> list[DailySpend]:
-        """By UTC day and model, oldest first."""
+        """Returns a user's spending by UTC day and model, oldest first."""
         await self._settlement.run(user)
         return await self._db.read(spend_by_day, user, days)
 
     async def aclose(self) -> None:
         await self._settlement.aclose()
         await self.provider.aclose()
-        if self.smart_spawn:
-            await self.smart_spawn.aclose()
 
     async def _default_pick(self, needs: Needs) -> list[Pick]:
-        """The default model, unless a cheaper one is wanted, or a band that it is not in."""
+        """Picks the default model, unless `needs` wants a cheaper one or another band."""
         if not self._settings.default_model or needs.cheaper_than:
             return []
         try:

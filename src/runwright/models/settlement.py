@@ -1,7 +1,8 @@
-"""Settles calls of unknown cost from OpenRouter's own record, which gives their budget back.
+"""Settles calls of unknown cost from OpenRouter's records, which frees the rest of their budget.
 
-A record appears some time after its call has ended, so a missing one is asked for again, ever less
-often. What a process leaves unsettled, the next one that calls a model or reads spending takes up.
+A record appears some time after its call has ended, so a missing record is asked for again, ever
+less often. The next process that calls a model or reads spending takes up any calls that this one
+leaves unsettled.
 """
 
 import asyncio
@@ -15,8 +16,8 @@ from datetime import timedelta
 from runwright.clock import now
 from runwright.errors import Unavailable
 from runwright.models.faults import Fault
-from runwright.models.ledger import Cost, Ledger, UnconfirmedCharge
-from runwright.models.prices import Usage
+from runwright.models.ledger import Ledger, UnconfirmedCharge
+from runwright.models.prices import Cost, Usage
 from runwright.models.provider import Provider
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class Settlement:
         self._rounds: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def run(self, user: str, longest_pause: float = math.inf) -> bool:
-        """One round over a user's charges. Says whether there were any."""
+        """Tries once to settle a user's unconfirmed charges. Returns whether there were any."""
         if not self._provider.configured:
             return False
         charges = await self._ledger.unconfirmed(user, self._provider.id, self._longest_call)
@@ -49,12 +50,13 @@ class Settlement:
         return bool(charges)
 
     def start(self, user: str) -> None:
-        """Goes on with rounds in the background, while there is anything to settle."""
+        """Settles a user's charges in the background, until none is left or the rounds run out."""
         if earlier := self._background.get(user):
             earlier.cancel()
         self._background[user] = asyncio.create_task(self._repeat(user))
 
     def start_once(self, user: str) -> None:
+        """Takes up the charges that earlier processes left, the first time that a user calls."""
         if user not in self._background:
             self.start(user)
 
@@ -90,5 +92,4 @@ class Settlement:
         except Fault:
             return None
         usage = Usage.read(reply.get("data"))
-        nanos = usage.nanos() if usage else None
-        return None if usage is None or nanos is None else Cost(nanos, *usage.tokens)
+        return usage.to_cost() if usage else None

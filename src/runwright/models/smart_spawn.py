@@ -1,17 +1,14 @@
-"""Smart Spawn's API. It is optional, so callers fall back to local work on `Unavailable`."""
+"""A client of Smart Spawn's optional API. On `Unavailable`, callers do the work locally."""
 
 import asyncio
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
 from runwright.errors import Unavailable
+from runwright.json_values import JsonObject
 from runwright.models.picker import Needs, Pick
 from runwright.models.provider import http_client
-
-if TYPE_CHECKING:
-    import httpx2
 
 T = TypeVar("T", bound=BaseModel)
 
@@ -58,7 +55,7 @@ class SmartSpawn:
             "exclude": ",".join(needs.exclude),
             "count": count if count > 1 else None,
         }
-        params = {name: value for name, value in query.items() if value}
+        params = _without_empty(query)
         path = "/recommend" if count > 1 else "/pick"
         data = (await self._call(_Recommendations, "GET", path, params=params)).data
         return [
@@ -67,18 +64,15 @@ class SmartSpawn:
         ]
 
     async def split(self, needs: Needs, max_parallel: int | None) -> list[ProposedSubtask]:
-        """Steps in sequence, or with `max_parallel` a graph. Empty if it is best left whole."""
+        """Splits a task into steps, or with `max_parallel` a graph. Empty if it is best whole."""
         body = {"task": needs.task, "budget": needs.band, "context": needs.context}
-        sent = {
-            name: value for name, value in (body | {"maxParallel": max_parallel}).items() if value
-        }
-        split = await self._call(
-            _Split, "POST", "/swarm" if max_parallel else "/decompose", json=sent
-        )
+        sent = _without_empty(body | {"maxParallel": max_parallel})
+        path = "/swarm" if max_parallel else "/decompose"
+        split = await self._call(_Split, "POST", path, json=sent)
         return split.subtasks if split.decomposed else []
 
-    async def compose_role(self, task: str, role: dict[str, Any]) -> str:
-        """The task, with the role's instructions around it."""
+    async def compose_role(self, task: str, role: JsonObject) -> str:
+        """Returns the task with the role's instructions around it."""
         body = {"task": task, **role}
         return (await self._call(_Composed, "POST", "/roles/compose", json=body)).prompt
 
@@ -88,14 +82,6 @@ class SmartSpawn:
         except Unavailable:
             return False
         return True
-
-    async def aclose(self) -> None:
-        if "_http" in vars(self):
-            await self._http.aclose()
-
-    @cached_property
-    def _http(self) -> "httpx2.AsyncClient":
-        return http_client(self._url)
 
     async def _call(self, shape: type[T], method: str, path: str, **options: Any) -> T:
         content = await self._send(method, path, **options)
@@ -108,10 +94,14 @@ class SmartSpawn:
         import httpx2
 
         try:
-            async with asyncio.timeout(self._timeout):
-                response = await self._http.request(method, path, **options)
+            async with asyncio.timeout(self._timeout), http_client(self._url) as http:
+                response = await http.request(method, path, **options)
         except (httpx2.HTTPError, httpx2.InvalidURL, TimeoutError) as error:
             raise Unavailable(f"Smart Spawn did not answer ({type(error).__name__})") from None
         if not response.is_success:
             raise Unavailable(f"Smart Spawn answered {path} with error {response.status_code}")
         return response.content
+
+
+def _without_empty(fields: JsonObject) -> JsonObject:
+    return {name: value for name, value in fields.items() if value}

@@ -1,4 +1,4 @@
-"""Statements from the ledger."""
+"""Queries that sum up the ledger by account, by label and by day."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -19,18 +19,19 @@ _BALANCES = select(accounts.c.id, *_TOTALS).where(
 
 
 def balances(connection: Connection, ids: Collection[str]) -> dict[str, Spend]:
-    """What accounts have spent, with the accounts below them."""
+    """Returns what each account has spent, including the accounts below it."""
     rows = connection.execute(_BALANCES, {"ids": list(ids)})
     return {id: _spend(*totals) for id, *totals in rows}
 
 
 def total_spend(connection: Connection, ids: Select[str]) -> Spend:
-    """What the accounts that a query names have spent together."""
+    """Returns what the accounts that a query selects have spent together."""
     sums = select(*(func.coalesce(func.sum(total), 0) for total in _TOTALS))
     return _spend(*connection.execute(sums.where(accounts.c.id.in_(ids))).one())
 
 
 def spend_by_label(connection: Connection, account_id: str) -> dict[str, Spend]:
+    """Returns an account's spending by the labels of its calls and of its child accounts."""
     own = select(
         charges.c.label,
         charges.c.amount,
@@ -48,7 +49,7 @@ def spend_by_label(connection: Connection, account_id: str) -> dict[str, Spend]:
 
 
 def spend_by_day(connection: Connection, user: str, days: int | None) -> list[DailySpend]:
-    """By UTC day and model, oldest first. `days` counts back from today; None is all of them."""
+    """Returns a user's spending by UTC day and model, oldest first. None means all days."""
     query = (
         select(
             charges.c.day,

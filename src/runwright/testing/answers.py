@@ -6,28 +6,32 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Self
 
+from runwright.json_values import JsonObject
+
 
 @dataclass
 class ChatRequest:
-    body: dict[str, Any]
+    """A request that the server received."""
+
+    body: JsonObject
     headers: dict[str, str]
-    """By lower-case name."""
+    """The headers, by lower-case name."""
     size: int
-    """Of the body, in bytes."""
+    """The body's size in bytes."""
     received_at: float
-    """By `time.monotonic`."""
+    """The time of arrival, by `time.monotonic`."""
     cost_usd: float = 0
     aborted: bool = False
-    """The client hung up before the end of the answer."""
+    """Whether the client hung up before the end of the answer."""
     refused: str | None = None
-    """Why the server turned it down by itself, without asking the script."""
+    """Why the server refused the request, without asking the script."""
 
     @property
     def model(self) -> str:
         return str(self.body.get("model"))
 
     @property
-    def messages(self) -> list[dict[str, Any]]:
+    def messages(self) -> list[JsonObject]:
         return list(self.body.get("messages", []))
 
     @property
@@ -49,7 +53,7 @@ class Answer:
     """
 
     text: str | None = None
-    tool_calls: list[tuple[str, dict[str, Any] | str]] = field(default_factory=list)
+    tool_calls: list[tuple[str, JsonObject | str]] = field(default_factory=list)
     """Names and arguments. Arguments given as a string are sent as they are."""
     delay: float = 0
     gate: threading.Event | None = None
@@ -59,34 +63,34 @@ class Answer:
     report_cost: bool = True
     status: int = 200
     headers: dict[str, str] = field(default_factory=dict)
-    body: dict[str, Any] | str | None = None
-    """Sent in place of a completion."""
+    body: JsonObject | str | None = None
+    """A body to send in place of a completion."""
     drop: bool = False
-    """The connection is closed with no reply."""
+    """Whether to close the connection with no reply."""
     rest: str = ""
     """More text. `delay`, `gate` and `drop` then take effect between `text` and this."""
     reasoning_tokens: int | None = None
     """Thinking, which counts against the limit. Unset: by effort if strict, else none."""
     refusal: str | None = None
     byok: bool = False
-    """Billed to the user's own key at the model's host, with a fee on top."""
+    """Whether to bill the user's own key at the model's host, with a fee on top."""
 
     @classmethod
     def call(cls, name: str, /, **arguments: Any) -> Self:
-        """A native tool call."""
+        """Returns an answer that makes one native tool call."""
         return cls(tool_calls=[(name, arguments)])
 
     @classmethod
     def error(
         cls, status: int, message: str = "scripted", retry_after: float | None = None
     ) -> Self:
-        """An HTTP error. It isn't billed."""
+        """Returns an HTTP error, which isn't billed."""
         headers = {} if retry_after is None else {"Retry-After": f"{retry_after:g}"}
         return cls(status=status, headers=headers, body=_error(status, message))
 
     @classmethod
     def error_in_200(cls, code: int = 502, message: str = "scripted") -> Self:
-        """An error after generation began. It isn't billed."""
+        """Returns an error that comes inside an HTTP 200, which isn't billed."""
         return cls(body=_error(code, message))
 
     @classmethod
@@ -95,11 +99,11 @@ class Answer:
 
     @classmethod
     def hang(cls) -> Self:
-        """No reply until the client gives up."""
+        """Returns an answer that is held back until the client gives up."""
         return cls("too late", gate=threading.Event())
 
-    def message(self, number: int) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+    def message(self, number: int) -> JsonObject:
+        message: JsonObject = {"role": "assistant", "content": self.text}
         if self.rest:
             message["content"] = (self.text or "") + self.rest
         if self.refusal:
@@ -127,11 +131,11 @@ def listed_model(
     rating: float | None = None,
     context: int | None = 200_000,
     tools: bool = True,
-    reasoning: dict[str, Any] | None = None,
-) -> dict[str, Any]:
-    """An entry for the catalogue, in OpenRouter's format. Prices are USD per million tokens."""
+    reasoning: JsonObject | None = None,
+) -> JsonObject:
+    """Builds a catalogue entry in OpenRouter's format. Prices are USD per million tokens."""
     prices = {"prompt": prompt, "completion": completion}
-    entry: dict[str, Any] = {
+    entry: JsonObject = {
         "id": id,
         "context_length": context,
         "pricing": {name: f"{Decimal(str(usd)).scaleb(-6):f}" for name, usd in prices.items()},
@@ -153,5 +157,5 @@ def listed_model(
     return entry
 
 
-def _error(code: int, message: str) -> dict[str, Any]:
+def _error(code: int, message: str) -> JsonObject:
     return {"error": {"code": code, "message": message}}

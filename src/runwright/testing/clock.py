@@ -11,7 +11,7 @@ from runwright.store.files import write_atomically
 
 
 class Clock:
-    """Inside `with`, it is runwright's clock. It goes on ticking from wherever it is set.
+    """Replaces runwright's clock inside `with`. It goes on ticking from wherever it is set.
 
     Code in the sandbox, time limits and other servers keep the real time.
     """
@@ -40,5 +40,5 @@ class Clock:
         write_atomically(self._file, clock.OFFSET.pack(ahead))
 
     def advance(self, **duration: float) -> None:
-        """Takes the keywords of `timedelta`, as in `advance(days=1)`."""
+        """Moves the clock on. It takes the keywords of `timedelta`, as in `advance(days=1)`."""
         self.set(self.now() + timedelta(**duration))

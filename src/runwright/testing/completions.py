@@ -4,11 +4,9 @@ import json
 import math
 import time
 from collections.abc import Iterator
-from typing import Any
 
+from runwright.json_values import JsonObject
 from runwright.testing.answers import Answer, ChatRequest
-
-JsonObject = dict[str, Any]
 
 CHARACTERS_PER_TOKEN = 4
 BYOK_FEE = 0.05
@@ -26,7 +24,7 @@ def prompt_tokens(request: ChatRequest) -> int:
 
 
 def usage(request: ChatRequest, answer: Answer, pricing: JsonObject, tokens: int) -> JsonObject:
-    """Bills the request for that many tokens of output."""
+    """Bills the request for `tokens` of output, and returns the completion's `usage`."""
     counts = {"prompt": prompt_tokens(request), "completion": tokens, "request": 1}
     parts = {name: float(pricing.get(name, 0)) * count for name, count in counts.items()}
     at_host = sum(parts.values())
@@ -51,7 +49,7 @@ def usage(request: ChatRequest, answer: Answer, pricing: JsonObject, tokens: int
 def complete(
     request: ChatRequest, answer: Answer, pricing: JsonObject, number: int, thinking: int
 ) -> JsonObject:
-    """The completion. `thinking` is the tokens that come before the answer."""
+    """Builds the completion for an answer. `thinking` tokens come before the answer."""
     message = answer.message(number)
     written = (message["content"] or "") + json.dumps(answer.tool_calls or None)[4:]
     wanted = thinking + (answer.completion_tokens or count_tokens(written))
@@ -78,7 +76,7 @@ def complete(
 
 
 def chunks(completion: JsonObject, pause_at: int) -> tuple[list[JsonObject], list[JsonObject]]:
-    """The stream: up to that many characters of the text, and from there on."""
+    """Splits a completion into chunks: those up to character `pause_at`, and the rest."""
     (choice,) = completion["choices"]
     message, frame = choice["message"], completion | {"object": "chat.completion.chunk"}
     used, text = frame.pop("usage"), message["content"] or ""

@@ -16,7 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 from urllib.parse import parse_qs, urlencode, urlsplit
 
-from runwright.testing.completions import JsonObject
+from runwright.json_values import JsonObject
 
 Query = dict[str, list[str]]
 
@@ -68,7 +68,7 @@ SCHEMAS = {
 
 
 class ApiError(Exception):
-    """Raise it from a tool to answer with this HTTP status."""
+    """An error that a tool raises to make the stand-in answer with this HTTP status."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -76,7 +76,7 @@ class ApiError(Exception):
 
 
 @dataclass(frozen=True)
-class Execution:
+class ExecutedCall:
     slug: str
     user: str
     account_id: str
@@ -84,7 +84,10 @@ class Execution:
 
 
 class ComposioStandIn:
-    """A `strict` one fails a call whose payload has a field that the tool's schema lacks."""
+    """Serves Composio's API inside `with`.
+
+    A `strict` stand-in fails a call whose payload has a field that the tool's schema lacks.
+    """
 
     api_key = "stand-in-composio-key"
     strict = False
@@ -96,9 +99,9 @@ class ComposioStandIn:
         """What a Gmail search finds: dicts of `subject`, `messageText`, `sender`, `labelIds`."""
         self.sent: list[JsonObject] = []
         self.posts: list[JsonObject] = []
-        """As Slack has them: the words are in `text`. `executed` has the payloads as they came."""
-        self.executed: list[Execution] = []
-        self.after_execute: Callable[[Execution], object] = lambda _execution: None
+        """The Slack posts, with their words in `text`. `executed` has the raw payloads."""
+        self.executed: list[ExecutedCall] = []
+        self.after_execute: Callable[[ExecutedCall], object] = lambda _execution: None
         """Runs when a tool has had its effect, and before the caller hears of it."""
         self.accounts: dict[str, JsonObject] = {}
         self.revoked: list[str] = []
@@ -125,7 +128,7 @@ class ComposioStandIn:
         self._server.server_close()
 
     def connect(self, user: str, toolkit: str, status: str = "ACTIVE") -> str:
-        """Give a user an account, as if they had signed in. Returns its id."""
+        """Gives a user an account, as if they had signed in. Returns the account's id."""
         account_id, now = f"ca_{uuid.uuid4().hex[:12]}", datetime.now(UTC).isoformat()
         self.accounts[account_id] = {
             "id": account_id,
@@ -150,7 +153,10 @@ class ComposioStandIn:
         schema: JsonObject | None = None,
         read_only: bool = False,
     ) -> None:
-        """Its toolkit is the slug's first word. A `ValueError` from `run` is a failed call."""
+        """Adds a tool to the toolkit that is the slug's first word.
+
+        A `ValueError` from `run` makes a failed call.
+        """
         toolkit = slug.partition("_")[0].lower()
         listed = {
             "slug": slug,
@@ -205,7 +211,7 @@ class ComposioStandIn:
         account = self.accounts.get(body.get("connected_account_id", ""))
         if not account or not _fits(account, {**own, "statuses": ["ACTIVE"]}):
             raise ApiError(400, "No connected account found for this user and toolkit")
-        execution = Execution(slug, account["user_id"], account["id"], body.get("arguments", {}))
+        execution = ExecutedCall(slug, account["user_id"], account["id"], body.get("arguments", {}))
         self.executed.append(execution)
         try:
             if self.strict:
@@ -252,7 +258,7 @@ def _renamed(arguments: JsonObject, **new_names: str) -> JsonObject:
 
 
 def _matching(messages: list[JsonObject], query: str) -> list[JsonObject]:
-    """Each term must be somewhere in a message. `is:unread` counts as `unread`."""
+    """Returns the messages that have every term of the query. `is:unread` counts as `unread`."""
     terms = re.sub(r'\w+:|"', "", query.lower()).split()
     return [m for m in messages if all(term in str(list(m.values())).lower() for term in terms)]
 
@@ -307,7 +313,7 @@ class _ComposioHandler(BaseHTTPRequestHandler):
     do_POST = do_DELETE = do_GET
 
     def _sign_in(self, query: Query) -> None:
-        """Opening the page counts as consent."""
+        """Activates an account. Opening the page counts as consent."""
         account_id = query["account"][0]
         self._composio.accounts[account_id]["status"] = "ACTIVE"
         result = {"status": "success", "connected_account_id": account_id}

@@ -15,9 +15,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 from urllib.parse import parse_qsl, urlsplit
 
+from runwright.json_values import JsonObject
 from runwright.testing import completions
 from runwright.testing.answers import Answer, ChatRequest, listed_model
-from runwright.testing.completions import JsonObject
 from runwright.testing.strict import refusals, thinking_tokens
 
 POLL_SECONDS = 0.01
@@ -39,11 +39,11 @@ class _Exchange:
     answer: Answer
     pricing: JsonObject
     completion: JsonObject | None = None
-    """None for an HTTP error."""
+    """None if the answer is an HTTP error."""
 
 
 class ModelServer:
-    """Use it with `with`. Queued answers come first, then those of `script`.
+    """A model server that runs inside `with`. It gives queued answers first, then `script`'s.
 
     `script` is called on the request's own thread. With none, a reply is "Answer from MODEL".
     A `strict` server refuses what real providers refuse. Its reasoning models think before they
@@ -59,7 +59,7 @@ class ModelServer:
         self,
         script: Callable[[ChatRequest], Answer | str] | None = None,
         *,
-        models: Sequence[dict[str, Any]] = DEFAULT_MODELS,
+        models: Sequence[JsonObject] = DEFAULT_MODELS,
         page_size: int | None = None,
         strict: bool | None = None,
     ) -> None:
@@ -80,22 +80,22 @@ class ModelServer:
         self.url = f"http://127.0.0.1:{self._http.server_port}/api/v1"
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> JsonObject:
         """Keywords for `Runwright(...)` that point it here."""
         return {"openrouter_base_url": self.url, "openrouter_api_key": self.api_key}
 
     @property
     def env(self) -> dict[str, str]:
-        """The same, as variables."""
+        """The variables that point a runwright process here."""
         return {name.upper(): value for name, value in self.settings.items()}
 
     @property
     def bill(self) -> float:
-        """USD, for all requests so far."""
+        """The cost in USD of all requests so far."""
         return math.fsum(request.cost_usd for request in self.requests)
 
     def queue(self, *answers: Answer | str, model: str | None = None) -> None:
-        """Answers for the next requests, in order; with `model`, for the next to that model."""
+        """Queues answers for the next requests, or with `model` for the next to that model."""
         with self._lock:
             self._queued.extend((model, answer) for answer in answers)
 
@@ -108,13 +108,14 @@ class ModelServer:
         self._http.shutdown()
         self._http.server_close()
 
-    def _page(self, offset: int) -> dict[str, Any]:
+    def _page(self, offset: int) -> JsonObject:
         end = offset + (self.page_size or len(self.models))
         following = f"{self.url}/models?offset={end}" if end < len(self.models) else None
         page = {"data": self.models[offset:end], "links": {"next": following}}
         return page | {"total_count": len(self.models)}
 
     def _begin(self, request: ChatRequest) -> _Exchange:
+        """Records a request, and decides and bills its answer."""
         with self._lock:
             self.requests.append(request)
             number = next(self._numbers)
@@ -145,7 +146,7 @@ class ModelServer:
         return next(refusals(request, entry, written), None) if self.strict else None
 
     def _record(self, exchange: _Exchange, tokens_sent: int | None = None) -> None:
-        """Files the call's cost. A stream that was left is billed only for `tokens_sent`."""
+        """Stores a call's cost for `/generation`. An aborted stream pays for `tokens_sent`."""
         request, completion = exchange.request, exchange.completion
         if not (self.strict and completion and exchange.pricing):
             return
@@ -268,7 +269,7 @@ class _ChatHandler(BaseHTTPRequestHandler):
         self.wfile.write(b"%x\r\n%s\r\n" % (len(content), content))
 
     def _hold_back(self, answer: Answer) -> bool:
-        """False if the client hung up meanwhile."""
+        """Waits for the answer's delay and gate. Returns False if the client hung up meanwhile."""
         due = time.monotonic() + answer.delay
         with selectors.DefaultSelector() as selector:
             selector.register(self.connection, selectors.EVENT_READ)
@@ -280,7 +281,7 @@ class _ChatHandler(BaseHTTPRequestHandler):
                     return False
         return True
 
-    def _send(self, answer: Answer, body: dict[str, Any] | str) -> None:
+    def _send(self, answer: Answer, body: JsonObject | str) -> None:
         content = (body if isinstance(body, str) else json.dumps(body)).encode()
         self.send_response(answer.status)
         own = {"Content-Type": "application/json", "Content-Length": str(len(content))}

@@ -1,12 +1,13 @@
-"""What real providers refuse. A model with prices is taken to be OpenRouter's, others OpenAI's."""
+"""Finds what real providers refuse: OpenRouter for a model with prices, and otherwise OpenAI."""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from runwright.json_values import JsonObject
 from runwright.testing.answers import ChatRequest
-from runwright.testing.completions import JsonObject, prompt_tokens
+from runwright.testing.completions import prompt_tokens
 
 Refusal = tuple[int, str]
 
@@ -29,6 +30,7 @@ MOST_THINKING_TOKENS = 12_000
 
 
 def thinking_tokens(request: ChatRequest, entry: JsonObject) -> int:
+    """Returns how many tokens a listed model thinks for, at the request's effort."""
     if (listed := entry.get("reasoning")) is None:
         return 0
     is_on = listed.get("mandatory") or listed.get("default_enabled")
@@ -39,7 +41,7 @@ def thinking_tokens(request: ChatRequest, entry: JsonObject) -> int:
 def refusals(
     request: ChatRequest, entry: JsonObject, written: Sequence[JsonObject]
 ) -> Iterator[Refusal]:
-    """`written` has the messages that this model has sent so far."""
+    """Yields each reason to refuse a request. `written` is the model's past messages."""
     if request.model.endswith(":batch"):
         yield 404, "This model is only available through the Batch API."
     yield from _members(request, is_openrouter="pricing" in entry)
