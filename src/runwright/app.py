@@ -80,8 +80,16 @@ class App:
     @cached_property
     def network(self) -> Network:
         from runwright.network.service import Network
+        from runwright.rights import Rights
 
-        return Network(self.settings)
+        return Network(
+            self.settings,
+            Rights.of(self.settings),
+            home=self.settings.home,
+            own_address=(self.settings.host, self.settings.port),
+            max_body_seconds=self.settings.max_cell_timeout,
+            fetch_limit=self.settings.message_limit,
+        )
 
     @cached_property
     def tools(self) -> Tools:
@@ -109,7 +117,9 @@ class App:
     def models(self) -> Models:
         from runwright.models.service import Models
 
-        return Models(self.settings, self.db)
+        return Models(
+            self.settings, self.db, self.settings.home, self.settings.node_timeout_seconds
+        )
 
     @cached_property
     def notebooks(self) -> Notebooks:

@@ -109,7 +109,7 @@ async def pieces_of(data, size):
     st.integers(1, 90),
     st.booleans(),
 )
-async def test_a_secret_is_blanked_however_the_reply_is_cut(parts, size, keep_length):
+async def test_a_secret_is_redacted_however_the_reply_is_cut(parts, size, keep_length):
     data = b"".join(parts)
     redacted = [
         each async for each in REDACTOR.stream(pieces_of(data, size), keep_length=keep_length)
@@ -118,7 +118,7 @@ async def test_a_secret_is_blanked_however_the_reply_is_cut(parts, size, keep_le
     assert b"".join(redacted) == data.replace(KEY.encode(), replacement)
 
 
-def test_a_secret_is_blanked_in_its_usual_spellings():
+def test_a_secret_is_redacted_in_its_usual_spellings():
     in_json = json.dumps(KEY)[1:-1]
     escaped = [quote(KEY), quote_plus(KEY), html.escape(KEY), in_json.replace("/", "\\/")]
     for spelled in [*escaped, in_json.replace("&", "\\u0026")]:

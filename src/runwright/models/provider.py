@@ -24,6 +24,7 @@ from runwright.models.chat import Notify, ignore_event
 from runwright.models.completion import REDACTED_KEY, Completion
 from runwright.models.faults import Fault, Unreachable, fault_from
 from runwright.settings.models import OPENROUTER_URL, ModelSettings
+from runwright.unicode import decode
 
 if TYPE_CHECKING:
     import httpx2
@@ -177,7 +178,7 @@ class Provider:
         async for chunk in response.aiter_bytes():
             content += chunk
             self._check_size(len(content))
-        text = content.decode("utf-8-sig", errors="replace")
+        text = decode(bytes(content), errors="replace")
         body = self._parse(text)
         if not response.is_success:
             said = body or self._without_key(text) or response.reason_phrase

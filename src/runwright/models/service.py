@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import uuid
 from collections.abc import Sequence
+from pathlib import Path
 
 from runwright.errors import InvalidInput, Unavailable
 from runwright.models.accounts import Account, DailySpend
@@ -22,7 +23,7 @@ from runwright.models.provider import Provider, retrying
 from runwright.models.settlement import Settlement
 from runwright.models.smart_spawn import SmartSpawn
 from runwright.models.spending import spend_by_day
-from runwright.settings import Settings
+from runwright.settings.models import ModelSettings
 from runwright.store.database import Database
 
 TEST_TASK = "Reply with the one word OK."
@@ -32,13 +33,16 @@ IDLE_SHARE = 1 / 3
 
 
 class Models:
-    def __init__(self, settings: Settings, db: Database) -> None:
+    def __init__(
+        self, settings: ModelSettings, db: Database, home: Path, node_timeout: float
+    ) -> None:
         self._settings = settings
         self._db = db
+        self._node_timeout = node_timeout
         self.provider = Provider(settings)
-        self.catalogue = Catalogue(settings, self.provider, settings.home)
+        self.catalogue = Catalogue(settings, self.provider, home)
         ledger = Ledger(db, settings.max_usd_per_day)
-        self._settlement = Settlement(ledger, self.provider, settings.node_timeout_seconds)
+        self._settlement = Settlement(ledger, self.provider, node_timeout)
         self._attempts = Attempts(settings, self.provider, ledger, self._settlement)
         url = settings.smart_spawn_api_url
         self.smart_spawn = SmartSpawn(url, settings.smart_spawn_timeout) if url else None
@@ -76,7 +80,7 @@ class Models:
         aborts the request.
         """
         call = ModelCall(account, label, prompt, notify, on_text)
-        seconds = self._settings.node_timeout_seconds
+        seconds = self._node_timeout
         idle_seconds = self._settings.model_idle_timeout or seconds * IDLE_SHARE
         faults: dict[str, Fault] = {}
         over_budget, model = None, models[0]

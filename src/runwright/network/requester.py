@@ -4,8 +4,9 @@ import base64
 import contextlib
 import weakref
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from runwright.errors import InvalidInput, RunwrightError
 from runwright.gate.effect import Effect, Stage, Target
@@ -33,20 +34,29 @@ from runwright.network.secrets import Redactor, Secrets
 from runwright.network.upstream import Upstream
 from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
-from runwright.settings import Settings
 from runwright.settings.hosts import HostPattern, any_matches
 from runwright.work import current_rights, current_scopes, innermost
 
 
+@dataclass(frozen=True)
+class RequestConfig:
+    """What all users' requests share."""
+
+    rights: Rights
+    secrets: Secrets
+    limits: BodyLimits
+    timeout: float
+    spool_folder: Path
+    own_address: tuple[str, int]
+
+
 class Requester:
-    def __init__(self, settings: Settings, user: str, secrets: Secrets) -> None:
-        self._settings = settings
+    def __init__(self, config: RequestConfig, user: str) -> None:
+        self.limits = config.limits
+        self._config = config
         self._user = user
-        self._secrets = secrets
-        self._rights = Rights.of(settings)
         self._upstreams: dict[tuple[object, ...], Upstream] = {}
-        self.limits = BodyLimits(settings.http_size_limit, settings.max_cell_timeout)
-        self._spool = Spool(settings.home, self.limits)
+        self._spool = Spool(config.spool_folder, config.limits)
         self._open_writes: dict[str | None, OpenWrites] = {}
 
     async def request(self, broker: Broker, request: Request, client: Client) -> FinishedReply:
@@ -57,7 +67,7 @@ class Requester:
         if (gate := broker.gate) is None or broker.fetch is None:
             message = "HTTP requests are not offered to this code."
             raise RequestFailed(message, "refused", "unavailable")
-        rights = current_rights(self._rights)
+        rights = current_rights(self._config.rights)
         async with contextlib.AsyncExitStack() as stack:
             try:
                 self._check(request, rights)
@@ -79,11 +89,11 @@ class Requester:
 
     def _upstream_for(self, rights: Rights) -> Upstream:
         """Returns the connection pool for these rights, which decide the permitted addresses."""
-        settings, key = self._settings, (rights.allow_host, rights.secret, rights.allow_network)
+        key = (rights.allow_host, rights.secret, rights.allow_network)
         if key not in self._upstreams:
             hosts = rights.hosts_of(self._user)
-            rule = AddressRule(hosts, settings.host, settings.port, rights.allow_network)
-            self._upstreams[key] = Upstream(rule, settings.http_timeout)
+            rule = AddressRule(hosts, *self._config.own_address, rights.allow_network)
+            self._upstreams[key] = Upstream(rule, self._config.timeout)
         return self._upstreams[key]
 
     def _writes_of(self, broker: Broker) -> OpenWrites:
@@ -112,7 +122,7 @@ class Requester:
                 f"--read-only lets only reads through, and this {request.method} to "
                 f"{origin.authority} is a write."
             )
-        self._secrets.check(request, self._user, rights)
+        self._config.secrets.check(request, self._user, rights)
         body = request.body
         self.limits.check_size(body.length if isinstance(body, Upload) else len(body))
 
@@ -120,7 +130,7 @@ class Requester:
         self, upstream: Upstream, request: Request, client: Client, write: Write | None
     ) -> tuple[Reply, FinishedReply | None]:
         """Sends a request. Returns the journal's entry, and the client's reply if it came whole."""
-        swapped, redactor = self._secrets.swap(request)
+        swapped, redactor = self._config.secrets.swap(request)
         outgoing = _asking_for_readable(swapped) if redactor else swapped
         try:
             async with upstream.send(outgoing, has_secret=swapped != request) as (raw, abort):

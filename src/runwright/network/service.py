@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pydantic import ByteSize
+
 from runwright.json_values import JsonObject
-from runwright.network.requester import Requester
+from runwright.network.bodies import BodyLimits
+from runwright.network.requester import RequestConfig, Requester
 from runwright.network.secrets import Secrets
+from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
-from runwright.settings import Settings
+from runwright.settings.network import NetworkSettings
 
 if TYPE_CHECKING:
     from runwright.network.fetch import Fetcher
@@ -17,9 +22,22 @@ if TYPE_CHECKING:
 
 
 class Network:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self,
+        settings: NetworkSettings,
+        rights: Rights,
+        *,
+        home: Path,
+        own_address: tuple[str, int],
+        max_body_seconds: float,
+        fetch_limit: ByteSize,
+    ) -> None:
         self._settings = settings
-        self._secrets = Secrets(settings.secret)
+        self._fetch_limit = fetch_limit
+        limits = BodyLimits(settings.http_size_limit, max_body_seconds)
+        self._config = RequestConfig(
+            rights, Secrets(settings.secret), limits, settings.http_timeout, home, own_address
+        )
         self._requesters: dict[str, Requester] = {}
 
     @cached_property
@@ -32,7 +50,7 @@ class Network:
     def _fetcher(self) -> Fetcher:
         from runwright.network.fetch import Fetcher
 
-        return Fetcher(self._settings.message_limit)
+        return Fetcher(self._fetch_limit)
 
     async def fetch(self, broker: Broker, asked: JsonObject) -> JsonObject:
         return await self._fetcher.fetch(self._requester(broker.user), broker, asked)
@@ -46,5 +64,5 @@ class Network:
     def _requester(self, user: str) -> Requester:
         """Returns a user's requester. Each has its own, so that users share no connection."""
         if user not in self._requesters:
-            self._requesters[user] = Requester(self._settings, user, self._secrets)
+            self._requesters[user] = Requester(self._config, user)
         return self._requesters[user]
