@@ -8,11 +8,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pydantic import AliasChoices, PrivateAttr, ValidationError
+from pydantic import AliasChoices, ValidationError
 from pydantic_settings import SettingsError
 
 from runwright.errors import InvalidInput, describe_problems
-from runwright.settings.approvals import ApprovalSettings
+from runwright.settings.approvals import ApprovalSettings, GateSettings
 from runwright.settings.core import CoreSettings
 from runwright.settings.evals import EvalSettings
 from runwright.settings.file import FILE_NAME, read_settings_file
@@ -36,6 +36,7 @@ class Settings(
     SavedSettings,
     RunSettings,
     ModelSettings,
+    GateSettings,
     ApprovalSettings,
     ToolSettings,
     NotebookSettings,
@@ -43,13 +44,7 @@ class Settings(
     SandboxSettings,
     CoreSettings,
 ):
-    """All groups together."""
-
-    _sources: dict[str, str] = PrivateAttr({})
-
-    def source_of(self, field: str) -> str:
-        """`flag`, a variable's name, `settings.toml` or `default`."""
-        return self._sources.get(field, "default")
+    """Every setting. A service takes only the group that it reads."""
 
 
 def flag_name(field: str) -> str:
@@ -57,7 +52,7 @@ def flag_name(field: str) -> str:
 
 
 def variable_names(field: str) -> list[str]:
-    """The variables that set a field, the preferred one first."""
+    """Returns the variables that set a field, the preferred one first."""
     alias = Settings.model_fields[field].validation_alias
     if isinstance(alias, AliasChoices):
         return [str(choice) for choice in alias.choices]
@@ -65,7 +60,7 @@ def variable_names(field: str) -> list[str]:
 
 
 def load_settings(**overrides: Any) -> Settings:
-    """`overrides`, by field name, win over variables, and those over the home's `settings.toml`."""
+    """Reads the settings. `overrides` win over variables, and those over `settings.toml`."""
     settings = _validated(overrides)
     sources = {name: _variable_in_use(name) for name in settings.model_fields_set}
     sources |= dict.fromkeys(overrides, "flag")
@@ -80,7 +75,7 @@ def load_settings(**overrides: Any) -> Settings:
 
 
 def _validated(values: dict[str, Any], file: Path | None = None) -> Settings:
-    """With `file`, all but the file's values are known to be good."""
+    """Builds the settings, or explains a bad one. With `file`, the error blames that file."""
 
     def label(place: str) -> str:
         name = place.partition(".")[0]
@@ -115,7 +110,7 @@ def _variable_in_use(field: str) -> str:
 
 
 def _require_absolute_paths(settings: Settings, stored: dict[str, Any], file: Path) -> None:
-    """A relative one would differ with each command's working folder, and so would the profile."""
+    """Refuses relative paths in the file, whose meaning would vary with the working folder."""
     for name, written in stored.items():
         value = getattr(settings, name)
         paths = value if name == "mount" else [written] if isinstance(value, Path) else []

@@ -3,7 +3,7 @@
 from typing import Annotated
 
 import platformdirs
-from pydantic import AfterValidator, AliasChoices, Field, SecretStr
+from pydantic import AfterValidator, AliasChoices, Field, PrivateAttr, SecretStr
 
 from runwright.errors import InvalidInput
 from runwright.settings.group import SettingsGroup, UserPath
@@ -12,7 +12,7 @@ MAX_USER_LENGTH = 200
 
 
 def normalize_user(user: str) -> str:
-    """The form in which a user id is stored and compared."""
+    """Returns a user id in the form in which it is stored and compared."""
     name = user.strip().lower() if isinstance(user, str) else ""
     if not name or len(name) > MAX_USER_LENGTH or not name.isprintable():
         raise InvalidInput(f"A user id must be 1 to {MAX_USER_LENGTH} printable characters")
@@ -40,3 +40,9 @@ class CoreSettings(SettingsGroup):
     process_timeout: float = Field(
         15, gt=0, description="Seconds of silence after which a process elsewhere counts as dead."
     )
+
+    _sources: dict[str, str] = PrivateAttr({})
+
+    def source_of(self, field: str) -> str:
+        """Says where a setting came from: `flag`, a variable, `settings.toml` or `default`."""
+        return self._sources.get(field, "default")

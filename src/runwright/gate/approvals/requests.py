@@ -1,4 +1,4 @@
-"""The approval stage of a call: asks, waits with the clocks stopped, and reads the answer."""
+"""Requests approvals for the gate, and waits for their answers with the work's clocks stopped."""
 
 import asyncio
 import contextlib
@@ -10,20 +10,20 @@ from datetime import timedelta
 from runwright.clock import now, pause_until
 from runwright.errors import DatabaseDown, Unavailable
 from runwright.gate.approvals import display, storage
-from runwright.gate.approvals.records import Approval, Question
+from runwright.gate.approvals.records import Approval, NewApproval
 from runwright.gate.effect import Consent
 from runwright.gate.journal import PRUNE_EVERY
 from runwright.json_values import JsonObject
-from runwright.settings import Settings
+from runwright.settings.approvals import GateSettings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
 from runwright.webhook import Webhook
 from runwright.work import Work, current_scopes
 
 ApprovalCallback = Callable[[Approval], Awaitable[None]]
-"""Is run for each call that waits in this process, and cancelled once that has an answer.
+"""Runs for each call that waits in this process, and is cancelled once the call is answered.
 
-It outlasts a run that is put aside, since a person may be in the middle of answering.
+It keeps running when its run is suspended, since a person may be in the middle of answering.
 """
 
 WEBHOOK_BATCH_SECONDS = 0.5
@@ -34,12 +34,12 @@ logger = logging.getLogger(__name__)
 
 
 class ApprovalRequests:
-    """Puts one user's questions to that user, for this process."""
+    """The approvals that this process requests from one user."""
 
     def __init__(
         self,
         user: str,
-        settings: Settings,
+        settings: GateSettings,
         db: Database,
         presence: Presence,
         webhook: Webhook,
@@ -52,19 +52,20 @@ class ApprovalRequests:
         self._webhook = webhook
         self._on_approval = on_approval
         self._answers: dict[str, asyncio.Future[Approval]] = {}
-        self._attending: dict[str, asyncio.Task[None]] = {}
+        self._callbacks: dict[str, asyncio.Task[None]] = {}
         self._watcher: asyncio.Task[None] | None = None
         self._may_be_settled = asyncio.Event()
-        self._unannounced: dict[str, Question] = {}
+        self._unannounced: dict[str, NewApproval] = {}
         self._prune_at = now()
 
     @contextlib.asynccontextmanager
     async def consent(
-        self, question: Question, earlier: Approval | None = None
+        self, question: NewApproval, earlier: Approval | None = None
     ) -> AsyncIterator[Consent]:
-        """Waits for the answer. Enter the call in the journal inside, or it is withdrawn.
+        """Requests an approval, and gives the person's answer.
 
-        `earlier` is this very question, from an earlier attempt at its run.
+        Enter the call in the journal inside the block. If that fails, the approval is withdrawn.
+        `earlier` is the approval that an earlier attempt at the run requested for this question.
         """
         approval_id = earlier.id if earlier else storage.new_id()
         try:
@@ -74,20 +75,20 @@ class ApprovalRequests:
                 answer = earlier if is_settled else await self._wait(approval_id, question)
                 if answer is None and question.step:
                     raise Unavailable("The code has ended, and its call is still waiting.")
-                self._dismiss(approval_id)
+                self._cancel_callback(approval_id)
                 given = _consent(self._user, approval_id, answer)
             yield given
         except BaseException:
-            if not question.step:  # A run's are kept for its replay, and end with the run.
-                self._dismiss(approval_id)
-                await self.withdraw([approval_id])
+            if not question.step:  # A run's approvals stay for its replay, and end with the run.
+                self._cancel_callback(approval_id)
+                await self._withdraw(approval_id)
             raise
 
     async def reply_to(
         self, server: str, tool: str, shown: JsonObject, schema: JsonObject | None
     ) -> Consent:
-        """For another server's own question."""
-        question = Question("question", server, tool, shown, schema, tuple(current_scopes()))
+        """Asks the person another server's question, and returns the reply."""
+        question = NewApproval("question", server, tool, shown, schema, tuple(current_scopes()))
         async with self.consent(question) as given:
             await self._db.write(storage.use, given, str(given.approval_id))
             return given
@@ -96,7 +97,7 @@ class ApprovalRequests:
         return approval_id in self._answers
 
     async def only_reads(self, server: str, tool: str) -> bool:
-        """Whether the person has said that the tool only reads. In doubt, it may write."""
+        """Says whether the person has marked the tool as a read. False if the database is down."""
         with contextlib.suppress(DatabaseDown):
             return await self._db.read(storage.only_reads, self._user, server, tool)
         return False
@@ -104,40 +105,41 @@ class ApprovalRequests:
     async def open_in_step(self, run_id: str, step: str) -> list[tuple[str, Approval]]:
         return await self._db.retrying(self._db.read)(storage.open_in_step, run_id, step)
 
-    async def withdraw(self, ids: list[str]) -> None:
-        with contextlib.suppress(DatabaseDown):  # Then it ends with this process, or expires.
-            await self._db.write(storage.withdraw_named, self._user, ids)
+    async def _withdraw(self, approval_id: str) -> None:
+        with contextlib.suppress(DatabaseDown):  # It still ends with this process, or expires.
+            await self._db.write(storage.withdraw_named, self._user, [approval_id])
 
     async def withdraw_step(self, run_id: str, step: str) -> None:
         await self._db.retrying(self._db.write)(storage.withdraw_step, self._user, run_id, step)
 
     def close(self) -> None:
-        self._announce()
-        for attending in self._attending.values():
-            attending.cancel()
+        self._send_webhook()
+        for callback in self._callbacks.values():
+            callback.cancel()
         if self._watcher:
             self._watcher.cancel()
 
-    async def _ask(self, approval_id: str, question: Question) -> Consent | None:
+    async def _ask(self, approval_id: str, question: NewApproval) -> Consent | None:
         process = None if question.step else await self._presence.announce()
         write = self._db.retrying(self._db.write)
         if now() >= self._prune_at:
             self._prune_at = now() + PRUNE_EVERY
             await write(storage.prune, self._user, timedelta(self._settings.tool_record_days))
         given = await write(storage.ask, self._settings, self._user, approval_id, question, process)
-        if given is None:
-            name = display.on_one_line(f"{question.server}.{question.tool}")
-            how = display.how_to_answer(self._settings, self._user)
-            facts = {"user": self._user, "approval_id": approval_id}
-            logger.info("%s waits for approval. To answer, %s.", name, how, extra=facts)
-        if given is None and self._settings.webhook_url:
+        if given:
+            return given
+        name = display.on_one_line(f"{question.server}.{question.tool}")
+        how = display.how_to_answer(self._settings, self._user)
+        facts = {"user": self._user, "approval_id": approval_id}
+        logger.info("%s waits for approval. To answer, %s.", name, how, extra=facts)
+        if self._settings.webhook_url:
             if not self._unannounced:
-                asyncio.get_running_loop().call_later(WEBHOOK_BATCH_SECONDS, self._announce)
+                asyncio.get_running_loop().call_later(WEBHOOK_BATCH_SECONDS, self._send_webhook)
             self._unannounced[approval_id] = question
-        return given
+        return None
 
-    async def _wait(self, approval_id: str, question: Question) -> Approval | None:
-        """None if the code has ended first."""
+    async def _wait(self, approval_id: str, question: NewApproval) -> Approval | None:
+        """Waits for the answered approval. Returns None if the code ends first."""
         answer = self._answers[approval_id] = asyncio.Future()
         self._watch()
         work = Work()
@@ -145,24 +147,26 @@ class ApprovalRequests:
             stack.callback(self._answers.pop, approval_id)
             if not question.step:
                 stack.enter_context(work.pinned())
-            if self._on_approval and approval_id not in self._attending:
-                task = asyncio.create_task(self._attend(approval_id), context=contextvars.Context())
-                self._attending[approval_id] = task
-                task.add_done_callback(lambda _: self._attending.pop(approval_id))
+            if self._on_approval and approval_id not in self._callbacks:
+                task = asyncio.create_task(
+                    self._run_callback(approval_id), context=contextvars.Context()
+                )
+                self._callbacks[approval_id] = task
+                task.add_done_callback(lambda _: self._callbacks.pop(approval_id))
             ended = stack.enter_context(work.waiting())
             either: list[asyncio.Future[Approval] | asyncio.Future[None]] = [answer, ended]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not ended.done():
             return answer.result()
         if not question.step:
-            await self.withdraw([approval_id])
+            await self._withdraw(approval_id)
         return None
 
-    def _dismiss(self, approval_id: str) -> None:
-        if attending := self._attending.get(approval_id):
-            attending.cancel()
+    def _cancel_callback(self, approval_id: str) -> None:
+        if callback := self._callbacks.get(approval_id):
+            callback.cancel()
 
-    async def _attend(self, approval_id: str) -> None:
+    async def _run_callback(self, approval_id: str) -> None:
         try:
             (approval,) = await self._db.read(storage.named, self._user, [approval_id])
             if self._on_approval and approval.state == "pending":
@@ -171,32 +175,29 @@ class ApprovalRequests:
             logger.exception("The callback for %s failed, so it goes on waiting", approval_id)
 
     def _watch(self) -> None:
-        """One task reads for all who wait, so that an answer costs one query."""
+        """Starts the one task that reads answers for all waiting calls, in one query."""
         self._may_be_settled.set()
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._follow(), context=contextvars.Context())
 
     async def _follow(self) -> None:
         every = pause_until(None, min(5, self._settings.approval_ttl / 4))
-        changes = self._db.changes(storage.topic(self._user), every=every)
-        changed = asyncio.ensure_future(anext(changes))
-        joined = None
+
+        async def note_changes() -> None:
+            async for _ in self._db.changes(storage.topic(self._user), every=every):
+                self._may_be_settled.set()
+
+        noting = asyncio.create_task(note_changes())
         try:
-            await changed
             while self._answers:
+                await self._may_be_settled.wait()
                 self._may_be_settled.clear()
                 with contextlib.suppress(DatabaseDown):
-                    await self._hand_out()
-                changed = asyncio.ensure_future(anext(changes)) if changed.done() else changed
-                joined = asyncio.ensure_future(self._may_be_settled.wait())
-                await asyncio.wait([changed, joined], return_when=asyncio.FIRST_COMPLETED)
-                joined.cancel()
+                    await self._deliver_answers()
         finally:
-            changed.cancel()
-            if joined:
-                joined.cancel()
+            noting.cancel()
 
-    async def _hand_out(self) -> None:
+    async def _deliver_answers(self) -> None:
         ids = [each for each, answer in self._answers.items() if not answer.done()]
         for approval in await self._db.read(storage.due_among, self._user, ids):
             if approval.state == "pending":
@@ -204,8 +205,8 @@ class ApprovalRequests:
             elif (answer := self._answers.get(approval.id)) and not answer.done():
                 answer.set_result(approval)
 
-    def _announce(self) -> None:
-        """Calls that begin to wait together are one message. Those answered since are left out."""
+    def _send_webhook(self) -> None:
+        """Sends one message for the calls that have just begun to wait, and still do."""
         asked, self._unannounced = self._unannounced, {}
         waiting = [
             {"id": each, "server": question.server, "tool": question.tool}

@@ -1,4 +1,4 @@
-"""The transactions of approvals.
+"""Reads and writes approvals and rules. Each function runs inside one transaction.
 
 An approval is `pending` until its first answer, its expiry or its withdrawal. It is open until the
 journal enters its call, in the transaction that sets `call_id`: that is how it is used only once.
@@ -9,7 +9,6 @@ import secrets
 import uuid
 from collections.abc import Collection, Sequence
 from datetime import timedelta
-from typing import Any
 
 from sqlalchemy import (
     ColumnElement,
@@ -26,10 +25,10 @@ from sqlalchemy import (
 
 from runwright.clock import now
 from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
-from runwright.gate.approvals.records import Answered, Approval, Decision, Question, Rule, within
+from runwright.gate.approvals.records import Answered, Approval, Decision, NewApproval, Rule, within
 from runwright.gate.effect import Consent
 from runwright.json_values import JsonObject, canonical
-from runwright.settings import Settings
+from runwright.settings.approvals import ApprovalSettings
 from runwright.store.durability import sync_on_commit
 from runwright.store.notifications import notify
 from runwright.store.tables.approvals import approval_rules, approvals
@@ -37,6 +36,8 @@ from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import saved_runs
 from runwright.store.tables.tools import tool_calls
 from runwright.work import innermost
+
+StoredRow = Row[*tuple[object, ...]]
 
 _A, _R = approvals.c, approval_rules.c
 _MINE = _A.owner == bindparam("user")
@@ -91,17 +92,17 @@ def new_id() -> str:
 
 def ask(
     connection: Connection,
-    settings: Settings,
+    settings: ApprovalSettings,
     user: str,
     approval_id: str,
-    question: Question,
+    question: NewApproval,
     process: str | None,
 ) -> Consent | None:
-    """The answer that was given in advance. Without one, it stores the question."""
+    """Returns an answer that was given in advance, or else stores the question and returns None."""
     if question.kind == "call" and (consent := _given_in_advance(connection, user, question)):
         return consent
     if connection.execute(_NAMED, {"user": user, "ids": [approval_id]}).first():
-        return None  # The answer to its commit was lost.
+        return None  # An earlier try was committed, though it seemed to fail.
     arguments = json.dumps(question.arguments, ensure_ascii=False)
     if len(arguments) > (limit := settings.approval_size_limit):
         raise LimitExceeded(
@@ -135,7 +136,7 @@ def ask(
 
 
 def use(connection: Connection, consent: Consent, call_id: str) -> None:
-    """Binds an approval to its one call. Raises if that call is to be sent, and may not be."""
+    """Binds an approval to its one call. Raises if it was approved but is withdrawn or used."""
     state = connection.scalar(_USE, {"approval": consent.approval_id, "call": call_id})
     if consent.approved_by and state != "approved":
         raise RunwrightError("The call's approval was withdrawn, or has been used already.")
@@ -144,7 +145,7 @@ def use(connection: Connection, consent: Consent, call_id: str) -> None:
 def answer(
     connection: Connection, user: str, ids: Sequence[str], decision: Decision, via: str
 ) -> tuple[Answered, set[str]]:
-    """Also gives the runs that were put aside until this answer."""
+    """Applies a decision. Also returns the ids of the suspended runs that waited for it."""
     rows = {row.id: row for row in connection.execute(_LOCKED, {"user": user, "ids": ids})}
     if unknown := [each for each in ids if each not in rows]:
         raise not_found(unknown[0])
@@ -169,11 +170,11 @@ def answer(
         for each in {(a.execution, a.server, a.tool): a for a in answered if a.execution}.values():
             answered += _allow_next(connection, each, decision.next_calls)
     notify(connection, topic(user))
-    put_aside: set[str] = set()
+    suspended: set[str] = set()
     if run_ids := {each.run_id for each in answered if each.run_id}:
         query = select(runs.c.id).where(runs.c.id.in_(run_ids), runs.c.status == "waiting")
-        put_aside = set(connection.scalars(query))
-    return Answered(answered=answered, too_late=too_late, rules=list(rules.values())), put_aside
+        suspended = set(connection.scalars(query))
+    return Answered(answered=answered, too_late=too_late, rules=list(rules.values())), suspended
 
 
 def not_found(approval_id: str) -> NotFound:
@@ -189,7 +190,7 @@ def expire(connection: Connection, user: str) -> None:
 
 
 def withdraw(connection: Connection, user: str, which: ColumnElement[bool]) -> None:
-    """A call that was approved and now won't go out is entered in the record of calls."""
+    """Withdraws unsent approvals. An approved call among them is recorded as refused."""
     change = update(approvals).where(_A.owner == user, _UNSENT, which)
     change = change.values(state="withdrawn", calls_left=0)
     rows = connection.execute(change.returning(*_A["id", "kind", "server", "tool", "answered_via"]))
@@ -212,26 +213,20 @@ def withdraw_run(connection: Connection, user: str, run_id: str) -> None:
 
 
 def withdraw_step(connection: Connection, user: str, run_id: str, step: str) -> None:
-    """For a step that has ended. Its unused denials are closed too, or they would wake the run."""
+    """Closes an ended step's approvals, including unused denials, which would wake the run."""
     of_step = (_A.run_id == run_id) & (_A.step == step)
     withdraw(connection, user, of_step)
     connection.execute(update(approvals).where(of_step, IS_OPEN).values(call_id=""))
 
 
 def prune(connection: Connection, user: str, keep: timedelta) -> None:
-    """A run's approvals go with the run."""
+    """Deletes old approvals. Those of a run are deleted with the run instead."""
     old = (_A.created_at < now() - keep, _A.expires_at < now(), _A.run_id.is_(None))
     connection.execute(delete(approvals).where(_A.owner == user, *old))
 
 
-def mark_shown(connection: Connection, user: str, ids: Collection[str]) -> None:
-    these = update(approvals).where(_A.owner == user, _A.id.in_(ids))
-    connection.execute(these.values(was_shown=True))
-
-
-def mark_in_dialog(connection: Connection, user: str, ids: Collection[str]) -> None:
-    these = update(approvals).where(_A.owner == user, _A.id.in_(ids))
-    connection.execute(these.values(dialog_at=now()))
+def mark(connection: Connection, /, user: str, ids: Collection[str], **values: object) -> None:
+    connection.execute(update(approvals).where(_A.owner == user, _A.id.in_(ids)).values(values))
 
 
 def only_reads(connection: Connection, user: str, server: str, tool: str) -> bool:
@@ -239,8 +234,8 @@ def only_reads(connection: Connection, user: str, server: str, tool: str) -> boo
     return bool(connection.scalar(_ONLY_READS, {"user": user, "of": server, "named": tool}))
 
 
-def outline(connection: Connection, user: str) -> Sequence[Row[Any]]:
-    """Those that are pending, or approved and not yet used: oldest first, without arguments."""
+def outline(connection: Connection, user: str) -> Sequence[StoredRow]:
+    """Lists the pending and the unused approved approvals, oldest first, without arguments."""
     return connection.execute(_OUTLINE, {"user": user}).all()
 
 
@@ -250,7 +245,7 @@ def named(connection: Connection, user: str, ids: Sequence[str]) -> list[Approva
 
 
 def due_among(connection: Connection, user: str, ids: Sequence[str]) -> list[Approval]:
-    """Those that are settled, or past their time."""
+    """Returns those of `ids` that are no longer pending, or are past their expiry."""
     rows = connection.execute(_DUE, {"user": user, "ids": ids, "at": now()})
     return [_approval(row) for row in rows]
 
@@ -263,7 +258,7 @@ def latest(connection: Connection, user: str, limit: int, ended: bool) -> list[A
 
 
 def open_in_step(connection: Connection, run_id: str, step: str) -> list[tuple[str, Approval]]:
-    """What earlier attempts at a run's step have asked for and not used, with its fingerprint."""
+    """Returns the unused approvals from earlier attempts at a step, with their fingerprints."""
     query = select(approvals).where(_A.run_id == run_id, _A.step == step, IS_OPEN)
     rows = connection.execute(query.order_by(_A.created_at))
     return [(row.fingerprint, _approval(row)) for row in rows]
@@ -286,7 +281,7 @@ def revoke(connection: Connection, user: str, ids: Sequence[str]) -> list[Rule]:
     return revoked
 
 
-def _given_in_advance(connection: Connection, user: str, question: Question) -> Consent | None:
+def _given_in_advance(connection: Connection, user: str, question: NewApproval) -> Consent | None:
     tool = {"user": user, "of": question.server, "named": question.tool}
     rows = list(connection.execute(_RULES, tool))
     if question.run_id:
@@ -317,7 +312,7 @@ def _settle(
 
 
 def _siblings(connection: Connection, approval: Approval) -> list[Approval]:
-    """The waiting calls of the same tool, oldest first."""
+    """Returns the waiting calls of the same tool, oldest first."""
     query = select(approvals).where(*_SAME_TOOL, _PENDING, _A.kind == "call", _A.expires_at > now())
     tool = {"user": approval.user, "of": approval.server, "named": approval.tool}
     rows = connection.execute(query.order_by(_A.created_at).with_for_update(), tool)
@@ -333,7 +328,7 @@ def _allow_next(connection: Connection, giver: Approval, count: int) -> list[App
 
 
 def _add_rule(connection: Connection, approval: Approval, decision: Decision) -> Rule:
-    """One that exists already is given back."""
+    """Stores the rule that a decision makes, or returns an equal rule that already exists."""
     arguments = approval.arguments if approval.edited is None else approval.edited
     if missing := [name for name in decision.fixed if name not in arguments]:
         raise InvalidInput(
@@ -364,7 +359,7 @@ def _as_expired(approval: Approval) -> Approval:
     return approval.model_copy(update={"state": "expired"}) if is_late else approval
 
 
-def _approval(row: Row[Any]) -> Approval:
+def _approval(row: StoredRow) -> Approval:
     notebook_id, _, cell_id = (innermost(row.scopes, "cell") or "").partition("/")
     texts = ("arguments", "input_schema", "edited")
     values = row._asdict() | {name: json.loads(getattr(row, name) or "null") for name in texts}
@@ -372,5 +367,5 @@ def _approval(row: Row[Any]) -> Approval:
     return Approval(**values, **place, user=row.owner, within=within(row.scopes))
 
 
-def _rule(row: Row[Any]) -> Rule:
+def _rule(row: StoredRow) -> Rule:
     return Rule(**row._asdict() | {"fixed": json.loads(row.fixed)})
