@@ -9,7 +9,8 @@ from typing import Any
 
 from runwright.concurrency import TaskSet
 from runwright.http_retries import is_transient, retry_after
-from runwright.settings import Settings
+from runwright.json_values import JsonObject
+from runwright.settings.approvals import ApprovalSettings
 
 TIMEOUT_SECONDS = 10
 PAUSES = (0.5, 1)
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class Webhook:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ApprovalSettings) -> None:
         self._url = settings.webhook_url
         self._posts = TaskSet()
 
@@ -31,7 +32,7 @@ class Webhook:
         if self._url:
             url, message_id = self._url.get_secret_value(), uuid.uuid4().hex
             body = {"id": message_id, "event": event, "user": user, **_for_chat(text), **fields}
-            if GOOGLE_CHAT.search(url):  # It refuses any member that it doesn't know.
+            if GOOGLE_CHAT.search(url):  # Google Chat refuses members that it doesn't know.
                 body = {"text": body["text"]}
             self._posts.start(_post(url, message_id, body))
 
@@ -41,8 +42,8 @@ class Webhook:
             logger.warning("A message to the webhook was given up, since runwright is ending.")
 
 
-def _for_chat(text: str) -> dict[str, Any]:
-    """The members that chat services show. A name inside `text` can't mention anyone."""
+def _for_chat(text: str) -> JsonObject:
+    """Returns the members that chat services show, escaped so that no one gets mentioned."""
     # A zero-width space breaks up Mattermost's @channel, and Markdown's [text](link).
     plain = re.sub(r"(?<![a-zA-Z0-9])@|](?=\()", "\\g<0>\u200b", text)
     return {
@@ -52,7 +53,7 @@ def _for_chat(text: str) -> dict[str, Any]:
     }
 
 
-async def _post(url: str, message_id: str, body: dict[str, Any]) -> None:
+async def _post(url: str, message_id: str, body: JsonObject) -> None:
     import httpx2
 
     for pause in (*PAUSES, None):
@@ -64,11 +65,14 @@ async def _post(url: str, message_id: str, body: dict[str, Any]) -> None:
                 if response.is_success:
                     return
         except Exception as error:  # The address is a secret, and an error's own text may hold it.
-            problem, may_pass, asked = f"can't be reached ({type(error).__name__})", True, 0.0
+            problem, may_retry, asked = f"can't be reached ({type(error).__name__})", True, 0.0
         else:
             problem = f"answered HTTP {response.status_code}"
-            may_pass, asked = is_transient(response.status_code), retry_after(response.headers) or 0
-        if pause is None or not may_pass or asked > LONGEST_PAUSE:
+            may_retry, asked = (
+                is_transient(response.status_code),
+                retry_after(response.headers) or 0,
+            )
+        if pause is None or not may_retry or asked > LONGEST_PAUSE:
             break
         await asyncio.sleep(max(pause, asked))
     logger.warning("The webhook %s, so it didn't get a message. Check --webhook-url.", problem)

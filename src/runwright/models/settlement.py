@@ -14,6 +14,7 @@ from collections import defaultdict
 from datetime import timedelta
 
 from runwright.clock import now
+from runwright.concurrency import TaskSet
 from runwright.errors import Unavailable
 from runwright.models.faults import Fault
 from runwright.models.ledger import Ledger, UnconfirmedCharge
@@ -35,6 +36,7 @@ class Settlement:
         self._longest_call = timedelta(seconds=longest_call)
         self._asked: dict[str, tuple[float, float]] = {}
         """By charge: when its record was last asked for, and the pause before the next try."""
+        self._tasks = TaskSet()
         self._background: dict[str, asyncio.Task[None]] = {}
         self._slots = asyncio.Semaphore(REQUESTS_AT_ONCE)
         self._rounds: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -53,7 +55,7 @@ class Settlement:
         """Settles a user's charges in the background, until none is left or the rounds run out."""
         if earlier := self._background.get(user):
             earlier.cancel()
-        self._background[user] = asyncio.create_task(self._repeat(user))
+        self._background[user] = self._tasks.start(self._repeat(user))
 
     def start_once(self, user: str) -> None:
         """Takes up the charges that earlier processes left, the first time that a user calls."""
@@ -61,9 +63,7 @@ class Settlement:
             self.start(user)
 
     async def aclose(self) -> None:
-        for task in self._background.values():
-            task.cancel()
-        await asyncio.gather(*self._background.values(), return_exceptions=True)
+        await self._tasks.aclose()
 
     async def _repeat(self, user: str) -> None:
         try:

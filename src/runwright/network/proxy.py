@@ -20,13 +20,13 @@ from runwright.work import Work
 BACKLOG = 512
 
 
-class Proxy:
+class HttpProxy:
     def __init__(self, settings: NetworkSettings, requester_of: Callable[[str], Requester]) -> None:
         self.settings = settings
         self.authority = Authority()
         self.certificate = self.authority.certificate
         self.connections: Counter[str] = Counter()
-        """How many each user has open."""
+        """The number of open connections, by user."""
         self.tasks = TaskSet()
         self._requester_of = requester_of
 
@@ -34,12 +34,14 @@ class Proxy:
         return Port(self, user, self._requester_of(user))
 
     async def aclose(self) -> None:
-        """Waits, so that the journal learns how each request ended."""
+        """Cancels the requests, and waits so that the journal learns how each one ended."""
         await self.tasks.aclose()
 
 
 class Port:
-    def __init__(self, proxy: Proxy, user: str, requester: Requester) -> None:
+    """The proxy's listener for one guest process. It implements `sandbox.proxy.ProxyPort`."""
+
+    def __init__(self, proxy: HttpProxy, user: str, requester: Requester) -> None:
         self._proxy = proxy
         self._user = user
         self._requester = requester
@@ -52,7 +54,7 @@ class Port:
         if self._is_closed:
             listener.close()
             return
-        # Its requests belong to the execution of their time, not to the one that started it.
+        # The task inherits no context: a request belongs to the execution that is then running.
         self._listening = self._proxy.tasks.start(self._accept(listener))
         self._listening.add_done_callback(lambda _: listener.close())
 

@@ -18,7 +18,7 @@ from runwright.settings.network import NetworkSettings
 
 if TYPE_CHECKING:
     from runwright.network.fetch import Fetcher
-    from runwright.network.proxy import Proxy
+    from runwright.network.proxy import HttpProxy
 
 
 class Network:
@@ -41,10 +41,10 @@ class Network:
         self._requesters: dict[str, Requester] = {}
 
     @cached_property
-    def proxy(self) -> Proxy:
-        from runwright.network.proxy import Proxy
+    def proxy(self) -> HttpProxy:
+        from runwright.network.proxy import HttpProxy
 
-        return Proxy(self._settings, self._requester)
+        return HttpProxy(self._settings, self._requester)
 
     @cached_property
     def _fetcher(self) -> Fetcher:
