@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from runwright.runs.context import RunKind
     from runwright.runs.service import Runs
     from runwright.sandbox.service import Sandbox
-    from runwright.saved.runner import Runner
+    from runwright.saved.runner import ToolRunner
     from runwright.saved.schedules import Schedules
     from runwright.saved.service import SavedTools
     from runwright.saved.source import SavedSource
@@ -174,11 +174,11 @@ class App:
         return Broker(user, tools=tools, gate=tools.gate, spawn=spawn, fetch=fetch)
 
     @cached_property
-    def _runner(self) -> Runner:
-        from runwright.saved.runner import Runner
+    def _runner(self) -> ToolRunner:
+        from runwright.saved.runner import ToolRunner
 
         services = (self.settings, self.db, self.sandbox, lambda: self.notebooks)
-        return Runner(*services, self.tools, self.broker)
+        return ToolRunner(*services, self.tools, self.broker)
 
     @cached_property
     def _tool_runs(self) -> ToolRuns:

@@ -47,6 +47,34 @@ async def test_a_jupyter_notebook(app, shop, home, tmp_path, is_stored):
     assert app.sandbox.live_kernels == 0 and not list(home.glob("scratch/*/work/work"))
 
 
+async def test_arguments_arrive_as_their_annotated_types(app):
+    parameters = (
+        "from datetime import date, timedelta\nfrom pathlib import Path\nclass Frame: ...\n"
+        "day: date = date(2026, 1, 1)\nuntil: date = None\nfiles: list[Path] = []\n"
+        "span: timedelta = timedelta(0)\nframe: Frame = None\nnote = ''"
+    )
+    result = "[repr(each) for each in (day, until, files, span, frame, note)]"
+    cells = [
+        NewCell(type="code", filename="parameters.py", content=parameters),
+        NewCell(type="code", filename="main.py", content=result),
+    ]
+    notebook = await app.notebooks.create("ada", "Days", "python", cells=cells)
+    await save(app, "days", await app.saved.notebook_as_file("ada", notebook.id))
+    schema = (await app.saved.get("ada", "days")).input_schema
+    assert schema["properties"]["day"] == {"type": "string", "format": "date"}
+
+    given = {"until": None, "files": ["a.txt"], "span": "P2D", "frame": [1], "note": "2026-11-02"}
+    assert await data(app, "days", day="2026-11-02", **given) == [
+        "datetime.date(2026, 11, 2)",
+        "None",
+        "[PosixPath('a.txt')]",
+        "datetime.timedelta(days=2)",
+        "[1]",
+        "'2026-11-02'",
+    ]
+    assert (await call(app, "days", day="soon"))["error"].startswith("Bad argument day")
+
+
 async def test_a_typescript_notebook_calls_a_saved_tool(app):
     await save(app, "double", "def main(n: float):\n    return 2 * n")
     source = (

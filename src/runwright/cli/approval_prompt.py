@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from runwright.app import App
+from runwright.concurrency import alongside
 from runwright.errors import Conflict, DatabaseDown, InvalidInput
 from runwright.work import Work
 
@@ -50,14 +51,9 @@ async def prompting(
     """
     scope = f"run:{run_id}" if run_id else f"command:{secrets.token_hex(8)}"
     may_wait = run_id or app.tools.may_ask
-    asking = asyncio.create_task(_keep_asking(app, scope, pause)) if may_wait else None
-    try:
+    async with alongside(_keep_asking(app, scope, pause)) if may_wait else contextlib.nullcontext():
         with contextlib.nullcontext() if run_id else Work(scope).entered():
             yield
-    finally:
-        if asking:
-            asking.cancel()
-            await asyncio.wait([asking])
 
 
 async def _keep_asking(app: App, scope: str, pause: Pause) -> None:
@@ -98,14 +94,12 @@ class Prompt:
         if not (group := [each for each in group if each.id in still]):
             return
         ids = [each.id for each in group]
-        conversation = asyncio.create_task(self._converse(group))
-        elsewhere = asyncio.create_task(self._approvals.settled(self._user, ids))
-        try:
+        async with (
+            alongside(self._converse(group)) as conversation,
+            alongside(self._approvals.settled(self._user, ids)) as elsewhere,
+        ):
             await asyncio.wait([conversation, elsewhere], return_when=asyncio.FIRST_COMPLETED)
-        finally:
             is_answered_here = conversation.done()
-            conversation.cancel()
-            elsewhere.cancel()
         if not is_answered_here:
             _say("\nNo longer waiting: it was answered elsewhere, or has ended.")
         elif (fields := conversation.result()) == "each":

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from runwright.app import App
 from runwright.cli.approval_prompt import prompting
+from runwright.cli.output import printable
 from runwright.clock import now
 from runwright.models.prices import format_usd
 from runwright.operations.states import UNFINISHED
@@ -28,15 +29,6 @@ STYLES = {
     "waiting": "yellow",
 }
 MIN_PARTIAL_LINES = 3
-
-
-def printable(text: str) -> str:
-    return "".join(each if each.isprintable() or each in "\n\t" else " " for each in text)
-
-
-def print_answer(text: str) -> None:
-    """A pipe gets it exactly."""
-    print(printable(text) if sys.stdout.isatty() else text, end="" if text.endswith("\n") else "\n")
 
 
 def render(run: RunDetail) -> Group:
@@ -61,9 +53,9 @@ def footer(run: RunDetail) -> str:
 
 
 async def follow(app: App, run_id: str) -> None:
-    """Until the run ends: a live graph on a terminal, else a line for each event. On stderr.
+    """Show a run's progress on stderr until it ends: a live graph, or a line for each event.
 
-    Text that is still being written goes there too, since a retry or a check can take it back.
+    Partial text goes to stderr too, since a retry or a check can replace it.
     """
     console = Console(stderr=True)
     if console.is_terminal:
@@ -95,7 +87,7 @@ async def _follow_live(app: App, run_id: str, console: Console) -> None:
 
 
 def _newest_lines(run: RunDetail, console: Console) -> list[Text]:
-    """The end of what the furthest node has written, as much as fits below the graph."""
+    """Return the last lines of the latest node's partial text, as many as fit below the graph."""
     node = next((node for node in reversed(run.nodes) if node.partial), None)
     if node is None or node.partial is None:
         return []
@@ -106,7 +98,7 @@ def _newest_lines(run: RunDetail, console: Console) -> list[Text]:
 
 async def _follow_by_lines(app: App, run_id: str) -> None:
     runs, user = app.runs, app.settings.user
-    # In one log with stdout, the answer would stand twice.
+    # If stdout and stderr are one file, partial text would show the answer twice.
     show_text = not _is_one_file(sys.stdout, sys.stderr)
     seen, status, written, waiting_for = 0, "running", "", None
     while status in UNFINISHED:

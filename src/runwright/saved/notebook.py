@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 import json5
@@ -37,7 +37,7 @@ from runwright.work import Work
 
 MARK = "<!-- runwright:tool "
 OPENING = re.compile(r"\s*(#[^\n]*\n\s*)?<!--\s*srcbook:", re.IGNORECASE)
-"""Its metadata, before or after its title. No Python begins so."""
+"""A notebook's metadata comment, before or after its title. No Python module begins like this."""
 PARAMETERS = "parameters.py"
 JSON_TYPES = {
     "str": "string",
@@ -51,11 +51,13 @@ JSON_TYPES = {
     "number": "number",
     "boolean": "boolean",
 }
+TEXT_FORMATS = {"date": "date", "time": "time", "datetime": "date-time", "UUID": "uuid"}
 EXPORT = re.compile(r"^export +(?:const|let|var) +(\w+) *(?::([^=\n]{1,200}))?=(.*)$", re.MULTILINE)
 MAGIC = re.compile(r"^[ \t]*[%!].*$", re.MULTILINE)
 LONGEST_LITERAL = 10_000
 _GUEST = "__import__('runwright_guest.tool').tool"
 _FAILURES = "__import__('runwright_guest.failures').failures"
+_ARGUMENTS = "__import__('runwright_guest.notebook_arguments').notebook_arguments"
 _LAST_VALUE = "get_ipython().last_execution_result.result"
 
 LockOf = Callable[[Installer, list[str]], Awaitable[PackageLock]]
@@ -66,7 +68,7 @@ def is_notebook(text: str) -> bool:
 
 
 def as_file(document: Document) -> str:
-    """That format has no tags, so what they say is said otherwise."""
+    """Write a notebook as a tool's `.src.md`, turning its tags into file names and settings."""
     cells = [cell for cell in document.cells if cell.type != "raw" and SKIP_TAG not in cell.tags]
     defaults = next((cell for cell in cells if is_marked(cell, "parameters")), None)
     if defaults:  # The values of an earlier run would override the tool's arguments.
@@ -93,7 +95,7 @@ def with_settings(text: str, settings: FileSettings) -> str:
 
 
 def read_notebook(settings: Settings, text: str) -> tuple[Definition, FileSettings, list[str]]:
-    """Also gives the tools and hosts that are written out in its code."""
+    """Return a notebook's definition, its settings, and the tools and hosts that it mentions."""
     body, file_settings = _split(text)
     document = srcmd.read(settings, body)
     cells = _code_cells(document)
@@ -149,7 +151,7 @@ async def run_notebook(
             await install_node_lock(settings, lock, sandbox.workspace(notebook_id).root)
         session = notebooks.session(broker.user, notebook_id)
         run = _NotebookRun(settings, sandbox, session, document, lock_of, broker, timeout)
-        return await run.through(order, file_settings.may_fail)
+        return await run.execute(order, file_settings.may_fail)
 
 
 class _NotebookRun:
@@ -174,7 +176,7 @@ class _NotebookRun:
         self._timeout = timeout
         self._logs = Output(settings.kept_output_limit).stdout
 
-    async def through(self, order: JsonObject, may_fail: Sequence[str]) -> PlanResult:
+    async def execute(self, order: JsonObject, may_fail: Sequence[str]) -> PlanResult:
         cells = _code_cells(self._document)
         inputs = inputs_by_cell(cells, order["arguments"])
         own = {key: order[key] for key in ("state", "file_bytes")}
@@ -183,11 +185,17 @@ class _NotebookRun:
             return self._result(ran)
         value = "None"
         for cell in cells:
-            ran = await self._run(cell.content, str(cell.filename), inputs.get(cell.id))
+            given = inputs.get(cell.id)
+            if given and given.assignments:
+                ran = await self._set_arguments(given.assignments, order["arguments"])
+                if ran.exit_code:
+                    message = ran.error.message if ran.error else ran.stderr
+                    return dataclasses.replace(self._result(ran), error=message)
+                given = None
+            ran = await self._run(cell.content, str(cell.filename), given)
             self._logs.write((ran.stdout + ran.stderr).encode(errors="replace"))
-            if ran.exit_code and not (
-                cell.filename in may_fail and ran.error and not ran.timed_out
-            ):
+            is_expected = cell.filename in may_fail and ran.error and not ran.timed_out
+            if ran.exit_code and not is_expected:
                 return self._result(ran, f"The cell {cell.filename} failed.\n")
             value = _LAST_VALUE if _is_python(cell) else repr(_last_printed(ran.stdout))
             if ran.exited:
@@ -203,6 +211,12 @@ class _NotebookRun:
             ending = json.loads(ran.displays[-1].data["text/plain"])
             return dataclasses.replace(self._result(ran), success=True, result=ending, error=None)
         return self._result(ran, "The notebook's last value is too large.\n")
+
+    async def _set_arguments(self, assignments: str, arguments: JsonObject) -> CellOutput:
+        """Assign the arguments in the kernel, as the types that the parameters cell names."""
+        declared = _assignments(_content(self._document, PARAMETERS))
+        types = {name: hint for name, hint, *_ in declared if hint and name in arguments}
+        return await self._run(f"{assignments}\n{_ARGUMENTS}.convert(globals(), {types!r})")
 
     async def _run(
         self,
@@ -276,10 +290,10 @@ def _has_parameters(cell: Cell) -> bool:
     return cell.filename == PARAMETERS or bool(SCRIPT_PARAMETERS.fullmatch(cell.filename or ""))
 
 
-def _python_parameters(source: str) -> JsonObject:
-    """Its assignments. As with papermill, a comment after one describes it."""
+def _assignments(source: str) -> Iterator[tuple[str, str, ast.expr, str]]:
+    """Yield the name, annotation, default and comment of each parameter in a Python cell."""
     source = MAGIC.sub("", source)
-    lines, found = source.split("\n"), {}
+    lines = source.split("\n")
     for node in code.parse(source).body:
         if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
             continue
@@ -287,9 +301,19 @@ def _python_parameters(source: str) -> JsonObject:
         if isinstance(target, ast.Name) and not target.id.startswith("_"):
             annotation = ast.unparse(node.annotation) if isinstance(node, ast.AnnAssign) else ""
             after = lines[(node.end_lineno or 1) - 1].encode()[node.end_col_offset :].decode()
-            schema = _parameter(annotation, ast.literal_eval, node.value)
-            comment = after.partition("#")[2].strip()
-            found[target.id] = schema | ({"description": comment} if comment else {})
+            yield target.id, annotation, node.value, after.partition("#")[2].strip()
+
+
+def _python_parameters(source: str) -> JsonObject:
+    """Return each parameter's schema. As with papermill, a comment after one describes it."""
+    found = {}
+    for name, annotation, default, comment in _assignments(source):
+        schema = _parameter(annotation, ast.literal_eval, default)
+        if text_format := TEXT_FORMATS.get(annotation.rpartition(".")[2]):
+            is_optional = schema.get("default", "") is None
+            schema |= {"type": ["string", "null"] if is_optional else "string"}
+            schema["format"] = text_format
+        found[name] = schema | ({"description": comment} if comment else {})
     return found
 
 
@@ -303,7 +327,7 @@ def _exports(source: str) -> JsonObject:
 
 
 def _parameter(annotation: str, read: Any, literal: Any) -> JsonObject:
-    """Its type is the annotation's, or else the default's. One that is unknown takes any value."""
+    """Return a parameter's schema, typed by its annotation or default. Unknown types take all."""
     schema: JsonObject = {}
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         schema["default"] = json.loads(json.dumps(read(literal), allow_nan=False))
@@ -313,7 +337,7 @@ def _parameter(annotation: str, read: Any, literal: Any) -> JsonObject:
 
 
 def _last_printed(stdout: str) -> Any:
-    """A script has no value. All that it printed counts as one if it is JSON, or its last line."""
+    """Return a script's result: its whole output if that is JSON, or else its last line."""
     for text in (stdout, stdout.rstrip().rpartition("\n")[2]):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(text, parse_constant=lambda _: None)

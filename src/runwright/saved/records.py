@@ -129,7 +129,7 @@ class Deleted(_Model):
 
 
 @dataclass(frozen=True)
-class ToolRun:
+class CallOutcome:
     """The outcome of one call of a tool's code."""
 
     success: bool

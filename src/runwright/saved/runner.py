@@ -24,7 +24,7 @@ from runwright.sandbox.results import PlanResult
 from runwright.sandbox.service import Sandbox
 from runwright.saved import storage, uses
 from runwright.saved.locks import Locks
-from runwright.saved.records import Definition, SavedTool, ToolRun
+from runwright.saved.records import CallOutcome, Definition, SavedTool
 from runwright.settings import Settings
 from runwright.settings.hosts import SecretGrant
 from runwright.store.database import Database
@@ -39,8 +39,8 @@ SCOPE = "saved:"
 QUOTED_PATH = re.compile(r"""["'`](/[^"'`{$\n]*)""")
 
 
-class _Ending(BaseModel, defer_build=True):
-    """What the guest reports. The tool's code could have written any of it."""
+class _GuestReport(BaseModel, defer_build=True):
+    """What the guest reports after a call. It is untrusted: the tool's code can forge it."""
 
     value: Any = None
     refusal: str | None = None
@@ -51,14 +51,16 @@ class _Ending(BaseModel, defer_build=True):
 
 @dataclass(frozen=True)
 class Invocation:
+    """One call of a tool's code, which need not be saved yet."""
+
     name: str
     definition: Definition
     scope: str
-    """Standing approvals that are given inside hold for this alone."""
+    """Standing approvals that are given during the call hold only for this scope."""
     uses: Sequence[str] | None
-    """None: all that the caller has."""
+    """What the code may use. None means all that the caller may."""
     arguments: JsonObject | None
-    """None: the module is only imported, and its `main` is described."""
+    """With None, the module is only imported and its `main` described."""
     state: JsonObject
     keeps_files: bool = False
 
@@ -67,7 +69,9 @@ class Invocation:
         return cls(tool.name, tool, f"{tool.name}@{tool.version}", tool.uses, arguments, state)
 
 
-class Runner:
+class ToolRunner:
+    """Runs the code of saved tools, for calls, runs and examples alike."""
+
     def __init__(
         self,
         settings: Settings,
@@ -87,27 +91,27 @@ class Runner:
         self.locks = Locks(settings, db)
 
     async def call(self, user: str, tool: SavedTool, arguments: JsonObject) -> Reply:
-        """Serves the server `saved`. The call is part of its caller's work, and of its replay."""
+        """Run a tool of the server `saved` as part of its caller's work, and store its state."""
         broker = calling_broker.get() or self._broker_for(user)
         read, write = self._db.retrying(self._db.read), self._db.retrying(self._db.write)
-        memory = broker.memory and _OwnMemory.of(broker.memory, tool.name, arguments)
+        memory = broker.memory and _ScopedMemory.of(broker.memory, tool.name, arguments)
 
         async def start() -> JsonObject:
             state = await read(storage.read_state, user, tool.name)
             return {"version": tool.version, "state": state}
 
-        started = await _once(memory, "start", start)
+        started = await _recall_or_run(memory, "start", start)
         if started["version"] != tool.version:
             tool = await read(storage.find, user, tool.name, started["version"])
         before = started["state"]
-        broker = dataclasses.replace(broker, memory=memory and _OwnMemory(memory, "code "))
+        broker = dataclasses.replace(broker, memory=memory and _ScopedMemory(memory, "code "))
         ran = await self.run(Invocation.of(tool, arguments, before), broker)
         if ran.error_code == "invalid_input":  # `main` was not called.
             raise InvalidInput(ran.error)
         error = ran.error and clip(ran.error, self._settings.result_output_limit)
         if ran.success and canonical(ran.state) != canonical(before):
             try:
-                await _once(
+                await _recall_or_run(
                     memory, "end", lambda: write(storage.keep_state, user, tool, before, ran.state)
                 )
             except DatabaseDown as fault:
@@ -116,8 +120,8 @@ class Runner:
         logs += [f"A call failed: {each}" for each in ran.failed_calls]
         return Reply(ran.result, error, logs=logs)
 
-    async def run(self, invocation: Invocation, broker: Broker) -> ToolRun:
-        """Keeps nothing. It raises only if none of the code has run."""
+    async def run(self, invocation: Invocation, broker: Broker) -> CallOutcome:
+        """Run the code and store nothing. It raises only if none of the code has run."""
         depth = self._depth(invocation.name)
         self._check_servers(broker.user, invocation)
         rights = current_rights(self._rights)
@@ -131,8 +135,8 @@ class Runner:
         # A tool gets nothing else of its caller's, such as a planner task's outputs.
         own = dataclasses.replace(broker, gate=log, outputs={}, install=None)
         with Work(SCOPE + invocation.scope, rights=rights).entered():
-            ended = self._ended(await self._execute(invocation, own, depth))
-        return dataclasses.replace(ended, called=sorted(log.used), failed_calls=log.failures)
+            outcome = self._outcome(await self._execute(invocation, own, depth))
+        return dataclasses.replace(outcome, called=sorted(log.used), failed_calls=log.failures)
 
     def timeout_of(self, definition: Definition) -> float:
         settings = self._settings
@@ -140,7 +144,7 @@ class Runner:
 
     async def _execute(self, invocation: Invocation, broker: Broker, depth: int) -> PlanResult:
         settings, definition = self._settings, invocation.definition
-        # In base64 they must fit one message. With --workdir they stay where they are.
+        # The tool's files must fit one message, in base64. With --workdir they stay in place.
         room = min(settings.saved_files_limit, settings.message_limit // 2)
         keeps_files = invocation.keeps_files and not current_rights(self._rights).workdir
         order = {
@@ -191,41 +195,41 @@ class Runner:
         return len(callers) + 1
 
     def _check_servers(self, user: str, invocation: Invocation) -> None:
-        """Better than to find out after the first write."""
+        """Raise if a server in `uses` is missing, before the code can make any write."""
         for module in {module for module, _ in uses.tools_in(invocation.uses or ())} - {SAVED}:
             try:
                 self._tools.for_user(user).server_name(module)
             except InvalidInput as error:
                 raise InvalidInput(f"{invocation.name} uses {module}. {error}") from None
 
-    def _ended(self, ran: PlanResult) -> ToolRun:
+    def _outcome(self, ran: PlanResult) -> CallOutcome:
         if ran.timed_out:
             error = (
                 f"The tool was stopped at its time limit, after {ran.duration_ms / 1000:.0f} s. "
                 "Raise `timeout` in its file's [tool.runwright], or --saved-timeout."
             )
-            return ToolRun(False, None, ran.logs, error, "timeout")
+            return CallOutcome(False, None, ran.logs, error, "timeout")
         if not ran.success:
-            return ToolRun(False, None, ran.logs, ran.error, "tool_error")
+            return CallOutcome(False, None, ran.logs, ran.error, "tool_error")
         try:
-            ending = _Ending.model_validate(ran.result or {})
-            files = {path: base64.b64decode(data) for path, data in ending.files.items()}
+            report = _GuestReport.model_validate(ran.result or {})
+            files = {path: base64.b64decode(data) for path, data in report.files.items()}
         except (ValidationError, ValueError):
             error = "The tool's code garbled its report."
-            return ToolRun(False, None, ran.logs, error, "tool_error")
-        if ending.refusal:
-            return ToolRun(False, None, ran.logs, ending.refusal[:2000], "invalid_input")
-        if len(json.dumps(ending.state)) > (limit := self._settings.saved_state_limit):
+            return CallOutcome(False, None, ran.logs, error, "tool_error")
+        if report.refusal:
+            return CallOutcome(False, None, ran.logs, report.refusal[:2000], "invalid_input")
+        if len(json.dumps(report.state)) > (limit := self._settings.saved_state_limit):
             error = (
                 f"The tool ran, but its state is larger than {limit.human_readable()} "
                 "(--saved-state-limit), so it wasn't kept. Drop old entries from it."
             )
-            return ToolRun(False, ending.value, ran.logs, error, "tool_error")
+            return CallOutcome(False, report.value, ran.logs, error, "tool_error")
         logs = ran.logs
-        if ending.left_out:
-            names = ", ".join(ending.left_out)[:2000]
+        if report.left_out:
+            names = ", ".join(report.left_out)[:2000]
             logs += f"\nNot kept, being past 100 files or --saved-files-limit: {names}\n"
-        return ToolRun(True, ending.value, logs, state=ending.state, files=files)
+        return CallOutcome(True, report.value, logs, state=report.state, files=files)
 
 
 def _check_named_rights(invocation: Invocation, given: Rights, rights: Rights) -> None:
@@ -261,14 +265,14 @@ def _secret_names(rights: Rights) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class _OwnMemory:
-    """Keeps one call's values apart from those of others, which may run in any order."""
+class _ScopedMemory:
+    """A part of a run's replay memory for one call, since calls may replay in any order."""
 
     memory: ReplayMemory
     prefix: str
 
     @classmethod
-    def of(cls, memory: ReplayMemory, name: str, arguments: JsonObject) -> "_OwnMemory":
+    def of(cls, memory: ReplayMemory, name: str, arguments: JsonObject) -> "_ScopedMemory":
         digest = hashlib.sha256(canonical(arguments).encode()).hexdigest()[:32]
         return cls(memory, f"{SCOPE}{name} {digest} ")
 
@@ -279,7 +283,10 @@ class _OwnMemory:
         await self.memory.keep(key, value)
 
 
-async def _once(memory: ReplayMemory | None, name: str, work: Callable[[], Awaitable[Any]]) -> Any:
+async def _recall_or_run(
+    memory: ReplayMemory | None, name: str, work: Callable[[], Awaitable[Any]]
+) -> Any:
+    """Return the value that an earlier attempt remembered, or do the work and remember it."""
     if memory is None:
         return await work()
     earlier = await memory.recall(name)

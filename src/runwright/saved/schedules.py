@@ -192,7 +192,7 @@ class Schedules:
         return await through_gate(self._broker_for(user), "schedule_delete", shown, store, Schedule)
 
     async def on_tick(self, user: str, schedule_id: str) -> None:
-        def advance(queue: QueueWriter) -> ticks.Paused | None:
+        def advance(queue: QueueWriter) -> ticks.PauseEvent | None:
             return ticks.advance(queue, self._settings, user, schedule_id)
 
         self._notify_paused(await self._runs.write_queue(advance, is_tick=True))
@@ -242,7 +242,7 @@ class Schedules:
         initial = {"created_at": now(), "last_run_counted": True, "failures": 0, "skipped": 0}
         connection.execute(insert(schedules), row | initial)
         schedule = ticks.lock(queue, self._settings, user, row["id"])
-        schedule.arm(now())
+        schedule.set_next_tick(now())
         schedule.save()
         return str(row["id"])
 
@@ -259,7 +259,7 @@ class Schedules:
         self._notify_paused(schedule.paused)
         return result
 
-    def _notify_paused(self, paused: ticks.Paused | None) -> None:
+    def _notify_paused(self, paused: ticks.PauseEvent | None) -> None:
         """Tell the webhook that a schedule paused itself. The error's text may be private."""
         if paused:
             fields = {name: value for name, value in vars(paused).items() if name != "user"}

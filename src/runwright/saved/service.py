@@ -27,6 +27,7 @@ from runwright.sandbox.output import clip
 from runwright.saved import code, header, notebook, storage, ticks, tool_run, uses
 from runwright.saved.consent import through_gate
 from runwright.saved.records import (
+    CallOutcome,
     Definition,
     Deleted,
     FileSettings,
@@ -34,10 +35,9 @@ from runwright.saved.records import (
     PastRun,
     SavedTool,
     SaveResult,
-    ToolRun,
     Upgraded,
 )
-from runwright.saved.runner import Invocation, Runner
+from runwright.saved.runner import Invocation, ToolRunner
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.tools.service import Tools
@@ -83,7 +83,7 @@ class SavedTools:
         db: Database,
         tools: Tools,
         runs: Runs,
-        runner: Runner,
+        runner: ToolRunner,
         broker_for: Callable[[str], Broker],
     ) -> None:
         self._settings = settings
@@ -106,7 +106,9 @@ class SavedTools:
         """Check a tool without saving it: install its packages, and import it with no tools."""
         return (await self._draft(user, new)).definition
 
-    async def trial(self, user: str, source: str, arguments: JsonObject, broker: Broker) -> ToolRun:
+    async def trial(
+        self, user: str, source: str, arguments: JsonObject, broker: Broker
+    ) -> CallOutcome:
         """Runs code that isn't saved, with all of the broker's rights and an empty state."""
         draft = await self._draft(user, NewTool("draft", source))
         arguments = self._check_example("draft", draft.definition, arguments)
@@ -332,7 +334,7 @@ class SavedTools:
         by_model: bool,
     ) -> SaveResult:
         before: JsonObject = {}
-        ran = ToolRun(True)
+        ran = CallOutcome(True)
         if new.example is not None:
             before = await self._db.read(storage.read_state, user, new.name)
             ran = await self._run_draft(
@@ -376,7 +378,7 @@ class SavedTools:
         arguments: JsonObject,
         state: JsonObject,
         broker: Broker,
-    ) -> ToolRun:
+    ) -> CallOutcome:
         # Approvals are scoped by the code's hash, since other code may get the next version number.
         digest = hashlib.sha256(to_utf8(definition.code)).hexdigest()[:16]
         scope = f"{name}@example-{digest}"
@@ -413,7 +415,7 @@ def _read_module(text: str) -> tuple[Definition, FileSettings, list[str]]:
     return definition, settings, uses.named_in(text, tree)
 
 
-def _failure_of_example(ran: ToolRun) -> str:
+def _failure_of_example(ran: CallOutcome) -> str:
     parts = ["The example failed, so nothing was saved.", clip(ran.error or "", SHOWN_CHARACTERS)]
     parts += [f"A call failed: {each}" for each in ran.failed_calls[:3]]
     parts += [f"It had called: {', '.join(ran.called)}."] if ran.called else []

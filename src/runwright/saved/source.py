@@ -16,7 +16,7 @@ from runwright.tools.source import SAVED, Tool
 
 if TYPE_CHECKING:
     from runwright.saved.records import SavedTool
-    from runwright.saved.runner import Runner
+    from runwright.saved.runner import ToolRunner
 
 _REVISION = select(saved_owners.c.revision).where(saved_owners.c.owner == bindparam("user"))
 
@@ -25,7 +25,7 @@ class SavedSource:
     kind = SAVED
     takes_any_slug = False
 
-    def __init__(self, db: Database, user: str, runner: Callable[[], Runner]) -> None:
+    def __init__(self, db: Database, user: str, runner: Callable[[], ToolRunner]) -> None:
         self._db = db
         self._user = user
         self._runner = runner

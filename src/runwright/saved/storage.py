@@ -12,7 +12,7 @@ from runwright.names import python_name
 from runwright.operations.states import UNFINISHED
 from runwright.runs import lifecycle
 from runwright.saved.records import Definition, Deleted, PackageLock, PastRun, SavedTool
-from runwright.settings import Settings
+from runwright.settings.saved import SavedSettings
 from runwright.store.database import upsert
 from runwright.store.durability import sync_on_commit
 from runwright.store.notifications import notify
@@ -26,29 +26,33 @@ from runwright.store.tables.saved import (
 )
 from runwright.tools.server import suggestion
 
-_T, _V = saved_tools.c, saved_versions.c
-_THE_TOOL = (_T.owner == bindparam("user"), _T.name == bindparam("tool"))
-_STATE = select(_T.state).where(*_THE_TOOL)
+_TOOL, _VERSION = saved_tools.c, saved_versions.c
+_THE_TOOL = (_TOOL.owner == bindparam("user"), _TOOL.name == bindparam("tool"))
+_STATE = select(_TOOL.state).where(*_THE_TOOL)
 _SET_STATE = update(saved_tools).where(*_THE_TOOL)
-_VERSIONS = select(saved_versions).where(_V.owner == bindparam("user"))
-_OF_TOOL = _VERSIONS.where(_V.name == bindparam("tool"))
-_ONE = _OF_TOOL.where(_V.version == bindparam("number"))
-_IS_LATEST = (_T.owner == _V.owner) & (_T.name == _V.name) & (_T.version == _V.version)
-_LATEST = _VERSIONS.join(saved_tools, _IS_LATEST).order_by(_V.name)
-_LATEST_OF_TOOL = _LATEST.where(_V.name == bindparam("tool"))
-_NAMES = _LATEST.with_only_columns(_V.name)
+_VERSIONS = select(saved_versions).where(_VERSION.owner == bindparam("user"))
+_OF_TOOL = _VERSIONS.where(_VERSION.name == bindparam("tool"))
+_ONE = _OF_TOOL.where(_VERSION.version == bindparam("number"))
+_IS_LATEST = (
+    (_TOOL.owner == _VERSION.owner)
+    & (_TOOL.name == _VERSION.name)
+    & (_TOOL.version == _VERSION.version)
+)
+_LATEST = _VERSIONS.join(saved_tools, _IS_LATEST).order_by(_VERSION.name)
+_LATEST_OF_TOOL = _LATEST.where(_VERSION.name == bindparam("tool"))
+_NAMES = _LATEST.with_only_columns(_VERSION.name)
 _ZONE_OF_RUN = select(schedules.c.timezone).where(
     schedules.c.id == saved_runs.c.schedule_id, saved_runs.c.run_id == bindparam("run")
 )
 
 
 def topic(user: str) -> str:
-    """Announces that one of the user's tools was saved or deleted."""
+    """Return the topic that is notified when one of the user's tools is saved or deleted."""
     return f"saved:{user}"
 
 
 def lock(connection: Connection, user: str, *, changes_tools: bool = False) -> None:
-    """Puts one user's changes in a row, so that limits hold and no schedule outlives its tool."""
+    """Serialize one user's changes, so that limits hold and no schedule outlives its tool."""
     raised = {"revision": saved_owners.c.revision + int(changes_tools)}
     row = upsert(connection, saved_owners).values(owner=user, revision=1)
     connection.execute(row.on_conflict_do_update(index_elements=["owner"], set_=raised))
@@ -62,7 +66,7 @@ def latest(connection: Connection, user: str) -> list[SavedTool]:
 
 
 def find(connection: Connection, user: str, name: str, version: int | None = None) -> SavedTool:
-    """By its name, or by that of its function."""
+    """Return a version of a tool, by default the latest. `name` may be its Python name."""
     wanted = {"user": user, "tool": name}
     row = connection.execute(_LATEST_OF_TOOL, wanted).first()
     if row is None:
@@ -82,13 +86,13 @@ def find(connection: Connection, user: str, name: str, version: int | None = Non
 
 
 def versions(connection: Connection, user: str, name: str, limit: int) -> list[SavedTool]:
-    """Newest first."""
+    """List a tool's versions, newest first."""
     wanted = {"user": user, "tool": find(connection, user, name).name}
-    query = _OF_TOOL.order_by(_V.version.desc()).limit(limit)
+    query = _OF_TOOL.order_by(_VERSION.version.desc()).limit(limit)
     return [_tool(row) for row in connection.execute(query, wanted)]
 
 
-def check_room(connection: Connection, settings: Settings, user: str, name: str) -> None:
+def check_room(connection: Connection, settings: SavedSettings, user: str, name: str) -> None:
     names = list(connection.scalars(_NAMES, {"user": user}))
     if twins := [each for each in names if each != name and python_name(each) == python_name(name)]:
         raise InvalidInput(f"Code can't tell {name} from the saved tool {twins[0]}. Use that name.")
@@ -97,7 +101,7 @@ def check_room(connection: Connection, settings: Settings, user: str, name: str)
             f"You have {len(names)} saved tools, which is the limit (--max-saved-tools). "
             "Delete one with `runwright tools delete NAME`."
         )
-    count = select(func.count()).where(_V.owner == user, _V.name == name)
+    count = select(func.count()).where(_VERSION.owner == user, _VERSION.name == name)
     if connection.execute(count).scalar_one() >= settings.max_saved_versions:
         raise LimitExceeded(
             f"{name} has {settings.max_saved_versions} versions, which is the limit "
@@ -106,9 +110,9 @@ def check_room(connection: Connection, settings: Settings, user: str, name: str)
 
 
 def add_version(
-    connection: Connection, settings: Settings, user: str, name: str, definition: Definition
+    connection: Connection, settings: SavedSettings, user: str, name: str, definition: Definition
 ) -> tuple[SavedTool, bool]:
-    """Also says whether it is new. The latest version's file and mounts give that version."""
+    """Store a version, unless the latest has the same code and mounts. Also say if it is new."""
     lock(connection, user, changes_tools=True)
     wanted = {"user": user, "tool": name}
     row = connection.execute(_LATEST_OF_TOOL, wanted).first()
@@ -120,7 +124,11 @@ def add_version(
 
 
 def add_upgrade(
-    connection: Connection, settings: Settings, user: str, tool: SavedTool, upgraded: Definition
+    connection: Connection,
+    settings: SavedSettings,
+    user: str,
+    tool: SavedTool,
+    upgraded: Definition,
 ) -> SavedTool:
     """Adds a version with the code of `tool`, which must still be the latest, and other locks."""
     lock(connection, user, changes_tools=True)
@@ -141,7 +149,7 @@ def add_lock(connection: Connection, user: str, tool: SavedTool, new: PackageLoc
         return first
     definition = json.loads(row.definition)
     definition.setdefault("locks", []).append(new.model_dump())
-    its_row = (_V.owner == user, _V.name == tool.name, _V.version == tool.version)
+    its_row = (_VERSION.owner == user, _VERSION.name == tool.name, _VERSION.version == tool.version)
     connection.execute(
         update(saved_versions).where(*its_row), {"definition": json.dumps(definition)}
     )
@@ -150,7 +158,7 @@ def add_lock(connection: Connection, user: str, tool: SavedTool, new: PackageLoc
 
 def predecessor(connection: Connection, user: str, name: str, code: str) -> SavedTool | None:
     """The version whose locks a new one takes: the newest with this code, or else the latest."""
-    query, newest = _OF_TOOL.order_by(_V.version.desc()), None
+    query, newest = _OF_TOOL.order_by(_VERSION.version.desc()), None
     with connection.execute(query, {"user": user, "tool": name}) as rows:
         for tool in map(_tool, rows):
             if tool.code.strip() == code.strip():
@@ -160,14 +168,14 @@ def predecessor(connection: Connection, user: str, name: str, code: str) -> Save
 
 
 def _insert_version(
-    connection: Connection, settings: Settings, user: str, name: str, definition: Definition
+    connection: Connection, settings: SavedSettings, user: str, name: str, definition: Definition
 ) -> SavedTool:
     check_room(connection, settings, user, name)
     tool = upsert(connection, saved_tools).values(owner=user, name=name, version=1, state="{}")
     raised = tool.on_conflict_do_update(
-        index_elements=["owner", "name"], set_={"version": _T.version + 1}
+        index_elements=["owner", "name"], set_={"version": _TOOL.version + 1}
     )
-    number = connection.execute(raised.returning(_T.version)).scalar_one()
+    number = connection.execute(raised.returning(_TOOL.version)).scalar_one()
     place = {"name": name, "version": number, "created_at": now()}
     stored = {"owner": user, "definition": json.dumps(definition.model_dump())}
     connection.execute(insert(saved_versions), place | stored)
@@ -175,7 +183,7 @@ def _insert_version(
 
 
 def remove(connection: Connection, user: str, name: str) -> Deleted:
-    """With its versions, state and schedules."""
+    """Delete a tool with its versions, state and schedules, and cancel its runs."""
     lock(connection, user, changes_tools=True)
     name = find(connection, user, name).name
     its_schedules = delete(schedules).where(schedules.c.owner == user, schedules.c.tool == name)
@@ -186,7 +194,7 @@ def remove(connection: Connection, user: str, name: str) -> Deleted:
     for run_id in run_ids:
         lifecycle.cancel(connection, user, run_id, "Its saved tool was deleted.")
     connection.execute(delete(saved_runs).where(*its_runs))
-    connection.execute(delete(saved_versions).where(_V.owner == user, _V.name == name))
+    connection.execute(delete(saved_versions).where(_VERSION.owner == user, _VERSION.name == name))
     connection.execute(_SET_STATE, {"user": user, "tool": name, "state": "{}"})
     return Deleted(name=name, schedules=count, canceled_runs=len(run_ids))
 
@@ -199,7 +207,7 @@ def read_state(connection: Connection, user: str, name: str) -> JsonObject:
 def keep_state(
     connection: Connection, user: str, tool: SavedTool, before: JsonObject, after: JsonObject
 ) -> None:
-    """Changes only the keys that the code did, since another call may have changed others."""
+    """Store the keys that the code changed, and leave those that another call may have changed."""
     if canonical(before) == canonical(after):
         return
     wanted = {"user": user, "tool": tool.name}
@@ -224,7 +232,7 @@ def replace_state(connection: Connection, user: str, name: str, state: JsonObjec
 def history(
     connection: Connection, user: str, name: str, limit: int, schedule_id: str | None
 ) -> list[PastRun]:
-    """Newest first."""
+    """List a tool's runs, newest first."""
     ours = saved_runs.c
     query = (
         select(saved_runs, lifecycle.SHOWN_STATUS)

@@ -1,7 +1,7 @@
-"""The transactions that move a schedule on.
+"""The transactions that fire, pause and edit a schedule.
 
-The transaction that takes a tick queues its run and stores the next tick, so no crash can drop or
-double one.
+The transaction that takes a tick also queues its run and stores the next tick, so no crash can drop
+or double one.
 """
 
 import itertools
@@ -28,7 +28,7 @@ from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import schedules
 from runwright.tools.source import SAVED
 
-MOST_SKIPS_COUNTED = 10_000
+MAX_SKIPS_COUNTED = 10_000
 
 _BY_ID = (
     select(schedules)
@@ -42,7 +42,7 @@ _ENDING = select(*runs.c["status", "summary", "error", "error_code"]).where(
 
 
 @dataclass(frozen=True)
-class Paused:
+class PauseEvent:
     """A schedule that has just paused itself."""
 
     user: str
@@ -60,7 +60,7 @@ class LockedSchedule:
     settings: Settings
     row: Row[Any]
     changes: dict[str, Any] = field(default_factory=dict)
-    paused: Paused | None = None
+    paused: PauseEvent | None = None
 
     def __getitem__(self, column: str) -> Any:
         return self.changes.get(column, getattr(self.row, column))
@@ -76,18 +76,18 @@ class LockedSchedule:
     def advance(self) -> None:
         """Fires if a tick is due and the last firing is over. Late ticks become one firing."""
         moment = now()
-        is_free = self.settle()
+        is_free = self.record_last_firing()
         if (due := self["next_run"]) is None:
             return
         if is_free and due <= moment:
             self.fire(due)
-            late = itertools.islice(self.cron.ticks_after(due), MOST_SKIPS_COUNTED)
+            late = itertools.islice(self.cron.ticks_after(due), MAX_SKIPS_COUNTED)
             skipped = sum(1 for _ in itertools.takewhile(lambda tick: tick <= moment, late))
             self.changes["skipped"] = self["skipped"] + skipped
-            self.arm(moment)
+            self.set_next_tick(moment)
 
-    def settle(self) -> bool:
-        """Counts the last firing's failure, if it has ended. Says whether it has."""
+    def record_last_firing(self) -> bool:
+        """Count the last firing's result if it has ended. Return False if it is still going."""
         if self["last_run_counted"]:
             return True
         run = self.queue.connection.execute(_ENDING, {"run": self["last_run_id"]}).first()
@@ -96,14 +96,13 @@ class LockedSchedule:
         self.changes["last_run_counted"] = True
         if run is None or run.error_code == "canceled":  # A person has pruned or canceled it.
             return True
-        failures = self.changes["failures"] = (
-            0 if run.status == "completed" else self["failures"] + 1
-        )
+        failures = 0 if run.status == "completed" else self["failures"] + 1
+        self.changes["failures"] = failures
         if failures >= self.settings.max_schedule_failures and self["next_run"]:
             cause = (run.summary or run.error or "")[:500]
             self.pause(f"Paused after {failures} failed firings in a row. The last: {cause}")
             ids = (self.row.owner, self.row.id, self.row.tool, self["last_run_id"])
-            self.paused = Paused(*ids, run.error_code)
+            self.paused = PauseEvent(*ids, run.error_code)
         return True
 
     def fire(self, tick: datetime | None) -> str:
@@ -123,7 +122,7 @@ class LockedSchedule:
         return run_id
 
     def fire_now(self) -> str:
-        if not self.settle():
+        if not self.record_last_firing():
             raise Conflict(
                 f"The last firing, run {self['last_run_id']}, hasn't ended, and firings don't "
                 "overlap. Wait for it, or cancel it with `runwright runs cancel`."
@@ -131,10 +130,10 @@ class LockedSchedule:
         return self.fire(None)
 
     def edit(self, changes: dict[str, Any]) -> None:
-        """A firing that has yet to start gets the new rights too."""
+        """Apply the changes. A firing that is still queued gets the new rights too."""
         self.changes |= changes
         if "cron" in changes and self["next_run"]:
-            self.arm(now())
+            self.set_next_tick(now())
         connection = self.queue.connection
         run = self["last_run_id"] and lifecycle.load(connection, self["last_run_id"], lock=True)
         if run and run.status == "queued":
@@ -145,7 +144,7 @@ class LockedSchedule:
             lifecycle.change(connection, run, rights=given, **place)
         sync_on_commit(connection)
 
-    def arm(self, after: datetime) -> None:
+    def set_next_tick(self, after: datetime) -> None:
         self.changes["next_run"] = self.cron.next_after(after)
 
     def pause(self, problem: str | None = None) -> None:
@@ -153,11 +152,11 @@ class LockedSchedule:
         sync_on_commit(self.queue.connection)
 
     def resume(self) -> None:
-        """What was due during the pause is not made up for."""
+        """Resume from the next tick. Ticks that fell in the pause are skipped."""
         if self["next_run"] is None:
-            self.settle()
+            self.record_last_firing()
             self.changes |= {"failures": 0, "problem": None}
-            self.arm(now())
+            self.set_next_tick(now())
 
 
 def lock(queue: QueueWriter, settings: Settings, user: str, schedule_id: str) -> LockedSchedule:
@@ -167,12 +166,14 @@ def lock(queue: QueueWriter, settings: Settings, user: str, schedule_id: str) ->
     return LockedSchedule(queue, settings, row)
 
 
-def advance(queue: QueueWriter, settings: Settings, user: str, schedule_id: str) -> Paused | None:
-    """For a schedule that is due, or whose firing has ended. It may have been deleted."""
-    row = queue.connection.execute(_BY_ID, {"schedule": schedule_id, "user": user}).first()
-    if row is None:
+def advance(
+    queue: QueueWriter, settings: Settings, user: str, schedule_id: str
+) -> PauseEvent | None:
+    """Record a schedule's ended firing, and fire it if it is due. Ignore a deleted schedule."""
+    try:
+        schedule = lock(queue, settings, user, schedule_id)
+    except NotFound:
         return None
-    schedule = LockedSchedule(queue, settings, row)
     schedule.advance()
     schedule.save()
     return schedule.paused
@@ -184,7 +185,7 @@ def schedules_of_tool(connection: Connection, user: str, name: str) -> Sequence[
 
 
 def schedules_reaching(connection: Connection, user: str, name: str) -> Sequence[Row[Any]]:
-    """Its own, and those of the tools that may call it."""
+    """List the schedules of this tool, and of the tools that may call it."""
     tools = storage.latest(connection, user)
     names = [name, *(each.name for each in tools if is_in_uses(each.uses, SAVED, name))]
     query = select(schedules).where(schedules.c.owner == user, schedules.c.tool.in_(names))
@@ -192,7 +193,7 @@ def schedules_reaching(connection: Connection, user: str, name: str) -> Sequence
 
 
 def check_rights(rows: Sequence[Row[Any]], ours: Rights) -> None:
-    """Schedules run the latest version, so a new one must not be a way to gain their rights."""
+    """Raise if a schedule has more rights than `ours`, since a new version would gain them."""
     for row in rows:
         theirs = Rights.from_json(row.rights)
         if more := theirs.exceeds(ours):

@@ -24,8 +24,8 @@ from runwright.runs.replay import replayed
 from runwright.sandbox.causes import cause_of
 from runwright.sandbox.output import clip
 from runwright.saved import storage, uses
-from runwright.saved.records import FILE, KIND, LOGS, SavedTool, ToolRun
-from runwright.saved.runner import Invocation, Runner
+from runwright.saved.records import FILE, KIND, LOGS, CallOutcome, SavedTool
+from runwright.saved.runner import Invocation, ToolRunner
 from runwright.settings import Settings
 from runwright.store.artifacts import BINARY_FILE, TEXT_FILE, put_artifact
 from runwright.store.database import Database
@@ -93,7 +93,7 @@ def submit(
 class ToolRuns:
     """Executes the runs of the kind `tool`."""
 
-    def __init__(self, settings: Settings, db: Database, tools: Tools, runner: Runner) -> None:
+    def __init__(self, settings: Settings, db: Database, tools: Tools, runner: ToolRunner) -> None:
         self._settings = settings
         self._rights = Rights.of(settings)
         self._read = db.retrying(db.read)
@@ -141,14 +141,14 @@ class ToolRuns:
             [run.id], shorten=shortened, fence=context.fence
         )
         invocation = dataclasses.replace(Invocation.of(tool, arguments, before), keeps_files=True)
-        ran = ToolRun(False)
+        ran = CallOutcome(False)
         try:
             place = (context, toolbox.gate, journal, STEP, self._settings.replay_wait)
             async with replayed(*place) as (broker, _):
                 ran = await self._runner.run(invocation, broker)
         except Diverged as error:
             failed = ran.failed_calls
-            ran = ToolRun(False, None, ran.logs, str(error), "diverged", failed_calls=failed)
+            ran = CallOutcome(False, None, ran.logs, str(error), "diverged", failed_calls=failed)
 
         def keep(connection: Connection) -> None:
             _keep_output(connection, run, ran)
@@ -160,7 +160,7 @@ class ToolRuns:
             outcome, outcome.status, error=outcome.summary if ran.error else None, also=keep
         )
 
-    def _outcome(self, spec: JsonObject, ran: ToolRun) -> Outcome:
+    def _outcome(self, spec: JsonObject, ran: CallOutcome) -> Outcome:
         limit = self._settings.result_output_limit
         data = spec | {"logs": clip(ran.logs, limit), "files": list(ran.files)}
         data |= {"failed_calls": ran.failed_calls}
@@ -177,7 +177,7 @@ class ToolRuns:
         return Outcome(output=text, summary=summary, data=data)
 
 
-def _keep_output(connection: Connection, run: Run, ran: ToolRun) -> None:
+def _keep_output(connection: Connection, run: Run, ran: CallOutcome) -> None:
     if ran.logs:
         put_artifact(connection, run.user, run.id, LOGS, "log", ran.logs)
     for path, data in ran.files.items():

@@ -2,9 +2,14 @@
 
 import math
 import secrets
+import time
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import NamedTuple
 
+from limits import RateLimitItemPerMinute
+from limits.aio.storage import MemoryStorage
+from limits.aio.strategies import FixedWindowRateLimiter
 from sqlalchemy import ColumnElement, Connection, delete, insert, select
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -15,7 +20,6 @@ from runwright.clock import now
 from runwright.store.database import Database
 from runwright.store.tables.web import web_sessions
 from runwright.store.tokens import Tokens, hash_secret
-from runwright.web.rate import RateLimit
 
 CHALLENGE = {"WWW-Authenticate": 'Bearer realm="runwright"'}
 CROSS_SITE = (
@@ -162,3 +166,25 @@ def _valid(secret: str, *, is_link: bool) -> ColumnElement[bool]:
     columns = web_sessions.c
     is_current = (columns.is_link == is_link) & (columns.expires_at > now())
     return (columns.sha256 == hash_secret(secret)) & is_current
+
+
+class TooFast(NamedTuple):
+    message: str
+    headers: dict[str, str]
+
+
+class RateLimit:
+    """Counts each user's HTTP requests, to the page and to MCP together."""
+
+    def __init__(self, per_minute: int) -> None:
+        self._rate = RateLimitItemPerMinute(per_minute)
+        self._limiter = FixedWindowRateLimiter(MemoryStorage())
+
+    async def count(self, user: str) -> TooFast | None:
+        """Count a request. Return the refusal's message and headers if it is over the limit."""
+        if await self._limiter.hit(self._rate, user):
+            return None
+        window = await self._limiter.get_window_stats(self._rate, user)
+        wait = max(1, math.ceil(window.reset_time - time.time()))
+        message = f"More than {self._rate.amount} requests a minute. Try again in {wait} s."
+        return TooFast(message, {"Retry-After": str(wait)})

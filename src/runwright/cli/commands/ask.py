@@ -11,6 +11,7 @@ from runwright.app import App
 from runwright.cli.input import read_text
 from runwright.cli.output import JsonFlag, print_answer, print_json, printable
 from runwright.cli.running import with_app
+from runwright.concurrency import alongside
 from runwright.errors import InvalidInput
 from runwright.runs.request import parse_request
 
@@ -76,14 +77,9 @@ async def ask(
     }
     user = app.settings.user
     run_id = (await app.runs.create(user, parse_request(task, options), here=True)).run_id
-    progress = asyncio.sleep(0) if quiet else follow(app, run_id)
-    ending = asyncio.create_task(app.runs.wait_or_cancel(user, run_id))
-    try:
-        await progress
+    async with alongside(app.runs.wait_or_cancel(user, run_id)) as ending:
+        await (asyncio.sleep(0) if quiet else follow(app, run_id))
         result = await ending
-    finally:
-        ending.cancel()
-        await asyncio.wait([ending])
 
     check_failed = result.data.get("check_passed") is False
     if not quiet or result.error or check_failed:

@@ -13,6 +13,7 @@ import typer
 from runwright.app import App
 from runwright.cli.output import JsonFlag, print_json, print_table
 from runwright.cli.running import loading, with_app
+from runwright.concurrency import TaskSet
 from runwright.errors import Unavailable
 from runwright.sandbox.broker import Broker
 
@@ -68,18 +69,16 @@ async def evaluate(
     )
     if plot:
         check_target(plot)
-    views: list[asyncio.Task[None]] = []
+    views = TaskSet()
 
     def on_start(run_id: str, resumed: bool) -> None:
         print(f"{'Resuming' if resumed else 'Started'} run {run_id}", file=sys.stderr)
-        views.append(asyncio.create_task(_show_progress(app, run_id)))
+        views.start(_show_progress(app, run_id))
 
     try:
         report = await app.evals.run(app.settings.user, suite, samples, options, baseline, on_start)
     finally:
-        for view in views:
-            view.cancel()
-            await asyncio.wait([view])
+        await views.aclose()
     if as_json:
         print_json(report)
     else:

@@ -30,7 +30,7 @@ from runwright.server.instructions import instructions
 from runwright.server.protocol import build_server
 from runwright.server.toolset import Call, Toolset
 from runwright.store.tokens import HOW_TO_CREATE, Tokens
-from runwright.web.rate import RateLimit
+from runwright.web.access import RateLimit
 
 USER = "runwright.user"
 CAN_APPROVE = "runwright.can_approve"

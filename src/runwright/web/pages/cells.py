@@ -1,4 +1,4 @@
-"""What the notebook's script asks of its cells."""
+"""The endpoints by which the notebook page's script edits and runs cells."""
 
 import asyncio
 from typing import Any
@@ -12,54 +12,54 @@ from runwright.notebooks.service import Caller
 from runwright.operations.service import ActiveOperation
 from runwright.web.site import Routes, Visit
 
-# A browser has six connections, so a longer cell goes on after its request.
+# A longer cell goes on after its request is answered, since a browser has only six connections.
 WAIT_SECONDS = 0.25
 PERSON = Caller(on_page=True)
 BUSY = "Cells are running already. Wait for them, or press Stop all."
 
 
-class Addition(BaseModel):
+class AddRequest(BaseModel):
     type: CellType = "code"
     content: str = ""
     filename: str | None = None
     index: int | None = None
 
 
-class Edit(BaseModel):
+class EditRequest(BaseModel):
     content: str
     version: int
 
 
-class Name(BaseModel):
+class RenameRequest(BaseModel):
     filename: str
 
 
-class Move(BaseModel):
+class MoveRequest(BaseModel):
     index: int
 
 
-class Limit(BaseModel):
+class RunRequest(BaseModel):
     timeout: float | None = Field(None, allow_inf_nan=False, title="Time limit")
 
 
-class RunAll(Limit):
+class RunAllRequest(RunRequest):
     past_errors: bool = False
 
 
 async def add(visit: Visit) -> Response:
-    new = await visit.json(Addition)
+    new = await visit.json(AddRequest)
     cell = NewCell(type=new.type, content=new.content, filename=new.filename)
     added = await visit.app.notebooks.add_cell(visit.user, visit["id"], cell, new.index)
     return JSONResponse({"id": added.id}, 201)
 
 
 async def source(visit: Visit) -> Response:
-    """Highlighted, for a cell that has come into view."""
+    """Return a cell's highlighted source, which the page asks for as the cell comes into view."""
     return await visit.page("source.html", cell=await visit.app.notebooks.cell(*cell_ids(visit)))
 
 
 async def edit(visit: Visit) -> Response:
-    new = await visit.json(Edit)
+    new = await visit.json(EditRequest)
     cell = await visit.app.notebooks.update_cell(
         *cell_ids(visit), new.content, new.version, author="person"
     )
@@ -67,14 +67,14 @@ async def edit(visit: Visit) -> Response:
 
 
 async def rename(visit: Visit) -> Response:
-    notebooks, filename = visit.app.notebooks, (await visit.json(Name)).filename
+    notebooks, filename = visit.app.notebooks, (await visit.json(RenameRequest)).filename
     cell = await notebooks.cell(*cell_ids(visit))
     await notebooks.update_cell(*cell_ids(visit), cell.content, cell.version, filename=filename)
     return Response(status_code=204)
 
 
 async def move(visit: Visit) -> Response:
-    await visit.app.notebooks.move_cell(*cell_ids(visit), (await visit.json(Move)).index)
+    await visit.app.notebooks.move_cell(*cell_ids(visit), (await visit.json(MoveRequest)).index)
     return Response(status_code=204)
 
 
@@ -84,7 +84,7 @@ async def delete(visit: Visit) -> Response:
 
 
 async def run(visit: Visit) -> Response:
-    timeout = (await visit.json(Limit)).timeout
+    timeout = (await visit.json(RunRequest)).timeout
     if await _is_under_way(visit):
         return Response(status_code=202)
     visit.app.operations.check_limit(visit.user)
@@ -93,7 +93,7 @@ async def run(visit: Visit) -> Response:
 
 
 async def run_all(visit: Visit) -> Response:
-    notebooks, asked = visit.app.notebooks, await visit.json(RunAll)
+    notebooks, asked = visit.app.notebooks, await visit.json(RunAllRequest)
     await notebooks.get(visit.user, visit["id"])
     active = await notebooks.activity(visit.user, visit["id"])
     if active.running or active.queued:
@@ -139,6 +139,7 @@ async def _is_under_way(visit: Visit) -> bool:
 
 
 async def _answer(visit: Visit, operation: ActiveOperation[Any]) -> Response:
+    """Wait briefly for the operation. Answer 204 if it ends, and 202 if it goes on."""
     waiting = asyncio.wait([operation.task], timeout=WAIT_SECONDS)
     await visit.app.operations.wait_or_detach(operation, waiting)
     if not operation.has_ended:

@@ -20,7 +20,7 @@ REPEATABLE = (MODELS, PLANNER)
 MODEL_OPTIONS = {"mode", "budget", "models", "max_usd", "max_tokens", "reasoning_effort"}
 
 
-class PlannerOrder(BaseModel):
+class PlannerForm(BaseModel):
     task: str = Field("", title="Task")
     max_usd: float | None = Field(None, ge=0, allow_inf_nan=False, title="Ceiling in USD")
     max_steps: int = Field(Budget.max_steps, ge=0, le=10**6, title="Steps")
@@ -33,7 +33,7 @@ class PlannerOrder(BaseModel):
         return Budget(self.max_steps, self.max_tool_calls, self.max_code_runs, usd)
 
 
-class Order(PlannerOrder):
+class RunForm(PlannerForm):
     mode: Literal["single", "collective", "cascade", "plan", "swarm", "agent"] = "single"
     budget: Literal["low", "medium", "high", "any"] = Field("medium", title="Price band")
     models: CommaList = Field([], max_length=MAX_MEMBERS, title="Models")
@@ -43,10 +43,10 @@ class Order(PlannerOrder):
     """An earlier run. What it was given besides these fields, such as a check, is given again."""
 
 
-def order_of(run: Run) -> Order:
+def form_of(run: Run) -> RunForm:
     options = run.spec["budget"] if run.kind == PLANNER else run.spec
     known = {"task": run.task, "mode": run.mode, "max_usd": run.max_usd, "again": run.id}
-    return Order.model_construct(**(options | known))
+    return RunForm.model_construct(**(options | known))
 
 
 async def show(visit: Visit) -> Response:
@@ -57,12 +57,12 @@ async def show(visit: Visit) -> Response:
     except RunwrightError as error:
         problem = str(error)
     earlier = await _earlier(visit, visit.request.query_params.get("again", ""))
-    order = order_of(earlier) if earlier else Order()
+    order = form_of(earlier) if earlier else RunForm()
     return await visit.page("new_run.html", order=order, problem=problem, efforts=get_args(Effort))
 
 
 async def create(visit: Visit) -> Response:
-    order = await visit.form(Order)
+    order = await visit.form(RunForm)
     earlier = await _earlier(visit, order.again)
     is_alike = earlier and (earlier.kind == PLANNER) == (order.mode == PLANNER)
     start = _start_planner if order.mode == PLANNER else _start_models
@@ -74,7 +74,7 @@ async def continue_task(visit: Visit) -> Response:
     # Two continuations would each miss what the other has sent.
     if await visit.app.runs.continuation(visit.user, visit["id"]):
         raise Conflict("This task has been continued already. Reload the page to see where.")
-    order = await visit.form(PlannerOrder)
+    order = await visit.form(PlannerForm)
     created = await _start_planner(visit, order, {"continues": [visit["id"]]})
     return see_other(f"/runs/{created.run_id}")
 
@@ -86,7 +86,7 @@ async def _earlier(visit: Visit, run_id: str) -> Run | None:
     return run
 
 
-async def _start_planner(visit: Visit, order: PlannerOrder, spec: dict[str, Any]) -> CreatedRun:
+async def _start_planner(visit: Visit, order: PlannerForm, spec: dict[str, Any]) -> CreatedRun:
     return await visit.app.planner.submit(
         visit.user,
         order.task,
@@ -97,7 +97,7 @@ async def _start_planner(visit: Visit, order: PlannerOrder, spec: dict[str, Any]
     )
 
 
-async def _start_models(visit: Visit, order: Order, spec: dict[str, Any]) -> CreatedRun:
+async def _start_models(visit: Visit, order: RunForm, spec: dict[str, Any]) -> CreatedRun:
     from runwright.runs.modes.multi_model import FILE_TEXTS
 
     files = {FILE_TEXTS: spec[FILE_TEXTS]} if FILE_TEXTS in spec else {}

@@ -45,7 +45,7 @@ async def attachment(visit: Visit) -> Response:
 
 
 async def active(visit: Visit) -> Response:
-    """As JSON, which is no page. The notebook's script hands it to a frame."""
+    """Return active HTML or a Plotly figure as JSON, for the page's script to put in a frame."""
     shown = await _display(visit)
     if shown is None or (source := active_source(shown)) is None:
         raise NotFound("The cell has run again since, and no longer has this output.")
@@ -53,7 +53,7 @@ async def active(visit: Visit) -> Response:
 
 
 async def frame(visit: Visit) -> Response:
-    """Empty until its parent fills it, so a link to it runs nothing."""
+    """Serve the sandboxed frame. It is empty until its parent fills it, so a link runs nothing."""
     return FileResponse(Path(__file__).parents[1] / "static/frame.html", headers=FRAME_HEADERS)
 
 

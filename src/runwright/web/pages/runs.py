@@ -12,24 +12,24 @@ from runwright.errors import NotFound
 from runwright.operations.states import UNFINISHED
 from runwright.planner.records import KIND as PLANNER
 from runwright.runs.records import RunDetail, RunStatus
-from runwright.web.pages.new_run import REPEATABLE, order_of
+from runwright.web.pages.new_run import REPEATABLE, form_of
 from runwright.web.site import Moment, Routes, Visit, see_other
 from runwright.web.views.graph import draw
 
 PAGE_SIZE = 50
-MOST_ROWS = 200
-"""Of a run's events, of the runs that it started, and of an eval's cases."""
+MAX_ROWS = 200
+"""The most events, child runs or eval cases that a run's page shows."""
 SETTLING_TIME = timedelta(minutes=10)
 
 
-class Listing(BaseModel):
+class RunQuery(BaseModel):
     q: str = ""
     status: RunStatus | None = None
     before: Moment | None = None
 
 
 async def show_list(visit: Visit) -> Response:
-    wanted = visit.query(Listing)
+    wanted = visit.query(RunQuery)
     runs = await visit.app.runs.recent(
         visit.user,
         limit=PAGE_SIZE + 1,
@@ -44,8 +44,8 @@ async def show_list(visit: Visit) -> Response:
 
 async def show(visit: Visit) -> Response:
     run = await visit.app.runs.detail(visit.user, visit["id"])
-    events = await visit.app.runs.events(visit.user, run.run_id, last=MOST_ROWS + 1)
-    template, particulars = {
+    events = await visit.app.runs.events(visit.user, run.run_id, last=MAX_ROWS + 1)
+    template, details_of = {
         PLANNER: ("run_planner.html", _of_planner),
         "eval": ("run_eval.html", _of_eval),
         "tool": ("run_tool.html", _of_tool),
@@ -57,14 +57,14 @@ async def show(visit: Visit) -> Response:
         is_settling=_is_settling(run),
         is_repeatable=run.kind in REPEATABLE,
         node_ids=[node.id for node in run.nodes],
-        events=events[-MOST_ROWS:],
-        has_earlier_events=len(events) > MOST_ROWS,
-        **await particulars(visit, run),
+        events=events[-MAX_ROWS:],
+        has_earlier_events=len(events) > MAX_ROWS,
+        **await details_of(visit, run),
     )
 
 
 def _is_settling(run: RunDetail) -> bool:
-    """The provider reports what a stopped call cost only some time after the run has ended."""
+    """Say whether the provider may still report the cost of an ended run's stopped calls."""
     is_recent = run.finished_at and now() - run.finished_at < SETTLING_TIME
     return bool(run.cost.unconfirmed and is_recent)
 
@@ -89,16 +89,16 @@ async def _of_planner(visit: Visit, run: RunDetail) -> dict[str, Any]:
     task = await visit.app.planner.result(visit.user, run.run_id, outputs=False)
     return {
         "task": task,
-        "has_notebook": task.notebook_id and await _exists(visit, task.notebook_id),
-        "order": order_of(record := await visit.app.runs.record(visit.user, run.run_id)),
+        "has_notebook": task.notebook_id and await _notebook_exists(visit, task.notebook_id),
+        "order": form_of(record := await visit.app.runs.record(visit.user, run.run_id)),
         "continues": record.spec.get("continues", [None])[-1],
         "continued_in": await visit.app.runs.continuation(visit.user, run.run_id),
         "nodes": {node.id: node for node in run.nodes},
-        "children": await visit.app.runs.recent(visit.user, limit=MOST_ROWS, parent_id=run.run_id),
+        "children": await visit.app.runs.recent(visit.user, limit=MAX_ROWS, parent_id=run.run_id),
     }
 
 
-async def _exists(visit: Visit, notebook_id: str) -> bool:
+async def _notebook_exists(visit: Visit, notebook_id: str) -> bool:
     try:
         await visit.app.notebooks.get(visit.user, notebook_id)
     except NotFound:
@@ -114,7 +114,7 @@ async def _of_eval(visit: Visit, run: RunDetail) -> dict[str, Any]:
     from runwright.evals.table import remarks, table
 
     report = await visit.app.evals.report(visit.user, run.run_id)
-    misses = list(islice((case for case in report.cases if not case.passed), MOST_ROWS))
+    misses = list(islice((case for case in report.cases if not case.passed), MAX_ROWS))
     return {"report": report, "table": table(report), "remarks": remarks(report), "misses": misses}
 
 

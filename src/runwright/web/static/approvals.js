@@ -14,7 +14,7 @@ function show(count) {
   document.title = count ? `(${count}) ${title}` : title;
 }
 
-/** Also in a hidden tab, whose title then tells. The page's own polling reports a lost server. */
+/** Updates the count, also in a hidden tab's title. The page's own polling reports a lost server. */
 async function refresh() {
   try {
     show((await (await ask("/approvals/count")).json()).waiting);

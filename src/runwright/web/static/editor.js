@@ -1,4 +1,4 @@
-// One cell's text while a person edits it. It is theirs until it is saved or discarded.
+// Edits one cell's text. Updates from the server never replace an unsaved edit.
 
 import { drafts } from "./drafts.js";
 import { ask } from "./live.js";
@@ -8,7 +8,7 @@ const template = document.getElementById("editor");
 const PASSING_TROUBLE = [0, 401, 429, 502, 504];
 const INDENT = "    ";
 
-// The one way that keeps undo.
+// Only execCommand inserts text without breaking undo.
 const type = (text) => document.execCommand("insertText", false, text);
 
 export const editors = new Map();
@@ -41,7 +41,7 @@ export class Editor {
     this.keep();
   }
 
-  /** Until the server has the text, the browser does. */
+  /** Keeps the text in the browser until the server has it. */
   keep() {
     const { version, saved, cell } = this;
     const draft = { text: this.area.value, version, saved, type: cell.dataset.type, filename: nameOf(cell) };
@@ -71,7 +71,7 @@ export class Editor {
     this.fit();
   }
 
-  /** Whether the server has the text now. */
+  /** Saves the edit, and returns whether the server now has it. */
   async save() {
     this.wasCutOff = false;
     if (this.cell.matches(".conflict, .deleted")) return false;
@@ -104,7 +104,7 @@ export class Editor {
   }
 
   fit() {
-    // Without the floor, the page would jump while the area is measured.
+    // Without a minimum height, the page would jump while the area is measured.
     this.element.style.minHeight = `${this.element.offsetHeight}px`;
     this.area.style.height = "0";
     this.area.style.height = `${this.area.scrollHeight}px`;

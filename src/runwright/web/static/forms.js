@@ -1,4 +1,4 @@
-// Forms that have `once()`: sent without leaving the page, busy meanwhile, and their text kept.
+// Sends forms that have `once()` without leaving the page, and keeps their text as a draft.
 
 import { drafts } from "./drafts.js";
 import { identityOf, report, send, whileBusy } from "./live.js";
@@ -31,7 +31,7 @@ export function restoreDrafts() {
   }
 }
 
-/** In the form if there is something to correct there. */
+/** Shows an error, inside the form if there is something to correct there. */
 function refuse(form, message) {
   if (!form.querySelector(`${TYPED}, [type=file]`)) return report(message);
   const notice = Object.assign(document.createElement("p"), { className: "notice error refusal", role: "alert" });

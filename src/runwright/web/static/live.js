@@ -1,4 +1,4 @@
-// Asking the server again and again, and patching the page with what it says.
+// Polls the server, and patches the page with its answers.
 
 const connection = document.getElementById("connection");
 const problem = document.getElementById("problem");
@@ -24,7 +24,7 @@ export function ask(path, body, key = crypto.getRandomValues(new Uint32Array(4))
   return send(path, { method: "POST", body: JSON.stringify(body), headers });
 }
 
-/** The present page anew. A refusal still comes as JSON. */
+/** Fetches the current page again. A refusal still comes as JSON. */
 export async function fetchPage() {
   const options = { signal: AbortSignal.timeout(PATIENCE_MS), headers: { Accept: "text/html, application/json" } };
   return parse(await (await send(location.pathname + location.search, options)).text());

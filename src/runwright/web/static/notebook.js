@@ -88,7 +88,7 @@ function edit(cell, caret) {
   area.focus({ preventScroll: caret !== undefined });
 }
 
-/** Saves the cell, and shows it as it is read unless the person is still in it. */
+/** Saves the cell, and closes its editor unless the person is still in it. */
 async function settle(cell) {
   const editor = editors.get(cell);
   if (!editor) return true;
@@ -134,7 +134,7 @@ async function move(cell, step) {
   }
 }
 
-// `seen` is the revision that the person had before them. With that in its key, the same wish from a
+// `seen` is the revision that the person had before them. With that in its key, the same request from a
 // second press or a second tab is the same action.
 const actions = {
   activate: (_, button) => activate(button),
@@ -207,7 +207,7 @@ function act(name, cell, button) {
   whileBusy([button], () => queue.then(refresh));
 }
 
-/** Opens the edits that an earlier visit left unsaved, and saves those that nothing is in the way of. */
+/** Opens the edits that an earlier visit left unsaved, and saves those with no conflict. */
 function resumeEdits() {
   for (const path of drafts.keys().filter((key) => key.startsWith(`${base}/cells/`))) {
     const [draft, id] = [drafts.get(path), path.split("/").at(-1)];
