@@ -24,10 +24,6 @@ class TokenCostTracker:
         return self._spend().prompt_tokens
 
     @property
-    def total_input_cached(self) -> int:
-        return 0
-
-    @property
     def total_output(self) -> int:
         return self._spend().completion_tokens
 
