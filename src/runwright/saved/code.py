@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 import textwrap
 import warnings
 from importlib.util import decode_source
@@ -10,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import tomlkit
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import ByteSize, ValidationError
 from tomlkit.exceptions import TOMLKitError
 
 from runwright.errors import InvalidInput, LimitExceeded, describe_problems
 from runwright.sandbox.package_names import python_requirement
+from runwright.sandbox.python import UserPython
 from runwright.saved.records import FileSettings
 from runwright.unicode import without_surrogates
 
@@ -27,6 +30,15 @@ NO_MAIN = (
     "The code has no function main. Write it as `async def main(month: str) -> dict:` at the top "
     "level: its parameters are the tool's, and what it returns is the result."
 )
+# These programs' settings have no effect on what is installed or how the code runs.
+HARMLESS_TOOLS = "basedpyright black coverage isort mypy pylint pyrefly pyright pytest ruff ty"
+MISSPELT_OPENING = re.compile(r"^# ?/// ?(script|pyproject) *$", re.MULTILINE | re.IGNORECASE)
+PIN = 'pin versions in dependencies, as in "six==1.17.0". Saving locks the others'
+ADVICE_BY_UV_KEY = {
+    "sources": "publish the package on an index, or put its code into the tool",
+    "exclude-newer|constraint|override|resolution|prerelease": PIN,
+    "index|find-links": "name the index in your user's uv.toml, or in UV_INDEX",
+}
 
 
 def read_source(path: Path, limit: ByteSize) -> str:
@@ -77,9 +89,17 @@ def check_code(code: str) -> ast.Module:
     return tree
 
 
-def read_block(code: str) -> tuple[list[str], FileSettings]:
-    """Return the packages and settings in a module's script block."""
-    block = find_block(code.split("\n"))[0].unwrap()
+def read_block(code: str) -> tuple[list[str], str | None, FileSettings]:
+    """Return the packages, `requires-python` and settings in a module's script block.
+
+    Refuses anything in it that the installation would ignore.
+    """
+    document, start, end = find_block(code.split("\n"))
+    if start == end:
+        misspelt = (found[0].rstrip() for found in MISSPELT_OPENING.finditer(code))
+        if line := next((each for each in misspelt if each != OPENING), None):
+            raise InvalidInput(f"`{line}` opens no script block. Write `{OPENING}`.")
+    block = document.unwrap()
     if unknown := [key for key in block if key not in BLOCK_KEYS]:
         raise InvalidInput(
             f"The script block has the unknown key {unknown[0][:80]!r}. It takes dependencies and "
@@ -92,7 +112,15 @@ def read_block(code: str) -> tuple[list[str], FileSettings]:
         raise LimitExceeded(f"A tool names at most {MAX_PACKAGES} packages.")
     ours = tools.get("runwright", {}) if isinstance(tools, dict) else tools
     packages = sorted({str(python_requirement(each)) for each in packages})
-    return packages, file_settings(ours, "[tool.runwright]")
+    settings = file_settings(ours, "[tool.runwright]")
+    for name, table in tools.items():
+        if table and name not in ("runwright", *HARMLESS_TOOLS.split()):
+            raise InvalidInput(_refusal(name, table))
+    required = block.get("requires-python")
+    try:
+        return packages, None if required is None else str(SpecifierSet(str(required))), settings
+    except InvalidSpecifier:
+        raise InvalidInput('In the script block, write requires-python = ">=3.11".') from None
 
 
 def file_settings(given: Any, place: str) -> FileSettings:
@@ -174,3 +202,38 @@ def _lines_in_strings(code: str) -> set[int]:
 
 def _calls_main(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and getattr(node.func, "id", None) == "main"
+
+
+def check_no_block(filename: str, source: str) -> None:
+    """Refuses a script block in a notebook's cell, where it would be only a comment."""
+    if source.lstrip().startswith(f"{OPENING}\n"):
+        raise InvalidInput(
+            f"A notebook doesn't follow the script block in {filename}. Remove the block, and "
+            "list its packages in a cell named requirements.txt, or with `%pip install`."
+        )
+
+
+def check_python(required: str, python: UserPython | None) -> None:
+    """Raises unless the Python that runs tools fits `requires-python`."""
+    if python:  # Its patch release is unknown, so any patch release may satisfy the range.
+        version = python.version.removesuffix("t")
+        releases = [f"{version}.{patch}" for patch in range(100)]
+    else:
+        releases = [version := ".".join(map(str, sys.version_info[:3]))]
+    if not any(map(SpecifierSet(required).contains, releases)):
+        raise InvalidInput(
+            f"The tool requires Python {required[:80]}, and would run on {version}. Change "
+            "requires-python in its script block, or give --python an environment that fits."
+        )
+
+
+def _refusal(name: str, table: object) -> str:
+    if name != "uv" or not isinstance(table, dict):
+        return (
+            f"runwright doesn't follow [tool.{name[:80]}] in the script block. Remove it. Packages "
+            "go in dependencies, and description, uses and timeout in [tool.runwright]."
+        )
+    key = str(next(iter(table)))
+    fits = (advice for pattern, advice in ADVICE_BY_UV_KEY.items() if re.search(pattern, key))
+    advice = next(fits, "set it in your user's uv.toml if every install should follow it")
+    return f"runwright doesn't follow {key[:80]} in [tool.uv]. Remove it, and {advice}."

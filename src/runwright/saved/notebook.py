@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import json5
@@ -22,15 +22,13 @@ from runwright.notebooks.formats import srcmd
 from runwright.notebooks.formats.loose_json import read_object
 from runwright.notebooks.model import RAISES_TAG, SKIP_TAG, Cell, Document, Inputs, NewCell
 from runwright.notebooks.parameters import INJECTED, SCRIPT_PARAMETERS, inputs_by_cell, is_marked
-from runwright.notebooks.service import Notebooks
 from runwright.sandbox.broker import Broker
-from runwright.sandbox.environment import ToolNeeds
 from runwright.sandbox.output import Output
 from runwright.sandbox.packages.install import install_python
 from runwright.sandbox.packages.locks import install_node_lock
 from runwright.sandbox.results import CellOutput, PlanResult
 from runwright.sandbox.service import Sandbox
-from runwright.saved import code, header, uses
+from runwright.saved import code, uses
 from runwright.saved.records import Definition, FileSettings, Installer, PackageLock
 from runwright.settings import Settings
 from runwright.work import Work
@@ -104,7 +102,7 @@ def read_notebook(settings: Settings, text: str) -> tuple[Definition, FileSettin
     dependencies.listed(PACKAGE_JSON, _content(document, PACKAGE_JSON))
     packages = dependencies.listed(REQUIREMENTS, _content(document, REQUIREMENTS))
     for cell in filter(_is_python, cells):
-        header.check_no_block(str(cell.filename), cell.content)
+        code.check_no_block(str(cell.filename), cell.content)
     properties: JsonObject = {}
     for cell in filter(_has_parameters, cells):
         is_python = cell.filename == PARAMETERS
@@ -131,52 +129,36 @@ def npm_packages(settings: Settings, definition: Definition) -> list[str]:
     return _npm_packages(srcmd.read(settings, _split(definition.code)[0]))
 
 
-async def run_notebook(
-    settings: Settings,
-    sandbox: Sandbox,
-    notebooks: Notebooks,
-    text: str,
-    needs: ToolNeeds,
-    lock_of: LockOf,
-    order: JsonObject,
-    broker: Broker,
-    timeout: float,
-) -> PlanResult:
-    """Run a saved notebook in a fresh kernel and an empty folder, as if it were a module."""
-    body, file_settings = _split(text)
-    document = srcmd.read(settings, body)
-    async with sandbox.temporary_notebook(needs) as notebook_id:
-        if wanted := _npm_packages(document):
-            lock = (await lock_of("npm", wanted)).npm_lock
-            await install_node_lock(settings, lock, sandbox.workspace(notebook_id).root)
-        session = notebooks.session(broker.user, notebook_id)
-        run = _NotebookRun(settings, sandbox, session, document, lock_of, broker, timeout)
-        return await run.execute(order, file_settings.may_fail)
+class NotebookRun:
+    """One run of a saved notebook, in the fresh kernel and empty folder of `session`."""
 
-
-class _NotebookRun:
     def __init__(
         self,
         settings: Settings,
         sandbox: Sandbox,
         session: NotebookSession,
-        document: Document,
+        text: str,
         lock_of: LockOf,
         broker: Broker,
-        timeout: float,
     ) -> None:
+        body, self._file_settings = _split(text)
+        self._document = srcmd.read(settings, body)
         self._settings = settings
         self._sandbox = sandbox
         self._session = session
-        self._document = document
         self._lock_of = lock_of
         self._broker = dataclasses.replace(broker, install=self._pip)
         self._work = Work()
-        self._started = self._work.clock()
-        self._timeout = timeout
         self._logs = Output(settings.kept_output_limit).stdout
 
-    async def execute(self, order: JsonObject, may_fail: Sequence[str]) -> PlanResult:
+    async def execute(self, order: JsonObject, timeout: float) -> PlanResult:
+        """Install the npm packages, and run the cells for at most `timeout` seconds."""
+        if wanted := _npm_packages(self._document):
+            lock = (await self._lock_of("npm", wanted)).npm_lock
+            folder = self._sandbox.workspace(self._session.id).root
+            await install_node_lock(self._settings, lock, folder)
+        self._started, self._timeout = self._work.clock(), timeout
+        may_fail = self._file_settings.may_fail
         cells = _code_cells(self._document)
         inputs = inputs_by_cell(cells, order["arguments"])
         own = {key: order[key] for key in ("state", "file_bytes")}

@@ -156,13 +156,15 @@ class ToolRunner:
         timeout = self.timeout_of(definition)
         needs = await self._needs(broker.user, definition)
         if definition.is_notebook:
-            from runwright.saved.notebook import run_notebook
+            from runwright.saved.notebook import NotebookRun
 
             lock_of = partial(self.locks.get, broker.user, definition)
-            services = (settings, self._sandbox, self._notebooks())
-            return await run_notebook(
-                *services, definition.code, needs, lock_of, order, broker, timeout
-            )
+            async with self._sandbox.temporary_notebook(needs) as notebook_id:
+                session = self._notebooks().session(broker.user, notebook_id)
+                run = NotebookRun(
+                    settings, self._sandbox, session, definition.code, lock_of, broker
+                )
+                return await run.execute(order, timeout)
         return await self._sandbox.run_tool(
             definition.code,
             order,
@@ -175,7 +177,7 @@ class ToolRunner:
     async def _needs(self, user: str, definition: Definition) -> ToolNeeds:
         """The tool's locked packages, and the time zone of the firing that it is a part of."""
         if definition.requires_python:
-            from runwright.saved.header import check_python
+            from runwright.saved.code import check_python
 
             check_python(definition.requires_python, self.locks.python)
         pins, timezone = [], None

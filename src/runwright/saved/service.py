@@ -24,7 +24,7 @@ from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import clip
-from runwright.saved import code, header, notebook, storage, ticks, tool_run, uses
+from runwright.saved import code, notebook, storage, ticks, tool_run, uses
 from runwright.saved.consent import through_gate
 from runwright.saved.records import (
     CallOutcome,
@@ -270,7 +270,7 @@ class SavedTools:
 
     async def _with_locks(self, user: str, name: str, definition: Definition) -> Definition:
         if definition.requires_python:
-            header.check_python(definition.requires_python, self._runner.locks.python)
+            code.check_python(definition.requires_python, self._runner.locks.python)
         npm_packages = await asyncio.to_thread(notebook.npm_packages, self._settings, definition)
         if not (definition.packages or definition.is_notebook):
             return definition
@@ -404,13 +404,13 @@ class SavedTools:
 
 def _read_module(text: str) -> tuple[Definition, FileSettings, list[str]]:
     tree = code.check_code(text)
-    packages, settings = code.read_block(text)
+    packages, requires_python, settings = code.read_block(text)
     definition = Definition(
         code=text,
         description="",
         input_schema={},
         packages=packages,
-        requires_python=header.read_header(text),
+        requires_python=requires_python,
     )
     return definition, settings, uses.named_in(text, tree)
 
