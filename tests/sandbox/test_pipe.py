@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.protocol.messages import (
+    BrokerCall,
     Cleared,
-    Done,
+    Finished,
     Ready,
-    Request,
     Shown,
     Widget,
     parse_message,
@@ -40,7 +40,9 @@ lines = st.binary() | (values | calls | shown).map(lambda value: json.dumps(valu
 @given(lines)
 def test_a_line_is_a_message_or_a_value_error(line):
     with contextlib.suppress(ValueError):
-        assert isinstance(parse_message(line), Ready | Shown | Cleared | Widget | Request | Done)
+        assert isinstance(
+            parse_message(line), Ready | Shown | Cleared | Widget | BrokerCall | Finished
+        )
 
 
 @pytest.mark.parametrize("line", [b"[" * 10**6, b'{"type":"ready","x":NaN}', b'"\\ud800"', b"\xff"])

@@ -177,7 +177,9 @@ async def test_variables_outlast_the_server_but_not_a_restart(make_sandbox, jail
     second = make_sandbox(sandbox=jail)
     result = await second.run_python("n", "data == bytes(range(250)) * 1000", broker=ME)
     assert (result.value, result.lost, result.restored) == ("True", ["log"], False)
+    await second.run_python("n", "log = open('log', 'w'); log.write('restarted')", broker=ME)
     await second.shut_down("n")
+    assert (second.workspace("n").work / "log").read_text() == "restarted"
     result = await second.run_python("n", "data", broker=ME)
     assert (result.error.name, result.notice) == ("NameError", None)
 

@@ -4,14 +4,16 @@ A guest gets none of the host's variables, unless the operator names them.
 """
 
 import os
+import subprocess
 import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.util import cache_from_source
 from pathlib import Path
 
 from runwright.rights import Rights
-from runwright.sandbox.access import PYTHON, library_folders, program_paths
+from runwright.sandbox.access import GUEST_CODE, PYTHON, library_folders, program_paths
 from runwright.sandbox.node import Node
 from runwright.sandbox.python import UserPython
 from runwright.settings.group import MIB
@@ -21,6 +23,7 @@ ALWAYS_PASSED = ("TZ", "TB_DISABLE_SANDBOX_CALLER")
 # Many guests share the machine, and numeric libraries would each start a thread for every core.
 MOST_NUMERIC_THREADS = 8
 IS_SUPERVISOR = "RUNWRIGHT_SUPERVISOR"
+ENTRY_MODULES = ("supervisor", "self_test", "plan", "kernel.pickling")
 # Git commits only with an identity. A repository's own settings come before these.
 GIT_DEFAULTS = "[user]\nname = runwright\nemail = runwright@localhost\n"
 
@@ -84,6 +87,15 @@ def create_programs(folder: Path, environment: Environment) -> Path:
     if environment.node:
         (links / "node").symlink_to(environment.node.executable)
     return venv / "bin" / "python"
+
+
+def compile_guest_imports() -> None:
+    """Compiles what guests import, since they can't write bytecode and uv installs none."""
+    compiled = os.path.exists(cache_from_source(str(GUEST_CODE / "kernel" / "pickling.py")))
+    if not compiled and os.access(GUEST_CODE, os.W_OK):
+        imports = "; ".join(f"import runwright.sandbox.guest.{name}" for name in ENTRY_MODULES)
+        command = [sys.executable, "-I", "-c", imports]
+        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
 
 
 def guest_variables(

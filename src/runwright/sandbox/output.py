@@ -1,4 +1,4 @@
-"""What guest code prints and shows, kept in bounded memory."""
+"""Keeps what guest code prints and displays, in bounded memory."""
 
 import asyncio
 import fcntl
@@ -18,7 +18,7 @@ DISPLAY_OVERHEAD_BYTES = 1024
 
 
 def clip(text: str, limit: int, hint: str = "") -> str:
-    """At most `limit` characters: the head, a line on what is missing, and the tail."""
+    """Shortens text to `limit` characters: its head, a line on what is missing, and its tail."""
     if len(text) <= limit:
         return text
 
@@ -78,7 +78,7 @@ class Stream:
         return (self._tail[-1] if self._tail else self._head)[-TAIL_BYTES:].decode(errors="replace")
 
     def position(self) -> int:
-        """Characters so far, as far as the head reaches."""
+        """Returns how many characters have been written, counting only those in the head."""
         byte_count, characters = self._counted
         characters += len(self._head[byte_count:].decode(errors="replace"))
         self._counted = (len(self._head), characters)
@@ -101,7 +101,7 @@ class Output:
         self.widgets: dict[str, Any] = {}
         self._limit = limit
         self._costs: dict[object, int] = {}
-        """Bytes by what holds them: a display id, or None for displays that have none."""
+        """The bytes used by each display id or widget. None is the key of displays with no id."""
         self._used = 0
         self._was_full = False
         self._clears_next = False
@@ -111,7 +111,7 @@ class Output:
         return self.stdout.truncated or self.stderr.truncated or self._was_full
 
     def show(self, display: Display, size: int, *, is_update: bool = False) -> None:
-        """Adds it at the present place in the streams, and updates those with its id."""
+        """Adds a display at the streams' current place, and updates the displays with its id."""
         if not is_update:
             self._before_output()
         self.revision += 1
@@ -140,7 +140,7 @@ class Output:
             self.widgets[model_id] = model
 
     def clear(self, *, wait: bool = False) -> None:
-        """With `wait`, not until there is new output."""
+        """Clears the output. With `wait`, that is put off until there is new output."""
         self._clears_next = wait
         if not wait:
             self.revision += 1
@@ -149,13 +149,16 @@ class Output:
             self.displays, self._was_full = [], False
             self._charge(None, 0)
 
-    def _charge(self, holder: object, cost: int) -> bool:
-        """False if there is no room. The first display always has some."""
-        used = self._used - self._costs.get(holder, 0) + cost
+    def _charge(self, key: object, cost: int) -> bool:
+        """Sets the bytes that `key` uses, or returns False if they don't fit.
+
+        The first always do.
+        """
+        used = self._used - self._costs.get(key, 0) + cost
         if used > max(self._limit, self._used) and self._used:
             self._was_full = True
             return False
-        self._used, self._costs[holder] = used, cost
+        self._used, self._costs[key] = used, cost
         return True
 
     def _before_output(self) -> None:
@@ -170,7 +173,7 @@ class Output:
 
 
 class Pipe:
-    """One of a guest's standard streams. While nobody listens, what it writes waits in the pipe."""
+    """The host's end of a guest's stdout or stderr. Output waits in it while nobody listens."""
 
     def __init__(self) -> None:
         self._fd, self.guest_end = os.pipe()

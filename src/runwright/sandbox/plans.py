@@ -12,7 +12,7 @@ from runwright.errors import Unavailable
 from runwright.json_values import JsonObject
 from runwright.sandbox.jails.running import RunningJail
 from runwright.sandbox.jails.scratch import remove_trees
-from runwright.sandbox.protocol.process import Execution, GuestProcess, Outcome
+from runwright.sandbox.protocol.process import Execution, GuestOutcome, GuestProcess
 from runwright.sandbox.results import PlanResult
 from runwright.work import Slots
 
@@ -20,7 +20,7 @@ IDLE_SECONDS = 600
 # While one jail is being emptied, the other takes the next plan.
 FEWEST_JAILS = 2
 MOST_WAITING = 32
-"""Plans that wait for a person and hold no slot. Each keeps its jail."""
+"""How many plans may wait for approval without a slot. Each keeps its jail."""
 
 
 class PlanJail:
@@ -48,7 +48,7 @@ class PlanJail:
     def usable(self) -> bool:
         return self._process is not None and not self._process.ended
 
-    async def run(self, order: JsonObject, execution: Execution) -> Outcome:
+    async def run(self, order: JsonObject, execution: Execution) -> GuestOutcome:
         assert self._process is not None
         return await self._process.run(order, execution)
 
@@ -69,25 +69,28 @@ class PlanJail:
 
 
 class PlanPool:
-    """One user's jails."""
+    """The warm jails for one user's plans that have the same packages and rights."""
 
     def __init__(
         self, open_jail: Callable[[], RunningJail], import_ahead: list[str], most_at_once: int
     ) -> None:
         self._import_ahead = import_ahead
         self._open_jail = open_jail
-        self._supply: list[asyncio.Task[PlanJail]] = []
+        self._next_jails: list[asyncio.Task[PlanJail]] = []
         self._slots: dict[str, Slots] = defaultdict(lambda: Slots(most_at_once, MOST_WAITING))
         self._expiry: asyncio.TimerHandle | None = None
-        self._jails = 0
+        self._jail_count = 0
         self._closing = TaskSet()
 
     async def run(self, order: JsonObject, execution: Execution, kind: str) -> PlanResult:
-        """Each kind has slots of its own, since a plan may be waiting for a check or a tool."""
+        """Runs a plan in a free jail.
+
+        Each `kind` has its own slots, since one may wait for another.
+        """
         with contextlib.ExitStack() as stack:
             stack.callback(await self._slots[kind].acquire(execution.work))
             jail = await self._take()
-            stack.callback(self._stock, jail)
+            stack.callback(self._add_jail, jail)
             return _result(await jail.run(order, execution), execution)
 
     async def aclose(self) -> None:
@@ -96,23 +99,23 @@ class PlanPool:
 
     async def _take(self) -> PlanJail:
         while True:
-            had_to_wait = not any(task.done() for task in self._supply)
-            if not self._supply or (had_to_wait and self._jails < FEWEST_JAILS):
-                self._stock(None)
-            task = next((task for task in self._supply if task.done()), self._supply[0])
-            self._supply.remove(task)
+            had_to_wait = not any(task.done() for task in self._next_jails)
+            if not self._next_jails or (had_to_wait and self._jail_count < FEWEST_JAILS):
+                self._add_jail(None)
+            task = next((task for task in self._next_jails if task.done()), self._next_jails[0])
+            self._next_jails.remove(task)
             if (jail := await task).usable:
                 return jail
             await jail.aclose()
 
-    def _stock(self, jail: PlanJail | None) -> None:
-        self._jails += jail is None
-        self._supply.append(asyncio.create_task(self._prepared(jail)))
+    def _add_jail(self, jail: PlanJail | None) -> None:
+        self._jail_count += jail is None
+        self._next_jails.append(asyncio.create_task(self._prepare(jail)))
         if self._expiry:
             self._expiry.cancel()
         self._expiry = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._expire)
 
-    async def _prepared(self, used: PlanJail | None) -> PlanJail:
+    async def _prepare(self, used: PlanJail | None) -> PlanJail:
         jail = used or PlanJail(self._open_jail(), self._import_ahead)
         try:
             await jail.renew()
@@ -120,15 +123,15 @@ class PlanPool:
             await jail.aclose()
             if used is None:
                 raise
-            return await self._prepared(None)
+            return await self._prepare(None)
         return jail
 
     def _expire(self) -> None:
         if self._expiry:
             self._expiry.cancel()
-        self._jails = 0
-        while self._supply:
-            self._closing.start(_close(self._supply.pop()))
+        self._jail_count = 0
+        while self._next_jails:
+            self._closing.start(_close(self._next_jails.pop()))
 
 
 async def _close(prepared: asyncio.Task[PlanJail]) -> None:
@@ -137,7 +140,7 @@ async def _close(prepared: asyncio.Task[PlanJail]) -> None:
         await jail.aclose()
 
 
-def _result(outcome: Outcome, execution: Execution) -> PlanResult:
+def _result(outcome: GuestOutcome, execution: Execution) -> PlanResult:
     done = outcome.done
     success = done is not None and outcome.exit_code == 0
     early = f"It exited with code {outcome.exit_code} before its end."

@@ -34,14 +34,14 @@ class ProxyPort(Protocol):
     def close(self) -> None: ...
 
 
-class Proxy(Protocol):
+class JailProxy(Protocol):
     certificate: bytes
     """The certificate, in PEM, of the authority that signs for every host."""
 
     def new_port(self, user: str) -> ProxyPort: ...
 
 
-def prepare_clients(proxy: Proxy, hosts: Sequence[HostPattern], folder: Path) -> dict[str, str]:
+def prepare_clients(proxy: JailProxy, hosts: Sequence[HostPattern], folder: Path) -> dict[str, str]:
     """Writes the files that make HTTP clients trust the proxy, and returns their variables.
 
     The supervisor adds the variables with the proxy's address.

@@ -1,6 +1,5 @@
 """Chooses the jail: the first that passes the self-test on this machine."""
 
-import asyncio
 import os
 import socket
 import sys
@@ -12,7 +11,6 @@ from runwright.sandbox.jails.bubblewrap import Bubblewrap
 from runwright.sandbox.jails.landlock import Landlock
 from runwright.sandbox.jails.running import JailSpec, open_jail
 from runwright.sandbox.jails.seatbelt import Seatbelt
-from runwright.sandbox.output import Output
 from runwright.sandbox.protocol.process import Execution, GuestProcess
 from runwright.settings import Settings
 
@@ -62,7 +60,7 @@ async def _try_to_escape(settings: Settings, backend: JailBackend) -> list[str]:
         canary.touch()
         with socket.create_server(("127.0.0.1", 0)) as listener:
             order = {"canary": str(canary), "port": listener.getsockname()[1], "host": os.getpid()}
-            execution = Execution(Broker(""), TIMEOUT_SECONDS, Output(4096), asyncio.Event())
+            execution = Execution(Broker(""), TIMEOUT_SECONDS)
             outcome = await process.run(order, execution)
     finally:
         process.close()

@@ -15,26 +15,24 @@ from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavai
 from runwright.json_values import JsonObject
 from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
-from runwright.sandbox.bytecode import compile_guest_imports
-from runwright.sandbox.environment import Environment, ToolNeeds
+from runwright.sandbox.environment import Environment, ToolNeeds, compile_guest_imports
 from runwright.sandbox.jails import JailBackend
 from runwright.sandbox.jails.running import JailSpec, open_jail
 from runwright.sandbox.jails.scratch import Scratch, remove_trees, sweep_abandoned
 from runwright.sandbox.node import find_node
 from runwright.sandbox.notebook.compiler import Compiler
 from runwright.sandbox.notebook.kernel import Kernel
-from runwright.sandbox.notebook.live import LiveNotebook
+from runwright.sandbox.notebook.live import Ending, LiveNotebook, Workspace
 from runwright.sandbox.notebook.modules import Sources
 from runwright.sandbox.notebook.pool import NotebookPool
 from runwright.sandbox.notebook.scripts import Scripts
 from runwright.sandbox.output import Output
 from runwright.sandbox.plans import PlanPool
 from runwright.sandbox.protocol.process import Execution
-from runwright.sandbox.proxy import Proxy
+from runwright.sandbox.proxy import JailProxy
 from runwright.sandbox.python import UserPython, find_python, mounted_interpreters
 from runwright.sandbox.results import CellOutput, PlanResult
 from runwright.sandbox.selection import choose_jail, platform_jails, self_test
-from runwright.sandbox.workspace import Workspace
 from runwright.settings import Settings
 from runwright.store.home import create_home
 from runwright.unicode import to_utf8
@@ -44,16 +42,17 @@ T = TypeVar("T")
 
 
 class Sandbox:
-    """Code that fails gives a result. Only bad input or a missing jail or Node raises.
+    """Runs cells, plans, checks and saved tools in jails.
 
-    Setting a call's `stop`, or cancelling the task that awaits it, ends the code.
+    Code that fails gives a result. Only bad input, or a missing jail or Node, raises. Setting a
+    call's `stop`, or cancelling the task that awaits it, ends the code.
     """
 
-    def __init__(self, settings: Settings, proxy: Callable[[], Proxy] | None = None) -> None:
+    def __init__(self, settings: Settings, proxy: Callable[[], JailProxy] | None = None) -> None:
         self._settings = settings
         self._rights = Rights.of(settings)
         self._proxy = proxy
-        self._choosing: asyncio.Future[JailBackend] | None = None
+        self._jail_choice: asyncio.Future[JailBackend] | None = None
         self._notebooks = NotebookPool(settings)
         self._compiler: Compiler | None = None
         self._pools: dict[tuple[str, ToolNeeds, Rights], PlanPool] = {}
@@ -64,17 +63,17 @@ class Sandbox:
         self._closed = False
 
     def prepare(self) -> asyncio.Future[JailBackend]:
-        """Begin the self-test. It has a thread, so it goes on while the caller imports."""
-        if self._choosing is None:
-            self._choosing = asyncio.get_running_loop().run_in_executor(None, self._choose)
-            self._choosing.add_done_callback(self._chosen)
-        return self._choosing
+        """Starts choosing a jail in a thread, so that the self-test runs during other imports."""
+        if self._jail_choice is None:
+            self._jail_choice = asyncio.get_running_loop().run_in_executor(None, self._choose)
+            self._jail_choice.add_done_callback(self._on_jail_chosen)
+        return self._jail_choice
 
     async def jail(self) -> JailBackend:
         return await asyncio.shield(self.prepare())
 
     async def check_jails(self) -> dict[str, str | None]:
-        """Each jail of this platform, with what is wrong with it."""
+        """Tests each jail of this platform. Returns its problem by name, or None if it works."""
         create_home(self._settings)
         return {each.name: await self_test(self._settings, each) for each in platform_jails()}
 
@@ -94,7 +93,7 @@ class Sandbox:
         self._temporary[notebook_id] = (Workspace(scratch.work), folders, needs.timezone)
 
         async def remove() -> None:
-            await self._notebooks.shut_down(notebook_id, scratch.remove)
+            await self._notebooks.shut_down(notebook_id, "kill", scratch.remove)
             del self._temporary[notebook_id]
 
         try:
@@ -103,11 +102,11 @@ class Sandbox:
             await asyncio.shield(self._tasks.start(remove()))
 
     def temp_folder(self, notebook_id: str) -> Path | None:
-        """Where its code keeps temporary files, while it is live."""
+        """Returns the folder of a live notebook's temporary files."""
         return self._notebooks.temp_folder(notebook_id)
 
     async def notebook_environment(self) -> Environment:
-        """What every notebook starts with. What is missing of it is installed."""
+        """Returns the environment that every notebook starts with, and installs what it lacks."""
         settings = self._settings
         found = await asyncio.to_thread(self._find_environment, with_node=True)
         if not found.python and not settings.packages:
@@ -216,12 +215,14 @@ class Sandbox:
         broker: Broker,
         timeout: float,
     ) -> PlanResult:
-        """Runs a saved tool's module: see `guest/tool.py`. `depth` is its place in a chain."""
+        """Runs a saved tool with `guest/tool.py`. `depth` is how many tools it is nested in."""
         order, execution = {"source": source, "tool": call}, self.execution(broker, timeout)
         return await self._run_fresh(order, execution, f"tool {depth}", needs)
 
     def warm(self, notebook_id: str, user: str, runtime: Literal["python", "node"]) -> None:
-        """Start what the notebook's first cell will need, unless that would stop another's."""
+        """Starts what the notebook's first cell will need, unless that would evict another
+        notebook.
+        """
 
         async def start() -> None:
             with suppress(RunwrightError):  # The first cell reports it.
@@ -245,40 +246,46 @@ class Sandbox:
         return len(self._notebooks)
 
     async def shut_down(self, notebook_id: str, *, drop_variables: bool = True) -> None:
-        """Ends the notebook's kernel and running cells, and saves nothing. Its files stay."""
-        variables = self.workspace(notebook_id).variables
-        await self._shut_down(notebook_id, [variables] if drop_variables else [])
+        """Ends the notebook's kernel and running cells, and saves no variables.
+
+        For a restart, with `drop_variables`, the kernel first closes the files that cells left
+        open. Otherwise it is killed, and the variables that were saved earlier stay.
+        """
+        if drop_variables:
+            await self._shut_down(notebook_id, "close_files", self.workspace(notebook_id).variables)
+        else:
+            await self._shut_down(notebook_id, "kill")
 
     async def delete(self, notebook_id: str) -> None:
-        await self._shut_down(notebook_id, [self.workspace(notebook_id).root])
+        await self._shut_down(notebook_id, "kill", self.workspace(notebook_id).root)
 
     async def aclose(self) -> None:
         self._closed = True
         for stop in self._stops:
             stop.set()
         await self._notebooks.aclose()
-        if self._choosing:
-            await asyncio.wait([self._choosing])
+        if self._jail_choice:
+            await asyncio.wait([self._jail_choice])
         await self._tasks.wait()
         await asyncio.gather(*(pool.aclose() for pool in self._pools.values()))
         if self._compiler:
             await self._compiler.aclose()
 
-    async def _shut_down(self, notebook_id: str, unwanted: list[Path]) -> None:
+    async def _shut_down(self, notebook_id: str, ending: Ending, *unwanted: Path) -> None:
         if warming := self._warming.get(notebook_id):
             await asyncio.wait([warming])
-        await self._notebooks.shut_down(notebook_id, partial(remove_trees, *unwanted))
+        await self._notebooks.shut_down(notebook_id, ending, partial(remove_trees, *unwanted))
 
     def _choose(self) -> JailBackend:
         create_home(self._settings)
         jail = asyncio.run(choose_jail(self._settings))
         with suppress(Unavailable):
-            find_node(self._settings)  # Its answer is remembered.
+            find_node(self._settings)  # This fills its cache, for the first cell.
         return jail
 
-    def _chosen(self, choosing: asyncio.Future[JailBackend]) -> None:
+    def _on_jail_chosen(self, choosing: asyncio.Future[JailBackend]) -> None:
         if choosing.exception():
-            self._choosing = None  # The user may install what was missing.
+            self._jail_choice = None  # The user may install what was missing.
         elif not self._closed:
             self._tasks.start(asyncio.to_thread(sweep_abandoned, self._settings.home / "scratch"))
             self._tasks.start(asyncio.to_thread(compile_guest_imports))
@@ -342,7 +349,7 @@ class Sandbox:
         settings, backend = self._settings, await self.jail()
         environment = await asyncio.to_thread(self._find_environment, with_node=False)
         environment = dataclasses.replace(environment, timezone=needs.timezone)
-        import_ahead = []
+        import_ahead: list[str] = []
         if wanted := settings.plan_packages:
             from runwright.sandbox.packages import shared
 

@@ -26,7 +26,7 @@ from runwright.sandbox.environment import (
 )
 from runwright.sandbox.jails import Confinement, JailBackend
 from runwright.sandbox.jails.scratch import Scratch
-from runwright.sandbox.proxy import Proxy, ProxyPort, prepare_clients
+from runwright.sandbox.proxy import JailProxy, ProxyPort, prepare_clients
 from runwright.settings import Settings
 
 CLOSING_TIMEOUT_SECONDS = 15
@@ -54,7 +54,7 @@ class JailSpec:
     home: Path | None = None
     warm_entry: str | None = None
     """A module of `guest` that the supervisor imports once, for all its forks."""
-    proxy: Callable[[], Proxy] | None = None
+    proxy: Callable[[], JailProxy] | None = None
     """Returns the HTTP proxy. It is called only if this jail can use one."""
     rights: Rights | None = None
     """With None, the jail gets all the rights of this process."""

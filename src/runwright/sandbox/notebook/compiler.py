@@ -11,7 +11,6 @@ from runwright.sandbox.environment import Environment
 from runwright.sandbox.jails import JailBackend
 from runwright.sandbox.jails.running import JailSpec, RunningJail, open_jail
 from runwright.sandbox.node import Node
-from runwright.sandbox.output import Output
 from runwright.sandbox.protocol.process import Execution, GuestProcess
 from runwright.settings import Settings
 
@@ -27,7 +26,7 @@ class Compiler:
     def __init__(self, settings: Settings, backend: JailBackend) -> None:
         self._settings = settings
         self._backend = backend
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._jail: RunningJail | None = None
         self._process: GuestProcess | None = None
 
@@ -35,8 +34,8 @@ class Compiler:
         self, node: Node, filename: str, source: str, tsconfig: JsonObject | None
     ) -> str:
         order = {"filename": filename, "source": source, "tsconfig": tsconfig}
-        execution = Execution(Broker(""), TIMEOUT_SECONDS, Output(4096), asyncio.Event())
-        async with self._turn:
+        execution = Execution(Broker(""), TIMEOUT_SECONDS)
+        async with self._lock:
             if self._process is None or self._process.ended:
                 self._process = await self._start(node)
             outcome = await self._process.run(order, execution)

@@ -12,28 +12,27 @@ from runwright.errors import Unavailable
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.guest import status
 from runwright.sandbox.jails.running import RunningJail
-from runwright.sandbox.output import Output, clip
+from runwright.sandbox.output import clip
 from runwright.sandbox.protocol.process import Execution, GuestProcess, never_started
 from runwright.sandbox.results import CellOutput
 
-# A pickle that ends the kernel is passed over the next time.
+# Each new attempt to load the variables skips the pickles that have crashed a kernel.
 LOAD_ATTEMPTS = 3
 EXIT_TIMEOUT_SECONDS = 5
-DISCARDED_OUTPUT_BYTES = 1024
 NAMES_CHARACTERS = 2000
 ALL_GONE = "The earlier variables are gone. Run the earlier cells again."
 
 
-class Restore(BaseModel, defer_build=True):
+class RestoreReport(BaseModel, defer_build=True):
     """A fresh kernel's report on the variables that it found."""
 
     restored: int = 0
     lost: list[str] = []
     over_limit: list[str] = []
     cell: str = ""
-    """The cell after which they were saved."""
+    """The cell after which the variables were saved."""
     is_current: bool = False
-    """No cell has ended since."""
+    """Whether no other cell has ended since then."""
 
     def describe(self, when: str) -> str:
         if not self.restored and not self.lost:
@@ -56,7 +55,7 @@ class Restore(BaseModel, defer_build=True):
 
 class Kernel:
     def __init__(self, jail: RunningJail, variables: Path) -> None:
-        """The variables in that folder are loaded by the first cell, not now."""
+        """Starts the kernel. The first cell loads what is saved in the `variables` folder."""
         self._jail = jail
         self._variables = variables
         self._turn = asyncio.Lock()
@@ -72,16 +71,20 @@ class Kernel:
             self._turn.release()
 
     def begin_closing(self) -> None:
-        """From now on no fresh kernel is started."""
+        """Keeps a fresh kernel from being started when this one ends."""
         self._closing.set()
 
-    async def save(self) -> None:
-        """Ends the kernel, once its cells have, and waits until the variables are on disk."""
+    async def exit(self, *, save: bool) -> None:
+        """Ends the kernel as a script ends, after its cells, so that open files are flushed.
+
+        With `save`, this also waits until the variables are on disk.
+        """
         async with self._turn:
             if self._has_variables and not self._process.ended:
-                order = self._own_execution(Broker(""), EXIT_TIMEOUT_SECONDS, asyncio.Event())
-                await self._process.run({"action": "exit"}, order)
-            await self._process.wait_for_snapshot(self._jail.settings.variables_timeout)
+                execution = Execution(Broker(""), EXIT_TIMEOUT_SECONDS)
+                await self._process.run({"action": "exit", "save": save}, execution)
+            if save:
+                await self._process.wait_for_snapshot(self._jail.settings.variables_timeout)
 
     def close(self) -> None:
         self._process.close()
@@ -125,14 +128,14 @@ class Kernel:
         self._has_variables = False
 
     async def _replace(self) -> None:
-        """The next kernel starts while the last one's snapshot writes."""
+        """Starts a fresh kernel, and waits until the last one's snapshot has been written."""
         last = self._process
         self._start()
         await last.wait_for_snapshot(self._jail.settings.variables_timeout)
         last.close()
 
-    async def _load(self, broker: Broker) -> Restore | None:
-        """None if there were no variables."""
+    async def _load(self, broker: Broker) -> RestoreReport | None:
+        """Loads the saved variables into the kernel. Returns None if there were none."""
         for attempt in range(LOAD_ATTEMPTS + 1):
             if self._closing.is_set():
                 return None
@@ -142,24 +145,19 @@ class Kernel:
                 "give_up": attempt == LOAD_ATTEMPTS,
             }
             timeout = self._jail.settings.variables_timeout
-            outcome = await self._process.run(order, self._own_execution(broker, timeout))
+            outcome = await self._process.run(order, Execution(broker, timeout, stop=self._closing))
             if outcome.done and not outcome.exit:
                 self._has_variables = True
                 try:
-                    return outcome.done.result and Restore.model_validate(outcome.done.result)
+                    return outcome.done.result and RestoreReport.model_validate(outcome.done.result)
                 except ValidationError:
-                    return Restore()
+                    return RestoreReport()
             if not self._closing.is_set():
                 await self._replace()
         raise Unavailable(f"The kernel could not start. {outcome.reason or ''}")
 
-    def _own_execution(
-        self, broker: Broker, timeout: float, stop: asyncio.Event | None = None
-    ) -> Execution:
-        return Execution(broker, timeout, Output(DISCARDED_OUTPUT_BYTES), stop or self._closing)
-
     async def _take_turn(self, stop: asyncio.Event) -> bool:
-        """False if the cell was stopped while it waited for earlier ones."""
+        """Waits for the earlier cells. Returns False if this cell was stopped meanwhile."""
         if not self._turn.locked():
             return await self._turn.acquire()
         turn, stopping = asyncio.create_task(self._turn.acquire()), asyncio.create_task(stop.wait())

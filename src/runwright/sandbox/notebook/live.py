@@ -1,9 +1,11 @@
-"""A notebook's live side: one jail that holds its kernel and its Node processes."""
+"""A notebook's folders, and the jail that holds its kernel and Node processes while it is live."""
 
 import asyncio
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
 
 from runwright.errors import Unavailable
 from runwright.sandbox.jails import JailBackend
@@ -11,10 +13,45 @@ from runwright.sandbox.jails.running import JailSpec, open_jail
 from runwright.sandbox.notebook.compiler import Compiler
 from runwright.sandbox.notebook.kernel import Kernel
 from runwright.sandbox.notebook.scripts import Scripts
-from runwright.sandbox.workspace import Workspace
+from runwright.sandbox.python import OWN_VERSION, UserPython
 from runwright.settings import Settings
 
 PLOTS_AS_IMAGES = {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
+
+Ending = Literal["save", "close_files", "kill"]
+"""How a kernel ends: it closes its files and saves its variables, only closes, or does neither."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Workspace:
+    """The folders of one notebook.
+
+    Guests read all of `root`, and write only `work`, `guest_home` and `variables`, so the host must
+    not trust anything in those three. `package.json` and `node_modules` go in `root`.
+    """
+
+    root: Path
+
+    @property
+    def sources(self) -> Path:
+        return self.root / "src"
+
+    def site_packages(self, python: UserPython | None) -> Path:
+        """Returns the packages' folder for this version of Python, since wheels fit only one."""
+        is_other = python and python.version != OWN_VERSION
+        return self.root / ("site-packages" + (f"-{python.version}" if python and is_other else ""))
+
+    @property
+    def variables(self) -> Path:
+        return self.root / "variables"
+
+    @property
+    def work(self) -> Path:
+        return self.root / "work"
+
+    @property
+    def guest_home(self) -> Path:
+        return self.root / "home"
 
 
 class LiveNotebook:
@@ -25,7 +62,7 @@ class LiveNotebook:
         workspace: Workspace,
         spec: JailSpec,
     ) -> None:
-        """`spec` is all but the workspace."""
+        """Opens the jail that `spec` describes, with the workspace's folders added."""
         self.user, environment = spec.user, spec.environment
         self.has_node = environment.node is not None
         self.running: dict[asyncio.Future[None], asyncio.Event] = {}
@@ -67,16 +104,16 @@ class LiveNotebook:
                 "Node was installed after this notebook's kernel started. "
                 "Restart it: notebook_execute with restart."
             )
-        self._scripts = self._scripts or Scripts(self.jail, node, self._workspace, compiler)
+        self._scripts = self._scripts or Scripts(self.jail, node, self._workspace.sources, compiler)
         return self._scripts
 
-    async def aclose(self, *, save: bool) -> None:
+    async def aclose(self, ending: Ending) -> None:
         for stop in self.running.values():
             stop.set()
         if self._kernel:
             self._kernel.begin_closing()
-            if save:
-                await self._kernel.save()
+            if ending != "kill":
+                await self._kernel.exit(save=ending == "save")
         await self.jail.aclose()
         if self.running:
             await asyncio.wait(self.running)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from runwright.errors import LimitExceeded, Unavailable
-from runwright.sandbox.notebook.live import LiveNotebook
+from runwright.sandbox.notebook.live import Ending, LiveNotebook
 from runwright.settings.sandbox import SandboxSettings
 
 Start = Callable[[], LiveNotebook]
@@ -51,10 +51,10 @@ class NotebookPool:
         self._live.move_to_end(notebook_id)
         return self._live[notebook_id]
 
-    async def shut_down(self, notebook_id: str, then: Callable[[], None] | None = None) -> None:
-        """Saves no variables. `then` is called in a thread, before the notebook can start again."""
+    async def shut_down(self, notebook_id: str, ending: Ending, then: Callable[[], None]) -> None:
+        """Ends the notebook's processes, and calls `then` in a thread before any restart."""
         await self._until_closed(notebook_id)
-        self._retire(notebook_id, save=False, then=then)
+        self._retire(notebook_id, ending, then)
         await self._until_closed(notebook_id)
 
     async def aclose(self) -> None:
@@ -87,14 +87,14 @@ class NotebookPool:
             self._retire(idle)
 
     def _retire(
-        self, notebook_id: str, *, save: bool = True, then: Callable[[], None] | None = None
+        self, notebook_id: str, ending: Ending = "save", then: Callable[[], None] | None = None
     ) -> None:
         live = self._live.pop(notebook_id, None)
 
         async def close() -> None:
             try:
                 if live:
-                    await live.aclose(save=save)
+                    await live.aclose(ending)
                 if then:
                     await asyncio.to_thread(then)
             finally:

@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections import deque
 from functools import partial
+from pathlib import Path
 
 from runwright.errors import LimitExceeded
 from runwright.json_values import JsonObject
@@ -12,9 +13,8 @@ from runwright.sandbox.jails.running import RunningJail
 from runwright.sandbox.node import Node
 from runwright.sandbox.notebook.compiler import CompileError, Compiler
 from runwright.sandbox.notebook.modules import Modules, Sources
-from runwright.sandbox.protocol.process import Execution, GuestProcess, Outcome
+from runwright.sandbox.protocol.process import Execution, GuestOutcome, GuestProcess
 from runwright.sandbox.results import CellOutput
-from runwright.sandbox.workspace import Workspace
 from runwright.settings.group import MIB
 
 SPARES = 2
@@ -26,12 +26,10 @@ OWN_FRAMES = re.compile(
 
 
 class Scripts:
-    def __init__(
-        self, jail: RunningJail, node: Node, workspace: Workspace, compiler: Compiler
-    ) -> None:
+    def __init__(self, jail: RunningJail, node: Node, folder: Path, compiler: Compiler) -> None:
         self._jail = jail
         self._node = node
-        self._folder = workspace.sources
+        self._folder = folder
         self._modules = Modules(self._folder, partial(compiler.compile, node))
         self._spares: deque[GuestProcess] = deque()
         self._running = 0
@@ -50,7 +48,7 @@ class Scripts:
             entry = await self._modules.lay_out(filename, sources, tsconfig)
             outcome = await self._run_file(str(entry), execution)
         except CompileError as error:
-            outcome = Outcome(exit_code=1, reason=str(error).rstrip())
+            outcome = GuestOutcome(exit_code=1, reason=str(error).rstrip())
         finally:
             self._running -= 1
         result = outcome.as_cell(execution.output)
@@ -62,11 +60,11 @@ class Scripts:
         while self._spares:
             self._spares.pop().close()
 
-    async def _run_file(self, path: str, execution: Execution) -> Outcome:
+    async def _run_file(self, path: str, execution: Execution) -> GuestOutcome:
         while self._spares and self._spares[0].ended:
             self._spares.popleft().close()
         process = self._spares.popleft() if self._spares else self._start()
-        # A long cell has its successor started while it runs.
+        # If the cell takes long, the next spare Node is started while it runs.
         asyncio.get_running_loop().call_later(5 * REFILL_DELAY_SECONDS, self._refill)
         try:
             order = {"path": path, "network": self._jail.network}
@@ -86,7 +84,7 @@ class Scripts:
         return GuestProcess(self._jail, {"command": command})
 
     def _tidied(self, report: str) -> str:
-        """Cells by their own names, and without Node's inner frames."""
+        """Rewrites a stack trace to name cells by their filenames, without Node's own frames."""
         report = OWN_FRAMES.sub(lambda frame: "{\n" if frame[2] else "", report)
         for folder in (self._folder.as_uri(), str(self._folder)):
             report = report.replace(f"{folder}/", "")

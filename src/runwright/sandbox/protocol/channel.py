@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from runwright.json_values import JsonObject
-from runwright.sandbox.protocol.messages import Message, Request, parse_message
+from runwright.sandbox.protocol.messages import BrokerCall, Message, parse_message
 from runwright.sandbox.protocol.requests import RequestHandler
 from runwright.work import Slots, Work
 
@@ -61,7 +61,7 @@ class Channel:
         except ValueError:
             raise BrokenProtocol("a malformed or too deeply nested message") from None
 
-    async def serve(self, call: Request, requests: RequestHandler) -> None:
+    async def serve(self, call: BrokerCall, requests: RequestHandler) -> None:
         """Answers a call in the background. It first waits if too many calls are in flight."""
         with Work().entered() as work:
             release = await self._room.acquire(work)
@@ -87,7 +87,7 @@ class Channel:
         else:
             self._socket.close()
 
-    async def _reply(self, call: Request, requests: RequestHandler) -> None:
+    async def _reply(self, call: BrokerCall, requests: RequestHandler) -> None:
         try:
             answer = await requests.answer(call.request)
         except asyncio.CancelledError:

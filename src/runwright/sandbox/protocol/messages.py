@@ -36,7 +36,7 @@ class Widget(_Model):
     model: dict[str, Any]
 
 
-class Request(_Model):
+class BrokerCall(_Model):
     """A request to the broker. A bad one is the user's mistake, and gets an error as its reply."""
 
     type: Literal["call"]
@@ -44,7 +44,7 @@ class Request(_Model):
     request: dict[str, Any]
 
 
-class Done(_Model):
+class Finished(_Model):
     type: Literal["done"]
     token: str
     """The order's token. Without it, a stray line on the pipe could pass for a success."""
@@ -56,7 +56,7 @@ class Done(_Model):
     notice: str | None = Field(None, max_length=1000)
 
 
-Message = Ready | Shown | Cleared | Widget | Request | Done
+Message = Ready | Shown | Cleared | Widget | BrokerCall | Finished
 _MESSAGE = TypeAdapter[Message](
     Annotated[Message, Field(discriminator="type")], config=ConfigDict(defer_build=True)
 )

@@ -1,4 +1,4 @@
-"""One guest process, and one piece of work in it: send the order, serve it, end it in time."""
+"""Runs code in a guest process: sends the order, serves its requests, and enforces the timeout."""
 
 import asyncio
 import secrets
@@ -14,7 +14,7 @@ from runwright.sandbox.jails.running import Exit, RunningJail
 from runwright.sandbox.output import Output, Pipe
 from runwright.sandbox.protocol import explanations
 from runwright.sandbox.protocol.channel import BrokenProtocol, Channel
-from runwright.sandbox.protocol.messages import Cleared, Done, Ready, Request, Shown, Widget
+from runwright.sandbox.protocol.messages import BrokerCall, Cleared, Finished, Ready, Shown, Widget
 from runwright.sandbox.protocol.requests import RequestHandler
 from runwright.sandbox.results import STOPPED_EXIT_CODE, TIMEOUT_EXIT_CODE, CellOutput, Display
 from runwright.work import Work
@@ -22,31 +22,35 @@ from runwright.work import Work
 START_TIMEOUT_SECONDS = 120
 INTERRUPT_TIMEOUT_SECONDS = 1
 RECHECK_SECONDS = 0.25
+# Our own orders, such as the self-test, keep only enough output to explain a failure.
+INTERNAL_OUTPUT_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class Execution:
-    """What every execution has."""
+    """The broker, timeout, output and stop signal of one run of code."""
 
     broker: Broker
     timeout: float
-    output: Output
-    stop: asyncio.Event
+    output: Output = field(default_factory=lambda: Output(INTERNAL_OUTPUT_BYTES))
+    stop: asyncio.Event = field(default_factory=asyncio.Event)
     work: Work = field(default_factory=lambda: Work(f"execution:{secrets.token_hex(8)}"))
-    """Its clock. It lies inside the work of whoever made the execution."""
+    """Holds the execution's clock, and is nested in the work of whoever started it."""
 
 
 @dataclass
-class Outcome:
+class GuestOutcome:
+    """How an execution ended."""
+
     exit_code: int = 0
     duration_ms: float = 0
-    done: Done | None = None
+    done: Finished | None = None
     exit: Exit | None = None
     """Set if the process ended instead of reporting."""
     timed_out: bool = False
     stopped: bool = False
     reason: str | None = None
-    """Why it was ended, where the code's own output doesn't say."""
+    """Why the code was ended, if its own output doesn't say."""
     tool_calls: int = 0
     request_problems: Sequence[str] = ()
     """Why requests to the proxy got no reply. Not every client shows that."""
@@ -70,8 +74,8 @@ class Outcome:
         )
 
 
-def never_started() -> Outcome:
-    return Outcome(STOPPED_EXIT_CODE, stopped=True, reason="Stopped before it started.")
+def never_started() -> GuestOutcome:
+    return GuestOutcome(STOPPED_EXIT_CODE, stopped=True, reason="Stopped before it started.")
 
 
 class GuestProcess:
@@ -83,7 +87,7 @@ class GuestProcess:
         merged: bool = False,
         extra: Sequence[int] = (),
     ) -> None:
-        """With `merged`, stderr goes to stdout, which keeps their order."""
+        """Starts the process. With `merged`, its stderr goes to stdout, which keeps their order."""
         self.jail = jail
         self._is_ready = False
         self._pipes = [Pipe()] if merged else [Pipe(), Pipe()]
@@ -102,7 +106,7 @@ class GuestProcess:
         return f"The kernel ended between cells. {cause or ''}".rstrip()
 
     async def wait_for_snapshot(self, timeout: float) -> None:
-        """Until the snapshot of a kernel that has ended has written its variables."""
+        """Waits until an ended kernel's snapshot has written the variables, or else kills it."""
         if snapshot := self.ended and self.ended.snapshot:
             await asyncio.wait([snapshot], timeout=timeout)
             if not snapshot.done():
@@ -120,13 +124,16 @@ class GuestProcess:
         finally:
             timer.cancel()
         if first is None or not isinstance(first[0], Ready):
-            raise Unavailable(f"The sandbox could not start: {await self._why_not()}")
+            raise Unavailable(f"The sandbox could not start: {await self._start_failure()}")
         self._is_ready = True
 
     async def run(
         self, order: JsonObject, execution: Execution, *, interruptible: bool = False
-    ) -> Outcome:
-        """Never cancel this: set `execution.stop`."""
+    ) -> GuestOutcome:
+        """Sends the order and waits for its end.
+
+        Never cancel this: set `execution.stop` instead.
+        """
         await self.ready()
         if execution.stop.is_set():
             return never_started()
@@ -135,26 +142,28 @@ class GuestProcess:
         ):
             pipe.listen(stream.write)
         requests = RequestHandler(execution.broker, self.jail.check_limits)
-        outcome, started = Outcome(), time.monotonic()
+        outcome, started = GuestOutcome(), time.monotonic()
         with execution.work.entered():
-            talk = asyncio.create_task(self._converse(order, requests, execution.output, outcome))
+            exchange = asyncio.create_task(
+                self._exchange(order, requests, execution.output, outcome)
+            )
         with self.jail.watching(), self._proxying(execution) as outcome.request_problems:
-            in_time = await self._in_time(talk, requests, execution)
+            in_time = await self._wait_in_time(exchange, requests, execution)
         execution.work.end()
         if not in_time:
             outcome.stopped = execution.stop.is_set()
             outcome.timed_out = not outcome.stopped
             requests.revoke()
-            await self._end(talk, interruptible)
+            await self._end(exchange, interruptible)
         elif outcome.exit and outcome.exit.code < 0:
             # Closing a notebook stops its cells and kills them. The kill may be seen first.
             outcome.stopped = execution.stop.is_set()
-        await talk
+        await exchange
         for pipe in self._pipes:
             pipe.pause()
         outcome.duration_ms = (time.monotonic() - started) * 1000
         outcome.tool_calls = requests.tool_calls
-        self._conclude(outcome, execution)
+        self._set_exit_code_and_reason(outcome, execution)
         return outcome
 
     def close(self, *, kill: bool = True) -> None:
@@ -176,20 +185,20 @@ class GuestProcess:
             return nullcontext([])
         return self._port.serving(execution.broker, execution.work)
 
-    async def _converse(
-        self, order: JsonObject, requests: RequestHandler, output: Output, outcome: Outcome
+    async def _exchange(
+        self, order: JsonObject, requests: RequestHandler, output: Output, outcome: GuestOutcome
     ) -> None:
         token = secrets.token_hex(8)
         await self._channel.send({"type": "run", "token": token, **order})
         try:
             while received := await self._channel.receive():
                 match received[0]:
-                    case Request() as call:
+                    case BrokerCall() as call:
                         await self._channel.serve(call, requests)
                     case Shown() | Cleared() | Widget() as message:
                         self._show(message, received[1], output)
                         await asyncio.sleep(0)
-                    case Done() as done if done.token == token:
+                    case Finished() as done if done.token == token:
                         outcome.done = done
                         return
                     case _:
@@ -213,38 +222,41 @@ class GuestProcess:
             case Widget():
                 output.set_widget(message.id, message.model, size)
 
-    async def _in_time(
-        self, talk: asyncio.Task[None], requests: RequestHandler, execution: Execution
+    async def _wait_in_time(
+        self, exchange: asyncio.Task[None], requests: RequestHandler, execution: Execution
     ) -> bool:
-        """Waits for the work, its deadline or a stop. Installs and approvals cost it no time."""
+        """Returns whether the code ended before its deadline or a stop.
+
+        Time spent on installs and on waiting for approvals doesn't count.
+        """
         stopping = asyncio.create_task(execution.stop.wait())
         clock = execution.work.clock
         left, grace = execution.timeout, self.jail.settings.max_cell_timeout
-        while left > 0 and not talk.done() and not stopping.done():
+        while left > 0 and not exchange.done() and not stopping.done():
             before = clock()
             pause = min(left, RECHECK_SECONDS) if execution.broker.install else left
             pause = max(pause, RECHECK_SECONDS) if execution.work.is_waiting else pause
-            await asyncio.wait([talk, stopping], timeout=pause, return_when="FIRST_COMPLETED")
+            await asyncio.wait([exchange, stopping], timeout=pause, return_when="FIRST_COMPLETED")
             if requests.installing and grace > 0:
                 grace -= clock() - before
             else:
                 left -= clock() - before
         stopping.cancel()
-        return talk.done()
+        return exchange.done()
 
-    async def _end(self, talk: asyncio.Task[None], interruptible: bool) -> None:
+    async def _end(self, exchange: asyncio.Task[None], interruptible: bool) -> None:
         if interruptible:
             self.jail.interrupt(self._unit)
-            await asyncio.wait([talk], timeout=INTERRUPT_TIMEOUT_SECONDS)
+            await asyncio.wait([exchange], timeout=INTERRUPT_TIMEOUT_SECONDS)
         self._channel.cancel_calls()
         if self._port:
             self._port.disconnect()
-        if not talk.done():
+        if not exchange.done():
             self._channel.hang_up()
             self.jail.kill(self._unit)
             await self._exit
 
-    def _conclude(self, outcome: Outcome, execution: Execution) -> None:
+    def _set_exit_code_and_reason(self, outcome: GuestOutcome, execution: Execution) -> None:
         settings, ended = self.jail.settings, outcome.exit
         if ended := ended or (self.ended if outcome.timed_out or outcome.stopped else None):
             outcome.exit = ended
@@ -262,15 +274,15 @@ class GuestProcess:
             report = report or execution.output.stderr.tail()
             unseen = [each for each in outcome.request_problems if each not in report]
             note = "\n".join(unseen) or explanations.explain_error(self.jail, report)
-            is_ours = ended is not None and ended.limit is not None
+            hit_limit = ended is not None and ended.limit is not None
             cause = explanations.explain_exit(settings, ended) if ended else None
-            outcome.reason = cause if is_ours else note or cause
+            outcome.reason = cause if hit_limit else note or cause
 
-    async def _why_not(self) -> str:
+    async def _start_failure(self) -> str:
         self.jail.kill(self._unit)
         await self._exit
-        said = bytearray()
-        self._pipes[-1].listen(said.extend)
+        printed = bytearray()
+        self._pipes[-1].listen(printed.extend)
         self._pipes[-1].pause()
-        last_line = said.decode(errors="replace").strip().rpartition("\n")[2][:500]
-        return last_line or self.jail.last_logged() or "its process ended without a word"
+        last_line = printed.decode(errors="replace").strip().rpartition("\n")[2][:500]
+        return last_line or self.jail.last_logged() or "its process ended and printed nothing"

@@ -31,7 +31,7 @@ from .variables import VariableStore
 DEFINITIONS = (ModuleType, type, FunctionType, str, PurePath)
 
 
-class Kernel:
+class KernelProcess:
     def __init__(self, setup: dict[str, Any]) -> None:
         self._status = Status()
         self._link = Link(setup["message_limit"])
@@ -95,7 +95,7 @@ class Kernel:
             self._link.encode("done", exit_code=0)
 
     def _on_exit(self, order: dict[str, Any]) -> None:
-        if order.get("save", True):
+        if order["save"]:
             self._snapshots.save()
         try:
             self._close_files()
@@ -142,4 +142,4 @@ def _outcome(error: BaseException | None) -> dict[str, Any]:
 
 
 def main(setup: dict[str, Any]) -> None:
-    Kernel(setup).serve()
+    KernelProcess(setup).serve()
