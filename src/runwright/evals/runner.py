@@ -21,8 +21,7 @@ from runwright.runs.records import NodeEnd, NodeStatus, RunDetail
 from runwright.runs.request import RunRequest, parse_request
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker
-from runwright.sandbox.causes import cause_of
-from runwright.sandbox.output import clip
+from runwright.sandbox.output import cause_of, clip
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
 

@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import re
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +17,14 @@ PIPE_BYTES = 1 << 18
 TAIL_BYTES = 10_000
 DISPLAY_OVERHEAD_BYTES = 1024
 
+# The bars and rules that Python draws around the members of an exception group.
+GROUP_MARGIN = re.compile(r"^ +(?:\| ?|\+[-+]+(?: \d+ -+)?$)", re.MULTILINE)
+PYTHON_FRAME = re.compile(r'^  File ".*\n(?:  .*\n)*', re.MULTILINE)
+# Node prints the place, its source, carets if it has them, the message, the stack and its version.
+NODE_PLACE = re.compile(r"^\S.*:\d+\n.*\n[ \t^]*\n", re.MULTILINE)
+NODE_STACK = re.compile(r"^    at |^\(Use `node ", re.MULTILINE)
+NODE_VERSION = re.compile(r"^Node\.js v[\d.]+$", re.MULTILINE)
+
 
 def clip(text: str, limit: int, hint: str = "") -> str:
     """Shortens text to `limit` characters: its head, a line on what is missing, and its tail."""
@@ -27,6 +36,19 @@ def clip(text: str, limit: int, hint: str = "") -> str:
 
     half = max(0, limit - len(gap(len(text)))) // 2
     return text[:half] + gap(len(text) - 2 * half) + text[len(text) - half :]
+
+
+def cause_of(error: str, limit: int) -> str:
+    """Returns the last exception with its message, or the last line if there is no traceback."""
+    text, *after_node = NODE_VERSION.split(error)
+    if after_node:
+        message = NODE_STACK.split(NODE_PLACE.split(text)[-1])[0] + after_node[-1]
+    else:
+        *frames, raised = PYTHON_FRAME.split(GROUP_MARGIN.sub("", text))
+        message = raised if frames else ""
+    line = " ".join((message.strip() or error.strip().rpartition("\n")[2]).split())
+    # Cut the middle: if that exception was only logged, the real cause comes at the end.
+    return clip(line, limit).replace("\n", " ")
 
 
 class Stream:

@@ -21,8 +21,7 @@ from runwright.runs.context import RunContext
 from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome, Run
 from runwright.runs.replay import replayed
-from runwright.sandbox.causes import cause_of
-from runwright.sandbox.output import clip
+from runwright.sandbox.output import cause_of, clip
 from runwright.saved import storage, uses
 from runwright.saved.records import FILE, KIND, LOGS, SavedTool, ToolRun
 from runwright.saved.runner import Invocation, Runner

@@ -13,7 +13,7 @@ from runwright.errors import RunwrightError
 from runwright.planner.budget import Budget
 from runwright.planner.records import Step, TaskResult
 from runwright.planner.samples import one_line, to_json
-from runwright.sandbox.causes import cause_of
+from runwright.sandbox.output import cause_of
 from runwright.saved.records import SaveResult
 from runwright.unicode import decode
 

@@ -9,7 +9,7 @@ from runwright.models.picker import Pick
 from runwright.runs.modes import prompts
 from runwright.runs.modes.mode_context import ModeContext, NodeAnswer, NodeRequest
 from runwright.runs.records import NodeSpec
-from runwright.sandbox.causes import cause_of
+from runwright.sandbox.output import cause_of
 
 MAX_REASON_LENGTH = 300
 
