@@ -1,8 +1,9 @@
-"""What guest code prints and shows, kept in bounded memory."""
+"""Keeps what guest code prints and displays, in bounded memory."""
 
 import asyncio
 import fcntl
 import os
+import re
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -16,9 +17,17 @@ PIPE_BYTES = 1 << 18
 TAIL_BYTES = 10_000
 DISPLAY_OVERHEAD_BYTES = 1024
 
+# The bars and rules that Python draws around the members of an exception group.
+GROUP_MARGIN = re.compile(r"^ +(?:\| ?|\+[-+]+(?: \d+ -+)?$)", re.MULTILINE)
+PYTHON_FRAME = re.compile(r'^  File ".*\n(?:  .*\n)*', re.MULTILINE)
+# Node prints the place, its source, carets if it has them, the message, the stack and its version.
+NODE_PLACE = re.compile(r"^\S.*:\d+\n.*\n[ \t^]*\n", re.MULTILINE)
+NODE_STACK = re.compile(r"^    at |^\(Use `node ", re.MULTILINE)
+NODE_VERSION = re.compile(r"^Node\.js v[\d.]+$", re.MULTILINE)
+
 
 def clip(text: str, limit: int, hint: str = "") -> str:
-    """At most `limit` characters: the head, a line on what is missing, and the tail."""
+    """Shortens text to `limit` characters: its head, a line on what is missing, and its tail."""
     if len(text) <= limit:
         return text
 
@@ -27,6 +36,19 @@ def clip(text: str, limit: int, hint: str = "") -> str:
 
     half = max(0, limit - len(gap(len(text)))) // 2
     return text[:half] + gap(len(text) - 2 * half) + text[len(text) - half :]
+
+
+def cause_of(error: str, limit: int) -> str:
+    """Returns the last exception with its message, or the last line if there is no traceback."""
+    text, *after_node = NODE_VERSION.split(error)
+    if after_node:
+        message = NODE_STACK.split(NODE_PLACE.split(text)[-1])[0] + after_node[-1]
+    else:
+        *frames, raised = PYTHON_FRAME.split(GROUP_MARGIN.sub("", text))
+        message = raised if frames else ""
+    line = " ".join((message.strip() or error.strip().rpartition("\n")[2]).split())
+    # Cut the middle: if that exception was only logged, the real cause comes at the end.
+    return clip(line, limit).replace("\n", " ")
 
 
 class Stream:
@@ -78,7 +100,7 @@ class Stream:
         return (self._tail[-1] if self._tail else self._head)[-TAIL_BYTES:].decode(errors="replace")
 
     def position(self) -> int:
-        """Characters so far, as far as the head reaches."""
+        """Returns how many characters have been written, counting only those in the head."""
         byte_count, characters = self._counted
         characters += len(self._head[byte_count:].decode(errors="replace"))
         self._counted = (len(self._head), characters)
@@ -101,7 +123,7 @@ class Output:
         self.widgets: dict[str, Any] = {}
         self._limit = limit
         self._costs: dict[object, int] = {}
-        """Bytes by what holds them: a display id, or None for displays that have none."""
+        """The bytes used by each display id or widget. None is the key of displays with no id."""
         self._used = 0
         self._was_full = False
         self._clears_next = False
@@ -111,7 +133,7 @@ class Output:
         return self.stdout.truncated or self.stderr.truncated or self._was_full
 
     def show(self, display: Display, size: int, *, is_update: bool = False) -> None:
-        """Adds it at the present place in the streams, and updates those with its id."""
+        """Adds a display at the streams' current place, and updates the displays with its id."""
         if not is_update:
             self._before_output()
         self.revision += 1
@@ -140,7 +162,7 @@ class Output:
             self.widgets[model_id] = model
 
     def clear(self, *, wait: bool = False) -> None:
-        """With `wait`, not until there is new output."""
+        """Clears the output. With `wait`, that is put off until there is new output."""
         self._clears_next = wait
         if not wait:
             self.revision += 1
@@ -149,13 +171,16 @@ class Output:
             self.displays, self._was_full = [], False
             self._charge(None, 0)
 
-    def _charge(self, holder: object, cost: int) -> bool:
-        """False if there is no room. The first display always has some."""
-        used = self._used - self._costs.get(holder, 0) + cost
+    def _charge(self, key: object, cost: int) -> bool:
+        """Sets the bytes that `key` uses, or returns False if they don't fit.
+
+        The first always do.
+        """
+        used = self._used - self._costs.get(key, 0) + cost
         if used > max(self._limit, self._used) and self._used:
             self._was_full = True
             return False
-        self._used, self._costs[holder] = used, cost
+        self._used, self._costs[key] = used, cost
         return True
 
     def _before_output(self) -> None:
@@ -170,7 +195,7 @@ class Output:
 
 
 class Pipe:
-    """One of a guest's standard streams. While nobody listens, what it writes waits in the pipe."""
+    """The host's end of a guest's stdout or stderr. Output waits in it while nobody listens."""
 
     def __init__(self) -> None:
         self._fd, self.guest_end = os.pipe()
