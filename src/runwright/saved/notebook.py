@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import json5
@@ -32,22 +32,20 @@ from runwright.notebooks.model import (
     NewCell,
 )
 from runwright.notebooks.parameters import INJECTED, SCRIPT_PARAMETERS, inputs_by_cell, is_marked
-from runwright.notebooks.service import Notebooks
 from runwright.sandbox.broker import Broker
-from runwright.sandbox.environment import ToolNeeds
 from runwright.sandbox.output import Output
 from runwright.sandbox.packages.install import install_python
 from runwright.sandbox.packages.locks import install_node_lock
 from runwright.sandbox.results import CellOutput, PlanResult
 from runwright.sandbox.service import Sandbox
-from runwright.saved import code, header, uses
+from runwright.saved import code, uses
 from runwright.saved.records import Definition, FileSettings, Installer, PackageLock
 from runwright.settings import Settings
 from runwright.work import Work
 
 MARK = "<!-- runwright:tool "
 OPENING = re.compile(r"\s*(#[^\n]*\n\s*)?<!--\s*srcbook:", re.IGNORECASE)
-"""Its metadata, before or after its title. No Python begins so."""
+"""A notebook's metadata comment, before or after its title. No Python module begins like this."""
 PARAMETERS = "parameters.py"
 JSON_TYPES = {
     "str": "string",
@@ -61,11 +59,13 @@ JSON_TYPES = {
     "number": "number",
     "boolean": "boolean",
 }
+TEXT_FORMATS = {"date": "date", "time": "time", "datetime": "date-time", "UUID": "uuid"}
 EXPORT = re.compile(r"^export +(?:const|let|var) +(\w+) *(?::([^=\n]{1,200}))?=(.*)$", re.MULTILINE)
 MAGIC = re.compile(r"^[ \t]*[%!].*$", re.MULTILINE)
 LONGEST_LITERAL = 10_000
 _GUEST = "__import__('runwright_guest.tool').tool"
 _FAILURES = "__import__('runwright_guest.failures').failures"
+_ARGUMENTS = "__import__('runwright_guest.notebook_arguments').notebook_arguments"
 _LAST_VALUE = "get_ipython().last_execution_result.result"
 
 LockOf = Callable[[Installer, list[str]], Awaitable[PackageLock]]
@@ -76,7 +76,7 @@ def is_notebook(text: str) -> bool:
 
 
 def as_file(document: Document) -> str:
-    """That format has no tags, so what they say is said otherwise."""
+    """Write a notebook as a tool's `.src.md`, turning its tags into file names and settings."""
     cells = [cell for cell in document.cells if cell.type != "raw" and SKIP_TAG not in cell.tags]
     defaults = next((cell for cell in cells if is_marked(cell, "parameters")), None)
     if defaults:  # The values of an earlier run would override the tool's arguments.
@@ -103,7 +103,7 @@ def with_settings(text: str, settings: FileSettings) -> str:
 
 
 def read_notebook(settings: Settings, text: str) -> tuple[Definition, FileSettings, list[str]]:
-    """Also gives the tools and hosts that are written out in its code."""
+    """Return a notebook's definition, its settings, and the tools and hosts that it mentions."""
     body, file_settings = _split(text)
     document = srcmd.read(settings, body)
     cells = _code_cells(document)
@@ -112,7 +112,7 @@ def read_notebook(settings: Settings, text: str) -> tuple[Definition, FileSettin
     dependencies.listed(PACKAGE_JSON, _content(document, PACKAGE_JSON))
     packages = dependencies.listed(REQUIREMENTS, _content(document, REQUIREMENTS))
     for cell in filter(_is_python, cells):
-        header.check_no_block(str(cell.filename), cell.content)
+        code.check_no_block(str(cell.filename), cell.content)
     properties: JsonObject = {}
     for cell in filter(_has_parameters, cells):
         is_python = cell.filename == PARAMETERS
@@ -139,52 +139,36 @@ def npm_packages(settings: Settings, definition: Definition) -> list[str]:
     return _npm_packages(srcmd.read(settings, _split(definition.code)[0]))
 
 
-async def run_notebook(
-    settings: Settings,
-    sandbox: Sandbox,
-    notebooks: Notebooks,
-    text: str,
-    needs: ToolNeeds,
-    lock_of: LockOf,
-    order: JsonObject,
-    broker: Broker,
-    timeout: float,
-) -> PlanResult:
-    """Run a saved notebook in a fresh kernel and an empty folder, as if it were a module."""
-    body, file_settings = _split(text)
-    document = srcmd.read(settings, body)
-    async with sandbox.temporary_notebook(needs) as notebook_id:
-        if wanted := _npm_packages(document):
-            lock = (await lock_of("npm", wanted)).npm_lock
-            await install_node_lock(settings, lock, sandbox.workspace(notebook_id).root)
-        session = notebooks.session(broker.user, notebook_id)
-        run = _NotebookRun(settings, sandbox, session, document, lock_of, broker, timeout)
-        return await run.through(order, file_settings.may_fail)
+class NotebookRun:
+    """One run of a saved notebook, in the fresh kernel and empty folder of `session`."""
 
-
-class _NotebookRun:
     def __init__(
         self,
         settings: Settings,
         sandbox: Sandbox,
         session: NotebookSession,
-        document: Document,
+        text: str,
         lock_of: LockOf,
         broker: Broker,
-        timeout: float,
     ) -> None:
+        body, self._file_settings = _split(text)
+        self._document = srcmd.read(settings, body)
         self._settings = settings
         self._sandbox = sandbox
         self._session = session
-        self._document = document
         self._lock_of = lock_of
         self._broker = dataclasses.replace(broker, install=self._pip)
         self._work = Work()
-        self._started = self._work.clock()
-        self._timeout = timeout
         self._logs = Output(settings.kept_output_limit).stdout
 
-    async def through(self, order: JsonObject, may_fail: Sequence[str]) -> PlanResult:
+    async def execute(self, order: JsonObject, timeout: float) -> PlanResult:
+        """Install the npm packages, and run the cells for at most `timeout` seconds."""
+        if wanted := _npm_packages(self._document):
+            lock = (await self._lock_of("npm", wanted)).npm_lock
+            folder = self._sandbox.workspace(self._session.id).root
+            await install_node_lock(self._settings, lock, folder)
+        self._started, self._timeout = self._work.clock(), timeout
+        may_fail = self._file_settings.may_fail
         cells = _code_cells(self._document)
         inputs = inputs_by_cell(cells, order["arguments"])
         own = {key: order[key] for key in ("state", "file_bytes")}
@@ -193,11 +177,17 @@ class _NotebookRun:
             return self._result(ran)
         value = "None"
         for cell in cells:
-            ran = await self._run(cell.content, str(cell.filename), inputs.get(cell.id))
+            given = inputs.get(cell.id)
+            if given and given.assignments:
+                ran = await self._set_arguments(given.assignments, order["arguments"])
+                if ran.exit_code:
+                    message = ran.error.message if ran.error else ran.stderr
+                    return dataclasses.replace(self._result(ran), error=message)
+                given = None
+            ran = await self._run(cell.content, str(cell.filename), given)
             self._logs.write((ran.stdout + ran.stderr).encode(errors="replace"))
-            if ran.exit_code and not (
-                cell.filename in may_fail and ran.error and not ran.timed_out
-            ):
+            is_expected = cell.filename in may_fail and ran.error and not ran.timed_out
+            if ran.exit_code and not is_expected:
                 return self._result(ran, f"The cell {cell.filename} failed.\n")
             value = _LAST_VALUE if _is_python(cell) else repr(_last_printed(ran.stdout))
             if ran.exited:
@@ -213,6 +203,12 @@ class _NotebookRun:
             ending = json.loads(ran.displays[-1].data["text/plain"])
             return dataclasses.replace(self._result(ran), success=True, result=ending, error=None)
         return self._result(ran, "The notebook's last value is too large.\n")
+
+    async def _set_arguments(self, assignments: str, arguments: JsonObject) -> CellOutput:
+        """Assign the arguments in the kernel, as the types that the parameters cell names."""
+        declared = _assignments(_content(self._document, PARAMETERS))
+        types = {name: hint for name, hint, *_ in declared if hint and name in arguments}
+        return await self._run(f"{assignments}\n{_ARGUMENTS}.convert(globals(), {types!r})")
 
     async def _run(
         self,
@@ -286,10 +282,10 @@ def _has_parameters(cell: Cell) -> bool:
     return cell.filename == PARAMETERS or bool(SCRIPT_PARAMETERS.fullmatch(cell.filename or ""))
 
 
-def _python_parameters(source: str) -> JsonObject:
-    """Its assignments. As with papermill, a comment after one describes it."""
+def _assignments(source: str) -> Iterator[tuple[str, str, ast.expr, str]]:
+    """Yield the name, annotation, default and comment of each parameter in a Python cell."""
     source = MAGIC.sub("", source)
-    lines, found = source.split("\n"), {}
+    lines = source.split("\n")
     for node in code.parse(source).body:
         if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
             continue
@@ -297,9 +293,19 @@ def _python_parameters(source: str) -> JsonObject:
         if isinstance(target, ast.Name) and not target.id.startswith("_"):
             annotation = ast.unparse(node.annotation) if isinstance(node, ast.AnnAssign) else ""
             after = lines[(node.end_lineno or 1) - 1].encode()[node.end_col_offset :].decode()
-            schema = _parameter(annotation, ast.literal_eval, node.value)
-            comment = after.partition("#")[2].strip()
-            found[target.id] = schema | ({"description": comment} if comment else {})
+            yield target.id, annotation, node.value, after.partition("#")[2].strip()
+
+
+def _python_parameters(source: str) -> JsonObject:
+    """Return each parameter's schema. As with papermill, a comment after one describes it."""
+    found = {}
+    for name, annotation, default, comment in _assignments(source):
+        schema = _parameter(annotation, ast.literal_eval, default)
+        if text_format := TEXT_FORMATS.get(annotation.rpartition(".")[2]):
+            is_optional = schema.get("default", "") is None
+            schema |= {"type": ["string", "null"] if is_optional else "string"}
+            schema["format"] = text_format
+        found[name] = schema | ({"description": comment} if comment else {})
     return found
 
 
@@ -313,7 +319,7 @@ def _exports(source: str) -> JsonObject:
 
 
 def _parameter(annotation: str, read: Any, literal: Any) -> JsonObject:
-    """Its type is the annotation's, or else the default's. One that is unknown takes any value."""
+    """Return a parameter's schema, typed by its annotation or default. Unknown types take all."""
     schema: JsonObject = {}
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         schema["default"] = json.loads(json.dumps(read(literal), allow_nan=False))
@@ -323,7 +329,7 @@ def _parameter(annotation: str, read: Any, literal: Any) -> JsonObject:
 
 
 def _last_printed(stdout: str) -> Any:
-    """A script has no value. All that it printed counts as one if it is JSON, or its last line."""
+    """Return a script's result: its whole output if that is JSON, or else its last line."""
     for text in (stdout, stdout.rstrip().rpartition("\n")[2]):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(text, parse_constant=lambda _: None)
