@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from runwright.runs.context import RunKind
     from runwright.runs.service import Runs
     from runwright.sandbox.service import Sandbox
-    from runwright.saved.runner import Runner
+    from runwright.saved.runner import ToolRunner
     from runwright.saved.schedules import Schedules
     from runwright.saved.service import SavedTools
     from runwright.saved.source import SavedSource
@@ -85,8 +85,16 @@ class App:
     @cached_property
     def network(self) -> Network:
         from runwright.network.service import Network
+        from runwright.rights import Rights
 
-        return Network(self.settings)
+        return Network(
+            self.settings,
+            Rights.of(self.settings),
+            home=self.settings.home,
+            own_address=(self.settings.host, self.settings.port),
+            max_body_seconds=self.settings.max_cell_timeout,
+            fetch_limit=self.settings.message_limit,
+        )
 
     @cached_property
     def tools(self) -> Tools:
@@ -114,7 +122,9 @@ class App:
     def models(self) -> Models:
         from runwright.models.service import Models
 
-        return Models(self.settings, self.db)
+        return Models(
+            self.settings, self.db, self.settings.home, self.settings.node_timeout_seconds
+        )
 
     @cached_property
     def notebooks(self) -> Notebooks:
@@ -176,11 +186,11 @@ class App:
         return Broker(user, tools=tools, gate=tools.gate, spawn=spawn, fetch=fetch)
 
     @cached_property
-    def _runner(self) -> Runner:
-        from runwright.saved.runner import Runner
+    def _runner(self) -> ToolRunner:
+        from runwright.saved.runner import ToolRunner
 
         services = (self.settings, self.db, self.sandbox, lambda: self.notebooks)
-        return Runner(*services, self.tools, self.broker)
+        return ToolRunner(*services, self.tools, self.broker)
 
     @cached_property
     def _tool_runs(self) -> ToolRuns:

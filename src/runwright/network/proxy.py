@@ -10,23 +10,23 @@ import h11
 
 from runwright.concurrency import TaskSet
 from runwright.network.certificates import Authority
-from runwright.network.connection import Connection
-from runwright.network.proxy_session import Caller, ProxySession
+from runwright.network.connection import HttpConnection
+from runwright.network.proxy_session import PortCaller, ProxySession
 from runwright.network.requester import Requester
 from runwright.sandbox.broker import Broker
-from runwright.settings import Settings
+from runwright.settings.network import NetworkSettings
 from runwright.work import Work
 
 BACKLOG = 512
 
 
-class Proxy:
-    def __init__(self, settings: Settings, requester_of: Callable[[str], Requester]) -> None:
+class HttpProxy:
+    def __init__(self, settings: NetworkSettings, requester_of: Callable[[str], Requester]) -> None:
         self.settings = settings
         self.authority = Authority()
         self.certificate = self.authority.certificate
         self.connections: Counter[str] = Counter()
-        """How many each user has open."""
+        """The number of open connections, by user."""
         self.tasks = TaskSet()
         self._requester_of = requester_of
 
@@ -34,31 +34,33 @@ class Proxy:
         return Port(self, user, self._requester_of(user))
 
     async def aclose(self) -> None:
-        """Waits, so that the journal learns how each request ended."""
+        """Cancels the requests, and waits so that the journal learns how each one ended."""
         await self.tasks.aclose()
 
 
 class Port:
-    def __init__(self, proxy: Proxy, user: str, requester: Requester) -> None:
+    """The proxy's listener for one guest process. It implements `sandbox.proxy.ProxyPort`."""
+
+    def __init__(self, proxy: HttpProxy, user: str, requester: Requester) -> None:
         self._proxy = proxy
         self._user = user
         self._requester = requester
-        self._caller: Caller | None = None
+        self._caller: PortCaller | None = None
         self._listening: asyncio.Task[None] | None = None
-        self._sessions: dict[asyncio.Task[None], Connection] = {}
+        self._sessions: dict[asyncio.Task[None], HttpConnection] = {}
         self._is_closed = False
 
     def listen(self, listener: socket.socket) -> None:
         if self._is_closed:
             listener.close()
             return
-        # Its requests belong to the execution of their time, not to the one that started it.
+        # The task inherits no context: a request belongs to the execution that is then running.
         self._listening = self._proxy.tasks.start(self._accept(listener))
         self._listening.add_done_callback(lambda _: listener.close())
 
     @contextlib.contextmanager
     def serving(self, broker: Broker, work: Work) -> Iterator[list[str]]:
-        self._caller = Caller(broker, work)
+        self._caller = PortCaller(broker, work)
         try:
             yield self._caller.problems
         finally:
@@ -75,8 +77,8 @@ class Port:
         self.disconnect()
 
     async def _accept(self, listener: socket.socket) -> None:
-        def new_connection() -> Connection:
-            return Connection(h11.SERVER, self._proxy.settings.http_timeout, self._connected)
+        def new_connection() -> HttpConnection:
+            return HttpConnection(h11.SERVER, self._proxy.settings.http_timeout, self._connected)
 
         loop = asyncio.get_running_loop()
         server = await loop.create_server(
@@ -86,15 +88,13 @@ class Port:
             await server.start_serving()
             await asyncio.Future()
 
-    def _connected(self, connection: Connection) -> None:
+    def _connected(self, connection: HttpConnection) -> None:
         proxy = self._proxy
-        session = ProxySession(
-            proxy.settings, connection, proxy.authority, self._requester, lambda: self._caller
-        )
+        session = ProxySession(connection, proxy.authority, self._requester, lambda: self._caller)
         if self._is_closed:
             connection.abort()
         elif proxy.connections[self._user] >= proxy.settings.http_connections:
-            session.turn_away()
+            session.turn_away(proxy.settings.http_connections)
         else:
             proxy.connections[self._user] += 1
             task = proxy.tasks.start(session.serve())

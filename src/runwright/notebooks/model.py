@@ -1,10 +1,14 @@
-"""Notebooks, cells and outputs, as the service takes and gives them."""
+"""Notebooks and cells, as the service takes and gives them, and what a cell's filename means."""
 
+import re
+from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
+from runwright.errors import InvalidInput
+from runwright.json_values import JsonObject
 from runwright.sandbox.results import CellOutput as CellOutput
 from runwright.sandbox.results import Display as Display
 from runwright.sandbox.results import FileInfo as FileInfo
@@ -17,13 +21,26 @@ Format = Literal["srcmd", "ipynb", "html"]
 Author = Literal["person", "agent", "program"]
 """Who edits a cell: on the page, over MCP, or from Python."""
 Stale = Literal["imported", "skipped", "restarted"]
-"""An output came with the file, or since then a run of all cells ended before its cell, or the
-kernel was restarted."""
+"""Why an output may be out of date: it came with the file, a later run of all cells ended before
+its cell, or the kernel was restarted.
+"""
 SKIP_TAG = "skip-execution"
 RAISES_TAG = "raises-exception"
 
+PACKAGE_JSON = "package.json"
+REQUIREMENTS = "requirements.txt"
+DEPENDENCY_FILES = (PACKAGE_JSON, REQUIREMENTS)
 
-def tags_in(extras: dict[str, Any]) -> list[str]:
+LANGUAGES: dict[str, Language] = {
+    **dict.fromkeys(("ts", "cts", "mts"), "typescript"),
+    **dict.fromkeys(("js", "cjs", "mjs"), "javascript"),
+    "py": "python",
+}
+EXTENSIONS: dict[Language, str] = {"typescript": "ts", "javascript": "js", "python": "py"}
+CODE_FILE = re.compile(rf"[A-Za-z0-9_-]{{1,200}}\.({'|'.join(LANGUAGES)})")
+
+
+def tags_in(extras: JsonObject) -> list[str]:
     return list(extras.get("metadata", {}).get("tags", []))
 
 
@@ -35,7 +52,7 @@ class FileListing(Record):
 class FileChunk(Record):
     data: bytes
     size: int
-    """Of the whole file."""
+    """The size of the whole file."""
     is_text: bool
     version: str
     """Changes when the file does."""
@@ -49,8 +66,8 @@ class NewCell(Record):
     filename: str | None = None
     id: str | None = None
     output: CellOutput | None = None
-    extras: dict[str, Any] = Field(default_factory=dict)
-    """What a file held for this cell that runwright only carries."""
+    extras: JsonObject = Field(default_factory=dict)
+    """What a file held for this cell that runwright keeps but doesn't use."""
 
     @property
     def tags(self) -> list[str]:
@@ -65,15 +82,14 @@ class Cell(Record):
     version: int
     """Goes up with each change of `content`."""
     output: CellOutput | None = None
-    """Clipped to `result_output_limit`. Filled only where outputs were asked for."""
+    """The output, clipped to `result_output_limit`. Only `Changes` has it, `queued` and `stale`."""
     tags: list[str] = Field(default_factory=list)
     """A code cell's tags, from an `.ipynb`."""
     unread: bool = False
-    """A person has changed it on the page since it was last given out over MCP."""
+    """A person has changed the cell on the page since an agent last read it."""
     queued: bool = False
-    """It has been asked to run, and has not ended. Filled where outputs are."""
+    """The cell has been asked to run, and has not ended."""
     stale: Stale | None = None
-    """Filled where outputs are."""
 
     def failed(self, output: CellOutput) -> bool:
         """Whether that output fails a run of all cells."""
@@ -87,9 +103,9 @@ class Inputs(Record):
     """A run's parameters, as code for one cell."""
 
     assignments: str = ""
-    """Python that runs just before it."""
+    """Python code that runs just before the cell."""
     modules: dict[str, str] = Field(default_factory=dict)
-    """What a script imports under these filenames, in place of any cell."""
+    """Modules that a script imports in place of the cells with the same filenames."""
 
 
 class HistoryEntry(Record):
@@ -121,7 +137,7 @@ class NotebookPage(Record):
 
 
 class Activity(Record):
-    """Cell ids, in the notebook's order."""
+    """The ids of the cells that are running or queued, in the notebook's order."""
 
     running: list[str]
     queued: list[str]
@@ -131,9 +147,9 @@ class KernelStatus(Record):
     is_busy: bool
     """A cell is running, or waiting to."""
     place: Literal["nowhere", "here", "elsewhere"]
-    """Whether a live process holds the kernel, and whether that is this one."""
+    """Where the live process that owns the kernel is. `here` is this process."""
     differences: list[str] | None
-    """That process's settings where they aren't ours, as flags. None if they are unknown."""
+    """The flags in which the kernel owner differs from this process. None if they are unknown."""
     restarted_at: datetime | None
 
 
@@ -153,5 +169,36 @@ class Document(Record):
     title: str
     language: Language
     cells: list[NewCell]
-    extras: dict[str, Any] = Field(default_factory=dict)
+    extras: JsonObject = Field(default_factory=dict)
     """The file's own metadata, under `srcbook` or `jupyter`, and the `folder` that it was in."""
+
+
+def check_filename(filename: str) -> None:
+    if filename not in DEPENDENCY_FILES and not CODE_FILE.fullmatch(filename):
+        raise InvalidInput(
+            f"{filename[:80]!r} is not a valid filename. Use letters, digits, _ and -, then one of "
+            f".{' .'.join(LANGUAGES)}; or {PACKAGE_JSON} or {REQUIREMENTS} to list dependencies."
+        )
+
+
+def language_of(filename: str) -> Language:
+    """The language of a code cell, or the one whose packages a dependency cell lists."""
+    if filename in DEPENDENCY_FILES:
+        return "python" if filename == REQUIREMENTS else "javascript"
+    return LANGUAGES[filename.rpartition(".")[2]]
+
+
+def dependency_file(language: Language) -> str:
+    return REQUIREMENTS if language == "python" else PACKAGE_JSON
+
+
+def numbered_filename(language: Language, number: int) -> str:
+    return f"cell{number}.{EXTENSIONS[language]}"
+
+
+def free_filename(language: Language, last: int, taken: Callable[[str], bool]) -> tuple[str, int]:
+    """Give the first free `cellN` filename after number `last`, and its number."""
+    number = last + 1
+    while taken(numbered_filename(language, number)):
+        number += 1
+    return numbered_filename(language, number), number
