@@ -155,7 +155,7 @@ async def test_code_that_a_restart_cut_short_is_reported_and_not_run_again(
     ]
 
 
-@pytest.mark.parametrize("other", ["policy", "tools", "mount", "provider"])
+@pytest.mark.parametrize("other", ["tools", "provider"])
 async def test_a_task_waits_for_a_process_with_its_rights_and_says_so(
     planner_app, model, home, tmp_path, other
 ):
@@ -165,9 +165,7 @@ async def test_a_task_waits_for_a_process_with_its_rights_and_says_so(
     run_id = (await planner_app(serve_runs=False, **policy).planner.submit("ada", "Go")).run_id
 
     differences = {
-        "policy": {"deny_tools": ""},
         "tools": {"mcp_config": tmp_path / "other" / "mcp.json"},
-        "mount": {"mount": str(tmp_path / "other")},
         "provider": {"openrouter_base_url": model.settings["openrouter_base_url"] + "/other"},
     }
     unfit = planner_app(**policy | differences[other])
@@ -176,7 +174,19 @@ async def test_a_task_waits_for_a_process_with_its_rights_and_says_so(
     assert await planner_app(**policy).runs.wait("ada", run_id) == "completed"
 
 
-async def test_a_task_that_lost_its_process_is_not_adopted_by_one_with_more_rights(
+async def test_a_task_gains_no_rights_from_the_process_that_serves_it(planner_app, model, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / "a.txt").write_text("private")
+    model.queue(post("hi"), code(f"return open('{data}/a.txt').read()"))
+    front = planner_app(serve_runs=False, deny_tools="slack_post_message")
+    run_id = (await front.planner.submit("ada", "Go")).run_id
+
+    assert await planner_app(mount=str(data)).runs.wait("ada", run_id) == "completed"
+    assert [result["successful"] for result in told(model.requests[-1])] == [False, False]
+    assert not posted() and str(data) not in model.requests[0].messages[0]["content"]
+
+
+async def test_a_task_that_lost_its_process_is_not_adopted_by_one_with_other_tools(
     planner_app, model, tmp_path
 ):
     model.queue(Answer.hang(), post("from the wrong process"))
