@@ -113,10 +113,15 @@ class StandardStreams:
 
     def _next_line(self, source: BinaryIO) -> str:
         """Read a message, or "" at the end. One past the limit is refused, and never held whole."""
-        while len(line := source.readline(self._message_limit + 1)) > self._message_limit:
-            self._refuse(line[:PIECE_BYTES])
-            while line and not line.endswith(b"\n"):
-                line = source.readline(PIECE_BYTES)
+        # One `readline` of a large message would leave as much memory again in small chunks.
+        line = bytearray()
+        while not line.endswith(b"\n") and (piece := source.readline(PIECE_BYTES)):
+            line += piece
+            if len(line) > self._message_limit:
+                self._refuse(bytes(line[:PIECE_BYTES]))
+                line.clear()
+                while piece and not piece.endswith(b"\n"):
+                    piece = source.readline(PIECE_BYTES)
         return line.decode("utf-8-sig", errors="replace")
 
     def _refuse(self, start: bytes) -> None:
