@@ -190,7 +190,7 @@ class App:
         from runwright.saved.runner import ToolRunner
 
         services = (self.settings, self.db, self.sandbox, lambda: self.notebooks)
-        return ToolRunner(*services, self.tools, self.broker)
+        return ToolRunner(*services, self.tools, self.presence, self.broker)
 
     @cached_property
     def _tool_runs(self) -> ToolRuns:

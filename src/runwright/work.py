@@ -53,7 +53,7 @@ class Work:
         """Called when `is_waiting` or `is_pinned` may have changed."""
         self.waiting_since = 0.0
         self._around: tuple[Work, ...] = (parent, *parent._around) if parent else ()
-        self._waits: set[asyncio.Future[None]] = set()
+        self._waits: dict[asyncio.Future[None], str | None] = {}
         self._waited = 0.0
         self._pins = 0
         self._has_ended = False
@@ -61,6 +61,11 @@ class Work:
     @property
     def is_waiting(self) -> bool:
         return bool(self._waits)
+
+    @property
+    def waits_for(self) -> str | None:
+        """Says what the work waits for, if that is its turn and not a person."""
+        return None if None in self._waits.values() else next(iter(self._waits.values()), None)
 
     @property
     def is_pinned(self) -> bool:
@@ -84,8 +89,8 @@ class Work:
             _current.reset(token)
 
     @contextlib.contextmanager
-    def waiting(self) -> Iterator[asyncio.Future[None]]:
-        """Marks this work, and the work around it, as waiting for a person during the block.
+    def waiting(self, reason: str | None = None) -> Iterator[asyncio.Future[None]]:
+        """Marks this work, and the work around it, as waiting for a person or else for `reason`.
 
         Gives a future that completes if any of that work ends meanwhile.
         """
@@ -94,7 +99,7 @@ class Work:
         for work in chain:
             if not work._waits:
                 work.waiting_since = time.monotonic()
-            work._waits.add(ended)
+            work._waits[ended] = reason
         if any(work._has_ended for work in chain):
             ended.set_result(None)
         self._announce()
@@ -102,7 +107,7 @@ class Work:
             yield ended
         finally:
             for work in chain:
-                work._waits.remove(ended)
+                del work._waits[ended]
                 if not work._waits:
                     work._waited += time.monotonic() - work.waiting_since
             self._announce()
@@ -171,7 +176,8 @@ class Slots:
         """Waits for a slot, and returns the function that releases it."""
 
         def give_away() -> None:
-            has_room = len(self._without_slot) < self._most_waiting
+            # The work that it waits for may need a slot, so a wait for a turn has no limit.
+            has_room = work.waits_for or len(self._without_slot) < self._most_waiting
             if work.is_waiting and has_room and work in self._with_slot:
                 self._with_slot.remove(work)
                 self._without_slot.add(work)

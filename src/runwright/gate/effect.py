@@ -6,8 +6,11 @@ import hashlib
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from datetime import datetime
 from enum import IntEnum
 from typing import TYPE_CHECKING, Literal
+
+from pydantic import BaseModel
 
 from runwright.errors import InvalidInput, NotFound, RunwrightError
 from runwright.gate.results import (
@@ -25,6 +28,7 @@ from runwright.rights import Rights
 
 if TYPE_CHECKING:
     from runwright.gate.approvals.records import Approval
+    from runwright.gate.carried import CarriedWrites
 
 Kind = Literal["tool", "saved_tool", "request", "save"]
 """A `saved_tool` has no effects of its own. The calls in its code pass the gate one by one."""
@@ -60,6 +64,22 @@ class Consent:
     denial: str | None = None
     was_declined: bool = False
     """Whether the person denied it. False if the approval expired or was withdrawn."""
+    is_skipped: bool = False
+    """Whether the person has said that it was done already."""
+
+
+class EarlierCall(BaseModel, defer_build=True, frozen=True):
+    """An earlier write, which a person sees beside the one that they are asked about."""
+
+    id: str
+    arguments: JsonObject
+    """Each is cut after 20,000 characters."""
+    state: Literal["ok", "unknown", "unsent"]
+    """It arrived, it may have arrived, or it was only asked for."""
+    at: datetime
+    run_id: str | None = None
+    others: int = 0
+    """How many more earlier writes of the tool are unmatched. Those are less alike."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +114,8 @@ class Effect:
     """Finds the target and checks it against the rights. Raises `RunwrightError` to refuse."""
     identify: Callable[[], tuple[str, JsonObject]] | None = None
     """Returns the canonical tool and arguments, for a call that has several spellings."""
+    carried: CarriedWrites | None = None
+    """The earlier writes of its job, if that may be run again."""
 
     target: Target | None = None
     """Set once policy has permitted the effect."""

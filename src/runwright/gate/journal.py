@@ -5,12 +5,13 @@ power cut. A run's entries also hold what is needed to answer a call again witho
 """
 
 import asyncio
+import contextlib
 import itertools
 import json
 import logging
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -24,7 +25,7 @@ from runwright.gate.results import OMIT_IF_NONE, Outcome, ToolResult, no_answer,
 from runwright.json_values import JsonObject
 from runwright.store.database import Database, replacing_insert
 from runwright.store.durability import sync_on_commit
-from runwright.store.tables.tools import tool_calls
+from runwright.store.tables.tools import carried_writes, tool_calls
 
 MAX_NAME_LENGTH = 200
 MAX_PAGE = 100_000
@@ -89,6 +90,8 @@ class Journal:
         try:
             result = await send(effect)
             outcome, row = result["outcome"], row | _codes(result)
+            if effect.carried and effect.may_write:
+                await self.finish(row | _ending(outcome, started), effect, result)
             return result
         finally:
             self.store_later(row | _ending(outcome, started))
@@ -151,22 +154,31 @@ class Journal:
 
                 use(connection, effect.consent, row["id"])
             self._put(connection, [row])
+            if effect.carried and effect.may_write and not row["repeats"]:
+                effect.carried.enter(connection, row["id"], effect, row["run_id"])
             if effect.may_write:
                 sync_on_commit(connection)
 
         await self.db.retrying(self.db.write)(enter)
 
+    async def finish(self, row: JsonObject, effect: Effect, result: ToolResult) -> None:
+        """Stores how a call ended, before the code can act on its result."""
+        carried = effect.carried if effect.may_write and not row["repeats"] else None
+
+        def finish(connection: Connection) -> None:
+            self._put(connection, [row])
+            if carried:
+                carried.store_result(connection, row["id"], result)
+
+        with _logging_outage(1):
+            await self.db.retrying(self.db.write)(finish)
+            if carried and result["outcome"] == "unknown":
+                await carried.note_unknown(row["id"], effect)
+
     def store_later(self, row: JsonObject) -> None:
         self._unwritten[row["id"]] = row
         if self._writer is None or self._writer.done():
             self._writer = asyncio.create_task(self._keep_writing())
-
-    async def store_outcomes(self, rows: list[JsonObject]) -> None:
-        """Stores rows, and only logs an outage, so that a call that ran keeps its result."""
-        try:
-            await self.db.retrying(self.db.write)(self._put, rows)
-        except DatabaseDown as error:
-            logger.warning("The outcomes of %d tool calls weren't stored. %s", len(rows), error)
 
     async def _keep_writing(self) -> None:
         while self._unwritten:
@@ -177,7 +189,8 @@ class Journal:
         async with self._writing:
             rows, self._unwritten = list(self._unwritten.values()), {}
             if rows:
-                await self.store_outcomes(rows)
+                with _logging_outage(len(rows)):
+                    await self.db.retrying(self.db.write)(self._put, rows)
 
     def _put(self, connection: Connection, rows: list[JsonObject]) -> None:
         encoded = [
@@ -210,6 +223,8 @@ class JournalEntry(BaseModel):
     repeats: int | None = None
     """The number of the earlier call that answered this one. Nothing was sent."""
     run_id: str = Field("", exclude=True)
+    finished: tuple[int, int] = Field((0, 0), exclude=True)
+    """How many of the run's calls had finished when it began, and when it had finished itself."""
 
     @property
     def name(self) -> str:
@@ -246,8 +261,14 @@ class RunJournal:
         self._fence = fence
         self._shorten = shorten
         self._numbers = itertools.count(entries[-1].number + 1 if entries else 1)
-        self._in_flight: set[int] = set()
-        self._reusable: list[JournalEntry] = []
+        self._finished = max((entry.finished[1] for entry in entries), default=0)
+        self._by_number = {entry.number: entry for entry in entries}
+        self._in_doubt: dict[str, JournalEntry] = {}
+        """By fingerprint. A call in flight isn't in doubt, as code may make two equal ones."""
+        self._reused = {(each.step, each.repeats) for each in entries if each.run_id == run_id}
+        self._reusable: dict[str, list[JournalEntry]] = {}
+        for entry in entries:
+            self._note_if_in_doubt(entry)
 
     def entries_of(self, step: str, run_id: str | None = None) -> list[JournalEntry]:
         wanted = (run_id or self.run_id, step)
@@ -268,36 +289,37 @@ class RunJournal:
         entry, row = self._new_entry(step, effect), self._journal.new_row(effect)
         if effect.may_write and (earlier := self._earlier(step, effect)):
             entry.repeats, entry.outcome = earlier.original, earlier.outcome
+            self._reused.add((step, entry.repeats))
         self.entries.append(entry)
-        self._in_flight.add(entry.number)
+        self._by_number[entry.number], began_after = entry, self._finished
         try:
-            try:
-                # A denied call gets its result in the same row, where a replay finds it.
-                known = {"result": await send(effect)} if effect.refusal and effect.target else {}
-                await self._journal.enter(row | _columns(entry) | known, effect, self._fence)
-            except Exception:
-                self.entries.remove(entry)
-                raise
-            started = time.perf_counter()
-            try:
-                result = await (self._repeat(entry) if entry.repeats else send(effect))
-            except BaseException:
-                self._journal.store_later(row | _columns(entry) | _ending(entry.outcome, started))
-                raise
-            entry.outcome = result["outcome"]
-            entry.error = result["error"] and str(self._shorten(result["error"]))
-            row |= _columns(entry) | _ending(entry.outcome, started)
-            is_kept = (effect.may_write or keep_reads) and not entry.repeats
-            row |= {"result": result if is_kept else None} | _codes(result)
-            await self._journal.store_outcomes([row])
-            return result
-        finally:
-            self._in_flight.remove(entry.number)
+            # A denied call gets its result in the same row, where a replay finds it.
+            known = {"result": await send(effect)} if effect.refusal and effect.target else {}
+            await self._journal.enter(row | _columns(entry) | known, effect, self._fence)
+        except Exception:
+            self.entries.remove(entry)
+            self._reused.discard((step, entry.repeats))
+            raise
+        started = time.perf_counter()
+        try:
+            result = await (self._repeat(entry) if entry.repeats else send(effect))
+        except BaseException:
+            self._note_if_in_doubt(entry)
+            self._journal.store_later(row | _columns(entry) | _ending(entry.outcome, started))
+            raise
+        self._finished += 1
+        entry.outcome, entry.finished = result["outcome"], (began_after, self._finished)
+        entry.error = result["error"] and str(self._shorten(result["error"]))
+        self._note_if_in_doubt(entry)
+        row |= _columns(entry) | _ending(entry.outcome, started)
+        is_kept = (effect.may_write or keep_reads) and not entry.repeats
+        row |= {"result": result if is_kept else None} | _codes(result)
+        await self._journal.finish(row, effect, result)
+        return result
 
     async def result_of(self, entry: JournalEntry) -> ToolResult:
         """Returns a write's stored result, or an `unknown` result if none was stored."""
-        sent = next(each for each in self.entries if each.number == entry.original)
-        stored = await self._stored_result(sent)
+        stored = await self._stored_result(self._by_number[entry.original])
         cause = "the call went out, and no answer was recorded."
         return stored or result_for(entry.provider, entry.tool, {}, no_answer(cause), "no_answer")
 
@@ -319,23 +341,22 @@ class RunJournal:
         done = [entry for entry in writes if entry.outcome == "ok"]
         reused = {entry.repeats for entry in done if entry.repeats}
         # A step that wrote and repeated nothing was no retry, so nothing older is reusable.
-        left = self._reusable if reused or not done else []
-        self._reusable = [] if ok else done + [each for each in left if each.original not in reused]
+        older = itertools.chain(*self._reusable.values()) if reused or not done else ()
+        reusable = [] if ok else done + [each for each in older if each.original not in reused]
+        self._reusable = {}
+        for entry in reusable:
+            self._reusable.setdefault(entry.fingerprint, []).append(entry)
 
     def _earlier(self, step: str, effect: Effect) -> JournalEntry | None:
-        used = {each.repeats for each in self.entries_of(step)}
-        unused = [each for each in self._reusable if each.original not in used]
-        # A call in flight is not in doubt yet, since code may make two equal calls at once.
-        in_doubt = [
-            each
-            for each in self.entries
-            if each.outcome == "unknown" and not each.read_only
-            if each.number not in self._in_flight
-        ]
-        if not (unused or in_doubt):
+        if not (self._reusable or self._in_doubt):
             return None
-        wanted = effect.fingerprint
-        return next((each for each in unused + in_doubt if each.fingerprint == wanted), None)
+        alike = self._reusable.get(wanted := effect.fingerprint, ())
+        unused = (each for each in alike if (step, each.original) not in self._reused)
+        return next(unused, self._in_doubt.get(wanted))
+
+    def _note_if_in_doubt(self, entry: JournalEntry) -> None:
+        if entry.outcome == "unknown" and not entry.read_only:
+            self._in_doubt.setdefault(entry.fingerprint, entry)
 
     async def _stored_result(self, entry: JournalEntry) -> ToolResult | None:
         db = self._journal.db
@@ -381,6 +402,10 @@ _ANY_WRITE = (
     .limit(1)
 )
 
+_DROP_CARRIED = delete(carried_writes).where(
+    carried_writes.c.run_id == bindparam("run"), carried_writes.c.job.like(bindparam("its_steps"))
+)
+
 _FORGET_READS = (
     update(tool_calls)
     .where(tool_calls.c.run_id == bindparam("run"), tool_calls.c.read_only)
@@ -402,11 +427,22 @@ def close_journal(connection: Connection, run_id: str) -> None:
     """
     connection.execute(_FORGET_READS, {"run": run_id})
     if connection.scalar(_ANY_WRITE, {"run": run_id}):
+        connection.execute(_DROP_CARRIED, {"run": run_id, "its_steps": f"{run_id}/%"})
         sync_on_commit(connection)
 
 
+@contextlib.contextmanager
+def _logging_outage(calls: int) -> Iterator[None]:
+    """Only logs that the database is down, so that a call that ran keeps its result."""
+    try:
+        yield
+    except DatabaseDown as error:
+        logger.warning("The outcomes of %d tool calls weren't stored. %s", calls, error)
+
+
 def _columns(entry: JournalEntry) -> JsonObject:
-    detail = {name: getattr(entry, name) for name in ("step", "arguments", "fingerprint", "error")}
+    names = ("step", "arguments", "fingerprint", "error", "finished")
+    detail = {name: getattr(entry, name) for name in names}
     place = {"run_id": entry.run_id, "number": entry.number}
     return place | {"outcome": entry.outcome, "repeats": entry.repeats, "detail": detail}
 

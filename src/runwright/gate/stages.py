@@ -1,6 +1,6 @@
 """The gate and its stages. Each stage has one method, and wraps the next:
 
-Recall (only in a replay) > Policy > Approval > Journal > send
+Recall > Policy > Approval > Journal > send
 """
 
 from __future__ import annotations
@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING
 
 from runwright.errors import LimitExceeded, NotFound, RunwrightError
 from runwright.gate import policy
-from runwright.gate.effect import Confirmation, Consent, Effect, Kind, Stage, Target
+from runwright.gate.carried import CarriedWrites
+from runwright.gate.effect import Confirmation, Consent, EarlierCall, Effect, Kind, Stage, Target
 from runwright.gate.journal import Journal, RunJournal
-from runwright.gate.replay import Replay
+from runwright.gate.replay import Progress, Replay
 from runwright.gate.results import Denied, OutcomeUnknown, ToolResult
 from runwright.json_values import canonical
 from runwright.rights import Rights
@@ -47,7 +48,7 @@ class Gate:
         self.journal = journal
         self.policy = Policy(rights, approvals)
         approval = ApprovalStage(self.policy, None, JournalStage(journal, None, send))
-        self._stages = PolicyStage(self.policy, approval)
+        self._stages = RecallStage(None, PolicyStage(self.policy, approval))
 
     async def __call__(self, effect: Effect) -> ToolResult:
         return await self._stages(effect)
@@ -64,31 +65,48 @@ class Gate:
     async def replaying(
         self, journal: RunJournal, name: str, stall_seconds: float
     ) -> AsyncIterator[RunStep]:
-        """Opens a step whose code may be replayed, and whose approvals outlive this process.
-
-        Raises `Diverged` at the end, unless the code has made all the writes that it made before.
-        """
+        """Opens a step whose code may be replayed, and whose approvals outlive this process."""
         asked = await self.policy.approvals().open_in_step(journal.run_id, name)
-        replay = Replay(journal.entries_of(name), asked, stall_seconds)
-        yield RunStep(journal, name, replay)
+        yield RunStep(journal, name, Replay(journal.entries_of(name), asked, stall_seconds))
         await self.policy.approvals().withdraw_step(journal.run_id, name)
-        replay.check()
+
+    async def carried_writes(
+        self,
+        job: str,
+        stall_seconds: float,
+        *,
+        version: int = 0,
+        outer: CarriedWrites | None = None,
+        asks_about_unknown: bool = True,
+    ) -> CarriedWrites:
+        """Loads the writes that earlier runs of a job have left."""
+        services = (self.journal.db, self.journal.user, self.policy.approvals)
+        progress = Progress(stall_seconds)
+        carried = CarriedWrites(*services, job, progress, version, outer, asks_about_unknown)
+        await carried.load()
+        return carried
 
 
 @dataclass(frozen=True)
 class RecallStage:
-    """During a replay, returns the recorded result of an effect that was made before."""
+    """Returns the recorded result of an effect that an earlier run or attempt has made."""
 
-    step: RunStep
+    step: RunStep | None
     next: Stage
 
     async def __call__(self, effect: Effect) -> ToolResult:
-        if (replay := self.step.replay) is None:
-            return await self.next(effect)
-        made = replay.take_entry(effect)
-        if made and (result := await self.step.journal.replayed_result(made)):
-            return result
-        return await self.next(replace(effect, earlier_approval=replay.take_approval(effect)))
+        step, replay = self.step, self.step and self.step.replay
+        made = replay.take_entry(effect) if replay else None
+        result = await effect.carried.recall(effect) if effect.carried else None
+        # A write that went out and is carried no more has been cleared by a person for a resend.
+        if step and made and result is None and (made.repeats or not made.may_have_acted):
+            result = await step.journal.replayed_result(made)
+        if result is None:
+            earlier = replay.take_approval(effect) if replay else None
+            return await self.next(replace(effect, earlier_approval=earlier) if earlier else effect)
+        if replay and made:
+            await replay.wait_for_turn(made)
+        return result
 
 
 @dataclass(frozen=True)
@@ -134,18 +152,33 @@ class ApprovalStage:
 
     async def __call__(self, effect: Effect) -> ToolResult:
         earlier, step = effect.earlier_approval, self.step
-        if step and step.replay and (earlier or effect.confirmation or effect.may_write):
-            await step.replay.catch_up(is_known=earlier is not None)
         if effect.consent:  # The person typed the call, so nobody is asked.
             return await self.next(effect if effect.confirmation else replace(effect, consent=None))
         is_repeat = step is not None and step.journal.would_repeat(step.name, effect)
-        if effect.target and (earlier or effect.confirmation) and not is_repeat:
-            return await self._ask(effect, effect.target)
+        if effect.target and not is_repeat:
+            similar = await self._similar_call(effect)
+            if earlier or similar or effect.confirmation:
+                return await self._ask(effect, effect.target, similar)
         if earlier:  # Nobody is asked again, but the journal must close that approval.
             effect = replace(effect, consent=Consent(earlier.id))
         return await self.next(effect)
 
-    async def _ask(self, effect: Effect, shown: Target) -> ToolResult:
+    async def _similar_call(self, effect: Effect) -> EarlierCall | None:
+        """Finds an earlier write, sent or only asked for, that this one may be in other words."""
+        if effect.earlier_approval:
+            return effect.earlier_approval.earlier
+        carried = effect.carried if effect.may_write else None
+        if carried and (sent := await carried.find_similar(effect)):
+            return sent
+        replay = self.step and self.step.replay
+        if replay and effect.confirmation and (asked := await replay.take_replaced(effect)):
+            if asked.state == "pending":
+                await self.policy.approvals().withdraw(asked.id)
+            facts = {"at": asked.created_at, "run_id": asked.run_id}
+            return EarlierCall(id=asked.id, arguments=asked.arguments, state="unsent", **facts)
+        return None
+
+    async def _ask(self, effect: Effect, shown: Target, similar: EarlierCall | None) -> ToolResult:
         from runwright.gate.approvals.records import NewApproval
 
         earlier = effect.earlier_approval
@@ -154,11 +187,12 @@ class ApprovalStage:
             shown = replace(shown, arguments=earlier.arguments)
         is_always_confirmed = effect.confirmation == Confirmation.ALWAYS
         question = NewApproval(
-            "call",
+            "repeat" if similar and similar.state != "unsent" else "call",
             *(shown.server, shown.tool, shown.arguments, shown.input_schema),
             tuple(current_scopes()),
             is_always_confirmed=is_always_confirmed,
             may_only_read=shown.may_only_read and not is_always_confirmed,
+            earlier=similar,
         )
         if self.step and self.step.replay:
             question = replace(question, step=self.step.name, fingerprint=effect.fingerprint)
@@ -173,6 +207,10 @@ class ApprovalStage:
             effect = replace(effect, consent=consent)
             if consent.denial:
                 return await self.next(replace(effect, refusal=Denied(consent.denial)))
+            if similar and effect.carried:
+                if consent.is_skipped:
+                    return await effect.carried.skip(effect, similar, consent)
+                effect.carried.dismiss(effect, similar)
             if consent.edited is not None:
                 shown = replace(shown, arguments=consent.edited)
             return await self.next(await self._checked_again(effect, shown))

@@ -149,7 +149,7 @@ class Requester:
         received = FinishedReply(
             raw.status, response.reason, response.headers, response.length, body
         )
-        data = received.to_json() if _is_in_run() else None
+        data = received.to_json() if _is_recorded() else None
         return Reply(data, _error_of(raw.status), status=raw.status), received
 
     def _cleaned(self, request: Request, response: Response, redactor: Redactor) -> Response:
@@ -226,7 +226,7 @@ def _must_know_bodies(rights: Rights) -> bool:
 
     A person approves exactly what goes out, and a run tells its writes apart by their bodies.
     """
-    return rights.confirm != "off" or bool(rights.confirm_tools) or _is_in_run()
+    return rights.confirm != "off" or bool(rights.confirm_tools) or _is_recorded()
 
 
 def _expects_stored_bytes(request: Request, response: Response, codings: list[bytes]) -> bool:
@@ -251,9 +251,9 @@ def _asking_for_readable(request: Request) -> Request:
     return replace(request, headers=[*without(request.headers, [b"accept-encoding"]), wanted])
 
 
-def _is_in_run() -> bool:
-    """Whether the request belongs to a run. Only a run's journal keeps replies."""
-    return innermost(current_scopes(), "run") is not None
+def _is_recorded() -> bool:
+    """Whether the request's reply is kept: in a run, or in a saved tool that keeps state."""
+    return any(innermost(current_scopes(), kind) for kind in ("run", "job"))
 
 
 def _error_of(status: int) -> str | None:
@@ -276,6 +276,8 @@ def _lost(request: Request, status: int, error: RunwrightError) -> Reply:
 
 def _received(result: ToolResult) -> FinishedReply:
     """Rebuilds a reply from the gate's result. Raises if the result is a failure."""
+    if result["successful"] and result["data"] is None:  # A person has said that it arrived.
+        return FinishedReply(200, b"OK", [], 0, b"")
     data = result["data"] or {"problem": result["error"]}
     if "problem" in data:
         raise RequestFailed(data["problem"], result["outcome"], result["error_code"])

@@ -10,7 +10,7 @@ from typing import Any
 from runwright.errors import LimitExceeded, RunwrightError
 from runwright.gate.effect import Effect, Stage
 from runwright.gate.journal import JournalEntry, RunJournal
-from runwright.gate.replay import Diverged, Replay
+from runwright.gate.replay import Replay
 from runwright.gate.results import ToolResult
 from runwright.json_values import JsonObject
 from runwright.planner.budget import Budget
@@ -161,11 +161,8 @@ class Actions:
         elif sent and self.replay_wait is None:  # The saved tool's code made them.
             return self._interrupted(step, RESTARTED)
         else:
-            try:
-                async with self._broker_for(step) as broker:
-                    result = await broker.call_tool(provider, tool, arguments)
-            except Diverged as error:
-                return self._interrupted(step, str(error))
+            async with self._broker_for(step) as broker:
+                result = await broker.call_tool(provider, tool, arguments)
         visible: JsonObject = {"outcome": result["outcome"]}
         if self.toolbox.is_saved(provider):
             visible |= notable_calls(
@@ -195,8 +192,6 @@ class Actions:
         try:
             async with self._broker_for(step) as broker:
                 ran = await self.sandbox.run_plan(IMPORTS + step.command["code"], broker=broker)
-        except Diverged as error:  # The model can fix its code, so the task goes on.
-            return self._interrupted(step, str(error))
         except RunwrightError as error:
             return StepResult(str(error))
         visible = notable_calls(self.journal.entries_of(step.id), failed=not ran.success)

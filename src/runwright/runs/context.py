@@ -17,7 +17,7 @@ from runwright.models.service import Models
 from runwright.runs import lifecycle, nodes
 from runwright.runs.records import NodeEnd, NodeSpec, Outcome, Run, RunResult
 from runwright.runs.request import RunRequest
-from runwright.sandbox.broker import Broker
+from runwright.sandbox.broker import Broker, Change
 from runwright.store.database import Database
 from runwright.work import Work
 
@@ -108,11 +108,17 @@ class RunContext:
         result: T = _from_json(self._results[node_id], result_type)
         return result
 
-    async def step(self, name: str, work: Callable[[], Awaitable[T]], result_type: Any) -> T:
+    async def step(
+        self,
+        name: str,
+        work: Callable[[], Awaitable[T]],
+        result_type: Any,
+        also: Change | None = None,
+    ) -> T:
         """Returns a hidden checkpoint's stored result, or else does `work` and stores that."""
         if not self.has_step(name):
             stored = _to_json(await work(), result_type)
-            await self._write(nodes.finish_step, name, stored)
+            await self._write(nodes.finish_step, name, stored, also)
             self._results[nodes.step_id(name)] = stored
         result: T = _from_json(self._results[nodes.step_id(name)], result_type)
         return result

@@ -47,10 +47,9 @@ _TIMES = select(*runs.c["claimed_at", "updated_at", "seconds_left"]).where(_BY_I
 _CREDIT = update(runs).where(_BY_ID).values(seconds_left=runs.c.seconds_left + bindparam("waited"))
 _ASKED = select(approvals.c.id).where(approvals.c.run_id == runs.c.id)
 _IS_ASKING = _ASKED.where(approvals.c.state == "pending").exists()
-SHOWN_STATUS = case(
-    ((runs.c.status == "running") & _IS_ASKING, "waiting"), else_=runs.c.status
-).label("status")
-"""The status for users. A running run with a pending approval is shown as waiting."""
+_IS_HELD_UP = (runs.c.status == "running") & (_IS_ASKING | runs.c.waiting_for.is_not(None))
+SHOWN_STATUS = case((_IS_HELD_UP, "waiting"), else_=runs.c.status).label("status")
+"""The status for users. A run that is alive but waits for a person or its turn is `waiting`."""
 _NEW_RUN = insert(runs)
 _NEW_EVENT = insert(events)
 _EXISTS = select(runs.c.id).where(_BY_ID)
@@ -171,9 +170,19 @@ def suspend(connection: Connection, run: Run) -> Run | None:
 
 
 def has_answer(at: BindParameter[datetime] | datetime) -> Exists:
-    """Builds the condition that a run has an answer or an expiry that its replay hasn't used."""
+    """Builds the condition that a run has an answer or an expiry that its replay hasn't used.
+
+    An answer doesn't count if the run has asked something else since, without getting to it.
+    """
     is_due = (approvals.c.state != "pending") | (approvals.c.expires_at <= at)
-    return _ASKED.where(approvals.c.step.is_not(None), IS_OPEN, is_due).exists()
+    later = approvals.alias()
+    asked_since = select(later.c.id).where(
+        later.c.run_id == approvals.c.run_id,
+        later.c.state == "pending",
+        later.c.created_at > approvals.c.answered_at,
+    )
+    is_unused = approvals.c.step.is_not(None) & IS_OPEN
+    return _ASKED.where(is_unused, is_due, ~asked_since.exists()).exists()
 
 
 def credit(connection: Connection, run: Run, waited: float) -> None:

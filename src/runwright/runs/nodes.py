@@ -10,6 +10,7 @@ from runwright.clock import now
 from runwright.runs import lifecycle
 from runwright.runs.lifecycle import add_event, touch
 from runwright.runs.records import HIDDEN, NodeEnd, NodeSpec, Run
+from runwright.sandbox.broker import Change
 from runwright.store.artifacts import put_artifact
 from runwright.store.database import upsert
 from runwright.store.notifications import notify
@@ -71,9 +72,13 @@ def finish_node(
         _add_event(connection, run, node_id, end.status, end.error or title)
 
 
-def finish_step(connection: Connection, run: Run, name: str, result: str) -> None:
-    """Stores a hidden checkpoint."""
+def finish_step(
+    connection: Connection, run: Run, name: str, result: str, also: Change | None = None
+) -> None:
+    """Stores a hidden checkpoint, and commits `also` with it."""
     touch(connection, run)
+    if also:
+        also(connection)
     spec = NodeSpec(id=step_id(name), kind=HIDDEN)
     _insert(connection, run, [spec], status="completed", finished_at=now(), result=result)
 

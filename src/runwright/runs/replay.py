@@ -12,7 +12,7 @@ from runwright.gate.journal import RunJournal
 from runwright.gate.stages import Gate, RunStep
 from runwright.json_values import JsonObject, canonical
 from runwright.runs.context import RunContext
-from runwright.sandbox.broker import Broker
+from runwright.sandbox.broker import Broker, Change
 
 
 @contextlib.asynccontextmanager
@@ -22,8 +22,8 @@ async def replayed(
     """Gives the broker for the code of the step `name`. Use it inside a checkpoint.
 
     The journal answers the calls that earlier attempts made, and `once` and `spawn` return what
-    they returned then. Leaving the block may raise `Diverged`. If `stall_seconds` is None, the step
-    is never replayed, so nothing is stored for that.
+    they returned then. If `stall_seconds` is None, the step is never replayed, so nothing is stored
+    for that.
     """
     values, broker = _StoredValues(context, name), context.broker
     if stall_seconds is None or not context.run.resumable:
@@ -31,7 +31,17 @@ async def replayed(
         yield replace(broker, gate=gate.for_step(step), spawn=values.spawn_anew), step
         return
     async with gate.replaying(journal, name, stall_seconds) as step:
-        yield replace(broker, gate=gate.for_step(step), spawn=values.spawn, memory=values), step
+        # The planner's model is told of an unknown outcome. A saved tool has only a person to ask.
+        is_unattended = context.run.kind == "tool"
+        job = f"{context.run.id}/{name}"
+        carried = await gate.carried_writes(job, stall_seconds, asks_about_unknown=is_unattended)
+        its_gate = carried.around(gate.for_step(step))
+        yield (
+            replace(broker, gate=its_gate, spawn=values.spawn, memory=values, carried=carried),
+            step,
+        )
+        if any(entry.outcome == "unknown" for entry in journal.entries):
+            await carried.ask_about_unknown()
 
 
 class _StoredValues:
@@ -51,11 +61,11 @@ class _StoredValues:
         self._open.add(key)
         return {"key": key}
 
-    async def keep(self, key: str, value: Any) -> None:
+    async def keep(self, key: str, value: Any, also: Change | None = None) -> None:
         if key not in self._open:
             raise InvalidInput("That key was not given out by once(), or has been used already.")
         self._open.remove(key)
-        await self._keep(key, value)
+        await self._keep(key, value, also)
 
     async def spawn(self, task: str, options: JsonObject) -> str:
         key = self._next_key(spawn=task, options=options)
@@ -64,11 +74,11 @@ class _StoredValues:
     async def spawn_anew(self, task: str, options: JsonObject) -> str:
         return await self._context.spawn(task, options, self._step)
 
-    async def _keep(self, key: str, value: Any) -> Any:
+    async def _keep(self, key: str, value: Any, also: Change | None = None) -> Any:
         async def given() -> Any:
             return value
 
-        return await self._context.step(key, given, Any)
+        return await self._context.step(key, given, Any, also)
 
     def _next_key(self, **asked: Any) -> str:
         digest = hashlib.sha256(canonical(asked).encode()).hexdigest()[:32]

@@ -55,14 +55,15 @@ def suspend(connection: Connection, run: Run, waited: float) -> Run | None:
     return lifecycle.suspend(connection, run)
 
 
-def _note_wait(connection: Connection, run: Run) -> None:
-    lifecycle.touch(connection, run)
-    lifecycle.add_event(connection, run.id, run.user, "waiting", "Waiting for approval")
+def _note_wait(connection: Connection, run: Run, reason: str | None) -> None:
+    lifecycle.touch(connection, run, waiting_for=reason)
+    lifecycle.add_event(connection, run.id, run.user, "waiting", reason or "Waiting for approval")
     notify(connection, lifecycle.status_topic(run.id))
 
 
 def _note_answer(connection: Connection, run: Run, waited: float) -> None:
     lifecycle.credit(connection, run, waited)
+    lifecycle.touch(connection, run, waiting_for=None)
     lifecycle.add_event(connection, run.id, run.user, "answered", "The wait is over")
     notify(connection, lifecycle.status_topic(run.id))
 
@@ -83,22 +84,23 @@ class AttemptWaits:
         before, self._credited = self._credited, self._work.waited
         return self._credited - before
 
-    async def watch(self, task: asyncio.Task[Any], hold: Callable[[], float]) -> bool:
+    async def watch(self, task: asyncio.Task[Any], hold: Callable[[], float | None]) -> bool:
         """Returns False when `task` ends, or True once it has waited for `hold()` seconds."""
-        work, run, is_noted = self._work, self._run, False
+        work, run, noted = self._work, self._run, None
         task.add_done_callback(lambda _: self.changed.set())
         while not task.done():
             self.changed.clear()
-            if work.is_waiting and not is_noted:
-                is_noted = True
-                await self._write(_note_wait, run)
+            if work.is_waiting and noted != (work.waits_for or ""):
+                noted = work.waits_for or ""
+                await self._write(_note_wait, run, work.waits_for)
             elif not work.is_waiting and (waited := self.take_waited()):
-                is_noted = False
+                noted = None
                 await self._write(_note_answer, run, waited)
             else:
                 left = None
-                if work.is_waiting and not work.is_pinned and not run.ancestors:
-                    left = work.waiting_since + max(hold(), SHORTEST_HOLD) - time.monotonic()
+                may_suspend = work.is_waiting and not work.is_pinned and not run.ancestors
+                if may_suspend and (seconds := hold()) is not None:
+                    left = work.waiting_since + max(seconds, SHORTEST_HOLD) - time.monotonic()
                     if left <= 0:
                         return True
                 with contextlib.suppress(TimeoutError):

@@ -1,9 +1,9 @@
 """What guest code may ask of the host. The caller of the sandbox supplies the answers."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from pydantic import JsonValue
 
@@ -11,6 +11,13 @@ from runwright.errors import Unavailable
 from runwright.gate.effect import Effect, Stage
 from runwright.gate.results import ToolResult
 from runwright.json_values import JsonObject
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
+    from runwright.gate.carried import CarriedWrites
+
+Change = Callable[["Connection"], None]
 
 
 class ToolCatalog(Protocol):
@@ -34,7 +41,20 @@ class ReplayMemory(Protocol):
     async def recall(self, name: str) -> JsonObject:
         """Returns the `value` from an earlier attempt, or else a `key` to keep a new one under."""
 
-    async def keep(self, key: str, value: JsonValue) -> None: ...
+    async def keep(self, key: str, value: JsonValue, also: Change | None = None) -> None:
+        """Stores the value, and commits `also` in the same transaction."""
+
+
+class ItemStore(Protocol):
+    """Serves `each` for a saved tool. `runwright.saved.job.Job` describes the methods."""
+
+    async def unhandled(self, handler: str, keys: Sequence[str]) -> list[bool]: ...
+
+    async def begin_item(self, handler: str, key: str) -> JsonObject: ...
+
+    async def end_item(self, ending: JsonObject) -> None: ...
+
+    async def fail_item(self, error: str) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -55,6 +75,9 @@ class Broker:
     install: Callable[[list[str]], Awaitable[str]] | None = None
     """Serves `%pip install`, and gives the text to print."""
     memory: ReplayMemory | None = None
+    carried: "CarriedWrites | None" = None
+    """The writes that `gate` carries to the next run, which a saved tool builds on."""
+    items: ItemStore | None = None
     fetch: Callable[["Broker", JsonObject], Awaitable[JsonObject]] | None = None
     """Makes an HTTP request. If it is None, the jail's proxy refuses requests too."""
 

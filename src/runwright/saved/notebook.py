@@ -171,7 +171,7 @@ class NotebookRun:
         may_fail = self._file_settings.may_fail
         cells = _code_cells(self._document)
         inputs = inputs_by_cell(cells, order["arguments"])
-        own = {key: order[key] for key in ("state", "file_bytes")}
+        own = {key: order[key] for key in ("state", "stores_items", "ticks", "file_bytes")}
         ran = await self._run(f"{_GUEST}.begin({own!r}); {_FAILURES}.be_strict()")
         if ran.exit_code:
             return self._result(ran)

@@ -146,6 +146,15 @@ class CallOutcome:
     """Each call that didn't succeed, with its error. The code may have ignored it."""
 
 
+@dataclass(frozen=True)
+class Firing:
+    """When a run of a saved tool was due. The rest is None unless a schedule started it."""
+
+    scheduled_at: datetime
+    timezone: str | None = None
+    since: datetime | None = None
+
+
 class PastRun(_Model):
     run_id: str
     tool: str

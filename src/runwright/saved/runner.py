@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,21 +13,24 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
+from runwright.clock import now
 from runwright.errors import DatabaseDown, InvalidInput, LimitExceeded
 from runwright.gate.results import Reply
 from runwright.json_values import JsonObject, canonical
 from runwright.rights import Mount, Rights
-from runwright.sandbox.broker import Broker, ReplayMemory, calling_broker
+from runwright.sandbox.broker import Broker, Change, ReplayMemory, calling_broker
 from runwright.sandbox.environment import ToolNeeds
 from runwright.sandbox.output import clip
 from runwright.sandbox.results import PlanResult
 from runwright.sandbox.service import Sandbox
 from runwright.saved import storage, uses
+from runwright.saved.job import Job, Jobs, check_state_size
 from runwright.saved.locks import Locks
-from runwright.saved.records import CallOutcome, Definition, SavedTool
+from runwright.saved.records import CallOutcome, Definition, Firing, SavedTool
 from runwright.settings import Settings
 from runwright.settings.hosts import SecretGrant
 from runwright.store.database import Database
+from runwright.store.presence import Presence
 from runwright.tools.service import Tools
 from runwright.tools.source import SAVED
 from runwright.work import Work, current_rights, current_scopes, given_rights, innermost
@@ -61,12 +64,11 @@ class Invocation:
     """What the code may use. None means all that the caller may."""
     arguments: JsonObject | None
     """With None, the module is only imported and its `main` described."""
-    state: JsonObject
     keeps_files: bool = False
 
     @classmethod
-    def of(cls, tool: SavedTool, arguments: JsonObject, state: JsonObject) -> "Invocation":
-        return cls(tool.name, tool, f"{tool.name}@{tool.version}", tool.uses, arguments, state)
+    def of(cls, tool: SavedTool, arguments: JsonObject) -> "Invocation":
+        return cls(tool.name, tool, f"{tool.name}@{tool.version}", tool.uses, arguments)
 
 
 class ToolRunner:
@@ -79,6 +81,7 @@ class ToolRunner:
         sandbox: Sandbox,
         notebooks: "Callable[[], Notebooks]",
         tools: Tools,
+        presence: Presence,
         broker_for: Callable[[str], Broker],
     ) -> None:
         self._settings = settings
@@ -89,39 +92,48 @@ class ToolRunner:
         self._tools = tools
         self._broker_for = broker_for
         self.locks = Locks(settings, db)
+        self.jobs = Jobs(settings, db, presence, tools)
 
     async def call(self, user: str, tool: SavedTool, arguments: JsonObject) -> Reply:
         """Run a tool of the server `saved` as part of its caller's work, and store its state."""
         broker = calling_broker.get() or self._broker_for(user)
-        read, write = self._db.retrying(self._db.read), self._db.retrying(self._db.write)
         memory = broker.memory and _ScopedMemory.of(broker.memory, tool.name, arguments)
-
-        async def start() -> JsonObject:
-            state = await read(storage.read_state, user, tool.name)
-            return {"version": tool.version, "state": state}
-
-        started = await _recall_or_run(memory, "start", start)
-        if started["version"] != tool.version:
-            tool = await read(storage.find, user, tool.name, started["version"])
-        before = started["state"]
+        start = await memory.recall("start") if memory else {}
+        if "value" in start and (version := start["value"]["version"]) != tool.version:
+            tool = await self._db.retrying(self._db.read)(storage.find, user, tool.name, version)
+        # A replay runs a tool's code again, unless that has stored its state since.
+        end = await memory.recall("reply") if memory and uses.keeps_state(tool) else {}
+        if "value" in end:
+            return Reply(**end["value"])
         broker = dataclasses.replace(broker, memory=memory and _ScopedMemory(memory, "code "))
-        ran = await self.run(Invocation.of(tool, arguments, before), broker)
-        if ran.error_code == "invalid_input":  # `main` was not called.
-            raise InvalidInput(ran.error)
-        error = ran.error and clip(ran.error, self._settings.result_output_limit)
-        if ran.success and canonical(ran.state) != canonical(before):
+        async with self.jobs.open(broker, tool.name, tool.version, tool) as job:
+            if "value" in start:
+                job.state = start["value"]["state"]
+            elif memory:
+                await memory.keep(start["key"], {"version": tool.version, "state": job.state})
+            ran = await job.conclude(
+                await self.run(Invocation.of(tool, arguments), job.broker, job)
+            )
+            if ran.error_code == "invalid_input":  # `main` was not called.
+                raise InvalidInput(ran.error)
+            reply = self._reply(ran)
             try:
-                await _recall_or_run(
-                    memory, "end", lambda: write(storage.keep_state, user, tool, before, ran.state)
-                )
+                if job.has_to_finish(ran):
+                    await job.store(end.get("key"), reply, partial(job.finish, ran=ran))
             except DatabaseDown as fault:
-                error = f"The tool ran, but its state wasn't kept. {fault}"
-        logs = clip(ran.logs, self._settings.result_output_limit).splitlines()
-        logs += [f"A call failed: {each}" for each in ran.failed_calls]
-        return Reply(ran.result, error, logs=logs)
+                reply["error"] = f"The tool ran, but its state wasn't kept. {fault}"
+        return Reply(**reply)
 
-    async def run(self, invocation: Invocation, broker: Broker) -> CallOutcome:
-        """Run the code and store nothing. It raises only if none of the code has run."""
+    def _reply(self, ran: CallOutcome) -> JsonObject:
+        limit = self._settings.result_output_limit
+        logs = clip(ran.logs, limit).splitlines()
+        logs += [f"A call failed: {each}" for each in ran.failed_calls]
+        return {"data": ran.result, "error": ran.error and clip(ran.error, limit), "logs": logs}
+
+    async def run(
+        self, invocation: Invocation, broker: Broker, job: Job | None = None
+    ) -> CallOutcome:
+        """Run the code with the job's state. It raises only if none of the code has run."""
         depth = self._depth(invocation.name)
         self._check_servers(broker.user, invocation)
         rights = current_rights(self._rights)
@@ -134,27 +146,34 @@ class ToolRunner:
         log = uses.CallLog(broker.gate)
         # A tool gets nothing else of its caller's, such as a planner task's outputs.
         own = dataclasses.replace(broker, gate=log, outputs={}, install=None)
-        with Work(SCOPE + invocation.scope, rights=rights).entered():
-            outcome = self._outcome(await self._execute(invocation, own, depth))
+        scopes = job.scopes if job else []
+        with Work(SCOPE + invocation.scope, *scopes, rights=rights).entered():
+            outcome = self._outcome(await self._execute(invocation, job, own, depth))
         return dataclasses.replace(outcome, called=sorted(log.used), failed_calls=log.failures)
 
     def timeout_of(self, definition: Definition) -> float:
         settings = self._settings
         return min(definition.timeout or settings.saved_timeout, settings.max_cell_timeout)
 
-    async def _execute(self, invocation: Invocation, broker: Broker, depth: int) -> PlanResult:
+    async def _execute(
+        self, invocation: Invocation, job: Job | None, broker: Broker, depth: int
+    ) -> PlanResult:
         settings, definition = self._settings, invocation.definition
         # The tool's files must fit one message, in base64. With --workdir they stay in place.
         room = min(settings.saved_files_limit, settings.message_limit // 2)
         keeps_files = invocation.keeps_files and not current_rights(self._rights).workdir
+        firing = await self._firing()
+        ticks = {"scheduled_at": firing.scheduled_at, "since": firing.since}
         order = {
             "filename": f"{invocation.name}.py",
-            "state": invocation.state,
+            "state": job.state if job else {},
+            "stores_items": job is not None,
+            "ticks": {name: tick and tick.isoformat() for name, tick in ticks.items()},
             "file_bytes": room if keeps_files else 0,
             **({} if invocation.arguments is None else {"arguments": invocation.arguments}),
         }
         timeout = self.timeout_of(definition)
-        needs = await self._needs(broker.user, definition)
+        needs = await self._needs(broker.user, definition, firing.timezone)
         if definition.is_notebook:
             from runwright.saved.notebook import NotebookRun
 
@@ -174,17 +193,23 @@ class ToolRunner:
             timeout=timeout,
         )
 
-    async def _needs(self, user: str, definition: Definition) -> ToolNeeds:
-        """The tool's locked packages, and the time zone of the firing that it is a part of."""
+    async def _firing(self) -> Firing:
+        """Return the firing that the call is a part of, or else one that is due now."""
+        run_id = innermost(current_scopes(), "run")
+        firing = (
+            await self._db.retrying(self._db.read)(storage.firing_of, run_id) if run_id else None
+        )
+        return firing or Firing(now())
+
+    async def _needs(self, user: str, definition: Definition, timezone: str | None) -> ToolNeeds:
+        """Return the tool's locked packages and its time zone."""
         if definition.requires_python:
             from runwright.saved.code import check_python
 
             check_python(definition.requires_python, self.locks.python)
-        pins, timezone = [], None
+        pins = []
         if definition.packages:
             pins = (await self.locks.get(user, definition, "uv", definition.packages)).versions
-        if run_id := innermost(current_scopes(), "run"):
-            timezone = await self._db.retrying(self._db.read)(storage.timezone_of_run, run_id)
         return ToolNeeds(tuple(definition.packages), tuple(pins), timezone)
 
     def _depth(self, name: str) -> int:
@@ -221,12 +246,10 @@ class ToolRunner:
             return CallOutcome(False, None, ran.logs, error, "tool_error")
         if report.refusal:
             return CallOutcome(False, None, ran.logs, report.refusal[:2000], "invalid_input")
-        if len(json.dumps(report.state)) > (limit := self._settings.saved_state_limit):
-            error = (
-                f"The tool ran, but its state is larger than {limit.human_readable()} "
-                "(--saved-state-limit), so it wasn't kept. Drop old entries from it."
-            )
-            return CallOutcome(False, report.value, ran.logs, error, "tool_error")
+        try:
+            check_state_size(self._settings, report.state)
+        except LimitExceeded as error:
+            return CallOutcome(False, report.value, ran.logs, str(error), "tool_error")
         logs = ran.logs
         if report.left_out:
             names = ", ".join(report.left_out)[:2000]
@@ -281,18 +304,5 @@ class _ScopedMemory:
     async def recall(self, name: str) -> JsonObject:
         return await self.memory.recall(self.prefix + name)
 
-    async def keep(self, key: str, value: Any) -> None:
-        await self.memory.keep(key, value)
-
-
-async def _recall_or_run(
-    memory: ReplayMemory | None, name: str, work: Callable[[], Awaitable[Any]]
-) -> Any:
-    """Return the value that an earlier attempt remembered, or do the work and remember it."""
-    if memory is None:
-        return await work()
-    earlier = await memory.recall(name)
-    if "value" in earlier:
-        return earlier["value"]
-    await memory.keep(earlier["key"], value := await work())
-    return value
+    async def keep(self, key: str, value: Any, also: Change | None = None) -> None:
+        await self.memory.keep(key, value, also)

@@ -112,7 +112,7 @@ class SavedTools:
         """Runs code that isn't saved, with all of the broker's rights and an empty state."""
         draft = await self._draft(user, NewTool("draft", source))
         arguments = self._check_example("draft", draft.definition, arguments)
-        return await self._run_draft("draft", draft.definition, None, arguments, {}, broker)
+        return await self._runner.run(_example("draft", draft.definition, None, arguments), broker)
 
     async def save(
         self, user: str, new: NewTool, *, by_model: bool = False, broker: Broker | None = None
@@ -283,7 +283,7 @@ class SavedTools:
         toolbox = self._tools.for_user(user)
         broker = Broker(user, tools=toolbox, gate=toolbox.gate)
         brief = definition.model_copy(update={"timeout": self._settings.cell_timeout})
-        ran = await self._runner.run(Invocation(name, brief, name, [], None, {}), broker)
+        ran = await self._runner.run(Invocation(name, brief, name, [], None), broker)
         if ran.called or ran.failed_calls:
             raise InvalidInput("The code calls a tool as it is imported. Move that into main.")
         if ran.error_code == "timeout":
@@ -333,13 +333,9 @@ class SavedTools:
         *,
         by_model: bool,
     ) -> SaveResult:
-        before: JsonObject = {}
         ran = CallOutcome(True)
         if new.example is not None:
-            before = await self._db.read(storage.read_state, user, new.name)
-            ran = await self._run_draft(
-                new.name, draft.definition, allowed, new.example, before, broker
-            )
+            ran = await self._run_example(new.name, draft.definition, allowed, new.example, broker)
             if not ran.success:
                 raise InvalidInput(_failure_of_example(ran))
         if allowed is None:
@@ -353,7 +349,6 @@ class SavedTools:
             if by_model:  # Check again: a schedule may have been made during the approval.
                 schedules = ticks.schedules_reaching(connection, user, new.name)
                 ticks.check_rights(schedules, self._rights())
-            storage.keep_state(connection, user, tool, before, ran.state)
             return tool, is_new
 
         tool, is_new = await self._db.write(store)
@@ -370,20 +365,19 @@ class SavedTools:
             notes=notes + await self._warnings(user, tool, draft),
         )
 
-    async def _run_draft(
+    async def _run_example(
         self,
         name: str,
         definition: Definition,
         allowed: list[str] | None,
         arguments: JsonObject,
-        state: JsonObject,
         broker: Broker,
     ) -> CallOutcome:
-        # Approvals are scoped by the code's hash, since other code may get the next version number.
-        digest = hashlib.sha256(to_utf8(definition.code)).hexdigest()[:16]
-        scope = f"{name}@example-{digest}"
-        invocation = Invocation(name, definition, scope, allowed, arguments, state)
-        return await self._runner.run(invocation, broker)
+        invocation = _example(name, definition, allowed, arguments)
+        async with self._runner.jobs.open(broker, name, 0, definition) as job:
+            ran = await job.conclude(await self._runner.run(invocation, job.broker, job))
+            await job.store(None, None, partial(job.finish, ran=ran))
+        return ran
 
     async def _warnings(self, user: str, tool: SavedTool, draft: _Draft) -> list[str]:
         notes = []
@@ -427,3 +421,11 @@ def _check_limit(limit: int) -> int:
     if not 1 <= limit <= MAX_LISTED:
         raise InvalidInput(f"Give a limit from 1 to {MAX_LISTED:,}.")
     return limit
+
+
+def _example(
+    name: str, definition: Definition, allowed: list[str] | None, arguments: JsonObject
+) -> Invocation:
+    # Approvals are scoped by the code's hash, since other code may get the next version number.
+    digest = hashlib.sha256(to_utf8(definition.code)).hexdigest()[:16]
+    return Invocation(name, definition, f"{name}@example-{digest}", allowed, arguments)

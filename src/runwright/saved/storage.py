@@ -7,17 +7,19 @@ from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select,
 
 from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
+from runwright.gate import carried
 from runwright.json_values import JsonObject, canonical
 from runwright.names import python_name
 from runwright.operations.states import UNFINISHED
 from runwright.runs import lifecycle
-from runwright.saved.records import Definition, Deleted, PackageLock, PastRun, SavedTool
+from runwright.saved.records import Definition, Deleted, Firing, PackageLock, PastRun, SavedTool
 from runwright.settings.saved import SavedSettings
 from runwright.store.database import upsert
 from runwright.store.durability import sync_on_commit
 from runwright.store.notifications import notify
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import (
+    saved_items,
     saved_owners,
     saved_runs,
     saved_tools,
@@ -25,6 +27,8 @@ from runwright.store.tables.saved import (
     schedules,
 )
 from runwright.tools.server import suggestion
+
+NO_TURN = {"turn": None, "turn_run_id": None, "turn_process": None}
 
 _TOOL, _VERSION = saved_tools.c, saved_versions.c
 _THE_TOOL = (_TOOL.owner == bindparam("user"), _TOOL.name == bindparam("tool"))
@@ -41,8 +45,17 @@ _IS_LATEST = (
 _LATEST = _VERSIONS.join(saved_tools, _IS_LATEST).order_by(_VERSION.name)
 _LATEST_OF_TOOL = _LATEST.where(_VERSION.name == bindparam("tool"))
 _NAMES = _LATEST.with_only_columns(_VERSION.name)
-_ZONE_OF_RUN = select(schedules.c.timezone).where(
-    schedules.c.id == saved_runs.c.schedule_id, saved_runs.c.run_id == bindparam("run")
+_TICK = func.coalesce(saved_runs.c.tick, saved_runs.c.created_at)
+_FIRING = (
+    select(_TICK.label("scheduled_at"), schedules.c.timezone, schedules.c.succeeded_tick)
+    .select_from(saved_runs.outerjoin(schedules, schedules.c.id == saved_runs.c.schedule_id))
+    .where(saved_runs.c.run_id == bindparam("run"))
+)
+_OF_RUN = saved_runs.c.run_id == bindparam("run")
+_NOTE_SUCCESS = (
+    update(schedules)
+    .where(schedules.c.id == bindparam("schedule"))
+    .values(succeeded_tick=select(_TICK).where(_OF_RUN).scalar_subquery())
 )
 
 
@@ -195,7 +208,9 @@ def remove(connection: Connection, user: str, name: str) -> Deleted:
         lifecycle.cancel(connection, user, run_id, "Its saved tool was deleted.")
     connection.execute(delete(saved_runs).where(*its_runs))
     connection.execute(delete(saved_versions).where(_VERSION.owner == user, _VERSION.name == name))
-    connection.execute(_SET_STATE, {"user": user, "tool": name, "state": "{}"})
+    connection.execute(delete(saved_items).filter_by(owner=user, tool=name))
+    carried.forget(connection, user, carried.OF_TOOL + name)
+    connection.execute(_SET_STATE, {"user": user, "tool": name, "state": "{}"} | NO_TURN)
     return Deleted(name=name, schedules=count, canceled_runs=len(run_ids))
 
 
@@ -204,16 +219,21 @@ def read_state(connection: Connection, user: str, name: str) -> JsonObject:
     return state
 
 
+def exists(connection: Connection, user: str, tool: str) -> bool:
+    return (
+        connection.execute(_NAMES.where(*_THE_TOOL), {"user": user, "tool": tool}).first()
+        is not None
+    )
+
+
 def keep_state(
-    connection: Connection, user: str, tool: SavedTool, before: JsonObject, after: JsonObject
+    connection: Connection, user: str, name: str, before: JsonObject, after: JsonObject
 ) -> None:
-    """Store the keys that the code changed, and leave those that another call may have changed."""
+    """Store the keys that the code changed, and leave those that a person may have set."""
     if canonical(before) == canonical(after):
         return
-    wanted = {"user": user, "tool": tool.name}
+    wanted = {"user": user, "tool": name}
     state = json.loads(connection.scalar(_STATE.with_for_update(), wanted) or "{}")
-    if connection.execute(_ONE, wanted | {"number": tool.version}).first() is None:
-        return  # It was deleted meanwhile.
     for key in before.keys() - after.keys():
         state.pop(key, None)
     for key, value in after.items():
@@ -247,10 +267,14 @@ def history(
     return [PastRun(**row._mapping) for row in connection.execute(query)]
 
 
-def timezone_of_run(connection: Connection, run_id: str) -> str | None:
-    """The time zone of the schedule that fired this run. None if it is no firing."""
-    zone: str | None = connection.scalar(_ZONE_OF_RUN, {"run": run_id})
-    return zone
+def firing_of(connection: Connection, run_id: str) -> Firing | None:
+    """Return None unless the run is one of a saved tool."""
+    row = connection.execute(_FIRING, {"run": run_id}).first()
+    return row and Firing(*row)
+
+
+def note_success(connection: Connection, schedule_id: str, run_id: str) -> None:
+    connection.execute(_NOTE_SUCCESS, {"schedule": schedule_id, "run": run_id})
 
 
 def _tool(row: Row[Any]) -> SavedTool:

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import re
 from datetime import datetime
-from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, insert
@@ -13,7 +12,6 @@ from sqlalchemy import Connection, insert
 from runwright.clock import now
 from runwright.errors import InvalidInput, LimitExceeded
 from runwright.gate.arguments import ArgumentCheck
-from runwright.gate.replay import Diverged
 from runwright.json_values import JsonObject, check_json
 from runwright.network.secrets import read_secret
 from runwright.rights import ENVIRONMENT, PROVIDER, Rights
@@ -23,6 +21,7 @@ from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome, Run
 from runwright.runs.replay import replayed
 from runwright.sandbox.output import cause_of, clip
 from runwright.saved import storage, uses
+from runwright.saved.job import ITEMS_FAILED
 from runwright.saved.records import FILE, KIND, LOGS, CallOutcome, SavedTool
 from runwright.saved.runner import Invocation, ToolRunner
 from runwright.settings import Settings
@@ -134,25 +133,27 @@ class ToolRuns:
         toolbox = self._tools.for_user(run.user)
         await toolbox.check_saved(tool.name)
         arguments = checked_arguments(self._settings, tool, spec["arguments"])
-        read_state = partial(self._read, storage.read_state, run.user, tool.name)
-        before = await context.step("state", read_state, JsonObject)
         journal = await toolbox.gate.journal.of_runs(
             [run.id], shorten=shortened, fence=context.fence
         )
-        invocation = dataclasses.replace(Invocation.of(tool, arguments, before), keeps_files=True)
-        ran = CallOutcome(False)
-        try:
-            place = (context, toolbox.gate, journal, STEP, self._settings.replay_wait)
-            async with replayed(*place) as (broker, _):
-                ran = await self._runner.run(invocation, broker)
-        except Diverged as error:
-            failed = ran.failed_calls
-            ran = CallOutcome(False, None, ran.logs, str(error), "diverged", failed_calls=failed)
+        invocation = dataclasses.replace(Invocation.of(tool, arguments), keeps_files=True)
+        place = (context, toolbox.gate, journal, STEP, self._settings.replay_wait)
+        async with (
+            replayed(*place) as (broker, _),
+            self._runner.jobs.open(broker, tool.name, tool.version, tool) as job,
+        ):
+
+            async def stored_state() -> JsonObject:
+                return job.state
+
+            job.state = await context.step("state", stored_state, JsonObject)
+            ran = await job.conclude(await self._runner.run(invocation, job.broker, job))
 
         def keep(connection: Connection) -> None:
             _keep_output(connection, run, ran)
-            if ran.success:
-                storage.keep_state(connection, run.user, tool, before, ran.state)
+            job.finish(connection, ran)
+            if ran.success and spec["schedule_id"]:
+                storage.note_success(connection, spec["schedule_id"], run.id)
 
         outcome = self._outcome(spec, ran)
         return NodeEnd(
@@ -165,7 +166,10 @@ class ToolRuns:
         data |= {"failed_calls": ran.failed_calls}
         if not ran.success:
             error = clip(ran.error or "", MAX_ERROR_CHARACTERS).strip()
-            summary = cause_of(error, SHOWN_CHARACTERS)
+            first_line = error.partition("\n")[0]
+            summary = cause_of(
+                first_line if ITEMS_FAILED in first_line else error, SHOWN_CHARACTERS
+            )
             return Outcome("failed", None, summary, error, ran.error_code, data)
         result = ran.result
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)

@@ -17,6 +17,7 @@ from runwright.gate.policy import is_in_uses
 from runwright.gate.results import ToolResult
 from runwright.names import python_name
 from runwright.rights import HOST, MOUNT, Mount
+from runwright.saved.records import Definition
 from runwright.settings.hosts import HostPattern
 
 MAX_ENTRIES = 500
@@ -87,6 +88,31 @@ def tools_in(uses: Sequence[str]) -> list[tuple[str, str]]:
 
 def mounts_in(uses: Sequence[str]) -> list[str]:
     return [entry.removeprefix(MOUNT) for entry in uses if entry.startswith(MOUNT)]
+
+
+def keeps_state(definition: Definition) -> bool:
+    """Say whether the code gets `state` or `each` from `sandbox_py`."""
+    code = definition.code
+    imported = " ".join(re.findall(r"\bfrom\s+sandbox_py\s+import\s*(\([^)]*\)|(?:\\\n|.)*)", code))
+    modules = "|".join(["sandbox_py", *re.findall(r"\bsandbox_py\s+as\s+(\w+)", code)])
+    names = code if "*" in imported else imported
+    return bool(
+        re.search(r"\b(state|each)\b", names) or re.search(rf"\b({modules})\.(state|each)\b", code)
+    )
+
+
+def item_handlers(definition: Definition) -> set[str]:
+    """Return the names in the functions that the code gives to `each`."""
+    if definition.is_notebook:
+        return set(re.findall(r"\w+", " ".join(re.findall(r"\beach\((.*)", definition.code))))
+    calls = (node for node in ast.walk(ast.parse(definition.code)) if isinstance(node, ast.Call))
+    functions = [
+        function
+        for call in calls
+        if ast.unparse(call.func).rpartition(".")[2] == "each"
+        for function in (*call.args[1:2], *(k.value for k in call.keywords if k.arg == "function"))
+    ]
+    return set(re.findall(r"\w+", " ".join(map(ast.unparse, functions))))
 
 
 @dataclass

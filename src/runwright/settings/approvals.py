@@ -23,13 +23,16 @@ class ApprovalSettings(SettingsGroup):
     approval_ttl: float = Field(
         7 * DAY, gt=0, le=3650 * DAY, description="Seconds until no answer counts as a denial."
     )
-    approval_hold: float = Field(
-        120, ge=0, description="Seconds that a run waits with its code alive. Then it is replayed."
+    max_waiting_runs: int = Field(
+        32, ge=0, description="Runs that wait with their code alive. More are replayed later."
+    )
+    approval_hold: float | None = Field(
+        None, ge=0, description="Seconds that a run waits with its code alive. Unset: no limit."
     )
     replay_wait: float = Field(
-        10,
+        2,
         gt=0,
-        description="Seconds that replayed code may stall at a new write before it has diverged.",
+        description="Seconds that a new write waits for the code to repeat its earlier ones.",
     )
     elicitation_timeout: float = Field(
         120, ge=0, description="Seconds that a host's own dialog may stay open. 0 opens none."

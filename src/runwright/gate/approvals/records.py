@@ -8,14 +8,17 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from runwright.clock import now
 from runwright.errors import InvalidInput
+from runwright.gate.effect import EarlierCall
 from runwright.gate.policy import is_in_uses
 from runwright.json_values import JsonObject, canonical, check_json
 from runwright.settings.hosts import HostPattern, split_host
 from runwright.work import innermost
 
-ApprovalKind = Literal["call", "question"]
-"""A `question` is another server's elicitation."""
-ApprovalState = Literal["pending", "approved", "denied", "expired", "withdrawn"]
+ApprovalKind = Literal["call", "question", "repeat", "outcome"]
+"""A `question` is another server's elicitation. A `repeat` is a call that may be an earlier write
+in other words. An `outcome` asks whether a write that got no answer has arrived, and holds nothing
+up: to approve it lets the job send that write again, and to skip it says that it has arrived."""
+ApprovalState = Literal["pending", "approved", "denied", "skipped", "expired", "withdrawn"]
 
 MAX_NEXT_CALLS = 1_000_000
 MAX_REASON_LENGTH = 2000
@@ -52,6 +55,9 @@ class Approval(_Model):
     reason: str | None
     may_only_read: bool
     """Whether the answer may mark the tool as a read, because its server marks none."""
+    earlier: EarlierCall | None
+    """The write that a `repeat` may repeat, that an `outcome` is about, or that a `call` replaces
+    in a replay."""
     was_shown: bool = Field(exclude=True)
     """Whether a result that was given to an agent has listed this approval."""
     dialog_at: datetime | None = Field(exclude=True)
@@ -118,6 +124,8 @@ class Decision(_Model):
     """Also allow that many more calls of the tool in the same execution."""
     only_reads: bool = False
     """The tool only reads, so its calls count as reads from now on."""
+    skip: bool = False
+    """It was done already, so nothing is sent, and the code is told that the call succeeded."""
 
     @property
     def makes_rule(self) -> bool:
@@ -135,6 +143,13 @@ class Decision(_Model):
             )
         if not self.approve and (is_standing or self.next_calls or self.arguments is not None):
             raise InvalidInput("A denial takes only a reason.")
+        has_more = is_standing or self.next_calls or self.arguments is not None
+        if self.skip and (has_more or not self.approve):
+            raise InvalidInput("To skip a call takes only a reason.")
+        if self.skip and (new := next((a for a in named if a.kind in ("call", "question")), None)):
+            raise InvalidInput(f"Nothing like {new.id} was sent before. Approve or deny it.")
+        if has_more and (past := next((a for a in named if a.kind == "outcome"), None)):
+            raise InvalidInput(f"{past.id} asks whether a call arrived. Skip, approve or deny it.")
         if is_standing and self.next_calls:
             raise InvalidInput("Allow the tool always, or for its next calls, but not both.")
         if self.arguments is not None and len(named) > 1:
@@ -187,6 +202,7 @@ class NewApproval:
     is_always_confirmed: bool = False
     """Whether it would wait even as a read. Then only a rule for this very tool allows it."""
     may_only_read: bool = False
+    earlier: EarlierCall | None = None
     asked_at: datetime = field(default_factory=now)
     """Orders calls as the code made them, whichever of them is stored first."""
 

@@ -3,15 +3,16 @@
 import asyncio
 import contextlib
 import contextvars
+import json
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from datetime import timedelta
 
 from runwright.clock import now, pause_until
 from runwright.errors import DatabaseDown, Unavailable
 from runwright.gate.approvals import display, storage
 from runwright.gate.approvals.records import Approval, NewApproval
-from runwright.gate.effect import Consent
+from runwright.gate.effect import Consent, EarlierCall
 from runwright.gate.journal import PRUNE_EVERY
 from runwright.json_values import JsonObject
 from runwright.settings.approvals import GateSettings
@@ -26,6 +27,8 @@ ApprovalCallback = Callable[[Approval], Awaitable[None]]
 It keeps running when its run is suspended, since a person may be in the middle of answering.
 """
 
+ABOUT = "about:"
+"""Stands before each scope of the work whose write an `outcome` question is about."""
 WEBHOOK_BATCH_SECONDS = 0.5
 WEBHOOK_MOST_LISTED = 20
 WITHDRAWN = "The code ended before anyone answered, so the call was withdrawn."
@@ -81,7 +84,7 @@ class ApprovalRequests:
         except BaseException:
             if not question.step:  # A run's approvals stay for its replay, and end with the run.
                 self._cancel_callback(approval_id)
-                await self._withdraw(approval_id)
+                await self.withdraw(approval_id)
             raise
 
     async def reply_to(
@@ -92,6 +95,22 @@ class ApprovalRequests:
         async with self.consent(question) as given:
             await self._db.write(storage.use, given, str(given.approval_id))
             return given
+
+    async def ask_whether_arrived(self, writes: Sequence[storage.StoredRow]) -> None:
+        """Asks about rows of `carried_writes` whose outcome is unknown. Nothing waits for that."""
+        # Without the scopes of the work, no run or call is shown as waiting for these.
+        scopes = tuple(s if s.startswith("saved:") else f"{ABOUT}{s}" for s in current_scopes())
+        questions = {}
+        for write in writes:
+            arguments = json.loads(write.arguments)
+            facts = {"at": write.created_at, "run_id": write.run_id}
+            call = EarlierCall(id=write.id, arguments=arguments, state="unknown", **facts)
+            questions[storage.id_for_outcome(write.id)] = NewApproval(
+                "outcome", write.server, write.tool, arguments, None, scopes, earlier=call
+            )
+        store = self._db.retrying(self._db.write)
+        for approval_id in await store(storage.ask_whether_arrived, self._user, questions):
+            self._announce(approval_id, questions[approval_id])
 
     def is_waiting_for(self, approval_id: str) -> bool:
         return approval_id in self._answers
@@ -105,7 +124,7 @@ class ApprovalRequests:
     async def open_in_step(self, run_id: str, step: str) -> list[tuple[str, Approval]]:
         return await self._db.retrying(self._db.read)(storage.open_in_step, run_id, step)
 
-    async def _withdraw(self, approval_id: str) -> None:
+    async def withdraw(self, approval_id: str) -> None:
         with contextlib.suppress(DatabaseDown):  # It still ends with this process, or expires.
             await self._db.write(storage.withdraw_named, self._user, [approval_id])
 
@@ -126,8 +145,11 @@ class ApprovalRequests:
             self._prune_at = now() + PRUNE_EVERY
             await write(storage.prune, self._user, timedelta(self._settings.tool_record_days))
         given = await write(storage.ask, self._settings, self._user, approval_id, question, process)
-        if given:
-            return given
+        if given is None:
+            self._announce(approval_id, question)
+        return given
+
+    def _announce(self, approval_id: str, question: NewApproval) -> None:
         name = display.on_one_line(f"{question.server}.{question.tool}")
         how = display.how_to_answer(self._settings, self._user)
         facts = {"user": self._user, "approval_id": approval_id}
@@ -136,7 +158,6 @@ class ApprovalRequests:
             if not self._unannounced:
                 asyncio.get_running_loop().call_later(WEBHOOK_BATCH_SECONDS, self._send_webhook)
             self._unannounced[approval_id] = question
-        return None
 
     async def _wait(self, approval_id: str, question: NewApproval) -> Approval | None:
         """Waits for the answered approval. Returns None if the code ends first."""
@@ -159,7 +180,7 @@ class ApprovalRequests:
         if not ended.done():
             return answer.result()
         if not question.step:
-            await self._withdraw(approval_id)
+            await self.withdraw(approval_id)
         return None
 
     def _cancel_callback(self, approval_id: str) -> None:
@@ -211,7 +232,7 @@ class ApprovalRequests:
         waiting = [
             {"id": each, "server": question.server, "tool": question.tool}
             for each, question in asked.items()
-            if each in self._answers or question.step
+            if each in self._answers or question.step or question.kind == "outcome"
         ]
         if waiting:
             count, listed = len(waiting), waiting[:WEBHOOK_MOST_LISTED]
@@ -228,4 +249,6 @@ def _consent(user: str, approval_id: str, answer: Approval | None) -> Consent:
     if answer.state == "denied":
         reason = f": {answer.reason}" if answer.reason else "."
         return Consent(approval_id, denial=f"Denied by the user{reason}", was_declined=True)
+    if answer.state == "skipped":
+        return Consent(approval_id, is_skipped=True)
     return Consent(approval_id, user, answer.answered_via, answer.edited)

@@ -20,6 +20,7 @@ LONGEST_GATHERING = 2
 ENDINGS = {
     "approved": "was approved already",
     "denied": "was denied already",
+    "skipped": "was skipped already",
     "expired": "has expired",
     "withdrawn": "was withdrawn, since its work has ended",
 }

@@ -8,7 +8,7 @@ import json
 import secrets
 import uuid
 from collections.abc import Collection, Sequence
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import (
     ColumnElement,
@@ -34,10 +34,12 @@ from runwright.store.notifications import notify
 from runwright.store.tables.approvals import approval_rules, approvals
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import saved_runs
-from runwright.store.tables.tools import tool_calls
+from runwright.store.tables.tools import carried_writes, tool_calls
 from runwright.work import innermost
 
 StoredRow = Row[*tuple[object, ...]]
+
+NEVER = datetime(9999, 1, 1, tzinfo=UTC)
 
 _A, _R = approvals.c, approval_rules.c
 _MINE = _A.owner == bindparam("user")
@@ -99,7 +101,7 @@ def ask(
     process: str | None,
 ) -> Consent | None:
     """Returns an answer that was given in advance, or else stores the question and returns None."""
-    if question.kind == "call" and (consent := _given_in_advance(connection, user, question)):
+    if consent := _given_in_advance(connection, user, question):
         return consent
     if connection.execute(_NAMED, {"user": user, "ids": [approval_id]}).first():
         return None  # An earlier try was committed, though it seemed to fail.
@@ -115,6 +117,34 @@ def ask(
             f"{most} calls are waiting for approval already (--max-approvals-per-user). "
             "Answer some, then try again."
         )
+    expires_at = now() + timedelta(seconds=settings.approval_ttl)
+    _insert(connection, user, approval_id, question, process, expires_at)
+    return None
+
+
+def id_for_outcome(call_id: str) -> str:
+    """Returns the id of the approval that asks whether a call has arrived."""
+    return call_id[:12]
+
+
+def ask_whether_arrived(
+    connection: Connection, user: str, questions: dict[str, NewApproval]
+) -> list[str]:
+    """Stores those of the questions that are new, and returns their ids. They never expire."""
+    known = {row.id for row in connection.execute(_NAMED, {"user": user, "ids": [*questions]})}
+    for approval_id in (new := [each for each in questions if each not in known]):
+        _insert(connection, user, approval_id, questions[approval_id], None, NEVER)
+    return new
+
+
+def _insert(
+    connection: Connection,
+    user: str,
+    approval_id: str,
+    question: NewApproval,
+    process: str | None,
+    expires_at: datetime,
+) -> None:
     schema = question.input_schema
     shared = ("kind", "server", "tool", "scopes", "execution", "run_id", "step", "fingerprint")
     row = {name: getattr(question, name) for name in shared} | {
@@ -123,16 +153,16 @@ def ask(
         "state": "pending",
         "process": process,
         "created_at": question.asked_at,
-        "expires_at": now() + timedelta(seconds=settings.approval_ttl),
+        "expires_at": expires_at,
         "was_shown": False,
         "may_only_read": question.may_only_read,
         "calls_left": 0,
-        "arguments": arguments,
+        "arguments": json.dumps(question.arguments, ensure_ascii=False),
+        "earlier": question.earlier and json.dumps(question.earlier.model_dump(mode="json")),
         "input_schema": None if schema is None else json.dumps(schema),
     }
     connection.execute(insert(approvals), row)
     notify(connection, topic(user))
-    return None
 
 
 def use(connection: Connection, consent: Consent, call_id: str) -> None:
@@ -153,11 +183,16 @@ def answer(
     waiting = [each for each in named if each.state == "pending" and each.expires_at > now()]
     too_late = [_as_expired(each) for each in named if each not in waiting]
     decision.check(named)
-    state, reason = "approved" if decision.approve else "denied", decision.reason
+    state = "skipped" if decision.skip else "approved" if decision.approve else "denied"
     answered = [
-        _settle(connection, each, state, via, reason, decision.arguments_for(each))
+        _settle(connection, each, state, via, decision.reason, decision.arguments_for(each))
         for each in waiting
     ]
+    for each in answered:
+        if each.kind == "outcome" and each.earlier:
+            _store_outcome(connection, each.earlier.id, state)
+            closed = {"approval": each.id, "call_id": each.earlier.id, "expires_at": now()}
+            connection.execute(_BY_ID, closed)
     rules: dict[str, Rule] = {}
     if decision.makes_rule:
         for each in list(answered):
@@ -175,6 +210,16 @@ def answer(
         query = select(runs.c.id).where(runs.c.id.in_(run_ids), runs.c.status == "waiting")
         suspended = set(connection.scalars(query))
     return Answered(answered=answered, too_late=too_late, rules=list(rules.values())), suspended
+
+
+def _store_outcome(connection: Connection, call_id: str, state: str) -> None:
+    """Applies a person's word on whether a carried write has arrived."""
+    in_doubt = (carried_writes.c.id == call_id, carried_writes.c.outcome == "unknown")
+    if state == "approved":  # It didn't arrive, so the job may send it again.
+        connection.execute(delete(carried_writes).where(*in_doubt))
+    else:
+        ending = {"outcome": "ok" if state == "skipped" else "refused", "result": None}
+        connection.execute(update(carried_writes).where(*in_doubt).values(ending))
 
 
 def not_found(approval_id: str) -> NotFound:
@@ -196,7 +241,7 @@ def withdraw(connection: Connection, user: str, which: ColumnElement[bool]) -> N
     rows = connection.execute(change.returning(*_A["id", "kind", "server", "tool", "answered_via"]))
     for row in rows.all():
         notify(connection, topic(user))
-        if row.answered_via and row.kind == "call":
+        if row.answered_via and row.kind != "question":
             call = {"id": uuid.uuid4().hex, "owner": user, "server": row.server, "tool": row.tool}
             consent = {"approval_id": row.id, "approved_by": user, "approved_via": row.answered_via}
             ending = {"started_at": now(), "duration_ms": 0, "outcome": "refused"}
@@ -282,16 +327,21 @@ def revoke(connection: Connection, user: str, ids: Sequence[str]) -> list[Rule]:
 
 
 def _given_in_advance(connection: Connection, user: str, question: NewApproval) -> Consent | None:
+    """No rule answers a `repeat`. Only an allowance that was given for another `repeat` does."""
+    if question.kind == "question":
+        return None
     tool = {"user": user, "of": question.server, "named": question.tool}
-    rows = list(connection.execute(_RULES, tool))
-    if question.run_id:
+    is_call = question.kind == "call"
+    rows = list(connection.execute(_RULES, tool)) if is_call else []
+    if is_call and question.run_id:
         rows += connection.execute(_RULES_OF_FIRING, {"run": question.run_id})
     for rule in map(_rule, rows):
         if question.is_always_confirmed and (rule.only_reads or rule.schedule_id):
             continue
         if rule.allows(question, within(question.scopes)):
             return Consent(approved_by=user, via=f"rule {rule.id}")
-    if giver := connection.scalar(_ALLOWANCE, tool | {"during": question.execution}):
+    allowance = _ALLOWANCE if is_call else _ALLOWANCE.where(_A.kind == "repeat")
+    if giver := connection.scalar(allowance, tool | {"during": question.execution}):
         connection.execute(_BY_ID.values(calls_left=_A.calls_left - 1), {"approval": giver})
         return Consent(approved_by=user, via=f"next calls of {giver}")
     return None
@@ -311,16 +361,18 @@ def _settle(
     return approval.model_copy(update=ending | {"edited": edited})
 
 
-def _siblings(connection: Connection, approval: Approval) -> list[Approval]:
+def _siblings(connection: Connection, approval: Approval, also: str = "call") -> list[Approval]:
     """Returns the waiting calls of the same tool, oldest first."""
-    query = select(approvals).where(*_SAME_TOOL, _PENDING, _A.kind == "call", _A.expires_at > now())
+    waiting = (_PENDING, _A.kind.in_(["call", also]), _A.expires_at > now())
+    query = select(approvals).where(*_SAME_TOOL, *waiting)
     tool = {"user": approval.user, "of": approval.server, "named": approval.tool}
     rows = connection.execute(query.order_by(_A.created_at).with_for_update(), tool)
     return [_approval(row) for row in rows]
 
 
 def _allow_next(connection: Connection, giver: Approval, count: int) -> list[Approval]:
-    alike = [each for each in _siblings(connection, giver) if each.execution == giver.execution]
+    siblings = _siblings(connection, giver, also=giver.kind)
+    alike = [each for each in siblings if each.execution == giver.execution]
     via = f"next calls of {giver.id}"
     let_through = [_settle(connection, each, "approved", via) for each in alike[:count]]
     connection.execute(_BY_ID, {"approval": giver.id, "calls_left": count - len(let_through)})
@@ -361,7 +413,7 @@ def _as_expired(approval: Approval) -> Approval:
 
 def _approval(row: StoredRow) -> Approval:
     notebook_id, _, cell_id = (innermost(row.scopes, "cell") or "").partition("/")
-    texts = ("arguments", "input_schema", "edited")
+    texts = ("arguments", "input_schema", "edited", "earlier")
     values = row._asdict() | {name: json.loads(getattr(row, name) or "null") for name in texts}
     place = {"notebook_id": notebook_id or None, "cell_id": cell_id or None}
     return Approval(**values, **place, user=row.owner, within=within(row.scopes))

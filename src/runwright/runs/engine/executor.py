@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from runwright.errors import DatabaseDown, RunwrightError, Unavailable
-from runwright.gate.replay import Diverged
 from runwright.models.chat import BudgetExceeded
 from runwright.runs import lifecycle, waiting
 from runwright.runs.context import RunContext, RunKind
@@ -62,7 +61,7 @@ class Executor:
         self._context_for = context_for
         self._on_end = on_end
         self._on_stranded = on_stranded
-        self._slots = Slots(settings.max_parallel_runs, settings.max_parallel_runs)
+        self._slots = Slots(settings.max_parallel_runs, settings.max_waiting_runs)
         self._tasks: dict[asyncio.Task[Any], str] = {}
         self._draining = False
 
@@ -213,10 +212,11 @@ class Executor:
     async def _execute(self, run: Run, work: Work) -> None:
         """Runs an attempt until it ends, is suspended or is superseded."""
 
-        def hold() -> float:
+        def hold() -> float | None:
             """Returns how many seconds a waiting run may stay alive before it is suspended."""
-            has_slot = self._slots.is_held_by(work)
-            return 0 if has_slot or self._draining else self._settings.approval_hold
+            if self._draining or self._slots.is_held_by(work):
+                return 0
+            return None if work.waits_for else self._settings.approval_hold
 
         logger.info("run started", extra={**run.log_fields, "attempt": run.attempt})
         waits = waiting.AttemptWaits(run, work, self._write)
@@ -266,8 +266,7 @@ class Executor:
         if isinstance(error, BudgetExceeded):
             return Outcome("canceled", error=str(error), error_code="budget_exceeded")
         if isinstance(error, RunwrightError):
-            code = "diverged" if isinstance(error, Diverged) else "failed"
-            return Outcome("failed", error=str(error), error_code=code)
+            return Outcome("failed", error=str(error), error_code="failed")
         logger.error("run crashed", extra=run.log_fields, exc_info=error)
         message = f"An error in runwright ({type(error).__name__}). Its log has the details."
         return Outcome("failed", error=message, error_code="internal_error")

@@ -12,7 +12,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from . import failures, sandbox_py, tracebacks
+from . import failures, items, sandbox_py, tracebacks
 from .fetching import fetch
 from .link import Link
 from .values import encode
@@ -26,6 +26,7 @@ class Bridge:
         servers = _Servers(self)
         vars(sandbox_py).update(servers=servers, outputs=_Outputs(self), _spawner=self._spawn)
         vars(sandbox_py).update(_ask_host=link.ask_async, _fetcher=partial(fetch, link))
+        vars(sandbox_py).update(_each=items.each)
         vars(sandbox_py).update(_why_no_tool=partial(self._why_no_tool, sandbox_py._why_no_tool))
         failures.install()
         if with_tool_caller:

@@ -231,11 +231,25 @@ def be_strict() -> None:
 def unseen(*, when: bool) -> Iterator[None]:
     """If `when` is true, reading a failed result in this block neither checks it nor raises."""
     global _reads_count
-    _reads_count = not when
+    counted, _reads_count = _reads_count, _reads_count and not when
     try:
         yield
     finally:
-        _reads_count = True
+        _reads_count = counted
+
+
+@contextmanager
+def raising_unchecked() -> Iterator[None]:
+    """Raises at the block's end for the failures that it left unchecked, and forgets them."""
+    began = next(_clock)
+    try:
+        yield
+    finally:
+        own = [each for each in _unchecked if each.came_back_at > began]
+        for each in own:
+            del _unchecked[each]
+    if unchecked := [each for each in own if each.raised_at == math.inf]:
+        raise as_error(unchecked)
 
 
 def note_if_unawaited(value: Any) -> bool:

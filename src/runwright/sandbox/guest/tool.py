@@ -11,10 +11,11 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from datetime import datetime
 from types import ModuleType
 from typing import Any
 
-from . import sandbox_py, signature, tracebacks
+from . import items, sandbox_py, signature, tracebacks
 from .type_hints import MODULE, Unsupported
 from .values import encode
 
@@ -55,7 +56,10 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 def begin(order: dict[str, Any]) -> None:
     """Gives the tool its stored state, and notes the folder whose files are collected later."""
-    vars(sandbox_py).update(state=order["state"])
+    vars(sandbox_py).update(state=items.State(order["state"]))
+    items.are_stored = order["stores_items"]
+    for name, moment in order["ticks"].items():
+        setattr(sandbox_py.job, name, moment and datetime.fromisoformat(moment).astimezone())
     _started_in.append(os.getcwd())
 
 
@@ -82,7 +86,8 @@ def _awaited(outcome: Any) -> Any:
 
 def _ending(value: Any, order: dict[str, Any]) -> dict[str, Any]:
     files, left_out = _files(_started_in[0], room) if (room := order["file_bytes"]) else ({}, [])
-    return {"value": value, "state": sandbox_py.state, "files": files, "left_out": left_out}
+    state = items.as_json(sandbox_py.state)
+    return {"value": value, "state": state, "files": files, "left_out": left_out}
 
 
 def _files(folder: str, room: int) -> tuple[dict[str, str], list[str]]:

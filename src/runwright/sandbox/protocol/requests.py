@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from runwright.errors import InvalidInput, NotFound, RunwrightError, Unavailable, describe_problems
 from runwright.json_values import JsonObject
-from runwright.sandbox.broker import Broker
+from runwright.sandbox.broker import Broker, ItemStore
 
 T = TypeVar("T")
 
@@ -77,6 +77,27 @@ class RequestHandler:
     async def _on_keep(self, request: JsonObject) -> None:
         memory = _offered(self._broker.memory, "Replays")
         await memory.keep(_field(request, "key", _TEXT), request.get("value"))
+
+    async def _on_unhandled_items(self, request: JsonObject) -> list[bool]:
+        keys = _field(request, "keys", _NAMES)
+        return await self._items().unhandled(_field(request, "handler", _TEXT), keys)
+
+    async def _on_begin_item(self, request: JsonObject) -> JsonObject:
+        key = _field(request, "key", _TEXT)
+        return await self._items().begin_item(_field(request, "handler", _TEXT), key)
+
+    async def _on_end_item(self, request: JsonObject) -> None:
+        changed, removed = _field(request, "changed", _OBJECT), _field(request, "removed", _NAMES)
+        ending = {"changed": changed, "removed": removed, "result": request.get("result")}
+        await self._items().end_item(ending)
+
+    async def _on_fail_item(self, request: JsonObject) -> None:
+        await self._items().fail_item(_field(request, "error", _TEXT))
+
+    def _items(self) -> ItemStore:
+        if self._broker.items is None:
+            raise Unavailable("To use each, a tool's own file needs `from sandbox_py import each`.")
+        return self._broker.items
 
     async def _on_output_keys(self, request: JsonObject) -> list[str]:
         return list(self._broker.outputs)

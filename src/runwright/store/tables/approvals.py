@@ -35,10 +35,11 @@ approvals = Table(
     Column("calls_left", Integer, nullable=False),
     # Null until the journal has entered the call that the answer was for.
     Column("call_id", Label()),
-    # These three are JSON.
+    # These four are JSON.
     Column("arguments", Verbatim(), nullable=False),
     Column("input_schema", Verbatim()),
     Column("edited", Verbatim()),
+    Column("earlier", Verbatim()),
     Index(None, "owner", "state", "call_id"),
     Index(None, "owner", "created_at"),
     Index(None, "execution", "calls_left"),

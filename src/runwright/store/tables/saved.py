@@ -20,6 +20,22 @@ saved_tools = Table(
     Column("name", Label(), primary_key=True),
     Column("version", Integer, nullable=False),
     Column("state", Verbatim(), nullable=False),
+    # The call whose turn it is. It lasts as long as its run if it has one, or else its process.
+    Column("turn", Label()),
+    Column("turn_run_id", Label()),
+    Column("turn_process", Label()),
+)
+
+# The items that `each` has handled.
+saved_items = Table(
+    "saved_items",
+    metadata,
+    owner_column(primary_key=True),
+    Column("tool", Label(), primary_key=True),
+    Column("key", Label(), primary_key=True),
+    # The name of the function that handled it.
+    Column("handler", Label(), primary_key=True),
+    Column("run_id", Label()),
 )
 
 saved_versions = Table(
@@ -67,6 +83,8 @@ schedules = Table(
     Column("last_run_counted", Boolean, nullable=False),
     Column("failures", Integer, nullable=False),
     Column("skipped", Integer, nullable=False),
+    # The tick of the last firing that succeeded.
+    Column("succeeded_tick", Timestamp()),
     Index(None, "owner", "tool"),
     Index(None, "next_run"),
 )

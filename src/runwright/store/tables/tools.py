@@ -30,6 +30,30 @@ tool_calls = Table(
     Index(None, "run_id", "number"),
 )
 
+# A write stays here until its job has stored that it is done. Its id is that of its call.
+carried_writes = Table(
+    "carried_writes",
+    metadata,
+    Column("id", Label(), primary_key=True),
+    owner_column(),
+    Column("job", Label(), nullable=False),
+    Column("item", Label(), nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("run_id", Label()),
+    Column("server", Label(), nullable=False),
+    Column("tool", Label(), nullable=False),
+    Column("fingerprint", Label(), nullable=False),
+    # `refused` means that it is in doubt, and that a person has denied sending it again.
+    Column("outcome", Label(), nullable=False),
+    Column("is_stale", Boolean, nullable=False),
+    Column("created_at", Timestamp(), nullable=False),
+    # These two are JSON.
+    Column("arguments", Verbatim(), nullable=False),
+    Column("result", Verbatim()),
+    Index(None, "owner", "job", "item"),
+    Index(None, "run_id"),
+)
+
 provider_accounts = Table(
     "provider_accounts",
     metadata,

@@ -7,14 +7,17 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from datetime import datetime
 from typing import Any
 
 __all__ = [
     "FetchError",
     "ToolError",
     "call_tool",
+    "each",
     "fetch",
+    "job",
     "once",
     "outputs",
     "register_tool_caller",
@@ -35,6 +38,19 @@ _tool_caller: ToolCaller | None = None
 _spawner: Callable[[str, dict[str, Any]], Awaitable[str]] | None = None
 _ask_host: Callable[..., Awaitable[Any]] | None = None
 _fetcher: Callable[..., Awaitable[Any]] | None = None
+_each: Callable[..., Awaitable[list[Any]]] | None = None
+
+
+class _Job:
+    """Facts about the present run of a saved tool."""
+
+    scheduled_at: datetime | None = None
+    """The tick of this firing, or else the time when the call began. None outside a saved tool."""
+    since: datetime | None = None
+    """That time in the last firing of the same schedule that succeeded, if there was one."""
+
+
+job = _Job()
 
 
 class ToolError(RuntimeError):
@@ -108,6 +124,19 @@ async def once(name: str, function: Callable[[], Any]) -> Any:
     if _ask_host and "key" in earlier:
         await _ask_host("keep", key=earlier["key"], value=value)
     return value
+
+
+async def each(
+    items: Iterable[Any], function: Callable[[Any], Any], key: Callable[[Any], Any] | None = None
+) -> list[Any]:
+    """Calls `function` for each item that a saved tool hasn't handled yet, and gives the results.
+
+    `key` names an item, the same in every run. An item that raises doesn't stop the others: the
+    run fails at its end, and the next run tries that item again.
+    """
+    if _each is None:
+        raise RuntimeError("each works only in runwright's sandbox.")
+    return await _each(items, function, key)
 
 
 async def spawn(task: str, mode: str = "single", **options: Any) -> str:

@@ -1,0 +1,404 @@
+"""One call of a saved tool, with what it keeps between runs: its state, items and carried writes.
+
+Calls of a tool that uses `state` or `each` take turns. The transaction that stores an item or the
+state also settles the writes behind it, so no crash leaves one without the other.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import hashlib
+import json
+import logging
+import uuid
+from collections.abc import AsyncIterator, Callable, Sequence
+from weakref import WeakValueDictionary
+
+from pydantic import JsonValue
+from sqlalchemy import Connection, Row, bindparam, select, update
+
+from runwright.errors import DatabaseDown, InvalidInput, LimitExceeded, RunwrightError, Unavailable
+from runwright.gate.carried import OF_TOOL, OUTSIDE_ITEMS, CarriedWrites
+from runwright.json_values import JsonObject, canonical
+from runwright.operations.states import UNFINISHED
+from runwright.sandbox.broker import Broker
+from runwright.sandbox.output import cause_of
+from runwright.saved import storage
+from runwright.saved.records import CallOutcome, Definition
+from runwright.saved.uses import item_handlers, keeps_state
+from runwright.settings import Settings
+from runwright.store.database import Database, upsert
+from runwright.store.notifications import notify
+from runwright.store.presence import Presence
+from runwright.store.tables.runs import runs
+from runwright.store.tables.saved import saved_items, saved_tools
+from runwright.tools.service import Tools
+from runwright.work import Work, current_scopes, innermost
+
+SCOPE = "job:"
+POLL_SECONDS = 1
+"""A run or process that ends notifies no tool, so a call that waits looks this often."""
+LONGEST_KEY = 200
+MOST_NAMED_FAILURES = 10
+ITEMS_FAILED = "failed, and will be tried again."
+
+logger = logging.getLogger(__name__)
+
+_TOOL, _ITEM = saved_tools.c, saved_items.c
+_THE_TOOL = (_TOOL.owner == bindparam("user"), _TOOL.name == bindparam("tool"))
+_IS_RUN_ALIVE = select(runs.c.id).where(
+    runs.c.id == _TOOL.turn_run_id, runs.c.status.in_(UNFINISHED)
+)
+_TURN = (
+    select(*_TOOL["state", "turn", "turn_run_id", "turn_process"])
+    .add_columns(_IS_RUN_ALIVE.exists().label("is_run_alive"))
+    .where(*_THE_TOOL)
+)
+_SET_TURN = update(saved_tools).where(*_THE_TOOL, _TOOL.turn.is_not_distinct_from(bindparam("was")))
+_HANDLED = select(*_ITEM["key", "handler", "run_id"]).where(
+    _ITEM.owner == bindparam("user"),
+    _ITEM.tool == bindparam("tool"),
+    _ITEM.key.in_(bindparam("keys", expanding=True)),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Item:
+    key: str
+    handler: str
+    memory_key: str | None
+    """Where a replay finds what the item has changed and returned."""
+
+
+class Job:
+    """Serves `each` for one call, and stores what the call leaves."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        db: Database,
+        broker: Broker,
+        name: str,
+        definition: Definition,
+        state: JsonObject,
+        turn: str | None = None,
+        carried: CarriedWrites | None = None,
+    ) -> None:
+        """A tool that keeps nothing has no `turn`, and no `carried` writes of its own."""
+        self.state = state
+        """The state as it is stored. A replay sets it to what its first attempt began with."""
+        self._settings = settings
+        self._db = db
+        self._caller = broker
+        self._name = name
+        self._definition = definition
+        self._turn = turn
+        self._carried = carried
+        self._tool = {"user": broker.user, "tool": name}
+        self._run_id = innermost(current_scopes(), "run") if broker.memory else None
+        self._open: list[_Item] = []
+        self._handled: set[tuple[str, str]] = set()
+        """The keys and handlers of the items that this run has handled, in any attempt."""
+        self._failures: dict[str, str] = {}
+        self._have_only_items_failed = False
+
+    @property
+    def broker(self) -> Broker:
+        """The broker for the tool's code."""
+        caller, carried = self._caller, self._carried
+        if carried is None or caller.gate is None:
+            return dataclasses.replace(caller, items=None)
+        gate = carried.around(caller.gate)
+        return dataclasses.replace(caller, gate=gate, carried=carried, items=self)
+
+    @property
+    def scopes(self) -> list[str]:
+        return [SCOPE + self._name] if self._turn else []
+
+    async def unhandled(self, handler: str, keys: Sequence[str]) -> list[bool]:
+        """Says for each key whether `begin_item` must be asked. Earlier runs have done the rest."""
+        wanted = [self._stored_key(key) for key in keys]
+        read = self._db.retrying(self._db.read)
+        rows = await read(lambda each: each.execute(_HANDLED, self._tool | {"keys": wanted}).all())
+        # A handler that the code no longer has was renamed, so its items count as done.
+        others = item_handlers(self._definition) - {handler} if rows else set()
+        done = set()
+        for row in (row for row in rows if row.handler not in others):
+            if self._run_id and row.run_id == self._run_id:
+                self._handled.add((row.key, handler))
+            else:
+                done.add(row.key)
+        return [key not in done for key in wanted]
+
+    async def begin_item(self, handler: str, key: str) -> JsonObject:
+        """Says whether to `run` the item. In a replay it may give how the item `ended` instead."""
+        stored, memory = self._stored_key(key), self._caller.memory
+        earlier = await memory.recall(f"item {handler} {stored}") if memory else {}
+        if "value" in earlier:
+            self.state = _changed(self.state, earlier["value"])
+            return {"ended": earlier["value"]}
+        if (stored, handler) in self._handled:
+            return {}
+        self._open.append(_Item(stored, handler, earlier.get("key")))
+        self._enter_current_item()
+        return {"run": True}
+
+    async def end_item(self, ending: JsonObject) -> None:
+        """Stores the item's key, with the keys of the state that it has `changed` and `removed`."""
+        item, state = self._current_item(), _changed(self.state, ending)
+        if state is not self.state:
+            check_state_size(self._settings, state)
+        row = {"owner": self._caller.user, "tool": self._name, "run_id": self._run_id}
+        row |= {"key": item.key, "handler": item.handler}
+
+        def store(connection: Connection) -> None:
+            self._check_turn(connection)
+            connection.execute(upsert(connection, saved_items).on_conflict_do_nothing(), row)
+            self._store_state(connection, state)
+
+        await self.store(item.memory_key, ending, store)
+        self.state = state
+        self._handled.add((item.key, item.handler))
+        self._failures.pop(item.key, None)
+        self._open.pop()
+        self._enter_current_item()
+
+    async def fail_item(self, error: str) -> None:
+        """Leaves the item for the next run. The call fails at its end."""
+        item = self._current_item()
+        self._failures[item.key] = error
+        if self._carried:  # The code may try the item again in this run.
+            await self._carried.load(item.key)
+        self._open.pop()
+        self._enter_current_item()
+
+    async def conclude(self, ran: CallOutcome) -> CallOutcome:
+        """Takes the outcome of the code, and makes it a failure if an item has failed."""
+        self._open.clear()
+        self._enter_current_item()
+        if self._carried and (not ran.success or ran.failed_calls):
+            with contextlib.suppress(DatabaseDown):  # Then the next run asks.
+                await self._carried.ask_about_unknown()
+        if not self._failures:
+            return ran
+        self._have_only_items_failed = ran.success
+        errors = [_describe_failures(self._failures), *filter(None, [ran.error])]
+        code = ran.error_code or "tool_error"
+        return dataclasses.replace(ran, success=False, error="\n".join(errors), error_code=code)
+
+    def has_to_finish(self, ran: CallOutcome) -> bool:
+        """Says whether `finish` has anything to store."""
+        return self._turn is not None or (ran.success and self._changes(ran))
+
+    def finish(self, connection: Connection, ran: CallOutcome) -> None:
+        """Stores the state if the call succeeded, and ends its turn."""
+        if self._turn is None:
+            if self.has_to_finish(ran) and storage.exists(connection, **self._tool):
+                self._store_state(connection, ran.state)
+            return
+        # If only items failed and no other change is lost, the other writes are done too.
+        is_done = ran.success or (self._have_only_items_failed and not self._changes(ran))
+        if self.release(connection) and is_done:  # A tool that was deleted has lost its turn.
+            self._store_state(connection, ran.state)
+
+    def release(self, connection: Connection) -> bool:
+        """Ends the call's turn. Returns False if it no longer had it."""
+        notify(connection, _topic(**self._tool))
+        ending = self._tool | {"was": self._turn} | storage.NO_TURN
+        return bool(connection.execute(_SET_TURN, ending).rowcount)
+
+    async def store(
+        self, memory_key: str | None, value: JsonValue, change: Callable[[Connection], None]
+    ) -> None:
+        """Commits a change. If the call may be replayed, the same transaction remembers `value`."""
+        if self._caller.memory and memory_key:
+            await self._caller.memory.keep(memory_key, value, also=change)
+        else:
+            await self._db.retrying(self._db.write)(change)
+
+    def _changes(self, ran: CallOutcome) -> bool:
+        return canonical(ran.state) != canonical(self.state)
+
+    def _store_state(self, connection: Connection, state: JsonObject) -> None:
+        if state is not self.state:
+            storage.keep_state(connection, self._caller.user, self._name, self.state, state)
+        if self._carried:
+            self._carried.settle(connection)
+
+    def _check_turn(self, connection: Connection) -> None:
+        same = self._tool | {"was": self._turn, "turn": self._turn}
+        if not connection.execute(_SET_TURN, same).rowcount:
+            raise RunwrightError(f"{self._name} was deleted or taken over while it ran.")
+
+    def _stored_key(self, key: str) -> str:
+        """Puts the key below that of the item around it. A long or odd key gets a hash."""
+        path = f"{self._open[-1].key} > {key}" if self._open else key
+        if 0 < len(path) <= LONGEST_KEY and path.isprintable():
+            return path
+        digest = hashlib.sha256(json.dumps(path).encode()).hexdigest()[:32]
+        return f"{path[:LONGEST_KEY]!a} {digest}"
+
+    def _current_item(self) -> _Item:
+        if not self._open:
+            raise InvalidInput("No item has begun.")
+        return self._open[-1]
+
+    def _enter_current_item(self) -> None:
+        if self._carried:
+            self._carried.item = self._open[-1].key if self._open else OUTSIDE_ITEMS
+
+
+class Jobs:
+    """Opens the calls of saved tools, one at a time for each tool that keeps something."""
+
+    def __init__(self, settings: Settings, db: Database, presence: Presence, tools: Tools) -> None:
+        self._settings = settings
+        self._db = db
+        self._presence = presence
+        self._tools = tools
+        self._queues: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+        self._own_turns: set[str] = set()
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self, broker: Broker, name: str, version: int, definition: Definition
+    ) -> AsyncIterator[Job]:
+        """Waits for the tool's turn. A call that may be replayed keeps it until `Job.finish`."""
+        read, write = self._db.retrying(self._db.read), self._db.retrying(self._db.write)
+        user, services = broker.user, (self._settings, self._db, broker, name, definition)
+        if not keeps_state(definition):
+            yield Job(*services, await read(storage.read_state, user, name))
+            return
+        if SCOPE + name in current_scopes():
+            raise InvalidInput(
+                f"{name} uses state or each, so it runs one call at a time and can't call itself. "
+                "Call a function of its own instead."
+            )
+        run_id = innermost(current_scopes(), "run") if broker.memory else None
+        async with self._taking_turn(user, name, run_id) as (turn, state):
+            job = Job(*services, state, turn)
+            try:
+                carried = await self._tools.for_user(user).gate.carried_writes(
+                    OF_TOOL + name,
+                    self._settings.replay_wait,
+                    version=version,
+                    outer=broker.carried,
+                )
+                yield (job := Job(*services, state, turn, carried))
+            except BaseException as error:
+                is_over = isinstance(error, Exception) and not isinstance(error, DatabaseDown)
+                if is_over or run_id is None:
+                    with contextlib.suppress(DatabaseDown):  # The next call finds it abandoned.
+                        await asyncio.shield(write(job.release))
+                raise
+
+    @contextlib.asynccontextmanager
+    async def _taking_turn(
+        self, user: str, name: str, run_id: str | None
+    ) -> AsyncIterator[tuple[str, JsonObject]]:
+        """Gives the turn's id and the state. Calls queue here first, so that few must poll."""
+        turn, tool = uuid.uuid4().hex, {"user": user, "tool": name}
+        process = None if run_id else await self._presence.announce()
+        ours = {"turn": turn, "turn_run_id": run_id, "turn_process": process}
+        queue = self._queues.setdefault((user, name, run_id), asyncio.Lock())
+        async with contextlib.AsyncExitStack() as held:
+            self._own_turns.add(turn)
+            held.callback(self._own_turns.remove, turn)
+            with contextlib.closing(_Wait(name)) as wait:
+                if queue.locked():
+                    wait.behind("an earlier call")
+                await held.enter_async_context(queue)
+                state = await self._try_turn(tool, ours, wait)
+                if state is None:
+                    async for _ in self._db.changes(_topic(user, name), every=POLL_SECONDS):
+                        if (state := await self._try_turn(tool, ours, wait)) is not None:
+                            break
+            assert state is not None
+            yield turn, state
+
+    async def _try_turn(
+        self, tool: JsonObject, ours: JsonObject, wait: "_Wait"
+    ) -> JsonObject | None:
+        """Takes the turn and returns the state, unless a call that is still alive has it."""
+        wait.check_caller()
+        write, abandoned = self._db.retrying(self._db.write), None
+        while (row := await write(_take_turn, tool, ours, abandoned)).turn != ours["turn"]:
+            if row.turn_run_id:
+                if row.is_run_alive and row.turn_run_id != ours["turn_run_id"]:
+                    wait.behind(f"run {row.turn_run_id}")
+                    return None
+            elif row.turn and not await self._presence.abandoned(
+                {row.turn: row.turn_process}, self._own_turns.__contains__
+            ):
+                wait.behind("a call from a command, a cell or a program")
+                return None
+            abandoned = row.turn
+        state: JsonObject = json.loads(row.state)
+        return state
+
+
+class _Wait:
+    """A call's wait for its turn, which tells the work around it what it waits for."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._ahead: str | None = None
+        self._waiting = contextlib.ExitStack()
+        self._caller_ended: asyncio.Future[None] | None = None
+
+    def behind(self, ahead: str) -> None:
+        if ahead != self._ahead:
+            self._ahead = ahead
+            reason = f"{self._name} runs one call at a time, and waits for {ahead}."
+            logger.info("%s", reason)
+            # Two jobs can wait for each other, so inside one the time limits go on running.
+            if innermost(current_scopes(), "job") is None:
+                with self._waiting.pop_all():
+                    self._caller_ended = self._waiting.enter_context(Work().waiting(reason))
+
+    def check_caller(self) -> None:
+        if self._caller_ended and self._caller_ended.done():
+            raise Unavailable(f"The code that called {self._name} ended before its turn came.")
+
+    def close(self) -> None:
+        self._waiting.close()
+
+
+def check_state_size(settings: Settings, state: JsonObject) -> None:
+    if len(json.dumps(state)) > (limit := settings.saved_state_limit):
+        raise LimitExceeded(
+            f"The tool's state is larger than {limit.human_readable()} (--saved-state-limit), so "
+            "it wasn't kept. Drop old entries from it, or handle items with `each`."
+        )
+
+
+def _take_turn(
+    connection: Connection, tool: JsonObject, ours: JsonObject, abandoned: str | None
+) -> Row[*tuple[object, ...]]:
+    """Takes the turn if it is free or is the abandoned one. Returns the tool's row."""
+    connection.execute(_SET_TURN, tool | {"was": abandoned} | ours)
+    if row := connection.execute(_TURN, tool).first():
+        return row
+    new = {"owner": tool["user"], "name": tool["tool"], "version": 0, "state": "{}"}
+    connection.execute(upsert(connection, saved_tools).on_conflict_do_nothing(), new | ours)
+    return connection.execute(_TURN, tool).one()  # It is the example of a tool's first version.
+
+
+def _topic(user: str, tool: str) -> str:
+    return f"turn:{user}:{tool}"
+
+
+def _changed(state: JsonObject, ending: JsonObject) -> JsonObject:
+    if not (ending["changed"] or ending["removed"]):
+        return state
+    kept = {key: value for key, value in state.items() if key not in ending["removed"]}
+    changed: JsonObject = ending["changed"]
+    return kept | changed
+
+
+def _describe_failures(failures: dict[str, str]) -> str:
+    """Names the items in the first line, and gives the first one's traceback after it."""
+    keys = list(failures)
+    causes = [f"{key}: {cause_of(failures[key], 300)}" for key in keys[:MOST_NAMED_FAILURES]]
+    count = "1 item" if len(keys) == 1 else f"{len(keys)} items"
+    return f"{count} {ITEMS_FAILED} {'; '.join(causes)}\n{failures[keys[0]].strip()}"
