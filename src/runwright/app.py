@@ -1,4 +1,4 @@
-"""Builds the services from settings. Every door goes through one `App`.
+"""Builds the services from settings. Every interface goes through one `App`.
 
 A service is imported and built on first use, so that a command pays only for what it needs.
 """

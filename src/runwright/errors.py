@@ -1,4 +1,4 @@
-"""The one family of errors. Each door turns it into a message, once.
+"""The one family of errors. Each interface turns it into a message, once.
 
 A message names the cause and the fix, and never holds a secret.
 """

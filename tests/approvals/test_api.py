@@ -60,12 +60,12 @@ async def test_a_faulty_callback_approves_nothing(home, shop, caplog, verdict):
 
 
 @pytest.mark.anyio
-async def test_a_slow_callback_outlasts_a_run_that_is_put_aside(home, shop):
+async def test_a_slow_callback_outlasts_a_run_that_is_suspended(home, shop):
     async def decide(approval):
-        async def is_put_aside():
+        async def is_suspended():
             return (await client.runs.status(approval.run_id)).last_event == "Waiting: approval"
 
-        await eventually(is_put_aside)
+        await eventually(is_suspended)
         return True
 
     with ModelServer(lambda _request: finish()) as model:

@@ -128,7 +128,7 @@ async def kill_workers(make_app, shop, home, kills, database_url=None):
     chance, last = random.Random(0), None
     with ModelServer(script) as model:
         settings = {"confirm": "writes", "tool_search": "keyword", "database_url": database_url}
-        # Some tasks are put aside at once, so kills also fall in that step and in the replay.
+        # Some tasks are suspended at once, so kills also fall in that step and in the replay.
         settings |= model.settings | {"approval_hold": 0.3}
         trial = Trial(app := make_app(serve_runs=False, **settings), shop)
         await app.approvals.pending("ada")

@@ -47,15 +47,15 @@ async def start(app, code, **options):
     return (await app.runs.submit("ada", NewRun("eval", code, **options))).run_id
 
 
-async def put_aside(app, run_id, count=1):
+async def suspended(app, run_id, count=1):
     """Its pending approvals, once no process has it."""
 
-    async def is_put_aside():
+    async def is_suspended():
         last = await app.runs.events("ada", run_id, last=1)
         return last[0].message == "Waiting: approval"
 
     asked = await waiting(app, count)
-    await eventually(is_put_aside)
+    await eventually(is_suspended)
     return asked
 
 
@@ -76,7 +76,7 @@ async def test_a_replay_in_another_process_repeats_no_call(runner, shop, databas
         return ids, [each['error'] or each['data']['arguments']['text'] for each in both + last]
         """,
     )
-    one, two = await put_aside(first, run_id, 2)
+    one, two = await suspended(first, run_id, 2)
     assert "2 calls of shop.post" in (await first.runs.status("ada", run_id)).waiting_for
     await first.runs.aclose()
 
@@ -84,10 +84,10 @@ async def test_a_replay_in_another_process_repeats_no_call(runner, shop, databas
     await answer(app, one, arguments={"channel": "#a", "text": "edited"})
     ending = asyncio.create_task(app.runs.wait_or_cancel("ada", run_id))
     await eventually(lambda: asyncio.to_thread(lambda: shop.posts))
-    assert [each.id for each in await put_aside(app, run_id)] == [two.id]
+    assert [each.id for each in await suspended(app, run_id)] == [two.id]
     await answer(app, two, approve=False, reason="No")
     for _ in range(2):
-        await answer(app, *await put_aside(app, run_id))
+        await answer(app, *await suspended(app, run_id))
 
     ids, texts = (await ending).data["result"]
     assert {one.arguments["text"], two.arguments["text"]} == set(map(str, ids))
@@ -95,31 +95,25 @@ async def test_a_replay_in_another_process_repeats_no_call(runner, shop, databas
     assert shop.posts == ["edited", "twice", "twice"] and len(shop.calls("look")) == 1
 
 
-@pytest.mark.parametrize(
-    "changing",
-    [
-        "await call_tool('shop', 'post', {'channel': '#a', 'text': str(time.time())})",
-        "await call_tool('shop', 'delete-row', {'at': time.time()})\n" + f"await {post('hi')}",
-    ],
-    ids=["asked for", "sent"],
-)
-async def test_code_that_makes_other_writes_in_its_replay_has_diverged(runner, shop, changing):
-    app = runner(confirm="off", confirm_tools="shop.post")
-    run_id = await start(
-        app, f"import time\ntry:\n  {changing.replace(chr(10), ';')}\nexcept Exception: pass"
-    )
-    (asked,) = await put_aside(app, run_id)
-    await answer(app, asked)
-    result = await app.runs.wait_or_cancel("ada", run_id)
-    assert (result.status, result.error_code) == ("failed", "diverged")
-    rows = shop.calls("delete-row")
-    assert not shop.posts and len(rows) == changing.count("delete-row")
-    assert all(str(row["at"]) in result.error for row in rows)
-    assert (await app.approvals.get("ada", asked.id)).state == "withdrawn"
+async def test_a_write_that_a_replay_words_anew_is_asked_beside_the_one_that_was_sent(runner, shop):
+    first = runner(confirm="off", confirm_tools="shop.post")
+    code = "import time\nawait call_tool('shop', 'delete-row', {'at': time.time()})\n"
+    run_id = await start(first, f"{code}await {post('hi')}")
+    (approved,) = await suspended(first, run_id)
+    await first.runs.aclose()
+
+    app = runner(confirm="off", confirm_tools="shop.post", approval_hold=None)
+    await answer(app, approved)
+    ending = asyncio.create_task(app.runs.wait_or_cancel("ada", run_id))
+    (asked,) = await waiting(app)
+    assert (asked.kind, [asked.earlier.arguments]) == ("repeat", shop.calls("delete-row"))
+    await answer(app, asked, skip=True)
+    assert (await ending).status == "completed"
+    assert shop.posts == ["hi"] and len(shop.calls("delete-row")) == 1
 
 
 async def test_a_short_wait_keeps_the_code_alive_but_not_its_slot_or_clock(runner, shop):
-    app = runner(approval_hold=60, max_parallel_runs=1)
+    app = runner(approval_hold=None, max_parallel_runs=1, max_waiting_runs=1)
     await app.runs.start()
     await app.runs.wait("ada", await start(app, "await call_tool('shop', 'look')"))
     run_id = await start(app, f"await {post('hi')}", timeout=2)
@@ -127,9 +121,9 @@ async def test_a_short_wait_keeps_the_code_alive_but_not_its_slot_or_clock(runne
     assert [run.run_id for run in await app.runs.recent("ada", status="waiting")] == [run_id]
     (asked,) = await waiting(app)
 
-    # Only so many keep their code alive. The next is put aside at once.
+    # Only so many keep their code alive. The next is suspended at once.
     second = await start(app, f"await {post('second')}")
-    await put_aside(app, second, 2)
+    await suspended(app, second, 2)
     await app.runs.cancel("ada", second)
     assert await app.approvals.pending("ada") == [asked]
 

@@ -6,7 +6,7 @@ import hashlib
 import pytest
 
 from tests.approvals.support import answer, waiting
-from tests.approvals.test_runs import RunsCode, put_aside
+from tests.approvals.test_runs import RunsCode, suspended
 from tests.approvals.test_runs import start as submit
 from tests.network.support import CORE, cell, needs_bubblewrap, plan, record, source
 from tests.support.server import eventually, serve_http
@@ -116,7 +116,7 @@ async def test_a_replayed_run_repeats_no_request(start, api, sender):
     run_id = await submit(app, source(sender + code, api=api))
     ending = asyncio.create_task(app.runs.wait_or_cancel("ada", run_id))
     for _ in range(2):
-        await answer(app, *await put_aside(app, run_id))
+        await answer(app, *await suspended(app, run_id))
     assert (await ending).data == {"result": ["one", 64], "attempt": 3}
     assert [each.method for each in api.seen] == ["GET", "POST", "POST"]
 

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.approvals.support import answer, waiting
-from tests.approvals.test_runs import RunsCode, put_aside
+from tests.approvals.test_runs import RunsCode, suspended
 from tests.approvals.test_runs import start as submit
 from tests.network.support import cell, needs_bubblewrap, plan, script, source
 from tests.support.server import eventually
@@ -212,7 +212,7 @@ async def test_a_replay_matches_a_request_whose_trace_and_boundary_differ(start,
     app.evals = RunsCode(app)
     run_id = await submit(app, source(IMPATIENT + code, plain=plain))
     ending = asyncio.create_task(app.runs.wait_or_cancel("ada", run_id))
-    await answer(app, *await put_aside(app, run_id))
-    await answer(app, *await put_aside(app, run_id))
+    await answer(app, *await suspended(app, run_id))
+    await answer(app, *await suspended(app, run_id))
     assert (await ending).data == {"result": [200, 200], "attempt": 3}
     assert posts(plain) == {"/rates": 1, "/digest": 1}

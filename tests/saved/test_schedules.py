@@ -11,7 +11,7 @@ import pytest
 
 from runwright import Conflict, InvalidInput, LimitExceeded, NotFound
 from tests.approvals.support import answer, waiting
-from tests.approvals.test_runs import put_aside
+from tests.approvals.test_runs import suspended
 from tests.saved.support import ANNOUNCE, EVERY_SECOND, YEARLY, ended_runs, save
 from tests.support.server import RUNWRIGHT, environment, eventually
 
@@ -60,7 +60,7 @@ async def test_a_firing_waits_through_a_restart_and_none_overlaps_it(make_app, s
     made = await first.schedules.create("ada", "outer", EVERY_SECOND)
     await first.runs.start()
     (asked,) = await waiting(first)
-    await put_aside(first, asked.run_id)
+    await suspended(first, asked.run_id)
     clock.advance(seconds=2)
     with pytest.raises(Conflict, match="don't overlap"):
         await first.schedules.run_now("ada", made.schedule_id)
@@ -76,15 +76,22 @@ async def test_a_firing_waits_through_a_restart_and_none_overlaps_it(make_app, s
     assert await app.saved.state("ada", "announce") == {"count": 1}
 
 
-async def test_a_firing_that_sends_the_time_without_once_diverges(make_app, shop):
-    app = make_app(confirm="writes", approval_hold=0, replay_wait=0.2)
-    await save(app, "announce", "import time\n" + ANNOUNCE.replace("{text}", "{time.time()}"))
-    made = await app.schedules.create("ada", "announce", YEARLY)
-    run_id = await app.schedules.run_now("ada", made.schedule_id)
+async def test_an_approved_write_that_a_replay_words_anew_is_asked_again(make_app, shop):
+    first = make_app(confirm="writes", approval_hold=0)
+    await save(first, "announce", "import time\n" + ANNOUNCE.replace("{text}", "{time.time()}"))
+    made = await first.schedules.create("ada", "announce", YEARLY)
+    run_id = await first.schedules.run_now("ada", made.schedule_id)
+    await first.runs.start()
+    (approved,) = await suspended(first, run_id)
+    await first.runs.aclose()
+
+    app = make_app(confirm="writes", replay_wait=0.05)
+    await answer(app, approved)
     ending = asyncio.create_task(app.runs.wait_or_cancel("ada", run_id))
-    await answer(app, *await put_aside(app, run_id))
-    assert (await ending).error_code == "diverged" and "once(" in (await ending).error
-    assert not shop.posts and await app.saved.state("ada", "announce") == {}
+    (asked,) = await waiting(app)
+    assert (asked.kind, asked.earlier.arguments) == ("call", approved.arguments)
+    await answer(app, asked)
+    assert (await ending).status == "completed" and shop.posts == [asked.arguments["text"]]
 
 
 @pytest.fixture

@@ -95,8 +95,12 @@ class SchedulesLeft(FollowableResult):
 async def tool_save(call: Call, arguments: ToolToSave) -> Saved:
     """Save a tool, or a new version, from one of: code, a Python module with a typed
     `async def main(...)`, a docstring and any packages in a PEP 723 block; a notebook; a finished
-    agent_run. From sandbox_py, the dict `state` lasts between runs, and `await once(name, fn)`
-    fixes a value such as the time if a run is replayed."""
+    agent_run. For a job over items, `from sandbox_py import each, job, state` and
+    `await each(items, async_fn, key=lambda item: item["id"])`: it skips the keys that any run has
+    finished, and gives the new results. Let an item raise: the rest go on, and it is retried next
+    run with no write sent twice. So build writes from the item alone, not the clock. `state` is a
+    dict of JSON data kept if a run succeeds. `job.since` and `job.scheduled_at` are the datetimes
+    of the last good tick (or None) and this one."""
     app, given = call.app, arguments.model_dump(include={"description", "example", "uses"})
     sources = (arguments.code, arguments.session_id, arguments.run_id)
     if sum(map(bool, sources)) != 1:
