@@ -2,7 +2,11 @@
 
 The operation is a tool call that some server is running, or it follows a run. Nothing watches such
 a run in the background: each read of the task brings it up to date.
+
+Toolsets import this module as a server starts, so what needs SQLAlchemy is imported on first use.
 """
+
+from __future__ import annotations
 
 import contextlib
 import json
@@ -10,19 +14,19 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import RootModel
 
 from runwright.clock import now
 from runwright.errors import InvalidInput, NotFound
-from runwright.operations import records
-from runwright.operations.records import Ending, Operation
-from runwright.operations.service import ActiveOperation
 from runwright.operations.states import UNFINISHED
 from runwright.server.results import WireResult, refusal, refusal_message, tool_result
 from runwright.server.toolset import Call
-from runwright.store.tables.operations import operations as table
+
+if TYPE_CHECKING:
+    from runwright.operations.records import Operation
+    from runwright.operations.service import ActiveOperation
 
 CALL = "call"
 ID = re.compile(r"[0-9a-f]{38}")
@@ -67,7 +71,10 @@ def create(
 
 async def create_for_run(call: Call, started: WireResult, keep_seconds: float) -> Operation:
     """Store a task that lasts as long as the run in a tool's result. A refusal ends it at once."""
-    task = Operation(owner=call.user, kind=CALL, keep_seconds=keep_seconds)
+    from runwright.operations import records
+    from runwright.store.tables.operations import operations as table
+
+    task = records.Operation(owner=call.user, kind=CALL, keep_seconds=keep_seconds)
     if started["isError"]:
         task.state, task.message = "failed", refusal_message(started)
         task.expires_at = task.created_at + timedelta(seconds=keep_seconds)
@@ -86,6 +93,8 @@ async def get(call: Call, task_id: str) -> Operation:
 
 
 async def newest(call: Call, before: str | None, limit: int) -> list[Operation]:
+    from runwright.operations import records
+
     if before and not ID.fullmatch(before):
         raise InvalidInput("That is no cursor. Give a page's nextCursor, or none.")
     page = await call.app.db.read(records.newest, call.user, CALL, before, limit)
@@ -120,12 +129,16 @@ async def result(call: Call, task: Operation) -> WireResult:
 
 async def stored(call: Call, task: Operation) -> dict[str, Any]:
     """Read a task's result, or else the progress that it stored last."""
+    from runwright.operations import records
+
     text = await call.app.db.read(records.result_of, task.id)
     return dict(json.loads(text or "{}"))
 
 
 async def _synced_with_run(call: Call, task: Operation) -> Operation:
     """Bring a task that follows a run up to date."""
+    from runwright.operations.records import Ending
+
     if task.has_ended or not (run_id := task.subject):
         return task
     try:

@@ -4,12 +4,14 @@ A call also answers early when its work waits for an approval, so that the agent
 person.
 """
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, RootModel
 
@@ -18,12 +20,14 @@ from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
 from runwright.gate.approvals import display
 from runwright.gate.approvals.records import Approval
 from runwright.json_values import JsonObject
-from runwright.operations.records import Operation
-from runwright.operations.service import ActiveOperation
 from runwright.server import tasks
 from runwright.server.results import json_text, tool_result
 from runwright.server.toolset import Arguments, Call, Image
 from runwright.work import Work
+
+if TYPE_CHECKING:
+    from runwright.operations.records import Operation
+    from runwright.operations.service import ActiveOperation
 
 Result = TypeVar("Result", bound=BaseModel)
 State = Literal["running", "waiting", "finished"]
