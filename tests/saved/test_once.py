@@ -321,6 +321,22 @@ async def test_a_firing_knows_its_tick_and_that_of_the_last_success(app):
     assert never is None and failed is None and since == first < last
 
 
+async def test_a_schedule_with_a_bad_item_goes_on_and_says_why_until_it_recovers(app, shop):
+    await save(app, "load", WITH_EACH)
+    made = await app.schedules.create("ada", "load", YEARLY, {"names": ["a", "b"], "bad": "a"})
+
+    async def fire():
+        await app.runs.wait("ada", await app.schedules.run_now("ada", made.schedule_id))
+        await app.schedules.on_tick("ada", made.schedule_id)
+        return await app.schedules.get("ada", made.schedule_id)
+
+    for _ in range(4):
+        failing = await fire()
+    assert failing.state == "active" and "4 failed firings" in failing.problem
+    await app.schedules.edit("ada", made.schedule_id, arguments={"names": ["a", "b"]})
+    assert (await fire()).problem is None and shop.posts == ["a", "b"]
+
+
 async def test_each_works_in_a_plan_and_remembers_nothing(app):
     code = "from sandbox_py import each\nreturn await each([1, 2], lambda n: n * 2)"
     for _ in range(2):

@@ -139,7 +139,7 @@ async def test_failures_in_a_row_pause_it_and_tell_the_webhook(make_app, webhook
     schedule_id = (await app.schedules.create("ada", "check", YEARLY)).schedule_id
 
     async def stopped():
-        return [each for each in await app.schedules.all("ada") if each.problem]
+        return [each for each in await app.schedules.all("ada") if each.state == "paused"]
 
     for is_ok in (False, True, False, False):
         assert await stopped() == []

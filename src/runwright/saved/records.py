@@ -189,6 +189,6 @@ class Schedule(_Model):
     skipped: int
     """Ticks that were merged into a late firing."""
     problem: str | None = Field(None, exclude_if=lambda text: text is None)
-    """Why the schedule paused itself."""
+    """Why its last firing failed, until one succeeds."""
     notice: str | None = Field(None, exclude_if=lambda text: text is None)
     """Why the schedule can't fire, or which of its rights no running process has."""

@@ -192,10 +192,10 @@ class Schedules:
         return await through_gate(self._broker_for(user), "schedule_delete", shown, store, Schedule)
 
     async def on_tick(self, user: str, schedule_id: str) -> None:
-        def advance(queue: QueueWriter) -> ticks.PauseEvent | None:
+        def advance(queue: QueueWriter) -> ticks.FailureAlert | None:
             return ticks.advance(queue, self._settings, user, schedule_id)
 
-        self._notify_paused(await self._runs.write_queue(advance, is_tick=True))
+        self._send_alert(await self._runs.write_queue(advance, is_tick=True))
 
     async def on_firing_end(self, run: Run) -> None:
         """Record the firing's result and start any overdue one, without waiting for a tick."""
@@ -256,15 +256,17 @@ class Schedules:
             return result, schedule
 
         result, schedule = await self._runs.write_queue(write)
-        self._notify_paused(schedule.paused)
+        self._send_alert(schedule.alert)
         return result
 
-    def _notify_paused(self, paused: ticks.PauseEvent | None) -> None:
-        """Tell the webhook that a schedule paused itself. The error's text may be private."""
-        if paused:
-            fields = {name: value for name, value in vars(paused).items() if name != "user"}
-            text = f"runwright: a schedule of {paused.tool} keeps failing, and is paused."
-            self._webhook.send("schedule_paused", paused.user, text, **fields)
+    def _send_alert(self, alert: ticks.FailureAlert | None) -> None:
+        """Tell the webhook that a schedule keeps failing. The error's text may be private."""
+        if alert:
+            fields = {k: v for k, v in vars(alert).items() if k not in ("user", "is_paused")}
+            text = f"runwright: a schedule of {alert.tool} keeps failing"
+            text += ", and is paused." if alert.is_paused else "."
+            event = "schedule_paused" if alert.is_paused else "schedule_failing"
+            self._webhook.send(event, alert.user, text, **fields)
 
     async def _load(self, user: str | None, *conditions: Any) -> list[Schedule]:
         """Load the schedules that meet the conditions. With no user, load every user's."""

@@ -6,6 +6,7 @@ or double one.
 
 import itertools
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -28,6 +29,7 @@ from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import schedules
 from runwright.tools.source import SAVED
 
+FAILURES_BEFORE_ALERT = 3
 MAX_SKIPS_COUNTED = 10_000
 
 _BY_ID = (
@@ -42,14 +44,15 @@ _ENDING = select(*runs.c["status", "summary", "error", "error_code"]).where(
 
 
 @dataclass(frozen=True)
-class PauseEvent:
-    """A schedule that has just paused itself."""
+class FailureAlert:
+    """A schedule that keeps failing."""
 
     user: str
     schedule_id: str
     tool: str
     run_id: str | None
     error_code: str | None
+    is_paused: bool
 
 
 @dataclass
@@ -60,7 +63,7 @@ class LockedSchedule:
     settings: Settings
     row: Row[Any]
     changes: dict[str, Any] = field(default_factory=dict)
-    paused: PauseEvent | None = None
+    alert: FailureAlert | None = None
 
     def __getitem__(self, column: str) -> Any:
         return self.changes.get(column, getattr(self.row, column))
@@ -98,11 +101,19 @@ class LockedSchedule:
             return True
         failures = 0 if run.status == "completed" else self["failures"] + 1
         self.changes["failures"] = failures
-        if failures >= self.settings.max_schedule_failures and self["next_run"]:
-            cause = (run.summary or run.error or "")[:500]
-            self.pause(f"Paused after {failures} failed firings in a row. The last: {cause}")
+        if self["next_run"] is None:
+            return True
+        count = (
+            f"{failures} failed firings in a row. The last" if failures > 1 else "A firing failed"
+        )
+        problem = f"{count}: {(run.summary or run.error or '')[:500]}" if failures else None
+        self.changes["problem"] = problem
+        pauses = failures >= (self.settings.max_schedule_failures or math.inf)
+        if pauses:
+            self.pause(f"Paused after {problem}" if failures > 1 else f"Paused. {problem}")
+        if pauses or failures == FAILURES_BEFORE_ALERT:
             ids = (self.row.owner, self.row.id, self.row.tool, self["last_run_id"])
-            self.paused = PauseEvent(*ids, run.error_code)
+            self.alert = FailureAlert(*ids, run.error_code, pauses)
         return True
 
     def fire(self, tick: datetime | None) -> str:
@@ -168,7 +179,7 @@ def lock(queue: QueueWriter, settings: Settings, user: str, schedule_id: str) ->
 
 def advance(
     queue: QueueWriter, settings: Settings, user: str, schedule_id: str
-) -> PauseEvent | None:
+) -> FailureAlert | None:
     """Record a schedule's ended firing, and fire it if it is due. Ignore a deleted schedule."""
     try:
         schedule = lock(queue, settings, user, schedule_id)
@@ -176,7 +187,7 @@ def advance(
         return None
     schedule.advance()
     schedule.save()
-    return schedule.paused
+    return schedule.alert
 
 
 def schedules_of_tool(connection: Connection, user: str, name: str) -> Sequence[Row[Any]]:

@@ -29,6 +29,6 @@ class SavedSettings(SettingsGroup):
     max_usd_per_firing: float = Field(
         0.25, ge=0, le=MAX_USD, description="What a firing may spend, unless its schedule says."
     )
-    max_schedule_failures: int = Field(
-        3, ge=1, description="Failed firings in a row that pause a schedule."
+    max_schedule_failures: int | None = Field(
+        None, ge=1, description="Failed firings in a row that pause a schedule. Unset: none do."
     )
