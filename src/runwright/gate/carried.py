@@ -49,7 +49,8 @@ _CHANGE = update(carried_writes).where(_BY_ID)
 _MARK_STALE = _CHANGE.values(is_stale=True)
 _DROP = delete(carried_writes).where(_BY_ID)
 _ANSWER = select(*_C["outcome", "result"]).where(_BY_ID)
-_IS_DONE = (*_OF_ITEM, ~_C.is_stale, _C.outcome == "ok")
+_WAS_IN_DOUBT = _C.id.in_(bindparam("in_doubt", expanding=True))
+_IS_DONE = (*_OF_ITEM, ~_C.is_stale, _C.outcome == "ok", ~_WAS_IN_DOUBT)
 _DROP_DONE = delete(carried_writes).where(*_IS_DONE)
 _MOVE_DONE = update(carried_writes).where(*_IS_DONE)
 
@@ -120,6 +121,8 @@ class CarriedWrites:
         self._outer = outer
         self._asks_about_unknown = asks_about_unknown
         self._of_item: dict[str, _Group] = defaultdict(_Group)
+        self._in_doubt: set[str] = set()
+        """The ids of the writes for which this run's code has got no `ok`."""
         # Another version may have made inside `each` what this one makes outside, or the reverse.
         self._older_outside, self._older_inside = _Group(), _Group()
 
@@ -158,7 +161,9 @@ class CarriedWrites:
             if row := await self._read(_answer_of, write.id):
                 if write.place != self._place:
                     await self._write(self._adopt, write.id, fingerprint)
-                if row.outcome != "ok":
+                if row.outcome == "ok":
+                    self._in_doubt.discard(write.id)
+                else:
                     self._keep_in_doubt(write.id, fingerprint)
                 return _result(effect, row.outcome, row.result)
         return None
@@ -251,7 +256,8 @@ class CarriedWrites:
     def settle(self, connection: Connection) -> None:
         """Drops the current item's writes, in the transaction that stores that it is done.
 
-        A write in doubt stays. So does one that this run didn't make, since a later run still may.
+        A write in doubt stays, even if a person has answered since: the code has yet to learn that.
+        So does one that this run didn't make, since a later run still may.
         """
         groups = [self._of_item.pop(self.item, _Group())]
         groups += [] if self.item else [self._older_inside]
@@ -260,11 +266,12 @@ class CarriedWrites:
             if row and row.outcome != "unknown":
                 is_over = write.is_dismissed or row.outcome == "refused"
                 connection.execute(_DROP if is_over else _MARK_STALE, this)
+        done = self._key(self.item) | {"in_doubt": list(self._in_doubt)}
         if (outer := self._outer) and outer._job.startswith(OF_TOOL) and not self.item:
             # The outer job may yet fail, and call this one again.
-            connection.execute(_MOVE_DONE, self._key(self.item) | outer._place)
+            connection.execute(_MOVE_DONE, done | outer._place)
         else:
-            connection.execute(_DROP_DONE, self._key(self.item))
+            connection.execute(_DROP_DONE, done)
 
     @property
     def _place(self) -> JsonObject:
@@ -289,6 +296,7 @@ class CarriedWrites:
         return next((each[earlier.id] for each in of_tool if earlier.id in each), None)
 
     def _keep_in_doubt(self, call_id: str, fingerprint: str) -> None:
+        self._in_doubt.add(call_id)
         self._of_item[self.item].add(write := _Write(call_id, fingerprint, "", self._place))
         write.mark_matched(is_used_up=False)
 
