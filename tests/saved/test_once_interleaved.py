@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from tests.approvals.support import answer, waiting
-from tests.saved.support import data, run, save
-from tests.saved.test_once import LOSES_ITS_ANSWER
+from tests.saved.support import call, data, run, save
+from tests.saved.test_once import INBOX, LOSES_ITS_ANSWER
 
 pytestmark = pytest.mark.anyio
 
@@ -26,3 +26,14 @@ async def test_a_write_that_is_said_to_have_arrived_during_its_run_stays_carried
     assert (await ending).data["result"] == ["unknown", "ok"]
     assert await data(app, "inbox", names=["b", "c"]) == ["ok"]
     assert len(shop.calls("die")) == 1
+
+
+async def test_a_write_stays_carried_if_its_repeat_is_denied(app, shop):
+    await save(app, "inbox", INBOX)
+    await call(app, "inbox", names=["a", "x"], fails_at="x", words=" at 9")
+    for words, decisions in [(" at 10", [{}, {"approve": False}]), (" at 11", [{"skip": True}])]:
+        ending = asyncio.create_task(data(app, "inbox", names=["d", "a"], words=words))
+        for decision in decisions:
+            await answer(app, *await waiting(app), **decision)
+        await ending
+    assert shop.posts == ["a at 9", "d at 10"]

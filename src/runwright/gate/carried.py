@@ -205,10 +205,10 @@ class CarriedWrites:
             write.mark_matched(is_used_up=True)
         return _result(effect, "ok", await self._write(store))
 
-    def dismiss(self, effect: Effect, earlier: EarlierCall) -> None:
-        """Notes that a person has seen the earlier write, and says that this one is new."""
+    def note_answer(self, effect: Effect, earlier: EarlierCall, *, is_new: bool) -> None:
+        """Notes whether a person, who has seen the earlier write, has this one sent as new."""
         if write := self._find(effect, earlier):
-            write.is_dismissed = True
+            write.is_dismissed = is_new
 
     def enter(
         self, connection: Connection, call_id: str, effect: Effect, run_id: str | None

@@ -205,12 +205,12 @@ class ApprovalStage:
                     raise  # The error may pass, so don't record it as a result for a replay.
                 return await self.next(replace(effect, refusal=error))
             effect = replace(effect, consent=consent)
-            if consent.denial:
-                return await self.next(replace(effect, refusal=Denied(consent.denial)))
             if similar and effect.carried:
                 if consent.is_skipped:
                     return await effect.carried.skip(effect, similar, consent)
-                effect.carried.dismiss(effect, similar)
+                effect.carried.note_answer(effect, similar, is_new=not consent.denial)
+            if consent.denial:
+                return await self.next(replace(effect, refusal=Denied(consent.denial)))
             if consent.edited is not None:
                 shown = replace(shown, arguments=consent.edited)
             return await self.next(await self._checked_again(effect, shown))
