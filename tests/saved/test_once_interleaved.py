@@ -6,7 +6,7 @@ import pytest
 
 from tests.approvals.support import answer, waiting
 from tests.saved.support import call, data, run, save
-from tests.saved.test_once import INBOX, LOSES_ITS_ANSWER
+from tests.saved.test_once import HEAD, INBOX, LOSES_ITS_ANSWER
 
 pytestmark = pytest.mark.anyio
 
@@ -37,3 +37,21 @@ async def test_a_write_stays_carried_if_its_repeat_is_denied(app, shop):
             await answer(app, *await waiting(app), **decision)
         await ending
     assert shop.posts == ["a at 9", "d at 10"]
+
+
+async def test_one_functions_success_hides_no_other_functions_failure(app, shop):
+    code = """
+async def main(is_mended: bool):
+    'Go.'
+    async def load(name):
+        await shop.post("#a", f"load {name}")
+        assert is_mended
+    async def archive(name):
+        await call_tool("shop", "delete-row")
+    await each(["1"], load)
+    await each(["1"], archive)
+"""
+    await save(app, "steps", HEAD + code)
+    assert "1 item failed" in (await call(app, "steps", is_mended=False))["error"]
+    await data(app, "steps", is_mended=True)
+    assert shop.posts == ["load 1"] and len(shop.calls("delete-row")) == 1

@@ -99,7 +99,8 @@ class Job:
         self._open: list[_Item] = []
         self._handled: set[tuple[str, str]] = set()
         """The keys and handlers of the items that this run has handled, in any attempt."""
-        self._failures: dict[str, str] = {}
+        self._failures: dict[str, dict[str, str]] = {}
+        """The errors of the items that have failed, by key and handler."""
         self._have_only_items_failed = False
 
     @property
@@ -150,23 +151,28 @@ class Job:
             check_state_size(self._settings, state)
         row = {"owner": self._caller.user, "tool": self._name, "run_id": self._run_id}
         row |= {"key": item.key, "handler": item.handler}
+        # Functions that handle the same key share its writes, so one that failed keeps them all.
+        failed = {k: v for k, v in self._failures.get(item.key, {}).items() if k != item.handler}
 
         def store(connection: Connection) -> None:
             self._check_turn(connection)
             connection.execute(upsert(connection, saved_items).on_conflict_do_nothing(), row)
-            self._store_state(connection, state)
+            self._store_state(connection, state, settles=not failed)
 
         await self.store(item.memory_key, ending, store)
         self.state = state
         self._handled.add((item.key, item.handler))
-        self._failures.pop(item.key, None)
+        if failed:
+            self._failures[item.key] = failed
+        else:
+            self._failures.pop(item.key, None)
         self._open.pop()
         self._enter_current_item()
 
     async def fail_item(self, error: str) -> None:
         """Leaves the item for the next run. The call fails at its end."""
         item = self._current_item()
-        self._failures[item.key] = error
+        self._failures.setdefault(item.key, {})[item.handler] = error
         if self._carried:  # The code may try the item again in this run.
             await self._carried.load(item.key)
         self._open.pop()
@@ -182,7 +188,8 @@ class Job:
         if not self._failures:
             return ran
         self._have_only_items_failed = ran.success
-        errors = [_describe_failures(self._failures), *filter(None, [ran.error])]
+        failures = {key: next(iter(each.values())) for key, each in self._failures.items()}
+        errors = [_describe_failures(failures), *filter(None, [ran.error])]
         code = ran.error_code or "tool_error"
         return dataclasses.replace(ran, success=False, error="\n".join(errors), error_code=code)
 
@@ -219,10 +226,10 @@ class Job:
     def _changes(self, ran: CallOutcome) -> bool:
         return canonical(ran.state) != canonical(self.state)
 
-    def _store_state(self, connection: Connection, state: JsonObject) -> None:
+    def _store_state(self, connection: Connection, state: JsonObject, settles: bool = True) -> None:
         if state is not self.state:
             storage.keep_state(connection, self._caller.user, self._name, self.state, state)
-        if self._carried:
+        if self._carried and settles:
             self._carried.settle(connection)
 
     def _check_turn(self, connection: Connection) -> None:
