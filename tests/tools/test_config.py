@@ -50,6 +50,11 @@ async def test_every_form_gives_the_same_server(from_text, text):
     assert (status.name, status.state, status.tools) == ("p", "ready", 1)
 
 
+async def test_a_config_that_powershell_wrote_is_read(from_text):
+    [status] = await from_text(CLEAN, "utf-16").servers()
+    assert (status.name, status.state) == ("p", "ready")
+
+
 @pytest.mark.parametrize("text", ["", " \n", "{}", '{"mcpServers": {}}'])
 async def test_an_empty_config_has_no_servers(from_text, text):
     assert await from_text(text).servers() == []

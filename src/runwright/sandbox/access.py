@@ -10,6 +10,7 @@ from pathlib import Path
 from runwright.errors import InvalidInput, Unavailable
 from runwright.rights import Rights
 from runwright.settings import Settings
+from runwright.unicode import decode
 
 GUEST_CODE = Path(__file__).resolve().parent / "guest"
 PYTHON = Path(sys.executable).resolve()
@@ -122,8 +123,8 @@ def is_exposed(settings: Settings, config: Path) -> bool:
 
 def read_config(settings: Settings, started: float, path: Path) -> str:
     """Reads a file that decides which programs start, unless a guest may have changed it."""
-    with path.open(encoding="utf-8-sig") as file:
-        text = file.read()
+    with path.open("rb") as file:
+        text = decode(file.read())
         has_changed = os.fstat(file.fileno()).st_ctime > started
     if has_changed and is_exposed(settings, path):
         raise Unavailable(
