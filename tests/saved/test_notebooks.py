@@ -101,3 +101,14 @@ async def test_a_saved_notebook_is_held_to_the_disk_limit(make_app):
     notebook = await app.notebooks.create("ada", "Large", "python", cells=cells)
     await save(app, "large", await app.saved.notebook_as_file("ada", notebook.id))
     assert "--disk-limit" in (await run(app, "large")).error
+
+
+async def test_a_file_that_is_left_open_is_flushed_at_the_end(make_app, tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    app = make_app(mount=[f"{folder}:rw"])
+    source = f"log = open({str(folder / 'log')!r}, 'w')\nlog.write('kept')"
+    cells = [NewCell(type="code", content=source)]
+    notebook = await app.notebooks.create("ada", "Log", "python", cells=cells)
+    await save(app, "log", await app.saved.notebook_as_file("ada", notebook.id))
+    assert await data(app, "log") == 4
+    assert (folder / "log").read_text() == "kept"

@@ -93,7 +93,7 @@ class Sandbox:
         self._temporary[notebook_id] = (Workspace(scratch.work), folders, needs.timezone)
 
         async def remove() -> None:
-            await self._notebooks.shut_down(notebook_id, "kill", scratch.remove)
+            await self._notebooks.shut_down(notebook_id, "close_files", scratch.remove)
             del self._temporary[notebook_id]
 
         try:
