@@ -1,9 +1,17 @@
 """`--disk-limit` ends code that writes too much, and leaves a way to free the room."""
 
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from runwright import AsyncRunwright, LimitExceeded
+from runwright.sandbox.jails.scratch import remove_trees
 from tests.support.server import eventually
+from tests.support.users import NOBODY, as_ordinary_user
 
 pytestmark = pytest.mark.anyio
 
@@ -58,3 +66,37 @@ async def test_a_process_that_writes_between_cells_is_ended(client):
     await eventually(has_ended)
     after = await book.run("1")
     assert after.success and "--disk-limit" in after.notice
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows such files")
+async def test_a_deleted_file_that_is_still_open_counts(client):
+    book = await client.notebooks.create("a")
+    await book.run("import os, tempfile; held = tempfile.TemporaryFile()")
+    assert "--disk-limit" in (await book.run("held.write(os.urandom(16 * 2**20))")).stderr
+    assert (await book.run("held.close()")).success
+    assert (await book.run(WRITE.format("fits", 3))).success
+
+
+HIDE = """
+import sys
+from runwright import Runwright
+
+with Runwright(home=sys.argv[1], disk_limit="4MiB") as client:
+    print(client.notebooks.create("a").run('''import os
+os.mkdir("a", 0o300); os.mkdir("a/b", 0o300)
+open("a/b/large", "wb").write(os.urandom(16 * 2**20))''').stderr)
+"""
+
+
+def test_a_folder_that_cannot_be_read_counts():
+    folder = Path(tempfile.mkdtemp())
+    command = [sys.executable, "-c", HIDE, folder / "home"]
+    if os.geteuid() == 0:  # Root can read every folder.
+        os.chown(folder, NOBODY, NOBODY)
+        command = as_ordinary_user(command)
+    environment = {"PATH": os.environ["PATH"], "HOME": str(folder)}
+    try:
+        ran = subprocess.run(command, env=environment, capture_output=True, text=True, cwd="/")
+    finally:
+        remove_trees(folder)
+    assert "--disk-limit" in ran.stdout, ran.stderr

@@ -9,6 +9,7 @@ import pytest
 
 from runwright.errors import InvalidInput, LimitExceeded
 from runwright.notebooks.model import CellOutput, Display, NewCell
+from tests.notebooks.test_dependencies import new_notebook, run
 from tests.notebooks.test_toolset import Book
 from tests.support.server import serve_http
 
@@ -40,6 +41,14 @@ async def test_a_result_names_the_files_that_its_cell_made(served):
     assert "files" not in await book.run("open('out.csv').read()")
     assert (await book.call("file_list", path="in"))["files"] == [{"path": "in/é a.csv", "size": 5}]
     assert (await book.call("file_get", path="./out.csv"))["content"] == "1,2\r\n" * 2
+
+
+async def test_a_result_says_when_its_files_are_not_all(make_app):
+    notebooks = make_app().notebooks
+    ids = await new_notebook(notebooks, "python")
+    make = "for n in range({}): open(f'f{{n}}', 'w').close()"
+    assert "50 of the 60 files" in (await run(notebooks, ids, make.format(60))).notice
+    assert "nearest 2,000" in (await run(notebooks, ids, make.format(2001))).notice
 
 
 async def test_text_and_bytes_come_back_whole_in_pages_and_a_picture_as_one(served):

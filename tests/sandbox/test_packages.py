@@ -102,8 +102,9 @@ def registry(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         address = f"127.0.0.1:{server.server_port}"
-        for name in ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "PIP_EXTRA_INDEX_URL"):
+        for name in ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS"):
             monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
         monkeypatch.setenv("PIP_INDEX_URL", f"http://me:hunter2@{address}/simple")
         monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
         monkeypatch.setenv("npm_config_registry", f"http://{address}")
@@ -241,7 +242,13 @@ def test_an_installer_does_not_outlive_sigkill(home):
         mute.settimeout(60)
         index = f"http://127.0.0.1:{mute.getsockname()[1]}"
         env = environment(
-            home, {"UV_DEFAULT_INDEX": index, "UV_NO_CONFIG": "1", "UV_NO_CACHE": "1"}
+            home,
+            {
+                "UV_DEFAULT_INDEX": index,
+                "UV_NO_CONFIG": "1",
+                "UV_NO_CACHE": "1",
+                "PIP_CONFIG_FILE": os.devnull,
+            },
         )
         with subprocess.Popen([sys.executable, "-c", install], env=env) as host:
             try:

@@ -5,14 +5,18 @@ again when the disk has lost as much as it had room for, and otherwise only now 
 """
 
 import asyncio
+import glob
 import os
 import shutil
+import stat
 import subprocess
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 
 from runwright.errors import LimitExceeded
+from runwright.nofollow import open_directory
 from runwright.notebooks.execution.services import Services
 
 BUSY_PAUSE_SECONDS, IDLE_PAUSE_SECONDS = 0.1, 1
@@ -20,6 +24,7 @@ REMEASURE_SECONDS = 10
 # The kernel's own files change a little with every cell.
 SLACK_BYTES = 256 * 1024
 MOST_OVERRUNS = 3
+DEEPEST_CLOSED_FOLDERS = 100
 
 
 class DiskLimit:
@@ -126,17 +131,75 @@ class DiskLimit:
     def _measure(self) -> int:
         workspace = self._sandbox.workspace(self._id)
         temp = self._sandbox.temp_folder(self._id)
-        sizes = _sizes(workspace.variables, workspace.root, *filter(None, [temp]))
+        folders = [each for each in (workspace.variables, workspace.root, temp) if each]
+        sizes = _sizes([folder for folder in folders if folder.is_dir()], self._settings.home)
+        deleted = _deleted_but_open(temp) if temp else 0
         # Saved variables have a limit of their own, and the old ones stay until the new are whole.
         variables = sizes.pop(str(workspace.variables), 0)
-        return sum(sizes.values()) + max(0, variables - 2 * self._settings.variables_size_limit)
+        excess = max(0, variables - 2 * self._settings.variables_size_limit)
+        return sum(sizes.values()) + deleted + excess
 
 
-def _sizes(*folders: Path) -> dict[str, int]:
+def _sizes(folders: list[Path], home: Path) -> dict[str, int]:
     """Measure folders in bytes. `du` follows no link, takes any depth, and counts nothing twice."""
-    if not (found := [folder for folder in folders if folder.is_dir()]):
+    if not folders:
         return {}
-    environment = {"PATH": os.pathsep.join([os.defpath, *os.get_exec_path()])}
-    report = subprocess.run(["du", "-sk", *found], env=environment, capture_output=True).stdout
-    rows = (os.fsdecode(line).partition("\t") for line in report.splitlines())
+    report = _run("du", "-sk", *folders)
+    if report.returncode:
+        for folder in folders:
+            _open_closed_folders(folder, home)
+        report = _run("du", "-sk", *folders)
+    rows = (os.fsdecode(line).partition("\t") for line in report.stdout.splitlines())
     return {name: int(size) * 1024 for size, _, name in rows if size.isdigit()}
+
+
+def _open_closed_folders(top: Path, home: Path) -> None:
+    """Give back the owner's right to read the folders that code has closed, which `du` skips."""
+    for _ in range(DEEPEST_CLOSED_FOLDERS):
+        found = _run("find", top, "-type", "d", "!", "-perm", "-500", "-prune", "-print0").stdout
+        if not found:
+            return
+        for path in os.fsdecode(found).split("\0")[:-1]:
+            *parents, name = Path(path).relative_to(top.parent).parts
+            # Code may swap the folder for a link meanwhile, which `chmod` then refuses.
+            with (
+                suppress(OSError, ValueError, NotImplementedError),
+                open_directory(top.parent, parents, home) as parent,
+            ):
+                mode = os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode
+                os.chmod(name, stat.S_IMODE(mode) | 0o500, dir_fd=parent, follow_symlinks=False)
+
+
+def _deleted_but_open(temp: Path) -> int:
+    """Measure the deleted files that a jail's processes hold open. Only Linux shows those.
+
+    `temp` is the jail's temporary folder. Its first process names the folder above in its command.
+    """
+    members = []
+    for child in _children(os.getpid()):
+        with suppress(OSError):
+            if os.fsencode(f"{temp.parent}/") in Path(f"/proc/{child}/cmdline").read_bytes():
+                members.append(child)
+    sizes = {}
+    for pid in members:
+        members += _children(pid)
+        for descriptor in glob.glob(f"/proc/{pid}/fd/*"):
+            with suppress(OSError):
+                file = os.stat(descriptor)
+                if not file.st_nlink and file.st_dev == temp.stat().st_dev:
+                    sizes[file.st_ino] = file.st_blocks * 512
+    return sum(sizes.values())
+
+
+def _children(pid: int) -> list[int]:
+    """List a process's children. psutil would read every process of the machine for that."""
+    found: list[int] = []
+    for listing in glob.glob(f"/proc/{pid}/task/*/children"):
+        with suppress(OSError):
+            found += map(int, Path(listing).read_bytes().split())
+    return found
+
+
+def _run(*command: str | Path) -> subprocess.CompletedProcess[bytes]:
+    environment = {"PATH": os.pathsep.join([os.defpath, *os.get_exec_path()])}
+    return subprocess.run(command, env=environment, capture_output=True)

@@ -9,7 +9,7 @@ from runwright.errors import LimitExceeded
 from runwright.notebooks.execution.disk import DiskLimit
 from runwright.notebooks.execution.requests import FileRequest, KernelReply
 from runwright.notebooks.execution.services import Services
-from runwright.notebooks.folder import Folder
+from runwright.notebooks.folder import MOST_ENTRIES, Folder
 from runwright.notebooks.model import FileInfo
 from runwright.sandbox.access import operator_folders
 
@@ -19,6 +19,10 @@ MOST_REPORTED = 50
 # Listing this many entries takes less time than waking a thread. That is never done for a
 # --workdir, which may be on a slow disk.
 FEW_ENTRIES = 20
+PARTLY_SEEN = (
+    f"`files` may miss some: it covers only the nearest {MOST_ENTRIES:,} entries of the working "
+    "folder, which has more."
+)
 
 
 class KernelFiles:
@@ -29,28 +33,39 @@ class KernelFiles:
         self._disk = disk
         self._known: dict[str, int] = {}
         """The change time of each file that was lately reported or uploaded, by path."""
+        self._saw_all = True
+        """Whether the last search for changed files covered the whole folder."""
 
     async def perform(self, request: FileRequest) -> KernelReply:
         if request.action in ("write", "finish"):
             await self._check_room(request)
         return await asyncio.to_thread(self._perform, request)
 
-    async def changed(self, since_ns: int) -> list[FileInfo]:
-        """List the files that changed since `since_ns`, but for those that were reported."""
+    async def changed(self, since_ns: int) -> tuple[list[FileInfo], str | None]:
+        """List the files that changed since `since_ns`, but for those that were reported.
+
+        Also gives a notice if the list may lack some. An empty list gets that only once.
+        """
         folder, until_ns = self._folder, time.time_ns()
         found, is_all = ({}, False) if self._settings.workdir else folder.scan(most=FEW_ENTRIES)
         if not is_all:
-            found, _ = await asyncio.to_thread(folder.scan)
+            found, is_all = await asyncio.to_thread(folder.scan)
         recent = _changed_between(found, since_ns, until_ns)
         known, self._known = self._known, {path: each.st_ctime_ns for path, each in recent.items()}
         new = [path for path, each in recent.items() if known.get(path) != each.st_ctime_ns]
-        return [FileInfo(path=path, size=recent[path].st_size) for path in new[:MOST_REPORTED]]
+        files = [FileInfo(path=path, size=recent[path].st_size) for path in new[:MOST_REPORTED]]
+        saw_all_before, self._saw_all = self._saw_all, is_all
+        if not is_all and (files or saw_all_before):
+            return files, PARTLY_SEEN
+        if len(new) > MOST_REPORTED:
+            return files, f"`files` has {MOST_REPORTED} of the {len(new):,} files that changed."
+        return files, None
 
     def is_empty(self) -> bool:
         return next(self._sandbox.workspace(self._id).work.glob("*"), None) is None
 
     def forget(self) -> None:
-        self._known = {}
+        self._known, self._saw_all = {}, True
 
     @cached_property
     def _folder(self) -> Folder:

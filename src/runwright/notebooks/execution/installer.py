@@ -12,6 +12,7 @@ from sqlalchemy import Connection
 from runwright.notebooks import storage
 from runwright.notebooks.checks import check_content
 from runwright.notebooks.execution.disk import DiskLimit
+from runwright.notebooks.execution.imports import ChangedModules
 from runwright.notebooks.execution.services import Services
 from runwright.notebooks.model import (
     PACKAGE_JSON,
@@ -22,6 +23,9 @@ from runwright.notebooks.model import (
     dependency_file,
 )
 from runwright.sandbox.python import OWN_VERSION
+
+INSTALLED_FILES = {REQUIREMENTS: "site-packages*/*", PACKAGE_JSON: "node_modules"}
+OLD_UNTIL_NEXT_CELL = "A module that is already imported keeps its old version until the next cell."
 
 
 class Stamp(Record):
@@ -39,16 +43,23 @@ class Installer:
         self._user = user
         self._id = notebook_id
         self._disk = disk
+        self.changed_modules = ChangedModules()
         self._revisions: dict[str, int | None] = {}
         """The revision of each dependency cell that is installed, by filename."""
         self._locks = {PACKAGE_JSON: asyncio.Lock(), REQUIREMENTS: asyncio.Lock()}
 
     def is_current(self, language: Language, revision: int | None) -> bool:
         """Whether that revision of the dependency cell is installed. None stands for no cell."""
-        return revision in (None, self._revisions.get(dependency_file(language)))
+        filename = dependency_file(language)
+        if filename not in self._revisions:
+            root = self._sandbox.workspace(self._id).root
+            if revision is not None or any(root.glob(INSTALLED_FILES[filename])):
+                return False
+            self._revisions[filename] = None
+        return revision == self._revisions[filename]
 
     async def catch_up(self, language: Language, revision: int | None) -> list[str]:
-        """Install what the dependency cell lists, if it is not installed. Gives the versions."""
+        """Install what the dependency cell lists, and remove the rest. Gives the versions."""
         filename = dependency_file(language)
         async with self._locks[filename]:
             versions = await self._install(filename, [])
@@ -62,15 +73,18 @@ class Installer:
             versions = await self._install(filename, packages)
             if packages:
                 await self._db.write(self._record, filename, packages, versions)
+            self._revisions.pop(filename, None)
         return versions
 
     async def pip(self, packages: list[str]) -> str:
         """Install the packages of a `%pip install`, and give the text to print."""
         versions = await self.add("python", packages)
-        return f"Installed: {', '.join(versions) or 'nothing'}"
+        note = f"\n{OLD_UNTIL_NEXT_CELL}" if self.changed_modules else ""
+        return f"Installed: {', '.join(versions) or 'nothing'}{note}"
 
     def forget(self) -> None:
         self._revisions.clear()
+        self.changed_modules.forget()
 
     async def wait(self) -> None:
         """Wait until no install writes to the notebook's folder."""
@@ -94,12 +108,18 @@ class Installer:
         file = workspace.root / f".installed-cpython-{version}-{filename}"
         if (stamp := _read_stamp(file)) and stamp.listed == wanted:
             return stamp.versions
-        if wanted:
+        # Taking a package off the list frees room, so that is allowed past the limit too.
+        if set(wanted) - set(stamp.listed if stamp else ()):
             await self._disk.reserve(0, measure=True)
         file.unlink(missing_ok=True)
         if filename == REQUIREMENTS:
             target, base = workspace.site_packages(python), environment.packages
-            versions = await install_python(self._settings, wanted, target, python, base)
+            async with self.changed_modules.noting(target, environment):
+                versions = await install_python(
+                    self._settings, wanted, target, python, base, exact=True
+                )
+            if not self._sandbox.is_live(self._id):
+                self.changed_modules.forget()
         else:
             versions = await install_node(self._settings, wanted, workspace.root)
             if more:

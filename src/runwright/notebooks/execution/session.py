@@ -232,7 +232,8 @@ class NotebookSession:
         if output.exit_code and not output.stopped and not output.timed_out:
             output = await self._with_advice(code, output)
         was_taken_over = is_python and target.variables_in not in (None, self._services.presence.id)
-        return output.with_notice(TAKEN_OVER) if was_taken_over and not output.notice else output
+        has_report = "variables" in (output.notice or "")  # The kernel has said what came back.
+        return output.with_notice(TAKEN_OVER) if was_taken_over and not has_report else output
 
     async def run_code(self, code: Code, broker: Broker) -> CellOutput:
         """Run code in the notebook's jail, within its disk limit. This stores nothing.
@@ -247,11 +248,11 @@ class NotebookSession:
                 output = await self._run_python(code, broker)
             else:
                 output = await self._run_script(code, broker)
-            files = await self._files.changed(started)
+            files, files_notice = await self._files.changed(started)
             has_overrun = await self._disk.after_cell(sum(file.size for file in files))
         finally:
             self._stops.discard(code.stop)
-        output = checked_output(output, files).with_notice(notice)
+        output = checked_output(output, files).with_notice(notice).with_notice(files_notice)
         if not has_overrun:
             return output
         why = f"Ended for using too much disk. {self._disk.explanation}"
@@ -264,16 +265,20 @@ class NotebookSession:
             async with self._sandbox.kernel(self.id, execution) as kernel:
                 return await kernel.run(source, name, execution)
 
-        assignments = code.inputs.assignments
-        before = await run(assignments, "cell.py", None) if assignments else None
-        if before and before.exit_code:
-            return before
-        output = await run(code.source.removeprefix("\ufeff"), code.filename, code.output)
-        if not before or not before.notice:
-            return output
-        return output.model_copy(
-            update={"notice": before.notice, "lost": before.lost + output.lost}
-        )
+        steps: list[CellOutput] = []
+        if changed := self._installer.changed_modules:
+            execution = self._sandbox.execution(broker, None, None, code.stop)
+            async with self._sandbox.kernel(self.id, execution) as kernel:
+                steps.append(await changed.renew(kernel, execution, code.output))
+        if code.inputs.assignments and all(step.success for step in steps):
+            steps.append(await run(code.inputs.assignments, "cell.py", None))
+        if all(step.success for step in steps):
+            steps.append(await run(code.source.removeprefix("\ufeff"), code.filename, code.output))
+        if not any(step.notice for step in steps[:-1]):
+            return steps[-1]
+        notice = " ".join(step.notice for step in steps if step.notice)
+        lost = [name for step in steps for name in step.lost]
+        return steps[-1].model_copy(update={"notice": notice, "lost": lost})
 
     async def _run_script(self, code: Code, broker: Broker) -> CellOutput:
         known = code.inputs.modules | {code.filename: code.source}

@@ -14,6 +14,7 @@ import ssl
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -27,16 +28,11 @@ from runwright.rights import Rights
 from runwright.sandbox.jails.scratch import remove_trees
 from runwright.sandbox.node import find_node
 from runwright.sandbox.package_names import node_package, python_requirement
+from runwright.sandbox.packages import pip_settings
 from runwright.sandbox.python import UserPython
 from runwright.settings import Settings
 from runwright.work import current_rights
 
-# uv doesn't read pip's variables, and an operator's mirror is often set through them.
-UV_NAMES_OF_PIP_VARIABLES = {
-    "PIP_INDEX_URL": "UV_INDEX_URL",
-    "PIP_EXTRA_INDEX_URL": "UV_EXTRA_INDEX_URL",
-    "PIP_CERT": "SSL_CERT_FILE",
-}
 REGISTRY_ONLY = [
     "--ignore-scripts",
     "--no-bin-links",
@@ -61,17 +57,22 @@ async def install_python(
     python: UserPython | None = None,
     beside: Sequence[Path] = (),
     pins: Sequence[str] = (),
+    *,
+    exact: bool = False,
 ) -> list[str]:
     """Installs into `target`, and returns `name==version` for each requirement.
 
     The packages shadow those of `python` and `beside`, whose versions are kept where they fit. If
-    `pins` are given, only those versions are installed.
+    `pins` are given, only those versions are installed. With `exact`, the packages that the
+    requirements don't need are removed from `target`.
     """
     wanted = [python_requirement(text) for text in requirements]
     if not wanted:
+        if exact and target.exists():
+            await _in_thread(remove_trees, *target.iterdir())
         return []
     draft = target.with_name(f".{target.name}.draft")
-    options = ["--target", str(draft), "--constraints", "-"]
+    options = ["--target", str(draft), "--constraints", "-", *(["--exact"] if exact else [])]
     options += [] if python and not python.base else ["--compile-bytecode"]
 
     async def install(constraints: str) -> None:
@@ -94,13 +95,15 @@ async def install_python(
 
 
 async def install_node(settings: Settings, packages: list[str], root: Path) -> list[str]:
-    """Install into `root/node_modules`. Gives `name@version` for each one asked for.
+    """Install into `root/node_modules`, and remove all else. Gives `name@version` for each one.
 
     Guests must not be able to write `root`: npm reads its `package.json`.
     """
     wanted = [node_package(text) for text in packages]
     if not wanted:
+        await _in_thread(remove_trees, *(root / name for name in ("node_modules", *NPM_FILES)))
         return []
+    await _in_thread(partial(_keep_listed, {package.name for package in wanted}), root)
     await run_npm(settings, root, ["install", "--", *map(str, wanted)])
     return [f"{package.name}@{_node_version(root, package.name)}" for package in wanted]
 
@@ -116,12 +119,9 @@ async def run_uv(
         command += ["--python", str(python.base) if python else sys.executable]
     if not _may_build(settings):
         command.append("--only-binary=:all:")
-    defaults = {"UV_SYSTEM_CERTS": "1"} | {
-        ours: os.environ[pips]
-        for pips, ours in UV_NAMES_OF_PIP_VARIABLES.items()
-        if os.environ.get(pips)
-    }
-    await _run(settings, [*command, *arguments], ROOT, defaults | os.environ, stdin)
+    options, variables = await asyncio.to_thread(pip_settings.for_uv, settings, python)
+    environment = {"UV_SYSTEM_CERTS": "1", **variables, **os.environ}
+    await _run(settings, [*command, *options, *arguments], ROOT, environment, stdin)
 
 
 async def run_npm(settings: Settings, root: Path, arguments: list[str]) -> None:
@@ -170,6 +170,18 @@ async def _npm_install(settings: Settings, npm: Path, root: Path, arguments: lis
         for name in NPM_FILES:
             with suppress(FileNotFoundError):
                 (draft / name).replace(root / name)
+
+
+def _keep_listed(names: set[str], root: Path) -> None:
+    """Takes all other packages out of `root/package.json`, so that npm removes them."""
+    file = root / "package.json"
+    with suppress(FileNotFoundError):
+        manifest = json.loads(file.read_bytes())
+        listed = manifest.get("dependencies", {})
+        if listed.keys() - names:
+            manifest["dependencies"] = {name: listed[name] for name in listed.keys() & names}
+            (draft := root / ".package.json.draft").write_text(json.dumps(manifest), "utf-8")
+            draft.replace(file)
 
 
 def _npm_env(settings: Settings) -> dict[str, str]:
