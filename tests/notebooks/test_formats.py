@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from runwright.errors import InvalidInput, LimitExceeded
+from runwright.errors import Conflict, InvalidInput, LimitExceeded
 from runwright.notebooks.checks import checked_document
 from runwright.notebooks.formats import files
 from runwright.notebooks.model import CellOutput, Document, NewCell
@@ -337,6 +337,20 @@ async def test_export_replaces_only_a_notebook(make_app, tmp_path):
     kept = {(tmp_path / name).read_text() for name in ("notes.md", "data.ipynb", "src/a.ts")}
     assert kept == {"# precious"}
     assert not (tmp_path / "README.md").exists()
+
+
+@pytest.mark.anyio
+async def test_a_program_replaces_a_folder_unless_it_was_edited_since(make_app, tmp_path):
+    notebooks = make_app().notebooks
+    (folder := tmp_path / "book").mkdir()
+    (tmp_path / "link").symlink_to(folder)
+    for _ in range(2):
+        await notebooks.export_path("me", (await notebooks.open_content("me", SRCMD)).id, folder)
+    opened = await notebooks.open_path("me", folder / "README.md")
+    (folder / "src/a.ts").write_text("edited")
+    with pytest.raises(Conflict, match=r"a\.ts has changed"):
+        await notebooks.export_path("me", opened.id, tmp_path / "link")
+    assert (folder / "src/a.ts").read_text() == "edited"
 
 
 def test_a_title_is_a_heading_and_no_comment():

@@ -309,3 +309,20 @@ async def test_a_refused_call_changes_nothing(home):
         assert "No such file" in await server.refused("notebook_open", path=str(home / "a.ipynb"))
         assert await book.call("notebook_export", format="ipynb") == before
         assert (await server.call("notebook_list"))["total"] == 1
+
+
+async def test_an_export_loses_no_work_unless_told_to(server, tmp_path):
+    path = tmp_path / "a.src.md"
+    first, second = await Book.create(server), await Book.create(server)
+    for _ in range(2):
+        await first.add("1")
+        await first.call("notebook_export", path=str(path))
+    assert "never opened" in await second.refused("notebook_export", path=str(path))
+    opened = (await server.call("notebook_open", path=str(path)))["session"]["sessionId"]
+    await server.call("notebook_export", sessionId=opened, path=str(path))
+
+    path.write_text(edited := path.read_text() + "\nA person's note.\n")
+    assert "has changed" in await first.refused("notebook_export", path=str(path))
+    assert path.read_text() == edited
+    await second.call("notebook_export", path=str(path), overwrite=True)
+    assert path.read_text() != edited

@@ -18,6 +18,10 @@ from runwright.sandbox.results import Record as Record
 Language = Literal["typescript", "javascript", "python"]
 CellType = Literal["code", "markdown", "raw"]
 Format = Literal["srcmd", "ipynb", "html"]
+Replace = Literal["seen", "unedited", "any"]
+"""Which notebook file an export may replace: only one that is as this notebook last read or wrote
+it, also one that it never read or wrote, or any.
+"""
 Author = Literal["person", "agent", "program"]
 """Who edits a cell: on the page, over MCP, or from Python."""
 Stale = Literal["imported", "skipped", "restarted"]
@@ -170,7 +174,9 @@ class Document(Record):
     language: Language
     cells: list[NewCell]
     extras: JsonObject = Field(default_factory=dict)
-    """The file's own metadata, under `srcbook` or `jupyter`, and the `folder` that it was in."""
+    """The file's own metadata, under `srcbook` or `jupyter`, and the `folder` that it was in.
+    `digests` has the SHA-256 of each file that the notebook was read from or written to, by path.
+    """
 
 
 def check_filename(filename: str) -> None:

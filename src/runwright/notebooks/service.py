@@ -56,6 +56,7 @@ from runwright.notebooks.model import (
     NewCell,
     Notebook,
     NotebookPage,
+    Replace,
     check_filename,
     language_of,
 )
@@ -163,7 +164,12 @@ class Notebooks:
             return await asyncio.to_thread(files.render, self._settings, document, format)
 
     async def export_path(
-        self, user: str, notebook_id: str, path: str | Path, format: Format | None = None
+        self,
+        user: str,
+        notebook_id: str,
+        path: str | Path,
+        format: Format | None = None,
+        replace: Replace = "unedited",
     ) -> tuple[Format, str | None]:
         """Write a file, or the folder form into a folder. Not for remote users.
 
@@ -175,7 +181,11 @@ class Notebooks:
         await self.session(user, notebook_id).interrupt_abandoned()
         format = await asyncio.to_thread(files.check_target, self._settings, target, format)
         document = await self._db.read(storage.read_document, user, notebook_id, format)
-        return format, await asyncio.to_thread(files.save, self._settings, document, target, format)
+        save = partial(files.save, self._settings, document, target, format, replace)
+        text, digests = await asyncio.to_thread(save)
+        with contextlib.suppress(DatabaseDown):  # The file is written, so the call has succeeded.
+            await self._db.write(storage.add_digests, notebook_id, digests)
+        return format, text
 
     async def search(
         self,

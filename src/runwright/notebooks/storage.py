@@ -171,6 +171,15 @@ def read_extras(connection: Connection, notebook_id: str) -> JsonObject:
     return dict(json.loads(text or "{}"))
 
 
+def add_digests(connection: Connection, notebook_id: str, digests: dict[str, str]) -> None:
+    """Note the files that an export has written. That doesn't count as a change of the notebook."""
+    is_this = notebooks.c.id == notebook_id
+    connection.execute(select(notebooks.c.id).where(is_this).with_for_update()).close()
+    extras = read_extras(connection, notebook_id)
+    extras["digests"] = extras.get("digests", {}) | digests
+    connection.execute(update(notebooks).where(is_this).values(extras=json.dumps(extras)))
+
+
 def read_cell(connection: Connection, user: str, notebook_id: str, cell_id: str) -> Cell:
     cell = _find_cell(connection, user, notebook_id, cell_id)
     if cell is None:

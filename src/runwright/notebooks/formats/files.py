@@ -1,6 +1,7 @@
 """Reads and writes notebooks of either format, as text or on disk. These functions block."""
 
 import contextlib
+import hashlib
 import json
 import os
 import secrets
@@ -8,10 +9,10 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from runwright.errors import InvalidInput, LimitExceeded
+from runwright.errors import Conflict, InvalidInput, LimitExceeded
 from runwright.notebooks.checks import read_object
 from runwright.notebooks.formats import srcmd
-from runwright.notebooks.model import Document, Format
+from runwright.notebooks.model import Document, Format, Replace
 from runwright.settings.notebooks import DocumentSettings
 from runwright.unicode import decode
 
@@ -60,7 +61,7 @@ def load(settings: DocumentSettings, path: Path) -> Document:
     folder = _FolderReader(settings, file.parent)
     name = os.fsencode(file.name).decode(errors="replace")
     document = parse(settings, folder.read_bytes(file), name, folder.read_cell)
-    extras = {**document.extras, "folder": str(file.parent)}
+    extras = {**document.extras, "folder": str(file.parent), "digests": folder.digests}
     if folder.has_cells and (file.parent / TSCONFIG).is_file():
         tsconfig = read_object(folder.read_text(TSCONFIG), TSCONFIG)
         extras["srcbook"] = extras["srcbook"] | {TSCONFIG: tsconfig}
@@ -80,8 +81,17 @@ def check_target(settings: DocumentSettings, path: Path, format: Format | None =
     return named
 
 
-def save(settings: DocumentSettings, document: Document, path: Path, format: Format) -> str | None:
-    """Write a file, or the folder form if `path` is a folder. Gives the text, if it is short."""
+def save(
+    settings: DocumentSettings,
+    document: Document,
+    path: Path,
+    format: Format,
+    replace: Replace = "unedited",
+) -> tuple[str | None, dict[str, str]]:
+    """Write a file, or the folder form if `path` is a folder.
+
+    Gives the text, if it is short, and the digest of each file that was written.
+    """
     files: dict[Path, Iterable[str]] = {path: _pieces(settings, document, format)}
     if path.is_dir():
         files = {file: [text] for file, text in _folder_files(document, path).items()}
@@ -92,15 +102,16 @@ def save(settings: DocumentSettings, document: Document, path: Path, format: For
         if os.path.lexists(file) and file not in replaceable:
             raise _not_a_notebook(file)
     try:
-        for file, content in files.items():
-            _replace(file, content)
+        for file in files:
+            _check_no_work_is_lost(file, document.extras.get("digests", {}), replace)
+        digests = {_key(file): _replace(file, content) for file, content in files.items()}
     except OSError as error:
         raise InvalidInput(f"Can't write {path}: {error.strerror}. Give another path.") from None
     text = ""
     for piece in _pieces(settings, document, format):
         if len(text := text + piece) > settings.result_output_limit:
-            return None
-    return text
+            return None, digests
+    return text, digests
 
 
 def _pieces(settings: DocumentSettings, document: Document, format: Format) -> Iterable[str]:
@@ -122,6 +133,7 @@ class _FolderReader:
 
     def __init__(self, settings: DocumentSettings, path: Path) -> None:
         self.has_cells = False
+        self.digests: dict[str, str] = {}
         self._settings = settings
         self._path = path
         self._size = 0
@@ -136,6 +148,7 @@ class _FolderReader:
         except OSError as error:
             raise InvalidInput(f"Can't read {file}: {error.strerror}. Check the path.") from None
         self._size += len(data)
+        self.digests[_key(file)] = hashlib.sha256(data).hexdigest()
         return data
 
     def read_text(self, relative: str) -> str:
@@ -193,21 +206,46 @@ def _replaceable(settings: DocumentSettings, path: Path) -> set[Path]:
     return set(_folder_files(present, path)) if path.is_dir() else {path}
 
 
+def _check_no_work_is_lost(file: Path, digests: dict[str, str], replace: Replace) -> None:
+    known = digests.get(_key(file))
+    if replace == "any" or (replace == "unedited" and not known):
+        return
+    if not file.exists() or not file.stat().st_size:
+        return
+    with file.open("rb") as stream:
+        if hashlib.file_digest(stream, "sha256").hexdigest() == known:
+            return
+    cause = "has changed since this notebook" if known else "exists, and this notebook has never"
+    fix = "give overwrite=true" if replace == "seen" else "delete the file first"
+    raise Conflict(
+        f"{file} {cause} opened or saved it, so it won't be replaced. Give another path, or {fix} "
+        "if what it holds may be lost."
+    )
+
+
+def _key(file: Path) -> str:
+    """Name a file in the same way, whichever links lead to its folder."""
+    return os.path.join(os.path.realpath(file.parent), file.name)
+
+
 def _not_a_notebook(file: Path) -> InvalidInput:
     return InvalidInput(f"{file} is no notebook, so it won't be replaced. Give another path.")
 
 
-def _replace(file: Path, content: Iterable[str]) -> None:
-    """Write a file atomically. A symbolic link is replaced, not followed."""
+def _replace(file: Path, content: Iterable[str]) -> str:
+    """Write a file atomically, and give its digest. A symbolic link is replaced, not followed."""
     file.parent.mkdir(exist_ok=True)
     draft = file.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
-        with draft.open("xb") as stream:
+        with draft.open("xb+") as stream:
             stream.writelines(map(str.encode, content))
             stream.flush()
             os.fsync(stream.fileno())
+            stream.seek(0)
+            digest = hashlib.file_digest(stream, "sha256").hexdigest()
         if file.exists():
             shutil.copymode(file, draft)
         draft.replace(file)
+        return digest
     finally:
         draft.unlink(missing_ok=True)

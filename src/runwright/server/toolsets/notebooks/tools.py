@@ -63,6 +63,7 @@ class OpenNotebook(CamelArguments):
 class ExportNotebook(NotebookRef):
     format: Annotated[model.Format, ANY_CASE] | None = None
     path: str | None = None
+    overwrite: bool = False
     echo: Echo = True
 
 
@@ -192,7 +193,7 @@ async def notebook_delete(call: Call, arguments: NotebookRef) -> Acknowledged:
 @toolset.tool(destructive=True, idempotent=True)
 async def notebook_export(call: Call, arguments: ExportNotebook) -> shapes.Exported:
     """Export as .src.md (default), or with outputs as .ipynb or .html. With path, write that
-    file; only a notebook is ever replaced."""
+    file. Replacing an edited or other notebook needs overwrite."""
     notebooks, format, path = call.app.notebooks, arguments.format, arguments.path or None
     cells = await notebooks.cells(call.user, arguments.session_id)
     text: str | None
@@ -201,7 +202,10 @@ async def notebook_export(call: Call, arguments: ExportNotebook) -> shapes.Expor
         text = await notebooks.export(call.user, arguments.session_id, format)
     else:
         _refuse_remote_path(call, "Leave it out to get the text.")
-        format, text = await notebooks.export_path(call.user, arguments.session_id, path, format)
+        replace: model.Replace = "any" if arguments.overwrite else "seen"
+        format, text = await notebooks.export_path(
+            call.user, arguments.session_id, path, format, replace
+        )
     if path and not arguments.echo:
         text = None
     if text is not None:
