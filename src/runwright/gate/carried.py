@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING
 from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
 
 from runwright.clock import now
-from runwright.gate.effect import Consent, EarlierCall, Effect, Stage
+from runwright.gate.effect import Consent, Effect, Stage
 from runwright.gate.replay import Progress
-from runwright.gate.results import Denied, Outcome, Reply, ToolResult
+from runwright.gate.results import Denied, EarlierCall, Outcome, Reply, ToolResult
 from runwright.json_values import JsonObject, canonical
 from runwright.names import python_name
 from runwright.store.database import Database

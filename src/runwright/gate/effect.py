@@ -6,15 +6,13 @@ import hashlib
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from datetime import datetime
 from enum import IntEnum
-from typing import TYPE_CHECKING, Literal
-
-from pydantic import BaseModel
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from runwright.errors import InvalidInput, NotFound, RunwrightError
 from runwright.gate.results import (
     Denied,
+    EarlierCall,
     ErrorCode,
     Reply,
     SignInRequired,
@@ -27,8 +25,9 @@ from runwright.names import python_name
 from runwright.rights import Rights
 
 if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
     from runwright.gate.approvals.records import Approval
-    from runwright.gate.carried import CarriedWrites
 
 Kind = Literal["tool", "saved_tool", "request", "save"]
 """A `saved_tool` has no effects of its own. The calls in its code pass the gate one by one."""
@@ -68,20 +67,6 @@ class Consent:
     """Whether the person has said that it was done already."""
 
 
-class EarlierCall(BaseModel, defer_build=True, frozen=True):
-    """An earlier write, which a person sees beside the one that they are asked about."""
-
-    id: str
-    arguments: JsonObject
-    """Each is cut after 20,000 characters."""
-    state: Literal["ok", "unknown", "unsent"]
-    """It arrived, it may have arrived, or it was only asked for."""
-    at: datetime
-    run_id: str | None = None
-    others: int = 0
-    """How many more earlier writes of the tool are unmatched. Those are less alike."""
-
-
 @dataclass(frozen=True)
 class Target:
     """An effect that is ready to send, with its exact names and checked arguments."""
@@ -102,6 +87,26 @@ class Target:
     """Whether a person may mark the tool as a read, because its server marks none."""
 
 
+class Carrier(Protocol):
+    """Carries a job's writes to its next run. `carried.CarriedWrites` describes the methods."""
+
+    async def recall(self, effect: Effect) -> ToolResult | None: ...
+
+    async def find_similar(self, effect: Effect) -> EarlierCall | None: ...
+
+    async def skip(self, effect: Effect, earlier: EarlierCall, consent: Consent) -> ToolResult: ...
+
+    def dismiss(self, effect: Effect, earlier: EarlierCall) -> None: ...
+
+    def enter(
+        self, connection: Connection, call_id: str, effect: Effect, run_id: str | None
+    ) -> None: ...
+
+    def store_result(self, connection: Connection, call_id: str, result: ToolResult) -> None: ...
+
+    async def note_unknown(self, call_id: str, effect: Effect) -> None: ...
+
+
 @dataclass(frozen=True)
 class Effect:
     """An effect as its caller wrote it. Each stage of the gate fills in more of its fields."""
@@ -114,7 +119,7 @@ class Effect:
     """Finds the target and checks it against the rights. Raises `RunwrightError` to refuse."""
     identify: Callable[[], tuple[str, JsonObject]] | None = None
     """Returns the canonical tool and arguments, for a call that has several spellings."""
-    carried: CarriedWrites | None = None
+    carried: Carrier | None = None
     """The earlier writes of its job, if that may be run again."""
 
     target: Target | None = None

@@ -1,9 +1,10 @@
 """A tool's reply to an effect, and the result that the caller gets."""
 
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Literal, NotRequired
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
 from runwright.errors import RunwrightError, Unavailable
@@ -40,6 +41,20 @@ class Reply:
     """The status code of an HTTP request."""
     logs: list[str] = field(default_factory=list)
     """What a saved tool printed."""
+
+
+class EarlierCall(BaseModel, defer_build=True, frozen=True):
+    """An earlier write, which a person sees beside the one that they are asked about."""
+
+    id: str
+    arguments: JsonObject
+    """Each is cut after 20,000 characters."""
+    state: Literal["ok", "unknown", "unsent"]
+    """It arrived, it may have arrived, or it was only asked for."""
+    at: datetime
+    run_id: str | None = None
+    others: int = 0
+    """How many more earlier writes of the tool are unmatched. Those are less alike."""
 
 
 class OutcomeUnknown(RunwrightError):

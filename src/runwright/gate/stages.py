@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 from runwright.errors import LimitExceeded, NotFound, RunwrightError
 from runwright.gate import policy
 from runwright.gate.carried import CarriedWrites
-from runwright.gate.effect import Confirmation, Consent, EarlierCall, Effect, Kind, Stage, Target
+from runwright.gate.effect import Confirmation, Consent, Effect, Kind, Stage, Target
 from runwright.gate.journal import Journal, RunJournal
 from runwright.gate.replay import Progress, Replay
-from runwright.gate.results import Denied, OutcomeUnknown, ToolResult
+from runwright.gate.results import Denied, EarlierCall, OutcomeUnknown, ToolResult
 from runwright.json_values import canonical
 from runwright.rights import Rights
 from runwright.work import Work, current_rights, current_scopes

@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from runwright.clock import now
 from runwright.errors import InvalidInput
-from runwright.gate.effect import EarlierCall
 from runwright.gate.policy import is_in_uses
+from runwright.gate.results import EarlierCall
 from runwright.json_values import JsonObject, canonical, check_json
 from runwright.settings.hosts import HostPattern, split_host
 from runwright.work import innermost

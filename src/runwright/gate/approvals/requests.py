@@ -12,8 +12,9 @@ from runwright.clock import now, pause_until
 from runwright.errors import DatabaseDown, Unavailable
 from runwright.gate.approvals import display, storage
 from runwright.gate.approvals.records import Approval, NewApproval
-from runwright.gate.effect import Consent, EarlierCall
+from runwright.gate.effect import Consent
 from runwright.gate.journal import PRUNE_EVERY
+from runwright.gate.results import EarlierCall
 from runwright.json_values import JsonObject
 from runwright.settings.approvals import GateSettings
 from runwright.store.database import Database
