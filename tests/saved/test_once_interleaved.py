@@ -55,3 +55,24 @@ async def main(is_mended: bool):
     assert "1 item failed" in (await call(app, "steps", is_mended=False))["error"]
     await data(app, "steps", is_mended=True)
     assert shop.posts == ["load 1"] and len(shop.calls("delete-row")) == 1
+
+
+async def test_a_write_beside_an_item_is_not_settled_with_it(app, shop):
+    code = """
+async def main(is_mended: bool):
+    'Go.'
+    begun, posted = asyncio.Event(), asyncio.Event()
+    async def handle(name):
+        begun.set()
+        await posted.wait()
+    async def report():
+        await (asyncio.sleep(0) if is_mended else begun.wait())
+        await shop.post("#a", "report")
+        posted.set()
+    await asyncio.gather(each(["1"], handle), report())
+    assert is_mended
+"""
+    await save(app, "both", HEAD + code)
+    await call(app, "both", is_mended=False)
+    await data(app, "both", is_mended=True)
+    assert shop.posts == ["report"]

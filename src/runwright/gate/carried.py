@@ -7,10 +7,12 @@ same one in other words, so it waits for a person.
 
 from __future__ import annotations
 
+import copy
 import difflib
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -118,7 +120,8 @@ class CarriedWrites:
         self._job = job
         self._progress = progress
         self._version = version
-        self._outer = outer
+        self._of_call: ContextVar[CarriedWrites] = ContextVar("carried")
+        self._outer = outer._of_call.get(outer) if outer else None
         self._asks_about_unknown = asks_about_unknown
         self._of_item: dict[str, _Group] = defaultdict(_Group)
         self._in_doubt: set[str] = set()
@@ -131,9 +134,16 @@ class CarriedWrites:
 
         async def stage(effect: Effect) -> ToolResult:
             is_ours = effect.carried is None and effect.kind != "saved_tool"
-            return await gate(replace(effect, carried=self) if is_ours else effect)
+            carried = self._of_call.get(self)
+            return await gate(replace(effect, carried=carried) if is_ours else effect)
 
         return stage
+
+    def bind_call(self, item: str) -> None:
+        """Makes the current task's writes those of `item`, whichever item is handled meanwhile."""
+        bound = copy.copy(self)  # The copy shares the groups of writes.
+        bound.item = item
+        self._of_call.set(bound)
 
     async def load(self, item: str | None = None) -> None:
         """Reads what earlier runs have left, or reads one item's writes anew after it failed."""

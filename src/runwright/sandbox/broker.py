@@ -56,6 +56,8 @@ class ItemStore(Protocol):
 
     async def fail_item(self, error: str) -> None: ...
 
+    def begin_call(self, depth: int) -> None: ...
+
 
 @dataclass(frozen=True)
 class Broker:

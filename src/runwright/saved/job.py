@@ -178,6 +178,12 @@ class Job:
         self._open.pop()
         self._enter_current_item()
 
+    def begin_call(self, depth: int) -> None:
+        """Assigns a call to its item, by how many items are around the code that makes it."""
+        if self._carried:
+            around = self._open[:depth]
+            self._carried.bind_call(around[-1].key if around else OUTSIDE_ITEMS)
+
     async def conclude(self, ran: CallOutcome) -> CallOutcome:
         """Takes the outcome of the code, and makes it a failure if an item has failed."""
         self._open.clear()

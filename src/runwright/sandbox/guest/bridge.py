@@ -63,7 +63,9 @@ class Bridge:
             arguments = failures.passed_on(arguments)
             if failures.failure_in_the_way() and await self._may_write(names):
                 failures.before_write(name)
-            result = await self.link.ask_async("call_tool", **names, arguments=arguments)
+            result = await self.link.ask_async(
+                "call_tool", **names, arguments=arguments, item_depth=items.depth()
+            )
         return result if result.get("successful", True) else failures.FailedResult(name, result)
 
     async def _may_write(self, names: dict[str, str]) -> bool:

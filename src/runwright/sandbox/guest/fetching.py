@@ -15,7 +15,7 @@ import sys
 from typing import Any
 from urllib.parse import urlencode
 
-from . import failures
+from . import failures, items
 from .link import Link
 from .sandbox_py import FetchError
 
@@ -145,7 +145,7 @@ async def fetch(
 
 async def _send(link: Link, order: dict[str, Any]) -> Reply:
     try:
-        got = await link.ask_async("fetch", order=order)
+        got = await link.ask_async("fetch", order=order, item_depth=items.depth())
     except asyncio.CancelledError:
         # The host must know, or it would send a retry of this request as a new one.
         with contextlib.suppress(Exception):

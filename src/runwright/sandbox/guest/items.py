@@ -98,6 +98,14 @@ class _Item:
         self.state_before = as_json(sandbox_py.state)
 
 
+def depth() -> int:
+    """Counts the items around the running code. A task beside `each` has none, whatever is open."""
+    count, item = 0, _open_item.get()
+    while item:
+        count, item = count + 1, item.outer
+    return count
+
+
 async def each(
     items: Iterable[Any], function: Callable[[Any], Any], key: Callable[[Any], Any] | None
 ) -> list[Any]:

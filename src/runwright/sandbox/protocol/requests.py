@@ -15,6 +15,7 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 _TEXT = TypeAdapter(str)
+_NUMBER = TypeAdapter(int)
 _OBJECT = TypeAdapter(JsonObject)
 _NAMES = TypeAdapter(list[str])
 
@@ -37,6 +38,8 @@ class RequestHandler:
             handler = getattr(self, f"_on_{_field(request, 'method', _TEXT)}", None)
             if handler is None:
                 raise InvalidInput("The host has no such method.")
+            if self._broker.items and "item_depth" in request:
+                self._broker.items.begin_call(_field(request, "item_depth", _NUMBER))
             return {"result": await handler(request)}
         except RunwrightError as error:
             return {"error": str(error)}
