@@ -1,116 +1,277 @@
-"""Hundreds of firings on three workers that are killed at random."""
+"""Six jobs live through random faults, and the upstream's own log says what has arrived.
 
+`SOAK_FIRINGS` sets the number of firings, and `SOAK_SEED` the faults. A seed fixes each job's items
+and faults and the order of the restarts, but not the instruction at which a kill lands.
+"""
+
+import asyncio
 import contextlib
-import itertools
+import json
+import os
 import random
-import statistics
+import subprocess
+import time
 from collections import Counter
 
-import anyio
 import pytest
+from sqlalchemy import delete
 
-from tests.runs.test_recovery import worker
-from tests.saved.support import save
-from tests.support.server import PATIENCE_SECONDS
+from runwright.errors import Conflict
+from runwright.store.tables.tools import carried_writes
+from tests.approvals.support import answer
+from tests.saved.soak.jobs import BODIES, STYLES, code_of
+from tests.saved.soak.upstream import running_upstream
+from tests.saved.support import YEARLY, save
+from tests.support.server import PATIENCE_SECONDS, RUNWRIGHT, environment, eventually
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
-FIRINGS, WORKERS, SCHEDULES, PERIOD = 500, 3, 10, 2
-FIRINGS_BETWEEN_KILLS = (15, 45)
-SETTINGS = {"max_schedule_failures": FIRINGS, "max_run_attempts": FIRINGS, "replay_wait": 0.5}
-JOB = """
-import asyncio, time, uuid
-from sandbox_py import once, state
-from sandbox_py.servers import shop
-
-async def main(job: str, is_careful: bool):
-    firing = await once("firing", lambda: uuid.uuid4().hex)
-    outcomes = {}
-    for step in ("first", "second"):
-        now = await once("now", time.time) if is_careful else time.time()
-        outcomes[step] = (await shop.post(job, f"{firing} {step} {now}"))["outcome"]
-        await asyncio.sleep(0.4)
-    state[job] = state.get(job, 0) + 1
-    return {"firing": firing, "outcomes": outcomes, "count": state[job]}
-"""
+FIRINGS = int(os.environ.get("SOAK_FIRINGS", 2000))
+SEED = os.environ.get("SOAK_SEED", "0")
+FIRINGS_PER_RESTART = min(50, FIRINGS // 8)
+LISTED_ITEMS = 10
+"""An item that has arrived stays in its job's input until this many newer ones have come."""
+WRITE_FAULTS = ["error", "error", "hang before", "hang after", "crash before", "crash after"]
+SHORT_WAITS = {"tool_timeout": 1, "replay_wait": 0.05, "drain_timeout": 0.2}
+CHANGED_SETTINGS = [
+    {},
+    {"confirm": "writes"},
+    {"confirm_tools": "mail.send", "approval_hold": 0.3},
+    {"deny_tools": "mail.delete"},
+    {"read_only_tools": "db.select"},
+    {"max_parallel_runs": 3},
+]
 
 
-async def history_when(app, is_enough):
-    with anyio.fail_after(3 * PATIENCE_SECONDS):
-        while not is_enough(runs := await app.saved.history("ada", "job", 1000)):
-            await anyio.sleep(1)
-    return runs
+class Job:
+    """One scheduled tool, with the input that it is given."""
+
+    def __init__(self, soak, kind, style):
+        self.soak, self.kind, self.style, self.name = soak, kind, style, f"{kind}_{style}"
+        self.chance = random.Random(f"{SEED} {self.name}")
+        self.folder = soak.upstream.folder / "in" / self.name
+        self.folder.mkdir()
+        self.version = self.count = 0
+        self.listed = {}
+        """For each item in the input, the writes that it calls for."""
+        self.bad = []
+
+    async def create(self):
+        await self.save_version()
+        self.arguments = {"folder": str(self.folder)}
+        made = await self.soak.app.schedules.create("ada", self.name, YEARLY, self.arguments)
+        self.schedule_id = made.schedule_id
+
+    async def save_version(self):
+        self.version += 1
+        await save(self.soak.app, self.name, code_of(self.kind, self.style, self.version))
+
+    def new_item(self):
+        self.count += 1
+        return f"{self.name}-{self.count:05}"
+
+    def add_good(self, item):
+        is_off = self.chance.random() < 0.3
+        if self.kind == "inbox":
+            text, servers = json.dumps({"id": item, "body": f"about {item}"}), ["mail"]
+        else:
+            text, servers = f"1,2,{3 + is_off}", ["db", "mail"][: 1 + is_off]
+        self.listed[item] = [(server, item) for server in servers]
+        self.soak.expected.update(self.listed[item])
+        for server in servers:
+            if self.strikes("a write's fault", 0.06):
+                self.soak.upstream.plan_fault(server, item, self.chance.choice(WRITE_FAULTS))
+        self.soak.upstream.put(self.folder / item, text)
+
+    def add_bad(self, item):
+        self.bad.append(item)
+        self.soak.upstream.put(self.folder / item, json.dumps({"id": item}))
+
+    def strikes(self, fault, probability):
+        does = self.chance.random() < probability and self.soak.has_faults
+        self.soak.faults[fault] += does
+        return does
+
+    def change_input(self):
+        if self.bad and self.chance.random() < 0.4:
+            self.add_good(self.bad.pop())
+        for _ in range(self.chance.choice([0, 0, 1, 1, 2])):
+            (self.add_bad if self.strikes("bad item", 0.04) else self.add_good)(self.new_item())
+        if len(self.listed) > 2 * LISTED_ITEMS:
+            arrived = self.soak.arrivals()
+            for item in list(self.listed)[:-LISTED_ITEMS]:
+                if all(arrived[write] for write in self.listed[item]):
+                    del self.listed[item]
+                    (self.folder / item).unlink()
+
+    async def fire(self):
+        """Fires once, and returns how the run ended. A run that never ends fails the test."""
+        app = self.soak.app
+        try:
+            runs = [await app.schedules.run_now("ada", self.schedule_id)]
+        except Conflict:  # The schedule is trying a failed firing again.
+            runs = [(await app.schedules.get("ada", self.schedule_id)).last_run_id]
+        if self.strikes("a second run at once", 0.02):
+            runs.append(await app.saved.start("ada", self.name, self.arguments))
+        if self.strikes("cancel", 0.01):
+            await asyncio.sleep(random.random() / 3)
+            with contextlib.suppress(Conflict):
+                await app.runs.cancel("ada", runs[0])
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                statuses = [await app.runs.wait("ada", each) for each in runs]
+        except TimeoutError:
+            pytest.fail(f"Stuck: {[await app.runs.status('ada', each) for each in runs]}")
+        self.soak.endings[statuses[0]] += 1
+        return statuses[0]
+
+    async def live(self, firings):
+        for _ in range(firings):
+            self.change_input()
+            if self.strikes("new version", 0.02):
+                await self.save_version()
+            await self.fire()
+
+    async def catch_up(self):
+        """Mends the input, and fires until the job has had every answer and a run to act on it."""
+        while self.bad:
+            self.add_good(self.bad.pop())
+        for _ in range(4):
+            await eventually(self.has_no_question)
+            status = await self.fire()
+        assert status == "completed", (await self.soak.app.saved.history("ada", self.name, 1))[0]
+
+    async def has_no_question(self):
+        pending = await self.soak.app.approvals.pending("ada")
+        return not any(each.arguments["item"].startswith(self.name) for each in pending)
 
 
-async def fire_under_kills(app, start_worker):
-    """Gives the number of kills. No worker is left."""
-    chance, kills, runs = random.Random(0), 0, []
-    with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(start_worker()) for _ in range(WORKERS)]
-        # A kill must also have hit careless code after its first write, which is up to chance.
-        while len(runs) < FIRINGS or not any(each.error_code for each in runs):
-            due = len(runs) + chance.randint(*FIRINGS_BETWEEN_KILLS)
-            runs = await history_when(app, lambda runs, due=due: len(runs) >= due)
-            await anyio.sleep(chance.random())
-            victim = workers.pop(chance.randrange(WORKERS))
-            assert victim.poll() is None
-            victim.kill()
-            kills += 1
-            workers.append(stack.enter_context(start_worker()))
-    return kills
+class Soak:
+    """The jobs, their worker, and a person who answers truthfully from the upstream's log."""
+
+    def __init__(self, app, upstream, home, settings):
+        self.app, self.upstream, self._home, self._settings = app, upstream, home, settings
+        self.has_faults = False
+        self.expected, self.asked = set(), set()
+        self.faults, self.endings, self.questions = Counter(), Counter(), Counter()
+        self.jobs = [Job(self, kind, style) for kind in BODIES for style in STYLES]
+        self.worker = None
+
+    def start_worker(self, **changes):
+        variables = environment(self._home, log_level="error", **self._settings | changes)
+        self.worker = subprocess.Popen([*RUNWRIGHT, "worker"], env=variables)
+
+    async def run(self, firings, *, has_faults):
+        self.has_faults = has_faults
+        self.start_worker(**SHORT_WAITS if has_faults else {})
+        async with asyncio.TaskGroup() as group:
+            person = group.create_task(self._answer_questions(group))
+            restarts = group.create_task(self._restart_at_random())
+            await asyncio.gather(*(job.live(-(-firings // len(self.jobs))) for job in self.jobs))
+            self.has_faults = False
+            await restarts
+            await asyncio.gather(*(job.catch_up() for job in self.jobs))
+            person.cancel()
+
+    async def _restart_at_random(self):
+        chance = random.Random(f"{SEED} restarts")
+        while self.has_faults:
+            due = self.endings.total() + chance.randint(0, 2 * FIRINGS_PER_RESTART)
+            await eventually(lambda: self.endings.total() >= due or not self.has_faults)  # noqa: B023
+            await asyncio.sleep(chance.random())
+            assert self.worker.poll() is None
+            how = chance.choice(["kill", "kill", "kill", "terminate"])
+            self.faults[how] += 1
+            getattr(self.worker, how)()
+            await eventually(lambda: self.worker.poll() is not None)
+            changes = SHORT_WAITS | chance.choice(CHANGED_SETTINGS)
+            self.start_worker(**changes if self.has_faults else {"replay_wait": 0.05})
+
+    async def _answer_questions(self, group):
+        chance, seen = random.Random(f"{SEED} person"), set()
+        async for _ in self.app.approvals.changes("ada", every=1):
+            for question in await self.app.approvals.pending("ada"):
+                if question.id not in seen:
+                    seen.add(question.id)
+                    is_slow = self.has_faults and chance.random() < 0.1
+                    self.faults["slow answer"] += is_slow
+                    group.create_task(self._answer(question, is_slow * 2 * chance.random()))
+
+    async def _answer(self, question, delay):
+        """An ordinary approval is given unread, so it is no question about a repeat."""
+        item, text = question.arguments["item"], question.arguments["text"]
+        self.questions[question.kind, item.partition("-")[0]] += 1
+        await asyncio.sleep(delay)
+        is_done = False
+        if question.kind != "call":
+            self.asked.add((question.server, item))
+            if question.kind == "outcome":
+                is_done = (question.server, item, text) in self.upstream.log()
+            else:
+                is_done = self.arrivals()[question.server, item] > 0
+        with contextlib.suppress(Conflict):  # Its run has ended meanwhile.
+            await answer(self.app, question, skip=is_done)
+
+    def arrivals(self):
+        return Counter((server, item) for server, item, _ in self.upstream.log())
+
+    def not_once(self):
+        """Returns how often each write has arrived, for those where that is wrong."""
+        arrived = self.arrivals()
+        writes = sorted({*self.expected, *arrived})
+        return {each: arrived[each] for each in writes if arrived[each] != (each in self.expected)}
+
+    def not_once_and_unasked(self):
+        return {write: count for write, count in self.not_once().items() if write not in self.asked}
+
+    def report(self, seconds):
+        print(f"\nSeed {SEED}: {self.endings.total()} firings in {seconds:.0f} s")
+        print(f"Endings: {dict(self.endings)}. Writes due: {len(self.expected)}")
+        print(f"Faults: {dict(+self.faults)}")
+        for kind in ("outcome", "repeat", "call"):
+            counts = {job.name: self.questions[kind, job.name] for job in self.jobs}
+            print(f"Questions of the kind {kind}: {sum(counts.values())}, {counts}")
 
 
-@pytest.mark.timeout(1800)
-async def test_each_tick_has_one_run_and_no_write_goes_out_twice(
-    make_app, home, shop, database_url
-):
-    settings = SETTINGS | {"database_url": database_url}
-    app = make_app(**settings, serve_runs=False)
-    await save(app, "job", JOB)
-    made = []
-    for number in range(SCHEDULES):
-        arguments = {"job": str(number), "is_careful": number < SCHEDULES / 2}
-        cron = f"{number % PERIOD}/{PERIOD} * * * * *"
-        made.append(await app.schedules.create("ada", "job", cron, arguments, "UTC"))
+@pytest.fixture
+async def soak(make_app, home, tmp_path, database_url):
+    if not os.environ.get("TEST_POSTGRES_URL"):
+        pytest.skip("set TEST_POSTGRES_URL, since the loader inserts into Postgres")
+    with running_upstream(tmp_path / "upstream", home) as upstream:
+        settings = {"database_url": database_url, "tool_search": "keyword"}
+        settings["mount"] = [str(upstream.folder / "in")]
+        soak = Soak(make_app(**settings, serve_runs=False), upstream, home, settings)
+        for job in soak.jobs:
+            await job.create()
+        began = time.monotonic()
+        yield soak
+        soak.report(time.monotonic() - began)
+        soak.worker.kill()
+        soak.worker.wait()
 
-    kills = await fire_under_kills(app, lambda: worker(home, **settings))
-    stopped = await app.schedules.all("ada")
-    for each in made:
-        await app.schedules.pause("ada", each.schedule_id)
-    with worker(home, **settings):
-        runs = await history_when(app, lambda runs: all(each.finished_at for each in runs))
 
-    sent = Counter(tuple(text.split()[:2]) for text in shop.posts)
-    assert set(sent.values()) == {1}
-    tally, counts = Counter(), await app.saved.state("ada", "job")
-    for first, last in zip(made, stopped, strict=True):
-        own = [each for each in reversed(runs) if each.schedule_id == first.schedule_id]
-        ticks = (last.next_run - first.next_run).total_seconds() / PERIOD
-        assert len({each.tick for each in own}) == len(own) == ticks - last.skipped
-        assert all(a.finished_at <= b.created_at for a, b in itertools.pairwise(own))
-        job, completed = first.arguments["job"], 0
-        posts = [each["text"] for each in shop.calls("post") if each["channel"] == job]
-        assert len({text.split()[0] for text in posts}) <= len(own)
-        for run in own:
-            events = await app.runs.events("ada", run.run_id)
-            is_replayed = any(each.type == "resumed" for each in events)
-            tally[run.error_code or ("replayed" if is_replayed else "plain")] += 1
-            if run.status != "completed":
-                assert run.error_code == "diverged", run.error
-                assert is_replayed and not first.arguments["is_careful"]
-                continue
-            result = (await app.runs.result("ada", run.run_id)).data["result"]
-            assert result["count"] == (completed := completed + 1)
-            for step, outcome in result["outcomes"].items():
-                is_sent = (result["firing"], step) in sent
-                assert (outcome == "ok" and is_sent) or (outcome == "unknown" and is_replayed)
-        assert counts[job] == completed
-    print(f"{len(runs)} firings, {kills} kills, {len(sent)} writes: {dict(tally)}")
-    print(f"{sum(each.skipped for each in stopped)} ticks were merged into late firings")
-    for name, spans in {
-        "until it was queued": [each.created_at - each.tick for each in runs],
-        "until its end": [each.finished_at - each.created_at for each in runs],
-    }.items():
-        seconds = [each.total_seconds() for each in spans]
-        print(f"{name}: median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s")
-    assert len(runs) >= FIRINGS and tally["replayed"] and tally["diverged"]
+@pytest.mark.timeout(3600)
+async def test_each_item_arrives_once_whatever_goes_wrong(soak):
+    await soak.run(FIRINGS, has_faults=True)
+    assert soak.not_once_and_unasked() == {}
+    assert soak.not_once() == {}
+    assert soak.endings["failed"] and soak.faults["kill"] and soak.asked
+
+
+async def test_with_no_fault_nobody_is_asked(soak):
+    await soak.run(min(FIRINGS, 120), has_faults=False)
+    assert soak.expected and soak.not_once() == {}
+    assert not soak.questions and set(soak.endings) == {"completed"}
+
+
+async def test_the_judge_finds_a_repeat_if_writes_are_not_carried(soak):
+    soak.start_worker()
+    job = soak.jobs[0]
+    job.add_good(good := job.new_item())
+    job.add_bad(job.new_item())
+    assert soak.not_once_and_unasked() == {("mail", good): 0}
+    assert [await job.fire(), await job.fire()] == ["failed", "failed"]
+    assert soak.not_once_and_unasked() == {}
+    await soak.app.db.write(lambda connection: connection.execute(delete(carried_writes)))
+    await job.fire()
+    assert soak.not_once_and_unasked() == {("mail", good): 2}
