@@ -123,6 +123,7 @@ class Job:
         except TimeoutError:
             pytest.fail(f"Stuck: {[await app.runs.status('ada', each) for each in runs]}")
         self.soak.endings[statuses[0]] += 1
+        self.soak.has_fired.set()
         return statuses[0]
 
     async def live(self, firings):
@@ -152,6 +153,7 @@ class Soak:
     def __init__(self, app, upstream, home, settings):
         self.app, self.upstream, self._home, self._settings = app, upstream, home, settings
         self.has_faults = False
+        self.has_fired = asyncio.Event()
         self.expected, self.asked = set(), set()
         self.faults, self.endings, self.questions = Counter(), Counter(), Counter()
         self.jobs = [Job(self, kind, style) for kind in BODIES for style in STYLES]
@@ -169,6 +171,7 @@ class Soak:
             restarts = group.create_task(self._restart_at_random())
             await asyncio.gather(*(job.live(-(-firings // len(self.jobs))) for job in self.jobs))
             self.has_faults = False
+            self.has_fired.set()
             await restarts
             await asyncio.gather(*(job.catch_up() for job in self.jobs))
             person.cancel()
@@ -177,7 +180,9 @@ class Soak:
         chance = random.Random(f"{SEED} restarts")
         while self.has_faults:
             due = self.endings.total() + chance.randint(0, 2 * FIRINGS_PER_RESTART)
-            await eventually(lambda: self.endings.total() >= due or not self.has_faults)  # noqa: B023
+            while self.has_faults and self.endings.total() < due:
+                await self.has_fired.wait()
+                self.has_fired.clear()
             await asyncio.sleep(chance.random())
             assert self.worker.poll() is None
             how = chance.choice(["kill", "kill", "kill", "terminate"])
