@@ -12,6 +12,8 @@ from contextvars import ContextVar
 
 from runwright.rights import Rights
 
+MOST_NOTICES = 10
+
 _current: ContextVar["Work | None"] = ContextVar("work", default=None)
 
 
@@ -43,7 +45,14 @@ class Work:
     A scope, such as `run:ID`, names the work. It is stored with each approval requested inside.
     """
 
-    def __init__(self, *scopes: str, is_root: bool = False, rights: Rights | None = None) -> None:
+    def __init__(
+        self,
+        *scopes: str,
+        is_root: bool = False,
+        rights: Rights | None = None,
+        on_notice: Callable[[str], object] | None = None,
+    ) -> None:
+        """`on_notice` is given each notice, and the reason for each wait that has one."""
         parent = None if is_root else _current.get()
         around = parent.rights if parent else None
         self.rights: Rights | None = rights & around if rights and around else rights or around
@@ -51,7 +60,10 @@ class Work:
         self.scopes: tuple[str, ...] = (*parent.scopes, *scopes) if parent else scopes
         self.listeners: list[Callable[[], object]] = []
         """Called when `is_waiting` or `is_pinned` may have changed."""
+        self.notices: list[str] = []
+        """What the one who started this work should know, besides its result."""
         self.waiting_since = 0.0
+        self._on_notice = on_notice
         self._around: tuple[Work, ...] = (parent, *parent._around) if parent else ()
         self._waits: dict[asyncio.Future[None], str | None] = {}
         self._waited = 0.0
@@ -100,6 +112,8 @@ class Work:
             if not work._waits:
                 work.waiting_since = time.monotonic()
             work._waits[ended] = reason
+            if reason and work._on_notice:
+                work._on_notice(reason)
         if any(work._has_ended for work in chain):
             ended.set_result(None)
         self._announce()
@@ -141,6 +155,14 @@ class Work:
                     yield limit
             finally:
                 self.listeners.remove(reschedule)
+
+    def tell(self, notice: str) -> None:
+        """Adds a notice to this work and the work around it, once."""
+        for work in (self, *self._around):
+            if notice not in work.notices and len(work.notices) < MOST_NOTICES:
+                work.notices.append(notice)
+                if work._on_notice:
+                    work._on_notice(notice)
 
     def end(self) -> None:
         """Ends the waits inside this work, because no code is left to receive their answers."""

@@ -13,6 +13,8 @@ from runwright.store.tokens import Tokens
 from runwright.web.application import web_page
 from runwright.web.site import Site
 from tests.approvals.support import Shop, answer, call, post, start_plan, waiting
+from tests.approvals.test_repeats import both_questions
+from tests.saved.support import data
 from tests.tools.support import real, write_config
 from tests.web.support import assert_usable
 
@@ -77,6 +79,32 @@ async def test_a_person_reads_edits_denies_and_allows(app, site, tab, home):
     await tab.get_by_role("link", name="All calls").click()
     await tab.get_by_role("link", name="Its approval").first.click()
     await expect(tab.get_by_text("approved by ada (page)")).to_be_visible()
+
+
+async def test_a_repeat_is_shown_beside_the_earlier_call(app, make_app, site, tab, home):
+    shop, worker = Shop(home), make_app(confirm="off", replay_wait=0.05)
+    sending, *_ = await both_questions(worker)
+    posting = call(app, channel="#team-a", text="hi")
+    await waiting(app, 3)
+    await tab.goto(site[1])
+    await tab.goto(f"{site[0]}/approvals")
+    await expect(tab.locator("del")).to_have_text("9")
+    await expect(tab.locator("ins")).to_have_text("10")
+    await expect(tab.get_by_role("button", name="Approve")).to_have_count(1)
+    await tab.get_by_text("Edit, or allow more").click()
+    await tab.screenshot(path="/tmp/q_page.png", full_page=True)
+    await assert_usable(tab)
+    await tab.get_by_label("only while arguments match").fill("channel=#team-*")
+    await tab.get_by_role("button", name="Approve").click()
+    await expect(tab.get_by_text('shop.post with channel matching "#team-*"')).to_be_visible()
+    await tab.get_by_role("button", name="it was done already").click()
+    await expect(tab.locator("del")).to_be_hidden()
+    await tab.get_by_role("button", name="Never send it").click()
+    await tab.get_by_role("link", name="shop.die").click()
+    await expect(tab.get_by_text("Answer: Never send it")).to_be_visible()
+    await asyncio.gather(sending, posting)
+    assert await data(worker, "lossy", names=["b"]) == ["refused"]
+    assert shop.posts == ["a at 9", "hi"]
 
 
 async def test_a_cell_that_waits_says_so_and_leads_to_its_approval(app, site, tab, home):

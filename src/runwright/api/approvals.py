@@ -7,7 +7,7 @@ import builtins
 import contextlib
 import inspect
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import anyio.to_thread
@@ -48,17 +48,24 @@ class ApprovalsApi(UserApi):
         arguments: dict[str, Any] | None = None,
         always: bool = False,
         fixed: Sequence[str] = (),
+        match: Mapping[str, str] | None = None,
         next_calls: int = 0,
         only_reads: bool = False,
     ) -> Answered:
         """Let calls go out. Raises `Conflict` if none of them is waiting any more.
 
         `arguments` replace those of one call, or are the reply to a server's question. `always`
-        allows the tool from now on, and `fixed` does so while those arguments keep their values.
-        `next_calls` allows that many more calls of the tool in the same execution. `only_reads`
-        says that the tool only reads, for a server that marks no reads.
+        allows the tool from now on, `fixed` does so while those arguments keep their values, and
+        `match` while they fit its patterns. `next_calls` allows that many more calls of the tool in
+        the same execution. `only_reads` says that the tool only reads, for a server that marks no
+        reads. To approve an `outcome` says that its write didn't arrive, and may be sent again.
         """
-        standing = {"always": always, "fixed": fixed, "only_reads": only_reads}
+        standing = {
+            "always": always,
+            "fixed": fixed,
+            "match": match or {},
+            "only_reads": only_reads,
+        }
         given = decision(arguments=arguments, next_calls=next_calls, **standing)
         return await self._app.approvals.answer(self._user, ids, given, "api")
 
@@ -67,13 +74,19 @@ class ApprovalsApi(UserApi):
         given = decision(approve=False, reason=reason)
         return await self._app.approvals.answer(self._user, ids, given, "api")
 
+    async def skip(self, approval_id: str) -> Answered:
+        """Say that a `repeat` was done already, or that an `outcome`'s write has arrived."""
+        return await self._app.approvals.answer(
+            self._user, [approval_id], decision(skip=True), "api"
+        )
+
     async def history(self, limit: int = 100) -> builtins.list[Approval]:
         """Approvals in any state, newest first."""
         return await self._app.approvals.latest(self._user, limit)
 
-    async def rules(self) -> builtins.list[Rule]:
-        """List the rules that allow calls without asking."""
-        return await self._app.approvals.rules(self._user)
+    async def rules(self, *, earlier: bool = False) -> builtins.list[Rule]:
+        """List the current rules, or else those of saved tools' `earlier` versions."""
+        return await self._app.approvals.rules(self._user, earlier=earlier)
 
     async def revoke(self, *rule_ids: str) -> builtins.list[Rule]:
         """Delete rules, so that their calls wait again."""
@@ -102,6 +115,9 @@ class ApprovalCallback:
                 return
             if not isinstance(verdict, Decision | bool):  # Such as "no", which is truthy.
                 raise TypeError("on_approval must return True, False, None or a Decision.")
+            if approval.needs_own_answer and not _is_deliberate(verdict):
+                _warn(self._app, approval.user, [approval])
+                return
             given = Decision(approve=verdict) if isinstance(verdict, bool) else verdict
             with contextlib.suppress(Conflict):
                 await self._app.approvals.answer(approval.user, [approval.id], given, "callback")
@@ -141,10 +157,17 @@ def log_pending_approvals(app: App, user: str, scopes: Sequence[str]) -> Iterato
         watching.cancel()
 
 
+def _is_deliberate(verdict: Decision | bool) -> bool:
+    """Whether the verdict says in so many words to send, deny or skip."""
+    return isinstance(verdict, Decision) and bool(verdict.model_fields_set & {"approve", "skip"})
+
+
 def _warn(app: App, user: str, waiting: Sequence[Approval]) -> None:
     """Log how to answer the approvals, so that the program doesn't seem to hang."""
+    needs_decision = any(each.needs_own_answer for each in waiting)
     logger.warning(
-        "%s. To answer, %s. A program can answer with Runwright(on_approval=...).",
+        "%s. To answer, %s. A program can answer with Runwright(on_approval=...)%s.",
         display.summary(waiting),
         display.how_to_answer(app.settings, user),
+        ", by returning a Decision that sets approve or skip" if needs_decision else "",
     )

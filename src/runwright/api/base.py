@@ -1,6 +1,17 @@
 """The base class of each part of the Python API."""
 
+import logging
+from contextlib import AbstractContextManager
+
 from runwright.app import App
+from runwright.work import Work
+
+logger = logging.getLogger(__name__)
+
+
+def logging_notices() -> AbstractContextManager[Work]:
+    """Log a warning when a call in the block waits for its turn, or a write of it is in doubt."""
+    return Work(on_notice=logger.warning).entered()
 
 
 class UserApi:

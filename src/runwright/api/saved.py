@@ -3,7 +3,7 @@
 import builtins
 from pathlib import Path
 
-from runwright.api.base import UserApi
+from runwright.api.base import UserApi, logging_notices
 from runwright.errors import InvalidInput
 from runwright.gate.results import ToolResult
 from runwright.json_values import JsonObject
@@ -41,7 +41,8 @@ class SavedApi(UserApi):
         if notebook_id is not None:
             code = await self._app.saved.notebook_as_file(self._user, notebook_id)
         new = NewTool(name, str(code), description, example, uses)
-        return await self._app.saved.save(self._user, new)
+        with logging_notices():
+            return await self._app.saved.save(self._user, new)
 
     async def upgrade(self, name: str) -> Upgraded:
         """Save a new version of a tool, locked to the newest packages that fit."""
@@ -61,7 +62,8 @@ class SavedApi(UserApi):
 
     async def call(self, name: str, arguments: JsonObject | None = None) -> ToolResult:
         """Call a tool in this process, and return its result."""
-        return await self._app.tools.for_user(self._user).call(SAVED, name, arguments or {})
+        with logging_notices():
+            return await self._app.tools.for_user(self._user).call(SAVED, name, arguments or {})
 
     async def start(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from runwright.api.base import UserApi
+from runwright.api.base import UserApi, logging_notices
 
 if TYPE_CHECKING:
     from datetime import datetime
@@ -39,12 +39,14 @@ class ToolsApi(UserApi):
         self, server: str, tool: str, arguments: dict[str, Any] | None = None
     ) -> ToolResult:
         """Call one tool. A failure is a result too: see its `successful`, `error` and `outcome`."""
-        return await self._app.tools.for_user(self._user).call(server, tool, arguments or {})
+        with logging_notices():
+            return await self._app.tools.for_user(self._user).call(server, tool, arguments or {})
 
     async def run(self, code: str, *, timeout: float | None = None) -> PlanResult:
         """Run the body of an async function in a fresh sandbox, as `code_run` does."""
         broker = self._app.broker(self._user)
-        return await self._app.sandbox.run_plan(code, broker=broker, timeout=timeout)
+        with logging_notices():
+            return await self._app.sandbox.run_plan(code, broker=broker, timeout=timeout)
 
     async def calls(self, limit: int = 100, before: datetime | None = None) -> list[CallRecord]:
         """The record of calls, newest first."""

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Pause = Callable[[], AbstractContextManager[object]]
 """Keeps other output off the terminal while a question is on it."""
 
+QUICK_SECONDS = 1
 # Resets the terminal, since earlier output may have hidden text or turned line wrapping off.
 RESET = "\x1b[0m\x1b[?7h\x1b(B\x0f"
 KEYS = """\
@@ -30,11 +31,12 @@ KEYS = """\
   y N         also allow the next N calls of the tool in this execution
   a           always allow the tool
   a NAME, …   always allow it while these arguments keep their values
+  m KEY=GLOB  always allow it while that argument matches the pattern
   r           the tool only reads: never ask about it again
   e           edit the arguments
   n [REASON]  deny
   o           answer one by one
-  s           skip: leave it waiting"""
+  l           later: leave it waiting"""
 
 
 def has_terminal() -> bool:
@@ -43,20 +45,38 @@ def has_terminal() -> bool:
 
 @contextlib.asynccontextmanager
 async def prompting(
-    app: App, pause: Pause = contextlib.nullcontext, *, run_id: str | None = None
+    app: App,
+    pause: Pause = contextlib.nullcontext,
+    *,
+    run_id: str | None = None,
+    says_notices: bool = True,
 ) -> AsyncIterator[None]:
     """Prompt for the approvals that the block's work needs, or that the run `run_id` needs.
 
-    Without a terminal, print how to answer them instead.
+    Without a terminal, print how to answer them instead. Also print what else the work waits for,
+    and the writes whose outcome the person is asked about. A cell prints those notices itself.
     """
     scope = f"run:{run_id}" if run_id else f"command:{secrets.token_hex(8)}"
-    may_wait = run_id or app.tools.may_ask
-    async with alongside(_keep_asking(app, scope, pause)) if may_wait else contextlib.nullcontext():
-        with contextlib.nullcontext() if run_id else Work(scope).entered():
+    work = Work(scope, on_notice=_say if says_notices else None)
+    async with alongside(_keep_asking(app, scope, pause)):
+        with contextlib.nullcontext() if run_id else work.entered():
             yield
+    if run_id:
+        with pause(), contextlib.suppress(DatabaseDown):
+            await _say_outcome_questions(app, scope)
+
+
+async def _say_outcome_questions(app: App, scope: str) -> None:
+    from runwright.gate.approvals.display import outcome_notice
+    from runwright.gate.approvals.records import ABOUT
+
+    for each in await app.approvals.pending(app.settings.user, ABOUT + scope):
+        _say(outcome_notice(each.id, each.server, each.tool))
 
 
 async def _keep_asking(app: App, scope: str, pause: Pause) -> None:
+    if not app.tools.may_ask:  # Only a repeat can wait, so a quick command needs no database.
+        await asyncio.sleep(QUICK_SECONDS)
     from runwright.gate.approvals import display
 
     user, seen = app.settings.user, set[str]()
@@ -84,9 +104,9 @@ class Prompt:
         self._user = app.settings.user
 
     async def ask(self, waiting: list[Approval]) -> None:
-        """Ask about all tool calls together, and then about each server's question in turn."""
+        """Ask about all tool calls together, and then about each other approval in turn."""
         calls = [each for each in waiting if each.kind == "call"]
-        for group in [calls, *([each] for each in waiting if each.kind == "question")]:
+        for group in [calls, *([each] for each in waiting if each.kind != "call")]:
             await self._ask_until_answered(group)
 
     async def _ask_until_answered(self, group: list[Approval]) -> None:
@@ -123,7 +143,7 @@ class Prompt:
         return True
 
     async def _converse(self, group: list[Approval]) -> dict[str, Any] | str:
-        """Show the approvals, and return the fields of a decision, or `each` or `skip`."""
+        """Show the approvals, and return the fields of a decision, or `each` or `later`."""
         from runwright.gate.approvals import display
 
         _say(f"{RESET}\n{display.summary(group)}:")
@@ -133,16 +153,16 @@ class Prompt:
             try:
                 if group[0].kind == "question":
                     return await _reply(group[0])
-                return await _decide(group)
+                return await (_choose(group[0]) if group[0].needs_own_answer else _decide(group))
             except InvalidInput as error:
                 _say(display.visible(str(error)))
             except EOFError:
                 _say("")
-                return "skip"
+                return "later"
 
 
 async def _decide(group: list[Approval]) -> dict[str, Any] | str:
-    from runwright.gate.approvals.forms import parse_arguments, split_names
+    from runwright.gate.approvals.forms import parse_arguments, parse_patterns, split_names
 
     is_one = len(group) == 1
     choices = "[y]es, [n]o, [e]dit" if is_one else "[y]es, [n]o, [o]ne by one"
@@ -156,6 +176,8 @@ async def _decide(group: list[Approval]) -> dict[str, Any] | str:
             return {"approve": False, "reason": reason or None}
         case "a" | "always", names:
             return {"fixed": split_names(names)} if names else {"always": True}
+        case "m" | "match", pattern:
+            return {"match": parse_patterns([pattern])}
         case "r" | "reads", "":
             return {"only_reads": True}
         case "e" | "edit", "" if is_one:
@@ -163,20 +185,43 @@ async def _decide(group: list[Approval]) -> dict[str, Any] | str:
             return {"arguments": group[0].arguments | changes}
         case "o" | "e" | "edit", "" if not is_one:
             return "each"
-        case "s" | "skip", "":
-            return "skip"
+        case "l" | "later" | "s" | "skip", "":
+            return "later"
     raise InvalidInput(KEYS)
+
+
+async def _choose(approval: Approval) -> dict[str, Any] | str:
+    """Ask about a repeat or an outcome. Only a whole word answers it."""
+    from runwright.gate.approvals.forms import CHOICES
+
+    choices = CHOICES[approval.kind]
+    labels = {word: choice.label for word, choice in choices.items()}
+    if "send" in choices:
+        labels["send N"] = "Also send the tool's next N possible repeats in this execution"
+    labels["later"] = "Leave it open"
+    _say("\n".join(["", *(f"  {word:8} {label}" for word, label in labels.items())]))
+    word, _, rest = (await _input("Type your answer as a whole word: ")).partition(" ")
+    match word.lower(), rest.strip():
+        case "later", "":
+            return "later"
+        case "send", count if "send" in choices and count.isdecimal():
+            return {"next_calls": count}
+        case "deny" | "never" as word, reason if word in choices:
+            return choices[word].fields | {"reason": reason or None}
+        case word, "" if word in choices:
+            return choices[word].fields
+    raise InvalidInput("That is none of the answers.")
 
 
 async def _reply(question: Approval) -> dict[str, Any] | str:
     from runwright.gate.approvals.display import on_one_line
     from runwright.gate.approvals.forms import fields_of, reply_from
 
-    match (await _input("Accept? [y]es, [n]o, [s]kip: ")).lower():
+    match (await _input("Accept? [y]es, [n]o, [l]ater: ")).lower():
         case "n" | "no":
             return {"approve": False}
-        case "s" | "skip":
-            return "skip"
+        case "l" | "later" | "s" | "skip":
+            return "later"
         case "y" | "yes":
             typed = {}
             for field in fields_of(question):
@@ -185,7 +230,7 @@ async def _reply(question: Approval) -> dict[str, Any] | str:
                 label = on_one_line(f"  {field.title} ({hint or field.type}){default}: ")
                 typed[field.name] = await _input(label) or field.default_text
             return {"arguments": reply_from(question, typed)}
-    raise InvalidInput("Type y, n or s.")
+    raise InvalidInput("Type y, n or l.")
 
 
 async def _input(prompt: str) -> str:

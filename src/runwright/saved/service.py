@@ -1,6 +1,7 @@
 """Saves code and notebooks as tools, and shows, runs and deletes them."""
 
 import asyncio
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -14,7 +15,8 @@ from pydantic import BaseModel, ValidationError
 from sqlalchemy import Connection
 
 from runwright.clock import now
-from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
+from runwright.errors import DatabaseDown, InvalidInput, LimitExceeded, RunwrightError
+from runwright.gate.approvals import versions as rules
 from runwright.gate.policy import is_in_uses
 from runwright.json_values import JsonObject, check_json
 from runwright.notebooks.formats import files
@@ -112,7 +114,9 @@ class SavedTools:
         """Runs code that isn't saved, with all of the broker's rights and an empty state."""
         draft = await self._draft(user, NewTool("draft", source))
         arguments = self._check_example("draft", draft.definition, arguments)
-        return await self._runner.run(_example("draft", draft.definition, None, arguments), broker)
+        invocation = _example("draft", draft.definition, None, arguments)
+        async with self._dropping_rules(user, invocation.scope):
+            return await self._runner.run(invocation, broker)
 
     async def save(
         self, user: str, new: NewTool, *, by_model: bool = False, broker: Broker | None = None
@@ -333,25 +337,25 @@ class SavedTools:
         *,
         by_model: bool,
     ) -> SaveResult:
-        ran = CallOutcome(True)
-        if new.example is not None:
-            ran = await self._run_example(new.name, draft.definition, allowed, new.example, broker)
-            if not ran.success:
-                raise InvalidInput(_failure_of_example(ran))
-        if allowed is None:
-            allowed = ran.called
-        definition = draft.with_uses(allowed)
+        ran, scope = CallOutcome(True), _example_scope(new.name, draft.definition)
 
-        def store(connection: Connection) -> tuple[SavedTool, bool]:
+        def store(connection: Connection, definition: Definition) -> tuple[SavedTool, bool]:
             tool, is_new = storage.add_version(
                 connection, self._settings, user, new.name, definition
             )
             if by_model:  # Check again: a schedule may have been made during the approval.
                 schedules = ticks.schedules_reaching(connection, user, new.name)
                 ticks.check_rights(schedules, self._rights())
+            rules.move_rules(connection, user, [scope], f"{tool.name}@{tool.version}")
             return tool, is_new
 
-        tool, is_new = await self._db.write(store)
+        async with self._dropping_rules(user, scope):
+            if (example := new.example) is not None:
+                ran = await self._run_example(new.name, draft.definition, allowed, example, broker)
+                if not ran.success:
+                    raise InvalidInput(_failure_of_example(ran))
+            definition = draft.with_uses(ran.called if allowed is None else allowed)
+            tool, is_new = await self._db.write(store, definition)
         notes = [] if is_new else [f"Version {tool.version} is the same, so there is no new one."]
         if not is_new and definition.locks:
             notes[0] += f" For newer packages: `runwright tools upgrade {tool.name}`."
@@ -364,6 +368,15 @@ class SavedTools:
             example_result=tool_run.shortened(ran.result, SHOWN_CHARACTERS),
             notes=notes + await self._warnings(user, tool, draft),
         )
+
+    @contextlib.asynccontextmanager
+    async def _dropping_rules(self, user: str, scope: str) -> AsyncIterator[None]:
+        """After the block, deletes the rules of unsaved code that no version has taken over."""
+        try:
+            yield
+        finally:
+            with contextlib.suppress(DatabaseDown):  # Then they are pruned later.
+                await self._db.write(rules.drop_rules, user, lambda link: link == scope)
 
     async def _run_example(
         self,
@@ -426,6 +439,9 @@ def _check_limit(limit: int) -> int:
 def _example(
     name: str, definition: Definition, allowed: list[str] | None, arguments: JsonObject
 ) -> Invocation:
-    # Approvals are scoped by the code's hash, since other code may get the next version number.
-    digest = hashlib.sha256(to_utf8(definition.code)).hexdigest()[:16]
-    return Invocation(name, definition, f"{name}@example-{digest}", allowed, arguments)
+    return Invocation(name, definition, _example_scope(name, definition), allowed, arguments)
+
+
+def _example_scope(name: str, definition: Definition) -> str:
+    """Names unsaved code by its hash, since other code may get the next version number."""
+    return f"{name}@example-{hashlib.sha256(to_utf8(definition.code)).hexdigest()[:16]}"

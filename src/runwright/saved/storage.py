@@ -8,6 +8,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select,
 from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
 from runwright.gate import carried
+from runwright.gate.approvals import versions as rules
 from runwright.json_values import JsonObject, canonical
 from runwright.names import python_name
 from runwright.operations.states import UNFINISHED
@@ -27,6 +28,7 @@ from runwright.store.tables.saved import (
     schedules,
 )
 from runwright.tools.server import suggestion
+from runwright.tools.source import SAVED
 
 NO_TURN = {"turn": None, "turn_run_id": None, "turn_process": None}
 
@@ -183,7 +185,10 @@ def predecessor(connection: Connection, user: str, name: str, code: str) -> Save
 def _insert_version(
     connection: Connection, settings: SavedSettings, user: str, name: str, definition: Definition
 ) -> SavedTool:
+    """Stores the next version. It takes over the rules of earlier ones that are the same."""
     check_room(connection, settings, user, name)
+    earlier = map(_tool, connection.execute(_OF_TOOL, {"user": user, "tool": name}))
+    same = [f"{name}@{each.version}" for each in earlier if _is_same(each, definition)]
     tool = upsert(connection, saved_tools).values(owner=user, name=name, version=1, state="{}")
     raised = tool.on_conflict_do_update(
         index_elements=["owner", "name"], set_={"version": _TOOL.version + 1}
@@ -192,11 +197,20 @@ def _insert_version(
     place = {"name": name, "version": number, "created_at": now()}
     stored = {"owner": user, "definition": json.dumps(definition.model_dump())}
     connection.execute(insert(saved_versions), place | stored)
+    if same:
+        rules.move_rules(connection, user, same, f"{name}@{number}")
     return SavedTool(**place, **dict(definition))
 
 
+def _is_same(earlier: Definition, new: Definition) -> bool:
+    """Says whether two versions run the same code, with the same packages and folders."""
+    before, after = ({v for lock in each.locks for v in lock.versions} for each in (earlier, new))
+    is_same_code = earlier.code.strip() == new.code.strip()
+    return is_same_code and before == after and earlier.mounts in (None, new.mounts)
+
+
 def remove(connection: Connection, user: str, name: str) -> Deleted:
-    """Delete a tool with its versions, state and schedules, and cancel its runs."""
+    """Delete a tool with its versions, state, rules and schedules, and cancel its runs."""
     lock(connection, user, changes_tools=True)
     name = find(connection, user, name).name
     its_schedules = delete(schedules).where(schedules.c.owner == user, schedules.c.tool == name)
@@ -209,6 +223,7 @@ def remove(connection: Connection, user: str, name: str) -> Deleted:
     connection.execute(delete(saved_runs).where(*its_runs))
     connection.execute(delete(saved_versions).where(_VERSION.owner == user, _VERSION.name == name))
     connection.execute(delete(saved_items).filter_by(owner=user, tool=name))
+    rules.drop_rules_of_tool(connection, user, SAVED, name)
     carried.forget(connection, user, carried.OF_TOOL + name)
     connection.execute(_SET_STATE, {"user": user, "tool": name, "state": "{}"} | NO_TURN)
     return Deleted(name=name, schedules=count, canceled_runs=len(run_ids))

@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field, RootModel
 from runwright.concurrency import alongside
 from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
 from runwright.gate.approvals import display
-from runwright.gate.approvals.records import Approval
+from runwright.gate.approvals.records import ABOUT, Approval
 from runwright.json_values import JsonObject
 from runwright.server import tasks
 from runwright.server.results import json_text, tool_result
@@ -37,6 +37,7 @@ Wait = Annotated[
 # This leaves time to refuse a bad call at once, which is clearer than in a follow-up.
 SHORTEST_WAIT = 0.25
 FOLLOW_WITH = "code_result and a wait"
+GOES_ON = "The work then goes on by itself, so don't start it again: follow it with"
 
 Scopes = Sequence[str] | Callable[[], Awaitable[Sequence[str]]]
 """The approval scopes of some work, or a function that finds them if the work isn't quick."""
@@ -54,6 +55,7 @@ class WaitingCall(BaseModel, defer_build=True):
     id: str
     server: str
     tool: str
+    kind: str = Field("call", exclude_if=lambda kind: kind == "call")
     arguments: JsonObject | None = Field(None, exclude_if=lambda value: value is None)
     """Long arguments are left out here. The person is shown them whole."""
 
@@ -125,7 +127,7 @@ async def answer_in_time(
     work that this work queues behind, whose approvals count too.
     """
     if (seconds := seconds_to_wait(call, wait)) is None:
-        return await work()
+        return await _with_notices(work)
     if call.resumed is not None:
         task = await _follow_task(call, await tasks.get(call, call.resumed), seconds, behind)
         if task.state in tasks.CUT_SHORT:
@@ -138,15 +140,59 @@ async def answer_in_time(
         settings.task_ttl,
         lambda result: tool_result(result, call.images, settings.result_limit),
     )
-    operation.progress = lambda: json_text(so_far(operation.id))
     scopes = [tasks.scope_of(operation), *behind]
-    with Work(scopes[0]).entered():
-        call.app.operations.start(operation, work)
+    whole = Work(scopes[0])
+
+    def progress() -> Result:
+        reason = whole.waits_for
+        turn = {"message": f"{reason} {GOES_ON} {FOLLOW_WITH}."} if reason else {}
+        return so_far(operation.id).model_copy(update=turn)
+
+    async def work_and_keep() -> Result:
+        try:
+            return await _with_notices(work)
+        finally:
+            if whole.notices:  # After a dialog, the repeated call reads the stored result.
+                with contextlib.suppress(DatabaseDown):
+                    await call.app.operations.store(operation)
+
+    operation.progress = lambda: json_text(progress())
+    with whole.entered():
+        call.app.operations.start(operation, work_and_keep)
     await wait_or_detach(call, operation, seconds, scopes)
-    if operation.task.done() or not operation.has_row:  # With no row, nobody could follow it.
-        return await operation.result()
     call.work_id = operation.id
-    return so_far(operation.id).model_copy(update=await approval_fields(call, scopes, FOLLOW_WITH))
+    if operation.task.done() or not operation.has_row:  # With no row, nobody could follow it.
+        if whole.notices and operation.has_row:
+            await ask_about_outcomes(call, scopes[0])
+        return await operation.result()
+    return progress().model_copy(update=await approval_fields(call, scopes, FOLLOW_WITH))
+
+
+async def _with_notices(work: Callable[[], Awaitable[Result]]) -> Result:
+    """Do the work, and add its notices to its result or its error."""
+    with Work().entered() as inner:
+        try:
+            result = await work()
+        except RunwrightError as error:
+            if inner.notices:
+                error.args = ("\n".join([str(error), *inner.notices]),)
+            raise
+    return (
+        result.model_copy(update={"message": " ".join(inner.notices)}) if inner.notices else result
+    )
+
+
+async def ask_about_outcomes(call: Call, scope: str) -> list[Approval]:
+    """Offer a dialog about each write of some work that got no answer. Gives those left open."""
+    with contextlib.suppress(DatabaseDown, TimeoutError):
+        left = max(call.started + call.app.settings.max_wait - time.monotonic(), SHORTEST_DIALOG)
+        async with asyncio.timeout(left):
+            while True:
+                call.waiting = await pending_approvals(call, [ABOUT + scope])
+                new = [each for each in call.waiting if not each.was_shown]
+                if not (new and call.dialog and not call.is_task and await call.dialog(new)):
+                    break
+    return call.waiting
 
 
 class FollowExecution(Arguments):
@@ -194,6 +240,7 @@ async def _answer(call: Call, task: Operation, behind: Sequence[str] = ()) -> Js
         return answer | await approval_fields(call, [tasks.scope_of(task), *behind], FOLLOW_WITH)
     if task.state in tasks.CUT_SHORT:
         return answer | {"success": False, "state": "finished", "error": tasks.message_of(task)}
+    await ask_about_outcomes(call, tasks.scope_of(task))
     if task.state == "failed" or not answer:
         raise RunwrightError(task.message or "The task has expired.")
     call.images += (Image(block["data"], block["mimeType"]) for block in answer["content"][1:])
@@ -257,19 +304,28 @@ async def approval_fields(call: Call, scopes: Sequence[str], follow_with: str) -
         call.waiting = await pending_approvals(call, scopes)
     if not call.waiting:
         return {}
-    listed = [
-        WaitingCall(
-            **each.model_dump(include={"id", "server", "tool"}),
-            arguments=each.arguments if len(str(each.arguments)) <= LONGEST_ARGUMENTS else None,
-        )
-        for each in call.waiting[:MAX_APPROVALS_LISTED]
-    ]
     message = (
         f"{display.summary(call.waiting)}. Only the user can answer, and you must not do it for "
-        f"them. Tell them what waits, and to {how_to_answer(call)}. The work then goes on by "
-        f"itself, so don't start it again: follow it with {follow_with}."
+        f"them. Tell them what waits, and to {how_to_answer(call)}. {GOES_ON} {follow_with}."
     )
-    return {"state": "waiting", "approvals": listed, "message": message}
+    return {"state": "waiting", "approvals": _listed(call.waiting), "message": message}
+
+
+async def outcome_fields(call: Call, scope: str) -> JsonObject:
+    """Give the `MayWait` fields for the writes of some work that got no answer."""
+    asked = (await ask_about_outcomes(call, scope))[:MAX_APPROVALS_LISTED]
+    notices = (display.outcome_notice(each.id, each.server, each.tool) for each in asked)
+    return {"approvals": _listed(asked), "message": " ".join(notices)} if asked else {}
+
+
+def _listed(approvals: Sequence[Approval]) -> list[WaitingCall]:
+    return [
+        WaitingCall(
+            **each.model_dump(include={"id", "server", "tool", "kind"}),
+            arguments=each.arguments if len(str(each.arguments)) <= LONGEST_ARGUMENTS else None,
+        )
+        for each in approvals[:MAX_APPROVALS_LISTED]
+    ]
 
 
 async def pending_approvals(

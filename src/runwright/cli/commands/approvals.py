@@ -11,7 +11,7 @@ from runwright.cli.output import JsonFlag, print_json, print_table
 from runwright.cli.running import with_app
 from runwright.errors import InvalidInput
 from runwright.gate.approvals import display
-from runwright.gate.approvals.forms import parse_arguments
+from runwright.gate.approvals.forms import CHOICES, answer_label, parse_arguments, parse_patterns
 from runwright.gate.approvals.records import Approval, Decision
 from runwright.gate.approvals.service import decision, too_late
 
@@ -62,6 +62,10 @@ async def approve(
         list[str] | None,
         typer.Option(metavar="NAME", help="Allow it always, with this argument's value. Repeats."),
     ] = None,
+    match: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=GLOB", help="Allow it always, if this argument fits. Repeats."),
+    ] = None,
     next_calls: Annotated[
         int, typer.Option("--next", metavar="N", help="Allow N more calls in this execution.")
     ] = 0,
@@ -70,12 +74,13 @@ async def approve(
     ] = False,
     as_json: JsonFlag = False,
 ) -> int:
-    """Let calls go out."""
+    """Let calls go out, or let a job send a call again that didn't arrive."""
     edited = None
     if arguments is not None:
         edited = parse_arguments(sys.stdin.buffer.read() if arguments == "-" else arguments)
     standing = {"always": always, "fixed": fixed or [], "only_reads": only_reads}
-    given = decision(arguments=edited, next_calls=next_calls, **standing)
+    patterns = parse_patterns(match or [])
+    given = decision(arguments=edited, next_calls=next_calls, match=patterns, **standing)
     return await _answer(app, ids, given, as_json)
 
 
@@ -93,6 +98,15 @@ async def deny(
 
 @command.command()
 @with_app
+async def skip(
+    app: App, approval_id: Annotated[str, typer.Argument(metavar="ID")], as_json: JsonFlag = False
+) -> int:
+    """Say that a call was done already, or has arrived. It isn't sent, and counts as a success."""
+    return await _answer(app, [approval_id], decision(skip=True), as_json)
+
+
+@command.command()
+@with_app
 async def show(
     app: App, approval_id: Annotated[str, typer.Argument(metavar="ID")], as_json: JsonFlag = False
 ) -> None:
@@ -104,6 +118,8 @@ async def show(
     print(_describe(approval))
     answer = f" by {approval.user} ({approval.answered_via})" if approval.answered_via else ""
     print(approval.state.capitalize() + (answer if approval.state != "withdrawn" else ""))
+    if meaning := answer_label(approval):
+        print(f"Answer: {meaning}")
     for label, value in (("Edited", approval.edited), ("Reason", approval.reason)):
         if value is not None:
             print(f"{label}: {display.as_json(value)}")
@@ -111,9 +127,15 @@ async def show(
 
 @command.command()
 @with_app
-async def rules(app: App, as_json: JsonFlag = False) -> None:
+async def rules(
+    app: App,
+    earlier: Annotated[
+        bool, typer.Option("--earlier", help="Those of saved tools' earlier versions instead.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
     """List what is always allowed."""
-    found = await app.approvals.rules(app.settings.user)
+    found = await app.approvals.rules(app.settings.user, earlier=earlier)
     if as_json:
         print_json(found)
     elif found:
@@ -121,6 +143,8 @@ async def rules(app: App, as_json: JsonFlag = False) -> None:
         print_table(["id", "since", "allows"], rows)
     else:
         print("No rules. `approvals approve ID --always` makes one.", file=sys.stderr)
+    if not earlier and (count := len(await app.approvals.rules(app.settings.user, earlier=True))):
+        print(f"Earlier versions of saved tools have {count}: add --earlier.", file=sys.stderr)
 
 
 @command.command()
@@ -145,7 +169,8 @@ async def _answer(app: App, ids: list[str], given: Decision, as_json: bool) -> i
         print_json(done)
     else:
         for each in done.answered:
-            print(f"{each.state.capitalize()} {each.id}: {display.on_one_line(each.name)}")
+            meaning = f". {label}." if (label := answer_label(each)) else ""
+            print(f"{each.state.capitalize()} {each.id}: {display.on_one_line(each.name)}{meaning}")
         for rule in done.rules:
             print(f"Rule {rule.id} allows {display.describe_rule(rule)}.")
         for each in done.too_late:
@@ -157,6 +182,9 @@ def _describe(approval: Approval) -> str:
     text = f"{approval.id}  {display.describe(approval)}"
     if approval.kind == "question" and approval.input_schema:
         text += f"\n  Reply with --arguments that fit {display.as_json(approval.input_schema)}"
-    if approval.may_only_read and approval.state == "pending":
+    if approval.needs_own_answer and approval.state == "pending":
+        for choice in CHOICES[approval.kind].values():
+            text += f"\nrunwright approvals {choice.command:7} {approval.id}  # {choice.label}"
+    elif approval.may_only_read and approval.state == "pending":
         text += "\n  Its server marks no reads. If this tool is one, approve it with --only-reads."
     return text

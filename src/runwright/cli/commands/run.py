@@ -145,7 +145,7 @@ async def run(
     notebook = await notebooks.open_path(user, file, parameters=parameters, keep_outputs=False)
     stack = contextlib.AsyncExitStack()
     try:
-        await stack.enter_async_context(prompting(app, printer.paused))
+        await stack.enter_async_context(prompting(app, printer.paused, says_notices=False))
         async for cell, result in notebooks.execute_all(
             user,
             notebook.id,

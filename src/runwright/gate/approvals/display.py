@@ -5,7 +5,9 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
+from runwright.gate.approvals.differences import Difference, differences
 from runwright.gate.approvals.records import Approval, Rule
+from runwright.json_values import JsonObject, canonical
 from runwright.settings.core import CoreSettings
 
 # Python calls these printable, but they draw nothing: joiners, fillers and variation selectors.
@@ -14,7 +16,14 @@ _BLANK = re.compile(
     "\U0001d159\U000e0100-\U000e01ef]"
 )
 _UNUSUAL = re.compile(r"[^\n -~]")
+STATUS = {
+    "call": "waits for approval",
+    "question": "waits for an answer",
+    "repeat": "may repeat an earlier call",
+    "outcome": "may or may not have arrived",
+}
 MOST_NAMES = 5
+MOST_CHANGES = 5
 GIST_WIDTH = 400
 SHORTEST_GIST_OF_CALL = 80
 # Words in the name of an argument that say whom or what a call acts on.
@@ -64,11 +73,53 @@ def origin(approval: Approval) -> str:
 def describe(approval: Approval) -> str:
     """Formats an approval as a heading and a line for each argument."""
     name = on_one_line(approval.name)
-    heading = name if approval.kind == "call" else f"{name} asks"
+    heading = name + {"call": "", "question": " asks"}.get(
+        approval.kind, f" {STATUS[approval.kind]}"
+    )
     if place := origin(approval):
         heading += f" ({place})"
-    lines = [f"  {_label(key)}:{_value(value)}" for key, value in approval.arguments.items()]
-    return "\n".join([heading, *(lines or ["  (no arguments)"])])
+    if approval.earlier and approval.kind != "outcome":
+        earlier = approval.earlier.arguments
+        found = differences(earlier, approval.arguments)
+        lines = [_compared(each, earlier, approval.arguments) for each in found]
+    else:
+        lines = [f"  {_label(key)}:{_value(value)}" for key, value in approval.arguments.items()]
+    return "\n".join([heading, *explanation(approval), *(lines or ["  (no arguments)"])])
+
+
+def explanation(approval: Approval) -> list[str]:
+    """Says in a few sentences what the approval has to do with an earlier call, if anything."""
+    if (earlier := approval.earlier) is None:
+        return []
+    when = f"{earlier.at.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    if approval.kind == "outcome":
+        return [
+            f"It was sent at {when}, and no answer came. Look whether it arrived.",
+            "The job goes on with its other work, and holds this call back until you say.",
+        ]
+    if earlier.state == "unsent":
+        return [
+            f"This replaces a call that waited from {when}, and was never sent.",
+            "The code was started again, and now makes this one instead.",
+        ]
+    is_same = canonical(earlier.arguments) == canonical(approval.arguments)
+    fate = "arrived" if earlier.state == "ok" else "was sent, and got no answer,"
+    others = f"Other such calls, less like this one: {earlier.others}."
+    return [
+        f"{'The same call' if is_same else 'A call like this'} {fate} at {when}, but its job "
+        "never noted it as done.",
+        "If this one means the same, sending it would do it twice.",
+        *([others] if earlier.others else []),
+    ]
+
+
+def outcome_notice(approval_id: str, server: str, tool: str) -> str:
+    """Tells whoever has started a job, person or agent, about an `outcome` question."""
+    return (
+        f"{on_one_line(f'{server}.{tool}')} {STATUS['outcome']}, so the user is asked "
+        f"(approval {approval_id}), and until then it isn't sent again. Only the user can answer: "
+        "with `runwright approvals review`, or under Approvals on the web page."
+    )
 
 
 def gist(approvals: Sequence[Approval]) -> str:
@@ -77,6 +128,13 @@ def gist(approvals: Sequence[Approval]) -> str:
     if first.kind == "question":
         asked = " ".join(" ".join(map(str, first.arguments.values())).split())
         return f"{on_one_line(first.name)} asks:\n{_cut(visible(asked), GIST_WIDTH)}"
+    if first.needs_own_answer:
+        brief = _brief(first, GIST_WIDTH // 2)
+        if first.kind == "repeat" and first.earlier:
+            found = differences(first.earlier.arguments, first.arguments)
+            changes = [f"{_label(d.name)}: {_changes(d)}" for d in found if not d.is_same]
+            brief += f". Changed: {_cut('; '.join(changes), GIST_WIDTH // 2) or 'nothing'}"
+        return f"{on_one_line(first.name)} {STATUS[first.kind]}.\n{brief}"
     if len(approvals) == 1:
         place = f" (saved tool {on_one_line(first.within)})" if first.within else ""
         return f"Approve {on_one_line(first.name)}{place}?\n{_brief(first, GIST_WIDTH)}"
@@ -93,7 +151,9 @@ def gist(approvals: Sequence[Approval]) -> str:
 
 
 def describe_rule(rule: Rule) -> str:
-    fixed = f"with {as_json(rule.fixed)}" if rule.fixed else "with any arguments"
+    conditions = [as_json(rule.fixed)] if rule.fixed else []
+    conditions += [f"{_label(name)} matching {as_json(glob)}" for name, glob in rule.match.items()]
+    fixed = f"with {' and '.join(conditions) or 'any arguments'}"
     what = f"{rule.server}.{rule.tool} {'as a read' if rule.only_reads else fixed}"
     if rule.schedule_id and rule.server.startswith("host:"):
         what = f"any request to {rule.server.removeprefix('host:')}"
@@ -116,7 +176,7 @@ def summary(approvals: Sequence[Approval]) -> str:
     listed = _names(approvals)
     if len(approvals) > 1:
         return f"{len(approvals)} calls of {listed} wait for approval"
-    return f"{listed} waits for {'approval' if approvals[0].kind == 'call' else 'an answer'}"
+    return f"{listed} {STATUS[approvals[0].kind]}"
 
 
 def _names(approvals: Sequence[Approval]) -> str:
@@ -140,6 +200,26 @@ def _brief(approval: Approval, width: int) -> str:
         parts.append(_cut(f"{name}: {value}", width if at == len(pairs) - 1 else width // 2))
         width -= len(parts[-1]) + 2
     return ", ".join(parts) or "(no arguments)"
+
+
+def _compared(difference: Difference, earlier: JsonObject, new: JsonObject) -> str:
+    """Formats an argument that is the same once, and any other with both values and its changes."""
+    name = difference.name
+    if difference.is_same:
+        return f"  {_label(name)}:{_value(new[name])}"
+    before, after = (_value(each[name]) if name in each else " (none)" for each in (earlier, new))
+    lines = [f"earlier:{before}", f"now:    {after}", f"changed: {_changes(difference)}"]
+    return "\n    ".join([f"  {_label(name)}:", *lines])
+
+
+def _changes(difference: Difference) -> str:
+    changed = [pair for pair in difference.stretches if pair[0] != pair[1]]
+    shown = [
+        " -> ".join(_cut(as_json(text), SHORTEST_GIST_OF_CALL) for text in pair)
+        for pair in changed[:MOST_CHANGES]
+    ]
+    more = [f"and {len(changed) - MOST_CHANGES} more"] if changed[MOST_CHANGES:] else []
+    return ", ".join(shown + more) or "only one call has it"
 
 
 def _cut(text: str, width: int) -> str:

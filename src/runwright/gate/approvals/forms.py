@@ -1,7 +1,7 @@
 """Reads what a person types: arguments as JSON, and the fields of a form for a JSON Schema."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from runwright.errors import InvalidInput
@@ -20,6 +20,42 @@ JSON_TYPES: dict[type, tuple[str, ...]] = {
 }
 
 
+@dataclass(frozen=True)
+class Choice:
+    """An answer to a `repeat` or an `outcome`."""
+
+    label: str
+    command: str
+    """The subcommand of `runwright approvals` that gives it: `approve`, `skip` or `deny`."""
+
+    @property
+    def fields(self) -> JsonObject:
+        """The fields of its `Decision`."""
+        return {"approve": self.command != "deny", "skip": self.command == "skip"}
+
+
+# These words differ from those for a plain call, so that no habit answers them.
+CHOICES = {
+    "repeat": {
+        "done": Choice("Skip it: it was done already", "skip"),
+        "send": Choice("Send it: it is a new one", "approve"),
+        "deny": Choice("Deny it", "deny"),
+    },
+    "outcome": {
+        "arrived": Choice("It arrived", "skip"),
+        "resend": Choice("It didn't arrive: the job may send it again", "approve"),
+        "never": Choice("Never send it", "deny"),
+    },
+}
+
+
+def answer_label(approval: Approval) -> str | None:
+    """Says what the answer to a `repeat` or an `outcome` meant, which its state alone doesn't."""
+    command = {"approved": "approve", "skipped": "skip", "denied": "deny"}.get(approval.state)
+    choices = CHOICES.get(approval.kind, {}).values()
+    return next((each.label for each in choices if each.command == command), None)
+
+
 def parse_arguments(text: str | bytes) -> JsonObject:
     example = 'Write an object, such as {"text": "Hello"}.'
     try:
@@ -29,6 +65,24 @@ def parse_arguments(text: str | bytes) -> JsonObject:
     if not isinstance(given, dict):
         raise InvalidInput(f"The arguments are no JSON object. {example}")
     return given
+
+
+def parse_patterns(entries: Iterable[str]) -> dict[str, str]:
+    """Reads entries of the form `KEY=GLOB`."""
+    found: dict[str, str] = {}
+    for entry in entries:
+        name, _, pattern = (part.strip() for part in entry.partition("="))
+        if not (name and pattern):
+            raise InvalidInput(
+                f"Write a pattern as KEY=GLOB, as in path=/a/*, not {entry[:100]!r}."
+            )
+        if found.setdefault(name, pattern) != pattern:
+            raise InvalidInput(f"A rule has one pattern for {name[:100]!r}. Make a rule for each.")
+    return found
+
+
+def split_lines(text: str) -> list[str]:
+    return [line for line in text.splitlines() if line.strip()]
 
 
 def split_names(text: str) -> list[str]:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from runwright.clock import now
 from runwright.errors import InvalidInput
+from runwright.gate.approvals import patterns
 from runwright.gate.effect import EarlierCall
 from runwright.gate.policy import is_in_uses
 from runwright.json_values import JsonObject, canonical, check_json
@@ -20,6 +21,8 @@ in other words. An `outcome` asks whether a write that got no answer has arrived
 up: to approve it lets the job send that write again, and to skip it says that it has arrived."""
 ApprovalState = Literal["pending", "approved", "denied", "skipped", "expired", "withdrawn"]
 
+ABOUT = "about:"
+"""Stands before each scope of the work whose write an `outcome` question is about."""
 MAX_NEXT_CALLS = 1_000_000
 MAX_REASON_LENGTH = 2000
 
@@ -67,14 +70,21 @@ class Approval(_Model):
     def name(self) -> str:
         return f"{self.server}.{self.tool}"
 
+    @property
+    def needs_own_answer(self) -> bool:
+        """Whether a careless answer could send a write twice, or lose it."""
+        return self.kind in ("repeat", "outcome")
+
 
 class Rule(_Model):
-    """Allows every call of a tool whose arguments include `fixed`."""
+    """Allows every call of a tool whose arguments include `fixed`, and fit `match`."""
 
     id: str
     server: str
     tool: str
     fixed: JsonObject
+    match: dict[str, str] = {}
+    """A pattern for each of some arguments."""
     within: str | None
     """If set, the rule applies only inside that version of a saved tool."""
     created_at: datetime
@@ -94,7 +104,9 @@ class Rule(_Model):
         if self.schedule_id:
             return self.within == (saved_tools or "").partition(" > ")[0] and self._is_used_by(call)
         given = {name: call.arguments[name] for name in self.fixed if name in call.arguments}
-        return self.within in (None, saved_tools) and canonical(given) == canonical(self.fixed)
+        if self.within not in (None, saved_tools) or canonical(given) != canonical(self.fixed):
+            return False
+        return patterns.mismatch(self.match, call.arguments) is None
 
     def _is_used_by(self, call: "NewApproval | Approval") -> bool:
         if not self.server.startswith("host:"):
@@ -120,6 +132,8 @@ class Decision(_Model):
     """Also allow the tool from now on."""
     fixed: list[str] = []
     """Allow the tool from now on, but only while these arguments keep their values."""
+    match: dict[str, str] = {}
+    """Allow the tool from now on, but only while these arguments match their patterns."""
     next_calls: int = Field(0, ge=0, le=MAX_NEXT_CALLS)
     """Also allow that many more calls of the tool in the same execution."""
     only_reads: bool = False
@@ -129,12 +143,19 @@ class Decision(_Model):
 
     @property
     def makes_rule(self) -> bool:
-        return self.always or self.only_reads or bool(self.fixed)
+        return self.always or self.only_reads or bool(self.fixed or self.match)
 
     def check(self, named: list[Approval]) -> None:
         """Raises `InvalidInput` if the fields conflict, or don't suit the named approvals."""
         is_standing = self.makes_rule
-        if self.only_reads and (self.always or self.fixed):
+        patterns.check(self.match)
+        if named[1:] and (own := next((a for a in named if a.needs_own_answer), None)):
+            raise InvalidInput(
+                f"{own.id} is about a write that may have been sent before, so it needs an answer "
+                f"of its own. See it with `runwright approvals show {own.id}`, and give the other "
+                "ids without it. Nothing was answered."
+            )
+        if self.only_reads and (self.always or self.fixed or self.match):
             raise InvalidInput("Say that the tool only reads, or allow it always, but not both.")
         if self.only_reads and (other := next((a for a in named if not a.may_only_read), None)):
             raise InvalidInput(
@@ -145,9 +166,9 @@ class Decision(_Model):
             raise InvalidInput("A denial takes only a reason.")
         has_more = is_standing or self.next_calls or self.arguments is not None
         if self.skip and (has_more or not self.approve):
-            raise InvalidInput("To skip a call takes only a reason.")
+            raise InvalidInput("Skipping a call as done takes only a reason.")
         if self.skip and (new := next((a for a in named if a.kind in ("call", "question")), None)):
-            raise InvalidInput(f"Nothing like {new.id} was sent before. Approve or deny it.")
+            raise InvalidInput(f"Nothing like {new.id} was sent before, so approve or deny it.")
         if has_more and (past := next((a for a in named if a.kind == "outcome"), None)):
             raise InvalidInput(f"{past.id} asks whether a call arrived. Skip, approve or deny it.")
         if is_standing and self.next_calls:

@@ -11,7 +11,7 @@ from datetime import timedelta
 from runwright.clock import now, pause_until
 from runwright.errors import DatabaseDown, Unavailable
 from runwright.gate.approvals import display, storage
-from runwright.gate.approvals.records import Approval, NewApproval
+from runwright.gate.approvals.records import ABOUT, Approval, NewApproval
 from runwright.gate.effect import Consent, EarlierCall
 from runwright.gate.journal import PRUNE_EVERY
 from runwright.json_values import JsonObject
@@ -27,8 +27,6 @@ ApprovalCallback = Callable[[Approval], Awaitable[None]]
 It keeps running when its run is suspended, since a person may be in the middle of answering.
 """
 
-ABOUT = "about:"
-"""Stands before each scope of the work whose write an `outcome` question is about."""
 WEBHOOK_BATCH_SECONDS = 0.5
 WEBHOOK_MOST_LISTED = 20
 WITHDRAWN = "The code ended before anyone answered, so the call was withdrawn."
@@ -111,6 +109,9 @@ class ApprovalRequests:
         store = self._db.retrying(self._db.write)
         for approval_id in await store(storage.ask_whether_arrived, self._user, questions):
             self._announce(approval_id, questions[approval_id])
+            self._start_callback(approval_id)
+        for approval_id, question in questions.items():
+            Work().tell(display.outcome_notice(approval_id, question.server, question.tool))
 
     def is_waiting_for(self, approval_id: str) -> bool:
         return approval_id in self._answers
@@ -153,7 +154,7 @@ class ApprovalRequests:
         name = display.on_one_line(f"{question.server}.{question.tool}")
         how = display.how_to_answer(self._settings, self._user)
         facts = {"user": self._user, "approval_id": approval_id}
-        logger.info("%s waits for approval. To answer, %s.", name, how, extra=facts)
+        logger.info("%s %s. To answer, %s.", name, display.STATUS[question.kind], how, extra=facts)
         if self._settings.webhook_url:
             if not self._unannounced:
                 asyncio.get_running_loop().call_later(WEBHOOK_BATCH_SECONDS, self._send_webhook)
@@ -168,12 +169,7 @@ class ApprovalRequests:
             stack.callback(self._answers.pop, approval_id)
             if not question.step:
                 stack.enter_context(work.pinned())
-            if self._on_approval and approval_id not in self._callbacks:
-                task = asyncio.create_task(
-                    self._run_callback(approval_id), context=contextvars.Context()
-                )
-                self._callbacks[approval_id] = task
-                task.add_done_callback(lambda _: self._callbacks.pop(approval_id))
+            self._start_callback(approval_id)
             ended = stack.enter_context(work.waiting())
             either: list[asyncio.Future[Approval] | asyncio.Future[None]] = [answer, ended]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -182,6 +178,13 @@ class ApprovalRequests:
         if not question.step:
             await self.withdraw(approval_id)
         return None
+
+    def _start_callback(self, approval_id: str) -> None:
+        if self._on_approval and approval_id not in self._callbacks:
+            running = self._run_callback(approval_id)
+            task = asyncio.create_task(running, context=contextvars.Context())
+            self._callbacks[approval_id] = task
+            task.add_done_callback(lambda _: self._callbacks.pop(approval_id))
 
     def _cancel_callback(self, approval_id: str) -> None:
         if callback := self._callbacks.get(approval_id):

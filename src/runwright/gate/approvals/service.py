@@ -34,7 +34,8 @@ def decision(**fields: object) -> Decision:
 
 
 def too_late(approval: Approval) -> str:
-    via = f" ({approval.answered_via})" if approval.state in ("approved", "denied") else ""
+    is_answered = approval.state in ("approved", "denied", "skipped")
+    via = f" ({approval.answered_via})" if is_answered else ""
     return f"{approval.id} {ENDINGS[approval.state]}{via}."
 
 
@@ -135,8 +136,9 @@ class Approvals:
         """Withdraws the approvals of dead processes, so that the record of calls is complete."""
         await self._current(user)
 
-    async def rules(self, user: str) -> list[Rule]:
-        return await self._db.read(storage.rules_of, user)
+    async def rules(self, user: str, *, earlier: bool = False) -> list[Rule]:
+        """Lists the current rules, or else those of saved tools' earlier versions."""
+        return await self._db.read(storage.rules_of, user, earlier)
 
     async def revoke(self, user: str, ids: Sequence[str]) -> list[Rule]:
         return await self._db.write(storage.revoke, user, _cleaned(ids))

@@ -25,6 +25,7 @@ from sqlalchemy import (
 
 from runwright.clock import now
 from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
+from runwright.gate.approvals import patterns, versions
 from runwright.gate.approvals.records import Answered, Approval, Decision, NewApproval, Rule, within
 from runwright.gate.effect import Consent
 from runwright.json_values import JsonObject, canonical
@@ -265,7 +266,8 @@ def withdraw_step(connection: Connection, user: str, run_id: str, step: str) -> 
 
 
 def prune(connection: Connection, user: str, keep: timedelta) -> None:
-    """Deletes old approvals. Those of a run are deleted with the run instead."""
+    """Deletes dead rules and old approvals. Those of a run are deleted with the run instead."""
+    versions.drop_rules_left_behind(connection, user)
     old = (_A.created_at < now() - keep, _A.expires_at < now(), _A.run_id.is_(None))
     connection.execute(delete(approvals).where(_A.owner == user, *old))
 
@@ -309,9 +311,12 @@ def open_in_step(connection: Connection, run_id: str, step: str) -> list[tuple[s
     return [(row.fingerprint, _approval(row)) for row in rows]
 
 
-def rules_of(connection: Connection, user: str) -> list[Rule]:
+def rules_of(connection: Connection, user: str, earlier: bool) -> list[Rule]:
+    """Lists the current rules, or else those of saved tools' earlier versions."""
+    latest = versions.latest_links(connection, user)
     query = select(approval_rules).where(_R.owner == user).order_by(_R.created_at)
-    return [_rule(row) for row in connection.execute(query)]
+    rules = map(_rule, connection.execute(query))
+    return [rule for rule in rules if latest.issuperset(versions.links(rule.within)) != earlier]
 
 
 def revoke(connection: Connection, user: str, ids: Sequence[str]) -> list[Rule]:
@@ -387,17 +392,19 @@ def _add_rule(connection: Connection, approval: Approval, decision: Decision) ->
             f"{approval.id} has no argument {missing[0][:100]!r} to keep fixed. "
             f"It has: {', '.join(map(ascii, arguments))[:500] or 'none'}."
         )
+    if problem := patterns.mismatch(decision.match, arguments):
+        raise InvalidInput(f"The rule would not allow {approval.id}, which still waits. {problem}")
     fixed = {name: arguments[name] for name in decision.fixed}
     reads = decision.only_reads
     place = None if reads else approval.within
-    wanted = (canonical(fixed), place, reads)
+    wanted = (canonical(fixed), decision.match, place, reads)
     tool = {"user": approval.user, "of": approval.server, "named": approval.tool}
     for rule in map(_rule, connection.execute(_RULES, tool)):
-        if (canonical(rule.fixed), rule.within, rule.only_reads) == wanted:
+        if (canonical(rule.fixed), rule.match, rule.within, rule.only_reads) == wanted:
             return rule
-    names = {"server": approval.server, "tool": approval.tool}
+    names = {"server": approval.server, "tool": approval.tool, "match": decision.match}
     rule = Rule(id=new_id(), fixed=fixed, within=place, only_reads=reads, created_at=now(), **names)
-    stored = {"owner": approval.user, "fixed": json.dumps(fixed)}
+    stored = {"owner": approval.user, "fixed": json.dumps(fixed), "match": json.dumps(rule.match)}
     connection.execute(insert(approval_rules), dict(rule) | stored)
     return rule
 
@@ -420,4 +427,5 @@ def _approval(row: StoredRow) -> Approval:
 
 
 def _rule(row: StoredRow) -> Rule:
-    return Rule(**row._asdict() | {"fixed": json.loads(row.fixed)})
+    conditions = {"fixed": json.loads(row.fixed), "match": json.loads(row.match or "{}")}
+    return Rule(**row._asdict() | conditions)

@@ -188,7 +188,7 @@ class NotebookSession:
         scopes = [f"task:{request.task}"] if request.task else []
         scopes += [*cell_scopes(self.id, request.cell_id, code.filename), notebook_scope(self.id)]
         try:
-            with Work(*scopes).entered():
+            with Work(*scopes, on_notice=live.stderr.write_line).entered():
                 output = await self._run_in_turn(writer, code, target)
         except BaseException:
             await writer.undo()

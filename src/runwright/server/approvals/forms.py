@@ -16,7 +16,15 @@ from pydantic import BaseModel, ValidationError
 from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, NotFound, describe_problems
 from runwright.gate.approvals import display
-from runwright.gate.approvals.forms import FormField, fields_of, parse_arguments, split_names
+from runwright.gate.approvals.forms import (
+    CHOICES,
+    FormField,
+    fields_of,
+    parse_arguments,
+    parse_patterns,
+    split_lines,
+    split_names,
+)
 from runwright.gate.approvals.records import Approval, Decision
 from runwright.gate.approvals.service import decision
 from runwright.server.toolset import Call
@@ -32,6 +40,8 @@ VIA = "dialog"
 
 DECISIONS = {"approve": "Approve", "always": "Approve, and always allow the tool", "deny": "Deny"}
 ONLY_READS = {"only_reads": "Approve. The tool only reads, so never ask about it again"}
+LATER = {"later": "Decide later"}
+"""It comes first, since a host may select the first choice for a single key to confirm."""
 CONFIRMATION = "runwright_answer"
 """The field that we add to another server's question, if its own could all be left as they are."""
 # Every host can show text and choices. Codex drops a whole form that has a number.
@@ -46,6 +56,11 @@ FIELDS: Json = {
         "title": "Always, but only with the same values of",
         "description": "Names of arguments, with commas between",
     },
+    "match": {
+        "type": "string",
+        "title": "Always, but only while an argument matches a pattern",
+        "description": "KEY=GLOB, such as path=/data/*.csv",
+    },
 }
 OF_ONE = {"arguments": {"type": "string", "title": "Arguments to change, as a JSON object"}}
 OF_MANY = {"deny": {"type": "string", "title": "Deny only these", "description": "Such as 2, 5"}}
@@ -57,6 +72,7 @@ class Filled(BaseModel, extra="forbid"):
     reason: str | None = None
     next_calls: int = 0
     fixed: str = ""
+    match: str = ""
     arguments: str = ""
     deny: str = ""
 
@@ -73,14 +89,16 @@ class Form:
 
 
 def form_for(waiting: Sequence[Approval], problem: str | None = None) -> Form | None:
-    """The form for a question, or for as many calls as fit. None if none fits."""
+    """The form for as many plain calls as fit, or for one other approval. None if none fits."""
     shown: list[Approval] = []
     room = LONGEST_MESSAGE
     for each in waiting:
-        if (size := len(display.describe(each))) > room or (shown and each.kind == "question"):
+        if (size := len(display.describe(each))) > room or (shown and each.kind != "call"):
             continue
         if each.kind == "question":
             return _form([each], problem, _question_schema(each))
+        if each.needs_own_answer:
+            return _form([each], problem, _choice_schema(each))
         shown.append(each)
         room -= size
     if not shown:
@@ -110,6 +128,8 @@ async def take_answer(call: Call, key: str, result: ElicitResult) -> bool:
 
 def _answers(named: list[Approval], result: ElicitResult) -> Answers:
     """Empty unless a person has answered."""
+    if named[0].needs_own_answer:
+        return _chosen(named, result.content or {}) if result.action == "accept" else []
     if result.action == "decline":
         was_read = all(a.dialog_at and now() - a.dialog_at >= QUICKEST_PERSON for a in named)
         return [([each.id for each in named], Decision(approve=False))] if was_read else []
@@ -119,6 +139,24 @@ def _answers(named: list[Approval], result: ElicitResult) -> Answers:
     if named[0].kind == "question":
         return _reply(named[0], content)
     return _decisions(named, content)
+
+
+def _chosen(named: list[Approval], content: Json) -> Answers:
+    """Only one of its own choices answers a repeat or an outcome. A decline doesn't."""
+    choice = CHOICES[named[0].kind].get(str(content.get("answer")))
+    if choice is None:
+        return []
+    given = decision(**choice.fields, next_calls=content.get("next_calls") or 0)
+    return [([each.id for each in named], given)]
+
+
+def _choice_schema(approval: Approval) -> Json:
+    labels = {word: choice.label for word, choice in CHOICES[approval.kind].items()}
+    fields = {"answer": _choice(LATER | labels)}
+    if approval.kind == "repeat":
+        title = "Also send this many more of the tool's possible repeats in this execution"
+        fields["next_calls"] = {"type": "string", "title": title}
+    return {"type": "object", "properties": fields, "required": ["answer"]}
 
 
 def _decisions(named: list[Approval], content: Json) -> Answers:
@@ -143,6 +181,7 @@ def _decisions(named: list[Approval], content: Json) -> Answers:
         always=form.decision == "always",
         only_reads=form.decision == "only_reads",
         fixed=split_names(form.fixed),
+        match=parse_patterns(split_lines(form.match)),
         next_calls=form.next_calls,
     )
     return [(denied, denial), ([each for each in ids if each not in denied], approval)]

@@ -110,7 +110,7 @@ class ToolHandlers:
         if not is_modern(context) and has_dialogs(context, call):
             call.dialog = lambda waiting: dialogs.ask_during_call(context, call, waiting)
         result = await self._run(context, call, tool, params)
-        if call.waiting and not result["isError"]:
+        if call.waiting:
             return await dialogs.request_input(context, call, last) or result
         return result
 

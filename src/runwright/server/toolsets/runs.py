@@ -18,7 +18,7 @@ from runwright.runs.records import (
 )
 from runwright.runs.request import RunRequest
 from runwright.server.toolset import Arguments, Call, Toolset
-from runwright.server.waiting import MayWait, approval_fields, follow
+from runwright.server.waiting import MayWait, approval_fields, follow, outcome_fields
 
 MAX_WAIT_SECONDS = 3600
 RESUME_SECONDS = 1
@@ -127,7 +127,7 @@ async def _outlast_approvals(call: Call, run_id: str) -> None:
 
 async def _waiting(call: Call, run: RunState) -> dict[str, Any]:
     if run.status != "waiting":
-        return {}
+        return await outcome_fields(call, f"run:{run.run_id}")
     fields = await approval_fields(
         call, [f"run:{run.run_id}"], "smartspawn_run_result and wait_seconds"
     )

@@ -54,6 +54,7 @@ approval_rules = Table(
     Column("server", Label(), nullable=False),
     Column("tool", Label(), nullable=False),
     Column("fixed", Verbatim(), nullable=False),
+    Column("match", Verbatim()),
     Column("within", Label()),
     Column("created_at", Timestamp(), nullable=False),
     Column("schedule_id", Label(), ForeignKey(schedules.c.id, ondelete="CASCADE")),

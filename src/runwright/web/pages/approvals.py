@@ -6,7 +6,16 @@ from pydantic import BaseModel, BeforeValidator, Field
 from starlette.responses import JSONResponse, Response
 
 from runwright.gate.approvals import display
-from runwright.gate.approvals.forms import fields_of, parse_arguments, split_names
+from runwright.gate.approvals.differences import differences
+from runwright.gate.approvals.forms import (
+    CHOICES,
+    answer_label,
+    fields_of,
+    parse_arguments,
+    parse_patterns,
+    split_lines,
+    split_names,
+)
 from runwright.gate.approvals.records import Approval, Decision
 from runwright.gate.approvals.service import decision
 from runwright.json_values import JsonObject
@@ -16,6 +25,11 @@ MAX_SHOWN = 256
 MAX_CHARACTERS = 2_000_000
 READ_AT_ONCE = 32
 ANSWERED_SHOWN = 15
+FORMATTERS: JsonObject = {
+    "display": display,
+    "differences": differences,
+    "answer_label": answer_label,
+}
 
 
 class ApprovalQuery(BaseModel):
@@ -36,6 +50,7 @@ class ApproveForm(Selection, extra="allow"):
 
     arguments: str | None = None
     always: bool = False
+    match: str = ""
     only_reads: bool = False
     next_calls: int = 0
 
@@ -44,7 +59,7 @@ async def show(visit: Visit) -> Response:
     approvals, user = visit.app.approvals, visit.user
     if wanted := visit.query(ApprovalQuery).id:
         approval = await approvals.get(user, wanted)
-        return await visit.page("approval.html", approval=approval, display=display)
+        return await visit.page("approval.html", approval=approval, **FORMATTERS)
     ids = await approvals.pending_ids(user)
     shown = await _load_page(visit, ids)
     groups: dict[str, list[Approval]] = {}
@@ -57,10 +72,12 @@ async def show(visit: Visit) -> Response:
         shown=[each.id for each in shown],
         unshown=len(ids) - len(shown),
         rules=await approvals.rules(user),
+        earlier_rules=await approvals.rules(user, earlier=True),
         ended=await approvals.latest(user, ANSWERED_SHOWN, ended=True),
         can_approve=await visit.site.access.can_approve(visit.request),
-        display=display,
         fields_of=fields_of,
+        choices=CHOICES,
+        **FORMATTERS,
     )
 
 
@@ -78,6 +95,7 @@ async def approve(visit: Visit) -> Response:
         always=form.always,
         only_reads=form.only_reads,
         fixed=[name for at, name in enumerate(first.arguments) if f"fixed-{at}" in typed],
+        match=parse_patterns(split_lines(form.match)),
         next_calls=form.next_calls,
     )
     return await _answer(visit, form.ids, given)
@@ -87,6 +105,11 @@ async def deny(visit: Visit) -> Response:
     await visit.require_approver()
     form = await visit.form(DenyForm)
     return await _answer(visit, form.ids, decision(approve=False, reason=form.reason))
+
+
+async def skip(visit: Visit) -> Response:
+    await visit.require_approver()
+    return await _answer(visit, (await visit.form(Selection)).ids, decision(skip=True))
 
 
 async def revoke(visit: Visit) -> Response:
@@ -108,7 +131,7 @@ async def _load_page(visit: Visit, ids: list[str]) -> list[Approval]:
     for start in range(0, min(len(ids), MAX_SHOWN), READ_AT_ONCE):
         for each in await visit.app.approvals.named(visit.user, ids[start : start + READ_AT_ONCE]):
             shown.append(each)
-            if (room := room - len(str(each.arguments))) < 0:
+            if (room := room - len(str([each.arguments, each.earlier]))) < 0:
                 return shown
     return shown
 
@@ -128,5 +151,6 @@ routes: Routes = {
     "GET /approvals/count": count,
     "POST /approvals/approve": approve,
     "POST /approvals/deny": deny,
+    "POST /approvals/skip": skip,
     "POST /approvals/revoke": revoke,
 }

@@ -1,0 +1,68 @@
+"""Keeps the rules that were made inside saved tools in step with those tools' versions.
+
+A rule's `within` is a chain of links, such as `outer@3 > inner@1`. The link of code that is not
+saved yet is `NAME@example-DIGEST`. Each function runs inside one transaction.
+"""
+
+import json
+from collections.abc import Callable, Collection
+from datetime import timedelta
+
+from sqlalchemy import ColumnElement, Connection, delete, select, update
+
+from runwright.clock import now
+from runwright.json_values import canonical
+from runwright.store.tables.approvals import approval_rules
+from runwright.store.tables.saved import saved_tools, saved_versions
+
+LONGEST_EXAMPLE = timedelta(days=1)
+"""An older rule of an example is taken as left behind by a process that died."""
+
+_R, _V = approval_rules.c, saved_versions.c
+
+
+def links(within: str | None) -> list[str]:
+    return within.split(" > ") if within else []
+
+
+def latest_links(connection: Connection, user: str) -> set[str]:
+    query = select(*saved_tools.c["name", "version"]).where(saved_tools.c.owner == user)
+    return {f"{name}@{version}" for name, version in connection.execute(query)}
+
+
+def move_rules(connection: Connection, user: str, old: Collection[str], new: str) -> None:
+    """Gives the rules of some links to another. Of rules that are then equal, one is kept."""
+    query = select(approval_rules).where(_R.owner == user, _R.within.is_not(None))
+    seen = set()
+    for row in connection.execute(query.order_by(_R.created_at)).all():
+        place = " > ".join(new if link in old else link for link in links(row.within))
+        conditions = tuple(canonical(json.loads(each or "{}")) for each in (row.fixed, row.match))
+        if (key := (place, row.server, row.tool, row.schedule_id, conditions)) in seen:
+            connection.execute(delete(approval_rules).where(_R.id == row.id))
+        elif place != row.within:
+            connection.execute(update(approval_rules).where(_R.id == row.id).values(within=place))
+        seen.add(key)
+
+
+def drop_rules(
+    connection: Connection, user: str, is_dead: Callable[[str], bool], *among: ColumnElement[bool]
+) -> None:
+    """Deletes the rules that have a dead link."""
+    rows = connection.execute(select(_R.id, _R.within).where(_R.owner == user, *among))
+    if dead := [row.id for row in rows if any(map(is_dead, links(row.within)))]:
+        connection.execute(delete(approval_rules).where(_R.id.in_(dead)))
+
+
+def drop_rules_of_tool(connection: Connection, user: str, server: str, name: str) -> None:
+    """Deletes the rules that hold inside a saved tool, and those that allow calling it."""
+    drop_rules(connection, user, lambda link: link.startswith(f"{name}@"))
+    of_calls = delete(approval_rules).filter_by(owner=user, server=server, tool=name)
+    connection.execute(of_calls.where(_R.schedule_id.is_(None)))
+
+
+def drop_rules_left_behind(connection: Connection, user: str) -> None:
+    """Deletes the old rules of code that is not stored."""
+    rows = connection.execute(select(_V.name, _V.version).where(_V.owner == user))
+    stored = {f"{name}@{version}" for name, version in rows}
+    is_old = _R.created_at < now() - LONGEST_EXAMPLE
+    drop_rules(connection, user, lambda link: link not in stored, is_old)
