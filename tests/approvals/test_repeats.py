@@ -81,8 +81,6 @@ async def test_a_callback_answers_them_only_with_a_decision(app, shop, home, cap
                 await answer(app, repeat, skip=True, always=True)
             await give(repeat.id)
             await sending
-            if count == 1:  # A run that succeeds without a write leaves it to be asked about.
-                assert await client.saved.state("inbox") == {"seen": []}
         await client.saved.call("lossy", {"names": ["b"]})
         await waiting(app, 0)
     assert "shop.die may or may not have arrived" in caplog.text
@@ -95,7 +93,9 @@ async def test_a_dialog_takes_only_their_own_answers(app, shop, home, generation
     await save(app, "lossy", LOSES_ITS_ANSWER)
     await save(app, "strict", LOSES_ITS_ANSWER.replace("return outcomes", "assert False"))
     host, options = Host(), {"user": "ada", "confirm": "off", "replay_wait": 0.05}
-    async with serve(home, generation=generation, dialog=host, **options) as agent:
+    async with serve(
+        home, generation=generation, dialog=host, list_saved_tools=True, **options
+    ) as agent:
         for host.reply in (APPROVE, DECLINE):
             ran = await agent.call("saved_inbox", **REWORDED)
             assert ran["approvals"][0]["kind"] == "repeat" and "Only the user" in ran["message"]
@@ -132,7 +132,7 @@ async def test_a_call_that_waits_for_its_turn_says_for_what(make_app, shop, home
     code = source("await call_tool('saved', 'inbox', {'names': ['a']})")
     options = {"user": "ada", "serve_runs": False}
     async with (
-        serve(home, max_wait=0.3, **options) as agent,
+        serve(home, max_wait=0.3, list_saved_tools=True, **options) as agent,
         AsyncRunwright(home=home, **options) as client,
     ):
         with terminal(home, "tools", "call", "saved", "inbox", '{"names": ["a"]}') as screen:

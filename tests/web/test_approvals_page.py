@@ -92,7 +92,6 @@ async def test_a_repeat_is_shown_beside_the_earlier_call(app, make_app, site, ta
     await expect(tab.locator("ins")).to_have_text("10")
     await expect(tab.get_by_role("button", name="Approve")).to_have_count(1)
     await tab.get_by_text("Edit, or allow more").click()
-    await tab.screenshot(path="/tmp/q_page.png", full_page=True)
     await assert_usable(tab)
     await tab.get_by_label("only while arguments match").fill("channel=#team-*")
     await tab.get_by_role("button", name="Approve").click()

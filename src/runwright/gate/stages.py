@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 from runwright.errors import LimitExceeded, NotFound, RunwrightError
 from runwright.gate import policy
 from runwright.gate.carried import CarriedWrites
-from runwright.gate.effect import Confirmation, Consent, EarlierCall, Effect, Kind, Stage, Target
+from runwright.gate.effect import Confirmation, Consent, Effect, Kind, Stage, Target
 from runwright.gate.journal import Journal, RunJournal
 from runwright.gate.replay import Progress, Replay
-from runwright.gate.results import Denied, OutcomeUnknown, ToolResult
+from runwright.gate.results import Denied, EarlierCall, OutcomeUnknown, ToolResult
 from runwright.json_values import canonical
 from runwright.rights import Rights
 from runwright.work import Work, current_rights, current_scopes
@@ -205,12 +205,12 @@ class ApprovalStage:
                     raise  # The error may pass, so don't record it as a result for a replay.
                 return await self.next(replace(effect, refusal=error))
             effect = replace(effect, consent=consent)
-            if consent.denial:
-                return await self.next(replace(effect, refusal=Denied(consent.denial)))
             if similar and effect.carried:
                 if consent.is_skipped:
                     return await effect.carried.skip(effect, similar, consent)
-                effect.carried.dismiss(effect, similar)
+                effect.carried.note_answer(effect, similar, is_new=not consent.denial)
+            if consent.denial:
+                return await self.next(replace(effect, refusal=Denied(consent.denial)))
             if consent.edited is not None:
                 shown = replace(shown, arguments=consent.edited)
             return await self.next(await self._checked_again(effect, shown))
