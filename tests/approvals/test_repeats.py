@@ -117,7 +117,7 @@ async def test_a_dialog_takes_only_their_own_answers(app, shop, home, generation
 
         await app.saved.set_state("ada", "lossy", {})
         host.reply, ended = DECLINE, await run(app, "lossy", names=["b"])
-        result = await agent.call("smartspawn_run_result", run_id=ended.id)
+        result = await agent.call("smartspawn_run_result", run_id=ended.run_id)
         assert result["status"] == "completed" and result["approvals"][0]["kind"] == "outcome"
     assert shop.posts == ["a at 9"] and len(shop.calls("die")) == 3
 
