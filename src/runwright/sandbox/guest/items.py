@@ -11,6 +11,7 @@ import json
 import math
 import os
 import pickle
+import random
 import sys
 import weakref
 from collections.abc import Callable, Iterable
@@ -119,6 +120,8 @@ async def each(
         _check_told_apart(handler, function, listed)
     owner = _open_item.get() or asyncio.get_running_loop()
     turn, keys, results = _turns.setdefault(owner, asyncio.Lock()), list(listed), []
+    # A replay skips the items that are done, which must not change what `random` gives the rest.
+    seed = random.getrandbits(128)
     for start in range(0, len(keys), KEYS_AT_ONCE):
         some = keys[start : start + KEYS_AT_ONCE]
         async with turn:
@@ -129,7 +132,9 @@ async def each(
                 if "ended" in begun:
                     results += _replay(name, begun["ended"])
                 elif begun:
+                    random.seed(f"{seed} {name!a}")
                     results += await _handle(ask, name, listed[name], function)
+    random.seed(seed)
     return results
 
 
