@@ -2,6 +2,7 @@
 
 Pieces of work nest, and a context variable holds the innermost. When the gate makes a call wait,
 all the work around that call waits too, so its clocks stop and its slots can go to other work.
+No clock here counts the time that the machine sleeps or the process is stopped.
 """
 
 import asyncio
@@ -9,12 +10,76 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 from runwright.rights import Rights
 
+TICK_SECONDS = 0.25
+"""How often the clock is read while a time limit runs."""
+ASLEEP_AFTER_SECONDS = 1
 MOST_NOTICES = 10
 
 _current: ContextVar["Work | None"] = ContextVar("work", default=None)
+_last_reading = (time.monotonic(), 0.0)
+
+
+def awake_seconds() -> float:
+    """Returns monotonic seconds that leave out sleep. Read it every `TICK_SECONDS`.
+
+    The system's clocks go on while a process is stopped, and on some systems while the machine
+    sleeps. So a long gap between two readings counts as one tick.
+    """
+    global _last_reading
+    (before, awake), now = _last_reading, time.monotonic()
+    awake += now - before if now - before < ASLEEP_AFTER_SECONDS else TICK_SECONDS
+    _last_reading = (now, awake)
+    return awake
+
+
+class Timer:
+    """Like `call_later`, by a clock that leaves out sleep."""
+
+    def __init__(
+        self, seconds: float, call: Callable[[], object], clock: Callable[[], float] = awake_seconds
+    ) -> None:
+        self._call = call
+        self._clock = clock
+        self._due = clock() + seconds
+        self._check_after(seconds)
+
+    def cancel(self) -> None:
+        self._handle.cancel()
+
+    def _check_after(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        self._handle = loop.call_later(min(seconds, TICK_SECONDS), self._check)
+
+    def _check(self) -> None:
+        if (left := self._due - self._clock()) > 0:
+            self._check_after(max(left, TICK_SECONDS / 10))  # The clock may be standing still.
+        else:
+            self._call()
+
+
+@dataclass
+class TimeLimit:
+    """The seconds that some code was given, and the reading of its clock at which they end."""
+
+    seconds: float
+    deadline: float
+    clock: Callable[[], float]
+
+    @property
+    def left(self) -> float:
+        return self.deadline - self.clock()
+
+
+def job_time_limit() -> TimeLimit | None:
+    """Returns the limit that ends first, among those of the saved tools around the current work."""
+    work = _current.get()
+    around = (each for each in (work, *work._around) if each.time_limit) if work else ()
+    limits = (each.time_limit for each in around if innermost(each.scopes, "saved"))
+    return min(filter(None, limits), key=lambda limit: limit.left, default=None)
 
 
 def current_scopes() -> list[str]:
@@ -63,6 +128,8 @@ class Work:
         self.notices: list[str] = []
         """What the one who started this work should know, besides its result."""
         self.waiting_since = 0.0
+        self.time_limit: TimeLimit | None = None
+        """Set for an execution, once its code has started."""
         self._on_notice = on_notice
         self._around: tuple[Work, ...] = (parent, *parent._around) if parent else ()
         self._waits: dict[asyncio.Future[None], str | None] = {}
@@ -83,14 +150,10 @@ class Work:
     def is_pinned(self) -> bool:
         return self._pins > 0
 
-    @property
-    def waited(self) -> float:
-        """The seconds that this work has spent waiting so far."""
-        return self._waited + (time.monotonic() - self.waiting_since if self._waits else 0)
-
     def clock(self) -> float:
-        """Returns monotonic seconds that don't advance during a wait."""
-        return (self.waiting_since if self._waits else time.monotonic()) - self._waited
+        """Returns `awake_seconds` that don't advance during a wait."""
+        now = awake_seconds()
+        return (self.waiting_since if self._waits else now) - self._waited
 
     @contextlib.contextmanager
     def entered(self) -> Iterator["Work"]:
@@ -110,7 +173,7 @@ class Work:
         chain = (self, *self._around)
         for work in chain:
             if not work._waits:
-                work.waiting_since = time.monotonic()
+                work.waiting_since = awake_seconds()
             work._waits[ended] = reason
             if reason and work._on_notice:
                 work._on_notice(reason)
@@ -123,7 +186,7 @@ class Work:
             for work in chain:
                 del work._waits[ended]
                 if not work._waits:
-                    work._waited += time.monotonic() - work.waiting_since
+                    work._waited += awake_seconds() - work.waiting_since
             self._announce()
 
     @contextlib.contextmanager
@@ -140,21 +203,14 @@ class Work:
 
     @contextlib.asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[asyncio.Timeout]:
-        """Enters the work under an `asyncio.timeout` that doesn't count waits for a person."""
-        loop, deadline = asyncio.get_running_loop(), self.clock() + seconds
-
-        def reschedule() -> None:
-            if not limit.expired():
-                left = deadline - self.clock()
-                limit.reschedule(None if self._waits else loop.time() + left)
-
-        async with asyncio.timeout(seconds) as limit:
-            self.listeners.append(reschedule)
+        """Enters the work under an `asyncio.timeout` that goes by the work's own clock."""
+        async with asyncio.timeout(None) as limit:
+            timer = Timer(seconds, lambda: limit.reschedule(0), self.clock)
             try:
                 with self.entered():
                     yield limit
             finally:
-                self.listeners.remove(reschedule)
+                timer.cancel()
 
     def tell(self, notice: str) -> None:
         """Adds a notice to this work and the work around it, once."""
@@ -183,34 +239,40 @@ class Work:
 
 
 class Slots:
-    """Limits how much work runs at once. Work that waits for a person releases its slot.
+    """Limits how much work runs at once. Work that waits releases its slot, and goes on with none.
 
-    After the wait it continues without a slot, so at most `most_waiting` may release theirs.
+    At most `most_waiting` may do so to wait for a person. A wait for a turn has no such limit,
+    since the work that it waits for may need a slot.
     """
 
-    def __init__(self, count: int, most_waiting: int) -> None:
+    def __init__(self, count: int, most_waiting: float) -> None:
         self._free = asyncio.Semaphore(count)
         self._most_waiting = most_waiting
         self._with_slot: set[Work] = set()
-        self._without_slot: set[Work] = set()
+        self._may_wait: set[Work] = set()
+        self._past_limit: set[Work] = set()
 
     async def acquire(self, work: Work) -> Callable[[], None]:
         """Waits for a slot, and returns the function that releases it."""
 
-        def give_away() -> None:
-            # The work that it waits for may need a slot, so a wait for a turn has no limit.
-            has_room = work.waits_for or len(self._without_slot) < self._most_waiting
-            if work.is_waiting and has_room and work in self._with_slot:
-                self._with_slot.remove(work)
-                self._without_slot.add(work)
-                self._free.release()
-
-        def release() -> None:
-            work.listeners.remove(give_away)
-            self._without_slot.discard(work)
+        def free_slot() -> None:
             if work in self._with_slot:
                 self._with_slot.remove(work)
                 self._free.release()
+
+        def give_away() -> None:
+            self._past_limit.discard(work)
+            if work.is_waiting and not work.waits_for and work not in self._may_wait:
+                has_room = len(self._may_wait) < self._most_waiting
+                (self._may_wait if has_room else self._past_limit).add(work)
+            if work.is_waiting and work not in self._past_limit:
+                free_slot()
+
+        def release() -> None:
+            work.listeners.remove(give_away)
+            self._may_wait.discard(work)
+            self._past_limit.discard(work)
+            free_slot()
 
         await self._free.acquire()
         self._with_slot.add(work)
@@ -219,3 +281,7 @@ class Slots:
 
     def is_held_by(self, work: Work) -> bool:
         return work in self._with_slot
+
+    def has_no_room_for(self, work: Work) -> bool:
+        """Says whether the work waits for a person, though `most_waiting` others already may."""
+        return work in self._past_limit

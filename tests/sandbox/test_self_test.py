@@ -25,7 +25,8 @@ async def test_the_self_test_tries_the_hosts_environment(home, jail):
 
 @pytest.fixture
 def rules(home):
-    grants = grant(load_settings(home=home), Rights(), readable=[], writable=[], temp=home / "tmp")
+    folders = {"temp": home / "tmp", "view": home / "view"}
+    grants = grant(load_settings(home=home), Rights(), readable=[], writable=[], **folders)
     [(_, profile)] = Seatbelt().confine(grants).child_steps
     assert profile.count("(") == profile.count(")")
     return re.split(r"\n(?=\()", profile)

@@ -17,15 +17,21 @@ from runwright.gate.carried import CarriedWrites
 from runwright.gate.effect import Confirmation, Consent, Effect, Kind, Stage, Target
 from runwright.gate.journal import Journal, RunJournal
 from runwright.gate.replay import Progress, Replay
-from runwright.gate.results import Denied, EarlierCall, OutcomeUnknown, ToolResult
+from runwright.gate.results import Denied, EarlierCall, OutcomeUnknown, Reply, ToolResult
+from runwright.gate.sends import sends
 from runwright.json_values import canonical
 from runwright.rights import Rights
-from runwright.work import Work, current_rights, current_scopes
+from runwright.work import Work, current_rights, current_scopes, job_time_limit
 
 if TYPE_CHECKING:
     from runwright.gate.approvals.requests import ApprovalRequests
 
 EDITED = "The user edited the arguments before the call went out: see edited_arguments."
+SHARE_OF_TIME_LEFT = 0.8
+"""How much of its job's remaining time one call may take, so that the code can go on after it."""
+LAST_SECONDS, LAST_SHARE = 5, 0.05
+"""The end of a job's time, in which no write starts: it would have too little for an answer."""
+RAISE_TIMEOUT = "Raise `timeout` in the tool's file, or --saved-timeout."
 
 logger = logging.getLogger(__name__)
 
@@ -236,6 +242,9 @@ class JournalStage:
     next: Stage
 
     async def __call__(self, effect: Effect) -> ToolResult:
+        return await sends.admit(effect, self._record, in_run=self.step is not None)
+
+    async def _record(self, effect: Effect) -> ToolResult:
         if (step := self.step) is None:
             return await self.journal.record(effect, self.next)
         with Work().pinned():
@@ -248,7 +257,7 @@ async def send(effect: Effect) -> ToolResult:
     if effect.refusal or effect.target is None:
         return effect.refused(effect.refusal or RunwrightError("Policy has not permitted it."))
     try:
-        result = effect.answered(await effect.target.send())
+        result = effect.answered(await _send_in_time(effect.kind, effect.target))
     except OutcomeUnknown as error:
         result = effect.unanswered(str(error))
     except RunwrightError as error:
@@ -260,6 +269,23 @@ async def send(effect: Effect) -> ToolResult:
         result["edited_arguments"] = effect.consent.edited
         result["logs"].append(EDITED)
     return result
+
+
+async def _send_in_time(kind: Kind, target: Target) -> Reply:
+    """Sends a call. Inside a saved tool, it gives up before that tool's time limit."""
+    if kind == "saved_tool" or (job := job_time_limit()) is None:
+        return await target.send()
+    if not target.read_only and job.left < min(LAST_SECONDS, job.seconds * LAST_SHARE):
+        raise LimitExceeded(f"Not sent, since the tool's time is nearly up. {RAISE_TIMEOUT}")
+    seconds = job.left * SHARE_OF_TIME_LEFT
+    try:
+        async with Work().timeout(seconds):
+            return await target.send()
+    except TimeoutError:
+        raise OutcomeUnknown(
+            f"{target.server} didn't answer in {seconds:.1f} s, which was most of the time that "
+            f"the tool had left. {RAISE_TIMEOUT}"
+        ) from None
 
 
 def confirmation(rights: Rights, kind: Kind, target: Target) -> Confirmation:

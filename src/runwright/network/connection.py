@@ -13,6 +13,7 @@ from urllib.parse import quote_from_bytes
 import h11
 
 from runwright.errors import Unavailable
+from runwright.work import Timer
 
 MAX_HEAD_BYTES = 64 * 1024
 READ_BYTES = 256 * 1024
@@ -207,7 +208,7 @@ class HttpConnection(asyncio.BufferedProtocol):
     async def _wait(self) -> None:
         loop = asyncio.get_running_loop()
         self._waiters.add(waiter := loop.create_future())
-        timer = loop.call_later(self._timeout, self._wake, False)
+        timer = Timer(self._timeout, lambda: self._wake(False))
         try:
             if not await waiter:
                 raise ConnectionFailed(f"it was silent for {self._timeout:g} s (--http-timeout)")

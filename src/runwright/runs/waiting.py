@@ -1,7 +1,7 @@
 """Handles a run whose call waits for approval.
 
-At first the run's code stays alive. After a while the run is suspended, so that it has no process,
-and an answer then queues it for a replay.
+The run's code stays alive. Past a limit, or when its process ends, the run is suspended, so that it
+has no process, and an answer then queues it for a replay.
 """
 
 import asyncio
@@ -18,10 +18,11 @@ from runwright.runs.records import Run
 from runwright.store.notifications import notify
 from runwright.store.tables.approvals import approvals
 from runwright.store.tables.runs import runs
-from runwright.work import Work
+from runwright.work import Work, awake_seconds
 
 SHORTEST_HOLD = 0.1
 """The least time before a run is suspended, so that concurrent calls can all ask first."""
+SLEEP_CHECK_SECONDS = 1
 
 _ANSWERED = select(runs.c.id).where(
     runs.c.status == "waiting",
@@ -76,13 +77,17 @@ class AttemptWaits:
         self._run = run
         self._work = work
         self._write = write
-        self._credited = 0.0
+        self._credited = time.time() - work.clock()
         work.listeners.append(self.changed.set)
 
+    @property
+    def _uncredited(self) -> float:
+        """The seconds of waiting and of sleep that the stored run hasn't been given back yet."""
+        return max(0, time.time() - self._work.clock() - self._credited)
+
     def take_waited(self) -> float:
-        """Returns the seconds of waiting that the stored run hasn't been credited with yet."""
-        before, self._credited = self._credited, self._work.waited
-        return self._credited - before
+        self._credited += (waited := self._uncredited)
+        return waited
 
     async def watch(self, task: asyncio.Task[Any], hold: Callable[[], float | None]) -> bool:
         """Returns False when `task` ends, or True once it has waited for `hold()` seconds."""
@@ -93,14 +98,16 @@ class AttemptWaits:
             if work.is_waiting and noted != (work.waits_for or ""):
                 noted = work.waits_for or ""
                 await self._write(_note_wait, run, work.waits_for)
-            elif not work.is_waiting and (waited := self.take_waited()):
+            elif not work.is_waiting and noted is not None:
                 noted = None
-                await self._write(_note_answer, run, waited)
+                await self._write(_note_answer, run, self.take_waited())
+            elif not work.is_waiting and self._uncredited > SLEEP_CHECK_SECONDS:
+                await self._write(lifecycle.credit, run, self.take_waited())
             else:
-                left = None
+                left: float | None = None if work.is_waiting else SLEEP_CHECK_SECONDS
                 may_suspend = work.is_waiting and not work.is_pinned and not run.ancestors
                 if may_suspend and (seconds := hold()) is not None:
-                    left = work.waiting_since + max(seconds, SHORTEST_HOLD) - time.monotonic()
+                    left = work.waiting_since + max(seconds, SHORTEST_HOLD) - awake_seconds()
                     if left <= 0:
                         return True
                 with contextlib.suppress(TimeoutError):

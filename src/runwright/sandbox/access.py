@@ -41,6 +41,8 @@ class Grants:
     hidden: Path
     """runwright's home. Guests see only the granted paths in it, even if its parent is granted."""
     temp: Path
+    view: Path
+    """The folder that a jail with its own mounts sees as the home's `scratch`."""
     network: bool
     identities: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The device and inode of each of the operator's folders. Other code may be able to swap one
@@ -54,6 +56,7 @@ def grant(
     readable: Sequence[Path],
     writable: Sequence[Path],
     temp: Path,
+    view: Path,
 ) -> Grants:
     """Returns grants for the system's libraries, the given paths, and the folders in `rights`."""
     shared = operator_folders(settings, rights)
@@ -69,6 +72,7 @@ def grant(
         writable=[temp, *writable, *(path for path, may_write in shared.items() if may_write)],
         hidden=settings.home,
         temp=temp,
+        view=view,
         network=rights.allow_network,
         identities={str(folder): _identity(folder) for folder in shared},
     )

@@ -23,6 +23,8 @@ ALWAYS_PASSED = ("TZ", "TB_DISABLE_SANDBOX_CALLER")
 # Many guests share the machine, and numeric libraries would each start a thread for every core.
 MOST_NUMERIC_THREADS = 8
 IS_SUPERVISOR = "RUNWRIGHT_SUPERVISOR"
+# A set of texts has the same order in every run, so that a write that lists one is identical.
+HASH_SEED = {"PYTHONHASHSEED": "0"}
 ENTRY_MODULES = ("supervisor", "self_test", "plan", "kernel.pickling")
 # Git commits only with an identity. A repository's own settings come before these.
 GIT_DEFAULTS = "[user]\nname = runwright\nemail = runwright@localhost\n"
@@ -129,6 +131,7 @@ def guest_variables(
         "PATH": os.pathsep.join(map(str, path)),
         **({"PYTHONPATH": os.pathsep.join(map(str, python_path))} if python_path else {}),
         "PYTHONUNBUFFERED": "1",
+        **HASH_SEED,
         "HOME": str(home),
         "TMPDIR": str(temp),
         "JOBLIB_TEMP_FOLDER": str(temp),

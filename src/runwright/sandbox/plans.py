@@ -2,25 +2,27 @@
 
 import asyncio
 import contextlib
+import math
 import os
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from runwright.concurrency import TaskSet
 from runwright.errors import Unavailable
 from runwright.json_values import JsonObject
 from runwright.sandbox.jails.running import RunningJail
-from runwright.sandbox.jails.scratch import remove_trees
+from runwright.sandbox.jails.scratch import NamedFolder, remove_trees
 from runwright.sandbox.protocol.process import Execution, GuestOutcome, GuestProcess
 from runwright.sandbox.results import PlanResult
-from runwright.work import Slots
+from runwright.work import Slots, innermost
 
 IDLE_SECONDS = 600
 # While one jail is being emptied, the other takes the next plan.
 FEWEST_JAILS = 2
 MOST_WAITING = 32
-"""How many plans may wait for approval without a slot. Each keeps its jail."""
+"""How many plans of one run, or of none, may wait for approval. Each keeps its jail."""
 
 
 class PlanJail:
@@ -77,20 +79,32 @@ class PlanPool:
         self._import_ahead = import_ahead
         self._open_jail = open_jail
         self._next_jails: list[asyncio.Task[PlanJail]] = []
-        self._slots: dict[str, Slots] = defaultdict(lambda: Slots(most_at_once, MOST_WAITING))
+        self._slots: dict[str, Slots] = defaultdict(lambda: Slots(most_at_once, math.inf))
+        self._shares: WeakValueDictionary[object, Slots] = WeakValueDictionary()
+        self._most_at_once = most_at_once
         self._expiry: asyncio.TimerHandle | None = None
         self._jail_count = 0
         self._closing = TaskSet()
 
-    async def run(self, order: JsonObject, execution: Execution, kind: str) -> PlanResult:
-        """Runs a plan in a free jail.
+    async def run(
+        self, order: JsonObject, execution: Execution, kind: str, folder: NamedFolder | None
+    ) -> PlanResult:
+        """Runs a plan in a free jail, whose working folder is meanwhile in `folder`.
 
-        Each `kind` has its own slots, since one may wait for another.
+        Each `kind` has its own slots, since one may wait for another. A plan that waits always
+        gives up its slot. It keeps a place in its own run's share, so it holds up no other run.
         """
+        work = execution.work
+        key = (kind, innermost(work.scopes, "run"))
+        share = self._shares.setdefault(key, Slots(self._most_at_once, MOST_WAITING))
         with contextlib.ExitStack() as stack:
-            stack.callback(await self._slots[kind].acquire(execution.work))
+            stack.callback(await share.acquire(work))
+            stack.callback(await self._slots[kind].acquire(work))
             jail = await self._take()
-            stack.callback(self._add_jail, jail)
+            stack.callback(self._put_back, jail)
+            if folder and jail.jail.can_move_work:
+                folder.borrow_work(jail.jail.scratch)
+                stack.callback(folder.return_work)
             return _result(await jail.run(order, execution), execution)
 
     async def aclose(self) -> None:
@@ -107,6 +121,14 @@ class PlanPool:
             if (jail := await task).usable:
                 return jail
             await jail.aclose()
+
+    def _put_back(self, jail: PlanJail) -> None:
+        """Keeps a used jail warm, unless more are idle than may run at once."""
+        if len(self._next_jails) < max(self._most_at_once, FEWEST_JAILS):
+            self._add_jail(jail)
+        else:
+            self._jail_count -= 1
+            self._closing.start(jail.aclose())
 
     def _add_jail(self, jail: PlanJail | None) -> None:
         self._jail_count += jail is None

@@ -18,7 +18,7 @@ from runwright.sandbox.broker import Broker
 from runwright.sandbox.environment import Environment, ToolNeeds, compile_guest_imports
 from runwright.sandbox.jails import JailBackend
 from runwright.sandbox.jails.running import JailSpec, open_jail
-from runwright.sandbox.jails.scratch import Scratch, remove_trees, sweep_abandoned
+from runwright.sandbox.jails.scratch import remove_trees, sweep_abandoned
 from runwright.sandbox.node import find_node
 from runwright.sandbox.notebook.compiler import Compiler
 from runwright.sandbox.notebook.kernel import Kernel
@@ -31,6 +31,7 @@ from runwright.sandbox.plans import PlanPool
 from runwright.sandbox.protocol.process import Execution
 from runwright.sandbox.proxy import JailProxy
 from runwright.sandbox.python import UserPython, find_python, mounted_interpreters
+from runwright.sandbox.repeatable import random_seed, working_folder
 from runwright.sandbox.results import CellOutput, PlanResult
 from runwright.sandbox.selection import choose_jail, platform_jails, self_test
 from runwright.settings import Settings
@@ -85,15 +86,19 @@ class Sandbox:
         return Workspace(self._settings.home / "notebooks" / notebook_id)
 
     @asynccontextmanager
-    async def temporary_notebook(self, needs: ToolNeeds) -> AsyncIterator[str]:
-        """Gives the id of an empty notebook that also has what a tool needs, and leaves nothing."""
+    async def temporary_notebook(
+        self, needs: ToolNeeds, broker: Broker, name: str | None
+    ) -> AsyncIterator[str]:
+        """Gives the id of an empty notebook for one call of the tool `name`. It leaves nothing."""
         await self.jail()
         folders = await self._install(needs, (await self.notebook_environment()).python)
-        scratch, notebook_id = Scratch(self._settings.home / "scratch"), secrets.token_hex(16)
-        self._temporary[notebook_id] = (Workspace(scratch.work), folders, needs.timezone)
+        notebook_id = secrets.token_hex(16)
+        folder = await working_folder(self._settings.home, broker, name or notebook_id)
+        self._temporary[notebook_id] = (Workspace(folder.path), folders, needs.timezone)
 
         async def remove() -> None:
-            await self._notebooks.shut_down(notebook_id, "close_files", scratch.remove)
+            await self._notebooks.shut_down(notebook_id, "close_files", folder.empty)
+            folder.release()
             del self._temporary[notebook_id]
 
         try:
@@ -123,7 +128,7 @@ class Sandbox:
     async def kernel(self, notebook_id: str, execution: Execution) -> AsyncIterator[Kernel]:
         """Give the notebook's kernel, which is started if need be, for one execution."""
         live = await self._live(notebook_id, execution.broker.user)
-        with live.occupied(execution.stop):
+        with live.occupied(execution):
             yield live.kernel()
 
     @asynccontextmanager
@@ -133,7 +138,7 @@ class Sandbox:
             await asyncio.to_thread(find_node, self._settings)
         compiler = await self._shared_compiler()
         live = await self._live(notebook_id, execution.broker.user)
-        with live.occupied(execution.stop):
+        with live.occupied(execution):
             yield live.scripts(compiler)
 
     async def run_python(
@@ -210,6 +215,7 @@ class Sandbox:
         source: str,
         call: JsonObject,
         *,
+        name: str | None,
         needs: ToolNeeds,
         depth: int,
         broker: Broker,
@@ -217,7 +223,7 @@ class Sandbox:
     ) -> PlanResult:
         """Runs a saved tool with `guest/tool.py`. `depth` is how many tools it is nested in."""
         order, execution = {"source": source, "tool": call}, self.execution(broker, timeout)
-        return await self._run_fresh(order, execution, f"tool {depth}", needs)
+        return await self._run_fresh(order, execution, f"tool {depth}", needs, name)
 
     def warm(self, notebook_id: str, user: str, runtime: Literal["python", "node"]) -> None:
         """Starts what the notebook's first cell will need, unless that would evict another
@@ -333,17 +339,30 @@ class Sandbox:
         return self._compiler
 
     async def _run_fresh(
-        self, order: JsonObject, execution: Execution, kind: str, needs: ToolNeeds
+        self,
+        order: JsonObject,
+        execution: Execution,
+        kind: str,
+        needs: ToolNeeds,
+        name: str | None = None,
     ) -> PlanResult:
+        """Runs code in a new process. `name` decides the path of its working folder."""
         self.check_source(order["source"])
-        user = execution.broker.user
+        broker = execution.broker
+        seed = await random_seed(broker)
+        name = name or seed
+        folder = await working_folder(self._settings.home, broker, name) if name else None
 
         async def run() -> PlanResult:
-            key = (user, needs, current_rights(self._rights).of_jail)
+            key = (broker.user, needs, current_rights(self._rights).of_jail)
             pool = self._pools.get(key) or await self._new_pool(*key)
-            return await pool.run(order, execution, kind)
+            return await pool.run(order | {"seed": seed}, execution, kind, folder)
 
-        return await self.stoppable(run(), execution.stop)
+        try:
+            return await self.stoppable(run(), execution.stop)
+        finally:  # Stopped code ends a moment later, but its replay may want the folder at once.
+            if folder:
+                folder.release()
 
     async def _new_pool(self, user: str, needs: ToolNeeds, rights: Rights) -> PlanPool:
         settings, backend = self._settings, await self.jail()

@@ -36,6 +36,7 @@ from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import Output
 from runwright.sandbox.packages.install import install_python
 from runwright.sandbox.packages.locks import install_node_lock
+from runwright.sandbox.repeatable import random_seed
 from runwright.sandbox.results import CellOutput, PlanResult
 from runwright.sandbox.service import Sandbox
 from runwright.saved import code, uses
@@ -172,7 +173,8 @@ class NotebookRun:
         cells = _code_cells(self._document)
         inputs = inputs_by_cell(cells, order["arguments"])
         own = {key: order[key] for key in ("state", "stores_items", "ticks", "file_bytes")}
-        ran = await self._run(f"{_GUEST}.begin({own!r}); {_FAILURES}.be_strict()")
+        seeding = f"__import__('random').seed({await random_seed(self._broker)!r})"
+        ran = await self._run(f"{_GUEST}.begin({own!r}); {_FAILURES}.be_strict(); {seeding}")
         if ran.exit_code:
             return self._result(ran)
         value = "None"

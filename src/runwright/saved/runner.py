@@ -148,7 +148,7 @@ class ToolRunner:
         own = dataclasses.replace(broker, gate=log, outputs={}, install=None)
         scopes = job.scopes if job else []
         with Work(SCOPE + invocation.scope, *scopes, rights=rights).entered():
-            outcome = self._outcome(await self._execute(invocation, job, own, depth))
+            outcome = self._outcome(await self._execute(invocation, job, own, depth), log)
         return dataclasses.replace(outcome, called=sorted(log.used), failed_calls=log.failures)
 
     def timeout_of(self, definition: Definition) -> float:
@@ -174,11 +174,12 @@ class ToolRunner:
         }
         timeout = self.timeout_of(definition)
         needs = await self._needs(broker.user, definition, firing.timezone)
+        name = None if invocation.arguments is None else invocation.name
         if definition.is_notebook:
             from runwright.saved.notebook import NotebookRun
 
             lock_of = partial(self.locks.get, broker.user, definition)
-            async with self._sandbox.temporary_notebook(needs) as notebook_id:
+            async with self._sandbox.temporary_notebook(needs, broker, name) as notebook_id:
                 session = self._notebooks().session(broker.user, notebook_id)
                 run = NotebookRun(
                     settings, self._sandbox, session, definition.code, lock_of, broker
@@ -187,6 +188,7 @@ class ToolRunner:
         return await self._sandbox.run_tool(
             definition.code,
             order,
+            name=name,
             needs=needs,
             depth=depth,
             broker=broker,
@@ -229,15 +231,17 @@ class ToolRunner:
             except InvalidInput as error:
                 raise InvalidInput(f"{invocation.name} uses {module}. {error}") from None
 
-    def _outcome(self, ran: PlanResult) -> CallOutcome:
+    def _outcome(self, ran: PlanResult, log: uses.CallLog) -> CallOutcome:
+        names = ", ".join(dict.fromkeys(log.unanswered))[:1000]
+        cut_off = f"No answer had come from {names}. " if names else ""
         if ran.timed_out:
             error = (
                 f"The tool was stopped at its time limit, after {ran.duration_ms / 1000:.0f} s. "
-                "Raise `timeout` in its file's [tool.runwright], or --saved-timeout."
+                f"{cut_off}Raise `timeout` in its file's [tool.runwright], or --saved-timeout."
             )
             return CallOutcome(False, None, ran.logs, error, "timeout")
         if not ran.success:
-            return CallOutcome(False, None, ran.logs, ran.error, "tool_error")
+            return CallOutcome(False, None, ran.logs, f"{cut_off}{ran.error}", "tool_error")
         try:
             report = _GuestReport.model_validate(ran.result or {})
             files = {path: base64.b64decode(data) for path, data in report.files.items()}

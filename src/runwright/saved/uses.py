@@ -122,10 +122,13 @@ class CallLog:
     next: Stage
     used: set[str] = field(default_factory=set)
     failures: list[str] = field(default_factory=list)
+    unanswered: list[str] = field(default_factory=list)
+    """The calls that are in flight, or that were cut off."""
 
     async def __call__(self, effect: Effect) -> ToolResult:
+        self.unanswered.append(name := _entry(effect.server, effect.tool))
         result = await self.next(effect)
-        name = _entry(effect.server, effect.tool)
+        self.unanswered.remove(name)
         entry, refusal = (name, "not_found")
         if effect.kind == "request":
             entry, refusal = (HOST + effect.server, "invalid_input")

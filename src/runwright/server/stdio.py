@@ -18,6 +18,8 @@ from pydantic_core import from_json
 
 from runwright.app import App
 from runwright.concurrency import alongside
+from runwright.gate.sends import sends
+from runwright.server.ending import finish_writes
 from runwright.server.handlers.context import Context
 from runwright.server.handlers.saved import SavedToolHandlers
 from runwright.server.instructions import instructions
@@ -33,26 +35,49 @@ logger = logging.getLogger(__name__)
 
 
 async def serve_stdio(app: App, toolsets: Sequence[Toolset]) -> None:
-    """Serve until the input ends or this task is cancelled."""
+    """Serve until the input ends or this task is cancelled, then finish the writes in flight."""
     # A request may carry a whole notebook.
     limit = app.settings.notebook_size_limit + app.settings.body_limit
     with contextlib.closing(StandardStreams(limit)) as streams:
         async with (
-            alongside(serve_runs(app, "server")),
-            stdio_server(cast(Any, streams), cast(Any, streams)) as (incoming, outgoing),
+            alongside(serve_runs(app, "server")) as starting_runs,
+            alongside(_serve(app, toolsets, streams)) as serving,
         ):
-            user = app.settings.user
-            guidance = instructions(app, toolsets, user)
+            serving.add_done_callback(lambda _: streams.has_ended.set())
+            with contextlib.suppress(asyncio.CancelledError):
+                await streams.has_ended.wait()
+            starting_runs.cancel()
+            sends.hold_runs()
+            async with alongside(_finish(app, streams)) as finishing:
+                # A client that has closed the input soon sends SIGTERM too. That is no second call.
+                if streams.has_ended.is_set():
+                    with contextlib.suppress(asyncio.CancelledError):
+                        await asyncio.shield(finishing)
+                await finishing
+            streams.end_input()
+            await serving
 
-            def identify(_context: Context) -> Call:
-                return Call(app, user)
 
-            lists_saved = app.settings.list_saved_tools
-            async with contextlib.aclosing(SavedToolHandlers(identify)) as saved:
-                server = build_server(toolsets, guidance, identify, saved if lists_saved else None)
-                server.middleware.insert(0, streams.count_open_requests)
-                changes = NotificationOptions(tools_changed=lists_saved)
-                await server.run(incoming, outgoing, server.create_initialization_options(changes))
+async def _serve(app: App, toolsets: Sequence[Toolset], streams: "StandardStreams") -> None:
+    async with stdio_server(cast(Any, streams), cast(Any, streams)) as (incoming, outgoing):
+        user = app.settings.user
+        guidance = instructions(app, toolsets, user)
+
+        def identify(_context: Context) -> Call:
+            return Call(app, user)
+
+        lists_saved = app.settings.list_saved_tools
+        async with contextlib.aclosing(SavedToolHandlers(identify)) as saved:
+            server = build_server(toolsets, guidance, identify, saved if lists_saved else None)
+            server.middleware.insert(0, streams.count_open_requests)
+            changes = NotificationOptions(tools_changed=lists_saved)
+            await server.run(incoming, outgoing, server.create_initialization_options(changes))
+
+
+async def _finish(app: App, streams: "StandardStreams") -> None:
+    if streams.has_ended.is_set():
+        await streams.wait_for_last_answers()
+    await finish_writes(app)
 
 
 class StandardStreams:
@@ -63,6 +88,9 @@ class StandardStreams:
     """
 
     def __init__(self, message_limit: int) -> None:
+        self.has_ended = asyncio.Event()
+        """Set when the client has closed the input, or has gone."""
+        self._may_end = asyncio.Event()
         self._message_limit = message_limit
         self._loop = asyncio.get_running_loop()
         self._incoming: asyncio.Queue[str] = asyncio.Queue()
@@ -81,7 +109,16 @@ class StandardStreams:
         while line := await self._incoming.get():
             if not line.isspace():
                 yield line
-        # The input has ended. Wait until piped requests have reached their handlers and ended.
+        self.has_ended.set()
+        await self._may_end.wait()
+
+    def end_input(self) -> None:
+        """Ends the lines that the server reads, upon which it cancels its open requests."""
+        self._incoming.put_nowait("")
+        self._may_end.set()
+
+    async def wait_for_last_answers(self) -> None:
+        """Waits briefly until piped requests have reached their handlers and ended."""
         deadline, idle_checks = self._loop.time() + LAST_ANSWERS_SECONDS, 0
         while idle_checks < 3 and self._loop.time() < deadline:
             await asyncio.sleep(0.005)

@@ -26,6 +26,7 @@ async def web(
 
     It prints a link that signs you in, once.
     """
+    from runwright.server.ending import finish_writes
     from runwright.server.http.listener import listening
     from runwright.web.application import web_page
     from runwright.web.site import Site
@@ -39,7 +40,9 @@ async def web(
             if browser and _has_screen():
                 threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
             await app.runs.start()
-            await asyncio.get_running_loop().create_future()
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.get_running_loop().create_future()
+            await finish_writes(app)
 
 
 def _has_screen() -> bool:

@@ -8,6 +8,7 @@ import typer
 from runwright.app import App
 from runwright.cli.running import configure_logs, with_app
 from runwright.errors import InvalidInput, Unavailable
+from runwright.gate.sends import sends
 
 command = typer.Typer(add_completion=False)
 
@@ -19,7 +20,8 @@ logger = logging.getLogger(__name__)
 async def worker(app: App) -> None:
     """Fire schedules, and serve queued runs and those of dead processes, until stopped.
 
-    SIGTERM lets the runs in hand go on for --drain-timeout, then hands them back to the queue.
+    After SIGTERM a run goes on until its next write, for at most --drain-timeout. Then it is
+    handed back to the queue.
     """
     if not app.settings.serve_runs:
         raise InvalidInput("A worker only serves runs. Unset RUNWRIGHT_SERVE_RUNS for it.")
@@ -35,5 +37,6 @@ async def worker(app: App) -> None:
     try:
         await asyncio.Event().wait()
     except asyncio.CancelledError:
+        sends.close()
         logger.info("Draining")
         await app.runs.drain(app.settings.drain_timeout)

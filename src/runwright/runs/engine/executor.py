@@ -214,7 +214,7 @@ class Executor:
 
         def hold() -> float | None:
             """Returns how many seconds a waiting run may stay alive before it is suspended."""
-            if self._draining or self._slots.is_held_by(work):
+            if self._draining or self._slots.has_no_room_for(work):
                 return 0
             return None if work.waits_for else self._settings.approval_hold
 

@@ -10,6 +10,7 @@ import importlib
 import inspect
 import json
 import os
+import random
 import signal
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from . import failures, tool, tracebacks
+from . import failures, startup, tool, tracebacks
 from .bridge import Bridge
 from .link import Link
 from .plan_source import FILENAME, compile_plan
@@ -42,6 +43,9 @@ def main(setup: dict[str, Any]) -> None:
 
     order = link.next_order()
     started = time.monotonic()
+    startup.note_working_folder()
+    if order.get("seed"):
+        random.seed(order["seed"])
     module = sys.modules["__main__"] = ModuleType("__main__")
     vars(module).update(asyncio=asyncio, json=json)
     vars(module).update(order.get("variables", {}))

@@ -11,13 +11,17 @@ from typing import Any
 SITE_FOLDERS = ("site-packages", "dist-packages")
 
 
+def note_working_folder() -> None:
+    """Tells `multiprocessing`, which noted the working folder on its import, that it is another."""
+    if workers := sys.modules.get("multiprocessing.process"):
+        vars(workers).update(ORIGINAL_DIR=os.getcwd())
+
+
 def main(setup: dict[str, Any]) -> None:
     for descriptor in setup["private_descriptors"]:
         os.set_inheritable(descriptor, False)
     sys.argv = [""]
-    # `multiprocessing` noted the supervisor's working folder when it was imported.
-    if workers := sys.modules.get("multiprocessing.process"):
-        vars(workers).update(ORIGINAL_DIR=os.getcwd())
+    note_working_folder()
     packages = setup["packages"]
     # Installed packages go after the standard library and before the environment's own.
     sys.path[:] = [entry for entry in sys.path if entry not in packages]

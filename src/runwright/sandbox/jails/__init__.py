@@ -28,6 +28,8 @@ class Confinement:
     """Where guests find their temporary folder, if not at its own path."""
     has_own_loopback: bool = False
     """Whether guests may open sockets on a loopback that only this jail can reach."""
+    can_move_work: bool = True
+    """Whether guests keep their working folder when the host renames it."""
 
 
 class JailBackend(Protocol):

@@ -66,11 +66,14 @@ def _mounts(access: Grants) -> list[str]:
     if any(map(access.hidden.is_relative_to, granted)):
         covers.add(access.hidden)
 
+    scratch = access.hidden / "scratch"
     mounts = {
         Path("/proc"): ["--proc"],
         Path("/dev"): ["--dev"],
         Path("/dev/shm"): ["--bind", str(access.temp)],
         TMP: ["--bind", str(access.temp)],
+        # Its mount points are folders of the host, which moves a mount by renaming one.
+        scratch: ["--bind", str(access.view)],
         **{path: ["--tmpfs"] for path in covers},
         **{path: ["--ro-bind", str(path)] for path in access.readable},
         **{path: ["--bind", str(path)] for path in access.writable},
@@ -78,6 +81,6 @@ def _mounts(access: Grants) -> list[str]:
     arguments = []
     for path in sorted(mounts, key=lambda path: len(path.parts)):
         arguments += [*mounts[path], str(path)]
-    for path in (*covers, Path("/proc"), Path("/dev"), Path("/")):
+    for path in (*covers, scratch, Path("/proc"), Path("/dev"), Path("/")):
         arguments += ["--remount-ro", str(path)]
     return arguments

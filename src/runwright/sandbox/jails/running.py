@@ -19,6 +19,7 @@ from runwright.json_values import JsonObject
 from runwright.rights import Rights
 from runwright.sandbox.access import GUEST_CODE, grant
 from runwright.sandbox.environment import (
+    HASH_SEED,
     IS_SUPERVISOR,
     Environment,
     create_programs,
@@ -169,9 +170,15 @@ class RunningJail:
         readable = [*spec.readable, scratch.programs, *outside]
         rights = self.rights
         self.grants = grant(
-            settings, rights, readable=readable, writable=writable, temp=scratch.temp
+            settings,
+            rights,
+            readable=readable,
+            writable=writable,
+            temp=scratch.temp,
+            view=scratch.view,
         )
         confinement = backend.confine(self.grants)
+        self.can_move_work = confinement.can_move_work and not rights.workdir
         self.network = _network(rights, backend, confinement, spec)
         self._proxy = spec.proxy() if spec.proxy and self.network == "proxy" else None
         hosts = rights.hosts_of(spec.user)
@@ -188,7 +195,7 @@ class RunningJail:
                 stdout=log,
                 stderr=log,
                 cwd="/",
-                env={IS_SUPERVISOR: "1", "LANG": "C.UTF-8", "PYTHONPATH": modules},
+                env={IS_SUPERVISOR: "1", "LANG": "C.UTF-8", "PYTHONPATH": modules, **HASH_SEED},
                 pass_fds=[guest_end.fileno()],
                 start_new_session=True,
             )

@@ -58,7 +58,7 @@ class Seatbelt:
     fix = "It is part of macOS, and can't be entered from inside another sandbox."
 
     def confine(self, access: Grants) -> Confinement:
-        return Confinement(child_steps=[("seatbelt", _profile(access))])
+        return Confinement(child_steps=[("seatbelt", _profile(access))], can_move_work=False)
 
 
 def _profile(access: Grants) -> str:

@@ -13,8 +13,10 @@ from runwright.sandbox.jails.running import JailSpec, open_jail
 from runwright.sandbox.notebook.compiler import Compiler
 from runwright.sandbox.notebook.kernel import Kernel
 from runwright.sandbox.notebook.scripts import Scripts
+from runwright.sandbox.protocol.process import Execution
 from runwright.sandbox.python import OWN_VERSION, UserPython
 from runwright.settings import Settings
+from runwright.work import innermost
 
 PLOTS_AS_IMAGES = {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
 
@@ -65,8 +67,8 @@ class LiveNotebook:
         """Opens the jail that `spec` describes, with the workspace's folders added."""
         self.user, environment = spec.user, spec.environment
         self.has_node = environment.node is not None
-        self.running: dict[asyncio.Future[None], asyncio.Event] = {}
-        """The end of each piece of work in it, with the event that stops that work."""
+        self.running: dict[asyncio.Future[None], Execution] = {}
+        """The executions in it, each by a future that completes at its end."""
         self._workspace = workspace
         packages = [workspace.site_packages(environment.python), *environment.packages]
         spec = dataclasses.replace(
@@ -83,11 +85,17 @@ class LiveNotebook:
         self._kernel: Kernel | None = None
         self._scripts: Scripts | None = None
 
+    @property
+    def waits_in_run(self) -> bool:
+        """Whether a run waits in it. Such runs have a limit of their own, `max_waiting_runs`."""
+        works = (execution.work for execution in self.running.values())
+        return any(work.is_waiting and innermost(work.scopes, "run") for work in works)
+
     @contextmanager
-    def occupied(self, stop: asyncio.Event) -> Iterator[None]:
+    def occupied(self, execution: Execution) -> Iterator[None]:
         """During this block, the notebook is not stopped to make room for another."""
         ended: asyncio.Future[None] = asyncio.Future()
-        self.running[ended] = stop
+        self.running[ended] = execution
         try:
             yield
         finally:
@@ -108,8 +116,8 @@ class LiveNotebook:
         return self._scripts
 
     async def aclose(self, ending: Ending) -> None:
-        for stop in self.running.values():
-            stop.set()
+        for execution in self.running.values():
+            execution.stop.set()
         if self._kernel:
             self._kernel.begin_closing()
             if ending != "kill":

@@ -68,11 +68,12 @@ class NotebookPool:
 
         Else None.
         """
-        own = [key for key, live in self._live.items() if live.user == user]
+        counted = [key for key, live in self._live.items() if not live.waits_in_run]
+        own = [key for key in counted if self._live[key].user == user]
         if len(own) >= self._settings.max_kernels_per_user:
             return own, "RUNWRIGHT_MAX_KERNELS_PER_USER"
-        if len(self._live) >= self._settings.max_kernels:
-            return list(self._live), "RUNWRIGHT_MAX_KERNELS"
+        if len(counted) >= self._settings.max_kernels:
+            return counted, "RUNWRIGHT_MAX_KERNELS"
         return None
 
     def _make_room(self, user: str) -> None:

@@ -68,11 +68,12 @@ def explain_error(jail: RunningJail, report: str) -> str | None:
             f"multiprocessing.Manager) and {sockets}"
         )
     paths = [Path(os.path.normpath(path)) for path in CLOSED_PATH.findall(report)]
-    readable = (Path("/tmp"), *jail.grants.readable, *jail.grants.writable)
+    writable = (jail.scratch.work, *jail.grants.writable)
+    readable = (Path("/tmp"), *jail.grants.readable, *writable)
     if not all(any(map(path.is_relative_to, readable)) for path in paths):
         return "Code here sees only its own folders. The operator can add one with --mount DIR."
     is_denied = "Permission denied" in report and not all(
-        any(map(path.is_relative_to, jail.grants.writable)) for path in paths
+        any(map(path.is_relative_to, writable)) for path in paths
     )
     if is_denied or READ_ONLY.search(report):
         return (

@@ -17,11 +17,10 @@ from runwright.sandbox.protocol.channel import BrokenProtocol, Channel
 from runwright.sandbox.protocol.messages import BrokerCall, Cleared, Finished, Ready, Shown, Widget
 from runwright.sandbox.protocol.requests import RequestHandler
 from runwright.sandbox.results import STOPPED_EXIT_CODE, TIMEOUT_EXIT_CODE, CellOutput, Display
-from runwright.work import Work
+from runwright.work import TICK_SECONDS, TimeLimit, Timer, Work
 
 START_TIMEOUT_SECONDS = 120
 INTERRUPT_TIMEOUT_SECONDS = 1
-RECHECK_SECONDS = 0.25
 # Our own orders, such as the self-test, keep only enough output to explain a failure.
 INTERNAL_OUTPUT_BYTES = 4096
 
@@ -116,7 +115,7 @@ class GuestProcess:
     async def ready(self) -> None:
         if self._is_ready:
             return
-        timer = asyncio.get_running_loop().call_later(START_TIMEOUT_SECONDS, self._channel.hang_up)
+        timer = Timer(START_TIMEOUT_SECONDS, self._channel.hang_up)
         try:
             first = await self._channel.receive()
         except BrokenProtocol:
@@ -227,20 +226,18 @@ class GuestProcess:
     ) -> bool:
         """Returns whether the code ended before its deadline or a stop.
 
-        Time spent on installs and on waiting for approvals doesn't count.
+        Time spent on installs, on waiting for approvals and asleep doesn't count.
         """
         stopping = asyncio.create_task(execution.stop.wait())
-        clock = execution.work.clock
-        left, grace = execution.timeout, self.jail.settings.max_cell_timeout
-        while left > 0 and not exchange.done() and not stopping.done():
-            before = clock()
-            pause = min(left, RECHECK_SECONDS) if execution.broker.install else left
-            pause = max(pause, RECHECK_SECONDS) if execution.work.is_waiting else pause
+        work, grace = execution.work, self.jail.settings.max_cell_timeout
+        limit = TimeLimit(execution.timeout, work.clock() + execution.timeout, work.clock)
+        work.time_limit = limit
+        while (left := limit.left) > 0 and not exchange.done() and not stopping.done():
+            pause = TICK_SECONDS if work.is_waiting else min(left, TICK_SECONDS)
             await asyncio.wait([exchange, stopping], timeout=pause, return_when="FIRST_COMPLETED")
             if requests.installing and grace > 0:
-                grace -= clock() - before
-            else:
-                left -= clock() - before
+                grace -= (spent := left - limit.left)
+                limit.deadline += spent
         stopping.cancel()
         return exchange.done()
 

@@ -1,0 +1,159 @@
+"""A call ends before its job does, sleep doesn't count, and an ending process finishes a send."""
+
+import asyncio
+import contextlib
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from tests.approvals.support import waiting
+from tests.saved.support import call, run, save
+from tests.support.api import Api
+from tests.support.server import PATIENCE_SECONDS, RUNWRIGHT, environment, eventually
+
+pytestmark = pytest.mark.anyio
+
+INBOX = """
+from sandbox_py import FetchError, fetch, state
+from sandbox_py.servers import shop
+
+async def send(name, url):
+    if name == "b" and not url:
+        return (await shop.sleep(seconds=60))["outcome"]
+    if name != "b":
+        return (await shop.post("#a", name))["outcome"]
+    try:
+        return "ok" if (await fetch(url, content=name)).status == 200 else "failed"
+    except FetchError as error:
+        return error.outcome
+
+async def main(url: str = "") -> None:
+    '''The upstream holds b.'''
+    for name in "abc":
+        state[name] = await send(name, url)
+"""
+ALL_SENT = dict.fromkeys("abc", "ok")
+
+
+def with_timeout(seconds, code):
+    return f"# /// script\n# [tool.runwright]\n# timeout = {seconds}\n# ///\n{code}"
+
+
+@pytest.fixture
+def api():
+    with Api() as served:
+        yield served
+
+
+@pytest.fixture
+async def app(make_app, shop, api):
+    app = make_app(allow_host=[api.host])
+    await app.tools.for_user("ada").call("shop", "look", {})
+    return app
+
+
+@contextlib.contextmanager
+def started(home, command, api, **settings):
+    variables = environment(home, allow_host=[api.host], port=0, log_level="info", **settings)
+    with (
+        (home / "log").open("w") as log,
+        subprocess.Popen(
+            [*RUNWRIGHT, *command.split()],
+            env=variables,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+        ) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+async def save_inbox(app, api, timeout):
+    await save(app, "inbox", with_timeout(timeout, INBOX), uses=["shop.*", f"host:{api.host}"])
+
+
+@pytest.fixture
+def queue_inbox(make_app, api):
+    """Leaves a run of the inbox job for another process."""
+    caller = make_app(allow_host=[api.host], serve_runs=False)
+    return lambda: caller.saved.start("ada", "inbox", {"url": f"{api.url}/hold"})
+
+
+@pytest.mark.parametrize("by", ["tool", "request"])
+async def test_a_hanging_call_is_unknown_and_the_job_goes_on(app, shop, api, by):
+    await save_inbox(app, api, 4)
+    ended = await run(app, "inbox", url=f"{api.url}/hold" if by == "request" else "")
+    assert ended.status == "completed", ended.error
+    assert await app.saved.state("ada", "inbox") == ALL_SENT | {"b": "unknown"}
+    assert "most of the time that the tool had left" in ended.data["failed_calls"][0]
+    assert shop.posts == ["a", "c"] and (await waiting(app))[0].kind == "outcome"
+
+
+async def test_no_write_starts_when_the_time_is_nearly_up(app, shop):
+    code = """
+from sandbox_py.servers import shop
+async def main() -> list:
+    'Each call hangs.'
+    outcomes = []
+    while "refused" not in outcomes:
+        outcomes.append((await shop.sleep(seconds=60 + len(outcomes)))["outcome"])
+"""
+    await save(app, "stuck", with_timeout(2, code))
+    await call(app, "stuck")
+    assert 1 <= len(shop.calls("sleep")) <= 2
+
+
+async def test_a_job_that_is_stopped_names_its_calls_in_flight(app):
+    await save(app, "slow", "import time\ndef main():\n    'Sleep.'\n    time.sleep(60)")
+    code = "from sandbox_py import call_tool\nasync def main():\n    'Go.'\n"
+    await save(app, "outer", with_timeout(1, code + "    await call_tool('saved', 'slow')"))
+    assert "No answer had come from saved.slow." in (await call(app, "outer"))["error"]
+
+
+async def test_time_asleep_doesnt_count(app, shop, api, home, queue_inbox):
+    await save_inbox(app, api, 4)
+    with started(home, "worker", api, http_timeout=3) as worker:
+        run_id = await queue_inbox()
+        await eventually(lambda: api.writes)
+        family = [parent := psutil.Process(worker.pid), *parent.children(recursive=True)]
+        for each in family:
+            each.suspend()
+        await asyncio.sleep(4.5)  # Past the job's limit and the request's.
+        for each in family:
+            each.resume()
+        await asyncio.sleep(0.3)
+        api.go_on.set()
+        assert await app.runs.wait("ada", run_id) == "completed"
+    assert await app.saved.state("ada", "inbox") == ALL_SENT
+
+
+@pytest.mark.parametrize(
+    ("command", "closes_input"),
+    [("serve", True), ("serve", False), ("serve --http", False), ("worker", False), ("web", False)],
+)
+async def test_a_process_that_ends_finishes_its_send_and_starts_no_other(
+    app, shop, api, home, queue_inbox, command, closes_input
+):
+    await save_inbox(app, api, 300)
+    log = home / "log"
+    with started(home, command + " --no-browser" * (command == "web"), api) as process:
+        run_id = await queue_inbox()
+        await eventually(lambda: api.writes)
+        if closes_input:  # A client sends SIGTERM too, if the server doesn't end at once.
+            process.stdin.close()
+            await eventually(lambda: "Waiting at most" in log.read_text())
+        process.send_signal(signal.SIGTERM)
+        await eventually(lambda: any(x in log.read_text() for x in ("Waiting at most", "Draining")))
+        api.go_on.set()
+        assert await asyncio.to_thread(process.wait, PATIENCE_SECONDS) == 0
+    assert shop.posts == ["a"] and "Traceback" not in log.read_text()
+
+    assert await app.runs.wait("ada", run_id) == "completed"
+    assert await app.saved.state("ada", "inbox") == ALL_SENT
+    assert (shop.posts, api.writes) == (["a", "c"], [b"b"])
+    assert not await app.approvals.latest("ada")
