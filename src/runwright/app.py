@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from runwright.operations.service import Operations
     from runwright.planner.service import Planner
     from runwright.runs.context import RunKind
+    from runwright.runs.pruning import Pruner
     from runwright.runs.service import Runs
     from runwright.sandbox.service import Sandbox
     from runwright.saved.runner import ToolRunner
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from runwright.webhook import Webhook
 
 CLOSING_ORDER = (
+    "pruner",
     "operations",
     "runs",
     "notebooks",
@@ -62,7 +64,15 @@ class App:
     def db(self) -> Database:
         from runwright.store.database import Database
 
-        return Database(self.settings)
+        db = Database(self.settings)
+        db.on_write = lambda: self.pruner.start()
+        return db
+
+    @cached_property
+    def pruner(self) -> Pruner:
+        from runwright.runs.pruning import Pruner
+
+        return Pruner(self.settings, self.db)
 
     @cached_property
     def presence(self) -> Presence:
@@ -144,7 +154,7 @@ class App:
             "tool": lambda: self._tool_runs,
         }
 
-        services = (self.db, self.presence, self.models, self.sandbox, self.broker)
+        services = (self.db, self.presence, self.pruner, self.models, self.sandbox, self.broker)
         rights = Rights.of(self.settings)
         return Runs(self.settings, rights, *services, kinds, lambda: self.schedules)
 
@@ -204,6 +214,8 @@ class App:
         return SavedSource(self.db, user, lambda: self._runner)
 
     async def aclose(self) -> None:
+        if "db" in vars(self):
+            self.db.on_write = None
         for name in CLOSING_ORDER:
             if service := vars(self).get(name):
                 await service.aclose()

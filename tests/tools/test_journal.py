@@ -165,15 +165,20 @@ async def test_a_call_is_on_record_when_its_process_is_killed_at_once(make_app, 
     assert (call.tool, call.outcome, call.duration_ms) == ("sleep", "unknown", None)
 
 
-async def test_old_entries_are_deleted_unless_a_run_has_them(make_app, sent):
+async def test_old_entries_are_deleted_unless_their_run_goes_on(clock, make_app, sent):
     task = await Task(make_app()).open("run")
     await task.step("kept")
     await task.box.call("shop", "post", {"text": "old"})
     await task.box.calls()
-    later = await Task(make_app(tool_record_days=1e-12)).open("run", is_new=False)
+    clock.advance(days=91)
+    later = await Task(make_app(user="ada")).open("run", is_new=False)
     await later.step("new")
     counts = select(tool_calls.c.run_id, func.count()).group_by(tool_calls.c.run_id)
-    assert await later.app.db.read(lambda c: c.execute(counts).all()) == [("run", 2)]
+
+    async def is_pruned():
+        return await later.app.db.read(lambda c: c.execute(counts).all()) == [("run", 2)]
+
+    await eventually(is_pruned)
 
 
 async def test_the_journal_of_the_first_release_still_holds_writes_back(

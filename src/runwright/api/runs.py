@@ -50,7 +50,7 @@ class RunsApi(UserApi):
         return await self._app.runs.status(self._user, run_id)
 
     async def show(self, run_id: str) -> RunDetail:
-        """The whole graph, with each node's state, model, times and cost."""
+        """The whole graph, with each node's state, model, times and cost, and what was sent."""
         return await self._app.runs.detail(self._user, run_id)
 
     async def events(self, run_id: str, after: int = 0) -> list[Event]:
@@ -81,6 +81,8 @@ class RunsApi(UserApi):
         """Whether runs can work here, and what is missing."""
         return await self._app.runs.health()
 
-    async def list(self, status: RunStatus | None = None, limit: int = 20) -> list[ListedRun]:
-        """Runs, newest first."""
-        return await self._app.runs.recent(self._user, status=status, limit=limit)
+    async def list(
+        self, status: RunStatus | None = None, limit: int = 20, fold: bool = False
+    ) -> list[ListedRun]:
+        """Runs, newest first. With `fold`, empty firings in a row are listed as one."""
+        return await self._app.runs.recent(self._user, status=status, limit=limit, fold=fold)

@@ -12,24 +12,31 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
-from sqlalchemy import Connection, bindparam, delete, select, update
+from sqlalchemy import Connection, bindparam, delete, select
 
 from runwright.clock import now
 from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
 from runwright.gate.effect import Consent, Effect, Stage
+from runwright.gate.redaction import Redactor, redact_approvals
 from runwright.gate.results import OMIT_IF_NONE, Outcome, ToolResult, no_answer, result_for
 from runwright.json_values import JsonObject
+from runwright.settings.group import MIB
 from runwright.store.database import Database, replacing_insert
 from runwright.store.durability import sync_on_commit
+from runwright.store.tables.approvals import approvals
 from runwright.store.tables.tools import carried_writes, tool_calls
 
 MAX_NAME_LENGTH = 200
 MAX_PAGE = 100_000
-PRUNE_EVERY = timedelta(hours=1)
+LARGEST_KEPT_REPLY = 2 * MIB
+MOST_KEPT_READS = 32 * MIB
+"""The bytes of reads that one attempt at a run stores. A replay makes the other reads anew."""
+NOT_KEPT = "The reply was too large to keep, so its data is missing here."
 BATCH_SECONDS = 0.02
 """How long rows gather for one transaction, which costs more than a quick call does."""
 CLOSE_SECONDS = 5
@@ -66,11 +73,11 @@ class CallRecord(BaseModel, defer_build=True, frozen=True):
 class Journal:
     """One user's journal. Unlike `RunJournal`, it sends a call even if it repeats another."""
 
-    def __init__(self, db: Database, user: str, keep: timedelta) -> None:
+    def __init__(self, db: Database, user: str, keep: timedelta, redact: Redactor) -> None:
         self.db = db
         self.user = user
         self._keep = keep
-        self._prune_at = now()
+        self.redact = redact
         self._unwritten: dict[str, JsonObject] = {}
         self._writing = asyncio.Lock()
         self._writer: asyncio.Task[None] | None = None
@@ -91,7 +98,7 @@ class Journal:
             result = await send(effect)
             outcome, row = result["outcome"], row | _codes(result)
             if effect.carried and effect.may_write:
-                await self.finish(row | _ending(outcome, started), effect, result)
+                await self.finish(row | _ending(outcome, started), effect, _within_limit(result))
             return result
         finally:
             self.store_later(row | _ending(outcome, started))
@@ -153,9 +160,13 @@ class Journal:
                 from runwright.gate.approvals.storage import use
 
                 use(connection, effect.consent, row["id"])
+                used = approvals.c.id == effect.consent.approval_id
+                redact_approvals(connection, used, self.redact)
             self._put(connection, [row])
-            if effect.carried and effect.may_write and not row["repeats"]:
-                effect.carried.enter(connection, row["id"], effect, row["run_id"])
+            if effect.carried and effect.target and effect.may_write and not row["repeats"]:
+                target = replace(effect.target, arguments=self.redact(effect.target.arguments))
+                shown = replace(effect, target=target)
+                effect.carried.enter(connection, row["id"], shown, row["run_id"])
             if effect.may_write:
                 sync_on_commit(connection)
 
@@ -198,11 +209,6 @@ class Journal:
             for row in rows
         ]
         connection.execute(replacing_insert(connection.dialect.name, tool_calls), encoded)
-        if now() >= self._prune_at:
-            self._prune_at = now() + PRUNE_EVERY
-            old = tool_calls.c.started_at < now() - self._keep
-            mine = tool_calls.c.owner == self.user
-            connection.execute(delete(tool_calls).where(mine, old, tool_calls.c.run_id.is_(None)))
 
 
 class JournalEntry(BaseModel):
@@ -215,7 +221,7 @@ class JournalEntry(BaseModel):
     provider: str
     tool: str
     arguments: Any
-    """The arguments, shortened if they are large."""
+    """The arguments, redacted, and shortened if they are large."""
     fingerprint: str
     read_only: bool
     outcome: Outcome = "unknown"
@@ -260,6 +266,7 @@ class RunJournal:
         self.run_id = run_id
         self._fence = fence
         self._shorten = shorten
+        self._room_for_reads = MOST_KEPT_READS
         self._numbers = itertools.count(entries[-1].number + 1 if entries else 1)
         self._finished = max((entry.finished[1] for entry in entries), default=0)
         self._by_number = {entry.number: entry for entry in entries}
@@ -309,12 +316,15 @@ class RunJournal:
             raise
         self._finished += 1
         entry.outcome, entry.finished = result["outcome"], (began_after, self._finished)
-        entry.error = result["error"] and str(self._shorten(result["error"]))
+        entry.error = result["error"] and str(self._shown(result["error"]))
         self._note_if_in_doubt(entry)
         row |= _columns(entry) | _ending(entry.outcome, started)
-        is_kept = (effect.may_write or keep_reads) and not entry.repeats
-        row |= {"result": result if is_kept else None} | _codes(result)
-        await self._journal.finish(row, effect, result)
+        kept = _within_limit(result) if effect.may_write else result
+        is_kept = not entry.repeats and (
+            effect.may_write or (keep_reads and self._has_room(result))
+        )
+        row |= {"result": kept if is_kept else None} | _codes(result)
+        await self._journal.finish(row, effect, kept)
         return result
 
     async def result_of(self, entry: JournalEntry) -> ToolResult:
@@ -347,6 +357,16 @@ class RunJournal:
         for entry in reusable:
             self._reusable.setdefault(entry.fingerprint, []).append(entry)
 
+    def _shown(self, value: object) -> object:
+        return self._shorten(self._journal.redact(value))
+
+    def _has_room(self, read: ToolResult) -> bool:
+        """Says whether a read's result is within the limits, and if so counts it against them."""
+        if (size := len(json.dumps(read))) > min(LARGEST_KEPT_REPLY, self._room_for_reads):
+            return False
+        self._room_for_reads -= size
+        return True
+
     def _earlier(self, step: str, effect: Effect) -> JournalEntry | None:
         if not (self._reusable or self._in_doubt):
             return None
@@ -377,7 +397,7 @@ class RunJournal:
             step=step,
             provider=effect.server[:MAX_NAME_LENGTH],
             tool=effect.tool[:MAX_NAME_LENGTH],
-            arguments=self._shorten(effect.arguments if edited is None else edited),
+            arguments=self._shown(effect.arguments if edited is None else edited),
             fingerprint=effect.fingerprint if effect.target else "",
             read_only=effect.read_only,
             outcome="refused" if effect.refusal else "unknown",
@@ -406,12 +426,6 @@ _DROP_CARRIED = delete(carried_writes).where(
     carried_writes.c.run_id == bindparam("run"), carried_writes.c.job.like(bindparam("its_steps"))
 )
 
-_FORGET_READS = (
-    update(tool_calls)
-    .where(tool_calls.c.run_id == bindparam("run"), tool_calls.c.read_only)
-    .values(result=None)
-)
-
 
 def read_entries(connection: Connection, user: str, run_ids: Sequence[str]) -> list[JournalEntry]:
     """Reads the runs' entries in order. A run that continues others continues their numbers."""
@@ -419,16 +433,29 @@ def read_entries(connection: Connection, user: str, run_ids: Sequence[str]) -> l
     return [JournalEntry(**row._asdict(), **json.loads(row.detail)) for row in rows]
 
 
-def close_journal(connection: Connection, run_id: str) -> None:
-    """Drops the results of an ended run's reads, which were kept only for a replay.
+def close_journal(connection: Connection, run_id: str) -> bool:
+    """Drops the writes that an ended run carried for its own replay. Says whether it wrote.
 
-    If the run wrote, its end goes to disk. A power cut would otherwise bring the run back without
-    its last outcome and its state.
+    If it did, its end goes to disk. A power cut would otherwise bring the run back without its
+    last outcome and its state.
     """
-    connection.execute(_FORGET_READS, {"run": run_id})
-    if connection.scalar(_ANY_WRITE, {"run": run_id}):
-        connection.execute(_DROP_CARRIED, {"run": run_id, "its_steps": f"{run_id}/%"})
-        sync_on_commit(connection)
+    if not connection.scalar(_ANY_WRITE, {"run": run_id}):
+        return False
+    connection.execute(_DROP_CARRIED, {"run": run_id, "its_steps": f"{run_id}/%"})
+    sync_on_commit(connection)
+    return True
+
+
+def _within_limit(result: ToolResult) -> ToolResult:
+    """Returns a write's result for storing. One that is too large keeps only how it ended."""
+    if len(json.dumps(result)) <= LARGEST_KEPT_REPLY:
+        return result
+    cut = result.copy()
+    cut.pop("parts", None)
+    cut["data"] = result["data"] | {"body": None} if "status" in result else None
+    cut["error"] = result["error"] and result["error"][:10_000]
+    cut["content"], cut["logs"] = [], [NOT_KEPT]
+    return cut
 
 
 @contextlib.contextmanager

@@ -203,7 +203,3 @@ def collect(connection: Connection, operation_id: str) -> str | None:
     """Remove the row of an operation that has ended, and give its result."""
     result: str | None = connection.scalar(_REMOVE, {"ids": [operation_id]})
     return result
-
-
-def remove_expired(connection: Connection) -> None:
-    connection.execute(delete(operations).where(operations.c.expires_at <= now()))

@@ -506,12 +506,11 @@ class Operations:
         operation.state = "running"
 
     async def _sweep(self) -> None:
-        """Remove expired rows, and end the abandoned ones that nobody has read."""
+        """End the abandoned operations that nobody has read."""
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + SWEEP_SECONDS
             is_old = table.c.created_at < now() - timedelta(seconds=self._settings.task_ttl)
             await self.interrupt_abandoned(await self._db.read(records.unfinished, is_old))
-            await self._db.write(records.remove_expired)
 
     def _tell_kinds(
         self, connection: Connection, changed: Sequence[Operation], state: State | None

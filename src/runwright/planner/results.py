@@ -69,6 +69,12 @@ def read_chain(connection: Connection, user: str, run_id: str) -> list[str]:
     # The run that wrote a task's tool stands for that task.
     chain: list[str] = run.spec.get("saves") or [*run.spec.get("continues", []), run_id]
     read_tasks(connection, user, chain)
+    if lost := connection.scalar(
+        select(runs.c.id).where(runs.c.id.in_(chain), runs.c.has_lost_calls)
+    ):
+        raise NotFound(
+            f"The calls of task {lost} have been pruned (--tool-record-days). Start a new task."
+        )
     return chain
 
 

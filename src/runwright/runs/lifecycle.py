@@ -14,7 +14,7 @@ from sqlalchemy import (
     Exists,
     bindparam,
     case,
-    delete,
+    false,
     func,
     insert,
     select,
@@ -29,12 +29,15 @@ from runwright.models.ledger import open_account
 from runwright.operations.states import UNFINISHED
 from runwright.rights import Rights
 from runwright.runs.records import ANSWER, Outcome, Run, RunStatus
+from runwright.runs.scrubbing import scrub_run
 from runwright.store import search
 from runwright.store.artifacts import put_artifact
 from runwright.store.durability import sync_on_commit
 from runwright.store.notifications import notify
 from runwright.store.tables.approvals import approvals
+from runwright.store.tables.ledger import accounts
 from runwright.store.tables.runs import events, nodes, runs
+from runwright.store.tables.saved import saved_runs
 
 TITLE_LENGTH = 300
 MAX_MESSAGE_LENGTH = 2000
@@ -50,6 +53,9 @@ _IS_ASKING = _ASKED.where(approvals.c.state == "pending").exists()
 _IS_HELD_UP = (runs.c.status == "running") & (_IS_ASKING | runs.c.waiting_for.is_not(None))
 SHOWN_STATUS = case((_IS_HELD_UP, "waiting"), else_=runs.c.status).label("status")
 """The status for users. A run that is alive but waits for a person or its turn is `waiting`."""
+IS_LISTED = runs.c.is_folded == false()
+FOLDED = func.nullif(runs.c.folded, 0).label("folded")
+"""These two are the condition and the column of a list that folds empty firings."""
 _NEW_RUN = insert(runs)
 _NEW_EVENT = insert(events)
 _EXISTS = select(runs.c.id).where(_BY_ID)
@@ -65,6 +71,16 @@ _CHILDREN = select(runs.c.id).where(
     runs.c.status.in_(UNFINISHED),
     runs.c.owner == bindparam("user"),
     runs.c.parent_id == bindparam("run"),
+)
+_UPDATE = update(runs).where(_BY_ID)
+_SPENT = select(accounts.c.charged).where(accounts.c.id == bindparam("run"))
+_FIRING_BEFORE = (
+    select(*runs.c["id", "summary", "folded"])
+    .join(saved_runs)
+    .where(saved_runs.c.owner == bindparam("user"), saved_runs.c.tool == bindparam("tool"))
+    .where(saved_runs.c.schedule_id == bindparam("schedule"), ~_BY_ID)
+    .order_by(saved_runs.c.created_at.desc())
+    .limit(1)
 )
 
 
@@ -209,7 +225,10 @@ def finish(connection: Connection, run: Run, outcome: Outcome) -> None:
     if change(connection, run, **_final_values(outcome)):
         if outcome.output is not None:
             put_artifact(connection, run.user, run.id, ANSWER, "merged", outcome.output)
-        _close(connection, run.id, run.user, outcome)
+        has_written = _close(connection, run.id, run.user, outcome)
+        scrub_run(connection, run.id, has_variables=True)
+        if run.spec.get("schedule_id") and not has_written:
+            _fold_if_empty(connection, run, outcome)
 
 
 def cancel(connection: Connection, user: str, run_id: str, reason: str) -> None:
@@ -219,22 +238,9 @@ def cancel(connection: Connection, user: str, run_id: str, reason: str) -> None:
     ending = update(runs).where(*unfinished).values(**_final_values(outcome), updated_at=now())
     if connection.execute(ending).rowcount:
         _close(connection, run_id, user, outcome)
+        scrub_run(connection, run_id, has_variables=False)
         notify(connection, CANCELLATIONS)
         sync_on_commit(connection)
-
-
-def delete_finished(connection: Connection, user: str, before: datetime, limit: int) -> list[str]:
-    """Deletes old finished runs and the runs that they started. Returns their ids."""
-    old = select(runs.c.id).where(
-        runs.c.owner == user, runs.c.parent_id.is_(None), runs.c.finished_at < before
-    )
-    deleted: list[str] = []
-    which = runs.c.id.in_(connection.scalars(old.limit(limit)).all())
-    deletion = delete(runs).where(runs.c.owner == user).returning(runs.c.id)
-    while ids := connection.scalars(deletion.where(which)).all():
-        deleted += ids
-        which = runs.c.parent_id.in_(ids)
-    return deleted
 
 
 def add_event(
@@ -285,13 +291,29 @@ def _final_values(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _close(connection: Connection, run_id: str, user: str, outcome: Outcome) -> None:
-    """Closes what an ended run leaves open: its nodes, approvals, journal and child runs."""
+def _close(connection: Connection, run_id: str, user: str, outcome: Outcome) -> bool:
+    """Closes an ended run's nodes, approvals, journal and child runs. Says whether it wrote."""
     connection.execute(_CLOSE_NODES, {"run": run_id, "finished_at": now()})
     withdraw_run(connection, user, run_id)
-    close_journal(connection, run_id)
+    has_written = close_journal(connection, run_id)
     message = f"Run {outcome.status}" + (f": {outcome.error}" if outcome.error else "")
     add_event(connection, run_id, user, outcome.status, message)
     notify(connection, status_topic(run_id))
     for child in connection.scalars(_CHILDREN, {"user": user, "run": run_id}).all():
         cancel(connection, user, child, "The run that started this one has ended.")
+    return has_written
+
+
+def _fold_if_empty(connection: Connection, run: Run, outcome: Outcome) -> None:
+    """Lets a firing that did nothing stand for the one before, if that had the same result."""
+    data, this = outcome.data or {}, {"run": run.id}
+    if outcome.status != "completed" or data.get("files") or data.get("failed_calls"):
+        return
+    if connection.scalar(_SPENT, this):
+        return
+    of_schedule = {"user": run.user, "tool": run.spec["tool"], "schedule": run.spec["schedule_id"]}
+    last, folded = connection.execute(_FIRING_BEFORE, this | of_schedule).first(), 0
+    if last and last.folded is not None and last.summary == outcome.summary:
+        connection.execute(_UPDATE, {"run": last.id, "is_folded": True})
+        folded = last.folded + 1
+    connection.execute(_UPDATE, this | {"folded": folded})

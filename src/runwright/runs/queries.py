@@ -13,7 +13,7 @@ from runwright.errors import NotFound
 from runwright.models.accounts import Spend
 from runwright.models.spending import balances, spend_by_label
 from runwright.operations.states import UNFINISHED
-from runwright.runs.lifecycle import SHOWN_STATUS
+from runwright.runs.lifecycle import FOLDED, IS_LISTED, SHOWN_STATUS
 from runwright.runs.records import (
     ANSWER,
     HIDDEN,
@@ -30,10 +30,16 @@ from runwright.runs.records import (
     RunProgress,
     RunResult,
     RunStatus,
+    SentCall,
 )
 from runwright.store.artifacts import local_copy, read_artifact, read_content
 from runwright.store.search import runs_with
 from runwright.store.tables.runs import NEWEST_FIRST, artifacts, events, nodes, runs
+from runwright.store.tables.tools import tool_calls
+from runwright.unicode import without_surrogates
+
+# How many writes are listed, and how many characters of each. An agent reads the result.
+SENT_IN_RESULT, SENT_IN_DETAIL = (20, 300), (200, 2000)
 
 _RUN = bindparam("run", type_=runs.c.id.type)
 _OWN = (runs.c.id == _RUN, runs.c.owner == bindparam("user"))
@@ -62,6 +68,19 @@ _ARTIFACTS: Select[Any] = (
     .where(artifacts.c.run_id == _RUN)
     .order_by(artifacts.c.created_at)
 )
+_WAS_SENT = (
+    tool_calls.c.run_id == _RUN,
+    ~tool_calls.c.read_only,
+    tool_calls.c.repeats.is_(None),
+    tool_calls.c.outcome != "refused",
+)
+_SENT = (
+    select(*tool_calls.c["server", "tool", "outcome", "started_at", "detail"])
+    .where(*_WAS_SENT)
+    .order_by(tool_calls.c.number.desc())
+    .limit(bindparam("most"))
+)
+_SENT_COUNT = select(func.count()).where(*_WAS_SENT)
 
 
 def placement_of(connection: Connection, user: str, run_id: str) -> Row[Any]:
@@ -126,6 +145,7 @@ def result_of(
         error=run.error,
         error_code=run.error_code,
         raw_outputs=raw if include_raw else None,
+        **_sent(connection, run_id, *SENT_IN_RESULT),
     )
 
 
@@ -142,6 +162,7 @@ def detail_of(connection: Connection, user: str, run_id: str) -> RunDetail:
         progress=_progress(run.status, Counter(node.status for node in found)),
         nodes=found,
         merged_output=read_content(connection, run_id, ANSWER),
+        **_sent(connection, run_id, *SENT_IN_DETAIL),
         **run._mapping,
     )
 
@@ -179,6 +200,7 @@ def list_runs(
     words: str,
     before: datetime | None,
     parent_id: str | None,
+    fold: bool,
 ) -> list[ListedRun]:
     query = select(
         runs.c.id.label("run_id"),
@@ -186,6 +208,8 @@ def list_runs(
         SHOWN_STATUS,
         *runs.c["kind", "mode", "created_at", "updated_at", "error_code"],
     ).where(runs.c.owner == user, runs.c.parent_id == parent_id)
+    if fold:
+        query = query.add_columns(FOLDED).where(IS_LISTED)
     if status:
         query = query.where(runs.c.status.in_([status, "running"]), SHOWN_STATUS.in_([status]))
     if search:
@@ -200,6 +224,23 @@ def list_runs(
     return [
         ListedRun(**row._mapping, **costs.get(row.run_id, Spend()).model_dump()) for row in rows
     ]
+
+
+def _sent(connection: Connection, run_id: str, most: int, length: int) -> dict[str, Any]:
+    """Reads the fields of `WithSent`."""
+    calls = []
+    for row in connection.execute(_SENT, {"run": run_id, "most": most}):
+        detail = json.loads(row.detail)
+        arguments, error = detail["arguments"], detail["error"]
+        text = (
+            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        )
+        if len(text) > length or without_surrogates(text) != text:
+            arguments = without_surrogates(text[:length]) + "…" * (len(text) > length)
+        error = error and without_surrogates(error[:length])
+        calls.append(SentCall(**row._mapping, arguments=arguments, error=error))
+    total = connection.scalar(_SENT_COUNT, {"run": run_id}) if len(calls) == most else len(calls)
+    return {"sent": calls[::-1], "sent_earlier": (total or 0) - len(calls)}
 
 
 def _own(connection: Connection, query: Select[Any], user: str, run_id: str) -> Row[Any]:

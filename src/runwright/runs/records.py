@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf
 
@@ -188,6 +188,8 @@ class ListedRun(RunState):
     created_at: datetime
     updated_at: datetime
     error_code: str | None = Field(None, exclude=True)
+    folded: int | None = Field(None, exclude_if=_is_none)
+    """How many empty firings came just before this one, with its result, and are not listed."""
 
 
 class ArtifactMetadata(BaseModel):
@@ -216,7 +218,26 @@ class RawOutput(BaseModel, validate_by_name=True):
     output: str
 
 
-class RunResult(ExplainedState):
+class SentCall(BaseModel):
+    """A write that a run sent."""
+
+    server: str
+    tool: str
+    arguments: Any
+    """They are redacted. Long ones are given as the start of their text."""
+    outcome: Literal["ok", "failed", "unknown"]
+    error: str | None = Field(None, exclude_if=_is_none)
+    started_at: datetime
+
+
+class WithSent(ExplainedState):
+    sent: list[SentCall] = Field([], exclude_if=lambda calls: not calls)
+    """The run's last writes, oldest first."""
+    sent_earlier: int = Field(0, exclude_if=lambda count: not count)
+    """How many more writes came before those."""
+
+
+class RunResult(WithSent):
     merged_output: str | None
     summary: str
     artifacts: list[ListedArtifact]
@@ -227,7 +248,7 @@ class RunResult(ExplainedState):
     raw_outputs: list[RawOutput] | None = Field(None, exclude_if=_is_none)
 
 
-class RunDetail(ExplainedState):
+class RunDetail(WithSent):
     """All that a view of one run shows."""
 
     kind: str

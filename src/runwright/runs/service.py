@@ -7,7 +7,7 @@ import contextlib
 import functools
 import uuid
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import TYPE_CHECKING, Protocol, TypeVar, get_args
 
 from sqlalchemy import false, update
@@ -26,6 +26,7 @@ from runwright.runs.engine.executor import Executor
 from runwright.runs.engine.queue import QueueWriter, RunQueue
 from runwright.runs.engine.routing import Offer, Role, RunRouter, best_offer
 from runwright.runs.engine.worker import Worker
+from runwright.runs.pruning import LONGEST_TERM_DAYS, Pruner
 from runwright.runs.records import (
     Artifact,
     CreatedRun,
@@ -44,7 +45,7 @@ from runwright.runs.records import (
 from runwright.runs.request import KIND, RunRequest, parse_request
 from runwright.sandbox.broker import Broker
 from runwright.settings.runs import RunSettings
-from runwright.store.artifacts import can_write_copies, delete_local_copies
+from runwright.store.artifacts import can_write_copies
 from runwright.store.database import Database
 from runwright.store.presence import Presence
 from runwright.store.tables.runs import runs
@@ -60,7 +61,6 @@ T = TypeVar("T")
 State = TypeVar("State", bound=ExplainedState)
 
 MAX_LISTED = 1000
-PRUNED_AT_ONCE = 200
 
 
 class ScheduleEvents(Protocol):
@@ -80,6 +80,7 @@ class Runs:
         rights: Rights,
         db: Database,
         presence: Presence,
+        pruner: Pruner,
         models: Models,
         sandbox: Sandbox,
         broker_for: Callable[[str], Broker],
@@ -88,6 +89,7 @@ class Runs:
     ) -> None:
         self._settings = settings
         self._db = db
+        self._pruner = pruner
         self._models = models
         self._sandbox = sandbox
         self._broker_for = broker_for
@@ -110,6 +112,7 @@ class Runs:
     async def start(self, role: Role = "server") -> None:
         """Starts serving this process's queue and firing schedules. Only one app a process may."""
         self._worker.watch()
+        await self._pruner.serve(self._queue.delete_spent)
         if self._settings.serve_runs:
             await self._worker.serve_queue(role)
 
@@ -269,10 +272,12 @@ class Runs:
         words: str = "",
         before: datetime | None = None,
         parent_id: str | None = None,
+        fold: bool = False,
     ) -> list[ListedRun]:
         """Lists runs, newest first. A child run is listed only under its `parent_id`.
 
         `search` is a phrase in the task's beginning. Each of `words` starts a word of the task.
+        With `fold`, the last of a schedule's empty firings in a row stands for the others.
         """
         if not 1 <= limit <= MAX_LISTED:
             raise InvalidInput(f"The limit must be from 1 to {MAX_LISTED}.")
@@ -287,6 +292,7 @@ class Runs:
             words=words,
             before=before,
             parent_id=parent_id,
+            fold=fold,
         )
 
     async def cancel(self, user: str, run_id: str) -> RunState:
@@ -305,15 +311,10 @@ class Runs:
         await self._worker.resume_answered()
 
     async def prune(self, user: str, older_than_days: float) -> int:
-        """Deletes old finished runs and returns how many. What they spent stays in the ledger."""
-        if not 0 <= older_than_days <= 36_500:
-            raise InvalidInput("The age must be from 0 to 36,500 days.")
-        before, count = now() - timedelta(older_than_days), 0
-        while gone := await self._db.write(lifecycle.delete_finished, user, before, PRUNED_AT_ONCE):
-            count += len(gone)
-            for run_id in gone:
-                await asyncio.to_thread(delete_local_copies, self._settings.home, run_id)
-        return count
+        """Deletes old finished runs and returns how many. The record of their calls stays."""
+        if not 0 <= older_than_days <= LONGEST_TERM_DAYS:
+            raise InvalidInput(f"The age must be from 0 to {LONGEST_TERM_DAYS:,} days.")
+        return await self._pruner.prune_runs(user, older_than_days, self._queue.delete_spent)
 
     async def health(self) -> Health:
         """Checks what runs need, and lists what is missing."""

@@ -168,6 +168,8 @@ class PastRun(_Model):
     error_code: str | None
     created_at: datetime
     finished_at: datetime | None
+    folded: int | None = None
+    """How many empty firings came just before this one, and are not listed."""
 
 
 class Schedule(_Model):

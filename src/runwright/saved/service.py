@@ -233,10 +233,17 @@ class SavedTools:
         return run_id
 
     async def history(
-        self, user: str, name: str, limit: int = 50, schedule_id: str | None = None
+        self,
+        user: str,
+        name: str,
+        limit: int = 50,
+        schedule_id: str | None = None,
+        *,
+        fold: bool = False,
     ) -> list[PastRun]:
         """List a tool's runs, newest first."""
-        return await self._db.read(storage.history, user, name, _check_limit(limit), schedule_id)
+        limit = _check_limit(limit)
+        return await self._db.read(storage.history, user, name, limit, schedule_id, fold)
 
     def changes(self, user: str) -> AsyncIterator[None]:
         """Yields at once, then when a tool may have been saved or deleted."""

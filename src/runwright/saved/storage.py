@@ -18,7 +18,7 @@ from runwright.settings.saved import SavedSettings
 from runwright.store.database import upsert
 from runwright.store.durability import sync_on_commit
 from runwright.store.notifications import notify
-from runwright.store.tables.runs import runs
+from runwright.store.tables.runs import NEWEST_FIRST, runs
 from runwright.store.tables.saved import (
     saved_items,
     saved_owners,
@@ -265,7 +265,12 @@ def replace_state(connection: Connection, user: str, name: str, state: JsonObjec
 
 
 def history(
-    connection: Connection, user: str, name: str, limit: int, schedule_id: str | None
+    connection: Connection,
+    user: str,
+    name: str,
+    limit: int,
+    schedule_id: str | None,
+    fold: bool,
 ) -> list[PastRun]:
     """List a tool's runs, newest first."""
     ours = saved_runs.c
@@ -274,9 +279,13 @@ def history(
         .add_columns(*runs.c["summary", "error", "error_code", "finished_at"])
         .join(runs)
         .where(ours.owner == user, ours.tool == find(connection, user, name).name)
-        .order_by(ours.created_at.desc())
         .limit(limit)
     )
+    if fold:  # The index of `runs` skips the folded ones.
+        listed = (runs.c.owner == user, runs.c.parent_id.is_(None), lifecycle.IS_LISTED)
+        query = query.add_columns(lifecycle.FOLDED).where(*listed).order_by(*NEWEST_FIRST)
+    else:
+        query = query.order_by(ours.created_at.desc())
     if schedule_id:
         query = query.where(ours.schedule_id == schedule_id)
     return [PastRun(**row._mapping) for row in connection.execute(query)]

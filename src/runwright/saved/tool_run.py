@@ -12,6 +12,7 @@ from sqlalchemy import Connection, insert
 from runwright.clock import now
 from runwright.errors import InvalidInput, LimitExceeded
 from runwright.gate.arguments import ArgumentCheck
+from runwright.gate.redaction import Redactor
 from runwright.json_values import JsonObject, check_json
 from runwright.network.secrets import read_secret
 from runwright.rights import ENVIRONMENT, PROVIDER, Rights
@@ -77,7 +78,8 @@ def submit(
 ) -> str:
     """Queues a run of this version, and gives its id."""
     spec = {"tool": tool.name, "version": tool.version, "schedule_id": schedule_id}
-    sample = json.dumps(arguments, ensure_ascii=False)[:SHOWN_CHARACTERS] if arguments else ""
+    shown = Redactor(rights.pass_env)(arguments)
+    sample = json.dumps(shown, ensure_ascii=False)[:SHOWN_CHARACTERS] if arguments else ""
     task = f"{SAVED}.{tool.name} {sample}".rstrip()
     timeout = (tool.timeout or settings.saved_timeout) + INSTALL_SECONDS
     given, needs = spec | {"arguments": arguments}, needs_of(tool, rights)
@@ -148,6 +150,7 @@ class ToolRuns:
 
             job.state = await context.step("state", stored_state, JsonObject)
             ran = await job.conclude(await self._runner.run(invocation, job.broker, job))
+        ran = _redacted(ran, toolbox.gate.journal.redact)
 
         def keep(connection: Connection) -> None:
             _keep_output(connection, run, ran)
@@ -178,6 +181,12 @@ class ToolRuns:
             summary += f" A call failed: {ran.failed_calls[0][:SHOWN_CHARACTERS]}"
         data |= {"result": result} if len(text) <= limit else {}
         return Outcome(output=text, summary=summary, data=data)
+
+
+def _redacted(ran: CallOutcome, redact: Redactor) -> CallOutcome:
+    """Redacts what may quote a call by accident. The result and files are the tool's own choice."""
+    texts = {name: redact(getattr(ran, name)) for name in ("logs", "error", "failed_calls")}
+    return dataclasses.replace(ran, **texts)
 
 
 def _keep_output(connection: Connection, run: Run, ran: CallOutcome) -> None:

@@ -2,14 +2,14 @@
 
 from pydantic import ByteSize, Field
 
-from runwright.settings.approvals import ApprovalSettings
+from runwright.settings.approvals import GateSettings
 from runwright.settings.core import CoreSettings
 from runwright.settings.group import MIB
 from runwright.settings.models import MAX_USD, ModelSettings
 from runwright.settings.sandbox import SandboxSettings
 
 
-class RunSettings(ModelSettings, ApprovalSettings, SandboxSettings, CoreSettings):
+class RunSettings(ModelSettings, GateSettings, SandboxSettings, CoreSettings):
     max_usd_per_run: float = Field(
         5,
         ge=0,
@@ -44,6 +44,7 @@ class RunSettings(ModelSettings, ApprovalSettings, SandboxSettings, CoreSettings
     max_run_attempts: int = Field(
         50, ge=1, description="Times that a run may lose its process before it is given up."
     )
+    keep_runs_days: float = Field(30, gt=0, description="Days to keep a schedule's ended firings.")
     serve_runs: bool = Field(
         True, description="Take runs from the queue. Off: leave them to `runwright worker`."
     )

@@ -42,6 +42,9 @@ BUSY_TIMEOUT_SECONDS = 60
 THREADS = 8
 DBOS_CONNECTIONS = 4
 OUTAGE_SECONDS = 60
+PAGES_AT_ONCE = 500
+LARGEST_REWRITE = 1_000_000_000
+"""The most live bytes in a file that is rewritten. More could outlast `BUSY_TIMEOUT_SECONDS`."""
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +58,8 @@ class Database:
     """
 
     def __init__(self, settings: CoreSettings) -> None:
+        self.on_write: Callable[[], None] | None = None
+        """Is called on the event loop after each `write`."""
         self.url = _database_url(settings, create_home(settings))
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self.engine = make_engine(self.url)
@@ -109,6 +114,8 @@ class Database:
         result, syncing = await asyncio.shield(loop.run_in_executor(self._writers, run))
         if syncing:
             await asyncio.shield(asyncio.wrap_future(syncing))
+        if self.on_write:
+            self.on_write()
         return result
 
     async def write_durably(self, statement: Executable) -> Sequence[Row[*tuple[Any, ...]]]:
@@ -119,6 +126,21 @@ class Database:
             return connection.execute(statement).all()
 
         return await self.write(change)
+
+    async def shrink(self) -> bool:
+        """Returns some of SQLite's free pages to the file system, and says whether more are left.
+
+        On Postgres that is autovacuum's job.
+        """
+
+        def run(log: WriteAheadLog) -> bool:
+            with self.reading() as connection:
+                has_more = _release_pages(connection)
+                (log.checkpoint_if_full if has_more else log.empty)()
+            return has_more
+
+        loop = asyncio.get_running_loop()
+        return self._log is not None and await loop.run_in_executor(self._writers, run, self._log)
 
     def retrying(self, operation: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
         """Makes work in progress outlast a restart of Postgres: `db.retrying(db.write)(change)`.
@@ -161,6 +183,23 @@ class Database:
                 f"The database at {self.url.set(query={})} failed: {cause}. Check that it is "
                 "reachable and writable and that its disk has room, then try again."
             ) from error
+
+
+def _release_pages(connection: Connection) -> bool:
+    run = connection.exec_driver_sql
+    names = ("freelist_count", "page_count", "page_size", "auto_vacuum")
+    free, total, size, is_incremental = (run(f"PRAGMA {name}").scalar_one() for name in names)
+    if is_incremental and free:
+        run("BEGIN IMMEDIATE")
+        for _ in range(min(free, PAGES_AT_ONCE)):  # The driver frees only one page a statement.
+            run("PRAGMA incremental_vacuum(1)").close()
+        connection.commit()
+        return bool(free > PAGES_AT_ONCE)
+    # A file from 0.2.0 must be rewritten once, while writers wait, before it can shrink in steps.
+    if free > total / 10 and (total - free) * size <= LARGEST_REWRITE:
+        run("PRAGMA auto_vacuum = INCREMENTAL")
+        run("VACUUM")
+    return False
 
 
 def _is_outage(attempt: RetryCallState) -> bool:

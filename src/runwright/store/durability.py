@@ -6,6 +6,7 @@ import itertools
 import os
 import sqlite3
 import sys
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from sqlalchemy import Connection, Engine, text
@@ -15,6 +16,7 @@ from runwright.errors import DatabaseDown
 
 # This is under SQLite's default of 1,000 pages, at which other programs would checkpoint.
 LOG_BYTES = 4_000_000
+TRIES_TO_EMPTY = 10
 
 # Every value but `off` already flushes, and may also wait for a standby.
 _COMMIT_SYNCHRONOUSLY = text(
@@ -37,6 +39,8 @@ def sync_on_commit(connection: Connection) -> None:
 def configure_sqlite(connection: sqlite3.Connection, _record: object) -> None:
     """Sets up a new connection, be it ours or DBOS's."""
     connection.execute("PRAGMA foreign_keys = ON")
+    # Deleted rows may hold credentials, so they are overwritten in the file.
+    connection.execute("PRAGMA secure_delete = ON")
     # A commit then outlives the process with no sync. `WriteAheadLog.sync` adds one where needed.
     connection.execute("PRAGMA synchronous = NORMAL")
     # On macOS, a plain fsync leaves the data in the drive's cache.
@@ -76,12 +80,33 @@ class WriteAheadLog:
         """
         with contextlib.suppress(OSError, DBAPIError):
             if os.path.getsize(self._path) > LOG_BYTES:
-                with self._engine.begin() as locker, self._engine.connect() as copier:
-                    locker.exec_driver_sql("BEGIN IMMEDIATE")
-                    copier.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").all()
+                self._checkpoint()
+
+    def empty(self) -> None:
+        """Copies the log into the database and cuts it, so that no deleted row is left in it.
+
+        A write restarts the log only while no reader is using it, so this tries several times.
+        """
+        with self._engine.connect() as connection:
+            page = connection.exec_driver_sql("PRAGMA page_size").scalar_one()
+            connection.exec_driver_sql("PRAGMA journal_size_limit = 0")
+            try:
+                for _ in range(TRIES_TO_EMPTY):
+                    self._checkpoint()
+                    connection.exec_driver_sql("PRAGMA user_version = 0")  # It changes nothing.
+                    if os.path.getsize(self._path) < 2 * page:
+                        return
+                    time.sleep(0.02)
+            finally:
+                connection.exec_driver_sql(f"PRAGMA journal_size_limit = {LOG_BYTES}")
 
     def close(self) -> None:
         self._thread.shutdown()
+
+    def _checkpoint(self) -> None:
+        with self._engine.begin() as locker, self._engine.connect() as copier:
+            locker.exec_driver_sql("BEGIN IMMEDIATE")
+            copier.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").all()
 
     def _sync(self, ticket: int) -> None:
         if ticket < self._synced_up_to:

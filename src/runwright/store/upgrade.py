@@ -21,6 +21,8 @@ def upgrade_schema(engine: Engine, home: Path) -> None:
 
     with FileLock(home / "upgrade.lock"), engine.begin() as connection:
         if engine.dialect.name == "sqlite":
+            # This takes effect only in a new file. `Database.shrink` converts an older one.
+            connection.exec_driver_sql("PRAGMA auto_vacuum = INCREMENTAL")
             connection.exec_driver_sql("PRAGMA journal_mode = WAL")
             connection.exec_driver_sql("BEGIN IMMEDIATE")
         else:

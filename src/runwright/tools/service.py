@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from runwright.errors import RunwrightError
 from runwright.gate.journal import Journal
+from runwright.gate.redaction import Redactor
 from runwright.gate.stages import Gate
 from runwright.rights import Rights
 from runwright.settings.approvals import GateSettings
@@ -60,7 +61,8 @@ class Tools:
             servers = UserServers(
                 user, settings, self._rights, *sources, lambda *asked: approvals().reply_to(*asked)
             )
-            journal = Journal(self._db, user, timedelta(days=settings.tool_record_days))
+            keep = timedelta(days=settings.tool_record_days)
+            journal = Journal(self._db, user, keep, Redactor(self._rights.pass_env))
             gate = Gate(self._rights, journal, approvals)
             self._toolboxes[user] = Toolbox(settings, servers, gate, lambda: self.embedder)
         return self._toolboxes[user]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from limits import RateLimitItemPerMinute
 from limits.aio.storage import MemoryStorage
 from limits.aio.strategies import FixedWindowRateLimiter
-from sqlalchemy import ColumnElement, Connection, delete, insert, select
+from sqlalchemy import ColumnElement, delete, insert, select
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -141,12 +141,7 @@ class Sessions:
             is_link=is_link,
             expires_at=now() + lifetime,
         )
-
-        def store(connection: Connection) -> None:
-            connection.execute(delete(web_sessions).where(web_sessions.c.expires_at < now()))
-            connection.execute(entry)
-
-        await self._db.write(store)
+        await self._db.write(lambda connection: connection.execute(entry))
         return secret
 
     async def find(self, secret: str) -> Session | None:

@@ -9,7 +9,6 @@ import hashlib
 import json
 import time
 from collections.abc import Awaitable, Callable
-from datetime import timedelta
 from typing import Any
 
 from sqlalchemy import Connection, Row, delete, select, update
@@ -22,7 +21,6 @@ from runwright.store.notifications import notify
 from runwright.store.tables.server import web_actions
 from runwright.web.site import KEY_FIELD, Visit
 
-KEPT = timedelta(days=1)
 WAIT_SECONDS = 20
 NO_OUTCOME = (
     "This was sent before, and has not been answered, so it was not done again. "
@@ -94,7 +92,6 @@ async def _claim_or_wait(db: Database, user: str, digest: str) -> Response | Non
 
 def _claim(connection: Connection, user: str, digest: str) -> Row[Any] | None:
     """Insert the action's row and return None, or return the row that exists already."""
-    connection.execute(delete(web_actions).where(web_actions.c.created_at < now() - KEPT))
     entry = upsert(connection, web_actions).values(sha256=digest, owner=user, created_at=now())
     while not connection.scalar(entry.on_conflict_do_nothing().returning(web_actions.c.sha256)):
         wanted = select(web_actions).where(web_actions.c.sha256 == digest)

@@ -1,5 +1,6 @@
 """`runwright runs`."""
 
+import json
 import sys
 from typing import Annotated
 
@@ -27,10 +28,13 @@ async def list_runs(
     ] = None,
     search: Annotated[str | None, typer.Option(help="Text at the start of the task.")] = None,
     limit: int = 20,
+    show_all: Annotated[bool, typer.Option("--all", help="Don't fold empty firings.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """List runs, newest first."""
-    runs = await app.runs.recent(app.settings.user, status=status, limit=limit, search=search)
+    runs = await app.runs.recent(
+        app.settings.user, status=status, limit=limit, search=search, fold=not show_all
+    )
     if as_json:
         print_json({"runs": runs})
         return
@@ -41,7 +45,7 @@ async def list_runs(
             run.mode,
             Spend.model_validate(run, from_attributes=True).describe(),
             f"{run.created_at.astimezone():%Y-%m-%d %H:%M}",
-            run.task[:60],
+            run.task[:60] + (f" (and {run.folded:,} empty before it)" if run.folded else ""),
         )
         for run in runs
     ]
@@ -59,7 +63,7 @@ async def show(
     events: Annotated[bool, typer.Option("--events", help="List its events instead.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show a run: its graph, cost and answer."""
+    """Show a run: its graph, cost, writes and answer."""
     from rich.console import Console
 
     from runwright.cli.run_view import follow, render
@@ -82,6 +86,17 @@ async def show(
     Console(width=None if sys.stdout.isatty() else 160).print(render(run), soft_wrap=True)
     for text in filter(None, [run.error, run.summary]):
         print(printable(text))
+    if run.sent:
+        print(
+            f"\nSent, after {run.sent_earlier:,} earlier writes:" if run.sent_earlier else "\nSent:"
+        )
+    for call in run.sent:
+        arguments = call.arguments
+        text = (
+            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        )
+        line = f"{call.outcome:7} {call.server}.{call.tool} {text}".replace("\n", " ")
+        print(f"  {call.started_at.astimezone():%H:%M:%S} {printable(line[:300])}")
     if failed := run.data.get("failed_calls"):
         print("\nCalls that failed:", *(printable(f"  {each}") for each in failed), sep="\n")
     if run.merged_output is not None:
@@ -108,7 +123,7 @@ async def prune(
     ] = 30,
     as_json: JsonFlag = False,
 ) -> None:
-    """Delete finished runs and their artifacts. What they cost stays in the ledger."""
+    """Delete finished runs and their artifacts. Their cost and the record of calls stay."""
     deleted = await app.runs.prune(app.settings.user, older_than)
     if as_json:
         print_json({"deleted": deleted})

@@ -6,14 +6,12 @@ import contextvars
 import json
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from datetime import timedelta
 
-from runwright.clock import now, pause_until
+from runwright.clock import pause_until
 from runwright.errors import DatabaseDown, Unavailable
 from runwright.gate.approvals import display, storage
 from runwright.gate.approvals.records import ABOUT, Approval, NewApproval
 from runwright.gate.effect import Consent
-from runwright.gate.journal import PRUNE_EVERY
 from runwright.gate.results import EarlierCall
 from runwright.json_values import JsonObject
 from runwright.settings.approvals import GateSettings
@@ -58,7 +56,6 @@ class ApprovalRequests:
         self._watcher: asyncio.Task[None] | None = None
         self._may_be_settled = asyncio.Event()
         self._unannounced: dict[str, NewApproval] = {}
-        self._prune_at = now()
 
     @contextlib.asynccontextmanager
     async def consent(
@@ -143,9 +140,6 @@ class ApprovalRequests:
     async def _ask(self, approval_id: str, question: NewApproval) -> Consent | None:
         process = None if question.step else await self._presence.announce()
         write = self._db.retrying(self._db.write)
-        if now() >= self._prune_at:
-            self._prune_at = now() + PRUNE_EVERY
-            await write(storage.prune, self._user, timedelta(self._settings.tool_record_days))
         given = await write(storage.ask, self._settings, self._user, approval_id, question, process)
         if given is None:
             self._announce(approval_id, question)

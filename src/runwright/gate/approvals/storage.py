@@ -265,13 +265,6 @@ def withdraw_step(connection: Connection, user: str, run_id: str, step: str) -> 
     connection.execute(update(approvals).where(of_step, IS_OPEN).values(call_id=""))
 
 
-def prune(connection: Connection, user: str, keep: timedelta) -> None:
-    """Deletes dead rules and old approvals. Those of a run are deleted with the run instead."""
-    versions.drop_rules_left_behind(connection, user)
-    old = (_A.created_at < now() - keep, _A.expires_at < now(), _A.run_id.is_(None))
-    connection.execute(delete(approvals).where(_A.owner == user, *old))
-
-
 def mark(connection: Connection, /, user: str, ids: Collection[str], **values: object) -> None:
     connection.execute(update(approvals).where(_A.owner == user, _A.id.in_(ids)).values(values))
 

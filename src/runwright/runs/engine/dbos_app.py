@@ -15,8 +15,6 @@ from sqlalchemy import Engine
 from runwright.errors import Unavailable
 from runwright.runs.engine.queue import APPLICATION, APPLICATION_VERSION, WORKFLOW
 
-DELETED_AT_ONCE = 1000
-
 Serve = Callable[[str], Coroutine[Any, Any, None]]
 
 
@@ -67,27 +65,20 @@ class DbosApp:
 
     def executors(self) -> set[str]:
         """Returns the ids of the processes that have dequeued a workflow and not finished it."""
-        return {each.executor_id for each in self._workflows("PENDING") if each.executor_id}
+        pending = DBOS.list_workflows(
+            status="PENDING", queue_name=self._queue, load_input=False, load_output=False
+        )
+        return {each.executor_id for each in pending if each.executor_id}
 
     def recover(self, dead: set[str]) -> None:
         DBOS.recover_workflows(list(dead))
         self.wake()
-
-    def delete_finished(self) -> None:
-        """Deletes finished workflows. Nobody reads them, since a run's record is in our tables."""
-        while finished := self._workflows("SUCCESS", DELETED_AT_ONCE):
-            DBOS.delete_workflows([each.workflow_id for each in finished])
 
     def stop(self) -> None:
         """Stops taking runs. Those in progress go on, since they are tasks on the app's loop."""
         if DbosApp.current is self:
             DbosApp.current = None
             DBOS.destroy()
-
-    def _workflows(self, status: str, limit: int | None = None) -> list[Any]:
-        return DBOS.list_workflows(
-            status=status, queue_name=self._queue, limit=limit, load_input=False, load_output=False
-        )
 
 
 # `RUNWRIGHT_MAX_RUN_ATTEMPTS` limits recoveries, and fails the run where users can see it.

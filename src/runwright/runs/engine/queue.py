@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Concatenate, ParamSpec
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 
 from runwright.errors import DatabaseDown
 from runwright.rights import Rights
@@ -20,6 +20,7 @@ from runwright.runs import lifecycle
 from runwright.runs.records import NewRun, Run
 from runwright.store.database import Database, make_engine
 from runwright.store.notifications import notify
+from runwright.store.tables.runs import runs
 
 if TYPE_CHECKING:
     from dbos import DBOSClient, EnqueueOptions
@@ -30,6 +31,7 @@ APPLICATION = "runwright"
 # Not the default, a hash of the code: queued runs must outlive an upgrade.
 APPLICATION_VERSION = "1"
 WORKFLOW = "serve_run"
+DELETED_AT_ONCE = 500
 
 
 def queue_name(queue: str) -> str:
@@ -92,10 +94,33 @@ class RunQueue:
         if run.queue and not run.ancestors:
             await asyncio.to_thread((await self.client()).delete_workflow, _workflow_id(run))
 
+    async def delete_spent(self, may_load_dbos: bool) -> None:
+        """Deletes the workflows of all queues that are over, or whose run has been deleted."""
+        if self._client or may_load_dbos:
+            client, loop = await self.client(), asyncio.get_running_loop()
+            await loop.run_in_executor(None, contextvars.Context().run, self._delete_spent, client)
+
     def close(self) -> None:
         if self._client:
             self._client.destroy()
         self.engine.dispose()
+
+    def _delete_spent(self, client: "DBOSClient") -> None:
+        found = client.list_workflows(name=WORKFLOW, load_input=False, load_output=False)
+        for start in range(0, len(found), DELETED_AT_ONCE):
+            some = found[start : start + DELETED_AT_ONCE]
+            run_of = {each.workflow_id: each.workflow_id.partition(".")[0] for each in some}
+            with self._db.reading() as connection:
+                query = select(runs.c.id).where(runs.c.id.in_(run_of.values()))
+                kept = set(connection.scalars(query))
+            spent = [
+                each.workflow_id
+                for each in some
+                if each.status not in ("ENQUEUED", "PENDING")
+                or run_of[each.workflow_id] not in kept
+            ]
+            if spent:
+                client.delete_workflows(spent)
 
     def _open(self) -> "DBOSClient":
         from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer

@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 
 UPKEEP_SECONDS = 1
 RECOVERY_SECONDS = 5
-CLEANUP_SECONDS = 60
 MOST_ADOPTED = 100
 LAUNCH_BEFORE_TICK = timedelta(seconds=30)
 LEFT_TO_SERVICE = timedelta(seconds=5)
@@ -88,7 +87,7 @@ class Worker:
         self._serving: list[asyncio.Task[None]] = []
         self._launching: asyncio.Future[DbosApp] | None = None
         self._dbos: DbosApp | None = None
-        self._next_check = self._next_recovery = self._next_cleanup = 0.0
+        self._next_check = self._next_recovery = 0.0
 
     @property
     def is_watching(self) -> bool:
@@ -216,7 +215,7 @@ class Worker:
         return dbos
 
     async def _maintain(self) -> None:
-        """Resumes, adopts and recovers runs, and deletes DBOS's finished workflows."""
+        """Resumes, adopts and recovers runs."""
         await self.resume_answered()
         await self._adopt_orphans()
         if (dbos := self._dbos) and time.monotonic() >= self._next_recovery:
@@ -224,9 +223,6 @@ class Worker:
             self._next_recovery = time.monotonic() + RECOVERY_SECONDS
             if dead := await self._presence.dead_among(await asyncio.to_thread(dbos.executors)):
                 await asyncio.to_thread(dbos.recover, dead)
-            if time.monotonic() >= self._next_cleanup:
-                self._next_cleanup = time.monotonic() + CLEANUP_SECONDS
-                await asyncio.to_thread(dbos.delete_finished)
 
     async def _adopt_orphans(self) -> None:
         """Tries the queued runs that no live process will dequeue. Users take turns."""

@@ -44,6 +44,7 @@ class ResultArguments(RunRef):
 class ListArguments(Arguments):
     status: RunStatus | None = None
     limit: int = 20
+    fold: bool = Field(True, description="List empty firings in a row as one.")
 
 
 class ArtifactRef(RunRef):
@@ -80,7 +81,7 @@ async def smartspawn_run_status(call: Call, arguments: RunRef) -> ProgressOrWait
 
 @toolset.tool(read_only=True)
 async def smartspawn_run_result(call: Call, arguments: ResultArguments) -> ResultOrWait:
-    """A run's answer (null until there is one), summary, artifacts and cost."""
+    """A run's answer (null until there is one), summary, writes, artifacts and cost."""
     run_id = arguments.run_id
     until_ended = partial(_outlast_approvals, call, run_id)
     await follow(call, until_ended, arguments.wait_seconds, [f"run:{run_id}"])
@@ -97,7 +98,7 @@ async def smartspawn_run_cancel(call: Call, arguments: RunRef) -> RunState:
 @toolset.tool(read_only=True)
 async def smartspawn_run_list(call: Call, arguments: ListArguments) -> RunList:
     """Your runs, newest first."""
-    found = await call.app.runs.recent(call.user, status=arguments.status, limit=arguments.limit)
+    found = await call.app.runs.recent(call.user, **dict(arguments))
     return RunList(runs=found)
 
 

@@ -35,6 +35,8 @@ approvals = Table(
     Column("calls_left", Integer, nullable=False),
     # Null until the journal has entered the call that the answer was for.
     Column("call_id", Label()),
+    # Whether the pruner has redacted the arguments, after the approval was closed.
+    Column("is_scrubbed", Boolean, nullable=False, server_default=false()),
     # These four are JSON.
     Column("arguments", Verbatim(), nullable=False),
     Column("input_schema", Verbatim()),

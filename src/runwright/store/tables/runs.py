@@ -10,6 +10,7 @@ from sqlalchemy import (
     Index,
     Integer,
     Table,
+    false,
 )
 
 from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
@@ -54,7 +55,16 @@ runs = Table(
     # The settings that a process must match to take the run. Null means all of `INDIVISIBLE`.
     Column("needs", JSON(none_as_null=True)),
     Column("waiting_for", Label()),
+    # Whether all that only a replay needed has been removed.
+    Column("is_scrubbed", Boolean, nullable=False, server_default=false()),
+    # Whether some of its calls have been pruned.
+    Column("has_lost_calls", Boolean, nullable=False, server_default=false()),
+    # Whether a later empty firing stands for this one in lists.
+    Column("is_folded", Boolean, nullable=False, server_default=false()),
+    # For an empty firing, how many earlier ones it stands for. Null for any other run.
+    Column("folded", Integer),
     Index(None, "owner", "parent_id", "created_at"),
+    Index(None, "owner", "parent_id", "is_folded", "created_at"),
     Index(None, "status", "owner", "parent_id", "created_at"),
 )
 # Unlike `=`, `parent_id IS NULL` doesn't let Postgres take the order from the rest of an index.

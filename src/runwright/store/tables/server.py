@@ -1,8 +1,12 @@
 """Bearer tokens, the sessions of the web page, and the responses to their recent actions."""
 
+from datetime import timedelta
+
 from sqlalchemy import JSON, Boolean, Column, ForeignKey, Integer, LargeBinary, Table, true
 
 from runwright.store.schema import Label, Timestamp, metadata, owner_column
+
+WEB_ACTION_TERM = timedelta(days=1)
 
 tokens = Table(
     "tokens",

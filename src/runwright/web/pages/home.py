@@ -19,7 +19,7 @@ async def show(visit: Visit) -> Response:
     app, user, words = visit.app, visit.user, visit.query(Search).q.strip()
     found, runs, tools, schedules, spending = await asyncio.gather(
         app.notebooks.search(user, words, RECENT, in_cells=True),
-        app.runs.recent(user, limit=RECENT, words=words),
+        app.runs.recent(user, limit=RECENT, words=words, fold=True),
         app.saved.latest(user),
         app.schedules.all(user),
         app.models.spending(user, DAYS),

@@ -26,6 +26,7 @@ class RunQuery(BaseModel):
     q: str = ""
     status: RunStatus | None = None
     before: Moment | None = None
+    fold: bool = True
 
 
 async def show_list(visit: Visit) -> Response:
@@ -36,6 +37,7 @@ async def show_list(visit: Visit) -> Response:
         words=wanted.q.strip(),
         status=wanted.status,
         before=wanted.before,
+        fold=wanted.fold,
     )
     return await visit.page(
         "runs.html", runs=runs[:PAGE_SIZE], has_more=len(runs) > PAGE_SIZE, **dict(wanted)

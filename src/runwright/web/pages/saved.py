@@ -58,7 +58,7 @@ async def show(visit: Visit) -> Response:
         versions=await saved.versions(user, tool.name, VERSIONS),
         schedules=schedules,
         later=later,
-        history=await saved.history(user, tool.name, PAST_RUNS),
+        history=await saved.history(user, tool.name, PAST_RUNS, fold=True),
         memory=await saved.state(user, tool.name),
     )
 
