@@ -44,7 +44,7 @@ async def test_a_jupyter_notebook(app, shop, home, tmp_path, is_stored):
     assert result.data["logs"].endswith("done\n") and shop.posts == ["2026-11"]
     assert (await app.runs.artifact("ada", result.run_id, "file:month.txt")).content == "2026-11\n"
     assert await app.saved.state("ada", "totals") == {"last": "2026-11"}
-    assert app.sandbox.live_kernels == 0 and not list(home.glob("scratch/*/work/work"))
+    assert app.sandbox.live_kernels == 0 and not list(home.glob("scratch/*/work/*"))
 
 
 async def test_arguments_arrive_as_their_annotated_types(app):
