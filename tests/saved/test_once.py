@@ -228,6 +228,56 @@ async def test_each_tells_functions_apart_but_follows_one_that_is_renamed(app, s
     assert shop.posts == ["load 1", "archive 1"]
 
 
+async def test_a_wrapped_function_keeps_its_keys_and_one_in_a_variable_has_its_own(app, shop):
+    functions = [f"async def {n}(x): await shop.post('#a', '{n} ' + x)" for n in ("load", "file")]
+    for line in [
+        "for step in (load, file): await each(['1'], step)",
+        "await each(['1'], lambda x: asyncio.wait_for(load(x), 30))",
+    ]:
+        await save(
+            app, "steps", "\n".join([HEAD, *functions, f"async def main():\n 'Go.'\n {line}"])
+        )
+        await data(app, "steps")
+    assert shop.posts == ["load 1", "file 1"]
+
+
+async def test_an_item_is_not_done_until_those_inside_it_are(app, shop):
+    code = """
+async def main(bad: str = ""):
+    'Post each mail, and each of its files.'
+    async def attach(name):
+        assert name != bad
+        await shop.post("#a", name)
+    async def forward(mail):
+        await shop.post("#a", mail)
+        await each([mail + "1", mail + "2"], attach)
+    await each(["m"], forward)
+"""
+    await save(app, "mails", HEAD + code)
+    assert "m > m1" in (await call(app, "mails", bad="m1"))["error"]
+    await data(app, "mails")
+    assert shop.posts == ["m", "m2", "m1"]
+
+
+async def test_an_item_is_not_done_while_its_write_may_not_have_arrived(app, shop):
+    code = (
+        "async def go(x): print(await shop.die())\nasync def main():\n 'Go.'\n await each([1], go)"
+    )
+    await save(app, "load", HEAD + code)
+    for decision in ({}, {"skip": True}):
+        assert "may not have arrived" in (await call(app, "load"))["error"]
+        await answer(app, *await waiting(app), **decision)
+    await data(app, "load")
+    assert len(shop.calls("die")) == 2
+
+
+async def test_a_failed_run_names_the_writes_that_it_did_not_repeat(app, shop):
+    code = "async def main():\n 'Go.'\n await each([0], lambda n: 1 / n)\n state['n'] = 1\n"
+    await save(app, "daily", f"{HEAD}{code} await shop.post('#a', 'daily')")
+    errors = [(await call(app, "daily"))["error"] for _ in range(2)]
+    assert ["weren't sent: shop.post" in each for each in errors] == [False, True]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -235,6 +285,7 @@ async def test_each_tells_functions_apart_but_follows_one_that_is_renamed(app, s
         ("await each([(1, 2), (1, 3)], print, key=min)", "Two items have the key '1'"),
         ("await each('abc', print)", "takes a list"),
         ("[await each([1], lambda x: print(x, n)) for n in range(2)]", "would skip it"),
+        ("[await each([(1, r)], print, key=lambda i: i[0]) for r in 'AB']", "would skip it"),
         ("state['seen'] = {1}", "state['seen'] is a set, which would not come back. Store `sorted"),
         ("state.update(at=(1, 2))", "is a tuple"),
         ("state.setdefault('seen', {7: True})", "has the key 7, which would come back as text"),

@@ -22,7 +22,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, insert, select, updat
 from runwright.clock import now
 from runwright.gate.effect import Consent, Effect, Stage
 from runwright.gate.replay import Progress
-from runwright.gate.results import Denied, EarlierCall, Outcome, Reply, ToolResult
+from runwright.gate.results import Denied, EarlierCall, Outcome, Reply, ToolResult, is_in_doubt
 from runwright.json_values import JsonObject, canonical
 from runwright.names import python_name
 from runwright.store.database import Database
@@ -126,6 +126,10 @@ class CarriedWrites:
         self._of_item: dict[str, _Group] = defaultdict(_Group)
         self._in_doubt: set[str] = set()
         """The ids of the writes for which this run's code has got no `ok`."""
+        self._unknown: dict[str, str] = {}
+        """By id, the item of each write whose outcome the code was told is unknown."""
+        self.recalled: set[str] = set()
+        """The tools whose writes outside items this run didn't send, as an earlier run had."""
         # Another version may have made inside `each` what this one makes outside, or the reverse.
         self._older_outside, self._older_inside = _Group(), _Group()
 
@@ -151,6 +155,7 @@ class CarriedWrites:
         rows = await self._read(lambda each: each.execute(query, self._key(item)).all())
         self._of_item.pop(item or OUTSIDE_ITEMS, None)
         for row in rows:
+            self._unknown.pop(row.id, None)
             place = {"job": self._job, "item": row.item, "version": row.version}
             write = _Write(
                 row.id, row.fingerprint, _name(row.server, row.tool), place, row.is_stale
@@ -171,10 +176,12 @@ class CarriedWrites:
             if row := await self._read(_answer_of, write.id):
                 if write.place != self._place:
                     await self._write(self._adopt, write.id, fingerprint)
+                self._unknown.pop(write.id, None)
                 if row.outcome == "ok":
                     self._in_doubt.discard(write.id)
+                    self.recalled.update(() if self.item else [write.name])
                 else:
-                    self._keep_in_doubt(write.id, fingerprint)
+                    self._keep_in_doubt(write.id, fingerprint, row.outcome)
                 return _result(effect, row.outcome, row.result)
         return None
 
@@ -247,12 +254,12 @@ class CarriedWrites:
         if result["outcome"] in ("ok", "unknown"):
             ending = {"outcome": result["outcome"], "result": json.dumps(result)}
             connection.execute(_CHANGE, {"call": call_id, **ending})
-        else:
+        elif not is_in_doubt(result):
             connection.execute(_DROP, {"call": call_id})
 
     async def note_unknown(self, call_id: str, effect: Effect) -> None:
         """Holds back identical writes from now on, and asks a person whether this one arrived."""
-        self._keep_in_doubt(call_id, effect.fingerprint)
+        self._keep_in_doubt(call_id, effect.fingerprint, "unknown")
         await self.ask_about_unknown(call_id)
 
     async def ask_about_unknown(self, call_id: str | None = None) -> None:
@@ -262,6 +269,10 @@ class CarriedWrites:
             query = query.where(_C.id == call_id) if call_id else query
             if rows := await self._read(lambda each: each.execute(query, self._key()).all()):
                 await self._approvals().ask_whether_arrived(rows)
+
+    def has_unknown_write(self) -> bool:
+        """Says whether a person has yet to say if one of the current item's writes arrived."""
+        return self.item in self._unknown.values()
 
     def settle(self, connection: Connection) -> None:
         """Drops the current item's writes, in the transaction that stores that it is done.
@@ -305,8 +316,10 @@ class CarriedWrites:
         of_tool = (group.unmatched.get(name, {}) for group in self._groups())
         return next((each[earlier.id] for each in of_tool if earlier.id in each), None)
 
-    def _keep_in_doubt(self, call_id: str, fingerprint: str) -> None:
+    def _keep_in_doubt(self, call_id: str, fingerprint: str, outcome: Outcome) -> None:
         self._in_doubt.add(call_id)
+        if outcome == "unknown":
+            self._unknown[call_id] = self.item
         self._of_item[self.item].add(write := _Write(call_id, fingerprint, "", self._place))
         write.mark_matched(is_used_up=False)
 

@@ -21,7 +21,14 @@ from sqlalchemy import Connection, bindparam, delete, select, update
 from runwright.clock import now
 from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
 from runwright.gate.effect import Consent, Effect, Stage
-from runwright.gate.results import OMIT_IF_NONE, Outcome, ToolResult, no_answer, result_for
+from runwright.gate.results import (
+    OMIT_IF_NONE,
+    Outcome,
+    ToolResult,
+    is_in_doubt,
+    no_answer,
+    result_for,
+)
 from runwright.json_values import JsonObject
 from runwright.store.database import Database, replacing_insert
 from runwright.store.durability import sync_on_commit
@@ -172,7 +179,7 @@ class Journal:
 
         with _logging_outage(1):
             await self.db.retrying(self.db.write)(finish)
-            if carried and result["outcome"] == "unknown":
+            if carried and is_in_doubt(result):
                 await carried.note_unknown(row["id"], effect)
 
     def store_later(self, row: JsonObject) -> None:

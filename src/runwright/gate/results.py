@@ -122,6 +122,14 @@ def result_for(
     return result
 
 
+def is_in_doubt(result: ToolResult) -> bool:
+    """Says whether a write may or may not have taken effect.
+
+    A gateway answers 502 or 504 when it got no answer itself, whatever the host behind it did.
+    """
+    return result["outcome"] == "unknown" or result.get("status") in (502, 504)
+
+
 def no_answer(cause: str) -> Reply:
     advice = "The call may have taken effect, so it was not sent again."
     return Reply(error=f"Outcome unknown: {cause} {advice}")

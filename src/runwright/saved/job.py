@@ -33,6 +33,7 @@ from runwright.store.presence import Presence
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import saved_items, saved_tools
 from runwright.tools.service import Tools
+from runwright.unicode import to_utf8
 from runwright.work import Work, current_scopes, innermost
 
 SCOPE = "job:"
@@ -68,6 +69,7 @@ class _Item:
     handler: str
     memory_key: str | None
     """Where a replay finds what the item has changed and returned."""
+    failed_inside: set[tuple[str, str]] = dataclasses.field(default_factory=set)
 
 
 class Job:
@@ -92,6 +94,7 @@ class Job:
         self._caller = broker
         self._name = name
         self._definition = definition
+        self._code = hashlib.sha256(to_utf8(definition.code)).hexdigest()[:8]
         self._turn = turn
         self._carried = carried
         self._tool = {"user": broker.user, "tool": name}
@@ -121,10 +124,13 @@ class Job:
         wanted = [self._stored_key(key) for key in keys]
         read = self._db.retrying(self._db.read)
         rows = await read(lambda each: each.execute(_HANDLED, self._tool | {"keys": wanted}).all())
-        # A handler that the code no longer has was renamed, so its items count as done.
-        others = item_handlers(self._definition) - {handler} if rows else set()
+        # Another function's item counts as done if that function was renamed or wrapped since.
+        passed = item_handlers(self._definition) if rows else set()
         done = set()
-        for row in (row for row in rows if row.handler not in others):
+        for row in rows:
+            name, _, code = row.handler.rpartition("@")
+            if name != handler and (code == self._code or name in passed):
+                continue
             if self._run_id and row.run_id == self._run_id:
                 self._handled.add((row.key, handler))
             else:
@@ -147,10 +153,16 @@ class Job:
     async def end_item(self, ending: JsonObject) -> None:
         """Stores the item's key, with the keys of the state that it has `changed` and `removed`."""
         item, state = self._current_item(), _changed(self.state, ending)
+        if item.failed_inside:
+            raise RunwrightError("An item inside it has failed.")
+        if self._carried and self._carried.has_unknown_write():
+            raise RunwrightError(
+                "One of its writes may not have arrived. `runwright approvals review` asks you."
+            )
         if state is not self.state:
             check_state_size(self._settings, state)
         row = {"owner": self._caller.user, "tool": self._name, "run_id": self._run_id}
-        row |= {"key": item.key, "handler": item.handler}
+        row |= {"key": item.key, "handler": f"{item.handler}@{self._code}"}
         # Functions that handle the same key share its writes, so one that failed keeps them all.
         failed = {k: v for k, v in self._failures.get(item.key, {}).items() if k != item.handler}
 
@@ -167,6 +179,8 @@ class Job:
         else:
             self._failures.pop(item.key, None)
         self._open.pop()
+        if self._open:
+            self._open[-1].failed_inside.discard((item.key, item.handler))
         self._enter_current_item()
 
     async def fail_item(self, error: str) -> None:
@@ -176,6 +190,8 @@ class Job:
         if self._carried:  # The code may try the item again in this run.
             await self._carried.load(item.key)
         self._open.pop()
+        if self._open:
+            self._open[-1].failed_inside.add((item.key, item.handler))
         self._enter_current_item()
 
     def begin_call(self, depth: int) -> None:
@@ -196,6 +212,11 @@ class Job:
         self._have_only_items_failed = ran.success
         failures = {key: next(iter(each.values())) for key, each in self._failures.items()}
         errors = [_describe_failures(failures), *filter(None, [ran.error])]
+        if self._carried and self._carried.recalled:
+            errors.append(
+                "Until a run stores its state, these writes count as repeats, and weren't sent: "
+                + ", ".join(sorted(self._carried.recalled))
+            )
         code = ran.error_code or "tool_error"
         return dataclasses.replace(ran, success=False, error="\n".join(errors), error_code=code)
 

@@ -102,9 +102,11 @@ def keeps_state(definition: Definition) -> bool:
 
 
 def item_handlers(definition: Definition) -> set[str]:
-    """Return the names in the functions that the code gives to `each`."""
+    """Return the functions that the code gives to `each` by name."""
     if definition.is_notebook:
-        return set(re.findall(r"\w+", " ".join(re.findall(r"\beach\((.*)", definition.code))))
+        return set(
+            re.findall(r"\beach\(.*?,\s*(\w+)\s*(?:,\s*key\b|\)\s*$)", definition.code, re.M)
+        )
     calls = (node for node in ast.walk(ast.parse(definition.code)) if isinstance(node, ast.Call))
     functions = [
         function
@@ -112,7 +114,7 @@ def item_handlers(definition: Definition) -> set[str]:
         if ast.unparse(call.func).rpartition(".")[2] == "each"
         for function in (*call.args[1:2], *(k.value for k in call.keywords if k.arg == "function"))
     ]
-    return set(re.findall(r"\w+", " ".join(map(ast.unparse, functions))))
+    return {function.id for function in functions if isinstance(function, ast.Name)}
 
 
 @dataclass

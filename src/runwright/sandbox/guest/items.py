@@ -35,8 +35,9 @@ are_stored = False
 _open_item: contextvars.ContextVar[_Item | None] = contextvars.ContextVar("item", default=None)
 _turns: weakref.WeakKeyDictionary[Any, asyncio.Lock] = weakref.WeakKeyDictionary()
 """Items run one at a time: by event loop at the top, and below that by the item around them."""
-_unnamed: dict[tuple[_Item | None, str, str], Any] = {}
-"""The lambda or partial that has listed a key, by the item around it, its name and the key."""
+_Listings = dict[tuple[str, str], tuple[Any, Any]]
+"""The function and item that each key was first listed with, by the function's name and the key."""
+_listed_outside_items: _Listings = {}
 
 
 class State(dict[str, Any]):
@@ -96,6 +97,7 @@ class _Item:
 
     def __init__(self) -> None:
         self.outer = _open_item.get()
+        self.listed: _Listings = {}
         self.state_before = as_json(sandbox_py.state)
 
 
@@ -116,8 +118,7 @@ async def each(
     ask = sandbox_py._ask_host if are_stored else None
     if ask is None:
         return await _each_without_memory(listed, function)
-    if not inspect.isfunction(function) or function.__name__ == "<lambda>":
-        _check_told_apart(handler, function, listed)
+    _check_told_apart(handler, function, listed)
     owner = _open_item.get() or asyncio.get_running_loop()
     turn, keys, results = _turns.setdefault(owner, asyncio.Lock()), list(listed), []
     # A replay skips the items that are done, which must not change what `random` gives the rest.
@@ -274,8 +275,9 @@ def _name_of(function: Any) -> str:
 
 
 def _check_told_apart(handler: str, function: Any, listed: dict[str, Any]) -> None:
-    for name in listed:
-        if _unnamed.setdefault((_open_item.get(), handler, name), function) is not function:
+    earlier = outer.listed if (outer := _open_item.get()) else _listed_outside_items
+    for name, item in listed.items():
+        if earlier.setdefault((handler, name), (function, item)) != (function, item):
             raise ValueError(
                 f"Two calls of each handle the key {name[:200]!r} with {handler or 'a lambda'}, so "
                 "the second would skip it. Give them different keys, or functions of their own."

@@ -33,7 +33,7 @@ saved_items = Table(
     owner_column(primary_key=True),
     Column("tool", Label(), primary_key=True),
     Column("key", Label(), primary_key=True),
-    # The name of the function that handled it.
+    # The function that handled it, as `NAME@HASH` with a hash of the tool's code.
     Column("handler", Label(), primary_key=True),
     Column("run_id", Label()),
 )
