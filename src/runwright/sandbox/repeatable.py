@@ -21,14 +21,18 @@ async def random_seed(broker: Broker) -> str | None:
     return _digest(innermost(current_scopes(), "run"), place)
 
 
-async def working_folder(home: Path, broker: Broker, name: str) -> NamedFolder:
+async def working_folder(
+    home: Path, broker: Broker, name: str, *, is_kept: bool = False
+) -> NamedFolder:
     """Takes the empty folder that the user's code of that name always has.
 
     While another call has that one, this call gets a new one, which its replays get too.
     """
     earlier = await broker.memory.recall("runwright.working_folder") if broker.memory else {}
     folder = _take(home, broker.user, earlier.get("value", name))
-    if folder is None:
+    if folder:
+        folder.is_kept = is_kept and "value" not in earlier
+    else:
         name = secrets.token_hex(16)
         if broker.memory and "key" in earlier:
             await broker.memory.keep(earlier["key"], name)

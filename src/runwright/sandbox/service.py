@@ -350,8 +350,9 @@ class Sandbox:
         self.check_source(order["source"])
         broker = execution.broker
         seed = await random_seed(broker)
-        name = name or seed
-        folder = await working_folder(self._settings.home, broker, name) if name else None
+        folder = None
+        if place := name or seed:
+            folder = await working_folder(self._settings.home, broker, place, is_kept=bool(name))
 
         async def run() -> PlanResult:
             key = (broker.user, needs, current_rights(self._rights).of_jail)

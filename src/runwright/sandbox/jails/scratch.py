@@ -51,9 +51,7 @@ class Scratch:
             else:
                 new.parent.mkdir(exist_ok=True)
             old.rename(new)
-            if is_back and parent == self.view:
-                old.parent.rmdir()
-            elif not is_back:
+            if not is_back:
                 old.symlink_to(target)  # A package that was imported ahead may know the old path.
         self.work = target
 
@@ -75,6 +73,8 @@ class NamedFolder:
     def __init__(self, parent: Path, name: str) -> None:
         """Takes the folder, or raises `BlockingIOError` if another call has it."""
         self.path = parent / name
+        self.is_kept = False
+        """Whether it stays, empty, for the next call. Removing a folder can take milliseconds."""
         self._scratch: Scratch | None = None
         self._lock: int | None = None
         while self._lock is None:
@@ -95,14 +95,17 @@ class NamedFolder:
         scratch, self._scratch = self._scratch, None
         if scratch:
             scratch.move_work(scratch.root)
+            if not self.is_kept:
+                (scratch.view / self.path.name).rmdir()
 
     def release(self) -> None:
         lock, self._lock = self._lock, None
         if lock is not None:
             try:
                 self.return_work()
-                with suppress(OSError):
-                    self.path.rmdir()
+                if not self.is_kept:
+                    with suppress(OSError):
+                        self.path.rmdir()
             finally:
                 os.close(lock)
 
