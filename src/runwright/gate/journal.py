@@ -23,7 +23,14 @@ from runwright.clock import now
 from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
 from runwright.gate.effect import Consent, Effect, Stage
 from runwright.gate.redaction import Redactor, redact_approvals
-from runwright.gate.results import OMIT_IF_NONE, Outcome, ToolResult, no_answer, result_for
+from runwright.gate.results import (
+    OMIT_IF_NONE,
+    Outcome,
+    ToolResult,
+    is_in_doubt,
+    no_answer,
+    result_for,
+)
 from runwright.json_values import JsonObject
 from runwright.settings.group import MIB
 from runwright.store.database import Database, replacing_insert
@@ -183,7 +190,7 @@ class Journal:
 
         with _logging_outage(1):
             await self.db.retrying(self.db.write)(finish)
-            if carried and result["outcome"] == "unknown":
+            if carried and is_in_doubt(result):
                 await carried.note_unknown(row["id"], effect)
 
     def store_later(self, row: JsonObject) -> None:
