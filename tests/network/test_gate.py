@@ -9,6 +9,7 @@ from tests.approvals.support import answer, waiting
 from tests.approvals.test_runs import RunsCode, suspended
 from tests.approvals.test_runs import start as submit
 from tests.network.support import CORE, cell, needs_bubblewrap, plan, record, source
+from tests.saved.support import call, save
 from tests.support.server import eventually, serve_http
 
 pytestmark = pytest.mark.anyio
@@ -130,3 +131,21 @@ async def test_runwrights_own_server_refuses_code_even_if_it_is_listed(make_app,
         """
         answers = await plan(make_app(allow_host=["127.0.0.1"]), sender + code)
     assert all("runwright's own server" in each for each in answers)
+
+
+async def test_a_job_is_asked_about_a_write_that_a_gateway_lost_track_of(start, api):
+    code = """
+        from sandbox_py import each
+
+        async def main():
+            "Post once."
+            await each([1], lambda n: fetch(f"{API}/status?code=504", json=n, headers=AUTH))
+    """
+    app = start()
+    await save(app, "poster", source(code, api=api), uses=[f"host:{api.host}"])
+    for _ in range(2):
+        assert "1 item failed" in (await call(app, "poster"))["error"]
+    (asked,) = await waiting(app)
+    await answer(app, asked, skip=True)
+    assert (await call(app, "poster"))["successful"]
+    assert asked.kind == "outcome" and [each.method for each in api.seen] == ["POST"]
