@@ -165,7 +165,9 @@ async def test_a_requirements_file_gives_its_names(run):
     await run(f"for name, text in {files!r}.items(): open(name, 'wb').write(text.encode())")
     broker = Broker("me", install=install)
     result = await run("%pip install -qU -r r.txt b", broker)
-    assert result.stdout == str(["six==1", "a>=1 ; python_version > '3'", "b"]) + "\n"
+    installed, warning = result.stdout.splitlines()
+    assert installed == str(["six==1", "a>=1 ; python_version > '3'", "b"])
+    assert warning.startswith("-U upgrades nothing")
     assert "includes itself" in (await run("%pip install -r loop.txt", broker)).stderr
     missing = await run("!pip install -r none.txt", broker)
     assert "none.txt can't be read" in missing.stderr

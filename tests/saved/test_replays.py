@@ -211,3 +211,10 @@ async def test_the_memory_of_a_hundred_jobs_that_wait(make_app, shop, home, aliv
         finally:
             worker.terminate()
     assert sum(sizes) < most_mib
+
+
+async def test_a_file_that_the_code_left_open_is_kept_whole(app):
+    code = "def main():\n 'Go.'\n global file\n file = open('r.txt', 'w')\n file.write('x')"
+    await save(app, "report", code)
+    ended = await run(app, "report")
+    assert (await app.runs.artifact("ada", ended.run_id, "file:r.txt")).content == "x"

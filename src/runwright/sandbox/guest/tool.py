@@ -5,8 +5,11 @@ from __future__ import annotations
 import ast
 import asyncio
 import base64
+import contextlib
 import functools
+import gc
 import inspect
+import io
 import json
 import os
 import sys
@@ -90,10 +93,20 @@ def _ending(value: Any, order: dict[str, Any]) -> dict[str, Any]:
     return {"value": value, "state": state, "files": files, "left_out": left_out}
 
 
+def _flush_open_files() -> None:
+    """Writes out what the code has left in the buffers of files that it never closed."""
+    for each in gc.get_objects():
+        if issubclass(type(each), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+            with contextlib.suppress(ValueError, OSError):  # It is closed, or the disk is full.
+                each.flush()
+
+
 def _files(folder: str, room: int) -> tuple[dict[str, str], list[str]]:
     """Returns the folder's files in base64 by path, and the paths of some that didn't fit."""
     files: dict[str, str] = {}
     left_out: list[str] = []
+    if os.listdir(folder):
+        _flush_open_files()
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
         for path in (os.path.join(parent, name) for name in sorted(names)):

@@ -31,6 +31,7 @@ from .frontend import Frontend
 
 PIP_COMMAND = re.compile(r"\s*(?:\S*python[\d.]* +-m +|uv +)?pip3? +(install .*)")
 IGNORED_FLAGS = re.compile(r"-[qU]+|--(quiet|upgrade|user|no-cache-dir|hash=\S+)")
+UPGRADE_FLAG = re.compile(r"\s(-q*U[qU]*|--upgrade)(\s|$)")
 FILE_OPTION = re.compile(r"(?:-r|--requirement)[= ]*(.*)")
 COMMENT = re.compile(r"(^|\s)#.*")
 DEEPEST_INCLUDE = 10
@@ -124,6 +125,8 @@ class ZMQInteractiveShell(InteractiveShell):
             print(self.link.ask("install", packages=_requirements(line)))
         except (RuntimeError, ValueError) as refusal:
             raise UsageError(str(refusal)) from refusal.__cause__
+        if UPGRADE_FLAG.search(line):
+            print("-U upgrades nothing here. Name the version: %pip install 'NAME>=VERSION'")
         importlib.invalidate_caches()
 
     def system(self, cmd: str) -> None:
