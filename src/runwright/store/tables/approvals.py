@@ -35,6 +35,8 @@ approvals = Table(
     Column("calls_left", Integer, nullable=False),
     # Null until the journal has entered the call that the answer was for.
     Column("call_id", Label()),
+    # Whether the pruner has redacted the arguments, after the approval was closed.
+    Column("is_scrubbed", Boolean, nullable=False, server_default=false()),
     # These four are JSON.
     Column("arguments", Verbatim(), nullable=False),
     Column("input_schema", Verbatim()),
@@ -54,6 +56,7 @@ approval_rules = Table(
     Column("server", Label(), nullable=False),
     Column("tool", Label(), nullable=False),
     Column("fixed", Verbatim(), nullable=False),
+    Column("match", Verbatim()),
     Column("within", Label()),
     Column("created_at", Timestamp(), nullable=False),
     Column("schedule_id", Label(), ForeignKey(schedules.c.id, ondelete="CASCADE")),
