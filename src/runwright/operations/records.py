@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, insert, select, update
 
 from runwright.clock import now
 from runwright.operations.states import UNFINISHED, State
@@ -42,8 +42,6 @@ class Operation:
     """The process that answers for it. None if it only follows a run."""
     assignee: str | None = None
     """The process that has been asked to take it over, until that process does."""
-    lock: str | None = None
-    """The key of the lock between processes that it holds or waits for."""
     detached: bool = False
     """Its caller has been answered, and no longer waits for it."""
     keep_seconds: float = 0
@@ -166,10 +164,7 @@ def end(
     for name in {*changed, *changed.values()}:
         if name and name != by_process:
             notify(connection, topic(name))
-    ended = [each for each in unended if each.id in changed]
-    for lock in {each.lock for each in ended if each.lock}:
-        notify(connection, topic(lock))
-    return ended
+    return [each for each in unended if each.id in changed]
 
 
 def take(connection: Connection, operation_id: str, process: str) -> str | None:
@@ -186,17 +181,6 @@ def withdraw(connection: Connection, operation_id: str, assignee: str) -> bool:
     untaken = (operations.c.id == operation_id) & (operations.c.assignee == assignee)
     withdrawal = update(operations).where(untaken).values(assignee=None, request=None)
     return connection.execute(withdrawal).rowcount == 1
-
-
-def take_lock(connection: Connection, operation: Operation) -> list[Operation]:
-    """Set a queued operation running if its turn has come. Gives those that are ahead of it."""
-    if connection.dialect.name == "postgresql":  # On SQLite, only one write runs at a time.
-        connection.execute(select(func.pg_advisory_xact_lock(func.hashtext(operation.lock))))
-    is_ahead = (operations.c.state != "queued") | (operations.c.id < operation.id)
-    others = (operations.c.lock == operation.lock) & (operations.c.id != operation.id)
-    if not (ahead := unfinished(connection, others, is_ahead)):
-        change(connection, [operation.id], state="running")
-    return ahead
 
 
 def collect(connection: Connection, operation_id: str) -> str | None:

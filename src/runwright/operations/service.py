@@ -180,19 +180,9 @@ class Operations:
             raise
         await self._detach(operation)
 
-    @contextlib.asynccontextmanager
-    async def turn(
-        self, operation: ActiveOperation[Any], key: str, *, across_processes: bool = False
-    ) -> AsyncIterator[None]:
-        """Wait until the earlier operations with this lock key have had their turn.
-
-        `across_processes` is for an operation that was created as queued. It gets a row, which
-        holds the lock until the operation or its process ends.
-        """
-        if across_processes:
-            await self._take_shared_lock(operation, key)
-        async with self._locks.setdefault(key, asyncio.Lock()):
-            yield
+    def lock(self, key: str) -> asyncio.Lock:
+        """Give the lock on which this process's operations with that key take turns, in order."""
+        return self._locks.setdefault(key, asyncio.Lock())
 
     async def drain(self, timeout: float | None) -> None:
         """Wait for the operations that are at work here."""
@@ -494,16 +484,6 @@ class Operations:
                     await self._db.write(records.change, [operation.id], **latest)
                     shared = latest
             await asyncio.sleep(PROGRESS_SECONDS)
-
-    async def _take_shared_lock(self, operation: ActiveOperation[Any], key: str) -> None:
-        operation.lock = key
-        await self.store(operation)
-        await self._db.write(records.change, [operation.id], lock=key)
-        async for _ in self._db.changes(records.topic(key), every=POLL_SECONDS):
-            if not (ahead := await self._db.write(records.take_lock, operation)):
-                break
-            await self.interrupt_abandoned(ahead)
-        operation.state = "running"
 
     async def _sweep(self) -> None:
         """End the abandoned operations that nobody has read."""

@@ -9,53 +9,34 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-import logging
-import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from weakref import WeakValueDictionary
 
 from pydantic import JsonValue
-from sqlalchemy import Connection, Row, bindparam, select, update
+from sqlalchemy import Connection, bindparam, select
 
-from runwright.errors import DatabaseDown, InvalidInput, LimitExceeded, RunwrightError, Unavailable
+from runwright.errors import DatabaseDown, InvalidInput, LimitExceeded, RunwrightError
 from runwright.gate.carried import OF_TOOL, OUTSIDE_ITEMS, CarriedWrites
 from runwright.json_values import JsonObject, canonical
-from runwright.operations.states import UNFINISHED
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import cause_of
-from runwright.saved import storage
+from runwright.saved import storage, turns
 from runwright.saved.records import CallOutcome, Definition
 from runwright.saved.uses import item_handlers, keeps_state
 from runwright.settings import Settings
 from runwright.store.database import Database, upsert
-from runwright.store.notifications import notify
 from runwright.store.presence import Presence
-from runwright.store.tables.runs import runs
-from runwright.store.tables.saved import saved_items, saved_tools
+from runwright.store.tables.saved import saved_items
 from runwright.tools.service import Tools
 from runwright.unicode import to_utf8
-from runwright.work import Work, current_scopes, innermost
+from runwright.work import current_scopes, innermost
 
 SCOPE = "job:"
-POLL_SECONDS = 1
-"""A run or process that ends notifies no tool, so a call that waits looks this often."""
 LONGEST_KEY = 200
 MOST_NAMED_FAILURES = 10
 ITEMS_FAILED = "failed, and will be tried again."
 
-logger = logging.getLogger(__name__)
 
-_TOOL, _ITEM = saved_tools.c, saved_items.c
-_THE_TOOL = (_TOOL.owner == bindparam("user"), _TOOL.name == bindparam("tool"))
-_IS_RUN_ALIVE = select(runs.c.id).where(
-    runs.c.id == _TOOL.turn_run_id, runs.c.status.in_(UNFINISHED)
-)
-_TURN = (
-    select(*_TOOL["state", "turn", "turn_run_id", "turn_process"])
-    .add_columns(_IS_RUN_ALIVE.exists().label("is_run_alive"))
-    .where(*_THE_TOOL)
-)
-_SET_TURN = update(saved_tools).where(*_THE_TOOL, _TOOL.turn.is_not_distinct_from(bindparam("was")))
+_ITEM = saved_items.c
 _HANDLED = select(*_ITEM["key", "handler", "run_id"]).where(
     _ITEM.owner == bindparam("user"),
     _ITEM.tool == bindparam("tool"),
@@ -167,7 +148,7 @@ class Job:
         failed = {k: v for k, v in self._failures.get(item.key, {}).items() if k != item.handler}
 
         def store(connection: Connection) -> None:
-            self._check_turn(connection)
+            turns.check(connection, self._tool, self._turn)
             connection.execute(upsert(connection, saved_items).on_conflict_do_nothing(), row)
             self._store_state(connection, state, settles=not failed)
 
@@ -237,9 +218,7 @@ class Job:
 
     def release(self, connection: Connection) -> bool:
         """Ends the call's turn. Returns False if it no longer had it."""
-        notify(connection, _topic(**self._tool))
-        ending = self._tool | {"was": self._turn} | storage.NO_TURN
-        return bool(connection.execute(_SET_TURN, ending).rowcount)
+        return turns.release(connection, self._tool, self._turn)
 
     async def store(
         self, memory_key: str | None, value: JsonValue, change: Callable[[Connection], None]
@@ -258,11 +237,6 @@ class Job:
             storage.keep_state(connection, self._caller.user, self._name, self.state, state)
         if self._carried and settles:
             self._carried.settle(connection)
-
-    def _check_turn(self, connection: Connection) -> None:
-        same = self._tool | {"was": self._turn, "turn": self._turn}
-        if not connection.execute(_SET_TURN, same).rowcount:
-            raise RunwrightError(f"{self._name} was deleted or taken over while it ran.")
 
     def _stored_key(self, key: str) -> str:
         """Puts the key below that of the item around it. A long or odd key gets a hash."""
@@ -288,10 +262,8 @@ class Jobs:
     def __init__(self, settings: Settings, db: Database, presence: Presence, tools: Tools) -> None:
         self._settings = settings
         self._db = db
-        self._presence = presence
         self._tools = tools
-        self._queues: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
-        self._own_turns: set[str] = set()
+        self._turns = turns.Turns(db, presence)
 
     @contextlib.asynccontextmanager
     async def open(
@@ -309,7 +281,7 @@ class Jobs:
                 "Call a function of its own instead."
             )
         run_id = innermost(current_scopes(), "run") if broker.memory else None
-        async with self._taking_turn(user, name, run_id) as (turn, state):
+        async with self._turns.take(user, name, run_id) as (turn, state):
             job = Job(*services, state, turn)
             try:
                 carried = await self._tools.for_user(user).gate.carried_writes(
@@ -326,77 +298,6 @@ class Jobs:
                         await asyncio.shield(write(job.release))
                 raise
 
-    @contextlib.asynccontextmanager
-    async def _taking_turn(
-        self, user: str, name: str, run_id: str | None
-    ) -> AsyncIterator[tuple[str, JsonObject]]:
-        """Gives the turn's id and the state. Calls queue here first, so that few must poll."""
-        turn, tool = uuid.uuid4().hex, {"user": user, "tool": name}
-        process = None if run_id else await self._presence.announce()
-        ours = {"turn": turn, "turn_run_id": run_id, "turn_process": process}
-        queue = self._queues.setdefault((user, name, run_id), asyncio.Lock())
-        async with contextlib.AsyncExitStack() as held:
-            self._own_turns.add(turn)
-            held.callback(self._own_turns.remove, turn)
-            with contextlib.closing(_Wait(name)) as wait:
-                if queue.locked():
-                    wait.behind("an earlier call")
-                await held.enter_async_context(queue)
-                state = await self._try_turn(tool, ours, wait)
-                if state is None:
-                    async for _ in self._db.changes(_topic(user, name), every=POLL_SECONDS):
-                        if (state := await self._try_turn(tool, ours, wait)) is not None:
-                            break
-            assert state is not None
-            yield turn, state
-
-    async def _try_turn(
-        self, tool: JsonObject, ours: JsonObject, wait: "_Wait"
-    ) -> JsonObject | None:
-        """Takes the turn and returns the state, unless a call that is still alive has it."""
-        wait.check_caller()
-        write, abandoned = self._db.retrying(self._db.write), None
-        while (row := await write(_take_turn, tool, ours, abandoned)).turn != ours["turn"]:
-            if row.turn_run_id:
-                if row.is_run_alive and row.turn_run_id != ours["turn_run_id"]:
-                    wait.behind(f"run {row.turn_run_id}")
-                    return None
-            elif row.turn and not await self._presence.abandoned(
-                {row.turn: row.turn_process}, self._own_turns.__contains__
-            ):
-                wait.behind("a call from a command, a cell or a program")
-                return None
-            abandoned = row.turn
-        state: JsonObject = json.loads(row.state)
-        return state
-
-
-class _Wait:
-    """A call's wait for its turn, which tells the work around it what it waits for."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._ahead: str | None = None
-        self._waiting = contextlib.ExitStack()
-        self._caller_ended: asyncio.Future[None] | None = None
-
-    def behind(self, ahead: str) -> None:
-        if ahead != self._ahead:
-            self._ahead = ahead
-            reason = f"{self._name} runs one call at a time, and waits for {ahead}."
-            logger.info("%s", reason)
-            # Two jobs can wait for each other, so inside one the time limits go on running.
-            if innermost(current_scopes(), "job") is None:
-                with self._waiting.pop_all():
-                    self._caller_ended = self._waiting.enter_context(Work().waiting(reason))
-
-    def check_caller(self) -> None:
-        if self._caller_ended and self._caller_ended.done():
-            raise Unavailable(f"The code that called {self._name} ended before its turn came.")
-
-    def close(self) -> None:
-        self._waiting.close()
-
 
 def check_state_size(settings: Settings, state: JsonObject) -> None:
     if len(json.dumps(state)) > (limit := settings.saved_state_limit):
@@ -404,22 +305,6 @@ def check_state_size(settings: Settings, state: JsonObject) -> None:
             f"The tool's state is larger than {limit.human_readable()} (--saved-state-limit), so "
             "it wasn't kept. Drop old entries from it, or handle items with `each`."
         )
-
-
-def _take_turn(
-    connection: Connection, tool: JsonObject, ours: JsonObject, abandoned: str | None
-) -> Row[*tuple[object, ...]]:
-    """Takes the turn if it is free or is the abandoned one. Returns the tool's row."""
-    connection.execute(_SET_TURN, tool | {"was": abandoned} | ours)
-    if row := connection.execute(_TURN, tool).first():
-        return row
-    new = {"owner": tool["user"], "name": tool["tool"], "version": 0, "state": "{}"}
-    connection.execute(upsert(connection, saved_tools).on_conflict_do_nothing(), new | ours)
-    return connection.execute(_TURN, tool).one()  # It is the example of a tool's first version.
-
-
-def _topic(user: str, tool: str) -> str:
-    return f"turn:{user}:{tool}"
 
 
 def _changed(state: JsonObject, ending: JsonObject) -> JsonObject:

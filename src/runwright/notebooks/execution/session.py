@@ -211,7 +211,7 @@ class NotebookSession:
         async with contextlib.AsyncExitStack() as stack:
             try:
                 if is_python:
-                    turn = self._operations.turn(operation, kernel_scope(self.id))
+                    turn = self._operations.lock(kernel_scope(self.id))
                     await stack.enter_async_context(turn)
                     self.ownership.mark_variables(target)
                 else:

@@ -8,6 +8,9 @@ from pathlib import Path
 from runwright.errors import LimitExceeded, Unavailable
 from runwright.sandbox.notebook.live import Ending, LiveNotebook
 from runwright.settings.sandbox import SandboxSettings
+from runwright.work import current_scopes, innermost
+
+ROOM_POLL_SECONDS = 0.05
 
 Start = Callable[[], LiveNotebook]
 
@@ -43,6 +46,9 @@ class NotebookPool:
         if notebook_id not in self:
             start = await prepare()
             await self._until_closed(notebook_id)  # Its variables are still being saved.
+            # Nobody is there to try a run again, so it waits for room, within its time limit.
+            while innermost(current_scopes(), "run") and self._is_full(user) and not self._closed:
+                await asyncio.sleep(ROOM_POLL_SECONDS)
             if self._closed:
                 raise Unavailable("runwright is shutting down. Try again when it is back.")
             if notebook_id not in self:
@@ -75,6 +81,10 @@ class NotebookPool:
         if len(counted) >= self._settings.max_kernels:
             return counted, "RUNWRIGHT_MAX_KERNELS"
         return None
+
+    def _is_full(self, user: str) -> bool:
+        found = self._eviction_candidates(user)
+        return found is not None and all(self._live[key].running for key in found[0])
 
     def _make_room(self, user: str) -> None:
         if found := self._eviction_candidates(user):

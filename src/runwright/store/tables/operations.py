@@ -18,7 +18,6 @@ operations = Table(
     Column("error_type", Label()),
     Column("process", Label()),
     Column("assignee", Label()),
-    Column("lock", Label()),
     Column("detached", Boolean, nullable=False),
     Column("keep_seconds", Float, nullable=False),
     Column("created_at", Timestamp(), nullable=False),

@@ -39,7 +39,6 @@ def upgrade() -> None:
         sa.Column("error_type", sa.Text),
         sa.Column("process", sa.Text),
         sa.Column("assignee", sa.Text),
-        sa.Column("lock", sa.Text),
         sa.Column("detached", sa.Boolean, nullable=False),
         sa.Column("keep_seconds", sa.Float, nullable=False),
         sa.Column("created_at", sa.DateTime, nullable=False),
