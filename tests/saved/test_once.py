@@ -122,6 +122,16 @@ async def test_a_write_that_a_later_run_left_out_is_asked_and_then_forgotten(app
     assert shop.posts == ["a", "a", "b"]
 
 
+async def test_a_write_that_was_seen_beside_a_new_one_is_still_asked_if_it_returns(app, shop):
+    await save(app, "inbox", INBOX)
+    await call(app, "inbox", names=["a", "x"], fails_at="x")
+    for names, decision in [(["d"], {}), (["e", "a"], {"skip": True})]:
+        ending = asyncio.create_task(data(app, "inbox", names=names))
+        await answer(app, *await waiting(app), **decision)
+        await ending
+    assert shop.posts == ["a", "d", "e"]
+
+
 async def test_no_rule_answers_a_repeat_but_an_allowance_for_one_does(make_app, shop):
     app = make_app(confirm="writes", replay_wait=0.05)
     await save(app, "inbox", INBOX)

@@ -104,11 +104,12 @@ async def test_an_answer_is_shown_as_it_is_written(tab, server, models):
 
 async def test_a_run_that_no_process_serves_shows_the_command(tab, server, models, make_app):
     await admit(tab, server, "eve")
-    elsewhere = make_app(**models.settings, read_only=True, serve_runs=False)
+    provider = {"openrouter_base_url": models.url.replace("127.0.0.1", "localhost")}
+    elsewhere = make_app(**models.settings | provider, serve_runs=False)
     run_id = (await elsewhere.runs.create("eve", RunRequest(task="Read"))).run_id
     await tab.goto(f"{server.url}/runs/{run_id}")
     await expect(tab.locator("#waiting")).to_contain_text("runwright worker")
-    await expect(tab.locator("#waiting")).to_contain_text("--read-only")
+    await expect(tab.locator("#waiting")).to_contain_text("--openrouter-base-url http://localhost")
 
 
 async def test_a_refused_form_keeps_its_text_and_a_run_can_be_cancelled(tab, server, models):

@@ -45,10 +45,11 @@ _C = carried_writes.c
 _OF_JOB = (_C.owner == bindparam("user"), _C.job == bindparam("of"))
 _OF_ITEM = (*_OF_JOB, _C.item == bindparam("in_item"))
 _OUTLINE = select(*_C["id", "item", "version", "server", "tool", "fingerprint", "is_stale"])
-_OUTLINE = _OUTLINE.order_by(_C.created_at)
+_OUTLINE = _OUTLINE.add_columns(_C.is_dismissed).order_by(_C.created_at)
 _BY_ID = _C.id == bindparam("call")
 _CHANGE = update(carried_writes).where(_BY_ID)
 _MARK_STALE = _CHANGE.values(is_stale=True)
+_MARK_DISMISSED = _CHANGE.values(is_stale=True, is_dismissed=True)
 _DROP = delete(carried_writes).where(_BY_ID)
 _ANSWER = select(*_C["outcome", "result"]).where(_BY_ID)
 _WAS_IN_DOUBT = _C.id.in_(bindparam("in_doubt", expanding=True))
@@ -62,12 +63,13 @@ class _Write:
     id: str
     fingerprint: str
     name: str
+    """Its tool. Once it is dismissed this is its fingerprint, so only its like is asked."""
     place: JsonObject
     """Its job, item and version, as columns."""
     is_stale: bool = False
     """Whether a run has succeeded without making it. Then even an identical write is asked."""
-    is_dismissed: bool = False
-    """Whether a person has seen it beside a new write, and had the new one sent."""
+    sent_beside: str | None = None
+    """The fingerprint of a write that a person has seen beside it, and had sent as new."""
     groups: list[_Group] = field(default_factory=list)
 
     def mark_matched(self, *, is_used_up: bool) -> None:
@@ -157,9 +159,8 @@ class CarriedWrites:
         for row in rows:
             self._unknown.pop(row.id, None)
             place = {"job": self._job, "item": row.item, "version": row.version}
-            write = _Write(
-                row.id, row.fingerprint, _name(row.server, row.tool), place, row.is_stale
-            )
+            name = row.fingerprint if row.is_dismissed else _name(row.server, row.tool)
+            write = _Write(row.id, row.fingerprint, name, place, row.is_stale)
             self._of_item[row.item].add(write)
             if row.version != self._version and item is None:
                 (self._older_inside if row.item else self._older_outside).add(write)
@@ -191,8 +192,9 @@ class CarriedWrites:
         It first gives the code's other tasks a moment to match them.
         """
         assert effect.target
-        name = _name(effect.target.server, effect.target.tool)
-        while (unmatched := self._unmatched(name)) and await self._progress.wait():
+        while (
+            unmatched := [each.id for each in self._unmatched(effect)]
+        ) and await self._progress.wait():
             pass
         if not unmatched:
             return None
@@ -225,7 +227,7 @@ class CarriedWrites:
     def note_answer(self, effect: Effect, earlier: EarlierCall, *, is_new: bool) -> None:
         """Notes whether a person, who has seen the earlier write, has this one sent as new."""
         if write := self._find(effect, earlier):
-            write.is_dismissed = is_new
+            write.sent_beside = effect.fingerprint if is_new else None
 
     def enter(
         self, connection: Connection, call_id: str, effect: Effect, run_id: str | None
@@ -244,6 +246,7 @@ class CarriedWrites:
             "arguments": canonical(_cut(target.arguments)),
             "outcome": "unknown",
             "is_stale": False,
+            "is_dismissed": False,
             "created_at": now(),
         }
         connection.execute(insert(carried_writes), row)
@@ -285,8 +288,9 @@ class CarriedWrites:
         for write in _all(of_tool for group in groups for of_tool in group.unmatched.values()):
             row, this = _answer_of(connection, write.id), {"call": write.id}
             if row and row.outcome != "unknown":
-                is_over = write.is_dismissed or row.outcome == "refused"
-                connection.execute(_DROP if is_over else _MARK_STALE, this)
+                is_over = write.sent_beside == write.fingerprint or row.outcome == "refused"
+                mark = _MARK_DISMISSED if write.sent_beside else _MARK_STALE
+                connection.execute(_DROP if is_over else mark, this)
         done = self._key(self.item) | {"in_doubt": list(self._in_doubt)}
         if (outer := self._outer) and outer._job.startswith(OF_TOOL) and not self.item:
             # The outer job may yet fail, and call this one again.
@@ -306,15 +310,16 @@ class CarriedWrites:
         own = [self._of_item[self.item]] if self.item in self._of_item else []
         return [*own, older, *(self._outer._groups() if self._outer else ())]
 
-    def _unmatched(self, name: str) -> list[str]:
-        writes = _all(group.unmatched.get(name) for group in self._groups())
-        return [write.id for write in islice(writes, MOST_COMPARED)]
+    def _unmatched(self, effect: Effect, most: int | None = MOST_COMPARED) -> list[_Write]:
+        assert effect.target
+        if not (groups := [group for group in self._groups() if group.unmatched]):
+            return []
+        names = (effect.fingerprint, _name(effect.target.server, effect.target.tool))
+        writes = _all(group.unmatched.get(name) for name in names for group in groups)
+        return list(islice(writes, most))
 
     def _find(self, effect: Effect, earlier: EarlierCall) -> _Write | None:
-        assert effect.target
-        name = _name(effect.target.server, effect.target.tool)
-        of_tool = (group.unmatched.get(name, {}) for group in self._groups())
-        return next((each[earlier.id] for each in of_tool if earlier.id in each), None)
+        return next((each for each in self._unmatched(effect, None) if each.id == earlier.id), None)
 
     def _keep_in_doubt(self, call_id: str, fingerprint: str, outcome: Outcome) -> None:
         self._in_doubt.add(call_id)
@@ -328,6 +333,7 @@ class CarriedWrites:
     ) -> None:
         """Makes an earlier write one of the current item's, with the wording that it has now."""
         renewed = {"call": call_id, "fingerprint": fingerprint, "is_stale": False}
+        renewed["is_dismissed"] = False
         connection.execute(_CHANGE, renewed | self._place | more)
 
 

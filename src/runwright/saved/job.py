@@ -292,8 +292,8 @@ class Jobs:
                 )
                 yield (job := Job(*services, state, turn, carried))
             except BaseException as error:
-                is_over = isinstance(error, Exception) and not isinstance(error, DatabaseDown)
-                if is_over or run_id is None:
+                # A replay needs the turn, unless the call was refused before its code ran.
+                if run_id is None or isinstance(error, InvalidInput | LimitExceeded):
                     with contextlib.suppress(DatabaseDown):  # The next call finds it abandoned.
                         await asyncio.shield(write(job.release))
                 raise

@@ -46,6 +46,7 @@ carried_writes = Table(
     # `refused` means that it is in doubt, and that a person has denied sending it again.
     Column("outcome", Label(), nullable=False),
     Column("is_stale", Boolean, nullable=False),
+    Column("is_dismissed", Boolean, nullable=False),
     Column("created_at", Timestamp(), nullable=False),
     # These two are JSON.
     Column("arguments", Verbatim(), nullable=False),
