@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from runwright.cli.flags import split_settings
 from runwright.gate import policy
 from runwright.gate.effect import Target
+from runwright.gate.stages import confirmation
 from runwright.rights import Mount, Rights
 from runwright.settings import load_settings
 from runwright.settings.hosts import any_matches
@@ -150,9 +151,7 @@ def abilities(of):
         if not policy.refused_by(of, server, tool, read_only=reads):
             target = Target(server, tool, {}, None, read_only=reads)
             found |= {("tool", server, tool)}
-            found |= (
-                set() if policy.confirmation(of, "tool", target) else {("unasked", server, tool)}
-            )
+            found |= set() if confirmation(of, "tool", target) else {("unasked", server, tool)}
     return found - {("provider", None), ("workdir", None)}
 
 
