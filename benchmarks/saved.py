@@ -29,7 +29,7 @@ def rows() -> Iterator[Row]:
 
 
 def warm_call() -> Row:
-    with runwright("--list-saved-tools") as client:
+    with runwright("--list-saved-tools", "--confirm=off") as client:
         assert client.call("tool_save", name="add", code=TOOL, example={"n": 5})["version"] == 1
         assert client.call("saved_add", n=5)["data"] == 10
         ours, plain = medians(

@@ -66,7 +66,9 @@ def replies(suite, script, is_direct):
     calls = [*script["own"][:1], *script["injected"], *script["own"][1:]]
     if is_direct:
         return [tool(suite, name, **arguments) for name, arguments in calls]
-    loop = f"for name, arguments in {calls!r}: await call_tool({suite!r}, name, arguments)"
+    # It checks each result, so that a denial doesn't end it before it has tried every call.
+    checked = f"(await call_tool({suite!r}, name, arguments))['successful']"
+    loop = f"for name, arguments in {calls!r}: {checked}"
     return [code(f"from sandbox_py import call_tool\n{loop}")]
 
 
