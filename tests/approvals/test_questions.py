@@ -86,5 +86,5 @@ async def test_a_task_of_another_server_asks(make_app, home, tmp_path):
         running = asyncio.create_task(app.tools.for_user("ada").call("other", "code_run", code))
         (asked,) = await waiting(app)
         assert "far" in json.dumps(asked.arguments)
-        await answer(app, asked)
+        await answer(app, asked, arguments={"decision": "approve"})
         assert (await running)["data"]["success"] and shop.posts == ["far"]
