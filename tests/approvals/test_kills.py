@@ -90,6 +90,15 @@ class Trial:
             await self.arrival(number, "yes", "plan")
         return None
 
+    async def cell_is_stored(self, notebook):
+        """A cell gets its row only once it has lasted for a moment."""
+
+        async def is_running():
+            cell = (await self.app.notebooks.cells("ada", notebook))[-1]
+            return (await self.app.notebooks.output("ada", notebook, cell.id)).state == "running"
+
+        await until(is_running)
+
     async def recover(self, number, run_id):
         async def has_ended():
             await self.decide(number, await self.app.approvals.pending("ada", f"run:{run_id}"))
@@ -157,6 +166,8 @@ async def kill_workers(make_app, shop, home, kills, database_url=None):
                 victims.stdin.write(json.dumps(order).encode() + b"\n")
                 run_id = (await app.planner.submit("ada", f"Case {number}.")).run_id
                 await trial.reach(number, moment)
+                if notebook and moment in ("while it waits", "during the send"):
+                    await trial.cell_is_stored(notebook)
                 await asyncio.sleep(chance.random() * (0.5 if moment == MOMENTS[1] else 0.03))
                 os.kill(pid, signal.SIGKILL)
                 last = (number, moment, run_id, notebook)
