@@ -95,7 +95,8 @@ class Trial:
 
         async def is_running():
             cell = (await self.app.notebooks.cells("ada", notebook))[-1]
-            return (await self.app.notebooks.output("ada", notebook, cell.id)).state == "running"
+            output = await self.app.notebooks.output("ada", notebook, cell.id)
+            return output and output.state == "running"
 
         await until(is_running)
 
