@@ -14,7 +14,7 @@ from runwright.gate.stages import confirmation
 from runwright.rights import Mount, Rights
 from runwright.settings import load_settings
 from runwright.settings.hosts import any_matches
-from runwright.work import Work, current_rights
+from runwright.work import WorkContext, current_rights
 
 
 def rights(flags="", **overrides):
@@ -159,9 +159,9 @@ def abilities(of):
 @given(RIGHTS, RIGHTS, RIGHTS)
 def test_work_never_has_a_right_that_its_maker_or_its_process_lacks(maker, inner, process):
     stored = Rights.from_json(json.loads(json.dumps(maker.to_json())))
-    with Work(is_root=True, rights=stored).entered():
+    with WorkContext(is_root=True, rights=stored).entered():
         run = current_rights(process)
-        with Work(rights=inner).entered():
+        with WorkContext(rights=inner).entered():
             nested = current_rights(process)
     assert abilities(run) <= abilities(maker) & abilities(process)
     assert abilities(nested) <= abilities(run) & abilities(inner)

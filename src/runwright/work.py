@@ -19,7 +19,7 @@ TICK_SECONDS = 0.25
 ASLEEP_AFTER_SECONDS = 1
 MOST_NOTICES = 10
 
-_current: ContextVar["Work | None"] = ContextVar("work", default=None)
+_current: ContextVar["WorkContext | None"] = ContextVar("work", default=None)
 _last_reading = (time.monotonic(), 0.0)
 
 
@@ -104,7 +104,7 @@ def innermost(scopes: tuple[str, ...] | list[str], kind: str) -> str | None:
     return next((name for its_kind, _, name in named if its_kind == kind), None)
 
 
-class Work:
+class WorkContext:
     """One piece of work, with its rights and a clock that stops while it waits for a person.
 
     A scope, such as `run:ID`, names the work. It is stored with each approval requested inside.
@@ -131,7 +131,7 @@ class Work:
         self.time_limit: TimeLimit | None = None
         """Set for an execution, once its code has started."""
         self._on_notice = on_notice
-        self._around: tuple[Work, ...] = (parent, *parent._around) if parent else ()
+        self._around: tuple[WorkContext, ...] = (parent, *parent._around) if parent else ()
         self._waits: dict[asyncio.Future[None], str | None] = {}
         self._waited = 0.0
         self._pins = 0
@@ -156,7 +156,7 @@ class Work:
         return (self.waiting_since if self._waits else now) - self._waited
 
     @contextlib.contextmanager
-    def entered(self) -> Iterator["Work"]:
+    def entered(self) -> Iterator["WorkContext"]:
         token = _current.set(self)
         try:
             yield self
@@ -248,11 +248,11 @@ class Slots:
     def __init__(self, count: int, most_waiting: float) -> None:
         self._free = asyncio.Semaphore(count)
         self._most_waiting = most_waiting
-        self._with_slot: set[Work] = set()
-        self._may_wait: set[Work] = set()
-        self._past_limit: set[Work] = set()
+        self._with_slot: set[WorkContext] = set()
+        self._may_wait: set[WorkContext] = set()
+        self._past_limit: set[WorkContext] = set()
 
-    async def acquire(self, work: Work) -> Callable[[], None]:
+    async def acquire(self, work: WorkContext) -> Callable[[], None]:
         """Waits for a slot, and returns the function that releases it."""
 
         def free_slot() -> None:
@@ -279,9 +279,9 @@ class Slots:
         work.listeners.append(give_away)
         return release
 
-    def is_held_by(self, work: Work) -> bool:
+    def is_held_by(self, work: WorkContext) -> bool:
         return work in self._with_slot
 
-    def has_no_room_for(self, work: Work) -> bool:
+    def has_no_room_for(self, work: WorkContext) -> bool:
         """Says whether the work waits for a person, though `most_waiting` others already may."""
         return work in self._past_limit

@@ -10,7 +10,7 @@ import pytest
 from runwright.errors import Conflict, InvalidInput, NotFound
 from runwright.gate.effect import Effect, Target
 from runwright.gate.results import Reply
-from runwright.work import Work
+from runwright.work import WorkContext
 from tests.approvals.support import Shop, answer, call, post, start_plan, waiting
 from tests.support.server import eventually
 from tests.tools.support import write_config
@@ -127,7 +127,7 @@ async def test_a_fixed_value_is_not_matched_by_one_of_another_type(app):
 
 async def test_a_rule_given_in_a_saved_tool_holds_for_that_version_alone(app, shop):
     def call_in(*scopes):
-        with Work(*scopes).entered():
+        with WorkContext(*scopes).entered():
             return call(app)
 
     first = call_in("saved:report@1")

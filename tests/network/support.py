@@ -5,6 +5,8 @@ import textwrap
 
 import pytest
 
+from tests.support.cells import run_python, run_script
+
 CORE = "4f9Xq27LmZp0Tw81"
 KEY = f"sk+live/{CORE}&="
 """It has characters that URLs, JSON and HTML escape. No spelling changes `CORE`, but base64."""
@@ -38,14 +40,14 @@ async def plan(app, code, user="ada", broker=None, **mocks):
 
 async def cell(app, code, timeout=None, **mocks):
     broker = app.broker("ada")
-    return await app.sandbox.run_python("n", source(code, **mocks), broker=broker, timeout=timeout)
+    return await run_python(app.sandbox, "n", source(code, **mocks), broker=broker, timeout=timeout)
 
 
 async def script(app, code, filename="cell.mjs"):
     async def sources(name):
         return textwrap.dedent(code) if name == filename else None
 
-    return await app.sandbox.run_script("n", filename, sources, broker=app.broker("ada"))
+    return await run_script(app.sandbox, "n", filename, sources, broker=app.broker("ada"))
 
 
 async def record(app, user="ada"):

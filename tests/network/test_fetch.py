@@ -8,7 +8,7 @@ import trustme
 
 from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
-from runwright.work import Work
+from runwright.work import WorkContext
 from tests.network.support import CORE, KEY, cell, plan, record, script
 from tests.support.api import CSV, Api
 
@@ -172,7 +172,7 @@ async def test_a_saved_tools_uses_narrow_the_hosts(start, plain, other):
     app = start(allow_host=[plain.host, other.host])
     rights = Rights.of(app.settings).inside_tool("rates", [f"host:{plain.host}"], None)
     code = "return [await failure(f'{url}/rates') for url in (PLAIN, OTHER)]"
-    with Work(rights=rights).entered():
+    with WorkContext(rights=rights).entered():
         status, refusal = await plan(app, code, plain=plain, other=other)
     assert (status, other.connections) == (200, 0)
     assert "`uses`" in refusal

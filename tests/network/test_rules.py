@@ -15,7 +15,7 @@ from runwright.errors import InvalidInput, Unavailable
 from runwright.network.addresses import AddressRule
 from runwright.network.bodies import PIECE_BYTES
 from runwright.network.compression import decompressed
-from runwright.network.secrets import Redactor, spellings
+from runwright.network.secrets import SecretFilter, spellings
 from runwright.settings import load_settings
 from runwright.settings.hosts import HostPattern
 from tests.network.support import CORE, KEY
@@ -28,7 +28,7 @@ PRIVATE = """
     192.0.0.192 168.63.129.16 224.0.0.1 255.255.255.255 :: ::1 fe80::1 fd00::1 fec0::1 ff0e::1
     ::ffff:10.0.0.1 ::10.0.0.1 64:ff9b::a00:1 64:ff9b:1::a00:1 2002:a00:1:: 2001:0:a00:1::1
 """
-REDACTOR = Redactor(spellings(KEY.encode(), b"<key>"))
+REDACTOR = SecretFilter(spellings(KEY.encode(), b"<key>"))
 
 
 async def permitted(found, listed=(), host="api.test", port=443, **options):

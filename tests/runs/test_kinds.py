@@ -9,7 +9,7 @@ import pytest
 
 from runwright.app import App
 from runwright.errors import NotFound, Unavailable
-from runwright.models.chat import Prompt, Reply
+from runwright.models.chat import ModelReply, Prompt
 from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome
 from runwright.runs.request import RunRequest
 from runwright.settings import load_settings
@@ -37,7 +37,7 @@ class TwoQuestions:
                 reply = await context.complete(name, ["acme/small"], prompt)
                 return NodeEnd(reply, model=reply.model)
 
-            reply = await context.node(NodeSpec(id=name), work, Reply)
+            reply = await context.node(NodeSpec(id=name), work, ModelReply)
             texts.append(reply.text)
             await context.save({"texts": texts})
         return Outcome(output=" ".join(texts))

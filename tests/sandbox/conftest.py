@@ -6,8 +6,8 @@ import uuid
 import pytest
 
 from runwright.sandbox.broker import Broker
-from runwright.sandbox.service import Sandbox
 from runwright.settings import load_settings
+from tests.support.cells import CellSandbox
 
 LINUX_JAILS = [
     pytest.param(
@@ -29,7 +29,9 @@ def jail(request):
 
 @pytest.fixture(scope="module")
 async def sandbox(jail, tmp_path_factory):
-    shared = Sandbox(load_settings(home=tmp_path_factory.mktemp("home") / "a café", sandbox=jail))
+    shared = CellSandbox(
+        load_settings(home=tmp_path_factory.mktemp("home") / "a café", sandbox=jail)
+    )
     yield shared
     await shared.aclose()
 
@@ -52,7 +54,7 @@ async def make_sandbox(home):
     async with contextlib.AsyncExitStack() as stack:
 
         def make(**overrides):
-            made = Sandbox(load_settings(**{"home": home, **overrides}))
+            made = CellSandbox(load_settings(**{"home": home, **overrides}))
             stack.push_async_callback(made.aclose)
             return made
 

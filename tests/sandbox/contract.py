@@ -15,8 +15,8 @@ import psutil
 
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.jails import landlock
-from runwright.sandbox.service import Sandbox
 from runwright.settings import load_settings
+from tests.support.cells import CellSandbox
 
 BROKER = Broker("tester")
 MEMORY_LIMIT = 160 * 2**20
@@ -155,7 +155,7 @@ async def main(jail, folder, landlock_abi=None):
         process_limit=PROCESS_LIMIT,
         file_size_limit=10**6,
     )
-    sandbox = Sandbox(settings)
+    sandbox = CellSandbox(settings)
     facts = plant_canaries(folder, sandbox, secret)
     tcp = socket.create_server(("127.0.0.1", 0))
     addresses = (str(folder / "s"), f"\0{secret}")

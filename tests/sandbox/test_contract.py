@@ -38,6 +38,7 @@ def report(jail, who):
         os.chown(folder, NOBODY, NOBODY)
         command = as_ordinary_user(command)
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder / "user"), "CANARY": secret}
+    environment["PYTHONPATH"] = str(CONTRACT.parents[2])  # For `tests.support`.
     try:
         ran = subprocess.run(command, env=environment, capture_output=True, text=True, cwd="/")
     finally:

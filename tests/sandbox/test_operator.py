@@ -151,10 +151,10 @@ async def test_plans_have_the_plan_packages(make_sandbox):
 HOST = """
 import asyncio, sys
 from runwright.sandbox.broker import Broker
-from runwright.sandbox.service import Sandbox
+from tests.support.cells import CellSandbox
 from runwright.settings import load_settings
 async def main():
-    sandbox = Sandbox(load_settings(home=sys.argv[1], sandbox=sys.argv[2]))
+    sandbox = CellSandbox(load_settings(home=sys.argv[1], sandbox=sys.argv[2]))
     source = "import subprocess; subprocess.Popen(['sleep', '99'], start_new_session=True)"
     await sandbox.run_python("n", source, broker=Broker("me"))
     await sandbox.run_plan("", broker=Broker("me"))

@@ -18,7 +18,7 @@ import pytest
 from runwright import Runwright
 from runwright.errors import InvalidInput
 from runwright.sandbox.broker import Broker
-from runwright.sandbox.node import Node
+from runwright.sandbox.node import NodeInstall
 from runwright.sandbox.packages.install import install_node, install_python, strict_npm
 from runwright.settings import load_settings
 from tests.support import npm
@@ -78,7 +78,7 @@ def npm_from_the_real_registry():
 
 async def test_an_npm_that_cannot_keep_to_the_registry_is_not_used(tmp_path):
     old = npm.install("npm", "10.9.2") / "node_modules/.bin/npm"
-    with mock.patch.object(Node, "npm", old):
+    with mock.patch.object(NodeInstall, "npm", old):
         assert await strict_npm(load_settings()) != old
         assert await install_node(load_settings(), ["is-number@7"], tmp_path) == ["is-number@7.0.0"]
 

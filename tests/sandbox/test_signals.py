@@ -11,8 +11,8 @@ import pytest
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.jails import landlock
 from runwright.sandbox.output import Output
-from runwright.sandbox.service import Sandbox
 from runwright.settings import load_settings
+from tests.support.cells import CellSandbox
 
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(sys.platform != "linux", reason="Landlock")]
 
@@ -81,7 +81,9 @@ async def old(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         abi = min(4, landlock.kernel_abi())
         patch.setattr(landlock, "kernel_abi", lambda: abi)
-        sandbox = Sandbox(load_settings(home=tmp_path_factory.mktemp("home"), sandbox="landlock"))
+        sandbox = CellSandbox(
+            load_settings(home=tmp_path_factory.mktemp("home"), sandbox="landlock")
+        )
         yield sandbox
         await sandbox.aclose()
 

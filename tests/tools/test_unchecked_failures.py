@@ -16,6 +16,7 @@ from tests.approvals.support import answer, waiting
 from tests.planner import support as planner
 from tests.saved.support import run, save
 from tests.support.api import Api
+from tests.support.cells import run_python, run_script
 from tests.support.server import run_cli, serve
 from tests.tools.support import journaled, puppet, write_config
 
@@ -63,13 +64,13 @@ class World:
 
     def cell(self, notebook, code):
         source, broker = self.source(PYTHON, code), self.app.broker("ada")
-        return self.app.sandbox.run_python(notebook, source, broker=broker)
+        return run_python(self.app.sandbox, notebook, source, broker=broker)
 
     def script(self, code, filename="cell.ts"):
         async def sources(name):
             return self.source(SCRIPT, code) if name == filename else None
 
-        return self.app.sandbox.run_script("ts", filename, sources, broker=self.app.broker("ada"))
+        return run_script(self.app.sandbox, "ts", filename, sources, broker=self.app.broker("ada"))
 
     async def save_notebook(self, *sources, suffix="py"):
         prelude = PYTHON if suffix == "py" else SCRIPT
@@ -446,7 +447,7 @@ async def test_the_global_fetch_is_watched_in_a_jail_with_no_proxy(make_app, wor
     async def sources(_name):
         return f"await fetch('{world.api.url}/nothing');"
 
-    ran = await app.sandbox.run_script("n", "a.js", sources, broker=app.broker("ada"))
+    ran = await run_script(app.sandbox, "n", "a.js", sources, broker=app.broker("ada"))
     assert ran.exit_code == 1 and "HTTP 404 Not Found: no such page" in ran.stderr
 
 

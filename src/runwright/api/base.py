@@ -4,14 +4,14 @@ import logging
 from contextlib import AbstractContextManager
 
 from runwright.app import App
-from runwright.work import Work
+from runwright.work import WorkContext
 
 logger = logging.getLogger(__name__)
 
 
-def logging_notices() -> AbstractContextManager[Work]:
+def logging_notices() -> AbstractContextManager[WorkContext]:
     """Log a warning when a call in the block waits for its turn, or a write of it is in doubt."""
-    return Work(on_notice=logger.warning).entered()
+    return WorkContext(on_notice=logger.warning).entered()
 
 
 class UserApi:

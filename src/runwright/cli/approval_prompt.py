@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from runwright.app import App
 from runwright.concurrency import alongside
 from runwright.errors import Conflict, DatabaseDown, InvalidInput
-from runwright.work import Work
+from runwright.work import WorkContext
 
 if TYPE_CHECKING:
     from runwright.gate.approvals.records import Approval
@@ -57,7 +57,7 @@ async def prompting(
     and the writes whose outcome the person is asked about. A cell prints those notices itself.
     """
     scope = f"run:{run_id}" if run_id else f"command:{secrets.token_hex(8)}"
-    work = Work(scope, on_notice=_say if says_notices else None)
+    work = WorkContext(scope, on_notice=_say if says_notices else None)
     async with alongside(_keep_asking(app, scope, pause)):
         with contextlib.nullcontext() if run_id else work.entered():
             yield
@@ -87,7 +87,7 @@ async def _keep_asking(app: App, scope: str, pause: Pause) -> None:
                 continue
             with pause():
                 if has_terminal():
-                    await Prompt(app).ask(waiting)
+                    await TerminalPrompt(app).ask(waiting)
                 else:
                     _say(f"{display.summary(waiting)}: {' '.join(ids)}")
                     _say(f"To answer, {display.how_to_answer(app.settings, user)}.")
@@ -96,7 +96,7 @@ async def _keep_asking(app: App, scope: str, pause: Pause) -> None:
             await asyncio.sleep(1)
 
 
-class Prompt:
+class TerminalPrompt:
     """Shows approvals on the terminal, and stores the person's answers."""
 
     def __init__(self, app: App) -> None:

@@ -21,7 +21,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, insert, select, updat
 
 from runwright.clock import now
 from runwright.gate.effect import Consent, Effect, Stage
-from runwright.gate.replay import Progress
+from runwright.gate.replay import CatchUp
 from runwright.gate.results import Denied, EarlierCall, Outcome, Reply, ToolResult, is_in_doubt
 from runwright.json_values import JsonObject, canonical
 from runwright.names import python_name
@@ -108,7 +108,7 @@ class CarriedWrites:
         user: str,
         approvals: Callable[[], ApprovalRequests],
         job: str,
-        progress: Progress,
+        progress: CatchUp,
         version: int,
         outer: CarriedWrites | None,
         asks_about_unknown: bool,

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Progress:
+class CatchUp:
     """Lets one task of some code wait while its other tasks catch up with an earlier run."""
 
     def __init__(self, stall_seconds: float) -> None:
@@ -54,7 +54,7 @@ class Replay:
         for key, approval in asked:
             self._asked[key].append(approval)
         self._replaceable = {approval.id: (key, approval) for key, approval in asked}
-        self._progress = Progress(stall_seconds)
+        self._progress = CatchUp(stall_seconds)
 
     def has_answer(self, effect: Effect) -> bool:
         return _alike(self._made, effect) is not None

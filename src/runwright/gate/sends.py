@@ -7,7 +7,7 @@ from dataclasses import replace
 from runwright.errors import Unavailable
 from runwright.gate.effect import Effect, Stage
 from runwright.gate.results import ToolResult
-from runwright.work import Work
+from runwright.work import WorkContext
 
 SHUTTING_DOWN = "runwright is shutting down, so the call wasn't sent. Try again when it is back."
 HELD = "Its process is shutting down. The next one will go on with it."
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 class Sends:
-    """The writes that this process is sending, for all users."""
+    """The writes that an app is sending, for all users. A command closes it before it exits."""
 
     def __init__(self) -> None:
         self._holds_runs = False
@@ -44,7 +44,7 @@ class Sends:
             return await record(effect)
         if in_run and self._holds_runs:
             # A refusal would be replayed, so the call waits until its run is suspended.
-            with Work().waiting(HELD):
+            with WorkContext().waiting(HELD):
                 await asyncio.Future()
         if self._is_closed:
             return await record(replace(effect, refusal=Unavailable(SHUTTING_DOWN)))
@@ -55,7 +55,3 @@ class Sends:
         finally:
             self._in_flight.remove(ended)
             ended.set_result(None)
-
-
-sends = Sends()
-"""There is one for the process. Only a command that is about to exit holds or closes it."""

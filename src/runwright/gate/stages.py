@@ -16,12 +16,12 @@ from runwright.gate import policy
 from runwright.gate.carried import CarriedWrites
 from runwright.gate.effect import Confirmation, Consent, Effect, Kind, Stage, Target
 from runwright.gate.journal import Journal, RunJournal
-from runwright.gate.replay import Progress, Replay
+from runwright.gate.replay import CatchUp, Replay
 from runwright.gate.results import Denied, EarlierCall, OutcomeUnknown, Reply, ToolResult
-from runwright.gate.sends import sends
+from runwright.gate.sends import Sends
 from runwright.json_values import canonical
 from runwright.rights import Rights
-from runwright.work import Work, current_rights, current_scopes, job_time_limit
+from runwright.work import WorkContext, current_rights, current_scopes, job_time_limit
 
 if TYPE_CHECKING:
     from runwright.gate.approvals.requests import ApprovalRequests
@@ -49,11 +49,16 @@ class Gate:
     """One user's gate. Call it to take an effect that belongs to no run through every stage."""
 
     def __init__(
-        self, rights: Rights, journal: Journal, approvals: Callable[[], ApprovalRequests]
+        self,
+        rights: Rights,
+        journal: Journal,
+        sends: Sends,
+        approvals: Callable[[], ApprovalRequests],
     ) -> None:
         self.journal = journal
+        self._sends = sends
         self.policy = Policy(rights, approvals)
-        approval = ApprovalStage(self.policy, None, JournalStage(journal, None, send))
+        approval = ApprovalStage(self.policy, None, JournalStage(journal, sends, None, send))
         self._stages = RecallStage(None, PolicyStage(self.policy, approval))
 
     async def __call__(self, effect: Effect) -> ToolResult:
@@ -61,7 +66,7 @@ class Gate:
 
     def for_step(self, step: RunStep, wrap: Callable[[Stage], Stage] = lambda same: same) -> Stage:
         """Returns the gate for a run's step. `wrap` inserts a stage between policy and approval."""
-        journal = JournalStage(self.journal, step, send)
+        journal = JournalStage(self.journal, self._sends, step, send)
         approval = ApprovalStage(self.policy, step, journal)
         stages = RecallStage(step, PolicyStage(self.policy, wrap(approval)))
         # A replay runs a saved tool's code again, and the journal answers the calls in that.
@@ -87,7 +92,7 @@ class Gate:
     ) -> CarriedWrites:
         """Loads the writes that earlier runs of a job have left."""
         services = (self.journal.db, self.journal.user, self.policy.approvals)
-        progress = Progress(stall_seconds)
+        progress = CatchUp(stall_seconds)
         carried = CarriedWrites(*services, job, progress, version, outer, asks_about_unknown)
         await carried.load()
         return carried
@@ -238,16 +243,17 @@ class JournalStage:
     """Records every effect in the journal. A write is recorded before it is sent."""
 
     journal: Journal
+    sends: Sends
     step: RunStep | None
     next: Stage
 
     async def __call__(self, effect: Effect) -> ToolResult:
-        return await sends.admit(effect, self._record, in_run=self.step is not None)
+        return await self.sends.admit(effect, self._record, in_run=self.step is not None)
 
     async def _record(self, effect: Effect) -> ToolResult:
         if (step := self.step) is None:
             return await self.journal.record(effect, self.next)
-        with Work().pinned():
+        with WorkContext().pinned():
             keep_reads = step.replay is not None
             return await step.journal.record(step.name, effect, self.next, keep_reads=keep_reads)
 
@@ -279,7 +285,7 @@ async def _send_in_time(kind: Kind, target: Target) -> Reply:
         raise LimitExceeded(f"Not sent, since the tool's time is nearly up. {RAISE_TIMEOUT}")
     seconds = job.left * SHARE_OF_TIME_LEFT
     try:
-        async with Work().timeout(seconds):
+        async with WorkContext().timeout(seconds):
             return await target.send()
     except TimeoutError:
         raise OutcomeUnknown(

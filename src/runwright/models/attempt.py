@@ -11,7 +11,14 @@ from runwright.errors import RunwrightError
 from runwright.models import ollama
 from runwright.models.accounts import Account
 from runwright.models.catalogue import ModelInfo
-from runwright.models.chat import BYTES_PER_TOKEN, BudgetExceeded, Notify, OnText, Prompt, Reply
+from runwright.models.chat import (
+    BYTES_PER_TOKEN,
+    BudgetExceeded,
+    ModelReply,
+    Notify,
+    OnText,
+    Prompt,
+)
 from runwright.models.completion import Completion
 from runwright.models.faults import Fault, LimitUsedUp, MemberRefused
 from runwright.models.ledger import Hold, Ledger, PlannedCall
@@ -60,7 +67,7 @@ class Attempts:
         self._found_to_reason: set[str] = set()
         self._has_byok = False
 
-    async def make(self, model: ModelInfo, call: ModelCall) -> Reply:
+    async def make(self, model: ModelInfo, call: ModelCall) -> ModelReply:
         """Returns a model's reply, or raises `Fault`. A refused optional member is left out."""
         context = model.context_tokens
         if model.on_ollama and context and call.prompt.most_tokens >= context:
@@ -70,7 +77,7 @@ class Attempts:
             with contextlib.suppress(MemberRefused):  # That try was free, so try again at once.
                 return await self._make(model, call)
 
-    async def _make(self, model: ModelInfo, call: ModelCall) -> Reply:
+    async def _make(self, model: ModelInfo, call: ModelCall) -> ModelReply:
         wanted = self._wanted_effort(model, call)
         planned = self._plan(model, call, wanted)
         hold = await self._reserve(planned)

@@ -85,7 +85,7 @@ class ToolCall(BaseModel):
     """Members that must go back with the call, such as Gemini's signature."""
 
 
-class Reply(BaseModel):
+class ModelReply(BaseModel):
     """A model's answer, which has text, tool calls or both."""
 
     model: str

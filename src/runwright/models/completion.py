@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError
 
 from runwright.json_values import JsonObject
-from runwright.models.chat import Reply, ToolCall
+from runwright.models.chat import ModelReply, ToolCall
 from runwright.models.faults import MAX_ERROR_LENGTH, Fault, LimitUsedUp, fault_from
 from runwright.models.prices import Usage
 
@@ -104,7 +104,7 @@ class Completion:
         sizes = range(len(self._secret) - 1, len("sk-"), -1)
         return next((text[:-n] for n in sizes if text.endswith(self._secret[:n])), text)
 
-    def reply(self, model: str, max_tokens: int) -> Reply:
+    def reply(self, model: str, max_tokens: int) -> ModelReply:
         """Returns the answer. Raises `Fault` if there is none."""
         if self.error:
             raise self.error
@@ -117,7 +117,7 @@ class Completion:
             if name in self._texts and not (name == "reasoning" and opaque):
                 opaque[name] = self._text(name)
         cut_off = self._finish_reason in ("length", "content_filter")
-        return Reply(model=model, text=text, tool_calls=calls, cut_off=cut_off, opaque=opaque)
+        return ModelReply(model=model, text=text, tool_calls=calls, cut_off=cut_off, opaque=opaque)
 
     def _add_delta(self, delta: _Delta, whole: bool) -> None:
         content = delta.content

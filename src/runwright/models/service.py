@@ -15,7 +15,7 @@ from runwright.models.attempt import (
     ModelCall,
 )
 from runwright.models.catalogue import Catalogue
-from runwright.models.chat import BudgetExceeded, Notify, OnText, Prompt, Reply, ignore_event
+from runwright.models.chat import BudgetExceeded, ModelReply, Notify, OnText, Prompt, ignore_event
 from runwright.models.faults import Fault, failure
 from runwright.models.ledger import Ledger, open_account
 from runwright.models.picker import Needs, Pick, in_band, pick_locally
@@ -73,7 +73,7 @@ class Models:
         label: str | None = None,
         notify: Notify = ignore_event,
         on_text: OnText | None = None,
-    ) -> Reply:
+    ) -> ModelReply:
         """Returns the answer of the first of `models` that gives one within the node timeout.
 
         Raises `BudgetExceeded` if a budget refused a call, and otherwise `ModelFailed`. Cancelling
@@ -105,7 +105,7 @@ class Models:
         fix = "Raise NODE_TIMEOUT_SECONDS, lower reasoning_effort, or name a faster model."
         raise failure(faults | {model: Fault(f"timed out, with no answer in {seconds:g} s", fix)})
 
-    async def test_call(self, user: str) -> Reply:
+    async def test_call(self, user: str) -> ModelReply:
         """Makes one tiny real call to the model that a run would get, on the daily budget."""
         (pick,) = await self.pick(Needs(TEST_TASK))
         account = Account(f"test-{uuid.uuid4().hex}", user)
@@ -151,7 +151,7 @@ class Models:
             return []
         return list(picks.values())[:count]
 
-    async def _ask(self, model: str, call: ModelCall) -> Reply:
+    async def _ask(self, model: str, call: ModelCall) -> ModelReply:
         info = await self.catalogue.get(model)
         if info.on_ollama:
             context = await self.catalogue.context_tokens(model)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from runwright.errors import Unavailable
 from runwright.network.bodies import PIECE_BYTES, BodyLimits, chained
 from runwright.network.messages import PARTIAL, SMALL_BODY, Headers, Response, header, tokens
-from runwright.network.secrets import Redactor
+from runwright.network.secrets import SecretFilter
 
 GZIP = (b"gzip", b"x-gzip")
 READABLE = (*GZIP, b"deflate")
@@ -58,7 +58,7 @@ async def decompressed(pieces: AsyncIterator[bytes], *codings: bytes) -> AsyncIt
 
 
 async def as_stored(
-    response: Response, redactor: Redactor, limits: BodyLimits
+    response: Response, redactor: SecretFilter, limits: BodyLimits
 ) -> AsyncIterator[bytes]:
     """Passes a compressed body on byte for byte, if it holds no secret."""
     first, codings = await anext(response.pieces, b""), compressions(response.headers)
@@ -73,7 +73,7 @@ async def as_stored(
 
 
 async def _searched(
-    response: Response, codings: list[bytes], redactor: Redactor, limits: BodyLimits
+    response: Response, codings: list[bytes], redactor: SecretFilter, limits: BodyLimits
 ) -> AsyncIterator[bytes]:
     """Yields each compressed piece once the text in it has been searched.
 

@@ -34,7 +34,7 @@ from runwright.network.requester import Requester
 from runwright.network.secrets import has_placeholder
 from runwright.sandbox.broker import Broker
 from runwright.settings.hosts import DEFAULT_PORTS, join_host
-from runwright.work import Work, current_scopes, innermost
+from runwright.work import WorkContext, current_scopes, innermost
 
 MOST_REDIRECTS = 20
 REDIRECTS = (301, 302, 303, 307, 308)
@@ -138,7 +138,7 @@ async def _request_in_time(
     if timeout is None:
         return await requester.request(broker, request, client)
     try:
-        async with Work().timeout(timeout):  # A wait for approval doesn't count.
+        async with WorkContext().timeout(timeout):  # A wait for approval doesn't count.
             return await requester.request(broker, request, client)
     except TimeoutError:
         message = f"{request.origin.authority} gave no whole reply within {timeout:g} s."

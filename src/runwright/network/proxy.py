@@ -15,7 +15,7 @@ from runwright.network.proxy_session import PortCaller, ProxySession
 from runwright.network.requester import Requester
 from runwright.sandbox.broker import Broker
 from runwright.settings.network import NetworkSettings
-from runwright.work import Work
+from runwright.work import WorkContext
 
 BACKLOG = 512
 
@@ -59,7 +59,7 @@ class Port:
         self._listening.add_done_callback(lambda _: listener.close())
 
     @contextlib.contextmanager
-    def serving(self, broker: Broker, work: Work) -> Iterator[list[str]]:
+    def serving(self, broker: Broker, work: WorkContext) -> Iterator[list[str]]:
         self._caller = PortCaller(broker, work)
         try:
             yield self._caller.problems

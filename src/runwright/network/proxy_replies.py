@@ -19,7 +19,7 @@ from runwright.network.messages import (
     read_whole,
 )
 from runwright.network.retries import HANG_UP_SECONDS
-from runwright.work import Work
+from runwright.work import WorkContext
 
 MOST_REASON_CHARACTERS = 500
 KEEP_ALIVE_SECONDS = 1
@@ -55,7 +55,7 @@ class ReplyWriter:
             self._give_up()
 
     @contextlib.contextmanager
-    def keeping_alive(self, request: Request, work: Work) -> Iterator[None]:
+    def keeping_alive(self, request: Request, work: WorkContext) -> Iterator[None]:
         """Sends httpx `102 Processing` while a person is asked, or an upload is passed on.
 
         By default httpx gives up after 5 s of silence. Other clients may take 102 for the reply.

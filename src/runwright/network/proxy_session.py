@@ -25,7 +25,7 @@ from runwright.network.messages import (
 from runwright.network.proxy_replies import ReplyWriter, error_reply
 from runwright.network.requester import Requester
 from runwright.sandbox.broker import Broker
-from runwright.work import Work
+from runwright.work import WorkContext
 
 TLS_HANDSHAKE = b"\x16"
 ABSOLUTE_URL = re.compile(rb"(https?)://(?:[^/?#@]*@)?([^/?#]*)/?([^#]*)", re.IGNORECASE)
@@ -49,7 +49,7 @@ class PortCaller:
     """The execution that a port's requests belong to, and the problems to show in its stderr."""
 
     broker: Broker
-    work: Work
+    work: WorkContext
     problems: list[str] = field(default_factory=list)
 
     def note(self, problem: str) -> None:
@@ -173,7 +173,7 @@ class ProxySession:
         connection, task = self._connection, asyncio.current_task()
         assert task is not None
         writer, named = ReplyWriter(connection), (request.method, request.origin.authority)
-        with caller.work.entered(), Work().entered() as work:
+        with caller.work.entered(), WorkContext().entered() as work:
 
             def hung_up() -> None:
                 """Stops a read. A write goes on, since the client may retry it."""

@@ -30,7 +30,7 @@ from runwright.network.messages import (
     without,
 )
 from runwright.network.retries import OpenWrites, Write
-from runwright.network.secrets import Redactor, Secrets
+from runwright.network.secrets import SecretFilter, Secrets
 from runwright.network.upstream import Upstream
 from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
@@ -152,7 +152,7 @@ class Requester:
         data = received.to_json() if _is_recorded() else None
         return Reply(data, _error_of(raw.status), status=raw.status), received
 
-    def _cleaned(self, request: Request, response: Response, redactor: Redactor) -> Response:
+    def _cleaned(self, request: Request, response: Response, redactor: SecretFilter) -> Response:
         """Returns the reply with no secret in it, and within the limits."""
         reason, headers = response.reason, response.headers
         length, pieces = response.length, response.pieces

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from urllib.parse import urljoin
 
 from runwright.network.messages import Client, FinishedReply, Request, RequestFailed, header
-from runwright.work import Work, current_scopes, innermost
+from runwright.work import WorkContext, current_scopes, innermost
 
 HANG_UP_SECONDS = 0.2
 """How long it may take to learn that a client has given up."""
@@ -101,7 +101,7 @@ class OpenWrites:
         client: Client,
         send: Callable[[Write], Awaitable[FinishedReply]],
     ) -> FinishedReply:
-        work = Work()
+        work = WorkContext()
         watcher = asyncio.create_task(_withdraw_when_abandoned(write, work))
         try:
             with work.entered():
@@ -187,7 +187,7 @@ class OpenWrites:
                 write.result = write.result if room >= 0 else replace(write.result, body=None)
 
 
-async def _withdraw_when_abandoned(write: Write, work: Work) -> None:
+async def _withdraw_when_abandoned(write: Write, work: WorkContext) -> None:
     """Ends the wait for approval, if the client gives up and no retry takes its place."""
     if innermost(current_scopes(), "run"):
         return  # A run's approval outlasts its wait, so a late retry would ask a second time.

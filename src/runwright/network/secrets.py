@@ -78,7 +78,7 @@ def _in_base64(secret: bytes) -> Iterator[bytes]:
                 yield encode(bytes(offset) + secret)[first:last]
 
 
-class Redactor:
+class SecretFilter:
     """Removes secrets from a reply, also if they are escaped or split between its pieces.
 
     It is false if there are no secrets to remove.
@@ -163,7 +163,7 @@ class Secrets:
                 replacements |= spellings(value, placeholder)
             except Unavailable as problem:
                 self._problems[placeholder] = str(problem)
-        self._redactor = Redactor(replacements)
+        self._redactor = SecretFilter(replacements)
 
     def check(self, request: Request, user: str, rights: Rights) -> None:
         """Raises if a request has a placeholder that this user may not send to its host."""
@@ -190,7 +190,7 @@ class Secrets:
             if placeholder in self._problems:
                 raise Unavailable(self._problems[placeholder])
 
-    def swap(self, request: Request) -> tuple[Request, Redactor]:
+    def swap(self, request: Request) -> tuple[Request, SecretFilter]:
         """Returns the request with its secrets filled in, and the redactor for its reply.
 
         Call `check` first. The path and the body keep their placeholders, since hosts store and

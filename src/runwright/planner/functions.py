@@ -12,7 +12,7 @@ from pydantic_core import from_json
 
 from runwright.errors import describe_problems
 from runwright.json_values import JsonObject
-from runwright.models.chat import Reply, ToolCall
+from runwright.models.chat import ModelReply, ToolCall
 from runwright.planner import code_protocol
 from runwright.planner.budget import Limit
 from runwright.planner.records import FROM_CODE, PlannerProtocol, Step, StepType
@@ -151,12 +151,12 @@ def _definition(name: str, function: type[Function]) -> JsonObject:
     return {"type": "function", "function": described}
 
 
-def calls_in_text(reply: Reply) -> list[ToolCall]:
+def calls_in_text(reply: ModelReply) -> list[ToolCall]:
     """Returns the calls that a model wrote as text, such as `finish("Done.")`."""
     return [_call(*written) for written in code_protocol.written_calls(reply.text, PARAMETERS)]
 
 
-def calls_in_code(reply: Reply, modules: Collection[str]) -> list[ToolCall]:
+def calls_in_code(reply: ModelReply, modules: Collection[str]) -> list[ToolCall]:
     """Returns the calls written as text, or else the reply's code as a call of `run_code`."""
     if calls := calls_in_text(reply):
         return calls
@@ -171,7 +171,11 @@ def finish_call(summary: str) -> ToolCall:
 
 
 def steps_of(
-    reply: Reply, calls: Sequence[ToolCall], number: int, protocol: PlannerProtocol, most_calls: int
+    reply: ModelReply,
+    calls: Sequence[ToolCall],
+    number: int,
+    protocol: PlannerProtocol,
+    most_calls: int,
 ) -> list[Step]:
     """Makes a step of each call. A bad call becomes an invalid step, whose error has the fix."""
     if not calls:
@@ -202,7 +206,7 @@ def steps_from_code(step: Step, returned: Any) -> list[Step]:
     return [Step(id=step.id + FROM_CODE, number=step.number, model=step.model, **part)]
 
 
-def report_step(reply: Reply, calls: Sequence[ToolCall], number: int, limit: Limit) -> Step:
+def report_step(reply: ModelReply, calls: Sequence[ToolCall], number: int, limit: Limit) -> Step:
     """Makes the last step of a task at a limit. It holds the reply's text, and runs no call."""
     commands = [_read(call, reply.cut_off).get("command", {}) for call in calls]
     said = [each.get(name) for each in commands for name in ("summary", "reason", "question")]

@@ -9,7 +9,13 @@ import functools
 from dataclasses import dataclass
 
 from runwright.errors import RunwrightError
-from runwright.models.chat import BudgetExceeded, ContextExceeded, ModelFailed, Reply, ToolsRefused
+from runwright.models.chat import (
+    BudgetExceeded,
+    ContextExceeded,
+    ModelFailed,
+    ModelReply,
+    ToolsRefused,
+)
 from runwright.planner import functions, report, results
 from runwright.planner.actions import Actions
 from runwright.planner.budget import Limit
@@ -28,7 +34,7 @@ DESCRIPTION_WIDTH = 100
 
 
 @dataclass(frozen=True)
-class Ending:
+class TaskEnding:
     """How a task ended."""
 
     text: str
@@ -59,7 +65,7 @@ class TaskLoop:
         """The limit that was reached. The model then gets one more reply, for its report."""
         self.has_called_natively = False
 
-    async def run(self) -> Ending:
+    async def run(self) -> TaskEnding:
         if self.setup.protocol == "code":
             await self._switch_to_code()
         for number in range(1, self.budget.max_steps + 1):
@@ -71,7 +77,7 @@ class TaskLoop:
             except ModelFailed as failure:
                 if self.limit:
                     return self._ending_at(self.limit)
-                return Ending(str(failure), "model_failed")
+                return TaskEnding(str(failure), "model_failed")
             if ending := await self._take_steps(turn):
                 return ending
             self.conversation.add(turn)
@@ -80,7 +86,7 @@ class TaskLoop:
                 await self._switch_to_code()
         return self._ending_at(self.limit or "max_steps")
 
-    async def _take_steps(self, turn: Turn) -> Ending | None:
+    async def _take_steps(self, turn: Turn) -> TaskEnding | None:
         """Carries out a reply's steps in order, and returns the ending if one ends the task.
 
         The steps share the room for results, since all of those must fit in the next prompt.
@@ -134,7 +140,7 @@ class TaskLoop:
         protocol = "code" if self._needs_code(reply) else self.conversation.protocol
         return Turn(message=reply.message, protocol=protocol, steps=self._read(reply, number))
 
-    async def _complete(self, number: int, note: str | None) -> Reply:
+    async def _complete(self, number: int, note: str | None) -> ModelReply:
         """Calls the model, and retries if it refuses functions or the prompt is too long."""
         while True:
             prompt = self.conversation.prompt(note)
@@ -148,7 +154,7 @@ class TaskLoop:
                 if not self.conversation.halve():
                     raise
 
-    async def _report_cheaply(self, number: int) -> Reply | None:
+    async def _report_cheaply(self, number: int) -> ModelReply | None:
         """Asks for the report with a short prompt, if the money that is left pays for one."""
         run = self.context.run
         left = run.max_usd - (await self.db.read(results.read_cost, run.id)).usd_estimate
@@ -157,7 +163,7 @@ class TaskLoop:
                 return await self.context.complete(f"step-{number}", self.setup.models, prompt)
         return None
 
-    def _read(self, reply: Reply, number: int) -> list[Step]:
+    def _read(self, reply: ModelReply, number: int) -> list[Step]:
         """Returns the steps that a reply asks for."""
         calls = reply.tool_calls
         if not calls and self.conversation.protocol == "code":
@@ -174,7 +180,7 @@ class TaskLoop:
         protocol = self.conversation.protocol
         return functions.steps_of(reply, calls, number, protocol, self.calls_per_reply)
 
-    def _is_answer(self, reply: Reply) -> bool:
+    def _is_answer(self, reply: ModelReply) -> bool:
         """Says whether plain text is the final answer, as it is right after a result."""
         return (
             self.conversation.protocol == "code"
@@ -182,7 +188,7 @@ class TaskLoop:
             and not (reply.cut_off or reply.text.lstrip().startswith(report.NOT_FINISHED))
         )
 
-    def _needs_code(self, reply: Reply) -> bool:
+    def _needs_code(self, reply: ModelReply) -> bool:
         """Says whether a reply shows that the model can't call the functions that it is offered."""
         if not self.setup.may_change_protocol or self.has_called_natively or reply.tool_calls:
             return False
@@ -205,18 +211,18 @@ class TaskLoop:
         ]
         return "\n".join(["Some of the tools:", *lines]) if lines else ""
 
-    def _ending_at(self, limit: Limit, refusal: BudgetExceeded | None = None) -> Ending:
+    def _ending_at(self, limit: Limit, refusal: BudgetExceeded | None = None) -> TaskEnding:
         is_refusal = refusal and limit == "max_llm_cost_usd"
         text = f"Budget exceeded: {limit}. {refusal}" if is_refusal else self.budget.exceeded(limit)
-        return Ending(text, "budget_exceeded", limit)
+        return TaskEnding(text, "budget_exceeded", limit)
 
 
-def _ending_of(step: Step) -> Ending | None:
+def _ending_of(step: Step) -> TaskEnding | None:
     match step.type:
         case "finish" if step.success:
-            return Ending(step.command["summary"])
+            return TaskEnding(step.command["summary"])
         case "question":
-            return Ending(step.command["question"], "needs_input")
+            return TaskEnding(step.command["question"], "needs_input")
         case "fail":
-            return Ending(step.command["reason"], "planner_fail_action")
+            return TaskEnding(step.command["reason"], "planner_fail_action")
     return None

@@ -25,7 +25,7 @@ from runwright.planner.actions import Actions
 from runwright.planner.budget import Budget
 from runwright.planner.conversation import Conversation
 from runwright.planner.instructions import TaskSetup, describe_limits, describe_world, history_limit
-from runwright.planner.loop import Ending, TaskLoop
+from runwright.planner.loop import TaskEnding, TaskLoop
 from runwright.planner.notebook import TaskNotebook
 from runwright.planner.records import KIND, Step, TaskRecord, TaskResult
 from runwright.planner.report import failed_calls, report_of
@@ -199,7 +199,7 @@ class Planner:
             setup = await context.step("setup", lambda: self._set_up(run, tasks), TaskSetup)
         except ModelFailed as error:
             has_key = self._models.provider.configured
-            ending = Ending(str(error), "model_failed" if has_key else "planner_llm_disabled")
+            ending = TaskEnding(str(error), "model_failed" if has_key else "planner_llm_disabled")
         else:
             ending = await (await self._open_task(context, tasks, notebook, setup)).run()
         done = await self.result(run.user, run.id, outputs=False)

@@ -12,14 +12,14 @@ from pydantic import TypeAdapter
 from sqlalchemy import Connection
 
 from runwright.json_values import JsonObject
-from runwright.models.chat import Notify, Prompt, Reply
+from runwright.models.chat import ModelReply, Notify, Prompt
 from runwright.models.service import Models
 from runwright.runs import lifecycle, nodes
 from runwright.runs.records import NodeEnd, NodeSpec, Outcome, Run, RunResult
 from runwright.runs.request import RunRequest
 from runwright.sandbox.broker import Broker, Change
 from runwright.store.database import Database
-from runwright.work import Work
+from runwright.work import WorkContext
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -140,7 +140,7 @@ class RunContext:
 
     async def complete(
         self, node_id: str, models: Sequence[str], prompt: Prompt, **options: Any
-    ) -> Reply:
+    ) -> ModelReply:
         """Calls a model on the run's budget, as a cost of the node. Call this in a checkpoint."""
         notify = self.notifier(node_id)
         return await self._models.complete(
@@ -157,7 +157,7 @@ class RunContext:
     async def spawn(self, task: str, options: JsonObject, node_id: str | None = None) -> str:
         """Serves guest code's `spawn`, on this run's budget and under the depth limit."""
         async with self._spawn_slots:
-            with Work().pinned():  # Suspending this run now would waste the child's cost.
+            with WorkContext().pinned():  # Suspending this run now would waste the child's cost.
                 return await self._children.spawn(self.run.user, task, options, self.run, node_id)
 
     @functools.cached_property

@@ -18,7 +18,7 @@ from runwright.runs.records import Run
 from runwright.store.notifications import notify
 from runwright.store.tables.approvals import approvals
 from runwright.store.tables.runs import runs
-from runwright.work import Work, awake_seconds
+from runwright.work import WorkContext, awake_seconds
 
 SHORTEST_HOLD = 0.1
 """The least time before a run is suspended, so that concurrent calls can all ask first."""
@@ -72,7 +72,7 @@ def _note_answer(connection: Connection, run: Run, waited: float) -> None:
 class AttemptWaits:
     """Records an attempt's waits for approval in the stored run, and says when to suspend it."""
 
-    def __init__(self, run: Run, work: Work, write: Callable[..., Awaitable[Any]]) -> None:
+    def __init__(self, run: Run, work: WorkContext, write: Callable[..., Awaitable[Any]]) -> None:
         self.changed = asyncio.Event()
         self._run = run
         self._work = work

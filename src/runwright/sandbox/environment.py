@@ -14,7 +14,7 @@ from pathlib import Path
 
 from runwright.rights import Rights
 from runwright.sandbox.access import GUEST_CODE, PYTHON, library_folders, program_paths
-from runwright.sandbox.node import Node
+from runwright.sandbox.node import NodeInstall
 from runwright.sandbox.python import UserPython
 from runwright.settings.group import MIB
 from runwright.settings.sandbox import SandboxSettings
@@ -48,7 +48,7 @@ class Environment:
     """Folders of packages that come before that Python's own."""
     support: Sequence[Path] = ()
     """Folders that come last, with the packages that a kernel needs and `python` lacks."""
-    node: Node | None = None
+    node: NodeInstall | None = None
     other_paths: Sequence[Path] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
     timezone: str | None = None

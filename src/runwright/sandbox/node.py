@@ -26,7 +26,7 @@ FIX = f"Install Node {OLDEST_MAJOR} or newer from nodejs.org, or set RUNWRIGHT_N
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeInstall:
     executable: Path
     """The real program, behind any symlink or version manager's shim."""
     version: str
@@ -44,7 +44,7 @@ class Node:
         return Path(found)
 
 
-def find_node(settings: SandboxSettings) -> Node:
+def find_node(settings: SandboxSettings) -> NodeInstall:
     too_old = None
     for program in [settings.node] if settings.node else _candidates():
         node = _identify(program)
@@ -64,13 +64,13 @@ def _candidates() -> Iterator[Path]:
         yield from sorted(Path.home().glob(f"{pattern}/node"), reverse=True)
 
 
-def _identify(program: Path) -> Node | None:
+def _identify(program: Path) -> NodeInstall | None:
     # A missing program is not remembered, so installing Node needs no restart.
     return _ask(program) if program.is_absolute() and os.access(program, os.X_OK) else None
 
 
 @cache
-def _ask(program: Path) -> Node | None:
+def _ask(program: Path) -> NodeInstall | None:
     command = [str(program), "--print", "process.versions.node + ' ' + process.execPath"]
     try:
         answer = subprocess.run(
@@ -79,4 +79,4 @@ def _ask(program: Path) -> Node | None:
     except (OSError, subprocess.SubprocessError):
         return None
     found = re.fullmatch(r"(\d+\.\S+) (.+)\n", os.fsdecode(answer.stdout))
-    return Node(Path(found[2]).resolve(), found[1]) if found else None
+    return NodeInstall(Path(found[2]).resolve(), found[1]) if found else None

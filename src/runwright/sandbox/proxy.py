@@ -10,7 +10,7 @@ from typing import Protocol
 from runwright.sandbox.access import GUEST_CODE
 from runwright.sandbox.broker import Broker
 from runwright.settings.hosts import HostPattern
-from runwright.work import Work
+from runwright.work import WorkContext
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 TRUST_VARIABLES = (
@@ -25,7 +25,7 @@ class ProxyPort(Protocol):
     def listen(self, listener: socket.socket) -> None:
         """Takes over a socket that listens on the jail's loopback."""
 
-    def serving(self, broker: Broker, work: Work) -> AbstractContextManager[list[str]]:
+    def serving(self, broker: Broker, work: WorkContext) -> AbstractContextManager[list[str]]:
         """Accepts requests during a block. The list collects the reasons why some got no reply."""
 
     def disconnect(self) -> None:

@@ -23,7 +23,6 @@ from runwright.sandbox.node import find_node
 from runwright.sandbox.notebook.compiler import Compiler
 from runwright.sandbox.notebook.kernel import Kernel
 from runwright.sandbox.notebook.live import Ending, LiveNotebook, Workspace
-from runwright.sandbox.notebook.modules import Sources
 from runwright.sandbox.notebook.pool import NotebookPool
 from runwright.sandbox.notebook.scripts import Scripts
 from runwright.sandbox.output import Output
@@ -32,7 +31,7 @@ from runwright.sandbox.protocol.process import Execution
 from runwright.sandbox.proxy import JailProxy
 from runwright.sandbox.python import UserPython, find_python, mounted_interpreters
 from runwright.sandbox.repeatable import random_seed, working_folder
-from runwright.sandbox.results import CellOutput, PlanResult
+from runwright.sandbox.results import PlanResult
 from runwright.sandbox.selection import choose_jail, platform_jails, self_test
 from runwright.settings import Settings
 from runwright.store.files import create_home
@@ -140,48 +139,6 @@ class Sandbox:
         live = await self._live(notebook_id, execution.broker.user)
         with live.occupied(execution):
             yield live.scripts(compiler)
-
-    async def run_python(
-        self,
-        notebook_id: str,
-        source: str,
-        *,
-        broker: Broker,
-        name: str = "cell.py",
-        timeout: float | None = None,
-        output: Output | None = None,
-        stop: asyncio.Event | None = None,
-    ) -> CellOutput:
-        """Runs in the notebook's kernel, after the cells that are already waiting for it."""
-        self.check_source(source)
-        execution = self.execution(broker, timeout, output, stop)
-
-        async def run() -> CellOutput:
-            async with self.kernel(notebook_id, execution) as kernel:
-                return await kernel.run(source, name, execution)
-
-        return await self.stoppable(run(), execution.stop)
-
-    async def run_script(
-        self,
-        notebook_id: str,
-        filename: str,
-        sources: Sources,
-        *,
-        broker: Broker,
-        tsconfig: JsonObject | None = None,
-        timeout: float | None = None,
-        output: Output | None = None,
-        stop: asyncio.Event | None = None,
-    ) -> CellOutput:
-        """Runs a TypeScript or JavaScript cell in a fresh process, beside any others."""
-        execution = self.execution(broker, timeout, output, stop)
-
-        async def run() -> CellOutput:
-            async with self.scripts(notebook_id, execution) as scripts:
-                return await scripts.run(filename, sources, tsconfig, execution)
-
-        return await self.stoppable(run(), execution.stop)
 
     async def run_plan(
         self,

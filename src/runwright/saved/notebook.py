@@ -42,7 +42,7 @@ from runwright.sandbox.service import Sandbox
 from runwright.saved import code, uses
 from runwright.saved.records import Definition, FileSettings, Installer, PackageLock
 from runwright.settings import Settings
-from runwright.work import Work
+from runwright.work import WorkContext
 
 MARK = "<!-- runwright:tool "
 OPENING = re.compile(r"\s*(#[^\n]*\n\s*)?<!--\s*srcbook:", re.IGNORECASE)
@@ -159,7 +159,7 @@ class NotebookRun:
         self._session = session
         self._lock_of = lock_of
         self._broker = dataclasses.replace(broker, install=self._pip)
-        self._work = Work()
+        self._work = WorkContext()
         self._logs = Output(settings.kept_output_limit).stdout
 
     async def execute(self, order: JsonObject, timeout: float) -> PlanResult:

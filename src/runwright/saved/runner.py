@@ -33,7 +33,7 @@ from runwright.store.database import Database
 from runwright.store.presence import Presence
 from runwright.tools.service import Tools
 from runwright.tools.source import SAVED
-from runwright.work import Work, current_rights, current_scopes, given_rights, innermost
+from runwright.work import WorkContext, current_rights, current_scopes, given_rights, innermost
 
 if TYPE_CHECKING:
     from runwright.notebooks.service import Notebooks
@@ -147,7 +147,7 @@ class ToolRunner:
         # A tool gets nothing else of its caller's, such as a planner task's outputs.
         own = dataclasses.replace(broker, gate=log, outputs={}, install=None)
         scopes = job.scopes if job else []
-        with Work(SCOPE + invocation.scope, *scopes, rights=rights).entered():
+        with WorkContext(SCOPE + invocation.scope, *scopes, rights=rights).entered():
             outcome = self._outcome(await self._execute(invocation, job, own, depth), log)
         return dataclasses.replace(outcome, called=sorted(log.used), failed_calls=log.failures)
 

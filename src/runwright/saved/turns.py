@@ -23,7 +23,7 @@ from runwright.store.notifications import notify
 from runwright.store.presence import Presence
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import saved_tools
-from runwright.work import Work, current_scopes, innermost
+from runwright.work import WorkContext, current_scopes, innermost
 
 POLL_SECONDS = 1
 """A run or process that ends notifies no tool, so a call that waits looks this often."""
@@ -124,7 +124,7 @@ class _Wait:
             # Two jobs can wait for each other, so inside one the time limits go on running.
             if innermost(current_scopes(), "job") is None:
                 with self._waiting.pop_all():
-                    self._caller_ended = self._waiting.enter_context(Work().waiting(reason))
+                    self._caller_ended = self._waiting.enter_context(WorkContext().waiting(reason))
 
     def check_caller(self) -> None:
         if self._caller_ended and self._caller_ended.done():

@@ -18,7 +18,6 @@ from pydantic_core import from_json
 
 from runwright.app import App
 from runwright.concurrency import alongside
-from runwright.gate.sends import sends
 from runwright.server.ending import finish_writes
 from runwright.server.handlers.context import Context
 from runwright.server.handlers.saved import SavedToolHandlers
@@ -47,7 +46,7 @@ async def serve_stdio(app: App, toolsets: Sequence[Toolset]) -> None:
             with contextlib.suppress(asyncio.CancelledError):
                 await streams.has_ended.wait()
             starting_runs.cancel()
-            sends.hold_runs()
+            app.tools.sends.hold_runs()
             async with alongside(_finish(app, streams)) as finishing:
                 # A client that has closed the input soon sends SIGTERM too. That is no second call.
                 if streams.has_ended.is_set():

@@ -23,7 +23,7 @@ from runwright.json_values import JsonObject
 from runwright.server import tasks
 from runwright.server.results import json_text, tool_result
 from runwright.server.toolset import Arguments, Call, Image
-from runwright.work import Work
+from runwright.work import WorkContext
 
 if TYPE_CHECKING:
     from runwright.operations.records import Operation
@@ -141,7 +141,7 @@ async def answer_in_time(
         lambda result: tool_result(result, call.images, settings.result_limit),
     )
     scopes = [tasks.scope_of(operation), *behind]
-    whole = Work(scopes[0])
+    whole = WorkContext(scopes[0])
 
     def progress() -> Result:
         reason = whole.waits_for
@@ -170,7 +170,7 @@ async def answer_in_time(
 
 async def _with_notices(work: Callable[[], Awaitable[Result]]) -> Result:
     """Do the work, and add its notices to its result or its error."""
-    with Work().entered() as inner:
+    with WorkContext().entered() as inner:
         try:
             result = await work()
         except RunwrightError as error:

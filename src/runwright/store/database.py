@@ -111,7 +111,10 @@ class Database:
             return result, self._log.sync() if must_sync and self._log else None
 
         loop = asyncio.get_running_loop()
-        result, syncing = await asyncio.shield(loop.run_in_executor(self._writers, run))
+        writing = loop.run_in_executor(self._writers, run)
+        # A cancelled caller no longer wants the error, and asyncio would log it as overlooked.
+        writing.add_done_callback(lambda done: done.cancelled() or done.exception())
+        result, syncing = await asyncio.shield(writing)
         if syncing:
             await asyncio.shield(asyncio.wrap_future(syncing))
         if self.on_write:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from runwright.errors import RunwrightError
 from runwright.gate.journal import Journal
 from runwright.gate.redaction import Redactor
+from runwright.gate.sends import Sends
 from runwright.gate.stages import Gate
 from runwright.rights import Rights
 from runwright.settings.approvals import GateSettings
@@ -42,6 +43,7 @@ class Tools:
         read_config: Reader,
         on_approval: ApprovalCallback | None = None,
     ) -> None:
+        self.sends = Sends()
         self._read_config = read_config
         self._on_approval = on_approval
         self._presence = presence
@@ -63,7 +65,7 @@ class Tools:
             )
             keep = timedelta(days=settings.tool_record_days)
             journal = Journal(self._db, user, keep, Redactor(self._rights.pass_env))
-            gate = Gate(self._rights, journal, approvals)
+            gate = Gate(self._rights, journal, self.sends, approvals)
             self._toolboxes[user] = Toolbox(settings, servers, gate, lambda: self.embedder)
         return self._toolboxes[user]
 

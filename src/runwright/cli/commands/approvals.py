@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from runwright.app import App
-from runwright.cli.approval_prompt import Prompt, has_terminal
+from runwright.cli.approval_prompt import TerminalPrompt, has_terminal
 from runwright.cli.output import JsonFlag, print_json, print_table
 from runwright.cli.running import with_app
 from runwright.errors import InvalidInput
@@ -43,7 +43,7 @@ async def review(app: App) -> None:
     if not has_terminal():
         raise InvalidInput("review needs a terminal. Use `approvals list`, then approve or deny.")
     if waiting := await app.approvals.pending(app.settings.user):
-        await Prompt(app).ask(waiting)
+        await TerminalPrompt(app).ask(waiting)
     else:
         print(NOTHING, file=sys.stderr)
 

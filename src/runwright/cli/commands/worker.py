@@ -8,7 +8,6 @@ import typer
 from runwright.app import App
 from runwright.cli.running import configure_logs, with_app
 from runwright.errors import InvalidInput, Unavailable
-from runwright.gate.sends import sends
 
 command = typer.Typer(add_completion=False)
 
@@ -37,6 +36,6 @@ async def worker(app: App) -> None:
     try:
         await asyncio.Event().wait()
     except asyncio.CancelledError:
-        sends.close()
+        app.tools.sends.close()
         logger.info("Draining")
         await app.runs.drain(app.settings.drain_timeout)

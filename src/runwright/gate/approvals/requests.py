@@ -18,7 +18,7 @@ from runwright.settings.approvals import GateSettings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
 from runwright.webhook import Webhook
-from runwright.work import Work, current_scopes
+from runwright.work import WorkContext, current_scopes
 
 ApprovalCallback = Callable[[Approval], Awaitable[None]]
 """Runs for each call that waits in this process, and is cancelled once the call is answered.
@@ -109,7 +109,7 @@ class ApprovalRequests:
             self._announce(approval_id, questions[approval_id])
             self._start_callback(approval_id)
         for approval_id, question in questions.items():
-            Work().tell(display.outcome_notice(approval_id, question.server, question.tool))
+            WorkContext().tell(display.outcome_notice(approval_id, question.server, question.tool))
 
     def is_waiting_for(self, approval_id: str) -> bool:
         return approval_id in self._answers
@@ -159,7 +159,7 @@ class ApprovalRequests:
         """Waits for the answered approval. Returns None if the code ends first."""
         answer = self._answers[approval_id] = asyncio.Future()
         self._watch()
-        work = Work()
+        work = WorkContext()
         with contextlib.ExitStack() as stack:
             stack.callback(self._answers.pop, approval_id)
             if not question.step:

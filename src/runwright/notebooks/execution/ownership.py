@@ -31,7 +31,7 @@ class KernelOwnership:
         # Reads finish in any order. With this lock, requests start in the order they came.
         self._arrivals = asyncio.Lock()
 
-    async def locate(self, request: KernelRequest) -> tuple[str, state.Target]:
+    async def locate(self, request: KernelRequest) -> tuple[str, state.CellTarget]:
         """Give the process that must carry out the request, and what it needs to know."""
         async with self._arrivals:
             while True:
@@ -42,7 +42,9 @@ class KernelOwnership:
                 if not self._needs_owner(request) or await self._claim(target):
                     return self._me, target
 
-    async def restart(self, request: KernelRequest, target: state.Target, has_files: bool) -> None:
+    async def restart(
+        self, request: KernelRequest, target: state.CellTarget, has_files: bool
+    ) -> None:
         """Drop the kernel. The next process to run a cell gets the new one, with two exceptions.
 
         A person on the page must not take a kernel from an agent, whose rights may differ. And if
@@ -56,7 +58,7 @@ class KernelOwnership:
             self._has_owned = stays and target.kernel_owner == self._me
             await self._db.write(state.reset, self._id, target.kernel_owner, stays=self._has_owned)
 
-    def mark_variables(self, target: state.Target) -> None:
+    def mark_variables(self, target: state.CellTarget) -> None:
         """Note that the variables which are saved in this home are this process's from now on."""
         if target.variables_in != self._me:
             with contextlib.suppress(OSError):  # A cell may be the way to free a full disk.
@@ -73,7 +75,7 @@ class KernelOwnership:
             restarted_at=restarted_at,
         )
 
-    async def _read_target(self, request: KernelRequest) -> state.Target:
+    async def _read_target(self, request: KernelRequest) -> state.CellTarget:
         """Read the request's notebook and cell.
 
         On SQLite this runs on the event loop: the read takes no lock, and less time than waking a
@@ -90,7 +92,7 @@ class KernelOwnership:
         is_upload = request.file and request.file.upload and self._services.settings.database_url
         return request.kind in ("execute", "install") or bool(is_upload)
 
-    async def _claim(self, target: state.Target) -> bool:
+    async def _claim(self, target: state.CellTarget) -> bool:
         """Become the kernel owner. Gives False if another process was quicker."""
         await self._services.presence.announce()
         self._services.operations.listen()

@@ -42,7 +42,7 @@ from runwright.sandbox.notebook.modules import Sources
 from runwright.sandbox.output import Output
 from runwright.sandbox.results import STOPPED_EXIT_CODE
 from runwright.unicode import without_surrogates
-from runwright.work import Work
+from runwright.work import WorkContext
 
 CellOperation = ActiveOperation[CellOutput]
 
@@ -175,7 +175,7 @@ class NotebookSession:
         self,
         operation: ActiveOperation[Any],
         request: KernelRequest,
-        target: state.Target,
+        target: state.CellTarget,
         listener: OutputListener | None,
     ) -> CellOutput:
         if target.filename is None:
@@ -188,7 +188,7 @@ class NotebookSession:
         scopes = [f"task:{request.task}"] if request.task else []
         scopes += [*cell_scopes(self.id, request.cell_id, code.filename), notebook_scope(self.id)]
         try:
-            with Work(*scopes, on_notice=live.stderr.write_line).entered():
+            with WorkContext(*scopes, on_notice=live.stderr.write_line).entered():
                 output = await self._run_in_turn(writer, code, target)
         except BaseException:
             await writer.undo()
@@ -200,7 +200,7 @@ class NotebookSession:
         return output if output.success else output.with_notice(rights_notice)
 
     async def _run_in_turn(
-        self, writer: OutputWriter, code: Code, target: state.Target
+        self, writer: OutputWriter, code: Code, target: state.CellTarget
     ) -> CellOutput:
         """Wait for the cell's turn, install what it needs, and run it.
 
@@ -355,7 +355,7 @@ class NotebookSession:
                 ) from None
             return None
 
-    async def _perform_here(self, request: KernelRequest, target: state.Target) -> KernelReply:
+    async def _perform_here(self, request: KernelRequest, target: state.CellTarget) -> KernelReply:
         rights = self._services.rights
         self._services.sessions_with_state.add(self)
         if request.file:
@@ -405,7 +405,7 @@ class NotebookSession:
         self,
         operation: ActiveOperation[Any],
         request: KernelRequest,
-        target: state.Target,
+        target: state.CellTarget,
         live: Output,
     ) -> OutputWriter:
         writer = OutputWriter(self._services, operation, request, target, live)
@@ -414,7 +414,7 @@ class NotebookSession:
         writer.done.add_done_callback(lambda _: self._writers.discard(writer))
         return writer
 
-    async def _install_listed(self, filename: str, target: state.Target) -> CellOutput | None:
+    async def _install_listed(self, filename: str, target: state.CellTarget) -> CellOutput | None:
         """Install what the notebook lists. For the cell that is the list, gives its output."""
         language, is_list = language_of(filename), filename in DEPENDENCY_FILES
         is_python = language == "python"

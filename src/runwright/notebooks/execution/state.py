@@ -43,7 +43,7 @@ from runwright.store.tables.operations import operations
 
 
 @dataclass(frozen=True)
-class Target:
+class CellTarget:
     """What a request needs to know of its notebook, and of its cell if it has one."""
 
     kernel_owner: str | None
@@ -96,14 +96,14 @@ def topic(notebook_id: str) -> str:
     return f"notebook:{notebook_id}"
 
 
-def read_target(connection: Connection, user: str, request: KernelRequest) -> Target:
+def read_target(connection: Connection, user: str, request: KernelRequest) -> CellTarget:
     names = {"user": user, "notebook": request.notebook_id, "cell": request.cell_id}
     row = connection.execute(_READ_TARGET, names).first()
     if row is None:
         raise storage.no_notebook(request.notebook_id)
     if request.kind in ("execute", "stop") and row.version is None:
         raise storage.no_cell(request.cell_id)
-    return Target(*row)
+    return CellTarget(*row)
 
 
 def claim(

@@ -29,7 +29,7 @@ class OutputWriter:
         services: Services,
         operation: ActiveOperation[Any],
         request: KernelRequest,
-        target: state.Target,
+        target: state.CellTarget,
         live: Output,
     ) -> None:
         self.operation = operation

@@ -18,7 +18,7 @@ from runwright.runs.records import Outcome, Run
 from runwright.settings.runs import RunSettings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
-from runwright.work import Slots, Work
+from runwright.work import Slots, WorkContext
 
 T = TypeVar("T")
 
@@ -75,7 +75,9 @@ class Executor:
         ours = {"status": "running", "executor": await self._presence.announce(), "attempt": 1}
         run = run.model_copy(update=ours)
         # Unless the run can outlast its caller, the caller's clock stops while the run waits.
-        work = Work(f"run:{run.id}", is_root=run.resumable and not run.ancestors, rights=run.rights)
+        work = WorkContext(
+            f"run:{run.id}", is_root=run.resumable and not run.ancestors, rights=run.rights
+        )
 
         async def store() -> None:
             if await self._write(lifecycle.insert_run, run, label):
@@ -166,7 +168,9 @@ class Executor:
                 logger.warning("Run %s can't start. %s", run.id, reason, extra=run.log_fields)
                 self._on_stranded(run)
             return False
-        work = Work(f"run:{run.id}", is_root=True, rights=lifecycle.rights_of(run, router.rights))
+        work = WorkContext(
+            f"run:{run.id}", is_root=True, rights=lifecycle.rights_of(run, router.rights)
+        )
         with contextlib.ExitStack() as slot:
             if not run.ancestors:  # A child needs none: its parent holds one, and waits for it.
                 slot.callback(await self._slots.acquire(work))
@@ -190,7 +194,7 @@ class Executor:
             return f"The last process to try could not serve this run. {error}"
         return None
 
-    async def _hold_slot(self, run: Run, work: Work, slot: contextlib.ExitStack) -> None:
+    async def _hold_slot(self, run: Run, work: WorkContext, slot: contextlib.ExitStack) -> None:
         """Starts an attempt, and returns when it ends or gives up its slot to wait.
 
         Returning frees the run's slot in DBOS's queue too.
@@ -209,7 +213,7 @@ class Executor:
         self._start_task(run.id, self._execute(run, work)).add_done_callback(ended)
         await is_free.wait()
 
-    async def _execute(self, run: Run, work: Work) -> None:
+    async def _execute(self, run: Run, work: WorkContext) -> None:
         """Runs an attempt until it ends, is suspended or is superseded."""
 
         def hold() -> float | None:
@@ -237,7 +241,7 @@ class Executor:
             self.stop(attempt)
             self.attempts.discard(attempt)
 
-    async def _suspend(self, attempt: RunAttempt, work: Work) -> None:
+    async def _suspend(self, attempt: RunAttempt, work: WorkContext) -> None:
         self.stop(attempt)
         work.end()
         await asyncio.wait([attempt.task])
@@ -251,7 +255,7 @@ class Executor:
         logger.info("run finished", extra={**run.log_fields, "status": outcome.status})
         await self._on_end(run)
 
-    async def _outcome(self, run: Run, work: Work) -> Outcome:
+    async def _outcome(self, run: Run, work: WorkContext) -> Outcome:
         """Calls the run's kind under its time limit, and turns an error into an outcome."""
         try:
             async with work.timeout(run.seconds_left) as timeout:

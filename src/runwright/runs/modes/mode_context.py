@@ -17,8 +17,8 @@ from runwright.models.chat import (
     BudgetExceeded,
     Message,
     ModelFailed,
+    ModelReply,
     Prompt,
-    Reply,
     utf8_size,
 )
 from runwright.models.picker import Needs, Pick
@@ -48,7 +48,7 @@ class NodeAnswer(BaseModel):
     """The result of a node: a model's reply, or an error."""
 
     node_id: str
-    reply: Reply | None = None
+    reply: ModelReply | None = None
     error: str | None = None
     over_budget: bool = False
     check: Verdict | None = None

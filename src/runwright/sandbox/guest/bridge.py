@@ -59,7 +59,7 @@ class Bridge:
 
     async def _call_tool(self, server: str, tool: str, arguments: dict[str, Any]) -> Any:
         name, names = f"{server}.{tool}", {"server": server, "tool": tool}
-        with failures.Call(name):
+        with failures.InFlight(name):
             arguments = failures.passed_on(arguments)
             if failures.failure_in_the_way() and await self._may_write(names):
                 failures.before_write(name)
@@ -81,7 +81,7 @@ class Bridge:
         return default(server, tool)
 
     async def _spawn(self, task: str, options: dict[str, Any]) -> str:
-        with failures.Call("spawn"):
+        with failures.InFlight("spawn"):
             return str(await self.link.ask_async("spawn", task=task, options=options))
 
 

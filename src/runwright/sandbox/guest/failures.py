@@ -45,7 +45,7 @@ AWAIT_OR_CANCEL = "Await its task, or cancel it."
 _clock = itertools.count(1)
 _unchecked: dict[Failure, None] = {}
 """The failures that the code has not looked at, oldest first."""
-_in_flight: dict[Call, None] = {}
+_in_flight: dict[InFlight, None] = {}
 _tasks: dict[Any, None] = {}
 """The tasks that are unfinished, or have raised."""
 _reads_count = True
@@ -166,7 +166,7 @@ class FailedResult(Failed, dict[str, Any]):
         return key
 
 
-class Call:
+class InFlight:
     """A context that notes a request to the host while it is in flight."""
 
     def __init__(self, name: str) -> None:

@@ -135,7 +135,7 @@ async def fetch(
         "timeout": timeout,
     }
     name = f"{str(method).upper()} {LOGIN_OR_QUERY.sub('', str(url))[:200]}"
-    with failures.Call(name):
+    with failures.InFlight(name):
         if str(method).upper() not in ("GET", "HEAD"):
             failures.passed_on(json)
             failures.before_write(name)

@@ -27,7 +27,7 @@ Tree = list[int]
 """A child of the supervisor, and then its descendants."""
 
 
-class State(NamedTuple):
+class ProcessState(NamedTuple):
     is_running: bool
     started: float
 
@@ -140,14 +140,14 @@ def _sum_of(kibibytes: re.Pattern[bytes], path: str) -> int:
     return 1024 * sum(map(int, kibibytes.findall(_read(path))))
 
 
-def _state(pid: int) -> State:
+def _state(pid: int) -> ProcessState:
     if sys.platform != "linux":
         return _state_by_psutil(pid)
     fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     if not fields:
-        return State(False, 0)
+        return ProcessState(False, 0)
     state, threads, started = fields[0], int(fields[17]), int(fields[19])
-    return State(state != b"Z" or threads > 1, started)
+    return ProcessState(state != b"Z" or threads > 1, started)
 
 
 def _children_from_kernel(pid: int) -> list[int]:
@@ -158,13 +158,13 @@ def _children_from_kernel(pid: int) -> list[int]:
     return children
 
 
-def _state_by_psutil(pid: int) -> State:
+def _state_by_psutil(pid: int) -> ProcessState:
     import psutil
 
     with suppress(psutil.Error):
         process = psutil.Process(pid)
-        return State(process.status() != psutil.STATUS_ZOMBIE, process.create_time())
-    return State(False, 0)
+        return ProcessState(process.status() != psutil.STATUS_ZOMBIE, process.create_time())
+    return ProcessState(False, 0)
 
 
 def _resident_by_psutil(pid: int) -> int:

@@ -10,7 +10,7 @@ from runwright.sandbox.broker import Broker
 from runwright.sandbox.environment import Environment
 from runwright.sandbox.jails import JailBackend
 from runwright.sandbox.jails.running import JailSpec, RunningJail, open_jail
-from runwright.sandbox.node import Node
+from runwright.sandbox.node import NodeInstall
 from runwright.sandbox.protocol.process import Execution, GuestProcess
 from runwright.settings import Settings
 
@@ -31,7 +31,7 @@ class Compiler:
         self._process: GuestProcess | None = None
 
     async def compile(
-        self, node: Node, filename: str, source: str, tsconfig: JsonObject | None
+        self, node: NodeInstall, filename: str, source: str, tsconfig: JsonObject | None
     ) -> str:
         order = {"filename": filename, "source": source, "tsconfig": tsconfig}
         execution = Execution(Broker(""), TIMEOUT_SECONDS)
@@ -53,7 +53,7 @@ class Compiler:
         if jail:
             await jail.aclose()
 
-    async def _start(self, node: Node) -> GuestProcess:
+    async def _start(self, node: NodeInstall) -> GuestProcess:
         await self.aclose()
         folder = await self._installed_esbuild()
         spec = JailSpec("", Environment(node=node), readable=[folder])

@@ -10,7 +10,7 @@ from runwright.errors import LimitExceeded
 from runwright.json_values import JsonObject
 from runwright.sandbox.access import GUEST_CODE
 from runwright.sandbox.jails.running import RunningJail
-from runwright.sandbox.node import Node
+from runwright.sandbox.node import NodeInstall
 from runwright.sandbox.notebook.compiler import CompileError, Compiler
 from runwright.sandbox.notebook.modules import Modules, Sources
 from runwright.sandbox.protocol.process import Execution, GuestOutcome, GuestProcess
@@ -26,7 +26,9 @@ OWN_FRAMES = re.compile(
 
 
 class Scripts:
-    def __init__(self, jail: RunningJail, node: Node, folder: Path, compiler: Compiler) -> None:
+    def __init__(
+        self, jail: RunningJail, node: NodeInstall, folder: Path, compiler: Compiler
+    ) -> None:
         self._jail = jail
         self._node = node
         self._folder = folder

@@ -9,7 +9,7 @@ from contextlib import suppress
 from runwright.json_values import JsonObject
 from runwright.sandbox.protocol.messages import BrokerCall, Message, parse_message
 from runwright.sandbox.protocol.requests import RequestHandler
-from runwright.work import Slots, Work
+from runwright.work import Slots, WorkContext
 
 CALLS_IN_FLIGHT = 64
 CALLS_WAITING = 192
@@ -63,7 +63,7 @@ class Channel:
 
     async def serve(self, call: BrokerCall, requests: RequestHandler) -> None:
         """Answers a call in the background. It first waits if too many calls are in flight."""
-        with Work().entered() as work:
+        with WorkContext().entered() as work:
             release = await self._room.acquire(work)
             task = asyncio.create_task(self._reply(call, requests))
         self._calls[task] = release

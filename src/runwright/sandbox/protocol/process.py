@@ -17,7 +17,7 @@ from runwright.sandbox.protocol.channel import BrokenProtocol, Channel
 from runwright.sandbox.protocol.messages import BrokerCall, Cleared, Finished, Ready, Shown, Widget
 from runwright.sandbox.protocol.requests import RequestHandler
 from runwright.sandbox.results import STOPPED_EXIT_CODE, TIMEOUT_EXIT_CODE, CellOutput, Display
-from runwright.work import TICK_SECONDS, TimeLimit, Timer, Work
+from runwright.work import TICK_SECONDS, TimeLimit, Timer, WorkContext
 
 START_TIMEOUT_SECONDS = 120
 INTERRUPT_TIMEOUT_SECONDS = 1
@@ -33,7 +33,9 @@ class Execution:
     timeout: float
     output: Output = field(default_factory=lambda: Output(INTERNAL_OUTPUT_BYTES))
     stop: asyncio.Event = field(default_factory=asyncio.Event)
-    work: Work = field(default_factory=lambda: Work(f"execution:{secrets.token_hex(8)}"))
+    work: WorkContext = field(
+        default_factory=lambda: WorkContext(f"execution:{secrets.token_hex(8)}")
+    )
     """Holds the execution's clock, and is nested in the work of whoever started it."""
 
 

@@ -27,7 +27,7 @@ from runwright.server.handlers.tasks import legacy_task, modern_task, takes_task
 from runwright.server.results import WireResult, drops_images, explain, refusal, refusal_message
 from runwright.server.schemas import input_schema, output_schema
 from runwright.server.toolset import Call, DeclaredTool, Toolset
-from runwright.work import Work
+from runwright.work import WorkContext
 
 
 class ToolHandlers:
@@ -156,7 +156,7 @@ class ToolHandlers:
             except BaseException:
                 await operations.discard(task)
                 raise
-        with Work(tasks.scope_of(task)).entered():
+        with WorkContext(tasks.scope_of(task)).entered():
             operations.start(task, work)
         if answer_within:
             await operations.wait_or_detach(task, asyncio.wait([task.task], timeout=answer_within))

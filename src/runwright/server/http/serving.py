@@ -19,7 +19,6 @@ from starlette.routing import BaseRoute, Mount, Route
 from runwright.app import App
 from runwright.concurrency import alongside
 from runwright.errors import InvalidInput, Unavailable
-from runwright.gate.sends import sends
 from runwright.server.http.endpoint import Endpoint
 from runwright.server.http.listener import listening
 from runwright.server.http.metrics import Metrics
@@ -75,9 +74,9 @@ async def serve_http(app: App, toolsets: Sequence[Toolset]) -> None:
             with contextlib.suppress(asyncio.CancelledError):
                 await loop.create_future()
             timeout = app.settings.drain_timeout
-            sends.hold_runs()
+            app.tools.sends.hold_runs()
             # No other process can go on with a call, so it may still write for half of the time.
-            loop.call_later(timeout / 2, sends.close)
+            loop.call_later(timeout / 2, app.tools.sends.close)
             logger.info("Draining, for at most %g s", timeout)
             runs_drained = asyncio.create_task(app.runs.drain(timeout))
             deadline = loop.time() + timeout

@@ -18,7 +18,7 @@ from runwright.tools.upstream.extras import call_extra
 from runwright.tools.upstream.replies import UNREADABLE, raw, reply_of
 from runwright.tools.upstream.tasks import call_as_task
 from runwright.tools.upstream.transports.http import Delivery, StatusError, current_delivery
-from runwright.work import Work
+from runwright.work import WorkContext
 
 # Over HTTP the SDK makes up errors of its own, in the range of codes that JSON-RPC reserves.
 RESERVED_CODES = range(-32768, -31999)
@@ -38,7 +38,7 @@ async def call_once(
 ) -> Reply:
     delivery = Delivery()
     token = current_delivery.set(delivery)
-    work, questions = Work(), connector.questions
+    work, questions = WorkContext(), connector.questions
     try:
         async with work.timeout(timeout):
             with questions.during(tool.name, work) if questions else contextlib.nullcontext():

@@ -11,13 +11,13 @@ from mcp_types import ElicitRequestFormParams, ElicitRequestParams, ElicitResult
 from runwright.errors import RunwrightError
 from runwright.json_values import JsonObject
 from runwright.tools.source import AskPerson
-from runwright.work import Work
+from runwright.work import WorkContext
 
 
 @dataclass(frozen=True, eq=False)
 class _Caller:
     tool: str
-    work: Work
+    work: WorkContext
 
 
 _current = contextvars.ContextVar[_Caller | None]("caller", default=None)
@@ -31,7 +31,7 @@ class Questions:
         self._callers: list[_Caller] = []
 
     @contextlib.contextmanager
-    def during(self, tool: str, work: Work) -> Iterator[None]:
+    def during(self, tool: str, work: WorkContext) -> Iterator[None]:
         """Registers a call in progress. A question stops the call's clock, and ends with it."""
         self._callers.append(caller := _Caller(tool, work))
         token = _current.set(caller)
@@ -69,7 +69,7 @@ class Questions:
         else:
             shown["url"] = params.url
         tools = " or ".join(dict.fromkeys(each.tool for each in callers))
-        work = Work(*dict.fromkeys(scope for each in callers for scope in each.work.scopes))
+        work = WorkContext(*dict.fromkeys(scope for each in callers for scope in each.work.scopes))
         with contextlib.ExitStack() as stack:
             for each in callers:
                 stack.enter_context(each.work.pinned())

@@ -38,11 +38,11 @@ class MoveRequest(BaseModel):
     index: int
 
 
-class RunRequest(BaseModel):
+class CellRunForm(BaseModel):
     timeout: float | None = Field(None, allow_inf_nan=False, title="Time limit")
 
 
-class RunAllRequest(RunRequest):
+class RunAllRequest(CellRunForm):
     past_errors: bool = False
 
 
@@ -84,7 +84,7 @@ async def delete(visit: Visit) -> Response:
 
 
 async def run(visit: Visit) -> Response:
-    timeout = (await visit.json(RunRequest)).timeout
+    timeout = (await visit.json(CellRunForm)).timeout
     if await _is_under_way(visit):
         return Response(status_code=202)
     visit.app.operations.check_limit(visit.user)

@@ -23,7 +23,7 @@ class VersionQuery(BaseModel):
     version: int | None = None
 
 
-class RunForm(VersionQuery, extra="allow"):
+class ToolRunForm(VersionQuery, extra="allow"):
     """The form that runs a tool. Its extra fields are the tool's arguments."""
 
 
@@ -76,7 +76,7 @@ async def download_output(visit: Visit) -> Response:
 
 
 async def run(visit: Visit) -> Response:
-    form = await visit.form(RunForm)
+    form = await visit.form(ToolRunForm)
     tool = await visit.app.saved.get(visit.user, visit["name"], form.version)
     arguments = arguments_from(tool.input_schema, form.model_extra or {})
     run_id = await visit.app.saved.start(visit.user, tool.name, arguments, version=tool.version)
