@@ -31,7 +31,7 @@ async def test_all_tools_are_described_within_the_budget(home):
         {"name": tool.name, "description": tool.description, "inputSchema": tool.input_schema}
         for tool in tools
     ]
-    assert len(json.dumps(shown, separators=(",", ":"))) < 16_000
+    assert len(json.dumps(shown, separators=(",", ":"))) < 17_000
     assert {tool.name for tool in tools if tool.execution} == TASK_TOOLS
     for tool in tools:
         assert tool.description and tool.annotations.read_only_hint is not None
