@@ -10,6 +10,7 @@ from runwright.planner.budget import Budget
 from runwright.testing import Answer
 from tests.planner.support import code, finish, post, posted, together, told, tool
 from tests.planner.test_notebook import run_again
+from tests.saved.test_small_home import until_count
 from tests.support.server import eventually
 from tests.tools.support import journaled, puppet, write_config
 
@@ -94,3 +95,12 @@ async def test_a_continuation_does_not_start_without_the_journal_that_it_needs(p
     assert await app.runs.prune("ada", 0) == 1
     assert await app.runs.wait("ada", run_id) == "failed" and len(model.requests) == 1
     assert "pruned" in (await app.planner.result("ada", run_id)).error
+
+
+async def test_a_task_whose_calls_have_expired_is_not_continued(clock, app, model):
+    model.queue(post("hi"), finish())
+    first = await app.planner.solve("ada", "Say hi")
+    clock.advance(days=91)
+    await until_count(app, "tool_calls", 0)
+    with pytest.raises(NotFound, match="--tool-record-days"):
+        await app.planner.solve("ada", "Go on", continue_run_id=first.run_id)

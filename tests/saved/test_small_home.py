@@ -16,7 +16,7 @@ from runwright.store.schema import metadata
 from tests.approvals.support import answer, waiting
 from tests.saved.support import YEARLY, run, save
 from tests.support.api import Api
-from tests.support.server import eventually, run_cli
+from tests.support.server import eventually, run_cli, serve
 
 pytestmark = pytest.mark.anyio
 
@@ -147,6 +147,9 @@ async def test_lists_fold_empty_firings_and_a_failed_run_shows_its_writes(app, h
     shown = run_cli(home, "runs", "show", failed.run_id, user="ada").stdout
     assert 'ok      shop.post {"channel": "#a", "text": "21"}' in shown
     assert "(and 2 empty before it)" in run_cli(home, "runs", "list", user="ada").stdout
+    async with serve(home, user="ada") as agent:
+        listed = (await agent.call("smartspawn_run_list"))["runs"]
+    assert [(each["run_id"], each.get("folded")) for each in listed[1:]] == expected
 
     record = len(await app.tools.for_user("ada").calls(100))
     assert await app.runs.prune("ada", 0) == 8

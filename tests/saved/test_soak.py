@@ -2,6 +2,9 @@
 
 `SOAK_FIRINGS` sets the number of firings, and `SOAK_SEED` the faults. A seed fixes each job's items
 and faults and the order of the restarts, but not the instruction at which a kill lands.
+
+The settings are the defaults, so a call that hangs does so until its worker is killed or for
+minutes. `SOAK_SHORT_WAITS=1` shortens that, for a quick run.
 """
 
 import asyncio
@@ -13,9 +16,11 @@ import subprocess
 import time
 from collections import Counter
 
+import anyio
 import pytest
 from sqlalchemy import delete
 
+from runwright.concurrency import cancel_and_wait
 from runwright.errors import Conflict
 from runwright.store.tables.tools import carried_writes
 from tests.approvals.support import answer
@@ -32,10 +37,13 @@ FIRINGS_PER_RESTART = min(50, FIRINGS // 8)
 LISTED_ITEMS = 10
 """An item that has arrived stays in its job's input until this many newer ones have come."""
 WRITE_FAULTS = ["error", "error", "hang before", "hang after", "crash before", "crash after"]
-SHORT_WAITS = {"tool_timeout": 1, "replay_wait": 0.05, "drain_timeout": 0.2}
+IS_QUICK = bool(os.environ.get("SOAK_SHORT_WAITS"))
+WAITS = {"tool_timeout": 1, "replay_wait": 0.05, "drain_timeout": 0.2} if IS_QUICK else {}
+LONGEST_RUN_SECONDS = PATIENCE_SECONDS + (0 if IS_QUICK else 600)
+MOST_SECONDS_PER_RESTART = 15
 CHANGED_SETTINGS = [
     {},
-    {"confirm": "writes"},
+    {"confirm": "off"},
     {"confirm_tools": "mail.send", "approval_hold": 0.3},
     {"deny_tools": "mail.delete"},
     {"read_only_tools": "db.select"},
@@ -118,7 +126,7 @@ class Job:
             with contextlib.suppress(Conflict):
                 await app.runs.cancel("ada", runs[0])
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(LONGEST_RUN_SECONDS):
                 statuses = [await app.runs.wait("ada", each) for each in runs]
         except TimeoutError:
             pytest.fail(f"Stuck: {[await app.runs.status('ada', each) for each in runs]}")
@@ -165,9 +173,9 @@ class Soak:
 
     async def run(self, firings, *, has_faults):
         self.has_faults = has_faults
-        self.start_worker(**SHORT_WAITS if has_faults else {})
+        self.start_worker(**WAITS if has_faults else {})
         async with asyncio.TaskGroup() as group:
-            person = group.create_task(self._answer_questions(group))
+            person = group.create_task(self.answer_questions())
             restarts = group.create_task(self._restart_at_random())
             await asyncio.gather(*(job.live(-(-firings // len(self.jobs))) for job in self.jobs))
             self.has_faults = False
@@ -180,30 +188,33 @@ class Soak:
         chance = random.Random(f"{SEED} restarts")
         while self.has_faults:
             due = self.endings.total() + chance.randint(0, 2 * FIRINGS_PER_RESTART)
-            while self.has_faults and self.endings.total() < due:
-                await self.has_fired.wait()
-                self.has_fired.clear()
+            with anyio.move_on_after(MOST_SECONDS_PER_RESTART):
+                while self.has_faults and self.endings.total() < due:
+                    await self.has_fired.wait()
+                    self.has_fired.clear()
             await asyncio.sleep(chance.random())
             assert self.worker.poll() is None
             how = chance.choice(["kill", "kill", "kill", "terminate"])
             self.faults[how] += 1
             getattr(self.worker, how)()
             await eventually(lambda: self.worker.poll() is not None)
-            changes = SHORT_WAITS | chance.choice(CHANGED_SETTINGS)
-            self.start_worker(**changes if self.has_faults else {"replay_wait": 0.05})
+            self.start_worker(
+                **WAITS | (chance.choice(CHANGED_SETTINGS) if self.has_faults else {})
+            )
 
-    async def _answer_questions(self, group):
+    async def answer_questions(self):
         chance, seen = random.Random(f"{SEED} person"), set()
-        async for _ in self.app.approvals.changes("ada", every=1):
-            for question in await self.app.approvals.pending("ada"):
-                if question.id not in seen:
-                    seen.add(question.id)
-                    is_slow = self.has_faults and chance.random() < 0.1
-                    self.faults["slow answer"] += is_slow
-                    group.create_task(self._answer(question, is_slow * 2 * chance.random()))
+        async with asyncio.TaskGroup() as group:
+            async for _ in self.app.approvals.changes("ada", every=1):
+                for question in await self.app.approvals.pending("ada"):
+                    if question.id not in seen:
+                        seen.add(question.id)
+                        is_slow = self.has_faults and chance.random() < 0.1
+                        self.faults["slow answer"] += is_slow
+                        group.create_task(self._answer(question, is_slow * 2 * chance.random()))
 
     async def _answer(self, question, delay):
-        """An ordinary approval is given unread, so it is no question about a repeat."""
+        """An ordinary approval is given unread and for good, so it guards against no repeat."""
         item, text = question.arguments["item"], question.arguments["text"]
         self.questions[question.kind, item.partition("-")[0]] += 1
         await asyncio.sleep(delay)
@@ -215,7 +226,7 @@ class Soak:
             else:
                 is_done = self.arrivals()[question.server, item] > 0
         with contextlib.suppress(Conflict):  # Its run has ended meanwhile.
-            await answer(self.app, question, skip=is_done)
+            await answer(self.app, question, skip=is_done, always=question.kind == "call")
 
     def arrivals(self):
         return Counter((server, item) for server, item, _ in self.upstream.log())
@@ -239,7 +250,8 @@ class Soak:
 
 
 @pytest.fixture
-async def soak(make_app, home, tmp_path, database_url):
+async def soak(make_app, home, tmp_path, database_url, monkeypatch):
+    monkeypatch.delenv("RUNWRIGHT_CONFIRM")
     if not os.environ.get("TEST_POSTGRES_URL"):
         pytest.skip("set TEST_POSTGRES_URL, since the loader inserts into Postgres")
     with running_upstream(tmp_path / "upstream", home) as upstream:
@@ -266,11 +278,13 @@ async def test_each_item_arrives_once_whatever_goes_wrong(soak):
 async def test_with_no_fault_nobody_is_asked(soak):
     await soak.run(min(FIRINGS, 120), has_faults=False)
     assert soak.expected and soak.not_once() == {}
-    assert not soak.questions and set(soak.endings) == {"completed"}
+    assert set(soak.endings) == {"completed"} and not soak.asked
+    assert soak.questions.total() <= 9  # Each job's first write of each tool.
 
 
 async def test_the_judge_finds_a_repeat_if_writes_are_not_carried(soak):
     soak.start_worker()
+    person = asyncio.create_task(soak.answer_questions())
     job = soak.jobs[0]
     job.add_good(good := job.new_item())
     job.add_bad(job.new_item())
@@ -280,3 +294,4 @@ async def test_the_judge_finds_a_repeat_if_writes_are_not_carried(soak):
     await soak.app.db.write(lambda connection: connection.execute(delete(carried_writes)))
     await job.fire()
     assert soak.not_once_and_unasked() == {("mail", good): 2}
+    await cancel_and_wait(person)
