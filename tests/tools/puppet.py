@@ -69,7 +69,7 @@ def answer(request):
             result = {
                 "protocolVersion": "2025-06-18",
                 "capabilities": {"tools": {"listChanged": True}},
-                "serverInfo": {"name": "puppet", "version": "1"},
+                "serverInfo": {"name": "puppet", "version": "1", **OPTIONS.get("info", {})},
             }
         case "tools/list":
             start = int(params.get("cursor", 0))

@@ -23,7 +23,7 @@ from runwright.settings import flag_name
 from runwright.tools.python.modules import RESERVED_NAMES, docstring, module_source
 from runwright.tools.python.signatures import signature
 from runwright.tools.results import Detail, ServerStatus, ToolInfo
-from runwright.tools.source import INSTRUCTIONS, SAVED, Tool, ToolSource
+from runwright.tools.source import DESCRIPTION, INSTRUCTIONS, SAVED, Tool, ToolSource
 
 if TYPE_CHECKING:
     from runwright.gate.arguments import ArgumentCheck
@@ -38,9 +38,12 @@ ENTRY_KEYS = {"deny_tools": "denyTools in mcp.json", "allow_tools": "allowTools 
 class ToolList:
     """The tools that a server offers at one time."""
 
-    def __init__(self, server: str, module: str, tools: Sequence[Tool]) -> None:
+    def __init__(
+        self, server: str, module: str, tools: Sequence[Tool], description: str = ""
+    ) -> None:
         self.server = server
         self.module = module
+        self.description = description
         self._by_name = {tool.name: tool for tool in tools}
         listed = [tool for tool in self._by_name.values() if not tool.alias_of]
         self.tools = [tool for tool in listed if not tool.is_extra]
@@ -206,13 +209,20 @@ class Server:
         if listed is not self._listed:
             self._own_reads = {tool.name for tool in listed if tool.read_only}
             self.marks_reads = any(tool.read_only and not tool.is_extra for tool in listed)
-            permitted = [tool for tool in listed if not self._refused_by(tool, self._rights)]
+            about = next((t for t in listed if t.is_extra and t.name == DESCRIPTION), None)
+            permitted = [
+                tool
+                for tool in listed
+                if tool is not about and not self._refused_by(tool, self._rights)
+            ]
             if self.source.kind != SAVED:  # A saved tool is not shown as a read.
                 permitted = [
                     replace(tool, read_only=self._only_reads(tool, self._rights))
                     for tool in permitted
                 ]
-            self._listed, self._permitted_list = listed, ToolList(self.name, self.module, permitted)
+            description = about.description if about else ""
+            self._permitted_list = ToolList(self.name, self.module, permitted, description)
+            self._listed = listed
         return self._permitted_list
 
 

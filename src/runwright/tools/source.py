@@ -14,6 +14,8 @@ SAVED = "saved"
 """The name and the kind of the server that offers a user's saved tools."""
 INSTRUCTIONS = "server_instructions"
 """The name of the extra tool whose description holds its server's instructions."""
+DESCRIPTION = "server_description"
+"""The name of the entry in a list of tools that says what the server is for. It is no tool."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,13 @@ class Tool:
     """If set, this is an unlisted second name for that tool, under the same policy."""
     is_extra: bool = False
     """Whether it gives access to the server's resources, prompts or instructions."""
+    tags: tuple[str, ...] = ()
+    """The subjects under which its source files it, such as an OpenAPI operation's tags."""
+
+
+def server_description(text: str) -> Tool:
+    """Builds the entry that a source lists among its tools, to say what the server is for."""
+    return Tool(DESCRIPTION, text, {}, is_extra=True)
 
 
 AskPerson = Callable[[str, str, JsonObject, JsonObject | None], Awaitable[Consent]]

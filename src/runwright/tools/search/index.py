@@ -23,6 +23,8 @@ KEYWORD_WEIGHT = 0.25
 UNRELATED_COSINE = 0.2
 """A search finds nothing if no word matches and no tool is at least this similar."""
 INDEXED_CHARACTERS = 2000
+SERVER_CHARACTERS = 200
+"""How much of what a server says of itself is indexed with each of its tools."""
 KEPT_INDEXES = 4
 
 
@@ -98,7 +100,7 @@ class _Index:
         for position, (tool_list, tool) in enumerate(self._tools):
             for name in (tool.name, f"{tool_list.server}.{tool.name}"):
                 self._named[_plain(name)].append(position)
-        documents = [_for_keywords(tool_list.server, tool) for tool_list, tool in self._tools]
+        documents = [_for_keywords(tool_list, tool) for tool_list, tool in self._tools]
         self._keywords = asyncio.get_running_loop().run_in_executor(None, KeywordIndex, documents)
         self._embedder = embedder
         self._vectors = tasks.start(_embed(tool_lists, embedder)) if embedder else None
@@ -149,11 +151,20 @@ async def _embed(tool_lists: tuple[ToolList, ...], embedder: Embedder) -> Vector
     return np.concatenate(parts)
 
 
-def _for_keywords(server: str, tool: Tool) -> str:
+def _for_keywords(tool_list: ToolList, tool: Tool) -> str:
     """Returns the text to index for a tool. The name is repeated to double its weight."""
     properties = tool.input_schema.get("properties")
     parameters = " ".join(properties) if isinstance(properties, dict) else ""
-    texts = (server, tool.name, tool.name, tool.description, parameters)
+    about = (tool_list.description or tool_list.instructions)[:SERVER_CHARACTERS]
+    texts = (
+        tool_list.server,
+        about,
+        tool.name,
+        tool.name,
+        tool.description,
+        parameters,
+        *tool.tags,
+    )
     return " ".join(text[:INDEXED_CHARACTERS] for text in texts)
 
 

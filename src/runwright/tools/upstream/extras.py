@@ -8,7 +8,7 @@ from mcp_types import Result
 
 from runwright.gate.results import Reply
 from runwright.json_values import JsonObject
-from runwright.tools.source import INSTRUCTIONS, Tool
+from runwright.tools.source import INSTRUCTIONS, Tool, server_description
 from runwright.tools.upstream.replies import raw, reply_of_resource
 
 _TEXT = {"type": "string"}
@@ -37,10 +37,13 @@ PROMPTS = (
 
 def extras_of(client: Client) -> list[Tool]:
     capabilities = client.server_capabilities
+    info = client.server_info
+    about = ". ".join(filter(None, (info.title, info.description))) if info else ""
     return [
         *(RESOURCES if capabilities.resources else ()),
         *(PROMPTS if capabilities.prompts else ()),
         *([_extra(INSTRUCTIONS, client.instructions, {})] if client.instructions else ()),
+        *([server_description(about)] if about else ()),
     ]
 
 
