@@ -41,7 +41,7 @@ async def test_a_server_is_found_by_what_it_says_of_itself(toolbox):
     hr = puppet(tools=["list_people"], info=info) | {"allowTools": ["list_*"]}
     box = toolbox({"hr": hr, **SERVERS})
     assert await found(box, "payroll") == await found(box, "acme") == ["list_people"]
-    assert (await box.call("hr", "server_description", {})).outcome == "refused"
+    assert (await box.call("hr", "server_description", {}))["outcome"] == "refused"
 
 
 async def test_no_query_lists_the_servers(toolbox):
