@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pydantic import AliasChoices, ValidationError
+from pydantic import ValidationError
 from pydantic_settings import SettingsError
 
 from runwright.errors import InvalidInput, describe_problems
@@ -23,6 +23,7 @@ from runwright.settings.planner import PlannerSettings
 from runwright.settings.runs import RunSettings
 from runwright.settings.sandbox import SandboxSettings
 from runwright.settings.saved import SavedSettings
+from runwright.settings.secrets import stored_secrets
 from runwright.settings.server import ServerSettings
 from runwright.settings.tools import ToolSettings
 from runwright.settings.web import WebSettings
@@ -52,16 +53,11 @@ def flag_name(field: str) -> str:
     return f"--{field.replace('_', '-')}"
 
 
-def variable_names(field: str) -> list[str]:
-    """Returns the variables that set a field, the preferred one first."""
-    alias = Settings.model_fields[field].validation_alias
-    if isinstance(alias, AliasChoices):
-        return [str(choice) for choice in alias.choices]
-    return [str(alias)] if alias else [f"RUNWRIGHT_{field.upper()}"]
+variable_names = Settings.variables_of
 
 
 def load_settings(**overrides: Any) -> Settings:
-    """Reads the settings. `overrides` win over variables, and those over `settings.toml`."""
+    """Reads the settings. `overrides` win, then the home's secrets, variables and its file."""
     settings = _validated(overrides)
     sources = {name: _variable_in_use(name) for name in settings.model_fields_set}
     sources |= dict.fromkeys(overrides, "flag")
@@ -72,7 +68,7 @@ def load_settings(**overrides: Any) -> Settings:
         _require_absolute_paths(settings, stored, file)
     _keep_secrets_hidden(settings)
     settings._sources = sources | dict.fromkeys(stored, FILE_NAME)
-    return settings
+    return settings.with_secrets()
 
 
 def _validated(values: dict[str, Any], file: Path | None = None) -> Settings:
@@ -100,6 +96,11 @@ def _keep_secrets_hidden(settings: Settings) -> None:
         raise InvalidInput(
             f"Bad setting. --secret hides {min(shown)} from guest code, and --pass-env shows it. "
             "Remove it from one of them."
+        )
+    if shown := stored_secrets(settings.home).keys() & set(settings.pass_env):
+        raise InvalidInput(
+            f"Bad setting. {min(shown)} is one of the home's secrets, which guest code never sees. "
+            f"Remove it from --pass-env, and let code use it with --secret {min(shown)}@HOST."
         )
 
 

@@ -1,14 +1,17 @@
 """Where things are stored, and for whom."""
 
-from typing import Annotated
+import functools
+from typing import Annotated, Any, Self
 
 import platformdirs
-from pydantic import AfterValidator, AliasChoices, Field, PrivateAttr, SecretStr
+from pydantic import AfterValidator, AliasChoices, Field, PrivateAttr, SecretStr, ValidationError
 
-from runwright.errors import InvalidInput
+from runwright.errors import InvalidInput, describe_problems
 from runwright.settings.group import SettingsGroup, UserPath
+from runwright.settings.secrets import stored_secrets
 
 MAX_USER_LENGTH = 200
+FROM_SECRETS = "secrets"
 
 
 def normalize_user(user: str) -> str:
@@ -42,7 +45,49 @@ class CoreSettings(SettingsGroup):
     )
 
     _sources: dict[str, str] = PrivateAttr({})
+    _without_secrets: Any = PrivateAttr(None)
+
+    @classmethod
+    def variables_of(cls, field: str) -> list[str]:
+        """Returns the variables that set a field, the preferred one first."""
+        alias = cls.model_fields[field].validation_alias
+        if isinstance(alias, AliasChoices):
+            return [str(choice) for choice in alias.choices]
+        return [str(alias)] if alias else [f"RUNWRIGHT_{field.upper()}"]
+
+    @classmethod
+    @functools.cache
+    def secret_fields(cls) -> dict[str, str]:
+        """Maps each variable of a setting that holds a secret to that setting's field."""
+        fields = (k for k, v in cls.model_fields.items() if "SecretStr" in repr(v.annotation))
+        return {variable: field for field in fields for variable in cls.variables_of(field)}
 
     def source_of(self, field: str) -> str:
-        """Says where a setting came from: `flag`, a variable, `settings.toml` or `default`."""
+        """Says where a setting is from: `flag`, `secrets`, a variable, the file or `default`."""
         return self._sources.get(field, "default")
+
+    def with_secrets(self) -> Self:
+        """Returns these settings with the home's secrets as they are now. Only a flag beats one.
+
+        Call it each time that you use a secret setting, so that a new value needs no restart.
+        """
+        base, stored = self._without_secrets or self, stored_secrets(self.home)
+        changed = self.model_copy()
+        changed._without_secrets, changed._sources = base, dict(base._sources)
+        for variable, field in self.secret_fields().items():
+            if variable in stored and base.source_of(field) != "flag":
+                vars(changed)[field] = self.parse_secret(variable, stored[variable])
+                changed._sources[field] = FROM_SECRETS
+            elif changed.source_of(field) != FROM_SECRETS:
+                vars(changed)[field] = getattr(base, field)
+        return changed
+
+    def parse_secret(self, variable: str, value: str) -> Any:
+        """Returns what a secret setting would be with this value. Raises if the value is unfit."""
+        field, trial = self.secret_fields()[variable], self.model_copy()
+        try:
+            self.__pydantic_validator__.validate_assignment(trial, field, value)
+        except ValidationError as error:
+            cause = describe_problems(error, lambda _: variable)
+            raise InvalidInput(f"Bad secret. {cause}.") from None
+        return getattr(trial, field)

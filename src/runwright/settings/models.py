@@ -5,7 +5,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr
 
-from runwright.settings.group import MIB, AnyCase, SettingsGroup
+from runwright.settings.core import CoreSettings
+from runwright.settings.group import MIB, AnyCase
 
 OPENROUTER_URL = "https://openrouter.ai/api/v1"
 MAX_USD = 1_000_000
@@ -42,7 +43,7 @@ class StatedPrice(BaseModel):
     completion: float = Field(ge=0, le=MAX_USD)
 
 
-class ModelSettings(SettingsGroup):
+class ModelSettings(CoreSettings):
     openrouter_api_key: Annotated[SecretStr, AfterValidator(_header_value)] | None = Field(
         None, validation_alias="OPENROUTER_API_KEY", description="The model provider's key."
     )
