@@ -172,7 +172,7 @@ class NotebookRun:
         may_fail = self._file_settings.may_fail
         cells = _code_cells(self._document)
         inputs = inputs_by_cell(cells, order["arguments"])
-        own = {key: order[key] for key in ("state", "stores_items", "ticks", "file_bytes")}
+        own = {key: value for key, value in order.items() if key != "arguments"}
         seeding = f"__import__('random').seed({await random_seed(self._broker)!r})"
         ran = await self._run(f"{_GUEST}.begin({own!r}); {_FAILURES}.be_strict(); {seeding}")
         if ran.exit_code:
@@ -194,7 +194,8 @@ class NotebookRun:
             value = _LAST_VALUE if _is_python(cell) else repr(_last_printed(ran.stdout))
             if ran.exited:
                 break
-        report = f"{_GUEST}.end_notebook({_FAILURES}.end_saved_notebook({value}), {own!r})"
+        room = {"file_bytes": order["file_bytes"]}
+        report = f"{_GUEST}.end_notebook({_FAILURES}.end_saved_notebook({value}), {room!r})"
         publish = f"get_ipython().display_pub.publish({report})"
         ran = await self._run(publish, output_limit=self._settings.message_limit)
         if ran.error and ran.error.name in ("ToolError", "FetchError"):

@@ -153,6 +153,8 @@ class Firing:
     scheduled_at: datetime
     timezone: str | None = None
     since: datetime | None = None
+    event: JsonObject | None = None
+    """A webhook's `headers`, `query` and `body` in base64, or a watched folder's `paths`."""
 
 
 class PastRun(_Model):

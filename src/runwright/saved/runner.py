@@ -169,6 +169,7 @@ class ToolRunner:
             "state": job.state if job else {},
             "stores_items": job is not None,
             "ticks": {name: tick and tick.isoformat() for name, tick in ticks.items()},
+            "event": firing.event,
             "file_bytes": room if keeps_files else 0,
             **({} if invocation.arguments is None else {"arguments": invocation.arguments}),
         }

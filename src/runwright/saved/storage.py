@@ -25,6 +25,7 @@ from runwright.store.tables.saved import (
     saved_runs,
     saved_tools,
     saved_versions,
+    schedule_events,
     schedules,
 )
 from runwright.tools.server import suggestion
@@ -50,7 +51,9 @@ _NAMES = _LATEST.with_only_columns(_VERSION.name)
 _TICK = func.coalesce(saved_runs.c.tick, saved_runs.c.created_at)
 _FIRING = (
     select(_TICK.label("scheduled_at"), schedules.c.timezone, schedules.c.succeeded_tick)
+    .add_columns(schedule_events.c.content)
     .select_from(saved_runs.outerjoin(schedules, schedules.c.id == saved_runs.c.schedule_id))
+    .outerjoin(schedule_events, schedule_events.c.id == saved_runs.c.event_id)
     .where(saved_runs.c.run_id == bindparam("run"))
 )
 _OF_RUN = saved_runs.c.run_id == bindparam("run")
@@ -294,7 +297,7 @@ def history(
 def firing_of(connection: Connection, run_id: str) -> Firing | None:
     """Return None unless the run is one of a saved tool."""
     row = connection.execute(_FIRING, {"run": run_id}).first()
-    return row and Firing(*row)
+    return Firing(row[0], row[1], row[2], json.loads(row.content or "null")) if row else None
 
 
 def note_success(connection: Connection, schedule_id: str, run_id: str) -> None:

@@ -1,10 +1,18 @@
 """The MCP server and the web page."""
 
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
-from pydantic import ByteSize, Field
+from pydantic import AfterValidator, ByteSize, Field
 
 from runwright.settings.group import MIB, AnyCase, CommaList, SettingsGroup
+
+
+def _base_url(text: str) -> str:
+    url = urlsplit(text := text.strip().rstrip("/"))
+    if url.scheme not in ("http", "https") or not url.hostname or set("?#@ ") & set(text):
+        raise ValueError("Give an address such as https://jobs.example.com")
+    return text
 
 
 class ServerSettings(SettingsGroup):
@@ -33,6 +41,9 @@ class ServerSettings(SettingsGroup):
 
     host: str = Field("127.0.0.1", description="The address that HTTP is served on.")
     port: int = Field(2150, ge=0, le=65535, description="Its port. 0 takes a free one.")
+    public_url: Annotated[str, AfterValidator(_base_url)] | None = Field(
+        None, description="The address in links and webhooks' URLs. Unset: --host and --port."
+    )
     allowed_hosts: CommaList = Field(
         [], description="Names by which clients reach the server, besides loopback and --host."
     )
@@ -42,7 +53,9 @@ class ServerSettings(SettingsGroup):
     body_limit: ByteSize = Field(
         ByteSize(16 * MIB), ge=1024, description="One HTTP request. On stdio, a notebook file more."
     )
-    rate_limit: int = Field(6000, ge=1, description="HTTP requests a minute, for each user.")
+    rate_limit: int = Field(
+        6000, ge=1, description="HTTP requests a minute, for each user and each webhook."
+    )
     drain_timeout: float = Field(
         30, ge=0, description="Seconds that calls and tasks get to finish after SIGTERM."
     )
@@ -53,3 +66,9 @@ class ServerSettings(SettingsGroup):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] | None = Field(
         None, description="Unset: info for `serve --http` and `worker`, else warning."
     )
+
+    @property
+    def base_url(self) -> str:
+        """The address that links start with. It has no final slash."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return self.public_url or f"http://{f'[{host}]' if ':' in host else host}:{self.port}"

@@ -17,7 +17,7 @@ from urllib.parse import urlencode
 
 from . import failures, items
 from .link import Link
-from .sandbox_py import FetchError
+from .sandbox_py import FetchError, Headers
 
 CHECKS = ("status", "status_code", "ok", "reason", "raise_for_status", "__dict__")
 """Code has looked at an error status once it has read one of these attributes of the reply."""
@@ -28,19 +28,6 @@ LOGIN_OR_QUERY = re.compile(r"(?<=//)[^/?#]*@|[?#].*", re.DOTALL)
 """These parts of a URL may hold a key, so errors leave them out."""
 
 _ids = itertools.count()
-
-
-class Headers(dict[str, str]):
-    """A reply's headers. Names are stored in lower case, and are looked up in any case."""
-
-    def __getitem__(self, name: str) -> str:
-        return super().__getitem__(name.lower())
-
-    def __contains__(self, name: object) -> bool:
-        return super().__contains__(str(name).lower())
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return super().get(name.lower(), default)
 
 
 class Reply:

@@ -63,6 +63,8 @@ def begin(order: dict[str, Any]) -> None:
     items.are_stored = order["stores_items"]
     for name, moment in order["ticks"].items():
         setattr(sandbox_py.job, name, moment and datetime.fromisoformat(moment).astimezone())
+    if event := order["event"]:
+        sandbox_py.job.event = sandbox_py.Event(**event)
     _started_in.append(os.getcwd())
 
 

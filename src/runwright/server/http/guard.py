@@ -26,7 +26,8 @@ def http_refusal(status: int, message: str, headers: Mapping[str, str] | None = 
 
 def guarded(application: ASGIApp, settings: ServerSettings) -> ASGIApp:
     """Wrap an application in checks of `Host`, `Origin` and the declared size of the body."""
-    public_names = {_host_name(host) for host in settings.allowed_hosts} - LOOPBACK_NAMES - {None}
+    given = [*settings.allowed_hosts, settings.public_url or ""]
+    public_names = {_host_name(host) for host in given} - LOOPBACK_NAMES - {None}
     names = {*public_names, *LOOPBACK_NAMES, settings.host.lower()}
     origins = [origin.lower().rstrip("/") for origin in settings.allowed_origins]
     if origins:
@@ -43,6 +44,9 @@ def guarded(application: ASGIApp, settings: ServerSettings) -> ASGIApp:
             return http_refusal(403, "This is runwright's own server, which code can never reach.")
         # Load balancers probe under any name, and the answer holds no secret.
         if scope["path"] == "/healthz":
+            return None
+        # A webhook may come through any tunnel. It is verified, and has a limit of its own.
+        if scope["path"].startswith("/hooks/"):
             return None
         host = headers.get("host", "").lower()
         # DNS rebinding needs a name, so the IP address that the request came in on is safe.

@@ -5,10 +5,12 @@ This file also works alone, outside the sandbox, once `register_tool_caller` has
 
 from __future__ import annotations
 
+import base64
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 __all__ = [
@@ -41,6 +43,39 @@ _fetcher: Callable[..., Awaitable[Any]] | None = None
 _each: Callable[..., Awaitable[list[Any]]] | None = None
 
 
+class Headers(dict[str, str]):
+    """HTTP headers. Names are stored in lower case, and are looked up in any case."""
+
+    def __getitem__(self, name: str) -> str:
+        return super().__getitem__(name.lower())
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(str(name).lower())
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name.lower(), default)
+
+
+class Event:
+    """The webhook, or the files of a watched folder, that a firing is for."""
+
+    def __init__(
+        self, headers: Any = (), query: Any = (), body: str = "", paths: Iterable[str] = ()
+    ) -> None:
+        self.headers = Headers(headers)
+        self.query: dict[str, str] = dict(query)
+        self.body = base64.b64decode(body)
+        self.paths = [Path(each) for each in paths]
+
+    def json(self) -> Any:
+        """Parses the body. From a form, as GitHub and Slack may send, it parses `payload`."""
+        if self.body.startswith(b"payload="):
+            from urllib.parse import parse_qs
+
+            return json.loads(parse_qs(self.body.decode())["payload"][0])
+        return json.loads(self.body)
+
+
 class _Job:
     """Facts about the present run of a saved tool."""
 
@@ -48,6 +83,8 @@ class _Job:
     """The tick of this firing, or else the time when the call began. None outside a saved tool."""
     since: datetime | None = None
     """That time in the last firing of the same schedule that succeeded, if there was one."""
+    event: Any = None
+    """The `Event` that started this firing. None if a tick or a call did."""
 
 
 job = _Job()
