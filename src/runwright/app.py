@@ -16,7 +16,10 @@ from runwright.settings import Settings
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from sqlalchemy import Connection
+
     from runwright.evals.service import Evals
+    from runwright.gate.approvals.records import Approval
     from runwright.gate.approvals.requests import ApprovalCallback
     from runwright.gate.approvals.service import Approvals
     from runwright.models.service import Models
@@ -120,7 +123,12 @@ class App:
     def approvals(self) -> Approvals:
         from runwright.gate.approvals.service import Approvals
 
-        return Approvals(self.db, self.presence, lambda: self.runs.resume_answered())
+        def save_proposal(connection: Connection, approval: Approval) -> None:
+            from runwright.saved import changes
+
+            changes.save_proposal(connection, self.settings, approval)
+
+        return Approvals(self.db, self.presence, lambda: self.runs.resume_answered(), save_proposal)
 
     @cached_property
     def webhook(self) -> Webhook:

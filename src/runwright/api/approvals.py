@@ -51,6 +51,7 @@ class ApprovalsApi(UserApi):
         match: Mapping[str, str] | None = None,
         next_calls: int = 0,
         only_reads: bool = False,
+        keep_rules: bool = False,
     ) -> Answered:
         """Let calls go out. Raises `Conflict` if none of them is waiting any more.
 
@@ -58,13 +59,15 @@ class ApprovalsApi(UserApi):
         allows the tool from now on, `fixed` does so while those arguments keep their values, and
         `match` while they fit its patterns. `next_calls` allows that many more calls of the tool in
         the same execution. `only_reads` says that the tool only reads, for a server that marks no
-        reads. To approve an `outcome` says that its write didn't arrive, and may be sent again.
+        reads. `keep_rules` gives a tool's new version the rules of the old one. To approve an
+        `outcome` says that its write didn't arrive, and may be sent again.
         """
         standing = {
             "always": always,
             "fixed": fixed,
             "match": match or {},
             "only_reads": only_reads,
+            "keep_rules": keep_rules,
         }
         given = decision(arguments=arguments, next_calls=next_calls, **standing)
         return await self._app.approvals.answer(self._user, ids, given, "api")

@@ -33,6 +33,7 @@ KEYS = """\
   a NAME, …   always allow it while these arguments keep their values
   m KEY=GLOB  always allow it while that argument matches the pattern
   r           the tool only reads: never ask about it again
+  k           approve a tool's new version, and keep the rules of the old one
   e           edit the arguments
   n [REASON]  deny
   o           answer one by one
@@ -167,6 +168,8 @@ async def _decide(group: list[Approval]) -> dict[str, Any] | str:
     is_one = len(group) == 1
     choices = "[y]es, [n]o, [e]dit" if is_one else "[y]es, [n]o, [o]ne by one"
     choices += ", it only [r]eads" if all(each.may_only_read for each in group) else ""
+    if any(each.has_rules_to_keep for each in group):
+        choices += ", yes and [k]eep its rules"
     line = await _input(f"Approve{'' if is_one else ' all'}? {choices}, [a]lways, [?] more: ")
     key, _, rest = line.partition(" ")
     match key.lower(), rest.strip():
@@ -180,6 +183,8 @@ async def _decide(group: list[Approval]) -> dict[str, Any] | str:
             return {"match": parse_patterns([pattern])}
         case "r" | "reads", "":
             return {"only_reads": True}
+        case "k" | "keep", "":
+            return {"keep_rules": True}
         case "e" | "edit", "" if is_one:
             changes = parse_arguments(await _input("The arguments to change, as JSON: "))
             return {"arguments": group[0].arguments | changes}

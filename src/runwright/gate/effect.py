@@ -27,7 +27,7 @@ from runwright.rights import Rights
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
-    from runwright.gate.approvals.records import Approval
+    from runwright.gate.approvals.records import Approval, VersionChange
 
 Kind = Literal["tool", "saved_tool", "request", "save"]
 """A `saved_tool` has no effects of its own. The calls in its code pass the gate one by one."""
@@ -65,6 +65,8 @@ class Consent:
     """Whether the person denied it. False if the approval expired or was withdrawn."""
     is_skipped: bool = False
     """Whether the person has said that it was done already."""
+    keeps_rules: bool = False
+    """Whether the version that the person has approved gets the rules of the one before it."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Target:
     """Whether the server's entry lists the tool in `confirmTools`."""
     may_only_read: bool = False
     """Whether a person may mark the tool as a read, because its server marks none."""
+    change: VersionChange | None = None
+    """What a save would change, for the person who is asked."""
 
 
 class Carrier(Protocol):

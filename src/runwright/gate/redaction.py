@@ -82,7 +82,7 @@ class Redactor:
 
 def redact_approvals(connection: Connection, which: ColumnElement[bool], redact: Redactor) -> None:
     """Redacts approvals whose calls have been sent, or never will be."""
-    names = ("arguments", "edited", "earlier")
+    names = ("arguments", "edited", "earlier", "change")
     query = select(approvals.c.id, *approvals.c[names]).where(which)
     for row in connection.execute(query).all():
         stored = {name: json.loads(text) for name in names if (text := getattr(row, name))}

@@ -204,6 +204,7 @@ class ApprovalStage:
             is_always_confirmed=is_always_confirmed,
             may_only_read=shown.may_only_read and not is_always_confirmed,
             earlier=similar,
+            change=shown.change,
         )
         if self.step and self.step.replay:
             question = replace(question, step=self.step.name, fingerprint=effect.fingerprint)

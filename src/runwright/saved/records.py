@@ -79,6 +79,11 @@ class Definition(_Model):
     timeout: float | None = None
     run_id: str | None = None
 
+    @property
+    def pins(self) -> set[str]:
+        """The versions of all its locked packages."""
+        return {version for lock in self.locks for version in lock.versions}
+
     def lock_of(self, installer: Installer, wanted: list[str]) -> PackageLock | None:
         fitting = (x for x in self.locks if x.installer == installer and x.wanted == wanted)
         return next(fitting, None)
@@ -98,6 +103,11 @@ class SavedTool(Definition):
     @property
     def signature(self) -> str:
         return signature(f"{SAVED}.{python_name(self.name)}", self.as_tool())
+
+    @property
+    def link(self) -> str:
+        """How rules and scopes name this version."""
+        return f"{self.name}@{self.version}"
 
     @property
     def filename(self) -> str:

@@ -9,6 +9,7 @@ from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
 from runwright.gate import carried
 from runwright.gate.approvals import versions as rules
+from runwright.gate.approvals.storage import withdraw_proposals
 from runwright.json_values import JsonObject, canonical
 from runwright.names import python_name
 from runwright.operations.states import UNFINISHED
@@ -100,6 +101,12 @@ def find(connection: Connection, user: str, name: str, version: int | None = Non
     raise NotFound(f"{name} has no version {version}. Its latest is {row.version}.")
 
 
+def live(connection: Connection, user: str, name: str) -> SavedTool | None:
+    """Return the latest version of the tool with exactly this name, if there is one."""
+    row = connection.execute(_LATEST_OF_TOOL, {"user": user, "tool": name}).first()
+    return row and _tool(row)
+
+
 def versions(connection: Connection, user: str, name: str, limit: int) -> list[SavedTool]:
     """List a tool's versions, newest first."""
     wanted = {"user": user, "tool": find(connection, user, name).name}
@@ -127,15 +134,18 @@ def check_room(connection: Connection, settings: SavedSettings, user: str, name:
 def add_version(
     connection: Connection, settings: SavedSettings, user: str, name: str, definition: Definition
 ) -> tuple[SavedTool, bool]:
-    """Store a version, unless the latest has the same code and mounts. Also say if it is new."""
+    """Store a version, unless the latest is the same. Also say if it is new."""
     lock(connection, user, changes_tools=True)
-    wanted = {"user": user, "tool": name}
-    row = connection.execute(_LATEST_OF_TOOL, wanted).first()
-    latest = _tool(row) if row else None
-    is_same_code = latest is not None and latest.code.strip() == definition.code.strip()
-    if latest and is_same_code and latest.mounts in (None, definition.mounts):
+    if (latest := live(connection, user, name)) and is_unchanged(latest, definition):
         return latest, False
-    return _insert_version(connection, settings, user, name, definition), True
+    return insert_version(connection, settings, user, name, definition), True
+
+
+def is_unchanged(stored: Definition, new: Definition) -> bool:
+    """Say whether two versions differ at most in locks and mounts that one has yet to get."""
+    has_locks = all(stored.lock_of(x.installer, x.wanted) in (None, x) for x in new.locks)
+    is_same_code = stored.code.strip() == new.code.strip()
+    return is_same_code and has_locks and stored.mounts in (None, new.mounts)
 
 
 def add_upgrade(
@@ -149,7 +159,7 @@ def add_upgrade(
     lock(connection, user, changes_tools=True)
     if find(connection, user, tool.name).version != tool.version:
         raise Conflict(f"{tool.name} was saved again during the upgrade. Upgrade it again.")
-    return _insert_version(connection, settings, user, tool.name, upgraded)
+    return insert_version(connection, settings, user, tool.name, upgraded)
 
 
 def add_lock(connection: Connection, user: str, tool: SavedTool, new: PackageLock) -> PackageLock:
@@ -182,7 +192,7 @@ def predecessor(connection: Connection, user: str, name: str, code: str) -> Save
     return newest
 
 
-def _insert_version(
+def insert_version(
     connection: Connection, settings: SavedSettings, user: str, name: str, definition: Definition
 ) -> SavedTool:
     """Stores the next version. It takes over the rules of earlier ones that are the same."""
@@ -197,6 +207,7 @@ def _insert_version(
     place = {"name": name, "version": number, "created_at": now()}
     stored = {"owner": user, "definition": json.dumps(definition.model_dump())}
     connection.execute(insert(saved_versions), place | stored)
+    withdraw_proposals(connection, user, name)
     if same:
         rules.move_rules(connection, user, same, f"{name}@{number}")
     return SavedTool(**place, **dict(definition))
@@ -204,9 +215,8 @@ def _insert_version(
 
 def _is_same(earlier: Definition, new: Definition) -> bool:
     """Says whether two versions run the same code, with the same packages and folders."""
-    before, after = ({v for lock in each.locks for v in lock.versions} for each in (earlier, new))
     is_same_code = earlier.code.strip() == new.code.strip()
-    return is_same_code and before == after and earlier.mounts in (None, new.mounts)
+    return is_same_code and earlier.pins == new.pins and earlier.mounts in (None, new.mounts)
 
 
 def remove(connection: Connection, user: str, name: str) -> Deleted:
@@ -224,6 +234,7 @@ def remove(connection: Connection, user: str, name: str) -> Deleted:
     connection.execute(delete(saved_versions).where(_VERSION.owner == user, _VERSION.name == name))
     connection.execute(delete(saved_items).filter_by(owner=user, tool=name))
     rules.drop_rules_of_tool(connection, user, SAVED, name)
+    withdraw_proposals(connection, user, name)
     carried.forget(connection, user, carried.OF_TOOL + name)
     connection.execute(_SET_STATE, {"user": user, "tool": name, "state": "{}"} | NO_TURN)
     return Deleted(name=name, schedules=count, canceled_runs=len(run_ids))

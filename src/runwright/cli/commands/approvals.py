@@ -72,6 +72,9 @@ async def approve(
     only_reads: Annotated[
         bool, typer.Option("--only-reads", help="The tool only reads: never ask about it again.")
     ] = False,
+    keep_rules: Annotated[
+        bool, typer.Option("--keep-rules", help="A tool's new version keeps the old one's rules.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> int:
     """Let calls go out, or let a job send a call again that didn't arrive."""
@@ -79,8 +82,8 @@ async def approve(
     if arguments is not None:
         edited = parse_arguments(sys.stdin.buffer.read() if arguments == "-" else arguments)
     standing = {"always": always, "fixed": fixed or [], "only_reads": only_reads}
-    patterns = parse_patterns(match or [])
-    given = decision(arguments=edited, next_calls=next_calls, match=patterns, **standing)
+    standing |= {"match": parse_patterns(match or []), "keep_rules": keep_rules}
+    given = decision(arguments=edited, next_calls=next_calls, **standing)
     return await _answer(app, ids, given, as_json)
 
 
@@ -187,4 +190,6 @@ def _describe(approval: Approval) -> str:
             text += f"\nrunwright approvals {choice.command:7} {approval.id}  # {choice.label}"
     elif approval.may_only_read and approval.state == "pending":
         text += "\n  Its server marks no reads. If this tool is one, approve it with --only-reads."
+    elif approval.has_rules_to_keep and approval.state == "pending":
+        text += f"\nTo keep its rules: runwright approvals approve {approval.id} --keep-rules"
     return text

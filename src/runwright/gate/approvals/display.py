@@ -3,10 +3,11 @@
 import json
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from runwright.gate.approvals.differences import Difference, differences
-from runwright.gate.approvals.records import Approval, Rule
+from runwright.gate.approvals.records import Approval, ComparedRun, Rule, VersionChange
 from runwright.json_values import JsonObject, canonical
 from runwright.settings.core import CoreSettings
 
@@ -24,6 +25,7 @@ STATUS = {
 }
 MOST_NAMES = 5
 MOST_CHANGES = 5
+MOST_RUNS = 5
 GIST_WIDTH = 400
 SHORTEST_GIST_OF_CALL = 80
 # Words in the name of an argument that say whom or what a call acts on.
@@ -78,6 +80,8 @@ def describe(approval: Approval) -> str:
     )
     if place := origin(approval):
         heading += f" ({place})"
+    if approval.change:
+        return "\n".join([heading, *_version_lines(approval.change, approval.arguments)])
     if approval.earlier and approval.kind != "outcome":
         earlier = approval.earlier.arguments
         found = differences(earlier, approval.arguments)
@@ -135,6 +139,9 @@ def gist(approvals: Sequence[Approval]) -> str:
             changes = [f"{_label(d.name)}: {_changes(d)}" for d in found if not d.is_same]
             brief += f". Changed: {_cut('; '.join(changes), GIST_WIDTH // 2) or 'nothing'}"
         return f"{on_one_line(first.name)} {STATUS[first.kind]}.\n{brief}"
+    if len(approvals) == 1 and first.change:
+        what = "a new version of" if first.change.replaces else "the new tool"
+        return f"Approve {what} {first.change.tool}?\n{change_summary(first.change)}"
     if len(approvals) == 1:
         place = f" (saved tool {on_one_line(first.within)})" if first.within else ""
         return f"Approve {on_one_line(first.name)}{place}?\n{_brief(first, GIST_WIDTH)}"
@@ -148,6 +155,58 @@ def gist(approvals: Sequence[Approval]) -> str:
     if more := len(approvals) - len(listed):
         calls.append(f"and {more} more")
     return f"Approve {len(approvals)} calls of {_names(approvals)}?\n{'; '.join(calls)}"
+
+
+def change_summary(change: VersionChange) -> str:
+    """Says in one line what matters most about a version: damage and rights come first."""
+    share = GIST_WIDTH // 3
+    parts = [f"BREAKS: {_cut(' '.join(change.breaks), share)}"] if change.breaks else []
+    gained = _cut(", ".join(change.gained), share)
+    if change.replaces is None:
+        parts.append(f"It may use {gained or 'no tools or hosts'}.")
+    else:
+        parts.append(f"It gains {gained}." if gained else "It gains no rights.")
+    if change.schedule:
+        parts.append(f"It will run {_cut(change.schedule, share)}.")
+    if change.diff is not None:
+        signs = Counter(line[:1] for line in change.diff.split("\n"))
+        parts.append(f"Lines: +{signs['+']} -{signs['-']}.")
+    if change.runs:
+        verdicts = Counter(map(verdict, change.runs))
+        parts.append(f"Past runs: {', '.join(f'{n} {word}' for word, n in verdicts.items())}.")
+    if change.warnings:
+        parts.append(f"Warnings: {len(change.warnings)}.")
+    if change.rules:
+        parts.append(f"Rules that you can keep: {len(change.rules)}.")
+    return on_one_line(" ".join(parts))
+
+
+def verdict(run: ComparedRun) -> str:
+    if run.error:
+        return "still failing" if run.had_failed else "now failing"
+    return "mended" if run.had_failed else "the same" if run.same else "different"
+
+
+def change_facts(change: VersionChange) -> list[tuple[str, list[str]]]:
+    """Lists all of a change but its code, as titles with their lines."""
+    unlike = [each for each in change.runs if verdict(each) != "the same"]
+    runs = []
+    for each in unlike[:MOST_RUNS]:
+        details = [*filter(None, [each.error]), *each.differences]
+        runs.append(f"{each.run_id}: {verdict(each)}")
+        runs += [f"  {_cut(line, GIST_WIDTH)}" for line in details[:MOST_CHANGES]]
+        runs += [f"  and {len(details) - MOST_CHANGES} more"] if details[MOST_CHANGES:] else []
+    runs += [f"and {len(unlike) - MOST_RUNS} more"] if unlike[MOST_RUNS:] else []
+    facts = {
+        "It breaks": change.breaks,
+        "Rights": _signed(change.gained, change.lost),
+        "Packages": _signed(change.packages_added, change.packages_removed),
+        "It will run": [change.schedule] if change.schedule else [],
+        "Past runs that would go differently": runs,
+        "Warnings": change.warnings,
+        "Rules that end unless you keep them": list(map(describe_rule, change.rules)),
+    }
+    return [(title, list(map(on_one_line, lines))) for title, lines in facts.items() if lines]
 
 
 def describe_rule(rule: Rule) -> str:
@@ -179,6 +238,21 @@ def summary(approvals: Sequence[Approval]) -> str:
     return f"{listed} {STATUS[approvals[0].kind]}"
 
 
+def _version_lines(change: VersionChange, arguments: JsonObject) -> list[str]:
+    others = {key: value for key, value in arguments.items() if key != "code"}
+    lines = [f"  {change_summary(change)}"]
+    lines += [f"  {_label(key)}:{_value(value)}" for key, value in others.items()]
+    for title, facts in change_facts(change):
+        lines.append("\n    ".join([f"  {title}:", *facts]))
+    if change.diff is None:
+        return [*lines, f"  code:{_value(arguments['code'])}"]
+    return [*lines, f"  Changes to version {change.replaces}:{_value(change.diff or 'none')}"]
+
+
+def _signed(added: list[str], removed: list[str]) -> list[str]:
+    return [*(f"+ {each}" for each in added), *(f"- {each}" for each in removed)]
+
+
 def _names(approvals: Sequence[Approval]) -> str:
     names = [on_one_line(name) for name in dict.fromkeys(each.name for each in approvals)]
     return ", ".join(names[:MOST_NAMES]) + (" and others" if names[MOST_NAMES:] else "")
@@ -186,6 +260,8 @@ def _names(approvals: Sequence[Approval]) -> str:
 
 def _brief(approval: Approval, width: int) -> str:
     """Formats the arguments in about `width` characters: targets first, then the shortest."""
+    if change := approval.change:
+        return _cut(f"{change.tool}: {change_summary(change)}", width)
 
     def rank(pair: tuple[str, str]) -> tuple[bool, int]:
         words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", pair[0]).lower()

@@ -31,51 +31,6 @@ class _Model(BaseModel):
     model_config = ConfigDict(defer_build=True, frozen=True)
 
 
-class Approval(_Model):
-    id: str
-    user: str
-    kind: ApprovalKind
-    state: ApprovalState
-    server: str
-    tool: str
-    arguments: JsonObject
-    """Exactly what would be sent. A question has its `message` here, and maybe a `url`."""
-    input_schema: JsonObject | None
-    """The schema for edited arguments or a question's reply. None if neither is possible."""
-    run_id: str | None
-    notebook_id: str | None
-    cell_id: str | None
-    within: str | None
-    """The saved tool and version that makes the call."""
-    execution: str | None
-    """An id that all calls from one execution of some code share."""
-    created_at: datetime
-    expires_at: datetime
-    answered_at: datetime | None
-    answered_via: str | None
-    edited: JsonObject | None
-    """The person's arguments, or their reply to a question."""
-    reason: str | None
-    may_only_read: bool
-    """Whether the answer may mark the tool as a read, because its server marks none."""
-    earlier: EarlierCall | None
-    """The write that a `repeat` may repeat, that an `outcome` is about, or that a `call` replaces
-    in a replay."""
-    was_shown: bool = Field(exclude=True)
-    """Whether a result that was given to an agent has listed this approval."""
-    dialog_at: datetime | None = Field(exclude=True)
-    """When an MCP host was asked to show a dialog for this approval."""
-
-    @property
-    def name(self) -> str:
-        return f"{self.server}.{self.tool}"
-
-    @property
-    def needs_own_answer(self) -> bool:
-        """Whether a careless answer could send a write twice, or lose it."""
-        return self.kind in ("repeat", "outcome")
-
-
 class Rule(_Model):
     """Allows every call of a tool whose arguments include `fixed`, and fit `match`."""
 
@@ -119,6 +74,102 @@ class Rule(_Model):
         return any(pattern.matches(host, each) for each in ([port] if port else [80, 443]))
 
 
+class ComparedRun(_Model):
+    """How a new version does on the recorded input of a past run."""
+
+    run_id: str
+    had_failed: bool
+    """Whether the run failed at the time."""
+    error: str | None = None
+    """Why the new version fails on that input, if it does."""
+    same: bool
+    differences: list[str]
+
+
+class VersionChange(_Model):
+    """What saving a version of a tool would change."""
+
+    tool: str
+    replaces: int | None
+    """The live version, with which the rest is compared. None for a new tool."""
+    diff: str | None = None
+    """A unified diff of the code. None for a new tool, and for code too long to compare."""
+    gained: list[str] = []
+    lost: list[str] = []
+    """The rights that it gains and loses, as entries of `uses`."""
+    packages_added: list[str] = []
+    packages_removed: list[str] = []
+    breaks: list[str] = []
+    """The schedules and the calling tools that would fail with it."""
+    runs: list[ComparedRun] = []
+    """The last runs, newest first."""
+    warnings: list[str] = []
+    """What the checks have found, or why there was no test."""
+    rules: list[Rule] = []
+    """The live version's rules. They hold for the new one only if the answer keeps them."""
+    schedule: str | None = None
+    """The schedule that is stored with it, in words."""
+    definition: JsonObject | None = None
+    """Set for a proposal. No process waits for that, so the answer itself stores this version."""
+
+
+class Approval(_Model):
+    id: str
+    user: str
+    kind: ApprovalKind
+    state: ApprovalState
+    server: str
+    tool: str
+    arguments: JsonObject
+    """Exactly what would be sent. A question has its `message` here, and maybe a `url`."""
+    input_schema: JsonObject | None
+    """The schema for edited arguments or a question's reply. None if neither is possible."""
+    run_id: str | None
+    notebook_id: str | None
+    cell_id: str | None
+    within: str | None
+    """The saved tool and version that makes the call."""
+    execution: str | None
+    """An id that all calls from one execution of some code share."""
+    created_at: datetime
+    expires_at: datetime
+    answered_at: datetime | None
+    answered_via: str | None
+    edited: JsonObject | None
+    """The person's arguments, or their reply to a question."""
+    reason: str | None
+    keeps_rules: bool = False
+    """Whether the answer has given the rules in `change` to the new version."""
+    may_only_read: bool
+    """Whether the answer may mark the tool as a read, because its server marks none."""
+    earlier: EarlierCall | None
+    """The write that a `repeat` may repeat, that an `outcome` is about, or that a `call` replaces
+    in a replay."""
+    change: VersionChange | None = None
+    """Set if the call saves a version of a tool."""
+    was_shown: bool = Field(exclude=True)
+    """Whether a result that was given to an agent has listed this approval."""
+    dialog_at: datetime | None = Field(exclude=True)
+    """When an MCP host was asked to show a dialog for this approval."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.server}.{self.tool}"
+
+    @property
+    def has_rules_to_keep(self) -> bool:
+        return bool(self.change and self.change.rules)
+
+    @property
+    def is_proposal(self) -> bool:
+        return bool(self.change and self.change.definition)
+
+    @property
+    def needs_own_answer(self) -> bool:
+        """Whether a careless answer could send a write twice, or lose it."""
+        return self.kind in ("repeat", "outcome")
+
+
 class Decision(_Model):
     """A person's answer."""
 
@@ -140,6 +191,8 @@ class Decision(_Model):
     """The tool only reads, so its calls count as reads from now on."""
     skip: bool = False
     """It was done already, so nothing is sent, and the code is told that the call succeeded."""
+    keep_rules: bool = False
+    """The rules of a tool's live version also hold for the version that is approved."""
 
     @property
     def makes_rule(self) -> bool:
@@ -162,9 +215,10 @@ class Decision(_Model):
                 f"{other.id} can't be marked as a read. That is only for the tools of a server "
                 "that marks no reads itself. Allow it always instead."
             )
-        if not self.approve and (is_standing or self.next_calls or self.arguments is not None):
+        self._check_versions(named)
+        has_more = is_standing or self.next_calls or self.keep_rules or self.arguments is not None
+        if not self.approve and has_more:
             raise InvalidInput("A denial takes only a reason.")
-        has_more = is_standing or self.next_calls or self.arguments is not None
         if self.skip and (has_more or not self.approve):
             raise InvalidInput("Skipping a call as done takes only a reason.")
         if self.skip and (new := next((a for a in named if a.kind in ("call", "question")), None)):
@@ -177,6 +231,12 @@ class Decision(_Model):
             raise InvalidInput("Arguments are edited for one call at a time. Give one id.")
         if (is_standing or self.next_calls) and any(each.kind == "question" for each in named):
             raise InvalidInput("A server's question can't be answered in advance.")
+
+    def _check_versions(self, named: list[Approval]) -> None:
+        if self.keep_rules and not any(each.change for each in named):
+            raise InvalidInput("Rules are kept only when you approve a version of a saved tool.")
+        if self.makes_rule and (proposal := next((a for a in named if a.is_proposal), None)):
+            raise InvalidInput(f"{proposal.id} is a repair, and each of those needs an answer.")
 
     def arguments_for(self, approval: Approval) -> JsonObject | None:
         """Returns the person's arguments, checked against the schema, or None if unchanged."""
@@ -224,6 +284,7 @@ class NewApproval:
     """Whether it would wait even as a read. Then only a rule for this very tool allows it."""
     may_only_read: bool = False
     earlier: EarlierCall | None = None
+    change: VersionChange | None = None
     asked_at: datetime = field(default_factory=now)
     """Orders calls as the code made them, whichever of them is stored first."""
 

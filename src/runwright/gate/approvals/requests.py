@@ -249,4 +249,5 @@ def _consent(user: str, approval_id: str, answer: Approval | None) -> Consent:
         return Consent(approval_id, denial=f"Denied by the user{reason}", was_declined=True)
     if answer.state == "skipped":
         return Consent(approval_id, is_skipped=True)
-    return Consent(approval_id, user, answer.answered_via, answer.edited)
+    via, keeps_rules = answer.answered_via, answer.keeps_rules
+    return Consent(approval_id, user, via, answer.edited, keeps_rules=keeps_rules)

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 
 from pydantic import ValidationError
+from sqlalchemy import Connection
 
 from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, describe_problems
@@ -41,11 +42,16 @@ def too_late(approval: Approval) -> str:
 
 class Approvals:
     def __init__(
-        self, db: Database, presence: Presence, resume_runs: Callable[[], Awaitable[None]]
+        self,
+        db: Database,
+        presence: Presence,
+        resume_runs: Callable[[], Awaitable[None]],
+        save_proposal: Callable[[Connection, Approval], None],
     ) -> None:
         self._db = db
         self._presence = presence
         self._resume_runs = resume_runs
+        self._save_proposal = save_proposal
 
     async def pending(self, user: str, scope: Scopes = None) -> list[Approval]:
         """Lists waiting approvals, oldest first. `scope`, such as `run:ID`, narrows the list."""
@@ -123,9 +129,16 @@ class Approvals:
 
         `via` says how the answer was given, for the record of calls.
         """
-        ids = _cleaned(ids)
+
+        def store(connection: Connection) -> tuple[Answered, set[str]]:
+            result, suspended = storage.answer(connection, user, _cleaned(ids), given, via)
+            for each in result.answered:
+                if each.is_proposal and each.state == "approved":
+                    self._save_proposal(connection, each)
+            return result, suspended
+
         await self._current(user)
-        result, suspended = await self._db.write(storage.answer, user, ids, given, via)
+        result, suspended = await self._db.write(store)
         if not result.answered:
             raise Conflict(" ".join(map(too_late, result.too_late[:5])))
         if suspended:

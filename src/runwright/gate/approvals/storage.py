@@ -4,6 +4,7 @@ An approval is `pending` until its first answer, its expiry or its withdrawal. I
 journal enters its call, in the transaction that sets `call_id`: that is how it is used only once.
 """
 
+import dataclasses
 import json
 import secrets
 import uuid
@@ -42,6 +43,7 @@ StoredRow = Row[*tuple[object, ...]]
 
 NEVER = datetime(9999, 1, 1, tzinfo=UTC)
 
+_PROPOSAL = "proposal:"
 _A, _R = approvals.c, approval_rules.c
 _MINE = _A.owner == bindparam("user")
 _PENDING = _A.state == "pending"
@@ -138,6 +140,22 @@ def ask_whether_arrived(
     return new
 
 
+def propose(
+    connection: Connection, settings: ApprovalSettings, user: str, question: NewApproval
+) -> Approval:
+    """Stores a proposal, in the place of any for the same tool. No rule answers it."""
+    assert question.change
+    withdraw_proposals(connection, user, question.change.tool)
+    question = dataclasses.replace(question, fingerprint=_PROPOSAL + question.change.tool)
+    expires_at = now() + timedelta(seconds=settings.approval_ttl)
+    _insert(connection, user, approval_id := new_id(), question, None, expires_at)
+    return named(connection, user, [approval_id])[0]
+
+
+def withdraw_proposals(connection: Connection, user: str, tool: str) -> None:
+    withdraw(connection, user, _A.fingerprint == _PROPOSAL + tool)
+
+
 def _insert(
     connection: Connection,
     user: str,
@@ -160,6 +178,7 @@ def _insert(
         "calls_left": 0,
         "arguments": json.dumps(question.arguments, ensure_ascii=False),
         "earlier": question.earlier and json.dumps(question.earlier.model_dump(mode="json")),
+        "change": question.change and json.dumps(question.change.model_dump(mode="json")),
         "input_schema": None if schema is None else json.dumps(schema),
     }
     connection.execute(insert(approvals), row)
@@ -189,7 +208,12 @@ def answer(
         _settle(connection, each, state, via, decision.reason, decision.arguments_for(each))
         for each in waiting
     ]
-    for each in answered:
+    for at, each in enumerate(answered):
+        if each.change and decision.keep_rules:
+            connection.execute(_BY_ID, {"approval": each.id, "keeps_rules": True})
+            answered[at] = each.model_copy(update={"keeps_rules": True})
+        if each.is_proposal:  # No call follows, so the answer closes it.
+            connection.execute(_BY_ID, {"approval": each.id, "call_id": ""})
         if each.kind == "outcome" and each.earlier:
             _store_outcome(connection, each.earlier.id, state)
             closed = {"approval": each.id, "call_id": each.earlier.id, "expires_at": now()}
@@ -413,7 +437,7 @@ def _as_expired(approval: Approval) -> Approval:
 
 def _approval(row: StoredRow) -> Approval:
     notebook_id, _, cell_id = (innermost(row.scopes, "cell") or "").partition("/")
-    texts = ("arguments", "input_schema", "edited", "earlier")
+    texts = ("arguments", "input_schema", "edited", "earlier", "change")
     values = row._asdict() | {name: json.loads(getattr(row, name) or "null") for name in texts}
     place = {"notebook_id": notebook_id or None, "cell_id": cell_id or None}
     return Approval(**values, **place, user=row.owner, within=within(row.scopes))

@@ -5,10 +5,11 @@ saved yet is `NAME@example-DIGEST`. Each function runs inside one transaction.
 """
 
 import json
+import secrets
 from collections.abc import Callable, Collection
 from datetime import timedelta
 
-from sqlalchemy import ColumnElement, Connection, delete, select, update
+from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
 from runwright.clock import now
 from runwright.json_values import canonical
@@ -42,6 +43,16 @@ def move_rules(connection: Connection, user: str, old: Collection[str], new: str
         elif place != row.within:
             connection.execute(update(approval_rules).where(_R.id == row.id).values(within=place))
         seen.add(key)
+
+
+def copy_rules(connection: Connection, user: str, ids: Collection[str], old: str, new: str) -> None:
+    """Lets some rules of one link hold for another too."""
+    query = select(approval_rules).where(_R.owner == user, _R.id.in_(ids))
+    for row in connection.execute(query).all():
+        place = " > ".join(new if link == old else link for link in links(row.within))
+        copy = row._asdict() | {"id": secrets.token_hex(6), "within": place}
+        connection.execute(insert(approval_rules), copy)
+    move_rules(connection, user, [], new)
 
 
 def drop_rules(

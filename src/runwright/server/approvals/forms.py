@@ -40,6 +40,7 @@ VIA = "dialog"
 
 DECISIONS = {"approve": "Approve", "always": "Approve, and always allow the tool", "deny": "Deny"}
 ONLY_READS = {"only_reads": "Approve. The tool only reads, so never ask about it again"}
+KEEP_RULES = {"keep_rules": "Approve, and keep the rules of the version before"}
 LATER = {"later": "Decide later"}
 """It comes first, since a host may select the first choice for a single key to confirm."""
 CONFIRMATION = "runwright_answer"
@@ -68,7 +69,7 @@ TYPED_AS_TEXT = {"integer": "A whole number", "number": "A number", "array": "Wi
 
 
 class Filled(BaseModel, extra="forbid"):
-    decision: Literal["approve", "always", "only_reads", "deny"]
+    decision: Literal["approve", "always", "only_reads", "keep_rules", "deny"]
     reason: str | None = None
     next_calls: int = 0
     fixed: str = ""
@@ -104,6 +105,8 @@ def form_for(waiting: Sequence[Approval], problem: str | None = None) -> Form | 
     if not shown:
         return None
     choices = DECISIONS | (ONLY_READS if all(each.may_only_read for each in shown) else {})
+    if any(each.has_rules_to_keep for each in shown):
+        choices = {"approve": choices["approve"]} | KEEP_RULES | choices
     fields = {"decision": _choice(choices), **FIELDS, **(OF_MANY if shown[1:] else OF_ONE)}
     return _form(shown, problem, {"type": "object", "properties": fields, "required": ["decision"]})
 
@@ -180,6 +183,7 @@ def _decisions(named: list[Approval], content: Json) -> Answers:
         arguments=first.arguments | parse_arguments(form.arguments) if form.arguments else None,
         always=form.decision == "always",
         only_reads=form.decision == "only_reads",
+        keep_rules=form.decision == "keep_rules",
         fixed=split_names(form.fixed),
         match=parse_patterns(split_lines(form.match)),
         next_calls=form.next_calls,

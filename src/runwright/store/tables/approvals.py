@@ -37,11 +37,13 @@ approvals = Table(
     Column("call_id", Label()),
     # Whether the pruner has redacted the arguments, after the approval was closed.
     Column("is_scrubbed", Boolean, nullable=False, server_default=false()),
-    # These four are JSON.
+    Column("keeps_rules", Boolean, nullable=False, server_default=false()),
+    # These five are JSON.
     Column("arguments", Verbatim(), nullable=False),
     Column("input_schema", Verbatim()),
     Column("edited", Verbatim()),
     Column("earlier", Verbatim()),
+    Column("change", Verbatim()),
     Index(None, "owner", "state", "call_id"),
     Index(None, "owner", "created_at"),
     Index(None, "execution", "calls_left"),

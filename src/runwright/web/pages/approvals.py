@@ -52,6 +52,7 @@ class ApproveForm(Selection, extra="allow"):
     always: bool = False
     match: str = ""
     only_reads: bool = False
+    keep_rules: bool = False
     next_calls: int = 0
 
 
@@ -94,6 +95,7 @@ async def approve(visit: Visit) -> Response:
         arguments=_reply(first, typed) if first.kind == "question" and typed else arguments,
         always=form.always,
         only_reads=form.only_reads,
+        keep_rules=form.keep_rules,
         fixed=[name for at, name in enumerate(first.arguments) if f"fixed-{at}" in typed],
         match=parse_patterns(split_lines(form.match)),
         next_calls=form.next_calls,
@@ -131,7 +133,7 @@ async def _load_page(visit: Visit, ids: list[str]) -> list[Approval]:
     for start in range(0, min(len(ids), MAX_SHOWN), READ_AT_ONCE):
         for each in await visit.app.approvals.named(visit.user, ids[start : start + READ_AT_ONCE]):
             shown.append(each)
-            if (room := room - len(str([each.arguments, each.earlier]))) < 0:
+            if (room := room - len(str([each.arguments, each.earlier, each.change]))) < 0:
                 return shown
     return shown
 

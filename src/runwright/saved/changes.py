@@ -1,0 +1,135 @@
+"""Compares a version with the live one, and makes it live. Each function is one transaction."""
+
+import difflib
+from dataclasses import dataclass
+
+from sqlalchemy import Connection
+
+from runwright.errors import Conflict
+from runwright.gate.approvals import versions as rules
+from runwright.gate.approvals.records import Approval, Rule, VersionChange
+from runwright.gate.approvals.storage import rules_of
+from runwright.rights import MOUNT
+from runwright.saved import storage, ticks
+from runwright.saved.breaks import find_breaks
+from runwright.saved.records import Definition, SavedTool
+from runwright.settings import Settings
+
+MOST_COMPARED_LINES = 5000
+"""Comparing can take quadratic time, so longer code is shown whole."""
+USE_FORCE = "Change those first, or go on with --force (force=True) and change them afterwards."
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the one who saves a version has agreed to."""
+
+    shown: VersionChange | None = None
+    """What a person has approved. The live version must still be the one that it replaces."""
+    force: bool = False
+    """Whether the version may break anything. Otherwise it may break only what was shown."""
+    keep_rules: bool = False
+    way_on: str = USE_FORCE
+    """How a refusal says to go on."""
+
+
+@dataclass(frozen=True)
+class Published:
+    tool: SavedTool
+    is_new: bool
+    notes: list[str]
+
+
+def compare(connection: Connection, user: str, name: str, new: Definition) -> VersionChange:
+    """Describes what a version would change, apart from how it would do on past runs."""
+    if (live := storage.live(connection, user, name)) is None:
+        return VersionChange(
+            tool=name, replaces=None, gained=sorted(rights(new)), packages_added=sorted(new.pins)
+        )
+    return VersionChange(
+        tool=name,
+        replaces=live.version,
+        diff=diff(live.code, new.code),
+        gained=sorted(rights(new) - rights(live)),
+        lost=sorted(rights(live) - rights(new)),
+        packages_added=sorted(new.pins - live.pins),
+        packages_removed=sorted(live.pins - new.pins),
+        breaks=find_breaks(connection, user, live, new),
+        rules=rules_inside(connection, user, live),
+    )
+
+
+def publish(
+    connection: Connection,
+    settings: Settings,
+    user: str,
+    name: str,
+    new: Definition,
+    terms: Terms,
+) -> Published:
+    """Makes a version the live one, unless the live one is the same. Raises if the terms fail."""
+    storage.lock(connection, user, changes_tools=True)
+    live, shown = storage.live(connection, user, name), terms.shown
+    if live and storage.is_unchanged(live, new):
+        return Published(
+            live, False, [f"Version {live.version} is the same, so there is no new one."]
+        )
+    if shown and shown.replaces != (live and live.version):
+        raise Conflict(
+            f"{name} was {f'saved as version {live.version}' if live else 'deleted'} meanwhile, so "
+            "the change that was approved no longer holds, and nothing was saved. Start again from "
+            "what is there now."
+        )
+    breaks = find_breaks(connection, user, live, new) if live else []
+    if not terms.force:
+        refuse_breaks(name, [x for x in breaks if not (shown and x in shown.breaks)], terms.way_on)
+    standing = rules_inside(connection, user, live) if live else []
+    tool = storage.insert_version(connection, settings, user, name, new)
+    notes = [f"This will fail now. {each}" for each in breaks]
+    if live and terms.keep_rules:
+        kept = {each.id for each in (shown.rules if shown else standing)}
+        rules.copy_rules(connection, user, kept, live.link, tool.link)
+    elif live and standing and not rules_inside(connection, user, tool):
+        notes.append(f"The rules of version {live.version} don't hold for it, so its writes wait.")
+    return Published(tool, True, notes + wake_schedules(connection, user, name))
+
+
+def save_proposal(connection: Connection, settings: Settings, approval: Approval) -> None:
+    """Makes the version in a proposal live, as part of the transaction that approves it."""
+    assert approval.change and approval.change.definition
+    way_on = "That is new since it was proposed. Deny it, and repair the tool again."
+    terms = Terms(approval.change, keep_rules=approval.keeps_rules, way_on=way_on)
+    new = Definition(**approval.change.definition)
+    publish(connection, settings, approval.user, approval.change.tool, new, terms)
+
+
+def refuse_breaks(name: str, breaks: list[str], way_on: str) -> None:
+    if breaks:
+        intro = f"This version of {name} would break what uses it, so nothing was changed."
+        raise Conflict("\n".join([intro, *breaks, way_on]))
+
+
+def wake_schedules(connection: Connection, user: str, name: str) -> list[str]:
+    """Says which schedules of a tool that has a new version are paused."""
+    return [
+        f"The schedule {row.id} is paused, so it won't run this version until it is resumed."
+        for row in ticks.schedules_of_tool(connection, user, name)
+        if row.next_run is None
+    ]
+
+
+def rules_inside(connection: Connection, user: str, tool: SavedTool) -> list[Rule]:
+    """Lists the rules of a live version, including those for when another tool calls it."""
+    current = rules_of(connection, user, earlier=False)
+    return [each for each in current if tool.link in rules.links(each.within)]
+
+
+def rights(version: Definition) -> set[str]:
+    return {*version.uses, *(MOUNT + each for each in version.mounts or ())}
+
+
+def diff(old: str, new: str) -> str | None:
+    before, after = (each.rstrip("\n").split("\n") for each in (old, new))
+    if max(len(before), len(after)) > MOST_COMPARED_LINES:
+        return None
+    return "\n".join(list(difflib.unified_diff(before, after, lineterm=""))[2:])
