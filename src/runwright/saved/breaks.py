@@ -99,7 +99,7 @@ def _call_misfit(call: ast.Call, old: Definition, new: Definition) -> str | None
     for name, node in given.items():
         with contextlib.suppress(ValueError, TypeError):
             arguments[name] = json.loads(json.dumps(ast.literal_eval(node)))
-    unknown = {name: {} for name in properties if arguments.get(name) is ...}
+    unknown = {name: True for name in properties if arguments.get(name) is ...}
     return _misfit(new.input_schema | {"properties": properties | unknown}, arguments)
 
 

@@ -104,7 +104,7 @@ def find(connection: Connection, user: str, name: str, version: int | None = Non
 def live(connection: Connection, user: str, name: str) -> SavedTool | None:
     """Return the latest version of the tool with exactly this name, if there is one."""
     row = connection.execute(_LATEST_OF_TOOL, {"user": user, "tool": name}).first()
-    return row and _tool(row)
+    return _tool(row) if row else None
 
 
 def versions(connection: Connection, user: str, name: str, limit: int) -> list[SavedTool]:
