@@ -5,8 +5,8 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-revision = "0025"
-down_revision = "0024"
+revision = "0026"
+down_revision = "0025"
 
 SCHEDULES = """
 UPDATE schedules SET is_paused = next_run IS NULL, due_at = next_run,
