@@ -1,0 +1,60 @@
+"""`runwright status`. It must start fast, so it imports little and draws its own table."""
+
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+import typer
+
+from runwright.app import App
+from runwright.cli.output import JsonFlag, printable
+from runwright.cli.running import loading, with_app
+
+if TYPE_CHECKING:
+    from runwright.alerts.records import HomeStatus
+
+command = typer.Typer(add_completion=False)
+
+MOST_JOBS = 12
+MOST_INCIDENTS = 5
+SERVED_BY = {
+    "service": "The service is running.",
+    "server": "No service is running, so jobs stop when your editor or `runwright web` ends.",
+    None: "No service is running, so no job fires.",
+}
+
+
+@command.command()
+@with_app
+async def status(app: App, as_json: JsonFlag = False) -> int:
+    """Say whether every job is all right. Exits 1 if an incident is open."""
+    with loading():
+        found = await app.incidents.status(app.settings.user)
+    print(found.model_dump_json(indent=2) if as_json else printable("\n".join(_lines(found))))
+    return int(not found.ok)
+
+
+def _lines(found: "HomeStatus") -> list[str]:
+    count = len(found.incidents)
+    lines = [f"{count} open incident{'s' * (count > 1)}." if count else "No incident is open."]
+    for each in found.incidents[:MOST_INCIDENTS]:
+        lines += ["", f"{each.title}, since {_when(each.since)}"]
+        lines += [f"  {' '.join(each.cause.split())}", f"  {each.fix}"]
+    lines += _more(count - MOST_INCIDENTS)
+    if not found.jobs:
+        is_read = all(each.kind != "storage" for each in found.incidents)
+        return lines + ["No job is scheduled."] * is_read
+    jobs = sorted(found.jobs, key=lambda job: job.health in ("ok", "new", "stopped"))[:MOST_JOBS]
+    rows = [("job", "schedule", "health", "last worked", "next run")]
+    rows += [(j.tool, j.schedule_id, j.health, _when(j.last_success), _when(j.next_run)) for j in jobs]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+    install = "" if found.served_by == "service" else " Start one: runwright service install"
+    return [*lines, *_more(len(found.jobs) - MOST_JOBS), "", SERVED_BY[found.served_by] + install]
+
+
+def _more(count: int) -> list[str]:
+    return [f"… and {count} more, which --json lists."] if count > 0 else []
+
+
+def _when(moment: datetime | None) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}" if moment else "-"
