@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
     from sqlalchemy import Connection
 
+    from runwright.alerts.incidents import Incidents
+    from runwright.alerts.service import Alerts
     from runwright.evals.service import Evals
     from runwright.gate.approvals.records import Approval
     from runwright.gate.approvals.requests import ApprovalCallback
@@ -50,6 +52,7 @@ CLOSING_ORDER = (
     "network",
     "tools",
     "webhook",
+    "alerts",
     "models",
     "presence",
 )
@@ -137,6 +140,21 @@ class App:
         return Webhook(self.settings)
 
     @cached_property
+    def incidents(self) -> Incidents:
+        from runwright.alerts.incidents import Incidents
+
+        return Incidents(self.settings, lambda: self.db, lambda: self.presence)
+
+    @cached_property
+    def alerts(self) -> Alerts:
+        from runwright.alerts.service import Alerts
+        from runwright.gate.redaction import Redactor
+
+        services = (self.db, self.presence, self.incidents, lambda: self.approvals)
+        redact = Redactor(self.settings.pass_env)
+        return Alerts(self.settings, self.settings.base_url, *services, redact)
+
+    @cached_property
     def models(self) -> Models:
         from runwright.models.service import Models
 
@@ -200,8 +218,11 @@ class App:
         async def fetch(broker: Broker, order: JsonObject) -> JsonObject:
             return await self.network.fetch(broker, order)
 
+        async def notify(broker: Broker, text: str) -> None:
+            await self.alerts.notify(broker, text)
+
         tools = self.tools.for_user(user)
-        return Broker(user, tools=tools, gate=tools.gate, spawn=spawn, fetch=fetch)
+        return Broker(user, tools=tools, gate=tools.gate, spawn=spawn, fetch=fetch, notify=notify)
 
     @cached_property
     def _runner(self) -> ToolRunner:

@@ -16,7 +16,7 @@ def test_doctor_names_a_missing_variable(home):
     ran = run_cli(home, "doctor", "--json", secret=["API_KEY@a.test", "UNSET_KEY@b.test"])
     checks = {each["name"]: each for each in json.loads(ran.stdout)["checks"]}
     assert checks["network"]["detail"].startswith("a.test, b.test, with fetch")
-    assert checks["secret API_KEY@a.test"]["status"] == "ok"
+    assert checks["secret API_KEY@a.test"]["status"] == "unchecked"
     assert "no such variable" in checks["secret UNSET_KEY@b.test"]["detail"]
     assert ran.returncode == 1 and CORE not in ran.stdout
 

@@ -13,9 +13,9 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, Table, case, select, true
+from sqlalchemy import ColumnElement, Connection, Table, case, select, true
 
-from runwright.alerts.records import Cause, IncidentKind, WebhookEvent
+from runwright.alerts.records import Cause, IncidentKind, StoredRow, WebhookEvent
 from runwright.clock import now
 from runwright.gate.policy import is_in_uses
 from runwright.names import python_name
@@ -38,7 +38,7 @@ FAILURES_OF_CHANNEL = 10
 CHANNEL_IN_USE = timedelta(minutes=5)
 MOST_NAMES = 3
 START_SERVICE = "Start the service: `runwright service install`."
-SIGN_IN = re.compile(r"`(runwright (?:login|connect) \w[\w.-]*(?: --scope [\w:./-]+)*)`", re.ASCII)
+SIGN_IN = re.compile(r"`(runwright (?:login|connect) \w[\w.-]*(?: --scope=[\w:./-]+)*)`", re.ASCII)
 REFUSED_CREDENTIALS = "Check its entry's credentials."
 
 _S, _A, _CALL = schedules.c, approvals.c, tool_calls.c
@@ -70,7 +70,7 @@ class CauseFinder:
         failures = {each.subject: each for each in _failures(connection, mine(schedules))}
         for cause in self._missing_tools(connection, mine):
             failure = failures.get(cause.subject)  # Then the deletion is its cause.
-            failures[cause.subject] = replace(cause, event=failure and failure.event)
+            failures[cause.subject] = replace(cause, event=failure.event if failure else None)
         return [
             *failures.values(),
             *_unfired(connection, mine(schedules)),
@@ -83,7 +83,9 @@ class CauseFinder:
         is_latest = (version[name] == tool[name] for name in ("owner", "name", "version"))
         exists = select(version.name).where(*is_latest).exists()
         deleted: dict[str, list[str]] = defaultdict(list)
-        for row in connection.execute(select(tool.owner, tool.name).where(mine(saved_tools), ~exists)):
+        for row in connection.execute(
+            select(tool.owner, tool.name).where(mine(saved_tools), ~exists)
+        ):
             deleted[row.owner].append(row.name)
         for user, gone in deleted.items():
             query = select(tool.name, tool.version).where(tool.owner == user, exists)
@@ -95,7 +97,9 @@ class CauseFinder:
             for row in connection.execute(query).all():
                 if names := gone_from(row.tool):
                     detail = f"It calls the saved tool {_listed(names)}, which was deleted."
-                    fix = f"Save that again, or change the caller: `runwright tools show {row.tool}`."
+                    fix = (
+                        f"Save that again, or change the caller: `runwright tools show {row.tool}`."
+                    )
                     subject = f"firing {row.id}"
                     yield Cause(user, subject, "missing_tool", row.tool, detail, fix, now(), row.id)
 
@@ -127,7 +131,7 @@ def served_by(connection: Connection) -> Any:
     return next((role for role in ("service", "server") if role in roles), None)
 
 
-def is_ready_to_tell(approval: Row[Any]) -> bool:
+def is_ready_to_tell(approval: StoredRow) -> bool:
     """Says whether an approval has waited a moment, with no dialog or prompt open for it."""
     in_dialog = approval.dialog_at and abs(now() - approval.dialog_at) < ANSWERING
     is_attended = in_dialog and not approval.was_shown  # An agent is told once a dialog has failed.
@@ -173,7 +177,7 @@ def _failures(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cau
         )
 
 
-def _failure_event(row: Row[Any]) -> WebhookEvent | None:
+def _failure_event(row: StoredRow) -> WebhookEvent | None:
     if not row.is_paused and row.failures < FAILURES_FOR_WEBHOOK:
         return None
     text = f"runwright: a schedule of {row.tool} keeps failing"
@@ -272,7 +276,7 @@ def _questions(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Ca
         .where(mine, _A.state == "pending", _A.expires_at > now(), is_alive)
         .order_by(_A.created_at)
     )
-    groups: dict[tuple[str, IncidentKind, str], list[Row[Any]]] = defaultdict(list)
+    groups: dict[tuple[str, IncidentKind, str], list[StoredRow]] = defaultdict(list)
     for row in connection.execute(query):
         saved = (each.removeprefix("saved:") for each in row.scopes if each.startswith("saved:"))
         kind: IncidentKind = "outcome" if row.kind == "outcome" else "approval"

@@ -126,7 +126,7 @@ def check_apprise_url(url: str) -> Any:
 
     _keep_urls_out_of_logs()
     # Without these, some services would show Apprise's name, and fetch its logo.
-    names = {"app_id": "runwright", "app_desc": "runwright", "app_url": ""}
+    names: JsonObject = {"app_id": "runwright", "app_desc": "runwright", "app_url": ""}
     asset = apprise.AppriseAsset(**names, image_url_mask="", image_url_logo="", image_path_mask="")
     client = apprise.Apprise(asset=asset)
     if not client.add(url):

@@ -4,12 +4,10 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
-
-from sqlalchemy import Row
 
 from runwright.alerts import outbox
 from runwright.alerts.channels import Channel, NotDelivered
+from runwright.alerts.records import StoredRow
 from runwright.clock import now
 from runwright.concurrency import TaskSet
 from runwright.store.database import Database
@@ -67,7 +65,7 @@ class Courier:
     async def aclose(self) -> None:
         await self._tasks.aclose()
 
-    async def _take_turn(self, channel: Channel, row: Row[Any]) -> None:
+    async def _take_turn(self, channel: Channel, row: StoredRow) -> None:
         """Sends a channel's messages in order. If this raises, the channel is found abandoned."""
         failure = None
         try:
@@ -87,7 +85,7 @@ class Courier:
             self._busy.discard(row.id)
         self.turn_ended.set()
 
-    async def _send(self, channel: Channel, message: Row[Any]) -> NotDelivered | None:
+    async def _send(self, channel: Channel, message: StoredRow) -> NotDelivered | None:
         """Sends one message and stores how that ended. Returns the error if it must be retried."""
         try:
             if message.id not in self._delivered:

@@ -1,14 +1,15 @@
 """Answers "is everything all right?". It works with no other process running."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import Connection, Row, false, select, update
+from sqlalchemy import Connection, false, select, update
 from sqlalchemy.exc import DBAPIError
 
 from runwright.alerts.causes import CauseFinder, is_for_host, served_by
-from runwright.alerts.records import Cause, HomeStatus, Incident, JobHealth
+from runwright.alerts.records import Cause, HomeStatus, Incident, JobHealth, StoredRow
 from runwright.clock import now
 from runwright.errors import Unavailable
 from runwright.settings.core import CoreSettings
@@ -47,8 +48,8 @@ class Incidents:
         """Counts the open incidents of all users, by kind."""
         return Counter(each.kind for each in (await self._look(None, is_whole=False)).incidents)
 
-    async def last_request(self, user: str, grant: SecretGrant) -> Row[Any] | None:
-        """Returns the `server`, `status` and `started_at` of the last reply from a secret's host."""
+    async def last_request(self, user: str, grant: SecretGrant) -> StoredRow | None:
+        """Returns the `server`, `status` and `started_at` of a secret's host's last reply."""
         calls = tool_calls.c
         query = select(*calls["server", "status", "started_at"]).where(calls.owner == user)
         query = query.order_by(calls.started_at.desc()).limit(CALLS_SEARCHED)
@@ -79,14 +80,17 @@ class Incidents:
             await self.drop_dead_processes()
             found = await self._db().read(self._read, user, is_whole)
             if is_whole:
-                change_nothing = update(incidents).where(false()).values(event=None)
-                await self._db().write(Connection.execute, change_nothing)
+                await asyncio.to_thread(self._change_nothing)
         except (Unavailable, DBAPIError, OSError) as fault:
             error = fault
         if cause := self.storage_cause(error):
             listed = [cause.as_incident(), *found.incidents]
             return found.model_copy(update={"ok": False, "incidents": listed})
         return found
+
+    def _change_nothing(self) -> None:
+        with self._db().writing() as connection:  # Unlike `write`, this starts no pruning.
+            connection.execute(update(incidents).where(false()).values(event=None))
 
     def _read(self, connection: Connection, user: str | None, is_whole: bool) -> HomeStatus:
         causes, opened = self.finder.find(connection, user), {}

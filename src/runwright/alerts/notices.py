@@ -43,7 +43,9 @@ async def send_notice(
     def store(connection: Connection, body: str) -> None:
         outbox.lock(connection)
         register(connection)
-        own = [each for each in outbox.registered(connection, "notify") if each.owner == broker.user]
+        own = [
+            each for each in outbox.registered(connection, "notify") if each.owner == broker.user
+        ]
         if not own:
             raise Unavailable(NO_ADDRESS)
         if outbox.sent_in_last_hour(connection, broker.user, job) >= MOST_AN_HOUR:
@@ -60,7 +62,9 @@ async def send_notice(
         return Target(*NOTICE, effect.arguments, send)
 
     # The consent is given in advance, so that nobody is asked.
-    result = await broker.gate(Effect("notice", *NOTICE, {"text": text}, resolve, consent=Consent()))
+    result = await broker.gate(
+        Effect("notice", *NOTICE, {"text": text}, resolve, consent=Consent())
+    )
     if not result["successful"]:
         raise RunwrightError(result["error"])
 

@@ -6,10 +6,11 @@ sends to a channel, oldest message first.
 
 from collections.abc import Collection, Sequence
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Literal
 
-from sqlalchemy import Connection, Row, delete, func, insert, select, text, update
+from sqlalchemy import Connection, delete, func, insert, select, text, update
 
+from runwright.alerts.records import StoredRow
 from runwright.clock import now
 from runwright.json_values import JsonObject
 from runwright.store.database import upsert
@@ -43,7 +44,7 @@ def register(connection: Connection, user: str, own: Sequence[JsonObject]) -> No
         connection.execute(row.on_conflict_do_update(index_elements=["id"], set_=seen))
 
 
-def registered(connection: Connection, kind: ChannelKind) -> Sequence[Row[Any]]:
+def registered(connection: Connection, kind: ChannelKind) -> Sequence[StoredRow]:
     return connection.execute(select(_C.id, _C.owner).where(_C.kind == kind)).all()
 
 
@@ -62,15 +63,17 @@ def sent_in_last_hour(connection: Connection, user: str, sender: str) -> int:
     return max(connection.scalars(query.group_by(_O.channel)), default=0)
 
 
-def with_work(connection: Connection, ids: Collection[str]) -> Sequence[Row[Any]]:
+def with_work(connection: Connection, ids: Collection[str]) -> Sequence[StoredRow]:
     """Returns those of the channels that have unsent messages."""
     unsent = select(_O.id).where(_O.channel == _C.id, ~_O.is_sent).exists()
     return connection.execute(select(channels).where(_C.id.in_(ids), unsent)).all()
 
 
-def claim(connection: Connection, channel: Row[Any], process: str) -> Sequence[Row[Any]]:
+def claim(connection: Connection, channel: StoredRow, process: str) -> Sequence[StoredRow]:
     """Takes a channel and returns its oldest messages, unless its row has changed since."""
-    same = (each.is_not_distinct_from(getattr(channel, each.name)) for each in _C["process", "due_at"])
+    same = (
+        each.is_not_distinct_from(getattr(channel, each.name)) for each in _C["process", "due_at"]
+    )
     taking = update(channels).where(_C.id == channel.id, *same).values(process=process)
     if not connection.execute(taking).rowcount:
         return []
@@ -93,7 +96,7 @@ def release(connection: Connection, channel: str, problem: str | None, pause: fl
 
 
 def take_turn(connection: Connection, channel: str, every: timedelta) -> bool:
-    """Says whether this process is the one to use a channel now, which is then due after `every`."""
+    """Says whether this process may use a channel now. If so, no other may for `every`."""
     is_due = _C.due_at.is_(None) | ~_C.due_at.between(now(), now() + every)
     taking = update(channels).where(_C.id == channel, is_due).values(due_at=now() + every)
     return bool(connection.execute(taking).rowcount)

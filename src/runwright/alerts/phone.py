@@ -108,7 +108,8 @@ class Phone:
         """Publishes an approval as it stands now. The outbox has only its id."""
         if "approval_id" not in message:
             await self._headers_of_buttons()
-            return await self._publish({"title": message["title"], "message": message["body"]})
+            await self._publish({"title": message["title"], "message": message["body"]})
+            return
         try:
             approval = await self._approvals().get(self._user, message["approval_id"])
         except NotFound:
@@ -120,7 +121,9 @@ class Phone:
             ending = " ".join(filter(None, [_ending(approval), answer_label(approval)]))
             quiet = {"title": "No longer waiting", "message": ending, "priority": 1}
             await self._publish(place | quiet)
-        elif approval.state == "pending" and (nonce := await self._db.read(self._nonce, approval.id)):
+        elif approval.state == "pending" and (
+            nonce := await self._db.read(self._nonce, approval.id)
+        ):
             await self._publish(place | await self._question(approval, nonce, link))
 
     async def _question(self, approval: Approval, nonce: str, link: str) -> JsonObject:
@@ -137,7 +140,12 @@ class Phone:
         elif self._redact(shown) != shown:
             obstacle = "Its arguments seem to hold a credential, so they aren't sent here."
         else:
-            press: JsonObject = {"action": "http", "method": "POST", "url": self._answers, "clear": True}
+            press: JsonObject = {
+                "action": "http",
+                "method": "POST",
+                "url": self._answers,
+                "clear": True,
+            }
             press["headers"] = await self._headers_of_buttons()
             actions = [
                 press
@@ -174,12 +182,15 @@ class Phone:
         """Derives a button's token, which neither the database nor the address gives alone."""
         key = f"{nonce} {self.channel.url}".encode()
         meaning = canonical({"id": approval.id, "word": word, "arguments": approval.arguments})
-        return hmac.new(key, meaning.encode(errors="surrogatepass"), hashlib.sha256).hexdigest()[:32]
+        return hmac.new(key, meaning.encode(errors="surrogatepass"), hashlib.sha256).hexdigest()[
+            :32
+        ]
 
     def _nonce(self, connection: Connection, approval_id: str) -> str | None:
         query = select(announcements.c.nonce)
         query = query.filter_by(approval_id=approval_id, kind="phone", owner=self._user)
-        return connection.scalar(query)
+        nonce: str | None = connection.scalar(query)
+        return nonce
 
 
 def _buttons(approval: Approval) -> dict[str, Decision]:

@@ -5,9 +5,11 @@ from datetime import datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
+from sqlalchemy import Row
 
 from runwright.json_values import JsonObject
 
+StoredRow = Row[*tuple[Any, ...]]
 IncidentKind = Literal[
     "failing",
     "paused",
@@ -106,7 +108,7 @@ class Cause:
     changed_at: datetime | None = None
     """When it last got worse, which is worth another notification."""
     event: WebhookEvent | None = None
-    waiting: list[Any] = field(default_factory=list)
+    waiting: list[StoredRow] = field(default_factory=list)
     """The rows of its approvals, oldest first."""
 
     @property

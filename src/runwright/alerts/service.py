@@ -19,6 +19,7 @@ from runwright.alerts.causes import SETTLING
 from runwright.alerts.channels import Channel, NotDelivered, notification
 from runwright.alerts.courier import Courier
 from runwright.alerts.incidents import Incidents
+from runwright.alerts.notices import send_notice
 from runwright.alerts.outage import StorageOutage
 from runwright.alerts.phone import Phone
 from runwright.alerts.records import Cause, ChannelTest
@@ -27,6 +28,7 @@ from runwright.concurrency import TaskSet, alongside
 from runwright.errors import InvalidInput, RunwrightError, Unavailable
 from runwright.gate.approvals.service import Approvals
 from runwright.gate.redaction import Redactor
+from runwright.sandbox.broker import Broker
 from runwright.settings.alerts import AlertSettings
 from runwright.store.database import Database
 from runwright.store.notifications import INCIDENTS
@@ -95,17 +97,21 @@ class Alerts:
         async def send(channel: Channel) -> ChannelTest:
             try:
                 is_webhook = channel.kind == "webhook"
-                await channel.send(event | {"text": "runwright: a test."} if is_webhook else message)
+                await channel.send(
+                    event | {"text": "runwright: a test."} if is_webhook else message
+                )
             except NotDelivered as error:
                 return ChannelTest(name=channel.name, ok=False, problem=f"It {error}.")
             return ChannelTest(name=channel.name, ok=True)
 
         return await asyncio.gather(*map(send, self._channels))
 
-    def register(self, connection: Connection) -> None:
-        """Stores that this process has its channels, so that messages are left for them."""
-        own = [{"id": each.id, "kind": each.kind, "name": each.name} for each in self._channels]
-        outbox.register(connection, self._settings.user, own)
+    async def notify(self, broker: Broker, text: str) -> None:
+        """Serves `job.notify`."""
+        self._read_channels()
+        if self._channels:
+            self.start()
+        await send_notice(self._db, self._register, broker, text)
 
     async def aclose(self) -> None:
         """Gives the last messages a moment to go out. The rest stay for the next process."""
@@ -138,8 +144,17 @@ class Alerts:
             self._channels, self._phone, self._last_upkeep = found, phone, None
             self._listen(False)
 
+    def _register(self, connection: Connection) -> None:
+        """Stores that this process has its channels, so that messages are left for them."""
+        own = [{"id": each.id, "kind": each.kind, "name": each.name} for each in self._channels]
+        outbox.register(connection, self._settings.user, own)
+
     async def _repeat(
-        self, job: Callable[[], Awaitable[datetime | None]], topic: str, changed: asyncio.Event, gathering: timedelta = timedelta()
+        self,
+        job: Callable[[], Awaitable[datetime | None]],
+        topic: str,
+        changed: asyncio.Event,
+        gathering: timedelta = timedelta(),
     ) -> None:
         """Does `job` when `topic` is notified or `changed` is set, and at the time it returns."""
         last_problem = None
@@ -188,7 +203,7 @@ class Alerts:
         """Returns the causes of all users, and whether it is this process's turn to ping."""
         outbox.lock(connection)
         if self._last_upkeep is None or abs(now() - self._last_upkeep) > UPKEEP:
-            self.register(connection)
+            self._register(connection)
             outbox.prune(connection)
             self._last_upkeep = now()
         causes = self._incidents.finder.find(connection, None)

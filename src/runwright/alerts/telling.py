@@ -8,17 +8,16 @@ import json
 import secrets
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any
 
-from sqlalchemy import Connection, Row, delete, func, insert, select, update
+from sqlalchemy import Connection, delete, func, insert, select, update
 
 from runwright.alerts import outbox
 from runwright.alerts.causes import LAST_FIRING, is_ready_to_tell
 from runwright.alerts.channels import notification
-from runwright.alerts.records import Cause, WebhookEvent
+from runwright.alerts.records import Cause, StoredRow, WebhookEvent
 from runwright.clock import now
 from runwright.gate.approvals.display import on_one_line
 from runwright.json_values import JsonObject
@@ -81,10 +80,12 @@ def reconcile(connection: Connection, causes: Sequence[Cause]) -> None:
         for listener in listeners:
             for message in _messages(items, None if listener.owner == user else user):
                 outbox.put(connection, listener.id, user, message)
-    _announce_approvals(connection, [each for each in causes if each.waiting])
+    questions = [each for each in causes if each.waiting]
+    _post_approvals(connection, questions)
+    _ring_phones(connection, questions)
 
 
-def _open(connection: Connection, cause: Cause) -> Row[Any]:
+def _open(connection: Connection, cause: Cause) -> StoredRow:
     row = {"id": secrets.token_hex(6), "owner": cause.user, "tool": cause.job, "opened_at": now()}
     row |= {name: getattr(cause, name) for name in ("subject", "kind", "title", "schedule_id")}
     return connection.execute(insert(incidents).values(row).returning(incidents)).one()
@@ -94,7 +95,7 @@ def _has_passed(delay: timedelta, moment: datetime) -> bool:
     return abs(now() - moment) >= delay  # The clock may also have been set back.
 
 
-def _is_due(connection: Connection, row: Row[Any], cause: Cause) -> bool:
+def _is_due(connection: Connection, row: StoredRow, cause: Cause) -> bool:
     if cause.may_pass:
         return False
     if row.told_at:
@@ -106,13 +107,13 @@ def _is_due(connection: Connection, row: Row[Any], cause: Cause) -> bool:
     return cause.kind != "missed" or _has_passed(MISSED_DELAY, row.opened_at)
 
 
-def _is_flapping(connection: Connection, row: Row[Any]) -> bool:
+def _is_flapping(connection: Connection, row: StoredRow) -> bool:
     ended = (_I.owner == row.owner, _I.subject == row.subject, _I.closed_at > now() - DAY)
     query = select(func.count()).where(*ended, _I.told_at.is_not(None))
     return connection.execute(query).scalar_one() >= EPISODES_A_DAY
 
 
-def _opening(connection: Connection, row: Row[Any], cause: Cause) -> _News:
+def _opening(connection: Connection, row: StoredRow, cause: Cause) -> _News:
     detail = " ".join(_without_arguments(connection, cause).split())
     lines = [on_one_line(detail)[:LONGEST_CAUSE], cause.fix]
     is_reminder = row.told_at and _has_passed(DAY, row.told_at)
@@ -122,7 +123,7 @@ def _opening(connection: Connection, row: Row[Any], cause: Cause) -> _News:
     return _News("warning" if cause.waiting else "failure", title, lines, cause.path)
 
 
-def _closing(connection: Connection, row: Row[Any]) -> _News:
+def _closing(connection: Connection, row: StoredRow) -> _News:
     """Says that an incident is over, and claims a recovery only if a firing has succeeded."""
     query = select(runs.c.status).select_from(schedules.outerjoin(runs, runs.c.id == LAST_FIRING))
     schedule = connection.execute(query.where(schedules.c.id == row.schedule_id)).first()
@@ -139,7 +140,7 @@ def _closing(connection: Connection, row: Row[Any]) -> _News:
 
 
 def _without_arguments(connection: Connection, cause: Cause) -> str:
-    """Returns the cause without the arguments of its schedule and failed calls, which it may quote."""
+    """Returns the cause without any argument of its schedule or of a failed call."""
     if cause.kind not in ("failing", "paused", "sign_in"):
         return cause.detail
     given = connection.scalar(select(schedules.c.arguments).filter_by(id=cause.schedule_id))
@@ -185,14 +186,21 @@ def _post(connection: Connection, user: str, event: WebhookEvent) -> bool:
     return bool(webhooks)
 
 
-def _announce_approvals(connection: Connection, causes: list[Cause]) -> None:
-    """Tells the webhook and the phones of each approval that begins to wait, or stops."""
-    told = {(row.kind, row.approval_id): row for row in connection.execute(select(announcements))}
-    phones = outbox.registered(connection, "phone")
+def _post_approvals(connection: Connection, causes: list[Cause]) -> None:
+    """Gives the webhook one event for each user's approvals that have begun to wait."""
+    told, new = _announced(connection, "webhook"), defaultdict[str, list[StoredRow]](list)
+    for cause in causes:
+        new[cause.user] += [each for each in cause.waiting if told.pop(each.id, None) is None]
+    for user, waiting in new.items():
+        if waiting and _post(connection, user, _approval_event(user, waiting)):
+            for approval in waiting:
+                _note(connection, "webhook", user, approval.id)
+    _forget(connection, "webhook", told)
 
-    def note(kind: str, user: str, approval_id: str) -> None:
-        row = {"approval_id": approval_id, "kind": kind, "owner": user, "told_at": now()}
-        connection.execute(insert(announcements), row | {"nonce": secrets.token_hex(16)})
+
+def _ring_phones(connection: Connection, causes: list[Cause]) -> None:
+    """Sends each waiting approval to its user's phone, again each day, and at last how it ended."""
+    told, phones = _announced(connection, "phone"), outbox.registered(connection, "phone")
 
     def ring(user: str, approval_id: str, *, has_ended: bool = False) -> bool:
         message = {"approval_id": approval_id, "has_ended": has_ended}
@@ -200,30 +208,37 @@ def _announce_approvals(connection: Connection, causes: list[Cause]) -> None:
             outbox.put(connection, phone.id, user, message)
         return bool(own)
 
-    unposted: dict[str, list[Row[Any]]] = defaultdict(list)
     for cause in causes:
-        room = MOST_ON_PHONE - sum(("phone", each.id) in told for each in cause.waiting)
+        room = MOST_ON_PHONE - sum(each.id in told for each in cause.waiting)
         for approval in cause.waiting:
-            if told.pop(("webhook", approval.id), None) is None:
-                unposted[cause.user].append(approval)
-            if earlier := told.pop(("phone", approval.id), None):
+            if earlier := told.pop(approval.id, None):
                 if _has_passed(DAY, earlier.told_at) and ring(cause.user, approval.id):
                     again = update(announcements).filter_by(approval_id=approval.id)
                     connection.execute(again.values(told_at=now()))
             elif room > 0 and is_ready_to_tell(approval) and ring(cause.user, approval.id):
-                note("phone", cause.user, approval.id)
+                _note(connection, "phone", cause.user, approval.id)
                 room -= 1
-    for user, waiting in unposted.items():
-        if _post(connection, user, _approval_event(user, waiting)):
-            for approval in waiting:
-                note("webhook", user, approval.id)
-    for (kind, approval_id), row in told.items():
+    for approval_id, row in told.items():
+        ring(row.owner, approval_id, has_ended=True)
+    _forget(connection, "phone", told)
+
+
+def _announced(connection: Connection, kind: str) -> dict[str, StoredRow]:
+    rows = connection.execute(select(announcements).filter_by(kind=kind))
+    return {row.approval_id: row for row in rows}
+
+
+def _note(connection: Connection, kind: str, user: str, approval_id: str) -> None:
+    row = {"approval_id": approval_id, "kind": kind, "owner": user, "told_at": now()}
+    connection.execute(insert(announcements), row | {"nonce": secrets.token_hex(16)})
+
+
+def _forget(connection: Connection, kind: str, approval_ids: Iterable[str]) -> None:
+    for approval_id in approval_ids:
         connection.execute(delete(announcements).filter_by(approval_id=approval_id, kind=kind))
-        if kind == "phone":
-            ring(row.owner, approval_id, has_ended=True)
 
 
-def _approval_event(user: str, waiting: list[Row[Any]]) -> WebhookEvent:
+def _approval_event(user: str, waiting: list[StoredRow]) -> WebhookEvent:
     calls = "1 call waits" if len(waiting) == 1 else f"{len(waiting)} calls wait"
     listed = [{"id": a.id, "server": a.server, "tool": a.tool} for a in waiting[:MOST_LISTED]]
     text = f"runwright: {calls} for approval by {user}."

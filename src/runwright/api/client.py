@@ -13,6 +13,7 @@ from runwright.settings import load_settings
 from runwright.settings.core import normalize_user
 
 if TYPE_CHECKING:
+    from runwright.alerts.records import ChannelTest, HomeStatus, Incident
     from runwright.api.approvals import ApprovalCallback, ApprovalsApi, OnApproval
     from runwright.api.evals import EvalsApi
     from runwright.api.notebooks import NotebooksApi
@@ -105,6 +106,18 @@ class AsyncRunwright(UserApi):
         from runwright.api.saved import SchedulesApi
 
         return SchedulesApi(self._app, self._user)
+
+    async def status(self) -> HomeStatus:
+        """Say whether everything is all right: the open incidents, and each job's health."""
+        return await self._app.incidents.status(self._user)
+
+    async def incidents(self) -> list[Incident]:
+        """List what needs a person now."""
+        return await self._app.incidents.open(self._user)
+
+    async def notify_test(self) -> list[ChannelTest]:
+        """Send a test message to each address in the settings, and say whether it was taken."""
+        return await self._app.alerts.test()
 
     async def aclose(self) -> None:
         await self._app.aclose()

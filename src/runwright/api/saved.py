@@ -3,7 +3,7 @@
 import builtins
 from pathlib import Path
 
-from runwright.api.base import UserApi, logging_notices
+from runwright.api.base import UserApi, logger, logging_notices
 from runwright.errors import InvalidInput
 from runwright.gate.results import ToolResult
 from runwright.json_values import JsonObject
@@ -92,7 +92,11 @@ class SavedApi(UserApi):
 
     async def delete(self, name: str) -> Deleted:
         """Delete a tool with its versions, state and schedules, and cancel its runs."""
-        return await self._app.saved.delete(self._user, name)
+        deleted = await self._app.saved.delete(self._user, name)
+        for each in await self._app.incidents.open(self._user):
+            if each.kind == "missing_tool":
+                logger.warning("The job %s will fail. %s", each.tool, each.cause)
+        return deleted
 
 
 class SchedulesApi(UserApi):

@@ -29,8 +29,10 @@ if TYPE_CHECKING:
 
     from runwright.gate.approvals.records import Approval, VersionChange
 
-Kind = Literal["tool", "saved_tool", "request", "save"]
+Kind = Literal["tool", "saved_tool", "request", "save", "notice"]
 """A `saved_tool` has no effects of its own. The calls in its code pass the gate one by one."""
+NOTICE = ("runwright", "notify")
+"""The server and tool of a `notice`, which is a job's message to its own user."""
 
 REFUSALS: dict[type[RunwrightError], ErrorCode] = {
     Denied: "denied",

@@ -82,6 +82,8 @@ class Broker:
     items: ItemStore | None = None
     fetch: Callable[["Broker", JsonObject], Awaitable[JsonObject]] | None = None
     """Makes an HTTP request. If it is None, the jail's proxy refuses requests too."""
+    notify: Callable[["Broker", str], Awaitable[None]] | None = None
+    """Serves `job.notify`."""
 
     async def call_tool(self, server: str, tool: str, arguments: JsonObject) -> ToolResult:
         """Calls a tool through the gate. A saved tool finds this broker in `calling_broker`."""

@@ -12,7 +12,7 @@ from http import HTTPMethod
 from typing import Any, Protocol
 
 from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
-from runwright.gate.effect import Effect, Stage
+from runwright.gate.effect import NOTICE, Effect, Stage
 from runwright.gate.policy import is_in_uses
 from runwright.gate.results import ToolResult
 from runwright.names import python_name
@@ -51,7 +51,7 @@ def of_calls(calls: Iterable[MadeCall]) -> list[str]:
             if call.tool in HTTPMethod.__members__
             else _entry(call.provider, call.tool)
             for call in calls
-            if call.outcome != "refused"
+            if call.outcome != "refused" and (call.provider, call.tool) != NOTICE
         }
     )
 
@@ -134,7 +134,8 @@ class CallLog:
         entry, refusal = (name, "not_found")
         if effect.kind == "request":
             entry, refusal = (HOST + effect.server, "invalid_input")
-        if result["error_code"] != refusal and len(self.used) < MAX_ENTRIES:
+        is_used = effect.kind != "notice" and result["error_code"] != refusal
+        if is_used and len(self.used) < MAX_ENTRIES:
             self.used.add(entry)
         if not result["successful"] and len(self.failures) < MAX_FAILURES:
             self.failures.append(f"{name} ({result['outcome']}): {result['error']}"[:1000])

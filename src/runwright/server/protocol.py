@@ -5,16 +5,17 @@ import logging
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from mcp.server import Server
+from mcp.server import CallNext, HandlerResult, Server
 
 from runwright import __version__
 from runwright.app import App
 from runwright.server.calls import Observer
-from runwright.server.handlers.context import Identify
+from runwright.server.handlers.context import Context, Identify
 from runwright.server.handlers.resources import serve_prompts, serve_resources
 from runwright.server.handlers.saved import SavedToolHandlers
 from runwright.server.handlers.tasks import TaskHandlers
 from runwright.server.handlers.tools import ToolHandlers
+from runwright.server.instructions import open_incidents
 from runwright.server.results import explain
 from runwright.server.toolset import Toolset
 
@@ -38,6 +39,17 @@ def build_server(
         # No argument is mirrored in a header. Without this, each HTTP call lists all tools.
         get_tool_input_schema=lambda _name: None,
     )
+
+    async def tell_of_incidents(ctx: Context, call_next: CallNext) -> HandlerResult:
+        result = await call_next(ctx)
+        if ctx.method in ("initialize", "server/discover") and isinstance(result, dict):
+            call = identify(ctx)
+            # They come first, since hosts cut long instructions.
+            if told := await open_incidents(call.app, call.user):
+                return result | {"instructions": told + instructions}
+        return result
+
+    server.middleware.append(tell_of_incidents)
     ToolHandlers(toolsets, identify, observe, saved).serve(server)
     TaskHandlers(identify).serve(server)
     serve_resources(server, toolsets, identify)

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from pydantic_settings import SettingsError
 
 from runwright.errors import InvalidInput, describe_problems
+from runwright.settings.alerts import AlertSettings
 from runwright.settings.approvals import ApprovalSettings, GateSettings
 from runwright.settings.core import CoreSettings
 from runwright.settings.evals import EvalSettings
@@ -33,6 +34,7 @@ class Settings(
     DocumentSettings,
     WebSettings,
     ServerSettings,
+    AlertSettings,
     EvalSettings,
     PlannerSettings,
     SavedSettings,

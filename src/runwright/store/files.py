@@ -8,6 +8,8 @@ from pathlib import Path
 from runwright.errors import Unavailable
 from runwright.settings.core import CoreSettings
 
+PROBE_BYTES = 256 * 1024
+
 
 def create_home(settings: CoreSettings) -> Path:
     """Make sure that the home exists and that only its owner can enter it."""
@@ -33,6 +35,12 @@ def write_atomically(path: Path, data: bytes) -> None:
     except OSError:
         os.unlink(draft)
         raise
+
+
+def try_writing(folder: Path) -> None:
+    """Writes a test file. Free space wouldn't reveal a quota, or a disk that is now read-only."""
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        probe.write(bytes(PROBE_BYTES))
 
 
 def delete_older(folder: Path, seconds: float) -> None:

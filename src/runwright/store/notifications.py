@@ -21,6 +21,8 @@ STAMP_BYTES = 8
 SHORTEST_POLL = 0.002
 LONGEST_POLL = 0.05
 CHANNEL = "runwright"
+INCIDENTS = "incidents"
+"""The topic of every change that may open or close an incident."""
 
 _NOTIFY = text(f"SELECT pg_notify('{CHANNEL}', :slot)")
 

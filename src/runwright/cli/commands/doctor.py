@@ -20,11 +20,12 @@ from runwright.models.prices import format_usd
 from runwright.rights import Rights
 from runwright.sandbox.access import is_exposed
 from runwright.sandbox.node import find_node
+from runwright.settings.hosts import SecretGrant
 from runwright.store.files import create_home
 
 command = typer.Typer(add_completion=False)
 
-Status = Literal["ok", "warning", "failed"]
+Status = Literal["ok", "unchecked", "warning", "failed"]
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ async def doctor(
         "mcp servers": (_servers(app), "failed"),
         "approvals": (_approvals(app), "warning"),
         "schedules": (_schedules(app), "warning"),
+        "incidents": (_incidents(app), "failed"),
+        "notifications": (_notifications(app), "failed"),
         "mcp_agent": (_import_name(), "warning"),
     }
     if app.settings.python or app.settings.packages:
@@ -132,9 +135,22 @@ async def _network(app: App) -> AsyncIterator[Check]:
     for grant in settings.secret:
         try:
             read_secret(grant.partition("@")[0])
-            yield Check(f"secret {grant}", "ok", "is set")
         except Unavailable as error:
             yield Check(f"secret {grant}", "failed", str(error))
+        else:
+            yield Check(f"secret {grant}", *await _last_word_on(app, SecretGrant.parse(grant)))
+
+
+async def _last_word_on(app: App, grant: SecretGrant) -> tuple[Status, str]:
+    """Say what its host last made of a key. It may have been revoked since, so it is never ok."""
+    if (reply := await app.incidents.last_request(app.settings.user, grant)) is None:
+        return "unchecked", "is set. Only its host can tell whether it is valid."
+    when = f"{reply.started_at.astimezone():%Y-%m-%d %H:%M}"
+    said = f"{reply.server} answered the last request, at {when}, with HTTP {reply.status}."
+    if reply.status not in (401, 403):
+        return "unchecked", f"is set. {said}"
+    fix = f"If it was revoked, store a new one with `runwright secrets set {grant.name}`."
+    return "failed" if reply.status == 401 else "warning", f"{said} {fix}"
 
 
 async def _node(app: App) -> AsyncIterator[Check]:
@@ -148,7 +164,7 @@ async def _node(app: App) -> AsyncIterator[Check]:
 
 async def _provider(app: App) -> AsyncIterator[Check]:
     models = await app.models.catalogue.all()
-    key = "a key is set" if app.settings.openrouter_api_key else "no key is set"
+    key = "a key is set, which --live tries" if app.settings.openrouter_api_key else "no key is set"
     yield Check("model provider", "ok", f"{len(models)} model(s); {key}")
     if unpriced := [model.id for model in models if model.price_is_assumed]:
         detail = f"{len(unpriced)} model(s), such as {unpriced[0]}. {NO_BUDGET_BINDS}"
@@ -234,6 +250,28 @@ async def _schedules(app: App) -> AsyncIterator[Check]:
         yield Check("schedules", "warning", f"{each.schedule_id} ({each.tool}): {each.notice}")
     if active and not any(each.notice for each in active):
         yield Check("schedules", "ok", f"{len(active)} active, and all can fire")
+
+
+async def _incidents(app: App) -> AsyncIterator[Check]:
+    found = await app.incidents.status(app.settings.user)
+    for each in found.incidents:
+        yield Check("incidents", "failed", f"{each.title}. {each.cause} {each.fix}")
+    if found.ok:
+        yield Check("incidents", "ok", "none is open")
+
+
+async def _notifications(app: App) -> AsyncIterator[Check]:
+    from runwright.alerts.channels import NotDelivered, check_apprise_url
+
+    for number, url in enumerate(app.settings.notify, 1):
+        try:
+            await asyncio.to_thread(check_apprise_url, url.get_secret_value())
+            yield Check(f"--notify {number}", "unchecked", "`runwright notify test` tries it")
+        except NotDelivered as error:
+            yield Check(f"--notify {number}", "failed", f"It {error}.")
+    if not app.settings.notify and await app.schedules.all(app.settings.user):
+        detail = "Without --notify, no message tells you when a job fails."
+        yield Check("notifications", "warning", detail)
 
 
 async def _import_name() -> AsyncIterator[Check]:

@@ -22,5 +22,7 @@ async def test(app: App, as_json: JsonFlag = False) -> int:
     if as_json:
         print_json(results)
     else:
-        print_table(["address", "result"], [(each.name, each.problem or "sent") for each in results])
+        print_table(
+            ["address", "result"], [(each.name, each.problem or "sent") for each in results]
+        )
     return int(not all(each.ok for each in results))

@@ -45,7 +45,9 @@ def _lines(found: "HomeStatus") -> list[str]:
         return lines + ["No job is scheduled."] * is_read
     jobs = sorted(found.jobs, key=lambda job: job.health in ("ok", "new", "stopped"))[:MOST_JOBS]
     rows = [("job", "schedule", "health", "last worked", "next run")]
-    rows += [(j.tool, j.schedule_id, j.health, _when(j.last_success), _when(j.next_run)) for j in jobs]
+    rows += [
+        (j.tool, j.schedule_id, j.health, _when(j.last_success), _when(j.next_run)) for j in jobs
+    ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
     install = "" if found.served_by == "service" else " Start one: runwright service install"

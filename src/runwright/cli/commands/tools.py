@@ -235,6 +235,9 @@ async def delete(app: App, name: SavedName, as_json: JsonFlag = False) -> None:
     else:
         schedules = f"{deleted.schedules} schedule{'' if deleted.schedules == 1 else 's'}"
         print(f"Deleted {deleted.name}" + (f" and {schedules}." if deleted.schedules else "."))
+    for each in await app.incidents.open(app.settings.user):
+        if each.kind == "missing_tool":
+            print(f"The job {each.tool} will fail. {each.cause} {each.fix}", file=sys.stderr)
 
 
 def _report_problems(found: SearchResult) -> int:

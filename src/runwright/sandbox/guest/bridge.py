@@ -26,7 +26,7 @@ class Bridge:
         servers = _Servers(self)
         vars(sandbox_py).update(servers=servers, outputs=_Outputs(self), _spawner=self._spawn)
         vars(sandbox_py).update(_ask_host=link.ask_async, _fetcher=partial(fetch, link))
-        vars(sandbox_py).update(_each=items.each)
+        vars(sandbox_py).update(_each=items.each, _notifier=self._notify)
         vars(sandbox_py).update(_why_no_tool=partial(self._why_no_tool, sandbox_py._why_no_tool))
         failures.install()
         if with_tool_caller:
@@ -79,6 +79,14 @@ class Bridge:
         except RuntimeError as refusal:
             return str(refusal)
         return default(server, tool)
+
+    async def _notify(self, text: str) -> None:
+        with failures.InFlight("job.notify"):
+            failures.before_write("job.notify")
+            try:
+                await self.link.ask_async("notify", text=text, item_depth=items.depth())
+            except RuntimeError as refusal:
+                raise sandbox_py.ToolError(f"job.notify failed: {refusal}", "refused") from None
 
     async def _spawn(self, task: str, options: dict[str, Any]) -> str:
         with failures.InFlight("spawn"):

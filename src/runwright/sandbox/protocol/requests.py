@@ -62,6 +62,10 @@ class RequestHandler:
         fetch = _offered(self._broker.fetch, "HTTP requests")
         return await fetch(self._broker, _field(request, "order", _OBJECT))
 
+    async def _on_notify(self, request: JsonObject) -> None:
+        notify = _offered(self._broker.notify, "Notifications")
+        await notify(self._broker, _field(request, "text", _TEXT))
+
     async def _on_module_names(self, request: JsonObject) -> list[str]:
         return await self._broker.tools.module_names() if self._broker.tools else []
 

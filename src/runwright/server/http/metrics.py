@@ -8,6 +8,7 @@ from sqlalchemy import Connection, func, select
 from starlette.requests import Request
 from starlette.responses import Response
 
+from runwright.alerts.records import TITLES
 from runwright.app import App
 from runwright.errors import Unavailable
 from runwright.operations.states import UNFINISHED
@@ -37,6 +38,9 @@ class Metrics:
         self._runs = Gauge(
             "runwright_runs", "Open runs, of all servers.", ["status"], registry=registry
         )
+        self._incidents = Gauge(
+            "runwright_incidents", "Open incidents, of all users.", ["kind"], registry=registry
+        )
         kernels = Gauge("runwright_live_kernels", "Live kernels here.", registry=registry)
         kernels.set_function(lambda: app.sandbox.live_kernels)
         working = Gauge("runwright_working_tasks", "MCP tasks working here.", registry=registry)
@@ -57,5 +61,8 @@ class Metrics:
                 query = select(func.count()).where(runs.c.status == status)
                 count = await self._app.db.read(Connection.scalar, query)
                 self._runs.labels(status).set(count or 0)
+        counts = await self._app.incidents.counts()
+        for kind in TITLES:
+            self._incidents.labels(kind).set(counts[kind])
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(self._registry), headers={"Content-Type": content_type})

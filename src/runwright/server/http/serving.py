@@ -5,10 +5,8 @@ import contextlib
 import errno
 import logging
 import sys
-import tempfile
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 from sqlalchemy import select
 from starlette.applications import Starlette
@@ -25,12 +23,12 @@ from runwright.server.http.metrics import Metrics
 from runwright.server.protocol import serve_runs
 from runwright.server.toolset import Toolset
 from runwright.settings import Settings
+from runwright.store.files import try_writing
 from runwright.store.tokens import HOW_TO_CREATE, Tokens
 from runwright.web.application import web_page
 from runwright.web.site import Site
 
 KERNELS_PER_USER = 8
-PROBE_BYTES = 256 * 1024
 # A call takes the GIL dozens of times. At Python's 5 ms, one busy thread would stall each user.
 SWITCH_INTERVAL_SECONDS = 0.0002
 
@@ -91,18 +89,9 @@ async def _health(app: App, _request: Request) -> Response:
         logger.warning("%s", error)
         return JSONResponse({"status": "database unavailable"}, 503)
     try:
-        await asyncio.to_thread(_try_writing, app.settings.home)
+        await asyncio.to_thread(try_writing, app.settings.home)
     except OSError as error:
         logger.warning("The home can't be written: %s", error.strerror)
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         return JSONResponse({"status": "disk full" if is_full else "home not writable"}, 503)
     return JSONResponse({"status": "ok"})
-
-
-def _try_writing(folder: Path) -> None:
-    """Write a test file.
-
-    Free space wouldn't reveal a quota, or a disk that has turned read-only.
-    """
-    with tempfile.TemporaryFile(dir=folder) as probe:
-        probe.write(bytes(PROBE_BYTES))

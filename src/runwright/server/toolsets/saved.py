@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from runwright.alerts.records import Incident
 from runwright.errors import InvalidInput
 from runwright.json_values import JsonObject
 from runwright.saved.records import NewTool, Schedule
@@ -85,6 +86,7 @@ class ScheduleRef(Arguments):
 
 class ScheduleList(BaseModel, defer_build=True):
     schedules: list[Schedule]
+    incidents: list[Incident] = Field([], exclude_if=lambda incidents: not incidents)
 
 
 class SchedulesLeft(FollowableResult):
@@ -136,8 +138,9 @@ async def schedule_create(call: Call, arguments: NewSchedule) -> Scheduled:
 
 @toolset.tool(read_only=True)
 async def schedule_list(call: Call) -> ScheduleList:
-    """Your schedules, with their next times and last runs."""
-    return ScheduleList(schedules=await call.app.schedules.all(call.user))
+    """Your schedules, with their next times and last runs, and open incidents."""
+    schedules = await call.app.schedules.all(call.user)
+    return ScheduleList(schedules=schedules, incidents=await call.app.incidents.open(call.user))
 
 
 @toolset.tool(destructive=True)

@@ -40,6 +40,7 @@ _tool_caller: ToolCaller | None = None
 _spawner: Callable[[str, dict[str, Any]], Awaitable[str]] | None = None
 _ask_host: Callable[..., Awaitable[Any]] | None = None
 _fetcher: Callable[..., Awaitable[Any]] | None = None
+_notifier: Callable[[str], Awaitable[None]] | None = None
 _each: Callable[..., Awaitable[list[Any]]] | None = None
 
 
@@ -85,6 +86,12 @@ class _Job:
     """That time in the last firing of the same schedule that succeeded, if there was one."""
     event: Any = None
     """The `Event` that started this firing. None if a tick or a call did."""
+
+    async def notify(self, text: str) -> None:
+        """Sends `text` to the person's --notify, with no approval. A retry doesn't repeat it."""
+        if _notifier is None:
+            raise RuntimeError("job.notify works only in runwright's sandbox.")
+        await _notifier(text)
 
 
 job = _Job()
