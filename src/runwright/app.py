@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from runwright.saved.service import SavedTools
     from runwright.saved.source import SavedSource
     from runwright.saved.tool_run import ToolRuns
+    from runwright.saved.triggers import Triggers
     from runwright.store.database import Database
     from runwright.store.presence import Presence
     from runwright.tools.service import Tools
@@ -195,6 +196,12 @@ class App:
         from runwright.saved.schedules import Schedules
 
         return Schedules(self.settings, self.db, self.tools, self.runs, self.webhook, self.broker)
+
+    @cached_property
+    def triggers(self) -> Triggers:
+        from runwright.saved.triggers import Triggers
+
+        return Triggers(self.db, self.schedules)
 
     @cached_property
     def planner(self) -> Planner:

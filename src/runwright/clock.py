@@ -12,6 +12,8 @@ VARIABLE = "RUNWRIGHT_TEST_CLOCK"
 OFFSET = struct.Struct("d")
 """The file's content: the seconds that the clock is ahead."""
 SET_CLOCK_POLL_SECONDS = 0.02
+CORRECTION = timedelta(seconds=30)
+"""A stored time that is further ahead means that the clock has been set back."""
 
 
 def now() -> datetime:

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from runwright.api.notebooks import NotebooksApi
     from runwright.api.planner import PlannerApi
     from runwright.api.runs import RunsApi
-    from runwright.api.saved import SavedApi, SchedulesApi
+    from runwright.api.saved import SavedApi
+    from runwright.api.schedules import SchedulesApi
     from runwright.api.tools import ToolsApi
     from runwright.gate.approvals.records import Approval
 
@@ -103,7 +104,7 @@ class AsyncRunwright(UserApi):
 
     @property
     def schedules(self) -> SchedulesApi:
-        from runwright.api.saved import SchedulesApi
+        from runwright.api.schedules import SchedulesApi
 
         return SchedulesApi(self._app, self._user)
 

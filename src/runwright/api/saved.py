@@ -1,4 +1,4 @@
-"""Saved tools and their schedules in the Python API."""
+"""Saved tools in the Python API."""
 
 import builtins
 from pathlib import Path
@@ -13,7 +13,6 @@ from runwright.saved.records import (
     PastRun,
     SavedTool,
     SaveResult,
-    Schedule,
     Upgraded,
 )
 from runwright.tools.source import SAVED
@@ -97,60 +96,3 @@ class SavedApi(UserApi):
             if each.kind == "missing_tool":
                 logger.warning("The job %s will fail. %s", each.tool, each.cause)
         return deleted
-
-
-class SchedulesApi(UserApi):
-    """Manages schedules. They fire in `runwright worker`, `serve` or `web`, not in this process."""
-
-    async def create(
-        self,
-        tool: str,
-        cron: str,
-        arguments: JsonObject | None = None,
-        *,
-        timezone: str | None = None,
-        max_usd: float | None = None,
-    ) -> Schedule:
-        """Run a saved tool at each tick. The time zone is this machine's, unless one is given."""
-        return await self._app.schedules.create(
-            self._user, tool, cron, arguments, timezone, max_usd=max_usd
-        )
-
-    async def list(self, tool: str | None = None) -> builtins.list[Schedule]:
-        """List the schedules, oldest first."""
-        return await self._app.schedules.all(self._user, tool)
-
-    async def edit(
-        self,
-        schedule_id: str,
-        *,
-        cron: str | None = None,
-        timezone: str | None = None,
-        arguments: JsonObject | None = None,
-        max_usd: float | None = None,
-    ) -> Schedule:
-        """Change the given fields of a schedule, and give it this client's rights."""
-        return await self._app.schedules.edit(
-            self._user,
-            schedule_id,
-            cron=cron,
-            timezone=timezone,
-            arguments=arguments,
-            max_usd=max_usd,
-        )
-
-    async def pause(self, schedule_id: str) -> Schedule:
-        """Pause a schedule. A firing that has begun goes on."""
-        return await self._app.schedules.pause(self._user, schedule_id)
-
-    async def resume(self, schedule_id: str) -> Schedule:
-        """Resume a schedule. Ticks that fell in the pause are skipped."""
-        return await self._app.schedules.resume(self._user, schedule_id)
-
-    async def run(self, schedule_id: str) -> str:
-        """Fire a schedule now. Return the id for `runs.wait`."""
-        return await self._app.schedules.run_now(self._user, schedule_id)
-
-    async def delete(self, schedule_id: str) -> None:
-        """Delete a schedule, and cancel its unfinished firing."""
-        await self._app.schedules.delete(self._user, schedule_id)

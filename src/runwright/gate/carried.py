@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 OF_TOOL = "tool:"
 """How the job of a saved tool is named. That of a run's step is `RUN_ID/STEP`."""
+OF_FIRING = "firing:"
+"""How the job of a tick and its retries is named, by its schedule's id, or that of an event."""
 OUTSIDE_ITEMS = ""
 """The item of the writes that a job makes outside `each`."""
 MOST_COMPARED = 200
@@ -50,6 +52,7 @@ _BY_ID = _C.id == bindparam("call")
 _CHANGE = update(carried_writes).where(_BY_ID)
 _MARK_STALE = _CHANGE.values(is_stale=True)
 _MARK_DISMISSED = _CHANGE.values(is_stale=True, is_dismissed=True)
+_DROP_JOB = delete(carried_writes).where(*_OF_JOB)
 _DROP = delete(carried_writes).where(_BY_ID)
 _ANSWER = select(*_C["outcome", "result"]).where(_BY_ID)
 _WAS_IN_DOUBT = _C.id.in_(bindparam("in_doubt", expanding=True))
@@ -99,7 +102,7 @@ class _Group:
 class CarriedWrites:
     """The carried writes of one job, as one run of it sees them.
 
-    A job is a saved tool that keeps state, or else one step of one run.
+    A job is a saved tool that keeps state, a tick or an event, or else one step of one run.
     """
 
     def __init__(
@@ -292,7 +295,7 @@ class CarriedWrites:
                 mark = _MARK_DISMISSED if write.sent_beside else _MARK_STALE
                 connection.execute(_DROP if is_over else mark, this)
         done = self._key(self.item) | {"in_doubt": list(self._in_doubt)}
-        if (outer := self._outer) and outer._job.startswith(OF_TOOL) and not self.item:
+        if (outer := self._outer) and outer._job.startswith((OF_TOOL, OF_FIRING)) and not self.item:
             # The outer job may yet fail, and call this one again.
             connection.execute(_MOVE_DONE, done | outer._place)
         else:
@@ -337,11 +340,16 @@ class CarriedWrites:
         connection.execute(_CHANGE, renewed | self._place | more)
 
 
+def drop(connection: Connection, user: str, job: str) -> None:
+    """Drops the writes of a job that is over. A question about one of them stays."""
+    connection.execute(_DROP_JOB, {"user": user, "of": job})
+
+
 def forget(connection: Connection, user: str, job: str) -> None:
     """Drops all writes of a job that is deleted, with the questions about them."""
     from runwright.gate.approvals import storage
 
-    dropped = delete(carried_writes).where(*_OF_JOB).returning(_C.id, _C.outcome)
+    dropped = _DROP_JOB.returning(_C.id, _C.outcome)
     rows = connection.execute(dropped, {"user": user, "of": job})
     asked = [storage.id_for_outcome(row.id) for row in rows if row.outcome == "unknown"]
     storage.withdraw_named(connection, user, asked)

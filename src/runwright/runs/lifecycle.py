@@ -42,6 +42,7 @@ from runwright.store.tables.saved import saved_runs
 TITLE_LENGTH = 300
 MAX_MESSAGE_LENGTH = 2000
 CANCELLATIONS = "cancellations"
+NEW_RUNS = "new runs"
 FOR_APPROVAL = "approval"
 
 _BY_ID = runs.c.id == bindparam("run")
@@ -111,6 +112,7 @@ def insert_run(connection: Connection, run: Run, label: str | None) -> Run | Non
         "claimed_at": run.created_at if run.executor else None,
     }
     connection.execute(_NEW_RUN, row)
+    notify(connection, NEW_RUNS)
     if not run.ancestors:
         search.add_run(connection, run.user, run.id, run.task)
     open_account(connection, run.account, run.max_usd, label)
@@ -227,7 +229,7 @@ def finish(connection: Connection, run: Run, outcome: Outcome) -> None:
             put_artifact(connection, run.user, run.id, ANSWER, "merged", outcome.output)
         has_written = _close(connection, run.id, run.user, outcome)
         scrub_run(connection, run.id, has_variables=True)
-        if run.spec.get("schedule_id") and not has_written:
+        if run.spec.get("schedule_id") and not (has_written or run.spec.get("event_id")):
             _fold_if_empty(connection, run, outcome)
 
 

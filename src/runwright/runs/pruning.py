@@ -19,6 +19,7 @@ from sqlalchemy import (
     Select,
     Table,
     delete,
+    func,
     insert,
     select,
     true,
@@ -29,6 +30,7 @@ from runwright.clock import now, pause_until
 from runwright.concurrency import cancel_and_wait
 from runwright.errors import Unavailable
 from runwright.gate.approvals.versions import drop_rules_left_behind
+from runwright.gate.carried import OF_FIRING
 from runwright.gate.redaction import Redactor, redact_approvals
 from runwright.runs.scrubbing import TOOL_RUN, scrub_late
 from runwright.settings.runs import RunSettings
@@ -38,9 +40,9 @@ from runwright.store.tables.approvals import approval_rules, approvals
 from runwright.store.tables.ledger import accounts, charges
 from runwright.store.tables.operations import operations
 from runwright.store.tables.runs import runs
-from runwright.store.tables.saved import saved_runs
+from runwright.store.tables.saved import saved_runs, schedule_events, schedules
 from runwright.store.tables.server import WEB_ACTION_TERM, web_actions, web_sessions
-from runwright.store.tables.tools import tool_calls
+from runwright.store.tables.tools import carried_writes, tool_calls
 
 EVERY = timedelta(hours=1)
 ROWS_AT_ONCE = 500
@@ -48,6 +50,8 @@ RUNS_AT_ONCE = 50
 PAUSE_SECONDS = 0.03
 """After each transaction. Another process that polls for SQLite's lock gets its turn then."""
 LONGEST_TERM_DAYS = 36_500
+REDELIVERY_DAYS = 7
+"""An event is kept at least this long, since its sender may deliver it again for days."""
 
 Condition = ColumnElement[bool]
 Change = Callable[[Connection, Sequence[str]], object]
@@ -62,6 +66,14 @@ _BY_HAND = select(saved_runs).where(
 )
 # A deleted tool has no rows in `saved_runs`, so all of its runs count as firings.
 _IS_FIRING = (runs.c.kind == TOOL_RUN) & ~_BY_HAND.exists()
+_HAS_RUN = select(saved_runs).where(saved_runs.c.event_id == schedule_events.c.id).exists()
+_IS_SPENT_EVENT = schedule_events.c.state.in_(["done", "skipped"]) & ~_HAS_RUN
+_FIRING = func.substr(carried_writes.c.job, len(OF_FIRING) + 1)
+_IS_OF_DELETED_FIRING = (
+    carried_writes.c.job.startswith(OF_FIRING)
+    & ~select(schedules.c.id).where(schedules.c.id == _FIRING).exists()
+    & ~select(schedule_events.c.id).where(schedule_events.c.id == _FIRING).exists()
+)
 _IS_CLOSED = approvals.c.call_id.is_not(None) | (approvals.c.state == "withdrawn")
 
 
@@ -117,6 +129,10 @@ class Pruner:
             await self._delete_expired(self._settings.user)
             return
         count = await self._delete_runs(_IS_FIRING, self._settings.keep_runs_days)
+        cutoff = _days_ago(max(self._settings.keep_runs_days, REDELIVERY_DAYS))
+        old_events = _IS_SPENT_EVENT & (schedule_events.c.received_at < cutoff)
+        await self._in_batches(schedule_events, None, old_events)
+        await self._in_batches(carried_writes, None, _IS_OF_DELETED_FIRING)
         await self._delete_expired(None)
         count += await self._clean_up(self._clear_queue, count)
         if count or not is_first:  # Shrinking syncs the disk, which a plain start need not do.

@@ -33,7 +33,7 @@ async def replayed(
     async with gate.replaying(journal, name, stall_seconds) as step:
         # The planner's model is told of an unknown outcome. A saved tool has only a person to ask.
         is_unattended = context.run.kind == "tool"
-        job = f"{context.run.id}/{name}"
+        job = context.run.spec.get("carried_job") or f"{context.run.id}/{name}"
         carried = await gate.carried_writes(job, stall_seconds, asks_about_unknown=is_unattended)
         its_gate = carried.around(gate.for_step(step))
         yield (

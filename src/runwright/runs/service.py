@@ -70,6 +70,8 @@ class ScheduleEvents(Protocol):
 
     async def on_firing_end(self, run: Run) -> None: ...
 
+    async def watch_folders(self) -> None: ...
+
     def on_firing_stranded(self, run: Run) -> None: ...
 
 
@@ -107,7 +109,12 @@ class Runs:
 
         engine = (settings, db, presence, self._queue, router)
         self._executor = Executor(*engine, self._kind_of, self._context_for, on_end, on_stranded)
-        self._worker = Worker(*engine, self._executor, lambda *tick: schedules().on_tick(*tick))
+        self._worker = Worker(
+            *engine,
+            self._executor,
+            lambda *tick: schedules().on_tick(*tick),
+            lambda: schedules().watch_folders(),
+        )
 
     async def start(self, role: Role = "server") -> None:
         """Starts serving this process's queue and firing schedules. Only one app a process may."""
@@ -134,16 +141,28 @@ class Runs:
         """Calls `change` in one transaction, in which it may also queue runs.
 
         Among equally good processes, a tick's run goes to a service, and any other run to this one.
+        If that service is this process and has a free slot, it takes the run at once. The run is
+        then stored on no queue, so that any process adopts it after a crash.
         """
         client, router = await self._queue.client(), self.router
         offers = await router.serving() if is_tick else await router.candidates()
+        if router.own.role == "service":
+            offers.sort(key=lambda each: each != router.own)
+        has_room = is_tick and len(self._executor.busy) < self._settings.max_parallel_runs
+        taken: list[str] = []
 
         def new_record(user: str, new: NewRun, rights: Rights) -> Run:
-            return _with_best_queue(
-                self._new_record(user, new).model_copy(update={"rights": rights}), offers
-            )
+            run = self._new_record(user, new).model_copy(update={"rights": rights})
+            run = _with_best_queue(run, offers)
+            if has_room and run.queue == router.own.queue:
+                run.queue = None
+                taken.append(run.id)
+            return run
 
-        return await self._db.write(lambda each: change(QueueWriter(each, client, new_record)))
+        result = await self._db.write(lambda each: change(QueueWriter(each, client, new_record)))
+        for run_id in taken:
+            self._executor.take(run_id)
+        return result
 
     def offer(self, run_id: str, *, is_child: bool = False) -> None:
         """Has this process try a queued run that it started or waits for.

@@ -91,7 +91,7 @@ def publish(
         rules.copy_rules(connection, user, kept, live.link, tool.link)
     elif live and standing and not rules_inside(connection, user, tool):
         notes.append(f"The rules of version {live.version} don't hold for it, so its writes wait.")
-    return Published(tool, True, notes + wake_schedules(connection, user, name))
+    return Published(tool, True, notes + ticks.notes_on_new_version(connection, user, name))
 
 
 def save_proposal(connection: Connection, settings: Settings, approval: Approval) -> None:
@@ -107,15 +107,6 @@ def refuse_breaks(name: str, breaks: list[str], way_on: str) -> None:
     if breaks:
         intro = f"This version of {name} would break what uses it, so nothing was changed."
         raise Conflict("\n".join([intro, *breaks, way_on]))
-
-
-def wake_schedules(connection: Connection, user: str, name: str) -> list[str]:
-    """Says which schedules of a tool that has a new version are paused."""
-    return [
-        f"The schedule {row.id} is paused, so it won't run this version until it is resumed."
-        for row in ticks.schedules_of_tool(connection, user, name)
-        if row.next_run is None
-    ]
 
 
 def rules_inside(connection: Connection, user: str, tool: SavedTool) -> list[Rule]:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
+from runwright.gate.results import OMIT_IF_NONE
 from runwright.json_values import JsonObject
 from runwright.names import python_name
 from runwright.tools.python.signatures import signature
@@ -15,6 +16,8 @@ KIND = "tool"
 """The kind of a saved tool's runs."""
 LOGS, FILE = "logs", "file:"
 """The artifact id of a run's logs, and the prefix before the path in each file's id."""
+StartedBy = Literal["hand", "tick", "webhook", "watch", "retry"]
+EventState = Literal["waiting", "running", "done", "failed", "skipped"]
 Installer = Literal["uv", "npm", "%pip"]
 """`uv` and `npm` install what a tool lists, and `%pip` what one of its cells asks for."""
 
@@ -167,13 +170,26 @@ class Firing:
     """A webhook's `headers`, `query` and `body` in base64, or a watched folder's `paths`."""
 
 
+@dataclass(frozen=True)
+class Trigger:
+    """What starts a run of a saved tool, and when."""
+
+    started_by: StartedBy
+    at: datetime
+    schedule_id: str | None = None
+    tick: datetime | None = None
+    event_id: str | None = None
+
+
 class PastRun(_Model):
     run_id: str
     tool: str
     version: int
     schedule_id: str | None
     tick: datetime | None
-    """When it was due. None for a run that a person started."""
+    """When it was due, or its event came. None for a new run that a person started."""
+    started_by: StartedBy
+    event_id: str | None
     status: str
     summary: str | None
     error: str | None
@@ -184,17 +200,52 @@ class PastRun(_Model):
     """How many empty firings came just before this one, and are not listed."""
 
 
+@dataclass(frozen=True)
+class NewSchedule:
+    """A schedule to make. It has one of `cron`, `webhook` and `watch`."""
+
+    cron: str | None = None
+    arguments: JsonObject | None = None
+    timezone: str | None = None
+    webhook: str | None = None
+    watch: str | None = None
+    max_usd: float | None = None
+    secret: str | None = field(default=None, repr=False)
+    """A webhook's secret, if its sender has chosen that."""
+
+
+class ScheduleEvent(_Model):
+    """A webhook's delivery, or the files that came to a watched folder together."""
+
+    event_id: str
+    schedule_id: str
+    state: EventState
+    received_at: datetime
+    tries: int
+    run_id: str | None
+    """Its last run."""
+    problem: str | None = OMIT_IF_NONE
+
+
 class Schedule(_Model):
     schedule_id: str
     tool: str
     arguments: JsonObject
-    cron: str
+    cron: str | None
+    webhook: str | None = OMIT_IF_NONE
+    url: str | None = OMIT_IF_NONE
+    secret: str | None = Field(None, exclude_if=lambda text: text is None, repr=False)
+    """A webhook's. Only a person gets it, on making or editing the schedule."""
+    watch: str | None = OMIT_IF_NONE
     timezone: str
     meaning: str
-    """The cron expression in words."""
+    """When it fires, in words."""
     state: Literal["active", "paused"]
     next_run: datetime | None
-    """In the schedule's time zone. It is in the past while a firing is overdue."""
+    """When it fires next, in its own time zone. That is in the past while a firing is overdue."""
+    retry_at: datetime | None = OMIT_IF_NONE
+    """When its failed firing is tried again."""
+    waiting_events: int = Field(0, exclude_if=lambda count: not count)
     max_usd: float
     last_run_id: str | None
     last_status: str | None

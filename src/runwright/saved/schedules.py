@@ -1,15 +1,18 @@
-"""Schedules: a saved tool, its arguments and a cron expression, with their maker's rights."""
+"""Schedules: a saved tool, its arguments and when it fires, with their maker's rights."""
 
+import asyncio
+import contextlib
 import functools
 import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
+from zoneinfo import ZoneInfo
 
 from sqlalchemy import Connection, Row, delete, func, insert, select
 
 from runwright.clock import now
-from runwright.errors import InvalidInput, LimitExceeded
+from runwright.errors import InvalidInput, LimitExceeded, NotFound
 from runwright.json_values import JsonObject
 from runwright.models.prices import format_usd
 from runwright.rights import Rights
@@ -19,14 +22,17 @@ from runwright.runs.engine.routing import Offer, best_offer
 from runwright.runs.records import Run
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker
-from runwright.saved import storage, ticks, tool_run
+from runwright.saved import events, storage, ticks, tool_run, watcher, webhooks
 from runwright.saved.consent import through_gate
 from runwright.saved.cron import Cron
-from runwright.saved.records import SavedTool, Schedule
+from runwright.saved.folders import Watch
+from runwright.saved.records import NewSchedule, SavedTool, Schedule
+from runwright.saved.zones import zone_name
 from runwright.settings import Settings
 from runwright.store.database import Database
+from runwright.store.notifications import notify
 from runwright.store.tables.runs import runs
-from runwright.store.tables.saved import schedules
+from runwright.store.tables.saved import WATCH_TOPIC, schedules
 from runwright.tools.service import Tools
 from runwright.webhook import Webhook
 from runwright.work import current_rights
@@ -34,6 +40,7 @@ from runwright.work import current_rights
 T = TypeVar("T")
 
 NEEDS_PROCESS = "It fires only while runwright is running. To keep it running, make a service of: "
+ASK_THE_USER = "Have the user change it with `runwright schedules`."
 GRANTS = ("mount", "pass_env", "allow_network", "allow_host", "secret")
 
 
@@ -61,10 +68,13 @@ class Schedules:
         self,
         user: str,
         tool: str,
-        cron: str,
+        cron: str | None = None,
         arguments: JsonObject | None = None,
         timezone: str | None = None,
         *,
+        webhook: str | None = None,
+        watch: str | None = None,
+        secret: str | None = None,
         max_usd: float | None = None,
         by_model: bool = False,
         will_serve: bool = False,
@@ -74,28 +84,18 @@ class Schedules:
         A request `by_model` passes the gate. `will_serve` says that this process serves the queue
         or is about to, so the schedule needs no warning that nothing can fire it.
         """
-        when = Cron.parse(cron, timezone)
         saved = await self._db.read(storage.find, user, tool)
-        await self._tools.for_user(user).check_saved(saved.name)
-        given = tool_run.checked_arguments(self._settings, saved, arguments or {})
-        rights = current_rights(self._router.rights)
-        row = {
-            "id": secrets.token_hex(6),
-            "owner": user,
-            "tool": saved.name,
-            "arguments": json.dumps(given, sort_keys=True),
-            "cron": when.expression,
-            "timezone": when.timezone,
-            "firings_per_day": when.ticks_per_day,
-            "max_usd": self._budget(max_usd),
-            "rights": rights.to_json(),
-        }
+        new = NewSchedule(cron, arguments, timezone, webhook, watch, max_usd, secret)
+        row = await self.prepare(user, saved, new)
 
         async def store() -> Schedule:
-            made = await self.get(user, await self._runs.write_queue(lambda q: self._add(q, row)))
-            if made.notice is None or will_serve:
-                return made.model_copy(update={"notice": NEEDS_PROCESS + rights.worker_command()})
-            return made
+            await self._runs.write_queue(lambda queue: self.add(queue, row))
+            made = await self.get(user, row["id"], with_secret=not by_model)
+            notice = made.notice
+            if notice is None or will_serve:
+                notice = NEEDS_PROCESS + Rights.from_json(row["rights"]).worker_command()
+            advice = _first_steps(row, by_model=by_model)
+            return made.model_copy(update={"notice": "\n".join([*advice, notice])})
 
         if not by_model:
             return await store()
@@ -103,26 +103,70 @@ class Schedules:
         shown = {
             "tool": saved.name,
             "version": saved.version,
-            "when": f"{when.meaning} ({when.expression}, {when.timezone})",
-            "arguments": given,
+            "when": describe_when(row),
+            "arguments": json.loads(row["arguments"]),
             "uses": saved.uses,
             "code": saved.code,
         }
         return await through_gate(self._broker_for(user), "schedule_create", shown, store, Schedule)
+
+    async def prepare(self, user: str, tool: SavedTool, new: NewSchedule) -> JsonObject:
+        """Check a new schedule, and return the row for `add`. The tool need not be saved yet."""
+        if sum(each is not None for each in (new.cron, new.webhook, new.watch)) != 1:
+            raise InvalidInput("Give one of cron, webhook and watch.")
+        if new.secret is not None and new.webhook is None:
+            raise InvalidInput("Only a webhook has a secret.")
+        await self._tools.for_user(user).check_saved(tool.name)
+        rights, home = current_rights(self._router.rights), self._settings.home
+        row: JsonObject = {"id": secrets.token_hex(6), "owner": user, "tool": tool.name}
+        row |= {"rights": rights.to_json(), "max_usd": self._budget(new.max_usd)}
+        row |= {"cron": "", "firings_per_day": 0, "webhook": None, "watch": None}
+        if new.cron is not None:
+            row |= _times(Cron.parse(new.cron, new.timezone))
+        else:
+            row["timezone"] = zone_name(new.timezone)
+        if new.webhook is not None:
+            row["webhook"] = kind = webhooks.checked_kind(new.webhook)
+            row["secret"] = webhooks.checked_secret(kind, new.secret)
+        if new.watch is not None:
+            its_rights = rights.inside_tool(tool.name, tool.uses, tool.mounts)
+            watch = await asyncio.to_thread(Watch.checked, new.watch, its_rights, home)
+            try:
+                row |= {"watch": str(watch), "files": await asyncio.to_thread(watch.files, home)}
+            except OSError as error:
+                raise InvalidInput(f"Can't read {watch.folder}: {error.strerror}.") from None
+        return row | self._arguments(tool, new.arguments or {})
+
+    def add(self, queue: QueueWriter, row: JsonObject) -> str:
+        """Store a prepared schedule inside the caller's transaction, and return its id."""
+        connection, user = queue.connection, row["owner"]
+        storage.lock(connection, user)
+        storage.find(connection, user, row["tool"])
+        self._check_room(connection, row)
+        initial = {"created_at": now(), "last_run_counted": True, "failures": 0, "skipped": 0}
+        connection.execute(insert(schedules), row | initial)
+        watcher.remember(connection, user, row["id"], row.get("files", ()))
+        schedule = ticks.lock(queue, self._settings, user, row["id"])
+        schedule.set_next_tick(now())
+        schedule.save()
+        if not row["cron"]:
+            notify(connection, WATCH_TOPIC)
+        return str(row["id"])
 
     async def all(self, user: str, tool: str | None = None) -> list[Schedule]:
         """List the user's schedules, or those of one tool, oldest first."""
         name = tool and (await self._db.read(storage.find, user, tool)).name
         return await self._load(user, *([schedules.c.tool == name] if name else []))
 
-    async def get(self, user: str, schedule_id: str) -> Schedule:
-        if found := await self._load(user, schedules.c.id == _normalized_id(schedule_id)):
+    async def get(self, user: str, schedule_id: str, *, with_secret: bool = False) -> Schedule:
+        this = schedules.c.id == _normalized_id(schedule_id)
+        if found := await self._load(user, this, with_secret=with_secret):
             return found[0]
         raise ticks.not_found(schedule_id)
 
     async def notices(self) -> list[str]:
         """Describe each active schedule, of any user, that can't fire with all of its rights."""
-        active = await self._load(None, schedules.c.next_run.is_not(None))
+        active = await self._load(None, ~schedules.c.is_paused)
         return [
             f"{each.schedule_id} ({each.tool}): {each.notice}" for each in active if each.notice
         ]
@@ -139,37 +183,70 @@ class Schedules:
     ) -> Schedule:
         """Change the given fields, and give the schedule this process's rights. Not for models."""
         found = await self.get(user, schedule_id)
-        changes: JsonObject = {"rights": self._router.rights.to_json()}
-        if cron is not None or timezone is not None:
-            when = Cron.parse(cron or found.cron, timezone or found.timezone)
-            changes |= {"cron": when.expression, "timezone": when.timezone}
-            changes["firings_per_day"] = when.ticks_per_day
-        if arguments is not None:
-            saved = await self._db.read(storage.find, user, found.tool)
-            given = tool_run.checked_arguments(self._settings, saved, arguments)
-            changes["arguments"] = json.dumps(given, sort_keys=True)
+        changes = await self._changes(user, found, cron, timezone, arguments)
+        changes["rights"] = self._router.rights.to_json()
         if max_usd is not None:
             changes["max_usd"] = self._budget(max_usd)
+        await self.change(user, schedule_id, functools.partial(self._edit, changes=changes))
+        return await self.get(user, schedule_id, with_secret=True)
+
+    async def update(
+        self,
+        user: str,
+        schedule_id: str,
+        *,
+        cron: str | None = None,
+        timezone: str | None = None,
+        arguments: JsonObject | None = None,
+        paused: bool | None = None,
+        run_now: bool = False,
+    ) -> Schedule:
+        """Change a schedule for a model, through the gate, whole or not at all. Its rights stay."""
+        found, ours = await self.get(user, schedule_id), current_rights(self._router.rights)
+        changes = await self._changes(user, found, cron, timezone, arguments)
+        if not (changes or run_now or paused is not None):
+            raise InvalidInput("Give one of cron, timezone, arguments, paused and run_now.")
+        if changes or run_now or not paused:
+            rows = await self._db.read(ticks.schedules_of_tool, user, found.tool)
+            this = [row for row in rows if row.id == found.schedule_id]
+            ticks.check_rights(this, ours, ASK_THE_USER)
 
         def change(schedule: ticks.LockedSchedule) -> None:
-            self._check_room(schedule.queue.connection, schedule.row._asdict() | changes)
-            schedule.edit(changes)
+            if changes or run_now or not paused:  # A person may have edited it during the wait.
+                ticks.check_rights([schedule.row], ours, ASK_THE_USER)
+            if changes:
+                self._edit(schedule, changes)
+            if paused is not None:
+                schedule.pause() if paused else schedule.resume()
+            if run_now:
+                schedule.fire_now()
 
-        await self._change(user, schedule_id, change)
-        return await self.get(user, schedule_id)
+        async def store() -> Schedule:
+            await self.change(user, schedule_id, change)
+            return await self.get(user, schedule_id)
+
+        shown = found.model_dump(include={"schedule_id", "tool", "meaning", "arguments"})
+        asked = {
+            "new_time": describe_when(found.model_dump() | changes) if cron or timezone else None,
+            "new_arguments": arguments,
+            "paused": paused,
+            "run_now": run_now or None,
+        }
+        shown |= {name: value for name, value in asked.items() if value is not None}
+        return await through_gate(self._broker_for(user), "schedule_update", shown, store, Schedule)
 
     async def pause(self, user: str, schedule_id: str) -> Schedule:
         """Pause a schedule. A firing that has begun goes on."""
-        await self._change(user, schedule_id, ticks.LockedSchedule.pause)
+        await self.change(user, schedule_id, ticks.LockedSchedule.pause)
         return await self.get(user, schedule_id)
 
     async def resume(self, user: str, schedule_id: str) -> Schedule:
-        await self._change(user, schedule_id, ticks.LockedSchedule.resume)
+        await self.change(user, schedule_id, ticks.LockedSchedule.resume)
         return await self.get(user, schedule_id)
 
     async def run_now(self, user: str, schedule_id: str) -> str:
         """Fire a schedule now, even if it is paused. Return the run's id."""
-        return await self._change(user, schedule_id, ticks.LockedSchedule.fire_now)
+        return await self.change(user, schedule_id, ticks.LockedSchedule.fire_now)
 
     async def delete(self, user: str, schedule_id: str, *, by_model: bool = False) -> Schedule:
         """Delete a schedule and cancel its unfinished firing. Return the deleted schedule."""
@@ -180,10 +257,11 @@ class Schedules:
             if row.last_run_id:
                 lifecycle.cancel(connection, user, row.last_run_id, "Its schedule was deleted.")
             schedule.pause()
+            notify(connection, "incidents")
             connection.execute(delete(schedules).where(schedules.c.id == row.id))
 
         async def store() -> Schedule:
-            await self._change(user, schedule_id, remove)
+            await self.change(user, schedule_id, remove)
             return found
 
         if not by_model:
@@ -192,10 +270,13 @@ class Schedules:
         return await through_gate(self._broker_for(user), "schedule_delete", shown, store, Schedule)
 
     async def on_tick(self, user: str, schedule_id: str) -> None:
-        def advance(queue: QueueWriter) -> ticks.FailureAlert | None:
-            return ticks.advance(queue, self._settings, user, schedule_id)
+        """Record a schedule's ended firing, and fire it if it is due. Ignore a deleted schedule."""
+        with contextlib.suppress(NotFound):
+            await self.fire_with(user, schedule_id, ticks.LockedSchedule.advance)
 
-        self._send_alert(await self._runs.write_queue(advance, is_tick=True))
+    async def watch_folders(self) -> None:
+        rights, home = self._router.rights, self._settings.home
+        await watcher.FolderWatcher(self._db, rights, home, self.fire_with).run()
 
     async def on_firing_end(self, run: Run) -> None:
         """Record the firing's result and start any overdue one, without waiting for a tick."""
@@ -234,30 +315,60 @@ class Schedules:
                 "(--max-firings-per-day). Let this one fire less often, or delete another."
             )
 
-    def _add(self, queue: QueueWriter, row: JsonObject) -> str:
-        connection, user = queue.connection, row["owner"]
-        storage.lock(connection, user)
-        storage.find(connection, user, row["tool"])
-        self._check_room(connection, row)
-        initial = {"created_at": now(), "last_run_counted": True, "failures": 0, "skipped": 0}
-        connection.execute(insert(schedules), row | initial)
-        schedule = ticks.lock(queue, self._settings, user, row["id"])
-        schedule.set_next_tick(now())
-        schedule.save()
-        return str(row["id"])
+    def _arguments(self, tool: SavedTool, arguments: JsonObject) -> JsonObject:
+        given = tool_run.checked_arguments(self._settings, tool, arguments)
+        return {"arguments": json.dumps(given, sort_keys=True)}
 
-    async def _change(
-        self, user: str, schedule_id: str, change: Callable[[ticks.LockedSchedule], T]
+    async def _changes(
+        self,
+        user: str,
+        found: Schedule,
+        cron: str | None,
+        timezone: str | None,
+        arguments: JsonObject | None,
+    ) -> JsonObject:
+        """Check the fields that are given, and return them as columns."""
+        changes: JsonObject = {}
+        if found.cron and (cron is not None or timezone is not None):
+            changes = _times(Cron.parse(cron or found.cron, timezone or found.timezone))
+        elif cron is not None:
+            raise InvalidInput("This schedule fires for events. Add another for set times.")
+        elif timezone is not None:
+            changes = {"timezone": zone_name(timezone)}
+        if arguments is not None:
+            saved = await self._db.read(storage.find, user, found.tool)
+            changes |= self._arguments(saved, arguments)
+        return changes
+
+    def _edit(self, schedule: ticks.LockedSchedule, changes: JsonObject) -> None:
+        self._check_room(schedule.connection, schedule.row._asdict() | changes)
+        schedule.edit(changes)
+
+    async def change(
+        self,
+        user: str,
+        schedule_id: str,
+        change: Callable[[ticks.LockedSchedule], T],
+        *,
+        is_tick: bool = False,
     ) -> T:
+        """Call `change` with the locked schedule, and store what it has changed."""
+
         def write(queue: QueueWriter) -> tuple[T, ticks.LockedSchedule]:
             schedule = ticks.lock(queue, self._settings, user, _normalized_id(schedule_id))
             result = change(schedule)
             schedule.save()
             return result, schedule
 
-        result, schedule = await self._runs.write_queue(write)
+        result, schedule = await self._runs.write_queue(write, is_tick=is_tick)
         self._send_alert(schedule.alert)
         return result
+
+    async def fire_with(
+        self, user: str, schedule_id: str, change: Callable[[ticks.LockedSchedule], T]
+    ) -> T:
+        """Make a change that no person waits for. A run that it starts goes to a service."""
+        return await self.change(user, schedule_id, change, is_tick=True)
 
     def _send_alert(self, alert: ticks.FailureAlert | None) -> None:
         """Tell the webhook that a schedule keeps failing. The error's text may be private."""
@@ -268,10 +379,12 @@ class Schedules:
             event = "schedule_paused" if alert.is_paused else "schedule_failing"
             self._webhook.send(event, alert.user, text, **fields)
 
-    async def _load(self, user: str | None, *conditions: Any) -> list[Schedule]:
+    async def _load(
+        self, user: str | None, *conditions: Any, with_secret: bool = False
+    ) -> list[Schedule]:
         """Load the schedules that meet the conditions. With no user, load every user's."""
         query = (
-            select(schedules, lifecycle.SHOWN_STATUS, runs.c.waiting_for)
+            select(schedules, lifecycle.SHOWN_STATUS, runs.c.waiting_for, events.WAITING)
             .outerjoin(runs, runs.c.id == schedules.c.last_run_id)
             .where(*([schedules.c.owner == user] if user else []), *conditions)
             .order_by(schedules.c.created_at)
@@ -283,11 +396,13 @@ class Schedules:
 
         offers = await self._router.serving()
         found = await self._db.read(read)
-        return [self._schedule(row, self._notice(row, tool, offers)) for row, tool in found]
+        return [
+            self._schedule(row, self._notice(row, tool, offers), with_secret) for row, tool in found
+        ]
 
     def _notice(self, row: Row[Any], tool: SavedTool, offers: list[Offer]) -> str | None:
         """Explain why an active schedule can't fire, or will fire with fewer rights."""
-        if row.next_run is None:
+        if row.is_paused:
             return None
         given = Rights.from_json(row.rights)
         rights = given.inside_tool(tool.name, tool.uses, None)
@@ -303,17 +418,59 @@ class Schedules:
             return f"It was made with {had}, and no running process has all of that. {edit}"
         return None
 
-    def _schedule(self, row: Row[Any], notice: str | None) -> Schedule:
-        cron = Cron(row.cron, row.timezone)
+    def _schedule(self, row: Row[Any], notice: str | None, with_secret: bool) -> Schedule:
+        zone = ZoneInfo(row.timezone)
         derived = {
             "schedule_id": row.id,
             "arguments": json.loads(row.arguments),
-            "meaning": cron.meaning,
-            "state": "active" if row.next_run else "paused",
-            "next_run": row.next_run and cron.local(row.next_run),
+            "cron": row.cron or None,
+            "url": row.webhook and f"{self._settings.base_url}/hooks/{row.id}",
+            "secret": row.secret if with_secret else None,
+            "meaning": _meaning(row._mapping),
+            "state": "paused" if row.is_paused else "active",
+            "next_run": row.due_at and row.due_at.astimezone(zone),
+            "retry_at": row.retry_at and row.retry_at.astimezone(zone),
             "last_status": row.status,
         }
         return Schedule(**row._asdict() | derived, notice=notice)
+
+
+def describe_when(row: Mapping[Any, Any]) -> str:
+    """Say when a schedule fires, for the person who approves it."""
+    return f"{_meaning(row)} ({', '.join(filter(None, (row['cron'], row['timezone'])))})"
+
+
+def _meaning(row: Mapping[Any, Any]) -> str:
+    if row["cron"]:
+        return Cron(row["cron"], row["timezone"]).meaning
+    if row.get("webhook"):
+        return f"On each delivery of a {row['webhook']} webhook"
+    return f"When a file arrives or changes at {row['watch']}"
+
+
+def _times(when: Cron) -> JsonObject:
+    return {
+        "cron": when.expression,
+        "timezone": when.timezone,
+        "firings_per_day": when.ticks_per_day,
+    }
+
+
+def _first_steps(row: JsonObject, *, by_model: bool) -> list[str]:
+    """Say what the maker of a webhook or a watch must know or do."""
+    if count := len(row.get("files", ())):
+        return [f"The files that are there already ({count:,}) start no run, unless they change."]
+    if not row["webhook"]:
+        return []
+    command = f"runwright schedules secret {row['id']}"
+    steps = ["Deliveries arrive while the service, `web` or `serve --http` is running."]
+    if row["webhook"] in ("stripe", "slack"):
+        steps.append(
+            f"{row['webhook'].title()} chooses the secret. Store it with `{command} --set`."
+        )
+    elif by_model:
+        steps.append(f"The sender needs its secret, which the user gets with `{command}`.")
+    return steps
 
 
 def _normalized_id(schedule_id: str) -> str:

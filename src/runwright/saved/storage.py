@@ -1,6 +1,7 @@
 """The transactions of saved tools: versions, state and history."""
 
 import json
+from datetime import datetime
 from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
@@ -10,10 +11,12 @@ from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
 from runwright.gate import carried
 from runwright.gate.approvals import versions as rules
 from runwright.gate.approvals.storage import withdraw_proposals
+from runwright.gate.policy import is_in_uses
 from runwright.json_values import JsonObject, canonical
 from runwright.names import python_name
 from runwright.operations.states import UNFINISHED
 from runwright.runs import lifecycle
+from runwright.saved import events
 from runwright.saved.records import Definition, Deleted, Firing, PackageLock, PastRun, SavedTool
 from runwright.settings.saved import SavedSettings
 from runwright.store.database import upsert
@@ -211,9 +214,18 @@ def insert_version(
     stored = {"owner": user, "definition": json.dumps(definition.model_dump())}
     connection.execute(insert(saved_versions), place | stored)
     withdraw_proposals(connection, user, name)
+    _catch_up(connection, user, name)
     if same:
         rules.move_rules(connection, user, same, f"{name}@{number}")
     return SavedTool(**place, **dict(definition))
+
+
+def _catch_up(connection: Connection, user: str, name: str) -> None:
+    """Has the failing schedules that reach a tool try again at once, with its new version."""
+    is_failing = (schedules.c.owner == user, schedules.c.problem.is_not(None))
+    for row in connection.execute(select(*schedules.c["id", "tool"]).where(*is_failing)).all():
+        if row.tool == name or is_in_uses(find(connection, user, row.tool).uses, SAVED, name):
+            events.catch_up(connection, row.id)
 
 
 def _is_same(earlier: Definition, new: Definition) -> bool:
@@ -313,6 +325,13 @@ def firing_of(connection: Connection, run_id: str) -> Firing | None:
 
 def note_success(connection: Connection, schedule_id: str, run_id: str) -> None:
     connection.execute(_NOTE_SUCCESS, {"schedule": schedule_id, "run": run_id})
+
+
+def last_success(connection: Connection, schedule: Row[Any], before: datetime) -> datetime | None:
+    """Return the tick of a schedule's last firing that succeeded, up to a moment."""
+    its = {"owner": schedule.owner, "tool": schedule.tool, "schedule_id": schedule.id}
+    query = select(func.max(_TICK)).select_from(saved_runs).filter_by(**its).join(runs)
+    return connection.scalar(query.where(runs.c.status == "completed", before >= _TICK))
 
 
 def _tool(row: Row[Any]) -> SavedTool:

@@ -1,7 +1,7 @@
-"""The transactions that fire, pause and edit a schedule.
+"""The transactions that fire, retry, pause and edit a schedule.
 
-The transaction that takes a tick also queues its run and stores the next tick, so no crash can drop
-or double one.
+The transaction that takes a tick or an event also queues its run and stores what is due next, so no
+crash can drop or double one.
 """
 
 import itertools
@@ -9,28 +9,40 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, select, update
 
-from runwright.clock import now
-from runwright.errors import Conflict, InvalidInput, NotFound
+from runwright.clock import CORRECTION, now
+from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
+from runwright.gate import carried
 from runwright.gate.policy import is_in_uses
+from runwright.json_values import JsonObject
 from runwright.operations.states import UNFINISHED
 from runwright.rights import Rights
 from runwright.runs import lifecycle
 from runwright.runs.engine.queue import QueueWriter
-from runwright.saved import storage, tool_run
+from runwright.saved import events, storage, tool_run
 from runwright.saved.cron import Cron
+from runwright.saved.records import EventState, StartedBy, Trigger
+from runwright.saved.retries import delay_after
 from runwright.settings import Settings
 from runwright.store.durability import sync_on_commit
+from runwright.store.notifications import notify
 from runwright.store.tables.runs import runs
-from runwright.store.tables.saved import schedules
+from runwright.store.tables.saved import DUE_TOPIC, schedules
 from runwright.tools.source import SAVED
 
 FAILURES_BEFORE_ALERT = 3
 MAX_SKIPS_COUNTED = 10_000
+MOST_TRIES_IN_THE_WAY = 32
+"""About a day's tries. After that, an event that still fails lets those behind it pass."""
+SMALL_CORRECTION = timedelta(hours=3)
+SAVE_ELSEWHERE = (
+    "Save the code under another name, or have the user save it with `runwright tools save`."
+)
+HEALTH = ("failures", "problem", "retry_at", "is_paused")
 
 _BY_ID = (
     select(schedules)
@@ -38,9 +50,9 @@ _BY_ID = (
     .where(schedules.c.id == bindparam("schedule"), schedules.c.owner == bindparam("user"))
 )
 _CHANGE = update(schedules).where(schedules.c.id == bindparam("schedule"))
-_ENDING = select(*runs.c["status", "summary", "error", "error_code"]).where(
-    runs.c.id == bindparam("run")
-)
+_ENDING = select(
+    *runs.c["status", "summary", "error", "error_code", "finished_at", "spec", "data"]
+).where(runs.c.id == bindparam("run"))
 
 
 @dataclass(frozen=True)
@@ -72,80 +84,123 @@ class LockedSchedule:
     def cron(self) -> Cron:
         return Cron(self["cron"], self["timezone"])
 
+    @property
+    def connection(self) -> Connection:
+        return self.queue.connection
+
     def save(self) -> None:
-        if self.changes:
-            self.queue.connection.execute(_CHANGE, {"schedule": self.row.id, **self.changes})
+        if changes := {k: v for k, v in self.changes.items() if v != getattr(self.row, k)}:
+            stamp = {"schedule": self.row.id, "changed_at": now()}
+            self.connection.execute(_CHANGE, changes | stamp)
+        if changes.get("due_at"):
+            notify(self.connection, DUE_TOPIC)
+        if not changes.keys().isdisjoint(HEALTH):
+            notify(self.connection, "incidents")
 
     def advance(self) -> None:
-        """Fires if a tick is due and the last firing is over. Late ticks become one firing."""
-        moment = now()
-        is_free = self.record_last_firing()
-        if (due := self["next_run"]) is None:
+        """Fires if something is due and the last firing is over. Late ticks become one firing."""
+        is_due = (
+            self.record_last_firing() and self["due_at"] and self["due_at"] <= (moment := now())
+        )
+        if not is_due:
             return
-        if is_free and due <= moment:
-            self.fire(due)
-            late = itertools.islice(self.cron.ticks_after(due), MAX_SKIPS_COUNTED)
-            skipped = sum(1 for _ in itertools.takewhile(lambda tick: tick <= moment, late))
-            self.changes["skipped"] = self["skipped"] + skipped
-            self.set_next_tick(moment)
-
-    def record_last_firing(self) -> bool:
-        """Count the last firing's result if it has ended. Return False if it is still going."""
-        if self["last_run_counted"]:
-            return True
-        run = self.queue.connection.execute(_ENDING, {"run": self["last_run_id"]}).first()
-        if run and run.status in UNFINISHED:
-            return False
-        self.changes["last_run_counted"] = True
-        if run is None or run.error_code == "canceled":  # A person has pruned or canceled it.
-            return True
-        failures = 0 if run.status == "completed" else self["failures"] + 1
-        self.changes["failures"] = failures
-        if self["next_run"] is None:
-            return True
-        count = (
-            f"{failures} failed firings in a row. The last" if failures > 1 else "A firing failed"
-        )
-        problem = f"{count}: {(run.summary or run.error or '')[:500]}" if failures else None
-        self.changes["problem"] = problem
-        pauses = failures >= (self.settings.max_schedule_failures or math.inf)
-        if pauses:
-            self.pause(f"Paused after {problem}" if failures > 1 else f"Paused. {problem}")
-        if pauses or failures == FAILURES_BEFORE_ALERT:
-            ids = (self.row.owner, self.row.id, self.row.tool, self["last_run_id"])
-            self.alert = FailureAlert(*ids, run.error_code, pauses)
-        return True
-
-    def fire(self, tick: datetime | None) -> str:
-        row = self.row
-        run_id = tool_run.submit(
-            self.queue,
-            self.settings,
-            row.owner,
-            storage.find(self.queue.connection, row.owner, row.tool),
-            json.loads(row.arguments),
-            Rights.from_json(row.rights),
-            min(row.max_usd, self.settings.max_usd_per_run),
-            schedule_id=row.id,
-            tick=tick,
-        )
-        self.changes |= {"last_run_id": run_id, "last_run_counted": False}
-        return run_id
+        if self["next_run"] and self["next_run"] <= moment:
+            self._fire_tick(moment)
+        elif self["open_tick"]:
+            self._fire("retry", self["open_tick"])
+        elif not self._fire_event():
+            self.plan()
 
     def fire_now(self) -> str:
+        """Fires for a person. If a tick or an event has failed, this is its retry."""
         if not self.record_last_firing():
             raise Conflict(
                 f"The last firing, run {self['last_run_id']}, hasn't ended, and firings don't "
                 "overlap. Wait for it, or cancel it with `runwright runs cancel`."
             )
-        return self.fire(None)
+        if self["cron"]:
+            return self._fire("hand", self["open_tick"])
+        self.catch_up()
+        if run_id := self._fire_event("hand"):
+            return run_id
+        raise Conflict(
+            "This schedule fires for events, and none waits or has failed. `runwright schedules "
+            f"events {self.row.id}` lists the past ones, and `schedules replay` runs one again."
+        )
+
+    def record_last_firing(self) -> bool:
+        """Count the last firing's result if it has ended. Return False if it is still going."""
+        if self["last_run_counted"]:
+            return True
+        run = self.connection.execute(_ENDING, {"run": self["last_run_id"]}).first()
+        if run and run.status in UNFINISHED:
+            return False
+        self.changes |= {"last_run_counted": True, "retry_at": None}
+        if run is None or run.error_code in ("canceled", "denied"):  # A person has decided that.
+            self._close("skipped")
+        elif run.status == "completed":
+            self._close("done")
+            self.changes["failures"] = 0
+            self.note_problem(None)
+        else:
+            self._record_failure(run)
+        return True
+
+    def plan(self, tick_not_before: datetime | None = None) -> None:
+        """Works out when the schedule fires next."""
+        times = [self["retry_at"]]
+        if self["next_run"]:
+            times.append(max(self["next_run"], tick_not_before or self["next_run"]))
+        elif not (self["cron"] or self["retry_at"]):
+            times.append(events.first(self.connection, self.row.id, "waiting") and now())
+        self.changes["due_at"] = (
+            None if self["is_paused"] else min(filter(None, times), default=None)
+        )
+
+    def note_problem(self, problem: str | None) -> None:
+        """Stores why the schedule needs a person. Events that have failed always count as that."""
+        if not self["is_paused"]:
+            if problem is None and not self["cron"]:
+                problem = events.describe_failed(self.connection, self.row.id)
+            self.changes["problem"] = problem
+
+    def add_event(self, content: JsonObject, delivery: str | None = None) -> str:
+        """Puts an event at the end of the line, and returns its id."""
+        most, number = self.settings.max_waiting_events, self["event_count"] + 1
+        if number > most and events.count(self.connection, self.row.id, "waiting") >= most:
+            raise LimitExceeded(
+                f"{most:,} events wait already, which is the limit (--max-waiting-events)."
+            )
+        self.changes["event_count"] = number
+        if not (self["due_at"] or self["is_paused"]):
+            self.changes["due_at"] = now()
+        return events.add(self.connection, self.row, number, content, delivery)
+
+    def replay_event(self, event_id: str) -> None:
+        self._check_not_running(event_id)
+        events.change(self.connection, event_id, "waiting", tries=0)
+        self.changes["retry_at"] = self["retry_at"] and now()
+        self.plan()
+
+    def skip_event(self, event_id: str) -> None:
+        self._check_not_running(event_id)
+        if events.find(self.connection, self.row.owner, event_id).state == "done":
+            raise Conflict(f"The event {event_id} is done already.")
+        events.change(self.connection, event_id, "skipped")
+        head = events.first(self.connection, self.row.id, "waiting")
+        if not (head and head.tries):  # Nothing is left that is being tried again.
+            self.changes["retry_at"] = None
+            self.note_problem(None)
+            self.changes["failures"] = self["failures"] if self["problem"] else 0
+            self.plan()
 
     def edit(self, changes: dict[str, Any]) -> None:
         """Apply the changes. A firing that is still queued gets the new rights too."""
+        self.record_last_firing()
         self.changes |= changes
         if "cron" in changes and self["next_run"]:
             self.set_next_tick(now())
-        connection = self.queue.connection
+        connection = self.connection
         run = self["last_run_id"] and lifecycle.load(connection, self["last_run_id"], lock=True)
         if run and run.status == "queued":
             tool = storage.find(connection, run.user, run.spec["tool"], run.spec["version"])
@@ -153,41 +208,157 @@ class LockedSchedule:
             given = rights.inside_tool(tool.name, tool.uses, None).to_json()
             place = {"queue": None, "waiting_for": None, "needs": tool_run.needs_of(tool, rights)}
             lifecycle.change(connection, run, rights=given, **place)
+        self.catch_up()
         sync_on_commit(connection)
 
     def set_next_tick(self, after: datetime) -> None:
-        self.changes["next_run"] = self.cron.next_after(after)
+        self.changes["next_run"] = self.cron.next_after(after) if self["cron"] else None
+        self.plan()
 
     def pause(self, problem: str | None = None) -> None:
-        self.changes |= {"next_run": None, "problem": problem}
-        sync_on_commit(self.queue.connection)
+        self.changes |= dict.fromkeys(("next_run", "due_at", "retry_at"))
+        self.changes |= {"is_paused": True, "problem": problem}
+        sync_on_commit(self.connection)
 
     def resume(self) -> None:
-        """Resume from the next tick. Ticks that fell in the pause are skipped."""
-        if self["next_run"] is None:
-            self.record_last_firing()
-            self.changes |= {"failures": 0, "problem": None}
+        """Resume from the next tick, and try what has failed at once. Events have waited."""
+        self.record_last_firing()
+        if self["is_paused"]:
+            self.changes |= {"is_paused": False, "failures": 0, "problem": None}
             self.set_next_tick(now())
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        self.save()
+        events.catch_up(self.connection, self.row.id)
+        self.row, self.changes = _locked_row(self.connection, self.row.owner, self.row.id), {}
+
+    def follow_corrected_clock(self) -> None:
+        """Brings the schedule's times back, if the clock has been set back since they were stored.
+
+        After a small correction, the one tick that comes round again doesn't fire a second time.
+        """
+        moment = now()
+        if (back := (self["changed_at"] or moment) - moment) <= CORRECTION:
+            return
+        self.changes |= {"changed_at": moment, "retry_at": self["retry_at"] and moment}
+        if self["succeeded_tick"] and self["succeeded_tick"] > moment:
+            self.changes["succeeded_tick"] = storage.last_success(self.connection, self.row, moment)
+        if self["next_run"]:
+            first, second = itertools.islice(self.cron.ticks_after(moment), 2)
+            if back >= SMALL_CORRECTION or second < self["next_run"]:
+                self.changes["next_run"] = first
+        self.plan()
+
+    def _fire_tick(self, moment: datetime) -> None:
+        """Fires the first tick that is owed. An earlier one that has failed is given up for it."""
+        due = self["next_run"]
+        if self["open_tick"]:
+            self._close("skipped")
+        late = itertools.islice(self.cron.ticks_after(due), MAX_SKIPS_COUNTED)
+        skipped = sum(1 for _ in itertools.takewhile(lambda tick: tick <= moment, late))
+        self.changes["skipped"] = self["skipped"] + skipped
+        self.changes["next_run"] = self.cron.next_after(moment)
+        self._fire("tick", due)
+
+    def _fire_event(self, started_by: StartedBy | None = None) -> str | None:
+        if (event := events.first(self.connection, self.row.id, "waiting")) is None:
+            self.changes["retry_at"] = None
+            return None
+        kind: StartedBy = "retry" if event.run_id else "webhook" if self["webhook"] else "watch"
+        run_id = self._fire(started_by or kind, event.received_at, event.id)
+        events.change(self.connection, event.id, "running", tries=event.tries + 1, run_id=run_id)
+        return run_id
+
+    def _fire(
+        self, started_by: StartedBy, tick: datetime | None, event_id: str | None = None
+    ) -> str:
+        row, trigger = self.row, Trigger(started_by, now(), self.row.id, tick, event_id)
+        run_id = tool_run.submit(
+            self.queue,
+            self.settings,
+            row.owner,
+            storage.find(self.connection, row.owner, row.tool),
+            json.loads(self["arguments"]),
+            Rights.from_json(self["rights"]),
+            min(self["max_usd"], self.settings.max_usd_per_run),
+            trigger,
+        )
+        self.changes |= {"open_event": event_id} if event_id else {"open_tick": tick or trigger.at}
+        self.changes |= {"last_run_id": run_id, "last_run_counted": False}
+        self.changes["due_at"] = self["next_run"]
+        return run_id
+
+    def _close(self, state: EventState) -> None:
+        """Ends the open tick or event. A skipped event keeps its writes, since it may be replayed."""
+        if event_id := self["open_event"]:
+            events.change(self.connection, event_id, state, problem=None)
+        if state == "done" or not event_id:
+            carried.drop(
+                self.connection, self.row.owner, carried.OF_FIRING + (event_id or self.row.id)
+            )
+        self.changes |= {"open_tick": None, "open_event": None}
+        self.plan()
+
+    def _record_failure(self, run: Row[Any]) -> None:
+        self.changes["failures"] = tries = failures = self["failures"] + 1
+        cause = (run.summary or run.error or "")[:500]
+        count = (
+            f"{failures} failed firings in a row. The last" if failures > 1 else "A firing failed"
+        )
+        problem: str | None = f"{count}: {cause}"
+        # A failure of runwright's own, as in installing packages, says nothing and may pass.
+        may_pass = run.data.get("may_pass", run.status == "failed")
+        latest = storage.find(self.connection, self.row.owner, self.row.tool).version
+        is_mended = run.spec["version"] != latest
+        is_retried = bool((may_pass or is_mended) and (self["open_tick"] or self["open_event"]))
+        if event_id := self["open_event"]:
+            tries = events.find(self.connection, self.row.owner, event_id).tries
+            if tries >= MOST_TRIES_IN_THE_WAY and events.first(
+                self.connection, self.row.id, "waiting"
+            ):
+                is_retried = False
+            events.change(
+                self.connection, event_id, "waiting" if is_retried else "failed", problem=cause
+            )
+            self.changes["open_event"] = None
+            problem = problem if is_retried else None
+        if self["is_paused"]:
+            return
+        self.note_problem(problem)
+        ended, delay = min(run.finished_at, now()), delay_after(tries)
+        asked = ended + timedelta(seconds=run.data.get("retry_after", 0))
+        later = ended if is_mended else max(ended + delay, asked)
+        self.changes["retry_at"] = later if is_retried else None
+        # Only ticks that come more often than the retries are slowed down.
+        after_next = self["next_run"] and self.cron.next_after(self["next_run"])
+        self.plan(later if after_next and after_next - self["next_run"] < delay else asked)
+        pauses = failures >= (self.settings.max_schedule_failures or math.inf)
+        if pauses:
+            self.pause(f"Paused{' after' if failures > 1 else '.'} {count}: {cause}")
+        if pauses or failures == FAILURES_BEFORE_ALERT:
+            ids = (self.row.owner, self.row.id, self.row.tool, self["last_run_id"])
+            self.alert = FailureAlert(*ids, run.error_code, pauses)
+
+    def _check_not_running(self, event_id: str) -> None:
+        if not self.record_last_firing() and self["open_event"] == event_id:
+            raise Conflict(
+                f"The event {event_id} is being handled. Wait for that, or give it up with "
+                f"`runwright runs cancel {self['last_run_id']}`."
+            )
 
 
 def lock(queue: QueueWriter, settings: Settings, user: str, schedule_id: str) -> LockedSchedule:
-    row = queue.connection.execute(_BY_ID, {"schedule": schedule_id, "user": user}).first()
+    schedule = LockedSchedule(queue, settings, _locked_row(queue.connection, user, schedule_id))
+    schedule.follow_corrected_clock()
+    return schedule
+
+
+def _locked_row(connection: Connection, user: str, schedule_id: str) -> Row[Any]:
+    row = connection.execute(_BY_ID, {"schedule": schedule_id, "user": user}).first()
     if row is None:
         raise not_found(schedule_id)
-    return LockedSchedule(queue, settings, row)
-
-
-def advance(
-    queue: QueueWriter, settings: Settings, user: str, schedule_id: str
-) -> FailureAlert | None:
-    """Record a schedule's ended firing, and fire it if it is due. Ignore a deleted schedule."""
-    try:
-        schedule = lock(queue, settings, user, schedule_id)
-    except NotFound:
-        return None
-    schedule.advance()
-    schedule.save()
-    return schedule.alert
+    return row
 
 
 def schedules_of_tool(connection: Connection, user: str, name: str) -> Sequence[Row[Any]]:
@@ -203,15 +374,26 @@ def schedules_reaching(connection: Connection, user: str, name: str) -> Sequence
     return connection.execute(query).all()
 
 
-def check_rights(rows: Sequence[Row[Any]], ours: Rights) -> None:
-    """Raise if a schedule has more rights than `ours`, since a new version would gain them."""
+def notes_on_new_version(connection: Connection, user: str, name: str) -> list[str]:
+    """Says which of a tool's schedules are paused, and which were failing and now catch up."""
+    return [
+        f"The schedule {row.id} is paused, so it won't run this version until it is resumed, by "
+        f"schedule_update or `runwright schedules resume {row.id}`."
+        if row.is_paused
+        else f"The schedule {row.id} was failing, and now tries again with this version."
+        for row in schedules_reaching(connection, user, name)
+        if row.is_paused or (row.problem and row.due_at and row.due_at <= now())
+    ]
+
+
+def check_rights(rows: Sequence[Row[Any]], ours: Rights, way_on: str = SAVE_ELSEWHERE) -> None:
+    """Raise if a schedule has more rights than `ours`, since whoever changes it would gain them."""
     for row in rows:
         theirs = Rights.from_json(row.rights)
         if more := theirs.exceeds(ours):
             raise InvalidInput(
                 f"The schedule {row.id} runs {row.tool} with rights that this server lacks "
-                f"({', '.join(map(theirs.describe, more))}). Save the code under another name, or "
-                "have the user save it with `runwright tools save`."
+                f"({', '.join(map(theirs.describe, more))}). {way_on}"
             )
 
 

@@ -1,10 +1,11 @@
 """The kind of run `tool`: one call of a saved tool, with a budget, logs, a result and files."""
 
 import base64
+import contextlib
 import dataclasses
 import json
 import re
-from datetime import datetime
+from collections.abc import AsyncIterator
 from typing import Any
 
 from sqlalchemy import Connection, insert
@@ -12,6 +13,7 @@ from sqlalchemy import Connection, insert
 from runwright.clock import now
 from runwright.errors import InvalidInput, LimitExceeded
 from runwright.gate.arguments import ArgumentCheck
+from runwright.gate.carried import OF_FIRING
 from runwright.gate.redaction import Redactor
 from runwright.json_values import JsonObject, check_json
 from runwright.network.secrets import read_secret
@@ -20,10 +22,12 @@ from runwright.runs.context import RunContext
 from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome, Run
 from runwright.runs.replay import replayed
+from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import cause_of, clip
 from runwright.saved import storage, uses
 from runwright.saved.job import ITEMS_FAILED
-from runwright.saved.records import FILE, KIND, LOGS, CallOutcome, SavedTool
+from runwright.saved.records import FILE, KIND, LOGS, CallOutcome, SavedTool, Trigger
+from runwright.saved.retries import FailureLog
 from runwright.saved.runner import Invocation, ToolRunner
 from runwright.settings import Settings
 from runwright.store.artifacts import BINARY_FILE, TEXT_FILE, put_artifact
@@ -72,20 +76,22 @@ def submit(
     arguments: JsonObject,
     rights: Rights,
     max_usd: float | None,
-    *,
-    schedule_id: str | None = None,
-    tick: datetime | None = None,
+    trigger: Trigger | None = None,
 ) -> str:
     """Queues a run of this version, and gives its id."""
-    spec = {"tool": tool.name, "version": tool.version, "schedule_id": schedule_id}
+    trigger = trigger or Trigger("hand", now())
+    spec = {"tool": tool.name, "version": tool.version, "schedule_id": trigger.schedule_id}
+    spec |= {"started_by": trigger.started_by, "event_id": trigger.event_id}
     shown = Redactor(rights.pass_env)(arguments)
     sample = json.dumps(shown, ensure_ascii=False)[:SHOWN_CHARACTERS] if arguments else ""
     task = f"{SAVED}.{tool.name} {sample}".rstrip()
     timeout = (tool.timeout or settings.saved_timeout) + INSTALL_SECONDS
     given, needs = spec | {"arguments": arguments}, needs_of(tool, rights)
+    if firing := trigger.event_id or trigger.schedule_id:  # Its retries share its writes.
+        given["carried_job"] = OF_FIRING + firing
     new = NewRun(KIND, task, given, max_usd=max_usd, timeout=timeout, needs=needs)
     run_id = queue.submit(user, new, rights.inside_tool(tool.name, tool.uses, None))
-    place = {"run_id": run_id, "owner": user, "tick": tick, "created_at": now()}
+    place = {"run_id": run_id, "owner": user, "tick": trigger.tick, "created_at": trigger.at}
     queue.connection.execute(insert(saved_runs), spec | place)
     return run_id
 
@@ -111,7 +117,7 @@ class ToolRuns:
         try:
             outcome: Outcome = await context.node(node, lambda: self._call(context), Outcome)
         except InvalidInput as error:
-            outcome = Outcome("failed", summary=str(error), error=str(error), error_code="failed")
+            outcome = Outcome("failed", None, str(error), str(error), "failed", {"may_pass": False})
         if outcome.error and (changes := self._changed_settings(context.run)):
             return dataclasses.replace(outcome, error=f"{outcome.error}\n{changes}")
         return outcome
@@ -141,7 +147,8 @@ class ToolRuns:
         invocation = dataclasses.replace(Invocation.of(tool, arguments), keeps_files=True)
         place = (context, toolbox.gate, journal, STEP, self._settings.replay_wait)
         async with (
-            replayed(*place) as (broker, _),
+            replayed(*place) as (plain, _),
+            _noting_failures(plain) as (broker, failures),
             self._runner.jobs.open(broker, tool.name, tool.version, tool) as job,
         ):
 
@@ -150,6 +157,7 @@ class ToolRuns:
 
             job.state = await context.step("state", stored_state, JsonObject)
             ran = await job.conclude(await self._runner.run(invocation, job.broker, job))
+        error = ran.error or ""
         ran = _redacted(ran, toolbox.gate.journal.redact)
 
         def keep(connection: Connection) -> None:
@@ -159,13 +167,16 @@ class ToolRuns:
                 storage.note_success(connection, spec["schedule_id"], run.id)
 
         outcome = self._outcome(spec, ran)
+        if spec["schedule_id"] and not ran.success:
+            outcome = _with_prospects(outcome, error, failures)
         return NodeEnd(
             outcome, outcome.status, error=outcome.summary if ran.error else None, also=keep
         )
 
     def _outcome(self, spec: JsonObject, ran: CallOutcome) -> Outcome:
         limit = self._settings.result_output_limit
-        data = spec | {"logs": clip(ran.logs, limit), "files": list(ran.files)}
+        data = {name: value for name, value in spec.items() if name != "carried_job"}
+        data |= {"logs": clip(ran.logs, limit), "files": list(ran.files)}
         data |= {"failed_calls": ran.failed_calls}
         if not ran.success:
             error = clip(ran.error or "", MAX_ERROR_CHARACTERS).strip()
@@ -181,6 +192,23 @@ class ToolRuns:
             summary += f" A call failed: {ran.failed_calls[0][:SHOWN_CHARACTERS]}"
         data |= {"result": result} if len(text) <= limit else {}
         return Outcome(output=text, summary=summary, data=data)
+
+
+@contextlib.asynccontextmanager
+async def _noting_failures(broker: Broker) -> AsyncIterator[tuple[Broker, FailureLog]]:
+    assert broker.gate is not None
+    failures = FailureLog(broker.gate)
+    yield dataclasses.replace(broker, gate=failures), failures
+
+
+def _with_prospects(outcome: Outcome, error: str, failures: FailureLog) -> Outcome:
+    """Adds to a failed firing's outcome whether it should be tried again, or was only denied."""
+    prospects, first_line = failures.prospects(error), error.partition("\n")[0]
+    items = re.match(rf"(\d+) items? {ITEMS_FAILED}", first_line)
+    cause = first_line if items else cause_of(error, MAX_ERROR_CHARACTERS)
+    if not prospects["may_pass"] and failures.is_denial(cause, int(items[1]) if items else 0):
+        return dataclasses.replace(outcome, error_code="denied")
+    return dataclasses.replace(outcome, data=(outcome.data or {}) | prospects)
 
 
 def _redacted(ran: CallOutcome, redact: Redactor) -> CallOutcome:

@@ -32,3 +32,7 @@ class SavedSettings(SettingsGroup):
     max_schedule_failures: int | None = Field(
         None, ge=1, description="Failed firings in a row that pause a schedule. Unset: none do."
     )
+    event_limit: ByteSize = Field(ByteSize(5 * MIB), gt=0, description="The body of a webhook.")
+    max_waiting_events: int = Field(
+        10_000, ge=1, description="One schedule's events that have yet to be handled."
+    )

@@ -18,6 +18,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runwright.errors import Conflict, InvalidInput, NotFound, RunwrightError, Unavailable
+from runwright.web import hooks
 from runwright.web.once import once
 from runwright.web.pages import (
     approvals,
@@ -59,6 +60,13 @@ STATUSES = {
 PUBLIC_ROUTES = signin.public_routes | outputs.public_routes
 PAGES = (home, notebooks, cells, outputs, files, new_run, runs, saved, tools, approvals, signin)
 PRIVATE_ROUTES = {address: handler for page in PAGES for address, handler in page.routes.items()}
+TAKE_A_BODY = {
+    *(cells.add, cells.edit, cells.rename, cells.move, cells.run, cells.run_all, files.upload),
+    *(notebooks.create, notebooks.import_file, notebooks.rename, signin.with_token),
+    *(new_run.create, new_run.continue_task, saved.run, saved.add_schedule),
+    *(approvals.approve, approvals.deny, approvals.skip, approvals.revoke),
+}
+"""Any other handler would ignore a body, so a request with one is refused."""
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +75,9 @@ def web_page(site: Site) -> ASGIApp:
     routes: list[BaseRoute] = [
         *(_route(site, *entry, is_public=True) for entry in PUBLIC_ROUTES.items()),
         *(_route(site, *entry) for entry in PRIVATE_ROUTES.items()),
+        Route(
+            "/hooks/{id}", partial(hooks.receive, site), methods=["POST"], max_body_size=sys.maxsize
+        ),
         Mount("/static/plotly", StaticFiles(packages=[("plotly", "package_data")])),
         Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
     ]
@@ -104,6 +115,8 @@ def _route(site: Site, address: str, handler: Handler, *, is_public: bool = Fals
         try:
             if not is_public:
                 visit = Visit(site, request, await site.access.admit(request))
+            if request.method not in ("GET", "HEAD") and handler not in TAKE_A_BODY:
+                await visit.refuse_body()
             if is_public or request.method != "POST":
                 return await handler(visit)
             act = partial(handler, visit)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -28,6 +29,11 @@ if TYPE_CHECKING:
 DOWNLOAD_TYPE = "application/octet-stream"
 KEY_FIELD = "once"
 """The hidden field that holds a form's idempotency key."""
+FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
+OTHER_FIELD = re.compile(rf"argument\.|field-\d|{KEY_FIELD}$")
+"""The fields that a form may leave empty, beside those of its model."""
+NO_CONTENT = re.compile(rb"\s*(\{\s*\}\s*)?")
+USE_A_WEBHOOK = "To hand a job a payload, use `runwright schedules add TOOL --webhook KIND`."
 Model = TypeVar("Model", bound=BaseModel)
 Moment = Annotated[
     AwareDatetime, Field(gt=datetime(1970, 1, 1, tzinfo=UTC), lt=datetime(9000, 1, 1, tzinfo=UTC))
@@ -76,13 +82,32 @@ class Visit:
 
     async def form(self, model: type[Model]) -> Model:
         """Parse the posted form. A field that was left empty counts as unset."""
+        extra = model.model_config.get("extra", "forbid")
+        if not (self._has_form or NO_CONTENT.fullmatch(await self.request.body())):
+            raise InvalidInput(f"This address takes a form, and the body is none. {USE_A_WEBHOOK}")
         async with self.request.form(
             max_files=0, max_part_size=self.app.settings.body_limit
         ) as form:
+            # `curl -d` calls any body a form. JSON or text then is one field with no value.
+            for name in (name for name, text in form.items() if not text):
+                if name not in model.model_fields and not OTHER_FIELD.match(name):
+                    raise InvalidInput(f"The form has no field {name[:80]!r}. {USE_A_WEBHOOK}")
             # A browser sends each line break as CRLF.
             given = {name: str(text).replace("\r\n", "\n") for name, text in form.items() if text}
         given.pop(KEY_FIELD, None)
-        return _parsed(model, given, model.model_config.get("extra", "forbid"))
+        return _parsed(model, given, extra)
+
+    async def refuse_body(self) -> None:
+        """Raise if the body has more than a form's key, or an empty object."""
+        body = await self.request.body()  # The request keeps it, for the action's key.
+        if not NO_CONTENT.fullmatch(body):
+            form = await self.request.form(max_files=0) if self._has_form else {}
+            if set(form) != {KEY_FIELD}:
+                raise InvalidInput(f"This address takes no body. {USE_A_WEBHOOK}")
+
+    @property
+    def _has_form(self) -> bool:
+        return self.request.headers.get("content-type", "").startswith(FORM_TYPES)
 
     async def json(self, model: type[Model]) -> Model:
         return _parsed(model, await self.request.body() or b"{}", "forbid")

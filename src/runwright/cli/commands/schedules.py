@@ -1,21 +1,25 @@
 """`runwright schedules`."""
 
 import sys
+from getpass import getpass
 from typing import Annotated
 
 import typer
 
 from runwright.app import App
-from runwright.cli.input import json_object
+from runwright.cli.input import json_object, read_text
 from runwright.cli.output import JsonFlag, print_answer, print_json, print_table, printable
 from runwright.cli.running import with_app
-from runwright.saved.records import Schedule
+from runwright.errors import InvalidInput
+from runwright.saved.records import EventState, Schedule, ScheduleEvent
 
 command = typer.Typer(
-    add_completion=False, no_args_is_help=True, help="Run saved tools at set times."
+    add_completion=False, no_args_is_help=True, help="Run saved tools at set times, or on events."
 )
 
 ScheduleId = Annotated[str, typer.Argument(help="From `runwright schedules list`.")]
+EventIds = Annotated[list[str], typer.Argument(help="From `runwright schedules events`.")]
+TIME = "%a %Y-%m-%d %H:%M:%S"
 
 
 @command.command()
@@ -24,9 +28,19 @@ async def add(
     app: App,
     tool: Annotated[str, typer.Argument(help="A saved tool.")],
     cron: Annotated[
-        str,
+        str | None,
         typer.Argument(help="In quotes: five fields, or six with seconds first: '0 9 * * MON-FRI'"),
-    ],
+    ] = None,
+    webhook: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KIND", help="Fire on a webhook: github, stripe, slack, standard or token."
+        ),
+    ] = None,
+    watch: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Fire on new files: a folder, or a glob in quotes."),
+    ] = None,
     arguments: Annotated[str, typer.Option(metavar="JSON", help="The tool's arguments.")] = "{}",
     timezone: Annotated[
         str | None, typer.Option(help="Such as Europe/Berlin. Unset: this machine's.")
@@ -36,8 +50,17 @@ async def add(
 ) -> None:
     """Schedule a saved tool. It fires with at most this command's rights."""
     given = json_object(arguments, "--arguments")
-    user = app.settings.user
-    _print(await app.schedules.create(user, tool, cron, given, timezone, max_usd=max_usd), as_json)
+    made = await app.schedules.create(
+        app.settings.user,
+        tool,
+        cron,
+        given,
+        timezone,
+        webhook=webhook,
+        watch=watch,
+        max_usd=max_usd,
+    )
+    _print(made, as_json)
 
 
 @command.command()
@@ -63,7 +86,7 @@ async def edit(
         arguments=given,
         max_usd=max_usd,
     )
-    _print(edited, as_json)
+    _print(edited if as_json else edited.model_copy(update={"secret": None}), as_json)
     print(f"It now has the rights of: {app.runs.router.rights.worker_command()}", file=sys.stderr)
 
 
@@ -80,10 +103,10 @@ async def list_schedules(
         print_json({"schedules": found})
         return
     rows = [
-        (s.schedule_id, s.tool, s.cron, s.timezone, _next(s), s.last_status, s.last_run_id)
+        (s.schedule_id, s.tool, _when(s), s.timezone, _next(s), s.last_status, s.last_run_id)
         for s in found
     ]
-    print_table(["id", "tool", "cron", "time zone", "next", "last", "last run"], rows)
+    print_table(["id", "tool", "when", "time zone", "next", "last", "last run"], rows)
     problems = [f"{each.schedule_id}: {each.problem}" for each in found if each.problem]
     for line in [*problems, *dict.fromkeys(each.notice for each in found if each.notice)]:
         print(printable(line), file=sys.stderr)
@@ -99,14 +122,17 @@ async def pause(app: App, schedule_id: ScheduleId, as_json: JsonFlag = False) ->
 @command.command()
 @with_app
 async def resume(app: App, schedule_id: ScheduleId, as_json: JsonFlag = False) -> None:
-    """Fire again, from the next tick on."""
+    """Fire again, from the next tick on. What has failed is tried again at once."""
     _print(await app.schedules.resume(app.settings.user, schedule_id), as_json)
 
 
 @command.command()
 @with_app
 async def run(app: App, schedule_id: ScheduleId, as_json: JsonFlag = False) -> int:
-    """Fire now, and print the result. If this command is stopped, a worker finishes the run."""
+    """Fire now, and print the result. If the schedule is failing, this is its retry.
+
+    If this command is stopped, a worker finishes the run.
+    """
     from runwright.cli.run_view import follow
 
     run_id = await app.schedules.run_now(app.settings.user, schedule_id)
@@ -134,15 +160,94 @@ async def delete(app: App, schedule_id: ScheduleId, as_json: JsonFlag = False) -
         print(f"Deleted the schedule {deleted.schedule_id} of {deleted.tool}.")
 
 
+@command.command()
+@with_app
+async def secret(
+    app: App,
+    schedule_id: ScheduleId,
+    is_given: Annotated[
+        bool, typer.Option("--set", help="Store the sender's own secret, from standard input.")
+    ] = False,
+    new: Annotated[bool, typer.Option("--new", help="Replace it with a new one.")] = False,
+) -> None:
+    """Print a webhook's secret, or replace it."""
+    user, triggers = app.settings.user, app.triggers
+    if is_given and new:
+        raise InvalidInput("Give one of --set and --new.")
+    if is_given:
+        await app.schedules.get(user, schedule_id)
+        is_typed = sys.stdin.isatty()
+        given = getpass("Secret: ") if is_typed else read_text(sys.stdin.buffer, 4000, "The secret")
+        await triggers.set_secret(user, schedule_id, given)
+        print("The secret is stored.")
+    else:
+        print(
+            await (
+                triggers.set_secret(user, schedule_id, None)
+                if new
+                else triggers.secret(user, schedule_id)
+            )
+        )
+
+
+@command.command()
+@with_app
+async def events(
+    app: App,
+    schedule_id: ScheduleId,
+    state: Annotated[EventState | None, typer.Option(help="Only those in this state.")] = None,
+    limit: Annotated[int, typer.Option(help="How many to list.")] = 50,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the events of a webhook or a watched folder, newest first."""
+    _print_events(await app.triggers.events(app.settings.user, schedule_id, state, limit), as_json)
+
+
+@command.command()
+@with_app
+async def replay(app: App, event_ids: EventIds, as_json: JsonFlag = False) -> None:
+    """Have events handled again. One that was done sends its writes anew."""
+    user = app.settings.user
+    _print_events([await app.triggers.replay(user, each) for each in event_ids], as_json)
+
+
+@command.command()
+@with_app
+async def skip(app: App, event_ids: EventIds, as_json: JsonFlag = False) -> None:
+    """Give up events that wait or have failed."""
+    _print_events([await app.triggers.skip(app.settings.user, each) for each in event_ids], as_json)
+
+
 def _print(schedule: Schedule, as_json: bool) -> None:
     if as_json:
         print_json(schedule)
         return
-    print(f"{schedule.schedule_id}: {schedule.tool}. {schedule.meaning} ({schedule.timezone}).")
-    print(f"Next: {_next(schedule)}" if schedule.next_run else "It is paused.")
+    meaning = printable(schedule.meaning)
+    print(f"{schedule.schedule_id}: {schedule.tool}. {meaning} ({schedule.timezone}).")
+    for label, value in [("URL", schedule.url), ("Secret", schedule.secret)]:
+        if value:
+            print(f"{label}: {value}")
+    print("It is paused." if schedule.state == "paused" else f"Next: {_next(schedule)}")
     if schedule.notice:
         print(schedule.notice, file=sys.stderr)
 
 
+def _print_events(found: list[ScheduleEvent], as_json: bool) -> None:
+    if as_json:
+        print_json({"events": found})
+        return
+    rows = [
+        (e.event_id, f"{e.received_at.astimezone():{TIME}}", e.state, e.tries, e.run_id, e.problem)
+        for e in found
+    ]
+    print_table(["id", "received", "state", "tries", "last run", "problem"], rows)
+
+
+def _when(schedule: Schedule) -> str:
+    return schedule.cron or schedule.watch or f"{schedule.webhook} webhook at {schedule.url}"
+
+
 def _next(schedule: Schedule) -> str:
-    return f"{schedule.next_run:%a %Y-%m-%d %H:%M:%S}" if schedule.next_run else "paused"
+    text = f"{schedule.next_run:{TIME}}" if schedule.next_run else "on an event"
+    text = "paused" if schedule.state == "paused" else text
+    return text + (f" ({count:,} waiting)" if (count := schedule.waiting_events) else "")

@@ -108,7 +108,10 @@ class RunRouter:
         if any(each.queue == run.queue and each.role != "program" for each in live):
             return False
         rivals = [each for each in live if each.role != "program" or each.queue == run.queue]
-        best = run.rights and best_offer([self.own, *rivals], run.rights, run.needs)
+        is_new_firing = run.spec.get("schedule_id") and not run.waiting_for
+        yields = is_new_firing and self.own.role != "service"
+        ahead = [each for each in rivals if yields and each.role == "service"]
+        best = run.rights and best_offer([*ahead, self.own, *rivals], run.rights, run.needs)
         return best in (self.own, None)
 
     def explain_no_process(self, rights: Rights, needs: Sequence[str]) -> str:

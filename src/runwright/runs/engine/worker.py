@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import bindparam, func, select
 
-from runwright.clock import now, pause_until
+from runwright.clock import CORRECTION, now, pause_until
 from runwright.concurrency import cancel_and_wait
 from runwright.errors import Unavailable
 from runwright.operations.states import UNFINISHED
@@ -27,15 +27,17 @@ from runwright.settings.runs import RunSettings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
 from runwright.store.tables.runs import runs
-from runwright.store.tables.saved import schedules
+from runwright.store.tables.saved import DUE_TOPIC, WATCH_TOPIC, schedules
 
 if TYPE_CHECKING:
     from runwright.runs.engine.dbos_app import DbosApp
 
 UPKEEP_SECONDS = 1
 RECOVERY_SECONDS = 5
+IDLE_SECONDS = 10
+"""How often an idle process looks for what notifies nobody, such as a clock that has been set."""
 MOST_ADOPTED = 100
-LAUNCH_BEFORE_TICK = timedelta(seconds=30)
+PREPARE_BEFORE_TICK = timedelta(seconds=30)
 LEFT_TO_SERVICE = timedelta(seconds=5)
 """How long a server leaves a tick to a live service, so that it need not load DBOS itself."""
 
@@ -54,11 +56,15 @@ _OFF_QUEUES_IN_TURN = _OFF_QUEUES.order_by(_PLACE_AMONG_OWNERS_RUNS, runs.c.crea
 _IS_FIRING = select(runs.c.id).where(
     runs.c.id == schedules.c.last_run_id, runs.c.status.in_(UNFINISHED)
 )
+_IS_SET_BACK = schedules.c.changed_at > bindparam("ahead")
+_NEEDS_A_LOOK = (~schedules.c.last_run_counted | _IS_SET_BACK).label("needs_a_look")
 _NEXT_TICKS = (
-    select(*schedules.c["id", "owner", "next_run"])
-    .where(schedules.c.next_run < bindparam("soon"), ~_IS_FIRING.exists())
-    .order_by(schedules.c.next_run)
+    select(*schedules.c["id", "owner", "due_at"], _NEEDS_A_LOOK)
+    .where((schedules.c.due_at < bindparam("soon")) | _NEEDS_A_LOOK, ~_IS_FIRING.exists())
+    .order_by(schedules.c.due_at)
 )
+_ANY_UNFINISHED = select(runs.c.id).where(runs.c.status.in_(UNFINISHED)).limit(1)
+_WATCH_OR_WEBHOOK = select(schedules.c.watch.is_not(None)).where(schedules.c.cron == "").distinct()
 
 
 class Worker:
@@ -71,6 +77,7 @@ class Worker:
         router: RunRouter,
         executor: Executor,
         on_tick: Callable[[str, str], Awaitable[None]],
+        watch_folders: Callable[[], Awaitable[None]],
     ) -> None:
         """`on_tick` gets the user and id of each schedule that is due."""
         self.serves_queue = False
@@ -81,9 +88,10 @@ class Worker:
         self._executor = executor
         self._router = router
         self._on_tick = on_tick
-        self._next_tick: datetime | None = None
+        self._watch_folders = watch_folders
+        self._has_runs = asyncio.Event()
         self._adopted: set[str] = set()
-        self._monitor: asyncio.Task[None] | None = None
+        self._monitors: list[asyncio.Task[None]] = []
         self._serving: list[asyncio.Task[None]] = []
         self._launching: asyncio.Future[DbosApp] | None = None
         self._dbos: DbosApp | None = None
@@ -91,20 +99,26 @@ class Worker:
 
     @property
     def is_watching(self) -> bool:
-        return self._monitor is not None
+        return bool(self._monitors)
 
     def watch(self) -> None:
         """Starts watching the running runs. Any process that executes or waits for one does."""
-        if self._monitor is None:
+        if not self._monitors:
             poll = self._settings.queue_poll_seconds
-            self._monitor = self._repeat(self._check_running, poll, lifecycle.CANCELLATIONS)
+            self._monitors = [
+                _repeat(self._db, self._note_runs, IDLE_SECONDS, lifecycle.NEW_RUNS),
+                self._while_runs(self._check_running, poll, lifecycle.CANCELLATIONS),
+            ]
 
     async def serve_queue(self, role: Role) -> None:
         self.serves_queue = True
         await self._router.register(role)
         self._serving = [
-            self._repeat(self._look_at_queue, UPKEEP_SECONDS, queue_name(self._router.own.queue)),
-            self._repeat(self._maintain, UPKEEP_SECONDS),
+            self._while_runs(
+                self._look_at_queue, UPKEEP_SECONDS, queue_name(self._router.own.queue)
+            ),
+            self._while_runs(self._maintain, UPKEEP_SECONDS),
+            _repeat(self._db, self._serve_events, 6 * IDLE_SECONDS, WATCH_TOPIC),
             asyncio.create_task(self._fire_schedules(), context=contextvars.Context()),
         ]
 
@@ -125,26 +139,25 @@ class Worker:
 
     async def aclose(self) -> None:
         await self.stop_serving()
-        if self._monitor:
-            await cancel_and_wait(self._monitor)
+        await cancel_and_wait(*self._monitors)
 
-    def _repeat(
+    def _while_runs(
         self, job: Callable[[], Awaitable[None]], every: float, topic: str = ""
     ) -> asyncio.Task[None]:
-        """Does `job` every so many seconds, and at once when `topic` is notified."""
+        """Repeats a job, but rests while no process has an unfinished run."""
 
-        async def repeat() -> None:
-            last_problem = None
-            async for _ in self._db.changes(topic, every=every):
-                try:
-                    await job()
-                    last_problem = None
-                except Exception as error:
-                    if str(error) != last_problem:
-                        log_fault("Can't look for runs", error)
-                    last_problem = str(error)
+        async def when_needed() -> None:
+            await self._has_runs.wait()
+            await job()
 
-        return asyncio.create_task(repeat(), context=contextvars.Context())
+        return _repeat(self._db, when_needed, every, topic)
+
+    async def _note_runs(self) -> None:
+        """Returns once no run is unfinished. Until then, the work on runs goes on."""
+        while self._executor.busy or await self._db.read(lambda db: db.scalar(_ANY_UNFINISHED)):
+            self._has_runs.set()
+            await asyncio.sleep(RECOVERY_SECONDS)
+        self._has_runs.clear()
 
     async def _check_running(self) -> None:
         """Stops attempts that were superseded, and queues again runs that lost their process."""
@@ -153,7 +166,7 @@ class Worker:
         if not busy and time.monotonic() < self._next_check:
             return
         rows = await self._db.read(lambda connection: connection.execute(_RUNNING).all())
-        # While nothing runs anywhere, a process that waits for its schedules should cost little.
+        # While runs only wait, as for a person, this should cost little.
         self._next_check = 0 if rows else time.monotonic() + UPKEEP_SECONDS
         current = {(row.id, row.attempt) for row in rows}
         for attempt in attempts:
@@ -168,41 +181,61 @@ class Worker:
                 logger.info("run lost its process", extra={"run_id": row.id, "user": row.owner})
 
     async def _look_at_queue(self) -> None:
-        """Launches DBOS for the first run or tick to serve, so an idle server never loads it."""
+        """Launches DBOS for the first run on the queue, so an idle server never loads it."""
         if self._dbos is None:
             ours = {"queue": self._router.own.queue}
-            if self._next_tick or await self._db.read(lambda each: each.scalar(_ON_QUEUE, ours)):
+            if await self._db.read(lambda each: each.scalar(_ON_QUEUE, ours)):
                 self._launching = asyncio.ensure_future(self._launch())
                 self._dbos = await asyncio.shield(self._launching)
         if self._dbos:
             self._dbos.wake()
 
     async def _fire_schedules(self) -> None:
-        """Fires each schedule that is due, and sleeps until the next one is."""
+        """Fires each schedule that is due, and sleeps until the next one is, or one changes."""
         while True:
-            self._next_tick = None
+            changes, next_tick = self._db.changes(DUE_TOPIC, every=IDLE_SECONDS), None
+            await anext(changes)
             try:
-                self._next_tick = await self._fire_due()
+                next_tick = await self._fire_due()
             except Exception as error:
                 log_fault("Can't look for schedules", error)
-            await asyncio.sleep(pause_until(self._next_tick, UPKEEP_SECONDS))
+            longest = UPKEEP_SECONDS if self._has_runs.is_set() else IDLE_SECONDS
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause_until(next_tick, longest)):
+                    await anext(changes)
 
     async def _fire_due(self) -> datetime | None:
-        """Fires the schedules that are due. Returns the time of the next tick, if it is near."""
-        soon = {"soon": now() + LAUNCH_BEFORE_TICK}
-        ticks = await self._db.read(lambda each: each.execute(_NEXT_TICKS, soon).all())
-        is_server = ticks and self._router.own.role != "service"
+        """Fires the schedules that are due. Returns the time of the next tick, if it is near.
+
+        It also looks at those whose firing has ended unrecorded, or whose clock was set back.
+        """
+        bounds = {"soon": now() + PREPARE_BEFORE_TICK, "ahead": now() + CORRECTION}
+        rows = await self._db.read(lambda each: each.execute(_NEXT_TICKS, bounds).all())
+        is_server = rows and self._router.own.role != "service"
         if is_server and any(each.role == "service" for each in await self._router.serving()):
-            ticks = [each for each in ticks if each.next_run < now() - LEFT_TO_SERVICE]
-        for tick in ticks:
-            if tick.next_run > now():
-                next_run: datetime = tick.next_run
-                return next_run
+            late = [row.due_at + LEFT_TO_SERVICE for row in rows if row.due_at]
+            rows = [row for row in rows if row.due_at and row.due_at + LEFT_TO_SERVICE <= now()]
+            if not rows:
+                return min(late, default=None)
+        coming: list[datetime] = []
+        for row in rows:
+            await self._queue.client()  # Its first use is slow, so that comes before the tick.
+            if not row.needs_a_look and row.due_at > now():
+                coming.append(row.due_at)
+                continue
             try:
-                await self._on_tick(tick.owner, tick.id)
+                await self._on_tick(row.owner, row.id)
             except Exception as error:  # The others must still fire.
-                log_fault(f"Can't fire the schedule {tick.id}", error)
-        return None
+                log_fault(f"Can't fire the schedule {row.id}", error)
+        return min(coming, default=None)
+
+    async def _serve_events(self) -> None:
+        """Gets a service ready for its first webhook, and watches folders once there are any."""
+        kinds = await self._db.read(lambda each: each.scalars(_WATCH_OR_WEBHOOK).all())
+        if kinds and self._router.own.role == "service":
+            await self._queue.client()
+        if any(kinds):
+            await self._watch_folders()
 
     async def _launch(self) -> "DbosApp":
         client = await self._queue.client()
@@ -236,3 +269,22 @@ class Worker:
             for run_id in (untried or ids)[:room]:
                 self._adopted.add(run_id)
                 self._executor.take(run_id)
+
+
+def _repeat(
+    db: Database, job: Callable[[], Awaitable[None]], every: float, topic: str
+) -> asyncio.Task[None]:
+    """Does `job` every so many seconds, and at once when `topic` is notified."""
+
+    async def repeat() -> None:
+        last_problem = None
+        async for _ in db.changes(topic, every=every):
+            try:
+                await job()
+                last_problem = None
+            except Exception as error:
+                if str(error) != last_problem:
+                    log_fault("Can't look for runs", error)
+                last_problem = str(error)
+
+    return asyncio.create_task(repeat(), context=contextvars.Context())

@@ -64,7 +64,7 @@ def begin(order: dict[str, Any]) -> None:
     for name, moment in order["ticks"].items():
         setattr(sandbox_py.job, name, moment and datetime.fromisoformat(moment).astimezone())
     if event := order["event"]:
-        sandbox_py.job.event = sandbox_py.Event(**event)
+        sandbox_py.job.event = sandbox_py.JobEvent(**event)
     _started_in.append(os.getcwd())
 
 

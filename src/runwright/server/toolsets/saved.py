@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -65,16 +65,19 @@ class Saved(FollowableResult):
     notes: list[str] | None = _optional()
 
 
-class NewSchedule(Arguments):
+class ScheduleToCreate(Arguments):
     tool: str
-    cron: str = Field(description="Five fields, or six with seconds first")
+    cron: str | None = Field(None, description="Five fields, or six with seconds first")
+    webhook: Literal["github", "stripe", "slack", "standard", "token"] | None = None
+    watch: str | None = Field(None, description="Folder or glob")
     arguments: JsonObject | None = None
-    timezone: str | None = Field(None, description="IANA name. Unset: the server's")
+    timezone: str | None = Field(None, description="IANA name")
 
 
 class Scheduled(FollowableResult):
     schedule_id: str | None = _optional()
     next_run: datetime | None = _optional()
+    url: str | None = _optional()
     meaning: str | None = _optional()
     timezone: str | None = _optional()
     notice: str | None = _optional()
@@ -82,6 +85,27 @@ class Scheduled(FollowableResult):
 
 class ScheduleRef(Arguments):
     schedule_id: str
+
+
+class ScheduleChanges(ScheduleRef):
+    cron: str | None = None
+    timezone: str | None = None
+    arguments: JsonObject | None = None
+    paused: bool | None = None
+    run_now: bool | None = None
+
+
+class UpdatedSchedule(Scheduled):
+    """The schedule. `paused` stands for its state, since `state` is that of the call."""
+
+    tool: str | None = _optional()
+    cron: str | None = _optional()
+    arguments: JsonObject | None = _optional()
+    paused: bool | None = _optional()
+    last_run_id: str | None = _optional()
+    last_status: str | None = _optional()
+    failures: int | None = _optional()
+    problem: str | None = _optional()
 
 
 class ScheduleList(BaseModel, defer_build=True):
@@ -123,8 +147,9 @@ async def tool_save(call: Call, arguments: ToolToSave) -> Saved:
 
 
 @toolset.tool(open_world=True)
-async def schedule_create(call: Call, arguments: NewSchedule) -> Scheduled:
-    """Run a saved tool at set times. Each firing is a run. Tell the user the notice."""
+async def schedule_create(call: Call, arguments: ScheduleToCreate) -> Scheduled:
+    """Run a saved tool by one of cron, webhook (`job.event.json()`, `.headers`) and watch
+    (`job.event.paths`). Each firing is a run. Tell the user the notice."""
 
     async def work() -> JsonObject:
         will_serve = call.app.settings.serve_runs
@@ -134,6 +159,18 @@ async def schedule_create(call: Call, arguments: NewSchedule) -> Scheduled:
         return made.model_dump(exclude={"state"})
 
     return await fields_in_time(call, None, work, Scheduled)
+
+
+@toolset.tool(destructive=True, open_world=True)
+async def schedule_update(call: Call, arguments: ScheduleChanges) -> UpdatedSchedule:
+    """Change, pause, resume or fire one."""
+
+    async def work() -> JsonObject:
+        given = {name: value for name, value in arguments if value is not None}
+        changed = await call.app.schedules.update(call.user, **given)
+        return changed.model_dump(exclude={"state"}) | {"paused": changed.state == "paused"}
+
+    return await fields_in_time(call, None, work, UpdatedSchedule)
 
 
 @toolset.tool(read_only=True)

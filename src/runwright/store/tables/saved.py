@@ -15,6 +15,9 @@ from sqlalchemy import (
 
 from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
 
+DUE_TOPIC, WATCH_TOPIC = "schedules due", "schedules of events"
+"""Are notified when a schedule's `due_at` changes, and when one with no cron is added."""
+
 saved_owners = Table(
     "saved_owners",
     metadata,

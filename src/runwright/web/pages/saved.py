@@ -48,8 +48,8 @@ async def show(visit: Visit) -> Response:
     schedules = await visit.app.schedules.all(user, tool.name)
     later = {}
     for each in schedules:
-        cron = Cron(each.cron, each.timezone)
-        ticks = cron.ticks_after(each.next_run) if each.next_run else iter(())
+        cron = Cron(each.cron or "", each.timezone)
+        ticks = cron.ticks_after(each.next_run) if each.cron and each.next_run else iter(())
         later[each.schedule_id] = [cron.local(tick) for tick in islice(ticks, NEXT_TIMES - 1)]
     return await visit.page(
         "saved_tool.html",

@@ -57,7 +57,7 @@ class Headers(dict[str, str]):
         return super().get(name.lower(), default)
 
 
-class Event:
+class JobEvent:
     """The webhook, or the files of a watched folder, that a firing is for."""
 
     def __init__(
@@ -85,7 +85,7 @@ class _Job:
     since: datetime | None = None
     """That time in the last firing of the same schedule that succeeded, if there was one."""
     event: Any = None
-    """The `Event` that started this firing. None if a tick or a call did."""
+    """The `JobEvent` that started this firing. None if a tick or a call did."""
 
     async def notify(self, text: str) -> None:
         """Sends `text` to the person's --notify, with no approval. A retry doesn't repeat it."""

@@ -15,6 +15,7 @@ from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from mcp_types import JSONRPCError
 from pydantic import ValidationError
 
+from runwright.http_retries import retry_after
 from runwright.tools.upstream.config.entry import Address
 from runwright.tools.upstream.replies import TOO_LARGE
 
@@ -48,7 +49,8 @@ class StatusError(httpx2.RequestError):
     """An HTTP error status. The SDK passes a `RequestError` on, but drops the status of others."""
 
     def __init__(self, response: httpx2.Response, said: str) -> None:
-        super().__init__(f"it answered HTTP {response.status_code} {response.reason_phrase}")
+        wait = f" (Retry-After: {x:.0f})" if (x := retry_after(response.headers)) else ""
+        super().__init__(f"it answered HTTP {response.status_code} {response.reason_phrase}{wait}")
         self.status = response.status_code
         self.said = said
         """The server's own words. They may hold a secret of its entry."""

@@ -1,0 +1,115 @@
+"""The stored events of schedules. Lock a schedule's row before you change its events."""
+
+import hashlib
+import json
+from typing import Any
+
+from sqlalchemy import Connection, Row, bindparam, func, insert, select, update
+
+from runwright.clock import now
+from runwright.errors import NotFound
+from runwright.json_values import JsonObject
+from runwright.saved.records import EventState, ScheduleEvent
+from runwright.store.notifications import notify
+from runwright.store.tables.saved import DUE_TOPIC, schedule_events, schedules
+from runwright.unicode import to_utf8
+
+_E = schedule_events.c
+_ITS = _E.schedule_id == bindparam("schedule")
+_IN_STATE = (_ITS, _E.state == bindparam("in_state"))
+_OUTLINE = select(*(column for column in _E if column.name != "content"))
+_FIRST = _OUTLINE.where(*_IN_STATE).order_by(_E.number).limit(1)
+_BY_ID = _OUTLINE.where(_E.id == bindparam("event"), _E.owner == bindparam("user"))
+_COUNT = select(func.count()).where(*_IN_STATE)
+_DELIVERED = select(_E.id).where(_ITS, _E.delivery == bindparam("its_delivery"))
+_ADD = insert(schedule_events)
+_CHANGE = update(schedule_events).where(_E.id == bindparam("event"))
+_RETRY_FAILED = update(schedule_events).where(_ITS, _E.state == "failed")
+WAITING = (
+    select(func.count())
+    .where(_E.schedule_id == schedules.c.id, _E.state == "waiting")
+    .scalar_subquery()
+    .label("waiting_events")
+)
+"""A column for a query of schedules."""
+
+
+def add(
+    connection: Connection,
+    schedule: Row[Any],
+    number: int,
+    content: JsonObject,
+    delivery: str | None,
+) -> str:
+    event_id = f"{schedule.id}-{number}"
+    place = {"id": event_id, "owner": schedule.owner, "schedule_id": schedule.id, "number": number}
+    facts = {"delivery": delivery and _hashed(delivery), "received_at": now()}
+    connection.execute(
+        _ADD, place | facts | {"state": "waiting", "tries": 0, "content": json.dumps(content)}
+    )
+    return event_id
+
+
+def delivered(connection: Connection, schedule_id: str, delivery: str) -> str | None:
+    """Returns the id of the event that the sender has delivered under this id before, if any."""
+    wanted = {"schedule": schedule_id, "its_delivery": _hashed(delivery)}
+    event_id: str | None = connection.scalar(_DELIVERED, wanted)
+    return event_id
+
+
+def first(connection: Connection, schedule_id: str, state: EventState) -> Row[Any] | None:
+    return connection.execute(_FIRST, {"schedule": schedule_id, "in_state": state}).first()
+
+
+def count(connection: Connection, schedule_id: str, state: EventState) -> int:
+    return connection.execute(_COUNT, {"schedule": schedule_id, "in_state": state}).scalar_one()
+
+
+def find(connection: Connection, user: str, event_id: str) -> ScheduleEvent:
+    row = connection.execute(_BY_ID, {"event": event_id.strip().lower(), "user": user}).first()
+    if row is None:
+        raise NotFound(
+            f"No event has the id {event_id[:100]!r}. `runwright schedules events ID` lists a "
+            "schedule's."
+        )
+    return ScheduleEvent(event_id=row.id, **row._asdict())
+
+
+def latest(
+    connection: Connection, schedule_id: str, state: EventState | None, limit: int
+) -> list[ScheduleEvent]:
+    query = _OUTLINE.where(*(_IN_STATE if state else [_ITS])).order_by(_E.number.desc())
+    rows = connection.execute(query.limit(limit), {"schedule": schedule_id, "in_state": state})
+    return [ScheduleEvent(event_id=row.id, **row._asdict()) for row in rows]
+
+
+def change(connection: Connection, event_id: str, state: EventState, **more: object) -> None:
+    connection.execute(_CHANGE, {"event": event_id, "state": state, **more})
+
+
+def describe_failed(connection: Connection, schedule_id: str) -> str | None:
+    """Says that events have been set aside, and what to do about them. None if there are none."""
+    if (event := first(connection, schedule_id, "failed")) is None:
+        return None
+    more = count(connection, schedule_id, "failed") - 1
+    return (
+        f"The event {event.id}{f' and {more} more' if more else ''} failed: {event.problem} "
+        f"Mend the tool, or use `runwright schedules replay` or `skip` with {event.id}."
+    )
+
+
+def catch_up(connection: Connection, schedule_id: str) -> None:
+    """Has a schedule try its failed tick or events again at once, since something was mended."""
+    this = schedules.c.id == schedule_id
+    if row := connection.execute(select(schedules).where(this).with_for_update()).first():
+        again = {"schedule": schedule_id, "state": "waiting", "tries": 0}
+        has_events = connection.execute(_RETRY_FAILED, again).rowcount
+        has_tick = row.open_tick and row.last_run_counted
+        if (has_events or has_tick or row.retry_at) and not row.is_paused:
+            times = {"due_at": now(), "retry_at": row.retry_at and now()}
+            connection.execute(update(schedules).where(this), times)
+            notify(connection, DUE_TOPIC)
+
+
+def _hashed(delivery: str) -> str:
+    return hashlib.sha256(to_utf8(delivery)).hexdigest()[:32]

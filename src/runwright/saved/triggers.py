@@ -1,0 +1,125 @@
+"""Takes in the deliveries of webhooks, and lets a person manage secrets and events."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import get_args
+
+from sqlalchemy import bindparam, select
+
+from runwright.errors import InvalidInput, NotFound
+from runwright.json_values import JsonObject
+from runwright.saved import events, webhooks
+from runwright.saved.records import EventState, ScheduleEvent
+from runwright.saved.schedules import Schedules
+from runwright.saved.ticks import LockedSchedule
+from runwright.store.database import Database
+from runwright.store.durability import sync_on_commit
+from runwright.store.tables.saved import schedules
+
+MAX_LISTED = 10_000
+WARN_EVERY_SECONDS = 60
+
+logger = logging.getLogger(__name__)
+
+_HOOK = select(*schedules.c["id", "owner", "webhook", "secret"]).where(
+    schedules.c.id == bindparam("schedule"), schedules.c.webhook.is_not(None)
+)
+
+
+@dataclass(frozen=True)
+class VerifiedDelivery:
+    user: str
+    schedule_id: str
+    verified: webhooks.Verified
+    content: JsonObject
+
+
+class Triggers:
+    def __init__(self, db: Database, schedules: Schedules) -> None:
+        self._db = db
+        self._schedules = schedules
+        self._next_warning: dict[str, float] = {}
+
+    async def verify(self, schedule_id: str, request: webhooks.HookRequest) -> VerifiedDelivery:
+        """Raises `NotFound` for an unknown webhook, and `NotVerified` for a stranger's request."""
+        hook = await self._db.read(lambda db: db.execute(_HOOK, {"schedule": schedule_id}).first())
+        if hook is None:
+            raise NotFound("There is no such webhook.")
+        try:
+            if hook.secret is None:
+                raise webhooks.NotVerified("It has no secret: see `runwright schedules secret`.")
+            verified = webhooks.VERIFIERS[hook.webhook](request, hook.secret)
+        except webhooks.NotVerified as error:
+            if time.monotonic() >= self._next_warning.get(hook.id, 0):
+                self._next_warning[hook.id] = time.monotonic() + WARN_EVERY_SECONDS
+                logger.warning("The webhook %s refused a delivery. %s", hook.id, error)
+            raise
+        content = webhooks.as_event(request, hook.secret)
+        return VerifiedDelivery(hook.owner, hook.id, verified, content)
+
+    async def receive(self, given: VerifiedDelivery) -> JsonObject:
+        """Stores a delivery unless it came before, and returns the reply once it is on disk."""
+        delivery = given.verified.delivery
+
+        def store(schedule: LockedSchedule) -> JsonObject:
+            connection = schedule.queue.connection
+            sync_on_commit(connection)  # An earlier delivery may not be on disk yet either.
+            if earlier := delivery and events.delivered(connection, given.schedule_id, delivery):
+                return {"event_id": earlier, "duplicate": True}
+            event_id = schedule.add_event(given.content, delivery)
+            schedule.advance()
+            return {"event_id": event_id, "duplicate": False}
+
+        return given.verified.handshake or await self._schedules.fire_with(
+            given.user, given.schedule_id, store
+        )
+
+    async def secret(self, user: str, schedule_id: str) -> str:
+        """Returns a webhook's secret. It is for a person, never for a model."""
+        found = await self._schedules.get(user, schedule_id, with_secret=True)
+        if found.secret is None:
+            raise InvalidInput(
+                f"The schedule {found.schedule_id} has no secret. "
+                + ("Give it one with --set or --new." if found.webhook else "It is no webhook.")
+            )
+        return found.secret
+
+    async def set_secret(self, user: str, schedule_id: str, secret: str | None) -> str:
+        """Replaces a webhook's secret by the one given, or else by a new one, and returns it."""
+
+        def store(schedule: LockedSchedule) -> str:
+            if schedule["webhook"] is None:
+                raise InvalidInput(f"The schedule {schedule['id']} is no webhook.")
+            schedule.changes["secret"] = new = webhooks.checked_secret(schedule["webhook"], secret)
+            sync_on_commit(schedule.queue.connection)
+            return new
+
+        return await self._schedules.change(user, schedule_id, store)
+
+    async def events(
+        self, user: str, schedule_id: str, state: EventState | None = None, limit: int = 50
+    ) -> list[ScheduleEvent]:
+        """Lists a schedule's events, newest first."""
+        if not 1 <= limit <= MAX_LISTED:
+            raise InvalidInput(f"Give a limit from 1 to {MAX_LISTED:,}.")
+        if state not in (None, *get_args(EventState)):
+            raise InvalidInput(f"The state must be one of: {', '.join(get_args(EventState))}.")
+        found = await self._schedules.get(user, schedule_id)
+        return await self._db.read(events.latest, found.schedule_id, state, limit)
+
+    async def replay(self, user: str, event_id: str) -> ScheduleEvent:
+        """Has an event handled again. If it was done, its writes are sent anew."""
+        return await self._change(user, event_id, LockedSchedule.replay_event)
+
+    async def skip(self, user: str, event_id: str) -> ScheduleEvent:
+        """Gives up an event that waits or has failed."""
+        return await self._change(user, event_id, LockedSchedule.skip_event)
+
+    async def _change(
+        self, user: str, event_id: str, change: Callable[[LockedSchedule, str], None]
+    ) -> ScheduleEvent:
+        event = await self._db.read(events.find, user, event_id)
+        await self._schedules.change(user, event.schedule_id, lambda x: change(x, event.event_id))
+        return await self._db.read(events.find, user, event_id)
