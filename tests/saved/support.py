@@ -2,7 +2,10 @@
 
 import textwrap
 
+from sqlalchemy import select
+
 from runwright.saved.records import NewTool
+from runwright.store.tables.saved import schedules
 from tests.support.server import eventually
 
 EVERY_SECOND = "* * * * * *"
@@ -47,3 +50,18 @@ async def ended_runs(app, name, count):
         return len(ended) >= count and ended[::-1]
 
     return await eventually(probe)
+
+
+async def settled(app, schedule, firings):
+    """The schedule, once it has recorded that many firings. None may have begun beyond those."""
+
+    async def probe():
+        past = await app.saved.history("ada", schedule.tool, 1000, schedule.schedule_id)
+        assert len(past) <= firings, past
+        counted = select(schedules.c.last_run_counted).filter_by(
+            id=schedule.schedule_id, last_run_id=past[0].run_id if past else None
+        )
+        return len(past) == firings and await app.db.read(lambda db: db.scalar(counted))
+
+    await eventually(probe)
+    return await app.schedules.get("ada", schedule.schedule_id)

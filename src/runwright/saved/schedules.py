@@ -30,7 +30,7 @@ from runwright.saved.records import NewSchedule, SavedTool, Schedule
 from runwright.saved.zones import zone_name
 from runwright.settings import Settings
 from runwright.store.database import Database
-from runwright.store.notifications import notify
+from runwright.store.notifications import INCIDENTS, notify
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import WATCH_TOPIC, schedules
 from runwright.tools.service import Tools
@@ -257,7 +257,7 @@ class Schedules:
             if row.last_run_id:
                 lifecycle.cancel(connection, user, row.last_run_id, "Its schedule was deleted.")
             schedule.pause()
-            notify(connection, "incidents")
+            notify(connection, INCIDENTS)
             connection.execute(delete(schedules).where(schedules.c.id == row.id))
 
         async def store() -> Schedule:

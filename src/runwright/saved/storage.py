@@ -331,7 +331,9 @@ def last_success(connection: Connection, schedule: Row[Any], before: datetime) -
     """Return the tick of a schedule's last firing that succeeded, up to a moment."""
     its = {"owner": schedule.owner, "tool": schedule.tool, "schedule_id": schedule.id}
     query = select(func.max(_TICK)).select_from(saved_runs).filter_by(**its).join(runs)
-    return connection.scalar(query.where(runs.c.status == "completed", before >= _TICK))
+    query = query.where(runs.c.status == "completed", before >= _TICK)
+    tick: datetime | None = connection.scalar(query)
+    return tick
 
 
 def _tool(row: Row[Any]) -> SavedTool:

@@ -29,7 +29,7 @@ from runwright.saved.records import EventState, StartedBy, Trigger
 from runwright.saved.retries import delay_after
 from runwright.settings import Settings
 from runwright.store.durability import sync_on_commit
-from runwright.store.notifications import notify
+from runwright.store.notifications import INCIDENTS, notify
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import DUE_TOPIC, schedules
 from runwright.tools.source import SAVED
@@ -95,7 +95,7 @@ class LockedSchedule:
         if changes.get("due_at"):
             notify(self.connection, DUE_TOPIC)
         if not changes.keys().isdisjoint(HEALTH):
-            notify(self.connection, "incidents")
+            notify(self.connection, INCIDENTS)
 
     def advance(self) -> None:
         """Fires if something is due and the last firing is over. Late ticks become one firing."""
@@ -290,7 +290,7 @@ class LockedSchedule:
         return run_id
 
     def _close(self, state: EventState) -> None:
-        """Ends the open tick or event. A skipped event keeps its writes, since it may be replayed."""
+        """Ends the open tick or event. A skipped event keeps its writes for a replay."""
         if event_id := self["open_event"]:
             events.change(self.connection, event_id, state, problem=None)
         if state == "done" or not event_id:

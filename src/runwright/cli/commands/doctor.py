@@ -245,7 +245,7 @@ async def _approvals(app: App) -> AsyncIterator[Check]:
 
 
 async def _schedules(app: App) -> AsyncIterator[Check]:
-    active = [each for each in await app.schedules.all(app.settings.user) if each.next_run]
+    active = [x for x in await app.schedules.all(app.settings.user) if x.state == "active"]
     for each in (each for each in active if each.notice):
         yield Check("schedules", "warning", f"{each.schedule_id} ({each.tool}): {each.notice}")
     if active and not any(each.notice for each in active):

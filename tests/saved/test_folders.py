@@ -1,0 +1,105 @@
+"""A watched folder reports each whole file once, also one that came while nothing ran."""
+
+import os
+import sys
+
+import pytest
+
+from runwright import InvalidInput
+from runwright.saved import watcher
+from tests.saved.support import save, settled
+from tests.support.server import eventually
+
+pytestmark = pytest.mark.anyio
+
+READ = """
+from sandbox_py import job
+
+def main():
+    return {ascii(path.name)[1:-1]: path.read_text() for path in job.event.paths}
+"""
+
+
+@pytest.fixture
+def inbox(tmp_path, monkeypatch):
+    monkeypatch.setattr(watcher, "QUIET_SECONDS", 0.2)
+    (folder := tmp_path / "data" / "in [1]").mkdir(parents=True)
+    return folder
+
+
+async def reported(app, made, firings):
+    last_run = (await settled(app, made, firings)).last_run_id
+    return (await app.runs.result("ada", last_run)).data["result"]
+
+
+async def test_whole_files_are_reported_once(make_app, inbox, tmp_path, database_url):
+    settings = {"mount": [str(inbox.parent)], "database_url": database_url}
+    app = make_app(**settings)
+    await save(app, "read", READ)
+    (inbox / "old.csv").write_text("old")
+    made = await app.schedules.create("ada", "read", watch=str(inbox))
+    assert made.watch == f"{inbox}/*" and "there already (1)" in made.notice
+
+    (tmp_path / "private").write_text("no")
+    (inbox / "link.csv").symlink_to(tmp_path / "private")
+    (inbox / "done").mkdir()
+    os.mkfifo(inbox / "pipe")
+    for name in ("a.csv", ".hidden", "~$a.xlsx", "b.csv.part", "done/c.csv"):
+        (inbox / name).write_text("1")
+    (inbox / "b.csv").touch()
+    await app.runs.start("service")
+    await (other := make_app(**settings)).runs.start()
+    assert await reported(app, made, 1) == {"a.csv": "1"}
+
+    if sys.platform != "linux":
+        return
+    with (inbox / "slow.csv").open("w") as slow:
+        print("first half", file=slow, flush=True)
+        (inbox / "b.csv.part").replace(inbox / "b.csv")
+        assert await reported(app, made, 2) == {"b.csv": "1"}
+        print("second half", file=slow)
+    assert await reported(app, made, 3) == {"slow.csv": "first half\nsecond half\n"}
+
+    await other.runs.aclose()
+    (inbox / "a.csv").write_text("22")
+    assert await reported(app, made, 4) == {"a.csv": "22"}
+    (inbox / os.fsdecode(b"caf\xe9\n.csv")).write_text("odd")
+    assert await reported(app, made, 5) == {r"caf\udce9\n.csv": "odd"}
+    assert {each.started_by for each in await app.saved.history("ada", "read")} == {"watch"}
+
+
+async def test_a_folder_that_goes_away_is_a_problem_until_it_is_back(make_app, inbox, monkeypatch):
+    monkeypatch.setattr(watcher, "RESCAN_SECONDS", 0.2)
+    app = make_app(mount=[str(inbox.parent)])
+    await save(app, "read", READ)
+    (inbox / "old.csv").write_text("old")
+    made = await app.schedules.create("ada", "read", watch=f"{inbox}/**/*.csv")
+    away = inbox.rename(inbox.with_name("away"))
+    await app.runs.start("service")
+    (incident,) = await eventually(lambda: app.incidents.open("ada"))
+    assert "can't be read" in incident.cause
+
+    (away / "2031").mkdir()
+    for name in ("2031/NEW.CSV", "notes.txt"):
+        (away / name).write_text("new")
+    away.rename(inbox)
+    assert await reported(app, made, 1) == {"NEW.CSV": "new"}
+    assert await app.incidents.open("ada") == []
+
+
+async def test_only_a_folder_that_the_job_may_read_can_be_watched(make_app, inbox, tmp_path, home):
+    app = make_app(mount=[str(tmp_path)])
+    await save(make_app(mount=[str(inbox.parent)]), "read", READ)
+    await save(app, "all", READ)
+    (inbox / "out").symlink_to(tmp_path)
+    for tool, watch, cause in [
+        ("read", tmp_path, "may not read"),
+        ("read", inbox / "../../*", "may not read"),
+        ("read", inbox / "out", "may not read"),
+        ("all", home, "may not read"),
+        ("read", inbox / "typo", "no folder"),
+        ("read", inbox / "**.csv", "stands alone"),
+        ("read", "", "Give a folder"),
+    ]:
+        with pytest.raises(InvalidInput, match=cause):
+            await app.schedules.create("ada", tool, watch=str(watch))
