@@ -20,7 +20,7 @@ from runwright.sandbox.protocol.messages import (
 from tests.sandbox.conftest import in_one_jail
 
 TYPES = "ready clear widget display call done"
-WORDS = f"{TYPES} call_tool module_source output install spawn catch_up".split()
+WORDS = f"{TYPES} call_tool function_source output install spawn catch_up".split()
 KEYS = "type id request method server tool arguments data is_value token exit_code error key"
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(WORDS) | st.text(),

@@ -20,10 +20,13 @@ class Tools:
     async def module_names(self):
         return ["mail"]
 
-    async def module_source(self, module):
+    async def module_prelude(self, module):
         if module != "mail":
             raise NotFound("The servers are: mail.")
-        return "from sandbox_py import call_tool\ndef send(**a): return call_tool('mail', 's', a)"
+        return "from sandbox_py import call_tool"
+
+    async def function_source(self, module, name, fresh):
+        return "def send(**a): return call_tool('mail', 's', a)"
 
     def effect(self, server, tool, arguments):
         return arguments

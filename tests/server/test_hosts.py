@@ -72,7 +72,7 @@ async def test_the_instructions_say_what_code_has(home, tmp_path):
     for fact in (f"{data} (read-only)", f"{out} (writable)", "no network", "after 7 s", "numpy"):
         assert fact in told
     assert "packages may take 3.0GiB" in told
-    assert "servers: shop." in told and "callTool" in told and "tools that read" in told
+    assert "servers: shop." in told and "runwright/servers" in told and "tools that read" in told
     assert "runs the imported cell again" in told
     assert "hunter2" not in told and "bobs" not in told
 

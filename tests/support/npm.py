@@ -17,6 +17,7 @@ VERSIONS = {
     "@modelcontextprotocol/server-memory": "2026.8.31",
     "axe-core": "4.14.1",
     "puppeteer-core": "24.43.1",
+    "typescript": "7.1.2",
 }
 CACHE = platformdirs.user_cache_path("runwright-tests") / "npm"
 

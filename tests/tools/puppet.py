@@ -34,6 +34,15 @@ def text(value, **more):
     return {"content": [{"type": "text", "text": value}], **more}
 
 
+def learn(name, announce=False, **more):
+    """Adds or replaces a tool. A `schema` of None removes it."""
+    tools[:] = [tool for tool in tools if tool["name"] != name]
+    if schema := more.get("schema", {"type": "object"}):
+        tools.append({"name": name, "inputSchema": schema})
+    if announce:
+        send(method="notifications/tools/list_changed")
+
+
 def run(name, arguments):
     match name:
         case "pid":
@@ -52,9 +61,7 @@ def run(name, arguments):
         case "raw":
             return arguments["result"]
         case "learn":
-            tools.append({"name": arguments["name"], "inputSchema": {"type": "object"}})
-            if arguments.get("announce"):
-                send(method="notifications/tools/list_changed")
+            learn(**arguments)
         case "environment":
             return text(json.dumps(dict(os.environ)))
         case "child":

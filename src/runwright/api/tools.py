@@ -57,6 +57,11 @@ class ToolsApi(UserApi):
         """Return the source of each reachable server's module in `sandbox_py.servers`."""
         return await self._app.tools.for_user(self._user).modules()
 
+    async def declarations(self, server: str | None = None) -> str:
+        """Return a `.d.ts` file for `runwright/servers`, with one server or each reachable one."""
+        text, _ = await self._app.tools.for_user(self._user).declarations(server)
+        return text
+
     async def is_connected(self, provider: str) -> bool:
         """Whether the user has an active account with Slack, Gmail or another provider."""
         return await self._app.tools.providers.is_connected(self._user, provider)

@@ -32,6 +32,7 @@ SETTINGS_IN_HELP: dict[str, tuple[str, ...]] = {
     "token": ("home", "database_url"),
     "tools": _STORAGE,
     "tools call": ("mcp_config", "tool_timeout", "mount", "allow_host", "secret"),
+    "tools declarations": ("mcp_config", "read_only", "allow_tools", "deny_tools"),
     "tools list": ("mcp_config", "read_only", "allow_tools", "deny_tools"),
     "tools save": (*_RIGHTS, "python", "saved_timeout"),
     "tools search": ("mcp_config", "read_only", "tool_search"),

@@ -26,8 +26,18 @@ class ToolCatalog(Protocol):
     async def module_names(self) -> list[str]:
         """Returns the names of the modules under `sandbox_py.servers`."""
 
-    async def module_source(self, module: str) -> str:
-        """Returns one module's Python source, which may import `call_tool` from `sandbox_py`."""
+    async def module_prelude(self, module: str) -> str:
+        """Returns the Python source that a module's functions need, before any of them."""
+
+    async def function_names(self, module: str) -> list[str]: ...
+
+    async def function_source(self, module: str, name: str, *, fresh: bool) -> str:
+        """Returns one function's Python source. `fresh` asks the server for its tools anew."""
+
+    async def bind(
+        self, module: str, name: str, arguments: JsonObject
+    ) -> tuple[str, str, JsonObject]:
+        """Returns the server, tool and arguments of a function's call from JavaScript."""
 
     async def only_reads(self, server: str, tool: str) -> bool:
         """Whether a tool only reads. It raises, with the reason, if the tool is not offered."""

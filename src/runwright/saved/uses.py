@@ -28,6 +28,7 @@ URL = re.compile(r"""["'`]https?://([\w.:\[\]-]+)[/?"'`]""")
 CALL_BY_NAME = re.compile(
     r"""\b(?:call_tool|callTool)\(\s*["']([^"'\n]+)["'],\s*["']([^"'\n]+)["']"""
 )
+SCRIPT_IMPORT = re.compile(r"""\bimport\s*\{([\w\s,$]*)\}\s*from\s*["']runwright/servers["']""")
 
 
 class MadeCall(Protocol):
@@ -59,6 +60,10 @@ def of_calls(calls: Iterable[MadeCall]) -> list[str]:
 def named_in(code: str, tree: ast.Module | None) -> list[str]:
     """Return an entry for each tool and host that the code mentions."""
     found = {_entry(*names) for names in CALL_BY_NAME.findall(code)}
+    for clause in ",".join(SCRIPT_IMPORT.findall(code)).split(","):
+        if words := clause.split():  # It is `files`, or `files as disk`.
+            calls = re.findall(rf"(?<![\w.]){re.escape(words[-1])}\s*\.(\w+)\(", code)
+            found |= {f"{words[0]}.{function}" for function in calls}
     for host in URL.findall(code) if re.search(r"\b(fetch|requests|httpx|urllib)\b", code) else ():
         with contextlib.suppress(InvalidInput):
             found.add(f"{HOST}{HostPattern.parse(host)}")

@@ -20,8 +20,8 @@ from runwright.json_values import JsonObject
 from runwright.names import python_name, python_names
 from runwright.rights import Rights
 from runwright.settings import flag_name
-from runwright.tools.python.modules import RESERVED_NAMES, docstring, module_source
-from runwright.tools.python.signatures import signature
+from runwright.tools.python.modules import RESERVED_NAMES, docstring, function_source, module_source
+from runwright.tools.python.signatures import fields_of, is_open, signature
 from runwright.tools.results import Detail, ServerStatus, ToolInfo
 from runwright.tools.source import DESCRIPTION, INSTRUCTIONS, SAVED, Tool, ToolSource
 
@@ -51,20 +51,45 @@ class ToolList:
         self.searchable = self.tools + self.extras
         described = (tool for tool in listed if tool.is_extra and tool.name == INSTRUCTIONS)
         self.instructions = next((tool.description for tool in described), "")
-        self._functions = python_names(self._by_name, RESERVED_NAMES)
-        self._by_function = {self._functions[tool.name]: tool for tool in listed}
+        self._function_names = python_names(self._by_name, RESERVED_NAMES)
+        self.functions = {self._function_names[tool.name]: tool for tool in listed}
+        """The tools, by the names of their functions."""
+        self._sources: dict[str, str] = {}
+        self._described: dict[tuple[Tool, Detail], ToolInfo] = {}
         self._checks: dict[Tool, ArgumentCheck] = {}
 
     @cached_property
     def module_source(self) -> str:
-        return module_source(self.server, self._by_function)
+        return module_source(self.server, self.functions)
+
+    def function_source(self, function: str) -> str:
+        if function not in self._sources:
+            self._sources[function] = function_source(function, self.functions[function])
+        return self._sources[function]
 
     def find(self, name: str) -> Tool | None:
-        return self._by_name.get(name) or self._by_function.get(name)
+        return self._by_name.get(name) or self.functions.get(name)
 
     def describe(self, tool: Tool, detail: Detail) -> ToolInfo:
+        if (tool, detail) not in self._described:
+            self._described[tool, detail] = self._describe(tool, detail)
+        return self._described[tool, detail]
+
+    def bind(self, tool: Tool, arguments: JsonObject) -> JsonObject:
+        """Gives a function's arguments their exact names. Raises for one that it doesn't take."""
+        properties, _ = fields_of(tool.input_schema)
+        if arguments.keys() <= properties.keys():
+            return arguments
+        exact = {identifier: name for name, identifier in python_names(properties).items()}
+        arguments = {exact.get(key, key): value for key, value in arguments.items()}
+        if (unknown := arguments.keys() - properties.keys()) and not is_open(tool.input_schema):
+            shown = self.describe(tool, "summary").signature
+            raise InvalidInput(f"There is no argument {min(unknown)[:100]!r}. Signature: {shown}")
+        return arguments
+
+    def _describe(self, tool: Tool, detail: Detail) -> ToolInfo:
         full = detail == "full"
-        function = f"{self.module}.{self._functions[tool.name]}"
+        function = f"{self.module}.{self._function_names[tool.name]}"
         return ToolInfo(
             server=self.server,
             name=tool.name,
@@ -108,6 +133,13 @@ class Server:
 
     async def tool_list(self, *, fresh: bool = False) -> ToolList:
         return self._permitted(await self.source.tools(fresh=fresh))
+
+    async def latest_list(self, *, fresh: bool = False) -> ToolList | None:
+        """Lists the tools. If the server is down, returns its last list, or None if it had none."""
+        try:
+            return await self.tool_list(fresh=fresh)
+        except RunwrightError:
+            return None if self._listed is None else self._permitted_list
 
     async def resolve(self, name: str, arguments: JsonObject, rights: Rights) -> Target:
         """Builds the target of a call. Raises unless `rights` and the tool's schema allow it."""

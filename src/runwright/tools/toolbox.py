@@ -22,6 +22,7 @@ from runwright.json_values import JsonObject, check_json
 from runwright.rights import Rights
 from runwright.settings.tools import ToolSettings
 from runwright.tools.composio.wrapper import as_sent
+from runwright.tools.python.modules import prelude
 from runwright.tools.results import Detail, SearchResult, ServerStatus
 from runwright.tools.server import ToolList
 from runwright.tools.source import SAVED
@@ -174,8 +175,46 @@ class Toolbox:
         connected = {tool_list.server for tool_list in listed if isinstance(tool_list, ToolList)}
         return [each.module for each in servers if each not in providers or each.name in connected]
 
-    async def module_source(self, module: str) -> str:
-        return (await self._servers.server(module, as_module=True).tool_list()).module_source
+    async def module_prelude(self, module: str) -> str:
+        """Returns the start of a module's source. Raises if its server can't list its tools."""
+        return prelude((await self._servers.server(module, as_module=True).tool_list()).server)
+
+    async def function_names(self, module: str) -> list[str]:
+        return list((await self._servers.server(module, as_module=True).tool_list()).functions)
+
+    async def function_source(self, module: str, name: str, *, fresh: bool) -> str:
+        server = self._servers.server(module, as_module=True)
+        tool_list = await server.latest_list(fresh=fresh) or await server.tool_list()
+        if name not in tool_list.functions:
+            raise server.not_offered(name)
+        return tool_list.function_source(name)
+
+    async def bind(
+        self, module: str, name: str, arguments: JsonObject
+    ) -> tuple[str, str, JsonObject]:
+        """Returns the server, tool and arguments that a call of a module's function stands for.
+
+        Raises if there is no such function, or if it doesn't take one of the arguments.
+        """
+        server = self._servers.server(module, as_module=True)
+        if (tool_list := await server.latest_list()) is None:
+            return server.name, name, arguments  # The call's result will say why it is down.
+        with contextlib.suppress(InvalidInput):
+            if tool := tool_list.find(name):
+                return server.name, tool.name, tool_list.bind(tool, arguments)
+        # Not every server announces a change.
+        tool_list = await server.latest_list(fresh=True) or tool_list
+        if (tool := tool_list.find(name)) is None:
+            raise server.not_offered(name)
+        return server.name, tool.name, tool_list.bind(tool, arguments)
+
+    async def declarations(self, server: str | None = None) -> tuple[str, list[ServerStatus]]:
+        """Returns the TypeScript declarations of each reachable server, and the servers' states."""
+        from runwright.tools.typescript import declarations
+
+        tool_lists, statuses = await self._list_servers(server)
+        modules = {each.module: each.functions for each in tool_lists}
+        return await asyncio.to_thread(declarations, modules), statuses
 
     async def modules(self) -> dict[str, str]:
         """Returns the source of each reachable server's module, by the module's name."""

@@ -70,6 +70,15 @@ async def search(
 
 @command.command()
 @with_app
+async def declarations(app: App, server: ServerOption = None) -> int:
+    """Print the TypeScript declarations of runwright/servers, for a .d.ts file."""
+    text, statuses = await app.tools.for_user(app.settings.user).declarations(server)
+    print(text, end="")
+    return _report_problems(SearchResult(tools=[], servers=statuses))
+
+
+@command.command()
+@with_app
 async def call(
     app: App,
     server: str,

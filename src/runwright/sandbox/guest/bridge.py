@@ -1,61 +1,34 @@
-"""Connects `sandbox_py` to the host, and loads `sandbox_py.servers.*` from it on first use."""
+"""Connects `sandbox_py` to the host."""
 
 from __future__ import annotations
 
-import importlib
-import importlib.machinery
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from types import ModuleType
 from typing import Any
 
-from . import failures, items, sandbox_py, tracebacks
+from . import failures, items, sandbox_py
 from .fetching import fetch
 from .link import Link
+from .servers import SERVERS, ServerImporter
 from .values import encode
-
-SERVERS = "sandbox_py.servers"
 
 
 class Bridge:
     def __init__(self, link: Link, *, with_tool_caller: bool = True) -> None:
         self.link = link
-        servers = _Servers(self)
+        self.servers = ServerImporter(link)
+        servers = self.servers.package
         vars(sandbox_py).update(servers=servers, outputs=_Outputs(self), _spawner=self._spawn)
         vars(sandbox_py).update(_ask_host=link.ask_async, _fetcher=partial(fetch, link))
         vars(sandbox_py).update(_each=items.each)
-        vars(sandbox_py).update(_why_no_tool=partial(self._why_no_tool, sandbox_py._why_no_tool))
         failures.install()
         if with_tool_caller:
             sandbox_py.register_tool_caller(self._call_tool)
         sys.modules.update({"sandbox_py": sandbox_py, SERVERS: servers})
-        sys.meta_path.insert(0, self)
-
-    def forget_servers(self) -> None:
-        """Unloads the servers' modules, so that the next import gets the current list of tools."""
-        for name in [name for name in vars(sys.modules[SERVERS]) if not name.startswith("__")]:
-            if sys.modules.pop(f"{SERVERS}.{name}", None):
-                delattr(sys.modules[SERVERS], name)
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        if name.rpartition(".")[0] != SERVERS:
-            return None
-        return importlib.machinery.ModuleSpec(name, self)  # type: ignore[arg-type]
-
-    def create_module(self, _spec: importlib.machinery.ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        try:
-            source = self.link.ask("module_source", module=module.__name__.rpartition(".")[2])
-        except RuntimeError as refusal:
-            raise ImportError(str(refusal)) from None
-        filename = module.__name__.replace(".", "/") + ".py"
-        tracebacks.remember_source(filename, source)
-        exec(compile(source, filename, "exec"), vars(module))
+        sys.meta_path.insert(0, self.servers)
 
     async def _call_tool(self, server: str, tool: str, arguments: dict[str, Any]) -> Any:
         name, names = f"{server}.{tool}", {"server": server, "tool": tool}
@@ -73,36 +46,9 @@ class Bridge:
             return not await self.link.ask_async("only_reads", **names)
         return True
 
-    def _why_no_tool(self, default: Callable[[str, str], str], server: str, tool: str) -> str:
-        try:
-            self.link.ask("only_reads", server=server, tool=tool)
-        except RuntimeError as refusal:
-            return str(refusal)
-        return default(server, tool)
-
     async def _spawn(self, task: str, options: dict[str, Any]) -> str:
         with failures.InFlight("spawn"):
             return str(await self.link.ask_async("spawn", task=task, options=options))
-
-
-class _Servers(ModuleType):
-    def __init__(self, bridge: Bridge) -> None:
-        super().__init__(SERVERS, "One module a server, one function a tool.")
-        self.__path__: list[str] = []
-        self.__bridge__ = bridge
-
-    def __dir__(self) -> list[str]:
-        return list(self.__bridge__.link.ask("module_names"))
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "__all__":
-            return dir(self)
-        if name.startswith("__"):
-            raise AttributeError(name)
-        try:
-            return importlib.import_module(f"{SERVERS}.{name}")
-        except ImportError as refusal:
-            raise AttributeError(str(refusal)) from None
 
 
 class _Outputs(Mapping[str, Any]):

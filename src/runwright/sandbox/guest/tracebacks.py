@@ -37,7 +37,7 @@ def users_frames(frames: Iterable[traceback.FrameSummary]) -> list[traceback.Fra
         frame
         for frame in frames
         if not any(part in frame.filename for part in (*MACHINERY, EVENT_LOOP))
-        if not (frame.filename.startswith(GENERATED) and frame.name in ("call", "__getattr__"))
+        if not (frame.filename.startswith(GENERATED) and frame.name in ("call", "bind"))
     ]
 
 

@@ -4,6 +4,7 @@
 symlink to that, so Node's own resolution does the rest and loads it once.
 """
 
+import json
 import os
 import re
 from collections.abc import Awaitable, Callable
@@ -12,6 +13,7 @@ from pathlib import Path
 from runwright.errors import InvalidInput, Unavailable
 from runwright.json_values import JsonObject
 from runwright.sandbox.access import GUEST_CODE
+from runwright.sandbox.broker import ToolCatalog
 from runwright.unicode import to_utf8
 
 Sources = Callable[[str], Awaitable[str | None]]
@@ -24,6 +26,14 @@ SIBLING_IMPORT = re.compile(
 )
 STANDS_FOR = {".js": [".js", ".ts"], ".mjs": [".mjs", ".mts"], ".cjs": [".cjs", ".cts"]}
 COMPILED_SUFFIX = {".ts": ".mjs", ".mts": ".mjs", ".cts": ".cjs"}
+SERVERS = "runwright/servers"
+CLIENT = GUEST_CODE / "node" / "client"
+PACKAGE = Path("node_modules", "runwright")
+MANIFEST = {
+    "name": "runwright",
+    "type": "module",
+    "exports": {".": "./client/index.js", "./servers": "./servers.js"},
+}
 
 
 class Modules:
@@ -32,8 +42,16 @@ class Modules:
         self._compile = compile_cell
         self._written: dict[str, tuple[str, JsonObject | None, list[str]]] = {}
         self._links: dict[str, str] = {}
+        self.servers: list[str] | None = None
+        """The names that `runwright/servers` exports, once a cell has imported it."""
 
-    async def lay_out(self, filename: str, sources: Sources, tsconfig: JsonObject | None) -> Path:
+    async def lay_out(
+        self,
+        filename: str,
+        sources: Sources,
+        tsconfig: JsonObject | None,
+        tools: ToolCatalog | None,
+    ) -> Path:
         """Writes the cell and those that it imports, if they changed. Returns the file to run."""
         if not re.fullmatch(CELL_NAME, filename):
             raise InvalidInput(f"{filename!r} is not the name of a TypeScript or JavaScript cell.")
@@ -43,6 +61,9 @@ class Modules:
             wanted = [filename]
             seen = {filename}
             for name in wanted:
+                if name == SERVERS:
+                    self._export_servers(await tools.module_names() if tools else [])
+                    continue
                 imports = set(await self._provide(name, sources, tsconfig)) - seen
                 wanted += imports
                 seen |= imports
@@ -76,15 +97,27 @@ class Modules:
             return known[2]
         file = _file_of(filename)
         code = source if file == filename else await self._compile(filename, source, tsconfig)
-        # A cell that is starting right now reads the old file or the new one, never half of one.
-        draft = self._folder / ".draft"
-        draft.unlink(missing_ok=True)
-        draft.write_bytes(to_utf8(code))
-        draft.replace(self._folder / file)
+        self._replace(file, code)
         self._links.pop(file, None)
-        imports = SIBLING_IMPORT.findall(code)
+        imports = SIBLING_IMPORT.findall(code) + [SERVERS] * (SERVERS in code)
         self._written[filename] = (source, tsconfig, imports)
         return imports
+
+    def _export_servers(self, names: list[str]) -> None:
+        if names != self.servers:
+            lines = ['import { serverModule } from "./client/servers.js";']
+            for number, name in enumerate(map(json.dumps, names)):
+                lines.append(f"const server{number} = serverModule({name});")
+                lines.append(f"export {{ server{number} as {name} }};")
+            self._replace(PACKAGE / "servers.js", "\n".join(lines))
+            self.servers = names
+
+    def _replace(self, file: str | Path, text: str) -> None:
+        """Writes a file so that a cell that is starting right now never reads half of it."""
+        draft = self._folder / ".draft"
+        draft.unlink(missing_ok=True)
+        draft.write_bytes(to_utf8(text))
+        draft.replace(self._folder / file)
 
     def _link(self, name: str, target: str) -> None:
         if self._links.get(name) != target:
@@ -95,10 +128,13 @@ class Modules:
             self._links[name] = target
 
     def _prepare(self) -> None:
-        (self._folder / "node_modules").mkdir(parents=True, exist_ok=True)
+        if (package := self._folder / PACKAGE).is_symlink():  # 0.2.0 linked it to the client.
+            package.unlink()
+        package.mkdir(parents=True, exist_ok=True)
         if not (manifest := self._folder / "package.json").exists() or not manifest.stat().st_size:
             manifest.write_text('{"type": "module"}')
-        self._link("node_modules/runwright", str(GUEST_CODE / "node" / "client"))
+        self._replace(PACKAGE / "package.json", json.dumps(MANIFEST))
+        self._link(str(PACKAGE / "client"), str(CLIENT))
 
 
 def _file_of(filename: str) -> str:

@@ -12,7 +12,7 @@ from runwright.sandbox.access import GUEST_CODE
 from runwright.sandbox.jails.running import RunningJail
 from runwright.sandbox.node import NodeInstall
 from runwright.sandbox.notebook.compiler import CompileError, Compiler
-from runwright.sandbox.notebook.modules import Modules, Sources
+from runwright.sandbox.notebook.modules import SERVERS, Modules, Sources
 from runwright.sandbox.protocol.process import Execution, GuestOutcome, GuestProcess
 from runwright.sandbox.results import CellOutput
 from runwright.settings.group import MIB
@@ -47,7 +47,7 @@ class Scripts:
             )
         self._running += 1
         try:
-            entry = await self._modules.lay_out(filename, sources, tsconfig)
+            entry = await self._modules.lay_out(filename, sources, tsconfig, execution.broker.tools)
             outcome = await self._run_file(str(entry), execution)
         except CompileError as error:
             outcome = GuestOutcome(exit_code=1, reason=str(error).rstrip())
@@ -90,4 +90,7 @@ class Scripts:
         report = OWN_FRAMES.sub(lambda frame: "{\n" if frame[2] else "", report)
         for folder in (self._folder.as_uri(), str(self._folder)):
             report = report.replace(f"{folder}/", "")
+        if f"'{SERVERS}' does not provide" in report:
+            known = ", ".join(self._modules.servers or ["none"])
+            report += f"The servers are: {known}. To add one, list it in the home's mcp.json.\n"
         return re.sub(r"(\.[cm]?ts)\.[cm]js\b", r"\1", report)

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from runwright.errors import InvalidInput, NotFound, RunwrightError, Unavailable, describe_problems
 from runwright.json_values import JsonObject
-from runwright.sandbox.broker import Broker, ItemStore
+from runwright.sandbox.broker import Broker, ItemStore, ToolCatalog
 
 T = TypeVar("T")
 
@@ -65,9 +65,24 @@ class RequestHandler:
     async def _on_module_names(self, request: JsonObject) -> list[str]:
         return await self._broker.tools.module_names() if self._broker.tools else []
 
-    async def _on_module_source(self, request: JsonObject) -> str:
-        tools = _offered(self._broker.tools, "Tools")
-        return await tools.module_source(_field(request, "module", _TEXT))
+    async def _on_module_prelude(self, request: JsonObject) -> str:
+        return await self._tools().module_prelude(_field(request, "module", _TEXT))
+
+    async def _on_function_names(self, request: JsonObject) -> list[str]:
+        return await self._tools().function_names(_field(request, "module", _TEXT))
+
+    async def _on_function_source(self, request: JsonObject) -> str:
+        module, name = _field(request, "module", _TEXT), _field(request, "name", _TEXT)
+        return await self._tools().function_source(module, name, fresh=bool(request.get("fresh")))
+
+    async def _on_call_function(self, request: JsonObject) -> JsonObject:
+        module, name = _field(request, "server", _TEXT), _field(request, "tool", _TEXT)
+        call = await self._tools().bind(module, name, _field(request, "arguments", _OBJECT))
+        self.tool_calls += 1
+        return dict(await self._broker.call_tool(*call))
+
+    def _tools(self) -> ToolCatalog:
+        return _offered(self._broker.tools, "Tools")
 
     async def _on_spawn(self, request: JsonObject) -> str:
         spawn = _offered(self._broker.spawn, "Runs")

@@ -32,7 +32,7 @@ MORE_LOGS = "print less, or use a notebook, which keeps it all"
 toolset = Toolset(
     instructions="To use the user's other MCP servers, find tools with tools_search, then call "
     "them from code_run or a cell, and return only what you need to read. In TS and JS: "
-    "`import { callTool } from 'runwright'`, then `await callTool(server, tool, arguments)`. "
+    "`import { files } from 'runwright/servers'`, then `await files.read({ path })`. "
     "A failed call that the code doesn't check raises ToolError, so check `successful` only to "
     "go on after a failure."
 )

@@ -24,8 +24,7 @@ def _tool(name, renamed, shown):
         signature = _functools.cache(lambda: _inspect.signature(declared))
         identifiers = {exact: identifier for identifier, exact in renamed.items()}
 
-        @_functools.wraps(declared)
-        async def call(*args, **kwargs):
+        def bind(args, kwargs):
             try:
                 bound = signature().bind(
                     *args, **{identifiers.get(key, key): kwargs[key] for key in kwargs}
@@ -36,38 +35,50 @@ def _tool(name, renamed, shown):
             for key, value in bound.arguments.items():
                 is_rest = signature().parameters[key].kind is _inspect.Parameter.VAR_KEYWORD
                 arguments.update(value if is_rest else {renamed.get(key, key): value})
-            return await _sandbox_py.call_tool(_SERVER, name, arguments)
+            return arguments
 
+        @_functools.wraps(declared)
+        async def call(*args, **kwargs):
+            return await _sandbox_py.call_tool(_SERVER, name, _arguments(call, args, kwargs))
+
+        call.bind = bind
         return call
 
     return decorate
 
 
-def __getattr__(name):
-    # Python and IPython probe modules for names with an underscore. Those need no reason.
-    raise AttributeError(name if name[:1] == "_" else _sandbox_py._why_no_tool(_SERVER, name))
+def _arguments(function, args, kwargs):
+    return function.bind(args, kwargs)
+
 
 '''
 RESERVED_NAMES = (
-    *("_functools", "_inspect", "_sandbox_py", "_tool", "_SERVER"),
+    *("_arguments", "_functools", "_inspect", "_sandbox_py", "_tool", "_SERVER"),
     *("AttributeError", "TypeError"),
 )
 """The names that the prelude needs, which no tool's function may take."""
 
 
 def module_source(server: str, functions: Mapping[str, Tool]) -> str:
-    parts = [PRELUDE, f"_SERVER = {server!r}\n__all__ = {list(functions)!r}\n"]
-    for function, tool in functions.items():
-        renamed = {
-            each.identifier: each.name for each in parameters(tool) if each.identifier != each.name
-        }
-        declaration = signature(function, tool)
-        parts.append(
-            f"\n@_tool({tool.name!r}, {renamed!r}, {declaration!r})\n"
-            f"async def {declaration}:\n"
-            f"    {docstring(tool)!r}\n"
-        )
-    return "\n".join(parts)
+    """Returns the whole module. The sandbox asks for its parts instead, as code uses them."""
+    sources = (function_source(function, tool) for function, tool in functions.items())
+    return "\n\n".join([f"{prelude(server)}__all__ = {list(functions)!r}\n", *sources])
+
+
+def prelude(server: str) -> str:
+    return f"{PRELUDE}_SERVER = {server!r}\n"
+
+
+def function_source(function: str, tool: Tool) -> str:
+    renamed = {
+        each.identifier: each.name for each in parameters(tool) if each.identifier != each.name
+    }
+    declaration = signature(function, tool)
+    return (
+        f"@_tool({tool.name!r}, {renamed!r}, {declaration!r})\n"
+        f"async def {declaration}:\n"
+        f"    {docstring(tool)!r}\n"
+    )
 
 
 def docstring(tool: Tool) -> str:

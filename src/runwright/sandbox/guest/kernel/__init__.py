@@ -64,7 +64,7 @@ class KernelProcess:
     def _on_cell(self, order: dict[str, Any]) -> None:
         started = time.monotonic()
         self._status.begin_cell()
-        self._bridge.forget_servers()
+        self._bridge.servers.begin_cell()
         self._loop.current()
         try:
             self._in_cell = True

@@ -110,11 +110,6 @@ class FetchError(ToolError):
     __module__ = "sandbox_py"
 
 
-def _why_no_tool(server: str, tool: str) -> str:
-    """Explains that a tool is missing. The sandbox replaces this with the host's own reason."""
-    return f"{server!r} offers no tool {tool!r}. Search the tools for its name."
-
-
 def register_tool_caller(caller: ToolCaller) -> None:
     """Send every tool call to `caller(server, tool, arguments)`, which may be async."""
     global _tool_caller

@@ -203,7 +203,7 @@ function errorOf(call, remark = "", thrower = undefined) {
   return error;
 }
 
-const framesOf = (call) => String(call.stack).split("\n").slice(1);
+export const framesOf = (call) => String(call.stack).split("\n").slice(1);
 
 // The source from the line that called the function, for a few lines on.
 function sourceAtCallerOf(called) {
