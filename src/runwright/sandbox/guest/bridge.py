@@ -23,7 +23,7 @@ class Bridge:
         servers = self.servers.package
         vars(sandbox_py).update(servers=servers, outputs=_Outputs(self), _spawner=self._spawn)
         vars(sandbox_py).update(_ask_host=link.ask_async, _fetcher=partial(fetch, link))
-        vars(sandbox_py).update(_each=items.each)
+        vars(sandbox_py).update(_each=items.each, _notifier=self._notify)
         failures.install()
         if with_tool_caller:
             sandbox_py.register_tool_caller(self._call_tool)
@@ -45,6 +45,14 @@ class Bridge:
         with suppress(RuntimeError):  # The tool is not offered.
             return not await self.link.ask_async("only_reads", **names)
         return True
+
+    async def _notify(self, text: str) -> None:
+        with failures.InFlight("job.notify"):
+            failures.before_write("job.notify")
+            try:
+                await self.link.ask_async("notify", text=text, item_depth=items.depth())
+            except RuntimeError as refusal:
+                raise sandbox_py.ToolError(f"job.notify failed: {refusal}", "refused") from None
 
     async def _spawn(self, task: str, options: dict[str, Any]) -> str:
         with failures.InFlight("spawn"):
