@@ -90,11 +90,12 @@ class _Functions:
 
         If the tool is gone, the call is made anyway, and its result says why it was refused.
         """
+        name = function.__name__
         with suppress(AttributeError, TypeError):
-            return self._present(function.__name__, fresh=False).bind(args, kwargs)
+            return self._present(name, fresh=False).bind(args, kwargs)
         with suppress(AttributeError):
-            function = self._present(function.__name__, fresh=True)
-        return function.bind(args, kwargs)
+            self._present(name, fresh=True)
+        return self._loaded[name][1].bind(args, kwargs)
 
 
 class _Package(ModuleType):
