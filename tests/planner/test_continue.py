@@ -97,7 +97,8 @@ async def test_a_continuation_does_not_start_without_the_journal_that_it_needs(p
     assert "pruned" in (await app.planner.result("ada", run_id)).error
 
 
-async def test_a_task_whose_calls_have_expired_is_not_continued(clock, app, model):
+async def test_a_task_whose_calls_have_expired_is_not_continued(clock, planner_app, model):
+    app = planner_app(user="ada")
     model.queue(post("hi"), finish())
     first = await app.planner.solve("ada", "Say hi")
     clock.advance(days=91)
