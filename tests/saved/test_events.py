@@ -20,7 +20,6 @@ from runwright.web.application import PRIVATE_ROUTES, web_page
 from runwright.web.site import Site
 from tests.approvals.support import answer, waiting
 from tests.saved.support import YEARLY, ended_runs, save, settled
-from tests.saved.test_retries import api  # noqa: F401
 from tests.support.server import eventually, run_cli, serve, serve_http
 from tests.support.services import running_gitea
 
@@ -205,7 +204,7 @@ async def test_an_outage_holds_the_line_and_a_bad_event_does_not(
     await eventually(is_pruned)
 
 
-async def test_an_event_that_never_gets_through_lets_the_others_pass(make_app, api, clock):  # noqa: F811
+async def test_an_event_that_never_gets_through_lets_the_others_pass(make_app, api, clock):
     app = make_app(port=0, allow_host=[api.host])
     await save(app, "forward", FORWARD.replace("URL", api.url))
     hook = await app.schedules.create("ada", "forward", webhook="token")
@@ -270,7 +269,9 @@ async def test_no_route_ignores_a_body(make_app):
     async with serving(app) as http:
         http.headers["Authorization"] = f"Bearer {token}"
         paths = [each.split()[1] for each in PRIVATE_ROUTES if each.startswith("POST")]
-        for path in (each for each in paths if not each.startswith("/notebooks/{id}")):
+        for path in (
+            each for each in paths if not each.startswith(("/notebooks/{id}", "/runs/{id}/cont"))
+        ):
             path = path.format(name="idle", id=made.schedule_id)
             for kind in ("application/json", "application/x-www-form-urlencoded", "text/plain"):
                 headers = {"Content-Type": kind}

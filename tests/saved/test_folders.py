@@ -38,7 +38,7 @@ async def test_whole_files_are_reported_once(make_app, inbox, tmp_path, database
     await save(app, "read", READ)
     (inbox / "old.csv").write_text("old")
     made = await app.schedules.create("ada", "read", watch=str(inbox))
-    assert made.watch == f"{inbox}/*" and "there already (1)" in made.notice
+    assert made.watch == f"{inbox.parent}/in [[]1]/*" and "there already (1)" in made.notice
 
     (tmp_path / "private").write_text("no")
     (inbox / "link.csv").symlink_to(tmp_path / "private")

@@ -7,7 +7,6 @@ import pytest
 
 from tests.approvals.support import answer, waiting
 from tests.saved.support import YEARLY, save, settled
-from tests.support.api import Api, Handler
 from tests.support.server import eventually
 from tests.support.services import free_port
 from tests.tools.support import puppet, write_config
@@ -23,21 +22,6 @@ async def main():
     await fetch("URL/flaky")
     return job.scheduled_at, job.since
 """
-
-
-class Flaky(Handler):
-    def on_flaky(self):
-        self.reply(self.server.status, b"")
-
-    def on_busy(self, wait, code="429"):
-        self.reply(int(code), b"", {"Retry-After": wait})
-
-
-@pytest.fixture
-def api():
-    with Api(handler=Flaky) as api:
-        api.status = 503
-        yield api
 
 
 async def greeter(make_app, api, clock, cron, code=GREET, **settings):

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import glob
 import hashlib
 import os
 import re
@@ -18,6 +19,7 @@ from runwright.rights import Rights
 
 LONGEST_WATCH = 1000
 WILDCARD = re.compile(r"[*?[]")
+ESCAPED = re.compile(r"\[([*?[])\]")
 UNFINISHED_NAME = re.compile(
     r"^~\$|(~|\.(part|partial|filepart|crdownload|download|tmp|swp))$", re.IGNORECASE
 )
@@ -57,11 +59,11 @@ class Watch:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Splits a glob before its first wildcard, or else before its last part."""
+        """Reads what `str` has written, in which the folder's own brackets are escaped."""
         parts = Path(text).parts
-        wild = (at for at, part in enumerate(parts) if WILDCARD.search(part))
-        at = next((at for at in wild if not os.path.isdir(Path(*parts[: at + 1]))), len(parts) - 1)
-        return cls(Path(*parts[:at]), "/".join(parts[at:]))
+        wild = (at for at, part in enumerate(parts) if WILDCARD.search(ESCAPED.sub("", part)))
+        at = next(wild, len(parts) - 1)
+        return cls(Path(ESCAPED.sub(r"\1", str(Path(*parts[:at])))), "/".join(parts[at:]))
 
     @classmethod
     def checked(cls, text: str, rights: Rights, home: Path) -> "Watch":
@@ -69,7 +71,9 @@ class Watch:
         if not (0 < len(text.strip()) <= LONGEST_WATCH and text.isprintable()):
             raise InvalidInput("Give a folder to watch, or a glob such as '/data/in/*.csv'.")
         path = Path(os.path.abspath(os.path.expanduser(text.strip())))
-        given = cls.parse(str(path / "*" if os.path.isdir(path) or path.name == "**" else path))
+        literal = next(each for each in (path, *path.parents) if os.path.exists(each))
+        whole = Path(glob.escape(str(literal)), path.relative_to(literal))
+        given = cls.parse(str(whole / "*" if os.path.isdir(path) or path.name == "**" else whole))
         watch = cls(Path(os.path.realpath(given.folder)), given.pattern)
         if not watch.is_within(rights) or watch.folder.is_relative_to(home):
             raise InvalidInput(
@@ -85,7 +89,7 @@ class Watch:
         return watch
 
     def __str__(self) -> str:
-        return str(self.folder / self.pattern)
+        return os.path.join(glob.escape(str(self.folder)), self.pattern)
 
     def is_within(self, rights: Rights) -> bool:
         return any(map(self.folder.is_relative_to, rights.folders))

@@ -56,7 +56,7 @@ class Triggers:
                 self._next_warning[hook.id] = time.monotonic() + WARN_EVERY_SECONDS
                 logger.warning("The webhook %s refused a delivery. %s", hook.id, error)
             raise
-        content = webhooks.as_event(request, hook.secret)
+        content = webhooks.as_event(request, verified, hook.secret)
         return VerifiedDelivery(hook.owner, hook.id, verified, content)
 
     async def receive(self, given: VerifiedDelivery) -> JsonObject:

@@ -61,7 +61,7 @@ class FolderWatcher:
         async with contextlib.aclosing(tasks):
             async for _ in self._db.changes(WATCH_TOPIC, every=RESCAN_SECONDS):
                 rows = await self._db.read(lambda each: each.execute(_WATCHES).all())
-                if (wanted := await asyncio.to_thread(self._allowed, rows)) != watched:
+                if (wanted := self._allowed(rows)) != watched:
                     await tasks.aclose()
                     watched, wakers = wanted, []
                     for (user, schedule_id), watch in watched.items():
@@ -181,12 +181,17 @@ async def _wake_on_changes(wakers: list[tuple[Watch, asyncio.Event]], is_deep: b
 
     options: dict[str, Any] = {"watch_filter": None, "step": 200, "ignore_permission_denied": True}
     folders = {watch.folder for watch, _ in wakers}
-    try:
-        there = await asyncio.to_thread(lambda: [each for each in folders if each.is_dir()])
-        async for changes in awatch(*there, recursive=is_deep, **options):
-            parents = {Path(path).parent for _, path in changes}
-            for watch, changed in wakers:
-                if any(each.is_relative_to(watch.folder) for each in parents):
-                    changed.set()
-    except Exception as error:
-        logger.warning("Watched folders are only scanned, every %d s: %s", RESCAN_SECONDS, error)
+    while there := await asyncio.to_thread(lambda: [each for each in folders if each.is_dir()]):
+        try:
+            async for changes in awatch(*there, recursive=is_deep, **options):
+                parents = {Path(path).parent for _, path in changes}
+                for watch, changed in wakers:
+                    if any(each.is_relative_to(watch.folder) for each in parents):
+                        changed.set()
+        except ExceptionGroup:  # A change couldn't be reported, as when a name isn't UTF-8.
+            await asyncio.sleep(QUIET_SECONDS)
+            for _, changed in wakers:
+                changed.set()
+        except (OSError, RuntimeError) as error:
+            logger.warning("Watched folders are only scanned every %d s: %s", RESCAN_SECONDS, error)
+            return

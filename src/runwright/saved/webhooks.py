@@ -10,6 +10,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from urllib.parse import unquote_to_bytes
 
 from runwright.errors import InvalidInput, RunwrightError
 from runwright.json_values import JsonObject, as_object
@@ -53,6 +54,8 @@ class Verified:
     """What is the same each time that the sender delivers this event."""
     handshake: JsonObject | None = None
     """The reply, if the sender only tests the address. That is no event."""
+    body: bytes | None = None
+    """What was signed, in place of the body. Of a form, Gitea signs only the JSON inside."""
 
 
 def checked_kind(kind: str) -> str:
@@ -82,7 +85,7 @@ def checked_secret(kind: str, given: str | None) -> str:
     return secret
 
 
-def as_event(request: HookRequest, secret: str) -> JsonObject:
+def as_event(request: HookRequest, verified: Verified, secret: str) -> JsonObject:
     """Returns what the job gets. It holds nothing with which another delivery could be made."""
     headers = {
         name: value
@@ -90,17 +93,20 @@ def as_event(request: HookRequest, secret: str) -> JsonObject:
         if not (CREDENTIAL_HEADER.search(name) or secret in value)
     }
     query = {name: value for name, value in request.query.items() if secret not in name + value}
-    body = request.body.replace(secret.encode(), b"[redacted]")
+    body = (verified.body or request.body).replace(secret.encode(), b"[redacted]")
     return {"headers": headers, "query": query, "body": base64.b64encode(body).decode()}
 
 
 def _github(request: HookRequest, secret: str) -> Verified:
     given = request.header("x-hub-signature-256", "x-gitea-signature").removeprefix("sha256=")
-    signature = _check_signature(secret, request.body, [given])
+    body = request.body
+    if "x-gitea-signature" in request.headers and body.startswith(b"payload="):
+        body = unquote_to_bytes(body.removeprefix(b"payload=").replace(b"+", b" "))
+    signature = _check_signature(secret, body, [given])
     if request.headers.get("x-github-event") == "ping":
         return Verified(None, {"message": "The webhook works. A ping starts no run."})
     ids = map(request.headers.get, ("x-github-delivery", "x-gitea-delivery"))
-    return Verified(next(filter(None, ids), signature))
+    return Verified(next(filter(None, ids), signature), body=body)
 
 
 def _stripe(request: HookRequest, secret: str) -> Verified:
