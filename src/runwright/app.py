@@ -168,9 +168,13 @@ class App:
 
     @cached_property
     def saved(self) -> SavedTools:
+        from runwright.saved.dry.run import DryServices
+        from runwright.saved.dry.service import ToolTests
         from runwright.saved.service import SavedTools
 
-        return SavedTools(self.settings, self.db, self.tools, self.runs, self._runner, self.broker)
+        services = (self.settings, self.db, self.tools, self.runs, self._runner)
+        tests = ToolTests(DryServices(*services, self.broker), self.sandbox)
+        return SavedTools(*services, tests, self.broker)
 
     @cached_property
     def schedules(self) -> Schedules:

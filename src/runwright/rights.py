@@ -105,7 +105,7 @@ def _right(default: Any, intersect: Callable[[Any, Any], Any]) -> Any:
 
 @dataclass(frozen=True)
 class Rights:
-    """Each field but `uses` is the setting of that name. It holds no secret's value."""
+    """Each field but `uses` and `dry_run` is a setting. It holds no secret's value."""
 
     mount: Texts = _right((), _shared_mounts)
     workdir: str | None = _right(None, _if_equal)
@@ -128,6 +128,8 @@ class Rights:
     confirm_tools: Texts = _right((), _in_either)
     uses: tuple[tuple[str, Texts], ...] = _right((), _in_either)
     """The name and `uses` of each saved tool that the work is inside. An effect must fit each."""
+    dry_run: bool = _right(False, max)
+    """Whether the work may change nothing: the gate sends no write, and the jail keeps none."""
 
     mcp_config: str | None = _right("", _if_equal)
     """Empty for the home's own file, and None for no file at all."""
@@ -189,7 +191,12 @@ class Rights:
     @functools.cached_property
     def of_jail(self) -> "Rights":
         """The part that a jail enforces. Work can share a jail if this is equal."""
-        return Rights(**{name: getattr(self, name) for name in IN_JAIL})
+        rights = Rights(**{name: getattr(self, name) for name in IN_JAIL})
+        if self.dry_run and self.allow_network:
+            # The jail gets the proxy instead, where the gate sees each request.
+            hosts = _in_either(self.allow_host, ("localhost", "127.0.0.1"))
+            rights = replace(rights, allow_network=False, allow_host=hosts)
+        return replace(rights, dry_run=self.dry_run and any(self.folders.values()))
 
     def usable(self) -> "Rights":
         """Without the hosts and secrets that `uses` keeps the work from."""
@@ -235,7 +242,7 @@ class Rights:
 
         It also undoes what `beside` has more, which may come from a variable or `settings.toml`.
         """
-        names = [name for name in self.to_json() | (beside or self).to_json() if name != "uses"]
+        names = [name for name in self.to_json() | (beside or self).to_json() if name in SETTINGS]
         key = ""
         if self.composio_api_key:
             names.remove("composio_api_key")
@@ -255,7 +262,7 @@ class Rights:
 
 
 NAMES = tuple(each.name for each in fields(Rights))
-SETTINGS = tuple(name for name in NAMES if name != "uses")
+SETTINGS = tuple(name for name in NAMES if name not in ("uses", "dry_run"))
 
 
 @functools.lru_cache(1024)

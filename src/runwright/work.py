@@ -98,6 +98,10 @@ def given_rights() -> Rights | None:
     return work.rights if work else None
 
 
+def is_dry_run() -> bool:
+    return bool((given := given_rights()) and given.dry_run)
+
+
 def innermost(scopes: tuple[str, ...] | list[str], kind: str) -> str | None:
     """Returns the id in the innermost scope of a kind, such as `7` for `run` and `run:7`."""
     named = (scope.partition(":") for scope in reversed(scopes))

@@ -166,14 +166,10 @@ async def test_rules_follow_a_tools_versions_and_go_with_it(make_app, shop, data
         await answer(app, *await waiting(app), match={"text": "hi *"})
         return await task
 
-    with pytest.raises(InvalidInput, match="example failed"):
-        await allowing(save(app, "broken", ANNOUNCE.replace("return ", "1 / 0; "), example={}))
-    assert await places() == await places(earlier=True) == []
-
-    await allowing(save(app, "announce", ANNOUNCE, example={}))
+    await save(app, "announce", ANNOUNCE)
+    await allowing(data(app, "announce"))
+    await save(app, "announce", ANNOUNCE)
     await data(app, "announce")
-    assert await places() == ["announce@1"]
-    await allowing(save(app, "announce", ANNOUNCE, example={}))
     assert await places() == ["announce@1"]
 
     await save(app, "announce", ANNOUNCE + "# changed")

@@ -20,7 +20,7 @@ def test_a_file_is_saved_called_scheduled_and_deleted_by_command(home, shop, tmp
     saved = command("tools", "save", file, "--example", '{"text": "first"}').stdout
     assert "version 1: saved.announce(text: str = 'hi')" in saved and "shop.post" in saved
     called = command("tools", "call", "saved", "announce", "{}")
-    assert (called.stdout, called.stderr) == ("2\n", "sent é\n")
+    assert (called.stdout, called.stderr) == ("1\n", "sent é\n")
     assert json.loads(command("tools", "state", "announce", "--set", '{"count": 9}').stdout)
 
     file.write_text(run_cli(home, "tools", "show", "announce").stdout)
@@ -37,7 +37,7 @@ def test_a_file_is_saved_called_scheduled_and_deleted_by_command(home, shop, tmp
     assert "Next:" in command("schedules", "resume", schedule_id).stdout
     (listed,) = json.loads(command("schedules", "list", "--json").stdout)["schedules"]
     assert (listed["state"], listed["last_status"]) == ("active", "completed")
-    assert shop.posts == ["first 1", "hi 2", "year 10"]
+    assert shop.posts == ["hi 1", "year 10"]
 
     command("schedules", "delete", schedule_id)
     assert "No schedule has" in command("schedules", "pause", schedule_id, code=2).stderr

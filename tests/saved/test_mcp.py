@@ -26,6 +26,9 @@ async def test_an_agent_saves_calls_and_schedules(app, shop, home):
             "signature": "saved.announce(text: str = 'hi') -> {'data': int}",
             "uses": ["shop.post"],
             "example_result": 1,
+            "writes": [
+                {"server": "shop", "tool": "post", "arguments": {"channel": "#a", "text": "hi 1"}}
+            ],
         }
         assert ANNOUNCE in await agent.read("runwright://saved/announce")
         assert "Give one of" in await agent.refused("tool_save", name="nothing")
@@ -36,13 +39,13 @@ async def test_an_agent_saves_calls_and_schedules(app, shop, home):
         cell = "from sandbox_py.servers import saved\n(await saved.announce('cell'))['data']"
         book, _ = await new_notebook(agent, cell)
         saved = await agent.call("tool_save", name="book", sessionId=book, example={})
-        assert (saved["example_result"], saved["uses"]) == (2, ["saved.announce", "shop.post"])
+        assert (saved["example_result"], saved["uses"]) == (1, ["saved.announce", "shop.post"])
 
         made = await agent.call("schedule_create", tool="announce", cron=EVERY_SECOND)
         assert "only while runwright is running" in made["notice"] and made["next_run"]
         first, *_ = await ended_runs(app, "announce", 1)
         result = await agent.call("smartspawn_run_result", run_id=first.run_id)
-        assert result["data"]["result"] == 3 and shop.posts[:3] == ["hi 1", "cell 2", "hi 3"]
+        assert result["data"]["result"] == 1 and shop.posts[0] == "hi 1"
         (listed,) = (await agent.call("schedule_list"))["schedules"]
         left = await agent.call("schedule_delete", schedule_id=listed["schedule_id"])
         assert left["schedules"] == []

@@ -105,7 +105,7 @@ async def test_an_example_must_succeed_and_gives_the_uses(app, shop):
     assert await app.saved.latest("ada") == []
 
     assert (await save(app, "relay", code, example={"tool": "post"})).uses == ["shop.post"]
-    assert shop.posts == ["real"]
+    assert shop.posts == []
     assert "may not call shop.delete-row" in await data(app, "relay", tool="delete-row")
     assert "may not call shop.delete_row" in await data(app, "relay", tool="delete_row")
     assert not shop.calls("delete-row")
@@ -203,7 +203,7 @@ async def test_state_is_kept_only_by_a_success(make_app):
     assert not (await call(app, "note", key="failed", fail=True))["successful"]
     assert (await run(app, "note", key="failed", fail=True)).status == "failed"
     assert "--saved-state-limit" in (await call(app, "note", key="large", size=100))["error"]
-    assert await app.saved.state("ada", "note") == dict.fromkeys(["example", "a", "b", "run"], "x")
+    assert await app.saved.state("ada", "note") == dict.fromkeys(["a", "b", "run"], "x")
     assert (
         await app.sandbox.run_plan(
             "from sandbox_py import state\nreturn state", broker=app.broker("ada")
@@ -263,10 +263,7 @@ async def test_a_model_saves_only_what_a_person_has_seen(make_app, shop):
 
     saving = asyncio.create_task(save(app, "announce", ANNOUNCE, by_model=True, example={}))
     await answer(app, *await waiting(app))
-    (write,) = await waiting(app)
-    assert write.name == "shop.post" and not shop.posts
-    await answer(app, write)
-    assert (await saving).example_result == 1 and shop.posts == ["hi 1"]
+    assert (await saving).example_result == 1 and not shop.posts
 
 
 async def test_a_new_version_inherits_no_standing_approval(make_app, shop):

@@ -7,6 +7,7 @@ from runwright.api.base import UserApi, logging_notices
 from runwright.errors import InvalidInput
 from runwright.gate.results import ToolResult
 from runwright.json_values import JsonObject
+from runwright.saved.dry.results import DryRunResult
 from runwright.saved.records import (
     Deleted,
     NewTool,
@@ -33,7 +34,7 @@ class SavedApi(UserApi):
         example: JsonObject | None = None,
         uses: builtins.list[str] | None = None,
     ) -> SaveResult:
-        """Save a module with a `main`, a file or a notebook. An `example` must succeed first."""
+        """Save a module with a `main`, a file or a notebook. An `example` is dry-run first."""
         if sum(each is not None for each in (code, path, notebook_id)) != 1:
             raise InvalidInput("Give one of code, path and notebook_id.")
         if path is not None:
@@ -43,6 +44,25 @@ class SavedApi(UserApi):
         new = NewTool(name, str(code), description, example, uses)
         with logging_notices():
             return await self._app.saved.save(self._user, new)
+
+    async def test(
+        self,
+        name: str,
+        code: str | None = None,
+        *,
+        path: str | Path | None = None,
+        arguments: JsonObject | None = None,
+        against: int | None = None,
+    ) -> DryRunResult:
+        """Try a tool, or new code for it, with no write: now, or `against` so many past runs."""
+        if path is not None:
+            if code is not None:
+                raise InvalidInput("Give code or path, not both.")
+            _, code = await self._app.saved.read_file(path)
+        with logging_notices():
+            return await self._app.saved.test(
+                self._user, name, code=code, arguments=arguments, against=against
+            )
 
     async def upgrade(self, name: str) -> Upgraded:
         """Save a new version of a tool, locked to the newest packages that fit."""

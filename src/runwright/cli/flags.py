@@ -35,6 +35,7 @@ SETTINGS_IN_HELP: dict[str, tuple[str, ...]] = {
     "tools list": ("mcp_config", "read_only", "allow_tools", "deny_tools"),
     "tools save": (*_RIGHTS, "python", "saved_timeout"),
     "tools search": ("mcp_config", "read_only", "tool_search"),
+    "tools test": (*_RIGHTS, "python", "max_usd_per_firing"),
     "web": ("host", "port", *_STORAGE, "mount", "mcp_config"),
     "worker": (*_RIGHTS, "database_url", "max_parallel_runs", "drain_timeout", "log_format"),
 }

@@ -27,6 +27,7 @@ from runwright.json_values import JsonObject, canonical
 from runwright.names import python_name
 from runwright.store.database import Database
 from runwright.store.tables.tools import carried_writes
+from runwright.work import is_dry_run
 
 if TYPE_CHECKING:
     from runwright.gate.approvals.requests import ApprovalRequests
@@ -175,7 +176,7 @@ class CarriedWrites:
             write.mark_matched(is_used_up=True)
             self._progress.note()
             if row := await self._read(_answer_of, write.id):
-                if write.place != self._place:
+                if write.place != self._place and not is_dry_run():
                     await self._write(self._adopt, write.id, fingerprint)
                 self._unknown.pop(write.id, None)
                 if row.outcome == "ok":

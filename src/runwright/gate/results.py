@@ -88,6 +88,8 @@ class ToolResult(TypedDict):
     """If `data` joins several blocks of text, this has each block, parsed if it is JSON."""
     edited_arguments: NotRequired[JsonObject]
     """The arguments that were sent, if the person who approved the call changed them."""
+    is_stand_in: NotRequired[bool]
+    """Whether a dry run has held the call back, and made this result up."""
     status: NotRequired[int]
     """The status code of an HTTP request."""
 

@@ -21,7 +21,7 @@ from runwright.gate.results import Denied, EarlierCall, OutcomeUnknown, Reply, T
 from runwright.gate.sends import Sends
 from runwright.json_values import canonical
 from runwright.rights import Rights
-from runwright.work import WorkContext, current_rights, current_scopes, job_time_limit
+from runwright.work import WorkContext, current_rights, current_scopes, is_dry_run, job_time_limit
 
 if TYPE_CHECKING:
     from runwright.gate.approvals.requests import ApprovalRequests
@@ -58,11 +58,16 @@ class Gate:
         self.journal = journal
         self._sends = sends
         self.policy = Policy(rights, approvals)
-        approval = ApprovalStage(self.policy, None, JournalStage(journal, sends, None, send))
-        self._stages = RecallStage(None, PolicyStage(self.policy, approval))
+        self._stages = self.with_stage(lambda same: same)
 
     async def __call__(self, effect: Effect) -> ToolResult:
         return await self._stages(effect)
+
+    def with_stage(self, wrap: Callable[[Stage], Stage]) -> Stage:
+        """Returns the gate outside runs. `wrap` inserts a stage between policy and approval."""
+        journal = JournalStage(self.journal, self._sends, None, send)
+        approval = ApprovalStage(self.policy, None, journal)
+        return RecallStage(None, PolicyStage(self.policy, wrap(approval)))
 
     def for_step(self, step: RunStep, wrap: Callable[[Stage], Stage] = lambda same: same) -> Stage:
         """Returns the gate for a run's step. `wrap` inserts a stage between policy and approval."""
@@ -263,6 +268,8 @@ async def send(effect: Effect) -> ToolResult:
     """Sends the effect, as the last stage. An unexpected error makes the outcome unknown."""
     if effect.refusal or effect.target is None:
         return effect.refused(effect.refusal or RunwrightError("Policy has not permitted it."))
+    if effect.may_write and is_dry_run():  # A dry run's own stage holds writes back before this.
+        return effect.refused(RunwrightError("A dry run sends no write."))
     try:
         result = effect.answered(await _send_in_time(effect.kind, effect.target))
     except OutcomeUnknown as error:

@@ -226,7 +226,7 @@ def _must_know_bodies(rights: Rights) -> bool:
 
     A person approves exactly what goes out, and a run tells its writes apart by their bodies.
     """
-    return rights.confirm != "off" or bool(rights.confirm_tools) or _is_recorded()
+    return rights.confirm != "off" or bool(rights.confirm_tools) or _is_recorded() or rights.dry_run
 
 
 def _expects_stored_bytes(request: Request, response: Response, codings: list[bytes]) -> bool:

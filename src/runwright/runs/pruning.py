@@ -28,13 +28,12 @@ from sqlalchemy import (
 from runwright.clock import now, pause_until
 from runwright.concurrency import cancel_and_wait
 from runwright.errors import Unavailable
-from runwright.gate.approvals.versions import drop_rules_left_behind
 from runwright.gate.redaction import Redactor, redact_approvals
 from runwright.runs.scrubbing import TOOL_RUN, scrub_late
 from runwright.settings.runs import RunSettings
 from runwright.store.artifacts import delete_local_copies
 from runwright.store.database import Database
-from runwright.store.tables.approvals import approval_rules, approvals
+from runwright.store.tables.approvals import approvals
 from runwright.store.tables.ledger import accounts, charges
 from runwright.store.tables.operations import operations
 from runwright.store.tables.runs import runs
@@ -141,12 +140,6 @@ class Pruner:
         }
         for table, which in expired.items():
             await self._in_batches(table, user, which)
-        owners = (
-            select(approval_rules.c.owner).where(approval_rules.c.within.is_not(None)).distinct()
-        )
-        for owner in await self._db.read(lambda connection: connection.scalars(owners).all()):
-            if user in (None, owner):
-                await self._db.write(drop_rules_left_behind, owner)
 
     async def _delete_runs(self, which: Condition, days: float) -> int:
         old = select(runs.c.id).where(

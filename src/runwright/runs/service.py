@@ -197,6 +197,8 @@ class Runs:
         options: JsonObject,
         parent: Run | None = None,
         node_id: str | None = None,
+        *,
+        on_end: Callable[[RunResult], object] = lambda _: None,
     ) -> str:
         """Serves guest code's `spawn`: runs a task to its end, and returns the answer."""
         ours = self.router.rights
@@ -216,6 +218,7 @@ class Runs:
         run = run.model_copy(update={"depth": depth, "resumable": parent is None})
         await self._store(run, here=parent is not None, label=node_id)
         result = await self.wait_or_cancel(user, run.id)
+        on_end(result)
         if result.status != "completed" or result.merged_output is None:
             raise RunwrightError(f"Run {run.id} ended as {result.status}. {result.error}")
         return result.merged_output

@@ -1,5 +1,6 @@
 """Describes the files and network that a guest may use, in one form that every jail enforces."""
 
+import functools
 import os
 import sys
 import sysconfig
@@ -47,6 +48,8 @@ class Grants:
     identities: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The device and inode of each of the operator's folders. Other code may be able to swap one
     for a link while the jail starts, so the jail checks that it got these."""
+    throwaway: Sequence[Path] = ()
+    """Readable folders that a dry run may seem to change, if the jail can discard the changes."""
 
 
 def grant(
@@ -60,7 +63,13 @@ def grant(
 ) -> Grants:
     """Returns grants for the system's libraries, the given paths, and the folders in `rights`."""
     shared = operator_folders(settings, rights)
-    read = [*SYSTEM_PATHS, *_interpreter_paths(), GUEST_CODE, *readable]
+    throwaway = []
+    if rights.dry_run:
+        # No identity can be checked through an overlay, so guests must be unable to swap a folder.
+        changeable = (path for path, may_write in shared.items() if may_write and path.is_dir())
+        throwaway = [path for path in changeable if not is_guest_writable(settings, path.parent)]
+        shared = dict.fromkeys(shared, False)
+    read = [*SYSTEM_PATHS, *_interpreter_paths(), GUEST_CODE, type_checker(), *readable]
     folders = {*read, *shared, *writable}
     # A link inside a granted folder is there already, and bubblewrap can't mount over it.
     read = [path for path in read if folders.isdisjoint(path.parents) or not os.path.islink(path)]
@@ -75,6 +84,7 @@ def grant(
         view=view,
         network=rights.allow_network,
         identities={str(folder): _identity(folder) for folder in shared},
+        throwaway=throwaway,
     )
 
 
@@ -147,6 +157,13 @@ def library_folders() -> list[Path]:
 def program_paths(executable: Path) -> list[Path]:
     """Returns a program's path, and those of the libraries that conda or the like adds to it."""
     return [executable, *(executable.parent.parent / name for name in _INSTALLED_ALONGSIDE)]
+
+
+@functools.cache
+def type_checker() -> Path:
+    from ty import find_ty_bin
+
+    return Path(find_ty_bin()).resolve()
 
 
 def _interpreter_paths() -> list[Path]:

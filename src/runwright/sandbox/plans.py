@@ -123,8 +123,9 @@ class PlanPool:
             await jail.aclose()
 
     def _put_back(self, jail: PlanJail) -> None:
-        """Keeps a used jail warm, unless more are idle than may run at once."""
-        if len(self._next_jails) < max(self._most_at_once, FEWEST_JAILS):
+        """Keeps a used jail warm, unless it holds a dry run's changes or enough are idle."""
+        has_room = len(self._next_jails) < max(self._most_at_once, FEWEST_JAILS)
+        if has_room and not jail.jail.grants.throwaway:
             self._add_jail(jail)
         else:
             self._jail_count -= 1

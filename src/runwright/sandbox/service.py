@@ -283,9 +283,8 @@ class Sandbox:
             if temporary := self._temporary.get(notebook_id):
                 packages, zone = [*temporary[1], *environment.packages], temporary[2]
                 environment = dataclasses.replace(environment, packages=packages, timezone=zone)
-            spec = JailSpec(
-                user, environment, proxy=self._proxy, rights=current_rights(self._rights)
-            )
+            rights = current_rights(self._rights).of_jail
+            spec = JailSpec(user, environment, proxy=self._proxy, rights=rights)
             return partial(LiveNotebook, self._settings, backend, workspace, spec)
 
         return await self._notebooks.get(notebook_id, user, prepare)

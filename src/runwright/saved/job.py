@@ -10,17 +10,21 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import AsyncIterator, Callable, Sequence
+from datetime import datetime
+from typing import Protocol
+from weakref import WeakValueDictionary
 
 from pydantic import JsonValue
 from sqlalchemy import Connection, bindparam, select
 
+from runwright.clock import now
 from runwright.errors import DatabaseDown, InvalidInput, LimitExceeded, RunwrightError
 from runwright.gate.carried import OF_TOOL, OUTSIDE_ITEMS, CarriedWrites
 from runwright.json_values import JsonObject, canonical
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import cause_of
 from runwright.saved import storage, turns
-from runwright.saved.records import CallOutcome, Definition
+from runwright.saved.records import CallOutcome, Definition, Firing
 from runwright.saved.uses import item_handlers, keeps_state
 from runwright.settings import Settings
 from runwright.store.database import Database, upsert
@@ -28,7 +32,7 @@ from runwright.store.presence import Presence
 from runwright.store.tables.saved import saved_items
 from runwright.tools.service import Tools
 from runwright.unicode import to_utf8
-from runwright.work import current_scopes, innermost
+from runwright.work import current_scopes, innermost, is_dry_run
 
 SCOPE = "job:"
 LONGEST_KEY = 200
@@ -37,7 +41,7 @@ ITEMS_FAILED = "failed, and will be tried again."
 
 
 _ITEM = saved_items.c
-_HANDLED = select(*_ITEM["key", "handler", "run_id"]).where(
+_HANDLED = select(*_ITEM["key", "handler", "run_id", "handled_at"]).where(
     _ITEM.owner == bindparam("user"),
     _ITEM.tool == bindparam("tool"),
     _ITEM.key.in_(bindparam("keys", expanding=True)),
@@ -81,8 +85,10 @@ class Job:
         self._tool = {"user": broker.user, "tool": name}
         self._run_id = innermost(current_scopes(), "run") if broker.memory else None
         self._open: list[_Item] = []
-        self._handled: set[tuple[str, str]] = set()
+        self.handled: set[tuple[str, str]] = set()
         """The keys and handlers of the items that this run has handled, in any attempt."""
+        self.items_before: datetime | None = None
+        """In a test against the past, only the items that were handled before this are done."""
         self._failures: dict[str, dict[str, str]] = {}
         """The errors of the items that have failed, by key and handler."""
         self._have_only_items_failed = False
@@ -92,7 +98,7 @@ class Job:
         """The broker for the tool's code."""
         caller, carried = self._caller, self._carried
         if carried is None or caller.gate is None:
-            return dataclasses.replace(caller, items=None)
+            return dataclasses.replace(caller, items=self if self._turn else None)
         gate = carried.around(caller.gate)
         return dataclasses.replace(caller, gate=gate, carried=carried, items=self)
 
@@ -105,6 +111,8 @@ class Job:
         wanted = [self._stored_key(key) for key in keys]
         read = self._db.retrying(self._db.read)
         rows = await read(lambda each: each.execute(_HANDLED, self._tool | {"keys": wanted}).all())
+        if before := self.items_before:
+            rows = [row for row in rows if row.handled_at is None or row.handled_at < before]
         # Another function's item counts as done if that function was renamed or wrapped since.
         passed = item_handlers(self._definition) if rows else set()
         done = set()
@@ -113,7 +121,7 @@ class Job:
             if name != handler and (code == self._code or name in passed):
                 continue
             if self._run_id and row.run_id == self._run_id:
-                self._handled.add((row.key, handler))
+                self.handled.add((row.key, handler))
             else:
                 done.add(row.key)
         return [key not in done for key in wanted]
@@ -125,7 +133,7 @@ class Job:
         if "value" in earlier:
             self.state = _changed(self.state, earlier["value"])
             return {"ended": earlier["value"]}
-        if (stored, handler) in self._handled:
+        if (stored, handler) in self.handled:
             return {}
         self._open.append(_Item(stored, handler, earlier.get("key")))
         self._enter_current_item()
@@ -149,12 +157,13 @@ class Job:
 
         def store(connection: Connection) -> None:
             turns.check(connection, self._tool, self._turn)
-            connection.execute(upsert(connection, saved_items).on_conflict_do_nothing(), row)
+            new = upsert(connection, saved_items).on_conflict_do_nothing()
+            connection.execute(new, row | {"handled_at": now()})
             self._store_state(connection, state, settles=not failed)
 
         await self.store(item.memory_key, ending, store)
         self.state = state
-        self._handled.add((item.key, item.handler))
+        self.handled.add((item.key, item.handler))
         if failed:
             self._failures[item.key] = failed
         else:
@@ -256,6 +265,26 @@ class Job:
             self._carried.item = self._open[-1].key if self._open else OUTSIDE_ITEMS
 
 
+@dataclasses.dataclass(frozen=True)
+class JobStart:
+    state: JsonObject
+    at: datetime
+
+
+class JobStarts(dict[str, JobStart]):
+    """How each tool in a run began its first call, by the tool's name."""
+
+
+class DryOpener(Protocol):
+    """Opens the calls of one dry run, in the place of `Jobs`."""
+
+    firing: Firing | None
+
+    def open(
+        self, broker: Broker, name: str, version: int, definition: Definition
+    ) -> contextlib.AbstractAsyncContextManager[Job]: ...
+
+
 class Jobs:
     """Opens the calls of saved tools, one at a time for each tool that keeps something."""
 
@@ -264,22 +293,41 @@ class Jobs:
         self._db = db
         self._tools = tools
         self._turns = turns.Turns(db, presence)
+        self.dry_runs: WeakValueDictionary[str | None, DryOpener] = WeakValueDictionary()
+        """By the id in the scope `dry:ID`."""
+        self.starts: WeakValueDictionary[str | None, JobStarts] = WeakValueDictionary()
+        """By run id, for the runs that are being recorded."""
+
+    @property
+    def dry_run(self) -> DryOpener | None:
+        """The dry run that the current work is a part of."""
+        return self.dry_runs[innermost(current_scopes(), "dry")] if is_dry_run() else None
 
     @contextlib.asynccontextmanager
     async def open(
         self, broker: Broker, name: str, version: int, definition: Definition
     ) -> AsyncIterator[Job]:
         """Waits for the tool's turn. A call that may be replayed keeps it until `Job.finish`."""
+        if keeps_state(definition) and SCOPE + name in current_scopes():
+            raise InvalidInput(
+                f"{name} uses state or each, so it runs one call at a time and can't call itself. "
+                "Call a function of its own instead."
+            )
+        opening = dry_run.open if (dry_run := self.dry_run) else self._open
+        async with opening(broker, name, version, definition) as job:
+            if (starts := self.starts.get(innermost(current_scopes(), "run"))) is not None:
+                starts.setdefault(name, JobStart(job.state, now()))
+            yield job
+
+    @contextlib.asynccontextmanager
+    async def _open(
+        self, broker: Broker, name: str, version: int, definition: Definition
+    ) -> AsyncIterator[Job]:
         read, write = self._db.retrying(self._db.read), self._db.retrying(self._db.write)
         user, services = broker.user, (self._settings, self._db, broker, name, definition)
         if not keeps_state(definition):
             yield Job(*services, await read(storage.read_state, user, name))
             return
-        if SCOPE + name in current_scopes():
-            raise InvalidInput(
-                f"{name} uses state or each, so it runs one call at a time and can't call itself. "
-                "Call a function of its own instead."
-            )
         run_id = innermost(current_scopes(), "run") if broker.memory else None
         async with self._turns.take(user, name, run_id) as (turn, state):
             job = Job(*services, state, turn)

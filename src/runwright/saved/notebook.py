@@ -140,6 +140,19 @@ def npm_packages(settings: Settings, definition: Definition) -> list[str]:
     return _npm_packages(srcmd.read(settings, _split(definition.code)[0]))
 
 
+def python_cells(settings: Settings, definition: Definition) -> list[tuple[str, str]]:
+    """Returns the file name and text of a notebook's cells, up to one that isn't plain Python."""
+    cells = []
+    for cell in filter(_is_python, _code_cells(srcmd.read(settings, _split(definition.code)[0]))):
+        text = re.sub(r"^[%!]pip .*$", "", cell.content, flags=re.MULTILINE)
+        try:
+            code.parse(text)
+        except InvalidInput:  # A magic can define or change any name.
+            break
+        cells.append((str(cell.filename), text))
+    return cells
+
+
 class NotebookRun:
     """One run of a saved notebook, in the fresh kernel and empty folder of `session`."""
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from runwright.json_values import JsonObject
 from runwright.names import python_name
+from runwright.saved.dry.results import HeldWrite
 from runwright.tools.python.signatures import signature
 from runwright.tools.source import SAVED, Tool
 
@@ -120,6 +121,10 @@ class SaveResult(_Model):
     signature: str
     uses: list[str]
     example_result: Any = Field(None, exclude_if=lambda result: result is None)
+    writes: list[HeldWrite] | None = Field(None, exclude_if=lambda writes: writes is None)
+    """The writes that its example would have made."""
+    problems: list[str] = Field([], exclude_if=lambda problems: not problems)
+    """What the type check found."""
     notes: list[str] = Field([], exclude_if=lambda notes: not notes)
 
 

@@ -33,12 +33,19 @@ from runwright.store.database import Database
 from runwright.store.presence import Presence
 from runwright.tools.service import Tools
 from runwright.tools.source import SAVED
-from runwright.work import WorkContext, current_rights, current_scopes, given_rights, innermost
+from runwright.work import (
+    WorkContext,
+    current_rights,
+    current_scopes,
+    given_rights,
+    innermost,
+    is_dry_run,
+)
 
 if TYPE_CHECKING:
     from runwright.notebooks.service import Notebooks
 
-SCOPE = "saved:"
+SCOPE, UNSAVED = "saved:", "unsaved:"
 QUOTED_PATH = re.compile(r"""["'`](/[^"'`{$\n]*)""")
 
 
@@ -58,8 +65,6 @@ class Invocation:
 
     name: str
     definition: Definition
-    scope: str
-    """Standing approvals that are given during the call hold only for this scope."""
     uses: Sequence[str] | None
     """What the code may use. None means all that the caller may."""
     arguments: JsonObject | None
@@ -68,11 +73,28 @@ class Invocation:
 
     @classmethod
     def of(cls, tool: SavedTool, arguments: JsonObject) -> "Invocation":
-        return cls(tool.name, tool, f"{tool.name}@{tool.version}", tool.uses, arguments)
+        return cls(tool.name, tool, tool.uses, arguments)
+
+    @property
+    def version(self) -> int:
+        """The version's number, or -1 for code that is not saved."""
+        return self.definition.version if isinstance(self.definition, SavedTool) else -1
+
+    @property
+    def scope(self) -> str:
+        """Rules that are made in a saved version hold only there. Other code is like a plan."""
+        is_saved = isinstance(self.definition, SavedTool)
+        return f"{SCOPE}{self.name}@{self.version}" if is_saved else UNSAVED + self.name
+
+    def narrowed(self, rights: Rights) -> Rights:
+        """Returns the rights inside the tool, given its caller's."""
+        if self.uses is not None:
+            return rights.inside_tool(self.name, self.uses, self.definition.mounts)
+        return rights
 
 
 class ToolRunner:
-    """Runs the code of saved tools, for calls, runs and examples alike."""
+    """Runs the code of saved tools, for calls, runs and dry runs alike."""
 
     def __init__(
         self,
@@ -136,18 +158,14 @@ class ToolRunner:
         """Run the code with the job's state. It raises only if none of the code has run."""
         depth = self._depth(invocation.name)
         self._check_servers(broker.user, invocation)
-        rights = current_rights(self._rights)
-        if invocation.uses is not None:
-            rights = rights.inside_tool(
-                invocation.name, invocation.uses, invocation.definition.mounts
-            )
+        rights = invocation.narrowed(current_rights(self._rights))
         _check_named_rights(invocation, given_rights() or self._rights, rights)
         assert broker.gate is not None
         log = uses.CallLog(broker.gate)
         # A tool gets nothing else of its caller's, such as a planner task's outputs.
         own = dataclasses.replace(broker, gate=log, outputs={}, install=None)
         scopes = job.scopes if job else []
-        with WorkContext(SCOPE + invocation.scope, *scopes, rights=rights).entered():
+        with WorkContext(invocation.scope, *scopes, rights=rights).entered():
             outcome = self._outcome(await self._execute(invocation, job, own, depth), log)
         return dataclasses.replace(outcome, called=sorted(log.used), failed_calls=log.failures)
 
@@ -167,6 +185,7 @@ class ToolRunner:
         order = {
             "filename": f"{invocation.name}.py",
             "state": job.state if job else {},
+            "dry_run": is_dry_run(),
             "stores_items": job is not None,
             "ticks": {name: tick and tick.isoformat() for name, tick in ticks.items()},
             "event": firing.event,
@@ -198,6 +217,8 @@ class ToolRunner:
 
     async def _firing(self) -> Firing:
         """Return the firing that the call is a part of, or else one that is due now."""
+        if innermost(current_scopes(), "dry") and (dry_run := self.jobs.dry_run):
+            return dry_run.firing or Firing(now())
         run_id = innermost(current_scopes(), "run")
         firing = (
             await self._db.retrying(self._db.read)(storage.firing_of, run_id) if run_id else None
@@ -216,7 +237,7 @@ class ToolRunner:
         return ToolNeeds(tuple(definition.packages), tuple(pins), timezone)
 
     def _depth(self, name: str) -> int:
-        callers = [each.removeprefix(SCOPE) for each in current_scopes() if each.startswith(SCOPE)]
+        callers = [s.partition(":")[2] for s in current_scopes() if s.startswith((SCOPE, UNSAVED))]
         if len(callers) >= (most := self._settings.max_saved_depth):
             raise LimitExceeded(
                 f"Saved tools may call each other to a depth of {most} (--max-saved-depth), and "

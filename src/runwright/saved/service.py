@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import hashlib
 import json
 import re
 from collections.abc import AsyncIterator, Callable
@@ -15,8 +14,7 @@ from pydantic import BaseModel, ValidationError
 from sqlalchemy import Connection
 
 from runwright.clock import now
-from runwright.errors import DatabaseDown, InvalidInput, LimitExceeded, RunwrightError
-from runwright.gate.approvals import versions as rules
+from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
 from runwright.gate.policy import is_in_uses
 from runwright.json_values import JsonObject, check_json
 from runwright.notebooks.formats import files
@@ -25,9 +23,11 @@ from runwright.rights import MOUNT, Rights
 from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker
-from runwright.sandbox.output import clip
+from runwright.sandbox.output import cause_of, clip
 from runwright.saved import code, notebook, storage, ticks, tool_run, uses
 from runwright.saved.consent import through_gate
+from runwright.saved.dry.results import DryRunResult
+from runwright.saved.dry.service import ToolTests
 from runwright.saved.records import (
     CallOutcome,
     Definition,
@@ -86,8 +86,10 @@ class SavedTools:
         tools: Tools,
         runs: Runs,
         runner: ToolRunner,
+        tests: ToolTests,
         broker_for: Callable[[str], Broker],
     ) -> None:
+        self._tests = tests
         self._settings = settings
         self._db = db
         self._tools = tools
@@ -97,11 +99,7 @@ class SavedTools:
 
     async def check_name(self, user: str, name: str) -> None:
         """Raise if the name is invalid, or if the user has no room for it."""
-        if not NAME.fullmatch(name):
-            raise InvalidInput(
-                f"{name[:80]!r} can't name a tool. Use a letter, then up to 57 letters, digits, _ "
-                "and -, as in invoice_total."
-            )
+        _check_spelling(name)
         await self._db.read(storage.check_room, self._settings, user, name)
 
     async def inspect(self, user: str, new: NewTool) -> Definition:
@@ -114,43 +112,71 @@ class SavedTools:
         """Runs code that isn't saved, with all of the broker's rights and an empty state."""
         draft = await self._draft(user, NewTool("draft", source))
         arguments = self._check_example("draft", draft.definition, arguments)
-        invocation = _example("draft", draft.definition, None, arguments)
-        async with self._dropping_rules(user, invocation.scope):
-            return await self._runner.run(invocation, broker)
+        return await self._runner.run(
+            Invocation("draft", draft.definition, None, arguments), broker
+        )
+
+    async def test(
+        self,
+        user: str,
+        name: str,
+        *,
+        code: str | None = None,
+        arguments: JsonObject | None = None,
+        against: int | None = None,
+        uses: list[str] | None = None,
+    ) -> DryRunResult:
+        """Try a tool, or `code` in its place, with no write: now, or `against` so many past runs.
+
+        `uses` overrides that of `code`, which without either may use all that the caller may.
+        """
+        if against is not None and arguments:
+            raise InvalidInput("Give arguments or against, since past runs have their own.")
+        if code is None:
+            tool = await self.get(user, name)
+            await self._tools.for_user(user).check_saved(tool.name)
+            invocation = Invocation.of(tool, {})
+        else:
+            _check_spelling(name)
+            with contextlib.suppress(NotFound):
+                name = (await self.get(user, name)).name
+            draft, allowed = await self._prepare(user, NewTool(name, code, example={}, uses=uses))
+            invocation = Invocation(name, draft.definition, allowed, {})
+        if against is not None:
+            return await self._tests.against_past(user, invocation, against)
+        given = self._check_example(invocation.name, invocation.definition, arguments or {})
+        result, _ = await self._tests.dry_run(
+            user, dataclasses.replace(invocation, arguments=given)
+        )
+        return result
 
     async def save(
         self, user: str, new: NewTool, *, by_model: bool = False, broker: Broker | None = None
     ) -> SaveResult:
-        """Save a new version of a tool. If it has an example, that must succeed first.
+        """Save a new version of a tool. If it has an example, a dry run of that must succeed first.
 
-        A save `by_model` passes the gate, where it may need approval. `broker` serves the example's
-        calls and that approval.
+        A save `by_model` passes `broker`'s gate, where it may need approval.
         """
         await self.check_name(user, new.name)
-        draft = await self._draft(user, new)
-        if new.example is not None:
-            example = self._check_example(new.name, draft.definition, new.example)
-            new = dataclasses.replace(new, example=example)
-        allowed = await self._resolve_uses(user, new, draft)
-        mounts = uses.mounts_in(allowed or ()) or list(self._rights().mount)
-        definition = draft.definition.model_copy(update={"mounts": mounts})
-        draft = dataclasses.replace(draft, definition=definition)
-        broker = broker or self._broker_for(user)
+        draft, declared = await self._prepare(user, new)
+        allowed, tried = await self._try(user, new, draft, declared)
+        mounts, broker = draft.definition.mounts, broker or self._broker_for(user)
         if not by_model:
-            return await self._save(user, new, draft, allowed, broker, by_model=False)
+            return await self._save(user, new, draft, allowed, tried, by_model=False)
 
         schedules = await self._db.read(ticks.schedules_reaching, user, new.name)
         ticks.check_rights(schedules, self._rights())
         shown = {
             "name": new.name,
             "description": draft.definition.description,
-            "uses": "whatever its example uses" if allowed is None else allowed,
+            "uses": allowed,
             **({"mounts": mounts} if mounts else {}),
             **({} if new.example is None else {"example": new.example}),
+            **({"problems": tried.problems} if tried.problems else {}),
             **({"schedules": [f"{s.tool}: {s.cron}" for s in schedules]} if schedules else {}),
             "code": draft.definition.code,
         }
-        save = partial(self._save, user, new, draft, allowed, broker, by_model=True)
+        save = partial(self._save, user, new, draft, allowed, tried, by_model=True)
         return await through_gate(broker, "tool_save", shown, save, SaveResult)
 
     async def upgrade(self, user: str, name: str) -> Upgraded:
@@ -252,6 +278,39 @@ class SavedTools:
     def _rights(self) -> Rights:
         return current_rights(self._runs.router.rights)
 
+    async def _prepare(self, user: str, new: NewTool) -> tuple[_Draft, list[str] | None]:
+        """Read and check a tool. Also return its `uses`, unless those are left to its example."""
+        # Drafting imports the code, which is a part of running it.
+        async with (
+            contextlib.nullcontext() if new.example is None else self._tests.without_writes()
+        ):
+            draft = await self._draft(user, new)
+        allowed = await self._resolve_uses(user, new, draft)
+        mounts = uses.mounts_in(allowed or ()) or list(self._rights().mount)
+        definition = draft.definition.model_copy(update={"mounts": mounts})
+        return dataclasses.replace(draft, definition=definition), allowed
+
+    async def _try(
+        self, user: str, new: NewTool, draft: _Draft, allowed: list[str] | None
+    ) -> tuple[list[str], DryRunResult]:
+        """Check a draft's types, and dry-run its example. Also return what the tool may use."""
+        if new.example is None:
+            types = await self._tests.check_types(user, new.name, draft.definition)
+            return allowed or [], DryRunResult(success=True, **vars(types))
+        example = self._check_example(new.name, draft.definition, new.example)
+        invocation = Invocation(new.name, draft.definition, allowed, example)
+        tried, ran = await self._tests.dry_run(user, invocation)
+        if not (tried.success or tried.stopped):
+            raise InvalidInput(_failure_of_example(ran, tried.problems))
+        if tried.stopped:
+            cause = cause_of(ran.error or "", 300)
+            note = f"The example didn't finish. {tried.stopped} Its error: {cause}"
+            tried = tried.model_copy(update={"notes": [note, *tried.notes]})
+        if allowed is None and tried.stopped:  # The code names the calls that it didn't get to.
+            named = await self._resolve_uses(user, dataclasses.replace(new, example=None), draft)
+            allowed = sorted({*ran.called, *(named or ())})
+        return ran.called if allowed is None else allowed, tried
+
     async def _draft(self, user: str, new: NewTool) -> _Draft:
         if len(to_utf8(new.code)) > (limit := self._settings.source_limit):
             raise LimitExceeded(
@@ -294,7 +353,7 @@ class SavedTools:
         toolbox = self._tools.for_user(user)
         broker = Broker(user, tools=toolbox, gate=toolbox.gate)
         brief = definition.model_copy(update={"timeout": self._settings.cell_timeout})
-        ran = await self._runner.run(Invocation(name, brief, name, [], None), broker)
+        ran = await self._runner.run(Invocation(name, brief, [], None), broker)
         if ran.called or ran.failed_calls:
             raise InvalidInput("The code calls a tool as it is imported. Move that into main.")
         if ran.error_code == "timeout":
@@ -314,7 +373,7 @@ class SavedTools:
     def _check_example(
         self, name: str, definition: Definition, arguments: JsonObject
     ) -> JsonObject:
-        unsaved = SavedTool(name=name, version=0, created_at=now(), **dict(definition))
+        unsaved = SavedTool(**dict(definition) | {"name": name, "version": 0, "created_at": now()})
         return tool_run.checked_arguments(self._settings, unsaved, arguments)
 
     async def _resolve_uses(self, user: str, new: NewTool, draft: _Draft) -> list[str] | None:
@@ -339,13 +398,11 @@ class SavedTools:
         user: str,
         new: NewTool,
         draft: _Draft,
-        allowed: list[str] | None,
-        broker: Broker,
+        allowed: list[str],
+        tried: DryRunResult,
         *,
         by_model: bool,
     ) -> SaveResult:
-        ran, scope = CallOutcome(True), _example_scope(new.name, draft.definition)
-
         def store(connection: Connection, definition: Definition) -> tuple[SavedTool, bool]:
             tool, is_new = storage.add_version(
                 connection, self._settings, user, new.name, definition
@@ -353,51 +410,22 @@ class SavedTools:
             if by_model:  # Check again: a schedule may have been made during the approval.
                 schedules = ticks.schedules_reaching(connection, user, new.name)
                 ticks.check_rights(schedules, self._rights())
-            rules.move_rules(connection, user, [scope], f"{tool.name}@{tool.version}")
             return tool, is_new
 
-        async with self._dropping_rules(user, scope):
-            if (example := new.example) is not None:
-                ran = await self._run_example(new.name, draft.definition, allowed, example, broker)
-                if not ran.success:
-                    raise InvalidInput(_failure_of_example(ran))
-            definition = draft.with_uses(ran.called if allowed is None else allowed)
-            tool, is_new = await self._db.write(store, definition)
+        tool, is_new = await self._db.write(store, draft.with_uses(allowed))
         notes = [] if is_new else [f"Version {tool.version} is the same, so there is no new one."]
-        if not is_new and definition.locks:
+        if not is_new and tool.locks:
             notes[0] += f" For newer packages: `runwright tools upgrade {tool.name}`."
-        notes += [f"In the example, a call failed: {each}" for each in ran.failed_calls]
         return SaveResult(
             name=tool.name,
             version=tool.version,
             signature=tool.signature,
             uses=tool.uses,
-            example_result=tool_run.shortened(ran.result, SHOWN_CHARACTERS),
-            notes=notes + await self._warnings(user, tool, draft),
+            example_result=tool_run.shortened(tried.result, SHOWN_CHARACTERS),
+            writes=None if new.example is None else tried.writes,
+            problems=tried.problems,
+            notes=notes + tried.notes + await self._warnings(user, tool, draft),
         )
-
-    @contextlib.asynccontextmanager
-    async def _dropping_rules(self, user: str, scope: str) -> AsyncIterator[None]:
-        """After the block, deletes the rules of unsaved code that no version has taken over."""
-        try:
-            yield
-        finally:
-            with contextlib.suppress(DatabaseDown):  # Then they are pruned later.
-                await self._db.write(rules.drop_rules, user, lambda link: link == scope)
-
-    async def _run_example(
-        self,
-        name: str,
-        definition: Definition,
-        allowed: list[str] | None,
-        arguments: JsonObject,
-        broker: Broker,
-    ) -> CallOutcome:
-        invocation = _example(name, definition, allowed, arguments)
-        async with self._runner.jobs.open(broker, name, 0, definition) as job:
-            ran = await job.conclude(await self._runner.run(invocation, job.broker, job))
-            await job.store(None, None, partial(job.finish, ran=ran))
-        return ran
 
     async def _warnings(self, user: str, tool: SavedTool, draft: _Draft) -> list[str]:
         notes = []
@@ -429,9 +457,18 @@ def _read_module(text: str) -> tuple[Definition, FileSettings, list[str]]:
     return definition, settings, uses.named_in(text, tree)
 
 
-def _failure_of_example(ran: CallOutcome) -> str:
+def _check_spelling(name: str) -> None:
+    if not NAME.fullmatch(name):
+        raise InvalidInput(
+            f"{name[:80]!r} can't name a tool. Use a letter, then up to 57 letters, digits, _ "
+            "and -, as in invoice_total."
+        )
+
+
+def _failure_of_example(ran: CallOutcome, problems: list[str]) -> str:
     parts = ["The example failed, so nothing was saved.", clip(ran.error or "", SHOWN_CHARACTERS)]
     parts += [f"A call failed: {each}" for each in ran.failed_calls[:3]]
+    parts += [f"The type check found: {each}" for each in problems]
     parts += [f"It had called: {', '.join(ran.called)}."] if ran.called else []
     parts += [f"It printed:\n{clip(ran.logs, SHOWN_CHARACTERS)}"] if ran.logs else []
     return "\n".join(part.rstrip() for part in parts)
@@ -441,14 +478,3 @@ def _check_limit(limit: int) -> int:
     if not 1 <= limit <= MAX_LISTED:
         raise InvalidInput(f"Give a limit from 1 to {MAX_LISTED:,}.")
     return limit
-
-
-def _example(
-    name: str, definition: Definition, allowed: list[str] | None, arguments: JsonObject
-) -> Invocation:
-    return Invocation(name, definition, _example_scope(name, definition), allowed, arguments)
-
-
-def _example_scope(name: str, definition: Definition) -> str:
-    """Names unsaved code by its hash, since other code may get the next version number."""
-    return f"{name}@example-{hashlib.sha256(to_utf8(definition.code)).hexdigest()[:16]}"

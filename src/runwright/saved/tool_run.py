@@ -22,7 +22,8 @@ from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome, Run
 from runwright.runs.replay import replayed
 from runwright.sandbox.output import cause_of, clip
 from runwright.saved import storage, uses
-from runwright.saved.job import ITEMS_FAILED
+from runwright.saved.dry.recording import Recorder
+from runwright.saved.job import ITEMS_FAILED, JobStarts
 from runwright.saved.records import FILE, KIND, LOGS, CallOutcome, SavedTool
 from runwright.saved.runner import Invocation, ToolRunner
 from runwright.settings import Settings
@@ -140,9 +141,11 @@ class ToolRuns:
         )
         invocation = dataclasses.replace(Invocation.of(tool, arguments), keeps_files=True)
         place = (context, toolbox.gate, journal, STEP, self._settings.replay_wait)
+        starts = self._runner.jobs.starts[run.id] = JobStarts()
+        recorder = Recorder(toolbox.gate.journal.redact, starts, self._settings.recorded_runs)
         async with (
             replayed(*place) as (broker, _),
-            self._runner.jobs.open(broker, tool.name, tool.version, tool) as job,
+            self._runner.jobs.open(recorder.around(broker), tool.name, tool.version, tool) as job,
         ):
 
             async def stored_state() -> JsonObject:
@@ -151,9 +154,11 @@ class ToolRuns:
             job.state = await context.step("state", stored_state, JsonObject)
             ran = await job.conclude(await self._runner.run(invocation, job.broker, job))
         ran = _redacted(ran, toolbox.gate.journal.redact)
+        await recorder.finish(run, arguments, ran, journal.entries)
 
         def keep(connection: Connection) -> None:
             _keep_output(connection, run, ran)
+            recorder.store(connection)
             job.finish(connection, ran)
             if ran.success and spec["schedule_id"]:
                 storage.note_success(connection, spec["schedule_id"], run.id)

@@ -18,7 +18,7 @@ from runwright.errors import RunwrightError, Unavailable
 from runwright.json_values import JsonObject
 from runwright.operations.states import UNFINISHED
 from runwright.saved import storage
-from runwright.store.database import Database, upsert
+from runwright.store.database import Database
 from runwright.store.notifications import notify
 from runwright.store.presence import Presence
 from runwright.store.tables.runs import runs
@@ -139,11 +139,7 @@ def _take_turn(
 ) -> Row[*tuple[object, ...]]:
     """Takes the turn if it is free or is the abandoned one. Returns the tool's row."""
     connection.execute(_SET_TURN, tool | {"was": abandoned} | ours)
-    if row := connection.execute(_TURN, tool).first():
-        return row
-    new = {"owner": tool["user"], "name": tool["tool"], "version": 0, "state": "{}"}
-    connection.execute(upsert(connection, saved_tools).on_conflict_do_nothing(), new | ours)
-    return connection.execute(_TURN, tool).one()  # It is the example of a tool's first version.
+    return connection.execute(_TURN, tool).one()
 
 
 def _topic(user: str, tool: str) -> str:

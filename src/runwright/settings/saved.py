@@ -17,6 +17,9 @@ class SavedSettings(SettingsGroup):
     saved_files_limit: ByteSize = Field(
         ByteSize(16 * MIB), description="The files that are kept of a saved tool's run."
     )
+    recorded_runs: int = Field(
+        50, ge=0, description="A tool's runs of each kind that keep what they read, for tests."
+    )
     max_saved_tools: int = Field(500, ge=0, description="One user's saved tools.")
     max_saved_versions: int = Field(1000, ge=1, description="Versions of one saved tool.")
     max_saved_depth: int = Field(

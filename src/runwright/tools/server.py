@@ -109,12 +109,16 @@ class Server:
     async def tool_list(self, *, fresh: bool = False) -> ToolList:
         return self._permitted(await self.source.tools(fresh=fresh))
 
-    async def resolve(self, name: str, arguments: JsonObject, rights: Rights) -> Target:
+    async def resolve(
+        self, name: str, arguments: JsonObject, rights: Rights, *, connects: bool = True
+    ) -> Target:
         """Builds the target of a call. Raises unless `rights` and the tool's schema allow it."""
-        tool_list = self._permitted(await self.source.prepare())
+        tool_list = self._permitted(
+            await (self.source.prepare if connects else self.source.tools)()
+        )
         if tool_list.find(name) is None and self._is_new_slug(name):
             return self.target(Tool(name, "", {}), arguments, rights)
-        if tool_list.find(name) is None:
+        if tool_list.find(name) is None and connects:
             # Not every server announces a new tool.
             tool_list = await self.tool_list(fresh=True)
         if (tool := tool_list.find(name)) is None:

@@ -78,6 +78,17 @@ class Toolbox:
             return listed.read_only
         return await self.gate.policy.approvals().only_reads(found.name, listed.name)
 
+    async def tool_list(self, server: str) -> ToolList:
+        """Returns a server's tools. If their list is stored, the server isn't started."""
+        return await self._servers.server(server).tool_list()
+
+    async def resolve_as_listed(self, effect: Effect, rights: Rights) -> Target:
+        """Checks a call that will not be sent, by the stored list of its server's tools."""
+        check_json(effect.arguments)
+        server = self._servers.server(effect.server)
+        self._servers.check_source(server, rights)
+        return await server.resolve(effect.tool, effect.arguments, rights, connects=False)
+
     def is_saved(self, server: str) -> bool:
         """Says whether the name means the user's saved tools, which a real server can shadow."""
         with contextlib.suppress(RunwrightError):

@@ -9,6 +9,7 @@ import typer
 
 from runwright.app import App
 from runwright.cli.approval_prompt import prompting
+from runwright.cli.dry_run_view import print_dry_run, print_writes
 from runwright.cli.input import json_object
 from runwright.cli.output import JsonFlag, print_json, print_table, printable
 from runwright.cli.running import with_app
@@ -132,7 +133,7 @@ async def save(
     name: Annotated[str | None, typer.Option(help="Default: the file's name.")] = None,
     example: Annotated[
         str | None,
-        typer.Option(metavar="JSON", help="Save it only if it runs with these. Writes are real."),
+        typer.Option(metavar="JSON", help="Save it only if a dry run with these succeeds."),
     ] = None,
     uses: Annotated[
         list[str] | None,
@@ -159,8 +160,34 @@ async def save(
         print(
             printable(f"The example gave: {json.dumps(saved.example_result, ensure_ascii=False)}")
         )
-    for note in saved.notes:
+    print_writes(saved.writes or [])
+    for note in [*saved.problems, *saved.notes]:
         print(printable(note), file=sys.stderr)
+
+
+@command.command()
+@with_app
+async def test(
+    app: App,
+    name: Annotated[str, typer.Argument(help="A saved tool, or with --file a new name.")],
+    file: Annotated[Path | None, typer.Option(help="Try this code in its place.")] = None,
+    arguments: Annotated[
+        str, typer.Option(metavar="JSON", help="An object, or - for stdin.")
+    ] = "{}",
+    against: Annotated[
+        int | None, typer.Option(metavar="N", help="Compare it with so many past runs.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> int:
+    """Try a tool with no write, and check its types. Exits 1 if it fails or has a problem."""
+    code = (await app.saved.read_file(file))[1] if file else None
+    given = json_object(arguments, "--arguments")
+    async with prompting(app):
+        tried = await app.saved.test(
+            app.settings.user, name, code=code, arguments=given, against=against
+        )
+    (print_json if as_json else print_dry_run)(tried)
+    return int(bool(tried.problems) or not tried.success)
 
 
 @command.command()

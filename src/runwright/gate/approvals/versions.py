@@ -1,25 +1,20 @@
 """Keeps the rules that were made inside saved tools in step with those tools' versions.
 
-A rule's `within` is a chain of links, such as `outer@3 > inner@1`. The link of code that is not
-saved yet is `NAME@example-DIGEST`. Each function runs inside one transaction.
+A rule's `within` is a chain of links, such as `outer@3 > inner@1`. Each function runs inside
+one transaction.
 """
 
 import json
 import secrets
 from collections.abc import Callable, Collection
-from datetime import timedelta
 
-from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
+from sqlalchemy import Connection, delete, insert, select, update
 
-from runwright.clock import now
 from runwright.json_values import canonical
 from runwright.store.tables.approvals import approval_rules
-from runwright.store.tables.saved import saved_tools, saved_versions
+from runwright.store.tables.saved import saved_tools
 
-LONGEST_EXAMPLE = timedelta(days=1)
-"""An older rule of an example is taken as left behind by a process that died."""
-
-_R, _V = approval_rules.c, saved_versions.c
+_R = approval_rules.c
 
 
 def links(within: str | None) -> list[str]:
@@ -55,11 +50,9 @@ def copy_rules(connection: Connection, user: str, ids: Collection[str], old: str
     move_rules(connection, user, [], new)
 
 
-def drop_rules(
-    connection: Connection, user: str, is_dead: Callable[[str], bool], *among: ColumnElement[bool]
-) -> None:
+def drop_rules(connection: Connection, user: str, is_dead: Callable[[str], bool]) -> None:
     """Deletes the rules that have a dead link."""
-    rows = connection.execute(select(_R.id, _R.within).where(_R.owner == user, *among))
+    rows = connection.execute(select(_R.id, _R.within).where(_R.owner == user))
     if dead := [row.id for row in rows if any(map(is_dead, links(row.within)))]:
         connection.execute(delete(approval_rules).where(_R.id.in_(dead)))
 
@@ -69,11 +62,3 @@ def drop_rules_of_tool(connection: Connection, user: str, server: str, name: str
     drop_rules(connection, user, lambda link: link.startswith(f"{name}@"))
     of_calls = delete(approval_rules).filter_by(owner=user, server=server, tool=name)
     connection.execute(of_calls.where(_R.schedule_id.is_(None)))
-
-
-def drop_rules_left_behind(connection: Connection, user: str) -> None:
-    """Deletes the old rules of code that is not stored."""
-    rows = connection.execute(select(_V.name, _V.version).where(_V.owner == user))
-    stored = {f"{name}@{version}" for name, version in rows}
-    is_old = _R.created_at < now() - LONGEST_EXAMPLE
-    drop_rules(connection, user, lambda link: link not in stored, is_old)

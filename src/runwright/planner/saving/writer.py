@@ -52,7 +52,7 @@ class Checked(BaseModel):
 
     @property
     def notes(self) -> list[str]:
-        advice = f"It was not tried, since {self.not_tried}. Call it once before you rely on it."
+        advice = f"It was not tried, since {self.not_tried}. Try it with `runwright tools test`."
         return [*self.doubts, advice] if self.not_tried else self.doubts
 
 

@@ -66,6 +66,8 @@ class Bridge:
             result = await self.link.ask_async(
                 "call_tool", **names, arguments=arguments, item_depth=items.depth()
             )
+        if result.get("is_stand_in"):
+            return _StandIn(result, self.link)
         return result if result.get("successful", True) else failures.FailedResult(name, result)
 
     async def _may_write(self, names: dict[str, str]) -> bool:
@@ -83,6 +85,26 @@ class Bridge:
     async def _spawn(self, task: str, options: dict[str, Any]) -> str:
         with failures.InFlight("spawn"):
             return str(await self.link.ask_async("spawn", task=task, options=options))
+
+
+class _StandIn(dict[str, Any]):
+    """The result of a write that a dry run held back. It tells the host if its `data` is read."""
+
+    def __init__(self, result: dict[str, Any], link: Link) -> None:
+        super().__init__(result)
+        self._link: Link | None = link
+
+    def __getitem__(self, key: str) -> Any:
+        if key in ("data", "content", "parts") and (link := self._link):
+            self._link = None
+            link.ask("recall", name="runwright.stand_in_read")
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class _Servers(ModuleType):

@@ -60,6 +60,7 @@ def _loop() -> asyncio.AbstractEventLoop:
 def begin(order: dict[str, Any]) -> None:
     """Gives the tool its stored state, and notes the folder whose files are collected later."""
     vars(sandbox_py).update(state=items.State(order["state"]))
+    sandbox_py.job.dry_run = order["dry_run"]
     items.are_stored = order["stores_items"]
     for name, moment in order["ticks"].items():
         setattr(sandbox_py.job, name, moment and datetime.fromisoformat(moment).astimezone())

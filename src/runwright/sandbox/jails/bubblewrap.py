@@ -1,7 +1,9 @@
 """The bubblewrap jail, whose namespaces give guests their own files, processes and loopback."""
 
+import functools
 import os
 import shutil
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,8 +41,10 @@ class Bubblewrap:
             raise Unavailable("bwrap is not installed")
         # As pid 1, the supervisor can't be signalled by guests, and its exit kills them all.
         launcher = [program, "--unshare-all", "--as-pid-1", "--hostname", "localhost"]
+        overlaid = [folder for folder in access.throwaway if _can_overlay(program, folder)]
+        identities = {k: v for k, v in access.identities.items() if Path(k) not in overlaid}
         steps: list[Step] = [
-            ("check_folders", access.identities),
+            ("check_folders", identities),
             ("drop_privileges", None),
             ("seccomp", seccomp.namespaced_filter(access.network)),
         ]
@@ -50,7 +54,7 @@ class Bubblewrap:
             # Root owns the device files that bwrap shares, and could change their modes.
             launcher += ["--cap-drop", "ALL", "--cap-add", "CAP_SYS_ADMIN"]
             steps.insert(0, ("freeze_devices", None))
-        launcher += [*_mounts(access), "--chdir", "/", "--"]
+        launcher += [*_mounts(access, overlaid), "--chdir", "/", "--"]
         return Confinement(launcher, steps, temp=TMP, has_own_loopback=not access.network)
 
 
@@ -58,7 +62,15 @@ def _program() -> str | None:
     return shutil.which("bwrap") or shutil.which("bwrap", path=os.defpath)
 
 
-def _mounts(access: Grants) -> list[str]:
+@functools.cache
+def _can_overlay(program: str, folder: Path) -> bool:
+    """An overlay needs bubblewrap 0.11, Linux 5.11, and a folder with no mount inside it."""
+    overlay = ["--overlay-src", str(folder), "--tmp-overlay", str(folder)]
+    command = [program, "--unshare-all", "--ro-bind", "/", "/", *overlay, "/bin/sh", "-c", ":"]
+    return not subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode
+
+
+def _mounts(access: Grants, overlaid: list[Path]) -> list[str]:
     granted = [*access.readable, *access.writable]
     # An empty read-only layer hides the home, and keeps mount points out of the guest's /tmp.
     covers = {TMP / path.parts[2] for path in granted if TMP in path.parent.parents}
@@ -77,6 +89,7 @@ def _mounts(access: Grants) -> list[str]:
         **{path: ["--tmpfs"] for path in covers},
         **{path: ["--ro-bind", str(path)] for path in access.readable},
         **{path: ["--bind", str(path)] for path in access.writable},
+        **{path: ["--overlay-src", str(path), "--tmp-overlay"] for path in overlaid},
     }
     arguments = []
     for path in sorted(mounts, key=lambda path: len(path.parts)):

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from runwright.errors import InvalidInput
 from runwright.json_values import JsonObject
+from runwright.saved.dry.results import Comparison, HeldWrite
 from runwright.saved.records import NewTool, Schedule
 from runwright.server.toolset import Arguments, Call, Toolset
 from runwright.server.waiting import (
@@ -48,7 +49,7 @@ class ToolToSave(Arguments):
     run_id: str | None = None
     description: str | None = None
     example: JsonObject | None = Field(
-        None, description="Arguments. Saved only if this real run succeeds"
+        None, description="Arguments. Saved only if this dry run succeeds"
     )
     uses: list[str] | None = Field(
         None, description="SERVER.TOOL globs and host:HOST. Unset: the example's"
@@ -61,7 +62,28 @@ class Saved(FollowableResult):
     signature: str | None = _optional()
     uses: list[str] | None = _optional()
     example_result: Any = _optional()
+    writes: list[HeldWrite] | None = _optional()
+    problems: list[str] | None = _optional()
     notes: list[str] | None = _optional()
+
+
+class ToolToTest(Arguments):
+    name: str
+    code: str | None = None
+    arguments: JsonObject | None = None
+    against: int | None = None
+
+
+class Tested(FollowableResult):
+    success: bool | None = _optional()
+    result: Any = None
+    error: str | None = None
+    stopped: str | None = _optional()
+    writes: list[HeldWrite] | None = _optional()
+    problems: list[str] | None = _optional()
+    logs: str | None = _optional()
+    notes: list[str] | None = _optional()
+    runs: list[Comparison] | None = _optional()
 
 
 class NewSchedule(Arguments):
@@ -118,6 +140,17 @@ async def tool_save(call: Call, arguments: ToolToSave) -> Saved:
         return saved.model_dump()
 
     return await fields_in_time(call, arguments.wait, work, Saved)
+
+
+@toolset.tool(read_only=True, open_world=True)
+async def tool_test(call: Call, arguments: ToolToTest) -> Tested:
+    """Dry-run and type-check a saved tool, or new code for it. Reads are real; writes are listed,
+    not made. With against, replay that many past runs, the last failure too, and compare."""
+
+    async def work() -> JsonObject:
+        return (await call.app.saved.test(call.user, **dict(arguments))).model_dump()
+
+    return await fields_in_time(call, None, work, Tested)
 
 
 @toolset.tool(open_world=True)

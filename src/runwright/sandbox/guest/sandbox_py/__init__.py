@@ -83,6 +83,8 @@ class _Job:
     """The tick of this firing, or else the time when the call began. None outside a saved tool."""
     since: datetime | None = None
     """That time in the last firing of the same schedule that succeeded, if there was one."""
+    dry_run: bool = False
+    """Whether this is a test or a save's example, whose writes are held back."""
     event: Any = None
     """The `Event` that started this firing. None if a tick or a call did."""
 

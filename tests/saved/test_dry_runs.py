@@ -1,0 +1,265 @@
+"""A dry run makes its reads, lists its writes, and changes nothing."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import textwrap
+
+import pytest
+from sqlalchemy import select
+
+from runwright.errors import InvalidInput, NotFound, Unavailable
+from runwright.notebooks.model import NewCell
+from runwright.store.schema import metadata
+from runwright.testing import ModelServer
+from tests.approvals.support import POST_SCHEMA, TOOLS, answer, waiting
+from tests.saved.support import ANNOUNCE, call, data, run, save
+from tests.support.api import Api
+from tests.tools.support import puppet, write_config
+
+pytestmark = pytest.mark.anyio
+
+INBOX = """
+from sandbox_py import each, job, state
+from sandbox_py.servers import shop
+
+async def send(text):
+    await shop.post("#a", text)
+    assert text != "bad" or job.dry_run
+    state["last"] = text
+
+async def main(texts: list[str]):
+    await shop.look()
+    return [len(await each(texts, send)), state.get("last"), job.dry_run]
+"""
+
+
+async def dry(app, name, code=None, /, **arguments):
+    code = code and textwrap.dedent(code)
+    return await app.saved.test("ada", name, code=code, arguments=arguments)
+
+
+def texts(tried):
+    return [each.arguments["text"] for each in tried.writes]
+
+
+async def stored(app):
+    names = ("saved_tools", "saved_items", "saved_versions", "carried_writes", "approvals", "runs")
+    tables = [metadata.tables[name] for name in names]
+    return await app.db.read(lambda db: [db.execute(select(each)).all() for each in tables])
+
+
+async def test_it_sees_state_items_and_carried_writes_and_changes_none(
+    make_app, shop, database_url
+):
+    app = make_app(database_url=database_url)
+    await save(app, "inbox", INBOX)
+    assert not (await call(app, "inbox", texts=["a", "bad"]))["successful"]
+    before, asking = await stored(app), make_app(database_url=database_url, confirm="writes")
+
+    for code in (None, INBOX + "# changed"):
+        tried = await dry(asking, "inbox", code, texts=["a", "bad", "c"])
+        assert (tried.success, tried.result, texts(tried)) == (True, [2, "c", True], ["c"])
+        assert (tried.writes[0].server, tried.writes[0].tool) == ("shop", "post")
+        assert "wouldn't be sent again" in tried.notes[0] and not tried.problems
+    reworded = await dry(asking, "inbox", INBOX.replace('"#a"', '"#b"'), texts=["bad"])
+    assert texts(reworded) == ["bad"] and "would wait for you" in reworded.notes[0]
+    assert (await dry(asking, "inbox", texts=[])).result == [0, "a", True]
+    assert (shop.posts, len(shop.calls("look"))) == (["a", "bad"], 5)
+    assert await stored(app) == before
+    with pytest.raises(NotFound):
+        await app.saved.test("bob", "inbox")
+    others = await app.saved.test("bob", "inbox", code=INBOX, arguments={"texts": ["a"]})
+    assert texts(others) == ["a"]
+
+
+async def test_it_takes_no_turn_and_follows_the_policy(make_app, shop):
+    app = make_app(confirm="writes")
+    await save(app, "announce", ANNOUNCE)
+    real = asyncio.create_task(data(app, "announce"))
+    (write,) = await waiting(app)
+    assert texts(await dry(app, "announce", text="dry")) == ["dry 1"]
+    await answer(app, write)
+    assert await real == 1 and shop.posts == ["hi 1"]
+
+    barred = await dry(make_app(deny_tools=["shop.post"]), "announce")
+    assert (
+        not (barred.success or barred.writes or barred.stopped) and "--deny-tools" in barred.error
+    )
+    narrow = await app.saved.test("ada", "announce", code=ANNOUNCE, uses=["shop.look"])
+    assert "may not call shop.post" in narrow.error
+    with pytest.raises(Unavailable, match="--sandbox none"):
+        await dry(make_app(sandbox="none"), "announce")
+    for options, cause in [
+        ({"arguments": {"txet": "a"}}, "Bad arguments"),
+        ({"against": 0}, "from 1 to"),
+        ({"against": 1, "arguments": {"text": "a"}}, "arguments or against"),
+        ({"code": ""}, "no function main"),
+    ]:
+        with pytest.raises(InvalidInput, match=cause):
+            await app.saved.test("ada", "announce", **options)
+
+
+async def test_inner_tools_and_notebooks_write_nothing(app, shop):
+    await save(app, "announce", ANNOUNCE)
+    await data(app, "announce")
+    cells = [
+        "from sandbox_py import job\nfrom sandbox_py.servers import saved, shop",
+        "await shop.post('#a', 'own')\n"
+        "[(await saved.announce())['data'] for _ in 'ab'] + [job.dry_run]",
+    ]
+    book = await app.notebooks.create("ada", "Book", "python")
+    for number, text in enumerate(cells):
+        cell = NewCell(type="code", content=text, filename=f"c{number}.py")
+        await app.notebooks.add_cell("ada", book.id, cell)
+    tried = await dry(app, "book", await app.saved.notebook_as_file("ada", book.id))
+    assert (tried.result, texts(tried)) == ([2, 3, True], ["own", "hi 2", "hi 3"])
+    assert (shop.posts, await app.saved.state("ada", "announce")) == (["hi 1"], {"count": 1})
+    assert not tried.problems
+
+
+async def test_an_example_sends_nothing_stores_nothing_and_leaves_no_rule(make_app, shop):
+    app = make_app(confirm="writes")
+    for _ in range(2):
+        with pytest.raises(InvalidInput, match=r"(?s)example failed.*ZeroDivisionError"):
+            await save(app, "broken", ANNOUNCE.replace("return ", "1 / 0; "), example={})
+    count_new = """
+        from sandbox_py import state
+
+        def main(ids: list[int]) -> int:
+            new = [each for each in ids if each > state.get("last", 0)]
+            state["last"] = max([state.get("last", 0), *new])
+            return len(new)
+        """
+    saved = await save(app, "count_new", count_new, example={"ids": [1001, 1002]})
+    assert (saved.example_result, saved.writes) == (2, [])
+    assert await data(app, "count_new", ids=[7, 8, 9]) == 3
+
+    saved = await save(app, "inbox", INBOX, example={"texts": ["a"]})
+    assert (texts(saved), saved.uses) == (["a"], ["shop.look", "shop.post"])
+    first = asyncio.create_task(run(app, "inbox", texts=["a"]))
+    await answer(app, *await waiting(app), always=True)
+    assert (await first).status == "completed" and shop.posts == ["a"]
+
+    # An example's read can still wait, and a rule that is given there is no dead one.
+    strict = make_app(confirm="all")
+    saving = asyncio.create_task(save(strict, "other", INBOX, example={"texts": []}))
+    await answer(app, *await waiting(app), always=True)
+    await saving
+    assert await data(strict, "other", texts=[]) == [0, None, False]
+    assert {rule.within for rule in await app.approvals.rules("ada")} == {"inbox@1", None}
+    assert await app.approvals.rules("ada", earlier=True) == []
+
+
+async def test_a_stand_in_comes_from_the_last_real_result_or_the_schema(make_app, home):
+    ticket = {"$ref": "#/$defs/ticket"}
+    fields = {"id": {"type": "integer"}, "error": {"type": "string"}, "parent": ticket}
+    schema = ticket | {"type": "object", "$defs": {"ticket": {"properties": fields}}}
+    made = {"name": "make", "inputSchema": POST_SCHEMA, "outputSchema": schema}
+    write_config(home, shop=puppet(tools=[*TOOLS, made]), plain=puppet(tools=["find"]))
+    app = make_app()
+    code = """
+        from sandbox_py import call_tool
+        from sandbox_py.servers import shop
+
+        async def main(server: str = "shop", tool: str = "post", key: str = "arguments"):
+            result = await call_tool(server, tool, {"channel": "#a", "text": key})
+            value = result["data"][key]
+            await shop.delete_row()
+            return value
+        """
+    assert (await dry(app, "new", code, tool="make", key="id")).result == 1
+    stuck = await dry(app, "new", code)
+    assert (
+        not stuck.success and "as far as shop.post" in stuck.stopped and "KeyError" in stuck.error
+    )
+    saved = await save(app, "new", code, example={})
+    assert saved.uses == ["shop.delete_row", "shop.post"] and "didn't finish" in saved.notes[0]
+    real = (await run(app, "new")).data["result"]
+    assert (await dry(app, "new")).result == (await dry(app, "other", code)).result == real
+
+    unmarked = await dry(app, "find", code, server="plain", tool="find")
+    assert unmarked.writes[0].tool == "find" and "readOnlyTools" in unmarked.notes[0]
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+async def test_no_request_that_writes_goes_out(make_app, is_open):
+    code = """
+        import socket, urllib.request
+        from sandbox_py import fetch
+
+        async def main(url: str, port: int = 0):
+            if port:
+                socket.create_connection(("127.0.0.1", port), 5).sendall(b"DELETE / HTTP/1.0\\n\\n")
+            read = await fetch(url)
+            sent = await fetch(url, json={"n": 1}, headers={"Authorization": "Bearer hush"})
+            large = urllib.request.urlopen(url, b"x" * 2_000_000)
+            return [read.status, sent.json(), large.status]
+        """
+    with Api() as api:
+        app = make_app(allow_host=[api.host], allow_network=is_open)
+        tried = await dry(app, "poster", code, url=api.url)
+        assert tried.result == [200, {}, 200], tried.error
+        assert [(each.server, each.tool) for each in tried.writes] == [(api.host, "POST")] * 2
+        assert tried.writes[1].arguments["body"]["size"] == 2_000_000
+        assert "hush" not in tried.model_dump_json()
+        raw = await dry(app, "poster", code, url=api.url, port=int(api.host.partition(":")[2]))
+        assert not raw.success and ("open network" in (raw.stopped or "")) == is_open
+        assert [each.method for each in api.seen] == ["GET"]
+
+
+def has_overlays(folder):
+    overlay = ["--overlay-src", folder, "--tmp-overlay", folder]
+    command = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", *overlay, "true"]
+    return not subprocess.run(command, capture_output=True).returncode
+
+
+@pytest.mark.parametrize("jail", ["bubblewrap", "landlock"])
+@pytest.mark.parametrize("right", ["mount", "workdir"])
+async def test_no_folder_is_changed(make_app, tmp_path, jail, right):
+    (folder := tmp_path / "out").mkdir()
+    (folder / "log").write_text("old")
+    app = make_app(sandbox=jail, **{right: [f"{folder}:rw"] if right == "mount" else folder})
+    if problem := (await app.sandbox.check_jails()).get(jail, "not on this platform"):
+        pytest.skip(problem)
+    code = f"""
+        import contextlib, pathlib
+        log = pathlib.Path({str(folder / "log") if right == "mount" else "log"!r})
+        with contextlib.suppress(OSError):
+            log.with_name("imported").touch()
+
+        def main():
+            log.write_text(log.read_text() + " new")
+            return log.read_text()
+        """
+    saved = await save(app, "logger", code, example={})
+    tried = await dry(app, "logger")
+    assert f"Changes to {folder} are not kept" in tried.notes[0]
+    if jail == "bubblewrap" and shutil.which("bwrap") and has_overlays(folder):
+        assert saved.example_result == tried.result == "old new"
+    else:
+        assert "changing a folder" in tried.stopped and "changing a folder" in saved.notes[0]
+    assert (os.listdir(folder), (folder / "log").read_text()) == (["log"], "old")
+    assert await data(app, "logger") == (folder / "log").read_text() == "old new"
+
+
+async def test_spawn_keeps_to_a_budget_and_its_check_writes_nothing(make_app, tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    code = f"""
+        import asyncio
+        from sandbox_py import spawn
+
+        CHECK = "import os; os.system('touch {folder}/checked')"
+
+        async def main(count: int):
+            tasks = (spawn(f"Task {{n}}", check=CHECK, mode="cascade") for n in range(count))
+            return await asyncio.gather(*tasks)
+        """
+    with ModelServer() as model:
+        settings = {"mount": [f"{folder}:rw"], **model.settings}
+        tried = await dry(make_app(**settings), "asks", code, count=2)
+        assert tried.success and len(model.requests) == 2, tried.error
+        assert "of a dry run's $0.25" in tried.notes[0] and not os.listdir(folder)
+        broke = await dry(make_app(max_usd_per_firing=1e-9, **settings), "asks", code, count=1)
+        assert "--max-usd-per-firing" in broke.stopped and len(model.requests) == 2
