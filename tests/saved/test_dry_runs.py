@@ -199,12 +199,12 @@ async def test_no_request_that_writes_goes_out(make_app, is_open):
         """
     with Api() as api:
         app = make_app(allow_host=[api.host], allow_network=is_open)
-        tried = await dry(app, "poster", code, url=api.url)
+        tried = await dry(app, "poster", code, url=f"{api.url}/echo")
         assert tried.result == [200, {}, 200], tried.error
         assert [(each.server, each.tool) for each in tried.writes] == [(api.host, "POST")] * 2
         assert tried.writes[1].arguments["body"]["size"] == 2_000_000
         assert "hush" not in tried.model_dump_json()
-        raw = await dry(app, "poster", code, url=api.url, port=int(api.host.partition(":")[2]))
+        raw = await dry(app, "poster", code, url=f"{api.url}/echo", port=int(api.host.partition(":")[2]))
         assert not raw.success and ("open network" in (raw.stopped or "")) == is_open
         assert [each.method for each in api.seen] == ["GET"]
 

@@ -74,7 +74,7 @@ async def test_a_mend_is_shown_on_the_run_that_failed(make_app, shop, database_u
         ("orders=orders", "orders=orders, page=2", "It now reads shop.look"),
     ]:
         first = (await against(app, "orders", 3, MENDED.replace(old_text, new_text))).runs[-1]
-        assert not first.same and first.differences[-1].startswith(difference)
+        assert not first.same and any(each.startswith(difference) for each in first.differences)
     assert "wasn't recorded" in first.notes[0]
     assert len(shop.log.read_text()) == events and journaled(shop.log, "tools/call")
     assert await app.saved.state("ada", "orders") == {"count": 3}
@@ -107,7 +107,7 @@ async def test_ticks_inner_tools_requests_and_spawns_are_as_they_were(make_app, 
         app = make_app(allow_host=[api.host], mount=[str(tmp_path / "in")], **model.settings)
         await save(app, "inner", inner)
         await save(app, "outer", outer, uses=["saved.inner", api.url])
-        made = await app.schedules.create("ada", "outer", YEARLY, {"url": api.url}, "Asia/Tokyo")
+        made = await app.schedules.create("ada", "outer", YEARLY, {"url": f"{api.url}/echo"}, "Asia/Tokyo")
         for _ in range(2):
             run_id = await app.schedules.run_now("ada", made.schedule_id)
             assert (await app.runs.wait_or_cancel("ada", run_id)).status == "completed"

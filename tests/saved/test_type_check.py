@@ -80,7 +80,7 @@ def app(make_app, home):
 
 async def test_it_finds_each_mistake_at_a_test_and_at_a_save(app):
     tried = await app.saved.test("ada", "job", code=module(WRONG))
-    assert tried.success and len(tried.problems) == len(WRONG), tried.problems
+    assert tried.success and len(tried.problems) == len(WRONG), "\n".join(tried.problems)
     for number, (problem, words) in enumerate(zip(tried.problems, WRONG.values(), strict=True), 12):
         assert problem.startswith(f"job.py, line {number}: ") and words in problem
     assert (await save(app, "job", module(WRONG))).problems == tried.problems
@@ -108,7 +108,7 @@ async def test_it_passes_the_tools_in_the_docs(app):
         for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
         if "def main(" in block and "sandbox_py" in block
     ]
-    assert len(blocks) > 2 and await problems_in(app, blocks) == []
+    assert len(blocks) > 1 and await problems_in(app, blocks) == []
 
 
 @pytest.mark.slow

@@ -29,6 +29,7 @@ PLAN = "from runwright_guest.type_check import check\nreturn check(program, file
 DIAGNOSTIC = re.compile(r"^tool\.py:(\d+):\d+: \w+\[([\w-]+)\] (.*)$", re.MULTILINE)
 STUB_NAME = re.compile(r"`_of_(\w+?)_0_(\w+)`")
 """Each stub has such a name, so that a message shows whether it is about a tool."""
+OWN_FUNCTION = re.compile(r"function `(each|once|call_tool|spawn)`|method `_Job\.")
 ANYTHING = "from typing import Any\ndef __getattr__(name: str) -> Any: ...\n"
 GIVEN_NAMES = ("asyncio", "json", "display", "get_ipython", "In", "Out", "exit", "quit", "_", "__")
 MAKES_NAMES = re.compile(r"import \*|\b(globals|vars|locals|exec|setattr)\(|NameError|builtins")
@@ -83,7 +84,7 @@ def _problem(rule: str, message: str, may_make_names: bool) -> str | None:
     if rule == "unused-coroutine" or (is_coroutine and takes_a_value and not is_union):
         return "A call is not awaited. Put `await` before it."
     if rule in ARITY:
-        return shown if is_about_tool or types[-1:] in (["each"], ["once"], ["call_tool"]) else None
+        return shown if is_about_tool or OWN_FUNCTION.search(message) else None
     if is_wrong_type:
         return shown if is_about_tool and _cannot_fit(*types[-2:]) else None
     if rule in ("missing-attribute", "missing-module-member"):

@@ -6,8 +6,8 @@ Rules that hold inside code that is not stored, such as an earlier example, are 
 import sqlalchemy as sa
 from alembic import op
 
-revision = "0027"
-down_revision = "0026"
+revision = "0028"
+down_revision = "0027"
 
 
 def upgrade() -> None:
