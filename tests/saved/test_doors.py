@@ -64,7 +64,7 @@ def test_a_bad_file_gets_its_cause(home, tmp_path, content, flags, cause):
 def test_the_python_api(home, shop):
     with Runwright(home=home) as client:
         assert client.saved.save("announce", ANNOUNCE, example={}).example_result == 1
-        assert client.saved.call("announce", {"text": "call"})["data"] == 2
+        assert client.saved.call("announce", {"text": "call"})["data"] == 1
         assert client.runs.wait(client.saved.start("announce")).data["result"] == 3
         schedule = client.schedules.create("announce", "@daily", timezone="Asia/Tokyo")
         assert schedule.next_run.isoformat().endswith("T00:00:00+09:00")

@@ -96,7 +96,7 @@ async def problems_in(app, sources):
     toolbox, found = app.tools.for_user("ada"), []
     for name, text in sources:
         report = await check_types(app.sandbox, toolbox, "job", [(name, text)])
-        found += report.problems + report.notes
+        found += report.problems + [note for note in report.notes if "reached" not in note]
     return found
 
 

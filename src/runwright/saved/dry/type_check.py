@@ -97,7 +97,7 @@ def _problem(rule: str, message: str, may_make_names: bool) -> str | None:
 
 def _cannot_fit(expected: str, found: str) -> bool:
     """Says whether the gate would refuse every value of the type that was found."""
-    kind = _outline(found).rstrip("*")
+    kind = re.sub(r"\*| & ~\w+", "", _outline(found))  # As in `float*` and `int & ~AlwaysFalsy`.
     if kind != "Literal":
         # Text may be JSON that fits, and a number may be one of the choices.
         is_choice = "Literal" in expected and kind in ("int", "float", "bool")
