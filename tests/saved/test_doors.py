@@ -65,13 +65,15 @@ def test_the_python_api(home, shop):
     with Runwright(home=home) as client:
         assert client.saved.save("announce", ANNOUNCE, example={}).example_result == 1
         assert client.saved.call("announce", {"text": "call"})["data"] == 1
-        assert client.runs.wait(client.saved.start("announce")).data["result"] == 3
+        assert client.runs.wait(client.saved.start("announce")).data["result"] == 2
         schedule = client.schedules.create("announce", "@daily", timezone="Asia/Tokyo")
         assert schedule.next_run.isoformat().endswith("T00:00:00+09:00")
-        assert client.runs.wait(client.schedules.run(schedule.schedule_id)).merged_output == "4"
+        assert client.runs.wait(client.schedules.run(schedule.schedule_id)).merged_output == "3"
         history = client.saved.history("announce")
         assert [each.schedule_id for each in history] == [schedule.schedule_id, None]
-        assert client.saved.state("announce") == {"count": 4}
+        assert client.saved.test("announce").writes[0].arguments["text"] == "hi 4"
+        assert [each.same for each in client.saved.test("announce", against=2).runs] == [True] * 2
+        assert client.saved.state("announce") == {"count": 3}
         assert client.as_user("bob").saved.list() == []
         with pytest.raises(InvalidInput, match="Give one of"):
             client.saved.save("nothing")

@@ -107,7 +107,9 @@ async def test_ticks_inner_tools_requests_and_spawns_are_as_they_were(make_app, 
         app = make_app(allow_host=[api.host], mount=[str(tmp_path / "in")], **model.settings)
         await save(app, "inner", inner)
         await save(app, "outer", outer, uses=["saved.inner", api.url])
-        made = await app.schedules.create("ada", "outer", YEARLY, {"url": f"{api.url}/echo"}, "Asia/Tokyo")
+        made = await app.schedules.create(
+            "ada", "outer", YEARLY, {"url": f"{api.url}/echo"}, "Asia/Tokyo"
+        )
         for _ in range(2):
             run_id = await app.schedules.run_now("ada", made.schedule_id)
             assert (await app.runs.wait_or_cancel("ada", run_id)).status == "completed"

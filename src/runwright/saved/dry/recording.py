@@ -211,8 +211,13 @@ class Recorder:
         group: Group = "failed" if not ran.success else "active" if has_acted else "idle"
         text = json.dumps(content)
         return {
-            "run_id": run.id, "owner": run.user, "tool": name, "kind": group,
-            "created_at": self._starts[name].at, "size": len(text), "content": text,
+            "run_id": run.id,
+            "owner": run.user,
+            "tool": name,
+            "kind": group,
+            "created_at": self._starts[name].at,
+            "size": len(text),
+            "content": text,
             "writes": "".join(f"<{digest(each)}>" for each in sorted(writes)),
         }
 
