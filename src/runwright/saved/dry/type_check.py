@@ -74,6 +74,7 @@ async def check_types(
 
 def _problem(rule: str, message: str, may_make_names: bool) -> str | None:
     """Words a diagnostic for the user, or returns None if the code may be right."""
+    message = re.sub(r"(?<=\w)\*| & ~\w+", "", message)  # As in `float*` and `int & ~AlwaysFalsy`.
     is_about_tool = bool(STUB_NAME.search(message))
     shown = STUB_NAME.sub(r"`\1.\2`", message) + "."
     types = re.findall(r"`([^`]*)`", message)
@@ -97,7 +98,7 @@ def _problem(rule: str, message: str, may_make_names: bool) -> str | None:
 
 def _cannot_fit(expected: str, found: str) -> bool:
     """Says whether the gate would refuse every value of the type that was found."""
-    kind = re.sub(r"\*| & ~\w+", "", _outline(found))  # As in `float*` and `int & ~AlwaysFalsy`.
+    kind = _outline(found)
     if kind != "Literal":
         # Text may be JSON that fits, and a number may be one of the choices.
         is_choice = "Literal" in expected and kind in ("int", "float", "bool")
