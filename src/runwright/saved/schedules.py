@@ -39,7 +39,7 @@ from runwright.work import current_rights
 
 T = TypeVar("T")
 
-NEEDS_PROCESS = "It fires only while runwright is running. To keep it running, make a service of: "
+NEEDS_PROCESS = "It fires only while runwright is running. To keep it running: "
 ASK_THE_USER = "Have the user change it with `runwright schedules`."
 GRANTS = ("mount", "pass_env", "allow_network", "allow_host", "secret")
 
@@ -93,7 +93,8 @@ class Schedules:
             made = await self.get(user, row["id"], with_secret=not by_model)
             notice = made.notice
             if notice is None or will_serve:
-                notice = NEEDS_PROCESS + Rights.from_json(row["rights"]).worker_command()
+                command = Rights.from_json(row["rights"]).worker_command()
+                notice = NEEDS_PROCESS + command.replace("worker", "service install", 1)
             advice = _first_steps(row, by_model=by_model)
             return made.model_copy(update={"notice": "\n".join([*advice, notice])})
 
