@@ -191,7 +191,7 @@ async def test_a_model_needs_approval_to_schedule_and_cannot_borrow_rights(app, 
     (asked,) = await waiting(careful)
     assert ANNOUNCE in asked.arguments["code"] and await app.schedules.all("ada") == []
     await answer(careful, asked)
-    assert "runwright service install" in (await making).notice
+    assert "runwright worker" in (await making).notice
 
     await app.schedules.create("ada", "announce", YEARLY)
     with pytest.raises(InvalidInput, match="rights that this server lacks"):
