@@ -17,8 +17,7 @@ ECHOES = """
     async def get(how, **options):
         url = f"{API}/echo?how={how}&key={KEY}"
         kept.append(await fetch(url, **options))
-        if "HTTPS_PROXY" in os.environ:
-            kept.append(httpx.request(options.pop("method", "GET"), url, **options))
+        kept.append(httpx.request(options.pop("method", "GET"), url, **options))
     for how in ("plain", "gzip", "deflate", "pieces", "gzip-pieces", "long"):
         await get(how, headers=AUTH)
         await get(how, auth=("ada", KEY), method="POST")
@@ -60,7 +59,7 @@ async def test_the_key_is_in_no_result_log_row_or_guest(home, jail, api):
             )
         assert ran["success"], ran["stderr"]
         logins, failures, marker = json.loads(ran["stdout"].splitlines()[-1])
-        assert logins == [True] * (24 if jail == "bubblewrap" else 12)
+        assert logins == [True] * 24
         assert failures == ["failed"] * 3
 
         has_marker = False

@@ -104,12 +104,9 @@ async def test_a_host_that_is_not_listed_sees_no_connection(app, api, other):
     assert f"--allow-host {other.host}" in hidden.stderr.splitlines()[-1]
 
 
-async def test_under_landlock_clients_fail_and_are_pointed_to_fetch(make_app, plain, other):
+async def test_under_landlock_other_clients_fail_and_are_pointed_to_fetch(make_app, plain, other):
     app = make_app(sandbox="landlock", allow_host=[plain.host])
     for code in (
-        "import requests; requests.get(PLAIN)",
-        "import httpx; httpx.get(PLAIN)",
-        "import urllib.request; urllib.request.urlopen(PLAIN)",
         "!curl -sS {PLAIN}",
         "!git clone {PLAIN}/git/rates",
         "!node -e \"fetch('{PLAIN}')\"",

@@ -42,6 +42,11 @@ def test_seatbelt_shows_a_guest_no_process_but_itself(rules):
     assert not "kern.procargs2".startswith(tuple(re.findall('"(.*?)"', sysctls)))
 
 
+def test_seatbelt_allows_no_network_since_the_proxy_is_reached_by_pairs(rules):
+    assert "(deny default)" in rules
+    assert not [rule for rule in rules if re.match(r"\(allow (network|system-socket)", rule)]
+
+
 def test_seatbelt_allows_the_names_that_python_gives_to_shared_memory(rules):
     [rule] = [rule for rule in rules if rule.startswith("(allow ipc-posix-shm")]
     assert shared_memory._make_filename().startswith(tuple(re.findall('prefix "(.+?)"', rule)))

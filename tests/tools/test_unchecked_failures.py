@@ -441,7 +441,7 @@ async def test_a_saved_notebook_may_check_in_a_later_cell_or_give_the_result(wor
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Landlock")
-async def test_the_global_fetch_is_watched_in_a_jail_with_no_proxy(make_app, world):
+async def test_the_global_fetch_is_watched_in_a_jail_with_no_loopback(make_app, world):
     app = make_app(sandbox="landlock", **world.settings)
 
     async def sources(_name):

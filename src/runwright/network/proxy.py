@@ -1,8 +1,9 @@
-"""The HTTP proxy. It listens inside jails, on a port for each guest process."""
+"""The HTTP proxy. Each guest process reaches it by a port in its jail, or by socket pairs."""
 
 import asyncio
 import contextlib
 import socket
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -18,6 +19,8 @@ from runwright.settings.network import NetworkSettings
 from runwright.work import WorkContext
 
 BACKLOG = 512
+IN_FLIGHT_SECONDS = 0.1
+"""macOS may destroy a socket in flight, so its sender keeps it open for this long."""
 
 
 class HttpProxy:
@@ -55,7 +58,8 @@ class Port:
             listener.close()
             return
         # The task inherits no context: a request belongs to the execution that is then running.
-        self._listening = self._proxy.tasks.start(self._accept(listener))
+        serve = self._hand_out_pairs if listener.family == socket.AF_UNIX else self._accept
+        self._listening = self._proxy.tasks.start(serve(listener))
         self._listening.add_done_callback(lambda _: listener.close())
 
     @contextlib.contextmanager
@@ -77,16 +81,37 @@ class Port:
         self.disconnect()
 
     async def _accept(self, listener: socket.socket) -> None:
-        def new_connection() -> HttpConnection:
-            return HttpConnection(h11.SERVER, self._proxy.settings.http_timeout, self._connected)
-
         loop = asyncio.get_running_loop()
         server = await loop.create_server(
-            new_connection, sock=listener, backlog=BACKLOG, start_serving=False
+            self._new_connection, sock=listener, backlog=BACKLOG, start_serving=False
         )
         with contextlib.closing(server):
             await server.start_serving()
             await asyncio.Future()
+
+    async def _hand_out_pairs(self, guest: socket.socket) -> None:
+        """Answers each byte from the guest with one end of a new connection.
+
+        The pair is made here. A guest that had held our end could make it block the event loop.
+        """
+        loop = asyncio.get_running_loop()
+        guest.setblocking(False)
+        with contextlib.suppress(OSError):  # Closing `guest` then fails those who wait on it.
+            while await loop.sock_recv(guest, 1):
+                try:
+                    ours, theirs = socket.socketpair()
+                except OSError:  # This process has too many files open.
+                    await loop.sock_sendall(guest, b"!")
+                    await asyncio.sleep(0)
+                    continue
+                with theirs:
+                    await loop.connect_accepted_socket(self._new_connection, ours)
+                    socket.send_fds(guest, [b"!"], [theirs.fileno()])
+                    if sys.platform == "darwin":
+                        loop.call_later(IN_FLIGHT_SECONDS, theirs.dup().close)
+
+    def _new_connection(self) -> HttpConnection:
+        return HttpConnection(h11.SERVER, self._proxy.settings.http_timeout, self._connected)
 
     def _connected(self, connection: HttpConnection) -> None:
         proxy = self._proxy

@@ -12,6 +12,8 @@ from runwright.sandbox.broker import Broker
 from runwright.settings.hosts import HostPattern
 from runwright.work import WorkContext
 
+PYTHON_CLIENTS = GUEST_CODE / "proxied"
+"""The folder for `PYTHONPATH` whose module leads Python's clients to the proxy."""
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 TRUST_VARIABLES = (
     *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"),
@@ -23,7 +25,10 @@ class ProxyPort(Protocol):
     """The proxy's port for one guest process, which tells the proxy whose requests arrive."""
 
     def listen(self, listener: socket.socket) -> None:
-        """Takes over a socket that listens on the jail's loopback."""
+        """Takes over a socket that listens on the jail's loopback.
+
+        A jail with no loopback gives half of a pair, on which each byte asks for a connection.
+        """
 
     def serving(self, broker: Broker, work: WorkContext) -> AbstractContextManager[list[str]]:
         """Accepts requests during a block. The list collects the reasons why some got no reply."""
@@ -56,6 +61,7 @@ def prepare_clients(proxy: JailProxy, hosts: Sequence[HostPattern], folder: Path
     return {
         **dict.fromkeys(TRUST_VARIABLES, str(authority)),
         **dict.fromkeys(("NO_PROXY", "no_proxy"), direct),
+        "SANDBOX_HOSTS": " ".join(f"{pattern.host}:{pattern.port or ''}" for pattern in hosts),
         "SYSTEM_WGETRC": str(wgetrc),
         "NODE_USE_ENV_PROXY": "1",
         "NODE_OPTIONS": f"--require {for_old_node}",

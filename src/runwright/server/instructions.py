@@ -72,7 +72,7 @@ def _hosts(rights: Rights, user: str | None) -> Iterator[str]:
         f"It can call {_listed([str(each) for each in hosts])}: `from sandbox_py import fetch`, "
         "then `r = await fetch(url, headers=, params=, json=, method=)` gives r.status, r.text "
         "and r.json(). An error status raises unless you check r.ok first. TypeScript has the "
-        "standard fetch."
+        "standard fetch. Python's requests, httpx and SDKs work too."
     )
     if keys := [f"{each.name} (for {each.pattern})" for each in rights.secrets_of(user)]:
         yield (

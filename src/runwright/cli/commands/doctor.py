@@ -126,11 +126,12 @@ async def _network(app: App) -> AsyncIterator[Check]:
     from runwright.network.secrets import read_secret
 
     settings = app.settings
-    has_proxy = (await app.sandbox.jail()).name == "bubblewrap" and not settings.allow_network
+    has_loopback = (await app.sandbox.jail()).name == "bubblewrap"
     hosts = (
         ", ".join(map(str, Rights.of(settings).hosts_of(settings.user))) or "no host for this user"
     )
-    way = "with fetch, or through the proxy" if has_proxy else "with fetch"
+    clients = "through the proxy" if has_loopback else "Python's clients through the proxy"
+    way = "with fetch" if settings.allow_network else f"with fetch, or {clients}"
     yield Check("network", "ok", f"{hosts}, {way}")
     for grant in settings.secret:
         try:

@@ -36,6 +36,10 @@ START_FAILED = 125
 HIGHEST_DESCRIPTOR = 4096
 BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
 PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
+# A jail with no loopback gets its connections to the proxy on this descriptor, and calls them
+# connections to this port. See `proxied/sitecustomize.py`.
+PAIR_SOURCE = 200
+NOMINAL_PORT = 9
 
 
 @dataclass
@@ -158,12 +162,14 @@ class Supervisor:
         if order.get("alone") and not self.kill_everything():
             raise SystemExit("A process of the previous plan could not be ended.")
         streams = [self._streams.popleft() for _ in range(order["streams"])]
-        variables = self._open_proxy_port(order["unit"]) if order.get("proxy") else {}
+        variables, pair_source = self._open_proxy_port(order["unit"], order.get("proxy"))
         signal_filter = self._setup["signal_filter"]
         pid, listener = signals.fork(signal_filter) if signal_filter else (os.fork(), None)
         if pid == 0:
             self._setup["environment"].update(variables)
-            _become_guest(order, self._setup, streams)
+            _become_guest(order, self._setup, streams, pair_source)
+        if pair_source:
+            os.close(pair_source)
         status_file = streams.pop() if len(streams) == status.DESCRIPTOR else None
         for stream in streams:
             os.close(stream)
@@ -171,12 +177,25 @@ class Supervisor:
         self._units[unit.id] = unit
         self._report(event="spawned")
 
-    def _open_proxy_port(self, unit: int) -> dict[str, str]:
-        """Opens a loopback port for the host to accept on, and returns the proxy variables."""
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            line = json.dumps({"event": "listening", "unit": unit}).encode() + b"\n"
-            socket.send_fds(self._host, [line], [listener.fileno()])
-            return dict.fromkeys(PROXY_VARIABLES, f"http://127.0.0.1:{listener.getsockname()[1]}")
+    def _open_proxy_port(self, unit: int, mode: str | None) -> tuple[dict[str, str], int | None]:
+        """Sends the host a socket on which to serve a guest: a loopback port, or half of a pair.
+
+        Returns the guest's proxy variables, and the pair's other half.
+        """
+        if mode is None:
+            return {}, None
+        if mode == "proxy":
+            listener, pair_source = socket.create_server(("127.0.0.1", 0)), None
+            port, variables = listener.getsockname()[1], {}
+        else:
+            listener, other = socket.socketpair()
+            port, variables = NOMINAL_PORT, {"SANDBOX_PROXY_FD": str(PAIR_SOURCE)}
+            pair_source = other.detach()
+        line = json.dumps({"event": "listening", "unit": unit}).encode() + b"\n"
+        socket.send_fds(self._host, [line], [listener.fileno()])
+        listener.close()
+        variables |= dict.fromkeys(PROXY_VARIABLES, f"http://127.0.0.1:{port}")
+        return {**variables, "SANDBOX_PROXY_PORT": str(port)}, pair_source
 
     def _on_kill(self, order: dict[str, Any]) -> None:
         unit = self._units.get(order["unit"])
@@ -301,7 +320,9 @@ class Supervisor:
         self._next_check = time.monotonic() + min(self._pause, safe)
 
 
-def _become_guest(order: dict[str, Any], setup: dict[str, Any], streams: list[int]) -> NoReturn:
+def _become_guest(
+    order: dict[str, Any], setup: dict[str, Any], streams: list[int], pair_source: int | None
+) -> NoReturn:
     """Turns a fresh fork of the supervisor into a confined guest process.
 
     `streams` become descriptors 1, 2, 3 and so on. No other file of the supervisor stays open.
@@ -315,7 +336,10 @@ def _become_guest(order: dict[str, Any], setup: dict[str, Any], streams: list[in
         # The supervisor keeps the low numbers taken, so no source is overwritten here.
         for target, source in enumerate(streams, start=1):
             os.dup2(source, target)
-        os.closerange(len(streams) + 1, HIGHEST_DESCRIPTOR)
+        if pair_source:
+            os.set_inheritable(os.dup2(pair_source, PAIR_SOURCE), True)
+        os.closerange(len(streams) + 1, PAIR_SOURCE + (not pair_source))
+        os.closerange(PAIR_SOURCE + 1, HIGHEST_DESCRIPTOR)
         if sys.platform == "linux":
             confine.prctl(confine.PR_SET_DUMPABLE, 1)
             # Node reaps no children but its own, so it can adopt its orphans without noticing.

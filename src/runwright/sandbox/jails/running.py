@@ -27,7 +27,7 @@ from runwright.sandbox.environment import (
 )
 from runwright.sandbox.jails import Confinement, JailBackend
 from runwright.sandbox.jails.scratch import Scratch
-from runwright.sandbox.proxy import JailProxy, ProxyPort, prepare_clients
+from runwright.sandbox.proxy import PYTHON_CLIENTS, JailProxy, ProxyPort, prepare_clients
 from runwright.settings import Settings
 
 CLOSING_TIMEOUT_SECONDS = 15
@@ -38,8 +38,11 @@ INTERPRETER_FLAGS = ("-B", "-u", "-X", "utf8")
 # This launcher asks Linux to kill guests first when the machine runs out of memory.
 EXPENDABLE = ("/bin/sh", "-c", 'echo 1000 2>/dev/null >/proc/self/oom_score_adj; exec "$@"', "sh")
 
-NetworkMode = Literal["open", "proxy", "fetch", "closed"]
-"""How code reaches other hosts: by its own sockets, the proxy, only `fetch`, or not at all."""
+NetworkMode = Literal["open", "proxy", "pairs", "closed"]
+"""How code reaches other hosts: by its own sockets, through the proxy, or not at all.
+
+With `pairs` the jail has no loopback, and only Python's clients can connect to the proxy.
+"""
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ class RunningJail:
         """Starts a guest with `streams` as descriptors 1, 2 and on. Returns its id and its exit."""
         unit = next(self._unit_ids)
         if port:
-            self._ports[unit], order = port, {**order, "proxy": True}
+            self._ports[unit], order = port, {**order, "proxy": self.network}
         if order.get("alone"):
             self._exits.clear()
         ending = self._exits[unit] = self._loop.create_future()
@@ -180,14 +183,15 @@ class RunningJail:
         confinement = backend.confine(self.grants)
         self.can_move_work = confinement.can_move_work and not rights.workdir
         self.network = _network(rights, backend, confinement, spec)
-        self._proxy = spec.proxy() if spec.proxy and self.network == "proxy" else None
+        self._proxy = spec.proxy() if spec.proxy and self.network in ("proxy", "pairs") else None
+        python_path = [*([PYTHON_CLIENTS] if self._proxy else []), *confinement.python_path]
         hosts = rights.hosts_of(spec.user)
         for_clients = prepare_clients(self._proxy, hosts, scratch.programs) if self._proxy else {}
 
         self._socket, guest_end = socket.socketpair()
         boot = [str(GUEST_CODE / "boot.py"), "supervisor", str(guest_end.fileno())]
         launcher = [*(EXPENDABLE if sys.platform == "linux" else ()), *confinement.launcher]
-        modules = os.pathsep.join(map(str, confinement.python_path))
+        modules = os.pathsep.join(map(str, python_path))
         with guest_end, scratch.log.open("wb") as log:
             self._process = subprocess.Popen(
                 [*launcher, str(python), *INTERPRETER_FLAGS, *boot],
@@ -209,7 +213,7 @@ class RunningJail:
             programs=scratch.programs,
             home=spec.home or scratch.temp,
             temp=confinement.temp or scratch.plain_temp(),
-            modules=confinement.python_path,
+            modules=python_path,
         )
         self._send(
             {
@@ -306,7 +310,7 @@ def _network(
         return "open"
     if not rights.hosts_of(spec.user):
         return "closed"
-    return "proxy" if spec.proxy and confinement.has_own_loopback else "fetch"
+    return "proxy" if spec.proxy and confinement.has_own_loopback else "pairs"
 
 
 def open_jail(settings: Settings, backend: JailBackend, spec: JailSpec) -> RunningJail:

@@ -59,6 +59,8 @@ def explain_error(jail: RunningJail, report: str) -> str | None:
     network = _network_advice(jail)
     if network and NO_NETWORK.search(report):
         return f"Code here can't connect to the network, or this machine's servers. {network}"
+    if jail.backend_name == "seatbelt" and network and NOT_PERMITTED.search(report):
+        return f"The Seatbelt jail refuses other files and network sockets. {network}"
     if jail.backend_name == "landlock" and NOT_PERMITTED.search(report):
         sockets = "signals to other programs" + (
             f", and network sockets. {network}" if network else "."
@@ -90,8 +92,9 @@ def _network_advice(jail: RunningJail) -> str:
         "open": "",
         "proxy": f"It can call {hosts} (--allow-host) with a client that honours HTTPS_PROXY, "
         f"or with {fetch}.",
-        "fetch": f"To call {hosts} (--allow-host), use {fetch}.",
-        "closed": "The operator can allow a host for `fetch` with --allow-host HOST, or everything "
+        "pairs": f"To call {hosts} (--allow-host), use a Python client such as requests, "
+        f"or {fetch}.",
+        "closed": "The operator can allow a host with --allow-host HOST, or everything "
         "with --allow-network.",
     }[jail.network]
 

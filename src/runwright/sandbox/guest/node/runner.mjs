@@ -16,7 +16,7 @@ await import("./warm-up.mjs");
 send({ type: "ready" });
 const order = readOrder();
 
-if (order.network === "fetch") globalThis.fetch = (await import("./client/index.js")).fetch;
+if (order.network === "pairs") globalThis.fetch = (await import("./client/index.js")).fetch;
 if (order.network === "proxy") globalThis.fetch = watchedFetch(globalThis.fetch);
 
 // Tearing Node down takes longer than most cells, so a clean end is reported before that.
