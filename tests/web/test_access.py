@@ -90,6 +90,7 @@ async def test_every_route_needs_a_sign_in_and_keeps_users_apart(start):
         response = await web.client.request(method, path, headers=bob, json=BODY)
         if response.status_code == 400:  # Each route takes only some of these fields.
             body = {key: BODY[key] for key in BODY if f"{key} is no field" not in response.text}
+            body = {} if re.search("takes (no body|a form)", response.text) else body
             response = await web.client.request(method, path, headers=bob, json=body)
         assert (response.status_code == 404) == has_id, path
         assert "secret" not in response.text, path
