@@ -15,7 +15,7 @@ from runwright.errors import InvalidInput, Unavailable
 from runwright.network.addresses import AddressRule
 from runwright.network.bodies import PIECE_BYTES
 from runwright.network.compression import decompressed
-from runwright.network.secrets import SecretFilter, spellings
+from runwright.secret_filter import SecretFilter, spellings
 from runwright.settings import load_settings
 from runwright.settings.hosts import HostPattern
 from tests.network.support import CORE, KEY

@@ -28,6 +28,7 @@ from runwright.gate.results import (
     Outcome,
     ToolResult,
     is_in_doubt,
+    is_raw_reply,
     no_answer,
     result_for,
 )
@@ -459,7 +460,7 @@ def _within_limit(result: ToolResult) -> ToolResult:
         return result
     cut = result.copy()
     cut.pop("parts", None)
-    cut["data"] = result["data"] | {"body": None} if "status" in result else None
+    cut["data"] = result["data"] | {"body": None} if is_raw_reply(result) else None
     cut["error"] = result["error"] and result["error"][:10_000]
     cut["content"], cut["logs"] = [], [NOT_KEPT]
     return cut

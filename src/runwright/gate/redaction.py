@@ -10,7 +10,7 @@ from urllib.parse import quote, quote_plus
 
 from sqlalchemy import ColumnElement, Connection, select, update
 
-from runwright.gate.results import ToolResult
+from runwright.gate.results import ToolResult, is_raw_reply
 from runwright.settings.hosts import PLACEHOLDER_PREFIX
 from runwright.store.tables.approvals import approvals
 
@@ -69,7 +69,7 @@ class Redactor:
     def result(self, result: ToolResult) -> ToolResult:
         """Redacts a call's result, including the base64 body of an HTTP reply."""
         redacted: ToolResult = self(result)
-        if "status" in result and (body := (result["data"] or {}).get("body")):
+        if is_raw_reply(result) and (body := (result["data"] or {}).get("body")):
             text = self(base64.b64decode(body).decode(errors="surrogateescape"))
             data = text.encode(errors="surrogateescape")
             redacted["data"]["body"] = base64.b64encode(data).decode()

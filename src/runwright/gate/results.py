@@ -16,6 +16,9 @@ OMIT_IF_NONE: Any = Field(None, exclude_if=lambda value: value is None)
 Outcome = Literal["ok", "failed", "refused", "unknown"]
 """`refused` means never sent. `unknown` means sent with no answer, so it may have run."""
 
+GATEWAY_DOUBTS = (502, 504)
+"""A gateway answers these when it got no answer itself, whatever the host behind it did."""
+
 ErrorCode = Literal[
     "not_found",
     "invalid_input",
@@ -41,6 +44,8 @@ class Reply:
     """The status code of an HTTP request."""
     logs: list[str] = field(default_factory=list)
     """What a saved tool printed."""
+    headers: dict[str, str] | None = None
+    """The headers of an OpenAPI operation's reply, by lower-case name."""
 
 
 class EarlierCall(BaseModel, defer_build=True, frozen=True):
@@ -90,6 +95,8 @@ class ToolResult(TypedDict):
     """The arguments that were sent, if the person who approved the call changed them."""
     status: NotRequired[int]
     """The status code of an HTTP request."""
+    headers: NotRequired[dict[str, str]]
+    """The headers of an OpenAPI operation's reply, by lower-case name."""
 
 
 OUTCOMES: dict[ErrorCode | None, Outcome] = {
@@ -119,15 +126,19 @@ def result_for(
         result["parts"] = reply.parts
     if reply.status is not None:
         result["status"] = reply.status
+    if reply.headers is not None:
+        result["headers"] = reply.headers
     return result
 
 
-def is_in_doubt(result: ToolResult) -> bool:
-    """Says whether a write may or may not have taken effect.
+def is_raw_reply(result: ToolResult) -> bool:
+    """Says whether `data` is the reply to a guest's own request, with its body in base64."""
+    return "status" in result and "headers" not in result
 
-    A gateway answers 502 or 504 when it got no answer itself, whatever the host behind it did.
-    """
-    return result["outcome"] == "unknown" or result.get("status") in (502, 504)
+
+def is_in_doubt(result: ToolResult) -> bool:
+    """Says whether a write may or may not have taken effect."""
+    return result["outcome"] == "unknown" or result.get("status") in GATEWAY_DOUBTS
 
 
 def no_answer(cause: str) -> Reply:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from runwright.errors import Unavailable
 from runwright.network.bodies import PIECE_BYTES, BodyLimits, chained
 from runwright.network.messages import PARTIAL, SMALL_BODY, Headers, Response, header, tokens
-from runwright.network.secrets import SecretFilter
+from runwright.secret_filter import SecretFilter
 
 GZIP = (b"gzip", b"x-gzip")
 READABLE = (*GZIP, b"deflate")

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, Self
 
+from runwright import http_reads
 from runwright.errors import LimitExceeded, RunwrightError
 from runwright.gate.results import Outcome
 from runwright.json_values import JsonObject
-from runwright.network import reads
 from runwright.settings.hosts import DEFAULT_PORTS, join_host, split_host
 
 Headers = list[tuple[bytes, bytes]]
@@ -75,7 +75,7 @@ class Request:
     def is_read(self) -> bool:
         body = None if isinstance(self.body, Upload) else self.body
         target, headers = self.target.decode("latin-1"), as_text(self.headers)
-        return reads.is_read(self.method, self.origin.host, target, headers, body)
+        return http_reads.is_read(self.method, self.origin.host, target, headers, body)
 
     @property
     def is_streamed(self) -> bool:

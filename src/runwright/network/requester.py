@@ -30,10 +30,11 @@ from runwright.network.messages import (
     without,
 )
 from runwright.network.retries import OpenWrites, Write
-from runwright.network.secrets import SecretFilter, Secrets
+from runwright.network.secrets import Secrets
 from runwright.network.upstream import Upstream
 from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
+from runwright.secret_filter import SecretFilter
 from runwright.settings.hosts import HostPattern, any_matches
 from runwright.work import current_rights, current_scopes, innermost
 

@@ -1,7 +1,7 @@
 """The results of listing and searching tools."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -9,6 +9,7 @@ from runwright.gate.results import OMIT_IF_NONE
 from runwright.json_values import JsonObject
 
 Detail = Literal["names", "summary", "full"]
+FEW_WARNINGS = 3
 
 
 class _Model(BaseModel):
@@ -33,10 +34,19 @@ class ServerStatus(_Model):
     tools: int
     problem: str | None = OMIT_IF_NONE
     """The cause and the fix, if the server is not ready."""
+    warnings: list[str] | None = OMIT_IF_NONE
+    """What is amiss though the server is ready, such as each operation that isn't offered."""
     extras: list[str] | None = OMIT_IF_NONE
     """The signatures for its resources and prompts, if the server was asked for by name."""
     checked_at: datetime | None = Field(None, exclude=True)
     """When the server last listed its tools or failed to. It may have died since."""
+
+    def briefly(self) -> Self:
+        """Returns the status with only its first few warnings."""
+        if not self.warnings or len(self.warnings) <= FEW_WARNINGS:
+            return self
+        more = f"`runwright tools list` shows {len(self.warnings) - FEW_WARNINGS} more."
+        return self.model_copy(update={"warnings": [*self.warnings[:FEW_WARNINGS], more]})
 
 
 class SearchResult(_Model):

@@ -81,7 +81,9 @@ class ToolList:
 
             self._checks[tool] = ArgumentCheck(tool.input_schema)
         try:
-            return self._checks[tool](arguments)
+            arguments = self._checks[tool](arguments)
+            tool.check(arguments)
+            return arguments
         except InvalidInput as error:
             shown = self.describe(tool, "summary").signature
             raise InvalidInput(f"Bad arguments: {error}. Signature: {shown}") from None
@@ -142,6 +144,9 @@ class Server:
         tool = next(listed, Tool(name, "", {}) if self._is_slug(name) else None)
         if tool and (setting := self._refused_by(tool, self._rights)):
             return NotFound(f"{self.name}.{name[:100]} is refused by {setting}.")
+        for skipped, reason in self._skipped.items():
+            if name in (skipped, python_name(skipped)):
+                return NotFound(reason)
         close = suggestion(name, [tool.name for tool in self._permitted_list.tools])
         return NotFound(f"{self.name!r} offers no tool {name[:100]!r}.{close}")
 
@@ -161,7 +166,9 @@ class Server:
         checked_at = getattr(self.source, "checked_at", None)  # Only an MCP server can die unseen.
         status = partial(ServerStatus, name=self.name, kind=self.source.kind, tools=0)
         if isinstance(listed, ToolList):
-            return status(state="ready", tools=len(listed.tools), checked_at=checked_at)
+            warnings = [*filter(None, [getattr(self.source, "warning", None)])]
+            ready = partial(status, state="ready", tools=len(listed.tools), checked_at=checked_at)
+            return ready(warnings=[*warnings, *self._skipped.values()] or None)
         if (failure := listed or self._failure) is None:
             problem = f"{self.name!r} is still starting. Try again, or ask for this server alone."
             return status(state="starting", problem=problem)
@@ -173,6 +180,11 @@ class Server:
         if self._listing:
             await cancel_and_wait(self._listing)
         await self.source.aclose()
+
+    @property
+    def _skipped(self) -> dict[str, str]:
+        """Why each of an OpenAPI spec's operations that isn't offered is not, by its name."""
+        return getattr(self.source, "skipped", {})
 
     async def _list(self, fresh: bool) -> ToolList | RunwrightError:
         try:

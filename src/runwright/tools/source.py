@@ -36,6 +36,9 @@ class Tool:
     tags: tuple[str, ...] = ()
     """The subjects under which its source files it, such as an OpenAPI operation's tags."""
 
+    def check(self, arguments: JsonObject) -> None:
+        """Raises `InvalidInput` if arguments that fit the schema still can't be sent."""
+
 
 def server_description(text: str) -> Tool:
     """Builds the entry that a source lists among its tools, to say what the server is for."""

@@ -115,6 +115,7 @@ class Toolbox:
                 servers=[status for status in statuses if status.state != "ready"],
                 instructions=_instructions(about, INSTRUCTIONS_OF_EACH),
             )
+        statuses = [status.briefly() for status in statuses]
         if not (server and tool_lists):
             return SearchResult(tools=[], servers=statuses)
         (named,), (status,) = tool_lists, statuses
@@ -230,7 +231,8 @@ def _limit_size(limit: int, reply: Reply) -> Reply:
         size = len(pydantic_core.to_json(parts))
     except pydantic_core.PydanticSerializationError:
         data = to_utf8(json.dumps(parts, ensure_ascii=False))
-        reply, size = replace(Reply(*json.loads(data)), status=reply.status), len(data)
+        reply = replace(Reply(*json.loads(data)), status=reply.status, headers=reply.headers)
+        size = len(data)
     if size <= limit:
         return reply
     return Reply(

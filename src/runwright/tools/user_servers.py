@@ -122,8 +122,6 @@ class UserServers:
         settings = self._settings
         if entry is None:
             return Server(name, module, self._providers().source(self._user, name), self._rights)
-        from runwright.tools.upstream.source import McpSource
-
         access = entry.access
         own = Rights(
             allow_tools=() if access.allow_tools is None else (tuple(access.allow_tools),),
@@ -131,6 +129,13 @@ class UserServers:
             read_only_tools=tuple(access.read_only_tools),
             confirm_tools=tuple(access.confirm_tools),
         )
+        if entry.address and entry.address.openapi:
+            from runwright.tools.openapi.source import OpenApiSource
+
+            api = OpenApiSource(entry, entry.address, settings, self._config().read_text)
+            return Server(name, module, api, self._rights, own)
+        from runwright.tools.upstream.source import McpSource
+
         # If no call ever waits, nobody looks for questions, so a server's question would hang.
         is_attended = settings.confirm != "off" or settings.confirm_tools or access.confirm_tools
         source = McpSource(entry, self._user, settings, self._ask if is_attended else None)

@@ -196,6 +196,8 @@ async def _servers(app: App) -> AsyncIterator[Check]:
             statuses.get(server.state, "warning"),
             server.problem or f"{server.tools} tool(s)",
         )
+        for warning in server.briefly().warnings or ():
+            yield Check(f"server {server.name}", "warning", warning)
     if not servers:
         detail = "none are configured. List them in the home's mcp.json, or use --mcp-config."
         yield Check("mcp servers", "ok", detail)

@@ -240,6 +240,6 @@ async def delete(app: App, name: SavedName, as_json: JsonFlag = False) -> None:
 def _report_problems(found: SearchResult) -> int:
     """Print the servers' problems. Return 1 if a server failed and no tool was found."""
     for status in found.servers:
-        if status.problem:
-            print(status.problem, file=sys.stderr)
+        for problem in filter(None, [status.problem, *(status.warnings or ())]):
+            print(printable(problem), file=sys.stderr)
     return int(not found.tools and any(status.state == "failed" for status in found.servers))

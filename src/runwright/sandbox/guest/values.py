@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 import dataclasses
 import enum
 import inspect
@@ -58,8 +59,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, (bytes, bytearray)):
         with suppress(UnicodeDecodeError):
             return value.decode()
+        return {"base64": binascii.b2a_base64(value, newline=False).decode()}
     # An IP network can be iterated, which would give each of its addresses.
-    if isinstance(value, (type, bytes, bytearray, io.IOBase)) or hasattr(value, "with_prefixlen"):
+    if isinstance(value, (type, io.IOBase)) or hasattr(value, "with_prefixlen"):
         return str(value)
     if hasattr(value, "model_dump"):
         # A model may hold what pydantic can't write, such as a table.

@@ -75,6 +75,8 @@ def _oauth_address(entry: ServerEntry) -> Address:
         raise InvalidInput(entry.problem)
     if entry.address.kind == "stdio":
         raise InvalidInput(f'{entry.name!r} is a program on this machine: give it keys in "env".')
+    if entry.address.openapi:
+        raise InvalidInput(f'{entry.name!r} is an OpenAPI entry: give it keys in "headers".')
     if entry.address.has_own_credentials:
         raise InvalidInput(
             f"The entry {entry.name!r} has credentials of its own. Remove them to use OAuth."

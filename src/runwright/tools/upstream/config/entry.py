@@ -58,7 +58,7 @@ def _set_values(value: object) -> object:
     return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
 
 
-def _is_web_address(url: str) -> bool:
+def is_web_address(url: str) -> bool:
     try:
         parts = urlsplit(url)
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
@@ -103,21 +103,27 @@ class OAuthOptions(_Keys):
 class Address(_Keys):
     """How to reach a server. Many of the fields may hold secrets."""
 
-    type: Annotated[Literal["stdio", "http", "sse"] | None, BeforeValidator(_type)] = None
+    type: Annotated[Literal["stdio", "http", "sse", "openapi"] | None, BeforeValidator(_type)] = (
+        None
+    )
     command: Trimmed | None = None
     args: list[Text] = Field([], repr=False)
     env: TextMap = Field({}, repr=False)
     env_file: Path | None = None
     cwd: Path | None = None
     url: Trimmed | None = Field(None, repr=False)
+    openapi: Trimmed | None = Field(None, repr=False)
+    """The path or URL of an OpenAPI spec. `url` is then the API's base URL."""
     headers: TextMap = Field({}, repr=False)
     oauth: OAuthOptions = OAuthOptions()
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.kind == "stdio" and not self.command:
+        if self.kind == "openapi":
+            self._check_openapi()
+        elif self.kind == "stdio" and not self.command:
             raise ValueError('it needs a "command", or else a "url"')
-        if self.kind != "stdio" and not _is_web_address(self.url or ""):
+        elif self.kind != "stdio" and not is_web_address(self.url or ""):
             raise ValueError('it needs a valid "url" that starts with http:// or https://')
         if self.command and self.url and not self.type:
             raise ValueError('it has both a "command" and a "url", so it needs a "type"')
@@ -126,8 +132,21 @@ class Address(_Keys):
                 raise ValueError(f"the header {name!r} may hold only printable ASCII")
         return self
 
+    def _check_openapi(self) -> None:
+        if not self.openapi or ("://" in self.openapi and not is_web_address(self.openapi)):
+            raise ValueError('its "openapi" must be the path of a spec, or its http(s) URL')
+        if self.url is not None and not is_web_address(self.url):
+            raise ValueError('its "baseUrl" must be a URL that starts with http:// or https://')
+        if self.command or self.env or self.env_file or self.oauth != OAuthOptions():
+            raise ValueError(
+                'an "openapi" entry takes no "command", "env", "envFile" or "oauth". '
+                'Give it keys in "headers"'
+            )
+
     @property
     def kind(self) -> str:
+        if self.openapi is not None:
+            return "openapi"
         return self.type or ("http" if self.url else "stdio")
 
     @property
@@ -159,8 +178,8 @@ class ServerEntry(BaseModel):
     roots: list[Path] = []
     """The folders that the server is told to work in."""
     problem: str | None = None
-    substituted: list[str] = Field([], repr=False)
-    """The values of the variables that the entry uses, which may be secrets."""
+    substituted: dict[str, str] = Field({}, repr=False)
+    """The variables that the entry uses, with their values, which may be secrets."""
 
     def admits(self, user: str | None) -> bool:
         return self.access.users is None or user in [name.lower() for name in self.access.users]
@@ -184,9 +203,9 @@ class ServerEntry(BaseModel):
     def _secrets(self) -> set[str]:
         if (address := self.address) is None:
             return set()
-        values = [*address.env.values(), *address.headers.values(), *self.substituted]
+        values = [*address.env.values(), *address.headers.values(), *self.substituted.values()]
         values += [value.split()[-1] for value in address.headers.values() if value.strip()]
         values += [a or b for a, b in SECRET_ARGUMENT.findall(" ".join(address.args))]
-        url = urlsplit(str(address.url) if address.kind != "stdio" else "")
+        url = urlsplit(address.url or "" if address.kind != "stdio" else "")
         values += [address.url or "", url.password or "", address.oauth.client_secret or ""]
         return {*values, *(value for _, value in parse_qsl(url.query))}

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from runwright.errors import InvalidInput, NotFound, describe_problems
 from runwright.process_groups import started_by_runwright
+from runwright.settings.secrets import lookup, stored_secrets
 from runwright.settings.tools import ToolSettings
 from runwright.tools.upstream.config.entry import Address, EntryPolicy, ServerEntry, plain_key
 
@@ -26,18 +27,20 @@ Reader = Callable[[Path], str]
 
 class ConfigFile:
     def __init__(self, settings: ToolSettings, read: Reader) -> None:
-        self._read_text = read
+        self.read_text = read
         self._is_named = settings.mcp_config is not None
         self._path = settings.mcp_config or settings.home / "mcp.json"
         self._home = settings.home
-        self._version: tuple[int, int, int] | None = None
+        self._version: tuple[object, ...] | None = None
         self._entries: dict[str, ServerEntry] = {}
 
     def entries(self) -> dict[str, ServerEntry]:
-        """Returns the enabled servers, as the same object until the file changes."""
+        """Returns the enabled servers, as the same object until the file or a secret changes."""
         try:
             status = self._path.stat()
-            if (version := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._version:
+            secrets = stored_secrets(self._home)
+            version = (status.st_ino, status.st_mtime_ns, status.st_size, secrets)
+            if version != self._version:
                 self._entries = self._read()
                 self._version = version
         except OSError as error:
@@ -62,12 +65,12 @@ class ConfigFile:
             return {}
         folder = self._path.parent
         workspace = folder.parent if folder.name in EDITOR_FOLDERS else folder
-        entries = (_entry(*each, workspace, self._home, self._read_text) for each in listed.items())
+        entries = (_entry(*each, workspace, self._home, self.read_text) for each in listed.items())
         return {entry.name: entry for entry in entries if entry}
 
     def _parse(self) -> Any:
         try:
-            text = self._read_text(self._path)
+            text = self.read_text(self._path)
             try:
                 return json.loads(text.strip() or "{}")
             except ValueError:
@@ -91,7 +94,7 @@ class ConfigFile:
             # A Claude plugin's file has its servers at the top.
             bare = {name: given for name, given in config.items() if isinstance(given, dict)}
             if not found and any(
-                {"command", "url"} & {*Address.own_keys(each)} for each in bare.values()
+                {"command", "url", "openapi"} & {*Address.own_keys(each)} for each in bare.values()
             ):
                 return bare
         raise InvalidInput(
@@ -103,11 +106,13 @@ class ConfigFile:
 def _entry(name: str, given: Any, workspace: Path, home: Path, read: Reader) -> ServerEntry | None:
     """Reads one server's entry. Returns None if it is disabled, or is runwright itself."""
     access = EntryPolicy()
-    variables = _Variables(workspace)
+    variables = _Variables(workspace, home)
     try:
         if not isinstance(given, dict):
             raise ValueError("it must be an object")
-        written = EntryPolicy.model_validate(_Variables(workspace, strict=False).expand(given))
+        written = EntryPolicy.model_validate(
+            _Variables(workspace, home, strict=False).expand(given)
+        )
         if written.disabled or not written.enabled:
             return None
         access = written
@@ -142,11 +147,12 @@ def _default_roots(address: Address, workspace: Path, home: Path) -> list[Path]:
 
 
 class _Variables:
-    def __init__(self, workspace: Path, *, strict: bool = True) -> None:
+    def __init__(self, workspace: Path, home: Path, *, strict: bool = True) -> None:
+        self._home = home
         self._editors = {"workspaceFolder": str(workspace), "userHome": str(Path.home())}
         self._editors["CLAUDE_PLUGIN_ROOT"] = os.environ.get("CLAUDE_PLUGIN_ROOT", str(workspace))
         self._strict = strict
-        self.used: list[str] = []
+        self.used: dict[str, str] = {}
 
     def expand(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -159,22 +165,28 @@ class _Variables:
         scope, name, default = match.groups()
         if not scope and name in self._editors:
             return self._editors[name]
-        value = None if scope == "input" else os.environ.get(name)
+        value = None if scope == "input" else lookup(self._home, name)
         if value or (value is not None and default is None):
-            self.used.append(value)
+            self.used[name] = value
             return value
         if default is not None or not self._strict:
             return match[0] if default is None else default
         if scope == "input":
             raise ValueError(f"only an editor can ask for {match[0]}. Write ${{VARIABLE}} instead")
-        raise ValueError(f"the variable {name} is not set. Set it, or write ${{{name}:-default}}")
+        raise ValueError(
+            f"the variable {name} is not set. Set it, "
+            f"store it with `runwright secrets set {name}`, or write ${{{name}:-default}}"
+        )
 
 
 def _resolved(address: Address, workspace: Path, read: Reader) -> Address:
     """Makes the paths absolute, splits a whole command line, and reads the `envFile`."""
     if address.kind != "stdio":
         headers = {name.strip(): value.strip() for name, value in address.headers.items()}
-        return address.model_copy(update={"headers": headers})
+        spec = address.openapi
+        if spec and "://" not in spec:
+            spec = str((workspace / os.path.expanduser(spec)).absolute())
+        return address.model_copy(update={"headers": headers, "openapi": spec})
     command, args, env = os.path.expanduser(str(address.command)), address.args, address.env
     if " " in command and not shutil.which(command) and shutil.which(shlex.split(command)[0]):
         command, *leading = shlex.split(command)

@@ -1,0 +1,1 @@
+"""Offers the operations of an OpenAPI spec as tools."""

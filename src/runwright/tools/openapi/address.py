@@ -1,0 +1,139 @@
+"""Decides where an entry's requests go, and which of its values are keys."""
+
+import base64
+import contextlib
+import re
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urljoin, urlsplit
+
+from runwright.json_values import JsonObject, as_list, as_object
+from runwright.secret_filter import SecretFilter, spellings
+from runwright.settings.hosts import DEFAULT_PORTS
+from runwright.tools.openapi.document import SpecError
+from runwright.tools.upstream.config.entry import (
+    MIN_SECRET_LENGTH,
+    Address,
+    ServerEntry,
+    is_web_address,
+)
+
+KEY_NAME = re.compile(r"key|token|secret|auth|passw|cookie|session|sig|credential", re.IGNORECASE)
+
+
+class ApiAddress:
+    """An `openapi` entry. Its own address is its `baseUrl`, or else the URL of its spec."""
+
+    def __init__(self, entry: ServerEntry, address: Address) -> None:
+        self.name = entry.name
+        self.confirm_tools = entry.access.confirm_tools
+        self.spec = str(address.openapi)
+        self.is_remote = "://" in self.spec
+        self.has_base_url = address.url is not None
+        self._own_url = address.url or (self.spec if self.is_remote else "")
+        own = urlsplit(self._own_url)
+        self.query = own.query if self.has_base_url else ""
+        self.headers = {name.lower(): value for name, value in address.headers.items()}
+        if own.username is not None:
+            login = unquote(f"{own.username}:{own.password or ''}").encode()
+            self.headers.setdefault("authorization", f"Basic {base64.b64encode(login).decode()}")
+        self.cookies = [*filter(None, map(str.strip, self.headers.get("cookie", "").split(";")))]
+        self.entry_names = frozenset(
+            [("header", name) for name in self.headers]
+            + [("query", name.lower()) for name, _ in parse_qsl(self.query, True)]
+            + [("cookie", pair.partition("=")[0].lower()) for pair in self.cookies]
+        )
+        self.secrets = SecretFilter({})
+        for key in self._keys(entry.substituted):
+            if len(key) >= MIN_SECRET_LENGTH:
+                self.secrets = self.secrets.with_more(spellings(key.encode(), b"***"))
+
+    def is_own(self, url: str) -> bool:
+        """Says whether the entry's keys may go to a URL."""
+        return is_web_address(url) and origin_of(url) == origin_of(self._own_url)
+
+    def redacted(self, text: str) -> str:
+        return self.secrets.redacted(text.encode(errors="replace")).decode(errors="replace")
+
+    def base_url(self, spec: JsonObject) -> str:
+        """Returns the URL under which the spec's paths are. Raises unless the entry permits it."""
+        if self.has_base_url:
+            return bare(self._own_url)
+        urls = self._urls(_servers(spec, urlsplit(self._own_url).scheme))
+        usable = [each for each in urls if is_web_address(each) and "{" not in each]
+        # A file has no address of its own. Without keys, there is nothing to keep from its server.
+        is_free = not (self.is_remote or self.headers)
+        if allowed := [each for each in usable if is_free or self.is_own(each)]:
+            return bare(allowed[0])
+        if not usable:
+            raise SpecError('it names no usable server. Add the API\'s "baseUrl" to the entry')
+        raise SpecError(
+            "requests and keys go only to an address that the entry names. "
+            f'If the spec\'s server is right, add "baseUrl": "{bare(usable[0])[:200]}"'
+        )
+
+    def moved(self, spec: JsonObject, servers: list[Any]) -> str | None:
+        """Returns the base URL of an operation with its own `servers`, if that is another."""
+        usual, urls = self._urls(as_list(spec.get("servers"))), self._urls(servers)
+        if not (urls and {*urls}.isdisjoint(usual)):
+            return None
+        base = self.base_url(spec)
+        for url in sorted(urls, key=lambda each: origin_of(each) != origin_of(base)):
+            if url.startswith("/") or origin_of(url) in map(origin_of, [base, *usual]):
+                return bare(urljoin(base, "/" + urlsplit(url).path.lstrip("/")))
+        raise SpecError(
+            f'it is served by {urls[0][:200]!r}. Add a second entry with that as its "baseUrl"'
+        )
+
+    def _urls(self, servers: list[Any]) -> list[str]:
+        """Returns servers' URLs, with their variables' defaults, and relative to the spec's own."""
+        urls = []
+        for server in map(as_object, servers):
+            url = str(server.get("url") or "/").strip()
+            for name, variable in as_object(server.get("variables")).items():
+                if (default := as_object(variable).get("default")) is not None and len(url) < 2000:
+                    url = url.replace(f"{{{name}}}", str(default)[:200])
+            try:
+                urlsplit(url).port  # noqa: B018
+            except ValueError:
+                continue
+            urls.append(urljoin(self.spec if self.is_remote else "", url))
+        return urls
+
+    def _keys(self, variables: dict[str, str]) -> set[str]:
+        """Returns the values to keep out of replies. Hiding any other would garble the data."""
+        urls = [urlsplit(each) for each in (self._own_url, self.spec if self.is_remote else "")]
+        named = [*self.headers.items(), *variables.items()]
+        named += [pair for url in urls for pair in parse_qsl(url.query)]
+        named += [("cookie", pair.partition("=")[2]) for pair in self.cookies]
+        keys = {value.rpartition(" ")[2] for name, value in named if KEY_NAME.search(name)}
+        sent = "\n".join([*self.headers.values(), *(url.query for url in urls)])
+        keys |= {value.strip() for value in variables.values() if value.strip() in sent}
+        keys |= {unquote(url.password or url.username or "") for url in urls}
+        scheme, _, token = self.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "basic":
+            with contextlib.suppress(ValueError):
+                user, _, password = base64.b64decode(token).decode().partition(":")
+                keys.add(password or user)
+        return keys
+
+
+def origin_of(url: str) -> tuple[str, str | None, int]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or DEFAULT_PORTS.get(parts.scheme, 0)
+
+
+def bare(url: str) -> str:
+    """Returns a URL with no login, query or final slash."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+
+
+def _servers(spec: JsonObject, own_scheme: str) -> list[Any]:
+    if "openapi" in spec:
+        return as_list(spec.get("servers")) or [{}]
+    path = "/" + str(spec.get("basePath") or "").lstrip("/")
+    if not spec.get("host"):
+        return [{"url": path}]
+    schemes = as_list(spec.get("schemes")) or [own_scheme or "https"]
+    ordered = sorted(schemes, key=lambda each: each != "https")
+    return [{"url": f"{scheme}://{spec['host']}{path}"} for scheme in ordered]
