@@ -12,7 +12,7 @@ from http import HTTPMethod
 from typing import Any, Protocol
 
 from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
-from runwright.gate.effect import Effect, Stage
+from runwright.gate.effect import NOTICE, Effect, Stage
 from runwright.gate.policy import is_in_uses
 from runwright.gate.results import ToolResult
 from runwright.names import python_name
@@ -28,6 +28,7 @@ URL = re.compile(r"""["'`]https?://([\w.:\[\]-]+)[/?"'`]""")
 CALL_BY_NAME = re.compile(
     r"""\b(?:call_tool|callTool)\(\s*["']([^"'\n]+)["'],\s*["']([^"'\n]+)["']"""
 )
+SCRIPT_IMPORT = re.compile(r"""\bimport\s*\{([\w\s,$]*)\}\s*from\s*["']runwright/servers["']""")
 
 
 class MadeCall(Protocol):
@@ -51,7 +52,7 @@ def of_calls(calls: Iterable[MadeCall]) -> list[str]:
             if call.tool in HTTPMethod.__members__
             else _entry(call.provider, call.tool)
             for call in calls
-            if call.outcome != "refused"
+            if call.outcome != "refused" and (call.provider, call.tool) != NOTICE
         }
     )
 
@@ -59,6 +60,10 @@ def of_calls(calls: Iterable[MadeCall]) -> list[str]:
 def named_in(code: str, tree: ast.Module | None) -> list[str]:
     """Return an entry for each tool and host that the code mentions."""
     found = {_entry(*names) for names in CALL_BY_NAME.findall(code)}
+    for clause in ",".join(SCRIPT_IMPORT.findall(code)).split(","):
+        if words := clause.split():  # It is `files`, or `files as disk`.
+            calls = re.findall(rf"(?<![\w.]){re.escape(words[-1])}\s*\.(\w+)\(", code)
+            found |= {f"{words[0]}.{function}" for function in calls}
     for host in URL.findall(code) if re.search(r"\b(fetch|requests|httpx|urllib)\b", code) else ():
         with contextlib.suppress(InvalidInput):
             found.add(f"{HOST}{HostPattern.parse(host)}")
@@ -134,7 +139,8 @@ class CallLog:
         entry, refusal = (name, "not_found")
         if effect.kind == "request":
             entry, refusal = (HOST + effect.server, "invalid_input")
-        if result["error_code"] != refusal and len(self.used) < MAX_ENTRIES:
+        is_used = effect.kind != "notice" and result["error_code"] != refusal
+        if is_used and len(self.used) < MAX_ENTRIES:
             self.used.add(entry)
         if not result["successful"] and len(self.failures) < MAX_FAILURES:
             self.failures.append(f"{name} ({result['outcome']}): {result['error']}"[:1000])

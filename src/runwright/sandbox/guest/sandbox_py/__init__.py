@@ -40,6 +40,7 @@ _tool_caller: ToolCaller | None = None
 _spawner: Callable[[str, dict[str, Any]], Awaitable[str]] | None = None
 _ask_host: Callable[..., Awaitable[Any]] | None = None
 _fetcher: Callable[..., Awaitable[Any]] | None = None
+_notifier: Callable[[str], Awaitable[None]] | None = None
 _each: Callable[..., Awaitable[list[Any]]] | None = None
 
 
@@ -83,8 +84,16 @@ class _Job:
     """The tick of this firing, or else the time when the call began. None outside a saved tool."""
     since: datetime | None = None
     """That time in the last firing of the same schedule that succeeded, if there was one."""
+    dry_run: bool = False
+    """Whether this is a test or a save's example, whose writes are held back."""
     event: Any = None
     """The `Event` that started this firing. None if a tick or a call did."""
+
+    async def notify(self, text: str) -> None:
+        """Sends `text` to the person's --notify, with no approval. A retry doesn't repeat it."""
+        if _notifier is None:
+            raise RuntimeError("job.notify works only in runwright's sandbox.")
+        await _notifier(text)
 
 
 job = _Job()
@@ -108,11 +117,6 @@ class FetchError(ToolError):
     """An HTTP request got no reply, or an error status that the code didn't check."""
 
     __module__ = "sandbox_py"
-
-
-def _why_no_tool(server: str, tool: str) -> str:
-    """Explains that a tool is missing. The sandbox replaces this with the host's own reason."""
-    return f"{server!r} offers no tool {tool!r}. Search the tools for its name."
 
 
 def register_tool_caller(caller: ToolCaller) -> None:
