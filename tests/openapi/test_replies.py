@@ -165,5 +165,6 @@ async def test_writes_wait_for_approval_and_the_entry_says_which_are(shop, servi
         assert (asked.server, asked.tool, service.seen) == ("shop", tool, [])
         await shop.app.approvals.answer("ada", [asked.id], Decision(), "test")
         assert (await call)["successful"] and len(service.seen) == 1
-    calls = {each.tool: each.read_only for each in await shop.toolbox.calls()}
-    assert calls.items() >= {"look": True, "find": True, "auth.revoke": False}.items()
+    latest = (await shop.toolbox.calls())[0]
+    assert (latest.tool, latest.status, latest.approval_id) == ("auth.revoke", 200, asked.id)
+    assert not await shop.toolbox.only_reads("shop", "auth.revoke")

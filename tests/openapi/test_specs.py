@@ -132,7 +132,7 @@ async def test_a_spec_or_entry_that_cannot_be_used_says_why(shop):
     for text, words in {
         bomb: "aliases stand for",
         "a: &a [*a]": "inside itself",
-        "a: " + "[" * 100_000: "nested over 200",
+        "a: " + "[" * 300 + "]" * 300: "nested over 200",
         '{"a":' * 100_000: "nested over 200",
         '{"openapi": "3.0.0",\n}': "line 2",
         "a: b\n c: d": "line 2",

@@ -132,7 +132,7 @@ class ApiClient:
         return httpx2.Request(
             operation.method,
             _url(f"{message.url}?{query}" if query else message.url),
-            headers={name: value.encode() for name, value in headers.items()},
+            headers={name.encode(): value.encode() for name, value in headers.items()},
             content=message.content,
             files=message.parts or None,
         )

@@ -273,8 +273,7 @@ def _file(place: Place, given: JsonObject) -> tuple[str, bytes, str]:
     if isinstance(content, str) == isinstance(encoded, str):
         raise InvalidInput(f"the file {place.name!r} needs either a `content` or a `base64`")
     try:
-        is_text = isinstance(content, str)
-        data = str(content).encode() if is_text else _from_base64(encoded)
+        data = content.encode() if isinstance(content, str) else _from_base64(str(encoded))
     except ValueError:
         raise InvalidInput(f"the `base64` of the file {place.name!r} is not base64") from None
     filename = _one_line("filename", str(given.get("filename") or place.name))
