@@ -106,9 +106,9 @@ async def test_gitea_from_python_and_typescript_with_each_write_approved_by_name
             check("python")
 
             notebook = await session.call("notebook_create", title="A", language="typescript")
-            place = {"sessionId": notebook["sessionId"]}
-            cell = await session.call("cell_create", **place, source=TYPESCRIPT, filename="a.ts")
-            ran = await session.call("cell_execute", **place, cellId=cell["cellId"])
+            place = {"sessionId": notebook["session"]["sessionId"]}
+            cell = await session.call("cell_create", **place, type="code", content=TYPESCRIPT)
+            ran = await session.call("cell_execute", **place, cellId=cell["cell"]["id"])
             assert ran["stdout"].strip() == TITLES, ran
             check("typescript")
 

@@ -174,7 +174,7 @@ class DryRun:
     async def _stand_in(self, effect: Effect) -> ToolResult:
         target = effect.target
         assert target
-        name, kind, schema = f"{target.server}.{target.tool}", recording.kind_of(effect), None
+        name, kind, tool = f"{target.server}.{target.tool}", recording.kind_of(effect), None
         if target.may_only_read:
             self._note(
                 f"{target.server} marks no tool as a read, so {name} was held back as a write. If "
@@ -184,14 +184,13 @@ class DryRun:
             find = (recording.last_result, self._user, self._invocation.name, kind)
             self._last_results[kind] = await self._services.db.read(*find)
         if effect.kind == "tool":
-            listed = (await self._toolbox.tool_list(target.server)).find(target.tool)
-            schema = listed.output_schema if listed else None
+            tool = (await self._toolbox.tool_list(target.server)).find(target.tool)
         if effect.kind in ("tool", "request"):
             self._last_stand_in = name
             self._written_servers.add(effect.server)
             is_notebook = self._invocation.definition.is_notebook
             self._has_unwatched_stand_in |= effect.kind == "request" or is_notebook
-        return stand_in(effect, self._last_results[kind], schema)
+        return stand_in(effect, self._last_results[kind], tool)
 
     async def _spawn(self, task: str, options: JsonObject) -> str:
         """Runs one task at a time, each on what the earlier ones have left of the budget."""

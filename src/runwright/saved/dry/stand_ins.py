@@ -8,6 +8,8 @@ from runwright.clock import now
 from runwright.gate.effect import Effect
 from runwright.gate.results import Reply, ToolResult
 from runwright.json_values import JsonObject, as_list, as_object
+from runwright.tools.openapi.requests import ApiOperation
+from runwright.tools.source import Tool
 
 NOT_SENT = "Not sent: this is a dry run, and the result is a stand-in."
 MOST_PARTS = 200
@@ -22,7 +24,7 @@ TEXTS = {
 }
 
 
-def stand_in(effect: Effect, last: ToolResult | None, schema: JsonObject | None) -> ToolResult:
+def stand_in(effect: Effect, last: ToolResult | None, tool: Tool | None) -> ToolResult:
     """Returns the write's `last` real result if there is one, or else one that fits its schema."""
     if last:
         return _marked(last.copy())
@@ -31,7 +33,11 @@ def stand_in(effect: Effect, last: ToolResult | None, schema: JsonObject | None)
         body = base64.b64encode(b"{}").decode()
         reply = Reply({"reason": "OK", "headers": headers, "length": 2, "body": body}, status=200)
     else:
-        reply = Reply(_Sample(schema).of(schema) if schema else {})
+        schema = tool.output_schema if tool else None
+        data = _Sample(schema).of(schema) if schema else {}
+        reply = (
+            Reply(data, status=200, headers={}) if isinstance(tool, ApiOperation) else Reply(data)
+        )
     return _marked(effect.answered(reply))
 
 

@@ -137,7 +137,10 @@ class Schemas:
         if fields:
             schema["properties"] = {name: write(field) for name, field in fields.items()}
         if isinstance(merged.get("items"), dict) and "prefixItems" not in merged:
-            schema["items"] = write(merged["items"])
+            items = merged["items"]
+            # Many specs list the values of an item on the list itself.
+            is_of_items = "enum" in merged and "enum" not in self.merged(items)
+            schema["items"] = write(items | {"enum": merged["enum"]} if is_of_items else items)
         if (rest := merged.get("additionalProperties")) and "patternProperties" not in merged:
             schema["additionalProperties"] = write(rest)
         elif rest is False and not is_open(merged) and not choices_of(merged):
@@ -154,7 +157,7 @@ class Schemas:
             types += ["null"] if _is_nullable(merged) and "null" not in types else []
             schema["type"] = types[0] if len(types) == 1 else types
         values = [merged["const"]] if "const" in merged else as_list(merged.get("enum"))
-        # Specs list `1` among texts, or an item's values on its list. No value would fit both.
+        # A spec may list `1` among texts. No value would fit both, so the service judges.
         if values and all(_fits(each, types) for each in values):
             lacks_null = _is_nullable(merged) and None not in values
             schema["enum"] = [*values, None] if lacks_null else values
