@@ -11,6 +11,7 @@ from urllib.parse import parse_qsl, unquote
 
 import pytest
 
+from runwright.json_values import as_object
 from tests.support.npm import install
 from tests.tools.support import write_config
 
@@ -63,8 +64,8 @@ def example(schema, *, whole=False):
             return {"filename": "a.txt", "content": "text"}
         names = [*schema.get("required", []), *(fields if whole else list(fields)[:1])]
         names += [f"key{n}" for n in range(schema.get("minProperties", 0) - len(names))]
-        rest = schema.get("additionalProperties")
-        return {name: example(fields.get(name, rest if isinstance(rest, dict) else {})) for name in names}
+        rest = as_object(schema.get("additionalProperties"))
+        return {name: example(fields.get(name, rest)) for name in names}
     if kind == "array":
         count = min(max(schema.get("minItems", 0), 2), schema.get("maxItems", 1000))
         return [example(schema.get("items", {}))] * count

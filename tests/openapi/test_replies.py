@@ -12,7 +12,6 @@ import pytest
 from runwright.gate.approvals.records import Decision
 from tests.approvals.support import waiting
 from tests.openapi.support import HANG_UP, KEY, TEXT, operation, record, reply, spec
-from tests.support.server import run_cli
 from tests.support.services import free_port
 
 pytestmark = pytest.mark.anyio
@@ -60,9 +59,8 @@ async def test_an_error_has_the_status_and_the_services_words(shop, service):
     result = await shop.call("post")
     assert (result["outcome"], result["status"]) == ("failed", 429)
     assert result["data"] == {"message": "Slow down"}
-    assert result["error"] == (
-        'HTTP 429 Too Many Requests from POST /a: {"message": "Slow down"} Retry-After: 7'
-    )
+    assert result["error"] == ('HTTP 429 Too Many Requests from POST /a: {"message": "Slow down"}')
+    assert result["headers"]["retry-after"] == "7"
     page = b"<style>p {}</style><h1>Not here</h1>"
     service.replies["/a"] = reply(page, 404, content_type="text/html")
     assert (await shop.call("look"))["error"].endswith("GET /a: Not here")
@@ -125,7 +123,8 @@ async def test_a_redirect_is_followed_only_as_the_same_request_to_the_same_origi
 
 async def test_a_key_is_kept_out_of_replies_and_other_values_are_left(shop, service, monkeypatch):
     def store(value):
-        assert run_cli(shop.home, "secrets", "set", "SHOP", input=value).returncode == 0
+        shop.home.mkdir(exist_ok=True)
+        (shop.home / "secrets.json").write_text(json.dumps({"SHOP": value}))
 
     def echo(status):
         def answer(seen):

@@ -6,7 +6,6 @@ import contextlib
 import email.message
 import json
 import logging
-import math
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +15,6 @@ import httpx2
 from runwright import __version__
 from runwright.errors import InvalidInput, Unavailable
 from runwright.gate.results import GATEWAY_DOUBTS, OutcomeUnknown, Reply
-from runwright.http_retries import retry_after
 from runwright.json_values import JsonObject
 from runwright.settings.tools import ToolSettings
 from runwright.tools.openapi.address import ApiAddress, bare, origin_of
@@ -199,8 +197,6 @@ class ApiClient:
         # A service answers 302 both when it has taken a write and when it wants a sign-in.
         if not operation.read_only and status in (302, *GATEWAY_DOUBTS):
             raise OutcomeUnknown(error)
-        if (seconds := retry_after(headers)) is not None and math.isfinite(seconds):
-            error += f" Retry-After: {math.ceil(seconds)}"
         return Reply(data, error, status=status, headers=headers)
 
 

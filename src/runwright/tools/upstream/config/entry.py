@@ -23,7 +23,13 @@ SYNONYMS = {
     "baseurl": "url",
     "environment": "env",
 }
-TYPE_SYNONYMS = {"streamablehttp": "http", "local": "stdio", "remote": None, "": None}
+TYPE_SYNONYMS = {
+    "streamablehttp": "http",
+    "local": "stdio",
+    "remote": None,
+    "openapi": None,
+    "": None,
+}
 SECRET_ARGUMENT = re.compile(
     r"(?:key|token|secret|password|bearer|authorization)\S*?[=:\s]+(?:bearer\s+)?(\S+)|://(\S+)@",
     re.IGNORECASE,
@@ -103,9 +109,7 @@ class OAuthOptions(_Keys):
 class Address(_Keys):
     """How to reach a server. Many of the fields may hold secrets."""
 
-    type: Annotated[Literal["stdio", "http", "sse", "openapi"] | None, BeforeValidator(_type)] = (
-        None
-    )
+    type: Annotated[Literal["stdio", "http", "sse"] | None, BeforeValidator(_type)] = None
     command: Trimmed | None = None
     args: list[Text] = Field([], repr=False)
     env: TextMap = Field({}, repr=False)
