@@ -16,6 +16,7 @@ VERSIONS = {
     "@modelcontextprotocol/server-filesystem": "2026.8.31",
     "@modelcontextprotocol/server-memory": "2026.8.31",
     "axe-core": "4.14.1",
+    "oidc-provider": "9.16.1",
     "puppeteer-core": "24.43.1",
     "typescript": "7.1.2",
 }

@@ -26,12 +26,14 @@ from runwright.settings.sandbox import SandboxSettings
 from runwright.settings.saved import SavedSettings
 from runwright.settings.secrets import stored_secrets
 from runwright.settings.server import ServerSettings
+from runwright.settings.sign_in import SignInSettings
 from runwright.settings.tools import ToolSettings
 from runwright.settings.web import WebSettings
 
 
 class Settings(
     DocumentSettings,
+    SignInSettings,
     WebSettings,
     ServerSettings,
     AlertSettings,

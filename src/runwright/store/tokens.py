@@ -54,10 +54,6 @@ class Tokens:
         row = await self._db.read(lambda connection: connection.execute(_BY_HASH, wanted).first())
         return None if row is None else Token(**row._asdict())
 
-    async def can_approve(self, token_id: str) -> bool:
-        query = select(tokens.c.can_approve).where(tokens.c.id == token_id)
-        return bool(await self._db.read(lambda connection: connection.scalar(query)))
-
     async def all(self) -> list[Token]:
         query = select(*_PUBLIC).order_by(tokens.c.owner, tokens.c.created_at)
         rows = await self._db.read(lambda connection: connection.execute(query).all())

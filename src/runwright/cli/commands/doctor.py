@@ -1,6 +1,7 @@
 """`runwright doctor`."""
 
 import asyncio
+import contextlib
 import os
 import sys
 import time
@@ -68,6 +69,8 @@ async def doctor(
         groups["python"] = (_python(app), "failed")
     if app.settings.allow_host or app.settings.secret:
         groups["network"] = (_network(app), "failed")
+    if app.settings.oidc_issuer:
+        groups["sign-in"] = (_sign_in(app), "failed")
     if live:
         has_models, has_composio = app.models.provider.configured, app.settings.composio_api_key
         groups["model call"] = (_model_call(app), "failed" if has_models else "warning")
@@ -272,6 +275,20 @@ async def _notifications(app: App) -> AsyncIterator[Check]:
     if not app.settings.notify and await app.schedules.all(app.settings.user):
         detail = "Without --notify, no message tells you when a job fails."
         yield Check("notifications", "warning", detail)
+
+
+async def _sign_in(app: App) -> AsyncIterator[Check]:
+    from runwright.web.oidc.sign_in import SignIn
+
+    provider = SignIn(app.settings, app.settings.public_url)
+    async with contextlib.aclosing(provider.issuer):
+        for problem in provider.warnings():
+            yield Check("sign-in", "failed", problem)
+        keys, gaps = await provider.issuer.check()
+    detail = f"{provider.issuer.url} has {keys} key(s). Tokens must be JWTs for {provider.resource}"
+    yield Check("sign-in", "ok", detail)
+    for gap in gaps:
+        yield Check("sign-in", "warning", gap)
 
 
 async def _import_name() -> AsyncIterator[Check]:

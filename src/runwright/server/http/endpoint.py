@@ -17,6 +17,7 @@ from mcp.server import CallNext, HandlerResult
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
@@ -29,8 +30,7 @@ from runwright.server.http.metrics import Metrics
 from runwright.server.instructions import instructions
 from runwright.server.protocol import build_server
 from runwright.server.toolset import Call, Toolset
-from runwright.store.tokens import HOW_TO_CREATE, Tokens
-from runwright.web.access import RateLimit
+from runwright.web.access import Access
 
 USER = "runwright.user"
 CAN_APPROVE = "runwright.can_approve"
@@ -44,11 +44,11 @@ logger = logging.getLogger(__name__)
 
 class Endpoint:
     def __init__(
-        self, app: App, toolsets: Sequence[Toolset], metrics: Metrics, rate: RateLimit
+        self, app: App, toolsets: Sequence[Toolset], metrics: Metrics, access: Access
     ) -> None:
-        self._tokens = Tokens(app.db)
+        self._access = access
+        self._public_url = app.settings.public_url
         self._metrics = metrics
-        self._rate = rate
         self._in_flight: dict[tuple[str, str, Any], anyio.CancelScope] = {}
 
         def identify(context: Context) -> Call:
@@ -94,23 +94,21 @@ class Endpoint:
 
     async def _admit(self, scope: Scope, headers: Headers) -> Response | None:
         """Check the token and the rate. Gives a refusal, or else puts the user in `scope`."""
-        scheme, _, secret = headers.get("authorization", "").partition(" ")
         try:
-            token = await self._tokens.verify(secret) if scheme.lower() == "bearer" else None
+            session = await self._access.by_bearer(headers.get("authorization", ""))
+        except HTTPException as refusal:
+            return http_refusal(refusal.status_code, refusal.detail, refusal.headers)
         except Unavailable as error:
             logger.warning("%s", error)
             return http_refusal(
                 503, "The server's database is down. Try again.", {"Retry-After": "1"}
             )
-        if token is None:
-            cause = "This token is unknown or revoked." if secret else "This server needs a token."
-            message = f"{cause} Send `Authorization: Bearer TOKEN`. {HOW_TO_CREATE}"
-            return http_refusal(401, message, {"WWW-Authenticate": 'Bearer realm="runwright"'})
-        if too_fast := await self._rate.count(token.user):
+        if too_fast := await self._access.rate.count(session.user):
             return http_refusal(429, *too_fast)
-        scope[USER], scope[CAN_APPROVE] = token.user, token.can_approve
+        scope[USER], scope[CAN_APPROVE] = session.user, session.can_approve
         is_https = "https" in (scope["scheme"], headers.get("x-forwarded-proto"))
-        scope[SITE] = f"{'https' if is_https else 'http'}://{headers.get('host')}"
+        reached_at = f"{'https' if is_https else 'http'}://{headers.get('host')}"
+        scope[SITE] = self._public_url or reached_at
         return None
 
     async def _relay_legacy_cancellation(self, ctx: Context, call_next: CallNext) -> HandlerResult:

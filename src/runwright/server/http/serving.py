@@ -42,6 +42,8 @@ def for_many_users(settings: Settings) -> Settings:
             "`serve --http` runs other people's code, so it refuses RUNWRIGHT_SANDBOX=none. "
             "Unset that; `runwright doctor` shows which jails work here."
         )
+    if not settings.oidc_issuer and (settings.oidc_allow or settings.oidc_client_id):
+        raise InvalidInput("--oidc-allow and --oidc-client-id need --oidc-issuer. Set that too.")
     if "max_kernels_per_user" in settings.model_fields_set:
         return settings
     return settings.model_copy(update={"max_kernels_per_user": KERNELS_PER_USER})
@@ -52,22 +54,29 @@ async def serve_http(app: App, toolsets: Sequence[Toolset]) -> None:
     sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
     loop = asyncio.get_running_loop()
     has_tokens = bool(await Tokens(app.db).all())
+    site = Site(app, is_local=False)
+    provider = site.access.provider
     async with alongside(serve_runs(app, "service")):
         metrics = Metrics(app)
-        site = Site(app, is_local=False)
-        endpoint = Endpoint(app, toolsets, metrics, site.access.rate)
+        endpoint = Endpoint(app, toolsets, metrics, site.access)
         routes: list[BaseRoute] = [
             Route("/mcp", endpoint),
             Route("/mcp/", endpoint),
             Route("/healthz", partial(_health, app)),
             Route("/metrics", metrics.scrape),
+            *(provider.metadata_routes() if provider else ()),
             Mount("/", web_page(site)),
         ]
         async with contextlib.AsyncExitStack() as stack:
+            if provider:
+                stack.push_async_callback(provider.issuer.aclose)
+                await stack.enter_async_context(alongside(provider.issuer.keep_fresh()))
+                for warning in provider.warnings():
+                    logger.warning("%s", warning)
             await stack.enter_async_context(endpoint.running())
             url = await stack.enter_async_context(listening(Starlette(routes=routes), app.settings))
             logger.info("Serving MCP at %s/mcp", url, extra={"url": url})
-            if not has_tokens:
+            if not has_tokens and not provider:
                 logger.warning("There is no token yet, so no client can connect. %s", HOW_TO_CREATE)
             with contextlib.suppress(asyncio.CancelledError):
                 await loop.create_future()

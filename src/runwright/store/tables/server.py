@@ -26,6 +26,8 @@ web_sessions = Table(
     owner_column(),
     # A session that was opened with a token ends with it.
     Column("token_id", Label(), ForeignKey(tokens.c.id, ondelete="CASCADE")),
+    # One that was opened with the provider lasts only while --oidc-allow admits this identity.
+    Column("identity", JSON),
     Column("is_link", Boolean, nullable=False),
     Column("expires_at", Timestamp(), nullable=False, index=True),
 )

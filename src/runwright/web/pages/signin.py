@@ -1,17 +1,25 @@
-"""Signing in, with a one-time link or a token, and out."""
+"""Signing in, with a one-time link, a token or the OpenID Connect provider, and out."""
 
+import logging
 import re
-from urllib.parse import quote
+from urllib.parse import quote, unquote, urlencode
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from runwright.web.access import CHALLENGE, CROSS_SITE, is_from_page
+from runwright.web.access import CHALLENGE, CROSS_SITE, Session, is_from_page
+from runwright.web.oidc.records import PendingSignIn, ProviderDown, SignInRefused
 from runwright.web.site import Routes, Visit, see_other
 
 OWN_PAGE = re.compile(r"/(?!/|sign)[\w/%.~-]*(\?[\w%&=+.~*:,/-]*)?", re.ASCII)
+PENDING_SECONDS = 900
+LONGEST_TARGET = 1200
+"""A longer address might not fit in a cookie."""
+PROVIDER_FAILED = "The sign-in provider gave no usable answer. Try again, or ask the operator."
+
+logger = logging.getLogger(__name__)
 
 
 class Credentials(BaseModel):
@@ -21,7 +29,11 @@ class Credentials(BaseModel):
 
 async def form(visit: Visit, status: int, problem: str = "", target: str = "") -> Response:
     target = _own_page(target or _page_of(visit.request))
-    response = await visit.page("signin.html", status, problem=problem, target=target)
+    provider, start = visit.site.access.provider, None
+    if provider and visit.app.settings.oidc_client_id:
+        # The browser will return to the public address, so its cookie must be set there.
+        start = f"{provider.site}/signin/start?{urlencode({'next': target})}"
+    response = await visit.page("signin.html", status, problem=problem, target=target, start=start)
     if status == 401:
         response.headers.update(CHALLENGE)
     return response
@@ -50,10 +62,59 @@ async def with_token(visit: Visit) -> Response:
     return response
 
 
+async def to_provider(visit: Visit) -> Response:
+    provider = visit.site.access.provider
+    if provider is None or not visit.app.settings.oidc_client_id:
+        raise HTTPException(404)
+    target = _own_page(visit.request.query_params.get("next", "/"))
+    try:
+        url, pending = await provider.start(target if len(target) <= LONGEST_TARGET else "/")
+    except ProviderDown:
+        return await form(visit, 503, PROVIDER_FAILED, target)
+    response = see_other(url)
+    # Each tab has a cookie of its own. Until the sign-in is done, the server stores nothing.
+    response.set_cookie(
+        _pending_cookie(pending.state),
+        quote(pending.model_dump_json(), safe=""),
+        max_age=PENDING_SECONDS,
+        path="/signin",
+        httponly=True,
+        secure=provider.site.startswith("https:"),
+    )
+    return response
+
+
+async def from_provider(visit: Visit) -> Response:
+    access, request = visit.site.access, visit.request
+    if access.provider is None or not visit.app.settings.oidc_client_id:
+        raise HTTPException(404)
+    cookie = _pending_cookie(request.query_params.get("state", ""))
+    try:
+        pending = PendingSignIn.model_validate_json(unquote(request.cookies.get(cookie, "")))
+    except ValidationError:
+        return await form(visit, 400, "This sign-in is too old, or began in another browser.")
+    try:
+        identity = await access.provider.finish(pending, request.query_params)
+    except SignInRefused as error:
+        response = await form(visit, 403, str(error), pending.target)
+    except ProviderDown as error:
+        logger.warning("A sign-in failed. %s", error)
+        response = await form(visit, 503, PROVIDER_FAILED, pending.target)
+    else:
+        response = see_other(_own_page(pending.target))
+        await access.sign_in(request, response, Session(identity.user, identity=identity))
+    response.delete_cookie(cookie, "/signin", httponly=True)
+    return response
+
+
 async def sign_out(visit: Visit) -> Response:
     response = see_other("/signin")
     await visit.site.access.sign_out(visit.request, response)
     return response
+
+
+def _pending_cookie(state: str) -> str:
+    return f"runwright_signin_{quote(state, safe='')}"
 
 
 def _page_of(request: Request) -> str:
@@ -70,5 +131,10 @@ def _own_page(path: str) -> str:
     return path if OWN_PAGE.fullmatch(path) else "/"
 
 
-public_routes: Routes = {"GET /signin": with_link, "POST /signin": with_token}
+public_routes: Routes = {
+    "GET /signin": with_link,
+    "POST /signin": with_token,
+    "GET /signin/start": to_provider,
+    "GET /signin/callback": from_provider,
+}
 routes: Routes = {"POST /signout": sign_out}
