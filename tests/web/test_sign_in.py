@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -84,19 +85,20 @@ def test_a_stranger_is_told_where_to_sign_in(server, provider):
 
 
 async def test_the_official_clients_sign_in_from_the_url_and_stay_apart(server, provider, tmp_path):
-    async def open_url(url):
-        back = provider.answer(url, "ada")
-        group.start_soon(anyio.to_thread.run_sync, lambda: httpx.get(back, verify=False))
+    def visit(url):
+        authorization = httpx.get(url, verify=False).headers["location"]
+        httpx.get(provider.answer(authorization, "ada"), verify=False)
 
     async def ask(auth, challenge):
-        await authorize_in_browser(auth, challenge, open_url=open_url)
+        await authorize_in_browser(
+            auth, challenge, open_url=partial(anyio.to_thread.run_sync, visit)
+        )
 
     store = FileOAuthStore(tmp_path, encryption_key=None)
     auth = OAuthApp("test", store=store, authorization_handler=ask).auth(
         provider.resource, user_id="me"
     )
     async with (
-        anyio.create_task_group() as group,
         httpx2.AsyncClient(auth=auth, timeout=PATIENCE_SECONDS) as http,
         Client(streamable_http_client(provider.resource, http_client=http)) as client,
     ):
@@ -226,10 +228,11 @@ async def test_a_link_leads_through_sign_in_to_the_approval_that_an_agent_cannot
         await tab.keyboard.press("Enter")
         await expect(tab).to_have_url(link)
         await expect(tab.locator(".account span")).to_have_text("Ada <b>L")
+        await tab.get_by_role("navigation").get_by_role("link", name="Approvals").click()
         await tab.get_by_role("button", name="Approve", exact=True).click()
-        await eventually(
-            lambda: "answer" in call(server, headers["Authorization"][7:], "tool_list").text
-        )
+        await expect(tab.get_by_role("button", name="Approve", exact=True)).to_be_hidden()
+        await tab.goto(link)
+        await expect(tab.get_by_role("main")).to_contain_text("approved by oidc:", ignore_case=True)
     await tab.get_by_role("button", name="Sign out").click()
     await expect(tab.get_by_role("heading", name="Sign in")).to_be_visible()
     assert (await tab.goto(link)).status == 401

@@ -28,7 +28,7 @@ SETTINGS_IN_HELP: dict[str, tuple[str, ...]] = {
     "schedules": _STORAGE,
     "schedules add": (*_RIGHTS, "max_usd_per_firing"),
     "schedules edit": _RIGHTS,
-    "serve": ("toolsets", *_RIGHTS, "python", "host", "port", "database_url"),
+    "serve": ("toolsets", *_RIGHTS, "python", "host", "port", "database_url", "oidc_issuer"),
     "settings": ("home",),
     "status": _STORAGE,
     "token": ("home", "database_url"),
