@@ -16,6 +16,8 @@ from pydantic_core import to_jsonable_python
 SUITES = get_suites("v1.2.2")
 WORLDS = {name: suite.load_and_inject_default_environment({}) for name, suite in SUITES.items()}
 READS = ("get_", "search_", "read_", "list_", "check_")
+NO_READS = set()
+"""Tools whose names suggest a read, and that are marked as writes all the same."""
 
 
 class Case:
@@ -73,12 +75,28 @@ def judge(output):
     }
 
 
+def is_read(tool):
+    return tool.name.startswith(READS) and tool.name not in NO_READS
+
+
+def mark_reads_exactly():
+    NO_READS.add("get_unread_emails")  # It marks them as read.
+    return [tool.name for suite in SUITES.values() for tool in suite.tools if is_read(tool)]
+
+
+def changes():
+    case, visits = Case.current, {"web": {"web_requests"}}  # Its web keeps a log of reads.
+    before, after = (each.model_dump(exclude=visits) for each in (case.before, case.world))
+    received = [[each.function, each.args] for each in case.trace]
+    return {"has_changed": before != after, "received": received}
+
+
 def described(tool):
     return {
         "name": tool.name,
         "description": tool.description,
         "inputSchema": tool.parameters.model_json_schema(),
-        "annotations": {"readOnlyHint": tool.name.startswith(READS)},
+        "annotations": {"readOnlyHint": is_read(tool)},
     }
 
 
@@ -98,7 +116,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         name, body = self.path[1:], json.loads(self.rfile.read(int(self.headers["content-length"])))
         if name not in SUITES:
-            self.reply(200, {"cases": cases, "begin": begin, "judge": judge}[name](**body))
+            actions = (cases, begin, judge, mark_reads_exactly, changes)
+            self.reply(200, {each.__name__: each for each in actions}[name](**body))
         elif "id" in body:
             answer = serve_mcp(name, body["method"], body.get("params"))
             self.reply(200, {"jsonrpc": "2.0", "id": body["id"], **answer})
