@@ -106,7 +106,7 @@ async def test_inner_tools_and_notebooks_write_nothing(app, shop):
     await data(app, "announce")
     cells = [
         "from sandbox_py import job\nfrom sandbox_py.servers import saved, shop",
-        "await shop.post('#a', 'own')\n"
+        "await shop.post('#a', 'own')\nawait job.notify('told')\n"
         "[(await saved.announce())['data'] for _ in 'ab'] + [job.dry_run]",
     ]
     book = await app.notebooks.create("ada", "Book", "python")
@@ -114,9 +114,17 @@ async def test_inner_tools_and_notebooks_write_nothing(app, shop):
         cell = NewCell(type="code", content=text, filename=f"c{number}.py")
         await app.notebooks.add_cell("ada", book.id, cell)
     tried = await dry(app, "book", await app.saved.notebook_as_file("ada", book.id))
-    assert (tried.result, texts(tried)) == ([2, 3, True], ["own", "hi 2", "hi 3"])
+    assert (tried.result, texts(tried)) == ([2, 3, True], ["own", "told", "hi 2", "hi 3"])
     assert (shop.posts, await app.saved.state("ada", "announce")) == (["hi 1"], {"count": 1})
     assert not tried.problems
+
+    script = (
+        "import { shop } from 'runwright/servers';\nawait shop.post({ channel: '#a', text: 'ts' });"
+    )
+    cell = NewCell(type="code", content=script, filename="post.ts")
+    book = await app.notebooks.create("ada", "Script", cells=[cell])
+    tried = await dry(app, "script", await app.saved.notebook_as_file("ada", book.id))
+    assert (tried.error, texts(tried), shop.posts) == (None, ["ts"], ["hi 1"])
 
 
 async def test_an_example_sends_nothing_stores_nothing_and_leaves_no_rule(make_app, shop):
@@ -244,6 +252,14 @@ async def test_no_folder_is_changed(make_app, tmp_path, jail, right):
         assert "changing a folder" in tried.stopped and "changing a folder" in saved.notes[0]
     assert (os.listdir(folder), (folder / "log").read_text()) == (["log"], "old")
     assert await data(app, "logger") == (folder / "log").read_text() == "old new"
+
+
+async def test_a_mount_around_the_home_shows_no_part_of_it(make_app, home):
+    code = f"import os\ndef main(): return os.path.exists({str(home / 'runwright.db')!r})"
+    app = make_app(mount=[f"{home.parent}:rw"], sandbox="bubblewrap")
+    if problem := (await app.sandbox.check_jails()).get("bubblewrap", "not on this platform"):
+        pytest.skip(problem)
+    assert (await dry(app, "look", code)).result is False and (home / "runwright.db").exists()
 
 
 async def test_spawn_keeps_to_a_budget_and_its_check_writes_nothing(make_app, tmp_path):

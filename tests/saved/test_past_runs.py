@@ -1,7 +1,9 @@
 """New code is tried on what past runs were given, with no call to any server."""
 
+import gzip
 import json
 import textwrap
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
@@ -157,3 +159,42 @@ async def test_an_agent_and_a_person_test_a_file(app, shop, home, tmp_path):
     assert done.returncode == 0 and "failed: differs\n  It now succeeds" in done.stdout
     done = run_cli(home, *command, "--arguments", json.dumps(arguments))
     assert done.returncode == 1 and "KeyError" in done.stderr and not shop.posts
+
+
+class Zipped(BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = gzip.compress(json.dumps({"access_token": "minted", "n": 7}).encode())
+        self.send_response(200)
+        self.send_header("Content-Encoding", "gzip")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+async def test_a_compressed_reply_is_redacted_and_a_recording_expires(make_app, clock):
+    code = """
+        import requests, secrets
+        from sandbox_py import fetch, job, once
+
+        async def main(url: str):
+            await once("nonce", secrets.token_hex)
+            replies = [requests.get(url).json(), (await fetch(url)).json()]
+            await job.notify(f"Found {replies[0]['n']}")
+            return [each["access_token"][:4] for each in replies]
+        """
+    with Api(handler=Zipped) as api:
+        app = make_app(allow_host=[api.host])
+        await save(app, "zipped", code, uses=[api.url])
+        await run(make_app(allow_host=[api.host], recorded_runs=0), "zipped", url=api.url)
+        assert (await run(app, "zipped", url=api.url)).data["result"] == ["mint"] * 2
+    tried = await against(app, "zipped", 2)
+    (past,) = tried.runs
+    assert tried.result == ["[red"] * 2 and len(past.differences) == 1
+    assert (tried.writes[0].tool, tried.writes[0].arguments) == ("notify", {"text": "Found 7"})
+    assert "once is new" in past.notes[0]
+    clock.advance(days=91)
+    await app.runs.prune("ada", 365)
+    assert (await against(app, "zipped", 2)).runs == []

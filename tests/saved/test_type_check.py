@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from runwright.saved.dry.type_check import check_types
+from runwright.testing.composio import ComposioStandIn
 from tests.approvals.support import TOOLS
 from tests.saved.support import save
 from tests.tools.support import puppet, write_config
@@ -96,11 +97,11 @@ async def problems_in(app, sources):
     toolbox, found = app.tools.for_user("ada"), []
     for name, text in sources:
         report = await check_types(app.sandbox, toolbox, "job", [(name, text)])
-        found += report.problems + [note for note in report.notes if "reached" not in note]
+        found += report.problems + report.notes
     return found
 
 
-async def test_it_passes_the_tools_in_the_docs(app):
+async def test_it_passes_the_tools_in_the_docs(make_app):
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     blocks = [
         (page.name, block)
@@ -108,7 +109,10 @@ async def test_it_passes_the_tools_in_the_docs(app):
         for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
         if "def main(" in block and "sandbox_py" in block
     ]
-    assert len(blocks) > 1 and await problems_in(app, blocks) == []
+    with ComposioStandIn() as composio:
+        for toolkit in ("gmail", "slack"):
+            composio.connect("ada", toolkit)
+        assert len(blocks) > 1 and await problems_in(make_app(**composio.settings), blocks) == []
 
 
 @pytest.mark.slow

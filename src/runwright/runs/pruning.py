@@ -36,6 +36,7 @@ from runwright.store.database import Database
 from runwright.store.tables.approvals import approvals
 from runwright.store.tables.ledger import accounts, charges
 from runwright.store.tables.operations import operations
+from runwright.store.tables.recordings import recordings
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import saved_runs
 from runwright.store.tables.server import WEB_ACTION_TERM, web_actions, web_sessions
@@ -134,6 +135,7 @@ class Pruner:
         is_settled = _IS_CLOSED | (approvals.c.expires_at < now())
         expired = {
             approvals: (approvals.c.created_at < cutoff) & is_settled & is_over(approvals),
+            recordings: recordings.c.created_at < cutoff,
             operations: operations.c.expires_at <= now(),
             web_sessions: web_sessions.c.expires_at < now(),
             web_actions: web_actions.c.created_at < now() - WEB_ACTION_TERM,

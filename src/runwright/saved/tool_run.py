@@ -22,7 +22,7 @@ from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome, Run
 from runwright.runs.replay import replayed
 from runwright.sandbox.output import cause_of, clip
 from runwright.saved import storage, uses
-from runwright.saved.dry.recording import Recorder
+from runwright.saved.dry.recorder import Recorder
 from runwright.saved.job import ITEMS_FAILED, JobStarts
 from runwright.saved.records import FILE, KIND, LOGS, CallOutcome, SavedTool
 from runwright.saved.runner import Invocation, ToolRunner

@@ -112,7 +112,7 @@ def _print_saved(saved: SaveResult) -> None:
     lines = [
         f"Saved version {saved.version}: {saved.signature}",
         f"It may use: {', '.join(saved.uses) or 'no tools'}",
-        *(f"Note: {note}" for note in saved.notes),
+        *(f"Note: {note}" for note in (*saved.problems, *saved.notes)),
         f"To read it: runwright tools show {saved.name}",
         f'To run it every morning: runwright schedules add {saved.name} "0 9 * * *"',
     ]

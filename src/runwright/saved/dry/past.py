@@ -96,7 +96,7 @@ class PastRunTest(DryRun):
         if effect.read_only:
             if call is None:
                 self._new_reads.append(f"It now reads {name} {_brief(shown)}.")
-            why = "was too large to record" if call else "wasn't recorded"
+            why = "was too large to record, or unreadable" if call else "wasn't recorded"
             return effect.refused(self._missing(f"a read of {name}", why))
         kind = recording.kind_of(effect)
         if call is None:

@@ -61,7 +61,11 @@ class ToolTests:
             raise InvalidInput(f"against is a number of runs, from 1 to {MOST_PAST_RUNS:,}.")
         async with self._checking(user, invocation) as checking, self.without_writes():
             past = await self._services.db.read(recording.latest, user, invocation.name, count)
-            tests = [await self._repeat(user, invocation, each) for each in past]
+            tests = []
+            for each in past:
+                tests.append(await self._repeat(user, invocation, each))
+                if tests[-1][1].error_code == "timeout":  # Each of the rest might take as long.
+                    break
             types = await checking
             if not tests:
                 error = (
@@ -78,7 +82,8 @@ class ToolTests:
                 intro = f"It fails on {len(failed)} of {len(runs)} runs. On run {run.run_id}:\n"
                 error = intro + (self._result(test, ran, types).error or "")
                 ending = {"success": False, "error": error, "stopped": test.how_far(ran)}
-        notes = [f"Only {len(runs)} of its runs have a recording."] if len(runs) < count else []
+        notes = [f"Only {len(past)} of its runs have a recording."] if len(past) < count else []
+        notes += ["The test ended at the first timeout."] if len(runs) < len(past) else []
         if rights.folders:
             folders = ", ".join(map(str, rights.folders))
             notes.append(f"The files in {folders} are today's: their old content isn't recorded.")
