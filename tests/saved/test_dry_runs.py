@@ -118,9 +118,10 @@ async def test_inner_tools_and_notebooks_write_nothing(app, shop):
     assert (shop.posts, await app.saved.state("ada", "announce")) == (["hi 1"], {"count": 1})
     assert not tried.problems
 
-    script = (
-        "import { shop } from 'runwright/servers';\nawait shop.post({ channel: '#a', text: 'ts' });"
-    )
+    script = """
+        import { shop } from "runwright/servers";
+        await shop.post({ channel: "#a", text: "ts" });
+        """
     cell = NewCell(type="code", content=script, filename="post.ts")
     book = await app.notebooks.create("ada", "Script", cells=[cell])
     tried = await dry(app, "script", await app.saved.notebook_as_file("ada", book.id))
@@ -194,12 +195,12 @@ async def test_a_stand_in_comes_from_the_last_real_result_or_the_schema(make_app
 @pytest.mark.parametrize("is_open", [False, True])
 async def test_no_request_that_writes_goes_out(make_app, is_open):
     code = """
-        import socket, urllib.request
+        import _socket, urllib.request
         from sandbox_py import fetch
 
         async def main(url: str, port: int = 0):
             if port:
-                socket.create_connection(("127.0.0.1", port), 5).sendall(b"DELETE / HTTP/1.0\\n\\n")
+                _socket.socket().connect(("127.0.0.1", port))
             read = await fetch(url)
             sent = await fetch(url, json={"n": 1}, headers={"Authorization": "Bearer hush"})
             large = urllib.request.urlopen(url, b"x" * 2_000_000)

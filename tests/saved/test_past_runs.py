@@ -170,6 +170,8 @@ class Zipped(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
+    do_POST = do_GET
+
     def log_message(self, *_):
         pass
 
@@ -186,9 +188,11 @@ async def test_a_compressed_reply_is_redacted_and_a_recording_expires(make_app, 
             return [each["access_token"][:4] for each in replies]
         """
     with Api(handler=Zipped) as api:
-        app = make_app(allow_host=[api.host])
+        settings = {"allow_host": [api.host], "notify": [f"json://{api.host}"]}
+        app = make_app(**settings)
         await save(app, "zipped", code, uses=[api.url])
-        await run(make_app(allow_host=[api.host], recorded_runs=0), "zipped", url=api.url)
+        async with make_app(**settings, recorded_runs=0) as forgetful:
+            await run(forgetful, "zipped", url=api.url)
         assert (await run(app, "zipped", url=api.url)).data["result"] == ["mint"] * 2
     tried = await against(app, "zipped", 2)
     (past,) = tried.runs

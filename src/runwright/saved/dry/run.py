@@ -27,7 +27,7 @@ from runwright.saved.dry.results import HeldWrite
 from runwright.saved.dry.stand_ins import stand_in
 from runwright.saved.job import JobStarts
 from runwright.saved.records import CallOutcome, Firing
-from runwright.saved.runner import Invocation, ToolRunner
+from runwright.saved.runner import SCOPE, Invocation, ToolRunner
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.tools.service import Tools
@@ -93,8 +93,9 @@ class DryRun:
         runner, invocation = services.runner, self._invocation
         jobs = DryJobs(services.settings, services.db, gate, past, firing)
         runner.jobs.dry_runs[dry_id] = jobs
+        real = services.broker_for(self._user)
         broker = dataclasses.replace(
-            services.broker_for(self._user), gate=self._gate, spawn=self._spawn, memory=self
+            real, gate=self._gate, spawn=self._spawn, notify=self._notify, memory=self
         )
         tool = (invocation.name, invocation.version, invocation.definition)
         with WorkContext(*scopes, f"dry:{dry_id}").entered():
@@ -192,6 +193,13 @@ class DryRun:
             is_notebook = self._invocation.definition.is_notebook
             self._has_unwatched_stand_in |= effect.kind == "request" or is_notebook
         return stand_in(effect, self._last_results[kind], schema)
+
+    async def _notify(self, broker: Broker, text: str) -> None:
+        """Serves `job.notify`, which only a saved tool may use, also for code that isn't saved."""
+        notify = self._services.broker_for(self._user).notify
+        assert notify
+        with WorkContext(SCOPE + self._invocation.name).entered():
+            await notify(broker, text)
 
     async def _spawn(self, task: str, options: JsonObject) -> str:
         """Runs one task at a time, each on what the earlier ones have left of the budget."""
