@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 from runwright.testing import ModelServer
-from tests.saved.support import YEARLY, data, run, save
+from tests.saved.support import YEARLY, data, ended_runs, run, save
 from tests.support.api import Api
 from tests.support.server import run_cli, serve
 from tests.tools.support import journaled
@@ -188,12 +188,10 @@ async def test_a_compressed_reply_is_redacted_and_a_recording_expires(make_app, 
             return [each["access_token"][:4] for each in replies]
         """
     with Api(handler=Zipped) as api:
-        settings = {"allow_host": [api.host], "notify": [f"json://{api.host}"]}
-        app = make_app(**settings)
+        app = make_app(allow_host=[api.host], notify=[f"json://{api.host}"], user="ada")
         await save(app, "zipped", code, uses=[api.url])
-        async with make_app(**settings, recorded_runs=0) as forgetful:
-            await run(forgetful, "zipped", url=api.url)
-        assert (await run(app, "zipped", url=api.url)).data["result"] == ["mint"] * 2
+        ended = await run(app, "zipped", url=api.url)
+        assert ended.data.get("result") == ["mint"] * 2, ended.error
     tried = await against(app, "zipped", 2)
     (past,) = tried.runs
     assert tried.result == ["[red"] * 2 and len(past.differences) == 1
@@ -202,3 +200,25 @@ async def test_a_compressed_reply_is_redacted_and_a_recording_expires(make_app, 
     clock.advance(days=91)
     await app.runs.prune("ada", 365)
     assert (await against(app, "zipped", 2)).runs == []
+
+
+async def test_an_event_is_as_it_was_and_recording_can_be_turned_off(make_app, shop, tmp_path):
+    code = """
+        from sandbox_py import job
+        from sandbox_py.servers import shop
+
+        async def main():
+            await shop.post("#a", job.event.paths[0].name)
+        """
+    (folder := tmp_path / "in").mkdir()
+    app = make_app(mount=[str(folder)])
+    await save(app, "files", code)
+    await app.schedules.create("ada", "files", watch=str(folder))
+    (folder / "a.csv").write_text("1")
+    await app.runs.start("service")
+    await ended_runs(app, "files", 1)
+    await app.runs.aclose()
+    await run(make_app(mount=[str(folder)], recorded_runs=0), "files")
+    tried = await against(app, "files", 2)
+    assert [each.same for each in tried.runs] == [True]
+    assert [each.arguments["text"] for each in tried.writes] == shop.posts == ["a.csv"]

@@ -65,6 +65,8 @@ RIGHT = [
     "pending = shop.look(); print((await pending)['data']['any']['thing'] + 1)",
     "print(await helper('text'), text.upper(), job.since.year, job.event.json(), json.dumps(1))",
     "await each([1], lambda item: shop.mail(str(item)))",
+    "rows: list[Row] = []; frame: 'pd.DataFrame' = None",
+    "global cache; cache = 1; print(cache, __file__, __name__)",
     "import no_such_package; no_such_package.run()",
 ]
 

@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import json
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 
 from runwright.errors import NotFound, RunwrightError
@@ -57,7 +58,11 @@ async def check_types(
     # To `ty`, a script block would name an environment and settings of its own.
     text = "\n".join(source for _, source in files).replace("# /// script", "#")
     places = [(file, n) for file, source in files for n in range(1, source.count("\n") + 2)]
-    stubs, notes = await _stubs(toolbox, name, text)
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):  # Each cell parses, but not their whole.
+        return TypeReport([], [])
+    stubs, notes = await _stubs(toolbox, name, text, tree)
     variables = {"program": str(type_checker()), "files": stubs | {"tool.py": text}}
     broker = Broker(toolbox.gate.journal.user)
     ran = await sandbox.run_plan(PLAN, broker=broker, variables=variables, timeout=CHECK_SECONDS)
@@ -65,14 +70,31 @@ async def check_types(
         cause = (ran.error or "").strip().rpartition("\n")[2][:300]
         return TypeReport([], [f"The type check didn't finish. {cause}"])
     problems, may_make_names = [], bool(MAKES_NAMES.search(text))
+    annotations = _annotations_by_line(tree)
     for line, rule, message in DIAGNOSTIC.findall(ran.result):
-        if problem := _problem(rule, message, may_make_names):
+        excused = (*GIVEN_NAMES, *annotations[int(line)])
+        if rule == "unresolved-reference":
+            is_known = may_make_names or any(f"`{each}`" in message for each in excused)
+            problem = None if is_known else f"{message}."
+        else:
+            problem = _problem(rule, message)
+        if problem:
             file, number = places[min(int(line), len(places)) - 1]
             problems.append(f"{file}, line {number}: {problem[:500]}")
     return TypeReport(list(dict.fromkeys(problems))[:MOST_PROBLEMS], notes)
 
 
-def _problem(rule: str, message: str, may_make_names: bool) -> str | None:
+def _annotations_by_line(tree: ast.Module) -> dict[int, list[str]]:
+    """Lists the names in each line's annotations, which Python may never look up."""
+    names: dict[int, list[str]] = defaultdict(list)
+    for node in ast.walk(tree):
+        if hint := getattr(node, "annotation", None) or getattr(node, "returns", None):
+            for line in range(hint.lineno, hint.end_lineno + 1):
+                names[line] += re.findall(r"\w+", ast.unparse(hint))
+    return names
+
+
+def _problem(rule: str, message: str) -> str | None:
     """Words a diagnostic for the user, or returns None if the code may be right."""
     message = re.sub(r"(?<=\w)\*| & ~\w+", "", message)  # As in `float*` and `int & ~AlwaysFalsy`.
     is_about_tool = bool(STUB_NAME.search(message))
@@ -91,8 +113,6 @@ def _problem(rule: str, message: str, may_make_names: bool) -> str | None:
     if rule in ("missing-attribute", "missing-module-member"):
         is_ours = re.match(r"Module `sandbox_py\.servers\.|Object of type `_Job`", message)
         return shown.replace("`_Job`", "`job`") if is_ours and types[-1][:2] != "__" else None
-    if rule == "unresolved-reference" and not may_make_names and types[0] not in GIVEN_NAMES:
-        return shown
     return None
 
 
@@ -124,12 +144,11 @@ def _outline(written: str) -> str:
     return "".join(kept)
 
 
-async def _stubs(toolbox: Toolbox, name: str, text: str) -> tuple[dict[str, str], list[str]]:
+async def _stubs(
+    toolbox: Toolbox, name: str, text: str, tree: ast.Module
+) -> tuple[dict[str, str], list[str]]:
     """Writes a stub for each server that the code names, with only the tools that it names."""
-    try:
-        named = uses.tools_in(uses.named_in(text, ast.parse(text)))
-    except (SyntaxError, ValueError, RecursionError):
-        named = []
+    named = uses.tools_in(uses.named_in(text, tree))
     words, stubs, notes = set(re.findall(r"\w+", text)), {}, []
 
     async def add(module: str) -> None:
