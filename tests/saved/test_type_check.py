@@ -103,6 +103,7 @@ async def problems_in(app, sources):
     return found
 
 
+@pytest.mark.slow
 async def test_it_passes_the_tools_in_the_docs(make_app):
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     blocks = [
@@ -114,7 +115,9 @@ async def test_it_passes_the_tools_in_the_docs(make_app):
     with ComposioStandIn() as composio:
         for toolkit in ("gmail", "slack"):
             composio.connect("ada", toolkit)
-        assert len(blocks) > 1 and await problems_in(make_app(**composio.settings), blocks) == []
+        app = make_app(**composio.settings)
+        await app.tools.for_user("ada").list_tools("gmail")
+        assert len(blocks) > 1 and await problems_in(app, blocks) == []
 
 
 @pytest.mark.slow

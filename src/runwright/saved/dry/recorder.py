@@ -225,9 +225,9 @@ def _readable(result: ToolResult) -> ToolResult | None:
     body, stream = base64.b64decode(data["body"]), zlib.decompressobj(wbits=GZIP_OR_ZLIB)
     try:
         body = stream.decompress(body, ROOM)
+        is_readable = stream.eof and not stream.unused_data
     except zlib.error:  # `fetch` has decompressed it, or it has another coding.
-        if "\ufffd" in body.decode(errors="replace"):
-            return None
+        is_readable = "\ufffd" not in body.decode(errors="replace")
     plain = result.copy()
     plain["data"] = data | {"headers": headers, "body": base64.b64encode(body).decode()}
-    return None if stream.unconsumed_tail or stream.unused_data else plain
+    return plain if is_readable else None

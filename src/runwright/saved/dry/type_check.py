@@ -23,7 +23,7 @@ from runwright.tools.python.signatures import parameters, signature
 from runwright.tools.source import SAVED, Tool
 from runwright.tools.toolbox import Toolbox
 
-LISTING_SECONDS = 5
+LISTING_SECONDS = 10
 CHECK_SECONDS = 20
 MOST_PROBLEMS = 20
 PLAN = "from runwright_guest.type_check import check\nreturn check(program, files)"
