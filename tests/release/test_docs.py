@@ -1,11 +1,9 @@
 """Runs the programs that the manual shows, and those that the last release's manual showed."""
 
-import configparser
 import functools
 import importlib
 import inspect
 import json
-import plistlib
 import re
 import shlex
 import subprocess
@@ -88,17 +86,6 @@ def test_python_snippets_run(code, runs, tmp_path, home, request):
 @pytest.mark.parametrize("which", ["present", "released"])
 async def test_the_tutorial(which, tmp_path):
     await follow_tutorial(manual(which)["docs/tutorial.md"], tmp_path)
-
-
-def test_the_service_files_outlast_a_guests_memory_and_are_not_throttled():
-    ((unit, _),), ((plist, _),) = (
-        [each.values for each in snippets("present", language) if "worker" in each.values[0]]
-        for language in ("ini", "xml")
-    )
-    service = configparser.ConfigParser(interpolation=None)
-    service.read_string(unit)
-    assert service["Service"]["OOMPolicy"] == "continue"
-    assert plistlib.loads(plist.encode())["ProcessType"] == "Interactive"
 
 
 def test_json_snippets_parse():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
 import functools
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from runwright.api.base import UserApi
@@ -19,8 +21,11 @@ if TYPE_CHECKING:
     from runwright.api.planner import PlannerApi
     from runwright.api.runs import RunsApi
     from runwright.api.saved import SavedApi, SchedulesApi
+    from runwright.api.secrets import SecretsApi
     from runwright.api.tools import ToolsApi
     from runwright.gate.approvals.records import Approval
+    from runwright.home.backup import Backup
+    from runwright.home.restore import Restored
 
 
 class AsyncRunwright(UserApi):
@@ -105,6 +110,28 @@ class AsyncRunwright(UserApi):
         from runwright.api.saved import SchedulesApi
 
         return SchedulesApi(self._app, self._user)
+
+    @property
+    def secrets(self) -> SecretsApi:
+        from runwright.api.secrets import SecretsApi
+
+        return SecretsApi(self._app, self._user)
+
+    async def backup(self, file: str | Path, *, secrets: bool = False) -> Backup:
+        """Write the whole home, with every user's things, to one file."""
+        from runwright.home.backup import back_up, require_home
+
+        require_home(settings := self._app.settings)
+        return await asyncio.to_thread(back_up, settings, self._app.db, Path(file), secrets=secrets)
+
+    async def restore(self, file: str | Path, *, replace: bool = False) -> Restored:
+        """Make the home from a backup. Call it first, and then make a new client to use the home.
+
+        With `replace`, what the home has is moved to its folder `replaced`.
+        """
+        from runwright.home.restore import restore
+
+        return await asyncio.to_thread(restore, self._app.settings, Path(file), replace=replace)
 
     async def aclose(self) -> None:
         await self._app.aclose()

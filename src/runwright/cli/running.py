@@ -8,6 +8,7 @@ import inspect
 import json
 import logging
 import signal
+import sys
 from collections.abc import Callable, Coroutine, Iterator
 from datetime import UTC, datetime
 from typing import Any, Concatenate
@@ -15,7 +16,7 @@ from typing import Any, Concatenate
 import typer
 
 from runwright.app import App
-from runwright.settings import load_settings
+from runwright.settings import Settings, load_settings
 from runwright.settings.server import ServerSettings
 
 TERMINATED = 128 + signal.SIGTERM
@@ -54,6 +55,14 @@ def with_app(
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
+
+
+def blocking_settings(context: typer.Context) -> Settings:
+    """Set up a command that has no event loop. SIGTERM lets it clean up, as Ctrl-C does."""
+    settings = load_settings(**context.obj)
+    configure_logs(settings)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
+    return settings
 
 
 @contextlib.contextmanager

@@ -21,12 +21,14 @@ from sqlalchemy import Connection, Row, bindparam, delete, insert, select, updat
 
 from runwright.clock import now
 from runwright.gate.effect import Consent, Effect, Stage
+from runwright.gate.redaction import Redactor
 from runwright.gate.replay import CatchUp
 from runwright.gate.results import Denied, EarlierCall, Outcome, Reply, ToolResult, is_in_doubt
 from runwright.json_values import JsonObject, canonical
 from runwright.names import python_name
 from runwright.store.database import Database
 from runwright.store.tables.tools import carried_writes
+from runwright.work import current_scopes, innermost
 
 if TYPE_CHECKING:
     from runwright.gate.approvals.requests import ApprovalRequests
@@ -130,6 +132,7 @@ class CarriedWrites:
         """The ids of the writes for which this run's code has got no `ok`."""
         self._unknown: dict[str, str] = {}
         """By id, the item of each write whose outcome the code was told is unknown."""
+        self._not_held: set[str] = set()
         self.recalled: set[str] = set()
         """The tools whose writes outside items this run didn't send, as an earlier run had."""
         # Another version may have made inside `each` what this one makes outside, or the reverse.
@@ -197,13 +200,13 @@ class CarriedWrites:
         ) and await self._progress.wait():
             pass
         if not unmatched:
-            return None
+            return await self._sent_after_backup(effect.target.arguments)
         query = select(*_C["id", "arguments", "outcome", "created_at", "run_id"])
         query = query.where(_C.id.in_(unmatched)).order_by(_C.created_at)
         rows = await self._read(lambda connection: connection.execute(query).all())
         text = canonical(effect.target.arguments)[:COMPARED_CHARACTERS]
         if (row := max(rows, key=lambda row: _likeness(text, row.arguments), default=None)) is None:
-            return None
+            return await self._sent_after_backup(effect.target.arguments)
         outcome = "ok" if row.outcome == "ok" else "unknown"
         facts = {"at": row.created_at, "run_id": row.run_id, "others": len(rows) - 1}
         return EarlierCall(id=row.id, arguments=json.loads(row.arguments), state=outcome, **facts)
@@ -212,9 +215,14 @@ class CarriedWrites:
         """Counts the earlier write as this one, because a person has said that it was done."""
         from runwright.gate.approvals import storage
 
+        run_id = innermost(current_scopes(), "run")
+
         def store(connection: Connection) -> str | None:
             storage.use(connection, consent, earlier.id)
             storage.withdraw_named(connection, self._user, [storage.id_for_outcome(earlier.id)])
+            if earlier.state == "restored" and effect.target:  # The home has no record of it yet.
+                shown = replace(effect.target, arguments=Redactor(())(effect.target.arguments))
+                self.enter(connection, earlier.id, replace(effect, target=shown), run_id)
             row = _answer_of(connection, earlier.id)
             result: str | None = row.result if row and row.outcome == "ok" else None
             self._adopt(connection, earlier.id, effect.fingerprint, outcome="ok", result=result)
@@ -305,6 +313,18 @@ class CarriedWrites:
     def _key(self, item: str | None = None) -> JsonObject:
         return {"user": self._user, "of": self._job} | ({} if item is None else {"in_item": item})
 
+    async def _sent_after_backup(self, arguments: JsonObject) -> EarlierCall | None:
+        """Returns the write as one that may have gone out, if its job is held since a restore."""
+        from runwright.gate.approvals import holds
+        from runwright.gate.approvals.records import within
+
+        if (tools := within(current_scopes())) is None or tools in self._not_held:
+            return None
+        if made_at := await self._read(holds.held_since, self._user, tools):
+            return holds.possible_call(arguments, made_at)
+        self._not_held.add(tools)  # No hold begins while a process has the home open.
+        return None
+
     def _groups(self) -> list[_Group]:
         older = self._older_outside if self.item else self._older_inside
         own = [self._of_item[self.item]] if self.item in self._of_item else []
@@ -339,8 +359,9 @@ class CarriedWrites:
 
 def forget(connection: Connection, user: str, job: str) -> None:
     """Drops all writes of a job that is deleted, with the questions about them."""
-    from runwright.gate.approvals import storage
+    from runwright.gate.approvals import holds, storage
 
+    holds.drop(connection, user, job.removeprefix(OF_TOOL))
     dropped = delete(carried_writes).where(*_OF_JOB).returning(_C.id, _C.outcome)
     rows = connection.execute(dropped, {"user": user, "of": job})
     asked = [storage.id_for_outcome(row.id) for row in rows if row.outcome == "unknown"]

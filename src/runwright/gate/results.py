@@ -49,8 +49,9 @@ class EarlierCall(BaseModel, defer_build=True, frozen=True):
     id: str
     arguments: JsonObject
     """Each is cut after 20,000 characters."""
-    state: Literal["ok", "unknown", "unsent"]
-    """It arrived, it may have arrived, or it was only asked for."""
+    state: Literal["ok", "unknown", "unsent", "restored"]
+    """It arrived, it may have arrived, or it was only asked for. With `restored`, there is no
+    record of it, but it may have been sent after the backup that was made `at` that time."""
     at: datetime
     run_id: str | None = None
     others: int = 0

@@ -66,15 +66,18 @@ class Provider:
     def __init__(self, settings: ModelSettings) -> None:
         self.url = settings.openrouter_base_url
         self.id = hashlib.sha256(self.url.encode()).hexdigest()[:16]
-        key = settings.openrouter_api_key
-        self._key = key.get_secret_value() if key else ""
-        self.secret = self._key if len(self._key) >= MIN_SECRET_LENGTH else ""
-        """The text to redact from every reply."""
+        self._settings = settings
+        self._used_keys: set[str] = set()
         self._reply_limit = settings.model_reply_limit
 
     @property
+    def secret(self) -> str:
+        """The text to redact from the reply to a request that is made now."""
+        return key if len(key := self._key()) >= MIN_SECRET_LENGTH else ""
+
+    @property
     def configured(self) -> bool:
-        return bool(self._key) or self.url != OPENROUTER_URL
+        return bool(self._key()) or self.url != OPENROUTER_URL
 
     def require(self) -> None:
         if not self.configured:
@@ -116,9 +119,14 @@ class Provider:
         if "_http" in vars(self):
             await self._http.aclose()
 
+    def _key(self) -> str:
+        """Returns the key as it is now, since `runwright secrets set` may have replaced it."""
+        key = self._settings.with_secrets().openrouter_api_key
+        return key.get_secret_value() if key else ""
+
     @cached_property
     def _http(self) -> "httpx2.AsyncClient":
-        return http_client(self.url, {"Authorization": f"Bearer {self._key}"} if self._key else {})
+        return http_client(self.url)
 
     @cached_property
     def _chat_url(self) -> "httpx2.URL":
@@ -133,7 +141,11 @@ class Provider:
     ) -> AsyncIterator["httpx2.Response"]:
         import httpx2
 
-        self.require()
+        if key := self._key():
+            options["headers"] = {**options.get("headers", {}), "Authorization": f"Bearer {key}"}
+            self._used_keys.update([key] if len(key) >= MIN_SECRET_LENGTH else [])
+        else:
+            self.require()
         try:
             async with self._http.stream(method, url, **options) as response:
                 yield response
@@ -201,13 +213,15 @@ class Provider:
     def _parse(self, text: str) -> object:
         """Parses JSON with the key redacted. Returns None if the text isn't JSON."""
         with contextlib.suppress(ValueError, RecursionError):
-            if self.secret and ("\\/" in text or "\\u" in text):  # Escapes can hide the key.
+            if self._used_keys and ("\\/" in text or "\\u" in text):  # Escapes can hide the key.
                 text = json.dumps(json.loads(text))
             return json.loads(self._without_key(text))
         return None
 
     def _without_key(self, text: str) -> str:
-        return text.replace(self.secret, REDACTED_KEY) if self.secret else text
+        for key in self._used_keys:
+            text = text.replace(key, REDACTED_KEY)
+        return text
 
 
 def retrying(settings: ModelSettings, subject: str, notify: Notify = ignore_event) -> AsyncRetrying:

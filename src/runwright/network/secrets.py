@@ -4,10 +4,10 @@ import base64
 import binascii
 import html
 import json
-import os
 import re
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Self
 from urllib.parse import quote, quote_plus
 
@@ -15,6 +15,7 @@ from runwright.errors import InvalidInput, Unavailable
 from runwright.network.messages import Headers, Request, Upload
 from runwright.rights import Rights
 from runwright.settings.hosts import PLACEHOLDER_PREFIX, SecretGrant, join_host
+from runwright.settings.secrets import lookup, stored_secrets
 
 MARK = PLACEHOLDER_PREFIX.encode()
 MAX_SECRET_BYTES = 16 * 1024
@@ -22,13 +23,13 @@ MAX_SECRET_BYTES = 16 * 1024
 SHORTEST_BASE64 = 8
 
 
-def read_secret(name: str) -> bytes:
-    """Reads a secret from the server's variable, without the white space around it."""
-    value = os.environ.get(name, "").strip()
+def read_secret(home: Path, name: str) -> bytes:
+    """Reads a secret from the home or the server's variable, without the white space around it."""
+    value = (lookup(home, name) or "").strip()
     if not value:
         raise Unavailable(
             f"--secret names {name}, but the server has no such variable. "
-            "The operator must set it, and start runwright again."
+            f"The operator can store it with `runwright secrets set {name}`."
         )
     if not value.isprintable() or len(value.encode()) > MAX_SECRET_BYTES:
         raise Unavailable(
@@ -150,25 +151,21 @@ class SecretFilter:
 class Secrets:
     """The server's secrets. Every reply is searched for all, since a host may have stored one."""
 
-    def __init__(self, grants: Iterable[str]) -> None:
+    def __init__(self, home: Path, grants: Iterable[str]) -> None:
+        self._home = home
         self._grants: dict[bytes, list[SecretGrant]] = {}
         for grant in map(SecretGrant.parse, grants):
             self._grants.setdefault(grant.placeholder.encode(), []).append(grant)
         self._values: dict[bytes, bytes] = {}
         self._problems: dict[bytes, str] = {}
-        replacements: dict[bytes, bytes] = {}
-        for placeholder, (grant, *_) in self._grants.items():
-            try:
-                self._values[placeholder] = value = read_secret(grant.name)
-                replacements |= spellings(value, placeholder)
-            except Unavailable as problem:
-                self._problems[placeholder] = str(problem)
-        self._redactor = SecretFilter(replacements)
+        self._redactor = SecretFilter({})
+        self._stored: object = None
 
     def check(self, request: Request, user: str, rights: Rights) -> None:
         """Raises if a request has a placeholder that this user may not send to its host."""
         if not self._grants:
             return
+        self._read_values()
         body = request.body.start if isinstance(request.body, Upload) else request.body
         values = (basic_login(name, value) or value for name, value in request.headers)
         head, origin = b"\n".join([request.target, *values]), request.origin
@@ -196,6 +193,8 @@ class Secrets:
         Call `check` first. The path and the body keep their placeholders, since hosts store and
         publish those.
         """
+        if self._grants:
+            self._read_values()  # A request may have waited for approval since its check.
         if not self._values:
             return request, self._redactor
         headers, logins = [], {}
@@ -209,6 +208,18 @@ class Secrets:
         path, mark, query = request.target.partition(b"?")
         target = path + mark + self._filled(query, is_query=True)
         return replace(request, target=target, headers=headers), self._redactor.with_more(logins)
+
+    def _read_values(self) -> None:
+        """Reads the secrets if one has changed. Replies are still searched for the old values."""
+        if (stored := stored_secrets(self._home)) is self._stored:
+            return
+        self._stored, self._values, self._problems = stored, {}, {}
+        for placeholder, (grant, *_) in self._grants.items():
+            try:
+                self._values[placeholder] = value = read_secret(self._home, grant.name)
+                self._redactor = self._redactor.with_more(spellings(value, placeholder))
+            except Unavailable as problem:
+                self._problems[placeholder] = str(problem)
 
     def _filled(self, text: bytes, *, is_query: bool = False) -> bytes:
         if MARK in text:

@@ -35,8 +35,9 @@ class Network:
         self._settings = settings
         self._fetch_limit = fetch_limit
         limits = BodyLimits(settings.http_size_limit, max_body_seconds)
+        secrets = Secrets(home, settings.secret)
         self._config = RequestConfig(
-            rights, Secrets(settings.secret), limits, settings.http_timeout, home, own_address
+            rights, secrets, limits, settings.http_timeout, home, own_address
         )
         self._requesters: dict[str, Requester] = {}
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar, get_args
 from sqlalchemy import false, update
 
 from runwright.clock import now
+from runwright.concurrency import TaskSet
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
 from runwright.json_values import JsonObject
 from runwright.models.chat import utf8_size
@@ -25,7 +26,7 @@ from runwright.runs.context import RunContext, RunKind
 from runwright.runs.engine.executor import Executor
 from runwright.runs.engine.queue import QueueWriter, RunQueue
 from runwright.runs.engine.routing import Offer, Role, RunRouter, best_offer
-from runwright.runs.engine.worker import Worker
+from runwright.runs.engine.worker import UPKEEP_SECONDS, Worker
 from runwright.runs.pruning import LONGEST_TERM_DAYS, Pruner
 from runwright.runs.records import (
     Artifact,
@@ -95,7 +96,9 @@ class Runs:
         self._broker_for = broker_for
         self._kinds: dict[str, Callable[[], RunKind]] = {KIND: lambda: self._multi_model, **kinds}
         self._queue = RunQueue(db)
-        self.router = router = RunRouter(settings, rights, db, presence, models.provider.configured)
+        self.router = router = RunRouter(
+            settings, rights, db, presence, lambda: models.provider.configured
+        )
 
         async def on_end(run: Run) -> None:
             if run.spec.get("schedule_id"):
@@ -107,7 +110,11 @@ class Runs:
 
         engine = (settings, db, presence, self._queue, router)
         self._executor = Executor(*engine, self._kind_of, self._context_for, on_end, on_stranded)
-        self._worker = Worker(*engine, self._executor, lambda *tick: schedules().on_tick(*tick))
+        self._new_worker: Callable[[], Worker] = lambda: Worker(
+            *engine, self._executor, lambda *tick: schedules().on_tick(*tick)
+        )
+        self._worker = self._new_worker()
+        self._following = TaskSet()
 
     async def start(self, role: Role = "server") -> None:
         """Starts serving this process's queue and firing schedules. Only one app a process may."""
@@ -115,6 +122,7 @@ class Runs:
         await self._pruner.serve(self._queue.delete_spent)
         if self._settings.serve_runs:
             await self._worker.serve_queue(role)
+            self._following.start(self._follow_keys(role))
 
     async def prepare(self, request: RunRequest) -> NewRun:
         """Checks a multi-model request, so that a bad one is refused before anything is spent."""
@@ -346,12 +354,27 @@ class Runs:
 
     async def drain(self, timeout: float) -> None:
         """Stops taking runs, and waits for those in progress. `aclose` queues the rest again."""
+        await self._following.aclose()
         await asyncio.gather(self._executor.drain(timeout), self._worker.stop_serving())
 
     async def aclose(self) -> None:
+        await self._following.aclose()
         await self._worker.aclose()
         await self._executor.aclose()
         self._queue.close()
+
+    async def _follow_keys(self, role: Role) -> None:
+        """Moves to another queue when a key comes or goes. Runs in progress go on meanwhile."""
+        is_moving = False
+        while True:
+            await asyncio.sleep(UPKEEP_SECONDS)
+            with contextlib.suppress(RunwrightError):  # It is tried again.
+                if is_moving := is_moving or self.router.has_new_offer:
+                    await self._worker.aclose()
+                    self._worker = self._new_worker()
+                    self._worker.watch()
+                    await self._worker.serve_queue(role)
+                    is_moving = False
 
     @functools.cached_property
     def _multi_model(self) -> MultiModel:

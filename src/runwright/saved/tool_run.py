@@ -103,7 +103,7 @@ class ToolRuns:
     async def check_means(self, run: Run) -> None:
         """Raise if this process lacks the value of a granted secret, so another takes the run."""
         for secret in (self._rights & (run.rights or self._rights)).usable().secrets_of(run.user):
-            read_secret(secret.name)
+            read_secret(self._settings.home, secret.name)
 
     async def execute(self, context: RunContext) -> Outcome:
         spec = context.run.spec

@@ -2,7 +2,7 @@
 
 import difflib
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ def read_settings_file(file: Path, names: Collection[str]) -> dict[str, Any]:
     """Returns the file's values by field name. As with a variable, empty text counts as unset."""
     values: dict[str, Any] = {}
     for key, value in _parse(file).items():
-        name = key.strip().lstrip("-").lower().replace("-", "_").removeprefix("runwright_")
+        name = _field_name(key)
         if isinstance(value, dict) and name != "model_prices":
             raise InvalidInput(f"{file} has no sections. Remove [{key[:80]}]. {EXAMPLE}")
         if name not in names:
@@ -32,6 +32,27 @@ def read_settings_file(file: Path, names: Collection[str]) -> dict[str, Any]:
             raise InvalidInput(f"{file} sets {name} twice. Remove one.")
         values[name] = value
     return {name: value for name, value in values.items() if value != ""}
+
+
+def edited_settings(data: bytes, changes: Mapping[str, Any]) -> tuple[bytes, list[str]]:
+    """Returns the file with new values and its comments, and those of the fields that it had.
+
+    None removes a setting.
+    """
+    import tomlkit
+
+    document = tomlkit.parse(decode(data).replace("\r\n", "\n").replace("\r", "\n"))
+    keys = {_field_name(key): key for key in document}
+    for name, value in changes.items():
+        if value is None:
+            document.pop(keys.get(name, name), None)
+        else:
+            document[keys.get(name, name)] = value
+    return document.as_string().encode(), [name for name in changes if name in keys]
+
+
+def _field_name(key: str) -> str:
+    return key.strip().lstrip("-").lower().replace("-", "_").removeprefix("runwright_")
 
 
 def _parse(file: Path) -> dict[str, Any]:

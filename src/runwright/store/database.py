@@ -1,12 +1,14 @@
 """Connections and transactions, for SQLite and Postgres alike."""
 
 import asyncio
+import fcntl
 import functools
 import importlib
 import logging
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
@@ -66,9 +68,13 @@ class Database:
         self._readers = ThreadPoolExecutor(THREADS, "db")
         # Writers that queue here are woken at once; SQLite's own busy handler sleeps and polls.
         self._writers = ThreadPoolExecutor(1, "db-write") if self.is_sqlite else self._readers
-        with self._explained():
+        with ExitStack() as stack, self._explained():
+            # A shared lock on the home tells `restore` that it is in use, and waits for a restore.
+            stack.callback(os.close, folder := os.open(settings.home, os.O_RDONLY))
+            fcntl.flock(folder, fcntl.LOCK_SH)
             upgrade_schema(self.engine, settings.home)
             self._log = WriteAheadLog(self.engine) if self.is_sqlite else None
+            self._home_lock = stack.pop_all()
         self._notifications = Notifications(self.url)
 
     @contextmanager
@@ -172,6 +178,7 @@ class Database:
             self._log.close()
         self._notifications.close()
         self.engine.dispose()
+        self._home_lock.close()
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -22,13 +22,19 @@ def create_home(settings: CoreSettings) -> Path:
     return settings.home
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Writes a file so that a reader finds the old one or the new one, never half of one."""
+def write_atomically(path: Path, data: bytes, *, sync: bool = False) -> None:
+    """Writes a file at mode 0600, so that a reader finds the old one or the new one.
+
+    With `sync`, that also holds after a power cut.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
+            if sync:
+                file.flush()
+                os.fsync(descriptor)
         os.replace(draft, path)
     except OSError:
         os.unlink(draft)

@@ -13,6 +13,7 @@ from runwright.errors import DatabaseDown, NotFound, Unavailable
 from runwright.names import python_names
 from runwright.rights import TOOL_CONFIG, Rights
 from runwright.settings.approvals import GateSettings
+from runwright.settings.secrets import stored_secrets
 from runwright.tools.server import Server, suggestion
 from runwright.tools.source import SAVED, AskPerson, ToolSource
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from runwright.tools.composio.providers import Providers
     from runwright.tools.upstream.config.entry import ServerEntry
     from runwright.tools.upstream.config.file import ConfigFile
+
+RETIRE_POLL_SECONDS = 0.1
 
 
 class UserServers:
@@ -41,6 +44,7 @@ class UserServers:
         self._saved = saved
         self._ask = ask
         self._entries: dict[str, ServerEntry] | None = None
+        self._secrets: object = None
         self._servers: dict[str, Server] = {}
         self._closing = TaskSet()
         self._closed = False
@@ -99,7 +103,9 @@ class UserServers:
     def _current(self) -> dict[str, Server]:
         if self._closed:
             raise Unavailable("runwright is shutting down.")
-        if (entries := self._config().entries()) is not self._entries:
+        entries, secrets = self._config().entries(), stored_secrets(self._settings.home)
+        if entries is not self._entries or secrets is not self._secrets:
+            self._secrets = secrets  # One of them may be Composio's key.
             self._update(entries)
         return self._servers
 
@@ -116,7 +122,13 @@ class UserServers:
             else:
                 self._servers[name] = self._build(name, module, mine.get(name))
         for server in retired.values():
-            self._closing.start(server.aclose())
+            self._closing.start(self._retire(server))
+
+    async def _retire(self, server: Server) -> None:
+        """Closes a server whose entry or key has changed, once its calls have been answered."""
+        while getattr(server.source, "is_busy", False) and not self._closed:
+            await asyncio.sleep(RETIRE_POLL_SECONDS)
+        await server.aclose()
 
     def _build(self, name: str, module: str, entry: ServerEntry | None) -> Server:
         settings = self._settings

@@ -131,7 +131,7 @@ async def _network(app: App) -> AsyncIterator[Check]:
     yield Check("network", "ok", f"{hosts}, {way}")
     for grant in settings.secret:
         try:
-            read_secret(grant.partition("@")[0])
+            read_secret(settings.home, grant.partition("@")[0])
             yield Check(f"secret {grant}", "ok", "is set")
         except Unavailable as error:
             yield Check(f"secret {grant}", "failed", str(error))

@@ -12,6 +12,7 @@ import typer
 
 from runwright.app import App
 from runwright.cli.running import with_app
+from runwright.cli.service.record import running_service
 
 command = typer.Typer(add_completion=False)
 
@@ -24,8 +25,19 @@ async def web(
 ) -> None:
     """Open the web page for this home: notebooks, runs, spending and tools.
 
-    It prints a link that signs you in, once.
+    It prints a link that signs you in, once. If the service is running, the link leads to its page.
     """
+    settings, service = app.settings, running_service(app.settings.home)
+    wants_own = settings.source_of("port") == "flag" or settings.source_of("host") == "flag"
+    is_at_our_port = service and service.url.endswith(f":{settings.port}")
+    if service and service.user == settings.user and (is_at_our_port or not wants_own):
+        from runwright.web.access import Access
+
+        print("This link signs you in to the service's page, once.", file=sys.stderr)
+        print(link := service.url + await Access(app, is_local=True).new_link(), flush=True)
+        if browser and _has_screen():
+            webbrowser.open(link)
+        return
     from runwright.server.ending import finish_writes
     from runwright.server.http.listener import listening
     from runwright.web.application import web_page

@@ -1,7 +1,9 @@
 """`runwright worker`."""
 
 import asyncio
+import contextlib
 import logging
+from collections.abc import AsyncIterator
 
 import typer
 
@@ -22,6 +24,13 @@ async def worker(app: App) -> None:
     After SIGTERM a run goes on until its next write, for at most --drain-timeout. Then it is
     handed back to the queue.
     """
+    async with serving_runs(app):
+        await asyncio.Event().wait()
+
+
+@contextlib.asynccontextmanager
+async def serving_runs(app: App) -> AsyncIterator[None]:
+    """Serve runs until the block ends or is cancelled, and then drain them."""
     if not app.settings.serve_runs:
         raise InvalidInput("A worker only serves runs. Unset RUNWRIGHT_SERVE_RUNS for it.")
     configure_logs(app.settings, service=True)
@@ -33,9 +42,8 @@ async def worker(app: App) -> None:
     for notice in await app.schedules.notices():
         logger.warning("The schedule %s", notice)
     logger.info("Serving runs", extra={"slots": app.settings.max_parallel_runs})
-    try:
-        await asyncio.Event().wait()
-    except asyncio.CancelledError:
-        app.tools.sends.close()
-        logger.info("Draining")
-        await app.runs.drain(app.settings.drain_timeout)
+    with contextlib.suppress(asyncio.CancelledError):  # A signal is the normal way to stop.
+        yield
+    app.tools.sends.close()
+    logger.info("Draining")
+    await app.runs.drain(app.settings.drain_timeout)

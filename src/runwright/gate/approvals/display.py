@@ -22,6 +22,7 @@ STATUS = {
     "question": "waits for an answer",
     "repeat": "may repeat an earlier call",
     "outcome": "may or may not have arrived",
+    "restore": "is held since the home was restored",
 }
 MOST_NAMES = 5
 MOST_CHANGES = 5
@@ -82,7 +83,9 @@ def describe(approval: Approval) -> str:
         heading += f" ({place})"
     if approval.change:
         return "\n".join([heading, *_version_lines(approval.change, approval.arguments)])
-    if approval.earlier and approval.kind != "outcome":
+    if approval.kind == "restore":
+        return "\n".join([heading, *explanation(approval)])
+    if approval.earlier and approval.kind != "outcome" and approval.earlier.state != "restored":
         earlier = approval.earlier.arguments
         found = differences(earlier, approval.arguments)
         lines = [_compared(each, earlier, approval.arguments) for each in found]
@@ -100,6 +103,17 @@ def explanation(approval: Approval) -> list[str]:
         return [
             f"It was sent at {when}, and no answer came. Look whether it arrived.",
             "The job goes on with its other work, and holds this call back until you say.",
+        ]
+    if approval.kind == "restore":
+        return [
+            f"The backup is from {when}, and the job may have sent things since.",
+            "Until you release it, each of its writes waits for you, whatever the rules say.",
+            "Leave this open until it has run, and you have skipped what was done already.",
+        ]
+    if earlier.state == "restored":
+        return [
+            f"This home was restored from a backup of {when}, and doesn't know what came after.",
+            "Look whether this call has gone out since then. If so, sending it would do it twice.",
         ]
     if earlier.state == "unsent":
         return [
@@ -134,7 +148,10 @@ def gist(approvals: Sequence[Approval]) -> str:
         return f"{on_one_line(first.name)} asks:\n{_cut(visible(asked), GIST_WIDTH)}"
     if first.needs_own_answer:
         brief = _brief(first, GIST_WIDTH // 2)
-        if first.kind == "repeat" and first.earlier:
+        if first.earlier and first.earlier.state == "restored":
+            said = " ".join(explanation(first))
+            brief = said if first.kind == "restore" else f"{brief}. {said}"
+        elif first.kind == "repeat" and first.earlier:
             found = differences(first.earlier.arguments, first.arguments)
             changes = [f"{_label(d.name)}: {_changes(d)}" for d in found if not d.is_same]
             brief += f". Changed: {_cut('; '.join(changes), GIST_WIDTH // 2) or 'nothing'}"

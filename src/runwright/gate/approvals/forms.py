@@ -46,6 +46,7 @@ CHOICES = {
         "resend": Choice("It didn't arrive: the job may send it again", "approve"),
         "never": Choice("Never send it", "deny"),
     },
+    "restore": {"release": Choice("It has caught up: let it send without asking me", "approve")},
 }
 
 

@@ -15,10 +15,11 @@ from runwright.json_values import JsonObject, canonical, check_json
 from runwright.settings.hosts import HostPattern, split_host
 from runwright.work import innermost
 
-ApprovalKind = Literal["call", "question", "repeat", "outcome"]
+ApprovalKind = Literal["call", "question", "repeat", "outcome", "restore"]
 """A `question` is another server's elicitation. A `repeat` is a call that may be an earlier write
 in other words. An `outcome` asks whether a write that got no answer has arrived, and holds nothing
-up: to approve it lets the job send that write again, and to skip it says that it has arrived."""
+up: to approve it lets the job send that write again, and to skip it says that it has arrived.
+A `restore` holds a job after a restore: until it is approved, each of its writes is a `repeat`."""
 ApprovalState = Literal["pending", "approved", "denied", "skipped", "expired", "withdrawn"]
 
 ABOUT = "about:"
@@ -167,7 +168,7 @@ class Approval(_Model):
     @property
     def needs_own_answer(self) -> bool:
         """Whether a careless answer could send a write twice, or lose it."""
-        return self.kind in ("repeat", "outcome")
+        return self.kind in ("repeat", "outcome", "restore")
 
 
 class Decision(_Model):
@@ -217,6 +218,10 @@ class Decision(_Model):
             )
         self._check_versions(named)
         has_more = is_standing or self.next_calls or self.keep_rules or self.arguments is not None
+        if named[0].kind == "restore" and (has_more or self.skip or not self.approve):
+            raise InvalidInput(
+                f"{named[0].id} holds a job. Approve it to release the job, or leave it open."
+            )
         if not self.approve and has_more:
             raise InvalidInput("A denial takes only a reason.")
         if self.skip and (has_more or not self.approve):

@@ -212,7 +212,7 @@ def answer(
         if each.change and decision.keep_rules:
             connection.execute(_BY_ID, {"approval": each.id, "keeps_rules": True})
             answered[at] = each.model_copy(update={"keeps_rules": True})
-        if each.is_proposal:  # No call follows, so the answer closes it.
+        if each.is_proposal or each.kind == "restore":  # No call follows, so the answer closes it.
             connection.execute(_BY_ID, {"approval": each.id, "call_id": ""})
         if each.kind == "outcome" and each.earlier:
             _store_outcome(connection, each.earlier.id, state)

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -18,6 +18,7 @@ from runwright.rights import PROVIDER, Rights
 from runwright.runs.records import Run
 from runwright.settings.hosts import SecretGrant
 from runwright.settings.runs import RunSettings
+from runwright.settings.secrets import lookup, stored_secrets
 from runwright.store.database import Database, upsert
 from runwright.store.presence import Presence
 from runwright.store.tables.operations import processes
@@ -26,6 +27,7 @@ from runwright.store.tables.runs import workers
 Role = Literal["service", "server", "program"]
 """A service is `worker` or `serve --http`. A server ends with its editor or terminal. A program
 takes only the runs that it started or waits for."""
+INSTALL_SERVICE = "`runwright service install` keeps a worker running, and takes the same flags."
 
 
 @dataclass(frozen=True)
@@ -56,26 +58,41 @@ class RunRouter:
     """Publishes this process's offer, and reads those of the others."""
 
     def __init__(
-        self, settings: RunSettings, rights: Rights, db: Database, presence: Presence, has_key: bool
+        self,
+        settings: RunSettings,
+        rights: Rights,
+        db: Database,
+        presence: Presence,
+        has_key: Callable[[], bool],
     ) -> None:
-        self.rights = rights
-        offered = replace(
-            rights,
-            secret=tuple(each for each in rights.secret if _is_set(SecretGrant.parse(each).name)),
-            pass_env=tuple(filter(_is_set, rights.pass_env)),
-            openrouter_base_url=rights.openrouter_base_url if has_key else None,
-        )
-        self.own = Offer(offered, "program")
+        self._settings = settings
+        self._has_model_key = has_key
+        self._rights = self._offered = rights
+        self._secrets: object = None
+        self._follow_secrets()
+        self.own = Offer(self._offered, "program")
         self._takes_runs = settings.serve_runs
         self._user = settings.user
         self._db = db
         self._presence = presence
         self._is_registered = False
 
+    @property
+    def rights(self) -> Rights:
+        self._follow_secrets()
+        return self._rights
+
+    @property
+    def has_new_offer(self) -> bool:
+        """Whether a key was stored or deleted since `own` was published. A new value is not."""
+        self._follow_secrets()
+        return self._offered != self.own.rights
+
     async def register(self, role: Role | None = None) -> None:
-        """Lets other processes see what this one offers."""
-        if role or not self._is_registered:
-            self.own, self._is_registered = replace(self.own, role=role or self.own.role), True
+        """Lets other processes see what this one offers. A new offer has a new queue."""
+        is_stale = self.has_new_offer and self.own.role == "program"
+        if role or is_stale or not self._is_registered:
+            self.own, self._is_registered = Offer(self._offered, role or self.own.role), True
             await self._db.retrying(self._db.write)(self._store, await self._presence.announce())
 
     async def unregister(self) -> None:
@@ -113,9 +130,30 @@ class RunRouter:
 
     def explain_no_process(self, rights: Rights, needs: Sequence[str]) -> str:
         unmet = ", ".join(map(rights.describe, rights.unmet_by(self.rights, needs)))
+        cause = f", since it needs one with {unmet}." if unmet else f". {INSTALL_SERVICE}"
         return (
-            f"No running process can serve it{unmet and f', since it needs one with {unmet}'}. "
+            f"No running process can serve it{cause} "
             f"Start one with: {rights.worker_command(beside=self.rights)}"
+        )
+
+    def _follow_secrets(self) -> None:
+        """Works out the rights and the offer anew if the home's secrets have changed."""
+        home = self._settings.home
+        if (secrets := stored_secrets(home)) is self._secrets:
+            return
+        has_composio = bool(self._settings.with_secrets().composio_api_key)
+        self._secrets, rights = secrets, replace(self._rights, composio_api_key=has_composio)
+        grants = ((each, lookup(home, SecretGrant.parse(each).name)) for each in rights.secret)
+        self._rights, self._offered = (
+            rights,
+            replace(
+                rights,
+                secret=tuple(grant for grant, value in grants if value and value.strip()),
+                pass_env=tuple(
+                    name for name in rights.pass_env if os.environ.get(name, "").strip()
+                ),
+                openrouter_base_url=rights.openrouter_base_url if self._has_model_key() else None,
+            ),
         )
 
     def _store(self, connection: Connection, process_id: str) -> None:
@@ -123,7 +161,3 @@ class RunRouter:
         offer = {"rights": self.own.rights.to_json(), "role": self.own.role}
         put = upsert(connection, workers).values(id=process_id, owner=self._user, **offer)
         connection.execute(put.on_conflict_do_update(index_elements=["id"], set_=offer))
-
-
-def _is_set(variable: str) -> bool:
-    return bool(os.environ.get(variable, "").strip())

@@ -39,7 +39,7 @@ async def listening(application: ASGIApp, settings: ServerSettings) -> AsyncIter
         timeout_graceful_shutdown=settings.drain_timeout,  # type: ignore[arg-type]
     )
     server = _Server(config)
-    with _bind(settings.host, settings.port) as listener:
+    with bind(settings.host, settings.port) as listener:
         host = f"[{settings.host}]" if listener.family == socket.AF_INET6 else settings.host
         serving = asyncio.create_task(server.serve([listener]))
         try:
@@ -49,7 +49,7 @@ async def listening(application: ASGIApp, settings: ServerSettings) -> AsyncIter
             await serving
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=BACKLOG)

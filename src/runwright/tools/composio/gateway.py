@@ -36,8 +36,9 @@ class ConnectedAccount:
 
 
 class Gateway:
-    def __init__(self, api_key: str, settings: ToolSettings) -> None:
-        self._api_key = api_key
+    def __init__(self, settings: ToolSettings) -> None:
+        self._api_keys: list[str] = []
+        """The keys that have been used. The last is that of `_sdk`."""
         self._settings = settings
         self._threads = ThreadPoolExecutor(THREADS, "composio")
         self._building = threading.Lock()
@@ -150,20 +151,24 @@ class Gateway:
         return await asyncio.get_running_loop().run_in_executor(self._threads, run)
 
     def _connected_sdk(self) -> Composio[Any, Any]:
+        if not (secret := self._settings.with_secrets().composio_api_key):
+            raise Unavailable("No Composio key. Set COMPOSIO_API_KEY to your project's API key.")
+        key = secret.get_secret_value().strip()
         with self._building:
             from composio import Composio
             from composio.core.models.base import allow_tracking
 
             # The SDK keeps this switch in a context variable, so each thread must set its own.
             allow_tracking.set(False)
-            if self._sdk is None:
+            if self._sdk is None or key != self._api_keys[-1]:
                 self._sdk = Composio(
-                    api_key=self._api_key,
+                    api_key=key,
                     base_url=self._settings.composio_base_url or "",
                     timeout=max(1, round(self._settings.tool_connect_timeout)),
                     allow_tracking=False,
                     dangerously_allow_auto_upload_download_files=False,
                 )
+                self._api_keys.append(key)
             return self._sdk
 
     def _refusal(self, error: APIError) -> RunwrightError:
@@ -178,8 +183,9 @@ class Gateway:
         body = error.body.get("error", error.body) if isinstance(error.body, dict) else error.body
         parts = [body.get(name) for name in EXPLAINING] if isinstance(body, dict) else []
         said = " ".join(map(str, filter(None, parts))) or str(body)
-        said = said.replace(self._api_key, "***")[:SHOWN_CHARACTERS]
-        return f"Composio answered HTTP {status}: {said.rstrip('.')}."
+        for key in self._api_keys:
+            said = said.replace(key, "***")
+        return f"Composio answered HTTP {status}: {said[:SHOWN_CHARACTERS].rstrip('.')}."
 
 
 def reply_of(answer: JsonObject) -> Reply:

@@ -81,7 +81,7 @@ class Providers:
         provider = provider.strip().lower()
         if provider in self._fake_clients(user):
             return True
-        if provider not in self._known or not self._settings.composio_api_key:
+        if provider not in self._known or not self.has_key:
             return False
         return await self._active_account(user, provider, fresh=True) is not None
 
@@ -103,9 +103,13 @@ class Providers:
         schemas = {tool.name: tool.input_schema for tool in tools}
         return [wrapper.compare(schemas) for wrapper in wrappers_of(provider)]
 
+    @property
+    def has_key(self) -> bool:
+        return bool(self._settings.with_secrets().composio_api_key)
+
     def names(self, user: str) -> list[str]:
         """Names the providers that this user could be connected to."""
-        real = self._known if self._settings.composio_api_key else []
+        real = self._known if self.has_key else []
         return list(dict.fromkeys([*real, *self._fake_clients(user)]))
 
     def source(self, user: str, provider: str) -> ToolSource:
@@ -128,9 +132,7 @@ class Providers:
 
     @cached_property
     def _gateway(self) -> Gateway:
-        if not (key := self._settings.composio_api_key):
-            raise Unavailable("No Composio key. Set COMPOSIO_API_KEY to your project's API key.")
-        return Gateway(key.get_secret_value().strip(), self._settings)
+        return Gateway(self._settings)
 
     async def _active_account(self, user: str, provider: str, fresh: bool) -> str | None:
         """Returns the active account for the user's calls: the bound one, or else the newest."""

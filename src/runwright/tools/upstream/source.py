@@ -135,6 +135,10 @@ class McpSource:
         return datetime.fromtimestamp(moment, UTC) if moment else None
 
     @property
+    def is_busy(self) -> bool:
+        return self._connection is not None and self._connection.calls_in_progress > 0
+
+    @property
     def _is_connected(self) -> bool:
         return self._connection is not None and self._connection.is_open
 

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from runwright.errors import InvalidInput, NotFound, describe_problems
 from runwright.process_groups import started_by_runwright
+from runwright.settings.secrets import lookup, stored_secrets
 from runwright.settings.tools import ToolSettings
 from runwright.tools.upstream.config.entry import Address, EntryPolicy, ServerEntry, plain_key
 
@@ -31,15 +32,18 @@ class ConfigFile:
         self._path = settings.mcp_config or settings.home / "mcp.json"
         self._home = settings.home
         self._version: tuple[int, int, int] | None = None
+        self._secrets: object = None
         self._entries: dict[str, ServerEntry] = {}
 
     def entries(self) -> dict[str, ServerEntry]:
-        """Returns the enabled servers, as the same object until the file changes."""
+        """Returns the enabled servers, as the same object until the file or a secret changes."""
+        secrets = stored_secrets(self._home)
         try:
             status = self._path.stat()
-            if (version := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._version:
+            version = (status.st_ino, status.st_mtime_ns, status.st_size)
+            if version != self._version or secrets is not self._secrets:
                 self._entries = self._read()
-                self._version = version
+                self._version, self._secrets = version, secrets
         except OSError as error:
             if self._is_named or not isinstance(error, FileNotFoundError):
                 raise InvalidInput(
@@ -103,11 +107,12 @@ class ConfigFile:
 def _entry(name: str, given: Any, workspace: Path, home: Path, read: Reader) -> ServerEntry | None:
     """Reads one server's entry. Returns None if it is disabled, or is runwright itself."""
     access = EntryPolicy()
-    variables = _Variables(workspace)
+    variables = _Variables(workspace, home)
     try:
         if not isinstance(given, dict):
             raise ValueError("it must be an object")
-        written = EntryPolicy.model_validate(_Variables(workspace, strict=False).expand(given))
+        leniently = _Variables(workspace, home, strict=False)
+        written = EntryPolicy.model_validate(leniently.expand(given))
         if written.disabled or not written.enabled:
             return None
         access = written
@@ -142,7 +147,8 @@ def _default_roots(address: Address, workspace: Path, home: Path) -> list[Path]:
 
 
 class _Variables:
-    def __init__(self, workspace: Path, *, strict: bool = True) -> None:
+    def __init__(self, workspace: Path, home: Path, *, strict: bool = True) -> None:
+        self._home = home
         self._editors = {"workspaceFolder": str(workspace), "userHome": str(Path.home())}
         self._editors["CLAUDE_PLUGIN_ROOT"] = os.environ.get("CLAUDE_PLUGIN_ROOT", str(workspace))
         self._strict = strict
@@ -159,7 +165,7 @@ class _Variables:
         scope, name, default = match.groups()
         if not scope and name in self._editors:
             return self._editors[name]
-        value = None if scope == "input" else os.environ.get(name)
+        value = None if scope == "input" else lookup(self._home, name)
         if value or (value is not None and default is None):
             self.used.append(value)
             return value
@@ -167,7 +173,10 @@ class _Variables:
             return match[0] if default is None else default
         if scope == "input":
             raise ValueError(f"only an editor can ask for {match[0]}. Write ${{VARIABLE}} instead")
-        raise ValueError(f"the variable {name} is not set. Set it, or write ${{{name}:-default}}")
+        raise ValueError(
+            f"the variable {name} is not set. Store it with `runwright secrets set {name}`, or "
+            f"write ${{{name}:-default}}"
+        )
 
 
 def _resolved(address: Address, workspace: Path, read: Reader) -> Address:

@@ -1,0 +1,1 @@
+"""Runs the worker, the page and webhooks as one user service."""

@@ -1,0 +1,69 @@
+"""Takes the keys out of `settings.toml` and `mcp.json`, for a backup that holds no secrets."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+from runwright.gate.redaction import CREDENTIAL_IN_TEXT
+from runwright.settings import variable_names
+from runwright.settings.file import edited_settings
+from runwright.unicode import decode
+
+KEY_NAME = re.compile(
+    r"token|secret|passw|passphrase|authorization|cookie|credential|key|bearer"
+    r"|(?<![a-z])(?:auth|pat|pass|pwd|dsn)(?![a-z])",
+    re.IGNORECASE,
+)
+_FLAG_WITH_KEY = re.compile(rf"--?[\w-]*(?:{KEY_NAME.pattern})[\w-]*[= ](?![/~])", re.IGNORECASE)
+_KNOWN_KEY = re.compile(r"\b(?:sk-|sk_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-)[\w-]{16,}")
+
+
+def to_give_again(variable: str, place: str) -> str:
+    return f"{place}: runwright secrets set {variable}"
+
+
+def settings_without(data: bytes, fields: Collection[str]) -> tuple[bytes, list[str]]:
+    """Returns the file without those settings, and a line for each that it had."""
+    text, had = edited_settings(data, dict.fromkeys(fields))
+    return text, [to_give_again(variable_names(f)[0], f"{f} in settings.toml") for f in had]
+
+
+def config_without_keys(data: bytes) -> tuple[bytes, list[str]]:
+    """Returns `mcp.json` with a variable in the place of each key that is written out in it.
+
+    A key is known by the name beside it or by its form. Raises `ValueError` if the file is bad.
+    """
+    import json5
+
+    places: dict[str, str] = {}
+
+    def without(value: Any, path: tuple[str, ...], name: str) -> Any:
+        if isinstance(value, dict):
+            return {key: without(each, (*path, key), key) for key, each in value.items()}
+        if isinstance(value, list):  # In `args`, a flag names the word after it.
+            flags = ["", *(w if re.fullmatch(r"--?[\w-]+", str(w)) else "" for w in value)]
+            return [without(each, (*path, str(at)), flags[at]) for at, each in enumerate(value)]
+        if not (isinstance(value, str) and _is_key(name, value)):
+            return value
+        words = [each for each in path if each.lower() not in ("mcpservers", "servers", "env")]
+        variable = re.sub(r"\W", "_", "_".join(words), flags=re.ASCII).upper()
+        variable = f"_{variable}" if variable[0].isdigit() else variable
+        while variable in places:
+            variable += "_"
+        places[variable] = f"{'.'.join(path)} in mcp.json"
+        return f"${{{variable}}}"
+
+    config = without(json5.loads(decode(data).strip() or "{}"), (), "")
+    text = json.dumps(config, indent=2).encode() if places else data
+    return text, [to_give_again(*each) for each in places.items()]
+
+
+def _is_key(name: str, value: str) -> bool:
+    found = (match[0] for match in CREDENTIAL_IN_TEXT.finditer(value))
+    if _KNOWN_KEY.search(value) or any("${" not in each for each in found):
+        return True
+    is_plain = not value or value.startswith(("/", "~", "./", "--")) or value.isdecimal()
+    if is_plain and not _FLAG_WITH_KEY.match(value):
+        return False
+    return "${" not in value and bool(KEY_NAME.search(name) or _FLAG_WITH_KEY.match(value))
