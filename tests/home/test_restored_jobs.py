@@ -103,6 +103,8 @@ async def test_no_rule_resends_the_items_that_were_handled_after_the_backup(
     assert set(holds) == {"inbox", "daily"}  # Nothing starts `greet` but a new call.
     app = make_app(home=restored.home, mount=[str(inbox)])
     await app.saved.delete("ada", "daily")
+    status = run_cli(restored.home, "status", user="ada")
+    assert status.returncode == 1 and "held since the home was restored" in status.stdout
     run_id = await fire("d")
     for name in "bcd":
         repeat = await asked(app, "repeat")

@@ -15,7 +15,7 @@ from runwright.runs.request import parse_request
 from runwright.settings import load_settings
 from runwright.settings.secrets import lookup
 from runwright.testing import ModelServer
-from runwright.testing.composio import ComposioServer
+from runwright.testing.composio import ComposioStandIn
 from tests.saved.support import YEARLY, save
 from tests.support.api import Api
 from tests.support.server import RUNWRIGHT, environment, eventually, run_cli, run_cli_here
@@ -161,7 +161,7 @@ async def test_a_job_gets_each_new_key_and_no_guest_sees_one(home, make_app, cli
 
 
 async def test_the_providers_keys_need_no_restart(make_app, client):
-    with ModelServer(lambda _request: "An answer") as models, ComposioServer() as composio:
+    with ModelServer(lambda _request: "An answer") as models, ComposioStandIn() as composio:
         app = make_app(
             openrouter_base_url=models.url,
             composio_base_url=composio.url,

@@ -18,6 +18,7 @@ from runwright.settings import Settings, variable_names
 from runwright.settings.file import FILE_NAME
 from runwright.settings.secrets import SECRETS_FILE, stored_secrets
 from runwright.store.database import Database
+from runwright.store.tables.alerts import announcements, channels, outbox
 from runwright.store.tables.operations import processes
 from runwright.store.tables.runs import workers
 from runwright.store.tables.saved import schedules
@@ -36,8 +37,9 @@ MAY_HOLD_KEYS = re.compile(
     rf"{SIGN_INS}|\..*|.*\.(env|pem)|(settings\.toml|mcp\.json).+|.*({keys.KEY_NAME.pattern}).*",
     re.IGNORECASE,
 )
-OF_THE_MOMENT = (workers, processes, web_sessions, web_actions)
-"""The tables whose rows would be untrue in a restored home."""
+OF_THE_MOMENT = (workers, processes, web_sessions, web_actions, outbox, announcements, channels)
+"""The tables whose rows would be untrue in a restored home. Its messages may have gone out since,
+and a phone's buttons may have been pressed."""
 
 
 class Backup(BaseModel, frozen=True):

@@ -70,6 +70,15 @@ async def search(
 
 @command.command()
 @with_app
+async def declarations(app: App, server: ServerOption = None) -> int:
+    """Print the TypeScript declarations of runwright/servers, for a .d.ts file."""
+    text, statuses = await app.tools.for_user(app.settings.user).declarations(server)
+    print(text, end="")
+    return _report_problems(SearchResult(tools=[], servers=statuses))
+
+
+@command.command()
+@with_app
 async def call(
     app: App,
     server: str,
@@ -235,6 +244,9 @@ async def delete(app: App, name: SavedName, as_json: JsonFlag = False) -> None:
     else:
         schedules = f"{deleted.schedules} schedule{'' if deleted.schedules == 1 else 's'}"
         print(f"Deleted {deleted.name}" + (f" and {schedules}." if deleted.schedules else "."))
+    for each in await app.incidents.open(app.settings.user):
+        if each.kind == "missing_tool":
+            print(f"The job {each.tool} will fail. {each.cause} {each.fix}", file=sys.stderr)
 
 
 def _report_problems(found: SearchResult) -> int:

@@ -40,6 +40,7 @@ _tool_caller: ToolCaller | None = None
 _spawner: Callable[[str, dict[str, Any]], Awaitable[str]] | None = None
 _ask_host: Callable[..., Awaitable[Any]] | None = None
 _fetcher: Callable[..., Awaitable[Any]] | None = None
+_notifier: Callable[[str], Awaitable[None]] | None = None
 _each: Callable[..., Awaitable[list[Any]]] | None = None
 
 
@@ -86,6 +87,12 @@ class _Job:
     event: Any = None
     """The `Event` that started this firing. None if a tick or a call did."""
 
+    async def notify(self, text: str) -> None:
+        """Sends `text` to the person's --notify, with no approval. A retry doesn't repeat it."""
+        if _notifier is None:
+            raise RuntimeError("job.notify works only in runwright's sandbox.")
+        await _notifier(text)
+
 
 job = _Job()
 
@@ -108,11 +115,6 @@ class FetchError(ToolError):
     """An HTTP request got no reply, or an error status that the code didn't check."""
 
     __module__ = "sandbox_py"
-
-
-def _why_no_tool(server: str, tool: str) -> str:
-    """Explains that a tool is missing. The sandbox replaces this with the host's own reason."""
-    return f"{server!r} offers no tool {tool!r}. Search the tools for its name."
 
 
 def register_tool_caller(caller: ToolCaller) -> None:
