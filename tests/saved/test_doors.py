@@ -20,7 +20,7 @@ def test_a_file_is_saved_called_scheduled_and_deleted_by_command(home, shop, tmp
     saved = command("tools", "save", file, "--example", '{"text": "first"}').stdout
     assert "version 1: saved.announce(text: str = 'hi')" in saved and "shop.post" in saved
     called = command("tools", "call", "saved", "announce", "{}")
-    assert (called.stdout, called.stderr) == ("2\n", "sent é\n")
+    assert (called.stdout, called.stderr) == ("1\n", "sent é\n")
     assert json.loads(command("tools", "state", "announce", "--set", '{"count": 9}').stdout)
 
     file.write_text(run_cli(home, "tools", "show", "announce").stdout)
@@ -37,7 +37,7 @@ def test_a_file_is_saved_called_scheduled_and_deleted_by_command(home, shop, tmp
     assert "Next:" in command("schedules", "resume", schedule_id).stdout
     (listed,) = json.loads(command("schedules", "list", "--json").stdout)["schedules"]
     assert (listed["state"], listed["last_status"]) == ("active", "completed")
-    assert shop.posts == ["first 1", "hi 2", "year 10"]
+    assert shop.posts == ["hi 1", "year 10"]
 
     command("schedules", "delete", schedule_id)
     assert "No schedule has" in command("schedules", "pause", schedule_id, code=2).stderr
@@ -64,14 +64,16 @@ def test_a_bad_file_gets_its_cause(home, tmp_path, content, flags, cause):
 def test_the_python_api(home, shop):
     with Runwright(home=home) as client:
         assert client.saved.save("announce", ANNOUNCE, example={}).example_result == 1
-        assert client.saved.call("announce", {"text": "call"})["data"] == 2
-        assert client.runs.wait(client.saved.start("announce")).data["result"] == 3
+        assert client.saved.call("announce", {"text": "call"})["data"] == 1
+        assert client.runs.wait(client.saved.start("announce")).data["result"] == 2
         schedule = client.schedules.create("announce", "@daily", timezone="Asia/Tokyo")
         assert schedule.next_run.isoformat().endswith("T00:00:00+09:00")
-        assert client.runs.wait(client.schedules.run(schedule.schedule_id)).merged_output == "4"
+        assert client.runs.wait(client.schedules.run(schedule.schedule_id)).merged_output == "3"
         history = client.saved.history("announce")
         assert [each.schedule_id for each in history] == [schedule.schedule_id, None]
-        assert client.saved.state("announce") == {"count": 4}
+        assert client.saved.test("announce").writes[0].arguments["text"] == "hi 4"
+        assert [each.same for each in client.saved.test("announce", against=2).runs] == [True] * 2
+        assert client.saved.state("announce") == {"count": 3}
         assert client.as_user("bob").saved.list() == []
         with pytest.raises(InvalidInput, match="Give one of"):
             client.saved.save("nothing")

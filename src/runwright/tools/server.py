@@ -141,12 +141,15 @@ class Server:
         except RunwrightError:
             return None if self._listed is None else self._permitted_list
 
-    async def resolve(self, name: str, arguments: JsonObject, rights: Rights) -> Target:
+    async def resolve(
+        self, name: str, arguments: JsonObject, rights: Rights, *, connects: bool = True
+    ) -> Target:
         """Builds the target of a call. Raises unless `rights` and the tool's schema allow it."""
-        tool_list = self._permitted(await self.source.prepare())
+        listing = self.source.prepare() if connects else self.source.tools()
+        tool_list = self._permitted(await listing)
         if tool_list.find(name) is None and self._is_new_slug(name):
             return self.target(Tool(name, "", {}), arguments, rights)
-        if tool_list.find(name) is None:
+        if tool_list.find(name) is None and connects:
             # Not every server announces a new tool.
             tool_list = await self.tool_list(fresh=True)
         if (tool := tool_list.find(name)) is None:
