@@ -70,7 +70,9 @@ async def test_keys_are_left_out_unless_asked_for(home, make_app, tmp_path):
     local["env"] = {"GITHUB_PAT": "KEY-3", "KEY_FILE": "/etc/key", "TOKEN": "${TOKEN}"}
     remote = {"url": "https://h/mcp", "headers": {"Authorization": "Bearer KEY-4"}}
     write_config(home, local=local, remote=remote)
-    (home / "settings.toml").write_text('# Mine\nread-only = true\nOPENROUTER_API_KEY = "KEY-5"\n')
+    (home / "settings.toml").write_text(
+        '# Mine\nread-only = true\nOPENROUTER_API_KEY = "KEY-5"\n# notify = "KEY-8"\n'
+    )
     (home / "oauth").mkdir()
     for name in ("oauth/tokens", ".env", "mcp.json.bak"):
         (home / name).write_text("KEY-6")

@@ -34,7 +34,7 @@ NOT_NEEDED = re.compile(
 )
 """What a home makes again by itself, or what belongs to the processes on this machine."""
 MAY_HOLD_KEYS = re.compile(
-    rf"{SIGN_INS}|\..*|.*\.(env|pem)|(settings\.toml|mcp\.json).+|.*({keys.KEY_NAME.pattern}).*",
+    rf"{SIGN_INS}|\..*|.*\.(env|pem)|(settings\.toml|mcp\.json).+|.*(tokens|{keys.KEY_NAME.pattern}).*",
     re.IGNORECASE,
 )
 OF_THE_MOMENT = (workers, processes, web_sessions, web_actions, outbox, announcements, channels)

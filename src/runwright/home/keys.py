@@ -1,6 +1,7 @@
 """Takes the keys out of `settings.toml` and `mcp.json`, for a backup that holds no secrets."""
 
 import json
+import os
 import re
 from collections.abc import Collection
 from typing import Any
@@ -11,11 +12,12 @@ from runwright.settings.file import edited_settings
 from runwright.unicode import decode
 
 KEY_NAME = re.compile(
-    r"token|secret|passw|passphrase|authorization|cookie|credential|key|bearer"
+    r"token(?!s)|secret|passw|passphrase|authorization|cookie|credential|webhook|keys?(?![a-z])"
     r"|(?<![a-z])(?:auth|pat|pass|pwd|dsn)(?![a-z])",
     re.IGNORECASE,
 )
-_FLAG_WITH_KEY = re.compile(rf"--?[\w-]*(?:{KEY_NAME.pattern})[\w-]*[= ](?![/~])", re.IGNORECASE)
+_ABOUT_A_KEY = re.compile(r"(?:mode|type|method|file|path|dir|name)$", re.IGNORECASE)
+_FLAG_AND_VALUE = re.compile(r"(--?[\w-]+)[= ](.+)")
 _KNOWN_KEY = re.compile(r"\b(?:sk-|sk_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-)[\w-]{16,}")
 
 
@@ -26,13 +28,17 @@ def to_give_again(variable: str, place: str) -> str:
 def settings_without(data: bytes, fields: Collection[str]) -> tuple[bytes, list[str]]:
     """Returns the file without those settings, and a line for each that it had."""
     text, had = edited_settings(data, dict.fromkeys(fields))
+    for field in fields:  # An old key is often kept in a comment.
+        comment = rf"(?im)^[ \t]*#.*{field.replace('_', '.')}\W*=.*\n?"
+        text = re.sub(comment.encode(), b"", text)
     return text, [to_give_again(variable_names(f)[0], f"{f} in settings.toml") for f in had]
 
 
 def config_without_keys(data: bytes) -> tuple[bytes, list[str]]:
     """Returns `mcp.json` with a variable in the place of each key that is written out in it.
 
-    A key is known by the name beside it or by its form. Raises `ValueError` if the file is bad.
+    A key is known by the name beside it or by its form. Comments are dropped, since they may hold
+    old keys. Raises `ValueError` if the file is bad.
     """
     import json5
 
@@ -54,16 +60,21 @@ def config_without_keys(data: bytes) -> tuple[bytes, list[str]]:
         places[variable] = f"{'.'.join(path)} in mcp.json"
         return f"${{{variable}}}"
 
-    config = without(json5.loads(decode(data).strip() or "{}"), (), "")
-    text = json.dumps(config, indent=2).encode() if places else data
-    return text, [to_give_again(*each) for each in places.items()]
+    try:
+        config = json.loads(text := decode(data).strip() or "{}")
+    except json.JSONDecodeError:
+        config = json5.loads(text)
+    return json.dumps(without(config, (), ""), indent=2).encode(), [
+        to_give_again(*each) for each in places.items()
+    ]
 
 
 def _is_key(name: str, value: str) -> bool:
     found = (match[0] for match in CREDENTIAL_IN_TEXT.finditer(value))
     if _KNOWN_KEY.search(value) or any("${" not in each for each in found):
         return True
-    is_plain = not value or value.startswith(("/", "~", "./", "--")) or value.isdecimal()
-    if is_plain and not _FLAG_WITH_KEY.match(value):
-        return False
-    return "${" not in value and bool(KEY_NAME.search(name) or _FLAG_WITH_KEY.match(value))
+    if flag := _FLAG_AND_VALUE.fullmatch(value):
+        name, value = flag.groups()
+    is_plain = value.lower() in ("", "true", "false") or value.startswith("--") or "${" in value
+    is_path = value.startswith(("/", "~")) and os.path.exists(os.path.expanduser(value))
+    return bool(KEY_NAME.search(name)) and not (is_plain or is_path or _ABOUT_A_KEY.search(name))

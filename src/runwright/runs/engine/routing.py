@@ -27,7 +27,7 @@ from runwright.store.tables.runs import workers
 Role = Literal["service", "server", "program"]
 """A service is `worker` or `serve --http`. A server ends with its editor or terminal. A program
 takes only the runs that it started or waits for."""
-INSTALL_SERVICE = "`runwright service install` keeps a worker running, and takes the same flags."
+INSTALL_SERVICE = "`runwright service install` keeps one running."
 
 
 @dataclass(frozen=True)
