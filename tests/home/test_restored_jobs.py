@@ -2,10 +2,13 @@
 
 import json
 
+import httpx2
 import pytest
 
 from runwright import AsyncRunwright
 from runwright.errors import InvalidInput
+from runwright.web.application import web_page
+from runwright.web.site import Site
 from tests.approvals.support import Shop, answer
 from tests.saved.support import YEARLY, save
 from tests.support.server import eventually, run_cli
@@ -118,6 +121,24 @@ async def test_no_rule_resends_the_items_that_were_handled_after_the_backup(
     await answer(app, hold)
     assert await app.runs.wait("ada", await fire("e")) == "completed"
     assert shop.posts == list("abcde") and await app.approvals.pending("ada") == []
+
+
+async def test_a_stored_event_is_not_handled_again_unasked(home, make_app):
+    shop, app = Shop(home), make_app(confirm="off")
+    await save(app, "greet", GREET)
+    made = await app.schedules.create("ada", "greet", webhook="token")
+    await app.schedules.pause("ada", made.schedule_id)
+    transport = httpx2.ASGITransport(web_page(Site(app, is_local=True)))
+    async with httpx2.AsyncClient(transport=transport) as http:
+        key = {"Authorization": f"Bearer {await app.triggers.secret('ada', made.schedule_id)}"}
+        assert (await http.post(made.url, headers=key, json={})).is_success
+
+    app = make_app(home=(await restore(await back_up(home))).home, confirm="off")
+    await app.schedules.resume("ada", made.schedule_id)
+    await app.runs.start("service")
+    await answer(app, await asked(app, "repeat"), skip=True)
+    await eventually(lambda: app.triggers.events("ada", made.schedule_id, "done", 1))
+    assert shop.posts == []
 
 
 async def test_a_moved_mount_and_open_traffic_are_named(home, make_app, tmp_path):

@@ -49,7 +49,7 @@ def status(home, env=None):
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="no systemd-analyze")
-def test_install_under_systemd(home, shell, tmp_path):
+async def test_install_under_systemd(home, shell, tmp_path):
     write_config(home, shop={"command": "shop", "env": {"TOKEN": "${SHOP_TOKEN}"}})
     (home / "settings.toml").write_text("# Mine\nmount = []\nread-only = true\n")
     (data := tmp_path / "data").mkdir()
@@ -75,6 +75,13 @@ def test_install_under_systemd(home, shell, tmp_path):
     link = run_cli(home, "web", "--no-browser").stdout.strip()
     assert link.startswith(f"http://127.0.0.1:{settings.port}/signin?link=")
     assert httpx2.get(link, trust_env=False).status_code in (200, 303)
+    (tmp_path / "hook.py").write_text("def main(): return 'handled'")
+    run_cli(home, "tools", "save", tmp_path / "hook.py")
+    added = run_cli(home, "schedules", "add", "hook", "--webhook", "token", "--json")
+    hook = json.loads(added.stdout)
+    key = {"Authorization": f"Bearer {hook['secret']}"}
+    assert httpx2.post(hook["url"], headers=key, trust_env=False).is_success
+    await eventually(lambda: "completed" in run_cli(home, "runs", "list").stdout)
 
     other = run_cli(tmp_path / "other", "service", "install", env=env, port=settings.port)
     assert "Choose another --host or --port" in other.stderr

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from runwright.api.notebooks import NotebooksApi
     from runwright.api.planner import PlannerApi
     from runwright.api.runs import RunsApi
-    from runwright.api.saved import SavedApi, SchedulesApi
+    from runwright.api.saved import SavedApi
+    from runwright.api.schedules import SchedulesApi
     from runwright.api.secrets import SecretsApi
     from runwright.api.tools import ToolsApi
     from runwright.gate.approvals.records import Approval
@@ -108,7 +109,7 @@ class AsyncRunwright(UserApi):
 
     @property
     def schedules(self) -> SchedulesApi:
-        from runwright.api.saved import SchedulesApi
+        from runwright.api.schedules import SchedulesApi
 
         return SchedulesApi(self._app, self._user)
 
