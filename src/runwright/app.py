@@ -42,7 +42,6 @@ if TYPE_CHECKING:
     from runwright.store.database import Database
     from runwright.store.presence import Presence
     from runwright.tools.service import Tools
-    from runwright.webhook import Webhook
 
 CLOSING_ORDER = (
     "pruner",
@@ -52,7 +51,6 @@ CLOSING_ORDER = (
     "sandbox",
     "network",
     "tools",
-    "webhook",
     "alerts",
     "models",
     "presence",
@@ -119,7 +117,7 @@ class App:
         from runwright.sandbox.access import read_config
         from runwright.tools.service import Tools
 
-        services = (self.db, self.presence, self.webhook, self._saved_source)
+        services = (self.db, self.presence, self._start_alerts, self._saved_source)
         read = partial(read_config, self.settings, self._started)
         return Tools(self.settings, Rights.of(self.settings), *services, read, self._on_approval)
 
@@ -133,12 +131,6 @@ class App:
             changes.save_proposal(connection, self.settings, approval)
 
         return Approvals(self.db, self.presence, lambda: self.runs.resume_answered(), save_proposal)
-
-    @cached_property
-    def webhook(self) -> Webhook:
-        from runwright.webhook import Webhook
-
-        return Webhook(self.settings)
 
     @cached_property
     def incidents(self) -> Incidents:
@@ -183,7 +175,9 @@ class App:
 
         services = (self.db, self.presence, self.pruner, self.models, self.sandbox, self.broker)
         rights = Rights.of(self.settings)
-        return Runs(self.settings, rights, *services, kinds, lambda: self.schedules)
+        return Runs(
+            self.settings, rights, *services, kinds, lambda: self.schedules, self._start_alerts
+        )
 
     @cached_property
     def saved(self) -> SavedTools:
@@ -195,7 +189,7 @@ class App:
     def schedules(self) -> Schedules:
         from runwright.saved.schedules import Schedules
 
-        return Schedules(self.settings, self.db, self.tools, self.runs, self.webhook, self.broker)
+        return Schedules(self.settings, self.db, self.tools, self.runs, self.broker)
 
     @cached_property
     def triggers(self) -> Triggers:
@@ -243,6 +237,10 @@ class App:
         from runwright.saved.tool_run import ToolRuns
 
         return ToolRuns(self.settings, self.db, self.tools, self._runner)
+
+    def _start_alerts(self, is_serving: bool = False) -> None:
+        if is_serving or self.settings.has_channels:
+            self.alerts.start(is_serving=is_serving)
 
     def _saved_source(self, user: str) -> SavedSource:
         from runwright.saved.source import SavedSource

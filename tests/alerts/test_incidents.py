@@ -54,7 +54,10 @@ async def test_every_view_shows_a_failing_job_to_its_own_user(make_app, home):
         for generation in GENERATIONS:
             async with server.connect("ada", generation) as session:
                 told = await session.request("server/discover") if "20" in generation else None
-                assert "check fails" in (told or vars(session.client.session.initialize_result))["instructions"]
+                assert (
+                    "check fails"
+                    in (told or vars(session.client.session.initialize_result))["instructions"]
+                )
         async with server.connect("eve") as session:
             assert "incident" not in session.client.instructions
         async with httpx2.AsyncClient(base_url=server.url) as http:
@@ -177,7 +180,10 @@ async def test_a_full_disk_is_told_without_the_database(make_app, receiver, cloc
         (told,) = await passes(clock, lambda: receiver.taken["chat"], seconds=21)
         assert "No space left" in told["message"] and "No space left" in caplog.text
     await passes(clock, lambda: receiver.taken["chat"][1:], seconds=21)
-    assert receiver.titles() == ["runwright can't store its work", "runwright can store its work again"]
+    assert receiver.titles() == [
+        "runwright can't store its work",
+        "runwright can store its work again",
+    ]
 
 
 async def test_status_reports_a_database_that_cannot_be_opened(home):

@@ -165,7 +165,9 @@ async def test_a_jobs_own_message_goes_once_unasked_and_has_limits(make_app, rec
         assert cause in (await run(app, "say", texts=texts)).error
     await receiver.gets(30)
     plan = "from sandbox_py import job\nawait job.notify('hi')"
-    assert "only in a saved tool" in (await app.sandbox.run_plan(plan, broker=app.broker("ada"))).error
+    assert (
+        "only in a saved tool" in (await app.sandbox.run_plan(plan, broker=app.broker("ada"))).error
+    )
 
 
 async def test_the_monitor_is_pinged_once_a_minute_and_only_while_all_is_well(

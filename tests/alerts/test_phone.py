@@ -109,7 +109,11 @@ async def test_a_press_while_runwright_is_down_counts_behind_a_token(
 ):
     phone = Phone(ntfy, clock, kind)
     app = make_app(user="ada", approve_via=phone.address)
-    await save(app, "post", "from sandbox_py.servers import shop\nasync def main(): await shop.post('#a', 'hi')")
+    await save(
+        app,
+        "post",
+        "from sandbox_py.servers import shop\nasync def main(): await shop.post('#a', 'hi')",
+    )
     run_id = await app.saved.start("ada", "post", {})
     (asked,) = await waiting(app)
     message = await phone.shows(asked)

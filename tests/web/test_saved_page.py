@@ -74,8 +74,8 @@ async def test_a_tool_is_run_scheduled_and_deleted_on_its_page(tab, server):
     await expect(tab.locator("#status")).to_have_text("failed")
 
     await tab.goto(server.url)
-    await expect(tab.get_by_text("has stopped")).to_contain_text("no copies")
-    await tab.get_by_role("link", name="A schedule of report").click()
+    await expect(tab.locator(".incident")).to_contain_text("no copies")
+    await tab.get_by_role("link", name="report is paused").click()
     await tab.get_by_role("button", name="Resume").click()
     await tab.get_by_role("button", name="Pause").click()
     await tab.get_by_role("button", name="Resume").wait_for()

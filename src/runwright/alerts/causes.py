@@ -161,7 +161,7 @@ def _failures(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cau
             fix = f"See `runwright runs show {row.run_id}`. If the code is at fault, mend it with "
             fix += f"`runwright tools repair {row.tool}`."
         else:
-            fix = "See `runwright schedules list`."
+            fix = f"See `runwright schedules events {row.id}`."
         if row.is_paused:
             kind, fix = "paused", f"{fix} Then `runwright schedules resume {row.id}`."
         elif row.retry_at:

@@ -115,6 +115,7 @@ class TerminalPrompt:
         if not (group := [each for each in group if each.id in still]):
             return
         ids = [each.id for each in group]
+        await self._approvals.mark_in_dialog(self._user, ids)  # So that no phone rings for them.
         async with (
             alongside(self._converse(group)) as conversation,
             alongside(self._approvals.settled(self._user, ids)) as elsewhere,

@@ -33,7 +33,7 @@ from runwright.runs.scrubbing import scrub_run
 from runwright.store import search
 from runwright.store.artifacts import put_artifact
 from runwright.store.durability import sync_on_commit
-from runwright.store.notifications import notify
+from runwright.store.notifications import INCIDENTS, notify
 from runwright.store.tables.approvals import approvals
 from runwright.store.tables.ledger import accounts
 from runwright.store.tables.runs import events, nodes, runs
@@ -141,6 +141,7 @@ def strand(connection: Connection, run: Run, reason: str) -> bool:
     """Takes a run that can't start off its queue, with the reason. Says whether that is news."""
     current = load(connection, run.id, lock=True)
     is_first = current is not None and current.waiting_for is None
+    notify(connection, INCIDENTS)
     return change(connection, run, queue=None, waiting_for=reason) and is_first
 
 

@@ -72,8 +72,6 @@ class ScheduleEvents(Protocol):
 
     async def watch_folders(self) -> None: ...
 
-    def on_firing_stranded(self, run: Run) -> None: ...
-
 
 class Runs:
     def __init__(
@@ -88,7 +86,10 @@ class Runs:
         broker_for: Callable[[str], Broker],
         kinds: Mapping[str, Callable[[], RunKind]],
         schedules: Callable[[], ScheduleEvents],
+        start_alerts: Callable[[bool], None],
     ) -> None:
+        """`start_alerts` is told whether this process now serves runs, or only had a firing."""
+        self._start_alerts = start_alerts
         self._settings = settings
         self._db = db
         self._pruner = pruner
@@ -102,10 +103,11 @@ class Runs:
         async def on_end(run: Run) -> None:
             if run.spec.get("schedule_id"):
                 await schedules().on_firing_end(run)
+                start_alerts(False)
 
         def on_stranded(run: Run) -> None:
             if run.spec.get("schedule_id"):
-                schedules().on_firing_stranded(run)
+                start_alerts(False)
 
         engine = (settings, db, presence, self._queue, router)
         self._executor = Executor(*engine, self._kind_of, self._context_for, on_end, on_stranded)
@@ -122,6 +124,7 @@ class Runs:
         await self._pruner.serve(self._queue.delete_spent)
         if self._settings.serve_runs:
             await self._worker.serve_queue(role)
+        self._start_alerts(True)
 
     async def prepare(self, request: RunRequest) -> NewRun:
         """Checks a multi-model request, so that a bad one is refused before anything is spent."""

@@ -30,11 +30,10 @@ from runwright.saved.records import NewSchedule, SavedTool, Schedule
 from runwright.saved.zones import zone_name
 from runwright.settings import Settings
 from runwright.store.database import Database
-from runwright.store.notifications import notify
+from runwright.store.notifications import INCIDENTS, notify
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import WATCH_TOPIC, schedules
 from runwright.tools.service import Tools
-from runwright.webhook import Webhook
 from runwright.work import current_rights
 
 T = TypeVar("T")
@@ -53,14 +52,12 @@ class Schedules:
         db: Database,
         tools: Tools,
         runs: Runs,
-        webhook: Webhook,
         broker_for: Callable[[str], Broker],
     ) -> None:
         self._settings = settings
         self._db = db
         self._tools = tools
         self._runs = runs
-        self._webhook = webhook
         self._broker_for = broker_for
         self._router = runs.router
 
@@ -257,7 +254,7 @@ class Schedules:
             if row.last_run_id:
                 lifecycle.cancel(connection, user, row.last_run_id, "Its schedule was deleted.")
             schedule.pause()
-            notify(connection, "incidents")
+            notify(connection, INCIDENTS)
             connection.execute(delete(schedules).where(schedules.c.id == row.id))
 
         async def store() -> Schedule:
@@ -281,16 +278,6 @@ class Schedules:
     async def on_firing_end(self, run: Run) -> None:
         """Record the firing's result and start any overdue one, without waiting for a tick."""
         await self.on_tick(run.user, run.spec["schedule_id"])
-
-    def on_firing_stranded(self, run: Run) -> None:
-        """Tell the webhook that no process can run a firing that is due."""
-        fields = {
-            "schedule_id": run.spec["schedule_id"],
-            "tool": run.spec["tool"],
-            "run_id": run.id,
-        }
-        text = f"runwright: a schedule of {run.spec['tool']} is due, and no process can run it."
-        self._webhook.send("schedule_unserved", run.user, text, **fields)
 
     def _budget(self, max_usd: float | None) -> float:
         ceiling = self._settings.max_usd_per_run
@@ -354,30 +341,19 @@ class Schedules:
     ) -> T:
         """Call `change` with the locked schedule, and store what it has changed."""
 
-        def write(queue: QueueWriter) -> tuple[T, ticks.LockedSchedule]:
+        def write(queue: QueueWriter) -> T:
             schedule = ticks.lock(queue, self._settings, user, _normalized_id(schedule_id))
             result = change(schedule)
             schedule.save()
-            return result, schedule
+            return result
 
-        result, schedule = await self._runs.write_queue(write, is_tick=is_tick)
-        self._send_alert(schedule.alert)
-        return result
+        return await self._runs.write_queue(write, is_tick=is_tick)
 
     async def fire_with(
         self, user: str, schedule_id: str, change: Callable[[ticks.LockedSchedule], T]
     ) -> T:
         """Make a change that no person waits for. A run that it starts goes to a service."""
         return await self.change(user, schedule_id, change, is_tick=True)
-
-    def _send_alert(self, alert: ticks.FailureAlert | None) -> None:
-        """Tell the webhook that a schedule keeps failing. The error's text may be private."""
-        if alert:
-            fields = {k: v for k, v in vars(alert).items() if k not in ("user", "is_paused")}
-            text = f"runwright: a schedule of {alert.tool} keeps failing"
-            text += ", and is paused." if alert.is_paused else "."
-            event = "schedule_paused" if alert.is_paused else "schedule_failing"
-            self._webhook.send(event, alert.user, text, **fields)
 
     async def _load(
         self, user: str | None, *conditions: Any, with_secret: bool = False

@@ -29,12 +29,11 @@ from runwright.saved.records import EventState, StartedBy, Trigger
 from runwright.saved.retries import delay_after
 from runwright.settings import Settings
 from runwright.store.durability import sync_on_commit
-from runwright.store.notifications import notify
+from runwright.store.notifications import INCIDENTS, notify
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import DUE_TOPIC, schedules
 from runwright.tools.source import SAVED
 
-FAILURES_BEFORE_ALERT = 3
 MAX_SKIPS_COUNTED = 10_000
 MOST_TRIES_IN_THE_WAY = 32
 """About a day's tries. After that, an event that still fails lets those behind it pass."""
@@ -55,18 +54,6 @@ _ENDING = select(
 ).where(runs.c.id == bindparam("run"))
 
 
-@dataclass(frozen=True)
-class FailureAlert:
-    """A schedule that keeps failing."""
-
-    user: str
-    schedule_id: str
-    tool: str
-    run_id: str | None
-    error_code: str | None
-    is_paused: bool
-
-
 @dataclass
 class LockedSchedule:
     """A schedule's row, inside a transaction. `save` writes what has changed."""
@@ -75,7 +62,6 @@ class LockedSchedule:
     settings: Settings
     row: Row[Any]
     changes: dict[str, Any] = field(default_factory=dict)
-    alert: FailureAlert | None = None
 
     def __getitem__(self, column: str) -> Any:
         return self.changes.get(column, getattr(self.row, column))
@@ -95,7 +81,7 @@ class LockedSchedule:
         if changes.get("due_at"):
             notify(self.connection, DUE_TOPIC)
         if not changes.keys().isdisjoint(HEALTH):
-            notify(self.connection, "incidents")
+            notify(self.connection, INCIDENTS)
 
     def advance(self) -> None:
         """Fires if something is due and the last firing is over. Late ticks become one firing."""
@@ -336,9 +322,6 @@ class LockedSchedule:
         pauses = failures >= (self.settings.max_schedule_failures or math.inf)
         if pauses:
             self.pause(f"Paused{' after' if failures > 1 else '.'} {count}: {cause}")
-        if pauses or failures == FAILURES_BEFORE_ALERT:
-            ids = (self.row.owner, self.row.id, self.row.tool, self["last_run_id"])
-            self.alert = FailureAlert(*ids, run.error_code, pauses)
 
     def _check_not_running(self, event_id: str) -> None:
         if not self.record_last_firing() and self["open_event"] == event_id:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import ByteSize, Field, SecretStr, field_validator
+from pydantic import ByteSize, Field
 
 from runwright.settings.group import KIB, MIB, AnyCase, CommaList, SettingsGroup
 from runwright.settings.tools import ToolSettings
@@ -41,17 +41,6 @@ class ApprovalSettings(SettingsGroup):
     approval_size_limit: ByteSize = Field(
         ByteSize(2 * MIB), ge=KIB, description="The arguments of a call that waits."
     )
-    webhook_url: SecretStr | None = Field(
-        None, description="Gets a POST when something needs a person. It is sent no arguments."
-    )
-
-    @field_validator("webhook_url")
-    @classmethod
-    def _is_web_address(cls, url: SecretStr | None) -> SecretStr | None:
-        text = url.get_secret_value().strip() if url else ""
-        if text and not text.startswith(("http://", "https://")):
-            raise ValueError("it must start with http:// or https://")
-        return SecretStr(text) if text else None
 
 
 class GateSettings(ApprovalSettings, ToolSettings):

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from runwright.tools.search.embedder import Embedder
     from runwright.tools.source import ToolSource
     from runwright.tools.upstream.config.file import ConfigFile, Reader
-    from runwright.webhook import Webhook
 
 
 class Tools:
@@ -38,7 +37,7 @@ class Tools:
         rights: Rights,
         db: Database,
         presence: Presence,
-        webhook: Webhook,
+        start_alerts: Callable[[], None],
         saved: Callable[[str], ToolSource],
         read_config: Reader,
         on_approval: ApprovalCallback | None = None,
@@ -47,7 +46,7 @@ class Tools:
         self._read_config = read_config
         self._on_approval = on_approval
         self._presence = presence
-        self._webhook = webhook
+        self._start_alerts = start_alerts
         self._saved = saved
         self._approvals: dict[str, ApprovalRequests] = {}
         self._settings = settings
@@ -133,6 +132,6 @@ class Tools:
         if user not in self._approvals:
             from runwright.gate.approvals.requests import ApprovalRequests
 
-            shared = (self._settings, self._db, self._presence, self._webhook)
+            shared = (self._settings, self._db, self._presence, self._start_alerts)
             self._approvals[user] = ApprovalRequests(user, *shared, self._on_approval)
         return self._approvals[user]

@@ -17,7 +17,6 @@ from runwright.json_values import JsonObject
 from runwright.settings.approvals import GateSettings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
-from runwright.webhook import Webhook
 from runwright.work import WorkContext, current_scopes
 
 ApprovalCallback = Callable[[Approval], Awaitable[None]]
@@ -26,8 +25,6 @@ ApprovalCallback = Callable[[Approval], Awaitable[None]]
 It keeps running when its run is suspended, since a person may be in the middle of answering.
 """
 
-WEBHOOK_BATCH_SECONDS = 0.5
-WEBHOOK_MOST_LISTED = 20
 WITHDRAWN = "The code ended before anyone answered, so the call was withdrawn."
 
 logger = logging.getLogger(__name__)
@@ -42,20 +39,19 @@ class ApprovalRequests:
         settings: GateSettings,
         db: Database,
         presence: Presence,
-        webhook: Webhook,
+        start_alerts: Callable[[], None],
         on_approval: ApprovalCallback | None,
     ) -> None:
         self._user = user
         self._settings = settings
         self._db = db
         self._presence = presence
-        self._webhook = webhook
+        self._start_alerts = start_alerts
         self._on_approval = on_approval
         self._answers: dict[str, asyncio.Future[Approval]] = {}
         self._callbacks: dict[str, asyncio.Task[None]] = {}
         self._watcher: asyncio.Task[None] | None = None
         self._may_be_settled = asyncio.Event()
-        self._unannounced: dict[str, NewApproval] = {}
 
     @contextlib.asynccontextmanager
     async def consent(
@@ -131,7 +127,6 @@ class ApprovalRequests:
         await self._db.retrying(self._db.write)(storage.withdraw_step, self._user, run_id, step)
 
     def close(self) -> None:
-        self._send_webhook()
         for callback in self._callbacks.values():
             callback.cancel()
         if self._watcher:
@@ -150,10 +145,7 @@ class ApprovalRequests:
         how = display.how_to_answer(self._settings, self._user)
         facts = {"user": self._user, "approval_id": approval_id}
         logger.info("%s %s. To answer, %s.", name, display.STATUS[question.kind], how, extra=facts)
-        if self._settings.webhook_url:
-            if not self._unannounced:
-                asyncio.get_running_loop().call_later(WEBHOOK_BATCH_SECONDS, self._send_webhook)
-            self._unannounced[approval_id] = question
+        self._start_alerts()
 
     async def _wait(self, approval_id: str, question: NewApproval) -> Approval | None:
         """Waits for the answered approval. Returns None if the code ends first."""
@@ -223,20 +215,6 @@ class ApprovalRequests:
                 await self._db.write(storage.expire, self._user)
             elif (answer := self._answers.get(approval.id)) and not answer.done():
                 answer.set_result(approval)
-
-    def _send_webhook(self) -> None:
-        """Sends one message for the calls that have just begun to wait, and still do."""
-        asked, self._unannounced = self._unannounced, {}
-        waiting = [
-            {"id": each, "server": question.server, "tool": question.tool}
-            for each, question in asked.items()
-            if each in self._answers or question.step or question.kind == "outcome"
-        ]
-        if waiting:
-            count, listed = len(waiting), waiting[:WEBHOOK_MOST_LISTED]
-            calls = "1 call waits" if count == 1 else f"{count} calls wait"
-            text = f"runwright: {calls} for approval by {self._user}."
-            self._webhook.send("approval_waiting", self._user, text, count=count, approvals=listed)
 
 
 def _consent(user: str, approval_id: str, answer: Approval | None) -> Consent:

@@ -32,7 +32,7 @@ from runwright.gate.effect import Consent
 from runwright.json_values import JsonObject, canonical
 from runwright.settings.approvals import ApprovalSettings
 from runwright.store.durability import sync_on_commit
-from runwright.store.notifications import notify
+from runwright.store.notifications import INCIDENTS, notify
 from runwright.store.tables.approvals import approval_rules, approvals
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import saved_runs
@@ -89,6 +89,11 @@ _USE = (
 
 def topic(user: str) -> str:
     return f"approvals:{user}"
+
+
+def _announce(connection: Connection, user: str) -> None:
+    notify(connection, topic(user))
+    notify(connection, INCIDENTS)
 
 
 def new_id() -> str:
@@ -182,7 +187,7 @@ def _insert(
         "input_schema": None if schema is None else json.dumps(schema),
     }
     connection.execute(insert(approvals), row)
-    notify(connection, topic(user))
+    _announce(connection, user)
 
 
 def use(connection: Connection, consent: Consent, call_id: str) -> None:
@@ -229,7 +234,7 @@ def answer(
     elif decision.next_calls:
         for each in {(a.execution, a.server, a.tool): a for a in answered if a.execution}.values():
             answered += _allow_next(connection, each, decision.next_calls)
-    notify(connection, topic(user))
+    _announce(connection, user)
     suspended: set[str] = set()
     if run_ids := {each.run_id for each in answered if each.run_id}:
         query = select(runs.c.id).where(runs.c.id.in_(run_ids), runs.c.status == "waiting")
@@ -256,7 +261,7 @@ def not_found(approval_id: str) -> NotFound:
 def expire(connection: Connection, user: str) -> None:
     late = update(approvals).where(_A.owner == user, _PENDING, _A.expires_at <= now())
     if connection.execute(late.values(state="expired", answered_at=_A.expires_at)).rowcount:
-        notify(connection, topic(user))
+        _announce(connection, user)
 
 
 def withdraw(connection: Connection, user: str, which: ColumnElement[bool]) -> None:
@@ -265,7 +270,7 @@ def withdraw(connection: Connection, user: str, which: ColumnElement[bool]) -> N
     change = change.values(state="withdrawn", calls_left=0)
     rows = connection.execute(change.returning(*_A["id", "kind", "server", "tool", "answered_via"]))
     for row in rows.all():
-        notify(connection, topic(user))
+        _announce(connection, user)
         if row.answered_via and row.kind != "question":
             call = {"id": uuid.uuid4().hex, "owner": user, "server": row.server, "tool": row.tool}
             consent = {"approval_id": row.id, "approved_by": user, "approved_via": row.answered_via}

@@ -17,12 +17,13 @@ class Search(BaseModel):
 
 async def show(visit: Visit) -> Response:
     app, user, words = visit.app, visit.user, visit.query(Search).q.strip()
-    found, runs, tools, schedules, spending = await asyncio.gather(
+    found, runs, tools, schedules, spending, incidents = await asyncio.gather(
         app.notebooks.search(user, words, RECENT, in_cells=True),
         app.runs.recent(user, limit=RECENT, words=words, fold=True),
         app.saved.latest(user),
         app.schedules.all(user),
         app.models.spending(user, DAYS),
+        app.incidents.open(user),
     )
     return await visit.page(
         "home.html",
@@ -31,6 +32,7 @@ async def show(visit: Visit) -> Response:
         runs=runs,
         tools=sorted(tools, key=lambda tool: tool.created_at, reverse=True)[:RECENT],
         schedules=schedules,
+        incidents=incidents,
         chart=spending_chart(spending),
     )
 
