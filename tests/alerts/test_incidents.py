@@ -53,11 +53,11 @@ async def test_every_view_shows_a_failing_job_to_its_own_user(make_app, home):
     with serve_http(home) as server:
         for generation in GENERATIONS:
             async with server.connect("ada", generation) as session:
-                told = await session.request("server/discover") if "20" in generation else None
-                assert (
-                    "check fails"
-                    in (told or vars(session.client.session.initialize_result))["instructions"]
-                )
+                if generation == "legacy":
+                    assert "check fails" in session.client.instructions
+                else:
+                    told = await session.request("server/discover")
+                    assert "check fails" in told["instructions"] and told["cacheScope"] == "private"
         async with server.connect("eve") as session:
             assert "incident" not in session.client.instructions
         async with httpx2.AsyncClient(base_url=server.url) as http:
@@ -65,7 +65,7 @@ async def test_every_view_shows_a_failing_job_to_its_own_user(make_app, home):
             for user in ("ada", "eve"):
                 headers = {"Authorization": f"Bearer {await server.token(user)}"}
                 page = await http.get("/", headers=headers | {"Accept": "text/html"})
-                assert ("check fails" in page.text) == (user == "ada")
+                assert ("check fails" in page.text) == (user == "ada"), server.logs()
         assert "KeyError" not in server.wait_for_log("Incident: check fails")["message"]
 
 
@@ -119,7 +119,8 @@ async def test_a_refused_key_is_named_even_if_the_code_goes_on(
         import os
         from sandbox_py import fetch
         async def main():
-            return (await fetch("{receiver.url("api")}", headers={{"Key": os.environ["API_KEY"]}})).ok
+            headers = {{"Key": os.environ["API_KEY"]}}
+            return (await fetch("{receiver.url("api")}", headers=headers)).ok
     """
     await save(app, "rates", code)
     schedule = await app.schedules.create("ada", "rates", YEARLY)

@@ -39,6 +39,8 @@ CHANNEL_IN_USE = timedelta(minutes=5)
 MOST_NAMES = 3
 START_SERVICE = "Start the service: `runwright service install`."
 SIGN_IN = re.compile(r"`(runwright (?:login|connect) \w[\w.-]*(?: --scope=[\w:./-]+)*)`", re.ASCII)
+COMMENT = re.compile(r"^[ \t]*(#|<!--).*", re.MULTILINE)
+"""A tool's file lists its `uses` in a comment, with those that its callees once had."""
 REFUSED_CREDENTIALS = "Check its entry's credentials."
 
 _S, _A, _CALL = schedules.c, approvals.c, tool_calls.c
@@ -114,7 +116,7 @@ class CauseFinder:
                 query = query.filter_by(owner=user, name=caller, version=live[caller])
                 stored = json.loads(connection.scalar(query) or "{}")
                 uses = [each for each in stored.get("uses", ()) if each.startswith("saved.")]
-                code = stored["code"] if uses else ""
+                code = COMMENT.sub("", stored["code"]) if uses else ""
                 self._callees[key] = uses, {*re.findall(r"\w+", code), *re.findall(r"[\w-]+", code)}
             uses, words = self._callees[key]
             for other in (*live, *gone) if uses else ():

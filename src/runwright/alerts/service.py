@@ -115,10 +115,11 @@ class Alerts:
 
     async def aclose(self) -> None:
         """Gives the last messages a moment to go out. The rest stay for the next process."""
+        was_started, self._is_started = self._is_started, False
         await self._tasks.aclose()
         with contextlib.suppress(TimeoutError, RunwrightError, DBAPIError):
             async with asyncio.timeout(CLOSE_SECONDS):
-                if self._is_started and self._channels and not self._outage.is_open:
+                if was_started and self._channels and not self._outage.is_open:
                     if not self._is_serving:
                         await self._db.write(self._reconcile)
                     await self._courier.finish(self._channels)
