@@ -276,7 +276,7 @@ class LockedSchedule:
         return run_id
 
     def _close(self, state: EventState) -> None:
-        """Ends the open tick or event. A skipped event keeps its writes, since it may be replayed."""
+        """Ends the open tick or event. A skipped event keeps its writes for a replay."""
         if event_id := self["open_event"]:
             events.change(self.connection, event_id, state, problem=None)
         if state == "done" or not event_id:
