@@ -25,7 +25,8 @@ from runwright.runs.replay import replayed
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import cause_of, clip
 from runwright.saved import storage, uses
-from runwright.saved.job import ITEMS_FAILED
+from runwright.saved.dry.recording import Recorder
+from runwright.saved.job import ITEMS_FAILED, JobStarts
 from runwright.saved.records import FILE, KIND, LOGS, CallOutcome, SavedTool, Trigger
 from runwright.saved.retries import FailureLog
 from runwright.saved.runner import Invocation, ToolRunner
@@ -146,10 +147,12 @@ class ToolRuns:
         )
         invocation = dataclasses.replace(Invocation.of(tool, arguments), keeps_files=True)
         place = (context, toolbox.gate, journal, STEP, self._settings.replay_wait)
+        starts = self._runner.jobs.starts[run.id] = JobStarts()
+        recorder = Recorder(toolbox.gate.journal.redact, starts, self._settings.recorded_runs)
         async with (
             replayed(*place) as (plain, _),
             _noting_failures(plain) as (broker, failures),
-            self._runner.jobs.open(broker, tool.name, tool.version, tool) as job,
+            self._runner.jobs.open(recorder.around(broker), tool.name, tool.version, tool) as job,
         ):
 
             async def stored_state() -> JsonObject:
@@ -159,9 +162,11 @@ class ToolRuns:
             ran = await job.conclude(await self._runner.run(invocation, job.broker, job))
         error = ran.error or ""
         ran = _redacted(ran, toolbox.gate.journal.redact)
+        await recorder.finish(run, arguments, ran, journal.entries)
 
         def keep(connection: Connection) -> None:
             _keep_output(connection, run, ran)
+            recorder.store(connection)
             job.finish(connection, ran)
             if ran.success and spec["schedule_id"]:
                 storage.note_success(connection, spec["schedule_id"], run.id)
