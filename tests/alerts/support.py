@@ -21,7 +21,7 @@ class Receiver(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.host = f"127.0.0.1:{self.server_port}"
-        self.status, self.headers = {}, {}
+        self.status, self.headers, self.refuses = {}, {}, None
         self.taken, self.tries = defaultdict(list), defaultdict(list)
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -49,6 +49,8 @@ class _Handler(BaseHTTPRequestHandler):
         path = self.path[1:].partition("?")[0]
         body = json.loads(self.rfile.read(int(self.headers["content-length"] or 0)) or "{}")
         status = self.server.status.get(path, 200)
+        if self.server.refuses and self.server.refuses in str(body):
+            status = 400
         self.server.tries[path].append((body, self.headers))
         if status == 200:
             self.server.taken[path].append(body)

@@ -65,7 +65,7 @@ async def test_every_view_shows_a_failing_job_to_its_own_user(make_app, home):
             for user in ("ada", "eve"):
                 headers = {"Authorization": f"Bearer {await server.token(user)}"}
                 page = await http.get("/", headers=headers | {"Accept": "text/html"})
-                assert ("check fails" in page.text) == (user == "ada"), server.logs()
+                assert ("check fails" in page.text) == (user == "ada")
         assert "KeyError" not in server.wait_for_log("Incident: check fails")["message"]
 
 

@@ -1,14 +1,17 @@
 """A person hears of each cause once, whatever fails on the way."""
 
 import asyncio
+import io
 import json
 import logging
 import re
 
 import pytest
+from sqlalchemy import Connection, func, select
 
 from runwright import InvalidInput
 from runwright.settings import load_settings
+from runwright.store.tables.alerts import outbox
 from tests.alerts.support import CHECK, fire, kinds, passes
 from tests.approvals.support import answer, call, waiting
 from tests.saved.support import YEARLY, ended_runs, run, save
@@ -16,6 +19,14 @@ from tests.support.server import eventually, run_cli
 from tests.support.services import running_mail
 
 pytestmark = pytest.mark.anyio
+
+SAY = """
+    from sandbox_py import job, state
+    async def main(texts: list[str], fails: bool = False):
+        for text in texts:
+            await job.notify(text)
+        assert not fails
+"""
 
 
 async def broken_job(app, user="ada", name="check"):
@@ -58,9 +69,11 @@ async def test_an_outage_gives_one_alert_a_daily_reminder_and_one_recovery(
 
 
 async def test_a_dead_address_holds_up_no_other_and_gets_all_after_a_restart(
-    make_app, home, receiver, clock, caplog
+    make_app, home, receiver, clock, caplog, monkeypatch
 ):
     caplog.set_level(logging.DEBUG)
+    # A program's own handler is on the root logger, while pytest also reads the others.
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler(log := io.StringIO())])
     settings = {"user": "ada", "notify": [receiver.apprise(p) for p in ("hidden-path", "chat")]}
     receiver.status["hidden-path"] = 500
     app = make_app(**settings)
@@ -83,7 +96,32 @@ async def test_a_dead_address_holds_up_no_other_and_gets_all_after_a_restart(
     assert receiver.titles("hidden-path")[:2] == receiver.titles()[:2]
     assert receiver.titles()[:2] == ["check fails", "check works again"]
     stored = b"".join(each.read_bytes() for each in home.glob("runwright.db*"))
-    assert "hidden-path" not in caplog.text and b"hidden-path" not in stored
+    assert "HTTP 500" in log.getvalue()
+    assert "hidden-path" not in log.getvalue() and b"hidden-path" not in stored
+
+
+async def test_a_corrected_address_gets_what_is_left_and_one_bad_message_blocks_nothing(
+    make_app, receiver, clock, database_url, caplog
+):
+    settings = {"user": "ada", "database_url": database_url}
+    receiver.status["typo"], receiver.refuses = 401, "unwanted"
+    app = make_app(notify=receiver.apprise("typo"), **settings)
+    await save(app, "say", SAY)
+    await run(app, "say", texts=["first", "unwanted", "last"])
+    await passes(clock, lambda: receiver.tries["typo"][1:], seconds=2)
+    await app.aclose()
+
+    app = make_app(notify=receiver.apprise("chat"), **settings)
+    app.alerts.start(is_serving=True)
+    await passes(clock, lambda: "didn't get a message" in caplog.text, seconds=30)
+    assert [each["message"].split("\n")[-2] for each in receiver.taken["chat"]] == ["first", "last"]
+
+    async def is_empty():
+        return not await app.db.read(Connection.scalar, select(func.count()).select_from(outbox))
+
+    assert not await is_empty()
+    clock.advance(days=31)
+    await eventually(is_empty)
 
 
 async def test_a_flapping_job_sends_few_until_it_stays_down(make_app, receiver, clock, caplog):
@@ -141,14 +179,7 @@ async def test_a_waiting_call_is_told_unless_a_person_is_answering_it(
 
 async def test_a_jobs_own_message_goes_once_unasked_and_has_limits(make_app, receiver):
     app = make_app(user="ada", notify=receiver.apprise("chat"), confirm="all")
-    code = """
-        from sandbox_py import job, state
-        async def main(texts: list[str], fails: bool = False):
-            for text in texts:
-                await job.notify(text)
-            assert not fails
-    """
-    await save(app, "say", code)
+    await save(app, "say", SAY)
     for fails in (True, True, False):
         ran = await run(app, "say", texts=["3 <b>overdue</b> password=hunter2"], fails=fails)
     assert ran.status == "completed"
@@ -164,6 +195,8 @@ async def test_a_jobs_own_message_goes_once_unasked_and_has_limits(make_app, rec
     ]:
         assert cause in (await run(app, "say", texts=texts)).error
     await receiver.gets(30)
+    tried = await app.saved.test("ada", "say", arguments={"texts": ["held back"]})
+    assert [(each.tool, each.arguments) for each in tried.writes] == [("notify", {"text": "held back"})]
     plan = "from sandbox_py import job\nawait job.notify('hi')"
     assert (
         "only in a saved tool" in (await app.sandbox.run_plan(plan, broker=app.broker("ada"))).error
@@ -179,7 +212,7 @@ async def test_the_monitor_is_pinged_once_a_minute_and_only_while_all_is_well(
     for app in apps:
         app.alerts.start(is_serving=True)
     await passes(clock, lambda: receiver.taken["ping"][2:], seconds=11)
-    assert len(receiver.taken["ping"]) <= 1 + (clock.now() - began).total_seconds() / 60
+    assert len(receiver.taken["ping"]) <= 1 + (clock.now() - began).total_seconds() / 55
     await fire(app, schedule := await broken_job(app))
     await receiver.gets(1)
     pings = len(receiver.taken["ping"])

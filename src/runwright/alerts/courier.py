@@ -67,14 +67,9 @@ class Courier:
 
     async def _take_turn(self, channel: Channel, row: StoredRow) -> None:
         """Sends a channel's messages in order. If this raises, the channel is found abandoned."""
-        failure = None
         try:
             messages = await self._db.write(outbox.claim, row, await self._presence.announce())
-            for message in messages:
-                if error := await self._send(channel, message):
-                    failure = error
-                    if message.failures < FAILURES_IN_ORDER or error.wait:
-                        break
+            failure = await self._send_in_order(channel, messages)
             if failure and str(failure) != row.problem:
                 logger.warning("%s %s. Its messages are kept.", channel.name, failure)
             if messages:
@@ -85,13 +80,30 @@ class Courier:
             self._busy.discard(row.id)
         self.turn_ended.set()
 
-    async def _send(self, channel: Channel, message: StoredRow) -> NotDelivered | None:
+    async def _send_in_order(
+        self, channel: Channel, messages: Sequence[StoredRow]
+    ) -> NotDelivered | None:
+        """Returns the failure at which it has stopped, if any."""
+        failure, passed = None, []
+        for message in messages:
+            if failure := await self._send(channel, message):
+                if message.failures < FAILURES_IN_ORDER or failure.wait:
+                    break
+                passed.append(message)
+        if failure is None:  # The channel takes others, so these get one last try.
+            for message in passed:
+                await self._send(channel, message, is_last_try=True)
+        return failure
+
+    async def _send(
+        self, channel: Channel, message: StoredRow, *, is_last_try: bool = False
+    ) -> NotDelivered | None:
         """Sends one message and stores how that ended. Returns the error if it must be retried."""
         try:
             if message.id not in self._delivered:
                 await channel.send(message.message)
         except NotDelivered as error:
-            if not error.is_final:
+            if not (error.is_final or is_last_try):
                 await self._db.write(outbox.mark, message.id, is_sent=False)
                 return error
             logger.warning("%s %s, so it didn't get a message. Check it.", channel.name, error)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import Connection, false, select, update
+from sqlalchemy import Connection, false, func, select, update
 from sqlalchemy.exc import DBAPIError
 
 from runwright.alerts.causes import CauseFinder, is_for_host, served_by
@@ -19,11 +19,24 @@ from runwright.store.files import try_writing
 from runwright.store.presence import Presence
 from runwright.store.tables.alerts import incidents
 from runwright.store.tables.operations import processes
-from runwright.store.tables.saved import schedules
+from runwright.store.tables.runs import runs
+from runwright.store.tables.saved import saved_runs, schedules
 from runwright.store.tables.tools import tool_calls
 
 CALLS_SEARCHED = 10_000
 MEND_STORAGE = "Free some space, or start the database. Then check with `runwright doctor`."
+
+_SUCCESSES = (
+    select(runs.c.finished_at)
+    .join(saved_runs)
+    .where(saved_runs.c.owner == schedules.c.owner, saved_runs.c.tool == schedules.c.tool)
+    .where(saved_runs.c.schedule_id == schedules.c.id, runs.c.status == "completed")
+    .order_by(saved_runs.c.created_at.desc())
+)
+# Once that run has been pruned, its tick is all that is known.
+_LAST_SUCCESS = func.coalesce(
+    _SUCCESSES.limit(1).scalar_subquery(), schedules.c.succeeded_tick
+).label("last_success")
 
 
 class Incidents:
@@ -109,12 +122,12 @@ def _jobs(
 ) -> list[JobHealth]:
     # A cause names its schedule, or else it holds for each schedule of its tool.
     kinds = {each.schedule_id or each.job: each.kind for each in reversed(causes)}
-    query = select(*schedules.c["id", "tool", "is_paused", "due_at", "succeeded_tick"])
+    query = select(*schedules.c["id", "tool", "is_paused", "due_at"], _LAST_SUCCESS)
     jobs = []
     for row in connection.execute(query.filter_by(owner=user).order_by(schedules.c.created_at)):
-        working = "stopped" if not is_served else "ok" if row.succeeded_tick else "new"
+        working = "stopped" if not is_served else "ok" if row.last_success else "new"
         health: Any = kinds.get(row.id) or kinds.get(row.tool)
         health = health or ("paused" if row.is_paused else working)
-        times = {"last_success": row.succeeded_tick, "next_run": row.due_at}
+        times = {"last_success": row.last_success, "next_run": row.due_at}
         jobs.append(JobHealth(tool=row.tool, schedule_id=row.id, health=health, **times))
     return jobs

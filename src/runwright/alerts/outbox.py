@@ -13,7 +13,6 @@ from sqlalchemy import Connection, delete, func, insert, select, text, update
 from runwright.alerts.records import StoredRow
 from runwright.clock import now
 from runwright.json_values import JsonObject
-from runwright.store.database import upsert
 from runwright.store.notifications import notify
 from runwright.store.tables.alerts import channels, incidents, outbox
 
@@ -37,11 +36,20 @@ def lock(connection: Connection) -> None:
 
 
 def register(connection: Connection, user: str, own: Sequence[JsonObject]) -> None:
-    """Stores that this process has these channels, each with an `id`, a `kind` and a `name`."""
+    """Stores that this process has these channels, each with an `id`, a `kind` and a `name`.
+
+    A new address may be the correction of one that fails, so it gets that one's unsent messages.
+    """
     for channel in own:
         seen = channel | {"owner": user, "seen_at": now()}
-        row = upsert(connection, channels).values(seen | {"failures": 0})
-        connection.execute(row.on_conflict_do_update(index_elements=["id"], set_=seen))
+        if connection.execute(update(channels).filter_by(id=channel["id"]).values(seen)).rowcount:
+            continue
+        connection.execute(insert(channels), seen | {"failures": 0})
+        failing = select(_C.id).filter_by(owner=user, kind=channel["kind"]).where(_C.failures > 0)
+        last = failing.order_by(_C.due_at.desc()).limit(1).scalar_subquery()
+        unsent = select(outbox).where(_O.channel == last, ~_O.is_sent).order_by(_O.id)
+        for row in connection.execute(unsent).all():
+            put(connection, channel["id"], row.owner, row.message)
 
 
 def registered(connection: Connection, kind: ChannelKind) -> Sequence[StoredRow]:

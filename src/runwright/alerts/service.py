@@ -35,7 +35,8 @@ from runwright.store.notifications import INCIDENTS
 from runwright.store.presence import Presence
 
 EVERY = timedelta(seconds=20)
-HEARTBEAT = timedelta(minutes=1)
+HEARTBEAT = timedelta(seconds=55)
+"""With a check every 20 s, this makes one ping a minute."""
 UPKEEP = timedelta(hours=1)
 GATHERING = timedelta(seconds=0.3)
 """The pause after a change, in which calls that begin to wait together become one message."""

@@ -1,5 +1,6 @@
 """Writes the server's instructions, which tell a model how to use the tools and what code has."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 from runwright.app import App
@@ -25,7 +26,10 @@ def instructions(app: App, toolsets: Sequence[Toolset], user: str | None) -> str
 async def open_incidents(app: App, user: str) -> str:
     """Tell an agent what needs its user. No word of it comes from a server or a job."""
     has_database = app.settings.database_url or (app.settings.home / "runwright.db").exists()
-    if not (incidents := await app.incidents.open(user) if has_database else []):
+    incidents = []
+    with contextlib.suppress(RunwrightError):  # The first call explains a bad setting.
+        incidents = await app.incidents.open(user) if has_database else []
+    if not incidents:
         return ""
     return (
         f"Tell the user of these open incidents: {_listed([each.title for each in incidents])}. "
