@@ -10,7 +10,6 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
 from runwright.json_values import JsonObject
-from runwright.sandbox.broker import Broker
 from runwright.settings import Settings
 
 if TYPE_CHECKING:
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
     from runwright.runs.context import RunKind
     from runwright.runs.pruning import Pruner
     from runwright.runs.service import Runs
+    from runwright.sandbox.broker import Broker
     from runwright.sandbox.service import Sandbox
     from runwright.saved.runner import ToolRunner
     from runwright.saved.schedules import Schedules
@@ -216,6 +216,7 @@ class App:
 
     def broker(self, user: str) -> Broker:
         """What a user's guest code may ask for."""
+        from runwright.sandbox.broker import Broker
 
         async def spawn(task: str, options: JsonObject) -> str:
             return await self.runs.spawn(user, task, options)

@@ -23,7 +23,6 @@ from sqlalchemy import (
     make_url,
 )
 from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, OperationalError
-from tenacity import RetryCallState, retry, stop_after_delay, wait_exponential
 
 from runwright.errors import DatabaseDown, InvalidInput, Unavailable
 from runwright.settings.core import CoreSettings
@@ -34,6 +33,7 @@ from runwright.store.upgrade import upgrade_schema
 
 if TYPE_CHECKING:
     from sqlalchemy.dialects import postgresql, sqlite
+    from tenacity import RetryCallState
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -152,6 +152,8 @@ class Database:
         """
         if self.is_sqlite:  # There is no server that could come back.
             return operation
+        from tenacity import retry, stop_after_delay, wait_exponential
+
         pause = wait_exponential(0.1, max=1)
         policy = retry(
             retry=_is_outage, wait=pause, stop=stop_after_delay(OUTAGE_SECONDS), reraise=True
@@ -205,7 +207,7 @@ def _release_pages(connection: Connection) -> bool:
     return False
 
 
-def _is_outage(attempt: RetryCallState) -> bool:
+def _is_outage(attempt: "RetryCallState") -> bool:
     error = attempt.outcome.exception() if attempt.outcome else None
     task = asyncio.current_task()
     # A task that is cleaning up after its cancellation must not linger.

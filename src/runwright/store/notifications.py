@@ -14,7 +14,6 @@ import zlib
 from collections.abc import AsyncIterator, Collection
 
 from sqlalchemy import URL, Connection, text
-from tenacity import retry, retry_if_exception_type, wait_exponential
 
 SLOTS = 4096
 STAMP_BYTES = 8
@@ -111,6 +110,7 @@ class Notifications:
 
     async def _listen_to_postgres(self) -> None:
         import psycopg
+        from tenacity import retry, retry_if_exception_type, wait_exponential
 
         address = self._url.set(drivername="postgresql").render_as_string(hide_password=False)
 

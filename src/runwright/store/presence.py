@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import functools
 import os
 import socket
 import threading
@@ -9,15 +10,17 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from filelock import FileLock
 from sqlalchemy import Connection, Row, bindparam, delete, select
 
 from runwright.errors import DatabaseDown
 from runwright.settings.core import CoreSettings
 from runwright.store.database import Database, upsert
 from runwright.store.tables.operations import processes
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 K = TypeVar("K")
 
@@ -39,10 +42,15 @@ class Presence:
         self._settings = settings
         self._db = db
         self._machine = f"{socket.gethostname()}:{settings.home}"
-        self._own_lock = FileLock(self._lock_file(self.id), thread_local=False)
         self._last_change: dict[str, tuple[int, float]] = {}
         self._closed = threading.Event()
         self._heartbeat: threading.Thread | None = None
+
+    @functools.cached_property
+    def _own_lock(self) -> "BaseFileLock":
+        from filelock import FileLock
+
+        return FileLock(self._lock_file(self.id), thread_local=False)
 
     async def announce(self) -> str:
         """Registers this process and returns its id. Call it before storing that id on work."""
