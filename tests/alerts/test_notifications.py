@@ -196,7 +196,9 @@ async def test_a_jobs_own_message_goes_once_unasked_and_has_limits(make_app, rec
         assert cause in (await run(app, "say", texts=texts)).error
     await receiver.gets(30)
     tried = await app.saved.test("ada", "say", arguments={"texts": ["held back"]})
-    assert [(each.tool, each.arguments) for each in tried.writes] == [("notify", {"text": "held back"})]
+    assert [(each.tool, each.arguments) for each in tried.writes] == [
+        ("notify", {"text": "held back"})
+    ]
     plan = "from sandbox_py import job\nawait job.notify('hi')"
     assert (
         "only in a saved tool" in (await app.sandbox.run_plan(plan, broker=app.broker("ada"))).error
