@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import Connection, false, func, select, update
+from sqlalchemy import Connection, bindparam, false, func, select, update
 from sqlalchemy.exc import DBAPIError
 
 from runwright.alerts.causes import CauseFinder, is_for_host, served_by
@@ -31,6 +31,7 @@ _SUCCESSES = (
     .join(saved_runs)
     .where(saved_runs.c.owner == schedules.c.owner, saved_runs.c.tool == schedules.c.tool)
     .where(saved_runs.c.schedule_id == schedules.c.id, runs.c.status == "completed")
+    .where(runs.c.finished_at <= bindparam("now", callable_=now))  # The clock may be set back.
     .order_by(saved_runs.c.created_at.desc())
 )
 # Once that run has been pruned, its tick is all that is known.
