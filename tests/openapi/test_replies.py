@@ -12,6 +12,7 @@ import pytest
 from runwright.gate.approvals.records import Decision
 from tests.approvals.support import waiting
 from tests.openapi.support import HANG_UP, KEY, TEXT, operation, record, reply, spec
+from tests.support.server import run_cli
 from tests.support.services import free_port
 
 pytestmark = pytest.mark.anyio
@@ -123,8 +124,7 @@ async def test_a_redirect_is_followed_only_as_the_same_request_to_the_same_origi
 
 async def test_a_key_is_kept_out_of_replies_and_other_values_are_left(shop, service, monkeypatch):
     def store(value):
-        shop.home.mkdir(exist_ok=True)
-        (shop.home / "secrets.json").write_text(json.dumps({"SHOP": value}))
+        assert run_cli(shop.home, "secrets", "set", "SHOP", input=value).returncode == 0
 
     def echo(status):
         def answer(seen):

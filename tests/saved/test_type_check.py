@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from runwright.saved.dry.type_check import check_types
+from runwright.testing.composio import ComposioStandIn
 from tests.approvals.support import TOOLS
 from tests.saved.support import save
 from tests.tools.support import puppet, write_config
@@ -64,6 +65,8 @@ RIGHT = [
     "pending = shop.look(); print((await pending)['data']['any']['thing'] + 1)",
     "print(await helper('text'), text.upper(), job.since.year, job.event.json(), json.dumps(1))",
     "await each([1], lambda item: shop.mail(str(item)))",
+    "rows: list[Row] = []; frame: 'pd.DataFrame' = None",
+    "global cache; cache = 1; print(cache, __file__, __name__)",
     "import no_such_package; no_such_package.run()",
 ]
 
@@ -96,11 +99,12 @@ async def problems_in(app, sources):
     toolbox, found = app.tools.for_user("ada"), []
     for name, text in sources:
         report = await check_types(app.sandbox, toolbox, "job", [(name, text)])
-        found += report.problems + [note for note in report.notes if "reached" not in note]
+        found += report.problems + report.notes
     return found
 
 
-async def test_it_passes_the_tools_in_the_docs(app):
+@pytest.mark.slow
+async def test_it_passes_the_tools_in_the_docs(make_app):
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     blocks = [
         (page.name, block)
@@ -108,7 +112,12 @@ async def test_it_passes_the_tools_in_the_docs(app):
         for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
         if "def main(" in block and "sandbox_py" in block
     ]
-    assert len(blocks) > 1 and await problems_in(app, blocks) == []
+    with ComposioStandIn() as composio:
+        for toolkit in ("gmail", "slack"):
+            composio.connect("ada", toolkit)
+        app = make_app(**composio.settings)
+        await app.tools.for_user("ada").list_tools("gmail")
+        assert len(blocks) > 1 and await problems_in(app, blocks) == []
 
 
 @pytest.mark.slow

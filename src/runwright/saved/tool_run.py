@@ -25,7 +25,7 @@ from runwright.runs.replay import replayed
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import cause_of, clip
 from runwright.saved import storage, uses
-from runwright.saved.dry.recording import Recorder
+from runwright.saved.dry.recorder import Recorder
 from runwright.saved.job import ITEMS_FAILED, JobStarts
 from runwright.saved.records import FILE, KIND, LOGS, CallOutcome, SavedTool, Trigger
 from runwright.saved.retries import FailureLog
@@ -110,7 +110,7 @@ class ToolRuns:
     async def check_means(self, run: Run) -> None:
         """Raise if this process lacks the value of a granted secret, so another takes the run."""
         for secret in (self._rights & (run.rights or self._rights)).usable().secrets_of(run.user):
-            read_secret(secret.name)
+            read_secret(self._settings.home, secret.name)
 
     async def execute(self, context: RunContext) -> Outcome:
         spec = context.run.spec

@@ -1,12 +1,14 @@
 """Connections and transactions, for SQLite and Postgres alike."""
 
 import asyncio
+import fcntl
 import functools
 import importlib
 import logging
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
@@ -23,7 +25,6 @@ from sqlalchemy import (
     make_url,
 )
 from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, OperationalError
-from tenacity import RetryCallState, retry, stop_after_delay, wait_exponential
 
 from runwright.errors import DatabaseDown, InvalidInput, Unavailable
 from runwright.settings.core import CoreSettings
@@ -34,6 +35,7 @@ from runwright.store.upgrade import upgrade_schema
 
 if TYPE_CHECKING:
     from sqlalchemy.dialects import postgresql, sqlite
+    from tenacity import RetryCallState
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -66,9 +68,13 @@ class Database:
         self._readers = ThreadPoolExecutor(THREADS, "db")
         # Writers that queue here are woken at once; SQLite's own busy handler sleeps and polls.
         self._writers = ThreadPoolExecutor(1, "db-write") if self.is_sqlite else self._readers
-        with self._explained():
+        with ExitStack() as stack, self._explained():
+            # A shared lock on the home tells `restore` that it is in use, and waits for a restore.
+            stack.callback(os.close, folder := os.open(settings.home, os.O_RDONLY))
+            fcntl.flock(folder, fcntl.LOCK_SH)
             upgrade_schema(self.engine, settings.home)
             self._log = WriteAheadLog(self.engine) if self.is_sqlite else None
+            self._home_lock = stack.pop_all()
         self._notifications = Notifications(self.url)
 
     @contextmanager
@@ -152,6 +158,8 @@ class Database:
         """
         if self.is_sqlite:  # There is no server that could come back.
             return operation
+        from tenacity import retry, stop_after_delay, wait_exponential
+
         pause = wait_exponential(0.1, max=1)
         policy = retry(
             retry=_is_outage, wait=pause, stop=stop_after_delay(OUTAGE_SECONDS), reraise=True
@@ -172,6 +180,7 @@ class Database:
             self._log.close()
         self._notifications.close()
         self.engine.dispose()
+        self._home_lock.close()
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -205,7 +214,7 @@ def _release_pages(connection: Connection) -> bool:
     return False
 
 
-def _is_outage(attempt: RetryCallState) -> bool:
+def _is_outage(attempt: "RetryCallState") -> bool:
     error = attempt.outcome.exception() if attempt.outcome else None
     task = asyncio.current_task()
     # A task that is cleaning up after its cancellation must not linger.

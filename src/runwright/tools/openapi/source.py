@@ -71,6 +71,10 @@ class OpenApiSource:
     def skipped(self) -> dict[str, str]:
         return self._catalog.skipped if self._catalog else {}
 
+    @property
+    def is_busy(self) -> bool:
+        return self._calls > 0
+
     async def tools(self, *, fresh: bool = False) -> tuple[Tool, ...]:
         if self._address.is_remote and self._loading is None:
             async with self._lock:
@@ -107,24 +111,19 @@ class OpenApiSource:
             return await self._client.call(tool, arguments)
         finally:
             self._calls -= 1
-            await self._release()
 
     async def aclose(self) -> None:
         self._closed = True
         if self._loading:
             await cancel_and_wait(self._loading)
-        await self._release()
+        if "_client" in vars(self):
+            await self._client.aclose()
 
     @cached_property
     def _client(self) -> "ApiClient":
         from runwright.tools.openapi.client import ApiClient
 
         return ApiClient(self._address, self._settings)
-
-    async def _release(self) -> None:
-        """Closes a retired source's connections, once no call needs them for its answer."""
-        if self._closed and not self._calls and "_client" in vars(self):
-            await self._client.aclose()
 
     def _is_current(self) -> bool:
         if self._address.is_remote:

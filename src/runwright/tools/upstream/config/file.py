@@ -31,18 +31,19 @@ class ConfigFile:
         self._is_named = settings.mcp_config is not None
         self._path = settings.mcp_config or settings.home / "mcp.json"
         self._home = settings.home
-        self._version: tuple[object, ...] | None = None
+        self._version: tuple[int, int, int] | None = None
+        self._secrets: object = None
         self._entries: dict[str, ServerEntry] = {}
 
     def entries(self) -> dict[str, ServerEntry]:
         """Returns the enabled servers, as the same object until the file or a secret changes."""
+        secrets = stored_secrets(self._home)
         try:
             status = self._path.stat()
-            secrets = stored_secrets(self._home)
-            version = (status.st_ino, status.st_mtime_ns, status.st_size, secrets)
-            if version != self._version:
+            version = (status.st_ino, status.st_mtime_ns, status.st_size)
+            if version != self._version or secrets is not self._secrets:
                 self._entries = self._read()
-                self._version = version
+                self._version, self._secrets = version, secrets
         except OSError as error:
             if self._is_named or not isinstance(error, FileNotFoundError):
                 raise InvalidInput(
@@ -110,9 +111,8 @@ def _entry(name: str, given: Any, workspace: Path, home: Path, read: Reader) -> 
     try:
         if not isinstance(given, dict):
             raise ValueError("it must be an object")
-        written = EntryPolicy.model_validate(
-            _Variables(workspace, home, strict=False).expand(given)
-        )
+        leniently = _Variables(workspace, home, strict=False)
+        written = EntryPolicy.model_validate(leniently.expand(given))
         if written.disabled or not written.enabled:
             return None
         access = written
@@ -174,8 +174,8 @@ class _Variables:
         if scope == "input":
             raise ValueError(f"only an editor can ask for {match[0]}. Write ${{VARIABLE}} instead")
         raise ValueError(
-            f"the variable {name} is not set. Set it, "
-            f"store it with `runwright secrets set {name}`, or write ${{{name}:-default}}"
+            f"the variable {name} is not set. Store it with `runwright secrets set {name}`, or "
+            f"write ${{{name}:-default}}"
         )
 
 
