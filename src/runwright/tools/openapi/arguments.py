@@ -8,7 +8,7 @@ from runwright.tools.openapi.document import SpecError
 from runwright.tools.openapi.requests import FILE, FILE_NOTE, TEMPLATE, Body, BodyKind, Place
 from runwright.tools.openapi.schemas import (
     MOST_DESCRIPTION,
-    Schemas,
+    SchemaWriter,
     choices_of,
     is_file,
     is_open,
@@ -38,10 +38,10 @@ class _Shape(NamedTuple):
     is_open: bool
 
 
-class Arguments:
+class ArgumentList:
     """Collects the arguments of one operation."""
 
-    def __init__(self, schemas: Schemas, entry_names: frozenset[tuple[str, str]]) -> None:
+    def __init__(self, schemas: SchemaWriter, entry_names: frozenset[tuple[str, str]]) -> None:
         self.places: dict[str, Place] = {}
         self.body: Body | None = None
         self._schemas = schemas

@@ -46,7 +46,7 @@ class NeedsKeys(SpecError):
 
 
 @dataclass
-class _Exchange:
+class _Transfer:
     """One request, and as much of its reply as has come."""
 
     request: httpx2.Request
@@ -66,16 +66,16 @@ class ApiClient:
 
     async def call(self, operation: ApiOperation, arguments: JsonObject) -> Reply:
         name, settings = self._address.name, self._settings
-        exchange = _Exchange(self._request(operation, arguments))
+        transfer = _Transfer(self._request(operation, arguments))
         try:
             async with WorkContext().timeout(settings.tool_timeout), self._slots:
-                await self._run(exchange, operation.read_only, settings.tool_result_limit)
+                await self._run(transfer, operation.read_only, settings.tool_result_limit)
         except TimeoutError:
-            exchange.problem = f"it took over {settings.tool_timeout:g} s (--tool-timeout)"
-        if exchange.response is not None:
-            return self._reply(operation, exchange.response, exchange)
-        problem = self._address.redacted(exchange.problem)
-        if exchange.has_gone_out:
+            transfer.problem = f"it took over {settings.tool_timeout:g} s (--tool-timeout)"
+        if transfer.response is not None:
+            return self._reply(operation, transfer.response, transfer)
+        problem = self._address.redacted(transfer.problem)
+        if transfer.has_gone_out:
             raise OutcomeUnknown(f"{name!r} gave no answer: {problem}.")
         raise Unavailable(f"{name!r} is unavailable: {problem}.")
 
@@ -90,16 +90,16 @@ class ApiClient:
         if url.userinfo:
             login = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
             url, headers["authorization"] = url.copy_with(userinfo=b""), f"Basic {login}"
-        exchange = _Exchange(httpx2.Request("GET", url, headers=headers))
+        transfer = _Transfer(httpx2.Request("GET", url, headers=headers))
         try:
             async with asyncio.timeout(seconds):
-                await self._run(exchange, True, MOST_SPEC_BYTES)
+                await self._run(transfer, True, MOST_SPEC_BYTES)
         except TimeoutError:
-            exchange.problem = f"it took over {seconds:g} s (--tool-connect-timeout)"
-        if (response := exchange.response) is None or exchange.body is None:
-            raise SpecError(exchange.problem)
+            transfer.problem = f"it took over {seconds:g} s (--tool-connect-timeout)"
+        if (response := transfer.response) is None or transfer.body is None:
+            raise SpecError(transfer.problem)
         if response.is_success:
-            return address.secrets.redacted(exchange.body)
+            return address.secrets.redacted(transfer.body)
         answer = f"it answered HTTP {response.status_code} {response.reason_phrase}"
         if response.status_code in (401, 403):
             raise NeedsKeys(f'{answer}. Check the entry\'s "headers"')
@@ -135,30 +135,30 @@ class ApiClient:
             files=message.parts or None,
         )
 
-    async def _run(self, exchange: _Exchange, is_read: bool, limit: int) -> None:
-        """Sends a request, follows its redirects, and notes in `exchange` what came of it."""
+    async def _run(self, transfer: _Transfer, is_read: bool, limit: int) -> None:
+        """Sends a request, follows its redirects, and notes in `transfer` what came of it."""
         try:
             for _ in range(MOST_REDIRECTS):
-                exchange.has_gone_out, exchange.response = True, None
-                exchange.response = response = await self._send(exchange.request, is_read)
+                transfer.has_gone_out, transfer.response = True, None
+                transfer.response = response = await self._send(transfer.request, is_read)
                 async with contextlib.aclosing(response):
-                    if not (following := _following(exchange.request, response, is_read)):
-                        exchange.body = await _read(response, limit)
-                        exchange.problem = f"it is over the limit of {limit:,} bytes"
+                    if not (following := _following(transfer.request, response, is_read)):
+                        transfer.body = await _read(response, limit)
+                        transfer.problem = f"it is over the limit of {limit:,} bytes"
                         return
-                exchange.request = following
-            exchange.problem = f"it redirected {MOST_REDIRECTS} times"
+                transfer.request = following
+            transfer.problem = f"it redirected {MOST_REDIRECTS} times"
         except httpx2.LocalProtocolError:  # Its message would show the header, and so a key.
-            exchange.has_gone_out, exchange.problem = False, "one of the headers is not valid HTTP"
+            transfer.has_gone_out, transfer.problem = False, "one of the headers is not valid HTTP"
         except NOT_SENT as error:
-            host = exchange.request.url.netloc.decode()
+            host = transfer.request.url.netloc.decode()
             cause = str(error) or "it took too long"
-            exchange.has_gone_out = False
-            exchange.problem = f"can't connect to {host} ({cause}). Start it, or fix its URL"
+            transfer.has_gone_out = False
+            transfer.problem = f"can't connect to {host} ({cause}). Start it, or fix its URL"
         except httpx2.DecodingError:
-            exchange.problem = "its compressed data is damaged"
+            transfer.problem = "its compressed data is damaged"
         except httpx2.HTTPError:
-            exchange.problem = "the connection ended early, or the reply is not valid HTTP"
+            transfer.problem = "the connection ended early, or the reply is not valid HTTP"
 
     async def _send(self, request: httpx2.Request, is_read: bool) -> httpx2.Response:
         """Sends a request. Only a read is sent again if the host hangs up, as on an idle line."""
@@ -168,7 +168,7 @@ class ApiClient:
         return await self._http.send(request, stream=True)
 
     def _reply(
-        self, operation: ApiOperation, response: httpx2.Response, exchange: _Exchange
+        self, operation: ApiOperation, response: httpx2.Response, transfer: _Transfer
     ) -> Reply:
         address, status = self._address, response.status_code
         shown = httpx2.Headers(address.secrets.headers(response.headers.raw))
@@ -177,17 +177,17 @@ class ApiClient:
         is_done = (
             response.is_success or status == 304 or (status == 303 and not operation.read_only)
         )
-        body = address.secrets.redacted(exchange.body or b"")
+        body = address.secrets.redacted(transfer.body or b"")
         data = _data(body, headers, operation, is_done=is_done)
-        if is_done and exchange.body is None:
-            lost = f"{address.name!r} answered {answer}, but its reply is lost: {exchange.problem}."
+        if is_done and transfer.body is None:
+            lost = f"{address.name!r} answered {answer}, but its reply is lost: {transfer.problem}."
             if operation.read_only:
                 return Reply(error=lost, status=status, headers=headers)
             # The write stays `ok`, so that a job doesn't send it again.
             return Reply(status=status, headers=headers, logs=[lost])
         if is_done:
             return Reply(data, status=status, headers=headers)
-        error = f"{answer} from {operation.method} {address.redacted(exchange.request.url.path)}"
+        error = f"{answer} from {operation.method} {address.redacted(transfer.request.url.path)}"
         error += f": {said}" if (said := _said(body, headers)) else "."
         if response.has_redirect_location:
             error += (

@@ -13,10 +13,10 @@ from runwright.gate import policy
 from runwright.json_values import JsonObject, as_list, as_object
 from runwright.names import python_name
 from runwright.tools.openapi.address import ApiAddress
-from runwright.tools.openapi.arguments import JSON_TYPE, Arguments, from_swagger, swagger_style
+from runwright.tools.openapi.arguments import JSON_TYPE, ArgumentList, from_swagger, swagger_style
 from runwright.tools.openapi.document import SpecError, resolved
 from runwright.tools.openapi.requests import TEMPLATE, ApiOperation, leaves_its_path
-from runwright.tools.openapi.schemas import Schemas, is_file
+from runwright.tools.openapi.schemas import SchemaWriter, is_file
 from runwright.tools.source import DESCRIPTION, Tool, server_description
 
 METHODS = ("get", "head", "post", "put", "patch", "delete", "options", "query", "trace")
@@ -110,8 +110,8 @@ class _Builder:
         self._address = address
         self._base_url = address.base_url(spec)
         self._is_swagger = "openapi" not in spec
-        self._requests = Schemas(spec, of_requests=True)
-        self._replies = Schemas(spec, of_requests=False)
+        self._requests = SchemaWriter(spec, of_requests=True)
+        self._replies = SchemaWriter(spec, of_requests=False)
 
     def tool(self, name: str, listed: _Listed) -> ApiOperation:
         method, operation = listed.method, resolved(self._spec, listed.operation)
@@ -143,7 +143,7 @@ class _Builder:
             entry_names=self._address.entry_names,
         )
 
-    def _arguments(self, listed: _Listed, path: str, operation: JsonObject) -> Arguments:
+    def _arguments(self, listed: _Listed, path: str, operation: JsonObject) -> ArgumentList:
         given = [
             *as_list(listed.path_item.get("parameters")),
             *as_list(operation.get("parameters")),
@@ -158,7 +158,7 @@ class _Builder:
             key = str(name).lower() if location == "header" else str(name)
             by_place[location, key] = each | style | {"in": location}
         parameters = [*by_place.values()]
-        arguments = Arguments(self._requests, self._address.entry_names)
+        arguments = ArgumentList(self._requests, self._address.entry_names)
         arguments.add_parameters(
             path, [p for p in parameters if p["in"] not in ("body", "formData")]
         )

@@ -36,7 +36,7 @@ class _Written(NamedTuple):
     is_whole: bool
 
 
-class Schemas:
+class SchemaWriter:
     """Writes the schemas of requests, or those of replies. Equal parts share one object."""
 
     def __init__(self, spec: JsonObject, *, of_requests: bool) -> None:
