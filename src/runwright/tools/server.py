@@ -21,7 +21,7 @@ from runwright.names import python_name, python_names
 from runwright.rights import Rights
 from runwright.settings import flag_name
 from runwright.tools.python.modules import RESERVED_NAMES, docstring, function_source, module_source
-from runwright.tools.python.signatures import fields_of, is_open, signature
+from runwright.tools.python.signatures import fields_of, is_open, signature, stated_result
 from runwright.tools.results import Detail, ServerStatus, ToolInfo
 from runwright.tools.source import DESCRIPTION, INSTRUCTIONS, SAVED, Tool, ToolSource
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 SUMMARY_WIDTH = 240
 RETRY_WAIT_SECONDS = 1
 """How long a search waits for a server that failed the last time."""
+VAGUE_TYPES = {"Any", "dict", "list[Any]", "list[dict]"}
 NO_ENTRY = Rights()
 ENTRY_KEYS = {"deny_tools": "denyTools in mcp.json", "allow_tools": "allowTools in mcp.json"}
 
@@ -56,6 +57,7 @@ class ToolList:
         """The tools, by the names of their functions."""
         self._sources: dict[str, str] = {}
         self._described: dict[tuple[Tool, Detail], ToolInfo] = {}
+        self._is_vague: dict[Tool, bool] = {}
         self._checks: dict[Tool, ArgumentCheck] = {}
 
     @cached_property
@@ -74,6 +76,13 @@ class ToolList:
         if (tool, detail) not in self._described:
             self._described[tool, detail] = self._describe(tool, detail)
         return self._described[tool, detail]
+
+    def lacks_shape(self, tool: Tool) -> bool:
+        """Says whether a tool's result is worth learning, since it states no useful type."""
+        if tool not in self._is_vague:
+            is_own = tool.is_extra or self.server == SAVED
+            self._is_vague[tool] = not is_own and stated_result(tool) in VAGUE_TYPES
+        return self._is_vague[tool]
 
     def bind(self, tool: Tool, arguments: JsonObject) -> JsonObject:
         """Gives a function's arguments their exact names. Raises for one that it doesn't take."""
@@ -140,6 +149,11 @@ class Server:
             return await self.tool_list(fresh=fresh)
         except RunwrightError:
             return None if self._listed is None else self._permitted_list
+
+    def tool_to_learn(self, name: str) -> Tool | None:
+        """Returns the listed tool of that name, if its result's shape is to be learned."""
+        tool = self._permitted_list.find(name)
+        return tool if tool and self._permitted_list.lacks_shape(tool) else None
 
     async def resolve(
         self, name: str, arguments: JsonObject, rights: Rights, *, connects: bool = True

@@ -16,6 +16,7 @@ from runwright.gate.stages import Gate
 from runwright.rights import Rights
 from runwright.settings.approvals import GateSettings
 from runwright.store.database import Database
+from runwright.tools.learned.results import LearnedResults
 from runwright.tools.toolbox import Toolbox
 from runwright.tools.user_servers import UserServers
 from runwright.work import current_rights
@@ -66,7 +67,8 @@ class Tools:
             keep = timedelta(days=settings.tool_record_days)
             journal = Journal(self._db, user, keep, Redactor(self._rights.pass_env))
             gate = Gate(self._rights, journal, self.sends, approvals)
-            self._toolboxes[user] = Toolbox(settings, servers, gate, lambda: self.embedder)
+            learned = LearnedResults(self._db, user)
+            self._toolboxes[user] = Toolbox(settings, servers, gate, lambda: self.embedder, learned)
         return self._toolboxes[user]
 
     @property

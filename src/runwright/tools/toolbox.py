@@ -22,10 +22,11 @@ from runwright.json_values import JsonObject, check_json
 from runwright.rights import Rights
 from runwright.settings.tools import ToolSettings
 from runwright.tools.composio.wrapper import as_sent
+from runwright.tools.learned.results import LearnedResults
 from runwright.tools.python.modules import prelude
-from runwright.tools.results import Detail, SearchResult, ServerStatus
+from runwright.tools.results import Detail, SearchResult, ServerStatus, ToolInfo
 from runwright.tools.server import ToolList
-from runwright.tools.source import SAVED
+from runwright.tools.source import SAVED, Tool
 from runwright.tools.user_servers import UserServers
 from runwright.unicode import to_utf8
 from runwright.work import current_rights
@@ -46,11 +47,13 @@ class Toolbox:
         servers: UserServers,
         gate: Gate,
         embedder: Callable[[], Embedder | None],
+        learned: LearnedResults,
     ) -> None:
         self.gate = gate
         self._settings = settings
         self._servers = servers
         self._embedder = embedder
+        self._learned = learned
 
     async def call(
         self, server: str, tool: str, arguments: JsonObject, *, typed_by_person: bool = False
@@ -123,7 +126,7 @@ class Toolbox:
             found = await self._search.best(tool_lists, query, limit)
             about = [each for each, _ in found if detail != "names"]
             return SearchResult(
-                tools=[each.describe(tool, detail) for each, tool in found],
+                tools=await self._described(found, detail),
                 servers=[status for status in statuses if status.state != "ready"],
                 instructions=_instructions(about, INSTRUCTIONS_OF_EACH),
             )
@@ -132,7 +135,7 @@ class Toolbox:
         (named,), (status,) = tool_lists, statuses
         extras = [named.describe(tool, "summary").signature for tool in named.extras]
         return SearchResult(
-            tools=[named.describe(tool, detail) for tool in named.tools[:limit]],
+            tools=await self._described([(named, tool) for tool in named.tools[:limit]], detail),
             servers=[status.model_copy(update={"extras": extras or None})],
             instructions=_instructions(tool_lists, INSTRUCTIONS_OF_ONE),
         )
@@ -142,10 +145,8 @@ class Toolbox:
     ) -> SearchResult:
         """Lists every tool on offer, and every server's state."""
         tool_lists, statuses = await self._list_servers(server, fresh=fresh)
-        tools = [
-            tool_list.describe(tool, detail) for tool_list in tool_lists for tool in tool_list.tools
-        ]
-        return SearchResult(tools=tools, servers=statuses)
+        tools = [(tool_list, tool) for tool_list in tool_lists for tool in tool_list.tools]
+        return SearchResult(tools=await self._described(tools, detail), servers=statuses)
 
     async def servers(self, *, fresh: bool = False) -> list[ServerStatus]:
         """Returns each server's state. `fresh` ignores stored lists, and waits for every server."""
@@ -236,6 +237,7 @@ class Toolbox:
         if "_search" in vars(self):
             await self._search.aclose()
         await self._servers.aclose()
+        await self._learned.aclose()
         await self.gate.journal.aclose()
 
     @cached_property
@@ -244,6 +246,15 @@ class Toolbox:
 
         return ToolSearch(self._embedder())
 
+    async def _described(
+        self, tools: list[tuple[ToolList, Tool]], detail: Detail
+    ) -> list[ToolInfo]:
+        described = [tool_list.describe(tool, detail) for tool_list, tool in tools]
+        if detail == "names":
+            return described
+        wanted = {(each.server, tool.name) for each, tool in tools if each.lacks_shape(tool)}
+        return await self._learned.shown(described, wanted, detail) if wanted else described
+
     async def _resolve(self, effect: Effect, rights: Rights) -> Target:
         check_json(effect.arguments)
         server = self._servers.server(effect.server)
@@ -251,7 +262,11 @@ class Toolbox:
         target = await server.resolve(effect.tool, effect.arguments, rights)
 
         async def send() -> Reply:
-            return _limit_size(self._settings.tool_result_limit, await target.send())
+            reply = _limit_size(self._settings.tool_result_limit, await target.send())
+            # Only a real result comes this way: none that a dry run made up, or a replay recalled.
+            if reply.error is None and (tool := server.tool_to_learn(target.tool)):
+                self._learned.note(server.name, tool, target.arguments, reply.data)
+            return reply
 
         return replace(target, send=send)
 

@@ -1,4 +1,4 @@
-"""The journal of tool calls, and which Composio account a user chose."""
+"""The journal of tool calls, the shapes of their results, and users' Composio accounts."""
 
 from sqlalchemy import Boolean, Column, Float, ForeignKey, Index, Integer, Table
 
@@ -61,4 +61,16 @@ provider_accounts = Table(
     owner_column(primary_key=True),
     Column("provider", Label(), primary_key=True),
     Column("account_id", Label(), nullable=False),
+)
+
+result_shapes = Table(
+    "result_shapes",
+    metadata,
+    owner_column(primary_key=True),
+    Column("tool", Label(), primary_key=True),
+    Column("server", Label(), primary_key=True),
+    # This is JSON, with the names and types of fields, and never a value.
+    Column("shape", Label(), nullable=False),
+    Column("since", Timestamp(), nullable=False),
+    Column("changes", Integer, nullable=False),
 )

@@ -59,15 +59,24 @@ class EmbeddingModel:
             ) from None
         self._inputs = [each.name for each in self._session.get_inputs()]
 
-    def embed(self, text: str) -> NDArray[np.float32]:
-        """Returns a text's unit vector. In a quantized batch, texts would affect each other."""
+    def embed(self, text: str) -> Vectors:
+        """Returns a text's unit vector."""
+        return unit(self.embed_tokens(text).mean(axis=0))
+
+    def embed_tokens(self, text: str) -> Vectors:
+        """Returns each token's vector. In a quantized batch, texts would affect each other."""
         valid = without_surrogates(text)
         *tokens, end = self._tokenizer.encode(valid, padding=None, truncation=None).ids
         ids = np.array([[*tokens[: MAX_TOKENS - 1], end]], np.int64)
         given = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
         states = self._session.run(None, {name: given[name] for name in self._inputs})[0][0]
-        vector = states.mean(axis=0)
-        return np.asarray(vector / np.linalg.norm(vector), np.float32)
+        return np.asarray(states, np.float32)
+
+
+def unit(vectors: Vectors) -> Vectors:
+    """Scales a vector, or each row, to length 1. One of length 0 stays so."""
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return np.asarray(vectors / np.maximum(lengths, 1e-9), np.float32)
 
 
 def _find(model: str, *choices: str) -> str:
@@ -107,7 +116,8 @@ class Embedder:
         self._model: Future[EmbeddingModel] | None = None
 
     async def query(self, text: str) -> Vectors:
-        return await asyncio.to_thread((await self._loaded()).embed, text)
+        """Returns the vector of each of the text's tokens."""
+        return await asyncio.to_thread((await self._loaded()).embed_tokens, text)
 
     async def documents(self, texts: list[str]) -> Vectors:
         model = await self._loaded()

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from runwright.concurrency import TaskSet
 from runwright.errors import Unavailable
-from runwright.tools.search.embedder import Embedder, Vectors
+from runwright.tools.search.embedder import Embedder, Vectors, unit
 from runwright.tools.server import ToolList
 from runwright.tools.source import Tool
 
@@ -22,6 +22,8 @@ KEYWORD_WEIGHT = 0.25
 """The weight of the keyword z-score, where that of the embedding z-score is 1."""
 UNRELATED_COSINE = 0.2
 """A search finds nothing if no word matches and no tool is at least this similar."""
+RERANKED = 60
+"""How many of the best tools are ranked again, by each token of the query."""
 INDEXED_CHARACTERS = 2000
 SERVER_CHARACTERS = 200
 """How much of what a server says of itself is indexed with each of its tools."""
@@ -104,15 +106,22 @@ class _Index:
         self._keywords = asyncio.get_running_loop().run_in_executor(None, KeywordIndex, documents)
         self._embedder = embedder
         self._vectors = tasks.start(_embed(tool_lists, embedder)) if embedder else None
+        self._centre: Vectors | None = None
         self._since = time.monotonic()
 
     async def best(self, query: str, limit: int) -> list[tuple[ToolList, Tool]]:
-        scores = (await asyncio.shield(self._keywords)).scores(query)
-        found = scores > 0
-        cosines = await self._cosines(query)
-        if cosines is not None and (found.any() or cosines.max() >= UNRELATED_COSINE):
-            scores = _standardized(cosines) + KEYWORD_WEIGHT * _standardized(scores)
-            found |= cosines > 0
+        scores = keywords = (await asyncio.shield(self._keywords)).scores(query)
+        found = keywords > 0
+        if self._embedder and (vectors := await self._ready_vectors(self._embedder)) is not None:
+            tokens = await self._embedder.query(spaced(query))
+            # Unlike `@`, this wakes no BLAS threads, which would then spin on the other cores.
+            cosines = np.vecdot(vectors, unit(tokens.mean(axis=0)))
+            if found.any() or cosines.max() >= UNRELATED_COSINE:
+                found |= cosines > 0
+                scores = _combined(cosines, keywords)
+                best = np.argsort(-scores)[:RERANKED]
+                again = _combined(self._token_scores(vectors, best, tokens), keywords[best])
+                scores[best] = scores.max() + again - again.min()
         named = self._named.get(_plain(query), [])
         scores[named], found[named] = np.inf, True
         positions = np.flatnonzero(found)
@@ -123,12 +132,23 @@ class _Index:
         if self._vectors:
             self._vectors.cancel()
 
-    async def _cosines(self, query: str) -> Scores | None:
-        if not (self._embedder and self._vectors):
+    def _token_scores(self, vectors: Vectors, chosen: NDArray[np.intp], tokens: Vectors) -> Scores:
+        """Scores tools so that the query's few telling words count for more than its filler.
+
+        What all tools have in common is taken out of their vectors first.
+        """
+        if self._centre is None:
+            self._centre = vectors.mean(axis=0)
+        matches = np.vecdot(unit(vectors[chosen] - self._centre)[:, None], tokens)
+        return np.asarray(np.cbrt((np.maximum(matches, 0) ** 3).mean(axis=1)), np.float32)
+
+    async def _ready_vectors(self, embedder: Embedder) -> Vectors | None:
+        """Returns the tools' vectors, or None if keywords must serve alone for now."""
+        if self._vectors is None:
             return None
-        required = self._embedder.required
+        required = embedder.required
         if not self._vectors.done():
-            timeout = max(0, self._since + self._embedder.wait - time.monotonic())
+            timeout = max(0, self._since + embedder.wait - time.monotonic())
             await asyncio.wait([self._vectors], timeout=None if required else timeout)
         if not self._vectors.done() or self._vectors.cancelled():
             return None
@@ -136,8 +156,7 @@ class _Index:
             if required:
                 raise Unavailable(*vectors.args)
             return None
-        # Unlike `@`, this wakes no BLAS threads, which would then spin on the other cores.
-        return np.vecdot(vectors, await self._embedder.query(spaced(query)))  # type: ignore[no-any-return]
+        return vectors
 
 
 async def _embed(tool_lists: tuple[ToolList, ...], embedder: Embedder) -> Vectors | Unavailable:
@@ -174,6 +193,10 @@ def _for_meaning(tool: Tool) -> str:
 
 def _plain(name: str) -> str:
     return name.lower().replace("-", "_")
+
+
+def _combined(meaning: Scores, keywords: Scores) -> Scores:
+    return _standardized(meaning) + KEYWORD_WEIGHT * _standardized(keywords)
 
 
 def _standardized(scores: Scores) -> Scores:

@@ -1,0 +1,1 @@
+"""Learns the shape of each tool's result from real results: field names and types, no values."""
