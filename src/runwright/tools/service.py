@@ -16,6 +16,7 @@ from runwright.gate.stages import Gate
 from runwright.rights import Rights
 from runwright.settings.approvals import GateSettings
 from runwright.store.database import Database
+from runwright.tools.learned.results import LearnedResults
 from runwright.tools.toolbox import Toolbox
 from runwright.tools.user_servers import UserServers
 from runwright.work import current_rights
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from runwright.tools.search.embedder import Embedder
     from runwright.tools.source import ToolSource
     from runwright.tools.upstream.config.file import ConfigFile, Reader
-    from runwright.webhook import Webhook
 
 
 class Tools:
@@ -38,7 +38,7 @@ class Tools:
         rights: Rights,
         db: Database,
         presence: Presence,
-        webhook: Webhook,
+        start_alerts: Callable[[], None],
         saved: Callable[[str], ToolSource],
         read_config: Reader,
         on_approval: ApprovalCallback | None = None,
@@ -47,7 +47,7 @@ class Tools:
         self._read_config = read_config
         self._on_approval = on_approval
         self._presence = presence
-        self._webhook = webhook
+        self._start_alerts = start_alerts
         self._saved = saved
         self._approvals: dict[str, ApprovalRequests] = {}
         self._settings = settings
@@ -66,7 +66,8 @@ class Tools:
             keep = timedelta(days=settings.tool_record_days)
             journal = Journal(self._db, user, keep, Redactor(self._rights.pass_env))
             gate = Gate(self._rights, journal, self.sends, approvals)
-            self._toolboxes[user] = Toolbox(settings, servers, gate, lambda: self.embedder)
+            learned = LearnedResults(self._db, user)
+            self._toolboxes[user] = Toolbox(settings, servers, gate, lambda: self.embedder, learned)
         return self._toolboxes[user]
 
     @property
@@ -133,6 +134,6 @@ class Tools:
         if user not in self._approvals:
             from runwright.gate.approvals.requests import ApprovalRequests
 
-            shared = (self._settings, self._db, self._presence, self._webhook)
+            shared = (self._settings, self._db, self._presence, self._start_alerts)
             self._approvals[user] = ApprovalRequests(user, *shared, self._on_approval)
         return self._approvals[user]

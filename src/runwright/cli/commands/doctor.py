@@ -1,6 +1,7 @@
 """`runwright doctor`."""
 
 import asyncio
+import contextlib
 import os
 import sys
 import time
@@ -68,6 +69,8 @@ async def doctor(
         groups["python"] = (_python(app), "failed")
     if app.settings.allow_host or app.settings.secret:
         groups["network"] = (_network(app), "failed")
+    if app.settings.oidc_issuer:
+        groups["sign-in"] = (_sign_in(app), "failed")
     if live:
         has_models, has_composio = app.models.provider.configured, app.settings.composio_api_key
         groups["model call"] = (_model_call(app), "failed" if has_models else "warning")
@@ -135,7 +138,7 @@ async def _network(app: App) -> AsyncIterator[Check]:
     yield Check("network", "ok", f"{hosts}, {way}")
     for grant in settings.secret:
         try:
-            read_secret(grant.partition("@")[0])
+            read_secret(settings.home, grant.partition("@")[0])
         except Unavailable as error:
             yield Check(f"secret {grant}", "failed", str(error))
         else:
@@ -213,6 +216,8 @@ async def _servers(app: App) -> AsyncIterator[Check]:
             statuses.get(server.state, "warning"),
             server.problem or f"{server.tools} tool(s)",
         )
+        for warning in server.briefly().warnings or ():
+            yield Check(f"server {server.name}", "warning", warning)
     if not servers:
         detail = "none are configured. List them in the home's mcp.json, or use --mcp-config."
         yield Check("mcp servers", "ok", detail)
@@ -273,6 +278,20 @@ async def _notifications(app: App) -> AsyncIterator[Check]:
     if not app.settings.notify and await app.schedules.all(app.settings.user):
         detail = "Without --notify, no message tells you when a job fails."
         yield Check("notifications", "warning", detail)
+
+
+async def _sign_in(app: App) -> AsyncIterator[Check]:
+    from runwright.web.oidc.sign_in import SignIn
+
+    provider = SignIn(app.settings, app.settings.public_url)
+    async with contextlib.aclosing(provider.issuer):
+        for problem in provider.warnings():
+            yield Check("sign-in", "failed", problem)
+        keys, gaps = await provider.issuer.check()
+    detail = f"{provider.issuer.url} has {keys} key(s). Tokens must be JWTs for {provider.resource}"
+    yield Check("sign-in", "ok", detail)
+    for gap in gaps:
+        yield Check("sign-in", "warning", gap)
 
 
 async def _import_name() -> AsyncIterator[Check]:

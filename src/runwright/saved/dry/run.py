@@ -27,7 +27,7 @@ from runwright.saved.dry.results import HeldWrite
 from runwright.saved.dry.stand_ins import stand_in
 from runwright.saved.job import JobStarts
 from runwright.saved.records import CallOutcome, Firing
-from runwright.saved.runner import Invocation, ToolRunner
+from runwright.saved.runner import SCOPE, Invocation, ToolRunner
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.tools.service import Tools
@@ -93,8 +93,9 @@ class DryRun:
         runner, invocation = services.runner, self._invocation
         jobs = DryJobs(services.settings, services.db, gate, past, firing)
         runner.jobs.dry_runs[dry_id] = jobs
+        real = services.broker_for(self._user)
         broker = dataclasses.replace(
-            services.broker_for(self._user), gate=self._gate, spawn=self._spawn, memory=self
+            real, gate=self._gate, spawn=self._spawn, notify=self._notify, memory=self
         )
         tool = (invocation.name, invocation.version, invocation.definition)
         with WorkContext(*scopes, f"dry:{dry_id}").entered():
@@ -174,7 +175,7 @@ class DryRun:
     async def _stand_in(self, effect: Effect) -> ToolResult:
         target = effect.target
         assert target
-        name, kind, schema = f"{target.server}.{target.tool}", recording.kind_of(effect), None
+        name, kind, tool = f"{target.server}.{target.tool}", recording.kind_of(effect), None
         if target.may_only_read:
             self._note(
                 f"{target.server} marks no tool as a read, so {name} was held back as a write. If "
@@ -184,14 +185,20 @@ class DryRun:
             find = (recording.last_result, self._user, self._invocation.name, kind)
             self._last_results[kind] = await self._services.db.read(*find)
         if effect.kind == "tool":
-            listed = (await self._toolbox.tool_list(target.server)).find(target.tool)
-            schema = listed.output_schema if listed else None
+            tool = (await self._toolbox.tool_list(target.server)).find(target.tool)
         if effect.kind in ("tool", "request"):
             self._last_stand_in = name
             self._written_servers.add(effect.server)
             is_notebook = self._invocation.definition.is_notebook
             self._has_unwatched_stand_in |= effect.kind == "request" or is_notebook
-        return stand_in(effect, self._last_results[kind], schema)
+        return stand_in(effect, self._last_results[kind], tool)
+
+    async def _notify(self, broker: Broker, text: str) -> None:
+        """Serves `job.notify`, which only a saved tool may use, also for code that isn't saved."""
+        notify = self._services.broker_for(self._user).notify
+        assert notify
+        with WorkContext(SCOPE + self._invocation.name).entered():
+            await notify(broker, text)
 
     async def _spawn(self, task: str, options: JsonObject) -> str:
         """Runs one task at a time, each on what the earlier ones have left of the budget."""
