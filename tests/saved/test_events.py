@@ -14,6 +14,7 @@ import pytest
 import standardwebhooks
 
 from runwright import Conflict, InvalidInput, NotFound
+from runwright.notebooks.model import NewCell
 from runwright.server.http.listener import listening
 from runwright.store.tokens import Tokens
 from runwright.web.application import PRIVATE_ROUTES, web_page
@@ -217,6 +218,25 @@ async def test_an_event_that_never_gets_through_lets_the_others_pass(make_app, a
     assert "HTTP 503" in (await settled(app, hook, 33)).problem
     assert await states(app, hook) == ["failed", "done"] and api.writes == [b"1", b"2"]
     assert 23 < (clock.now() - began).total_seconds() / 3600 < 25
+
+
+async def test_a_notebook_and_a_test_against_the_past_get_the_event(make_app):
+    app = make_app(port=0)
+    cell = NewCell(
+        type="code", filename="a.py", content="import sandbox_py\nsandbox_py.job.event.json()"
+    )
+    notebook = await app.notebooks.create("ada", "Echo", "python", cells=[cell])
+    await save(app, "book", await app.saved.notebook_as_file("ada", notebook.id))
+    code = "from sandbox_py import job\ndef main(): return job.event.json()['title']"
+    await save(app, "title", code)
+    payload = {"name": "''' \\ {x} \n%pip"}
+    async with serving(app) as http:
+        for tool in ("book", "title"):
+            await deliver(http, await app.schedules.create("ada", tool, webhook="token"), payload)
+    (booked,), (failed,) = [await ended_runs(app, tool, 1) for tool in ("book", "title")]
+    assert (await app.runs.result("ada", booked.run_id)).data["result"] == payload
+    mended = await app.saved.test("ada", "title", code=code.replace("title", "name"), against=1)
+    assert failed.status == "failed" and mended.success and not mended.problems
 
 
 async def test_an_agent_makes_and_updates_schedules_and_gets_no_secret(make_app, home):

@@ -162,6 +162,14 @@ async def test_a_denial_is_no_failure(make_app, api, clock):
     assert (denied.failures, denied.problem, denied.retry_at) == (0, None, None)
     assert (await history(app))[0].error_code == "denied" and api.writes == []
 
+    clock.set(denied.next_run)
+    (asked,) = await waiting(app)
+    await app.schedules.edit("ada", made.schedule_id, cron=YEARLY)
+    clock.set(asked.expires_at)
+    await app.approvals.pending("ada")
+    expired = await settled(app, made, 2)
+    assert "nobody approved" in expired.problem and expired.retry_at is None
+
 
 async def test_a_corrected_clock_stops_nothing_and_doubles_nothing(make_app, api, clock):
     api.status = 200

@@ -98,7 +98,9 @@ def _failed_call(effect: Effect, result: ToolResult) -> _FailedCall:
         is_outage |= code == "tool_error"
     start = " ".join(str(result["error"])[:1000].split())[:QUOTED_CHARACTERS]
     is_tool_error = code == "tool_error" and not is_request
-    return _FailedCall(start, is_request, code == "denied", is_outage, is_tool_error, wait)
+    # An approval that has expired is nobody's decision, so the firing that it ends has failed.
+    is_denied = code == "denied" and start.startswith("Denied by the user")
+    return _FailedCall(start, is_request, is_denied, is_outage, is_tool_error, wait)
 
 
 def _asked_wait(result: ToolResult) -> float | None:

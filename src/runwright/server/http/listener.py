@@ -18,6 +18,16 @@ KEEP_ALIVE_SECONDS = 130
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stopping = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        """Renew the Date header each second. Uvicorn's own loop wakes ten times as often."""
+        while not await self.on_tick(0):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.stopping.wait(), 1)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Leave signals to the command. Uvicorn's handlers would cut off every event stream."""
@@ -46,6 +56,7 @@ async def listening(application: ASGIApp, settings: ServerSettings) -> AsyncIter
             yield f"http://{host}:{listener.getsockname()[1]}"
         finally:
             server.should_exit = True
+            server.stopping.set()
             await serving
 
 
