@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from runwright.runs.pruning import Pruner
     from runwright.runs.service import Runs
     from runwright.sandbox.service import Sandbox
+    from runwright.saved.drafts import Drafts
+    from runwright.saved.job_files.service import JobFiles
     from runwright.saved.runner import ToolRunner
     from runwright.saved.schedules import Schedules
     from runwright.saved.service import SavedTools
@@ -187,13 +189,18 @@ class App:
 
     @cached_property
     def saved(self) -> SavedTools:
-        from runwright.saved.dry.run import DryServices
-        from runwright.saved.dry.service import ToolTests
         from runwright.saved.service import SavedTools
 
-        services = (self.settings, self.db, self.tools, self.runs, self._runner)
-        tests = ToolTests(DryServices(*services, self.broker), self.sandbox)
-        return SavedTools(*services, tests, self.broker)
+        services = (self.settings, self.db, self.tools, self.runs, self._runner, self._drafts)
+        return SavedTools(
+            *services, self.schedules, lambda user: self.incidents.open(user), self.broker
+        )
+
+    @cached_property
+    def job_files(self) -> JobFiles:
+        from runwright.saved.job_files.service import JobFiles
+
+        return JobFiles(self.settings, self.db, self.runs, self._drafts, self.schedules)
 
     @cached_property
     def schedules(self) -> Schedules:
@@ -241,6 +248,16 @@ class App:
 
         services = (self.settings, self.db, self.sandbox, lambda: self.notebooks)
         return ToolRunner(*services, self.tools, self.presence, self.broker)
+
+    @cached_property
+    def _drafts(self) -> Drafts:
+        from runwright.saved.drafts import Drafts
+        from runwright.saved.dry.run import DryServices
+        from runwright.saved.dry.service import ToolTests
+
+        services = (self.settings, self.db, self.tools)
+        dry = DryServices(*services, self.runs, self._runner, self.broker)
+        return Drafts(*services, self._runner, ToolTests(dry, self.sandbox))
 
     @cached_property
     def _tool_runs(self) -> ToolRuns:

@@ -19,6 +19,7 @@ from tests.support.npm import program
 from tests.support.server import eventually, serve
 
 FILESYSTEM = "@modelcontextprotocol/server-filesystem"
+MAY_FAIL = ("cat", "runwright status")
 
 
 class Terminal:
@@ -52,7 +53,7 @@ class Terminal:
         command = re.sub(r"\bID\b", str(self._last_id), command)
 
         async def shows_them():
-            printed = await self.run(command, check=not command.startswith("cat"))
+            printed = await self.run(command, check=not command.startswith(MAY_FAIL))
             self._last_id = next(iter(re.findall(r"^[0-9a-f]{12}\b", printed, re.M)), None)
             print(f"$ {command}\n{printed}")
             return all(line in printed for line in lines)
@@ -80,11 +81,18 @@ async def follow_tutorial(text, tmp_path):
             elif block.info == "sh":
                 await terminal.run(block.content)
             else:
-                tool, given = re.match(r"<!-- agent: (\w+) (.*?) ?-->", before.content).groups()
+                tools, given = re.match(r"<!-- agent: (\S+) (.*?) ?-->", before.content).groups()
                 is_json = block.info == "json"
                 arguments = json.loads(block.content) if is_json else {"code": block.content}
                 arguments |= json.loads(given or "{}")
-                calls.append(asyncio.create_task(agent.call(tool, **arguments)))
-        assert len(await asyncio.gather(*calls)) == 3
+                for tool in tools.split(","):
+                    await asyncio.gather(*calls)
+                    past = {"against": 5} if tool == "tool_test" else {}
+                    calls.append(asyncio.create_task(agent.call(tool, **arguments, **past)))
+        results = await asyncio.gather(*calls)
+    assert len(results) >= 3 and all(each.get("success", True) for each in results), results
 
-    assert (tmp_path / "runwright-tutorial/office/total.txt").read_text() == "Total: 500 EUR"
+    # In the end, each file is exactly as it was last shown, apart from the ledger's last line.
+    for name, shown in dict(re.findall(r"^\$ cat (\S+)\n([^$`]*)", text, re.M)).items():
+        content = (tmp_path / "runwright-tutorial" / name).read_text()
+        assert content.removesuffix("END\n").strip() == shown.strip()

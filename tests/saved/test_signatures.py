@@ -160,7 +160,7 @@ def main(entry: Union[Charge, Refund, Card], to: Annotated[str, Field(pattern="@
 """
     schema = {"type": "object", "properties": {"entry": {}, "to": {"type": "string"}}}
     stored = Definition(code=code, description="", input_schema=schema)
-    await app.db.write(storage.add_version, app.settings, "ada", "old", stored)
+    await app.db.write(storage.insert_version, app.settings, "ada", "old", stored)
     assert await data(app, "old", entry=REFUND, to="a@b") == "Refund"
     assert "pattern" in (await call(app, "old", entry=REFUND, to="a"))["error"]
     card = {"kind": "card", "cents": 1, "cnets": 2}

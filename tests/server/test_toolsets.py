@@ -26,7 +26,7 @@ HEAVY = {"composio", "dbos", "jsonschema", "markdown_it", "nbformat", "numpy", "
 async def test_all_tools_are_described_within_the_budget(home):
     async with serve(home) as session:
         tools = (await session.client.list_tools()).tools
-    assert len({tool.name for tool in tools}) == len(tools) == 37
+    assert len({tool.name for tool in tools}) == len(tools) == 38
     shown = [
         {"name": tool.name, "description": tool.description, "inputSchema": tool.input_schema}
         for tool in tools

@@ -2,12 +2,15 @@
 
 import builtins
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from runwright.api.base import UserApi, logger, logging_notices
 from runwright.errors import InvalidInput
 from runwright.gate.results import ToolResult
 from runwright.json_values import JsonObject
 from runwright.saved.dry.results import DryRunResult
+from runwright.saved.job_files.records import Applied, Exported
+from runwright.saved.overview_records import ToolOverview
 from runwright.saved.records import (
     Deleted,
     NewTool,
@@ -17,6 +20,9 @@ from runwright.saved.records import (
     Upgraded,
 )
 from runwright.tools.source import SAVED
+
+if TYPE_CHECKING:
+    from runwright.planner.saving.repair import Repaired
 
 
 class SavedApi(UserApi):
@@ -32,8 +38,14 @@ class SavedApi(UserApi):
         description: str | None = None,
         example: JsonObject | None = None,
         uses: builtins.list[str] | None = None,
+        keep_rules: bool = False,
+        force: bool = False,
     ) -> SaveResult:
-        """Save a module with a `main`, a file or a notebook. An `example` is dry-run first."""
+        """Save a module with a `main`, a file or a notebook. An `example` is dry-run first.
+
+        `keep_rules` gives it the live version's rules. Only with `force` may it break a schedule or
+        a calling tool.
+        """
         if sum(each is not None for each in (code, path, notebook_id)) != 1:
             raise InvalidInput("Give one of code, path and notebook_id.")
         if path is not None:
@@ -42,7 +54,7 @@ class SavedApi(UserApi):
             code = await self._app.saved.notebook_as_file(self._user, notebook_id)
         new = NewTool(name, str(code), description, example, uses)
         with logging_notices():
-            return await self._app.saved.save(self._user, new)
+            return await self._app.saved.save(self._user, new, force=force, keep_rules=keep_rules)
 
     async def test(
         self,
@@ -62,6 +74,49 @@ class SavedApi(UserApi):
             return await self._app.saved.test(
                 self._user, name, code=code, arguments=arguments, against=against
             )
+
+    async def restore(self, name: str, version: int, *, force: bool = False) -> SaveResult:
+        """Make an earlier version the live one again, with its rules and locked packages."""
+        return await self._app.saved.restore(self._user, name, version, force=force)
+
+    async def repair(
+        self, name: str, *, hint: str | None = None, max_usd: float = 0.5, max_tries: int = 4
+    ) -> "Repaired":
+        """Have the planner's model mend a tool. Its `proposal` is an approval, which waits."""
+        return await self._app.planner.repair(
+            self._user, name, hint=hint, max_usd=max_usd, max_tries=max_tries
+        )
+
+    async def overview(self, name: str, version: int | None = None) -> ToolOverview:
+        """Return a tool's code, versions, state, schedules, incidents and last runs."""
+        return await self._app.saved.overview(self._user, name, version)
+
+    async def export(
+        self, folder: str | Path, *, state: bool = False, prune: bool = False, force: bool = False
+    ) -> Exported:
+        """Write all tools, their packages, schedules and rules to a folder, as plain files."""
+        return await self._app.job_files.export(
+            self._user, folder, state=state, prune=prune, force=force
+        )
+
+    async def apply(
+        self,
+        folder: str | Path,
+        *,
+        dry_run: bool = False,
+        widen: bool = False,
+        prune: bool = False,
+        state: bool = False,
+        force: bool = False,
+    ) -> Applied:
+        """Make the tools, schedules and rules match a folder, all or nothing.
+
+        Only with `widen` may a job do more than before, and only `prune` deletes anything.
+        """
+        plan = await self._app.job_files.plan(
+            self._user, folder, state=state, prune=prune, force=force
+        )
+        return plan.preview if dry_run else await plan.apply(widen=widen)
 
     async def upgrade(self, name: str) -> Upgraded:
         """Save a new version of a tool, locked to the newest packages that fit."""

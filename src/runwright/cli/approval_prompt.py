@@ -238,6 +238,12 @@ async def _reply(question: Approval) -> dict[str, Any] | str:
     raise InvalidInput("Type y, n or l.")
 
 
+async def confirm(question: str) -> bool:
+    with contextlib.suppress(EOFError):
+        return (await _input(f"{question} [y]es, [n]o: ")).lower() in ("y", "yes")
+    return False
+
+
 async def _input(prompt: str) -> str:
     """Read a line like `input`, but cancellably. Text typed before the prompt is discarded."""
     loop, terminal, is_ready = asyncio.get_running_loop(), sys.stdin.fileno(), asyncio.Event()

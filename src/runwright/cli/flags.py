@@ -13,6 +13,7 @@ _RIGHTS = ("mount", "workdir", "allow_host", "secret", "mcp_config", "read_only"
 _MODELS = ("default_model", "openrouter_base_url", "reasoning_effort")
 _STORAGE = ("home", "database_url", "user")
 SETTINGS_IN_HELP: dict[str, tuple[str, ...]] = {
+    "apply": (*_RIGHTS, "database_url", "user"),
     "approvals": _STORAGE,
     "ask": (*_MODELS, "mount", "max_usd_per_run", "run_timeout_seconds"),
     "backup": ("home", "database_url"),
@@ -21,6 +22,7 @@ SETTINGS_IN_HELP: dict[str, tuple[str, ...]] = {
     "do": ("planner_model", "openrouter_base_url", *_RIGHTS, "allow_tools", "deny_tools"),
     "doctor": ("home", "database_url", "sandbox", "python", "node", "mcp_config"),
     "eval": (*_MODELS, "max_usd_per_run", "eval_workers", "eval_significance"),
+    "export": _STORAGE,
     "login": ("mcp_config", "user", "sign_in_timeout"),
     "models": ("openrouter_base_url", "model_prices"),
     "notify": ("notify", "approve_via", "heartbeat_url", "webhook_url", "public_url"),
@@ -41,6 +43,7 @@ SETTINGS_IN_HELP: dict[str, tuple[str, ...]] = {
     "tools call": ("mcp_config", "tool_timeout", "mount", "allow_host", "secret"),
     "tools declarations": ("mcp_config", "read_only", "allow_tools", "deny_tools"),
     "tools list": ("mcp_config", "read_only", "allow_tools", "deny_tools"),
+    "tools repair": ("planner_model", "openrouter_base_url", *_RIGHTS),
     "tools save": (*_RIGHTS, "python", "saved_timeout"),
     "tools search": ("mcp_config", "read_only", "tool_search"),
     "tools test": (*_RIGHTS, "python", "max_usd_per_firing"),

@@ -30,13 +30,14 @@ from runwright.planner.notebook import TaskNotebook
 from runwright.planner.records import KIND, Step, TaskRecord, TaskResult
 from runwright.planner.report import failed_calls, report_of
 from runwright.planner.samples import one_line, sample, size_of
-from runwright.planner.saving.writer import MAX_REPLIES, Checked, ToolWriter
+from runwright.planner.saving.repair import MAX_TRIES, Repaired, ToolRepair
+from runwright.planner.saving.writer import MAX_REPLIES, Checked, ToolWriter, signatures_of
 from runwright.runs.context import RunContext
 from runwright.runs.records import CreatedRun, NewRun, Outcome, Run
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.service import Sandbox
-from runwright.saved.records import NewTool, SaveResult
+from runwright.saved.records import NewSchedule, NewTool, SaveResult
 from runwright.saved.service import SavedTools
 from runwright.settings.planner import PlannerSettings
 from runwright.store.database import Database
@@ -129,6 +130,7 @@ class Planner:
         example: JsonObject | None = None,
         uses: list[str] | None = None,
         max_usd: float | None = None,
+        schedule: NewSchedule | None = None,
     ) -> SaveResult:
         """Has the model turn a finished task into a tool, in a run of its own, and saves that."""
         await self._saved.check_name(user, name)
@@ -152,13 +154,42 @@ class Planner:
             )
         checked = Checked(**written.steps[-1].output)
         rights = checked.uses if uses is None else uses
-        tool = NewTool(name, written.final_summary, description, example, rights, task.run_id)
+        tool = NewTool(
+            name, written.final_summary, description, example, rights, task.run_id, schedule
+        )
         saved = await self._saved.save(user, tool, by_model=True)
         if example is not None:
             return saved.model_copy(update={"notes": checked.doubts + saved.notes})
         return saved.model_copy(
             update={"notes": checked.notes + saved.notes, "example_result": checked.result}
         )
+
+    async def repair(
+        self,
+        user: str,
+        name: str,
+        *,
+        hint: str | None = None,
+        max_usd: float = Budget.max_llm_cost_usd,
+        max_tries: int = MAX_TRIES,
+    ) -> Repaired:
+        """Has the model mend a saved tool, in a run of its own. Its code becomes a proposal."""
+        tool = await self._saved.get(user, name)
+        if tool.is_notebook:
+            raise InvalidInput(f"{tool.name} is a notebook. Have an agent mend it, with tool_get.")
+        if max_tries < 1:
+            raise InvalidInput("A repair needs at least one try.")
+        self._models.provider.require()
+        budget = Budget(max_tries, 0, max_tries, max_usd)
+        new = await self._new_run(user, f"Mend the tool {tool.name}", budget, hint, {})
+        new.spec["repairs"] = [tool.name, tool.version]
+        async with self._running_here(user, new) as run_id:
+            await self._runs.wait(user, run_id)
+        done = await self.result(user, run_id, outputs=False)
+        proposal = (
+            await self._saved.propose(user, tool, done.final_summary) if done.success else None
+        )
+        return Repaired(run_id=run_id, cost=done.cost, proposal=proposal, error=done.error)
 
     async def result(self, user: str, run_id: str, *, outputs: bool = True) -> TaskResult:
         """Reads what a task has done so far. Without `outputs`, `raw_outputs` is left empty."""
@@ -189,6 +220,8 @@ class Planner:
         run = context.run
         if "saves" in run.spec:
             return await self._write_tool(context)
+        if "repairs" in run.spec:
+            return await self._repair_tool(context)
         chain = [*run.spec.get("continues", []), run.id]
         tasks = await self._db.read(results.read_tasks, run.user, chain)
         notebook = TaskNotebook(self._settings, self._notebooks, run)
@@ -246,6 +279,15 @@ class Planner:
             task_journal=await self._open_journal(context, chain),
             journal=await self._open_journal(context, [run.id]),
         ).run()
+
+    async def _repair_tool(self, context: RunContext) -> Outcome:
+        run, saved = context.run, self._saved
+        tool = await saved.get(run.user, *run.spec["repairs"])
+        setup = await self._set_up(run, await self._db.read(results.read_tasks, run.user, [run.id]))
+        signatures = await signatures_of(self._tools.for_user(run.user), tool.uses)
+        overview = await saved.overview(run.user, tool.name)
+        repair = ToolRepair(context, saved, setup, tool, overview, signatures)
+        return await repair.run(run.spec["context"], run.spec["budget"]["max_steps"])
 
     async def _open_journal(self, context: RunContext, run_ids: list[str]) -> RunJournal:
         shorten = functools.partial(sample, limit=JOURNALED_BYTES)

@@ -9,6 +9,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    WithJsonSchema,
     model_validator,
 )
 
@@ -22,7 +23,10 @@ MAX_FILES = 100
 MAX_HINT_LENGTH = 10_000
 
 Check = Annotated[str, AfterValidator(lambda source: source.removeprefix("\ufeff"))]
-Hint = Annotated[str, Field(max_length=MAX_HINT_LENGTH)]
+# No ordinary request comes near these limits, so the schema leaves them out to save tokens.
+_TEXT = {"type": "string"}
+Hint = Annotated[str, Field(max_length=MAX_HINT_LENGTH), WithJsonSchema(_TEXT)]
+Hints = Annotated[list[Hint], WithJsonSchema({"type": "array", "items": _TEXT})]
 Mode = Annotated[Literal["single", "collective", "cascade", "plan", "swarm"], AnyCase]
 MergeStyle = Annotated[Literal["concise", "detailed", "decision"], AnyCase]
 
@@ -35,10 +39,10 @@ class _Strict(BaseModel):
 
 class Role(_Strict):
     persona: Hint | None = None
-    stack: list[Hint] = Field([], max_length=50)
+    stack: Hints = Field([], max_length=50)
     domain: Hint | None = None
     format: Hint | None = None
-    guardrails: list[Hint] = Field([], max_length=50)
+    guardrails: Hints = Field([], max_length=50)
 
 
 class Merge(_Strict):
@@ -56,25 +60,23 @@ class RunRequest(_Strict):
     budget: Annotated[Literal["low", "medium", "high", "any"], AnyCase] = Field(
         "medium", description="Price band, USD per million prompt tokens: 0-1, 0-5, 2-20, any."
     )
-    context: Hint | None = Field(None, description="Hints for picking, as in typescript,nextjs.")
+    context: Hint | None = Field(None, description="Picking hints, as typescript,nextjs.")
     collective_count: int | None = Field(
         None, ge=2, le=MAX_MEMBERS, alias="collectiveCount", description="Default 3."
     )
     role: Role | None = None
     merge: Merge = Field(default_factory=Merge)
-    models: CommaList = Field(
-        [], max_length=MAX_MEMBERS, description="Model ids to use, in order; cheap first."
-    )
-    max_usd: float | None = Field(None, ge=0, description="The most that the run may cost.")
+    models: CommaList = Field([], max_length=MAX_MEMBERS, description="Ids, in order; cheap first.")
+    max_usd: float | None = Field(None, ge=0, description="Cost limit.")
     max_tokens: int | None = Field(
-        None, ge=MIN_OUTPUT_TOKENS, le=10**7, description="Limit for each reply."
+        None, ge=MIN_OUTPUT_TOKENS, le=10**7, description="For each reply."
     )
     check: Check | None = Field(
         None,
-        description="Python, run in the sandbox with the candidate in `answer`, and its fenced "
-        "code in `code`. It passes unless it raises.",
+        description="Sandboxed Python, given the candidate as `answer` and its fenced code as "
+        "`code`. Passes unless it raises.",
     )
-    files: list[Hint] = Field(
+    files: Hints = Field(
         [], max_length=MAX_FILES, description="Mounted text files. Models can read nothing else."
     )
     reasoning_effort: Annotated[Effort, AnyCase] | None = None

@@ -4,9 +4,7 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
-
-from sqlalchemy import Connection
+from collections.abc import Iterator, Mapping, Sequence
 
 from runwright.errors import InvalidInput
 from runwright.gate.arguments import ArgumentCheck
@@ -14,7 +12,7 @@ from runwright.gate.policy import is_in_uses
 from runwright.json_values import JsonObject, as_list, as_object
 from runwright.names import python_name
 from runwright.rights import MOUNT
-from runwright.saved import code, storage, ticks, uses
+from runwright.saved import code, uses
 from runwright.saved.records import Definition, SavedTool
 from runwright.tools.python.signatures import parameters
 from runwright.tools.source import SAVED, Tool
@@ -22,15 +20,19 @@ from runwright.tools.source import SAVED, Tool
 MOST_LISTED = 20
 
 
-def find_breaks(connection: Connection, user: str, old: SavedTool, new: Definition) -> list[str]:
-    """Describes, in a sentence each, what works with the old version and not with the new one."""
+def find_breaks(
+    old: SavedTool, new: Definition, scheduled: Mapping[str, JsonObject], tools: Sequence[SavedTool]
+) -> list[str]:
+    """Describes, in a sentence each, what works with the old version and not with the new one.
+
+    `scheduled` has the arguments of the tool's schedules, by their ids.
+    """
     found = []
-    for schedule in ticks.schedules_of_tool(connection, user, old.name):
-        arguments = json.loads(schedule.arguments)
+    for schedule_id, arguments in scheduled.items():
         problem = _misfit(new.input_schema, arguments)
         if problem and not _misfit(old.input_schema, arguments):
-            found.append(f"The arguments of the schedule {schedule.id} don't fit: {problem}.")
-    for caller in callers(storage.latest(connection, user), old.name):
+            found.append(f"The arguments of the schedule {schedule_id} don't fit: {problem}.")
+    for caller in callers(tools, old.name):
         found += [f"{caller.name} {problem}." for problem in _problems(caller, old, new)]
     return found[:MOST_LISTED]
 
@@ -41,21 +43,21 @@ def callers(tools: Sequence[SavedTool], name: str) -> list[SavedTool]:
     found, called = [], [name]
     while called:
         inner = called.pop()
-        for each in [tool for tool in allowed.values() if _names(tool, inner)]:
+        for each in [tool for tool in allowed.values() if mentions(tool.code, inner)]:
             found.append(allowed.pop(each.name))
             called.append(each.name)
     return found
 
 
-def _names(tool: SavedTool, name: str) -> bool:
-    return re.search(rf"\b({re.escape(name)}|{python_name(name)})\b", tool.code) is not None
+def mentions(text: str, name: str) -> bool:
+    return re.search(rf"\b({re.escape(name)}|{python_name(name)})\b", text) is not None
 
 
 def _problems(caller: SavedTool, old: SavedTool, new: Definition) -> Iterator[str]:
     gained = (each for each in new.uses if each not in old.uses and not each.startswith(MOUNT))
     if barred := [each for each in gained if not uses.covers(caller.uses, each)]:
         yield f"calls it, and may not use {', '.join(barred)} until it is saved again"
-    if not _names(caller, old.name):
+    if not mentions(caller.code, old.name):
         return
     calls = _calls_of(caller, old.name)
     for call in calls:

@@ -1,18 +1,20 @@
-"""Compares a version with the live one, and makes it live. Each function is one transaction."""
+"""Compares a version with the live one, and makes it live."""
 
 import difflib
+import json
 from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
 from runwright.errors import Conflict
 from runwright.gate.approvals import versions as rules
+from runwright.gate.approvals.display import describe_rule
 from runwright.gate.approvals.records import Approval, Rule, VersionChange
 from runwright.gate.approvals.storage import rules_of
-from runwright.rights import MOUNT
+from runwright.rights import MOUNT, Rights
 from runwright.saved import storage, ticks
 from runwright.saved.breaks import find_breaks
-from runwright.saved.records import Definition, SavedTool
+from runwright.saved.records import Definition, SavedTool, SaveResult
 from runwright.settings import Settings
 
 MOST_COMPARED_LINES = 5000
@@ -31,31 +33,36 @@ class Terms:
     keep_rules: bool = False
     way_on: str = USE_FORCE
     """How a refusal says to go on."""
-
-
-@dataclass(frozen=True)
-class Published:
-    tool: SavedTool
-    is_new: bool
-    notes: list[str]
+    model_rights: Rights | None = None
+    """For a model's save, the rights that no schedule of the tool may exceed."""
 
 
 def compare(connection: Connection, user: str, name: str, new: Definition) -> VersionChange:
     """Describes what a version would change, apart from how it would do on past runs."""
-    if (live := storage.live(connection, user, name)) is None:
-        return VersionChange(
-            tool=name, replaces=None, gained=sorted(rights(new)), packages_added=sorted(new.pins)
-        )
+    change = difference(name, live := storage.live(connection, user, name), new)
+    if live is None:
+        return change
+    breaks, standing = _breaks(connection, user, live, new), rules_inside(connection, user, live)
+    same = set(storage.same_versions(connection, user, name, new))
+    warnings = [
+        f"It is an earlier version, so this rule holds again: {describe_rule(each)}"
+        for each in rules_of(connection, user, earlier=True)
+        if same.intersection(rules.links(each.within)) - {live.link}
+    ]
+    return change.model_copy(update={"breaks": breaks, "rules": standing, "warnings": warnings})
+
+
+def difference(name: str, live: SavedTool | None, new: Definition) -> VersionChange:
+    """Compares the code, the rights and the packages."""
+    had, pins = (_rights(live), live.pins) if live else (set(), set())
     return VersionChange(
         tool=name,
-        replaces=live.version,
-        diff=diff(live.code, new.code),
-        gained=sorted(rights(new) - rights(live)),
-        lost=sorted(rights(live) - rights(new)),
-        packages_added=sorted(new.pins - live.pins),
-        packages_removed=sorted(live.pins - new.pins),
-        breaks=find_breaks(connection, user, live, new),
-        rules=rules_inside(connection, user, live),
+        replaces=live.version if live else None,
+        diff=_diff(live.code, new.code) if live else None,
+        gained=sorted(_rights(new) - had),
+        lost=sorted(had - _rights(new)),
+        packages_added=sorted(new.pins - pins),
+        packages_removed=sorted(pins - new.pins),
     )
 
 
@@ -66,21 +73,23 @@ def publish(
     name: str,
     new: Definition,
     terms: Terms,
-) -> Published:
+) -> SaveResult:
     """Makes a version the live one, unless the live one is the same. Raises if the terms fail."""
     storage.lock(connection, user, changes_tools=True)
     live, shown = storage.live(connection, user, name), terms.shown
+    if terms.model_rights:  # A schedule may have been made during the approval.
+        ticks.check_rights(ticks.schedules_reaching(connection, user, name), terms.model_rights)
     if live and storage.is_unchanged(live, new):
-        return Published(
-            live, False, [f"Version {live.version} is the same, so there is no new one."]
-        )
+        note = f"Version {live.version} is the same, so there is no new one."
+        note += f" For newer packages: `runwright tools upgrade {name}`." if new.locks else ""
+        return _result(connection, user, live, [note])
     if shown and shown.replaces != (live and live.version):
         raise Conflict(
             f"{name} was {f'saved as version {live.version}' if live else 'deleted'} meanwhile, so "
             "the change that was approved no longer holds, and nothing was saved. Start again from "
             "what is there now."
         )
-    breaks = find_breaks(connection, user, live, new) if live else []
+    breaks = _breaks(connection, user, live, new) if live else []
     if not terms.force:
         refuse_breaks(name, [x for x in breaks if not (shown and x in shown.breaks)], terms.way_on)
     standing = rules_inside(connection, user, live) if live else []
@@ -91,7 +100,9 @@ def publish(
         rules.copy_rules(connection, user, kept, live.link, tool.link)
     elif live and standing and not rules_inside(connection, user, tool):
         notes.append(f"The rules of version {live.version} don't hold for it, so its writes wait.")
-    return Published(tool, True, notes + ticks.notes_on_new_version(connection, user, name))
+    return _result(
+        connection, user, tool, notes + ticks.notes_on_new_version(connection, user, name)
+    )
 
 
 def save_proposal(connection: Connection, settings: Settings, approval: Approval) -> None:
@@ -115,11 +126,23 @@ def rules_inside(connection: Connection, user: str, tool: SavedTool) -> list[Rul
     return [each for each in current if tool.link in rules.links(each.within)]
 
 
-def rights(version: Definition) -> set[str]:
+def _result(connection: Connection, user: str, tool: SavedTool, notes: list[str]) -> SaveResult:
+    held = list(map(describe_rule, rules_inside(connection, user, tool)))
+    facts = tool.model_dump(include={"name", "version", "signature", "uses"})
+    return SaveResult(**facts, rules=held, notes=notes)
+
+
+def _breaks(connection: Connection, user: str, live: SavedTool, new: Definition) -> list[str]:
+    rows = ticks.schedules_of_tool(connection, user, live.name)
+    scheduled = {row.id: json.loads(row.arguments) for row in rows}
+    return find_breaks(live, new, scheduled, storage.latest(connection, user))
+
+
+def _rights(version: Definition) -> set[str]:
     return {*version.uses, *(MOUNT + each for each in version.mounts or ())}
 
 
-def diff(old: str, new: str) -> str | None:
+def _diff(old: str, new: str) -> str | None:
     before, after = (each.rstrip("\n").split("\n") for each in (old, new))
     if max(len(before), len(after)) > MOST_COMPARED_LINES:
         return None

@@ -29,7 +29,7 @@ class Locks:
         return find_python(self._settings)
 
     async def for_new_version(
-        self, definition: Definition, npm_packages: list[str], earlier: SavedTool | None
+        self, definition: Definition, npm_packages: list[str], earlier: Definition | None
     ) -> list[PackageLock]:
         """Locks what the code lists. The earlier version's packages stay wherever they fit."""
         kept = earlier.locks if earlier else []

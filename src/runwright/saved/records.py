@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
+from runwright.clock import now
 from runwright.gate.results import OMIT_IF_NONE
 from runwright.json_values import JsonObject
 from runwright.names import python_name
@@ -39,6 +40,7 @@ class NewTool:
     uses: list[str] | None = None
     run_id: str | None = None
     """The planner task that it came from."""
+    schedule: "NewSchedule | None" = None
 
 
 class FileSettings(_Model):
@@ -88,6 +90,10 @@ class Definition(_Model):
         """The versions of all its locked packages."""
         return {version for lock in self.locks for version in lock.versions}
 
+    def unsaved(self, name: str) -> "SavedTool":
+        """Returns it as the version 0 of a tool."""
+        return SavedTool(**dict(self) | {"name": name, "version": 0, "created_at": now()})
+
     def lock_of(self, installer: Installer, wanted: list[str]) -> PackageLock | None:
         fitting = (x for x in self.locks if x.installer == installer and x.wanted == wanted)
         return next(fitting, None)
@@ -109,6 +115,10 @@ class SavedTool(Definition):
         return signature(f"{SAVED}.{python_name(self.name)}", self.as_tool())
 
     @property
+    def definition(self) -> Definition:
+        return Definition(**{name: getattr(self, name) for name in Definition.model_fields})
+
+    @property
     def link(self) -> str:
         """How rules and scopes name this version."""
         return f"{self.name}@{self.version}"
@@ -128,6 +138,9 @@ class SaveResult(_Model):
     """The writes that its example would have made."""
     problems: list[str] = Field([], exclude_if=lambda problems: not problems)
     """What the type check found."""
+    rules: list[str] = Field([], exclude_if=lambda rules: not rules)
+    """The rules that hold for this version, in words."""
+    schedule: "Schedule | None" = OMIT_IF_NONE
     notes: list[str] = Field([], exclude_if=lambda notes: not notes)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from zoneinfo import ZoneInfo
 
-from sqlalchemy import Connection, Row, delete, func, insert, select
+from sqlalchemy import Connection, Row, func, insert, select
 
 from runwright.clock import now
 from runwright.errors import InvalidInput, LimitExceeded, NotFound
@@ -30,7 +30,7 @@ from runwright.saved.records import NewSchedule, SavedTool, Schedule
 from runwright.saved.zones import zone_name
 from runwright.settings import Settings
 from runwright.store.database import Database
-from runwright.store.notifications import INCIDENTS, notify
+from runwright.store.notifications import notify
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import WATCH_TOPIC, schedules
 from runwright.tools.service import Tools
@@ -90,13 +90,7 @@ class Schedules:
 
         async def store() -> Schedule:
             await self._runs.write_queue(lambda queue: self.add(queue, row))
-            made = await self.get(user, row["id"], with_secret=not by_model)
-            notice = made.notice
-            if notice is None or will_serve:
-                command = Rights.from_json(row["rights"]).worker_command()
-                notice = NEEDS_PROCESS + command.replace("worker", "service install", 1)
-            advice = _first_steps(row, by_model=by_model)
-            return made.model_copy(update={"notice": "\n".join([*advice, notice])})
+            return await self.introduce(row, by_model=by_model, will_serve=will_serve)
 
         if not by_model:
             return await store()
@@ -117,7 +111,7 @@ class Schedules:
             raise InvalidInput("Give one of cron, webhook and watch.")
         if new.secret is not None and new.webhook is None:
             raise InvalidInput("Only a webhook has a secret.")
-        await self._tools.for_user(user).check_saved(tool.name)
+        await self._tools.for_user(user).check_saved(tool.name, tool.as_tool())
         rights, home = current_rights(self._router.rights), self._settings.home
         row: JsonObject = {"id": secrets.token_hex(6), "owner": user, "tool": tool.name}
         row |= {"rights": rights.to_json(), "max_usd": self._budget(new.max_usd)}
@@ -154,6 +148,16 @@ class Schedules:
             notify(connection, WATCH_TOPIC)
         return str(row["id"])
 
+    async def introduce(self, row: JsonObject, *, by_model: bool, will_serve: bool) -> Schedule:
+        """Return a new schedule, with what its maker must know as its notice."""
+        made = await self.get(row["owner"], row["id"], with_secret=not by_model)
+        notice = made.notice
+        if notice is None or will_serve:
+            command = Rights.from_json(row["rights"]).worker_command()
+            notice = NEEDS_PROCESS + command.replace("worker", "service install", 1)
+        advice = first_steps(row, by_model=by_model)
+        return made.model_copy(update={"notice": "\n".join([*advice, notice])})
+
     async def all(self, user: str, tool: str | None = None) -> list[Schedule]:
         """List the user's schedules, or those of one tool, oldest first."""
         name = tool and (await self._db.read(storage.find, user, tool)).name
@@ -188,7 +192,7 @@ class Schedules:
         changes["rights"] = self._router.rights.to_json()
         if max_usd is not None:
             changes["max_usd"] = self._budget(max_usd)
-        await self.change(user, schedule_id, functools.partial(self._edit, changes=changes))
+        await self.change(user, schedule_id, functools.partial(self.store_edit, changes=changes))
         return await self.get(user, schedule_id, with_secret=True)
 
     async def update(
@@ -216,7 +220,7 @@ class Schedules:
             if changes or run_now or not paused:  # A person may have edited it during the wait.
                 ticks.check_rights([schedule.row], ours, ASK_THE_USER)
             if changes:
-                self._edit(schedule, changes)
+                self.store_edit(schedule, changes)
             if paused is not None:
                 schedule.pause() if paused else schedule.resume()
             if run_now:
@@ -253,16 +257,8 @@ class Schedules:
         """Delete a schedule and cancel its unfinished firing. Return the deleted schedule."""
         found = await self.get(user, schedule_id)
 
-        def remove(schedule: ticks.LockedSchedule) -> None:
-            connection, row = schedule.queue.connection, schedule.row
-            if row.last_run_id:
-                lifecycle.cancel(connection, user, row.last_run_id, "Its schedule was deleted.")
-            schedule.pause()
-            notify(connection, INCIDENTS)
-            connection.execute(delete(schedules).where(schedules.c.id == row.id))
-
         async def store() -> Schedule:
-            await self.change(user, schedule_id, remove)
+            await self.change(user, schedule_id, ticks.LockedSchedule.delete)
             return found
 
         if not by_model:
@@ -341,7 +337,7 @@ class Schedules:
             changes |= self._arguments(saved, arguments)
         return changes
 
-    def _edit(self, schedule: ticks.LockedSchedule, changes: JsonObject) -> None:
+    def store_edit(self, schedule: ticks.LockedSchedule, changes: JsonObject) -> None:
         self._check_room(schedule.connection, schedule.row._asdict() | changes)
         schedule.edit(changes)
 
@@ -441,6 +437,12 @@ def describe_when(row: Mapping[Any, Any]) -> str:
     return f"{_meaning(row)} ({', '.join(filter(None, (row['cron'], row['timezone'])))})"
 
 
+def is_same_schedule(stored: Row[Any], row: JsonObject) -> bool:
+    """Say whether a prepared schedule would fire at the same times, with the same arguments."""
+    names = ("cron", "webhook", "watch", "timezone", "arguments")
+    return all(getattr(stored, name) == row[name] for name in names)
+
+
 def _meaning(row: Mapping[Any, Any]) -> str:
     if row["cron"]:
         return Cron(row["cron"], row["timezone"]).meaning
@@ -457,7 +459,7 @@ def _times(when: Cron) -> JsonObject:
     }
 
 
-def _first_steps(row: JsonObject, *, by_model: bool) -> list[str]:
+def first_steps(row: JsonObject, *, by_model: bool) -> list[str]:
     """Say what the maker of a webhook or a watch must know or do."""
     if count := len(row.get("files", ())):
         return [f"The files that are there already ({count:,}) start no run, unless they change."]

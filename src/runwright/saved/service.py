@@ -4,35 +4,35 @@ import asyncio
 import contextlib
 import dataclasses
 import json
-import re
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from sqlalchemy import Connection
 
-from runwright.clock import now
-from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
-from runwright.gate.policy import is_in_uses
+from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
+from runwright.gate.approvals.records import Approval, NewApproval, VersionChange
+from runwright.gate.approvals.storage import propose
 from runwright.json_values import JsonObject, check_json
 from runwright.notebooks.formats import files
 from runwright.notebooks.storage import read_document
-from runwright.rights import MOUNT, Rights
+from runwright.rights import Rights
 from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker
-from runwright.sandbox.output import cause_of, clip
-from runwright.saved import code, notebook, storage, ticks, tool_run, uses
-from runwright.saved.consent import through_gate
+from runwright.saved import changes, code, notebook, storage, ticks, tool_run
+from runwright.saved.changes import Terms
+from runwright.saved.consent import SERVER, VersionQuestion, through_gate, with_past_runs
+from runwright.saved.drafts import SHOWN_CHARACTERS, Drafts, check_spelling
 from runwright.saved.dry.results import DryRunResult
-from runwright.saved.dry.service import ToolTests
+from runwright.saved.job_files.formats import is_job_folder
+from runwright.saved.overview import read_overview
+from runwright.saved.overview_records import ToolOverview
 from runwright.saved.records import (
     CallOutcome,
     Definition,
     Deleted,
-    FileSettings,
     NewTool,
     PastRun,
     SavedTool,
@@ -40,40 +40,14 @@ from runwright.saved.records import (
     Upgraded,
 )
 from runwright.saved.runner import Invocation, ToolRunner
+from runwright.saved.schedules import Schedules, describe_when, is_same_schedule
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.tools.service import Tools
 from runwright.tools.source import SAVED
-from runwright.unicode import to_utf8, without_surrogates
 from runwright.work import current_rights
 
-# With the prefix `saved_`, a name fits the 64 characters that hosts allow an MCP tool.
-NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,57}")
-MAX_DESCRIPTION = 4000
-MAX_SCHEMA_CHARACTERS = 100_000
 MAX_LISTED = 1000
-SHOWN_CHARACTERS = 2000
-
-
-class _MainDescription(BaseModel, defer_build=True):
-    takes: JsonObject
-    gives: JsonObject | None
-    docstring: str
-
-
-@dataclass(frozen=True)
-class _Draft:
-    """A tool whose code has been read and checked, but whose `uses` may still be unknown."""
-
-    definition: Definition
-    settings: FileSettings
-    named: list[str]
-    """The tools and hosts that its code mentions."""
-
-    def with_uses(self, entries: list[str]) -> Definition:
-        write = notebook.with_settings if self.definition.is_notebook else code.with_settings
-        text = write(self.definition.code, self.settings.model_copy(update={"uses": entries}))
-        return self.definition.model_copy(update={"code": text, "uses": entries})
 
 
 class SavedTools:
@@ -86,10 +60,14 @@ class SavedTools:
         tools: Tools,
         runs: Runs,
         runner: ToolRunner,
-        tests: ToolTests,
+        drafts: Drafts,
+        schedules: Schedules,
+        incidents: Callable[[str], Awaitable[Sequence[BaseModel]]],
         broker_for: Callable[[str], Broker],
     ) -> None:
-        self._tests = tests
+        self._incidents = incidents
+        self._drafts = drafts
+        self._schedules = schedules
         self._settings = settings
         self._db = db
         self._tools = tools
@@ -99,22 +77,20 @@ class SavedTools:
 
     async def check_name(self, user: str, name: str) -> None:
         """Raise if the name is invalid, or if the user has no room for it."""
-        _check_spelling(name)
+        check_spelling(name)
         await self._db.read(storage.check_room, self._settings, user, name)
 
     async def inspect(self, user: str, new: NewTool) -> Definition:
         """Check a tool without saving it: install its packages, and import it with no tools."""
-        return (await self._draft(user, new)).definition
+        return (await self._drafts.build(user, new.name, await self._drafts.read(new))).definition
 
     async def trial(
         self, user: str, source: str, arguments: JsonObject, broker: Broker
     ) -> CallOutcome:
         """Runs code that isn't saved, with all of the broker's rights and an empty state."""
-        draft = await self._draft(user, NewTool("draft", source))
-        arguments = self._check_example("draft", draft.definition, arguments)
-        return await self._runner.run(
-            Invocation("draft", draft.definition, None, arguments), broker
-        )
+        definition = await self.inspect(user, NewTool("draft", source))
+        arguments = self._drafts.check_example("draft", definition, arguments)
+        return await self._runner.run(Invocation("draft", definition, None, arguments), broker)
 
     async def test(
         self,
@@ -137,69 +113,131 @@ class SavedTools:
             await self._tools.for_user(user).check_saved(tool.name)
             invocation = Invocation.of(tool, {})
         else:
-            _check_spelling(name)
+            check_spelling(name)
             with contextlib.suppress(NotFound):
                 name = (await self.get(user, name)).name
-            draft, allowed = await self._prepare(user, NewTool(name, code, example={}, uses=uses))
+            draft, allowed = await self._drafts.prepare(
+                user, NewTool(name, code, example={}, uses=uses)
+            )
             invocation = Invocation(name, draft.definition, allowed, {})
         if against is not None:
-            return await self._tests.against_past(user, invocation, against)
-        given = self._check_example(invocation.name, invocation.definition, arguments or {})
-        result, _ = await self._tests.dry_run(
+            return await self._drafts.tests.against_past(user, invocation, against)
+        given = self._drafts.check_example(invocation.name, invocation.definition, arguments or {})
+        result, _ = await self._drafts.tests.dry_run(
             user, dataclasses.replace(invocation, arguments=given)
         )
         return result
 
     async def save(
-        self, user: str, new: NewTool, *, by_model: bool = False, broker: Broker | None = None
+        self,
+        user: str,
+        new: NewTool,
+        *,
+        by_model: bool = False,
+        force: bool = False,
+        keep_rules: bool = False,
     ) -> SaveResult:
-        """Save a new version of a tool. If it has an example, a dry run of that must succeed first.
+        """Save a new version of a tool, and any schedule with it. Its example must succeed first.
 
-        A save `by_model` passes `broker`'s gate, where it may need approval.
+        A save `by_model` passes the gate, where it may need approval. A person's own save breaks
+        a schedule or a caller only with `force`.
         """
         await self.check_name(user, new.name)
-        draft, declared = await self._prepare(user, new)
-        allowed, tried = await self._try(user, new, draft, declared)
-        mounts, broker = draft.definition.mounts, broker or self._broker_for(user)
-        if not by_model:
-            return await self._save(user, new, draft, allowed, tried, by_model=False)
+        draft, declared = await self._drafts.prepare(user, new)
+        allowed, tried = await self._drafts.try_out(user, new, draft, declared)
+        version = draft.with_uses(allowed)
+        row = None
+        if new.schedule:
+            row = await self._schedules.prepare(user, version.unsaved(new.name), new.schedule)
 
+        async def store(terms: Terms) -> SaveResult:
+            saved = await self._publish(user, new.name, version, terms, row)
+            notes = [*saved.notes, *tried.notes, *draft.warnings(allowed)]
+            if not self._tools.for_user(user).is_saved(SAVED):
+                notes.append(
+                    "You have a server named saved, so only schedules and /saved can run it."
+                )
+            findings = {
+                "example_result": tool_run.shortened(tried.result, SHOWN_CHARACTERS),
+                "writes": None if new.example is None else tried.writes,
+            }
+            return saved.model_copy(update=findings | {"problems": tried.problems, "notes": notes})
+
+        if not by_model:
+            return await store(Terms(force=force, keep_rules=keep_rules))
         schedules = await self._db.read(ticks.schedules_reaching, user, new.name)
         ticks.check_rights(schedules, self._rights())
+        when = [f"{each.tool}: {describe_when(each._mapping)}" for each in schedules]
         shown = {
             "name": new.name,
-            "description": draft.definition.description,
+            "description": version.description,
             "uses": allowed,
-            **({"mounts": mounts} if mounts else {}),
+            **({"mounts": version.mounts} if version.mounts else {}),
             **({} if new.example is None else {"example": new.example}),
-            **({"problems": tried.problems} if tried.problems else {}),
-            **({"schedules": [f"{s.tool}: {s.cron}" for s in schedules]} if schedules else {}),
+            **({"schedules": when} if when else {}),
             "code": draft.definition.code,
         }
-        save = partial(self._save, user, new, draft, allowed, tried, by_model=True)
-        return await through_gate(broker, "tool_save", shown, save, SaveResult)
+        describe = partial(self._review, user, new.name, version, tried.problems, row)
+        question = VersionQuestion(describe, self._rights())
+        broker = self._broker_for(user)
+        return await through_gate(
+            broker, "tool_save", shown, lambda: store(question.terms), SaveResult, question
+        )
+
+    async def restore(
+        self, user: str, name: str, version: int, *, force: bool = False
+    ) -> SaveResult:
+        """Make an earlier version the live one again, under a new number and with its rules."""
+        old = await self.get(user, name, version)
+        return await self._publish(user, old.name, old.definition, Terms(force=force))
+
+    async def propose(self, user: str, live: SavedTool, source: str) -> Approval:
+        """Leave new code for a person to approve, with the rights of the live version."""
+        draft, _ = await self._drafts.prepare(user, NewTool(live.name, source, None, {}, live.uses))
+        version = draft.with_uses(live.uses).model_copy(update={"mounts": live.mounts})
+        if storage.is_unchanged(live, version):
+            raise InvalidInput(f"The model found nothing to change in {live.name}.")
+        change = await self._review(user, live.name, version, [], None)
+        if change.replaces != live.version:
+            raise Conflict(f"{live.name} was saved again meanwhile, so nothing is proposed.")
+        change = change.model_copy(update={"definition": version.model_dump()})
+        shown, scopes = {"name": live.name, "code": version.code}, (f"saved:{live.link}",)
+        question = NewApproval("call", SERVER, "tool_repair", shown, None, scopes, change=change)
+        return await self._db.write(propose, self._settings, user, question)
+
+    async def overview(self, user: str, name: str, version: int | None = None) -> ToolOverview:
+        """Gather a tool's code, versions, state, schedules, incidents and last runs."""
+        name = (await self.get(user, name)).name
+        schedules = await self._schedules.all(user, name)
+        incidents = [each for each in await self._incidents(user) if dict(each)["tool"] == name]
+        return await self._db.read(read_overview, user, name, version, schedules, incidents)
 
     async def upgrade(self, user: str, name: str) -> Upgraded:
         """Adds a version with the same code and the newest packages that fit, if any are newer."""
         tool = await self.get(user, name)
         npm_packages = await asyncio.to_thread(notebook.npm_packages, self._settings, tool)
         renewed = await self._runner.locks.renew(user, tool, npm_packages)
-        before = {version for lock in tool.locks for version in lock.versions}
-        after = {version for lock in renewed for version in lock.versions}
+        new = tool.definition.model_copy(update={"locks": renewed})
+        before, after = tool.pins, new.pins
         if before != after:
-            fields = {field: getattr(tool, field) for field in Definition.model_fields}
-            new = Definition(**fields | {"locks": renewed})
             if not new.is_notebook:  # A package may have broken its import, or changed its types.
-                new = await self._with_signature(user, tool.name, new)
+                new = await self._drafts.with_signature(user, tool.name, new)
                 new = new.model_copy(update={"description": tool.description})
             tool = await self._db.write(storage.add_upgrade, self._settings, user, tool, new)
-        changes = {"removed": sorted(before - after), "added": sorted(after - before)}
-        return Upgraded(name=tool.name, version=tool.version, **changes)
+        pins = {"removed": sorted(before - after), "added": sorted(after - before)}
+        return Upgraded(name=tool.name, version=tool.version, **pins)
 
     async def read_file(self, path: str | Path) -> tuple[str, str]:
         """Read a Python file or a notebook. Return the tool name that it suggests, and its code."""
         path = files.full_path(path)
         name = path.name.partition(".")[0].replace(" ", "_")
+        if is_job_folder(path) and not (path / "src").is_dir():
+            raise InvalidInput(f"{path} is a folder of jobs. Use `runwright apply {path}`.")
+        if path.is_dir() and not (path / files.README).exists():
+            raise InvalidInput(
+                f"{path} is a folder, and no notebook's. Give a file in it, or use `runwright "
+                "apply` for a folder that `runwright export` wrote."
+            )
         if path.is_dir() or path.suffix.lower() == ".ipynb":
             return name, notebook.as_file(await asyncio.to_thread(files.load, self._settings, path))
         return name, await asyncio.to_thread(code.read_source, path, self._settings.source_limit)
@@ -278,200 +316,44 @@ class SavedTools:
     def _rights(self) -> Rights:
         return current_rights(self._runs.router.rights)
 
-    async def _prepare(self, user: str, new: NewTool) -> tuple[_Draft, list[str] | None]:
-        """Read and check a tool. Also return its `uses`, unless those are left to its example."""
-        # Drafting imports the code, which is a part of running it.
-        async with (
-            contextlib.nullcontext() if new.example is None else self._tests.without_writes()
-        ):
-            draft = await self._draft(user, new)
-        allowed = await self._resolve_uses(user, new, draft)
-        mounts = uses.mounts_in(allowed or ()) or list(self._rights().mount)
-        definition = draft.definition.model_copy(update={"mounts": mounts})
-        return dataclasses.replace(draft, definition=definition), allowed
+    async def _review(
+        self, user: str, name: str, new: Definition, problems: list[str], row: JsonObject | None
+    ) -> VersionChange:
+        change = await self._db.read(changes.compare, user, name, new)
+        when = row and f"{describe_when(row)} with the arguments {row['arguments']}"
+        change = change.model_copy(
+            update={"warnings": change.warnings + problems, "schedule": when}
+        )
+        return await with_past_runs(self._drafts.tests, user, change, new)
 
-    async def _try(
-        self, user: str, new: NewTool, draft: _Draft, allowed: list[str] | None
-    ) -> tuple[list[str], DryRunResult]:
-        """Check a draft's types, and dry-run its example. Also return what the tool may use."""
-        if new.example is None:
-            types = await self._tests.check_types(user, new.name, draft.definition)
-            return allowed or [], DryRunResult(success=True, **vars(types))
-        example = self._check_example(new.name, draft.definition, new.example)
-        invocation = Invocation(new.name, draft.definition, allowed, example)
-        tried, ran = await self._tests.dry_run(user, invocation)
-        if not (tried.success or tried.stopped):
-            raise InvalidInput(_failure_of_example(ran, tried.problems))
-        if tried.stopped:
-            cause = cause_of(ran.error or "", 300)
-            note = f"The example didn't finish. {tried.stopped} Its error: {cause}"
-            tried = tried.model_copy(update={"notes": [note, *tried.notes]})
-        if allowed is None and tried.stopped:  # The code names the calls that it didn't get to.
-            named = await self._resolve_uses(user, dataclasses.replace(new, example=None), draft)
-            allowed = sorted({*ran.called, *(named or ())})
-        return ran.called if allowed is None else allowed, tried
-
-    async def _draft(self, user: str, new: NewTool) -> _Draft:
-        if len(to_utf8(new.code)) > (limit := self._settings.source_limit):
-            raise LimitExceeded(
-                f"The tool is larger than {limit.human_readable()} (--source-limit). Split it."
-            )
-        text = code.tidied(new.code)
-        if notebook.is_notebook(text):
-            definition, settings, named = await asyncio.to_thread(
-                notebook.read_notebook, self._settings, text
-            )
-        else:
-            definition, settings, named = await asyncio.to_thread(_read_module, text)
-        definition = await self._with_locks(user, new.name, definition)
-        if not definition.is_notebook:
-            definition = await self._with_signature(user, new.name, definition)
-        description = without_surrogates(new.description or settings.description or "").strip()
-        if description and description != definition.description:
-            settings = settings.model_copy(update={"description": description})
-        if (settings.timeout or 0) > (most := self._settings.max_cell_timeout):
-            raise LimitExceeded(f"A tool's timeout is at most {most:g} s (--max-cell-timeout).")
-        known = {
-            "description": (description or definition.description)[:MAX_DESCRIPTION],
-            "timeout": settings.timeout,
-            "run_id": new.run_id,
-        }
-        return _Draft(definition.model_copy(update=known), settings, named)
-
-    async def _with_locks(self, user: str, name: str, definition: Definition) -> Definition:
-        if definition.requires_python:
-            code.check_python(definition.requires_python, self._runner.locks.python)
-        npm_packages = await asyncio.to_thread(notebook.npm_packages, self._settings, definition)
-        if not (definition.packages or definition.is_notebook):
-            return definition
-        earlier = await self._db.read(storage.predecessor, user, name, definition.code)
-        locks = await self._runner.locks.for_new_version(definition, npm_packages, earlier)
-        return definition.model_copy(update={"locks": locks})
-
-    async def _with_signature(self, user: str, name: str, definition: Definition) -> Definition:
-        """Import the module in the sandbox, and add the schemas and docstring of its `main`."""
-        toolbox = self._tools.for_user(user)
-        broker = Broker(user, tools=toolbox, gate=toolbox.gate)
-        brief = definition.model_copy(update={"timeout": self._settings.cell_timeout})
-        ran = await self._runner.run(Invocation(name, brief, [], None), broker)
-        if ran.called or ran.failed_calls:
-            raise InvalidInput("The code calls a tool as it is imported. Move that into main.")
-        if ran.error_code == "timeout":
-            raise InvalidInput("Importing the code took too long. Move its work into main.")
-        if not ran.success:
-            intro = "" if ran.error_code == "invalid_input" else "The code can't be imported.\n"
-            raise InvalidInput(intro + clip(ran.error or "", SHOWN_CHARACTERS))
-        try:
-            found = _MainDescription.model_validate(ran.result)
-        except ValidationError:
-            raise InvalidInput("The code exits as it is imported. Move that into main.") from None
-        if len(json.dumps([found.takes, found.gives])) > MAX_SCHEMA_CHARACTERS:
-            raise LimitExceeded(f"The schema of main is over {MAX_SCHEMA_CHARACTERS:,} characters.")
-        parts = {"input_schema": found.takes, "output_schema": found.gives}
-        return definition.model_copy(update=parts | {"description": found.docstring.strip()})
-
-    def _check_example(
-        self, name: str, definition: Definition, arguments: JsonObject
-    ) -> JsonObject:
-        unsaved = SavedTool(**dict(definition) | {"name": name, "version": 0, "created_at": now()})
-        return tool_run.checked_arguments(self._settings, unsaved, arguments)
-
-    async def _resolve_uses(self, user: str, new: NewTool, draft: _Draft) -> list[str] | None:
-        """Return what the tool may use, including what the saved tools that it calls use.
-
-        Return None if that is left to the example's calls.
-        """
-        declared = draft.settings.uses if new.uses is None else new.uses
-        if declared is None and new.example is not None:
-            return None
-        server_name = self._tools.for_user(user).server_name
-        entries = uses.checked(draft.named if declared is None else declared, server_name)
-        others = [each for each in await self.latest(user) if each.name != new.name]
-        inner = (each.uses for each in others if is_in_uses(entries, SAVED, each.name))
-        added = {entry for each in inner for entry in each}
-        if not uses.mounts_in(entries):  # The tool already gets all of its saver's mounts.
-            added = {entry for entry in added if not entry.startswith(MOUNT)}
-        return sorted({*entries, *added})
-
-    async def _save(
+    async def _publish(
         self,
         user: str,
-        new: NewTool,
-        draft: _Draft,
-        allowed: list[str],
-        tried: DryRunResult,
-        *,
-        by_model: bool,
+        name: str,
+        new: Definition,
+        terms: Terms,
+        row: JsonObject | None = None,
     ) -> SaveResult:
-        def store(connection: Connection, definition: Definition) -> tuple[SavedTool, bool]:
-            tool, is_new = storage.add_version(
-                connection, self._settings, user, new.name, definition
+        """Store a version, and in the same transaction the schedule in `row`, unless it exists."""
+
+        def publish(connection: Connection) -> SaveResult:
+            return changes.publish(connection, self._settings, user, name, new, terms)
+
+        def publish_both(queue: QueueWriter, row: JsonObject) -> tuple[SaveResult, str]:
+            saved, rows = (
+                publish(queue.connection),
+                ticks.schedules_of_tool(queue.connection, user, name),
             )
-            if by_model:  # Check again: a schedule may have been made during the approval.
-                schedules = ticks.schedules_reaching(connection, user, new.name)
-                ticks.check_rights(schedules, self._rights())
-            return tool, is_new
+            same = next((each.id for each in rows if is_same_schedule(each, row)), None)
+            return saved, same or self._schedules.add(queue, row)
 
-        tool, is_new = await self._db.write(store, draft.with_uses(allowed))
-        notes = [] if is_new else [f"Version {tool.version} is the same, so there is no new one."]
-        if not is_new and tool.locks:
-            notes[0] += f" For newer packages: `runwright tools upgrade {tool.name}`."
-        return SaveResult(
-            name=tool.name,
-            version=tool.version,
-            signature=tool.signature,
-            uses=tool.uses,
-            example_result=tool_run.shortened(tried.result, SHOWN_CHARACTERS),
-            writes=None if new.example is None else tried.writes,
-            problems=tried.problems,
-            notes=notes + tried.notes + await self._warnings(user, tool, draft),
+        if row is None:
+            return await self._db.write(publish)
+        saved, made = await self._runs.write_queue(partial(publish_both, row=row))
+        schedule = await self._schedules.introduce(
+            row | {"id": made}, by_model=True, will_serve=self._settings.serve_runs
         )
-
-    async def _warnings(self, user: str, tool: SavedTool, draft: _Draft) -> list[str]:
-        notes = []
-        if missing := [each for each in draft.named if not uses.covers(tool.uses, each)]:
-            notes.append(
-                f"The code also names {', '.join(missing)[:SHOWN_CHARACTERS]}, which it may not "
-                "use. If it needs to, save it again with uses."
-            )
-        for schedule in await self._db.read(ticks.schedules_of_tool, user, tool.name):
-            try:
-                tool_run.checked_arguments(self._settings, tool, json.loads(schedule.arguments))
-            except RunwrightError as error:
-                notes.append(f"The schedule {schedule.id} will fail with this version. {error}")
-        if not self._tools.for_user(user).is_saved(SAVED):
-            notes.append("You have a server named saved, so only schedules and /saved can run it.")
-        return notes[:20]
-
-
-def _read_module(text: str) -> tuple[Definition, FileSettings, list[str]]:
-    tree = code.check_code(text)
-    packages, requires_python, settings = code.read_block(text)
-    definition = Definition(
-        code=text,
-        description="",
-        input_schema={},
-        packages=packages,
-        requires_python=requires_python,
-    )
-    return definition, settings, uses.named_in(text, tree)
-
-
-def _check_spelling(name: str) -> None:
-    if not NAME.fullmatch(name):
-        raise InvalidInput(
-            f"{name[:80]!r} can't name a tool. Use a letter, then up to 57 letters, digits, _ "
-            "and -, as in invoice_total."
-        )
-
-
-def _failure_of_example(ran: CallOutcome, problems: list[str]) -> str:
-    parts = ["The example failed, so nothing was saved.", clip(ran.error or "", SHOWN_CHARACTERS)]
-    parts += [f"A call failed: {each}" for each in ran.failed_calls[:3]]
-    parts += [f"The type check found: {each}" for each in problems]
-    parts += [f"It had called: {', '.join(ran.called)}."] if ran.called else []
-    parts += [f"It printed:\n{clip(ran.logs, SHOWN_CHARACTERS)}"] if ran.logs else []
-    return "\n".join(part.rstrip() for part in parts)
+        return saved.model_copy(update={"schedule": schedule})
 
 
 def _check_limit(limit: int) -> int:

@@ -137,16 +137,6 @@ def check_room(connection: Connection, settings: SavedSettings, user: str, name:
         )
 
 
-def add_version(
-    connection: Connection, settings: SavedSettings, user: str, name: str, definition: Definition
-) -> tuple[SavedTool, bool]:
-    """Store a version, unless the latest is the same. Also say if it is new."""
-    lock(connection, user, changes_tools=True)
-    if (latest := live(connection, user, name)) and is_unchanged(latest, definition):
-        return latest, False
-    return insert_version(connection, settings, user, name, definition), True
-
-
 def is_unchanged(stored: Definition, new: Definition) -> bool:
     """Say whether two versions differ at most in locks and mounts that one has yet to get."""
     has_locks = all(stored.lock_of(x.installer, x.wanted) in (None, x) for x in new.locks)
@@ -199,12 +189,17 @@ def predecessor(connection: Connection, user: str, name: str, code: str) -> Save
 
 
 def insert_version(
-    connection: Connection, settings: SavedSettings, user: str, name: str, definition: Definition
+    connection: Connection,
+    settings: SavedSettings,
+    user: str,
+    name: str,
+    definition: Definition,
+    *,
+    takes_rules: bool = True,
 ) -> SavedTool:
     """Stores the next version. It takes over the rules of earlier ones that are the same."""
     check_room(connection, settings, user, name)
-    earlier = map(_tool, connection.execute(_OF_TOOL, {"user": user, "tool": name}))
-    same = [f"{name}@{each.version}" for each in earlier if _is_same(each, definition)]
+    same = same_versions(connection, user, name, definition) if takes_rules else []
     tool = upsert(connection, saved_tools).values(owner=user, name=name, version=1, state="{}")
     raised = tool.on_conflict_do_update(
         index_elements=["owner", "name"], set_={"version": _TOOL.version + 1}
@@ -226,6 +221,12 @@ def _catch_up(connection: Connection, user: str, name: str) -> None:
     for row in connection.execute(select(*schedules.c["id", "tool"]).where(*is_failing)).all():
         if row.tool == name or is_in_uses(find(connection, user, row.tool).uses, SAVED, name):
             events.catch_up(connection, row.id)
+
+
+def same_versions(connection: Connection, user: str, name: str, new: Definition) -> list[str]:
+    """Returns the links of the stored versions whose rules a new one would take over."""
+    earlier = map(_tool, connection.execute(_OF_TOOL, {"user": user, "tool": name}))
+    return [each.link for each in earlier if _is_same(each, new)]
 
 
 def _is_same(earlier: Definition, new: Definition) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, select, update
 
 from runwright.clock import CORRECTION, now
 from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
@@ -227,6 +227,14 @@ class LockedSchedule:
             self.changes |= {"is_paused": False, "failures": 0, "problem": None}
             self.set_next_tick(now())
         self.catch_up()
+
+    def delete(self) -> None:
+        """Delete the schedule, and cancel its unfinished firing."""
+        if run_id := self["last_run_id"]:
+            lifecycle.cancel(self.connection, self.row.owner, run_id, "Its schedule was deleted.")
+        self.pause()
+        notify(self.connection, INCIDENTS)
+        self.connection.execute(delete(schedules).where(schedules.c.id == self.row.id))
 
     def catch_up(self) -> None:
         self.save()

@@ -25,7 +25,7 @@ from runwright.tools.composio.wrapper import as_sent
 from runwright.tools.python.modules import prelude
 from runwright.tools.results import Detail, SearchResult, ServerStatus
 from runwright.tools.server import ToolList
-from runwright.tools.source import SAVED
+from runwright.tools.source import SAVED, Tool
 from runwright.tools.user_servers import UserServers
 from runwright.unicode import to_utf8
 from runwright.work import current_rights
@@ -96,10 +96,10 @@ class Toolbox:
             return server == SAVED and self._servers.server(SAVED) is self._servers.saved
         return False
 
-    async def check_saved(self, name: str) -> None:
-        """Raises unless policy offers that saved tool."""
+    async def check_saved(self, name: str, unsaved: Tool | None = None) -> None:
+        """Raises unless policy offers that saved tool, or would offer `unsaved` in its place."""
         saved = self._servers.saved
-        if (tool := (await saved.tool_list()).find(name)) is None:
+        if (tool := unsaved or (await saved.tool_list()).find(name)) is None:
             raise saved.not_offered(name)
         saved.target(tool, {}, current_rights(self.gate.policy.process_rights))
 

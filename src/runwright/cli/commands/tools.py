@@ -8,10 +8,11 @@ from typing import Annotated
 import typer
 
 from runwright.app import App
-from runwright.cli.approval_prompt import prompting
+from runwright.cli.approval_prompt import TerminalPrompt, has_terminal, prompting
 from runwright.cli.dry_run_view import print_dry_run, print_writes
 from runwright.cli.input import json_object
 from runwright.cli.output import JsonFlag, print_json, print_table, printable
+from runwright.cli.overview_view import print_overview
 from runwright.cli.running import with_app
 from runwright.tools.results import SearchResult
 
@@ -23,6 +24,9 @@ command = typer.Typer(
 
 EXIT_CODES = {None: 0, "not_found": 2, "invalid_input": 2}
 ServerOption = Annotated[str | None, typer.Option("--server", help="Only this server.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Go on if that breaks a schedule or a calling tool.")
+]
 SavedName = Annotated[str, typer.Argument(help="From `runwright tools list --server saved`.")]
 
 
@@ -149,6 +153,10 @@ async def save(
         typer.Option(help="All that it may use: SERVER.TOOL globs and host:HOST, with commas."),
     ] = None,
     description: Annotated[str | None, typer.Option(help="Default: its docstring.")] = None,
+    keep_rules: Annotated[
+        bool, typer.Option("--keep-rules", help="Give it the rules of the version before.")
+    ] = False,
+    force: Force = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Save a file as a tool of the server `saved`, or as a new version of one."""
@@ -159,12 +167,14 @@ async def save(
     entries = ",".join(uses).split(",") if uses else None
     new = NewTool(name or own_name, code, description, arguments, entries)
     async with prompting(app):
-        saved = await app.saved.save(app.settings.user, new)
+        saved = await app.saved.save(app.settings.user, new, force=force, keep_rules=keep_rules)
     if as_json:
         print_json(saved)
         return
     print(printable(f"Saved version {saved.version}: {saved.signature}"))
     print(printable(f"It may use: {', '.join(saved.uses) or 'no tools or hosts'}"))
+    for rule in saved.rules:
+        print(f"A rule allows {rule}.")
     if arguments is not None:
         print(
             printable(f"The example gave: {json.dumps(saved.example_result, ensure_ascii=False)}")
@@ -201,6 +211,57 @@ async def test(
 
 @command.command()
 @with_app
+async def restore(
+    app: App,
+    name: SavedName,
+    version: Annotated[int, typer.Argument(help="From `runwright tools versions NAME`.")],
+    force: Force = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Make an earlier version the live one again, with its rules and locked packages."""
+    saved = await app.saved.restore(app.settings.user, name, version, force=force)
+    if as_json:
+        print_json(saved)
+        return
+    print(printable(f"Version {version} is live, as version {saved.version}: {saved.signature}"))
+    for rule in saved.rules:
+        print(f"A rule allows {rule}.")
+    for note in saved.notes:
+        print(printable(note), file=sys.stderr)
+
+
+@command.command()
+@with_app
+async def repair(
+    app: App,
+    name: SavedName,
+    hint: Annotated[str | None, typer.Option(help="What you know about the cause.")] = None,
+    max_usd: Annotated[float, typer.Option(help="Dollars for the model.")] = 0.5,
+    max_tries: Annotated[int, typer.Option(min=1, help="Replies of the model.")] = 4,
+    as_json: JsonFlag = False,
+) -> int:
+    """Have a model mend a failing tool, with no write. Its proposal waits for your approval."""
+    from runwright.gate.approvals import display
+
+    user = app.settings.user
+    print(printable(f"Mending {name}, for at most ${max_usd:.2f}."), file=sys.stderr, flush=True)
+    async with prompting(app):
+        done = await app.planner.repair(user, name, hint=hint, max_usd=max_usd, max_tries=max_tries)
+    print(f"Run {done.run_id}, cost {done.cost.describe(max_usd)}.", file=sys.stderr)
+    if as_json:
+        print_json(done)
+    elif done.proposal is None:
+        print(printable(f"Nothing is proposed. {done.error}"), file=sys.stderr)
+    elif has_terminal():
+        await TerminalPrompt(app).ask([done.proposal])
+    else:
+        print(f"{done.proposal.id}  {display.describe(done.proposal)}")
+        print(f"It waits. To answer, {display.how_to_answer(app.settings, user)}.", file=sys.stderr)
+    return int(done.proposal is None)
+
+
+@command.command()
+@with_app
 async def upgrade(app: App, name: SavedName, as_json: JsonFlag = False) -> None:
     """Lock a saved tool's packages at the newest versions that fit, as a new version of it."""
     done = await app.saved.upgrade(app.settings.user, name)
@@ -219,14 +280,21 @@ async def show(
     app: App,
     name: SavedName,
     version: Annotated[int | None, typer.Option(help="Default: the latest.")] = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also its state, schedules, incidents and last runs.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Print a saved tool as a plain file, which `save` takes."""
     from runwright.gate.approvals.display import visible
 
     tool = await app.saved.get(app.settings.user, name, version)
-    if as_json:
-        print_json(tool)
+    if as_json or everything:
+        overview = await app.saved.overview(app.settings.user, name, tool.version)
+        if as_json:
+            print_json(tool.model_dump() | overview.model_dump())
+        else:
+            print_overview(overview)
     elif sys.stdout.isatty():
         print(visible(tool.code.expandtabs(4).rstrip("\n")))
     else:  # A Python file is UTF-8, whatever the locale.

@@ -184,7 +184,7 @@ def change_summary(change: VersionChange) -> str:
     else:
         parts.append(f"It gains {gained}." if gained else "It gains no rights.")
     if change.schedule:
-        parts.append(f"It will run {_cut(change.schedule, share)}.")
+        parts.append(f"It will run: {_cut(change.schedule, share)}.")
     if change.diff is not None:
         signs = Counter(line[:1] for line in change.diff.split("\n"))
         parts.append(f"Lines: +{signs['+']} -{signs['-']}.")
@@ -199,7 +199,7 @@ def change_summary(change: VersionChange) -> str:
 
 
 def verdict(run: ComparedRun) -> str:
-    if run.error:
+    if not run.success:
         return "still failing" if run.had_failed else "now failing"
     return "mended" if run.had_failed else "the same" if run.same else "different"
 
@@ -209,7 +209,7 @@ def change_facts(change: VersionChange) -> list[tuple[str, list[str]]]:
     unlike = [each for each in change.runs if verdict(each) != "the same"]
     runs = []
     for each in unlike[:MOST_RUNS]:
-        details = [*filter(None, [each.error]), *each.differences]
+        details = each.differences
         runs.append(f"{each.run_id}: {verdict(each)}")
         runs += [f"  {_cut(line, GIST_WIDTH)}" for line in details[:MOST_CHANGES]]
         runs += [f"  and {len(details) - MOST_CHANGES} more"] if details[MOST_CHANGES:] else []

@@ -81,8 +81,8 @@ class ComparedRun(_Model):
     run_id: str
     had_failed: bool
     """Whether the run failed at the time."""
-    error: str | None = None
-    """Why the new version fails on that input, if it does."""
+    success: bool
+    """Whether the new version succeeds on that input."""
     same: bool
     differences: list[str]
 

@@ -5,32 +5,30 @@ import dataclasses
 import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from pydantic import BaseModel
 
 from runwright.errors import InvalidInput, RunwrightError
 from runwright.gate.effect import Stage
 from runwright.gate.journal import RunJournal
 from runwright.gate.policy import is_in_uses
 from runwright.gate.stages import RunStep
-from runwright.models.chat import Message, Prompt
 from runwright.names import python_name
 from runwright.planner.actions import CallBudget
 from runwright.planner.budget import Budget
 from runwright.planner.instructions import TaskSetup
-from runwright.planner.records import Step, TaskRecord, Turn
+from runwright.planner.records import Step, TaskRecord
 from runwright.planner.samples import fitted, sample
 from runwright.planner.saving import prompt
 from runwright.planner.saving.literals import written_out
+from runwright.planner.saving.loop import SHOWN_BYTES, Findings, WritingLoop
 from runwright.planner.saving.trial import Trial
 from runwright.rights import HOST, Rights
-from runwright.runs.answers import take_code
 from runwright.runs.context import RunContext
-from runwright.runs.records import NodeEnd, NodeSpec, Outcome
+from runwright.runs.records import Outcome
 from runwright.saved import code as tool_code
 from runwright.saved import uses
 from runwright.saved.records import NewTool
@@ -38,14 +36,12 @@ from runwright.saved.service import SavedTools
 from runwright.tools.toolbox import Toolbox
 
 MAX_REPLIES = 3
-SHOWN_BYTES = 2000
 
 
-class Checked(BaseModel):
+class Checked(Findings):
     """What the checks found out about code that may be saved."""
 
     uses: list[str]
-    doubts: list[str]
     not_tried: str | None = None
     """Why the code had no trial, if it had none."""
     result: Any = None
@@ -68,55 +64,14 @@ class ToolWriter:
     tasks: Sequence[TaskRecord]
     task_journal: RunJournal
     journal: RunJournal
-    _questioned: set[str] = field(default_factory=set)
-    """The doubts that the model was asked about. If it keeps the code, the user sees them."""
 
     async def run(self) -> Outcome:
-        room, world = self.setup.history_limit, self.setup.world
-        messages = prompt.opening(self.tasks, await self._signatures(), world, room)
-        for number in range(1, MAX_REPLIES + 1):
-            ask = functools.partial(self._ask, messages, number)
-            turn = await self.context.step(f"reply {number}", ask, Turn)
-            (step,) = turn.steps
-            node = NodeSpec(id=step.id, kind=step.type, title=step.title, model=step.model)
-            step = await self.context.node(node, functools.partial(self._take, step), Step)
-            if step.success:
-                return Outcome(output=step.command["code"], summary="The code passed its checks.")
-            correction = prompt.CONFIRM if "doubts" in step.output else prompt.FIX
-            messages += [turn.message, {"role": "user", "content": correction.format(step.error)}]
-        error = f"The model's code failed its checks {MAX_REPLIES} times. The last: {step.error}"
-        return Outcome("failed", step.command["code"], error=error, error_code="check_failed")
-
-    async def _ask(self, messages: list[Message], number: int) -> Turn:
-        step_id = f"step-{number}"
-        reply = await self.context.complete(step_id, self.setup.models, Prompt(messages))
-        step = Step(
-            id=step_id,
-            number=number,
-            type="sandbox",
-            title="Write the tool",
-            model=reply.model,
-            command={"code": tool_code.tidied(take_code(reply.text))},
-            error="The reply was cut off. Write less." if reply.cut_off else None,
+        signatures = await signatures_of(self.toolbox, uses.of_calls(self.task_journal.entries))
+        messages = prompt.opening(
+            self.tasks, signatures, self.setup.world, self.setup.history_limit
         )
-        return Turn(message=reply.message, steps=[step])
-
-    async def _take(self, step: Step) -> NodeEnd[Step]:
-        """Checks the code of one reply. The step fails for a fault, or for a doubt that is new."""
-        try:
-            if step.error:
-                raise InvalidInput(step.error)
-            checked = await self._check(step)
-        except InvalidInput as problem:
-            step.error = fitted(str(problem), SHOWN_BYTES)
-        else:
-            step.output = checked.model_dump()
-            if not self._questioned.issuperset(checked.doubts):
-                self._questioned.update(checked.doubts)
-                step.error = "\n".join(checked.doubts)
-        step.success = step.error is None
-        step.status = "completed" if step.success else "failed"
-        return NodeEnd(step, step.status, error=step.error)
+        loop = WritingLoop(self.context, self.setup.models, "Write the tool", self._check)
+        return await loop.run(messages, MAX_REPLIES)
 
     async def _check(self, step: Step) -> Checked:
         """Checks and tries the code. Raises `InvalidInput` with what the model must fix."""
@@ -205,12 +160,12 @@ class ToolWriter:
         needed = [entry for entry in used if is_named(entry) or uses.covers(called, entry)]
         return needed + self._saved_tools_in(code)
 
-    async def _signatures(self) -> list[str]:
-        used, signatures = uses.of_calls(self.task_journal.entries), []
-        for server in sorted({server for server, _ in uses.tools_in(used)}):
-            with contextlib.suppress(RunwrightError):  # The trial reports a server that is gone.
-                tools = (await self.toolbox.list_tools(server)).tools
-                signatures += [
-                    each.signature for each in tools if is_in_uses(used, server, each.name)
-                ]
-        return [fitted(each, SHOWN_BYTES) for each in signatures]
+
+async def signatures_of(toolbox: Toolbox, used: Sequence[str]) -> list[str]:
+    """Lists the signatures of the tools that some entries of `uses` cover."""
+    signatures = []
+    for server in sorted({server for server, _ in uses.tools_in(used)}):
+        with contextlib.suppress(RunwrightError):  # A trial reports a server that is gone.
+            tools = (await toolbox.list_tools(server)).tools
+            signatures += [each.signature for each in tools if is_in_uses(used, server, each.name)]
+    return [fitted(each, SHOWN_BYTES) for each in signatures]

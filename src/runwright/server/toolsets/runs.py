@@ -67,8 +67,8 @@ class RunList(BaseModel):
 
 @toolset.tool(open_world=True, starts_run=True)
 async def smartspawn_run_create(call: Call, arguments: RunRequest) -> CreatedRun:
-    """Start a run that has one or several models do a task. It returns at once, costs money, and
-    goes on after a restart."""
+    """Have one or several models do a task. The run returns at once, costs money, and survives a
+    restart."""
     return await call.app.runs.create(call.user, arguments)
 
 

@@ -10,7 +10,9 @@ from runwright.alerts.records import Incident
 from runwright.errors import InvalidInput
 from runwright.json_values import JsonObject
 from runwright.saved.dry.results import Comparison, HeldWrite
-from runwright.saved.records import NewTool, Schedule
+from runwright.saved.overview_records import ToolOverview
+from runwright.saved.records import NewSchedule, NewTool, Schedule
+from runwright.server.schemas import parse_arguments
 from runwright.server.toolset import Arguments, Call, Toolset
 from runwright.server.waiting import (
     MayWait,
@@ -23,7 +25,8 @@ from runwright.server.waiting import (
 
 toolset = Toolset(
     instructions="Keep code that will be needed again with tool_save. It is then a tool of the "
-    "server `saved`, and schedule_create runs it with no model."
+    "server `saved`, and can run with no model. For a new job, give tool_save a schedule, so that "
+    "the user is asked once."
 )
 
 
@@ -55,6 +58,7 @@ class ToolToSave(Arguments):
     uses: list[str] | None = Field(
         None, description="SERVER.TOOL globs and host:HOST. Unset: the example's"
     )
+    schedule: JsonObject | None = Field(None, description="schedule_create's arguments")
     wait: Wait = None
 
 
@@ -65,7 +69,13 @@ class Saved(FollowableResult):
     example_result: Any = _optional()
     writes: list[HeldWrite] | None = _optional()
     problems: list[str] | None = _optional()
+    schedule: Schedule | None = _optional()
     notes: list[str] | None = _optional()
+
+
+class ToolRef(Arguments):
+    name: str
+    version: int | None = None
 
 
 class ToolToTest(Arguments):
@@ -153,6 +163,13 @@ async def tool_save(call: Call, arguments: ToolToSave) -> Saved:
     sources = (arguments.code, arguments.session_id, arguments.run_id)
     if sum(map(bool, sources)) != 1:
         raise InvalidInput("Give one of code, sessionId and run_id.")
+    if arguments.schedule is not None:
+        when = dict(
+            parse_arguments(ScheduleToCreate, {"tool": arguments.name} | arguments.schedule)
+        )
+        if when.pop("tool") != arguments.name:
+            raise InvalidInput("The schedule is for the tool that is saved. Leave its tool out.")
+        given["schedule"] = NewSchedule(**when)
 
     async def work() -> JsonObject:
         if arguments.run_id:
@@ -166,6 +183,14 @@ async def tool_save(call: Call, arguments: ToolToSave) -> Saved:
         return saved.model_dump()
 
     return await fields_in_time(call, arguments.wait, work, Saved)
+
+
+@toolset.tool(read_only=True)
+async def tool_get(call: Call, arguments: ToolRef) -> ToolOverview:
+    """A saved tool's code, state, schedules, incidents and runs. Once a mend is saved, it catches
+    up by itself."""
+    found = await call.app.saved.overview(call.user, arguments.name, arguments.version)
+    return found.fitted(call.app.settings.result_limit)
 
 
 @toolset.tool(read_only=True, open_world=True)

@@ -1,0 +1,68 @@
+"""Exports a user's jobs to a folder, and plans how to apply one."""
+
+import asyncio
+from pathlib import Path
+
+from sqlalchemy import Connection, select
+
+from runwright.notebooks.formats.files import full_path
+from runwright.runs.service import Runs
+from runwright.saved import storage
+from runwright.saved.drafts import Drafts
+from runwright.saved.job_files import formats, stored
+from runwright.saved.job_files.applying import FolderPlanner
+from runwright.saved.job_files.exporting import FolderExport
+from runwright.saved.job_files.hiding import SecretHider
+from runwright.saved.job_files.plan import ApplyPlan
+from runwright.saved.job_files.records import Exported
+from runwright.saved.job_files.schedules import SchedulePlanner
+from runwright.saved.schedules import Schedules
+from runwright.settings import Settings
+from runwright.store.database import Database
+from runwright.store.tables.saved import schedules
+
+
+class JobFiles:
+    """These are a person's own actions, so nothing here asks for approval."""
+
+    def __init__(
+        self, settings: Settings, db: Database, runs: Runs, drafts: Drafts, schedules: Schedules
+    ) -> None:
+        self._settings = settings
+        self._db = db
+        self._runs = runs
+        self._drafts = drafts
+        self._schedules = schedules
+
+    async def export(
+        self, user: str, folder: str | Path, *, state: bool, prune: bool, force: bool
+    ) -> Exported:
+        def export(connection: Connection) -> Exported:
+            place = (connection, self._settings, user, full_path(folder), force)
+            return FolderExport(*place).run(with_state=state, prune=prune)
+
+        return await self._db.read(export)
+
+    async def plan(
+        self, user: str, folder: str | Path, *, state: bool, prune: bool, force: bool
+    ) -> ApplyPlan:
+        """Checks all files, and works out what would change. A tool that changes is imported."""
+        settings, path, rights = self._settings, full_path(folder), self._runs.router.rights
+        jobs = await asyncio.to_thread(formats.read_folder, settings, path, with_state=state)
+
+        def read(connection: Connection) -> FolderPlanner:
+            # This is read first, so that any later change makes the plan's transaction refuse.
+            before = stored.read_jobs(connection, user, state)
+            plan = ApplyPlan(self._runs, user, before, state, notes=jobs.notes)
+            hider = SecretHider(connection, settings, user)
+            rows = connection.execute(select(schedules).filter_by(owner=user)).all()
+            timing = SchedulePlanner(
+                settings, self._db, self._schedules, rights, hider, plan, rows, prune
+            )
+            live = {tool.name: tool for tool in storage.latest(connection, user)}
+            facts = (path, live, stored.read_rules(connection, user), prune, force)
+            return FolderPlanner(settings, rights, self._drafts, hider, timing, plan, *facts)
+
+        planner = await self._db.read(read)
+        await planner.run(jobs)
+        return planner.plan
