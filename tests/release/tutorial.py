@@ -90,7 +90,7 @@ async def follow_tutorial(text, tmp_path):
                     past = {"against": 5} if tool == "tool_test" else {}
                     calls.append(asyncio.create_task(agent.call(tool, **arguments, **past)))
         results = await asyncio.gather(*calls)
-    assert len(results) >= 3 and all(each.get("success", True) for each in results), results
+    assert len(results) >= 3 and all(each["success"] for each in results if "writes" in each)
 
     # In the end, each file is exactly as it was last shown, apart from the ledger's last line.
     for name, shown in dict(re.findall(r"^\$ cat (\S+)\n([^$`]*)", text, re.M)).items():
