@@ -7,6 +7,7 @@ import pytest
 
 from runwright import AsyncRunwright
 from runwright.errors import InvalidInput
+from runwright.testing import ModelServer
 from runwright.web.application import web_page
 from runwright.web.site import Site
 from tests.approvals.support import Shop, answer
@@ -169,3 +170,12 @@ async def test_a_moved_mount_and_open_traffic_are_named(home, make_app, tmp_path
     await save(app, "look", code, uses=[f"mount:{new}"])
     await app.schedules.edit("ada", moved.schedule_id, arguments={"folder": str(new)})
     assert json.loads((await fired()).merged_output) == ["a"]
+
+
+async def test_an_unfinished_planner_task_is_canceled(home, make_app):
+    with ModelServer(lambda _request: "Done") as models:
+        async with AsyncRunwright(home=home, serve_runs=False, **models.settings) as client:
+            task = await client.planner.submit("Mail everyone")
+    restored = await restore(await back_up(home))
+    result = await make_app(home=restored.home).runs.result("dev-local", task.run_id)
+    assert result.status == "canceled" and task.run_id in restored.notes[0]

@@ -180,3 +180,39 @@ async def test_the_providers_keys_need_no_restart(make_app, client):
             await client.secrets.set("OPENROUTER_API_KEY", key)
             run = await app.runs.create("ada", parse_request("Ask", {"mode": "single"}), here=True)
             assert (await app.runs.wait_or_cancel("ada", run.run_id)).status == status
+
+
+async def test_an_http_server_and_notifications_get_a_new_value(home, make_app, client):
+    with Api(KEY) as api:
+        write_config(home, remote={"url": api.url, "headers": {"X-Key": "${TOKEN}"}})
+        app = make_app(user="ada")
+        await app.runs.start("service")
+        await save(
+            app, "tell", "from sandbox_py import job\nasync def main(): await job.notify('Hi')"
+        )
+        for value in ("first", "second"):
+            await client.secrets.set("TOKEN", value)
+            await client.secrets.set("RUNWRIGHT_NOTIFY", f"json://{api.host}/{value}")
+            api.reset()
+            await app.tools.for_user("ada").call("remote", "any", {})
+            assert {each.headers["X-Key"] for each in api.seen} - {None} == {value}
+            await app.tools.for_user("ada").call("saved", "tell", {})
+            await eventually(lambda at=f"/{value}": any(s.target.startswith(at) for s in api.seen))
+
+
+async def test_runs_go_on_while_a_key_comes_and_goes(make_app, client):
+    with Api() as api:
+        app = make_app(secret=["TOKEN@example.com"], allow_host=[api.host])
+        await app.runs.start("service")
+        code = "from sandbox_py import fetch\nasync def main(url: str): await fetch(url)"
+        await save(app, "get", code, uses=[f"host:{api.host}"])
+        slow = await app.saved.start("ada", "get", {"url": f"{api.url}/hold"})
+        await eventually(lambda: api.seen)
+        for change in (client.secrets.set("TOKEN", KEY), client.secrets.delete("TOKEN")):
+            await change
+            await eventually(lambda: not app.runs.router.has_new_offer)
+            quick = await app.saved.start("ada", "get", {"url": f"{api.url}/rates"})
+            assert await app.runs.wait("ada", quick) == "completed"
+        api.go_on.set()
+        assert await app.runs.wait("ada", slow) == "completed"
+    assert [each.target for each in api.seen] == ["/hold", "/rates", "/rates"]
