@@ -1,12 +1,14 @@
 """New code is tried on what past runs were given, with no call to any server."""
 
+import gzip
 import json
 import textwrap
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
 from runwright.testing import ModelServer
-from tests.saved.support import YEARLY, data, run, save
+from tests.saved.support import YEARLY, data, ended_runs, run, save
 from tests.support.api import Api
 from tests.support.server import run_cli, serve
 from tests.tools.support import journaled
@@ -157,3 +159,66 @@ async def test_an_agent_and_a_person_test_a_file(app, shop, home, tmp_path):
     assert done.returncode == 0 and "failed: differs\n  It now succeeds" in done.stdout
     done = run_cli(home, *command, "--arguments", json.dumps(arguments))
     assert done.returncode == 1 and "KeyError" in done.stderr and not shop.posts
+
+
+class Zipped(BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = gzip.compress(json.dumps({"access_token": "minted", "n": 7}).encode())
+        self.send_response(200)
+        self.send_header("Content-Encoding", "gzip")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+async def test_a_compressed_reply_is_redacted_and_a_recording_expires(make_app, clock):
+    code = """
+        import requests, secrets
+        from sandbox_py import fetch, job, once
+
+        async def main(url: str):
+            await once("nonce", secrets.token_hex)
+            replies = [requests.get(url).json(), (await fetch(url)).json()]
+            await job.notify(f"Found {replies[0]['n']}")
+            return [each["access_token"][:4] for each in replies]
+        """
+    with Api(handler=Zipped) as api:
+        app = make_app(allow_host=[api.host], notify=[f"json://{api.host}"], user="ada")
+        await save(app, "zipped", code, uses=[api.url])
+        ended = await run(app, "zipped", url=api.url)
+        assert ended.data.get("result") == ["mint"] * 2, ended.error
+    tried = await against(app, "zipped", 2)
+    (past,) = tried.runs
+    assert tried.result == ["[red"] * 2 and len(past.differences) == 1
+    assert (tried.writes[0].tool, tried.writes[0].arguments) == ("notify", {"text": "Found 7"})
+    assert "once is new" in past.notes[0]
+    clock.advance(days=91)
+    await app.runs.prune("ada", 365)
+    assert (await against(app, "zipped", 2)).runs == []
+
+
+async def test_an_event_is_as_it_was_and_recording_can_be_turned_off(make_app, shop, tmp_path):
+    code = """
+        from sandbox_py import job
+        from sandbox_py.servers import shop
+
+        async def main():
+            await shop.post("#a", job.event.paths[0].name)
+        """
+    (folder := tmp_path / "in").mkdir()
+    app = make_app(mount=[str(folder)])
+    await save(app, "files", code)
+    await app.schedules.create("ada", "files", watch=str(folder))
+    (folder / "a.csv").write_text("1")
+    await app.runs.start("service")
+    await ended_runs(app, "files", 1)
+    await app.runs.aclose()
+    await run(make_app(mount=[str(folder)], recorded_runs=0), "files")
+    tried = await against(app, "files", 2)
+    assert [each.same for each in tried.runs] == [True]
+    assert [each.arguments["text"] for each in tried.writes] == shop.posts == ["a.csv"]

@@ -25,7 +25,7 @@ from runwright.runs.replay import replayed
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import cause_of, clip
 from runwright.saved import storage, uses
-from runwright.saved.dry.recording import Recorder
+from runwright.saved.dry.recorder import Recorder
 from runwright.saved.job import ITEMS_FAILED, JobStarts
 from runwright.saved.records import FILE, KIND, LOGS, CallOutcome, SavedTool, Trigger
 from runwright.saved.retries import FailureLog
