@@ -30,7 +30,7 @@ REPLACED = "replaced"
 """The folder in which a restore keeps what the home had before."""
 NOT_NEEDED = re.compile(
     rf"scratch|processes|reserve|artifacts|catalogue|tool-lists|tool-vectors|{REPLACED}"
-    r"|.*\.lock|runwright\.db.*|service\.(json|log.*)|\.restoring.*"
+    r"|.*\.lock|runwright\.db.*|service\.(json|log.*)|\.restoring.*|oidc-keys\.json"
 )
 """What a home makes again by itself, or what belongs to the processes on this machine."""
 MAY_HOLD_KEYS = re.compile(
