@@ -27,7 +27,7 @@ Reader = Callable[[Path], str]
 
 class ConfigFile:
     def __init__(self, settings: ToolSettings, read: Reader) -> None:
-        self._read_text = read
+        self.read_text = read
         self._is_named = settings.mcp_config is not None
         self._path = settings.mcp_config or settings.home / "mcp.json"
         self._home = settings.home
@@ -66,12 +66,12 @@ class ConfigFile:
             return {}
         folder = self._path.parent
         workspace = folder.parent if folder.name in EDITOR_FOLDERS else folder
-        entries = (_entry(*each, workspace, self._home, self._read_text) for each in listed.items())
+        entries = (_entry(*each, workspace, self._home, self.read_text) for each in listed.items())
         return {entry.name: entry for entry in entries if entry}
 
     def _parse(self) -> Any:
         try:
-            text = self._read_text(self._path)
+            text = self.read_text(self._path)
             try:
                 return json.loads(text.strip() or "{}")
             except ValueError:
@@ -95,7 +95,7 @@ class ConfigFile:
             # A Claude plugin's file has its servers at the top.
             bare = {name: given for name, given in config.items() if isinstance(given, dict)}
             if not found and any(
-                {"command", "url"} & {*Address.own_keys(each)} for each in bare.values()
+                {"command", "url", "openapi"} & {*Address.own_keys(each)} for each in bare.values()
             ):
                 return bare
         raise InvalidInput(
@@ -152,7 +152,7 @@ class _Variables:
         self._editors = {"workspaceFolder": str(workspace), "userHome": str(Path.home())}
         self._editors["CLAUDE_PLUGIN_ROOT"] = os.environ.get("CLAUDE_PLUGIN_ROOT", str(workspace))
         self._strict = strict
-        self.used: list[str] = []
+        self.used: dict[str, str] = {}
 
     def expand(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -167,7 +167,7 @@ class _Variables:
             return self._editors[name]
         value = None if scope == "input" else lookup(self._home, name)
         if value or (value is not None and default is None):
-            self.used.append(value)
+            self.used[name] = value
             return value
         if default is not None or not self._strict:
             return match[0] if default is None else default
@@ -183,7 +183,10 @@ def _resolved(address: Address, workspace: Path, read: Reader) -> Address:
     """Makes the paths absolute, splits a whole command line, and reads the `envFile`."""
     if address.kind != "stdio":
         headers = {name.strip(): value.strip() for name, value in address.headers.items()}
-        return address.model_copy(update={"headers": headers})
+        spec = address.openapi
+        if spec and "://" not in spec:
+            spec = str((workspace / os.path.expanduser(spec)).absolute())
+        return address.model_copy(update={"headers": headers, "openapi": spec})
     command, args, env = os.path.expanduser(str(address.command)), address.args, address.env
     if " " in command and not shutil.which(command) and shutil.which(shlex.split(command)[0]):
         command, *leading = shlex.split(command)
