@@ -99,10 +99,10 @@ class Toolbox:
             return server == SAVED and self._servers.server(SAVED) is self._servers.saved
         return False
 
-    async def check_saved(self, name: str) -> None:
-        """Raises unless policy offers that saved tool."""
+    async def check_saved(self, name: str, unsaved: Tool | None = None) -> None:
+        """Raises unless policy offers that saved tool, or would offer `unsaved` in its place."""
         saved = self._servers.saved
-        if (tool := (await saved.tool_list()).find(name)) is None:
+        if (tool := unsaved or (await saved.tool_list()).find(name)) is None:
             raise saved.not_offered(name)
         saved.target(tool, {}, current_rights(self.gate.policy.process_rights))
 
