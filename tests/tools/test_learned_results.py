@@ -166,3 +166,14 @@ async def test_a_dry_run_teaches_nothing_and_a_shape_fails_no_code(shared):
     tested = await shared.app.saved.test("ada", "job")
     assert tested.success and len(tested.writes) == 1 and not tested.problems
     assert await shared.shape("post") == ""
+
+
+async def test_each_database_keeps_the_latest_shape(database_url, toolbox):
+    servers = {"up": puppet(tools=["raw"])}
+    first, second = (toolbox(servers, database_url=database_url) for _ in range(2))
+    for box, key in [(first, "name"), (second, "title"), (first, "name")]:
+        await box.search("raw")
+        await box.call("up", "raw", {"result": {"structuredContent": {key: "a"}}})
+        await box.search("raw")
+        [tool] = (await second.search("raw")).tools
+        assert tool.signature.endswith(f"{{'{key}': str}}}}  # learned")

@@ -175,3 +175,13 @@ async def test_the_link_that_an_older_release_left_is_replaced(app, tmp_path):
     (packages / "runwright").symlink_to(tmp_path)
     assert (await script(app, "await mail.new()", "old")).exit_code == 0
     assert list(tmp_path.iterdir()) == []
+
+
+async def test_a_function_in_a_variable_outlives_its_kernel(app):
+    async def cell(code):
+        return await run_python(app.sandbox, "kept", code, broker=app.broker("ada"))
+
+    await cell("from sandbox_py.servers import my_mail\nnew = my_mail.new")
+    await cell("import os")
+    assert (await cell("os._exit(1)")).lost == []
+    assert (await cell("(await new())['tool'], new is my_mail.new")).value == "('new', True)"

@@ -102,6 +102,8 @@ class LearnedResults:
                 if lesson is not stored:
                     lesson = await self._db.write(self._write, key, shapes)
                 self._lessons[key] = lesson
+        except RuntimeError:
+            pass  # Python is exiting, as after a script that never closes its client.
         finally:
             del self._waiting[key]
 
