@@ -3,8 +3,11 @@
 import asyncio
 import os
 import shutil
+import sqlite3
 import subprocess
 import textwrap
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 from sqlalchemy import select
@@ -159,6 +162,17 @@ async def test_an_example_sends_nothing_stores_nothing_and_leaves_no_rule(make_a
     assert await data(strict, "other", texts=[]) == [0, None, False]
     assert {rule.within for rule in await app.approvals.rules("ada")} == {"inbox@1", None}
     assert await app.approvals.rules("ada", earlier=True) == []
+
+
+async def test_the_rules_of_an_earlier_releases_examples_are_deleted(make_app, home):
+    home.mkdir()
+    file = shutil.copy(Path(__file__).parents[1] / "release/homes/0.2.0/runwright.db", home)
+    rule = "INSERT INTO approval_rules VALUES (?, 'dev-local', 'a', 'b', x'7b7d', ?, datetime())"
+    with closing(sqlite3.connect(file)) as old, old:
+        old.executemany(rule, [("1", None), ("2", "announce@1"), ("3", "announce@example-5f")])
+    rules = make_app().approvals.rules
+    kept = await rules("dev-local") + await rules("dev-local", earlier=True)
+    assert sorted(each.id for each in kept) == ["1", "2"]
 
 
 async def test_a_stand_in_comes_from_the_last_real_result_or_the_schema(make_app, home):
