@@ -127,8 +127,13 @@ async def test_a_broken_schedule_slows_down_and_a_mend_catches_up_at_once(make_a
 
     sent = len(api.writes)
     clock.set(past[-1].finished_at)
-    await save(app, "greet", GREET.replace("URL", api.url))
+    saved = await save(app, "greet", GREET.replace("URL", api.url))
+    assert f"{made.schedule_id} was failing, and now tries again" in str(saved.notes)
     assert (await settled(app, made, 7)).problem is None and len(api.writes) == sent
+
+    await app.schedules.pause("ada", made.schedule_id)
+    saved = await save(app, "greet", GREET.replace("URL", api.url) + "# changed")
+    assert f"runwright schedules resume {made.schedule_id}" in str(saved.notes)
 
 
 async def test_run_resume_and_edit_try_the_failed_tick_again_at_once(make_app, api, clock):
