@@ -12,6 +12,7 @@ import pytest
 from runwright.gate.approvals.records import Decision
 from tests.approvals.support import waiting
 from tests.openapi.support import HANG_UP, KEY, TEXT, operation, record, reply, spec
+from tests.saved.support import run, save
 from tests.support.server import run_cli
 from tests.support.services import free_port
 
@@ -137,10 +138,11 @@ async def test_a_key_is_kept_out_of_replies_and_other_values_are_left(shop, serv
 
         return answer
 
-    monkeypatch.setenv("SHOP_URL", service.url)
+    monkeypatch.setenv("AUTH_URL", service.url)
     store(KEY)
-    headers = {"X-Shop": "${SHOP}", "X-Version": "2024-01-02"}
-    shop.open(SHOP, baseUrl="${SHOP_URL}", headers=headers)
+    monkeypatch.setenv("DAY", "2024-01-02")
+    headers = {"X-Shop": "${SHOP}", "X-Version": "${DAY}"}
+    shop.open(SHOP, baseUrl="${AUTH_URL}", headers=headers)
     for status in (200, 401):
         service.replies["/a"] = echo(status)
         result = await shop.call("look")
@@ -167,3 +169,26 @@ async def test_writes_wait_for_approval_and_the_entry_says_which_are(shop, servi
     latest = (await shop.toolbox.calls())[0]
     assert (latest.tool, latest.status, latest.approval_id) == ("auth.revoke", 200, asked.id)
     assert not await shop.toolbox.only_reads("shop", "auth.revoke")
+
+
+async def test_a_jobs_next_run_repeats_neither_a_write_nor_one_in_doubt(shop, service):
+    code = """
+        from sandbox_py import state
+        from sandbox_py.servers import shop
+
+        async def main() -> None:
+            state["ran"] = True
+            found = await shop.find()
+            posted = await shop.post(text=f"{len(found['data'])} {found['headers']['x-total']}")
+            posted["data"]
+    """
+    shop.open(SHOP, settings={"confirm": "off"})
+    service.replies |= {"/find": reply([{"body": "é"}] * 2, x_total="2"), "/a": reply(status=504)}
+    await save(shop.app, "job", code)
+    for _ in range(2):
+        ended = await run(shop.app, "job")
+        assert ended.status == "failed" and "Outcome unknown" in ended.error
+    assert [(each.target, each.body) for each in service.seen] == [
+        ("/find", b""),
+        ("/a", b'{"text":"2 2"}'),
+    ]

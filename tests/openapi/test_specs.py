@@ -37,6 +37,8 @@ paths:
         - {<<: *shared, name: level, type: integer, enum: [1, 2], required: true}
       responses:
         200: {schema: {properties: {no: {type: boolean}}}}
+  /lights:
+    delete: {operationId: dark}
 """
 
 
@@ -64,7 +66,9 @@ async def test_search_knows_tags_and_signatures_have_the_results_shape(shop):
     responses = {"200": {"content": {"application/json": {"schema": {"items": pet}}}}}
     listing = operation("all", tags=["veterinary"], responses=responses)
     shop.open(spec({"/a": {"get": listing}, "/b": {"get": operation("other")}}))
-    [found] = (await shop.toolbox.search("veterinary")).tools
+    searched = await shop.toolbox.search("veterinary")
+    assert searched.instructions["shop"] == (await shop.call("server_instructions"))["data"]
+    [found] = searched.tools
     assert found.signature == "shop.all() -> {'data': list[{'id': int}]}"
 
 

@@ -17,7 +17,8 @@ from runwright.tools.upstream.config.entry import (
     is_web_address,
 )
 
-KEY_NAME = re.compile(r"key|token|secret|auth|passw|cookie|session|sig|credential", re.IGNORECASE)
+KEY_NAME = re.compile(r"(?i)key|token|secret|auth(?!or\b)|passw|cookie|session|signat|credential")
+HARMLESS_NAME = re.compile(r"(?i)(.*[-_])?(accept|agent|email|language|user|username|version)")
 
 
 class ApiAddress:
@@ -102,12 +103,17 @@ class ApiAddress:
     def _keys(self, variables: dict[str, str]) -> set[str]:
         """Returns the values to keep out of replies. Hiding any other would garble the data."""
         urls = [urlsplit(each) for each in (self._own_url, self.spec if self.is_remote else "")]
-        named = [*self.headers.items(), *variables.items()]
-        named += [pair for url in urls for pair in parse_qsl(url.query)]
-        named += [("cookie", pair.partition("=")[2]) for pair in self.cookies]
-        keys = {value.rpartition(" ")[2] for name, value in named if KEY_NAME.search(name)}
-        sent = "\n".join([*self.headers.values(), *(url.query for url in urls)])
-        keys |= {value.strip() for value in variables.values() if value.strip() in sent}
+        sent = [*self.headers.items(), *(pair for url in urls for pair in parse_qsl(url.query))]
+        sent += [("cookie", pair.partition("=")[2]) for pair in self.cookies]
+        sent = [(name, value) for name, value in sent if not HARMLESS_NAME.fullmatch(name)]
+        keys = {value for name, value in sent if KEY_NAME.search(name)}
+        keys |= {value.rpartition(" ")[2] for value in keys}
+        texts = "\n".join([*(value for _, value in sent), *(url.query for url in urls)])
+        others = "\n".join([*self.headers.values(), *(url.path for url in urls)])
+        for name, value in ((name, value.strip()) for name, value in variables.items()):
+            is_named_as_key = KEY_NAME.search(name) and not HARMLESS_NAME.fullmatch(name)
+            if value in texts or (is_named_as_key and value in others):
+                keys.add(value)
         keys |= {unquote(url.password or url.username or "") for url in urls}
         scheme, _, token = self.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "basic":

@@ -17,7 +17,7 @@ from runwright.errors import InvalidInput, Unavailable
 from runwright.gate.results import GATEWAY_DOUBTS, OutcomeUnknown, Reply
 from runwright.json_values import JsonObject
 from runwright.settings.tools import ToolSettings
-from runwright.tools.openapi.address import ApiAddress, bare, origin_of
+from runwright.tools.openapi.address import ApiAddress
 from runwright.tools.openapi.arguments import JSON_TYPE, TEXT_TYPE
 from runwright.tools.openapi.document import MOST_SPEC_BYTES, SpecError
 from runwright.tools.openapi.requests import ApiOperation
@@ -116,7 +116,13 @@ class ApiClient:
     def _http(self) -> httpx2.AsyncClient:
         timeout = httpx2.Timeout(None, connect=self._settings.tool_connect_timeout)
         limits = httpx2.Limits(max_connections=None, keepalive_expiry=IDLE_SECONDS)
-        return httpx2.AsyncClient(timeout=timeout, limits=limits)
+        try:
+            return httpx2.AsyncClient(timeout=timeout, limits=limits)
+        except (ImportError, OSError, ValueError):  # A proxy's URL may hold a password.
+            raise Unavailable(
+                "The server's HTTP_PROXY, HTTPS_PROXY and ALL_PROXY must be http:// or https:// "
+                "URLs, and its SSL_CERT_FILE must be readable."
+            ) from None
 
     def _request(self, operation: ApiOperation, arguments: JsonObject) -> httpx2.Request:
         """Builds a request without the client, which would add earlier replies' cookies."""
@@ -215,7 +221,10 @@ def _following(
     A write that became a GET would seem to succeed with nothing done.
     """
     following = response.next_request
-    if following is None or origin_of(bare(str(following.url))) != origin_of(str(request.url)):
+    if following is None:
+        return None
+    old, new = request.url, following.url
+    if (new.scheme, new.netloc) != (old.scheme, old.netloc):
         return None
     keeps_method = response.status_code in (307, 308)
     if not (keeps_method or (is_read and request.method in ("GET", "HEAD"))):

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import pydantic_core
 
 from runwright.errors import InvalidInput
-from runwright.json_values import JsonObject
+from runwright.json_values import JsonObject, as_object
 from runwright.unicode import to_utf8
 
 MOST_SPEC_BYTES = 64 * 1024 * 1024
@@ -169,6 +169,9 @@ class _YamlTree:
             if parent.key == "<<" and all(isinstance(each, dict) for each in merged):
                 for key, item in (pair for each in merged for pair in each.items()):
                     parent.value.setdefault(key, item)
+            elif parent.key.startswith("/") and parent.key in parent.value:
+                # People write a path twice, once for each of its methods.
+                parent.value[parent.key] = as_object(parent.value[parent.key]) | as_object(value)
             else:
                 parent.value[parent.key] = value
             parent.key = None

@@ -17,11 +17,12 @@ from runwright.tools.openapi.arguments import JSON_TYPE, ArgumentList, from_swag
 from runwright.tools.openapi.document import SpecError, resolved
 from runwright.tools.openapi.requests import TEMPLATE, ApiOperation, leaves_its_path
 from runwright.tools.openapi.schemas import SchemaWriter, is_file
-from runwright.tools.source import DESCRIPTION, Tool, server_description
+from runwright.tools.source import DESCRIPTION, INSTRUCTIONS, Tool, server_description
 
 METHODS = ("get", "head", "post", "put", "patch", "delete", "options", "query", "trace")
 MOST_NAME = 120
 MOST_TEXT = 4000
+USAGE = "Each tool is one HTTP request. Its result also has `status`, and `headers` for paging."
 DOWNLOAD: JsonObject = {
     "type": "object",
     "properties": {key: {"type": "string"} for key in ("base64", "content_type", "filename")},
@@ -72,7 +73,9 @@ def catalog_of(spec: JsonObject, address: ApiAddress, most_tools: int) -> Catalo
     if not (listed or skipped):
         raise SpecError('it has no operations under "paths"')
     about = _joined(as_object(spec.get("info")), "title", "description")
-    return Catalog((*tools, server_description(about)), skipped)
+    text = f"{USAGE}\n\n{about}".strip()
+    instructions = Tool(INSTRUCTIONS, text, {"properties": {}}, read_only=True, is_extra=True)
+    return Catalog((*tools, instructions, server_description(about)), skipped)
 
 
 def _operations(path: str, item: JsonObject) -> Iterator[_Listed]:
@@ -88,7 +91,7 @@ def _names(listed: list[_Listed]) -> list[str]:
     """
     ids = [str(as_object(each.operation).get("operationId") or "").strip() for each in listed]
     ids = ["".join(each if each.isprintable() else "_" for each in given) for given in ids]
-    counts = Counter(python_name(each) for each in [*ids, DESCRIPTION] if each)
+    counts = Counter(python_name(each) for each in [*ids, DESCRIPTION, INSTRUCTIONS] if each)
     wanted = []
     for given, each in zip(ids, listed, strict=True):
         words = [given, each.method.lower(), *re.findall(r"[^\W_]+", each.path)]

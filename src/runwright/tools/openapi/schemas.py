@@ -103,7 +103,7 @@ class SchemaWriter:
         fields: JsonObject = {}
         required: list[str] = []
         for part in [*map(self.merged, parts), own]:
-            self.count(len(as_object(part.get("properties"))))
+            self.count(sum(len(each) for each in part.values() if isinstance(each, dict | list)))
             whole |= part
             required += [each for each in as_list(part.get("required")) if isinstance(each, str)]
             for name, field in as_object(part.get("properties")).items():

@@ -103,7 +103,8 @@ class OpenApiSource:
         return await self.tools()
 
     async def call(self, tool: Tool, arguments: JsonObject) -> Reply:
-        assert isinstance(tool, ApiOperation)
+        if not isinstance(tool, ApiOperation):  # It is the server's instructions.
+            return Reply(tool.description)
         if self._closed:
             raise self._retired()
         self._calls += 1
