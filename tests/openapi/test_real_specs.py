@@ -28,7 +28,8 @@ UNJUDGED = {
     "sts.json": "PolicyArns",
     # No value fits these schemas.
     "jobposting.json": "is not one of",
-    "circular-request-bodies.json": "required property",
+    "circular-request-bodies.json": "is not of type 'object'",
+    "schema-additional-properties.json": "primitiveProperty",
     "schema-enums.json": "is not one of",
     "schema-types.json": "1 is not of type 'string'",
     # The validator can't read these styles, parts or dialects. test_requests.py has them.
