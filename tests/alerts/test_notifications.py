@@ -14,6 +14,7 @@ from runwright.settings import load_settings
 from runwright.store.tables.alerts import outbox
 from tests.alerts.support import CHECK, fire, kinds, passes
 from tests.approvals.support import answer, call, waiting
+from tests.approvals.test_runs import suspended
 from tests.saved.support import YEARLY, ended_runs, run, save
 from tests.support.server import eventually, run_cli
 from tests.support.services import running_mail
@@ -203,6 +204,37 @@ async def test_a_jobs_own_message_goes_once_unasked_and_has_limits(make_app, rec
     assert (
         "only in a saved tool" in (await app.sandbox.run_plan(plan, broker=app.broker("ada"))).error
     )
+
+
+async def test_neither_a_replay_nor_a_retry_repeats_a_jobs_message(make_app, shop, receiver):
+    settings = {"allow_host": receiver.host, "approval_hold": 0}
+    app = make_app(user="ada", notify=receiver.apprise("chat"), **settings)
+    code = f"""
+        from sandbox_py import fetch, job
+        from sandbox_py.servers import shop
+        async def main():
+            await job.notify("begun")
+            await shop.post("#a", "hi")
+            await fetch("{receiver.url("api")}")
+            await job.notify("done")
+    """
+    await save(app, "greet", code)
+    schedule = await app.schedules.create("ada", "greet", YEARLY)
+    receiver.status["api"] = 500
+    firing = asyncio.create_task(fire(app, schedule))
+    (asked,) = await waiting(app)
+    await answer(app, *await suspended(app, asked.run_id))
+    assert (await firing).status == "failed"
+    receiver.status.clear()
+    assert (await fire(app, schedule)).status == "completed"
+
+    def said():
+        return [
+            m["message"].split()[0] for m in receiver.taken["chat"] if m["title"] == "greet says"
+        ]
+
+    await eventually(lambda: "done" in said())
+    assert said() == ["begun", "done"]
 
 
 async def test_the_monitor_is_pinged_once_a_minute_and_only_while_all_is_well(
