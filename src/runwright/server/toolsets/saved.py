@@ -23,7 +23,8 @@ from runwright.server.waiting import (
 
 toolset = Toolset(
     instructions="Keep code that will be needed again with tool_save. It is then a tool of the "
-    "server `saved`, and schedule_create runs it with no model."
+    "server `saved`, and schedule_create runs it with no model. In it, "
+    "`await job.notify(text)` tells the user."
 )
 
 
