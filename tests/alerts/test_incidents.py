@@ -175,6 +175,7 @@ async def test_a_full_disk_is_told_without_the_database(make_app, receiver, cloc
     apps = [make_app(user="ada", notify=receiver.apprise("chat")) for _ in range(2)]
     with pytest.MonkeyPatch.context() as patch:
         for app in apps:
+            await app.presence.announce()
             app.alerts.start(is_serving=True)
         patch.setattr(tempfile, "TemporaryFile", full)
         assert await kinds(app) == ["storage"]

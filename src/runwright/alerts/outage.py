@@ -21,10 +21,10 @@ logger = logging.getLogger(__name__)
 
 
 class StorageOutage:
-    """Of the processes on one home, only the one that can lock its folder sends messages."""
+    """Of the processes on one home, only the one that can lock a folder there sends messages."""
 
     def __init__(self, home: Path) -> None:
-        self._home = home
+        self._folder = home / "processes"  # A full disk may have no room for a new file.
         self._began: datetime | None = None
         self._lock: int | None = None
         self._told: dict[str, datetime] = {}
@@ -64,7 +64,7 @@ class StorageOutage:
     def _is_ours(self) -> bool:
         try:
             if self._lock is None:
-                self._lock = os.open(self._home, os.O_RDONLY)
+                self._lock = os.open(self._folder, os.O_RDONLY)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             return not isinstance(error, BlockingIOError)
