@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
@@ -91,8 +92,10 @@ async def test_apply_neither_deletes_nor_widens_unasked(client, office, jobs, ho
     await client.saved.export(jobs)
     source, job = jobs / "tools/orders.py", jobs / "tools/orders.toml"
     assert "runwright apply" in (await cli("tools", "save", jobs)).stderr
-    edit(source, "order['total']", "order.get('amount') or order['total']")
     edit(job, YEARLY, "0 9 * * *")
+    with pytest.raises(Conflict, match="never applied"):
+        await client.saved.export(jobs)
+    edit(source, "order['total']", "order.get('amount') or order['total']")
     with pytest.raises(Conflict, match="never saved"):
         await client.saved.export(jobs)
     shown = (await cli("apply", jobs, "--dry-run")).stdout
@@ -110,6 +113,8 @@ async def test_apply_neither_deletes_nor_widens_unasked(client, office, jobs, ho
 
     await client.approvals.revoke(rule.id)
     await client.schedules.pause(schedule_id)
+    copy = shutil.copytree(jobs, jobs.with_name("copy"))
+    assert (await client.saved.export(copy)).written == ["tools/orders.toml"]
     edit(source, '"shop.post"', '"shop.*"')
     refused = await cli("apply", jobs)
     assert refused.returncode == 2 and "--yes" in refused.stderr

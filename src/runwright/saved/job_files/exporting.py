@@ -14,6 +14,7 @@ from runwright.saved import code, notebook, storage
 from runwright.saved.job_files import formats
 from runwright.saved.job_files.hiding import SecretHider, has_mark
 from runwright.saved.job_files.records import Exported, LockFile, RulesFile, ToolFiles
+from runwright.saved.job_files.seen import SeenFiles
 from runwright.saved.job_files.stored import read_jobs
 from runwright.saved.records import FileSettings, SavedTool
 from runwright.settings import Settings
@@ -33,6 +34,7 @@ class FolderExport:
     force: bool
     _texts: dict[Path, str | None] = field(default_factory=dict)
     """The files to write, and with None those to remove."""
+    _contents: list[BaseModel] = field(default_factory=list)
     _notes: list[str] = field(default_factory=list)
 
     def run(self, *, with_state: bool, prune: bool) -> Exported:
@@ -58,6 +60,7 @@ class FolderExport:
                 "`apply` would save that, and `export --prune` removes it."
             )
         written, removed = self._write()
+        SeenFiles(self.settings.home, self.user).add(self._contents)
         return Exported(
             folder=self.folder, tools=names, written=written, removed=removed, notes=self._notes
         )
@@ -88,10 +91,14 @@ class FolderExport:
         text = formats.as_text(content, path.name)
         if has_marks:
             self._notes.append(f"{path} has [redacted] in the place of what looks like a secret.")
+        self._contents.append(content)
         if path.exists():
             try:
-                if formats.as_text(formats.read_file(path, type(content)), path.name) == text:
+                present = formats.read_file(path, type(content))
+                if formats.as_text(present, path.name) == text:
                     return
+                if not SeenFiles(self.settings.home, self.user).has(present):
+                    raise Conflict(f"{path} has edits that were never applied. Apply them first.")
             except InvalidInput as error:
                 if not self.force:
                     raise Conflict(f"{error} {USE_FORCE}") from None

@@ -1,5 +1,6 @@
 """The changes that make the stored jobs match a folder, and the transaction for them."""
 
+import asyncio
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ class ApplyPlan:
     stored: JobFolder
     """The jobs as they were when the plan was made."""
     with_state: bool
+    note_applied: Callable[[], None]
     changes: list[JobChange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
@@ -49,6 +51,7 @@ class ApplyPlan:
             )
         if self.steps:
             await self.runs.write_queue(self._write)
+        await asyncio.to_thread(self.note_applied)
         return Applied(changes=self.changes, notes=self.notes, is_applied=True)
 
     def _write(self, queue: QueueWriter) -> None:

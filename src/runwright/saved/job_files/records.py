@@ -1,11 +1,21 @@
 """What the files of a folder of jobs hold, and what `export` and `apply` report."""
 
 import json
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
 from pydantic_core import to_jsonable_python
 
 from runwright.gate.approvals import patterns
@@ -22,6 +32,13 @@ def _as_json_object(given: Any) -> Any:
     return value
 
 
+def _as_id(given: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9-]{0,39}", given := given.strip().lower()):
+        raise ValueError("write up to 40 letters from a to z, digits and -, as in daily-report")
+    return given
+
+
+ScheduleId = Annotated[str, AfterValidator(_as_id)]
 Values = Annotated[JsonObject, BeforeValidator(_as_json_object)]
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f]*$")]
 
@@ -60,7 +77,7 @@ class ScheduleLimits(_Entry):
 
 
 class ScheduleEntry(_Entry):
-    id: str | None = Field(None, pattern=r"^[a-z0-9][a-z0-9-]{0,39}$")
+    id: ScheduleId | None = None
     cron: Text | None = None
     webhook: Text | None = None
     watch: Text | None = None
@@ -77,7 +94,7 @@ class RuleEntry(_Entry):
     only_reads: bool = False
     through: list[Text] = []
     """The inner saved tools, outermost first, of which the last makes the call."""
-    schedule: Text | None = None
+    schedule: ScheduleId | None = None
     fixed: Values = {}
     match: dict[str, str] = {}
 
@@ -167,6 +184,12 @@ class JobFolder:
     tools: list[ToolFiles]
     rules: list[RuleEntry]
     notes: list[str] = field(default_factory=list)
+
+    def contents(self) -> Iterator[BaseModel]:
+        """Yields the content of each file that isn't code."""
+        yield RulesFile(rules=self.rules)
+        for tool in self.tools:
+            yield from (tool.job, LockFile(locks=tool.locks), tool.state or StateFile())
 
 
 class Exported(BaseModel, defer_build=True, frozen=True):

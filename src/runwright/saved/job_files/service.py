@@ -1,6 +1,7 @@
 """Exports a user's jobs to a folder, and plans how to apply one."""
 
 import asyncio
+from functools import partial
 from pathlib import Path
 
 from sqlalchemy import Connection, select
@@ -16,6 +17,7 @@ from runwright.saved.job_files.hiding import SecretHider
 from runwright.saved.job_files.plan import ApplyPlan
 from runwright.saved.job_files.records import Exported
 from runwright.saved.job_files.schedules import SchedulePlanner
+from runwright.saved.job_files.seen import SeenFiles
 from runwright.saved.schedules import Schedules
 from runwright.settings import Settings
 from runwright.store.database import Database
@@ -53,7 +55,8 @@ class JobFiles:
         def read(connection: Connection) -> FolderPlanner:
             # This is read first, so that any later change makes the plan's transaction refuse.
             before = stored.read_jobs(connection, user, state)
-            plan = ApplyPlan(self._runs, user, before, state, notes=jobs.notes)
+            note = partial(SeenFiles(settings.home, user).add, jobs.contents())
+            plan = ApplyPlan(self._runs, user, before, state, note, notes=jobs.notes)
             hider = SecretHider(connection, settings, user)
             rows = connection.execute(select(schedules).filter_by(owner=user)).all()
             timing = SchedulePlanner(
