@@ -9,7 +9,7 @@ from jsonschema import Draft7Validator, Draft202012Validator
 
 from runwright import InvalidInput
 from runwright.notebooks.model import NewCell
-from runwright.saved import storage
+from runwright.saved import changes
 from runwright.saved.records import Definition
 from tests.saved import signatures
 from tests.saved.signatures import CONSTRAINED, HASHABLE, RECORDS, STANDARD, WITH_PYDANTIC
@@ -160,7 +160,7 @@ def main(entry: Union[Charge, Refund, Card], to: Annotated[str, Field(pattern="@
 """
     schema = {"type": "object", "properties": {"entry": {}, "to": {"type": "string"}}}
     stored = Definition(code=code, description="", input_schema=schema)
-    await app.db.write(storage.insert_version, app.settings, "ada", "old", stored)
+    await app.db.write(changes.publish, app.settings, "ada", "old", stored, changes.Terms())
     assert await data(app, "old", entry=REFUND, to="a@b") == "Refund"
     assert "pattern" in (await call(app, "old", entry=REFUND, to="a"))["error"]
     card = {"kind": "card", "cents": 1, "cnets": 2}

@@ -54,6 +54,7 @@ async def test_a_job_moves_to_a_server_and_sends_nothing_twice(
     await client.saved.save("orders", failing, keep_rules=True)
     office.receive(2, total=20)
     assert (await fire(client, schedule_id)).status == "failed"
+    await client.saved.set_state("orders", {"z": 1, "a": 2})
     hook = await client.schedules.create("orders", webhook="github")
     assert "Wrote tools/orders.state.json" in (await cli("export", jobs, "--state")).stdout
     exported = contents(jobs)
@@ -74,6 +75,7 @@ async def test_a_job_moves_to_a_server_and_sends_nothing_twice(
         assert kinds == ["tool", "schedule", "schedule", "rule", "state"]
         assert f"schedules secret {hook.schedule_id}" in " ".join(done.notes)
         assert (await server.saved.apply(jobs, state=True)).changes == []
+        assert list(await server.saved.state("orders")) == ["z", "a"]
         await server.saved.export(tmp_path / "again", state=True)
         assert contents(tmp_path / "again") == exported
         assert (await fire(server, schedule_id)).status == "completed"
@@ -202,8 +204,8 @@ async def test_an_export_has_no_secret_and_keeps_restrictions(client, jobs, home
 
     await client.saved.save("leaky", ECHO + 'TOKEN = "abcdefghij0123456789xyz"\n')
     with pytest.raises(Conflict, match=r"leaky\.py would have what looks like a secret"):
-        await client.saved.export(jobs)
-    assert not (jobs / "tools/leaky.py").exists()
+        await client.saved.export(tmp_path / "new")
+    assert not (tmp_path / "new").exists()
 
 
 async def test_locked_packages_go_along_and_come_back(client, index, jobs):  # noqa: F811

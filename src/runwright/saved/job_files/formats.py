@@ -130,8 +130,8 @@ def blaming(path: Path, *place: str | int) -> Iterator[None]:
 def as_text(content: BaseModel, name: str) -> str:
     """Formats a file's content, with no defaults, and so that equal content gives equal text."""
     data = content.model_dump(mode="json", exclude_defaults=True)
-    if not name.endswith(JOB):
-        return json.dumps(data, indent=2, sort_keys=True) + "\n"
+    if not name.endswith(JOB):  # Code may rely on the order of a state's keys.
+        return json.dumps(data, indent=2) + "\n"
     for entry in (*data.get("schedules", ()), *data.get("rules", ())):
         for key in entry.keys() & {"arguments", "fixed", "match"}:
             entry[key] = _as_table(entry[key])

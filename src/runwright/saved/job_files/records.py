@@ -153,6 +153,8 @@ class CarriedEntry(_Entry):
 class StateFile(_Entry):
     """`tools/NAME.state.json`: all that a tool remembers."""
 
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     state: JsonObject = {}
     since: dict[str, AwareDatetime] = {}
     """By schedule, the tick of its last firing that succeeded."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from runwright.saved.job_files.formats import LOCK, as_text
+from runwright.json_values import canonical
 
 FOLDER = "exported"
 
@@ -29,5 +29,5 @@ class SeenFiles:
                 self._mark(content).touch()
 
     def _mark(self, content: BaseModel) -> Path:
-        text = self.user + as_text(content, LOCK)
+        text = self.user + canonical(content.model_dump(mode="json"))
         return self.home / FOLDER / hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -82,8 +82,8 @@ def read_state(connection: Connection, user: str, tool: SavedTool) -> StateFile:
         items[handler].append(key)
     return StateFile(
         state=storage.read_state(connection, user, tool.name),
-        since=since,
-        items={handler: sorted(keys) for handler, keys in items.items()},
+        since=dict(sorted(since.items())),
+        items={handler: sorted(keys) for handler, keys in sorted(items.items())},
         carried=sorted(writes, key=lambda each: (each.created_at, each.fingerprint)),
     )
 
