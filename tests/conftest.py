@@ -45,6 +45,8 @@ def pytest_configure():
     for field in Settings.model_fields:
         for name in variable_names(field):
             os.environ.pop(name, None)
+    for name in [name for name in os.environ if name.startswith("OTEL_")]:
+        del os.environ[name]
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
     if sys.platform == "linux":
         # Orphans then become our children, where the leak check sees them.

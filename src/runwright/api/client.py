@@ -8,6 +8,7 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from runwright import tracing
 from runwright.api.base import UserApi
 from runwright.app import App
 from runwright.errors import InvalidInput
@@ -52,6 +53,7 @@ class AsyncRunwright(UserApi):
         async def attend(approval: Approval) -> None:
             await callback()(approval)
 
+        tracing.set_up(owns_process=False)
         app = App(load_settings(**settings), attend)
         super().__init__(app, app.settings.user)
 

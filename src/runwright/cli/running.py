@@ -15,6 +15,7 @@ from typing import Any, Concatenate
 
 import typer
 
+from runwright import tracing
 from runwright.app import App
 from runwright.settings import Settings, load_settings
 from runwright.settings.server import ServerSettings
@@ -44,6 +45,7 @@ def with_app(
     def command(_context: typer.Context, **options: Any) -> None:
         settings = load_settings(**_context.obj)
         configure_logs(settings)
+        tracing.set_up(owns_process=True)
         try:
             exit_code = asyncio.run(run(App(settings), options))
         except asyncio.CancelledError:

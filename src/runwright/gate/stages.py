@@ -1,6 +1,6 @@
 """The gate and its stages. Each stage has one method, and wraps the next:
 
-Recall > Policy > Approval > Journal > send
+Trace > Recall > Policy > Approval > Journal > send
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from runwright import tracing
 from runwright.errors import LimitExceeded, NotFound, RunwrightError
 from runwright.gate import policy
 from runwright.gate.carried import CarriedWrites
@@ -67,13 +68,13 @@ class Gate:
         """Returns the gate outside runs. `wrap` inserts a stage between policy and approval."""
         journal = JournalStage(self.journal, self._sends, None, send)
         approval = ApprovalStage(self.policy, None, journal)
-        return RecallStage(None, PolicyStage(self.policy, wrap(approval)))
+        return TraceStage(RecallStage(None, PolicyStage(self.policy, wrap(approval))))
 
     def for_step(self, step: RunStep, wrap: Callable[[Stage], Stage] = lambda same: same) -> Stage:
         """Returns the gate for a run's step. `wrap` inserts a stage between policy and approval."""
         journal = JournalStage(self.journal, self._sends, step, send)
         approval = ApprovalStage(self.policy, step, journal)
-        stages = RecallStage(step, PolicyStage(self.policy, wrap(approval)))
+        stages = TraceStage(RecallStage(step, PolicyStage(self.policy, wrap(approval))))
         # A replay runs a saved tool's code again, and the journal answers the calls in that.
         return lambda effect: self(effect) if effect.kind == "saved_tool" else stages(effect)
 
@@ -101,6 +102,29 @@ class Gate:
         carried = CarriedWrites(*services, job, progress, version, outer, asks_about_unknown)
         await carried.load()
         return carried
+
+
+@dataclass(frozen=True)
+class TraceStage:
+    """Records each effect as a span. Of a request, that names only the method and the host."""
+
+    next: Stage
+
+    async def __call__(self, effect: Effect) -> ToolResult:
+        if effect.kind == "request":
+            facts = {"http.request.method": effect.tool, "server.address": effect.server}
+            recording = tracing.span(effect.tool, facts, "CLIENT")
+        else:
+            tool = f"{effect.server}.{effect.tool}"
+            facts = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool}
+            recording = tracing.span(f"execute_tool {tool}", facts)
+        with recording as span:
+            span.set({"runwright.sent": False})
+            result = await self.next(effect)
+            status = result.get("status")
+            span.set({"runwright.outcome": result["outcome"], "http.response.status_code": status})
+            span.fail(result["error_code"])
+            return result
 
 
 @dataclass(frozen=True)
@@ -279,6 +303,7 @@ async def send(effect: Effect) -> ToolResult:
     except Exception as error:
         logger.exception("A tool call failed")
         result = effect.unanswered(f"runwright failed with {type(error).__name__}. See its log.")
+    tracing.annotate({"runwright.sent": result["outcome"] != "refused"})
     if effect.consent and effect.consent.edited is not None:
         result["edited_arguments"] = effect.consent.edited
         result["logs"].append(EDITED)

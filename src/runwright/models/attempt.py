@@ -6,7 +6,9 @@ import json
 import logging
 from collections import defaultdict
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
+from runwright import tracing
 from runwright.errors import RunwrightError
 from runwright.models import ollama
 from runwright.models.accounts import Account
@@ -75,7 +77,28 @@ class Attempts:
             await ollama.check_fit(self._provider, model.id, messages, call.prompt.tools, context)
         while True:
             with contextlib.suppress(MemberRefused):  # That try was free, so try again at once.
-                return await self._make(model, call)
+                return await self._make_in_span(model, call)
+
+    async def _make_in_span(self, model: ModelInfo, call: ModelCall) -> ModelReply:
+        """Records the attempt by OpenTelemetry's conventions for generative AI."""
+        api = "openrouter" if model.price_is_listed else "ollama" if model.on_ollama else "openai"
+        asked = {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": api,
+            "gen_ai.request.model": model.id,
+            "server.address": urlsplit(self._provider.url).hostname,
+        }
+        with tracing.span(f"chat {model.id}", asked, "CLIENT") as span:
+            reply = await self._make(model, call)
+            ending = "length" if reply.cut_off else "tool_calls" if reply.tool_calls else "stop"
+            answered: tracing.Attributes = {
+                "gen_ai.response.finish_reasons": [ending],
+                "gen_ai.usage.input_tokens": reply.prompt_tokens,
+                "gen_ai.usage.output_tokens": reply.completion_tokens,
+                "runwright.cost_usd": reply.cost_usd,
+            }
+            span.set(answered)
+            return reply
 
     async def _make(self, model: ModelInfo, call: ModelCall) -> ModelReply:
         wanted = self._wanted_effort(model, call)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import h11
 
+from runwright import tracing
 from runwright.errors import InvalidInput, RunwrightError
 from runwright.network.bodies import chained
 from runwright.network.certificates import Authority
@@ -51,6 +52,7 @@ class PortCaller:
     broker: Broker
     work: WorkContext
     problems: list[str] = field(default_factory=list)
+    trace: str | None = field(default_factory=tracing.current)
 
     def note(self, problem: str) -> None:
         if problem not in self.problems and len(self.problems) < MOST_PROBLEMS:
@@ -173,7 +175,7 @@ class ProxySession:
         connection, task = self._connection, asyncio.current_task()
         assert task is not None
         writer, named = ReplyWriter(connection), (request.method, request.origin.authority)
-        with caller.work.entered(), WorkContext().entered() as work:
+        with tracing.under(caller.trace), caller.work.entered(), WorkContext().entered() as work:
 
             def hung_up() -> None:
                 """Stops a read. A write goes on, since the client may retry it."""

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+from runwright import tracing
 from runwright.errors import DatabaseDown, InvalidInput, NotFound
 from runwright.notebooks import history, storage
 from runwright.notebooks.checks import (
@@ -488,9 +489,10 @@ class Notebooks:
         request = KernelRequest.model_validate_json(sent)
         session = self.session(operation.owner, request.notebook_id)
         is_cell = request.kind == "execute"
-        reply = await (
-            session.run_cell(operation, request) if is_cell else session.perform(request)
-        )
+        with tracing.under(request.trace):
+            reply = await (
+                session.run_cell(operation, request) if is_cell else session.perform(request)
+            )
         return reply.model_dump_json(exclude_defaults=True)
 
     async def _output_unless_deleted(self, operation: CellOperation) -> CellOutput | None:

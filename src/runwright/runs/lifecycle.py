@@ -129,7 +129,7 @@ def claim(connection: Connection, run: Run, executor: str, queue: str, ours: Rig
     """Starts the next attempt at a queued run. Returns None if another process was quicker."""
     rights = rights_of(run, ours)
     taken = {"status": "running", "executor": executor, "attempt": run.attempt + 1}
-    taken |= {"queue": queue, "waiting_for": None}
+    taken |= {"queue": queue, "waiting_for": None, "trace": run.traced().trace}
     if not change(connection, run, **taken, rights=rights.to_json(), claimed_at=now()):
         return None
     if run.attempt:

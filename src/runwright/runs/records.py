@@ -1,12 +1,14 @@
 """Runs and their parts, as they are stored and as users see them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf
 
+from runwright import tracing
 from runwright.json_values import JsonObject
 from runwright.models.accounts import Account, Spend
 from runwright.operations.states import ResumableState
@@ -109,6 +111,8 @@ class Run(BaseModel):
     needs: Annotated[Sequence[str], BeforeValidator(lambda given: given or INDIVISIBLE)] = ()
     waiting_for: str | None = None
     created_at: datetime
+    trace: str | None = None
+    """The `traceparent` of the span that all of its attempts are children of."""
 
     @property
     def account(self) -> Account:
@@ -117,6 +121,21 @@ class Run(BaseModel):
     @property
     def log_fields(self) -> dict[str, str]:
         return {"run_id": self.id, "user": self.user}
+
+    def span(self, verb: Literal["queue", "run"]) -> AbstractContextManager[tracing.OpenSpan]:
+        """Opens the span of the run's queueing, or of an attempt at it."""
+        facts = {f"runwright.{key}": self.spec.get(key) for key in ("started_by", "schedule_id")}
+        facts |= {"runwright.run.id": self.id, "user.id": self.user}
+        facts["runwright.run.attempt"] = self.attempt or None
+        name = f"{verb} {self.mode} {self.spec.get('tool', '')}".rstrip()
+        return tracing.span(name, facts, "PRODUCER" if verb == "queue" else "CONSUMER")
+
+    def traced(self) -> Self:
+        """Gives the run a place in the current trace, or in a new one, unless it has a place."""
+        if self.trace is None:
+            with self.span("queue"):
+                self.trace = tracing.current()
+        return self
 
 
 class NodeSpec(BaseModel):

@@ -10,8 +10,9 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequen
 from datetime import datetime
 from typing import TYPE_CHECKING, Protocol, TypeVar, get_args
 
-from sqlalchemy import false, update
+from sqlalchemy import Connection, false, update
 
+from runwright import tracing
 from runwright.clock import now
 from runwright.concurrency import TaskSet
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
@@ -168,7 +169,11 @@ class Runs:
                 taken.append(run.id)
             return run
 
-        result = await self._db.write(lambda each: change(QueueWriter(each, client, new_record)))
+        def write(connection: Connection, trace: str | None) -> T:
+            with tracing.under(trace):
+                return change(QueueWriter(connection, client, new_record))
+
+        result = await self._db.write(write, tracing.current())
         for run_id in taken:
             self._executor.take(run_id)
         return result
@@ -443,7 +448,7 @@ class Runs:
             rights=current_rights(self.router.rights),
             needs=new.needs,
             created_at=now(),
-        )
+        ).traced()
 
     async def _store(self, run: Run, *, here: bool, label: str | None = None) -> CreatedRun:
         self._worker.watch()

@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, func, insert, select, update
 
+from runwright import tracing
 from runwright.clock import now
 from runwright.errors import NotFound
 from runwright.json_values import JsonObject
@@ -44,6 +45,7 @@ def add(
     event_id = f"{schedule.id}-{number}"
     place = {"id": event_id, "owner": schedule.owner, "schedule_id": schedule.id, "number": number}
     facts = {"delivery": delivery and _hashed(delivery), "received_at": now()}
+    facts["trace"] = tracing.current()
     connection.execute(
         _ADD, place | facts | {"state": "waiting", "tries": 0, "content": json.dumps(content)}
     )

@@ -14,6 +14,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, select, update
 
+from runwright import tracing
 from runwright.clock import CORRECTION, now
 from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
 from runwright.gate import carried
@@ -252,7 +253,8 @@ class LockedSchedule:
             self.changes["retry_at"] = None
             return None
         kind: StartedBy = "retry" if event.run_id else "webhook" if self["webhook"] else "watch"
-        run_id = self._fire(started_by or kind, event.received_at, event.id)
+        with tracing.under(event.trace):
+            run_id = self._fire(started_by or kind, event.received_at, event.id)
         events.change(self.connection, event.id, "running", tries=event.tries + 1, run_id=run_id)
         return run_id
 

@@ -8,6 +8,7 @@ from typing import get_args
 
 from sqlalchemy import bindparam, select
 
+from runwright import tracing
 from runwright.errors import InvalidInput, NotFound
 from runwright.json_values import JsonObject
 from runwright.saved import events, webhooks
@@ -72,9 +73,10 @@ class Triggers:
             schedule.advance()
             return {"event_id": event_id, "duplicate": False}
 
-        return given.verified.handshake or await self._schedules.fire_with(
-            given.user, given.schedule_id, store
-        )
+        with tracing.span("webhook", {"runwright.schedule_id": given.schedule_id}, "SERVER"):
+            return given.verified.handshake or await self._schedules.fire_with(
+                given.user, given.schedule_id, store
+            )
 
     async def secret(self, user: str, schedule_id: str) -> str:
         """Returns a webhook's secret. It is for a person, never for a model."""

@@ -12,6 +12,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from runwright import tracing
 from runwright.app import App
 from runwright.cli.output import JsonFlag, print_json, print_table
 from runwright.cli.running import with_app
@@ -63,6 +64,7 @@ async def doctor(
         "schedules": (_schedules(app), "warning"),
         "incidents": (_incidents(app), "failed"),
         "notifications": (_notifications(app), "failed"),
+        "traces": (_traces(), "warning"),
         "mcp_agent": (_import_name(), "warning"),
     }
     if app.settings.python or app.settings.packages:
@@ -290,6 +292,11 @@ async def _sign_in(app: App) -> AsyncIterator[Check]:
     yield Check("sign-in", "ok", detail)
     for gap in gaps:
         yield Check("sign-in", "warning", gap)
+
+
+async def _traces() -> AsyncIterator[Check]:
+    if tracing.start(owns_process=True):
+        yield Check("traces", "unchecked", "are sent over OTLP. The log says if that fails.")
 
 
 async def _import_name() -> AsyncIterator[Check]:

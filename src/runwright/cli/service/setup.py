@@ -24,7 +24,7 @@ CAPTURED = re.compile(
     r"|DO_NOT_TRACK|(?i:(https?|all|no)_proxy)"
 )
 """The variables that go into the service's file, unless they hold a password."""
-OF_INSTALLERS = re.compile(r"(UV|PIP)_\w*INDEX\w*|(?i:npm_config_registry)")
+MAY_HOLD_KEYS = re.compile(r"OTEL_\w+|(UV|PIP)_\w*INDEX\w*|(?i:npm_config_registry)")
 ALWAYS_THERE = ("HOME", "USER", "workspaceFolder", "userHome", "CLAUDE_PLUGIN_ROOT")
 
 
@@ -75,7 +75,7 @@ def other_warnings(settings: Settings, unit: Path) -> list[str]:
             warnings.append(f"The service won't get this shell's {source}. {fix}.")
     fix = f"Add it in a drop-in for {unit.name}" if unit.suffix == ".service" else "Use launchctl"
     for name in os.environ.keys() - _captured().keys():
-        if name in settings.pass_env or CAPTURED.fullmatch(name) or OF_INSTALLERS.fullmatch(name):
+        if name in settings.pass_env or CAPTURED.fullmatch(name) or MAY_HOLD_KEYS.fullmatch(name):
             warnings.append(f"The service won't get this shell's {name}. {fix}, if it needs it.")
     return sorted(warnings)
 

@@ -7,6 +7,7 @@ import json
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
+from runwright import tracing
 from runwright.clock import pause_until
 from runwright.errors import DatabaseDown, Unavailable
 from runwright.gate.approvals import display, storage
@@ -153,6 +154,9 @@ class ApprovalRequests:
         self._watch()
         work = WorkContext()
         with contextlib.ExitStack() as stack:
+            span = stack.enter_context(
+                tracing.span("approval", {"runwright.approval.id": approval_id})
+            )
             stack.callback(self._answers.pop, approval_id)
             if not question.step:
                 stack.enter_context(work.pinned())
@@ -160,6 +164,7 @@ class ApprovalRequests:
             ended = stack.enter_context(work.waiting())
             either: list[asyncio.Future[Approval] | asyncio.Future[None]] = [answer, ended]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            span.set({"runwright.approval.state": None if ended.done() else answer.result().state})
         if not ended.done():
             return answer.result()
         if not question.step:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from runwright import tracing
 from runwright.json_values import JsonObject
 from runwright.notebooks.model import FileChunk, FileListing, Inputs, Language, Record
 from runwright.work import current_scopes, innermost
@@ -64,6 +65,7 @@ class KernelRequest(Record):
     """The caller's rights, which the kernel must not exceed. None for a person on the page."""
     task: str | None = Field(default_factory=lambda: innermost(current_scopes(), "task"))
     """The MCP task that asks, by which any process finds the cell's approvals."""
+    trace: str | None = Field(default_factory=tracing.current)
 
 
 class KernelReply(Record):

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from runwright import tracing
 from runwright.errors import DatabaseDown, RunwrightError, Unavailable
 from runwright.models.chat import BudgetExceeded
 from runwright.runs import lifecycle, waiting
@@ -224,7 +225,7 @@ class Executor:
 
         logger.info("run started", extra={**run.log_fields, "attempt": run.attempt})
         waits = waiting.AttemptWaits(run, work, self._write)
-        attempt = RunAttempt(run, asyncio.create_task(self._outcome(run, work)), waits)
+        attempt = RunAttempt(run, asyncio.create_task(self._outcome_in_span(run, work)), waits)
         self.attempts.add(attempt)
         try:
             if await waits.watch(attempt.task, hold):
@@ -254,6 +255,12 @@ class Executor:
         self.abort(run.id)
         logger.info("run finished", extra={**run.log_fields, "status": outcome.status})
         await self._on_end(run)
+
+    async def _outcome_in_span(self, run: Run, work: WorkContext) -> Outcome:
+        with tracing.under(run.trace), run.span("run") as span:
+            outcome = await self._outcome(run, work)
+            span.fail(None if outcome.status == "completed" else outcome.error_code or "failed")
+            return outcome
 
     async def _outcome(self, run: Run, work: WorkContext) -> Outcome:
         """Calls the run's kind under its time limit, and turns an error into an outcome."""

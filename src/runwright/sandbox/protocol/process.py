@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
+from runwright import tracing
 from runwright.errors import Unavailable
 from runwright.json_values import JsonObject
 from runwright.sandbox.broker import Broker
@@ -135,6 +136,19 @@ class GuestProcess:
 
         Never cancel this: set `execution.stop` instead.
         """
+        if not (user := execution.broker.user):  # Our own orders, such as the self-test, have none.
+            return await self._run(order, execution, interruptible)
+        with tracing.span(
+            "code", {"user.id": user, "runwright.code.action": order.get("action")}
+        ) as span:
+            outcome = await self._run(order, execution, interruptible)
+            span.set({"process.exit.code": outcome.exit_code})
+            span.fail("timeout" if outcome.timed_out else "failed" if outcome.exit_code else None)
+            return outcome
+
+    async def _run(
+        self, order: JsonObject, execution: Execution, interruptible: bool
+    ) -> GuestOutcome:
         await self.ready()
         if execution.stop.is_set():
             return never_started()

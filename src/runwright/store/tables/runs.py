@@ -63,6 +63,7 @@ runs = Table(
     Column("is_folded", Boolean, nullable=False, server_default=false()),
     # For an empty firing, how many earlier ones it stands for. Null for any other run.
     Column("folded", Integer),
+    Column("trace", Label()),
     Index(None, "owner", "parent_id", "created_at"),
     Index(None, "owner", "parent_id", "is_folded", "created_at"),
     Index(None, "status", "owner", "parent_id", "created_at"),

@@ -142,6 +142,8 @@ schedule_events = Table(
     Column("tries", Integer, nullable=False),
     Column("run_id", Label()),
     Column("problem", Label()),
+    # The `traceparent` of its delivery, if that was traced.
+    Column("trace", Label()),
     # What the code gets as `job.event`, as JSON.
     Column("content", Verbatim(), nullable=False),
     Index(None, "schedule_id", "state", "number"),
