@@ -21,7 +21,7 @@ from runwright.names import python_name, python_names
 from runwright.rights import Rights
 from runwright.settings import flag_name
 from runwright.tools.python.modules import RESERVED_NAMES, docstring, function_source, module_source
-from runwright.tools.python.signatures import fields_of, is_open, signature
+from runwright.tools.python.signatures import fields_of, is_open, signature, stated_result
 from runwright.tools.results import Detail, ServerStatus, ToolInfo
 from runwright.tools.source import DESCRIPTION, INSTRUCTIONS, SAVED, Tool, ToolSource
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 SUMMARY_WIDTH = 240
 RETRY_WAIT_SECONDS = 1
 """How long a search waits for a server that failed the last time."""
+VAGUE_TYPES = {"Any", "dict", "list[Any]", "list[dict]"}
 NO_ENTRY = Rights()
 ENTRY_KEYS = {"deny_tools": "denyTools in mcp.json", "allow_tools": "allowTools in mcp.json"}
 
@@ -56,6 +57,7 @@ class ToolList:
         """The tools, by the names of their functions."""
         self._sources: dict[str, str] = {}
         self._described: dict[tuple[Tool, Detail], ToolInfo] = {}
+        self._is_vague: dict[Tool, bool] = {}
         self._checks: dict[Tool, ArgumentCheck] = {}
 
     @cached_property
@@ -74,6 +76,13 @@ class ToolList:
         if (tool, detail) not in self._described:
             self._described[tool, detail] = self._describe(tool, detail)
         return self._described[tool, detail]
+
+    def lacks_shape(self, tool: Tool) -> bool:
+        """Says whether a tool's result is worth learning, since it states no useful type."""
+        if tool not in self._is_vague:
+            is_own = tool.is_extra or self.server == SAVED
+            self._is_vague[tool] = not is_own and stated_result(tool) in VAGUE_TYPES
+        return self._is_vague[tool]
 
     def bind(self, tool: Tool, arguments: JsonObject) -> JsonObject:
         """Gives a function's arguments their exact names. Raises for one that it doesn't take."""
@@ -106,7 +115,9 @@ class ToolList:
 
             self._checks[tool] = ArgumentCheck(tool.input_schema)
         try:
-            return self._checks[tool](arguments)
+            arguments = self._checks[tool](arguments)
+            tool.check(arguments)
+            return arguments
         except InvalidInput as error:
             shown = self.describe(tool, "summary").signature
             raise InvalidInput(f"Bad arguments: {error}. Signature: {shown}") from None
@@ -140,6 +151,11 @@ class Server:
             return await self.tool_list(fresh=fresh)
         except RunwrightError:
             return None if self._listed is None else self._permitted_list
+
+    def tool_to_learn(self, name: str) -> Tool | None:
+        """Returns the listed tool of that name, if its result's shape is to be learned."""
+        tool = self._permitted_list.find(name)
+        return tool if tool and self._permitted_list.lacks_shape(tool) else None
 
     async def resolve(
         self, name: str, arguments: JsonObject, rights: Rights, *, connects: bool = True
@@ -177,6 +193,9 @@ class Server:
         tool = next(listed, Tool(name, "", {}) if self._is_slug(name) else None)
         if tool and (setting := self._refused_by(tool, self._rights)):
             return NotFound(f"{self.name}.{name[:100]} is refused by {setting}.")
+        for skipped, reason in self._skipped.items():
+            if name in (skipped, python_name(skipped)):
+                return NotFound(reason)
         close = suggestion(name, [tool.name for tool in self._permitted_list.tools])
         return NotFound(f"{self.name!r} offers no tool {name[:100]!r}.{close}")
 
@@ -196,7 +215,9 @@ class Server:
         checked_at = getattr(self.source, "checked_at", None)  # Only an MCP server can die unseen.
         status = partial(ServerStatus, name=self.name, kind=self.source.kind, tools=0)
         if isinstance(listed, ToolList):
-            return status(state="ready", tools=len(listed.tools), checked_at=checked_at)
+            warnings = [*filter(None, [getattr(self.source, "warning", None)])]
+            ready = partial(status, state="ready", tools=len(listed.tools), checked_at=checked_at)
+            return ready(warnings=[*warnings, *self._skipped.values()] or None)
         if (failure := listed or self._failure) is None:
             problem = f"{self.name!r} is still starting. Try again, or ask for this server alone."
             return status(state="starting", problem=problem)
@@ -208,6 +229,11 @@ class Server:
         if self._listing:
             await cancel_and_wait(self._listing)
         await self.source.aclose()
+
+    @property
+    def _skipped(self) -> dict[str, str]:
+        """Why each of an OpenAPI spec's operations that isn't offered is not, by its name."""
+        return getattr(self.source, "skipped", {})
 
     async def _list(self, fresh: bool) -> ToolList | RunwrightError:
         try:
