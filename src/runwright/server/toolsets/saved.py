@@ -26,7 +26,7 @@ from runwright.server.waiting import (
 toolset = Toolset(
     instructions="Keep code that will be needed again with tool_save. It is then a tool of the "
     "server `saved`, and can run with no model. For a new job, give tool_save a schedule, so that "
-    "the user is asked once."
+    "the user is asked once. In a job, `await job.notify(text)` tells the user."
 )
 
 
