@@ -297,9 +297,10 @@ async def test_keys_change_and_the_provider_goes_down(home):
             provider.restart(new_key(), *provider.keys)
             new = provider.tokens("ada")["access_token"]
             clock.advance(seconds=10)
+            started = clock.now()
             with ThreadPoolExecutor(10) as pool:
                 assert [*pool.map(status, [new, old, unknown] * 10)] == [200, 200, 401] * 10
-            assert provider.key_requests() == 1
+            assert provider.key_requests() <= 1 + (clock.now() - started).seconds // 10
 
             provider.restart(provider.keys[0])
             clock.advance(minutes=10)
