@@ -1,20 +1,41 @@
+from contextlib import AsyncExitStack
+
 import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.support.server import PATIENCE_SECONDS
-from tests.web.support import CHROMIUM, LAUNCH
+from tests.web.support import LAUNCH, LAUNCH_FIREFOX
 
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 
 
 @pytest.fixture(scope="module")
-async def browser():
-    if CHROMIUM is None:
-        pytest.skip("needs Chromium on PATH")
-    async with async_playwright() as playwright:
-        chromium = await playwright.chromium.launch(**LAUNCH)
-        yield chromium
-        await chromium.close()
+async def browsers():
+    """Gives a function that returns a browser by its name, and starts it at first use."""
+    started = {}
+    async with async_playwright() as playwright, AsyncExitStack() as stack:
+
+        async def get(name):
+            options = {"chromium": LAUNCH, "firefox": LAUNCH_FIREFOX}[name]
+            if options["executable_path"] is None:
+                pytest.skip(f"needs {name} on PATH")
+            if name not in started:
+                started[name] = await playwright[name].launch(**options)
+                stack.push_async_callback(started[name].close)
+            return started[name]
+
+        yield get
+
+
+@pytest.fixture
+def browser_name():
+    """`in_both_browsers` overrides this."""
+    return "chromium"
+
+
+@pytest.fixture
+async def browser(browsers, browser_name):
+    return await browsers(browser_name)
 
 
 @pytest.fixture
@@ -23,7 +44,7 @@ async def tab(browser):
     page = await (await browser.new_context()).new_page()
     page.set_default_timeout(PATIENCE_SECONDS * 1000)
     faults = []
-    page.on("pageerror", faults.append)
+    page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
     yield page
     await page.context.close()

@@ -6,6 +6,8 @@ import socket
 import subprocess
 from contextlib import contextmanager
 
+import pytest
+
 from tests.support import npm
 from tests.support.server import PATIENCE_SECONDS, RUNWRIGHT, environment
 
@@ -56,6 +58,33 @@ LAUNCH = {
         "--disable-sync",
     ],
 }
+# These would report to Mozilla, or look for updates and captive portals.
+FIREFOX_SERVICES = (
+    "app.normandy.enabled",
+    "app.update.enabled",
+    "datareporting.healthreport.uploadEnabled",
+    "datareporting.policy.dataSubmissionEnabled",
+    "datareporting.usage.uploadEnabled",
+    "network.captive-portal-service.enabled",
+    "network.connectivity-service.enabled",
+    "toolkit.telemetry.enabled",
+)
+LAUNCH_FIREFOX = {
+    "executable_path": shutil.which("firefox-esr") or shutil.which("firefox"),
+    # This channel drives the system's Firefox, through WebDriver BiDi.
+    "channel": "moz-firefox",
+    "firefox_user_prefs": {
+        **dict.fromkeys(FIREFOX_SERVICES, False),
+        # Without this, Firefox would spare the socket of `outside_world`.
+        "media.peerconnection.ice.loopback": True,
+        # Without a screen it would have no mouse. This says that one is there, and can hover.
+        "ui.primaryPointerCapabilities": 6,
+    },
+}
+in_both_browsers = pytest.mark.parametrize(
+    "browser_name", ["chromium", pytest.param("firefox", marks=pytest.mark.slow)]
+)
+"""Runs a test in Chromium, and among the slow tests in Firefox too."""
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from tests.web.support import (
     answer_dialogs,
     assert_usable,
     drop_file,
+    in_both_browsers,
     new_notebook,
     outside_world,
     runwright_web,
@@ -35,10 +36,10 @@ async def agent(home):
 
 
 @pytest.fixture(scope="module")
-async def web(home, browser):
+async def web(home, browsers):
     """The URL, and the cookies of a browser that has followed the link."""
     with runwright_web(home, cell_timeout=200) as (url, link):
-        page = await browser.new_page()
+        page = await (await browsers("chromium")).new_page()
         await page.goto(link)
         await expect(page.get_by_role("heading", name="Connect an agent")).to_be_visible()
         cookies = await page.context.cookies()
@@ -126,6 +127,7 @@ async def test_a_notebook_is_written_by_keyboard_alone(visit, tab, agent):
 
 
 @pytest.mark.parametrize(("choice", "kept"), [("Keep mine", "mine"), ("Use theirs", "theirs")])
+@in_both_browsers
 async def test_an_edit_over_a_newer_version_is_caught(visit, tab, agent, choice, kept):
     book, (cell,) = await new_notebook(agent, "old")
     await visit(f"/notebooks/{book}")
@@ -385,6 +387,7 @@ async def test_text_that_could_not_be_saved_outlasts_the_page(visit, tab, agent)
     await stored_as(agent, book, "print('typed')", "mine")
 
 
+@in_both_browsers
 async def test_an_imported_notebook_looks_as_it_did_in_jupyter(visit, tab, agent):
     row = "<td>three short words</td>" * 30
     bundles = [{"text/html": f"<table><tr>{row}</tr></table>"}, {"text/latex": r"$\frac{1}{2}$"}]
