@@ -127,8 +127,13 @@ async def test_a_broken_schedule_slows_down_and_a_mend_catches_up_at_once(make_a
 
     sent = len(api.writes)
     clock.set(past[-1].finished_at)
-    await save(app, "greet", GREET.replace("URL", api.url))
+    saved = await save(app, "greet", GREET.replace("URL", api.url))
+    assert f"{made.schedule_id} was failing, and now tries again" in str(saved.notes)
     assert (await settled(app, made, 7)).problem is None and len(api.writes) == sent
+
+    await app.schedules.pause("ada", made.schedule_id)
+    saved = await save(app, "greet", GREET.replace("URL", api.url) + "# changed")
+    assert f"runwright schedules resume {made.schedule_id}" in str(saved.notes)
 
 
 async def test_run_resume_and_edit_try_the_failed_tick_again_at_once(make_app, api, clock):
@@ -161,6 +166,14 @@ async def test_a_denial_is_no_failure(make_app, api, clock):
     denied = await settled(app, made, 1)
     assert (denied.failures, denied.problem, denied.retry_at) == (0, None, None)
     assert (await history(app))[0].error_code == "denied" and api.writes == []
+
+    clock.set(denied.next_run)
+    (asked,) = await waiting(app)
+    await app.schedules.edit("ada", made.schedule_id, cron=YEARLY)
+    clock.set(asked.expires_at)
+    await app.approvals.pending("ada")
+    expired = await settled(app, made, 2)
+    assert "nobody approved" in expired.problem and expired.retry_at is None
 
 
 async def test_a_corrected_clock_stops_nothing_and_doubles_nothing(make_app, api, clock):
