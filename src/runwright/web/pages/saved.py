@@ -12,7 +12,7 @@ from starlette.responses import Response
 from runwright.saved.records import FILE
 from runwright.store.artifacts import as_bytes
 from runwright.web.site import DOWNLOAD_TYPE, Routes, Visit, download_headers, see_other
-from runwright.web.views.tool_form import arguments_from, fields_of
+from runwright.web.views.tool_form import arguments_from
 
 PAST_RUNS = 50
 VERSIONS = 100
@@ -54,7 +54,6 @@ async def show(visit: Visit) -> Response:
     return await visit.page(
         "saved_tool.html",
         tool=tool,
-        fields=fields_of(tool.input_schema),
         versions=await saved.versions(user, tool.name, VERSIONS),
         schedules=schedules,
         later=later,

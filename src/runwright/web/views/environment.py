@@ -11,10 +11,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from runwright.clock import now
+from runwright.gate.approvals import display
 from runwright.models.prices import format_usd
 from runwright.notebooks.html.blocks import blocks, verdict
 from runwright.notebooks.html.markup import Attachments, Formatter
 from runwright.settings import Settings
+from runwright.web.views import tool_form
 from runwright.web.views.wording import in_cell_words, in_page_words, node_name, without_hint
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
@@ -53,6 +55,8 @@ def build_environment(settings: Settings, *, is_local: bool) -> Environment:
         languages=LANGUAGE_NAMES,
         python=sys.executable,
         once=once,
+        display=display,
+        tool_form=tool_form,
         attachments_at=attachments_at,
     )
     return environment

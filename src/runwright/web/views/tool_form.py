@@ -1,62 +1,144 @@
-"""A saved tool's parameters as the fields of a form, and what was typed as its arguments."""
+"""Draws the fields of a JSON Schema as a form's controls, and reads what was typed into them."""
 
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import quote, unquote
 
 from runwright.errors import InvalidInput
-from runwright.gate.approvals.forms import FormField
-from runwright.json_values import JsonObject
-from runwright.tools.portable import simplified
+from runwright.gate.approvals.forms import SHAPES, FormField, fields_of, read_fields
+from runwright.gate.approvals.records import Approval
+from runwright.json_values import JsonObject, as_list
 
 PREFIX = "argument."
 """Keeps a parameter's field apart from the form's own."""
-HINTS = {"array": "A JSON list", "object": "A JSON object", "integer": "A whole number"}
-FORMATS = {"date-time": "As in 2026-11-30T09:00:00Z", "time": "As in 09:00"}
+FORMATS = {
+    "date-time": "As in 2026-11-30T09:00:00Z",
+    "time": "As in 09:00",
+    "decimal": "A number, with all its digits",
+}
+ANYTHING = "JSON, or else plain text"
+NOT_TAKEN = "The tool no longer takes this. Empty the field to drop it"
 
 
-class Field(FormField):
-    """A form field, with the control and the hint that the page shows for it."""
+@dataclass(frozen=True)
+class Control:
+    """A field, with the value that the form shows in it at first."""
+
+    field: FormField
+    has_value: bool = False
+    value: object = None
+    is_taken: bool = True
+    """False for a stored value whose parameter is gone."""
 
     @property
     def key(self) -> str:
-        return PREFIX + self.name
+        return PREFIX + quote(self.field.name, safe="", errors="replace")
 
     @property
-    def control(self) -> str:
-        """`select`, `textarea`, or the type of an `input`."""
-        if self.type in ("array", "object"):
-            return "textarea"
-        if self.choices or self.type == "boolean":
-            return "select"
-        return "date" if self.schema.get("format") == "date" else "text"
+    def text(self) -> str:
+        """Its value, as a browser will send it back."""
+        text = self.field.text_of(self.value) if self.has_value else ""
+        return re.sub("[\0\ud800-\udfff]", "\ufffd", re.sub(r"\r\n?", "\n", text))
+
+    @property
+    def kind(self) -> str:
+        """`ticks`, `select`, `textarea`, or the type of an `input`."""
+        field = self.field
+        if self.options:
+            return "ticks" if field.type == "array" else "select"
+        if field.format == "date" and re.fullmatch(r"(\d{4}-\d\d-\d\d)?", self.text):
+            return "date"
+        is_one_line = field.format or field.type in ("integer", "number")
+        return "text" if is_one_line and "\n" not in self.text else "textarea"
+
+    @property
+    def options(self) -> dict[str, str]:
+        """The titles of what can be picked, by the text that is sent."""
+        field = self.field
+        options = field.choices or ({"true": "true", "false": "false"} if field.type == "boolean" else {})
+        if options and self.text and field.type != "array":
+            options.setdefault(self.text, self.text)  # A stored value may be no choice any more.
+        return options
+
+    @property
+    def ticked(self) -> list[str]:
+        return list(map(self.field.text_of, as_list(self.value)))
+
+    @property
+    def placeholder(self) -> str:
+        """What an empty field stands for."""
+        if self.has_value and not self.text:
+            return "None" if self.value is None else "Empty text"
+        return self.field.default_text and f"Default: {self.field.default_text}"
+
+    @property
+    def is_required(self) -> bool:
+        return self.field.is_required and not (self.has_value and not self.text)
 
     @property
     def hint(self) -> str:
-        shape = HINTS.get(self.type) or FORMATS.get(str(self.schema.get("format")))
-        return ". ".join(each.rstrip(".") for each in (self.description, shape) if each)
+        field = self.field
+        shape = FORMATS.get(field.format) or SHAPES.get(field.type, "")
+        shape = "" if self.options else ANYTHING if "any" in field.types else shape
+        parts = (field.description, shape[:1].upper() + shape[1:] if self.is_taken else NOT_TAKEN)
+        return ". ".join(each.rstrip(".") for each in parts if each)
 
 
-def fields_of(schema: JsonObject) -> list[Field]:
-    required = schema.get("required", [])
-    properties = simplified(schema).get("properties", {}).items()
-    return [Field(name, _without_null(each), name in required) for name, each in properties]
+def controls_of(schema: JsonObject, current: JsonObject | None = None) -> list[Control]:
+    """Returns a control for each parameter, and for each other name in the stored arguments."""
+    current, fields = current or {}, {each.name: each for each in read_fields(schema)}
+    others = [FormField(name, {}) for name in current if name not in fields]
+    return [
+        *(Control(each, name in current, current.get(name)) for name, each in fields.items()),
+        *(Control(each, True, current[each.name], _is_open(schema)) for each in others),
+    ]
 
 
-def arguments_from(schema: JsonObject, typed: Mapping[str, str]) -> JsonObject:
-    """A field that was left empty takes its default. The tool's schema judges unknown names."""
-    if unknown := [key for key in typed if not key.startswith(PREFIX)]:
-        raise InvalidInput(
-            f"The form has no field {unknown[0][:80]!r}. An argument's field is {PREFIX}NAME."
-        )
-    fields = {each.name: each for each in fields_of(schema)}
-    named = {key.removeprefix(PREFIX): text for key, text in typed.items()}
-    return {
-        name: fields.get(name, Field(name, {}, False)).value_of(text)
-        for name, text in named.items()
-    }
+def controls_of_question(question: Approval) -> list[Control]:
+    """The defaults are filled in, since a reply has only what its form sends."""
+    return [Control(each, each.default is not None, each.default) for each in fields_of(question)]
 
 
-def _without_null(schema: JsonObject) -> JsonObject:
-    """`str | None` has the field of `str`."""
-    options = [each for each in schema.get("anyOf", []) if each != {"type": "null"}]
-    notes = {key: value for key, value in schema.items() if key != "anyOf"}
-    return options[0] | notes if len(options) == 1 else schema
+def arguments_from(
+    schema: JsonObject, typed: Mapping[str, str], current: JsonObject | None = None
+) -> JsonObject:
+    """Reads a posted form. `current` has the stored arguments that the form was filled with."""
+    controls = controls_of(schema, current)
+    known = {each.field.name for each in controls}
+    for key in typed:
+        if not key.startswith(PREFIX):
+            raise InvalidInput(
+                f"The form has no field {key[:80]!r}. An argument's field is {PREFIX}NAME."
+            )
+        if (name := unquote(key.removeprefix(PREFIX))) not in known:
+            if not _is_open(schema):
+                raise InvalidInput(
+                    f"The tool takes no argument {name[:80]!r}. If it has a new version, reload "
+                    "the page to get that one's fields."
+                )
+            controls.append(Control(FormField(name, {})))
+    return values_from(controls, typed)
+
+
+def values_from(controls: list[Control], typed: Mapping[str, str]) -> JsonObject:
+    """A field that is left as it was shown keeps its exact value. An empty one is left out."""
+    sent = {unquote(key): text for key, text in typed.items()}
+    values: JsonObject = {}
+    for each in controls:
+        name, key = each.field.name, unquote(each.key)
+        text = sent.get(key, "")
+        if each.kind == "ticks":
+            ticked = [v for at, v in enumerate(each.options) if f"{each.key}:{at}" in typed]
+            # An empty list is sent only where its absence would bring the default back.
+            if ticked or each.has_value or each.field.is_required:
+                values[name] = ticked
+        elif each.has_value and text == each.text and (text or each.is_taken):
+            values[name] = each.value
+        elif text:
+            values[name] = each.field.value_of(text)
+    return values
+
+
+def _is_open(schema: JsonObject) -> bool:
+    return bool(schema.get("additionalProperties"))
