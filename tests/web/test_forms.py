@@ -57,7 +57,10 @@ async def test_a_tool_gets_the_values_as_typed(app, site, tab):  # noqa: F811
 @pytest.mark.parametrize(
     ("field", "text", "value"),
     [
-        *((either(TEXT, WHOLE), text, text) for text in ("12.50", "1e3", "007", "-0", " 1", "null")),
+        *(
+            (either(TEXT, WHOLE), text, text)
+            for text in ("12.50", "1e3", "007", "-0", " 1", "null")
+        ),
         (either(TEXT, WHOLE), "12", 12),
         (either(TEXT, FLOAT), "NaN", "NaN"),
         (either(TEXT, FLOAT), "0.12345678901234567890", "0.12345678901234567890"),
@@ -83,7 +86,10 @@ def test_typed_text_keeps_its_meaning(field, text, value):
 @pytest.mark.parametrize(
     ("field", "text"),
     [
-        *((FLOAT, text) for text in ("NaN", "inf", "1e999", "1e-999", "1,5", "1234567890123456.10")),
+        *(
+            (FLOAT, text)
+            for text in ("NaN", "inf", "1e999", "1e-999", "1,5", "1234567890123456.10")
+        ),
         *((WHOLE, text) for text in ("1.5", " ", "true", "9" * 5000)),
         *((DECIMAL, text) for text in ("NaN", "1,50")),
         *(({"type": "array"}, text) for text in ("[NaN]", "[1e999]", "{}", "[" * 100_000)),

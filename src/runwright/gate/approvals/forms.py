@@ -4,6 +4,7 @@ The page, the terminal's prompt and a host's dialog all get their fields from he
 as it was typed, or else is refused with the name of its field.
 """
 
+import contextlib
 import json
 import re
 from collections import Counter
@@ -80,7 +81,7 @@ def parse_arguments(text: str | bytes) -> JsonObject:
     example = 'Write an object, such as {"text": "Hello"}.'
     try:
         given = parse_json(text.removeprefix("\ufeff") if isinstance(text, str) else decode(text))
-    except ValueError as error:
+    except (NotJson, UnicodeError) as error:
         raise InvalidInput(f"The arguments are not JSON: {error}. {example}") from None
     if not isinstance(given, dict):
         raise InvalidInput(f"The arguments are no JSON object. {example}")
@@ -109,16 +110,22 @@ def split_names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
+class NotJson(ValueError):
+    """A text is no JSON at all."""
+
+
 def parse_json(text: str, name: str = "", schema: object = None, root: object = None) -> object:
     """Parses JSON without changing a value. `name` and `schema` are those of the whole value.
 
-    Raises `ValueError` if it is no JSON, and `InvalidInput` if a part of it would be lost.
+    Raises `NotJson` if it is no JSON, and `InvalidInput` if a part of it would be lost.
     """
     hooks = {"parse_float": _Fraction, "parse_constant": _not_json, "object_pairs_hook": _unique}
     try:
         return _exact(json.loads(text, **hooks), name, [schema], root)  # type: ignore[arg-type]
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+    except InvalidInput:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise NotJson(str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -194,6 +201,10 @@ class FormField:
             return None if text == "null" and "null" in self.types else self._digits(text)
         if "string" in self.types or "any" in self.types:
             return self._text_or_json(text)
+        return self._converted(text)
+
+    def _converted(self, text: str) -> object:
+        """Converts the text of a field that takes no text."""
         word = text.strip().lower()
         if "null" in self.types and word in ("null", "none"):
             return None
@@ -207,11 +218,13 @@ class FormField:
         elif self.types & {"array", "object"}:
             try:
                 value = parse_json(text, self.name, self.schema, self.root)
-            except ValueError as error:
+            except NotJson as error:
                 raise InvalidInput(f"{self.name} is not JSON: {error}.") from None
             if self._allows(value):
                 return value
-        self._refuse(text, " or ".join(SHAPES[each] for each in SHAPES if each in self.types))
+        raise self._refusal(
+            text, " or ".join(SHAPES[each] for each in SHAPES if each in self.types)
+        )
 
     @cached_property
     def _options(self) -> list[JsonObject]:
@@ -250,20 +263,22 @@ class FormField:
                 is_exact = isinstance(value, list | dict) or json.dumps(value) == text
                 if value is None or not (is_exact and self._allows(value)):
                     return text
-            return parse_json(text, self.name, self.schema, self.root)
         except (ValueError, RecursionError):
             return text
+        with contextlib.suppress(NotJson):
+            return parse_json(text, self.name, self.schema, self.root)
+        return text
 
     def _digits(self, text: str) -> str:
         if not NUMBER.fullmatch(text.strip()):
-            self._refuse(text, SHAPES["number"])
+            raise self._refusal(text, SHAPES["number"])
         return text.strip()
 
     def _allows(self, value: object) -> bool:
         return not self.types.isdisjoint(JSON_TYPES.get(type(value), ()))
 
-    def _refuse(self, text: str, shape: str) -> NoReturn:
-        raise InvalidInput(f"{self.name} must be {shape or 'left empty'}, not {text[:60]!r}.")
+    def _refusal(self, text: str, shape: str) -> InvalidInput:
+        return InvalidInput(f"{self.name} must be {shape or 'left empty'}, not {text[:60]!r}.")
 
 
 def read_fields(schema: JsonObject, *, uses_commas: bool = False) -> list[FormField]:
@@ -292,7 +307,8 @@ def reply_from(question: Approval, typed: Mapping[str, str]) -> JsonObject | Non
 
 def _options(schemas: list[object], root: object) -> list[JsonObject]:
     """Lists the alternatives that some schemas allow, behind their references and unions."""
-    left, found = [as_object(each) for each in schemas], []
+    left = [as_object(each) for each in schemas]
+    found: list[JsonObject] = []
     for _ in range(MOST_OPTIONS):
         if not left:
             return found

@@ -56,7 +56,9 @@ class Control:
     def options(self) -> dict[str, str]:
         """The titles of what can be picked, by the text that is sent."""
         field = self.field
-        options = field.choices or ({"true": "true", "false": "false"} if field.type == "boolean" else {})
+        options = field.choices or (
+            {"true": "true", "false": "false"} if field.type == "boolean" else {}
+        )
         if options and self.text and field.type != "array":
             options.setdefault(self.text, self.text)  # A stored value may be no choice any more.
         return options
