@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from runwright.sandbox.broker import Broker
     from runwright.sandbox.service import Sandbox
     from runwright.saved.drafts import Drafts
+    from runwright.saved.inspection import JobInspector
     from runwright.saved.job_files.service import JobFiles
     from runwright.saved.runner import ToolRunner
     from runwright.saved.schedules import Schedules
@@ -189,6 +190,12 @@ class App:
         return SavedTools(
             *services, self.schedules, lambda user: self.incidents.open(user), self.broker
         )
+
+    @cached_property
+    def inspector(self) -> JobInspector:
+        from runwright.saved.inspection import JobInspector
+
+        return JobInspector(self.db, self.schedules, self.runs.router)
 
     @cached_property
     def job_files(self) -> JobFiles:

@@ -70,8 +70,11 @@ class CauseFinder:
             return table.c.owner == user if user else true()
 
         failures = {each.subject: each for each in _failures(connection, mine(schedules))}
-        for cause in self._missing_tools(connection, mine):
-            failure = failures.get(cause.subject)  # Then the deletion is its cause.
+        for cause in (
+            *_misfits(connection, mine(schedules)),
+            *self._missing_tools(connection, mine),
+        ):
+            failure = failures.get(cause.subject)  # Then this is why it fails.
             failures[cause.subject] = replace(cause, event=failure.event if failure else None)
         return [
             *failures.values(),
@@ -176,6 +179,15 @@ def _failures(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cau
             may_pass=row.failures == 1 and row.retry_at is not None and not row.is_paused,
             changed_at=row.finished_at if row.is_paused else None,
             event=_failure_event(row),
+        )
+
+
+def _misfits(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cause]:
+    query = select(*_S["id", "owner", "tool", "misfit"])
+    for row in connection.execute(query.where(mine, _S.misfit.is_not(None), ~_S.is_paused)):
+        fix = f"Give it new ones: `runwright schedules edit {row.id} --arguments JSON`."
+        yield Cause(
+            row.owner, f"firing {row.id}", "arguments", row.tool, row.misfit, fix, now(), row.id
         )
 
 

@@ -30,7 +30,7 @@ _SUCCESSES = (
     select(runs.c.finished_at)
     .join(saved_runs)
     .where(saved_runs.c.owner == schedules.c.owner, saved_runs.c.tool == schedules.c.tool)
-    .where(saved_runs.c.schedule_id == schedules.c.id, runs.c.status == "completed")
+    .where(saved_runs.c.schedule_id == schedules.c.id, saved_runs.c.ending == "completed")
     .where(runs.c.finished_at <= bindparam("now", callable_=now))  # The clock may be set back.
     .order_by(saved_runs.c.created_at.desc())
 )

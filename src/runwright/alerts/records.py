@@ -17,6 +17,7 @@ IncidentKind = Literal[
     "missed",
     "unserved",
     "missing_tool",
+    "arguments",
     "approval",
     "outcome",
     "storage",
@@ -30,6 +31,7 @@ TITLES: dict[IncidentKind, str] = {
     "missed": "{} is overdue",
     "unserved": "{} has no process that can run it",
     "missing_tool": "{} calls a tool that was deleted",
+    "arguments": "{} no longer takes its schedule's arguments",
     "approval": "{} waits for approval",
     "outcome": "{} may or may not have sent a write",
     "storage": "runwright can't store its work",
@@ -55,6 +57,8 @@ class Incident(_Model):
     since: datetime
     schedule_id: str | None = None
     run_id: str | None = None
+    approval_id: str | None = None
+    """The first of its approvals that wait."""
 
 
 class JobHealth(_Model):
@@ -131,4 +135,5 @@ class Cause:
             since=min(self.since, opened_at or self.since),
             schedule_id=self.schedule_id,
             run_id=self.run_id,
+            approval_id=self.waiting[0].id if self.waiting else None,
         )

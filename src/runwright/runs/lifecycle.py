@@ -74,6 +74,7 @@ _CHILDREN = select(runs.c.id).where(
     runs.c.parent_id == bindparam("run"),
 )
 _UPDATE = update(runs).where(_BY_ID)
+_NOTE_ENDING = update(saved_runs).where(saved_runs.c.run_id == bindparam("run"))
 _SPENT = select(accounts.c.charged).where(accounts.c.id == bindparam("run"))
 _FIRING_BEFORE = (
     select(*runs.c["id", "summary", "folded"])
@@ -297,6 +298,7 @@ def _final_values(outcome: Outcome) -> dict[str, Any]:
 def _close(connection: Connection, run_id: str, user: str, outcome: Outcome) -> bool:
     """Closes an ended run's nodes, approvals, journal and child runs. Says whether it wrote."""
     connection.execute(_CLOSE_NODES, {"run": run_id, "finished_at": now()})
+    connection.execute(_NOTE_ENDING, {"run": run_id, "ending": outcome.status})
     withdraw_run(connection, user, run_id)
     has_written = close_journal(connection, run_id)
     message = f"Run {outcome.status}" + (f": {outcome.error}" if outcome.error else "")
@@ -318,5 +320,6 @@ def _fold_if_empty(connection: Connection, run: Run, outcome: Outcome) -> None:
     last, folded = connection.execute(_FIRING_BEFORE, this | of_schedule).first(), 0
     if last and last.folded is not None and last.summary == outcome.summary:
         connection.execute(_UPDATE, {"run": last.id, "is_folded": True})
+        connection.execute(_NOTE_ENDING, {"run": last.id, "ending": "folded"})
         folded = last.folded + 1
     connection.execute(_UPDATE, this | {"folded": folded})

@@ -29,8 +29,8 @@ def find_breaks(
     """
     found = []
     for schedule_id, arguments in scheduled.items():
-        problem = _misfit(new.input_schema, arguments)
-        if problem and not _misfit(old.input_schema, arguments):
+        problem = misfit(new.input_schema, arguments)
+        if problem and not misfit(old.input_schema, arguments):
             found.append(f"The arguments of the schedule {schedule_id} don't fit: {problem}.")
     for caller in callers(tools, old.name):
         found += [f"{caller.name} {problem}." for problem in _problems(caller, old, new)]
@@ -102,7 +102,7 @@ def _call_misfit(call: ast.Call, old: Definition, new: Definition) -> str | None
         with contextlib.suppress(ValueError, TypeError):
             arguments[name] = json.loads(json.dumps(ast.literal_eval(node)))
     unknown = {name: True for name in properties if arguments.get(name) is ...}
-    return _misfit(new.input_schema | {"properties": properties | unknown}, arguments)
+    return misfit(new.input_schema | {"properties": properties | unknown}, arguments)
 
 
 def _stricter(old: JsonObject, new: JsonObject) -> str | None:
@@ -122,7 +122,8 @@ def _fields(schema: JsonObject) -> set[str]:
     return set(as_object(schema.get("properties")))
 
 
-def _misfit(schema: JsonObject, arguments: JsonObject) -> str | None:
+def misfit(schema: JsonObject, arguments: JsonObject) -> str | None:
+    """Says why a schema refuses some arguments, if it does."""
     try:
         ArgumentCheck(schema)(arguments)
     except InvalidInput as error:

@@ -28,6 +28,8 @@ class Terms:
 
     shown: VersionChange | None = None
     """What a person has approved. The live version must still be the one that it replaces."""
+    replaces: int | None = None
+    """The version that a person's own save was compared with, which must still be the live one."""
     force: bool = False
     """Whether the version may break anything. Otherwise it may break only what was shown."""
     keep_rules: bool = False
@@ -83,7 +85,8 @@ def publish(
         note = f"Version {live.version} is the same, so there is no new one."
         note += f" For newer packages: `runwright tools upgrade {name}`." if new.locks else ""
         return _result(connection, user, live, [note])
-    if shown and shown.replaces != (live and live.version):
+    replaces = shown.replaces if shown else terms.replaces
+    if (shown or replaces) and replaces != (live and live.version):
         raise Conflict(
             f"{name} was {f'saved as version {live.version}' if live else 'deleted'} meanwhile, so "
             "the change that was approved no longer holds, and nothing was saved. Start again from "

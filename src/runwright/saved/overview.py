@@ -1,6 +1,5 @@
 """Gathers all that it takes to understand and mend a tool, from what is stored."""
 
-import base64
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,8 @@ from sqlalchemy import Connection, select
 from runwright.gate.approvals.display import describe_rule
 from runwright.gate.journal import read_entries
 from runwright.saved import changes, storage
-from runwright.saved.dry.recording import RecordedCall, Recording
+from runwright.saved.dry.recording import RecordedCall, Recording, shown_data
+from runwright.saved.history import RunFilter, past_runs
 from runwright.saved.overview_records import (
     CallLine,
     IncidentLine,
@@ -37,7 +37,7 @@ def read_overview(
 ) -> ToolOverview:
     tool = storage.find(connection, user, name, version)
     versions = storage.versions(connection, user, name, MOST_LISTED)
-    past = storage.history(connection, user, name, MOST_LISTED, None, fold=True)
+    past = past_runs(connection, user, tool.name, MOST_LISTED, RunFilter(fold=True))
     failed = next((each for each in past if each.status == "failed"), None)
     return ToolOverview(
         **tool.model_dump(include={"name", "version", "signature", "uses", "code"}),
@@ -76,8 +76,5 @@ def _failure(connection: Connection, user: str, run: PastRun) -> RunLine:
 def _recorded_call(call: RecordedCall) -> CallLine:
     if (result := call["result"]) is None:
         return CallLine(name=call["name"], arguments=call["arguments"], outcome=None)
-    data = result["data"]
-    if "status" in result and "url" in call["arguments"] and data and data.get("body"):
-        data = base64.b64decode(data["body"]).decode(errors="replace")
-    ending = {"outcome": result["outcome"], "error": result["error"], "result": data}
+    ending = {"outcome": result["outcome"], "error": result["error"], "result": shown_data(call)}
     return CallLine(name=call["name"], arguments=call["arguments"], **ending)

@@ -208,6 +208,8 @@ class PastRun(_Model):
     """When it was due, or its event came. None for a new run that a person started."""
     started_by: StartedBy
     event_id: str | None
+    task: str
+    """The tool's name and the start of its arguments, redacted."""
     status: str
     summary: str | None
     error: str | None
@@ -272,6 +274,6 @@ class Schedule(_Model):
     skipped: int
     """Ticks that were merged into a late firing."""
     problem: str | None = Field(None, exclude_if=lambda text: text is None)
-    """Why its last firing failed, until one succeeds."""
+    """Why its arguments no longer fit, or else why its last firing failed, until one succeeds."""
     notice: str | None = Field(None, exclude_if=lambda text: text is None)
     """Why the schedule can't fire, or which of its rights no running process has."""

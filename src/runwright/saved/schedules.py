@@ -5,7 +5,7 @@ import contextlib
 import functools
 import json
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 from zoneinfo import ZoneInfo
 
@@ -166,6 +166,10 @@ class Schedules:
             return found[0]
         raise ticks.not_found(schedule_id)
 
+    async def named(self, user: str, ids: Sequence[str]) -> list[Schedule]:
+        """List those of the user's schedules that have these ids, oldest first."""
+        return await self._load(user, schedules.c.id.in_(ids))
+
     async def notices(self) -> list[str]:
         """Describe each active schedule, of any user, that can't fire with all of its rights."""
         active = await self._load(None, ~schedules.c.is_paused)
@@ -182,11 +186,13 @@ class Schedules:
         timezone: str | None = None,
         arguments: JsonObject | None = None,
         max_usd: float | None = None,
+        keep_rights: bool = False,
     ) -> Schedule:
         """Change the given fields, and give the schedule this process's rights. Not for models."""
         found = await self.get(user, schedule_id)
         changes = await self._changes(user, found, cron, timezone, arguments)
-        changes["rights"] = self._router.rights.to_json()
+        if not keep_rights:
+            changes["rights"] = self._router.rights.to_json()
         if max_usd is not None:
             changes["max_usd"] = self._budget(max_usd)
         await self.change(user, schedule_id, functools.partial(self.store_edit, changes=changes))
@@ -404,6 +410,7 @@ class Schedules:
             "next_run": row.due_at and row.due_at.astimezone(zone),
             "retry_at": row.retry_at and row.retry_at.astimezone(zone),
             "last_status": row.status,
+            "problem": row.misfit or row.problem,
         }
         return Schedule(**row._asdict() | derived, notice=notice)
 

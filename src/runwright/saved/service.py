@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from runwright.saved.changes import Terms
 from runwright.saved.consent import SERVER, VersionQuestion, through_gate, with_past_runs
 from runwright.saved.drafts import SHOWN_CHARACTERS, Drafts, check_spelling
 from runwright.saved.dry.results import DryRunResult
+from runwright.saved.history import Ending, RunFilter, past_runs
 from runwright.saved.job_files.formats import is_job_folder
 from runwright.saved.overview import read_overview
 from runwright.saved.overview_records import ToolOverview
@@ -100,14 +102,18 @@ class SavedTools:
         code: str | None = None,
         arguments: JsonObject | None = None,
         against: int | None = None,
+        schedule_id: str | None = None,
         uses: list[str] | None = None,
     ) -> DryRunResult:
         """Try a tool, or `code` in its place, with no write: now, or `against` so many past runs.
 
+        With `schedule_id`, it is tried as that schedule's next firing, which may be a retry.
         `uses` overrides that of `code`, which without either may use all that the caller may.
         """
         if against is not None and arguments:
             raise InvalidInput("Give arguments or against, since past runs have their own.")
+        if schedule_id and (arguments or against is not None):
+            raise InvalidInput("A schedule has its own arguments, so give no arguments or against.")
         if code is None:
             tool = await self.get(user, name)
             await self._tools.for_user(user).check_saved(tool.name)
@@ -122,11 +128,20 @@ class SavedTools:
             invocation = Invocation(name, draft.definition, allowed, {})
         if against is not None:
             return await self._drafts.tests.against_past(user, invocation, against)
+        if schedule_id:
+            return await self._drafts.tests.next_firing(user, invocation, schedule_id)
         given = self._drafts.check_example(invocation.name, invocation.definition, arguments or {})
         result, _ = await self._drafts.tests.dry_run(
             user, dataclasses.replace(invocation, arguments=given)
         )
         return result
+
+    async def review(self, user: str, new: NewTool) -> VersionChange:
+        """Describe what saving a version would change, and how it does on past runs."""
+        draft, declared = await self._drafts.prepare(user, new)
+        allowed, tried = await self._drafts.try_out(user, new, draft, declared)
+        problems = [*tried.problems, *draft.warnings(allowed)]
+        return await self._review(user, new.name, draft.with_uses(allowed), problems, None)
 
     async def save(
         self,
@@ -136,11 +151,12 @@ class SavedTools:
         by_model: bool = False,
         force: bool = False,
         keep_rules: bool = False,
+        replaces: int | None = None,
     ) -> SaveResult:
         """Save a new version of a tool, and any schedule with it. Its example must succeed first.
 
         A save `by_model` passes the gate, where it may need approval. A person's own save breaks
-        a schedule or a caller only with `force`.
+        a schedule or a caller only with `force`, and with `replaces` follows only that version.
         """
         await self.check_name(user, new.name)
         draft, declared = await self._drafts.prepare(user, new)
@@ -164,7 +180,7 @@ class SavedTools:
             return saved.model_copy(update=findings | {"problems": tried.problems, "notes": notes})
 
         if not by_model:
-            return await store(Terms(force=force, keep_rules=keep_rules))
+            return await store(Terms(replaces=replaces, force=force, keep_rules=keep_rules))
         schedules = await self._db.read(ticks.schedules_reaching, user, new.name)
         ticks.check_rights(schedules, self._rights())
         when = [f"{each.tool}: {describe_when(each._mapping)}" for each in schedules]
@@ -185,11 +201,18 @@ class SavedTools:
         )
 
     async def restore(
-        self, user: str, name: str, version: int, *, force: bool = False
+        self,
+        user: str,
+        name: str,
+        version: int,
+        *,
+        force: bool = False,
+        replaces: int | None = None,
     ) -> SaveResult:
         """Make an earlier version the live one again, under a new number and with its rules."""
         old = await self.get(user, name, version)
-        return await self._publish(user, old.name, old.definition, Terms(force=force))
+        terms = Terms(replaces=replaces, force=force)
+        return await self._publish(user, old.name, old.definition, terms)
 
     async def propose(self, user: str, live: SavedTool, source: str) -> Approval:
         """Leave new code for a person to approve, with the rights of the live version."""
@@ -253,9 +276,11 @@ class SavedTools:
     async def get(self, user: str, name: str, version: int | None = None) -> SavedTool:
         return await self._db.read(storage.find, user, name, version)
 
-    async def versions(self, user: str, name: str, limit: int = 100) -> list[SavedTool]:
+    async def versions(
+        self, user: str, name: str, limit: int = 100, before: int | None = None
+    ) -> list[SavedTool]:
         """List a tool's versions, newest first."""
-        return await self._db.read(storage.versions, user, name, _check_limit(limit))
+        return await self._db.read(storage.versions, user, name, _check_limit(limit), before)
 
     async def delete(self, user: str, name: str) -> Deleted:
         """Delete a tool with its versions, state and schedules, and cancel its runs."""
@@ -264,7 +289,10 @@ class SavedTools:
     async def state(self, user: str, name: str) -> JsonObject:
         return await self._db.read(storage.read_state, user, (await self.get(user, name)).name)
 
-    async def set_state(self, user: str, name: str, state: JsonObject) -> None:
+    async def set_state(
+        self, user: str, name: str, state: JsonObject, *, replaces: str | None = None
+    ) -> None:
+        """Replace a tool's state. With `replaces`, the stored one must have that `state_digest`."""
         try:
             check_json(state)
         except InvalidInput:
@@ -273,7 +301,7 @@ class SavedTools:
             raise LimitExceeded(
                 f"A state has at most {limit.human_readable()} (--saved-state-limit)."
             )
-        await self._db.write(storage.replace_state, user, name, state)
+        await self._db.write(storage.replace_state, user, name, state, replaces)
 
     async def start(
         self,
@@ -303,11 +331,16 @@ class SavedTools:
         limit: int = 50,
         schedule_id: str | None = None,
         *,
+        status: Ending | None = None,
+        before: datetime | None = None,
         fold: bool = False,
     ) -> list[PastRun]:
         """List a tool's runs, newest first."""
-        limit = _check_limit(limit)
-        return await self._db.read(storage.history, user, name, limit, schedule_id, fold)
+        name, wanted = (
+            (await self.get(user, name)).name,
+            RunFilter(schedule_id, status, before, fold),
+        )
+        return await self._db.read(past_runs, user, name, _check_limit(limit), wanted)
 
     def changes(self, user: str) -> AsyncIterator[None]:
         """Yields at once, then when a tool may have been saved or deleted."""

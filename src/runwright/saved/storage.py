@@ -1,6 +1,8 @@
 """The transactions of saved tools: versions, state and history."""
 
+import hashlib
 import json
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -17,12 +19,12 @@ from runwright.names import python_name
 from runwright.operations.states import UNFINISHED
 from runwright.runs import lifecycle
 from runwright.saved import events
-from runwright.saved.records import Definition, Deleted, Firing, PackageLock, PastRun, SavedTool
+from runwright.saved.records import Definition, Deleted, Firing, PackageLock, SavedTool
 from runwright.settings.saved import SavedSettings
 from runwright.store.database import upsert
 from runwright.store.durability import sync_on_commit
-from runwright.store.notifications import notify
-from runwright.store.tables.runs import NEWEST_FIRST, runs
+from runwright.store.notifications import INCIDENTS, notify
+from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import (
     saved_items,
     saved_owners,
@@ -51,6 +53,7 @@ _IS_LATEST = (
 )
 _LATEST = _VERSIONS.join(saved_tools, _IS_LATEST).order_by(_VERSION.name)
 _LATEST_OF_TOOL = _LATEST.where(_VERSION.name == bindparam("tool"))
+_LATEST_OF_TOOLS = _LATEST.where(_VERSION.name.in_(bindparam("tools", expanding=True)))
 _NAMES = _LATEST.with_only_columns(_VERSION.name)
 _TICK = func.coalesce(saved_runs.c.tick, saved_runs.c.created_at)
 _FIRING = (
@@ -87,16 +90,25 @@ def latest(connection: Connection, user: str) -> list[SavedTool]:
     return [_tool(row) for row in connection.execute(_LATEST, {"user": user})]
 
 
+def names(connection: Connection, user: str) -> list[str]:
+    return list(connection.scalars(_NAMES, {"user": user}))
+
+
+def descriptions(connection: Connection, user: str, tools: Sequence[str]) -> dict[str, str]:
+    rows = connection.execute(_LATEST_OF_TOOLS, {"user": user, "tools": list(tools)})
+    return {row.name: json.loads(row.definition)["description"] for row in rows}
+
+
 def find(connection: Connection, user: str, name: str, version: int | None = None) -> SavedTool:
     """Return a version of a tool, by default the latest. `name` may be its Python name."""
     wanted = {"user": user, "tool": name}
     row = connection.execute(_LATEST_OF_TOOL, wanted).first()
     if row is None:
-        names = list(connection.scalars(_NAMES, wanted))
-        if twin := next((each for each in names if python_name(each) == python_name(name)), None):
+        known = names(connection, user)
+        if twin := next((each for each in known if python_name(each) == python_name(name)), None):
             return find(connection, user, twin, version)
         raise NotFound(
-            f"There is no saved tool {name[:100]!r}.{suggestion(name, names)} "
+            f"There is no saved tool {name[:100]!r}.{suggestion(name, known)} "
             "`runwright tools list --server saved` shows yours."
         )
     if version in (None, row.version):
@@ -113,20 +125,23 @@ def live(connection: Connection, user: str, name: str) -> SavedTool | None:
     return _tool(row) if row else None
 
 
-def versions(connection: Connection, user: str, name: str, limit: int) -> list[SavedTool]:
+def versions(
+    connection: Connection, user: str, name: str, limit: int, before: int | None = None
+) -> list[SavedTool]:
     """List a tool's versions, newest first."""
     wanted = {"user": user, "tool": find(connection, user, name).name}
     query = _OF_TOOL.order_by(_VERSION.version.desc()).limit(limit)
+    query = query.where(_VERSION.version < before) if before else query
     return [_tool(row) for row in connection.execute(query, wanted)]
 
 
 def check_room(connection: Connection, settings: SavedSettings, user: str, name: str) -> None:
-    names = list(connection.scalars(_NAMES, {"user": user}))
-    if twins := [each for each in names if each != name and python_name(each) == python_name(name)]:
+    known = names(connection, user)
+    if twins := [each for each in known if each != name and python_name(each) == python_name(name)]:
         raise InvalidInput(f"Code can't tell {name} from the saved tool {twins[0]}. Use that name.")
-    if name not in names and len(names) >= settings.max_saved_tools:
+    if name not in known and len(known) >= settings.max_saved_tools:
         raise LimitExceeded(
-            f"You have {len(names)} saved tools, which is the limit (--max-saved-tools). "
+            f"You have {len(known)} saved tools, which is the limit (--max-saved-tools). "
             "Delete one with `runwright tools delete NAME`."
         )
     count = select(func.count()).where(_VERSION.owner == user, _VERSION.name == name)
@@ -209,10 +224,24 @@ def insert_version(
     stored = {"owner": user, "definition": json.dumps(definition.model_dump())}
     connection.execute(insert(saved_versions), place | stored)
     withdraw_proposals(connection, user, name)
+    _note_misfits(connection, user, name, definition)
     _catch_up(connection, user, name)
     if same:
         rules.move_rules(connection, user, same, f"{name}@{number}")
     return SavedTool(**place, **dict(definition))
+
+
+def _note_misfits(connection: Connection, user: str, name: str, new: Definition) -> None:
+    """Stores, for each of a tool's schedules, why a new version refuses its arguments, if so."""
+    from runwright.saved.breaks import misfit
+
+    query = select(*schedules.c["id", "arguments", "misfit"]).filter_by(owner=user, tool=name)
+    for row in connection.execute(query).all():
+        problem = misfit(new.input_schema, json.loads(row.arguments))
+        said = problem and f"Its arguments don't fit the latest version: {problem}."
+        if said != row.misfit:
+            connection.execute(update(schedules).filter_by(id=row.id).values(misfit=said))
+            notify(connection, INCIDENTS)
 
 
 def _catch_up(connection: Connection, user: str, name: str) -> None:
@@ -285,37 +314,23 @@ def keep_state(
     connection.execute(_SET_STATE, wanted | {"state": json.dumps(state)})
 
 
-def replace_state(connection: Connection, user: str, name: str, state: JsonObject) -> None:
+def state_digest(state: JsonObject) -> str:
+    return hashlib.sha256(canonical(state).encode()).hexdigest()[:32]
+
+
+def replace_state(
+    connection: Connection, user: str, name: str, state: JsonObject, replaces: str | None = None
+) -> None:
+    """With `replaces`, the stored state must have that digest."""
     lock(connection, user)
     wanted = {"user": user, "tool": find(connection, user, name).name}
+    stored = json.loads(connection.scalar(_STATE.with_for_update(), wanted) or "{}")
+    if replaces not in (None, state_digest(stored)):
+        raise Conflict(
+            "The state has changed since it was shown, so nothing was stored. With an old state, "
+            "the job could repeat its work. Reload, and make your change to the new one."
+        )
     connection.execute(_SET_STATE, wanted | {"state": json.dumps(state)})
-
-
-def history(
-    connection: Connection,
-    user: str,
-    name: str,
-    limit: int,
-    schedule_id: str | None,
-    fold: bool,
-) -> list[PastRun]:
-    """List a tool's runs, newest first."""
-    ours = saved_runs.c
-    query = (
-        select(saved_runs, lifecycle.SHOWN_STATUS)
-        .add_columns(*runs.c["summary", "error", "error_code", "finished_at"])
-        .join(runs)
-        .where(ours.owner == user, ours.tool == find(connection, user, name).name)
-        .limit(limit)
-    )
-    if fold:  # The index of `runs` skips the folded ones.
-        listed = (runs.c.owner == user, runs.c.parent_id.is_(None), lifecycle.IS_LISTED)
-        query = query.add_columns(lifecycle.FOLDED).where(*listed).order_by(*NEWEST_FIRST)
-    else:
-        query = query.order_by(ours.created_at.desc())
-    if schedule_id:
-        query = query.where(ours.schedule_id == schedule_id)
-    return [PastRun(**row._mapping) for row in connection.execute(query)]
 
 
 def firing_of(connection: Connection, run_id: str) -> Firing | None:

@@ -42,7 +42,7 @@ SMALL_CORRECTION = timedelta(hours=3)
 SAVE_ELSEWHERE = (
     "Save the code under another name, or have the user save it with `runwright tools save`."
 )
-HEALTH = ("failures", "problem", "retry_at", "is_paused")
+HEALTH = ("failures", "problem", "retry_at", "is_paused", "misfit")
 
 _BY_ID = (
     select(schedules)
@@ -127,7 +127,7 @@ class LockedSchedule:
             self._close("skipped")
         elif run.status == "completed":
             self._close("done")
-            self.changes["failures"] = 0
+            self.changes |= {"failures": 0, "problem": None}
             self.note_problem(None)
         else:
             self._record_failure(run)
@@ -184,7 +184,7 @@ class LockedSchedule:
     def edit(self, changes: dict[str, Any]) -> None:
         """Apply the changes. A firing that is still queued gets the new rights too."""
         self.record_last_firing()
-        self.changes |= changes
+        self.changes |= changes | ({"misfit": None} if "arguments" in changes else {})
         if "cron" in changes and self["next_run"]:
             self.set_next_tick(now())
         connection = self.connection
@@ -320,6 +320,8 @@ class LockedSchedule:
             self.changes["open_event"] = None
             problem = problem if is_retried else None
         if self["is_paused"]:
+            if self["problem"]:
+                self.changes["problem"] = f"It is still paused. {count}: {cause}"
             return
         self.note_problem(problem)
         ended, delay = min(run.finished_at, now()), delay_after(tries)

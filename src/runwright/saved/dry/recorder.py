@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import JsonValue
 from sqlalchemy import Connection
 
+from runwright.gate.carried import NOT_SENT_AGAIN
 from runwright.gate.effect import Effect, Stage
 from runwright.gate.journal import JournalEntry
 from runwright.gate.redaction import Redactor
@@ -153,6 +154,7 @@ class Recorder:
     def _as_row(
         self, run: Run, arguments: JsonObject, ran: CallOutcome, entries: Sequence[JournalEntry]
     ) -> JsonObject:
+        self._number_calls(entries)
         reads = {entry.fingerprint for entry in entries if entry.read_only}
         for its_fingerprint, call in self._calls:
             call["is_write"] &= its_fingerprint not in reads
@@ -193,6 +195,19 @@ class Recorder:
             "content": text,
             "writes": "".join(f"<{digest(each)}>" for each in sorted(writes)),
         }
+
+    def _number_calls(self, entries: Sequence[JournalEntry]) -> None:
+        """Pairs calls with the journal's entries. One that wasn't sent again gets what is left."""
+        numbers: dict[str, list[int]] = defaultdict(list)
+        for entry in reversed(entries):
+            numbers[entry.fingerprint].append(entry.number)
+
+        def was_recalled(call: RecordedCall) -> bool:
+            return call["result"] is not None and NOT_SENT_AGAIN in call["result"]["logs"]
+
+        for its_fingerprint, call in sorted(self._calls, key=lambda each: was_recalled(each[1])):
+            if numbers[its_fingerprint]:
+                call["number"] = numbers[its_fingerprint].pop()
 
     def _redacted_value(self, name: str, answer: JsonObject) -> JsonObject:
         """Redacts a value by its name too, as in `once("token", ...)`."""

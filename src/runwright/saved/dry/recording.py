@@ -4,20 +4,21 @@ The journal drops a run's results when it ends, since they may hold credentials.
 redacted copy of limited size, and only a tool's latest runs keep one.
 """
 
+import base64
 import dataclasses
 import hashlib
 import itertools
 import json
 import re
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from sqlalchemy import Connection, Row, bindparam, delete, insert, select
 from typing_extensions import TypedDict
 
 from runwright.gate.effect import Effect, fingerprint
 from runwright.gate.redaction import Redactor
-from runwright.gate.results import ToolResult
+from runwright.gate.results import ToolResult, is_raw_reply
 from runwright.json_values import JsonObject, canonical
 from runwright.names import python_name
 from runwright.sandbox.output import cause_of, clip
@@ -42,6 +43,8 @@ class RecordedCall(TypedDict):
     arguments: JsonObject
     result: ToolResult | None
     """None if it was too large, or could not be redacted."""
+    number: NotRequired[int]
+    """Its number in the run's journal. A write that an earlier run had sent has none."""
 
 
 class Recording(TypedDict):
@@ -86,6 +89,15 @@ def shown_arguments(arguments: JsonObject, redact: Redactor) -> JsonObject:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         shown[name] = value if len(text) <= SHOWN_CHARACTERS else clip(text, SHOWN_CHARACTERS)
     return shown
+
+
+def shown_data(call: RecordedCall) -> Any:
+    """Returns the data of a call's result, or of a request's reply its body as text."""
+    if (result := call["result"]) is None:
+        return None
+    if is_raw_reply(result) and (body := (result["data"] or {}).get("body")):
+        return base64.b64decode(body).decode(errors="replace")
+    return result["data"]
 
 
 def result_text(ran: CallOutcome, redact: Redactor) -> str:

@@ -50,6 +50,8 @@ class DryRunResult(_DryModel):
     stopped: str | None = OMIT_IF_NONE
     """How far the code got, if its error may come from the dry run and not from the code."""
     writes: list[HeldWrite] = []
+    already_sent: list[HeldWrite] = OMIT_IF_EMPTY
+    """The writes that an earlier run has made, and that wouldn't be sent again."""
     problems: list[str] = []
     """What the type check found."""
     logs: str = Field("", exclude_if=lambda text: not text)

@@ -62,6 +62,7 @@ class DryRun:
 
     def __init__(self, services: DryServices, user: str, invocation: Invocation) -> None:
         self.writes: list[HeldWrite] = []
+        self.already_sent: list[HeldWrite] = []
         self.notes: list[str] = []
         self._services = services
         self._user = user
@@ -86,9 +87,16 @@ class DryRun:
         return self._invocation.narrowed(current_rights(self._toolbox.gate.policy.process_rights))
 
     async def execute(
-        self, past: JobStarts | None = None, firing: Firing | None = None, *scopes: str
+        self,
+        past: JobStarts | None = None,
+        firing: Firing | None = None,
+        *scopes: str,
+        carried_job: str | None = None,
     ) -> CallOutcome:
-        """Runs the code. Its logs, error and failed calls come back redacted."""
+        """Runs the code. Its logs, error and failed calls come back redacted.
+
+        `carried_job` names the tick or event whose earlier tries have left their writes.
+        """
         services, gate, dry_id = self._services, self._toolbox.gate, uuid.uuid4().hex
         runner, invocation = services.runner, self._invocation
         jobs = DryJobs(services.settings, services.db, gate, past, firing)
@@ -97,6 +105,9 @@ class DryRun:
         broker = dataclasses.replace(
             real, gate=self._gate, spawn=self._spawn, notify=self._notify, memory=self
         )
+        if carried_job:
+            carried = await gate.carried_writes(carried_job, 0, asks_about_unknown=False)
+            broker = dataclasses.replace(broker, gate=carried.around(self._gate), carried=carried)
         tool = (invocation.name, invocation.version, invocation.definition)
         with WorkContext(*scopes, f"dry:{dry_id}").entered():
             async with runner.jobs.open(broker, *tool) as job:
@@ -140,6 +151,10 @@ class DryRun:
         if NOT_SENT_AGAIN in result["logs"] and effect.kind != "saved_tool":
             name = f"{effect.server}.{effect.tool}"
             self._note(f"An earlier run has made a call of {name}, so it wouldn't be sent again.")
+            if len(self.already_sent) < MOST_WRITES:
+                shown = recording.shown_arguments(effect.arguments, self._redact)
+                write = HeldWrite(server=effect.server, tool=effect.tool, arguments=shown)
+                self.already_sent.append(write)
         return result
 
     async def _hold(self, onward: Stage, effect: Effect) -> ToolResult:

@@ -3,22 +3,29 @@
 import asyncio
 import contextlib
 import dataclasses
+import json
 from collections.abc import AsyncIterator
+from typing import Any
 
+from sqlalchemy import Connection, Row, select
+
+from runwright.clock import now
 from runwright.concurrency import cancel_and_wait
-from runwright.errors import InvalidInput, Unavailable
+from runwright.errors import InvalidInput, NotFound, Unavailable
+from runwright.gate.carried import OF_FIRING
 from runwright.rights import Rights
 from runwright.sandbox.output import clip
 from runwright.sandbox.service import Sandbox
-from runwright.saved import notebook, tool_run
+from runwright.saved import notebook, ticks, tool_run
 from runwright.saved.dry import recording
 from runwright.saved.dry.past import PastRunTest
 from runwright.saved.dry.results import DryRunResult
 from runwright.saved.dry.run import DryRun, DryServices
 from runwright.saved.dry.type_check import TypeReport, check_types
-from runwright.saved.records import CallOutcome, Definition
+from runwright.saved.records import CallOutcome, Definition, Firing
 from runwright.saved.runner import Invocation
-from runwright.work import WorkContext, given_rights
+from runwright.store.tables.saved import schedule_events
+from runwright.work import WorkContext, current_rights, given_rights
 
 MOST_PAST_RUNS = 1000
 
@@ -46,14 +53,37 @@ class ToolTests:
             files = notebook.python_cells(self._services.settings, definition)
         return await check_types(self._sandbox, self._services.tools.for_user(user), name, files)
 
-    async def dry_run(self, user: str, invocation: Invocation) -> tuple[DryRunResult, CallOutcome]:
+    async def dry_run(
+        self,
+        user: str,
+        invocation: Invocation,
+        firing: Firing | None = None,
+        carried_job: str | None = None,
+    ) -> tuple[DryRunResult, CallOutcome]:
         """Runs the code on today's state and reads. Also returns the outcome of its call."""
         async with self._checking(user, invocation) as checking, self.without_writes():
             run = DryRun(self._services, user, invocation)
-            ran = await run.execute()
+            ran = await run.execute(None, firing, carried_job=carried_job)
             result = self._result(run, ran, await checking)
             notes = [*run.notes, *_withheld(run.rights), *result.notes]
         return result.model_copy(update={"notes": notes}), ran
+
+    async def next_firing(
+        self, user: str, invocation: Invocation, schedule_id: str
+    ) -> DryRunResult:
+        """Dry-runs what a schedule would do if it were fired now, which may be a retry."""
+        settings, name = self._services.settings, invocation.name
+        row, firing, job = await self._services.db.read(_next_firing, user, name, schedule_id)
+        tool, stored = invocation.definition.unsaved(name), json.loads(row.arguments)
+        arguments = tool_run.checked_arguments(settings, tool, stored)
+        given, ours = Rights.from_json(row.rights), current_rights(Rights.of(settings))
+        with WorkContext(rights=given & ours).entered():
+            invocation = dataclasses.replace(invocation, arguments=arguments)
+            result, _ = await self.dry_run(user, invocation, firing, job)
+        if lost := ", ".join(map(given.describe, given.exceeds(ours))):
+            note = f"The schedule was made with {lost}. This process isn't, so the test had less."
+            return result.model_copy(update={"notes": [note, *result.notes]})
+        return result
 
     async def against_past(self, user: str, invocation: Invocation, count: int) -> DryRunResult:
         """Runs the code on the input of each of `count` past runs, and compares what it does."""
@@ -117,10 +147,31 @@ class ToolTests:
             error=None if ran.success else clip(ran.error or "", limit).strip(),
             stopped=run.how_far(ran),
             writes=run.writes,
+            already_sent=run.already_sent,
             problems=types.problems,
             logs=clip(ran.logs, limit),
             notes=[*(f"A call failed: {each}" for each in ran.failed_calls), *types.notes],
         )
+
+
+def _next_firing(
+    connection: Connection, user: str, tool: str, schedule_id: str
+) -> tuple[Row[Any], Firing, str]:
+    """Returns a schedule's row, its open tick or first event, and the job of that one's writes."""
+    rows = ticks.schedules_of_tool(connection, user, tool)
+    if (row := next((each for each in rows if each.id == schedule_id), None)) is None:
+        raise NotFound(f"{tool} has no schedule with the id {schedule_id[:100]!r}.")
+    if row.cron:
+        firing = Firing(row.open_tick or now(), row.timezone, row.succeeded_tick)
+        return row, firing, OF_FIRING + row.id
+    query = select(schedule_events).filter_by(schedule_id=row.id).order_by(schedule_events.c.number)
+    is_open = schedule_events.c.state.in_(["waiting", "running", "failed"])
+    if (event := connection.execute(query.where(is_open).limit(1)).first()) is None:
+        raise InvalidInput(
+            "This schedule fires for events, and none waits or has failed. Test against past runs."
+        )
+    firing = Firing(event.received_at, row.timezone, row.succeeded_tick, json.loads(event.content))
+    return row, firing, OF_FIRING + event.id
 
 
 def _withheld(rights: Rights) -> list[str]:

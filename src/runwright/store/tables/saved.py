@@ -51,6 +51,7 @@ saved_items = Table(
     Column("handler", Label(), primary_key=True),
     Column("run_id", Label()),
     Column("handled_at", Timestamp()),
+    Index(None, "owner", "tool", "handled_at"),
 )
 
 saved_versions = Table(
@@ -77,7 +78,11 @@ saved_runs = Table(
     Column("created_at", Timestamp(), nullable=False),
     Column("started_by", Label(), nullable=False, server_default="hand"),
     Column("event_id", Label()),
+    # Its status once it has ended, or `folded`. With this copy, an index filters a history.
+    Column("ending", Label()),
     Index(None, "owner", "tool", "created_at"),
+    Index(None, "owner", "tool", "ending", "created_at"),
+    Index(None, "owner", "tool", "ending", "schedule_id", "created_at"),
     Index(None, "event_id"),
 )
 
@@ -113,6 +118,8 @@ schedules = Table(
     # If this is in the future, the clock has been set back since the times above were worked out.
     Column("changed_at", Timestamp()),
     Column("problem", Label()),
+    # Set while the tool's latest version refuses the arguments, and says why.
+    Column("misfit", Label()),
     Column("last_run_id", Label()),
     Column("last_run_counted", Boolean, nullable=False),
     Column("failures", Integer, nullable=False),
