@@ -402,3 +402,24 @@ async def test_each_works_in_a_plan_and_remembers_nothing(app):
     code = "from sandbox_py import each\nreturn await each([1, 2], lambda n: n * 2)"
     for _ in range(2):
         assert (await app.sandbox.run_plan(code, broker=app.broker("ada"))).result == [2, 4]
+
+
+async def test_a_replays_questions_about_repeats_replace_the_earlier_ones(make_app, shop):
+    code = f"""{HEAD}
+async def main(fails: bool = False):
+    await asyncio.gather(*(shop.post("#a", f"{{name}} at {{time.time()}}") for name in "ab"))
+    assert not fails, state
+"""
+    await save(app := make_app(approval_hold=0.5, replay_wait=0.05), "inbox", code)
+    await run(app, "inbox", fails=True)
+    await app.runs.start()
+    run_id = await app.saved.start("ada", "inbox", {})
+    answered, left = await waiting(app, 2)
+    await eventually(lambda: is_suspended(app, run_id))
+    await answer(app, answered, skip=True)
+
+    async def is_replaced():
+        return (await app.approvals.get("ada", left.id)).state == "withdrawn"
+
+    await eventually(is_replaced)
+    assert {each.kind for each in await waiting(app, 2)} == {"repeat"} and len(shop.posts) == 2

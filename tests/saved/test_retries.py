@@ -216,3 +216,23 @@ async def fired_at(app, hour):
         ),
         None,
     )
+
+
+async def test_an_approval_lasts_until_its_write_may_have_been_done(make_app, api, clock):
+    code = "from sandbox_py import fetch\nasync def main(): await fetch('URL/flaky', content='hi')"
+    app, made = await greeter(make_app, api, clock, "0 9 * * *", code, confirm="writes")
+    await answer(app, *await waiting(app))
+    for count in (1, 2, 3):
+        failing = await settled(app, made, count)
+        api.status = 200 if count == 3 else 503
+        clock.set(failing.retry_at)
+    well = await settled(app, made, 4)
+    assert (well.failures, len(api.writes)) == (0, 4)
+
+    clock.set(well.next_run)
+    api.status = 503
+    await answer(app, *await waiting(app))
+    await settled(app, made, 5)
+    clock.advance(days=8)  # That is past --approval-ttl.
+    await waiting(app)
+    assert len(api.writes) == 5

@@ -208,15 +208,16 @@ class ApprovalStage:
         if effect.earlier_approval:
             return effect.earlier_approval.earlier
         carried = effect.carried if effect.may_write else None
-        if carried and (sent := await carried.find_similar(effect)):
-            return sent
+        sent = await carried.find_similar(effect) if carried else None
         replay = self.step and self.step.replay
-        if replay and effect.confirmation and (asked := await replay.take_replaced(effect)):
-            if asked.state == "pending":
-                await self.policy.approvals().withdraw(asked.id)
-            facts = {"at": asked.created_at, "run_id": asked.run_id}
-            return EarlierCall(id=asked.id, arguments=asked.arguments, state="unsent", **facts)
-        return None
+        if not (replay and (sent or effect.confirmation)):
+            return sent
+        if (asked := await replay.take_replaced(effect)) is None:
+            return sent
+        if asked.state == "pending":
+            await self.policy.approvals().withdraw(asked.id)
+        facts = {"at": asked.created_at, "run_id": asked.run_id}
+        return sent or EarlierCall(id=asked.id, arguments=asked.arguments, state="unsent", **facts)
 
     async def _ask(self, effect: Effect, shown: Target, similar: EarlierCall | None) -> ToolResult:
         from runwright.gate.approvals.records import NewApproval

@@ -29,6 +29,7 @@ from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightErr
 from runwright.gate.approvals import patterns, versions
 from runwright.gate.approvals.records import Answered, Approval, Decision, NewApproval, Rule, within
 from runwright.gate.effect import Consent
+from runwright.gate.results import GATEWAY_DOUBTS
 from runwright.json_values import JsonObject, canonical
 from runwright.settings.approvals import ApprovalSettings
 from runwright.store.durability import sync_on_commit
@@ -113,6 +114,8 @@ def ask(
         return consent
     if connection.execute(_NAMED, {"user": user, "ids": [approval_id]}).first():
         return None  # An earlier try was committed, though it seemed to fail.
+    if consent := _renew_unspent(connection, user, approval_id, question):
+        return consent
     arguments = json.dumps(question.arguments, ensure_ascii=False)
     if len(arguments) > (limit := settings.approval_size_limit):
         raise LimitExceeded(
@@ -371,6 +374,37 @@ def _given_in_advance(connection: Connection, user: str, question: NewApproval) 
     if giver := connection.scalar(allowance, tool | {"during": question.execution}):
         connection.execute(_BY_ID.values(calls_left=_A.calls_left - 1), {"approval": giver})
         return Consent(approved_by=user, via=f"next calls of {giver}")
+    return None
+
+
+def _renew_unspent(
+    connection: Connection, user: str, approval_id: str, question: NewApproval
+) -> Consent | None:
+    """Passes an approval on to a job's next run, if the approved write certainly did nothing.
+
+    Otherwise a person would be asked again at each retry, for as long as a service is down.
+    """
+    if not (question.step and (place := within(question.scopes))):
+        return None
+    call = tool_calls.c
+    did_nothing = call.outcome.in_(["refused", "failed"]) & call.repeats.is_(None)
+    did_nothing &= func.coalesce(call.status, 0).not_in(GATEWAY_DOUBTS)
+    is_unspent = (_A.state == "approved") & _A.edited.is_(None) & (_A.expires_at > now())
+    query = (
+        select(approvals)
+        .join(tool_calls, call.id == _A.call_id)
+        .where(_A.owner == user, _A.fingerprint == question.fingerprint, _A.kind == question.kind)
+        .where(is_unspent, did_nothing, _A.run_id != question.run_id)
+        .with_for_update(of=approvals)
+    )
+    for old in map(_approval, connection.execute(query).all()):
+        is_same_repeat = old.earlier and question.earlier and old.earlier.id == question.earlier.id
+        if old.within == place and (question.kind == "call" or is_same_repeat):
+            connection.execute(_BY_ID, {"approval": old.id, "expires_at": now()})
+            _insert(connection, user, approval_id, question, None, old.expires_at)
+            via = f"approval {old.id}"
+            _settle(connection, named(connection, user, [approval_id])[0], "approved", via)
+            return Consent(approval_id, user, via)
     return None
 
 
