@@ -154,7 +154,8 @@ class Mailbox:
 def running_mail(mailbox=None):
     """Gives a `Mailbox`. Pass an earlier one to have its server come back."""
     mailbox = mailbox or Mailbox()
-    smtp = Controller(mailbox, "127.0.0.1", mailbox.port, server_hostname="localhost")
+    sign_in = {"auth_require_tls": False, "auth_callback": lambda _kind, _user, _password: True}
+    smtp = Controller(mailbox, "127.0.0.1", mailbox.port, server_hostname="localhost", **sign_in)
     smtp.start()
     try:
         yield mailbox
