@@ -9,6 +9,8 @@ import json
 import os
 import shutil
 import subprocess
+from functools import partial
+from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 
 import httpx2
@@ -16,6 +18,7 @@ import pytest
 from uv import find_uv_bin
 
 from tests.alerts.support import passes
+from tests.support.api import Api
 from tests.support.server import RUNWRIGHT, environment, eventually, run_cli
 from tests.support.services import free_port, running_gitea, running_mail, running_ntfy
 
@@ -198,3 +201,20 @@ async def test_each_invoice_is_mailed_once(home, mailbox, tmp_path, monkeypatch)
     invoices = [each for each in mailbox.messages if "Invoice" in each["Subject"]]
     attached = [next(each.iter_attachments()).get_content() for each in invoices]
     assert attached == [b"%PDF-1.7 March", b"%PDF-1.7 April"]
+
+
+async def test_the_first_job_tells_of_a_changed_page(home, mailbox, tmp_path, clock):
+    ada, page = Person(home, mailbox), tmp_path / "page.html"
+    page.write_text("Sold out")
+    with Api(handler=partial(SimpleHTTPRequestHandler, directory=tmp_path)) as site:
+        with (home / "settings.toml").open("a") as settings:
+            print(f"allow_host = [{site.host!r}]", file=settings)
+        arguments = json.dumps({"url": f"{site.url}/page.html"})
+        ada.types("tools", "save", JOBS / "watch_page.py", "--example", arguments)
+        ada.types("schedules", "add", "watch_page", "0 9 * * *", "--arguments", arguments)
+        async with ada.service():
+            clock.advance(days=1)
+            await eventually(lambda: ada.reads("status")["jobs"][0]["last_success"])
+            page.write_text("In stock")
+            clock.advance(days=1)
+            await eventually(lambda: any("has changed" in str(each) for each in mailbox.messages))
