@@ -1,64 +1,117 @@
-"""Saved tools: their code and versions, a form to run or schedule one, and their history.
+"""The list of jobs, a job's overview and history, and the form that runs it.
 
-Nothing here asks for approval, and a schedule may have other rights than this process. So a token
-that can't approve may only look, and run a tool.
+Nothing on a job's pages asks for approval, and a schedule may have other rights than this process.
+So a token that can't approve may only look, and run or dry-run a saved version.
 """
 
-from itertools import islice
+from __future__ import annotations
 
-from pydantic import BaseModel
-from starlette.responses import Response
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time
+from typing import TYPE_CHECKING, Literal
 
-from runwright.saved.records import FILE
+from pydantic import BaseModel, Field
+from starlette.responses import HTMLResponse, Response
+
+from runwright.errors import Conflict
+from runwright.unicode import to_utf8
+
+from runwright.alerts.records import HomeStatus
+from runwright.saved.records import FILE, SavedTool, Schedule
 from runwright.store.artifacts import as_bytes
-from runwright.web.site import DOWNLOAD_TYPE, Routes, Visit, download_headers, see_other
+from runwright.web.site import DOWNLOAD_TYPE, Moment, Routes, Visit, download_headers, see_other
+from runwright.web.views import jobs
 from runwright.web.views.tool_form import arguments_from
 
-PAST_RUNS = 50
-VERSIONS = 100
-NEXT_TIMES = 3
+if TYPE_CHECKING:
+    from runwright.saved.inspection import JobSummary
+
+JOBS_AT_ONCE = 15
+LATEST_RUNS = 5
+RUNS_AT_ONCE = 25
+
+
+class ListQuery(BaseModel):
+    q: str = ""
+    page: int = Field(1, ge=1, le=1_000_000)
 
 
 class VersionQuery(BaseModel):
     version: int | None = None
 
 
+class HistoryQuery(BaseModel):
+    status: Literal["unfinished", "completed", "failed", "canceled"] | None = None
+    schedule: str | None = None
+    until: date | None = Field(None, ge=date(1971, 1, 1), le=date(8999, 1, 1))
+    before: Moment | None = None
+    empty: bool = False
+    """Whether to list each empty firing."""
+
+
 class ToolRunForm(VersionQuery, extra="allow"):
     """The form that runs a tool. Its extra fields are the tool's arguments."""
 
 
-class ScheduleForm(BaseModel, extra="allow"):
-    """The form that schedules a tool. Its extra fields are the tool's arguments."""
+@dataclass(frozen=True)
+class JobList:
+    status: HomeStatus
+    noticed: list[Schedule]
+    count: int
+    shown: list[tuple[jobs.JobRow, JobSummary]]
 
-    cron: str = ""
-    timezone: str | None = None
+
+async def job_list(visit: Visit, limit: int, offset: int = 0, words: str = "") -> JobList:
+    """Judge all jobs, and sum up one page of them. Those in trouble come first."""
+    inspector, user = visit.app.inspector, visit.user
+    status, noticed = await visit.app.incidents.status(user), await inspector.with_notices(user)
+    wanted = words.lower().split()
+    names = [name for name in await inspector.names(user) if all(w in name.lower() for w in wanted)]
+    rows = {each.name: each for each in jobs.rows(names, status, noticed)[offset : offset + limit]}
+    summaries = await inspector.summaries(user, list(rows))
+    return JobList(status, noticed, len(names), [(rows[each.name], each) for each in summaries])
+
+
+async def live_tool(visit: Visit) -> SavedTool:
+    return await visit.app.saved.get(visit.user, visit["name"])
 
 
 async def show_list(visit: Visit) -> Response:
-    tools = await visit.app.saved.latest(visit.user)
-    schedules = await visit.app.schedules.all(visit.user)
-    return await visit.page("saved.html", tools=tools, schedules=schedules)
+    wanted = visit.query(ListQuery)
+    found = await job_list(visit, JOBS_AT_ONCE, (wanted.page - 1) * JOBS_AT_ONCE, wanted.q)
+    has_more = wanted.page * JOBS_AT_ONCE < found.count
+    return await visit.page("saved.html", jobs=found, has_more=has_more, **dict(wanted))
 
 
 async def show(visit: Visit) -> Response:
-    from runwright.saved.cron import Cron
-
-    saved, user = visit.app.saved, visit.user
-    tool = await saved.get(user, visit["name"], visit.query(VersionQuery).version)
-    schedules = await visit.app.schedules.all(user, tool.name)
-    later = {}
-    for each in schedules:
-        cron = Cron(each.cron or "", each.timezone)
-        ticks = cron.ticks_after(each.next_run) if each.cron and each.next_run else iter(())
-        later[each.schedule_id] = [cron.local(tick) for tick in islice(ticks, NEXT_TIMES - 1)]
+    app, user, tool = visit.app, visit.user, await live_tool(visit)
+    if (version := visit.query(VersionQuery).version) not in (None, tool.version):
+        return see_other(f"/saved/{tool.name}/versions?version={version}")
     return await visit.page(
         "saved_tool.html",
         tool=tool,
-        versions=await saved.versions(user, tool.name, VERSIONS),
-        schedules=schedules,
-        later=later,
-        history=await saved.history(user, tool.name, PAST_RUNS, fold=True),
-        memory=await saved.state(user, tool.name),
+        schedules=await app.schedules.all(user, tool.name),
+        incidents=[each for each in await app.incidents.open(user) if each.tool == tool.name],
+        history=await app.saved.history(user, tool.name, LATEST_RUNS, fold=True),
+    )
+
+
+async def show_history(visit: Visit) -> Response:
+    tool, wanted = await live_tool(visit), visit.query(HistoryQuery)
+    end_of_day = wanted.until and datetime.combine(wanted.until, time.max, UTC)
+    found = await visit.app.saved.history(
+        *(visit.user, tool.name, RUNS_AT_ONCE + 1, wanted.schedule),
+        status=wanted.status,
+        before=wanted.before or end_of_day,
+        fold=not wanted.empty,
+    )
+    return await visit.page(
+        "job_history.html",
+        tool=tool,
+        wanted=wanted,
+        history=found[:RUNS_AT_ONCE],
+        has_more=len(found) > RUNS_AT_ONCE,
+        schedules=await visit.app.schedules.all(visit.user, tool.name),
     )
 
 
@@ -82,51 +135,33 @@ async def run(visit: Visit) -> Response:
     return see_other(f"/runs/{run_id}")
 
 
+async def dry_run(visit: Visit) -> Response:
+    form, tool = await visit.form(ToolRunForm), await live_tool(visit)
+    if form.version not in (None, tool.version):
+        raise Conflict(f"Version {tool.version} is live now. Reload the page to try that one.")
+    arguments = arguments_from(tool.input_schema, form.model_extra or {})
+    tried = await visit.app.saved.test(visit.user, tool.name, arguments=arguments)
+    return await fragment(visit, "job_test.html", tried=tried, title="A dry run")
+
+
 async def delete(visit: Visit) -> Response:
     await visit.require_approver()
     await visit.app.saved.delete(visit.user, visit["name"])
     return see_other("/saved")
 
 
-async def add_schedule(visit: Visit) -> Response:
-    await visit.require_approver()
-    form = await visit.form(ScheduleForm)
-    tool = await visit.app.saved.get(visit.user, visit["name"])
-    arguments = arguments_from(tool.input_schema, form.model_extra or {})
-    await visit.app.schedules.create(visit.user, tool.name, form.cron, arguments, form.timezone)
-    return see_other(f"/saved/{tool.name}")
-
-
-async def pause_schedule(visit: Visit) -> Response:
-    await visit.require_approver()
-    return see_other(f"/saved/{(await visit.app.schedules.pause(visit.user, visit['id'])).tool}")
-
-
-async def resume_schedule(visit: Visit) -> Response:
-    await visit.require_approver()
-    return see_other(f"/saved/{(await visit.app.schedules.resume(visit.user, visit['id'])).tool}")
-
-
-async def fire_schedule(visit: Visit) -> Response:
-    await visit.require_approver()
-    return see_other(f"/runs/{await visit.app.schedules.run_now(visit.user, visit['id'])}")
-
-
-async def delete_schedule(visit: Visit) -> Response:
-    await visit.require_approver()
-    return see_other(f"/saved/{(await visit.app.schedules.delete(visit.user, visit['id'])).tool}")
+async def fragment(visit: Visit, template: str, /, **values: object) -> Response:
+    """Answer with a part of a page, which the page's script puts in its place."""
+    return HTMLResponse(to_utf8(await visit.render(template, **values)))
 
 
 routes: Routes = {
     "GET /saved": show_list,
     "GET /saved/{name}": show,
+    "GET /saved/{name}/history": show_history,
     "GET /saved/{name}/file": download,
     "GET /runs/{id}/files/{path:path}": download_output,
     "POST /saved/{name}/run": run,
+    "POST /saved/{name}/dry-run": dry_run,
     "POST /saved/{name}/delete": delete,
-    "POST /saved/{name}/schedules": add_schedule,
-    "POST /schedules/{id}/pause": pause_schedule,
-    "POST /schedules/{id}/resume": resume_schedule,
-    "POST /schedules/{id}/run": fire_schedule,
-    "POST /schedules/{id}/delete": delete_schedule,
 }

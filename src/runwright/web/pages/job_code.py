@@ -1,0 +1,162 @@
+"""A job's code: the editor with its tests, and the versions."""
+
+import asyncio
+
+from pydantic import BaseModel, Field
+from starlette.responses import Response
+
+from runwright.errors import InvalidInput
+from runwright.gate.approvals.forms import parse_arguments
+from runwright.saved.dry.results import DryRunResult
+from runwright.saved.records import NewTool, Schedule
+from runwright.web.pages.saved import VersionQuery, fragment, live_tool
+from runwright.web.site import Routes, Visit, see_other
+from runwright.web.views.jobs import rewording_conflicts
+
+VERSIONS_AT_ONCE = 15
+MOST_FIRINGS_TRIED = 3
+PAST, ARGUMENTS = "past", "arguments"
+
+
+class VersionsQuery(VersionQuery):
+    before: int | None = Field(None, ge=1, lt=2**31)
+
+
+class Acceptance(BaseModel):
+    """What the person was shown: the live version, and whether the new one breaks anything."""
+
+    replaces: int | None = None
+    force: bool = False
+
+
+class EditorForm(Acceptance):
+    code: str = Field(title="The code")
+    base: int | None = None
+    """The version from which the edit started."""
+    input: str = PAST
+    """What a test runs on: `past`, `arguments`, or a schedule's id."""
+    count: int = Field(10, title="The number of runs")
+    arguments: str = "{}"
+    keep_rules: bool = False
+
+
+class RepairForm(BaseModel):
+    hint: str | None = None
+
+
+async def show_editor(visit: Visit) -> Response:
+    tool = await live_tool(visit)
+    return await visit.page(
+        "job_code.html",
+        tool=tool,
+        schedules=await visit.app.schedules.all(visit.user, tool.name),
+        can_repair=visit.app.models.provider.configured and not tool.is_notebook,
+    )
+
+
+async def test(visit: Visit) -> Response:
+    await visit.require_approver()
+    tool, form = await live_tool(visit), await visit.form(EditorForm)
+    tried = await visit.app.saved.test(
+        *(visit.user, tool.name),
+        code=form.code,
+        against=form.count if form.input == PAST else None,
+        arguments=parse_arguments(form.arguments) if form.input == ARGUMENTS else None,
+        schedule_id=None if form.input in (PAST, ARGUMENTS) else form.input,
+    )
+    title = {PAST: "On past runs", ARGUMENTS: "A dry run"}.get(form.input, "If it fired now")
+    return await fragment(visit, "job_test.html", tried=tried, title=title)
+
+
+async def review(visit: Visit) -> Response:
+    """Show what a save would change, and what the failing schedules would then do at once."""
+    await visit.require_approver()
+    saved, user = visit.app.saved, visit.user
+    tool, form = await live_tool(visit), await visit.form(EditorForm)
+    change = await saved.review(user, NewTool(tool.name, form.code))
+    failing = [each for each in await visit.app.schedules.all(user, tool.name) if each.problem]
+
+    async def next_firing(schedule: Schedule) -> DryRunResult:
+        try:
+            return await saved.test(user, tool.name, code=form.code, schedule_id=schedule.schedule_id)
+        except InvalidInput as error:
+            return DryRunResult(success=False, error=str(error))
+
+    return await fragment(
+        visit,
+        "job_review.html",
+        tool=tool,
+        change=change,
+        base=form.base,
+        failing=failing,
+        firings=[(each, await next_firing(each)) for each in failing[:MOST_FIRINGS_TRIED]],
+    )
+
+
+async def save(visit: Visit) -> Response:
+    await visit.require_approver()
+    tool, form = await live_tool(visit), await visit.form(EditorForm)
+    with rewording_conflicts():
+        await visit.app.saved.save(
+            *(visit.user, NewTool(tool.name, form.code)),
+            force=form.force,
+            keep_rules=form.keep_rules,
+            replaces=form.replaces,
+        )
+    return see_other(f"/saved/{tool.name}")
+
+
+async def repair(visit: Visit) -> Response:
+    await visit.require_approver()
+    tool, form = await live_tool(visit), await visit.form(RepairForm)
+    done = await visit.app.planner.repair(visit.user, tool.name, hint=form.hint)
+    return see_other(f"/approvals?id={done.proposal.id}" if done.proposal else f"/runs/{done.run_id}")
+
+
+async def show_versions(visit: Visit) -> Response:
+    from runwright.saved.changes import difference
+
+    saved, user, wanted = visit.app.saved, visit.user, visit.query(VersionsQuery)
+    tool = await live_tool(visit)
+    shown = await saved.get(user, tool.name, wanted.version)
+    earlier = next(iter(await saved.versions(user, tool.name, 1, shown.version)), None)
+    versions = await saved.versions(user, tool.name, VERSIONS_AT_ONCE + 1, wanted.before)
+    is_live = shown.version == tool.version
+    return await visit.page(
+        "job_versions.html",
+        tool=tool,
+        shown=shown,
+        change=earlier and await asyncio.to_thread(difference, tool.name, earlier, shown),
+        going_back=None if is_live else await visit.app.inspector.going_back(user, shown),
+        versions=versions[:VERSIONS_AT_ONCE],
+        has_more=len(versions) > VERSIONS_AT_ONCE,
+        before=wanted.before,
+    )
+
+
+async def restore(visit: Visit) -> Response:
+    await visit.require_approver()
+    tool, form = await live_tool(visit), await visit.form(Acceptance)
+    with rewording_conflicts():
+        await visit.app.saved.restore(visit.user, tool.name, int(visit["number"]), **dict(form))
+    return see_other(f"/saved/{tool.name}/versions")
+
+
+async def upgrade(visit: Visit) -> Response:
+    await visit.require_approver()
+    done = await visit.app.saved.upgrade(visit.user, visit["name"])
+    if not (done.added or done.removed):
+        raise InvalidInput(f"Version {done.version} has the newest packages that fit.")
+    return see_other(f"/saved/{done.name}/versions")
+
+
+routes: Routes = {
+    "GET /saved/{name}/code": show_editor,
+    "POST /saved/{name}/test": test,
+    "POST /saved/{name}/review": review,
+    "POST /saved/{name}/save": save,
+    "POST /saved/{name}/repair": repair,
+    "GET /saved/{name}/versions": show_versions,
+    "POST /saved/{name}/versions/{number:int}/restore": restore,
+    "POST /saved/{name}/upgrade": upgrade,
+}

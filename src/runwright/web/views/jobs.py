@@ -1,0 +1,194 @@
+"""Puts jobs into the page's words: their states, their times, and the services' messages."""
+
+import base64
+import contextlib
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from markupsafe import Markup
+
+from runwright.alerts.records import HomeStatus, Incident, JobHealth
+from runwright.clock import now
+from runwright.errors import Conflict
+from runwright.json_values import JsonObject
+
+if TYPE_CHECKING:
+    from runwright.saved.records import Schedule
+
+NEXT_TIMES = 3
+STATES = {
+    "arguments": ("can't run", "failed"),
+    "missing_tool": ("can't run", "failed"),
+    "sign_in": ("needs a sign-in", "failed"),
+    "failing": ("failing", "failed"),
+    "halted": ("paused by failures", "failed"),
+    "unserved": ("won't fire", "failed"),
+    "missed": ("overdue", "failed"),
+    "outcome": ("waits for you", "stopped"),
+    "approval": ("waits for you", "stopped"),
+    "stopped": ("won't fire", "stopped"),
+    "narrowed": ("has lost rights", "stopped"),
+    "paused": ("paused", "stopped"),
+    "new": ("new", "new"),
+    "ok": ("ok", "ok"),
+    "unscheduled": ("no schedule", "new"),
+}
+"""For each state of a job, worst first: its name on the page, and the state whose colour it has."""
+STARTED_BY = {
+    "hand": "Started by hand",
+    "tick": "On schedule",
+    "retry": "Tried again",
+    "webhook": "By webhook",
+    "watch": "For new files",
+}
+PHRASES = {
+    r" Mend the tool, or use `runwright schedules replay` or `skip` with \S+": "",
+    r"To give it (this command's|today's) rights: runwright schedules edit \w+": (
+        "To give it this page's rights, edit the schedule."
+    ),
+    r" \(approval \w+\)": "",
+    r"`runwright approvals review` asks you": "You are asked under Approvals",
+    r"The last firing, run \w+, hasn't": "The last firing hasn't",
+    r"(cancel it|give it up) with `runwright runs cancel[ \w]*`": "press Cancel the firing",
+    r"`runwright schedules events \w+` lists the past ones, .* again\.": (
+        "Under Events you can have a past one handled again."
+    ),
+    r"Change those first, or go on with --force .*": "That is new. Look at the change again.",
+}
+
+_RANKS = {name: rank for rank, name in enumerate(STATES)}
+
+
+@dataclass(frozen=True)
+class JobRow:
+    """A tool, with what its schedules have in common."""
+
+    name: str
+    state: str
+    schedules: Sequence[JobHealth]
+
+    @property
+    def last_success(self) -> datetime | None:
+        return max(filter(None, (each.last_success for each in self.schedules)), default=None)
+
+    @property
+    def next_run(self) -> datetime | None:
+        return min(filter(None, (each.next_run for each in self.schedules)), default=None)
+
+    @property
+    def is_paused(self) -> bool:
+        return all(each.health == "paused" for each in self.schedules)
+
+
+def rows(names: Sequence[str], status: HomeStatus, noticed: Sequence["Schedule"]) -> list[JobRow]:
+    """Gives each tool its worst state, and lists those in trouble first."""
+    states: dict[str | None, list[str]] = defaultdict(list)
+    schedules: dict[str, list[JobHealth]] = defaultdict(list)
+    for health in status.jobs:
+        schedules[health.tool].append(health)
+        states[health.tool].append(health.health)
+    for incident in status.incidents:
+        states[incident.tool].append(_state_of(incident))
+    for schedule in noticed:
+        states[schedule.tool].append(_state_of_notice(schedule))
+    found = [
+        JobRow(name, min(states[name], key=_RANKS.__getitem__, default="unscheduled"), schedules[name])
+        for name in names
+    ]
+    return sorted(found, key=lambda row: _RANKS["ok" if row.state == "new" else row.state])
+
+
+def schedule_state(schedule: "Schedule", incidents: Sequence[Incident]) -> tuple[str, str]:
+    """Returns a schedule's state and colour. `incidents` are its own."""
+    if schedule.last_status == "waiting" and not incidents:
+        return "waiting", "stopped"
+    states = [*map(_state_of, incidents), *([_state_of_notice(schedule)] if schedule.notice else [])]
+    states += ["paused"] if schedule.state == "paused" else []
+    if states:
+        return STATES[min(states, key=_RANKS.__getitem__)]
+    return ("running",) * 2 if schedule.last_status in ("queued", "running") else ("scheduled", "ok")
+
+
+def incidents_of(schedule: "Schedule", incidents: Sequence[Incident]) -> list[Incident]:
+    """Picks the incidents of a schedule, and the approvals for which its firing waits."""
+    waits = schedule.last_run_id if schedule.last_status == "waiting" else ""
+    return [x for x in incidents if x.schedule_id == schedule.schedule_id or x.run_id == waits]
+
+
+def next_times(cron: str, timezone: str, not_before: datetime | None = None) -> list[datetime]:
+    """Lists the coming ticks, in their own time zone."""
+    from runwright.saved.cron import Cron
+
+    when, start = Cron(cron, timezone), max(now(), not_before or now()) - timedelta(microseconds=1)
+    return [when.local(tick) for tick in islice(when.ticks_after(start), NEXT_TIMES)]
+
+
+def in_words(moment: datetime) -> str:
+    """Words a time in its own zone, as in `tomorrow at 09:00`."""
+    today = now().astimezone(moment.tzinfo).date()
+    day = {-1: "yesterday", 0: "today", 1: "tomorrow"}.get((moment.date() - today).days)
+    day = day or f"{moment:%a} {moment.day} {moment:%b}" + f" {moment.year}" * (moment.year != today.year)
+    return f"{day} at {moment:%H:%M}" + (f":{moment:%S}" if moment.second else "")
+
+
+def due(moment: datetime) -> str:
+    """Says how soon a time comes, or how long it is overdue."""
+    seconds = (moment - now()).total_seconds()
+    for size, unit in ((172_800, "d"), (5400, "h"), (90, "min"), (3, "s")):
+        if abs(seconds) >= size:
+            span = f"{abs(seconds) / {'d': 86_400, 'h': 3600, 'min': 60, 's': 1}[unit]:.0f} {unit}"
+            return f"in {span}" if seconds > 0 else f"overdue by {span}"
+    return "now"
+
+
+def strip(states: Sequence[str]) -> Markup:
+    """Draws a mark for each run."""
+    counts = ", ".join(f"{count} {state}" for state, count in Counter(states).items())
+    label = f"Its last runs: {counts}" if states else "No runs yet"
+    marks = "".join(f'<i data-state="{state}"></i>' for state in states)  # These are our own words.
+    return Markup(f'<span class="strip" role="img" aria-label="{label}" title="{label}">{marks}</span>')
+
+
+def reworded(message: str) -> str:
+    """Replaces the commands in a service's message by the page's controls."""
+    for pattern, ours in PHRASES.items():
+        message = re.sub(pattern, ours, message)
+    return message
+
+
+@contextlib.contextmanager
+def rewording_conflicts() -> Iterator[None]:
+    try:
+        yield
+    except Conflict as error:
+        raise Conflict(reworded(str(error))) from None
+
+
+def with_commands(message: str) -> Markup:
+    """Shows what a message has in backticks as code."""
+    parts = enumerate(message.split("`"))
+    return Markup().join(Markup("<code>{}</code>").format(x) if at % 2 else x for at, x in parts)
+
+
+def event_parts(event: JsonObject) -> JsonObject:
+    """Returns an event with its body as JSON or text, and without its empty parts."""
+    if "body" not in event:
+        return event
+    body: Any = base64.b64decode(event["body"]).decode(errors="replace")
+    with contextlib.suppress(ValueError, RecursionError):
+        body = json.loads(body)
+    return {name: part for name, part in ({"body": None} | event | {"body": body}).items() if part}
+
+
+def _state_of(incident: Incident) -> str:
+    return "halted" if incident.kind == "paused" else incident.kind
+
+
+def _state_of_notice(schedule: "Schedule") -> str:
+    return "narrowed" if (schedule.notice or "").startswith("It was made with") else "stopped"
