@@ -78,9 +78,14 @@ def find(connection: Connection, user: str, event_id: str) -> ScheduleEvent:
 
 
 def latest(
-    connection: Connection, schedule_id: str, state: EventState | None, limit: int
+    connection: Connection,
+    schedule_id: str,
+    state: EventState | None,
+    limit: int,
+    before: int | None,
 ) -> list[ScheduleEvent]:
     query = _OUTLINE.where(*(_IN_STATE if state else [_ITS])).order_by(_E.number.desc())
+    query = query.where(_E.number < before) if before else query
     rows = connection.execute(query.limit(limit), {"schedule": schedule_id, "in_state": state})
     return [ScheduleEvent(event_id=row.id, **row._asdict()) for row in rows]
 

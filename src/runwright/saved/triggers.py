@@ -101,15 +101,20 @@ class Triggers:
         return await self._schedules.change(user, schedule_id, store)
 
     async def events(
-        self, user: str, schedule_id: str, state: EventState | None = None, limit: int = 50
+        self,
+        user: str,
+        schedule_id: str,
+        state: EventState | None = None,
+        limit: int = 50,
+        before: int | None = None,
     ) -> list[ScheduleEvent]:
-        """Lists a schedule's events, newest first."""
+        """Lists a schedule's events, newest first. `before` is the number that ends an id."""
         if not 1 <= limit <= MAX_LISTED:
             raise InvalidInput(f"Give a limit from 1 to {MAX_LISTED:,}.")
         if state not in (None, *get_args(EventState)):
             raise InvalidInput(f"The state must be one of: {', '.join(get_args(EventState))}.")
         found = await self._schedules.get(user, schedule_id)
-        return await self._db.read(events.latest, found.schedule_id, state, limit)
+        return await self._db.read(events.latest, found.schedule_id, state, limit, before)
 
     async def replay(self, user: str, event_id: str) -> ScheduleEvent:
         """Has an event handled again. If it was done, its writes are sent anew."""

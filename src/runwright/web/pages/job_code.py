@@ -78,7 +78,9 @@ async def review(visit: Visit) -> Response:
 
     async def next_firing(schedule: Schedule) -> DryRunResult:
         try:
-            return await saved.test(user, tool.name, code=form.code, schedule_id=schedule.schedule_id)
+            return await saved.test(
+                user, tool.name, code=form.code, schedule_id=schedule.schedule_id
+            )
         except InvalidInput as error:
             return DryRunResult(success=False, error=str(error))
 
@@ -110,7 +112,9 @@ async def repair(visit: Visit) -> Response:
     await visit.require_approver()
     tool, form = await live_tool(visit), await visit.form(RepairForm)
     done = await visit.app.planner.repair(visit.user, tool.name, hint=form.hint)
-    return see_other(f"/approvals?id={done.proposal.id}" if done.proposal else f"/runs/{done.run_id}")
+    return see_other(
+        f"/approvals?id={done.proposal.id}" if done.proposal else f"/runs/{done.run_id}"
+    )
 
 
 async def show_versions(visit: Visit) -> Response:

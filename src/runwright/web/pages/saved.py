@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import BaseModel, Field
 from starlette.responses import HTMLResponse, Response
 
-from runwright.errors import Conflict
-from runwright.unicode import to_utf8
-
 from runwright.alerts.records import HomeStatus
+from runwright.errors import Conflict
 from runwright.saved.records import FILE, SavedTool, Schedule
 from runwright.store.artifacts import as_bytes
+from runwright.unicode import to_utf8
 from runwright.web.site import DOWNLOAD_TYPE, Moment, Routes, Visit, download_headers, see_other
 from runwright.web.views import jobs
 from runwright.web.views.tool_form import arguments_from

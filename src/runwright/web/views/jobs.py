@@ -98,7 +98,9 @@ def rows(names: Sequence[str], status: HomeStatus, noticed: Sequence["Schedule"]
     for schedule in noticed:
         states[schedule.tool].append(_state_of_notice(schedule))
     found = [
-        JobRow(name, min(states[name], key=_RANKS.__getitem__, default="unscheduled"), schedules[name])
+        JobRow(
+            name, min(states[name], key=_RANKS.__getitem__, default="unscheduled"), schedules[name]
+        )
         for name in names
     ]
     return sorted(found, key=lambda row: _RANKS["ok" if row.state == "new" else row.state])
@@ -108,11 +110,16 @@ def schedule_state(schedule: "Schedule", incidents: Sequence[Incident]) -> tuple
     """Returns a schedule's state and colour. `incidents` are its own."""
     if schedule.last_status == "waiting" and not incidents:
         return "waiting", "stopped"
-    states = [*map(_state_of, incidents), *([_state_of_notice(schedule)] if schedule.notice else [])]
+    states = [
+        *map(_state_of, incidents),
+        *([_state_of_notice(schedule)] if schedule.notice else []),
+    ]
     states += ["paused"] if schedule.state == "paused" else []
     if states:
         return STATES[min(states, key=_RANKS.__getitem__)]
-    return ("running",) * 2 if schedule.last_status in ("queued", "running") else ("scheduled", "ok")
+    return (
+        ("running",) * 2 if schedule.last_status in ("queued", "running") else ("scheduled", "ok")
+    )
 
 
 def incidents_of(schedule: "Schedule", incidents: Sequence[Incident]) -> list[Incident]:
@@ -133,7 +140,9 @@ def in_words(moment: datetime) -> str:
     """Words a time in its own zone, as in `tomorrow at 09:00`."""
     today = now().astimezone(moment.tzinfo).date()
     day = {-1: "yesterday", 0: "today", 1: "tomorrow"}.get((moment.date() - today).days)
-    day = day or f"{moment:%a} {moment.day} {moment:%b}" + f" {moment.year}" * (moment.year != today.year)
+    day = day or f"{moment:%a} {moment.day} {moment:%b}" + f" {moment.year}" * (
+        moment.year != today.year
+    )
     return f"{day} at {moment:%H:%M}" + (f":{moment:%S}" if moment.second else "")
 
 
@@ -152,7 +161,9 @@ def strip(states: Sequence[str]) -> Markup:
     counts = ", ".join(f"{count} {state}" for state, count in Counter(states).items())
     label = f"Its last runs: {counts}" if states else "No runs yet"
     marks = "".join(f'<i data-state="{state}"></i>' for state in states)  # These are our own words.
-    return Markup(f'<span class="strip" role="img" aria-label="{label}" title="{label}">{marks}</span>')
+    return Markup(
+        f'<span class="strip" role="img" aria-label="{label}" title="{label}">{marks}</span>'
+    )
 
 
 def reworded(message: str) -> str:
