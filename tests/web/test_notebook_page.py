@@ -1,5 +1,6 @@
 """A person in `runwright web`, and an agent whose stdio server has the same home."""
 
+import asyncio
 import base64
 import json
 from pathlib import Path
@@ -327,7 +328,7 @@ async def test_a_file_is_dropped_in_worked_on_and_downloaded(visit, tab, agent):
     source = "open('loud.txt', 'w').write(open('größe 1.txt').read().upper())"
     await open_new(visit, tab, agent, source)
     await drop_file(tab, "größe 1.txt", "abc")
-    await expect(tab.locator("#uploading")).to_contain_text("Added größe 1.txt")
+    await expect(tab.locator("#news")).to_contain_text("Added größe 1.txt")
     await tab.get_by_role("button", name="Run", exact=True).click()
     async with tab.expect_download() as started:
         await tab.get_by_role("link", name="loud.txt").click()
@@ -383,6 +384,7 @@ async def test_text_that_could_not_be_saved_outlasts_the_page(visit, tab, agent)
     await tab.unroute("**/edit")
     await agent.call("cell_delete", sessionId=book, cellId=cells[1])
     await visit(f"/notebooks/{book}")
+    await tab.get_by_role("button", name="Save it").click()
     await tab.get_by_role("button", name="Add it back").click()
     await stored_as(agent, book, "print('typed')", "mine")
 
@@ -461,3 +463,161 @@ async def test_active_html_runs_only_after_a_click_and_reaches_nothing(web, brow
         await frame.get_by_role("button", name="Leave").click()
         await expect(tab).to_have_title("frame-src")
     await tab.context.close()
+
+
+async def written_history(visit, tab, book):
+    """Opens History, and gives its entries."""
+    await visit(f"/notebooks/{book}/history")
+    return tab.locator("main form")
+
+
+@in_both_browsers
+async def test_no_deletion_or_clash_loses_what_was_typed(visit, tab, agent):
+    book, (taken, back, doomed) = await open_new(visit, tab, agent, "1", "2", "3")
+    editor, sources_shown = tab.get_by_label("Source of the cell"), tab.locator(".source")
+    await retype(tab, 0, "first of mine")
+    await agent.call("cell_delete", sessionId=book, cellId=taken)
+    await agent.call("cell_create", sessionId=book, type="code", content="4", filename="cell1.py")
+    await expect(tab.get_by_role("button", name="Add it back")).to_be_visible()
+    await tab.get_by_role("button", name="Run all").click()
+    await expect(tab.locator("#problem")).to_contain_text("Nothing was run")
+    await tab.get_by_role("button", name="Add it back").click()
+    await expect(sources_shown).to_have_text(["first of mine", "2", "3", "4"])
+    await expect(tab.get_by_role("button", name="old-cell1.py")).to_be_visible()
+    await expect(editor).to_have_count(0)
+
+    await retype(tab, 1, "second of mine")
+    await agent.call("cell_delete", sessionId=book, cellId=back)
+    await expect(tab.get_by_role("button", name="Add it back")).to_be_visible()
+    past = await agent.call("cell_history", sessionId=book, cellId=back)
+    await agent.call("cell_history", sessionId=book, restore=past["entries"][0]["id"])
+    await expect(tab.get_by_role("button", name="Keep mine")).to_be_visible()
+    await tab.get_by_text("More", exact=True).click()
+    await tab.get_by_role("link", name="Download .ipynb").click()
+    await expect(tab.locator("#problem")).to_contain_text("Nothing was downloaded")
+    await tab.get_by_text("More", exact=True).click()
+    await tab.get_by_role("button", name="Use theirs").click()
+    await expect(tab.locator("#news")).to_contain_text("kept in History")
+    await expect(sources_shown.nth(1)).to_be_visible()
+
+    await retype(tab, 2, "third of mine")
+    await agent.call("cell_update", sessionId=book, cellId=doomed, content="33")
+    await expect(tab.get_by_role("button", name="Keep mine")).to_be_visible()
+    answer_dialogs(tab, "")
+    await tab.locator(f"#cell-{doomed}").get_by_role("button", name="Delete").click()
+    await expect(sources_shown).to_have_text(["first of mine", "2", "4"])
+    entries = await written_history(visit, tab, book)
+    await expect(entries.first).to_contain_text("version 2 by an agent, deleted")
+    for text in ("second of mine", "third of mine"):
+        await expect(entries.filter(has_text=text)).to_contain_text("typed by you and never saved")
+    await entries.filter(has_text="third of mine").get_by_role("button").click()
+    await expect(sources_shown).to_have_text(["first of mine", "2", "third of mine", "4"])
+    await agent.call("cell_delete", sessionId=book, cellId=doomed)
+    await expect((await written_history(visit, tab, book)).first).to_contain_text("by you, deleted")
+
+
+@in_both_browsers
+async def test_typing_needs_no_server_and_a_second_tab_saves_nothing(visit, tab, agent):
+    book, _ = await open_new(visit, tab, agent)
+    held = asyncio.Queue()
+    await tab.route("**/cells", lambda route: held.put(route), times=1)
+    await tab.get_by_role("button", name="Add code").click()
+    await tab.keyboard.type("print('who")
+    await (await held.get()).continue_()
+    await expect(tab.get_by_role("button", name="cell1.py")).to_be_visible()
+    await tab.keyboard.type("le")
+    editor = tab.get_by_label("Source of the cell")
+    await expect(editor).to_have_value("print('whole")
+
+    # Each page of a test has a window of its own, so the first must be told that it is hidden.
+    await tab.evaluate(
+        "Object.defineProperty(document, 'hidden', { value: true, configurable: true }); 0"
+    )
+    second = await tab.context.new_page()
+    await second.goto(tab.url)
+    await expect(second.get_by_text("This text is not saved")).to_be_visible()
+    await second.get_by_role("button", name="Run all").click()
+    await expect(second.locator("#problem")).to_contain_text("Nothing was run")
+    assert await sources(agent, book) == [""]
+    await tab.evaluate("delete document.hidden")
+    await tab.bring_to_front()
+
+    await tab.route("**/edit", lambda route: route.abort())
+    await editor.fill("print('whole')")
+    await editor.press("Control+Enter")
+    await expect(tab.locator("#problem")).to_contain_text("Nothing was run")
+    await tab.unroute("**/edit")
+    await stored_as(agent, book, "print('whole')")
+    await expect(tab.locator("#problem")).to_be_hidden()
+    await expect(second.get_by_label("Source of the cell")).to_have_count(0)
+
+    await tab.route("**/cells", lambda route: held.put(route), times=1)
+    await tab.get_by_label("File name of the new code cell").fill("no good")
+    await tab.keyboard.press("Enter")
+    await tab.keyboard.type("kept")
+    await (await held.get()).continue_()
+    await expect(tab.locator("#problem")).to_contain_text("not a valid filename")
+    await tab.get_by_role("button", name="Add it back").click()
+    await stored_as(agent, book, "print('whole')", "kept")
+
+
+@in_both_browsers
+async def test_what_happens_out_of_sight_is_told_and_each_click_counts(visit, tab, agent):
+    count = "n = globals().get('n', 0) + 1; n"
+    book, cells = await open_new(visit, tab, agent, count, "pass\n" * 80, "1 / 0")
+    await tab.get_by_role("button", name="Run all").click()
+    await expect(tab.locator("#problem")).to_contain_text("cell3.py failed")
+    await expect(tab.locator("#problem")).to_be_in_viewport()
+    await tab.get_by_role("link", name="Show the cell").click()
+    await expect(tab.get_by_text("ZeroDivisionError")).to_be_in_viewport()
+    await drop_file(tab, "late.txt", "a")
+    await expect(tab.get_by_text("Added late.txt")).to_be_in_viewport()
+
+    first = tab.locator(f"#cell-{cells[0]}")
+    run = first.locator("[data-do=run]:not([aria-busy])")
+    await run.hover()
+    for clicks in (1, 2):  # The browser counts on for as long as the clicks are under 500 ms apart.
+        await tab.mouse.down(click_count=clicks)
+        await tab.mouse.up(click_count=clicks)
+        await expect(first.locator(".output")).to_have_text(str(1 + clicks))
+        await run.wait_for()
+        await tab.wait_for_function(
+            "since => performance.now() > since + 300", arg=await tab.evaluate("performance.now()")
+        )
+
+    name = f"quinces-{book}.ts"
+    answer_dialogs(tab, name, "Harvest")
+    await first.get_by_role("button", name="cell1.py").click()
+    await expect(first.locator(".state")).to_have_text("out of date")
+    await tab.get_by_text("More", exact=True).click()
+    await tab.get_by_role("button", name="Rename", exact=True).click()
+    await expect(tab).to_have_title("Harvest · runwright")
+
+    many = " ".join(f"w{number}" for number in range(70))
+    await visit(f"/notebooks?q={many}")
+    await expect(tab.locator("main")).to_contain_text("at most 64 words")
+    await expect(tab.get_by_role("searchbox")).to_have_value(many)
+    await tab.get_by_role("searchbox").fill(name)
+    await tab.keyboard.press("Enter")
+    await expect(tab.locator(".rows strong")).to_have_text(["Harvest"])
+
+
+@in_both_browsers
+async def test_a_text_cell_shows_the_notebooks_images_and_follows_links(visit, tab, agent):
+    draw = "open('a chart.svg', 'w').write('<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"7\" height=\"7\"/>')"
+    book, _ = await new_notebook(agent, draw, "pass\n" * 80)
+    text = "![chart](a%20chart.svg) [the file](<./a chart.svg>) [jump](#Größe-2) [back](#here)"
+    top = '<a id="here"></a>\n\n## Größe 2\n![up](../x.png)'
+    await agent.call("cell_create", sessionId=book, type="markdown", content=top, index=0)
+    await agent.call("cell_create", sessionId=book, type="markdown", content=text)
+    await visit(f"/notebooks/{book}")
+    await agent.call("notebook_execute", sessionId=book)
+    await expect(tab.locator(".prose img")).to_have_js_property("naturalWidth", 7)
+    heading = tab.get_by_role("heading", name="Größe 2")
+    for link in ("jump", "back"):
+        await tab.get_by_role("link", name=link).scroll_into_view_if_needed()
+        await expect(heading).not_to_be_in_viewport()
+        await tab.get_by_role("link", name=link).click()
+        await expect(heading).to_be_in_viewport()
+    address = await tab.get_by_role("link", name="the file").get_attribute("href")
+    assert "<svg" in await tab.evaluate("to => fetch(to).then(r => r.text())", address)

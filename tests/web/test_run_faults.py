@@ -10,7 +10,7 @@ from runwright.testing import Answer, ModelServer
 from runwright.testing.composio import ComposioStandIn
 from tests.support.server import serve_http
 from tests.tools.support import puppet, write_config
-from tests.web.support import admit, assert_usable, start_run
+from tests.web.support import admit, assert_usable, in_both_browsers, start_run
 
 pytestmark = pytest.mark.anyio
 
@@ -103,11 +103,13 @@ async def test_a_run_with_no_credit_has_nothing_done_and_is_run_again(tab, serve
 
 
 @pytest.mark.slow
+@in_both_browsers
 async def test_a_hang_ends_at_its_limit_and_the_next_run_says_why_it_waits(tab, server, script):
     await admit(tab, server, "cy")
     script(lambda request: Answer.hang() if "Hang" in request.text else "Here")
     await start_run(tab, server, "Hang", "single")
     await expect(tab.locator("#status")).to_have_text("running")
+    await expect(tab.locator(".setback")).to_contain_text("silent for 2 s")
     hanging = tab.url
     await start_run(tab, server, "Wait", "single")
     await expect(tab.locator("#waiting")).to_contain_text("free slot")
@@ -115,6 +117,8 @@ async def test_a_hang_ends_at_its_limit_and_the_next_run_says_why_it_waits(tab, 
     await tab.goto(hanging)
     await expect(tab.locator("#status")).to_have_text("failed")
     await expect(tab.get_by_role("alert")).to_contain_text("6 s")
+    text = await tab.locator("#live").text_content()
+    assert text.count("Try again later") == 1 and "reasoning_effort" not in text
 
 
 async def test_a_cancelled_call_shows_its_bill_and_not_its_worst_case(tab, server, models, script):
@@ -156,7 +160,7 @@ async def test_the_planner_asks_mails_posts_and_goes_on_past_a_limit(tab, server
     models.queue(Answer.call("run_code", code=IMPORTS + MAIL), Answer.call("run_code", code="1"))
     await tab.get_by_label("Your answer").fill("bo@example.com")
     await tab.get_by_label("Code runs, at most").fill("1")
-    await tab.get_by_role("button", name="Answer").dblclick()
+    await tab.get_by_role("button", name="Answer", exact=True).dblclick()
     await expect(tab.get_by_role("alert")).to_contain_text("limit of code runs, which is 1")
     assert "bo@example.com" in models.requests[-1].text
 
@@ -226,3 +230,83 @@ async def test_a_server_shows_its_last_check_and_why_it_failed(tab, server):
     await tab.locator("#servers a", has_text="broken").click()
     await expect(tab.get_by_role("alert")).to_contain_text("no-such-command")
     await expect(tab.get_by_text("No tool matches")).to_have_count(0)
+
+
+@in_both_browsers
+async def test_a_question_waits_and_its_task_is_run_again_afresh(tab, server, models, browser_name):
+    await admit(tab, server, f"asked-{browser_name}")
+
+    async def listed(query):
+        await tab.goto(f"{server.url}/runs?{query}")
+        return tab.locator(".rows a")
+
+    models.queue(Answer.call("ask_user", question="Which orchard?"))
+    await start_run(tab, server, "Count the medlars", "agent")
+    await expect(tab.locator("#status")).to_have_text("asked a question")
+    await expect(await listed("status=failed")).to_have_count(0)
+    await (await listed("status=waiting&q=medlars")).click()
+    models.queue(Answer.call("ask_user", question="Ripe ones too?"))
+    await tab.get_by_label("Your answer").fill("The northern")
+    await tab.get_by_role("button", name="Answer", exact=True).click()
+    await expect(tab.locator("#continue")).to_contain_text("Ripe ones too?")
+    await expect(tab.get_by_role("heading", level=1)).to_have_text("Count the medlars")
+    await tab.get_by_role("button", name="Leave it unanswered").click()
+    await expect(tab.locator("#status")).to_have_text("left unanswered")
+    await expect(await listed("status=waiting")).to_have_count(0)
+    rows = await listed("q=medlars")
+    await expect(rows.locator(".state")).to_have_text(["left unanswered", "answered"])
+    await expect(rows.first).to_contain_text("Count the medlars")
+
+    await rows.first.click()
+    await tab.get_by_role("link", name="Run again").click()
+    task = tab.get_by_role("textbox", name="Task")
+    await expect(task).to_have_value("Count the medlars\n\nThe northern")
+    models.queue(Answer.call("search_tools", query="rain"), "I got no further.")
+    await task.fill("Measure the rain")
+    await tab.get_by_label("Steps, at most").fill("2")
+    await tab.get_by_role("button", name="Start the run").click()
+    await expect(tab.locator("#status")).to_have_text("stopped at a limit")
+    await expect(tab.locator("#live")).not_to_contain_text("canceled")
+    assert "rain" in models.requests[-1].text and "medlars" not in models.requests[-1].text
+
+
+@in_both_browsers
+async def test_a_cancelled_answer_stays_and_hidden_fields_dont_count(tab, server, models):
+    await admit(tab, server, "gus")
+    models.queue(Answer("The paid part", rest=" and more", gate=threading.Event()))
+    await start_run(tab, server, "Tell a tale", "single")
+    await expect(tab.locator(".members .prose")).to_have_text("The paid part")
+    await tab.get_by_role("button", name="Cancel the run").click()
+    await expect(tab.locator(".members")).to_contain_text(re.compile("paid part.*not whole", re.S))
+
+    await tab.get_by_role("link", name="Run again").click()
+    tokens = tab.get_by_label("Tokens in a reply")
+    await tokens.fill("15")
+    assert not await tokens.evaluate("field => field.validity.valid")
+    await tokens.fill("0")
+    await tab.locator("[value=agent]").check()
+    models.queue(Answer.call("finish", summary="Told"))
+    await tab.get_by_role("button", name="Start the run").click()
+    await expect(tab.locator("#answer")).to_contain_text("Told")
+    await expect(tab.locator("#billed")).to_contain_text("of $0.50")
+
+    await start_run(tab, server, "Tell a tale", "single", {"Ceiling in USD": "0"})
+    await expect(tab.locator("#status")).to_have_text("stopped at a limit")
+
+
+@in_both_browsers
+async def test_a_dropped_model_is_explained_as_it_happens(tab, server, models, script):
+    await admit(tab, server, "hal")
+    gate = threading.Event()
+    models.queue(Answer.error(402, "Insufficient credits"), Answer("So", rest=" be it", gate=gate))
+    await start_run(tab, server, "Decide", "single")
+    await expect(tab.locator(".setback")).to_contain_text(re.compile("402: Insufficient.*Trying"))
+    gate.set()
+    await expect(tab.locator("#answer .notice")).to_contain_text("Insufficient credits")
+    await expect(tab.locator(".setback")).to_have_count(0)
+
+    script(lambda _: Answer.error(429, "Slow down", retry_after=45))
+    await start_run(tab, server, "Decide", "single")
+    await expect(tab.get_by_role("alert")).to_contain_text("rate limit")
+    text = await tab.locator("#live").text_content()
+    assert text.count("rate limit") == 1 and "timed out" not in text

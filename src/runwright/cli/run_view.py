@@ -88,7 +88,7 @@ async def _follow_live(app: App, run_id: str, console: Console) -> None:
 
 def _newest_lines(run: RunDetail, console: Console) -> list[Text]:
     """Return the last lines of the latest node's partial text, as many as fit below the graph."""
-    node = next((node for node in reversed(run.nodes) if node.partial), None)
+    node = next((n for n in reversed(run.nodes) if n.partial and n.status != "failed"), None)
     if node is None or node.partial is None:
         return []
     height = max(MIN_PARTIAL_LINES, console.height - len(run.nodes) - 6)

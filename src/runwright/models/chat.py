@@ -98,6 +98,8 @@ class ModelReply(BaseModel):
     cost_usd: float = 0
     unpriced: bool = False
     """The model has no known price, and was taken to be free."""
+    dropped: str = ""
+    """Why the models that were asked before this one gave no answer."""
     opaque: JsonObject = {}
     """The model's reasoning, in the members that it came in and must go back in."""
 

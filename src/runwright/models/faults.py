@@ -22,7 +22,7 @@ FIXES = {
     402: ADD_CREDIT,
     403: "Check the key's permissions and guardrails at the provider, or name another model.",
     404: "Check the model's name and OPENROUTER_BASE_URL.",
-    429: "Wait a little, lower MAX_PARALLEL_RUNS, or name another model.",
+    429: "Wait a little for the rate limit, lower MAX_PARALLEL_RUNS, or name another model.",
 }
 # The status that each code stands for, for errors that come inside an HTTP 200.
 STATUSES = {

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import ipaddress
 import json
+import math
 from collections.abc import AsyncIterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from tenacity import (
     RetryCallState,
     retry_if_exception,
     stop_after_attempt,
+    stop_before_delay,
     wait_exponential_jitter,
 )
 
@@ -224,8 +226,13 @@ class Provider:
         return text
 
 
-def retrying(settings: ModelSettings, subject: str, notify: Notify = ignore_event) -> AsyncRetrying:
-    """Returns a retrier for transient faults, with back-off, jitter and `Retry-After`."""
+def retrying(
+    settings: ModelSettings, subject: str, notify: Notify = ignore_event, within: float = math.inf
+) -> AsyncRetrying:
+    """Returns a retrier for transient faults, with back-off, jitter and `Retry-After`.
+
+    It raises the fault rather than wait beyond `within` seconds, so that no timeout hides it.
+    """
     delay, longest = settings.retry_delay, settings.max_retry_delay
     back_off = wait_exponential_jitter(multiplier=delay, max=longest, jitter=delay)
 
@@ -237,7 +244,7 @@ def retrying(settings: ModelSettings, subject: str, notify: Notify = ignore_even
 
     return AsyncRetrying(
         retry=retry_if_exception(is_worth_retrying),
-        stop=stop_after_attempt(settings.model_attempts),
+        stop=stop_after_attempt(settings.model_attempts) | stop_before_delay(within),
         wait=lambda state: max(back_off(state), _fault(state).retry_after or 0),
         before_sleep=announce,
         reraise=True,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from runwright.models.attempt import (
 )
 from runwright.models.catalogue import Catalogue
 from runwright.models.chat import BudgetExceeded, ModelReply, Notify, OnText, Prompt, ignore_event
-from runwright.models.faults import Fault, failure
+from runwright.models.faults import Fault, each_cause_once, failure
 from runwright.models.ledger import Ledger, open_account
 from runwright.models.picker import Needs, Pick, in_band, pick_locally
 from runwright.models.provider import Provider, retrying
@@ -84,15 +85,20 @@ class Models:
         idle_seconds = self._settings.model_idle_timeout or seconds * IDLE_SHARE
         faults: dict[str, Fault] = {}
         over_budget, model = None, models[0]
+        dropped: list[tuple[str, str]] = []
+        deadline = time.monotonic() + seconds
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 for number, model in enumerate(models, start=1):
-                    if number > 1:
-                        await notify("fallback", f"Trying {model} instead")
+                    if dropped:
+                        cause = each_cause_once(dropped[-1:])
+                        await notify("fallback", f"{cause} Trying {model} instead")
                     # The last model has no fallback, so it gets all the time that is left.
                     call.idle_seconds = idle_seconds if number < len(models) else None
                     try:
-                        return await self._ask(model, call)
+                        reply = await self._ask(model, call, deadline)
+                        reply.dropped = each_cause_once(dropped)
+                        return reply
                     except BudgetExceeded as refusal:
                         over_budget = refusal
                     except InvalidInput as error:
@@ -101,6 +107,8 @@ class Models:
                         faults[model] = fault
                         if call.limits_used_up >= MAX_LIMITS_USED_UP:
                             break  # Other models would be paid to run into the same limit.
+                    why = str(faults.get(model, "the budget has no room for it"))
+                    dropped.append((model, f"{why.rstrip('.')}."))
                 raise over_budget or failure(faults)
         fix = "Raise NODE_TIMEOUT_SECONDS, lower reasoning_effort, or name a faster model."
         raise failure(faults | {model: Fault(f"timed out, with no answer in {seconds:g} s", fix)})
@@ -151,10 +159,10 @@ class Models:
             return []
         return list(picks.values())[:count]
 
-    async def _ask(self, model: str, call: ModelCall) -> ModelReply:
+    async def _ask(self, model: str, call: ModelCall, deadline: float) -> ModelReply:
         info = await self.catalogue.get(model)
         if info.on_ollama:
             context = await self.catalogue.context_tokens(model)
             info = info.model_copy(update={"context_tokens": context})
-        with_retries = retrying(self._settings, model, call.notify)
+        with_retries = retrying(self._settings, model, call.notify, deadline - time.monotonic())
         return await with_retries(self._attempts.make, info, call)

@@ -84,7 +84,7 @@ class Cell(Record):
     content: str
     filename: str | None
     version: int
-    """Goes up with each change of `content`."""
+    """Goes up with each change of `content`, or of the filename's extension."""
     output: CellOutput | None = None
     """The output, clipped to `result_output_limit`. Only `Changes` has it, `queued` and `stale`."""
     tags: list[str] = Field(default_factory=list)
@@ -113,7 +113,7 @@ class Inputs(Record):
 
 
 class HistoryEntry(Record):
-    """A cell as it was before it was changed or deleted."""
+    """A cell as it was before it was changed or deleted, or an edit that was never saved."""
 
     id: int
     cell_id: str
@@ -123,6 +123,10 @@ class HistoryEntry(Record):
     content: str
     deleted: bool
     replaced_at: datetime
+    author: Author | None = None
+    """Who wrote this text. None if it came with the notebook, or was stored by 0.2.0 or earlier."""
+    unsaved: bool = False
+    """A person typed this on the page, and then chose another version or deleted the cell."""
 
 
 class Notebook(Record):

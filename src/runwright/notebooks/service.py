@@ -244,16 +244,21 @@ class Notebooks:
         return await self._db.read(storage.find_file, notebook_id, filename)
 
     async def add_cell(
-        self, user: str, notebook_id: str, cell: NewCell, index: int | None = None
+        self,
+        user: str,
+        notebook_id: str,
+        cell: NewCell,
+        index: int | None = None,
+        author: Author = "program",
     ) -> Cell:
         """Add a cell at `index`, or at the end. If `cell.id` exists, give that cell unchanged."""
         check_cell(self._settings, cell)
         return await self._db.write(
-            storage.add_cell, self._settings, user, notebook_id, cell, index
+            storage.add_cell, self._settings, user, notebook_id, cell, index, author
         )
 
     async def append_cells(self, user: str, notebook_id: str, cells: Sequence[NewCell]) -> None:
-        """Add cells at the end in one transaction, and skip those whose ids exist."""
+        """Add an agent's cells at the end in one transaction, and skip those whose ids exist."""
         for cell in cells:
             check_cell(self._settings, cell)
         await self._db.write(storage.append_cells, self._settings, user, notebook_id, cells)
@@ -303,6 +308,11 @@ class Notebooks:
         """Bring back an entry of the history. What it replaces is kept in turn."""
         ids = (user, notebook_id, min(max(entry_id, 0), MAX_INTEGER))
         return await self._db.write(storage.restore, self._settings, *ids, author)
+
+    async def set_aside(self, user: str, notebook_id: str, edit: NewCell) -> int:
+        """Put a person's unsaved edit of cell `edit.id` into the history. Gives the entry's id."""
+        check_cell(self._settings, edit)
+        return await self._db.write(storage.set_aside, user, notebook_id, edit)
 
     async def move_cell(self, user: str, notebook_id: str, cell_id: str, index: int) -> None:
         """Move a cell, so that it is at `index` afterwards."""

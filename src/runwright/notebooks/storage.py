@@ -7,6 +7,7 @@ import json
 import secrets
 from collections.abc import Sequence
 from itertools import islice
+from pathlib import PurePath
 
 from sqlalchemy import (
     ColumnElement,
@@ -139,7 +140,7 @@ def create(
     )
     if connection.scalar(entry.on_conflict_do_nothing().returning(notebooks.c.id)):
         placed = {index * POSITION_GAP: cell for index, cell in enumerate(document.cells)}
-        _insert_cells(connection, settings, user, notebook_id, 1, placed)
+        _insert_cells(connection, settings, user, notebook_id, 1, placed, None)
         word_search.add_texts(connection, user, notebook_id, {None: document.title})
     return as_notebook(notebook_row(connection, user, notebook_id))
 
@@ -276,6 +277,7 @@ def add_cell(
     notebook_id: str,
     cell: NewCell,
     index: int | None,
+    author: Author = "program",
 ) -> Cell:
     notebook = touch(connection, user, notebook_id)
     if cell.id and (present := _find_cell(connection, user, notebook_id, cell.id)):
@@ -293,7 +295,7 @@ def add_cell(
     _check_index(place, notebook.cell_count)
     position = _free_position(connection, notebook, place)
     placed = {position: cell.model_copy(update={"id": cell_id, "filename": filename})}
-    _insert_cells(connection, settings, user, notebook_id, notebook.revision, placed)
+    _insert_cells(connection, settings, user, notebook_id, notebook.revision, placed, author)
     _record_reordering(
         connection, notebook, cell_count=notebook.cell_count + 1, last_file_number=number
     )
@@ -308,7 +310,7 @@ def append_cells(
     new: Sequence[NewCell],
 ) -> None:
     for cell in new:
-        add_cell(connection, settings, user, notebook_id, cell, None)
+        add_cell(connection, settings, user, notebook_id, cell, None, "agent")
 
 
 def update_cell(
@@ -332,14 +334,26 @@ def update_cell(
         edit["filename"] = filename
     if content != cell.content:
         _check_unchanged(connection, notebook_id, cell, version, author)
+    # In another language the same text is other code, so its output is out of date.
+    if content != cell.content or (edit and _extension(filename) != _extension(cell.filename)):
         history.keep(connection, notebook, cell_id, deleted=False)
-        word_search.replace_text(connection, user, notebook_id, cell_id, content)
         unread = author == "person" or (author == "program" and cell.unread)
         edit |= {"content": content, "version": cell.version + 1, "unread": unread}
+    edited = cell.model_copy(update=edit)
     if edit:
+        edit |= {"author": author} if content != cell.content else {}
         change = update(cells).where(_cell(notebook_id, cell_id))
         connection.execute(change.values(revision=notebook.revision, **edit))
-    return cell.model_copy(update=edit)
+        word_search.replace_text(connection, user, notebook_id, cell_id, _searched_text(edited))
+    return edited
+
+
+def _extension(filename: str | None) -> str:
+    return PurePath(filename or "").suffix
+
+
+def _searched_text(cell: Cell | NewCell) -> str:
+    return f"{cell.filename or ''} {cell.content}"
 
 
 def _check_unchanged(
@@ -397,22 +411,29 @@ def restore(
     touch(connection, user, notebook_id)
     entry = history.find(connection, notebook_id, entry_id)
     this = _cell(notebook_id, entry.cell_id)
-    if connection.scalar(select(cells.c.id).where(this)):
-        ids = (user, notebook_id, entry.cell_id)
+    present = _find_cell(connection, user, notebook_id, entry.cell_id)
+    if not present and entry.filename in DEPENDENCY_FILES:  # It can't have another name.
+        present = find_file(connection, notebook_id, entry.filename)
+    if present:
+        ids = (user, notebook_id, present.id)
         return update_cell(connection, *ids, entry.content, None, author=author)
     filename = entry.filename
     while filename and find_file(connection, notebook_id, filename):
-        if filename in DEPENDENCY_FILES:
-            _check_free(connection, notebook_id, filename)
         filename = f"old-{filename}"
     fields = {"type": entry.type, "content": entry.content, "extras": json.loads(entry.extras)}
     cell = NewCell(id=entry.cell_id, filename=filename, **fields)
     before = (cells.c.notebook_id == notebook_id) & (cells.c.position < entry.position)
     index = connection.scalar(select(func.count()).where(before))
-    add_cell(connection, settings, user, notebook_id, cell, index)
+    add_cell(connection, settings, user, notebook_id, cell, index, author)
     version = history.last_version(connection, notebook_id, entry.cell_id) + 1
     connection.execute(update(cells).where(this).values(version=version, unread=author == "person"))
     return read_cell(connection, user, notebook_id, entry.cell_id)
+
+
+def set_aside(connection: Connection, user: str, notebook_id: str, edit: NewCell) -> int:
+    notebook = touch(connection, user, notebook_id)
+    history.keep_unsaved(connection, user, notebook, edit)
+    return int(notebook.revision)
 
 
 def mark_read(connection: Connection, notebook_id: str, given: list[Cell]) -> None:
@@ -472,6 +493,7 @@ def _insert_cells(
     notebook_id: str,
     revision: int,
     by_position: dict[int, NewCell],
+    author: Author | None,
 ) -> None:
     shared = {"notebook_id": notebook_id, "owner": user, "revision": revision}
     cell_rows, code = [], {}
@@ -479,8 +501,9 @@ def _insert_cells(
     for position, cell in by_position.items():
         cell_id = cell.id or secrets.token_hex(6)
         own = {"id": cell_id, "position": position, "version": 1, "extras": json.dumps(cell.extras)}
+        own["author"] = author
         cell_rows.append(shared | own | cell.model_dump(include={"type", "filename", "content"}))
-        texts[cell_id] = cell.content
+        texts[cell_id] = _searched_text(cell)
         if cell.type == "code":
             code[cell_id] = cell.output
     if cell_rows:

@@ -63,7 +63,8 @@ def finish_node(
     node_id = _ensure(connection, run, node)
     values = {"status": end.status, "error": end.error, "detail": end.detail, "result": result}
     values |= {"model": end.model} if end.model else {}
-    title = _change(connection, run, node_id, **values, finished_at=now(), partial=None)
+    values |= {} if end.status == "failed" else {"partial": None}
+    title = _change(connection, run, node_id, **values, finished_at=now())
     if title is not None:
         if end.artifact is not None:
             put_artifact(connection, run.user, run.id, node_id, "raw", end.artifact)

@@ -201,17 +201,22 @@ def list_runs(
     before: datetime | None,
     parent_id: str | None,
     fold: bool,
+    asking: bool | None,
 ) -> list[ListedRun]:
     query = select(
         runs.c.id.label("run_id"),
         runs.c.title.label("task"),
         SHOWN_STATUS,
-        *runs.c["kind", "mode", "created_at", "updated_at", "error_code"],
+        *runs.c["kind", "mode", "created_at", "updated_at", "error_code", "question"],
     ).where(runs.c.owner == user, runs.c.parent_id == parent_id)
     if fold:
         query = query.add_columns(FOLDED).where(IS_LISTED)
     if status:
         query = query.where(runs.c.status.in_([status, "running"]), SHOWN_STATUS.in_([status]))
+    if asking:
+        query = query.add_columns(runs.c.error).where(runs.c.question == "open")
+    elif asking is False:
+        query = query.where(runs.c.question.is_(None))
     if search:
         query = query.where(runs.c.title.icontains(search, autoescape=True))
     if words:

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 RunStatus = ResumableState
 NodeStatus = Literal["queued", "running", "completed", "failed", "canceled", "skipped"]
+QuestionState = Literal["open", "answered", "dismissed"]
 
 HIDDEN = "step"
 """The kind of a node that is only a checkpoint. No view shows or counts it."""
@@ -153,7 +154,7 @@ class Node(NodeSpec):
     error: str | None
     detail: JsonObject
     partial: str | None = Field(None, exclude_if=_is_none)
-    """The text that a running node has written so far."""
+    """The text that a node has written so far, or had written when it was cut short."""
     cost: Spend = Spend()
 
 
@@ -207,6 +208,10 @@ class ListedRun(RunState):
     created_at: datetime
     updated_at: datetime
     error_code: str | None = Field(None, exclude=True)
+    error: str | None = Field(None, exclude=True)
+    """The question, in a list of the tasks that are asking one."""
+    question: QuestionState | None = Field(None, exclude_if=_is_none)
+    """What became of the question with which the task ended."""
     folded: int | None = Field(None, exclude_if=_is_none)
     """How many empty firings came just before this one, with its result, and are not listed."""
 
@@ -282,6 +287,7 @@ class RunDetail(WithSent):
     summary: str | None
     error: str | None
     error_code: str | None
+    question: QuestionState | None = Field(None, exclude_if=_is_none)
     data: JsonObject
     created_at: datetime
     updated_at: datetime

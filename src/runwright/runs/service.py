@@ -22,7 +22,7 @@ from runwright.models.prices import format_usd
 from runwright.models.provider import NO_KEY
 from runwright.operations.states import UNFINISHED
 from runwright.rights import ENVIRONMENT, INDIVISIBLE, PROVIDER, Rights
-from runwright.runs import lifecycle, nodes, queries, waiting
+from runwright.runs import lifecycle, nodes, queries, questions, waiting
 from runwright.runs.context import RunContext, RunKind
 from runwright.runs.engine.executor import Executor
 from runwright.runs.engine.queue import QueueWriter, RunQueue
@@ -309,11 +309,13 @@ class Runs:
         before: datetime | None = None,
         parent_id: str | None = None,
         fold: bool = False,
+        asking: bool | None = None,
     ) -> list[ListedRun]:
         """Lists runs, newest first. A child run is listed only under its `parent_id`.
 
         `search` is a phrase in the task's beginning. Each of `words` starts a word of the task.
         With `fold`, the last of a schedule's empty firings in a row stands for the others.
+        `asking` lists only tasks whose question is open, or if False only runs that asked none.
         """
         if not 1 <= limit <= MAX_LISTED:
             raise InvalidInput(f"The limit must be from 1 to {MAX_LISTED}.")
@@ -329,7 +331,13 @@ class Runs:
             before=before,
             parent_id=parent_id,
             fold=fold,
+            asking=asking,
         )
+
+    async def dismiss_question(self, user: str, run_id: str) -> None:
+        """Takes a task's question off the list of open ones. It can still be answered."""
+        await self._db.read(queries.status_of, user, run_id)
+        await self._db.write(questions.close, user, run_id, "dismissed")
 
     async def cancel(self, user: str, run_id: str) -> RunState:
         """Cancels a run. A finished run stays as it is."""

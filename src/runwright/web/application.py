@@ -62,7 +62,13 @@ PAGES = (home, notebooks, cells, outputs, files, new_run, runs, saved, tools, ap
 PRIVATE_ROUTES = {address: handler for page in PAGES for address, handler in page.routes.items()}
 TAKE_A_BODY = {
     *(cells.add, cells.edit, cells.rename, cells.move, cells.run, cells.run_all, files.upload),
-    *(notebooks.create, notebooks.import_file, notebooks.rename, signin.with_token),
+    *(
+        notebooks.create,
+        notebooks.import_file,
+        notebooks.rename,
+        cells.set_aside,
+        signin.with_token,
+    ),
     *(new_run.create, new_run.continue_task, saved.run, saved.add_schedule),
     *(approvals.approve, approvals.deny, approvals.skip, approvals.revoke),
 }

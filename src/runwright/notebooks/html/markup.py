@@ -4,13 +4,14 @@ Templates escape all other text.
 """
 
 import html as entities
+import posixpath
 import re
 import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import product
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import nh3
 import pygments
@@ -40,8 +41,12 @@ LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 CARRIED_TAG = re.compile(r"<(b|big|code|em|font|i|s|small|strike|strong|tt|u)[\s/]", re.IGNORECASE)
 INLINE_TAG = re.compile(r"<(a|b|br|em|font|i|img|span|strong)[\s/>]", re.IGNORECASE)
 ATTACHMENT = "attachment:"
+LOCAL = "local:"
+"""Marks a path in the notebook's folder, or a place on its page. No browser follows it as it is."""
+ANCHOR = "anchor-"
+"""The start of each id that a text gives, so that none is an id of the page."""
 # These match nh3's output, where each value is in double quotes and contains none.
-CLEAN_IMAGE = re.compile(r'<img((?: [\w-]+="[^"]*")*)>')
+CLEAN_TAG = re.compile(r'<(img|a)((?: [\w-]+="[^"]*")*)>')
 CLEAN_ATTRIBUTE = re.compile(r' ([\w-]+)="([^"]*)"')
 FORMULA_TOKENS = ("math_inline", "math_inline_double", "math_block", "math_block_eqno", "amsmath")
 FORMULA_START = re.compile(r"\$|\\[(\[]|\\begin")
@@ -105,7 +110,7 @@ class Formatter:
             tags=nh3.ALLOWED_TAGS - {"area", "map", "nav", "header", "footer"}
             | {"tfoot"}
             | MATH_TAGS,
-            attributes=nh3.ALLOWED_ATTRIBUTES | MATH_ATTRIBUTES,
+            attributes=nh3.ALLOWED_ATTRIBUTES | MATH_ATTRIBUTES | {"a": {"href", "id", "name"}},
             # This lets a keyboard scroll wide code and tables.
             set_tag_attribute_values={tag: {"tabindex": "0"} for tag in ("pre", "table")},
             attribute_filter=_safe_attribute,
@@ -122,18 +127,25 @@ class Formatter:
         return self._highlighted(text, name) if name and len(text) <= self._limit else escape(text)
 
     def markdown(
-        self, text: str, with_html: bool = False, attachments: Attachments | None = None
+        self,
+        text: str,
+        with_html: bool = False,
+        attachments: Attachments | None = None,
+        folder: str | None = None,
     ) -> Markup:
-        """Render Markdown. Without `with_html`, tags such as `List<String>` stay text."""
+        """Render Markdown. Without `with_html`, tags such as `List<String>` stay text.
+
+        `folder` is the address of the notebook's files. Without it, no link leads to them.
+        """
         html = self._rendered(text, with_html) if len(text) <= self._limit else None
         if html is None:
             return Markup("<pre><code>{}</code></pre>").format(text)
-        return _with_images(html, attachments)
+        return _with_addresses(html, attachments, folder)
 
     def html(self, text: str) -> Markup | None:
         """Sanitize HTML. Gives None if it is too large."""
         html = self._clean(text, written=text) if len(text) <= self._limit else None
-        return html and _with_images(html, None)
+        return html and _with_addresses(html, None, None)
 
     def _render(self, text: str, with_html: bool) -> Markup | None:
         if _most_table_cells(text) * CHARACTERS_PER_TAG > self._limit:
@@ -192,19 +204,37 @@ def _formula(_renderer: Any, tokens: Sequence[Token], index: int, *_rest: Any) -
     return f"<p>{html}</p>" if token.block else html
 
 
-def _with_images(html: Markup, attachments: Attachments | None) -> Markup:
-    """Fill in the addresses of attachments, and replace an image that has none by its alt text."""
+def _with_addresses(html: Markup, attachments: Attachments | None, folder: str | None) -> Markup:
+    """Fill in the addresses of attachments and files. An image that has none becomes its text."""
 
-    def image(found: re.Match[str]) -> str:
-        values = {"alt": "", **dict(CLEAN_ATTRIBUTE.findall(found[1]))}
-        if values.get("src", "").startswith(ATTACHMENT):
-            name = unquote(entities.unescape(values["src"].removeprefix(ATTACHMENT)))
-            values["src"] = str(escape(attachments(name) or "")) if attachments else ""
-        if not values.get("src"):
-            return str(escape(entities.unescape(values["alt"])))
-        return "<img" + "".join(f' {name}="{value}"' for name, value in values.items()) + ">"
+    def fill(found: re.Match[str]) -> str:
+        tag, values = found[1], dict(CLEAN_ATTRIBUTE.findall(found[2]))
+        name = "src" if tag == "img" else "href"
+        address, text = entities.unescape(values.pop(name, "")), values.get("alt", "")
+        if address.startswith(ATTACHMENT):
+            address = (attachments and attachments(unquote(address[len(ATTACHMENT) :]))) or ""
+        elif address.startswith(LOCAL):
+            path = address.removeprefix(LOCAL)
+            text = f"Image: {text or path}"
+            address = _local_address(path, folder, is_image=tag == "img") if folder else ""
+        if tag == "img":
+            if not address:
+                return str(escape(entities.unescape(text)))
+            values = {"alt": ""} | values
+        values |= {name: str(escape(address))} if address else {}
+        return f"<{tag}" + "".join(f' {name}="{value}"' for name, value in values.items()) + ">"
 
-    return Markup(CLEAN_IMAGE.sub(image, str(html)))
+    return Markup(CLEAN_TAG.sub(fill, str(html)))
+
+
+def _local_address(written: str, folder: str, *, is_image: bool) -> str:
+    """Give the address of a file or a place on the page. A path that leaves the folder has none."""
+    if written.startswith("#"):
+        return "" if is_image else f"#{ANCHOR}{written[1:]}"
+    path = posixpath.normpath(unquote(re.split("[?#]", written)[0]))
+    if path.partition("/")[0] in ("", ".", ".."):
+        return ""
+    return f"{folder}/{quote(path)}{'?image' if is_image else ''}"
 
 
 def _most_table_cells(text: str) -> int:
@@ -221,8 +251,16 @@ def _is_embedded(address: str) -> bool:
     return address.startswith(ATTACHMENT) or bool(EMBEDDED_IMAGE.match(address))
 
 
+def _is_local(address: str) -> bool:
+    return len(address) <= MAX_ADDRESS_LENGTH and bool(re.match(r"#|[^:/]+(/|$)", address))
+
+
 def _safe_attribute(_tag: str, name: str, value: str) -> str | None:
-    """Filter an attribute, so that no image fetches anything, even from this server."""
+    """Filter an attribute, so that an image can fetch nothing but a file of its notebook."""
+    if name in ("src", "href") and _is_local(value):
+        return LOCAL + value
+    if name in ("id", "name"):
+        value = ANCHOR + value
     if name == "src":
         return value if _is_embedded(value) else None
     if name == "href":
@@ -231,9 +269,9 @@ def _safe_attribute(_tag: str, name: str, value: str) -> str | None:
 
 
 def _image(renderer: Any, tokens: Sequence[Token], index: int, *rest: Any) -> str:
-    """Render an embedded image as itself, and any other image as a link."""
+    """Render an embedded or local image as itself, and any other image as a link."""
     address = str(tokens[index].attrGet("src"))
-    if _is_embedded(address):
+    if _is_embedded(address) or _is_local(address):
         return str(renderer.image(tokens, index, *rest))
     link = Markup('<a href="{}">Image: {}</a>')
     return str(link.format(address, tokens[index].content or address))

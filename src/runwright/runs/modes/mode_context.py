@@ -162,7 +162,8 @@ class ModeContext:
             work = functools.partial(self._answer, asked, prompt)
             answer = await self.context.node(node_id, work, NodeAnswer)
         if (reply := answer.reply) and reply.model != (first := asked.picks[0].model):
-            await self.note(f"{node_id}: {reply.model} answered in place of {first}.", node_id)
+            note = f"{node_id}: {reply.model} answered in place of {first}. {reply.dropped}"
+            await self.note(note.rstrip(), node_id)
         if reply and reply.unpriced and NO_BUDGET_BINDS not in self.notes:
             await self.note(NO_BUDGET_BINDS)
         if reply and reply.cut_off:

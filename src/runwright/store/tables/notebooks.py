@@ -63,6 +63,8 @@ cells = Table(
     Column("extras", Verbatim(), nullable=False),
     # Whether a person has changed the cell since an agent last read it.
     Column("unread", Boolean, nullable=False, server_default=false()),
+    # Who wrote this version. Null if it came with the notebook.
+    Column("author", Label()),
     UniqueConstraint("notebook_id", "filename"),
     Index(None, "notebook_id", "position"),
     Index(None, "notebook_id", "revision"),
@@ -86,6 +88,9 @@ history = Table(
     Column("total_size", BigInteger, nullable=False),
     Column("content", Verbatim(), nullable=False),
     Column("extras", Verbatim(), nullable=False),
+    Column("author", Label()),
+    # Whether this is a person's edit of `version` that never became the cell's text.
+    Column("unsaved", Boolean, nullable=False, server_default=false()),
     Index(None, "notebook_id", "total_size"),
 )
 

@@ -11,6 +11,7 @@ from sqlalchemy import (
     Integer,
     Table,
     false,
+    text,
 )
 
 from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
@@ -64,9 +65,17 @@ runs = Table(
     # For an empty firing, how many earlier ones it stands for. Null for any other run.
     Column("folded", Integer),
     Column("trace", Label()),
+    # For a task that ended with a question: open, answered or dismissed.
+    Column("question", Label()),
     Index(None, "owner", "parent_id", "created_at"),
     Index(None, "owner", "parent_id", "is_folded", "created_at"),
     Index(None, "status", "owner", "parent_id", "created_at"),
+    Index(
+        None,
+        *("question", "owner", "parent_id", "created_at"),
+        sqlite_where=text("question IS NOT NULL"),
+        postgresql_where=text("question IS NOT NULL"),
+    ),
 )
 # Unlike `=`, `parent_id IS NULL` doesn't let Postgres take the order from the rest of an index.
 NEWEST_FIRST = (runs.c.parent_id.desc(), runs.c.created_at.desc())

@@ -18,10 +18,15 @@ PERSON = Caller(on_page=True)
 BUSY = "Cells are running already. Wait for them, or press Stop all."
 
 
-class AddRequest(BaseModel):
+class CellText(BaseModel):
     type: CellType = "code"
     content: str = ""
     filename: str | None = None
+
+
+class AddRequest(CellText):
+    id: str | None = None
+    """The page names a new cell itself, so that the person can type before the answer comes."""
     index: int | None = None
 
 
@@ -48,9 +53,15 @@ class RunAllRequest(CellRunForm):
 
 async def add(visit: Visit) -> Response:
     new = await visit.json(AddRequest)
-    cell = NewCell(type=new.type, content=new.content, filename=new.filename)
-    added = await visit.app.notebooks.add_cell(visit.user, visit["id"], cell, new.index)
+    cell = NewCell(**new.model_dump(exclude={"index"}))
+    added = await visit.app.notebooks.add_cell(visit.user, visit["id"], cell, new.index, "person")
     return JSONResponse({"id": added.id}, 201)
+
+
+async def set_aside(visit: Visit) -> Response:
+    edit = NewCell(id=visit["cell"], **dict(await visit.json(CellText)))
+    entry_id = await visit.app.notebooks.set_aside(visit.user, visit["id"], edit)
+    return JSONResponse({"entry": entry_id}, 201)
 
 
 async def source(visit: Visit) -> Response:
@@ -69,7 +80,9 @@ async def edit(visit: Visit) -> Response:
 async def rename(visit: Visit) -> Response:
     notebooks, filename = visit.app.notebooks, (await visit.json(RenameRequest)).filename
     cell = await notebooks.cell(*cell_ids(visit))
-    await notebooks.update_cell(*cell_ids(visit), cell.content, cell.version, filename=filename)
+    await notebooks.update_cell(
+        *cell_ids(visit), cell.content, cell.version, filename=filename, author="person"
+    )
     return Response(status_code=204)
 
 
@@ -155,6 +168,7 @@ routes: Routes = {
     "POST /notebooks/{id}/stop": stop_all,
     f"GET {CELL}/source": source,
     f"POST {CELL}/edit": edit,
+    f"POST {CELL}/set-aside": set_aside,
     f"POST {CELL}/rename": rename,
     f"POST {CELL}/move": move,
     f"POST {CELL}/delete": delete,

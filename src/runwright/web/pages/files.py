@@ -6,6 +6,9 @@ from runwright.notebooks.service import Caller
 from runwright.notebooks.transfer import NotebookFiles
 from runwright.web.site import DOWNLOAD_TYPE, Routes, Visit, download_headers
 
+IMAGE_TYPES = {name: f"image/{name}" for name in ("png", "jpeg", "gif", "webp", "avif")}
+IMAGE_TYPES |= {"jpg": "image/jpeg", "svg": "image/svg+xml"}
+
 
 async def show(visit: Visit) -> Response:
     listing = await _files(visit).list()
@@ -19,8 +22,11 @@ async def show(visit: Visit) -> Response:
 async def download(visit: Visit) -> Response:
     files, path = _files(visit), visit["path"]
     first = await files.read(path)
-    headers = download_headers(path) | {"Content-Length": str(first.size)}
-    return StreamingResponse(files.stream(path, first), headers=headers, media_type=DOWNLOAD_TYPE)
+    headers, media_type = download_headers(path), DOWNLOAD_TYPE
+    if "image" in visit.request.query_params:  # An image element ignores that it is a download.
+        media_type = IMAGE_TYPES.get(path.rpartition(".")[2].lower(), media_type)
+    headers["Content-Length"] = str(first.size)
+    return StreamingResponse(files.stream(path, first), headers=headers, media_type=media_type)
 
 
 async def upload(visit: Visit) -> Response:

@@ -1,12 +1,13 @@
 """The forms that start a run: a new one, an earlier one again, or a planner task's continuation."""
 
+import contextlib
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
-from runwright.errors import Conflict, InvalidInput, RunwrightError
+from runwright.errors import Conflict, InvalidInput, NotFound, RunwrightError
 from runwright.planner.budget import Budget
 from runwright.planner.records import KIND as PLANNER
 from runwright.runs.records import CreatedRun, Run
@@ -16,7 +17,6 @@ from runwright.settings.group import CommaList
 from runwright.settings.models import MIN_OUTPUT_TOKENS, Effort
 from runwright.web.site import Routes, Visit, see_other
 
-REPEATABLE = (MODELS, PLANNER)
 MODEL_OPTIONS = {"mode", "budget", "models", "max_usd", "max_tokens", "reasoning_effort"}
 
 
@@ -44,9 +44,24 @@ class RunForm(PlannerForm):
 
 
 def form_of(run: Run) -> RunForm:
-    options = run.spec["budget"] if run.kind == PLANNER else run.spec
-    known = {"task": run.task, "mode": run.mode, "max_usd": run.max_usd, "again": run.id}
+    """Fill in the form from a run. A run of models shows a ceiling only if it was given one."""
+    options = run.spec["budget"] | {"max_usd": run.max_usd} if run.kind == PLANNER else run.spec
+    known = {"task": run.task, "mode": run.mode, "again": run.id}
     return RunForm.model_construct(**(options | known))
+
+
+def is_repeatable(run: Run) -> bool:
+    """Say whether the form can start such a run. It can't have a tool written or mended."""
+    return run.kind in (MODELS, PLANNER) and not run.spec.keys() & {"saves", "repairs"}
+
+
+async def with_earlier(visit: Visit, run: Run) -> list[Run]:
+    """List the tasks that a run continues, as far as they are still stored, and then the run."""
+    chain = []
+    for run_id in run.spec.get("continues", []):
+        with contextlib.suppress(NotFound):
+            chain.append(await visit.app.runs.record(visit.user, run_id))
+    return [*chain, run]
 
 
 async def show(visit: Visit) -> Response:
@@ -58,7 +73,8 @@ async def show(visit: Visit) -> Response:
         problem = str(error)
     earlier = await _earlier(visit, visit.request.query_params.get("again", ""))
     order = form_of(earlier) if earlier else RunForm()
-    return await visit.page("new_run.html", order=order, problem=problem, efforts=get_args(Effort))
+    choices = {"efforts": get_args(Effort), "least_tokens": MIN_OUTPUT_TOKENS}
+    return await visit.page("new_run.html", order=order, problem=problem, **choices)
 
 
 async def create(visit: Visit) -> Response:
@@ -75,25 +91,30 @@ async def continue_task(visit: Visit) -> Response:
     if await visit.app.runs.continuation(visit.user, visit["id"]):
         raise Conflict("This task has been continued already. Reload the page to see where.")
     order = await visit.form(PlannerForm)
-    created = await _start_planner(visit, order, {"continues": [visit["id"]]})
+    created = await _start_planner(visit, order, {}, continues=visit["id"])
     return see_other(f"/runs/{created.run_id}")
 
 
 async def _earlier(visit: Visit, run_id: str) -> Run | None:
-    run = await visit.app.runs.record(visit.user, run_id) if run_id else None
-    if run and run.kind not in REPEATABLE:
+    """Read the run to repeat. A continued task is given whole: its start, and then each reply."""
+    if not run_id:
+        return None
+    run = await visit.app.runs.record(visit.user, run_id)
+    if not is_repeatable(run):
         raise InvalidInput("Only a run of models or of the planner can be started again here.")
+    chain = await with_earlier(visit, run)
+    run.task = "\n\n".join(each.task for each in chain)
+    if run.kind == PLANNER:
+        run.spec["context"] = chain[0].spec["context"]
     return run
 
 
-async def _start_planner(visit: Visit, order: PlannerForm, spec: dict[str, Any]) -> CreatedRun:
+async def _start_planner(
+    visit: Visit, order: PlannerForm, spec: dict[str, Any], continues: str | None = None
+) -> CreatedRun:
+    given = (order.task, order.limits, spec.get("context"))
     return await visit.app.planner.submit(
-        visit.user,
-        order.task,
-        order.limits,
-        spec.get("context"),
-        can_ask=True,
-        continue_run_id=spec.get("continues", [None])[-1],
+        visit.user, *given, can_ask=True, continue_run_id=continues
     )
 
 

@@ -1,6 +1,7 @@
 """Runs of every kind: the list, and one run."""
 
 from datetime import timedelta
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,8 +12,9 @@ from runwright.clock import now
 from runwright.errors import NotFound
 from runwright.operations.states import UNFINISHED
 from runwright.planner.records import KIND as PLANNER
-from runwright.runs.records import RunDetail, RunStatus
-from runwright.web.pages.new_run import REPEATABLE, form_of
+from runwright.runs.records import Event, RunDetail, RunStatus
+from runwright.runs.request import KIND as MODELS
+from runwright.web.pages.new_run import form_of, is_repeatable, with_earlier
 from runwright.web.site import Moment, Routes, Visit, see_other
 from runwright.web.views.graph import draw
 
@@ -20,6 +22,7 @@ PAGE_SIZE = 50
 MAX_ROWS = 200
 """The most events, child runs or eval cases that a run's page shows."""
 SETTLING_TIME = timedelta(minutes=10)
+CALL_EVENTS = ("retry", "fallback", "node_")
 
 
 class RunQuery(BaseModel):
@@ -31,14 +34,14 @@ class RunQuery(BaseModel):
 
 async def show_list(visit: Visit) -> Response:
     wanted = visit.query(RunQuery)
-    runs = await visit.app.runs.recent(
-        visit.user,
-        limit=PAGE_SIZE + 1,
-        words=wanted.q.strip(),
-        status=wanted.status,
-        before=wanted.before,
-        fold=wanted.fold,
-    )
+    page = {"limit": PAGE_SIZE + 1, "words": wanted.q.strip(), "before": wanted.before}
+    recent = partial(visit.app.runs.recent, visit.user, **page)
+    # A task that ends with a question is stored as failed, but it waits for the person.
+    asking = False if wanted.status == "failed" else None
+    runs = await recent(status=wanted.status, fold=wanted.fold, asking=asking)
+    if wanted.status == "waiting":
+        runs += await recent(asking=True)
+        runs.sort(key=lambda run: run.created_at, reverse=True)
     return await visit.page(
         "runs.html", runs=runs[:PAGE_SIZE], has_more=len(runs) > PAGE_SIZE, **dict(wanted)
     )
@@ -57,12 +60,18 @@ async def show(visit: Visit) -> Response:
         run=run,
         is_live=run.status in UNFINISHED,
         is_settling=_is_settling(run),
-        is_repeatable=run.kind in REPEATABLE,
         node_ids=[node.id for node in run.nodes],
         events=events[-MAX_ROWS:],
+        setbacks=_setbacks(events),
         has_earlier_events=len(events) > MAX_ROWS,
         **await details_of(visit, run),
     )
+
+
+def _setbacks(events: list[Event]) -> list[Event]:
+    """List the latest retry or fallback of each model call that has not ended."""
+    latest = {each.node_id: each for each in events if each.type.startswith(CALL_EVENTS)}
+    return [each for each in latest.values() if not each.type.startswith("node_")]
 
 
 def _is_settling(run: RunDetail) -> bool:
@@ -81,18 +90,26 @@ async def cancel(visit: Visit) -> Response:
     return see_other(f"/runs/{run.run_id}")
 
 
+async def dismiss(visit: Visit) -> Response:
+    await visit.app.runs.dismiss_question(visit.user, visit["id"])
+    return see_other(f"/runs/{visit['id']}")
+
+
 async def _of_models(visit: Visit, run: RunDetail) -> dict[str, Any]:
     result = await visit.app.runs.result(visit.user, run.run_id, include_raw=True)
     answers = {raw.node_id: raw.output for raw in result.raw_outputs or []}
-    return {"drawing": draw(run.nodes), "answers": answers}
+    return {"drawing": draw(run.nodes), "answers": answers, "is_repeatable": run.kind == MODELS}
 
 
 async def _of_planner(visit: Visit, run: RunDetail) -> dict[str, Any]:
     task = await visit.app.planner.result(visit.user, run.run_id, outputs=False)
+    record = await visit.app.runs.record(visit.user, run.run_id)
     return {
         "task": task,
+        "is_repeatable": is_repeatable(record),
+        "first_task": (await with_earlier(visit, record))[0].task,
         "has_notebook": task.notebook_id and await _notebook_exists(visit, task.notebook_id),
-        "order": form_of(record := await visit.app.runs.record(visit.user, run.run_id)),
+        "order": form_of(record),
         "continues": record.spec.get("continues", [None])[-1],
         "continued_in": await visit.app.runs.continuation(visit.user, run.run_id),
         "nodes": {node.id: node for node in run.nodes},
@@ -125,4 +142,5 @@ routes: Routes = {
     "GET /runs/{id}": show,
     "GET /runs/{id}/artifacts/{node}": artifact,
     "POST /runs/{id}/cancel": cancel,
+    "POST /runs/{id}/dismiss": dismiss,
 }

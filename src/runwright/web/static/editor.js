@@ -22,7 +22,7 @@ export class Editor {
     this.path = path;
     this.element = template.content.firstElementChild.cloneNode(true);
     this.area = this.element.querySelector("textarea");
-    this.area.addEventListener("input", () => (this.fit(), this.keep()));
+    this.area.addEventListener("input", () => (cell.classList.remove("resumed"), this.fit(), this.keep()));
     this.area.addEventListener("keydown", (event) => this.indent(event));
     cell.querySelector(".view").after(this.element);
     cell.classList.add("editing");
@@ -32,20 +32,24 @@ export class Editor {
     this.fit();
   }
 
-  /** Takes up an edit that an earlier visit left unsaved. */
-  resume({ text, version, saved }) {
-    this.area.value = text;
-    Object.assign(this, { version, saved });
+  /** Shows an edit that another tab or an earlier visit left unsaved. The person decides on it. */
+  resume() {
+    const draft = drafts.get(this.path);
+    if (!draft) return this.close();
+    this.area.value = draft.text;
+    Object.assign(this, { version: draft.version, saved: draft.saved });
+    this.cell.classList.remove("conflict");
+    this.cell.classList.add("resumed");
     this.follow();
     this.fit();
-    this.keep();
+    if (!this.isChanged) this.close();
   }
 
   /** Keeps the text in the browser until the server has it. */
   keep() {
     const { version, saved, cell } = this;
     const draft = { text: this.area.value, version, saved, type: cell.dataset.type, filename: nameOf(cell) };
-    if (this.isChanged) this.isKept = drafts.keep(this.path, draft);
+    if (this.isChanged) drafts.keep(this.path, draft);
     else drafts.drop(this.path);
   }
 
@@ -57,12 +61,12 @@ export class Editor {
   rebase() {
     this.version = Number(this.cell.dataset.version);
     this.saved = sourceOf(this.cell);
-    this.cell.classList.remove("conflict");
+    this.cell.classList.remove("conflict", "resumed");
   }
 
-  /** Call this when the page has got the cell anew. */
-  follow() {
-    if (Number(this.cell.dataset.version) <= this.version) return;
+  /** Call this when the page has got the cell anew. One that `isBack` may have any version. */
+  follow(isBack) {
+    if (!isBack && Number(this.cell.dataset.version) <= this.version) return;
     const theirs = sourceOf(this.cell);
     if (theirs === this.sending || theirs === this.area.value) return this.rebase();
     if (this.isChanged) return this.cell.classList.add("conflict");
@@ -74,7 +78,7 @@ export class Editor {
   /** Saves the edit, and returns whether the server now has it. */
   async save() {
     this.wasCutOff = false;
-    if (this.cell.matches(".conflict, .deleted")) return false;
+    if (this.cell.matches(".conflict, .deleted, .resumed")) return false;
     if (!this.isChanged) return true;
     const content = (this.sending = this.area.value);
     try {
@@ -94,12 +98,18 @@ export class Editor {
     }
   }
 
+  /** Puts the edit into the notebook's history, and gives its entry's number. */
+  async setAside() {
+    const edit = { content: this.area.value, type: this.cell.dataset.type, filename: nameOf(this.cell) };
+    return (await (await ask(`${this.path}/set-aside`, edit)).json()).entry;
+  }
+
   close() {
     if (this.element.contains(document.activeElement)) this.cell.focus();
     editors.delete(this.cell);
     drafts.drop(this.path);
     this.element.remove();
-    this.cell.classList.remove("editing", "conflict");
+    this.cell.classList.remove("editing", "conflict", "resumed");
     if (this.cell.matches(".deleted")) this.cell.remove();
   }
 
@@ -138,6 +148,9 @@ export class Editor {
 
 addEventListener("resize", () => editors.forEach((editor) => editor.fit()));
 
+// Another tab has typed on, or has saved.
+addEventListener("storage", () => editors.forEach((editor) => editor.cell.matches(".resumed") && editor.resume()));
+
 addEventListener("beforeunload", (event) => {
-  if ([...editors.values()].some((editor) => editor.isChanged && !editor.isKept)) event.preventDefault();
+  if ([...editors.values()].some((editor) => editor.isChanged && drafts.get(editor.path)?.text !== editor.area.value)) event.preventDefault();
 });

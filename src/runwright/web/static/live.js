@@ -32,11 +32,12 @@ export async function fetchPage() {
 
 /** Anything but success throws a Refusal. */
 export async function send(path, options) {
-  const headers = { Accept: "application/json", ...options.headers };
+  const headers = { Accept: "application/json", "Runwright-User": encodeURIComponent(document.body.dataset.user), ...options.headers };
   const response = await fetch(path, { ...options, headers }).catch(() => {
     throw new Refusal(0, UNREACHABLE);
   });
   if (response.ok) return response;
+  if (response.status === 412) location.reload(); // Another user has signed in since.
   const { error } = await response.json().catch(() => ({}));
   throw new Refusal(response.status, error?.message ?? error ?? UNREACHABLE);
 }
@@ -51,11 +52,19 @@ export async function whileBusy(elements, work) {
   }
 }
 
-export function report(message) {
-  problem.firstElementChild.textContent = message;
-  problem.hidden = !message;
+/** Gives a function that shows a message and perhaps a link in that notice. An empty message hides it. */
+function messagesIn(notice) {
+  notice.addEventListener("click", ({ target }) => target.closest("button, a") && (notice.hidden = true));
+  return (message, link) => {
+    notice.firstElementChild.replaceChildren(message, ...(link ? [" ", Object.assign(document.createElement("a"), link)] : []));
+    notice.hidden = !message;
+  };
 }
-problem.querySelector("button").addEventListener("click", () => report(""));
+
+const news = Object.assign(problem.cloneNode(true), { id: "news", className: "notice", role: "status" });
+problem.before(news);
+export const report = messagesIn(problem);
+export const tell = messagesIn(news);
 
 /**
  * Calls `refresh` while the tab is in view, for as long as it gives the milliseconds until the next

@@ -3,7 +3,8 @@
 import { activate, refillFrames } from "./active.js";
 import { drafts } from "./drafts.js";
 import { Editor, editors, nameOf, sourceOf } from "./editor.js";
-import { ask, keepFresh, morph, parse, report, whileBusy } from "./live.js";
+import { ask, keepFresh, morph, parse, report, send, tell, whileBusy } from "./live.js";
+import { reloadImages } from "./prose.js";
 import "./uploads.js";
 
 const notebook = document.getElementById("notebook");
@@ -12,13 +13,24 @@ const heading = notebook.querySelector("h1");
 const base = notebook.dataset.path;
 const [timeout, pastErrors, filename] = ["timeout", "past-errors", "filename"].map((id) => document.getElementById(id));
 const POLL_MS = 400;
-const NOT_RUN = "Nothing was run, since an edit could not be saved. Your text is kept: run it when the server is back.";
+const DOUBLE_CLICK_MS = 250;
+const TAB_SWITCH_MS = 300;
+const NOT_STORED = ".deleted, .pending";
 
 const pathOf = (cell) => `${base}/cells/${cell.dataset.id}`;
 const byId = (id) => document.getElementById(`cell-${id}`);
-const indexOf = (cell) => [...list.children].filter((each) => each === cell || !each.matches(".deleted")).indexOf(cell);
+const indexOf = (cell) => [...list.children].filter((each) => each === cell || !each.matches(NOT_STORED)).indexOf(cell);
 const limit = () => ({ timeout: timeout.valueAsNumber || null });
+const linkTo = (cell) => ({ href: `#${cell.id}`, textContent: "Show the cell" });
 const control = (name) => notebook.querySelector(`[data-do=${name}]`);
+
+/** The cell that the error message is about. The message goes when that cell is all right. */
+let troubled = null;
+
+function reportAbout(cell, message) {
+  troubled = cell;
+  report(message, cell && linkTo(cell));
+}
 
 const highlighter = new IntersectionObserver(
   (entries) => entries.filter((entry) => entry.isIntersecting).forEach(({ target }) => highlight(target)),
@@ -39,9 +51,37 @@ function highlightWhenSeen() {
 function update(fresh) {
   const cell = byId(fresh.dataset.id);
   if (!cell) return list.append(fresh);
+  const isBack = cell.matches(".deleted");
+  cell.classList.remove("deleted");
   cell.dataset.version = fresh.dataset.version;
+  cell.ariaLabel = fresh.getAttribute("aria-label");
   for (const part of [".bar", ".view", ".output"]) morph(cell.querySelector(part), fresh.querySelector(part));
-  editors.get(cell)?.follow();
+  editors.get(cell)?.follow(isBack);
+  noteFailure(cell);
+}
+
+/** Reports the first failure that the person can't see. */
+function noteFailure(cell) {
+  const state = cell.querySelector(".state")?.dataset.state;
+  if (!["failed", "timed out", "interrupted"].includes(state)) return cell === troubled && !editors.has(cell) && reportAbout(null, "");
+  const { top } = cell.getBoundingClientRect();
+  if (!troubled && (top < 0 || top > innerHeight - 100)) reportAbout(cell, `${nameOf(cell)} ${state === "interrupted" ? "was interrupted" : state}.`);
+}
+
+/** Makes a cell that the server doesn't have. */
+function blankCell(id, type, state) {
+  const cell = document.getElementById("blank").content.firstElementChild.cloneNode(true);
+  cell.id = `cell-${id}`;
+  cell.classList.add(state);
+  Object.assign(cell.dataset, { id, type });
+  return cell;
+}
+
+function markDeleted(cell) {
+  cell.classList.remove("conflict", "pending");
+  cell.classList.add("deleted");
+  if (!editors.has(cell)) cell.remove();
+  else if (!editors.get(cell).isChanged) editors.get(cell).close();
 }
 
 /** The output of a cell that was seen running stays scrolled to its end. */
@@ -51,16 +91,11 @@ function followOutputs() {
 
 function arrange(order) {
   const ids = new Set(order);
-  for (const cell of [...list.children].filter((each) => !ids.has(each.dataset.id))) {
-    cell.classList.replace("conflict", "editing");
-    cell.classList.add("deleted");
-    if (!editors.has(cell)) cell.remove();
-    else if (!editors.get(cell).isChanged) editors.get(cell).close();
-  }
+  [...list.children].filter((each) => !ids.has(each.dataset.id) && !each.matches(".pending")).forEach(markDeleted);
   const focused = document.activeElement;
   let place = list.firstElementChild;
   for (const cell of order.map(byId).filter(Boolean)) {
-    while (place?.matches(".deleted")) place = place.nextElementSibling;
+    while (place !== cell && place?.matches(NOT_STORED)) place = place.nextElementSibling;
     if (cell === place) place = place.nextElementSibling;
     else refillFrames(list.insertBefore(cell, place));
   }
@@ -69,14 +104,16 @@ function arrange(order) {
 
 const refresh = keepFresh(async () => {
   const changes = await (await ask(`${base}/changes?since=${notebook.dataset.revision}`)).json();
-  [...parse(changes.html).children].forEach(update);
+  const fresh = parse(changes.html);
+  if (fresh.querySelector(".output a[download]")) reloadImages();
+  [...fresh.children].forEach(update);
   if (changes.order) arrange(changes.order);
   if (changes.html) highlightWhenSeen(), followOutputs();
   morph(document.getElementById("kernel"), parse(changes.kernel).firstElementChild);
   for (const cell of list.querySelectorAll(".asking, .followed")) cell.classList.toggle("asking", changes.asking.includes(cell.dataset.id));
   control("runAll").disabled = changes.is_busy;
   control("stopAll").hidden = !changes.is_busy;
-  if (heading.textContent !== changes.title) heading.textContent = changes.title;
+  if (heading.textContent !== changes.title) [heading.textContent, document.title] = [changes.title, `${changes.title} · runwright`];
   notebook.dataset.revision = changes.revision;
   for (const [cell, editor] of editors) if (editor.wasCutOff) act("settle", cell);
   return POLL_MS;
@@ -93,20 +130,31 @@ async function settle(cell) {
   const editor = editors.get(cell);
   if (!editor) return true;
   const isSaved = await editor.save();
+  if (isSaved && cell === troubled) reportAbout(null, "");
   await refresh();
   if (isSaved && !editor.isChanged && document.activeElement !== editor.area) editor.close();
   return isSaved;
 }
 
-/** Saves those cells before a run. If one is in conflict, the person is taken to it. */
-async function areSaved(cells) {
+/** Saves those cells first. If one can't be saved, says why nothing was `done`. */
+async function areSaved(cells, done) {
   for (const cell of cells) {
     if (await settle(cell)) continue;
-    if (editors.get(cell)?.wasCutOff) throw new Error(NOT_RUN);
-    edit(cell);
+    const why = editors.get(cell)?.wasCutOff ? "could not be saved. Your text is kept: try again when the server is back" : "is not saved. Choose first what becomes of it";
+    reportAbout(cell, `Nothing was ${done}, since an edit ${why}.`);
     return false;
   }
   return true;
+}
+
+/** Closes a cell's editor. An unsaved edit goes into the history. */
+async function discard(cell) {
+  const editor = editors.get(cell);
+  if (editor?.isChanged && editor.area.value.trim()) {
+    await editor.setAside();
+    tell("Your text is kept in", { href: `${base}/history`, textContent: "History" });
+  }
+  editor?.close();
 }
 
 /** Asks again, with what was typed, for as long as the server refuses it. */
@@ -120,10 +168,25 @@ async function askForName(question, name, path, field) {
   }
 }
 
-async function add(cell) {
-  const { id } = await (await ask(`${base}/cells`, cell)).json();
+/** Shows a new cell with its editor at once, so that no key is lost while the server adds it. */
+function openNew(type, above) {
+  const id = [...crypto.getRandomValues(new Uint8Array(6))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
+  const cell = blankCell(id, type, "pending");
+  if (above) above.after(cell);
+  else list.append(cell);
+  edit(cell);
+  return cell;
+}
+
+async function add(cell, options) {
+  try {
+    await ask(`${base}/cells`, { id: cell.dataset.id, type: cell.dataset.type, ...options });
+  } catch (error) {
+    markDeleted(cell);
+    throw error;
+  }
   await refresh();
-  return byId(id);
+  cell.classList.remove("pending");
 }
 
 async function move(cell, step) {
@@ -147,33 +210,36 @@ const actions = {
   restart: () => ask(`${base}/restart`, {}),
   rename: (cell) => askForName("File name of the cell", nameOf(cell), `${pathOf(cell)}/rename`, "filename"),
   renameNotebook: () => askForName("Title of the notebook", heading.textContent, `${base}/rename`, "title"),
-  discard: (cell) => editors.get(cell).close(),
-  insert: async (cell) => edit(await add({ type: cell.dataset.type, index: indexOf(cell) + 1 })),
+  discard,
+  insert: (cell) => add(cell, { index: indexOf(cell) }),
 
   async run(cell, _, seen) {
-    if (!(await areSaved([cell])) || cell.dataset.type !== "code") return;
+    if (!(await areSaved([cell], "run")) || cell.dataset.type !== "code") return;
     await ask(`${pathOf(cell)}/run`, limit(), `${seen}.${cell.dataset.version}`);
   },
 
   async runAll(_cell, _button, seen) {
-    if (await areSaved([...editors.keys()])) await ask(`${base}/run`, { ...limit(), past_errors: pastErrors.checked }, seen);
+    if (await areSaved([...editors.keys()], "run")) await ask(`${base}/run`, { ...limit(), past_errors: pastErrors.checked }, seen);
   },
 
   async follow(_, link) {
+    if (link.pathname === `${base}/download`) return (await areSaved([...editors.keys()], "downloaded")) && link.cloneNode().click();
     for (const cell of [...editors.keys()]) await settle(cell);
     if (link.hasAttribute("download")) link.cloneNode().click();
     else location.assign(link.href);
   },
 
-  async append(_, { dataset: { type } }) {
-    edit(await add({ type, filename: (type === "code" && filename.value.trim()) || null }));
-    if (type === "code") filename.value = "";
+  async append(cell) {
+    const isCode = cell.dataset.type === "code";
+    await add(cell, { filename: (isCode && filename.value.trim()) || null });
+    if (isCode) filename.value = "";
   },
 
   async remove(cell) {
+    if (cell.matches(".deleted")) return discard(cell);
     if (sourceOf(cell).trim() && !confirm("Delete this cell?")) return;
+    await discard(cell);
     await ask(`${pathOf(cell)}/delete`, {});
-    editors.get(cell)?.close();
     (cell.nextElementSibling ?? cell.previousElementSibling)?.focus();
   },
 
@@ -185,9 +251,10 @@ const actions = {
 
   async addBack(cell) {
     const editor = editors.get(cell);
-    const added = await add({ type: cell.dataset.type, filename: nameOf(cell), content: editor.area.value, index: indexOf(cell) });
+    await send(`${base}/history/${await editor.setAside()}/restore`, { method: "POST", headers: { "Runwright-Form": "1" } });
+    await refresh();
     editor.close();
-    added.focus();
+    cell.focus();
   },
 };
 
@@ -198,27 +265,39 @@ function act(name, cell, button) {
   const seen = notebook.dataset.revision;
   queue = queue.then(async () => {
     try {
-      if (name !== "settle") report("");
+      if (name !== "settle") reportAbout(null, ""), tell("");
       await actions[name](cell, button, seen);
     } catch (error) {
-      report(error.message);
+      reportAbout(null, error.message);
     }
   });
   whileBusy([button], () => queue.then(refresh));
 }
 
-/** Opens the edits that an earlier visit left unsaved, and saves those with no conflict. */
+/** Opens the edits that another tab or an earlier visit has not saved. */
 function resumeEdits() {
   for (const path of drafts.keys().filter((key) => key.startsWith(`${base}/cells/`))) {
     const [draft, id] = [drafts.get(path), path.split("/").at(-1)];
-    let cell = byId(id);
-    if (!cell) {
-      cell = list.appendChild(document.getElementById("deleted").content.firstElementChild.cloneNode(true));
-      Object.assign(cell.dataset, { id, type: draft.type }, draft.filename && { filename: draft.filename });
-    }
-    new Editor(cell, path).resume(draft);
-    act("settle", cell);
+    const cell = byId(id) ?? list.appendChild(blankCell(id, draft.type, "deleted"));
+    if (draft.filename) cell.dataset.filename = draft.filename;
+    new Editor(cell, path).resume();
   }
+  const [first] = editors.keys();
+  if (first?.getBoundingClientRect().top > innerHeight - 100) reportAbout(first, "An edit is not saved.");
+}
+
+let lastClick = {};
+
+/** A browser counts clicks half a second apart as a double click, but a person may mean to run twice. */
+function isDoubleClick({ detail, timeStamp }, button) {
+  const before = lastClick;
+  lastClick = { button, action: button.dataset.do, timeStamp };
+  return detail > 1 && (before.button !== button || before.action !== lastClick.action || timeStamp - before.timeStamp < DOUBLE_CLICK_MS);
+}
+
+function press(button) {
+  const [name, cell] = [button.dataset.do, button.closest(".cell")];
+  act(name, name === "append" || name === "insert" ? openNew((cell ?? button).dataset.type, cell) : cell, button);
 }
 
 function rememberOptions() {
@@ -236,13 +315,18 @@ document.addEventListener("click", (event) => {
   act("follow", null, link);
 });
 
-filename.addEventListener("keydown", ({ key, isComposing }) => key === "Enter" && !isComposing && control("append").click());
+filename.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.isComposing) return;
+  event.preventDefault(); // Or the key would go on to the new editor.
+  control("append").click();
+});
 
-notebook.addEventListener("click", ({ target }) => {
+notebook.addEventListener("click", (event) => {
+  const { target } = event;
   const button = target.closest("[data-do]");
   const source = target.closest(".source");
   const selection = getSelection();
-  if (button) return act(button.dataset.do, target.closest(".cell"), button);
+  if (button) return isDoubleClick(event, button) || press(button);
   if (!source || !selection.isCollapsed) return;
   const before = new Range();
   before.selectNodeContents(source);
@@ -259,7 +343,10 @@ addEventListener("mousedown", () => {
 });
 list.addEventListener("focusout", ({ target }) => {
   const cell = target.closest(".cell");
-  if (target.matches("textarea")) pointerUp.then(() => act("settle", cell));
+  if (!target.matches("textarea")) return;
+  if (document.activeElement !== target) return pointerUp.then(() => act("settle", cell));
+  // The window has lost the focus. Save for an agent's window beside it, but not for another tab.
+  setTimeout(() => document.hidden || act("settle", cell), TAB_SWITCH_MS);
 });
 
 list.addEventListener("keydown", (event) => {

@@ -17,7 +17,7 @@ export const refreshLive = live?.dataset.every && keepFresh(patchLive, Number(li
 function guardClick(event) {
   const button = event.target.closest("button");
   const question = event.target.closest("[data-confirm]")?.dataset.confirm;
-  if ((button && (event.detail > 1 || button.ariaBusy)) || (question && !confirm(question))) {
+  if ((button && ((event.detail > 1 && !("repeats" in button.dataset)) || button.ariaBusy)) || (question && !confirm(question))) {
     event.preventDefault();
     event.stopPropagation();
   }

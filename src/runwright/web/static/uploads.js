@@ -1,9 +1,9 @@
 // Puts files into a notebook's folder: those that are chosen, and those dropped on the page.
 
-import { ask, report, send } from "./live.js";
+import { ask, report, send, tell } from "./live.js";
 
-const status = document.getElementById("uploading");
-const { path, most } = status.dataset;
+const { path, most } = document.getElementById("uploading").dataset;
+const toFiles = location.pathname === path ? null : { href: path, textContent: "Files" };
 let queue = Promise.resolve();
 let uploading = 0;
 
@@ -14,7 +14,7 @@ async function put(files) {
     // The server would cut such an upload off, and the browser would show no reason.
     if (file.size > Number(most)) throw new Error(`${file.name} is too large. The server's --file-size-limit sets how large a file may be.`);
     if (present.has(file.name) && !confirm(`Replace ${file.name}?`)) continue;
-    status.textContent = `Uploading ${file.name}…`;
+    tell(`Uploading ${file.name}…`);
     await send(`${path}/${encodeURIComponent(file.name)}`, { method: "PUT", body: file });
     added.push(file.name);
   }
@@ -28,9 +28,9 @@ export function upload(files) {
     try {
       report("");
       const added = await put(files);
-      status.textContent = added.length ? `Added ${added.join(", ")}. Cells can open ${added.length > 1 ? "them" : "it"} by that name.` : "";
+      tell(added.length ? `Added ${added.join(", ")}. Cells can open ${added.length > 1 ? "them" : "it"} by that name.` : "", toFiles);
     } catch (error) {
-      status.textContent = "";
+      tell("");
       report(error.message);
     }
     uploading--;

@@ -28,6 +28,14 @@ PHRASES = {
     "Raise max_tokens (or max_usd, if the budget lowered it), or lower reasoning_effort.": (
         "Press Run again, and raise Tokens in a reply or the ceiling, or lower Reasoning effort."
     ),
+    "Lower max_tokens or RUNWRIGHT_MAX_OUTPUT_TOKENS.": "Lower Tokens in a reply.",
+    ", lower MAX_PARALLEL_RUNS, or": ", or",
+    "To wait longer, raise RUNWRIGHT_MODEL_IDLE_TIMEOUT.": (
+        "The server's --model-idle-timeout sets how long a model may be silent."
+    ),
+    "Raise NODE_TIMEOUT_SECONDS, lower reasoning_effort, or name a faster model.": (
+        "Try again later, or start the server with a higher --node-timeout-seconds."
+    ),
     "Budget exceeded: max_steps is": "It reached its limit of steps, which is",
     "Budget exceeded: max_tool_calls is": "It reached its limit of tool calls, which is",
     "Budget exceeded: max_code_runs is": "It reached its limit of code runs, which is",

@@ -79,6 +79,8 @@ class HistoryItem(Shape):
     content: str
     deleted: bool
     replaced_at: datetime
+    author: str | None
+    unsaved: bool
 
 
 class History(Acknowledged):

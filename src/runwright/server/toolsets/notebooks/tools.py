@@ -272,7 +272,7 @@ async def cell_create(call: Call, arguments: CreateCell) -> shapes.EditedAndRun 
     new = model.NewCell(
         type=arguments.type, content=arguments.content, filename=arguments.filename or None
     )
-    cell = await notebooks.add_cell(call.user, session_id, new, arguments.index)
+    cell = await notebooks.add_cell(call.user, session_id, new, arguments.index, "agent")
     try:
         return await _edited(call, arguments, cell)
     except RunwrightError:
