@@ -113,6 +113,30 @@ async def test_a_deleted_cell_comes_back_in_its_place(make_app, database_url):
         await notebooks.history("you", ids[1])
 
 
+async def test_an_unsaved_edit_is_kept_and_comes_back_in_any_case(make_app, database_url):
+    notebooks = make_app(database_url=database_url).notebooks
+    listed = NewCell(id="a", type="code", content="pandas", filename="requirements.txt")
+    ids = ("me", (await notebooks.create("me", "Book", "python", cells=[listed])).id)
+    await notebooks.delete_cell(*ids, "a")
+    await notebooks.add_cell(*ids, listed.model_copy(update={"id": "b"}), author="agent")
+    for edit in (
+        listed.model_copy(update={"content": "numpy"}),
+        NewCell(id="never-stored", type="markdown", content="Notes"),
+    ):
+        await notebooks.restore(*ids, await notebooks.set_aside(*ids, edit), "person")
+    assert [cell.content for cell in await notebooks.cells(*ids)] == ["numpy", "Notes"]
+    assert [
+        (each.content, each.author, each.unsaved) for each in await notebooks.history(*ids)
+    ] == [
+        ("Notes", "person", True),
+        ("pandas", "agent", False),
+        ("numpy", "person", True),
+        ("pandas", None, False),
+    ]
+    with pytest.raises(NotFound):
+        await notebooks.set_aside("you", ids[1], listed)
+
+
 async def test_the_oldest_history_goes_beyond_the_limit(make_app):
     notebooks = make_app().notebooks
     cell = NewCell(id="a", type="markdown", content="first")

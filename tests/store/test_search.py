@@ -70,6 +70,9 @@ async def test_the_index_follows_every_change(app):
     await books.rename(*ids, "Orchard")
     assert await titles(app, "plums") == await titles(app, "harvest") == []
     assert await titles(app, "orchard figs") == ["Orchard"]
+    assert await titles(app, "cell1.ts") == ["Orchard"]
+    await books.update_cell(*ids, "one", "figs = 1", filename="baskets.ts")
+    assert (await titles(app, "cell1"), await titles(app, "baskets figs")) == ([], ["Orchard"])
     await books.delete_cell(*ids, "one")
     assert await titles(app, "figs") == []
     await books.restore(*ids, (await books.history(*ids))[0].id)
@@ -109,5 +112,10 @@ async def test_what_an_earlier_release_stored_is_found_by_words(make_app, home):
     user = app.settings.user
     found = await app.notebooks.search(user, "notes 日本 cafe", in_cells=True)
     assert [notebook.id for notebook in found.notebooks] == [ids["notebook"]]
+    name = next(
+        filter(None, (c.filename for c in await app.notebooks.cells(user, ids["notebook"])))
+    )
+    found = await app.notebooks.search(user, name, in_cells=True)
+    assert ids["notebook"] in [notebook.id for notebook in found.notebooks]
     task = (await app.runs.detail(user, ids["run"])).task
     assert ids["run"] in [run.run_id for run in await app.runs.recent(user, words=task.upper())]

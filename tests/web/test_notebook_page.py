@@ -604,7 +604,8 @@ async def test_what_happens_out_of_sight_is_told_and_each_click_counts(visit, ta
 
 @in_both_browsers
 async def test_a_text_cell_shows_the_notebooks_images_and_follows_links(visit, tab, agent):
-    draw = "open('a chart.svg', 'w').write('<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"7\" height=\"7\"/>')"
+    drawing = '<svg xmlns="http://www.w3.org/2000/svg" width="7" height="7"/>'
+    draw = f"open('a chart.svg', 'w').write({drawing!r})"
     book, _ = await new_notebook(agent, draw, "pass\n" * 80)
     text = "![chart](a%20chart.svg) [the file](<./a chart.svg>) [jump](#Größe-2) [back](#here)"
     top = '<a id="here"></a>\n\n## Größe 2\n![up](../x.png)'

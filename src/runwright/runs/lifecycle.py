@@ -28,6 +28,7 @@ from runwright.gate.journal import close_journal
 from runwright.models.ledger import open_account
 from runwright.operations.states import UNFINISHED
 from runwright.rights import Rights
+from runwright.runs import questions
 from runwright.runs.records import ANSWER, Outcome, Run, RunStatus
 from runwright.runs.scrubbing import scrub_run
 from runwright.store import search
@@ -66,7 +67,7 @@ _AT_ATTEMPT = update(runs).where(
 _CLOSE_NODES = (
     update(nodes)
     .where(nodes.c.run_id == bindparam("run"), nodes.c.finished_at.is_(None))
-    .values(status=case((nodes.c.status == "running", "canceled"), else_="skipped"), partial=None)
+    .values(status=case((nodes.c.status == "running", "canceled"), else_="skipped"))
 )
 _CHILDREN = select(runs.c.id).where(
     runs.c.status.in_(UNFINISHED),
@@ -104,10 +105,11 @@ def insert_run(connection: Connection, run: Run, label: str | None) -> Run | Non
     """Stores a run and opens its account. Returns None if the run was stored already."""
     if connection.scalar(_EXISTS, {"run": run.id}):
         return None
+    title, searched = questions.take_up(connection, run)
     row = run.model_dump(exclude={"user", "rights"}) | {
         "owner": run.user,
         "rights": run.rights and run.rights.to_json(),
-        "title": run.task[:TITLE_LENGTH],
+        "title": title[:TITLE_LENGTH],
         "parent_id": run.ancestors[-1] if run.ancestors else None,
         "updated_at": run.created_at,
         "claimed_at": run.created_at if run.executor else None,
@@ -115,7 +117,7 @@ def insert_run(connection: Connection, run: Run, label: str | None) -> Run | Non
     connection.execute(_NEW_RUN, row)
     notify(connection, NEW_RUNS)
     if not run.ancestors:
-        search.add_run(connection, run.user, run.id, run.task)
+        search.add_run(connection, run.user, run.id, searched)
     open_account(connection, run.account, run.max_usd, label)
     add_event(connection, run.id, run.user, "created", f"Run created ({run.mode})")
     return run
@@ -289,6 +291,7 @@ def _final_values(outcome: Outcome) -> dict[str, Any]:
         "summary": outcome.summary,
         "error": outcome.error,
         "error_code": outcome.error_code,
+        "question": "open" if outcome.error_code == questions.NEEDS_INPUT else None,
         "finished_at": now(),
         "waiting_for": None,
         **({} if outcome.data is None else {"data": outcome.data}),

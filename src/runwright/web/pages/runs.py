@@ -34,8 +34,13 @@ class RunQuery(BaseModel):
 
 async def show_list(visit: Visit) -> Response:
     wanted = visit.query(RunQuery)
-    page = {"limit": PAGE_SIZE + 1, "words": wanted.q.strip(), "before": wanted.before}
-    recent = partial(visit.app.runs.recent, visit.user, **page)
+    recent = partial(
+        visit.app.runs.recent,
+        visit.user,
+        limit=PAGE_SIZE + 1,
+        words=wanted.q.strip(),
+        before=wanted.before,
+    )
     # A task that ends with a question is stored as failed, but it waits for the person.
     asking = False if wanted.status == "failed" else None
     runs = await recent(status=wanted.status, fold=wanted.fold, asking=asking)

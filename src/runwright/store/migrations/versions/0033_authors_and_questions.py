@@ -5,8 +5,8 @@ from alembic import op
 
 from runwright.store.words import indexed_terms
 
-revision = "0032"
-down_revision = "0031"
+revision = "0033"
+down_revision = "0032"
 
 HAS_QUESTION = sa.text("question IS NOT NULL")
 FILENAMES = "SELECT owner, notebook_id, id, filename FROM notebook_cells WHERE filename IS NOT NULL"

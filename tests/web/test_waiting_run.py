@@ -1,0 +1,34 @@
+"""A run that waits for a person is cancelled on its page."""
+
+import gc
+
+import pytest
+from playwright.async_api import expect
+
+from runwright.server.http.listener import listening
+from runwright.web.application import web_page
+from runwright.web.site import Site
+from tests.approvals.support import Shop, post, waiting
+from tests.saved.support import save
+from tests.web.support import in_both_browsers
+
+pytestmark = pytest.mark.anyio
+
+
+@in_both_browsers
+async def test_cancelling_a_waiting_run_logs_no_error(make_app, home, tab, caplog):
+    shop, app = Shop(home), make_app(user="ada", port=0)
+    code = f"from sandbox_py import call_tool\nasync def main(): await {post('hi')}"
+    await save(app, "greet", code, "ada", uses=["shop.post"])
+    run_id = await app.saved.start("ada", "greet", {})
+    await waiting(app)
+    site = Site(app, is_local=True)
+    async with listening(web_page(site), app.settings) as url:
+        await tab.goto(url + await site.access.new_link())
+        await tab.goto(f"{url}/runs/{run_id}")
+        await tab.get_by_role("button", name="Cancel the run").click()
+        await expect(tab.locator("#status")).to_have_text("canceled")
+    await app.aclose()
+    gc.collect()  # An overlooked error is logged when its future is freed.
+    assert not shop.posts
+    assert not [each.message for each in caplog.records if each.levelname == "ERROR"]
