@@ -125,7 +125,11 @@ export function morph(old, fresh) {
     else old.setAttribute(name, value);
   }
   const ids = new Set([...fresh.children].map((child) => child.id));
-  for (const child of [...old.children]) if (child.id && !ids.has(child.id)) child.remove();
+  for (const child of [...old.children].filter(({ id }) => id && !ids.has(id))) {
+    // The blank after it goes too, or the next element would be out of step, and be replaced.
+    if (child.nextSibling?.nodeType === Node.TEXT_NODE && !child.nextSibling.data.trim()) child.nextSibling.remove();
+    child.remove();
+  }
   let place = old.firstChild;
   for (const child of [...fresh.childNodes]) {
     if (!place || (place.id || "") !== (child.id || "")) {
