@@ -25,11 +25,14 @@ from runwright.web.pages import (
     cells,
     files,
     home,
+    job_code,
+    job_state,
     new_run,
     notebooks,
     outputs,
     runs,
     saved,
+    schedules,
     signin,
     tools,
 )
@@ -58,7 +61,10 @@ STATUSES = {
     RunwrightError: 400,
 }
 PUBLIC_ROUTES = signin.public_routes | outputs.public_routes
-PAGES = (home, notebooks, cells, outputs, files, new_run, runs, saved, tools, approvals, signin)
+PAGES = (
+    *(home, notebooks, cells, outputs, files, new_run, runs, tools, approvals, signin),
+    *(saved, schedules, job_code, job_state),
+)
 PRIVATE_ROUTES = {address: handler for page in PAGES for address, handler in page.routes.items()}
 TAKE_A_BODY = {
     *(cells.add, cells.edit, cells.rename, cells.move, cells.run, cells.run_all, files.upload),
@@ -69,7 +75,9 @@ TAKE_A_BODY = {
         cells.set_aside,
         signin.with_token,
     ),
-    *(new_run.create, new_run.continue_task, saved.run, saved.add_schedule),
+    *(new_run.create, new_run.continue_task, saved.run, saved.dry_run, job_state.set_state),
+    *(job_code.test, job_code.review, job_code.save, job_code.repair, job_code.restore),
+    *(schedules.add, schedules.edit, schedules.set_secret),
     *(approvals.approve, approvals.deny, approvals.skip, approvals.revoke),
 }
 """Any other handler would ignore a body, so a request with one is refused."""

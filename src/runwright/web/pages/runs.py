@@ -14,6 +14,7 @@ from runwright.operations.states import UNFINISHED
 from runwright.planner.records import KIND as PLANNER
 from runwright.runs.records import Event, RunDetail, RunStatus
 from runwright.runs.request import KIND as MODELS
+from runwright.web.pages.job_run import story_of
 from runwright.web.pages.new_run import form_of, is_repeatable, with_earlier
 from runwright.web.site import Moment, Routes, Visit, see_other
 from runwright.web.views.graph import draw
@@ -58,7 +59,7 @@ async def show(visit: Visit) -> Response:
     template, details_of = {
         PLANNER: ("run_planner.html", _of_planner),
         "eval": ("run_eval.html", _of_eval),
-        "tool": ("run_tool.html", _of_tool),
+        "tool": ("run_tool.html", story_of),
     }.get(run.kind, ("run_models.html", _of_models))
     return await visit.page(
         template,
@@ -128,10 +129,6 @@ async def _notebook_exists(visit: Visit, notebook_id: str) -> bool:
     except NotFound:
         return False
     return True
-
-
-async def _of_tool(visit: Visit, run: RunDetail) -> dict[str, Any]:
-    return {"tool": run.task.split()[0].partition(".")[2]}
 
 
 async def _of_eval(visit: Visit, run: RunDetail) -> dict[str, Any]:

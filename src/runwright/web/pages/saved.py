@@ -97,7 +97,7 @@ async def show(visit: Visit) -> Response:
 
 async def show_history(visit: Visit) -> Response:
     tool, wanted = await live_tool(visit), visit.query(HistoryQuery)
-    end_of_day = wanted.until and datetime.combine(wanted.until, time.max, UTC)
+    end_of_day = datetime.combine(wanted.until, time.max, UTC) if wanted.until else None
     found = await visit.app.saved.history(
         *(visit.user, tool.name, RUNS_AT_ONCE + 1, wanted.schedule),
         status=wanted.status,

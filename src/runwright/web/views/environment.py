@@ -16,7 +16,7 @@ from runwright.models.prices import format_usd
 from runwright.notebooks.html.blocks import blocks, verdict
 from runwright.notebooks.html.markup import Attachments, Formatter
 from runwright.settings import Settings
-from runwright.web.views import tool_form
+from runwright.web.views import jobs, tool_form
 from runwright.web.views.wording import in_cell_words, in_page_words, node_name, without_hint
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
@@ -57,6 +57,7 @@ def build_environment(settings: Settings, *, is_local: bool) -> Environment:
         once=once,
         display=display,
         tool_form=tool_form,
+        job_words=jobs,
         attachments_at=attachments_at,
     )
     return environment
