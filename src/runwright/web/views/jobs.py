@@ -35,6 +35,7 @@ STATES = {
     "stopped": ("won't fire", "stopped"),
     "narrowed": ("has lost rights", "stopped"),
     "paused": ("paused", "stopped"),
+    "partly_paused": ("partly paused", "stopped"),
     "new": ("new", "new"),
     "ok": ("ok", "ok"),
     "unscheduled": ("no schedule", "new"),
@@ -81,10 +82,6 @@ class JobRow:
     def next_run(self) -> datetime | None:
         return min(filter(None, (each.next_run for each in self.schedules)), default=None)
 
-    @property
-    def is_paused(self) -> bool:
-        return all(each.health == "paused" for each in self.schedules)
-
 
 def rows(names: Sequence[str], status: HomeStatus, noticed: Sequence["Schedule"]) -> list[JobRow]:
     """Gives each tool its worst state, and lists those in trouble first."""
@@ -92,18 +89,18 @@ def rows(names: Sequence[str], status: HomeStatus, noticed: Sequence["Schedule"]
     schedules: dict[str, list[JobHealth]] = defaultdict(list)
     for health in status.jobs:
         schedules[health.tool].append(health)
-        states[health.tool].append(health.health)
+    for name, own in schedules.items():
+        found = {each.health for each in own}
+        states[name] += [x for x in ("stopped", "new", "ok") if x in found]
+        if "paused" in found:
+            states[name].append("paused" if len(found) == 1 else "partly_paused")
     for incident in status.incidents:
         states[incident.tool].append(_state_of(incident))
     for schedule in noticed:
         states[schedule.tool].append(_state_of_notice(schedule))
-    found = [
-        JobRow(
-            name, min(states[name], key=_RANKS.__getitem__, default="unscheduled"), schedules[name]
-        )
-        for name in names
-    ]
-    return sorted(found, key=lambda row: _RANKS["ok" if row.state == "new" else row.state])
+    worst = {x: min(states[x], key=_RANKS.__getitem__, default="unscheduled") for x in names}
+    order = sorted(names, key=lambda name: _RANKS["ok" if worst[name] == "new" else worst[name]])
+    return [JobRow(name, worst[name], schedules[name]) for name in order]
 
 
 def schedule_state(schedule: "Schedule", incidents: Sequence[Incident]) -> tuple[str, str]:
@@ -198,7 +195,8 @@ def event_parts(event: JsonObject) -> JsonObject:
 
 
 def _state_of(incident: Incident) -> str:
-    return "halted" if incident.kind == "paused" else incident.kind
+    kind = "halted" if incident.kind == "paused" else incident.kind
+    return kind if kind in STATES else "failing"
 
 
 def _state_of_notice(schedule: "Schedule") -> str:
