@@ -52,3 +52,9 @@ def open_file(parent: int, name: str, flags: int) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+def leads_through(path: Path, folders: set[Path]) -> bool:
+    """Says whether a file, or any link on the way to it, is in one of the folders."""
+    steps = (Path(os.path.realpath(step)) for step in (path, *path.parents))
+    return any(step in folders or not folders.isdisjoint(step.parents) for step in steps)

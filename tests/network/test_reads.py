@@ -9,7 +9,7 @@ from graphql import build_schema, graphql_sync
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runwright.network.messages import Origin, Request
+from runwright.transport.messages import Origin, Request
 from tests.network.support import cell, needs_bubblewrap, plan
 
 pytestmark = pytest.mark.anyio

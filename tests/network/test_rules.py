@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runwright.errors import InvalidInput, Unavailable
-from runwright.network.addresses import AddressRule
-from runwright.network.bodies import PIECE_BYTES
-from runwright.network.compression import decompressed
 from runwright.secret_filter import SecretFilter, spellings
 from runwright.settings import load_settings
 from runwright.settings.hosts import HostPattern
+from runwright.transport.addresses import AddressRule
+from runwright.transport.bodies import PIECE_BYTES
+from runwright.transport.compression import decompressed
 from tests.network.support import CORE, KEY
 
 pytestmark = pytest.mark.anyio

@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from runwright.errors import Unavailable
-from runwright.network.addresses import AddressRule
-from runwright.network.messages import Origin, Request
-from runwright.network.upstream import Upstream
 from runwright.settings.hosts import HostPattern
+from runwright.transport.addresses import AddressRule
+from runwright.transport.messages import Origin, Request
+from runwright.transport.upstream import Upstream
 from tests.network.support import plan
 from tests.support.api import Api, Handler
 

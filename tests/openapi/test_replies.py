@@ -95,7 +95,7 @@ async def test_a_write_is_sent_once_and_a_lost_answer_is_unknown(shop, service):
     ended.set()
     assert result["outcome"] == "unknown" and "--tool-timeout" in result["error"]
     shop.open(baseUrl=f"http://127.0.0.1:{free_port()}")
-    assert "can't connect" in await shop.refused("post")
+    assert "can't be reached" in await shop.refused("post")
 
 
 async def test_a_redirect_is_followed_only_as_the_same_request_to_the_same_origin(
@@ -192,3 +192,65 @@ async def test_a_jobs_next_run_repeats_neither_a_write_nor_one_in_doubt(shop, se
         ("/find", b""),
         ("/a", b'{"text":"2 2"}'),
     ]
+
+
+async def test_a_get_that_the_flag_confirms_is_a_write_and_is_sent_once(shop, service):
+    shop.open(SHOP, settings={"confirm_tools": ["shop.auth.*"]})
+    await shop.sent("look")
+    service.replies["/revoke"] = HANG_UP
+    assert (await shop.call("auth.revoke"))["outcome"] == "unknown"
+    assert [each.target for each in service.seen] == ["/a", "/revoke"]
+    assert not await shop.toolbox.only_reads("shop", "auth.revoke")
+
+
+async def test_a_write_stays_done_if_its_reply_grows_past_the_limit(shop, service):
+    shop.open(SHOP, settings={"tool_result_limit": 2000})
+    service.replies["/a"] = reply(b"\xff" * 1900, 201, content_type="application/pdf")
+    result = await shop.call("post")
+    assert (result["outcome"], result["status"], result["data"]) == ("ok", 201, None)
+    assert "over the limit" in result["logs"][0]
+    assert "over the limit" in (await shop.call("look"))["error"]
+
+
+async def test_an_upload_that_is_refused_early_has_the_services_answer(shop):
+    async def refuse(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 413 Too Large\r\nContent-Length: 9\r\n\r\n1 MB only")
+        writer.transport.abort()
+
+    async with await asyncio.start_server(refuse, "127.0.0.1") as server:
+        shop.open(SHOP, baseUrl=f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        result = await shop.call("post", text="x" * 8_000_000)
+    assert result["outcome"] == "failed" and "1 MB only" in result["error"]
+
+
+async def test_keys_in_unusual_places_stay_out_of_results(shop, service):
+    keys = ["in-path-0123456789", "in-query-1", "in-header-2", "in-list-3"]
+    schemes = {
+        "a": {"type": "apiKey", "in": "query", "name": "appid"},
+        "b": {"type": "apiKey", "in": "header", "name": "X-Shop"},
+    }
+    shop.open(
+        SHOP | {"components": {"securitySchemes": schemes}},
+        baseUrl=f"{service.url}/bot{keys[0]}/v1?appid={keys[1]}",
+        headers={"X-Shop": keys[2], "Authorization": f'Token token="{keys[3]}", realm=a'},
+    )
+    path, said = f"/bot{keys[0]}/v1/a", " ".join(keys[1:])
+    for scripted in (
+        reply(f"Cannot GET {path} with {said}", 404, link=f"<?appid={keys[1]}>"),
+        reply(said.encode("utf-16"), content_type="text/plain; charset=utf-16"),
+    ):
+        service.replies[path] = scripted
+        result = await shop.call("look")
+        assert "*** *** ***" in result["data"] and "in-" not in str(result).replace("plain", "")
+
+    service.replies[path] = reply(status=301, location="/b?page=2")
+    assert (await shop.sent("look")).target == f"/b?page=2&appid={keys[1]}"
+
+
+async def test_a_key_for_this_machine_goes_to_no_proxy(shop, other_service, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", other_service.url)
+    shop.open(SHOP, headers={"X-Key": KEY})
+    assert (await shop.call("look"))["successful"] and not other_service.seen

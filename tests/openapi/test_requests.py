@@ -193,3 +193,52 @@ async def test_swagger_2(shop):
     seen = await shop.sent("file", file={"filename": "a.txt", "content": "hi"}, ids=[1, 2])
     assert seen.parts == [("file", "a.txt", "text/plain", b"hi"), ("ids", None, None, b"1,2")]
     assert (await shop.sent("add", name="Rex")).json == {"name": "Rex"}
+
+
+async def test_a_path_value_cannot_lead_to_another_operation(shop):
+    whole = parameter("path", "path", **{"x-multi-segment": True})
+    paths = {
+        "/users/{name}": {"delete": operation("drop"), "get": operation("user")},
+        "/users/all": {"delete": operation("drop_all")},
+        "/users/{name}/keys/": {"delete": operation("drop_keys")},
+        "/users/{name}/{list}.csv": {"get": operation("export")},
+        "/users/{name}/posts.csv": {"get": operation("posts")},
+        "/files/{path}": {"get": operation("file", whole)},
+        "/v1/{+name}:stop": {"post": operation("stop")},
+    }
+    shop.open(spec(paths), denyTools=["drop_*"])
+    # Many frameworks decode a path before they route it.
+    for name, other in {"ada/keys": "drop_keys", "ada%2Fkeys/": "drop_keys", "all": "all"}.items():
+        assert other in await shop.refused("drop", name=name)
+    assert "'export'" in await shop.refused("user", name="ada/x.csv")
+    assert "'posts'" in await shop.refused("export", name="ada", list="posts")
+    assert (await shop.sent("posts", name="ada")).target == "/users/ada/posts.csv"
+    assert (await shop.sent("user", name="all")).target == "/users/all"
+    assert (await shop.sent("drop", name="team/ada")).target == "/users/team%2Fada"
+
+    assert (await shop.sent("file", path="a b/c?.md")).target == "/files/a%20b/c%3F.md"
+    assert (await shop.sent("stop", name="jobs/7")).target == "/v1/jobs/7:stop"
+    assert "path" in await shop.refused("file", path="a/../../users")
+
+
+async def test_an_entrys_content_type_mislabels_no_body(shop):
+    kinds = ["application/x-www-form-urlencoded", "application/merge-patch+json"]
+    paths = {
+        f"/{n}": {"post": operation(f"op{n}", body=record(a=TEXT), media=media)}
+        for n, media in enumerate([*kinds, "application/json"])
+    }
+    shop.open(spec(paths), headers={"Content-Type": "application/vnd.api+json"})
+    sent = [(await shop.sent(f"op{n}", a="x")).headers["content-type"] for n in range(3)]
+    assert sent == [*kinds, "application/vnd.api+json"]
+
+
+async def test_a_post_that_is_listed_as_a_read_cannot_be_made_to_write(shop):
+    paths = {
+        "/graphql": {"post": operation("ask", body=record(query=TEXT))},
+        "/find": {"post": operation("find", parameter("filter", schema={}))},
+    }
+    shop.open(spec(paths), readOnlyTools=["*"])
+    await shop.sent("ask", query="{a}")
+    await shop.sent("find", filter={"a": 1})
+    assert "counts as a read" in await shop.refused("ask", query="query A{a} mutation A{b}")
+    assert "counts as a read" in await shop.refused("find", filter={"_method": "DELETE"})

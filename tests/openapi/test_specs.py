@@ -155,6 +155,8 @@ async def test_a_spec_or_entry_that_cannot_be_used_says_why(shop):
         ({"baseUrl": "shop.example"}, '"baseUrl" must be'),
         ({"openapi": "ftp://shop.example/a"}, '"openapi" must be'),
         ({"oauth": {"clientId": "a"}}, 'keys in "headers"'),
+        ({"headers": {"Host": "shop.example"}}, "sets the header Host itself"),
+        ({"headers": {"X-Key: a": ""}}, "a name that HTTP forbids"),
         ({"headers": {"X-Key": "${NO_SUCH_KEY}"}}, "secrets set NO_SUCH_KEY"),
     ]:
         write_config(shop.home, shop={"openapi": "spec"} | keys)
@@ -176,7 +178,7 @@ async def test_keys_go_only_to_the_entrys_own_address(shop, service, other_servi
     own_spec = {"openapi": f"{service.url}/spec", "headers": KEYS}
     advice = f'add "baseUrl": "{other_service.url}"'
     service.replies["/spec"] = reply(elsewhere)
-    for keys in (own_spec, own_spec | {"headers": {}}, {"headers": KEYS}):
+    for keys in (own_spec, own_spec | {"headers": {}}):
         shop.open(elsewhere, baseUrl=None, **keys)
         assert advice in (await shop.status()).problem
     shop.open(**own_spec, baseUrl=other_service.url + "/v2")
@@ -223,3 +225,34 @@ async def test_a_stored_copy_serves_while_the_spec_is_down(shop, service, other_
     answered.set()
     await shop.sent("pong")
     assert (await shop.status()).warnings is None
+
+
+async def test_a_file_may_name_the_server_for_its_keys_if_that_is_beyond_doubt(shop, tmp_path):
+    own = {"url": f"{shop.service.url}/v1"}
+    shop.open(PING | {"servers": [own]}, baseUrl=None, headers=KEYS)
+    seen = await shop.sent("ping")
+    assert (seen.target, seen.headers["authorization"]) == ("/v1/ping", KEYS["Authorization"])
+
+    # These are only listed, so nothing is sent to them.
+    tenant = {"url": "https://{name}.shop.invalid", "variables": {"name": {"default": "demo"}}}
+    doubtful = [[own, {"url": "https://shop.invalid"}], [tenant]]
+    doubtful += [[{"url": url}] for url in ("http://shop.invalid", "https://your-shop.invalid")]
+    for servers in doubtful:
+        shop.file.write_text(json.dumps(PING | {"servers": servers}))
+        assert 'add "baseUrl"' in (await shop.status()).problem
+
+    (folder := tmp_path / "shared").mkdir()
+    shop.file = folder / "spec.json"
+    entry = {"openapi": str(shop.file), "baseUrl": None, "settings": {"mount": [f"{folder}:rw"]}}
+    for headers in (KEYS, {}):
+        shop.open(PING | {"servers": [own]}, headers=headers, **entry)
+        assert 'add "baseUrl"' in (await shop.status()).problem
+
+
+async def test_yes_and_no_in_yaml_are_booleans_where_only_those_fit(shop):
+    shop.open(
+        "openapi: 3.0.0\npaths:\n  /a:\n    get:\n      operationId: find\n      parameters:\n"
+        "        - {name: on, in: query, required: Yes, explode: yes, schema: {type: array}}\n"
+    )
+    assert (await shop.sent("find", on=[1, 2])).target == "/a?on=1&on=2"
+    assert "required" in await shop.refused("find")

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 
 from runwright.gate.effect import Effect, Target
 from runwright.json_values import JsonObject
-from runwright.network.bodies import BodyDigest, boundary_of
-from runwright.network.messages import SMALL_BODY, Request, Upload, as_text
 from runwright.rights import Rights
+from runwright.transport.bodies import BodyDigest, boundary_of
+from runwright.transport.messages import SMALL_BODY, Request, Upload, as_text
 
 MOST_SHOWN_BYTES = 256 * 1024
 PREVIEW_BYTES = 2000

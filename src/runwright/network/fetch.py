@@ -16,9 +16,13 @@ from runwright import __version__
 from runwright.errors import InvalidInput, LimitExceeded, describe_problems
 from runwright.gate.results import Outcome
 from runwright.json_values import JsonObject
-from runwright.network.compression import compressions, decompressed, is_part
-from runwright.network.connection import MAX_HEAD_BYTES
-from runwright.network.messages import (
+from runwright.network.requester import Requester
+from runwright.network.secrets import has_placeholder
+from runwright.sandbox.broker import Broker
+from runwright.settings.hosts import DEFAULT_PORTS, join_host
+from runwright.transport.compression import compressions, decompressed, is_part
+from runwright.transport.connection import MAX_HEAD_BYTES
+from runwright.transport.messages import (
     FinishedReply,
     Origin,
     Request,
@@ -30,10 +34,6 @@ from runwright.network.messages import (
     read_whole,
     without,
 )
-from runwright.network.requester import Requester
-from runwright.network.secrets import has_placeholder
-from runwright.sandbox.broker import Broker
-from runwright.settings.hosts import DEFAULT_PORTS, join_host
 from runwright.work import WorkContext, current_scopes, innermost
 
 MOST_REDIRECTS = 20

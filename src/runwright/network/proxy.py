@@ -11,11 +11,11 @@ import h11
 
 from runwright.concurrency import TaskSet
 from runwright.network.certificates import Authority
-from runwright.network.connection import HttpConnection
 from runwright.network.proxy_session import PortCaller, ProxySession
 from runwright.network.requester import Requester
 from runwright.sandbox.broker import Broker
 from runwright.settings.network import NetworkSettings
+from runwright.transport.connection import HttpConnection
 from runwright.work import WorkContext
 
 BACKLOG = 512

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 
 import h11
 
-from runwright.network.connection import HttpConnection
-from runwright.network.messages import (
+from runwright.network.retries import HANG_UP_SECONDS
+from runwright.transport.connection import HttpConnection
+from runwright.transport.messages import (
     SMALL_BODY,
     FinishedReply,
     Headers,
@@ -18,7 +19,6 @@ from runwright.network.messages import (
     header,
     read_whole,
 )
-from runwright.network.retries import HANG_UP_SECONDS
 from runwright.work import WorkContext
 
 MOST_REASON_CHARACTERS = 500

@@ -10,10 +10,13 @@ import h11
 
 from runwright import tracing
 from runwright.errors import InvalidInput, RunwrightError
-from runwright.network.bodies import chained
 from runwright.network.certificates import Authority
-from runwright.network.connection import ConnectionFailed, HttpConnection
-from runwright.network.messages import (
+from runwright.network.proxy_replies import ReplyWriter, error_reply
+from runwright.network.requester import Requester
+from runwright.sandbox.broker import Broker
+from runwright.transport.bodies import chained
+from runwright.transport.connection import ConnectionFailed, HttpConnection
+from runwright.transport.messages import (
     SMALL_BODY,
     Origin,
     Request,
@@ -23,9 +26,6 @@ from runwright.network.messages import (
     end_to_end,
     header,
 )
-from runwright.network.proxy_replies import ReplyWriter, error_reply
-from runwright.network.requester import Requester
-from runwright.sandbox.broker import Broker
 from runwright.work import WorkContext
 
 TLS_HANDSHAKE = b"\x16"

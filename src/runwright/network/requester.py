@@ -12,11 +12,17 @@ from runwright.errors import InvalidInput, RunwrightError
 from runwright.gate.effect import Effect, Stage, Target
 from runwright.gate.results import OutcomeUnknown, Reply, ToolResult
 from runwright.gate.stages import send
-from runwright.network.addresses import AddressRule
-from runwright.network.bodies import BodyLimits, Spool, boundary_of
-from runwright.network.compression import GZIP, as_stored, compressions, decompressed
 from runwright.network.effects import as_effect
-from runwright.network.messages import (
+from runwright.network.retries import OpenWrites, Write
+from runwright.network.secrets import Secrets
+from runwright.rights import Rights
+from runwright.sandbox.broker import Broker
+from runwright.secret_filter import SecretFilter
+from runwright.settings.hosts import HostPattern, any_matches
+from runwright.transport.addresses import AddressRule
+from runwright.transport.bodies import BodyLimits, Spool, boundary_of
+from runwright.transport.compression import GZIP, as_stored, compressions, decompressed
+from runwright.transport.messages import (
     PARTIAL,
     SMALL_BODY,
     Client,
@@ -29,13 +35,7 @@ from runwright.network.messages import (
     header,
     without,
 )
-from runwright.network.retries import OpenWrites, Write
-from runwright.network.secrets import Secrets
-from runwright.network.upstream import Upstream
-from runwright.rights import Rights
-from runwright.sandbox.broker import Broker
-from runwright.secret_filter import SecretFilter
-from runwright.settings.hosts import HostPattern, any_matches
+from runwright.transport.upstream import Upstream
 from runwright.work import current_rights, current_scopes, innermost
 
 

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from urllib.parse import urljoin
 
-from runwright.network.messages import Client, FinishedReply, Request, RequestFailed, header
+from runwright.transport.messages import Client, FinishedReply, Request, RequestFailed, header
 from runwright.work import WorkContext, current_scopes, innermost
 
 HANG_UP_SECONDS = 0.2

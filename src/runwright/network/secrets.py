@@ -8,11 +8,11 @@ from pathlib import Path
 from urllib.parse import quote
 
 from runwright.errors import InvalidInput, Unavailable
-from runwright.network.messages import Request, Upload
 from runwright.rights import Rights
 from runwright.secret_filter import SecretFilter, spellings
 from runwright.settings.hosts import PLACEHOLDER_PREFIX, SecretGrant, join_host
 from runwright.settings.secrets import lookup, stored_secrets
+from runwright.transport.messages import Request, Upload
 
 MARK = PLACEHOLDER_PREFIX.encode()
 MAX_SECRET_BYTES = 16 * 1024

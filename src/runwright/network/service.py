@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from pydantic import ByteSize
 
 from runwright.json_values import JsonObject
-from runwright.network.bodies import BodyLimits
 from runwright.network.requester import RequestConfig, Requester
 from runwright.network.secrets import Secrets
 from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
 from runwright.settings.network import NetworkSettings
+from runwright.transport.bodies import BodyLimits
 
 if TYPE_CHECKING:
     from runwright.network.fetch import Fetcher

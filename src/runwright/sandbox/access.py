@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runwright.errors import InvalidInput, Unavailable
+from runwright.nofollow import leads_through
 from runwright.rights import Rights
 from runwright.settings import Settings
 from runwright.unicode import decode
@@ -123,9 +124,7 @@ def _identity(folder: Path) -> tuple[int, int]:
 def is_guest_writable(settings: Settings, path: Path) -> bool:
     """Whether guest code can change the file, or any link on the way to it."""
     shared = (folder for folder, may_write in operator_folders(settings).items() if may_write)
-    open_folders = {settings.home, *shared}
-    steps = (Path(os.path.realpath(step)) for step in (path, *path.parents))
-    return any(step in open_folders or not open_folders.isdisjoint(step.parents) for step in steps)
+    return leads_through(path, {settings.home, *shared})
 
 
 def is_exposed(settings: Settings, config: Path) -> bool:

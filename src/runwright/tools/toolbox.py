@@ -263,9 +263,13 @@ class Toolbox:
         target = await server.resolve(effect.tool, effect.arguments, rights)
 
         async def send() -> Reply:
-            reply = _limit_size(self._settings.tool_result_limit, await target.send())
+            reply = _limit_size(self._settings.tool_result_limit, await target.send(), target)
             # Only a real result comes this way: none that a dry run made up, or a replay recalled.
-            if reply.error is None and (tool := server.tool_to_learn(target.tool)):
+            if (
+                reply.error is None
+                and not reply.logs
+                and (tool := server.tool_to_learn(target.tool))
+            ):
                 self._learned.note(server.name, tool, target.arguments, reply.data)
             return reply
 
@@ -290,7 +294,7 @@ class Toolbox:
         return tool_lists, [server.status(result) for server, result in listed.items()]
 
 
-def _limit_size(limit: int, reply: Reply) -> Reply:
+def _limit_size(limit: int, reply: Reply, target: Target) -> Reply:
     parts = [reply.data, reply.error, reply.content]
     try:
         size = len(pydantic_core.to_json(parts))
@@ -300,10 +304,14 @@ def _limit_size(limit: int, reply: Reply) -> Reply:
         size = len(data)
     if size <= limit:
         return reply
-    return Reply(
-        error=f"The tool ran, but its result of {size:,} bytes is over the limit of {limit:,}. "
+    lost = (
+        f"The tool ran, but its result of {size:,} bytes is over the limit of {limit:,}. "
         "Ask it for less, or raise RUNWRIGHT_TOOL_RESULT_LIMIT."
     )
+    if reply.status and reply.error is None and not target.read_only:
+        # The service has taken the write. It stays `ok`, so that a job doesn't send it again.
+        return Reply(status=reply.status, headers=reply.headers, logs=[lost])
+    return Reply(error=lost, status=reply.status, headers=reply.headers)
 
 
 def _instructions(tool_lists: list[ToolList], width: int) -> dict[str, str] | None:

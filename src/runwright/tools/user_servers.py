@@ -142,9 +142,11 @@ class UserServers:
             confirm_tools=tuple(access.confirm_tools),
         )
         if entry.address and entry.address.openapi:
+            from runwright.tools.openapi.address import ApiAddress
             from runwright.tools.openapi.source import OpenApiSource
 
-            api = OpenApiSource(entry, entry.address, settings, self._config().read_text)
+            address = ApiAddress(entry, entry.address, self._rights)
+            api = OpenApiSource(address, settings, self._config().read_text)
             return Server(name, module, api, self._rights, own)
         from runwright.tools.upstream.source import McpSource
 

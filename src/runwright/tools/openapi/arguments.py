@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from runwright.json_values import JsonObject, as_object
 from runwright.tools.openapi.document import SpecError
-from runwright.tools.openapi.requests import FILE, FILE_NOTE, TEMPLATE, Body, BodyKind, Place
+from runwright.tools.openapi.paths import TEMPLATE
+from runwright.tools.openapi.requests import FILE, FILE_NOTE, Body, BodyKind, Place
 from runwright.tools.openapi.schemas import (
     MOST_DESCRIPTION,
     SchemaWriter,
@@ -25,6 +26,8 @@ OWN_HEADERS = (
 )
 """The headers that describe the message or the connection, which no argument may set."""
 COLLECTION_FORMATS = {"ssv": "spaceDelimited", "pipes": "pipeDelimited", "tsv": "tabDelimited"}
+KEEPS_SLASHES = ("allowReserved", "x-multi-segment", "x-ms-skip-url-encoding")
+"""How specs say that a value may be several parts of a path, besides writing it as `{+name}`."""
 MOST_CHOICE_DEPTH = 3
 ARGUMENT_PARTS = 5
 """How many parts of a schema take as much time and memory as one argument."""
@@ -58,9 +61,11 @@ class ArgumentList:
     def add_parameters(self, path: str, parameters: list[JsonObject]) -> None:
         """Adds those of the path first, in its order, whether or not the spec declares them."""
         in_path = {each["name"].strip("+*"): each for each in parameters if each["in"] == "path"}
-        for name in dict.fromkeys(TEMPLATE.findall(path)):
+        for name, written in {each[1]: each[0] for each in TEMPLATE.finditer(path)}.items():
             declared = in_path.get(name, {"in": "path", "type": "string"})
-            self._add_parameter(declared | {"name": name, "required": True})
+            has_parts = written != f"{{{name}}}" or True in map(declared.get, KEEPS_SLASHES)
+            fixed = {"name": name, "required": True, "allowReserved": has_parts}
+            self._add_parameter(declared | fixed)
         for parameter in parameters:
             location, name = parameter["in"], parameter["name"].lower()
             if location not in LOCATIONS:
@@ -216,7 +221,7 @@ def swagger_style(parameter: JsonObject) -> JsonObject:
 
 def _styled(location: str, name: str, given: JsonObject, usual: str) -> Place:
     style = str(given.get("style") or usual)
-    allows_reserved = given.get("allowReserved") is True and location in ("query", "field")
+    allows_reserved = given.get("allowReserved") is True and location in ("path", "query", "field")
     return Place(
         location, name, style, given.get("explode", style == "form") is True, allows_reserved
     )

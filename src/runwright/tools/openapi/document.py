@@ -24,6 +24,12 @@ WORDS = {
     **dict.fromkeys(("true", "True", "TRUE"), True),
     **dict.fromkeys(("false", "False", "FALSE"), False),
 }
+BOOLEAN_KEYS = (
+    *("required", "explode", "allowReserved", "deprecated", "additionalProperties", "nullable"),
+    *("x-nullable", "readOnly", "writeOnly", "exclusiveMinimum", "exclusiveMaximum"),
+)
+OLD_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
+"""YAML 1.1's booleans, which people still write. Under any other key they are text."""
 
 
 class SpecError(InvalidInput):
@@ -134,6 +140,7 @@ class _YamlTree:
         parent = self._open[-1]
         if is_plain and (parent.key is not None or isinstance(parent.value, list)):
             value = json.loads(text) if NUMBER.fullmatch(text) else WORDS.get(text, text)
+            value = OLD_BOOLEANS.get(text.lower(), value) if parent.key in BOOLEAN_KEYS else value
         self._size += len(text) + 1
         self._anchors[anchor] = value, len(text) + 1
         self._add(value)

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 from runwright.errors import LimitExceeded
 from runwright.gate import policy
@@ -15,7 +14,8 @@ from runwright.names import python_name
 from runwright.tools.openapi.address import ApiAddress
 from runwright.tools.openapi.arguments import JSON_TYPE, ArgumentList, from_swagger, swagger_style
 from runwright.tools.openapi.document import SpecError, resolved
-from runwright.tools.openapi.requests import TEMPLATE, ApiOperation, leaves_its_path
+from runwright.tools.openapi.paths import Routes, template_of
+from runwright.tools.openapi.requests import ApiOperation
 from runwright.tools.openapi.schemas import SchemaWriter, is_file
 from runwright.tools.source import DESCRIPTION, INSTRUCTIONS, Tool, server_description
 
@@ -62,6 +62,7 @@ def catalog_of(spec: JsonObject, address: ApiAddress, most_tools: int) -> Catalo
             skip(path, f"the path {path}", error)
         if len(listed) > most_tools:
             raise SpecError(f"it has over {most_tools:,} operations (--max-tools-per-server)")
+    address.hide_keys(spec)
     builder, tools = _Builder(spec, address), list[Tool]()
     for name, each in zip(_names(listed), listed, strict=True):
         try:
@@ -112,6 +113,7 @@ class _Builder:
         self._spec = spec
         self._address = address
         self._base_url = address.base_url(spec)
+        self._routes = Routes()
         self._is_swagger = "openapi" not in spec
         self._requests = SchemaWriter(spec, of_requests=True)
         self._replies = SchemaWriter(spec, of_requests=False)
@@ -120,10 +122,11 @@ class _Builder:
         method, operation = listed.method, resolved(self._spec, listed.operation)
         if method in ("TRACE", "CONNECT") or not re.fullmatch("[A-Z-]+", method):
             raise SpecError("runwright never sends that method")
-        path = _template(listed.path)
+        path = template_of(listed.path)
+        self._routes.add(method, path, name)
         servers = as_list(operation.get("servers") or listed.path_item.get("servers"))
         base_url = self._address.moved(self._spec, servers) if servers else None
-        arguments = self._arguments(listed, path, operation)
+        arguments = self._arguments(listed, operation)
         accept, reply = self._reply(operation)
         gives_file = method != "HEAD" and is_file(reply) and "json" not in accept
         words = _joined(operation, "summary", "description")
@@ -144,9 +147,10 @@ class _Builder:
             accept=accept,
             gives_file=gives_file,
             entry_names=self._address.entry_names,
+            routes=self._routes,
         )
 
-    def _arguments(self, listed: _Listed, path: str, operation: JsonObject) -> ArgumentList:
+    def _arguments(self, listed: _Listed, operation: JsonObject) -> ArgumentList:
         given = [
             *as_list(listed.path_item.get("parameters")),
             *as_list(operation.get("parameters")),
@@ -163,7 +167,8 @@ class _Builder:
         parameters = [*by_place.values()]
         arguments = ArgumentList(self._requests, self._address.entry_names)
         arguments.add_parameters(
-            path, [p for p in parameters if p["in"] not in ("body", "formData")]
+            listed.path.partition("#")[0],
+            [p for p in parameters if p["in"] not in ("body", "formData")],
         )
         body = operation.get("requestBody")
         if body := body or from_swagger(parameters, self._media_types(operation, "consumes")):
@@ -194,16 +199,6 @@ class _Builder:
 
     def _media_types(self, operation: JsonObject, key: str) -> list[str]:
         return [*map(str, as_list(operation.get(key, self._spec.get(key))))]
-
-
-def _template(path: str) -> str:
-    """Percent-encodes a path around its `{names}`. Specs tell operations apart after a `#`."""
-    pieces = TEMPLATE.split(path.partition("#")[0].strip())
-    pieces[::2] = [quote(each, "/%?=&:@!$'()*+,;") for each in pieces[::2]]
-    pieces[1::2] = [f"{{{each}}}" for each in pieces[1::2]]
-    if leaves_its_path((template := "".join(pieces)).partition("?")[0]):
-        raise SpecError("its path has . or .. in it")
-    return template if template.startswith("/") else f"/{template}"
 
 
 def _joined(node: JsonObject, *keys: str) -> str:

@@ -3,15 +3,16 @@
 import base64
 import json
 import mimetypes
-import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 from runwright import http_reads
 from runwright.errors import InvalidInput
 from runwright.json_values import JsonObject, as_object
+from runwright.tools.openapi.paths import TEMPLATE, Routes, leaves_its_path
 from runwright.tools.source import Tool
+from runwright.tools.upstream.config.entry import HEADER_NAME
 
 BodyKind = Literal["json", "form", "multipart", "raw"]
 Part = tuple[str, tuple[str | None, bytes, str | None]]
@@ -28,8 +29,6 @@ FILE: JsonObject = {
     "additionalProperties": False,
 }
 FILE_NOTE = "A file, with its `content` as text or bytes, or else its `base64`."
-TEMPLATE = re.compile(r"\{[+*]?([^{}]+?)[+*]?\}")
-HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 DELIMITERS = {"spaceDelimited": "%20", "pipeDelimited": "%7C", "tabDelimited": "%09"}
 RESERVED = ":/?@!$'()*,"
 """What `allowReserved` leaves as it is. The other reserved characters would end the value."""
@@ -63,7 +62,8 @@ class Body:
 class Message:
     """A request, without the entry's keys."""
 
-    url: str
+    path: str = ""
+    """What follows the base URL."""
     query: list[str] = field(default_factory=list)
     headers: dict[str, str] = field(default_factory=dict)
     cookies: list[str] = field(default_factory=list)
@@ -85,13 +85,33 @@ class ApiOperation(Tool):
     gives_file: bool
     entry_names: frozenset[tuple[str, str]]
     """The location and lower-case name of each value that the entry sets, and no caller may."""
+    routes: Routes
+    """All of the spec's operations."""
 
     def check(self, arguments: JsonObject) -> None:
-        self.message(arguments)
+        message = self.message(arguments)
+        path, query = urlsplit(self.base_url).path + message.path, "&".join(message.query)
+        if len(path) + len(query) > MOST_URL_CHARACTERS:
+            raise InvalidInput(f"the URL would be over {MOST_URL_CHARACTERS:,} characters")
+        if leaves_its_path(message.path):
+            raise InvalidInput("a value in the path can't be . or .., nor have one as a part")
+        if other := self.routes.other(self.method, self.path, message.path):
+            raise InvalidInput(
+                f"with these values, the path would be that of {other!r}. "
+                "If that is what you mean, call that tool"
+            )
+        # The entry may list any method as a read. Only GraphQL's body can say otherwise.
+        is_graphql = self.method == "POST" and http_reads.GRAPHQL_PATH.fullmatch(path)
+        request = ("POST" if is_graphql else "GET", "", f"{path}?{query}", message.headers)
+        if self.read_only and not http_reads.is_read(*request, message.content or b""):
+            raise InvalidInput(
+                "this tool counts as a read, but these values could make it write. To send them "
+                "with approval, list it in the entry's confirmTools, and not in readOnlyTools"
+            )
 
     def message(self, arguments: JsonObject) -> Message:
         """Builds the request. Raises `InvalidInput` with a clause that has no full stop."""
-        message = Message(self.base_url, headers={"accept": self.accept})
+        message = Message(headers={"accept": self.accept})
         in_path: dict[str, str] = {}
         fields: list[tuple[Place, Any]] = []
         for name, value in arguments.items():
@@ -107,16 +127,13 @@ class ApiOperation(Tool):
             else:
                 pairs = message.query if place.location == "query" else message.cookies
                 pairs += [self._unless_entrys(place, each) for each in _pairs(place, value)]
-        path, _, fixed = TEMPLATE.sub(lambda m: _filled(m[1], in_path), self.path).partition("?")
-        if leaves_its_path(path):
-            raise InvalidInput("a value in the path can't be . or .., nor have one as a part")
-        message.url += path
+        filled = TEMPLATE.sub(lambda name: _filled(name[1], in_path), self.path)
+        message.path, _, fixed = filled.partition("?")
         message.query[:0] = filter(None, [fixed])
         if self.body and (fields or self.body.is_always_sent):
             if missing := [name for name in self.body.needs if name not in arguments]:
                 raise InvalidInput(f"{missing[0]!r} is required with the body's other fields")
             _add_body(message, self.body, fields)
-        self._check_whole(message, f"{path}?{'&'.join(message.query)}")
         return message
 
     def _unless_entrys(self, place: Place, pair: str) -> str:
@@ -125,23 +142,6 @@ class ApiOperation(Tool):
         if (place.location, name.lower()) in self.entry_names:
             raise InvalidInput(f"{name!r} is set by the server's entry, and can't be given")
         return pair
-
-    def _check_whole(self, message: Message, target: str) -> None:
-        if len(target) > MOST_URL_CHARACTERS:
-            raise InvalidInput(f"the URL would be over {MOST_URL_CHARACTERS:,} characters")
-        if not (self.read_only and self.method in ("GET", "HEAD")):
-            return
-        if not http_reads.is_read(self.method, "", target, message.headers, message.content or b""):
-            raise InvalidInput(
-                "this tool counts as a read, but these values could make it write. "
-                "To send them with approval, list it in the entry's confirmTools"
-            )
-
-
-def leaves_its_path(path: str) -> bool:
-    """Says whether a path has `.` or `..` in it, also for a server that decodes it first."""
-    parts = re.split(r"[/\\]", unquote(unquote(path)))
-    return any(part.partition(";")[0] in (".", "..") for part in parts)
 
 
 def _filled(name: str, values: dict[str, str]) -> str:
@@ -162,7 +162,7 @@ def _json(value: Any) -> str:
 
 def _items(place: Place, value: Any, *, escaped: bool = True) -> list[str]:
     """Returns a value's items as text. An object gives `key=value` if exploded, else both."""
-    safe = RESERVED if place.allows_reserved else ""
+    safe = ("/" if place.location == "path" else RESERVED) if place.allows_reserved else ""
 
     def spell(item: Any) -> str:
         return quote(_text(item), safe) if escaped else _text(item)

@@ -26,7 +26,6 @@ from runwright.tools.openapi.document import JSON_START, MOST_SPEC_BYTES, SpecEr
 from runwright.tools.openapi.operations import Catalog, catalog_of
 from runwright.tools.openapi.requests import ApiOperation
 from runwright.tools.source import Tool
-from runwright.tools.upstream.config.entry import Address, ServerEntry
 from runwright.tools.upstream.config.file import Reader
 from runwright.unicode import decode, to_utf8
 
@@ -45,16 +44,14 @@ class OpenApiSource:
     kind = "openapi"
     takes_any_slug = False
 
-    def __init__(
-        self, entry: ServerEntry, address: Address, settings: ToolSettings, read: Reader
-    ) -> None:
+    def __init__(self, address: ApiAddress, settings: ToolSettings, read: Reader) -> None:
         self.warning: str | None = None
         """Why the tools come from an old copy of the spec, if they do."""
-        self._address = ApiAddress(entry, address)
+        self._address = address
         self._settings = settings
         self._read = read
         # The entry's keys are no part of the name, so that the copy outlasts a new key.
-        name = hashlib.sha256(ascii([entry.name, address.openapi]).encode()).hexdigest()
+        name = hashlib.sha256(ascii([address.name, address.spec]).encode()).hexdigest()
         self._copy = settings.home / "specs" / name
         self._catalog: Catalog | None = None
         self._digest = b""
@@ -118,7 +115,7 @@ class OpenApiSource:
         if self._loading:
             await cancel_and_wait(self._loading)
         if "_client" in vars(self):
-            await self._client.aclose()
+            self._client.close()
 
     @cached_property
     def _client(self) -> "ApiClient":

@@ -34,6 +34,8 @@ SECRET_ARGUMENT = re.compile(
     r"(?:key|token|secret|password|bearer|authorization)\S*?[=:\s]+(?:bearer\s+)?(\S+)|://(\S+)@",
     re.IGNORECASE,
 )
+HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+FRAMING_HEADERS = ("host", "content-length", "transfer-encoding")
 MIN_SECRET_LENGTH = 6
 """Shorter values aren't redacted, since hiding every `1` or `true` would garble a message."""
 
@@ -146,6 +148,11 @@ class Address(_Keys):
                 'an "openapi" entry takes no "command", "env", "envFile" or "oauth". '
                 'Give it keys in "headers"'
             )
+        for name in map(str.strip, self.headers):
+            if name.lower() in FRAMING_HEADERS:
+                raise ValueError(f"runwright sets the header {name} itself. Remove it")
+            if not HEADER_NAME.fullmatch(name):  # It isn't shown, since it may hold the key.
+                raise ValueError('a header has a name that HTTP forbids. Write "Name": "value"')
 
     @property
     def kind(self) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from pydantic import ByteSize
 
 from runwright.errors import LimitExceeded, Unavailable
-from runwright.network.messages import Headers, Upload, header
+from runwright.transport.messages import Headers, Upload, header
 
 PIECE_BYTES = 256 * 1024
 BOUNDARY = re.compile(rb'multipart/.*?;\s*boundary=(?:"([^"]+)"|([^\s;"]+))', re.IGNORECASE)

@@ -22,10 +22,11 @@ import h11
 
 from runwright.errors import InvalidInput, RunwrightError, Unavailable
 from runwright.gate.results import OutcomeUnknown
-from runwright.network.addresses import AddressRule, UnknownName, resolve
-from runwright.network.bodies import PIECE_BYTES
-from runwright.network.connection import ConnectionFailed, HttpConnection
-from runwright.network.messages import (
+from runwright.settings.hosts import DEFAULT_PORTS, GUEST_HEADER, join_host
+from runwright.transport.addresses import AddressRule, UnknownName, resolve
+from runwright.transport.bodies import PIECE_BYTES
+from runwright.transport.connection import ConnectionFailed, HttpConnection
+from runwright.transport.messages import (
     SMALL_BODY,
     Headers,
     Origin,
@@ -35,7 +36,6 @@ from runwright.network.messages import (
     declared_length,
     end_to_end,
 )
-from runwright.settings.hosts import DEFAULT_PORTS, GUEST_HEADER, join_host
 
 CONNECT_SECONDS = 30
 NEXT_ADDRESS_SECONDS = 0.25
@@ -81,14 +81,16 @@ class Upstream:
 
     @contextlib.asynccontextmanager
     async def send(
-        self, request: Request, *, has_secret: bool
+        self, request: Request, *, has_secret: bool, is_write: bool = False
     ) -> AsyncIterator[tuple[Response, Callable[[], None]]]:
         """Sends a request, and yields its reply with a function that aborts the reply.
 
-        After any error but `OutcomeUnknown`, nothing was sent.
+        After any error but `OutcomeUnknown`, nothing was sent. `is_write` says that the request
+        writes, even if it looks like a read.
         """
         loopback_only = has_secret and request.origin.scheme == "http"
-        route, head = await self._start(request, loopback_only)
+        may_repeat = not is_write and request.is_read and not isinstance(request.body, Upload)
+        route, head = await self._start(request, loopback_only, may_repeat)
         headers, connection = head.headers.raw_items(), route.connection
         length, body = declared_length(headers), connection.body()
         response = Response(head.status_code, head.reason, end_to_end(headers), length, body)
@@ -105,9 +107,10 @@ class Upstream:
         for route in list(self._idle):
             self._drop(route)
 
-    async def _start(self, request: Request, loopback_only: bool) -> tuple[Route, h11.Response]:
+    async def _start(
+        self, request: Request, loopback_only: bool, may_repeat: bool
+    ) -> tuple[Route, h11.Response]:
         """Sends a request. Only a read is sent again if a reused connection turns out closed."""
-        may_repeat = request.is_read and not isinstance(request.body, Upload)
         longest_idle = IDLE_SECONDS if may_repeat else IDLE_SECONDS_FOR_WRITES
         if route := self._take_idle(request.origin, loopback_only, longest_idle):
             try:

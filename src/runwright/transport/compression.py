@@ -9,9 +9,9 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from runwright.errors import Unavailable
-from runwright.network.bodies import PIECE_BYTES, BodyLimits, chained
-from runwright.network.messages import PARTIAL, SMALL_BODY, Headers, Response, header, tokens
 from runwright.secret_filter import SecretFilter
+from runwright.transport.bodies import PIECE_BYTES, BodyLimits, chained
+from runwright.transport.messages import PARTIAL, SMALL_BODY, Headers, Response, header, tokens
 
 GZIP = (b"gzip", b"x-gzip")
 READABLE = (*GZIP, b"deflate")

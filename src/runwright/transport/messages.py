@@ -1,4 +1,4 @@
-"""The types of a guest's HTTP request and its reply, shared by `fetch` and the proxy."""
+"""The types of an HTTP request and its reply, for `fetch`, the proxy and OpenAPI entries."""
 
 import asyncio
 import base64
