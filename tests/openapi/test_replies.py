@@ -42,6 +42,7 @@ async def test_a_reply_is_given_whatever_the_spec_promised(shop, service):
         (reply(b'{"id": 1}', content_type="text/plain"), {"id": 1}),
         (reply(b"{broken", content_type="application/json"), "{broken"),
         (reply(b'["\\ud83d", NaN]', content_type="application/json"), ["?", None]),
+        (reply(b'[1e999, "NaN"]', content_type="application/json"), [None, "NaN"]),
         (reply(b"caf\xe9", content_type="text/plain; charset=latin-1"), "café"),
         (reply(gzip.compress(b"[1]"), content_encoding="gzip"), [1]),
         (reply(b"\xff\0", content_type="image/png", content_disposition=named), image),

@@ -68,6 +68,7 @@ async def test_a_value_cannot_change_the_path_the_query_or_a_header(shop, monkey
     assert parse_qsl(query) == pairs and "next=a/b?c" in query
     cookies = [*map(unquote, seen.headers["cookie"].split("; "))]
     assert cookies == ["session=abcdefgh", f"theme={text}"]
+    assert (await shop.sent("read", name="a", theme="b+/=")).headers["cookie"].endswith("=b+/=")
     assert (await shop.sent("odd", a="x", b="y")).target.startswith("/v1/@other.example/xy?")
 
     for name in ("", ".", "..", "../admin", "a/../..", "..\\admin", "%2e%2e", "..;x"):

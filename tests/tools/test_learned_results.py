@@ -3,13 +3,15 @@
 import json
 
 import pytest
-from sqlalchemy import event, select
+from sqlalchemy import delete, event, select
 
 from runwright.app import App
 from runwright.settings import load_settings
 from runwright.store.tables.tools import result_shapes
+from tests.approvals.support import answer, waiting
 from tests.saved.support import save
-from tests.support.server import run_cli
+from tests.saved.test_once import is_suspended
+from tests.support.server import eventually, run_cli
 from tests.tools.support import puppet, write_config
 
 pytestmark = pytest.mark.anyio
@@ -100,6 +102,7 @@ async def test_a_shape_is_shown_to_its_user_in_every_process(up):
         ({"width": 1, "height": 2}, "{'width': int, 'height': int}"),
         ({"id": "a", "flavour": "b"}, "{'id': str, 'flavour': str}"),
         ({"nextPageToken": "a", "zebra_count": 1}, "{'nextPageToken': str, 'zebra_count': int}"),
+        ("[1e999]", "list[Any | None]"),
         ("Some text", "str"),
     ],
 )
@@ -166,6 +169,26 @@ async def test_a_dry_run_teaches_nothing_and_a_shape_fails_no_code(shared):
     tested = await shared.app.saved.test("ada", "job")
     assert tested.success and len(tested.writes) == 1 and not tested.problems
     assert await shared.shape("post") == ""
+
+
+async def test_a_replay_teaches_nothing(home, make_app):
+    write_config(home, up=puppet(tools=["look", "post"]) | {"readOnlyTools": ["look"]})
+    code = "from sandbox_py.servers import up\nasync def main():\n"
+    code += "    await up.look()\n    await up.post()\n"
+    first = make_app(confirm="writes", max_waiting_runs=0, tool_search="keyword")
+    await save(first, "job", code)
+    run_id = await first.saved.start("ada", "job", {})
+    asked = await waiting(first)
+    await eventually(lambda: is_suspended(first, run_id))
+    await first.aclose()
+
+    up = Upstream(app := make_app(confirm="writes", tool_search="keyword"))
+    up.box = app.tools.for_user("ada")
+    assert await up.shape("look", server="up")
+    await app.db.write(lambda db: db.execute(delete(result_shapes)))
+    await answer(app, *asked)
+    assert await app.runs.wait("ada", run_id) == "completed"
+    assert await up.shape("post", server="up") and not await up.shape("look", server="up")
 
 
 async def test_each_database_keeps_the_latest_shape(database_url, toolbox):

@@ -82,6 +82,17 @@ async def test_a_function_sends_exact_names(app):
     assert (second, ran.stderr) == ("[delete: echo] true", "")
 
 
+async def test_maps_sets_and_bytes_keep_their_content_at_any_depth(app):
+    code = """
+        import { delete as other } from "runwright/servers";
+        const inner = [new Set([1]), new Float64Array([2]), new Date(0), Buffer.from([255])];
+        const { data } = await other.echo({ a: [[[[new Map([["b", inner]])]]]] });
+        console.log(JSON.stringify(data.arguments.a[0][0][0][0]));
+    """
+    inner = [[1], [2], "1970-01-01T00:00:00.000Z", {"base64": "/w=="}]
+    assert json.loads((await script(app, code)).stdout) == {"b": inner}
+
+
 @pytest.mark.parametrize(
     ("code", "cause", "calls"),
     [
@@ -92,6 +103,9 @@ async def test_a_function_sends_exact_names(app):
         ("await mail.send_email({})", "'from' is a required property", 0),
         ("await mail.send_email({ from: 'a', too: [] })", "no argument 'too'. Signature: my_", 0),
         ("await mail.send_email('a')", "takes one object", 0),
+        ("await mail.send_email({ from: Promise.resolve('a') })", "Await it first", 0),
+        ("await mail.send_email({ from: new Blob(['a']) })", "Give its bytes", 0),
+        ("const a = {}; a.from = a; await mail.send_email(a)", "contains itself", 0),
         ("await mail.send_mail({})", "Did you mean 'send-email'", 0),
         ("import { nope } from 'runwright/servers'; nope", "The servers are: my_mail, delete", 0),
     ],

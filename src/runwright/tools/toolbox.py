@@ -263,7 +263,7 @@ class Toolbox:
         target = await server.resolve(effect.tool, effect.arguments, rights)
 
         async def send() -> Reply:
-            reply = _limit_size(self._settings.tool_result_limit, await target.send(), target)
+            reply = _deliverable(self._settings.tool_result_limit, await target.send(), target)
             # Only a real result comes this way: none that a dry run made up, or a replay recalled.
             if (
                 reply.error is None
@@ -294,15 +294,18 @@ class Toolbox:
         return tool_lists, [server.status(result) for server, result in listed.items()]
 
 
-def _limit_size(limit: int, reply: Reply, target: Target) -> Reply:
+def _deliverable(limit: int, reply: Reply, target: Target) -> Reply:
+    """Returns a reply that JSON can hold, and that is within the size limit."""
     parts = [reply.data, reply.error, reply.content]
     try:
-        size = len(pydantic_core.to_json(parts))
+        data = pydantic_core.to_json(parts)
     except pydantic_core.PydanticSerializationError:
         data = to_utf8(json.dumps(parts, ensure_ascii=False))
         reply = replace(Reply(*json.loads(data)), status=reply.status, headers=reply.headers)
-        size = len(data)
-    if size <= limit:
+    if b"Infinity" in data or b"NaN" in data:  # 1e999 is valid JSON, but can't be written again.
+        values = json.loads(json.dumps([reply.data, reply.parts]), parse_constant=lambda _: None)
+        reply = replace(reply, data=values[0], parts=values[1])
+    if (size := len(data)) <= limit:
         return reply
     lost = (
         f"The tool ran, but its result of {size:,} bytes is over the limit of {limit:,}. "

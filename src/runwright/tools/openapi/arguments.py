@@ -221,7 +221,8 @@ def swagger_style(parameter: JsonObject) -> JsonObject:
 
 def _styled(location: str, name: str, given: JsonObject, usual: str) -> Place:
     style = str(given.get("style") or usual)
-    allows_reserved = given.get("allowReserved") is True and location in ("path", "query", "field")
+    # Most servers don't decode a cookie, so it keeps all that it can hold.
+    allows_reserved = given.get("allowReserved") is True or location == "cookie"
     return Place(
         location, name, style, given.get("explode", style == "form") is True, allows_reserved
     )

@@ -242,7 +242,7 @@ def _data(
         is_promised = JSON_TYPE.fullmatch(operation.accept) and text.lstrip()[:1] in "{["
         if JSON_TYPE.fullmatch(media_type) or is_promised:
             with contextlib.suppress(ValueError, RecursionError):
-                return json.loads(text, strict=False, parse_constant=lambda _: None)
+                return json.loads(text, strict=False)
         return text
     file = {"base64": base64.b64encode(body).decode(), "content_type": media_type}
     filename = _parsed("content-disposition", headers.get("content-disposition", "")).get_filename()

@@ -30,7 +30,11 @@ FILE: JsonObject = {
 }
 FILE_NOTE = "A file, with its `content` as text or bytes, or else its `base64`."
 DELIMITERS = {"spaceDelimited": "%20", "pipeDelimited": "%7C", "tabDelimited": "%09"}
-RESERVED = ":/?@!$'()*,"
+RESERVED = {
+    **dict.fromkeys(("query", "field"), ":/?@!$'()*,"),
+    "cookie": ":/?@!$'()*=+",
+    "path": "/",
+}
 """What `allowReserved` leaves as it is. The other reserved characters would end the value."""
 MOST_URL_CHARACTERS = 60_000
 
@@ -162,7 +166,7 @@ def _json(value: Any) -> str:
 
 def _items(place: Place, value: Any, *, escaped: bool = True) -> list[str]:
     """Returns a value's items as text. An object gives `key=value` if exploded, else both."""
-    safe = ("/" if place.location == "path" else RESERVED) if place.allows_reserved else ""
+    safe = RESERVED.get(place.location, "") if place.allows_reserved else ""
 
     def spell(item: Any) -> str:
         return quote(_text(item), safe) if escaped else _text(item)
