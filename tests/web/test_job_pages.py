@@ -126,11 +126,11 @@ async def test_a_firing_that_waits(tab, job, served):
     card = tab.locator(".schedule")
     await press(card, "Dry run")
     await expect(tab.locator(".would-send")).to_contain_text("#all")
-    # This keeps the buttons as they are, as in a tab that has not caught up yet.
-    await card.locator("form").first.evaluate("form => form.parentNode.dataset.touched = ''")
+    # This keeps a Fire now on the page, as in a tab that has not caught up yet.
+    await card.locator("form").first.evaluate("form => form.closest('main').append(form)")
     await job.app.schedules.run_now(job.user, schedule.schedule_id)
     await expect(card.locator(".heading .state")).to_have_text("waits for you")
-    await press(card, "Fire now")
+    await press(tab, "Fire now")
     await expect(tab.locator("#problem")).to_contain_text("press Cancel the firing")
 
     await tab.reload()

@@ -1,4 +1,4 @@
-"""/saved: a tool's code and versions, its form, its schedules and its history."""
+"""/saved: a tool is run, scheduled and deleted, and the home page misses a process."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from playwright.async_api import expect
 
 from tests.saved.support import save
 from tests.support.server import serve_http
-from tests.web.support import assert_usable, sign_in
+from tests.web.support import admit, assert_usable, in_both_browsers, sign_in
 
 pytestmark = pytest.mark.anyio
 
@@ -37,53 +37,72 @@ async def server(home, make_app):
 async def test_a_tool_is_run_scheduled_and_deleted_on_its_page(tab, server):
     tab.on("dialog", lambda dialog: dialog.accept())
     await sign_in(tab, server, "ada", "/")
-    await expect(tab.locator("#tool-report")).to_contain_text("Version 2")
+    await expect(tab.locator("#tool-report")).to_contain_text("no schedule")
     await expect(tab.get_by_text("Nothing is here yet")).to_be_hidden()
-    await assert_usable(tab)
-    await tab.get_by_role("link", name="All saved tools").click()
+    await tab.get_by_role("link", name="All jobs").click()
     await assert_usable(tab)
     await tab.get_by_role("link", name="Writes a <script>").click()
-    await expect(tab.locator("#code")).to_contain_text('assert copies, "no copies"')
 
     form = tab.get_by_role("form", name="Run")
     for label, text in {"day": "2026-11-02", "rows": "[255,", "note": "007"}.items():
         await form.get_by_label(label).fill(text)
     await form.get_by_label("loud").select_option("true")
     await form.get_by_label("size").select_option("l")
-    await form.get_by_role("button").click()
+    await form.get_by_role("button", name="Run version 2").click()
     await expect(form).to_contain_text("rows is not JSON")
     await form.get_by_label("rows").fill("[255, 0]")
-    await form.get_by_role("button").click()
+    await form.get_by_role("button", name="Dry run").click()
+    await expect(tab.locator("#tried")).to_contain_text("It would send nothing")
+    await form.get_by_role("button", name="Run version 2").click()
     await expect(tab.locator("#result")).to_contain_text('[1, "007", 1, true, "l"]')
     await expect(tab.locator("#logs")).to_contain_text("writing")
-    await assert_usable(tab)
     async with tab.expect_download() as download:
         await tab.get_by_role("link", name="a b.bin").click()
     assert Path(await (await download.value).path()).read_bytes() == b"\xff\0"
 
     await tab.get_by_role("link", name="report", exact=True).click()
     await expect(tab.locator("#history")).to_contain_text("Started by hand · version 2")
+    await tab.get_by_role("link", name="Add a schedule").click()
+    await assert_usable(tab)
     form = tab.get_by_role("form", name="New schedule")
     typed = {"Cron": "0 9 1 1 *", "Time zone": "Asia/Tokyo", "day": "2026-11-02", "rows": "[]"}
     for label, text in (typed | {"copies": "0"}).items():
         await form.get_by_role("textbox", name=label).last.fill(text)
     await form.get_by_role("button").click()
     await expect(tab.locator("#schedules time[datetime$='T09:00:00+09:00']")).to_have_count(3)
-    await assert_usable(tab)
     await tab.get_by_role("button", name="Fire now").click()
     await expect(tab.locator("#status")).to_have_text("failed")
 
     await tab.goto(server.url)
     await expect(tab.locator(".incident")).to_contain_text("no copies")
-    await tab.get_by_role("link", name="report is paused").click()
     await tab.get_by_role("button", name="Resume").click()
     await tab.get_by_role("button", name="Pause").click()
     await tab.get_by_role("button", name="Resume").wait_for()
-    await tab.get_by_role("link", name="Version 1").last.click()
+    await tab.get_by_role("link", name="Rights").click()
+    await assert_usable(tab)
+    await tab.goto(f"{server.url}/saved/report?version=1")
     await expect(tab.locator("#code")).to_contain_text("return 'old'")
     assert await tab.evaluate("window.ran") is None
 
     bob = {"Authorization": f"Bearer {await server.token('bob')}"}
     assert (await tab.request.get(f"{server.url}/saved/report/file", headers=bob)).status == 404
-    await tab.get_by_role("button", name="Delete the tool").click()
+    await tab.get_by_role("link", name="Overview").click()
+    await tab.get_by_role("button", name="Delete the job").click()
     await expect(tab.get_by_text("No saved tools yet")).to_be_visible()
+
+
+@in_both_browsers
+async def test_the_home_page_says_that_no_process_fires(tab, home, make_app, clock):
+    app = make_app()
+    await save(app, "daily", "def main(): pass")
+    await app.schedules.create("ada", "daily", "@daily", {}, "UTC")
+    with serve_http(home, serve_runs=False) as server:
+        await admit(tab, server, "ada")
+        await tab.goto(server.url)
+        await expect(tab.locator(".incident")).to_contain_text("No job fires")
+        await expect(tab.locator("#tool-daily .state")).to_have_text("won't fire")
+        clock.advance(days=1)
+        await tab.reload()
+        await expect(tab.locator(".incident")).to_contain_text("It has missed its time")
+        await expect(tab.locator(".incident")).to_contain_text("runwright service install")
+        await expect(tab.locator("#tool-daily")).to_contain_text("overdue by")
