@@ -15,10 +15,12 @@ from sqlalchemy import select
 from runwright.errors import InvalidInput, NotFound, Unavailable
 from runwright.notebooks.model import NewCell
 from runwright.store.schema import metadata
+from runwright.store.tables.alerts import channels, outbox
 from runwright.testing import ModelServer
 from tests.approvals.support import POST_SCHEMA, TOOLS, answer, waiting
 from tests.saved.support import ANNOUNCE, call, data, run, save
 from tests.support.api import Api
+from tests.support.services import free_port
 from tests.tools.support import puppet, write_config
 
 pytestmark = pytest.mark.anyio
@@ -92,8 +94,6 @@ async def test_it_takes_no_turn_and_follows_the_policy(make_app, shop):
     )
     narrow = await app.saved.test("ada", "announce", code=ANNOUNCE, uses=["shop.look"])
     assert "may not call shop.post" in narrow.error
-    with pytest.raises(Unavailable, match="--sandbox none"):
-        await dry(make_app(sandbox="none"), "announce")
     for options, cause in [
         ({"arguments": {"txet": "a"}}, "Bad arguments"),
         ({"against": 0}, "from 1 to"),
@@ -104,7 +104,54 @@ async def test_it_takes_no_turn_and_follows_the_policy(make_app, shop):
             await app.saved.test("ada", "announce", **options)
 
 
-async def test_inner_tools_and_notebooks_write_nothing(app, shop):
+async def test_with_no_sandbox_an_example_is_skipped_and_a_test_refused(make_app, shop):
+    code = """
+        from sandbox_py import fetch
+        from sandbox_py.servers import shop
+
+        async def main(url: str):
+            await shop.post("#a", str((await fetch(url)).status))
+        """
+    with Api() as api:
+        app = make_app(sandbox="none", allow_host=[api.host])
+        with pytest.raises(InvalidInput, match="Bad arguments"):
+            await save(app, "ping", code, example={})
+        saved = await save(app, "ping", code, example={"url": f"{api.url}/echo"})
+        assert "example was not run" in saved.notes[0] and saved.writes is None
+        with pytest.raises(Unavailable, match="--sandbox none"):
+            await dry(app, "ping", url=f"{api.url}/echo")
+        assert not (api.seen or shop.posts)
+        await data(app, "ping", url=f"{api.url}/echo")
+    assert shop.posts == ["200"]
+
+
+async def test_it_tells_the_codes_own_faults_from_what_a_dry_run_lacks(app, shop):
+    items = """
+        from sandbox_py import each
+        from sandbox_py.servers import shop
+
+        async def send(text):
+            sent = await shop.post("#a", text.split(":")[1])
+            sent["data"]["id"] if text == "needs:id" else sent["data"]
+
+        async def main(texts: list[str]):
+            await each(texts, send)
+        """
+    assert "as far as shop.post" in (await dry(app, "new", items, texts=["needs:id"])).stopped
+    with pytest.raises(InvalidInput, match=r"(?s)example failed.*IndexError"):
+        await save(app, "new", items, example={"texts": ["a:b", "no colon"]})
+
+    hook = items.replace("import each", "import each, job").replace("(texts,", "(job.event.json(),")
+    saved = await save(app, "hook", hook, example={"texts": []})
+    assert "as far as job.event" in saved.notes[0] and saved.uses == ["shop.post"]
+
+    notice = "from sandbox_py import job\nasync def main(): await job.notify('hi')"
+    tried = await dry(app, "notice", notice)
+    assert "no --notify URL" in tried.error and not tried.writes
+
+
+async def test_inner_tools_and_notebooks_write_nothing(make_app, shop):
+    app = make_app(notify=[f"json://127.0.0.1:{free_port()}"], user="ada")
     await save(app, "announce", ANNOUNCE)
     await data(app, "announce")
     cells = [
@@ -120,6 +167,8 @@ async def test_inner_tools_and_notebooks_write_nothing(app, shop):
     assert (tried.result, texts(tried)) == ([2, 3, True], ["own", "told", "hi 2", "hi 3"])
     assert (shop.posts, await app.saved.state("ada", "announce")) == (["hi 1"], {"count": 1})
     assert not tried.problems
+    for table in (channels, outbox):
+        assert not await app.db.read(lambda db, table=table: db.execute(select(table)).all())
 
     script = """
         import { shop } from "runwright/servers";

@@ -164,6 +164,8 @@ async def test_a_python_notebook(fresh_app, index, sources):
     app = fresh_app()
     code = await notebook(app, sources | {"main.py": "import price\nprice.cents"})
     await save(app, "cost", code)
+    before = await stored(app)
+    assert (await app.saved.test("ada", "cost")).result == 100 and await stored(app) == before
     assert await data(app, "cost") == 100
     release(index)
     app = fresh_app()

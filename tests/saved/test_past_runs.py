@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
+from runwright.saved.dry import recorder
 from runwright.testing import ModelServer
 from tests.saved.support import YEARLY, data, ended_runs, run, save
 from tests.support.api import Api
@@ -63,7 +64,6 @@ async def test_a_mend_is_shown_on_the_run_that_failed(make_app, shop, database_u
     ]
     ending, write = mended.runs[3].differences
     assert "now succeeds" in ending and "KeyError" in ending and '"text": "3: c"' in write
-    assert "Only 6" in mended.notes[0]
 
     for old_text, new_text, difference in [
         ('"#a"', '"#b"', 'In shop.post, channel was "#a", and is now "#b".'),
@@ -73,6 +73,11 @@ async def test_a_mend_is_shown_on_the_run_that_failed(make_app, shop, database_u
             'It no longer calls shop.post {"channel": "#a", "text": "1: a"}.',
         ),
         ("return [", "return [0, ", "The result was ["),
+        (
+            "    return [",
+            "    state.clear()\n    return [",
+            'The state that it leaves was {"count": 1}',
+        ),
         ("orders=orders", "orders=orders, page=2", "It now reads shop.look"),
     ]:
         first = (await against(app, "orders", 3, MENDED.replace(old_text, new_text))).runs[-1]
@@ -140,6 +145,31 @@ async def test_it_names_what_was_too_large_or_redacted_and_keeps_no_credential(a
     assert small.same and "redacted from a result of shop.look" in small.notes[0]
     await app.runs.prune("ada", 365)
     assert not any(b"hushsh" in file.read_bytes() for file in home.glob("*.db*"))
+
+
+async def test_what_a_recording_hides_or_lacks_is_never_the_same(app, shop, monkeypatch):
+    code = """
+        from sandbox_py.servers import shop
+
+        async def main(count: int = 0):
+            found = [await shop.look(url=f"/issues?key={key}") for key in ("A-1", "A-2")]
+            await shop.post("#a", "https://example.com/pay?code=SPRING")
+            for number in range(count):
+                await shop.post("#a", str(number))
+        """
+    await save(app, "links", code)
+    await run(app, "links")
+    assert (
+        (await against(app, "links", 1, code.replace('"A-1", "A-2"', '"A-2", "A-1"'))).runs[0].same
+    )
+    for old, new, name in [("SPRING", "FALL", "shop.post"), ("A-2", "B-2", "shop.look")]:
+        (past,) = (await against(app, "links", 1, code.replace(old, new))).runs
+        assert past.differences == [f"In {name}, a value differs that looks like a credential."]
+
+    monkeypatch.setattr(recorder, "ROOM", 1)
+    await run(app, "links", count=1)
+    (past,) = (await against(app, "links", 1, "def main(count: int = 0): pass")).runs
+    assert not past.same and "too many calls" in past.differences[0]
 
 
 async def test_an_agent_and_a_person_test_a_file(app, shop, home, tmp_path):

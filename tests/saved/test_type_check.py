@@ -98,7 +98,7 @@ async def test_it_passes_right_code(app):
 async def problems_in(app, sources):
     toolbox, found = app.tools.for_user("ada"), []
     for name, text in sources:
-        report = await check_types(app.sandbox, toolbox, "job", [(name, text)])
+        report = await check_types(app.sandbox, toolbox, {"job": [(name, text)]})
         found += report.problems + report.notes
     return found
 

@@ -8,13 +8,15 @@ import pytest
 from mcp_types import ElicitResult
 
 from runwright import Conflict, Decision, InvalidInput, NotFound
+from runwright.saved.records import NewTool
 from runwright.server.http.listener import listening
 from runwright.web.application import web_page
 from runwright.web.site import Site
+from tests.alerts.support import Receiver
 from tests.approvals.support import waiting
 from tests.approvals.test_commands import cli, terminal  # noqa: F401
 from tests.approvals.test_dialogs import Host
-from tests.saved.support import save
+from tests.saved.support import run, save
 from tests.support.server import eventually, serve
 from tests.versions.support import MENDED, ORDERS, YEARLY, fire, start_job
 
@@ -22,6 +24,12 @@ pytestmark = pytest.mark.anyio
 
 KEEP = ElicitResult(action="accept", content={"decision": "keep_rules"})
 AGENT = {"user": "ada", "tool_search": "keyword"}
+
+
+@pytest.fixture
+def chat():
+    with Receiver() as receiver:
+        yield receiver
 
 
 async def propose(app, code, name="orders", **options):
@@ -36,18 +44,22 @@ async def rules_by_version(client):
     return [each.within for each in await client.approvals.rules()]
 
 
-async def test_an_agent_mends_a_job_and_the_person_answers_once(client, office, home, cli):  # noqa: F811
+async def test_an_agent_mends_a_job_and_the_person_answers_once(client, office, home, cli, chat):  # noqa: F811
     await start_job(client, office)
     office.receive(2, total=20)
     office.receive(3, amount=30)
     (schedule,) = await client.schedules.list()
     assert (await fire(client, schedule.schedule_id)).status == "failed"
+    retry = await cli("tools", "test", "orders", "--schedule", schedule.schedule_id)
+    assert retry.returncode == 1 and "KeyError" in retry.stderr
     status = await cli("status", "--json")
     (incident,) = json.loads(status.stdout)["incidents"]
     assert status.returncode == 1 and incident["tool"] == "orders" and "total" in incident["cause"]
 
     host = Host(KEEP)
-    async with serve(home, dialog=host, **AGENT) as agent:
+    async with serve(home, dialog=host, notify=[chat.apprise("chat")], **AGENT) as agent:
+        alert = await chat.gets(1)
+        assert "orders" in alert["title"] and "KeyError: 'total'" in alert["message"]
         job = await agent.call("tool_get", name="orders")
         failed = job["runs"][0]
         assert "order['total']" in failed["error"] and "KeyError" in job["incidents"][0]["cause"]
@@ -61,6 +73,7 @@ async def test_an_agent_mends_a_job_and_the_person_answers_once(client, office, 
             return not await client._app.incidents.open("ada")
 
         await eventually(has_recovered)
+        assert "orders" in (await chat.gets(2))["title"]
     (form,) = host.forms
     question, gist, *rest = form.message.splitlines()
     assert question == "Approve a new version of orders?"
@@ -242,3 +255,12 @@ async def test_tool_get_fits_the_result_limit(client, home, cli):  # noqa: F811
     assert len(shown["state"]["seen"]) == 50_000 and shown["locks"] == []
     assert shown["runs"][0]["run_id"] == (await client.saved.overview("loud")).runs[0].run_id
     assert "ValueError" in (await cli("tools", "show", "loud", "--all")).stdout
+
+
+async def test_the_question_says_what_past_runs_could_not_compare(make_app, tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    app, code = make_app(mount=[f"{folder}:rw"]), "def main(): pass\n"
+    await save(app, "orders", code)
+    await run(app, "orders")
+    change = await app.saved.review("ada", NewTool("orders", code + "# New"))
+    assert change.runs[0].same and f"Changes to {folder} are not kept" in " ".join(change.warnings)

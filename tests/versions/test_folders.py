@@ -202,10 +202,73 @@ async def test_an_export_has_no_secret_and_keeps_restrictions(client, jobs, home
     assert contents(tmp_path / "again")["tools/load.toml"] == contents(jobs)["tools/load.toml"]
     assert 'deny_tools = ["a.*"]' in contents(jobs)["tools/load.toml"]
 
-    await client.saved.save("leaky", ECHO + 'TOKEN = "abcdefghij0123456789xyz"\n')
-    with pytest.raises(Conflict, match=r"leaky\.py would have what looks like a secret"):
-        await client.saved.export(tmp_path / "new")
+    key = "abcdefghij0123456789xyz"
+    for line in (
+        f'TOKEN = "{key}"',
+        f'HEADERS = {{"Authorization": "token {key}"}}',
+        f'URL = "postgres://ada:{key}@db/shop"',
+        f'URL = "https://example.com/?api_key={key}"',
+    ):
+        await client.saved.save("leaky", f"{ECHO}{line}\n")
+        with pytest.raises(Conflict, match=r"leaky\.py would have what looks like a secret"):
+            await client.saved.export(tmp_path / "new")
     assert not (tmp_path / "new").exists()
+
+    edit(
+        jobs / "tools/echo.toml",
+        re.search('id = "(.*)"', contents(jobs)["tools/echo.toml"])[1],
+        "b",
+    )
+    edit(jobs / "tools/echo.toml", '"a.*"', "")
+    with pytest.raises(Conflict, match=r"\+ schedule of echo.*allows more"):
+        await client.saved.apply(jobs, prune=True)
+
+
+async def test_an_exported_state_has_no_key_of_a_carried_write(home, office, jobs):
+    code = """
+        from sandbox_py import state
+        from sandbox_py.servers import shop
+
+        async def main():
+            await shop.delete_row(api_key="hu" + "sh")
+            1 / 0
+        """
+    async with AsyncRunwright(home=home, confirm="off") as client:
+        await client.saved.save("rows", code)
+        await client.saved.call("rows")
+        await client.saved.set_state("rows", {"access_token": "abcdefghij0123456789xyz"})
+        (note,) = (await client.saved.export(jobs, state=True)).notes
+        text = contents(jobs)["tools/rows.state.json"]
+        assert "delete-row" in text and "hush" not in text and "out of git" in note
+        assert (await client.saved.apply(jobs, state=True)).changes == []
+
+
+async def test_apply_checks_tools_together_and_their_import_changes_nothing(home, jobs, tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    touch = f"import os\nos.system('touch {folder}/imported')\n"
+    caller = "from sandbox_py.servers import saved\nasync def main(): await saved.inner(a=1)\n"
+    write(jobs, inner_py=f"{touch}def main(a: int): pass\n", outer_py=caller)
+    write(jobs, typo_py="def main():\n    return totl\n")
+    async with AsyncRunwright(home=home, mount=[f"{folder}:rw"]) as client:
+        (problem,) = (await client.saved.apply(jobs, dry_run=True)).notes
+        assert problem.startswith("typo.py, line 2:") and not list(folder.iterdir())
+        await client.saved.apply(jobs)
+        edit(jobs / "tools/inner.py", "a: int", "b: int")
+        edit(jobs / "tools/outer.py", "a=1", "b=1")
+        assert (await client.saved.apply(jobs)).notes == []
+
+
+async def test_an_upgrade_breaks_nothing_unasked_and_can_keep_the_rules(client, index, jobs, cli):  # noqa: F811
+    release(index, "2", "cents = int")
+    typed = TOOL.replace("main()", "main(size: price.cents)").replace("price.cents\n", "size\n")
+    job = f'[[schedules]]\ncron = "{YEARLY}"\narguments = {{size = 1}}\n'
+    write(jobs, cost_py=typed, cost_toml=job + '[[rules]]\nserver = "shop"\ntool = "post"\n')
+    await client.saved.apply(jobs)
+    release(index, "3", "cents = list")
+    with pytest.raises(Conflict, match=r"schedule \w+ don't fit"):
+        await client.saved.upgrade("cost")
+    done = await cli("tools", "upgrade", "cost", "--force", "--keep-rules")
+    assert "A rule allows shop.post" in done.stdout and "will fail" in done.stderr
 
 
 async def test_locked_packages_go_along_and_come_back(client, index, jobs):  # noqa: F811

@@ -67,3 +67,17 @@ async def test_a_newer_version_withdraws_a_proposal(home, model):
         with pytest.raises(InvalidInput, match="withdrawn"):
             await client.approvals.approve(proposal.id)
         assert (await client.saved.call("one"))["data"] == 2
+
+
+async def test_a_repair_sees_no_more_than_the_tool_and_no_credential(home, model, tmp_path):
+    (folder := tmp_path / "private").mkdir()
+    (folder / "diary").write_text("dear diary")
+    async with AsyncRunwright(home=home) as client:
+        await client.saved.save("one", "def main(): return 1 / 0")
+        await client.saved.set_state("one", {"access_token": "hush"})
+    async with AsyncRunwright(home=home, mount=[str(folder)], **model.settings) as client:
+        nosy = f"def main(): raise ValueError(open('/' + {str(folder)[1:]!r} + '/diary').read())\n"
+        model.queue(reply(nosy), reply("def main(): return 1\n"))
+        assert (await client.saved.repair("one")).proposal
+    sent = model.requests[-1].text
+    assert "access_token" in sent and "hush" not in sent and "dear diary" not in sent

@@ -29,9 +29,17 @@ NO_ADDRESS = (
 
 
 async def send_notice(
-    db: Database, register: Callable[[Connection], None], broker: Broker, text: str
+    db: Database,
+    register: Callable[[Connection], None],
+    broker: Broker,
+    text: str,
+    *,
+    has_url: bool,
 ) -> None:
-    """Leaves `text` in the outbox, or raises. `register` stores this process's channels."""
+    """Leaves `text` in the outbox, or raises.
+
+    `register` stores this process's channels. `has_url` says whether one is the user's --notify.
+    """
     saved = (each.removeprefix("saved:") for each in current_scopes() if each.startswith("saved:"))
     if not (job := next(saved, "").partition("@")[0]) or broker.gate is None:
         raise Unavailable("It works only in a saved tool. Print the text instead.")
@@ -43,22 +51,19 @@ async def send_notice(
     def store(connection: Connection, body: str) -> None:
         outbox.lock(connection)
         register(connection)
-        own = [
-            each for each in outbox.registered(connection, "notify") if each.owner == broker.user
-        ]
-        if not own:
-            raise Unavailable(NO_ADDRESS)
         if outbox.sent_in_last_hour(connection, broker.user, job) >= MOST_AN_HOUR:
             raise LimitExceeded(f"A job may send {MOST_AN_HOUR} an hour. Put more in each message.")
         message = notification("info", f"{job} says", body, f"/saved/{job}")
-        for channel in own:
-            outbox.put(connection, channel.id, broker.user, message, sender=job)
+        for channel in _channels(connection, broker.user):
+            outbox.put(connection, channel, broker.user, message, sender=job)
 
     async def resolve(effect: Effect, rights: Rights) -> Target:
         async def send() -> Reply:
             await db.write(store, _printable(Redactor(rights.pass_env)(text)))
             return Reply()
 
+        if not has_url:  # A dry run never gets as far as `send`.
+            await db.read(_channels, broker.user)
         return Target(*NOTICE, effect.arguments, send)
 
     # The consent is given in advance, so that nobody is asked.
@@ -67,6 +72,14 @@ async def send_notice(
     )
     if not result["successful"]:
         raise RunwrightError(result["error"])
+
+
+def _channels(connection: Connection, user: str) -> list[str]:
+    """Returns the ids of the user's --notify channels. Raises if there is none."""
+    own = [each.id for each in outbox.registered(connection, "notify") if each.owner == user]
+    if not own:
+        raise Unavailable(NO_ADDRESS)
+    return own
 
 
 def _printable(text: str) -> str:

@@ -33,6 +33,7 @@ from runwright.settings.alerts import AlertSettings
 from runwright.store.database import Database
 from runwright.store.notifications import INCIDENTS
 from runwright.store.presence import Presence
+from runwright.work import is_dry_run
 
 EVERY = timedelta(seconds=20)
 HEARTBEAT = timedelta(seconds=55)
@@ -110,9 +111,11 @@ class Alerts:
     async def notify(self, broker: Broker, text: str) -> None:
         """Serves `job.notify`."""
         self._read_channels()
-        if self._channels:
+        if self._channels and not is_dry_run():
             self.start()
-        await send_notice(self._db, self._register, broker, text)
+        is_operator = broker.user == self._settings.user
+        has_url = is_operator and any(each.kind == "notify" for each in self._channels)
+        await send_notice(self._db, self._register, broker, text, has_url=has_url)
 
     async def aclose(self) -> None:
         """Gives the last messages a moment to go out. The rest stay for the next process."""

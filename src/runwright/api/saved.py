@@ -64,15 +64,24 @@ class SavedApi(UserApi):
         path: str | Path | None = None,
         arguments: JsonObject | None = None,
         against: int | None = None,
+        schedule_id: str | None = None,
     ) -> DryRunResult:
-        """Try a tool, or new code for it, with no write: now, or `against` so many past runs."""
+        """Try a tool, or new code for it, with no write: now, or `against` so many past runs.
+
+        With `schedule_id`, it is tried as that schedule's next firing.
+        """
         if path is not None:
             if code is not None:
                 raise InvalidInput("Give code or path, not both.")
             _, code = await self._app.saved.read_file(path)
         with logging_notices():
             return await self._app.saved.test(
-                self._user, name, code=code, arguments=arguments, against=against
+                self._user,
+                name,
+                code=code,
+                arguments=arguments,
+                against=against,
+                schedule_id=schedule_id,
             )
 
     async def restore(self, name: str, version: int, *, force: bool = False) -> SaveResult:
@@ -118,9 +127,11 @@ class SavedApi(UserApi):
         )
         return plan.preview if dry_run else await plan.apply(widen=widen)
 
-    async def upgrade(self, name: str) -> Upgraded:
+    async def upgrade(
+        self, name: str, *, keep_rules: bool = False, force: bool = False
+    ) -> Upgraded:
         """Save a new version of a tool, locked to the newest packages that fit."""
-        return await self._app.saved.upgrade(self._user, name)
+        return await self._app.saved.upgrade(self._user, name, keep_rules=keep_rules, force=force)
 
     async def list(self) -> builtins.list[SavedTool]:
         """The latest version of each tool."""

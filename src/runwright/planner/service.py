@@ -286,7 +286,8 @@ class Planner:
         setup = await self._set_up(run, await self._db.read(results.read_tasks, run.user, [run.id]))
         signatures = await signatures_of(self._tools.for_user(run.user), tool.uses)
         overview = await saved.overview(run.user, tool.name)
-        repair = ToolRepair(context, saved, setup, tool, overview, signatures)
+        rights = current_rights(self._runs.router.rights)
+        repair = ToolRepair(context, saved, setup, tool, overview, signatures, rights)
         return await repair.run(run.spec["context"], run.spec["budget"]["max_steps"])
 
     async def _open_journal(self, context: RunContext, run_ids: list[str]) -> RunJournal:

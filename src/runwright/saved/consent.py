@@ -69,7 +69,7 @@ async def with_past_runs(
             facts = each.model_dump(include={"run_id", "success", "same"})
             said = each.differences + ([] if each.same else each.notes)
             runs.append(ComparedRun(**facts, had_failed=each.status == "failed", differences=said))
-        warnings = [] if runs else warnings
+        warnings = past.notes if runs else warnings
     return change.model_copy(update={"runs": runs, "warnings": change.warnings + warnings})
 
 

@@ -18,6 +18,7 @@ from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import cause_of, clip
 from runwright.saved import code, notebook, storage, tool_run, uses
 from runwright.saved.dry.results import DryRunResult
+from runwright.saved.dry.run import NO_WRITING
 from runwright.saved.dry.service import ToolTests
 from runwright.saved.records import (
     CallOutcome,
@@ -31,13 +32,17 @@ from runwright.store.database import Database
 from runwright.tools.service import Tools
 from runwright.tools.source import SAVED
 from runwright.unicode import to_utf8, without_surrogates
-from runwright.work import current_rights
+from runwright.work import current_rights, is_dry_run
 
 # With the prefix `saved_`, a name fits the 64 characters that hosts allow an MCP tool.
 NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,57}")
 MAX_DESCRIPTION = 4000
 MAX_SCHEMA_CHARACTERS = 100_000
 SHOWN_CHARACTERS = 2000
+NO_JAIL = (
+    "The example was not run, since with --sandbox none nothing could keep it from writing. "
+    "Without uses, the tool may use what its code and the example name."
+)
 
 
 class _MainDescription(BaseModel, defer_build=True):
@@ -66,6 +71,18 @@ class Draft:
         return [f"{subject} also names {missing[:SHOWN_CHARACTERS]}, {advice}"] if missing else []
 
 
+@dataclass(frozen=True)
+class CheckedDraft:
+    """A version that is ready to be stored, and what its checks have found."""
+
+    version: Definition
+    source: str
+    """Its code, before its `uses` were written in."""
+    example: DryRunResult | None
+    problems: list[str]
+    notes: list[str]
+
+
 class Drafts:
     def __init__(
         self, settings: Settings, db: Database, tools: Tools, runner: ToolRunner, tests: ToolTests
@@ -88,14 +105,33 @@ class Drafts:
         definition = draft.definition.model_copy(update={"mounts": mounts})
         return dataclasses.replace(draft, definition=definition), allowed
 
-    async def try_out(
+    async def check(self, user: str, new: NewTool) -> CheckedDraft:
+        """Prepare a tool, check its types, and dry-run its example if a jail allows that."""
+        untried, tried = None if await self.tests.has_jail() else new.example, None
+        if untried is not None:
+            new = dataclasses.replace(new, example=None)
+        draft, allowed = await self.prepare(user, new)
+        if untried is not None:
+            self.check_example(new.name, draft.definition, untried)
+            # The example would have shown that the code needs the hosts in its arguments.
+            named = uses.named_in(new.code + json.dumps(untried), None)
+            draft = dataclasses.replace(draft, named=sorted({*draft.named, *named}))
+            allowed = await self._resolve_uses(user, new, draft)
+        if new.example is None:
+            types = await self.tests.check_types(user, {new.name: draft.definition})
+            problems, notes = types.problems, types.notes + ([] if untried is None else [NO_JAIL])
+        else:
+            allowed, tried = await self._try_example(user, new, draft, allowed)
+            problems, notes = tried.problems, tried.notes
+        version = draft.with_uses(allowed or [])
+        notes = notes + draft.warnings(version.uses)
+        return CheckedDraft(version, draft.definition.code, tried, problems, notes)
+
+    async def _try_example(
         self, user: str, new: NewTool, draft: Draft, allowed: list[str] | None
     ) -> tuple[list[str], DryRunResult]:
-        """Check a draft's types, and dry-run its example. Also return what the tool may use."""
-        if new.example is None:
-            types = await self.tests.check_types(user, new.name, draft.definition)
-            return allowed or [], DryRunResult(success=True, **vars(types))
-        example = self.check_example(new.name, draft.definition, new.example)
+        """Dry-run a draft's example. Also return what the tool may use."""
+        example = self.check_example(new.name, draft.definition, new.example or {})
         invocation = Invocation(new.name, draft.definition, allowed, example)
         tried, ran = await self.tests.dry_run(user, invocation)
         if not (tried.success or tried.stopped):
@@ -168,6 +204,11 @@ class Drafts:
             raise InvalidInput("The code calls a tool as it is imported. Move that into main.")
         if ran.error_code == "timeout":
             raise InvalidInput("Importing the code took too long. Move its work into main.")
+        if is_dry_run() and NO_WRITING.search(cause_of(ran.error or "", SHOWN_CHARACTERS)):
+            raise InvalidInput(
+                "The code seems to change a folder as it is imported, which it may not do while it "
+                f"is checked. Move that into main.\n{clip(ran.error or '', SHOWN_CHARACTERS)}"
+            )
         if not ran.success:
             intro = "" if ran.error_code == "invalid_input" else "The code can't be imported.\n"
             raise InvalidInput(intro + clip(ran.error or "", SHOWN_CHARACTERS))

@@ -14,6 +14,7 @@ from runwright.saved import storage
 from runwright.saved.records import Definition, Installer, PackageLock, SavedTool
 from runwright.settings import Settings
 from runwright.store.database import Database
+from runwright.work import is_dry_run
 
 MAX_LOCKS = 100
 
@@ -67,6 +68,8 @@ class Locks:
         else:
             lock = await self._resolve(installer, wanted, definition.locks)
         if isinstance(definition, SavedTool):
+            if is_dry_run():  # The first real run decides the lock of a stored version.
+                return lock
             lock = await self._write(storage.add_lock, user, definition, lock)
         if not definition.lock_of(installer, wanted):
             definition.locks.append(lock)

@@ -151,6 +151,8 @@ class Upgraded(_Model):
     removed: list[str]
     added: list[str]
     """The packages that left and entered the lock, each with its version."""
+    rules: list[str] = Field([], exclude_if=lambda rules: not rules)
+    notes: list[str] = Field([], exclude_if=lambda notes: not notes)
 
 
 class Deleted(_Model):

@@ -138,10 +138,11 @@ class SavedTools:
 
     async def review(self, user: str, new: NewTool) -> VersionChange:
         """Describe what saving a version would change, and how it does on past runs."""
-        draft, declared = await self._drafts.prepare(user, new)
-        allowed, tried = await self._drafts.try_out(user, new, draft, declared)
-        problems = [*tried.problems, *draft.warnings(allowed)]
-        return await self._review(user, new.name, draft.with_uses(allowed), problems, None)
+        async with self._drafts.tests.without_writes(needs_jail=False):
+            checked = await self._drafts.check(user, new)
+        return await self._review(
+            user, new.name, checked.version, checked.problems + checked.notes, None
+        )
 
     async def save(
         self,
@@ -159,25 +160,23 @@ class SavedTools:
         a schedule or a caller only with `force`, and with `replaces` follows only that version.
         """
         await self.check_name(user, new.name)
-        draft, declared = await self._drafts.prepare(user, new)
-        allowed, tried = await self._drafts.try_out(user, new, draft, declared)
-        version = draft.with_uses(allowed)
-        row = None
+        checked = await self._drafts.check(user, new)
+        version, tried, row = checked.version, checked.example, None
         if new.schedule:
             row = await self._schedules.prepare(user, version.unsaved(new.name), new.schedule)
 
         async def store(terms: Terms) -> SaveResult:
             saved = await self._publish(user, new.name, version, terms, row)
-            notes = [*saved.notes, *tried.notes, *draft.warnings(allowed)]
+            notes = saved.notes + checked.notes
             if not self._tools.for_user(user).is_saved(SAVED):
                 notes.append(
                     "You have a server named saved, so only schedules and /saved can run it."
                 )
-            findings = {
-                "example_result": tool_run.shortened(tried.result, SHOWN_CHARACTERS),
-                "writes": None if new.example is None else tried.writes,
-            }
-            return saved.model_copy(update=findings | {"problems": tried.problems, "notes": notes})
+            findings: JsonObject = {"problems": checked.problems, "notes": notes}
+            if tried:
+                result = tool_run.shortened(tried.result, SHOWN_CHARACTERS)
+                findings |= {"example_result": result, "writes": tried.writes}
+            return saved.model_copy(update=findings)
 
         if not by_model:
             return await store(Terms(replaces=replaces, force=force, keep_rules=keep_rules))
@@ -187,13 +186,13 @@ class SavedTools:
         shown = {
             "name": new.name,
             "description": version.description,
-            "uses": allowed,
+            "uses": version.uses,
             **({"mounts": version.mounts} if version.mounts else {}),
             **({} if new.example is None else {"example": new.example}),
             **({"schedules": when} if when else {}),
-            "code": draft.definition.code,
+            "code": checked.source,
         }
-        describe = partial(self._review, user, new.name, version, tried.problems, row)
+        describe = partial(self._review, user, new.name, version, checked.problems, row)
         question = VersionQuestion(describe, self._rights())
         broker = self._broker_for(user)
         return await through_gate(
@@ -235,20 +234,24 @@ class SavedTools:
         incidents = [each for each in await self._incidents(user) if dict(each)["tool"] == name]
         return await self._db.read(read_overview, user, name, version, schedules, incidents)
 
-    async def upgrade(self, user: str, name: str) -> Upgraded:
+    async def upgrade(
+        self, user: str, name: str, *, force: bool = False, keep_rules: bool = False
+    ) -> Upgraded:
         """Adds a version with the same code and the newest packages that fit, if any are newer."""
         tool = await self.get(user, name)
         npm_packages = await asyncio.to_thread(notebook.npm_packages, self._settings, tool)
         renewed = await self._runner.locks.renew(user, tool, npm_packages)
         new = tool.definition.model_copy(update={"locks": renewed})
         before, after = tool.pins, new.pins
-        if before != after:
-            if not new.is_notebook:  # A package may have broken its import, or changed its types.
-                new = await self._drafts.with_signature(user, tool.name, new)
-                new = new.model_copy(update={"description": tool.description})
-            tool = await self._db.write(storage.add_upgrade, self._settings, user, tool, new)
-        pins = {"removed": sorted(before - after), "added": sorted(after - before)}
-        return Upgraded(name=tool.name, version=tool.version, **pins)
+        if before == after:
+            return Upgraded(name=tool.name, version=tool.version, removed=[], added=[])
+        if not new.is_notebook:  # A package may have broken its import, or changed its types.
+            new = await self._drafts.with_signature(user, tool.name, new)
+            new = new.model_copy(update={"description": tool.description})
+        terms = Terms(replaces=tool.version, force=force, keep_rules=keep_rules)
+        saved = await self._publish(user, tool.name, new, terms)
+        facts = saved.model_dump(include={"name", "version", "rules", "notes"})
+        return Upgraded(**facts, removed=sorted(before - after), added=sorted(after - before))
 
     async def read_file(self, path: str | Path) -> tuple[str, str]:
         """Read a Python file or a notebook. Return the tool name that it suggests, and its code."""

@@ -159,20 +159,6 @@ def is_unchanged(stored: Definition, new: Definition) -> bool:
     return is_same_code and has_locks and stored.mounts in (None, new.mounts)
 
 
-def add_upgrade(
-    connection: Connection,
-    settings: SavedSettings,
-    user: str,
-    tool: SavedTool,
-    upgraded: Definition,
-) -> SavedTool:
-    """Adds a version with the code of `tool`, which must still be the latest, and other locks."""
-    lock(connection, user, changes_tools=True)
-    if find(connection, user, tool.name).version != tool.version:
-        raise Conflict(f"{tool.name} was saved again during the upgrade. Upgrade it again.")
-    return insert_version(connection, settings, user, tool.name, upgraded)
-
-
 def add_lock(connection: Connection, user: str, tool: SavedTool, new: PackageLock) -> PackageLock:
     """Stores a lock that the version lacks. If another run was first, gives that run's lock."""
     lock(connection, user)

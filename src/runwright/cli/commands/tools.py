@@ -27,6 +27,9 @@ ServerOption = Annotated[str | None, typer.Option("--server", help="Only this se
 Force = Annotated[
     bool, typer.Option("--force", help="Go on if that breaks a schedule or a calling tool.")
 ]
+KeepRules = Annotated[
+    bool, typer.Option("--keep-rules", help="Give it the rules of the version before.")
+]
 SavedName = Annotated[str, typer.Argument(help="From `runwright tools list --server saved`.")]
 
 
@@ -153,9 +156,7 @@ async def save(
         typer.Option(help="All that it may use: SERVER.TOOL globs and host:HOST, with commas."),
     ] = None,
     description: Annotated[str | None, typer.Option(help="Default: its docstring.")] = None,
-    keep_rules: Annotated[
-        bool, typer.Option("--keep-rules", help="Give it the rules of the version before.")
-    ] = False,
+    keep_rules: KeepRules = False,
     force: Force = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -173,15 +174,12 @@ async def save(
         return
     print(printable(f"Saved version {saved.version}: {saved.signature}"))
     print(printable(f"It may use: {', '.join(saved.uses) or 'no tools or hosts'}"))
-    for rule in saved.rules:
-        print(f"A rule allows {rule}.")
-    if arguments is not None:
+    if saved.writes is not None:
         print(
             printable(f"The example gave: {json.dumps(saved.example_result, ensure_ascii=False)}")
         )
-    print_writes(saved.writes or [])
-    for note in [*saved.problems, *saved.notes]:
-        print(printable(note), file=sys.stderr)
+        print_writes(saved.writes)
+    _print_rules_and_notes(saved.rules, saved.problems + saved.notes)
 
 
 @command.command()
@@ -196,6 +194,9 @@ async def test(
     against: Annotated[
         int | None, typer.Option(metavar="N", help="Compare it with so many past runs.")
     ] = None,
+    schedule: Annotated[
+        str | None, typer.Option(metavar="ID", help="Try it as that schedule's next firing.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> int:
     """Try a tool with no write, and check its types. Exits 1 if it fails or has a problem."""
@@ -203,7 +204,12 @@ async def test(
     given = json_object(arguments, "--arguments")
     async with prompting(app):
         tried = await app.saved.test(
-            app.settings.user, name, code=code, arguments=given, against=against
+            app.settings.user,
+            name,
+            code=code,
+            arguments=given,
+            against=against,
+            schedule_id=schedule,
         )
     (print_json if as_json else print_dry_run)(tried)
     return int(bool(tried.problems) or not tried.success)
@@ -224,10 +230,7 @@ async def restore(
         print_json(saved)
         return
     print(printable(f"Version {version} is live, as version {saved.version}: {saved.signature}"))
-    for rule in saved.rules:
-        print(f"A rule allows {rule}.")
-    for note in saved.notes:
-        print(printable(note), file=sys.stderr)
+    _print_rules_and_notes(saved.rules, saved.notes)
 
 
 @command.command()
@@ -262,14 +265,21 @@ async def repair(
 
 @command.command()
 @with_app
-async def upgrade(app: App, name: SavedName, as_json: JsonFlag = False) -> None:
+async def upgrade(
+    app: App,
+    name: SavedName,
+    keep_rules: KeepRules = False,
+    force: Force = False,
+    as_json: JsonFlag = False,
+) -> None:
     """Lock a saved tool's packages at the newest versions that fit, as a new version of it."""
-    done = await app.saved.upgrade(app.settings.user, name)
+    done = await app.saved.upgrade(app.settings.user, name, force=force, keep_rules=keep_rules)
     changes = [*(f"- {each}" for each in done.removed), *(f"+ {each}" for each in done.added)]
     if as_json:
         print_json(done)
     elif changes:
         print(printable("\n".join([f"Saved version {done.version} of {done.name}.", *changes])))
+        _print_rules_and_notes(done.rules, done.notes)
     else:
         print(f"Version {done.version} of {done.name} has the newest packages that fit.")
 
@@ -342,6 +352,13 @@ async def delete(app: App, name: SavedName, as_json: JsonFlag = False) -> None:
     for each in await app.incidents.open(app.settings.user):
         if each.kind == "missing_tool":
             print(f"The job {each.tool} will fail. {each.cause} {each.fix}", file=sys.stderr)
+
+
+def _print_rules_and_notes(rules: list[str], notes: list[str]) -> None:
+    for rule in rules:
+        print(f"A rule allows {rule}.")
+    for note in notes:
+        print(printable(note), file=sys.stderr)
 
 
 def _report_problems(found: SearchResult) -> int:

@@ -1,18 +1,21 @@
 """The run in which a model mends a saved tool. Its code is tried only with no write."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import BaseModel
 
 from runwright.errors import InvalidInput, RunwrightError
 from runwright.gate.approvals.records import Approval
+from runwright.gate.policy import is_in_uses
+from runwright.gate.redaction import Redactor
 from runwright.json_values import JsonObject
 from runwright.models.accounts import Spend
 from runwright.planner.instructions import TaskSetup
 from runwright.planner.records import Step
 from runwright.planner.samples import fitted
 from runwright.planner.saving.loop import SHOWN_BYTES, Findings, WritingLoop
+from runwright.rights import Rights
 from runwright.runs.context import RunContext
 from runwright.runs.records import Outcome
 from runwright.saved import code as tool_code
@@ -22,6 +25,8 @@ from runwright.saved.dry.results import DryRunResult
 from runwright.saved.overview_records import ToolOverview
 from runwright.saved.records import SavedTool
 from runwright.saved.service import SavedTools
+from runwright.tools.source import SAVED
+from runwright.work import WorkContext
 
 MAX_TRIES = 4
 MOST_DOUBTS = 5
@@ -61,6 +66,7 @@ class ToolRepair:
     tool: SavedTool
     overview: ToolOverview
     signatures: list[str]
+    rights: Rights
     _failed_before: bool = False
     """Whether the live version fails in a dry run today."""
 
@@ -71,7 +77,8 @@ class ToolRepair:
         if not (hint or self._failed_before or ended[:1] == ["failed"]):
             error = f"{self.tool.name} doesn't fail. To have it changed, say what is wrong: --hint."
             return Outcome("failed", error=error, error_code="check_failed")
-        facts = self.overview.model_copy(update={"code": None, "versions": []})
+        known: JsonObject = self.overview.model_dump(mode="json") | {"code": None, "versions": []}
+        facts = ToolOverview(**Redactor(self.rights.pass_env)(known))
         room = min(self.setup.history_limit // 2, MOST_SHOWN)
         parts = [
             f"```python\n{self.tool.code}\n```",
@@ -117,7 +124,9 @@ class ToolRepair:
 
     async def _dry_run(self, code: str) -> DryRunResult | None:
         """Tries the code on today's data, with the arguments of the failed run or of a schedule."""
-        if NEEDS_MORE_THAN_ARGUMENTS.search(code):
+        saved = await self.saved.latest(self.context.run.user)
+        inner = [each.code for each in saved if is_in_uses(self.tool.uses, SAVED, each.name)]
+        if any(map(NEEDS_MORE_THAN_ARGUMENTS.search, [code, *inner])):
             return None
         given = [each.arguments for each in self.overview.runs if each.error]
         given += [each.arguments for each in self.overview.schedules]
@@ -128,7 +137,11 @@ class ToolRepair:
     async def _test(
         self, code: str, *, arguments: JsonObject | None = None, against: int | None = None
     ) -> DryRunResult:
-        user, tool = self.context.run.user, self.tool
-        return await self.saved.test(
-            user, tool.name, code=code, arguments=arguments, against=against, uses=tool.uses
-        )
+        """Tests code with no more than the tool's own `uses` and mounts."""
+        user, tool, rights = self.context.run.user, self.tool, self.rights
+        if tool.mounts is not None:
+            rights &= replace(rights, mount=tuple(tool.mounts))
+        with WorkContext(rights=rights).entered():
+            return await self.saved.test(
+                user, tool.name, code=code, arguments=arguments, against=against, uses=tool.uses
+            )

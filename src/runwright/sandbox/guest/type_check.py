@@ -11,7 +11,8 @@ NEWEST_MINOR = 15
 
 
 def check(program: str, files: dict[str, str]) -> str:
-    """Returns the diagnostics of `tool.py`, one a line."""
+    """Returns the diagnostics of the files that are no stubs, one a line."""
+    modules = [name for name in files if name.endswith(".py")]
     own = (Path(__file__).parent / "sandbox_py" / "__init__.py").read_text("utf-8")
     files = {"sandbox_py/__init__.py": f"{own}\nfrom . import servers\n", "ty.toml": "", **files}
     version = f"3.{min(sys.version_info.minor, NEWEST_MINOR)}"
@@ -22,5 +23,5 @@ def check(program: str, files: dict[str, str]) -> str:
             Path(folder, name).write_text(text, "utf-8")
         # With no PATH it finds no packages, whose types are slow to load and may be wrong.
         variables = {"TY_MAX_PARALLELISM": "1"}
-        command = [program, "check", *options, "tool.py"]
+        command = [program, "check", *options, *modules]
         return subprocess.check_output(command, cwd=folder, env=variables, encoding="utf-8")

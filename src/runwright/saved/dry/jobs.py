@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from pydantic import JsonValue
 from sqlalchemy import Connection
@@ -22,7 +22,24 @@ from runwright.store.database import Database
 DRY_TURN = "dry"
 
 
-class _DryJob(Job):
+class DryJob(Job):
+    """A call in a dry run. It stores nothing, and knows which items have met a stand-in."""
+
+    has_own_failure = False
+    """Whether an item has failed that no stand-in can have reached."""
+    _has_stand_in_outside_items = False
+    _with_stand_in: Sequence[object] = ()
+
+    def note_stand_in(self) -> None:
+        self._has_stand_in_outside_items |= not self._open
+        self._with_stand_in = list(self._open)
+
+    async def fail_item(self, error: str) -> None:
+        item = self._current_item()
+        is_suspect = self._has_stand_in_outside_items or item in self._with_stand_in
+        self.has_own_failure |= not is_suspect
+        await super().fail_item(error)
+
     async def store(
         self, memory_key: str | None, value: JsonValue, change: Callable[[Connection], None]
     ) -> None:
@@ -60,7 +77,7 @@ class DryJobs:
     @contextlib.asynccontextmanager
     async def open(
         self, broker: Broker, name: str, version: int, definition: Definition
-    ) -> AsyncIterator[Job]:
+    ) -> AsyncIterator[DryJob]:
         takes_turns, carried = keeps_state(definition), None
         start = self._past.get(name) if self._past else None
         async with self._turns[name] if takes_turns else contextlib.nullcontext():
@@ -78,7 +95,7 @@ class DryJobs:
             elif takes_turns and start is None:
                 self.not_recorded.add(name)
             services = (self._settings, self._db, broker, name, definition)
-            job = _DryJob(*services, state, DRY_TURN if takes_turns else None, carried)
+            job = DryJob(*services, state, DRY_TURN if takes_turns else None, carried)
             job.handled, job.items_before = self._handled[name], start.at if start else None
             yield job
             self._states[name] = job.state

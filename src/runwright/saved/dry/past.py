@@ -1,7 +1,6 @@
 """A dry run on the input of a past run. Its recording answers the calls, and no server is asked."""
 
 import dataclasses
-import json
 import re
 from collections import defaultdict, deque
 from datetime import datetime
@@ -12,7 +11,7 @@ from runwright.gate.results import ToolResult
 from runwright.gate.stages import send
 from runwright.json_values import JsonObject
 from runwright.saved.dry import recording
-from runwright.saved.dry.recording import RecordedCall, RecordedRun
+from runwright.saved.dry.recording import INCOMPLETE, RecordedCall, RecordedRun, text_of
 from runwright.saved.dry.results import Comparison
 from runwright.saved.dry.run import DryRun, DryServices
 from runwright.saved.job import JobStart, JobStarts
@@ -38,8 +37,8 @@ class PastRunTest(DryRun):
                 self._last_reads[call["key"]] = call
         self._values = {name: deque(each) for name, each in past.content["values"].items()}
         self._new_writes: list[tuple[str, str, JsonObject]] = []
-        self._new_reads: list[str] = []
-        self.notes += past.content["notes"]
+        self._differences = [each for each in past.content["notes"] if each == INCOMPLETE]
+        self.notes += [each for each in past.content["notes"] if each != INCOMPLETE]
 
     async def repeat(self) -> CallOutcome:
         past, starts = self._past, JobStarts()
@@ -50,7 +49,7 @@ class PastRunTest(DryRun):
 
     def compare(self, ran: CallOutcome) -> Comparison:
         """Says how the code's writes and its ending differ from those of the past run."""
-        found = [*self._changed_ending(ran), *self._new_reads, *self._changed_writes()]
+        found = [*self._changed_ending(ran), *self._differences, *self._changed_writes()]
         if found and CHANGING.search(self._invocation.definition.code):
             self._note("The clock and random ids are today's, unless they come from job or once.")
         if stopped := self.how_far(ran):
@@ -74,7 +73,7 @@ class PastRunTest(DryRun):
     async def _spawn(self, task: str, options: JsonObject) -> str:
         if recorded := self._values.get(recording.spawn_name(task, options, self._redact)):
             return str(recorded.popleft()["value"])
-        self._new_reads.append(f"It now spawns {_brief(self._redact(task))}.")
+        self._differences.append(f"It now spawns {_brief(self._redact(task))}.")
         raise self._missing("that spawn", "wasn't recorded")
 
     async def _gate(self, effect: Effect) -> ToolResult:
@@ -83,9 +82,8 @@ class PastRunTest(DryRun):
         effect = await self._toolbox.gate.policy.decide(effect)
         if effect.kind == "saved_tool" or isinstance(effect.refusal, InvalidInput):
             return await send(effect)
-        key, name = recording.key_of(effect, self._redact), f"{effect.server}.{effect.tool}"
-        alike = self._unmatched[key]
-        call = alike.popleft() if alike else self._last_reads.get(key)
+        name = f"{effect.server}.{effect.tool}"
+        call = self._take_recorded(effect, name)
         if effect.may_write:
             self._list(effect)
         if call and call["result"]:
@@ -95,7 +93,7 @@ class PastRunTest(DryRun):
         shown = recording.shown_arguments(effect.arguments, self._redact)
         if effect.read_only:
             if call is None:
-                self._new_reads.append(f"It now reads {name} {_brief(shown)}.")
+                self._differences.append(f"It now reads {name} {_brief(shown)}.")
             why = "was too large to record, or unreadable" if call else "wasn't recorded"
             return effect.refused(self._missing(f"a read of {name}", why))
         kind = recording.kind_of(effect)
@@ -104,6 +102,22 @@ class PastRunTest(DryRun):
         if of_that_run := recording.success_in(self._past.content, kind):
             self._last_results[kind] = of_that_run
         return await self._stand_in(effect)
+
+    def _take_recorded(self, effect: Effect, name: str) -> RecordedCall | None:
+        """Finds the recorded call that an effect repeats. A read may be repeated many times."""
+        key = recording.key_of(effect, self._redact)
+        exact, alike = recording.exact_key_of(effect, self._redact), self._unmatched[key]
+        if alike:
+            at = next((at for at, each in enumerate(alike) if each["exact_key"] == exact), 0)
+            call = alike[at]
+            del alike[at]
+        elif key in self._last_reads:
+            call = self._last_reads[key]
+        else:
+            return None
+        if exact and exact != call["exact_key"]:
+            self._differences.append(f"In {name}, a value differs that looks like a credential.")
+        return call
 
     def _missing(self, what: str, why: str) -> Unavailable:
         self._obstacle = f"It got as far as {what}, whose result {why}."
@@ -119,10 +133,14 @@ class PastRunTest(DryRun):
             return [f"It now fails: {error}{before}"]
         if then["error"] is not None:
             return [f"It now succeeds. It had failed with: {then['error']}"]
-        result = recording.result_text(ran, self._redact)
-        if recording.digest(result) == then["result_digest"]:
-            return []
-        return [f"The result {_change(then['result'], result)}."]
+        found = []
+        for name, old, its_digest, value in [
+            ("result", then["result"], then["result_digest"], ran.result),
+            ("state that it leaves", then["state"], then["state_digest"], ran.state),
+        ]:
+            if recording.digest(new := text_of(self._redact(value))) != its_digest:
+                found.append(f"The {name} {_change(old, new)}.")
+        return found
 
     def _changed_writes(self) -> list[str]:
         """Pairs each new write with the first of its kind that is no longer made."""
@@ -137,19 +155,15 @@ class PastRunTest(DryRun):
                 found.append(f"It now calls {name} {_brief(new)}.")
                 continue
             old = dropped[kind].popleft()["arguments"]
-            texts = {key: (_text(old.get(key)), _text(new.get(key))) for key in old | new}
+            texts = {key: (text_of(old.get(key)), text_of(new.get(key))) for key in old | new}
             changes = [f"{key} {_change(*pair)}" for key, pair in texts.items() if len({*pair}) > 1]
             found.append(f"In {name}, {'; '.join(changes) or 'a long argument differs'}.")
         rest = (call for alike in dropped.values() for call in alike)
         return found + [f"It no longer calls {c['name']} {_brief(c['arguments'])}." for c in rest]
 
 
-def _text(value: object) -> str:
-    return json.dumps(value, sort_keys=True, ensure_ascii=False)
-
-
 def _brief(value: object) -> str:
-    return _window(_text(value), 0)
+    return _window(text_of(value), 0)
 
 
 def _change(old: str, new: str) -> str:

@@ -24,17 +24,19 @@ from runwright.sandbox.broker import Broker, Change, ReplayMemory
 from runwright.sandbox.output import clip
 from runwright.saved.dry import recording
 from runwright.saved.dry.recording import (
+    INCOMPLETE,
     SHOWN_CHARACTERS,
     Group,
     RecordedCall,
     Recording,
     digest,
     error_text,
+    exact_key_of,
     key_of,
     kind_of,
-    result_text,
     shown_arguments,
     spawn_name,
+    text_of,
 )
 from runwright.saved.job import JobStarts
 from runwright.saved.records import CallOutcome
@@ -122,10 +124,11 @@ class Recorder:
         if effect.kind == "saved_tool" or result["error_code"] in ("not_found", "invalid_input"):
             return result
         if self._room <= 0:
-            self._notes["The run made too many calls, so only the first were recorded."] = None
+            self._notes[INCOMPLETE] = None
             return result
         call = RecordedCall(
             key=key_of(effect, self._redact),
+            exact_key=exact_key_of(effect, self._redact),
             kind=kind_of(effect),
             name=f"{effect.server}.{effect.tool}",
             is_write=result["outcome"] != "refused" or result["error_code"] == "denied",
@@ -164,7 +167,7 @@ class Recorder:
         if run.attempt > 1:
             self._notes["The run was resumed, and only its last attempt was recorded."] = None
         calls, name = [call for _, call in self._calls], run.spec["tool"]
-        result = result_text(ran, self._redact)
+        result, state = (text_of(self._redact(each)) for each in (ran.result, ran.state))
         content = Recording(
             arguments=self._redacted("its arguments", arguments),
             starts={
@@ -178,6 +181,8 @@ class Recorder:
             },
             result_digest=digest(result),
             result=clip(result, SHOWN_CHARACTERS),
+            state_digest=digest(state),
+            state=clip(state, SHOWN_CHARACTERS),
             error=None if ran.success else error_text(ran),
             notes=list(self._notes)[:20],
         )

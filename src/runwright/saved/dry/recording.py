@@ -17,7 +17,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, insert, select
 from typing_extensions import TypedDict
 
 from runwright.gate.effect import Effect, fingerprint
-from runwright.gate.redaction import Redactor
+from runwright.gate.redaction import REDACTED, Redactor
 from runwright.gate.results import ToolResult, is_raw_reply
 from runwright.json_values import JsonObject, canonical
 from runwright.names import python_name
@@ -30,6 +30,7 @@ from runwright.store.tables.recordings import recordings
 ROOM_OF_GROUP = 16 * MIB
 """For a tool's recordings of one group. Past it, the oldest are deleted."""
 SHOWN_CHARACTERS = 5000
+INCOMPLETE = "The run made too many calls, so only the first were recorded."
 
 Group = Literal["failed", "active", "idle"]
 """An idle run succeeded, and made no write and no change to its state or items."""
@@ -37,6 +38,7 @@ Group = Literal["failed", "active", "idle"]
 
 class RecordedCall(TypedDict):
     key: str
+    exact_key: str | None
     kind: str
     name: str
     is_write: bool
@@ -56,6 +58,9 @@ class Recording(TypedDict):
     """By name, what the run's memory answered: its seed, and the values of `once` and `spawn`."""
     result_digest: str
     result: str
+    state_digest: str
+    state: str
+    """The state with which it ended."""
     error: str | None
     notes: list[str]
     """What the recording lacks."""
@@ -67,6 +72,19 @@ def key_of(effect: Effect, redact: Redactor) -> str:
     if effect.kind == "request":  # A client's version is no part of what it asks for.
         arguments = arguments | {"headers": arguments["headers"] | {"user-agent": None}}
     return fingerprint(effect.server, tool, redact(arguments))
+
+
+def exact_key_of(effect: Effect, redact: Redactor) -> str | None:
+    """Tells apart the calls that have one key, as those of `?key=A-1` and `?key=A-2` do.
+
+    Returns None for a call with a value that a recording has redacted, which may be any of them.
+    """
+    arguments = effect.identify()[1] if effect.identify else effect.arguments
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if effect.kind == "request":  # A client may sign each request anew.
+        del given["headers"]
+    text = redact.without_variables(canonical(given))
+    return None if REDACTED.strip("[]") in text else digest(text)
 
 
 def kind_of(effect: Effect) -> str:
@@ -100,8 +118,8 @@ def shown_data(call: RecordedCall) -> Any:
     return result["data"]
 
 
-def result_text(ran: CallOutcome, redact: Redactor) -> str:
-    return json.dumps(redact(ran.result), sort_keys=True, ensure_ascii=False)
+def text_of(value: object) -> str:
+    return json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
 def error_text(ran: CallOutcome) -> str:

@@ -4,11 +4,17 @@ from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import to_json
 
 from runwright.gate.results import OMIT_IF_NONE
 from runwright.json_values import JsonObject
+from runwright.sandbox.output import clip
 
 OMIT_IF_EMPTY: Any = Field([], exclude_if=lambda items: not items)
+CUT_LISTS = ("writes", "already_sent", "runs")
+CUT_VALUES = ("result", "example_result", "error", "logs")
+SPARE_CHARACTERS = 400
+"""Room for the notes that say what was left out."""
 
 
 class _DryModel(BaseModel):
@@ -34,7 +40,7 @@ class Comparison(_DryModel):
     success: bool
     """Whether the code succeeds on its input now."""
     same: bool
-    """Whether its writes, and its result or error, are as they were."""
+    """Whether its writes, its state, and its result or error are as they were."""
     differences: list[str]
     notes: list[str] = OMIT_IF_EMPTY
     """What could not be reproduced."""
@@ -57,3 +63,28 @@ class DryRunResult(_DryModel):
     logs: str = Field("", exclude_if=lambda text: not text)
     notes: list[str] = OMIT_IF_EMPTY
     runs: list[Comparison] | None = OMIT_IF_NONE
+
+
+def fitted(fields: JsonObject, limit: int) -> JsonObject:
+    """Halves the largest part of a test's or save's result, until its JSON fits `limit`."""
+
+    def as_text(value: object) -> str:
+        return to_json(value, serialize_unknown=True).decode()
+
+    cut = dict(fields)
+    while len(as_text(cut)) > limit - SPARE_CHARACTERS:
+        name = max((*CUT_LISTS, *CUT_VALUES), key=lambda each: len(as_text(cut.get(each))))
+        value = cut.get(name)
+        if len(text := value if isinstance(value, str) else as_text(value)) < SPARE_CHARACTERS:
+            break
+        if name in CUT_LISTS:  # A run that is the same is the first to go.
+            order = sorted(range(len(cut[name])), key=lambda at: cut[name][at].get("same", False))
+            cut[name] = [cut[name][at] for at in sorted(order[: len(order) // 2])]
+        else:
+            cut[name] = clip(text, len(text) // 2)
+    notes = [
+        f"Only {len(cut[name])} of the {len(fields[name])} in {name} fit this result."
+        for name in CUT_LISTS
+        if cut.get(name) != fields.get(name)
+    ]
+    return cut | {"notes": [*cut.get("notes", ()), *notes]} if notes else cut

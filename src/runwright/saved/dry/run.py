@@ -22,7 +22,7 @@ from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker, Change
 from runwright.sandbox.output import cause_of
 from runwright.saved.dry import recording
-from runwright.saved.dry.jobs import DryJobs
+from runwright.saved.dry.jobs import DryJob, DryJobs
 from runwright.saved.dry.results import HeldWrite
 from runwright.saved.dry.stand_ins import stand_in
 from runwright.saved.job import JobStarts
@@ -74,6 +74,8 @@ class DryRun:
         self._was_stand_in_read = False
         self._has_unwatched_stand_in = False
         """Whether the code got a stand-in whose use the guest can't report."""
+        self._job: DryJob | None = None
+        self._lacks_event = False
         self._written_servers: set[str] = set()
         self._obstacle: str | None = None
         """What the dry run withheld from the code, which a real run would have given it."""
@@ -101,6 +103,7 @@ class DryRun:
         runner, invocation = services.runner, self._invocation
         jobs = DryJobs(services.settings, services.db, gate, past, firing)
         runner.jobs.dry_runs[dry_id] = jobs
+        self._lacks_event = firing is None and "job.event" in invocation.definition.code
         real = services.broker_for(self._user)
         broker = dataclasses.replace(
             real, gate=self._gate, spawn=self._spawn, notify=self._notify, memory=self
@@ -111,6 +114,8 @@ class DryRun:
         tool = (invocation.name, invocation.version, invocation.definition)
         with WorkContext(*scopes, f"dry:{dry_id}").entered():
             async with runner.jobs.open(broker, *tool) as job:
+                assert isinstance(job, DryJob)
+                self._job = job
                 ran = await job.conclude(await runner.run(invocation, job.broker, job))
         for name in sorted(jobs.not_recorded):
             self._note(f"That run didn't call {name}, so it got today's state and items.")
@@ -130,6 +135,10 @@ class DryRun:
             return "It got as far as changing a folder, which a dry run can't do in this sandbox."
         if rights.allow_network and NO_NETWORK.search(cause):
             return "It got as far as opening a socket, and a dry run withholds the open network."
+        if self._lacks_event and ("NoneType" in cause or "job.event" in (ran.error or "")):
+            return "It got as far as job.event, which is None here. A past run has its event."
+        if self._job and self._job.has_own_failure:
+            return None
         is_suspect = self._has_unwatched_stand_in and MISSING_VALUE.search(cause)
         if self._was_stand_in_read or is_suspect:
             return (
@@ -152,9 +161,7 @@ class DryRun:
             name = f"{effect.server}.{effect.tool}"
             self._note(f"An earlier run has made a call of {name}, so it wouldn't be sent again.")
             if len(self.already_sent) < MOST_WRITES:
-                shown = recording.shown_arguments(effect.arguments, self._redact)
-                write = HeldWrite(server=effect.server, tool=effect.tool, arguments=shown)
-                self.already_sent.append(write)
+                self.already_sent.append(self._shown(effect))
         return result
 
     async def _hold(self, onward: Stage, effect: Effect) -> ToolResult:
@@ -179,13 +186,15 @@ class DryRun:
 
     def _list(self, effect: Effect) -> None:
         """Adds a write that policy has permitted to `writes`."""
-        target = effect.target
-        assert target
         if len(self.writes) < MOST_WRITES:
-            shown = recording.shown_arguments(target.arguments, self._redact)
-            self.writes.append(HeldWrite(server=target.server, tool=target.tool, arguments=shown))
+            self.writes.append(self._shown(effect))
         else:
             self._note(f"Only the first {MOST_WRITES:,} writes are listed.")
+
+    def _shown(self, effect: Effect) -> HeldWrite:
+        call = effect.target or effect
+        arguments = recording.shown_arguments(call.arguments, self._redact)
+        return HeldWrite(server=call.server, tool=call.tool, arguments=arguments)
 
     async def _stand_in(self, effect: Effect) -> ToolResult:
         target = effect.target
@@ -202,6 +211,8 @@ class DryRun:
         if effect.kind == "tool":
             tool = (await self._toolbox.tool_list(target.server)).find(target.tool)
         if effect.kind in ("tool", "request"):
+            assert self._job
+            self._job.note_stand_in()
             self._last_stand_in = name
             self._written_servers.add(effect.server)
             is_notebook = self._invocation.definition.is_notebook

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from sqlalchemy import Connection, Row, select
@@ -35,23 +35,29 @@ class ToolTests:
         self._services = services
         self._sandbox = sandbox
 
+    async def has_jail(self) -> bool:
+        return (await self._sandbox.jail()).name != "none"
+
     @contextlib.asynccontextmanager
-    async def without_writes(self) -> AsyncIterator[None]:
-        """Runs a block with the rights of a dry run. Raises if no jail would enforce them."""
-        if (await self._sandbox.jail()).name == "none":
+    async def without_writes(self, *, needs_jail: bool = True) -> AsyncIterator[None]:
+        """Runs a block with the rights of a dry run, which only a jail can enforce."""
+        if needs_jail and not await self.has_jail():
             raise Unavailable(
                 "With --sandbox none, nothing can keep code from writing, so there are no dry "
-                "runs. Use a sandbox, or save the tool with no example and call it."
+                "runs. Use a sandbox, or save the tool and call it."
             )
         rights = given_rights() or Rights.of(self._services.settings)
         with WorkContext(rights=dataclasses.replace(rights, dry_run=True)).entered():
             yield
 
-    async def check_types(self, user: str, name: str, definition: Definition) -> TypeReport:
-        files = [(f"{name}.py", definition.code)]
-        if definition.is_notebook:
-            files = notebook.python_cells(self._services.settings, definition)
-        return await check_types(self._sandbox, self._services.tools.for_user(user), name, files)
+    async def check_types(self, user: str, tools: Mapping[str, Definition]) -> TypeReport:
+        files = {
+            name: notebook.python_cells(self._services.settings, each)
+            if each.is_notebook
+            else [(f"{name}.py", each.code)]
+            for name, each in tools.items()
+        }
+        return await check_types(self._sandbox, self._services.tools.for_user(user), files)
 
     async def dry_run(
         self,
@@ -112,8 +118,7 @@ class ToolTests:
                 intro = f"It fails on {len(failed)} of {len(runs)} runs. On run {run.run_id}:\n"
                 error = intro + (self._result(test, ran, types).error or "")
                 ending = {"success": False, "error": error, "stopped": test.how_far(ran)}
-        notes = [f"Only {len(past)} of its runs have a recording."] if len(past) < count else []
-        notes += ["The test ended at the first timeout."] if len(runs) < len(past) else []
+        notes = ["The test ended at the first timeout."] if len(runs) < len(past) else []
         if rights.folders:
             folders = ", ".join(map(str, rights.folders))
             notes.append(f"The files in {folders} are today's: their old content isn't recorded.")
@@ -132,7 +137,7 @@ class ToolTests:
     async def _checking(
         self, user: str, invocation: Invocation
     ) -> AsyncIterator[asyncio.Task[TypeReport]]:
-        task = asyncio.create_task(self.check_types(user, invocation.name, invocation.definition))
+        task = asyncio.create_task(self.check_types(user, {invocation.name: invocation.definition}))
         try:
             yield task
         finally:
@@ -178,7 +183,7 @@ def _withheld(rights: Rights) -> list[str]:
     """Names the rights that a dry run has less of than a real one."""
     notes = []
     if writable := [str(folder) for folder, may_write in rights.folders.items() if may_write]:
-        notes.append(f"Changes to {', '.join(writable)} are not kept, and not listed as writes.")
+        notes.append(f"Changes to {', '.join(writable)} are not kept, listed or compared.")
     if rights.allow_network:
         notes.append(
             "The open network is withheld. Only HTTP requests to the hosts in `uses` get through, "

@@ -11,7 +11,7 @@ import dataclasses
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from runwright.errors import NotFound, RunwrightError
 from runwright.names import python_name
@@ -27,7 +27,7 @@ LISTING_SECONDS = 10
 CHECK_SECONDS = 20
 MOST_PROBLEMS = 20
 PLAN = "from runwright_guest.type_check import check\nreturn check(program, files)"
-DIAGNOSTIC = re.compile(r"^tool\.py:(\d+):\d+: \w+\[([\w-]+)\] (.*)$", re.MULTILINE)
+DIAGNOSTIC = re.compile(r"^(tool\d+\.py):(\d+):\d+: \w+\[([\w-]+)\] (.*)$", re.MULTILINE)
 STUB_NAME = re.compile(r"`_of_(\w+?)_0_(\w+)`")
 """Each stub has such a name, so that a message shows whether it is about a tool."""
 OWN_FUNCTION = re.compile(r"function `(each|once|call_tool|spawn)`|method `_Job\.")
@@ -49,39 +49,53 @@ class TypeReport:
     """What could not be checked."""
 
 
+class _Module:
+    """A tool's code as one module. Each of its files is a name and a text."""
+
+    def __init__(self, files: Sequence[tuple[str, str]]) -> None:
+        # To `ty`, a script block would name an environment and settings of its own.
+        self.text = "\n".join(source for _, source in files).replace("# /// script", "#")
+        self.tree = ast.parse(self.text)
+        self._places = [(file, n) for file, text in files for n in range(1, text.count("\n") + 2)]
+        self._annotations = _annotations_by_line(self.tree)
+        self._may_make_names = bool(MAKES_NAMES.search(self.text))
+        self.problems: dict[str, None] = {}
+
+    def take(self, line: int, rule: str, message: str) -> None:
+        """Adds a diagnostic to `problems`, unless the code may be right."""
+        if rule == "unresolved-reference":
+            excused = (*GIVEN_NAMES, *self._annotations[line])
+            is_known = self._may_make_names or any(f"`{each}`" in message for each in excused)
+            problem = None if is_known else f"{message}."
+        else:
+            problem = _problem(rule, message)
+        if problem and len(self.problems) < MOST_PROBLEMS:
+            file, number = self._places[min(line, len(self._places)) - 1]
+            self.problems[f"{file}, line {number}: {problem[:500]}"] = None
+
+
 async def check_types(
-    sandbox: Sandbox, toolbox: Toolbox, name: str, files: Sequence[tuple[str, str]]
+    sandbox: Sandbox, toolbox: Toolbox, tools: Mapping[str, Sequence[tuple[str, str]]]
 ) -> TypeReport:
-    """Checks a module, or a notebook's Python cells as one. Each file is a name and its text."""
-    if not files:
+    """Checks the files of some tools, by their names, with one start of `ty`."""
+    modules = {}
+    for at, files in enumerate(filter(None, tools.values())):
+        # Each cell of a notebook parses, but their whole may not.
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+            modules[f"tool{at}.py"] = _Module(files)
+    if not modules:
         return TypeReport([], [])
-    # To `ty`, a script block would name an environment and settings of its own.
-    text = "\n".join(source for _, source in files).replace("# /// script", "#")
-    places = [(file, n) for file, source in files for n in range(1, source.count("\n") + 2)]
-    try:
-        tree = ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError):  # Each cell parses, but not their whole.
-        return TypeReport([], [])
-    stubs, notes = await _stubs(toolbox, name, text, tree)
-    variables = {"program": str(type_checker()), "files": stubs | {"tool.py": text}}
+    stubs, notes = await _stubs(toolbox, set(map(python_name, tools)), modules.values())
+    texts = {file: module.text for file, module in modules.items()}
+    variables = {"program": str(type_checker()), "files": stubs | texts}
     broker = Broker(toolbox.gate.journal.user)
     ran = await sandbox.run_plan(PLAN, broker=broker, variables=variables, timeout=CHECK_SECONDS)
     if not ran.success:
         cause = (ran.error or "").strip().rpartition("\n")[2][:300]
         return TypeReport([], [f"The type check didn't finish. {cause}"])
-    problems, may_make_names = [], bool(MAKES_NAMES.search(text))
-    annotations = _annotations_by_line(tree)
-    for line, rule, message in DIAGNOSTIC.findall(ran.result):
-        excused = (*GIVEN_NAMES, *annotations[int(line)])
-        if rule == "unresolved-reference":
-            is_known = may_make_names or any(f"`{each}`" in message for each in excused)
-            problem = None if is_known else f"{message}."
-        else:
-            problem = _problem(rule, message)
-        if problem:
-            file, number = places[min(int(line), len(places)) - 1]
-            problems.append(f"{file}, line {number}: {problem[:500]}")
-    return TypeReport(list(dict.fromkeys(problems))[:MOST_PROBLEMS], notes)
+    for file, line, rule, message in DIAGNOSTIC.findall(ran.result):
+        modules[file].take(int(line), rule, message)
+    return TypeReport([each for module in modules.values() for each in module.problems], notes)
 
 
 def _annotations_by_line(tree: ast.Module) -> dict[int, list[str]]:
@@ -145,10 +159,14 @@ def _outline(written: str) -> str:
 
 
 async def _stubs(
-    toolbox: Toolbox, name: str, text: str, tree: ast.Module
+    toolbox: Toolbox, changing: set[str], modules: Collection[_Module]
 ) -> tuple[dict[str, str], list[str]]:
-    """Writes a stub for each server that the code names, with only the tools that it names."""
-    named = uses.tools_in(uses.named_in(text, tree))
+    """Writes a stub for each server that the code names, with only the tools that it names.
+
+    The saved tools in `changing` may get other signatures, so any call of them passes.
+    """
+    named = uses.tools_in([each for one in modules for each in uses.named_in(one.text, one.tree)])
+    text = "\n".join(each.text for each in modules)
     words, stubs, notes = set(re.findall(r"\w+", text)), {}, []
 
     async def add(module: str) -> None:
@@ -162,7 +180,7 @@ async def _stubs(
             return
         lines = ["from typing import Any, Literal"]
         for word in sorted(words):
-            if module == SAVED and word == python_name(name):  # Its signature may be changing.
+            if module == SAVED and word in changing:
                 lines.append(f"{word}: Any")
             elif word.isidentifier() and (tool := tool_list.find(word)):
                 lines += [_stub(stub := f"_of_{module}_0_{word}", tool, text), f"{word} = {stub}"]

@@ -19,7 +19,7 @@ from runwright.saved.job_files.hiding import SecretHider, has_mark
 from runwright.saved.job_files.plan import ApplyPlan, add_rule, as_rule
 from runwright.saved.job_files.records import JobChange, JobFolder, RuleEntry, ToolFiles
 from runwright.saved.job_files.schedules import FILL_IN, PRUNE, SchedulePlanner
-from runwright.saved.records import NewTool, SavedTool
+from runwright.saved.records import Definition, NewTool, SavedTool
 from runwright.settings import Settings
 from runwright.store.tables.approvals import approval_rules
 from runwright.tools.source import SAVED
@@ -40,13 +40,19 @@ class FolderPlanner:
     force: bool
     _wanted: dict[str, SavedTool] = field(default_factory=dict)
     """Each tool as it will be. One that changes has the version 0."""
+    _changing: dict[str, Definition] = field(default_factory=dict)
+    """The tools that get a new version, with the lines as they are in their files."""
 
     async def run(self, jobs: JobFolder) -> None:
         self._wanted = {} if self.prune else dict(self.live)
         drafts = {tool.name: await self._read(tool) for tool in jobs.tools}
         allowed = self._uses(jobs.tools, drafts)
-        for tool in jobs.tools:
-            await self._plan_tool(tool, drafts[tool.name], allowed[tool.name])
+        tests = self.drafts.tests
+        async with tests.without_writes(needs_jail=False):  # Importing a tool runs its top level.
+            for tool in jobs.tools:
+                await self._plan_tool(tool, drafts[tool.name], allowed[tool.name])
+        types = await tests.check_types(self.plan.user, self._changing)
+        self.plan.notes += types.problems + types.notes
         for tool in jobs.tools:
             path = self._path(tool.name + formats.JOB)
             ids = await self.schedules.plan_tool(path, tool, self._wanted[tool.name])
@@ -99,9 +105,9 @@ class FolderPlanner:
         with formats.blaming(self._path(tool.filename)):
             earlier = new.model_copy(update={"locks": locks}) if locks else live
             draft = await self.drafts.build(user, name, draft, earlier)
-            types = await self.drafts.tests.check_types(user, name, draft.definition)
-        self.plan.notes += [*types.problems, *draft.warnings(allowed, name)]
+        self.plan.notes += draft.warnings(allowed, name)
         new = draft.with_uses(allowed).model_copy(update={"mounts": mounts})
+        self._changing[name] = draft.definition
         self._wanted[name] = new.unsaved(name)
         change = changes.difference(name, live, new)
         parts = {
@@ -217,7 +223,8 @@ class FolderPlanner:
         if old:
             ticks = {key: tick for key, tick in old.since.items() if key in since}
             old = old.model_copy(update={"since": ticks})
-        if old and self.hider.without_credentials(old).essence == new.essence:
+        hide = self.hider.without_credentials
+        if old and hide(old).essence == hide(new).essence:
             return
         with formats.blaming(path):
             check_state_size(self.settings, new.state)

@@ -72,7 +72,7 @@ class FolderExport:
             self._check_is_saved(tool, path)
             self._texts[path] = None
         self._texts[source] = text
-        self._check_secrets(source, hider.line_with_secret(text, is_code=True))
+        self._check_secrets(source, hider.line_with_secret(text, guesses=True))
 
         schedules = [hider.hidden(each) for each in tool.job.schedules]
         rules = [hider.hidden(each) for each in tool.job.rules]
@@ -84,7 +84,9 @@ class FolderExport:
             path = base.with_suffix(formats.STATE)
             self._add_data(path, hider.without_credentials(tool.state))
             text = self._texts.get(path) or ""
-            self._check_secrets(path, hider.line_with_secret(text, is_code=False))
+            self._check_secrets(path, hider.line_with_secret(text, guesses=False))
+            if line := hider.line_with_secret(text, guesses=True):
+                self._notes.append(f"{path} may have a secret on line {line}. Keep it out of git.")
 
     def _add_data(self, path: Path, content: BaseModel, has_marks: bool = False) -> None:
         """Plans a file. One that already says the same stays as it is, with its comments."""

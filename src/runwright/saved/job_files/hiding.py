@@ -18,7 +18,12 @@ Entry = TypeVar("Entry", ScheduleEntry, RuleEntry)
 
 # A name that is given a long text with digits, and with nothing that a sentence or a path has.
 _ASSIGNED_KEY = re.compile(
-    r"""\b([\w-]{1,80})["']? ?[:=] ?["'](?:Bearer )?(?=[^"']{0,200}\d)([\w.+=~-]{20,})["']"""
+    r"""\b([\w-]{1,80})["']? ?[:=] ?["'](?:[A-Za-z]+ )?(?=[^"']{0,200}\d)([\w.+=~-]{20,})["']"""
+)
+_KEY_IN_URL = re.compile(
+    r"://[^\s/:@]{0,200}:[\w.~%!*+=-]{8,500}@"
+    r"|[?&]\w{0,20}(?:key|token|secret)=(?=[\w.~%-]{0,200}\d)[\w.~%-]{20,}",
+    re.IGNORECASE,
 )
 
 
@@ -40,21 +45,25 @@ class SecretHider:
         return entry.model_copy(update=changes)
 
     def without_credentials(self, state: StateFile) -> StateFile:
-        """Redacts the recorded results of writes, which may hold cookies or new tokens."""
-        carried = [
-            each.model_copy(update={"result": self._redact.result(cast(ToolResult, each.result))})
-            if each.result
-            else each
-            for each in state.carried
-        ]
+        """Redacts the carried writes, which may hold keys, cookies or new tokens."""
+        carried = []
+        for each in state.carried:
+            result = each.result and self._redact.result(cast(ToolResult, each.result))
+            arguments = self._redact(self._without_known(each.arguments))
+            carried.append(each.model_copy(update={"arguments": arguments, "result": result}))
         return state.model_copy(update={"carried": carried})
 
-    def line_with_secret(self, text: str, *, is_code: bool) -> int | None:
-        """Finds a secret in a file that would no longer work if that were replaced."""
+    def line_with_secret(self, text: str, *, guesses: bool) -> int | None:
+        """Finds a secret in a file that would no longer work if that were replaced.
+
+        With `guesses`, a value that only looks like one counts too.
+        """
         places = [text.index(each) for each in self._values if each in text]
-        for found in _ASSIGNED_KEY.finditer(text) if is_code else ():
+        for found in _ASSIGNED_KEY.finditer(text) if guesses else ():
             if CREDENTIAL_NAME.search(found[1]) and PLACEHOLDER_PREFIX not in found[2]:
                 places.append(found.start())
+        in_urls = _KEY_IN_URL.finditer(text) if guesses else ()
+        places += [each.start() for each in in_urls if PLACEHOLDER_PREFIX not in each[0]]
         return text.count("\n", 0, min(places)) + 1 if places else None
 
     def _without_known(self, value: Any) -> Any:

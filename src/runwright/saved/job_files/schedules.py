@@ -114,7 +114,12 @@ class SchedulePlanner:
         said = f"{row['id']}: {describe_when(row)}" + (", paused" if entry.paused else "")
         said += f", with {json.dumps(arguments, ensure_ascii=False)}" if arguments else ""
         self._touched.add(row["id"])
-        self.plan.add(JobChange(action="add", kind="schedule", tool=row["tool"], summary=said), add)
+        # Otherwise a schedule could shed its limits by being given another id.
+        given = Rights.from_json(row["rights"])
+        limits = [schedule_entry(each).limits for each in self.rows if each.tool == row["tool"]]
+        widens = bool(limits) and all(each.narrow(given) != given for each in limits)
+        facts = {"tool": row["tool"], "summary": said, "widens": widens}
+        self.plan.add(JobChange(action="add", kind="schedule", **facts), add)
         self.plan.notes += [f"{row['id']}: {each}" for each in first_steps(row, by_model=True)]
 
     def _plan_absent(self, row: Row[Any]) -> None:
