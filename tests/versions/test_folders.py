@@ -259,12 +259,12 @@ async def test_apply_checks_tools_together_and_their_import_changes_nothing(home
 
 
 async def test_an_upgrade_breaks_nothing_unasked_and_can_keep_the_rules(client, index, jobs, cli):  # noqa: F811
-    release(index, "2", "cents = int")
+    release(index, "7", "cents = int")
     typed = TOOL.replace("main()", "main(size: price.cents)").replace("price.cents\n", "size\n")
     job = f'[[schedules]]\ncron = "{YEARLY}"\narguments = {{size = 1}}\n'
     write(jobs, cost_py=typed, cost_toml=job + '[[rules]]\nserver = "shop"\ntool = "post"\n')
     await client.saved.apply(jobs)
-    release(index, "3", "cents = list")
+    release(index, "8", "cents = list")
     with pytest.raises(Conflict, match=r"schedule \w+ don't fit"):
         await client.saved.upgrade("cost")
     done = await cli("tools", "upgrade", "cost", "--force", "--keep-rules")

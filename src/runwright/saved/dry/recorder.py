@@ -187,7 +187,8 @@ class Recorder:
             notes=list(self._notes)[:20],
         )
         writes = {call["kind"] for call in calls if call["is_write"]}
-        has_acted = writes or self._has_stored or ran.state != self._starts[name].state
+        has_stored = self._has_stored or ran.state != self._starts[name].state
+        has_acted = writes or has_stored or INCOMPLETE in self._notes
         group: Group = "failed" if not ran.success else "active" if has_acted else "idle"
         text = json.dumps(content)
         return {
