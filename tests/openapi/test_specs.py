@@ -203,6 +203,13 @@ async def test_keys_go_only_to_the_entrys_own_address(shop, service, other_servi
     assert (await shop.sent("ping")).target == "/v3/ping"
 
 
+async def test_a_login_in_the_specs_url_serves_for_the_spec_and_the_calls(shop, service):
+    service.replies["/spec"] = reply(PING)
+    shop.open(openapi=service.url.replace("//", "//ada:p%40ss@") + "/spec", baseUrl=None)
+    await shop.sent("ping")
+    assert [each.headers["authorization"] for each in service.seen] == ["Basic YWRhOnBAc3M="] * 2
+
+
 async def test_a_stored_copy_serves_while_the_spec_is_down(shop, service, other_service):
     entry = {"openapi": f"{other_service.url}/spec"}
     other_service.replies["/spec"] = reply(PING)

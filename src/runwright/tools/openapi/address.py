@@ -41,10 +41,8 @@ class ApiAddress:
         self._own_url = address.url or (self.spec if self.is_remote else "")
         own = urlsplit(self._own_url)
         self.query = own.query if self.has_base_url else ""
-        self.headers = {name.lower(): value for name, value in address.headers.items()}
-        if own.username is not None:
-            login = unquote(f"{own.username}:{own.password or ''}").encode()
-            self.headers.setdefault("authorization", f"Basic {base64.b64encode(login).decode()}")
+        given = {name.lower(): value for name, value in address.headers.items()}
+        self.headers = login_header(self._own_url) | given
         self.cookies = [*filter(None, map(str.strip, self.headers.get("cookie", "").split(";")))]
         self.entry_names = frozenset(
             [("header", name) for name in self.headers]
@@ -162,6 +160,14 @@ class ApiAddress:
 def _hiding(keys: set[str]) -> SecretFilter:
     spelled = (spellings(key.encode(), b"***") for key in keys if len(key) >= MIN_SECRET_LENGTH)
     return SecretFilter({form: hidden for forms in spelled for form, hidden in forms.items()})
+
+
+def login_header(url: str) -> dict[str, str]:
+    """Returns the header for a URL's `user:password@`, if it has that."""
+    if (parts := urlsplit(url)).username is None:
+        return {}
+    login = unquote(f"{parts.username}:{parts.password or ''}").encode()
+    return {"authorization": f"Basic {base64.b64encode(login).decode()}"}
 
 
 def origin_of(url: str) -> tuple[str, str | None, int]:

@@ -17,7 +17,7 @@ from runwright.json_values import JsonObject
 from runwright.secret_filter import SecretFilter
 from runwright.settings.hosts import HostPattern
 from runwright.settings.tools import ToolSettings
-from runwright.tools.openapi.address import LOOPBACK, ApiAddress
+from runwright.tools.openapi.address import LOOPBACK, ApiAddress, login_header
 from runwright.tools.openapi.arguments import JSON_TYPE, TEXT_TYPE
 from runwright.tools.openapi.document import MOST_SPEC_BYTES, SpecError
 from runwright.tools.openapi.requests import ApiOperation, Part
@@ -88,11 +88,8 @@ class ApiClient:
     async def fetch_spec(self, *, with_keys: bool) -> bytes:
         """Downloads the spec. It follows redirects only on the spec's own host."""
         address, seconds = self._address, self._settings.tool_connect_timeout
-        headers = dict(address.headers if with_keys else {})
+        headers = (address.headers if with_keys else {}) | login_header(address.spec)
         headers["accept"] = "application/json, application/yaml, */*"
-        if (url := urlsplit(address.spec)).username is not None:
-            login = unquote(f"{url.username}:{url.password or ''}").encode()
-            headers["authorization"] = f"Basic {base64.b64encode(login).decode()}"
         query = address.query if with_keys else ""
         transfer = _Transfer(_request("GET", address.spec, query, headers))
         try:
