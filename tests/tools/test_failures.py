@@ -94,9 +94,16 @@ async def test_a_crashing_server_is_retried_with_back_off(toolbox, journal):
 
 
 async def test_a_result_over_the_limit_is_refused(toolbox):
-    box = toolbox({"p": puppet()}, tool_result_limit=10_000)
-    for times, outcome in [(9_000, "ok"), (11_000, "failed"), (1_000_000, "unknown"), (1, "ok")]:
-        result = await box.call("p", "text", {"json": '"x"', "times": times})
+    reader = puppet() | {"readOnlyTools": ["text"]}
+    box = toolbox({"p": puppet(), "reader": reader}, tool_result_limit=10_000)
+    for server, times, outcome in [
+        ("p", 9_000, "ok"),
+        ("reader", 11_000, "failed"),
+        ("p", 11_000, "unknown"),  # A job would send a write again that counted as failed.
+        ("p", 1_000_000, "unknown"),
+        ("p", 1, "ok"),
+    ]:
+        result = await box.call(server, "text", {"json": '"x"', "times": times})
         assert result["outcome"] == outcome
         assert outcome == "ok" or "RUNWRIGHT_TOOL_RESULT_LIMIT" in result["error"]
 

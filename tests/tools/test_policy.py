@@ -123,7 +123,9 @@ async def test_each_call_is_recorded(toolbox, database_url, journal):
     slow = asyncio.create_task(box.call("p", "sleep", {"seconds": 600}))
 
     async def shows_all():
-        return len(await other_process.calls()) == 5
+        return len(await other_process.calls()) == 5 and "sleep" in str(
+            journaled(journal, "tools/call")
+        )
 
     await eventually(shows_all)
     assert (await other_process.calls(1))[0].duration_ms is None

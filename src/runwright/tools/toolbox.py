@@ -16,7 +16,7 @@ import pydantic_core
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
 from runwright.gate.effect import Consent, Effect, Kind, Target
 from runwright.gate.journal import CallRecord
-from runwright.gate.results import Reply, ToolResult
+from runwright.gate.results import OutcomeUnknown, Reply, ToolResult
 from runwright.gate.stages import Gate, confirmation
 from runwright.json_values import JsonObject, check_json
 from runwright.rights import Rights
@@ -311,9 +311,11 @@ def _deliverable(limit: int, reply: Reply, target: Target) -> Reply:
         f"The tool ran, but its result of {size:,} bytes is over the limit of {limit:,}. "
         "Ask it for less, or raise RUNWRIGHT_TOOL_RESULT_LIMIT."
     )
-    if reply.status and reply.error is None and not target.read_only:
-        # The service has taken the write. It stays `ok`, so that a job doesn't send it again.
-        return Reply(status=reply.status, headers=reply.headers, logs=[lost])
+    if reply.error is None and not target.read_only:
+        # A write that was done must not count as failed, or a job would send it again.
+        if reply.status:
+            return Reply(status=reply.status, headers=reply.headers, logs=[lost])
+        raise OutcomeUnknown(lost)  # It may be an unmarked read, whose code needs the data.
     return Reply(error=lost, status=reply.status, headers=reply.headers)
 
 
