@@ -153,8 +153,8 @@ class Plan:
             at, lasts = day + 12 * HOUR, 10 * HOUR
         elif kind == "three days off":
             at, lasts = day + 8 * HOUR, 3 * DAY - 7 * HOUR
-            # A timer's missed ticks become one firing, so only the first morning is owed.
+            # A timer's missed ticks become one firing, so only the last morning is owed.
             missed = [each for each in self.of("morning") if at < each.due < at + lasts]
-            self.items = [each for each in self.items if each not in missed[1:]]
+            self.items = [each for each in self.items if each not in missed[:-1]]
         if at + lasts < self.end + DAY / 2:
             self.faults.append(Fault(kind, at, item, lasts))

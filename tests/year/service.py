@@ -30,11 +30,13 @@ from runwright.store.tables.saved import schedules, watched_files
 from tests.support.server import PATIENCE_SECONDS, RUNWRIGHT, environment
 from tests.tools.support import write_config
 from tests.year.jobs import JOBS, OLD_BODIES, STICKER, source_of
+from tests.year.plan import HOUR
 
 HERE = Path(__file__).parent
 OLD_RELEASE = "29b8b4d"
 ALTERED = [sys.executable, str(HERE / "altered.py")]
-POLL_SECONDS = 0.008
+MINUTE = timedelta(minutes=1)
+POLL_SECONDS = 0.01
 IMPAIRED_SECONDS = 0.5
 """How long to wait for work that a full disk or a dead database may hold up for good."""
 TRIES_UNTIL_UNDELIVERED = 10
@@ -43,8 +45,8 @@ _S = schedules.c
 _ASKS = select(approvals).where(approvals.c.run_id == runs.c.id, approvals.c.state == "pending")
 _WITH_RUN = schedules.outerjoin(runs, runs.c.id == _S.last_run_id)
 _SCHEDULES = select(
-    *_S["tool", "due_at", "last_run_counted"],
-    *runs.c["status", "waiting_for"],
+    *_S["tool", "due_at", "last_run_counted", "failures"],
+    *runs.c["status", "waiting_for", "finished_at"],
     _ASKS.where(approvals.c.kind != "outcome").exists().label("asks"),
 ).select_from(_WITH_RUN)
 _OLD_SCHEDULES = select(_S.next_run, runs.c.status).select_from(_WITH_RUN)
@@ -54,6 +56,7 @@ _NEXT_PING = select(channels.c.due_at).where(channels.c.kind == "heartbeat")
 _OPEN = select(incidents.c.id).where(
     incidents.c.closed_at.is_(None), incidents.c.kind != "approval"
 )
+_UNSERVED = _OPEN.where(incidents.c.kind == "unserved", incidents.c.told_at.is_(None))
 _REPORTED = select(func.count()).select_from(watched_files)
 
 
@@ -65,7 +68,7 @@ class Service:
         self._outside, self._clock, self._postgres = outside, clock, postgres
         self._command = [*ALTERED, alteration] if alteration else RUNWRIGHT
         self._process, self._is_old, self._is_up, self._is_asleep = None, False, False, False
-        self._due, self._hook = [], None
+        self._due, self._hook, self._has_new_files = [], None, False
         self._log = (folder / "service.log").open("a")
         self._url = postgres and postgres.url
         sqlite = f"sqlite:///{self._home}/runwright.db"
@@ -161,7 +164,7 @@ class Service:
         return min((each for each in self._due if each > now()), default=None)
 
     def let_a_minute_pass(self):
-        """Returns once the service has looked for incidents, told of them, and pinged if it will."""
+        """Returns once the service has looked for incidents, and has told or pinged."""
         self._clock.advance(minutes=1)
         began = now()
         if self._is_old:
@@ -169,7 +172,7 @@ class Service:
         elif self.is_on and self.is_impaired:
             deadline = time.monotonic() + PATIENCE_SECONDS / 5
             while not self._outside.person.knows_of("storage") and time.monotonic() < deadline:
-                if self._outside.is_chat_down or now() > began + timedelta(minutes=5):
+                if self._outside.is_chat_down or now() > began + 5 * MINUTE:
                     return
                 self._keep_running()
                 time.sleep(IMPAIRED_SECONDS)
@@ -177,6 +180,10 @@ class Service:
         elif self.is_on:
             self._wait(lambda db: (db.scalar(_NEXT_PING) or began) > began and self._is_idle(db))
             self._wait(lambda db: self._outside.last_ping > began or db.scalar(_OPEN))
+            with self._engine.connect() as db:
+                is_in_grace = db.scalar(_UNSERVED.where(incidents.c.opened_at > began - MINUTE))
+            if is_in_grace:
+                self.let_a_minute_pass()
 
     def deliver(self, name, ticket):
         """Sends a webhook as GitHub would, and says whether it was taken."""
@@ -194,7 +201,8 @@ class Service:
         return True
 
     def note_files(self):
-        """The service finds new files by itself."""
+        """The service finds new files by itself, but takes real seconds for that."""
+        self._has_new_files = True
 
     def save(self, name, form, has_bug):
         with self._client() as client:
@@ -284,18 +292,24 @@ class Service:
             time.sleep(POLL_SECONDS + waited / 20)
 
     def _is_idle(self, db):
-        moment, files = now(), len(list(self.inbox.iterdir()))
-        if self._settings["mount"] and db.scalar(_REPORTED) < files:
-            return False
-        rows = db.execute(_SCHEDULES).all()
-        self._due = [row.due_at for row in rows if row.last_run_counted and row.due_at]
+        if self._has_new_files and self._settings["mount"]:
+            if db.scalar(_REPORTED) < len(list(self.inbox.iterdir())):
+                return False
+            self._has_new_files = False
+        moment, rows = now(), db.execute(_SCHEDULES).all()
+        resting = [row for row in rows if row.last_run_counted and row.due_at]
+        # From a job's third try on, the clock stops for it once an hour, which saves half of them.
+        self._due = [
+            max(row.due_at, row.finished_at + HOUR) if row.failures > 1 else row.due_at
+            for row in resting
+        ]
         for row in (row for row in rows if not row.last_run_counted):
             if not (row.asks or (row.status == "queued" and row.waiting_for)):
                 return False
         for row in db.execute(_CHANNELS_WITH_WORK):
             if row.due_at is None or row.due_at <= moment or row.failures < TRIES_UNTIL_UNDELIVERED:
                 self._due.append(row.due_at or moment)
-        return all(each > now() for each in self._due)
+        return min([*self._due, *(row.due_at for row in resting)]) > now()
 
     def _is_old_idle(self, db):
         if self._process.poll() is not None:  # It was killed, and the upgrade comes next.

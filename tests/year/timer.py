@@ -54,7 +54,7 @@ class Timer:
             return None
         for name, ticks in self._ticks.items():
             if ticks and ticks[0] <= now():
-                self._owed[name] = (now(), ticks[0])
+                self._owed[name] = (now(), max(each for each in ticks if each <= now()))
                 ticks[:] = [each for each in ticks if each > now()]
         for name, (due, tick) in list(self._owed.items()):
             if due <= now():
