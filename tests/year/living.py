@@ -55,7 +55,7 @@ class Life:
                 self._check_monitor()
             elif due > now():
                 self._clock.set(due)
-        return self._judge()
+        return self._judge(self.plan.end)
 
     def _at(self, moment, action, *arguments):
         heapq.heappush(self._agenda, (moment, next(self._order), partial(action, *arguments)))
@@ -64,6 +64,8 @@ class Life:
         self._at(START, self.machine.install)
         # From here on, the job that began in 0.2.0 with `state` uses `each`.
         self._at(START + DAY, self._by_hand, self.person.save_version, "orders")
+        for day in range(7, self.plan.days, 7):
+            self._at(START + day * DAY, self._show_progress)
         for item in self.plan.items:
             self._at(item.due, self._due_now, item)
         for fault in self.plan.faults:
@@ -126,7 +128,11 @@ class Life:
             is_mute = self.outside.is_chat_down or not self.machine.is_on
             self.person.learn("monitor" if is_mute else "something")
 
-    def _judge(self):
+    def _show_progress(self):
+        so_far = self._judge(now() - CALM)
+        print(f"{now():%F}: twice {so_far.twice}, lost {so_far.lost}, untold {so_far.untold}")
+
+    def _judge(self, until):
         log, allowed, lost, failed, writes = self.outside.log, set(), [], set(), 0
         for item in self.plan.items:
             is_tick = not JOBS[item.job].items_a_day
@@ -134,7 +140,7 @@ class Life:
                 times = log.get(thing)
                 if not (is_tick and times and times[0] < item.due):
                     allowed.add(thing)
-                if item.due <= self.plan.end:
+                if item.due <= until:
                     writes += 1
                     lost += [] if times else [thing]
                     # 0.2.0 can tell nobody, so its stretch counts only for repeats and losses.

@@ -30,7 +30,6 @@ from runwright.store.tables.saved import schedules, watched_files
 from tests.support.server import PATIENCE_SECONDS, RUNWRIGHT, environment
 from tests.tools.support import write_config
 from tests.year.jobs import JOBS, OLD_BODIES, STICKER, source_of
-from tests.year.plan import HOUR
 
 HERE = Path(__file__).parent
 OLD_RELEASE = "29b8b4d"
@@ -45,8 +44,8 @@ _S = schedules.c
 _ASKS = select(approvals).where(approvals.c.run_id == runs.c.id, approvals.c.state == "pending")
 _WITH_RUN = schedules.outerjoin(runs, runs.c.id == _S.last_run_id)
 _SCHEDULES = select(
-    *_S["tool", "due_at", "last_run_counted", "failures"],
-    *runs.c["status", "waiting_for", "finished_at"],
+    *_S["tool", "due_at", "last_run_counted"],
+    *runs.c["status", "waiting_for"],
     _ASKS.where(approvals.c.kind != "outcome").exists().label("asks"),
 ).select_from(_WITH_RUN)
 _OLD_SCHEDULES = select(_S.next_run, runs.c.status).select_from(_WITH_RUN)
@@ -297,19 +296,14 @@ class Service:
                 return False
             self._has_new_files = False
         moment, rows = now(), db.execute(_SCHEDULES).all()
-        resting = [row for row in rows if row.last_run_counted and row.due_at]
-        # From a job's third try on, the clock stops for it once an hour, which saves half of them.
-        self._due = [
-            max(row.due_at, row.finished_at + HOUR) if row.failures > 1 else row.due_at
-            for row in resting
-        ]
+        self._due = [row.due_at for row in rows if row.last_run_counted and row.due_at]
         for row in (row for row in rows if not row.last_run_counted):
             if not (row.asks or (row.status == "queued" and row.waiting_for)):
                 return False
         for row in db.execute(_CHANNELS_WITH_WORK):
             if row.due_at is None or row.due_at <= moment or row.failures < TRIES_UNTIL_UNDELIVERED:
                 self._due.append(row.due_at or moment)
-        return min([*self._due, *(row.due_at for row in resting)]) > now()
+        return min(self._due) > now()
 
     def _is_old_idle(self, db):
         if self._process.poll() is not None:  # It was killed, and the upgrade comes next.
