@@ -117,8 +117,12 @@ class CarriedWrites:
         version: int,
         outer: CarriedWrites | None,
         asks_about_unknown: bool,
+        scope: str | None,
     ) -> None:
-        """`outer` belongs to the job that has called this one."""
+        """`outer` belongs to the job that has called this one.
+
+        `scope` names the saved tool in the questions that are asked before or after its code runs.
+        """
         self.item = OUTSIDE_ITEMS
         """The item of `each` that is being handled."""
         self._read, self._write = db.retrying(db.read), db.retrying(db.write)
@@ -130,6 +134,7 @@ class CarriedWrites:
         self._of_call: ContextVar[CarriedWrites] = ContextVar("carried")
         self._outer = outer._of_call.get(outer) if outer else None
         self._asks_about_unknown = asks_about_unknown
+        self._scope = scope
         self._of_item: dict[str, _Group] = defaultdict(_Group)
         self._in_doubt: set[str] = set()
         """The ids of the writes for which this run's code has got no `ok`."""
@@ -282,7 +287,7 @@ class CarriedWrites:
             query = select(carried_writes).where(*_OF_JOB, _C.outcome == "unknown")
             query = query.where(_C.id == call_id) if call_id else query
             if rows := await self._read(lambda each: each.execute(query, self._key()).all()):
-                await self._approvals().ask_whether_arrived(rows)
+                await self._approvals().ask_whether_arrived(rows, self._scope)
 
     def has_unknown_write(self) -> bool:
         """Says whether a person has yet to say if one of the current item's writes arrived."""

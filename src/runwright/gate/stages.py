@@ -95,11 +95,12 @@ class Gate:
         version: int = 0,
         outer: CarriedWrites | None = None,
         asks_about_unknown: bool = True,
+        scope: str | None = None,
     ) -> CarriedWrites:
         """Loads the writes that earlier runs of a job have left."""
         services = (self.journal.db, self.journal.user, self.policy.approvals)
         progress = CatchUp(stall_seconds)
-        carried = CarriedWrites(*services, job, progress, version, outer, asks_about_unknown)
+        carried = CarriedWrites(*services, job, progress, version, outer, asks_about_unknown, scope)
         await carried.load()
         return carried
 

@@ -32,9 +32,12 @@ async def replayed(
         return
     async with gate.replaying(journal, name, stall_seconds) as step:
         # The planner's model is told of an unknown outcome. A saved tool has only a person to ask.
-        is_unattended = context.run.kind == "tool"
-        job = context.run.spec.get("carried_job") or f"{context.run.id}/{name}"
-        carried = await gate.carried_writes(job, stall_seconds, asks_about_unknown=is_unattended)
+        is_unattended, spec = context.run.kind == "tool", context.run.spec
+        job = spec.get("carried_job") or f"{context.run.id}/{name}"
+        scope = f"saved:{spec['tool']}@{spec['version']}" if is_unattended else None
+        carried = await gate.carried_writes(
+            job, stall_seconds, asks_about_unknown=is_unattended, scope=scope
+        )
         its_gate = carried.around(gate.for_step(step))
         yield (
             replace(broker, gate=its_gate, spawn=values.spawn, memory=values, carried=carried),

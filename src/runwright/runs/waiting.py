@@ -6,7 +6,6 @@ has no process, and an answer then queues it for a replay.
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -77,13 +76,13 @@ class AttemptWaits:
         self._run = run
         self._work = work
         self._write = write
-        self._credited = time.time() - work.clock()
+        self._credited = now().timestamp() - work.clock()
         work.listeners.append(self.changed.set)
 
     @property
     def _uncredited(self) -> float:
         """The seconds of waiting and of sleep that the stored run hasn't been given back yet."""
-        return max(0, time.time() - self._work.clock() - self._credited)
+        return max(0, now().timestamp() - self._work.clock() - self._credited)
 
     def take_waited(self) -> float:
         self._credited += (waited := self._uncredited)

@@ -337,6 +337,7 @@ class Jobs:
                     self._settings.replay_wait,
                     version=version,
                     outer=broker.carried,
+                    scope=f"saved:{name}@{version}",
                 )
                 yield (job := Job(*services, state, turn, carried))
             except BaseException as error:

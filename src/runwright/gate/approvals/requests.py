@@ -89,10 +89,13 @@ class ApprovalRequests:
             await self._db.write(storage.use, given, str(given.approval_id))
             return given
 
-    async def ask_whether_arrived(self, writes: Sequence[storage.StoredRow]) -> None:
+    async def ask_whether_arrived(
+        self, writes: Sequence[storage.StoredRow], scope: str | None
+    ) -> None:
         """Asks about rows of `carried_writes` whose outcome is unknown. Nothing waits for that."""
+        around = dict.fromkeys(filter(None, [*current_scopes(), scope]))
         # Without the scopes of the work, no run or call is shown as waiting for these.
-        scopes = tuple(s if s.startswith("saved:") else f"{ABOUT}{s}" for s in current_scopes())
+        scopes = tuple(s if s.startswith("saved:") else f"{ABOUT}{s}" for s in around)
         questions = {}
         for write in writes:
             arguments = json.loads(write.arguments)
