@@ -44,7 +44,8 @@ async def test_a_history_is_filtered_and_folded(make_app, database_url):
     assert summary.recent == ["completed", "failed"]
     assert await app.inspector.with_notices("ada") == []
     story = await app.inspector.story("ada", failed)
-    assert (story.failed_line.number, story.items, story.arguments) == (1, [], {"ok": False})
+    assert story.failed_line.around[story.failed_line.number].endswith("assert ok")
+    assert (story.items, story.arguments) == ([], {"ok": False})
 
 
 @pytest.mark.parametrize("trigger", [{"cron": YEARLY}, {"webhook": "token"}])

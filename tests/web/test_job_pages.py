@@ -205,7 +205,9 @@ async def test_a_webhook_a_watch_and_a_long_history(tab, job, served):
     (served[2] / f"{job.user}.csv").write_text("a")
     await follow(tab, "History")
     rows = tab.locator("#history li")
-    await expect(rows.first).to_contain_text(re.compile("For new files .When a file.*watched", re.S))
+    await expect(rows.first).to_contain_text(
+        re.compile("For new files .When a file.*watched", re.S)
+    )
     await expect(rows.nth(1)).to_contain_text(re.compile("By webhook .On each.*hooked", re.S))
     await follow(tab, "Older")
     await expect(rows.locator("strong")).to_have_text(["101", "100", "KeyError: 'n'"])
