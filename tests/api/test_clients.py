@@ -70,11 +70,12 @@ def test_closing_ends_the_calls_that_are_waiting(home):
 
 def test_a_script_that_never_closes_its_client_ends_cleanly(home):
     script = f"""
-import runwright
+import atexit, threading, runwright
+atexit.register(lambda: print("runwright" in [each.name for each in threading.enumerate()]))
 print(runwright.Runwright(home={str(home)!r}).notebooks.create("Left").run("1 + 1").value)
 """
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (finished.returncode, finished.stdout, finished.stderr) == (0, "2\n", "")
+    assert (finished.returncode, finished.stdout, finished.stderr) == (0, "2\nFalse\n", "")
 
 
 def test_the_page_names_every_method(client):

@@ -25,14 +25,8 @@ class _LoopThread:
 
     def __init__(self, client: AsyncRunwright) -> None:
         started: Future[BlockingPortal] = Future()
-
-        async def serve() -> None:
-            async with client, BlockingPortal() as portal:
-                started.set_result(portal)
-                await portal.sleep_until_stopped()
-
         self._thread = threading.Thread(
-            target=asyncio.run, args=[serve()], name="runwright", daemon=True
+            target=asyncio.run, args=[self._serve(client, started)], name="runwright", daemon=True
         )
         self._thread.start()
         self._portal = started.result()
@@ -67,6 +61,12 @@ class _LoopThread:
         with contextlib.suppress(RuntimeError, CancelledError):  # It is closed already.
             self._portal.call(self._portal.stop, True)
         self._thread.join()
+
+    async def _serve(self, client: AsyncRunwright, started: Future[BlockingPortal]) -> None:
+        """Keeps this object alive, so that a client which the program has dropped is closed too."""
+        async with client, BlockingPortal() as portal:
+            started.set_result(portal)
+            await portal.sleep_until_stopped()
 
     def _iterate(self, items: AsyncIterator[Any]) -> Iterator[Any]:
         end = object()
