@@ -1,5 +1,6 @@
 """The `runwright` command. It imports only the command that was asked for."""
 
+import gc
 import importlib
 import io
 import pkgutil
@@ -82,6 +83,8 @@ def main() -> None:
         root(arguments, prog_name="runwright", obj=overrides)
     except* (RunwrightError, OSError) as group:
         failure: Exception = group
+    finally:
+        gc.freeze()  # Python's exit would search every imported object for cycles.
     while isinstance(failure, ExceptionGroup):  # Task groups wrap what is raised inside them.
         failure = failure.exceptions[0]
     print(f"runwright: {failure}", file=sys.stderr)

@@ -9,6 +9,8 @@ import contextlib
 import contextvars
 import logging
 import os
+import threading
+import time
 import weakref
 import zlib
 from collections.abc import AsyncIterator, Collection
@@ -40,7 +42,7 @@ class Notifications:
     """Carries notifications between processes.
 
     Postgres uses LISTEN/NOTIFY. With SQLite, a writer stamps the slot in a small file beside the
-    database, and one task in each waiting process polls that file.
+    database, and each waiting process polls that file.
     """
 
     def __init__(self, url: URL) -> None:
@@ -93,12 +95,13 @@ class Notifications:
             self._listener = asyncio.create_task(listening, context=contextvars.Context())
 
     def _read_stamps(self) -> bytes:
-        return b"" if self._stamps is None else os.pread(self._stamps, SLOTS * STAMP_BYTES, 0)
+        stamps = self._stamps
+        return b"" if stamps is None else os.pread(stamps, SLOTS * STAMP_BYTES, 0)
 
     async def _poll_stamps(self, seen: bytes) -> None:
         pause = SHORTEST_POLL
         while True:
-            await asyncio.sleep(pause)
+            await (asyncio.sleep(pause) if pause < LONGEST_POLL else self._wait_for_stamp(seen))
             before, seen = seen, self._read_stamps()
             pause = min(pause * 1.25, LONGEST_POLL)
             if seen != before:
@@ -107,6 +110,23 @@ class Notifications:
                 ]
                 self._wake(slots)
                 pause = SHORTEST_POLL if slots else pause
+
+    async def _wait_for_stamp(self, seen: bytes) -> None:
+        """Polls in a thread, which takes half as much CPU as waking an idle event loop."""
+        loop, is_over = asyncio.get_running_loop(), asyncio.Event()
+
+        def poll() -> None:
+            with contextlib.suppress(OSError, RuntimeError):  # The file or the loop was closed.
+                time.sleep(LONGEST_POLL)
+                while not is_over.is_set() and self._read_stamps() == seen:
+                    time.sleep(LONGEST_POLL)
+                loop.call_soon_threadsafe(is_over.set)
+
+        threading.Thread(target=poll, name="stamps", daemon=True).start()
+        try:
+            await is_over.wait()
+        finally:
+            is_over.set()
 
     async def _listen_to_postgres(self) -> None:
         import psycopg
