@@ -65,6 +65,7 @@ def test_a_bad_value_or_name_is_refused_and_not_repeated(home, monkeypatch):
     for data, words, cause in [
         ("\n", ["TOKEN"], "is empty"),
         (f"{KEY}\u200b", ["TOKEN"], "U+200B"),
+        (f"OTHER=1\nGH_TOKEN={KEY}", ["TOKEN"], "no line TOKEN="),
         ("", ["TOKEN", KEY], "not an argument"),
         ("", [f"TOKEN={KEY}"], "not an argument"),
         (KEY, ["RUNWRIGHT_MOUNT"], "settings.toml"),

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from runwright.errors import InvalidInput, LimitExceeded, NotFound
 from runwright.settings import Settings, flag_name, variable_names
-from runwright.settings.secrets import SECRETS_FILE, stored_secrets
+from runwright.settings.secrets import SECRETS_FILE, read_secrets, stored_secrets
 from runwright.store.files import create_home, write_atomically
 from runwright.unicode import decode
 
@@ -101,7 +101,7 @@ def checked_name(settings: Settings, name: str) -> str:
 def changing_secrets(home: Path) -> Iterator[dict[str, str]]:
     """Gives the secrets to change, and stores them at the end of the block, at mode 0600."""
     with FileLock(home / "secrets.lock"):
-        yield (values := dict(stored_secrets(home)))
+        yield (values := dict(read_secrets(home)))
         write_atomically(home / SECRETS_FILE, json.dumps(values, indent=2).encode(), sync=True)
 
 

@@ -19,6 +19,7 @@ command = typer.Typer(
     help="Keep keys in the home, where every process finds them.",
 )
 Name = Annotated[str, typer.Argument(help="The variable that it stands in for.")]
+OTHER_VARIABLE = re.compile(r"^(export\s+)?[A-Z]+_[A-Z0-9_]+ ?=[^=]", re.MULTILINE)
 QUOTED = re.compile(r'"([^"]*)"|\'([^\']*)\'|\u201c(.*)\u201d')
 
 
@@ -85,6 +86,8 @@ def _value_in(text: str, name: str) -> str:
 
         _say(f"Reading the line {name}=… as in a .env file.")
         return dotenv_values(stream=io.StringIO(value), interpolate=False).get(name) or ""
+    if OTHER_VARIABLE.search(value):
+        raise InvalidInput(f"This looks like a .env file with no line {name}=…. Give only the key.")
     if quoted := QUOTED.fullmatch(value):
         _say("The quotes around the value are left out.")
         return quoted[quoted.lastindex or 0]
