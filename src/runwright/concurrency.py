@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import logging
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from typing import Any, TypeVar
 
 from runwright.errors import RunwrightError
@@ -49,6 +49,26 @@ class TaskSet:
         error = None if task.cancelled() else task.exception()
         if error and not isinstance(error, RunwrightError):
             logger.error("Background work failed", exc_info=error)
+
+
+class FaultLog:
+    """Keeps a loop going through its errors, and logs one that repeats only the first time."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._last: dict[str, str] = {}
+
+    @contextlib.contextmanager
+    def catching(self, what: str) -> Iterator[None]:
+        """Logs the block's error after the words `what`. An unexpected one gets its traceback."""
+        try:
+            yield
+            self._last.pop(what, None)
+        except Exception as error:
+            if self._last.get(what) != str(error):
+                is_expected = isinstance(error, RunwrightError)
+                self._log.warning("%s: %s", what, error, exc_info=not is_expected)
+            self._last[what] = str(error)
 
 
 async def cancel_and_wait(*tasks: asyncio.Task[Any]) -> None:

@@ -31,6 +31,7 @@ async def test_every_view_shows_a_failing_job_to_its_own_user(make_app, home):
     well = await command(home, "status")
     assert well.returncode == 0 and "No service is running" in well.stdout
     assert "stopped" in well.stdout and "runwright service install" in well.stdout
+    assert "secrets set RUNWRIGHT_NOTIFY" in well.stdout
 
     await app.saved.set_state("ada", "check", {"broken": True})
     failed = await fire(app, schedule)

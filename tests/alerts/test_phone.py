@@ -7,6 +7,7 @@ import secrets
 import httpx2
 import pytest
 
+from runwright.home.secrets import set_secret
 from tests.alerts.support import passes
 from tests.approvals.support import answer, call, waiting
 from tests.saved.support import run, save
@@ -86,6 +87,19 @@ async def test_a_token_gives_one_answer_to_one_approval(make_app, home, shop, nt
     assert "edited arguments" in ended["message"] and "actions" not in ended
     assert "another user" not in str(phone.messages())
     calls[3].cancel()
+
+
+async def test_a_corrected_topic_gets_the_calls_that_wait(make_app, shop, ntfy, clock):
+    app = make_app(user="ada")
+    posting = call(app)
+    (asked,) = await waiting(app)
+    began = clock.now()
+    for phone in (Phone(ntfy, clock), Phone(ntfy, clock)):
+        set_secret(app.settings, "RUNWRIGHT_APPROVE_VIA", phone.address)
+        app.alerts.start()
+        message = await phone.shows(asked)
+    phone.press(message, "Approve")
+    assert (await posting)["successful"] and (clock.now() - began).days == 0
 
 
 async def test_what_cannot_be_shown_whole_gets_a_link_and_no_button(make_app, shop, ntfy, clock):

@@ -1,9 +1,11 @@
 """What users stored with any release opens whole."""
 
+import contextlib
 import gzip
 import hashlib
 import json
 import shutil
+import sqlite3
 import sys
 from pathlib import Path
 
@@ -187,3 +189,20 @@ async def test_a_schedules_rules_give_way_to_a_stricter_setting(home, monkeypatc
         await person.saved.delete("ruled")
         async with serve(home, **scheduled_home.SETTINGS, confirm="all"):
             assert [each.within for each in await person.approvals.wait(60)] == ["unasked@1"]
+
+
+@pytest.mark.anyio
+async def test_schedules_that_had_failed_are_incidents(home, database_url):
+    restore(scheduled_home.SCHEDULED / "0.2.0", home, database_url)
+    connect = psycopg.connect if database_url else sqlite3.connect
+    with contextlib.closing(connect(database_url or home / "runwright.db")) as db:
+        # This is what 0.2.0 stores at a second failure, and at the third, which pauses.
+        db.execute("UPDATE schedules SET failures = 2")
+        paused = "next_run = NULL, failures = 3, problem = 'Paused after 3 failed firings.'"
+        db.execute(f"UPDATE schedules SET {paused} WHERE tool = 'ruled'")
+        db.commit()
+    async with AsyncRunwright(home=home, database_url=database_url, serve_runs=False) as person:
+        found = {(each.tool, each.kind): each for each in await person.incidents()}
+        assert {("unasked", "failing"), ("ruled", "paused")} <= found.keys()
+        assert (await person.schedules.resume(found["ruled", "paused"].schedule_id)).next_run
+        assert "paused" not in [each.kind for each in await person.incidents()]

@@ -259,6 +259,9 @@ async def test_an_agent_makes_and_updates_schedules_and_gets_no_secret(make_app,
         assert made["url"].endswith(f"/hooks/{made['schedule_id']}") and said[-1]["paused"]
         assert await app.triggers.secret("ada", made["schedule_id"]) not in str(said)
 
+        resumed = await approved("schedule_update", schedule_id=made["schedule_id"], paused=False)
+        assert not resumed.get("paused")
+
         changes = {"cron": "0 9 * * *", "arguments": {"n": 4}, "run_now": True}
         changed = await approved("schedule_update", schedule_id=timed, **changes)
         assert changed["meaning"] == "At 09:00 every day"

@@ -20,8 +20,9 @@ from sandbox_py import fetch, job
 async def main():
     await fetch("URL/status?code=200", content="Good morning")
     await fetch("URL/flaky")
-    return job.scheduled_at, job.since
+    return [job.scheduled_at]
 """
+WINDOW = GREET.replace("[job.scheduled_at]", "job.scheduled_at, job.since")
 
 
 async def greeter(make_app, api, clock, cron, code=GREET, **settings):
@@ -68,6 +69,32 @@ async def test_retries_slow_down_and_carry_writes_to_their_own_tick_only(
     assert len(api.writes) == 3
 
 
+async def test_a_tick_that_takes_up_a_failed_ones_window_repeats_no_write(make_app, api, clock):
+    app, made = await greeter(make_app, api, clock, "0 9 * * *", WINDOW)
+    await settled(app, made, 1)
+    api.status = 200
+    clock.advance(days=20)
+    well = await settled(app, made, 2)
+    assert api.writes == [b"Good morning"] and well.skipped == 19
+    assert (await history(app))[-1].tick == made.next_run + timedelta(days=20)
+    clock.set(well.next_run)
+    await settled(app, made, 3)
+    assert len(api.writes) == 2
+
+
+async def test_open_traffic_is_not_repeated_by_a_retry(make_app, api, clock):
+    code = """
+        from urllib.request import urlopen
+        def main():
+            urlopen("URL/status?code=200", b"Good morning")
+            urlopen("URL/flaky")
+    """
+    app, made = await greeter(make_app, api, clock, "0 9 * * *", code, allow_network=True)
+    failed = await settled(app, made, 1)
+    assert failed.retry_at is None and "503" in failed.problem and "--allow-net" in failed.problem
+    assert failed.next_run == made.next_run + timedelta(days=1) and api.writes == [b"Good morning"]
+
+
 async def test_only_a_cause_that_may_pass_is_tried_again(make_app, api, home):
     closed = f"127.0.0.1:{free_port()}"
     write_config(home, shop=puppet(tools=["fail", "raw"]), web={"url": f"{api.url}/busy?wait=400"})
@@ -89,7 +116,8 @@ async def test_only_a_cause_that_may_pass_is_tried_again(make_app, api, home):
         f"await call_tool('shop', 'raw', {{'result': {limited}}})": 300,
         "await call_tool('web', 'any')": 400,
         "await each([1], lambda n: fetch(URL + '/flaky'))": 20,
-        "import socket; raise socket.gaierror(-3, 'Temporary failure')": 20,
+        "raise TimeoutError": 20,
+        "import sqlite3; sqlite3.connect('').execute('SELECT * FROM typo')": None,
         "1 / 0": None,
         "await fetch(URL + '/status?code=404')": None,
         "(await call_tool('shop', 'fail'))['error']; {}['rows']": None,
@@ -115,7 +143,7 @@ async def test_only_a_cause_that_may_pass_is_tried_again(make_app, api, home):
 
 async def test_a_broken_schedule_slows_down_and_a_mend_catches_up_at_once(make_app, api, clock):
     api.status = 200
-    app, made = await greeter(make_app, api, clock, "* * * * *", GREET.replace("job.since", "oops"))
+    app, made = await greeter(make_app, api, clock, "* * * * *", GREET.replace("[job", "[oops"))
     for count in range(1, 7):
         failing = await settled(app, made, count)
         assert failing.retry_at is None and "NameError" in failing.problem
@@ -178,7 +206,7 @@ async def test_a_denial_is_no_failure(make_app, api, clock):
 
 async def test_a_corrected_clock_stops_nothing_and_doubles_nothing(make_app, api, clock):
     api.status = 200
-    app, made = await greeter(make_app, api, clock, "0 * * * *")
+    app, made = await greeter(make_app, api, clock, "0 * * * *", WINDOW)
     await settled(app, made, 1)
     clock.advance(minutes=-5)
 
@@ -202,8 +230,27 @@ async def test_a_corrected_clock_stops_nothing_and_doubles_nothing(make_app, api
     last = await app.runs.result("ada", (await eventually(lambda: fired_at(app, 11))).run_id)
     assert [datetime.fromisoformat(each) for each in last.data["result"]] == [
         ten.replace(hour=11),
-        ten,
+        made.next_run,
     ]
+
+
+async def test_a_clock_that_is_corrected_while_nothing_runs_stops_nothing(make_app, clock):
+    clock.set(MONDAY)
+    app = make_app()
+    await save(app, "greet", "def main(): pass")
+    made = await app.schedules.create("ada", "greet", "*/2 * * * * *", timezone="UTC")
+    clock.advance(days=1)
+    await app.schedules.on_tick("ada", made.schedule_id)
+    await app.aclose()
+    (wrong,) = await history(app := make_app())
+    assert clock.now() - wrong.tick < timedelta(hours=1)  # It is the last of 43,200 ticks.
+    clock.set(MONDAY + timedelta(minutes=5))
+    await app.runs.start("service")
+
+    async def has_fired_today():
+        return any(each.tick.day == MONDAY.day for each in await history(app))
+
+    await eventually(has_fired_today)
 
 
 async def fired_at(app, hour):

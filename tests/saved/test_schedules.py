@@ -36,7 +36,7 @@ async def test_downtime_gives_one_catch_up_and_then_each_tick_one_run(
     await app.runs.wait("ada", paused.last_run_id)
 
     fired = await ended_runs(app, "announce", 3)
-    assert fired[0].tick == made.next_run and fired[1].tick > started and paused.skipped >= 2
+    assert made.next_run < fired[0].tick < fired[1].tick > started and paused.skipped >= 2
     assert len({each.tick for each in fired}) == len(fired)
     assert all(a.finished_at <= b.created_at for a, b in itertools.pairwise(fired))
     assert shop.posts == [f"tick {count + 1}" for count in range(len(fired))]

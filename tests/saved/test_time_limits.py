@@ -157,3 +157,16 @@ async def test_a_process_that_ends_finishes_its_send_and_starts_no_other(
     assert await app.saved.state("ada", "inbox") == ALL_SENT
     assert (shop.posts, api.writes) == (["a", "c"], [b"b"])
     assert not await app.approvals.latest("ada")
+
+
+async def test_a_process_that_is_killed_during_a_send_repeats_nothing(
+    app, shop, api, home, queue_inbox
+):
+    await save_inbox(app, api, 300)
+    with started(home, "worker", api):
+        run_id = await queue_inbox()
+        await eventually(lambda: api.writes)
+    assert await app.runs.wait("ada", run_id) == "completed"
+    assert await app.saved.state("ada", "inbox") == ALL_SENT | {"b": "unknown"}
+    assert (shop.posts, api.writes) == (["a", "c"], [b"b"])
+    assert (await waiting(app))[0].kind == "outcome"

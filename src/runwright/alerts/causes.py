@@ -16,6 +16,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Table, case, select, true
 
 from runwright.alerts.records import Cause, IncidentKind, StoredRow, WebhookEvent
+from runwright.alerts.unfired import find_unfired
 from runwright.clock import now
 from runwright.gate.policy import is_in_uses
 from runwright.names import python_name
@@ -23,13 +24,10 @@ from runwright.settings.hosts import SecretGrant, split_host
 from runwright.store.tables.alerts import channels
 from runwright.store.tables.approvals import approvals
 from runwright.store.tables.operations import processes
-from runwright.store.tables.runs import runs, workers
+from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import saved_runs, saved_tools, saved_versions, schedules
 from runwright.store.tables.tools import tool_calls
 
-LATE = timedelta(minutes=1)
-"""How long a running process may take to fire a schedule that is due."""
-LONG_IN_QUEUE = timedelta(minutes=15)
 SETTLING = timedelta(seconds=3)
 """How long an approval is left alone, in which a dialog or a prompt may open for it."""
 ANSWERING = timedelta(minutes=2)
@@ -37,7 +35,6 @@ FAILURES_FOR_WEBHOOK = 3
 FAILURES_OF_CHANNEL = 10
 CHANNEL_IN_USE = timedelta(minutes=5)
 MOST_NAMES = 3
-START_SERVICE = "Start the service: `runwright service install`."
 SIGN_IN = re.compile(r"`(runwright (?:login|connect) \w[\w.-]*(?: --scope=[\w:./-]+)*)`", re.ASCII)
 COMMENT = re.compile(r"^[ \t]*(#|<!--).*", re.MULTILINE)
 """A tool's file lists its `uses` in a comment, with those that its callees once had."""
@@ -78,7 +75,7 @@ class CauseFinder:
             failures[cause.subject] = replace(cause, event=failure.event if failure else None)
         return [
             *failures.values(),
-            *_unfired(connection, mine(schedules)),
+            *find_unfired(connection, mine(schedules)),
             *_questions(connection, mine(approvals)),
             *_undelivered(connection, mine(channels)),
         ]
@@ -129,13 +126,6 @@ class CauseFinder:
         return [each for each in reached if each in gone]
 
 
-def served_by(connection: Connection) -> Any:
-    """Returns `service` if one runs, or else `server` if another process fires schedules."""
-    alive = select(workers.c.role).join(processes, processes.c.id == workers.c.id)
-    roles = set(connection.scalars(alive))
-    return next((role for role in ("service", "server") if role in roles), None)
-
-
 def is_ready_to_tell(approval: StoredRow) -> bool:
     """Says whether an approval has waited a moment, with no dialog or prompt open for it."""
     in_dialog = approval.dialog_at and abs(now() - approval.dialog_at) < ANSWERING
@@ -165,6 +155,8 @@ def _failures(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cau
         elif row.failures and row.run_id:
             fix = f"See `runwright runs show {row.run_id}`. If the code is at fault, mend it with "
             fix += f"`runwright tools repair {row.tool}`."
+        elif row.cron:
+            fix = f"See `runwright tools show {row.tool}`."
         else:
             fix = f"See `runwright schedules events {row.id}`."
         if row.is_paused:
@@ -192,7 +184,7 @@ def _misfits(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Caus
 
 
 def _failure_event(row: StoredRow) -> WebhookEvent | None:
-    if not row.is_paused and row.failures < FAILURES_FOR_WEBHOOK:
+    if row.failures < (1 if row.is_paused else FAILURES_FOR_WEBHOOK):
         return None
     text = f"runwright: a schedule of {row.tool} keeps failing"
     fields = {"schedule_id": row.id, "tool": row.tool, "run_id": row.run_id}
@@ -235,50 +227,6 @@ def is_for_host(grant: SecretGrant, server: str) -> bool:
     """Says whether a secret goes to the host that the record of calls names `server`."""
     host, port = split_host(server)
     return any(grant.pattern.matches(host, each) for each in ([port] if port else [80, 443]))
-
-
-def _unfired(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cause]:
-    """Finds the schedules whose tick, event or firing no process has taken."""
-    is_served = served_by(connection) is not None
-    is_firing = ~_S.last_run_counted & runs.c.finished_at.is_(None) & runs.c.id.is_not(None)
-    is_overdue = _S.due_at < now() - (LATE if is_served else timedelta())
-    is_deaf = (_S.cron == "") & ~_S.is_paused & (not is_served)
-    query = (
-        select(*_S["id", "owner", "tool", "due_at", "last_run_id"], is_firing.label("is_firing"))
-        .add_columns(is_overdue.label("is_overdue"), processes.c.id.label("process"))
-        .add_columns(*runs.c["status", "waiting_for", "updated_at"])
-        .select_from(schedules.outerjoin(runs, runs.c.id == _S.last_run_id))
-        .outerjoin(processes, processes.c.id == runs.c.executor)
-        .where(mine, is_firing | is_overdue | is_deaf)
-        .order_by(_S.created_at)
-    )
-    restart = "The running process is stuck or busy. See `runwright service status`."
-    fix = restart if is_served else START_SERVICE
-    nobody = "no process has taken it" if is_served else "no runwright process is running"
-    for row in connection.execute(query).all():
-        cause = Cause(row.owner, f"tick {row.id}", "missed", row.tool, "", fix, now(), row.id)
-        if row.is_firing and row.status == "queued" and row.waiting_for:
-            text = f"runwright: a schedule of {row.tool} is due, and no process can run it."
-            fields = {"schedule_id": row.id, "tool": row.tool, "run_id": row.last_run_id}
-            yield replace(
-                cause,
-                kind="unserved",
-                detail=row.waiting_for,
-                fix=f"Start such a process, or move the job: `runwright schedules edit {row.id}`.",
-                run_id=row.last_run_id,
-                event=WebhookEvent("schedule_unserved", text, fields),
-            )
-        elif row.is_firing:
-            is_left = row.status != "waiting" and row.process is None
-            if is_left and (not is_served or now() - row.updated_at > LONG_IN_QUEUE):
-                detail = f"Its firing has waited since {_when(row.updated_at)}, and {nobody}."
-                yield replace(cause, detail=detail, since=row.updated_at, run_id=row.last_run_id)
-        elif row.is_overdue:
-            detail = f"It has missed its time, {_when(row.due_at)}: {nobody}."
-            yield replace(cause, detail=detail, since=row.due_at)
-        else:
-            detail = f"It waits for events, and {nobody} to take them."
-            yield replace(cause, kind="unserved", detail=detail, may_pass=True)
 
 
 def _questions(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cause]:
@@ -326,7 +274,3 @@ def _undelivered(connection: Connection, mine: ColumnElement[bool]) -> Iterator[
 
 def _listed(names: list[str]) -> str:
     return ", ".join(names[:MOST_NAMES]) + (" and others" if names[MOST_NAMES:] else "")
-
-
-def _when(moment: Any) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"

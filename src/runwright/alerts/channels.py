@@ -21,6 +21,7 @@ from runwright.clock import now
 from runwright.errors import Unavailable
 from runwright.http_retries import is_transient, retry_after
 from runwright.json_values import JsonObject
+from runwright.settings.alerts import AlertSettings
 
 if TYPE_CHECKING:
     import httpx2
@@ -64,7 +65,12 @@ def notification(level: str, title: str, body: str, path: str) -> JsonObject:
     return {"level": level, "title": title, "body": body, "path": path, "at": now().isoformat()}
 
 
-def apprise_channel(number: int, url: str, site: str) -> Channel:
+def apprise_channels(settings: AlertSettings, site: str) -> list[Channel]:
+    urls = enumerate((each.get_secret_value() for each in settings.notify), 1)
+    return [_apprise_channel(number, url, site) for number, url in urls]
+
+
+def _apprise_channel(number: int, url: str, site: str) -> Channel:
     async def send(message: JsonObject) -> None:
         at = datetime.fromisoformat(message["at"])
         late = f"This is from {at.astimezone():%Y-%m-%d %H:%M %Z}.\n" if now() - at > LATE else ""

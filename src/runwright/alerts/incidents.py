@@ -8,8 +8,9 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, false, func, select, update
 from sqlalchemy.exc import DBAPIError
 
-from runwright.alerts.causes import CauseFinder, is_for_host, served_by
+from runwright.alerts.causes import CauseFinder, is_for_host
 from runwright.alerts.records import Cause, HomeStatus, Incident, JobHealth, StoredRow
+from runwright.alerts.unfired import served_by
 from runwright.clock import now
 from runwright.errors import Unavailable
 from runwright.settings.core import CoreSettings

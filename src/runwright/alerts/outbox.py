@@ -14,7 +14,7 @@ from runwright.alerts.records import StoredRow
 from runwright.clock import now
 from runwright.json_values import JsonObject
 from runwright.store.notifications import notify
-from runwright.store.tables.alerts import channels, incidents, outbox
+from runwright.store.tables.alerts import announcements, channels, incidents, outbox
 
 ChannelKind = Literal["notify", "webhook", "phone", "heartbeat"]
 
@@ -39,12 +39,16 @@ def register(connection: Connection, user: str, own: Sequence[JsonObject]) -> No
     """Stores that this process has these channels, each with an `id`, a `kind` and a `name`.
 
     A new address may be the correction of one that fails, so it gets that one's unsent messages.
+    A new phone is sent the approvals that wait, as if their daily reminder were due.
     """
     for channel in own:
         seen = channel | {"owner": user, "seen_at": now()}
         if connection.execute(update(channels).filter_by(id=channel["id"]).values(seen)).rowcount:
             continue
         connection.execute(insert(channels), seen | {"failures": 0})
+        if channel["kind"] == "phone":
+            asked = update(announcements).filter_by(owner=user, kind="phone")
+            connection.execute(asked.values(told_at=now() - timedelta(days=1)))
         failing = select(_C.id).filter_by(owner=user, kind=channel["kind"]).where(_C.failures > 0)
         last = failing.order_by(_C.due_at.desc()).limit(1).scalar_subquery()
         unsent = select(outbox).where(_O.channel == last, ~_O.is_sent).order_by(_O.id)

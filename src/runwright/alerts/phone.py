@@ -15,7 +15,8 @@ from urllib.parse import urlsplit
 from sqlalchemy import Connection, select
 
 from runwright.alerts.channels import Channel, NotDelivered, check, request
-from runwright.errors import Conflict, InvalidInput, NotFound, RunwrightError
+from runwright.concurrency import FaultLog
+from runwright.errors import Conflict, InvalidInput, NotFound
 from runwright.gate.approvals import display
 from runwright.gate.approvals.forms import CHOICES, answer_label
 from runwright.gate.approvals.records import Approval, Decision
@@ -69,19 +70,15 @@ class Phone:
 
     async def listen(self) -> None:
         """Applies the buttons that are pressed, and those that ntfy has kept, until cancelled."""
-        pause, last_problem = SHORTEST_PAUSE_SECONDS, None
+        pause, faults = SHORTEST_PAUSE_SECONDS, FaultLog(logger)
         options = {"params": {"since": "all"}, "headers": self._login, "timeout": SILENCE_SECONDS}
         while True:
-            try:
+            with faults.catching("No answer can come from --approve-via for now"):
                 async with request("GET", f"{self._answers}/json", **options) as reply:
                     check(reply)
                     async for line in reply.aiter_lines():
                         await self._take_answer(line)
-                        pause, last_problem = SHORTEST_PAUSE_SECONDS, None
-            except RunwrightError as error:
-                if str(error) != last_problem:
-                    logger.warning("No answer can come from --approve-via for now: %s", error)
-                last_problem = str(error)
+                        pause = SHORTEST_PAUSE_SECONDS
             await asyncio.sleep(pause)
             pause = min(pause * 2, LONGEST_PAUSE_SECONDS)
 

@@ -1,7 +1,7 @@
 """Incidents and the health of jobs, as users see them."""
 
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -16,6 +16,7 @@ IncidentKind = Literal[
     "sign_in",
     "missed",
     "unserved",
+    "no_secret",
     "missing_tool",
     "arguments",
     "approval",
@@ -26,10 +27,11 @@ IncidentKind = Literal[
 
 TITLES: dict[IncidentKind, str] = {
     "failing": "{} fails",
-    "paused": "{} is paused by its failures",
+    "paused": "{} is paused until you resume it",
     "sign_in": "{} needs a sign-in or a new key",
     "missed": "{} is overdue",
     "unserved": "{} has no process that can run it",
+    "no_secret": "{} has a webhook with no secret",
     "missing_tool": "{} calls a tool that was deleted",
     "arguments": "{} no longer takes its schedule's arguments",
     "approval": "{} waits for approval",
@@ -109,6 +111,8 @@ class Cause:
     run_id: str | None = None
     may_pass: bool = False
     """Whether a retry may yet mend it, or a person is answering. Then nobody is told yet."""
+    grace: timedelta = timedelta()
+    """How long it must last to be told or logged, since a process may only be starting."""
     changed_at: datetime | None = None
     """When it last got worse, which is worth another notification."""
     event: WebhookEvent | None = None

@@ -24,7 +24,7 @@ from runwright.alerts.outage import StorageOutage
 from runwright.alerts.phone import Phone
 from runwright.alerts.records import Cause, ChannelTest
 from runwright.clock import now, pause_until
-from runwright.concurrency import TaskSet, alongside
+from runwright.concurrency import FaultLog, TaskSet, alongside
 from runwright.errors import InvalidInput, RunwrightError, Unavailable
 from runwright.gate.approvals.service import Approvals
 from runwright.gate.redaction import Redactor
@@ -40,6 +40,7 @@ HEARTBEAT = timedelta(seconds=55)
 UPKEEP = timedelta(hours=1)
 GATHERING = timedelta(seconds=0.3)
 """The pause after a change, in which calls that begin to wait together become one message."""
+ANSWER_SECONDS = 30
 CLOSE_SECONDS = 5
 
 logger = logging.getLogger(__name__)
@@ -131,8 +132,7 @@ class Alerts:
     def _read_channels(self) -> None:
         """Builds the channels from the settings and the home's secrets, as they are now."""
         settings, site = self._settings.with_secrets(), self._site
-        urls = enumerate((each.get_secret_value() for each in settings.notify), 1)
-        found = [channels.apprise_channel(number, url, site) for number, url in urls]
+        found = channels.apprise_channels(settings, site)
         if url := settings.webhook_url:
             found.append(channels.webhook_channel(url.get_secret_value()))
         if url := settings.heartbeat_url:
@@ -159,19 +159,14 @@ class Alerts:
         gathering: timedelta = timedelta(),
     ) -> None:
         """Does `job` when `topic` is notified or `changed` is set, and at the time it returns."""
-        last_problem = None
+        faults = FaultLog(logger)
         async with alongside(_note(self._db.changes(topic, every=UPKEEP.seconds), changed)):
             await changed.wait()
             while True:
                 changed.clear()
                 due = (began := now()) + EVERY
-                try:
-                    due, last_problem = min(await job() or due, due), None
-                except Exception as error:
-                    if str(error) != last_problem:
-                        is_outage = isinstance(error, RunwrightError)
-                        logger.warning("Can't keep watch: %s", error, exc_info=not is_outage)
-                    last_problem = str(error)
+                with faults.catching("Can't keep watch"):
+                    due = min(await job() or due, due)
                 while began <= now() < due and not changed.is_set():  # The clock may be set back.
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(changed.wait(), pause_until(due, EVERY.seconds))
@@ -183,11 +178,15 @@ class Alerts:
         self._read_channels()
         began = now()
         try:
-            await self._incidents.drop_dead_processes()
-            causes, is_pings_turn = await self._db.write(self._reconcile)
-        except (Unavailable, DBAPIError) as error:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await self._incidents.drop_dead_processes()
+                causes, is_pings_turn = await self._db.write(self._reconcile)
+        except (Unavailable, DBAPIError, TimeoutError) as error:
             self._last_upkeep = None
-            await self._note_storage(error)
+            hangs = isinstance(error, TimeoutError)
+            await self._note_storage(
+                Unavailable("The database doesn't answer.") if hangs else error
+            )
             return None
         await self._note_storage(None)
         own = [each for each in causes if each.user == self._settings.user]
@@ -202,14 +201,13 @@ class Alerts:
         return min((each + GATHERING for each in settled if each > began), default=None)
 
     def _reconcile(self, connection: Connection) -> tuple[list[Cause], bool]:
-        """Returns the causes of all users, and whether it is this process's turn to ping."""
+        """Returns all users' lasting causes, and whether it is this process's turn to ping."""
         outbox.lock(connection)
         if self._last_upkeep is None or abs(now() - self._last_upkeep) > UPKEEP:
             self._register(connection)
             outbox.prune(connection)
             self._last_upkeep = now()
-        causes = self._incidents.finder.find(connection, None)
-        telling.reconcile(connection, causes)
+        causes = telling.reconcile(connection, self._incidents.finder.find(connection, None))
         monitor = self._monitor if self._is_serving else None
         return causes, bool(monitor and outbox.take_turn(connection, monitor.id, HEARTBEAT))
 

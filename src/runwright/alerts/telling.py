@@ -30,8 +30,6 @@ DAY = timedelta(days=1)
 EPISODES_A_DAY = 2
 FLAPPING_DELAY = timedelta(hours=1)
 """How long an incident must last to be told, once its subject has had `EPISODES_A_DAY`."""
-MISSED_DELAY = timedelta(seconds=20)
-"""A process that has just started or woken gets this long to catch up."""
 MORE_APPROVALS_DELAY = timedelta(minutes=15)
 MOST_SEPARATE = 3
 MOST_LISTED = 20
@@ -39,6 +37,7 @@ MOST_ON_PHONE = 10
 LONGEST_CAUSE = 500
 SHORTEST_HIDDEN = 6
 MOST_CALLS_HIDDEN = 20
+FAILURES = ("failing", "paused", "sign_in")
 QUESTIONS = ("approval", "outcome")
 
 _I = incidents.c
@@ -53,14 +52,20 @@ class _News:
     path: str
 
 
-def reconcile(connection: Connection, causes: Sequence[Cause]) -> None:
-    """Makes the open incidents those of `causes`, and stores the messages that are due."""
+def reconcile(connection: Connection, causes: Sequence[Cause]) -> list[Cause]:
+    """Makes the open incidents those of `causes`, and stores the messages that are due.
+
+    Returns the causes that have outlasted their grace.
+    """
     rows = connection.execute(select(incidents).where(_I.closed_at.is_(None)))
     known = {(row.owner, row.subject): row for row in rows}
     listeners = outbox.registered(connection, "notify")
     news: dict[str, list[_News]] = defaultdict(list)
+    lasting = []
     for cause in causes:
         row = known.pop((cause.user, cause.subject), None) or _open(connection, cause)
+        if _has_passed(cause.grace, row.opened_at):
+            lasting.append(cause)
         changes: JsonObject = {}
         if row.kind != cause.kind:
             changes |= {"kind": cause.kind, "title": cause.title}
@@ -83,6 +88,7 @@ def reconcile(connection: Connection, causes: Sequence[Cause]) -> None:
     questions = [each for each in causes if each.waiting]
     _post_approvals(connection, questions)
     _ring_phones(connection, questions)
+    return lasting
 
 
 def _open(connection: Connection, cause: Cause) -> StoredRow:
@@ -104,7 +110,7 @@ def _is_due(connection: Connection, row: StoredRow, cause: Cause) -> bool:
         return _has_passed(delay if is_worse else DAY, row.told_at)
     if cause.kind not in (*QUESTIONS, "paused") and _is_flapping(connection, row):
         return _has_passed(FLAPPING_DELAY, row.opened_at)
-    return cause.kind != "missed" or _has_passed(MISSED_DELAY, row.opened_at)
+    return _has_passed(cause.grace, row.opened_at)
 
 
 def _is_flapping(connection: Connection, row: StoredRow) -> bool:
@@ -125,15 +131,17 @@ def _opening(connection: Connection, row: StoredRow, cause: Cause) -> _News:
 
 def _closing(connection: Connection, row: StoredRow) -> _News:
     """Says that an incident is over, and claims a recovery only if a firing has succeeded."""
-    query = select(runs.c.status).select_from(schedules.outerjoin(runs, runs.c.id == LAST_FIRING))
+    query = select(runs.c.status, schedules.c.is_paused)
+    query = query.select_from(schedules.outerjoin(runs, runs.c.id == LAST_FIRING))
     schedule = connection.execute(query.where(schedules.c.id == row.schedule_id)).first()
     title, lines = f"No longer so: {row.title}", ["The incident is closed."]
-    if row.kind in ("failing", "paused", "sign_in"):
-        if schedule and schedule.status == "completed":
-            title, lines = f"{row.tool} works again", ["It has recovered: a firing has succeeded."]
-        else:
-            title = f"The incident of {row.tool} is closed"
-            lines = ["Its schedule was paused, resumed or deleted. No firing has succeeded since."]
+    closed = f"The incident of {row.tool} is closed"
+    if row.schedule_id and (schedule is None or schedule.is_paused):
+        title, lines = closed, ["Its schedule was paused or deleted."]
+    elif row.kind in FAILURES and schedule and schedule.status == "completed":
+        title, lines = f"{row.tool} works again", ["It has recovered: a firing has succeeded."]
+    elif row.kind in FAILURES:
+        title, lines = closed, ["Nothing is left to mend or retry. No firing has succeeded since."]
     if _is_flapping(connection, row):
         lines.append("This keeps coming back. For a day, you hear of it only if it lasts an hour.")
     return _News("success", title, lines, f"/saved/{row.tool}" if schedule else "/")
@@ -141,7 +149,7 @@ def _closing(connection: Connection, row: StoredRow) -> _News:
 
 def _without_arguments(connection: Connection, cause: Cause) -> str:
     """Returns the cause without any argument of its schedule or of a failed call."""
-    if cause.kind not in ("failing", "paused", "sign_in"):
+    if cause.kind not in FAILURES:
         return cause.detail
     given = connection.scalar(select(schedules.c.arguments).filter_by(id=cause.schedule_id))
     failed = select(tool_calls.c.detail).filter_by(run_id=cause.run_id)

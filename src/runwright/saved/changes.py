@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
+from runwright.clock import now
 from runwright.errors import Conflict
 from runwright.gate.approvals import versions as rules
 from runwright.gate.approvals.display import describe_rule
@@ -103,9 +104,7 @@ def publish(
         rules.copy_rules(connection, user, kept, live.link, tool.link)
     elif live and standing and not rules_inside(connection, user, tool):
         notes.append(f"The rules of version {live.version} don't hold for it, so its writes wait.")
-    return _result(
-        connection, user, tool, notes + ticks.notes_on_new_version(connection, user, name)
-    )
+    return _result(connection, user, tool, notes + _schedule_notes(connection, user, name))
 
 
 def save_proposal(connection: Connection, settings: Settings, approval: Approval) -> None:
@@ -133,6 +132,18 @@ def _result(connection: Connection, user: str, tool: SavedTool, notes: list[str]
     held = list(map(describe_rule, rules_inside(connection, user, tool)))
     facts = tool.model_dump(include={"name", "version", "signature", "uses"})
     return SaveResult(**facts, rules=held, notes=notes)
+
+
+def _schedule_notes(connection: Connection, user: str, name: str) -> list[str]:
+    """Says which of a tool's schedules are paused, and which were failing and now catch up."""
+    return [
+        f"The schedule {row.id} is paused, so it won't run this version until it is resumed, by "
+        f"schedule_update or `runwright schedules resume {row.id}`."
+        if row.is_paused
+        else f"The schedule {row.id} was failing, and now tries again with this version."
+        for row in ticks.schedules_reaching(connection, user, name)
+        if row.is_paused or (row.problem and row.due_at and row.due_at <= now())
+    ]
 
 
 def _breaks(connection: Connection, user: str, live: SavedTool, new: Definition) -> list[str]:

@@ -92,6 +92,16 @@ class Cron:
     def next_after(self, moment: datetime) -> datetime | None:
         return next(self.ticks_after(moment), None)
 
+    def last_until(self, moment: datetime, known: datetime) -> datetime:
+        """Returns the last tick that is not after `moment`. `known` is any such tick."""
+        span = timedelta(seconds=1)
+        while True:
+            start = max(moment - span, known)
+            ticks = list(itertools.takewhile(lambda tick: tick <= moment, self.ticks_after(start)))
+            if ticks or start == known:
+                return max(ticks, default=known)
+            span *= 2
+
     def local(self, moment: datetime) -> datetime:
         return moment.astimezone(ZoneInfo(self.timezone))
 

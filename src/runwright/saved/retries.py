@@ -3,6 +3,9 @@
 import re
 from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
+
+from sqlalchemy import Row
 
 from runwright.gate.effect import Effect, Stage
 from runwright.gate.results import ToolResult
@@ -14,25 +17,38 @@ LONGEST_RETRY_AFTER = timedelta(days=1)
 MOST_NOTED = 1000
 QUOTED_CHARACTERS = 30
 UNAUTHORIZED = 401
+LONGEST_CAUSE = 500
+MAY_REPEAT = "It isn't retried, since under --allow-network that could repeat what it has sent."
 RETRY_AFTER = re.compile(
     r"retry[-_ ]?after(?:[-_ ]?(?:seconds|(ms)))?\W{1,4}(\d{1,9}) ?(ms)?", re.I
 )
 PASSING_ERROR = re.compile(
     r"""
-    \b(Connection(Refused|Reset|Aborted)?Error | Connect(or)?Error | URLError | gaierror
-    | (Read|Connect)Timeout\w* | TimeoutError | RemoteDisconnected | OperationalError
-    | SMTP(ConnectError|ServerDisconnected) | ECONNREFUSED | ECONNRESET | ETIMEDOUT | EAI_AGAIN)\b
+    \b(Connection(Refused|Reset|Aborted)?Error | Connect(or)?Error | URLError | RemoteDisconnected
+    | (Read|Connect)Timeout\w* | TimeoutError | ECONNREFUSED | ECONNRESET | ETIMEDOUT)\b
     | \b(HTTP(\ Error)?|error)\ '?(408|429|50[0234])\b | \b(408|429|50[0234])\ \w+\ Error
-    | gave\ no\ whole\ reply | stopped\ at\ its\ time\ limit
+    | gave\ no\ whole\ reply | stopped\ at\ its\ time\ limit | The\ database\ at\ .+\ failed:
     """,
     re.VERBOSE,
 )
-"""Outages that the gate sees no result of: on the open network, in `spawn`, or by a timeout."""
+"""Outages that the gate sees no result of: a timeout, one in `spawn`, or of our own database."""
 
 
 def delay_after(failures: int) -> timedelta:
     """Returns the pause after so many failures in a row. Each is twice the one before."""
     return min(FIRST_DELAY * (1 << min(max(failures, 1) - 1, 20)), LONGEST_DELAY)
+
+
+def judge_failure(run: Row[Any], *, is_gated: bool) -> tuple[str, bool]:
+    """Returns a failed firing's cause as a sentence, and whether it should be tried again.
+
+    A retry repeats no write only if all of the firing's traffic `is_gated`.
+    """
+    cause = (run.summary or run.error or "")[:LONGEST_CAUSE].rstrip()
+    cause += "" if cause.endswith((".", "!", "?")) else "."
+    # A failure of runwright's own, as in installing packages, says nothing and may pass.
+    may_pass = run.data.get("may_pass", run.status == "failed")
+    return (f"{cause} {MAY_REPEAT}", False) if may_pass and not is_gated else (cause, may_pass)
 
 
 @dataclass(frozen=True)

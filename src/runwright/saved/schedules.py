@@ -7,7 +7,6 @@ import json
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
-from zoneinfo import ZoneInfo
 
 from sqlalchemy import Connection, Row, func, insert, select
 
@@ -16,22 +15,20 @@ from runwright.errors import InvalidInput, LimitExceeded, NotFound
 from runwright.json_values import JsonObject
 from runwright.models.prices import format_usd
 from runwright.rights import Rights
-from runwright.runs import lifecycle
 from runwright.runs.engine.queue import QueueWriter
-from runwright.runs.engine.routing import Offer, best_offer
 from runwright.runs.records import Run
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker
-from runwright.saved import events, storage, ticks, tool_run, watcher, webhooks
+from runwright.saved import storage, ticks, tool_run, watcher, webhooks
 from runwright.saved.consent import through_gate
 from runwright.saved.cron import Cron
 from runwright.saved.folders import Watch
 from runwright.saved.records import NewSchedule, SavedTool, Schedule
+from runwright.saved.schedule_listing import ScheduleListing, meaning_of
 from runwright.saved.zones import zone_name
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.notifications import notify
-from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import WATCH_TOPIC, schedules
 from runwright.tools.service import Tools
 from runwright.work import current_rights
@@ -40,7 +37,6 @@ T = TypeVar("T")
 
 NEEDS_PROCESS = "It fires only while runwright is running. To keep it running: "
 ASK_THE_USER = "Have the user change it with `runwright schedules`."
-GRANTS = ("mount", "pass_env", "allow_network", "allow_host", "secret")
 
 
 class Schedules:
@@ -60,6 +56,7 @@ class Schedules:
         self._runs = runs
         self._broker_for = broker_for
         self._router = runs.router
+        self._listing = ScheduleListing(db, runs.router, settings.base_url)
 
     async def create(
         self,
@@ -149,30 +146,31 @@ class Schedules:
         """Return a new schedule, with what its maker must know as its notice."""
         made = await self.get(row["owner"], row["id"], with_secret=not by_model)
         notice = made.notice
-        if notice is None or will_serve:
+        has_service = any(each.role == "service" for each in await self._router.serving())
+        if not has_service and (notice is None or will_serve):
             command = Rights.from_json(row["rights"]).worker_command()
             notice = NEEDS_PROCESS + command.replace("worker", "service install", 1)
-        advice = first_steps(row, by_model=by_model)
-        return made.model_copy(update={"notice": "\n".join([*advice, notice])})
+        lines = filter(None, [*first_steps(row, by_model=by_model), notice])
+        return made.model_copy(update={"notice": "\n".join(lines) or None})
 
     async def all(self, user: str, tool: str | None = None) -> list[Schedule]:
         """List the user's schedules, or those of one tool, oldest first."""
         name = tool and (await self._db.read(storage.find, user, tool)).name
-        return await self._load(user, *([schedules.c.tool == name] if name else []))
+        return await self._listing.load(user, *([schedules.c.tool == name] if name else []))
 
     async def get(self, user: str, schedule_id: str, *, with_secret: bool = False) -> Schedule:
         this = schedules.c.id == _normalized_id(schedule_id)
-        if found := await self._load(user, this, with_secret=with_secret):
+        if found := await self._listing.load(user, this, with_secret=with_secret):
             return found[0]
         raise ticks.not_found(schedule_id)
 
     async def named(self, user: str, ids: Sequence[str]) -> list[Schedule]:
         """List those of the user's schedules that have these ids, oldest first."""
-        return await self._load(user, schedules.c.id.in_(ids))
+        return await self._listing.load(user, schedules.c.id.in_(ids))
 
     async def notices(self) -> list[str]:
         """Describe each active schedule, of any user, that can't fire with all of its rights."""
-        active = await self._load(None, ~schedules.c.is_paused)
+        active = await self._listing.load(None, ~schedules.c.is_paused)
         return [
             f"{each.schedule_id} ({each.tool}): {each.notice}" for each in active if each.notice
         ]
@@ -267,6 +265,7 @@ class Schedules:
         if not by_model:
             return await store()
         shown = found.model_dump(include={"schedule_id", "tool", "meaning", "arguments"})
+        shown |= {"drops_waiting_events": count} if (count := found.waiting_events) else {}
         return await through_gate(self._broker_for(user), "schedule_delete", shown, store, Schedule)
 
     async def on_tick(self, user: str, schedule_id: str) -> None:
@@ -358,80 +357,16 @@ class Schedules:
         """Make a change that no person waits for. A run that it starts goes to a service."""
         return await self.change(user, schedule_id, change, is_tick=True)
 
-    async def _load(
-        self, user: str | None, *conditions: Any, with_secret: bool = False
-    ) -> list[Schedule]:
-        """Load the schedules that meet the conditions. With no user, load every user's."""
-        query = (
-            select(schedules, lifecycle.SHOWN_STATUS, runs.c.waiting_for, events.WAITING)
-            .outerjoin(runs, runs.c.id == schedules.c.last_run_id)
-            .where(*([schedules.c.owner == user] if user else []), *conditions)
-            .order_by(schedules.c.created_at)
-        )
-
-        def read(connection: Connection) -> list[tuple[Row[Any], SavedTool]]:
-            find = functools.cache(functools.partial(storage.find, connection))
-            return [(row, find(row.owner, row.tool)) for row in connection.execute(query).all()]
-
-        offers = await self._router.serving()
-        found = await self._db.read(read)
-        return [
-            self._schedule(row, self._notice(row, tool, offers), with_secret) for row, tool in found
-        ]
-
-    def _notice(self, row: Row[Any], tool: SavedTool, offers: list[Offer]) -> str | None:
-        """Explain why an active schedule can't fire, or will fire with fewer rights."""
-        if row.is_paused:
-            return None
-        given = Rights.from_json(row.rights)
-        rights = given.inside_tool(tool.name, tool.uses, None)
-        needs = tool_run.needs_of(tool, given)
-        edit = f"To give it this command's rights: runwright schedules edit {row.id}"
-        if (best := best_offer(offers, rights, needs)) is None:
-            problem = f"It won't fire. {self._router.explain_no_process(given, needs)}"
-            return problem if given == self._router.rights else f"{problem}\n{edit}"
-        if row.status == "queued" and row.waiting_for:
-            return str(row.waiting_for)
-        if lost := [name for name in best.withheld(rights, needs) if name in GRANTS]:
-            had = ", ".join(map(given.describe, lost))
-            return f"It was made with {had}, and no running process has all of that. {edit}"
-        return None
-
-    def _schedule(self, row: Row[Any], notice: str | None, with_secret: bool) -> Schedule:
-        zone = ZoneInfo(row.timezone)
-        derived = {
-            "schedule_id": row.id,
-            "arguments": json.loads(row.arguments),
-            "cron": row.cron or None,
-            "url": row.webhook and f"{self._settings.base_url}/hooks/{row.id}",
-            "secret": row.secret if with_secret else None,
-            "meaning": _meaning(row._mapping),
-            "state": "paused" if row.is_paused else "active",
-            "next_run": row.due_at and row.due_at.astimezone(zone),
-            "retry_at": row.retry_at and row.retry_at.astimezone(zone),
-            "last_status": row.status,
-            "problem": row.misfit or row.problem,
-        }
-        return Schedule(**row._asdict() | derived, notice=notice)
-
 
 def describe_when(row: Mapping[Any, Any]) -> str:
     """Say when a schedule fires, for the person who approves it."""
-    return f"{_meaning(row)} ({', '.join(filter(None, (row['cron'], row['timezone'])))})"
+    return f"{meaning_of(row)} ({', '.join(filter(None, (row['cron'], row['timezone'])))})"
 
 
 def is_same_schedule(stored: Row[Any], row: JsonObject) -> bool:
     """Say whether a prepared schedule would fire at the same times, with the same arguments."""
     names = ("cron", "webhook", "watch", "timezone", "arguments")
     return all(getattr(stored, name) == row[name] for name in names)
-
-
-def _meaning(row: Mapping[Any, Any]) -> str:
-    if row["cron"]:
-        return Cron(row["cron"], row["timezone"]).meaning
-    if row.get("webhook"):
-        return f"On each delivery of a {row['webhook']} webhook"
-    return f"When a file arrives or changes at {row['watch']}"
 
 
 def _times(when: Cron) -> JsonObject:

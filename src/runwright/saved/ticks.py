@@ -26,8 +26,10 @@ from runwright.runs import lifecycle
 from runwright.runs.engine.queue import QueueWriter
 from runwright.saved import events, storage, tool_run
 from runwright.saved.cron import Cron
-from runwright.saved.records import EventState, StartedBy, Trigger
-from runwright.saved.retries import delay_after
+from runwright.saved.job import ITEMS_FAILED
+from runwright.saved.records import EventState, SavedTool, StartedBy, Trigger
+from runwright.saved.retries import delay_after, judge_failure
+from runwright.saved.uses import reads_since
 from runwright.settings import Settings
 from runwright.store.durability import sync_on_commit
 from runwright.store.notifications import INCIDENTS, notify
@@ -74,6 +76,10 @@ class LockedSchedule:
     @property
     def connection(self) -> Connection:
         return self.queue.connection
+
+    @property
+    def _tool(self) -> SavedTool:
+        return storage.find(self.connection, self.row.owner, self.row.tool)
 
     def save(self) -> None:
         if changes := {k: v for k, v in self.changes.items() if v != getattr(self.row, k)}:
@@ -125,10 +131,14 @@ class LockedSchedule:
         self.changes |= {"last_run_counted": True, "retry_at": None}
         if run is None or run.error_code in ("canceled", "denied"):  # A person has decided that.
             self._close("skipped")
+            if not self["cron"] or (run and run.error_code == "denied"):
+                self._end_failures()
         elif run.status == "completed":
             self._close("done")
-            self.changes |= {"failures": 0, "problem": None}
-            self.note_problem(None)
+            self._end_failures()
+            self.changes["failures"] = 0
+            if self["is_paused"] and self["problem"]:
+                self.changes["problem"] = "Its last firing succeeded, but it is still paused."
         else:
             self._record_failure(run)
         return True
@@ -177,8 +187,7 @@ class LockedSchedule:
         head = events.first(self.connection, self.row.id, "waiting")
         if not (head and head.tries):  # Nothing is left that is being tried again.
             self.changes["retry_at"] = None
-            self.note_problem(None)
-            self.changes["failures"] = self["failures"] if self["problem"] else 0
+            self._end_failures()
             self.plan()
 
     def edit(self, changes: dict[str, Any]) -> None:
@@ -246,7 +255,7 @@ class LockedSchedule:
         self.plan()
 
     def _fire_tick(self, moment: datetime) -> None:
-        """Fires the first tick that is owed. An earlier one that has failed is given up for it."""
+        """Fires the last tick that is due. Earlier ones, also a failed one, are merged into it."""
         due = self["next_run"]
         if self["open_tick"]:
             self._close("skipped")
@@ -254,7 +263,7 @@ class LockedSchedule:
         skipped = sum(1 for _ in itertools.takewhile(lambda tick: tick <= moment, late))
         self.changes["skipped"] = self["skipped"] + skipped
         self.changes["next_run"] = self.cron.next_after(moment)
-        self._fire("tick", due)
+        self._fire("tick", self.cron.last_until(moment, due) if skipped else due)
 
     def _fire_event(self, started_by: StartedBy | None = None) -> str | None:
         if (event := events.first(self.connection, self.row.id, "waiting")) is None:
@@ -274,7 +283,7 @@ class LockedSchedule:
             self.queue,
             self.settings,
             row.owner,
-            storage.find(self.connection, row.owner, row.tool),
+            self._tool,
             json.loads(self["arguments"]),
             Rights.from_json(self["rights"]),
             min(self["max_usd"], self.settings.max_usd_per_run),
@@ -286,27 +295,32 @@ class LockedSchedule:
         return run_id
 
     def _close(self, state: EventState) -> None:
-        """Ends the open tick or event. A skipped event keeps its writes for a replay."""
+        """Ends the open tick or event, and drops its writes unless its work may be done again.
+
+        A skipped event may be replayed, and `job.since` gives a skipped tick's work to the next.
+        """
         if event_id := self["open_event"]:
             events.change(self.connection, event_id, state, problem=None)
-        if state == "done" or not event_id:
+        if state == "done" or not (event_id or reads_since(self._tool)):
             carried.drop(
                 self.connection, self.row.owner, carried.OF_FIRING + (event_id or self.row.id)
             )
         self.changes |= {"open_tick": None, "open_event": None}
         self.plan()
 
+    def _end_failures(self) -> None:
+        """Ends a row of failures, since nothing is left to try again."""
+        self.note_problem(None)
+        self.changes["failures"] = self["failures"] if self["problem"] else 0
+
     def _record_failure(self, run: Row[Any]) -> None:
         self.changes["failures"] = tries = failures = self["failures"] + 1
-        cause = (run.summary or run.error or "")[:500]
+        cause, may_pass = judge_failure(run, is_gated=not self["rights"].get("allow_network"))
         count = (
             f"{failures} failed firings in a row. The last" if failures > 1 else "A firing failed"
         )
         problem: str | None = f"{count}: {cause}"
-        # A failure of runwright's own, as in installing packages, says nothing and may pass.
-        may_pass = run.data.get("may_pass", run.status == "failed")
-        latest = storage.find(self.connection, self.row.owner, self.row.tool).version
-        is_mended = run.spec["version"] != latest
+        is_mended = run.spec["version"] != self._tool.version
         is_retried = bool((may_pass or is_mended) and (self["open_tick"] or self["open_event"]))
         if event_id := self["open_event"]:
             tries = events.find(self.connection, self.row.owner, event_id).tries
@@ -314,6 +328,7 @@ class LockedSchedule:
                 self.connection, self.row.id, "waiting"
             ):
                 is_retried = False
+            cause = cause if is_retried else cause.replace(ITEMS_FAILED, "failed.")
             events.change(
                 self.connection, event_id, "waiting" if is_retried else "failed", problem=cause
             )
@@ -331,8 +346,7 @@ class LockedSchedule:
         # Only ticks that come more often than the retries are slowed down.
         after_next = self["next_run"] and self.cron.next_after(self["next_run"])
         self.plan(later if after_next and after_next - self["next_run"] < delay else asked)
-        pauses = failures >= (self.settings.max_schedule_failures or math.inf)
-        if pauses:
+        if failures >= (self.settings.max_schedule_failures or math.inf):
             self.pause(f"Paused{' after' if failures > 1 else '.'} {count}: {cause}")
 
     def _check_not_running(self, event_id: str) -> None:
@@ -367,18 +381,6 @@ def schedules_reaching(connection: Connection, user: str, name: str) -> Sequence
     names = [name, *(each.name for each in tools if is_in_uses(each.uses, SAVED, name))]
     query = select(schedules).where(schedules.c.owner == user, schedules.c.tool.in_(names))
     return connection.execute(query).all()
-
-
-def notes_on_new_version(connection: Connection, user: str, name: str) -> list[str]:
-    """Says which of a tool's schedules are paused, and which were failing and now catch up."""
-    return [
-        f"The schedule {row.id} is paused, so it won't run this version until it is resumed, by "
-        f"schedule_update or `runwright schedules resume {row.id}`."
-        if row.is_paused
-        else f"The schedule {row.id} was failing, and now tries again with this version."
-        for row in schedules_reaching(connection, user, name)
-        if row.is_paused or (row.problem and row.due_at and row.due_at <= now())
-    ]
 
 
 def check_rights(rows: Sequence[Row[Any]], ours: Rights, way_on: str = SAVE_ELSEWHERE) -> None:

@@ -106,6 +106,12 @@ def keeps_state(definition: Definition) -> bool:
     )
 
 
+def reads_since(definition: Definition) -> bool:
+    """Say whether the code reads `job.since`, so that a tick takes up the work of a failed one."""
+    names = "|".join(["job", *re.findall(r"\bjob\s+as\s+(\w+)", definition.code)])
+    return bool(re.search(rf"\b({names})\.since\b", definition.code))
+
+
 def item_handlers(definition: Definition) -> set[str]:
     """Return the functions that the code gives to `each` by name."""
     if definition.is_notebook:

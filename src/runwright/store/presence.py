@@ -1,6 +1,7 @@
 """Tracks which processes are alive, so that a live one can take over the work of a dead one."""
 
 import asyncio
+import contextlib
 import fcntl
 import functools
 import os
@@ -12,7 +13,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from sqlalchemy import Connection, Row, bindparam, delete, select
+from sqlalchemy import Connection, Row, bindparam, delete, select, update
 
 from runwright.errors import DatabaseDown
 from runwright.settings.core import CoreSettings
@@ -27,6 +28,11 @@ K = TypeVar("K")
 BEATS_PER_TIMEOUT = 5
 
 _NAMED = select(processes).where(processes.c.id.in_(bindparam("ids", expanding=True)))
+_BEAT = (
+    update(processes)
+    .where(processes.c.id == bindparam("process"))
+    .values(beats=processes.c.beats + 1)
+)
 
 
 class Presence:
@@ -43,6 +49,7 @@ class Presence:
         self._db = db
         self._machine = f"{socket.gethostname()}:{settings.home}"
         self._last_change: dict[str, tuple[int, float]] = {}
+        self._takes_webhooks = False
         self._closed = threading.Event()
         self._heartbeat: threading.Thread | None = None
 
@@ -65,6 +72,13 @@ class Presence:
             )
             self._heartbeat.start()
         return self.id
+
+    async def announce_webhooks(self) -> None:
+        """Lets the others know that this process now takes the deliveries of webhooks."""
+        self._takes_webhooks = True
+        await self.announce()
+        with contextlib.suppress(DatabaseDown):  # Then a later heartbeat stores it.
+            await self._db.write(self._beat)
 
     async def abandoned(
         self, work: Mapping[K, str | None], is_active_here: Callable[[K], bool] = lambda _: True
@@ -140,11 +154,11 @@ class Presence:
                 self._last_change.clear()
 
     def _beat(self, connection: Connection) -> None:
-        entry = upsert(connection, processes).values(
-            id=self.id, owner=self._settings.user, machine=self._machine, pid=os.getpid(), beats=0
-        )
-        next_beat = {"beats": processes.c.beats + 1}
-        connection.execute(entry.on_conflict_do_update(index_elements=["id"], set_=next_beat))
+        news = {"takes_webhooks": self._takes_webhooks}
+        if not connection.execute(_BEAT, news | {"process": self.id}).rowcount:
+            place = {"owner": self._settings.user, "machine": self._machine, "pid": os.getpid()}
+            entry = upsert(connection, processes).on_conflict_do_nothing()
+            connection.execute(entry, {"id": self.id, "beats": 0, **place, **news})
 
     def _forget(self, connection: Connection, ids: set[str]) -> None:
         connection.execute(delete(processes).where(processes.c.id.in_(ids)))

@@ -157,7 +157,8 @@ async def delete(app: App, schedule_id: ScheduleId, as_json: JsonFlag = False) -
     if as_json:
         print_json(deleted)
     else:
-        print(f"Deleted the schedule {deleted.schedule_id} of {deleted.tool}.")
+        events = f", with the events that waited ({n:,})" if (n := deleted.waiting_events) else ""
+        print(f"Deleted the schedule {deleted.schedule_id} of {deleted.tool}{events}.")
 
 
 @command.command()

@@ -16,6 +16,7 @@ command = typer.Typer(add_completion=False)
 
 MOST_JOBS = 12
 MOST_INCIDENTS = 5
+NOBODY_IS_TOLD = "To be told of incidents, store an address: runwright secrets set RUNWRIGHT_NOTIFY"
 SERVED_BY = {
     "service": "The service is running.",
     "server": "No service is running, so jobs stop when your editor or `runwright web` ends.",
@@ -29,7 +30,8 @@ async def status(app: App, as_json: JsonFlag = False) -> int:
     """Say whether every job is all right. Exits 1 if an incident is open."""
     with loading():
         found = await app.incidents.status(app.settings.user)
-    print(found.model_dump_json(indent=2) if as_json else printable("\n".join(_lines(found))))
+    lines = _lines(found) + ([NOBODY_IS_TOLD] if found.jobs and not app.settings.notify else [])
+    print(found.model_dump_json(indent=2) if as_json else printable("\n".join(lines)))
     return int(not found.ok)
 
 

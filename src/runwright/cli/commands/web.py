@@ -51,6 +51,7 @@ async def web(
             print(link, flush=True)
             if browser and _has_screen():
                 threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
+            await app.presence.announce_webhooks()
             await app.runs.start()
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.get_running_loop().create_future()

@@ -9,11 +9,14 @@ import sys
 from sqlalchemy import text
 
 import runwright
+from runwright.alerts.channels import apprise_channels
+from runwright.alerts.outage import StorageOutage
 from runwright.app import App
 from runwright.cli.commands.worker import serving_runs
+from runwright.cli.running import configure_logs
 from runwright.cli.service import record
-from runwright.clock import now
-from runwright.errors import DatabaseDown, RunwrightError
+from runwright.clock import now, pause_until
+from runwright.errors import RunwrightError, Unavailable
 from runwright.server.http.listener import listening
 from runwright.settings import Settings, load_settings
 from runwright.settings.file import FILE_NAME
@@ -29,13 +32,17 @@ logger = logging.getLogger(__name__)
 async def run_service(app: App) -> None:
     """Serves runs, the page and webhooks. The runs go on while another program has the port."""
     settings, changes = app.settings, ChangeWatch(app)
+    configure_logs(settings, service=True)
+    if reason := await _wait_for_database(app, changes):
+        logger.info("Restarting, since %s", reason)
+        return
     page, url, last_problem = web_page(Site(app, is_local=True)), None, None
-    reason = await changes.reason_to_restart()
     async with serving_runs(app), contextlib.AsyncExitStack() as stack:
         while reason is None:
             try:
                 if url is None:
                     url = await stack.enter_async_context(listening(page, settings))
+                    await app.presence.announce_webhooks()
                     facts = {"user": settings.user, "version": runwright.__version__}
                     ours = record.RunningService(pid=os.getpid(), url=url, since=now(), **facts)
                     stack.enter_context(record.announcing(settings.home, ours))
@@ -47,6 +54,27 @@ async def run_service(app: App) -> None:
             await asyncio.sleep(CHECK_SECONDS)
             reason = await changes.reason_to_restart()
         logger.info("Restarting, since %s", reason)
+
+
+async def _wait_for_database(app: App, changes: "ChangeWatch") -> str | None:
+    """Tells a person of a database that can't be opened, and waits for it or a reason to restart.
+
+    With nobody to tell, it raises the database's error.
+    """
+    with contextlib.closing(StorageOutage(app.settings.home)) as outage:
+        while (reason := await changes.reason_to_restart()) is None:
+            listeners = apprise_channels(app.settings.with_secrets(), app.settings.base_url)
+            try:
+                await app.db.read(lambda _connection: None)
+            except Unavailable as error:
+                if not listeners:
+                    raise
+                await outage.note(app.incidents.storage_cause(error), listeners)
+                await asyncio.sleep(pause_until(None, CHECK_SECONDS))
+            else:
+                await outage.note(None, listeners)
+                break
+    return reason
 
 
 class ChangeWatch:
@@ -61,7 +89,7 @@ class ChangeWatch:
     async def reason_to_restart(self) -> str | None:
         if _versions(runwright.__file__, sys.argv[0]) != self._package:
             return "runwright was upgraded or removed"
-        with contextlib.suppress(DatabaseDown):
+        with contextlib.suppress(Unavailable):
             query = text("SELECT version_num FROM alembic_version")
             schema = await self._app.db.read(lambda connection: connection.scalar(query))
             if (self._schema or schema) != (schema := str(schema)):

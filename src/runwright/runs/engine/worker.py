@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING
 from sqlalchemy import bindparam, func, select
 
 from runwright.clock import CORRECTION, now, pause_until
-from runwright.concurrency import cancel_and_wait
+from runwright.concurrency import FaultLog, cancel_and_wait
 from runwright.errors import Unavailable
 from runwright.operations.states import UNFINISHED
 from runwright.runs import lifecycle, waiting
-from runwright.runs.engine.executor import Executor, log_fault
+from runwright.runs.engine.executor import Executor
 from runwright.runs.engine.queue import RunQueue, queue_name
 from runwright.runs.engine.routing import Role, RunRouter
 from runwright.settings.runs import RunSettings
@@ -89,6 +89,7 @@ class Worker:
         self._router = router
         self._on_tick = on_tick
         self._watch_folders = watch_folders
+        self._faults = FaultLog(logger)
         self._has_runs = asyncio.Event()
         self._adopted: set[str] = set()
         self._monitors: list[asyncio.Task[None]] = []
@@ -195,10 +196,8 @@ class Worker:
         while True:
             changes, next_tick = self._db.changes(DUE_TOPIC, every=IDLE_SECONDS), None
             await anext(changes)
-            try:
+            with self._faults.catching("Can't look for schedules"):
                 next_tick = await self._fire_due()
-            except Exception as error:
-                log_fault("Can't look for schedules", error)
             longest = UPKEEP_SECONDS if self._has_runs.is_set() else IDLE_SECONDS
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause_until(next_tick, longest)):
@@ -223,10 +222,8 @@ class Worker:
             if not row.needs_a_look and row.due_at > now():
                 coming.append(row.due_at)
                 continue
-            try:
+            with self._faults.catching(f"Can't fire the schedule {row.id}"):
                 await self._on_tick(row.owner, row.id)
-            except Exception as error:  # The others must still fire.
-                log_fault(f"Can't fire the schedule {row.id}", error)
         return min(coming, default=None)
 
     async def _serve_events(self) -> None:
@@ -277,14 +274,9 @@ def _repeat(
     """Does `job` every so many seconds, and at once when `topic` is notified."""
 
     async def repeat() -> None:
-        last_problem = None
+        faults = FaultLog(logger)
         async for _ in db.changes(topic, every=every):
-            try:
+            with faults.catching("Can't look for runs"):
                 await job()
-                last_problem = None
-            except Exception as error:
-                if str(error) != last_problem:
-                    log_fault("Can't look for runs", error)
-                last_problem = str(error)
 
     return asyncio.create_task(repeat(), context=contextvars.Context())

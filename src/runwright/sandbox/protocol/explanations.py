@@ -19,6 +19,8 @@ NO_NETWORK = re.compile(
     "|Could not resolve host|ECONNREFUSED|ENETUNREACH|EAI_AGAIN|ENOTFOUND"
     "|Could(?:n't| not) connect to server"
 )
+OWN_DATABASE = re.compile(r"The database at .+ failed: .*")
+"""runwright's own outage, which code gets as the answer to a request."""
 READ_ONLY = re.compile("Read-only file system|EROFS|readonly database|unable to open database file")
 CLOSED_PATH = re.compile(
     r"(?:No such file or directory|Permission denied)(?::|, \w+) '(/[^']*)'", re.I
@@ -57,7 +59,7 @@ def explain_error(jail: RunningJail, report: str) -> str | None:
     if jail.backend_name == "none":
         return None
     network = _network_advice(jail)
-    if network and NO_NETWORK.search(report):
+    if network and NO_NETWORK.search(OWN_DATABASE.sub("", report)):
         return f"Code here can't connect to the network, or this machine's servers. {network}"
     if jail.backend_name == "seatbelt" and network and NOT_PERMITTED.search(report):
         return f"The Seatbelt jail refuses other files and network sockets. {network}"

@@ -75,6 +75,7 @@ async def serve_http(app: App, toolsets: Sequence[Toolset]) -> None:
                     logger.warning("%s", warning)
             await stack.enter_async_context(endpoint.running())
             url = await stack.enter_async_context(listening(Starlette(routes=routes), app.settings))
+            await app.presence.announce_webhooks()
             logger.info("Serving MCP at %s/mcp", url, extra={"url": url})
             if not has_tokens and not provider:
                 logger.warning("There is no token yet, so no client can connect. %s", HOW_TO_CREATE)

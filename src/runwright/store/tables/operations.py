@@ -38,4 +38,5 @@ processes = Table(
     Column("machine", Label(), nullable=False),
     Column("pid", Integer, nullable=False),
     Column("beats", BigInteger, nullable=False),
+    Column("takes_webhooks", Boolean),
 )
