@@ -1,4 +1,4 @@
-"""Reads schedules as users see them, each with what keeps it from firing."""
+"""Describes schedules to users: when each fires, what it needs, and what keeps it from firing."""
 
 import functools
 import json
@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 
 from sqlalchemy import Connection, Row, select
 
+from runwright.json_values import JsonObject
 from runwright.rights import Rights
 from runwright.runs import lifecycle
 from runwright.runs.engine.routing import Offer, RunRouter, best_offer
@@ -74,7 +75,7 @@ class ScheduleListing:
             "cron": row.cron or None,
             "url": row.webhook and f"{self._base_url}/hooks/{row.id}",
             "secret": row.secret if with_secret else None,
-            "meaning": meaning_of(row._mapping),
+            "meaning": _meaning(row._mapping),
             "state": "paused" if row.is_paused else "active",
             "next_run": row.due_at and row.due_at.astimezone(zone),
             "retry_at": row.retry_at and row.retry_at.astimezone(zone),
@@ -84,7 +85,29 @@ class ScheduleListing:
         return Schedule(**row._asdict() | derived, notice=notice)
 
 
-def meaning_of(row: Mapping[Any, Any]) -> str:
+def describe_when(row: Mapping[Any, Any]) -> str:
+    """Say when a schedule fires, for the person who approves it."""
+    return f"{_meaning(row)} ({', '.join(filter(None, (row['cron'], row['timezone'])))})"
+
+
+def first_steps(row: JsonObject, *, by_model: bool) -> list[str]:
+    """Say what the maker of a webhook or a watch must know or do."""
+    if count := len(row.get("files", ())):
+        return [f"The files that are there already ({count:,}) start no run, unless they change."]
+    if not row["webhook"]:
+        return []
+    command = f"runwright schedules secret {row['id']}"
+    steps = ["Deliveries arrive while the service, `web` or `serve --http` is running."]
+    if row["webhook"] in ("stripe", "slack"):
+        steps.append(
+            f"{row['webhook'].title()} chooses the secret. Store it with `{command} --set`."
+        )
+    elif by_model:
+        steps.append(f"The sender needs its secret, which the user gets with `{command}`.")
+    return steps
+
+
+def _meaning(row: Mapping[Any, Any]) -> str:
     if row["cron"]:
         return Cron(row["cron"], row["timezone"]).meaning
     if row.get("webhook"):

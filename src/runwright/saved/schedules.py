@@ -5,7 +5,7 @@ import contextlib
 import functools
 import json
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Row, func, insert, select
@@ -24,7 +24,7 @@ from runwright.saved.consent import through_gate
 from runwright.saved.cron import Cron
 from runwright.saved.folders import Watch
 from runwright.saved.records import NewSchedule, SavedTool, Schedule
-from runwright.saved.schedule_listing import ScheduleListing, meaning_of
+from runwright.saved.schedule_listing import ScheduleListing, describe_when, first_steps
 from runwright.saved.zones import zone_name
 from runwright.settings import Settings
 from runwright.store.database import Database
@@ -358,11 +358,6 @@ class Schedules:
         return await self.change(user, schedule_id, change, is_tick=True)
 
 
-def describe_when(row: Mapping[Any, Any]) -> str:
-    """Say when a schedule fires, for the person who approves it."""
-    return f"{meaning_of(row)} ({', '.join(filter(None, (row['cron'], row['timezone'])))})"
-
-
 def is_same_schedule(stored: Row[Any], row: JsonObject) -> bool:
     """Say whether a prepared schedule would fire at the same times, with the same arguments."""
     names = ("cron", "webhook", "watch", "timezone", "arguments")
@@ -375,23 +370,6 @@ def _times(when: Cron) -> JsonObject:
         "timezone": when.timezone,
         "firings_per_day": when.ticks_per_day,
     }
-
-
-def first_steps(row: JsonObject, *, by_model: bool) -> list[str]:
-    """Say what the maker of a webhook or a watch must know or do."""
-    if count := len(row.get("files", ())):
-        return [f"The files that are there already ({count:,}) start no run, unless they change."]
-    if not row["webhook"]:
-        return []
-    command = f"runwright schedules secret {row['id']}"
-    steps = ["Deliveries arrive while the service, `web` or `serve --http` is running."]
-    if row["webhook"] in ("stripe", "slack"):
-        steps.append(
-            f"{row['webhook'].title()} chooses the secret. Store it with `{command} --set`."
-        )
-    elif by_model:
-        steps.append(f"The sender needs its secret, which the user gets with `{command}`.")
-    return steps
 
 
 def _normalized_id(schedule_id: str) -> str:

@@ -42,7 +42,8 @@ from runwright.saved.records import (
     Upgraded,
 )
 from runwright.saved.runner import Invocation, ToolRunner
-from runwright.saved.schedules import Schedules, describe_when, is_same_schedule
+from runwright.saved.schedule_listing import describe_when
+from runwright.saved.schedules import Schedules, is_same_schedule
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.tools.service import Tools

@@ -20,7 +20,8 @@ from runwright.saved.job_files.plan import ApplyPlan
 from runwright.saved.job_files.records import JobChange, ScheduleEntry, ScheduleLimits, ToolFiles
 from runwright.saved.job_files.stored import schedule_entry
 from runwright.saved.records import NewSchedule, SavedTool
-from runwright.saved.schedules import Schedules, describe_when, first_steps, is_same_schedule
+from runwright.saved.schedule_listing import describe_when, first_steps
+from runwright.saved.schedules import Schedules, is_same_schedule
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.tables.saved import schedules
