@@ -8,11 +8,12 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import httpx2
 from playwright.sync_api import sync_playwright
@@ -52,16 +53,18 @@ QUERIES = {
 PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
 
 Clients = dict[str, httpx2.Client]
+Fill = Callable[[str, Path, str | None], Coroutine[Any, Any, str]]
+"""Fills the home and database of a user, and gives their token."""
 
 
 def rows() -> Iterator[Row]:
-    with _servers(on_postgres=False) as clients:
+    with servers(_fill, on_postgres=False) as clients:
         yield from _requests(clients)
         yield from _searches(clients, "SQLite")
         if shutil.which("chromium"):
             yield _in_a_browser(clients)
     if os.environ.get("TEST_POSTGRES_URL"):
-        with _servers(on_postgres=True) as clients:
+        with servers(_fill, on_postgres=True) as clients:
             yield from _searches(clients, "Postgres")
 
 
@@ -72,7 +75,7 @@ def _requests(clients: Clients) -> Iterator[Row]:
         ("the list of 100,000 runs", "/runs", "100 runs", within(1.5)),
         ("home with 100,000 runs", "/", "100 runs", at_most(100)),
     ):
-        large, small = _compare(partial(_get, clients, path), rounds=20)
+        large, small = compare(partial(get, clients, path), rounds=20)
         yield Row(f"web: {name}", large, "ms", small, peer, aim=target)
 
 
@@ -80,13 +83,13 @@ def _searches(clients: Clients, database: str) -> Iterator[Row]:
     for case, words in QUERIES.items():
         path = f"/runs?q={words}"
         for user in SIZES:
-            assert ("Summarise" in _get(clients, path, user)) == (case != "no match")
-        large, small = _compare(partial(_get, clients, path), rounds=30)
+            assert ("Summarise" in get(clients, path, user)) == (case != "no match")
+        large, small = compare(partial(get, clients, path), rounds=30)
         name = f"web: a search of 100,000 runs on {database}, {case}"
         yield Row(name, large, "ms", small, "100 runs", must=within(3))
 
 
-def _get(clients: Clients, path: str, user: str) -> str:
+def get(clients: Clients, path: str, user: str) -> str:
     return clients[user].get(path.format(user)).raise_for_status().text
 
 
@@ -100,24 +103,24 @@ def _in_a_browser(clients: Clients) -> Row:
             tab.goto(str(clients[user].base_url.join(f"/notebooks/{user}")))
             return float(tab.evaluate(f"{PAINTED}.then(() => performance.now())"))
 
-        large, small = _compare(load, rounds=5)
+        large, small = compare(load, rounds=5)
     name = "web: 1,000 cells loaded and painted in Chromium"
     return Row(name, large, "ms", small, "10 cells", aim=at_most(1000))
 
 
-def _compare(action: Callable[[str], object], rounds: int) -> list[float]:
+def compare(action: Callable[[str], object], rounds: int) -> list[float]:
     return medians(*(partial(action, user) for user in SIZES), rounds=rounds, warmup=1)
 
 
 @contextmanager
-def _servers(*, on_postgres: bool) -> Iterator[Clients]:
+def servers(fill: Fill, *, on_postgres: bool) -> Iterator[Clients]:
     """Each size has its own server and database, so that the small one's tables are small."""
     with ExitStack() as stack:
         clients = {}
         for user in SIZES:
             home = stack.enter_context(tempfile.TemporaryDirectory())
             url = stack.enter_context(_postgres()) if on_postgres else None
-            headers = {"Authorization": f"Bearer {asyncio.run(_fill(user, Path(home), url))}"}
+            headers = {"Authorization": f"Bearer {asyncio.run(fill(user, Path(home), url))}"}
             flags = ["--home", home, *(["--database-url", url] if url else []), "--port"]
             port, _ = stack.enter_context(http_server([*RUNWRIGHT, "serve", "--http", *flags]))
             client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60)
