@@ -16,7 +16,7 @@ from tests.approvals.support import Shop, answer, call, post, start_plan, waitin
 from tests.approvals.test_repeats import both_questions
 from tests.saved.support import data
 from tests.tools.support import real, write_config
-from tests.web.support import assert_usable
+from tests.web.support import assert_usable, in_both_browsers
 
 pytestmark = pytest.mark.anyio
 
@@ -81,6 +81,7 @@ async def test_a_person_reads_edits_denies_and_allows(app, site, tab, home):
     await expect(tab.get_by_text("approved by ada (page)")).to_be_visible()
 
 
+@in_both_browsers
 async def test_a_repeat_is_shown_beside_the_earlier_call(app, make_app, site, tab, home):
     shop, worker = Shop(home), make_app(confirm="off", replay_wait=0.05)
     sending, *_ = await both_questions(worker)

@@ -232,7 +232,7 @@ async def test_a_link_leads_through_sign_in_to_the_approval_that_an_agent_cannot
         await tab.get_by_role("button", name="Approve", exact=True).click()
         await expect(tab.get_by_role("button", name="Approve", exact=True)).to_be_hidden()
         await tab.goto(link)
-        await expect(tab.get_by_role("main")).to_contain_text("approved by oidc:", ignore_case=True)
+        await expect(tab.get_by_role("main")).to_contain_text("approved by Ada <b>L")
     await tab.get_by_role("button", name="Sign out").click()
     await expect(tab.get_by_role("heading", name="Sign in")).to_be_visible()
     assert (await tab.goto(link)).status == 401

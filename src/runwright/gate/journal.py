@@ -17,7 +17,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
-from sqlalchemy import Connection, bindparam, delete, select
+from sqlalchemy import ColumnElement, Connection, bindparam, case, delete, select
 
 from runwright.clock import now
 from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
@@ -38,9 +38,11 @@ from runwright.store.database import Database, replacing_insert
 from runwright.store.durability import sync_on_commit
 from runwright.store.tables.approvals import approvals
 from runwright.store.tables.tools import carried_writes, tool_calls
+from runwright.unicode import without_surrogates
 
 MAX_NAME_LENGTH = 200
 MAX_PAGE = 100_000
+LONGEST_REASON = 500
 LARGEST_KEPT_REPLY = 2 * MIB
 MOST_KEPT_READS = 32 * MIB
 """The bytes of reads that one attempt at a run stores. A replay makes the other reads anew."""
@@ -68,6 +70,8 @@ class CallRecord(BaseModel, defer_build=True, frozen=True):
     """None while the call is in progress, or if this process died during it."""
     outcome: Outcome
     error_code: str | None = OMIT_IF_NONE
+    error: str | None = OMIT_IF_NONE
+    """The start of the reason for a failure, without credentials."""
     run_id: str | None = OMIT_IF_NONE
     status: int | None = OMIT_IF_NONE
     """The status code of an HTTP request."""
@@ -105,6 +109,10 @@ class Journal:
         try:
             result = await send(effect)
             outcome, row = result["outcome"], row | _codes(result)
+            # Our own refusal of bad arguments would quote them, and they are not recorded.
+            if result["error"] and result["error_code"] != "invalid_input":
+                reason = self.redact(result["error"][: 10 * LONGEST_REASON])
+                row["detail"] = {"error": reason[:LONGEST_REASON]}
             if effect.carried and effect.may_write:
                 await self.finish(row | _ending(outcome, started), effect, _within_limit(result))
             return result
@@ -115,17 +123,11 @@ class Journal:
         if not 1 <= limit <= MAX_PAGE:
             raise InvalidInput(f"Give a limit from 1 to {MAX_PAGE:,}.")
         await self._write_unwritten()
-        query = (
-            select(*(tool_calls.c[name] for name in CallRecord.model_fields))
-            .where(tool_calls.c.owner == self.user, tool_calls.c.repeats.is_(None))
-            .where(tool_calls.c.started_at >= now() - self._keep)
-            .order_by(tool_calls.c.started_at.desc())
-            .limit(limit)
-        )
+        started_at = tool_calls.c.started_at
+        wanted = tool_calls.c.repeats.is_(None) & (started_at >= now() - self._keep)
         if before:
-            query = query.where(tool_calls.c.started_at < before)
-        rows = await self.db.read(lambda connection: connection.execute(query).all())
-        return [CallRecord(**row._asdict()) for row in rows]
+            wanted &= started_at < before
+        return [*(await self.db.read(read_calls, self.user, wanted, limit)).values()]
 
     async def of_runs(
         self, run_ids: Sequence[str], *, shorten: Shorten, fence: Fence | None = None
@@ -433,6 +435,21 @@ _ANY_WRITE = (
 _DROP_CARRIED = delete(carried_writes).where(
     carried_writes.c.run_id == bindparam("run"), carried_writes.c.job.like(bindparam("its_steps"))
 )
+
+
+def read_calls(
+    connection: Connection, user: str, which: ColumnElement[bool], limit: int | None = None
+) -> dict[str, CallRecord]:
+    """Reads calls for the record, newest first, by their ids."""
+    columns = (tool_calls.c[name] for name in CallRecord.model_fields if name != "error")
+    of_failure = case((tool_calls.c.outcome != "ok", tool_calls.c.detail)).label("detail")
+    query = select(tool_calls.c.id, *columns, of_failure).where(tool_calls.c.owner == user, which)
+    calls = {}
+    for row in connection.execute(query.order_by(tool_calls.c.started_at.desc()).limit(limit)):
+        error = json.loads(row.detail or "{}").get("error")
+        reason = error and without_surrogates(error[:LONGEST_REASON])
+        calls[row.id] = CallRecord(**row._asdict(), error=reason)
+    return calls
 
 
 def read_entries(connection: Connection, user: str, run_ids: Sequence[str]) -> list[JournalEntry]:

@@ -9,6 +9,8 @@ from runwright.gate.results import OMIT_IF_NONE
 from runwright.json_values import JsonObject
 
 Detail = Literal["names", "summary", "full"]
+Contact = Literal["none", "open", "silent", "ended"]
+"""The state of this process's connection to an MCP server. A `silent` one is open, and hangs."""
 FEW_WARNINGS = 3
 
 
@@ -30,7 +32,7 @@ class ToolInfo(_Model):
 class ServerStatus(_Model):
     name: str
     kind: str
-    state: Literal["ready", "starting", "signed_out", "failed"]
+    state: Literal["ready", "starting", "not_answering", "signed_out", "failed"]
     tools: int
     problem: str | None = OMIT_IF_NONE
     """The cause and the fix, if the server is not ready."""
@@ -40,6 +42,12 @@ class ServerStatus(_Model):
     """The signatures for its resources and prompts, if the server was asked for by name."""
     checked_at: datetime | None = Field(None, exclude=True)
     """When the server last listed its tools or failed to. It may have died since."""
+    contact: Contact | None = Field(None, exclude=True)
+    """Without an open connection, `ready` means only that the server's tools are known."""
+    is_checking: bool = Field(False, exclude=True)
+    """Whether a check is under way, which may change the state."""
+    skipped: list[str] = Field([], exclude=True)
+    """Those of the warnings that name an operation which isn't offered."""
 
     def briefly(self) -> Self:
         """Returns the status with only its first few warnings."""

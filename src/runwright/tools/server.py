@@ -141,6 +141,7 @@ class Server:
         self._listing: asyncio.Task[ToolList | RunwrightError] | None = None
         self._failure: RunwrightError | None = None
         self._listing_since = 0.0
+        self._is_fresh = False
 
     async def tool_list(self, *, fresh: bool = False) -> ToolList:
         return self._permitted(await self.source.tools(fresh=fresh))
@@ -151,6 +152,18 @@ class Server:
             return await self.tool_list(fresh=fresh)
         except RunwrightError:
             return None if self._listed is None else self._permitted_list
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether a check would start nothing, and wait for no call."""
+        is_open = getattr(self.source, "contact", None) == "open"
+        return is_open and not getattr(self.source, "is_busy", False)
+
+    async def has_dropped(self, name: str) -> bool:
+        """Says whether an MCP server's last list lacks a tool. The server is not started."""
+        known_tools = getattr(self.source, "known_tools", None)
+        listed = await known_tools() if known_tools else None
+        return listed is not None and all(tool.name != name for tool in listed)
 
     def tool_to_learn(self, name: str) -> Tool | None:
         """Returns the listed tool of that name, if its result's shape is to be learned."""
@@ -202,7 +215,7 @@ class Server:
     def listing(self, *, fresh: bool) -> asyncio.Task[ToolList | RunwrightError]:
         """Lists the tools in a task, so that a slow server keeps starting when nobody waits."""
         if self._listing is None or self._listing.done():
-            self._listing_since = time.monotonic()
+            self._listing_since, self._is_fresh = time.monotonic(), fresh
             self._listing = asyncio.create_task(self._list(fresh))
         return self._listing
 
@@ -213,11 +226,20 @@ class Server:
     def status(self, listed: ToolList | RunwrightError | None) -> ServerStatus:
         """Describes the server's state. `listed` is None while the listing is in progress."""
         checked_at = getattr(self.source, "checked_at", None)  # Only an MCP server can die unseen.
-        status = partial(ServerStatus, name=self.name, kind=self.source.kind, tools=0)
+        contact, is_checking = getattr(self.source, "contact", None), not listed and self._is_fresh
+        facts = {"name": self.name, "kind": self.source.kind, "tools": 0}
+        status = partial(ServerStatus, **facts, contact=contact, is_checking=is_checking)
+        if contact == "silent":
+            problem = (
+                f"{self.name!r} didn't list its tools in time. If it has no call to finish and "
+                "fails another check, it is connected anew."
+            )
+            return status(state="not_answering", problem=problem, checked_at=checked_at)
         if isinstance(listed, ToolList):
-            warnings = [*filter(None, [getattr(self.source, "warning", None)])]
+            skipped = [*self._skipped.values()]
+            warnings = [*filter(None, [getattr(self.source, "warning", None)]), *skipped]
             ready = partial(status, state="ready", tools=len(listed.tools), checked_at=checked_at)
-            return ready(warnings=[*warnings, *self._skipped.values()] or None)
+            return ready(warnings=warnings or None, skipped=skipped)
         if (failure := listed or self._failure) is None:
             problem = f"{self.name!r} is still starting. Try again, or ask for this server alone."
             return status(state="starting", problem=problem)

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 import pydantic_core
 
-from runwright.errors import InvalidInput, LimitExceeded, RunwrightError
+from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
 from runwright.gate.effect import Consent, Effect, Kind, Target
 from runwright.gate.journal import CallRecord
 from runwright.gate.results import Reply, ToolResult
@@ -154,12 +154,24 @@ class Toolbox:
         _, statuses = await self._list_servers(None, fresh=fresh)
         return statuses
 
-    async def servers_within(self, seconds: float) -> list[ServerStatus]:
-        """Returns each server's state after at most `seconds`, even if none is ready."""
-        listings = {each: each.listing(fresh=False) for each in await self._servers.servers()}
+    async def servers_within(
+        self, seconds: float, check: Literal["none", "connected", "all"] = "none"
+    ) -> list[ServerStatus]:
+        """Returns each server's state after at most `seconds`. `check` says which to ask anew."""
+        listings = {
+            each: each.listing(fresh=check == "all" or (check == "connected" and each.is_idle))
+            for each in await self._servers.servers()
+        }
         if listings:
             await asyncio.wait(listings.values(), timeout=seconds)
         return [server.status(_listed(task)) for server, task in listings.items()]
+
+    async def lacks(self, server: str, tool: str) -> bool:
+        """Says whether a tool is known to be gone, or its server. No server is started for this."""
+        try:
+            return await self._servers.server(server).has_dropped(tool)
+        except RunwrightError as error:
+            return isinstance(error, NotFound)
 
     async def unasked_writes(self) -> list[str]:
         """Names the tools that may write and need no approval."""

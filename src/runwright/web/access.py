@@ -9,6 +9,7 @@ import time
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import unquote
 
 from limits import RateLimitItemPerMinute
 from limits.aio.storage import MemoryStorage
@@ -33,6 +34,7 @@ CROSS_SITE = (
     "This change did not come from runwright's own page, so it was refused. "
     "From a script, send `Authorization: Bearer TOKEN`."
 )
+OTHER_USER = "Another user has signed in since this page was loaded, so nothing was done."
 FILES_PATH = re.compile(r"/notebooks/[^/]+/files(/|\Z)")
 """The only part of the page that an access token from the provider opens."""
 
@@ -81,6 +83,9 @@ class Access:
                 raise HTTPException(403, CROSS_SITE)
         else:
             raise self._unauthorized("Sign in, or send `Authorization: Bearer TOKEN`.", False)
+        # A tab names the user whose page it shows, and all tabs of a browser share one cookie.
+        if unquote(request.headers.get("runwright-user", "")) not in ("", session.user):
+            raise HTTPException(412, OTHER_USER)
         if too_fast := await self.rate.count(session.user):
             raise HTTPException(429, *too_fast)
         request.state.session = session

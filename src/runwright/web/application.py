@@ -64,7 +64,7 @@ TAKE_A_BODY = {
     *(cells.add, cells.edit, cells.rename, cells.move, cells.run, cells.run_all, files.upload),
     *(notebooks.create, notebooks.import_file, notebooks.rename, signin.with_token),
     *(new_run.create, new_run.continue_task, saved.run, saved.add_schedule),
-    *(approvals.approve, approvals.deny, approvals.skip, approvals.revoke),
+    *(approvals.approve, approvals.deny, approvals.skip, approvals.revoke, approvals.preview),
 }
 """Any other handler would ignore a body, so a request with one is refused."""
 

@@ -30,7 +30,7 @@ DOWNLOAD_TYPE = "application/octet-stream"
 KEY_FIELD = "once"
 """The hidden field that holds a form's idempotency key."""
 FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
-OTHER_FIELD = re.compile(rf"argument\.|field-\d|{KEY_FIELD}$")
+OTHER_FIELD = re.compile(rf"argument\.|{KEY_FIELD}$")
 """The fields that a form may leave empty, beside those of its model."""
 NO_CONTENT = re.compile(rb"\s*(\{\s*\}\s*)?")
 USE_A_WEBHOOK = "To hand a job a payload, use `runwright schedules add TOOL --webhook KIND`."

@@ -148,6 +148,8 @@ class Approval(_Model):
     in a replay."""
     change: VersionChange | None = None
     """Set if the call saves a version of a tool."""
+    call_id: str | None = Field(None, exclude=True)
+    """The id of the journal's entry for its call, once that is made."""
     was_shown: bool = Field(exclude=True)
     """Whether a result that was given to an agent has listed this approval."""
     dialog_at: datetime | None = Field(exclude=True)

@@ -11,8 +11,10 @@ from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, describe_problems
 from runwright.gate.approvals import storage
 from runwright.gate.approvals.records import Answered, Approval, Decision, Rule
+from runwright.gate.journal import CallRecord, read_calls
 from runwright.store.database import Database
 from runwright.store.presence import Presence
+from runwright.store.tables.tools import tool_calls
 
 MAX_AT_ONCE = 10_000
 Scopes = str | Sequence[str] | None
@@ -107,12 +109,24 @@ class Approvals:
             return found[0]
         raise storage.not_found(approval_id)
 
-    async def latest(self, user: str, limit: int = 100, *, ended: bool = False) -> list[Approval]:
-        """Lists approvals, newest first. With `ended`, leaves out the pending ones."""
+    async def latest(
+        self, user: str, limit: int = 100, *, ended: bool = False, before: str | None = None
+    ) -> list[Approval]:
+        """Lists approvals, newest first. With `ended`, leaves out the pending ones.
+
+        `before` is the id of the last approval on the previous page.
+        """
         if not 1 <= limit <= MAX_AT_ONCE:
             raise InvalidInput(f"Give a limit from 1 to {MAX_AT_ONCE:,}.")
         await self._current(user)
-        return await self._db.read(storage.latest, user, limit, ended)
+        return await self._db.read(storage.latest, user, limit, ended, before)
+
+    async def calls_of(self, user: str, approvals: Sequence[Approval]) -> dict[str, CallRecord]:
+        """Returns the calls that approvals have let out, by the ids of those approvals."""
+        sent = (a for a in approvals if a.state == "approved" and a.kind in ("call", "repeat"))
+        ids = {each.call_id: each.id for each in sent if each.call_id}
+        calls = await self._db.read(read_calls, user, tool_calls.c.id.in_(ids)) if ids else {}
+        return {ids[call_id]: call for call_id, call in calls.items()}
 
     def changes(self, user: str, every: float = 5) -> AsyncIterator[None]:
         """Yields at once, then when an approval or rule may have changed."""
@@ -124,14 +138,17 @@ class Approvals:
     async def mark_in_dialog(self, user: str, ids: Sequence[str]) -> None:
         await self._db.write(storage.mark, user, ids, dialog_at=now())
 
-    async def answer(self, user: str, ids: Sequence[str], given: Decision, via: str) -> Answered:
+    async def answer(
+        self, user: str, ids: Sequence[str], given: Decision, via: str, spared: Collection[str] = ()
+    ) -> Answered:
         """Answers approvals. The first answer wins, and `Conflict` means that none was waiting.
 
-        `via` says how the answer was given, for the record of calls.
+        `via` says how the answer was given, for the record of calls. A new rule or allowance leaves
+        the `spared` calls waiting, since the person has begun another answer to them.
         """
 
         def store(connection: Connection) -> tuple[Answered, set[str]]:
-            result, suspended = storage.answer(connection, user, _cleaned(ids), given, via)
+            result, suspended = storage.answer(connection, user, _cleaned(ids), given, via, spared)
             for each in result.answered:
                 if each.is_proposal and each.state == "approved":
                     self._save_proposal(connection, each)

@@ -21,6 +21,7 @@ from sqlalchemy import (
     func,
     insert,
     select,
+    true,
     update,
 )
 
@@ -201,7 +202,12 @@ def use(connection: Connection, consent: Consent, call_id: str) -> None:
 
 
 def answer(
-    connection: Connection, user: str, ids: Sequence[str], decision: Decision, via: str
+    connection: Connection,
+    user: str,
+    ids: Sequence[str],
+    decision: Decision,
+    via: str,
+    spared: Collection[str],
 ) -> tuple[Answered, set[str]]:
     """Applies a decision. Also returns the ids of the suspended runs that waited for it."""
     rows = {row.id: row for row in connection.execute(_LOCKED, {"user": user, "ids": ids})}
@@ -231,12 +237,14 @@ def answer(
         for each in list(answered):
             rule = _add_rule(connection, each, decision)
             if rules.setdefault(rule.id, rule) is rule:
-                alike = (other for other in _siblings(connection, each) if _allows(rule, other))
+                alike = (
+                    other for other in _siblings(connection, each, spared) if _allows(rule, other)
+                )
                 via = f"rule {rule.id}"
                 answered += [_settle(connection, other, "approved", via) for other in alike]
     elif decision.next_calls:
         for each in {(a.execution, a.server, a.tool): a for a in answered if a.execution}.values():
-            answered += _allow_next(connection, each, decision.next_calls)
+            answered += _allow_next(connection, each, decision.next_calls, spared)
     _announce(connection, user)
     suspended: set[str] = set()
     if run_ids := {each.run_id for each in answered if each.run_id}:
@@ -322,11 +330,15 @@ def due_among(connection: Connection, user: str, ids: Sequence[str]) -> list[App
     return [_approval(row) for row in rows]
 
 
-def latest(connection: Connection, user: str, limit: int, ended: bool) -> list[Approval]:
-    query = select(approvals).where(_A.owner == user).order_by(_A.created_at.desc()).limit(limit)
-    return [
-        _approval(row) for row in connection.execute(query.where(~_PENDING) if ended else query)
-    ]
+def latest(
+    connection: Connection, user: str, limit: int, ended: bool, before: str | None
+) -> list[Approval]:
+    query = select(approvals).where(_A.owner == user, ~_PENDING if ended else true())
+    if before and (last := named(connection, user, [before])):
+        at = last[0].created_at
+        query = query.where(_A.created_at <= at, (_A.created_at < at) | (_A.id < before))
+    rows = connection.execute(query.order_by(_A.created_at.desc(), _A.id.desc()).limit(limit))
+    return [_approval(row) for row in rows]
 
 
 def open_in_step(connection: Connection, run_id: str, step: str) -> list[tuple[str, Approval]]:
@@ -422,17 +434,21 @@ def _settle(
     return approval.model_copy(update=ending | {"edited": edited})
 
 
-def _siblings(connection: Connection, approval: Approval, also: str = "call") -> list[Approval]:
+def _siblings(
+    connection: Connection, approval: Approval, spared: Collection[str], also: str = "call"
+) -> list[Approval]:
     """Returns the waiting calls of the same tool, oldest first."""
     waiting = (_PENDING, _A.kind.in_(["call", also]), _A.expires_at > now())
     query = select(approvals).where(*_SAME_TOOL, *waiting)
     tool = {"user": approval.user, "of": approval.server, "named": approval.tool}
     rows = connection.execute(query.order_by(_A.created_at).with_for_update(), tool)
-    return [_approval(row) for row in rows]
+    return [_approval(row) for row in rows if row.id not in spared]
 
 
-def _allow_next(connection: Connection, giver: Approval, count: int) -> list[Approval]:
-    siblings = _siblings(connection, giver, also=giver.kind)
+def _allow_next(
+    connection: Connection, giver: Approval, count: int, spared: Collection[str]
+) -> list[Approval]:
+    siblings = _siblings(connection, giver, spared, also=giver.kind)
     alike = [each for each in siblings if each.execution == giver.execution]
     via = f"next calls of {giver.id}"
     let_through = [_settle(connection, each, "approved", via) for each in alike[:count]]

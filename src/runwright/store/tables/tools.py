@@ -20,7 +20,7 @@ tool_calls = Table(
     Column("approval_id", Label()),
     Column("approved_by", Label()),
     Column("approved_via", Label()),
-    # The rest is only for a run's calls. `detail` and `result` are JSON.
+    # The rest is only for a run's calls, but for the `error` in `detail`. The last two are JSON.
     Column("run_id", Label(), ForeignKey("runs.id", ondelete="CASCADE")),
     Column("number", Integer),
     Column("repeats", Integer),

@@ -18,6 +18,7 @@ from runwright.gate.results import Reply, SignInRequired
 from runwright.json_values import JsonObject
 from runwright.settings.tools import ToolSettings
 from runwright.store.files import delete_older, write_atomically
+from runwright.tools.results import Contact
 from runwright.tools.source import AskPerson, Tool
 from runwright.tools.upstream.config.entry import ServerEntry
 
@@ -74,6 +75,7 @@ class McpSource:
         self._tools: tuple[Tool, ...] | None = None
         self._listed_at = 0.0
         self._changed = False
+        self._is_silent = False
         self._connection: McpConnection | None = None
         self._syncing: asyncio.Task[tuple[Tool, ...] | RunwrightError] | None = None
         self._failures = 0
@@ -85,13 +87,19 @@ class McpSource:
     async def tools(self, *, fresh: bool = False) -> tuple[Tool, ...]:
         if fresh:
             self._changed, self._retry_at = True, 0
-        elif self._tools is None and not self._last_failure:
-            stored = await asyncio.to_thread(self._stored.read)
-            if stored and self._tools is None:
-                self._tools, self._listed_at = stored
+        elif self._tools is None:
+            await self.known_tools()
         if time.time() - self._listed_at >= self._settings.tool_list_ttl:
             self._changed = True
         return await self.prepare() if self._tools is None or self._changed else self._tools
+
+    async def known_tools(self) -> tuple[Tool, ...] | None:
+        """Returns the last list, if there is one. The server is not started for this."""
+        if self._tools is None and not self._last_failure:
+            stored = await asyncio.to_thread(self._stored.read)
+            if stored and self._tools is None:
+                self._tools, self._listed_at = stored
+        return self._tools
 
     async def prepare(self) -> tuple[Tool, ...]:
         if self._syncing is None or self._syncing.done():
@@ -115,7 +123,9 @@ class McpSource:
 
         async def send() -> Reply:
             connection, timeout = await self._connected(), self._settings.tool_timeout
-            return await call_once(self._connector, connection, tool, arguments, timeout)
+            reply = await call_once(self._connector, connection, tool, arguments, timeout)
+            self._is_silent = False
+            return reply
 
         try:
             return await send()
@@ -133,6 +143,12 @@ class McpSource:
     def checked_at(self) -> datetime | None:
         moment = self._failed_at if self._last_failure else self._listed_at
         return datetime.fromtimestamp(moment, UTC) if moment else None
+
+    @property
+    def contact(self) -> Contact:
+        if self._is_connected:
+            return "silent" if self._is_silent else "open"
+        return "ended" if self._connection else "none"
 
     @property
     def is_busy(self) -> bool:
@@ -179,11 +195,15 @@ class McpSource:
             return None
         try:
             async with asyncio.timeout(self._settings.tool_connect_timeout):
-                return await self._connector.list_tools(self._connection)
+                tools = await self._connector.list_tools(self._connection)
         except TimeoutError:
-            return self._tools  # It may be busy with a call, which a new connection would end.
+            # It may be busy with a call, which a new connection would end.
+            is_stuck, self._is_silent = self._is_silent and not self.is_busy, True
+            return None if is_stuck else self._tools
         except Exception:
             return None
+        self._is_silent = False
+        return tools
 
     async def _connect(self) -> tuple[Tool, ...]:
         connector = self._connector
@@ -198,7 +218,7 @@ class McpSource:
     async def _disconnect(self) -> None:
         if self._connection:
             await self._connection.aclose()
-            self._connection = None
+            self._connection, self._is_silent = None, False
 
     def _note_change(self) -> None:
         self._changed = True

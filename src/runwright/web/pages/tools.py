@@ -1,11 +1,10 @@
 """The user's other servers, a search of their tools, and the record of calls."""
 
-from datetime import timedelta
+from typing import Literal
 
 from pydantic import BaseModel
 from starlette.responses import Response
 
-from runwright.clock import now
 from runwright.errors import InvalidInput
 from runwright.web.site import Moment, Routes, Visit, see_other
 
@@ -25,7 +24,12 @@ async def show(visit: Visit) -> Response:
     wanted, toolbox = visit.query(ToolQuery), visit.app.tools.for_user(visit.user)
     servers, tools, problem = [], None, None
     try:
-        servers = await toolbox.servers_within(WAIT_SECONDS)
+        # A person's look asks the connected servers again. The page's own polling doesn't.
+        is_polling = "application/json" in visit.request.headers.get("accept", "")
+        check: Literal["none", "connected"] = (
+            "none" if is_polling or wanted.q or wanted.server else "connected"
+        )
+        servers = await toolbox.servers_within(WAIT_SECONDS, check)
         asked = [each for each in servers if wanted.server in (None, each.name)]
         if asked and all(each.state != "ready" for each in asked):
             problem = asked[0].problem if wanted.server else wanted.q and "No server is ready."
@@ -36,22 +40,19 @@ async def show(visit: Visit) -> Response:
     except InvalidInput as error:
         problem = str(error)
     calls = await toolbox.calls(CALLS + 1, wanted.before)
-    sent_since = now() - timedelta(seconds=visit.app.settings.tool_timeout)
-    unanswered = [each for each in calls if each.duration_ms is None and each.outcome == "unknown"]
     return await visit.page(
         "tools.html",
         servers=servers,
         tools=tools,
         problem=problem,
         calls=calls[:CALLS],
-        under_way=[each for each in unanswered if each.started_at > sent_since],
         has_more=len(calls) > CALLS,
         **dict(wanted),
     )
 
 
 async def check(visit: Visit) -> Response:
-    await visit.app.tools.for_user(visit.user).servers(fresh=True)
+    await visit.app.tools.for_user(visit.user).servers_within(WAIT_SECONDS, "all")
     return see_other("/tools")
 
 

@@ -1,4 +1,4 @@
-// The count of calls that wait, on every page.
+// The count of calls that wait, on every page. Its requests also notice another user's sign-in.
 
 import { ask } from "./live.js";
 
@@ -27,13 +27,16 @@ async function refresh() {
 show(Number(badge.textContent));
 setTimeout(refresh, EVERY_MS);
 
-const list = document.querySelector("[data-approvals]");
-if (list) {
-  let timer;
+// The live part of a page may gain or lose an approval, which moves the buttons of the others.
+const live = document.getElementById("live");
+const shownIds = () => [...live.querySelectorAll("[data-approval]")].map(({ dataset }) => dataset.approval).join();
+if (live) {
+  let [timer, ids] = [0, shownIds()];
   new MutationObserver(() => {
-    show(Number(list.dataset.count));
+    if ("waiting" in live.dataset) show(live.dataset.waiting.split(" ").filter(Boolean).length);
+    if (ids === (ids = shownIds())) return;
     document.body.classList.add("settling");
     clearTimeout(timer);
     timer = setTimeout(() => document.body.classList.remove("settling"), SETTLING_MS);
-  }).observe(list, { attributeFilter: ["data-approvals"] });
+  }).observe(live, { childList: true, subtree: true, attributeFilter: ["data-waiting"] });
 }

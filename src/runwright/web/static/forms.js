@@ -8,26 +8,42 @@ const TYPED = "textarea, select, input:not([type=hidden], [type=password], [type
 const isOurs = (form) => Boolean(form?.querySelector("[name=once]"));
 const isChoice = (field) => field.type === "radio" || field.type === "checkbox";
 const nameOf = (field) => (isChoice(field) ? `${field.name}=${field.value}` : field.name);
-const keyOf = (form) => `${location.pathname}${location.search} ${identityOf(form)}`;
+const keyOf = (form) => form.dataset.draft ?? `${location.pathname}${location.search} ${identityOf(form)}`;
 
-function keep({ target: { form } }) {
-  if (!isOurs(form)) return;
+/** Whether a field differs from what the server put into it. */
+export function isChanged(field) {
+  if (isChoice(field)) return field.checked !== field.defaultChecked;
+  if (!field.options) return field.value !== field.defaultValue;
+  return field.selectedIndex !== Math.max(0, [...field.options].findIndex((option) => option.defaultSelected));
+}
+
+/** Marks a form that has changes, tells the page's scripts, and gives the changed fields. */
+function noteChanges(form) {
+  const changed = [...form.querySelectorAll(TYPED)].filter(isChanged);
   form.dataset.touched = "";
-  const values = [...form.querySelectorAll(TYPED)].map((field) => [nameOf(field), isChoice(field) ? field.checked : field.value]);
-  drafts.keep(keyOf(form), Object.fromEntries(values));
+  form.toggleAttribute("data-changed", changed.length > 0);
+  form.dispatchEvent(new Event("draft", { bubbles: true }));
+  return changed;
+}
+
+function keep(form) {
+  if (!isOurs(form)) return;
+  const values = noteChanges(form).map((field) => [nameOf(field), isChoice(field) ? field.checked : field.value]);
+  if (values.length) drafts.keep(keyOf(form), Object.fromEntries(values));
+  else drafts.drop(keyOf(form));
 }
 
 export function restoreDrafts() {
   for (const form of [...document.forms].filter(isOurs)) {
     const draft = !("touched" in form.dataset) && drafts.get(keyOf(form));
     if (!draft) continue;
-    form.dataset.touched = "";
     for (const field of form.querySelectorAll(TYPED)) {
       const [property, value] = [isChoice(field) ? "checked" : "value", draft[nameOf(field)]];
       if (value === undefined || value === field[property]) continue;
       field[property] = value;
       field.closest("details")?.setAttribute("open", "");
     }
+    noteChanges(form);
   }
 }
 
@@ -67,7 +83,11 @@ async function submit(form, button) {
   await new Promise(() => {}); // Busy until the next page is there.
 }
 
-document.addEventListener("input", keep);
+document.addEventListener("input", ({ target }) => keep(target.form));
+document.addEventListener("reset", ({ target: form }) => {
+  form.querySelector(".refusal")?.remove();
+  setTimeout(keep, 0, form); // The fields are reset after this event.
+});
 document.addEventListener("submit", (event) => {
   const { target: form, submitter: button } = event;
   if (form.matches(".account")) drafts.dropAll();

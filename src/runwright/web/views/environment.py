@@ -11,12 +11,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from runwright.clock import now
-from runwright.gate.approvals import display
+from runwright.gate.approvals import display, forms
 from runwright.models.prices import format_usd
 from runwright.notebooks.html.blocks import blocks, verdict
 from runwright.notebooks.html.markup import Attachments, Formatter
 from runwright.settings import Settings
-from runwright.web.views import tool_form
+from runwright.web.views import approval_view, tool_form
 from runwright.web.views.wording import in_cell_words, in_page_words, node_name, without_hint
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
@@ -49,6 +49,7 @@ def build_environment(settings: Settings, *, is_local: bool) -> Environment:
         counted=counted,
         pretty_json=partial(json.dumps, indent=2, ensure_ascii=False),
     )
+    environment.tests["under_way"] = lambda call: approval_view.is_under_way(call, settings)
     environment.globals.update(
         settings=settings,
         is_local=is_local,
@@ -57,6 +58,8 @@ def build_environment(settings: Settings, *, is_local: bool) -> Environment:
         once=once,
         display=display,
         tool_form=tool_form,
+        approval_view=approval_view,
+        approval_forms=forms,
         attachments_at=attachments_at,
     )
     return environment
