@@ -84,7 +84,7 @@ async def test_an_edit_is_never_out_of_sight(app, page, home):
     async with page.expect_event("load"):
         await first.get_by_role("button", name="Approve").click()
     await expect(third).to_be_hidden()
-    await expect(second.locator("ins")).to_have_text("is canceled".split())
+    await expect(second.locator("ins")).to_have_text("is canceled")
     await second.get_by_role("button", name="Approve with your changes").click()
     assert (await plan).success
     assert sorted(shop.posts) == [texts[0], "Order 8 is canceled", texts[2]]

@@ -32,7 +32,7 @@ async def test_a_server_that_hangs_or_has_ended_is_not_ready(app, make_app, site
     api = {"openapi": str(home / "api.json"), "baseUrl": site[0]}
     write_config(home, shop=puppet(), api=api)
     toolbox, state = app.tools.for_user("ada"), tab.locator("#server-shop .state")
-    await make_app().tools.for_user("ada").servers()
+    await make_app(confirm="off").tools.for_user("ada").servers()
     await tab.goto(site[1])
     await tab.goto(f"{site[0]}/tools")
     await expect(state).to_have_text("not running")
