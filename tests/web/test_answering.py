@@ -150,7 +150,7 @@ async def test_versions_are_diffs_and_their_rules_say_whether_they_hold(app, pag
     saving = asyncio.create_task(save(app, "announce", louder, by_model=True))
     await expect(page.get_by_role("heading", name="New version of announce")).to_be_visible()
     await expect(page.locator(".added")).to_contain_text("{text}! ")
-    await expect(page.get_by_role("link", name="Past run 1: different")).to_be_visible()
+    await expect(page.locator(".facts")).to_contain_text("The last run different")
     await assert_usable(page)
     await page.get_by_label("Keep its rules").check()
     await page.get_by_role("button", name="Approve").click()

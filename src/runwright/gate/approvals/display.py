@@ -147,26 +147,26 @@ def gist(approvals: Sequence[Approval]) -> str:
         asked = " ".join(" ".join(map(str, first.arguments.values())).split())
         return f"{on_one_line(first.name)} asks:\n{_cut(visible(asked), GIST_WIDTH)}"
     if first.needs_own_answer:
-        line = brief(first, GIST_WIDTH // 2)
+        brief = _brief(first, GIST_WIDTH // 2)
         if first.earlier and first.earlier.state == "restored":
             said = " ".join(explanation(first))
-            line = said if first.kind == "restore" else f"{line}. {said}"
+            brief = said if first.kind == "restore" else f"{brief}. {said}"
         elif first.kind == "repeat" and first.earlier:
             found = differences(first.earlier.arguments, first.arguments)
             changes = [f"{_label(d.name)}: {_changes(d)}" for d in found if not d.is_same]
-            line += f". Changed: {_cut('; '.join(changes), GIST_WIDTH // 2) or 'nothing'}"
-        return f"{on_one_line(first.name)} {STATUS[first.kind]}.\n{line}"
+            brief += f". Changed: {_cut('; '.join(changes), GIST_WIDTH // 2) or 'nothing'}"
+        return f"{on_one_line(first.name)} {STATUS[first.kind]}.\n{brief}"
     if len(approvals) == 1 and first.change:
         what = "a new version of" if first.change.replaces else "the new tool"
         return f"Approve {what} {first.change.tool}?\n{change_summary(first.change)}"
     if len(approvals) == 1:
         place = f" (saved tool {on_one_line(first.within)})" if first.within else ""
-        return f"Approve {on_one_line(first.name)}{place}?\n{brief(first, GIST_WIDTH)}"
+        return f"Approve {on_one_line(first.name)}{place}?\n{_brief(first, GIST_WIDTH)}"
     listed = approvals[: GIST_WIDTH // SHORTEST_GIST_OF_CALL]
     is_mixed = len({each.name for each in approvals}) > 1
     calls = [
         f"{number}. {on_one_line(each.name) + ' ' if is_mixed else ''}"
-        + brief(each, GIST_WIDTH // len(listed))
+        + _brief(each, GIST_WIDTH // len(listed))
         for number, each in enumerate(listed, 1)
     ]
     if more := len(approvals) - len(listed):
@@ -275,7 +275,7 @@ def _names(approvals: Sequence[Approval]) -> str:
     return ", ".join(names[:MOST_NAMES]) + (" and others" if names[MOST_NAMES:] else "")
 
 
-def brief(approval: Approval, width: int) -> str:
+def _brief(approval: Approval, width: int) -> str:
     """Formats the arguments in about `width` characters: targets first, then the shortest."""
     if change := approval.change:
         return _cut(f"{change.tool}: {change_summary(change)}", width)

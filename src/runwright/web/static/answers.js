@@ -29,6 +29,7 @@ function mark(form) {
   if (!changes) return;
   const discard = form.querySelector("[type=reset]");
   if (!changed.length && document.activeElement === discard) fold.querySelector("summary").focus();
+  form.querySelector(".refusal")?.remove();
   changes.hidden = discard.hidden = !changed.length;
   changes.lastChild.ariaBusy = "true";
   clearTimeout(timers.get(form));

@@ -1,7 +1,10 @@
 """Lays approvals out for reading: a title, and arguments as nested text or as a difference."""
 
 import contextlib
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,7 +21,7 @@ MOST_PARTS = 300
 DEEPEST = 4
 """Past these two limits a value is shown as JSON, so that the page stays small."""
 LONGEST_ON_CARD = 600
-LONGEST_LINE = 200
+LONGEST_LINE, SHORTEST_TEXT, MOST_IN_A_LINE = 240, 50, 5
 LINE_KINDS = {"+": "added", "-": "removed", "@": "place"}
 
 
@@ -107,7 +110,13 @@ def in_a_line(approval: Approval) -> str:
         return display.change_summary(approval.change)
     if approval.kind == "restore":
         return "Each of its writes waits until it is released." * (approval.state == "pending")
-    return display.brief(approval, LONGEST_LINE)
+    pairs = [*islice(_texts(parts_of(approval.arguments)), MOST_IN_A_LINE + 1)]
+    width = max(SHORTEST_TEXT, LONGEST_LINE // max(1, len(pairs)))
+    shown = [
+        f"{name[:SHORTEST_TEXT]}: {' '.join(text[:width].split())}{'…' * (len(text) > width)}"
+        for name, text in pairs[:MOST_IN_A_LINE]
+    ]
+    return display.on_one_line(" · ".join(shown + ["…"] * bool(pairs[MOST_IN_A_LINE:])))
 
 
 def fits_on_card(approval: Approval) -> bool:
@@ -140,6 +149,16 @@ def is_under_way(call: CallRecord, settings: ToolSettings) -> bool:
 def is_method(tool: str) -> bool:
     """Says whether a tool's name is that of an HTTP method, as it is for a request."""
     return tool.isalpha() and tool.isupper()
+
+
+def _texts(parts: list[Part]) -> Iterator[tuple[str, str]]:
+    """Yields the name and the text of each innermost part."""
+    for part in parts:
+        if part.parts and not part.is_flat_list:
+            yield from _texts(part.parts)
+        else:
+            values = [each.value for each in part.parts or [part]]
+            yield part.name, ", ".join(v if isinstance(v, str) else json.dumps(v) for v in values)
 
 
 def _members(value: Any) -> JsonObject:
