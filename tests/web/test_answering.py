@@ -105,7 +105,7 @@ async def test_an_edit_is_never_out_of_sight(app, page, home):
     await assert_usable(page)
     await page.get_by_role("button", name="Dismiss").click()
     await row.get_by_role("link").click()
-    await expect(page.locator("del").last).to_have_text("shipped")
+    await expect(page.locator("del").last).to_have_text("has shipped")
     await assert_usable(page)
 
 
