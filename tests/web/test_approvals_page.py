@@ -126,6 +126,7 @@ async def test_a_cell_that_waits_says_so_and_leads_to_its_approval(app, site, ta
 
 
 @pytest.mark.slow
+@in_both_browsers
 async def test_a_servers_question_is_a_form(app, site, tab, home):
     write_config(home, everything=real("everything", readOnlyTools=["*"]))
     asking = app.tools.for_user("ada").call("everything", "trigger-elicitation-request", {})
@@ -135,6 +136,7 @@ async def test_a_servers_question_is_a_form(app, site, tab, home):
     await tab.get_by_role("link", name="Approvals 1").click()
     await tab.get_by_label("Your full, legal name").fill("Ada")
     await tab.get_by_label("Piano").check()
+    await assert_usable(tab)
     await tab.get_by_role("button", name="Send the reply").click()
     assert (await asking)["successful"]
     reply = (await app.approvals.get("ada", asked.id)).edited
