@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from textwrap import shorten
 from typing import Annotated
 
 import typer
@@ -138,6 +139,10 @@ async def history(
         for row, each in zip(rows, calls, strict=True):
             row += [each.approved_by and f"{each.approved_by} ({each.approved_via})"]
             row += [each.approval_id]
+    if any(each.error for each in calls):
+        columns += ["reason"]
+        for row, each in zip(rows, calls, strict=True):
+            row += [shorten(each.error or "", 100, placeholder="…")]
     print_table(columns, rows)
 
 
