@@ -131,6 +131,16 @@ def confirm_off_where_unattended(request):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def short_waits_without_a_host(request):
+    """Other tests would sit out the seconds that spare a host's model a turn."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name != "hosts":
+            patch.setenv("RUNWRIGHT_APPROVAL_WAIT", "0")
+            patch.setenv("RUNWRIGHT_TASK_AFTER", "0.25")
+        yield
+
+
 @pytest.fixture
 def clock():
     """runwright's clock, here and in the processes that the test starts."""

@@ -40,8 +40,11 @@ class Messages(Turn):
     def tools(self):
         return [each["name"] for each in self.body.get("tools", [])]
 
+    def last_message(self):
+        return [each for each in self.body["messages"] if each["role"] == "user"][-1]["content"]
+
     def result(self):
-        last = [each for each in self.body["messages"] if each["role"] == "user"][-1]["content"]
+        last = self.last_message()
         results = [] if isinstance(last, str) else [b for b in last if b["type"] == "tool_result"]
         return _texts(results[-1]["content"] if results else last)
 

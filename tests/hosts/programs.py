@@ -23,6 +23,8 @@ def write(path, content):
 class Program:
     """A host with a home folder of its own. It gets no variable of this process."""
 
+    has_dialogs = False
+
     def __init__(self, home):
         self.home, self.project = home, home / "project"
         self.project.mkdir(parents=True)
@@ -41,6 +43,7 @@ class Program:
 
 class ClaudeCode(Program):
     package, prefix = "@anthropic-ai/claude-code", "mcp__runwright__"
+    has_dialogs = True
 
     def command(self):
         return [self.modules / f"{self.package}-linux-{ARCHITECTURE}/claude"]
@@ -53,6 +56,7 @@ class ClaudeCode(Program):
             "DISABLE_TELEMETRY": "1",
             "DISABLE_ERROR_REPORTING": "1",
             "DISABLE_AUTOUPDATER": "1",
+            "MCP_CONNECTION_NONBLOCKING": "0",  # The request comes sooner than a person's would.
         }
         first_start = {
             "hasCompletedOnboarding": True,
@@ -67,9 +71,21 @@ class ClaudeCode(Program):
     def start(self, prompt, interactive):
         return [prompt] if interactive else ["-p", prompt]
 
+    def choose(self, terminal, number):
+        """Picks an answer in a dialog that has one field, and sends it."""
+        terminal.press("Right")
+        terminal.wait_for("space to select")
+        for _ in range(number - 1):
+            terminal.press_and_see("Down")
+        terminal.press_and_see("Space")
+        terminal.press("Enter")
+        terminal.wait_for("❯ Accept")
+        terminal.press("Enter")
+
 
 class Codex(Program):
     package, prefix = "@openai/codex", "mcp__runwright."
+    has_dialogs = True
 
     def command(self):
         return npm.program(self.package)
@@ -99,11 +115,16 @@ trust_level = "trusted"
         )
         self.run("mcp", "add", "runwright", "--", RUNWRIGHT, "serve")
         entry = "[mcp_servers.runwright]\n"
-        trusted = f'{entry}default_tools_approval_mode = "approve"\n'
+        trusted = f'{entry}required = true\ndefault_tools_approval_mode = "approve"\n'
         write(config, config.read_text().replace(entry, trusted))
 
     def start(self, prompt, interactive):
-        return [prompt] if interactive else ["exec", "--skip-git-repo-check", prompt]
+        return ["--no-daemon", prompt] if interactive else ["exec", "--skip-git-repo-check", prompt]
+
+    def choose(self, terminal, number):
+        for _ in range(number - 1):
+            terminal.press_and_see("Down")
+        terminal.press("Enter")
 
 
 class GeminiCli(Program):
@@ -127,7 +148,7 @@ class GeminiCli(Program):
             "telemetry": {"enabled": False},
         }
         write(self.home / ".gemini/settings.json", settings)
-        self.run("mcp", "add", "--trust", "runwright", RUNWRIGHT, "serve")
+        self.run("mcp", "add", "--scope", "user", "--trust", "runwright", RUNWRIGHT, "serve")
 
     def start(self, prompt, interactive):
         return ["-i" if interactive else "-p", prompt]

@@ -30,7 +30,7 @@ def only_loopback():
 class Terminal:
     """Runs a command on a tmux server of its own, with only the given variables."""
 
-    def __init__(self, command, cwd, env, columns=100, rows=40):
+    def __init__(self, command, cwd, env, columns=80, rows=24):
         self._env = env
         self._name = f"runwright-{os.getpid()}-{time.monotonic_ns()}"
         # In a PID namespace, the command's daemons end with it.
@@ -46,8 +46,9 @@ class Terminal:
         """Gives the screen once it shows the text."""
         return self.wait_until(lambda: text in (screen := self.screen()) and screen)
 
-    def wait_until(self, probe):
-        deadline = time.monotonic() + PATIENCE_SECONDS
+    def wait_until(self, probe, seconds=0):
+        """Gives the probe's first true result. `seconds` is how long that is meant to take."""
+        deadline = time.monotonic() + seconds + PATIENCE_SECONDS
         while not (found := probe()):
             assert time.monotonic() < deadline, self.screen()
             time.sleep(0.1)
@@ -55,6 +56,17 @@ class Terminal:
 
     def press(self, *keys):
         self._tmux("send-keys", *keys)
+
+    def press_and_see(self, key):
+        """Presses a key, and waits until the lower half of the screen has changed."""
+
+        def lower_half():
+            lines = self.screen().splitlines()
+            return lines[len(lines) // 2 :]
+
+        before = lower_half()
+        self.press(key)
+        self.wait_until(lambda: lower_half() != before)
 
     def close(self):
         server = psutil.Process(int(self._tmux("display-message", "-p", "#{pid}")))

@@ -149,9 +149,9 @@ class Operations:
         operation.task.add_done_callback(self._on_done)
 
     def count(self, user: str | None = None) -> int:
-        """Count the operations at work here, without those that are part of another."""
-        working = self._working.values()
-        return sum(each.parent is None and user in (None, each.owner) for each in working)
+        """Count the operations at work here, without those that are part of another such."""
+        own = [each for each in self._working.values() if user in (None, each.owner)]
+        return sum(each.parent is None or each.parent.has_ended for each in own)
 
     def check_limit(self, user: str) -> None:
         """Refuse one more operation to a user who has too many."""

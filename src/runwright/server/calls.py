@@ -21,6 +21,7 @@ Observer = Callable[[str, str, float], None]
 
 LOGGED_IDS = {"run_id": "run_id", "sessionId": "notebook_id"}
 MAX_ID_LOGGED = 64
+WORKING = "Working"
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ async def run_with_progress(
 
 async def _report_until_done(task: asyncio.Task[Any], call: Call, send: SendProgress) -> None:
     started = time.perf_counter()
-    latest = "Working"
+    latest = WORKING
     woken = asyncio.Event()
 
     def note(message: str) -> None:

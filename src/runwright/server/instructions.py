@@ -66,7 +66,10 @@ def _sandbox(settings: Settings, user: str | None) -> Iterator[str]:
         f"{settings.max_cell_timeout:g}) or at {settings.memory_limit.human_readable()} of memory."
     )
     yield f"A notebook's files and packages may take {settings.disk_limit.human_readable()}."
-    yield f"A call answers within {settings.max_wait:g} s, with state=running if it goes on."
+    yield (
+        f"A call answers within {settings.max_wait:g} s, or its wait. With state=running, follow "
+        "it with code_result or cell_output, and don't start it again."
+    )
 
 
 def _hosts(rights: Rights, user: str | None) -> Iterator[str]:
@@ -113,8 +116,8 @@ def _servers(app: App, user: str | None) -> Iterator[str]:
             yield "Only their tools that read are offered."
         if app.tools.may_ask:
             yield (
-                "Their calls may wait for the user's approval: state is then waiting, and message "
-                "says what to do. Writes made together, as by asyncio.gather, are one question."
+                "Calls may wait for the user's approval; those in one asyncio.gather are one "
+                "question."
             )
     elif user:
         yield "The user has listed no other servers."

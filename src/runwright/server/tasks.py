@@ -51,7 +51,7 @@ def create(
     call: Call, keep_seconds: float, to_wire: Callable[[Any], WireResult]
 ) -> ActiveOperation[Any]:
     """Make the operation for a call's work. The call's progress becomes its message."""
-    call.app.operations.check_limit(call.user)
+    call.check_limit()
     task = call.app.operations.create(
         call.user,
         CALL,

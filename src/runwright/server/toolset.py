@@ -54,6 +54,10 @@ class Call:
     can_approve: bool = True
     is_task: bool = False
     """The client follows the call as an MCP task, so the tool may take as long as it needs."""
+    may_become_task: bool = False
+    """The call becomes a task if it lasts. That ends once it needs a person or has to answer."""
+    asks_in_result: bool = False
+    """The client opens a dialog on a result that asks for one, and then repeats the call."""
     dialog: "Callable[[list[Approval]], Awaitable[bool]] | None" = None
     """Asks the person during the call, and gives whether the approvals were answered."""
     waiting: "list[Approval]" = field(default_factory=list)
@@ -63,6 +67,11 @@ class Call:
     resumed: str | None = None
     """The earlier `work_id`, if this repeats a call after a dialog. The tool must start nothing."""
     started: float = field(default_factory=time.monotonic)
+
+    def check_limit(self) -> None:
+        """Refuse more work to a user who has too much. A task was checked when it began."""
+        if not (self.is_task or self.may_become_task):
+            self.app.operations.check_limit(self.user)
 
     @property
     def is_overdue(self) -> bool:

@@ -1,7 +1,7 @@
 """Lets a call answer in time with what it has, while its work goes on and is followed later.
 
-A call also answers early when its work waits for an approval, so that the agent can tell the
-person.
+A call also answers early when its work waits for an approval that nobody gives in time, so that
+the agent can tell the person.
 """
 
 from __future__ import annotations
@@ -15,12 +15,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, RootModel
 
+from runwright.clock import now
 from runwright.concurrency import alongside
 from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
 from runwright.gate.approvals import display
 from runwright.gate.approvals.records import ABOUT, Approval
 from runwright.json_values import JsonObject
 from runwright.server import tasks
+from runwright.server.calls import WORKING
 from runwright.server.results import json_text, tool_result
 from runwright.server.toolset import Arguments, Call, Image
 from runwright.work import WorkContext
@@ -31,13 +33,11 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result", bound=BaseModel)
 State = Literal["running", "waiting", "finished"]
-Wait = Annotated[
-    float | None, Field(ge=0, description="Answer within these seconds, and keep running")
-]
+Wait = Annotated[float | None, Field(ge=0, description="Answer in these seconds; it goes on")]
 # This leaves time to refuse a bad call at once, which is clearer than in a follow-up.
 SHORTEST_WAIT = 0.25
 FOLLOW_WITH = "code_result and a wait"
-GOES_ON = "The work then goes on by itself, so don't start it again: follow it with"
+GOES_ON = "The work then goes on by itself, so don't start it again: follow it at once with"
 
 Scopes = Sequence[str] | Callable[[], Awaitable[Sequence[str]]]
 """The approval scopes of some work, or a function that finds them if the work isn't quick."""
@@ -69,7 +69,7 @@ class MayWait(BaseModel, defer_build=True):
 
 def seconds_to_wait(call: Call, wait: float | None) -> float | None:
     """Give how long a call waits for the work that it starts. None means until the work ends."""
-    if wait is None and call.is_task:
+    if call.is_task:
         return None
     return max(call.app.settings.max_wait if wait is None else wait, SHORTEST_WAIT)
 
@@ -79,10 +79,17 @@ async def wait_or_detach(
 ) -> None:
     """Wait for an operation that this call has started, and let it go on if it lasts longer.
 
-    The wait also ends when work in those scopes needs a person.
+    The wait also ends when work in those scopes needs a person. A call that has become a task
+    meanwhile waits for the end, since a task must not be completed before its work is.
     """
-    waiting = _wait_for_work(call, operation.task, seconds, scopes)
-    await call.app.operations.wait_or_detach(operation, waiting, lambda: call.is_overdue)
+
+    async def wait() -> None:
+        await _wait_for_work(call, operation.task, seconds, scopes)
+        call.may_become_task = False
+        if call.is_task:
+            await asyncio.wait([operation.task])
+
+    await call.app.operations.wait_or_detach(operation, wait(), lambda: call.is_overdue)
 
 
 async def follow(
@@ -190,20 +197,19 @@ async def ask_about_outcomes(call: Call, scope: str) -> list[Approval]:
             while True:
                 call.waiting = await pending_approvals(call, [ABOUT + scope])
                 new = [each for each in call.waiting if not each.was_shown]
-                if not (new and call.dialog and not call.is_task and await call.dialog(new)):
+                if not (new and call.dialog and await call.dialog(new)):
                     break
     return call.waiting
 
 
 class FollowExecution(Arguments):
     execution_id: str = Field(alias="executionId")
-    wait: float | None = Field(None, ge=0, description="Seconds to wait for its end")
+    wait: float | None = Field(None, ge=0, description="Seconds")
     stop: bool = False
 
 
 async def code_result(call: Call, arguments: FollowExecution) -> RootModel[JsonObject]:
-    """Follow or stop a call that answered with state=running or waiting and an executionId.
-    Gives that tool's result."""
+    """Follow or stop a call whose state is running or waiting. Gives that tool's result."""
     task = await tasks.get(call, arguments.execution_id)
     if task.subject:
         raise InvalidInput("That task follows a run. Use smartspawn_run_result.")
@@ -269,17 +275,16 @@ async def _wait_for_work(
             scopes = await scopes() if callable(scopes) else scopes
             gathering = approvals.gathered(call.user, scopes, unshown=only_new)
             is_asked = await _ends_first(gathering, work, deadline - time.monotonic())
-            if work.done() or call.dialog is None:
+            if work.done() or call.is_task:
                 return
-            if new := await pending_approvals(call, scopes, unshown=True):
-                left = max(latest - time.monotonic(), SHORTEST_DIALOG)
-                async with asyncio.timeout(None if call.is_task else left):
-                    if not await call.dialog(new):
-                        return
+            call.may_become_task = False
+            new = await pending_approvals(call, scopes, unshown=True) if call.dialog else []
+            async with asyncio.timeout(max(latest - time.monotonic(), SHORTEST_DIALOG)):
+                is_answered = bool(new and call.dialog and await call.dialog(new))
+            if is_answered:
                 # The work gets time to end, so that the answer can hold its result.
-                after = time.monotonic() + max(seconds, 1)
-                deadline = after if call.is_task else max(deadline, min(after, latest))
-            elif is_asked and await approvals.pending_ids(call.user, scopes):
+                deadline = max(deadline, min(time.monotonic() + max(seconds, 1), latest))
+            elif not (is_asked and await _is_answered_elsewhere(call, scopes, deadline)):
                 return
         except TimeoutError:  # The call must answer in time. A follow-up opens the dialog again.
             return
@@ -287,6 +292,26 @@ async def _wait_for_work(
             await asyncio.wait([work], timeout=min(1, deadline - time.monotonic()))
         if time.monotonic() >= deadline:
             return
+
+
+async def _is_answered_elsewhere(call: Call, scopes: Sequence[str], deadline: float) -> bool:
+    """Give a person who watches the page, a prompt or a phone a moment to answer what waits."""
+    if not (waiting := await pending_approvals(call, scopes)):
+        return True
+    if call.asks_in_result and not all(each.was_shown for each in waiting):
+        return False
+    age = (now() - max(each.created_at for each in waiting)).total_seconds()
+    left = min(call.app.settings.approval_wait - max(age, 0), deadline - time.monotonic())
+    if left <= 0:
+        return False
+    call.progress(waiting_status(call, waiting))
+    try:
+        async with asyncio.timeout(left):
+            await call.app.approvals.settled(call.user, [each.id for each in waiting])
+    except TimeoutError:
+        return False
+    call.progress(WORKING)
+    return True
 
 
 async def _ends_first(
@@ -333,6 +358,11 @@ async def pending_approvals(
 ) -> list[Approval]:
     ids = await call.app.approvals.pending_ids(call.user, scopes, unshown=unshown)
     return await call.app.approvals.named(call.user, ids[:MAX_APPROVALS_READ])
+
+
+def waiting_status(call: Call, waiting: Sequence[Approval]) -> str:
+    """Say what waits and how to answer, for a host to show to the person."""
+    return f"{display.summary(waiting)}. To answer, {how_to_answer(call)}."
 
 
 def how_to_answer(call: Call) -> str:

@@ -37,6 +37,11 @@ class ApprovalSettings(SettingsGroup):
     elicitation_timeout: float = Field(
         120, ge=0, description="Seconds that a host's own dialog may stay open. 0 opens none."
     )
+    approval_wait: float = Field(
+        10,
+        ge=0,
+        description="Seconds to answer elsewhere before an agent is told that a call waits.",
+    )
     max_approvals_per_user: int = Field(1000, ge=1, description="One user's calls that wait.")
     approval_size_limit: ByteSize = Field(
         ByteSize(2 * MIB), ge=KIB, description="The arguments of a call that waits."

@@ -33,7 +33,7 @@ class ServerSettings(SettingsGroup):
         86_400, gt=0, description="Seconds that an MCP task is kept once it has ended."
     )
     task_after: float = Field(
-        0.25, ge=0, description="Seconds until a call becomes a task, under the tasks extension."
+        50, ge=0, description="Seconds until a call becomes an MCP task. At most --max-wait."
     )
     max_tasks_per_user: int = Field(
         100, ge=1, description="One user's MCP tasks that are working at once."

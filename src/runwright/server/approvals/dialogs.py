@@ -18,7 +18,7 @@ from runwright.concurrency import alongside
 from runwright.errors import DatabaseDown, InvalidInput
 from runwright.gate.approvals.records import Approval
 from runwright.server.approvals.forms import Form, form_for, take_answer
-from runwright.server.handlers.context import Context, has_dialogs, is_modern
+from runwright.server.handlers.context import Context, has_dialogs, is_modern, is_terminal
 from runwright.server.results import WireResult
 from runwright.server.toolset import Call
 
@@ -43,7 +43,7 @@ async def ask_during_call(
     """Send a legacy client a dialog. Gives whether the approvals in it were answered."""
     problem = None
     for _ in range(MOST_TRIES):
-        if (form := form_for(waiting, problem)) is None:
+        if (form := form_for(waiting, problem, is_terminal(context))) is None:
             break
         await call.app.approvals.mark_in_dialog(call.user, form.ids)
         async with (
@@ -64,20 +64,6 @@ async def ask_during_call(
         except InvalidInput as error:
             problem = str(error)
     await call.app.approvals.mark_shown(call.user, [each.id for each in waiting])
-    return False
-
-
-async def wait_for_task_dialog(call: Call, waiting: list[Approval]) -> bool:
-    """Wait while a task's client shows the dialog. Gives whether the approvals were answered."""
-    approvals, ids = call.app.approvals, [each.id for each in waiting]
-    if form_for(waiting):
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(call.app.settings.elicitation_timeout):
-                async for _ in approvals.changes(call.user, every=1):
-                    named = await approvals.named(call.user, ids)
-                    left = [each for each in named if each.state == "pending"]
-                    if not form_for([each for each in left if not each.was_shown]):
-                        return not left
     return False
 
 
@@ -109,7 +95,7 @@ async def request_input(
     Gives None if the result should be sent, so that the agent tells the person.
     """
     new, last = [each for each in call.waiting if not each.was_shown], last or RequestState()
-    if has_dialogs(context, call) and (form := form_for(new, last.problem)):
+    if has_dialogs(context, call) and (form := form_for(new, last.problem, is_terminal(context))):
         if not is_modern(context) or last.number >= MOST_ROUNDS:
             return None  # They stay unshown, so a follow-up opens their dialog.
         await call.app.approvals.mark_in_dialog(call.user, form.ids)

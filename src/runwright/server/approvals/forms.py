@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal
 
 from mcp_types import ElicitRequest, ElicitRequestFormParams, ElicitResult
@@ -37,10 +38,15 @@ LONGEST_MESSAGE = 20_000
 """A host may cut a longer one, and nobody should approve what they can't see."""
 QUICKEST_PERSON = timedelta(seconds=1)
 VIA = "dialog"
+TERMINAL_WIDTH = 72
+SCREENFUL = 8
+"""The lines that Codex has left for the calls, in a terminal of 80 by 24."""
+SEE_ALL = "Read it whole with `runwright approvals list`, or on the page"
 
 DECISIONS = {"approve": "Approve", "always": "Approve, and always allow the tool", "deny": "Deny"}
 ONLY_READS = {"only_reads": "Approve. The tool only reads, so never ask about it again"}
 KEEP_RULES = {"keep_rules": "Approve, and keep the rules of the version before"}
+MORE = {"more": "More: edit it, give a reason, or set a rule"}
 LATER = {"later": "Decide later"}
 """It comes first, since a host may select the first choice for a single key to confirm."""
 CONFIRMATION = "runwright_answer"
@@ -89,17 +95,28 @@ class Form:
         return ",".join(self.ids)
 
 
-def form_for(waiting: Sequence[Approval], problem: str | None = None) -> Form | None:
-    """The form for as many plain calls as fit, or for one other approval. None if none fits."""
+def form_for(
+    waiting: Sequence[Approval],
+    problem: str | None = None,
+    is_terminal: bool = False,
+    *,
+    can_ask_again: bool = True,
+) -> Form | None:
+    """The form for as many plain calls as fit, or for one other approval. None if none fits.
+
+    In a terminal a person steps through every field. So there, plain calls first get only the
+    decision, and the other fields come with a problem or the choice `more`.
+    """
+    form = partial(_form, problem=problem, is_terminal=is_terminal)
     shown: list[Approval] = []
     room = LONGEST_MESSAGE
     for each in waiting:
         if (size := len(display.describe(each))) > room or (shown and each.kind != "call"):
             continue
         if each.kind == "question":
-            return _form([each], problem, _question_schema(each))
+            return form([each], _question_schema(each))
         if each.needs_own_answer:
-            return _form([each], problem, _choice_schema(each))
+            return form([each], _choice_schema(each))
         shown.append(each)
         room -= size
     if not shown:
@@ -108,7 +125,9 @@ def form_for(waiting: Sequence[Approval], problem: str | None = None) -> Form | 
     if any(each.has_rules_to_keep for each in shown):
         choices = {"approve": choices["approve"]} | KEEP_RULES | choices
     fields = {"decision": _choice(choices), **FIELDS, **(OF_MANY if shown[1:] else OF_ONE)}
-    return _form(shown, problem, {"type": "object", "properties": fields, "required": ["decision"]})
+    if is_terminal and can_ask_again and not problem:
+        fields = {"decision": _choice(choices | MORE) | {"description": SEE_ALL}}
+    return form(shown, {"type": "object", "properties": fields, "required": ["decision"]})
 
 
 async def take_answer(call: Call, key: str, result: ElicitResult) -> bool:
@@ -167,6 +186,8 @@ def _decisions(named: list[Approval], content: Json) -> Answers:
     ids, first = [each.id for each in named], named[0]
     if "decision" not in content:
         raise InvalidInput("Choose an answer, such as Approve or Deny.")
+    if str(content["decision"]) in MORE:
+        raise InvalidInput("Choose an answer, and fill in only the fields that you need.")
     try:
         form = Filled.model_validate(content)
     except ValidationError as error:
@@ -230,12 +251,31 @@ def _choice(titles: dict[str, str]) -> Json:
     return {"type": "string", "title": "Answer", "enum": [*titles], "enumNames": [*titles.values()]}
 
 
-def _form(shown: list[Approval], problem: str | None, schema: Json) -> Form:
-    """Claude Code shows only the first two lines of the message, so they hold its gist."""
+def _form(shown: list[Approval], schema: Json, problem: str | None, is_terminal: bool) -> Form:
+    """Makes a form whose message starts with its gist.
+
+    Claude Code shows three lines of it, each cut at the terminal's edge. Codex shows a screenful.
+    """
     whole = list(map(display.describe, shown))
     if shown[1:]:
         whole = [f"{number}. {text}" for number, text in enumerate(whole, 1)]
-    gist = display.gist(shown) + (f"\n{display.on_one_line(problem)}" if problem else "")
+    gist = display.gist(shown)
+    if problem:
+        gist += f"\n{display.on_one_line(problem)}"
+    elif is_terminal:
+        gist = _broken_once(gist)
+        if sum(text.count("\n") + len(text) // TERMINAL_WIDTH for text in whole) > SCREENFUL:
+            gist += f"\n{SEE_ALL}"
     message = without_surrogates("\n\n".join([gist, *whole]))
     params = ElicitRequestFormParams(message=message, requested_schema=schema)
     return Form([each.id for each in shown], ElicitRequest(params=params))
+
+
+def _broken_once(gist: str) -> str:
+    """Moves what a narrow terminal would cut from the gist's second line to a third."""
+    action, _, details = gist.partition("\n")
+    if len(details) <= TERMINAL_WIDTH:
+        return gist
+    space = details.rfind(" ", TERMINAL_WIDTH * 3 // 4, TERMINAL_WIDTH)
+    at = space + 1 or TERMINAL_WIDTH
+    return f"{action}\n{details[:at]}\n  {details[at:]}"

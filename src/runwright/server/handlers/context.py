@@ -16,6 +16,7 @@ from runwright.server.toolset import Call
 Context = ServerRequestContext[Any, Any]
 Identify = Callable[[Context], Call]
 """Gives the `Call` for a request's sender. Each transport has its own."""
+TERMINAL_HOSTS = ("claude-code", "codex")
 
 
 def is_modern(context: Context) -> bool:
@@ -31,6 +32,11 @@ def has_dialogs(context: Context, call: Call) -> bool:
         return False
     is_reachable = is_modern(context) or context.session.can_send_request
     return is_reachable and call.can_approve and call.app.settings.elicitation_timeout > 0
+
+
+def is_terminal(context: Context) -> bool:
+    """Whether the client is known to show its dialogs in a terminal."""
+    return any(name in client_name(context).lower() for name in TERMINAL_HOSTS)
 
 
 def client_name(context: Context) -> str:

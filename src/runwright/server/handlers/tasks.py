@@ -10,7 +10,6 @@ from mcp.server import CallNext, HandlerResult, Server
 from runwright.clock import now
 from runwright.concurrency import alongside
 from runwright.errors import InvalidInput
-from runwright.gate.approvals.display import summary
 from runwright.operations.records import Operation
 from runwright.server import tasks
 from runwright.server.approvals import dialogs
@@ -20,11 +19,12 @@ from runwright.server.handlers.context import (
     Identify,
     has_dialogs,
     is_modern,
+    is_terminal,
     protocol_errors,
 )
 from runwright.server.results import WireResult
 from runwright.server.toolset import Call
-from runwright.server.waiting import MAX_APPROVALS_READ, how_to_answer, pending_approvals
+from runwright.server.waiting import MAX_APPROVALS_READ, pending_approvals, waiting_status
 from runwright.unicode import without_surrogates
 
 EXTENSION = "io.modelcontextprotocol/tasks"
@@ -109,8 +109,9 @@ class TaskHandlers:
         call = self._identify(context)
         if not (waiting := await pending_approvals(call, [tasks.scope_of(task)])):
             return {}
-        status = {"statusMessage": f"{summary(waiting)}. To answer, {how_to_answer(call)}."}
-        form = form_for([each for each in waiting if not each.was_shown])
+        status = {"statusMessage": waiting_status(call, waiting)}
+        new = [each for each in waiting if not each.was_shown]
+        form = form_for(new, is_terminal=is_terminal(context), can_ask_again=False)
         if form is None or not has_dialogs(context, call):
             return status
         if not is_modern(context):

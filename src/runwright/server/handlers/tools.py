@@ -1,7 +1,7 @@
 """Handles `tools/*`. A call is answered directly, or with a task if the client can take one."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -75,10 +75,7 @@ class ToolHandlers:
         try:
             if tool is None:
                 raise NotFound(f"Unknown tool. This server has: {', '.join(self._tools)}.")
-            if params.request_state is None and tool.task and takes_tasks(context):
-                answer = await self._start_task(context, tool, params)
-            else:
-                answer = await self._run_and_ask(context, tool, params)
+            answer = await self._run_and_ask(context, tool, params)
         except RunwrightError as error:
             answer = refusal(explain(error))
         if isinstance(answer, Operation):
@@ -97,50 +94,56 @@ class ToolHandlers:
             able = ", ".join(name for name, each in self._tools.items() if each.task) or "none"
             raise MCPError(types.METHOD_NOT_FOUND, f"The tools that run as a task are: {able}.")
         with protocol_errors():
-            task = await self._start_task(ctx, tool, params)
+            task = await self._start_task(ctx, self._identify(ctx), tool, params)
         assert isinstance(task, Operation)
         return {"task": legacy_task(task)}
 
     async def _run_and_ask(
         self, context: Context, tool: DeclaredTool, params: types.CallToolRequestParams
-    ) -> WireResult:
+    ) -> Operation | WireResult:
         """Run a call, and ask for its approvals in a dialog where the client has dialogs."""
         call = self._identify(context)
         last = None if params.request_state is None else await dialogs.resume(context, call, params)
-        if not is_modern(context) and has_dialogs(context, call):
-            call.dialog = lambda waiting: dialogs.ask_during_call(context, call, waiting)
-        result = await self._run(context, call, tool, params)
-        if call.waiting:
-            return await dialogs.request_input(context, call, last) or result
-        return result
+        if is_modern(context):
+            call.asks_in_result = has_dialogs(context, call)
+        elif has_dialogs(context, call):
+            call.dialog = partial(dialogs.ask_during_call, context, call)
 
-    async def _run(
-        self, context: Context, call: Call, tool: DeclaredTool, params: types.CallToolRequestParams
-    ) -> WireResult:
         async def send(seconds: float, message: str) -> None:
             await context.session.report_progress(seconds, message=message)
 
+        work: Coroutine[Any, Any, Operation | WireResult]
+        if last is None and tool.task and takes_tasks(context):
+            work = self._start_task(context, call, tool, params)
+        else:
+            work = run_tool(tool, call, params.arguments, self._observe)
         wants_progress = (context.meta or {}).get("progress_token") is not None
-        work = run_tool(tool, call, params.arguments, self._observe)
-        return await run_with_progress(work, call, send if wants_progress else None)
+        answer = await run_with_progress(work, call, send if wants_progress else None)
+        if call.waiting and not isinstance(answer, Operation):
+            return await dialogs.request_input(context, call, last) or answer
+        return answer
 
     async def _start_task(
-        self, context: Context, tool: DeclaredTool, params: types.CallToolRequestParams
+        self,
+        context: Context,
+        call: Call,
+        tool: DeclaredTool,
+        params: types.CallToolRequestParams,
     ) -> Operation | WireResult:
-        """Start a call as a task. A modern client gets the result itself if the call is quick."""
-        call = self._identify(context)
+        """Start a call as a task.
+
+        Hosts move a task to the background, which costs their model a turn. So a modern client's
+        call is a plain one at first, and stays so if it ends or needs a person in time.
+        """
         settings = call.app.settings
         keep = settings.task_ttl
         if params.task and params.task.ttl is not None:
             keep = max(0, min(params.task.ttl, keep * 1000)) / 1000
         if tool.starts_run:
-            started = await self._run(context, call, tool, params)
+            started = await run_tool(tool, call, params.arguments, self._observe)
             if started["isError"] and is_modern(context):
                 return started
             return await tasks.create_for_run(call, started, keep)
-        call.is_task = True
-        if has_dialogs(context, call):
-            call.dialog = partial(dialogs.wait_for_task_dialog, call)
 
         async def work() -> WireResult:
             result = await run_tool(tool, call, params.arguments, self._observe)
@@ -148,9 +151,16 @@ class ToolHandlers:
                 raise RunwrightError(message)
             return result
 
+        async def become_task_in_time() -> None:
+            await asyncio.wait([task.task], timeout=plain_for)
+            call.is_task = call.may_become_task and not task.has_ended
+            if not call.is_task:
+                await asyncio.wait([task.task])
+
         operations, task = call.app.operations, tasks.create(call, keep, dict)
-        answer_within = settings.task_after if is_modern(context) else 0
-        if not answer_within:  # The call must be refused before it begins, if it can't be stored.
+        plain_for = min(settings.task_after, settings.max_wait) if is_modern(context) else 0
+        call.is_task, call.may_become_task = not plain_for, True
+        if call.is_task:  # The call must be refused before it begins, if it can't be stored.
             try:
                 await operations.store(task)
             except BaseException:
@@ -158,8 +168,8 @@ class ToolHandlers:
                 raise
         with WorkContext(tasks.scope_of(task)).entered():
             operations.start(task, work)
-        if answer_within:
-            await operations.wait_or_detach(task, asyncio.wait([task.task], timeout=answer_within))
+        if plain_for:
+            await operations.wait_or_detach(task, become_task_in_time())
         # The client is told of the task as it began, and reads its end from the row.
         return Operation(**task.row(state="running")) if task.has_row else await task.result()
 

@@ -6,9 +6,7 @@ from runwright.planner.budget import Budget
 from runwright.runs.records import CreatedRun
 from runwright.server.toolset import Arguments, Call, Toolset
 
-toolset = Toolset(
-    instructions="agent_run hands a whole task to a planner model that uses the user's tools."
-)
+toolset = Toolset()
 
 
 class AgentTask(Arguments):
@@ -20,10 +18,10 @@ class AgentTask(Arguments):
 
 @toolset.tool(starts_run=True, destructive=True, open_world=True)
 async def agent_run(call: Call, arguments: AgentTask) -> CreatedRun:
-    """Have a planner model carry out a task with the user's Slack, Gmail and MCP servers. Returns
-    at once: follow it with smartspawn_run_status and smartspawn_run_result, whose data.notebook_id
-    is a notebook of its steps. To answer its question (error_code needs_input) or go on from any
-    ended task, give continue_run_id, and your reply as task."""
+    """Have a planner model do a whole task with the user's Slack, Gmail and MCP servers. Returns at
+    once: follow it with smartspawn_run_result, whose data.notebook_id has its steps. To answer its
+    question (error_code needs_input) or go on from any ended task, give continue_run_id, and your
+    reply as task."""
     return await call.app.planner.submit(
         call.user,
         arguments.task,

@@ -30,11 +30,10 @@ FAILED_CALL_CHARACTERS = 300
 MORE_LOGS = "print less, or use a notebook, which keeps it all"
 
 toolset = Toolset(
-    instructions="To use the user's other MCP servers, find tools with tools_search, then call "
-    "them from code_run or a cell, and return only what you need to read. In TS and JS: "
+    instructions="Use code_run to run code, call an API, or call the tools of the user's other MCP "
+    "servers, which tools_search finds. Return only what you need to read. In TS and JS cells: "
     "`import { files } from 'runwright/servers'`, then `await files.read({ path })`. "
-    "A failed call that the code doesn't check raises ToolError, so check `successful` only to "
-    "go on after a failure."
+    "A failed call raises ToolError unless you check `successful`."
 )
 
 
@@ -71,8 +70,8 @@ class CodeResult(MayWait):
 
 @toolset.tool(read_only=True, open_world=True)
 async def tools_search(call: Call, arguments: SearchArguments) -> SearchResult:
-    """Find tools of the user's other servers, with their Python signatures. With no query: the
-    servers and their tool counts, or the tools of `server`."""
+    """Find tools of the user's other servers and APIs, with Python signatures to call. With no
+    query: the servers, or the tools of `server`."""
     return await call.app.tools.for_user(call.user).search(
         arguments.query, server=arguments.server, limit=arguments.limit, detail=arguments.detail
     )
@@ -80,8 +79,9 @@ async def tools_search(call: Call, arguments: SearchArguments) -> SearchResult:
 
 @toolset.tool(destructive=True, open_world=True, task=True)
 async def code_run(call: Call, arguments: CodeArguments) -> CodeResult:
-    """Run the body of an async Python function in a fresh sandbox; `return` gives the result and
-    prints are `logs`. For the signature `files.read(path)`: `from sandbox_py.servers import files`,
+    """Run code in a fresh sandbox, as the body of an async Python function: `return` gives the
+    result, prints are `logs`. Use this to call an API (`from sandbox_py import fetch`, on allowed
+    hosts) or tools. For the signature `files.read(path)`: `from sandbox_py.servers import files`,
     then `await files.read("a")` gives {successful, data, error}. A failed call raises ToolError
     unless you check `successful` before you read `data` or write again. asyncio.gather overlaps
     calls."""

@@ -21,12 +21,12 @@ from runwright.server.toolset import Arguments, Call, Toolset
 from runwright.server.waiting import MayWait, approval_fields, follow, outcome_fields
 
 MAX_WAIT_SECONDS = 3600
+FOLLOW_WITH = "smartspawn_run_result and wait_seconds"
 RESUME_SECONDS = 1
 """How long a waiting run may take to be queued again after its approval is answered."""
 
 toolset = Toolset(
-    instructions="smartspawn_run_create hands a task to other models, within a budget. Get the "
-    "answer with smartspawn_run_result and wait_seconds; there is no need to poll."
+    instructions="smartspawn_run_create asks other models; smartspawn_run_result waits for them."
 )
 
 
@@ -35,22 +35,18 @@ class RunRef(Arguments):
 
 
 class ResultArguments(RunRef):
-    include_raw: bool = Field(False, description="Add each node's own output.")
-    wait_seconds: float = Field(
-        0, ge=0, le=MAX_WAIT_SECONDS, description="Wait this long for the run to end."
-    )
+    include_raw: bool = Field(False, description="Add each node's output")
+    wait_seconds: float = Field(0, ge=0, le=MAX_WAIT_SECONDS, description="Wait for its end")
 
 
 class ListArguments(Arguments):
     status: RunStatus | None = None
     limit: int = 20
-    fold: bool = Field(True, description="List empty firings in a row as one.")
+    fold: bool = Field(True, description="Empty firings in a row as one")
 
 
 class ArtifactRef(RunRef):
-    node_id: str = Field(
-        description="A node's id, `merged` for the answer or `plan` for the graph."
-    )
+    node_id: str = Field(description="Or `merged` for the answer, `plan` for the graph")
 
 
 class ProgressOrWait(MayWait, RunProgress):
@@ -67,8 +63,7 @@ class RunList(BaseModel):
 
 @toolset.tool(open_world=True, starts_run=True)
 async def smartspawn_run_create(call: Call, arguments: RunRequest) -> CreatedRun:
-    """Have one or several models do a task. The run returns at once, costs money, and survives a
-    restart."""
+    """Have one or several models do a task. Returns at once, costs money, survives a restart."""
     return await call.app.runs.create(call.user, arguments)
 
 
@@ -82,11 +77,9 @@ async def smartspawn_run_status(call: Call, arguments: RunRef) -> ProgressOrWait
 @toolset.tool(read_only=True)
 async def smartspawn_run_result(call: Call, arguments: ResultArguments) -> ResultOrWait:
     """A run's answer (null until there is one), summary, writes, artifacts and cost."""
-    run_id = arguments.run_id
-    until_ended = partial(_outlast_approvals, call, run_id)
-    await follow(call, until_ended, arguments.wait_seconds, [f"run:{run_id}"])
-    run = await call.app.runs.result(call.user, run_id, include_raw=arguments.include_raw)
-    return ResultOrWait(**dict(run), **await _waiting(call, run))
+    return await read_run(
+        call, arguments.run_id, arguments.wait_seconds, FOLLOW_WITH, arguments.include_raw
+    )
 
 
 @toolset.tool(destructive=True, idempotent=True)
@@ -114,6 +107,15 @@ async def smartspawn_health(call: Call) -> Health:
     return await call.app.runs.health()
 
 
+async def read_run(
+    call: Call, run_id: str, wait: float | None, follow_with: str, include_raw: bool = False
+) -> ResultOrWait:
+    """Follow a run, and give its result. `follow_with` tells the agent how to wait for longer."""
+    await follow(call, partial(_outlast_approvals, call, run_id), wait, [f"run:{run_id}"])
+    run = await call.app.runs.result(call.user, run_id, include_raw=include_raw)
+    return ResultOrWait(**dict(run), **await _waiting(call, run, follow_with))
+
+
 async def _outlast_approvals(call: Call, run_id: str) -> None:
     """Wait until the run ends, or waits for something other than an approval."""
     runs, approvals, ids = call.app.runs, call.app.approvals, (call.user, run_id)
@@ -126,10 +128,8 @@ async def _outlast_approvals(call: Call, run_id: str) -> None:
             return
 
 
-async def _waiting(call: Call, run: RunState) -> dict[str, Any]:
+async def _waiting(call: Call, run: RunState, follow_with: str = FOLLOW_WITH) -> dict[str, Any]:
     if run.status != "waiting":
         return await outcome_fields(call, f"run:{run.run_id}")
-    fields = await approval_fields(
-        call, [f"run:{run.run_id}"], "smartspawn_run_result and wait_seconds"
-    )
+    fields = await approval_fields(call, [f"run:{run.run_id}"], follow_with)
     return {name: value for name, value in fields.items() if name != "state"}

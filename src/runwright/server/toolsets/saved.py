@@ -14,6 +14,7 @@ from runwright.saved.overview_records import ToolOverview
 from runwright.saved.records import NewSchedule, NewTool, Schedule
 from runwright.server.schemas import parse_arguments
 from runwright.server.toolset import Arguments, Call, Toolset
+from runwright.server.toolsets.runs import ResultOrWait, read_run
 from runwright.server.waiting import (
     MayWait,
     State,
@@ -24,9 +25,9 @@ from runwright.server.waiting import (
 )
 
 toolset = Toolset(
-    instructions="Keep code that will be needed again with tool_save. It is then a tool of the "
-    "server `saved`, and can run with no model. For a new job, give tool_save a schedule, so that "
-    "the user is asked once. In a job, `await job.notify(text)` tells the user."
+    instructions="For a job that runs with no model, every morning, on a webhook or on new files, "
+    "give tool_save the code and a schedule: the user is asked once. Code calls saved tools on "
+    "the server `saved`."
 )
 
 
@@ -74,8 +75,10 @@ class Saved(FollowableResult):
 
 
 class ToolRef(Arguments):
-    name: str
+    name: str | None = None
     version: int | None = None
+    run_id: str | None = None
+    wait: float | None = Field(None, ge=0, description="Seconds, for run_id")
 
 
 class ToolToTest(Arguments):
@@ -151,14 +154,15 @@ class SchedulesLeft(FollowableResult):
 
 @toolset.tool(destructive=True, open_world=True, task=True)
 async def tool_save(call: Call, arguments: ToolToSave) -> Saved:
-    """Save a tool, or a new version, from one of: code, a Python module with a typed
+    """Save a tool or a new version, from one of: code, a Python module with a typed
     `async def main(...)`, a docstring and any packages in a PEP 723 block; a notebook; a finished
-    agent_run. For a job over items, `from sandbox_py import each, job, state` and
-    `await each(items, async_fn, key=lambda item: item["id"])`: it skips the keys that any run has
+    agent_run. With a schedule it is a job that runs daily, every morning or on events. For items,
+    `from sandbox_py import each, job, state` and
+    `await each(items, async_fn, key=lambda item: item["id"])`: it skips keys that any run has
     finished, and gives the new results. Let an item raise: the rest go on, and it is retried next
     run with no write sent twice. So build writes from the item alone, not the clock. `state` is a
-    dict of JSON data kept if a run succeeds. `job.since` and `job.scheduled_at` are the datetimes
-    of the last good tick (or None) and this one."""
+    JSON dict kept if a run succeeds. `job.since` and `job.scheduled_at` are the datetimes of the
+    last good tick (or None) and this one."""
     app, given = call.app, arguments.model_dump(include={"description", "example", "uses"})
     sources = (arguments.code, arguments.session_id, arguments.run_id)
     if sum(map(bool, sources)) != 1:
@@ -186,9 +190,13 @@ async def tool_save(call: Call, arguments: ToolToSave) -> Saved:
 
 
 @toolset.tool(read_only=True)
-async def tool_get(call: Call, arguments: ToolRef) -> ToolOverview:
-    """A saved tool's code, state, schedules, incidents and runs. Once a mend is saved, it catches
-    up by itself."""
+async def tool_get(call: Call, arguments: ToolRef) -> ToolOverview | ResultOrWait:
+    """A saved tool's code, state, schedules, incidents and runs, or with run_id one firing's result
+    and writes. Once a mend is saved, it catches up by itself."""
+    if arguments.run_id:
+        return await read_run(call, arguments.run_id, arguments.wait, "tool_get, run_id and a wait")
+    if not arguments.name:
+        raise InvalidInput("Give a saved tool's name, or a firing's run_id.")
     found = await call.app.saved.overview(call.user, arguments.name, arguments.version)
     return found.fitted(call.app.settings.result_limit)
 
@@ -206,8 +214,8 @@ async def tool_test(call: Call, arguments: ToolToTest) -> Tested:
 
 @toolset.tool(open_world=True)
 async def schedule_create(call: Call, arguments: ScheduleToCreate) -> Scheduled:
-    """Run a saved tool by one of cron, webhook (`job.event.json()`, `.headers`) and watch
-    (`job.event.paths`). Each firing is a run. Tell the user the notice."""
+    """Run a saved tool by one of cron (as every morning), webhook (`job.event.json()`, `.headers`)
+    and watch (`job.event.paths`). tool_get reads its firings. Tell the user the notice."""
 
     async def work() -> JsonObject:
         will_serve = call.app.settings.serve_runs
@@ -221,7 +229,7 @@ async def schedule_create(call: Call, arguments: ScheduleToCreate) -> Scheduled:
 
 @toolset.tool(destructive=True, open_world=True)
 async def schedule_update(call: Call, arguments: ScheduleChanges) -> UpdatedSchedule:
-    """Change, pause, resume or fire one."""
+    """Change, pause, resume or fire a schedule."""
 
     async def work() -> JsonObject:
         given = {name: value for name, value in arguments if value is not None}

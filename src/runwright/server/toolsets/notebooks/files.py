@@ -48,7 +48,7 @@ class Files(Acknowledged):
 
 @toolset.tool(destructive=True, idempotent=True)
 async def file_put(call: Call, arguments: PutFile) -> Sized:
-    """Write a file in the folder where the notebook's cells run. Over HTTP, PUT or GET a large one
+    """Write a file in the notebook's working folder. Over HTTP, PUT or GET a large one
     at /notebooks/{sessionId}/files/{path} with your token."""
     given = (arguments.content, arguments.base64)
     if all(given) or given == (None, None):
@@ -61,7 +61,7 @@ async def file_put(call: Call, arguments: PutFile) -> Sized:
 @toolset.tool(read_only=True)
 async def file_get(call: Call, arguments: GetFile) -> FilePage:
     """Read a notebook's file: text as content, a picture as itself, others as base64. Go on with
-    nextOffset until it is null. Its url, with your token, downloads it whole."""
+    nextOffset until null. Its url, with your token, downloads it whole."""
     settings, offset = call.app.settings, arguments.offset
     files = call.app.notebooks.files(call.user, arguments.session_id)
     room = settings.result_limit * 5 // 6

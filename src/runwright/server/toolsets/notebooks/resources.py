@@ -1,5 +1,8 @@
 """Notebooks as resources under Srcbook's URIs, and prompts that a person can pick in a client."""
 
+import re
+from typing import Annotated
+
 from pydantic import Field
 
 from runwright.errors import InvalidInput
@@ -12,6 +15,9 @@ from runwright.server.toolsets.notebooks.shapes import Language, toolset
 SESSION = "srcbook://session/{sessionId}"
 LISTED = 200
 NO_DEPENDENCIES = '{\n  "type": "module",\n  "dependencies": {}\n}'
+PLACEHOLDER = r"^\$\d$"
+"""opencode gets each prompt once, with $1, $2 and so on as arguments, and fills those in later."""
+Placeholder = Annotated[str, Field(pattern=PLACEHOLDER)]
 
 
 @toolset.resource("srcbook://notebooks")
@@ -60,7 +66,9 @@ async def own_notebooks(call: Call) -> list[ListedResource]:
 class Analysis(Arguments):
     dataset_description: str = Field(description="What the data is, and where")
     analysis_goals: str = Field("", description="What you want to find out")
-    language: Language = Field("python", description="python, typescript or javascript")
+    language: Language | Placeholder = Field(
+        "python", description="python, typescript or javascript"
+    )
 
 
 class Debugging(Arguments):
@@ -93,7 +101,9 @@ async def debug_code_cell(call: Call, arguments: Debugging) -> str:
     """Find and fix what is wrong with a cell."""
     code, error = arguments.cell_content, arguments.error_message
     how = "try a fix in a notebook with cell_create and run=true"
-    if arguments.cell_id:
+    if re.match(PLACEHOLDER, arguments.cell_id):
+        how += f" (or cell_update, if named here: {arguments.session_id} {arguments.cell_id})"
+    elif arguments.cell_id:
         ids = (call.user, arguments.session_id, arguments.cell_id)
         cell, output = await call.app.notebooks.cell(*ids), await call.app.notebooks.output(*ids)
         stderr = shorten(output.stderr, call.app.settings.result_output_limit) if output else ""
@@ -111,6 +121,13 @@ async def debug_code_cell(call: Call, arguments: Debugging) -> str:
 @toolset.prompt
 async def optimize_notebook(call: Call, arguments: Optimizing) -> str:
     """Make a notebook faster and easier to read, with the same results."""
+    task = (
+        "faster and easier to read. Read it with notebook_open, and begin with the slowest cells. "
+        "Edit with cell_update, then use notebook_execute with restart=true to show that the "
+        "results are the same."
+    )
+    if re.match(PLACEHOLDER, arguments.session_id):
+        return f"Make notebook {arguments.session_id} {task}"
     whole = await call.app.notebooks.changes(call.user, arguments.session_id)
     timings = [
         f"- {cell.filename} (cell {cell.id}): "
@@ -119,8 +136,6 @@ async def optimize_notebook(call: Call, arguments: Optimizing) -> str:
         if cell.filename
     ]
     return (
-        f"Make notebook {arguments.session_id} ({whole.notebook.title}) faster and easier to read. "
-        "Read it with notebook_open, and begin with the slowest cells. Edit with cell_update, then "
-        "use notebook_execute with restart=true to show that the results are the same.\n\n"
+        f"Make notebook {arguments.session_id} ({whole.notebook.title}) {task}\n\n"
         "Its code cells, and how long each took:\n" + ("\n".join(timings) or "It has none yet.")
     )

@@ -12,11 +12,9 @@ from runwright.server.toolset import Arguments, Toolset
 from runwright.server.waiting import MayWait, State
 
 toolset = Toolset(
-    instructions="Notebooks run real Python, TypeScript and JavaScript in a sandbox. Make one with "
-    "notebook_create, then use cell_create with run=true. Python variables last between cells; "
-    "TS and JS cells start fresh and import one another by filename, which runs the imported cell "
-    "again. Add packages with deps_install. For long work give a timeout and a wait; while state "
-    "is running, follow it with cell_output or code_result, and don't start it again."
+    instructions="For a notebook of Python, TypeScript or JavaScript: notebook_create, then "
+    "cell_create with run=true. Python variables last; TS and JS cells start fresh and import one "
+    "another by filename, which runs the imported cell again. deps_install adds packages."
 )
 
 ANY_CASE = BeforeValidator(lambda text: text.strip().lower() if isinstance(text, str) else text)

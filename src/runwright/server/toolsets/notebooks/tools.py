@@ -101,8 +101,8 @@ class RenameNotebook(NotebookRef):
 
 class ReadHistory(NotebookRef):
     cell_id: str | None = None
-    before: int | None = Field(None, description="An entry's id, for older ones")
-    restore: int | None = Field(None, description="An entry's id, to bring it back")
+    before: int | None = Field(None, description="An entry's id")
+    restore: int | None = Field(None, description="An entry's id")
 
 
 class MoveCell(CellRef):
@@ -116,7 +116,7 @@ class ExecuteCell(CellRef):
 
 class ReadOutput(CellRef):
     offset: int = Field(0, ge=0)
-    wait: float | None = Field(None, ge=0, description="Seconds to wait for its end")
+    wait: float | None = Field(None, ge=0, description="Seconds")
 
 
 class InstallPackages(NotebookRef):
@@ -127,7 +127,7 @@ class InstallPackages(NotebookRef):
 
 @toolset.tool()
 async def notebook_create(call: Call, arguments: CreateNotebook) -> shapes.Created:
-    """Create an empty notebook. Its language is the default for its cells."""
+    """Create an empty notebook. language is its cells' default."""
     notebook = await call.app.notebooks.create(call.user, arguments.title, arguments.language)
     call.app.notebooks.warm(call.user, notebook)
     return shapes.Created(success=True, session=shapes.NotebookInfo.of(notebook))
@@ -263,8 +263,8 @@ async def notebook_execute(call: Call, arguments: ExecuteNotebook) -> shapes.Not
 
 @toolset.tool(open_world=True)
 async def cell_create(call: Call, arguments: CreateCell) -> shapes.EditedAndRun | shapes.Edited:
-    """Add a cell, and with run=true execute it. A code cell's filename sets its language (.py .ts
-    .js); package.json or requirements.txt lists dependencies."""
+    """Add a cell; run=true executes it, and shows a plot or chart. A code cell's filename sets its
+    language (.py .ts .js); package.json or requirements.txt lists dependencies."""
     notebooks, session_id = call.app.notebooks, arguments.session_id
     if call.resumed is not None:
         cell = await notebooks.cell(call.user, session_id, call.resumed)
@@ -282,7 +282,7 @@ async def cell_create(call: Call, arguments: CreateCell) -> shapes.EditedAndRun 
 
 @toolset.tool(destructive=True, open_world=True)
 async def cell_update(call: Call, arguments: UpdateCell) -> shapes.EditedAndRun | shapes.Edited:
-    """Replace a cell's content, and with run=true execute it."""
+    """Replace a cell's content; run=true executes it."""
     notebooks, ids = call.app.notebooks, (call.user, arguments.session_id, arguments.cell_id)
     if call.resumed is not None:
         return await _edited(call, arguments, await notebooks.cell(*ids))
@@ -335,8 +335,8 @@ async def cell_move(call: Call, arguments: MoveCell) -> Acknowledged:
 
 @toolset.tool(open_world=True, task=True)
 async def cell_execute(call: Call, arguments: ExecuteCell) -> shapes.Executed:
-    """Run a code cell in the sandbox, for 30 s unless timeout says otherwise. Python is IPython:
-    variables last, value is the last expression, plots come as images. Top-level await works."""
+    """Run a code cell, for 30 s unless given a timeout. Python is IPython: variables last, value is
+    the last expression, plots come as images. Top-level await works."""
     output = await _execute(call, arguments, arguments.cell_id)
     limit = call.app.settings.result_output_limit
     waiting = await _waiting(call, arguments.session_id, arguments.cell_id, output)
@@ -353,7 +353,7 @@ async def cell_stop(call: Call, arguments: CellRef) -> Acknowledged:
 @toolset.tool(read_only=True)
 async def cell_output(call: Call, arguments: ReadOutput) -> shapes.OutputPage:
     """Read a cell's stored output from a character offset, also while it runs. Go on with
-    nextOffset until it is null."""
+    nextOffset until null."""
     notebooks, ids = call.app.notebooks, (call.user, arguments.session_id, arguments.cell_id)
 
     async def until_ended_or_printing() -> None:
@@ -372,8 +372,8 @@ async def cell_output(call: Call, arguments: ReadOutput) -> shapes.OutputPage:
 
 @toolset.tool(idempotent=True, open_world=True, task=True)
 async def deps_install(call: Call, arguments: InstallPackages) -> shapes.Installed:
-    """Install PyPI or npm packages for this notebook alone, such as "pandas>=2" or "zod@4", and
-    list them in its requirements.txt or package.json cell."""
+    """Install PyPI or npm packages (pandas>=2, zod@4) for one notebook, and list them in its
+    requirements.txt or package.json cell."""
 
     async def work() -> shapes.Installed:
         versions = await call.app.notebooks.install(
@@ -405,8 +405,7 @@ async def _execute(
         until_ended, stop = partial(notebooks.output, *ids, math.inf), partial(notebooks.stop, *ids)
         await follow(call, until_ended, wait, partial(_scopes, call, notebook_id, cell_id), stop)
         return attach_images(call, await notebooks.output(*ids) or JUST_STARTED)
-    if not call.is_task:
-        call.app.operations.check_limit(call.user)
+    call.check_limit()
     operation = notebooks.session(call.user, notebook_id).start_cell(cell_id, arguments.timeout)
     if wait is not None:
         await wait_or_detach(call, operation, wait, partial(_scopes, call, notebook_id, cell_id))
