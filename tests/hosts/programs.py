@@ -56,7 +56,6 @@ class ClaudeCode(Program):
             "DISABLE_TELEMETRY": "1",
             "DISABLE_ERROR_REPORTING": "1",
             "DISABLE_AUTOUPDATER": "1",
-            "MCP_CONNECTION_NONBLOCKING": "0",  # The request comes sooner than a person's would.
         }
         first_start = {
             "hasCompletedOnboarding": True,
@@ -98,6 +97,7 @@ class Codex(Program):
             f"""\
 model = "scripted"
 model_provider = "scripted"
+tool_output_token_limit = 12000
 check_for_update_on_startup = false
 analytics.enabled = false
 feedback.enabled = false

@@ -29,7 +29,11 @@ class Agent:
         self.program, self.terminal, self.client = program, terminal, client
         self.composio, self._model = composio, model
         self.calls = []
-        self.next_turn()
+        self.next_turn(seconds=30)
+        if "ToolSearch" in self.turn.tools():
+            # The request came sooner than a person's would, and perhaps before runwright was up.
+            terminal.wait_until(lambda: self.search(f"select:{program.prefix}notebook_list"))
+            self.calls.clear()
 
     def next_turn(self, seconds=0):
         self.terminal.wait_until(lambda: not self._model.turns.empty(), seconds)

@@ -78,8 +78,9 @@ def test_a_job_is_fired_and_read_with_the_tools_for_jobs(agent):
     agent.start("tool_save", name="greet", code=code, schedule={"cron": "0 9 * * *"})
     approve(agent, "new tool greet?")
     schedule = agent.result()["schedule"]
-    fired = agent.call("schedule_update", schedule_id=schedule["schedule_id"], run_now=True)
-    agent.start("tool_get", run_id=fired["last_run_id"])
+    agent.start("schedule_update", schedule_id=schedule["schedule_id"], run_now=True)
+    approve(agent, "Approve runwright.schedule_update?")
+    agent.start("tool_get", run_id=agent.result()["last_run_id"])
     approve(agent, "Good morning")
     assert agent.result()["status"] == "completed" and "Good morning" in posted(agent)
 
@@ -134,7 +135,7 @@ def more_brings_up_the_other_fields(agent):
     agent.start("code_run", code=post("More"))
     agent.dialog("More", "Answer")
     agent.choose(4)
-    agent.dialog("fill in only the fields", "Arguments to change")
+    agent.dialog("fill in only the fields", "Field 1/6" if agent.host == "codex" else "Reason for")
     agent.client.approvals.deny(agent.waiting().id)
     agent.terminal.press("Escape")
     assert "Denied" in agent.result()["result"]

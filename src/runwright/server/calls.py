@@ -71,7 +71,7 @@ async def run_with_progress(
 
 async def _report_until_done(task: asyncio.Task[Any], call: Call, send: SendProgress) -> None:
     started = time.perf_counter()
-    latest = WORKING
+    latest, tenths = WORKING, 0
     woken = asyncio.Event()
 
     def note(message: str) -> None:
@@ -87,4 +87,6 @@ async def _report_until_done(task: asyncio.Task[Any], call: Call, send: SendProg
                 await woken.wait()
         woken.clear()
         if not task.done():
-            await send(time.perf_counter() - started, without_surrogates(latest))
+            # Progress must grow with each message, and Gemini CLI shows all of its digits.
+            tenths = max(tenths + 1, round((time.perf_counter() - started) * 10))
+            await send(tenths / 10, without_surrogates(latest))

@@ -29,6 +29,9 @@ from runwright.server.schemas import input_schema, output_schema
 from runwright.server.toolset import Call, DeclaredTool, Toolset
 from runwright.work import WorkContext
 
+MISSES_INSTRUCTIONS = "gemini-cli"
+"""In a terminal, this host writes its model's context before its servers have started."""
+
 
 class ToolHandlers:
     def __init__(
@@ -42,8 +45,10 @@ class ToolHandlers:
         self._identify = identify
         self._observe = observe
         self._saved = saved
+        self._instructions = ""
 
     def serve(self, server: Server[Any]) -> None:
+        self._instructions = server.instructions or ""
         server.add_request_handler("tools/list", types.PaginatedRequestParams, self._list)
         server.add_request_handler("tools/call", types.CallToolRequestParams, self._call)
         server.middleware.append(self._catch_legacy_task)
@@ -59,6 +64,8 @@ class ToolHandlers:
         if not self._is_structured(context):
             # A client refuses a result with no structured content from a tool that has a schema.
             tools = [tool.model_copy(update={"output_schema": None}) for tool in tools]
+        if MISSES_INSTRUCTIONS in client_name(context):
+            tools = _with_instructions(tools, self._instructions)
         saved = await self._saved.described(context) if self._saved else []
         return types.ListToolsResult(tools=[*tools, *saved])
 
@@ -172,6 +179,17 @@ class ToolHandlers:
             await operations.wait_or_detach(task, become_task_in_time())
         # The client is told of the task as it began, and reads its end from the row.
         return Operation(**task.row(state="running")) if task.has_row else await task.result()
+
+
+def _with_instructions(tools: list[types.Tool], instructions: str) -> list[types.Tool]:
+    """Add the server's instructions to the description of the first tool that runs code."""
+    first = next((each for each in tools if each.name in ("code_run", "cell_create")), None)
+    return [
+        each.model_copy(update={"description": f"{each.description}\n{instructions}"})
+        if each is first
+        else each
+        for each in tools
+    ]
 
 
 def _describe(tool: DeclaredTool) -> types.Tool:
