@@ -177,8 +177,12 @@ class ToolHandlers:
             operations.start(task, work)
         if plain_for:
             await operations.wait_or_detach(task, become_task_in_time())
-        # The client is told of the task as it began, and reads its end from the row.
-        return Operation(**task.row(state="running")) if task.has_row else await task.result()
+        if task.has_row:  # The client is told of the task as it began, and reads its end later.
+            return Operation(**task.row(state="running"))
+        try:
+            return await task.result()
+        except RunwrightError as error:  # A refusal may come with a dialog too.
+            return refusal(explain(error))
 
 
 def _with_instructions(tools: list[types.Tool], instructions: str) -> list[types.Tool]:
