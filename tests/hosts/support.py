@@ -16,6 +16,8 @@ from tests.hosts.programs import PROGRAMS, write
 from tests.hosts.terminal import Terminal, only_loopback
 
 REQUEST = "Total my unread invoices, and post the sum to #finance every morning"
+SETTINGS = 'tool_search = "keyword"\ntool_list_wait = 60'
+"""Offline there is no model to search with, and a busy machine starts servers slowly."""
 INBOX = [
     {"subject": "Invoice 17", "messageText": "Due: 120 EUR", "labelIds": ["UNREAD"]},
     {"subject": "Invoice 18", "messageText": "Due: 300 EUR", "labelIds": ["UNREAD"]},
@@ -94,7 +96,7 @@ def agent_in(host, folder, interactive, settings=""):
     home = folder / ".local/share/runwright"
     with only_loopback(), model_server() as model, ComposioStandIn() as composio:
         lines = [f'{name} = "{value}"' for name, value in composio.settings.items()]
-        write(home / "settings.toml", "\n".join([*lines, 'tool_search = "keyword"', settings]))
+        write(home / "settings.toml", "\n".join([*lines, SETTINGS, settings]))
         program.set_up(model.url)
         command = [*program.command(), *program.start(REQUEST, interactive)]
         with (

@@ -158,12 +158,6 @@ class ToolHandlers:
                 raise RunwrightError(message)
             return result
 
-        async def become_task_in_time() -> None:
-            await asyncio.wait([task.task], timeout=plain_for)
-            call.is_task = call.may_become_task and not task.has_ended
-            if not call.is_task:
-                await asyncio.wait([task.task])
-
         operations, task = call.app.operations, tasks.create(call, keep, dict)
         plain_for = min(settings.task_after, settings.max_wait) if is_modern(context) else 0
         call.is_task, call.may_become_task = not plain_for, True
@@ -176,13 +170,21 @@ class ToolHandlers:
         with WorkContext(tasks.scope_of(task)).entered():
             operations.start(task, work)
         if plain_for:
-            await operations.wait_or_detach(task, become_task_in_time())
+            await operations.wait_or_detach(task, _until_done_or_task(call, task.task, plain_for))
         if task.has_row:  # The client is told of the task as it began, and reads its end later.
             return Operation(**task.row(state="running"))
         try:
-            return await task.result()
+            return dict(await task.result())
         except RunwrightError as error:  # A refusal may come with a dialog too.
             return refusal(explain(error))
+
+
+async def _until_done_or_task(call: Call, work: asyncio.Task[Any], seconds: float) -> None:
+    """Wait for a call's answer, or make the call a task if it still may be one after `seconds`."""
+    await asyncio.wait([work], timeout=seconds)
+    call.is_task = call.may_become_task and not work.done()
+    if not call.is_task:
+        await asyncio.wait([work])
 
 
 def _with_instructions(tools: list[types.Tool], instructions: str) -> list[types.Tool]:
