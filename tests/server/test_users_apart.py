@@ -105,6 +105,7 @@ async def doors(session):
             names.remove("run_id")
         needed = set(tool.input_schema.get("required", []))
         needed |= {"content"} if tool.name == "file_put" else set()
+        needed |= {"cron"} if tool.name in ("schedule_create", "schedule_update") else set()
         needed |= set(filter(LOOKS_LIKE_A_REFERENCE.search, names))
         others = {name: OTHER_ARGUMENTS[name] for name in needed - REFERENCES}
 
