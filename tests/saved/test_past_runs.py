@@ -183,6 +183,14 @@ async def test_an_agent_and_a_person_test_a_file(app, shop, home, tmp_path):
         (then,) = (await agent.call("tool_test", name="orders", code=MENDED, against=9))["runs"]
         assert (then["run_id"], then["same"]) == (failed.run_id, False)
 
+        many = {"orders": [{"id": number, "name": "x" * 4000} for number in range(30)]}
+        large = await agent.call("tool_test", name="orders", arguments=many)
+        assert len(json.dumps(large)) < app.settings.result_limit and large["writes"]
+        assert "of the 30 in writes fit" in large["notes"][-1]
+        await app.saved.set_state("ada", "orders", {"access_token": "hush", "count": 1})
+        state = (await agent.call("tool_get", name="orders"))["state"]
+        assert state == {"access_token": "[redacted]", "count": 1}
+
     (file := tmp_path / "orders.py").write_text(MENDED)
     command = ("tools", "test", "orders", "--user", "ada")
     done = run_cli(home, *command, "--file", file, "--against", "1")

@@ -285,7 +285,8 @@ async def test_locked_packages_go_along_and_come_back(client, index, jobs):  # n
     assert (await bob.saved.call("price"))["data"] == 100
 
     lock = json.loads((jobs / "tools/price.lock.json").read_text())
-    lock["locks"][0]["versions"].append("--index-url=elsewhere")
-    (jobs / "tools/price.lock.json").write_text(json.dumps(lock))
-    with pytest.raises(InvalidInput, match="no lock of exact versions"):
-        await bob.saved.apply(jobs)
+    for versions in (["price==1", "--index-url=elsewhere"], []):
+        lock["locks"][0]["versions"] = versions
+        (jobs / "tools/price.lock.json").write_text(json.dumps(lock))
+        with pytest.raises(InvalidInput, match="no lock of exact versions"):
+            await bob.saved.apply(jobs)

@@ -171,7 +171,9 @@ def _read_tool(
 def _read_locks(path: Path) -> list[PackageLock]:
     locks = read_file(path, LockFile).locks
     for lock in locks:
-        is_whole = lock.wanted and all(map(PIN.fullmatch, lock.versions))
+        # Only a package with a marker, such as for another platform, may have no version.
+        has_versions = lock.versions or all(";" in each for each in lock.wanted)
+        is_whole = lock.wanted and has_versions and all(map(PIN.fullmatch, lock.versions))
         if lock.installer == "npm":
             is_whole = "dependencies" in str(lock.npm_lock.get("packages"))
         if not is_whole:
