@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import to_json
 
+from runwright.gate.redaction import Redactor
 from runwright.gate.results import OMIT_IF_NONE, Outcome
 from runwright.json_values import JsonObject
 from runwright.sandbox.output import clip
@@ -76,7 +77,7 @@ class ToolOverview(_OverviewModel):
     notes: list[str] = OMIT_IF_EMPTY
 
     def fitted(self, limit: int) -> "ToolOverview":
-        """Returns a copy whose JSON has at most `limit` characters."""
+        """Returns a copy whose JSON has at most `limit` characters, with its state redacted."""
         for each in self._ever_smaller():
             if len(to_json(each).decode()) <= limit:
                 break
@@ -84,6 +85,7 @@ class ToolOverview(_OverviewModel):
 
     def _ever_smaller(self) -> Iterator["ToolOverview"]:
         whole = json.loads(json.dumps(self.model_dump(), default=str))
+        whole["state"] = Redactor(())(whole["state"])
         note = f"The code is too long for this result. Read runwright://saved/{self.name}."
         without_code = {"code": None, "notes": [note], "signature": _clipped(self.signature, 500)}
         for fields in (whole, whole | without_code):

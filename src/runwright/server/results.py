@@ -15,6 +15,7 @@ from runwright.json_values import JsonObject
 from runwright.notebooks.model import CellOutput
 from runwright.notebooks.outputs import HOW_TO_GET_THE_REST
 from runwright.sandbox.output import clip
+from runwright.saved.dry.results import fitted
 from runwright.server.toolset import Call, Image
 from runwright.unicode import without_surrogates
 
@@ -41,7 +42,9 @@ def tool_result(result: BaseModel, images: Sequence[Image], limit: int) -> WireR
         structured = from_json(text)
     except (ValueError, RecursionError):
         raise LimitExceeded("The result is nested too deeply to send. Flatten it.") from None
-    if len(text) > limit and _shorten_outputs(structured, limit):
+    if len(text) > limit and _is_of_dry_run(structured):
+        text = to_json(structured := fitted(structured, limit)).decode()
+    elif len(text) > limit and _shorten_outputs(structured, limit):
         text = to_json(structured).decode()
     blocks = [{"type": "image", "data": each.data, "mimeType": each.mime_type} for each in images]
     return {
@@ -75,6 +78,11 @@ def json_text(model: BaseModel) -> str:
 
 def drops_images(client_name: str) -> bool:
     return any(name in client_name.lower() for name in IMAGE_DROPPING_HOSTS)
+
+
+def _is_of_dry_run(result: JsonObject) -> bool:
+    """Says whether the result is that of a test, or of a save with an example."""
+    return "writes" in result and ("problems" in result or "signature" in result)
 
 
 def _shorten_outputs(result: JsonObject, limit: int) -> bool:
