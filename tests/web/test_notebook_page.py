@@ -104,6 +104,7 @@ async def test_a_running_cell_shows_its_output_and_can_be_stopped(visit, tab, ag
     await expect(tab.locator(".state")).to_have_text(["stopped", "skipped"])
 
 
+@in_both_browsers
 async def test_a_notebook_is_written_by_keyboard_alone(visit, tab, agent):
     await visit("/notebooks")
     await tab.get_by_label("Title", exact=True).fill("By keyboard")
@@ -419,6 +420,7 @@ async def test_an_imported_notebook_looks_as_it_did_in_jupyter(visit, tab, agent
     assert exported["html"].count('src="data:image/') == exported["html"].count("<math") == 2
 
 
+@in_both_browsers
 async def test_a_plotly_figure_is_drawn_after_a_click(visit, tab, agent):
     book, (cell,) = await open_new(visit, tab, agent, FIGURE)
     await agent.call("cell_execute", sessionId=book, cellId=cell)
@@ -444,6 +446,7 @@ async def test_a_figure_that_asks_for_plotly_from_the_web_gets_ours(web, browser
     await tab.context.close()
 
 
+@in_both_browsers
 async def test_active_html_runs_only_after_a_click_and_reaches_nothing(web, browser, agent):
     url, cookies = web
     tab = await browser.new_page()  # Not the fixture's: the policy is meant to be breached.
@@ -465,10 +468,11 @@ async def test_active_html_runs_only_after_a_click_and_reaches_nothing(web, brow
     await tab.context.close()
 
 
-async def written_history(visit, tab, book):
+async def open_history(tab):
     """Opens History, and gives its entries."""
-    await visit(f"/notebooks/{book}/history")
-    return tab.locator("main form")
+    await tab.locator("#notebook:not([inert])").get_by_text("More", exact=True).click()
+    await tab.locator(".menu").get_by_role("link", name="History").click()
+    return tab.locator("form[action$=restore]")
 
 
 @in_both_browsers
@@ -506,14 +510,14 @@ async def test_no_deletion_or_clash_loses_what_was_typed(visit, tab, agent):
     answer_dialogs(tab, "")
     await tab.locator(f"#cell-{doomed}").get_by_role("button", name="Delete").click()
     await expect(sources_shown).to_have_text(["first of mine", "2", "4"])
-    entries = await written_history(visit, tab, book)
+    entries = await open_history(tab)
     await expect(entries.first).to_contain_text("version 2 by an agent, deleted")
     for text in ("second of mine", "third of mine"):
         await expect(entries.filter(has_text=text)).to_contain_text("typed by you and never saved")
     await entries.filter(has_text="third of mine").get_by_role("button").click()
     await expect(sources_shown).to_have_text(["first of mine", "2", "third of mine", "4"])
     await agent.call("cell_delete", sessionId=book, cellId=doomed)
-    await expect((await written_history(visit, tab, book)).first).to_contain_text("by you, deleted")
+    await expect((await open_history(tab)).first).to_contain_text("by you, deleted")
 
 
 @in_both_browsers

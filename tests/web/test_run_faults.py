@@ -103,13 +103,11 @@ async def test_a_run_with_no_credit_has_nothing_done_and_is_run_again(tab, serve
 
 
 @pytest.mark.slow
-@in_both_browsers
 async def test_a_hang_ends_at_its_limit_and_the_next_run_says_why_it_waits(tab, server, script):
     await admit(tab, server, "cy")
     script(lambda request: Answer.hang() if "Hang" in request.text else "Here")
     await start_run(tab, server, "Hang", "single")
     await expect(tab.locator("#status")).to_have_text("running")
-    await expect(tab.locator(".setback")).to_contain_text("silent for 2 s")
     hanging = tab.url
     await start_run(tab, server, "Wait", "single")
     await expect(tab.locator("#waiting")).to_contain_text("free slot")
@@ -117,8 +115,6 @@ async def test_a_hang_ends_at_its_limit_and_the_next_run_says_why_it_waits(tab, 
     await tab.goto(hanging)
     await expect(tab.locator("#status")).to_have_text("failed")
     await expect(tab.get_by_role("alert")).to_contain_text("6 s")
-    text = await tab.locator("#live").text_content()
-    assert text.count("Try again later") == 1 and "reasoning_effort" not in text
 
 
 async def test_a_cancelled_call_shows_its_bill_and_not_its_worst_case(tab, server, models, script):
@@ -271,42 +267,22 @@ async def test_a_question_waits_and_its_task_is_run_again_afresh(tab, server, mo
 
 
 @in_both_browsers
-async def test_a_cancelled_answer_stays_and_hidden_fields_dont_count(tab, server, models):
-    await admit(tab, server, "gus")
-    models.queue(Answer("The paid part", rest=" and more", gate=threading.Event()))
-    await start_run(tab, server, "Tell a tale", "single")
-    await expect(tab.locator(".members .prose")).to_have_text("The paid part")
-    await tab.get_by_role("button", name="Cancel the run").click()
-    await expect(tab.locator(".members")).to_contain_text(re.compile("paid part.*not whole", re.S))
-
-    await tab.get_by_role("link", name="Run again").click()
-    tokens = tab.get_by_label("Tokens in a reply")
-    await tokens.fill("15")
-    assert not await tokens.evaluate("field => field.validity.valid")
-    await tokens.fill("0")
-    await tab.locator("[value=agent]").check()
-    models.queue(Answer.call("finish", summary="Told"))
-    await tab.get_by_role("button", name="Start the run").click()
-    await expect(tab.locator("#answer")).to_contain_text("Told")
-    await expect(tab.locator("#billed")).to_contain_text("of $0.50")
-
-    await start_run(tab, server, "Tell a tale", "single", {"Ceiling in USD": "0"})
-    await expect(tab.locator("#status")).to_have_text("stopped at a limit")
-
-
-@in_both_browsers
-async def test_a_dropped_model_is_explained_as_it_happens(tab, server, models, script):
+async def test_a_long_rate_limit_is_named_and_not_taken_for_a_timeout(tab, server, script):
     await admit(tab, server, "hal")
-    gate = threading.Event()
-    models.queue(Answer.error(402, "Insufficient credits"), Answer("So", rest=" be it", gate=gate))
-    await start_run(tab, server, "Decide", "single")
-    await expect(tab.locator(".setback")).to_contain_text(re.compile("402: Insufficient.*Trying"))
-    gate.set()
-    await expect(tab.locator("#answer .notice")).to_contain_text("Insufficient credits")
-    await expect(tab.locator(".setback")).to_have_count(0)
-
     script(lambda _: Answer.error(429, "Slow down", retry_after=45))
     await start_run(tab, server, "Decide", "single")
     await expect(tab.get_by_role("alert")).to_contain_text("rate limit")
     text = await tab.locator("#live").text_content()
     assert text.count("rate limit") == 1 and "timed out" not in text
+
+
+@pytest.mark.slow
+@in_both_browsers
+async def test_a_provider_that_hangs_is_explained_once(tab, server, script):
+    await admit(tab, server, "ida")
+    script(lambda _: Answer.hang())
+    await start_run(tab, server, "Hang", "single")
+    await expect(tab.get_by_role("alert")).to_contain_text("6 s")
+    text = await tab.locator("#live").text_content()
+    assert "silent for 2 s. Trying" in text
+    assert text.count("Try again later") == 1 and "reasoning_effort" not in text

@@ -1,6 +1,7 @@
 """Runs, spending and tools on `serve --http`, and what untrusted text can do on any page."""
 
 import json
+import re
 import threading
 from urllib.parse import urlencode
 
@@ -11,7 +12,14 @@ from runwright.runs.request import RunRequest
 from runwright.testing import Answer, ModelServer
 from tests.support.server import eventually, run_cli, serve_http
 from tests.tools.support import puppet, write_config
-from tests.web.support import admit, assert_usable, new_notebook, sign_in, start_run
+from tests.web.support import (
+    admit,
+    assert_usable,
+    in_both_browsers,
+    new_notebook,
+    sign_in,
+    start_run,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -181,6 +189,43 @@ async def test_a_planner_run_shows_its_steps_calls_and_notebook(tab, server, mod
     await tab.get_by_role("searchbox").fill("says back")
     await tab.keyboard.press("Enter")
     await expect(tab.locator("#found strong").first).to_have_text("shop · echo")
+
+
+@in_both_browsers
+async def test_a_cancelled_answer_stays_and_hidden_fields_dont_count(tab, server, models):
+    await admit(tab, server, "gus")
+    models.queue(Answer("The paid part", rest=" and more", gate=threading.Event()))
+    await start_run(tab, server, "Tell a tale", "single")
+    await expect(tab.locator(".members .prose")).to_have_text("The paid part")
+    await tab.get_by_role("button", name="Cancel the run").click()
+    await expect(tab.locator(".members")).to_contain_text(re.compile("paid part.*not whole", re.S))
+
+    await tab.get_by_role("link", name="Run again").click()
+    tokens = tab.get_by_label("Tokens in a reply")
+    await tokens.fill("15")
+    assert not await tokens.evaluate("field => field.validity.valid")
+    await tokens.fill("0")
+    await tab.locator("[value=agent]").check()
+    models.queue(Answer.call("finish", summary="Told"))
+    await tab.get_by_role("button", name="Start the run").click()
+    await expect(tab.locator("#answer")).to_contain_text("Told")
+    await expect(tab.locator("#billed")).to_contain_text("of $0.50")
+
+    await start_run(tab, server, "Tell a tale", "single", {"Ceiling in USD": "0"})
+    await expect(tab.locator("#status")).to_have_text("stopped at a limit")
+
+
+@in_both_browsers
+async def test_a_dropped_model_is_explained_as_it_happens(tab, server, models):
+    await admit(tab, server, "hal")
+    gate = threading.Event()
+    models.queue(Answer.error(402, "Insufficient credits"), Answer("So", rest=" be it", gate=gate))
+    await start_run(tab, server, "Decide", "single")
+    await expect(tab.locator(".setback")).to_contain_text(re.compile("402: Insufficient.*Trying"))
+    await expect(tab.locator(".members header code")).to_have_text("bolt/large")
+    gate.set()
+    await expect(tab.locator("#answer .notice")).to_contain_text("Insufficient credits")
+    await expect(tab.locator(".setback")).to_have_count(0)
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from runwright.errors import InvalidInput, Unavailable
@@ -74,11 +74,12 @@ class Models:
         label: str | None = None,
         notify: Notify = ignore_event,
         on_text: OnText | None = None,
+        on_fallback: Callable[[str], Awaitable[None]] | None = None,
     ) -> ModelReply:
         """Returns the answer of the first of `models` that gives one within the node timeout.
 
         Raises `BudgetExceeded` if a budget refused a call, and otherwise `ModelFailed`. Cancelling
-        aborts the request.
+        aborts the request. `on_fallback` is given each model that is asked in place of another.
         """
         call = ModelCall(account, label, prompt, notify, on_text)
         seconds = self._node_timeout
@@ -93,6 +94,8 @@ class Models:
                     if dropped:
                         cause = each_cause_once(dropped[-1:])
                         await notify("fallback", f"{cause} Trying {model} instead")
+                        if on_fallback:
+                            await on_fallback(model)
                     # The last model has no fallback, so it gets all the time that is left.
                     call.idle_seconds = idle_seconds if number < len(models) else None
                     try:

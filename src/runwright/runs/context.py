@@ -136,7 +136,11 @@ class RunContext:
 
     async def show_partial(self, node_id: str, text: str) -> None:
         """Shows what a running node has written so far."""
-        await self._write(nodes.show_partial, node_id, text)
+        await self._write(nodes.show_progress, node_id, partial=text)
+
+    async def show_model(self, node_id: str, model: str) -> None:
+        """Shows that a running node has gone on to another model."""
+        await self._write(nodes.show_progress, node_id, model=model, partial=None)
 
     async def complete(
         self, node_id: str, models: Sequence[str], prompt: Prompt, **options: Any

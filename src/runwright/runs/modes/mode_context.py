@@ -258,8 +258,11 @@ class ModeContext:
         """Calls the model. A failure is returned, so that a resumed run doesn't repeat it."""
         node_id, models = asked.node_id, [pick.model for pick in asked.picks]
         show = functools.partial(self.context.show_partial, node_id)
+        show_model = functools.partial(self.context.show_model, node_id)
         try:
-            reply = await self.context.complete(node_id, models, prompt, on_text=show)
+            reply = await self.context.complete(
+                node_id, models, prompt, on_text=show, on_fallback=show_model
+            )
         except (BudgetExceeded, ModelFailed) as error:
             over_budget = isinstance(error, BudgetExceeded)
             return NodeAnswer(node_id=node_id, error=str(error), over_budget=over_budget)
@@ -269,9 +272,8 @@ class ModeContext:
     def _ending(self, asked: NodeRequest, answer: NodeAnswer) -> NodeEnd[NodeAnswer]:
         reply = answer.reply
         if reply is None:
-            return NodeEnd(
-                answer, "failed", error=answer.error, detail={"reason": asked.picks[0].reason}
-            )
+            first = asked.picks[0]
+            return NodeEnd(answer, "failed", first.model, answer.error, {"reason": first.reason})
         detail = {
             "reason": next((p.reason for p in asked.picks if p.model == reply.model), None),
             "cut_off": reply.cut_off,
