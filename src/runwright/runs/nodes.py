@@ -50,7 +50,7 @@ def start_node(connection: Connection, run: Run, node: NodeSpec | str) -> None:
         _add_event(connection, run, node_id, "started", title)
 
 
-def show_progress(connection: Connection, run: Run, node_id: str, **values: str | None) -> None:
+def show_progress(connection: Connection, run: Run, /, node_id: str, **values: str | None) -> None:
     touch(connection, run)
     _change(connection, run, node_id, **values)
     notify(connection, lifecycle.progress_topic(run.id))
