@@ -1,7 +1,7 @@
 """Handles `tools/*`. A call is answered directly, or with a task if the client can take one."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -29,6 +29,9 @@ from runwright.server.schemas import input_schema, output_schema
 from runwright.server.toolset import Call, DeclaredTool, Toolset
 from runwright.work import WorkContext
 
+MISSES_INSTRUCTIONS = "gemini-cli"
+"""In a terminal, this host writes its model's context before its servers have started."""
+
 
 class ToolHandlers:
     def __init__(
@@ -42,8 +45,10 @@ class ToolHandlers:
         self._identify = identify
         self._observe = observe
         self._saved = saved
+        self._instructions = ""
 
     def serve(self, server: Server[Any]) -> None:
+        self._instructions = server.instructions or ""
         server.add_request_handler("tools/list", types.PaginatedRequestParams, self._list)
         server.add_request_handler("tools/call", types.CallToolRequestParams, self._call)
         server.middleware.append(self._catch_legacy_task)
@@ -59,6 +64,8 @@ class ToolHandlers:
         if not self._is_structured(context):
             # A client refuses a result with no structured content from a tool that has a schema.
             tools = [tool.model_copy(update={"output_schema": None}) for tool in tools]
+        if MISSES_INSTRUCTIONS in client_name(context):
+            tools = _with_instructions(tools, self._instructions)
         saved = await self._saved.described(context) if self._saved else []
         return types.ListToolsResult(tools=[*tools, *saved])
 
@@ -75,10 +82,7 @@ class ToolHandlers:
         try:
             if tool is None:
                 raise NotFound(f"Unknown tool. This server has: {', '.join(self._tools)}.")
-            if params.request_state is None and tool.task and takes_tasks(context):
-                answer = await self._start_task(context, tool, params)
-            else:
-                answer = await self._run_and_ask(context, tool, params)
+            answer = await self._run_and_ask(context, tool, params)
         except RunwrightError as error:
             answer = refusal(explain(error))
         if isinstance(answer, Operation):
@@ -97,50 +101,56 @@ class ToolHandlers:
             able = ", ".join(name for name, each in self._tools.items() if each.task) or "none"
             raise MCPError(types.METHOD_NOT_FOUND, f"The tools that run as a task are: {able}.")
         with protocol_errors():
-            task = await self._start_task(ctx, tool, params)
+            task = await self._start_task(ctx, self._identify(ctx), tool, params)
         assert isinstance(task, Operation)
         return {"task": legacy_task(task)}
 
     async def _run_and_ask(
         self, context: Context, tool: DeclaredTool, params: types.CallToolRequestParams
-    ) -> WireResult:
+    ) -> Operation | WireResult:
         """Run a call, and ask for its approvals in a dialog where the client has dialogs."""
         call = self._identify(context)
         last = None if params.request_state is None else await dialogs.resume(context, call, params)
-        if not is_modern(context) and has_dialogs(context, call):
-            call.dialog = lambda waiting: dialogs.ask_during_call(context, call, waiting)
-        result = await self._run(context, call, tool, params)
-        if call.waiting:
-            return await dialogs.request_input(context, call, last) or result
-        return result
+        if is_modern(context):
+            call.asks_in_result = has_dialogs(context, call)
+        elif has_dialogs(context, call):
+            call.dialog = partial(dialogs.ask_during_call, context, call)
 
-    async def _run(
-        self, context: Context, call: Call, tool: DeclaredTool, params: types.CallToolRequestParams
-    ) -> WireResult:
         async def send(seconds: float, message: str) -> None:
             await context.session.report_progress(seconds, message=message)
 
+        work: Coroutine[Any, Any, Operation | WireResult]
+        if last is None and tool.task and takes_tasks(context):
+            work = self._start_task(context, call, tool, params)
+        else:
+            work = run_tool(tool, call, params.arguments, self._observe)
         wants_progress = (context.meta or {}).get("progress_token") is not None
-        work = run_tool(tool, call, params.arguments, self._observe)
-        return await run_with_progress(work, call, send if wants_progress else None)
+        answer = await run_with_progress(work, call, send if wants_progress else None)
+        if call.waiting and not isinstance(answer, Operation):
+            return await dialogs.request_input(context, call, last) or answer
+        return answer
 
     async def _start_task(
-        self, context: Context, tool: DeclaredTool, params: types.CallToolRequestParams
+        self,
+        context: Context,
+        call: Call,
+        tool: DeclaredTool,
+        params: types.CallToolRequestParams,
     ) -> Operation | WireResult:
-        """Start a call as a task. A modern client gets the result itself if the call is quick."""
-        call = self._identify(context)
+        """Start a call as a task.
+
+        Hosts move a task to the background, which costs their model a turn. So a modern client's
+        call is a plain one at first, and stays so if it ends or needs a person in time.
+        """
         settings = call.app.settings
         keep = settings.task_ttl
         if params.task and params.task.ttl is not None:
             keep = max(0, min(params.task.ttl, keep * 1000)) / 1000
         if tool.starts_run:
-            started = await self._run(context, call, tool, params)
+            started = await run_tool(tool, call, params.arguments, self._observe)
             if started["isError"] and is_modern(context):
                 return started
             return await tasks.create_for_run(call, started, keep)
-        call.is_task = True
-        if has_dialogs(context, call):
-            call.dialog = partial(dialogs.wait_for_task_dialog, call)
 
         async def work() -> WireResult:
             result = await run_tool(tool, call, params.arguments, self._observe)
@@ -149,8 +159,9 @@ class ToolHandlers:
             return result
 
         operations, task = call.app.operations, tasks.create(call, keep, dict)
-        answer_within = settings.task_after if is_modern(context) else 0
-        if not answer_within:  # The call must be refused before it begins, if it can't be stored.
+        plain_for = min(settings.task_after, settings.max_wait) if is_modern(context) else 0
+        call.is_task, call.may_become_task = not plain_for, True
+        if call.is_task:  # The call must be refused before it begins, if it can't be stored.
             try:
                 await operations.store(task)
             except BaseException:
@@ -158,10 +169,33 @@ class ToolHandlers:
                 raise
         with WorkContext(tasks.scope_of(task)).entered():
             operations.start(task, work)
-        if answer_within:
-            await operations.wait_or_detach(task, asyncio.wait([task.task], timeout=answer_within))
-        # The client is told of the task as it began, and reads its end from the row.
-        return Operation(**task.row(state="running")) if task.has_row else await task.result()
+        if plain_for:
+            await operations.wait_or_detach(task, _until_done_or_task(call, task.task, plain_for))
+        if task.has_row:  # The client is told of the task as it began, and reads its end later.
+            return Operation(**task.row(state="running"))
+        try:
+            return dict(await task.result())
+        except RunwrightError as error:  # A refusal may come with a dialog too.
+            return refusal(explain(error))
+
+
+async def _until_done_or_task(call: Call, work: asyncio.Task[Any], seconds: float) -> None:
+    """Wait for a call's answer, or make the call a task if it still may be one after `seconds`."""
+    await asyncio.wait([work], timeout=seconds)
+    call.is_task = call.may_become_task and not work.done()
+    if not call.is_task:
+        await asyncio.wait([work])
+
+
+def _with_instructions(tools: list[types.Tool], instructions: str) -> list[types.Tool]:
+    """Add the server's instructions to the description of the first tool that runs code."""
+    first = next((each for each in tools if each.name in ("code_run", "cell_create")), None)
+    return [
+        each.model_copy(update={"description": f"{each.description}\n{instructions}"})
+        if each is first
+        else each
+        for each in tools
+    ]
 
 
 def _describe(tool: DeclaredTool) -> types.Tool:
