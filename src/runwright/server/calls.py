@@ -21,6 +21,7 @@ Observer = Callable[[str, str, float], None]
 
 LOGGED_IDS = {"run_id": "run_id", "sessionId": "notebook_id"}
 MAX_ID_LOGGED = 64
+WORKING = "Working"
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ async def run_with_progress(
 
 async def _report_until_done(task: asyncio.Task[Any], call: Call, send: SendProgress) -> None:
     started = time.perf_counter()
-    latest = "Working"
+    latest, tenths = WORKING, 0
     woken = asyncio.Event()
 
     def note(message: str) -> None:
@@ -86,4 +87,6 @@ async def _report_until_done(task: asyncio.Task[Any], call: Call, send: SendProg
                 await woken.wait()
         woken.clear()
         if not task.done():
-            await send(time.perf_counter() - started, without_surrogates(latest))
+            # Progress must grow with each message, and Gemini CLI shows all of its digits.
+            tenths = max(tenths + 1, round((time.perf_counter() - started) * 10))
+            await send(tenths / 10, without_surrogates(latest))
