@@ -235,7 +235,8 @@ async def test_an_action_that_is_sent_again_happens_once_on_any_server(start, da
 def test_every_form_that_changes_something_has_a_key():
     for template in (files("runwright.web") / "templates").iterdir():
         for form in re.findall(r'<form[^>]*method="post".*?</form>', template.read_text(), re.S):
-            assert "once()" in form or 'action="/sign' in form, template.name
+            # A test changes nothing, and the editor's save names the version that it replaces.
+            assert re.search(r'once\(\)|action="/sign|data-shows', form), template.name
 
 
 async def test_too_many_requests_are_refused(start):
@@ -257,3 +258,31 @@ async def test_lists_are_searched_and_paged(start):
         both = first + (await web.client.get(older)).text
         assert re.findall(r"item (\d+)\.", both) == [str(n) for n in reversed(range(60))]
     assert (await web.client.get("/?q=ITEM+7.")).text.count("<strong>item 7.") == 2
+
+
+async def test_only_a_token_that_may_approve_changes_a_job_or_sees_its_secret(start):
+    web = await start()
+    app, ada = web.site.app, await web.bearer("ada") | JSON
+    await save(app, "own", "def main(): return 1")
+    hook = await app.schedules.create("ada", "own", timezone="UTC", webhook="token")
+    token = (await Tokens(app.db).create("ada", can_approve=False)).token
+    agent, here = {"Authorization": f"Bearer {token}"}, f"/schedules/{hook.schedule_id}"
+    for route in PRIVATE_ROUTES:
+        method, path = route.replace(":int", "").split()
+        if path.startswith(("/saved/", "/schedules/")):
+            address = path.format(id=hook.schedule_id, name="own", number=1)
+            response = await web.client.request(method, address, headers=agent)
+            is_open = method == "GET" or path.endswith(("{name}/run", "/dry-run"))
+            assert (response.status_code != 403) == is_open, path
+            assert hook.secret not in response.text
+    assert await web.status(f"{here}?reveal=true", headers=agent) == 403
+
+    async def post(path, **fields):
+        return await web.client.post(path, data=fields, headers=ada)
+
+    assert "16 to" in (await post(f"{here}/key", secret="short")).text
+    await post(f"{here}/key", secret=(theirs := "the-senders-own-secret"))
+    assert theirs in (await web.client.get(f"{here}?reveal=true", headers=ada)).text
+    await post(f"{here}/new-key")
+    assert await app.triggers.secret("ada", hook.schedule_id) not in (theirs, hook.secret)
+    assert "newest packages" in (await post("/saved/own/upgrade")).text

@@ -153,7 +153,7 @@ async def test_a_failure_is_told_at_once_and_goes_with_a_success(tab, job):
     await expect(tab.locator("#story")).to_contain_text("no such order")
     await follow(tab, "job")
     state = tab.locator(".schedule .heading .state")
-    await expect(state).to_have_text("paused by failures")
+    await expect(state).to_have_text("needs resuming")
 
     await follow(tab, "State")
     await tab.get_by_text("Change the state").click()

@@ -77,7 +77,7 @@ TAKE_A_BODY = {
     ),
     *(new_run.create, new_run.continue_task, saved.run, saved.dry_run, job_state.set_state),
     *(job_code.test, job_code.review, job_code.save, job_code.repair, job_code.restore),
-    *(schedules.add, schedules.edit, schedules.set_secret),
+    *(schedules.add, schedules.edit, schedules.set_secret, job_code.upgrade),
     *(approvals.approve, approvals.deny, approvals.skip, approvals.revoke, approvals.preview),
 }
 """Any other handler would ignore a body, so a request with one is refused."""

@@ -40,6 +40,10 @@ class EditorForm(Acceptance):
     keep_rules: bool = False
 
 
+class UpgradeForm(BaseModel):
+    keep_rules: bool = False
+
+
 class RepairForm(BaseModel):
     hint: str | None = None
 
@@ -148,7 +152,9 @@ async def restore(visit: Visit) -> Response:
 
 async def upgrade(visit: Visit) -> Response:
     await visit.require_approver()
-    done = await visit.app.saved.upgrade(visit.user, visit["name"])
+    tool, form = await live_tool(visit), await visit.form(UpgradeForm)
+    with rewording_conflicts():
+        done = await visit.app.saved.upgrade(visit.user, tool.name, keep_rules=form.keep_rules)
     if not (done.added or done.removed):
         raise InvalidInput(f"Version {done.version} has the newest packages that fit.")
     return see_other(f"/saved/{done.name}/versions")

@@ -5,7 +5,7 @@ import json
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
-from runwright.errors import InvalidInput, NotFound
+from runwright.errors import InvalidInput
 from runwright.web.pages.saved import ListQuery, live_tool
 from runwright.web.site import Routes, Visit, see_other
 
@@ -63,10 +63,7 @@ async def show_rights(visit: Visit) -> Response:
 async def revoke(visit: Visit) -> Response:
     await visit.require_approver()
     tool = await live_tool(visit)
-    try:
-        await visit.app.approvals.revoke(visit.user, [visit["id"]])
-    except NotFound:
-        raise NotFound("This rule is gone already.") from None
+    await visit.app.approvals.revoke(visit.user, [visit["id"]])
     return see_other(f"/saved/{tool.name}/rights")
 
 

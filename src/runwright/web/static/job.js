@@ -6,7 +6,7 @@ import { ask, parse, send, whileBusy } from "./live.js";
 const TYPING_PAUSE_MS = 250;
 const editor = document.getElementById("editor");
 const outcome = document.getElementById("tried");
-let testedForm;
+let testedForm, isDeleted;
 
 const notice = (tone, textContent) => Object.assign(document.createElement("p"), { className: `notice ${tone}`, textContent });
 
@@ -16,6 +16,12 @@ function post(form, button) {
   body.delete("once");
   const address = button.getAttribute("formaction") ?? form.getAttribute("action");
   return send(address, { method: "POST", body, headers: { "Runwright-Form": "1" } });
+}
+
+function showRefusal({ status, message }) {
+  isDeleted = Boolean(editor) && status === 404 && message.startsWith("There is no saved tool");
+  const text = isDeleted ? "This job has been deleted. Copy your code before you leave this page." : message;
+  show(Object.assign(notice("error", text), { role: "alert" }));
 }
 
 function show(content) {
@@ -43,7 +49,7 @@ async function test(form, button) {
     testedForm = form;
     if (isStale) markStale();
   } catch (error) {
-    show(Object.assign(notice("error", error.message), { role: "alert" }));
+    showRefusal(error);
   }
 }
 
@@ -56,7 +62,7 @@ async function save(button) {
     location.assign(response.headers.get("location"));
     await new Promise(() => {}); // Busy until the next page is there.
   } catch (error) {
-    show(Object.assign(notice("error", error.message), { role: "alert" }));
+    showRefusal(error);
   }
 }
 
@@ -132,7 +138,7 @@ if (editor) {
   });
 
   // The browser may have had no room for the draft, or another tab has put its own there.
-  addEventListener("beforeunload", (event) => isChanged() && !isKept() && event.preventDefault());
+  addEventListener("beforeunload", (event) => isChanged() && (isDeleted || !isKept()) && event.preventDefault());
 
   const draft = drafts.get(location.pathname);
   if (draft && !isChanged() && draft.code !== code.value) [code.value, base.value] = [draft.code, draft.base];

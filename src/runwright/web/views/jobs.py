@@ -27,7 +27,8 @@ STATES = {
     "missing_tool": ("can't run", "failed"),
     "sign_in": ("needs a sign-in", "failed"),
     "failing": ("failing", "failed"),
-    "halted": ("paused by failures", "failed"),
+    "halted": ("needs resuming", "failed"),
+    "no_secret": ("refuses deliveries", "failed"),
     "unserved": ("won't fire", "failed"),
     "missed": ("overdue", "failed"),
     "outcome": ("waits for you", "stopped"),
@@ -60,7 +61,7 @@ PHRASES = {
     r"`runwright schedules events \w+` lists the past ones, .* again\.": (
         "Under Events you can have a past one handled again."
     ),
-    r"Change those first, or go on with --force .*": "That is new. Look at the change again.",
+    r"Change those first, or go on with --force .*": "Change those first.",
 }
 
 _RANKS = {name: rank for rank, name in enumerate(STATES)}
