@@ -1,9 +1,11 @@
 """The README's story in each real host, on default settings, with its tool calls counted."""
 
+import json
 import textwrap
 
 import pytest
 
+from tests.hosts.model import Reply
 from tests.hosts.programs import PROGRAMS
 from tests.hosts.support import agent_in
 
@@ -61,3 +63,18 @@ def test_with_no_terminal_the_host_neither_approves_nor_denies(host, tmp_path):
         agent.start("code_run", code=IMPORT + WORK)
         agent.approve_once_told()
         assert agent.result()["result"] == 420 and len(agent.composio.posts) == 1
+
+
+@pytest.mark.slow
+def test_a_task_in_the_background_asks_and_is_not_completed_before_its_answer(tmp_path):
+    with agent_in("claude", tmp_path, interactive=True, settings="task_after = 0.01") as agent:
+        agent.search("run code")
+        agent.start("code_run", code=IMPORT + WORK, wait=5)
+        agent.dialog("Approve slack.slack_post_message?", "Unread invoices: 420 EUR")
+        assert "completed" not in agent.terminal.screen()
+        agent.client.approvals.approve(agent.waiting().id)
+        agent.terminal.press("Escape")
+        assert "moved to the background" in agent.next_turn().result()
+        agent.turn.reply.put(Reply("It is running."))
+        assert "finished" in json.dumps(agent.next_turn().body["messages"][-2:])
+        assert len(agent.composio.posts) == 1
