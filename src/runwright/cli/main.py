@@ -14,6 +14,7 @@ from runwright import __version__
 from runwright.cli import commands
 from runwright.cli.flags import settings_in_help, split_settings
 from runwright.cli.output import print_table
+from runwright.cli.running import loading
 from runwright.errors import InvalidInput, RunwrightError
 
 WORK_FAILED = 1
@@ -41,7 +42,8 @@ class _Commands(TyperGroup):
         names = self.list_commands(ctx)
         if cmd_name not in names:
             ctx.fail(f"No such command {cmd_name!r}. The commands are: {', '.join(names)}.")
-        module = importlib.import_module(f"{commands.__name__}.{cmd_name}")
+        with loading():
+            module = importlib.import_module(f"{commands.__name__}.{cmd_name}")
         for registered in module.command.registered_commands:
             registered.cls = _CommandWithSettings
         command = typer.main.get_command(module.command)
