@@ -7,7 +7,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.saved.support import save
-from tests.support.server import run_cli
+from tests.support.server import eventually, run_cli
 from tests.versions.support import Office
 from tests.web.support import assert_usable, in_both_browsers, runwright_web
 
@@ -42,12 +42,13 @@ async def test_last_nights_failure_is_found_mended_and_nothing_is_sent_twice(
         await expect(tab.locator("#tool-orders")).to_contain_text("Next: in 6 h")
 
         clock.advance(hours=6)
-        await expect(tab.locator(".incident")).to_contain_text("New order 1")
-        (asked,) = await app.approvals.pending_ids("ada")
-        await expect(tab.get_by_role("link", name="Answer")).to_have_attribute(
-            "href", f"/approvals?id={asked}"
-        )
-        run_cli(home, "approvals", "approve", asked, "--always", user="ada")
+        await expect(tab.locator("#needs")).to_contain_text("New order 1")
+        await tab.locator("#needs a[href^='/approvals?id=']").click()
+        await tab.get_by_text("Edit, or allow more").click()
+        await tab.get_by_label("Always allow this tool").check()
+        await tab.locator("form.grant button.primary").click()
+        await eventually(lambda: len(office.posts) == 3)
+        await tab.get_by_role("link", name="runwright: home").click()
         await expect(tab.locator(".incident")).to_contain_text("2: KeyError: 'total'")
         clock.advance(hours=7)
         (incident,) = json.loads(run_cli(home, "status", "--json", user="ada").stdout)["incidents"]
