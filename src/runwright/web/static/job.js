@@ -90,7 +90,7 @@ if (times) {
 
   async function explain() {
     const asked = query();
-    const html = await ask(`/cron?${asked}`).then((response) => response.text(), () => "");
+    const html = await ask(`/cron?${asked}`).then((response) => response.text()).catch(() => "");
     if (asked === query()) times.replaceChildren(parse(html));
   }
 
