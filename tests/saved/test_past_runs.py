@@ -176,7 +176,9 @@ async def test_an_agent_and_a_person_test_a_file(app, shop, home, tmp_path):
     await save(app, "orders", ORDERS)
     arguments = {"orders": [{"id": 1, "title": "a"}]}
     failed = await run(app, "orders", **arguments)
-    async with serve(home, confirm="writes", user="ada") as agent:
+    async with serve(
+        home, pass_env="BOT", env={"BOT": "passed-7f3a9c21"}, confirm="writes", user="ada"
+    ) as agent:
         now = await agent.call("tool_test", name="orders", code=MENDED, arguments=arguments)
         write = {"server": "shop", "tool": "post", "arguments": {"channel": "#a", "text": "1: a"}}
         assert (now["success"], now["writes"], now["problems"]) == (True, [write], [])
@@ -187,8 +189,11 @@ async def test_an_agent_and_a_person_test_a_file(app, shop, home, tmp_path):
         large = await agent.call("tool_test", name="orders", arguments=many)
         assert len(json.dumps(large)) < app.settings.result_limit and large["writes"]
         assert "of the 30 in writes fit" in large["notes"][-1]
-        await app.saved.set_state("ada", "orders", {"access_token": "hush", "count": 1})
+        await app.saved.set_state(
+            "ada", "orders", {"access_token": "hush", "count": 1, "last": "passed-7f3a9c21"}
+        )
         state = (await agent.call("tool_get", name="orders"))["state"]
+        assert "passed-" not in state.pop("last")
         assert state == {"access_token": "[redacted]", "count": 1}
 
     (file := tmp_path / "orders.py").write_text(MENDED)

@@ -1,7 +1,7 @@
 """All that it takes to understand and mend a tool, and how to cut that down to a size."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -76,16 +76,16 @@ class ToolOverview(_OverviewModel):
     """Newest first."""
     notes: list[str] = OMIT_IF_EMPTY
 
-    def fitted(self, limit: int) -> "ToolOverview":
+    def fitted(self, limit: int, pass_env: Sequence[str] = ()) -> "ToolOverview":
         """Returns a copy whose JSON has at most `limit` characters, with its state redacted."""
-        for each in self._ever_smaller():
+        for each in self._ever_smaller(Redactor(pass_env)):
             if len(to_json(each).decode()) <= limit:
                 break
         return each
 
-    def _ever_smaller(self) -> Iterator["ToolOverview"]:
+    def _ever_smaller(self, redact: Redactor) -> Iterator["ToolOverview"]:
         whole = json.loads(json.dumps(self.model_dump(), default=str))
-        whole["state"] = Redactor(())(whole["state"])
+        whole["state"] = redact(whole["state"])
         note = f"The code is too long for this result. Read runwright://saved/{self.name}."
         without_code = {"code": None, "notes": [note], "signature": _clipped(self.signature, 500)}
         for fields in (whole, whole | without_code):

@@ -198,7 +198,7 @@ async def tool_get(call: Call, arguments: ToolRef) -> ToolOverview | ResultOrWai
     if not arguments.name:
         raise InvalidInput("Give a saved tool's name, or a firing's run_id.")
     found = await call.app.saved.overview(call.user, arguments.name, arguments.version)
-    return found.fitted(call.app.settings.result_limit)
+    return found.fitted(call.app.settings.result_limit, call.app.settings.pass_env)
 
 
 @toolset.tool(read_only=True, open_world=True)
