@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
 from playwright.async_api import expect
 
 from tests.openapi.support import operation, parameter, spec
-from tests.tools.support import puppet, write_config
+from tests.support.npm import program
+from tests.tools.support import free_port, listening, puppet, write_config
 from tests.web.support import assert_usable, in_both_browsers
 from tests.web.test_approvals_page import site  # noqa: F401
 
@@ -72,3 +74,27 @@ async def test_a_server_that_stays_silent_is_started_anew(make_app, home):
     states = [(await toolbox.servers(fresh=True))[0].state for _ in range(2)]
     assert states == ["not_answering", "ready"]
     assert (await toolbox.call("shop", "pid", {}))["data"][0] != pid
+
+
+@pytest.mark.slow
+async def test_a_look_at_the_page_finds_that_a_remote_server_has_ended(app, site, tab, home):  # noqa: F811
+    command = [*program("@modelcontextprotocol/server-everything"), "streamableHttp"]
+    with listening(command, port := free_port()):
+        write_config(home, far={"url": f"http://127.0.0.1:{port}/mcp"})
+        await tab.goto(site[1])
+        await tab.goto(f"{site[0]}/tools")
+        await expect(tab.locator("#server-far .state")).to_have_text("ready")
+    await tab.reload()
+    await expect(tab.locator("#server-far .state")).to_have_text(re.compile("failed|stopped"))
+
+
+async def test_the_record_has_a_reason_without_credentials_or_refused_arguments(app, home):
+    strict = {"name": "count", "inputSchema": {"properties": {"n": {"type": "integer"}}}}
+    write_config(home, shop=puppet(tools=["raw", strict]))
+    toolbox = app.tools.for_user("ada")
+    said = {"type": "text", "text": "Refused for token=abc123 " + "x" * 9000}
+    await toolbox.call("shop", "raw", {"result": {"isError": True, "content": [said]}})
+    await toolbox.call("shop", "count", {"n": "a private word"})
+    refused, failed = await toolbox.calls()
+    assert (refused.error_code, refused.error) == ("invalid_input", None)
+    assert failed.error.startswith("Refused for token=[redacted] x") and len(failed.error) == 500

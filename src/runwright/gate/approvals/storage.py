@@ -58,11 +58,10 @@ _DUE = _NAMED.where(~_PENDING | (_A.expires_at <= bindparam("at")))
 _BY_ID = update(approvals).where(_A.id == bindparam("approval"))
 _ANY_OF_RUN = select(_A.id).where(_A.run_id == bindparam("run"), _UNSENT).limit(1)
 _COUNT = select(func.count()).where(_MINE, _PENDING)
-_OUTLINE = (
-    select(*_A["id", "state", "process", "expires_at", "scopes", "was_shown"])
-    .where(_MINE, _UNSENT)
-    .order_by(_A.created_at)
-)
+# With an ORDER BY, SQLite would read all of the user's approvals through the index on their time.
+_OUTLINE = select(
+    *_A["id", "state", "process", "created_at", "expires_at", "scopes", "was_shown"]
+).where(_MINE, _UNSENT)
 _OF_TOOL = (_R.server == bindparam("of")) & (_R.tool == bindparam("named"))
 _RULES = select(approval_rules).where(
     _R.owner == bindparam("user"), _OF_TOOL, _R.schedule_id.is_(None)
@@ -316,7 +315,7 @@ def only_reads(connection: Connection, user: str, server: str, tool: str) -> boo
 
 def outline(connection: Connection, user: str) -> Sequence[StoredRow]:
     """Lists the pending and the unused approved approvals, oldest first, without arguments."""
-    return connection.execute(_OUTLINE, {"user": user}).all()
+    return sorted(connection.execute(_OUTLINE, {"user": user}), key=lambda row: row.created_at)
 
 
 def named(connection: Connection, user: str, ids: Sequence[str]) -> list[Approval]:
