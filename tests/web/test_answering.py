@@ -209,6 +209,22 @@ async def test_one_users_tab_does_nothing_for_the_next(app, site, tab):  # noqa:
     assert not await app.runs.recent("alice")
 
 
+async def test_the_home_page_answers_only_what_it_shows_whole(app, site, tab, home):  # noqa: F811
+    shop, sending = Shop(home), [call(app, channel="#sales", text="Order 7:\n12.50 EUR")]
+    await waiting(app)
+    sending.append(call(app, channel="#sales", text="A long report. " * 50))
+    _, long = await waiting(app, 2)
+    await tab.goto(site[1])
+    await assert_usable(tab)
+    await tab.get_by_role("button", name="Approve").click()
+    await expect(card(tab, long).get_by_role("link", name="Answer")).to_be_visible()
+    await expect(tab.get_by_role("button", name="Approve")).to_be_hidden()
+    await expect(tab).to_have_url(f"{site[0]}/")
+    await answer(app, long, approve=False)
+    await asyncio.gather(*sending)
+    assert shop.posts == ["Order 7:\n12.50 EUR"]
+
+
 def shown(parts):
     """The values that a card shows, and for each that differs its two texts."""
     for part in parts:

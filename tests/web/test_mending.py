@@ -42,7 +42,7 @@ async def test_last_nights_failure_is_found_mended_and_nothing_is_sent_twice(
         await expect(tab.locator("#tool-orders")).to_contain_text("Next: in 6 h")
 
         clock.advance(hours=6)
-        await expect(tab.locator(".incident")).to_contain_text("New order 1")
+        await expect(tab.locator("[data-approval]")).to_contain_text("New order 1")
         (asked,) = await app.approvals.pending_ids("ada")
         await expect(tab.get_by_role("link", name="Answer")).to_have_attribute(
             "href", f"/approvals?id={asked}"

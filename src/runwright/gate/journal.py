@@ -124,10 +124,11 @@ class Journal:
             raise InvalidInput(f"Give a limit from 1 to {MAX_PAGE:,}.")
         await self._write_unwritten()
         started_at = tool_calls.c.started_at
-        wanted = tool_calls.c.repeats.is_(None) & (started_at >= now() - self._keep)
+        wanted = (tool_calls.c.owner == self.user) & tool_calls.c.repeats.is_(None)
+        wanted &= started_at >= now() - self._keep
         if before:
             wanted &= started_at < before
-        return [*(await self.db.read(read_calls, self.user, wanted, limit)).values()]
+        return [*(await self.db.read(read_calls, wanted, limit)).values()]
 
     async def of_runs(
         self, run_ids: Sequence[str], *, shorten: Shorten, fence: Fence | None = None
@@ -438,14 +439,16 @@ _DROP_CARRIED = delete(carried_writes).where(
 
 
 def read_calls(
-    connection: Connection, user: str, which: ColumnElement[bool], limit: int | None = None
+    connection: Connection, which: ColumnElement[bool], limit: int | None = None
 ) -> dict[str, CallRecord]:
-    """Reads calls for the record, newest first, by their ids."""
+    """Reads calls for the record, by their ids. With a limit, those are the newest, in order."""
     columns = (tool_calls.c[name] for name in CallRecord.model_fields if name != "error")
     of_failure = case((tool_calls.c.outcome != "ok", tool_calls.c.detail)).label("detail")
-    query = select(tool_calls.c.id, *columns, of_failure).where(tool_calls.c.owner == user, which)
+    query = select(tool_calls.c.id, *columns, of_failure).where(which)
+    if limit:
+        query = query.order_by(tool_calls.c.started_at.desc()).limit(limit)
     calls = {}
-    for row in connection.execute(query.order_by(tool_calls.c.started_at.desc()).limit(limit)):
+    for row in connection.execute(query):
         error = json.loads(row.detail or "{}").get("error")
         reason = error and without_surrogates(error[:LONGEST_REASON])
         calls[row.id] = CallRecord(**row._asdict(), error=reason)

@@ -124,7 +124,7 @@ class TraceStage:
             result = await self.next(effect)
             status = result.get("status")
             span.set({"runwright.outcome": result["outcome"], "http.response.status_code": status})
-            span.fail(result["error_code"])
+            span.fail(result.get("error_code"))  # A result that 0.1.0 stored has none.
             return result
 
 

@@ -126,7 +126,7 @@ async def show(
     for label, value in (("Edited", approval.edited), ("Reason", approval.reason)):
         if value is not None:
             print(f"{label}: {display.as_json(value)}")
-    for call in (await app.approvals.calls_of(approval.user, [approval])).values():
+    for call in (await app.approvals.calls_of([approval])).values():
         print(display.on_one_line(f"Outcome: {call.outcome}. {call.error or ''}".rstrip(" .")))
 
 

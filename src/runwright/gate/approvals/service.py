@@ -121,11 +121,11 @@ class Approvals:
         await self._current(user)
         return await self._db.read(storage.latest, user, limit, ended, before)
 
-    async def calls_of(self, user: str, approvals: Sequence[Approval]) -> dict[str, CallRecord]:
+    async def calls_of(self, approvals: Sequence[Approval]) -> dict[str, CallRecord]:
         """Returns the calls that approvals have let out, by the ids of those approvals."""
         sent = (a for a in approvals if a.state == "approved" and a.kind in ("call", "repeat"))
         ids = {each.call_id: each.id for each in sent if each.call_id}
-        calls = await self._db.read(read_calls, user, tool_calls.c.id.in_(ids)) if ids else {}
+        calls = await self._db.read(read_calls, tool_calls.c.id.in_(ids)) if ids else {}
         return {ids[call_id]: call for call_id, call in calls.items()}
 
     def changes(self, user: str, every: float = 5) -> AsyncIterator[None]:

@@ -52,7 +52,10 @@ _PENDING = _A.state == "pending"
 _UNSENT = _A.state.in_(["pending", "approved"]) & _A.call_id.is_(None)
 IS_OPEN = _A.call_id.is_(None) & (_A.state != "withdrawn")
 
-_NAMED = select(approvals).where(_MINE, _A.id.in_(bindparam("ids", expanding=True)))
+# The owner is compared as an expression, or SQLite would prefer its index to that of many ids.
+_NAMED = select(approvals).where(
+    _A.owner.concat("") == bindparam("user"), _A.id.in_(bindparam("ids", expanding=True))
+)
 _LOCKED = _NAMED.order_by(_A.id).with_for_update()
 _DUE = _NAMED.where(~_PENDING | (_A.expires_at <= bindparam("at")))
 _BY_ID = update(approvals).where(_A.id == bindparam("approval"))

@@ -62,12 +62,12 @@ async def show(visit: Visit) -> Response:
     shared = {"waiting_ids": ids, "can_approve": await visit.site.access.can_approve(visit.request)}
     if wanted.id:
         approval = await approvals.get(user, wanted.id)
-        call = (await approvals.calls_of(user, [approval])).get(approval.id)
+        call = (await approvals.calls_of([approval])).get(approval.id)
         return await visit.page("approval.html", approval=approval, call=call, **shared)
     ended = await approvals.latest(user, ANSWERED_SHOWN + 1, ended=True, before=wanted.before)
     shared |= {
         "ended": ended[:ANSWERED_SHOWN],
-        "calls": await approvals.calls_of(user, ended),
+        "calls": await approvals.calls_of(ended),
         "has_more": len(ended) > ANSWERED_SHOWN,
         "before": wanted.before,
     }
