@@ -44,7 +44,7 @@ async def test_last_nights_failure_is_found_mended_and_nothing_is_sent_twice(
         clock.advance(hours=6)
         await expect(tab.locator("[data-approval]")).to_contain_text("New order 1")
         (asked,) = await app.approvals.pending_ids("ada")
-        await expect(tab.get_by_role("link", name="Answer")).to_have_attribute(
+        await expect(tab.get_by_role("link", name="More choices")).to_have_attribute(
             "href", f"/approvals?id={asked}"
         )
         run_cli(home, "approvals", "approve", asked, "--always", user="ada")
