@@ -123,7 +123,7 @@ async def main() -> None:
     warned = state.setdefault("warned", [])
     for part in await get("stock"):
         if part["id"] not in warned:
-            await job.notify(words(f"{part['id']}-warn has {part['amount']} left"))
+            await job.notify(f"{part['id']}-warn has {part['amount']} left")
             go_on()
             warned.append(part["id"])
 """

@@ -119,7 +119,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_response(status)
             self.send_header("Content-Length", str(len(body)))
             if status == 429:
-                self.send_header("Retry-After", "1800")
+                self.send_header("Retry-After", "7200")
             self.end_headers()
             self.wfile.write(body)
 

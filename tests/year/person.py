@@ -58,7 +58,7 @@ class Person:
         return any(a <= end and b > start for each in subjects for a, b in self._known[each])
 
     def save_version(self, name, has_bug=False):
-        """Every version words its writes anew."""
+        """Every version words its writes anew, except `job.notify`, whose new text is new."""
         self._forms[name] += 1
         self._machine.save(name, self._forms[name], has_bug)
 

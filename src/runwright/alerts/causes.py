@@ -31,6 +31,8 @@ from runwright.store.tables.tools import tool_calls
 SETTLING = timedelta(seconds=3)
 """How long an approval is left alone, in which a dialog or a prompt may open for it."""
 ANSWERING = timedelta(minutes=2)
+QUIET_RETRY = timedelta(minutes=5)
+"""A first failure is told at once if a server's Retry-After puts its retry off for longer."""
 FAILURES_FOR_WEBHOOK = 3
 FAILURES_OF_CHANNEL = 10
 CHANNEL_IN_USE = timedelta(minutes=5)
@@ -137,7 +139,7 @@ def _failures(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cau
     refusals = _refusals(connection, mine)
     columns = _S["id", "owner", "tool", "problem", "failures", "is_paused", "retry_at", "cron"]
     query = (
-        select(*columns, runs.c.id.label("run_id"), *runs.c["finished_at", "error_code"])
+        select(*columns, runs.c.id.label("run_id"), *runs.c["finished_at", "error_code", "spec"])
         .select_from(schedules.outerjoin(runs, runs.c.id == LAST_FIRING))
         .where(mine, _S.problem.is_not(None) | _S.id.in_(refusals))
         .order_by(_S.created_at)
@@ -163,13 +165,16 @@ def _failures(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cau
             kind, fix = "paused", f"{fix} Then `runwright schedules resume {row.id}`."
         elif row.retry_at:
             fix += " It is tried again by itself."
+        is_retried_soon = row.retry_at and row.retry_at <= (row.finished_at or now()) + QUIET_RETRY
+        was_retry = row.failures and row.spec and row.spec.get("started_by") == "retry"
+        has_given_up = row.is_paused or (was_retry and not row.retry_at)
         yield Cause(
             *(row.owner, f"firing {row.id}", kind, row.tool, detail, fix),
             since=row.finished_at or now(),
             schedule_id=row.id,
             run_id=row.run_id,
-            may_pass=row.failures == 1 and row.retry_at is not None and not row.is_paused,
-            changed_at=row.finished_at if row.is_paused else None,
+            may_pass=bool(row.failures == 1 and is_retried_soon and not row.is_paused),
+            changed_at=row.finished_at if has_given_up else None,
             event=_failure_event(row),
         )
 

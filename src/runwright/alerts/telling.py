@@ -39,6 +39,8 @@ SHORTEST_HIDDEN = 6
 MOST_CALLS_HIDDEN = 20
 FAILURES = ("failing", "paused", "sign_in")
 QUESTIONS = ("approval", "outcome")
+NEED_A_MEND = ("sign_in", "missing_tool", "arguments")
+"""The kinds that no retry mends. An open incident that becomes one of them is told again."""
 
 _I = incidents.c
 
@@ -67,7 +69,7 @@ def reconcile(connection: Connection, causes: Sequence[Cause]) -> list[Cause]:
         if _has_passed(cause.grace, row.opened_at):
             lasting.append(cause)
         changes: JsonObject = {}
-        if row.kind != cause.kind:
+        if _has_new_kind(row, cause):
             changes |= {"kind": cause.kind, "title": cause.title}
         event = cause.event
         if event and event.name != row.event and _post(connection, cause.user, event):
@@ -101,10 +103,17 @@ def _has_passed(delay: timedelta, moment: datetime) -> bool:
     return abs(now() - moment) >= delay  # The clock may also have been set back.
 
 
+def _has_new_kind(row: StoredRow, cause: Cause) -> bool:
+    """A key that was refused stays the cause, so that an outage in between is no news."""
+    return row.kind != cause.kind and (row.kind, cause.kind) != ("sign_in", "failing")
+
+
 def _is_due(connection: Connection, row: StoredRow, cause: Cause) -> bool:
     if cause.may_pass:
         return False
     if row.told_at:
+        if cause.kind in NEED_A_MEND and _has_new_kind(row, cause):
+            return True
         delay = MORE_APPROVALS_DELAY if cause.waiting else timedelta()
         is_worse = cause.changed_at is not None and row.told_at < cause.changed_at <= now()
         return _has_passed(delay if is_worse else DAY, row.told_at)
