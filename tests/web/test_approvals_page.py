@@ -16,7 +16,7 @@ from tests.approvals.support import Shop, answer, call, post, start_plan, waitin
 from tests.approvals.test_repeats import both_questions
 from tests.saved.support import data
 from tests.tools.support import real, write_config
-from tests.web.support import assert_usable
+from tests.web.support import assert_usable, in_both_browsers
 
 pytestmark = pytest.mark.anyio
 
@@ -81,6 +81,7 @@ async def test_a_person_reads_edits_denies_and_allows(app, site, tab, home):
     await expect(tab.get_by_text("approved by ada (page)")).to_be_visible()
 
 
+@in_both_browsers
 async def test_a_repeat_is_shown_beside_the_earlier_call(app, make_app, site, tab, home):
     shop, worker = Shop(home), make_app(confirm="off", replay_wait=0.05)
     sending, *_ = await both_questions(worker)
@@ -125,6 +126,7 @@ async def test_a_cell_that_waits_says_so_and_leads_to_its_approval(app, site, ta
 
 
 @pytest.mark.slow
+@in_both_browsers
 async def test_a_servers_question_is_a_form(app, site, tab, home):
     write_config(home, everything=real("everything", readOnlyTools=["*"]))
     asking = app.tools.for_user("ada").call("everything", "trigger-elicitation-request", {})
@@ -134,6 +136,7 @@ async def test_a_servers_question_is_a_form(app, site, tab, home):
     await tab.get_by_role("link", name="Approvals 1").click()
     await tab.get_by_label("Your full, legal name").fill("Ada")
     await tab.get_by_label("Piano").check()
+    await assert_usable(tab)
     await tab.get_by_role("button", name="Send the reply").click()
     assert (await asking)["successful"]
     reply = (await app.approvals.get("ada", asked.id)).edited
