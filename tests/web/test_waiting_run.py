@@ -1,4 +1,4 @@
-"""A run that waits for a person is cancelled on its page."""
+"""Runs that wait, for their turn and for a person, are cancelled on their pages."""
 
 import gc
 
@@ -20,14 +20,18 @@ async def test_cancelling_a_waiting_run_logs_no_error(make_app, home, tab, caplo
     shop, app = Shop(home), make_app(user="ada", port=0)
     code = f"from sandbox_py import call_tool\nasync def main(): await {post('hi')}"
     await save(app, "greet", code, "ada", uses=["shop.post"])
-    run_id = await app.saved.start("ada", "greet", {})
+    asking = await app.saved.start("ada", "greet", {})
     await waiting(app)
+    behind = await app.saved.start("ada", "greet", {})
+    await app.runs.wait("ada", behind, while_in=("queued", "running"))
     site = Site(app, is_local=True)
     async with listening(web_page(site), app.settings) as url:
         await tab.goto(url + await site.access.new_link())
-        await tab.goto(f"{url}/runs/{run_id}")
-        await tab.get_by_role("button", name="Cancel the run").click()
-        await expect(tab.locator("#status")).to_have_text("canceled")
+        for run_id in (behind, asking):
+            page = await tab.context.new_page()
+            await page.goto(f"{url}/runs/{run_id}")
+            await page.get_by_role("button", name="Cancel the run").click()
+            await expect(page.locator("#status")).to_have_text("canceled")
     await app.aclose()
     gc.collect()  # An overlooked error is logged when its future is freed.
     assert not shop.posts
