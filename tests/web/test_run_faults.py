@@ -239,6 +239,8 @@ async def test_a_question_waits_and_its_task_is_run_again_afresh(tab, server, mo
     models.queue(Answer.call("ask_user", question="Which orchard?"))
     await start_run(tab, server, "Count the medlars", "agent")
     await expect(tab.locator("#status")).to_have_text("asked a question")
+    await tab.goto(server.url)
+    await expect(tab.locator("main")).to_contain_text("Which orchard?")
     await expect(await listed("status=failed")).to_have_count(0)
     await (await listed("status=waiting&q=medlars")).click()
     models.queue(Answer.call("ask_user", question="Ripe ones too?"))

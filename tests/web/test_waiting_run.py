@@ -1,10 +1,13 @@
 """Runs that wait, for their turn and for a person, are cancelled on their pages."""
 
+import asyncio
 import gc
+import threading
 
 import pytest
 from playwright.async_api import expect
 
+from runwright.errors import Conflict
 from runwright.server.http.listener import listening
 from runwright.web.application import web_page
 from runwright.web.site import Site
@@ -35,4 +38,24 @@ async def test_cancelling_a_waiting_run_logs_no_error(make_app, home, tab, caplo
     await app.aclose()
     gc.collect()  # An overlooked error is logged when its future is freed.
     assert not shop.posts
+    assert not [each.message for each in caplog.records if each.levelname == "ERROR"]
+
+
+async def test_a_write_that_fails_after_its_caller_was_cancelled_logs_no_error(make_app, caplog):
+    """A cancelled run meets this only by chance, so the order is forced here."""
+    db, begun, cancelled = make_app().db, threading.Event(), threading.Event()
+
+    def refused(_connection):
+        begun.set()
+        cancelled.wait()
+        raise Conflict("Too late")
+
+    writing = asyncio.create_task(db.write(refused))
+    await asyncio.to_thread(begun.wait)
+    writing.cancel()
+    await asyncio.wait([writing])
+    del writing
+    cancelled.set()
+    await db.write(lambda _connection: None)
+    gc.collect()
     assert not [each.message for each in caplog.records if each.levelname == "ERROR"]
