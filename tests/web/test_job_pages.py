@@ -170,8 +170,11 @@ async def test_a_failure_is_told_at_once_and_goes_with_a_success(tab, job):
     await press(tab, "Fire now")
     await expect(tab.locator("#result")).to_contain_text("7")
     await follow(tab, "job")
-    await expect(state).to_have_text("paused")
+    await expect(tab.locator(".schedule")).to_contain_text("Its last firing succeeded")
     await expect(tab.locator(".schedule")).not_to_contain_text("no such order")
+    await tab.goto(job.url)
+    await press(tab, "Resume")
+    await expect(state).to_have_text("scheduled")
     await tab.goto(job.url)
     await expect(tab.locator("#verdict")).to_have_text("Everything is all right")
 
