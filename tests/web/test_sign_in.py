@@ -219,7 +219,7 @@ async def test_a_link_leads_through_sign_in_to_the_approval_that_an_agent_cannot
     ):
         agent = Session(client)
         code = 'def main():\n    """Answer."""\n    return 42'
-        waiting = await agent.call("tool_save", name="answer", code=code, wait=0)
+        waiting = await agent.call("tool_save", name="answer", code=code)
         assert f"{server.url}/approvals" in json.dumps(waiting)
         link = f"{server.url}/approvals?id={waiting['approvals'][0]['id']}"
         await tab.goto(link)
