@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 from typing import Any, Concatenate
 
 import typer
+from pydantic import BaseModel
 
 from runwright import tracing
 from runwright.app import App
@@ -69,11 +70,18 @@ def blocking_settings(context: typer.Context) -> Settings:
 
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    """Pause garbage collection during heavy imports, and exempt their objects from it later."""
+    """Makes heavy imports quicker, and exempts their objects from garbage collection.
+
+    The models that they define get their validators on first use. The MCP SDK has hundreds, of
+    which a process needs a few.
+    """
+    usual = BaseModel.model_config
+    BaseModel.model_config = usual | {"defer_build": True}
     gc.disable()
     try:
         yield
     finally:
+        BaseModel.model_config = usual
         gc.freeze()
         gc.enable()
 

@@ -49,6 +49,8 @@ MOST_KEPT_READS = 32 * MIB
 NOT_KEPT = "The reply was too large to keep, so its data is missing here."
 BATCH_SECONDS = 0.02
 """How long rows gather for one transaction, which costs more than a quick call does."""
+READS_BATCH_SECONDS = 0.1
+"""How long they gather while all are of reads."""
 CLOSE_SECONDS = 5
 NO_CONSENT = Consent()
 
@@ -92,6 +94,7 @@ class Journal:
         self.redact = redact
         self._unwritten: dict[str, JsonObject] = {}
         self._writing = asyncio.Lock()
+        self._is_urgent = asyncio.Event()
         self._writer: asyncio.Task[None] | None = None
 
     async def record(self, effect: Effect, send: Stage) -> ToolResult:
@@ -140,6 +143,7 @@ class Journal:
     async def aclose(self) -> None:
         """Waits briefly for unwritten rows to be stored, and then gives them up."""
         if self._writer:
+            self._is_urgent.set()
             await asyncio.wait([self._writer], timeout=CLOSE_SECONDS)
             self._writer.cancel()
 
@@ -199,11 +203,17 @@ class Journal:
 
     def store_later(self, row: JsonObject) -> None:
         self._unwritten[row["id"]] = row
+        if not row["read_only"]:
+            self._is_urgent.set()
         if self._writer is None or self._writer.done():
             self._writer = asyncio.create_task(self._keep_writing())
 
     async def _keep_writing(self) -> None:
         while self._unwritten:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(READS_BATCH_SECONDS):
+                    await self._is_urgent.wait()
+            self._is_urgent.clear()
             await self._write_unwritten()
             await asyncio.sleep(BATCH_SECONDS)
 

@@ -13,7 +13,6 @@ from runwright.errors import DatabaseDown, NotFound, Unavailable
 from runwright.names import python_names
 from runwright.rights import TOOL_CONFIG, Rights
 from runwright.settings.approvals import GateSettings
-from runwright.settings.secrets import stored_secrets
 from runwright.tools.server import Server, suggestion
 from runwright.tools.source import SAVED, AskPerson, ToolSource
 
@@ -44,7 +43,6 @@ class UserServers:
         self._saved = saved
         self._ask = ask
         self._entries: dict[str, ServerEntry] | None = None
-        self._secrets: object = None
         self._servers: dict[str, Server] = {}
         self._closing = TaskSet()
         self._closed = False
@@ -81,6 +79,8 @@ class UserServers:
 
     def check_source(self, server: Server, rights: Rights) -> None:
         """Raises if the server comes from a config file or provider that the work wasn't given."""
+        if rights is self._rights:
+            return
         changed = set(self._rights.differs_from(rights))
         if server.name in (self._entries or {}):
             changed &= {"mcp_config"}
@@ -103,9 +103,8 @@ class UserServers:
     def _current(self) -> dict[str, Server]:
         if self._closed:
             raise Unavailable("runwright is shutting down.")
-        entries, secrets = self._config().entries(), stored_secrets(self._settings.home)
-        if entries is not self._entries or secrets is not self._secrets:
-            self._secrets = secrets  # One of them may be Composio's key.
+        # They also change with the home's secrets, one of which may be Composio's key.
+        if (entries := self._config().entries()) is not self._entries:
             self._update(entries)
         return self._servers
 

@@ -32,8 +32,10 @@ class Link:
     def __init__(self, message_limit: int) -> None:
         self._pid = os.getpid()
         self._limit = message_limit
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, os.dup(CHANNEL))
-        self._lines = open(self._socket.fileno(), "rb", closefd=False)  # noqa: SIM115
+        self._descriptor = os.dup(CHANNEL)
+        """Event loops get this. They would describe a socket in an error that they then catch."""
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, self._descriptor)
+        self._lines = open(self._descriptor, "rb", closefd=False)  # noqa: SIM115
         self._sending = threading.Lock()
         self._reading = threading.Lock()
         self._has_listener = False
@@ -87,7 +89,7 @@ class Link:
         try:
             return await self._read_on(loop, self._request(method, params))
         except asyncio.CancelledError:
-            loop.remove_reader(self._socket)
+            loop.remove_reader(self._descriptor)
             self._listen_in_background()
             raise
 
@@ -123,7 +125,7 @@ class Link:
         """Returns a future of `loop` for the answer, which the loop reads unless a thread does."""
 
         def read() -> None:
-            loop.remove_reader(self._socket)
+            loop.remove_reader(self._descriptor)
             if not self._has_listener:
                 self._read_until(answer)
 
@@ -145,7 +147,7 @@ class Link:
 
         arrival = loop.create_future()
         if not self._has_listener:
-            loop.add_reader(self._socket, read)
+            loop.add_reader(self._descriptor, read)
         answer.add_done_callback(on_answer)
         return arrival
 

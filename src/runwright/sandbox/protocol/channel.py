@@ -27,7 +27,11 @@ class Channel:
         self._socket.setblocking(False)
         self.guest_end = guest_end.detach()
         self._limit = message_limit
+        self._loop = asyncio.get_running_loop()
         self._unread = bytearray()
+        self._arrival: asyncio.Future[bool] | None = None
+        """Gets whether more was read. It is None while the loop doesn't watch the socket."""
+        self._is_closed = False
         self._sending = asyncio.Lock()
         self._calls: dict[asyncio.Task[None], Callable[[], None]] = {}
         self._room = Slots(CALLS_IN_FLIGHT, CALLS_WAITING)
@@ -36,22 +40,20 @@ class Channel:
         line = json.dumps(message).encode() + b"\n"
         async with self._sending:
             with suppress(OSError):  # A guest that has died shows in `receive`.
-                await asyncio.get_running_loop().sock_sendall(self._socket, line)
+                await self._loop.sock_sendall(self._socket, line)
 
     async def receive(self) -> tuple[Message, int] | None:
         """Returns the next message and its size, or None when the guest has gone."""
         searched = 0
         while (end := self._unread.find(b"\n", searched)) < 0 and len(self._unread) <= self._limit:
             searched = len(self._unread)
-            try:
-                data = await asyncio.get_running_loop().sock_recv(self._socket, READ_BYTES)
-            except OSError:
+            if self._is_closed:
                 return None
-            if not data:
+            if self._arrival is None:
+                self._loop.add_reader(self._socket.fileno(), self._read)
+            self._arrival = self._loop.create_future()
+            if not await self._arrival:
                 return None
-            self._unread += data
-            if len(data) == READ_BYTES:
-                await asyncio.sleep(0)  # A flood must not starve the event loop.
         if not 0 <= end <= self._limit:
             raise BrokenProtocol(f"a message of more than {self._limit:,} bytes")
         line = bytes(self._unread[:end])
@@ -80,12 +82,35 @@ class Channel:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
+        self._is_closed = True
         self.hang_up()
+        self._stop_reading()
         if self._calls:  # The calls may still have the socket registered with the loop.
             closing = asyncio.gather(*self._calls, return_exceptions=True)
             closing.add_done_callback(lambda _: self._socket.close())
         else:
             self._socket.close()
+
+    def _read(self) -> None:
+        """Reads a piece if `receive` waits. Unlike with `sock_recv`, the socket stays watched."""
+        if self._arrival is None or self._arrival.done():
+            self._stop_reading()
+            return
+        try:
+            data = self._socket.recv(READ_BYTES)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        self._unread += data
+        self._arrival.set_result(bool(data))
+
+    def _stop_reading(self) -> None:
+        if (arrival := self._arrival) is not None:
+            self._loop.remove_reader(self._socket.fileno())
+            self._arrival = None
+            if not arrival.done():
+                arrival.set_result(False)
 
     async def _reply(self, call: BrokerCall, requests: RequestHandler) -> None:
         try:

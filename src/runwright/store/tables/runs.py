@@ -11,7 +11,6 @@ from sqlalchemy import (
     Integer,
     Table,
     false,
-    text,
 )
 
 from runwright.store.schema import Label, Timestamp, Verbatim, metadata, owner_column
@@ -70,12 +69,8 @@ runs = Table(
     Index(None, "owner", "parent_id", "created_at"),
     Index(None, "owner", "parent_id", "is_folded", "created_at"),
     Index(None, "status", "owner", "parent_id", "created_at"),
-    Index(
-        None,
-        *("question", "owner", "parent_id", "created_at"),
-        sqlite_where=text("question IS NOT NULL"),
-        postgresql_where=text("question IS NOT NULL"),
-    ),
+    # Its migration limits this to rows with a question. Saying so here would load both dialects.
+    Index(None, "question", "owner", "parent_id", "created_at"),
 )
 # Unlike `=`, `parent_id IS NULL` doesn't let Postgres take the order from the rest of an index.
 NEWEST_FIRST = (runs.c.parent_id.desc(), runs.c.created_at.desc())

@@ -91,7 +91,10 @@ class KernelProcess:
         with suppress(Exception):
             manager = TransformerManager()  # type: ignore[no-untyped-call]
             source = manager.transform_cell("print(1 + 0)")
+            self._shell.prefilter_manager.prefilter_lines(source)
+            self._shell.should_run_async(source, transformed_cell=source)
             compile(ast.parse(source), "rehearsal", "exec")
+            self._variables.describe_last_cell()
             self._link.encode("done", exit_code=0)
 
     def _on_exit(self, order: dict[str, Any]) -> None:

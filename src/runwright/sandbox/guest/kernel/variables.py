@@ -78,6 +78,15 @@ class VariableStore:
         self._cells.add(name)
         self._write_last_cell()
 
+    def describe_last_cell(self) -> bytes:
+        """Returns the line that the file `last-cell` holds."""
+        line = {
+            "serial": self._serial,
+            "execution_count": self._shell.execution_count,
+            "names": list(self._variables()),
+        }
+        return json.dumps(line).encode() + b"\n"
+
     def save(
         self, taken_ns: int, started: float, skipped: set[str], on_progress: Callable[[str], None]
     ) -> None:
@@ -230,16 +239,12 @@ class VariableStore:
                 getattr(importlib.import_module(name), GENERATORS[name][1])(pickle.loads(pickled))
 
     def _write_last_cell(self) -> None:
-        line = {
-            "serial": self._serial,
-            "execution_count": self._shell.execution_count,
-            "names": list(self._variables()),
-        }
+        line = self.describe_last_cell()
         # The file is overwritten in place, which is much quicker than replacing it.
         with suppress(OSError):
             descriptor = os.open(self._folder / "last-cell", os.O_WRONLY | os.O_CREAT, 0o600)
             try:
-                os.write(descriptor, json.dumps(line).encode() + b"\n")
+                os.write(descriptor, line)
             finally:
                 os.close(descriptor)
 

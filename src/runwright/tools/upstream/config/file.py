@@ -50,8 +50,8 @@ class ConfigFile:
                     f"Can't read the MCP config {self._path}: {error.strerror}. "
                     "Name your config file with --mcp-config or RUNWRIGHT_MCP_CONFIG."
                 ) from None
-            if self._version:
-                self._entries, self._version = {}, None
+            if self._version or secrets is not self._secrets:
+                self._entries, self._version, self._secrets = {}, None, secrets
         return self._entries
 
     def entry(self, user: str, name: str) -> ServerEntry:
