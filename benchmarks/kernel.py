@@ -15,16 +15,22 @@ import psutil
 from benchmarks.harness import jupyter
 from benchmarks.harness.rows import Row, within
 from benchmarks.harness.stdio import RawClient, runwright
-from benchmarks.harness.timing import medians
+from benchmarks.harness.timing import medians, milliseconds_since
 from tests.support.orders import CELLS, write_orders
 
 PYTHON = "print(1+1)"
 FILL_HEAP = "heap = bytearray(b'x') * 3 * 10**9"
+NEW_ARRAY = "import numpy; array = numpy.ones(250_000_000)"
+OVERWRITE = "array += 1"
+OVERWRITES = 60
+# Runs each line that it is sent, and answers with an empty one.
+PLAIN_PYTHON = "import sys\nfor line in sys.stdin: exec(line); print(flush=True)"
 MIB = 2**20
 
 
 def rows() -> Iterator[Row]:
     yield from large_heap()
+    yield from large_array()
     yield from data_job()
 
 
@@ -36,6 +42,38 @@ def large_heap() -> Iterator[Row]:
         ours, direct = medians(lambda: client.call("cell_execute", **ids), kernel, rounds=300)
     name = "a warm Python cell with a heap of 3 GB"
     yield Row(name, ours, peer=direct, peer_name="ipykernel", must=within(1))
+
+
+def large_array() -> Iterator[Row]:
+    """Cells overwrite an array for long enough to be followed by several snapshots."""
+
+    def times(execute: Callable[[str], object]) -> list[float]:
+        execute(NEW_ARRAY)
+        took = []
+        for _ in range(OVERWRITES):
+            started = time.perf_counter()
+            execute(OVERWRITE)
+            took.append(milliseconds_since(started))
+        return took
+
+    with runwright() as client:
+        notebook = new_notebook(client)
+        ours = times(lambda source: run(client, notebook, source))
+        client.call("notebook_delete", **notebook)
+    command, pipe = [sys.executable, "-c", PLAIN_PYTHON], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1) as python:
+
+        def execute(source: str) -> None:
+            assert python.stdin and python.stdout
+            python.stdin.write(f"{source}\n")
+            assert python.stdout.readline()
+
+        plain = times(execute)
+    name, peer = "a cell that overwrites a 2 GB array", {"peer_name": "plain Python"}
+    median, mean = statistics.median, statistics.mean
+    yield Row(name, median(ours), peer=median(plain), **peer, must=within(1.5))
+    yield Row(f"{name}, on average", mean(ours), peer=mean(plain), **peer, aim=within(1.5))
+    yield Row(f"{name}, at worst", max(ours), peer=median(plain), **peer, aim=within(1.5))
 
 
 def data_job() -> Iterator[Row]:

@@ -24,7 +24,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..status import Status
 from .variables import VariableStore
@@ -33,6 +33,8 @@ from .variables import VariableStore
 SMALL_HEAP_BYTES = 192 << 20
 # This estimates a snapshot's cost: the kernel copies each page that it writes to afterwards.
 COST_SECONDS_A_BYTE = 1 / (1 << 30)
+# Copying a page takes about 2 µs, and several times that in memory which a VM has yet to get.
+SLOWEST_COPY_SECONDS = 20e-6
 PAUSE_SECONDS = 1
 # A large heap that holds little new work is saved only after a pause this many times its cost.
 LONG_PAUSE_FACTOR = 20
@@ -49,6 +51,26 @@ CLONE_PARENT = 0x8000
 _libc_with_gil = ctypes.PyDLL(None)
 
 
+class Usage(NamedTuple):
+    """What the kernel has used so far."""
+
+    heap_bytes: int
+    page_faults: int
+    system_seconds: float
+
+    @classmethod
+    def now(cls) -> Usage:
+        own = resource.getrusage(resource.RUSAGE_SELF)
+        return cls(_heap_bytes(), own.ru_minflt, own.ru_stime)
+
+    def seconds_copying_since(self, snapshot: Usage) -> float:
+        """Estimates how long the kernel has spent copying pages that it shared with a snapshot."""
+        grown = max(0, self.heap_bytes - snapshot.heap_bytes) // mmap.PAGESIZE
+        faults = max(0, self.page_faults - snapshot.page_faults - grown)
+        copied = min(faults, snapshot.heap_bytes // mmap.PAGESIZE)
+        return min(self.system_seconds - snapshot.system_seconds, copied * SLOWEST_COPY_SECONDS)
+
+
 class Snapshots:
     def __init__(self, status: Status, variables: VariableStore) -> None:
         self._status = status
@@ -57,14 +79,21 @@ class Snapshots:
         """The snapshot wakes when a byte is written to this pipe, or when the kernel ends."""
         self._is_current = True
         self._unsaved_seconds = 0.0
+        self._at_snapshot = Usage.now()
 
     def after_cell(self, seconds: float) -> None:
-        """Takes a snapshot, unless it would cost more than running the unsaved cells again."""
+        """Takes a snapshot, unless it would cost more than running the unsaved cells again.
+
+        The time that cells have lost to the last snapshot doesn't count. Otherwise a cell that it
+        slowed would cause the next snapshot, which would slow the next cell, and so on.
+        """
         self._is_current = False
         self._unsaved_seconds += seconds
-        heap = _heap_bytes()
-        if heap <= SMALL_HEAP_BYTES or self._unsaved_seconds >= heap * COST_SECONDS_A_BYTE:
-            self._take()
+        usage = Usage.now()
+        work, heap = self._unsaved_seconds, usage.heap_bytes
+        work -= usage.seconds_copying_since(self._at_snapshot)
+        if heap <= SMALL_HEAP_BYTES or work >= heap * COST_SECONDS_A_BYTE:
+            self._take(usage)
 
     @contextmanager
     def saving_when_idle(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
@@ -78,12 +107,12 @@ class Snapshots:
     def save(self) -> None:
         """Has a snapshot write the current variables to disk, and doesn't wait for that."""
         if not self._is_current:
-            self._take()
+            self._take(Usage.now())
         if self._pipe:
             with suppress(OSError):
                 os.write(self._pipe[1], b"!")
 
-    def _take(self) -> None:
+    def _take(self, usage: Usage) -> None:
         """Replaces the snapshot.
 
         If that fails, the old one stays, and a restore reports its age.
@@ -97,6 +126,7 @@ class Snapshots:
                 if self._status.snapshot != before:
                     self._pipe, spare = pipe, self._pipe
                     self._is_current, self._unsaved_seconds = True, 0
+                    self._at_snapshot = usage
                 else:
                     spare = pipe
                 if spare:
