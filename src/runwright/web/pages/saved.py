@@ -25,7 +25,7 @@ from runwright.web.views.tool_form import arguments_from
 if TYPE_CHECKING:
     from runwright.saved.inspection import JobSummary
 
-JOBS_AT_ONCE = 15
+JOBS_AT_ONCE = 10
 LATEST_RUNS = 5
 RUNS_AT_ONCE = 25
 

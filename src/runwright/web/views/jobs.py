@@ -6,10 +6,9 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from markupsafe import Markup
 
@@ -67,8 +66,7 @@ PHRASES = {
 _RANKS = {name: rank for rank, name in enumerate(STATES)}
 
 
-@dataclass(frozen=True)
-class JobRow:
+class JobRow(NamedTuple):
     """A tool, with what its schedules have in common."""
 
     name: str
