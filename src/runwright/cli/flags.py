@@ -33,7 +33,7 @@ SETTINGS_IN_HELP: dict[str, tuple[str, ...]] = {
     "schedules add": (*_RIGHTS, "max_usd_per_firing"),
     "schedules edit": _RIGHTS,
     "secrets": ("home",),
-    "serve": ("toolsets", *_RIGHTS, "python", "host", "port", "database_url", "oidc_issuer"),
+    "serve": ("toolsets", *_RIGHTS, "python", "host", "port", "oidc_issuer"),
     "service": ("home",),
     "service install": ("home", *_RIGHTS, "host", "port"),
     "settings": ("home",),
