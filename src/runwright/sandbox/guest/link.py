@@ -125,8 +125,10 @@ class Link:
         """Returns a future of `loop` for the answer, which the loop reads unless a thread does."""
 
         def read() -> None:
-            loop.remove_reader(self._descriptor)
-            if not self._has_listener:
+            """Reads the answer. The socket stays watched, since another request usually follows."""
+            if self._has_listener or answer.done():
+                loop.remove_reader(self._descriptor)
+            else:
                 self._read_until(answer)
 
         def deliver() -> None:
