@@ -90,8 +90,8 @@ class KernelProcess:
         """
         with suppress(Exception):
             manager = TransformerManager()  # type: ignore[no-untyped-call]
-            source = manager.transform_cell("print(1 + 0)")
-            self._shell.prefilter_manager.prefilter_lines(source)
+            source = manager.transform_cell("_rehearsal_(1 + 0)")
+            self._shell.prefilter_manager.prefilter_lines(source)  # type: ignore[union-attr]
             self._shell.should_run_async(source, transformed_cell=source)
             compile(ast.parse(source), "rehearsal", "exec")
             self._variables.describe_last_cell()
