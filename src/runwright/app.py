@@ -58,6 +58,8 @@ CLOSING_ORDER = (
     "models",
     "presence",
 )
+LAST_STEP_SECONDS = 1
+"""How long a run gets to store what its last write has done, when the process ends."""
 
 
 class App:
@@ -275,6 +277,12 @@ class App:
         from runwright.saved.source import SavedSource
 
         return SavedSource(self.db, user, lambda: self._runner)
+
+    async def finish_writes(self) -> None:
+        """Starts no new write, and waits at most `drain_timeout` for those in flight."""
+        await self.tools.sends.finish(timeout := self.settings.drain_timeout)
+        if "runs" in vars(self):
+            await self.runs.drain(min(LAST_STEP_SECONDS, timeout))
 
     async def aclose(self) -> None:
         if "db" in vars(self):

@@ -27,3 +27,9 @@ def pause_until(moment: datetime | None, longest: float) -> float:
     """The seconds to sleep before looking at the clock again, which may have been set meanwhile."""
     longest = SET_CLOCK_POLL_SECONDS if VARIABLE in os.environ else longest
     return longest if moment is None else max(0, min((moment - now()).total_seconds(), longest))
+
+
+def local_time(moment: datetime, *, seconds: bool = False, zone: bool = False) -> str:
+    """Writes a time for a person in this machine's zone, as in `2027-03-01 09:00`."""
+    pattern = "%Y-%m-%d %H:%M" + (":%S" if seconds else "") + (" %Z" if zone else "")
+    return moment.astimezone().strftime(pattern)

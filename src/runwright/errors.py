@@ -54,6 +54,19 @@ def explain(error: Exception) -> str:
     return f"Internal error ({type(error).__name__}). The server's log has the details."
 
 
+def first_cause(error: Exception) -> Exception:
+    """Returns the first error inside an exception group, as a task group raises."""
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def check_page_limit(limit: int, most: int) -> None:
+    """Raises unless a listing can have `limit` entries."""
+    if not 1 <= limit <= most:
+        raise InvalidInput(f"Give a limit from 1 to {most:,}.")
+
+
 def describe_problems(error: "ValidationError", label: Callable[[str], str] = str) -> str:
     """The first few, as `place: what is wrong; ...`, with no full stop and none of the input.
 

@@ -1,11 +1,23 @@
-"""JSON objects, as tools take and give them."""
+"""JSON objects, as tools take and give them, and the base of the models that results are."""
 
 import json
 from typing import Any
 
+from pydantic import BaseModel, ConfigDict, Field
+
 from runwright.errors import InvalidInput
 
 JsonObject = dict[str, Any]
+
+OMIT_IF_NONE: Any = Field(None, exclude_if=lambda value: value is None)
+"""The default of a field that JSON leaves out while it is None, which saves an agent's tokens."""
+OMIT_IF_EMPTY: Any = Field([], exclude_if=lambda items: not items)
+
+
+class FrozenModel(BaseModel):
+    """A model that can't be changed. Its validator is built on first use, for a quick start."""
+
+    model_config = ConfigDict(defer_build=True, frozen=True)
 
 
 def as_object(value: object) -> JsonObject:
@@ -30,3 +42,15 @@ def check_json(arguments: JsonObject) -> None:
 def canonical(arguments: JsonObject) -> str:
     """The text by which to compare arguments, since to Python `1 == True`."""
     return json.dumps(arguments, sort_keys=True)
+
+
+def text_or_json(value: object) -> str:
+    """Returns a text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def referenced(root: object, reference: str) -> object:
+    """Returns the part of a schema that a `$ref` such as `#/$defs/Item` names, or else None."""
+    for step in reference.split("/")[1:]:
+        root = as_object(root).get(step)
+    return root

@@ -17,7 +17,7 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from runwright.alerts.outbox import ChannelKind
-from runwright.clock import now
+from runwright.clock import local_time, now
 from runwright.errors import Unavailable
 from runwright.http_retries import is_transient, retry_after
 from runwright.json_values import JsonObject
@@ -47,7 +47,7 @@ class NotDelivered(Unavailable):
 
 
 @dataclass(frozen=True)
-class Channel:
+class AlertChannel:
     kind: ChannelKind
     name: str
     """How a person knows it, such as `--notify 2 (slack)`."""
@@ -65,22 +65,22 @@ def notification(level: str, title: str, body: str, path: str) -> JsonObject:
     return {"level": level, "title": title, "body": body, "path": path, "at": now().isoformat()}
 
 
-def apprise_channels(settings: AlertSettings, site: str) -> list[Channel]:
+def apprise_channels(settings: AlertSettings, site: str) -> list[AlertChannel]:
     urls = enumerate((each.get_secret_value() for each in settings.notify), 1)
     return [_apprise_channel(number, url, site) for number, url in urls]
 
 
-def _apprise_channel(number: int, url: str, site: str) -> Channel:
+def _apprise_channel(number: int, url: str, site: str) -> AlertChannel:
     async def send(message: JsonObject) -> None:
         at = datetime.fromisoformat(message["at"])
-        late = f"This is from {at.astimezone():%Y-%m-%d %H:%M %Z}.\n" if now() - at > LATE else ""
+        late = f"This is from {local_time(at, zone=True)}.\n" if now() - at > LATE else ""
         body = f"{late}{_defused(message['body'])}\n{site}{message['path']}"
         await asyncio.to_thread(_notify, url, message["level"], _defused(message["title"]), body)
 
-    return Channel("notify", f"--notify {number} ({url.partition(':')[0]})", url, send)
+    return AlertChannel("notify", f"--notify {number} ({url.partition(':')[0]})", url, send)
 
 
-def webhook_channel(url: str) -> Channel:
+def webhook_channel(url: str) -> AlertChannel:
     async def send(event: JsonObject) -> None:
         body = event | _for_chat(event["text"])
         if GOOGLE_CHAT.search(url):  # Google Chat refuses members that it doesn't know.
@@ -89,15 +89,15 @@ def webhook_channel(url: str) -> Channel:
         async with request("POST", url, json=body, headers=headers) as reply:
             check(reply, may_be_final=True)
 
-    return Channel("webhook", "--webhook-url", url, send)
+    return AlertChannel("webhook", "--webhook-url", url, send)
 
 
-def heartbeat_channel(url: str) -> Channel:
+def heartbeat_channel(url: str) -> AlertChannel:
     async def send(_message: JsonObject) -> None:
         async with request("GET", url, follow_redirects=True) as reply:
             check(reply)
 
-    return Channel("heartbeat", "--heartbeat-url", url, send)
+    return AlertChannel("heartbeat", "--heartbeat-url", url, send)
 
 
 @contextlib.asynccontextmanager
@@ -120,6 +120,7 @@ async def request(method: str, url: str, **options: Any) -> "AsyncIterator[httpx
 
 
 def check(reply: "httpx2.Response", *, may_be_final: bool = False) -> None:
+    """Raises `NotDelivered` for an error status. Only with `may_be_final` can it be final."""
     if not reply.is_success:
         is_final = may_be_final and not is_transient(reply.status_code)
         wait = retry_after(reply.headers) or 0

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from runwright.alerts import outbox
-from runwright.alerts.channels import Channel, NotDelivered
+from runwright.alerts.channels import AlertChannel, NotDelivered
 from runwright.alerts.records import StoredRow
 from runwright.clock import now
 from runwright.concurrency import TaskSet
@@ -33,7 +33,7 @@ class Courier:
         """The messages that went out, while the database has yet to store that."""
 
     async def start_due(
-        self, channels: Sequence[Channel], *, is_serving: bool = False
+        self, channels: Sequence[AlertChannel], *, is_serving: bool = False
     ) -> datetime | None:
         """Starts to send where that is due, and returns when the next pause ends.
 
@@ -56,7 +56,7 @@ class Courier:
                 self._tasks.start(self._take_turn(idle[row.id], row))
         return min(later, default=None)
 
-    async def finish(self, channels: Sequence[Channel]) -> None:
+    async def finish(self, channels: Sequence[AlertChannel]) -> None:
         """Sends what is due, and waits for that."""
         await self._tasks.wait()
         await self.start_due(channels)
@@ -65,7 +65,7 @@ class Courier:
     async def aclose(self) -> None:
         await self._tasks.aclose()
 
-    async def _take_turn(self, channel: Channel, row: StoredRow) -> None:
+    async def _take_turn(self, channel: AlertChannel, row: StoredRow) -> None:
         """Sends a channel's messages in order. If this raises, the channel is found abandoned."""
         try:
             messages = await self._db.write(outbox.claim, row, await self._presence.announce())
@@ -81,7 +81,7 @@ class Courier:
         self.turn_ended.set()
 
     async def _send_in_order(
-        self, channel: Channel, messages: Sequence[StoredRow]
+        self, channel: AlertChannel, messages: Sequence[StoredRow]
     ) -> NotDelivered | None:
         """Returns the failure at which it has stopped, if any."""
         failure, passed = None, []
@@ -96,7 +96,7 @@ class Courier:
         return failure
 
     async def _send(
-        self, channel: Channel, message: StoredRow, *, is_last_try: bool = False
+        self, channel: AlertChannel, message: StoredRow, *, is_last_try: bool = False
     ) -> NotDelivered | None:
         """Sends one message and stores how that ended. Returns the error if it must be retried."""
         try:

@@ -45,7 +45,7 @@ class Incidents:
     def __init__(
         self, settings: CoreSettings, db: Callable[[], Database], presence: Callable[[], Presence]
     ) -> None:
-        """The database is opened late, since one that can't be opened is an incident too."""
+        """`db` opens the database on first use, so that a failure to open it is an incident too."""
         self.finder = CauseFinder()
         self._settings = settings
         self._db = db
@@ -56,7 +56,7 @@ class Incidents:
         return (await self._look(user, is_whole=False)).incidents
 
     async def status(self, user: str) -> HomeStatus:
-        """Also gives each job's health, and tries whether the database can be written."""
+        """Returns the open incidents and each job's health. It also tries a database write."""
         return await self._look(user, is_whole=True)
 
     async def counts(self) -> Counter[str]:

@@ -8,7 +8,7 @@ import os
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from runwright.alerts.channels import Channel, NotDelivered, notification
+from runwright.alerts.channels import AlertChannel, NotDelivered, notification
 from runwright.alerts.records import Cause
 from runwright.clock import now
 
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class StorageOutage:
-    """Of the processes on one home, only the one that can lock a folder there sends messages."""
+    """Tells of one outage and its end. Of a home's processes, only the one with the lock sends."""
 
     def __init__(self, home: Path) -> None:
         self._folder = home / "processes"  # A full disk may have no room for a new file.
@@ -34,7 +34,7 @@ class StorageOutage:
     def is_open(self) -> bool:
         return self._began is not None
 
-    async def note(self, cause: Cause | None, channels: list[Channel]) -> None:
+    async def note(self, cause: Cause | None, channels: list[AlertChannel]) -> None:
         """Sends what is due: the failure, its daily reminder, or with no `cause` the recovery."""
         if cause and self._began is None:
             self._began = now()
@@ -50,7 +50,7 @@ class StorageOutage:
             os.close(self._lock)
         self._began = self._lock = None
 
-    async def _tell(self, channel: Channel, cause: Cause | None) -> None:
+    async def _tell(self, channel: AlertChannel, cause: Cause | None) -> None:
         last = self._told.get(channel.id)
         with contextlib.suppress(NotDelivered):  # The next check tries again.
             if cause and (last is None or abs(now() - last) >= REMINDER):

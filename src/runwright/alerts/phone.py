@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from sqlalchemy import Connection, select
 
-from runwright.alerts.channels import Channel, NotDelivered, check, request
+from runwright.alerts.channels import AlertChannel, NotDelivered, check, request
 from runwright.concurrency import FaultLog
 from runwright.errors import Conflict, InvalidInput, NotFound
 from runwright.gate.approvals import display
@@ -57,7 +57,7 @@ class Phone:
     ) -> None:
         parts = urlsplit(url)
         token = parts.password or parts.username
-        self.channel = Channel("phone", "--approve-via", url, self._send)
+        self.channel = AlertChannel("phone", "--approve-via", url, self._send)
         self._server = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         self._topic = parts.path.strip("/")
         self._answers = f"{self._server}/{self._topic}-answers"
@@ -179,9 +179,8 @@ class Phone:
         """Derives a button's token, which neither the database nor the address gives alone."""
         key = f"{nonce} {self.channel.url}".encode()
         meaning = canonical({"id": approval.id, "word": word, "arguments": approval.arguments})
-        return hmac.new(key, meaning.encode(errors="surrogatepass"), hashlib.sha256).hexdigest()[
-            :32
-        ]
+        signature = hmac.new(key, meaning.encode(errors="surrogatepass"), hashlib.sha256)
+        return signature.hexdigest()[:32]
 
     def _nonce(self, connection: Connection, approval_id: str) -> str | None:
         query = select(announcements.c.nonce)

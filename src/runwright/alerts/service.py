@@ -1,4 +1,4 @@
-"""Keeps watch: opens and closes incidents, sends what is due, pings the monitor, hears the phone.
+"""Opens and closes incidents, sends messages, pings the monitor, and reads answers from the phone.
 
 Every process that serves runs does this. Any other does it from the moment that its own work asks
 for approval or ends a firing, if it has an address to tell.
@@ -16,7 +16,7 @@ from sqlalchemy.exc import DBAPIError
 
 from runwright.alerts import channels, outbox, telling
 from runwright.alerts.causes import SETTLING
-from runwright.alerts.channels import Channel, NotDelivered, notification
+from runwright.alerts.channels import AlertChannel, NotDelivered, notification
 from runwright.alerts.courier import Courier
 from runwright.alerts.incidents import Incidents
 from runwright.alerts.notices import send_notice
@@ -68,7 +68,7 @@ class Alerts:
         self._courier = Courier(db, presence)
         self._tasks, self._pings = TaskSet(), TaskSet()
         self._is_started = self._is_serving = False
-        self._channels: list[Channel] = []
+        self._channels: list[AlertChannel] = []
         self._phone: Phone | None = None
         self._listener: asyncio.Task[None] | None = None
         self._last_upkeep: datetime | None = None
@@ -97,7 +97,7 @@ class Alerts:
         message = notification("info", "A test from runwright", text, "/")
         event = {"id": uuid.uuid4().hex, "event": "test", "user": self._settings.user}
 
-        async def send(channel: Channel) -> ChannelTest:
+        async def send(channel: AlertChannel) -> ChannelTest:
             try:
                 is_webhook = channel.kind == "webhook"
                 await channel.send(
@@ -204,7 +204,7 @@ class Alerts:
         return min((each + GATHERING for each in settled if each > began), default=None)
 
     def _reconcile(self, connection: Connection) -> tuple[list[Cause], bool]:
-        """Returns all users' lasting causes, and whether it is this process's turn to ping."""
+        """Updates the stored incidents. Returns their causes, and whether to ping the monitor."""
         outbox.lock(connection)
         if self._last_upkeep is None or abs(now() - self._last_upkeep) > UPKEEP:
             self._register(connection)
@@ -218,7 +218,7 @@ class Alerts:
         return await self._courier.start_due(self._channels, is_serving=self._is_serving)
 
     @property
-    def _monitor(self) -> Channel | None:
+    def _monitor(self) -> AlertChannel | None:
         return next((each for each in self._channels if each.kind == "heartbeat"), None)
 
     async def _ping(self) -> None:
@@ -240,7 +240,7 @@ class Alerts:
             self._listener = None
 
     def _log(self, causes: list[Cause]) -> None:
-        """Logs each incident that opens or closes. Another user's cause is theirs alone."""
+        """Logs each incident that opens or closes. Another user's gets only its title."""
         before = self._logged
         self._logged = {(each.user, each.subject): each.title for each in causes}
         for each in causes:

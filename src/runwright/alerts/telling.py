@@ -18,7 +18,7 @@ from runwright.alerts import outbox
 from runwright.alerts.causes import LAST_FIRING, is_ready_to_tell
 from runwright.alerts.channels import notification
 from runwright.alerts.records import Cause, StoredRow, WebhookEvent
-from runwright.clock import now
+from runwright.clock import local_time, now
 from runwright.gate.approvals.display import on_one_line
 from runwright.json_values import JsonObject
 from runwright.store.tables.alerts import announcements, incidents
@@ -104,7 +104,7 @@ def _has_passed(delay: timedelta, moment: datetime) -> bool:
 
 
 def _has_new_kind(row: StoredRow, cause: Cause) -> bool:
-    """A key that was refused stays the cause, so that an outage in between is no news."""
+    """Says whether an incident's kind has changed. An outage doesn't replace a refused key."""
     return row.kind != cause.kind and (row.kind, cause.kind) != ("sign_in", "failing")
 
 
@@ -133,7 +133,7 @@ def _opening(connection: Connection, row: StoredRow, cause: Cause) -> _News:
     lines = [on_one_line(detail)[:LONGEST_CAUSE], cause.fix]
     is_reminder = row.told_at and _has_passed(DAY, row.told_at)
     if is_reminder:
-        lines.append(f"This has been so since {row.opened_at.astimezone():%Y-%m-%d %H:%M %Z}.")
+        lines.append(f"This has been so since {local_time(row.opened_at, zone=True)}.")
     title = f"Reminder: {cause.title}" if is_reminder else cause.title
     return _News("warning" if cause.waiting else "failure", title, lines, cause.path)
 

@@ -8,7 +8,7 @@ from typing import Literal
 from sqlalchemy import ColumnElement, Connection, select
 
 from runwright.alerts.records import Cause, StoredRow, WebhookEvent
-from runwright.clock import now
+from runwright.clock import local_time, now
 from runwright.rights import Rights
 from runwright.store.tables.operations import processes
 from runwright.store.tables.runs import runs, workers
@@ -51,11 +51,15 @@ def find_unfired(connection: Connection, mine: ColumnElement[bool]) -> Iterator[
     offered = [Rights.from_json(each.rights) for each in serving if rows]
     for row in rows:
         cause = Cause(row.owner, f"tick {row.id}", "unserved", row.tool, "", "", now(), row.id)
-        if cause.subject not in late and (found := _deaf(cause, row, offered, is_listening)):
+        if cause.subject not in late and (
+            found := _why_no_events(cause, row, offered, is_listening)
+        ):
             yield found
 
 
-def _deaf(cause: Cause, row: StoredRow, offered: list[Rights], is_listening: bool) -> Cause | None:
+def _why_no_events(
+    cause: Cause, row: StoredRow, offered: list[Rights], is_listening: bool
+) -> Cause | None:
     """Says why a webhook or a watch gets no events, if so."""
     if row.no_key and not row.watch:
         detail = "It refuses every delivery, since a backup holds no secret unless asked to."
@@ -120,4 +124,4 @@ def _late(connection: Connection, mine: ColumnElement[bool], *, is_served: bool)
 
 
 def _when(moment: datetime) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    return local_time(moment, seconds=True, zone=True)

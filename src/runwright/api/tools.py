@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from runwright.gate.journal import CallRecord
     from runwright.gate.results import ToolResult
     from runwright.sandbox.results import PlanResult
-    from runwright.tools.composio.providers import SignIn
+    from runwright.tools.composio.providers import SignInLink
     from runwright.tools.results import Detail, ServerStatus, ToolInfo
 
 
@@ -66,7 +66,7 @@ class ToolsApi(UserApi):
         """Whether the user has an active account with Slack, Gmail or another provider."""
         return await self._app.tools.providers.is_connected(self._user, provider)
 
-    async def start_connecting(self, provider: str, redirect_uri: str | None = None) -> SignIn:
+    async def start_connecting(self, provider: str, redirect_uri: str | None = None) -> SignInLink:
         """Begin a sign-in to Slack, Gmail or another provider. Send the user to its `url`."""
         return await self._app.tools.providers.start(self._user, provider, redirect_uri)
 

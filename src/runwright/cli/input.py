@@ -1,12 +1,13 @@
 """Reads JSON and text from a command's arguments, files and standard input."""
 
+import getpass
 import json
 import sys
 from typing import BinaryIO
 
 from runwright.errors import InvalidInput, LimitExceeded
 from runwright.json_values import JsonObject
-from runwright.unicode import decode
+from runwright.unicode import decode, with_lf
 
 EXAMPLE = """'{"path": "a.txt"}'"""
 
@@ -28,6 +29,13 @@ def read_text(file: BinaryIO, limit: int, name: str) -> str:
     if len(data) > limit:
         raise LimitExceeded(f"{name} is larger than {limit:,} bytes. Shorten or split it.")
     try:
-        return decode(data).replace("\r\n", "\n").replace("\r", "\n")
+        return with_lf(decode(data))
     except UnicodeDecodeError:
         raise InvalidInput(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_hidden(prompt: str, limit: int, name: str) -> str:
+    """Read a secret that a person types unseen, or else one that is piped in."""
+    if sys.stdin.isatty():
+        return getpass.getpass(prompt)
+    return read_text(sys.stdin.buffer, limit, name)

@@ -15,7 +15,7 @@ from runwright.cli import commands
 from runwright.cli.flags import settings_in_help, split_settings
 from runwright.cli.output import print_table
 from runwright.cli.running import loading
-from runwright.errors import InvalidInput, RunwrightError
+from runwright.errors import InvalidInput, RunwrightError, first_cause
 
 WORK_FAILED = 1
 BAD_INPUT = 2
@@ -84,10 +84,8 @@ def main() -> None:
         overrides, arguments = split_settings(sys.argv[1:])
         root(arguments, prog_name="runwright", obj=overrides)
     except* (RunwrightError, OSError) as group:
-        failure: Exception = group
+        failure = first_cause(group)
     finally:
         gc.freeze()  # Python's exit would search every imported object for cycles.
-    while isinstance(failure, ExceptionGroup):  # Task groups wrap what is raised inside them.
-        failure = failure.exceptions[0]
     print(f"runwright: {failure}", file=sys.stderr)
     sys.exit(BAD_INPUT if isinstance(failure, InvalidInput) else WORK_FAILED)

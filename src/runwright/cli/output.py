@@ -9,6 +9,8 @@ import typer
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from runwright.unicode import printable_line
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 UNLIMITED_WIDTH = 100_000
 
@@ -45,11 +47,16 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() or each in "\n\t" else " " for each in text)
 
 
+def print_note(*notes: str) -> None:
+    """Print each note on stderr, made printable."""
+    for note in notes:
+        print(printable(note), file=sys.stderr)
+
+
 def print_answer(text: str) -> None:
     """Print a result: made printable on a terminal, and unchanged in a pipe."""
     print(printable(text) if sys.stdout.isatty() else text, end="" if text.endswith("\n") else "\n")
 
 
 def _one_line(cell: object) -> str:
-    text = "" if cell is None else str(cell)
-    return "".join(character if character.isprintable() else " " for character in text)
+    return printable_line("" if cell is None else str(cell))

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from runwright.app import App
 from runwright.cli.approval_prompt import prompting
-from runwright.cli.output import printable
+from runwright.cli.output import print_note, printable
 from runwright.clock import now
 from runwright.models.prices import format_usd
 from runwright.operations.states import UNFINISHED
@@ -114,8 +114,7 @@ async def _follow_by_lines(app: App, run_id: str) -> None:
         if written and (lines or not text.startswith(written)):
             print(file=sys.stderr)
         written = written if text.startswith(written) else ""
-        for line in lines:
-            print(printable(line), file=sys.stderr)
+        print_note(*lines)
         print(printable(text[len(written) :]), end="", file=sys.stderr, flush=True)
         written = text
     print(footer(await runs.detail(user, run_id)), file=sys.stderr)

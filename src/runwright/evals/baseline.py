@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from runwright.errors import InvalidInput, describe_problems
 from runwright.evals.files import FilePath, read_text
-from runwright.evals.report import CaseResult, Comparison, Report, verdicts
+from runwright.evals.report import BaselineComparison, CaseResult, Report, verdicts
 from runwright.settings.evals import EvalSettings
 
 
@@ -34,14 +34,14 @@ class Baseline(BaseModel):
             )
         return partners
 
-    def compare(self, report: Report, significance: float) -> list[Comparison]:
+    def compare(self, report: Report, significance: float) -> list[BaselineComparison]:
         names = [variant.name for variant in report.variants]
         partners = self.partners(names, {result.id for result in report.cases})
         # Bonferroni's correction: more variants must not mean more false alarms.
         level = significance / len(partners)
         return [self._compare(report, name, partner, level) for name, partner in partners.items()]
 
-    def _compare(self, report: Report, name: str, partner: str, level: float) -> Comparison:
+    def _compare(self, report: Report, name: str, partner: str, level: float) -> BaselineComparison:
         earlier = verdicts(self.cases, partner)
         pairs = {
             case: (fmean(earlier[case]), fmean(answers))
@@ -51,7 +51,7 @@ class Baseline(BaseModel):
         worse = [case for case, (before, after) in pairs.items() if after < before]
         better = [case for case, (before, after) in pairs.items() if after > before]
         p_value = sign_test(len(worse), len(better))
-        return Comparison(
+        return BaselineComparison(
             variant=name,
             baseline_variant=partner,
             cases=len(pairs),

@@ -70,7 +70,7 @@ class Score(Counts, Variant):
     seconds_per_answer: float | None
 
 
-class Comparison(BaseModel):
+class BaselineComparison(BaseModel):
     variant: str
     baseline_variant: str
     cases: int
@@ -90,7 +90,7 @@ class Report(Counts):
     error: str | None = None
     notes: list[str] = []
     variants: list[Score]
-    comparisons: list[Comparison] = []
+    comparisons: list[BaselineComparison] = []
     cases: list[CaseResult]
 
     @property

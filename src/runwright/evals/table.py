@@ -1,7 +1,8 @@
 """Formats a report as one table for the terminal, the run's result and the web page."""
 
-from runwright.evals.report import Comparison, Report, Score
+from runwright.evals.report import BaselineComparison, Report, Score
 from runwright.models.prices import format_usd
+from runwright.unicode import printable_line
 
 NO_VALUE = "-"
 MOST_NAMED_CASES = 10
@@ -35,7 +36,7 @@ def remarks(report: Report) -> list[str]:
         )
     lines += map(_verdict, report.comparisons)
     # Ids and providers' messages are untrusted, and may be shown on a terminal.
-    return ["".join(each if each.isprintable() else " " for each in line) for line in lines]
+    return [printable_line(line) for line in lines]
 
 
 def markdown(report: Report) -> str:
@@ -60,7 +61,7 @@ def _row(score: Score, ks: list[int]) -> list[str]:
     ]
 
 
-def _verdict(comparison: Comparison) -> str:
+def _verdict(comparison: BaselineComparison) -> str:
     worse = comparison.worse
     named = ", ".join(worse[:MOST_NAMED_CASES]) + (", ..." if worse[MOST_NAMED_CASES:] else "")
     return (

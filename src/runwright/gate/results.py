@@ -4,14 +4,11 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NotRequired
 
-from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
 from runwright.errors import RunwrightError, Unavailable
-from runwright.json_values import JsonObject
-
-OMIT_IF_NONE: Any = Field(None, exclude_if=lambda value: value is None)
-"""The default of a field that JSON leaves out while it is None, which saves an agent's tokens."""
+from runwright.json_values import OMIT_IF_NONE as OMIT_IF_NONE
+from runwright.json_values import FrozenModel, JsonObject
 
 Outcome = Literal["ok", "failed", "refused", "unknown"]
 """`refused` means never sent. `unknown` means sent with no answer, so it may have run."""
@@ -48,7 +45,7 @@ class Reply:
     """The headers of an OpenAPI operation's reply, by lower-case name."""
 
 
-class EarlierCall(BaseModel, defer_build=True, frozen=True):
+class EarlierCall(FrozenModel):
     """An earlier write, which a person sees beside the one that they are asked about."""
 
     id: str

@@ -67,7 +67,7 @@ class ArchiveWriter:
             self._add_entry(parent, real.name, name)
 
     def _add_entry(self, parent: int, entry: str, name: str) -> None:
-        """Guests may change anything in a notebook's folder meanwhile, so it goes by descriptor."""
+        """Adds a file, link or folder. It goes by descriptor, since a guest may change the path."""
         mode = os.stat(entry, dir_fd=parent, follow_symlinks=False).st_mode
         if len(os.fsencode(name)) > LONGEST_PATH:
             raise OSError(errno.ENAMETOOLONG, "Its path is too long")
@@ -87,7 +87,7 @@ class ArchiveWriter:
                 os.close(folder)
 
     def _add_file(self, descriptor: int, name: str) -> None:
-        """Copies the file aside first, since a tar entry's size is written before its content."""
+        """Adds a copy of an open file, since a tar entry's size is written before its content."""
         with (
             open(descriptor, "rb", closefd=False) as file,
             tempfile.SpooledTemporaryFile(8 * MIB, dir=str(self._scratch)) as copy,

@@ -39,7 +39,7 @@ UNSEEN_TRAFFIC = (
 )
 
 
-class Hold(BaseModel, frozen=True):
+class HeldJob(BaseModel, frozen=True):
     """A job whose writes wait for a person, until that person approves `approval_id`."""
 
     user: str
@@ -51,7 +51,7 @@ class Restored(BaseModel, frozen=True):
     home: Path
     created_at: datetime
     """When the backup was made."""
-    held: list[Hold]
+    held: list[HeldJob]
     left_out: list[str]
     """The keys that the backup lacks, each with the way to give it again."""
     notes: list[str]
@@ -149,7 +149,7 @@ def _move_aside(home: Path, old: list[Path]) -> Path | None:
 
 def _hold_back(
     connection: Connection, settings: Settings, made_at: datetime
-) -> tuple[list[Hold], list[str]]:
+) -> tuple[list[HeldJob], list[str]]:
     """Makes sure that nothing which may have gone out since the backup is sent again unasked."""
     notes = []
     # A planner's model would word its writes anew, and open traffic doesn't pass the gate.
@@ -183,5 +183,5 @@ def _hold_back(
             may_send = any(not entry.startswith(MOUNT) for entry in tool.uses)
             if may_send and (keeps_state(tool) or (user, tool.name) in jobs):
                 approval_id = holds.hold(connection, user, tool.name, tool.version, made_at)
-                held.append(Hold(user=user, tool=tool.name, approval_id=approval_id))
+                held.append(HeldJob(user=user, tool=tool.name, approval_id=approval_id))
     return held, notes

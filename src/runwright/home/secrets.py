@@ -106,7 +106,7 @@ def changing_secrets(home: Path) -> Iterator[dict[str, str]]:
 
 
 def _spelled(name: str) -> str:
-    """A setting's variable may be written in any case, as in the environment."""
+    """Returns a name as it is stored. That of a setting's variable is put in upper case."""
     name = name.strip()
     return name.upper() if _field_of(name.upper()) else name
 

@@ -38,7 +38,7 @@ CODE_MEMBERS = ("code", "type", "status", "error_type", "error_code", "provider_
 MESSAGE_MEMBERS = ("error", "message", "detail", "error_description")
 
 
-class Cause(NamedTuple):
+class FaultCause(NamedTuple):
     """A known error that a retry can't cure, whatever its HTTP status."""
 
     codes: set[str]
@@ -48,7 +48,7 @@ class Cause(NamedTuple):
     kind: type[ModelFailed] = ModelFailed
 
 
-TOO_LONG = Cause(
+TOO_LONG = FaultCause(
     {"context_length_exceeded", "exceed_context_size_error", "string_above_max_length"},
     r"context.?(length|size|window|limit)|(prompt|input) is too long|request too large"
     r"|(prompt|input) (length|tokens?)\b.*exceed|maximum (prompt|input) length"
@@ -56,14 +56,14 @@ TOO_LONG = Cause(
     "Shorten the task, or name a model with a larger context.",
     ContextExceeded,
 )
-NO_TOOLS = Cause(
+NO_TOOLS = FaultCause(
     set(),
     r"support tool|tools param requires|tool choice requires"
     r"|(tool|function) (use|calling)\W* is not (supported|enabled)",
     "Name a model that calls tools.",
     ToolsRefused,
 )
-BAD_LIMIT = Cause(
+BAD_LIMIT = FaultCause(
     {"integer_above_max_value"},
     r"max_(completion_)?tokens.*(too large|at most|exceed|less than|range|\d > \d)",
     "Lower max_tokens or RUNWRIGHT_MAX_OUTPUT_TOKENS.",
@@ -72,7 +72,7 @@ CAUSES = [
     NO_TOOLS,
     TOO_LONG,
     BAD_LIMIT,
-    Cause(
+    FaultCause(
         {
             "insufficient_quota",
             "credit_balance_exhausted",
@@ -83,8 +83,8 @@ CAUSES = [
         r"credit balance is too low|API usage limits",
         ADD_CREDIT,
     ),
-    Cause({"invalid_api_key", "api_key_invalid"}, r"valid API key", CHECK_KEY),
-    Cause(
+    FaultCause({"invalid_api_key", "api_key_invalid"}, r"valid API key", CHECK_KEY),
+    FaultCause(
         {"content_filter", "content_policy_violation"},
         r"content management policy",
         "Reword the task, or name another model.",
@@ -103,7 +103,7 @@ class Fault(Exception):
     retry_after: float | None = None
     status: int | None = None
     kind: type[ModelFailed] = ModelFailed
-    cause: Cause | None = None
+    cause: FaultCause | None = None
     param: str | None = None
     """The member of the request that the server objects to, if it says."""
 
@@ -193,7 +193,7 @@ def _status_of(codes: list[str]) -> int:
     return next(numbers, None) or next(filter(None, map(STATUSES.get, codes)), 502)
 
 
-def _cause_of(fault: Fault, codes: list[str]) -> Cause | None:
+def _cause_of(fault: Fault, codes: list[str]) -> FaultCause | None:
     if coded := next((cause for cause in CAUSES if cause.codes.intersection(codes)), None):
         return coded
     if fault.param and {"unsupported_parameter", "unsupported_value"}.intersection(codes):

@@ -21,7 +21,7 @@ from weakref import WeakValueDictionary
 
 from runwright import tracing
 from runwright.errors import DatabaseDown, InvalidInput, NotFound
-from runwright.notebooks import history, storage
+from runwright.notebooks import edits, history, storage
 from runwright.notebooks.checks import (
     check_background,
     check_cell,
@@ -254,14 +254,14 @@ class Notebooks:
         """Add a cell at `index`, or at the end. If `cell.id` exists, give that cell unchanged."""
         check_cell(self._settings, cell)
         return await self._db.write(
-            storage.add_cell, self._settings, user, notebook_id, cell, index, author
+            edits.add_cell, self._settings, user, notebook_id, cell, index, author
         )
 
     async def append_cells(self, user: str, notebook_id: str, cells: Sequence[NewCell]) -> None:
         """Add an agent's cells at the end in one transaction, and skip those whose ids exist."""
         for cell in cells:
             check_cell(self._settings, cell)
-        await self._db.write(storage.append_cells, self._settings, user, notebook_id, cells)
+        await self._db.write(edits.append_cells, self._settings, user, notebook_id, cells)
 
     async def update_cell(
         self,
@@ -282,14 +282,14 @@ class Notebooks:
         if filename:
             check_filename(filename)
         edit = (user, notebook_id, cell_id, content, version)
-        return await self._db.write(storage.update_cell, *edit, filename=filename, author=author)
+        return await self._db.write(edits.update_cell, *edit, filename=filename, author=author)
 
     async def mark_read(self, notebook_id: str, given: Iterable[Cell]) -> None:
         """Note that an agent has been given these cells."""
         if unread := [cell for cell in given if cell.unread]:
             # On a full disk the agent can still read. Its next edit is then refused once more.
             with contextlib.suppress(DatabaseDown):
-                await self._db.write(storage.mark_read, notebook_id, unread)
+                await self._db.write(edits.mark_read, notebook_id, unread)
 
     async def history(
         self, user: str, notebook_id: str, cell_id: str | None = None, before: int | None = None
@@ -307,16 +307,16 @@ class Notebooks:
     ) -> Cell:
         """Bring back an entry of the history. What it replaces is kept in turn."""
         ids = (user, notebook_id, min(max(entry_id, 0), MAX_INTEGER))
-        return await self._db.write(storage.restore, self._settings, *ids, author)
+        return await self._db.write(edits.restore, self._settings, *ids, author)
 
     async def set_aside(self, user: str, notebook_id: str, edit: NewCell) -> int:
         """Put a person's unsaved edit of cell `edit.id` into the history. Gives the entry's id."""
         check_cell(self._settings, edit)
-        return await self._db.write(storage.set_aside, user, notebook_id, edit)
+        return await self._db.write(edits.set_aside, user, notebook_id, edit)
 
     async def move_cell(self, user: str, notebook_id: str, cell_id: str, index: int) -> None:
         """Move a cell, so that it is at `index` afterwards."""
-        await self._db.write(storage.move_cell, user, notebook_id, cell_id, index)
+        await self._db.write(edits.move_cell, user, notebook_id, cell_id, index)
 
     async def delete_cell(
         self, user: str, notebook_id: str, cell_id: str, *, keep: bool = True
@@ -325,7 +325,7 @@ class Notebooks:
         is_here = self.session(user, notebook_id).is_running(cell_id)
         if is_here or cell_id in await self._db.read(state.running_cells, user, notebook_id):
             await self.stop(user, notebook_id, cell_id)
-        await self._db.write(storage.delete_cell, user, notebook_id, cell_id, keep=keep)
+        await self._db.write(edits.delete_cell, user, notebook_id, cell_id, keep=keep)
 
     def files(self, user: str, notebook_id: str, caller: Caller | None = None) -> NotebookFiles:
         def send(file: FileRequest) -> Awaitable[KernelReply]:

@@ -18,6 +18,7 @@ from runwright.planner.budget import Limit
 from runwright.planner.records import FROM_CODE, PlannerProtocol, Step, StepType
 from runwright.planner.samples import fitted, one_line, to_json
 from runwright.runs.answers import take_code
+from runwright.unicode import with_lf
 
 TITLE_WIDTH = 120
 LABEL_WIDTH = 80
@@ -33,7 +34,7 @@ def _as_object(value: Any) -> Any:
 
 def _as_code(code: str) -> str:
     code = take_code(code) if code.lstrip().startswith("```") else code
-    return textwrap.dedent(code.replace("\r\n", "\n").replace("\r", "\n"))
+    return textwrap.dedent(with_lf(code))
 
 
 def _as_words(value: Any) -> Any:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from runwright.gate.journal import JournalEntry
-from runwright.json_values import JsonObject
+from runwright.json_values import OMIT_IF_NONE, JsonObject
 from runwright.models.accounts import Spend
 from runwright.planner.budget import Budget, BudgetUsage, Limit
 from runwright.runs.records import NodeStatus, RunStatus
@@ -99,10 +99,10 @@ class TaskResult(BaseModel):
     run_id: str
     notebook_id: str | None
     """None until the task has started."""
-    report: str | None = Field(None, exclude_if=lambda report: report is None)
+    report: str | None = OMIT_IF_NONE
     """What a task that reached a limit found and did, and what is left."""
-    error: str | None = Field(None, exclude_if=lambda error: error is None)
-    error_code: str | None = Field(None, exclude_if=lambda code: code is None)
+    error: str | None = OMIT_IF_NONE
+    error_code: str | None = OMIT_IF_NONE
 
 
 def tool_calls(steps: Sequence[Step]) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 from runwright.models.chat import utf8_size
 from runwright.sandbox.output import clip
+from runwright.unicode import printable_line
 
 # Items of a list, keys of an object, characters of a string, depth: the first that fits is used.
 SAMPLE_SIZES = ((3, 40, 4000, 8), (3, 30, 400, 7), (2, 20, 120, 6), (1, 12, 60, 5), (1, 5, 30, 3))
@@ -62,7 +63,7 @@ def fitted(text: str, limit: int) -> str:
 
 
 def one_line(text: str, width: int) -> str:
-    start = "".join(letter if letter.isprintable() else " " for letter in text[: 4 * width])
+    start = printable_line(text[: 4 * width])
     line = " ".join(start.split())
     return line if len(line) <= width else f"{line[: width - 1]}…"
 

@@ -10,6 +10,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, Select, bindparam, func, select
 
 from runwright.errors import NotFound
+from runwright.json_values import text_or_json
 from runwright.models.accounts import Spend
 from runwright.models.spending import balances, spend_by_label
 from runwright.operations.states import UNFINISHED
@@ -237,9 +238,7 @@ def _sent(connection: Connection, run_id: str, most: int, length: int) -> dict[s
     for row in connection.execute(_SENT, {"run": run_id, "most": most}):
         detail = json.loads(row.detail)
         arguments, error = detail["arguments"], detail["error"]
-        text = (
-            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        )
+        text = text_or_json(arguments)
         if len(text) > length or without_surrogates(text) != text:
             arguments = without_surrogates(text[:length]) + "…" * (len(text) > length)
         error = error and without_surrogates(error[:length])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Self, TypeVa
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf
 
 from runwright import tracing
-from runwright.json_values import JsonObject
+from runwright.json_values import OMIT_IF_EMPTY, OMIT_IF_NONE, JsonObject
 from runwright.models.accounts import Account, Spend
 from runwright.operations.states import ResumableState
 from runwright.rights import INDIVISIBLE, Rights
@@ -27,10 +27,6 @@ HIDDEN = "step"
 """The kind of a node that is only a checkpoint. No view shows or counts it."""
 ANSWER = "merged"
 """The id of the artifact that holds a run's answer."""
-
-
-def _is_none(value: object) -> bool:
-    return value is None
 
 
 def _as_rights(value: object) -> object:
@@ -153,7 +149,7 @@ class Node(NodeSpec):
     finished_at: datetime | None
     error: str | None
     detail: JsonObject
-    partial: str | None = Field(None, exclude_if=_is_none)
+    partial: str | None = OMIT_IF_NONE
     """The text that a node has written so far, or had written when it was cut short."""
     cost: Spend = Spend()
 
@@ -172,7 +168,7 @@ class RunState(BaseModel):
 
 
 class ExplainedState(RunState):
-    waiting_for: str | None = Field(None, exclude_if=_is_none)
+    waiting_for: str | None = OMIT_IF_NONE
     """The approvals that a waiting run needs, or why no process takes a queued one."""
 
 
@@ -193,7 +189,7 @@ class RunProgress(ExplainedState):
     progress: Progress
     last_event: str | None
     updated_at: datetime
-    error: str | None = Field(None, exclude_if=_is_none)
+    error: str | None = OMIT_IF_NONE
 
 
 class ListedRun(RunState):
@@ -210,9 +206,9 @@ class ListedRun(RunState):
     error_code: str | None = Field(None, exclude=True)
     error: str | None = Field(None, exclude=True)
     """The question, in a list of the tasks that are asking one."""
-    question: QuestionState | None = Field(None, exclude_if=_is_none)
+    question: QuestionState | None = OMIT_IF_NONE
     """What became of the question with which the task ended."""
-    folded: int | None = Field(None, exclude_if=_is_none)
+    folded: int | None = OMIT_IF_NONE
     """How many empty firings came just before this one, with its result, and are not listed."""
 
 
@@ -250,12 +246,12 @@ class SentCall(BaseModel):
     arguments: Any
     """They are redacted. Long ones are given as the start of their text."""
     outcome: Literal["ok", "failed", "unknown"]
-    error: str | None = Field(None, exclude_if=_is_none)
+    error: str | None = OMIT_IF_NONE
     started_at: datetime
 
 
 class WithSent(ExplainedState):
-    sent: list[SentCall] = Field([], exclude_if=lambda calls: not calls)
+    sent: list[SentCall] = OMIT_IF_EMPTY
     """The run's last writes, oldest first."""
     sent_earlier: int = Field(0, exclude_if=lambda count: not count)
     """How many more writes came before those."""
@@ -267,9 +263,9 @@ class RunResult(WithSent):
     artifacts: list[ListedArtifact]
     cost: Spend
     data: JsonObject
-    error: str | None = Field(None, exclude_if=_is_none)
-    error_code: str | None = Field(None, exclude_if=_is_none)
-    raw_outputs: list[RawOutput] | None = Field(None, exclude_if=_is_none)
+    error: str | None = OMIT_IF_NONE
+    error_code: str | None = OMIT_IF_NONE
+    raw_outputs: list[RawOutput] | None = OMIT_IF_NONE
 
 
 class RunDetail(WithSent):
@@ -287,7 +283,7 @@ class RunDetail(WithSent):
     summary: str | None
     error: str | None
     error_code: str | None
-    question: QuestionState | None = Field(None, exclude_if=_is_none)
+    question: QuestionState | None = OMIT_IF_NONE
     data: JsonObject
     created_at: datetime
     updated_at: datetime

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from runwright.json_values import text_or_json
 from runwright.sandbox.results import Display
 
 PIPE_BYTES = 1 << 18
@@ -36,6 +37,12 @@ def clip(text: str, limit: int, hint: str = "") -> str:
 
     half = max(0, limit - len(gap(len(text)))) // 2
     return text[:half] + gap(len(text) - 2 * half) + text[len(text) - half :]
+
+
+def shortened(value: Any, limit: int) -> Any:
+    """Returns a JSON value as it is if its text fits `limit`, or else that text's head and tail."""
+    text = text_or_json(value)
+    return value if len(text) <= limit else clip(text, limit)
 
 
 def cause_of(error: str, limit: int) -> str:

@@ -8,15 +8,14 @@ from sqlalchemy import Connection
 
 from runwright.clock import now
 from runwright.errors import Conflict
-from runwright.gate.approvals import versions as rules
+from runwright.gate.approvals import rules
 from runwright.gate.approvals.display import describe_rule
 from runwright.gate.approvals.records import Approval, Rule, VersionChange
-from runwright.gate.approvals.storage import rules_of
 from runwright.rights import MOUNT, Rights
 from runwright.saved import storage, ticks
 from runwright.saved.breaks import find_breaks
 from runwright.saved.records import Definition, SavedTool, SaveResult
-from runwright.settings import Settings
+from runwright.settings.saved import SavedSettings
 
 MOST_COMPARED_LINES = 5000
 """Comparing can take quadratic time, so longer code is shown whole."""
@@ -49,7 +48,7 @@ def compare(connection: Connection, user: str, name: str, new: Definition) -> Ve
     same = set(storage.same_versions(connection, user, name, new))
     warnings = [
         f"It is an earlier version, so this rule holds again: {describe_rule(each)}"
-        for each in rules_of(connection, user, earlier=True)
+        for each in rules.rules_of(connection, user, earlier=True)
         if same.intersection(rules.links(each.within)) - {live.link}
     ]
     return change.model_copy(update={"breaks": breaks, "rules": standing, "warnings": warnings})
@@ -71,7 +70,7 @@ def difference(name: str, live: SavedTool | None, new: Definition) -> VersionCha
 
 def publish(
     connection: Connection,
-    settings: Settings,
+    settings: SavedSettings,
     user: str,
     name: str,
     new: Definition,
@@ -107,7 +106,7 @@ def publish(
     return _result(connection, user, tool, notes + _schedule_notes(connection, user, name))
 
 
-def save_proposal(connection: Connection, settings: Settings, approval: Approval) -> None:
+def save_proposal(connection: Connection, settings: SavedSettings, approval: Approval) -> None:
     """Makes the version in a proposal live, as part of the transaction that approves it."""
     assert approval.change and approval.change.definition
     way_on = "That is new since it was proposed. Deny it, and repair the tool again."
@@ -124,7 +123,7 @@ def refuse_breaks(name: str, breaks: list[str], way_on: str) -> None:
 
 def rules_inside(connection: Connection, user: str, tool: SavedTool) -> list[Rule]:
     """Lists the rules of a live version, including those for when another tool calls it."""
-    current = rules_of(connection, user, earlier=False)
+    current = rules.rules_of(connection, user, earlier=False)
     return [each for each in current if tool.link in rules.links(each.within)]
 
 

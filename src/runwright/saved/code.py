@@ -19,7 +19,7 @@ from runwright.errors import InvalidInput, LimitExceeded, describe_problems
 from runwright.sandbox.package_names import python_requirement
 from runwright.sandbox.python import UserPython
 from runwright.saved.records import FileSettings
-from runwright.unicode import without_surrogates
+from runwright.unicode import with_lf, without_surrogates
 
 OPENING, CLOSING = "# /// script", "# ///"
 ANY_OPENING = re.compile(r"# /// [a-zA-Z0-9-]+\s*$")
@@ -58,7 +58,7 @@ def read_source(path: Path, limit: ByteSize) -> str:
 
 def tidied(code: str) -> str:
     """Remove the byte-order mark, CRLF line ends or indent that an editor or model may add."""
-    code = without_surrogates(code).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    code = with_lf(without_surrogates(code).removeprefix("\ufeff"))
     return textwrap.dedent(code) if code.lstrip("\n")[:1] in (" ", "\t") else code
 
 

@@ -36,7 +36,7 @@ class VersionQuestion:
     """What a person is shown about a model's save, and what they answer."""
 
     describe: Callable[[], Awaitable[VersionChange]]
-    """It is called only if the save needs approval, since it runs the code."""
+    """Describes the change. That runs the code, so it is done only if a person is asked."""
     rights: Rights
     change: VersionChange | None = None
     consent: Consent | None = None
@@ -92,7 +92,7 @@ async def through_gate(
             return Reply(error=str(error))
 
     async def resolve(effect: Effect, rights: Rights) -> Target:
-        """The gate calls this before it asks, and again with the answer."""
+        """Adds the change to the target. The gate calls this before it asks, and afterwards."""
         target = Target(SERVER, action, shown, send)
         if not (question and confirmation(rights, "save", target)):
             return target

@@ -59,7 +59,7 @@ class Watch:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Reads what `str` has written, in which the folder's own brackets are escaped."""
+        """Parses a stored watch. In that text, the folder's own glob characters are escaped."""
         parts = Path(text).parts
         wild = (at for at, part in enumerate(parts) if WILDCARD.search(ESCAPED.sub("", part)))
         at = next(wild, len(parts) - 1)

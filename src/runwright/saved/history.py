@@ -1,4 +1,4 @@
-"""Lists a saved tool's runs. A page of them takes the same time however many there are."""
+"""Lists a saved tool's runs. Reading a page takes the same time however many there are."""
 
 import functools
 from dataclasses import dataclass

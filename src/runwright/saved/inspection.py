@@ -6,12 +6,11 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from pydantic import BaseModel
 from sqlalchemy import Connection, Text, bindparam, cast, select
 
 from runwright.gate.approvals.records import Rule, VersionChange
 from runwright.gate.carried import OF_FIRING, OF_TOOL
-from runwright.json_values import JsonObject
+from runwright.json_values import FrozenModel, JsonObject
 from runwright.rights import SETTINGS, Rights
 from runwright.runs.engine.routing import RunRouter
 from runwright.saved import changes, events, history, storage, ticks
@@ -33,24 +32,20 @@ _ACTIVE = (
 )
 
 
-class _InspectedModel(BaseModel, defer_build=True, frozen=True):
-    pass
-
-
-class JobSummary(_InspectedModel):
+class JobSummary(FrozenModel):
     name: str
     description: str
     recent: list[str]
     """The states of its last runs, oldest first."""
 
 
-class HandledItem(_InspectedModel):
+class HandledItem(FrozenModel):
     key: str
     run_id: str | None
     handled_at: datetime | None
 
 
-class CarriedWrite(_InspectedModel):
+class CarriedWrite(FrozenModel):
     server: str
     tool: str
     arguments: JsonObject
@@ -61,14 +56,14 @@ class CarriedWrite(_InspectedModel):
 
 
 class JobInspector:
-    """Another user's tool looks like one that doesn't exist. A `tool` is one of the user's own."""
+    """Reads jobs for the web page. The caller must have checked that a `tool` is the user's."""
 
     def __init__(self, db: Database, schedules: Schedules, router: RunRouter) -> None:
         self._db = db
         self._schedules = schedules
         self._router = router
         self._sound: dict[str, set[tuple[Any, ...]]] = {}
-        """By user, the schedules that had no notice, each with all on which that depends."""
+        """By user, the schedules that had no notice, as the facts that decide whether one has."""
 
     async def names(self, user: str) -> list[str]:
         return await self._db.read(storage.names, user)

@@ -5,14 +5,12 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
 from pydantic_core import to_json
 
 from runwright.gate.redaction import Redactor
-from runwright.gate.results import OMIT_IF_NONE, Outcome
-from runwright.json_values import JsonObject
-from runwright.sandbox.output import clip
-from runwright.saved.dry.results import OMIT_IF_EMPTY
+from runwright.gate.results import Outcome
+from runwright.json_values import OMIT_IF_EMPTY, OMIT_IF_NONE, FrozenModel, JsonObject
+from runwright.sandbox.output import shortened
 from runwright.saved.records import Schedule
 
 SIZES = ((8000, 10), (4000, 10), (2000, 6), (1000, 4), (400, 2), (150, 1))
@@ -20,23 +18,19 @@ SIZES = ((8000, 10), (4000, 10), (2000, 6), (1000, 4), (400, 2), (150, 1))
 LONG_FIELDS = {"state", "arguments", "result", "error", "logs", "summary", "cause", "problem"}
 
 
-class _OverviewModel(BaseModel):
-    model_config = ConfigDict(defer_build=True, frozen=True)
-
-
-class VersionLine(_OverviewModel):
+class VersionLine(FrozenModel):
     version: int
     created_at: datetime
 
 
-class IncidentLine(_OverviewModel):
+class IncidentLine(FrozenModel):
     kind: str
     cause: str
     fix: str
     since: datetime
 
 
-class CallLine(_OverviewModel):
+class CallLine(FrozenModel):
     name: str
     arguments: Any
     outcome: Outcome | None
@@ -44,7 +38,7 @@ class CallLine(_OverviewModel):
     result: Any = OMIT_IF_NONE
 
 
-class RunLine(_OverviewModel):
+class RunLine(FrozenModel):
     """A past run. The fields after `summary` are set only for the last one that failed."""
 
     run_id: str
@@ -59,7 +53,7 @@ class RunLine(_OverviewModel):
     """Its last calls, with the first of each tool, oldest first."""
 
 
-class ToolOverview(_OverviewModel):
+class ToolOverview(FrozenModel):
     name: str
     version: int
     live_version: int
@@ -87,7 +81,7 @@ class ToolOverview(_OverviewModel):
         whole = json.loads(json.dumps(self.model_dump(), default=str))
         whole["state"] = redact(whole["state"])
         note = f"The code is too long for this result. Read runwright://saved/{self.name}."
-        without_code = {"code": None, "notes": [note], "signature": _clipped(self.signature, 500)}
+        without_code = {"code": None, "notes": [note], "signature": shortened(self.signature, 500)}
         for fields in (whole, whole | without_code):
             for width, count in SIZES:
                 yield ToolOverview(**_cut(fields, width, count))
@@ -100,19 +94,14 @@ def _cut(fields: JsonObject, width: int, count: int) -> JsonObject:
     cut = dict(fields)
     for name, value in fields.items():
         if name in ("state", "arguments") and "schedule_id" in fields:
-            is_long = _clipped(value, width) is not value  # These must stay an object and a word.
-            cut[name] = {"…": _clipped(value, width)} if is_long else value
+            is_long = shortened(value, width) is not value  # These must stay an object and a word.
+            cut[name] = {"…": shortened(value, width)} if is_long else value
         elif name in LONG_FIELDS:
-            cut[name] = _clipped(value, width)
+            cut[name] = shortened(value, width)
         elif name == "rules":
-            cut[name] = [_clipped(each, width) for each in value[:count]]
+            cut[name] = [shortened(each, width) for each in value[:count]]
         elif name in ("versions", "schedules", "incidents", "runs", "calls"):
             # The failed run stays, however many have come after it.
             kept = [each for at, each in enumerate(value) if at < count or each.get("error")]
             cut[name] = [_cut(each, width, count) for each in kept]
     return cut
-
-
-def _clipped(value: Any, width: int) -> Any:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return value if len(text) <= width else clip(text, width)

@@ -4,11 +4,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field
+from pydantic import ConfigDict, Field, computed_field
 
 from runwright.clock import now
-from runwright.gate.results import OMIT_IF_NONE
-from runwright.json_values import JsonObject
+from runwright.json_values import OMIT_IF_EMPTY, OMIT_IF_NONE, FrozenModel, JsonObject
 from runwright.names import python_name
 from runwright.saved.dry.results import HeldWrite
 from runwright.tools.python.signatures import signature
@@ -22,10 +21,6 @@ StartedBy = Literal["hand", "tick", "webhook", "watch", "retry"]
 EventState = Literal["waiting", "running", "done", "failed", "skipped"]
 Installer = Literal["uv", "npm", "%pip"]
 """`uv` and `npm` install what a tool lists, and `%pip` what one of its cells asks for."""
-
-
-class _Model(BaseModel):
-    model_config = ConfigDict(defer_build=True, frozen=True)
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,7 @@ class NewTool:
     schedule: "NewSchedule | None" = None
 
 
-class FileSettings(_Model):
+class FileSettings(FrozenModel):
     """The settings in a tool's file: its `[tool.runwright]` table, or a notebook's last line."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -55,7 +50,7 @@ class FileSettings(_Model):
     """A notebook's cells that are expected to raise."""
 
 
-class PackageLock(_Model):
+class PackageLock(FrozenModel):
     """The exact versions to which one list of packages was resolved."""
 
     installer: Installer
@@ -66,7 +61,7 @@ class PackageLock(_Model):
     """npm's `package-lock.json`, without the registry's address."""
 
 
-class Definition(_Model):
+class Definition(FrozenModel):
     """All that is stored of a version of a tool, apart from its name, number and date."""
 
     code: str
@@ -128,34 +123,34 @@ class SavedTool(Definition):
         return self.name + (".src.md" if self.is_notebook else ".py")
 
 
-class SaveResult(_Model):
+class SaveResult(FrozenModel):
     name: str
     version: int
     signature: str
     uses: list[str]
-    example_result: Any = Field(None, exclude_if=lambda result: result is None)
-    writes: list[HeldWrite] | None = Field(None, exclude_if=lambda writes: writes is None)
+    example_result: Any = OMIT_IF_NONE
+    writes: list[HeldWrite] | None = OMIT_IF_NONE
     """The writes that its example would have made."""
-    problems: list[str] = Field([], exclude_if=lambda problems: not problems)
+    problems: list[str] = OMIT_IF_EMPTY
     """What the type check found."""
-    rules: list[str] = Field([], exclude_if=lambda rules: not rules)
+    rules: list[str] = OMIT_IF_EMPTY
     """The rules that hold for this version, in words."""
     schedule: "Schedule | None" = OMIT_IF_NONE
-    notes: list[str] = Field([], exclude_if=lambda notes: not notes)
+    notes: list[str] = OMIT_IF_EMPTY
 
 
-class Upgraded(_Model):
+class Upgraded(FrozenModel):
     name: str
     version: int
     """The new version, or the latest if no package has changed."""
     removed: list[str]
     added: list[str]
     """The packages that left and entered the lock, each with its version."""
-    rules: list[str] = Field([], exclude_if=lambda rules: not rules)
-    notes: list[str] = Field([], exclude_if=lambda notes: not notes)
+    rules: list[str] = OMIT_IF_EMPTY
+    notes: list[str] = OMIT_IF_EMPTY
 
 
-class Deleted(_Model):
+class Deleted(FrozenModel):
     name: str
     schedules: int
     canceled_runs: int
@@ -201,7 +196,7 @@ class Trigger:
     event_id: str | None = None
 
 
-class PastRun(_Model):
+class PastRun(FrozenModel):
     run_id: str
     tool: str
     version: int
@@ -236,7 +231,7 @@ class NewSchedule:
     """A webhook's secret, if its sender has chosen that."""
 
 
-class ScheduleEvent(_Model):
+class ScheduleEvent(FrozenModel):
     """A webhook's delivery, or the files that came to a watched folder together."""
 
     event_id: str
@@ -249,7 +244,7 @@ class ScheduleEvent(_Model):
     problem: str | None = OMIT_IF_NONE
 
 
-class Schedule(_Model):
+class Schedule(FrozenModel):
     schedule_id: str
     tool: str
     arguments: JsonObject
@@ -275,7 +270,7 @@ class Schedule(_Model):
     """The number of consecutive failed firings."""
     skipped: int
     """Ticks that were merged into a late firing."""
-    problem: str | None = Field(None, exclude_if=lambda text: text is None)
+    problem: str | None = OMIT_IF_NONE
     """Why its arguments no longer fit, or else why its last firing failed, until one succeeds."""
-    notice: str | None = Field(None, exclude_if=lambda text: text is None)
+    notice: str | None = OMIT_IF_NONE
     """Why the schedule can't fire, or which of its rights no running process has."""

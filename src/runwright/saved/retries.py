@@ -31,7 +31,7 @@ PASSING_ERROR = re.compile(
     """,
     re.VERBOSE,
 )
-"""Outages that the gate sees no result of: a timeout, one in `spawn`, or of our own database."""
+"""Finds in an error the outages that no call's result shows, as of `spawn` or our database."""
 
 
 def delay_after(failures: int) -> timedelta:

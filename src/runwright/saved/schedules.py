@@ -135,9 +135,7 @@ class Schedules:
         initial = {"created_at": now(), "last_run_counted": True, "failures": 0, "skipped": 0}
         connection.execute(insert(schedules), row | initial)
         watcher.remember(connection, user, row["id"], row.get("files", ()))
-        schedule = ticks.lock(queue, self._settings, user, row["id"])
-        schedule.set_next_tick(now())
-        schedule.save()
+        self.change_within(queue, user, row["id"], lambda schedule: schedule.set_next_tick(now()))
         if not row["cron"]:
             notify(connection, WATCH_TOPIC)
         return str(row["id"])
@@ -222,8 +220,10 @@ class Schedules:
                 ticks.check_rights([schedule.row], ours, ASK_THE_USER)
             if changes:
                 self.store_edit(schedule, changes)
-            if paused is not None:
-                schedule.pause() if paused else schedule.resume()
+            if paused:
+                schedule.pause()
+            elif paused is not None:
+                schedule.resume()
             if run_now:
                 schedule.fire_now()
 
@@ -343,13 +343,22 @@ class Schedules:
     ) -> T:
         """Call `change` with the locked schedule, and store what it has changed."""
 
-        def write(queue: QueueWriter) -> T:
-            schedule = ticks.lock(queue, self._settings, user, _normalized_id(schedule_id))
-            result = change(schedule)
-            schedule.save()
-            return result
+        return await self._runs.write_queue(
+            lambda queue: self.change_within(queue, user, schedule_id, change), is_tick=is_tick
+        )
 
-        return await self._runs.write_queue(write, is_tick=is_tick)
+    def change_within(
+        self,
+        queue: QueueWriter,
+        user: str,
+        schedule_id: str,
+        change: Callable[[ticks.LockedSchedule], T],
+    ) -> T:
+        """Do as `change` does, inside the caller's transaction."""
+        schedule = ticks.lock(queue, self._settings, user, _normalized_id(schedule_id))
+        result = change(schedule)
+        schedule.save()
+        return result
 
     async def fire_with(
         self, user: str, schedule_id: str, change: Callable[[ticks.LockedSchedule], T]

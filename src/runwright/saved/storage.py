@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select,
 from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
 from runwright.gate import carried
-from runwright.gate.approvals import versions as rules
+from runwright.gate.approvals import rules
 from runwright.gate.approvals.storage import withdraw_proposals
 from runwright.gate.policy import is_in_uses
 from runwright.json_values import JsonObject, canonical
@@ -277,10 +277,8 @@ def read_state(connection: Connection, user: str, name: str) -> JsonObject:
 
 
 def exists(connection: Connection, user: str, tool: str) -> bool:
-    return (
-        connection.execute(_NAMES.where(*_THE_TOOL), {"user": user, "tool": tool}).first()
-        is not None
-    )
+    row = connection.execute(_NAMES.where(*_THE_TOOL), {"user": user, "tool": tool}).first()
+    return row is not None
 
 
 def keep_state(
@@ -307,7 +305,7 @@ def state_digest(state: JsonObject) -> str:
 def replace_state(
     connection: Connection, user: str, name: str, state: JsonObject, replaces: str | None = None
 ) -> None:
-    """With `replaces`, the stored state must have that digest."""
+    """Replaces a tool's state. With `replaces`, the stored one must have that digest."""
     lock(connection, user)
     wanted = {"user": user, "tool": find(connection, user, name).name}
     stored = json.loads(connection.scalar(_STATE.with_for_update(), wanted) or "{}")

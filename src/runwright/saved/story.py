@@ -5,13 +5,12 @@ import re
 from datetime import datetime
 from typing import Any
 
-from pydantic import BaseModel
 from sqlalchemy import Connection, Row, func, select
 
 from runwright.gate.carried import NOT_SENT_AGAIN, SKIPPED
 from runwright.gate.redaction import Redactor
 from runwright.gate.results import Outcome
-from runwright.json_values import JsonObject
+from runwright.json_values import FrozenModel, JsonObject
 from runwright.runs import queries
 from runwright.saved import storage
 from runwright.saved.dry.recording import RecordedCall, Recording, shown_data
@@ -30,7 +29,7 @@ FRAME = re.compile(r'^[ |]*File "(?:[^"]*/)?([^"/]+)", line (\d+)', re.MULTILINE
 _CALL = tool_calls.c
 
 
-class StoryCall(BaseModel, defer_build=True, frozen=True):
+class StoryCall(FrozenModel):
     """One call that the code made. Its arguments and result are redacted."""
 
     name: str
@@ -52,13 +51,13 @@ class StoryCall(BaseModel, defer_build=True, frozen=True):
     was_edited: bool = False
 
 
-class FailedLine(BaseModel, defer_build=True, frozen=True):
+class FailedLine(FrozenModel):
     number: int
     around: dict[int, str]
     """It and its neighbours, by their numbers."""
 
 
-class RunStory(BaseModel, defer_build=True, frozen=True):
+class RunStory(FrozenModel):
     tool: str
     version: int
     live_version: int | None

@@ -9,7 +9,7 @@ from typing import get_args
 from sqlalchemy import bindparam, select
 
 from runwright import tracing
-from runwright.errors import InvalidInput, NotFound
+from runwright.errors import InvalidInput, NotFound, check_page_limit
 from runwright.json_values import JsonObject
 from runwright.saved import events, webhooks
 from runwright.saved.records import EventState, ScheduleEvent
@@ -65,7 +65,7 @@ class Triggers:
         delivery = given.verified.delivery
 
         def store(schedule: LockedSchedule) -> JsonObject:
-            connection = schedule.queue.connection
+            connection = schedule.connection
             sync_on_commit(connection)  # An earlier delivery may not be on disk yet either.
             if earlier := delivery and events.delivered(connection, given.schedule_id, delivery):
                 return {"event_id": earlier, "duplicate": True}
@@ -95,7 +95,7 @@ class Triggers:
             if schedule["webhook"] is None:
                 raise InvalidInput(f"The schedule {schedule['id']} is no webhook.")
             schedule.changes["secret"] = new = webhooks.checked_secret(schedule["webhook"], secret)
-            sync_on_commit(schedule.queue.connection)
+            sync_on_commit(schedule.connection)
             return new
 
         return await self._schedules.change(user, schedule_id, store)
@@ -109,8 +109,7 @@ class Triggers:
         before: int | None = None,
     ) -> list[ScheduleEvent]:
         """Lists a schedule's events, newest first. `before` is the number that ends an id."""
-        if not 1 <= limit <= MAX_LISTED:
-            raise InvalidInput(f"Give a limit from 1 to {MAX_LISTED:,}.")
+        check_page_limit(limit, MAX_LISTED)
         if state not in (None, *get_args(EventState)):
             raise InvalidInput(f"The state must be one of: {', '.join(get_args(EventState))}.")
         found = await self._schedules.get(user, schedule_id)

@@ -159,8 +159,8 @@ def _compare(
 
 
 def _report(schedule: LockedSchedule, files: list[FileStamp], whole: set[FileStamp]) -> None:
-    """Compares again under the schedule's lock, since another process may have been quicker."""
-    connection, row, this = schedule.queue.connection, schedule.row, {"schedule": schedule.row.id}
+    """Makes events of the whole files, unless another process has reported them meanwhile."""
+    connection, row, this = schedule.connection, schedule.row, {"schedule": schedule.row.id}
     new, moved = _compare(connection, row.id, files)
     arrived = sorted(whole.intersection(new), key=lambda file: (file.mtime, file.path))
     remember(connection, row.owner, row.id, arrived)

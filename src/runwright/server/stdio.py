@@ -18,7 +18,6 @@ from pydantic_core import from_json
 
 from runwright.app import App
 from runwright.concurrency import alongside
-from runwright.server.ending import finish_writes
 from runwright.server.handlers.context import Context
 from runwright.server.handlers.saved import SavedToolHandlers
 from runwright.server.instructions import instructions
@@ -76,7 +75,7 @@ async def _serve(app: App, toolsets: Sequence[Toolset], streams: "StandardStream
 async def _finish(app: App, streams: "StandardStreams") -> None:
     if streams.has_ended.is_set():
         await streams.wait_for_last_answers()
-    await finish_writes(app)
+    await app.finish_writes()
 
 
 class StandardStreams:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runwright.errors import InvalidInput
-from runwright.unicode import decode
+from runwright.unicode import decode, with_lf
 
 FILE_NAME = "settings.toml"
 MAX_BYTES = 1024 * 1024
@@ -41,7 +41,7 @@ def edited_settings(data: bytes, changes: Mapping[str, Any]) -> tuple[bytes, lis
     """
     import tomlkit
 
-    document = tomlkit.parse(decode(data).replace("\r\n", "\n").replace("\r", "\n"))
+    document = tomlkit.parse(with_lf(decode(data)))
     keys = {_field_name(key): key for key in document}
     for name, value in changes.items():
         if value is None:
@@ -62,7 +62,7 @@ def _parse(file: Path) -> dict[str, Any]:
         if len(data) > MAX_BYTES:
             raise InvalidInput(f"{file} is over 1 MiB. Keep only settings in it.")
         text = decode(data)
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(with_lf(text))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:

@@ -3,10 +3,9 @@
 from datetime import datetime
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from runwright.gate.results import OMIT_IF_NONE
-from runwright.json_values import JsonObject
+from runwright.json_values import OMIT_IF_NONE, FrozenModel, JsonObject
 
 Detail = Literal["names", "summary", "full"]
 Contact = Literal["none", "open", "silent", "ended"]
@@ -14,11 +13,7 @@ Contact = Literal["none", "open", "silent", "ended"]
 FEW_WARNINGS = 3
 
 
-class _Model(BaseModel):
-    model_config = ConfigDict(defer_build=True, frozen=True)
-
-
-class ToolInfo(_Model):
+class ToolInfo(FrozenModel):
     server: str
     name: str
     signature: str
@@ -29,7 +24,7 @@ class ToolInfo(_Model):
     output_schema: JsonObject | None = OMIT_IF_NONE
 
 
-class ServerStatus(_Model):
+class ServerStatus(FrozenModel):
     name: str
     kind: str
     state: Literal["ready", "starting", "not_answering", "signed_out", "failed"]
@@ -57,7 +52,7 @@ class ServerStatus(_Model):
         return self.model_copy(update={"warnings": [*self.warnings[:FEW_WARNINGS], more]})
 
 
-class SearchResult(_Model):
+class SearchResult(FrozenModel):
     tools: list[ToolInfo]
     servers: list[ServerStatus]
     """The servers' states. With a query, only of those that could not be searched."""

@@ -8,7 +8,7 @@ import typer
 
 from runwright.app import App
 from runwright.cli.approval_prompt import confirm, has_terminal
-from runwright.cli.output import JsonFlag, print_json, printable
+from runwright.cli.output import JsonFlag, print_json, print_note
 from runwright.cli.running import with_app
 
 if TYPE_CHECKING:
@@ -69,5 +69,4 @@ def _print(done: "Applied") -> None:
     if not done.changes:
         print("Nothing to change.")
     sys.stdout.flush()
-    for note in done.notes:
-        print(printable(note), file=sys.stderr)
+    print_note(*done.notes)

@@ -9,7 +9,7 @@ import typer
 
 from runwright.app import App
 from runwright.cli.input import read_text
-from runwright.cli.output import JsonFlag, print_answer, print_json, printable
+from runwright.cli.output import JsonFlag, print_answer, print_json, print_note
 from runwright.cli.running import with_app
 from runwright.concurrency import alongside
 from runwright.errors import InvalidInput
@@ -83,7 +83,7 @@ async def ask(
 
     check_failed = result.data.get("check_passed") is False
     if not quiet or result.error or check_failed:
-        print(printable(result.summary), file=sys.stderr)
+        print_note(result.summary)
     if as_json:
         print_json(result)
     elif result.merged_output is not None:

@@ -1,14 +1,13 @@
 """`runwright backup`."""
 
 import contextlib
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from pydantic import ByteSize
 
-from runwright.cli.output import JsonFlag, print_json, printable
+from runwright.cli.output import JsonFlag, print_json, print_note
 from runwright.cli.running import blocking_settings
 
 command = typer.Typer(add_completion=False)
@@ -35,5 +34,4 @@ def backup(
         return
     size = ByteSize(made.bytes).human_readable()
     print(f"Wrote {made.file} ({size}), {'with its' if secrets else 'without'} secrets.")
-    for problem in made.problems:
-        print(printable(problem), file=sys.stderr)
+    print_note(*made.problems)

@@ -7,7 +7,7 @@ import typer
 
 from runwright.app import App
 from runwright.cli.approval_prompt import prompting
-from runwright.cli.output import JsonFlag, print_answer, print_json, printable
+from runwright.cli.output import JsonFlag, print_answer, print_json, print_note, printable
 from runwright.cli.running import with_app
 from runwright.errors import RunwrightError
 from runwright.planner.budget import Budget
@@ -116,7 +116,7 @@ def _print_saved(saved: SaveResult) -> None:
         f"To read it: runwright tools show {saved.name}",
         f'To run it every morning: runwright schedules add {saved.name} "0 9 * * *"',
     ]
-    print(printable("\n".join(lines)), file=sys.stderr)
+    print_note("\n".join(lines))
 
 
 def _step_lines(step: Step) -> list[str]:
@@ -144,7 +144,7 @@ def _print_summary(result: TaskResult, save: str | None) -> None:
     if result.success:
         print_answer(result.final_summary)
     else:
-        print(printable(result.final_summary), file=sys.stderr)
+        print_note(result.final_summary)
     print(
         f"Steps {used.steps_taken}/{used.max_steps}, "
         f"tool calls {used.tool_calls}/{used.max_tool_calls}, "

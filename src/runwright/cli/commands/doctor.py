@@ -16,6 +16,7 @@ from runwright import tracing
 from runwright.app import App
 from runwright.cli.output import JsonFlag, print_json, print_table
 from runwright.cli.running import with_app
+from runwright.clock import local_time
 from runwright.errors import RunwrightError, Unavailable
 from runwright.models.accounts import NO_BUDGET_BINDS
 from runwright.models.prices import format_usd
@@ -151,7 +152,7 @@ async def _last_word_on(app: App, grant: SecretGrant) -> tuple[Status, str]:
     """Say what its host last made of a key. It may have been revoked since, so it is never ok."""
     if (reply := await app.incidents.last_request(app.settings.user, grant)) is None:
         return "unchecked", "is set. Only its host can tell whether it is valid."
-    when = f"{reply.started_at.astimezone():%Y-%m-%d %H:%M}"
+    when = local_time(reply.started_at)
     said = f"{reply.server} answered the last request, at {when}, with HTTP {reply.status}."
     if reply.status not in (401, 403):
         return "unchecked", f"is set. {said}"

@@ -1,13 +1,12 @@
 """`runwright export`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from runwright.app import App
-from runwright.cli.output import JsonFlag, print_json, printable
+from runwright.cli.output import JsonFlag, print_json, print_note, printable
 from runwright.cli.running import with_app
 
 command = typer.Typer(add_completion=False)
@@ -38,5 +37,4 @@ async def export(
         return
     lines = [*(f"Wrote {x}" for x in done.written), *(f"Removed {x}" for x in done.removed)]
     print(printable("\n".join(lines or [f"{done.folder} is up to date."])))
-    for note in done.notes:
-        print(printable(note), file=sys.stderr)
+    print_note(*done.notes)

@@ -7,6 +7,7 @@ import typer
 
 from runwright.cli.output import JsonFlag, print_json, printable
 from runwright.cli.running import blocking_settings
+from runwright.clock import local_time
 
 command = typer.Typer(add_completion=False)
 
@@ -33,7 +34,7 @@ def restore(
     if as_json:
         print_json(done)
         return
-    lines = [f"Restored {done.home} as it was at {done.created_at.astimezone():%Y-%m-%d %H:%M %Z}."]
+    lines = [f"Restored {done.home} as it was at {local_time(done.created_at, zone=True)}."]
     lines += [f"What it had before is in {done.replaced}."] if done.replaced else []
     if done.left_out:
         lines += ["\nThe backup lacks these keys:", *(f"  {each}" for each in done.left_out)]

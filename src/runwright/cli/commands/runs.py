@@ -1,6 +1,5 @@
 """`runwright runs`."""
 
-import json
 import sys
 from typing import Annotated
 
@@ -9,6 +8,8 @@ import typer
 from runwright.app import App
 from runwright.cli.output import JsonFlag, print_answer, print_json, print_table, printable
 from runwright.cli.running import with_app
+from runwright.clock import local_time
+from runwright.json_values import text_or_json
 from runwright.models.accounts import Spend
 from runwright.runs.records import RunStatus
 
@@ -44,7 +45,7 @@ async def list_runs(
             run.status,
             run.mode,
             Spend.model_validate(run, from_attributes=True).describe(),
-            f"{run.created_at.astimezone():%Y-%m-%d %H:%M}",
+            local_time(run.created_at),
             run.task[:60] + (f" (and {run.folded:,} empty before it)" if run.folded else ""),
         )
         for run in runs
@@ -91,10 +92,7 @@ async def show(
             f"\nSent, after {run.sent_earlier:,} earlier writes:" if run.sent_earlier else "\nSent:"
         )
     for call in run.sent:
-        arguments = call.arguments
-        text = (
-            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        )
+        text = text_or_json(call.arguments)
         line = f"{call.outcome:7} {call.server}.{call.tool} {text}".replace("\n", " ")
         print(f"  {call.started_at.astimezone():%H:%M:%S} {printable(line[:300])}")
     if failed := run.data.get("failed_calls"):

@@ -1,14 +1,20 @@
 """`runwright schedules`."""
 
 import sys
-from getpass import getpass
 from typing import Annotated
 
 import typer
 
 from runwright.app import App
-from runwright.cli.input import json_object, read_text
-from runwright.cli.output import JsonFlag, print_answer, print_json, print_table, printable
+from runwright.cli.input import json_object, read_hidden
+from runwright.cli.output import (
+    JsonFlag,
+    print_answer,
+    print_json,
+    print_note,
+    print_table,
+    printable,
+)
 from runwright.cli.running import with_app
 from runwright.errors import InvalidInput
 from runwright.saved.records import EventState, Schedule, ScheduleEvent
@@ -109,7 +115,7 @@ async def list_schedules(
     print_table(["id", "tool", "when", "time zone", "next", "last", "last run"], rows)
     problems = [f"{each.schedule_id}: {each.problem}" for each in found if each.problem]
     for line in [*problems, *dict.fromkeys(each.notice for each in found if each.notice)]:
-        print(printable(line), file=sys.stderr)
+        print_note(line)
 
 
 @command.command()
@@ -143,7 +149,7 @@ async def run(app: App, schedule_id: ScheduleId, as_json: JsonFlag = False) -> i
         print_json(result)
     else:
         for text in filter(None, [result.data.get("logs"), result.error]):
-            print(printable(text.rstrip()), file=sys.stderr)
+            print_note(text.rstrip())
         if result.merged_output is not None:
             print_answer(result.merged_output)
     return int(result.status != "completed")
@@ -177,18 +183,12 @@ async def secret(
         raise InvalidInput("Give one of --set and --new.")
     if is_given:
         await app.schedules.get(user, schedule_id)
-        is_typed = sys.stdin.isatty()
-        given = getpass("Secret: ") if is_typed else read_text(sys.stdin.buffer, 4000, "The secret")
-        await triggers.set_secret(user, schedule_id, given)
+        await triggers.set_secret(user, schedule_id, read_hidden("Secret: ", 4000, "The secret"))
         print("The secret is stored.")
+    elif new:
+        print(await triggers.set_secret(user, schedule_id, None))
     else:
-        print(
-            await (
-                triggers.set_secret(user, schedule_id, None)
-                if new
-                else triggers.secret(user, schedule_id)
-            )
-        )
+        print(await triggers.secret(user, schedule_id))
 
 
 @command.command()

@@ -1,14 +1,13 @@
 """`runwright secrets`."""
 
-import getpass
 import re
 import sys
 from typing import Annotated
 
 import typer
 
-from runwright.cli.input import read_text
-from runwright.cli.output import JsonFlag, print_json, print_table
+from runwright.cli.input import read_hidden
+from runwright.cli.output import JsonFlag, print_json, print_note, print_table
 from runwright.errors import InvalidInput
 from runwright.home import secrets
 from runwright.settings import load_settings
@@ -43,9 +42,9 @@ def set_secret(context: typer.Context, name: Name, as_json: JsonFlag = False) ->
         return
     print(f"Stored {name}" + (f", which {stored.used_by} reads." if stored.used_by else "."))
     if not stored.used_by:
-        _say(f"To use it, write ${{{name}}} in mcp.json, or give --secret {name}@HOST.")
+        print_note(f"To use it, write ${{{name}}} in mcp.json, or give --secret {name}@HOST.")
     if stored.hides_variable:
-        _say(f"This shell's {name} has another value. The secret wins.")
+        print_note(f"This shell's {name} has another value. The secret wins.")
 
 
 @command.command("list")
@@ -68,12 +67,10 @@ def delete(context: typer.Context, name: Name) -> None:
 
 
 def _read(name: str) -> str:
-    if not sys.stdin.isatty():
-        return read_text(sys.stdin.buffer, 4 * secrets.MAX_VALUE_BYTES, "The value")
-    typed = getpass.getpass(f"{name} (it isn't shown): ")
-    if typed.startswith("-----BEGIN") or typed.strip() == "{":
+    given = read_hidden(f"{name} (it isn't shown): ", 4 * secrets.MAX_VALUE_BYTES, "The value")
+    if sys.stdin.isatty() and (given.startswith("-----BEGIN") or given.strip() == "{"):
         raise InvalidInput(f"Pipe in a value of several lines: runwright secrets set {name} < FILE")
-    return typed
+    return given
 
 
 def _value_in(text: str, name: str) -> str:
@@ -84,15 +81,11 @@ def _value_in(text: str, name: str) -> str:
 
         from dotenv import dotenv_values
 
-        _say(f"Reading the line {name}=… as in a .env file.")
+        print_note(f"Reading the line {name}=… as in a .env file.")
         return dotenv_values(stream=io.StringIO(value), interpolate=False).get(name) or ""
     if OTHER_VARIABLE.search(value):
         raise InvalidInput(f"This looks like a .env file with no line {name}=…. Give only the key.")
     if quoted := QUOTED.fullmatch(value):
-        _say("The quotes around the value are left out.")
+        print_note("The quotes around the value are left out.")
         return quoted[quoted.lastindex or 0]
     return value
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)

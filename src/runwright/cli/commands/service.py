@@ -13,6 +13,7 @@ from runwright.cli.output import JsonFlag, print_json, printable
 from runwright.cli.running import blocking_settings, loading, with_app
 from runwright.cli.service import record, setup
 from runwright.cli.service.managers import MARK, ServiceManager, manager_for
+from runwright.clock import local_time
 from runwright.errors import InvalidInput, Unavailable
 from runwright.home.secrets import set_secret
 from runwright.sandbox.access import operator_folders
@@ -82,7 +83,7 @@ def status(context: typer.Context, as_json: JsonFlag = False) -> None:
     if as_json:
         print_json(found)
     elif running:
-        since = f"{running.since.astimezone():%Y-%m-%d %H:%M %Z}"
+        since = local_time(running.since, zone=True)
         print(f"{found.name} is running since {since}: {running.version}, pid {running.pid}.")
         print(f"page  {running.url}\nfile  {file or 'none'}\nlog   {found.log}")
         print(warning or "For its jobs, see `runwright status`.")

@@ -8,6 +8,7 @@ import typer
 from runwright.app import App
 from runwright.cli.output import JsonFlag, printable
 from runwright.cli.running import loading, with_app
+from runwright.clock import local_time
 
 if TYPE_CHECKING:
     from runwright.alerts.records import HomeStatus
@@ -61,4 +62,4 @@ def _more(count: int) -> list[str]:
 
 
 def _when(moment: datetime | None) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M}" if moment else "-"
+    return local_time(moment) if moment else "-"

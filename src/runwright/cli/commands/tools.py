@@ -10,11 +10,11 @@ import typer
 
 from runwright.app import App
 from runwright.cli.approval_prompt import TerminalPrompt, has_terminal, prompting
-from runwright.cli.dry_run_view import print_dry_run, print_writes
 from runwright.cli.input import json_object
-from runwright.cli.output import JsonFlag, print_json, print_table, printable
-from runwright.cli.overview_view import print_overview
+from runwright.cli.output import JsonFlag, print_json, print_note, print_table, printable
 from runwright.cli.running import with_app
+from runwright.cli.saved_view import print_dry_run, print_overview, print_writes
+from runwright.clock import local_time
 from runwright.tools.results import SearchResult
 
 command = typer.Typer(
@@ -101,7 +101,7 @@ async def call(
         toolbox = app.tools.for_user(app.settings.user)
         result = await toolbox.call(server, tool, given, typed_by_person=True)
     if result["logs"] and not as_json:
-        print(printable("\n".join(result["logs"])), file=sys.stderr)
+        print_note("\n".join(result["logs"]))
     if as_json:
         print_json(result)
     elif not result["successful"]:
@@ -131,7 +131,7 @@ async def history(
         return
     columns = ["time", "server", "tool", "outcome", "ms"]
     rows = [
-        [f"{c.started_at.astimezone():%Y-%m-%d %X}", c.server, c.tool, c.outcome, c.duration_ms]
+        [local_time(c.started_at, seconds=True), c.server, c.tool, c.outcome, c.duration_ms]
         for c in calls
     ]
     if any(each.approved_by or each.approval_id for each in calls):
@@ -259,7 +259,7 @@ async def repair(
     if as_json:
         print_json(done)
     elif done.proposal is None:
-        print(printable(f"Nothing is proposed. {done.error}"), file=sys.stderr)
+        print_note(f"Nothing is proposed. {done.error}")
     elif has_terminal():
         await TerminalPrompt(app).ask([done.proposal])
     else:
@@ -324,10 +324,7 @@ async def versions(app: App, name: SavedName, limit: int = 20, as_json: JsonFlag
     if as_json:
         print_json(found)
         return
-    rows = [
-        (v.version, f"{v.created_at.astimezone():%Y-%m-%d %H:%M}", v.signature, ", ".join(v.uses))
-        for v in found
-    ]
+    rows = [(v.version, local_time(v.created_at), v.signature, ", ".join(v.uses)) for v in found]
     print_table(["version", "saved", "signature", "uses"], rows)
 
 
@@ -362,13 +359,12 @@ async def delete(app: App, name: SavedName, as_json: JsonFlag = False) -> None:
 def _print_rules_and_notes(rules: list[str], notes: list[str]) -> None:
     for rule in rules:
         print(f"A rule allows {rule}.")
-    for note in notes:
-        print(printable(note), file=sys.stderr)
+    print_note(*notes)
 
 
 def _report_problems(found: SearchResult) -> int:
     """Print the servers' problems. Return 1 if a server failed and no tool was found."""
     for status in found.servers:
         for problem in filter(None, [status.problem, *(status.warnings or ())]):
-            print(printable(problem), file=sys.stderr)
+            print_note(problem)
     return int(not found.tools and any(status.state == "failed" for status in found.servers))

@@ -38,7 +38,6 @@ async def web(
         if browser and _has_screen():
             webbrowser.open(link)
         return
-    from runwright.server.ending import finish_writes
     from runwright.server.http.listener import listening
     from runwright.web.application import web_page
     from runwright.web.site import Site
@@ -55,7 +54,7 @@ async def web(
             await app.runs.start()
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.get_running_loop().create_future()
-            await finish_writes(app)
+            await app.finish_writes()
 
 
 def _has_screen() -> bool:

@@ -166,7 +166,7 @@ class Launchd:
         return "It runs while you are logged in and this Mac is awake."
 
     def _stop(self) -> None:
-        """`bootout` returns while the process still ends, and `bootstrap` fails until it has."""
+        """Stops the service and waits for its process to end. `bootstrap` fails until it has."""
         if _run("launchctl", "print", self._target).returncode == 0:
             _run("launchctl", "bootout", self._target)
         deadline = time.monotonic() + 120

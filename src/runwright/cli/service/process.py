@@ -49,8 +49,9 @@ async def run_service(app: App) -> None:
                     logger.info("Serving the page and webhooks at %s", url, extra={"url": url})
                 record.rotate_log(settings.home)
             except (RunwrightError, OSError) as error:
-                if last_problem != (last_problem := str(error)):
+                if str(error) != last_problem:
                     logger.error("Jobs still run. %s", error)
+                last_problem = str(error)
             await asyncio.sleep(CHECK_SECONDS)
             reason = await changes.reason_to_restart()
         logger.info("Restarting, since %s", reason)
@@ -92,7 +93,7 @@ class ChangeWatch:
         with contextlib.suppress(Unavailable):
             query = text("SELECT version_num FROM alembic_version")
             schema = await self._app.db.read(lambda connection: connection.scalar(query))
-            if (self._schema or schema) != (schema := str(schema)):
+            if self._schema not in (None, schema):
                 return "a newer runwright has migrated the database"
             self._schema = schema
         home = self._app.settings.home

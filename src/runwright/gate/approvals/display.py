@@ -6,6 +6,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from runwright.clock import local_time
 from runwright.gate.approvals.differences import Difference, differences
 from runwright.gate.approvals.records import Approval, ComparedRun, Rule, VersionChange
 from runwright.json_values import JsonObject, canonical
@@ -98,7 +99,7 @@ def explanation(approval: Approval) -> list[str]:
     """Says in a few sentences what the approval has to do with an earlier call, if anything."""
     if (earlier := approval.earlier) is None:
         return []
-    when = f"{earlier.at.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    when = local_time(earlier.at, seconds=True, zone=True)
     if approval.kind == "outcome":
         return [
             f"It was sent at {when}, and no answer came. Look whether it arrived.",

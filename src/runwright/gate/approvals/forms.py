@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from runwright.errors import InvalidInput
 from runwright.gate.approvals.records import Approval
-from runwright.json_values import JsonObject, as_list, as_object
+from runwright.json_values import JsonObject, as_list, as_object, referenced
 from runwright.unicode import decode
 
 TRUTHS = {"true": True, "yes": True, "y": True, "false": False, "no": False, "n": False}
@@ -314,9 +314,7 @@ def _options(schemas: list[object], root: object) -> list[JsonObject]:
             return found
         node = dict(left.pop(0))
         if isinstance(reference := node.pop("$ref", None), str):
-            parts = [root]
-            for step in reference.split("/")[1:]:
-                parts = [as_object(parts[0]).get(step)]
+            parts = [referenced(root, reference)]
         elif not (parts := as_list(node.pop("anyOf", None) or node.pop("oneOf", None))):
             parts = as_list(node.pop("allOf", None))[:1]
         left[:0] = [node | {"title": None} | as_object(each) for each in parts]

@@ -13,7 +13,8 @@ from sqlalchemy import Connection, insert, select, update
 
 from runwright.clock import now
 from runwright.gate.approvals import storage
-from runwright.gate.approvals.versions import links
+from runwright.gate.approvals.records import new_id
+from runwright.gate.approvals.rules import links
 from runwright.gate.results import EarlierCall
 from runwright.json_values import JsonObject
 from runwright.store.tables.approvals import approvals
@@ -28,7 +29,7 @@ def hold(connection: Connection, user: str, tool: str, version: int, made_at: da
     if held := connection.scalar(ours):  # The backup is of a home that was itself restored.
         return str(held)
     row = {
-        "id": storage.new_id(),
+        "id": new_id(),
         "owner": user,
         "kind": "restore",
         "state": "pending",

@@ -1,17 +1,18 @@
 """Approvals, answers and rules, as users see them."""
 
+import secrets
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
 from runwright.clock import now
 from runwright.errors import InvalidInput
 from runwright.gate.approvals import patterns
 from runwright.gate.policy import is_in_uses
 from runwright.gate.results import EarlierCall
-from runwright.json_values import JsonObject, canonical, check_json
+from runwright.json_values import FrozenModel, JsonObject, canonical, check_json
 from runwright.settings.hosts import HostPattern, split_host
 from runwright.work import innermost
 
@@ -28,11 +29,7 @@ MAX_NEXT_CALLS = 1_000_000
 MAX_REASON_LENGTH = 2000
 
 
-class _Model(BaseModel):
-    model_config = ConfigDict(defer_build=True, frozen=True)
-
-
-class Rule(_Model):
+class Rule(FrozenModel):
     """Allows every call of a tool whose arguments include `fixed`, and fit `match`."""
 
     id: str
@@ -75,7 +72,7 @@ class Rule(_Model):
         return any(pattern.matches(host, each) for each in ([port] if port else [80, 443]))
 
 
-class ComparedRun(_Model):
+class ComparedRun(FrozenModel):
     """How a new version does on the recorded input of a past run."""
 
     run_id: str
@@ -87,7 +84,7 @@ class ComparedRun(_Model):
     differences: list[str]
 
 
-class VersionChange(_Model):
+class VersionChange(FrozenModel):
     """What saving a version of a tool would change."""
 
     tool: str
@@ -114,7 +111,7 @@ class VersionChange(_Model):
     """Set for a proposal. No process waits for that, so the answer itself stores this version."""
 
 
-class Approval(_Model):
+class Approval(FrozenModel):
     id: str
     user: str
     kind: ApprovalKind
@@ -173,7 +170,7 @@ class Approval(_Model):
         return self.kind in ("repeat", "outcome", "restore")
 
 
-class Decision(_Model):
+class Decision(FrozenModel):
     """A person's answer."""
 
     model_config = ConfigDict(extra="forbid")
@@ -266,7 +263,7 @@ class Decision(_Model):
             raise InvalidInput(f"The {what}: {error}. {approval.id} still waits.") from None
 
 
-class Answered(_Model):
+class Answered(FrozenModel):
     answered: list[Approval]
     """The named approvals, then those that the new rule or allowance also approved."""
     too_late: list[Approval]
@@ -310,3 +307,12 @@ def within(scopes: tuple[str, ...] | list[str]) -> str | None:
     """Names the whole chain of saved tools, so a new outer version inherits no inner rule."""
     saved = [scope.removeprefix("saved:") for scope in scopes if scope.startswith("saved:")]
     return " > ".join(saved) or None
+
+
+def new_id() -> str:
+    return secrets.token_hex(6)
+
+
+def topic(user: str) -> str:
+    """Returns the topic that is notified when one of the user's approvals or rules changes."""
+    return f"approvals:{user}"

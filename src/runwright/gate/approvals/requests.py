@@ -11,7 +11,8 @@ from runwright import tracing
 from runwright.clock import pause_until
 from runwright.errors import DatabaseDown, Unavailable
 from runwright.gate.approvals import display, storage
-from runwright.gate.approvals.records import ABOUT, Approval, NewApproval
+from runwright.gate.approvals.records import ABOUT, Approval, NewApproval, new_id, topic
+from runwright.gate.approvals.rules import only_reads
 from runwright.gate.effect import Consent
 from runwright.gate.results import EarlierCall
 from runwright.json_values import JsonObject
@@ -63,7 +64,7 @@ class ApprovalRequests:
         Enter the call in the journal inside the block. If that fails, the approval is withdrawn.
         `earlier` is the approval that an earlier attempt at the run requested for this question.
         """
-        approval_id = earlier.id if earlier else storage.new_id()
+        approval_id = earlier.id if earlier else new_id()
         try:
             given = None if earlier else await self._ask(approval_id, question)
             if given is None:
@@ -117,7 +118,7 @@ class ApprovalRequests:
     async def only_reads(self, server: str, tool: str) -> bool:
         """Says whether the person has marked the tool as a read. False if the database is down."""
         with contextlib.suppress(DatabaseDown):
-            return await self._db.read(storage.only_reads, self._user, server, tool)
+            return await self._db.read(only_reads, self._user, server, tool)
         return False
 
     async def open_in_step(self, run_id: str, step: str) -> list[tuple[str, Approval]]:
@@ -203,7 +204,7 @@ class ApprovalRequests:
         every = pause_until(None, min(5, self._settings.approval_ttl / 4))
 
         async def note_changes() -> None:
-            async for _ in self._db.changes(storage.topic(self._user), every=every):
+            async for _ in self._db.changes(topic(self._user), every=every):
                 self._may_be_settled.set()
 
         noting = asyncio.create_task(note_changes())

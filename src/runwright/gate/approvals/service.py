@@ -8,9 +8,10 @@ from pydantic import ValidationError
 from sqlalchemy import Connection
 
 from runwright.clock import now
-from runwright.errors import Conflict, InvalidInput, describe_problems
+from runwright.errors import Conflict, InvalidInput, check_page_limit, describe_problems
 from runwright.gate.approvals import storage
-from runwright.gate.approvals.records import Answered, Approval, Decision, Rule
+from runwright.gate.approvals.records import Answered, Approval, Decision, Rule, topic
+from runwright.gate.approvals.rules import revoke, rules_of
 from runwright.gate.journal import CallRecord, read_calls
 from runwright.store.database import Database
 from runwright.store.presence import Presence
@@ -116,8 +117,7 @@ class Approvals:
 
         `before` is the id of the last approval on the previous page.
         """
-        if not 1 <= limit <= MAX_AT_ONCE:
-            raise InvalidInput(f"Give a limit from 1 to {MAX_AT_ONCE:,}.")
+        check_page_limit(limit, MAX_AT_ONCE)
         await self._current(user)
         return await self._db.read(storage.latest, user, limit, ended, before)
 
@@ -130,7 +130,7 @@ class Approvals:
 
     def changes(self, user: str, every: float = 5) -> AsyncIterator[None]:
         """Yields at once, then when an approval or rule may have changed."""
-        return self._db.changes(storage.topic(user), every=every)
+        return self._db.changes(topic(user), every=every)
 
     async def mark_shown(self, user: str, ids: Sequence[str]) -> None:
         await self._db.write(storage.mark, user, ids, was_shown=True)
@@ -168,10 +168,10 @@ class Approvals:
 
     async def rules(self, user: str, *, earlier: bool = False) -> list[Rule]:
         """Lists the current rules, or else those of saved tools' earlier versions."""
-        return await self._db.read(storage.rules_of, user, earlier)
+        return await self._db.read(rules_of, user, earlier)
 
     async def revoke(self, user: str, ids: Sequence[str]) -> list[Rule]:
-        return await self._db.write(storage.revoke, user, _cleaned(ids))
+        return await self._db.write(revoke, user, _cleaned(ids))
 
     async def _current(self, user: str) -> list[storage.StoredRow]:
         """What is pending. Nobody watches for deaths and expiry: each reader settles them."""

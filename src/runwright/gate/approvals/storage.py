@@ -1,4 +1,4 @@
-"""Reads and writes approvals and rules. Each function runs inside one transaction.
+"""Reads and writes approvals. Each function runs inside one transaction.
 
 An approval is `pending` until its first answer, its expiry or its withdrawal. It is open until the
 journal enters its call, in the transaction that sets `call_id`: that is how it is used only once.
@@ -6,7 +6,6 @@ journal enters its call, in the transaction that sets `call_id`: that is how it 
 
 import dataclasses
 import json
-import secrets
 import uuid
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime, timedelta
@@ -26,18 +25,25 @@ from sqlalchemy import (
 )
 
 from runwright.clock import now
-from runwright.errors import InvalidInput, LimitExceeded, NotFound, RunwrightError
-from runwright.gate.approvals import patterns, versions
-from runwright.gate.approvals.records import Answered, Approval, Decision, NewApproval, Rule, within
+from runwright.errors import LimitExceeded, NotFound, RunwrightError
+from runwright.gate.approvals.records import (
+    Answered,
+    Approval,
+    Decision,
+    NewApproval,
+    Rule,
+    new_id,
+    topic,
+    within,
+)
+from runwright.gate.approvals.rules import add_rule, rule_allowing
 from runwright.gate.effect import Consent
 from runwright.gate.results import GATEWAY_DOUBTS
-from runwright.json_values import JsonObject, canonical
+from runwright.json_values import JsonObject
 from runwright.settings.approvals import ApprovalSettings
-from runwright.store.durability import sync_on_commit
 from runwright.store.notifications import INCIDENTS, notify
-from runwright.store.tables.approvals import approval_rules, approvals
+from runwright.store.tables.approvals import approvals
 from runwright.store.tables.runs import runs
-from runwright.store.tables.saved import saved_runs
 from runwright.store.tables.tools import carried_writes, tool_calls
 from runwright.work import innermost
 
@@ -46,7 +52,7 @@ StoredRow = Row[*tuple[object, ...]]
 NEVER = datetime(9999, 1, 1, tzinfo=UTC)
 
 _PROPOSAL = "proposal:"
-_A, _R = approvals.c, approval_rules.c
+_A = approvals.c
 _MINE = _A.owner == bindparam("user")
 _PENDING = _A.state == "pending"
 _UNSENT = _A.state.in_(["pending", "approved"]) & _A.call_id.is_(None)
@@ -65,16 +71,6 @@ _COUNT = select(func.count()).where(_MINE, _PENDING)
 _OUTLINE = select(
     *_A["id", "state", "process", "created_at", "expires_at", "scopes", "was_shown"]
 ).where(_MINE, _UNSENT)
-_OF_TOOL = (_R.server == bindparam("of")) & (_R.tool == bindparam("named"))
-_RULES = select(approval_rules).where(
-    _R.owner == bindparam("user"), _OF_TOOL, _R.schedule_id.is_(None)
-)
-_ONLY_READS = _RULES.where(_R.only_reads)
-_RULES_OF_FIRING = (
-    select(approval_rules)
-    .join(saved_runs, saved_runs.c.schedule_id == _R.schedule_id)
-    .where(saved_runs.c.run_id == bindparam("run"))
-)
 _SAME_TOOL = (_MINE, _A.server == bindparam("of"), _A.tool == bindparam("named"))
 _ALLOWANCE = (
     select(_A.id)
@@ -91,17 +87,9 @@ _USE = (
 )
 
 
-def topic(user: str) -> str:
-    return f"approvals:{user}"
-
-
 def _announce(connection: Connection, user: str) -> None:
     notify(connection, topic(user))
     notify(connection, INCIDENTS)
-
-
-def new_id() -> str:
-    return secrets.token_hex(6)
 
 
 def ask(
@@ -237,7 +225,7 @@ def answer(
     rules: dict[str, Rule] = {}
     if decision.makes_rule:
         for each in list(answered):
-            rule = _add_rule(connection, each, decision)
+            rule = add_rule(connection, each, decision)
             if rules.setdefault(rule.id, rule) is rule:
                 alike = (
                     other for other in _siblings(connection, each, spared) if _allows(rule, other)
@@ -311,11 +299,6 @@ def mark(connection: Connection, /, user: str, ids: Collection[str], **values: o
     connection.execute(update(approvals).where(_A.owner == user, _A.id.in_(ids)).values(values))
 
 
-def only_reads(connection: Connection, user: str, server: str, tool: str) -> bool:
-    """Whether the person has said that the tool only reads."""
-    return bool(connection.scalar(_ONLY_READS, {"user": user, "of": server, "named": tool}))
-
-
 def outline(connection: Connection, user: str) -> Sequence[StoredRow]:
     """Lists the pending and the unused approved approvals, oldest first, without arguments."""
     return sorted(connection.execute(_OUTLINE, {"user": user}), key=lambda row: row.created_at)
@@ -350,40 +333,17 @@ def open_in_step(connection: Connection, run_id: str, step: str) -> list[tuple[s
     return [(row.fingerprint, _approval(row)) for row in rows]
 
 
-def rules_of(connection: Connection, user: str, earlier: bool) -> list[Rule]:
-    """Lists the current rules, or else those of saved tools' earlier versions."""
-    latest = versions.latest_links(connection, user)
-    query = select(approval_rules).where(_R.owner == user).order_by(_R.created_at)
-    rules = map(_rule, connection.execute(query))
-    return [rule for rule in rules if latest.issuperset(versions.links(rule.within)) != earlier]
-
-
-def revoke(connection: Connection, user: str, ids: Sequence[str]) -> list[Rule]:
-    change = delete(approval_rules).where(_R.owner == user, _R.id.in_(ids))
-    revoked = [_rule(row) for row in connection.execute(change.returning(approval_rules))]
-    if unknown := set(ids) - {rule.id for rule in revoked}:
-        raise NotFound(
-            f"No rule has the id {min(unknown)[:100]!r}. `runwright approvals rules` shows yours."
-        )
-    notify(connection, topic(user))
-    sync_on_commit(connection)
-    return revoked
-
-
 def _given_in_advance(connection: Connection, user: str, question: NewApproval) -> Consent | None:
-    """No rule answers a `repeat`. Only an allowance that was given for another `repeat` does."""
+    """Returns the consent of a rule or an allowance, if one covers the call.
+
+    No rule answers a `repeat`. Only an allowance that was given for another `repeat` does.
+    """
     if question.kind == "question":
         return None
     tool = {"user": user, "of": question.server, "named": question.tool}
     is_call = question.kind == "call"
-    rows = list(connection.execute(_RULES, tool)) if is_call else []
-    if is_call and question.run_id:
-        rows += connection.execute(_RULES_OF_FIRING, {"run": question.run_id})
-    for rule in map(_rule, rows):
-        if question.is_always_confirmed and (rule.only_reads or rule.schedule_id):
-            continue
-        if rule.allows(question, within(question.scopes)):
-            return Consent(approved_by=user, via=f"rule {rule.id}")
+    if is_call and (rule := rule_allowing(connection, user, question)):
+        return Consent(approved_by=user, via=f"rule {rule.id}")
     allowance = _ALLOWANCE if is_call else _ALLOWANCE.where(_A.kind == "repeat")
     if giver := connection.scalar(allowance, tool | {"during": question.execution}):
         connection.execute(_BY_ID.values(calls_left=_A.calls_left - 1), {"approval": giver})
@@ -458,31 +418,6 @@ def _allow_next(
     return let_through
 
 
-def _add_rule(connection: Connection, approval: Approval, decision: Decision) -> Rule:
-    """Stores the rule that a decision makes, or returns an equal rule that already exists."""
-    arguments = approval.arguments if approval.edited is None else approval.edited
-    if missing := [name for name in decision.fixed if name not in arguments]:
-        raise InvalidInput(
-            f"{approval.id} has no argument {missing[0][:100]!r} to keep fixed. "
-            f"It has: {', '.join(map(ascii, arguments))[:500] or 'none'}."
-        )
-    if problem := patterns.mismatch(decision.match, arguments):
-        raise InvalidInput(f"The rule would not allow {approval.id}, which still waits. {problem}")
-    fixed = {name: arguments[name] for name in decision.fixed}
-    reads = decision.only_reads
-    place = None if reads else approval.within
-    wanted = (canonical(fixed), decision.match, place, reads)
-    tool = {"user": approval.user, "of": approval.server, "named": approval.tool}
-    for rule in map(_rule, connection.execute(_RULES, tool)):
-        if (canonical(rule.fixed), rule.match, rule.within, rule.only_reads) == wanted:
-            return rule
-    names = {"server": approval.server, "tool": approval.tool, "match": decision.match}
-    rule = Rule(id=new_id(), fixed=fixed, within=place, only_reads=reads, created_at=now(), **names)
-    stored = {"owner": approval.user, "fixed": json.dumps(fixed), "match": json.dumps(rule.match)}
-    connection.execute(insert(approval_rules), dict(rule) | stored)
-    return rule
-
-
 def _allows(rule: Rule, approval: Approval) -> bool:
     return approval.may_only_read if rule.only_reads else rule.allows(approval, approval.within)
 
@@ -498,8 +433,3 @@ def _approval(row: StoredRow) -> Approval:
     values = row._asdict() | {name: json.loads(getattr(row, name) or "null") for name in texts}
     place = {"notebook_id": notebook_id or None, "cell_id": cell_id or None}
     return Approval(**values, **place, user=row.owner, within=within(row.scopes))
-
-
-def _rule(row: StoredRow) -> Rule:
-    conditions = {"fixed": json.loads(row.fixed), "match": json.loads(row.match or "{}")}
-    return Rule(**row._asdict() | conditions)

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 from sqlalchemy import Connection
 
-from runwright.notebooks import storage
+from runwright.notebooks import edits, storage
 from runwright.notebooks.checks import check_content
 from runwright.notebooks.execution.disk import DiskLimit
 from runwright.notebooks.execution.imports import ChangedModules
@@ -146,10 +146,10 @@ class Installer:
         if filename == PACKAGE_JSON:
             content = dependencies.pinned(content, versions)
         if cell:
-            storage.update_cell(connection, self._user, self._id, cell.id, content, None)
+            edits.update_cell(connection, self._user, self._id, cell.id, content, None)
         else:
             new = NewCell(type="code", content=content, filename=filename)
-            storage.add_cell(connection, self._settings, self._user, self._id, new, 0)
+            edits.add_cell(connection, self._settings, self._user, self._id, new, 0)
 
 
 def _read_stamp(file: Path) -> Stamp | None:

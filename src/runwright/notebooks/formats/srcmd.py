@@ -30,6 +30,7 @@ from runwright.notebooks.model import (
     language_of,
 )
 from runwright.settings.notebooks import DocumentSettings
+from runwright.unicode import with_lf
 
 MAX_NESTING = 60
 CHUNK_CHARACTERS = 1 << 15
@@ -112,7 +113,7 @@ def _parse_chunk(parser: MarkdownIt, chunk: str, offset: int, line: int) -> Iter
 def read(
     settings: DocumentSettings, text: str, read_file: CellFileReader | None = None
 ) -> Document:
-    text = _with_lf(text) + "\n"
+    text = with_lf(text) + "\n"
     # Quoting can double a cell's length, and two fences can add as much again.
     longest = 3 * settings.source_limit + ROOM_FOR_MARKUP
     single: dict[str, MarkdownBlock] = {}
@@ -155,7 +156,7 @@ def write(document: Document, *, links: bool = False) -> str:
     parts.append(f"# {document.title}{closing}")
     after_prose = False
     for cell in document.cells:
-        content = _with_lf(cell.content)
+        content = with_lf(cell.content)
         is_prose = cell.type == "markdown" and _stands_alone(_trimmed(content))
         if is_prose:
             parts += [BREAK] * after_prose + [_trimmed(content)]
@@ -172,10 +173,6 @@ def write(document: Document, *, links: bool = False) -> str:
 
 def path_in_folder(filename: str) -> str:
     return filename if filename in DEPENDENCY_FILES else f"src/{filename}"
-
-
-def _with_lf(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _comment(block: MarkdownBlock) -> str:
@@ -217,7 +214,7 @@ def _code_cell(
             raise InvalidInput(
                 f"{where}: {filename} is a link to a file. Open the Srcbook's folder by its path."
             )
-        content = _with_lf(file(filename))
+        content = with_lf(file(filename))
     else:
         raise InvalidInput(f"{where}: put a fenced block with its code after {filename}.")
     return NewCell(type="code", content=content, filename=filename)

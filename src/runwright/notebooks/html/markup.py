@@ -28,7 +28,7 @@ from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 from pygments.token import STANDARD_TYPES
 
-from runwright.unicode import without_surrogates
+from runwright.unicode import with_lf, without_surrogates
 
 CACHED_TEXTS = 256
 CHARACTERS_PER_TAG = 10
@@ -305,7 +305,7 @@ def _highlight(text: str, lexer_name: str) -> Markup:
     lexer, tokens = _lexer(lexer_name), []
     deadline = time.thread_time() + BASE_SECONDS + SECONDS_PER_CHARACTER * len(text)
     # A browser reads line breaks this way too. Lexers need one at the end.
-    lines = text.replace("\r\n", "\n").replace("\r", "\n") + "\n"
+    lines = with_lf(text) + "\n"
     for token in lexer.get_tokens(lines):
         if time.thread_time() > deadline:
             break

@@ -32,7 +32,7 @@ FIXES = {
 are_stored = False
 """Whether handled items are remembered, as they are only in a saved tool."""
 
-_open_item: contextvars.ContextVar[_Item | None] = contextvars.ContextVar("item", default=None)
+_open_item: contextvars.ContextVar[_OpenItem | None] = contextvars.ContextVar("item", default=None)
 _turns: weakref.WeakKeyDictionary[Any, asyncio.Lock] = weakref.WeakKeyDictionary()
 """Items run one at a time: by event loop at the top, and below that by the item around them."""
 _Listings = dict[tuple[str, str], tuple[Any, Any]]
@@ -92,7 +92,7 @@ def _first_problem(value: Any, place: str, depth: int) -> str | None:
     return f"{place} is a {kind}, which would not come back. {FIXES.get(kind, 'Store `str(it)`')}"
 
 
-class _Item:
+class _OpenItem:
     """An item that is being handled."""
 
     def __init__(self) -> None:
@@ -141,7 +141,7 @@ async def each(
 
 async def _handle(ask: Any, name: str, value: Any, function: Callable[[Any], Any]) -> list[Any]:
     """Returns the item's result in a list, or an empty list if the item has failed."""
-    item = _Item()
+    item = _OpenItem()
     token = _open_item.set(item)
     try:
         result = await _call(function, value)

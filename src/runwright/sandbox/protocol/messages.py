@@ -2,21 +2,18 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import ConfigDict, Field, TypeAdapter
 from pydantic_core import from_json
 
+from runwright.json_values import FrozenModel
 from runwright.sandbox.results import RaisedError
 
 
-class _Model(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class Ready(_Model):
+class Ready(FrozenModel):
     type: Literal["ready"]
 
 
-class Shown(_Model):
+class Shown(FrozenModel):
     type: Literal["display"]
     data: dict[str, Any]
     is_value: bool
@@ -25,18 +22,18 @@ class Shown(_Model):
     is_update: bool = False
 
 
-class Cleared(_Model):
+class Cleared(FrozenModel):
     type: Literal["clear"]
     wait: bool
 
 
-class Widget(_Model):
+class Widget(FrozenModel):
     type: Literal["widget"]
     id: str
     model: dict[str, Any]
 
 
-class BrokerCall(_Model):
+class BrokerCall(FrozenModel):
     """A request to the broker. A bad one is the user's mistake, and gets an error as its reply."""
 
     type: Literal["call"]
@@ -44,7 +41,7 @@ class BrokerCall(_Model):
     request: dict[str, Any]
 
 
-class Finished(_Model):
+class Finished(FrozenModel):
     type: Literal["done"]
     token: str
     """The order's token. Without it, a stray line on the pipe could pass for a success."""

@@ -203,7 +203,7 @@ class Recorder:
         }
 
     def _number_calls(self, entries: Sequence[JournalEntry]) -> None:
-        """Pairs calls with the journal's entries. One that wasn't sent again gets what is left."""
+        """Gives each call its number in the journal. Those that were really sent choose first."""
         numbers: dict[str, list[int]] = defaultdict(list)
         for entry in reversed(entries):
             numbers[entry.fingerprint].append(entry.number)

@@ -21,7 +21,7 @@ from runwright.gate.redaction import REDACTED, Redactor
 from runwright.gate.results import ToolResult, is_raw_reply
 from runwright.json_values import JsonObject, canonical
 from runwright.names import python_name
-from runwright.sandbox.output import cause_of, clip
+from runwright.sandbox.output import cause_of, shortened
 from runwright.saved import storage
 from runwright.saved.records import CallOutcome, Firing
 from runwright.settings.group import MIB
@@ -102,11 +102,7 @@ def spawn_name(task: str, options: JsonObject, redact: Redactor) -> str:
 
 def shown_arguments(arguments: JsonObject, redact: Redactor) -> JsonObject:
     """Redacts a call's arguments, and turns each long one into the head and tail of its text."""
-    shown: JsonObject = redact(arguments)
-    for name, value in shown.items():
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        shown[name] = value if len(text) <= SHOWN_CHARACTERS else clip(text, SHOWN_CHARACTERS)
-    return shown
+    return {name: shortened(each, SHOWN_CHARACTERS) for name, each in redact(arguments).items()}
 
 
 def shown_data(call: RecordedCall) -> Any:

@@ -3,25 +3,19 @@
 from datetime import datetime
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 from pydantic_core import to_json
 
-from runwright.gate.results import OMIT_IF_NONE
-from runwright.json_values import JsonObject
+from runwright.json_values import OMIT_IF_EMPTY, OMIT_IF_NONE, FrozenModel, JsonObject
 from runwright.sandbox.output import clip
 
-OMIT_IF_EMPTY: Any = Field([], exclude_if=lambda items: not items)
 CUT_LISTS = ("writes", "already_sent", "runs")
 CUT_VALUES = ("result", "example_result", "error", "logs")
 SPARE_CHARACTERS = 400
 """Room for the notes that say what was left out."""
 
 
-class _DryModel(BaseModel):
-    model_config = ConfigDict(defer_build=True, frozen=True)
-
-
-class HeldWrite(_DryModel):
+class HeldWrite(FrozenModel):
     """A write that a dry run held back. For an HTTP request, these are its host and method."""
 
     server: str
@@ -30,7 +24,7 @@ class HeldWrite(_DryModel):
     """Credentials are redacted, and each argument is cut after 5,000 characters."""
 
 
-class Comparison(_DryModel):
+class Comparison(FrozenModel):
     """How some code does on the input of one past run."""
 
     run_id: str
@@ -46,7 +40,7 @@ class Comparison(_DryModel):
     """What could not be reproduced."""
 
 
-class DryRunResult(_DryModel):
+class DryRunResult(FrozenModel):
     """What a tool would do. Against past runs, `result` and `writes` are those of the newest."""
 
     success: bool

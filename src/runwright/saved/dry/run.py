@@ -165,7 +165,7 @@ class DryRun:
         return result
 
     async def _hold(self, onward: Stage, effect: Effect) -> ToolResult:
-        """Follows the policy in the gate. Only reads go on to approval and the journal."""
+        """The gate's stage after policy: it lists a write, and lets only reads go on."""
         if effect.refusal or effect.kind == "saved_tool":
             return await send(effect)
         if not effect.read_only:

@@ -10,11 +10,11 @@ from typing import Any
 from sqlalchemy import Connection, Row, select
 
 from runwright.clock import now
-from runwright.concurrency import cancel_and_wait
+from runwright.concurrency import alongside
 from runwright.errors import InvalidInput, NotFound, Unavailable
 from runwright.gate.carried import OF_FIRING
 from runwright.rights import Rights
-from runwright.sandbox.output import clip
+from runwright.sandbox.output import clip, shortened
 from runwright.sandbox.service import Sandbox
 from runwright.saved import notebook, ticks, tool_run
 from runwright.saved.dry import recording
@@ -133,22 +133,17 @@ class ToolTests:
         test = PastRunTest(self._services, user, invocation, past)
         return test, await test.repeat()
 
-    @contextlib.asynccontextmanager
-    async def _checking(
+    def _checking(
         self, user: str, invocation: Invocation
-    ) -> AsyncIterator[asyncio.Task[TypeReport]]:
-        task = asyncio.create_task(self.check_types(user, {invocation.name: invocation.definition}))
-        try:
-            yield task
-        finally:
-            if not task.done():
-                await cancel_and_wait(task)
+    ) -> contextlib.AbstractAsyncContextManager[asyncio.Task[TypeReport]]:
+        """Runs the type check beside a block."""
+        return alongside(self.check_types(user, {invocation.name: invocation.definition}))
 
     def _result(self, run: DryRun, ran: CallOutcome, types: TypeReport) -> DryRunResult:
         limit = self._services.settings.result_output_limit
         return DryRunResult(
             success=ran.success,
-            result=tool_run.shortened(ran.result, limit),
+            result=shortened(ran.result, limit),
             error=None if ran.success else clip(ran.error or "", limit).strip(),
             stopped=run.how_far(ran),
             writes=run.writes,

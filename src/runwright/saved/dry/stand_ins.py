@@ -7,7 +7,7 @@ from typing import Any
 from runwright.clock import now
 from runwright.gate.effect import Effect
 from runwright.gate.results import Reply, ToolResult
-from runwright.json_values import JsonObject, as_list, as_object
+from runwright.json_values import JsonObject, as_list, as_object, referenced
 from runwright.tools.openapi.requests import ApiOperation
 from runwright.tools.source import Tool
 
@@ -60,10 +60,7 @@ class _Sample:
         if depth > MAX_DEPTH or self._parts > MOST_PARTS:
             return None
         if isinstance(reference := schema.get("$ref"), str):
-            target: object = self._root
-            for step in reference.split("/")[1:]:
-                target = as_object(target).get(step)
-            return self.of(target, depth + 1, is_empty=is_empty)
+            return self.of(referenced(self._root, reference), depth + 1, is_empty=is_empty)
         if choices := [schema["const"]] if "const" in schema else as_list(schema.get("enum")):
             return next((each for each in choices if not TROUBLE.search(str(each))), choices[0])
         if options := as_list(schema.get("anyOf") or schema.get("oneOf")):

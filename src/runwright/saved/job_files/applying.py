@@ -215,10 +215,8 @@ class FolderPlanner:
         if tool.state is None:
             return
         since = {ids[key]: tick for key, tick in tool.state.since.items() if key in ids}
-        new, path = (
-            tool.state.model_copy(update={"since": since}),
-            self._path(tool.name + formats.STATE),
-        )
+        new = tool.state.model_copy(update={"since": since})
+        path = self._path(tool.name + formats.STATE)
         old = next((each.state for each in self.plan.stored.tools if each.name == tool.name), None)
         if old:
             ticks = {key: tick for key, tick in old.since.items() if key in since}

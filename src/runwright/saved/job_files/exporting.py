@@ -1,8 +1,10 @@
 """Writes a user's jobs to a folder. It changes only the files whose content has changed."""
 
 import contextlib
+import hashlib
 import os
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,17 +12,42 @@ from pydantic import BaseModel
 from sqlalchemy import Connection
 
 from runwright.errors import Conflict, InvalidInput
+from runwright.json_values import canonical
 from runwright.saved import code, notebook, storage
 from runwright.saved.job_files import formats
 from runwright.saved.job_files.hiding import SecretHider, has_mark
 from runwright.saved.job_files.records import Exported, LockFile, RulesFile, ToolFiles
-from runwright.saved.job_files.seen import SeenFiles
 from runwright.saved.job_files.stored import read_jobs
 from runwright.saved.records import FileSettings, SavedTool
 from runwright.settings import Settings
 from runwright.unicode import to_utf8
 
 USE_FORCE = "Nothing was written. To export all the same, add --force (force=True)."
+SEEN_FOLDER = "exported"
+
+
+@dataclass(frozen=True)
+class SeenFiles:
+    """Remembers what has been exported or applied, so that an export overwrites no other edit.
+
+    It keeps an empty file in the home for each content, named by its hash.
+    """
+
+    home: Path
+    user: str
+
+    def has(self, content: BaseModel) -> bool:
+        return not content.model_dump(exclude_defaults=True) or self._mark(content).exists()
+
+    def add(self, contents: Iterable[BaseModel]) -> None:
+        (self.home / SEEN_FOLDER).mkdir(exist_ok=True)
+        for content in contents:
+            if not self.has(content):
+                self._mark(content).touch()
+
+    def _mark(self, content: BaseModel) -> Path:
+        text = self.user + canonical(content.model_dump(mode="json"))
+        return self.home / SEEN_FOLDER / hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 @dataclass

@@ -26,7 +26,7 @@ from runwright.saved.records import PackageLock
 from runwright.settings import Settings
 from runwright.settings.file import PASTED
 from runwright.settings.group import MIB
-from runwright.unicode import decode
+from runwright.unicode import decode, with_lf
 
 TOOLS, RULES = "tools", "rules.toml"
 JOB, LOCK, STATE = ".toml", ".lock.json", ".state.json"
@@ -191,7 +191,7 @@ def _read_text(path: Path) -> str:
             raise InvalidInput(f"{path} is not a plain file. Replace or remove it.")
         if path.stat().st_size > limit:
             raise LimitExceeded(f"{path} is larger than {limit // MIB} MiB.")
-        return decode(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
+        return with_lf(decode(path.read_bytes()))
     except OSError as error:
         raise InvalidInput(f"Can't read {path}: {error.strerror}.") from None
     except UnicodeError:

@@ -1,23 +1,19 @@
 """The changes that make the stored jobs match a folder, and the transaction for them."""
 
 import asyncio
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from sqlalchemy import insert
-
 from runwright.clock import now
 from runwright.errors import Conflict
-from runwright.gate.approvals.records import Rule
-from runwright.gate.approvals.storage import new_id, topic
+from runwright.gate.approvals.records import Rule, new_id, topic
+from runwright.gate.approvals.rules import insert_rule
 from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.service import Runs
 from runwright.saved import storage
 from runwright.saved.job_files.records import Applied, JobChange, JobFolder, RuleEntry
 from runwright.saved.job_files.stored import read_jobs
 from runwright.store.notifications import notify
-from runwright.store.tables.approvals import approval_rules
 
 Step = Callable[[QueueWriter], object]
 
@@ -72,5 +68,4 @@ def add_rule(queue: QueueWriter, user: str, tool: str | None, entry: RuleEntry) 
     """Stores a rule for the live versions of its tools."""
     connection, names = queue.connection, [tool, *entry.through] if tool else []
     rule = as_rule(entry, " > ".join(storage.find(connection, user, x).link for x in names) or None)
-    texts = {"fixed": json.dumps(rule.fixed), "match": json.dumps(rule.match)}
-    connection.execute(insert(approval_rules), dict(rule) | texts | {"owner": user})
+    insert_rule(connection, user, rule)

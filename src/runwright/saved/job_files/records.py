@@ -19,7 +19,7 @@ from pydantic import (
 from pydantic_core import to_jsonable_python
 
 from runwright.gate.approvals import patterns
-from runwright.json_values import JsonObject, canonical, check_json
+from runwright.json_values import FrozenModel, JsonObject, canonical, check_json
 from runwright.rights import HOST, Rights
 from runwright.saved.records import PackageLock
 from runwright.settings.hosts import HostPattern
@@ -194,7 +194,7 @@ class JobFolder:
             yield from (tool.job, LockFile(locks=tool.locks), tool.state or StateFile())
 
 
-class Exported(BaseModel, defer_build=True, frozen=True):
+class Exported(FrozenModel):
     folder: Path
     tools: list[str]
     written: list[str]
@@ -203,7 +203,7 @@ class Exported(BaseModel, defer_build=True, frozen=True):
     notes: list[str]
 
 
-class JobChange(BaseModel, defer_build=True, frozen=True):
+class JobChange(FrozenModel):
     action: Literal["add", "change", "delete"]
     kind: Literal["tool", "schedule", "rule", "state"]
     tool: str | None
@@ -219,7 +219,7 @@ class JobChange(BaseModel, defer_build=True, frozen=True):
         return f"{sign} {self.kind}{owner}: {self.summary}{' (allows more)' if self.widens else ''}"
 
 
-class Applied(BaseModel, defer_build=True, frozen=True):
+class Applied(FrozenModel):
     changes: list[JobChange]
     notes: list[str]
     is_applied: bool

@@ -22,7 +22,6 @@ from runwright.saved.job_files.stored import schedule_entry
 from runwright.saved.records import NewSchedule, SavedTool
 from runwright.saved.schedule_listing import describe_when, first_steps
 from runwright.saved.schedules import Schedules, is_same_schedule
-from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.tables.saved import schedules
 
@@ -32,7 +31,6 @@ FILL_IN = "It has [redacted] in the place of a secret. Fill that in, or remove t
 
 @dataclass
 class SchedulePlanner:
-    settings: Settings
     db: Database
     service: Schedules
     rights: Rights
@@ -88,7 +86,7 @@ class SchedulePlanner:
         return ids
 
     def _possible_ids(self, tool: SavedTool, entry: ScheduleEntry) -> list[str]:
-        """The second id is for when another user or tool has the first."""
+        """Lists the ids that an entry may get: its own, or a hash if that one is taken."""
         own = hashlib.sha256(json.dumps([self.plan.user, tool.name, entry.id]).encode())
         return [entry.id, own.hexdigest()[:12]] if entry.id else []
 
@@ -175,8 +173,10 @@ class SchedulePlanner:
         def edit(schedule: ticks.LockedSchedule) -> None:
             if columns:
                 self.service.store_edit(schedule, columns)
-            if new.paused != old.paused:
-                schedule.pause() if new.paused else schedule.resume()
+            if new.paused and not old.paused:
+                schedule.pause()
+            elif old.paused and not new.paused:
+                schedule.resume()
 
         shown = _differences(self.hider.hidden(old), self.hider.hidden(new))
         said = "; ".join(f"{name} {change}" for name, change in shown.items()) or "a secret changes"
@@ -189,11 +189,7 @@ class SchedulePlanner:
     def _changing(
         self, schedule_id: str, change: Callable[[ticks.LockedSchedule], None]
     ) -> Callable[[QueueWriter], None]:
-        def step(queue: QueueWriter) -> None:
-            change(schedule := ticks.lock(queue, self.settings, self.plan.user, schedule_id))
-            schedule.save()
-
-        return step
+        return lambda queue: self.service.change_within(queue, self.plan.user, schedule_id, change)
 
 
 def _differences(old: ScheduleEntry, new: ScheduleEntry) -> dict[str, str]:

@@ -12,12 +12,11 @@ from runwright.saved import storage
 from runwright.saved.drafts import Drafts
 from runwright.saved.job_files import formats, stored
 from runwright.saved.job_files.applying import FolderPlanner
-from runwright.saved.job_files.exporting import FolderExport
+from runwright.saved.job_files.exporting import FolderExport, SeenFiles
 from runwright.saved.job_files.hiding import SecretHider
 from runwright.saved.job_files.plan import ApplyPlan
 from runwright.saved.job_files.records import Exported
 from runwright.saved.job_files.schedules import SchedulePlanner
-from runwright.saved.job_files.seen import SeenFiles
 from runwright.saved.schedules import Schedules
 from runwright.settings import Settings
 from runwright.store.database import Database
@@ -25,7 +24,7 @@ from runwright.store.tables.saved import schedules
 
 
 class JobFiles:
-    """These are a person's own actions, so nothing here asks for approval."""
+    """Exports and applies folders of jobs. Only a person does that, so it needs no approval."""
 
     def __init__(
         self, settings: Settings, db: Database, runs: Runs, drafts: Drafts, schedules: Schedules
@@ -40,8 +39,8 @@ class JobFiles:
         self, user: str, folder: str | Path, *, state: bool, prune: bool, force: bool
     ) -> Exported:
         def export(connection: Connection) -> Exported:
-            place = (connection, self._settings, user, full_path(folder), force)
-            return FolderExport(*place).run(with_state=state, prune=prune)
+            writer = FolderExport(connection, self._settings, user, full_path(folder), force)
+            return writer.run(with_state=state, prune=prune)
 
         return await self._db.read(export)
 
@@ -59,9 +58,7 @@ class JobFiles:
             plan = ApplyPlan(self._runs, user, before, state, note, notes=jobs.notes)
             hider = SecretHider(connection, settings, user)
             rows = connection.execute(select(schedules).filter_by(owner=user)).all()
-            timing = SchedulePlanner(
-                settings, self._db, self._schedules, rights, hider, plan, rows, prune
-            )
+            timing = SchedulePlanner(self._db, self._schedules, rights, hider, plan, rows, prune)
             live = {tool.name: tool for tool in storage.latest(connection, user)}
             facts = (path, live, stored.read_rules(connection, user), prune, force)
             return FolderPlanner(settings, rights, self._drafts, hider, timing, plan, *facts)

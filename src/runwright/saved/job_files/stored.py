@@ -10,8 +10,7 @@ from sqlalchemy import Connection, Row, delete, insert, select, update
 from runwright.errors import Conflict
 from runwright.gate import carried
 from runwright.gate.approvals.records import Rule
-from runwright.gate.approvals.storage import rules_of
-from runwright.gate.approvals.versions import links
+from runwright.gate.approvals.rules import links, rules_of
 from runwright.json_values import canonical
 from runwright.rights import Rights
 from runwright.saved import storage, uses

@@ -1,7 +1,6 @@
 """The `code` toolset: find tools, then call many of them from one small program."""
 
 import dataclasses
-import json
 import re
 import time
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from pydantic import ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
+from runwright.json_values import OMIT_IF_NONE, text_or_json
 from runwright.notebooks.terminal import as_on_a_terminal
 from runwright.sandbox.output import Output, clip
 from runwright.server.results import IMAGE_SIGNATURES, attach_bundles
@@ -63,9 +63,9 @@ class CodeResult(MayWait):
     """In milliseconds."""
     failed_calls: list[str] | None = Field(None, exclude_if=lambda calls: not calls)
     """The first calls that did not succeed, also those that the code handled."""
-    state: State | None = Field(None, exclude_if=lambda state: state is None)
+    state: State | None = OMIT_IF_NONE
     """It is left out for an MCP task, which ends with its work."""
-    execution_id: str | None = Field(None, exclude_if=lambda id_: id_ is None)
+    execution_id: str | None = OMIT_IF_NONE
 
 
 @toolset.tool(read_only=True, open_world=True)
@@ -152,12 +152,8 @@ def _send_images(call: Call, value: Any, limit: int) -> Any:
 
 def clip_result(call: Call, result: Any, limit: int) -> Any:
     """Give a result unchanged if it fits the limit, and otherwise the head and tail of its JSON."""
-    text = _as_text(result)
+    text = text_or_json(result)
     if any(start in text for start in IMAGE_STARTS):  # Much quicker than a walk of a large result.
         result = _send_images(call, result, limit)
-        text = _as_text(result)
+        text = text_or_json(result)
     return result if len(text) <= limit else clip(text, limit, "return a part or a summary")
-
-
-def _as_text(result: Any) -> str:
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)

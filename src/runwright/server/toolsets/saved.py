@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from runwright.alerts.records import Incident
 from runwright.errors import InvalidInput
-from runwright.json_values import JsonObject
+from runwright.json_values import OMIT_IF_EMPTY, OMIT_IF_NONE, JsonObject
 from runwright.saved.dry.results import Comparison, HeldWrite
 from runwright.saved.overview_records import ToolOverview
 from runwright.saved.records import NewSchedule, NewTool, Schedule
@@ -31,17 +31,13 @@ toolset = Toolset(
 )
 
 
-def _optional(**options: Any) -> Any:
-    return Field(None, exclude_if=lambda value: value is None, **options)
-
-
 class FollowableResult(MayWait):
     """The base of a result that has its other fields only once the work has finished."""
 
     model_config = ConfigDict(validate_by_name=True)
 
-    state: State | None = _optional()
-    execution_id: str | None = _optional(alias="executionId")
+    state: State | None = OMIT_IF_NONE
+    execution_id: str | None = Field(None, alias="executionId", exclude_if=lambda id_: id_ is None)
 
 
 Result = TypeVar("Result", bound=FollowableResult)
@@ -64,14 +60,14 @@ class ToolToSave(Arguments):
 
 
 class Saved(FollowableResult):
-    version: int | None = _optional()
-    signature: str | None = _optional()
-    uses: list[str] | None = _optional()
-    example_result: Any = _optional()
-    writes: list[HeldWrite] | None = _optional()
-    problems: list[str] | None = _optional()
-    schedule: Schedule | None = _optional()
-    notes: list[str] | None = _optional()
+    version: int | None = OMIT_IF_NONE
+    signature: str | None = OMIT_IF_NONE
+    uses: list[str] | None = OMIT_IF_NONE
+    example_result: Any = OMIT_IF_NONE
+    writes: list[HeldWrite] | None = OMIT_IF_NONE
+    problems: list[str] | None = OMIT_IF_NONE
+    schedule: Schedule | None = OMIT_IF_NONE
+    notes: list[str] | None = OMIT_IF_NONE
 
 
 class ToolRef(Arguments):
@@ -89,15 +85,15 @@ class ToolToTest(Arguments):
 
 
 class Tested(FollowableResult):
-    success: bool | None = _optional()
+    success: bool | None = OMIT_IF_NONE
     result: Any = None
     error: str | None = None
-    stopped: str | None = _optional()
-    writes: list[HeldWrite] | None = _optional()
-    problems: list[str] | None = _optional()
-    logs: str | None = _optional()
-    notes: list[str] | None = _optional()
-    runs: list[Comparison] | None = _optional()
+    stopped: str | None = OMIT_IF_NONE
+    writes: list[HeldWrite] | None = OMIT_IF_NONE
+    problems: list[str] | None = OMIT_IF_NONE
+    logs: str | None = OMIT_IF_NONE
+    notes: list[str] | None = OMIT_IF_NONE
+    runs: list[Comparison] | None = OMIT_IF_NONE
 
 
 class ScheduleToCreate(Arguments):
@@ -110,12 +106,12 @@ class ScheduleToCreate(Arguments):
 
 
 class Scheduled(FollowableResult):
-    schedule_id: str | None = _optional()
-    next_run: datetime | None = _optional()
-    url: str | None = _optional()
-    meaning: str | None = _optional()
-    timezone: str | None = _optional()
-    notice: str | None = _optional()
+    schedule_id: str | None = OMIT_IF_NONE
+    next_run: datetime | None = OMIT_IF_NONE
+    url: str | None = OMIT_IF_NONE
+    meaning: str | None = OMIT_IF_NONE
+    timezone: str | None = OMIT_IF_NONE
+    notice: str | None = OMIT_IF_NONE
 
 
 class ScheduleRef(Arguments):
@@ -133,23 +129,23 @@ class ScheduleChanges(ScheduleRef):
 class UpdatedSchedule(Scheduled):
     """The schedule. `paused` stands for its state, since `state` is that of the call."""
 
-    tool: str | None = _optional()
-    cron: str | None = _optional()
-    arguments: JsonObject | None = _optional()
-    paused: bool | None = _optional()
-    last_run_id: str | None = _optional()
-    last_status: str | None = _optional()
-    failures: int | None = _optional()
-    problem: str | None = _optional()
+    tool: str | None = OMIT_IF_NONE
+    cron: str | None = OMIT_IF_NONE
+    arguments: JsonObject | None = OMIT_IF_NONE
+    paused: bool | None = OMIT_IF_NONE
+    last_run_id: str | None = OMIT_IF_NONE
+    last_status: str | None = OMIT_IF_NONE
+    failures: int | None = OMIT_IF_NONE
+    problem: str | None = OMIT_IF_NONE
 
 
 class ScheduleList(BaseModel, defer_build=True):
     schedules: list[Schedule]
-    incidents: list[Incident] = Field([], exclude_if=lambda incidents: not incidents)
+    incidents: list[Incident] = OMIT_IF_EMPTY
 
 
 class SchedulesLeft(FollowableResult):
-    schedules: list[Schedule] | None = _optional()
+    schedules: list[Schedule] | None = OMIT_IF_NONE
 
 
 @toolset.tool(destructive=True, open_world=True, task=True)

@@ -25,7 +25,7 @@ PENDING = ("INITIALIZING", "INITIATED")
 
 
 @dataclass(frozen=True)
-class SignIn:
+class SignInLink:
     url: str
     """The page on which the user signs in."""
     account_id: str
@@ -43,7 +43,7 @@ class Providers:
         self._fakes: dict[str, dict[str, Any]] = {}
         self._active: dict[tuple[str, str], tuple[str | None, float]] = {}
 
-    async def start(self, user: str, provider: str, redirect_uri: str | None = None) -> SignIn:
+    async def start(self, user: str, provider: str, redirect_uri: str | None = None) -> SignInLink:
         """Begin a sign-in. After it, Composio sends the browser to `redirect_uri`."""
         provider = self._checked(provider)
         auth_config = self._toolkits.get(provider) or getattr(
@@ -55,7 +55,7 @@ class Providers:
                 "Create one in Composio's dashboard, then try again."
             )
         account_id, url = await self._gateway.link(user, auth_config, redirect_uri)
-        return SignIn(url, account_id)
+        return SignInLink(url, account_id)
 
     async def finish(self, user: str, provider: str, account_id: str) -> None:
         """Wait until the account is active, and use it from now on. It must be this user's."""

@@ -30,10 +30,10 @@ KEEPS_SLASHES = ("allowReserved", "x-multi-segment", "x-ms-skip-url-encoding")
 """How specs say that a value may be several parts of a path, besides writing it as `{+name}`."""
 MOST_CHOICE_DEPTH = 3
 ARGUMENT_PARTS = 5
-"""How many parts of a schema take as much time and memory as one argument."""
+"""An argument counts as this many parts toward the limit on the size of a spec's schemas."""
 
 
-class _Shape(NamedTuple):
+class _BodyFields(NamedTuple):
     """The fields of a body. Each has one schema for each of the body's forms that has it."""
 
     fields: dict[str, list[Any]]
@@ -122,7 +122,7 @@ class ArgumentList:
         self._add(place, schema, parameter.get("required") is True)
 
     def _add_fields(
-        self, kind: BodyKind, shape: _Shape, encodings: JsonObject, is_required: bool
+        self, kind: BodyKind, shape: _BodyFields, encodings: JsonObject, is_required: bool
     ) -> tuple[str, ...]:
         """Adds a body's fields, and returns the arguments' names of those that it requires."""
         needs, required = [], set(shape.required)
@@ -164,7 +164,7 @@ class ArgumentList:
                 return FILE
         return None
 
-    def _shape(self, merged: JsonObject, depth: int = 0) -> _Shape | None:
+    def _shape(self, merged: JsonObject, depth: int = 0) -> _BodyFields | None:
         """Returns the fields of all of a body's forms, or None unless each is an object."""
         if {*types_of(merged)} - {"object", "null"} or depth > MOST_CHOICE_DEPTH:
             return None
@@ -183,7 +183,9 @@ class ArgumentList:
         fields |= {name: [{}] for name in required if name not in fields}
         is_free = not (fields or options or "properties" in merged)
         takes_more = is_open(merged) or is_free or any(each.is_open for each in shapes)
-        return _Shape(fields, required, takes_more or (bool(fields) and not own and not shapes))
+        return _BodyFields(
+            fields, required, takes_more or (bool(fields) and not own and not shapes)
+        )
 
     def _rank(self, media_type: str, media: JsonObject) -> int:
         """Orders a body's media types: a form that takes files, then JSON, forms and the rest."""

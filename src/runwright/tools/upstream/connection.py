@@ -22,6 +22,7 @@ from mcp_types import (
 )
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
+from runwright.errors import first_cause
 from runwright.tools.upstream.questions import Questions
 from runwright.tools.upstream.replies import hide_from_validation
 from runwright.tools.upstream.tasks import TasksExtension
@@ -109,7 +110,7 @@ class McpConnection:
                             await asyncio.sleep(0.01)
                     group.cancel_scope.cancel()
         except Exception as error:
-            self._error = _first_of(error)
+            self._error = first_cause(error)
         finally:
             self._ended.set()
             self._opened.set()
@@ -167,9 +168,3 @@ class _Watched(ObjectReceiveStream[SessionMessage | Exception]):
     async def aclose(self) -> None:
         self._ended.set()
         await self._incoming.aclose()
-
-
-def _first_of(error: Exception) -> Exception:
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
-    return error

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from runwright.errors import RunwrightError, Unavailable
 from runwright.settings.sign_in import ADDRESS, ANYONE, lower_ascii
+from runwright.unicode import printable_line
 
 LONGEST_NAME = 100
 
@@ -58,7 +59,7 @@ class Identity:
         )
         email = texts.get("email") if is_verified else None
         name = texts.get("name") or email or texts.get("preferred_username") or texts["sub"]
-        shown = "".join(each if each.isprintable() else " " for each in name[:LONGEST_NAME])
+        shown = printable_line(name[:LONGEST_NAME])
         groups = [group for group in listed if isinstance(group, str)]
         return cls(issuer, texts["sub"], shown, email, groups)
 

@@ -62,7 +62,8 @@ async def test(visit: Visit) -> Response:
     await visit.require_approver()
     tool, form = await live_tool(visit), await visit.form(EditorForm)
     tried = await visit.app.saved.test(
-        *(visit.user, tool.name),
+        visit.user,
+        tool.name,
         code=form.code,
         against=form.count if form.input == PAST else None,
         arguments=parse_arguments(form.arguments) if form.input == ARGUMENTS else None,
@@ -104,7 +105,8 @@ async def save(visit: Visit) -> Response:
     tool, form = await live_tool(visit), await visit.form(EditorForm)
     with rewording_conflicts():
         await visit.app.saved.save(
-            *(visit.user, NewTool(tool.name, form.code)),
+            visit.user,
+            NewTool(tool.name, form.code),
             force=form.force,
             keep_rules=form.keep_rules,
             replaces=form.replaces,

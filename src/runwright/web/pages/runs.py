@@ -1,11 +1,12 @@
 """Runs of every kind: the list, and one run."""
 
+import contextlib
 from datetime import timedelta
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.responses import PlainTextResponse, Response
 
 from runwright.clock import now
@@ -14,7 +15,6 @@ from runwright.operations.states import UNFINISHED
 from runwright.planner.records import KIND as PLANNER
 from runwright.runs.records import Event, RunDetail, RunStatus
 from runwright.runs.request import KIND as MODELS
-from runwright.web.pages.job_run import story_of
 from runwright.web.pages.new_run import form_of, is_repeatable, with_earlier
 from runwright.web.site import Moment, Routes, Visit, see_other
 from runwright.web.views.graph import draw
@@ -31,6 +31,10 @@ class RunQuery(BaseModel):
     status: RunStatus | None = None
     before: Moment | None = None
     fold: bool = True
+
+
+class StoryQuery(BaseModel):
+    after: int = Field(0, ge=0, le=1_000_000_000)
 
 
 async def show_list(visit: Visit) -> Response:
@@ -59,7 +63,7 @@ async def show(visit: Visit) -> Response:
     template, details_of = {
         PLANNER: ("run_planner.html", _of_planner),
         "eval": ("run_eval.html", _of_eval),
-        "tool": ("run_tool.html", story_of),
+        "tool": ("run_tool.html", _of_tool),
     }.get(run.kind, ("run_models.html", _of_models))
     return await visit.page(
         template,
@@ -129,6 +133,27 @@ async def _notebook_exists(visit: Visit, notebook_id: str) -> bool:
     except NotFound:
         return False
     return True
+
+
+async def _of_tool(visit: Visit, run: RunDetail) -> dict[str, Any]:
+    """Gather the values for the template of a saved tool's run."""
+    from runwright.saved.story import CALLS_AT_ONCE
+
+    app, user, after = visit.app, visit.user, visit.query(StoryQuery).after
+    story = await app.inspector.story(user, run.run_id, after)
+    schedule = event = None
+    with contextlib.suppress(NotFound):  # It may have been deleted.
+        schedule = story.schedule_id and await app.schedules.get(user, story.schedule_id)
+        event = story.event_id and await app.inspector.event(user, story.event_id)
+    is_waiting = run.status == "waiting"
+    return {
+        "story": story,
+        "after": after,
+        "at_once": CALLS_AT_ONCE,
+        "schedule": schedule,
+        "event": event,
+        "asked": await app.approvals.pending_ids(user, f"run:{run.run_id}") if is_waiting else [],
+    }
 
 
 async def _of_eval(visit: Visit, run: RunDetail) -> dict[str, Any]:

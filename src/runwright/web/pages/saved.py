@@ -39,7 +39,7 @@ class VersionQuery(BaseModel):
     version: int | None = None
 
 
-class HistoryQuery(BaseModel):
+class JobHistoryQuery(BaseModel):
     status: Literal["unfinished", "completed", "failed", "canceled"] | None = None
     schedule: str | None = None
     until: date | None = Field(None, ge=date(1971, 1, 1), le=date(8999, 1, 1))
@@ -96,10 +96,13 @@ async def show(visit: Visit) -> Response:
 
 
 async def show_history(visit: Visit) -> Response:
-    tool, wanted = await live_tool(visit), visit.query(HistoryQuery)
+    tool, wanted = await live_tool(visit), visit.query(JobHistoryQuery)
     end_of_day = datetime.combine(wanted.until, time.max, UTC) if wanted.until else None
     found = await visit.app.saved.history(
-        *(visit.user, tool.name, RUNS_AT_ONCE + 1, wanted.schedule),
+        visit.user,
+        tool.name,
+        RUNS_AT_ONCE + 1,
+        wanted.schedule,
         status=wanted.status,
         before=wanted.before or end_of_day,
         fold=not wanted.empty,

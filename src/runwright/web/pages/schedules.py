@@ -103,30 +103,33 @@ async def add(visit: Visit) -> Response:
     await visit.require_approver()
     tool, form = await live_tool(visit), await visit.form(NewScheduleForm)
     made = await visit.app.schedules.create(
-        *(visit.user, tool.name, form.cron, await _arguments(visit, tool, form), form.timezone),
+        visit.user,
+        tool.name,
+        form.cron,
+        await _arguments(visit, tool, form),
+        form.timezone,
         webhook=form.webhook,
         watch=form.watch,
         max_usd=form.max_usd,
     )
-    return (
-        see_other(f"/schedules/{made.schedule_id}?reveal=true") if made.webhook else _to_job(made)
-    )
+    if made.webhook:
+        return see_other(f"/schedules/{made.schedule_id}?reveal=true")
+    return _to_job(made)
 
 
 async def edit(visit: Visit) -> Response:
     await visit.require_approver()
     found = await visit.app.schedules.get(visit.user, visit["id"])
-    tool, form = (
-        await visit.app.saved.get(visit.user, found.tool),
-        await visit.form(EditScheduleForm),
-    )
+    tool = await visit.app.saved.get(visit.user, found.tool)
+    form = await visit.form(EditScheduleForm)
     if not (form.timezone and form.max_usd is not None and (form.cron or not found.cron)):
         raise InvalidInput(
             "A schedule needs its times, its time zone and its budget. Fill them in."
         )
     is_same_time = (form.cron, form.timezone) == (found.cron, found.timezone)
     edited = await visit.app.schedules.edit(
-        *(visit.user, found.schedule_id),
+        visit.user,
+        found.schedule_id,
         # New times would drop a tick that is owed.
         cron=None if is_same_time else form.cron,
         timezone=None if is_same_time else form.timezone,

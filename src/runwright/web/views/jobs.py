@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from runwright.saved.records import Schedule
 
 NEXT_TIMES = 3
+UNITS = ((172_800, 86_400, "d"), (5400, 3600, "h"), (90, 60, "min"), (3, 1, "s"))
+"""For each unit of time: from how many seconds on it is used, its own seconds, and its name."""
 STATES = {
     "arguments": ("can't run", "failed"),
     "missing_tool": ("can't run", "failed"),
@@ -113,9 +115,9 @@ def schedule_state(schedule: "Schedule", incidents: Sequence[Incident]) -> tuple
     states += ["paused"] if schedule.state == "paused" else []
     if states:
         return STATES[min(states, key=_RANKS.__getitem__)]
-    return (
-        ("running",) * 2 if schedule.last_status in ("queued", "running") else ("scheduled", "ok")
-    )
+    if schedule.last_status in ("queued", "running"):
+        return "running", "running"
+    return "scheduled", "ok"
 
 
 def incidents_of(schedule: "Schedule", incidents: Sequence[Incident]) -> list[Incident]:
@@ -136,18 +138,17 @@ def in_words(moment: datetime) -> str:
     """Words a time in its own zone, as in `tomorrow at 09:00`."""
     today = now().astimezone(moment.tzinfo).date()
     day = {-1: "yesterday", 0: "today", 1: "tomorrow"}.get((moment.date() - today).days)
-    day = day or f"{moment:%a} {moment.day} {moment:%b}" + f" {moment.year}" * (
-        moment.year != today.year
-    )
+    year = "" if moment.year == today.year else f" {moment.year}"
+    day = day or f"{moment:%a} {moment.day} {moment:%b}{year}"
     return f"{day} at {moment:%H:%M}" + (f":{moment:%S}" if moment.second else "")
 
 
 def due(moment: datetime) -> str:
     """Says how soon a time comes, or how long it is overdue."""
     seconds = (moment - now()).total_seconds()
-    for size, unit in ((172_800, "d"), (5400, "h"), (90, "min"), (3, "s")):
-        if abs(seconds) >= size:
-            span = f"{abs(seconds) / {'d': 86_400, 'h': 3600, 'min': 60, 's': 1}[unit]:.0f} {unit}"
+    for least, size, unit in UNITS:
+        if abs(seconds) >= least:
+            span = f"{abs(seconds) / size:.0f} {unit}"
             return f"in {span}" if seconds > 0 else f"overdue by {span}"
     return "now"
 

@@ -42,9 +42,9 @@ class Frontend:
         self._link = link
         self._display_limit = display_limit
         self._parent: Json | None = None
-        self._models: dict[str, _Model] = {}
-        self._changed: dict[str, _Model] = {}
-        self._capturing: list[_Model] = []
+        self._models: dict[str, _WidgetModel] = {}
+        self._changed: dict[str, _WidgetModel] = {}
+        self._capturing: list[_WidgetModel] = []
         self._streams = (sys.stdout, sys.stderr)
         vars(comm).update(create_comm=lambda *args, **options: _Comm(self, *args, **options))
 
@@ -117,7 +117,7 @@ class Frontend:
         data = content.get("data") or {}
         if not isinstance(state := data.get("state"), dict):
             return
-        model = self._models.setdefault(content["comm_id"], _Model(content["comm_id"]))
+        model = self._models.setdefault(content["comm_id"], _WidgetModel(content["comm_id"]))
         self._changed[model.id] = model
         model.state.update(state)
         for path, buffer in zip(data.get("buffer_paths") or (), buffers):
@@ -125,7 +125,7 @@ class Frontend:
         if model.state.get("_model_name") == "OutputModel" and "msg_id" in state:
             self._set_capturing(model, bool(state["msg_id"]))
 
-    def _set_capturing(self, model: _Model, is_on: bool) -> None:
+    def _set_capturing(self, model: _WidgetModel, is_on: bool) -> None:
         was_capturing = self.is_capturing
         self._capturing = [each for each in self._capturing if each is not model]
         if is_on:
@@ -142,7 +142,7 @@ class Frontend:
         model.capture(kind, content)
 
 
-class _Model:
+class _WidgetModel:
     """The state of one widget, as a browser would hold it."""
 
     def __init__(self, model_id: str) -> None:

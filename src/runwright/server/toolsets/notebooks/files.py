@@ -7,11 +7,12 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from runwright.errors import InvalidInput
+from runwright.json_values import OMIT_IF_NONE
 from runwright.notebooks.folder import as_text
 from runwright.notebooks.model import FileInfo
 from runwright.server.results import IMAGE_SIGNATURES, attach_bundles
 from runwright.server.toolset import Call
-from runwright.server.toolsets.notebooks.shapes import Acknowledged, NotebookRef, is_absent, toolset
+from runwright.server.toolsets.notebooks.shapes import Acknowledged, NotebookRef, toolset
 from runwright.unicode import to_utf8
 
 
@@ -35,10 +36,10 @@ class Sized(Acknowledged):
 
 
 class FilePage(Sized):
-    content: str | None = Field(None, exclude_if=is_absent)
-    base64: str | None = Field(None, exclude_if=is_absent)
+    content: str | None = OMIT_IF_NONE
+    base64: str | None = OMIT_IF_NONE
     next_offset: int | None = None
-    url: str | None = Field(None, exclude_if=is_absent)
+    url: str | None = OMIT_IF_NONE
 
 
 class Files(Acknowledged):

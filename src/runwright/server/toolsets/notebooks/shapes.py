@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
+from runwright.json_values import OMIT_IF_EMPTY, OMIT_IF_NONE
 from runwright.notebooks import model
 from runwright.notebooks.outputs import clipped, readable, shorten
 from runwright.server.toolset import Arguments, Toolset
@@ -21,10 +22,6 @@ ANY_CASE = BeforeValidator(lambda text: text.strip().lower() if isinstance(text,
 Language = Annotated[model.Language, ANY_CASE]
 
 
-def is_absent(value: object) -> bool:
-    return value is None or value == []
-
-
 class CamelArguments(Arguments):
     model_config = ConfigDict(alias_generator=to_camel)
 
@@ -37,15 +34,15 @@ class CellRef(NotebookRef):
     cell_id: str
 
 
-class Shape(BaseModel):
+class CamelResult(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, defer_build=True)
 
 
-class Acknowledged(Shape):
+class Acknowledged(CamelResult):
     success: bool
 
 
-class NotebookInfo(Shape):
+class NotebookInfo(CamelResult):
     session_id: str
     title: str
     language: model.Language
@@ -57,10 +54,10 @@ class NotebookInfo(Shape):
         return cls(session_id=notebook.id, **notebook.model_dump(exclude={"id", "revision"}))
 
 
-class CellInfo(Shape):
+class CellInfo(CamelResult):
     id: str
     type: model.CellType
-    content: str | None = Field(None, exclude_if=is_absent)
+    content: str | None = OMIT_IF_NONE
     filename: str | None
     version: int
 
@@ -69,7 +66,7 @@ class CellInfo(Shape):
         return cls.model_validate(cell.model_dump(exclude=None if echo else {"content"}))
 
 
-class HistoryItem(Shape):
+class HistoryItem(CamelResult):
     id: int
     cell_id: str
     filename: str | None
@@ -102,11 +99,11 @@ class NotebookList(Acknowledged):
     offset: int
 
 
-class Exported(Acknowledged):
-    markdown: str | None = Field(None, exclude_if=is_absent)
-    ipynb: str | None = Field(None, exclude_if=is_absent)
-    html: str | None = Field(None, exclude_if=is_absent)
-    path: str | None = Field(None, exclude_if=is_absent)
+class ExportedNotebook(Acknowledged):
+    markdown: str | None = OMIT_IF_NONE
+    ipynb: str | None = OMIT_IF_NONE
+    html: str | None = OMIT_IF_NONE
+    path: str | None = OMIT_IF_NONE
 
 
 class Edited(Acknowledged):
@@ -115,7 +112,7 @@ class Edited(Acknowledged):
 
 class Followable(Acknowledged):
     state: State = "finished"
-    execution_id: str | None = Field(None, exclude_if=is_absent)
+    execution_id: str | None = OMIT_IF_NONE
 
 
 class Installed(Followable):
@@ -133,11 +130,11 @@ class CellReport(MayWait, Acknowledged):
     truncated: bool
     value: str | None
     restored: bool
-    files: list[model.FileInfo] = Field([], exclude_if=is_absent)
-    lost: list[str] = Field([], exclude_if=is_absent)
+    files: list[model.FileInfo] = OMIT_IF_EMPTY
+    lost: list[str] = OMIT_IF_EMPTY
     exited: bool = Field(False, exclude_if=lambda exited: not exited)
-    displays: list[str] = Field([], exclude_if=is_absent)
-    notice: str | None = Field(None, exclude_if=is_absent)
+    displays: list[str] = OMIT_IF_EMPTY
+    notice: str | None = OMIT_IF_NONE
 
     @classmethod
     def of(cls, output: model.CellOutput, limit: int | None, **more: object) -> Self:

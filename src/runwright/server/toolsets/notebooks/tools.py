@@ -10,10 +10,10 @@ from pydantic import Field
 
 from runwright.errors import Conflict, InvalidInput, RunwrightError
 from runwright.notebooks import model
+from runwright.notebooks.edits import CellChanged
 from runwright.notebooks.execution.requests import cell_scopes, kernel_scope
 from runwright.notebooks.execution.writer import PUBLISH_SECONDS
 from runwright.notebooks.outputs import clipped, readable
-from runwright.notebooks.storage import CellChanged
 from runwright.sandbox.output import clip
 from runwright.server.results import attach_images
 from runwright.server.toolset import Call
@@ -191,7 +191,7 @@ async def notebook_delete(call: Call, arguments: NotebookRef) -> Acknowledged:
 
 
 @toolset.tool(destructive=True, idempotent=True)
-async def notebook_export(call: Call, arguments: ExportNotebook) -> shapes.Exported:
+async def notebook_export(call: Call, arguments: ExportNotebook) -> shapes.ExportedNotebook:
     """Export as .src.md (default), or with outputs as .ipynb or .html. With path, write that
     file. Replacing an edited or other notebook needs overwrite."""
     notebooks, format, path = call.app.notebooks, arguments.format, arguments.path or None
@@ -211,7 +211,7 @@ async def notebook_export(call: Call, arguments: ExportNotebook) -> shapes.Expor
     if text is not None:
         await notebooks.mark_read(arguments.session_id, cells)
     key = "markdown" if format == "srcmd" else format
-    return shapes.Exported(success=True, path=path, **{key: text})
+    return shapes.ExportedNotebook(success=True, path=path, **{key: text})
 
 
 @toolset.tool(open_world=True, task=True)
