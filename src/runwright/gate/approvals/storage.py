@@ -399,11 +399,11 @@ def _settle(
 def _siblings(
     connection: Connection, approval: Approval, spared: Collection[str], also: str = "call"
 ) -> list[Approval]:
-    """Returns the waiting calls of the same tool, oldest first."""
+    """Returns the waiting calls of the same tool, oldest first, but none that is being answered."""
     waiting = (_PENDING, _A.kind.in_(["call", also]), _A.expires_at > now())
     query = select(approvals).where(*_SAME_TOOL, *waiting)
     tool = {"user": approval.user, "of": approval.server, "named": approval.tool}
-    rows = connection.execute(query.order_by(_A.created_at).with_for_update(), tool)
+    rows = connection.execute(query.order_by(_A.created_at).with_for_update(skip_locked=True), tool)
     return [_approval(row) for row in rows if row.id not in spared]
 
 
