@@ -225,6 +225,12 @@ def test_variables_turn_traces_off_or_get_a_message(receiver, home, env, said):
     assert said in ran.stderr and bool(said) == ("No traces" in ran.stderr)
 
 
+def test_a_mistyped_header_is_reported_without_its_key(receiver, home):
+    env = receiver.env | {"OTEL_EXPORTER_OTLP_HEADERS": f"Authorization: Bearer {PRIVATE}"}
+    ran = run_cli(home, "tools", "call", "nowhere", "tool", env=env)
+    assert PRIVATE not in ran.stderr and "NAME=VALUE" in ran.stderr
+
+
 def test_a_missing_extra_or_receiver_is_reported_and_stops_no_work(receiver, home, tmp_path):
     (script := tmp_path / "without_extra.py").write_text(
         "import sys\nfrom runwright.cli.main import main\n"

@@ -1,5 +1,6 @@
 """Sends spans over OTLP, without the error texts that libraries put in them. It needs `otel`."""
 
+import logging
 import os
 from collections.abc import Sequence
 
@@ -27,6 +28,7 @@ class _ScrubbingExporter(OTLPSpanExporter):
 
 def new_tracer(*, is_global: bool) -> trace.Tracer:
     """Builds a tracer from the standard variables. Its spans are sent by a thread, and at exit."""
+    logging.getLogger("opentelemetry.util.re").addFilter(_without_header)
     ours = Resource.create({"service.name": NAME, "service.version": __version__})
     provider = TracerProvider(
         resource=ours.merge(OTELResourceDetector().detect()),
@@ -37,6 +39,13 @@ def new_tracer(*, is_global: bool) -> trace.Tracer:
     if is_global:
         trace.set_tracer_provider(provider)
     return provider.get_tracer(NAME, __version__)
+
+
+def _without_header(record: logging.LogRecord) -> bool:
+    """Rewords the SDK's warning about a mistyped header, since it quotes the header's key."""
+    record.msg = "A header in OTEL_EXPORTER_OTLP_HEADERS is not sent. Write it as NAME=VALUE."
+    record.args = ()
+    return True
 
 
 def _is_known(span: ReadableSpan) -> bool:
