@@ -95,3 +95,65 @@ async def test_a_firing_is_read_without_the_tools_for_runs(shop, home):
         assert run["status"] == "completed"
         assert all(fact in str(run) for fact in ("4711", "Greeting", "Good morning"))
         assert "name, or a firing's run_id" in await agent.refused("tool_get")
+
+
+async def test_a_call_that_lasts_after_its_dialog_becomes_a_task(app, shop, home, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    code = f"""
+        import os
+        await {post("first")}
+        while not os.path.exists('{folder}/go'): await asyncio.sleep(0.02)
+        await {post("second")}
+        print('both sent')
+    """
+    approve = {"action": "accept", "content": {"decision": "approve"}}
+    options = {"generation": MODERN, "tasks": True, "dialog": approving, "user": "ada"}
+    # The call is repeated at another server, as behind a load balancer.
+    async with (
+        serve(home, **options, mount=folder) as agent,
+        serve(home, **options, mount=folder, task_after=0) as other,
+    ):
+        tasks = TaskClient(other)
+
+        async def repeated_as_task(call):
+            asked = await agent.request("tools/call", **call)
+            answers = dict.fromkeys(asked["inputRequests"], approve)
+            repeat = {"requestState": asked["requestState"], "inputResponses": answers}
+            return (await other.request("tools/call", **call, **repeat))["taskId"]
+
+        async def dialog_of_task():
+            task = await tasks.get(task_id)
+            assert task["status"] in ("working", "input_required")
+            return task.get("inputRequests")
+
+        async def result_of_task():
+            return (await tasks.get(task_id)).get("result")
+
+        book, (cell,) = await new_notebook(agent, source(code))
+        for call in (
+            {"name": "code_run", "arguments": {"code": source(code)}},
+            {"name": "cell_execute", "arguments": {"sessionId": book, "cellId": cell}},
+        ):
+            task_id = await repeated_as_task(call)
+            (folder / "go").touch()
+            answers = dict.fromkeys(await eventually(dialog_of_task), approve)
+            await other.request("tasks/update", taskId=task_id, inputResponses=answers)
+            assert "both sent" in str((await eventually(result_of_task))["structuredContent"])
+            (folder / "go").unlink()
+        assert shop.posts == ["first", "second"] * 2
+
+        task_id = await repeated_as_task({"name": "code_run", "arguments": {"code": source(code)}})
+        (folder / "go").touch()
+        await eventually(dialog_of_task)
+        await tasks.cancel(task_id)
+        await waiting(app, 0)
+    assert shop.posts.count("second") == 2
+
+
+async def test_a_call_that_waits_for_an_answer_elsewhere_can_become_a_task(app, shop, home):
+    options = {"generation": MODERN, "tasks": True, "task_after": 2, "approval_wait": 600}
+    async with serve(home, **options, user="ada") as agent:
+        tasks = TaskClient(agent)
+        task_id = await tasks.start("code_run", code=POST)
+        await answer(app, *await waiting(app))
+        assert (await tasks.result(task_id))["structuredContent"]["result"] == "ok"

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from runwright.operations.service import ActiveOperation
 
 CALL = "call"
+FOLLOWED = "followed"
+"""The key in a task's progress for the scopes of the earlier work that it follows."""
 ID = re.compile(r"[0-9a-f]{38}")
 CUT_SHORT = {
     "canceled": "The task was cancelled.",
@@ -40,6 +42,11 @@ CUT_SHORT = {
 def scope_of(task: Operation) -> str:
     """Name the scope of the approvals that the task's work asks for."""
     return f"run:{task.subject}" if task.subject else f"task:{task.id}"
+
+
+async def scopes_of(call: Call, task: Operation) -> list[str]:
+    """Name the scopes of all the approvals that an unfinished task may wait for."""
+    return [scope_of(task), *(await stored(call, task)).get(FOLLOWED, ())]
 
 
 def message_of(task: Operation) -> str | None:
@@ -57,7 +64,7 @@ def create(
         CALL,
         keep_seconds=keep_seconds,
         encode=lambda result: _encoded(to_wire(result)),
-        progress=lambda: "{}",
+        progress=lambda: json.dumps({FOLLOWED: call.followed}),
     )
     tell_caller = call.progress
 

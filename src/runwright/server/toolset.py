@@ -55,7 +55,7 @@ class Call:
     is_task: bool = False
     """The client follows the call as an MCP task, so the tool may take as long as it needs."""
     may_become_task: bool = False
-    """The call becomes a task if it lasts. That ends once it needs a person or has to answer."""
+    """The call becomes a task if it lasts. That ends once it has begun to answer."""
     asks_in_result: bool = False
     """The client opens a dialog on a result that asks for one, and then repeats the call."""
     dialog: "Callable[[list[Approval]], Awaitable[bool]] | None" = None
@@ -66,11 +66,16 @@ class Call:
     """The id of the work that goes on after the result is sent."""
     resumed: str | None = None
     """The earlier `work_id`, if this repeats a call after a dialog. The tool must start nothing."""
+    followed: Sequence[str] = ()
+    """The approval scopes of that earlier work, once the repeat has become a task."""
     started: float = field(default_factory=time.monotonic)
 
     def check_limit(self) -> None:
-        """Refuse more work to a user who has too much. A task was checked when it began."""
-        if not (self.is_task or self.may_become_task):
+        """Refuse more work to a user who has too much.
+
+        A task was checked when it began, and a repeated call starts nothing.
+        """
+        if not (self.is_task or self.may_become_task) and self.resumed is None:
             self.app.operations.check_limit(self.user)
 
     @property

@@ -69,7 +69,7 @@ class MayWait(BaseModel, defer_build=True):
 
 def seconds_to_wait(call: Call, wait: float | None) -> float | None:
     """Give how long a call waits for the work that it starts. None means until the work ends."""
-    if call.is_task:
+    if call.is_task and call.resumed is None:  # A repeated call only follows its work.
         return None
     return max(call.app.settings.max_wait if wait is None else wait, SHORTEST_WAIT)
 
@@ -105,7 +105,8 @@ async def follow(
     ends the wait, and so does `max_wait`.
 
     A client repeats the starting call after a dialog. Cancelling that repeat calls `stop`, since
-    cancelling the first call would have stopped the work too.
+    cancelling the first call would have stopped the work too. A repeat that has become a task
+    waits for the end.
     """
     seconds = call.app.settings.max_wait if wait is None else wait
     if not (seconds or call.dialog):
@@ -113,6 +114,10 @@ async def follow(
     try:
         async with alongside(until_ended()) as ending:
             await _wait_for_work(call, ending, seconds, scopes, is_follow_up=wait is not None)
+            call.may_become_task = False
+            if call.is_task:
+                call.followed = await scopes() if callable(scopes) else scopes
+                await asyncio.wait([ending])
             if ending.done():
                 ending.result()
     except asyncio.CancelledError:
@@ -240,6 +245,7 @@ async def _follow_task(
 async def _answer(call: Call, task: Operation, behind: Sequence[str] = ()) -> JsonObject:
     """Give the fields of the tool's result, or of what it has so far."""
     answer = await tasks.stored(call, task)
+    behind = [*behind, *answer.pop(tasks.FOLLOWED, ())]
     if not task.has_ended:
         if (task := await tasks.get(call, task.id)).has_ended:  # That may have been its result.
             return await _answer(call, task)
@@ -277,7 +283,6 @@ async def _wait_for_work(
             is_asked = await _ends_first(gathering, work, deadline - time.monotonic())
             if work.done() or call.is_task:
                 return
-            call.may_become_task = False
             new = await pending_approvals(call, scopes, unshown=True) if call.dialog else []
             async with asyncio.timeout(max(latest - time.monotonic(), SHORTEST_DIALOG)):
                 is_answered = bool(new and call.dialog and await call.dialog(new))
@@ -310,7 +315,8 @@ async def _is_answered_elsewhere(call: Call, scopes: Sequence[str], deadline: fl
             await call.app.approvals.settled(call.user, [each.id for each in waiting])
     except TimeoutError:
         return False
-    call.progress(WORKING)
+    finally:
+        call.progress(WORKING)
     return True
 
 

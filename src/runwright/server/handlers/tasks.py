@@ -107,7 +107,7 @@ class TaskHandlers:
     async def _waiting(self, context: Context, task: Operation) -> WireResult:
         """Give the fields that change in a working task while it waits for approvals."""
         call = self._identify(context)
-        if not (waiting := await pending_approvals(call, [tasks.scope_of(task)])):
+        if not (waiting := await pending_approvals(call, await tasks.scopes_of(call, task))):
             return {}
         status = {"statusMessage": waiting_status(call, waiting)}
         new = [each for each in waiting if not each.was_shown]

@@ -120,7 +120,7 @@ class ToolHandlers:
             await context.session.report_progress(seconds, message=message)
 
         work: Coroutine[Any, Any, Operation | WireResult]
-        if last is None and tool.task and takes_tasks(context):
+        if tool.task and takes_tasks(context):
             work = self._start_task(context, call, tool, params)
         else:
             work = run_tool(tool, call, params.arguments, self._observe)
@@ -140,7 +140,8 @@ class ToolHandlers:
         """Start a call as a task.
 
         Hosts move a task to the background, which costs their model a turn. So a modern client's
-        call is a plain one at first, and stays so if it ends or needs a person in time.
+        call is a plain one at first, and stays so if it ends or needs a person in time. The same
+        holds for its repeat after a dialog.
         """
         settings = call.app.settings
         keep = settings.task_ttl
