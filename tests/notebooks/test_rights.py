@@ -111,3 +111,19 @@ async def test_the_page_uses_the_agents_kernel_and_its_restart_leaves_it_there(h
 
             assert await eventually(new_value) == "'a!'"
             assert (await agent.call("cell_execute", **ids))["value"] == "'a!'"
+
+            # An agent's token is no person, also once it has been traded for a cookie.
+            token = await page.token("dev-local", can_approve=False)
+            del browser.headers["Authorization"]
+            await browser.post("/signin", data={"token": token})
+            headers = {"Sec-Fetch-Site": "same-origin"}
+            await agent.call("cell_update", **ids, content=f"{source} + '?'")
+            ran = await browser.post(f"/notebooks/{book}/cells/{cell}/run", headers=headers)
+            assert ran.status_code not in (401, 403)
+
+            async def is_over():
+                opened = await agent.call("notebook_open", sessionId=book)
+                return not (opened.get("running") or opened.get("queued"))
+
+            await eventually(is_over)
+            assert "a?" not in str(await agent.call("cell_output", **ids))

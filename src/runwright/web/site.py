@@ -112,8 +112,13 @@ class Visit:
     async def json(self, model: type[Model]) -> Model:
         return _parsed(model, await self.request.body() or b"{}", "forbid")
 
+    @property
+    def can_approve(self) -> bool:
+        """False for an agent's token, and for a session that was opened with one."""
+        return bool(self.request.state.session.can_approve)
+
     async def require_approver(self) -> None:
-        if not await self.site.access.can_approve(self.request):
+        if not self.can_approve:
             raise Forbidden("This token can't answer approvals: it was made with --no-approve.")
 
     async def render(self, template: str, /, **values: object) -> str:

@@ -14,7 +14,6 @@ from runwright.web.site import Routes, Visit
 
 # A longer cell goes on after its request is answered, since a browser has only six connections.
 WAIT_SECONDS = 0.25
-PERSON = Caller(on_page=True)
 BUSY = "Cells are running already. Wait for them, or press Stop all."
 
 
@@ -102,7 +101,8 @@ async def run(visit: Visit) -> Response:
         return Response(status_code=202)
     visit.app.operations.check_limit(visit.user)
     session = visit.app.notebooks.session(visit.user, visit["id"])
-    return await _answer(visit, session.start_cell(visit["cell"], timeout, PERSON))
+    caller = Caller(on_page=visit.can_approve)
+    return await _answer(visit, session.start_cell(visit["cell"], timeout, caller))
 
 
 async def run_all(visit: Visit) -> Response:
@@ -118,7 +118,7 @@ async def run_all(visit: Visit) -> Response:
             visit["id"],
             allow_errors=asked.past_errors,
             timeout=asked.timeout,
-            caller=PERSON,
+            caller=Caller(on_page=visit.can_approve),
         ):
             pass
 

@@ -43,7 +43,7 @@ async def delete(visit: Visit) -> Response:
 
 def _files(visit: Visit) -> NotebookFiles:
     # Agents upload large files here with their tokens, and must not get a person's rights.
-    is_person = "authorization" not in visit.request.headers
+    is_person = visit.can_approve and "authorization" not in visit.request.headers
     return visit.app.notebooks.files(visit.user, visit["id"], Caller(on_page=is_person))
 
 

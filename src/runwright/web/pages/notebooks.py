@@ -149,7 +149,7 @@ async def restore(visit: Visit) -> Response:
 
 
 async def restart(visit: Visit) -> Response:
-    await visit.app.notebooks.restart(visit.user, visit["id"], Caller(on_page=True))
+    await visit.app.notebooks.restart(visit.user, visit["id"], Caller(on_page=visit.can_approve))
     return Response(status_code=204)
 
 

@@ -129,6 +129,8 @@ async def download_output(visit: Visit) -> Response:
 async def run(visit: Visit) -> Response:
     form = await visit.form(ToolRunForm)
     tool = await visit.app.saved.get(visit.user, visit["name"], form.version)
+    if tool.version != (await live_tool(visit)).version:
+        await visit.require_approver()  # An earlier version still has the rules that it was given.
     arguments = arguments_from(tool.input_schema, form.model_extra or {})
     run_id = await visit.app.saved.start(visit.user, tool.name, arguments, version=tool.version)
     return see_other(f"/runs/{run_id}")
