@@ -19,6 +19,7 @@ from playwright.async_api import expect
 
 from runwright.testing import Clock
 from runwright.web.application import PRIVATE_ROUTES
+from tests.saved.support import save
 from tests.support import npm
 from tests.support.oidc import AGENT_REDIRECT, CLIENT_SECRET, new_key, running_provider
 from tests.support.server import PATIENCE_SECONDS, Session, eventually, run_cli
@@ -286,6 +287,37 @@ def test_sessions_and_tokens_end(home, database_url):
             assert "expired" in call(server, token).text
 
 
+async def test_the_jobs_of_a_user_who_is_no_longer_listed_are_an_incident(
+    home, make_app, database_url
+):
+    app = make_app(database_url=database_url, serve_runs=False)
+
+    async def unlisted():
+        found = [(name, await app.incidents.open(user)) for name, user in users.items()]
+        return [name for name, each in found if any(one.kind == "unlisted" for one in each)]
+
+    with running_provider() as provider:
+        start = partial(provider.runwright, home, database_url=database_url)
+        with start() as server, browser_at(server) as browser:
+            call(server, provider.tokens("ada")["access_token"])
+            browser.get(way_back(browser, provider, "bob"))
+            users = {
+                name: server.wait_for_log(f"has the subject '{subject}'")["message"].split()[2]
+                for name, subject in (("ada", "ada"), ("bob", "ADA"))
+            }
+        for user in users.values():
+            await save(app, "report", "def main(): pass", user)
+            made = await app.schedules.create(user, "report", "0 9 1 1 *")
+        with start(oidc_allow="sub:other") as server:
+            assert "'ada@example.com'" in server.wait_for_log(users["ada"])["message"].lower()
+            server.wait_for_log("Incident: report runs for a user whom --oidc-allow")
+            assert await unlisted() == ["ada", "bob"]
+            await app.schedules.pause(users["bob"], made.schedule_id)
+            assert await unlisted() == ["ada"]
+        with start(oidc_allow="sub:ada"):
+            assert await unlisted() == []
+
+
 async def test_keys_change_and_the_provider_goes_down(home):
     def status(token):
         return call(server, token).status_code
@@ -342,6 +374,7 @@ def test_doctor_checks_the_issuer(home, provider):
         ({"oidc_allow": "group:cn=staff,o=work"}, "%2C"),
         ({"oidc_allow": "a@example.com b@example.com"}, "commas"),
         ({"public_url": None}, "needs --public-url"),
+        (dict.fromkeys(["public_url", "oidc_allow", "oidc_client_id"]), "with --oidc-allow"),
         ({"public_url": "http://work.example.com"}, "HTTPS"),
     ],
 )

@@ -26,6 +26,7 @@ from runwright.store.tables.approvals import approvals
 from runwright.store.tables.operations import processes
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import saved_runs, saved_tools, saved_versions, schedules
+from runwright.store.tables.server import identities
 from runwright.store.tables.tools import tool_calls
 
 SETTLING = timedelta(seconds=3)
@@ -78,6 +79,7 @@ class CauseFinder:
         return [
             *failures.values(),
             *find_unfired(connection, mine(schedules)),
+            *_unlisted(connection, mine(schedules)),
             *_questions(connection, mine(approvals)),
             *_undelivered(connection, mine(channels)),
         ]
@@ -186,6 +188,16 @@ def _misfits(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Caus
         yield Cause(
             row.owner, f"firing {row.id}", "arguments", row.tool, row.misfit, fix, now(), row.id
         )
+
+
+def _unlisted(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cause]:
+    """Finds the schedules of users whom the operator has taken off the list."""
+    is_dropped = _S.owner.in_(select(identities.c.owner).where(~identities.c.is_listed))
+    query = select(*_S["id", "owner", "tool"]).where(mine, is_dropped, ~_S.is_paused)
+    for row in connection.execute(query):
+        detail = "Its owner can no longer sign in, and it still fires."
+        fix = f"Stop it with `runwright --user {row.owner} schedules pause {row.id}`."
+        yield Cause(row.owner, f"owner {row.id}", "unlisted", row.tool, detail, fix, now(), row.id)
 
 
 def _failure_event(row: StoredRow) -> WebhookEvent | None:

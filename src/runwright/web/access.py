@@ -25,6 +25,7 @@ from runwright.store.database import Database
 from runwright.store.tables.server import tokens, web_sessions
 from runwright.store.tokens import HOW_TO_CREATE, PREFIX, Tokens, hash_secret
 from runwright.web.oidc.records import Identity, NotAllowed, ProviderDown, SignInRefused
+from runwright.web.oidc.users import KnownUsers
 
 if TYPE_CHECKING:
     from runwright.web.oidc.sign_in import SignIn
@@ -61,6 +62,7 @@ class Access:
         """True under `runwright web`, and False on a shared server."""
         self.rate = RateLimit(app.settings.rate_limit)
         self.provider: SignIn | None = None
+        self.known_users = KnownUsers(app.db)
         self._settings = app.settings
         self._tokens = Tokens(app.db)
         self._sessions = Sessions(app.db)
@@ -91,10 +93,6 @@ class Access:
         request.state.session = session
         return session.user
 
-    async def can_approve(self, request: Request) -> bool:
-        """Say whether an admitted request may answer approvals, which depends on its token."""
-        return bool(request.state.session.can_approve)
-
     async def by_bearer(self, authorization: str) -> Session:
         """Return the session of an `Authorization` header. Raises an HTTP error if it has none."""
         scheme, _, secret = authorization.partition(" ")
@@ -110,6 +108,7 @@ class Access:
                 # After a 401, a client would throw away a token that may be good.
                 message = "The sign-in provider can't be asked for this token's key. Try again."
                 raise HTTPException(503, message, {"Retry-After": "10"}) from None
+            await self.known_users.remember(identity)
             return Session(identity.user, identity=identity, can_approve=False)
         if secret and (session := await self.by_token(secret)):
             return session
@@ -143,6 +142,7 @@ class Access:
         # A proxy that ends TLS may not say so, but the browser does.
         is_https = request.headers.get("origin", str(request.url)).startswith("https:")
         if session.identity and self.provider:
+            await self.known_users.remember(session.identity)
             # The provider is asked again soon, since it may have closed the account.
             lifetime = min(lifetime, timedelta(hours=self._settings.oidc_session_hours))
             is_https = self.provider.site.startswith("https:")

@@ -71,6 +71,7 @@ async def serve_http(app: App, toolsets: Sequence[Toolset]) -> None:
             if provider:
                 stack.push_async_callback(provider.issuer.aclose)
                 await stack.enter_async_context(alongside(provider.issuer.keep_fresh()))
+                await site.access.known_users.mark_unlisted(provider.allows)
                 for warning in provider.warnings():
                     logger.warning("%s", warning)
             await stack.enter_async_context(endpoint.running())

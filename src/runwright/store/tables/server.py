@@ -1,4 +1,4 @@
-"""Bearer tokens, the sessions of the web page, and the responses to their recent actions."""
+"""Bearer tokens, a provider's users, the web page's sessions, and its recent responses."""
 
 from datetime import timedelta
 
@@ -18,6 +18,14 @@ tokens = Table(
     Column("created_at", Timestamp(), nullable=False),
 )
 
+# Each user's claims when they last got in, and whether --oidc-allow still admits those.
+identities = Table(
+    "identities",
+    metadata,
+    owner_column(primary_key=True),
+    Column("identity", JSON, nullable=False),
+    Column("is_listed", Boolean, nullable=False),
+)
 
 web_sessions = Table(
     "web_sessions",

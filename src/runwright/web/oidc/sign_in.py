@@ -37,7 +37,8 @@ class SignIn:
         if not public_url or not is_private_url(public_url) or urlsplit(public_url).path:
             raise InvalidInput(
                 "--oidc-issuer needs --public-url: the address that users type, with HTTPS and no "
-                "path, such as https://work.example.com. HTTP is for loopback."
+                "path, such as https://work.example.com. HTTP is for loopback. Also say who may "
+                "get in with --oidc-allow, and name the page's client with --oidc-client-id."
             )
         self.site = str(AnyHttpUrl(public_url)).rstrip("/")
         self.resource = f"{self.site}/mcp"

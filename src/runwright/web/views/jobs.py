@@ -31,6 +31,7 @@ STATES = {
     "no_secret": ("refuses deliveries", "failed"),
     "unserved": ("won't fire", "failed"),
     "missed": ("overdue", "failed"),
+    "unlisted": ("its owner is removed", "stopped"),
     "outcome": ("waits for you", "stopped"),
     "approval": ("waits for you", "stopped"),
     "stopped": ("won't fire", "stopped"),
