@@ -98,22 +98,6 @@ async def test_every_route_needs_a_sign_in_and_keeps_users_apart(start):
             assert await web.status(path, headers=ada) == 200, path
 
 
-async def test_an_agents_token_does_on_the_page_only_what_it_can_over_mcp(start):
-    web = await start()
-    token = await Tokens(web.site.app.db).create("ada", can_approve=False)
-    agent, allowed = {"Authorization": f"Bearer {token.token}"}, set()
-    async for method, path, _ in web.work_of("ada"):
-        if method != "GET" and not path.startswith(("/notebooks", "/runs")):
-            response = await web.client.request(method, path, headers=agent)
-            allowed |= {path.split("/")[-1]} if response.status_code != 403 else set()
-    assert allowed == {"run", "dry-run", "preview", "check", "signout"}
-
-    await save(web.site.app, "own", "def main(): return 'mended'")
-    for version, status in ((1, 403), (2, 303)):
-        ran = await web.client.post("/saved/own/run", data={"version": version}, headers=agent)
-        assert ran.status_code == status
-
-
 async def test_a_cookie_changes_nothing_for_another_site(start):
     web = await start(allowed_origins=["http://localhost:1"])
     await web.sign_in("ada")
@@ -292,6 +276,10 @@ async def test_only_a_token_that_may_approve_changes_a_job_or_sees_its_secret(st
             assert (response.status_code != 403) == is_open, path
             assert hook.secret not in response.text
     assert await web.status(f"{here}?reveal=true", headers=agent) == 403
+    await save(app, "own", "def main(): return 2")
+    for version, status in ((1, 403), (2, 303)):
+        ran = await web.client.post("/saved/own/run", data={"version": version}, headers=agent)
+        assert ran.status_code == status
 
     async def post(path, **fields):
         return await web.client.post(path, data=fields, headers=ada)
