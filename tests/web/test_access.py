@@ -276,6 +276,10 @@ async def test_only_a_token_that_may_approve_changes_a_job_or_sees_its_secret(st
             assert (response.status_code != 403) == is_open, path
             assert hook.secret not in response.text
     assert await web.status(f"{here}?reveal=true", headers=agent) == 403
+    await save(app, "own", "def main(): return 2")
+    for version, status in ((1, 403), (2, 303)):
+        ran = await web.client.post("/saved/own/run", data={"version": version}, headers=agent)
+        assert ran.status_code == status
 
     async def post(path, **fields):
         return await web.client.post(path, data=fields, headers=ada)

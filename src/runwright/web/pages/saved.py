@@ -39,7 +39,7 @@ class VersionQuery(BaseModel):
     version: int | None = None
 
 
-class HistoryQuery(BaseModel):
+class JobHistoryQuery(BaseModel):
     status: Literal["unfinished", "completed", "failed", "canceled"] | None = None
     schedule: str | None = None
     until: date | None = Field(None, ge=date(1971, 1, 1), le=date(8999, 1, 1))
@@ -96,10 +96,13 @@ async def show(visit: Visit) -> Response:
 
 
 async def show_history(visit: Visit) -> Response:
-    tool, wanted = await live_tool(visit), visit.query(HistoryQuery)
+    tool, wanted = await live_tool(visit), visit.query(JobHistoryQuery)
     end_of_day = datetime.combine(wanted.until, time.max, UTC) if wanted.until else None
     found = await visit.app.saved.history(
-        *(visit.user, tool.name, RUNS_AT_ONCE + 1, wanted.schedule),
+        visit.user,
+        tool.name,
+        RUNS_AT_ONCE + 1,
+        wanted.schedule,
         status=wanted.status,
         before=wanted.before or end_of_day,
         fold=not wanted.empty,
@@ -129,6 +132,8 @@ async def download_output(visit: Visit) -> Response:
 async def run(visit: Visit) -> Response:
     form = await visit.form(ToolRunForm)
     tool = await visit.app.saved.get(visit.user, visit["name"], form.version)
+    if tool.version != (await live_tool(visit)).version:
+        await visit.require_approver()  # An earlier version still has the rules that it was given.
     arguments = arguments_from(tool.input_schema, form.model_extra or {})
     run_id = await visit.app.saved.start(visit.user, tool.name, arguments, version=tool.version)
     return see_other(f"/runs/{run_id}")
