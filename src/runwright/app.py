@@ -33,15 +33,15 @@ if TYPE_CHECKING:
     from runwright.runs.service import Runs
     from runwright.sandbox.broker import Broker
     from runwright.sandbox.service import Sandbox
-    from runwright.saved.drafts import Drafts
-    from runwright.saved.inspection import JobInspector
     from runwright.saved.job_files.service import JobFiles
+    from runwright.saved.reports.inspection import JobInspector
     from runwright.saved.runner import ToolRunner
-    from runwright.saved.schedules import Schedules
+    from runwright.saved.schedules.service import Schedules
+    from runwright.saved.schedules.triggers import Triggers
     from runwright.saved.service import SavedTools
     from runwright.saved.source import SavedSource
     from runwright.saved.tool_run import ToolRuns
-    from runwright.saved.triggers import Triggers
+    from runwright.saved.versions.drafts import Drafts
     from runwright.store.database import Database
     from runwright.store.presence import Presence
     from runwright.tools.service import Tools
@@ -131,7 +131,7 @@ class App:
         from runwright.gate.approvals.service import Approvals
 
         def save_proposal(connection: Connection, approval: Approval) -> None:
-            from runwright.saved import changes
+            from runwright.saved.versions import changes
 
             changes.save_proposal(connection, self.settings, approval)
 
@@ -195,7 +195,7 @@ class App:
 
     @cached_property
     def inspector(self) -> JobInspector:
-        from runwright.saved.inspection import JobInspector
+        from runwright.saved.reports.inspection import JobInspector
 
         return JobInspector(self.db, self.schedules, self.runs.router)
 
@@ -207,13 +207,13 @@ class App:
 
     @cached_property
     def schedules(self) -> Schedules:
-        from runwright.saved.schedules import Schedules
+        from runwright.saved.schedules.service import Schedules
 
         return Schedules(self.settings, self.db, self.tools, self.runs, self.broker)
 
     @cached_property
     def triggers(self) -> Triggers:
-        from runwright.saved.triggers import Triggers
+        from runwright.saved.schedules.triggers import Triggers
 
         return Triggers(self.db, self.schedules)
 
@@ -255,9 +255,9 @@ class App:
 
     @cached_property
     def _drafts(self) -> Drafts:
-        from runwright.saved.drafts import Drafts
         from runwright.saved.dry.run import DryServices
         from runwright.saved.dry.service import ToolTests
+        from runwright.saved.versions.drafts import Drafts
 
         services = (self.settings, self.db, self.tools)
         dry = DryServices(*services, self.runs, self._runner, self.broker)

@@ -12,7 +12,7 @@ import pytest
 
 from runwright import AsyncRunwright
 from runwright.alerts import service
-from runwright.saved.webhooks import HookRequest
+from runwright.saved.schedules.webhooks import HookRequest
 from runwright.store import database
 from tests.alerts.support import CHECK, fire, kinds, passes
 from tests.approvals.support import answer, waiting

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runwright.saved.cron import Cron
+from runwright.saved.schedules.cron import Cron
 
 SPRING, AUTUMN = "2027-03-27T12:00+01:00", "2027-10-30T12:00+02:00"
 

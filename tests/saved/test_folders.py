@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from runwright import InvalidInput
-from runwright.saved import watcher
+from runwright.saved.schedules import watcher
 from tests.saved.support import save, settled
 from tests.support.server import eventually
 

@@ -89,7 +89,7 @@ async def test_a_stored_expression_that_is_now_refused_keeps_its_times(app):
 ZONES_BY_VARIABLE = """
 import json, os, sys, time, tzlocal.unix
 from runwright import InvalidInput
-from runwright.saved.zones import zone_name
+from runwright.saved.schedules.zones import zone_name
 
 found = []
 for variable in json.loads(sys.argv[1]):

@@ -9,8 +9,8 @@ from jsonschema import Draft7Validator, Draft202012Validator
 
 from runwright import InvalidInput
 from runwright.notebooks.model import NewCell
-from runwright.saved import changes
 from runwright.saved.records import Definition
+from runwright.saved.versions import changes
 from tests.saved import signatures
 from tests.saved.signatures import CONSTRAINED, HASHABLE, RECORDS, STANDARD, WITH_PYDANTIC
 from tests.saved.support import YEARLY, call, data, save

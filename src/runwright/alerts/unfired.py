@@ -69,7 +69,7 @@ def _why_no_events(
         detail = "It waits for events, and no runwright process is running to take them."
         return replace(cause, detail=detail, fix=START_SERVICE, may_pass=True)
     if row.watch:
-        from runwright.saved.folders import Watch
+        from runwright.saved.schedules.folders import Watch
 
         watch, given = Watch.parse(row.watch), Rights.from_json(row.rights)
         if any(watch.is_within(given & each) for each in offered):

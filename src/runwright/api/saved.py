@@ -10,7 +10,6 @@ from runwright.gate.results import ToolResult
 from runwright.json_values import JsonObject
 from runwright.saved.dry.results import DryRunResult
 from runwright.saved.job_files.records import Applied, Exported
-from runwright.saved.overview_records import ToolOverview
 from runwright.saved.records import (
     Deleted,
     NewTool,
@@ -19,6 +18,7 @@ from runwright.saved.records import (
     SaveResult,
     Upgraded,
 )
+from runwright.saved.reports.overview_records import ToolOverview
 from runwright.tools.source import SAVED
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from runwright.clock import local_time
 
 if TYPE_CHECKING:
     from runwright.saved.dry.results import DryRunResult, HeldWrite
-    from runwright.saved.overview_records import ToolOverview
+    from runwright.saved.reports.overview_records import ToolOverview
 
 MOST_CHARACTERS = 20_000
 

@@ -15,10 +15,10 @@ from runwright.gate.stages import confirmation
 from runwright.json_values import JsonObject
 from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
-from runwright.saved.changes import Terms
 from runwright.saved.dry.service import ToolTests
 from runwright.saved.records import Definition
 from runwright.saved.runner import Invocation
+from runwright.saved.versions.changes import Terms
 
 SERVER = "runwright"
 PAST_RUNS = 10

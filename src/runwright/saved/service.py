@@ -22,15 +22,10 @@ from runwright.rights import Rights
 from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker
-from runwright.saved import changes, code, notebook, storage, ticks, tool_run
-from runwright.saved.changes import Terms
+from runwright.saved import code, notebook, storage, tool_run
 from runwright.saved.consent import SERVER, VersionQuestion, through_gate, with_past_runs
-from runwright.saved.drafts import SHOWN_CHARACTERS, Drafts, check_spelling
 from runwright.saved.dry.results import DryRunResult
-from runwright.saved.history import Ending, RunFilter, past_runs
 from runwright.saved.job_files.formats import is_job_folder
-from runwright.saved.overview import read_overview
-from runwright.saved.overview_records import ToolOverview
 from runwright.saved.records import (
     CallOutcome,
     Definition,
@@ -41,9 +36,16 @@ from runwright.saved.records import (
     SaveResult,
     Upgraded,
 )
+from runwright.saved.reports.history import Ending, RunFilter, past_runs
+from runwright.saved.reports.overview import read_overview
+from runwright.saved.reports.overview_records import ToolOverview
 from runwright.saved.runner import Invocation, ToolRunner
-from runwright.saved.schedule_listing import describe_when
-from runwright.saved.schedules import Schedules, is_same_schedule
+from runwright.saved.schedules import ticks
+from runwright.saved.schedules.listing import describe_when
+from runwright.saved.schedules.service import Schedules, is_same_schedule
+from runwright.saved.versions import changes
+from runwright.saved.versions.changes import Terms
+from runwright.saved.versions.drafts import SHOWN_CHARACTERS, Drafts, check_spelling
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.tools.service import Tools

@@ -18,8 +18,8 @@ from runwright.json_values import JsonObject, canonical
 from runwright.names import python_name
 from runwright.operations.states import UNFINISHED
 from runwright.runs import lifecycle
-from runwright.saved import events
 from runwright.saved.records import Definition, Deleted, Firing, PackageLock, SavedTool
+from runwright.saved.schedules import events
 from runwright.settings.saved import SavedSettings
 from runwright.store.database import upsert
 from runwright.store.durability import sync_on_commit
@@ -219,7 +219,7 @@ def insert_version(
 
 def _note_misfits(connection: Connection, user: str, name: str, new: Definition) -> None:
     """Stores, for each of a tool's schedules, why a new version refuses its arguments, if so."""
-    from runwright.saved.breaks import misfit
+    from runwright.saved.versions.breaks import misfit
 
     query = select(*schedules.c["id", "arguments", "misfit"]).filter_by(owner=user, tool=name)
     for row in connection.execute(query).all():

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 async def receive(site: Site, request: Request) -> Response:
-    from runwright.saved.webhooks import HookRequest, NotVerified
+    from runwright.saved.schedules.webhooks import HookRequest, NotVerified
 
     triggers, limit = site.app.triggers, site.app.settings.event_limit
     try:

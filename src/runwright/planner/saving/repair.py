@@ -22,8 +22,8 @@ from runwright.saved import code as tool_code
 from runwright.saved import uses
 from runwright.saved.consent import PAST_RUNS
 from runwright.saved.dry.results import DryRunResult
-from runwright.saved.overview_records import ToolOverview
 from runwright.saved.records import SavedTool
+from runwright.saved.reports.overview_records import ToolOverview
 from runwright.saved.service import SavedTools
 from runwright.tools.source import SAVED
 from runwright.work import WorkContext

@@ -16,7 +16,7 @@ from runwright.gate.carried import OF_FIRING
 from runwright.rights import Rights
 from runwright.sandbox.output import clip, shortened
 from runwright.sandbox.service import Sandbox
-from runwright.saved import notebook, ticks, tool_run
+from runwright.saved import notebook, tool_run
 from runwright.saved.dry import recording
 from runwright.saved.dry.past import PastRunTest
 from runwright.saved.dry.results import DryRunResult
@@ -24,6 +24,7 @@ from runwright.saved.dry.run import DryRun, DryServices
 from runwright.saved.dry.type_check import TypeReport, check_types
 from runwright.saved.records import CallOutcome, Definition, Firing
 from runwright.saved.runner import Invocation
+from runwright.saved.schedules import ticks
 from runwright.store.tables.saved import schedule_events
 from runwright.work import WorkContext, current_rights, given_rights
 

@@ -11,8 +11,7 @@ from runwright.gate.approvals.display import describe_rule
 from runwright.gate.approvals.records import Rule
 from runwright.gate.policy import is_in_uses
 from runwright.rights import MOUNT, Rights
-from runwright.saved import breaks, changes, storage, uses
-from runwright.saved.drafts import Draft, Drafts, check_spelling, with_inner_uses
+from runwright.saved import storage, uses
 from runwright.saved.job import check_state_size
 from runwright.saved.job_files import formats, stored
 from runwright.saved.job_files.hiding import SecretHider, has_mark
@@ -20,6 +19,8 @@ from runwright.saved.job_files.plan import ApplyPlan, add_rule, as_rule
 from runwright.saved.job_files.records import JobChange, JobFolder, RuleEntry, ToolFiles
 from runwright.saved.job_files.schedules import FILL_IN, PRUNE, SchedulePlanner
 from runwright.saved.records import Definition, NewTool, SavedTool
+from runwright.saved.versions import breaks, changes
+from runwright.saved.versions.drafts import Draft, Drafts, check_spelling, with_inner_uses
 from runwright.settings import Settings
 from runwright.store.tables.approvals import approval_rules
 from runwright.tools.source import SAVED

@@ -13,15 +13,15 @@ from runwright.errors import Conflict, InvalidInput
 from runwright.json_values import JsonObject, canonical
 from runwright.rights import Rights
 from runwright.runs.engine.queue import QueueWriter
-from runwright.saved import ticks
 from runwright.saved.job_files.formats import blaming
 from runwright.saved.job_files.hiding import SecretHider, has_mark
 from runwright.saved.job_files.plan import ApplyPlan
 from runwright.saved.job_files.records import JobChange, ScheduleEntry, ScheduleLimits, ToolFiles
 from runwright.saved.job_files.stored import schedule_entry
 from runwright.saved.records import NewSchedule, SavedTool
-from runwright.saved.schedule_listing import describe_when, first_steps
-from runwright.saved.schedules import Schedules, is_same_schedule
+from runwright.saved.schedules import ticks
+from runwright.saved.schedules.listing import describe_when, first_steps
+from runwright.saved.schedules.service import Schedules, is_same_schedule
 from runwright.store.database import Database
 from runwright.store.tables.saved import schedules
 

@@ -9,7 +9,6 @@ from sqlalchemy import Connection, select
 from runwright.notebooks.formats.files import full_path
 from runwright.runs.service import Runs
 from runwright.saved import storage
-from runwright.saved.drafts import Drafts
 from runwright.saved.job_files import formats, stored
 from runwright.saved.job_files.applying import FolderPlanner
 from runwright.saved.job_files.exporting import FolderExport, SeenFiles
@@ -17,7 +16,8 @@ from runwright.saved.job_files.hiding import SecretHider
 from runwright.saved.job_files.plan import ApplyPlan
 from runwright.saved.job_files.records import Exported
 from runwright.saved.job_files.schedules import SchedulePlanner
-from runwright.saved.schedules import Schedules
+from runwright.saved.schedules.service import Schedules
+from runwright.saved.versions.drafts import Drafts
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.tables.saved import schedules

@@ -10,8 +10,8 @@ from runwright.alerts.records import Incident
 from runwright.errors import InvalidInput
 from runwright.json_values import OMIT_IF_EMPTY, OMIT_IF_NONE, JsonObject
 from runwright.saved.dry.results import Comparison, HeldWrite
-from runwright.saved.overview_records import ToolOverview
 from runwright.saved.records import NewSchedule, NewTool, Schedule
+from runwright.saved.reports.overview_records import ToolOverview
 from runwright.server.schemas import parse_arguments
 from runwright.server.toolset import Arguments, Call, Toolset
 from runwright.server.toolsets.runs import ResultOrWait, read_run

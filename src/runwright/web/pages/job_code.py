@@ -124,7 +124,7 @@ async def repair(visit: Visit) -> Response:
 
 
 async def show_versions(visit: Visit) -> Response:
-    from runwright.saved.changes import difference
+    from runwright.saved.versions.changes import difference
 
     saved, user, wanted = visit.app.saved, visit.user, visit.query(VersionsQuery)
     tool = await live_tool(visit)

@@ -137,7 +137,7 @@ async def _notebook_exists(visit: Visit, notebook_id: str) -> bool:
 
 async def _of_tool(visit: Visit, run: RunDetail) -> dict[str, Any]:
     """Gather the values for the template of a saved tool's run."""
-    from runwright.saved.story import CALLS_AT_ONCE
+    from runwright.saved.reports.story import CALLS_AT_ONCE
 
     app, user, after = visit.app, visit.user, visit.query(StoryQuery).after
     story = await app.inspector.story(user, run.run_id, after)

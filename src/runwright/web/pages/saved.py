@@ -23,7 +23,7 @@ from runwright.web.views import jobs
 from runwright.web.views.tool_form import arguments_from
 
 if TYPE_CHECKING:
-    from runwright.saved.inspection import JobSummary
+    from runwright.saved.reports.inspection import JobSummary
 
 JOBS_AT_ONCE = 10
 LATEST_RUNS = 5

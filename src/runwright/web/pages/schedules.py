@@ -53,7 +53,7 @@ class SecretForm(BaseModel):
 
 
 async def show_new(visit: Visit) -> Response:
-    from runwright.saved.webhooks import VERIFIERS
+    from runwright.saved.schedules.webhooks import VERIFIERS
 
     return await visit.page(
         "new_schedule.html",
@@ -89,7 +89,7 @@ async def show(visit: Visit) -> Response:
 
 async def show_times(visit: Visit) -> Response:
     """Say in words when a cron expression fires, while it is being typed."""
-    from runwright.saved.cron import Cron
+    from runwright.saved.schedules.cron import Cron
 
     typed, cron, problem = visit.query(Times), None, None
     try:

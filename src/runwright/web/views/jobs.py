@@ -129,7 +129,7 @@ def incidents_of(schedule: "Schedule", incidents: Sequence[Incident]) -> list[In
 
 def next_times(cron: str, timezone: str, not_before: datetime | None = None) -> list[datetime]:
     """Lists the coming ticks, in their own time zone."""
-    from runwright.saved.cron import Cron
+    from runwright.saved.schedules.cron import Cron
 
     when, start = Cron(cron, timezone), max(now(), not_before or now()) - timedelta(microseconds=1)
     return [when.local(tick) for tick in islice(when.ticks_after(start), NEXT_TIMES)]

@@ -24,11 +24,12 @@ from runwright.operations.states import UNFINISHED
 from runwright.rights import Rights
 from runwright.runs import lifecycle
 from runwright.runs.engine.queue import QueueWriter
-from runwright.saved import events, storage, tool_run
-from runwright.saved.cron import Cron
+from runwright.saved import storage, tool_run
 from runwright.saved.job import ITEMS_FAILED
 from runwright.saved.records import EventState, SavedTool, StartedBy, Trigger
 from runwright.saved.retries import delay_after, judge_failure
+from runwright.saved.schedules import events
+from runwright.saved.schedules.cron import Cron
 from runwright.saved.uses import reads_since
 from runwright.settings import Settings
 from runwright.store.durability import sync_on_commit

@@ -11,10 +11,10 @@ from sqlalchemy import bindparam, select
 from runwright import tracing
 from runwright.errors import InvalidInput, NotFound, check_page_limit
 from runwright.json_values import JsonObject
-from runwright.saved import events, webhooks
 from runwright.saved.records import EventState, ScheduleEvent
-from runwright.saved.schedules import Schedules
-from runwright.saved.ticks import LockedSchedule
+from runwright.saved.schedules import events, webhooks
+from runwright.saved.schedules.service import Schedules
+from runwright.saved.schedules.ticks import LockedSchedule
 from runwright.store.database import Database
 from runwright.store.durability import sync_on_commit
 from runwright.store.tables.saved import schedules

@@ -13,10 +13,13 @@ from runwright.gate.carried import OF_FIRING, OF_TOOL
 from runwright.json_values import FrozenModel, JsonObject
 from runwright.rights import SETTINGS, Rights
 from runwright.runs.engine.routing import RunRouter
-from runwright.saved import changes, events, history, storage, ticks
+from runwright.saved import storage
 from runwright.saved.records import SavedTool, Schedule
-from runwright.saved.schedules import Schedules
-from runwright.saved.story import RunStory, read_story
+from runwright.saved.reports import history
+from runwright.saved.reports.story import RunStory, read_story
+from runwright.saved.schedules import events, ticks
+from runwright.saved.schedules.service import Schedules
+from runwright.saved.versions import changes
 from runwright.settings.hosts import HostPattern, SecretGrant
 from runwright.store.database import Database
 from runwright.store.tables.saved import saved_items, saved_tools, schedule_events, schedules

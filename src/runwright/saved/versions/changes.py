@@ -12,9 +12,10 @@ from runwright.gate.approvals import rules
 from runwright.gate.approvals.display import describe_rule
 from runwright.gate.approvals.records import Approval, Rule, VersionChange
 from runwright.rights import MOUNT, Rights
-from runwright.saved import storage, ticks
-from runwright.saved.breaks import find_breaks
+from runwright.saved import storage
 from runwright.saved.records import Definition, SavedTool, SaveResult
+from runwright.saved.schedules import ticks
+from runwright.saved.versions.breaks import find_breaks
 from runwright.settings.saved import SavedSettings
 
 MOST_COMPARED_LINES = 5000

@@ -9,17 +9,18 @@ from sqlalchemy import Connection, select
 
 from runwright.gate.approvals.display import describe_rule
 from runwright.gate.journal import read_entries
-from runwright.saved import changes, storage
+from runwright.saved import storage
 from runwright.saved.dry.recording import RecordedCall, Recording, shown_data
-from runwright.saved.history import RunFilter, past_runs
-from runwright.saved.overview_records import (
+from runwright.saved.records import PastRun, Schedule
+from runwright.saved.reports.history import RunFilter, past_runs
+from runwright.saved.reports.overview_records import (
     CallLine,
     IncidentLine,
     RunLine,
     ToolOverview,
     VersionLine,
 )
-from runwright.saved.records import PastRun, Schedule
+from runwright.saved.versions import changes
 from runwright.store.tables.recordings import recordings
 from runwright.store.tables.runs import runs
 

@@ -19,7 +19,7 @@ from cronsim.cronsim import SYMBOLIC_DAYS, Field
 
 from runwright.clock import now
 from runwright.errors import InvalidInput
-from runwright.saved.zones import zone_name
+from runwright.saved.schedules.zones import zone_name
 
 LONGEST_EXPRESSION = 500
 ALIASES = {

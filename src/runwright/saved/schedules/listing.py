@@ -12,9 +12,10 @@ from runwright.json_values import JsonObject
 from runwright.rights import Rights
 from runwright.runs import lifecycle
 from runwright.runs.engine.routing import Offer, RunRouter, best_offer
-from runwright.saved import events, storage, tool_run
-from runwright.saved.cron import Cron
+from runwright.saved import storage, tool_run
 from runwright.saved.records import SavedTool, Schedule
+from runwright.saved.schedules import events
+from runwright.saved.schedules.cron import Cron
 from runwright.store.database import Database
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import schedules

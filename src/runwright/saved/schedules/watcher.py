@@ -21,8 +21,8 @@ from runwright.concurrency import TaskSet
 from runwright.errors import NotFound
 from runwright.rights import Rights
 from runwright.runs.engine.executor import log_fault
-from runwright.saved.folders import FileStamp, Watch
-from runwright.saved.ticks import LockedSchedule
+from runwright.saved.schedules.folders import FileStamp, Watch
+from runwright.saved.schedules.ticks import LockedSchedule
 from runwright.store.database import Database, replacing_insert
 from runwright.store.tables.saved import WATCH_TOPIC, schedules, watched_files
 

@@ -19,13 +19,14 @@ from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.records import Run
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker
-from runwright.saved import storage, ticks, tool_run, watcher, webhooks
+from runwright.saved import storage, tool_run
 from runwright.saved.consent import through_gate
-from runwright.saved.cron import Cron
-from runwright.saved.folders import Watch
 from runwright.saved.records import NewSchedule, SavedTool, Schedule
-from runwright.saved.schedule_listing import ScheduleListing, describe_when, first_steps
-from runwright.saved.zones import zone_name
+from runwright.saved.schedules import ticks, watcher, webhooks
+from runwright.saved.schedules.cron import Cron
+from runwright.saved.schedules.folders import Watch
+from runwright.saved.schedules.listing import ScheduleListing, describe_when, first_steps
+from runwright.saved.schedules.zones import zone_name
 from runwright.settings import Settings
 from runwright.store.database import Database
 from runwright.store.notifications import notify
