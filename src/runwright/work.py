@@ -108,6 +108,11 @@ def innermost(scopes: tuple[str, ...] | list[str], kind: str) -> str | None:
     return next((name for its_kind, _, name in named if its_kind == kind), None)
 
 
+def job_of(scopes: tuple[str, ...] | list[str]) -> str:
+    """Returns the name of the outermost saved tool among the scopes, or "" if there is none."""
+    return (innermost(scopes[::-1], "saved") or "").partition("@")[0]
+
+
 class WorkContext:
     """One piece of work, with its rights and a clock that stops while it waits for a person.
 

@@ -20,7 +20,7 @@ from runwright.alerts.unfired import find_unfired
 from runwright.clock import now
 from runwright.gate.policy import is_in_uses
 from runwright.names import python_name
-from runwright.settings.hosts import SecretGrant, split_host
+from runwright.settings.hosts import SecretGrant
 from runwright.store.tables.alerts import channels
 from runwright.store.tables.approvals import approvals
 from runwright.store.tables.operations import processes
@@ -28,6 +28,7 @@ from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import saved_runs, saved_tools, saved_versions, schedules
 from runwright.store.tables.server import identities
 from runwright.store.tables.tools import tool_calls
+from runwright.work import job_of
 
 SETTLING = timedelta(seconds=3)
 """How long an approval is left alone, in which a dialog or a prompt may open for it."""
@@ -230,7 +231,7 @@ def _refusals(connection: Connection, mine: ColumnElement[bool]) -> dict[str, tu
     found = {}
     for row in connection.execute(query):
         grants = map(SecretGrant.parse, row.rights.get("secret", ()))
-        keys = [each.name for each in grants if is_for_host(each, row.server)]
+        keys = [each.name for each in grants if each.pattern.matches_server(row.server)]
         if row.status is None:
             command = f"`runwright login {row.server}`"
             found[row.id] = f"{row.server} needs a sign-in.", f"Sign in again: {command}."
@@ -238,12 +239,6 @@ def _refusals(connection: Connection, mine: ColumnElement[bool]) -> dict[str, tu
             fix = f"Store a new key: `runwright secrets set {keys[0] if keys else 'NAME'}`."
             found[row.id] = f"{row.server} has refused the key (HTTP 401).", fix
     return found
-
-
-def is_for_host(grant: SecretGrant, server: str) -> bool:
-    """Says whether a secret goes to the host that the record of calls names `server`."""
-    host, port = split_host(server)
-    return any(grant.pattern.matches(host, each) for each in ([port] if port else [80, 443]))
 
 
 def _questions(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cause]:
@@ -257,9 +252,8 @@ def _questions(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Ca
     )
     groups: dict[tuple[str, IncidentKind, str], list[StoredRow]] = defaultdict(list)
     for row in connection.execute(query):
-        saved = (each.removeprefix("saved:") for each in row.scopes if each.startswith("saved:"))
         kind: IncidentKind = "outcome" if row.kind == "outcome" else "approval"
-        groups[row.owner, kind, next(saved, "").partition("@")[0]].append(row)
+        groups[row.owner, kind, job_of(row.scopes)].append(row)
     for (user, kind, job), rows in groups.items():
         from runwright.gate.approvals import display
 

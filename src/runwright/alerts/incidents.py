@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, false, func, select, update
 from sqlalchemy.exc import DBAPIError
 
-from runwright.alerts.causes import CauseFinder, is_for_host
+from runwright.alerts.causes import CauseFinder
 from runwright.alerts.records import Cause, HomeStatus, Incident, JobHealth, StoredRow
 from runwright.alerts.unfired import served_by
 from runwright.clock import now
@@ -69,7 +69,8 @@ class Incidents:
         query = select(*calls["server", "status", "started_at"]).where(calls.owner == user)
         query = query.order_by(calls.started_at.desc()).limit(CALLS_SEARCHED)
         rows = await self._db().read(lambda connection: connection.execute(query).all())
-        return next((row for row in rows if row.status and is_for_host(grant, row.server)), None)
+        replies = (row for row in rows if row.status)
+        return next((row for row in replies if grant.pattern.matches_server(row.server)), None)
 
     async def drop_dead_processes(self) -> None:
         query = select(processes.c.id)

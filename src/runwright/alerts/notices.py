@@ -17,7 +17,7 @@ from runwright.gate.results import Reply
 from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
 from runwright.store.database import Database
-from runwright.work import current_scopes
+from runwright.work import current_scopes, job_of
 
 MOST_CHARACTERS = 1000
 MOST_AN_HOUR = 30
@@ -40,8 +40,7 @@ async def send_notice(
 
     `register` stores this process's channels. `has_url` says whether one is the user's --notify.
     """
-    saved = (each.removeprefix("saved:") for each in current_scopes() if each.startswith("saved:"))
-    if not (job := next(saved, "").partition("@")[0]) or broker.gate is None:
+    if not (job := job_of(current_scopes())) or broker.gate is None:
         raise Unavailable("It works only in a saved tool. Print the text instead.")
     if not text.strip():
         raise InvalidInput("Give it some text.")

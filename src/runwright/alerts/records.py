@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
 from sqlalchemy import Row
 
-from runwright.json_values import JsonObject
+from runwright.json_values import FrozenModel, JsonObject
 
 StoredRow = Row[*tuple[Any, ...]]
 IncidentKind = Literal[
@@ -43,11 +42,7 @@ TITLES: dict[IncidentKind, str] = {
 }
 
 
-class _Model(BaseModel):
-    model_config = ConfigDict(defer_build=True, frozen=True)
-
-
-class Incident(_Model):
+class Incident(FrozenModel):
     """One cause that needs a person."""
 
     kind: IncidentKind
@@ -65,7 +60,7 @@ class Incident(_Model):
     """The first of its approvals that wait."""
 
 
-class JobHealth(_Model):
+class JobHealth(FrozenModel):
     tool: str
     schedule_id: str
     health: Literal["ok", "new", "paused", "stopped"] | IncidentKind
@@ -74,7 +69,7 @@ class JobHealth(_Model):
     next_run: datetime | None
 
 
-class HomeStatus(_Model):
+class HomeStatus(FrozenModel):
     ok: bool
     """Whether no incident is open."""
     incidents: list[Incident]
@@ -83,7 +78,7 @@ class HomeStatus(_Model):
     """What fires schedules: a service, only a server that ends with its editor, or nothing."""
 
 
-class ChannelTest(_Model):
+class ChannelTest(FrozenModel):
     """How a test message to one address has ended."""
 
     name: str

@@ -20,11 +20,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import ColumnElement, Connection, bindparam, case, delete, select
 
 from runwright.clock import now
-from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
+from runwright.errors import DatabaseDown, RunwrightError, check_page_limit
 from runwright.gate.effect import Consent, Effect, Stage
 from runwright.gate.redaction import Redactor, redact_approvals
 from runwright.gate.results import (
-    OMIT_IF_NONE,
     Outcome,
     ToolResult,
     is_in_doubt,
@@ -32,7 +31,7 @@ from runwright.gate.results import (
     no_answer,
     result_for,
 )
-from runwright.json_values import JsonObject
+from runwright.json_values import OMIT_IF_NONE, FrozenModel, JsonObject
 from runwright.settings.group import MIB
 from runwright.store.database import Database, replacing_insert
 from runwright.store.durability import sync_on_commit
@@ -62,7 +61,7 @@ Shorten = Callable[[object], object]
 logger = logging.getLogger(__name__)
 
 
-class CallRecord(BaseModel, defer_build=True, frozen=True):
+class CallRecord(FrozenModel):
     """A journal entry, as the record of calls shows it to users."""
 
     server: str
@@ -123,8 +122,7 @@ class Journal:
             self.store_later(row | _ending(outcome, started))
 
     async def latest(self, limit: int, before: datetime | None) -> list[CallRecord]:
-        if not 1 <= limit <= MAX_PAGE:
-            raise InvalidInput(f"Give a limit from 1 to {MAX_PAGE:,}.")
+        check_page_limit(limit, MAX_PAGE)
         await self._write_unwritten()
         started_at = tool_calls.c.started_at
         wanted = (tool_calls.c.owner == self.user) & tool_calls.c.repeats.is_(None)

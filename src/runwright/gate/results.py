@@ -7,7 +7,6 @@ from typing import Any, Literal, NotRequired
 from typing_extensions import TypedDict
 
 from runwright.errors import RunwrightError, Unavailable
-from runwright.json_values import OMIT_IF_NONE as OMIT_IF_NONE
 from runwright.json_values import FrozenModel, JsonObject
 
 Outcome = Literal["ok", "failed", "refused", "unknown"]

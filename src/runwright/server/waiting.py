@@ -20,7 +20,7 @@ from runwright.concurrency import alongside
 from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
 from runwright.gate.approvals import display
 from runwright.gate.approvals.records import ABOUT, Approval
-from runwright.json_values import JsonObject
+from runwright.json_values import OMIT_IF_EMPTY, OMIT_IF_NONE, JsonObject
 from runwright.server import tasks
 from runwright.server.calls import WORKING
 from runwright.server.results import json_text, tool_result
@@ -56,15 +56,15 @@ class WaitingCall(BaseModel, defer_build=True):
     server: str
     tool: str
     kind: str = Field("call", exclude_if=lambda kind: kind == "call")
-    arguments: JsonObject | None = Field(None, exclude_if=lambda value: value is None)
+    arguments: JsonObject | None = OMIT_IF_NONE
     """Long arguments are left out here. The person is shown them whole."""
 
 
 class MayWait(BaseModel, defer_build=True):
     """The base of a result whose `state` or `status` can be `waiting`."""
 
-    approvals: list[WaitingCall] = Field([], exclude_if=lambda value: not value)
-    message: str | None = Field(None, exclude_if=lambda value: value is None)
+    approvals: list[WaitingCall] = OMIT_IF_EMPTY
+    message: str | None = OMIT_IF_NONE
 
 
 def seconds_to_wait(call: Call, wait: float | None) -> float | None:

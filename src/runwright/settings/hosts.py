@@ -88,6 +88,12 @@ class HostPattern:
             return host.endswith(self.host[1:]) and not as_address(host)
         return self.host in ("*", host)
 
+    def matches_server(self, server: str) -> bool:
+        """Matches a request's `server` in the journal, where a default port is left out."""
+        host, port = split_host(server)
+        ports = [port] if port else DEFAULT_PORTS.values()
+        return any(self.matches(host, each) for each in ports)
+
     def overlaps(self, other: "HostPattern") -> bool:
         port = self.port or other.port
         fits = self.matches(other.host, port) or other.matches(self.host, port)

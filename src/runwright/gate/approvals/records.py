@@ -13,7 +13,7 @@ from runwright.gate.approvals import patterns
 from runwright.gate.policy import is_in_uses
 from runwright.gate.results import EarlierCall
 from runwright.json_values import FrozenModel, JsonObject, canonical, check_json
-from runwright.settings.hosts import HostPattern, split_host
+from runwright.settings.hosts import HostPattern
 from runwright.work import innermost
 
 ApprovalKind = Literal["call", "question", "repeat", "outcome", "restore"]
@@ -66,10 +66,7 @@ class Rule(FrozenModel):
             return is_in_uses([f"{self.server}.{self.tool}"], call.server, call.tool)
         if call.input_schema is not None:  # A call with a schema is no HTTP request.
             return False
-        host, port = split_host(call.server)
-        pattern = HostPattern.parse(self.server.removeprefix("host:"))
-        # A request to its scheme's default port has none in its name.
-        return any(pattern.matches(host, each) for each in ([port] if port else [80, 443]))
+        return HostPattern.parse(self.server.removeprefix("host:")).matches_server(call.server)
 
 
 class ComparedRun(FrozenModel):

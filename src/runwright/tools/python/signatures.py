@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from runwright.json_values import JsonObject, as_list, as_object
+from runwright.json_values import JsonObject, as_list, as_object, referenced
 from runwright.names import python_names
 from runwright.tools.source import Tool
 
@@ -88,7 +88,8 @@ class TypeWriter:
         if not isinstance(schema, dict) or depth > MAX_DEPTH or self._parts > MAX_PARTS:
             return self.ANY
         if isinstance(reference := schema.get("$ref"), str):
-            return self.of(self._resolve(reference), depth + 1)
+            is_inside = reference.startswith("#")
+            return self.of(referenced(self._root, reference), depth + 1) if is_inside else self.ANY
         choices = [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
         if 0 < len(choices) <= MAX_CHOICES and all(map(_is_literal, choices)):
             return self.choices(choices)
@@ -119,12 +120,6 @@ class TypeWriter:
         if name == "array":
             return self.array(self.of(schema.get("items"), depth))
         return self.object(schema, depth) if name == "object" else self.SCALARS.get(name, self.ANY)
-
-    def _resolve(self, reference: str) -> Any:
-        target: Any = self._root
-        for step in reference.split("/")[1:]:
-            target = as_object(target).get(step)
-        return target if reference.startswith("#") else None
 
 
 def fields_of(schema: JsonObject) -> tuple[JsonObject, set[str]]:

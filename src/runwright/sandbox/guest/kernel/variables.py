@@ -296,13 +296,13 @@ class _SetWriter:
         """For each variable, the files that its objects could write by themselves."""
         self._room = size_limit
         self._on_progress = on_progress
-        self._groups: list[_Group] = []
-        self._group_of: dict[int, _Group] = {}
+        self._groups: list[_VariableGroup] = []
+        self._group_of: dict[int, _VariableGroup] = {}
         self._kept: list[object] = []
         """Keeps the objects in `_group_of` alive, so that their ids are not reused."""
 
     def add(self, name: str, value: object) -> None:
-        group = _Group({name: value})
+        group = _VariableGroup({name: value})
         sharing = self._group_of.get(id(value))
         mutable = {} if sharing and not sharing.files else self._write(group)
         if mutable is None:
@@ -330,7 +330,7 @@ class _SetWriter:
                 found[group.name] = list(group.values)
         return found
 
-    def _write(self, group: _Group) -> dict[int, object] | None:
+    def _write(self, group: _VariableGroup) -> dict[int, object] | None:
         from .pickling import Pickler
 
         name = next(reversed(group.values))
@@ -357,13 +357,13 @@ class _SetWriter:
         self._room -= group.size
         return pickler.mutable
 
-    def _remove(self, group: _Group) -> None:
+    def _remove(self, group: _VariableGroup) -> None:
         shutil.rmtree(self.folder / group.name, ignore_errors=True)
         self._room += group.size
         group.size = 0
 
 
-class _Group:
+class _VariableGroup:
     """Variables that share objects, and so go in one pickle. Groups merge as in a union-find."""
 
     def __init__(self, values: dict[str, object]) -> None:
@@ -371,12 +371,12 @@ class _Group:
         self.values = values
         self.size = 0
         self.files: set[str] = set()
-        self.parent: _Group | None = None
+        self.parent: _VariableGroup | None = None
         self.is_outdated = False
 
-    def root(self) -> _Group:
+    def root(self) -> _VariableGroup:
         return self.parent.root() if self.parent else self
 
-    def absorb(self, other: _Group) -> None:
+    def absorb(self, other: _VariableGroup) -> None:
         self.values.update(other.values)
         self.is_outdated, other.parent = True, self
