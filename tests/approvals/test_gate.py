@@ -241,3 +241,12 @@ async def test_the_webhook_hears_of_calls_that_wait_but_not_of_their_arguments(m
     assert {each["id"] for each in told["approvals"]} == {each.id for each in asked}
     assert (told["event"], told["user"]) == ("approval_waiting", "ada")
     assert "secret" not in bodies[1]
+
+
+async def test_rules_that_are_made_at_once_do_not_block_each_other(make_app, shop, postgres_url):
+    app = make_app(database_url=postgres_url)
+    calls = [call(app, channel=f"#{number}", text="hi") for number in range(8)]
+    asked = await waiting(app, 8)
+    answers = await asyncio.gather(*(answer(app, each, fixed=["channel"]) for each in asked))
+    assert [len(each.rules) for each in answers] == [1] * 8
+    assert all(each["successful"] for each in await asyncio.gather(*calls))
