@@ -9,7 +9,9 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import zmq
 from nbclient import NotebookClient
+from nbclient.output_widget import OutputWidget
 from nbformat.v4 import new_code_cell, new_notebook
 
 from runwright.app import App
@@ -37,6 +39,22 @@ OWN_SAMPLE = [
     "input('Name? ')",
     "import matplotlib.pyplot as plt\nplt.plot([1, 2]); missing",
 ]
+
+
+@pytest.fixture(autouse=True)
+def keep_nbclient_awake(monkeypatch):
+    """Keeps nbclient from missing a cell's reply, for which it would then wait for ever.
+
+    An output widget sends on the socket behind asyncio's back. If the reply is there already, that
+    uses up its signal. Asking for the socket's events makes pyzmq look again.
+    """
+    send = OutputWidget.send
+
+    def send_and_look_again(widget, *arguments):
+        send(widget, *arguments)
+        widget.kernel_client.shell_channel.socket.get(zmq.EVENTS)
+
+    monkeypatch.setattr(OutputWidget, "send", send_and_look_again)
 
 
 def essence(notebook):
