@@ -142,9 +142,9 @@ async def test_the_database_does_as_much_for_a_cell_among_2000_as_among_20(make_
     app = make_app()
     steps = []
 
-    @event.listens_for(app.db.engine, "checkout")
-    def count_steps(connection, *_):
-        connection.set_progress_handler(lambda: steps.append(1), 1)
+    @event.listens_for(app.db.engine, "before_cursor_execute")
+    def count_steps(_connection, cursor, *_):
+        cursor.connection.set_progress_handler(lambda: steps.append(1), 1)
 
     async def work(size):
         cells = [code("1", id=f"c{n}") for n in range(size)]

@@ -1,10 +1,13 @@
+import asyncio
 import importlib
 import pkgutil
 import sqlite3
+import threading
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from sqlalchemy.exc import IntegrityError
 
 from runwright.errors import InvalidInput, Unavailable
 from runwright.store import tables
@@ -58,3 +61,34 @@ async def test_a_bad_url_is_refused_without_showing_it(make_app, url):
     with pytest.raises(InvalidInput, match="RUNWRIGHT_DATABASE_URL") as refusal:
         make_app(database_url=url).db.close()
     assert "hunter2" not in str(refusal.value)
+
+
+def run_all(connection, *statements):
+    return [connection.exec_driver_sql(each) for each in statements][-1].scalars().all()
+
+
+async def test_writes_go_on_after_a_commit_that_failed(make_app):
+    db = make_app().db
+    table = "CREATE TABLE t (n int PRIMARY KEY, m int REFERENCES t DEFERRABLE INITIALLY DEFERRED)"
+    await db.write(run_all, table, "SELECT 1")
+    with pytest.raises(IntegrityError):
+        await db.write(run_all, "INSERT INTO t VALUES (1, 99) RETURNING n")
+    assert await db.write(run_all, "INSERT INTO t VALUES (2, 2)", "SELECT n FROM t") == [2]
+
+
+async def test_the_loser_of_a_deadlock_is_run_again(make_app, postgres_url):
+    db = make_app(database_url=postgres_url).db
+    await db.write(run_all, "CREATE TABLE t AS VALUES (1, 0), (2, 0)", "SELECT 1")
+    add = "UPDATE t SET column2 = column2 + 1 WHERE column1 = {} RETURNING 1".format
+    both_hold_one, tries = threading.Barrier(2), []
+
+    def add_to_both(connection, first, second):
+        tries.append(first)
+        run_all(connection, add(first))
+        if tries.count(first) == 1:
+            both_hold_one.wait(30)
+        run_all(connection, add(second))
+
+    await asyncio.gather(db.write(add_to_both, 1, 2), db.write(add_to_both, 2, 1))
+    assert len(tries) > 2
+    assert await db.read(run_all, "SELECT column2 FROM t") == [2, 2]

@@ -44,6 +44,7 @@ BUSY_TIMEOUT_SECONDS = 60
 THREADS = 8
 DBOS_CONNECTIONS = 4
 OUTAGE_SECONDS = 60
+TRIES_IN_DEADLOCK = 4
 PAGES_AT_ONCE = 500
 LARGEST_REWRITE = 1_000_000_000
 """The most live bytes in a file that is rewritten. More could outlast `BUSY_TIMEOUT_SECONDS`."""
@@ -76,6 +77,8 @@ class Database:
             self._log = WriteAheadLog(self.engine) if self.is_sqlite else None
             self._home_lock = stack.pop_all()
         self._notifications = Notifications(self.url)
+        # SQLite drops a connection's cache when another one writes, so the writer keeps its own.
+        self._writer = self.engine.connect() if self.is_sqlite else None
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
@@ -85,16 +88,8 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[Connection]:
         """Opens the transaction of `write`, for code that already has a thread of its own."""
-        notified: set[int] = set()
-        with self._explained(), self.engine.begin() as connection:
-            if self.is_sqlite:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-            connection.info.update(notified=notified, must_sync=False)
+        with self.reading() as connection, self._transaction(connection):
             yield connection
-        if notified:
-            self._notifications.committed(notified)
-        if self._log:
-            self._log.checkpoint_if_full()
 
     async def read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
@@ -105,15 +100,36 @@ class Database:
 
         return await asyncio.get_running_loop().run_in_executor(self._readers, run)
 
+    async def look_up(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Is `read` for a few rows that are found by their key.
+
+        On SQLite it runs on the event loop: it takes no lock, and less time than waking a thread.
+        """
+        if not self.is_sqlite:
+            return await self.read(query, *args, **kwargs)
+        with self.reading() as connection:
+            return query(connection, *args, **kwargs)
+
     async def write(
         self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Run `change` in one transaction. It goes ahead even if the caller is cancelled."""
+        """Run `change` in one transaction. It goes ahead even if the caller is cancelled.
 
-        def run() -> tuple[T, Future[None] | None]:
-            with self.writing() as connection:
-                result = change(connection, *args, **kwargs)
-                must_sync = connection.info["must_sync"]
+        If Postgres undoes it to end a deadlock, it is run again.
+        """
+
+        def run(tries: int = TRIES_IN_DEADLOCK) -> tuple[T, Future[None] | None]:
+            writing = self._transaction(self._writer) if self._writer else self.writing()
+            try:
+                with writing as connection:
+                    result = change(connection, *args, **kwargs)
+                    must_sync = connection.info["must_sync"]
+            except DatabaseDown as error:
+                if tries > 1 and _is_deadlock(error):
+                    return run(tries - 1)
+                raise
             return result, self._log.sync() if must_sync and self._log else None
 
         loop = asyncio.get_running_loop()
@@ -176,11 +192,29 @@ class Database:
     def close(self) -> None:
         self._writers.shutdown()
         self._readers.shutdown()
+        if self._writer:
+            self._writer.close()
         if self._log:
             self._log.close()
         self._notifications.close()
         self.engine.dispose()
         self._home_lock.close()
+
+    @contextmanager
+    def _transaction(self, connection: Connection) -> Iterator[Connection]:
+        notified: set[int] = set()
+        with self._explained(), ExitStack() as stack:
+            if self.is_sqlite:  # A commit that fails can leave its transaction open.
+                stack.callback(connection.connection.rollback)
+            stack.enter_context(connection.begin())
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            connection.info.update(notified=notified, must_sync=False)
+            yield connection
+        if notified:
+            self._notifications.committed(notified)
+        if self._log:
+            self._log.checkpoint_if_full()
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -214,6 +248,11 @@ def _release_pages(connection: Connection) -> bool:
     return False
 
 
+def _is_deadlock(error: DatabaseDown) -> bool:
+    cause = error.__cause__
+    return isinstance(cause, DBAPIError) and getattr(cause.orig, "sqlstate", None) == "40P01"
+
+
 def _is_outage(attempt: "RetryCallState") -> bool:
     error = attempt.outcome.exception() if attempt.outcome else None
     task = asyncio.current_task()
@@ -235,6 +274,12 @@ def replacing_insert(dialect: str, table: Table) -> Insert:
     insert = _dialect_insert(dialect, table)
     others = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
     return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
+
+
+@functools.cache
+def insert_if_new(dialect: str, table: Table) -> Insert:
+    """Returns an INSERT that leaves any old row as it is."""
+    return _dialect_insert(dialect, table).on_conflict_do_nothing()
 
 
 def _dialect_insert(dialect: str, table: Table) -> "sqlite.Insert | postgresql.Insert":
@@ -267,6 +312,7 @@ def make_engine(url: URL, *, for_dbos: bool = False) -> Engine:
             url,
             connect_args={"timeout": BUSY_TIMEOUT_SECONDS, "isolation_level": isolation_level},
             pool_size=THREADS + 1,
+            pool_use_lifo=True,  # The last connection used has the most statements prepared.
             max_overflow=-1,
             hide_parameters=True,
         )

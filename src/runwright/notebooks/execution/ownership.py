@@ -76,15 +76,8 @@ class KernelOwnership:
         )
 
     async def _read_target(self, request: KernelRequest) -> state.CellTarget:
-        """Read the request's notebook and cell.
-
-        On SQLite this runs on the event loop: the read takes no lock, and less time than waking a
-        thread does.
-        """
-        if not self._db.is_sqlite:
-            return await self._db.read(state.read_target, self._user, request)
-        with self._db.reading() as connection:
-            return state.read_target(connection, self._user, request)
+        """Read the request's notebook and cell."""
+        return await self._db.look_up(state.read_target, self._user, request)
 
     def _needs_owner(self, request: KernelRequest) -> bool:
         """Whether the request makes this process the kernel owner of a notebook that has none."""
