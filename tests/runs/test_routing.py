@@ -152,3 +152,30 @@ def test_a_program_with_its_own_dbos_uses_runwright(home, server, tmp_path, data
     subprocess.run([sys.executable, "-c", OWN_DBOS, tmp_path / "theirs.db"], env=env, check=True)
     listed = run_cli(home, "runs", "list", "--json", database_url=database_url).stdout
     assert [run["status"] for run in json.loads(listed)["runs"]] == ["completed"] * 4
+
+
+NO_QUEUE = """
+import asyncio, sys
+from runwright.app import App
+from runwright.runs.request import RunRequest
+from runwright.settings import load_settings
+
+async def main():
+    async with App(load_settings(max_parallel_runs=2)) as app:
+        async def run():
+            made = await app.runs.create("ada", RunRequest(task="hi"))
+            assert await app.runs.wait("ada", made.run_id) == "completed"
+
+        await asyncio.gather(run(), run(), run())
+        await app.runs.start()
+        await run()
+        assert "dbos" not in sys.modules
+        await asyncio.gather(run(), run(), run())
+        assert "dbos" in sys.modules
+
+asyncio.run(main())
+"""
+
+
+def test_only_a_server_with_no_free_slot_needs_the_queue(home, server):
+    subprocess.run([sys.executable, "-c", NO_QUEUE], env=environment(home, server.env), check=True)

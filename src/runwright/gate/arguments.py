@@ -1,8 +1,10 @@
 """Checks a call's arguments against the tool's schema."""
 
 import contextlib
+import functools
 import json
 from textwrap import shorten
+from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError, validators
 from jsonschema.exceptions import best_match
@@ -21,12 +23,8 @@ class ArgumentCheck:
     def __init__(self, schema: JsonObject) -> None:
         named = isinstance(schema.get("$schema"), str)
         draft = validators.validator_for(schema if named else {}, Draft202012Validator)
-        keywords = dict.fromkeys(UNCHECKED, lambda *_: ()) | {
-            "oneOf": draft.VALIDATORS.get("anyOf")
-        }
-        lenient = validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
         # With a registry of its own, the validator fetches no `$ref` from the network.
-        self._validator = lenient(_without_dialect(schema), registry=Registry())
+        self._validator = _lenient(draft)(_without_dialect(schema), registry=Registry())
 
     def __call__(self, arguments: JsonObject) -> JsonObject:
         """Returns the arguments to send. Raises `InvalidInput` if they don't fit.
@@ -61,6 +59,13 @@ class ArgumentCheck:
         except Exception:
             # The schema itself is broken, in any of many ways. Its server judges the call.
             return []
+
+
+@functools.cache
+def _lenient(draft: Any) -> Any:
+    """Returns a draft's validator without the `UNCHECKED` keywords. Making that class is slow."""
+    keywords = dict.fromkeys(UNCHECKED, lambda *_: ()) | {"oneOf": draft.VALIDATORS.get("anyOf")}
+    return validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
 
 
 def _without_dialect(schema: JsonObject) -> JsonObject:

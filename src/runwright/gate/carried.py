@@ -49,7 +49,8 @@ _C = carried_writes.c
 _OF_JOB = (_C.owner == bindparam("user"), _C.job == bindparam("of"))
 _OF_ITEM = (*_OF_JOB, _C.item == bindparam("in_item"))
 _OUTLINE = select(*_C["id", "item", "version", "server", "tool", "fingerprint", "is_stale"])
-_OUTLINE = _OUTLINE.add_columns(_C.is_dismissed).order_by(_C.created_at)
+_OUTLINE = _OUTLINE.add_columns(_C.is_dismissed).order_by(_C.created_at).where(*_OF_JOB)
+_OUTLINE_OF_ITEM = _OUTLINE.where(*_OF_ITEM)
 _BY_ID = _C.id == bindparam("call")
 _CHANGE = update(carried_writes).where(_BY_ID)
 _MARK_STALE = _CHANGE.values(is_stale=True)
@@ -164,7 +165,7 @@ class CarriedWrites:
 
     async def load(self, item: str | None = None) -> None:
         """Reads what earlier runs have left, or reads one item's writes anew after it failed."""
-        query = _OUTLINE.where(*(_OF_JOB if item is None else _OF_ITEM))
+        query = _OUTLINE if item is None else _OUTLINE_OF_ITEM
         rows = await self._read(lambda each: each.execute(query, self._key(item)).all())
         self._of_item.pop(item or OUTSIDE_ITEMS, None)
         for row in rows:

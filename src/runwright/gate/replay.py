@@ -44,6 +44,8 @@ class Replay:
     def __init__(
         self, entries: list[JournalEntry], asked: list[tuple[str, Approval]], stall_seconds: float
     ) -> None:
+        self.has_approvals = bool(asked)
+        """Whether this attempt at the step, or an earlier one, may have left an open approval."""
         self._made: dict[str, deque[JournalEntry]] = defaultdict(deque)
         self._asked: dict[str, deque[Approval]] = defaultdict(deque)
         self._undelivered: set[int] = set()

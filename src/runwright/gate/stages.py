@@ -84,8 +84,10 @@ class Gate:
     ) -> AsyncIterator[RunStep]:
         """Opens a step whose code may be replayed, and whose approvals outlive this process."""
         asked = await self.policy.approvals().open_in_step(journal.run_id, name)
-        yield RunStep(journal, name, Replay(journal.entries_of(name), asked, stall_seconds))
-        await self.policy.approvals().withdraw_step(journal.run_id, name)
+        replay = Replay(journal.entries_of(name), asked, stall_seconds)
+        yield RunStep(journal, name, replay)
+        if replay.has_approvals:
+            await self.policy.approvals().withdraw_step(journal.run_id, name)
 
     async def carried_writes(
         self,
@@ -238,6 +240,7 @@ class ApprovalStage:
             change=shown.change,
         )
         if self.step and self.step.replay:
+            self.step.replay.has_approvals = True
             question = replace(question, step=self.step.name, fingerprint=effect.fingerprint)
         async with contextlib.AsyncExitStack() as stack:
             try:

@@ -12,7 +12,7 @@ from runwright.runs.lifecycle import add_event, touch
 from runwright.runs.records import HIDDEN, NodeEnd, NodeSpec, Run
 from runwright.sandbox.broker import Change
 from runwright.store.artifacts import put_artifact
-from runwright.store.database import upsert
+from runwright.store.database import insert_if_new
 from runwright.store.notifications import notify
 from runwright.store.tables.runs import nodes
 
@@ -96,7 +96,7 @@ def _insert(connection: Connection, run: Run, specs: Sequence[NodeSpec], **value
     shared = {"run_id": run.id, "owner": run.user, "detail": {}, **values}
     rows = [spec.model_dump() | shared | {"position": first + at} for at, spec in enumerate(specs)]
     if rows:
-        connection.execute(upsert(connection, nodes).on_conflict_do_nothing(), rows)
+        connection.execute(insert_if_new(connection.dialect.name, nodes), rows)
 
 
 def _change(connection: Connection, run: Run, node_id: str, **values: Any) -> str | None:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+WithRun = Callable[["Connection", str], None]
+"""A change in the transaction that stores a run. It is given the run's id."""
 RunStatus = ResumableState
 NodeStatus = Literal["queued", "running", "completed", "failed", "canceled", "skipped"]
 QuestionState = Literal["open", "answered", "dismissed"]
@@ -51,6 +53,10 @@ class NewRun:
     """False for work that makes no sense without its caller. It fails if its process dies."""
     needs: Sequence[str] = INDIVISIBLE
     """The settings in which a process must match the run's rights, or leave the run to another."""
+    rights: Rights | None = None
+    """The run's rights. They default to those of the current work."""
+    also: WithRun | None = None
+    """More to store with a run that is queued."""
 
 
 @dataclass(frozen=True)

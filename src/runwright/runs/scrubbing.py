@@ -2,7 +2,7 @@
 
 import json
 
-from sqlalchemy import Connection, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, exists, insert, select, update
 
 from runwright.gate.redaction import Redactor, redact_approvals
 from runwright.store.tables.approvals import approvals
@@ -12,11 +12,16 @@ from runwright.store.tables.tools import tool_calls
 TOOL_RUN = "tool"
 
 _RUN, _CALL = bindparam("run", type_=runs.c.id.type), tool_calls.c
-_FACTS = select(*runs.c["kind", "spec", "data", "rights"]).where(runs.c.id == _RUN)
+_FACTS = select(
+    *runs.c["kind", "spec", "data", "rights"],
+    exists().where(_CALL.run_id == _RUN).label("has_calls"),
+    exists().where(approvals.c.run_id == _RUN).label("has_approvals"),
+).where(runs.c.id == _RUN)
 _CHANGE_RUN = update(runs).where(runs.c.id == _RUN)
 _CHANGE_CALL = update(tool_calls).where(_CALL.id == bindparam("call"))
 _HAS_RESULT = (_CALL.run_id == _RUN, _CALL.result.is_not(None))
 _DROP_RESULTS = update(tool_calls).where(*_HAS_RESULT).values(result=None)
+_DROP_READS = _DROP_RESULTS.where(_CALL.read_only)
 # SQLite doesn't reuse the room that a shortened row frees, so there the rows are written anew.
 _KEPT = [column for column in _CALL if column.name != "result"]
 _REWRITE = (
@@ -46,19 +51,23 @@ def scrub_run(connection: Connection, run_id: str, *, has_variables: bool) -> No
     this = {"run": run_id}
     if (run := connection.execute(_FACTS, this).first()) is None:
         return
-    is_final = has_variables and not connection.scalar(_IN_FLIGHT, this)
+    is_final = has_variables and not (run.has_calls and connection.scalar(_IN_FLIGHT, this))
     redact, changes = _redactor(run.rights), {"is_scrubbed": is_final}
-    redact_approvals(connection, approvals.c.run_id == run_id, redact)
+    if run.has_approvals:
+        redact_approvals(connection, approvals.c.run_id == run_id, redact)
     if run.kind == TOOL_RUN:
-        drop_results = _REWRITE if connection.dialect.name == "sqlite" else _DROP_RESULTS
-        for statement in (drop_results, _DROP_STEPS, _DROP_CHECKPOINTS):
-            connection.execute(statement, this)
+        if run.has_calls:
+            is_sqlite = connection.dialect.name == "sqlite"
+            connection.execute(_REWRITE if is_sqlite else _DROP_RESULTS, this)
+        connection.execute(_DROP_STEPS, this)
+        connection.execute(_DROP_CHECKPOINTS, this)
         for name, value in (("spec", run.spec), ("data", run.data)):
             if "arguments" in value:
                 changes[name] = value | {"arguments": redact(value["arguments"])}
     else:
         connection.execute(_DROP_VALUES, this)
-        connection.execute(_DROP_RESULTS.where(_CALL.read_only), this)
+    if run.kind != TOOL_RUN and run.has_calls:
+        connection.execute(_DROP_READS, this)
         calls = connection.execute(_RESULTS, this).all()
         succeeded = set(connection.scalars(_SUCCEEDED, this) if calls else ())
         for call in (each for each in calls if json.loads(each.detail)["step"] in succeeded):

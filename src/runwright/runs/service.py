@@ -43,6 +43,7 @@ from runwright.runs.records import (
     RunResult,
     RunState,
     RunStatus,
+    WithRun,
 )
 from runwright.runs.request import KIND, RunRequest, parse_request
 from runwright.sandbox.broker import Broker
@@ -145,24 +146,34 @@ class Runs:
 
     async def submit(self, user: str, new: NewRun, *, here: bool = False) -> CreatedRun:
         """Stores a run and queues it. With `here`, it starts at once in this process instead."""
-        return await self._store(self._new_record(user, new), here=here)
+        return await self._store(self._new_record(user, new), here=here, also=new.also)
 
-    async def write_queue(self, change: Callable[[QueueWriter], T], *, is_tick: bool = False) -> T:
+    async def write_queue(
+        self,
+        change: Callable[[QueueWriter], T],
+        *,
+        is_tick: bool = False,
+        only: Run | None = None,
+    ) -> T:
         """Calls `change` in one transaction, in which it may also queue runs.
 
+        `only` is the one run that it queues, if that is known beforehand.
+
         Among equally good processes, a tick's run goes to a service, and any other run to this one.
-        If that service is this process and has a free slot, it takes the run at once. The run is
-        then stored on no queue, so that any process adopts it after a crash.
+        If that is this process and it has a free slot, it takes a tick's run at once, and also a
+        single run that no other waits ahead of. The run is then stored on no queue, so that any
+        process adopts it after a crash.
         """
-        client, router = await self._queue.client(), self.router
-        offers = await router.serving() if is_tick else await router.candidates()
+        router, executor = self.router, self._executor
+        offers = await router.serving() if is_tick else await router.candidates(only)
         if router.own.role == "service":
             offers.sort(key=lambda each: each != router.own)
-        has_room = is_tick and len(self._executor.busy) < self._settings.max_parallel_runs
+        is_ours = only is not None and _with_best_queue(only, offers).queue == router.own.queue
+        is_program = router.own.role == "program"
+        is_next = is_tick or (is_ours and not is_program and not await self._worker.has_backlog())
         taken: list[str] = []
 
-        def new_record(user: str, new: NewRun, rights: Rights) -> Run:
-            run = self._new_record(user, new).model_copy(update={"rights": rights})
+        def place(run: Run) -> Run:
             run = _with_best_queue(run, offers)
             if has_room and run.queue == router.own.queue:
                 run.queue = None
@@ -171,11 +182,13 @@ class Runs:
 
         def write(connection: Connection, trace: str | None) -> T:
             with tracing.under(trace):
-                return change(QueueWriter(connection, client, new_record))
+                return change(QueueWriter(connection, client, self._new_record, place))
 
-        result = await self._db.write(write, tracing.current())
+        with executor.keeping_room(is_next) as has_room:
+            client = None if is_ours and (has_room or is_program) else await self._queue.client()
+            result = await self._db.write(write, tracing.current())
         for run_id in taken:
-            self._executor.take(run_id)
+            executor.take(run_id, is_routed=True)
         return result
 
     def offer(self, run_id: str, *, is_child: bool = False) -> None:
@@ -198,7 +211,7 @@ class Runs:
         """Waits for the run to end, or for `timeout`. This process may take it meanwhile."""
         changes = self._db.changes(lifecycle.status_topic(run_id))
         await anext(changes)
-        run = await self._db.read(queries.placement_of, user, run_id)
+        run = await self._db.look_up(queries.placement_of, user, run_id)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while run.status in while_in:
@@ -209,7 +222,7 @@ class Runs:
                     with contextlib.suppress(Unavailable):  # The run outlasts an outage.
                         if run.status == "waiting" and not self._worker.serves_queue:
                             await self.resume_answered()
-                        run = await self._db.read(queries.placement_of, user, run_id)
+                        run = await self._db.look_up(queries.placement_of, user, run_id)
         status: RunStatus = run.status
         return status
 
@@ -453,18 +466,19 @@ class Runs:
             attempt=0,
             seconds_left=new.timeout or self._settings.run_timeout_seconds,
             queue=self.router.own.queue,
-            rights=current_rights(self.router.rights),
+            rights=new.rights or current_rights(self.router.rights),
             needs=new.needs,
             created_at=now(),
         ).traced()
 
-    async def _store(self, run: Run, *, here: bool, label: str | None = None) -> CreatedRun:
+    async def _store(
+        self, run: Run, *, here: bool, label: str | None = None, also: WithRun | None = None
+    ) -> CreatedRun:
         self._worker.watch()
         if here:
             await self._executor.start_new(run, label)
         else:
-            run = _with_best_queue(run, await self.router.candidates(run.rights))
-            await self._queue.write(lifecycle.insert_run, run, label)
+            await self.write_queue(lambda queue: queue.add(run, also), only=run)
             self.offer(run.id)
         status: RunStatus = "running" if here else "queued"
         return CreatedRun(run_id=run.id, status=status, created_at=run.created_at)
@@ -474,7 +488,7 @@ class Runs:
         if state.status == "waiting" and state.waiting_for in (None, lifecycle.FOR_APPROVAL):
             state.waiting_for = await self._db.read(waiting.describe, state.run_id)
         if state.status == "queued" and state.run_id not in self._executor.busy:
-            run = await self._db.read(queries.placement_of, user, state.run_id)
+            run = await self._db.look_up(queries.placement_of, user, state.run_id)
             if run.rights is not None and not run.parent_id:
                 rights, needs = Rights.from_json(run.rights), run.needs or INDIVISIBLE
                 is_served = best_offer(await self.router.serving(), rights, needs) is not None

@@ -323,7 +323,7 @@ class Jobs:
     async def _open(
         self, broker: Broker, name: str, version: int, definition: Definition
     ) -> AsyncIterator[Job]:
-        read, write = self._db.retrying(self._db.read), self._db.retrying(self._db.write)
+        read, write = self._db.retrying(self._db.look_up), self._db.retrying(self._db.write)
         user, services = broker.user, (self._settings, self._db, broker, name, definition)
         if not keeps_state(definition):
             yield Job(*services, await read(storage.read_state, user, name))

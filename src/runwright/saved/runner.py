@@ -221,7 +221,7 @@ class ToolRunner:
             return dry_run.firing or Firing(now())
         run_id = innermost(current_scopes(), "run")
         firing = (
-            await self._db.retrying(self._db.read)(storage.firing_of, run_id) if run_id else None
+            await self._db.retrying(self._db.look_up)(storage.firing_of, run_id) if run_id else None
         )
         return firing or Firing(now())
 

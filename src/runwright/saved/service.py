@@ -280,7 +280,7 @@ class SavedTools:
         return await self._db.read(storage.latest, user)
 
     async def get(self, user: str, name: str, version: int | None = None) -> SavedTool:
-        return await self._db.read(storage.find, user, name, version)
+        return await self._db.look_up(storage.find, user, name, version)
 
     async def versions(
         self, user: str, name: str, limit: int = 100, before: int | None = None
@@ -322,13 +322,8 @@ class SavedTools:
         settings, tool = self._settings, await self.get(user, name, version)
         await self._tools.for_user(user).check_saved(tool.name)
         given = tool_run.checked_arguments(settings, tool, arguments)
-
-        def submit(queue: QueueWriter) -> str:
-            return tool_run.submit(queue, settings, user, tool, given, self._rights(), max_usd)
-
-        run_id = await self._runs.write_queue(submit)
-        self._runs.offer(run_id)
-        return run_id
+        new = tool_run.new_run(settings, user, tool, given, self._rights(), max_usd)
+        return (await self._runs.submit(user, new)).run_id
 
     async def history(
         self,

@@ -35,7 +35,7 @@ class SavedSource:
         self._versions: WeakKeyDictionary[Tool, SavedTool] = WeakKeyDictionary()
 
     async def tools(self, *, fresh: bool = False) -> tuple[Tool, ...]:
-        if (revision := await self._db.read(self._read_revision)) != self._revision:
+        if (revision := await self._db.look_up(self._read_revision)) != self._revision:
             from runwright.saved import storage
 
             latest = await self._db.read(storage.latest, self._user)

@@ -19,7 +19,6 @@ from runwright.json_values import JsonObject, check_json
 from runwright.network.secrets import read_secret
 from runwright.rights import ENVIRONMENT, PROVIDER, Rights
 from runwright.runs.context import RunContext
-from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome, Run
 from runwright.runs.replay import replayed
 from runwright.sandbox.broker import Broker
@@ -43,6 +42,8 @@ SHOWN_CHARACTERS = 300
 MAX_ERROR_CHARACTERS = 5000
 # A run gets this much time on top of its code's own limit, for installing packages.
 INSTALL_SECONDS = 900
+
+_LINK = insert(saved_runs)
 
 
 def checked_arguments(settings: Settings, tool: SavedTool, arguments: JsonObject) -> JsonObject:
@@ -69,8 +70,7 @@ def needs_of(tool: SavedTool, rights: Rights) -> list[str]:
     return needs + (["fake_client_factory"] if servers else [])
 
 
-def submit(
-    queue: QueueWriter,
+def new_run(
     settings: Settings,
     user: str,
     tool: SavedTool,
@@ -78,8 +78,8 @@ def submit(
     rights: Rights,
     max_usd: float | None,
     trigger: Trigger | None = None,
-) -> str:
-    """Queues a run of this version, and gives its id."""
+) -> NewRun:
+    """Builds a run of this version, to be queued."""
     trigger = trigger or Trigger("hand", now())
     spec = {"tool": tool.name, "version": tool.version, "schedule_id": trigger.schedule_id}
     spec |= {"started_by": trigger.started_by, "event_id": trigger.event_id}
@@ -90,11 +90,14 @@ def submit(
     given, needs = spec | {"arguments": arguments}, needs_of(tool, rights)
     if firing := trigger.event_id or trigger.schedule_id:  # Its retries share its writes.
         given["carried_job"] = OF_FIRING + firing
-    new = NewRun(KIND, task, given, max_usd=max_usd, timeout=timeout, needs=needs)
-    run_id = queue.submit(user, new, rights.inside_tool(tool.name, tool.uses, None))
-    place = {"run_id": run_id, "owner": user, "tick": trigger.tick, "created_at": trigger.at}
-    queue.connection.execute(insert(saved_runs), spec | place)
-    return run_id
+    row = spec | {"owner": user, "tick": trigger.tick, "created_at": trigger.at}
+
+    def link(connection: Connection, run_id: str) -> None:
+        connection.execute(_LINK, row | {"run_id": run_id})
+
+    inside = rights.inside_tool(tool.name, tool.uses, None)
+    limits: JsonObject = {"max_usd": max_usd, "timeout": timeout}
+    return NewRun(KIND, task, given, **limits, needs=needs, rights=inside, also=link)
 
 
 class ToolRuns:
@@ -103,7 +106,7 @@ class ToolRuns:
     def __init__(self, settings: Settings, db: Database, tools: Tools, runner: ToolRunner) -> None:
         self._settings = settings
         self._rights = Rights.of(settings)
-        self._read = db.retrying(db.read)
+        self._read = db.retrying(db.look_up)
         self._tools = tools
         self._runner = runner
 

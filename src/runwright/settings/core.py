@@ -72,6 +72,8 @@ class CoreSettings(SettingsGroup):
         Call it each time that you use a secret setting, so that a new value needs no restart.
         """
         base, stored = self._without_secrets or self, stored_secrets(self.home)
+        if not stored and base is self:
+            return self
         changed = self.model_copy()
         changed._without_secrets, changed._sources = base, dict(base._sources)
         for variable, field in self.secret_fields().items():

@@ -122,7 +122,7 @@ class ApprovalRequests:
         return False
 
     async def open_in_step(self, run_id: str, step: str) -> list[tuple[str, Approval]]:
-        return await self._db.retrying(self._db.read)(storage.open_in_step, run_id, step)
+        return await self._db.retrying(self._db.look_up)(storage.open_in_step, run_id, step)
 
     async def withdraw(self, approval_id: str) -> None:
         with contextlib.suppress(DatabaseDown):  # It still ends with this process, or expires.

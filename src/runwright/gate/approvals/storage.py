@@ -66,6 +66,11 @@ _LOCKED = _NAMED.order_by(_A.id).with_for_update()
 _DUE = _NAMED.where(~_PENDING | (_A.expires_at <= bindparam("at")))
 _BY_ID = update(approvals).where(_A.id == bindparam("approval"))
 _ANY_OF_RUN = select(_A.id).where(_A.run_id == bindparam("run"), _UNSENT).limit(1)
+_OPEN_IN_STEP = (
+    select(approvals)
+    .where(_A.run_id == bindparam("run"), _A.step == bindparam("in_step"), IS_OPEN)
+    .order_by(_A.created_at)
+)
 _COUNT = select(func.count()).where(_MINE, _PENDING)
 # With an ORDER BY, SQLite would read all of the user's approvals through the index on their time.
 _OUTLINE = select(
@@ -328,8 +333,7 @@ def latest(
 
 def open_in_step(connection: Connection, run_id: str, step: str) -> list[tuple[str, Approval]]:
     """Returns the unused approvals from earlier attempts at a step, with their fingerprints."""
-    query = select(approvals).where(_A.run_id == run_id, _A.step == step, IS_OPEN)
-    rows = connection.execute(query.order_by(_A.created_at))
+    rows = connection.execute(_OPEN_IN_STEP, {"run": run_id, "in_step": step})
     return [(row.fingerprint, _approval(row)) for row in rows]
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -64,12 +64,24 @@ class Executor:
         self._on_stranded = on_stranded
         self._slots = Slots(settings.max_parallel_runs, settings.max_waiting_runs)
         self._tasks: dict[asyncio.Task[Any], str] = {}
+        self._kept_slots = 0
         self._draining = False
 
     @property
     def busy(self) -> set[str]:
         """The ids of the runs that this process works on, from before claim to last write."""
         return set(self._tasks.values())
+
+    @contextlib.contextmanager
+    def keeping_room(self, is_wanted: bool) -> Iterator[bool]:
+        """Gives whether a slot is free, and counts it as taken while its run is being stored."""
+        is_full = len(self.busy) + self._kept_slots >= self._settings.max_parallel_runs
+        has_room = is_wanted and not (is_full or self._draining)
+        self._kept_slots += has_room
+        try:
+            yield has_room
+        finally:
+            self._kept_slots -= has_room
 
     async def start_new(self, run: Run, label: str | None) -> None:
         """Stores a new run and starts it here, with no slot. Does nothing if it is stored."""
@@ -96,14 +108,17 @@ class Executor:
                 log_fault("Can't take a run", error, {"run_id": run_id})
                 await asyncio.sleep(PAUSE_AFTER_FAULT_SECONDS)
 
-    def take(self, run_id: str) -> None:
-        """Serves a queued run without DBOS, unless another process is quicker or better for it."""
+    def take(self, run_id: str, *, is_routed: bool = False) -> None:
+        """Serves a queued run without DBOS, unless another process is quicker or better for it.
+
+        `is_routed` says that this process has just been chosen for the run.
+        """
 
         async def take() -> None:
             while self._asked_again[run_id] and not self._draining:
                 self._asked_again[run_id] = False
                 try:
-                    if not await self._serve(run_id, is_dequeued=False):
+                    if not await self._serve(run_id, is_dequeued=False, is_routed=is_routed):
                         await asyncio.sleep(PAUSE_AFTER_REFUSAL_SECONDS)
                 except Exception as error:
                     log_fault("Can't take a run", error, {"run_id": run_id})
@@ -152,15 +167,17 @@ class Executor:
         task.add_done_callback(self._tasks.pop)
         return task
 
-    async def _serve(self, run_id: str, *, is_dequeued: bool = True) -> bool:
+    async def _serve(
+        self, run_id: str, *, is_dequeued: bool = True, is_routed: bool = False
+    ) -> bool:
         """Makes an attempt at a queued run. Returns False if it is left to another process."""
-        run = await self._db.retrying(self._db.read)(lifecycle.load, run_id)
+        run = await self._db.retrying(self._db.look_up)(lifecycle.load, run_id)
         if run is None or run.status != "queued":
             return True
         limit, router = self._settings.max_run_attempts, self._router
         if run.attempt >= limit and await self._write(lifecycle.give_up_at_limit, run, limit):
             return True
-        is_ours = run.queue == router.own.queue or bool(run.ancestors)
+        is_ours = is_routed or run.queue == router.own.queue or bool(run.ancestors)
         if not (is_ours or router.should_adopt(await router.live(), run)):
             return False
         if reason := await self._obstacle(run):

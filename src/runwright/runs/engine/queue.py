@@ -1,7 +1,8 @@
 """Puts runs on DBOS's queues, each of which has a partition for each user.
 
-A run becomes `queued` only in a transaction that also enqueues a workflow for it. A workflow that
-finds its run already taken or moved does nothing, so one too many is harmless.
+A run is put on a queue only in a transaction that also enqueues a workflow for it. A workflow that
+finds its run already taken or moved does nothing, so one too many is harmless. A program's queue
+needs no workflows, since a program takes its runs itself.
 
 This uses DBOS's client, which leaves alone any DBOS application in the same process.
 """
@@ -15,9 +16,9 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec
 from sqlalchemy import Connection, select
 
 from runwright.errors import DatabaseDown
-from runwright.rights import Rights
 from runwright.runs import lifecycle
-from runwright.runs.records import NewRun, Run
+from runwright.runs.engine.routing import OF_PROGRAM
+from runwright.runs.records import NewRun, Run, WithRun
 from runwright.store.database import Database, make_engine
 from runwright.store.notifications import notify
 from runwright.store.tables.runs import runs
@@ -44,14 +45,23 @@ class QueueWriter:
     """Adds to the queue inside a transaction that also changes other tables."""
 
     connection: Connection
-    client: "DBOSClient"
-    new_record: Callable[[str, NewRun, Rights], Run]
-    """Builds the run to store, and picks its queue."""
+    client: "DBOSClient | None"
+    """None if this process is sure to take the run itself."""
+    new_record: Callable[[str, NewRun], Run]
+    place: Callable[[Run], Run]
+    """Picks a run's queue."""
 
-    def submit(self, user: str, new: NewRun, rights: Rights) -> str:
-        run = self.new_record(user, new, rights)
-        lifecycle.insert_run(self.connection, run, None)
-        _enqueue(self.connection, self.client, run)
+    def submit(self, user: str, new: NewRun) -> str:
+        """Queues a run, which must name its rights, and returns its id."""
+        assert new.rights, "A transaction's thread doesn't know the rights of the current work."
+        return self.add(self.new_record(user, new), new.also)
+
+    def add(self, run: Run, also: WithRun | None) -> str:
+        lifecycle.insert_run(self.connection, run := self.place(run), None)
+        if also:
+            also(self.connection, run.id)
+        if self.client:
+            _enqueue(self.connection, self.client, run)
         return run.id
 
 
@@ -91,7 +101,7 @@ class RunQueue:
 
     async def withdraw(self, run: Run) -> None:
         """Deletes the entry of a queued run that this process has taken directly, or refused."""
-        if run.queue and not run.ancestors:
+        if _has_workflow(run):
             await asyncio.to_thread((await self.client()).delete_workflow, _workflow_id(run))
 
     async def delete_spent(self, may_load_dbos: bool) -> None:
@@ -139,8 +149,13 @@ class RunQueue:
         )
 
 
+def _has_workflow(run: Run) -> bool:
+    """Says whether DBOS knows of a queued run. A child is taken by its parent's process."""
+    return not (run.queue is None or run.queue.startswith(OF_PROGRAM) or run.ancestors)
+
+
 def _enqueue(connection: Connection, client: "DBOSClient", run: Run) -> None:
-    if run.queue is None or run.ancestors:  # A child is taken by its parent's process.
+    if not (run.queue and _has_workflow(run)):
         return
     options: EnqueueOptions = {
         "workflow_name": WORKFLOW,

@@ -27,6 +27,8 @@ from runwright.store.tables.runs import workers
 Role = Literal["service", "server", "program"]
 """A service is `worker` or `serve --http`. A server ends with its editor or terminal. A program
 takes only the runs that it started or waits for."""
+OF_PROGRAM = "program-"
+"""How the name of a program's queue begins."""
 INSTALL_SERVICE = "`runwright service install` keeps one running."
 
 
@@ -40,7 +42,8 @@ class Offer:
     @functools.cached_property
     def queue(self) -> str:
         text = json.dumps([self.rights.to_json(), self.role], sort_keys=True)
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
+        name = hashlib.sha256(text.encode()).hexdigest()[:16]
+        return OF_PROGRAM + name if self.role == "program" else name
 
     def withheld(self, rights: Rights, needs: Sequence[str]) -> list[str]:
         """Names the settings in which work with `rights` would get less from this process."""
@@ -112,13 +115,16 @@ class RunRouter:
         """Returns the offers of the live processes that serve a queue."""
         return [each for each in await self.live() if each.role != "program"]
 
-    async def candidates(self, rights: Rights | None = None) -> list[Offer]:
+    async def candidates(self, run: Run | None = None) -> list[Offer]:
         """Returns the offers for a new run: this process's, and others' if it lacks a right."""
         if not self._takes_runs:
             return await self.serving()
         await self.register()
-        has_all = rights and not rights.exceeds(self.own.rights)
-        return [self.own] if has_all else [self.own, *await self.serving()]
+        if run and run.rights:
+            is_able = not run.rights.unmet_by(self.own.rights, run.needs)
+            if is_able and not self.own.withheld(run.rights, run.needs):
+                return [self.own]
+        return [self.own, *await self.serving()]
 
     def should_adopt(self, live: Sequence[Offer], run: Run) -> bool:
         """Says whether this process should try a run that is not on its own queue."""

@@ -133,6 +133,11 @@ class Worker:
         with contextlib.suppress(Unavailable):
             await self._router.unregister()
 
+    async def has_backlog(self) -> bool:
+        """Says whether any run waits on this process's queue."""
+        ours = {"queue": self._router.own.queue}
+        return bool(await self._db.look_up(lambda each: each.scalar(_ON_QUEUE, ours)))
+
     async def resume_answered(self) -> None:
         """Queues the suspended runs whose approvals have been answered or have expired."""
         for run_id in await self._db.read(waiting.answered_runs):
@@ -183,11 +188,9 @@ class Worker:
 
     async def _look_at_queue(self) -> None:
         """Launches DBOS for the first run on the queue, so an idle server never loads it."""
-        if self._dbos is None:
-            ours = {"queue": self._router.own.queue}
-            if await self._db.read(lambda each: each.scalar(_ON_QUEUE, ours)):
-                self._launching = asyncio.ensure_future(self._launch())
-                self._dbos = await asyncio.shield(self._launching)
+        if self._dbos is None and await self.has_backlog():
+            self._launching = asyncio.ensure_future(self._launch())
+            self._dbos = await asyncio.shield(self._launching)
         if self._dbos:
             self._dbos.wake()
 

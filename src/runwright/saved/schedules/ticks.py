@@ -280,8 +280,7 @@ class LockedSchedule:
         self, started_by: StartedBy, tick: datetime | None, event_id: str | None = None
     ) -> str:
         row, trigger = self.row, Trigger(started_by, now(), self.row.id, tick, event_id)
-        run_id = tool_run.submit(
-            self.queue,
+        new = tool_run.new_run(
             self.settings,
             row.owner,
             self._tool,
@@ -290,6 +289,7 @@ class LockedSchedule:
             min(self["max_usd"], self.settings.max_usd_per_run),
             trigger,
         )
+        run_id = self.queue.submit(row.owner, new)
         self.changes |= {"open_event": event_id} if event_id else {"open_tick": tick or trigger.at}
         self.changes |= {"last_run_id": run_id, "last_run_counted": False}
         self.changes["due_at"] = self["next_run"]
