@@ -48,14 +48,16 @@ PAGES = {
 
 def rows() -> Iterator[Row]:
     for database in ["SQLite", *(["Postgres"] if os.environ.get("TEST_POSTGRES_URL") else [])]:
-        with servers(_fill, on_postgres=database == "Postgres") as clients:
+        with servers(fill, on_postgres=database == "Postgres") as clients:
             for name, path in PAGES.items():
                 large, small = compare(partial(get, clients, path), rounds=25)
                 title = f"web: {name}, with 200 jobs and 100,000 runs on {database}"
                 yield Row(title, large, "ms", small, "5 jobs, 100 runs", must=within(2))
 
 
-async def _fill(user: str, home: Path, database_url: str | None) -> str:
+async def fill(
+    user: str, home: Path, database_url: str | None, size: tuple[int, int] | None = None
+) -> str:
     """Makes one job and one firing for real, and copies them. Gives the user's token."""
     async with App(load_settings(home=home, database_url=database_url)) as app:
         for box in ("mail", "orders"):
@@ -64,7 +66,7 @@ async def _fill(user: str, home: Path, database_url: str | None) -> str:
         await app.runs.wait(user, await app.schedules.run_now(user, made.schedule_id))
         await app.schedules.on_tick(user, made.schedule_id)
         with app.db.writing() as connection:
-            _copy(connection, *SIZES[user])
+            _copy(connection, *(size or SIZES[user]))
             if not app.db.is_sqlite:
                 connection.exec_driver_sql("ANALYZE")  # Autovacuum would, within a minute.
         await app.schedules.delete(user, made.schedule_id)

@@ -6,16 +6,11 @@ code, which is our dearest kind: each gets a fresh process. CodeAgent logs its s
 told not to, so it is timed both ways.
 """
 
-import json
-import os
-import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterator
 
-from benchmarks.harness.peers import python_peer
+from benchmarks.harness.peers import python_peer, timed_program
 from benchmarks.harness.rows import Row, within
 from benchmarks.harness.timing import medians
 from runwright.testing import Answer, ChatRequest, ModelServer
@@ -25,12 +20,11 @@ STEPS = 10
 CODE = "total = sum(n * n for n in range(100))\nprint(total)"
 PRINTED = "328350"
 
-# Each defines `solve`, which gives the answer and the number of steps.
 OURS = f"""
 from mcp_agent.agent import Budget, execute_mcp_task
-def solve():
+def work():
     result = execute_mcp_task("Add up", user_id="ada", budget=Budget(max_code_runs={STEPS}))
-    return result["final_summary"], result["budget_usage"]["steps_taken"]
+    assert (result["final_summary"], result["budget_usage"]["steps_taken"]) == ("ok", {STEPS})
 """
 PEER = f"""
 import os, sys
@@ -39,16 +33,8 @@ sys.stdout = open(os.devnull, "w")
 url, key = os.environ["OPENROUTER_BASE_URL"], os.environ["OPENROUTER_API_KEY"]
 model = OpenAIModel("{MODEL}", api_base=url, api_key=key)
 agent = CodeAgent(tools=[], model=model, max_steps={STEPS}, verbosity_level=LogLevel.LEVEL)
-def solve():
-    return agent.run("Add up"), len(agent.memory.steps) - 1
-"""
-TIMER = """
-import json, sys, time
-for _ in sys.stdin:
-    started = time.perf_counter()
-    outcome = solve()
-    milliseconds = (time.perf_counter() - started) * 1000
-    print(json.dumps([*outcome, milliseconds]), file=sys.__stdout__, flush=True)
+def work():
+    assert (agent.run("Add up"), len(agent.memory.steps) - 1) == ("ok", {STEPS})
 """
 
 
@@ -62,33 +48,19 @@ def script(request: ChatRequest) -> Answer:
     return Answer(f"<code>\n{'final_answer(' + repr('ok') + ')' if is_last else CODE}\n</code>")
 
 
-@contextmanager
-def agent(python: str | Path, source: str, env: dict[str, str]) -> Iterator[Callable[[], float]]:
-    command, pipe = [python, "-c", source + TIMER], subprocess.PIPE
-    with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as process:
-
-        def time_a_step() -> float:
-            assert process.stdin and process.stdout
-            print(file=process.stdin, flush=True)
-            answer, steps, milliseconds = json.loads(process.stdout.readline())
-            assert (answer, steps) == ("ok", STEPS)
-            return float(milliseconds / STEPS)
-
-        yield time_a_step
-
-
 def rows() -> Iterator[Row]:
     peer_python = python_peer("smolagents", "smolagents[openai]==1.26.0")
     with tempfile.TemporaryDirectory() as home, ModelServer(script) as server:
         quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
         ours = {"RUNWRIGHT_HOME": home, "RUNWRIGHT_PLANNER_MODEL": MODEL}
-        env = {"PATH": os.environ["PATH"], "HOME": home} | quiet | ours | server.env
+        env = {"HOME": home} | quiet | ours | server.env
         with (
-            agent(sys.executable, OURS, env) as planner,
-            agent(peer_python, PEER.replace("LEVEL", "INFO"), env) as peer,
-            agent(peer_python, PEER.replace("LEVEL", "OFF"), env) as silent_peer,
+            timed_program(sys.executable, OURS, env) as planner,
+            timed_program(peer_python, PEER.replace("LEVEL", "INFO"), env) as peer,
+            timed_program(peer_python, PEER.replace("LEVEL", "OFF"), env) as silent_peer,
         ):
-            step, usual, silent = medians(planner, peer, silent_peer, rounds=30, pause=0.05)
+            tasks = medians(planner, peer, silent_peer, rounds=30, pause=0.05)
+    step, usual, silent = (each / STEPS for each in tasks)
     name = "a planner step that runs code"
     yield Row(name, step, peer=usual, peer_name="smolagents, its defaults", must=within(1))
     yield Row(name, step, peer=silent, peer_name="smolagents, logging off", aim=within(1))

@@ -1,8 +1,9 @@
-"""Installs peers under .peers/, apart from runwright's own environment."""
+"""Installs peers under .peers/, apart from runwright's own environment, and times them."""
 
+import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,6 +11,13 @@ from filelock import FileLock
 from uv import find_uv_bin
 
 PEERS = Path(__file__).parents[2] / ".peers"
+TIMER = """
+import sys, time
+for _ in sys.stdin:
+    started = time.perf_counter()
+    work()
+    print((time.perf_counter() - started) * 1000, file=sys.__stdout__, flush=True)
+"""
 
 
 def python_peer(name: str, *requirements: str) -> Path:
@@ -30,6 +38,23 @@ def node_peer(name: str, *packages: str) -> Path:
             quiet = ["--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=error"]
             _run("npm", "install", "--prefix", PEERS / name, "--ignore-scripts", *quiet, *packages)
     return PEERS / name / "node_modules"
+
+
+@contextmanager
+def timed_program(
+    python: str | Path, source: str, variables: dict[str, str]
+) -> Iterator[Callable[[], float]]:
+    """Starts a program that defines `work`. Gives a function that has it time one call, in ms."""
+    command, pipe = [python, "-c", source + TIMER], subprocess.PIPE
+    env = {"PATH": os.environ["PATH"]} | variables
+    with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as process:
+
+        def time_a_call() -> float:
+            assert process.stdin and process.stdout
+            print(file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        yield time_a_call
 
 
 @contextmanager
