@@ -1,8 +1,9 @@
 """Saved tools and schedules, as the services take and give them."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, computed_field
 
@@ -172,6 +173,11 @@ class CallOutcome:
     """The tools and hosts that the code called, as entries of `uses`."""
     failed_calls: list[str] = field(default_factory=list)
     """Each call that didn't succeed, with its error. The code may have ignored it."""
+
+    def redacted(self, redact: Callable[[Any], Any]) -> Self:
+        """Redacts the texts that may quote a call. The result and the files stay as they are."""
+        texts = {name: redact(getattr(self, name)) for name in ("logs", "error", "failed_calls")}
+        return replace(self, **texts)
 
 
 @dataclass(frozen=True)

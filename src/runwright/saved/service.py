@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import BaseModel
 from sqlalchemy import Connection
 
-from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
+from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound, check_page_limit
 from runwright.gate.approvals.records import Approval, NewApproval, VersionChange
 from runwright.gate.approvals.storage import propose
 from runwright.json_values import JsonObject, check_json
@@ -22,6 +22,7 @@ from runwright.rights import Rights
 from runwright.runs.engine.queue import QueueWriter
 from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker
+from runwright.sandbox.output import shortened
 from runwright.saved import code, notebook, storage, tool_run
 from runwright.saved.consent import SERVER, VersionQuestion, through_gate, with_past_runs
 from runwright.saved.dry.results import DryRunResult
@@ -177,7 +178,7 @@ class SavedTools:
                 )
             findings: JsonObject = {"problems": checked.problems, "notes": notes}
             if tried:
-                result = tool_run.shortened(tried.result, SHOWN_CHARACTERS)
+                result = shortened(tried.result, SHOWN_CHARACTERS)
                 findings |= {"example_result": result, "writes": tried.writes}
             return saved.model_copy(update=findings)
 
@@ -286,7 +287,8 @@ class SavedTools:
         self, user: str, name: str, limit: int = 100, before: int | None = None
     ) -> list[SavedTool]:
         """List a tool's versions, newest first."""
-        return await self._db.read(storage.versions, user, name, _check_limit(limit), before)
+        check_page_limit(limit, MAX_LISTED)
+        return await self._db.read(storage.versions, user, name, limit, before)
 
     async def delete(self, user: str, name: str) -> Deleted:
         """Delete a tool with its versions, state and schedules, and cancel its runs."""
@@ -337,11 +339,10 @@ class SavedTools:
         fold: bool = False,
     ) -> list[PastRun]:
         """List a tool's runs, newest first."""
-        name, wanted = (
-            (await self.get(user, name)).name,
-            RunFilter(schedule_id, status, before, fold),
-        )
-        return await self._db.read(past_runs, user, name, _check_limit(limit), wanted)
+        name = (await self.get(user, name)).name
+        wanted = RunFilter(schedule_id, status, before, fold)
+        check_page_limit(limit, MAX_LISTED)
+        return await self._db.read(past_runs, user, name, limit, wanted)
 
     def changes(self, user: str) -> AsyncIterator[None]:
         """Yields at once, then when a tool may have been saved or deleted."""
@@ -374,10 +375,8 @@ class SavedTools:
             return changes.publish(connection, self._settings, user, name, new, terms)
 
         def publish_both(queue: QueueWriter, row: JsonObject) -> tuple[SaveResult, str]:
-            saved, rows = (
-                publish(queue.connection),
-                ticks.schedules_of_tool(queue.connection, user, name),
-            )
+            saved = publish(queue.connection)
+            rows = ticks.schedules_of_tool(queue.connection, user, name)
             same = next((each.id for each in rows if is_same_schedule(each, row)), None)
             return saved, same or self._schedules.add(queue, row)
 
@@ -388,9 +387,3 @@ class SavedTools:
             row | {"id": made}, by_model=True, will_serve=self._settings.serve_runs
         )
         return saved.model_copy(update={"schedule": schedule})
-
-
-def _check_limit(limit: int) -> int:
-    if not 1 <= limit <= MAX_LISTED:
-        raise InvalidInput(f"Give a limit from 1 to {MAX_LISTED:,}.")
-    return limit

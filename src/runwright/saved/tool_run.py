@@ -6,7 +6,7 @@ import dataclasses
 import json
 import re
 from collections.abc import AsyncIterator
-from typing import Any
+from functools import partial
 
 from sqlalchemy import Connection, insert
 
@@ -15,14 +15,14 @@ from runwright.errors import InvalidInput, LimitExceeded
 from runwright.gate.arguments import ArgumentCheck
 from runwright.gate.carried import OF_FIRING
 from runwright.gate.redaction import Redactor
-from runwright.json_values import JsonObject, check_json
+from runwright.json_values import JsonObject, check_json, text_or_json
 from runwright.network.secrets import read_secret
 from runwright.rights import ENVIRONMENT, PROVIDER, Rights
 from runwright.runs.context import RunContext
 from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome, Run
 from runwright.runs.replay import replayed
 from runwright.sandbox.broker import Broker
-from runwright.sandbox.output import cause_of, clip
+from runwright.sandbox.output import cause_of, clip, shortened
 from runwright.saved import storage, uses
 from runwright.saved.dry.recorder import Recorder
 from runwright.saved.job import ITEMS_FAILED, JobStarts
@@ -146,7 +146,7 @@ class ToolRuns:
         await toolbox.check_saved(tool.name)
         arguments = checked_arguments(self._settings, tool, spec["arguments"])
         journal = await toolbox.gate.journal.of_runs(
-            [run.id], shorten=shortened, fence=context.fence
+            [run.id], shorten=partial(shortened, limit=MAX_ERROR_CHARACTERS), fence=context.fence
         )
         invocation = dataclasses.replace(Invocation.of(tool, arguments), keeps_files=True)
         place = (context, toolbox.gate, journal, STEP, self._settings.replay_wait)
@@ -164,7 +164,7 @@ class ToolRuns:
             job.state = await context.step("state", stored_state, JsonObject)
             ran = await job.conclude(await self._runner.run(invocation, job.broker, job))
         error = ran.error or ""
-        ran = _redacted(ran, toolbox.gate.journal.redact)
+        ran = ran.redacted(toolbox.gate.journal.redact)
         await recorder.finish(run, arguments, ran, journal.entries)
 
         def keep(connection: Connection) -> None:
@@ -194,7 +194,7 @@ class ToolRuns:
             )
             return Outcome("failed", None, summary, error, ran.error_code, data)
         result = ran.result
-        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+        text = text_or_json(result)
         summary = " ".join(text[:SHOWN_CHARACTERS].split()) if result is not None else "Done."
         if ran.failed_calls:
             summary += f" A call failed: {ran.failed_calls[0][:SHOWN_CHARACTERS]}"
@@ -219,12 +219,6 @@ def _with_prospects(outcome: Outcome, error: str, failures: FailureLog) -> Outco
     return dataclasses.replace(outcome, data=(outcome.data or {}) | prospects)
 
 
-def _redacted(ran: CallOutcome, redact: Redactor) -> CallOutcome:
-    """Redacts what may quote a call by accident. The result and files are the tool's own choice."""
-    texts = {name: redact(getattr(ran, name)) for name in ("logs", "error", "failed_calls")}
-    return dataclasses.replace(ran, **texts)
-
-
 def _keep_output(connection: Connection, run: Run, ran: CallOutcome) -> None:
     if ran.logs:
         put_artifact(connection, run.user, run.id, LOGS, "log", ran.logs)
@@ -234,9 +228,3 @@ def _keep_output(connection: Connection, run: Run, ran: CallOutcome) -> None:
         except UnicodeDecodeError:
             kind, content = BINARY_FILE, base64.b64encode(data).decode()
         put_artifact(connection, run.user, run.id, FILE + path[:500], kind, content)
-
-
-def shortened(value: Any, limit: int = MAX_ERROR_CHARACTERS) -> Any:
-    """Return the value, or the head and tail of its text if that is longer than `limit`."""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return value if len(text) <= limit else clip(text, limit)

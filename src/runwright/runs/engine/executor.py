@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from runwright import tracing
-from runwright.errors import DatabaseDown, RunwrightError, Unavailable
+from runwright.errors import DatabaseDown, RunwrightError, Unavailable, first_cause
 from runwright.models.chat import BudgetExceeded
 from runwright.runs import lifecycle, waiting
 from runwright.runs.context import RunContext, RunKind
@@ -285,7 +285,7 @@ class Executor:
             async with work.timeout(run.seconds_left) as timeout:
                 return await self._kind_of(run).execute(await self._context_for(run))
         except Exception as raised:
-            error = _first_cause(raised)
+            error = first_cause(raised)
         if isinstance(error, lifecycle.Superseded | DatabaseDown):
             raise error
         if timeout.expired():
@@ -298,12 +298,6 @@ class Executor:
         logger.error("run crashed", extra=run.log_fields, exc_info=error)
         message = f"An error in runwright ({type(error).__name__}). Its log has the details."
         return Outcome("failed", error=message, error_code="internal_error")
-
-
-def _first_cause(error: Exception) -> Exception:
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
-    return error
 
 
 def log_fault(what: str, error: Exception, fields: dict[str, str] | None = None) -> None:

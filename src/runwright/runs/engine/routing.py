@@ -151,18 +151,14 @@ class RunRouter:
         if (secrets := stored_secrets(home)) is self._secrets:
             return
         has_composio = bool(self._settings.with_secrets().composio_api_key)
-        self._secrets, rights = secrets, replace(self._rights, composio_api_key=has_composio)
+        self._secrets = secrets
+        self._rights = rights = replace(self._rights, composio_api_key=has_composio)
         grants = ((each, lookup(home, SecretGrant.parse(each).name)) for each in rights.secret)
-        self._rights, self._offered = (
+        self._offered = replace(
             rights,
-            replace(
-                rights,
-                secret=tuple(grant for grant, value in grants if value and value.strip()),
-                pass_env=tuple(
-                    name for name in rights.pass_env if os.environ.get(name, "").strip()
-                ),
-                openrouter_base_url=rights.openrouter_base_url if self._has_model_key() else None,
-            ),
+            secret=tuple(grant for grant, value in grants if value and value.strip()),
+            pass_env=tuple(name for name in rights.pass_env if os.environ.get(name, "").strip()),
+            openrouter_base_url=rights.openrouter_base_url if self._has_model_key() else None,
         )
 
     def _store(self, connection: Connection, process_id: str) -> None:

@@ -121,8 +121,7 @@ class DryRun:
             self._note(f"That run didn't call {name}, so it got today's state and items.")
         if (spent := self._budget - self._usd_left) > 0:
             self._note(f"spawn spent ${spent:.4f} of a dry run's ${self._budget:g}.")
-        texts = {name: getattr(ran, name) for name in ("logs", "error", "failed_calls")}
-        return dataclasses.replace(ran, **self._redact(texts))
+        return ran.redacted(self._redact)
 
     def how_far(self, ran: CallOutcome) -> str | None:
         """Says where failed code stopped, if the dry run itself may be the cause."""

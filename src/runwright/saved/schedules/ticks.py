@@ -93,10 +93,10 @@ class LockedSchedule:
 
     def advance(self) -> None:
         """Fires if something is due and the last firing is over. Late ticks become one firing."""
-        is_due = (
-            self.record_last_firing() and self["due_at"] and self["due_at"] <= (moment := now())
-        )
-        if not is_due:
+        if not self.record_last_firing():
+            return
+        moment = now()
+        if not self["due_at"] or self["due_at"] > moment:
             return
         if self["next_run"] and self["next_run"] <= moment:
             self._fire_tick(moment)

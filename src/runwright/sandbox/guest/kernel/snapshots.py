@@ -51,7 +51,7 @@ CLONE_PARENT = 0x8000
 _libc_with_gil = ctypes.PyDLL(None)
 
 
-class Usage(NamedTuple):
+class ProcessUsage(NamedTuple):
     """What the kernel has used so far."""
 
     heap_bytes: int
@@ -59,11 +59,11 @@ class Usage(NamedTuple):
     system_seconds: float
 
     @classmethod
-    def now(cls) -> Usage:
+    def now(cls) -> ProcessUsage:
         own = resource.getrusage(resource.RUSAGE_SELF)
         return cls(_heap_bytes(), own.ru_minflt, own.ru_stime)
 
-    def seconds_copying_since(self, snapshot: Usage) -> float:
+    def seconds_copying_since(self, snapshot: ProcessUsage) -> float:
         """Estimates how long the kernel has spent copying pages that it shared with a snapshot."""
         grown = max(0, self.heap_bytes - snapshot.heap_bytes) // mmap.PAGESIZE
         faults = max(0, self.page_faults - snapshot.page_faults - grown)
@@ -79,7 +79,7 @@ class Snapshots:
         """The snapshot wakes when a byte is written to this pipe, or when the kernel ends."""
         self._is_current = True
         self._unsaved_seconds = 0.0
-        self._at_snapshot = Usage.now()
+        self._at_snapshot = ProcessUsage.now()
 
     def after_cell(self, seconds: float) -> None:
         """Takes a snapshot, unless it would cost more than running the unsaved cells again.
@@ -89,7 +89,7 @@ class Snapshots:
         """
         self._is_current = False
         self._unsaved_seconds += seconds
-        usage = Usage.now()
+        usage = ProcessUsage.now()
         work, heap = self._unsaved_seconds, usage.heap_bytes
         work -= usage.seconds_copying_since(self._at_snapshot)
         if heap <= SMALL_HEAP_BYTES or work >= heap * COST_SECONDS_A_BYTE:
@@ -107,12 +107,12 @@ class Snapshots:
     def save(self) -> None:
         """Has a snapshot write the current variables to disk, and doesn't wait for that."""
         if not self._is_current:
-            self._take(Usage.now())
+            self._take(ProcessUsage.now())
         if self._pipe:
             with suppress(OSError):
                 os.write(self._pipe[1], b"!")
 
-    def _take(self, usage: Usage) -> None:
+    def _take(self, usage: ProcessUsage) -> None:
         """Replaces the snapshot.
 
         If that fails, the old one stays, and a restore reports its age.
