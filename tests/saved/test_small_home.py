@@ -233,6 +233,7 @@ async def test_a_home_of_the_last_release_is_scrubbed_and_shrinks(make_app, home
         ('{"refresh_token": "k", "n": 1}', '{"refresh_token": "[redacted]", "n": 1}'),
         ("curl -H 'Authorization: token k' x", "curl -H 'Authorization: [redacted]' x"),
         ("/a%2Fb%2Bsecret/ and a/b+secret", "/[PASSED]/ and [PASSED]"),
+        ("xoxb-12345678-abcdefgh sk-learn-is-a-library", "[redacted] sk-learn-is-a-library"),
         ("Invalid token: it has expired in UTC", "Invalid token: it has expired in UTC"),
     ],
 )

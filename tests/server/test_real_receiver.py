@@ -30,8 +30,9 @@ def phoenix(tmp_path):
     with FileLock(f"{VENV}.lock"):
         if not python.exists():
             subprocess.run([uv, "venv", "-q", "--python", sys.executable, VENV], check=True)
-        install = [uv, "pip", "install", "-q", "--python", python, f"arize-phoenix=={VERSION}"]
-        subprocess.run(install, check=True)
+        # This Phoenix doesn't start with a newer SDK.
+        wanted = [f"arize-phoenix=={VERSION}", "opentelemetry-sdk<1.46"]
+        subprocess.run([uv, "pip", "install", "-q", "--python", python, *wanted], check=True)
     env = {"HOME": str(tmp_path), "PHOENIX_HOST": "127.0.0.1", "PHOENIX_PORT": str(PORT)}
     env |= {"PHOENIX_TELEMETRY_ENABLED": "false", "PHOENIX_ALLOW_EXTERNAL_RESOURCES": "false"}
     service = Service(tmp_path, PORT, [VENV / "bin" / "phoenix", "serve"], "/healthz", env=env)

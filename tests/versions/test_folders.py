@@ -205,6 +205,7 @@ async def test_an_export_has_no_secret_and_keeps_restrictions(client, jobs, home
     key = "abcdefghij0123456789xyz"
     for line in (
         f'TOKEN = "{key}"',
+        f'MINE = "ghp_{key}"',
         f'HEADERS = {{"Authorization": "token {key}"}}',
         f'URL = "postgres://ada:{key}@db/shop"',
         f'URL = "https://example.com/?api_key={key}"',

@@ -177,7 +177,7 @@ def _texts_in(value: object) -> Iterator[str]:
     if isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _texts_in(each)
-    elif isinstance(value, str | int):
+    elif isinstance(value, str | int | float):
         yield str(value)
 
 

@@ -33,6 +33,10 @@ CREDENTIAL_IN_TEXT = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
+KNOWN_KEY = re.compile(
+    r"\b(?:sk[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-)(?=[\w-]{0,200}[\dA-Z])[\w-]{16,}"
+)
+"""The keys of OpenAI, Stripe, GitHub, GitLab and Slack, which need no name beside them."""
 PLACEHOLDER = re.compile(rf"(\w+ )?{PLACEHOLDER_PREFIX}\w+")
 """A secret's placeholder is harmless, and shows which secret a call used."""
 
@@ -52,7 +56,8 @@ class Redactor:
     def __call__(self, value: Any) -> Any:
         """Returns a redacted copy of a JSON value."""
         if isinstance(value, str):
-            return CREDENTIAL_IN_TEXT.sub(_without_value, self.without_variables(value))
+            text = KNOWN_KEY.sub(REDACTED, self.without_variables(value))
+            return CREDENTIAL_IN_TEXT.sub(_without_value, text)
         if isinstance(value, dict):
             return {self(key): self._named(key, each) for key, each in value.items()}
         if isinstance(value, list | tuple):

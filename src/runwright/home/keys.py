@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from runwright.gate.redaction import CREDENTIAL_IN_TEXT
+from runwright.gate.redaction import CREDENTIAL_IN_TEXT, KNOWN_KEY
 from runwright.settings import variable_names
 from runwright.settings.file import edited_settings
 from runwright.unicode import decode
@@ -18,7 +18,6 @@ KEY_NAME = re.compile(
 )
 _ABOUT_A_KEY = re.compile(r"(?:mode|type|method|file|path|dir|name)$", re.IGNORECASE)
 _FLAG_AND_VALUE = re.compile(r"(--?[\w-]+)[= ](.+)")
-_KNOWN_KEY = re.compile(r"\b(?:sk-|sk_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-)[\w-]{16,}")
 
 
 def to_give_again(variable: str, place: str) -> str:
@@ -71,7 +70,7 @@ def config_without_keys(data: bytes) -> tuple[bytes, list[str]]:
 
 def _is_key(name: str, value: str) -> bool:
     found = (match[0] for match in CREDENTIAL_IN_TEXT.finditer(value))
-    if _KNOWN_KEY.search(value) or any("${" not in each for each in found):
+    if KNOWN_KEY.search(value) or any("${" not in each for each in found):
         return True
     if flag := _FLAG_AND_VALUE.fullmatch(value):
         name, value = flag.groups()

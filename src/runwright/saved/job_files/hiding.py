@@ -6,7 +6,13 @@ from typing import Any, TypeVar, cast
 
 from sqlalchemy import Connection, select
 
-from runwright.gate.redaction import CREDENTIAL_NAME, REDACTED, SHORTEST_VARIABLE, Redactor
+from runwright.gate.redaction import (
+    CREDENTIAL_NAME,
+    KNOWN_KEY,
+    REDACTED,
+    SHORTEST_VARIABLE,
+    Redactor,
+)
 from runwright.gate.results import ToolResult
 from runwright.saved.job_files.records import RuleEntry, ScheduleEntry, StateFile
 from runwright.settings import Settings
@@ -62,8 +68,8 @@ class SecretHider:
         for found in _ASSIGNED_KEY.finditer(text) if guesses else ():
             if CREDENTIAL_NAME.search(found[1]) and PLACEHOLDER_PREFIX not in found[2]:
                 places.append(found.start())
-        in_urls = _KEY_IN_URL.finditer(text) if guesses else ()
-        places += [each.start() for each in in_urls if PLACEHOLDER_PREFIX not in each[0]]
+        unnamed = (*_KEY_IN_URL.finditer(text), *KNOWN_KEY.finditer(text)) if guesses else ()
+        places += [each.start() for each in unnamed if PLACEHOLDER_PREFIX not in each[0]]
         return text.count("\n", 0, min(places)) + 1 if places else None
 
     def _without_known(self, value: Any) -> Any:
