@@ -101,6 +101,11 @@ async def test_each_kind_is_verified_and_deduplicated(make_app, caplog):
         for kind in ("github", "stripe", "slack", "standard", "token"):
             hook = await app.schedules.create("ada", "echo", webhook=kind.title())
             path = f"/hooks/{hook.schedule_id}"
+            if kind in ("stripe", "slack"):
+                assert hook.secret is None and "--set" in hook.notice
+                assert "no_secret" in [each.kind for each in await app.incidents.open("ada")]
+                await app.triggers.set_secret("ada", hook.schedule_id, f"the-secret-of-{kind}")
+                hook = await app.schedules.get("ada", hook.schedule_id, with_secret=True)
             assert hook.url == f"https://jobs.example.com{path}" and hook.cron is None
             other = hook.model_copy(update={"secret": "whsec_" + "A" * 32})
             headers = signed(kind, hook.secret, body, "d1")

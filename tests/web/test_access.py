@@ -13,6 +13,7 @@ import pytest
 from runwright.notebooks.model import CellOutput, Display, NewCell
 from runwright.notebooks.service import Caller
 from runwright.runs.records import NewRun
+from runwright.saved.records import NewTool
 from runwright.server.http.listener import listening
 from runwright.store.tokens import Tokens
 from runwright.web.application import PRIVATE_ROUTES, web_page
@@ -290,3 +291,14 @@ async def test_only_a_token_that_may_approve_changes_a_job_or_sees_its_secret(st
     await post(f"{here}/new-key")
     assert await app.triggers.secret("ada", hook.schedule_id) not in (theirs, hook.secret)
     assert "newest packages" in (await post("/saved/own/upgrade")).text
+
+
+async def test_a_failing_job_can_be_mended_where_nothing_can_be_dry_run(start):
+    web = await start(is_local=True, sandbox="none", user="ada")
+    app, ada = web.site.app, await web.bearer("ada")
+    await save(app, "own", "def main(old: int): pass")
+    await app.schedules.create("ada", "own", "0 9 1 1 *", {"old": 1}, "UTC")
+    await app.saved.save("ada", NewTool("own", "def main(): pass"), force=True)
+    form = {"code": "def main(old: int = 0): pass"}
+    review = await web.client.post("/saved/own/review", data=form, headers=ada)
+    assert "It could not be tried" in review.text and "Save as version 3" in review.text

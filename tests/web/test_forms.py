@@ -15,8 +15,8 @@ pytestmark = pytest.mark.anyio
 TYPED = """
 from decimal import Decimal
 
-def main(note: str, price: Decimal, code: str | int, rate: float = 1.0):
-    return f"got {note!r} {price!r} {code!r} {rate!r}"
+def main(note: str, price: Decimal, code: str | int, size: str | int, rate: float = 1.0):
+    return f"got {note!r} {size!r} {price!r} {code!r} {rate!r}"
 """
 TEXT, WHOLE, FLOAT = ({"type": name} for name in ("string", "integer", "number"))
 NULL, DECIMAL = {"type": "null"}, {"type": ["string", "number"], "format": "decimal"}
@@ -43,7 +43,7 @@ async def test_a_tool_gets_the_values_as_typed(app, site, tab):  # noqa: F811
     await tab.goto(f"{site[0]}/saved/typed")
     form = tab.locator("form[action$='/typed/run']")
     typed = {"note": "\none\ntwo ", "price": "1234567890123456.10", "code": "1e3", "rate": "NaN"}
-    for name, text in typed.items():
+    for name, text in (typed | {"size": "12.50"}).items():
         await form.locator(f"[name='argument.{name}']").fill(text)
     await form.get_by_role("button", name="Run").first.click()
     await expect(form.get_by_role("alert")).to_have_text("rate must be a number, not 'NaN'.")
@@ -51,7 +51,7 @@ async def test_a_tool_gets_the_values_as_typed(app, site, tab):  # noqa: F811
     await form.locator("[name='argument.rate']").fill(".5")
     await form.get_by_role("button", name="Run").first.click()
     await expect(tab.locator("#result")).to_contain_text("Decimal('1234567890123456.10') '1e3' 0.5")
-    await expect(tab.locator("#result")).to_contain_text(r"'\none\ntwo '")
+    await expect(tab.locator("#result")).to_contain_text(r"'\none\ntwo ' '12.50'")
 
 
 @pytest.mark.parametrize(

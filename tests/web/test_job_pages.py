@@ -8,9 +8,10 @@ import pytest
 from playwright.async_api import expect
 
 from runwright.app import App
+from runwright.errors import Conflict
 from runwright.saved.records import NewTool
 from runwright.settings import load_settings
-from tests.approvals.support import POST_SCHEMA
+from tests.approvals.support import POST_SCHEMA, answer, waiting
 from tests.saved.support import YEARLY
 from tests.support.server import eventually, serve_http
 from tests.tools.support import puppet, write_config
@@ -30,6 +31,11 @@ from sandbox_py.servers import shop
 async def main():
     return state.get("known") or (await shop.fail())["data"]["order"]
 """
+GATED = """
+from sandbox_py import state
+def main(channel: str = "#all"):
+    return state["ready"]
+"""
 
 
 @dataclass
@@ -48,6 +54,15 @@ class Job:
 
     async def schedules(self):
         return await self.app.schedules.all(self.user)
+
+    async def endings(self):
+        return [each.status for each in await self.app.saved.history(self.user, "job")][::-1]
+
+    async def ends_as(self, *endings):
+        async def is_so():
+            return await self.endings() == [*endings]
+
+        await eventually(is_so)
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +86,11 @@ async def job(served, tab, request):
 
 def press(place, name):
     return place.get_by_role("button", name=name, exact=True).click()
+
+
+def keep_on_page(button):
+    """Moves a form out of the part that is refreshed, as in a tab that has not caught up yet."""
+    return button.evaluate("({ form }) => form.closest('main').append(form)")
 
 
 def follow(place, name):
@@ -126,8 +146,7 @@ async def test_a_firing_that_waits(tab, job, served):
     card = tab.locator(".schedule")
     await press(card, "Dry run")
     await expect(tab.locator(".would-send")).to_contain_text("#all")
-    # This keeps a Fire now on the page, as in a tab that has not caught up yet.
-    await card.locator("form").first.evaluate("form => form.closest('main').append(form)")
+    await keep_on_page(card.get_by_role("button", name="Fire now"))
     await job.app.schedules.run_now(job.user, schedule.schedule_id)
     await expect(card.locator(".heading .state")).to_have_text("waits for you")
     await press(tab, "Fire now")
@@ -161,8 +180,16 @@ async def test_a_failure_is_told_at_once_and_goes_with_a_success(tab, job):
     await job.app.saved.set_state(job.user, "job", {"other": 1})
     await press(tab, "Replace the state")
     await expect(tab.get_by_role("alert")).to_contain_text("The state has changed")
-    await tab.reload()
+    await tab.goto(f"{job.url}/saved/job/state?page=1")
+    await expect(tab.get_by_role("alert")).to_contain_text("has changed since you typed this")
+    await expect(tab.get_by_label("The new state")).to_have_value('{"known": 7}')
     await assert_usable(tab)
+    await press(tab, "Discard changes")
+    await expect(tab.get_by_label("The new state")).to_have_value(re.compile("other"))
+    await tab.get_by_label("The new state").fill('{"known": 1234567890123456.10}')
+    await press(tab, "Replace the state")
+    await expect(tab.get_by_role("alert")).to_contain_text("known")
+    await tab.get_by_label("The new state").fill('{"known": 7}')
     await press(tab, "Replace the state")
     await expect(tab.locator("#state pre")).to_contain_text('"known": 7')
 
@@ -273,3 +300,114 @@ async def test_no_process_can_fire(tab, job, served, tmp_path):
     await tab.get_by_label("Give it this page's rights").check()
     await press(tab, "Save the schedule")
     await expect(tab.locator(".schedule .heading .state")).to_have_text("waits for you")
+
+
+async def test_an_old_page_repeats_and_undoes_nothing(tab, job):
+    await job.save(GATED)
+    schedule = await job.schedule(channel="#a")
+    failed = await job.app.schedules.run_now(job.user, schedule.schedule_id)
+    await tab.goto(f"{job.url}/runs/{failed}")
+    await tab.get_by_role("button", name="Try again").wait_for()
+    await job.save(GATED.replace('state["ready"]', "1"))
+    await job.ends_as("failed", "completed")
+    await press(tab, "Try again")
+    await expect(tab.locator("#problem")).to_contain_text("that run is completed")
+    assert await job.endings() == ["failed", "completed"]
+
+    await tab.goto(f"{job.url}/schedules/{schedule.schedule_id}")
+    await tab.get_by_label("Budget").fill("0.1")
+    theirs = {"cron": "0 3 1 1 *", "arguments": {"channel": "#b"}}
+    await job.app.schedules.edit(job.user, schedule.schedule_id, **theirs, keep_rights=True)
+    await press(tab, "Save the schedule")
+    await expect(tab.get_by_role("alert")).to_contain_text("changed since this form was drawn")
+    await tab.reload()
+    await press(tab, "Save the schedule")
+    await expect(tab.locator("#history")).to_be_visible()
+    (edited,) = await job.schedules()
+    assert edited.model_dump(include={*theirs, "max_usd"}) == theirs | {"max_usd": 0.1}
+
+
+async def test_an_event_is_shown_as_it_came_and_is_done_twice_only_if_asked(tab, job):
+    await job.save(GATED)
+    hook = await job.app.schedules.create(job.user, "job", timezone="UTC", webhook="token")
+    bodies = ['{"sum": 1234567890123456.10}', "0"]
+    async with httpx2.AsyncClient(headers={"Authorization": f"Bearer {hook.secret}"}) as sender:
+        for body in bodies:
+            await sender.post(f"{job.url}/hooks/{hook.schedule_id}", content=body)
+    await job.ends_as("failed", "failed")
+    await tab.goto(f"{job.url}/schedules/{hook.schedule_id}")
+    await tab.get_by_label("Budget").fill("0.1")
+    for number, body in enumerate(bodies, 1):
+        await follow(tab.locator(f"#event-{number}"), "What came")
+        await expect(tab.locator(f"#event-{number} dd").first).to_have_text(body)
+    await expect(tab.get_by_label("Budget")).to_have_value("0.1")
+    await press(tab, "Dry run")
+    await expect(tab.locator("#tried")).to_contain_text("only the first of 2 open events")
+
+    await job.app.saved.set_state(job.user, "job", {"ready": 1})
+    first, second = tab.locator("#event-1"), tab.locator("#event-2")
+    await press(first, "Handle it again")
+    await expect(first.locator(".state")).to_have_text("done")
+    await keep_on_page(second.get_by_role("button", name="Handle it again"))
+    await job.app.triggers.replay(job.user, f"{hook.schedule_id}-2")
+    await expect(second.locator(".state")).to_have_text("done")
+    await press(tab.locator("main > form"), "Handle it again")
+    await expect(tab.locator("#problem")).to_contain_text("handled meanwhile")
+    async with tab.expect_event("dialog") as asked:
+        await press(second, "Handle it again")
+    assert "send its writes anew" in (await asked.value).message
+    await job.ends_as("failed", "failed", "completed", "completed", "completed")
+
+
+async def test_a_senders_own_secret_is_awaited_and_not_shown(tab, job):
+    await job.save(GATED)
+    await tab.goto(f"{job.url}/saved/job/schedules?kind=webhook")
+    await tab.get_by_label("Sender").select_option("stripe")
+    await press(tab, "Add the schedule")
+    await expect(tab.locator(".schedule .state")).to_have_text("refuses deliveries")
+    await tab.get_by_label("The sender's own secret").fill(secret := "whsec_chosen-by-the-sender")
+    await press(tab, "Store it")
+    await expect(tab.locator("#webhook")).to_contain_text("The secret is stored")
+    await expect(tab.locator(".schedule .state")).to_have_text("scheduled")
+    assert secret not in await tab.content() + await tab.evaluate("JSON.stringify(localStorage)")
+
+
+async def test_a_job_is_written_on_the_page_and_outlasts_its_deletion(tab, job):
+    await job.app.saved.save(job.user, NewTool("taken", "def main(): pass"))
+    await tab.goto(f"{job.url}/saved")
+    await follow(tab, "New job")
+    code, tried = tab.get_by_role("textbox", name="Code"), tab.locator("#tried")
+    await code.fill(POST)
+    await tab.get_by_label("Name").fill("taken")
+    await tab.reload()
+    await press(tab, "Review and save")
+    await expect(tried).to_contain_text("You have a job named taken already")
+    await tab.get_by_label("Name").fill("job")
+    await press(tab, "Test")
+    await expect(tab.locator(".would-send")).to_contain_text("#all")
+    await press(tab, "Review and save")
+    await expect(tried).to_contain_text(re.compile("It gains.*shop.post", re.S))
+    await assert_usable(tab)
+    await press(tab, "Save the job")
+    await press(tab, "Run version 1")
+    await answer(job.app, *await waiting(job.app, user=job.user), user=job.user, always=True)
+    await expect(tab.locator("#status")).to_have_text("completed")
+
+    await tab.goto(f"{job.url}/saved/job/rights")
+    await press(tab, "Revoke")
+    await expect(tab.locator("#rules")).to_contain_text("It has no rules")
+    assert not await job.app.approvals.rules(job.user)
+
+    await follow(tab, "Code")
+    await code.fill(mine := "def main(): return 'mine'")
+    await job.app.saved.delete(job.user, "job")
+    await press(tab, "Review and save")
+    await follow(tried, "Save this code as a new job")
+    await expect(tab.get_by_label("Name")).to_have_value("job")
+    await expect(code).to_have_value(mine)
+    await press(tab, "Review and save")
+    await press(tab, "Save the job")
+    await expect(tab.locator("#history")).to_be_visible()
+    assert mine in (await job.app.saved.get(job.user, "job")).code
+    with pytest.raises(Conflict, match="meanwhile"):  # Another first save was quicker.
+        await job.save("def main(): pass", replaces=0)

@@ -62,7 +62,10 @@ def _why_no_events(
 ) -> Cause | None:
     """Says why a webhook or a watch gets no events, if so."""
     if row.no_key and not row.watch:
-        detail = "It refuses every delivery, since a backup holds no secret unless asked to."
+        detail = (
+            "It refuses every delivery until it has the sender's secret. Stripe and Slack choose "
+            "their own, and a backup holds none unless asked to."
+        )
         fix = f"Store the sender's: `runwright schedules secret {row.id} --set`."
         return replace(cause, kind="no_secret", detail=detail, fix=fix)
     if not offered:

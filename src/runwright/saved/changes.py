@@ -29,7 +29,10 @@ class Terms:
     shown: VersionChange | None = None
     """What a person has approved. The live version must still be the one that it replaces."""
     replaces: int | None = None
-    """The version that a person's own save was compared with, which must still be the live one."""
+    """The version that a person's own save was compared with, which must still be the live one.
+
+    With 0, the tool must not exist.
+    """
     force: bool = False
     """Whether the version may break anything. Otherwise it may break only what was shown."""
     keep_rules: bool = False
@@ -86,7 +89,7 @@ def publish(
         note += f" For newer packages: `runwright tools upgrade {name}`." if new.locks else ""
         return _result(connection, user, live, [note])
     replaces = shown.replaces if shown else terms.replaces
-    if (shown or replaces) and replaces != (live and live.version):
+    if (shown or replaces is not None) and (replaces or None) != (live and live.version):
         raise Conflict(
             f"{name} was {f'saved as version {live.version}' if live else 'deleted'} meanwhile, so "
             "the change that was approved no longer holds, and nothing was saved. Start again from "

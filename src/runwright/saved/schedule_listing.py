@@ -98,7 +98,7 @@ def first_steps(row: JsonObject, *, by_model: bool) -> list[str]:
         return []
     command = f"runwright schedules secret {row['id']}"
     steps = ["Deliveries arrive while the service, `web` or `serve --http` is running."]
-    if row["webhook"] in ("stripe", "slack"):
+    if row["secret"] is None:
         steps.append(
             f"{row['webhook'].title()} chooses the secret. Store it with `{command} --set`."
         )

@@ -116,7 +116,9 @@ class Schedules:
             row["timezone"] = zone_name(new.timezone)
         if new.webhook is not None:
             row["webhook"] = kind = webhooks.checked_kind(new.webhook)
-            row["secret"] = webhooks.checked_secret(kind, new.secret)
+            # A secret of ours would make it look ready, while it refuses every delivery.
+            is_awaited = new.secret is None and kind in webhooks.CHOOSE_THEIR_SECRET
+            row["secret"] = None if is_awaited else webhooks.checked_secret(kind, new.secret)
         if new.watch is not None:
             its_rights = rights.inside_tool(tool.name, tool.uses, tool.mounts)
             watch = await asyncio.to_thread(Watch.checked, new.watch, its_rights, home)

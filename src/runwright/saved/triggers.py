@@ -9,7 +9,7 @@ from typing import get_args
 from sqlalchemy import bindparam, select
 
 from runwright import tracing
-from runwright.errors import InvalidInput, NotFound, check_page_limit
+from runwright.errors import Conflict, InvalidInput, NotFound, check_page_limit
 from runwright.json_values import JsonObject
 from runwright.saved import events, webhooks
 from runwright.saved.records import EventState, ScheduleEvent
@@ -115,9 +115,16 @@ class Triggers:
         found = await self._schedules.get(user, schedule_id)
         return await self._db.read(events.latest, found.schedule_id, state, limit, before)
 
-    async def replay(self, user: str, event_id: str) -> ScheduleEvent:
-        """Has an event handled again. If it was done, its writes are sent anew."""
-        return await self._change(user, event_id, LockedSchedule.replay_event)
+    async def replay(self, user: str, event_id: str, *, if_done: bool = True) -> ScheduleEvent:
+        """Has an event handled again. A done one needs `if_done`, and sends its writes anew."""
+
+        def replay(schedule: LockedSchedule, event_id: str) -> None:
+            schedule.record_last_firing()
+            if not if_done and events.find(schedule.connection, user, event_id).state == "done":
+                raise Conflict("This event has been handled meanwhile, so nothing was sent again.")
+            schedule.replay_event(event_id)
+
+        return await self._change(user, event_id, replay)
 
     async def skip(self, user: str, event_id: str) -> ScheduleEvent:
         """Gives up an event that waits or has failed."""

@@ -17,6 +17,7 @@ from runwright.json_values import JsonObject, as_object
 
 TOLERANCE_SECONDS = 300
 SHORTEST_SECRET, LONGEST_SECRET = 16, 1000
+CHOOSE_THEIR_SECRET = ("stripe", "slack")
 CREDENTIAL_HEADER = re.compile(r"authorization|cookie|signature|token")
 NO_MATCH = "Its signature doesn't match the secret."
 

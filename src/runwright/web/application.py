@@ -63,7 +63,7 @@ STATUSES = {
 PUBLIC_ROUTES = signin.public_routes | outputs.public_routes
 PAGES = (
     *(home, notebooks, cells, outputs, files, new_run, runs, tools, approvals, signin),
-    *(saved, schedules, job_code, job_state),
+    *(job_code, saved, schedules, job_state),  # /saved/_new must come before /saved/{name}.
 )
 PRIVATE_ROUTES = {address: handler for page in PAGES for address, handler in page.routes.items()}
 TAKE_A_BODY = {

@@ -16,18 +16,19 @@ from runwright.gate.carried import OF_FIRING
 from runwright.rights import Rights
 from runwright.sandbox.output import clip, shortened
 from runwright.sandbox.service import Sandbox
-from runwright.saved import notebook, ticks, tool_run
+from runwright.saved import events, notebook, ticks, tool_run
 from runwright.saved.dry import recording
 from runwright.saved.dry.past import PastRunTest
 from runwright.saved.dry.results import DryRunResult
 from runwright.saved.dry.run import DryRun, DryServices
 from runwright.saved.dry.type_check import TypeReport, check_types
-from runwright.saved.records import CallOutcome, Definition, Firing
+from runwright.saved.records import CallOutcome, Definition, EventState, Firing
 from runwright.saved.runner import Invocation
 from runwright.store.tables.saved import schedule_events
 from runwright.work import WorkContext, current_rights, given_rights
 
 MOST_PAST_RUNS = 1000
+OPEN_STATES: tuple[EventState, ...] = ("waiting", "running", "failed")
 
 
 class ToolTests:
@@ -80,6 +81,7 @@ class ToolTests:
         """Dry-runs what a schedule would do if it were fired now, which may be a retry."""
         settings, name = self._services.settings, invocation.name
         row, firing, job = await self._services.db.read(_next_firing, user, name, schedule_id)
+        notes = await self._services.db.read(_untried_events, schedule_id)
         tool, stored = invocation.definition.unsaved(name), json.loads(row.arguments)
         arguments = tool_run.checked_arguments(settings, tool, stored)
         given, ours = Rights.from_json(row.rights), current_rights(Rights.of(settings))
@@ -88,8 +90,8 @@ class ToolTests:
             result, _ = await self.dry_run(user, invocation, firing, job)
         if lost := ", ".join(map(given.describe, given.exceeds(ours))):
             note = f"The schedule was made with {lost}. This process isn't, so the test had less."
-            return result.model_copy(update={"notes": [note, *result.notes]})
-        return result
+            notes.append(note)
+        return result.model_copy(update={"notes": notes + result.notes})
 
     async def against_past(self, user: str, invocation: Invocation, count: int) -> DryRunResult:
         """Runs the code on the input of each of `count` past runs, and compares what it does."""
@@ -165,13 +167,20 @@ def _next_firing(
         firing = Firing(row.open_tick or now(), row.timezone, row.succeeded_tick)
         return row, firing, OF_FIRING + row.id
     query = select(schedule_events).filter_by(schedule_id=row.id).order_by(schedule_events.c.number)
-    is_open = schedule_events.c.state.in_(["waiting", "running", "failed"])
+    is_open = schedule_events.c.state.in_(OPEN_STATES)
     if (event := connection.execute(query.where(is_open).limit(1)).first()) is None:
         raise InvalidInput(
             "This schedule fires for events, and none waits or has failed. Test against past runs."
         )
     firing = Firing(event.received_at, row.timezone, row.succeeded_tick, json.loads(event.content))
     return row, firing, OF_FIRING + event.id
+
+
+def _untried_events(connection: Connection, schedule_id: str) -> list[str]:
+    """Says so if more events are open than the one that a dry run tries."""
+    count = sum(events.count(connection, schedule_id, state) for state in OPEN_STATES)
+    note = f"This is only the first of {count:,} open events. The others make their own writes."
+    return [note] if count > 1 else []
 
 
 def _withheld(rights: Rights) -> list[str]:

@@ -5,7 +5,7 @@ import asyncio
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
-from runwright.errors import InvalidInput
+from runwright.errors import Conflict, InvalidInput, NotFound, RunwrightError
 from runwright.gate.approvals.forms import parse_arguments
 from runwright.saved.dry.results import DryRunResult
 from runwright.saved.records import NewTool, Schedule
@@ -16,6 +16,8 @@ from runwright.web.views.jobs import rewording_conflicts
 VERSIONS_AT_ONCE = 15
 MOST_FIRINGS_TRIED = 3
 PAST, ARGUMENTS = "past", "arguments"
+NEW = "/saved/_new"
+"""The editor of a job that doesn't exist yet. No tool's name starts with an underscore."""
 
 
 class VersionsQuery(VersionQuery):
@@ -31,6 +33,8 @@ class Acceptance(BaseModel):
 
 class EditorForm(Acceptance):
     code: str = Field(title="The code")
+    name: str = ""
+    """The name of a new job."""
     base: int | None = None
     """The version from which the edit started."""
     input: str = PAST
@@ -48,8 +52,15 @@ class RepairForm(BaseModel):
     hint: str | None = None
 
 
+async def show_new(visit: Visit) -> Response:
+    return await visit.page("new_job.html", name="", here=NEW)
+
+
 async def show_editor(visit: Visit) -> Response:
-    tool = await live_tool(visit)
+    try:
+        tool = await live_tool(visit)
+    except NotFound:  # The browser may still have an edit of the deleted job, under this address.
+        return await visit.page("new_job.html", 404, name=visit["name"], here=NEW)
     return await visit.page(
         "job_code.html",
         tool=tool,
@@ -59,11 +70,10 @@ async def show_editor(visit: Visit) -> Response:
 
 
 async def test(visit: Visit) -> Response:
-    await visit.require_approver()
-    tool, form = await live_tool(visit), await visit.form(EditorForm)
+    name, form = await _read_editor(visit)
     tried = await visit.app.saved.test(
         visit.user,
-        tool.name,
+        name,
         code=form.code,
         against=form.count if form.input == PAST else None,
         arguments=parse_arguments(form.arguments) if form.input == ARGUMENTS else None,
@@ -75,24 +85,23 @@ async def test(visit: Visit) -> Response:
 
 async def review(visit: Visit) -> Response:
     """Show what a save would change, and what the failing schedules would then do at once."""
-    await visit.require_approver()
     saved, user = visit.app.saved, visit.user
-    tool, form = await live_tool(visit), await visit.form(EditorForm)
-    change = await saved.review(user, NewTool(tool.name, form.code))
-    failing = [each for each in await visit.app.schedules.all(user, tool.name) if each.problem]
+    name, form = await _read_editor(visit)
+    change = await saved.review(user, NewTool(name, form.code))
+    schedules = await visit.app.schedules.all(user, name) if change.replaces else []
+    failing = [each for each in schedules if each.problem]
 
-    async def next_firing(schedule: Schedule) -> DryRunResult:
+    async def next_firing(schedule: Schedule) -> DryRunResult | str:
+        """Try the firing, or say why that can't be done."""
         try:
-            return await saved.test(
-                user, tool.name, code=form.code, schedule_id=schedule.schedule_id
-            )
-        except InvalidInput as error:
-            return DryRunResult(success=False, error=str(error))
+            return await saved.test(user, name, code=form.code, schedule_id=schedule.schedule_id)
+        except RunwrightError as error:
+            return str(error)
 
     return await fragment(
         visit,
         "job_review.html",
-        tool=tool,
+        here=f"/saved/{name}" if "name" in visit.request.path_params else NEW,
         change=change,
         base=form.base,
         failing=failing,
@@ -101,17 +110,16 @@ async def review(visit: Visit) -> Response:
 
 
 async def save(visit: Visit) -> Response:
-    await visit.require_approver()
-    tool, form = await live_tool(visit), await visit.form(EditorForm)
+    name, form = await _read_editor(visit)
     with rewording_conflicts():
         await visit.app.saved.save(
             visit.user,
-            NewTool(tool.name, form.code),
+            NewTool(name, form.code),
             force=form.force,
             keep_rules=form.keep_rules,
-            replaces=form.replaces,
+            replaces=form.replaces if "name" in visit.request.path_params else 0,
         )
-    return see_other(f"/saved/{tool.name}")
+    return see_other(f"/saved/{name}")
 
 
 async def repair(visit: Visit) -> Response:
@@ -162,7 +170,23 @@ async def upgrade(visit: Visit) -> Response:
     return see_other(f"/saved/{done.name}/versions")
 
 
+async def _read_editor(visit: Visit) -> tuple[str, EditorForm]:
+    """Return the job's name and the posted form. A new job's name must be free."""
+    await visit.require_approver()
+    if "name" in visit.request.path_params:
+        return (await live_tool(visit)).name, await visit.form(EditorForm)
+    form = await visit.form(EditorForm)
+    await visit.app.saved.check_name(visit.user, name := form.name.strip())
+    if name in await visit.app.inspector.names(visit.user):
+        raise Conflict(f"You have a job named {name} already. Choose another name.")
+    return name, form
+
+
 routes: Routes = {
+    f"GET {NEW}": show_new,
+    f"POST {NEW}/test": test,
+    f"POST {NEW}/review": review,
+    f"POST {NEW}/save": save,
     "GET /saved/{name}/code": show_editor,
     "POST /saved/{name}/test": test,
     "POST /saved/{name}/review": review,

@@ -1,11 +1,12 @@
 """What a job keeps between its runs, and what it may do."""
 
-import json
+from typing import Any
 
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
 from runwright.errors import InvalidInput
+from runwright.gate.approvals.forms import NotJson, parse_json
 from runwright.web.pages.saved import ListQuery, live_tool
 from runwright.web.site import Routes, Visit, see_other
 
@@ -42,8 +43,8 @@ async def set_state(visit: Visit) -> Response:
     await visit.require_approver()
     tool, form = await live_tool(visit), await visit.form(StateForm)
     try:
-        state = json.loads(form.state)
-    except (ValueError, RecursionError) as error:
+        state: Any = parse_json(form.state)
+    except NotJson as error:
         raise InvalidInput(f"The state is not JSON: {error}.") from None
     await visit.app.saved.set_state(visit.user, tool.name, state, replaces=form.replaces)
     return see_other(f"/saved/{tool.name}/state")

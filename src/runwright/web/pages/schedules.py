@@ -30,6 +30,18 @@ class ScheduleQuery(BaseModel):
     before: int | None = Field(None, ge=1, lt=2**31)
     event: str | None = None
     reveal: bool = False
+    stored: bool = False
+    """Whether a secret has just been stored."""
+
+
+class FireQuery(BaseModel):
+    retries: str | None = None
+    """The failed run that the page showed as the schedule's last."""
+
+
+class ReplayQuery(BaseModel):
+    done: bool = False
+    """Whether the page showed the event as done."""
 
 
 class ScheduleForm(Times, extra="allow"):
@@ -46,6 +58,8 @@ class NewScheduleForm(ScheduleForm):
 
 class EditScheduleForm(ScheduleForm):
     new_rights: bool = False
+    replaces: str | None = None
+    """The digest of the settings that the form was filled with."""
 
 
 class SecretForm(BaseModel):
@@ -77,6 +91,7 @@ async def show(visit: Visit) -> Response:
         tool=await app.saved.get(user, schedule.tool),
         schedule=schedule.model_copy(update={} if wanted.reveal else {"secret": None}),
         has_secret=schedule.secret is not None,
+        digest=_digest(schedule),
         incidents=jobs.incidents_of(schedule, await app.incidents.open(user)),
         wanted=wanted,
         events=events[:EVENTS_AT_ONCE],
@@ -113,7 +128,7 @@ async def add(visit: Visit) -> Response:
         max_usd=form.max_usd,
     )
     if made.webhook:
-        return see_other(f"/schedules/{made.schedule_id}?reveal=true")
+        return see_other(f"/schedules/{made.schedule_id}?reveal=true#webhook")
     return _to_job(made)
 
 
@@ -125,6 +140,11 @@ async def edit(visit: Visit) -> Response:
     if not (form.timezone and form.max_usd is not None and (form.cron or not found.cron)):
         raise InvalidInput(
             "A schedule needs its times, its time zone and its budget. Fill them in."
+        )
+    if form.replaces not in (None, _digest(found)):
+        raise Conflict(
+            "The schedule was changed since this form was drawn, so nothing was saved. Reload the "
+            "page to see it as it is now. What you have typed stays."
         )
     is_same_time = (form.cron, form.timezone) == (found.cron, found.timezone)
     edited = await visit.app.schedules.edit(
@@ -152,8 +172,16 @@ async def resume(visit: Visit) -> Response:
 
 async def fire(visit: Visit) -> Response:
     await visit.require_approver()
+    found = await visit.app.schedules.get(visit.user, visit["id"])
+    # After a retry that has worked, another firing would send all of its writes again.
+    if visit.query(FireQuery).retries not in (None, found.last_run_id):
+        raise Conflict(
+            f"The schedule has fired again since, and that run is {found.last_status}. "
+            "So nothing was started."
+        )
     with jobs.rewording_conflicts():
-        return see_other(f"/runs/{await visit.app.schedules.run_now(visit.user, visit['id'])}")
+        run_id = await visit.app.schedules.run_now(visit.user, found.schedule_id)
+    return see_other(f"/runs/{run_id}")
 
 
 async def dry_run(visit: Visit) -> Response:
@@ -172,19 +200,20 @@ async def set_secret(visit: Visit) -> Response:
     found = await visit.app.schedules.get(visit.user, visit["id"])
     secret = (await visit.form(SecretForm)).secret
     await visit.app.triggers.set_secret(visit.user, found.schedule_id, secret)
-    return see_other(f"/schedules/{found.schedule_id}?reveal=true")
+    return see_other(f"/schedules/{found.schedule_id}?stored=true#webhook")
 
 
 async def renew_secret(visit: Visit) -> Response:
     await visit.require_approver()
     await visit.app.triggers.set_secret(visit.user, visit["id"], None)
-    return see_other(f"/schedules/{visit['id']}?reveal=true")
+    return see_other(f"/schedules/{visit['id']}?reveal=true#webhook")
 
 
 async def replay_event(visit: Visit) -> Response:
     await visit.require_approver()
+    event_id, shown = f"{visit['id']}-{visit['number']}", visit.query(ReplayQuery)
     with jobs.rewording_conflicts():
-        event = await visit.app.triggers.replay(visit.user, f"{visit['id']}-{visit['number']}")
+        event = await visit.app.triggers.replay(visit.user, event_id, if_done=shown.done)
     return see_other(f"/schedules/{event.schedule_id}#events")
 
 
@@ -206,6 +235,12 @@ async def _arguments(
             f"{tool.signature}. Nothing was changed. Reload the page to get its fields."
         )
     return arguments_from(tool.input_schema, form.model_extra or {}, stored)
+
+
+def _digest(schedule: Schedule) -> str:
+    from runwright.saved.storage import state_digest
+
+    return state_digest(schedule.model_dump(include={"cron", "timezone", "arguments", "max_usd"}))
 
 
 def _to_job(schedule: Schedule) -> Response:

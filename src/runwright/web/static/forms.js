@@ -4,6 +4,7 @@ import { drafts } from "./drafts.js";
 import { identityOf, report, send, whileBusy } from "./live.js";
 
 const TYPED = "textarea, select, input:not([type=hidden], [type=password], [type=file], [type=submit])";
+const OUTDATED = "What is stored has changed since you typed this, and saving could undo that. Check your text, or discard it.";
 
 const isOurs = (form) => Boolean(form?.querySelector("[name=once]"));
 const isChoice = (field) => field.type === "radio" || field.type === "checkbox";
@@ -29,7 +30,9 @@ function noteChanges(form) {
 function keep(form) {
   if (!isOurs(form)) return;
   const values = noteChanges(form).map((field) => [nameOf(field), isChoice(field) ? field.checked : field.value]);
-  if (values.length) drafts.keep(keyOf(form), Object.fromEntries(values));
+  // A form that edits something stored names that in `replaces`. The draft keeps the one it began with.
+  const replaces = drafts.get(keyOf(form))?.replaces ?? form.elements.replaces?.value;
+  if (values.length) drafts.keep(keyOf(form), { ...Object.fromEntries(values), replaces });
   else drafts.drop(keyOf(form));
 }
 
@@ -43,17 +46,20 @@ export function restoreDrafts() {
       field[property] = value;
       field.closest("details")?.setAttribute("open", "");
     }
-    noteChanges(form);
+    if (!noteChanges(form).length) drafts.drop(keyOf(form));
+    else if (draft.replaces !== form.elements.replaces?.value) explain(form, OUTDATED, "warning");
   }
+}
+
+function explain(form, textContent, tone) {
+  form.prepend(Object.assign(document.createElement("p"), { className: `notice ${tone} refusal`, role: "alert", textContent }));
 }
 
 /** Shows an error, inside the form if there is something to correct there. */
 function refuse(form, message) {
   if (!form.querySelector(`${TYPED}, [type=file]`)) return report(message);
-  const notice = Object.assign(document.createElement("p"), { className: "notice error refusal", role: "alert" });
-  notice.textContent = message;
-  form.prepend(notice);
-  notice.scrollIntoView({ block: "nearest" });
+  explain(form, message, "error");
+  form.firstChild.scrollIntoView({ block: "nearest" });
 }
 
 function go(address) {

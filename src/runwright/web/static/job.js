@@ -6,7 +6,7 @@ import { ask, parse, send, whileBusy } from "./live.js";
 const TYPING_PAUSE_MS = 250;
 const editor = document.getElementById("editor");
 const outcome = document.getElementById("tried");
-let testedForm, isDeleted;
+let testedForm;
 
 const notice = (tone, textContent) => Object.assign(document.createElement("p"), { className: `notice ${tone}`, textContent });
 
@@ -18,10 +18,20 @@ function post(form, button) {
   return send(address, { method: "POST", body, headers: { "Runwright-Form": "1" } });
 }
 
+function keepEdit() {
+  const { code, base, name } = editor.elements;
+  drafts.keep(location.pathname, { code: code.value, base: base.value, name: name?.value });
+}
+
 function showRefusal({ status, message }) {
-  isDeleted = Boolean(editor) && status === 404 && message.startsWith("There is no saved tool");
-  const text = isDeleted ? "This job has been deleted. Copy your code before you leave this page." : message;
-  show(Object.assign(notice("error", text), { role: "alert" }));
+  const isDeleted = editor && status === 404 && message.startsWith("There is no saved tool");
+  const refusal = Object.assign(notice("error", isDeleted ? "This job has been deleted. " : message), { role: "alert" });
+  if (isDeleted) {
+    // This address now has the editor of a new job, which opens with the draft.
+    const link = { href: location.pathname, textContent: "Save this code as a new job", onclick: keepEdit };
+    refusal.append(Object.assign(document.createElement("a"), link));
+  }
+  show(refusal);
 }
 
 function show(content) {
@@ -101,7 +111,7 @@ if (times) {
 }
 
 if (editor) {
-  const { code, base } = editor.elements;
+  const { code, base, name } = editor.elements;
   const unsaved = document.getElementById("unsaved");
   const isChanged = () => code.value !== code.defaultValue;
   const isKept = () => drafts.get(location.pathname)?.code === code.value;
@@ -110,15 +120,16 @@ if (editor) {
     const count = code.value.split("\n").length;
     code.rows = count + 1;
     code.previousElementSibling.textContent = Array.from({ length: count }, (_, at) => at + 1).join("\n");
-    const isBehind = base.value !== editor.dataset.version;
+    const isBehind = base.value && editor.dataset.version && base.value !== editor.dataset.version;
     unsaved.hidden = !isChanged();
     unsaved.firstElementChild.textContent = isBehind
       ? `Your edit of version ${base.value} is not saved, and version ${editor.dataset.version} has come since.`
       : "Your edit is not saved.";
   }
 
-  code.addEventListener("input", () => {
-    if (isChanged()) drafts.keep(location.pathname, { code: code.value, base: base.value });
+  editor.addEventListener("input", ({ target }) => {
+    if (target !== code && target !== name) return;
+    if (isChanged()) keepEdit();
     else drafts.drop(location.pathname);
     draw();
   });
@@ -138,10 +149,11 @@ if (editor) {
   });
 
   // The browser may have had no room for the draft, or another tab has put its own there.
-  addEventListener("beforeunload", (event) => isChanged() && (isDeleted || !isKept()) && event.preventDefault());
+  addEventListener("beforeunload", (event) => isChanged() && !isKept() && event.preventDefault());
 
   const draft = drafts.get(location.pathname);
   if (draft && !isChanged() && draft.code !== code.value) [code.value, base.value] = [draft.code, draft.base];
+  if (name && draft?.name) name.value = draft.name;
   draw();
 
   const line = Number(location.hash.match(/^#L(\d+)$/)?.[1]);

@@ -2,25 +2,27 @@
 
 import base64
 import contextlib
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from markupsafe import Markup
 
 from runwright.alerts.records import HomeStatus, Incident, JobHealth
 from runwright.clock import now
-from runwright.errors import Conflict
+from runwright.errors import Conflict, InvalidInput
+from runwright.gate.approvals.forms import NotJson, parse_json
 from runwright.json_values import JsonObject
 
 if TYPE_CHECKING:
     from runwright.saved.records import Schedule
 
 NEXT_TIMES = 3
+LONGEST_LAID_OUT = 50_000
+"""A longer body stays text, since indenting can make it hundreds of times as long."""
 UNITS = ((172_800, 86_400, "d"), (5400, 3600, "h"), (90, 60, "min"), (3, 1, "s"))
 """For each unit of time: from how many seconds on it is used, its own seconds, and its name."""
 STATES = {
@@ -189,10 +191,14 @@ def event_parts(event: JsonObject) -> JsonObject:
     """Returns an event with its body as JSON or text, and without its empty parts."""
     if "body" not in event:
         return event
-    body: Any = base64.b64decode(event["body"]).decode(errors="replace")
-    with contextlib.suppress(ValueError, RecursionError):
-        body = json.loads(body)
-    return {name: part for name, part in ({"body": None} | event | {"body": body}).items() if part}
+    text = base64.b64decode(event["body"]).decode(errors="replace")
+    parts = {name: part for name, part in ({"body": None} | event | {"body": text}).items() if part}
+    if len(text) <= LONGEST_LAID_OUT:
+        with contextlib.suppress(
+            NotJson, InvalidInput
+        ):  # It stays text if parsing would change it.
+            parts["body"] = parse_json(text)
+    return parts
 
 
 def _state_of(incident: Incident) -> str:
