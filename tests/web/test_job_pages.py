@@ -328,13 +328,15 @@ async def test_an_old_page_repeats_and_undoes_nothing(tab, job):
 
 
 async def test_an_event_is_shown_as_it_came_and_is_done_twice_only_if_asked(tab, job):
-    await job.save(GATED)
+    await job.save(
+        "from sandbox_py import job, state\ndef main(): job.event.json() == 1 or state['ready']"
+    )
     hook = await job.app.schedules.create(job.user, "job", timezone="UTC", webhook="token")
-    bodies = ['{"sum": 1234567890123456.10}', "0"]
+    bodies = ['{"sum": 1234567890123456.10}', "1", "0"]
     async with httpx2.AsyncClient(headers={"Authorization": f"Bearer {hook.secret}"}) as sender:
         for body in bodies:
             await sender.post(f"{job.url}/hooks/{hook.schedule_id}", content=body)
-    await job.ends_as("failed", "failed")
+    await job.ends_as("failed", "completed", "failed")
     await tab.goto(f"{job.url}/schedules/{hook.schedule_id}")
     await tab.get_by_label("Budget").fill("0.1")
     for number, body in enumerate(bodies, 1):
@@ -345,18 +347,18 @@ async def test_an_event_is_shown_as_it_came_and_is_done_twice_only_if_asked(tab,
     await expect(tab.locator("#tried")).to_contain_text("only the first of 2 open events")
 
     await job.app.saved.set_state(job.user, "job", {"ready": 1})
-    first, second = tab.locator("#event-1"), tab.locator("#event-2")
+    first, last = tab.locator("#event-1"), tab.locator("#event-3")
     await press(first, "Handle it again")
     await expect(first.locator(".state")).to_have_text("done")
-    await keep_on_page(second.get_by_role("button", name="Handle it again"))
-    await job.app.triggers.replay(job.user, f"{hook.schedule_id}-2")
-    await expect(second.locator(".state")).to_have_text("done")
+    await keep_on_page(last.get_by_role("button", name="Handle it again"))
+    await job.app.triggers.replay(job.user, f"{hook.schedule_id}-3")
+    await expect(last.locator(".state")).to_have_text("done")
     await press(tab.locator("main > form"), "Handle it again")
     await expect(tab.locator("#problem")).to_contain_text("handled meanwhile")
     async with tab.expect_event("dialog") as asked:
-        await press(second, "Handle it again")
+        await press(last, "Handle it again")
     assert "send its writes anew" in (await asked.value).message
-    await job.ends_as("failed", "failed", "completed", "completed", "completed")
+    await job.ends_as("failed", "completed", "failed", *["completed"] * 3)
 
 
 async def test_a_senders_own_secret_is_awaited_and_not_shown(tab, job):
