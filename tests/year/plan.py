@@ -96,9 +96,14 @@ class Plan:
                 self.write_faults[self._chance.choice(self._pick(items).things)] = kind
         if self.has_upgrade:  # 0.2.0 is killed in its last firing, once some writes have gone out.
             last = JOBS["orders"].ticks(self.begin, START)[-1]
-            self._add("orders", last - 2 * HOUR, last)
-            self.write_faults[self._add("orders", last - HOUR, last).things[0]] = "kill after"
+            self.add("orders", last - 2 * HOUR, last)
+            self.write_faults[self.add("orders", last - HOUR, last).things[0]] = "kill after"
         return self
+
+    def add(self, job, at, due):
+        name = f"{job}-{at:%y%m%d%H%M%S}{len(self.items):05}"
+        self.items.append(item := Item(job, name, at, due, self._chance.randint(1, 99)))
+        return item
 
     def of(self, job):
         return sorted((item for item in self.items if item.job == job), key=lambda item: item.at)
@@ -115,13 +120,8 @@ class Plan:
             due = next(tick for tick in ticks if tick > at) if ticks else at
             together = self._chance.randint(1, 3) if job.name == "sales" else 1
             for _ in range(together):
-                self._add(job.name, at, due)
+                self.add(job.name, at, due)
             at += together * self._chance.expovariate(job.items_a_day) * DAY
-
-    def _add(self, job, at, due):
-        name = f"{job}-{at:%y%m%d%H%M%S}{len(self.items):05}"
-        self.items.append(item := Item(job, name, at, due, self._chance.randint(1, 99)))
-        return item
 
     def _deal(self, kinds):
         """Yields days with their faults: first each kind in order, and then in shuffled rounds."""
@@ -144,7 +144,7 @@ class Plan:
         if any(each.at + each.lasts > day + 6 * HOUR for each in self.faults):
             return  # The machine is off.
         if kind == "setting drops the mount":
-            self._add("sales", day + 3 * HOUR, day + 3 * HOUR)
+            self.add("sales", day + 3 * HOUR, day + 3 * HOUR)
         if not (items := self._due_on(day, ONLY_FOR.get(kind, JOBS))):
             return
         item = self._pick(items)

@@ -15,7 +15,7 @@ from tests.support.postgres import own_postgres, postgres_programs
 from tests.year.disk import small_disk
 from tests.year.living import Life
 from tests.year.outside import Outside
-from tests.year.plan import LEAD, START, Fault, Plan
+from tests.year.plan import HOUR, LEAD, START, Fault, Plan
 from tests.year.service import Service
 from tests.year.timer import Timer
 
@@ -82,6 +82,7 @@ def test_plain_scripts_repeat_the_writes_that_got_no_reply(live):
 )
 def test_the_judge_notices_what_is_switched_off(live, alteration, figure):
     plan = Plan(SEED, 0)
-    ticket = plan.of("tickets")[0]
-    plan.faults, plan.end = [Fault("version with a bug", START + LEAD, ticket)], ticket.due
+    plan.end = START + 10 * HOUR  # By then the first ticket's writes have been allowed for good.
+    ticket = plan.add("tickets", plan.end, plan.end)
+    plan.faults = [Fault("version with a bug", ticket.due - LEAD, ticket)]
     assert getattr(live(plan, "sqlite", alteration), figure)
