@@ -20,13 +20,15 @@ from runwright.alerts.unfired import find_unfired
 from runwright.clock import now
 from runwright.gate.policy import is_in_uses
 from runwright.names import python_name
-from runwright.settings.hosts import SecretGrant, split_host
+from runwright.settings.hosts import SecretGrant
 from runwright.store.tables.alerts import channels
 from runwright.store.tables.approvals import approvals
 from runwright.store.tables.operations import processes
 from runwright.store.tables.runs import runs
 from runwright.store.tables.saved import saved_runs, saved_tools, saved_versions, schedules
+from runwright.store.tables.server import identities
 from runwright.store.tables.tools import tool_calls
+from runwright.work import job_of
 
 SETTLING = timedelta(seconds=3)
 """How long an approval is left alone, in which a dialog or a prompt may open for it."""
@@ -78,6 +80,7 @@ class CauseFinder:
         return [
             *failures.values(),
             *find_unfired(connection, mine(schedules)),
+            *_unlisted(connection, mine(schedules)),
             *_questions(connection, mine(approvals)),
             *_undelivered(connection, mine(channels)),
         ]
@@ -188,6 +191,16 @@ def _misfits(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Caus
         )
 
 
+def _unlisted(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cause]:
+    """Finds the schedules of users whom the operator has taken off the list."""
+    is_dropped = _S.owner.in_(select(identities.c.owner).where(~identities.c.is_listed))
+    query = select(*_S["id", "owner", "tool"]).where(mine, is_dropped, ~_S.is_paused)
+    for row in connection.execute(query):
+        detail = "Its owner can no longer sign in, and it still fires."
+        fix = f"Stop it with `runwright --user {row.owner} schedules pause {row.id}`."
+        yield Cause(row.owner, f"owner {row.id}", "unlisted", row.tool, detail, fix, now(), row.id)
+
+
 def _failure_event(row: StoredRow) -> WebhookEvent | None:
     if row.failures < (1 if row.is_paused else FAILURES_FOR_WEBHOOK):
         return None
@@ -218,7 +231,7 @@ def _refusals(connection: Connection, mine: ColumnElement[bool]) -> dict[str, tu
     found = {}
     for row in connection.execute(query):
         grants = map(SecretGrant.parse, row.rights.get("secret", ()))
-        keys = [each.name for each in grants if is_for_host(each, row.server)]
+        keys = [each.name for each in grants if each.pattern.matches_server(row.server)]
         if row.status is None:
             command = f"`runwright login {row.server}`"
             found[row.id] = f"{row.server} needs a sign-in.", f"Sign in again: {command}."
@@ -226,12 +239,6 @@ def _refusals(connection: Connection, mine: ColumnElement[bool]) -> dict[str, tu
             fix = f"Store a new key: `runwright secrets set {keys[0] if keys else 'NAME'}`."
             found[row.id] = f"{row.server} has refused the key (HTTP 401).", fix
     return found
-
-
-def is_for_host(grant: SecretGrant, server: str) -> bool:
-    """Says whether a secret goes to the host that the record of calls names `server`."""
-    host, port = split_host(server)
-    return any(grant.pattern.matches(host, each) for each in ([port] if port else [80, 443]))
 
 
 def _questions(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cause]:
@@ -245,9 +252,8 @@ def _questions(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Ca
     )
     groups: dict[tuple[str, IncidentKind, str], list[StoredRow]] = defaultdict(list)
     for row in connection.execute(query):
-        saved = (each.removeprefix("saved:") for each in row.scopes if each.startswith("saved:"))
         kind: IncidentKind = "outcome" if row.kind == "outcome" else "approval"
-        groups[row.owner, kind, next(saved, "").partition("@")[0]].append(row)
+        groups[row.owner, kind, job_of(row.scopes)].append(row)
     for (user, kind, job), rows in groups.items():
         from runwright.gate.approvals import display
 

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, false, func, select, update
 from sqlalchemy.exc import DBAPIError
 
-from runwright.alerts.causes import CauseFinder, is_for_host
+from runwright.alerts.causes import CauseFinder
 from runwright.alerts.records import Cause, HomeStatus, Incident, JobHealth, StoredRow
 from runwright.alerts.unfired import served_by
 from runwright.clock import now
@@ -45,7 +45,7 @@ class Incidents:
     def __init__(
         self, settings: CoreSettings, db: Callable[[], Database], presence: Callable[[], Presence]
     ) -> None:
-        """The database is opened late, since one that can't be opened is an incident too."""
+        """`db` opens the database on first use, so that a failure to open it is an incident too."""
         self.finder = CauseFinder()
         self._settings = settings
         self._db = db
@@ -56,7 +56,7 @@ class Incidents:
         return (await self._look(user, is_whole=False)).incidents
 
     async def status(self, user: str) -> HomeStatus:
-        """Also gives each job's health, and tries whether the database can be written."""
+        """Returns the open incidents and each job's health. It also tries a database write."""
         return await self._look(user, is_whole=True)
 
     async def counts(self) -> Counter[str]:
@@ -69,7 +69,8 @@ class Incidents:
         query = select(*calls["server", "status", "started_at"]).where(calls.owner == user)
         query = query.order_by(calls.started_at.desc()).limit(CALLS_SEARCHED)
         rows = await self._db().read(lambda connection: connection.execute(query).all())
-        return next((row for row in rows if row.status and is_for_host(grant, row.server)), None)
+        replies = (row for row in rows if row.status)
+        return next((row for row in replies if grant.pattern.matches_server(row.server)), None)
 
     async def drop_dead_processes(self) -> None:
         query = select(processes.c.id)

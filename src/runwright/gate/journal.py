@@ -20,11 +20,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import ColumnElement, Connection, bindparam, case, delete, select
 
 from runwright.clock import now
-from runwright.errors import DatabaseDown, InvalidInput, RunwrightError
+from runwright.errors import DatabaseDown, RunwrightError, check_page_limit
 from runwright.gate.effect import Consent, Effect, Stage
 from runwright.gate.redaction import Redactor, redact_approvals
 from runwright.gate.results import (
-    OMIT_IF_NONE,
     Outcome,
     ToolResult,
     is_in_doubt,
@@ -32,7 +31,7 @@ from runwright.gate.results import (
     no_answer,
     result_for,
 )
-from runwright.json_values import JsonObject
+from runwright.json_values import OMIT_IF_NONE, FrozenModel, JsonObject
 from runwright.settings.group import MIB
 from runwright.store.database import Database, replacing_insert
 from runwright.store.durability import sync_on_commit
@@ -49,6 +48,8 @@ MOST_KEPT_READS = 32 * MIB
 NOT_KEPT = "The reply was too large to keep, so its data is missing here."
 BATCH_SECONDS = 0.02
 """How long rows gather for one transaction, which costs more than a quick call does."""
+READS_BATCH_SECONDS = 0.1
+"""How long they gather while all are of reads."""
 CLOSE_SECONDS = 5
 NO_CONSENT = Consent()
 
@@ -60,7 +61,7 @@ Shorten = Callable[[object], object]
 logger = logging.getLogger(__name__)
 
 
-class CallRecord(BaseModel, defer_build=True, frozen=True):
+class CallRecord(FrozenModel):
     """A journal entry, as the record of calls shows it to users."""
 
     server: str
@@ -92,6 +93,7 @@ class Journal:
         self.redact = redact
         self._unwritten: dict[str, JsonObject] = {}
         self._writing = asyncio.Lock()
+        self._is_urgent = asyncio.Event()
         self._writer: asyncio.Task[None] | None = None
 
     async def record(self, effect: Effect, send: Stage) -> ToolResult:
@@ -120,8 +122,7 @@ class Journal:
             self.store_later(row | _ending(outcome, started))
 
     async def latest(self, limit: int, before: datetime | None) -> list[CallRecord]:
-        if not 1 <= limit <= MAX_PAGE:
-            raise InvalidInput(f"Give a limit from 1 to {MAX_PAGE:,}.")
+        check_page_limit(limit, MAX_PAGE)
         await self._write_unwritten()
         started_at = tool_calls.c.started_at
         wanted = (tool_calls.c.owner == self.user) & tool_calls.c.repeats.is_(None)
@@ -140,6 +141,7 @@ class Journal:
     async def aclose(self) -> None:
         """Waits briefly for unwritten rows to be stored, and then gives them up."""
         if self._writer:
+            self._is_urgent.set()
             await asyncio.wait([self._writer], timeout=CLOSE_SECONDS)
             self._writer.cancel()
 
@@ -199,11 +201,17 @@ class Journal:
 
     def store_later(self, row: JsonObject) -> None:
         self._unwritten[row["id"]] = row
+        if not row["read_only"]:
+            self._is_urgent.set()
         if self._writer is None or self._writer.done():
             self._writer = asyncio.create_task(self._keep_writing())
 
     async def _keep_writing(self) -> None:
         while self._unwritten:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(READS_BATCH_SECONDS):
+                    await self._is_urgent.wait()
+            self._is_urgent.clear()
             await self._write_unwritten()
             await asyncio.sleep(BATCH_SECONDS)
 

@@ -15,10 +15,10 @@ from runwright.gate.stages import confirmation
 from runwright.json_values import JsonObject
 from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
-from runwright.saved.changes import Terms
 from runwright.saved.dry.service import ToolTests
 from runwright.saved.records import Definition
 from runwright.saved.runner import Invocation
+from runwright.saved.versions.changes import Terms
 
 SERVER = "runwright"
 PAST_RUNS = 10
@@ -36,7 +36,7 @@ class VersionQuestion:
     """What a person is shown about a model's save, and what they answer."""
 
     describe: Callable[[], Awaitable[VersionChange]]
-    """It is called only if the save needs approval, since it runs the code."""
+    """Describes the change. That runs the code, so it is done only if a person is asked."""
     rights: Rights
     change: VersionChange | None = None
     consent: Consent | None = None
@@ -92,7 +92,7 @@ async def through_gate(
             return Reply(error=str(error))
 
     async def resolve(effect: Effect, rights: Rights) -> Target:
-        """The gate calls this before it asks, and again with the answer."""
+        """Adds the change to the target. The gate calls this before it asks, and afterwards."""
         target = Target(SERVER, action, shown, send)
         if not (question and confirmation(rights, "save", target)):
             return target

@@ -11,8 +11,7 @@ from runwright.gate.approvals.display import describe_rule
 from runwright.gate.approvals.records import Rule
 from runwright.gate.policy import is_in_uses
 from runwright.rights import MOUNT, Rights
-from runwright.saved import breaks, changes, storage, uses
-from runwright.saved.drafts import Draft, Drafts, check_spelling, with_inner_uses
+from runwright.saved import storage, uses
 from runwright.saved.job import check_state_size
 from runwright.saved.job_files import formats, stored
 from runwright.saved.job_files.hiding import SecretHider, has_mark
@@ -20,6 +19,8 @@ from runwright.saved.job_files.plan import ApplyPlan, add_rule, as_rule
 from runwright.saved.job_files.records import JobChange, JobFolder, RuleEntry, ToolFiles
 from runwright.saved.job_files.schedules import FILL_IN, PRUNE, SchedulePlanner
 from runwright.saved.records import Definition, NewTool, SavedTool
+from runwright.saved.versions import breaks, changes
+from runwright.saved.versions.drafts import Draft, Drafts, check_spelling, with_inner_uses
 from runwright.settings import Settings
 from runwright.store.tables.approvals import approval_rules
 from runwright.tools.source import SAVED
@@ -215,10 +216,8 @@ class FolderPlanner:
         if tool.state is None:
             return
         since = {ids[key]: tick for key, tick in tool.state.since.items() if key in ids}
-        new, path = (
-            tool.state.model_copy(update={"since": since}),
-            self._path(tool.name + formats.STATE),
-        )
+        new = tool.state.model_copy(update={"since": since})
+        path = self._path(tool.name + formats.STATE)
         old = next((each.state for each in self.plan.stored.tools if each.name == tool.name), None)
         if old:
             ticks = {key: tick for key, tick in old.since.items() if key in since}
