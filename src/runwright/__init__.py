@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from runwright.api.blocking import Runwright
     from runwright.api.client import AsyncRunwright
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Approval",
     "AsyncRunwright",

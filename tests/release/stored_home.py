@@ -1,6 +1,7 @@
 """Writes this release's home for later releases to open: `python -m tests.release.stored_home`."""
 
 import json
+import os
 import shutil
 import sqlite3
 import sys
@@ -8,10 +9,12 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import httpx2
+
 from runwright import Runwright, __version__
 from runwright.testing import Answer, ModelServer
 from tests.release.killed_home import FACTORY, forget_this_machine
-from tests.support.server import run_cli
+from tests.support.server import run_cli, serve_http
 
 HOMES = Path(__file__).with_name("homes")
 CASE = {"id": "capital", "task": "The capital of France?", "check": "assert answer == 'Paris'"}
@@ -26,6 +29,19 @@ async def main(text: str) -> int:
     await slack.slack_post_message(channel="#a", text=f"{state['posts']}: {text}")
     return state["posts"]
 """
+ORDERS = """\
+from sandbox_py import each, job
+from sandbox_py.servers import slack
+
+async def announce(name):
+    await slack.slack_post_message(channel="#a", text=name)
+    assert name != "b"
+
+async def main() -> None:
+    "Announce each order."
+    await each(job.event.json(), announce)
+"""
+WEBHOOK_SECRET = "the-secret-of-a-stored-home"
 
 
 def model(request):
@@ -69,6 +85,25 @@ def leave_a_job_waiting(client):
     return {"schedule": schedule.schedule_id, "firing": run_id, "approval": approval.id}
 
 
+def deliver(server, schedule_id, delivery, names):
+    headers = {"Authorization": f"Bearer {WEBHOOK_SECRET}", "Idempotency-Key": delivery}
+    httpx2.post(f"{server.url}/hooks/{schedule_id}", json=names, headers=headers).raise_for_status()
+
+
+def leave_an_event_failed(client, home):
+    """Its first item is done, and its second has sent a write and then failed."""
+    client.saved.save("orders", ORDERS)
+    schedule_id = client.schedules.create("orders", webhook="token").schedule_id
+    client.schedules.set_secret(schedule_id, WEBHOOK_SECRET)
+    with serve_http(home, serve_runs=False) as server:
+        deliver(server, schedule_id, "first", ["a", "b"])
+    run_id = client.schedules.list()[0].last_run_id
+    assert client.runs.wait(run_id).status == "waiting"
+    client.approvals.approve(client.approvals.list()[0].id, always=True)
+    assert client.runs.wait(run_id).status == "failed"
+    return {"webhook": schedule_id}
+
+
 def write(destination):
     with tempfile.TemporaryDirectory() as folder, ModelServer(model) as models:
         home = Path(folder, "home")
@@ -77,6 +112,9 @@ def write(destination):
         patient = {"approval_hold": 0, "approval_ttl": 3650 * 86_400}
         with Runwright(home=home, user="dev-local", **CONFIRMING, **patient) as client:
             ids |= leave_a_job_waiting(client)
+        os.environ["POSTS_FILE"] = str(Path(folder, "posts"))
+        with Runwright(home=home, user="ada", **CONFIRMING) as client:
+            ids |= leave_an_event_failed(client, home)
         assert run_cli(home, "token", "create", "ada").returncode == 0
         forget_this_machine(f"sqlite:///{home}/runwright.db")
         destination.mkdir(parents=True)

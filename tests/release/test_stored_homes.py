@@ -7,17 +7,19 @@ import json
 import shutil
 import sqlite3
 import sys
+from functools import partial
 from pathlib import Path
 
+import anyio
 import psycopg
 import pytest
 
 from runwright import AsyncRunwright, NotFound, Runwright, __version__
 from runwright.testing import ModelServer
 from tests.release import killed_home, scheduled_home
-from tests.release.stored_home import CONFIRMING, HOMES
+from tests.release.stored_home import CONFIRMING, HOMES, ORDERS, deliver
 from tests.support.api import Api
-from tests.support.server import eventually, run_cli, serve
+from tests.support.server import eventually, run_cli, serve, serve_http
 
 SINCE_0_2 = [path for path in sorted(HOMES.iterdir()) if path.name != "0.1.0"]
 
@@ -87,6 +89,26 @@ def test_a_firing_that_waited_for_approval_goes_on(stored, home, tmp_path, monke
         assert client.runs.wait(ids["firing"], timeout=120).status == "completed"
         assert client.saved.state("announce") == {"posts": 7}
     assert posts.read_text() == "7: é\n"
+
+
+@pytest.mark.parametrize("stored", SINCE_0_2[1:], ids=lambda path: path.name)
+def test_a_failed_event_is_mended_and_repeats_nothing(stored, home, tmp_path, monkeypatch):
+    shutil.copytree(stored, home)
+    webhook = json.loads((stored / "ids.json").read_text())["webhook"]
+    monkeypatch.setenv("POSTS_FILE", str(posts := tmp_path / "posts"))
+    mended = ORDERS.replace('assert name != "b"', "")
+    with Runwright(home=home, user="ada", **CONFIRMING) as client:
+        assert any("AssertionError" in each.cause for each in client.incidents())
+        assert [each.success for each in client.saved.test("orders", mended, against=5).runs] == [
+            True
+        ]
+        client.saved.save("orders", mended, keep_rules=True)
+        with serve_http(home, env={"PYTHONPATH": str(HOMES.parents[2])}, **CONFIRMING) as server:
+            deliver(server, webhook, "first", ["a", "b"])
+            deliver(server, webhook, "second", ["a", "c"])
+            events = partial(client.schedules.events, webhook)
+            anyio.run(eventually, lambda: [each.state for each in events()] == ["done", "done"])
+    assert posts.read_text() == "c\n"
 
 
 def restore(stored, home, database_url):
