@@ -283,3 +283,13 @@ async def test_an_approval_lasts_until_its_write_may_have_been_done(make_app, ap
     clock.advance(days=8)  # That is past --approval-ttl.
     await waiting(app)
     assert len(api.writes) == 5
+
+
+async def test_a_process_that_closes_as_its_firing_ends_still_counts_it(make_app):
+    await save(reader := make_app(serve_runs=False), "bad", "def main(): 1 / 0")
+    made = await reader.schedules.create("ada", "bad", YEARLY)
+    for count in (1, 2, 3):
+        app = make_app()
+        await app.runs.wait("ada", await app.schedules.run_now("ada", made.schedule_id))
+        await app.aclose()
+        assert (await reader.schedules.get("ada", made.schedule_id)).failures == count

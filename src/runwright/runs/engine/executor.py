@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 PAUSE_AFTER_FAULT_SECONDS = 1
 PAUSE_AFTER_REFUSAL_SECONDS = 2
+ENDING_SECONDS = 2
+"""How long a process that closes waits for its ended runs to be stored and counted."""
 
 logger = logging.getLogger(__name__)
 
@@ -149,6 +151,9 @@ class Executor:
     async def aclose(self) -> None:
         """Hands unfinished runs back to the queue."""
         self._draining = True
+        ended = {attempt.run.id for attempt in self.attempts if attempt.task.done()}
+        if ending := [task for task, run_id in self._tasks.items() if run_id in ended]:
+            await asyncio.wait(ending, timeout=ENDING_SECONDS)
         unfinished = [attempt for attempt in self.attempts if not attempt.task.done()]
         for attempt in unfinished:
             self.stop(attempt)
