@@ -136,3 +136,16 @@ async def test_it_ends_cleanly_when_it_is_out_of_date(change, home, tmp_path):
         finally:
             process.kill()
     assert process.wait() == 0 and change in log.read_text().partition("Restarting, since")[2]
+
+
+async def test_a_service_that_could_not_write_its_record_tries_again(home, tmp_path):
+    (obstacle := home / "service.json.lock").mkdir(parents=True)
+    with (log := tmp_path / "log").open("w") as output:
+        command = [*RUNWRIGHT, "service", "run"]
+        with subprocess.Popen(command, env=environment(home, port=0), stderr=output) as process:
+            try:
+                await eventually(lambda: "Jobs still run" in log.read_text())
+                obstacle.rmdir()
+                await eventually(lambda: "Serving the page" in log.read_text())
+            finally:
+                process.kill()

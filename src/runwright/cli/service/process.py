@@ -37,15 +37,17 @@ async def run_service(app: App) -> None:
         logger.info("Restarting, since %s", reason)
         return
     page, url, last_problem = web_page(Site(app, is_local=True)), None, None
+    is_announced = False
     async with serving_runs(app), contextlib.AsyncExitStack() as stack:
         while reason is None:
             try:
-                if url is None:
-                    url = await stack.enter_async_context(listening(page, settings))
+                url = url or await stack.enter_async_context(listening(page, settings))
+                if not is_announced:  # That fails while the disk is full or the database is down.
                     await app.presence.announce_webhooks()
                     facts = {"user": settings.user, "version": runwright.__version__}
                     ours = record.RunningService(pid=os.getpid(), url=url, since=now(), **facts)
                     stack.enter_context(record.announcing(settings.home, ours))
+                    is_announced = True
                     logger.info("Serving the page and webhooks at %s", url, extra={"url": url})
                 record.rotate_log(settings.home)
             except (RunwrightError, OSError) as error:
