@@ -300,7 +300,9 @@ async def test_no_route_ignores_a_body(make_app):
         for path in (
             each for each in paths if not each.startswith(("/notebooks/{id}", "/runs/{id}/cont"))
         ):
-            path = path.format(name="idle", id=made.schedule_id)
+            path = path.replace(":int", "").format(
+                name="idle", id=made.schedule_id, number=1, version=1
+            )
             for kind in ("application/json", "application/x-www-form-urlencoded", "text/plain"):
                 headers = {"Content-Type": kind}
                 reply = await http.post(path, content='{"issue": 1}', headers=headers)
