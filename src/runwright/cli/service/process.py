@@ -41,7 +41,8 @@ async def run_service(app: App) -> None:
     async with serving_runs(app), contextlib.AsyncExitStack() as stack:
         while reason is None:
             try:
-                url = url or await stack.enter_async_context(listening(page, settings))
+                if url is None:
+                    url = await stack.enter_async_context(listening(page, settings))
                 if not is_announced:  # That fails while the disk is full or the database is down.
                     await app.presence.announce_webhooks()
                     facts = {"user": settings.user, "version": runwright.__version__}
