@@ -196,7 +196,7 @@ async def test_a_cancelled_task_shows_the_mail_that_was_on_its_way(tab, server, 
         await expect(tab.locator(".call summary")).to_contain_text("running")
         await tab.get_by_role("link", name="Tools").click()
         await expect(tab.locator("#calls .state")).to_have_text("no answer yet")
-        await expect(tab.locator("#servers a", has_text="slack")).to_contain_text("signed out")
+        await expect(tab.locator("#server-slack")).to_contain_text("signed out")
         await tab.get_by_role("link", name="Its run").click()
         await tab.get_by_role("button", name="Cancel the run").click()
         await expect(tab.locator(".call summary")).to_contain_text("unknown")
@@ -211,7 +211,7 @@ async def test_a_cancelled_task_shows_the_mail_that_was_on_its_way(tab, server, 
 async def test_a_server_that_hangs_leaves_the_page_usable(tab, server):
     await admit(tab, server, "hung")
     await tab.goto(f"{server.url}/tools?q=anything")
-    await expect(tab.locator("#servers a", has_text="mute")).to_contain_text("starting")
+    await expect(tab.locator("#server-mute")).to_contain_text("starting")
 
 
 async def test_a_server_shows_its_last_check_and_why_it_failed(tab, server):
@@ -219,10 +219,8 @@ async def test_a_server_shows_its_last_check_and_why_it_failed(tab, server):
     async with server.connect("shopper") as agent:
         await agent.call("code_run", code="from sandbox_py.servers import shop\nawait shop.fail()")
     await tab.goto(f"{server.url}/tools")
-    await expect(tab.locator("#servers a", has_text="shop").first).to_contain_text(
-        "checked just now"
-    )
-    await expect(tab.get_by_role("row", name="shop.fail")).to_contain_text("reported an error")
+    await expect(tab.locator("#server-shop")).to_contain_text("checked just now")
+    await expect(tab.get_by_role("row", name="shop.fail")).to_contain_text("no such order")
     await tab.locator("#servers a", has_text="broken").click()
     await expect(tab.get_by_role("alert")).to_contain_text("no-such-command")
     await expect(tab.get_by_text("No tool matches")).to_have_count(0)

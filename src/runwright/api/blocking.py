@@ -58,6 +58,8 @@ class _LoopThread:
         return value
 
     def close(self) -> None:
+        if not self._thread.is_alive():  # A forked child has its parent's client, but no thread.
+            return
         with contextlib.suppress(RuntimeError, CancelledError):  # It is closed already.
             self._portal.call(self._portal.stop, True)
         self._thread.join()
