@@ -15,7 +15,7 @@ from runwright.store.tables.alerts import outbox
 from tests.alerts.support import CHECK, fire, kinds, passes
 from tests.approvals.support import answer, call, waiting
 from tests.approvals.test_runs import suspended
-from tests.saved.support import YEARLY, ended_runs, run, save
+from tests.saved.support import YEARLY, ended_runs, run, save, settled
 from tests.support.server import eventually, run_cli
 from tests.support.services import running_mail
 
@@ -65,7 +65,8 @@ async def test_an_outage_gives_one_alert_a_daily_reminder_and_one_recovery(
     await receiver.gets(2)
     await ended_runs(app, "rates", 5)
     receiver.status.clear()
-    await passes(clock, lambda: receiver.taken["chat"][2:], minutes=5)
+    clock.set((await settled(app, schedule, 5)).retry_at)
+    await receiver.gets(3)
     assert receiver.titles() == ["rates fails", "Reminder: rates fails", "rates works again"]
 
 

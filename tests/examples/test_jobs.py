@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import subprocess
+from datetime import datetime
 from functools import partial
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
@@ -114,6 +115,11 @@ async def button_for(text, topic, clock):
 
 async def test_triage_goes_on_through_an_outage(home, mailbox, gitea, clock):
     ada, repository = Person(home, mailbox), Repository(gitea, "triage")
+
+    def skip_to_the_retry():
+        if next_run := ada.reads("status")["jobs"][0]["next_run"]:
+            clock.set(max(datetime.fromisoformat(next_run), clock.now()))
+
     with running_ntfy() as ntfy:
         topic = f"{ntfy.url}/approvals"
         ada.store(GITEA_URL=gitea.url, GITEA_TOKEN=gitea.token, RUNWRIGHT_APPROVE_VIA=topic)
@@ -132,11 +138,11 @@ async def test_triage_goes_on_through_an_outage(home, mailbox, gitea, clock):
             press = await button_for("This is filed as a question.", topic, clock)
             gitea.stop()
             press()
-            await passes(clock, lambda: ada.subjects("fail"), seconds=5)
+            await eventually(lambda: ada.subjects("fail") or skip_to_the_retry())
             status = ada.reads("status")
             assert [each["tool"] for each in status["incidents"]] == ["triage"], status
             await asyncio.to_thread(gitea.start)
-            await passes(clock, lambda: ada.subjects("again"), seconds=5)
+            await eventually(lambda: ada.subjects("again") or skip_to_the_retry())
             assert ada.reads("status")["ok"]
     for number, label in [(1, "bug"), (2, "question")]:
         assert repository.history(number) == [
