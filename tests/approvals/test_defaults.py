@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from runwright import AsyncRunwright, InvalidInput
+from runwright.gate.run_journal import RunJournal
 from tests.approvals.support import answer, call, post, source, start_plan, waiting
 from tests.saved.support import ANNOUNCE, YEARLY, save
 from tests.support.server import RUNWRIGHT, environment, eventually, run_cli, run_cli_here, serve
@@ -81,7 +82,9 @@ async def test_a_tool_that_is_said_to_only_read_counts_as_a_read(make_app, home,
 
     await save(other, "rows", source("async def main(): await call_tool('db', 'select')"))
     run = await other.runs.wait_or_cancel("ada", await other.saved.start("ada", "rows", {}))
-    journal = await other.tools.for_user("ada").gate.journal.of_runs([run.run_id], shorten=str)
+    journal = await RunJournal.load(
+        other.tools.for_user("ada").gate.journal, [run.run_id], shorten=str
+    )
     assert [(each.outcome, each.read_only) for each in journal.entries] == [("ok", True)]
 
     for user, tool, settings in [

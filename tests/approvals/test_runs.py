@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from runwright.gate.run_journal import RunJournal
 from runwright.operations.states import ACTIVE
 from runwright.runs.records import NewRun, Outcome
 from runwright.runs.replay import replayed
@@ -26,7 +27,9 @@ class RunsCode:
 
     async def execute(self, context):
         gate, stall = self.app.tools.for_user("ada").gate, self.app.settings.replay_wait
-        journal = await gate.journal.of_runs([context.run.id], shorten=str, fence=context.fence)
+        journal = await RunJournal.load(
+            gate.journal, [context.run.id], shorten=str, fence=context.fence
+        )
         async with replayed(context, gate, journal, "main", stall) as (broker, _):
             ran = await self.app.sandbox.run_plan(source(context.run.task), broker=broker)
         assert ran.success, ran.error

@@ -13,6 +13,7 @@ from sqlalchemy import create_engine, func, insert, make_url, select, text
 
 from runwright.clock import now
 from runwright.errors import Conflict
+from runwright.gate.run_journal import RunJournal
 from runwright.gate.stages import RunStep
 from runwright.store.tables.runs import runs
 from runwright.store.tables.tools import tool_calls
@@ -58,8 +59,8 @@ class Task:
     async def open(self, *run_ids, fence=None, is_new=True):
         if is_new:
             await self.app.db.write(lambda c: c.execute(insert(runs), RUN | {"id": run_ids[-1]}))
-        self.journal = await self.box.gate.journal.of_runs(
-            run_ids, shorten=lambda x: x, fence=fence
+        self.journal = await RunJournal.load(
+            self.box.gate.journal, run_ids, shorten=lambda x: x, fence=fence
         )
         return self
 
@@ -113,7 +114,7 @@ async def test_a_write_in_doubt_is_held_back_also_in_a_later_run(make_app, datab
     assert [(each.number, each.repeats) for each in task.journal.entries] == [(1, None), (2, 1)]
 
     others = task.app.tools.for_user("bob")
-    assert (await others.gate.journal.of_runs(["first"], shorten=str)).entries == []
+    assert (await RunJournal.load(others.gate.journal, ["first"], shorten=str)).entries == []
 
 
 async def test_reads_and_calls_made_at_once_are_all_sent(make_app, sent):

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from typing import TYPE_CHECKING, TypeVar
 
 from runwright.gate.effect import Effect
-from runwright.gate.journal import JournalEntry
+from runwright.gate.run_journal import JournalEntry
 
 if TYPE_CHECKING:
     from runwright.gate.approvals.records import Approval

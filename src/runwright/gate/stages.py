@@ -16,9 +16,10 @@ from runwright.errors import LimitExceeded, NotFound, RunwrightError
 from runwright.gate import policy
 from runwright.gate.carried import CarriedWrites
 from runwright.gate.effect import Confirmation, Consent, Effect, Kind, Stage, Target
-from runwright.gate.journal import Journal, RunJournal
+from runwright.gate.journal import Journal
 from runwright.gate.replay import CatchUp, Replay
 from runwright.gate.results import Denied, EarlierCall, OutcomeUnknown, Reply, ToolResult
+from runwright.gate.run_journal import RunJournal
 from runwright.gate.sends import Sends
 from runwright.json_values import canonical
 from runwright.rights import Rights

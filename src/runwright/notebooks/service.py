@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections import deque
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -20,10 +19,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from runwright import tracing
-from runwright.errors import DatabaseDown, InvalidInput, NotFound
+from runwright.errors import DatabaseDown, InvalidInput
 from runwright.notebooks import edits, history, storage
 from runwright.notebooks.checks import (
-    check_background,
     check_cell,
     check_content,
     check_id,
@@ -39,10 +37,10 @@ from runwright.notebooks.execution.requests import (
     KernelRequest,
 )
 from runwright.notebooks.execution.requests import Caller as Caller
+from runwright.notebooks.execution.run_all import RunAll, withdraw_queued
 from runwright.notebooks.execution.services import KernelRights, Services
-from runwright.notebooks.execution.session import CellOperation, NotebookSession, stopped
+from runwright.notebooks.execution.session import NotebookSession
 from runwright.notebooks.model import (
-    DEPENDENCY_FILES,
     SKIP_TAG,
     Activity,
     Author,
@@ -59,13 +57,12 @@ from runwright.notebooks.model import (
     NotebookPage,
     Replace,
     check_filename,
-    language_of,
 )
-from runwright.notebooks.parameters import inputs_by_cell, with_parameters
+from runwright.notebooks.parameters import with_parameters
 from runwright.notebooks.reserve import DiskReserve
-from runwright.notebooks.storage import ids_in_order
 from runwright.notebooks.transfer import NotebookFiles
-from runwright.operations.service import REQUEST, ActiveOperation, CutShort, Kind, Operations
+from runwright.operations.active import ActiveOperation
+from runwright.operations.service import REQUEST, Kind, Operations
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.service import Sandbox
 from runwright.settings import Settings
@@ -351,7 +348,7 @@ class Notebooks:
         """Run a cell and store its output. Cancelling this stops the cell."""
         return await self.session(user, notebook_id).start_cell(cell_id, timeout, caller).result()
 
-    async def execute_all(
+    def execute_all(
         self,
         user: str,
         notebook_id: str,
@@ -369,43 +366,9 @@ class Notebooks:
         Cells named in `background` go on until the others have run, and are given last.
         `on_start` gets each cell, how many have run before it, and how many there are.
         """
-        ids, session = (user, notebook_id), self.session(user, notebook_id)
-        session.check_timeout(timeout)  # Before a restart, so that a refused call changes nothing.
-        every = await self.cells(*ids)
-        code = [cell for cell in every if cell.filename and cell.filename not in DEPENDENCY_FILES]
-        code = [cell for cell in code if SKIP_TAG not in cell.tags]
-        check_background(background, code)
-        inputs = inputs_by_cell(code, parameters or {})
-        if restart:
-            await self.restart(*ids, caller)
-        servers: list[tuple[Cell, CellOperation]] = []
-        queued = deque(session.queue_cells([cell.id for cell in code]))
-        try:
-            for done, cell in enumerate(code):
-                if on_start:
-                    on_start(cell, done, len(code))
-                is_server = cell.filename in background
-                if is_server:  # An install must not use up the cell's head start.
-                    await self.install(*ids, [], language_of(str(cell.filename)))
-                await self._operations.refresh(queued[0])
-                given = (self._settings.max_cell_timeout, None) if is_server else (timeout, caller)
-                operation = session.start_cell(queued.popleft(), *given, inputs.get(cell.id))
-                if is_server:
-                    servers.append((cell, operation))
-                    await asyncio.wait([operation.task], timeout=self._settings.background_wait)
-                    if not operation.has_ended:
-                        continue
-                    servers.pop()
-                if output := await self._output_unless_deleted(operation):
-                    yield cell, output
-                    has_exited = output.exited and output.success
-                    if has_exited or (cell.failed(output) and not allow_errors):
-                        break
-        finally:
-            await self._end_run_all(session, queued, [operation for _, operation in servers])
-        for cell, operation in servers:
-            output = await operation.result()  # A server that had to be stopped has not failed.
-            yield cell, output.model_copy(update={"exit_code": 0}) if output.stopped else output
+        session = self.session(user, notebook_id)
+        run = RunAll(self._services, session, allow_errors, timeout, background, on_start, caller)
+        return run.outputs(restart, parameters or {})
 
     async def activity(self, user: str, notebook_id: str) -> Activity:
         """List the cells that are running or waiting to, in any process."""
@@ -444,13 +407,13 @@ class Notebooks:
 
     async def stop(self, user: str, notebook_id: str, cell_id: str) -> None:
         """Stop a cell, if it is running or waiting to."""
-        await self._withdraw_from_run_all(user, notebook_id, cell_id)
+        await withdraw_queued(self._services, user, notebook_id, cell_id)
         await self.session(user, notebook_id).ask("stop", cell_id=cell_id)
 
     async def stop_all(self, user: str, notebook_id: str) -> None:
         """Stop all cells. Those that wait go first, or each would start in turn."""
         await self.get(user, notebook_id)
-        await self._withdraw_from_run_all(user, notebook_id, None)
+        await withdraw_queued(self._services, user, notebook_id, None)
         active = await self.activity(user, notebook_id)
         for cell_id in (*active.queued, *active.running):
             await self.stop(user, notebook_id, cell_id)
@@ -504,43 +467,3 @@ class Notebooks:
                 session.run_cell(operation, request) if is_cell else session.perform(request)
             )
         return reply.model_dump_json(exclude_defaults=True)
-
-    async def _output_unless_deleted(self, operation: CellOperation) -> CellOutput | None:
-        """Wait for a cell of a run of all cells. It may have been stopped or deleted by now."""
-        try:
-            return await operation.result()
-        except CutShort:
-            return stopped()
-        except NotFound:
-            if operation.part in await self._db.read(ids_in_order, str(operation.subject)):
-                raise
-            return None
-
-    async def _end_run_all(
-        self,
-        session: NotebookSession,
-        skipped: Sequence[CellOperation],
-        servers: list[CellOperation],
-    ) -> None:
-        await self._operations.discard(*skipped)
-        with contextlib.suppress(DatabaseDown, NotFound):
-            if cell_ids := [str(operation.part) for operation in skipped]:
-                await self._db.write(state.mark_skipped, session.user, session.id, cell_ids)
-        try:
-            for operation in servers:
-                await session.ask("stop", cell_id=operation.part)
-                await operation.result()
-        finally:
-            for operation in servers:
-                operation.cancel()
-
-    async def _withdraw_from_run_all(
-        self, user: str, notebook_id: str, cell_id: str | None
-    ) -> None:
-        """Cancel one queued cell or all. The kernel owner knows of them only in their turn."""
-        running, unfinished = await self._db.read(state.work_in_progress, user, notebook_id)
-        queued = [
-            each for each in unfinished if each.kind == RUN_ALL_CELL and each.state == "queued"
-        ]
-        wanted = [each for each in queued if cell_id in (None, each.part)]
-        await self._operations.cancel(*(each for each in wanted if each.part not in running))

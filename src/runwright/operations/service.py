@@ -10,10 +10,10 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextvars import Context, ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection
@@ -23,6 +23,8 @@ from runwright.clock import now
 from runwright.concurrency import TaskSet
 from runwright.errors import DatabaseDown, LimitExceeded, NotFound, RunwrightError, Unavailable
 from runwright.operations import records
+from runwright.operations.active import ActiveOperation as ActiveOperation
+from runwright.operations.active import CutShort, failure
 from runwright.operations.records import Ending, Operation
 from runwright.operations.states import State
 from runwright.store.database import Database
@@ -54,54 +56,8 @@ class NotTaken(Exception):
     """The process to which an operation was sent ended before it took the operation."""
 
 
-class CutShort(RunwrightError):
-    """An operation was canceled or interrupted, and not by the one who waits for it."""
-
-    def __init__(self, state: State) -> None:
-        super().__init__(f"The work was {state} before it finished. Check, then try again.")
-        self.state = state
-
-
 class ReplyLost(DatabaseDown):
     """The database went down after an operation was sent, so its work may have been done."""
-
-
-@dataclass(eq=False, kw_only=True)
-class ActiveOperation(Operation, Generic[T]):
-    """An operation of this process."""
-
-    parent: "ActiveOperation[Any] | None" = None
-    """The operation whose work created it."""
-    encode: Callable[[T], str] | None = None
-    """Turns its result into the JSON that is stored."""
-    progress: Callable[[], str] | None = None
-    """Gives what it has so far, as JSON for readers in any process."""
-    on_cancel: Callable[[], object] | None = None
-    """Cancels its task. Work that must not be interrupted puts its own way to stop here."""
-    is_canceled: bool = False
-    request: str | None = None
-    """What its assignee is asked to do, as JSON."""
-    has_row: bool = False
-    storing: asyncio.Task[None] | None = None
-    """The task that is inserting its row."""
-    task: asyncio.Task[T] = field(init=False)
-
-    def cancel(self) -> None:
-        if not self.is_canceled and not self.has_ended:
-            self.is_canceled = True
-            if self.on_cancel:
-                self.on_cancel()
-
-    async def result(self) -> T:
-        """Wait for the result. Cancelling this wait cancels the operation."""
-        try:
-            if not self.task.done():
-                await asyncio.wait([self.task])
-        finally:
-            self.cancel()
-        if self.task.cancelled():
-            raise CutShort(self.state)
-        return self.task.result()
 
 
 @dataclass(frozen=True)
@@ -382,9 +338,9 @@ class Operations:
             await self._finish([operation], partial(Ending, state), state)
             raise
         except Exception as error:
-            await self._finish([operation], partial(_failure, error), "failed")
+            await self._finish([operation], partial(failure, error), "failed")
             raise
-        await self._finish([operation], partial(_success, operation, result), "completed")
+        await self._finish([operation], partial(operation.success, result), "completed")
         return result
 
     def _on_done(self, task: asyncio.Task[Any]) -> None:
@@ -458,7 +414,7 @@ class Operations:
         try:
             await self._presence.announce()
             await self._sweep()
-            rows = [_unfinished_row(each) for each in new]
+            rows = [each.unfinished_row() for each in new]
             await self._db.write(write)
         finally:
             for operation in new:
@@ -498,23 +454,3 @@ class Operations:
         for name in {each.kind for each in changed}:
             if (kind := self.kinds.get(name)) and kind.on_change:
                 kind.on_change(connection, [each for each in changed if each.kind == name], state)
-
-
-def _unfinished_row(operation: ActiveOperation[Any]) -> dict[str, Any]:
-    """Give the row to insert. If the operation has ended meanwhile, a second write says so."""
-    progress = operation.progress and operation.progress()
-    state = "running" if operation.has_ended else operation.state
-    return operation.row(state=state, request=operation.request, result=progress)
-
-
-def _success(operation: ActiveOperation[T], result: T) -> Ending:
-    try:
-        return Ending("completed", operation.encode(result) if operation.encode else None)
-    except Exception as error:
-        return _failure(error)
-
-
-def _failure(error: Exception) -> Ending:
-    """Describe an error by its nearest class in `runwright.errors`, so a sender can raise it."""
-    names = (each.__name__ for each in type(error).__mro__ if hasattr(errors, each.__name__))
-    return Ending("failed", None, errors.explain(error), next(names, None))

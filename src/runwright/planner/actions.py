@@ -9,9 +9,9 @@ from typing import Any
 
 from runwright.errors import LimitExceeded, RunwrightError
 from runwright.gate.effect import Effect, Stage
-from runwright.gate.journal import JournalEntry, RunJournal
 from runwright.gate.replay import Replay
 from runwright.gate.results import ToolResult
+from runwright.gate.run_journal import JournalEntry, RunJournal
 from runwright.json_values import JsonObject
 from runwright.planner.budget import Budget
 from runwright.planner.conversation import Conversation, notable_calls

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runwright.gate.journal import JournalEntry
+from runwright.gate.run_journal import JournalEntry
 from runwright.json_values import JsonObject
 from runwright.models.chat import Message, Prompt
 from runwright.planner.functions import definitions

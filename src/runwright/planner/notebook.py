@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import Any
 
 from runwright.errors import RunwrightError
-from runwright.gate.journal import JournalEntry
+from runwright.gate.run_journal import JournalEntry
 from runwright.notebooks.model import REQUIREMENTS, CellOutput, Display, NewCell
 from runwright.notebooks.service import Notebooks
 from runwright.planner.records import Step, TaskRecord

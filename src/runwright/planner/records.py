@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from runwright.gate.journal import JournalEntry
+from runwright.gate.run_journal import JournalEntry
 from runwright.json_values import OMIT_IF_NONE, JsonObject
 from runwright.models.accounts import Spend
 from runwright.planner.budget import Budget, BudgetUsage, Limit

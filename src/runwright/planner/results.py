@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, bindparam, select
 
 from runwright.errors import Conflict, NotFound
-from runwright.gate.journal import read_entries
+from runwright.gate.run_journal import read_entries
 from runwright.models.accounts import Spend
 from runwright.models.spending import balances, total_spend
 from runwright.operations.states import UNFINISHED

@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from runwright.concurrency import alongside
 from runwright.errors import Conflict, InvalidInput, LimitExceeded, RunwrightError, Unavailable
-from runwright.gate.journal import RunJournal
+from runwright.gate.run_journal import RunJournal
 from runwright.json_values import JsonObject
 from runwright.models.accounts import Spend
 from runwright.models.chat import ModelFailed
@@ -293,7 +293,7 @@ class Planner:
     async def _open_journal(self, context: RunContext, run_ids: list[str]) -> RunJournal:
         shorten = functools.partial(sample, limit=JOURNALED_BYTES)
         toolbox = self._tools.for_user(context.run.user)
-        return await toolbox.gate.journal.of_runs(run_ids, shorten=shorten, fence=context.fence)
+        return await RunJournal.load(toolbox.gate.journal, run_ids, shorten, context.fence)
 
     async def _open_task(
         self, context: RunContext, tasks: list[TaskRecord], notebook: TaskNotebook, setup: TaskSetup

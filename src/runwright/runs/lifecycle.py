@@ -24,7 +24,7 @@ from sqlalchemy import (
 from runwright.clock import now
 from runwright.errors import RunwrightError
 from runwright.gate.approvals.storage import IS_OPEN, withdraw, withdraw_run
-from runwright.gate.journal import close_journal
+from runwright.gate.run_journal import close_journal
 from runwright.models.ledger import open_account
 from runwright.operations.states import UNFINISHED
 from runwright.rights import Rights

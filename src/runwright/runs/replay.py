@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from runwright.errors import InvalidInput
-from runwright.gate.journal import RunJournal
+from runwright.gate.run_journal import RunJournal
 from runwright.gate.stages import Gate, RunStep
 from runwright.json_values import JsonObject, canonical
 from runwright.runs.context import RunContext

@@ -10,24 +10,22 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequen
 from datetime import datetime
 from typing import TYPE_CHECKING, Protocol, TypeVar, get_args
 
-from sqlalchemy import Connection, false, update
+from sqlalchemy import Connection
 
 from runwright import tracing
-from runwright.clock import now
 from runwright.concurrency import TaskSet
 from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
 from runwright.json_values import JsonObject
-from runwright.models.chat import utf8_size
-from runwright.models.prices import format_usd
-from runwright.models.provider import NO_KEY
 from runwright.operations.states import UNFINISHED
 from runwright.rights import ENVIRONMENT, INDIVISIBLE, PROVIDER, Rights
 from runwright.runs import lifecycle, nodes, queries, questions, waiting
 from runwright.runs.context import RunContext, RunKind
+from runwright.runs.creation import check_task, new_record
 from runwright.runs.engine.executor import Executor
 from runwright.runs.engine.queue import QueueWriter, RunQueue
 from runwright.runs.engine.routing import Offer, Role, RunRouter, best_offer
 from runwright.runs.engine.worker import UPKEEP_SECONDS, Worker
+from runwright.runs.health import check_health
 from runwright.runs.pruning import LONGEST_TERM_DAYS, Pruner
 from runwright.runs.records import (
     Artifact,
@@ -48,11 +46,8 @@ from runwright.runs.records import (
 from runwright.runs.request import KIND, RunRequest, parse_request
 from runwright.sandbox.broker import Broker
 from runwright.settings.runs import RunSettings
-from runwright.store.artifacts import can_write_copies
 from runwright.store.database import Database
 from runwright.store.presence import Presence
-from runwright.store.tables.runs import runs
-from runwright.unicode import without_surrogates
 from runwright.work import current_rights
 
 if TYPE_CHECKING:
@@ -104,6 +99,7 @@ class Runs:
         self.router = router = RunRouter(
             settings, rights, db, presence, lambda: models.provider.configured
         )
+        self._new_record = functools.partial(new_record, settings, router)
 
         async def on_end(run: Run) -> None:
             if run.spec.get("schedule_id"):
@@ -136,7 +132,7 @@ class Runs:
 
     async def prepare(self, request: RunRequest) -> NewRun:
         """Checks a multi-model request, so that a bad one is refused before anything is spent."""
-        self._check_task(request.task)
+        check_task(self._settings, request.task)
         spec = await self._multi_model.prepare(request)
         needs = (*PROVIDER, *ENVIRONMENT) if request.check else PROVIDER
         return NewRun(KIND, request.task, spec, request.mode, request.max_usd, needs=needs)
@@ -375,31 +371,7 @@ class Runs:
 
     async def health(self) -> Health:
         """Checks what runs need, and lists what is missing."""
-        settings, models = self._settings, self._models
-        problems = [] if models.provider.configured else [NO_KEY]
-        db_writable, change_nothing = True, update(runs).where(false()).values(depth=0)
-        try:
-            await self._db.write(lambda connection: connection.execute(change_nothing))
-        except Unavailable as error:
-            db_writable = False
-            problems.append(str(error))
-        reachable = models.smart_spawn is not None and await models.smart_spawn.is_reachable()
-        if models.smart_spawn and not reachable:
-            problems.append("SMART_SPAWN_API_URL doesn't answer, so models are picked locally.")
-        if not (copies_writable := can_write_copies(settings.home)):
-            problems.append("The home's artifacts folder can't be written. Check its disk.")
-        if not settings.serve_runs:
-            problems.append(
-                "This process serves no runs (RUNWRIGHT_SERVE_RUNS): they need a worker."
-            )
-        return Health(
-            openrouter_configured=models.provider.configured,
-            smart_spawn_api_reachable=reachable,
-            db_writable=db_writable,
-            artifact_storage_writable=db_writable and copies_writable,
-            worker_alive=self._worker.is_watching and settings.serve_runs,
-            problems=problems,
-        )
+        return await check_health(self._settings, self._db, self._models, self._worker.is_watching)
 
     async def drain(self, timeout: float) -> None:
         """Stops taking runs, and waits for those in progress. `aclose` queues the rest again."""
@@ -430,46 +402,6 @@ class Runs:
         from runwright.runs.modes.multi_model import MultiModel
 
         return MultiModel(self._settings, self.router.rights, self._models, self._sandbox)
-
-    def _check_task(self, task: str) -> None:
-        if not task.strip():
-            raise InvalidInput("The task is empty. Say what you want done.")
-        if utf8_size(task) > (limit := self._settings.task_limit):
-            raise LimitExceeded(
-                f"The task is larger than {limit.human_readable()} (RUNWRIGHT_TASK_LIMIT). "
-                "Shorten or split it."
-            )
-
-    def _new_record(self, user: str, new: NewRun, parent: Run | None = None) -> Run:
-        self._check_task(new.task)
-        ceiling = self._settings.max_usd_per_run
-        max_usd = ceiling if new.max_usd is None else new.max_usd
-        if not 0 <= max_usd <= ceiling:
-            raise LimitExceeded(
-                f"max_usd must be from 0 to {format_usd(ceiling)}, the ceiling that "
-                "MAX_USD_PER_RUN sets."
-            )
-        return Run(
-            id=uuid.uuid4().hex,
-            owner=user,
-            kind=new.kind,
-            mode=new.mode or new.kind,
-            status="queued",
-            task=without_surrogates(new.task),
-            spec=new.spec,
-            data={},
-            max_usd=max_usd,
-            ancestors=[*parent.ancestors, parent.id] if parent else [],
-            depth=parent.depth if parent else 0,
-            resumable=new.resumable and (parent is None or parent.resumable),
-            executor=None,
-            attempt=0,
-            seconds_left=new.timeout or self._settings.run_timeout_seconds,
-            queue=self.router.own.queue,
-            rights=new.rights or current_rights(self.router.rights),
-            needs=new.needs,
-            created_at=now(),
-        ).traced()
 
     async def _store(
         self, run: Run, *, here: bool, label: str | None = None, also: WithRun | None = None

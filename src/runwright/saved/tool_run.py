@@ -15,6 +15,7 @@ from runwright.errors import InvalidInput, LimitExceeded
 from runwright.gate.arguments import ArgumentCheck
 from runwright.gate.carried import OF_FIRING
 from runwright.gate.redaction import Redactor
+from runwright.gate.run_journal import RunJournal
 from runwright.json_values import JsonObject, check_json, text_or_json
 from runwright.network.secrets import read_secret
 from runwright.rights import ENVIRONMENT, PROVIDER, Rights
@@ -145,9 +146,8 @@ class ToolRuns:
         toolbox = self._tools.for_user(run.user)
         await toolbox.check_saved(tool.name)
         arguments = checked_arguments(self._settings, tool, spec["arguments"])
-        journal = await toolbox.gate.journal.of_runs(
-            [run.id], shorten=partial(shortened, limit=MAX_ERROR_CHARACTERS), fence=context.fence
-        )
+        shorten = partial(shortened, limit=MAX_ERROR_CHARACTERS)
+        journal = await RunJournal.load(toolbox.gate.journal, [run.id], shorten, context.fence)
         invocation = dataclasses.replace(Invocation.of(tool, arguments), keeps_files=True)
         place = (context, toolbox.gate, journal, STEP, self._settings.replay_wait)
         starts = self._runner.jobs.starts[run.id] = JobStarts()

@@ -25,8 +25,8 @@ from runwright.server.results import WireResult, refusal, refusal_message, tool_
 from runwright.server.toolset import Call
 
 if TYPE_CHECKING:
+    from runwright.operations.active import ActiveOperation
     from runwright.operations.records import Operation
-    from runwright.operations.service import ActiveOperation
 
 CALL = "call"
 FOLLOWED = "followed"

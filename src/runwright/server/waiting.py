@@ -28,8 +28,8 @@ from runwright.server.toolset import Arguments, Call, Image
 from runwright.work import WorkContext
 
 if TYPE_CHECKING:
+    from runwright.operations.active import ActiveOperation
     from runwright.operations.records import Operation
-    from runwright.operations.service import ActiveOperation
 
 Result = TypeVar("Result", bound=BaseModel)
 State = Literal["running", "waiting", "finished"]

@@ -36,7 +36,8 @@ from runwright.notebooks.execution.services import Services
 from runwright.notebooks.execution.writer import OutputWriter
 from runwright.notebooks.model import DEPENDENCY_FILES, CellOutput, Display, Inputs, language_of
 from runwright.notebooks.outputs import checked_display, checked_output, interrupted
-from runwright.operations.service import REQUEST, ActiveOperation, CutShort, NotTaken, ReplyLost
+from runwright.operations.active import ActiveOperation, CutShort
+from runwright.operations.service import REQUEST, NotTaken, ReplyLost
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.notebook.modules import Sources
 from runwright.sandbox.output import Output

@@ -13,7 +13,7 @@ from runwright.notebooks.execution.requests import KernelRequest
 from runwright.notebooks.execution.services import Services
 from runwright.notebooks.model import CellOutput, Display
 from runwright.notebooks.outputs import output_so_far
-from runwright.operations.service import ActiveOperation
+from runwright.operations.active import ActiveOperation
 from runwright.sandbox.output import Output
 
 # A cell that ends sooner than this is stored once, when it has ended.

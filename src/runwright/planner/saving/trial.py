@@ -5,8 +5,8 @@ from typing import Any
 
 from runwright.errors import NotFound
 from runwright.gate.effect import Effect, Stage
-from runwright.gate.journal import JournalEntry, RunJournal
 from runwright.gate.results import ToolResult
+from runwright.gate.run_journal import JournalEntry, RunJournal
 from runwright.json_values import canonical
 from runwright.names import python_name
 from runwright.planner.samples import sample, to_json

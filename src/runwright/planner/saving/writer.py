@@ -13,8 +13,8 @@ from packaging.utils import canonicalize_name
 
 from runwright.errors import InvalidInput, RunwrightError
 from runwright.gate.effect import Stage
-from runwright.gate.journal import RunJournal
 from runwright.gate.policy import is_in_uses
+from runwright.gate.run_journal import RunJournal
 from runwright.gate.stages import RunStep
 from runwright.names import python_name
 from runwright.planner.actions import CallBudget

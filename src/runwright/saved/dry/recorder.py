@@ -15,9 +15,9 @@ from sqlalchemy import Connection
 
 from runwright.gate.carried import NOT_SENT_AGAIN
 from runwright.gate.effect import Effect, Stage
-from runwright.gate.journal import JournalEntry
 from runwright.gate.redaction import Redactor
 from runwright.gate.results import ToolResult
+from runwright.gate.run_journal import JournalEntry
 from runwright.json_values import JsonObject
 from runwright.runs.records import Run
 from runwright.sandbox.broker import Broker, Change, ReplayMemory

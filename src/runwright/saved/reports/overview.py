@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from sqlalchemy import Connection, select
 
 from runwright.gate.approvals.display import describe_rule
-from runwright.gate.journal import read_entries
+from runwright.gate.run_journal import read_entries
 from runwright.saved import storage
 from runwright.saved.dry.recording import RecordedCall, Recording, shown_data
 from runwright.saved.records import PastRun, Schedule
