@@ -70,14 +70,19 @@ async def test_a_tool_is_run_scheduled_and_deleted_on_its_page(tab, server):
         await form.get_by_role("textbox", name=label).last.fill(text)
     await form.get_by_role("button").click()
     await expect(tab.locator("#schedules time[datetime$='T09:00:00+09:00']")).to_have_count(3)
+    state = tab.locator(".schedule .heading .state")
+    for button, then in (("Pause", "paused"), ("Resume", "scheduled")):
+        await tab.get_by_role("button", name=button).click()
+        await expect(state).to_have_text(then)
     await tab.get_by_role("button", name="Fire now").click()
     await expect(tab.locator("#status")).to_have_text("failed")
 
     await tab.goto(server.url)
     await expect(tab.locator(".incident")).to_contain_text("no copies")
     await tab.get_by_role("button", name="Resume").click()
-    await tab.get_by_role("button", name="Pause").click()
-    await tab.get_by_role("button", name="Resume").wait_for()
+    # It is tried again at once, and that failure pauses it anew.
+    await expect(tab.locator("#history .state")).to_have_text(["failed", "failed", "completed"])
+    await expect(state).to_have_text("needs resuming")
     await tab.get_by_role("link", name="Rights").click()
     await assert_usable(tab)
     await tab.goto(f"{server.url}/saved/report?version=1")
