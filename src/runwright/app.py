@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from runwright.notebooks.service import Notebooks
     from runwright.operations.service import Operations
     from runwright.planner.service import Planner
+    from runwright.rights import Rights
     from runwright.runs.context import RunKind
     from runwright.runs.pruning import Pruner
     from runwright.runs.service import Runs
@@ -71,6 +72,12 @@ class App:
         self._started = time.time()
 
     @cached_property
+    def rights(self) -> Rights:
+        from runwright.rights import Rights
+
+        return Rights.of(self.settings)
+
+    @cached_property
     def db(self) -> Database:
         from runwright.store.database import Database
 
@@ -100,16 +107,15 @@ class App:
     def sandbox(self) -> Sandbox:
         from runwright.sandbox.service import Sandbox
 
-        return Sandbox(self.settings, lambda: self.network.proxy)
+        return Sandbox(self.settings, self.rights, lambda: self.network.proxy)
 
     @cached_property
     def network(self) -> Network:
         from runwright.network.service import Network
-        from runwright.rights import Rights
 
         return Network(
             self.settings,
-            Rights.of(self.settings),
+            self.rights,
             home=self.settings.home,
             own_address=(self.settings.host, self.settings.port),
             max_body_seconds=self.settings.max_cell_timeout,
@@ -118,13 +124,12 @@ class App:
 
     @cached_property
     def tools(self) -> Tools:
-        from runwright.rights import Rights
         from runwright.sandbox.access import read_config
         from runwright.tools.service import Tools
 
         services = (self.db, self.presence, self._start_alerts, self._saved_source)
         read = partial(read_config, self.settings, self._started)
-        return Tools(self.settings, Rights.of(self.settings), *services, read, self._on_approval)
+        return Tools(self.settings, self.rights, *services, read, self._on_approval)
 
     @cached_property
     def approvals(self) -> Approvals:
@@ -164,12 +169,11 @@ class App:
     def notebooks(self) -> Notebooks:
         from runwright.notebooks.service import Notebooks
 
-        services = (self.settings, self.db, self.presence, self.operations, self.sandbox)
-        return Notebooks(*services, self.broker)
+        services = (self.db, self.presence, self.operations, self.sandbox)
+        return Notebooks(self.settings, self.rights, *services, self.broker)
 
     @cached_property
     def runs(self) -> Runs:
-        from runwright.rights import Rights
         from runwright.runs.service import Runs
 
         kinds: dict[str, Callable[[], RunKind]] = {
@@ -179,9 +183,8 @@ class App:
         }
 
         services = (self.db, self.presence, self.pruner, self.models, self.sandbox, self.broker)
-        rights = Rights.of(self.settings)
         return Runs(
-            self.settings, rights, *services, kinds, lambda: self.schedules, self._start_alerts
+            self.settings, self.rights, *services, kinds, lambda: self.schedules, self._start_alerts
         )
 
     @cached_property
@@ -209,7 +212,8 @@ class App:
     def schedules(self) -> Schedules:
         from runwright.saved.schedules.service import Schedules
 
-        return Schedules(self.settings, self.db, self.tools, self.runs, self.broker)
+        services = (self.db, self.tools, self.runs, self.broker)
+        return Schedules(self.settings, self.settings.base_url, *services)
 
     @cached_property
     def triggers(self) -> Triggers:
@@ -250,7 +254,7 @@ class App:
     def _runner(self) -> ToolRunner:
         from runwright.saved.runner import ToolRunner
 
-        services = (self.settings, self.db, self.sandbox, lambda: self.notebooks)
+        services = (self.settings, self.rights, self.db, self.sandbox, lambda: self.notebooks)
         return ToolRunner(*services, self.tools, self.presence, self.broker)
 
     @cached_property

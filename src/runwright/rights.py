@@ -16,6 +16,7 @@ from runwright.settings import Settings, flag_name
 from runwright.settings.approvals import CONFIRM_MODES
 from runwright.settings.hosts import HostPattern, SecretGrant
 from runwright.settings.models import OPENROUTER_URL
+from runwright.settings.sandbox import SandboxSettings
 
 T = TypeVar("T")
 Grant = TypeVar("Grant", HostPattern, SecretGrant)
@@ -142,22 +143,27 @@ class Rights:
     smart_spawn_api_url: str | None = _right(None, _if_equal)
 
     @classmethod
+    def of_sandbox(cls, settings: SandboxSettings) -> "Rights":
+        """The rights that the sandbox's own settings give. The others keep their defaults."""
+        given = {n: getattr(settings, n) for n in SETTINGS if n in SandboxSettings.model_fields}
+        given["mount"] = [str(Mount.parse(each).resolved()) for each in settings.mount]
+        return cls.from_json(given | {"sandbox": "none" if settings.sandbox == "none" else None})
+
+    @classmethod
     def of(cls, settings: Settings) -> "Rights":
-        given = {name: getattr(settings, name) for name in SETTINGS}
+        given = {n: getattr(settings, n) for n in SETTINGS if n not in SandboxSettings.model_fields}
         for name in ("allow_tools", "deny_tools", "read_only_tools", "confirm_tools"):
             given[name] = sorted({each.lower() for each in given[name]})
         toolkits = (each.partition("=")[0].strip().lower() for each in settings.composio_toolkits)
         is_own_config = settings.mcp_config in (None, settings.home / "mcp.json")
         given |= {
             "allow_tools": [given["allow_tools"]] if settings.allow_tools else [],
-            "mount": [str(Mount.parse(each).resolved()) for each in settings.mount],
             "composio_toolkits": list(toolkits),
             "composio_api_key": bool(settings.composio_api_key),
             "composio_base_url": settings.composio_base_url or "",
             "mcp_config": "" if is_own_config else settings.mcp_config,
-            "sandbox": "none" if settings.sandbox == "none" else None,
         }
-        return cls.from_json(given)
+        return cls.from_json(given | cls.of_sandbox(settings).to_json())
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Rights":

@@ -158,14 +158,14 @@ IN_A_CONTAINER = """
 import asyncio, json, sys, pyseccomp
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.jails import landlock
-from runwright.sandbox.service import Sandbox
+from runwright.app import App
 from runwright.settings import load_settings
 rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
 rules.add_rule(pyseccomp.NOTIFY, "acct")
 rules.load()
 landlock.kernel_abi = lambda: 4
 async def main():
-    sandbox = Sandbox(load_settings(home=sys.argv[1], sandbox="landlock"))
+    sandbox = App(load_settings(home=sys.argv[1], sandbox="landlock")).sandbox
     source = "import os; print(1); os.kill(os.getppid(), 0)"
     plan = await sandbox.run_plan(source, broker=Broker(""))
     await sandbox.aclose()

@@ -1,5 +1,6 @@
 """Runs cells straight in a sandbox, for tests that need no stored notebook."""
 
+from runwright.rights import Rights
 from runwright.sandbox.service import Sandbox
 
 
@@ -40,3 +41,6 @@ async def run_script(
 class CellSandbox(Sandbox):
     run_python = run_python
     run_script = run_script
+
+    def __init__(self, settings):
+        super().__init__(settings, Rights.of(settings))

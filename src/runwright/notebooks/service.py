@@ -63,9 +63,10 @@ from runwright.notebooks.reserve import DiskReserve
 from runwright.notebooks.transfer import NotebookFiles
 from runwright.operations.active import ActiveOperation
 from runwright.operations.service import REQUEST, Kind, Operations
+from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.service import Sandbox
-from runwright.settings import Settings
+from runwright.settings.notebooks import DocumentSettings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
 
@@ -84,7 +85,8 @@ class Notebooks:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: DocumentSettings,
+        rights: Rights,
         db: Database,
         presence: Presence,
         operations: Operations,
@@ -97,8 +99,8 @@ class Notebooks:
         self._reserve = DiskReserve(settings.home)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._operations = operations
-        rights = KernelRights(settings)
-        self._services = Services(settings, db, presence, operations, sandbox, broker_for, rights)
+        ours = KernelRights(rights)
+        self._services = Services(settings, db, presence, operations, sandbox, broker_for, ours)
         self._sessions = WeakValueDictionary[tuple[str, str], NotebookSession]()
         cells = Kind(self._serve, partial(state.on_cells_changed, settings))
         operations.kinds |= {CELL: cells, RUN_ALL_CELL: cells, REQUEST: Kind(self._serve)}

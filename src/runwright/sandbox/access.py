@@ -11,7 +11,7 @@ from pathlib import Path
 from runwright.errors import InvalidInput, Unavailable
 from runwright.nofollow import leads_through
 from runwright.rights import Rights
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 from runwright.unicode import decode
 
 GUEST_CODE = Path(__file__).resolve().parent / "guest"
@@ -54,7 +54,7 @@ class Grants:
 
 
 def grant(
-    settings: Settings,
+    settings: SandboxSettings,
     rights: Rights,
     *,
     readable: Sequence[Path],
@@ -89,13 +89,13 @@ def grant(
     )
 
 
-def operator_folders(settings: Settings, rights: Rights | None = None) -> dict[Path, bool]:
+def operator_folders(settings: SandboxSettings, rights: Rights | None = None) -> dict[Path, bool]:
     """Returns the mounts and the workdir, each with whether code may write there.
 
     They are those of `rights`, or else of this process. Raises if one is missing or lies in the
     home.
     """
-    folders = (rights or Rights.of(settings)).folders
+    folders = (rights or Rights.of_sandbox(settings)).folders
     for folder in folders:
         if not folder.exists():
             raise InvalidInput(
@@ -121,20 +121,20 @@ def _identity(folder: Path) -> tuple[int, int]:
         os.close(descriptor)
 
 
-def is_guest_writable(settings: Settings, path: Path) -> bool:
+def is_guest_writable(settings: SandboxSettings, path: Path) -> bool:
     """Whether guest code can change the file, or any link on the way to it."""
     shared = (folder for folder, may_write in operator_folders(settings).items() if may_write)
     return leads_through(path, {settings.home, *shared})
 
 
-def is_exposed(settings: Settings, config: Path) -> bool:
+def is_exposed(settings: SandboxSettings, config: Path) -> bool:
     """Whether guest code can change a config file. Guests can't reach those in the home."""
     if config.is_relative_to(settings.home):
         config = config.resolve()
     return not config.is_relative_to(settings.home) and is_guest_writable(settings, config)
 
 
-def read_config(settings: Settings, started: float, path: Path) -> str:
+def read_config(settings: SandboxSettings, started: float, path: Path) -> str:
     """Reads a file that decides which programs start, unless a guest may have changed it."""
     with path.open("rb") as file:
         text = decode(file.read())

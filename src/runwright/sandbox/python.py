@@ -19,7 +19,7 @@ from urllib.parse import unquote
 from runwright.errors import InvalidInput
 from runwright.rights import Rights
 from runwright.sandbox.access import is_guest_writable, operator_folders, program_paths
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 from runwright.work import current_rights
 
 OWN_VERSION = f"3.{sys.version_info.minor}{'t' if 't' in sys.abiflags else ''}"
@@ -50,9 +50,11 @@ class UserPython:
     """The real interpreter, which installers may run. It is None if guests can change it."""
 
 
-def find_python(settings: Settings) -> UserPython | None:
+def find_python(settings: SandboxSettings) -> UserPython | None:
     """Returns the Python that the current work may use, or None for runwright's own."""
-    if (given := settings.python) is None or current_rights(Rights.of(settings)).python is None:
+    if (given := settings.python) is None or current_rights(
+        Rights.of_sandbox(settings)
+    ).python is None:
         return None
     programs = [given / "bin" / name for name in ("python", "python3")]
     executable = next(filter(Path.is_file, [given, *programs]), None)
@@ -85,7 +87,7 @@ def find_python(settings: Settings) -> UserPython | None:
     return UserPython(executable, version[1], site_packages, readable, trusted)
 
 
-def mounted_interpreters(settings: Settings, rights: Rights) -> list[Path]:
+def mounted_interpreters(settings: SandboxSettings, rights: Rights) -> list[Path]:
     """Returns the paths that a cell needs in order to run the venvs in the operator's folders."""
     paths = []
     for folder in operator_folders(settings, rights):
@@ -98,7 +100,7 @@ def mounted_interpreters(settings: Settings, rights: Rights) -> list[Path]:
     return paths
 
 
-def _installation_paths(settings: Settings, executable: Path) -> list[Path]:
+def _installation_paths(settings: SandboxSettings, executable: Path) -> list[Path]:
     found = _interpreters(executable)
     if not any(map(_standard_library, found)):
         return []

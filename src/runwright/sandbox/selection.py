@@ -12,7 +12,7 @@ from runwright.sandbox.jails.landlock import Landlock
 from runwright.sandbox.jails.running import JailSpec, open_jail
 from runwright.sandbox.jails.seatbelt import Seatbelt
 from runwright.sandbox.protocol.process import Execution, GuestProcess
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 
 TIMEOUT_SECONDS = 30
 
@@ -25,7 +25,7 @@ def platform_jails() -> list[JailBackend]:
     return jails.get(sys.platform, [])
 
 
-async def choose_jail(settings: Settings) -> JailBackend:
+async def choose_jail(settings: SandboxSettings) -> JailBackend:
     if settings.sandbox == "none":
         return NoJail()
     problems = []
@@ -41,7 +41,7 @@ async def choose_jail(settings: Settings) -> JailBackend:
     )
 
 
-async def self_test(settings: Settings, backend: JailBackend) -> str | None:
+async def self_test(settings: SandboxSettings, backend: JailBackend) -> str | None:
     """Tries to break out of the jail. Returns the problem and its fix, or None if the jail held."""
     try:
         escapes = await _try_to_escape(
@@ -52,7 +52,7 @@ async def self_test(settings: Settings, backend: JailBackend) -> str | None:
     return f"it let guest code {' and '.join(escapes)} outside. {backend.fix}" if escapes else None
 
 
-async def _try_to_escape(settings: Settings, backend: JailBackend) -> list[str]:
+async def _try_to_escape(settings: SandboxSettings, backend: JailBackend) -> list[str]:
     jail = open_jail(settings, backend, JailSpec(""))
     process = GuestProcess(jail, {"entry": "self_test"})
     try:

@@ -33,7 +33,7 @@ from runwright.sandbox.python import UserPython, find_python, mounted_interprete
 from runwright.sandbox.repeatable import random_seed, working_folder
 from runwright.sandbox.results import PlanResult
 from runwright.sandbox.selection import choose_jail, platform_jails, self_test
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 from runwright.store.files import create_home
 from runwright.unicode import to_utf8
 from runwright.work import current_rights
@@ -48,9 +48,14 @@ class Sandbox:
     call's `stop`, or cancelling the task that awaits it, ends the code.
     """
 
-    def __init__(self, settings: Settings, proxy: Callable[[], JailProxy] | None = None) -> None:
+    def __init__(
+        self,
+        settings: SandboxSettings,
+        rights: Rights,
+        proxy: Callable[[], JailProxy] | None = None,
+    ) -> None:
         self._settings = settings
-        self._rights = Rights.of(settings)
+        self._rights = rights
         self._proxy = proxy
         self._jail_choice: asyncio.Future[JailBackend] | None = None
         self._notebooks = NotebookPool(settings)

@@ -26,7 +26,7 @@ from runwright.sandbox.output import cause_of
 from runwright.saved import storage, turns
 from runwright.saved.records import CallOutcome, Definition, Firing
 from runwright.saved.uses import item_handlers, keeps_state
-from runwright.settings import Settings
+from runwright.settings.saved import SavedSettings
 from runwright.store.database import Database, upsert
 from runwright.store.presence import Presence
 from runwright.store.tables.saved import saved_items
@@ -62,7 +62,7 @@ class Job:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: SavedSettings,
         db: Database,
         broker: Broker,
         name: str,
@@ -288,7 +288,9 @@ class DryOpener(Protocol):
 class Jobs:
     """Opens the calls of saved tools, one at a time for each tool that keeps something."""
 
-    def __init__(self, settings: Settings, db: Database, presence: Presence, tools: Tools) -> None:
+    def __init__(
+        self, settings: SavedSettings, db: Database, presence: Presence, tools: Tools
+    ) -> None:
         self._settings = settings
         self._db = db
         self._tools = tools
@@ -348,7 +350,7 @@ class Jobs:
                 raise
 
 
-def check_state_size(settings: Settings, state: JsonObject) -> None:
+def check_state_size(settings: SavedSettings, state: JsonObject) -> None:
     if len(json.dumps(state)) > (limit := settings.saved_state_limit):
         raise LimitExceeded(
             f"The tool's state is larger than {limit.human_readable()} (--saved-state-limit), so "

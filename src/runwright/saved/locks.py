@@ -12,7 +12,7 @@ from runwright.errors import InvalidInput, LimitExceeded
 from runwright.sandbox.python import UserPython, find_python
 from runwright.saved import storage
 from runwright.saved.records import Definition, Installer, PackageLock, SavedTool
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 from runwright.store.database import Database
 from runwright.work import is_dry_run
 
@@ -20,7 +20,7 @@ MAX_LOCKS = 100
 
 
 class Locks:
-    def __init__(self, settings: Settings, db: Database) -> None:
+    def __init__(self, settings: SandboxSettings, db: Database) -> None:
         self._settings = settings
         self._write = db.retrying(db.write)
 

@@ -41,7 +41,7 @@ from runwright.sandbox.results import CellOutput, PlanResult
 from runwright.sandbox.service import Sandbox
 from runwright.saved import code, uses
 from runwright.saved.records import Definition, FileSettings, Installer, PackageLock
-from runwright.settings import Settings
+from runwright.settings.notebooks import DocumentSettings
 from runwright.work import WorkContext
 
 MARK = "<!-- runwright:tool "
@@ -103,7 +103,9 @@ def with_settings(text: str, settings: FileSettings) -> str:
     return f"{_split(text)[0]}\n\n{MARK}{written} -->\n"
 
 
-def read_notebook(settings: Settings, text: str) -> tuple[Definition, FileSettings, list[str]]:
+def read_notebook(
+    settings: DocumentSettings, text: str
+) -> tuple[Definition, FileSettings, list[str]]:
     """Return a notebook's definition, its settings, and the tools and hosts that it mentions."""
     body, file_settings = _split(text)
     document = srcmd.read(settings, body)
@@ -133,14 +135,14 @@ def read_notebook(settings: Settings, text: str) -> tuple[Definition, FileSettin
     return definition, file_settings, uses.named_in("\n".join(c.content for c in cells), tree)
 
 
-def npm_packages(settings: Settings, definition: Definition) -> list[str]:
+def npm_packages(settings: DocumentSettings, definition: Definition) -> list[str]:
     """What a tool's `package.json` lists. A module has none."""
     if not definition.is_notebook:
         return []
     return _npm_packages(srcmd.read(settings, _split(definition.code)[0]))
 
 
-def python_cells(settings: Settings, definition: Definition) -> list[tuple[str, str]]:
+def python_cells(settings: DocumentSettings, definition: Definition) -> list[tuple[str, str]]:
     """Returns the file name and text of a notebook's cells, up to one that isn't plain Python."""
     cells = []
     for cell in filter(_is_python, _code_cells(srcmd.read(settings, _split(definition.code)[0]))):
@@ -158,7 +160,7 @@ class NotebookRun:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: DocumentSettings,
         sandbox: Sandbox,
         session: NotebookSession,
         text: str,

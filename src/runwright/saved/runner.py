@@ -27,8 +27,8 @@ from runwright.saved import storage, uses
 from runwright.saved.job import Job, Jobs, check_state_size
 from runwright.saved.locks import Locks
 from runwright.saved.records import CallOutcome, Definition, Firing, SavedTool
-from runwright.settings import Settings
 from runwright.settings.hosts import SecretGrant
+from runwright.settings.saved import SavedSettings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
 from runwright.tools.service import Tools
@@ -98,7 +98,8 @@ class ToolRunner:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: SavedSettings,
+        rights: Rights,
         db: Database,
         sandbox: Sandbox,
         notebooks: "Callable[[], Notebooks]",
@@ -107,7 +108,7 @@ class ToolRunner:
         broker_for: Callable[[str], Broker],
     ) -> None:
         self._settings = settings
-        self._rights = Rights.of(settings)
+        self.rights = rights
         self._db = db
         self._sandbox = sandbox
         self._notebooks = notebooks
@@ -158,8 +159,8 @@ class ToolRunner:
         """Run the code with the job's state. It raises only if none of the code has run."""
         depth = self._depth(invocation.name)
         self._check_servers(broker.user, invocation)
-        rights = invocation.narrowed(current_rights(self._rights))
-        _check_named_rights(invocation, given_rights() or self._rights, rights)
+        rights = invocation.narrowed(current_rights(self.rights))
+        _check_named_rights(invocation, given_rights() or self.rights, rights)
         assert broker.gate is not None
         log = uses.CallLog(broker.gate)
         # A tool gets nothing else of its caller's, such as a planner task's outputs.
@@ -179,7 +180,7 @@ class ToolRunner:
         settings, definition = self._settings, invocation.definition
         # The tool's files must fit one message, in base64. With --workdir they stay in place.
         room = min(settings.saved_files_limit, settings.message_limit // 2)
-        keeps_files = invocation.keeps_files and not current_rights(self._rights).workdir
+        keeps_files = invocation.keeps_files and not current_rights(self.rights).workdir
         firing = await self._firing()
         ticks = {"scheduled_at": firing.scheduled_at, "since": firing.since}
         order = {

@@ -47,7 +47,7 @@ from runwright.saved.schedules.service import Schedules, is_same_schedule
 from runwright.saved.versions import changes
 from runwright.saved.versions.changes import Terms
 from runwright.saved.versions.drafts import SHOWN_CHARACTERS, Drafts, check_spelling
-from runwright.settings import Settings
+from runwright.settings.saved import SavedSettings
 from runwright.store.database import Database
 from runwright.tools.service import Tools
 from runwright.tools.source import SAVED
@@ -61,7 +61,7 @@ class SavedTools:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: SavedSettings,
         db: Database,
         tools: Tools,
         runs: Runs,

@@ -30,7 +30,7 @@ from runwright.saved.job import ITEMS_FAILED, JobStarts
 from runwright.saved.records import FILE, KIND, LOGS, CallOutcome, SavedTool, Trigger
 from runwright.saved.retries import FailureLog
 from runwright.saved.runner import Invocation, ToolRunner
-from runwright.settings import Settings
+from runwright.settings.saved import SavedSettings
 from runwright.store.artifacts import BINARY_FILE, TEXT_FILE, put_artifact
 from runwright.store.database import Database
 from runwright.store.tables.saved import saved_runs
@@ -47,7 +47,9 @@ INSTALL_SECONDS = 900
 _LINK = insert(saved_runs)
 
 
-def checked_arguments(settings: Settings, tool: SavedTool, arguments: JsonObject) -> JsonObject:
+def checked_arguments(
+    settings: SavedSettings, tool: SavedTool, arguments: JsonObject
+) -> JsonObject:
     check_json(arguments)
     if len(json.dumps(arguments)) > (limit := settings.task_limit):
         raise LimitExceeded(
@@ -72,7 +74,7 @@ def needs_of(tool: SavedTool, rights: Rights) -> list[str]:
 
 
 def new_run(
-    settings: Settings,
+    settings: SavedSettings,
     user: str,
     tool: SavedTool,
     arguments: JsonObject,
@@ -104,9 +106,11 @@ def new_run(
 class ToolRuns:
     """Executes the runs of the kind `tool`."""
 
-    def __init__(self, settings: Settings, db: Database, tools: Tools, runner: ToolRunner) -> None:
+    def __init__(
+        self, settings: SavedSettings, db: Database, tools: Tools, runner: ToolRunner
+    ) -> None:
         self._settings = settings
-        self._rights = Rights.of(settings)
+        self._rights = runner.rights
         self._read = db.retrying(db.look_up)
         self._tools = tools
         self._runner = runner

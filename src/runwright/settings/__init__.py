@@ -32,9 +32,7 @@ from runwright.settings.web import WebSettings
 
 
 class Settings(
-    DocumentSettings,
     SignInSettings,
-    WebSettings,
     ServerSettings,
     AlertSettings,
     EvalSettings,
@@ -45,6 +43,8 @@ class Settings(
     GateSettings,
     ApprovalSettings,
     ToolSettings,
+    DocumentSettings,
+    WebSettings,
     NotebookSettings,
     NetworkSettings,
     SandboxSettings,

@@ -25,7 +25,6 @@ class NotebookSettings(SettingsGroup):
     background_wait: float = Field(
         2, ge=0, description="Seconds that `run --background` gives a cell before the next starts."
     )
-    install_timeout: float = Field(600, gt=0, description="Seconds for one install of packages.")
 
 
 class DocumentSettings(WebSettings, NotebookSettings, SandboxSettings):

@@ -3,13 +3,12 @@
 from pydantic import ByteSize, Field
 
 from runwright.settings.approvals import GateSettings
-from runwright.settings.core import CoreSettings
 from runwright.settings.group import MIB
 from runwright.settings.models import MAX_USD, ModelSettings
 from runwright.settings.sandbox import SandboxSettings
 
 
-class RunSettings(ModelSettings, GateSettings, SandboxSettings, CoreSettings):
+class RunSettings(ModelSettings, GateSettings, SandboxSettings):
     max_usd_per_run: float = Field(
         5,
         ge=0,

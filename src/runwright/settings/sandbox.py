@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ByteSize, Field
 
-from runwright.settings.group import GIB, MIB, AnyCase, CommaList, SettingsGroup, UserPath
+from runwright.settings.core import CoreSettings
+from runwright.settings.group import GIB, MIB, AnyCase, CommaList, UserPath
 from runwright.settings.machine import total_memory
 
 JailName = Literal["auto", "bubblewrap", "landlock", "seatbelt", "none"]
@@ -17,7 +18,7 @@ def _absolute(path: Path) -> Path:
     return Path(os.path.abspath(path.expanduser()))
 
 
-class SandboxSettings(SettingsGroup):
+class SandboxSettings(CoreSettings):
     sandbox: Annotated[JailName, AnyCase] = Field(
         "auto", description="The jail. auto takes the first that passes its self-test."
     )
@@ -41,6 +42,7 @@ class SandboxSettings(SettingsGroup):
 
     cell_timeout: float = Field(30, gt=0, description="Seconds for a cell or plan.")
     max_cell_timeout: float = Field(3600, gt=0, description="Most seconds a call may ask for.")
+    install_timeout: float = Field(600, gt=0, description="Seconds for one install of packages.")
     memory_limit: ByteSize = Field(
         default_factory=lambda: ByteSize(max(2 * GIB, total_memory() // 2)),
         ge=128 * MIB,

@@ -1,12 +1,15 @@
-"""Limits of saved tools and schedules."""
+"""Limits of saved tools and schedules. A saved tool may be a notebook, and is called in a run."""
 
 from pydantic import ByteSize, Field
 
-from runwright.settings.group import MIB, SettingsGroup
+from runwright.settings.group import MIB
 from runwright.settings.models import MAX_USD
+from runwright.settings.notebooks import DocumentSettings
+from runwright.settings.runs import RunSettings
 
 
-class SavedSettings(SettingsGroup):
+# With some caches, mypy finds a clash between names that pydantic's plugin has added to the bases.
+class SavedSettings(RunSettings, DocumentSettings):  # type: ignore[misc, unused-ignore]
     list_saved_tools: bool = Field(
         False, description="Also offer each saved tool as an MCP tool, named saved_NAME."
     )

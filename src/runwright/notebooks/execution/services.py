@@ -10,7 +10,7 @@ from runwright.operations.service import Operations
 from runwright.rights import Rights
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.service import Sandbox
-from runwright.settings import Settings
+from runwright.settings.notebooks import DocumentSettings
 from runwright.store.database import Database
 from runwright.store.presence import Presence
 
@@ -21,8 +21,8 @@ class KernelRights:
     A caller's rights come as JSON. None stands for a person on the page, who may use any kernel.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._ours = Rights.of(settings)
+    def __init__(self, ours: Rights) -> None:
+        self._ours = ours
         self.stored: JsonObject = self._ours.to_json()
 
     def differences(self, theirs: JsonObject) -> list[str]:
@@ -55,7 +55,7 @@ class KernelRights:
 
 @dataclass(frozen=True)
 class Services:
-    settings: Settings
+    settings: DocumentSettings
     db: Database
     presence: Presence
     operations: Operations

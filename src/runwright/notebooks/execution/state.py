@@ -8,15 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    ScalarSelect,
-    bindparam,
-    func,
-    select,
-    update,
-)
+from sqlalchemy import ColumnElement, Connection, ScalarSelect, bindparam, func, select, update
 
 from runwright.clock import now
 from runwright.errors import NotFound
@@ -36,7 +28,7 @@ from runwright.notebooks.storage import ids_in_order
 from runwright.operations import records
 from runwright.operations.records import Operation
 from runwright.operations.states import State
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 from runwright.store.notifications import notify
 from runwright.store.tables.notebooks import AnyRow, cells, notebooks, outputs
 from runwright.store.tables.operations import operations
@@ -142,7 +134,7 @@ def _owned_by(notebook_id: str, kernel_owner: str | None) -> ColumnElement[bool]
 
 def store_output(
     connection: Connection,
-    settings: Settings,
+    settings: SandboxSettings,
     process: str,
     request: KernelRequest,
     output: CellOutput | None,
@@ -219,7 +211,10 @@ def read_activity(connection: Connection, user: str, notebook_id: str) -> Activi
 
 
 def on_cells_changed(
-    settings: Settings, connection: Connection, changed: Sequence[Operation], ending: State | None
+    settings: SandboxSettings,
+    connection: Connection,
+    changed: Sequence[Operation],
+    ending: State | None,
 ) -> None:
     """Bring outputs in line with cell operations that have been stored, or have ended.
 
@@ -261,7 +256,11 @@ def _mark(
 
 
 def interrupt(
-    connection: Connection, settings: Settings, user: str, notebook_id: str, ended: dict[str, str]
+    connection: Connection,
+    settings: SandboxSettings,
+    user: str,
+    notebook_id: str,
+    ended: dict[str, str],
 ) -> None:
     """Close the outputs of those `running_cells` whose end will never be stored."""
     notebook = storage.touch(connection, user, notebook_id)
@@ -274,7 +273,7 @@ def interrupt(
 
 def store_refusal(
     connection: Connection,
-    settings: Settings,
+    settings: SandboxSettings,
     user: str,
     request: KernelRequest,
     output: CellOutput,
@@ -290,7 +289,7 @@ def store_refusal(
 
 def _set_output(
     connection: Connection,
-    settings: Settings,
+    settings: SandboxSettings,
     notebook: AnyRow,
     cell_id: str,
     output: CellOutput | None,

@@ -28,7 +28,7 @@ from runwright.sandbox.environment import (
 from runwright.sandbox.jails import Confinement, JailBackend
 from runwright.sandbox.jails.scratch import Scratch
 from runwright.sandbox.proxy import PYTHON_CLIENTS, JailProxy, ProxyPort, prepare_clients
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 
 CLOSING_TIMEOUT_SECONDS = 15
 WATCH_AFTER_SECONDS = 0.02
@@ -61,7 +61,7 @@ class JailSpec:
     proxy: Callable[[], JailProxy] | None = None
     """Returns the HTTP proxy. It is called only if this jail can use one."""
     rights: Rights | None = None
-    """With None, the jail gets all the rights of this process."""
+    """With None, the jail gets all that the sandbox's settings give."""
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,10 @@ class Exit:
 
 
 class RunningJail:
-    def __init__(self, settings: Settings, backend: JailBackend, spec: JailSpec) -> None:
+    def __init__(self, settings: SandboxSettings, backend: JailBackend, spec: JailSpec) -> None:
         self.settings = settings
         self.spec = spec
-        self.rights = spec.rights or Rights.of(settings)
+        self.rights = spec.rights or Rights.of_sandbox(settings)
         self.backend_name = backend.name
         self.alive = True
         self._loop = asyncio.get_running_loop()
@@ -313,7 +313,7 @@ def _network(
     return "proxy" if spec.proxy and confinement.has_own_loopback else "pairs"
 
 
-def open_jail(settings: Settings, backend: JailBackend, spec: JailSpec) -> RunningJail:
+def open_jail(settings: SandboxSettings, backend: JailBackend, spec: JailSpec) -> RunningJail:
     try:
         return RunningJail(settings, backend, spec)
     except OSError as error:

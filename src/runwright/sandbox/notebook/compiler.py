@@ -12,7 +12,7 @@ from runwright.sandbox.jails import JailBackend
 from runwright.sandbox.jails.running import JailSpec, RunningJail, open_jail
 from runwright.sandbox.node import NodeInstall
 from runwright.sandbox.protocol.process import Execution, GuestProcess
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 
 ESBUILD = "esbuild@0.28.2"
 TIMEOUT_SECONDS = 60
@@ -23,7 +23,7 @@ class CompileError(Exception):
 
 
 class Compiler:
-    def __init__(self, settings: Settings, backend: JailBackend) -> None:
+    def __init__(self, settings: SandboxSettings, backend: JailBackend) -> None:
         self._settings = settings
         self._backend = backend
         self._lock = asyncio.Lock()

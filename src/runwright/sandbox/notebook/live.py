@@ -15,7 +15,7 @@ from runwright.sandbox.notebook.kernel import Kernel
 from runwright.sandbox.notebook.scripts import Scripts
 from runwright.sandbox.protocol.process import Execution
 from runwright.sandbox.python import OWN_VERSION, UserPython
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 from runwright.work import innermost
 
 PLOTS_AS_IMAGES = {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
@@ -59,7 +59,7 @@ class Workspace:
 class LiveNotebook:
     def __init__(
         self,
-        settings: Settings,
+        settings: SandboxSettings,
         backend: JailBackend,
         workspace: Workspace,
         spec: JailSpec,

@@ -30,7 +30,7 @@ from runwright.sandbox.node import find_node
 from runwright.sandbox.package_names import node_package, python_requirement
 from runwright.sandbox.packages import pip_settings
 from runwright.sandbox.python import UserPython
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 from runwright.work import current_rights
 
 REGISTRY_ONLY = [
@@ -51,7 +51,7 @@ URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]+@")
 
 
 async def install_python(
-    settings: Settings,
+    settings: SandboxSettings,
     requirements: list[str],
     target: Path,
     python: UserPython | None = None,
@@ -94,7 +94,7 @@ async def install_python(
     return await asyncio.to_thread(_python_versions, target, names)
 
 
-async def install_node(settings: Settings, packages: list[str], root: Path) -> list[str]:
+async def install_node(settings: SandboxSettings, packages: list[str], root: Path) -> list[str]:
     """Install into `root/node_modules`, and remove all else. Gives `name@version` for each one.
 
     Guests must not be able to write `root`: npm reads its `package.json`.
@@ -109,7 +109,11 @@ async def install_node(settings: Settings, packages: list[str], root: Path) -> l
 
 
 async def run_uv(
-    settings: Settings, python: UserPython | None, verb: str, arguments: list[str], stdin: str
+    settings: SandboxSettings,
+    python: UserPython | None,
+    verb: str,
+    arguments: list[str],
+    stdin: str,
 ) -> None:
     """Runs a command of `uv pip` for that Python, on the operator's indexes."""
     command = [find_uv_bin(), "pip", verb, "--quiet", "--color=never"]
@@ -124,13 +128,13 @@ async def run_uv(
     await _run(settings, [*command, *options, *arguments], ROOT, environment, stdin)
 
 
-async def run_npm(settings: Settings, root: Path, arguments: list[str]) -> None:
+async def run_npm(settings: SandboxSettings, root: Path, arguments: list[str]) -> None:
     """Runs `npm install` or `npm ci` in the project at `root`, on the operator's registry."""
     flags = [] if _may_build(settings) else REGISTRY_ONLY
     await _npm_install(settings, await strict_npm(settings), root, [*flags, *arguments])
 
 
-async def strict_npm(settings: Settings) -> Path:
+async def strict_npm(settings: SandboxSettings) -> Path:
     """The user's npm, or a newer one if that can't keep to the registry.
 
     An older npm lets a registry's package name a URL or a file of this machine as a dependency.
@@ -154,7 +158,9 @@ async def strict_npm(settings: Settings) -> Path:
     return program
 
 
-async def _npm_install(settings: Settings, npm: Path, root: Path, arguments: list[str]) -> None:
+async def _npm_install(
+    settings: SandboxSettings, npm: Path, root: Path, arguments: list[str]
+) -> None:
     draft = root / ".npm.draft"
     draft.mkdir(parents=True, exist_ok=True)
     command = [str(npm), "--prefix", str(draft), "--loglevel=error", "--no-color"]
@@ -184,7 +190,7 @@ def _keep_listed(names: set[str], root: Path) -> None:
             draft.replace(file)
 
 
-def _npm_env(settings: Settings) -> dict[str, str]:
+def _npm_env(settings: SandboxSettings) -> dict[str, str]:
     search_path = [str(find_node(settings).executable.parent), os.environ.get("PATH", os.defpath)]
     return {
         "NODE_EXTRA_CA_CERTS": ssl.get_default_verify_paths().cafile or "",
@@ -229,7 +235,7 @@ def _node_version(root: Path, name: str) -> str:
 
 
 async def _run(
-    settings: Settings, command: list[str], cwd: Path, env: dict[str, str], stdin: str = ""
+    settings: SandboxSettings, command: list[str], cwd: Path, env: dict[str, str], stdin: str = ""
 ) -> str:
     installer = Path(command[0]).name
     async with guarded_group() as group:
@@ -273,8 +279,8 @@ async def _run(
     return output.decode(errors="replace")
 
 
-def _may_build(settings: Settings) -> bool:
-    return current_rights(Rights.of(settings)).allow_build_scripts
+def _may_build(settings: SandboxSettings) -> bool:
+    return current_rights(Rights.of_sandbox(settings)).allow_build_scripts
 
 
 @asynccontextmanager

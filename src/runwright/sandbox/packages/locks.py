@@ -11,7 +11,7 @@ from runwright.json_values import JsonObject
 from runwright.sandbox.package_names import node_package, python_requirement
 from runwright.sandbox.packages import install
 from runwright.sandbox.python import UserPython
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 
 NpmLock = JsonObject
 """The content of a `package-lock.json`."""
@@ -30,7 +30,7 @@ NPM_SECTIONS = ("dependencies", "optionalDependencies", "peerDependencies")
 
 
 async def lock_python(
-    settings: Settings,
+    settings: SandboxSettings,
     requirements: Sequence[str],
     python: UserPython | None,
     preferred: Sequence[str],
@@ -48,7 +48,9 @@ async def lock_python(
         return sorted(PIN.findall(output.read_text("utf-8")))
 
 
-async def lock_node(settings: Settings, packages: Sequence[str], preferred: NpmLock) -> NpmLock:
+async def lock_node(
+    settings: SandboxSettings, packages: Sequence[str], preferred: NpmLock
+) -> NpmLock:
     """Returns npm's lock for the packages, without URLs. It keeps `preferred` where that fits."""
     ranges = {each.name: each.range or "*" for each in map(node_package, packages)}
     with tempfile.TemporaryDirectory() as folder:
@@ -63,7 +65,7 @@ async def lock_node(settings: Settings, packages: Sequence[str], preferred: NpmL
     return lock
 
 
-async def install_node_lock(settings: Settings, lock: NpmLock, root: Path) -> None:
+async def install_node_lock(settings: SandboxSettings, lock: NpmLock, root: Path) -> None:
     """Installs exactly what is locked into `root/node_modules`."""
     _write_project(root, lock["packages"][""]["dependencies"], lock)
     await install.run_npm(settings, root, ["ci"])

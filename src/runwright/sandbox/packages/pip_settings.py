@@ -13,7 +13,7 @@ from pathlib import Path
 from runwright.errors import Unavailable
 from runwright.sandbox.access import is_guest_writable
 from runwright.sandbox.python import UserPython
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 from runwright.unicode import decode
 
 UV_VARIABLES = {
@@ -29,7 +29,9 @@ TRUE = ("1", "y", "yes", "t", "true", "on")
 MACOS_FOLDER = "Library/Application Support"
 
 
-def for_uv(settings: Settings, python: UserPython | None) -> tuple[list[str], dict[str, str]]:
+def for_uv(
+    settings: SandboxSettings, python: UserPython | None
+) -> tuple[list[str], dict[str, str]]:
     """Returns pip's settings as uv's options and variables. This function blocks."""
     found: dict[str, str] = {}
     sections = [_read(settings, file) for file in _pip_files(python) if os.path.isfile(file)]
@@ -69,7 +71,7 @@ def _pip_files(python: UserPython | None) -> list[Path]:
     return [*(folder / "pip.conf" for folder in folders), Path(named).absolute()]
 
 
-def _read(settings: Settings, file: Path) -> dict[str, dict[str, str]]:
+def _read(settings: SandboxSettings, file: Path) -> dict[str, dict[str, str]]:
     """Returns a file's options by section. Errors quote none of it, as it may hold a password."""
     if is_guest_writable(settings, file):
         raise Unavailable(

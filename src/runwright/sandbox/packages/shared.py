@@ -14,14 +14,14 @@ from packaging.version import Version
 from runwright.errors import InvalidInput, Unavailable
 from runwright.sandbox.packages.install import install_python
 from runwright.sandbox.python import OWN_VERSION, UserPython
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 
 # A kernel imports these packages. Each key is the folder's name in site-packages.
 KERNEL_NEEDS = {"IPython": "ipython>=8.18,<10", "cloudpickle": "cloudpickle>=3", "comm": "comm"}
 
 
 async def install_shared(
-    settings: Settings,
+    settings: SandboxSettings,
     wanted: Sequence[str],
     python: UserPython | None,
     purpose: str,
@@ -53,14 +53,14 @@ async def install_shared(
 
 
 def installed_pins(
-    settings: Settings, wanted: Sequence[str], python: UserPython | None
+    settings: SandboxSettings, wanted: Sequence[str], python: UserPython | None
 ) -> list[str]:
     """Returns `name==version` for each package that an unpinned install of `wanted` has cached."""
     found = distributions(path=[str(_folder(settings, wanted, python))])
     return sorted(f"{canonicalize_name(each.name)}=={Version(each.version)}" for each in found)
 
 
-async def install_kernel_needs(settings: Settings, python: UserPython) -> list[Path]:
+async def install_kernel_needs(settings: SandboxSettings, python: UserPython) -> list[Path]:
     """Installs the kernel's packages that the user's Python lacks, in the cache and not in it."""
     missing = [
         requirement
@@ -83,7 +83,7 @@ def top_level_modules(wanted: Sequence[str], folders: Sequence[Path]) -> list[st
     return sorted(name for name in modules if name.isidentifier())
 
 
-def _folder(settings: Settings, wanted: Sequence[str], python: UserPython | None) -> Path:
+def _folder(settings: SandboxSettings, wanted: Sequence[str], python: UserPython | None) -> Path:
     runs_on = (python.version, str(python.executable)) if python else OWN_VERSION
     key = hashlib.sha256(repr((runs_on, sorted(wanted))).encode()).hexdigest()[:16]
     return settings.cache_dir / "packages" / key

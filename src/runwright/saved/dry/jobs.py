@@ -16,7 +16,7 @@ from runwright.saved import storage
 from runwright.saved.job import Job, JobStarts
 from runwright.saved.records import CallOutcome, Definition, Firing
 from runwright.saved.uses import keeps_state
-from runwright.settings import Settings
+from runwright.settings.saved import SavedSettings
 from runwright.store.database import Database
 
 DRY_TURN = "dry"
@@ -56,7 +56,7 @@ class DryJobs:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: SavedSettings,
         db: Database,
         gate: Gate,
         past: JobStarts | None,

@@ -28,7 +28,7 @@ from runwright.saved.dry.stand_ins import stand_in
 from runwright.saved.job import JobStarts
 from runwright.saved.records import CallOutcome, Firing
 from runwright.saved.runner import SCOPE, Invocation, ToolRunner
-from runwright.settings import Settings
+from runwright.settings.saved import SavedSettings
 from runwright.store.database import Database
 from runwright.tools.service import Tools
 from runwright.work import WorkContext, current_rights
@@ -46,7 +46,7 @@ NO_NETWORK = re.compile(
 
 @dataclass(frozen=True)
 class DryServices:
-    settings: Settings
+    settings: SavedSettings
     db: Database
     tools: Tools
     runs: Runs

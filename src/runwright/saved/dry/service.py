@@ -48,7 +48,7 @@ class ToolTests:
                 "With --sandbox none, nothing can keep code from writing, so there are no dry "
                 "runs. Use a sandbox, or save the tool and call it."
             )
-        rights = given_rights() or Rights.of(self._services.settings)
+        rights = given_rights() or self._services.runner.rights
         with WorkContext(rights=dataclasses.replace(rights, dry_run=True)).entered():
             yield
 
@@ -85,7 +85,7 @@ class ToolTests:
         notes = await self._services.db.read(_untried_events, schedule_id)
         tool, stored = invocation.definition.unsaved(name), json.loads(row.arguments)
         arguments = tool_run.checked_arguments(settings, tool, stored)
-        given, ours = Rights.from_json(row.rights), current_rights(Rights.of(settings))
+        given, ours = Rights.from_json(row.rights), current_rights(self._services.runner.rights)
         with WorkContext(rights=given & ours).entered():
             invocation = dataclasses.replace(invocation, arguments=arguments)
             result, _ = await self.dry_run(user, invocation, firing, job)

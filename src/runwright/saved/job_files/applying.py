@@ -21,14 +21,14 @@ from runwright.saved.job_files.schedules import FILL_IN, PRUNE, SchedulePlanner
 from runwright.saved.records import Definition, NewTool, SavedTool
 from runwright.saved.versions import breaks, changes
 from runwright.saved.versions.drafts import Draft, Drafts, check_spelling, with_inner_uses
-from runwright.settings import Settings
+from runwright.settings.saved import SavedSettings
 from runwright.store.tables.approvals import approval_rules
 from runwright.tools.source import SAVED
 
 
 @dataclass
 class FolderPlanner:
-    settings: Settings
+    settings: SavedSettings
     rights: Rights
     drafts: Drafts
     hider: SecretHider

@@ -13,13 +13,14 @@ from sqlalchemy import Connection
 
 from runwright.errors import Conflict, InvalidInput
 from runwright.json_values import canonical
+from runwright.rights import Rights
 from runwright.saved import code, notebook, storage
 from runwright.saved.job_files import formats
 from runwright.saved.job_files.hiding import SecretHider, has_mark
 from runwright.saved.job_files.records import Exported, LockFile, RulesFile, ToolFiles
 from runwright.saved.job_files.stored import read_jobs
 from runwright.saved.records import FileSettings, SavedTool
-from runwright.settings import Settings
+from runwright.settings.saved import SavedSettings
 from runwright.unicode import to_utf8
 
 USE_FORCE = "Nothing was written. To export all the same, add --force (force=True)."
@@ -55,7 +56,8 @@ class FolderExport:
     """One export. It checks every file before it writes the first."""
 
     connection: Connection
-    settings: Settings
+    settings: SavedSettings
+    rights: Rights
     user: str
     folder: Path
     force: bool
@@ -66,7 +68,7 @@ class FolderExport:
 
     def run(self, *, with_state: bool, prune: bool) -> Exported:
         jobs = read_jobs(self.connection, self.user, with_state)
-        hider = SecretHider(self.connection, self.settings, self.user)
+        hider = SecretHider(self.connection, self.settings.home, self.rights, self.user)
         names = [tool.name for tool in jobs.tools]
         by_spelling = {name.lower(): name for name in names}
         if twin := next((name for name in names if by_spelling[name.lower()] != name), None):

@@ -23,9 +23,9 @@ from runwright.saved.job_files.records import (
     ToolFiles,
 )
 from runwright.saved.records import PackageLock
-from runwright.settings import Settings
 from runwright.settings.file import PASTED
 from runwright.settings.group import MIB
+from runwright.settings.saved import SavedSettings
 from runwright.unicode import decode, with_lf
 
 TOOLS, RULES = "tools", "rules.toml"
@@ -43,7 +43,7 @@ def is_job_folder(folder: Path) -> bool:
     return (folder / TOOLS).is_dir() or (folder / RULES).is_file()
 
 
-def read_folder(settings: Settings, folder: Path, *, with_state: bool) -> JobFolder:
+def read_folder(settings: SavedSettings, folder: Path, *, with_state: bool) -> JobFolder:
     if not is_job_folder(folder):
         hint = f"Did you mean {folder.parent}?" if folder.name == TOOLS else ""
         raise InvalidInput(
@@ -149,7 +149,7 @@ def _as_table(values: Any) -> Any:
 
 
 def _read_tool(
-    settings: Settings, name: str, files: dict[str, Path], with_state: bool
+    settings: SavedSettings, name: str, files: dict[str, Path], with_state: bool
 ) -> ToolFiles:
     sources = [files[ending] for ending in CODE if ending in files]
     if not sources:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from sqlalchemy import Connection, select
@@ -14,8 +15,8 @@ from runwright.gate.redaction import (
     Redactor,
 )
 from runwright.gate.results import ToolResult
+from runwright.rights import Rights
 from runwright.saved.job_files.records import RuleEntry, ScheduleEntry, StateFile
-from runwright.settings import Settings
 from runwright.settings.hosts import PLACEHOLDER_PREFIX, SecretGrant
 from runwright.settings.secrets import lookup, stored_secrets
 from runwright.store.tables.saved import schedules
@@ -36,10 +37,10 @@ _KEY_IN_URL = re.compile(
 class SecretHider:
     """Finds secrets by the values that this process knows, and by the names beside them."""
 
-    def __init__(self, connection: Connection, settings: Settings, user: str) -> None:
-        granted = (SecretGrant.parse(each).name for each in settings.secret)
-        names = {*settings.pass_env, *granted, *stored_secrets(settings.home)}
-        values = [lookup(settings.home, name) for name in names]
+    def __init__(self, connection: Connection, home: Path, rights: Rights, user: str) -> None:
+        granted = (SecretGrant.parse(each).name for each in rights.secret)
+        names = {*rights.pass_env, *granted, *stored_secrets(home)}
+        values = [lookup(home, name) for name in names]
         values += connection.scalars(select(schedules.c.secret).filter_by(owner=user))
         self._values = [each for each in values if each and len(each) >= SHORTEST_VARIABLE]
         self._redact = Redactor(())

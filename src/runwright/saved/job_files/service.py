@@ -18,7 +18,7 @@ from runwright.saved.job_files.records import Exported
 from runwright.saved.job_files.schedules import SchedulePlanner
 from runwright.saved.schedules.service import Schedules
 from runwright.saved.versions.drafts import Drafts
-from runwright.settings import Settings
+from runwright.settings.saved import SavedSettings
 from runwright.store.database import Database
 from runwright.store.tables.saved import schedules
 
@@ -27,7 +27,12 @@ class JobFiles:
     """Exports and applies folders of jobs. Only a person does that, so it needs no approval."""
 
     def __init__(
-        self, settings: Settings, db: Database, runs: Runs, drafts: Drafts, schedules: Schedules
+        self,
+        settings: SavedSettings,
+        db: Database,
+        runs: Runs,
+        drafts: Drafts,
+        schedules: Schedules,
     ) -> None:
         self._settings = settings
         self._db = db
@@ -38,8 +43,10 @@ class JobFiles:
     async def export(
         self, user: str, folder: str | Path, *, state: bool, prune: bool, force: bool
     ) -> Exported:
+        path, rights = full_path(folder), self._runs.router.rights
+
         def export(connection: Connection) -> Exported:
-            writer = FolderExport(connection, self._settings, user, full_path(folder), force)
+            writer = FolderExport(connection, self._settings, rights, user, path, force)
             return writer.run(with_state=state, prune=prune)
 
         return await self._db.read(export)
@@ -56,7 +63,7 @@ class JobFiles:
             before = stored.read_jobs(connection, user, state)
             note = partial(SeenFiles(settings.home, user).add, jobs.contents())
             plan = ApplyPlan(self._runs, user, before, state, note, notes=jobs.notes)
-            hider = SecretHider(connection, settings, user)
+            hider = SecretHider(connection, settings.home, rights, user)
             rows = connection.execute(select(schedules).filter_by(owner=user)).all()
             timing = SchedulePlanner(self._db, self._schedules, rights, hider, plan, rows, prune)
             live = {tool.name: tool for tool in storage.latest(connection, user)}

@@ -27,7 +27,7 @@ from runwright.saved.schedules.cron import Cron
 from runwright.saved.schedules.folders import Watch
 from runwright.saved.schedules.listing import ScheduleListing, describe_when, first_steps
 from runwright.saved.schedules.zones import zone_name
-from runwright.settings import Settings
+from runwright.settings.saved import SavedSettings
 from runwright.store.database import Database
 from runwright.store.notifications import notify
 from runwright.store.tables.saved import WATCH_TOPIC, schedules
@@ -45,7 +45,8 @@ class Schedules:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: SavedSettings,
+        base_url: str,
         db: Database,
         tools: Tools,
         runs: Runs,
@@ -57,7 +58,7 @@ class Schedules:
         self._runs = runs
         self._broker_for = broker_for
         self._router = runs.router
-        self._listing = ScheduleListing(db, runs.router, settings.base_url)
+        self._listing = ScheduleListing(db, runs.router, base_url)
 
     async def create(
         self,

@@ -31,7 +31,7 @@ from runwright.saved.retries import delay_after, judge_failure
 from runwright.saved.schedules import events
 from runwright.saved.schedules.cron import Cron
 from runwright.saved.uses import reads_since
-from runwright.settings import Settings
+from runwright.settings.saved import SavedSettings
 from runwright.store.durability import sync_on_commit
 from runwright.store.notifications import INCIDENTS, notify
 from runwright.store.tables.runs import runs
@@ -63,7 +63,7 @@ class LockedSchedule:
     """A schedule's row, inside a transaction. `save` writes what has changed."""
 
     queue: QueueWriter
-    settings: Settings
+    settings: SavedSettings
     row: Row[Any]
     changes: dict[str, Any] = field(default_factory=dict)
 
@@ -358,7 +358,9 @@ class LockedSchedule:
             )
 
 
-def lock(queue: QueueWriter, settings: Settings, user: str, schedule_id: str) -> LockedSchedule:
+def lock(
+    queue: QueueWriter, settings: SavedSettings, user: str, schedule_id: str
+) -> LockedSchedule:
     schedule = LockedSchedule(queue, settings, _locked_row(queue.connection, user, schedule_id))
     schedule.follow_corrected_clock()
     return schedule

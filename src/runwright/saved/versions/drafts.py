@@ -13,21 +13,16 @@ from pydantic import BaseModel, ValidationError
 from runwright.errors import InvalidInput, LimitExceeded
 from runwright.gate.policy import is_in_uses
 from runwright.json_values import JsonObject
-from runwright.rights import MOUNT, Rights
+from runwright.rights import MOUNT
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import cause_of, clip
 from runwright.saved import code, notebook, storage, tool_run, uses
 from runwright.saved.dry.results import DryRunResult
 from runwright.saved.dry.run import NO_WRITING
 from runwright.saved.dry.service import ToolTests
-from runwright.saved.records import (
-    CallOutcome,
-    Definition,
-    FileSettings,
-    NewTool,
-)
+from runwright.saved.records import CallOutcome, Definition, FileSettings, NewTool
 from runwright.saved.runner import Invocation, ToolRunner
-from runwright.settings import Settings
+from runwright.settings.saved import SavedSettings
 from runwright.store.database import Database
 from runwright.tools.service import Tools
 from runwright.tools.source import SAVED
@@ -85,7 +80,12 @@ class CheckedDraft:
 
 class Drafts:
     def __init__(
-        self, settings: Settings, db: Database, tools: Tools, runner: ToolRunner, tests: ToolTests
+        self,
+        settings: SavedSettings,
+        db: Database,
+        tools: Tools,
+        runner: ToolRunner,
+        tests: ToolTests,
     ) -> None:
         self.tests = tests
         self._settings = settings
@@ -99,9 +99,7 @@ class Drafts:
         async with contextlib.nullcontext() if new.example is None else self.tests.without_writes():
             draft = await self.build(user, new.name, await self.read(new))
         allowed = await self._resolve_uses(user, new, draft)
-        mounts = uses.mounts_in(allowed or ()) or list(
-            current_rights(Rights.of(self._settings)).mount
-        )
+        mounts = uses.mounts_in(allowed or ()) or list(current_rights(self._runner.rights).mount)
         definition = draft.definition.model_copy(update={"mounts": mounts})
         return dataclasses.replace(draft, definition=definition), allowed
 
