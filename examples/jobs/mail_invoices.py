@@ -1,4 +1,4 @@
-"""Started by a watched folder. See docs/examples.md."""
+"""Started by a watched folder. See docs/writing-a-job.md."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Started at a set time. See docs/examples.md."""
+"""Started at a set time. See docs/writing-a-job.md."""
 
 from datetime import timedelta
 

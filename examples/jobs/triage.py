@@ -1,4 +1,4 @@
-"""Started by Gitea's webhook. See docs/examples.md."""
+"""Started by Gitea's webhook. See docs/writing-a-job.md."""
 
 from sandbox_py import job
 from sandbox_py.servers import gitea

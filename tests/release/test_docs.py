@@ -17,14 +17,14 @@ from markdown_it import MarkdownIt
 from runwright import AsyncRunwright
 from runwright.api.notebooks import NotebookHandle
 from runwright.cli.flags import split_settings
-from tests.release.reference import DOCS, PAGES, commands
+from tests.release.reference import DOCS, PAGES, commands, public_names
 from tests.release.tutorial import follow_tutorial
 from tests.support.server import environment
 
 ROOT = DOCS.parent
 PAGE_FILES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 RELEASED = max(Path(__file__).with_name("manuals").iterdir())
-TAKEBRIDGE = "docs/from-takebridge.md"
+TAKEBRIDGE = {"present": "docs/moving.md", "released": "docs/from-takebridge.md"}
 
 
 @functools.cache
@@ -106,25 +106,28 @@ def test_shell_snippets_use_real_commands_and_flags(which):
         assert {word for word in words if word.startswith("--")} <= flags, line
 
 
-def names_in_reference(text):
-    """Each command, flag, variable, tool, argument, field and URI, with what it belongs to."""
-    names, tool = set(), None
+def names_in_released_reference(text):
+    """Reads 0.2.0's tables, and gives what they name in the form of `public_names`."""
+    names, tool = set(), ""
     for line in text.splitlines():
         if line.startswith("#"):
-            tool = line if line.startswith("### ") else None
+            tool = line.strip("# `") + " " if line.startswith("### ") else ""
         elif line.startswith("Gives "):
-            names |= {(tool, "gives", name) for name in re.findall(r"`(.+?)`", line)}
+            names |= {(f"{tool}gives", name) for name in re.findall(r"`(.+?)`", line)}
         elif line.startswith("| `"):
             first, second = line.split(" | ")[:2]
-            names |= {(tool, first, name) for name in ["", *re.findall(r"`(.+?)`", second)]}
+            owner = tool + first.strip("| `")
+            names |= {(owner, name) for name in ["", *re.findall(r"`(.+?)`", second)]}
     return names
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_the_released_reference_still_holds(path):
-    released = names_in_reference(manual("released")[f"docs/{path.name}"])
+    released = names_in_released_reference(manual("released")[f"docs/{path.name}"])
     assert len(released) > 200
-    assert released - names_in_reference(PAGES[path]()) == set()
+    assert released - public_names() == set()
+    page = PAGES[path]()
+    assert {name for _, name in released if name not in page} == set()
 
 
 @pytest.mark.parametrize("which", ["present", "released"])
@@ -145,7 +148,8 @@ def test_the_python_api_has_the_methods_and_parameters_that_are_shown(which, hom
 
 @pytest.mark.parametrize("which", ["present", "released"])
 def test_mcp_agent_has_the_names_that_are_shown(which):
-    rows = re.findall(r"^\| `(mcp_agent[\w.]*)`.*? \| `(\w+)", manual(which)[TAKEBRIDGE], re.M)
+    page = manual(which)[TAKEBRIDGE[which]]
+    rows = re.findall(r"^\| `(mcp_agent[\w.]*)`.*? \| `(\w+)", page, re.M)
     assert len(rows) > 8
     for module, name in rows:
         assert hasattr(importlib.import_module(module), name)
