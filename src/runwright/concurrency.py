@@ -92,3 +92,10 @@ async def alongside(work: Coroutine[Any, Any, T]) -> AsyncIterator[asyncio.Task[
         yield task
     finally:
         await cancel_and_wait(task)
+
+
+async def wait_until_set(event: asyncio.Event, seconds: float | None) -> None:
+    """Waits for the event, but for at most `seconds`."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

@@ -1,9 +1,13 @@
 """Turns bytes into text and back, and tidies text.
 
 JSON and Python strings can hold half of a surrogate pair, as in a cut-off emoji. UTF-8 can't.
+Such a half also comes from a file's name, the command line or a Python caller, so text is cleaned
+where it must become UTF-8. What must read back exactly, such as a call's arguments, keeps it.
 """
 
 import json
+from collections.abc import Callable
+from typing import Any
 
 
 def decode(data: bytes, errors: str = "strict") -> str:
@@ -18,6 +22,11 @@ def decode(data: bytes, errors: str = "strict") -> str:
 def to_utf8(text: str) -> bytes:
     """Encodes text, with `?` for each lone surrogate."""
     return text.encode(errors="replace")
+
+
+def utf8_json(value: object, default: Callable[[Any], Any] | None = None) -> bytes:
+    """Writes JSON with `?` for each lone surrogate. pydantic refuses to read or write those."""
+    return to_utf8(json.dumps(value, ensure_ascii=False, default=default))
 
 
 def without_surrogates(text: str) -> str:

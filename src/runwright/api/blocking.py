@@ -10,11 +10,11 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any, Self
 
-import anyio
 from anyio.from_thread import BlockingPortal
 
 from runwright.api.base import UserApi
 from runwright.api.client import AsyncRunwright
+from runwright.concurrency import alongside
 from runwright.errors import Unavailable
 
 CLOSED = "This client is closed. Make a new one."
@@ -77,16 +77,13 @@ class _LoopThread:
 
 
 async def _run(function: Callable[[], Any]) -> Any:
-    if not inspect.isawaitable(result := function()):
-        return result
+    async def call() -> Any:
+        result = function()
+        return await result if inspect.isawaitable(result) else result
+
     # A task of its own is cancelled only once. anyio would also cancel each step of the cleanup.
-    task = asyncio.ensure_future(result)
-    try:
+    async with alongside(call()) as task:
         return await asyncio.shield(task)
-    finally:
-        if task.cancel():
-            with anyio.CancelScope(shield=True):
-                await asyncio.wait([task])
 
 
 def _close_at_exit(close: "weakref.WeakMethod[Callable[[], None]]") -> None:

@@ -50,11 +50,11 @@ class AsyncRunwright(UserApi):
 
             return ApprovalCallback(app, on_approval)
 
-        async def attend(approval: Approval) -> None:
+        async def ask(approval: Approval) -> None:
             await callback()(approval)
 
         tracing.set_up(owns_process=False)
-        app = App(load_settings(**settings), attend)
+        app = App(load_settings(**settings), ask)
         super().__init__(app, app.settings.user)
 
     @property

@@ -17,6 +17,7 @@ from datetime import datetime, timedelta
 from sqlalchemy import ColumnElement, Connection, case, select
 
 from runwright.clock import now
+from runwright.concurrency import wait_until_set
 from runwright.errors import DatabaseDown, RunwrightError, check_page_limit
 from runwright.gate.effect import Consent, Effect, Stage
 from runwright.gate.redaction import Redactor, redact_approvals
@@ -189,9 +190,7 @@ class Journal:
 
     async def _keep_writing(self) -> None:
         while self._unwritten:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(READS_BATCH_SECONDS):
-                    await self._is_urgent.wait()
+            await wait_until_set(self._is_urgent, READS_BATCH_SECONDS)
             self._is_urgent.clear()
             await self._write_unwritten()
             await asyncio.sleep(BATCH_SECONDS)

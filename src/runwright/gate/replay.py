@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections import defaultdict, deque
 from typing import TYPE_CHECKING, TypeVar
 
+from runwright.concurrency import wait_until_set
 from runwright.gate.effect import Effect
 from runwright.gate.run_journal import JournalEntry
 
@@ -32,8 +32,7 @@ class CatchUp:
         """Waits for the next `note`. If none comes in time, this returns False from then on."""
         changed = self._changed
         if not self._has_stalled:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), self._stall_seconds)
+            await wait_until_set(changed, self._stall_seconds)
             self._has_stalled |= not changed.is_set()
         return changed.is_set()
 

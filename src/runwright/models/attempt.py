@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 from collections import defaultdict
 from dataclasses import dataclass
@@ -30,7 +29,7 @@ from runwright.models.reasoning import ROOM
 from runwright.models.request import history_for, refused_member, request_body
 from runwright.models.settlement import Settlement
 from runwright.settings.models import MIN_OUTPUT_TOKENS, Effort, ModelSettings
-from runwright.unicode import to_utf8
+from runwright.unicode import utf8_json
 
 logger = logging.getLogger(__name__)
 
@@ -216,7 +215,7 @@ class Attempts:
         completion: Completion,
     ) -> None:
         body = request_body(model, call.prompt, hold.max_tokens, effort, self._refused[model.id])
-        content = to_utf8(json.dumps(body, ensure_ascii=False))
+        content = utf8_json(body)
         watching = asyncio.create_task(self._watch(model, call, hold, completion))
         try:
             await self._provider.chat(content, completion, call.idle_seconds)

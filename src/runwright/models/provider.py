@@ -51,13 +51,12 @@ def is_loopback(url: str) -> bool:
         return host == "localhost"
 
 
-def http_client(base_url: str, headers: dict[str, str] | None = None) -> "httpx2.AsyncClient":
+def http_client(base_url: str) -> "httpx2.AsyncClient":
     """Returns a client with no time limit for replies, since callers set their own."""
     import httpx2
 
     return httpx2.AsyncClient(
         base_url=base_url,
-        headers=headers,
         timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
         limits=httpx2.Limits(max_connections=None, keepalive_expiry=2),
         trust_env=not is_loopback(base_url),

@@ -14,7 +14,13 @@ from sqlalchemy import Connection
 
 from runwright import tracing
 from runwright.concurrency import TaskSet
-from runwright.errors import InvalidInput, LimitExceeded, RunwrightError, Unavailable
+from runwright.errors import (
+    InvalidInput,
+    LimitExceeded,
+    RunwrightError,
+    Unavailable,
+    check_page_limit,
+)
 from runwright.json_values import JsonObject
 from runwright.operations.states import UNFINISHED
 from runwright.rights import ENVIRONMENT, INDIVISIBLE, PROVIDER, Rights
@@ -275,9 +281,9 @@ class Runs:
         await self.wait(run.user, run.id)
         return await self.result(run.user, run.id)
 
-    def changes(self, run_id: str, every: float = 5) -> AsyncIterator[None]:
-        """Yields at once, then after each event or partial text, or else `every` seconds."""
-        return self._db.changes(lifecycle.progress_topic(run_id), every=every)
+    def changes(self, run_id: str) -> AsyncIterator[None]:
+        """Yields at once, then after each event or partial text, or else every few seconds."""
+        return self._db.changes(lifecycle.progress_topic(run_id))
 
     async def status(self, user: str, run_id: str) -> RunProgress:
         return await self._explained(user, await self._db.read(queries.progress_of, user, run_id))
@@ -326,8 +332,7 @@ class Runs:
         With `fold`, the last of a schedule's empty firings in a row stands for the others.
         `asking` lists only tasks whose question is open, or if False only runs that asked none.
         """
-        if not 1 <= limit <= MAX_LISTED:
-            raise InvalidInput(f"The limit must be from 1 to {MAX_LISTED}.")
+        check_page_limit(limit, MAX_LISTED)
         if status and status not in get_args(RunStatus):
             raise InvalidInput(f"The status must be one of: {', '.join(get_args(RunStatus))}.")
         return await self._db.read(

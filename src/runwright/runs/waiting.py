@@ -5,13 +5,13 @@ has no process, and an answer then queues it for a replay.
 """
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, select
 
 from runwright.clock import now
+from runwright.concurrency import wait_until_set
 from runwright.runs import lifecycle
 from runwright.runs.records import Run
 from runwright.store.notifications import notify
@@ -109,7 +109,5 @@ class AttemptWaits:
                     left = work.waiting_since + max(seconds, SHORTEST_HOLD) - awake_seconds()
                     if left <= 0:
                         return True
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(left):
-                        await self.changed.wait()
+                await wait_until_set(self.changed, left)
         return False

@@ -258,6 +258,13 @@ class Sandbox:
             self._tasks.start(asyncio.to_thread(sweep_abandoned, self._settings.home / "scratch"))
             self._tasks.start(asyncio.to_thread(compile_guest_imports))
 
+    def check_timeout(self, timeout: float | None) -> None:
+        if timeout is not None and not 0 < timeout <= (most := self._settings.max_cell_timeout):
+            raise LimitExceeded(
+                f"Give a timeout in seconds, above 0 and at most {most:g} "
+                f"(RUNWRIGHT_MAX_CELL_TIMEOUT), not {timeout:g}."
+            )
+
     def execution(
         self,
         broker: Broker,
@@ -265,12 +272,8 @@ class Sandbox:
         output: Output | None = None,
         stop: asyncio.Event | None = None,
     ) -> Execution:
+        self.check_timeout(timeout)
         settings = self._settings
-        if timeout is not None and not 0 < timeout <= settings.max_cell_timeout:
-            raise LimitExceeded(
-                f"A timeout is in seconds: more than 0 and at most {settings.max_cell_timeout:g} "
-                f"(RUNWRIGHT_MAX_CELL_TIMEOUT), not {timeout:g}."
-            )
         output = output or Output(settings.kept_output_limit)
         return Execution(broker, timeout or settings.cell_timeout, output, stop or asyncio.Event())
 

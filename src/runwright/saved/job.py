@@ -27,7 +27,7 @@ from runwright.saved import storage, turns
 from runwright.saved.records import CallOutcome, Definition, Firing
 from runwright.saved.uses import item_handlers, keeps_state
 from runwright.settings.saved import SavedSettings
-from runwright.store.database import Database, upsert
+from runwright.store.database import Database, insert_if_new
 from runwright.store.presence import Presence
 from runwright.store.tables.saved import saved_items
 from runwright.tools.service import Tools
@@ -157,7 +157,7 @@ class Job:
 
         def store(connection: Connection) -> None:
             turns.check(connection, self._tool, self._turn)
-            new = upsert(connection, saved_items).on_conflict_do_nothing()
+            new = insert_if_new(connection.dialect.name, saved_items)
             connection.execute(new, row | {"handled_at": now()})
             self._store_state(connection, state, settles=not failed)
 

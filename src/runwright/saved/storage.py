@@ -40,9 +40,9 @@ from runwright.tools.source import SAVED
 NO_TURN = {"turn": None, "turn_run_id": None, "turn_process": None}
 
 _TOOL, _VERSION = saved_tools.c, saved_versions.c
-_THE_TOOL = (_TOOL.owner == bindparam("user"), _TOOL.name == bindparam("tool"))
-_STATE = select(_TOOL.state).where(*_THE_TOOL)
-_SET_STATE = update(saved_tools).where(*_THE_TOOL)
+THE_TOOL = (_TOOL.owner == bindparam("user"), _TOOL.name == bindparam("tool"))
+_STATE = select(_TOOL.state).where(*THE_TOOL)
+_SET_STATE = update(saved_tools).where(*THE_TOOL)
 _VERSIONS = select(saved_versions).where(_VERSION.owner == bindparam("user"))
 _OF_TOOL = _VERSIONS.where(_VERSION.name == bindparam("tool"))
 _ONE = _OF_TOOL.where(_VERSION.version == bindparam("number"))
@@ -277,7 +277,7 @@ def read_state(connection: Connection, user: str, name: str) -> JsonObject:
 
 
 def exists(connection: Connection, user: str, tool: str) -> bool:
-    row = connection.execute(_NAMES.where(*_THE_TOOL), {"user": user, "tool": tool}).first()
+    row = connection.execute(_NAMES.where(*THE_TOOL), {"user": user, "tool": tool}).first()
     return row is not None
 
 

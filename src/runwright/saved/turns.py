@@ -31,16 +31,17 @@ POLL_SECONDS = 1
 logger = logging.getLogger(__name__)
 
 _TOOL = saved_tools.c
-_THE_TOOL = (_TOOL.owner == bindparam("user"), _TOOL.name == bindparam("tool"))
 _IS_RUN_ALIVE = select(runs.c.id).where(
     runs.c.id == _TOOL.turn_run_id, runs.c.status.in_(UNFINISHED)
 )
 _TURN = (
     select(*_TOOL["state", "turn", "turn_run_id", "turn_process"])
     .add_columns(_IS_RUN_ALIVE.exists().label("is_run_alive"))
-    .where(*_THE_TOOL)
+    .where(*storage.THE_TOOL)
 )
-_SET_TURN = update(saved_tools).where(*_THE_TOOL, _TOOL.turn.is_not_distinct_from(bindparam("was")))
+_SET_TURN = update(saved_tools).where(
+    *storage.THE_TOOL, _TOOL.turn.is_not_distinct_from(bindparam("was"))
+)
 
 
 class Turns:

@@ -1,15 +1,14 @@
 """Runs one tool call: turns errors into refusals, logs the outcome, and reports progress."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
-from runwright.concurrency import alongside
-from runwright.errors import InvalidInput
-from runwright.server.results import WireResult, explain, refusal, tool_result
+from runwright.concurrency import alongside, wait_until_set
+from runwright.errors import InvalidInput, explain
+from runwright.server.results import WireResult, refusal, tool_result
 from runwright.server.schemas import parse_arguments
 from runwright.server.toolset import Call, DeclaredTool
 from runwright.unicode import without_surrogates
@@ -82,9 +81,7 @@ async def _report_until_done(task: asyncio.Task[Any], call: Call, send: SendProg
     call.progress = note
     task.add_done_callback(lambda _: woken.set())
     while not task.done():
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(call.app.settings.progress_interval):
-                await woken.wait()
+        await wait_until_set(woken, call.app.settings.progress_interval)
         woken.clear()
         if not task.done():
             # Progress must grow with each message, and Gemini CLI shows all of its digits.

@@ -9,6 +9,7 @@ from mcp.server import CallNext, HandlerResult, Server
 
 from runwright import __version__
 from runwright.app import App
+from runwright.errors import explain
 from runwright.server.calls import Observer
 from runwright.server.handlers.context import Context, Identify
 from runwright.server.handlers.resources import serve_prompts, serve_resources
@@ -16,7 +17,6 @@ from runwright.server.handlers.saved import SavedToolHandlers
 from runwright.server.handlers.tasks import TaskHandlers
 from runwright.server.handlers.tools import ToolHandlers
 from runwright.server.instructions import open_incidents
-from runwright.server.results import explain
 from runwright.server.toolset import Toolset
 
 # A client's first calls come at once, and should not wait behind the imports that runs need.

@@ -9,7 +9,6 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
-from runwright import errors
 from runwright.errors import LimitExceeded
 from runwright.json_values import JsonObject
 from runwright.notebooks.model import CellOutput
@@ -17,7 +16,7 @@ from runwright.notebooks.outputs import HOW_TO_GET_THE_REST
 from runwright.sandbox.output import clip
 from runwright.saved.dry.results import fitted
 from runwright.server.toolset import Call, Image
-from runwright.unicode import without_surrogates
+from runwright.unicode import utf8_json
 
 WireResult = JsonObject
 """A result as it is sent, with the protocol's own field names."""
@@ -56,7 +55,7 @@ def tool_result(result: BaseModel, images: Sequence[Image], limit: int) -> WireR
 
 def refusal(message: str) -> WireResult:
     """Build an error result. Clients would check structured content, so it has none."""
-    text = without_surrogates(json.dumps({"error": message}, ensure_ascii=False))
+    text = utf8_json({"error": message}).decode()
     return {"content": [{"type": "text", "text": text}], "isError": True}
 
 
@@ -64,16 +63,11 @@ def refusal_message(result: WireResult) -> str | None:
     return json.loads(result["content"][0]["text"])["error"] if result["isError"] else None
 
 
-def explain(error: Exception) -> str:
-    return without_surrogates(errors.explain(error))
-
-
 def json_text(model: BaseModel) -> str:
     try:
         return model.model_dump_json(by_alias=True)
     except PydanticSerializationError:
-        data = model.model_dump(by_alias=True)
-        return without_surrogates(json.dumps(data, ensure_ascii=False, default=to_jsonable_python))
+        return utf8_json(model.model_dump(by_alias=True), to_jsonable_python).decode()
 
 
 def drops_images(client_name: str) -> bool:

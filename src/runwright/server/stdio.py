@@ -9,7 +9,7 @@ import queue
 import sys
 import threading
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, BinaryIO, cast
+from typing import Any, cast
 
 from mcp.server import CallNext, HandlerResult, NotificationOptions
 from mcp.server.stdio import stdio_server
@@ -18,6 +18,7 @@ from pydantic_core import from_json
 
 from runwright.app import App
 from runwright.concurrency import alongside
+from runwright.lines import READ_BYTES, LineBuffer, LineTooLong
 from runwright.server.handlers.context import Context
 from runwright.server.handlers.saved import SavedToolHandlers
 from runwright.server.instructions import instructions
@@ -27,7 +28,6 @@ from runwright.server.toolset import Call, Toolset
 # Clients send SIGTERM two seconds after they have closed our input.
 LAST_ANSWERS_SECONDS = 1.5
 LAST_WRITE_SECONDS = 2
-PIECE_BYTES = 1 << 16
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class StandardStreams:
         self.has_ended = asyncio.Event()
         """Set when the client has closed the input, or has gone."""
         self._may_end = asyncio.Event()
-        self._message_limit = message_limit
+        self._lines = LineBuffer(message_limit)
         self._loop = asyncio.get_running_loop()
         self._incoming: asyncio.Queue[str] = asyncio.Queue()
         self._outgoing: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -140,26 +140,25 @@ class StandardStreams:
         self._writer.join(LAST_WRITE_SECONDS)
 
     def _read(self, descriptor: int) -> None:
-        with contextlib.suppress(OSError), open(descriptor, "rb") as source:
-            while line := self._next_line(source):
-                self._deliver(line)
-                del line  # It may be a whole notebook, and the next read may block for hours.
+        with contextlib.suppress(OSError), open(descriptor, "rb", buffering=0) as source:
+            while (data := source.read(READ_BYTES)) or self._lines.end_line():
+                self._lines.add(data)
+                while self._pass_on_line():
+                    pass
         self._deliver("")
 
-    def _next_line(self, source: BinaryIO) -> str:
-        """Read a message, or "" at the end. One past the limit is refused, and never held whole."""
-        # One `readline` of a large message would leave as much memory again in small chunks.
-        line = bytearray()
-        while not line.endswith(b"\n") and (piece := source.readline(PIECE_BYTES)):
-            line += piece
-            if len(line) > self._message_limit:
-                self._refuse(bytes(line[:PIECE_BYTES]))
-                line.clear()
-                while piece and not piece.endswith(b"\n"):
-                    piece = source.readline(PIECE_BYTES)
-        return line.decode("utf-8-sig", errors="replace")
+    def _pass_on_line(self) -> bool:
+        """Delivers the next line, or refuses one past the limit. Says whether there was any."""
+        try:
+            if (line := self._lines.take()) is None:
+                return False
+            if text := line.decode("utf-8-sig", errors="replace"):
+                self._deliver(text)
+        except LineTooLong as error:
+            self._refuse(error.start)
+        return True
 
-    def _refuse(self, start: bytes) -> None:
+    def _refuse(self, start: bytearray) -> None:
         """Send a parse error. Its id is null, unless the request's `start` has one."""
         request_id = None
         with contextlib.suppress(ValueError):
@@ -167,7 +166,7 @@ class StandardStreams:
                 case {"id": int() | str() as found}:
                     request_id = found
         message = (
-            f"The request is larger than {self._message_limit:,} bytes. Send less, open a "
+            f"The request is larger than {self._lines.limit:,} bytes. Send less, open a "
             "notebook by its path, or raise RUNWRIGHT_BODY_LIMIT."
         )
         logger.warning("%s", message)  # A client may show no error that has no id.

@@ -17,6 +17,8 @@ from collections.abc import AsyncIterator, Collection
 
 from sqlalchemy import URL, Connection, text
 
+from runwright.concurrency import wait_until_set
+
 SLOTS = 4096
 STAMP_BYTES = 8
 SHORTEST_POLL = 0.002
@@ -59,9 +61,7 @@ class Notifications:
             changed = self._events.setdefault(_slot(topic), asyncio.Event())
             self._listen()
             yield
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(every):
-                    await changed.wait()
+            await wait_until_set(changed, every)
 
     def committed(self, slots: Collection[int]) -> None:
         """Announces the slots of a committed transaction. It runs on the writer's thread."""

@@ -17,7 +17,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, select, update
 
 from runwright.errors import DatabaseDown
 from runwright.settings.core import CoreSettings
-from runwright.store.database import Database, upsert
+from runwright.store.database import Database, insert_if_new
 from runwright.store.tables.operations import processes
 
 if TYPE_CHECKING:
@@ -157,7 +157,7 @@ class Presence:
         news = {"takes_webhooks": self._takes_webhooks}
         if not connection.execute(_BEAT, news | {"process": self.id}).rowcount:
             place = {"owner": self._settings.user, "machine": self._machine, "pid": os.getpid()}
-            entry = upsert(connection, processes).on_conflict_do_nothing()
+            entry = insert_if_new(connection.dialect.name, processes)
             connection.execute(entry, {"id": self.id, "beats": 0, **place, **news})
 
     def _forget(self, connection: Connection, ids: set[str]) -> None:

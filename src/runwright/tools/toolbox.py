@@ -28,7 +28,7 @@ from runwright.tools.results import Detail, SearchResult, ServerStatus, ToolInfo
 from runwright.tools.server import ToolList
 from runwright.tools.source import SAVED, Tool
 from runwright.tools.user_servers import UserServers
-from runwright.unicode import to_utf8
+from runwright.unicode import utf8_json
 from runwright.work import current_rights
 
 if TYPE_CHECKING:
@@ -312,7 +312,7 @@ def _deliverable(limit: int, reply: Reply, target: Target) -> Reply:
     try:
         data = pydantic_core.to_json(parts)
     except pydantic_core.PydanticSerializationError:
-        data = to_utf8(json.dumps(parts, ensure_ascii=False))
+        data = utf8_json(parts)
         reply = replace(Reply(*json.loads(data)), status=reply.status, headers=reply.headers)
     if b"Infinity" in data or b"NaN" in data:  # 1e999 is valid JSON, but can't be written again.
         values = json.loads(json.dumps([reply.data, reply.parts]), parse_constant=lambda _: None)

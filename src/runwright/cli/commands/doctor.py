@@ -20,7 +20,6 @@ from runwright.clock import local_time
 from runwright.errors import RunwrightError, Unavailable
 from runwright.models.accounts import NO_BUDGET_BINDS
 from runwright.models.prices import format_usd
-from runwright.rights import Rights
 from runwright.sandbox.access import is_exposed
 from runwright.sandbox.node import find_node
 from runwright.settings.hosts import SecretGrant
@@ -133,9 +132,7 @@ async def _network(app: App) -> AsyncIterator[Check]:
 
     settings = app.settings
     has_loopback = (await app.sandbox.jail()).name == "bubblewrap"
-    hosts = (
-        ", ".join(map(str, Rights.of(settings).hosts_of(settings.user))) or "no host for this user"
-    )
+    hosts = ", ".join(map(str, app.rights.hosts_of(settings.user))) or "no host for this user"
     clients = "through the proxy" if has_loopback else "Python's clients through the proxy"
     way = "with fetch" if settings.allow_network else f"with fetch, or {clients}"
     yield Check("network", "ok", f"{hosts}, {way}")

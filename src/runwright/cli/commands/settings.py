@@ -9,7 +9,6 @@ from runwright.app import App
 from runwright.cli.flags import readable
 from runwright.cli.output import JsonFlag, print_json, print_table
 from runwright.cli.running import with_app
-from runwright.rights import Rights
 from runwright.settings import Settings, flag_name, variable_names
 from runwright.settings.file import FILE_NAME
 
@@ -55,6 +54,4 @@ async def settings(app: App, as_json: JsonFlag = False) -> None:
     print_table(["flag", "variable", "value", "from", "meaning"], rows)
     file = app.settings.home / FILE_NAME
     print(f"\nFile: {file}{'' if file.exists() else ' (not there)'}", file=sys.stderr)
-    print(
-        f"A worker with these rights: {Rights.of(app.settings).worker_command()}", file=sys.stderr
-    )
+    print(f"A worker with these rights: {app.rights.worker_command()}", file=sys.stderr)

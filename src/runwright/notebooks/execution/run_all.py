@@ -36,7 +36,8 @@ class RunAll:
         self, restart: bool, parameters: Mapping[str, Any]
     ) -> AsyncIterator[tuple[Cell, CellOutput]]:
         session, settings, timeout = self.session, self.services.settings, self.timeout
-        session.check_timeout(timeout)  # Before a restart, so that a refused call changes nothing.
+        # This comes before a restart, so that a refused call changes nothing.
+        self.services.sandbox.check_timeout(timeout)
         every = await self.services.db.read(storage.read_cells, session.user, session.id)
         code = [cell for cell in every if cell.filename and cell.filename not in DEPENDENCY_FILES]
         code = [cell for cell in code if SKIP_TAG not in cell.tags]

@@ -121,7 +121,7 @@ class NotebookSession:
 
         Cancelling the operation stops the cell. Its output so far is stored all the same.
         """
-        self.check_timeout(timeout)
+        self._sandbox.check_timeout(timeout)
         operation = self.queue_cells([cell], CELL)[0] if isinstance(cell, str) else cell
         fields = {"cell_id": operation.part, "timeout": timeout, "inputs": inputs}
         request = self._request("execute", caller, fields)
@@ -332,11 +332,6 @@ class NotebookSession:
     def is_running(self, cell_id: str) -> bool:
         """Whether the cell runs or waits for the kernel in this process."""
         return any(writer.cell_id == cell_id for writer in self._writers)
-
-    def check_timeout(self, timeout: float | None) -> None:
-        most = self._settings.max_cell_timeout
-        if timeout is not None and not 0 < timeout <= most:
-            raise InvalidInput(f"Give a timeout in seconds, above 0 and at most {most:g}.")
 
     def _request(self, kind: str, caller: Caller | None, fields: dict[str, Any]) -> KernelRequest:
         rights = None if caller and caller.on_page else self._services.rights.stored

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from runwright.json_values import JsonObject
+from runwright.lines import READ_BYTES, LineBuffer, LineTooLong
 from runwright.sandbox.protocol.messages import BrokerCall, Message, parse_message
 from runwright.sandbox.protocol.requests import RequestHandler
 from runwright.work import Slots, WorkContext
@@ -14,7 +15,6 @@ from runwright.work import Slots, WorkContext
 CALLS_IN_FLIGHT = 64
 CALLS_WAITING = 192
 """How many more calls may wait for approval, so that a person can see them together."""
-READ_BYTES = 1 << 16
 
 
 class BrokenProtocol(Exception):
@@ -26,9 +26,8 @@ class Channel:
         self._socket, guest_end = socket.socketpair()
         self._socket.setblocking(False)
         self.guest_end = guest_end.detach()
-        self._limit = message_limit
         self._loop = asyncio.get_running_loop()
-        self._unread = bytearray()
+        self._lines = LineBuffer(message_limit)
         self._arrival: asyncio.Future[bool] | None = None
         """Gets whether more was read. It is None while the loop doesn't watch the socket."""
         self._is_closed = False
@@ -44,22 +43,19 @@ class Channel:
 
     async def receive(self) -> tuple[Message, int] | None:
         """Returns the next message and its size, or None when the guest has gone."""
-        searched = 0
-        while (end := self._unread.find(b"\n", searched)) < 0 and len(self._unread) <= self._limit:
-            searched = len(self._unread)
-            if self._is_closed:
-                return None
-            if self._arrival is None:
-                self._loop.add_reader(self._socket.fileno(), self._read)
-            self._arrival = self._loop.create_future()
-            if not await self._arrival:
-                return None
-        if not 0 <= end <= self._limit:
-            raise BrokenProtocol(f"a message of more than {self._limit:,} bytes")
-        line = bytes(self._unread[:end])
-        del self._unread[: end + 1]
         try:
-            return parse_message(line), end
+            while (line := self._lines.take()) is None:
+                if self._is_closed:
+                    return None
+                if self._arrival is None:
+                    self._loop.add_reader(self._socket.fileno(), self._read)
+                self._arrival = self._loop.create_future()
+                if not await self._arrival:
+                    return None
+        except LineTooLong:
+            raise BrokenProtocol(f"a message of more than {self._lines.limit:,} bytes") from None
+        try:
+            return parse_message(line), len(line)
         except ValueError:
             raise BrokenProtocol("a malformed or too deeply nested message") from None
 
@@ -102,7 +98,7 @@ class Channel:
             return
         except OSError:
             data = b""
-        self._unread += data
+        self._lines.add(data)
         self._arrival.set_result(bool(data))
 
     def _stop_reading(self) -> None:

@@ -59,6 +59,6 @@ _MESSAGE = TypeAdapter[Message](
 )
 
 
-def parse_message(line: bytes) -> Message:
+def parse_message(line: bytearray) -> Message:
     """Parses one line. Raises `ValueError` if it is no message, or is nested over 200 deep."""
     return _MESSAGE.validate_python(from_json(line, allow_inf_nan=False))

@@ -17,7 +17,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, bindparam, delete, select, update
 
 from runwright.clock import now
-from runwright.concurrency import TaskSet
+from runwright.concurrency import TaskSet, wait_until_set
 from runwright.errors import NotFound
 from runwright.rights import Rights
 from runwright.runs.engine.executor import log_fault
@@ -96,9 +96,7 @@ class FolderWatcher:
                 await asyncio.sleep(RESCAN_SECONDS)
             # A folder that is large and busy must not take all of the process's time.
             await asyncio.sleep(QUIET_SECONDS / 4 + min(4 * (time.monotonic() - began), 10))
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(QUIET_SECONDS / 4 if unreported else RESCAN_SECONDS):
-                    await changed.wait()
+            await wait_until_set(changed, QUIET_SECONDS / 4 if unreported else RESCAN_SECONDS)
             changed.clear()
 
     async def _scan(

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from mcp_types import ElicitRequest, ElicitRequestFormParams, ElicitResult
 from pydantic import BaseModel, ValidationError
@@ -28,10 +28,10 @@ from runwright.gate.approvals.forms import (
 )
 from runwright.gate.approvals.records import Approval, Decision
 from runwright.gate.approvals.service import decision
+from runwright.json_values import JsonObject
 from runwright.server.toolset import Call
 from runwright.unicode import without_surrogates
 
-Json = dict[str, Any]
 Answers = list[tuple[list[str], Decision]]
 
 LONGEST_MESSAGE = 20_000
@@ -52,7 +52,7 @@ LATER = {"later": "Decide later"}
 CONFIRMATION = "runwright_answer"
 """The field that we add to another server's question, if its own could all be left as they are."""
 # Every host can show text and choices. Codex drops a whole form that has a number.
-FIELDS: Json = {
+FIELDS: JsonObject = {
     "reason": {"type": "string", "title": "Reason for a denial"},
     "next_calls": {
         "type": "string",
@@ -163,7 +163,7 @@ def _answers(named: list[Approval], result: ElicitResult) -> Answers:
     return _decisions(named, content)
 
 
-def _chosen(named: list[Approval], content: Json) -> Answers:
+def _chosen(named: list[Approval], content: JsonObject) -> Answers:
     """Only one of its own choices answers a repeat or an outcome. A decline doesn't."""
     choice = CHOICES[named[0].kind].get(str(content.get("answer")))
     if choice is None:
@@ -172,7 +172,7 @@ def _chosen(named: list[Approval], content: Json) -> Answers:
     return [([each.id for each in named], given)]
 
 
-def _choice_schema(approval: Approval) -> Json:
+def _choice_schema(approval: Approval) -> JsonObject:
     labels = {word: choice.label for word, choice in CHOICES[approval.kind].items()}
     fields = {"answer": _choice(LATER | labels)}
     if approval.kind == "repeat":
@@ -181,7 +181,7 @@ def _choice_schema(approval: Approval) -> Json:
     return {"type": "object", "properties": fields, "required": ["answer"]}
 
 
-def _decisions(named: list[Approval], content: Json) -> Answers:
+def _decisions(named: list[Approval], content: JsonObject) -> Answers:
     """Denials come first, or a new rule could let those calls through."""
     ids, first = [each.id for each in named], named[0]
     if "decision" not in content:
@@ -212,7 +212,7 @@ def _decisions(named: list[Approval], content: Json) -> Answers:
     return [(denied, denial), ([each for each in ids if each not in denied], approval)]
 
 
-def _reply(question: Approval, content: Json) -> Answers:
+def _reply(question: Approval, content: JsonObject) -> Answers:
     fields = {each.name: each for each in fields_of(question)}
     confirmation = content.pop(CONFIRMATION, None)
     if confirmation == "decline":
@@ -228,7 +228,7 @@ def _reply(question: Approval, content: Json) -> Answers:
     return [([question.id], decision(arguments=content if question.input_schema else None))]
 
 
-def _question_schema(question: Approval) -> Json:
+def _question_schema(question: Approval) -> JsonObject:
     """Another server's form, with only the kinds of field that every host shows."""
     fields = fields_of(question)
     own = (question.input_schema or {}).get("properties", {})
@@ -240,18 +240,20 @@ def _question_schema(question: Approval) -> Json:
     return {"type": "object", "properties": shown, "required": required}
 
 
-def _as_text(field: FormField) -> Json:
+def _as_text(field: FormField) -> JsonObject:
     hints = [field.description, TYPED_AS_TEXT[field.type], ", ".join(field.choices)]
     text = {"type": "string", "title": field.title, "description": "; ".join(filter(None, hints))}
     return text | ({"default": field.default_text} if field.default_text else {})
 
 
-def _choice(titles: dict[str, str]) -> Json:
+def _choice(titles: dict[str, str]) -> JsonObject:
     """It has no default, since hosts and client libraries fill those in by themselves."""
     return {"type": "string", "title": "Answer", "enum": [*titles], "enumNames": [*titles.values()]}
 
 
-def _form(shown: list[Approval], schema: Json, problem: str | None, is_terminal: bool) -> Form:
+def _form(
+    shown: list[Approval], schema: JsonObject, problem: str | None, is_terminal: bool
+) -> Form:
     """Makes a form whose message starts with its gist.
 
     Claude Code shows three lines of it, each cut at the terminal's edge. Codex shows a screenful.

@@ -9,9 +9,9 @@ from mcp.server import ServerRequestContext
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from runwright.errors import InvalidInput, NotFound
-from runwright.server.results import explain
+from runwright.errors import InvalidInput, NotFound, explain
 from runwright.server.toolset import Call
+from runwright.unicode import without_surrogates
 
 Context = ServerRequestContext[Any, Any]
 Identify = Callable[[Context], Call]
@@ -56,4 +56,5 @@ def protocol_errors(not_found: int = INVALID_PARAMS) -> Iterator[None]:
         yield
     except Exception as error:
         code = INVALID_PARAMS if isinstance(error, InvalidInput) else INTERNAL_ERROR
-        raise MCPError(not_found if isinstance(error, NotFound) else code, explain(error)) from None
+        message = without_surrogates(explain(error))
+        raise MCPError(not_found if isinstance(error, NotFound) else code, message) from None

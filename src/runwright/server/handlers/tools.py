@@ -9,7 +9,7 @@ import mcp_types as types
 from mcp import MCPError
 from mcp.server import CallNext, HandlerResult, Server
 
-from runwright.errors import NotFound, RunwrightError
+from runwright.errors import NotFound, RunwrightError, explain
 from runwright.operations.records import Operation
 from runwright.server import tasks
 from runwright.server.approvals import dialogs
@@ -24,7 +24,7 @@ from runwright.server.handlers.context import (
 )
 from runwright.server.handlers.saved import SavedToolHandlers
 from runwright.server.handlers.tasks import legacy_task, modern_task, takes_tasks
-from runwright.server.results import WireResult, drops_images, explain, refusal, refusal_message
+from runwright.server.results import WireResult, drops_images, refusal, refusal_message
 from runwright.server.schemas import input_schema, output_schema
 from runwright.server.toolset import Call, DeclaredTool, Toolset
 from runwright.work import WorkContext

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 import uvicorn
 from starlette.types import ASGIApp
 
+from runwright.concurrency import wait_until_set
 from runwright.errors import Unavailable
 from runwright.server.http.guard import guarded
 from runwright.settings.server import ServerSettings
@@ -25,8 +26,7 @@ class _Server(uvicorn.Server):
     async def main_loop(self) -> None:
         """Renew the Date header each second. Uvicorn's own loop wakes ten times as often."""
         while not await self.on_tick(0):
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.stopping.wait(), 1)
+            await wait_until_set(self.stopping, 1)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

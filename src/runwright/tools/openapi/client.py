@@ -255,7 +255,7 @@ def _text(body: bytes, media_type: str, secrets: SecretFilter) -> str | None:
     try:
         if charset != "utf-8":  # The keys could not be found in it so far.
             body = secrets.redacted(body.decode(charset).encode())
-        return body.decode().removeprefix("\ufeff")
+        return body.decode("utf-8-sig")
     except (LookupError, ValueError):
         return body.decode(errors="replace") if JSON_TYPE.fullmatch(media_type) else None
 

@@ -11,7 +11,7 @@ import pydantic_core
 
 from runwright.errors import InvalidInput
 from runwright.json_values import JsonObject, as_object
-from runwright.unicode import to_utf8
+from runwright.unicode import utf8_json
 
 MOST_SPEC_BYTES = 64 * 1024 * 1024
 MOST_DEPTH = 200
@@ -84,7 +84,7 @@ def _from_json(data: bytes) -> Any:
     try:
         # This parser needs twice the memory, but takes raw line breaks and half an emoji in a text.
         parsed = json.loads(data.decode(errors="replace"), strict=False)
-        return pydantic_core.from_json(to_utf8(json.dumps(parsed, ensure_ascii=False)))
+        return pydantic_core.from_json(utf8_json(parsed))
     except json.JSONDecodeError as error:
         raise SpecError(f"it is not valid JSON: {error}. Fix it") from None
     except (ValueError, RecursionError):

@@ -127,7 +127,7 @@ def _ask_for_connection(source: int) -> socket.socket:
             for descriptor in socket.recv_fds(host, 1, 1)[1]:
                 connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
                 connection.settimeout(None)
-                # An interrupted asker leaves its answer behind, which may have been closed since.
+                # An interrupted caller leaves its answer behind, which may have been closed since.
                 with suppress(BlockingIOError):
                     if not connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
                         connection.close()

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from runwright.json_values import OMIT_IF_EMPTY, OMIT_IF_NONE
@@ -11,6 +11,7 @@ from runwright.notebooks import model
 from runwright.notebooks.outputs import clipped, readable, shorten
 from runwright.server.toolset import Arguments, Toolset
 from runwright.server.waiting import MayWait, State
+from runwright.settings.group import AnyCase
 
 toolset = Toolset(
     instructions="For a notebook of Python, TypeScript or JavaScript: notebook_create, then "
@@ -18,8 +19,7 @@ toolset = Toolset(
     "another by filename, which runs the imported cell again. deps_install adds packages."
 )
 
-ANY_CASE = BeforeValidator(lambda text: text.strip().lower() if isinstance(text, str) else text)
-Language = Annotated[model.Language, ANY_CASE]
+Language = Annotated[model.Language, AnyCase]
 
 
 class CamelArguments(Arguments):

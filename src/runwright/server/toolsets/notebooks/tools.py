@@ -19,7 +19,6 @@ from runwright.server.results import attach_images
 from runwright.server.toolset import Call
 from runwright.server.toolsets.notebooks import shapes
 from runwright.server.toolsets.notebooks.shapes import (
-    ANY_CASE,
     Acknowledged,
     CamelArguments,
     CellRef,
@@ -36,6 +35,7 @@ from runwright.server.waiting import (
     seconds_to_wait,
     wait_or_detach,
 )
+from runwright.settings.group import AnyCase
 
 LEAST_SHARE_OF_OUTPUT = 200
 JUST_STARTED = model.CellOutput(state="running", exit_code=None)
@@ -61,7 +61,7 @@ class OpenNotebook(CamelArguments):
 
 
 class ExportNotebook(NotebookRef):
-    format: Annotated[model.Format, ANY_CASE] | None = None
+    format: Annotated[model.Format, AnyCase] | None = None
     path: str | None = None
     overwrite: bool = False
     echo: Echo = True
@@ -75,7 +75,7 @@ class ExecuteNotebook(NotebookRef):
 
 
 class CreateCell(NotebookRef):
-    type: Annotated[Literal["code", "markdown"], ANY_CASE]
+    type: Annotated[Literal["code", "markdown"], AnyCase]
     content: str
     index: int | None = Field(None, description="From 0; default: the end")
     filename: str | None = None

@@ -13,22 +13,20 @@ from collections.abc import AsyncIterator
 from typing import NoReturn
 
 import anyio
-from anyio.abc import ByteReceiveStream, ObjectReceiveStream, ObjectSendStream
-from anyio.streams.buffered import BufferedByteReceiveStream
+from anyio.abc import ObjectReceiveStream, ObjectSendStream
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 from mcp_types import PARSE_ERROR, ErrorData, JSONRPCError, jsonrpc_message_adapter
 
 from runwright.errors import Unavailable
+from runwright.lines import READ_BYTES, LineBuffer, LineTooLong
 from runwright.process_groups import guarded_group, signal_group
 from runwright.tools.upstream.config.entry import Address
 from runwright.tools.upstream.replies import TOO_LARGE, UNREADABLE
-from runwright.unicode import to_utf8
+from runwright.unicode import utf8_json
 
 EXIT_WAIT_SECONDS = 1
 KEPT_STDERR_BYTES = 16_384
-READ_BYTES = 1 << 16
-"""How much is read ahead. It is small, so that the pipe slows a server that floods it."""
 
 Streams = tuple[ObjectReceiveStream[SessionMessage | Exception], ObjectSendStream[SessionMessage]]
 
@@ -115,39 +113,23 @@ async def _wait_briefly(process: Process) -> None:
         await process.wait()
 
 
-class _Stdout(ByteReceiveStream):
-    """Adapts an asyncio reader to anyio, whose buffered stream reads lines of a bounded length."""
-
-    def __init__(self, reader: asyncio.StreamReader) -> None:
-        self._reader = reader
-
-    async def receive(self, max_bytes: int = READ_BYTES) -> bytes:
-        if data := await self._reader.read(max_bytes):
-            return data
-        raise anyio.EndOfStream
-
-    async def aclose(self) -> None:
-        pass
-
-
 class _Incoming(ObjectReceiveStream[SessionMessage | Exception]):
     """The server's messages, one on each line. The session ignores an exception among them."""
 
     def __init__(self, stdout: asyncio.StreamReader, limit: int) -> None:
-        self._lines = BufferedByteReceiveStream(_Stdout(stdout))
-        self._limit = limit
+        self._stdout = stdout
+        self._lines = LineBuffer(limit)
         self.problem: str | None = None
         """Why this side ended the connection, if it did."""
 
     async def receive(self) -> SessionMessage | Exception:
         await asyncio.sleep(0)  # Reading a buffered line would give no other task a turn.
         try:
-            line = await self._lines.receive_until(b"\n", self._limit)
-        except anyio.IncompleteRead:  # The last line may have no line break.
-            line = await self._lines.receive(self._limit)
-        except anyio.DelimiterNotFound:
-            self._end(TOO_LARGE)
-        if len(line) > self._limit:
+            while (line := self._lines.take()) is None:
+                self._lines.add(data := await self._stdout.read(READ_BYTES))
+                if not (data or self._lines.end_line()):
+                    raise anyio.EndOfStream
+        except LineTooLong:
             self._end(TOO_LARGE)
         try:
             return SessionMessage(jsonrpc_message_adapter.validate_json(line, by_name=False))
@@ -157,13 +139,13 @@ class _Incoming(ObjectReceiveStream[SessionMessage | Exception]):
     async def aclose(self) -> None:
         pass
 
-    def _read_invalid(self, line: bytes) -> SessionMessage | Exception:
+    def _read_invalid(self, line: bytearray) -> SessionMessage | Exception:
         """Repairs or rejects a line that is no valid message, so that no call waits for it."""
         parsed = None
         try:
             # A JavaScript server that cuts a string can send half of a surrogate pair.
             parsed = json.loads(line.decode(errors="replace"))
-            repaired = to_utf8(json.dumps(parsed, ensure_ascii=False))
+            repaired = utf8_json(parsed)
             return SessionMessage(jsonrpc_message_adapter.validate_json(repaired, by_name=False))
         except (ValueError, RecursionError) as error:
             is_rpc = line.lstrip().startswith(b"{") and b'"jsonrpc"' in line
