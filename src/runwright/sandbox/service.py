@@ -259,7 +259,8 @@ class Sandbox:
             self._tasks.start(asyncio.to_thread(compile_guest_imports))
 
     def check_timeout(self, timeout: float | None) -> None:
-        if timeout is not None and not 0 < timeout <= (most := self._settings.max_cell_timeout):
+        most = self._settings.max_cell_timeout
+        if timeout is not None and not 0 < timeout <= most:
             raise LimitExceeded(
                 f"Give a timeout in seconds, above 0 and at most {most:g} "
                 f"(RUNWRIGHT_MAX_CELL_TIMEOUT), not {timeout:g}."
