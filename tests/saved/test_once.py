@@ -176,6 +176,30 @@ async def test_deleting_a_tool_drops_what_it_carries(app, shop):
     assert shop.posts == ["a", "b", "a", "b"]
 
 
+async def test_a_waiting_write_and_those_before_it_outlast_every_change_around_them(make_app, shop):
+    await save(app := make_app(confirm="writes"), "inbox", INBOX)
+
+    async def fire():
+        made = await app.schedules.create("ada", "inbox", YEARLY, {"names": ["a", "b"]})
+        return made.schedule_id, await app.schedules.run_now("ada", made.schedule_id)
+
+    await app.runs.start("service")
+    schedule_id, _ = await fire()
+    await answer(app, *await waiting(app))
+    await waiting(app)
+    await app.schedules.delete("ada", schedule_id)
+    await app.runs.prune("ada", 0)
+    schedule_id, run_id = await fire()
+    (asked,) = await waiting(app)
+    await app.aclose()
+
+    await save(app := make_app(confirm="writes"), "inbox", "def main(names: list[str]): pass")
+    await app.schedules.pause("ada", schedule_id)
+    await app.runs.prune("ada", 0)
+    await answer(app, asked)
+    assert await app.runs.wait("ada", run_id) == "completed" and shop.posts == ["a", "b"]
+
+
 async def test_calls_take_turns_and_the_one_that_waits_says_for_what(make_app, shop, database_url):
     app, other = (make_app(confirm="writes", database_url=database_url) for _ in range(2))
     await save(app, "inbox", INBOX)
@@ -298,6 +322,8 @@ async def test_a_failed_run_names_the_writes_that_it_did_not_repeat(app, shop):
         ("[await each([(1, r)], print, key=lambda i: i[0]) for r in 'AB']", "would skip it"),
         ("state['seen'] = {1}", "state['seen'] is a set, which would not come back. Store `sorted"),
         ("state.update(at=(1, 2))", "is a tuple"),
+        ("state['at'] = job.scheduled_at.date()", "is a date, which would not come back"),
+        ("job.event.json()", "no webhook or watched folder started this call"),
         ("state.setdefault('seen', {7: True})", "has the key 7, which would come back as text"),
         ("state[7] = True", "state has the key 7"),
         ("state['mean'] = float('nan')", "state['mean'] is nan"),

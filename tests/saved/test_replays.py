@@ -115,7 +115,7 @@ def append(name, text):
 async def send(name):
     await shop.post("#a", f"{{name}} {{random.random()}}")
     append("items", name)
-append("plain", secrets.token_hex() + "\\n" + uuid.uuid4().hex)
+Path({str(folder)!r}, secrets.token_hex()).write_text(uuid.uuid4().hex)
 await once("note", lambda: append("once", "x"))
 await each(["a", "b"], send)
 await shop.post("#a", str(random.random()))
@@ -125,7 +125,8 @@ await shop.post("#a", str(random.random()))
     asked = [(await approve_after_suspension(app)).arguments["text"] for _ in range(3)]
     assert await ending == "completed" and shop.posts == asked
     lines = {file.name: file.read_text().split() for file in folder.iterdir()}
-    assert (lines["once"], lines["items"], len(set(lines["plain"]))) == (["x"], ["a", "b"], 8)
+    assert (lines.pop("once"), lines.pop("items")) == (["x"], ["a", "b"])
+    assert len({text for (text,) in lines.values()}) == 4
 
 
 @pytest.mark.skipif(not (shutil.which("bwrap") and shutil.which("curl")), reason="no proxy or curl")

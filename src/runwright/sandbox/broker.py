@@ -94,6 +94,8 @@ class Broker:
     """Makes an HTTP request. If it is None, the jail's proxy refuses requests too."""
     notify: Callable[["Broker", str], Awaitable[None]] | None = None
     """Serves `job.notify`."""
+    note_file_change: Callable[[str], Awaitable[None]] | None = None
+    """Is told before a saved tool's change to a mounted file that a second run would repeat."""
 
     async def call_tool(self, server: str, tool: str, arguments: JsonObject) -> ToolResult:
         """Calls a tool through the gate. A saved tool finds this broker in `calling_broker`."""

@@ -63,6 +63,7 @@ JSON_TYPES = {
 TEXT_FORMATS = {"date": "date", "time": "time", "datetime": "date-time", "UUID": "uuid"}
 EXPORT = re.compile(r"^export +(?:const|let|var) +(\w+) *(?::([^=\n]{1,200}))?=(.*)$", re.MULTILINE)
 MAGIC = re.compile(r"^[ \t]*[%!].*$", re.MULTILINE)
+SCRIPT_APPENDS = re.compile(r"""appendFile|sqlite|(flags?:|open\w*\(.*,) *["'](a|r\+)""")
 LONGEST_LITERAL = 10_000
 _GUEST = "__import__('runwright_guest.tool').tool"
 _FAILURES = "__import__('runwright_guest.failures').failures"
@@ -201,6 +202,9 @@ class NotebookRun:
                     message = ran.error.message if ran.error else ran.stderr
                     return dataclasses.replace(self._result(ran), error=message)
                 given = None
+            if (note := self._broker.note_file_change) and _may_append_unseen(cell):
+                for folder in order["writable_folders"]:
+                    await note(folder)
             ran = await self._run(cell.content, str(cell.filename), given)
             self._logs.write((ran.stdout + ran.stderr).encode(errors="replace"))
             is_expected = cell.filename in may_fail and ran.error and not ran.timed_out
@@ -290,6 +294,11 @@ def _content(document: Document, filename: str) -> str:
 
 def _npm_packages(document: Document) -> list[str]:
     return sorted(dependencies.node_packages(_content(document, PACKAGE_JSON)))
+
+
+def _may_append_unseen(cell: Cell) -> bool:
+    """Says whether a cell may add to a file, in a language whose file calls nobody watches."""
+    return not _is_python(cell) and SCRIPT_APPENDS.search(cell.content) is not None
 
 
 def _is_python(cell: Cell) -> bool:

@@ -11,6 +11,7 @@ from runwright.gate.effect import Effect, Stage
 from runwright.gate.results import ToolResult
 from runwright.http_retries import is_transient, retry_after
 from runwright.json_values import JsonObject, as_list, as_object
+from runwright.saved.file_changes import IN_RETRY
 
 FIRST_DELAY, LONGEST_DELAY = timedelta(seconds=20), timedelta(hours=1)
 LONGEST_RETRY_AFTER = timedelta(days=1)
@@ -19,6 +20,10 @@ QUOTED_CHARACTERS = 30
 UNAUTHORIZED = 401
 LONGEST_CAUSE = 500
 MAY_REPEAT = "It isn't retried, since under --allow-network that could repeat what it has sent."
+MAY_REPEAT_CHANGE = (
+    "It isn't retried, since that could repeat its change to {}. Look at that, and then retry with "
+    "`runwright schedules run`."
+)
 RETRY_AFTER = re.compile(
     r"retry[-_ ]?after(?:[-_ ]?(?:seconds|(ms)))?\W{1,4}(\d{1,9}) ?(ms)?", re.I
 )
@@ -42,12 +47,15 @@ def delay_after(failures: int) -> timedelta:
 def judge_failure(run: Row[Any], *, is_gated: bool) -> tuple[str, bool]:
     """Returns a failed firing's cause as a sentence, and whether it should be tried again.
 
-    A retry repeats no write only if all of the firing's traffic `is_gated`.
+    A retry repeats no write only if all of the firing's traffic `is_gated`, and it has left no
+    change to a file that it would make again.
     """
     cause = (run.summary or run.error or "")[:LONGEST_CAUSE].rstrip()
     cause += "" if cause.endswith((".", "!", "?")) else "."
     # A failure of runwright's own, as in installing packages, says nothing and may pass.
     may_pass = run.data.get("may_pass", run.status == "failed")
+    if may_pass and (path := run.data.get(IN_RETRY)):
+        return f"{cause} {MAY_REPEAT_CHANGE.format(path)}", False
     return (f"{cause} {MAY_REPEAT}", False) if may_pass and not is_gated else (cause, may_pass)
 
 

@@ -47,6 +47,11 @@ if TYPE_CHECKING:
 
 SCOPE, UNSAVED = "saved:", "unsaved:"
 QUOTED_PATH = re.compile(r"""["'`](/[^"'`{$\n]*)""")
+READS_NO_EVENT = re.compile(r"job\.event\.(\w+).*'NoneType' object has no attribute '\1'", re.S)
+NO_EVENT = (
+    "job.event is None, since no webhook or watched folder started this call. Use `runwright "
+    "schedules add` with --webhook or --watch.\n"
+)
 
 
 class _GuestReport(BaseModel, defer_build=True):
@@ -180,7 +185,9 @@ class ToolRunner:
         settings, definition = self._settings, invocation.definition
         # The tool's files must fit one message, in base64. With --workdir they stay in place.
         room = min(settings.saved_files_limit, settings.message_limit // 2)
-        keeps_files = invocation.keeps_files and not current_rights(self.rights).workdir
+        rights = current_rights(self.rights)
+        keeps_files = invocation.keeps_files and not rights.workdir
+        writable = [str(folder) for folder, may_write in rights.folders.items() if may_write]
         firing = await self._firing()
         ticks = {"scheduled_at": firing.scheduled_at, "since": firing.since}
         order = {
@@ -190,6 +197,7 @@ class ToolRunner:
             "stores_items": job is not None,
             "ticks": {name: tick and tick.isoformat() for name, tick in ticks.items()},
             "event": firing.event,
+            "writable_folders": writable if broker.note_file_change else [],
             "file_bytes": room if keeps_files else 0,
             **({} if invocation.arguments is None else {"arguments": invocation.arguments}),
         }
@@ -264,7 +272,9 @@ class ToolRunner:
             )
             return CallOutcome(False, None, ran.logs, error, "timeout")
         if not ran.success:
-            return CallOutcome(False, None, ran.logs, f"{cut_off}{ran.error}", "tool_error")
+            error = f"{cut_off}{ran.error}"
+            advice = NO_EVENT if READS_NO_EVENT.search(error) else ""
+            return CallOutcome(False, None, ran.logs, error + advice, "tool_error")
         try:
             report = _GuestReport.model_validate(ran.result or {})
             files = {path: base64.b64decode(data) for path, data in report.files.items()}

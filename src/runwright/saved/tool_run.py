@@ -26,6 +26,7 @@ from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import cause_of, clip, shortened
 from runwright.saved import storage, uses
 from runwright.saved.dry.recorder import Recorder
+from runwright.saved.file_changes import FileChanges
 from runwright.saved.job import ITEMS_FAILED, JobStarts
 from runwright.saved.records import FILE, KIND, LOGS, CallOutcome, SavedTool, Trigger
 from runwright.saved.retries import FailureLog
@@ -158,7 +159,7 @@ class ToolRuns:
         recorder = Recorder(toolbox.gate.journal.redact, starts, self._settings.recorded_runs)
         async with (
             replayed(*place) as (plain, _),
-            _noting_failures(plain) as (broker, failures),
+            _watching(context, plain) as (broker, failures, changes),
             self._runner.jobs.open(recorder.around(broker), tool.name, tool.version, tool) as job,
         ):
 
@@ -166,7 +167,8 @@ class ToolRuns:
                 return job.state
 
             job.state = await context.step("state", stored_state, JsonObject)
-            ran = await job.conclude(await self._runner.run(invocation, job.broker, job))
+            denial = await changes.ask_before_replay(invocation.scope)
+            ran = await job.conclude(denial or await self._runner.run(invocation, job.broker, job))
         error = ran.error or ""
         ran = ran.redacted(toolbox.gate.journal.redact)
         await recorder.finish(run, arguments, ran, journal.entries)
@@ -180,7 +182,7 @@ class ToolRuns:
 
         outcome = self._outcome(spec, ran)
         if spec["schedule_id"] and not ran.success:
-            outcome = _with_prospects(outcome, error, failures)
+            outcome = _with_prospects(outcome, error, failures, changes)
         return NodeEnd(
             outcome, outcome.status, error=outcome.summary if ran.error else None, also=keep
         )
@@ -207,20 +209,25 @@ class ToolRuns:
 
 
 @contextlib.asynccontextmanager
-async def _noting_failures(broker: Broker) -> AsyncIterator[tuple[Broker, FailureLog]]:
+async def _watching(
+    context: RunContext, broker: Broker
+) -> AsyncIterator[tuple[Broker, FailureLog, FileChanges]]:
+    """Gives a broker that notes what decides whether the run can be tried again."""
     assert broker.gate is not None
-    failures = FailureLog(broker.gate)
-    yield dataclasses.replace(broker, gate=failures), failures
+    failures, changes = FailureLog(broker.gate), FileChanges(context, broker)
+    yield dataclasses.replace(changes.broker, gate=failures), failures, changes
 
 
-def _with_prospects(outcome: Outcome, error: str, failures: FailureLog) -> Outcome:
+def _with_prospects(
+    outcome: Outcome, error: str, failures: FailureLog, changes: FileChanges
+) -> Outcome:
     """Adds to a failed firing's outcome whether it should be tried again, or was only denied."""
     prospects, first_line = failures.prospects(error), error.partition("\n")[0]
     items = re.match(rf"(\d+) items? {ITEMS_FAILED}", first_line)
     cause = first_line if items else cause_of(error, MAX_ERROR_CHARACTERS)
     if not prospects["may_pass"] and failures.is_denial(cause, int(items[1]) if items else 0):
         return dataclasses.replace(outcome, error_code="denied")
-    return dataclasses.replace(outcome, data=(outcome.data or {}) | prospects)
+    return dataclasses.replace(outcome, data=(outcome.data or {}) | prospects | changes.facts)
 
 
 def _keep_output(connection: Connection, run: Run, ran: CallOutcome) -> None:

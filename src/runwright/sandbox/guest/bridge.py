@@ -23,7 +23,7 @@ class Bridge:
         servers = self.servers.package
         vars(sandbox_py).update(servers=servers, outputs=_Outputs(self), _spawner=self._spawn)
         vars(sandbox_py).update(_ask_host=link.ask_async, _fetcher=partial(fetch, link))
-        vars(sandbox_py).update(_each=items.each, _notifier=self._notify)
+        vars(sandbox_py).update(_each=items.each, _notifier=self._notify, _link=link)
         failures.install()
         if with_tool_caller:
             sandbox_py.register_tool_caller(self._call_tool)

@@ -19,6 +19,7 @@ from types import ModuleType
 from typing import Any
 
 from . import items, sandbox_py, signature, tracebacks
+from .file_changes import FileWatch
 from .type_hints import MODULE, Unsupported
 from .values import encode
 
@@ -66,6 +67,8 @@ def begin(order: dict[str, Any]) -> None:
         setattr(sandbox_py.job, name, moment and datetime.fromisoformat(moment).astimezone())
     if event := order["event"]:
         sandbox_py.job.event = sandbox_py.JobEvent(**event)
+    if folders := order["writable_folders"]:
+        sys.addaudithook(FileWatch(folders, sandbox_py._link))
     _started_in.append(os.getcwd())
 
 

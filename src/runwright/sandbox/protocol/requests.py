@@ -66,6 +66,10 @@ class RequestHandler:
         notify = _offered(self._broker.notify, "Notifications")
         await notify(self._broker, _field(request, "text", _TEXT))
 
+    async def _on_file_change(self, request: JsonObject) -> None:
+        note = _offered(self._broker.note_file_change, "Replays")
+        await note(_field(request, "path", _TEXT))
+
     async def _on_module_names(self, request: JsonObject) -> list[str]:
         return await self._broker.tools.module_names() if self._broker.tools else []
 

@@ -42,6 +42,7 @@ _ask_host: Callable[..., Awaitable[Any]] | None = None
 _fetcher: Callable[..., Awaitable[Any]] | None = None
 _notifier: Callable[[str], Awaitable[None]] | None = None
 _each: Callable[..., Awaitable[list[Any]]] | None = None
+_link: Any = None
 
 
 class Headers(dict[str, str]):
