@@ -16,7 +16,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Table, case, select, true
 
 from runwright.alerts.records import Cause, IncidentKind, StoredRow, WebhookEvent
-from runwright.alerts.unfired import find_unfired
+from runwright.alerts.unfired import find_refusals, find_unfired
 from runwright.clock import now
 from runwright.gate.policy import is_in_uses
 from runwright.names import python_name
@@ -80,6 +80,7 @@ class CauseFinder:
         return [
             *failures.values(),
             *find_unfired(connection, mine(schedules)),
+            *find_refusals(connection, mine(schedules)),
             *_unlisted(connection, mine(schedules)),
             *_questions(connection, mine(approvals)),
             *_undelivered(connection, mine(channels)),

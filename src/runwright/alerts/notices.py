@@ -74,9 +74,9 @@ async def send_notice(
 
 
 def _channels(connection: Connection, user: str) -> list[str]:
-    """Returns the ids of the user's --notify channels. Raises if there is none."""
+    """Returns the ids of the user's --notify channels. Raises if no process has any."""
     own = [each.id for each in outbox.registered(connection, "notify") if each.owner == user]
-    if not own:
+    if outbox.in_use(connection).isdisjoint(own):
         raise Unavailable(NO_ADDRESS)
     return own
 

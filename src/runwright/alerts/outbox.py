@@ -13,7 +13,7 @@ from sqlalchemy import Connection, delete, func, insert, select, text, update
 from runwright.alerts.records import StoredRow
 from runwright.clock import now
 from runwright.json_values import JsonObject
-from runwright.store.notifications import notify
+from runwright.store.notifications import INCIDENTS, notify
 from runwright.store.tables.alerts import announcements, channels, incidents, outbox
 
 ChannelKind = Literal["notify", "webhook", "phone", "heartbeat"]
@@ -22,6 +22,8 @@ TOPIC = "outbox"
 POSTGRES_LOCK_ID = 0x616C6572
 KEPT = timedelta(days=30)
 """How long closed incidents, unsent messages and channels that no process has are kept."""
+IN_USE = timedelta(hours=2)
+"""A process registers its channels every hour. Those of a killed one lapse after this long."""
 SENT_KEPT = timedelta(hours=1)
 LONGEST_PAUSE = timedelta(hours=1)
 MESSAGES_AT_ONCE = 100
@@ -54,6 +56,21 @@ def register(connection: Connection, user: str, own: Sequence[JsonObject]) -> No
         unsent = select(outbox).where(_O.channel == last, ~_O.is_sent).order_by(_O.id)
         for row in connection.execute(unsent).all():
             put(connection, channel["id"], row.owner, row.message)
+
+
+def give_up(connection: Connection, ids: Collection[str]) -> None:
+    """Stores that this process no longer sends to these channels. Any other registers them anew.
+
+    They are still left messages about incidents, since the process may only be restarting.
+    """
+    if ids:
+        connection.execute(update(channels).where(_C.id.in_(ids)).values(seen_at=now() - IN_USE))
+        notify(connection, INCIDENTS)
+
+
+def in_use(connection: Connection) -> set[str]:
+    """Returns the ids of the channels that a running process has."""
+    return set(connection.scalars(select(_C.id).where(_C.seen_at > now() - IN_USE)))
 
 
 def registered(connection: Connection, kind: ChannelKind) -> Sequence[StoredRow]:

@@ -69,6 +69,8 @@ class Alerts:
         self._tasks, self._pings = TaskSet(), TaskSet()
         self._is_started = self._is_serving = False
         self._channels: list[AlertChannel] = []
+        self._removed: set[str] = set()
+        """The ids of the channels that this process has lost, until the database knows that."""
         self._phone: Phone | None = None
         self._listener: asyncio.Task[None] | None = None
         self._last_upkeep: datetime | None = None
@@ -129,6 +131,9 @@ class Alerts:
                         await self._db.write(self._reconcile)
                     await self._courier.finish(self._channels)
         await self._courier.aclose()
+        if was_started and (had := self._removed | self._ids) and not self._outage.is_open:
+            with contextlib.suppress(RunwrightError, DBAPIError):
+                await self._db.write(outbox.give_up, had)
         await self._pings.aclose()
         self._outage.close()
 
@@ -146,12 +151,14 @@ class Alerts:
             phone = Phone(url.get_secret_value(), settings.user, site, *services)
             found.append(phone.channel)
         if [each.id for each in found] != [each.id for each in self._channels]:
+            self._removed = self._removed | self._ids
             self._channels, self._phone, self._last_upkeep = found, phone, None
             self._listen(False)
 
     def _register(self, connection: Connection) -> None:
         """Stores that this process has its channels, so that messages are left for them."""
         own = [{"id": each.id, "kind": each.kind, "name": each.name} for each in self._channels]
+        outbox.give_up(connection, self._removed)
         outbox.register(connection, self._settings.user, own)
 
     async def _repeat(
@@ -179,7 +186,7 @@ class Alerts:
     async def _check(self) -> datetime | None:
         """Reconciles the incidents. Returns when the next approval is ready to be told."""
         self._read_channels()
-        began = now()
+        began, removed = now(), self._removed
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
                 await self._incidents.drop_dead_processes()
@@ -191,13 +198,15 @@ class Alerts:
                 Unavailable("The database doesn't answer.") if hangs else error
             )
             return None
+        self._removed = self._removed - removed
         await self._note_storage(None)
         own = [each for each in causes if each.user == self._settings.user]
         self._listen(any(each.waiting for each in own))
         if self._is_serving:
             self._log(causes)
-        # A job that waits for approval works as it should, and a first failure may pass.
-        is_well = all(each.may_pass or each.kind == "approval" for each in own)
+        # A job that waits for approval works as it should, and a first failure may pass. A
+        # refused delivery may be a stranger's, who must not be able to set off the monitor.
+        is_well = all(each.may_pass or each.kind in ("approval", "refused") for each in own)
         if is_pings_turn and is_well and not self._outage.is_open:
             self._pings.start(self._ping())
         settled = (row.created_at + SETTLING for each in causes for row in each.waiting)
@@ -210,12 +219,18 @@ class Alerts:
             self._register(connection)
             outbox.prune(connection)
             self._last_upkeep = now()
+        elif self._removed or (self._ids and self._ids - outbox.in_use(connection)):
+            self._register(connection)  # Another process that had ours may have given them up.
         causes = telling.reconcile(connection, self._incidents.finder.find(connection, None))
         monitor = self._monitor if self._is_serving else None
         return causes, bool(monitor and outbox.take_turn(connection, monitor.id, HEARTBEAT))
 
     async def _deliver(self) -> datetime | None:
         return await self._courier.start_due(self._channels, is_serving=self._is_serving)
+
+    @property
+    def _ids(self) -> set[str]:
+        return {each.id for each in self._channels}
 
     @property
     def _monitor(self) -> AlertChannel | None:

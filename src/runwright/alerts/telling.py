@@ -117,15 +117,17 @@ def _is_due(connection: Connection, row: StoredRow, cause: Cause) -> bool:
         delay = MORE_APPROVALS_DELAY if cause.waiting else timedelta()
         is_worse = cause.changed_at is not None and row.told_at < cause.changed_at <= now()
         return _has_passed(delay if is_worse else DAY, row.told_at)
+    if cause.kind == "refused":  # Anyone who knows the address can cause this, again and again.
+        return not _is_flapping(connection, row, episodes=1)
     if cause.kind not in (*QUESTIONS, "paused") and _is_flapping(connection, row):
         return _has_passed(FLAPPING_DELAY, row.opened_at)
     return _has_passed(cause.grace, row.opened_at)
 
 
-def _is_flapping(connection: Connection, row: StoredRow) -> bool:
+def _is_flapping(connection: Connection, row: StoredRow, episodes: int = EPISODES_A_DAY) -> bool:
     ended = (_I.owner == row.owner, _I.subject == row.subject, _I.closed_at > now() - DAY)
     query = select(func.count()).where(*ended, _I.told_at.is_not(None))
-    return connection.execute(query).scalar_one() >= EPISODES_A_DAY
+    return connection.execute(query).scalar_one() >= episodes
 
 
 def _opening(connection: Connection, row: StoredRow, cause: Cause) -> _News:

@@ -12,7 +12,7 @@ from runwright.clock import local_time, now
 from runwright.rights import Rights
 from runwright.store.tables.operations import processes
 from runwright.store.tables.runs import runs, workers
-from runwright.store.tables.saved import schedules
+from runwright.store.tables.saved import schedule_events, schedules
 
 LATE = timedelta(minutes=1)
 """How long a running process may take to fire a schedule that is due, or to restart."""
@@ -55,6 +55,22 @@ def find_unfired(connection: Connection, mine: ColumnElement[bool]) -> Iterator[
             found := _why_no_events(cause, row, offered, is_listening)
         ):
             yield found
+
+
+def find_refusals(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cause]:
+    """Finds the webhooks that have refused a delivery since their last good one."""
+    event = schedule_events.c
+    query = select(*_S["id", "owner", "tool"], *event["problem", "received_at"])
+    query = query.join_from(schedules, schedule_events, event.id == _S.id + "-0")
+    for row in connection.execute(query.where(mine, _S.secret.is_not(None))):
+        detail = f"{row.problem} No good one has come since."
+        fix = (
+            f"Give the sender the secret in `runwright schedules secret {row.id}`, or raise the "
+            "limit, and have it deliver again. If a stranger sent it, dismiss this with "
+            f"`runwright schedules resume {row.id}`."
+        )
+        subject = f"delivery {row.id}"
+        yield Cause(row.owner, subject, "refused", row.tool, detail, fix, row.received_at, row.id)
 
 
 def _why_no_events(

@@ -1,5 +1,6 @@
 """Receives webhooks, at `POST /hooks/ID`. A success means that the event is on disk."""
 
+import contextlib
 import logging
 
 from starlette.requests import ClientDisconnect, Request
@@ -17,24 +18,31 @@ async def receive(site: Site, request: Request) -> Response:
     from runwright.saved.schedules.webhooks import HookRequest, NotVerified
 
     triggers, limit = site.app.triggers, site.app.settings.event_limit
+    hook = request.path_params["id"]
+
+    async def refuse(status: int, reason: str, headers: dict[str, str] | None = None) -> Response:
+        with contextlib.suppress(Unavailable):
+            await triggers.note_refusal(hook, f"{reason} (HTTP {status})")
+        return _refusal(status, f"The delivery was refused. {reason}", headers)
+
     try:
         if (body := await _read_body(request, limit)) is None:
-            return _refusal(413, f"It is larger than {limit.human_readable()} (--event-limit).")
+            return await refuse(413, f"It is larger than {limit.human_readable()} (--event-limit).")
         headers = {name: ", ".join(request.headers.getlist(name)) for name in request.headers}
         given = HookRequest(headers, dict(request.query_params), body)
-        delivery = await triggers.verify(request.path_params["id"], given)
+        delivery = await triggers.verify(hook, given)
         # Only verified deliveries count, so that no stranger can use up the sender's allowance.
         if too_fast := await site.access.rate.count(f"\0webhook {delivery.schedule_id}"):
-            return _refusal(429, *too_fast)
+            return await refuse(429, *too_fast)
         return JSONResponse(await triggers.receive(delivery))
     except ClientDisconnect:
         return Response(status_code=400)
     except NotFound:
         return _refusal(404, "There is no such webhook.")
     except NotVerified as error:
-        return _refusal(401, f"The delivery was refused. {error}")
+        return await refuse(401, str(error))
     except LimitExceeded as error:
-        return _refusal(429, str(error), TRY_LATER)
+        return await refuse(429, str(error), TRY_LATER)
     except Unavailable as error:  # Its message may name the database.
         logger.warning("A webhook's delivery wasn't stored. %s", error)
         return _refusal(503, "The event can't be stored now. Send it again.", TRY_LATER)

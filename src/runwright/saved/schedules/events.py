@@ -4,21 +4,22 @@ import hashlib
 import json
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, func, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
 
 from runwright import tracing
 from runwright.clock import now
 from runwright.errors import NotFound
 from runwright.json_values import JsonObject
 from runwright.saved.records import EventState, ScheduleEvent
-from runwright.store.notifications import notify
+from runwright.store.database import upsert
+from runwright.store.notifications import INCIDENTS, notify
 from runwright.store.tables.saved import DUE_TOPIC, schedule_events, schedules
 from runwright.unicode import to_utf8
 
 _E = schedule_events.c
 _ITS = _E.schedule_id == bindparam("schedule")
 _IN_STATE = (_ITS, _E.state == bindparam("in_state"))
-_OUTLINE = select(*(column for column in _E if column.name != "content"))
+_OUTLINE = select(*(column for column in _E if column.name != "content")).where(_E.number > 0)
 _FIRST = _OUTLINE.where(*_IN_STATE).order_by(_E.number).limit(1)
 _BY_ID = _OUTLINE.where(_E.id == bindparam("event"), _E.owner == bindparam("user"))
 _COUNT = select(func.count()).where(*_IN_STATE)
@@ -32,7 +33,8 @@ WAITING = (
     .scalar_subquery()
     .label("waiting_events")
 )
-"""A column for a query of schedules."""
+IS_REFUSING = select(_E.id).where(_E.id == schedules.c.id + "-0").exists().label("is_refusing")
+"""These two are columns for a query of schedules."""
 
 
 def add(
@@ -50,6 +52,20 @@ def add(
         _ADD, place | facts | {"state": "waiting", "tries": 0, "content": json.dumps(content)}
     )
     return event_id
+
+
+def note_refusal(connection: Connection, schedule: Row[Any], reason: str) -> None:
+    """Stores why a webhook's delivery was refused, unless an earlier refusal is still on record."""
+    row = {"id": f"{schedule.id}-0", "owner": schedule.owner, "schedule_id": schedule.id}
+    row |= {"number": 0, "state": "refused", "problem": reason, "received_at": now()}
+    first = upsert(connection, schedule_events).on_conflict_do_nothing()
+    connection.execute(first, row | {"tries": 0, "content": "null"})
+    notify(connection, INCIDENTS)
+
+
+def end_refusal(connection: Connection, schedule_id: str) -> None:
+    connection.execute(delete(schedule_events).filter_by(id=f"{schedule_id}-0"))
+    notify(connection, INCIDENTS)
 
 
 def delivered(connection: Connection, schedule_id: str, delivery: str) -> str | None:

@@ -220,6 +220,7 @@ class LockedSchedule:
     def resume(self) -> None:
         """Resume from the next tick, and try what has failed at once. Events have waited."""
         self.record_last_firing()
+        events.end_refusal(self.connection, self.row.id)
         if self["is_paused"]:
             self.changes |= {"is_paused": False, "failures": 0, "problem": None}
             self.set_next_tick(now())

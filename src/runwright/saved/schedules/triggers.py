@@ -1,15 +1,17 @@
 """Takes in the deliveries of webhooks, and lets a person manage secrets and events."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import Row, bindparam, select
+from sqlalchemy.exc import IntegrityError
 
 from runwright import tracing
-from runwright.errors import Conflict, InvalidInput, NotFound, check_page_limit
+from runwright.errors import Conflict, DatabaseDown, InvalidInput, NotFound, check_page_limit
 from runwright.json_values import JsonObject
 from runwright.saved.records import EventState, ScheduleEvent
 from runwright.saved.schedules import events, webhooks
@@ -24,7 +26,7 @@ WARN_EVERY_SECONDS = 60
 
 logger = logging.getLogger(__name__)
 
-_HOOK = select(*schedules.c["id", "owner", "webhook", "secret"]).where(
+_HOOK = select(*schedules.c["id", "owner", "webhook", "secret"], events.IS_REFUSING).where(
     schedules.c.id == bindparam("schedule"), schedules.c.webhook.is_not(None)
 )
 
@@ -35,6 +37,7 @@ class VerifiedDelivery:
     schedule_id: str
     verified: webhooks.Verified
     content: JsonObject
+    follows_refusal: bool
 
 
 class Triggers:
@@ -45,20 +48,24 @@ class Triggers:
 
     async def verify(self, schedule_id: str, request: webhooks.HookRequest) -> VerifiedDelivery:
         """Raises `NotFound` for an unknown webhook, and `NotVerified` for a stranger's request."""
-        hook = await self._db.read(lambda db: db.execute(_HOOK, {"schedule": schedule_id}).first())
-        if hook is None:
+        if (hook := await self._hook(schedule_id)) is None:
             raise NotFound("There is no such webhook.")
-        try:
-            if hook.secret is None:
-                raise webhooks.NotVerified("It has no secret: see `runwright schedules secret`.")
-            verified = webhooks.VERIFIERS[hook.webhook](request, hook.secret)
-        except webhooks.NotVerified as error:
-            if time.monotonic() >= self._next_warning.get(hook.id, 0):
-                self._next_warning[hook.id] = time.monotonic() + WARN_EVERY_SECONDS
-                logger.warning("The webhook %s refused a delivery. %s", hook.id, error)
-            raise
+        if hook.secret is None:
+            raise webhooks.NotVerified("It has no secret: see `runwright schedules secret`.")
+        verified = webhooks.VERIFIERS[hook.webhook](request, hook.secret)
         content = webhooks.as_event(request, verified, hook.secret)
-        return VerifiedDelivery(hook.owner, hook.id, verified, content)
+        return VerifiedDelivery(hook.owner, hook.id, verified, content, hook.is_refusing)
+
+    async def note_refusal(self, schedule_id: str, reason: str) -> None:
+        """Opens an incident, which lasts until a good delivery. Further refusals store nothing."""
+        if (hook := await self._hook(schedule_id)) is None:
+            return
+        if time.monotonic() >= self._next_warning.get(hook.id, 0):
+            self._next_warning[hook.id] = time.monotonic() + WARN_EVERY_SECONDS
+            logger.warning("The webhook %s refused a delivery. %s", hook.id, reason)
+        if hook.secret and not hook.is_refusing:  # A missing secret is an incident already.
+            with contextlib.suppress(IntegrityError):  # The schedule has just been deleted.
+                await self._db.write(events.note_refusal, hook, reason)
 
     async def receive(self, given: VerifiedDelivery) -> JsonObject:
         """Stores a delivery unless it came before, and returns the reply once it is on disk."""
@@ -74,9 +81,13 @@ class Triggers:
             return {"event_id": event_id, "duplicate": False}
 
         with tracing.span("webhook", {"runwright.schedule_id": given.schedule_id}, "SERVER"):
-            return given.verified.handshake or await self._schedules.fire_with(
+            reply = given.verified.handshake or await self._schedules.fire_with(
                 given.user, given.schedule_id, store
             )
+        if given.follows_refusal:
+            with contextlib.suppress(DatabaseDown):  # The event is stored, so its reply must go.
+                await self._db.write(events.end_refusal, given.schedule_id)
+        return reply
 
     async def secret(self, user: str, schedule_id: str) -> str:
         """Returns a webhook's secret. It is for a person, never for a model."""
@@ -129,6 +140,9 @@ class Triggers:
     async def skip(self, user: str, event_id: str) -> ScheduleEvent:
         """Gives up an event that waits or has failed."""
         return await self._change(user, event_id, LockedSchedule.skip_event)
+
+    async def _hook(self, schedule_id: str) -> Row[*tuple[Any, ...]] | None:
+        return await self._db.read(lambda db: db.execute(_HOOK, {"schedule": schedule_id}).first())
 
     async def _change(
         self, user: str, event_id: str, change: Callable[[LockedSchedule, str], None]

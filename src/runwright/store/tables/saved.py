@@ -49,6 +49,7 @@ saved_items = Table(
     Column("key", Label(), primary_key=True),
     # The function that handled it, as `NAME@HASH` with a hash of the tool's code.
     Column("handler", Label(), primary_key=True),
+    # On SQLite, pruning clears these two after the run has gone. The key stays for good.
     Column("run_id", Label()),
     Column("handled_at", Timestamp()),
     Index(None, "owner", "tool", "handled_at"),
@@ -135,6 +136,8 @@ def _schedule_id(*, primary_key: bool) -> Column[str]:
     return Column("schedule_id", Label(), schedule, nullable=False, primary_key=primary_key)
 
 
+# The row with the number 0 is no event. It stands for the deliveries that were refused since the
+# last good one, and has the state `refused`.
 schedule_events = Table(
     "schedule_events",
     metadata,
