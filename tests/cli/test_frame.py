@@ -52,6 +52,8 @@ def test_what_is_not_a_setting_reaches_the_command_in_order():
         (["settings", "--cell-timeout", "soon"], "RUNWRIGHT_CELL_TIMEOUT"),
         (["settings", "--home"], "--home"),
         (["settings", "--nope"], "--nope"),
+        (["serve", "--oidc-issuer", "https://id.example.com"], "Add --http"),
+        (["ask", "hi", "--count", "3"], "--mode collective"),
         (["token", "create", " "], "user id"),
         (["token", "revoke", "nobody"], "token list"),
     ],
@@ -60,6 +62,27 @@ def test_bad_usage_exits_with_2_and_a_message(home, arguments, hint):
     refused = run_cli(home, *arguments)
     assert (refused.returncode, refused.stdout) == (2, "")
     assert hint in refused.stderr and "Traceback" not in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "note"),
+    [
+        ("schedules add job @daily --notify json://a", "secrets set RUNWRIGHT_NOTIFY"),
+        ("schedules add job @daily --saved-timeout 5", "--saved-timeout has no effect"),
+        ("schedules add job @daily --confirm off --user ada --max-usd-per-firing 0", None),
+        ("schedules resume abc --confirm off", "`schedules edit`"),
+        ("runs prune --keep-runs-days 3", "--keep-runs-days has no effect on `runs prune`"),
+        ("tools call saved job --max-schedule-failures 3", "settings.toml"),
+        ("worker --no-serve-runs --port 80", "--port only changes links"),
+        ("serve --toolsets nope --oidc-allow anyone", "--oidc-allow has no effect on `serve`"),
+        ("serve --http --sandbox none --oidc-allow anyone --port 80", None),
+        ("settings --oidc-allow anyone --rate-limit 5", None),
+    ],
+)
+def test_a_setting_that_its_command_does_not_use_is_named(home, words, note):
+    lines = run_cli_here(home, *words.split()).stderr.splitlines()
+    notes = [each for each in lines if each.startswith("runwright: --")]
+    assert [note in each for each in notes] == [True] * bool(note)
 
 
 def test_work_that_cannot_be_done_exits_with_1(home):

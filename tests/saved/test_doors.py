@@ -78,3 +78,9 @@ def test_the_python_api(home, shop):
         with pytest.raises(InvalidInput, match="Give one of"):
             client.saved.save("nothing")
         assert client.saved.delete("announce").schedules == 1 and client.schedules.list() == []
+
+
+def test_saving_a_folder_says_what_to_do_instead(home, tmp_path):
+    (folder := tmp_path / "jobs").mkdir()
+    refused = run_cli_here(home, "tools", "save", folder)
+    assert refused.returncode == 2 and "Give a file in it" in refused.stderr

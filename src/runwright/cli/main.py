@@ -12,7 +12,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from runwright import __version__
 from runwright.cli import commands
-from runwright.cli.flags import settings_in_help, split_settings
+from runwright.cli.flags import note_unused_flags, settings_in_help, split_settings
 from runwright.cli.output import print_table
 from runwright.cli.running import loading
 from runwright.errors import InvalidInput, RunwrightError, first_cause
@@ -23,7 +23,12 @@ SETTINGS_NOTE = "Every setting is a flag of every command: `runwright settings` 
 
 
 class _CommandWithSettings(TyperCommand):
-    """A command whose help ends with the settings that matter most to it."""
+    """A command whose help ends with its main settings, and which names those that it ignores."""
+
+    def invoke(self, ctx: Any) -> Any:
+        command = ctx.command_path.removeprefix("runwright ")
+        note_unused_flags(f"{command} --http" if ctx.params.get("http") else command, ctx.obj)
+        return super().invoke(ctx)
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         super().format_help(ctx, formatter)

@@ -54,6 +54,8 @@ async def ask(
 
     if check is not None and check_file:
         raise InvalidInput("Give --check or --check-file, not both.")
+    if count is not None and mode.strip().lower() != "collective":
+        raise InvalidInput("--count is the size of a collective. Add --mode collective.")
     if check_file:
         with check_file.open("rb") as source:
             check = read_text(source, app.settings.source_limit, str(check_file))
