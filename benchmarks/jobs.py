@@ -6,24 +6,32 @@ import statistics
 import tempfile
 import threading
 import time
+import uuid
 from collections.abc import AsyncIterator, Iterator
-from datetime import timedelta
+from datetime import datetime
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from sqlalchemy import Connection, Table, insert, select, text
+
 from benchmarks.harness.rows import Row, at_most, within
 from runwright.app import App
 from runwright.gate.effect import Effect, Target
 from runwright.gate.results import Reply
+from runwright.runs import pruning
 from runwright.sandbox.broker import Broker
 from runwright.saved.job import Job
 from runwright.saved.records import CallOutcome, NewTool
 from runwright.saved.runner import Invocation, ToolRunner
 from runwright.settings import load_settings
 from runwright.store.database import Database
+from runwright.store.schema import metadata
+from runwright.store.tables.ledger import accounts
+from runwright.store.tables.recordings import recordings
+from runwright.store.tables.runs import runs
 from runwright.testing import Clock
 
 USER = "ada"
@@ -37,18 +45,19 @@ async def main() -> None:
     state["done"] = await each([], print)
 '''
 
-BURST, DAYS_BETWEEN_BURSTS = 30, 10
-DAYS = (100, 120)
+DAYS, FIRINGS_A_DAY = 365, 60
 POLLER = '''
-from sandbox_py import fetch, state
+import uuid
+from sandbox_py import each, fetch
 async def main() -> str:
     """Label the newest issue."""
+    async def label(key):
+        url = "URL/api/v1/repos/acme/shop/issues/1234/labels"
+        await fetch(url, method="POST", json={"labels": ["triage"], "note": "x" * 100})
     issues = (await fetch("URL/api/v1/repos/acme/shop/issues?state=open")).json()
-    state["count"] = state.get("count", 0) + 1
-    url = f"URL/api/v1/repos/acme/shop/issues/{state['count']}/labels"
-    await fetch(url, method="POST", json={"labels": ["triage"], "note": "x" * 100})
+    await each([uuid.uuid4().hex[:16]], label)
     print("Looked at", len(issues), "issues")
-    return f"Labelled issue {state['count']}"
+    return "Labelled issue 1234"
 '''
 
 
@@ -112,50 +121,70 @@ async def late_write(*, with_each: bool) -> Row:
 
 
 async def year_of_firings() -> list[Row]:
-    """Fires a job with one read and one write for 30 minutes in every 10 days of a set clock.
+    """Computes a year of a job that makes one read and handles one new item a minute.
 
-    Nothing is kept for over 90 days, so the size then levels off. The year is computed: it is the
-    growth until then, for 480 times as many firings. Bursts let the pruner take many runs at once,
-    as it does each hour for a job that never stops.
+    The rows of one real firing are copied 60 times a day, and the real pruner runs after each day.
+    So it takes as many runs at once as it does each hour for such a job, which is 24 times larger.
     """
-    server = ThreadingHTTPServer(("127.0.0.1", 0), _Issues)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    host, sizes, count = f"127.0.0.1:{server.server_port}", {}, 0
-    with server, Clock() as clock:
-        async with _app(allow_host=[host]) as app:
-            tool = NewTool("poller", POLLER.replace("URL", f"http://{host}"), uses=[f"host:{host}"])
-            await app.saved.save(USER, tool, by_model=False)
-            await app.runs.start("service")
-            start = clock.now().replace(second=1) + timedelta(minutes=1)
-            clock.set(start)
-            await app.schedules.create(USER, "poller", "* * * * *", {})
-            for day in range(DAYS_BETWEEN_BURSTS, DAYS[-1] + 1, DAYS_BETWEEN_BURSTS):
-                for minute in range(BURST):
-                    clock.set(start + timedelta(days=day, minutes=minute))
-                    await _until_result(app, f"Labelled issue {(count := count + 1)}")
-                    if count == 1:
-                        sizes[0] = await _size(app)
-                clock.set(clock.now().replace(second=45))
-                sizes[day] = await _size(app)
-        server.shutdown()
-    first, level, later = (sizes[day] for day in (0, *DAYS))
-    scale = DAYS_BETWEEN_BURSTS * 24 * 60 / BURST
-    year = (first + (max(level, later) - first) * scale) / 1e6
-    days = (f"a home after {DAYS[1]} days of firings", later / 1000, "kB", level / 1000)
+    with Clock() as clock, patch.object(pruning, "PAUSE_SECONDS", 0):
+        async with _one_firing() as (app, firing):
+            pruner = pruning.Pruner(app.settings, app.db)
+            pruner._clear_queue = lambda _: asyncio.sleep(0)
+            first = await _size(app, pruner)
+            for _ in range(DAYS):
+                clock.advance(days=1)
+                await app.db.write(_copy, firing, clock.now())
+                await pruner._prune(is_first=True)
+            year = (first + (await _size(app, pruner) - first) * 24 * 60 / FIRINGS_A_DAY) / 1e6
+            query = text("SELECT sum(pgsize) FROM dbstat WHERE name LIKE '%saved_items%'")
+            keys = await app.db.read(lambda connection: connection.execute(query).scalar_one())
     return [
-        Row(*days, peer_name=f"after {DAYS[0]}", must=within(1.1)),
-        Row("a year of a firing each minute, computed", year, "MB", must=at_most(300)),
+        Row("a year of a new item each minute, computed", year, "MB", must=at_most(300)),
+        Row("a key of 16 characters, over that year", keys / DAYS / FIRINGS_A_DAY, "bytes"),
     ]
 
 
-async def _until_result(app: App, summary: str) -> None:
-    while not (last := await app.saved.history(USER, "poller", 1)) or last[0].summary != summary:
-        assert not (last and last[0].error), last
-        await asyncio.sleep(0.02)
+@contextlib.asynccontextmanager
+async def _one_firing() -> AsyncIterator[tuple[App, dict[Table, list[dict[str, Any]]]]]:
+    """Gives the rows that a real firing leaves. Of its recording, only the last 50 are kept."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Issues) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        host = f"127.0.0.1:{server.server_port}"
+        async with _app(allow_host=[host]) as app:
+            tool = NewTool("poller", POLLER.replace("URL", f"http://{host}"), uses=[f"host:{host}"])
+            await app.saved.save(USER, tool, by_model=False)
+            made = await app.schedules.create(USER, "poller", "0 0 29 2 *", {})
+            run_id = await app.schedules.run_now(USER, made.schedule_id)
+            assert await app.runs.wait(USER, run_id) == "completed"
+            server.shutdown()
+            await app.schedules.delete(USER, made.schedule_id)
+            with app.db.reading() as connection:
+                tables = [x for x in metadata.sorted_tables if "run_id" in x.c and x != recordings]
+                firing = {
+                    table: [row._asdict() for row in connection.execute(select(table))]
+                    for table in (runs, accounts, *tables)
+                }
+            yield app, {table: rows for table, rows in firing.items() if rows}
 
 
-async def _size(app: App) -> int:
-    await app.runs.prune(USER, app.settings.keep_runs_days)  # This doesn't wait for the hour.
+def _copy(connection: Connection, firing: dict[Table, list[dict[str, Any]]], at: datetime) -> None:
+    def copied(row: dict[str, Any], run_id: str) -> dict[str, Any]:
+        new = {name: at for name, value in row.items() if isinstance(value, datetime)}
+        if "run_id" not in row:
+            return row | new | {"id": run_id}
+        new |= {"tick": at} if "tick" in row else {}
+        fresh = {"key": uuid.uuid4().hex[:16]} if "key" in row else {}
+        fresh |= {"id": uuid.uuid4().hex} if "server" in row else {}
+        kept = {k: v for k, v in row.items() if not (k == "id" and isinstance(v, int))}
+        return kept | new | fresh | {"run_id": run_id}
+
+    run_ids = [uuid.uuid4().hex for _ in range(FIRINGS_A_DAY)]
+    for table, rows in firing.items():
+        connection.execute(insert(table), [copied(row, x) for x in run_ids for row in rows])
+
+
+async def _size(app: App, pruner: pruning.Pruner) -> int:
+    await pruner._shrink()
     return sum(each.stat().st_size for each in app.settings.home.rglob("*") if each.is_file())
 
 

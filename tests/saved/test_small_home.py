@@ -12,6 +12,7 @@ import pytest
 from sqlalchemy import func, select, text
 
 from runwright.gate.redaction import Redactor
+from runwright.runs import pruning
 from runwright.store.schema import metadata
 from tests.approvals.support import answer, waiting
 from tests.saved.support import YEARLY, run, save
@@ -125,6 +126,53 @@ async def test_firings_and_the_record_each_end_with_their_term(database_url, clo
         2,
     ]
     assert [each.kind for each in await app.approvals.pending("ada")] == ["outcome"]
+
+
+async def test_old_items_keep_their_keys_and_old_successes_lose_their_routine_events(
+    make_app, clock, monkeypatch
+):
+    monkeypatch.setattr(pruning, "ITEMS_AT_ONCE", 2)
+    app = make_app()
+    code = "from sandbox_py import each\nasync def main(keys: list[int]):\n"
+    await save(app, "job", f"{code}    return await each(keys, lambda key: 6 // key)")
+    by_hand, firings = await run(app, "job", keys=[6]), []
+    for keys in ([1, 2], [0]):
+        made = await app.schedules.create("ada", "job", YEARLY, {"keys": keys})
+        await app.schedules.pause("ada", made.schedule_id)
+        firings.append(await app.schedules.run_now("ada", made.schedule_id))
+        await app.runs.wait("ada", firings[-1])
+    await app.runs.start()
+
+    async def with_events():
+        ids = (by_hand.run_id, *firings)
+        return [bool(await app.runs.events("ada", each)) for each in ids] == [True, False, True]
+
+    async def with_dates():
+        query = text("SELECT key FROM saved_items WHERE handled_at IS NOT NULL")
+        return await app.db.read(lambda connection: connection.scalars(query).all()) == ["6"]
+
+    clock.advance(days=2)
+    await eventually(with_events)
+    clock.advance(days=30)
+    await eventually(with_dates)
+    assert (await run(app, "job", keys=[1, 2, 3, 6])).data["result"] == [2]
+
+
+async def test_a_job_with_large_files_keeps_only_its_latest_firings(
+    make_app, database_url, monkeypatch
+):
+    monkeypatch.setattr(pruning, "ROOM_A_DAY", 50_000 / 30)
+    app, ids = make_app(database_url=database_url), []
+    await save(app, "job", "def main(): open('download', 'w').write('x' * 20_000)")
+    by_hand = (await run(app, "job")).run_id
+    made = await app.schedules.create("ada", "job", YEARLY)
+    for _ in range(3):
+        ids.append(await app.schedules.run_now("ada", made.schedule_id))
+        await app.runs.wait("ada", ids[-1])
+    await app.aclose()
+    await (app := make_app(database_url=database_url)).runs.start()
+    await until_count(app, "runs", 3)
+    assert {each.run_id for each in await app.runs.recent("ada")} == {by_hand, *ids[1:]}
 
 
 async def test_lists_fold_empty_firings_and_a_failed_run_shows_its_writes(app, home):

@@ -23,6 +23,7 @@ from sqlalchemy import (
     insert,
     select,
     true,
+    tuple_,
     update,
 )
 
@@ -32,6 +33,7 @@ from runwright.errors import Unavailable
 from runwright.gate.carried import OF_FIRING
 from runwright.gate.redaction import Redactor, redact_approvals
 from runwright.runs.scrubbing import TOOL_RUN, scrub_late
+from runwright.settings.group import MIB
 from runwright.settings.runs import RunSettings
 from runwright.store.artifacts import delete_local_copies
 from runwright.store.database import Database
@@ -39,14 +41,23 @@ from runwright.store.tables.approvals import approvals
 from runwright.store.tables.ledger import accounts, charges
 from runwright.store.tables.operations import operations
 from runwright.store.tables.recordings import recordings
-from runwright.store.tables.runs import runs
-from runwright.store.tables.saved import saved_runs, schedule_events, schedules
+from runwright.store.tables.runs import artifacts, events, runs
+from runwright.store.tables.saved import (
+    saved_items,
+    saved_runs,
+    saved_tools,
+    schedule_events,
+    schedules,
+)
 from runwright.store.tables.server import WEB_ACTION_TERM, web_actions, web_sessions
 from runwright.store.tables.tools import carried_writes, tool_calls
 
 EVERY = timedelta(hours=1)
 ROWS_AT_ONCE = 500
 RUNS_AT_ONCE = 50
+ITEMS_AT_ONCE = 1000
+LARGE_OUTPUT, ROOM_A_DAY = 10_000, 64.0 * MIB
+"""A tool's large outputs get this room for each day of their term. One firing a day always fits."""
 PAUSE_SECONDS = 0.03
 """After each transaction. Another process that polls for SQLite's lock gets its turn then."""
 LONGEST_TERM_DAYS = 36_500
@@ -73,6 +84,20 @@ _IS_OF_DELETED_FIRING = (
     carried_writes.c.job.startswith(OF_FIRING)
     & ~select(schedules.c.id).where(schedules.c.id == _FIRING).exists()
     & ~select(schedule_events.c.id).where(schedule_events.c.id == _FIRING).exists()
+)
+# These events say only that a firing began and succeeded, which its own row says too.
+_IS_ROUTINE = events.c.type.in_(["created", "node_started", "node_completed", "completed"]) & (
+    select(saved_runs)
+    .where(saved_runs.c.run_id == events.c.run_id, saved_runs.c.schedule_id.is_not(None))
+    .where(saved_runs.c.ending.in_(["completed", "folded"]))
+    .exists()
+)
+_ITEM_KEY = list(saved_items.primary_key)
+# Naming the tools lets the database use its index, and skip the items that are short already.
+_ITEMS_WITHOUT_RUN = select(*_ITEM_KEY).where(
+    saved_items.c.owner.in_(select(saved_tools.c.owner)),
+    saved_items.c.tool.in_(select(saved_tools.c.name)),
+    ~select(runs.c.id).where(runs.c.id == saved_items.c.run_id).exists(),
 )
 _IS_CLOSED = approvals.c.call_id.is_not(None) | (approvals.c.state == "withdrawn")
 
@@ -129,10 +154,14 @@ class Pruner:
             await self._delete_expired(self._settings.user)
             return
         count = await self._delete_runs(_IS_FIRING, self._settings.keep_runs_days)
+        count += await self._delete_runs(_is_past_room(self._settings.keep_runs_days), 0)
         cutoff = _days_ago(max(self._settings.keep_runs_days, REDELIVERY_DAYS))
         old_events = _IS_SPENT_EVENT & (schedule_events.c.received_at < cutoff)
         await self._in_batches(schedule_events, None, old_events)
         await self._in_batches(carried_writes, None, _IS_OF_DELETED_FIRING)
+        await self._in_batches(events, None, _IS_ROUTINE & (events.c.created_at < _days_ago(1)))
+        if self._db.is_sqlite:
+            await self._shorten_items()
         await self._delete_expired(None)
         count += await self._clean_up(self._clear_queue, count)
         if count or not is_first:  # Shrinking syncs the disk, which a plain start need not do.
@@ -158,6 +187,15 @@ class Pruner:
         }
         for table, which in expired.items():
             await self._in_batches(table, user, which)
+
+    async def _shorten_items(self) -> None:
+        """Leaves only the keys of items whose runs are gone. Whole batches fill whole pages."""
+        is_old = saved_items.c.handled_at < _days_ago(self._settings.keep_runs_days)
+        batch = _ITEMS_WITHOUT_RUN.where(is_old).limit(ITEMS_AT_ONCE)
+        count = select(func.count()).select_from(batch.subquery())
+        while await self._db.read(lambda connection: connection.scalar(count)) == ITEMS_AT_ONCE:
+            await self._db.write(_shorten_items, batch)
+            await asyncio.sleep(PAUSE_SECONDS)
 
     async def _delete_runs(self, which: Condition, days: float) -> int:
         old = select(runs.c.id).where(
@@ -219,6 +257,28 @@ class Pruner:
 
 def _days_ago(days: float) -> datetime:
     return now() - timedelta(min(days, LONGEST_TERM_DAYS))
+
+
+def _is_past_room(days: float) -> Condition:
+    """Matches the oldest firings of each tool whose large files, logs and results don't all fit."""
+    firing, size = saved_runs.c, artifacts.c.bytes
+    total = func.sum(size).over(
+        partition_by=[firing.owner, firing.tool], order_by=firing.created_at.desc()
+    )
+    large = (
+        select(firing.run_id, total.label("total"))
+        .join(artifacts, artifacts.c.run_id == firing.run_id)
+        .where(firing.schedule_id.is_not(None), size > LARGE_OUTPUT)
+        .subquery()
+    )
+    return runs.c.id.in_(select(large.c.run_id).where(large.c.total > ROOM_A_DAY * max(days, 1.0)))
+
+
+def _shorten_items(connection: Connection, batch: Select[*tuple[Any, ...]]) -> None:
+    """The rows are inserted anew, for the same reason as in `_detach_calls`."""
+    these = delete(saved_items).where(tuple_(*_ITEM_KEY).in_(batch.correlate(None)))
+    if rows := connection.execute(these.returning(*_ITEM_KEY)).all():
+        connection.execute(insert(saved_items), [row._asdict() for row in rows])
 
 
 def _with_descendants(connection: Connection, roots: Select[str]) -> list[str]:

@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import functools
 import importlib
+import json
 import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
@@ -314,6 +315,7 @@ def make_engine(url: URL, *, for_dbos: bool = False) -> Engine:
             pool_size=THREADS + 1,
             pool_use_lifo=True,  # The last connection used has the most statements prepared.
             max_overflow=-1,
+            json_serializer=json.JSONEncoder(separators=(",", ":")).encode,
             hide_parameters=True,
         )
         event.listen(engine, "connect", configure_sqlite)
