@@ -2,6 +2,7 @@
 
 Nothing in its form tells `alice` from `title`, so a key is taken for data unless something speaks
 for it: that it is made of words that are usual in field names, or that its object is a record.
+A record's only unknown word must also be in a second record.
 """
 
 import re
@@ -60,10 +61,13 @@ def words_of(text: str) -> list[str]:
     return [word.lower() for word in WORD.findall(text)]
 
 
-def field_names(value: JsonObject, own_words: frozenset[str], sent: Collection[str]) -> list[str]:
+def field_names(
+    value: JsonObject, own_words: frozenset[str], sent: Collection[str], sibling: JsonObject
+) -> list[str]:
     """Returns the keys that are field names.
 
     `own_words` are those of the tool's name and parameters, and `sent` the call's text arguments.
+    `sibling` is the object in the same place of another item, and is empty if there is none.
     """
     grades = {key: _grade(key[: LONGEST_NAME + 1], own_words) for key in value}
     usual = [key for key in value if grades[key] == USUAL]
@@ -89,7 +93,8 @@ def field_names(value: JsonObject, own_words: frozenset[str], sent: Collection[s
             alike > 1 and 2 * alike >= len(value)
         )
         is_echo = key.lower() in sent or (isinstance(inner, dict) and key in inner.values())
-        if not (is_entry or is_echo):
+        is_lone = grades[key] == PLAUSIBLE and plain.total() == 1 and key not in sibling
+        if not (is_entry or is_echo or is_lone):
             kept.add(key)
     return [key for key in value if key in kept]
 

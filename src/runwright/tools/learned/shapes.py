@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import islice
 
-from runwright.json_values import JsonObject
+from runwright.json_values import JsonObject, as_object
 from runwright.tools.learned.keys import field_names
 
 MAX_DEPTH = 6
@@ -54,7 +54,7 @@ class ShapeReader:
         self._sent = sent
         self._left = MAX_VALUES
 
-    def of(self, value: object, depth: int = 0) -> Shape:
+    def of(self, value: object, depth: int = 0, sibling: object = None) -> Shape:
         self._left -= 1
         if not isinstance(value, dict | list):
             return SCALARS.get(type(value), UNKNOWN)
@@ -62,22 +62,23 @@ class ShapeReader:
             return UNKNOWN
         if isinstance(value, list):
             return Shape(items=self._of_sample(value[:: len(value) // SAMPLES + 1], depth))
-        return self._of_object(value, depth)
+        return self._of_object(value, depth, as_object(sibling))
 
-    def _of_object(self, value: JsonObject, depth: int) -> Shape:
-        names = field_names(value, self._own_words, self._sent) if len(value) <= MAX_FIELDS else []
-        fields = {name: self.of(value[name], depth + 1) for name in names}
+    def _of_object(self, value: JsonObject, depth: int, sibling: JsonObject) -> Shape:
+        is_small = len(value) <= MAX_FIELDS
+        names = field_names(value, self._own_words, self._sent, sibling) if is_small else []
+        fields = {name: self.of(value[name], depth + 1, sibling.get(name)) for name in names}
         if len(fields) == len(value):
             return Shape(fields=fields)
         others = islice((each for key, each in value.items() if key not in fields), SAMPLES)
-        return Shape(fields=fields, others=self._of_sample(others, depth))
+        return Shape(fields=fields, others=self._of_sample(list(others), depth))
 
-    def _of_sample(self, values: Iterable[object], depth: int) -> Shape:
+    def _of_sample(self, values: list[object], depth: int) -> Shape:
         shapes: list[Shape] = []
-        for value in values:
+        for at, value in enumerate(values):
             if shapes and self._left < MAX_VALUES * 3 / 4:  # The rest is for the fields to come.
                 break
-            shapes.append(self.of(value, depth + 1))
+            shapes.append(self.of(value, depth + 1, values[at - 1] if values[1:] else None))
         return reduce(joined, shapes, UNKNOWN)
 
 
