@@ -110,6 +110,23 @@ async def test_a_job_that_lost_a_folder_fails_by_name_until_it_is_given_todays(
         assert json.loads((await next_day(clock, person, "list")).summary) == [f"{new}/a.csv"]
 
 
+async def test_a_job_sees_a_folder_that_is_replaced_or_deleted(client, tmp_path, jail):  # noqa: F811
+    (folder := tmp_path / "in").mkdir()
+    person = await client(mount=[folder], sandbox=jail)
+    await person.saved.save("list", LIST)
+
+    async def listed():
+        return await person.saved.call("list", {"folder": str(folder)})
+
+    assert (await listed())["data"] == []
+    folder.rename(tmp_path / "old")
+    folder.mkdir()
+    (file := folder / "new.csv").touch()
+    assert [(await listed())["data"] for _ in range(2)] == [[str(file)]] * 2
+    folder.rename(tmp_path / "older")
+    assert f"{folder} doesn't exist" in (await listed())["error"]
+
+
 async def test_a_process_that_lacks_a_secret_leaves_the_job_to_one_that_has_it(
     client,
     home,

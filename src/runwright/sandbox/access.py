@@ -121,6 +121,14 @@ def _identity(folder: Path) -> tuple[int, int]:
         os.close(descriptor)
 
 
+def has_stale_folder(grants: Grants) -> bool:
+    """Says whether a mount has been deleted or replaced. A jail would go on showing the old one."""
+    try:
+        return any(_identity(Path(path)) != known for path, known in grants.identities.items())
+    except (OSError, InvalidInput):
+        return True
+
+
 def is_guest_writable(settings: SandboxSettings, path: Path) -> bool:
     """Whether guest code can change the file, or any link on the way to it."""
     shared = (folder for folder, may_write in operator_folders(settings).items() if may_write)

@@ -10,8 +10,9 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from runwright.concurrency import TaskSet
-from runwright.errors import Unavailable
+from runwright.errors import RunwrightError, Unavailable
 from runwright.json_values import JsonObject
+from runwright.sandbox.access import has_stale_folder
 from runwright.sandbox.jails.running import RunningJail
 from runwright.sandbox.jails.scratch import NamedFolder, remove_trees
 from runwright.sandbox.protocol.process import Execution, GuestOutcome, GuestProcess
@@ -112,14 +113,24 @@ class PlanPool:
         await self._closing.wait()
 
     async def _take(self) -> PlanJail:
+        """Takes a jail. One that was started earlier is passed over if a mount has changed."""
+        earlier = set(self._next_jails)
         while True:
             had_to_wait = not any(task.done() for task in self._next_jails)
             if not self._next_jails or (had_to_wait and self._jail_count < FEWEST_JAILS):
                 self._add_jail(None)
             task = next((task for task in self._next_jails if task.done()), self._next_jails[0])
             self._next_jails.remove(task)
-            if (jail := await task).usable:
+            try:
+                jail = await task
+            except RunwrightError:
+                self._jail_count -= 1
+                if task in earlier:
+                    continue
+                raise
+            if jail.usable and not (task in earlier and has_stale_folder(jail.jail.grants)):
                 return jail
+            self._jail_count -= 1
             await jail.aclose()
 
     def _put_back(self, jail: PlanJail) -> None:
