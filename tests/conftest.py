@@ -8,6 +8,7 @@ from collections import Counter
 
 import psutil
 import pytest
+from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 from sqlalchemy import make_url
 
@@ -37,7 +38,13 @@ PR_SET_CHILD_SUBREAPER = 36
 UNATTENDED = {"network", "planner", "saved", "tools"}
 """The folders whose tests send writes with nobody there to approve them."""
 
-hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 hypothesis_settings.load_profile("seeded")
 
 

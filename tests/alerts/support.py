@@ -5,7 +5,7 @@ import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.server import eventually
+from tests.support.server import PATIENCE_SECONDS, eventually
 
 CHECK = """
     from sandbox_py import state
@@ -30,7 +30,8 @@ class Receiver(ThreadingHTTPServer):
         self.server_close()
 
     def apprise(self, path):
-        return f"json://{self.host}/{path}"
+        """Apprise would give up after 4 s, and the message would then come twice."""
+        return f"json://{self.host}/{path}?cto={PATIENCE_SECONDS}&rto={PATIENCE_SECONDS}"
 
     def url(self, path):
         return f"http://{self.host}/{path}"

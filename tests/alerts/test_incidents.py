@@ -13,7 +13,14 @@ from runwright import AsyncRunwright
 from tests.alerts.support import CHECK, fire, kinds, passes
 from tests.approvals.support import answer, waiting
 from tests.saved.support import YEARLY, save
-from tests.support.server import GENERATIONS, eventually, run_cli, serve, serve_http
+from tests.support.server import (
+    GENERATIONS,
+    PATIENCE_SECONDS,
+    eventually,
+    run_cli,
+    serve,
+    serve_http,
+)
 from tests.tools.support import write_config
 
 pytestmark = pytest.mark.anyio
@@ -61,7 +68,7 @@ async def test_every_view_shows_a_failing_job_to_its_own_user(make_app, home):
                     assert "check fails" in told["instructions"] and told["cacheScope"] == "private"
         async with server.connect("eve") as session:
             assert "incident" not in session.client.instructions
-        async with httpx2.AsyncClient(base_url=server.url) as http:
+        async with httpx2.AsyncClient(base_url=server.url, timeout=PATIENCE_SECONDS) as http:
             assert 'runwright_incidents{kind="failing"} 1.0' in (await http.get("/metrics")).text
             for user in ("ada", "eve"):
                 headers = {"Authorization": f"Bearer {await server.token(user)}"}

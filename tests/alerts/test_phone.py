@@ -11,6 +11,7 @@ from runwright.home.secrets import set_secret
 from tests.alerts.support import passes
 from tests.approvals.support import answer, call, waiting
 from tests.saved.support import run, save
+from tests.support.server import PATIENCE_SECONDS
 from tests.support.services import running_ntfy
 
 pytestmark = pytest.mark.anyio
@@ -34,7 +35,7 @@ class Phone:
     def __init__(self, ntfy, clock, kind="open"):
         self.topic, self.clock = f"{ntfy.url}/{kind}{secrets.token_hex(8)}", clock
         self.address = self.topic if kind == "open" else self.topic.replace("//", f"//{TOKEN}@")
-        self.http = httpx2.Client(verify=False)
+        self.http = httpx2.Client(verify=False, timeout=PATIENCE_SECONDS)
 
     def messages(self):
         headers = {"Authorization": f"Bearer {TOKEN}"}

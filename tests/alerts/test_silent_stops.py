@@ -17,6 +17,7 @@ from runwright.store import database
 from tests.alerts.support import CHECK, fire, kinds, passes
 from tests.approvals.support import answer, waiting
 from tests.saved.support import YEARLY, save, settled
+from tests.support.ports import free_port
 from tests.support.postgres import own_postgres, postgres_programs
 from tests.support.server import RUNWRIGHT, environment, eventually
 
@@ -63,7 +64,7 @@ async def test_a_webhook_needs_a_port_and_a_secret(make_app, home, tmp_path):
     app = make_app()
     await save(app, "check", CHECK)
     hook = await app.schedules.create("ada", "check", webhook="token")
-    taken = socket.create_server(("127.0.0.1", 0))
+    taken = socket.create_server(("127.0.0.1", free_port()))
     with taken, running_service(home, port=taken.getsockname()[1]) as log:
         await eventually(lambda: "Can't listen" in log.read_text())
         (deaf,) = await app.incidents.open("ada")

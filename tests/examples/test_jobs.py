@@ -20,8 +20,9 @@ from uv import find_uv_bin
 
 from tests.alerts.support import passes
 from tests.support.api import Api
-from tests.support.server import RUNWRIGHT, environment, eventually, run_cli
-from tests.support.services import free_port, running_gitea, running_mail, running_ntfy
+from tests.support.ports import free_port
+from tests.support.server import PATIENCE_SECONDS, RUNWRIGHT, environment, eventually, run_cli
+from tests.support.services import running_gitea, running_mail, running_ntfy
 
 pytestmark = pytest.mark.anyio
 
@@ -105,12 +106,17 @@ async def button_for(text, topic, clock):
     """Waits for the question that shows `text`, and returns a function that presses Approve."""
 
     def find():
-        messages = map(json.loads, httpx2.get(f"{topic}/json?poll=1", verify=False).iter_lines())
+        messages = map(
+            json.loads,
+            httpx2.get(f"{topic}/json?poll=1", verify=False, timeout=PATIENCE_SECONDS).iter_lines(),
+        )
         return next((each for each in messages if text in each["message"]), None)
 
     message = await passes(clock, find, seconds=1)
     (button,) = [each for each in message["actions"] if each["label"] == "Approve"]
-    return lambda: httpx2.post(button["url"], content=button["body"], verify=False)
+    return lambda: httpx2.post(
+        button["url"], content=button["body"], verify=False, timeout=PATIENCE_SECONDS
+    )
 
 
 async def test_triage_goes_on_through_an_outage(home, mailbox, gitea, clock):

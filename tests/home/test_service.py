@@ -15,8 +15,9 @@ import httpx2
 import pytest
 
 from runwright.settings import load_settings
-from tests.support.server import RUNWRIGHT, environment, eventually, run_cli
-from tests.tools.support import free_port, write_config
+from tests.support.ports import free_port
+from tests.support.server import PATIENCE_SECONDS, RUNWRIGHT, environment, eventually, run_cli
+from tests.tools.support import write_config
 
 pytestmark = pytest.mark.anyio
 
@@ -74,13 +75,15 @@ async def test_install_under_systemd(home, shell, tmp_path):
 
     link = run_cli(home, "web", "--no-browser").stdout.strip()
     assert link.startswith(f"http://127.0.0.1:{settings.port}/signin?link=")
-    assert httpx2.get(link, trust_env=False).status_code in (200, 303)
+    assert httpx2.get(link, trust_env=False, timeout=PATIENCE_SECONDS).status_code in (200, 303)
     (tmp_path / "hook.py").write_text("def main(): return 'handled'")
     run_cli(home, "tools", "save", tmp_path / "hook.py")
     added = run_cli(home, "schedules", "add", "hook", "--webhook", "token", "--json")
     hook = json.loads(added.stdout)
     key = {"Authorization": f"Bearer {hook['secret']}"}
-    assert httpx2.post(hook["url"], headers=key, trust_env=False).is_success
+    assert httpx2.post(
+        hook["url"], headers=key, trust_env=False, timeout=PATIENCE_SECONDS
+    ).is_success
     await eventually(lambda: "completed" in run_cli(home, "runs", "list").stdout)
 
     other = run_cli(tmp_path / "other", "service", "install", env=env, port=settings.port)

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from tests.support import npm
+from tests.support.server import PATIENCE_SECONDS
 
 RUNWRIGHT = str(Path(sys.executable).with_name("runwright"))
 ARCHITECTURE = {"x86_64": "x64", "aarch64": "arm64"}.get(platform.machine())
@@ -56,6 +57,7 @@ class ClaudeCode(Program):
             "DISABLE_TELEMETRY": "1",
             "DISABLE_ERROR_REPORTING": "1",
             "DISABLE_AUTOUPDATER": "1",
+            "MCP_TIMEOUT": str(1000 * PATIENCE_SECONDS),
         }
         first_start = {
             "hasCompletedOnboarding": True,
@@ -116,6 +118,7 @@ trust_level = "trusted"
         self.run("mcp", "add", "runwright", "--", RUNWRIGHT, "serve")
         entry = "[mcp_servers.runwright]\n"
         trusted = f'{entry}required = true\ndefault_tools_approval_mode = "approve"\n'
+        trusted += f"startup_timeout_sec = {PATIENCE_SECONDS}\n"
         write(config, config.read_text().replace(entry, trusted))
 
     def start(self, prompt, interactive):

@@ -9,8 +9,8 @@ import pytest
 from runwright.errors import Unavailable
 from runwright.models.chat import ModelFailed
 from runwright.testing import Answer
+from tests.support.ports import free_port
 from tests.support.server import eventually
-from tests.tools.support import free_port
 
 pytestmark = pytest.mark.anyio
 

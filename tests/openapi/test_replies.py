@@ -13,8 +13,8 @@ from runwright.gate.approvals.records import Decision
 from tests.approvals.support import waiting
 from tests.openapi.support import HANG_UP, KEY, TEXT, operation, record, reply, spec
 from tests.saved.support import run, save
+from tests.support.ports import free_port
 from tests.support.server import run_cli
-from tests.support.services import free_port
 
 pytestmark = pytest.mark.anyio
 

@@ -14,7 +14,7 @@ import httpx2
 from runwright import Runwright, __version__
 from runwright.testing import Answer, ModelServer
 from tests.release.killed_home import FACTORY, forget_this_machine
-from tests.support.server import run_cli, serve_http
+from tests.support.server import PATIENCE_SECONDS, run_cli, serve_http
 
 HOMES = Path(__file__).with_name("homes")
 CASE = {"id": "capital", "task": "The capital of France?", "check": "assert answer == 'Paris'"}
@@ -87,7 +87,9 @@ def leave_a_job_waiting(client):
 
 def deliver(server, schedule_id, delivery, names):
     headers = {"Authorization": f"Bearer {WEBHOOK_SECRET}", "Idempotency-Key": delivery}
-    httpx2.post(f"{server.url}/hooks/{schedule_id}", json=names, headers=headers).raise_for_status()
+    httpx2.post(
+        f"{server.url}/hooks/{schedule_id}", json=names, headers=headers, timeout=PATIENCE_SECONDS
+    ).raise_for_status()
 
 
 def leave_an_event_failed(client, home):

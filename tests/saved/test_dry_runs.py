@@ -20,7 +20,7 @@ from runwright.testing import ModelServer
 from tests.approvals.support import POST_SCHEMA, TOOLS, answer, waiting
 from tests.saved.support import ANNOUNCE, call, data, run, save
 from tests.support.api import Api
-from tests.support.services import free_port
+from tests.support.ports import free_port
 from tests.tools.support import puppet, write_config
 
 pytestmark = pytest.mark.anyio

@@ -21,7 +21,7 @@ from runwright.web.application import PRIVATE_ROUTES, web_page
 from runwright.web.site import Site
 from tests.approvals.support import answer, waiting
 from tests.saved.support import YEARLY, ended_runs, save, settled
-from tests.support.server import eventually, run_cli, serve, serve_http
+from tests.support.server import PATIENCE_SECONDS, eventually, run_cli, serve, serve_http
 from tests.support.services import running_gitea
 
 pytestmark = pytest.mark.anyio
@@ -77,7 +77,7 @@ async def serving(app):
     site = Site(app, is_local=False)
     async with (
         listening(web_page(site), app.settings) as url,
-        httpx2.AsyncClient(base_url=url) as http,
+        httpx2.AsyncClient(base_url=url, timeout=PATIENCE_SECONDS) as http,
     ):
         yield http
 

@@ -9,7 +9,15 @@ from mcp_types import ToolListChangedNotification
 
 from tests.approvals.support import answer, waiting
 from tests.saved.support import ANNOUNCE, EVERY_SECOND, YEARLY, ended_runs, save
-from tests.support.server import GENERATIONS, RUNWRIGHT, environment, run_cli, serve, serve_http
+from tests.support.server import (
+    GENERATIONS,
+    PATIENCE_SECONDS,
+    RUNWRIGHT,
+    environment,
+    run_cli,
+    serve,
+    serve_http,
+)
 from tests.web.support import new_notebook
 
 pytestmark = pytest.mark.anyio
@@ -98,7 +106,9 @@ async def test_over_http_each_user_has_their_own(app, shop, home):
             assert "offers no tool" in await bob.refused("saved_announce")
 
         token = run_cli(home, "token", "create", "ada", "--no-approve").stdout.strip()
-        async with httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}) as http:
+        async with httpx2.AsyncClient(
+            headers={"Authorization": f"Bearer {token}"}, timeout=PATIENCE_SECONDS
+        ) as http:
             address = f"{server.url}/saved/announce/schedules"
             assert (await http.post(address, data={"cron": YEARLY})).status_code == 403
     assert await app.schedules.all("ada") == []

@@ -7,8 +7,8 @@ import pytest
 
 from tests.approvals.support import answer, waiting
 from tests.saved.support import YEARLY, save, settled
+from tests.support.ports import free_port
 from tests.support.server import eventually
-from tests.support.services import free_port
 from tests.tools.support import puppet, write_config
 
 pytestmark = pytest.mark.anyio

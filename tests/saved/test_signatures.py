@@ -14,7 +14,7 @@ from runwright.saved.versions import changes
 from tests.saved import signatures
 from tests.saved.signatures import CONSTRAINED, HASHABLE, RECORDS, STANDARD, WITH_PYDANTIC
 from tests.saved.support import YEARLY, call, data, save
-from tests.support.server import serve_http
+from tests.support.server import PATIENCE_SECONDS, serve_http
 
 pytestmark = pytest.mark.anyio
 
@@ -225,7 +225,9 @@ async def test_hosts_accept_each_listed_schema_and_no_argument_is_dropped(app, h
                 Draft202012Validator(listed["saved_echo"]).validate(arguments)
 
         headers = {"Authorization": f"Bearer {await server.token('ada')}"}
-        async with httpx2.AsyncClient(base_url=server.url, headers=headers) as http:
+        async with httpx2.AsyncClient(
+            base_url=server.url, headers=headers, timeout=PATIENCE_SECONDS
+        ) as http:
             form = {"argument.año": "1", "argument.price": "12345678901234567.10"}
             for route, more in [("run", {}), ("schedules", {"cron": YEARLY})]:
                 for name in ("argument.limt", "limit"):

@@ -11,8 +11,8 @@ import pytest
 
 from tests.saved.support import save
 from tests.saved.test_events import deliver
+from tests.support.ports import free_port
 from tests.support.server import RUNWRIGHT, environment, eventually
-from tests.support.services import free_port
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 

@@ -11,7 +11,14 @@ from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types import Implementation
 
-from tests.support.server import GENERATIONS, RUNWRIGHT, environment, serve, serve_http
+from tests.support.server import (
+    GENERATIONS,
+    PATIENCE_SECONDS,
+    RUNWRIGHT,
+    environment,
+    serve,
+    serve_http,
+)
 from tests.tools.support import puppet, write_config
 
 pytestmark = pytest.mark.anyio
@@ -115,7 +122,7 @@ def test_the_health_check_tells_of_a_full_disk(home):
         ballast = Path(f"/proc/{server.process.pid}/root{home}/ballast")
         with pytest.raises(OSError, match="No space"):
             ballast.write_bytes(bytes(8 * 2**20))
-        health = httpx2.get(f"{server.url}/healthz")
+        health = httpx2.get(f"{server.url}/healthz", timeout=PATIENCE_SECONDS)
         assert (health.status_code, health.json()) == (503, {"status": "disk full"})
         ballast.unlink()
-        assert httpx2.get(f"{server.url}/healthz").status_code == 200
+        assert httpx2.get(f"{server.url}/healthz", timeout=PATIENCE_SECONDS).status_code == 200

@@ -15,6 +15,7 @@ from runwright.testing import ModelServer
 from tests.approvals.support import Shop, answer, waiting
 from tests.saved.support import EVERY_SECOND, save
 from tests.support.api import Api, Handler
+from tests.support.ports import free_port
 from tests.support.server import (
     PATIENCE_SECONDS,
     RUNWRIGHT,
@@ -24,7 +25,6 @@ from tests.support.server import (
     serve,
     serve_http,
 )
-from tests.support.services import free_port
 from tests.tools.support import journaled
 
 pytestmark = pytest.mark.anyio
@@ -67,6 +67,7 @@ class Receiver(Api):
         super().__init__(handler=Receive)
         self.requests = []
         self.env = {"OTEL_EXPORTER_OTLP_ENDPOINT": self.url, "OTEL_BSP_SCHEDULE_DELAY": "50"}
+        self.env["OTEL_EXPORTER_OTLP_TIMEOUT"] = str(PATIENCE_SECONDS)
 
     @property
     def spans(self):
@@ -139,6 +140,9 @@ async def test_a_call_is_one_trace_through_code_approvals_tools_and_models(
             with pytest.raises(MCPError, match="Unknown resource"):
                 await one.read(f"unknown://{PRIVATE}")
             (code,) = await eventually(lambda: receiver.at("tools/call code_run", "code"))
+            # A client kills a server that is slow to end, and its last spans would be lost.
+            await eventually(lambda: receiver.at("tools/call cell_execute", "code", "GET"))
+            await eventually(lambda: receiver.at("resources/read"))
     top, post = ("tools/call code_run", "code"), "execute_tool shop.post"
     assert code.trace == trace and code.has_failed and code.facts["user.id"] == "ada"
     (approval,) = receiver.at(*top, post, "approval")
@@ -163,7 +167,9 @@ async def test_a_webhook_is_one_trace_across_processes_and_a_replay(receiver, ho
     hook = await app.schedules.create("ada", "forward", webhook="token")
     headers = {"Authorization": f"Bearer {await app.triggers.secret('ada', hook.schedule_id)}"}
     with serve_http(home, env=receiver.env, serve_runs=False) as server:
-        async with httpx2.AsyncClient(base_url=server.url, headers=headers) as http:
+        async with httpx2.AsyncClient(
+            base_url=server.url, headers=headers, timeout=PATIENCE_SECONDS
+        ) as http:
             for number in (1, 2):  # The second waits behind the first.
                 await http.post(f"/hooks/{hook.schedule_id}", json={"text": f"{PRIVATE} {number}"})
     top = ("webhook", "queue tool forward", "run tool forward")

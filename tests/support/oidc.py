@@ -14,8 +14,9 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from mcp.client.auth import PKCEParameters
 
 from tests.support import npm
+from tests.support.ports import free_port
 from tests.support.server import PATIENCE_SECONDS, serve_http
-from tests.support.services import Service, free_port
+from tests.support.services import Service
 
 CLIENT_SECRET = "the page's: secret+%"
 AGENT_REDIRECT = "http://127.0.0.1/callback"
@@ -61,7 +62,7 @@ class Provider(Service):
         self._process.send_signal(number)
 
     def key_requests(self):
-        return httpx.get(f"{self.url}/key-requests", verify=False).json()
+        return httpx.get(f"{self.url}/key-requests", verify=False, timeout=PATIENCE_SECONDS).json()
 
     def settings(self):
         return {
@@ -96,7 +97,9 @@ class Provider(Service):
         code = self.answer(httpx.URL(f"{self.url}/auth", params=query), account).params["code"]
         form = {"grant_type": "authorization_code", "code": code, **shared}
         form["code_verifier"] = pkce.code_verifier
-        return httpx.post(f"{self.url}/token", data=form, verify=False).json()
+        return httpx.post(
+            f"{self.url}/token", data=form, verify=False, timeout=PATIENCE_SECONDS
+        ).json()
 
     def signed(self, key=None, algorithm="RS256", typ="at+jwt", **changes):
         """A token of Ada's that the provider wouldn't issue. A claim that is None is left out."""

@@ -3,10 +3,11 @@
 import contextlib
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
+
+from tests.support.ports import free_port
 
 
 def postgres_programs():
@@ -21,8 +22,7 @@ class Cluster:
     def __init__(self, folder):
         self._folder = folder
         self._user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
+        self._port = free_port()
         self.url = f"postgresql://postgres@127.0.0.1:{self._port}/postgres"
         if self._user:
             shutil.chown(folder, self._user)

@@ -5,7 +5,6 @@ import email
 import email.policy
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -15,6 +14,7 @@ import httpx
 import pytest
 from aiosmtpd.controller import Controller
 
+from tests.support.ports import free_port
 from tests.support.server import PATIENCE_SECONDS
 
 NOBODY = 65534
@@ -29,11 +29,13 @@ OFFLINE_MODE = true
 [database]
 DB_TYPE = sqlite3
 SQLITE_JOURNAL_MODE = WAL
+SQLITE_TIMEOUT = 60000
 [security]
 INSTALL_LOCK = true
 PASSWORD_HASH_ALGO = pbkdf2_v1
 [webhook]
 ALLOWED_HOST_LIST = loopback
+DELIVER_TIMEOUT = 60
 [cron]
 ENABLED = false
 [cron.update_checker]
@@ -45,11 +47,6 @@ ISSUE_INDEXER_TYPE = db
 [log]
 LEVEL = Warn
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def program(name):
@@ -156,6 +153,7 @@ def running_mail(mailbox=None):
     mailbox = mailbox or Mailbox()
     sign_in = {"auth_require_tls": False, "auth_callback": lambda _kind, _user, _password: True}
     smtp = Controller(mailbox, "127.0.0.1", mailbox.port, server_hostname="localhost", **sign_in)
+    smtp.ready_timeout = PATIENCE_SECONDS
     smtp.start()
     try:
         yield mailbox

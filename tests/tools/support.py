@@ -1,7 +1,6 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -10,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.npm import program
+from tests.support.ports import free_port  # noqa: F401
 
 HERE = Path(__file__).parent
 NEWER_SERVER = [sys.executable, str(HERE / "newer_server.py")]
@@ -47,11 +47,6 @@ def has_ended(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -8,11 +8,11 @@ import pytest
 
 from runwright.tools.upstream import tasks
 from tests.support.npm import program
+from tests.support.ports import free_port
 from tests.support.server import RUNWRIGHT, eventually, serve_http
 from tests.tools.support import (
     NEWER_SERVER,
     entry,
-    free_port,
     journaled,
     listening,
     puppet,

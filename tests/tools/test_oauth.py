@@ -16,8 +16,9 @@ import pytest
 
 from runwright.errors import InvalidInput, RunwrightError
 from tests.support.npm import conformance
-from tests.support.server import run_cli
-from tests.tools.support import BROWSER, free_port, puppet, write_config
+from tests.support.ports import free_port
+from tests.support.server import PATIENCE_SECONDS, run_cli
+from tests.tools.support import BROWSER, puppet, write_config
 
 pytestmark = pytest.mark.anyio
 
@@ -66,7 +67,7 @@ def run_suite(tmp_path):
 
 
 async def browse(url):
-    async with httpx2.AsyncClient(follow_redirects=True) as browser:
+    async with httpx2.AsyncClient(follow_redirects=True, timeout=PATIENCE_SECONDS) as browser:
         await browser.get(url)
 
 
@@ -78,7 +79,7 @@ async def oauth_options(scenario, url, context):
     if "client_id" not in context:
         return {}
     # A client's owner knows its issuer. Here the server's metadata has to tell.
-    async with httpx2.AsyncClient() as http:
+    async with httpx2.AsyncClient(timeout=PATIENCE_SECONDS) as http:
         metadata = await http.get(urljoin(url, "/.well-known/oauth-protected-resource/mcp"))
     return {
         "clientId": context["client_id"],

@@ -8,8 +8,9 @@ import pytest
 
 from runwright.errors import InvalidInput, NotFound, Unavailable
 from runwright.testing.composio import ApiError, ComposioStandIn
+from tests.support.ports import free_port
 from tests.support.server import run_cli, run_cli_here
-from tests.tools.support import BROWSER, free_port
+from tests.tools.support import BROWSER
 
 pytestmark = pytest.mark.anyio
 

@@ -17,7 +17,7 @@ from tests.approvals.support import waiting
 from tests.approvals.test_commands import cli, terminal  # noqa: F401
 from tests.approvals.test_dialogs import Host
 from tests.saved.support import run, save
-from tests.support.server import eventually, serve
+from tests.support.server import PATIENCE_SECONDS, eventually, serve
 from tests.versions.support import MENDED, ORDERS, YEARLY, fire, start_job
 
 pytestmark = pytest.mark.anyio
@@ -104,7 +104,9 @@ async def test_the_question_has_the_change_in_every_interface(client, app, offic
         settings = app.settings.model_copy(update={"port": 0})
         async with (
             listening(web_page(site), settings) as url,
-            httpx2.AsyncClient(base_url=url, follow_redirects=True) as browser,
+            httpx2.AsyncClient(
+                base_url=url, follow_redirects=True, timeout=PATIENCE_SECONDS
+            ) as browser,
         ):
             await browser.get(await site.access.new_link())
             page = (await browser.get("/approvals")).text

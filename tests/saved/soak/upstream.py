@@ -4,13 +4,14 @@ import contextlib
 import email
 import email.policy
 import fcntl
-import socket
 import sys
 from pathlib import Path
 
 import psycopg
 from aiosmtpd.controller import Controller
 
+from tests.support.ports import free_port
+from tests.support.server import PATIENCE_SECONDS
 from tests.support.templates import postgres_database
 from tests.tools.support import entry, write_config
 
@@ -49,12 +50,12 @@ def running_upstream(folder, home):
     for name in ("in", "faults"):
         (folder / name).mkdir(parents=True)
     (folder / "sending").touch()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with postgres_database() as url, psycopg.connect(url, autocommit=True) as connection:
         connection.execute("CREATE TABLE sales (item text, text text)")
         upstream = Upstream(folder, connection)
         smtp = Controller(upstream, "127.0.0.1", port, server_hostname="localhost")
+        smtp.ready_timeout = PATIENCE_SECONDS
         smtp.start()
         mail = entry([sys.executable, SERVER, "mail", folder, port])
         write_config(home, mail=mail, db=entry([sys.executable, SERVER, "db", folder, url]))
