@@ -8,13 +8,13 @@ import pytest
 from tests.approvals.support import answer, waiting
 from tests.approvals.test_runs import RunsCode, suspended
 from tests.approvals.test_runs import start as submit
-from tests.network.support import cell, needs_bubblewrap, plan, script, source
+from tests.network.support import cell, needs_bubblewrap, plan, record, script, source
 from tests.support.server import eventually
 
 pytestmark = [pytest.mark.anyio, needs_bubblewrap]
 
 CLIENTS = """
-    import httpx, requests, subprocess, urllib3, uuid
+    import contextlib, httpx, requests, subprocess, urllib3, uuid
     from concurrent.futures import ThreadPoolExecutor
     def patience(url):
         return 1 if "/hold" in url or "/events" in url else 60
@@ -47,11 +47,18 @@ CLIENTS = """
             if (reply.ok) break;
         } catch {}'''
         subprocess.run(["node", "--input-type=module", "-e", js, url, str(patience(url))])
+    def send(client, target):
+        # Under load, a client can give up before the proxy has read its request.
+        while True:
+            with contextlib.suppress(Exception):
+                client(PLAIN + target)
+            if requests.get(f"{PLAIN}/arrived", {"target": target}).ok:
+                break
     def send_all(clients, faults):
         with ThreadPoolExecutor(40) as pool:
             for client in clients:
                 for fault in faults:
-                    pool.submit(client, f"{PLAIN}/{fault.replace('WHO', client.__name__)}")
+                    pool.submit(send, client, "/" + fault.replace("WHO", client.__name__))
 """
 FAULTS = ["hang_up/WHO", "cut/WHO", "cut_short/WHO", "hold/WHO", "events/WHO"]
 FAULTS += ["redirect/WHO?code=303&to=/hang_up/WHO"]
@@ -89,10 +96,12 @@ async def test_that_holds_in_a_run_and_in_a_cell_but_the_next_cell_sends_anew(ap
 
 async def test_a_retry_gets_the_first_reply_and_then_the_write_can_be_made_anew(app, plain):
     code = """
-        import contextlib, requests
-        for path in ("hold", "events"):
-            with contextlib.suppress(requests.RequestException):
-                requests.post(f"{PLAIN}/{path}", "a", timeout=0.5)
+        import contextlib, requests, time
+        while not requests.get(f"{PLAIN}/arrived?target=/hold").ok:
+            with contextlib.suppress(requests.Timeout):
+                requests.post(f"{PLAIN}/hold", "a", timeout=0.2)
+        with requests.post(f"{PLAIN}/events", "a", stream=True):
+            time.sleep(0.5)  # A client that leaves at once may have all that it needs.
         requests.get(f"{PLAIN}/release")
         for path in ("hold", "hold", "events"):
             reply = requests.post(f"{PLAIN}/{path}", "a")
@@ -139,9 +148,12 @@ async def test_fetch_sends_no_retry_either(app, plain):
         url = f"{PLAIN}/hold/python"
         for path in ("hang_up", "hold/timeout") * 2:
             assert (await failure(f"{PLAIN}/{path}", content="a", timeout=1)).startswith("unknown")
-        for _ in range(2):
-            impatient = asyncio.wait_for(fetch(url, content="a"), 0.3)
-            await asyncio.gather(impatient, return_exceptions=True)
+        first = asyncio.ensure_future(fetch(url, content="a"))
+        while not (await fetch(f"{PLAIN}/arrived?target=/hold/python")).ok:
+            await asyncio.sleep(0.02)
+        first.cancel()
+        await asyncio.gather(first, return_exceptions=True)
+        await asyncio.gather(asyncio.wait_for(fetch(url, content="a"), 0.3), return_exceptions=True)
     """
     await plan(app, code, plain=plain)
     code = f"""
@@ -154,37 +166,48 @@ async def test_fetch_sends_no_retry_either(app, plain):
     assert list(posts(plain).values()) == [1] * 4
 
 
-IMPATIENT = """
-    import requests, uuid
-    for attempt in range(1000):
+TRIES = """
+    import http.client, requests, time, uuid
+    def send(attempt):
         headers = {"X-Stainless-Retry-Count": str(attempt), "traceparent": uuid.uuid4().hex}
-        try:
-            reply = requests.post(f"{PLAIN}/rates", files={"a": "b"}, headers=headers, timeout=0.3)
-            break
-        except requests.Timeout:
-            requests.get(f"{PLAIN}/status?code=204")
+        made = requests.Request("POST", PLAIN, headers, files={"a": "b"}).prepare()
+        client = http.client.HTTPConnection(PLAIN.removeprefix("http://"))
+        client.request("POST", "/rates", made.body, made.headers)
+        return client
+    def give_up_once_asked(client):
+        while not os.path.exists("asked"):
+            time.sleep(0.02)
+        client.close()
 """
 
 
-async def has_retried(mock):
-    async def thrice():
-        return len(mock.seen) >= 3
-
-    await eventually(thrice)
+async def first_question(app):
+    """Gives the approval that waits, and lets the cell know of it."""
+    (asked,) = await waiting(app)
+    await eventually(lambda: app.tools.is_asking(asked))
+    (app.sandbox.workspace("n").work / "asked").touch()
+    return asked
 
 
 @pytest.mark.parametrize("approve", [True, False])
 async def test_retries_share_one_approval(start, plain, approve):
     code = """
-    if not reply.ok:
-        reply = requests.post(f"{PLAIN}/rates", files={"a": "b"})
-    print(reply.status_code)
+    give_up_once_asked(send(0))
+    for attempt in (1, 2):
+        client = send(attempt)
+        time.sleep(0.3)
+        client.close()
+    client = send(3)
+    requests.get(f"{PLAIN}/status?code=204")
+    if (status := client.getresponse().status) != 200:
+        status = send(4).getresponse().status
+    print(status)
     """
     app = start(confirm="writes")
-    running = asyncio.create_task(cell(app, IMPATIENT + code, plain=plain))
-    (asked,) = await waiting(app)
+    running = asyncio.create_task(cell(app, TRIES + code, plain=plain))
+    asked = await first_question(app)
     assert asked.arguments["headers"]["x-stainless-retry-count"] == "0"
-    await has_retried(plain)
+    await eventually(lambda: plain.seen)
     assert [each.id for each in await waiting(app)] == [asked.id]
     await answer(app, asked, approve=approve)
     ran = await running
@@ -192,25 +215,46 @@ async def test_retries_share_one_approval(start, plain, approve):
     assert "timed out while its POST" in ran.stderr
 
 
+async def test_a_denial_between_two_tries_holds_for_the_second(start, plain):
+    code = """
+    give_up_once_asked(send(0))
+    requests.get(f"{PLAIN}/hold")
+    print(send(1).getresponse().status)
+    """
+    app = start(confirm="writes")
+    running = asyncio.create_task(cell(app, TRIES + code, plain=plain))
+    asked = await first_question(app)
+    await eventually(lambda: plain.seen)
+    await answer(app, asked, approve=False)
+
+    async def is_refused():
+        return (plain.host, "POST", None, "refused") in await record(app)
+
+    await eventually(is_refused)
+    plain.go_on.set()
+    assert (await running).stdout == "403\n" and len(await app.approvals.latest("ada")) == 1
+
+
 async def test_httpx_does_not_time_out_while_a_person_is_asked(start, plain, monkeypatch):
     monkeypatch.setattr("runwright.network.proxy_replies.KEEP_ALIVE_SECONDS", 0.05)
-    code = "import httpx\nreturn httpx.post(f'{PLAIN}/rates', timeout=1).status_code"
+    code = "import httpx\nreturn httpx.post(f'{PLAIN}/rates', timeout=4).status_code"
     app = start(confirm="writes")
     running = asyncio.create_task(plan(app, code, plain=plain))
     asked = await waiting(app)
-    assert not (await asyncio.wait([running], timeout=1.2))[0]
+    assert not (await asyncio.wait([running], timeout=4.2))[0]
     await answer(app, *asked)
     assert await running == 200
 
 
 async def test_a_replay_matches_a_request_whose_trace_and_boundary_differ(start, plain):
     code = """
+    status = send(0).getresponse().status
     last = requests.post(f"{PLAIN}/digest", files={"a": bytes(2_000_000)})
-    return reply.status_code, last.status_code
+    return status, last.status_code
     """
     app = start(confirm="writes", approval_hold=0, replay_wait=1)
     app.evals = RunsCode(app)
-    run_id = await submit(app, source(IMPATIENT + code, plain=plain))
+    run_id = await submit(app, source(TRIES + code, plain=plain))
     ending = asyncio.create_task(app.runs.wait_or_cancel("ada", run_id))
     await answer(app, *await suspended(app, run_id))
     await answer(app, *await suspended(app, run_id))

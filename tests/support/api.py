@@ -176,6 +176,11 @@ class Handler(BaseHTTPRequestHandler):
         self.server.go_on.set()
         self.reply(200, b"")
 
+    def on_arrived(self, target):
+        """Says whether a write to that target has come."""
+        has_come = any((each.method, each.target) == ("POST", target) for each in self.server.seen)
+        self.reply(200 if has_come else 404, b"")
+
     def on_hang_up(self):
         self.close_connection = True
 

@@ -108,7 +108,7 @@ class OpenWrites:
                 write.result = received = await send(write)
         except RequestFailed as error:
             # The person must not be asked again about a write that they denied.
-            is_denied = error.code == "denied" and not write.is_unclaimed
+            is_denied = error.code == "denied" and not (watcher.done() and watcher.result())
             if error.may_have_acted or is_denied:
                 write.result = RequestFailed(str(error), error.outcome, error.code)
             raise
@@ -187,13 +187,17 @@ class OpenWrites:
                 write.result = write.result if room >= 0 else replace(write.result, body=None)
 
 
-async def _withdraw_when_abandoned(write: Write, work: WorkContext) -> None:
-    """Ends the wait for approval, if the client gives up and no retry takes its place."""
+async def _withdraw_when_abandoned(write: Write, work: WorkContext) -> bool:
+    """Ends the wait for approval, if the client gives up and no retry takes its place.
+
+    Returns whether it has done so.
+    """
     if innermost(current_scopes(), "run"):
-        return  # A run's approval outlasts its wait, so a late retry would ask a second time.
+        return False  # A run's approval outlasts its wait, so a late retry would ask again.
     while client := write.client:
         await asyncio.wait([client.gone])
         await asyncio.sleep(RETRY_SECONDS)
         if write.client is client:
             work.end()
-            return
+            return True
+    return False
