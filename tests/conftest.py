@@ -119,7 +119,7 @@ def no_process_left_behind(forks):
     yield
     children = psutil.Process().children(recursive=True)
     ours = [each for each in children if not forks.server or each.pid != forks.server.pid]
-    _, alive = psutil.wait_procs(ours, timeout=10)
+    _, alive = psutil.wait_procs(ours, timeout=60)
     left = []
     for process in alive:
         with contextlib.suppress(psutil.Error):

@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.saved import support as saved
 from tests.support.server import PATIENCE_SECONDS, eventually
 
 CHECK = """
@@ -67,11 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 async def fire(app, schedule, user="ada"):
-    """Fires a schedule, and gives the run once the schedule has counted it."""
-    run_id = await app.schedules.run_now(user, schedule.schedule_id)
-    result = await app.runs.wait_or_cancel(user, run_id)
-    await app.schedules.on_tick(user, schedule.schedule_id)
-    return result
+    return await saved.fire(app, schedule.schedule_id, user)
 
 
 async def kinds(app, user="ada"):

@@ -80,10 +80,11 @@ async def test_every_view_shows_a_failing_job_to_its_own_user(make_app, home):
 async def test_a_missed_tick_is_seen_with_no_process_and_ends_with_one(
     make_app, clock, database_url
 ):
+    clock.set(clock.now().replace(hour=12))
     app = make_app(database_url=database_url)
     await save(app, "check", CHECK)
-    await app.schedules.create("ada", "check", "@daily")
-    paused = await app.schedules.create("ada", "check", "@daily")
+    await app.schedules.create("ada", "check", "@daily", timezone="UTC")
+    paused = await app.schedules.create("ada", "check", "@daily", timezone="UTC")
     await app.schedules.pause("ada", paused.schedule_id)
     assert await kinds(app) == []
     clock.advance(days=1)

@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import re
+from datetime import timedelta
 
 import pytest
 from sqlalchemy import Connection, func, select
@@ -89,7 +90,8 @@ async def test_a_dead_address_holds_up_no_other_and_gets_all_after_a_restart(
     await receiver.gets(2)
     await passes(clock, lambda: receiver.taken["chat"][2:], minutes=1)
     assert "--notify 1 (json) answered HTTP 500" in receiver.taken["chat"][2]["message"]
-    assert await kinds(app) == ["undelivered"]
+    # The clock may have run ahead of the last try, and then the address seems out of use.
+    assert await eventually(lambda: kinds(app)) == ["undelivered"]
     await app.aclose()
 
     receiver.status.clear()
@@ -157,8 +159,9 @@ async def test_the_operator_hears_of_other_users_jobs_but_not_their_causes(make_
 
 
 async def test_a_waiting_call_is_told_unless_a_person_is_answering_it(
-    make_app, shop, receiver, clock
+    make_app, shop, receiver, clock, monkeypatch
 ):
+    monkeypatch.setattr("runwright.alerts.causes.SETTLING", timedelta(seconds=29))
     settings = {"notify": receiver.apprise("chat"), "webhook_url": receiver.url("hook")}
     app = make_app(user="ada", **settings)
     calling = call(app, channel="#a", text="private text")

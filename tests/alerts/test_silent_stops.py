@@ -16,6 +16,7 @@ from runwright.saved.schedules.webhooks import HookRequest
 from runwright.store import database
 from tests.alerts.support import CHECK, fire, kinds, passes
 from tests.approvals.support import answer, waiting
+from tests.approvals.test_runs import suspended
 from tests.saved.support import YEARLY, save, settled
 from tests.support.ports import free_port
 from tests.support.postgres import own_postgres, postgres_programs
@@ -87,7 +88,7 @@ async def test_a_firing_that_waits_hides_no_missed_tick(make_app, shop, clock, c
     made = await app.schedules.create("ada", "post", "@daily")
     firing = await app.schedules.run_now("ada", made.schedule_id)
     await app.runs.wait("ada", firing, while_in=["queued", "running"])
-    (asked,) = await waiting(app)
+    (asked,) = await suspended(app, firing)
     await app.aclose()
     clock.set(asked.expires_at)
     app = make_app()

@@ -4,6 +4,9 @@ import asyncio
 import textwrap
 
 from runwright.gate.approvals.records import Decision
+from runwright.work import TICK_SECONDS
+from tests.support.server import eventually
+from tests.support.timing import skip_ahead
 from tests.tools.support import journaled, puppet, write_config
 
 POST_SCHEMA = {
@@ -61,6 +64,13 @@ async def waiting(app, count=1, user="ada"):
             if len(pending := await app.approvals.pending(user)) == count:
                 break
     return pending
+
+
+async def outwait(app, approval, seconds):
+    """Lets the seconds pass while a call waits in this app, and lets time limits notice that."""
+    await eventually(lambda: app.tools.is_asking(approval))
+    skip_ahead(seconds)
+    await asyncio.sleep(1.2 * TICK_SECONDS)
 
 
 async def answer(app, *approvals, user="ada", **decision):

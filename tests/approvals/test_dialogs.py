@@ -8,6 +8,7 @@ from mcp_types import ElicitResult
 
 from tests.approvals.support import Shop, answer, post, source, waiting
 from tests.support.server import GENERATIONS, eventually, serve
+from tests.support.timing import runwright_with
 from tests.tools.support import NEWER_SERVER, entry, puppet, real, write_config
 from tests.web.support import new_notebook
 
@@ -37,25 +38,39 @@ def with_defaults(form):
     return ElicitResult(action="accept", content=content)
 
 
+@pytest.fixture
+def declines_at_once(clock):
+    """A reply that comes too soon for a person's, however long it takes to arrive."""
+
+    def reply(_form=None):
+        clock.advance(seconds=-20)
+        return DECLINE
+
+    return reply
+
+
 UNSEEN = [
     ElicitResult(action="accept"),
     ElicitResult(action="accept", content={}),
     ElicitResult(action="accept", content={"decision": "", "reason": ""}),
     with_defaults,
-    DECLINE,
 ]
+GATHERING = runwright_with({"runwright.gate.approvals.service:QUIET_SECONDS": 0.6})
+"""A server that makes one dialog of calls that were made together, also after a stall."""
 
 
 @pytest.mark.parametrize("generation", GENERATIONS)
-async def test_an_answer_that_no_person_gave_leaves_the_approval_open(app, shop, home, generation):
-    host = Host()
+async def test_an_answer_that_no_person_gave_leaves_the_approval_open(
+    app, shop, home, generation, declines_at_once
+):
+    host, replies = Host(), [*UNSEEN, declines_at_once]
     async with serve(home, generation=generation, dialog=host, user="ada") as agent:
-        for count, host.reply in enumerate(UNSEEN, 1):
+        for count, host.reply in enumerate(replies, 1):
             ran = await agent.call("code_run", code=POST)
             assert ran["state"] == "waiting" and "approvals review" in ran["message"]
             assert len(host.forms) == len(await app.approvals.pending("ada")) == count
         assert not shop.posts
-        await answer(app, (await waiting(app, len(UNSEEN)))[-1])
+        await answer(app, (await waiting(app, len(replies)))[-1])
         assert (await agent.call("code_result", executionId=ran["executionId"]))["result"] == "ok"
 
         host.reply, host.seconds = DECLINE, 1.1
@@ -81,7 +96,9 @@ async def test_a_dialog_appears_whatever_the_wait_is(app, shop, home, generation
 
 
 @pytest.mark.parametrize("wait", [{}, {"wait": 30}], ids=["no wait", "wait"])
-async def test_a_task_is_not_completed_while_its_dialog_is_due(app, shop, home, wait):
+async def test_a_task_is_not_completed_while_its_dialog_is_due(
+    app, shop, home, wait, declines_at_once
+):
     options = {"generation": MODERN, "tasks": True, "dialog": Host(), "task_after": 0.01}
     async with serve(home, **options, user="ada") as agent:
 
@@ -102,7 +119,8 @@ async def test_a_task_is_not_completed_while_its_dialog_is_due(app, shop, home, 
         assert (await eventually(has_ended))["structuredContent"]["result"] == "ok"
 
         ids, key = await start()
-        await agent.request("tasks/update", **ids, inputResponses={key: {"action": "decline"}})
+        declined = {key: declines_at_once().model_dump()}
+        await agent.request("tasks/update", **ids, inputResponses=declined)
         assert len(await app.approvals.pending("ada")) == 1
 
 
@@ -115,7 +133,7 @@ async def test_the_first_two_lines_say_what_is_done_to_what(home):
     }
     send, delete = f"call_tool('mail', 'send', {mail})", "call_tool('mail', 'delete', {'id': 7})"
     host = Host()
-    async with serve(home, dialog=host) as agent:
+    async with serve(home, dialog=host, program=GATHERING) as agent:
         await agent.call("code_run", code=source(f"await {send}"))
         await agent.call("code_run", code=source(f"await asyncio.gather({delete}, {send})"))
     (one, first, *rest), (both, second, *_) = (form.message.split("\n") for form in host.forms)
@@ -139,14 +157,14 @@ async def test_a_person_says_in_the_dialog_that_a_tool_only_reads(home):
     assert ["only_reads" in each for each in choices] == [True, False]
 
 
-async def test_another_servers_question_needs_a_person_too(app, home):
+async def test_another_servers_question_needs_a_person_too(app, home, declines_at_once):
     hotel = entry(NEWER_SERVER, env={"ASKS": "1"}, readOnlyTools=["*"])
     write_config(home, hotel=hotel, everything=real("everything", readOnlyTools=["*"]))
     book = source("return (await call_tool('hotel', 'book', {'city': 'Rome'}))['data']")
     ask = source("return (await call_tool('everything', 'trigger-elicitation-request'))['data']")
     host = Host()
     async with serve(home, dialog=host, user="ada") as agent:
-        for host.reply in (UNSEEN[0], with_defaults, DECLINE):
+        for host.reply in (UNSEEN[0], with_defaults, declines_at_once):
             ran = await agent.call("code_run", code=ask)
             assert ran["state"] == "waiting"
             await agent.call("code_result", executionId=ran["executionId"], stop=True)

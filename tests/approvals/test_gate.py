@@ -11,8 +11,9 @@ from runwright.errors import Conflict, InvalidInput, NotFound
 from runwright.gate.effect import Effect, Target
 from runwright.gate.results import Reply
 from runwright.work import WorkContext
-from tests.approvals.support import Shop, answer, call, post, start_plan, waiting
+from tests.approvals.support import Shop, answer, call, outwait, post, start_plan, waiting
 from tests.support.server import eventually
+from tests.support.timing import skip_ahead
 from tests.tools.support import write_config
 
 pytestmark = pytest.mark.anyio
@@ -162,10 +163,13 @@ async def test_calls_made_together_wait_together_and_one_answer_allows_the_next(
 async def test_waiting_stops_the_clock_and_holds_no_slot(make_app, shop):
     app = make_app(confirm="writes", max_parallel_code=1)
     await start_plan(app, "await call_tool('shop', 'look')")
-    plan = start_plan(app, f"await {post('hi')}\nawait asyncio.sleep(60)", timeout=1)
-    asked = await waiting(app)
-    assert (await start_plan(app, "await asyncio.sleep(60)", timeout=1.2)).timed_out
-    await answer(app, *asked)
+    plan = start_plan(app, f"await {post('hi')}\nawait asyncio.sleep(600)", timeout=60)
+    (asked,) = await waiting(app)
+    await outwait(app, asked, 60)
+    assert (await start_plan(app, "return 1")).result == 1
+    await answer(app, asked)
+    await eventually(lambda: shop.posts)
+    skip_ahead(60)
     assert (await plan).timed_out and shop.posts == ["hi"]
 
 
@@ -230,9 +234,10 @@ async def test_the_webhook_hears_of_calls_that_wait_but_not_of_their_arguments(m
 
     with HTTPServer(("127.0.0.1", 0), Hook) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        app = make_app(confirm="writes", webhook_url=f"http://127.0.0.1:{server.server_port}/hook")
+        app = make_app(confirm="writes")
         calls = [call(app, channel="#a", text="a secret") for _ in range(2)]
         asked = await waiting(app, 2)
+        make_app(webhook_url=f"http://127.0.0.1:{server.server_port}/hook").alerts.start()
         await eventually(lambda: len(bodies) > 1)
         server.shutdown()
     await answer(app, *asked)

@@ -12,6 +12,7 @@ from mcp_types import ElicitResult
 
 from runwright.testing import ModelServer
 from tests.approvals.support import answer, post, source, waiting
+from tests.approvals.test_dialogs import GATHERING
 from tests.planner.support import finish, tool
 from tests.support import npm
 from tests.support.server import GENERATIONS, RUNWRIGHT, environment, eventually, serve, serve_http
@@ -113,7 +114,7 @@ async def test_the_host_asks_the_person(app, shop, home, transport, generation):
     person = Person()
     with ModelServer(lambda _request: finish()) as model:
         async with connected(
-            home, transport, generation, person, **SETTINGS, **model.settings
+            home, transport, generation, person, program=GATHERING, **SETTINGS, **model.settings
         ) as agent:
             person.replies = [{"deny": "4"}, {"deny": "2", "reason": "Not that"}]
             ran = await agent.call("code_run", code=returning("a", "b\u202e", "c"))
@@ -154,17 +155,17 @@ async def test_the_host_asks_the_person(app, shop, home, transport, generation):
 async def test_a_dialog_that_hangs_gives_way(app, shop, home):
     person = Person()
     person.replies = [None] * 3
-    async with serve(home, dialog=person, elicitation_timeout=2, **SETTINGS) as agent:
+    async with serve(home, dialog=person, **SETTINGS) as agent:
         running = asyncio.create_task(agent.call("code_run", code=returning("page")))
         await eventually(lambda: person.messages)
         await answer(app, *await waiting(app))
         assert (await running)["result"] == [None]
 
         running = asyncio.create_task(agent.call("code_run", code=returning("given up")))
-        await waiting(app)
+        await eventually(lambda: person.messages[1:])
         running.cancel()
         await waiting(app, 0)
-
+    async with serve(home, dialog=person, elicitation_timeout=0.1, **SETTINGS) as agent:
         assert (await agent.call("code_run", code=returning("silence")))["state"] == "waiting"
         await waiting(app)
     assert shop.posts == ["page"]

@@ -7,7 +7,7 @@ import pytest
 from mcp_types import ElicitResult
 
 from runwright.errors import InvalidInput
-from tests.approvals.support import Shop, answer, post, source, start_plan, waiting
+from tests.approvals.support import Shop, answer, outwait, post, source, start_plan, waiting
 from tests.support.server import serve, serve_http
 from tests.tools.support import NEWER_SERVER, entry, real, write_config
 
@@ -20,14 +20,14 @@ HOTEL = entry(NEWER_SERVER, env={"ASKS": "1"}, readOnlyTools=["*"])
 async def test_the_older_generation_asks_with_the_clocks_stopped(make_app, home):
     write_config(home, everything=real("everything", readOnlyTools=["*"]))
     assert ASKS not in str(await make_app(confirm="off").tools.for_user("ada").list_tools())
-    app = make_app(confirm="writes", tool_timeout=1)
+    app = make_app(confirm="writes", tool_timeout=60)
     await app.tools.for_user("ada").servers(fresh=True)
     code = f"return (await call_tool('everything', {ASKS!r}))['data']"
 
-    plan = start_plan(app, code, timeout=2)
+    plan = start_plan(app, code, timeout=60)
     (asked,) = await waiting(app)
     assert (asked.kind, asked.tool) == ("question", ASKS) and asked.arguments["message"]
-    assert (await start_plan(app, "await asyncio.sleep(60)", timeout=2)).timed_out
+    await outwait(app, asked, 60)
     for bad in ({}, {"name": 5}, {"name": "Ada", "unasked": {}}):
         with pytest.raises(InvalidInput, match="doesn't fit the question"):
             await answer(app, asked, arguments=bad)

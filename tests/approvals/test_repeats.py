@@ -144,13 +144,15 @@ async def test_a_call_that_waits_for_its_turn_says_for_what(make_app, shop, home
 
             await eventually(lambda: says(reason, "code_result", executionId=ran["executionId"]))
             behind = await agent.call("saved_inbox", names=["a"])
-            assert behind["state"] == "running" and "for an earlier call" in behind["message"]
+            assert behind["state"] == "running"
+            following = {"executionId": behind["executionId"]}
+            await eventually(lambda: says("for an earlier call", "code_result", **following))
             book, (cell,) = await new_notebook(agent, code)
             ids = {"sessionId": book, "cellId": cell}
             await agent.call("cell_execute", **ids, wait=0)
             await eventually(lambda: says("one call at a time", "cell_output", **ids))
             await screen.read_until(reason)
-            assert reason in caplog.text
+            await eventually(lambda: reason in caplog.text)
             await answer(app, asked)
             assert await ending == "completed" and (await calling)["successful"]
             await eventually(lambda: screen.process.poll() is not None)

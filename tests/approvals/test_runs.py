@@ -9,9 +9,9 @@ from runwright.operations.states import ACTIVE
 from runwright.runs.records import NewRun, Outcome
 from runwright.runs.replay import replayed
 from runwright.testing import ModelServer
-from tests.approvals.support import answer, post, source, waiting
+from tests.approvals.support import answer, outwait, post, source, waiting
 from tests.planner.support import code, finish, told, tool
-from tests.support.server import eventually
+from tests.support.server import PATIENCE_SECONDS, eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -63,7 +63,7 @@ async def suspended(app, run_id, count=1):
 
 
 async def test_a_replay_in_another_process_repeats_no_call(runner, shop, database_url):
-    first = runner(database_url=database_url, max_run_attempts=1)
+    first = runner(database_url=database_url, max_run_attempts=1, approval_hold=None)
     run_id = await start(
         first,
         f"""
@@ -79,6 +79,8 @@ async def test_a_replay_in_another_process_repeats_no_call(runner, shop, databas
         return ids, [each['error'] or each['data']['arguments']['text'] for each in both + last]
         """,
     )
+    await waiting(first, 2)
+    await first.runs.drain(PATIENCE_SECONDS)
     one, two = await suspended(first, run_id, 2)
     assert "2 calls of shop.post" in (await first.runs.status("ada", run_id)).waiting_for
     await first.runs.aclose()
@@ -119,7 +121,7 @@ async def test_a_short_wait_keeps_the_code_alive_but_not_its_slot_or_clock(runne
     app = runner(approval_hold=None, max_parallel_runs=1, max_waiting_runs=1)
     await app.runs.start()
     await app.runs.wait("ada", await start(app, "await call_tool('shop', 'look')"))
-    run_id = await start(app, f"await {post('hi')}", timeout=2)
+    run_id = await start(app, f"await {post('hi')}", timeout=60)
     assert await app.runs.wait("ada", run_id, while_in=ACTIVE) == "waiting"
     assert [run.run_id for run in await app.runs.recent("ada", status="waiting")] == [run_id]
     (asked,) = await waiting(app)
@@ -130,7 +132,8 @@ async def test_a_short_wait_keeps_the_code_alive_but_not_its_slot_or_clock(runne
     await app.runs.cancel("ada", second)
     assert await app.approvals.pending("ada") == [asked]
 
-    slow = await start(app, "await asyncio.sleep(60)", timeout=2)
+    await outwait(app, asked, 60)
+    slow = await start(app, "await asyncio.sleep(60)", timeout=0.1)
     assert (await app.runs.wait_or_cancel("ada", slow)).error_code == "timeout"
     await answer(app, asked)
     assert (await app.runs.wait_or_cancel("ada", run_id)).data["attempt"] == 1

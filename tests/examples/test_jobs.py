@@ -216,6 +216,7 @@ async def test_each_invoice_is_mailed_once(home, mailbox, tmp_path, monkeypatch)
 
 
 async def test_the_first_job_tells_of_a_changed_page(home, mailbox, tmp_path, clock):
+    clock.set(clock.now().astimezone().replace(hour=12))
     ada, page = Person(home, mailbox), tmp_path / "page.html"
     page.write_text("Sold out")
     with Api(handler=partial(SimpleHTTPRequestHandler, directory=tmp_path)) as site:

@@ -11,6 +11,7 @@ from runwright.testing import ModelServer
 from runwright.web.application import web_page
 from runwright.web.site import Site
 from tests.approvals.support import Shop, answer
+from tests.saved import support as saved
 from tests.saved.support import YEARLY, save
 from tests.support.server import eventually, run_cli
 
@@ -160,16 +161,11 @@ async def test_a_moved_mount_and_open_traffic_are_named(home, make_app, tmp_path
     app = make_app(home=tmp_path / "new", mount=[str(new)])
     assert (await app.schedules.get("ada", roaming.schedule_id)).state == "paused"
 
-    async def fired():
-        return await app.runs.wait_or_cancel(
-            "ada", await app.schedules.run_now("ada", moved.schedule_id)
-        )
-
-    error = (await fired()).error
+    error = (await saved.fire(app, moved.schedule_id)).error
     assert f"needs --mount {old}" in error and f"schedules edit {moved.schedule_id}" in error
     await save(app, "look", code, uses=[f"mount:{new}"])
     await app.schedules.edit("ada", moved.schedule_id, arguments={"folder": str(new)})
-    assert json.loads((await fired()).merged_output) == ["a"]
+    assert json.loads((await saved.fire(app, moved.schedule_id)).merged_output) == ["a"]
 
 
 async def test_an_unfinished_planner_task_is_canceled(home, make_app):

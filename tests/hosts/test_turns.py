@@ -55,8 +55,13 @@ async def test_a_task_works_on_through_an_approval_and_its_wait(app, shop, home,
         tasks = TaskClient(agent)
         task_id = await tasks.start("code_run", code=code, wait=0.3)
         (asked,) = await waiting(app)
-        task = await tasks.get(task_id)
-        assert task["status"] == "working" and "shop.post waits" in task["statusMessage"]
+
+        async def says_so():
+            task = await tasks.get(task_id)
+            assert task["status"] == "working"
+            return "shop.post waits" in task.get("statusMessage", "")
+
+        await eventually(says_so)
         await answer(app, asked)
         assert (await tasks.result(task_id))["structuredContent"]["result"] == "ok"
 

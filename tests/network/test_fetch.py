@@ -47,7 +47,8 @@ async def test_node_has_the_standard_options_and_errors(app, plain, other):
     assert ran.stdout == "a=%C3%A9 204\nTypeError refused\nTimeoutError\n", ran.stderr
 
 
-async def test_the_options_shape_the_request(app, plain):
+async def test_the_options_shape_the_request(app, plain, monkeypatch):
+    monkeypatch.setattr("runwright.transport.upstream.IDLE_SECONDS_FOR_WRITES", 30)
     code = """
         calls = [
             dict(params={"q": "a b&c", "on": True, "no": None, "n": [1, 2]}),

@@ -5,7 +5,7 @@ import hashlib
 
 import pytest
 
-from tests.approvals.support import answer, waiting
+from tests.approvals.support import answer, outwait, waiting
 from tests.approvals.test_runs import RunsCode, suspended
 from tests.approvals.test_runs import start as submit
 from tests.network.support import CORE, cell, needs_bubblewrap, plan, record, source
@@ -70,11 +70,12 @@ async def test_a_write_waits_for_a_person_with_the_clock_stopped(start, api, sen
         print(await send("DELETE", f"{API}/digest"))
     """
     app = start(confirm="writes")
-    running = asyncio.create_task(cell(app, sender + code, timeout=2, api=api))
+    running = asyncio.create_task(cell(app, sender + code, timeout=60, api=api))
     (asked,) = await waiting(app)
     assert (asked.server, asked.tool, asked.arguments["body"]) == (api.host, "POST", "pay 5")
     assert asked.arguments["url"] == f"{api.url}/digest" and CORE not in asked.model_dump_json()
-    assert not (await asyncio.wait([running], timeout=2.1))[0] and api.writes == []
+    await outwait(app, asked, 60)
+    assert not running.done() and api.writes == []
     await answer(app, asked)
     (asked,) = await waiting(app)
     assert asked.arguments["body"]["sha256"] == digest(bytes(2_000_000))
@@ -90,15 +91,18 @@ async def test_a_write_waits_for_a_person_with_the_clock_stopped(start, api, sen
 async def test_a_client_that_gives_up_withdraws_its_write(start, api, monkeypatch):
     monkeypatch.setattr("runwright.network.retries.RETRY_SECONDS", 0.1)
     code = """
-        import requests, time
-        try:
-            requests.post(f"{API}/digest", headers=AUTH, data=bytes(900_000), timeout=1)
-        except requests.ReadTimeout:
-            time.sleep(60)
+        import http.client, time
+        client = http.client.HTTPSConnection(API.removeprefix("https://"))
+        client.request("POST", "/digest", bytes(900_000), AUTH)
+        while not os.path.exists("give up"):
+            time.sleep(0.02)
+        client.close()
+        time.sleep(60)
     """
     app = start(confirm_tools=[f"{api.host}.POST"])
     running = asyncio.create_task(cell(app, code, api=api))
     await waiting(app)
+    (app.sandbox.workspace("n").work / "give up").touch()
     await waiting(app, 0)
     assert await eventually(lambda: record(app)) == [(api.host, "POST", None, "refused")]
     assert not running.done() and api.connections == 0

@@ -1,6 +1,7 @@
 """A real server, a host that echoes the key, and a search of every place that it could reach."""
 
 import base64
+import contextlib
 import json
 
 import psutil
@@ -43,7 +44,8 @@ def memory_of(process):
             start, end = (int(each, 16) for each in span.split("-"))
             if rights.startswith("rw"):
                 mem.seek(start)
-                yield mem.read(end - start)
+                with contextlib.suppress(OSError):  # It has been unmapped meanwhile.
+                    yield mem.read(end - start)
 
 
 async def test_the_key_is_in_no_result_log_row_or_guest(home, jail, api):
@@ -64,13 +66,17 @@ async def test_the_key_is_in_no_result_log_row_or_guest(home, jail, api):
 
         has_marker = False
         for guest in psutil.Process(server.process.pid).children(recursive=True):
-            if "runwright/sandbox/guest" in " ".join(guest.cmdline()) and is_readable(guest):
-                for region in memory_of(guest):
-                    has_marker |= marker.encode() in region
-                    assert not any(needle in region for needle in NEEDLES)
+            # The process that saves the variables comes and goes, and so do its files.
+            with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError, FileNotFoundError):
+                if "runwright/sandbox/guest" in " ".join(guest.cmdline()) and is_readable(guest):
+                    for region in memory_of(guest):
+                        has_marker |= marker.encode() in region
+                        assert not any(needle in region for needle in NEEDLES)
         assert has_marker
-        files = [path.read_bytes() for path in home.rglob("*") if path.is_file()]
-        places = [json.dumps([ran, server.logs()]).encode(), *files]
+        files = [path.read_bytes() for path in home.glob("runwright.db*")]
+        logs = server.logs()
+    files += [path.read_bytes() for path in home.rglob("*") if path.is_file()]
+    places = [json.dumps([ran, logs]).encode(), *files]
     assert any(api.host.encode() in each for each in files)
     assert not any(needle in place for needle in NEEDLES for place in places)
 

@@ -29,7 +29,8 @@ class OneRequestEach(Handler):
         self.has_answered = True
 
 
-async def test_on_a_stale_connection_a_read_is_repeated_and_a_write_is_not(make_app):
+async def test_on_a_stale_connection_a_read_is_repeated_and_a_write_is_not(make_app, monkeypatch):
+    monkeypatch.setattr("runwright.transport.upstream.IDLE_SECONDS_FOR_WRITES", 30)
     code = """
         url = f"{HOST}/rates"
         return [await failure(url), await failure(url), await failure(url, content="once")]

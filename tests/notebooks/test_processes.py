@@ -63,13 +63,13 @@ async def create_book(notebooks):
     await notebooks.create(IDS[0], "Shared", "python", cells=cells, notebook_id=IDS[1])
 
 
-async def stored(notebooks, state):
+async def stored(notebooks, state, cell_id="forever"):
     """The long cell's output, once the feed of changes shows it in that state."""
     since = 0
     while True:
         changes = await notebooks.changes(*IDS, since)
         since = changes.notebook.revision
-        for output in (cell.output for cell in changes.cells if cell.id == "forever"):
+        for output in (cell.output for cell in changes.cells if cell.id == cell_id):
             if output and (output.state, output.stdout) == (state, "so far\n"):
                 return output
         await asyncio.sleep(0.05)

@@ -14,7 +14,8 @@ from tests.approvals.support import waiting
 from tests.openapi.support import HANG_UP, KEY, TEXT, operation, record, reply, spec
 from tests.saved.support import run, save
 from tests.support.ports import free_port
-from tests.support.server import run_cli
+from tests.support.server import eventually, run_cli
+from tests.support.timing import skip_ahead
 
 pytestmark = pytest.mark.anyio
 
@@ -91,8 +92,12 @@ async def test_a_write_is_sent_once_and_a_lost_answer_is_unknown(shop, service):
 
     ended = threading.Event()
     service.replies["/a"] = lambda _: ended.wait(60) and HANG_UP
-    shop.open(settings={"tool_timeout": 0.3})
-    result = await shop.call("post")
+    shop.open(settings={"tool_timeout": 60})
+    service.seen.clear()
+    posting = asyncio.create_task(shop.call("post"))
+    await eventually(lambda: service.seen)
+    skip_ahead(60)
+    result = await posting
     ended.set()
     assert result["outcome"] == "unknown" and "--tool-timeout" in result["error"]
     shop.open(baseUrl=f"http://127.0.0.1:{free_port()}")

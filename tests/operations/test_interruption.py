@@ -1,16 +1,16 @@
 """All kinds of operation end alike when their process is killed, and quick ones cost no write."""
 
 import asyncio
-import signal
 
 import pytest
 from sqlalchemy import event
 
 from runwright.errors import Unavailable
 from runwright.notebooks.model import NewCell
-from tests.notebooks.test_processes import FOREVER, server_on
+from tests.notebooks.test_processes import FOREVER, server_on, stored
 from tests.support.server import eventually, serve
 from tests.support.tasks import TaskClient
+from tests.support.timing import freeze
 
 pytestmark = pytest.mark.anyio
 
@@ -44,6 +44,7 @@ async def test_a_killed_process_leaves_everything_interrupted(make_app, home, da
         await until(notebooks, running=["slow"], queued=["queued", "relayed", "later"])
         # Requests are taken in order, so the relayed cell has been taken once this is answered.
         await notebooks.files(*IDS).list()
+        await stored(notebooks, "running", "slow")
         doomed.process.kill()
 
     assert (await relayed).state == "interrupted"
@@ -62,11 +63,11 @@ async def test_a_killed_process_leaves_everything_interrupted(make_app, home, da
 
 
 async def test_a_cell_that_its_dying_owner_never_took_runs_here(make_app, home, database_url):
-    notebooks = make_app(database_url=database_url).notebooks
+    notebooks = (app := make_app(database_url=database_url)).notebooks
     await create(notebooks, only="6 * 7")
     async with server_on(home, database_url=database_url) as doomed:
         await doomed.call("cell_execute", sessionId="book", cellId="only")
-        doomed.process.send_signal(signal.SIGSTOP)
+        freeze(doomed.process.pid, app.db)
         running = asyncio.create_task(notebooks.execute(*IDS, "only"))
         try:
             await until(notebooks, running=[], queued=["only"])

@@ -22,6 +22,7 @@ from runwright.runs.request import RunRequest
 from runwright.testing import Answer, ModelServer
 from tests.support.postgres import own_postgres, postgres_programs
 from tests.support.server import RUNWRIGHT, environment, eventually, serve_http
+from tests.support.timing import freeze
 
 pytestmark = pytest.mark.anyio
 
@@ -247,7 +248,7 @@ async def test_a_worker_that_was_taken_for_dead_changes_nothing(
     run_id = (await front.runs.create("ada", RunRequest(task="t", mode="cascade"))).run_id
     with worker(tmp_path / "elsewhere", **settings) as sleeper:
         await called(server, 1)
-        sleeper.send_signal(signal.SIGSTOP)
+        freeze(sleeper.pid, front.db)
         server.queue("PASS")
         assert await make_app(**settings).runs.wait("ada", run_id) == "completed"
         woken.set()

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.orders import CELLS, write_orders
-from tests.support.server import serve
+from tests.support.server import PATIENCE_SECONDS, serve
 
 pytestmark = pytest.mark.anyio
 
@@ -29,8 +29,10 @@ print(frame.filter(polars.col("quantity") > 0).height, len(forest.predict(sample
     "megabytes", [4, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
 )
 async def test_work_goes_on_with_its_frames_and_every_committed_row(
-    jail, home, tmp_path, megabytes
+    jail, home, tmp_path, megabytes, monkeypatch
 ):
+    # The client would kill a server that is slow to save the variables.
+    monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", PATIENCE_SECONDS)
     csv = tmp_path / "data" / "orders.csv"
     csv.parent.mkdir()
     rows = write_orders(csv, megabytes)

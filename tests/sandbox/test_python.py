@@ -9,6 +9,7 @@ from PIL import Image
 from runwright.errors import InvalidInput
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import Output
+from tests.support.timing import skip_ahead
 
 pytestmark = pytest.mark.anyio
 
@@ -82,7 +83,9 @@ async def test_exit_ends_the_cell_not_the_kernel(run, source, code):
         ("os.write(3, b'junk\\n'); time.sleep(9)", 137, True),
     ],
 )
-async def test_variables_outlive_a_cell_that_ends_badly(run, ending, code, restored):
+async def test_variables_outlive_a_cell_that_ends_badly(run, ending, code, restored, monkeypatch):
+    if not restored:  # A kernel that is slow to take the interrupt would be killed.
+        monkeypatch.setattr("runwright.sandbox.protocol.process.INTERRUPT_TIMEOUT_SECONDS", 60)
     mark = uuid.uuid4().int
     await run(f"import asyncio, ctypes, itertools, os, time\nmark = {mark}")
     result = await run(f"print('so far')\n{ending}", timeout=0.7 if code == 124 else 30)
@@ -143,11 +146,12 @@ async def test_an_install_is_asked_of_the_host_and_does_not_use_up_the_time(run)
     async def install(packages):
         if packages == ["bad"]:
             raise InvalidInput("No such package.")
-        await asyncio.sleep(2)
+        skip_ahead(60)
+        await asyncio.sleep(0.6)  # The limit is looked at twice meanwhile.
         return f"got {packages}"
 
     broker = Broker("me", install=install)
-    result = await run("%pip install -q six 'a>=1'", broker, timeout=1.5)
+    result = await run("%pip install -q six 'a>=1'", broker, timeout=60)
     assert (result.stdout, result.exit_code) == ("got ['six', 'a>=1']\n", 0)
     refused = await run("!pip install bad", broker)
     assert refused.exit_code == 1 and "No such package." in refused.stderr

@@ -42,14 +42,23 @@ async def run(app, name, /, **arguments):
     return await app.runs.wait_or_cancel("ada", await app.saved.start("ada", name, arguments))
 
 
-async def ended_runs(app, name, count):
+async def ended_runs(app, name, count, user="ada"):
     """Oldest first, once there are at least that many."""
 
     async def probe():
-        ended = [each for each in await app.saved.history("ada", name) if each.finished_at]
+        ended = [each for each in await app.saved.history(user, name) if each.finished_at]
         return len(ended) >= count and ended[::-1]
 
     return await eventually(probe)
+
+
+async def fire(app, schedule_id, user="ada"):
+    """Fires a schedule, and gives the run's result once the schedule has counted it."""
+    run_id = await app.schedules.run_now(user, schedule_id)
+    result = await app.runs.wait_or_cancel(user, run_id)
+    uncounted = select(schedules.c.id).filter_by(last_run_id=run_id, last_run_counted=False)
+    await eventually(lambda: app.db.read(lambda db: db.scalar(uncounted) is None))
+    return result
 
 
 async def settled(app, schedule, firings):

@@ -5,7 +5,7 @@ import base64
 import pytest
 
 from runwright.errors import InvalidInput
-from tests.saved.support import YEARLY, run, save
+from tests.saved.support import YEARLY, fire, run, save
 
 pytestmark = pytest.mark.anyio
 
@@ -18,16 +18,15 @@ TWO_POSTS = """
 """
 
 
-async def fire(app, schedule):
-    run_id = await app.schedules.run_now("ada", schedule.schedule_id)
-    return (await app.runs.wait_or_cancel("ada", run_id)).run_id
+async def fired(app, schedule):
+    return (await fire(app, schedule.schedule_id)).run_id
 
 
 async def test_a_history_is_filtered_and_folded(make_app, database_url):
     app = make_app(database_url=database_url)
     await save(app, "job", "def main(ok: bool = True): assert ok")
     schedule = await app.schedules.create("ada", "job", YEARLY, {}, "UTC")
-    first, second = await fire(app, schedule), await fire(app, schedule)
+    first, second = await fired(app, schedule), await fired(app, schedule)
     failed = (await run(app, "job", ok=False)).run_id
 
     async def listed(*given, **filters):
@@ -57,7 +56,7 @@ async def test_a_dry_run_of_a_retry_knows_what_the_first_try_sent(app, shop, tri
             await app.saved.test("ada", "job", schedule_id=schedule.schedule_id)
         event = {"headers": {}, "query": {}, "body": base64.b64encode(b"one").decode()}
         await app.schedules.change("ada", schedule.schedule_id, lambda each: each.add_event(event))
-    failed = await fire(app, schedule)
+    failed = await fired(app, schedule)
     mended = (await app.saved.get("ada", "job")).code.replace('{}["two"]', '"two"')
 
     tried = await app.saved.test("ada", "job", code=mended, schedule_id=schedule.schedule_id)
@@ -67,7 +66,7 @@ async def test_a_dry_run_of_a_retry_knows_what_the_first_try_sent(app, shop, tri
     assert carried.run_id == failed
 
     await save(app, "job", mended)
-    story = await app.inspector.story("ada", await fire(app, schedule))
+    story = await app.inspector.story("ada", await fired(app, schedule))
     told = [(each.arguments["text"], each.was_carried) for each in story.calls]
     assert told == [("one", True), ("two", False)]
     assert shop.posts == ["one", "two"]

@@ -6,8 +6,9 @@ import json
 import pytest
 
 from tests.approvals.support import answer, waiting
-from tests.saved.support import YEARLY, call, data, run, save
-from tests.support.server import eventually
+from tests.saved.support import YEARLY, call, data, fire, run, save
+from tests.support.api import Api
+from tests.support.server import PATIENCE_SECONDS, eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -335,23 +336,30 @@ async def is_suspended(app, run_id):
 
 
 async def test_a_replay_gets_its_results_in_the_order_that_they_came(make_app, shop):
-    app = make_app(confirm="off", confirm_tools="shop.post", approval_hold=0)
     code = """
-async def main():
+from sandbox_py import fetch
+
+async def main(url: str):
     'Note each as it ends.'
     ended = []
-    async def note(name, call):
-        await call
-        ended.append(name)
-    await asyncio.gather(note("slow", shop.sleep(seconds=0.3)), note("fast", shop.look()))
+    async def slow():
+        await fetch(url + "/hold")
+        ended.append("slow")
+    async def fast():
+        await fetch(url + "/rates")
+        ended.append("fast")
+        await fetch(url + "/release")
+    await asyncio.gather(slow(), fast())
     await shop.post("#a", " ".join(ended))
 """
-    await save(app, "race", HEAD + code)
-    ending = asyncio.create_task(run(app, "race"))
-    (asked,) = await waiting(app)
-    await eventually(lambda: is_suspended(app, asked.run_id))
-    await answer(app, asked)
-    assert (await ending).status == "completed" and shop.posts == ["fast slow"]
+    with Api() as api:
+        app = make_app(confirm_tools="shop.post", approval_hold=0, allow_host=[api.host])
+        await save(app, "race", HEAD + code, uses=["shop.post", api.url])
+        ending = asyncio.create_task(run(app, "race", url=api.url))
+        (asked,) = await waiting(app)
+        await eventually(lambda: is_suspended(app, asked.run_id))
+        await answer(app, asked)
+        assert (await ending).status == "completed" and shop.posts == ["fast slow"]
 
 
 async def test_an_outer_job_that_fails_doesnt_repeat_an_inner_ones_write(app, shop):
@@ -386,16 +394,15 @@ async def test_a_schedule_with_a_bad_item_goes_on_and_says_why_until_it_recovers
     await save(app, "load", WITH_EACH)
     made = await app.schedules.create("ada", "load", YEARLY, {"names": ["a", "b"], "bad": "a"})
 
-    async def fire():
-        await app.runs.wait("ada", await app.schedules.run_now("ada", made.schedule_id))
-        await app.schedules.on_tick("ada", made.schedule_id)
+    async def fired():
+        await fire(app, made.schedule_id)
         return await app.schedules.get("ada", made.schedule_id)
 
     for _ in range(4):
-        failing = await fire()
+        failing = await fired()
     assert failing.state == "active" and "4 failed firings" in failing.problem
     await app.schedules.edit("ada", made.schedule_id, arguments={"names": ["a", "b"]})
-    assert (await fire()).problem is None and shop.posts == ["a", "b"]
+    assert (await fired()).problem is None and shop.posts == ["a", "b"]
 
 
 async def test_each_works_in_a_plan_and_remembers_nothing(app):
@@ -410,12 +417,13 @@ async def main(fails: bool = False):
     await asyncio.gather(*(shop.post("#a", f"{{name}} at {{time.time()}}") for name in "ab"))
     assert not fails, state
 """
-    await save(app := make_app(approval_hold=0.5, replay_wait=0.05), "inbox", code)
-    await run(app, "inbox", fails=True)
-    await app.runs.start()
-    run_id = await app.saved.start("ada", "inbox", {})
-    answered, left = await waiting(app, 2)
-    await eventually(lambda: is_suspended(app, run_id))
+    await save(first := make_app(replay_wait=0.05), "inbox", code)
+    await run(first, "inbox", fails=True)
+    run_id = await first.saved.start("ada", "inbox", {})
+    answered, left = await waiting(first, 2)
+    await first.runs.drain(PATIENCE_SECONDS)
+    assert await is_suspended(first, run_id)
+    await (app := make_app(replay_wait=0.05)).runs.start()
     await answer(app, answered, skip=True)
 
     async def is_replaced():

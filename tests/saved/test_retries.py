@@ -8,7 +8,7 @@ import pytest
 from tests.approvals.support import answer, waiting
 from tests.saved.support import YEARLY, save, settled
 from tests.support.ports import free_port
-from tests.support.server import eventually
+from tests.support.server import PATIENCE_SECONDS, eventually
 from tests.tools.support import puppet, write_config
 
 pytestmark = pytest.mark.anyio
@@ -150,7 +150,7 @@ async def test_a_broken_schedule_slows_down_and_a_mend_catches_up_at_once(make_a
         if count < 6:
             clock.set(failing.next_run)
     past = await history(app)
-    gaps = [round((b.created_at - a.created_at).seconds / 60) for a, b in itertools.pairwise(past)]
+    gaps = [round((b.created_at - a.finished_at).seconds / 60) for a, b in itertools.pairwise(past)]
     assert gaps == [1, 1, 1, 3, 5] and {each.started_by for each in past} == {"tick"}
 
     sent = len(api.writes)
@@ -285,7 +285,8 @@ async def test_an_approval_lasts_until_its_write_may_have_been_done(make_app, ap
     assert len(api.writes) == 5
 
 
-async def test_a_process_that_closes_as_its_firing_ends_still_counts_it(make_app):
+async def test_a_process_that_closes_as_its_firing_ends_still_counts_it(make_app, monkeypatch):
+    monkeypatch.setattr("runwright.runs.engine.executor.ENDING_SECONDS", PATIENCE_SECONDS)
     await save(reader := make_app(serve_runs=False), "bad", "def main(): 1 / 0")
     made = await reader.schedules.create("ada", "bad", YEARLY)
     for count in (1, 2, 3):

@@ -12,6 +12,7 @@ from runwright import AsyncRunwright, InvalidInput
 from runwright.testing import ModelServer
 from tests.approvals.support import Shop
 from tests.sandbox.conftest import jail  # noqa: F401
+from tests.saved.support import ended_runs
 from tests.saved.test_schedules import webhook  # noqa: F401
 from tests.support.api import Api
 from tests.support.server import RUNWRIGHT, environment, eventually, run_cli, serve
@@ -22,6 +23,13 @@ pytestmark = pytest.mark.anyio
 DAILY = "0 9 * * *"
 POST = "from sandbox_py.servers import shop\nasync def main(): await shop.post('#a', 'hi')"
 LIST = "import glob\ndef main(folder: str): return sorted(glob.glob(folder + '/*'))"
+
+
+@pytest.fixture
+def clock(clock):
+    """It starts at noon, so that only `next_day` brings a tick."""
+    clock.set(clock.now().replace(hour=12))
+    return clock
 
 
 @pytest.fixture
@@ -76,7 +84,7 @@ async def test_a_schedule_goes_on_when_lines_are_added_to_the_settings(
     (home / "settings.toml").write_text(lines + 'deny_tools = ["shop.delete*"]')
     async with worker(home):
         assert (await next_day(clock, person, "post")).status == "completed"
-        assert (await next_day(clock, person, "peek")).summary == "false"
+        assert (await ended_runs(person._app, "peek", 1, person.user))[0].summary == "false"
         assert [each.notice for each in await person.schedules.list()] == [None, None]
 
     sent = len(shop.posts)

@@ -12,6 +12,7 @@ from tests.approvals.support import waiting
 from tests.saved.support import call, run, save
 from tests.support.api import Api
 from tests.support.server import PATIENCE_SECONDS, RUNWRIGHT, environment, eventually
+from tests.support.timing import skip_ahead
 
 pytestmark = pytest.mark.anyio
 
@@ -49,7 +50,7 @@ def api():
 
 @pytest.fixture
 async def app(make_app, shop, api):
-    app = make_app(allow_host=[api.host])
+    app = make_app(allow_host=[api.host], http_timeout=300)
     await app.tools.for_user("ada").call("shop", "look", {})
     return app
 
@@ -86,8 +87,11 @@ def queue_inbox(make_app, api):
 
 @pytest.mark.parametrize("by", ["tool", "request"])
 async def test_a_hanging_call_is_unknown_and_the_job_goes_on(app, shop, api, by):
-    await save_inbox(app, api, 4)
-    ended = await run(app, "inbox", url=f"{api.url}/hold" if by == "request" else "")
+    await save_inbox(app, api, 300)
+    ending = asyncio.create_task(run(app, "inbox", url=f"{api.url}/hold" * (by == "request")))
+    await eventually(lambda: api.writes or shop.calls("sleep"))
+    skip_ahead(240)
+    ended = await ending
     assert ended.status == "completed", ended.error
     assert await app.saved.state("ada", "inbox") == ALL_SENT | {"b": "unknown"}
     assert "most of the time that the tool had left" in ended.data["failed_calls"][0]
@@ -103,29 +107,42 @@ async def main() -> list:
     while "refused" not in outcomes:
         outcomes.append((await shop.sleep(seconds=60 + len(outcomes)))["outcome"])
 """
-    await save(app, "stuck", with_timeout(2, code))
-    await call(app, "stuck")
-    assert 1 <= len(shop.calls("sleep")) <= 2
+    await save(app, "stuck", with_timeout(300, code))
+    ending = asyncio.create_task(call(app, "stuck"))
+    await eventually(lambda: shop.calls("sleep"))
+    skip_ahead(295)
+    await ending
+    assert len(shop.calls("sleep")) == 1
 
 
-async def test_a_job_that_is_stopped_names_its_calls_in_flight(app):
-    await save(app, "slow", "import time\ndef main():\n    'Sleep.'\n    time.sleep(60)")
+async def test_a_job_that_is_stopped_names_its_calls_in_flight(make_app, tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    app = make_app(mount=[f"{folder}:rw"])
+    slow = f"import time\ndef main():\n    open('{folder}/begun', 'w')\n    time.sleep(600)"
+    await save(app, "slow", slow)
     code = "from sandbox_py import call_tool\nasync def main():\n    'Go.'\n"
-    await save(app, "outer", with_timeout(1, code + "    await call_tool('saved', 'slow')"))
-    assert "No answer had come from saved.slow." in (await call(app, "outer"))["error"]
+    await save(app, "outer", with_timeout(60, code + "    await call_tool('saved', 'slow')"))
+    ending = asyncio.create_task(call(app, "outer"))
+    await eventually((folder / "begun").exists)
+    skip_ahead(60)
+    assert "No answer had come from saved.slow." in (await ending)["error"]
+
+
+def signal_all(processes, number):
+    for each in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.send_signal(number)
 
 
 async def test_time_asleep_doesnt_count(app, shop, api, home, queue_inbox):
-    await save_inbox(app, api, 4)
-    with started(home, "worker", api, http_timeout=3) as worker:
+    await save_inbox(app, api, 12)
+    with started(home, "worker", api, http_timeout=10) as worker:
         run_id = await queue_inbox()
         await eventually(lambda: api.writes)
         family = [parent := psutil.Process(worker.pid), *parent.children(recursive=True)]
-        for each in family:
-            each.suspend()
-        await asyncio.sleep(4.5)  # Past the job's limit and the request's.
-        for each in family:
-            each.resume()
+        signal_all(family, signal.SIGSTOP)
+        await asyncio.sleep(12.5)  # Past the job's limit and the request's.
+        signal_all(family, signal.SIGCONT)
         await asyncio.sleep(0.3)
         api.go_on.set()
         assert await app.runs.wait("ada", run_id) == "completed"

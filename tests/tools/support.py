@@ -38,7 +38,7 @@ def real(name, *arguments, **keys):
 
 
 def journaled(journal, method):
-    lines = journal.read_text().splitlines() if journal.exists() else []
+    lines = journal.read_text().split("\n")[:-1] if journal.exists() else []  # Only whole ones.
     return [event for event in map(json.loads, lines) if event["method"] == method]
 
 

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.support.server import environment, eventually
+from tests.support.timing import skip_ahead
 from tests.tools.support import has_ended, journaled, puppet, write_config
 
 pytestmark = pytest.mark.anyio
@@ -47,9 +48,12 @@ async def test_a_crash_shows_the_exit_code_and_stderr(toolbox):
 
 
 async def test_a_timeout_cancels_the_call_and_keeps_the_server(toolbox, journal):
-    box = toolbox({"p": puppet(journal=journal)}, tool_timeout=2)
+    box = toolbox({"p": puppet(journal=journal)}, tool_timeout=60)
     pid = await pid_of(box)
-    result = await box.call("p", "sleep", {"seconds": 600})
+    call = asyncio.create_task(box.call("p", "sleep", {"seconds": 600}))
+    await eventually(lambda: len(journaled(journal, "tools/call")) == 2)
+    skip_ahead(60)
+    result = await call
     assert result["outcome"] == "unknown" and "RUNWRIGHT_TOOL_TIMEOUT" in result["error"]
     assert await pid_of(box) == pid
     assert len(journaled(journal, "notifications/cancelled")) == 1
@@ -64,6 +68,7 @@ async def test_bad_servers_are_named_and_hold_up_no_other(toolbox):
         "incomplete": {"args": []},
     }
     box = toolbox(servers, tool_list_wait=0.5, tool_connect_timeout=600)
+    await pid_of(box, "good")
     assert [tool.server for tool in (await box.search("echo")).tools] == ["good"]
 
     problems = {name: (await box.call(name, "echo", {}))["error"] for name in list(servers)[2:]}

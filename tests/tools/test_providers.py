@@ -9,7 +9,7 @@ import pytest
 from runwright.errors import InvalidInput, NotFound, Unavailable
 from runwright.testing.composio import ApiError, ComposioStandIn
 from tests.support.ports import free_port
-from tests.support.server import run_cli, run_cli_here
+from tests.support.server import eventually, run_cli, run_cli_here
 from tests.tools.support import BROWSER
 
 pytestmark = pytest.mark.anyio
@@ -106,7 +106,7 @@ async def test_only_a_strict_stand_in_refuses_a_field_that_composio_dropped(comp
 
 
 async def test_refused_failed_and_unknown_are_told_apart(composio, connected):
-    box = connected(tool_timeout=2)
+    box = connected()
     mail = {"to": "nobody", "subject": "", "body": ""}
     assert (await box.call("gmail", "gmail_send_email", mail))["error"] == "Invalid To header"
     assert (await box.call("gmail", "gmail_send_email", mail | {"to": " "}))["outcome"] == "refused"
@@ -123,8 +123,9 @@ async def test_refused_failed_and_unknown_are_told_apart(composio, connected):
         assert (await box.call(*POST))["outcome"] == outcome
     composio.after_execute = lambda _execution: answered.wait(60)
     answered = threading.Event()
-    assert (await box.call(*POST))["outcome"] == "unknown"
+    assert (await connected(tool_timeout=2).call(*POST))["outcome"] == "unknown"
     answered.set()
+    await eventually(lambda: composio.posts[2:])
     assert len(composio.posts) == 3, "none was sent again"
 
 

@@ -5,6 +5,7 @@ import json
 import sys
 
 from tests.approvals.support import Shop, waiting
+from tests.saved import support as saved
 from tests.saved.soak import jobs
 from tests.tools.support import entry, write_config
 
@@ -54,5 +55,4 @@ async def start_job(client, office):
 
 
 async def fire(client, schedule_id):
-    run_id = await client.schedules.run(schedule_id)
-    return await client._app.runs.wait_or_cancel(client.user, run_id)
+    return await saved.fire(client._app, schedule_id, client.user)
