@@ -33,7 +33,7 @@ from runwright.sandbox.python import UserPython, find_python, mounted_interprete
 from runwright.sandbox.repeatable import random_seed, working_folder
 from runwright.sandbox.results import PlanResult
 from runwright.sandbox.selection import choose_jail, platform_jails, self_test
-from runwright.settings import Settings
+from runwright.settings.sandbox import SandboxSettings
 from runwright.store.files import create_home
 from runwright.unicode import to_utf8
 from runwright.work import current_rights
@@ -48,9 +48,14 @@ class Sandbox:
     call's `stop`, or cancelling the task that awaits it, ends the code.
     """
 
-    def __init__(self, settings: Settings, proxy: Callable[[], JailProxy] | None = None) -> None:
+    def __init__(
+        self,
+        settings: SandboxSettings,
+        rights: Rights,
+        proxy: Callable[[], JailProxy] | None = None,
+    ) -> None:
         self._settings = settings
-        self._rights = Rights.of(settings)
+        self._rights = rights
         self._proxy = proxy
         self._jail_choice: asyncio.Future[JailBackend] | None = None
         self._notebooks = NotebookPool(settings)
@@ -253,6 +258,14 @@ class Sandbox:
             self._tasks.start(asyncio.to_thread(sweep_abandoned, self._settings.home / "scratch"))
             self._tasks.start(asyncio.to_thread(compile_guest_imports))
 
+    def check_timeout(self, timeout: float | None) -> None:
+        most = self._settings.max_cell_timeout
+        if timeout is not None and not 0 < timeout <= most:
+            raise LimitExceeded(
+                f"Give a timeout in seconds, above 0 and at most {most:g} "
+                f"(RUNWRIGHT_MAX_CELL_TIMEOUT), not {timeout:g}."
+            )
+
     def execution(
         self,
         broker: Broker,
@@ -260,12 +273,8 @@ class Sandbox:
         output: Output | None = None,
         stop: asyncio.Event | None = None,
     ) -> Execution:
+        self.check_timeout(timeout)
         settings = self._settings
-        if timeout is not None and not 0 < timeout <= settings.max_cell_timeout:
-            raise LimitExceeded(
-                f"A timeout is in seconds: more than 0 and at most {settings.max_cell_timeout:g} "
-                f"(RUNWRIGHT_MAX_CELL_TIMEOUT), not {timeout:g}."
-            )
         output = output or Output(settings.kept_output_limit)
         return Execution(broker, timeout or settings.cell_timeout, output, stop or asyncio.Event())
 
