@@ -1,4 +1,4 @@
-"""The jobs of examples/jobs, set up by the commands of docs/examples.md, on default settings.
+"""The jobs of examples/jobs, set up by the commands of docs/writing-a-job.md, on default settings.
 
 Gitea, ntfy, the mail server and its MCP server are real.
 """
