@@ -17,7 +17,7 @@ from tests.support.server import serve
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 NOTE = "<!-- Written from the code by `make reference`. -->\n"
 SETTINGS_INTRODUCTION = """\
-Each setting is a flag of every command, a variable, a key of `settings.toml` in the home, and a keyword of the [Python API](python-api.md). A flag wins over a [secret](service.md#secrets), that over a variable, and that over the file. Lists are comma-separated. Store keys as secrets, since other users of a machine can see a command line.
+Each setting is a flag of every command, a variable, a key of `settings.toml` in the home, and a keyword of the [Python API](python-api.md). A flag wins over a [secret](service.md#secrets), that over a variable, and that over the file. A command warns of most flags that it doesn't use. Lists are comma-separated. Store keys as secrets, since other users of a machine can see a command line.
 
 ```toml
 mount = ["~/data", "/srv/out:rw"]

@@ -22,7 +22,7 @@ LONGEST_CAUSE = 500
 MAY_REPEAT = "It isn't retried, since under --allow-network that could repeat what it has sent."
 MAY_REPEAT_CHANGE = (
     "It isn't retried, since that could repeat its change to {}. Look at that, and then retry with "
-    "`runwright schedules run`."
+    "`runwright schedules run`. In `each`, make such a change the item's last step."
 )
 RETRY_AFTER = re.compile(
     r"retry[-_ ]?after(?:[-_ ]?(?:seconds|(ms)))?\W{1,4}(\d{1,9}) ?(ms)?", re.I
