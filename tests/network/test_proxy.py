@@ -11,6 +11,7 @@ import pytest
 from tests.network.support import cell, needs_bubblewrap, plan, record, script
 from tests.support.api import BLOCK, CSV
 from tests.support.server import eventually
+from tests.support.timing import skip_ahead
 
 pytestmark = [pytest.mark.anyio, needs_bubblewrap]
 
@@ -117,7 +118,8 @@ async def test_under_landlock_other_clients_fail_and_are_pointed_to_fetch(make_a
     assert (plain.connections, other.connections) == (0, 0)
 
 
-async def test_bodies_stream_both_ways(app, plain):
+async def test_bodies_stream_both_ways(app, plain, monkeypatch):
+    monkeypatch.setattr("runwright.transport.upstream.IDLE_SECONDS_FOR_WRITES", 30)
     code = """
         import hashlib, httpx
         client, block = httpx.Client(base_url=PLAIN), bytes(range(256)) * 4000
@@ -188,7 +190,10 @@ async def test_a_kept_client_outlives_a_cell_a_timeout_and_a_kernel(app, plain):
     begin = "large = requests.get(f'{PLAIN}/large?megabytes=20', stream=True)"
     await cell(app, f"import requests; session = requests.Session(); {begin}", plain=plain)
     first = await cell(app, f"assert len(large.content) == 20_000_000; {get}", plain=plain)
-    slow = await cell(app, "session.post(f'{PLAIN}/hold', 'a')", timeout=0.5, plain=plain)
+    posting = asyncio.create_task(cell(app, "session.post(f'{PLAIN}/hold', 'a')", plain=plain))
+    await eventually(lambda: plain.writes)
+    skip_ahead(app.settings.cell_timeout)
+    slow = await posting
     second = await cell(app, get, plain=plain)
     await cell(app, "os._exit(1)")
     third = await cell(app, get, plain=plain)

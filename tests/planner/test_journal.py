@@ -170,7 +170,11 @@ async def test_a_task_waits_for_a_process_with_its_rights_and_says_so(
     }
     unfit = planner_app(**policy | differences[other])
     assert await unfit.runs.wait("ada", run_id, 0.3) == "queued" and not model.requests
-    assert "--deny-tools gmail_send_email" in str(await unfit.runs.status("ada", run_id))
+
+    async def reason():
+        return (await unfit.runs.status("ada", run_id)).waiting_for
+
+    assert "--deny-tools gmail_send_email" in await eventually(reason)
     assert await planner_app(**policy).runs.wait("ada", run_id) == "completed"
 
 

@@ -215,8 +215,11 @@ async def test_a_slow_step_shows_as_running_and_a_cancel_ends_it(app, model):
     async def statuses():
         return [step.status for step in (await app.planner.result("ada", run_id)).steps]
 
+    async def has_begun():
+        return "running" in await statuses()
+
     async with app.planner.running("ada", "Wait") as run_id:
-        await eventually(statuses)
+        await eventually(has_begun)
         assert await statuses() == ["running", "queued"]
         await app.runs.cancel("ada", run_id)
     assert await statuses() == ["canceled", "skipped"] and not posted()

@@ -54,6 +54,11 @@ async def shared(tmp_path_factory):
         yield Upstream(app)
 
 
+@pytest.fixture(autouse=True)
+def searches_wait_for_what_is_learned(monkeypatch):
+    monkeypatch.setattr("runwright.tools.learned.results.WAIT_SECONDS", 60)
+
+
 @pytest.fixture
 def up(shared):
     shared.new_user()
