@@ -6,7 +6,7 @@ import textwrap
 from runwright.gate.approvals.records import Decision
 from runwright.work import TICK_SECONDS
 from tests.support.server import eventually
-from tests.support.timing import skip_ahead
+from tests.support.timing import runwright_with, skip_ahead
 from tests.tools.support import journaled, puppet, write_config
 
 POST_SCHEMA = {
@@ -21,6 +21,8 @@ TOOLS = [
     "sleep",
     "die",
 ]
+GATHERING = runwright_with({"runwright.gate.approvals.service:QUIET_SECONDS": 0.6})
+"""A runwright that makes one question of calls that were made together, also after a stall."""
 
 
 class Shop:

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from runwright.testing import ModelServer
-from tests.approvals.support import answer, call, post, source, waiting
+from tests.approvals.support import GATHERING, answer, call, post, source, waiting
 from tests.planner.support import finish, tool
 from tests.support.server import RUNWRIGHT, environment, eventually, run_cli_here
 
@@ -111,12 +111,12 @@ class Terminal:
 
 
 @contextlib.contextmanager
-def terminal(home, *arguments, **settings):
+def terminal(home, *arguments, program=RUNWRIGHT, **settings):
     ours, theirs = pty.openpty()
     os.set_blocking(ours, False)
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     variables = environment(home, user="ada", confirm="writes", **settings)
-    with subprocess.Popen([*RUNWRIGHT, *arguments], env=variables, **streams) as process:
+    with subprocess.Popen([*program, *arguments], env=variables, **streams) as process:
         try:
             yield Terminal(ours, process)
             assert process.wait(90) == 0
@@ -142,7 +142,7 @@ async def test_run_asks_at_the_terminal(app, shop, home):
     """)
     notebook = home / "posts.src.md"
     notebook.write_text(f"{HEADER}\n\n# Posts\n\n###### posts.py\n\n```python\n{code}\n```\n")
-    with terminal(home, "run", notebook) as tty:
+    with terminal(home, "run", notebook, program=GATHERING) as tty:
         await tty.read_until("2 calls of shop.post wait")
         shown = await tty.reply("more: ", "")
         assert '"one"' in shown and '"two"' in shown

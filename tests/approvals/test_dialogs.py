@@ -6,9 +6,8 @@ import contextlib
 import pytest
 from mcp_types import ElicitResult
 
-from tests.approvals.support import Shop, answer, post, source, waiting
+from tests.approvals.support import GATHERING, Shop, answer, post, source, waiting
 from tests.support.server import GENERATIONS, eventually, serve
-from tests.support.timing import runwright_with
 from tests.tools.support import NEWER_SERVER, entry, puppet, real, write_config
 from tests.web.support import new_notebook
 
@@ -55,8 +54,6 @@ UNSEEN = [
     ElicitResult(action="accept", content={"decision": "", "reason": ""}),
     with_defaults,
 ]
-GATHERING = runwright_with({"runwright.gate.approvals.service:QUIET_SECONDS": 0.6})
-"""A server that makes one dialog of calls that were made together, also after a stall."""
 
 
 @pytest.mark.parametrize("generation", GENERATIONS)

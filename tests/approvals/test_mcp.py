@@ -11,8 +11,7 @@ import pytest
 from mcp_types import ElicitResult
 
 from runwright.testing import ModelServer
-from tests.approvals.support import answer, post, source, waiting
-from tests.approvals.test_dialogs import GATHERING
+from tests.approvals.support import GATHERING, answer, post, source, waiting
 from tests.planner.support import finish, tool
 from tests.support import npm
 from tests.support.server import GENERATIONS, RUNWRIGHT, environment, eventually, serve, serve_http
