@@ -103,3 +103,47 @@ async def test_only_a_folder_that_the_job_may_read_can_be_watched(make_app, inbo
     ]:
         with pytest.raises(InvalidInput, match=cause):
             await app.schedules.create("ada", tool, watch=str(watch))
+
+
+LOAD = """
+from sandbox_py import job
+from sandbox_py.servers import shop
+
+async def main():
+    for path in job.event.paths:
+        for row in path.read_text().split():
+            await shop.post("#rows", str(int(row)))
+"""
+
+
+async def test_a_changed_file_stays_with_the_event_that_has_yet_to_handle_it(make_app, inbox, shop):
+    app = make_app(mount=[str(inbox.parent)])
+    await save(app, "load", LOAD)
+    made = await app.schedules.create("ada", "load", watch=str(inbox))
+    await app.runs.start("service")
+
+    def put(name, text):
+        (inbox / "x.part").write_text(text)
+        (inbox / "x.part").replace(inbox / name)
+
+    async def has_events(count):
+        return len(await app.triggers.events("ada", made.schedule_id)) >= count
+
+    put("a.csv", "1 bad 3")
+    assert "failed" in (await settled(app, made, 1)).problem
+    put("a.csv", "1 2 3")
+    assert (await settled(app, made, 2)).problem is None and shop.posts == ["1", "2", "3"]
+
+    await app.schedules.pause("ada", made.schedule_id)
+    put("b.csv", "4")
+    await eventually(lambda: has_events(2))
+    put("b.csv", "4 5")
+    put("c.csv", "6")  # It is reported no earlier than the change of b.csv.
+    await eventually(lambda: has_events(3))
+    await app.schedules.resume("ada", made.schedule_id)
+    await settled(app, made, 4)
+    assert shop.posts == list("123456") and not await has_events(4)
+
+    put("c.csv", "7")
+    await settled(app, made, 5)
+    assert shop.posts == list("1234567")

@@ -25,7 +25,14 @@ SETTINGS_NOTE = "Every setting is a flag of every command: `runwright settings` 
 class _CommandWithSettings(TyperCommand):
     """A command whose help ends with its main settings, and which names those that it ignores."""
 
+    allow_extra_args = True  # `invoke` refuses them, and says how they usually come about.
+
     def invoke(self, ctx: Any) -> Any:
+        if ctx.args and not self.context_settings.get("allow_extra_args"):
+            ctx.fail(
+                f"Too many arguments, from {ctx.args[0][:80]!r} on. Put a value in quotes if it "
+                "has spaces or a *, such as a cron expression, a glob or JSON."
+            )
         command = ctx.command_path.removeprefix("runwright ")
         note_unused_flags(f"{command} --http" if ctx.params.get("http") else command, ctx.obj)
         return super().invoke(ctx)

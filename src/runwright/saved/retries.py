@@ -11,12 +11,15 @@ from runwright.gate.effect import Effect, Stage
 from runwright.gate.results import ToolResult
 from runwright.http_retries import is_transient, retry_after
 from runwright.json_values import JsonObject, as_list, as_object
+from runwright.sandbox.output import cause_of
 from runwright.saved.file_changes import IN_RETRY
+from runwright.saved.job import ITEMS_FAILED
 
 FIRST_DELAY, LONGEST_DELAY = timedelta(seconds=20), timedelta(hours=1)
 LONGEST_RETRY_AFTER = timedelta(days=1)
 MOST_NOTED = 1000
 QUOTED_CHARACTERS = 30
+SEARCHED_CHARACTERS = 5000
 UNAUTHORIZED = 401
 LONGEST_CAUSE = 500
 MAY_REPEAT = "It isn't retried, since under --allow-network that could repeat what it has sent."
@@ -104,12 +107,27 @@ class FailureLog:
         longest = LONGEST_RETRY_AFTER.total_seconds()
         return {"may_pass": may_pass} | ({"retry_after": min(max(waits), longest)} if waits else {})
 
-    def is_denial(self, cause: str, failed_items: int) -> bool:
+    def is_outage(self, error: str) -> bool:
+        """Says whether the code, or each item that failed, ended because of an outage."""
+        cause, failed_items = _cause_and_items(error)
+        calls = [call for call in self.failed.values() if call.is_outage]
+        is_named = any(call.start in cause for call in calls) or bool(PASSING_ERROR.search(cause))
+        return is_named and len(calls) >= max(failed_items, 1)
+
+    def is_denial(self, error: str) -> bool:
         """Says whether the code, or each item that failed, ended because a call was denied."""
+        cause, failed_items = _cause_and_items(error)
         denied = [call for call in self.failed.values() if call.is_denied]
         # The proxy answers a denied request with 403, and most clients show no more than that.
         is_named = any(x.start in cause or (x.is_request and "403" in cause) for x in denied)
         return is_named and len(denied) >= failed_items
+
+
+def _cause_and_items(error: str) -> tuple[str, int]:
+    """Returns an error's cause without its traceback, and how many items it says have failed."""
+    first_line = error.partition("\n")[0]
+    items = re.match(rf"(\d+) items? {ITEMS_FAILED}", first_line)
+    return (first_line, int(items[1])) if items else (cause_of(error, SEARCHED_CHARACTERS), 0)
 
 
 def _failed_call(effect: Effect, result: ToolResult) -> _FailedCall:

@@ -27,6 +27,7 @@ from runwright.sandbox.output import cause_of, clip, shortened
 from runwright.saved import storage, uses
 from runwright.saved.dry.recorder import Recorder
 from runwright.saved.file_changes import FileChanges
+from runwright.saved.grants import grants_behind, how_to_grant
 from runwright.saved.job import ITEMS_FAILED, JobStarts
 from runwright.saved.records import FILE, KIND, LOGS, CallOutcome, SavedTool, Trigger
 from runwright.saved.retries import FailureLog
@@ -183,6 +184,14 @@ class ToolRuns:
         outcome = self._outcome(spec, ran)
         if spec["schedule_id"] and not ran.success:
             outcome = _with_prospects(outcome, error, failures, changes)
+            if flags := grants_behind(
+                outcome.summary or "", tool, run.rights or self._rights, run.user
+            ):
+                # The advice comes first, since a host's refusal names only a part of the fix.
+                advice = how_to_grant(flags, spec["schedule_id"])
+                outcome = dataclasses.replace(
+                    outcome, summary=f"{advice} Its error: {outcome.summary}"
+                )
         return NodeEnd(
             outcome, outcome.status, error=outcome.summary if ran.error else None, also=keep
         )
@@ -222,10 +231,8 @@ def _with_prospects(
     outcome: Outcome, error: str, failures: FailureLog, changes: FileChanges
 ) -> Outcome:
     """Adds to a failed firing's outcome whether it should be tried again, or was only denied."""
-    prospects, first_line = failures.prospects(error), error.partition("\n")[0]
-    items = re.match(rf"(\d+) items? {ITEMS_FAILED}", first_line)
-    cause = first_line if items else cause_of(error, MAX_ERROR_CHARACTERS)
-    if not prospects["may_pass"] and failures.is_denial(cause, int(items[1]) if items else 0):
+    prospects = failures.prospects(error)
+    if not prospects["may_pass"] and failures.is_denial(error):
         return dataclasses.replace(outcome, error_code="denied")
     return dataclasses.replace(outcome, data=(outcome.data or {}) | prospects | changes.facts)
 

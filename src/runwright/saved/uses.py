@@ -139,7 +139,9 @@ class CallLog:
     """The calls that are in flight, or that were cut off."""
 
     async def __call__(self, effect: Effect) -> ToolResult:
-        self.unanswered.append(name := _entry(effect.server, effect.tool))
+        name = _entry(effect.server, effect.tool)
+        name = f"{effect.server}.{effect.tool}" if effect.kind == "request" else name
+        self.unanswered.append(name)
         result = await self.next(effect)
         self.unanswered.remove(name)
         entry, refusal = (name, "not_found")

@@ -16,6 +16,7 @@ from runwright.saved.dry.results import Comparison
 from runwright.saved.dry.run import DryRun, DryServices
 from runwright.saved.job import JobStart, JobStarts
 from runwright.saved.records import CallOutcome
+from runwright.saved.retries import FailureLog
 from runwright.saved.runner import Invocation
 
 MOST_DIFFERENCES = 20
@@ -29,6 +30,7 @@ class PastRunTest(DryRun):
     ) -> None:
         super().__init__(services, user, invocation)
         self._past = past
+        self._failures = FailureLog(self._answer)
         self._unmatched: dict[str, deque[RecordedCall]] = defaultdict(deque)
         self._last_reads: dict[str, RecordedCall] = {}
         for call in past.content["calls"]:
@@ -66,6 +68,10 @@ class PastRunTest(DryRun):
             notes=self.notes,
         )
 
+    def met_outage(self, ran: CallOutcome) -> bool:
+        """Says whether the code failed only on the recorded answers of an outage that is over."""
+        return self._past.has_later_success and self._failures.is_outage(ran.error or "")
+
     async def recall(self, name: str) -> JsonObject:
         recorded = self._values.get(name)
         return recorded.popleft() if recorded else await super().recall(name)
@@ -77,6 +83,9 @@ class PastRunTest(DryRun):
         raise self._missing("that spawn", "wasn't recorded")
 
     async def _gate(self, effect: Effect) -> ToolResult:
+        return await self._failures(effect)
+
+    async def _answer(self, effect: Effect) -> ToolResult:
         if effect.kind == "tool":
             effect = dataclasses.replace(effect, resolve=self._toolbox.resolve_as_listed)
         effect = await self._toolbox.gate.policy.decide(effect)

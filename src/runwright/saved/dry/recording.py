@@ -146,6 +146,7 @@ class RecordedRun:
     has_failed: bool
     firing: Firing
     content: Recording
+    has_later_success: bool
 
 
 def store(connection: Connection, row: JsonObject, most_kept: int) -> None:
@@ -175,12 +176,13 @@ def latest(connection: Connection, user: str, name: str, count: int) -> list[Rec
     chosen = {row.run_id for row in sorted(rows, key=rank)[:count]}
     query = select(*_C["run_id", "content"]).where(_OF_RUNS)
     texts = {row.run_id: row.content for row in connection.execute(query, {"runs": list(chosen)})}
-    found = []
+    found, last_success = [], next((row for row in rows if row.kind != "failed"), None)
     for row in (row for row in rows if row.run_id in texts):
         if firing := storage.firing_of(connection, row.run_id):
             firing = dataclasses.replace(firing, since=row.since, timezone=row.timezone)
             facts = (row.run_id, row.created_at, row.kind == "failed", firing)
-            found.append(RecordedRun(*facts, json.loads(texts[row.run_id])))
+            is_over = last_success is not None and last_success.created_at > row.created_at
+            found.append(RecordedRun(*facts, json.loads(texts[row.run_id]), is_over))
     return found
 
 

@@ -22,6 +22,7 @@ from runwright.saved.dry.past import PastRunTest
 from runwright.saved.dry.results import DryRunResult
 from runwright.saved.dry.run import DryRun, DryServices
 from runwright.saved.dry.type_check import TypeReport, check_types
+from runwright.saved.grants import grants_behind, how_to_grant
 from runwright.saved.records import CallOutcome, Definition, EventState, Firing
 from runwright.saved.runner import Invocation
 from runwright.saved.schedules import events, ticks
@@ -74,6 +75,10 @@ class ToolTests:
             ran = await run.execute(None, firing, carried_job=carried_job)
             result = self._result(run, ran, await checking)
             notes = [*run.notes, *_withheld(run.rights), *result.notes]
+            error = result.error or ""
+            flags = grants_behind(error, invocation.definition, run.rights, user)
+        if flags := [each for each in flags if each not in error]:
+            notes.insert(0, how_to_grant(flags))
         return result.model_copy(update={"notes": notes}), ran
 
     async def next_firing(
@@ -112,16 +117,21 @@ class ToolTests:
                     "start are recorded, and direct calls are not. Test it without against."
                 )
                 return DryRunResult(success=False, error=error, runs=[], **vars(types))
-            runs = [test.compare(ran) for test, ran in tests]
-            result, rights = self._result(*tests[0], types), tests[0][0].rights
-            failed = [(t, ran, r) for (t, ran), r in zip(tests, runs, strict=True) if not r.success]
+            notes = ["The test ended at the first timeout."] if len(tests) < len(past) else []
+            compared = [(test, ran, test.compare(ran)) for test, ran in tests]
+            # No code can succeed on an outage's answers, so such a run says nothing about a mend.
+            telling = [(t, ran, r) for t, ran, r in compared if not (r.same and t.met_outage(ran))]
+            if telling and (left_out := len(compared) - len(telling)):
+                notes.append(f"Runs that failed only by an outage are left out: {left_out}.")
+                compared = telling
+            runs = [run for _, _, run in compared]
+            result, rights = self._result(*compared[0][:2], types), compared[0][0].rights
             ending = {}
-            if failed:
+            if failed := [(test, ran, run) for test, ran, run in compared if not run.success]:
                 test, ran, run = failed[0]
                 intro = f"It fails on {len(failed)} of {len(runs)} runs. On run {run.run_id}:\n"
                 error = intro + (self._result(test, ran, types).error or "")
                 ending = {"success": False, "error": error, "stopped": test.how_far(ran)}
-        notes = ["The test ended at the first timeout."] if len(runs) < len(past) else []
         if rights.folders:
             folders = ", ".join(map(str, rights.folders))
             notes.append(f"The files in {folders} are today's: their old content isn't recorded.")
@@ -153,7 +163,7 @@ class ToolTests:
             already_sent=run.already_sent,
             problems=types.problems,
             logs=clip(ran.logs, limit),
-            notes=[*(f"A call failed: {each}" for each in ran.failed_calls), *types.notes],
+            notes=[*(f"A call failed: {x}" for x in dict.fromkeys(ran.failed_calls)), *types.notes],
         )
 
 
@@ -163,7 +173,8 @@ def _next_firing(
     """Returns a schedule's row, its open tick or first event, and the job of that one's writes."""
     rows = ticks.schedules_of_tool(connection, user, tool)
     if (row := next((each for each in rows if each.id == schedule_id), None)) is None:
-        raise NotFound(f"{tool} has no schedule with the id {schedule_id[:100]!r}.")
+        ids = ", ".join(each.id for each in rows[:10]) or "none"
+        raise NotFound(f"{tool} has no schedule with the id {schedule_id[:100]!r}. It has: {ids}.")
     if row.cron:
         firing = Firing(row.open_tick or now(), row.timezone, row.succeeded_tick)
         return row, firing, OF_FIRING + row.id

@@ -106,6 +106,15 @@ def latest(
     return [ScheduleEvent(event_id=row.id, **row._asdict()) for row in rows]
 
 
+def paths_by_event(
+    connection: Connection, schedule_id: str, state: EventState
+) -> dict[str, set[str]]:
+    """Returns the paths of each of a watch's events in that state."""
+    query = select(_E.id, _E.content).where(*_IN_STATE)
+    rows = connection.execute(query, {"schedule": schedule_id, "in_state": state})
+    return {row.id: set(json.loads(row.content)["paths"]) for row in rows}
+
+
 def change(connection: Connection, event_id: str, state: EventState, **more: object) -> None:
     connection.execute(_CHANGE, {"event": event_id, "state": state, **more})
 

@@ -77,8 +77,8 @@ class Watch:
         watch = cls(Path(os.path.realpath(given.folder)), given.pattern)
         if not watch.is_within(rights) or watch.folder.is_relative_to(home):
             raise InvalidInput(
-                f"The tool may not read {text[:200]}. Give --mount with that folder, both when you "
-                "save the tool and when you schedule it."
+                f"The tool may not read {text[:200]}. Give --mount with that folder, or have it "
+                "in settings.toml. If the tool was saved without that mount, save it again."
             )
         if not (
             os.path.isdir(watch.folder) if WILDCARD.search(watch.pattern) else os.path.exists(path)

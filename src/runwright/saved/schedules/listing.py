@@ -13,6 +13,7 @@ from runwright.rights import Rights
 from runwright.runs import lifecycle
 from runwright.runs.engine.routing import Offer, RunRouter, best_offer
 from runwright.saved import storage, tool_run
+from runwright.saved.grants import how_to_grant
 from runwright.saved.records import SavedTool, Schedule
 from runwright.saved.schedules import events
 from runwright.saved.schedules.cron import Cron
@@ -92,13 +93,16 @@ def describe_when(row: Mapping[Any, Any]) -> str:
 
 
 def first_steps(row: JsonObject, *, by_model: bool) -> list[str]:
-    """Say what the maker of a webhook or a watch must know or do."""
+    """Say what the maker of a schedule must know or do."""
+    steps = [how_to_grant(row["missing_flags"], row["id"])] if row["missing_flags"] else []
     if count := len(row.get("files", ())):
-        return [f"The files that are there already ({count:,}) start no run, unless they change."]
+        steps.append(
+            f"The files that are there already ({count:,}) start no run, unless they change."
+        )
     if not row["webhook"]:
-        return []
+        return steps
     command = f"runwright schedules secret {row['id']}"
-    steps = ["Deliveries arrive while the service, `web` or `serve --http` is running."]
+    steps.append("Deliveries arrive while the service, `web` or `serve --http` is running.")
     if row["secret"] is None:
         steps.append(
             f"{row['webhook'].title()} chooses the secret. Store it with `{command} --set`."

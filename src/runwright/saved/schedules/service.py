@@ -21,6 +21,7 @@ from runwright.runs.service import Runs
 from runwright.sandbox.broker import Broker
 from runwright.saved import storage, tool_run
 from runwright.saved.consent import through_gate
+from runwright.saved.grants import missing_grants
 from runwright.saved.records import NewSchedule, SavedTool, Schedule
 from runwright.saved.schedules import ticks, watcher, webhooks
 from runwright.saved.schedules.cron import Cron
@@ -112,6 +113,7 @@ class Schedules:
         row: JsonObject = {"id": secrets.token_hex(6), "owner": user, "tool": tool.name}
         row |= {"rights": rights.to_json(), "max_usd": self._budget(new.max_usd)}
         row |= {"cron": "", "firings_per_day": 0, "webhook": None, "watch": None}
+        row["missing_flags"] = list(missing_grants(tool, rights, user).values())
         if new.cron is not None:
             row |= _times(Cron.parse(new.cron, new.timezone))
         else:
@@ -164,7 +166,7 @@ class Schedules:
         this = schedules.c.id == _normalized_id(schedule_id)
         if found := await self._listing.load(user, this, with_secret=with_secret):
             return found[0]
-        raise ticks.not_found(schedule_id)
+        raise await self._db.read(ticks.not_found, user, schedule_id)
 
     async def named(self, user: str, ids: Sequence[str]) -> list[Schedule]:
         """List those of the user's schedules that have these ids, oldest first."""

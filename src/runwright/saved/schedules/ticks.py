@@ -20,6 +20,7 @@ from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
 from runwright.gate import carried
 from runwright.gate.policy import is_in_uses
 from runwright.json_values import JsonObject
+from runwright.names import python_name
 from runwright.operations.states import UNFINISHED
 from runwright.rights import Rights
 from runwright.runs import lifecycle
@@ -110,7 +111,7 @@ class LockedSchedule:
         if not self.record_last_firing():
             raise Conflict(
                 f"The last firing, run {self['last_run_id']}, hasn't ended, and firings don't "
-                "overlap. Wait for it, or cancel it with `runwright runs cancel`."
+                "overlap. `runwright runs show` says what it waits for, and `runs cancel` ends it."
             )
         if self["cron"]:
             return self._fire("hand", self["open_tick"])
@@ -370,7 +371,7 @@ def lock(
 def _locked_row(connection: Connection, user: str, schedule_id: str) -> Row[Any]:
     row = connection.execute(_BY_ID, {"schedule": schedule_id, "user": user}).first()
     if row is None:
-        raise not_found(schedule_id)
+        raise not_found(connection, user, schedule_id)
     return row
 
 
@@ -398,7 +399,14 @@ def check_rights(rows: Sequence[Row[Any]], ours: Rights, way_on: str = SAVE_ELSE
             )
 
 
-def not_found(schedule_id: str) -> NotFound:
+def not_found(connection: Connection, user: str, schedule_id: str) -> NotFound:
+    """Builds the error for an unknown id. People often give the job's name instead."""
+    name = python_name(schedule_id.strip().lower())
+    rows = connection.execute(select(*schedules.c["id", "tool"]).filter_by(owner=user))
+    if ids := [row.id for row in rows if python_name(row.tool.lower()) == name]:
+        return NotFound(
+            f"{schedule_id[:100]!r} is a tool. Give its schedule's id: {' or '.join(ids[:10])}."
+        )
     return NotFound(
         f"No schedule has the id {schedule_id[:100]!r}. schedule_list and "
         "`runwright schedules list` show yours."

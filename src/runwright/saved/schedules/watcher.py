@@ -21,6 +21,7 @@ from runwright.concurrency import TaskSet, wait_until_set
 from runwright.errors import NotFound
 from runwright.rights import Rights
 from runwright.runs.engine.executor import log_fault
+from runwright.saved.schedules import events
 from runwright.saved.schedules.folders import FileStamp, Watch
 from runwright.saved.schedules.ticks import LockedSchedule
 from runwright.store.database import Database, replacing_insert
@@ -41,6 +42,7 @@ logger = logging.getLogger(__name__)
 _FILE = watched_files.c
 _ITS = _FILE.schedule_id == bindparam("schedule")
 _KNOWN = select(watched_files).where(_ITS)
+_HASHES = select(_FILE.path_hash).where(_ITS)
 _MARK = update(watched_files).where(_ITS, _FILE.path_hash == bindparam("file"))
 _PROBLEM = select(schedules.c.problem).where(schedules.c.id == bindparam("schedule"))
 _WATCHES = select(*schedules.c["id", "owner", "watch", "rights"]).where(
@@ -161,9 +163,10 @@ def _report(schedule: LockedSchedule, files: list[FileStamp], whole: set[FileSta
     connection, row, this = schedule.connection, schedule.row, {"schedule": schedule.row.id}
     new, moved = _compare(connection, row.id, files)
     arrived = sorted(whole.intersection(new), key=lambda file: (file.mtime, file.path))
+    paths = _join_open_events(schedule, arrived)
     remember(connection, row.owner, row.id, arrived)
-    for start in range(0, len(arrived), PATHS_IN_AN_EVENT):
-        schedule.add_event({"paths": [x.path for x in arrived[start : start + PATHS_IN_AN_EVENT]]})
+    for start in range(0, len(paths), PATHS_IN_AN_EVENT):
+        schedule.add_event({"paths": paths[start : start + PATHS_IN_AN_EVENT]})
     if moved:
         marks = [
             this | {"file": k, "gone_at": now() if gone else None} for k, gone in moved.items()
@@ -172,6 +175,28 @@ def _report(schedule: LockedSchedule, files: list[FileStamp], whole: set[FileSta
         long_gone = delete(watched_files).where(_ITS, _FILE.gone_at < now() - KEEP_GONE)
         connection.execute(long_gone, this)
     schedule.advance()
+
+
+def _join_open_events(schedule: LockedSchedule, arrived: list[FileStamp]) -> list[str]:
+    """Leaves a changed file to the event that has yet to handle it, and returns the other paths.
+
+    That event reads the file as it is now, so a second event would send its content twice. A failed
+    one whose files have all changed is tried again, since it knows what it has sent.
+    """
+    connection, schedule_id = schedule.connection, schedule.row.id
+    paths = [file.path for file in arrived]
+    known = set(connection.scalars(_HASHES, {"schedule": schedule_id})) if arrived else set()
+    if known.isdisjoint(file.path_hash for file in arrived):
+        return paths
+    schedule.record_last_firing()
+    left = set(paths).difference(
+        *events.paths_by_event(connection, schedule_id, "waiting").values()
+    )
+    for event_id, its_paths in events.paths_by_event(connection, schedule_id, "failed").items():
+        if its_paths <= left:
+            schedule.replay_event(event_id)
+            left -= its_paths
+    return [path for path in paths if path in left]
 
 
 async def _wake_on_changes(wakers: list[tuple[Watch, asyncio.Event]], is_deep: bool) -> None:

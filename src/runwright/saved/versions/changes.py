@@ -4,7 +4,7 @@ import difflib
 import json
 from dataclasses import dataclass
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 
 from runwright.clock import now
 from runwright.errors import Conflict
@@ -12,15 +12,18 @@ from runwright.gate.approvals import rules
 from runwright.gate.approvals.display import describe_rule
 from runwright.gate.approvals.records import Approval, Rule, VersionChange
 from runwright.rights import MOUNT, Rights
+from runwright.runs.lifecycle import SHOWN_STATUS
 from runwright.saved import storage
 from runwright.saved.records import Definition, SavedTool, SaveResult
 from runwright.saved.schedules import ticks
 from runwright.saved.versions.breaks import find_breaks
 from runwright.settings.saved import SavedSettings
+from runwright.store.tables.runs import runs
 
 MOST_COMPARED_LINES = 5000
 """Comparing can take quadratic time, so longer code is shown whole."""
 USE_FORCE = "Change those first, or go on with --force (force=True) and change them afterwards."
+NEW_RULES = "When a write waits, `runwright approvals review` can allow it for good."
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,8 @@ def publish(
     if live and storage.is_unchanged(live, new):
         note = f"Version {live.version} is the same, so there is no new one."
         note += f" For newer packages: `runwright tools upgrade {name}`." if new.locks else ""
+        if terms.keep_rules and not rules_inside(connection, user, live):
+            note += f" Rules are kept only for a new version. {NEW_RULES}"
         return _result(connection, user, live, [note])
     replaces = shown.replaces if shown else terms.replaces
     if (shown or replaces is not None) and (replaces or None) != (live and live.version):
@@ -106,7 +111,8 @@ def publish(
         kept = {each.id for each in (shown.rules if shown else standing)}
         rules.copy_rules(connection, user, kept, live.link, tool.link)
     elif live and standing and not rules_inside(connection, user, tool):
-        notes.append(f"The rules of version {live.version} don't hold for it, so its writes wait.")
+        lost = f"The rules of version {live.version} don't hold for it, so its writes wait."
+        notes.append(f"{lost} {NEW_RULES}")
     return _result(connection, user, tool, notes + _schedule_notes(connection, user, name))
 
 
@@ -138,15 +144,26 @@ def _result(connection: Connection, user: str, tool: SavedTool, notes: list[str]
 
 
 def _schedule_notes(connection: Connection, user: str, name: str) -> list[str]:
-    """Says which of a tool's schedules are paused, and which were failing and now catch up."""
-    return [
-        f"The schedule {row.id} is paused, so it won't run this version until it is resumed, by "
-        f"schedule_update or `runwright schedules resume {row.id}`."
-        if row.is_paused
-        else f"The schedule {row.id} was failing, and now tries again with this version."
-        for row in ticks.schedules_reaching(connection, user, name)
-        if row.is_paused or (row.problem and row.due_at and row.due_at <= now())
-    ]
+    """Says which of a tool's schedules are paused or held up, and which now catch up."""
+    notes = []
+    for row in ticks.schedules_reaching(connection, user, name):
+        status = connection.scalar(select(SHOWN_STATUS).where(runs.c.id == row.last_run_id))
+        if row.is_paused:
+            notes.append(
+                f"The schedule {row.id} is paused, so it won't run this version until it is "
+                f"resumed, by schedule_update or `runwright schedules resume {row.id}`."
+            )
+        elif status == "waiting":
+            notes.append(
+                f"The schedule {row.id} won't run this version yet, since a firing of the earlier "
+                "code still waits. Answer it in `runwright approvals review`, or give it up with "
+                f"`runwright runs cancel {row.last_run_id}`."
+            )
+        elif row.problem and row.due_at and row.due_at <= now():
+            notes.append(
+                f"The schedule {row.id} was failing, and now tries again with this version."
+            )
+    return notes
 
 
 def _breaks(connection: Connection, user: str, live: SavedTool, new: Definition) -> list[str]:

@@ -20,6 +20,7 @@ from runwright.saved import code, notebook, storage, tool_run, uses
 from runwright.saved.dry.results import DryRunResult
 from runwright.saved.dry.run import NO_WRITING
 from runwright.saved.dry.service import ToolTests
+from runwright.saved.grants import grants_behind, how_to_grant
 from runwright.saved.records import CallOutcome, Definition, FileSettings, NewTool
 from runwright.saved.runner import Invocation, ToolRunner
 from runwright.settings.saved import SavedSettings
@@ -133,7 +134,9 @@ class Drafts:
         invocation = Invocation(new.name, draft.definition, allowed, example)
         tried, ran = await self.tests.dry_run(user, invocation)
         if not (tried.success or tried.stopped):
-            raise InvalidInput(_failure_of_example(ran, tried.problems))
+            rights = current_rights(self._runner.rights)
+            flags = grants_behind(ran.error or "", draft.definition, rights, user)
+            raise InvalidInput(_failure_of_example(ran, tried.problems, flags))
         if tried.stopped:
             cause = cause_of(ran.error or "", 300)
             note = f"The example didn't finish. {tried.stopped} Its error: {cause}"
@@ -266,8 +269,9 @@ def check_spelling(name: str) -> None:
         )
 
 
-def _failure_of_example(ran: CallOutcome, problems: list[str]) -> str:
+def _failure_of_example(ran: CallOutcome, problems: list[str], flags: list[str]) -> str:
     parts = ["The example failed, so nothing was saved.", clip(ran.error or "", SHOWN_CHARACTERS)]
+    parts += [how_to_grant(flags)] if flags else []
     parts += [f"A call failed: {each}" for each in ran.failed_calls[:3]]
     parts += [f"The type check found: {each}" for each in problems]
     parts += [f"It had called: {', '.join(ran.called)}."] if ran.called else []
