@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import ctypes
 import gc
@@ -5,6 +6,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -16,10 +18,11 @@ from runwright.settings import Settings, load_settings, variable_names
 from runwright.testing import Clock
 from tests.models.strict import strict_stand_ins  # noqa: F401
 from tests.support.forks import Forks, fork_exec
+from tests.support.shortcuts import TESTED_JAILS, take_shortcuts
 from tests.support.templates import SQLITE_TEMPLATE, migrate, postgres_database
 
 COLD = bool(os.environ.get("TEST_COLD"))
-"""Whether to do without forked processes and copied databases."""
+"""Whether to do without forked processes, copied databases and the other shortcuts."""
 LONG_FILES = (
     "tests/approvals/test_kills.py",
     "tests/notebooks/test_processes.py",
@@ -52,6 +55,8 @@ def pytest_configure():
         # Orphans then become our children, where the leak check sees them.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     gc.set_threshold(20_000)
+    if not COLD:
+        take_shortcuts()
 
 
 def pytest_collection_finish():
@@ -104,6 +109,7 @@ def forks():
 def cold_start(monkeypatch):
     """Makes a test's processes import and migrate everything, as on a user's first start."""
     monkeypatch.delenv(SQLITE_TEMPLATE, raising=False)
+    monkeypatch.delenv(TESTED_JAILS, raising=False)
     monkeypatch.setattr(subprocess, "_fork_exec", fork_exec)
 
 
@@ -177,6 +183,26 @@ def uses_templates(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(SQLITE_TEMPLATE, str(request.getfixturevalue("sqlite_template")))
         yield True
+
+
+@pytest.fixture(scope="session")
+def working_jails(tmp_path_factory):
+    async def check():
+        async with App(load_settings(home=tmp_path_factory.mktemp("self-test"))) as app:
+            return await app.sandbox.check_jails()
+
+    with ThreadPoolExecutor(1) as thread:  # This thread's event loop belongs to the tests.
+        problems = thread.submit(asyncio.run, check()).result()
+    return [name for name, problem in problems.items() if problem is None]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def jails_are_tested_once(request):
+    """An app trusts a jail that has passed its self-test, except in the tests of a first start."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not COLD and request.path.parent.name not in ("cli", "release", "sandbox"):
+            patch.setenv(TESTED_JAILS, " ".join(request.getfixturevalue("working_jails")))
+        yield
 
 
 @pytest.fixture

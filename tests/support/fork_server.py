@@ -5,9 +5,11 @@ Run as a script, with the descriptor of a socket. It ends when that socket close
 
 import atexit
 import contextlib
+import functools
 import gc
 import importlib
 import io
+import logging
 import os
 import pickle
 import pkgutil
@@ -35,6 +37,7 @@ LONGEST_REQUEST = 1 << 17
 
 def import_everything():
     gc.disable()
+    import shortcuts
     import templates  # noqa: F401 (It listens for new databases.)
 
     import runwright
@@ -44,6 +47,47 @@ def import_everything():
     for name in [*LIBRARIES, *(name for name in modules if not name.startswith(LEFT_OUT))]:
         with contextlib.suppress(ImportError):  # The process that needs the module reports it.
             importlib.import_module(name)
+    shortcuts.take_shortcuts()
+    fill_caches()
+    gc.freeze()
+    gc.enable()
+
+
+def fill_caches():
+    """Does ahead what each process would do with the same result. It must start no thread."""
+    from pydantic import BaseModel
+
+    from runwright.errors import Unavailable
+    from runwright.sandbox.node import find_node
+    from runwright.saved.schedules.zones import zone_name
+    from runwright.server.handlers import tools
+    from runwright.server.toolsets import load_toolsets
+    from runwright.settings import Settings
+    from runwright.tls import verifying_context
+
+    models = [BaseModel]
+    for model in models:
+        models += model.__subclasses__()
+        if model.__module__.startswith("runwright."):
+            model.model_rebuild(raise_errors=False)
+    with contextlib.suppress(Unavailable):
+        find_node(Settings.model_construct())
+    zone_name("UTC")
+    verifying_context(trust_env=True)
+    verifying_context(trust_env=False)
+    tools._describe = functools.cache(tools._describe)
+    for toolset in load_toolsets([]):
+        for tool in toolset.tools:
+            tools._describe(tool)
+
+
+@functools.cache
+def import_composio():
+    """Its SDK takes seconds to import, so it is left until a process has a key for it."""
+    gc.disable()
+    with contextlib.suppress(ImportError):
+        importlib.import_module("composio")
+    logging.root.handlers.clear()  # The import adds one.
     gc.freeze()
     gc.enable()
 
@@ -54,13 +98,16 @@ def serve(client):
         message, descriptors, _, _ = socket.recv_fds(client, LONGEST_REQUEST, 4)
         if not message:
             os._exit(0)
+        request = pickle.loads(message)
+        if b"COMPOSIO_API_KEY" in request["env"]:
+            import_composio()
         if (middle := os.fork()) == 0:
             if os.fork():  # The client is a subreaper, so the orphan becomes its child.
                 os._exit(0)
             client.close()
             with open(descriptors[0], "wb", buffering=0) as reply:
                 try:
-                    arguments = take_on(descriptors[1:], **pickle.loads(message))
+                    arguments = take_on(descriptors[1:], **request)
                 except OSError as error:
                     pickle.dump(error, reply)
                     os._exit(1)

@@ -26,6 +26,7 @@ from runwright.models.chat import Notify, ignore_event
 from runwright.models.completion import REDACTED_KEY, Completion
 from runwright.models.faults import Fault, Unreachable, fault_from
 from runwright.settings.models import OPENROUTER_URL, ModelSettings
+from runwright.tls import verifying_context
 from runwright.unicode import decode
 
 if TYPE_CHECKING:
@@ -55,11 +56,13 @@ def http_client(base_url: str) -> "httpx2.AsyncClient":
     """Returns a client with no time limit for replies, since callers set their own."""
     import httpx2
 
+    trust_env = not is_loopback(base_url)
     return httpx2.AsyncClient(
         base_url=base_url,
         timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
         limits=httpx2.Limits(max_connections=None, keepalive_expiry=2),
-        trust_env=not is_loopback(base_url),
+        trust_env=trust_env,
+        verify=verifying_context(trust_env=trust_env),
     )
 
 

@@ -14,7 +14,7 @@ import urllib.request
 from asyncio.staggered import staggered_race
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any, cast
 from urllib.parse import unquote_to_bytes, urlsplit
 
@@ -23,6 +23,7 @@ import h11
 from runwright.errors import InvalidInput, RunwrightError, Unavailable
 from runwright.gate.results import OutcomeUnknown
 from runwright.settings.hosts import DEFAULT_PORTS, GUEST_HEADER, join_host
+from runwright.tls import verifying_context
 from runwright.transport.addresses import AddressRule, UnknownName, resolve
 from runwright.transport.bodies import PIECE_BYTES
 from runwright.transport.connection import ConnectionFailed, HttpConnection
@@ -311,22 +312,10 @@ async def _tunnel(connection: HttpConnection, origin: Origin, proxy: OperatorPro
 
 async def _start_tls(connection: HttpConnection, host: str) -> None:
     connection.transport.pause_reading()
-    trust = (os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
-    context = await asyncio.to_thread(_verifying_context, trust)
+    context = await asyncio.to_thread(verifying_context)
     if not connection.is_quiet:
         raise ConnectionFailed("it doesn't speak TLS")
     await connection.start_tls(context, host)
-
-
-@cache
-def _verifying_context(_trust: object) -> ssl.SSLContext:
-    """Returns a context that trusts the same authorities as runwright's other HTTP clients.
-
-    Loading them is slow, so the context is cached by the variables that name them.
-    """
-    import httpx2
-
-    return httpx2.create_ssl_context()
 
 
 def _operator_proxy(origin: Origin) -> OperatorProxy | None:

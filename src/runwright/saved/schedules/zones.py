@@ -3,6 +3,7 @@
 import os
 import time
 from datetime import datetime
+from functools import cache
 from importlib.resources import files
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -28,6 +29,7 @@ def zone_name(given: str | None) -> str:
     )
 
 
+@cache
 def _known_zones() -> dict[str, str]:
     """Each zone's IANA name, by that name and by its Windows name in lower case."""
     from tzlocal.windows_tz import win_tz

@@ -16,6 +16,7 @@ from mcp_types import JSONRPCError
 from pydantic import ValidationError
 
 from runwright.http_retries import retry_after
+from runwright.tls import verifying_context
 from runwright.tools.upstream.config.entry import Address
 from runwright.tools.upstream.replies import TOO_LARGE
 
@@ -116,6 +117,7 @@ class HttpTransport:
             timeout=None,  # Connecting and each call have their own, and a stream may be silent.
             limits=httpx2.Limits(max_connections=None),
             event_hooks={"response": [self._inspect]},
+            verify=verifying_context(),
         )
 
     async def _inspect(self, response: httpx2.Response) -> None:
