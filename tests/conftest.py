@@ -37,6 +37,7 @@ LONG_FILES = (
     "tests/web/",
 )
 """The tests that take longer than their number suggests."""
+ABOUT_MIGRATION = ("tests/home/test_backup.py", "tests/release/", "tests/store/")
 PR_SET_CHILD_SUBREAPER = 36
 UNATTENDED = {"network", "planner", "saved", "tools"}
 """The folders whose tests send writes with nobody there to approve them."""
@@ -183,8 +184,7 @@ def postgres_template(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def uses_templates(request):
     """A new database is a migrated copy, except where the tests are about its migration."""
-    is_about_migration = request.path.parent.name in ("release", "store")
-    if COLD or is_about_migration or "alembic" in request.path.read_text("utf-8"):
+    if COLD or request.node.nodeid.startswith(ABOUT_MIGRATION):
         yield False
         return
     with pytest.MonkeyPatch.context() as patch:
@@ -217,7 +217,8 @@ def postgres_url(request, uses_templates):
     """A new database with no rows, on the server that TEST_POSTGRES_URL names."""
     if not os.environ.get("TEST_POSTGRES_URL"):
         pytest.skip("set TEST_POSTGRES_URL to test on Postgres")
-    template = request.getfixturevalue("postgres_template") if uses_templates else "template1"
+    is_copy = uses_templates and "cold_start" not in request.fixturenames
+    template = request.getfixturevalue("postgres_template") if is_copy else "template1"
     with postgres_database(template) as url:
         yield url
 

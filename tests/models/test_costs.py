@@ -106,6 +106,7 @@ async def test_a_call_that_its_process_never_closed_is_settled_too(caller, serve
     assert (spend.billed, spend.unconfirmed, spend.usd_reserved) == (0.00021, 0, 0)
 
 
+@pytest.mark.usefixtures("cold_start")
 async def test_a_ledger_of_the_first_release_tells_its_unknown_charges(
     make_app, home, database_url
 ):

@@ -16,9 +16,10 @@ import anyio
 from markdown_it import MarkdownIt
 
 from tests.support.npm import program
-from tests.support.server import eventually, serve
+from tests.support.server import RUNWRIGHT, eventually, serve
 
 FILESYSTEM = "@modelcontextprotocol/server-filesystem"
+PLAIN_COMMAND = r'runwright( [\w-]+| "[\w *-]+")+'
 MAY_FAIL = ("cat", "runwright status")
 
 
@@ -44,7 +45,13 @@ class Terminal:
     async def run(self, script, *, check=True):
         state = shlex.quote(str(self._state))
         whole = f'. {state}; cd "$PWD"; set -e\n{script}\nexport -p > {state}'
-        ran = await anyio.run_process(["bash", "-c", whole], env=os.environ | self.env, check=False)
+        command, env, folder = ["bash", "-c", whole], os.environ | self.env, None
+        if re.fullmatch(PLAIN_COMMAND, script):
+            # A shell would start runwright cold. The tests' own children are forks.
+            listed = (await self.run("env -0")).rstrip("\0").split("\0")
+            env = dict(each.split("=", 1) for each in listed)
+            command, folder = [*RUNWRIGHT, *shlex.split(script)[1:]], env["PWD"]
+        ran = await anyio.run_process(command, env=env, cwd=folder, check=False)
         assert not (check and ran.returncode), (script, ran.stderr.decode())
         return ran.stdout.decode()
 

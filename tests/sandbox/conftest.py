@@ -20,6 +20,12 @@ SEATBELT = pytest.param("seatbelt", marks=pytest.mark.macos)
 
 in_one_jail = pytest.mark.parametrize("jail", [*JAILS[:1], SEATBELT], indirect=True)
 """For a costly test of the kernel's own logic, in which the jail has no part."""
+slow_in_other_jails = pytest.mark.parametrize(
+    "jail",
+    [*JAILS[:1], *(pytest.param(name, marks=pytest.mark.slow) for name in JAILS[1:]), SEATBELT],
+    indirect=True,
+)
+"""For a long test whose steps quicker tests take in every jail."""
 
 
 @pytest.fixture(scope="module", params=[*JAILS, SEATBELT])

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.sandbox.conftest import slow_in_other_jails
 from tests.support.orders import CELLS, write_orders
 from tests.support.server import PATIENCE_SECONDS, serve
 
@@ -25,6 +26,7 @@ print(frame.filter(polars.col("quantity") > 0).height, len(forest.predict(sample
 """
 
 
+@slow_in_other_jails
 @pytest.mark.parametrize(
     "megabytes", [4, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
 )

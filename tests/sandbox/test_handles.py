@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runwright.sandbox.broker import Broker
+from tests.sandbox.conftest import slow_in_other_jails
 
 pytestmark = pytest.mark.anyio
 
@@ -220,6 +221,7 @@ STORES = {
 }
 
 
+@slow_in_other_jails
 @settings(max_examples=5)
 @given(steps=st.lists(st.tuples(st.sampled_from([*STORES]), st.booleans()), min_size=3, max_size=6))
 async def test_no_sequence_of_writes_and_crashes_loses_a_key(sandbox, steps):

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runwright.sandbox.broker import Broker
+from tests.sandbox.conftest import slow_in_other_jails
 
 pytestmark = pytest.mark.anyio
 
@@ -133,6 +134,7 @@ def contents(folder):
     return rows, (folder / "out").exists() and (folder / "out").read_text()
 
 
+@slow_in_other_jails
 @settings(max_examples=10)
 @given(lives=lives)
 async def test_any_sequence_of_cells_does_what_plain_python_does(sandbox, lives):

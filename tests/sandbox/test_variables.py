@@ -14,8 +14,9 @@ pytestmark = pytest.mark.anyio
 
 ME = Broker("me")
 CRASH = "import os; os._exit(9)"
-# It ignores the interrupt, so the kernel is killed.
+# These ignore the interrupt, so the kernel is killed.
 SPIN = "sum(range(10**12))"
+HANG = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(10**6)"
 
 
 async def test_committed_rows_stay_and_connections_are_named_as_lost(cell):
@@ -30,7 +31,7 @@ async def test_committed_rows_stay_and_connections_are_named_as_lost(cell):
         "con.sql('insert into t select * from range(5000)')\n"
         "c.executemany('insert into t values (?)', [(n,) for n in range(5000)]); c.commit()\n"
     )
-    killed = await cell(work + SPIN, timeout=3)
+    killed = await cell(work + HANG, timeout=3)
     assert (killed.timed_out, killed.restored, killed.lost) == (True, True, ["con", "c"])
     assert "Lost: con, c." in killed.stderr
     assert (await cell("con.sql('checkpoint')")).error.name == "NameError"

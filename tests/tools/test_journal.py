@@ -182,6 +182,7 @@ async def test_old_entries_are_deleted_unless_their_run_goes_on(clock, make_app,
     await eventually(is_pruned)
 
 
+@pytest.mark.usefixtures("cold_start")
 async def test_the_journal_of_the_first_release_still_holds_writes_back(
     make_app, home, database_url, sent
 ):

@@ -1,7 +1,7 @@
 """What every group of settings shares."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -34,3 +34,8 @@ class SettingsGroup(BaseSettings):
         defer_build=True,
         frozen=True,
     )
+
+    @classmethod
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
+        """Leaves out the sources that have no files here, since each would visit every field."""
+        return sources["init_settings"], sources["env_settings"]
