@@ -26,8 +26,11 @@ LIBRARIES = [
     "httpcore",
     "httpcore2",
     "psycopg",
+    "pyseccomp",
+    "requests",
     "sqlalchemy.dialects.postgresql",
     "sqlalchemy.dialects.sqlite",
+    "typer._click.decorators",
     "uvicorn.protocols.http.h11_impl",
 ]
 """What runwright or its dependencies import only at first use."""
@@ -45,7 +48,7 @@ def import_everything():
     del sys.path[0]
     modules = [each.name for each in pkgutil.walk_packages(runwright.__path__, "runwright.")]
     for name in [*LIBRARIES, *(name for name in modules if not name.startswith(LEFT_OUT))]:
-        with contextlib.suppress(ImportError):  # The process that needs the module reports it.
+        with contextlib.suppress(Exception):  # The process that needs the module reports it.
             importlib.import_module(name)
     shortcuts.take_shortcuts()
     fill_caches()
