@@ -22,6 +22,7 @@ from runwright.errors import Unavailable
 from runwright.http_retries import is_transient, retry_after
 from runwright.json_values import JsonObject
 from runwright.settings.alerts import AlertSettings
+from runwright.tls import verifying_context
 
 if TYPE_CHECKING:
     import httpx2
@@ -109,7 +110,7 @@ async def request(method: str, url: str, **options: Any) -> "AsyncIterator[httpx
     sending = _is_sending.set(True)
     try:
         async with (
-            httpx2.AsyncClient(timeout=TIMEOUT_SECONDS, verify=_tls_context()) as http,
+            httpx2.AsyncClient(timeout=TIMEOUT_SECONDS, verify=verifying_context()) as http,
             http.stream(method, url, **options) as reply,
         ):
             yield reply
@@ -158,13 +159,6 @@ def _keep_urls_out_of_logs() -> None:
     logging.getLogger("apprise").propagate = False
     for name in LOGGERS_OF_URLS:
         logging.getLogger(name).addFilter(lambda _record: not _is_sending.get())
-
-
-@functools.cache
-def _tls_context() -> Any:
-    import httpx2
-
-    return httpx2.create_ssl_context()
 
 
 def _defused(text: str) -> str:

@@ -22,6 +22,8 @@ from runwright.work import Slots, innermost
 IDLE_SECONDS = 600
 # While one jail is being emptied, the other takes the next plan.
 FEWEST_JAILS = 2
+WAITS_BEFORE_SPARE = 8
+"""How many plans wait for an emptied jail before a second is started, which costs far more."""
 MOST_WAITING = 32
 """How many plans of one run, or of none, may wait for approval. Each keeps its jail."""
 
@@ -85,6 +87,7 @@ class PlanPool:
         self._most_at_once = most_at_once
         self._expiry: asyncio.TimerHandle | None = None
         self._jail_count = 0
+        self._waits = 0
         self._closing = TaskSet()
 
     async def run(
@@ -116,8 +119,10 @@ class PlanPool:
         """Takes a jail. One that was started earlier is passed over if a mount has changed."""
         earlier = set(self._next_jails)
         while True:
-            had_to_wait = not any(task.done() for task in self._next_jails)
-            if not self._next_jails or (had_to_wait and self._jail_count < FEWEST_JAILS):
+            must_wait = not any(task.done() for task in self._next_jails)
+            self._waits += must_wait
+            needs_spare = self._waits > WAITS_BEFORE_SPARE and self._jail_count < FEWEST_JAILS
+            if not self._next_jails or (must_wait and needs_spare):
                 self._add_jail(None)
             task = next((task for task in self._next_jails if task.done()), self._next_jails[0])
             self._next_jails.remove(task)
