@@ -164,6 +164,9 @@ async def test_refusals_and_limits(make_app, shop, database_url):
         (("announce", "0 0 31 2 *"), "Bad cron"),
         (("announce", YEARLY, {"txt": 1}), "txt"),
         (("announce", YEARLY, {}, "berlin"), "Did you mean 'Europe/Berlin'"),
+        (("announce", YEARLY, {}, "EST"), "such as America/New_York"),
+        (("announce", YEARLY, {}, "pst"), "such as America/Los_Angeles"),
+        (("announce", YEARLY, {}, "UTC+2"), r"2'\. Give a name"),
         (("announce", "*/10 * * * *"), "144 times a day"),
     ]:
         with pytest.raises(InvalidInput, match=cause):

@@ -135,7 +135,10 @@ class DryRun:
         if rights.allow_network and NO_NETWORK.search(cause):
             return "It got as far as opening a socket, and a dry run withholds the open network."
         if self._lacks_event and ("NoneType" in cause or "job.event" in (ran.error or "")):
-            return "It got as far as job.event, which is None here. A past run has its event."
+            return (
+                "It got as far as job.event, which is None here. A past run has its event, and so "
+                "has a paused schedule that has been sent one: `tools test --schedule ID`."
+            )
         if self._job and self._job.has_own_failure:
             return None
         is_suspect = self._has_unwatched_stand_in and MISSING_VALUE.search(cause)

@@ -11,6 +11,19 @@ from runwright.errors import InvalidInput
 from runwright.tools.server import suggestion
 
 WEEK_SECONDS = 7 * 24 * 3600
+PLACES_BY_ABBREVIATIONS = {
+    "et est edt": "America/New_York or America/Panama",
+    "ct cst cdt": "America/Chicago or Asia/Shanghai",
+    "mt mst mdt": "America/Denver or America/Phoenix",
+    "pt pst pdt": "America/Los_Angeles",
+    "bst": "Europe/London",
+    "cest": "Europe/Berlin",
+    "eest": "Europe/Athens",
+    "ist": "Asia/Kolkata, Asia/Jerusalem or Europe/Dublin",
+    "jst": "Asia/Tokyo",
+    "aest aedt": "Australia/Sydney or Australia/Brisbane",
+}
+"""IANA has EST and MST too, but with no daylight saving, so they are an hour off in summer."""
 
 
 def zone_name(given: str | None) -> str:
@@ -20,10 +33,18 @@ def zone_name(given: str | None) -> str:
         return _machine_zone()
     known = _known_zones()
     wanted = name.lower().replace(" ", "_")
+    for abbreviations, places in PLACES_BY_ABBREVIATIONS.items():
+        if wanted in abbreviations.split():
+            raise InvalidInput(
+                f"{name} doesn't say when the clocks change. As the time zone, give a place, such "
+                f"as {places}."
+            )
     if wanted in known:
         return known[wanted]
     cities = [zone for key, zone in known.items() if key.endswith(f"/{wanted}")]
-    hint = f" Did you mean {cities[0]!r}?" if cities else suggestion(name, list(known.values()))
+    # A name that only looks like an abbreviation or an offset would be another time.
+    places = [zone for zone in known.values() if "/" in zone and not zone.startswith("Etc/")]
+    hint = f" Did you mean {cities[0]!r}?" if cities else suggestion(name, places)
     raise InvalidInput(
         f"There is no time zone {name[:80]!r}.{hint} Give a name such as Europe/Berlin or UTC."
     )
