@@ -3,7 +3,7 @@
 import asyncio
 import textwrap
 
-from runwright.gate.approvals.records import Decision
+from runwright import Decision
 from runwright.work import TICK_SECONDS
 from tests.support.server import eventually
 from tests.support.timing import runwright_with, skip_ahead

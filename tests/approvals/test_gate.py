@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from runwright.errors import Conflict, InvalidInput, NotFound
+from runwright import Conflict, InvalidInput, NotFound
 from runwright.gate.effect import Effect, Target
 from runwright.gate.results import Reply
 from runwright.work import WorkContext

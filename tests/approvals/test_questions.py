@@ -6,7 +6,7 @@ import json
 import pytest
 from mcp_types import ElicitResult
 
-from runwright.errors import InvalidInput
+from runwright import InvalidInput
 from tests.approvals.support import Shop, answer, outwait, post, source, start_plan, waiting
 from tests.support.server import serve, serve_http
 from tests.tools.support import NEWER_SERVER, entry, real, write_config

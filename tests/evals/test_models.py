@@ -2,8 +2,7 @@ import asyncio
 
 import pytest
 
-from runwright import AsyncRunwright
-from runwright.errors import InvalidInput, Unavailable
+from runwright import AsyncRunwright, InvalidInput, Unavailable
 from runwright.testing import Answer
 from tests.evals.support import number_in, numbered_cases, solve
 from tests.support.server import eventually

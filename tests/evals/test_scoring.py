@@ -2,8 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from runwright import Runwright
-from runwright.errors import NotFound
+from runwright import NotFound, Runwright
 from runwright.runs.answers import take_code
 from tests.evals.support import FUNCTION_CASE, numbered_cases, solution
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runwright.errors import InvalidInput
+from runwright import InvalidInput
 from runwright.evals.baseline import Baseline, sign_test
 from runwright.evals.report import (
     CaseResult,

@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from runwright.errors import InvalidInput, LimitExceeded
+from runwright import InvalidInput, LimitExceeded
 from runwright.evals.spec import make_spec, parse_options
 from runwright.evals.suite import read_samples, read_suite
 from runwright.settings import load_settings

@@ -11,8 +11,7 @@ import threading
 
 import pytest
 
-from runwright import AsyncRunwright, Runwright
-from runwright.errors import Conflict, InvalidInput
+from runwright import AsyncRunwright, Conflict, InvalidInput, Runwright
 from runwright.settings import load_settings
 from runwright.settings.secrets import lookup
 from runwright.store.tokens import Tokens

@@ -5,8 +5,7 @@ import json
 import httpx2
 import pytest
 
-from runwright import AsyncRunwright
-from runwright.errors import InvalidInput
+from runwright import AsyncRunwright, InvalidInput
 from runwright.testing import ModelServer
 from runwright.web.application import web_page
 from runwright.web.site import Site

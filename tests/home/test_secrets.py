@@ -9,8 +9,7 @@ import sys
 
 import pytest
 
-from runwright import AsyncRunwright
-from runwright.errors import InvalidInput, NotFound
+from runwright import AsyncRunwright, InvalidInput, NotFound
 from runwright.runs.request import parse_request
 from runwright.settings import load_settings
 from runwright.settings.secrets import lookup

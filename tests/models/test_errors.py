@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from runwright.errors import InvalidInput, Unavailable
+from runwright import InvalidInput, Unavailable
 from runwright.models.chat import ContextExceeded, ModelFailed, ToolsRefused
 from runwright.testing import Answer
 

@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from runwright.errors import InvalidInput, Unavailable
+from runwright import InvalidInput, Unavailable
 from runwright.models.picker import Needs
 from runwright.runs.request import RunRequest
 from runwright.testing import Answer, ModelServer, listed_model

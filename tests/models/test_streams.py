@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from runwright.errors import Unavailable
+from runwright import Unavailable
 from runwright.models.chat import ModelFailed
 from runwright.testing import Answer
 from tests.support.ports import free_port

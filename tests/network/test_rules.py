@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runwright.errors import InvalidInput, Unavailable
+from runwright import InvalidInput, Unavailable
 from runwright.secret_filter import SecretFilter, spellings
 from runwright.settings import load_settings
 from runwright.settings.hosts import HostPattern

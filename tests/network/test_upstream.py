@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from runwright.errors import Unavailable
+from runwright import Unavailable
 from runwright.settings.hosts import HostPattern
 from runwright.transport.addresses import AddressRule
 from runwright.transport.messages import Origin, Request

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from runwright.errors import InvalidInput
+from runwright import InvalidInput
 from runwright.notebooks import dependencies
 from runwright.notebooks.model import NewCell
 

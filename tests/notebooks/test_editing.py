@@ -6,7 +6,7 @@ import time
 import pytest
 from sqlalchemy import event
 
-from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
+from runwright import Conflict, InvalidInput, LimitExceeded, NotFound
 from runwright.notebooks.model import CellOutput, Display, NewCell
 
 pytestmark = pytest.mark.anyio

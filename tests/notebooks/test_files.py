@@ -7,7 +7,7 @@ import random
 import httpx2
 import pytest
 
-from runwright.errors import InvalidInput, LimitExceeded
+from runwright import InvalidInput, LimitExceeded
 from runwright.notebooks.model import CellOutput, Display, NewCell
 from tests.notebooks.test_dependencies import new_notebook, run
 from tests.notebooks.test_toolset import Book

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from runwright.errors import Conflict, InvalidInput, LimitExceeded
+from runwright import Conflict, InvalidInput, LimitExceeded
 from runwright.notebooks.checks import checked_document
 from runwright.notebooks.formats import files
 from runwright.notebooks.model import CellOutput, Document, NewCell

@@ -5,7 +5,7 @@ import json
 import httpx2
 import pytest
 
-from runwright.errors import InvalidInput, NotFound
+from runwright import InvalidInput, NotFound
 from runwright.notebooks.model import NewCell
 from tests.notebooks.test_toolset import Book
 from tests.support.server import serve_http

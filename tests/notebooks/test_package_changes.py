@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from runwright.errors import InvalidInput, Unavailable
+from runwright import InvalidInput, Unavailable
 from runwright.sandbox.packages.install import install_python
 from runwright.settings import load_settings
 from tests.notebooks.test_dependencies import new_notebook, run

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from sqlalchemy import Connection, update
 
-from runwright.errors import InvalidInput
+from runwright import InvalidInput
 from runwright.notebooks.model import NewCell
 from runwright.store.tables import notebooks as tables
 from tests.support.postgres import own_postgres, postgres_programs

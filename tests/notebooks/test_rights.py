@@ -6,7 +6,7 @@ import sys
 import httpx2
 import pytest
 
-from runwright.errors import InvalidInput
+from runwright import InvalidInput
 from runwright.notebooks.model import NewCell
 from tests.support.server import eventually, serve, serve_http
 from tests.web.support import new_notebook

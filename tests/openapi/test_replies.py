@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import pytest
 
-from runwright.gate.approvals.records import Decision
+from runwright import Decision
 from tests.approvals.support import waiting
 from tests.openapi.support import HANG_UP, KEY, TEXT, operation, record, reply, spec
 from tests.saved.support import run, save

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from sqlalchemy import event
 
-from runwright.errors import Unavailable
+from runwright import Unavailable
 from runwright.notebooks.model import NewCell
 from tests.notebooks.test_processes import FOREVER, server_on, stored
 from tests.support.server import eventually, serve

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from runwright.errors import Conflict, NotFound
+from runwright import Conflict, NotFound
 from runwright.planner.budget import Budget
 from runwright.testing import Answer
 from tests.planner.support import code, finish, post, posted, together, told, tool

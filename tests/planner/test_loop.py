@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from runwright.errors import InvalidInput, NotFound
+from runwright import InvalidInput, NotFound
 from runwright.planner.budget import Budget
 from runwright.testing import Answer, listed_model
 from tests.planner.support import (

@@ -7,7 +7,7 @@ import sqlite3
 
 import pytest
 
-from runwright.errors import NotFound
+from runwright import NotFound
 from runwright.testing import Answer, ModelServer
 from tests.release.stored_home import HOMES
 

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from runwright.errors import Conflict, InvalidInput, NotFound, RunwrightError
+from runwright import Conflict, InvalidInput, NotFound, RunwrightError
 from runwright.gate.approvals.service import decision
 from runwright.planner.budget import Budget
 from runwright.testing import Answer

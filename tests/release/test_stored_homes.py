@@ -24,6 +24,12 @@ from tests.support.server import eventually, run_cli, serve, serve_http
 SINCE_0_2 = [path for path in sorted(HOMES.iterdir()) if path.name != "0.1.0"]
 
 
+@pytest.fixture(autouse=True)
+def in_the_checkout(monkeypatch):
+    """The homes name stand-ins in `tests`, which a server finds in its working folder."""
+    monkeypatch.chdir(HOMES.parents[2])
+
+
 def test_this_release_has_left_a_home():
     assert (HOMES / __version__ / "runwright.db").exists()
 
@@ -103,7 +109,7 @@ def test_a_failed_event_is_mended_and_repeats_nothing(stored, home, tmp_path, mo
             True
         ]
         client.saved.save("orders", mended, keep_rules=True)
-        with serve_http(home, env={"PYTHONPATH": str(HOMES.parents[2])}, **CONFIRMING) as server:
+        with serve_http(home, **CONFIRMING) as server:
             deliver(server, webhook, "first", ["a", "b"])
             deliver(server, webhook, "second", ["a", "c"])
             events = partial(client.schedules.events, webhook)
@@ -130,7 +136,7 @@ async def test_work_that_was_in_flight_finishes_and_repeats_nothing(
     posts = tmp_path / "posts"
     settings = {"fake_client_factory": killed_home.FACTORY, "tool_search": "keyword"}
     with ModelServer(killed_home.model) as models:
-        env = {**models.env, "POSTS_FILE": str(posts), "PYTHONPATH": str(HOMES.parents[2])}
+        env = {**models.env, "POSTS_FILE": str(posts)}
         async with serve(
             home, env=env, database_url=database_url, process_timeout=2, cell_timeout=3, **settings
         ) as session:
@@ -171,7 +177,6 @@ async def test_live_schedules_go_on_from_their_state_unasked(
 ):
     restore(scheduled_home.SCHEDULED / "0.2.0", home, database_url)
     monkeypatch.setenv("POSTS_FILE", str(posts := tmp_path / "posts"))
-    monkeypatch.setenv("PYTHONPATH", str(HOMES.parents[2]))
     settings = scheduled_home.SETTINGS | {"database_url": database_url}
     posts.touch()
 
@@ -204,9 +209,8 @@ async def test_live_schedules_go_on_from_their_state_unasked(
 
 
 @pytest.mark.anyio
-async def test_a_schedules_rules_give_way_to_a_stricter_setting(home, monkeypatch):
+async def test_a_schedules_rules_give_way_to_a_stricter_setting(home):
     restore(scheduled_home.SCHEDULED / "0.2.0", home, None)
-    monkeypatch.setenv("PYTHONPATH", str(HOMES.parents[2]))
     async with AsyncRunwright(home=home, **scheduled_home.SETTINGS, serve_runs=False) as person:
         await person.saved.delete("ruled")
         async with serve(home, **scheduled_home.SETTINGS, confirm="all"):

@@ -1,6 +1,6 @@
 import pytest
 
-from runwright.errors import InvalidInput
+from runwright import InvalidInput
 from runwright.runs.answers import wants_code
 
 

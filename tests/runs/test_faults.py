@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from runwright.errors import Unavailable
+from runwright import Unavailable
 from runwright.runs.request import RunRequest
 from runwright.testing import Answer, listed_model
 from tests.support.server import eventually

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runwright.errors import InvalidInput
+from runwright import InvalidInput
 from runwright.runs.modes.graph import parse_graph
 
 LIMIT = 6

@@ -5,8 +5,7 @@ import os
 
 import pytest
 
-from runwright import AsyncRunwright
-from runwright.errors import InvalidInput, LimitExceeded
+from runwright import AsyncRunwright, InvalidInput, LimitExceeded
 from runwright.testing import Answer, listed_model
 from tests.models.strict import LISTS
 from tests.support.server import run_cli

@@ -12,8 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from runwright import Runwright
-from runwright.errors import NotFound
+from runwright import NotFound, Runwright
 from runwright.testing import Answer
 from tests.support.server import RUNWRIGHT, environment, eventually, run_cli, serve
 

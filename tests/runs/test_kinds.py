@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from runwright import NotFound, Unavailable
 from runwright.app import App
-from runwright.errors import NotFound, Unavailable
 from runwright.models.chat import ModelReply, Prompt
 from runwright.runs.records import NewRun, NodeEnd, NodeSpec, Outcome
 from runwright.runs.request import RunRequest

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from runwright.errors import InvalidInput
+from runwright import InvalidInput
 from runwright.testing import Answer, listed_model
 
 pytestmark = pytest.mark.anyio

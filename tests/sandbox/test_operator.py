@@ -11,7 +11,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from runwright.errors import InvalidInput, LimitExceeded, Unavailable
+from runwright import InvalidInput, LimitExceeded, Unavailable
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.jails import NoJail
 from runwright.sandbox.output import Output

@@ -15,8 +15,7 @@ from unittest import mock
 
 import pytest
 
-from runwright import Runwright
-from runwright.errors import InvalidInput
+from runwright import InvalidInput, Runwright
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.node import NodeInstall
 from runwright.sandbox.packages.install import install_node, install_python, strict_npm

@@ -5,7 +5,7 @@ import uuid
 import psutil
 import pytest
 
-from runwright.errors import LimitExceeded, NotFound
+from runwright import LimitExceeded, NotFound
 from runwright.sandbox.broker import Broker
 
 pytestmark = pytest.mark.anyio

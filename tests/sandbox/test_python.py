@@ -6,7 +6,7 @@ import uuid
 import pytest
 from PIL import Image
 
-from runwright.errors import InvalidInput
+from runwright import InvalidInput
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import Output
 from tests.support.timing import skip_ahead

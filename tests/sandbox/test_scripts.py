@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from runwright.errors import Unavailable
+from runwright import Unavailable
 from runwright.sandbox.broker import Broker
 from runwright.sandbox.output import Output
 

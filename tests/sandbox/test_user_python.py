@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from runwright import Runwright
-from runwright.errors import InvalidInput
+from runwright import InvalidInput, Runwright
 from runwright.sandbox.broker import Broker
 
 pytestmark = pytest.mark.anyio

@@ -1,5 +1,6 @@
 """Cron expressions against croniter, which reads them independently, and those that we refuse."""
 
+import functools
 import itertools
 import re
 from datetime import UTC, datetime, timedelta
@@ -61,10 +62,17 @@ def test_ticks_are_croniters(seconds, fields, start, zone):
     assert cron.meaning and cron.expression == expression
 
 
+@functools.cache
 def clock_changes(zone):
     days = [datetime(2027, 1, 1, tzinfo=UTC) + n * DAY for n in range(365)]
     offset = {day: day.astimezone(zone).utcoffset() for day in days}
     return [day for day, later in itertools.pairwise(days) if offset[day] != offset[later]]
+
+
+@functools.cache
+def minutes_of_two_days(start, zone):
+    moments = [start + n * MINUTE for n in range(2 * 24 * 60)]
+    return moments, [moment.astimezone(zone).replace(tzinfo=None) for moment in moments]
 
 
 @pytest.mark.parametrize("zone", ZONES)
@@ -81,8 +89,7 @@ def test_ticks_across_both_clock_changes(zone, minute, hour, weekday):
     cron = Cron.parse(expression, zone.key)
     spring, autumn = clock_changes(zone)
     for start in (spring - DAY / 2, autumn - DAY / 2):
-        moments = [start + n * MINUTE for n in range(2 * 24 * 60)]
-        walls = [moment.astimezone(zone).replace(tzinfo=None) for moment in moments]
+        moments, walls = minutes_of_two_days(start, zone)
         due = set(itertools.takewhile(walls[-1].__ge__, reference(expression, walls[0])))
         expected, reached = [], walls[0]
         for moment, wall in zip(moments[1:], walls[1:], strict=True):

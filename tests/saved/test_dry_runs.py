@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from sqlalchemy import select
 
-from runwright.errors import InvalidInput, NotFound, Unavailable
+from runwright import InvalidInput, NotFound, Unavailable
 from runwright.notebooks.model import NewCell
 from runwright.store.schema import metadata
 from runwright.store.tables.alerts import channels, outbox

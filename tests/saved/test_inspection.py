@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from runwright.errors import InvalidInput
+from runwright import InvalidInput
 from tests.saved.support import YEARLY, fire, run, save
 
 pytestmark = pytest.mark.anyio

@@ -20,8 +20,8 @@ import anyio
 import pytest
 from sqlalchemy import delete
 
+from runwright import Conflict
 from runwright.concurrency import cancel_and_wait
-from runwright.errors import Conflict
 from runwright.store.tables.tools import carried_writes
 from tests.approvals.support import answer
 from tests.saved.soak.jobs import BODIES, STYLES, code_of

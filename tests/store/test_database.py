@@ -9,7 +9,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy.exc import IntegrityError
 
-from runwright.errors import InvalidInput, Unavailable
+from runwright import InvalidInput, Unavailable
 from runwright.store import tables
 from runwright.store.schema import metadata
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from runwright.errors import LimitExceeded
+from runwright import LimitExceeded
 from runwright.notebooks.model import NewCell
 from runwright.runs.records import NewRun
 from runwright.store.search import MOST_SORTED

@@ -1,6 +1,6 @@
 import pytest
 
-from runwright.errors import NotFound
+from runwright import NotFound
 from runwright.store.tokens import Tokens
 
 pytestmark = pytest.mark.anyio

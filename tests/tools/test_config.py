@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from runwright.errors import InvalidInput
+from runwright import InvalidInput
 from tests.support.server import eventually
 from tests.tools.support import has_ended, puppet, write_config
 

@@ -11,8 +11,8 @@ from alembic import command
 from alembic.config import Config
 from sqlalchemy import create_engine, func, insert, make_url, select, text
 
+from runwright import Conflict
 from runwright.clock import now
-from runwright.errors import Conflict
 from runwright.gate.run_journal import RunJournal
 from runwright.gate.stages import RunStep
 from runwright.store.tables.runs import runs

@@ -14,7 +14,7 @@ from urllib.parse import urljoin
 import httpx2
 import pytest
 
-from runwright.errors import InvalidInput, RunwrightError
+from runwright import InvalidInput, RunwrightError
 from tests.support.npm import conformance
 from tests.support.ports import free_port
 from tests.support.server import PATIENCE_SECONDS, run_cli

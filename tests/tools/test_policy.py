@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from runwright.errors import NotFound
+from runwright import NotFound
 from tests.support.server import eventually
 from tests.tools.support import journaled, puppet, write_config
 

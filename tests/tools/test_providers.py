@@ -6,7 +6,7 @@ from urllib.request import urlopen
 
 import pytest
 
-from runwright.errors import InvalidInput, NotFound, Unavailable
+from runwright import InvalidInput, NotFound, Unavailable
 from runwright.testing.composio import ApiError, ComposioStandIn
 from tests.support.ports import free_port
 from tests.support.server import eventually, run_cli, run_cli_here

@@ -1,6 +1,6 @@
 import pytest
 
-from runwright.errors import InvalidInput, NotFound, Unavailable
+from runwright import InvalidInput, NotFound, Unavailable
 from tests.tools.support import puppet
 
 pytestmark = pytest.mark.anyio

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from runwright.errors import NotFound
+from runwright import NotFound
 from runwright.server.toolset import Arguments, Call, Image, ListedResource, Toolset
 
 toolset = Toolset(instructions="For tests.")
