@@ -105,3 +105,13 @@ async def test_it_fills_while_the_task_runs_and_deleting_it_harms_nothing(app, m
     await app.notebooks.delete("ada", (await app.notebooks.search("ada")).notebooks[0].id)
     gate.set()
     assert (await solving).success
+
+
+async def test_a_step_is_stored_though_the_notebook_has_no_room_for_it(planner_app, model):
+    app = planner_app(max_cells=3)
+    model.queue(code("return 42"), finish())
+    result = await app.planner.solve("ada", "Count")
+    assert result.success
+    assert list(result.raw_outputs.values()) == [42]
+    (notebook,) = (await app.notebooks.search("ada")).notebooks
+    assert notebook.cell_count == 2

@@ -94,8 +94,18 @@ def append_cells(
     notebook_id: str,
     new: Sequence[NewCell],
 ) -> None:
-    for cell in new:
-        add_cell(connection, settings, user, notebook_id, cell, None, "agent")
+    """Add the cells whose ids are new. Each has an id, and each code cell has a filename."""
+    notebook = touch(connection, user, notebook_id)
+    new = [cell for cell in new if not find_cell(connection, user, notebook_id, str(cell.id))]
+    if not new:
+        return
+    check_cell_count(settings, count := notebook.cell_count + len(new))
+    for filename in filter(None, (cell.filename for cell in new)):
+        _check_free(connection, notebook_id, filename)
+    first = _free_position(connection, notebook, notebook.cell_count)
+    placed = {first + index * POSITION_GAP: cell for index, cell in enumerate(new)}
+    insert_cells(connection, settings, user, notebook_id, notebook.revision, placed, "agent")
+    _record_reordering(connection, notebook, cell_count=count)
 
 
 def update_cell(

@@ -18,6 +18,8 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+from sqlalchemy import Connection
+
 from runwright import tracing
 from runwright.errors import DatabaseDown, InvalidInput
 from runwright.notebooks import edits, history, storage
@@ -258,9 +260,15 @@ class Notebooks:
 
     async def append_cells(self, user: str, notebook_id: str, cells: Sequence[NewCell]) -> None:
         """Add an agent's cells at the end in one transaction, and skip those whose ids exist."""
+        await self._db.write(self.append_within, user, notebook_id, cells)
+
+    def append_within(
+        self, connection: Connection, user: str, notebook_id: str, cells: Sequence[NewCell]
+    ) -> None:
+        """Is `append_cells` in the caller's transaction. If it refuses a cell, it adds none."""
         for cell in cells:
             check_cell(self._settings, cell)
-        await self._db.write(edits.append_cells, self._settings, user, notebook_id, cells)
+        edits.append_cells(connection, self._settings, user, notebook_id, cells)
 
     async def update_cell(
         self,

@@ -5,8 +5,9 @@ Each reply and each step is a checkpoint, so a resumed task simply runs again fr
 
 import asyncio
 import contextlib
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from sqlalchemy import Connection
 
 from runwright.errors import RunwrightError
 from runwright.models.chat import (
@@ -23,7 +24,8 @@ from runwright.planner.instructions import TaskSetup
 from runwright.planner.notebook import TaskNotebook
 from runwright.planner.records import Step, Turn
 from runwright.planner.samples import fitted, one_line, size_of
-from runwright.runs.records import NodeSpec
+from runwright.runs.nodes import start_node
+from runwright.runs.records import NodeEnd, NodeSpec
 from runwright.store.database import Database
 
 SLOW_STEPS = ("search", "tool", "sandbox")
@@ -64,14 +66,15 @@ class TaskLoop:
         self.limit: Limit | None = None
         """The limit that was reached. The model then gets one more reply, for its report."""
         self.has_called_natively = False
+        self.started: list[NodeSpec] = []
+        """The step, if any, that was started as the last reply was stored."""
 
     async def run(self) -> TaskEnding:
         if self.setup.protocol == "code":
             await self._switch_to_code()
         for number in range(1, self.budget.max_steps + 1):
             try:
-                ask = functools.partial(self._ask, number)
-                turn = await self.context.step(f"reply {number}", ask, Turn)
+                turn = await self._next_turn(number)
             except BudgetExceeded as refusal:
                 return self._ending_at(self.limit or "max_llm_cost_usd", refusal)
             except ModelFailed as failure:
@@ -85,6 +88,20 @@ class TaskLoop:
             if turn.protocol != self.conversation.protocol:
                 await self._switch_to_code()
         return self._ending_at(self.limit or "max_steps")
+
+    async def _next_turn(self, number: int) -> Turn:
+        """Returns a reply. The transaction that stores a new one also starts its first step."""
+
+        async def ask() -> Turn:
+            turn = await self._ask(number)
+            self.started = [self._node(step) for step in turn.steps[:1] if step.type in SLOW_STEPS]
+            return turn
+
+        def start(connection: Connection) -> None:
+            for node in self.started:
+                start_node(connection, self.context.run, node)
+
+        return await self.context.step(f"reply {number}", ask, Turn, start)
 
     async def _take_steps(self, turn: Turn) -> TaskEnding | None:
         """Carries out a reply's steps in order, and returns the ending if one ends the task.
@@ -111,21 +128,31 @@ class TaskLoop:
 
     async def _take(self, step: Step, room: int) -> Step:
         """Carries out a step, unless an earlier attempt at the task did."""
-        after = [earlier.id for earlier in self.steps[-1:]]
-        node = NodeSpec(
-            id=step.id, kind=step.type, title=step.title, model=step.model, depends_on=after
-        )
-        work = functools.partial(self.actions.carry_out, step, room)
+
+        async def work() -> NodeEnd[Step]:
+            end = await self.actions.carry_out(step, room)
+            calls = {"tool_calls": self.actions.journal.entries_of(step.id)}
+            return replace(end, also=self.notebook.adding(step.model_copy(update=calls)))
+
+        node = self._node(step)
+        show_start = step.type in SLOW_STEPS and node not in self.started
         try:
-            done = await self.context.node(node, work, Step, show_start=step.type in SLOW_STEPS)
+            done = await self.context.node(node, work, Step, show_start=show_start)
         except asyncio.CancelledError:
             await self.notebook.add_stopped_step(step, self.actions.journal.entries_of(step.id))
             raise
         done.tool_calls = self.actions.journal.entries_of(step.id)
         self.actions.journal.end_step(step.id, ok=done.success)
         self.steps.append(done)
-        await self.notebook.add_step(done)
+        if self.context.run.attempt > 1:  # This replaces the cell of a step that was stopped.
+            await self.notebook.add_step(done)
         return done
+
+    def _node(self, step: Step) -> NodeSpec:
+        after = [earlier.id for earlier in self.steps[-1:]]
+        return NodeSpec(
+            id=step.id, kind=step.type, title=step.title, model=step.model, depends_on=after
+        )
 
     async def _ask(self, number: int) -> Turn:
         """Asks the model for its next reply. At a limit, it asks for a report instead."""

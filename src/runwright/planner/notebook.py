@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
+from sqlalchemy import Connection
+
 from runwright.errors import RunwrightError
 from runwright.gate.run_journal import JournalEntry
 from runwright.notebooks.model import REQUIREMENTS, CellOutput, Display, NewCell
@@ -19,6 +21,7 @@ from runwright.notebooks.service import Notebooks
 from runwright.planner.records import Step, TaskRecord
 from runwright.planner.samples import fitted, one_line, to_json
 from runwright.runs.records import Run
+from runwright.sandbox.broker import Change
 from runwright.settings.sandbox import SandboxSettings
 from runwright.unicode import without_surrogates
 
@@ -74,6 +77,17 @@ class TaskNotebook:
                     self._run.user, self.id, step.id + STOPPED, keep=False
                 )
         await self._add(_step_cells(step, self._settings.source_limit))
+
+    def adding(self, step: Step) -> Change:
+        """Returns the change that adds a step's cells, for the transaction that stores the step."""
+        cells = _step_cells(step, self._settings.source_limit)
+
+        def add(connection: Connection) -> None:
+            if cells and self._is_writable:
+                with self._unless_refused():
+                    self._notebooks.append_within(connection, self._run.user, self.id, cells)
+
+        return add
 
     async def add_stopped_step(self, step: Step, calls: Sequence[JournalEntry]) -> None:
         """Shows what an interrupted step had sent. A resumed task replaces this cell."""

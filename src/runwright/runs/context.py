@@ -101,6 +101,7 @@ class RunContext:
         if node_id not in self._results:
             if show_start:
                 await self._write(nodes.start_node, node)
+                node = node_id  # It has been added now.
             end = await work()
             stored = _to_json(end.result, result_type)
             await self._write(nodes.finish_node, node, end, stored)
