@@ -51,6 +51,7 @@ _OF_ITEM = (*_OF_JOB, _C.item == bindparam("in_item"))
 _OUTLINE = select(*_C["id", "item", "version", "server", "tool", "fingerprint", "is_stale"])
 _OUTLINE = _OUTLINE.add_columns(_C.is_dismissed).order_by(_C.created_at).where(*_OF_JOB)
 _OUTLINE_OF_ITEM = _OUTLINE.where(*_OF_ITEM)
+_ANY = select(_C.id).where(*_OF_JOB).limit(1)
 _BY_ID = _C.id == bindparam("call")
 _CHANGE = update(carried_writes).where(_BY_ID)
 _MARK_STALE = _CHANGE.values(is_stale=True)
@@ -127,6 +128,7 @@ class CarriedWrites:
         self.item = OUTSIDE_ITEMS
         """The item of `each` that is being handled."""
         self._read, self._write = db.retrying(db.read), db.retrying(db.write)
+        self._look_up = db.retrying(db.look_up)
         self._user = user
         self._approvals = approvals
         self._job = job
@@ -165,8 +167,10 @@ class CarriedWrites:
 
     async def load(self, item: str | None = None) -> None:
         """Reads what earlier runs have left, or reads one item's writes anew after it failed."""
-        query = _OUTLINE if item is None else _OUTLINE_OF_ITEM
-        rows = await self._read(lambda each: each.execute(query, self._key(item)).all())
+        query, key = _OUTLINE if item is None else _OUTLINE_OF_ITEM, self._key(item)
+        if item is None and not await self._look_up(lambda each: each.scalar(_ANY, key)):
+            return  # Most jobs have left nothing, and a look-up is quicker than a read.
+        rows = await self._read(lambda each: each.execute(query, key).all())
         self._of_item.pop(item or OUTSIDE_ITEMS, None)
         for row in rows:
             self._unknown.pop(row.id, None)

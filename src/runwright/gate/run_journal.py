@@ -103,7 +103,10 @@ class RunJournal:
         cls, journal: Journal, run_ids: Sequence[str], shorten: Shorten, fence: Fence | None = None
     ) -> Self:
         """Loads the journal of the last of `run_ids`, a run that continues the others."""
-        entries = await journal.db.retrying(journal.db.read)(read_entries, journal.user, run_ids)
+        db, entries = journal.db, []
+        # A new run has no entry, and a look-up is quicker than a read.
+        if len(run_ids) > 1 or await db.retrying(db.look_up)(_has_entries, run_ids[0]):
+            entries = await db.retrying(db.read)(read_entries, journal.user, run_ids)
         return cls(journal, run_ids[-1], entries, fence, shorten)
 
     def entries_of(self, step: str, run_id: str | None = None) -> list[JournalEntry]:
@@ -247,11 +250,8 @@ _ENTRIES = (
 )
 
 
-_ANY_WRITE = (
-    select(tool_calls.c.id)
-    .where(tool_calls.c.run_id == bindparam("run"), ~tool_calls.c.read_only)
-    .limit(1)
-)
+_ANY_CALL = select(tool_calls.c.id).where(tool_calls.c.run_id == bindparam("run")).limit(1)
+_ANY_WRITE = _ANY_CALL.where(~tool_calls.c.read_only)
 
 _DROP_CARRIED = delete(carried_writes).where(
     carried_writes.c.run_id == bindparam("run"), carried_writes.c.job.like(bindparam("its_steps"))
@@ -262,6 +262,10 @@ def read_entries(connection: Connection, user: str, run_ids: Sequence[str]) -> l
     """Reads the runs' entries in order. A run that continues others continues their numbers."""
     rows = connection.execute(_ENTRIES, {"user": user, "runs": run_ids})
     return [JournalEntry(**row._asdict(), **json.loads(row.detail)) for row in rows]
+
+
+def _has_entries(connection: Connection, run_id: str) -> bool:
+    return connection.scalar(_ANY_CALL, {"run": run_id}) is not None
 
 
 def close_journal(connection: Connection, run_id: str) -> bool:

@@ -110,8 +110,8 @@ class Database:
         """
         if not self.is_sqlite:
             return await self.read(query, *args, **kwargs)
-        with self.reading() as connection:
-            return query(connection, *args, **kwargs)
+        with self._explained(), self._on_loop.begin():
+            return query(self._on_loop, *args, **kwargs)
 
     async def write(
         self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
@@ -193,13 +193,18 @@ class Database:
     def close(self) -> None:
         self._writers.shutdown()
         self._readers.shutdown()
-        if self._writer:
-            self._writer.close()
+        for connection in filter(None, (self._writer, vars(self).pop("_on_loop", None))):
+            connection.close()
         if self._log:
             self._log.close()
         self._notifications.close()
         self.engine.dispose()
         self._home_lock.close()
+
+    @functools.cached_property
+    def _on_loop(self) -> Connection:
+        """The connection for look-ups. Taking one from the pool would add half to their time."""
+        return self.engine.connect()
 
     @contextmanager
     def _transaction(self, connection: Connection) -> Iterator[Connection]:
