@@ -25,9 +25,11 @@ from . import failures, startup, tool, tracebacks
 from .bridge import Bridge
 from .link import Link
 from .plan_source import FILENAME, compile_plan
+from .values import encode
 
-# Packages are imported ahead only after this pause, so that a waiting plan isn't held up.
-IMPORT_AHEAD_AFTER_SECONDS = 0.05
+# Work is done ahead only after this pause, so that a waiting plan isn't held up.
+IDLE_AFTER_SECONDS = 0.05
+REHEARSAL = "from json import dumps\nrow = {'a': [n + 1 for n in range(2)]}\nreturn dumps(row)"
 NO_SUCH_PACKAGE = "Plans have the packages of --plan-packages, and those of --python.\n"
 
 
@@ -35,11 +37,7 @@ def main(setup: dict[str, Any]) -> None:
     link = Link(setup["message_limit"])
     Bridge(link, with_tool_caller=os.environ.get("TB_DISABLE_SANDBOX_CALLER") != "1")
     link.send("ready")
-    for name in setup["import_ahead"]:
-        if link.wait_for_input(IMPORT_AHEAD_AFTER_SECONDS):
-            break
-        with suppress(Exception):  # The plan's own import reports it.
-            importlib.import_module(name)
+    _prepare_while_idle(link, setup["import_ahead"])
 
     order = link.next_order()
     started = time.monotonic()
@@ -82,6 +80,20 @@ def main(setup: dict[str, Any]) -> None:
     link.write(done)
     while True:
         signal.pause()
+
+
+def _prepare_while_idle(link: Link, packages: list[str]) -> None:
+    """Imports packages and runs a small plan, unless the order comes first.
+
+    A fork copies each page at its first write, and the small plan has that done for many pages.
+    """
+    for name in packages:
+        if link.wait_for_input(IDLE_AFTER_SECONDS):
+            return
+        with suppress(Exception):  # The plan's own import reports it.
+            importlib.import_module(name)
+    if not link.wait_for_input(IDLE_AFTER_SECONDS):
+        encode(json.loads(compile_plan(REHEARSAL, {})()))
 
 
 def _run(source: str, namespace: dict[str, Any], *, as_function: bool) -> Any:

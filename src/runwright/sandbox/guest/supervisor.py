@@ -156,6 +156,8 @@ class Supervisor:
             confine.prctl(confine.PR_SET_DUMPABLE, 0)
         if setup["warm_entry"]:
             importlib.import_module(f".{setup['warm_entry']}", __package__)
+        os.environ.clear()  # Guests inherit their variables, which is quicker than setting them.
+        os.environ.update(setup["environment"])
         gc.freeze()  # Otherwise a fork's garbage collector would copy every page of this process.
 
     def _on_spawn(self, order: dict[str, Any]) -> None:
@@ -166,7 +168,7 @@ class Supervisor:
         signal_filter = self._setup["signal_filter"]
         pid, listener = signals.fork(signal_filter) if signal_filter else (os.fork(), None)
         if pid == 0:
-            self._setup["environment"].update(variables)
+            os.environ.update(variables)
             _become_guest(order, self._setup, streams, pair_source)
         if pair_source:
             os.close(pair_source)
@@ -346,8 +348,6 @@ def _become_guest(
             confine.prctl(confine.PR_SET_CHILD_SUBREAPER, "command" in order)
         confine.apply(setup["child_steps"])
         os.chdir(setup["directory"])
-        os.environ.clear()
-        os.environ.update(setup["environment"])
         if "command" in order:
             os.execv(order["command"][0], order["command"])
         guest = {**setup["guest"], **order, "private_descriptors": [*range(3, len(streams) + 1)]}
