@@ -83,6 +83,7 @@ def loading() -> Iterator[None]:
     finally:
         BaseModel.model_config = usual
         gc.freeze()
+        gc.set_threshold(20_000)  # Python's own 700 would slow the imports that come later.
         gc.enable()
 
 
