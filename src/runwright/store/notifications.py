@@ -7,6 +7,7 @@ reads the database to see what has changed.
 import asyncio
 import contextlib
 import contextvars
+import itertools
 import logging
 import os
 import threading
@@ -23,6 +24,8 @@ SLOTS = 4096
 STAMP_BYTES = 8
 SHORTEST_POLL = 0.002
 LONGEST_POLL = 0.05
+# After five seconds with no change, polls are most of what the process costs.
+POLLS_UNTIL_IDLE, IDLE_POLL = 100, 0.1
 CHANNEL = "runwright"
 INCIDENTS = "incidents"
 """The topic of every change that may open or close an incident."""
@@ -117,9 +120,10 @@ class Notifications:
 
         def poll() -> None:
             with contextlib.suppress(OSError, RuntimeError):  # The file or the loop was closed.
-                time.sleep(LONGEST_POLL)
-                while not is_over.is_set() and self._read_stamps() == seen:
-                    time.sleep(LONGEST_POLL)
+                for count in itertools.count():
+                    time.sleep(LONGEST_POLL if count < POLLS_UNTIL_IDLE else IDLE_POLL)
+                    if is_over.is_set() or self._read_stamps() != seen:
+                        break
                 loop.call_soon_threadsafe(is_over.set)
 
         threading.Thread(target=poll, name="stamps", daemon=True).start()
