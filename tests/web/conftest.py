@@ -8,6 +8,24 @@ from tests.web.support import LAUNCH, LAUNCH_FIREFOX
 
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 
+# Playwright is quicker than a person. It would act on a page whose scripts haven't loaded, or that
+# the next page is about to replace. It does wait for a disabled control, so we mark the page as one.
+WAIT_WHILE_BUSY = """
+if (window === top) {
+  let isLoaded = false;
+  const mark = () => {
+    const isBusy = !isLoaded || document.querySelector("form[aria-busy], button[aria-busy]");
+    if (document.documentElement) document.documentElement.ariaDisabled = isBusy ? "true" : null;
+  };
+  const watched = { subtree: true, childList: true, attributeFilter: ["aria-busy"] };
+  new MutationObserver(mark).observe(document, watched);
+  addEventListener("DOMContentLoaded", () => ((isLoaded = true), mark()));
+  const sheet = new CSSStyleSheet();
+  sheet.replaceSync("[aria-disabled] summary { pointer-events: none }");
+  document.adoptedStyleSheets = [sheet];
+}
+"""
+
 
 @pytest.fixture(scope="module")
 async def browsers():
@@ -41,11 +59,13 @@ async def browser(browsers, browser_name):
 @pytest.fixture
 async def tab(browser):
     """Signed out. An error in the page's script, or a breach of its policy, fails the test."""
-    page = await (await browser.new_context()).new_page()
-    page.set_default_timeout(PATIENCE_SECONDS * 1000)
+    context = await browser.new_context()
+    context.set_default_timeout(PATIENCE_SECONDS * 1000)
+    await context.add_init_script(WAIT_WHILE_BUSY)
+    page = await context.new_page()
     faults = []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
     yield page
-    await page.context.close()
+    await context.close()
     assert not faults

@@ -7,6 +7,7 @@ import subprocess
 from contextlib import contextmanager
 
 import pytest
+from playwright.async_api import expect
 
 from tests.support import npm
 from tests.support.server import PATIENCE_SECONDS, RUNWRIGHT, environment
@@ -150,14 +151,17 @@ async def drop_file(page, name, text):
 
 async def assert_usable(page):
     """It fits a phone, and axe finds nothing serious there. Colours are checked in both schemes."""
+    await page.locator("html:not([aria-disabled]):not(:has([aria-busy]))").wait_for()
     await page.wait_for_load_state()
     size = page.viewport_size
     await page.set_viewport_size({"width": 360, "height": 700})
     assert await page.evaluate("document.documentElement.scrollWidth") <= 360, page.url
     await page.evaluate((npm.install("axe-core") / "node_modules/axe-core/axe.min.js").read_text())
-    faults = []
+    faults, root = [], page.locator("html")
+    await expect(root).to_have_css("color-scheme", "light dark")
     for scheme, only in (("light", {}), ("dark", {"runOnly": ["color-contrast"]})):
-        await page.emulate_media(color_scheme=scheme)
+        # Playwright can't tell Firefox which scheme the person prefers.
+        await root.evaluate("(root, scheme) => root.style.colorScheme = scheme", scheme)
         options = {"iframes": False, "preload": False, "resultTypes": ["violations"], **only}
         found = await page.evaluate("o => axe.run(o).then(({ violations }) => violations)", options)
         faults += [
@@ -167,6 +171,8 @@ async def assert_usable(page):
             if each["impact"] in ("serious", "critical")
         ]
     assert not faults, faults
+    await expect(page.locator("body")).to_have_css("background-color", "rgb(17, 19, 21)")
+    await root.evaluate("root => root.style.colorScheme = ''")
     await page.set_viewport_size(size)
 
 

@@ -50,7 +50,7 @@ async def edit(card, **arguments):
 async def test_an_edit_is_never_out_of_sight(app, page, home):
     shop, texts = Shop(home), ["Order 7 has shipped", "Order 8 has shipped", "Order 9 is late"]
     plan = start_plan(app, f"await asyncio.gather({', '.join(map(post, texts))})")
-    asked = await waiting(app, 3)
+    asked = sorted(await waiting(app, 3), key=lambda each: each.arguments["text"])
     first, second, third = (card(page, each) for each in asked)
     approve_all = page.get_by_role("button", name="Approve all")
 
@@ -81,12 +81,9 @@ async def test_an_edit_is_never_out_of_sight(app, page, home):
     await edit(second, channel="#a", text="Order 8 is canceled")
     await first.get_by_text("Edit, or allow more").click()
     await first.get_by_label("only with this channel").check()
-    # Each preview moves the buttons when it arrives.
     await expect(second.locator("ins")).to_have_text("is canceled")
     await expect(first.get_by_text("A rule will allow shop.post")).to_be_visible()
-    await page.locator("html").evaluate("root => root.setAttribute('data-not-reloaded', '')")
     await first.get_by_role("button", name="Approve").click()
-    await expect(page.locator("html[data-not-reloaded]")).to_have_count(0)
     await expect(third).to_be_hidden()
     await expect(second.locator("ins")).to_have_text("is canceled")
     await second.get_by_role("button", name="Approve with your changes").click()

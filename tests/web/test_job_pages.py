@@ -125,7 +125,7 @@ async def test_a_version_that_renames_an_argument(tab, job):
     await tab.get_by_label("room").fill("#c")
     await tab.get_by_label("Cron").fill("30 8 1 1 *")
     await press(tab, "Save the schedule")
-    await expect(card.locator(".state")).to_have_text("scheduled")
+    await expect(card.locator(".heading .state")).to_have_text("scheduled")
     (edited,) = await job.schedules()
     assert (edited.cron, edited.arguments) == ("30 8 1 1 *", {"room": "#c", "text": long})
 
@@ -149,7 +149,7 @@ async def test_a_firing_that_waits(tab, job, served):
     await keep_on_page(card.get_by_role("button", name="Fire now"))
     await job.app.schedules.run_now(job.user, schedule.schedule_id)
     await expect(card.locator(".heading .state")).to_have_text("waits for you")
-    await press(tab, "Fire now")
+    await press(tab.locator("main > form"), "Fire now")
     await expect(tab.locator("#problem")).to_contain_text("press Cancel the firing")
 
     await tab.reload()
@@ -219,6 +219,7 @@ async def test_a_webhook_a_watch_and_a_long_history(tab, job, served):
             (await sender.post(url, json=body)).raise_for_status()
     await expect(tab.locator("#event-27 .state")).to_have_text("done")
     await follow(tab, "Hide")
+    await expect(tab.get_by_role("link", name="Show the secret")).to_be_visible()
     assert secret not in await tab.content()
     await follow(tab.locator("#events"), "Older")
     await follow(tab.locator("#event-1"), "What came")
@@ -271,7 +272,6 @@ async def test_an_edit_outlasts_a_newer_version(tab, job):
     await press(tab, "Review and save")
     await expect(tried).to_contain_text("-def main(): return 'theirs'")
     await press(tab, "Save as version 3")
-    await follow(tab.get_by_role("navigation", name="This job"), "Overview")
     await expect(tab.get_by_role("button", name="Run version 3")).to_be_visible()
     await follow(tab, "Code")
     await expect(code).to_have_value(re.compile("'mine'"))
@@ -307,10 +307,10 @@ async def test_an_old_page_repeats_and_undoes_nothing(tab, job):
     schedule = await job.schedule(channel="#a")
     failed = await job.app.schedules.run_now(job.user, schedule.schedule_id)
     await tab.goto(f"{job.url}/runs/{failed}")
-    await tab.get_by_role("button", name="Try again").wait_for()
+    await keep_on_page(tab.get_by_role("button", name="Try again"))
     await job.save(GATED.replace('state["ready"]', "1"))
     await job.ends_as("failed", "completed")
-    await press(tab, "Try again")
+    await press(tab.locator("main > form"), "Try again")
     await expect(tab.locator("#problem")).to_contain_text("that run is completed")
     assert await job.endings() == ["failed", "completed"]
 
@@ -338,6 +338,7 @@ async def test_an_event_is_shown_as_it_came_and_is_done_twice_only_if_asked(tab,
             await sender.post(f"{job.url}/hooks/{hook.schedule_id}", content=body)
     await job.ends_as("failed", "completed", "failed")
     await tab.goto(f"{job.url}/schedules/{hook.schedule_id}")
+    await expect(tab.locator("#event-3 .state")).to_have_text("failed")
     await tab.get_by_label("Budget").fill("0.1")
     for number, body in enumerate(bodies, 1):
         await follow(tab.locator(f"#event-{number}"), "What came")

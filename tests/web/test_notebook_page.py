@@ -138,6 +138,7 @@ async def test_an_edit_over_a_newer_version_is_caught(visit, tab, agent, choice,
     await editor.fill("mine")
     # The page hears of the agent's edit only once its own has been refused.
     await tab.route("**/changes?*", lambda route: route.abort())
+    await expect(tab.locator("#connection")).to_be_visible()  # No earlier poll is still under way.
     await agent.call("cell_update", sessionId=book, cellId=cell, content="theirs")
     async with tab.expect_response(lambda response: response.status == 409):
         await editor.press("Shift+Enter")

@@ -47,12 +47,7 @@ def server(tmp_path_factory, models, composio):
         shop=puppet() | {"users": ["shopper"]},
         broken={"command": "no-such-command", "users": ["shopper"]},
     )
-    settings = {
-        "retry_delay": 0,
-        "node_timeout_seconds": 6,
-        "max_parallel_runs": 1,
-        "confirm": "off",
-    }
+    settings = {"retry_delay": 0, "max_parallel_runs": 1, "confirm": "off"}
     with serve_http(home, env=models.env | composio.environment, **settings) as running:
         yield running
 
@@ -94,6 +89,7 @@ async def test_a_run_with_no_credit_has_nothing_done_and_is_run_again(tab, serve
     await tab.get_by_label("Tokens in a reply").fill("777")
     await tab.get_by_role("button", name="Start the run").click()
     await expect(tab.locator("#progress")).to_have_text("3 of 3 done")
+    await expect(tab.locator("#status")).to_have_text("completed")
     assert "a pirate" in models.requests[0].text and models.requests[0].max_tokens == 777
     await tab.get_by_role("link", name="Runs").click()
     await tab.get_by_role("searchbox").fill("LOOT sum")
@@ -103,7 +99,7 @@ async def test_a_run_with_no_credit_has_nothing_done_and_is_run_again(tab, serve
 
 
 @pytest.mark.slow
-async def test_a_hang_ends_at_its_limit_and_the_next_run_says_why_it_waits(tab, server, script):
+async def test_a_run_behind_a_hanging_one_says_why_it_waits(tab, server, script):
     await admit(tab, server, "cy")
     script(lambda request: Answer.hang() if "Hang" in request.text else "Here")
     await start_run(tab, server, "Hang", "single")
@@ -111,10 +107,10 @@ async def test_a_hang_ends_at_its_limit_and_the_next_run_says_why_it_waits(tab, 
     hanging = tab.url
     await start_run(tab, server, "Wait", "single")
     await expect(tab.locator("#waiting")).to_contain_text("free slot")
+    other = await tab.context.new_page()
+    await other.goto(hanging)
+    await other.get_by_role("button", name="Cancel the run").click()
     await expect(tab.locator("#answer")).to_contain_text("Here")
-    await tab.goto(hanging)
-    await expect(tab.locator("#status")).to_have_text("failed")
-    await expect(tab.get_by_role("alert")).to_contain_text("6 s")
 
 
 async def test_a_cancelled_call_shows_its_bill_and_not_its_worst_case(tab, server, models, script):
@@ -189,7 +185,7 @@ async def test_a_cancelled_task_shows_the_mail_that_was_on_its_way(tab, server, 
     await admit(tab, server, "flo")
     composio.connect("flo", "gmail")
     answered = threading.Event()
-    composio.after_execute = lambda _: answered.wait(60)
+    composio.after_execute = lambda _: answered.wait()
     try:
         models.queue(Answer.call("run_code", code=f"from sandbox_py.servers import gmail\n{MAIL}"))
         await start_run(tab, server, "Send it", "agent")
@@ -269,7 +265,7 @@ async def test_a_question_waits_and_its_task_is_run_again_afresh(tab, server, mo
 @in_both_browsers
 async def test_a_long_rate_limit_is_named_and_not_taken_for_a_timeout(tab, server, script):
     await admit(tab, server, "hal")
-    script(lambda _: Answer.error(429, "Slow down", retry_after=45))
+    script(lambda _: Answer.error(429, "Slow down", retry_after=450))
     await start_run(tab, server, "Decide", "single")
     await expect(tab.get_by_role("alert")).to_contain_text("rate limit")
     text = await tab.locator("#live").text_content()
@@ -278,11 +274,12 @@ async def test_a_long_rate_limit_is_named_and_not_taken_for_a_timeout(tab, serve
 
 @pytest.mark.slow
 @in_both_browsers
-async def test_a_provider_that_hangs_is_explained_once(tab, server, script):
-    await admit(tab, server, "ida")
+async def test_a_provider_that_hangs_is_explained_once(tab, home, models, script):
     script(lambda _: Answer.hang())
-    await start_run(tab, server, "Hang", "single")
-    await expect(tab.get_by_role("alert")).to_contain_text("6 s")
-    text = await tab.locator("#live").text_content()
+    with serve_http(home, env=models.env, retry_delay=0, node_timeout_seconds=6) as impatient:
+        await admit(tab, impatient, "ida")
+        await start_run(tab, impatient, "Hang", "single")
+        await expect(tab.get_by_role("alert")).to_contain_text("6 s")
+        text = await tab.locator("#live").text_content()
     assert "silent for 2 s. Trying" in text
     assert text.count("Try again later") == 1 and "reasoning_effort" not in text

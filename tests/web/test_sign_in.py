@@ -231,7 +231,7 @@ async def test_a_link_leads_through_sign_in_to_the_approval_that_an_agent_cannot
         await expect(tab.locator(".account span")).to_have_text("Ada <b>L")
         await tab.get_by_role("navigation").get_by_role("link", name="Approvals").click()
         await tab.get_by_role("button", name="Approve", exact=True).click()
-        await expect(tab.get_by_role("button", name="Approve", exact=True)).to_be_hidden()
+        await expect(tab.get_by_text("Nothing waits")).to_be_visible()
         await tab.goto(link)
         await expect(tab.get_by_role("main")).to_contain_text("approved by Ada <b>L")
     await tab.get_by_role("button", name="Sign out").click()

@@ -2,7 +2,7 @@
 
 import { drafts } from "./drafts.js";
 import { isChanged } from "./forms.js";
-import { parse, send } from "./live.js";
+import { parse, rearrange, send } from "./live.js";
 
 const PAUSE_MS = 250;
 const TEXTS = /^(arguments$|argument\.[^=]*$|reason$)/;
@@ -43,9 +43,11 @@ async function preview(form, place) {
   const shown = await send("/approvals/preview", { method: "POST", body })
     .then(async (response) => parse(await response.text()))
     .catch(({ message }) => make("p", { textContent: message }));
-  if (timers.get(form) !== timer) return;
-  place.replaceChildren(shown);
-  place.ariaBusy = null;
+  await rearrange(() => {
+    if (timers.get(form) !== timer) return;
+    place.replaceChildren(shown);
+    place.ariaBusy = null;
+  });
 }
 
 /** Gives back what was typed for approvals that have ended without it. */
@@ -75,6 +77,6 @@ document.addEventListener("formdata", ({ target, formData }) => {
 document.addEventListener("draft", ({ target }) => mark(target));
 live.querySelectorAll("[data-changed]").forEach(mark);
 
-// A form that is being sent will load the next page, and its draft is gone by then.
-new MutationObserver(() => setTimeout(showUnsent, 4 * PAUSE_MS)).observe(live, { attributeFilter: ["data-waiting"] });
+// Another tab may be sending that draft, and drops it when it has its answer.
+new MutationObserver(() => setTimeout(rearrange, 4 * PAUSE_MS, showUnsent)).observe(live, { attributeFilter: ["data-waiting"] });
 showUnsent();

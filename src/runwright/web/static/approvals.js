@@ -3,7 +3,6 @@
 import { ask } from "./live.js";
 
 const EVERY_MS = 3000;
-const SETTLING_MS = 600;
 
 const badge = document.getElementById("waiting-count");
 const title = document.title;
@@ -27,16 +26,5 @@ async function refresh() {
 show(Number(badge.textContent));
 setTimeout(refresh, EVERY_MS);
 
-// The live part of a page may gain or lose an approval, which moves the buttons of the others.
-const live = document.getElementById("live");
-const shownIds = () => [...live.querySelectorAll("[data-approval]")].map(({ dataset }) => dataset.approval).join();
-if (live) {
-  let [timer, ids] = [0, shownIds()];
-  new MutationObserver(() => {
-    if ("waiting" in live.dataset) show(live.dataset.waiting.split(" ").filter(Boolean).length);
-    if (ids === (ids = shownIds())) return;
-    document.body.classList.add("settling");
-    clearTimeout(timer);
-    timer = setTimeout(() => document.body.classList.remove("settling"), SETTLING_MS);
-  }).observe(live, { childList: true, subtree: true, attributeFilter: ["data-waiting"] });
-}
+const live = document.querySelector("#live[data-waiting]");
+if (live) new MutationObserver(() => show(live.dataset.waiting.split(" ").filter(Boolean).length)).observe(live, { attributeFilter: ["data-waiting"] });

@@ -1,7 +1,7 @@
 // A job's pages: the results of tests, the times of a cron expression, and the code editor.
 
 import { drafts } from "./drafts.js";
-import { ask, parse, send, whileBusy } from "./live.js";
+import { ask, parse, released, send, whileBusy } from "./live.js";
 
 const TYPING_PAUSE_MS = 250;
 const editor = document.getElementById("editor");
@@ -54,6 +54,7 @@ async function test(form, button) {
   const sent = typed();
   try {
     const result = parse(await (await post(form, button)).text());
+    await released();
     const isStale = typed() !== sent;
     show(result);
     testedForm = form;
@@ -101,6 +102,7 @@ if (times) {
   async function explain() {
     const asked = query();
     const html = await ask(`/cron?${asked}`).then((response) => response.text()).catch(() => "");
+    await released();
     if (asked === query()) times.replaceChildren(parse(html));
   }
 

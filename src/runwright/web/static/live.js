@@ -4,6 +4,8 @@ const connection = document.getElementById("connection");
 const problem = document.getElementById("problem");
 const PATIENCE_MS = 30_000;
 const RETRY_MS = 1500;
+const LONGEST_PRESS_MS = 2000;
+const SETTLING_MS = 600;
 const UNREACHABLE = "The server can't be reached.";
 const MEANINGS = {
   401: "You are signed out. Sign in again in another tab, and this one goes on.",
@@ -98,6 +100,33 @@ export function keepFresh(refresh, firstPause) {
 
   document.addEventListener("visibilitychange", () => document.hidden || now());
   return now;
+}
+
+let press = null;
+
+addEventListener("pointerdown", () => {
+  const ended = new Promise((resolve) => {
+    setTimeout(resolve, LONGEST_PRESS_MS); // A menu or a scroll bar may keep the release to itself.
+    for (const name of ["pointerup", "pointercancel"]) addEventListener(name, () => setTimeout(resolve), { once: true });
+  }).then(() => press === ended && (press = null));
+  press = ended;
+});
+
+/** Waits for the end of a click that is under way, which would miss its button if the page moved. */
+export async function released() {
+  while (press) await press;
+}
+
+/** Makes a change. A button that it adds or moves takes no click for a moment, since that was aimed at something else. */
+export async function rearrange(change) {
+  await released();
+  const places = () => new Map([...document.querySelectorAll("main button")].map((button) => [button, button.getBoundingClientRect()]));
+  const before = places();
+  change();
+  for (const [button, { x, y, height }] of places()) {
+    const old = before.get(button);
+    if (!old || Math.hypot(x - old.x, y - old.y) > height / 2) button.animate({ pointerEvents: ["none", "none"] }, SETTLING_MS);
+  }
 }
 
 export function parse(html) {

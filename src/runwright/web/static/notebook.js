@@ -3,7 +3,7 @@
 import { activate, refillFrames } from "./active.js";
 import { drafts } from "./drafts.js";
 import { Editor, editors, nameOf, sourceOf } from "./editor.js";
-import { ask, keepFresh, morph, parse, report, send, tell, whileBusy } from "./live.js";
+import { ask, keepFresh, morph, parse, released, report, send, tell, whileBusy } from "./live.js";
 import { reloadImages } from "./prose.js";
 import "./uploads.js";
 
@@ -41,6 +41,7 @@ async function highlight(cell) {
   highlighter.unobserve(cell);
   const response = await ask(`${pathOf(cell)}/source`).catch(() => null);
   const fresh = response && parse(await response.text()).firstElementChild;
+  await released();
   if (fresh?.textContent === sourceOf(cell)) morph(cell.querySelector(".source"), fresh);
 }
 
@@ -105,6 +106,7 @@ function arrange(order) {
 const refresh = keepFresh(async () => {
   const changes = await (await ask(`${base}/changes?since=${notebook.dataset.revision}`)).json();
   const fresh = parse(changes.html);
+  await released();
   if (fresh.querySelector(".output a[download]")) reloadImages();
   [...fresh.children].forEach(update);
   if (changes.order) arrange(changes.order);
@@ -132,6 +134,7 @@ async function settle(cell) {
   const isSaved = await editor.save();
   if (isSaved && cell === troubled) reportAbout(null, "");
   await refresh();
+  await released();
   if (isSaved && !editor.isChanged && document.activeElement !== editor.area) editor.close();
   return isSaved;
 }
@@ -239,8 +242,8 @@ const actions = {
     if (cell.matches(".deleted")) return discard(cell);
     if (sourceOf(cell).trim() && !confirm("Delete this cell?")) return;
     await discard(cell);
-    await ask(`${pathOf(cell)}/delete`, {});
     (cell.nextElementSibling ?? cell.previousElementSibling)?.focus();
+    await ask(`${pathOf(cell)}/delete`, {});
   },
 
   async keepMine(cell) {
@@ -336,15 +339,10 @@ notebook.addEventListener("click", (event) => {
 
 list.addEventListener("dblclick", ({ target }) => target.closest(".view .prose") && edit(target.closest(".cell")));
 
-// An editor that closes moves the page, which would make a click that is under way miss its button.
-let pointerUp = Promise.resolve();
-addEventListener("mousedown", () => {
-  pointerUp = new Promise((resolve) => addEventListener("mouseup", resolve, { once: true }));
-});
 list.addEventListener("focusout", ({ target }) => {
   const cell = target.closest(".cell");
   if (!target.matches("textarea")) return;
-  if (document.activeElement !== target) return pointerUp.then(() => act("settle", cell));
+  if (document.activeElement !== target) return act("settle", cell);
   // The window has lost the focus. Save for an agent's window beside it, but not for another tab.
   setTimeout(() => document.hidden || act("settle", cell), TAB_SWITCH_MS);
 });

@@ -1,13 +1,18 @@
 // What every page does.
 
 import { restoreDrafts } from "./forms.js";
-import { fetchPage, keepFresh, morph } from "./live.js";
+import { fetchPage, keepFresh, morph, rearrange } from "./live.js";
 
 const live = document.getElementById("live");
 
 async function patchLive() {
-  morph(live, (await fetchPage()).getElementById("live"));
-  restoreDrafts();
+  const fresh = (await fetchPage()).getElementById("live");
+  await rearrange(() => {
+    // A form that is being sent keeps its place, until its refusal or the next page is there.
+    if (document.querySelector("form[aria-busy]")) return;
+    morph(live, fresh);
+    restoreDrafts();
+  });
   return Number(live.dataset.every);
 }
 
