@@ -9,7 +9,7 @@ from tests.web.support import LAUNCH, LAUNCH_FIREFOX
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 
 # Playwright is quicker than a person. It would act on a page whose scripts haven't loaded, or that
-# the next page is about to replace. It does wait for a disabled control, so we mark the page as one.
+# the next page is about to replace. It does wait for a disabled control, so the page becomes one.
 WAIT_WHILE_BUSY = """
 if (window === top) {
   let isLoaded = false;

@@ -281,5 +281,8 @@ async def test_a_provider_that_hangs_is_explained_once(tab, home, models, script
         await start_run(tab, impatient, "Hang", "single")
         await expect(tab.get_by_role("alert")).to_contain_text("6 s")
         text = await tab.locator("#live").text_content()
+        script(lambda _: Answer.error(429, "Slow down", retry_after=45))
+        await start_run(tab, impatient, "Decide", "single")
+        await expect(tab.get_by_role("alert")).to_contain_text("rate limit")
     assert "silent for 2 s. Trying" in text
     assert text.count("Try again later") == 1 and "reasoning_effort" not in text

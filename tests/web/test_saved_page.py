@@ -1,10 +1,14 @@
 """/saved: a tool is run, scheduled and deleted, and the home page misses a process."""
 
+import re
 from pathlib import Path
 
 import pytest
 from playwright.async_api import expect
 
+from runwright.server.http.listener import listening
+from runwright.web.application import web_page
+from runwright.web.site import Site
 from tests.saved.support import save
 from tests.support.server import serve_http
 from tests.web.support import admit, assert_usable, in_both_browsers, sign_in
@@ -111,3 +115,20 @@ async def test_the_home_page_says_that_no_process_fires(tab, home, make_app, clo
         await expect(tab.locator(".incident")).to_contain_text("It has missed its time")
         await expect(tab.locator(".incident")).to_contain_text("runwright service install")
         await expect(tab.locator("#tool-daily")).to_contain_text("overdue by")
+
+
+@in_both_browsers
+async def test_a_history_goes_on_past_fifty_runs(tab, make_app):
+    app = make_app(user="ada", port=0, serve_runs=False)
+    await save(app, "count", "def main(n: int): pass")
+    for number in range(55):
+        await app.saved.start("ada", "count", {"n": number})
+    site, older = Site(app, is_local=True), tab.get_by_role("link", name="Older")
+    async with listening(web_page(site), app.settings) as url:
+        await tab.goto(url + await site.access.new_link())
+        await tab.goto(f"{url}/saved/count/history")
+        for numbers in (range(54, 29, -1), range(29, 4, -1), range(4, -1, -1)):
+            await expect(tab.locator("#history code")).to_have_text(
+                [re.compile(rf"\b{number}\b") for number in numbers]
+            )
+            await (older.click() if numbers[-1] else expect(older).to_have_count(0))

@@ -20,7 +20,7 @@ from runwright.planner.budget import Budget, Limit
 from runwright.runs.records import Node
 from runwright.web.views.chart import spending_chart
 from runwright.web.views.graph import draw
-from runwright.web.views.wording import CELL_PHRASES, PHRASES, in_page_words
+from runwright.web.views.wording import CELL_PHRASES, JOB_PHRASES, PHRASES, in_page_words
 
 SOURCES = list(Path(runwright.__file__).parent.rglob("*.py"))
 formatter = Formatter(limit=100_000)
@@ -98,12 +98,13 @@ def test_a_formula_brings_in_no_markup():
 
 def test_a_table_of_phrases_has_only_what_a_service_still_says():
     trees = [ast.parse(path.read_text()) for path in SOURCES if "web" not in path.parent.parts[-2:]]
-    texts = (
-        node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)
-    )
-    said = "; ".join(text for text in texts if isinstance(text, str))
-    said += " ".join(Budget().exceeded(limit) for limit in get_args(Limit))
-    assert [phrase for phrase in PHRASES | CELL_PHRASES if phrase.strip("; ") not in said] == []
+    texts = [Budget().exceeded(limit) for limit in get_args(Limit)]
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        if isinstance(node, ast.Constant | ast.JoinedStr):
+            parts = getattr(node, "values", [node])
+            texts.append("".join(str(x.value) if type(x) is ast.Constant else "{}" for x in parts))
+    said, phrases = "; ".join(texts), PHRASES | CELL_PHRASES | JOB_PHRASES
+    assert [phrase for phrase in phrases if phrase.strip("; ") not in said] == []
 
 
 def test_only_a_runs_own_ids_get_names():

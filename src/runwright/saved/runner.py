@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from pydantic import BaseModel, ValidationError
 
@@ -70,6 +71,8 @@ class Invocation:
     arguments: JsonObject | None
     """With None, the module is only imported and its `main` described."""
     keeps_files: bool = False
+    inner: "Invocation | None" = None
+    """In a dry run, the code that takes the place of a tool which this one calls."""
 
     @classmethod
     def of(cls, tool: SavedTool, arguments: JsonObject) -> "Invocation":
@@ -116,6 +119,8 @@ class ToolRunner:
         self._broker_for = broker_for
         self.locks = Locks(settings, db)
         self.jobs = Jobs(settings, db, presence, tools)
+        self.inner_drafts: WeakValueDictionary[str | None, Invocation] = WeakValueDictionary()
+        """The `inner` code of each dry run that has some, by the dry run's id."""
 
     async def call(self, user: str, tool: SavedTool, arguments: JsonObject) -> Reply:
         """Run a tool of the server `saved` as part of its caller's work, and store its state."""
@@ -129,14 +134,16 @@ class ToolRunner:
         if "value" in end:
             return Reply(**end["value"])
         broker = dataclasses.replace(broker, memory=memory and _ScopedMemory(memory, "code "))
-        async with self.jobs.open(broker, tool.name, tool.version, tool) as job:
+        called = Invocation.of(tool, arguments)
+        draft = self.inner_drafts.get(innermost(current_scopes(), "dry"))
+        if draft and draft.name == tool.name:
+            called = dataclasses.replace(draft, arguments=arguments)
+        async with self.jobs.open(broker, tool.name, called.version, called.definition) as job:
             if "value" in start:
                 job.state = start["value"]["state"]
             elif memory:
                 await memory.keep(start["key"], {"version": tool.version, "state": job.state})
-            ran = await job.conclude(
-                await self.run(Invocation.of(tool, arguments), job.broker, job)
-            )
+            ran = await job.conclude(await self.run(called, job.broker, job))
             if ran.error_code == "invalid_input":  # `main` was not called.
                 raise InvalidInput(ran.error)
             reply = self._reply(ran)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -112,6 +112,7 @@ class SavedTools:
         """Try a tool, or `code` in its place, with no write: now, or `against` so many past runs.
 
         With `schedule_id`, it is tried as that schedule's next firing, which may be a retry.
+        The schedule may be that of a tool which calls this one.
         `uses` overrides that of `code`, which without either may use all that the caller may.
         """
         if against is not None and arguments:
@@ -133,6 +134,11 @@ class SavedTools:
         if against is not None:
             return await self._drafts.tests.against_past(user, invocation, against)
         if schedule_id:
+            for row in await self._db.read(ticks.schedules_reaching, user, invocation.name):
+                if row.id == schedule_id and row.tool != invocation.name:
+                    await self._tools.for_user(user).check_saved(row.tool)
+                    caller = Invocation.of(await self.get(user, row.tool), {})
+                    invocation = dataclasses.replace(caller, inner=invocation)
             return await self._drafts.tests.next_firing(user, invocation, schedule_id)
         given = self._drafts.check_example(invocation.name, invocation.definition, arguments or {})
         result, _ = await self._drafts.tests.dry_run(
@@ -157,11 +163,13 @@ class SavedTools:
         force: bool = False,
         keep_rules: bool = False,
         replaces: int | None = None,
+        reviewed: str | None = None,
     ) -> SaveResult:
         """Save a new version of a tool, and any schedule with it. Its example must succeed first.
 
         A save `by_model` passes the gate, where it may need approval. A person's own save breaks
         a schedule or a caller only with `force`, and with `replaces` follows only that version.
+        `reviewed` is the digest of the change that the person saw, which must still be the same.
         """
         await self.check_name(user, new.name)
         checked = await self._drafts.check(user, new)
@@ -183,7 +191,8 @@ class SavedTools:
             return saved.model_copy(update=findings)
 
         if not by_model:
-            return await store(Terms(replaces=replaces, force=force, keep_rules=keep_rules))
+            terms = Terms(replaces=replaces, reviewed=reviewed, force=force, keep_rules=keep_rules)
+            return await store(terms)
         schedules = await self._db.read(ticks.schedules_reaching, user, new.name)
         ticks.check_rights(schedules, self._rights())
         when = [f"{each.tool}: {describe_when(each._mapping)}" for each in schedules]
@@ -211,10 +220,11 @@ class SavedTools:
         *,
         force: bool = False,
         replaces: int | None = None,
+        reviewed: str | None = None,
     ) -> SaveResult:
         """Make an earlier version the live one again, under a new number and with its rules."""
         old = await self.get(user, name, version)
-        terms = Terms(replaces=replaces, force=force)
+        terms = Terms(replaces=replaces, reviewed=reviewed, force=force)
         return await self._publish(user, old.name, old.definition, terms)
 
     async def propose(self, user: str, live: SavedTool, source: str) -> Approval:
@@ -239,7 +249,12 @@ class SavedTools:
         return await self._db.read(read_overview, user, name, version, schedules, incidents)
 
     async def upgrade(
-        self, user: str, name: str, *, force: bool = False, keep_rules: bool = False
+        self,
+        user: str,
+        name: str,
+        *,
+        force: bool = False,
+        keep_rules: bool | Collection[str] = False,
     ) -> Upgraded:
         """Adds a version with the same code and the newest packages that fit, if any are newer."""
         tool = await self.get(user, name)

@@ -37,7 +37,7 @@ from runwright.web.pages import (
     tools,
 )
 from runwright.web.site import DOWNLOAD_TYPE, Forbidden, Handler, Site, Visit
-from runwright.web.views.wording import in_page_words
+from runwright.web.views.wording import in_job_words, in_page_words
 
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
@@ -159,7 +159,7 @@ async def _error_response(visit: Visit, error: Exception) -> Response:
         status, message, headers = error.status_code, error.detail, error.headers
     elif isinstance(error, RunwrightError):
         status = next(code for kind, code in STATUSES.items() if isinstance(error, kind))
-        message = in_page_words(str(error))
+        message = in_page_words(in_job_words(str(error)))
         if not visit.user:  # The message may name the database, so strangers don't get it.
             logger.warning("%s", error)
             message = message if status == 400 else "The server's database is down. Try again."

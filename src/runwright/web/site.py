@@ -133,7 +133,8 @@ class Visit:
         with contextlib.suppress(DatabaseDown):  # The page may be reporting that very outage.
             if self.user and status < 500:
                 waiting = await self.app.approvals.pending_ids(self.user)
-        html = await self.render(template, waiting_count=len(waiting), **values)
+        values |= {"waiting_count": len(waiting), "can_approve": self.user and self.can_approve}
+        html = await self.render(template, **values)
         return HTMLResponse(to_utf8(html), status)
 
 

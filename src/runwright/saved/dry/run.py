@@ -103,6 +103,8 @@ class DryRun:
         runner, invocation = services.runner, self._invocation
         jobs = DryJobs(services.settings, services.db, gate, past, firing)
         runner.jobs.dry_runs[dry_id] = jobs
+        if invocation.inner:
+            runner.inner_drafts[dry_id] = invocation.inner
         self._lacks_event = firing is None and "job.event" in invocation.definition.code
         real = services.broker_for(self._user)
         broker = dataclasses.replace(

@@ -100,6 +100,12 @@ class JobInspector:
         self._sound[user] = {key for key in keys if key[0] not in noticed}
         return list(noticed.values())
 
+    async def reaching(self, user: str, name: str) -> list[Schedule]:
+        """Lists a tool's schedules, and then the failing ones of the tools that may call it."""
+        rows = await self._db.read(ticks.schedules_reaching, user, name)
+        ids = [row.id for row in rows if row.tool == name or row.problem]
+        return sorted(await self._schedules.named(user, ids), key=lambda each: each.tool != name)
+
     async def story(self, user: str, run_id: str, after: int = 0) -> RunStory:
         return await self._db.read(read_story, user, run_id, after)
 

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from sqlalchemy import Connection
@@ -21,6 +22,7 @@ from runwright.settings.saved import SavedSettings
 MOST_COMPARED_LINES = 5000
 """Comparing can take quadratic time, so longer code is shown whole."""
 USE_FORCE = "Change those first, or go on with --force (force=True) and change them afterwards."
+HOLDS_AGAIN = "It is an earlier version, so this rule holds again: "
 
 
 @dataclass(frozen=True)
@@ -34,37 +36,52 @@ class Terms:
 
     With 0, the tool must not exist.
     """
+    reviewed: str | None = None
+    """The `digest` of the change that a person has reviewed, which must still be the same."""
     force: bool = False
     """Whether the version may break anything. Otherwise it may break only what was shown."""
-    keep_rules: bool = False
+    keep_rules: bool | Collection[str] = False
+    """Whether the live version's rules are kept, or the ids of those that are."""
     way_on: str = USE_FORCE
     """How a refusal says to go on."""
     model_rights: Rights | None = None
     """For a model's save, the rights that no schedule of the tool may exceed."""
 
 
-def compare(connection: Connection, user: str, name: str, new: Definition) -> VersionChange:
+def compare(
+    connection: Connection, user: str, name: str, new: Definition, *, with_diff: bool = True
+) -> VersionChange:
     """Describes what a version would change, apart from how it would do on past runs."""
-    change = difference(name, live := storage.live(connection, user, name), new)
+    change = difference(name, live := storage.live(connection, user, name), new, with_diff)
     if live is None:
         return change
     breaks, standing = _breaks(connection, user, live, new), rules_inside(connection, user, live)
     same = set(storage.same_versions(connection, user, name, new))
     warnings = [
-        f"It is an earlier version, so this rule holds again: {describe_rule(each)}"
+        HOLDS_AGAIN + describe_rule(each)
         for each in rules.rules_of(connection, user, earlier=True)
         if same.intersection(rules.links(each.within)) - {live.link}
     ]
     return change.model_copy(update={"breaks": breaks, "rules": standing, "warnings": warnings})
 
 
-def difference(name: str, live: SavedTool | None, new: Definition) -> VersionChange:
+def digest(change: VersionChange) -> str:
+    """Hashes what a version would break, allow and install."""
+    facts = change.model_dump(include={"gained", "lost", "packages_added", "packages_removed"})
+    allowed = [each.id for each in change.rules]
+    allowed += [each for each in change.warnings if each.startswith(HOLDS_AGAIN)]
+    return storage.state_digest(facts | {"breaks": sorted(change.breaks), "rules": sorted(allowed)})
+
+
+def difference(
+    name: str, live: SavedTool | None, new: Definition, with_diff: bool = True
+) -> VersionChange:
     """Compares the code, the rights and the packages."""
     had, pins = (_rights(live), live.pins) if live else (set(), set())
     return VersionChange(
         tool=name,
         replaces=live.version if live else None,
-        diff=_diff(live.code, new.code) if live else None,
+        diff=_diff(live.code, new.code) if live and with_diff else None,
         gained=sorted(_rights(new) - had),
         lost=sorted(had - _rights(new)),
         packages_added=sorted(new.pins - pins),
@@ -96,14 +113,20 @@ def publish(
             "the change that was approved no longer holds, and nothing was saved. Start again from "
             "what is there now."
         )
-    breaks = _breaks(connection, user, live, new) if live else []
+    change = compare(connection, user, name, new, with_diff=False)
+    if terms.reviewed not in (None, digest(change)):
+        raise Conflict(
+            f"What this version of {name} would break, allow or install has changed since it was "
+            "shown, so nothing was saved. Reload the page, and review it again."
+        )
+    breaks, standing = change.breaks, change.rules
     if not terms.force:
         refuse_breaks(name, [x for x in breaks if not (shown and x in shown.breaks)], terms.way_on)
-    standing = rules_inside(connection, user, live) if live else []
     tool = storage.insert_version(connection, settings, user, name, new)
     notes = [f"This will fail now. {each}" for each in breaks]
     if live and terms.keep_rules:
         kept = {each.id for each in (shown.rules if shown else standing)}
+        kept &= kept if terms.keep_rules is True else set(terms.keep_rules)
         rules.copy_rules(connection, user, kept, live.link, tool.link)
     elif live and standing and not rules_inside(connection, user, tool):
         notes.append(f"The rules of version {live.version} don't hold for it, so its writes wait.")

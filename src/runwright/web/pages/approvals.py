@@ -59,7 +59,7 @@ class ApproveForm(Selection, extra="allow"):
 async def show(visit: Visit) -> Response:
     approvals, user, wanted = visit.app.approvals, visit.user, visit.query(ApprovalQuery)
     ids = await approvals.pending_ids(user)
-    shared = {"waiting_ids": ids, "can_approve": visit.can_approve}
+    shared: dict[str, object] = {"waiting_ids": ids}
     if wanted.id:
         approval = await approvals.get(user, wanted.id)
         call = (await approvals.calls_of([approval])).get(approval.id)

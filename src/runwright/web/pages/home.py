@@ -40,7 +40,6 @@ async def show(visit: Visit) -> Response:
         most=most,
         incidents=incidents,
         approvals={each.id: each for each in waiting},
-        can_approve=visit.can_approve,
         questions=await app.runs.recent(user, limit=ALL_NEEDS, asking=True),
         chart=spending_chart(await app.models.spending(user, DAYS)),
     )

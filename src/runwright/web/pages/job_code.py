@@ -6,12 +6,11 @@ from pydantic import BaseModel, Field
 from starlette.responses import Response
 
 from runwright.errors import Conflict, InvalidInput, NotFound, RunwrightError
-from runwright.gate.approvals.forms import parse_arguments
+from runwright.gate.approvals.forms import parse_arguments, split_names
 from runwright.saved.dry.results import DryRunResult
 from runwright.saved.records import NewTool, Schedule
 from runwright.web.pages.saved import VersionQuery, fragment, live_tool
 from runwright.web.site import Routes, Visit, see_other
-from runwright.web.views.jobs import rewording_conflicts
 
 VERSIONS_AT_ONCE = 15
 MOST_FIRINGS_TRIED = 3
@@ -25,9 +24,10 @@ class VersionsQuery(VersionQuery):
 
 
 class Acceptance(BaseModel):
-    """What the person was shown: the live version, and whether the new one breaks anything."""
+    """What the person was shown: the live version, the change, and whether it breaks anything."""
 
     replaces: int | None = None
+    reviewed: str | None = None
     force: bool = False
 
 
@@ -45,7 +45,8 @@ class EditorForm(Acceptance):
 
 
 class UpgradeForm(BaseModel):
-    keep_rules: bool = False
+    keep_rules: str = ""
+    """The ids of the rules that the page showed, if they are to be kept."""
 
 
 class RepairForm(BaseModel):
@@ -64,7 +65,7 @@ async def show_editor(visit: Visit) -> Response:
     return await visit.page(
         "job_code.html",
         tool=tool,
-        schedules=await visit.app.schedules.all(visit.user, tool.name),
+        schedules=await visit.app.inspector.reaching(visit.user, tool.name),
         can_repair=visit.app.models.provider.configured and not tool.is_notebook,
     )
 
@@ -85,11 +86,12 @@ async def test(visit: Visit) -> Response:
 
 async def review(visit: Visit) -> Response:
     """Show what a save would change, and what the failing schedules would then do at once."""
+    from runwright.saved.versions.changes import digest
+
     saved, user = visit.app.saved, visit.user
     name, form = await _read_editor(visit)
     change = await saved.review(user, NewTool(name, form.code))
-    schedules = await visit.app.schedules.all(user, name) if change.replaces else []
-    failing = [each for each in schedules if each.problem]
+    failing = [each for each in await visit.app.inspector.reaching(user, name) if each.problem]
 
     async def next_firing(schedule: Schedule) -> DryRunResult | str:
         """Try the firing, or say why that can't be done."""
@@ -103,6 +105,7 @@ async def review(visit: Visit) -> Response:
         "job_review.html",
         here=f"/saved/{name}" if "name" in visit.request.path_params else NEW,
         change=change,
+        reviewed=digest(change),
         base=form.base,
         failing=failing,
         firings=[(each, await next_firing(each)) for each in failing[:MOST_FIRINGS_TRIED]],
@@ -111,14 +114,14 @@ async def review(visit: Visit) -> Response:
 
 async def save(visit: Visit) -> Response:
     name, form = await _read_editor(visit)
-    with rewording_conflicts():
-        await visit.app.saved.save(
-            visit.user,
-            NewTool(name, form.code),
-            force=form.force,
-            keep_rules=form.keep_rules,
-            replaces=form.replaces if "name" in visit.request.path_params else 0,
-        )
+    await visit.app.saved.save(
+        visit.user,
+        NewTool(name, form.code),
+        force=form.force,
+        keep_rules=form.keep_rules,
+        replaces=form.replaces if "name" in visit.request.path_params else 0,
+        reviewed=form.reviewed,
+    )
     return see_other(f"/saved/{name}")
 
 
@@ -132,7 +135,7 @@ async def repair(visit: Visit) -> Response:
 
 
 async def show_versions(visit: Visit) -> Response:
-    from runwright.saved.versions.changes import difference
+    from runwright.saved.versions.changes import difference, digest
 
     saved, user, wanted = visit.app.saved, visit.user, visit.query(VersionsQuery)
     tool = await live_tool(visit)
@@ -140,12 +143,14 @@ async def show_versions(visit: Visit) -> Response:
     earlier = next(iter(await saved.versions(user, tool.name, 1, shown.version)), None)
     versions = await saved.versions(user, tool.name, VERSIONS_AT_ONCE + 1, wanted.before)
     is_live = shown.version == tool.version
+    going_back = None if is_live else await visit.app.inspector.going_back(user, shown)
     return await visit.page(
         "job_versions.html",
         tool=tool,
         shown=shown,
         change=earlier and await asyncio.to_thread(difference, tool.name, earlier, shown),
-        going_back=None if is_live else await visit.app.inspector.going_back(user, shown),
+        going_back=going_back,
+        reviewed=going_back and digest(going_back),
         versions=versions[:VERSIONS_AT_ONCE],
         has_more=len(versions) > VERSIONS_AT_ONCE,
         before=wanted.before,
@@ -155,16 +160,15 @@ async def show_versions(visit: Visit) -> Response:
 async def restore(visit: Visit) -> Response:
     await visit.require_approver()
     tool, form = await live_tool(visit), await visit.form(Acceptance)
-    with rewording_conflicts():
-        await visit.app.saved.restore(visit.user, tool.name, int(visit["number"]), **dict(form))
+    await visit.app.saved.restore(visit.user, tool.name, int(visit["number"]), **dict(form))
     return see_other(f"/saved/{tool.name}/versions")
 
 
 async def upgrade(visit: Visit) -> Response:
     await visit.require_approver()
     tool, form = await live_tool(visit), await visit.form(UpgradeForm)
-    with rewording_conflicts():
-        done = await visit.app.saved.upgrade(visit.user, tool.name, keep_rules=form.keep_rules)
+    kept = split_names(form.keep_rules)
+    done = await visit.app.saved.upgrade(visit.user, tool.name, keep_rules=kept)
     if not (done.added or done.removed):
         raise InvalidInput(f"Version {done.version} has the newest packages that fit.")
     return see_other(f"/saved/{done.name}/versions")

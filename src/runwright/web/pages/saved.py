@@ -6,8 +6,12 @@ So a token that can't approve may only look, and run or dry-run a saved version.
 
 from __future__ import annotations
 
+import asyncio
+import shutil
+import tempfile
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel, Field
@@ -33,6 +37,10 @@ RUNS_AT_ONCE = 25
 class ListQuery(BaseModel):
     q: str = ""
     page: int = Field(1, ge=1, le=1_000_000)
+
+
+class ExportQuery(BaseModel):
+    state: bool = False
 
 
 class VersionQuery(BaseModel):
@@ -123,6 +131,24 @@ async def download(visit: Visit) -> Response:
     return Response(tool.code, headers=headers, media_type="text/plain")
 
 
+async def export(visit: Visit) -> Response:
+    """Answer with a zip file of the folder that `runwright export` writes, and of its notes."""
+    state = visit.query(ExportQuery).state
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = (root := Path(temporary).resolve() / "export") / "jobs"
+        try:
+            done = await visit.app.job_files.export(
+                visit.user, folder, state=state, prune=False, force=False
+            )
+        except Conflict as error:
+            raise Conflict(str(error).replace(f"{root}/", "")) from None
+        if notes := "".join(f"{note}\n" for note in done.notes).replace(f"{root}/", ""):
+            (root / "NOTES.txt").write_bytes(to_utf8(notes))
+        packed = await asyncio.to_thread(shutil.make_archive, str(root), "zip", root)
+        content = await asyncio.to_thread(Path(packed).read_bytes)
+    return Response(content, headers=download_headers("jobs.zip"), media_type=DOWNLOAD_TYPE)
+
+
 async def download_output(visit: Visit) -> Response:
     found = await visit.app.runs.artifact(visit.user, visit["id"], FILE + visit["path"])
     content = as_bytes(found.artifact_type, found.content)
@@ -161,6 +187,7 @@ async def fragment(visit: Visit, template: str, /, **values: object) -> Response
 
 routes: Routes = {
     "GET /saved": show_list,
+    "GET /saved/_export": export,
     "GET /saved/{name}": show,
     "GET /saved/{name}/history": show_history,
     "GET /saved/{name}/file": download,

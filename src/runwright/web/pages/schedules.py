@@ -49,6 +49,8 @@ class ScheduleForm(Times, extra="allow"):
 
     version: int | None = None
     max_usd: float | None = Field(None, title="The budget", allow_inf_nan=False)
+    rights: str | None = None
+    """This process's rights, as the page showed them."""
 
 
 class NewScheduleForm(ScheduleForm):
@@ -117,6 +119,7 @@ async def show_times(visit: Visit) -> Response:
 async def add(visit: Visit) -> Response:
     await visit.require_approver()
     tool, form = await live_tool(visit), await visit.form(NewScheduleForm)
+    _check_rights(visit, form)
     made = await visit.app.schedules.create(
         visit.user,
         tool.name,
@@ -146,6 +149,8 @@ async def edit(visit: Visit) -> Response:
             "The schedule was changed since this form was drawn, so nothing was saved. Reload the "
             "page to see it as it is now. What you have typed stays."
         )
+    if form.new_rights:
+        _check_rights(visit, form)
     is_same_time = (form.cron, form.timezone) == (found.cron, found.timezone)
     edited = await visit.app.schedules.edit(
         visit.user,
@@ -179,8 +184,7 @@ async def fire(visit: Visit) -> Response:
             f"The schedule has fired again since, and that run is {found.last_status}. "
             "So nothing was started."
         )
-    with jobs.rewording_conflicts():
-        run_id = await visit.app.schedules.run_now(visit.user, found.schedule_id)
+    run_id = await visit.app.schedules.run_now(visit.user, found.schedule_id)
     return see_other(f"/runs/{run_id}")
 
 
@@ -212,15 +216,13 @@ async def renew_secret(visit: Visit) -> Response:
 async def replay_event(visit: Visit) -> Response:
     await visit.require_approver()
     event_id, shown = f"{visit['id']}-{visit['number']}", visit.query(ReplayQuery)
-    with jobs.rewording_conflicts():
-        event = await visit.app.triggers.replay(visit.user, event_id, if_done=shown.done)
+    event = await visit.app.triggers.replay(visit.user, event_id, if_done=shown.done)
     return see_other(f"/schedules/{event.schedule_id}#events")
 
 
 async def skip_event(visit: Visit) -> Response:
     await visit.require_approver()
-    with jobs.rewording_conflicts():
-        event = await visit.app.triggers.skip(visit.user, f"{visit['id']}-{visit['number']}")
+    event = await visit.app.triggers.skip(visit.user, f"{visit['id']}-{visit['number']}")
     return see_other(f"/schedules/{event.schedule_id}#events")
 
 
@@ -235,6 +237,15 @@ async def _arguments(
             f"{tool.signature}. Nothing was changed. Reload the page to get its fields."
         )
     return arguments_from(tool.input_schema, form.model_extra or {}, stored)
+
+
+def _check_rights(visit: Visit, form: ScheduleForm) -> None:
+    """Refuses to give a schedule this process's rights, if the form showed others."""
+    if form.rights not in (None, str(visit.app.inspector.own_rights(visit.user))):
+        raise Conflict(
+            "The server has other rights than when this form was drawn, so nothing was saved. "
+            "Reload the page to see them. What you have typed stays."
+        )
 
 
 def _digest(schedule: Schedule) -> str:

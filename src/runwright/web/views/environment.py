@@ -17,7 +17,13 @@ from runwright.notebooks.html.blocks import blocks, verdict
 from runwright.notebooks.html.markup import Attachments, Formatter
 from runwright.settings import Settings
 from runwright.web.views import approval_view, jobs, tool_form
-from runwright.web.views.wording import in_cell_words, in_page_words, node_name, without_hint
+from runwright.web.views.wording import (
+    in_cell_words,
+    in_job_words,
+    in_page_words,
+    node_name,
+    without_hint,
+)
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 LANGUAGE_NAMES = {"python": "Python", "typescript": "TypeScript", "javascript": "JavaScript"}
@@ -40,6 +46,7 @@ def build_environment(settings: Settings, *, is_local: bool) -> Environment:
         verdict=verdict,
         worded=in_page_words,
         in_cell_words=in_cell_words,
+        in_job_words=in_job_words,
         without_hint=without_hint,
         node_name=node_name,
         usd=usd,

@@ -1,10 +1,9 @@
-"""Puts jobs into the page's words: their states, their times, and the services' messages."""
+"""Puts jobs into the page's words: their states, their times and their events."""
 
 import base64
 import contextlib
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +12,7 @@ from markupsafe import Markup
 
 from runwright.alerts.records import HomeStatus, Incident, JobHealth
 from runwright.clock import now
-from runwright.errors import Conflict, InvalidInput
+from runwright.errors import InvalidInput
 from runwright.gate.approvals.forms import NotJson, parse_json
 from runwright.json_values import JsonObject
 
@@ -52,20 +51,6 @@ STARTED_BY = {
     "retry": "Tried again",
     "webhook": "By webhook",
     "watch": "For new files",
-}
-PHRASES = {
-    r" Mend the tool, or use `runwright schedules replay` or `skip` with \S+": "",
-    r"To give it (this command's|today's) rights: runwright schedules edit \w+": (
-        "To give it this page's rights, edit the schedule."
-    ),
-    r" \(approval \w+\)": "",
-    r"`runwright approvals review` asks you": "You are asked under Approvals",
-    r"The last firing, run \w+, hasn't": "The last firing hasn't",
-    r"(cancel it|give it up) with `runwright runs cancel[ \w]*`": "press Cancel the firing",
-    r"`runwright schedules events \w+` lists the past ones, .* again\.": (
-        "Under Events you can have a past one handled again."
-    ),
-    r"Change those first, or go on with --force .*": "Change those first.",
 }
 
 _RANKS = {name: rank for rank, name in enumerate(STATES)}
@@ -164,21 +149,6 @@ def strip(states: Sequence[str]) -> Markup:
     return Markup(
         f'<span class="strip" role="img" aria-label="{label}" title="{label}">{marks}</span>'
     )
-
-
-def reworded(message: str) -> str:
-    """Replaces the commands in a service's message by the page's controls."""
-    for pattern, ours in PHRASES.items():
-        message = re.sub(pattern, ours, message)
-    return message
-
-
-@contextlib.contextmanager
-def rewording_conflicts() -> Iterator[None]:
-    try:
-        yield
-    except Conflict as error:
-        raise Conflict(reworded(str(error))) from None
 
 
 def with_commands(message: str) -> Markup:

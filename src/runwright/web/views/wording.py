@@ -1,14 +1,15 @@
 """Rewords messages that were written for agents, so that they name the page's controls."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from pydantic import BaseModel, ValidationError
 
 from runwright.errors import MAX_PROBLEMS_SHOWN
 from runwright.notebooks.outputs import HOW_TO_GET_THE_REST
 
-# Whole phrases, since a message may quote what a user or a model wrote.
+EDIT_FOR_RIGHTS = "To give it this page's rights, edit the schedule."
+# Whole phrases, since a message may quote what a user or a model wrote. A {} is an id.
 PHRASES = {
     " notebook_list shows the ids.": "",
     " notebook_open shows the ids.": "",
@@ -48,6 +49,22 @@ CELL_PHRASES = {
     "with deps_install, or with `%pip": "in a cell named requirements.txt, or with `%pip",
     "A call may ask for a timeout of up to": "Time limit, above the cells, can be up to",
 }
+# These name the controls of a job's pages, which lack those of PHRASES.
+JOB_PHRASES = {
+    " Mend the tool, or use `runwright schedules replay` or `skip` with {}.": "",
+    "To give it this command's rights: runwright schedules edit {}": EDIT_FOR_RIGHTS,
+    "To give it today's rights: runwright schedules edit {}": EDIT_FOR_RIGHTS,
+    " (approval {})": "",
+    "`runwright approvals review` asks you": "You are asked under Approvals",
+    "The last firing, run {}, hasn't": "The last firing hasn't",
+    "cancel it with `runwright runs cancel`": "press Cancel the firing",
+    "give it up with `runwright runs cancel {}`": "press Cancel the firing",
+    "`runwright schedules events {}` lists the past ones, and `schedules replay` runs one": (
+        "Under Events you can have a past one handled"
+    ),
+    ", or go on with --force (force=True) and change them afterwards": "",
+    "To export all the same, add --force (force=True).": "Only `runwright export --force` goes on.",
+}
 # By pydantic's type of error.
 PROBLEMS = {
     "missing": "is needed",
@@ -63,21 +80,29 @@ PROBLEMS = {
 }
 NODE_NAMES = {"tier": "Try", "task": "Subtask"}
 
-_PHRASE = re.compile("|".join(map(re.escape, PHRASES)))
 _NODE_ID = re.compile(r"(?<![\w/-])[a-z]+-\d+(\.\d+)*(?![\w/-])|^[a-z]+(?= )")
+
+
+def _rewording(phrases: dict[str, str]) -> Callable[[str], str]:
+    """Return a function that replaces each of the phrases in a text."""
+    pattern = "|".join(f"({re.escape(each)})" for each in phrases).replace(r"\{\}", r"[\w-]+")
+    ours = ["", *phrases.values()]
+    return lambda text: re.sub(pattern, lambda found: ours[found.lastindex or 0], text)
+
+
+in_job_words = _rewording(JOB_PHRASES)
+_in_run_words, _in_notebook_words = _rewording(PHRASES), _rewording(CELL_PHRASES)
 
 
 def in_page_words(text: str, node_ids: Iterable[str] = ()) -> str:
     """Reword a message for the page. `node_ids` are the nodes of the run that it is about."""
     known = set(node_ids)
-    text = _PHRASE.sub(lambda found: PHRASES[found[0]], text)
+    text = _in_run_words(text)
     return _NODE_ID.sub(lambda id: node_name(id[0]) if id[0] in known else id[0], text)
 
 
 def in_cell_words(text: str) -> str:
-    for phrase, ours in CELL_PHRASES.items():
-        text = text.replace(phrase, ours)
-    return in_page_words(text)
+    return in_page_words(_in_notebook_words(text))
 
 
 def without_hint(text: str) -> str:
