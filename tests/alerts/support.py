@@ -5,7 +5,8 @@ import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.server import eventually
+from tests.saved import support as saved
+from tests.support.server import PATIENCE_SECONDS, eventually
 
 CHECK = """
     from sandbox_py import state
@@ -30,7 +31,8 @@ class Receiver(ThreadingHTTPServer):
         self.server_close()
 
     def apprise(self, path):
-        return f"json://{self.host}/{path}"
+        """Apprise would give up after 4 s, and the message would then come twice."""
+        return f"json://{self.host}/{path}?cto={PATIENCE_SECONDS}&rto={PATIENCE_SECONDS}"
 
     def url(self, path):
         return f"http://{self.host}/{path}"
@@ -66,11 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 async def fire(app, schedule, user="ada"):
-    """Fires a schedule, and gives the run once the schedule has counted it."""
-    run_id = await app.schedules.run_now(user, schedule.schedule_id)
-    result = await app.runs.wait_or_cancel(user, run_id)
-    await app.schedules.on_tick(user, schedule.schedule_id)
-    return result
+    return await saved.fire(app, schedule.schedule_id, user)
 
 
 async def kinds(app, user="ada"):

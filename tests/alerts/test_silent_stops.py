@@ -16,7 +16,9 @@ from runwright.saved.schedules.webhooks import HookRequest
 from runwright.store import database
 from tests.alerts.support import CHECK, fire, kinds, passes
 from tests.approvals.support import answer, waiting
+from tests.approvals.test_runs import suspended
 from tests.saved.support import YEARLY, save, settled
+from tests.support.ports import free_port
 from tests.support.postgres import own_postgres, postgres_programs
 from tests.support.server import RUNWRIGHT, environment, eventually
 
@@ -63,7 +65,7 @@ async def test_a_webhook_needs_a_port_and_a_secret(make_app, home, tmp_path):
     app = make_app()
     await save(app, "check", CHECK)
     hook = await app.schedules.create("ada", "check", webhook="token")
-    taken = socket.create_server(("127.0.0.1", 0))
+    taken = socket.create_server(("127.0.0.1", free_port()))
     with taken, running_service(home, port=taken.getsockname()[1]) as log:
         await eventually(lambda: "Can't listen" in log.read_text())
         (deaf,) = await app.incidents.open("ada")
@@ -86,7 +88,7 @@ async def test_a_firing_that_waits_hides_no_missed_tick(make_app, shop, clock, c
     made = await app.schedules.create("ada", "post", "@daily")
     firing = await app.schedules.run_now("ada", made.schedule_id)
     await app.runs.wait("ada", firing, while_in=["queued", "running"])
-    (asked,) = await waiting(app)
+    (asked,) = await suspended(app, firing)
     await app.aclose()
     clock.set(asked.expires_at)
     app = make_app()
