@@ -10,7 +10,8 @@ from playwright.async_api import expect
 
 from tests.openapi.support import operation, parameter, spec
 from tests.support.npm import program
-from tests.tools.support import free_port, listening, puppet, write_config
+from tests.support.ports import free_port
+from tests.tools.support import listening, puppet, write_config
 from tests.web.support import assert_usable, in_both_browsers
 from tests.web.test_approvals_page import site  # noqa: F401
 
