@@ -54,6 +54,11 @@ async def shared(tmp_path_factory):
         yield Upstream(app)
 
 
+@pytest.fixture(autouse=True)
+def searches_wait_for_what_is_learned(monkeypatch):
+    monkeypatch.setattr("runwright.tools.learned.results.WAIT_SECONDS", 60)
+
+
 @pytest.fixture
 def up(shared):
     shared.new_user()
@@ -100,7 +105,14 @@ async def test_a_shape_is_shown_to_its_user_in_every_process(up):
             "{'id': int, str: dict[str, int]}",
         ),
         ({"width": 1, "height": 2}, "{'width': int, 'height': int}"),
-        ({"id": "a", "flavour": "b"}, "{'id': str, 'flavour': str}"),
+        ({"id": 7, "alice": True}, "{'id': int, str: bool}"),
+        ({"ok": True, "alice": {"age": 3}}, "{'ok': bool, str: {'age': int}}"),
+        ([{"id": 1, "alice": 3}, {"id": 2, "bob": 5}], "list[{'id': int, str: int}]"),
+        (
+            [{"user": {"id": n, "flavour": "b"}} for n in "ab"],
+            "list[{'user': {'id': str, 'flavour': str}}]",
+        ),
+        ({"id": "a", "flavour": "b", "grams": 3}, "{'id': str, 'flavour': str, 'grams': int}"),
         ({"nextPageToken": "a", "zebra_count": 1}, "{'nextPageToken': str, 'zebra_count': int}"),
         ("[1e999]", "list[Any | None]"),
         ("Some text", "str"),
