@@ -141,7 +141,7 @@ async def test_the_page_stands_still_during_a_click(tab, job):  # noqa: F811
             const look = () => [button.offsetTop, getComputedStyle(button).pointerEvents];
             seen.push(look());
             button.dispatchEvent(new PointerEvent("pointerdown", { bubbles: true }));
-            const moved = rearrange(() => button.closest("#live").style.paddingTop = "99px");
+            const moved = rearrange(() => button.closest(".with-side").style.paddingTop = "99px");
             for (let turn = 0; turn < 10; turn++) await null;
             seen.push(look());
             button.dispatchEvent(new PointerEvent("pointerup", { bubbles: true }));

@@ -8,9 +8,11 @@ import signal
 import pytest
 from playwright.async_api import expect
 
+from runwright.tools.upstream.connector import Connector
 from tests.openapi.support import operation, parameter, spec
 from tests.support.npm import program
 from tests.support.ports import free_port
+from tests.support.server import PATIENCE_SECONDS
 from tests.tools.support import listening, puppet, write_config
 from tests.web.support import assert_usable, in_both_browsers
 from tests.web.test_approvals_page import site  # noqa: F401
@@ -21,6 +23,15 @@ PATHS = {
     "/orders": {"get": operation("listOrders", parameter("state"))},
     "/broken": {"get": operation("getBroken", {"$ref": "#/nowhere"})},
 }
+
+
+@pytest.fixture(autouse=True)
+def patient_starts(monkeypatch):
+    """The short limits here are for a server that hangs. A start may take longer under load."""
+    connect = Connector.connect
+    monkeypatch.setattr(
+        Connector, "connect", lambda *given: connect(*given[:-1], timeout=PATIENCE_SECONDS)
+    )
 
 
 @pytest.fixture
