@@ -43,8 +43,8 @@ def zone_name(given: str | None) -> str:
         return known[wanted]
     cities = [zone for key, zone in known.items() if key.endswith(f"/{wanted}")]
     # A name that only looks like an abbreviation or an offset would be another time.
-    places = [zone for zone in known.values() if "/" in zone and not zone.startswith("Etc/")]
-    hint = f" Did you mean {cities[0]!r}?" if cities else suggestion(name, places)
+    named = [zone for zone in known.values() if "/" in zone and not zone.startswith("Etc/")]
+    hint = f" Did you mean {cities[0]!r}?" if cities else suggestion(name, named)
     raise InvalidInput(
         f"There is no time zone {name[:80]!r}.{hint} Give a name such as Europe/Berlin or UTC."
     )
