@@ -239,3 +239,17 @@ async def test_a_running_process_outlasts_a_bad_file_of_secrets(make_app, home, 
     assert (await receiver.gets(1))["title"] == "check fails"
     assert "keeps its old secrets" in caplog.text and "line 3" in caplog.text
     assert "tok-1234" not in caplog.text
+
+
+async def test_an_incident_with_no_firing_is_told_beside_a_failed_call_of_no_run(
+    make_app, shop, tmp_path, receiver
+):
+    (inbox := tmp_path / "in").mkdir()
+    app = make_app(user="ada", mount=[str(tmp_path)], notify=receiver.apprise("chat"))
+    assert not (await app.tools.for_user("ada").call("shop", "gone", {}))["successful"]
+    await app.tools.for_user("ada").gate.journal.latest(1, None)
+    await save(app, "check", CHECK)
+    await app.schedules.create("ada", "check", watch=str(inbox))
+    inbox.rmdir()
+    await app.runs.start("service")
+    assert "The watched folder can't be read" in (await receiver.gets(1))["message"]

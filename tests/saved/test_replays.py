@@ -219,3 +219,34 @@ async def test_a_file_that_the_code_left_open_is_kept_whole(app):
     await save(app, "report", code)
     ended = await run(app, "report")
     assert (await app.runs.artifact("ada", ended.run_id, "file:r.txt")).content == "x"
+
+
+@pytest.mark.parametrize("answered", [0, 1])
+async def test_a_wait_that_its_process_did_not_outlast_costs_the_run_no_time(
+    make_app, shop, clock, answered
+):
+    app = make_app(confirm="writes")
+    await save_as(
+        app, "module", "asks", "await asyncio.gather(*(shop.post('#a', x) for x in 'ab'))"
+    )
+    run_id, ending = await start(app, "asks")
+    asked = await waiting(app, 2)
+
+    async def has_noted_its_wait():
+        return "waiting" in [event.type for event in await app.runs.events("ada", run_id)]
+
+    await eventually(has_noted_its_wait)
+    clock.advance(hours=8)
+    if answered:  # Its write is the run's last sign of life.
+        await answer(app, asked.pop())
+        await eventually(lambda: is_sent(app))
+    await cancel_and_wait(ending)
+    await app.aclose()
+    await answer(app := make_app(confirm="writes"), *asked)
+    assert await app.runs.wait("ada", run_id) == "completed" and sorted(shop.posts) == ["a", "b"]
+    assert (await app.runs.record("ada", run_id)).seconds_left > 60
+
+
+async def is_sent(app):
+    calls = await app.tools.for_user("ada").gate.journal.latest(10, None)
+    return any(each.outcome == "ok" for each in calls)
