@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import ctypes
 import gc
@@ -5,6 +6,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -17,10 +19,11 @@ from runwright.settings import Settings, load_settings, variable_names
 from runwright.testing import Clock
 from tests.models.strict import strict_stand_ins  # noqa: F401
 from tests.support.forks import Forks, fork_exec
+from tests.support.shortcuts import TESTED_JAILS, take_shortcuts
 from tests.support.templates import SQLITE_TEMPLATE, migrate, postgres_database
 
 COLD = bool(os.environ.get("TEST_COLD"))
-"""Whether to do without forked processes and copied databases."""
+"""Whether to do without forked processes, copied databases and the other shortcuts."""
 LONG_FILES = (
     "tests/approvals/test_kills.py",
     "tests/notebooks/test_processes.py",
@@ -34,6 +37,7 @@ LONG_FILES = (
     "tests/web/",
 )
 """The tests that take longer than their number suggests."""
+ABOUT_MIGRATION = ("tests/home/test_backup.py", "tests/release/", "tests/store/")
 PR_SET_CHILD_SUBREAPER = 36
 UNATTENDED = {"network", "planner", "saved", "tools"}
 """The folders whose tests send writes with nobody there to approve them."""
@@ -59,6 +63,8 @@ def pytest_configure():
         # Orphans then become our children, where the leak check sees them.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     gc.set_threshold(20_000)
+    if not COLD:
+        take_shortcuts()
 
 
 def pytest_collection_finish():
@@ -111,6 +117,7 @@ def forks():
 def cold_start(monkeypatch):
     """Makes a test's processes import and migrate everything, as on a user's first start."""
     monkeypatch.delenv(SQLITE_TEMPLATE, raising=False)
+    monkeypatch.delenv(TESTED_JAILS, raising=False)
     monkeypatch.setattr(subprocess, "_fork_exec", fork_exec)
 
 
@@ -177,8 +184,7 @@ def postgres_template(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def uses_templates(request):
     """A new database is a migrated copy, except where the tests are about its migration."""
-    is_about_migration = request.path.parent.name in ("release", "store")
-    if COLD or is_about_migration or "alembic" in request.path.read_text("utf-8"):
+    if COLD or request.node.nodeid.startswith(ABOUT_MIGRATION):
         yield False
         return
     with pytest.MonkeyPatch.context() as patch:
@@ -186,12 +192,33 @@ def uses_templates(request):
         yield True
 
 
+@pytest.fixture(scope="session")
+def working_jails(tmp_path_factory):
+    async def check():
+        async with App(load_settings(home=tmp_path_factory.mktemp("self-test"))) as app:
+            return await app.sandbox.check_jails()
+
+    with ThreadPoolExecutor(1) as thread:  # This thread's event loop belongs to the tests.
+        problems = thread.submit(asyncio.run, check()).result()
+    return [name for name, problem in problems.items() if problem is None]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def jails_are_tested_once(request):
+    """An app trusts a jail that has passed its self-test, except in the tests of a first start."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not COLD and request.path.parent.name not in ("cli", "release", "sandbox"):
+            patch.setenv(TESTED_JAILS, " ".join(request.getfixturevalue("working_jails")))
+        yield
+
+
 @pytest.fixture
 def postgres_url(request, uses_templates):
     """A new database with no rows, on the server that TEST_POSTGRES_URL names."""
     if not os.environ.get("TEST_POSTGRES_URL"):
         pytest.skip("set TEST_POSTGRES_URL to test on Postgres")
-    template = request.getfixturevalue("postgres_template") if uses_templates else "template1"
+    is_copy = uses_templates and "cold_start" not in request.fixturenames
+    template = request.getfixturevalue("postgres_template") if is_copy else "template1"
     with postgres_database(template) as url:
         yield url
 

@@ -11,8 +11,8 @@ from alembic import command
 from alembic.config import Config
 from sqlalchemy import create_engine, func, insert, make_url, select, text
 
+from runwright import Conflict
 from runwright.clock import now
-from runwright.errors import Conflict
 from runwright.gate.run_journal import RunJournal
 from runwright.gate.stages import RunStep
 from runwright.store.tables.runs import runs
@@ -182,6 +182,7 @@ async def test_old_entries_are_deleted_unless_their_run_goes_on(clock, make_app,
     await eventually(is_pruned)
 
 
+@pytest.mark.usefixtures("cold_start")
 async def test_the_journal_of_the_first_release_still_holds_writes_back(
     make_app, home, database_url, sent
 ):
