@@ -87,6 +87,15 @@ def current_scopes() -> list[str]:
     return list(work.scopes) if work else []
 
 
+def current_part() -> str:
+    """Names the innermost item, call of `once` or inner tool around the current work, if any.
+
+    A replay skips such a part once it is done, so what was recorded in it answers no other code.
+    """
+    work = _current.get()
+    return work.part() if work else ""
+
+
 def current_rights(process: Rights) -> Rights:
     """Returns the rights that both the current work and its process have."""
     return process & given if (given := given_rights()) else process
@@ -125,6 +134,7 @@ class WorkContext:
         is_root: bool = False,
         rights: Rights | None = None,
         on_notice: Callable[[str], object] | None = None,
+        part: Callable[[], str] | None = None,
     ) -> None:
         """`on_notice` is given each notice, and the reason for each wait that has one."""
         parent = None if is_root else _current.get()
@@ -132,6 +142,8 @@ class WorkContext:
         self.rights: Rights | None = rights & around if rights and around else rights or around
         """None leaves it all of its process's. It never has more than the work around it."""
         self.scopes: tuple[str, ...] = (*parent.scopes, *scopes) if parent else scopes
+        self.part: Callable[[], str] = part or (parent.part if parent else str)
+        """Gives the name for `current_part`. That of a saved tool changes with its open item."""
         self.listeners: list[Callable[[], object]] = []
         """Called when `is_waiting` or `is_pinned` may have changed."""
         self.notices: list[str] = []

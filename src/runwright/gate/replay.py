@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from runwright.concurrency import wait_until_set
 from runwright.gate.effect import Effect
 from runwright.gate.run_journal import JournalEntry
+from runwright.work import current_part
 
 if TYPE_CHECKING:
     from runwright.gate.approvals.records import Approval
@@ -38,7 +39,7 @@ class CatchUp:
 
 
 class Replay:
-    """Matches calls to earlier ones by tool, arguments and count, in any order."""
+    """Matches calls to earlier ones by part, tool, arguments and count, in any order."""
 
     def __init__(
         self, entries: list[JournalEntry], asked: list[tuple[str, Approval]], stall_seconds: float
@@ -50,7 +51,7 @@ class Replay:
         self._undelivered: set[int] = set()
         """Each recorded call that the code has yet to get, by its place in the finishing order."""
         for entry in filter(_has_answer, entries):
-            self._made[entry.fingerprint].append(entry)
+            self._made[entry.part + entry.fingerprint].append(entry)
             self._undelivered.add(entry.finished[1])
         for key, approval in asked:
             self._asked[key].append(approval)
@@ -58,10 +59,10 @@ class Replay:
         self._progress = CatchUp(stall_seconds)
 
     def has_answer(self, effect: Effect) -> bool:
-        return _alike(self._made, effect) is not None
+        return _alike(self._made, effect, current_part()) is not None
 
     def take_entry(self, effect: Effect) -> JournalEntry | None:
-        return alike.popleft() if (alike := _alike(self._made, effect)) else None
+        return alike.popleft() if (alike := _alike(self._made, effect, current_part())) else None
 
     def take_approval(self, effect: Effect) -> Approval | None:
         if not (alike := _alike(self._asked, effect)):
@@ -101,9 +102,9 @@ class Replay:
         self._progress.note()
 
 
-def _alike(recorded: dict[str, deque[T]], effect: Effect) -> deque[T] | None:
+def _alike(recorded: dict[str, deque[T]], effect: Effect, part: str = "") -> deque[T] | None:
     """Returns the unmatched records of this effect, if there are any."""
-    return recorded.get(effect.fingerprint) or None if recorded else None
+    return recorded.get(part + effect.fingerprint) or None if recorded else None
 
 
 def _has_answer(entry: JournalEntry) -> bool:

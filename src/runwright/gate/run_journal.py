@@ -24,6 +24,7 @@ from runwright.json_values import JsonObject
 from runwright.settings.group import MIB
 from runwright.store.durability import sync_on_commit
 from runwright.store.tables.tools import carried_writes, tool_calls
+from runwright.work import current_part
 
 MOST_KEPT_READS = 32 * MIB
 """The bytes of reads that one attempt at a run stores. A replay makes the other reads anew."""
@@ -50,6 +51,7 @@ class JournalEntry(BaseModel):
     repeats: int | None = None
     """The number of the earlier call that answered this one. Nothing was sent."""
     run_id: str = Field("", exclude=True)
+    part: str = Field("", exclude=True)
     finished: tuple[int, int] = Field((0, 0), exclude=True)
     """How many of the run's calls had finished when it began, and when it had finished itself."""
 
@@ -236,6 +238,7 @@ class RunJournal:
             read_only=effect.read_only,
             outcome="refused" if effect.refusal else "unknown",
             run_id=self.run_id,
+            part=current_part(),
         )
 
 
@@ -282,7 +285,7 @@ def close_journal(connection: Connection, run_id: str) -> bool:
 
 
 def _columns(entry: JournalEntry) -> JsonObject:
-    names = ("step", "arguments", "fingerprint", "error", "finished")
+    names = ("step", "arguments", "fingerprint", "error", "finished", "part")
     detail = {name: getattr(entry, name) for name in names}
     place = {"run_id": entry.run_id, "number": entry.number}
     return place | {"outcome": entry.outcome, "repeats": entry.repeats, "detail": detail}

@@ -13,6 +13,7 @@ from runwright.gate.stages import Gate, RunStep
 from runwright.json_values import JsonObject, canonical
 from runwright.runs.context import RunContext
 from runwright.sandbox.broker import Broker, Change
+from runwright.work import current_part
 
 
 @contextlib.asynccontextmanager
@@ -48,7 +49,7 @@ async def replayed(
 
 
 class _StoredValues:
-    """Stores the results of `once` and `spawn` as checkpoints, by their arguments and count."""
+    """Stores the results of `once` and `spawn` as checkpoints, by part, arguments and count."""
 
     def __init__(self, context: RunContext, step: str) -> None:
         self._context = context
@@ -84,6 +85,6 @@ class _StoredValues:
         return await self._context.step(key, given, Any, also)
 
     def _next_key(self, **asked: Any) -> str:
-        digest = hashlib.sha256(canonical(asked).encode()).hexdigest()[:32]
+        digest = hashlib.sha256((current_part() + canonical(asked)).encode()).hexdigest()[:32]
         self._counts[digest] += 1
         return f"{self._step} {digest} {self._counts[digest]}"

@@ -68,6 +68,8 @@ class ItemStore(Protocol):
 
     def begin_call(self, depth: int) -> None: ...
 
+    def part(self, depth: int) -> str: ...
+
 
 @dataclass(frozen=True)
 class Broker:

@@ -32,7 +32,7 @@ from runwright.store.presence import Presence
 from runwright.store.tables.saved import saved_items
 from runwright.tools.service import Tools
 from runwright.unicode import to_utf8
-from runwright.work import current_scopes, innermost, is_dry_run
+from runwright.work import current_part, current_scopes, innermost, is_dry_run
 
 SCOPE = "job:"
 LONGEST_KEY = 200
@@ -84,6 +84,8 @@ class Job:
         self._carried = carried
         self._tool = {"user": broker.user, "tool": name}
         self._run_id = innermost(current_scopes(), "run") if broker.memory else None
+        self.own_part = current_part()
+        """The part that its code is in outside items. A call that a replay may skip is one."""
         self._open: list[_Item] = []
         self.handled: set[tuple[str, str]] = set()
         """The keys and handlers of the items that this run has handled, in any attempt."""
@@ -189,6 +191,11 @@ class Job:
         if self._carried:
             around = self._open[:depth]
             self._carried.bind_call(around[-1].key if around else OUTSIDE_ITEMS)
+
+    def part(self, depth: int | None = None) -> str:
+        """Names the part of the code that is inside so many items, or else inside all open ones."""
+        around = self._open[:depth]
+        return (around[-1].memory_key if around else None) or self.own_part
 
     async def conclude(self, ran: CallOutcome) -> CallOutcome:
         """Takes the outcome of the code, and makes it a failure if an item has failed."""

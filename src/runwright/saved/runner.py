@@ -144,6 +144,7 @@ class ToolRunner:
         if draft and draft.name == tool.name:
             called = dataclasses.replace(draft, arguments=arguments)
         async with self.jobs.open(broker, tool.name, called.version, called.definition) as job:
+            job.own_part = end.get("key", job.own_part)
             if "value" in start:
                 job.state = start["value"]["state"]
             elif memory:
@@ -177,8 +178,8 @@ class ToolRunner:
         log = uses.CallLog(broker.gate)
         # A tool gets nothing else of its caller's, such as a planner task's outputs.
         own = dataclasses.replace(broker, gate=log, outputs={}, install=None)
-        scopes = job.scopes if job else []
-        with WorkContext(invocation.scope, *scopes, rights=rights).entered():
+        scopes, part = (job.scopes, job.part) if job else ([], None)
+        with WorkContext(invocation.scope, *scopes, rights=rights, part=part).entered():
             outcome = self._outcome(await self._execute(invocation, job, own, depth), log)
         return dataclasses.replace(outcome, called=sorted(log.used), failed_calls=log.failures)
 

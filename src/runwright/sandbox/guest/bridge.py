@@ -22,7 +22,7 @@ class Bridge:
         self.servers = ServerImporter(link)
         servers = self.servers.package
         vars(sandbox_py).update(servers=servers, outputs=_Outputs(self), _spawner=self._spawn)
-        vars(sandbox_py).update(_ask_host=link.ask_async, _fetcher=partial(fetch, link))
+        vars(sandbox_py).update(_ask_host=self._ask, _fetcher=partial(fetch, link))
         vars(sandbox_py).update(_each=items.each, _notifier=self._notify, _link=link)
         failures.install()
         if with_tool_caller:
@@ -30,15 +30,16 @@ class Bridge:
         sys.modules.update({"sandbox_py": sandbox_py, SERVERS: servers})
         sys.meta_path.insert(0, self.servers)
 
+    async def _ask(self, method: str, **params: Any) -> Any:
+        return await self.link.ask_async(method, **params, **items.place())
+
     async def _call_tool(self, server: str, tool: str, arguments: dict[str, Any]) -> Any:
         name, names = f"{server}.{tool}", {"server": server, "tool": tool}
         with failures.InFlight(name):
             arguments = failures.passed_on(arguments)
             if failures.failure_in_the_way() and await self._may_write(names):
                 failures.before_write(name)
-            result = await self.link.ask_async(
-                "call_tool", **names, arguments=arguments, item_depth=items.depth()
-            )
+            result = await self._ask("call_tool", **names, arguments=arguments)
         if result.get("is_stand_in"):
             return _StandIn(result, self.link)
         return result if result.get("successful", True) else failures.FailedResult(name, result)
@@ -52,13 +53,13 @@ class Bridge:
         with failures.InFlight("job.notify"):
             failures.before_write("job.notify")
             try:
-                await self.link.ask_async("notify", text=text, item_depth=items.depth())
+                await self._ask("notify", text=text)
             except RuntimeError as refusal:
                 raise sandbox_py.ToolError(f"job.notify failed: {refusal}", "refused") from None
 
     async def _spawn(self, task: str, options: dict[str, Any]) -> str:
         with failures.InFlight("spawn"):
-            return str(await self.link.ask_async("spawn", task=task, options=options))
+            return str(await self._ask("spawn", task=task, options=options))
 
 
 class _StandIn(dict[str, Any]):

@@ -132,7 +132,7 @@ async def fetch(
 
 async def _send(link: Link, order: dict[str, Any]) -> Reply:
     try:
-        got = await link.ask_async("fetch", order=order, item_depth=items.depth())
+        got = await link.ask_async("fetch", order=order, **items.place())
     except asyncio.CancelledError:
         # The host must know, or it would send a retry of this request as a new one.
         with contextlib.suppress(Exception):

@@ -101,12 +101,12 @@ class _OpenItem:
         self.state_before = as_json(sandbox_py.state)
 
 
-def depth() -> int:
-    """Counts the items around the running code. A task beside `each` has none, whatever is open."""
+def place() -> dict[str, Any]:
+    """Says which items and `once` are around the running code. A task beside `each` is in none."""
     count, item = 0, _open_item.get()
     while item:
         count, item = count + 1, item.outer
-    return count
+    return {"item_depth": count, "once": sandbox_py._open_once.get()}
 
 
 async def each(

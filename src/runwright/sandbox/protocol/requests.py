@@ -1,5 +1,6 @@
 """Answers a guest's requests from its broker."""
 
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -9,8 +10,11 @@ from pydantic import TypeAdapter, ValidationError
 from runwright.errors import InvalidInput, NotFound, RunwrightError, Unavailable, describe_problems
 from runwright.json_values import JsonObject
 from runwright.sandbox.broker import Broker, ItemStore, ToolCatalog
+from runwright.work import WorkContext, current_part
 
 T = TypeVar("T")
+
+LONGEST_KEY = 100
 
 logger = logging.getLogger(__name__)
 
@@ -38,14 +42,25 @@ class RequestHandler:
             handler = getattr(self, f"_on_{_field(request, 'method', _TEXT)}", None)
             if handler is None:
                 raise InvalidInput("The host has no such method.")
-            if self._broker.items and "item_depth" in request:
-                self._broker.items.begin_call(_field(request, "item_depth", _NUMBER))
-            return {"result": await handler(request)}
+            with self._place_of(request):
+                return {"result": await handler(request)}
         except RunwrightError as error:
             return {"error": str(error)}
         except Exception:
             logger.exception("A guest's request failed")
             return {"error": "runwright failed to serve this call. Its log has the cause."}
+
+    def _place_of(self, request: JsonObject) -> contextlib.AbstractContextManager[object]:
+        """Assigns a request to the item and the call of `once` around the code that makes it."""
+        items, part = self._broker.items, current_part()
+        if items and "item_depth" in request:
+            items.begin_call(depth := _field(request, "item_depth", _NUMBER))
+            part = items.part(depth)
+        if request.get("once"):
+            part += ascii(_field(request, "once", _TEXT)[-LONGEST_KEY:])
+        if self._broker.memory is None:
+            return contextlib.nullcontext()
+        return WorkContext(part=lambda: part).entered()
 
     async def _on_call_tool(self, request: JsonObject) -> JsonObject:
         server, tool = _field(request, "server", _TEXT), _field(request, "tool", _TEXT)

@@ -6,6 +6,7 @@ This file also works alone, outside the sandbox, once `register_tool_caller` has
 from __future__ import annotations
 
 import base64
+import contextvars
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -43,6 +44,7 @@ _fetcher: Callable[..., Awaitable[Any]] | None = None
 _notifier: Callable[[str], Awaitable[None]] | None = None
 _each: Callable[..., Awaitable[list[Any]]] | None = None
 _link: Any = None
+_open_once = contextvars.ContextVar("once", default="")
 
 
 class Headers(dict[str, str]):
@@ -157,8 +159,12 @@ async def once(name: str, function: Callable[[], Any]) -> Any:
     earlier = await _ask_host("recall", name=name) if _ask_host else {}
     if "value" in earlier:
         return earlier["value"]
-    value = function()
-    value = await value if inspect.isawaitable(value) else value
+    token = _open_once.set(earlier.get("key", ""))
+    try:
+        value = function()
+        value = await value if inspect.isawaitable(value) else value
+    finally:
+        _open_once.reset(token)
     try:
         value = json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError) as error:
