@@ -49,7 +49,6 @@ FOR_APPROVAL = "approval"
 _BY_ID = runs.c.id == bindparam("run")
 _LOAD = select(runs).where(_BY_ID)
 _TIMES = select(*runs.c["claimed_at", "updated_at", "seconds_left"]).where(_BY_ID)
-_CREDIT = update(runs).where(_BY_ID).values(seconds_left=runs.c.seconds_left + bindparam("waited"))
 _ASKED = select(approvals.c.id).where(approvals.c.run_id == runs.c.id)
 _IS_ASKING = _ASKED.where(approvals.c.state == "pending").exists()
 _IS_HELD_UP = (runs.c.status == "running") & (_IS_ASKING | runs.c.waiting_for.is_not(None))
@@ -185,9 +184,8 @@ def suspend(connection: Connection, run: Run) -> Run | None:
 
     If an answer has come already, queues the run again and returns it.
     """
-    touch(connection, run, waiting_for=FOR_APPROVAL)
+    waiting = _take_from_process(connection, run, "waiting", waiting_for=FOR_APPROVAL)
     add_event(connection, run.id, run.user, "waiting", f"Waiting: {FOR_APPROVAL}")
-    waiting = _take_from_process(connection, run, "waiting")
     return None if _awaits_answers(connection, run) else requeue(connection, waiting)
 
 
@@ -205,12 +203,6 @@ def has_answer(at: BindParameter[datetime] | datetime) -> Exists:
     )
     is_unused = approvals.c.step.is_not(None) & IS_OPEN
     return _ASKED.where(is_unused, is_due, ~asked_since.exists()).exists()
-
-
-def credit(connection: Connection, run: Run, waited: float) -> None:
-    """Gives the run back the seconds that it spent waiting."""
-    touch(connection, run)
-    connection.execute(_CREDIT, {"run": run.id, "waited": waited})
 
 
 def requeue(connection: Connection, run: Run) -> Run:
@@ -274,11 +266,12 @@ def _awaits_answers(connection: Connection, run: Run) -> bool:
     return bool(connection.scalar(query))
 
 
-def _take_from_process(connection: Connection, run: Run, status: RunStatus) -> Run:
-    """Ends an attempt, and charges the run for the time from its claim to its last write."""
+def _take_from_process(connection: Connection, run: Run, status: RunStatus, **more: Any) -> Run:
+    """Ends an attempt, and charges the run up to its last write, unless its clock is stopped."""
     times = connection.execute(_TIMES, {"run": run.id}).one()
-    left = times.seconds_left - (times.updated_at - times.claimed_at).total_seconds()
-    touch(connection, run, status=status, executor=None, seconds_left=left)
+    used = (times.updated_at - times.claimed_at).total_seconds() if times.claimed_at else 0
+    left = times.seconds_left - used
+    touch(connection, run, status=status, executor=None, seconds_left=left, **more)
     in_flight = (nodes.c.run_id == run.id, nodes.c.status == "running")
     connection.execute(update(nodes).where(*in_flight).values(status="queued", partial=None))
     notify(connection, status_topic(run.id))

@@ -49,21 +49,21 @@ def resume(connection: Connection, run_id: str) -> Run | None:
     return lifecycle.requeue(connection, run) if run and run.status == "waiting" else None
 
 
-def suspend(connection: Connection, run: Run, waited: float) -> Run | None:
+def suspend(connection: Connection, run: Run, seconds_left: float) -> Run | None:
     """Suspends a run. If an answer has come meanwhile, queues the run again and returns it."""
-    lifecycle.credit(connection, run, waited)
+    lifecycle.touch(connection, run, seconds_left=seconds_left, claimed_at=None)
     return lifecycle.suspend(connection, run)
 
 
-def _note_wait(connection: Connection, run: Run, reason: str | None) -> None:
-    lifecycle.touch(connection, run, waiting_for=reason)
+def _note_wait(connection: Connection, run: Run, seconds_left: float, reason: str | None) -> None:
+    """Stops the stored clock, so that the wait costs no time even if the process dies in it."""
+    lifecycle.touch(connection, run, seconds_left=seconds_left, claimed_at=None, waiting_for=reason)
     lifecycle.add_event(connection, run.id, run.user, "waiting", reason or "Waiting for approval")
     notify(connection, lifecycle.status_topic(run.id))
 
 
-def _note_answer(connection: Connection, run: Run, waited: float) -> None:
-    lifecycle.credit(connection, run, waited)
-    lifecycle.touch(connection, run, waiting_for=None)
+def _note_answer(connection: Connection, run: Run, seconds_left: float) -> None:
+    lifecycle.touch(connection, run, seconds_left=seconds_left, claimed_at=now(), waiting_for=None)
     lifecycle.add_event(connection, run.id, run.user, "answered", "The wait is over")
     notify(connection, lifecycle.status_topic(run.id))
 
@@ -76,17 +76,19 @@ class AttemptWaits:
         self._run = run
         self._work = work
         self._write = write
-        self._credited = now().timestamp() - work.clock()
+        self._deadline = work.clock() + run.seconds_left
+        self._lag = now().timestamp() - work.clock()
         work.listeners.append(self.changed.set)
 
     @property
-    def _uncredited(self) -> float:
-        """The seconds of waiting and of sleep that the stored run hasn't been given back yet."""
-        return max(0, now().timestamp() - self._work.clock() - self._credited)
+    def _slept(self) -> float:
+        """The seconds that the stored clock has counted, and the work's own has not."""
+        return now().timestamp() - self._work.clock() - self._lag
 
-    def take_waited(self) -> float:
-        self._credited += (waited := self._uncredited)
-        return waited
+    def seconds_to_store(self) -> float:
+        """Returns the seconds that the run has left. The caller sets the stored clock by them."""
+        self._lag += self._slept
+        return self._deadline - self._work.clock()
 
     async def watch(self, task: asyncio.Task[Any], hold: Callable[[], float | None]) -> bool:
         """Returns False when `task` ends, or True once it has waited for `hold()` seconds."""
@@ -96,12 +98,13 @@ class AttemptWaits:
             self.changed.clear()
             if work.is_waiting and noted != (work.waits_for or ""):
                 noted = work.waits_for or ""
-                await self._write(_note_wait, run, work.waits_for)
+                await self._write(_note_wait, run, self.seconds_to_store(), work.waits_for)
             elif not work.is_waiting and noted is not None:
                 noted = None
-                await self._write(_note_answer, run, self.take_waited())
-            elif not work.is_waiting and self._uncredited > SLEEP_CHECK_SECONDS:
-                await self._write(lifecycle.credit, run, self.take_waited())
+                await self._write(_note_answer, run, self.seconds_to_store())
+            elif not work.is_waiting and self._slept > SLEEP_CHECK_SECONDS:
+                times = {"seconds_left": self.seconds_to_store(), "claimed_at": now()}
+                await self._write(lifecycle.touch, run, **times)
             else:
                 left: float | None = None if work.is_waiting else SLEEP_CHECK_SECONDS
                 may_suspend = work.is_waiting and not work.is_pinned and not run.ancestors

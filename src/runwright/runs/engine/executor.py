@@ -269,7 +269,7 @@ class Executor:
         work.end()
         await asyncio.wait([attempt.task])
         write = self._db.retrying(self._queue.write)
-        await write(waiting.suspend, attempt.run, attempt.waits.take_waited())
+        await write(waiting.suspend, attempt.run, attempt.waits.seconds_to_store())
 
     async def _record_ending(self, attempt: RunAttempt) -> None:
         run, outcome = attempt.run, attempt.task.result()

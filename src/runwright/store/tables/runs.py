@@ -39,6 +39,7 @@ runs = Table(
     Column("max_usd", Float, nullable=False),
     Column("created_at", Timestamp(), nullable=False),
     Column("updated_at", Timestamp(), nullable=False),
+    # Since when `seconds_left` has been running out. Null while the run waits.
     Column("claimed_at", Timestamp()),
     Column("finished_at", Timestamp()),
     Column("summary", Label()),
