@@ -253,3 +253,26 @@ async def test_an_incident_with_no_firing_is_told_beside_a_failed_call_of_no_run
     inbox.rmdir()
     await app.runs.start("service")
     assert "The watched folder can't be read" in (await receiver.gets(1))["message"]
+
+
+async def test_a_firing_behind_a_run_that_no_process_can_serve_is_an_incident(
+    make_app, shop, tmp_path
+):
+    (workdir := tmp_path / "work").mkdir()
+    other = make_app(workdir=workdir, approval_hold=0)
+    await save(other, "post", "from sandbox_py import state\n" + POST)
+    ahead = await other.saved.start("ada", "post", {})
+    await other.runs.wait("ada", ahead, while_in=["queued", "running"])
+    (asked,) = await suspended(other, ahead)
+    await other.aclose()
+    app = make_app()
+    made = await app.schedules.create("ada", "post", YEARLY)
+    await app.runs.start("service")
+    await answer(app, asked)
+    firing = await app.schedules.run_now("ada", made.schedule_id)
+    (incident,) = await eventually(lambda: app.incidents.open("ada"))
+    assert (incident.kind, incident.run_id) == ("unserved", firing)
+    assert "--workdir" in incident.cause and f"runs cancel {ahead}" in incident.fix
+    await app.runs.cancel("ada", ahead)
+    await waiting(app)
+    assert await kinds(app) == ["approval"]

@@ -166,7 +166,8 @@ def _without_arguments(connection: Connection, cause: Cause) -> str:
     failed = select(tool_calls.c.detail).filter_by(run_id=cause.run_id)
     failed = failed.where(tool_calls.c.outcome != "ok").limit(MOST_CALLS_HIDDEN)
     values = [json.loads(given or "{}")]
-    values += [json.loads(each)["arguments"] for each in connection.scalars(failed) if each]
+    if cause.run_id:  # Otherwise the query would find the calls that belong to no run.
+        values += [json.loads(each)["arguments"] for each in connection.scalars(failed) if each]
     detail = cause.detail
     for text in sorted(set(_texts_in(values)), key=len, reverse=True):
         for spelling in (text, " ".join(text.split()), repr(text)[1:-1], json.dumps(text)[1:-1]):

@@ -12,7 +12,7 @@ from runwright.clock import local_time, now
 from runwright.rights import Rights
 from runwright.store.tables.operations import processes
 from runwright.store.tables.runs import runs, workers
-from runwright.store.tables.saved import schedule_events, schedules
+from runwright.store.tables.saved import saved_tools, schedule_events, schedules
 
 LATE = timedelta(minutes=1)
 """How long a running process may take to fire a schedule that is due, or to restart."""
@@ -29,6 +29,11 @@ _SERVING = (
     .where(workers.c.role != "program")
 )
 _LISTENING = select(processes.c.id).where(processes.c.takes_webhooks)
+_STRANDED_WITH_TURN = (
+    select(*runs.c["id", "waiting_for"])
+    .join(saved_tools, saved_tools.c.turn_run_id == runs.c.id)
+    .where(runs.c.status == "queued", runs.c.waiting_for.is_not(None))
+)
 _IS_FIRING = ~_S.last_run_counted & runs.c.finished_at.is_(None) & runs.c.id.is_not(None)
 
 
@@ -133,6 +138,14 @@ def _late(connection: Connection, mine: ColumnElement[bool], *, is_served: bool)
                 grace=timedelta(),
                 event=WebhookEvent("schedule_unserved", text, fields),
             )
+        elif row.is_firing and (ahead := _stranded_ahead(connection, row.waiting_for)):
+            yield replace(
+                cause,
+                kind="unserved",
+                detail=f"{row.waiting_for} {ahead.waiting_for}",
+                fix=f"Start such a process, or end that run: `runwright runs cancel {ahead.id}`.",
+                run_id=row.last_run_id,
+            )
         elif row.is_firing and row.status != "waiting":
             if row.process is None and (not is_served or now() - row.updated_at > LONG_IN_QUEUE):
                 detail = f"Its firing has waited since {_when(row.updated_at)}, and {nobody}."
@@ -140,6 +153,12 @@ def _late(connection: Connection, mine: ColumnElement[bool], *, is_served: bool)
         elif row.is_overdue and not (row.is_firing and is_served):
             detail = f"It has missed its time, {_when(row.due_at)}: {nobody}."
             yield replace(cause, detail=detail, since=row.due_at)
+
+
+def _stranded_ahead(connection: Connection, reason: str | None) -> StoredRow | None:
+    """Returns the run that a firing's reason for waiting names, if no process can go on with it."""
+    rows = connection.execute(_STRANDED_WITH_TURN).all() if reason else ()
+    return next((row for row in rows if row.id in str(reason)), None)
 
 
 def _when(moment: datetime) -> str:
