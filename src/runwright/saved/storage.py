@@ -211,7 +211,8 @@ def insert_version(
     connection.execute(insert(saved_versions), place | stored)
     withdraw_proposals(connection, user, name)
     _note_misfits(connection, user, name, definition)
-    _catch_up(connection, user, name)
+    for schedule_id in failing_schedules(connection, user, name):  # The version may mend them.
+        events.catch_up(connection, schedule_id)
     if same:
         rules.move_rules(connection, user, same, f"{name}@{number}")
     return SavedTool(**place, **dict(definition))
@@ -230,12 +231,14 @@ def _note_misfits(connection: Connection, user: str, name: str, new: Definition)
             notify(connection, INCIDENTS)
 
 
-def _catch_up(connection: Connection, user: str, name: str) -> None:
-    """Has the failing schedules that reach a tool try again at once, with its new version."""
+def failing_schedules(connection: Connection, user: str, name: str) -> list[str]:
+    """Returns the ids of the failing schedules of a tool, and of the tools that may call it."""
     is_failing = (schedules.c.owner == user, schedules.c.problem.is_not(None))
-    for row in connection.execute(select(*schedules.c["id", "tool"]).where(*is_failing)).all():
-        if row.tool == name or is_in_uses(find(connection, user, row.tool).uses, SAVED, name):
-            events.catch_up(connection, row.id)
+    return [
+        row.id
+        for row in connection.execute(select(*schedules.c["id", "tool"]).where(*is_failing)).all()
+        if row.tool == name or is_in_uses(find(connection, user, row.tool).uses, SAVED, name)
+    ]
 
 
 def same_versions(connection: Connection, user: str, name: str, new: Definition) -> list[str]:

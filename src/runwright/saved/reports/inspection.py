@@ -102,9 +102,10 @@ class JobInspector:
 
     async def reaching(self, user: str, name: str) -> list[Schedule]:
         """Lists a tool's schedules, and then the failing ones of the tools that may call it."""
-        rows = await self._db.read(ticks.schedules_reaching, user, name)
-        ids = [row.id for row in rows if row.tool == name or row.problem]
-        return sorted(await self._schedules.named(user, ids), key=lambda each: each.tool != name)
+        own = await self._schedules.all(user, name)
+        failing = await self._db.read(storage.failing_schedules, user, name)
+        others = list(set(failing) - {each.schedule_id for each in own})
+        return own + (await self._schedules.named(user, others) if others else [])
 
     async def story(self, user: str, run_id: str, after: int = 0) -> RunStory:
         return await self._db.read(read_story, user, run_id, after)
