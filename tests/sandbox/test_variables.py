@@ -9,6 +9,8 @@ import pytest
 
 from runwright.sandbox.broker import Broker
 from tests.sandbox.conftest import in_one_jail
+from tests.support.server import eventually
+from tests.support.timing import skip_ahead
 
 pytestmark = pytest.mark.anyio
 
@@ -16,7 +18,8 @@ ME = Broker("me")
 CRASH = "import os; os._exit(9)"
 # These ignore the interrupt, so the kernel is killed.
 SPIN = "sum(range(10**12))"
-HANG = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(10**6)"
+HANG = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN)\n"
+HANG += "open('hangs', 'w'); time.sleep(10**6)"
 
 
 async def test_committed_rows_stay_and_connections_are_named_as_lost(cell):
@@ -31,7 +34,10 @@ async def test_committed_rows_stay_and_connections_are_named_as_lost(cell):
         "con.sql('insert into t select * from range(5000)')\n"
         "c.executemany('insert into t values (?)', [(n,) for n in range(5000)]); c.commit()\n"
     )
-    killed = await cell(work + HANG, timeout=3)
+    hanging = asyncio.create_task(cell(work + HANG, timeout=60))
+    await eventually((cell.workspace.work / "hangs").exists)
+    skip_ahead(60)
+    killed = await hanging
     assert (killed.timed_out, killed.restored, killed.lost) == (True, True, ["con", "c"])
     assert "Lost: con, c." in killed.stderr
     assert (await cell("con.sql('checkpoint')")).error.name == "NameError"

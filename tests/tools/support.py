@@ -9,7 +9,6 @@ from pathlib import Path
 import psutil
 
 from tests.support.npm import program
-from tests.support.ports import free_port  # noqa: F401
 
 HERE = Path(__file__).parent
 NEWER_SERVER = [sys.executable, str(HERE / "newer_server.py")]
