@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from runwright import AsyncRunwright
 from tests.approvals.support import answer, waiting
 from tests.saved.support import YEARLY, call, data, fire, run, save
 from tests.support.api import Api
@@ -457,3 +458,32 @@ async def main(fails: bool = False):
 
     await eventually(is_replaced)
     assert {each.kind for each in await waiting(app, 2)} == {"repeat"} and len(shop.posts) == 2
+
+
+async def test_a_program_waits_through_a_turn_unless_the_run_ahead_needs_a_person(
+    shop, home, tmp_path
+):
+    (signs := tmp_path / "signs").mkdir()
+    code = f"""{HEAD}
+import os
+async def main():
+    while not os.listdir("{signs}"):
+        await asyncio.sleep(0.02)
+    await shop.post("#a", str(state))
+"""
+    async with AsyncRunwright(home=home, confirm="writes", mount=[str(signs)]) as client:
+        await client.saved.save("slow", code)
+        runs = [await client.saved.start("slow") for _ in range(2)]
+
+        async def the_one_behind():
+            return [x for x in runs if (await client.runs.status(x)).status == "waiting"]
+
+        (behind,) = await eventually(the_one_behind)
+        waits = asyncio.create_task(client.runs.wait(behind))
+        assert (await client.runs.wait(behind, timeout=0.2)).status == "waiting"
+        assert not waits.done()
+        (signs / "go").touch()
+        assert (await waits).status == "waiting"
+        (asked,) = await client.approvals.list()
+        await client.approvals.approve(asked.id, always=True)
+        assert (await client.runs.wait(behind)).status == "completed"

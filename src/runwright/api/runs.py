@@ -1,5 +1,8 @@
 """Multi-model runs in the Python API."""
 
+import asyncio
+import contextlib
+import re
 from typing import Any
 
 from runwright.api.base import UserApi
@@ -21,6 +24,9 @@ from runwright.runs.records import (
 )
 from runwright.runs.request import parse_request
 
+RUN_ID = re.compile(r"\b[0-9a-f]{32}\b")
+LOOK_AHEAD_SECONDS = 0.5
+
 
 class RunsApi(UserApi):
     """Runs of every kind. `options` are those of `smartspawn_run_create`."""
@@ -38,7 +44,16 @@ class RunsApi(UserApi):
 
     async def wait(self, run_id: str, timeout: float | None = None) -> RunResult:
         """The result once the run has ended or needs a person, or else after `timeout` seconds."""
-        await self._app.runs.wait(self._user, run_id, timeout, while_in=ACTIVE)
+        runs, ids = self._app.runs, (self._user, run_id)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while await runs.wait(*ids, while_in=ACTIVE) == "waiting":
+                    # A run that waits for its turn names the one ahead, which may need a person.
+                    ahead = RUN_ID.findall((await runs.status(*ids)).waiting_for or "")
+                    scopes = [f"run:{each}" for each in (run_id, *ahead)]
+                    if await self._app.approvals.pending_ids(self._user, scopes):
+                        break
+                    await runs.wait(*ids, LOOK_AHEAD_SECONDS, while_in=["waiting"])
         return await self.result(run_id)
 
     async def result(self, run_id: str, include_raw: bool = False) -> RunResult:
