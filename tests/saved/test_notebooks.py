@@ -4,7 +4,9 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
+from runwright.errors import LimitExceeded
 from runwright.notebooks.model import NewCell
+from runwright.sandbox.environment import ToolNeeds
 from tests.saved.support import call, data, run, save
 
 pytestmark = pytest.mark.anyio
@@ -112,3 +114,19 @@ async def test_a_file_that_is_left_open_is_flushed_at_the_end(make_app, tmp_path
     await save(app, "log", await app.saved.notebook_as_file("ada", notebook.id))
     assert await data(app, "log") == 4
     assert (folder / "log").read_text() == "kept"
+
+
+async def test_a_saved_notebooks_kernel_is_not_evicted_between_its_cells(make_app):
+    app = make_app(max_kernels=1)
+    sandbox, broker = app.sandbox, app.broker("ada")
+
+    async def use(notebook_id):
+        async with sandbox.kernel(notebook_id, sandbox.execution(broker, None, None, None)):
+            pass
+
+    other = await app.notebooks.create("ada", "Other", "python")
+    async with sandbox.temporary_notebook(ToolNeeds(), broker, "report") as temporary:
+        await use(temporary)
+        with pytest.raises(LimitExceeded, match="RUNWRIGHT_MAX_KERNELS"):
+            await use(other.id)
+    await use(other.id)

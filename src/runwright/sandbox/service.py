@@ -58,7 +58,7 @@ class Sandbox:
         self._rights = rights
         self._proxy = proxy
         self._jail_choice: asyncio.Future[JailBackend] | None = None
-        self._notebooks = NotebookPool(settings)
+        self._notebooks = NotebookPool(settings, lambda key: key in self._temporary)
         self._compiler: Compiler | None = None
         self._pools: dict[tuple[str, ToolNeeds, Rights], PlanPool] = {}
         self._temporary: dict[str, tuple[Workspace, list[Path], str | None]] = {}

@@ -16,7 +16,9 @@ Start = Callable[[], LiveNotebook]
 
 
 class NotebookPool:
-    def __init__(self, settings: SandboxSettings) -> None:
+    def __init__(self, settings: SandboxSettings, is_held: Callable[[str], bool]) -> None:
+        """`is_held` says whether a notebook must stay live between its cells."""
+        self._is_held = is_held
         self._settings = settings
         self._live: OrderedDict[str, LiveNotebook] = OrderedDict()  # Least recently used first.
         self._closing: dict[str, asyncio.Task[None]] = {}
@@ -82,14 +84,17 @@ class NotebookPool:
             return counted, "RUNWRIGHT_MAX_KERNELS"
         return None
 
+    def _is_in_use(self, notebook_id: str) -> bool:
+        return bool(self._live[notebook_id].running) or self._is_held(notebook_id)
+
     def _is_full(self, user: str) -> bool:
         found = self._eviction_candidates(user)
-        return found is not None and all(self._live[key].running for key in found[0])
+        return found is not None and all(map(self._is_in_use, found[0]))
 
     def _make_room(self, user: str) -> None:
         if found := self._eviction_candidates(user):
             candidates, limit = found
-            idle = next((key for key in candidates if not self._live[key].running), None)
+            idle = next((key for key in candidates if not self._is_in_use(key)), None)
             if idle is None:
                 raise LimitExceeded(
                     f"{len(candidates)} notebooks are running cells, which is the limit ({limit}). "
