@@ -7,6 +7,7 @@ import pytest
 
 from runwright import InvalidInput
 from runwright.saved.schedules import watcher
+from tests.approvals.support import answer, waiting
 from tests.saved.support import save, settled
 from tests.support.server import eventually
 
@@ -25,6 +26,11 @@ def inbox(tmp_path, monkeypatch):
     monkeypatch.setattr(watcher, "QUIET_SECONDS", 0.2)
     (folder := tmp_path / "data" / "in [1]").mkdir(parents=True)
     return folder
+
+
+def put(folder, name, text):
+    (folder / "x.part").write_text(text)
+    (folder / "x.part").replace(folder / name)
 
 
 async def reported(app, made, firings):
@@ -122,28 +128,69 @@ async def test_a_changed_file_stays_with_the_event_that_has_yet_to_handle_it(mak
     made = await app.schedules.create("ada", "load", watch=str(inbox))
     await app.runs.start("service")
 
-    def put(name, text):
-        (inbox / "x.part").write_text(text)
-        (inbox / "x.part").replace(inbox / name)
-
     async def has_events(count):
         return len(await app.triggers.events("ada", made.schedule_id)) >= count
 
-    put("a.csv", "1 bad 3")
+    put(inbox, "a.csv", "1 bad 3")
     assert "failed" in (await settled(app, made, 1)).problem
-    put("a.csv", "1 2 3")
+    put(inbox, "a.csv", "1 2 3")
     assert (await settled(app, made, 2)).problem is None and shop.posts == ["1", "2", "3"]
 
     await app.schedules.pause("ada", made.schedule_id)
-    put("b.csv", "4")
+    put(inbox, "b.csv", "4")
     await eventually(lambda: has_events(2))
-    put("b.csv", "4 5")
-    put("c.csv", "6")  # It is reported no earlier than the change of b.csv.
+    put(inbox, "b.csv", "4 5")
+    put(inbox, "c.csv", "6")  # It is reported no earlier than the change of b.csv.
     await eventually(lambda: has_events(3))
     await app.schedules.resume("ada", made.schedule_id)
     await settled(app, made, 4)
     assert shop.posts == list("123456") and not await has_events(4)
 
-    put("c.csv", "7")
+    put(inbox, "c.csv", "7")
     await settled(app, made, 5)
     assert shop.posts == list("1234567")
+
+
+async def one_event_of(app, inbox, files):
+    """Starts the service with a watch whose first event has all these files."""
+    await save(app, "load", LOAD)
+    made = await app.schedules.create("ada", "load", watch=str(inbox))
+    for name, text in files.items():
+        put(inbox, name, text)
+    await app.runs.start("service")
+    return made
+
+
+@pytest.mark.parametrize("is_good_gone", [False, True])
+async def test_correcting_one_file_of_a_failed_event_repeats_no_row(
+    make_app, inbox, shop, is_good_gone
+):
+    app = make_app(mount=[str(inbox.parent)])
+    made = await one_event_of(app, inbox, {"a.csv": "1", "b.csv": "2 bad 4"})
+    assert "failed" in (await settled(app, made, 1)).problem
+    if is_good_gone:
+        (inbox / "a.csv").unlink()
+    put(inbox, "b.csv", "2 3")
+    if is_good_gone:  # The new row might be that of a.csv in other words.
+        (asked,) = await waiting(app)
+        assert (asked.kind, asked.arguments["text"]) == ("repeat", "3")
+        await answer(app, asked)
+    assert (await settled(app, made, 2)).problem is None and shop.posts == ["1", "2", "3"]
+
+
+async def test_a_file_corrected_during_a_firing_that_fails_repeats_no_row(make_app, inbox, shop):
+    app = make_app(mount=[str(inbox.parent)], confirm="writes")
+    made = await one_event_of(app, inbox, {"a.csv": "1 bad"})
+    (first,) = await waiting(app)
+    put(inbox, "a.csv", "1 2")
+
+    async def has_second_event():
+        return len(await app.triggers.events("ada", made.schedule_id)) == 2
+
+    await eventually(has_second_event)
+    await answer(app, first)
+    (second,) = await waiting(app)
+    assert second.arguments["text"] == "2"
+    await answer(app, second)
+    assert (await settled(app, made, 2)).problem is None and shop.posts == ["1", "2"]
+    assert not await has_second_event()

@@ -107,12 +107,33 @@ def latest(
 
 
 def paths_by_event(
-    connection: Connection, schedule_id: str, state: EventState
-) -> dict[str, set[str]]:
+    connection: Connection, schedule_id: str, state: EventState, *conditions: Any
+) -> dict[str, list[str]]:
     """Returns the paths of each of a watch's events in that state."""
-    query = select(_E.id, _E.content).where(*_IN_STATE)
+    query = select(_E.id, _E.content).where(*_IN_STATE, *conditions)
     rows = connection.execute(query, {"schedule": schedule_id, "in_state": state})
-    return {row.id: set(json.loads(row.content)["paths"]) for row in rows}
+    return {row.id: json.loads(row.content)["paths"] for row in rows}
+
+
+def set_paths(connection: Connection, event_id: str, paths: list[str]) -> None:
+    """Replaces the paths of a watch's event. With none, the event is deleted."""
+    if paths:
+        connection.execute(_CHANGE, {"event": event_id, "content": json.dumps({"paths": paths})})
+    else:
+        connection.execute(delete(schedule_events).filter_by(id=event_id))
+
+
+def take_back_changed_files(connection: Connection, schedule_id: str) -> bool:
+    """Takes the running event's files out of later events, and says whether there were any.
+
+    They have changed during its firing. If that has failed, only its retry knows what was sent.
+    """
+    own = set[str]().union(*paths_by_event(connection, schedule_id, "running").values())
+    untried = paths_by_event(connection, schedule_id, "waiting", _E.run_id.is_(None))
+    sharing = {key: paths for key, paths in untried.items() if not own.isdisjoint(paths)}
+    for key, paths in sharing.items():
+        set_paths(connection, key, [path for path in paths if path not in own])
+    return bool(sharing)
 
 
 def change(connection: Connection, event_id: str, state: EventState, **more: object) -> None:

@@ -324,6 +324,8 @@ class LockedSchedule:
         )
         problem: str | None = f"{count}: {cause}"
         is_mended = run.spec["version"] != self._tool.version
+        if self["watch"]:
+            is_mended |= events.take_back_changed_files(self.connection, self.row.id)
         is_retried = bool((may_pass or is_mended) and (self["open_tick"] or self["open_event"]))
         if event_id := self["open_event"]:
             tries = events.find(self.connection, self.row.owner, event_id).tries

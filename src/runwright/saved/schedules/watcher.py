@@ -163,7 +163,7 @@ def _report(schedule: LockedSchedule, files: list[FileStamp], whole: set[FileSta
     connection, row, this = schedule.connection, schedule.row, {"schedule": schedule.row.id}
     new, moved = _compare(connection, row.id, files)
     arrived = sorted(whole.intersection(new), key=lambda file: (file.mtime, file.path))
-    paths = _join_open_events(schedule, arrived)
+    paths = _join_open_events(schedule, arrived, files)
     remember(connection, row.owner, row.id, arrived)
     for start in range(0, len(paths), PATHS_IN_AN_EVENT):
         schedule.add_event({"paths": paths[start : start + PATHS_IN_AN_EVENT]})
@@ -177,11 +177,13 @@ def _report(schedule: LockedSchedule, files: list[FileStamp], whole: set[FileSta
     schedule.advance()
 
 
-def _join_open_events(schedule: LockedSchedule, arrived: list[FileStamp]) -> list[str]:
+def _join_open_events(
+    schedule: LockedSchedule, arrived: list[FileStamp], files: list[FileStamp]
+) -> list[str]:
     """Leaves a changed file to the event that has yet to handle it, and returns the other paths.
 
     That event reads the file as it is now, so a second event would send its content twice. A failed
-    one whose files have all changed is tried again, since it knows what it has sent.
+    one is tried again, without the files that have gone, since only it knows what it has sent.
     """
     connection, schedule_id = schedule.connection, schedule.row.id
     paths = [file.path for file in arrived]
@@ -192,10 +194,12 @@ def _join_open_events(schedule: LockedSchedule, arrived: list[FileStamp]) -> lis
     left = set(paths).difference(
         *events.paths_by_event(connection, schedule_id, "waiting").values()
     )
+    there = {file.path for file in files}
     for event_id, its_paths in events.paths_by_event(connection, schedule_id, "failed").items():
-        if its_paths <= left:
+        if not left.isdisjoint(its_paths):
+            events.set_paths(connection, event_id, [path for path in its_paths if path in there])
             schedule.replay_event(event_id)
-            left -= its_paths
+            left.difference_update(its_paths)
     return [path for path in paths if path in left]
 
 
