@@ -98,6 +98,16 @@ async def test_a_hanging_call_is_unknown_and_the_job_goes_on(app, shop, api, by)
     assert shop.posts == ["a", "c"] and (await waiting(app))[0].kind == "outcome"
 
 
+async def test_a_hanging_read_is_not_told_as_a_write(app, api):
+    code = f"from sandbox_py import fetch\nasync def main(): await fetch('{api.url}/hold')"
+    await save(app, "poll", with_timeout(300, code))
+    ending = asyncio.create_task(run(app, "poll"))
+    await eventually(lambda: api.seen)
+    skip_ahead(240)
+    error = (await ending).error
+    assert "only reads" in error and "taken effect" not in error
+
+
 async def test_no_write_starts_when_the_time_is_nearly_up(app, shop):
     code = """
 from sandbox_py.servers import shop

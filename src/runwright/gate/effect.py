@@ -155,7 +155,8 @@ class Effect:
         return result_for(self.server, self.tool, self.arguments, Reply(error=str(error)), code)
 
     def unanswered(self, cause: str) -> ToolResult:
-        return result_for(self.server, self.tool, self.arguments, no_answer(cause), "no_answer")
+        reply = no_answer(cause, is_read=self.read_only)
+        return result_for(self.server, self.tool, self.arguments, reply, "no_answer")
 
     def answered(self, reply: Reply) -> ToolResult:
         code: ErrorCode | None = None if reply.error is None else "tool_error"

@@ -140,6 +140,10 @@ def is_in_doubt(result: ToolResult) -> bool:
     return result["outcome"] == "unknown" or result.get("status") in GATEWAY_DOUBTS
 
 
-def no_answer(cause: str) -> Reply:
-    advice = "The call may have taken effect, so it was not sent again."
+def no_answer(cause: str, *, is_read: bool = False) -> Reply:
+    advice = (
+        "The call only reads, so it is safe to try again."
+        if is_read
+        else "The call may have taken effect, so it was not sent again."
+    )
     return Reply(error=f"Outcome unknown: {cause} {advice}")
