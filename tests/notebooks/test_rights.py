@@ -127,3 +127,18 @@ async def test_the_page_uses_the_agents_kernel_and_its_restart_leaves_it_there(h
 
             await eventually(is_over)
             assert "a?" not in str(await agent.call("cell_output", **ids))
+
+
+async def test_a_live_kernel_sees_a_mount_that_was_replaced(home, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    async with serve(home, mount=[str(folder)]) as session:
+        book, _ = await new_notebook(session)
+        cell = {"sessionId": book, "type": "code", "run": True}
+        await session.call("cell_create", content="import os; kept = 7", **cell)
+        folder.rmdir()
+        folder.mkdir()
+        (folder / "new.csv").touch()
+        look = f"kept, os.listdir('{folder}')"
+        first, second = [await session.call("cell_create", content=look, **cell) for _ in "12"]
+    assert first["value"] == second["value"] == "(7, ['new.csv'])"
+    assert "mount was replaced" in first["notice"] and not second.get("notice")

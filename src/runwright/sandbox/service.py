@@ -114,6 +114,10 @@ class Sandbox:
         """Returns the folder of a live notebook's temporary files."""
         return self._notebooks.temp_folder(notebook_id)
 
+    def mount_notice(self, notebook_id: str) -> str | None:
+        """Says what a mount that has changed means for a live notebook's next cell."""
+        return self._notebooks.mount_notice(notebook_id)
+
     async def notebook_environment(self) -> Environment:
         """Returns the environment that every notebook starts with, and installs what it lacks."""
         settings = self._settings

@@ -245,6 +245,7 @@ class NotebookSession:
         self._stops.add(code.stop)
         try:
             notice = await self._disk.before_cell()
+            mount_notice = self._sandbox.mount_notice(self.id)
             if code.filename.endswith(".py"):
                 output = await self._run_python(code, broker)
             else:
@@ -254,6 +255,7 @@ class NotebookSession:
         finally:
             self._stops.discard(code.stop)
         output = checked_output(output, files).with_notice(notice).with_notice(files_notice)
+        output = output.with_notice(mount_notice)
         if not has_overrun:
             return output
         why = f"Ended for using too much disk. {self._disk.explanation}"

@@ -6,11 +6,14 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from runwright.errors import LimitExceeded, Unavailable
+from runwright.sandbox.access import has_stale_folder
 from runwright.sandbox.notebook.live import Ending, LiveNotebook
 from runwright.settings.sandbox import SandboxSettings
 from runwright.work import current_scopes, innermost
 
 ROOM_POLL_SECONDS = 0.05
+RESTARTED = "A mount was replaced, so the notebook's processes were started anew."
+SEES_OLD_MOUNT = "A mount was replaced or deleted. Code sees that only once no cell is running."
 
 Start = Callable[[], LiveNotebook]
 
@@ -37,13 +40,20 @@ class NotebookPool:
         live = self._live.get(notebook_id)
         return live.jail.scratch.temp if live else None
 
+    def mount_notice(self, notebook_id: str) -> str | None:
+        """Says what a mount that has changed means for the next cell, if there is one."""
+        if not self._has_stale_mount(notebook_id):
+            return None
+        return SEES_OLD_MOUNT if self._is_in_use(notebook_id) else RESTARTED
+
     def has_room(self, user: str) -> bool:
         return self._eviction_candidates(user) is None
 
     async def get(
         self, notebook_id: str, user: str, prepare: Callable[[], Awaitable[Start]]
     ) -> LiveNotebook:
-        if notebook_id in self and not self._live[notebook_id].jail.alive:
+        needs_new_mounts = self._has_stale_mount(notebook_id) and not self._is_in_use(notebook_id)
+        if needs_new_mounts or (notebook_id in self and not self._live[notebook_id].jail.alive):
             self._retire(notebook_id)
         if notebook_id not in self:
             start = await prepare()
@@ -83,6 +93,9 @@ class NotebookPool:
         if len(counted) >= self._settings.max_kernels:
             return counted, "RUNWRIGHT_MAX_KERNELS"
         return None
+
+    def _has_stale_mount(self, notebook_id: str) -> bool:
+        return notebook_id in self and has_stale_folder(self._live[notebook_id].jail.grants)
 
     def _is_in_use(self, notebook_id: str) -> bool:
         return bool(self._live[notebook_id].running) or self._is_held(notebook_id)
