@@ -111,7 +111,7 @@ class Terminal:
 
 
 @contextlib.contextmanager
-def terminal(home, *arguments, program=RUNWRIGHT, **settings):
+def terminal(home, *arguments, program=RUNWRIGHT, exit_code=0, **settings):
     ours, theirs = pty.openpty()
     os.set_blocking(ours, False)
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
@@ -119,7 +119,7 @@ def terminal(home, *arguments, program=RUNWRIGHT, **settings):
     with subprocess.Popen([*program, *arguments], env=variables, **streams) as process:
         try:
             yield Terminal(ours, process)
-            assert process.wait(90) == 0
+            assert process.wait(90) == exit_code
         finally:
             process.kill()
             os.close(ours)

@@ -1,12 +1,17 @@
 """What goes wrong with a first job is told with its cause and its fix."""
 
+import asyncio
+
 import pytest
 
 from runwright import InvalidInput, NotFound
+from runwright.clock import now
+from runwright.gate.approvals import holds
 from runwright.saved.records import NewTool
 from tests.approvals.support import answer, waiting
+from tests.approvals.test_commands import terminal
 from tests.saved.support import ANNOUNCE, YEARLY, fire, run, save
-from tests.support.server import eventually, run_cli_here
+from tests.support.server import eventually, run_cli, run_cli_here
 
 pytestmark = pytest.mark.anyio
 
@@ -89,3 +94,55 @@ async def test_a_new_version_says_what_holds_it_up(make_app, shop):
 def test_a_cron_expression_without_quotes_is_told_to_have_them(home):
     done = run_cli_here(home, "schedules", "add", "poll", "0", "9", "*", "*", "*")
     assert done.returncode == 2 and "quotes" in done.stderr
+
+
+async def command(home, *arguments):
+    return await asyncio.to_thread(run_cli, home, *arguments, user="ada")
+
+
+async def test_status_puts_questions_first_and_blames_no_code_for_an_outage(make_app, api, home):
+    app = make_app(allow_host=[api.host])
+    await save(app, "items", ITEMS.replace("URL/flaky", f"{api.url}/busy?wait=3600&code=503"))
+    for item in ["read", *["bad"] * 4]:
+        made = await app.schedules.create("ada", "items", YEARLY, arguments={"items": [item]})
+        await fire(app, made.schedule_id)
+    suggests_repair = ["tools repair" in each.fix for each in await app.incidents.open("ada")]
+    assert suggests_repair == [False, True, True, True, True]
+
+    await app.db.write(holds.hold, "ada", "items", 1, now())
+    shown = (await command(home, "status")).stdout
+    assert shown.splitlines()[2].startswith("items waits for approval")
+    assert shown.count("items fails") == 4 and "1 more: runwright status --all" in shown
+    shown = (await command(home, "status", "--all")).stdout
+    assert shown.count("items fails") == 5 and "more:" not in shown
+
+
+async def test_deleting_a_job_says_what_it_forgets_and_asks_at_a_terminal(make_app, shop, home):
+    code = """
+        from sandbox_py import each, state
+        from sandbox_py.servers import shop
+
+        async def post(text):
+            await shop.post("#a", text)
+            state["last"] = int(text)
+
+        async def main():
+            await each(["1", "2", "bad"], post)
+    """
+    app = make_app()
+    await save(app, "post", code)
+    await run(app, "post")
+    made = await app.schedules.create("ada", "post", webhook="token")
+    await app.schedules.pause("ada", made.schedule_id)
+    await app.schedules.change("ada", made.schedule_id, lambda each: each.add_event({}))
+    memory = "its state, 2 handled items, 1 carried write, 1 unfinished event"
+
+    with terminal(home, "tools", "delete", "post", exit_code=1) as tty:
+        assert memory in await tty.reply("[n]o: ", "n")
+        await tty.read_until("Nothing was deleted")
+    deleted = await command(home, "tools", "delete", "post")
+    assert deleted.stdout == "Deleted post and 1 schedule.\n" and memory in deleted.stderr
+
+    await save(app, "post", code)
+    with terminal(home, "tools", "delete", "post") as tty:
+        assert await tty.read_until("Deleted post.") == ""

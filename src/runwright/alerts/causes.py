@@ -144,6 +144,7 @@ def _failures(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cau
     columns = _S["id", "owner", "tool", "problem", "failures", "is_paused", "retry_at", "cron"]
     query = (
         select(*columns, runs.c.id.label("run_id"), *runs.c["finished_at", "error_code", "spec"])
+        .add_columns(runs.c.data)
         .select_from(schedules.outerjoin(runs, runs.c.id == LAST_FIRING))
         .where(mine, _S.problem.is_not(None) | _S.id.in_(refusals))
         .order_by(_S.created_at)
@@ -159,8 +160,10 @@ def _failures(connection: Connection, mine: ColumnElement[bool]) -> Iterator[Cau
         if fix:
             kind = "sign_in"
         elif row.failures and row.run_id:
-            fix = f"See `runwright runs show {row.run_id}`. If the code is at fault, mend it with "
-            fix += f"`runwright tools repair {row.tool}`."
+            fix = f"See `runwright runs show {row.run_id}`."
+            if not (row.data or {}).get("is_outage"):
+                fix += " If the code is at fault, mend it with "
+                fix += f"`runwright tools repair {row.tool}`."
         elif row.cron:
             fix = f"See `runwright tools show {row.tool}`."
         else:

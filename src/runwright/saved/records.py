@@ -151,7 +151,26 @@ class Upgraded(FrozenModel):
     notes: list[str] = OMIT_IF_EMPTY
 
 
-class Deleted(FrozenModel):
+class JobMemory(FrozenModel):
+    """What a tool knows of its work so far, and loses when it is deleted."""
+
+    has_state: bool
+    handled_items: int
+    carried_writes: int
+    unfinished_events: int
+
+    def describe(self) -> str:
+        """Lists it in words. The text is empty if there is nothing to lose."""
+        counts = {
+            "handled item": self.handled_items,
+            "carried write": self.carried_writes,
+            "unfinished event": self.unfinished_events,
+        }
+        counted = [f"{n:,} {noun}{'s' * (n > 1)}" for noun, n in counts.items() if n]
+        return ", ".join(["its state"] * self.has_state + counted)
+
+
+class Deleted(JobMemory):
     name: str
     schedules: int
     canceled_runs: int

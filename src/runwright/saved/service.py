@@ -31,6 +31,7 @@ from runwright.saved.records import (
     CallOutcome,
     Definition,
     Deleted,
+    JobMemory,
     NewTool,
     PastRun,
     SavedTool,
@@ -304,6 +305,10 @@ class SavedTools:
         """List a tool's versions, newest first."""
         check_page_limit(limit, MAX_LISTED)
         return await self._db.read(storage.versions, user, name, limit, before)
+
+    async def memory(self, user: str, name: str) -> JobMemory:
+        """Count what a tool would lose if it were deleted."""
+        return await self._db.read(storage.memory_of, user, name)
 
     async def delete(self, user: str, name: str) -> Deleted:
         """Delete a tool with its versions, state and schedules, and cancel its runs."""

@@ -6,7 +6,17 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Row,
+    bindparam,
+    delete,
+    func,
+    insert,
+    select,
+    update,
+)
 
 from runwright.clock import now
 from runwright.errors import Conflict, InvalidInput, LimitExceeded, NotFound
@@ -18,7 +28,7 @@ from runwright.json_values import JsonObject, canonical
 from runwright.names import python_name
 from runwright.operations.states import UNFINISHED
 from runwright.runs import lifecycle
-from runwright.saved.records import Definition, Deleted, Firing, PackageLock, SavedTool
+from runwright.saved.records import Definition, Deleted, Firing, JobMemory, PackageLock, SavedTool
 from runwright.saved.schedules import events
 from runwright.settings.saved import SavedSettings
 from runwright.store.database import upsert
@@ -34,6 +44,7 @@ from runwright.store.tables.saved import (
     schedule_events,
     schedules,
 )
+from runwright.store.tables.tools import carried_writes
 from runwright.tools.server import suggestion
 from runwright.tools.source import SAVED
 
@@ -253,10 +264,34 @@ def _is_same(earlier: Definition, new: Definition) -> bool:
     return is_same_code and earlier.pins == new.pins and earlier.mounts in (None, new.mounts)
 
 
+def carried_by(connection: Connection, user: str, name: str) -> ColumnElement[bool]:
+    """Returns the condition for the carried writes of a tool, its ticks and its events."""
+    job = carried_writes.c.job
+    its = job == carried.OF_TOOL + name
+    for each in connection.scalars(select(schedules.c.id).filter_by(owner=user, tool=name)):
+        its |= job.startswith(carried.OF_FIRING + each, autoescape=True)
+    return (carried_writes.c.owner == user) & its
+
+
+def memory_of(connection: Connection, user: str, name: str) -> JobMemory:
+    def count(*conditions: ColumnElement[bool]) -> int:
+        return connection.execute(select(func.count()).where(*conditions)).scalar_one()
+
+    name, event = find(connection, user, name).name, schedule_events.c
+    its_schedules = select(schedules.c.id).filter_by(owner=user, tool=name)
+    is_unfinished = event.state.in_(["waiting", "running", "failed"])
+    return JobMemory(
+        has_state=bool(read_state(connection, user, name)),
+        handled_items=count(saved_items.c.owner == user, saved_items.c.tool == name),
+        carried_writes=count(carried_by(connection, user, name)),
+        unfinished_events=count(event.schedule_id.in_(its_schedules), is_unfinished),
+    )
+
+
 def remove(connection: Connection, user: str, name: str) -> Deleted:
     """Delete a tool with its versions, state, rules and schedules, and cancel its runs."""
     lock(connection, user, changes_tools=True)
-    name = find(connection, user, name).name
+    name, memory = find(connection, user, name).name, memory_of(connection, user, name)
     its_schedules = delete(schedules).where(schedules.c.owner == user, schedules.c.tool == name)
     count = connection.execute(its_schedules).rowcount
     its_runs = (saved_runs.c.owner == user, saved_runs.c.tool == name)
@@ -271,7 +306,7 @@ def remove(connection: Connection, user: str, name: str) -> Deleted:
     withdraw_proposals(connection, user, name)
     carried.forget(connection, user, carried.OF_TOOL + name)
     connection.execute(_SET_STATE, {"user": user, "tool": name, "state": "{}"} | NO_TURN)
-    return Deleted(name=name, schedules=count, canceled_runs=len(run_ids))
+    return Deleted(name=name, schedules=count, canceled_runs=len(run_ids), **dict(memory))
 
 
 def read_state(connection: Connection, user: str, name: str) -> JsonObject:

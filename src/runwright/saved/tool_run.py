@@ -231,7 +231,7 @@ def _with_prospects(
     outcome: Outcome, error: str, failures: FailureLog, changes: FileChanges
 ) -> Outcome:
     """Adds to a failed firing's outcome whether it should be tried again, or was only denied."""
-    prospects = failures.prospects(error)
+    prospects = failures.prospects(error) | {"is_outage": failures.is_outage(error)}
     if not prospects["may_pass"] and failures.is_denial(error):
         return dataclasses.replace(outcome, error_code="denied")
     return dataclasses.replace(outcome, data=(outcome.data or {}) | prospects | changes.facts)

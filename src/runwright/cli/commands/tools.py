@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from runwright.app import App
-from runwright.cli.approval_prompt import TerminalPrompt, has_terminal, prompting
+from runwright.cli.approval_prompt import TerminalPrompt, confirm, has_terminal, prompting
 from runwright.cli.input import json_object
 from runwright.cli.output import JsonFlag, print_json, print_note, print_table, printable
 from runwright.cli.running import with_app
@@ -23,6 +23,7 @@ command = typer.Typer(
     help="List, search and call the tools of your other MCP servers, and save your own.",
 )
 
+MAY_REPEAT = "If you save it again, it may repeat what it has done."
 EXIT_CODES = {None: 0, "not_found": 2, "invalid_input": 2}
 ServerOption = Annotated[str | None, typer.Option("--server", help="Only this server.")]
 Force = Annotated[
@@ -343,17 +344,31 @@ async def state(
 
 @command.command()
 @with_app
-async def delete(app: App, name: SavedName, as_json: JsonFlag = False) -> None:
-    """Delete a saved tool, with its versions, state and schedules."""
-    deleted = await app.saved.delete(app.settings.user, name)
+async def delete(
+    app: App,
+    name: SavedName,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask at a terminal.")] = False,
+    as_json: JsonFlag = False,
+) -> int:
+    """Delete a saved tool, with its versions, schedules and all that it remembers."""
+    user, asks = app.settings.user, has_terminal() and not (yes or as_json)
+    if asks and (memory := (await app.saved.memory(user, name)).describe()):
+        print_note(f"This also deletes {memory}. {MAY_REPEAT} A new version would keep all that.")
+        if not await confirm("Delete it?"):
+            print_note("Nothing was deleted.")
+            return 1
+    deleted = await app.saved.delete(user, name)
     if as_json:
         print_json(deleted)
     else:
         schedules = f"{deleted.schedules} schedule{'' if deleted.schedules == 1 else 's'}"
         print(f"Deleted {deleted.name}" + (f" and {schedules}." if deleted.schedules else "."))
-    for each in await app.incidents.open(app.settings.user):
+        if memory := deleted.describe():
+            print_note(f"Also deleted: {memory}. {MAY_REPEAT}")
+    for each in await app.incidents.open(user):
         if each.kind == "missing_tool":
             print(f"The job {each.tool} will fail. {each.cause} {each.fix}", file=sys.stderr)
+    return 0
 
 
 def _print_rules_and_notes(rules: list[str], notes: list[str]) -> None:

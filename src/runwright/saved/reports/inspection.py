@@ -9,7 +9,6 @@ from typing import Any
 from sqlalchemy import Connection, Text, bindparam, cast, select
 
 from runwright.gate.approvals.records import Rule, VersionChange
-from runwright.gate.carried import OF_FIRING, OF_TOOL
 from runwright.json_values import FrozenModel, JsonObject
 from runwright.rights import SETTINGS, Rights
 from runwright.runs.engine.routing import RunRouter
@@ -126,12 +125,8 @@ class JobInspector:
         """Lists the writes on record for a tool, its ticks and its events, newest first."""
 
         def read(connection: Connection) -> list[CarriedWrite]:
-            job = carried_writes.c.job
-            its = job == OF_TOOL + tool.name
-            for schedule in ticks.schedules_of_tool(connection, user, tool.name):
-                its |= job.startswith(OF_FIRING + schedule.id, autoescape=True)
             query = select(*carried_writes.c[tuple(CarriedWrite.model_fields)])
-            query = query.filter_by(owner=user).where(its).limit(limit)
+            query = query.where(storage.carried_by(connection, user, tool.name)).limit(limit)
             rows = connection.execute(query.order_by(carried_writes.c.created_at.desc()))
             return [
                 CarriedWrite(**row._asdict() | {"arguments": json.loads(row.arguments)})
