@@ -3,6 +3,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -62,6 +63,8 @@ def pytest_configure():
     if sys.platform == "linux":
         # Orphans then become our children, where the leak check sees them.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # A shell starts `make test &` with SIGINT ignored, and the tests' processes would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.set_threshold(20_000)
     if not COLD:
         take_shortcuts()

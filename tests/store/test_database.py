@@ -76,6 +76,19 @@ async def test_writes_go_on_after_a_commit_that_failed(make_app):
     assert await db.write(run_all, "INSERT INTO t VALUES (2, 2)", "SELECT n FROM t") == [2]
 
 
+async def test_a_frozen_writer_loses_its_locks(make_app, postgres_url, monkeypatch):
+    db = make_app(database_url=postgres_url).db
+    await db.write(run_all, "CREATE TABLE t AS VALUES (0)", "SELECT 1")
+    frozen = make_app(database_url=postgres_url).db
+    monkeypatch.setattr("runwright.store.database.IDLE_TRANSACTION_SECONDS", 1)
+    frozen.engine.dispose()
+    add = "UPDATE t SET column1 = column1 + {} RETURNING column1".format
+    with pytest.raises(Unavailable, match="try again"), frozen.writing() as connection:
+        run_all(connection, add(10))
+        assert await db.write(run_all, "SET LOCAL lock_timeout = '60s'", add(1)) == [1]
+    assert await db.read(run_all, "SELECT column1 FROM t") == [1]
+
+
 async def test_the_loser_of_a_deadlock_is_run_again(make_app, postgres_url):
     db = make_app(database_url=postgres_url).db
     await db.write(run_all, "CREATE TABLE t AS VALUES (1, 0), (2, 0)", "SELECT 1")

@@ -45,6 +45,8 @@ BUSY_TIMEOUT_SECONDS = 60
 THREADS = 8
 DBOS_CONNECTIONS = 4
 OUTAGE_SECONDS = 60
+IDLE_TRANSACTION_SECONDS = 60
+"""Postgres then ends the transaction of a process that froze or lost power, and frees its locks."""
 TRIES_IN_DEADLOCK = 4
 PAGES_AT_ONCE = 500
 LARGEST_REWRITE = 1_000_000_000
@@ -228,7 +230,8 @@ class Database:
             yield
         except DBAPIError as error:
             # The other subclasses, such as IntegrityError, are for the caller to handle.
-            if type(error) not in (OperationalError, DatabaseError):
+            is_down = type(error) in (OperationalError, DatabaseError)
+            if not (is_down or error.connection_invalidated):
                 raise
             cause = str(error.orig).partition("\n")[0]
             raise DatabaseDown(
@@ -326,7 +329,7 @@ def make_engine(url: URL, *, for_dbos: bool = False) -> Engine:
         event.listen(engine, "connect", configure_sqlite)
         return engine
     try:
-        return create_engine(
+        engine = create_engine(
             url,
             connect_args={"connect_timeout": 10},
             pool_size=DBOS_CONNECTIONS if for_dbos else THREADS,
@@ -336,3 +339,10 @@ def make_engine(url: URL, *, for_dbos: bool = False) -> Engine:
         )
     except ImportError:
         raise Unavailable("Postgres needs psycopg. Install runwright's extra `postgres`.") from None
+    event.listen(engine, "connect", _configure_postgres)
+    return engine
+
+
+def _configure_postgres(connection: Any, _record: object) -> None:
+    connection.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_TRANSACTION_SECONDS}s'")
+    connection.commit()
