@@ -8,6 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Text, bindparam, cast, select
 
+from runwright.errors import NotFound
 from runwright.gate.approvals.records import Rule, VersionChange
 from runwright.json_values import FrozenModel, JsonObject
 from runwright.rights import SETTINGS, Rights
@@ -101,7 +102,10 @@ class JobInspector:
 
     async def reaching(self, user: str, name: str) -> list[Schedule]:
         """Lists a tool's schedules, and then the failing ones of the tools that may call it."""
-        own = await self._schedules.all(user, name)
+        try:
+            own = await self._schedules.all(user, name)
+        except NotFound:  # A tool that is yet to be saved has none.
+            own = []
         failing = await self._db.read(storage.failing_schedules, user, name)
         others = list(set(failing) - {each.schedule_id for each in own})
         return own + (await self._schedules.named(user, others) if others else [])

@@ -57,7 +57,9 @@ JOB_PHRASES = {
     " (approval {})": "",
     "`runwright approvals review` asks you": "You are asked under Approvals",
     "The last firing, run {}, hasn't": "The last firing hasn't",
-    "cancel it with `runwright runs cancel`": "press Cancel the firing",
+    "`runwright runs show` says what it waits for, and `runs cancel` ends it": (
+        "Wait for it, or press Cancel the firing"
+    ),
     "give it up with `runwright runs cancel {}`": "press Cancel the firing",
     "`runwright schedules events {}` lists the past ones, and `schedules replay` runs one": (
         "Under Events you can have a past one handled"
