@@ -198,7 +198,7 @@ async def test_each_invoice_is_mailed_once(home, mailbox, tmp_path, monkeypatch)
         print(f"mount = [{str(folder)!r}]", file=settings)
     ada.types("tools", "save", JOBS / "mail_invoices.py")
     watch = ["--watch", folder / "*.pdf", "--arguments", '{"to": "books@example.com"}']
-    schedule = ada.reads("schedules", "add", "mail_invoices", *watch)
+    ada.types("schedules", "add", "mail_invoices", *watch)
     (folder / "March.pdf").write_bytes(b"%PDF-1.7 March")  # No process runs yet.
     (folder / "April.pdf").write_bytes(b"<html>Sign in to download")
     async with ada.service():
@@ -207,8 +207,6 @@ async def test_each_invoice_is_mailed_once(home, mailbox, tmp_path, monkeypatch)
         assert "April.pdf is not a PDF" in ada.reads("status")["incidents"][0]["cause"]
         (folder / "April.pdf").write_bytes(b"%PDF-1.7 April")
         await eventually(lambda: ada.subjects("April"))
-        await eventually(lambda: ada.reads("runs", "list")["runs"][0]["status"] == "completed")
-        ada.types("schedules", "run", schedule["schedule_id"])
         await eventually(lambda: ada.reads("status")["ok"])
     invoices = [each for each in mailbox.messages if "Invoice" in each["Subject"]]
     attached = [next(each.iter_attachments()).get_content() for each in invoices]

@@ -120,8 +120,8 @@ async def test_a_link_leads_through_sign_in_to_the_answer_and_its_outcome(app, s
     await tab.get_by_label("Token").fill((await Tokens(app.db).create("ada")).token)
     await tab.keyboard.press("Enter")
     await expect(tab.locator("samp").last).to_have_text("one\ntwo")
+    await assert_usable(tab)  # It waits for the styles, which keep the line breaks.
     assert await tab.locator("samp", has_text="Dear").inner_text() == MAIL["message"]["text"]
-    await assert_usable(tab)
     await tab.get_by_text("Exact arguments").click()
     assert json.loads(await tab.locator(".fold pre").inner_text()) == MAIL
     await tab.get_by_role("button", name="Approve").click()
