@@ -95,7 +95,10 @@ async def alongside(work: Coroutine[Any, Any, T]) -> AsyncIterator[asyncio.Task[
 
 
 async def wait_until_set(event: asyncio.Event, seconds: float | None) -> None:
-    """Waits for the event, but for at most `seconds`."""
+    """Waits for the event, but for at most `seconds`.
+
+    In Python 3.11, `asyncio.wait_for` would swallow a cancellation that comes with the event.
+    """
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()

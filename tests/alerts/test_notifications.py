@@ -17,7 +17,7 @@ from tests.alerts.support import CHECK, fire, kinds, passes
 from tests.approvals.support import answer, call, waiting
 from tests.approvals.test_runs import suspended
 from tests.saved.support import YEARLY, ended_runs, run, save, settled
-from tests.support.server import eventually, run_cli
+from tests.support.server import PATIENCE_SECONDS, eventually, run_cli
 from tests.support.services import running_mail
 
 pytestmark = pytest.mark.anyio
@@ -313,3 +313,17 @@ def test_a_bad_address_is_refused_and_not_shown(home, name, value, fix):
     with pytest.raises(InvalidInput, match=fix) as refusal:
         load_settings(home=home, **{name: value})
     assert "hidden-path" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("turns", range(3))
+async def test_closing_is_not_lost_in_a_change_that_comes_with_it(make_app, turns):
+    alerts = make_app().alerts
+    alerts.start()
+    changed = alerts._courier.turn_ended
+    await eventually(lambda: changed._waiters and alerts._courier._has_begun)
+    changed.set()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        await alerts.aclose()
+    assert not changed._waiters

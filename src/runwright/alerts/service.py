@@ -24,7 +24,7 @@ from runwright.alerts.outage import StorageOutage
 from runwright.alerts.phone import Phone
 from runwright.alerts.records import Cause, ChannelTest
 from runwright.clock import now, pause_until
-from runwright.concurrency import FaultLog, TaskSet, alongside
+from runwright.concurrency import FaultLog, TaskSet, alongside, wait_until_set
 from runwright.errors import InvalidInput, RunwrightError, Unavailable
 from runwright.gate.approvals.service import Approvals
 from runwright.gate.redaction import Redactor
@@ -178,8 +178,7 @@ class Alerts:
                 with faults.catching("Can't keep watch"):
                     due = min(await job() or due, due)
                 while began <= now() < due and not changed.is_set():  # The clock may be set back.
-                    with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(changed.wait(), pause_until(due, EVERY.seconds))
+                    await wait_until_set(changed, pause_until(due, EVERY.seconds))
                 if changed.is_set():
                     await asyncio.sleep(gathering.total_seconds())
 
