@@ -80,7 +80,7 @@ async def late_write(*, with_each: bool) -> Row:
         async def write(number: int) -> None:
             started = time.process_time()
             assert broker.gate and (not with_each or await job.begin_item("send", str(number)))
-            request = {"headers": {}, "body": f"message {number}"}
+            request = {"url": "https://shop.test/", "headers": {}, "body": f"message {number}"}
             effect = Effect("request", "shop.test", "POST", request, _resolve)
             assert (await broker.gate(effect))["successful"]
             if with_each:
