@@ -1,5 +1,6 @@
 """Signatures show the shapes of real results, and nothing of their data."""
 
+import asyncio
 import json
 
 import pytest
@@ -142,6 +143,22 @@ async def test_it_follows_a_change_and_then_writes_nothing(up, clock):
 
     clock.advance(days=31)
     assert await up.learn([1]) == "list[int]"
+
+
+async def test_a_result_counts_while_an_earlier_one_is_being_stored(up, monkeypatch):
+    assert await up.learn({"id": 1}) == "{'id': int}"
+    has_come, read = asyncio.Event(), up.app.db.read
+
+    async def held_up(query, *arguments):
+        if query.__name__ == "_learn":
+            await has_come.wait()
+        return await read(query, *arguments)
+
+    monkeypatch.setattr(up.app.db, "read", held_up)
+    for text in ("[1]", '{"id": 2}'):
+        await up.box.call("up", "raw", {"result": {"content": [{"type": "text", "text": text}]}})
+    has_come.set()
+    assert await up.shape() == "{'id': int}"
 
 
 async def test_a_huge_result_gives_a_small_shape(up):

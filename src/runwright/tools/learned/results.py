@@ -61,9 +61,9 @@ class LearnedResults:
         sent = {each.lower().lstrip("#@") for each in _texts(arguments)}
         shape = ShapeReader(_own_words(tool), sent).of(data)
         known = self._lessons.get(key := (server, tool.name))
-        if _updated(known, shape) is known:
-            return
-        if key not in self._waiting:
+        if key not in self._waiting:  # Otherwise `known` is about to change.
+            if _updated(known, shape) is known:
+                return
             self._tasks.start(self._store(key))
         waiting = self._waiting.setdefault(key, [])
         if waiting[-1:] != [shape]:
@@ -101,7 +101,9 @@ class LearnedResults:
                 stored, lesson = await self._db.read(self._learn, key, shapes)
                 if lesson is not stored:
                     lesson = await self._db.write(self._write, key, shapes)
-                self._lessons[key] = lesson
+                self._lessons[key], waiting = lesson, self._waiting[key]
+                while waiting and _updated(lesson, waiting[0]) is lesson:
+                    del waiting[0]
         except RuntimeError:
             pass  # Python is exiting, as after a script that never closes its client.
         finally:
